@@ -1,0 +1,1 @@
+"""NATS and JetStream, with their traps handled once."""

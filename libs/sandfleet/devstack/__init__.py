@@ -1,0 +1,1 @@
+"""The local stack: real Kubernetes, NATS and every service as loopback processes."""

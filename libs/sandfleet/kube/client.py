@@ -1,0 +1,225 @@
+"""Calls to one API server. Every call has a deadline and fails with a `KubeError`."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Self
+from urllib.parse import urlencode
+
+import aiohttp
+import orjson
+from yarl import URL
+
+from sandfleet.kube.credentials import Credentials, CredentialsError, load_credentials
+from sandfleet.kube.errors import NotFound, Unavailable, error_for
+from sandfleet.kube.resource import Json, Resource
+
+CALL_TIMEOUT = aiohttp.ClientTimeout(total=10)
+LIST_TIMEOUT = aiohttp.ClientTimeout(total=60)
+PAGE_SIZE = 500
+THROTTLED_TRIES = 4
+MAX_RETRY_AFTER_SECONDS = 5
+MAX_WATCH_LINE_BYTES = 32 << 20
+
+MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+APPLY_PATCH = "application/apply-patch+yaml"
+
+
+class Kube:
+    """Callers bound their own concurrency, so that a lease renewal never queues behind bulk work."""
+
+    def __init__(self, credentials: Credentials, source: tuple[str | None, str | None], agent: str) -> None:
+        self._credentials = credentials
+        self._source = source
+        self._agent = agent
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": agent, "Accept": "application/json"},
+            skip_auto_headers=["Accept-Encoding"],
+        )
+
+    @classmethod
+    async def connect(
+        cls, kubeconfig: str | None = None, context: str | None = None, *, agent: str = "sandfleet"
+    ) -> Self:
+        return cls(await load_credentials(kubeconfig, context), (kubeconfig, context), agent)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def get(self, resource: Resource, namespace: str, name: str) -> Json | None:
+        """The object as it is now, or None if there is none."""
+        try:
+            return await self.call("GET", resource.path(namespace, name))
+        except NotFound:
+            return None
+
+    async def create(self, resource: Resource, obj: Json) -> Json:
+        return await self.call("POST", resource.path(obj["metadata"].get("namespace", "")), obj)
+
+    async def patch(
+        self,
+        resource: Resource,
+        namespace: str,
+        name: str,
+        patch: Json,
+        *,
+        subresource: str = "",
+        content_type: str = MERGE_PATCH,
+    ) -> Json:
+        """A `metadata.resourceVersion` in the patch guards it: `Conflict` if the object has moved on."""
+        path = resource.path(namespace, name, subresource)
+        return await self.call("PATCH", path, patch, content_type=content_type)
+
+    async def apply(self, resource: Resource, obj: Json) -> Json:
+        """Create or update by server-side apply. This also revives an object that was just deleted."""
+        path = resource.path(obj["metadata"].get("namespace", ""), obj["metadata"]["name"])
+        query = {"fieldManager": self._agent, "force": "true"}
+        return await self.call("PATCH", path, obj, query=query, content_type=APPLY_PATCH)
+
+    async def delete(
+        self,
+        resource: Resource,
+        namespace: str,
+        name: str,
+        *,
+        uid: str,
+        version: int | None = None,
+        grace_seconds: int | None = None,
+    ) -> Json:
+        """Delete exactly that object, or raise `Conflict`. Returns the object or a Status."""
+        preconditions = {"uid": uid} if version is None else {"uid": uid, "resourceVersion": str(version)}
+        options = {"preconditions": preconditions, "gracePeriodSeconds": grace_seconds}
+        return await self.call("DELETE", resource.path(namespace, name), options)
+
+    async def pages(
+        self,
+        resource: Resource,
+        namespace: str = "",
+        *,
+        labels: str = "",
+        fields: str = "",
+        size: int = PAGE_SIZE,
+    ) -> AsyncGenerator[Json]:
+        """The pages of one snapshot. Nothing can be inferred from one that ended in an error."""
+        query = {"limit": str(size), "labelSelector": labels, "fieldSelector": fields}
+        while True:
+            page = await self.call("GET", resource.path(namespace), query=query, timeout=LIST_TIMEOUT)
+            page["items"] = page.get("items") or []
+            for item in page["items"]:
+                item.setdefault("apiVersion", resource.api_version)
+                item.setdefault("kind", page["kind"].removesuffix("List"))
+            yield page
+            query["continue"] = page["metadata"].get("continue", "")
+            if not query["continue"]:
+                return
+
+    async def items(
+        self, resource: Resource, namespace: str = "", *, labels: str = "", fields: str = ""
+    ) -> AsyncIterator[Json]:
+        async for page in self.pages(resource, namespace, labels=labels, fields=fields):
+            for item in page["items"]:
+                yield item
+
+    async def watch(
+        self, resource: Resource, version: str, *, seconds: int, labels: str = "", fields: str = ""
+    ) -> AsyncGenerator[list[Json]]:
+        """Events after `version`, bookmarks included, grouped as they arrive, for `seconds`."""
+        query = {
+            "watch": "true",
+            "resourceVersion": version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(seconds),
+            "labelSelector": labels,
+            "fieldSelector": fields,
+        }
+        timeout = aiohttp.ClientTimeout(connect=10, sock_read=seconds + 10)
+        async with self._request("GET", resource.path(), None, query, "", timeout) as response:
+            unfinished = b""
+            async for chunk in response.content.iter_any():
+                *lines, unfinished = (unfinished + chunk).split(b"\n")
+                if len(unfinished) > MAX_WATCH_LINE_BYTES:
+                    raise Unavailable(f"a watch event of {resource} exceeds {MAX_WATCH_LINE_BYTES} bytes")
+                events = [orjson.loads(line) for line in lines if line]
+                failure = events.pop()["object"] if events and events[-1]["type"] == "ERROR" else None
+                if events:
+                    yield events
+                if failure:
+                    raise error_for(failure.get("code", 500), orjson.dumps(failure))
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        *,
+        query: dict[str, str] | None = None,
+        content_type: str = "application/json",
+        timeout: aiohttp.ClientTimeout = CALL_TIMEOUT,
+    ) -> Json:
+        async with self._request(method, path, body, query, content_type, timeout) as response:
+            answer: Json = orjson.loads(await response.read())
+            return answer
+
+    @asynccontextmanager
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        body: Json | None,
+        query: dict[str, str] | None,
+        content_type: str,
+        timeout: aiohttp.ClientTimeout,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if self._credentials.due_for_reload:
+            await self._reload_credentials()
+        credentials = self._credentials
+        if query:
+            path += "?" + urlencode({name: value for name, value in query.items() if value})
+        headers = {"Content-Type": content_type} if body is not None else {}
+        if credentials.authorization:
+            headers["Authorization"] = credentials.authorization
+        try:
+            for tries_left in reversed(range(THROTTLED_TRIES)):
+                async with self._session.request(
+                    method,
+                    URL(credentials.server + path, encoded=True),
+                    data=None if body is None else orjson.dumps(body),
+                    headers=headers,
+                    timeout=timeout,
+                    ssl=credentials.tls,
+                    server_hostname=credentials.server_name,
+                    proxy=credentials.proxy,
+                    allow_redirects=False,
+                ) as response:
+                    if response.status < 300:
+                        yield response
+                        return
+                    if response.status != 429 or not tries_left:
+                        raise error_for(response.status, await response.read())
+                    pause = response.headers.get("Retry-After", "")
+                await asyncio.sleep(min(int(pause) if pause.isdecimal() else 1, MAX_RETRY_AFTER_SECONDS))
+        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+            cause = str(error) or "no answer in time"
+            raise Unavailable(f"API server {credentials.server}: {cause}") from error
+
+    async def _reload_credentials(self) -> None:
+        # Stamped first, so that concurrent calls carry on with the old ones.
+        self._credentials = old = dataclasses.replace(self._credentials, loaded_at=time.monotonic())
+        try:
+            new = await load_credentials(*self._source)
+        except CredentialsError:
+            return  # A file caught mid-rewrite; the old credentials fail by themselves if they have lapsed.
+        # Connections are pooled by TLS context, and only a client certificate needs the new one.
+        tls = old.tls if new.authorization else new.tls
+        self._credentials = dataclasses.replace(new, tls=tls, server=old.server)

@@ -1,0 +1,55 @@
+"""Names for kinds of Kubernetes objects and for single objects."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+Json = dict[str, Any]
+
+HUB = "hub"
+
+
+class Key(NamedTuple):
+    """One object of a known resource. The namespace is empty for a cluster-scoped one."""
+
+    cluster: str
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return "/".join(part for part in self if part)
+
+    @classmethod
+    def of(cls, cluster: str, obj: Json) -> "Key":
+        return cls(cluster, obj["metadata"].get("namespace", ""), obj["metadata"]["name"])
+
+
+@dataclass(frozen=True, slots=True)
+class Resource:
+    """A collection in the Kubernetes API. The group is empty for the core group."""
+
+    group: str
+    version: str
+    plural: str
+
+    def __str__(self) -> str:
+        return f"{self.plural}.{self.group}" if self.group else self.plural
+
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/{self.version}" if self.group else self.version
+
+    def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
+        parts = ["apis", self.group, self.version] if self.group else ["api", self.version]
+        if namespace:
+            parts += ["namespaces", namespace]
+        parts += [self.plural, name, subresource]
+        return "/" + "/".join(quote(part, safe="") for part in parts if part)
+
+
+PODS = Resource("", "v1", "pods")
+NODES = Resource("", "v1", "nodes")
+EVENTS = Resource("", "v1", "events")
+NAMESPACES = Resource("", "v1", "namespaces")
+LEASES = Resource("coordination.k8s.io", "v1", "leases")
+CRDS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions")

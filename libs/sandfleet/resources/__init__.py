@@ -1,0 +1,1 @@
+"""The Kubernetes kinds that Sandfleet defines, and what their fields mean."""

@@ -1,0 +1,1 @@
+"""What every service stands on: settings, health, caches, leadership and the reconcile loop."""

@@ -1,0 +1,1 @@
+"""Hands out sandboxes and answers every later request about them."""

@@ -1,0 +1,1 @@
+"""Carries HTTP and WebSocket traffic to sandboxes."""

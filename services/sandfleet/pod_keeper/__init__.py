@@ -1,0 +1,1 @@
+"""Gives each Sandbox its Pod and reports the Pod's state."""

@@ -1,0 +1,1 @@
+"""Keeps each SandboxSet full and current."""

@@ -1,0 +1,1 @@
+"""Turns Sandboxes into routes and repairs the route table."""

@@ -1,0 +1,1 @@
+"""Turns Kubernetes lists and watches into NATS subjects."""
