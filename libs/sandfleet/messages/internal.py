@@ -1,0 +1,78 @@
+"""Bodies that services exchange among themselves. Not part of the contract."""
+
+from pydantic import Field
+
+from sandfleet.messages.base import Model
+from sandfleet.messages.subjects import ROUTES
+
+# Follows the routes of a refilled stream. No sandbox id has an underscore.
+ROUTES_COMPLETE = f"{ROUTES}._complete"
+
+
+class WatchNeed(Model):
+    """A cache's request for a watch. Repeating it renews the watch and fetches a `WatchReport`."""
+
+    cluster: str
+    group: str
+    version: str
+    plural: str
+    labels: str = ""
+
+
+class WatchReport(Model):
+    epoch: str = ""
+    """Changes whenever the watcher has had to rebuild its picture of the stream."""
+    listed: bool = False
+    sequence: int = 0
+    """Everything that the watcher has heard is in the stream at or before this sequence."""
+    listed_seconds_ago: float = 0
+    """When the last complete list began."""
+    heard_seconds_ago: float = 0
+    error: str | None = None
+
+
+class Route(Model):
+    id: str
+    state: str
+    version: int = 0
+    """The resourceVersion of the Sandbox when the route last changed."""
+    cluster: str = ""
+    namespace: str = ""
+    name: str = ""
+    ip: str | None = None
+    pod_uid: str | None = None
+    owner: str | None = None
+    expires_at: float | None = None
+
+
+class CacheStatus(Model):
+    cluster: str
+    resource: str
+    fresh: bool
+    objects: int
+    heartbeat_seconds_ago: float | None = None
+    heard_seconds_ago: float | None = None
+    problem: str | None = None
+
+
+class Retry(Model):
+    key: list[str]
+    attempts: int
+    error: str
+    due: float
+
+
+class ServiceStatus(Model):
+    service: str
+    instance: str
+    version: str
+    waiting_for: list[str] = Field(default_factory=list)
+    """Empty when the instance is ready."""
+    leader: bool | None = None
+    """Missing for a service whose replicas are all active."""
+    caches: list[CacheStatus] = Field(default_factory=list)
+    queued: int = 0
+    """Keys to reconcile, or claims that wait."""
+    retry_backlog: int = 0
+    retries: list[Retry] = Field(default_factory=list)
+    """The first few of the backlog."""

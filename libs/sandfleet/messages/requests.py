@@ -1,0 +1,174 @@
+"""Request bodies. These alone reject unknown fields, and every rejection names its field."""
+
+import codecs
+import difflib
+import hashlib
+from typing import Annotated, Any, Self
+
+import orjson
+from pydantic import AfterValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import ErrorDetails
+
+from sandfleet.messages.base import Model
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.labels import Selector, check_key, check_value, is_reserved, is_subdomain, quoted
+from sandfleet.messages.subjects import IDENTIFIER_PATTERN, IDENTIFIER_RULE, is_identifier
+
+MAX_REQUEST_BYTES = 256 << 10
+MAX_LABELS = 256
+MAX_PROBLEMS_SHOWN = 5
+
+
+def _identifier(text: str) -> str:
+    if not is_identifier(text):
+        raise ValueError(f"{quoted(text)} must be {IDENTIFIER_RULE}")
+    return text
+
+
+def _object_name(text: str) -> str:
+    if not is_subdomain(text):
+        raise ValueError(f"{quoted(text)} is not a Kubernetes name (lower-case letters, digits, - and .)")
+    return text
+
+
+def _selector(text: str) -> str:
+    Selector.parse(text)
+    return text
+
+
+Identifier = Annotated[
+    str, AfterValidator(_identifier), Field(json_schema_extra={"pattern": IDENTIFIER_PATTERN})
+]
+ObjectName = Annotated[str, AfterValidator(_object_name)]
+SelectorText = Annotated[str, Field(max_length=4096), AfterValidator(_selector)]
+
+
+class Request(Model):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        """Raises `SandfleetError` with code `invalid`."""
+        return cls.check(read_object(body))
+
+    @classmethod
+    def check(cls, fields: dict[str, Any]) -> Self:
+        """Validate camelCase fields. A null means the same as leaving the field out."""
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        given = {name: value for name, value in fields.items() if value is not None or name not in known}
+        try:
+            return cls.model_validate(given, by_name=False)
+        except ValidationError as error:
+            problems = [_explain(problem, known) for problem in error.errors()[:MAX_PROBLEMS_SHOWN]]
+            raise SandfleetError(Code.INVALID, "; ".join(problems)) from None
+
+
+class ClaimRequest(Request):
+    id: Identifier
+    """Chosen by the caller. However often it is sent, it gets one sandbox."""
+    pool: ObjectName
+    """The name of a SandboxSet."""
+    namespace: Annotated[ObjectName, Field(max_length=63)] = "default"
+    timeout_seconds: float = Field(default=60, ge=0, le=6 * 3600)
+    """How long to wait for a sandbox, counted from submission."""
+    lifetime_seconds: float = Field(default=3600, gt=0, le=30 * 86400)
+    """The sandbox is deleted this long after it was handed out."""
+    wait: bool = True
+    """With false, an empty pool fails the claim at once."""
+    create_on_no_stock: bool = False
+    """Start a new sandbox from the pool's template if the pool is empty."""
+    labels: dict[str, str] = Field(default_factory=dict, max_length=MAX_LABELS)
+    annotations: dict[str, str] = Field(default_factory=dict, max_length=MAX_LABELS)
+
+    @field_validator("labels", "annotations")
+    @classmethod
+    def _keys_are_free_to_use(cls, entries: dict[str, str]) -> dict[str, str]:
+        for key in entries:
+            check_key(key)
+            if is_reserved(key):
+                raise ValueError(f"key {quoted(key)} has a prefix that is reserved for Sandfleet")
+        return entries
+
+    @field_validator("labels")
+    @classmethod
+    def _values_are_label_values(cls, labels: dict[str, str]) -> dict[str, str]:
+        for key, value in labels.items():
+            check_value(key, value)
+        return labels
+
+    def digest(self) -> str:
+        """Equal for bodies that mean the same. Defaults are left out, so a new field changes no digest."""
+        meaning = orjson.dumps(self.model_dump(exclude_defaults=True), option=orjson.OPT_SORT_KEYS)
+        return hashlib.sha256(meaning).hexdigest()[:24]
+
+
+class GetRequest(Request):
+    sandbox: Identifier | None = None
+    claim: Identifier | None = None
+
+    @model_validator(mode="after")
+    def _names_one_target(self) -> Self:
+        fields = list(type(self).model_fields)
+        if sum(getattr(self, field) is not None for field in fields) != 1:
+            raise ValueError(f"give exactly one of: {', '.join(fields)}")
+        return self
+
+
+class ReleaseRequest(GetRequest):
+    selector: SelectorText | None = None
+    """Releases every matching sandbox of the owner, and cancels matching claims that still wait."""
+
+    @field_validator("selector")
+    @classmethod
+    def _is_not_blank(cls, selector: str | None) -> str | None:
+        if selector is not None and not selector.strip():
+            raise ValueError("must not be empty, which would release everything")
+        return selector
+
+
+class ListRequest(Request):
+    selector: SelectorText = ""
+    limit: int = Field(default=100, ge=1, le=1000)
+    page_token: Annotated[str, Field(max_length=63)] = ""
+    """The `nextPageToken` of the page before."""
+
+
+class PoolsRequest(Request):
+    namespace: ObjectName | None = None
+    """Leave out for all namespaces."""
+    page_token: Annotated[str, Field(max_length=1024)] = ""
+
+
+def read_object(body: bytes) -> dict[str, Any]:
+    if len(body) > MAX_REQUEST_BYTES:
+        raise SandfleetError(Code.INVALID, f"body: {len(body)} bytes is over the limit of 256 KiB")
+    try:
+        # Windows tools save a byte-order mark; an empty body is how `nats request` says {}.
+        fields = orjson.loads(body.removeprefix(codecs.BOM_UTF8).strip() or b"{}")
+    except orjson.JSONDecodeError as error:
+        raise SandfleetError(Code.INVALID, f"body: not JSON in UTF-8: {error}") from None
+    if not isinstance(fields, dict):
+        raise SandfleetError(Code.INVALID, "body: must be a JSON object")
+    return fields
+
+
+def claim_id_in(body: bytes) -> str | None:
+    """The id of a claim that may be invalid otherwise, so that its sender can still be told."""
+    try:
+        claim_id = orjson.loads(body.removeprefix(codecs.BOM_UTF8))["id"]
+    except (ValueError, KeyError, TypeError):
+        return None
+    return claim_id if is_identifier(claim_id) else None
+
+
+def _explain(problem: ErrorDetails, known: list[str]) -> str:
+    path = ".".join(map(str, problem["loc"])) or "body"
+    field = path if path.isprintable() and len(path) <= 80 else quoted(path)
+    if problem["type"] == "extra_forbidden":
+        by_lower_case = {name.lower(): name for name in known}
+        near = difflib.get_close_matches(path[:80].lower(), by_lower_case, n=1)
+        hint = f"did you mean {by_lower_case[near[0]]}?" if near else f"the fields are {', '.join(known)}"
+        return f"{field}: unknown field, {hint}"
+    if problem["type"] == "missing":
+        return f"{field}: required"
+    return f"{field}: {problem['msg'].removeprefix('Value error, ').replace('Input should', 'must')}"

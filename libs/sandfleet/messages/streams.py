@@ -1,0 +1,53 @@
+"""Bodies on the two streams that people tail."""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import Field
+
+from sandfleet.messages.base import Model
+
+
+class ObjectMessage(Model):
+    type: str
+    """put, or delete with the object's last known state."""
+    cluster: str
+    partial: bool = False
+    """Secret or oversized parts were left out. Read the API server for the rest."""
+    object: dict[str, Any]
+
+
+class EventData(Model):
+    message: str
+    """What happened and why, in one line."""
+    cluster: str | None = None
+    namespace: str | None = None
+    pool: str | None = None
+    owner: str | None = None
+    claim: str | None = None
+    sandbox: str | None = None
+    reason: str | None = None
+    """A word to branch on, such as an error code."""
+
+
+class Event(Model):
+    """A CloudEvents 1.0 event in structured JSON."""
+
+    specversion: str = Field(default="1.0")
+    id: str
+    source: str
+    """sandfleet/<service>"""
+    type: str
+    """io.sandfleet.<the subject's last token>"""
+    time: datetime
+    subject: str | None = None
+    datacontenttype: str = "application/json"
+    data: EventData
+
+    @property
+    def service(self) -> str:
+        return self.source.rpartition("/")[2]
+
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(".")[2]

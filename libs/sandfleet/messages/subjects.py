@@ -1,0 +1,59 @@
+"""Every subject and stream name, and how outside text becomes a subject token."""
+
+import hashlib
+import re
+
+NOBODY = "_"
+MAX_TOKEN_CHARS = 255
+
+CLAIMS_STREAM = "SANDFLEET_CLAIMS"
+RESULTS_STREAM = "SANDFLEET_RESULTS"
+EVENTS_STREAM = "SANDFLEET_EVENTS"
+ROUTES_STREAM = "SANDFLEET_ROUTES"
+
+OBJECTS = "sandfleet.objects"
+SUBMIT = "sandfleet.claims.submit"
+RESULT = "sandfleet.claims.result"
+API = "sandfleet.api"
+EVENTS = "sandfleet.events"
+
+# Nothing under `internal` is part of the contract.
+INTERNAL = "sandfleet.internal"
+STATUS = f"{INTERNAL}.status"
+WATCH = f"{INTERNAL}.watch"
+ROUTES = f"{INTERNAL}.routes"
+
+# On a result: `request_tag` of the body that it answers.
+REQUEST_TAG_HEADER = "Sandfleet-Request"
+
+IDENTIFIER_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?$"
+IDENTIFIER_RULE = "1-63 of A-Z, a-z, 0-9, _ and -, with a letter or digit at each end"
+_IDENTIFIER = re.compile(IDENTIFIER_PATTERN)
+_NEEDS_ESCAPE = re.compile(rb"[^A-Za-z0-9.-]")
+
+
+def is_identifier(text: object) -> bool:
+    """Whether this may be an owner or a claim id, which stand in subjects as they are."""
+    return isinstance(text, str) and _IDENTIFIER.fullmatch(text) is not None
+
+
+def token(text: str) -> str:
+    """One subject token for any text. Readers take identity from the body, so it need not be reversible."""
+    raw = text.encode(errors="surrogatepass")
+    escaped = _NEEDS_ESCAPE.sub(lambda byte: b"=%02X" % byte[0][0], raw).decode().replace(".", "_")
+    if len(escaped) > MAX_TOKEN_CHARS:
+        # Escaping never gives "==", so a hashed name cannot equal a plain one.
+        return f"{escaped[:64]}=={hashlib.sha256(raw).hexdigest()[:32]}"
+    return escaped or NOBODY
+
+
+def objects_stream(cluster: str) -> str:
+    return f"SANDFLEET_OBJECTS_{token(cluster)}"
+
+
+def resource_tokens(cluster: str, group: str, version: str, plural: str) -> str:
+    return ".".join(map(token, (cluster, group or "core", version, plural)))
+
+
+def request_tag(body: bytes) -> str:
+    return hashlib.sha256(body).hexdigest()[:16]

@@ -1,0 +1,115 @@
+"""CustomResourceDefinitions, generated from the models."""
+
+from typing import Any
+
+from sandfleet.kube import Json, Resource
+from sandfleet.messages.base import Model
+from sandfleet.resources import models, names
+
+_AGE = ("Age", "date", ".metadata.creationTimestamp")
+
+
+def definitions() -> list[Json]:
+    sandbox = _definition(
+        names.SANDBOXES,
+        "Sandbox",
+        "sbx",
+        # The default lets a new Sandbox read as Pending without costing a write.
+        {"spec": _schema(models.SandboxSpec), "status": _schema(models.SandboxStatus) | {"default": {}}},
+        {"status": {}},
+        [
+            ("Status", "string", ".status.phase"),
+            ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
+            ("Claimed", "string", _label_path(names.CLAIMED_LABEL)),
+            ("Owner", "string", _label_path(names.OWNER_LABEL)),
+            _AGE,
+            ("shutdown_time", "string", ".spec.shutdownTime"),
+            ("Message", "string", ".status.message"),
+        ],
+    )
+    scale = {
+        "specReplicasPath": ".spec.replicas",
+        "statusReplicasPath": ".status.replicas",
+        "labelSelectorPath": ".status.selector",
+    }
+    sandbox_set = _definition(
+        names.SANDBOX_SETS,
+        "SandboxSet",
+        "sbs",
+        {"spec": _schema(models.SandboxSetSpec), "status": _schema(models.SandboxSetStatus)},
+        {"status": {}, "scale": scale},
+        [
+            ("Desired", "integer", ".spec.replicas"),
+            ("Replicas", "integer", ".status.replicas"),
+            ("Available", "integer", ".status.availableReplicas"),
+            ("UpdateRevision", "string", ".status.updateRevision"),
+            ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason'),
+            _AGE,
+        ],
+    )
+    template_parts = {"spec": _schema(models.SandboxTemplateSpec)}
+    template = _definition(names.SANDBOX_TEMPLATES, "SandboxTemplate", "sbt", template_parts, {}, [_AGE])
+    return [sandbox, sandbox_set, template]
+
+
+def _label_path(label: str) -> str:
+    return ".metadata.labels." + label.replace(".", r"\.")
+
+
+def _definition(
+    resource: Resource,
+    kind: str,
+    short_name: str,
+    parts: Json,
+    subresources: Json,
+    columns: list[tuple[str, str, str]],
+) -> Json:
+    version = {
+        "name": resource.version,
+        "served": True,
+        "storage": True,
+        "subresources": subresources,
+        "additionalPrinterColumns": [
+            {"name": name, "type": type_, "jsonPath": path} for name, type_, path in columns
+        ],
+        "schema": {"openAPIV3Schema": {"type": "object", "required": ["spec"], "properties": parts}},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": str(resource), "labels": {names.MANAGED_BY_LABEL: names.MANAGER}},
+        "spec": {
+            "group": resource.group,
+            "scope": "Namespaced",
+            "names": {
+                "kind": kind,
+                "plural": resource.plural,
+                "singular": kind.lower(),
+                "shortNames": [short_name],
+            },
+            "versions": [version],
+        },
+    }
+
+
+def _schema(model: type[Model]) -> Json:
+    schema = model.model_json_schema()
+    return _structural(schema, schema.pop("$defs", {}))
+
+
+def _structural(schema: Json, shared: Json) -> Json:
+    """Kubernetes takes no references and no unions, so inline the one and drop null from the other."""
+    result: dict[str, Any] = {}
+    for keyword, value in schema.items():
+        if keyword == "$ref":
+            result |= _structural(shared[value.rpartition("/")[2]], shared)
+        elif keyword == "anyOf":
+            [not_null] = [choice for choice in value if choice.get("type") != "null"]
+            result |= _structural(not_null, shared)
+        elif keyword == "properties":
+            result[keyword] = {name: _structural(field, shared) for name, field in value.items()}
+        elif keyword == "items":
+            result[keyword] = _structural(value, shared)
+        elif keyword != "title" and value is not None:
+            result[keyword] = value
+    return result

@@ -1,0 +1,41 @@
+"""Puts our CRDs into a cluster."""
+
+import asyncio
+
+from sandfleet.kube import Json, Kube
+from sandfleet.kube.resource import CRDS
+from sandfleet.resources.conditions import is_true
+from sandfleet.resources.crds import definitions
+from sandfleet.resources.names import MANAGED_BY_LABEL, MANAGER
+
+ESTABLISH_SECONDS = 30
+POLL_SECONDS = 0.05
+
+
+class InstallError(Exception):
+    pass
+
+
+async def install_crds(kube: Kube) -> list[str]:
+    """Create or update every CRD and wait until it is served. Changes none if another system owns one."""
+    wanted = {crd["metadata"]["name"]: crd for crd in definitions()}
+    for name in wanted:
+        present = await kube.get(CRDS, "", name)
+        if present and present["metadata"].get("labels", {}).get(MANAGED_BY_LABEL) != MANAGER:
+            raise InstallError(
+                f"the CRD {name} belongs to another system: it lacks the label {MANAGED_BY_LABEL}={MANAGER}. "
+                "Two controllers would fight over its objects, so nothing was installed."
+            )
+    await asyncio.gather(*(_establish(kube, name, crd) for name, crd in wanted.items()))
+    return list(wanted)
+
+
+async def _establish(kube: Kube, name: str, crd: Json) -> None:
+    try:
+        async with asyncio.timeout(ESTABLISH_SECONDS):
+            current = await kube.apply(CRDS, crd)
+            while not is_true(current.get("status", {}), "Established"):
+                await asyncio.sleep(POLL_SECONDS)
+                current = await kube.get(CRDS, "", name) or {}
+    except TimeoutError:
+        raise InstallError(f"the CRD {name} was not established within {ESTABLISH_SECONDS} s") from None

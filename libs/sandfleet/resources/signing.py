@@ -1,0 +1,68 @@
+"""Locks and tokens. Both carry a key id and a MAC, so neither can be forged and no token is ever stored."""
+
+import hmac
+import re
+import secrets
+from dataclasses import dataclass
+
+MIN_SECRET_CHARS = 32
+_KEY = re.compile(rf"([A-Za-z0-9]{{1,16}}):(\S{{{MIN_SECRET_CHARS},}})")
+
+
+@dataclass(frozen=True, slots=True)
+class Lock:
+    """Stored on Sandboxes as `<key id>.<nonce>.<request digest>.<MAC>`."""
+
+    text: str
+    key_id: str
+    digest: str
+
+
+class Keyring:
+    """`id:secret` pairs, comma-separated. The first signs; all verify, which is how keys rotate."""
+
+    def __init__(self, text: str) -> None:
+        pairs = [_KEY.fullmatch(pair.strip()) for pair in text.split(",")]
+        self._secrets = {pair[1]: pair[2].encode() for pair in pairs if pair}
+        if len(self._secrets) != len(pairs):
+            raise ValueError(
+                f"must be id:secret pairs, comma-separated, with distinct ids of 1-16 letters or digits and "
+                f"secrets of at least {MIN_SECRET_CHARS} characters; try k1:$(openssl rand -hex 32)"
+            )
+
+    def lock(self, sandbox_id: str, owner: str, claim: str, digest: str) -> str:
+        """A new value each time, so that it tells one attempt's write from another's."""
+        key_id, nonce = next(iter(self._secrets)), secrets.token_hex(8)
+        return (
+            f"{key_id}.{nonce}.{digest}.{self._mac(key_id, 'lock', sandbox_id, owner, claim, nonce, digest)}"
+        )
+
+    def read_lock(self, text: str, sandbox_id: str, owner: str, claim: str) -> Lock | None:
+        parts = text.split(".")
+        if len(parts) != 4 or parts[0] not in self._secrets:
+            return None
+        key_id, nonce, digest, mac = parts
+        expected = self._mac(key_id, "lock", sandbox_id, owner, claim, nonce, digest)
+        return Lock(text, key_id, digest) if _same(mac, expected) else None
+
+    def token(self, sandbox_id: str, key_id: str) -> str:
+        # A sandbox is handed out once, ever, so its id is all that the token must bind. The gateway can
+        # therefore admit a request before news of the claim has reached it.
+        return f"{sandbox_id}.{key_id}.{self._mac(key_id, 'token', sandbox_id)}"
+
+    def admits(self, token: str, sandbox_id: str) -> bool:
+        parts = token.split(".")
+        return (
+            len(parts) == 3 and parts[1] in self._secrets and _same(token, self.token(sandbox_id, parts[1]))
+        )
+
+    def _mac(self, key_id: str, *parts: str) -> str:
+        return hmac.digest(self._secrets[key_id], _bytes("\0".join(parts)), "sha256")[:20].hex()
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _same(given: str, expected: str) -> bool:
+    return hmac.compare_digest(_bytes(given), _bytes(expected))
