@@ -1,0 +1,108 @@
+"""`sandfleet dev`: the local stack."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from sandfleet.devstack import Stack
+
+app = typer.Typer(
+    help="Run Kubernetes, NATS and every service on this machine, without root or Docker.",
+    no_args_is_help=True,
+)
+
+
+class NodeKind(StrEnum):
+    PROCESS = "process"
+    SIMULATED = "simulated"
+
+
+DEFAULT_DIRECTORY = Path(".sandfleet")
+Directory = Annotated[Path, typer.Option("--dir", help="Where the stack keeps its state and logs.")]
+Name = Annotated[
+    str,
+    typer.Argument(
+        help="A service (claimer), a replica (claimer-2), nats, a cluster (hub, member-1) "
+        "or one process of a cluster (hub-apiserver)."
+    ),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="SANDFLEET_NAME=VALUE", help="A service setting. May be repeated."),
+]
+
+
+@app.command()
+def up(
+    directory: Directory = DEFAULT_DIRECTORY,
+    members: Annotated[int, typer.Option(help="How many clusters to start beside the hub.")] = 0,
+    node: Annotated[
+        NodeKind, typer.Option(help="Run pods as local processes, or only report them Ready.")
+    ] = NodeKind.PROCESS,
+    settings: Settings = None,
+) -> None:
+    """Start an empty stack, return when it is ready, and leave it running."""
+    with _stack(directory) as stack:
+        from sandfleet.devstack import StackOptions
+
+        options = StackOptions(node=node.value, members=members, settings=_parse(settings))
+        stack.up(options, progress=lambda line: typer.echo(line, err=True))
+    where = "" if directory == DEFAULT_DIRECTORY else f" --dir {shlex.quote(str(directory))}"
+    typer.echo(f"The stack is ready. Its logs are in {stack.directory / 'logs'}.")
+    typer.echo(f"  To use it:   . {shlex.quote(str(stack.env_file))}")
+    typer.echo(f"  To stop it:  sandfleet dev down{where}")
+
+
+@app.command()
+def down(directory: Directory = DEFAULT_DIRECTORY) -> None:
+    """Stop every process of the stack, pods included. The logs stay."""
+    with _stack(directory) as stack:
+        was_running = stack.down()
+    typer.echo("The stack is down." if was_running else f"No stack was running in {stack.directory}.")
+
+
+@app.command()
+def stop(name: Name, directory: Directory = DEFAULT_DIRECTORY) -> None:
+    """Stop one process, or the control plane of one cluster."""
+    with _stack(directory) as stack:
+        stack.stop(name)
+    typer.echo(f"{name} is stopped.")
+
+
+@app.command()
+def start(name: Name, directory: Directory = DEFAULT_DIRECTORY, settings: Settings = None) -> None:
+    """Start one process or cluster again, or a further replica of a service."""
+    with _stack(directory) as stack:
+        waiting = stack.start(name, _parse(settings))
+    typer.echo(
+        f"{name} runs, but is not ready while other parts are stopped:" if waiting else f"{name} is ready."
+    )
+    for line in waiting:
+        typer.echo(f"  {line}")
+
+
+@contextmanager
+def _stack(directory: Path) -> Iterator["Stack"]:
+    from sandfleet.devstack import Stack, StackError
+
+    try:
+        yield Stack(directory)
+    except StackError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _parse(settings: list[str] | None) -> dict[str, str]:
+    parsed = {}
+    for setting in settings or ():
+        name, equals, value = setting.partition("=")
+        if not equals or not name.startswith("SANDFLEET_"):
+            raise typer.BadParameter(f"{name!r} is not of the form SANDFLEET_NAME=VALUE", param_hint="--set")
+        parsed[name] = value
+    return parsed

@@ -1,0 +1,76 @@
+"""What a new cluster is given: our CRDs and namespace, and the rights that each service declares."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from sandfleet.devstack.cluster import Cluster
+from sandfleet.devstack.credentials import service_user
+from sandfleet.devstack.errors import StackError
+from sandfleet.kube import HUB, Json, Kube, KubeError, Resource
+from sandfleet.kube.resource import NAMESPACES
+from sandfleet.resources.install import InstallError, install_crds
+from sandfleet.runtime.service import Service
+
+SYSTEM_NAMESPACE = "sandfleet-system"
+RBAC_GROUP = "rbac.authorization.k8s.io"
+SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
+STEP_SECONDS = 60
+POLL_SECONDS = 0.05
+
+
+def rbac_objects(service: Service) -> list[Json]:
+    name = service_user(service.name)
+    objects: list[Json] = []
+    for kind, scope, rules in (
+        ("ClusterRole", {}, service.cluster_rules()),
+        ("Role", {"namespace": SYSTEM_NAMESPACE}, service.system_rules()),
+    ):
+        if rules:
+            common = {"apiVersion": f"{RBAC_GROUP}/v1", "metadata": {"name": name, **scope}}
+            binding = {
+                "roleRef": {"apiGroup": RBAC_GROUP, "kind": kind, "name": name},
+                "subjects": [{"apiGroup": RBAC_GROUP, "kind": "User", "name": name}],
+            }
+            objects.append({**common, "kind": kind, "rules": rules})
+            objects.append({**common, "kind": f"{kind}Binding", **binding})
+    return objects
+
+
+def install(clusters: Sequence[Cluster], services: Mapping[str, Service]) -> None:
+    async def step(cluster: Cluster, kube: Kube) -> None:
+        namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": SYSTEM_NAMESPACE}}
+        await kube.apply(NAMESPACES, namespace)
+        await install_crds(kube)
+        if cluster.name == HUB:
+            for obj in (obj for service in services.values() for obj in rbac_objects(service)):
+                await kube.apply(Resource(RBAC_GROUP, "v1", f"{obj['kind'].lower()}s"), obj)
+
+    _in_each(clusters, step, "installing the CRDs and roles")
+
+
+def wait_until_pods_are_admitted(clusters: Sequence[Cluster]) -> None:
+    async def step(_: Cluster, kube: Kube) -> None:
+        while not await kube.get(SERVICE_ACCOUNTS, "default", "default"):
+            await asyncio.sleep(POLL_SECONDS)
+
+    _in_each(clusters, step, "waiting for the default service account")
+
+
+def _in_each(
+    clusters: Sequence[Cluster], step: Callable[[Cluster, Kube], Coroutine[None, None, None]], doing: str
+) -> None:
+    async def run(cluster: Cluster) -> None:
+        try:
+            async with asyncio.timeout(STEP_SECONDS), await Kube.connect(str(cluster.kubeconfig)) as kube:
+                await step(cluster, kube)
+        except (KubeError, InstallError, TimeoutError) as error:
+            cause = str(error) or f"not done in {STEP_SECONDS} s"
+            raise StackError(f"{cluster.name}: {doing} failed: {cause}") from error
+
+    # In threads, because the caller may be inside an event loop of its own.
+    threads = ThreadPoolExecutor(len(clusters))
+    try:
+        list(threads.map(lambda cluster: asyncio.run(run(cluster)), clusters))
+    finally:
+        threads.shutdown(wait=False)  # After an interrupt they fail as soon as their server is gone.

@@ -1,0 +1,90 @@
+"""Makes a stack's certificates, tokens, passwords and kubeconfigs."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from ipaddress import IPv4Address
+from pathlib import Path
+
+import yaml
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from sandfleet.devstack.addresses import LOOPBACK
+from sandfleet.devstack.cluster import Cluster
+from sandfleet.devstack.nats_server import ADMIN_USER
+from sandfleet.devstack.state import HUB, State, write_private
+
+CERTIFICATE_LIFETIME = timedelta(days=3650)
+CLOCK_SLACK = timedelta(days=1)
+
+
+def service_user(service: str) -> str:
+    return f"sandfleet-{service}"
+
+
+def create_credentials(directory: Path, state: State, services: Sequence[str]) -> dict[str, str]:
+    """Fills in the state's secrets and writes the clusters' files. Returns each service's token."""
+    state.signing_keys = f"k1:{secrets.token_hex(32)}"
+    state.nats_passwords = {user: secrets.token_hex(16) for user in (ADMIN_USER, *services)}
+    state.admin_tokens = {name: secrets.token_hex(16) for name in state.clusters}
+    service_tokens = {service: secrets.token_hex(16) for service in services}
+    clusters = [Cluster(directory, state, name) for name in state.clusters]
+    for cluster in clusters:
+        cluster.home.mkdir(mode=0o700)
+        key = ec.generate_private_key(ec.SECP256R1())
+        write_private(cluster.key, _pem(key))
+        write_private(cluster.certificate, _self_signed(key, cluster.name))
+        write_private(cluster.service_account_key, _pem(ec.generate_private_key(ec.SECP256R1())))
+        lines = [f"{state.admin_tokens[cluster.name]},admin,admin,system:masters"]
+        if cluster.name == HUB:
+            lines += [f"{token},{service_user(name)},{name}" for name, token in service_tokens.items()]
+        write_private(cluster.tokens, "\n".join(lines) + "\n")
+        write_kubeconfig(cluster.kubeconfig, [cluster], state.admin_tokens)
+    write_kubeconfig(directory / "kubeconfig", clusters, state.admin_tokens)
+    return service_tokens
+
+
+def write_kubeconfig(path: Path, clusters: Sequence[Cluster], tokens: Mapping[str, str]) -> None:
+    """A context for each cluster, named after it. The first is the current one."""
+    config = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": clusters[0].name,
+        "clusters": [
+            {"name": c.name, "cluster": {"server": c.url, "certificate-authority": str(c.certificate)}}
+            for c in clusters
+        ],
+        "users": [{"name": c.name, "user": {"token": tokens[c.name]}} for c in clusters],
+        "contexts": [{"name": c.name, "context": {"cluster": c.name, "user": c.name}} for c in clusters],
+    }
+    write_private(path, yaml.safe_dump(config, sort_keys=False))
+
+
+def _pem(key: ec.EllipticCurvePrivateKey) -> str:
+    return key.private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.TraditionalOpenSSL,
+        serialization.NoEncryption(),
+    ).decode()
+
+
+def _self_signed(key: ec.EllipticCurvePrivateKey, cluster: str) -> str:
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"sandfleet local {cluster}")])
+    hosts = [x509.IPAddress(IPv4Address(LOOPBACK)), x509.DNSName("localhost")]
+    now = datetime.now(UTC)
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - CLOCK_SLACK)
+        .not_valid_after(now + CERTIFICATE_LIFETIME)
+        .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    return certificate.public_bytes(serialization.Encoding.PEM).decode()

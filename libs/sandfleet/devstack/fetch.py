@@ -1,0 +1,142 @@
+"""`python -m sandfleet.devstack.fetch CACHE PACKAGE...`, for a caller that holds the cache's lock.
+
+Each package is assembled aside and renamed into place, so one that is in the cache is whole.
+Progress goes to standard output and failures to standard error.
+"""
+
+import asyncio
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import rattler
+from rattler.exceptions import SolverError
+from rattler.install import InstallerReporter
+
+from sandfleet.devstack.errors import StackError
+from sandfleet.devstack.programs import FETCH_SECONDS, NATS, PACKAGES, Package
+
+CHANNEL = "conda-forge"
+REPORT_SECONDS = 2
+APT_SECONDS = 300
+MEGABYTE = 1_000_000
+# The hooks tend the system's own lists and caches, which a private update must leave alone.
+PRIVATE_APT_CONFIG = """\
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+"""
+
+
+class DownloadReporter(InstallerReporter):
+    def __init__(self, name: str, total_bytes: int) -> None:
+        self._name = name
+        self._total_bytes = total_bytes
+        self._received: dict[int, int] = {}
+        self._reported_at = time.monotonic()
+
+    def on_populate_cache_start(self, operation: int, package_name: str) -> int:
+        return operation
+
+    def on_download_start(self, cache_entry: int) -> int:
+        return cache_entry
+
+    def on_download_progress(self, download_idx: int, progress: int, total: int | None) -> None:
+        self._received[download_idx] = progress
+        if time.monotonic() - self._reported_at >= REPORT_SECONDS:
+            self._reported_at = time.monotonic()
+            received = sum(self._received.values())
+            report(f"{self._name}: {received / MEGABYTE:.0f} of {self._total_bytes / MEGABYTE:.0f} MB")
+
+
+def report(line: str) -> None:
+    print(f"  {line}", flush=True)
+
+
+async def from_conda_forge(package: Package, prefix: Path, scratch: Path) -> None:
+    records = await rattler.solve(
+        [CHANNEL],
+        [f"{package.name} {package.series}.*" if package.series else package.name],
+        gateway=rattler.Gateway(cache_dir=scratch / "index"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    size = sum(record.size or 0 for record in records)
+    report(f"{package.name}: downloading {size / MEGABYTE:.0f} MB from {CHANNEL}")
+    await rattler.install(
+        records,
+        prefix,
+        cache_dir=scratch / "packages",
+        show_progress=False,
+        reporter=DownloadReporter(package.name, size),
+    )
+    # Kubernetes brings 400 MB of programs that a stack never runs.
+    for program in (prefix / "bin").iterdir():
+        if program.name not in package.programs:
+            program.unlink()
+
+
+def from_debian(package: Package, prefix: Path, scratch: Path) -> None:
+    """Needs no root and installs nothing."""
+    if not shutil.which("apt-get"):
+        raise StackError(f"{CHANNEL} does not offer it, and there is no apt-get")
+    report(f"{package.name}: not on {CHANNEL}, downloading the distribution's package")
+    try:
+        _run(scratch, "apt-get", "download", package.name)
+    except StackError:
+        report(f"{package.name}: fetching apt's package lists first")
+        (scratch / "lists" / "partial").mkdir(parents=True)
+        (scratch / "apt.conf").write_text(PRIVATE_APT_CONFIG)
+        private = [
+            "-c",
+            "apt.conf",
+            "-o",
+            f"Dir::State::Lists={scratch}/lists",
+            "-o",
+            f"Dir::Cache={scratch}",
+        ]
+        _run(scratch, "apt-get", *private, "update")
+        _run(scratch, "apt-get", *private, "download", package.name)
+    _run(scratch, "dpkg-deb", "--extract", next(scratch.glob(f"{package.name}_*.deb")).name, "unpacked")
+    (prefix / "bin").mkdir(parents=True)
+    for program in package.programs:
+        next(scratch.glob(f"unpacked/usr/*bin/{program}")).rename(prefix / "bin" / program)
+
+
+def _run(directory: Path, *command: str) -> None:
+    if subprocess.run(command, cwd=directory, stdout=sys.stderr, timeout=APT_SECONDS).returncode:
+        raise StackError(f"`{' '.join(command)}` failed")
+
+
+async def fetch(package: Package, cache: Path, scratch: Path) -> None:
+    prefix = scratch / package.name
+    try:
+        await from_conda_forge(package, prefix, scratch)
+    except SolverError:
+        if package != NATS:
+            raise
+        from_debian(package, prefix, scratch)
+    prefix.rename(package.prefix(cache))
+    report(f"{package.name}: done")
+
+
+def main() -> None:
+    signal.alarm(FETCH_SECONDS)
+    cache = Path(sys.argv[1])
+    scratch = cache / "unfinished"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        for name in sys.argv[2:]:
+            try:
+                asyncio.run(fetch(PACKAGES[name], cache, scratch))
+            except Exception as error:
+                sys.exit(f"{name}: {error}")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""Holds a stack's slot, and stops the stack when its owner ends or its directory is removed."""
+
+import socket
+import sys
+import time
+from pathlib import Path
+
+from sandfleet.devstack.processes import Process, ProcessTable, inherited_env
+from sandfleet.devstack.state import STATE_FILE, State
+
+GUARD = "guard"
+POLL_SECONDS = 0.2
+
+
+def spawn_guard(directory: Path, state: State, slot_holder: socket.socket) -> None:
+    program = f"from {__name__} import main; main()"
+    command = [sys.executable, "-P", "-c", program, str(directory), state.owner or ""]
+    with slot_holder:
+        ProcessTable(directory).spawn(GUARD, command, inherited_env(), keep_open=[slot_holder.fileno()])
+
+
+def main() -> None:
+    directory = Path(sys.argv[1])
+    owner = Process.parse(sys.argv[2]) if sys.argv[2] else None
+    while (owner is None or owner.alive) and (directory / STATE_FILE).exists():
+        time.sleep(POLL_SECONDS)
+    ProcessTable(directory).kill_all()
+    if state := State.load(directory):
+        state.is_up = False
+        state.save(directory)
+        print("Stopped the stack, because the process that owned it has ended.")

@@ -1,0 +1,91 @@
+"""Brings up a new stack in an empty directory, overlapping the slow steps."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from sandfleet.devstack import bootstrap, programs
+from sandfleet.devstack.cluster import Cluster
+from sandfleet.devstack.credentials import create_credentials, write_kubeconfig
+from sandfleet.devstack.errors import StackError
+from sandfleet.devstack.nats_server import nats_part, nats_url, write_nats_config
+from sandfleet.devstack.parts import Part, wait_until_ready
+from sandfleet.devstack.processes import ProcessTable
+from sandfleet.devstack.services import gateway_address, patience_seconds, service_kubeconfig, service_part
+from sandfleet.devstack.state import HUB, State, write_private
+from sandfleet.runtime.service import Service, load_service, service_names
+
+
+def launch(directory: Path, state: State, wanted: Sequence[str], progress: programs.Progress) -> None:
+    processes = ProcessTable(directory)
+
+    def spawn(parts: list[Part]) -> list[Part]:
+        for part in parts:
+            processes.spawn(part.name, part.command, part.env)
+        return parts
+
+    state.programs = programs.find_programs(_packages(state), processes.log_path("fetch"), progress)
+    (directory / "bin" / "kubectl").symlink_to(state.programs["kubectl"])
+    tokens = create_credentials(directory, state, service_names())
+    clusters = [Cluster(directory, state, name) for name in state.clusters]
+
+    progress(
+        f"Starting Kubernetes ({', '.join(state.clusters)}){'' if state.external_nats_url else ' and NATS'}"
+    )
+    wait_until_ready(spawn([cluster.etcd() for cluster in clusters]), processes)
+    servers = spawn([cluster.apiserver() for cluster in clusters])
+    services = _load_services(wanted, progress)
+    for name, service in services.items():
+        state.modules[name] = service.module
+        if service.cluster_rules() or service.system_rules():
+            write_kubeconfig(service_kubeconfig(directory, name), clusters[:1], {HUB: tokens[name]})
+    if not state.external_nats_url:
+        write_nats_config(directory, state, services)
+        servers += spawn([nats_part(directory, state)])
+    wait_until_ready(servers, processes)
+
+    # Before the controller manager starts: its garbage collector looks for new kinds only every 30 s.
+    bootstrap.install(clusters, services)
+    progress(f"Starting the {state.node} node{''.join(f', {name}' for name in wanted)}")
+    controllers = spawn([part for cluster in clusters for part in cluster.stages()[-1]])
+    ours = spawn([service_part(directory, state, name, name, {}) for name in wanted])
+    wait_until_ready(controllers, processes)
+    bootstrap.wait_until_pods_are_admitted(clusters)
+    for note in wait_until_ready(ours, processes, patience_seconds=patience_seconds(state, processes)):
+        progress(f"Not ready yet: {note}")
+    _write_env(directory, state)
+
+
+def _packages(state: State) -> list[programs.Package]:
+    packages = [programs.KUBERNETES, programs.KUBECTL, programs.ETCD]
+    if not state.external_nats_url:
+        packages.append(programs.NATS)
+    if state.node == "process":
+        packages.append(programs.BUBBLEWRAP)
+    return packages
+
+
+def _load_services(wanted: Sequence[str], progress: programs.Progress) -> dict[str, Service]:
+    """All that are installed, so that any can be started later. Only a wanted one has to load."""
+    services = {}
+    for name in service_names():
+        try:
+            services[name] = load_service(name)
+        except Exception as error:
+            problem = f"the service {name} cannot be loaded: {type(error).__name__}: {error}"
+            if name in wanted:
+                raise StackError(problem) from error
+            progress(f"Left out, because {problem}")
+    return services
+
+
+def _write_env(directory: Path, state: State) -> None:
+    variables = {
+        "KUBECONFIG": str(directory / "kubeconfig"),
+        "NATS_URL": nats_url(state),
+        "SANDFLEET_GATEWAY_URL": f"http://{gateway_address(state)}",
+        "PATH": os.pathsep.join([str(directory / "bin"), *os.get_exec_path()]),
+    }
+    lines = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
+    write_private(directory / "env", "".join(lines))

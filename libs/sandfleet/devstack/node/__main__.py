@@ -1,0 +1,66 @@
+"""`python -m sandfleet.devstack.node`, as the stack starts it."""
+
+import argparse
+import asyncio
+import logging
+import signal
+from contextlib import suppress
+from ipaddress import IPv4Network
+from pathlib import Path
+
+import uvloop
+from aiohttp import web
+
+from sandfleet.devstack.addresses import LOOPBACK
+from sandfleet.devstack.node.pod_ips import PodIps
+from sandfleet.devstack.node.pod_watch import PodRunner, PodWatch
+from sandfleet.devstack.node.registration import Registration
+from sandfleet.devstack.node.simulated import SimulatedPods
+from sandfleet.kube import Kube
+
+
+async def run(arguments: argparse.Namespace) -> None:
+    ips = PodIps(arguments.network)
+    async with await Kube.connect(arguments.kubeconfig, agent="sandfleet-node") as kube:
+        runner: PodRunner
+        runner = SimulatedPods(kube, ips)
+        pods = PodWatch(kube, arguments.name, runner, ips)
+        registration = Registration(kube, arguments.name, arguments.network, on_recovery=runner.reassert)
+
+        async def readyz(_: web.BaseRequest) -> web.Response:
+            if registration.registered and pods.listed:
+                return web.Response(text="ok\n")
+            return web.Response(status=503, text="waiting for the API server\n")
+
+        server = web.ServerRunner(web.Server(readyz, access_log=None))
+        await server.setup()
+        await web.TCPSite(server, LOOPBACK, arguments.port).start()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(runner.run())
+            tasks.create_task(pods.run())
+            tasks.create_task(registration.run())
+
+
+async def run_until_signalled(arguments: argparse.Namespace) -> None:
+    node = asyncio.create_task(run(arguments))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, node.cancel)
+    with suppress(asyncio.CancelledError):
+        await node
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kind", choices=["process", "simulated"], required=True)
+    parser.add_argument("--name", required=True)
+    parser.add_argument("--kubeconfig", required=True)
+    parser.add_argument("--port", type=int, required=True, help="where to answer /readyz")
+    parser.add_argument("--network", type=IPv4Network, required=True, help="the pods' addresses")
+    parser.add_argument("--homes", type=Path, required=True)
+    parser.add_argument("--logs", type=Path, required=True)
+    parser.add_argument("--bwrap", default="")
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    uvloop.run(run_until_signalled(parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main()

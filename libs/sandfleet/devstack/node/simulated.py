@@ -1,0 +1,120 @@
+"""The simulated node: runs nothing, and reports each pod Running and Ready in one write."""
+
+import asyncio
+import logging
+
+from sandfleet.devstack.node.pod_ips import PodIps
+from sandfleet.devstack.node.status import (
+    condition_is_true,
+    container_status,
+    finish_deletion,
+    is_sidecar,
+    pod_status,
+    terminated,
+    timestamp,
+    write_status,
+)
+from sandfleet.kube import Json, Kube, KubeError, Rejected
+
+WORKERS = 16
+RETRY_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+def needs_report(pod: Json) -> bool:
+    """Only a new pod and a new image do, so a status that someone else has set since then stands."""
+    status = pod["status"]
+    if status.get("phase") == "Pending":
+        return "podIP" not in status
+    running = {container["name"]: container["image"] for container in status.get("containerStatuses", ())}
+    return status.get("phase") == "Running" and any(
+        running.get(container["name"], container["image"]) != container["image"]
+        for container in pod["spec"]["containers"]
+    )
+
+
+def running_status(pod: Json, ip: str) -> Json:
+    uid, now = pod["metadata"]["uid"], timestamp()
+    running = {"running": {"startedAt": now}}
+    reported = {status["name"]: status for status in pod["status"].get("containerStatuses", ())}
+
+    def status_of(container: Json) -> Json:
+        before = reported.get(container["name"])
+        if not before:
+            return container_status(uid, container, running, ready=True)
+        if before["image"] == container["image"]:
+            return dict(before)
+        ended = terminated(0, before["state"].get("running", {}).get("startedAt", now))
+        restarts = before["restartCount"] + 1
+        return container_status(uid, container, running, ready=True, restarts=restarts, last_state=ended)
+
+    init_containers = pod["status"].get("initContainerStatuses") or [
+        container_status(uid, container, running if is_sidecar(container) else terminated(0, now), ready=True)
+        for container in pod["spec"].get("initContainers", ())
+    ]
+    return pod_status(pod, ip, init_containers, [status_of(each) for each in pod["spec"]["containers"]])
+
+
+class SimulatedPods:
+    def __init__(self, kube: Kube, ips: PodIps) -> None:
+        self._kube = kube
+        self._ips = ips
+        # The newest version of each pod that needs a write. Both hold at most one entry a pod.
+        self._due: dict[str, Json] = {}
+        self._queue: asyncio.Queue[str] = asyncio.Queue()
+        self._unready: dict[str, Json] = {}
+        self._reasserting: set[str] = set()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(WORKERS):
+                workers.create_task(self._work())
+
+    def update(self, pod: Json) -> None:
+        uid = pod["metadata"]["uid"]
+        if pod["status"].get("phase") == "Running" and not condition_is_true(pod, "Ready"):
+            self._unready[uid] = pod
+        else:
+            self._unready.pop(uid, None)
+            self._reasserting.discard(uid)
+        if uid in self._due or self._needs_write(pod):
+            if uid not in self._due:
+                self._queue.put_nowait(uid)
+            self._due[uid] = pod
+
+    def remove(self, uid: str) -> None:
+        self._due.pop(uid, None)
+        self._unready.pop(uid, None)
+        self._reasserting.discard(uid)
+        self._ips.release(uid)
+
+    def reassert(self) -> None:
+        self._reasserting = set(self._unready)
+        for pod in list(self._unready.values()):
+            self.update(pod)
+
+    def _needs_write(self, pod: Json) -> bool:
+        metadata = pod["metadata"]
+        return "deletionTimestamp" in metadata or metadata["uid"] in self._reasserting or needs_report(pod)
+
+    async def _work(self) -> None:
+        while True:
+            uid = await self._queue.get()
+            while pod := self._due.get(uid):
+                try:
+                    await self._write(pod)
+                except Rejected as error:
+                    log.error("The status of pod %s was refused: %s", pod["metadata"]["name"], error)
+                except KubeError:
+                    await asyncio.sleep(RETRY_SECONDS)
+                    continue
+                if self._due.get(uid) is pod:
+                    del self._due[uid]
+
+    async def _write(self, pod: Json) -> None:
+        uid = pod["metadata"]["uid"]
+        if "deletionTimestamp" in pod["metadata"]:
+            await finish_deletion(self._kube, pod)
+        elif self._needs_write(pod) and (ip := self._ips.assign(uid)):
+            await write_status(self._kube, pod, running_status(pod, ip))

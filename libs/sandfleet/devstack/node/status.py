@@ -1,0 +1,125 @@
+"""A pod's status as a kubelet would report it, and the two writes that a node makes to a pod."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from sandfleet.devstack.addresses import LOOPBACK
+from sandfleet.kube import Conflict, Json, Kube, NotFound
+from sandfleet.kube.resource import PODS
+
+FINISHED_PHASES = ("Succeeded", "Failed")
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def condition_is_true(obj: Json, kind: str) -> bool:
+    conditions = obj.get("status", {}).get("conditions", ())
+    return any(condition["type"] == kind and condition["status"] == "True" for condition in conditions)
+
+
+def is_sidecar(init_container: Json) -> bool:
+    return init_container.get("restartPolicy") == "Always"
+
+
+def container_status(
+    uid: str, container: Json, state: Json, *, ready: bool, restarts: int = 0, last_state: Json | None = None
+) -> Json:
+    image = container["image"]
+    status = {
+        "name": container["name"],
+        "image": image,
+        "imageID": f"{image.partition('@')[0]}@sha256:{_digest(image)}",
+        "state": state,
+        "lastState": last_state or {},
+        "ready": ready,
+        "started": "running" in state,
+        "restartCount": restarts,
+    }
+    if "waiting" not in state:
+        status["containerID"] = "local://" + _digest(f"{uid}/{container['name']}/{restarts}")
+    return status
+
+
+def terminated(exit_code: int, started_at: str) -> Json:
+    reason = "Error" if exit_code else "Completed"
+    times = {"startedAt": started_at, "finishedAt": timestamp()}
+    return {"terminated": {"exitCode": exit_code, "reason": reason, **times}}
+
+
+def pod_status(pod: Json, ip: str, init_containers: Sequence[Json], containers: Sequence[Json]) -> Json:
+    """The fields that a node owns. A `terminated` state is final: a restart due shows as `waiting`."""
+    sidecars = {spec["name"] for spec in pod["spec"].get("initContainers", ()) if is_sidecar(spec)}
+    steps = [status for status in init_containers if status["name"] not in sidecars]
+    initialized = all(_exit_code(status) == 0 for status in steps)
+    containers_ready = all(status["ready"] for status in (*init_containers, *containers))
+    gates = [gate["conditionType"] for gate in pod["spec"].get("readinessGates", ())]
+    truths = {
+        "PodReadyToStartContainers": True,
+        "Initialized": initialized,
+        "ContainersReady": containers_ready,
+        "Ready": containers_ready and all(condition_is_true(pod, gate) for gate in gates),
+    }
+    status = {
+        "phase": _phase(steps, containers),
+        "conditions": _conditions(pod["status"].get("conditions", []), truths),
+        "hostIP": LOOPBACK,
+        "hostIPs": [{"ip": LOOPBACK}],
+        "podIP": ip,
+        "podIPs": [{"ip": ip}],
+        "startTime": pod["status"].get("startTime") or timestamp(),
+        "containerStatuses": list(containers),
+    }
+    return status | ({"initContainerStatuses": list(init_containers)} if init_containers else {})
+
+
+async def write_status(kube: Kube, pod: Json, status: Json) -> Json | None:
+    """The pod as written, or None if it has moved on, in which case the watch brings its news."""
+    metadata = pod["metadata"]
+    patch = {"metadata": {"resourceVersion": metadata["resourceVersion"]}, "status": status}
+    try:
+        return await kube.patch(PODS, metadata["namespace"], metadata["name"], patch, subresource="status")
+    except (Conflict, NotFound):
+        return None
+
+
+async def finish_deletion(kube: Kube, pod: Json) -> None:
+    metadata = pod["metadata"]
+    if metadata.get("deletionGracePeriodSeconds"):  # At zero, only finalizers keep it.
+        with suppress(Conflict, NotFound):
+            await kube.delete(
+                PODS, metadata["namespace"], metadata["name"], uid=metadata["uid"], grace_seconds=0
+            )
+
+
+def _phase(init_steps: Sequence[Json], containers: Sequence[Json]) -> str:
+    if any(_exit_code(status) for status in init_steps):
+        return "Failed"
+    exit_codes = [_exit_code(status) for status in containers]
+    if None not in exit_codes:
+        return "Failed" if any(exit_codes) else "Succeeded"
+    never_ran = any("waiting" in status["state"] and not status["lastState"] for status in containers)
+    return "Pending" if never_ran else "Running"
+
+
+def _conditions(present: list[Json], truths: dict[str, bool]) -> list[Json]:
+    by_type = {condition["type"]: condition for condition in present}
+    for kind, truth in truths.items():
+        if by_type.get(kind, {}).get("status") != str(truth):
+            by_type[kind] = {"type": kind, "status": str(truth), "lastTransitionTime": timestamp()}
+            if not truth:
+                reason = "ContainersNotInitialized" if kind == "Initialized" else "ContainersNotReady"
+                by_type[kind]["reason"] = reason
+    return list(by_type.values())
+
+
+def _exit_code(status: Json) -> int | None:
+    code: int | None = status["state"].get("terminated", {}).get("exitCode")
+    return code
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,130 @@
+"""Finds the servers that a stack runs: on PATH, in the cache, or by having them fetched."""
+
+import os
+import platform
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandfleet.devstack.errors import StackError
+from sandfleet.devstack.processes import inherited_env
+from sandfleet.devstack.state import locked
+
+Progress = Callable[[str], None]
+Version = tuple[int, ...]
+
+VERSION_SECONDS = 10
+FETCH_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    programs: tuple[str, ...]
+    oldest: Version
+    """The oldest version that is taken from PATH."""
+    series: str = ""
+    """The version to fetch; the newest if empty."""
+    version_arguments: tuple[str, ...] = ("--version",)
+
+    def prefix(self, cache: Path) -> Path:
+        return cache / "-".join(filter(None, (self.name, self.series, platform.machine())))
+
+
+KUBERNETES = Package(
+    "kubernetes-server", ("kube-apiserver", "kube-controller-manager", "kube-scheduler"), (1, 30), "1.34"
+)
+KUBECTL = Package("kubernetes-client", ("kubectl",), (1, 33), "1.34", ("version", "--client"))
+ETCD = Package("etcd", ("etcd",), (3, 4, 16))
+NATS = Package("nats-server", ("nats-server",), (2, 9, 10))
+BUBBLEWRAP = Package("bubblewrap", ("bwrap",), (0, 5))
+PACKAGES = {package.name: package for package in (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP)}
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("SANDFLEET_CACHE_DIR"):
+        return Path(chosen).expanduser().resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "sandfleet"
+
+
+def find_programs(packages: list[Package], log: Path, progress: Progress) -> dict[str, str]:
+    """The path of each program of these packages."""
+    cache = cache_directory()
+    found: dict[str, str] = {}
+    missing = []
+    for package in packages:
+        paths = on_path(package)
+        if not paths:
+            paths = {program: str(package.prefix(cache) / "bin" / program) for program in package.programs}
+            if not package.prefix(cache).exists():
+                missing.append(package)
+        found |= paths
+    if missing:
+        progress(f"Fetching {', '.join(package.name for package in missing)} into {cache}, once")
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StackError(f"cannot create the cache: {error}. Set SANDFLEET_CACHE_DIR.") from error
+        with locked(cache, seconds=FETCH_SECONDS, busy=f"another process is still fetching into {cache}"):
+            _fetch([package for package in missing if not package.prefix(cache).exists()], log, progress)
+    return found
+
+
+def on_path(package: Package) -> dict[str, str]:
+    """The package's programs if PATH has them all, in one supported version; else nothing."""
+    paths = {name: str(Path(path).absolute()) for name in package.programs if (path := shutil.which(name))}
+    if len(paths) < len(package.programs):
+        return {}
+    versions = {_version(path, package.version_arguments) for path in paths.values()}
+    return paths if len(versions) == 1 and versions.pop() >= package.oldest else {}
+
+
+def parse_version(output: str) -> Version:
+    """Empty if there is none, or for gcloud's dispatcher, which picks another kubectl at each call."""
+    match = re.search(r"(\d+)\.(\d+)\.(\d+)", output)
+    return tuple(map(int, match.groups())) if match and "dispatcher" not in output else ()
+
+
+def _version(path: str, arguments: tuple[str, ...]) -> Version:
+    # Some builds of kubectl call the current cluster even for their own version.
+    env = inherited_env() | {"KUBECONFIG": os.devnull}
+    try:
+        answer = subprocess.run([path, *arguments], env=env, capture_output=True, timeout=VERSION_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return ()
+    return parse_version(answer.stdout.decode(errors="replace"))
+
+
+def _fetch(packages: list[Package], log: Path, progress: Progress) -> None:
+    """In a process of its own, because the downloader's threads cannot be interrupted."""
+    if not packages:
+        return
+    names = [package.name for package in packages]
+    command = [sys.executable, "-P", "-m", "sandfleet.devstack.fetch", str(cache_directory()), *names]
+    with (
+        log.open("ab") as errors,
+        subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            start_new_session=True,
+        ) as fetcher,
+    ):
+        try:
+            for line in fetcher.stdout or ():
+                progress(line.rstrip())
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(fetcher.pid, signal.SIGKILL)
+            raise
+    if failed := [package for package in packages if not package.prefix(cache_directory()).exists()]:
+        wanted = ", ".join(program for package in failed for program in package.programs)
+        raise StackError.with_log(f"could not fetch {wanted}; check the network, or put them on PATH", log)

@@ -1,0 +1,72 @@
+"""Sandfleet's own services as parts of a stack."""
+
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from sandfleet.devstack.nats_server import NATS, nats_url
+from sandfleet.devstack.parts import Part
+from sandfleet.devstack.processes import ProcessTable, inherited_env
+from sandfleet.devstack.state import HUB, State
+
+WATCHER = "watcher"
+CLAIMER = "claimer"
+GATEWAY = "gateway"
+PATIENCE_WITHOUT_ESSENTIALS_SECONDS = 2
+PATIENCE_WITHOUT_A_SERVICE_SECONDS = 10
+
+
+def service_of(state: State, name: str) -> str | None:
+    """The service that a process of this name runs: `claimer` for both `claimer` and `claimer-2`."""
+    service = re.sub(r"-[1-9][0-9]{0,2}\Z", "", name)
+    return service if service in state.modules else None
+
+
+def service_kubeconfig(directory: Path, service: str) -> Path:
+    """Exists only for a service that declares rights in Kubernetes."""
+    return directory / "config" / f"{service}.kubeconfig"
+
+
+def gateway_address(state: State, name: str = GATEWAY) -> str:
+    return state.address(f"{name}/traffic")
+
+
+def service_part(directory: Path, state: State, service: str, name: str, settings: Mapping[str, str]) -> Part:
+    env = {
+        "SANDFLEET_INSTANCE": name,
+        "SANDFLEET_NATS_URL": nats_url(state, service),
+        "SANDFLEET_HEALTH_ADDRESS": state.address(name),
+    }
+    if (kubeconfig := service_kubeconfig(directory, service)).exists():
+        env["SANDFLEET_KUBECONFIG"] = str(kubeconfig)
+    if service in (CLAIMER, GATEWAY):
+        env["SANDFLEET_SIGNING_KEYS"] = state.signing_keys
+    if service == CLAIMER:
+        env["SANDFLEET_GATEWAY_URL"] = f"http://{gateway_address(state)}"
+    if service == GATEWAY:
+        env["SANDFLEET_LISTEN"] = gateway_address(state, name)
+    return Part(
+        name=name,
+        command=[sys.executable, "-P", "-m", state.modules[service]],
+        env={**inherited_env(), "PYTHONUNBUFFERED": "1", **env, **state.settings, **settings},
+        port=state.port(name),
+    )
+
+
+def patience_seconds(state: State, processes: ProcessTable) -> float | None:
+    """How long a service may stay unready before that is put down to a part that does not run.
+
+    None if everything runs, so that nothing excuses it.
+    """
+    working = {
+        service_of(state, name) or name
+        for name in processes.running()
+        if (process := processes.find(name)) and not process.frozen
+    }
+    if state.external_nats_url:
+        working.add(NATS)
+    if not working >= {NATS, WATCHER, f"{HUB}-etcd", f"{HUB}-apiserver"}:
+        return PATIENCE_WITHOUT_ESSENTIALS_SECONDS
+    # Any service may own a stream that another waits for.
+    return None if working >= state.modules.keys() else PATIENCE_WITHOUT_A_SERVICE_SECONDS

@@ -1,0 +1,246 @@
+"""One local stack, named by its directory. All that it knows is on disk, so any process may drive it."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from sandfleet.devstack.addresses import LOOPBACK, MAX_MEMBERS, hold_slot, is_free, take_free_slot
+from sandfleet.devstack.cluster import Cluster
+from sandfleet.devstack.errors import StackError
+from sandfleet.devstack.guard import GUARD, spawn_guard
+from sandfleet.devstack.interrupts import undone_on_failure
+from sandfleet.devstack.nats_server import nats_part, nats_url
+from sandfleet.devstack.parts import Part, wait_until_ready
+from sandfleet.devstack.processes import Process, ProcessTable
+from sandfleet.devstack.programs import Progress
+from sandfleet.devstack.services import GATEWAY, gateway_address, patience_seconds, service_of, service_part
+from sandfleet.devstack.state import (
+    DEFAULT_DIRECTORY,
+    HUB,
+    STATE_FILE,
+    StackOptions,
+    State,
+    locked,
+    refuse_foreign_files,
+    reset_directory,
+)
+
+STOP_GRACE_SECONDS = 10
+DOWN_GRACE_SECONDS = 3
+LOCK_SECONDS = 30
+
+
+class Stack:
+    """A name is a service (`claimer`), a further replica (`claimer-2`), `nats`, a cluster (`hub`,
+    `member-1`) or one process of a cluster (`hub-apiserver`). Every failure is a `StackError`.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str] = DEFAULT_DIRECTORY) -> None:
+        if sys.platform != "linux":
+            raise StackError(
+                "the local stack runs only on Linux. Elsewhere, use docker-compose.yml from Sandfleet's "
+                "repository, which runs NATS and the services against a cluster of your own."
+            )
+        self.directory = Path(directory).expanduser().resolve()
+        self.kubeconfig = self.directory / "kubeconfig"
+        self.env_file = self.directory / "env"
+        self._processes = ProcessTable(self.directory)
+
+    def up(self, options: StackOptions | None = None, progress: Progress | None = None) -> None:
+        """Start an empty stack and return when it is ready. Nothing is left running if that fails."""
+        # Late, so that the other commands and the guard start quickly.
+        from sandfleet.devstack.launch import launch
+        from sandfleet.runtime.service import service_names
+
+        options = options or StackOptions()
+        wanted = service_names() if options.services is None else list(dict.fromkeys(options.services))
+        _check(options, wanted, service_names())
+        owner = Process.find(options.owner_pid) if options.owner_pid else None
+        if options.owner_pid and not owner:
+            raise StackError(f"the owner, process {options.owner_pid}, does not run")
+        try:
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with locked(self.directory, seconds=0, busy=f"a stack is already starting in {self.directory}"):
+                refuse_foreign_files(self.directory)
+                self._refuse_if_running()
+                with undone_on_failure(self._processes.kill_all):
+                    state = self._begin(options, owner)
+                    launch(self.directory, state, wanted, progress or (lambda _: None))
+                    state.is_up = True
+                    state.save(self.directory)
+        except OSError as error:
+            raise StackError(f"cannot set up a stack in {self.directory}: {error}") from error
+
+    def down(self) -> bool:
+        """End every process, pods included, and say whether any part ran. The logs stay."""
+        running = self.running() if (self.directory / STATE_FILE).exists() else []
+        if state := State.load(self.directory):
+            state.is_up = False
+            state.save(self.directory)
+            # The servers' data is never read again, so only the services are asked politely.
+            services = [name for name in running if service_of(state, name)]
+            self._processes.stop(services, grace_seconds=DOWN_GRACE_SECONDS)
+        self._processes.kill_all()
+        return bool(running)
+
+    def stop(self, name: str) -> None:
+        """Stopping a cluster stops its control plane. Its node runs on, and so do the pods."""
+        state = self._state()
+        for stage in reversed(self._stages(state, name, {})):
+            names = [part.name for part in stage if part.name != f"{name}-node"]
+            self._processes.stop(names, grace_seconds=STOP_GRACE_SECONDS)
+
+    def start(self, name: str, settings: Mapping[str, str] | None = None, wait: bool = True) -> list[str]:
+        """Start what does not run, on the same ports as before. `settings` hold for this run of a service.
+
+        Returns what it still waits for, which is nothing unless some other part is stopped.
+        """
+        with self._updating() as state:
+            if not state.is_up:
+                raise StackError(f"the stack in {self.directory} is down; start it with `sandfleet dev up`")
+            if settings and not service_of(state, name):
+                raise StackError(f"only a service takes settings, and {name} is not one")
+            *earlier, last = self._stages(state, name, settings or {})
+            if not self._processes.find(GUARD) and (slot_holder := hold_slot(state.slot)):
+                spawn_guard(self.directory, state, slot_holder)
+        for stage in earlier:
+            self._spawn_stopped(stage)
+            wait_until_ready(stage, self._processes)
+        self._spawn_stopped(last)
+        if not wait:
+            return []
+        return wait_until_ready(last, self._processes, patience_seconds=self._patience_seconds(state, name))
+
+    def running(self) -> list[str]:
+        return [name for name in self._processes.running() if name != GUARD]
+
+    def pid(self, name: str) -> int:
+        """For a cluster, that of its API server."""
+        process = self._processes.find(self._process_name(name))
+        if not process:
+            raise StackError(f"{name} does not run")
+        return process.pid
+
+    def log_path(self, name: str) -> Path:
+        return self._processes.log_path(self._process_name(name))
+
+    def health_url(self, name: str) -> str:
+        """Where a service answers /healthz, /readyz and /metrics."""
+        return f"http://{LOOPBACK}:{self._service_part(name).port}"
+
+    def gateway_url(self, name: str = GATEWAY) -> str:
+        with self._updating() as state:
+            return f"http://{gateway_address(state, name)}"
+
+    def service_env(self, name: str) -> dict[str, str]:
+        """The whole environment that the service would be started with."""
+        return dict(self._service_part(name).env)
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The variables of the `env` file."""
+        self._state()
+        words = shlex.split(self.env_file.read_text())
+        return dict(word.split("=", 1) for word in words if word != "export")
+
+    @property
+    def nats_url(self) -> str:
+        return nats_url(self._state())
+
+    def _begin(self, options: StackOptions, owner: Process | None) -> State:
+        self._processes.kill_all()  # Whatever outlived a crash.
+        slot, slot_holder = take_free_slot()
+        with slot_holder:
+            state = State(
+                slot=slot,
+                node=options.node,
+                clusters=[HUB, *(f"member-{number + 1}" for number in range(options.members))],
+                settings=dict(options.settings),
+                external_nats_url=options.nats_url,
+                owner=str(owner) if owner else None,
+            )
+            state.save(self.directory)
+            reset_directory(self.directory)
+            spawn_guard(self.directory, state, slot_holder)
+        return state
+
+    def _refuse_if_running(self) -> None:
+        state = State.load(self.directory)
+        if state and state.is_up and (running := self.running()):
+            stopped = [name for name in state.ports if "/" not in name and name not in running]
+            hint = f" Stopped parts, for `sandfleet dev start`: {', '.join(stopped)}." if stopped else ""
+            raise StackError(
+                f"a stack is already running in {self.directory}. To start afresh, "
+                f"run `sandfleet dev down` first.{hint}"
+            )
+
+    def _state(self) -> State:
+        state = State.load(self.directory)
+        if not state or not self.env_file.exists():
+            raise StackError(f"there is no stack in {self.directory}; start one with `sandfleet dev up`")
+        return state
+
+    @contextmanager
+    def _updating(self) -> Iterator[State]:
+        self._state()
+        with locked(self.directory, seconds=LOCK_SECONDS, busy=f"the stack in {self.directory} is busy"):
+            state = self._state()
+            assigned = len(state.ports)
+            yield state
+            if len(state.ports) > assigned:
+                state.save(self.directory)
+
+    def _stages(self, state: State, name: str, settings: Mapping[str, str]) -> list[list[Part]]:
+        if service := service_of(state, name):
+            return [[service_part(self.directory, state, service, name, settings)]]
+        clusters = {cluster: Cluster(self.directory, state, cluster).stages() for cluster in state.clusters}
+        if name in clusters:
+            return clusters[name]
+        servers = [part for stages in clusters.values() for stage in stages for part in stage]
+        if not state.external_nats_url:
+            servers.insert(0, nats_part(self.directory, state))
+        if named := [part for part in servers if part.name == name]:
+            return [named]
+        known = ", ".join([*state.modules, *clusters, *(part.name for part in servers)])
+        raise StackError(f"the stack has no part named {name!r}. It has {known}.")
+
+    def _spawn_stopped(self, parts: list[Part]) -> None:
+        with self._updating():
+            for part in parts:
+                if self._processes.find(part.name):
+                    continue
+                if stopped := [name for name in part.needs if not self._processes.find(name)]:
+                    raise StackError(f"{part.name} cannot start before {', '.join(stopped)}")
+                self._processes.stop([part.name], grace_seconds=0)  # What a killed one left behind.
+                if not is_free(part.port):
+                    raise StackError(f"{part.name} cannot start: another program has its port, {part.port}")
+                self._processes.spawn(part.name, part.command, part.env)
+
+    def _patience_seconds(self, state: State, name: str) -> float | None:
+        if service_of(state, name):
+            return patience_seconds(state, self._processes)
+        if name.endswith("-node") and not self._processes.find(f"{name.removesuffix('-node')}-apiserver"):
+            return 0
+        return None
+
+    def _service_part(self, name: str) -> Part:
+        with self._updating() as state:
+            if service := service_of(state, name):
+                return service_part(self.directory, state, service, name, {})
+        raise StackError(f"{name!r} is not a service. The services are {', '.join(state.modules)}.")
+
+    def _process_name(self, name: str) -> str:
+        state = State.load(self.directory)
+        return f"{name}-apiserver" if state and name in state.clusters else name
+
+
+def _check(options: StackOptions, wanted: list[str], installed: list[str]) -> None:
+    if options.node not in ("process", "simulated"):
+        raise StackError(f"the node must be process or simulated, not {options.node!r}")
+    if not 0 <= options.members <= MAX_MEMBERS:
+        raise StackError(f"the number of members must be from 0 to {MAX_MEMBERS}, not {options.members}")
+    if unknown := [name for name in wanted if name not in installed]:
+        raise StackError(f"there is no service {unknown[0]!r}. The services are {', '.join(installed)}.")

@@ -1,0 +1,135 @@
+"""What a stack keeps in its directory, so that any later process can stop and start its parts."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from sandfleet.devstack.addresses import LOOPBACK, slot_ports
+from sandfleet.devstack.errors import StackError
+
+DEFAULT_DIRECTORY = Path(".sandfleet")
+STATE_FILE = "sandfleet-stack.json"
+# All that a stack puts beside its state file, and so all that it ever removes.
+SUBDIRECTORIES = ("bin", "clusters", "config", "logs", "nats", "pids")
+OWN_ENTRIES = (*SUBDIRECTORIES, "env", "kubeconfig")
+LOCK_POLL_SECONDS = 0.05
+HUB = "hub"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackOptions:
+    node: Literal["process", "simulated"] = "process"
+    members: int = 0
+    services: Sequence[str] | None = None
+    """Those to start; None for all. The others can be started later."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """Further environment variables for every service."""
+    nats_url: str | None = None
+    """A NATS server to use instead of starting one. Every service then connects with this URL."""
+    owner_pid: int | None = None
+    """The stack stops by itself when this process ends."""
+
+
+@dataclass(kw_only=True)
+class State:
+    slot: int
+    node: str
+    clusters: list[str]
+    settings: dict[str, str]
+    external_nats_url: str | None
+    owner: str | None
+    is_up: bool = False
+    programs: dict[str, str] = field(default_factory=dict)
+    modules: dict[str, str] = field(default_factory=dict)
+    """The Python module of each service that can be started."""
+    nats_passwords: dict[str, str] = field(default_factory=dict)
+    admin_tokens: dict[str, str] = field(default_factory=dict)
+    signing_keys: str = ""
+    ports: dict[str, int] = field(default_factory=dict)
+
+    def port(self, purpose: str) -> int:
+        """The same port every time. The first call for a purpose assigns it, so save the state after."""
+        if purpose not in self.ports:
+            unassigned = slot_ports(self.slot)[1 + len(self.ports) :]
+            if not unassigned:
+                raise StackError(f"no port is left for {purpose}: the stack has used all {len(self.ports)}")
+            self.ports[purpose] = unassigned[0]
+        return self.ports[purpose]
+
+    def address(self, purpose: str) -> str:
+        return f"{LOOPBACK}:{self.port(purpose)}"
+
+    def save(self, directory: Path) -> None:
+        write_private(directory / STATE_FILE, json.dumps(asdict(self), indent=2))
+
+    @classmethod
+    def load(cls, directory: Path) -> "State | None":
+        try:
+            return cls(**json.loads((directory / STATE_FILE).read_text()))
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+            return None  # Also a file of another release, which `up` replaces.
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace a file in one step, readable by its owner alone."""
+    draft = path.with_name(f".{path.name}.new")
+    with open(draft, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text)
+    draft.replace(path)
+
+
+def refuse_foreign_files(directory: Path) -> None:
+    if (directory / STATE_FILE).exists():
+        return
+    if taken := [name for name in OWN_ENTRIES if os.path.lexists(directory / name)]:
+        raise StackError(
+            f"{directory} is not a stack's directory, and a stack would overwrite its {', '.join(taken)}. "
+            "Choose another directory."
+        )
+
+
+def reset_directory(directory: Path) -> None:
+    for name in OWN_ENTRIES:
+        path = directory / name
+        if path.is_dir() and not path.is_symlink():
+            remove_tree(path)
+        else:
+            path.unlink(missing_ok=True)
+    for name in SUBDIRECTORIES:
+        (directory / name).mkdir(mode=0o700)
+
+
+def remove_tree(root: Path) -> None:
+    """Also removes read-only directories, which a pod may leave in its home."""
+    for parent, children, _ in os.walk(root):
+        for child in (Path(parent, name) for name in children):
+            if not child.is_symlink():
+                child.chmod(0o700)
+    shutil.rmtree(root)
+
+
+@contextmanager
+def locked(directory: Path, *, seconds: float, busy: str) -> Iterator[None]:
+    """Exclude other processes and threads that lock this directory, or fail with the message `busy`."""
+    import fcntl  # Late, so that a system without it gets as far as being told that it needs Linux.
+
+    deadline = time.monotonic() + seconds
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise StackError(busy) from None
+                time.sleep(LOCK_POLL_SECONDS)
+        yield
+    finally:
+        os.close(descriptor)
