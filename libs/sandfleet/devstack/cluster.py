@@ -112,6 +112,7 @@ class Cluster:
             f"--kubeconfig={self.kubeconfig}",
             f"--port={self._state.port(name)}",
             f"--network={pod_network(self._state.slot, self._state.clusters.index(self.name))}",
+            f"--stack={self._directory}",
             f"--homes={self.home / 'pods'}",
             f"--logs={self._directory / 'logs' / 'pods' / self.name}",
             f"--bwrap={self._state.programs.get('bwrap', '')}",

@@ -70,7 +70,8 @@ async def from_conda_forge(package: Package, prefix: Path, scratch: Path) -> Non
         prefix,
         cache_dir=scratch / "packages",
         show_progress=False,
-        reporter=DownloadReporter(package.name, size),
+        # The methods left out have defaults that do nothing.
+        reporter=DownloadReporter(package.name, size),  # type: ignore[abstract]
     )
     # Kubernetes brings 400 MB of programs that a stack never runs.
     for program in (prefix / "bin").iterdir():

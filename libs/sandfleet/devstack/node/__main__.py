@@ -14,8 +14,10 @@ from aiohttp import web
 from sandfleet.devstack.addresses import LOOPBACK
 from sandfleet.devstack.node.pod_ips import PodIps
 from sandfleet.devstack.node.pod_watch import PodRunner, PodWatch
+from sandfleet.devstack.node.process import ProcessPods
 from sandfleet.devstack.node.registration import Registration
 from sandfleet.devstack.node.simulated import SimulatedPods
+from sandfleet.devstack.node.workspace import Host
 from sandfleet.kube import Kube
 
 
@@ -23,7 +25,11 @@ async def run(arguments: argparse.Namespace) -> None:
     ips = PodIps(arguments.network)
     async with await Kube.connect(arguments.kubeconfig, agent="sandfleet-node") as kube:
         runner: PodRunner
-        runner = SimulatedPods(kube, ips)
+        if arguments.kind == "simulated":
+            runner = SimulatedPods(kube, ips)
+        else:
+            host = Host(arguments.stack, arguments.homes, arguments.logs, arguments.bwrap)
+            runner = ProcessPods(kube, ips, host)
         pods = PodWatch(kube, arguments.name, runner, ips)
         registration = Registration(kube, arguments.name, arguments.network, on_recovery=runner.reassert)
 
@@ -55,6 +61,7 @@ def main() -> None:
     parser.add_argument("--kubeconfig", required=True)
     parser.add_argument("--port", type=int, required=True, help="where to answer /readyz")
     parser.add_argument("--network", type=IPv4Network, required=True, help="the pods' addresses")
+    parser.add_argument("--stack", type=Path, required=True, help="the directory to hide from pods")
     parser.add_argument("--homes", type=Path, required=True)
     parser.add_argument("--logs", type=Path, required=True)
     parser.add_argument("--bwrap", default="")

@@ -1,0 +1,151 @@
+"""One container of the process node: start, probe, restart, stop."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sandfleet.devstack.node.child import Child
+from sandfleet.devstack.node.environment import ConfigError, expand
+from sandfleet.devstack.node.probes import follow_readiness
+from sandfleet.devstack.node.status import container_status, terminated, timestamp
+from sandfleet.devstack.node.workspace import Workspace
+from sandfleet.kube import Json
+
+FIRST_BACKOFF_SECONDS = 1.0
+MAX_BACKOFF_SECONDS = 60.0
+KILLED = 137
+
+
+@dataclass(frozen=True, kw_only=True)
+class PodContext:
+    uid: str
+    ip: str
+    workspace: Workspace
+    variables: Callable[[Json], Awaitable[dict[str, str]]]
+    on_change: Callable[[], None]
+
+
+def should_restart(policy: str, exit_code: int) -> bool:
+    return policy == "Always" or (policy == "OnFailure" and exit_code != 0)
+
+
+class Container:
+    def __init__(
+        self, pod: PodContext, spec: Json, policy: str, *, is_step: bool, earlier: Json | None
+    ) -> None:
+        """A step is an init container that runs to its end. `earlier` is its status from a former node."""
+        self._pod = pod
+        self._spec = self._wanted = spec
+        self._policy = policy
+        self.is_step = is_step
+        self._state: Json = {"waiting": {"reason": "ContainerCreating"}}
+        self._last_state: Json = {}
+        self._ready = False
+        self._restarts = 0
+        self._child: Child | None = None
+        self._stopping = False
+        self._interrupted = asyncio.Event()
+        if earlier:
+            self._resume(earlier)
+
+    @property
+    def exit_code(self) -> int | None:
+        """Set once it has ended for good."""
+        code: int | None = self._state.get("terminated", {}).get("exitCode")
+        return code
+
+    def status(self) -> Json:
+        ready = self.exit_code == 0 if self.is_step else self._ready
+        return container_status(
+            self._pod.uid,
+            self._spec,
+            self._state,
+            ready=ready,
+            restarts=self._restarts,
+            last_state=self._last_state,
+        )
+
+    def update(self, spec: Json, grace_seconds: float) -> None:
+        if spec["image"] != self._wanted["image"]:
+            self._wanted = spec
+            self._interrupt(grace_seconds)
+
+    def stop(self, grace_seconds: float) -> None:
+        self._stopping = True
+        self._interrupt(grace_seconds)
+
+    async def run(self) -> None:
+        """Until it has ended for good or is stopped."""
+        backoff = FIRST_BACKOFF_SECONDS
+        while not self._stopping and self.exit_code is None:
+            self._interrupted.clear()
+            self._spec = self._wanted
+            began = time.monotonic()
+            await self._run_once()
+            self._pod.on_change()
+            if self._interrupted.is_set() or time.monotonic() - began > MAX_BACKOFF_SECONDS:
+                backoff = FIRST_BACKOFF_SECONDS
+            if self.exit_code is None:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._interrupted.wait(), backoff)
+                backoff = min(backoff * 2, MAX_BACKOFF_SECONDS)
+
+    async def _run_once(self) -> None:
+        if not self._spec.get("command"):
+            # The entry point is the image's, and there is no image.
+            self._set_running(ready=True)
+            if not self.is_step:
+                await self._interrupted.wait()
+            self._set_exited(0)
+            return
+        try:
+            variables = await self._pod.variables(self._spec)
+            command = [
+                expand(word, variables) for word in (*self._spec["command"], *self._spec.get("args", ()))
+            ]
+            launch = self._pod.workspace.prepare(command, variables, self._spec.get("workingDir", ""))
+            self._child = await Child.start(launch, self._pod.workspace.log_path(self._spec["name"]))
+        except (ConfigError, OSError, ValueError) as error:
+            reason = "CreateContainerConfigError" if isinstance(error, ConfigError) else "RunContainerError"
+            self._state = {"waiting": {"reason": reason, "message": str(error)}}
+            return
+        if self._interrupted.is_set():
+            self._child.terminate(0)
+        self._set_running(ready="readinessProbe" not in self._spec)
+        async with asyncio.TaskGroup() as tasks:
+            prober = tasks.create_task(follow_readiness(self._spec, self._pod.ip, launch, self._set_ready))
+            exit_code = await self._child.wait()
+            prober.cancel()
+        self._child = None
+        self._set_exited(exit_code)
+
+    def _interrupt(self, grace_seconds: float) -> None:
+        self._interrupted.set()
+        if self._child:
+            self._child.terminate(grace_seconds)
+
+    def _set_running(self, *, ready: bool) -> None:
+        if self._last_state:
+            self._restarts += 1
+        self._state = {"running": {"startedAt": timestamp()}}
+        self._set_ready(ready)
+
+    def _set_ready(self, ready: bool) -> None:
+        self._ready = ready
+        self._pod.on_change()
+
+    def _set_exited(self, exit_code: int) -> None:
+        self._ready = False
+        self._state = terminated(exit_code, self._state["running"]["startedAt"])
+        new_image = self._wanted is not self._spec
+        if not self._stopping and (new_image or should_restart(self._policy, exit_code)):
+            self._last_state = self._state
+            self._state = {"waiting": {"reason": "ContainerCreating" if new_image else "CrashLoopBackOff"}}
+
+    def _resume(self, earlier: Json) -> None:
+        self._restarts = earlier["restartCount"]
+        self._state, self._last_state = earlier["state"], earlier.get("lastState", {})
+        if "running" in self._state:
+            self._set_exited(KILLED)  # Its process ended with the former node.

@@ -1,0 +1,70 @@
+"""Readiness probes. They go to the pod's own address, whatever host they name."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from http import HTTPStatus
+from pathlib import Path
+
+import aiohttp
+
+from sandfleet.devstack.node.child import Child
+from sandfleet.devstack.node.environment import expand
+from sandfleet.devstack.node.workspace import Launch
+from sandfleet.kube import Json
+
+FIRST_PAUSE_SECONDS = 0.05
+PAUSE_GROWTH = 1.3
+
+
+def port_number(container: Json, port: int | str) -> int:
+    named = {each.get("name"): each["containerPort"] for each in container.get("ports", ())}
+    return int(named.get(port, port))
+
+
+async def follow_readiness(container: Json, ip: str, launch: Launch, report: Callable[[bool], None]) -> None:
+    """Probe until cancelled, if there is a probe. The API server has filled in its defaults."""
+    if not (probe := container.get("readinessProbe")):
+        return
+    await asyncio.sleep(probe.get("initialDelaySeconds", 0))
+    # Unlike a kubelet, start with short pauses, so that a quick server is not unready for a whole period.
+    pause = FIRST_PAUSE_SECONDS
+    last, streak = False, 0
+    while True:
+        passed = await _passes(container, ip, launch)
+        last, streak = passed, streak + 1 if passed == last else 1
+        if streak == probe["successThreshold" if passed else "failureThreshold"]:
+            report(passed)
+        pause = probe["periodSeconds"] if passed else min(pause * PAUSE_GROWTH, probe["periodSeconds"])
+        await asyncio.sleep(pause)
+
+
+async def _passes(container: Json, ip: str, launch: Launch) -> bool:
+    probe = container["readinessProbe"]
+    try:
+        async with asyncio.timeout(probe["timeoutSeconds"]):
+            if "exec" in probe:
+                command = [expand(word, launch.env) for word in probe["exec"]["command"]]
+                child = await Child.start(replace(launch, command=command), Path(os.devnull))
+                return await child.wait() == 0
+            if "httpGet" in probe:
+                return await _http_passes(
+                    probe["httpGet"], ip, port_number(container, probe["httpGet"]["port"])
+                )
+            port = port_number(container, (probe.get("tcpSocket") or probe["grpc"])["port"])
+            _, writer = await asyncio.open_connection(ip, port)
+            writer.close()
+            return True
+    except (OSError, ValueError, aiohttp.ClientError):
+        return False
+
+
+async def _http_passes(request: Json, ip: str, port: int) -> bool:
+    url = f"{request['scheme'].lower()}://{ip}:{port}/{request['path'].removeprefix('/')}"
+    headers = [(header["name"], header["value"]) for header in request.get("httpHeaders", ())]
+    async with (
+        aiohttp.ClientSession() as session,
+        session.get(url, headers=headers, ssl=False, allow_redirects=False) as response,
+    ):
+        return HTTPStatus.OK <= response.status < HTTPStatus.BAD_REQUEST

@@ -1,0 +1,176 @@
+"""The process node: runs each pod's commands on this machine and reports what became of them."""
+
+import asyncio
+import logging
+
+from sandfleet.devstack.node.container import Container, PodContext
+from sandfleet.devstack.node.environment import container_variables
+from sandfleet.devstack.node.pod_ips import PodIps
+from sandfleet.devstack.node.status import (
+    FINISHED_PHASES,
+    finish_deletion,
+    is_sidecar,
+    pod_status,
+    write_status,
+)
+from sandfleet.devstack.node.workspace import Host, Workspace
+from sandfleet.kube import Json, Kube, KubeError, Rejected
+
+MAX_CONCURRENT_WRITES = 16
+RETRY_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class LocalPod:
+    def __init__(
+        self, kube: Kube, writes: asyncio.Semaphore, pod: Json, ip: str, workspace: Workspace
+    ) -> None:
+        self._kube = kube
+        self._writes = writes
+        self._pod = pod
+        self._ip = ip
+        self._workspace = workspace
+        self._changed = asyncio.Event()
+        self._removed = False
+        self._ended = False
+        self._grace_seconds: int | None = None
+        context = PodContext(
+            uid=pod["metadata"]["uid"],
+            ip=ip,
+            workspace=workspace,
+            variables=lambda spec: container_variables(kube, self._pod, spec, ip),
+            on_change=self._changed.set,
+        )
+        policy = pod["spec"]["restartPolicy"]
+        step_policy = "Never" if policy == "Never" else "OnFailure"
+        statuses = [
+            *pod["status"].get("initContainerStatuses", ()),
+            *pod["status"].get("containerStatuses", ()),
+        ]
+        earlier = {status["name"]: status for status in statuses}
+        self._init = [
+            Container(
+                context,
+                spec,
+                "Always" if is_sidecar(spec) else step_policy,
+                is_step=not is_sidecar(spec),
+                earlier=earlier.get(spec["name"]),
+            )
+            for spec in pod["spec"].get("initContainers", ())
+        ]
+        self._main = [
+            Container(context, spec, policy, is_step=False, earlier=earlier.get(spec["name"]))
+            for spec in pod["spec"]["containers"]
+        ]
+
+    def update(self, pod: Json) -> None:
+        if int(pod["metadata"]["resourceVersion"]) < int(self._pod["metadata"]["resourceVersion"]):
+            return  # Older than what our own write returned.
+        self._pod = pod
+        grace_seconds = pod["spec"]["terminationGracePeriodSeconds"]
+        if "deletionTimestamp" in pod["metadata"] or pod["status"].get("phase") in FINISHED_PHASES:
+            self._stop(pod["metadata"].get("deletionGracePeriodSeconds", grace_seconds))
+        specs = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
+        for container, spec in zip(self._init + self._main, specs, strict=True):
+            container.update(spec, grace_seconds)
+        self._changed.set()
+
+    def remove(self) -> None:
+        self._removed = True
+        self._stop(0)
+        self._changed.set()
+
+    async def run(self) -> None:
+        """Until the pod's object and its processes are gone."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._run_containers())
+            while not self._removed:
+                await self._changed.wait()
+                self._changed.clear()
+                await self._report_or_retry()
+        try:
+            await asyncio.to_thread(self._workspace.remove)
+        except OSError as error:
+            log.warning("Cannot remove the files of pod %s: %s", self._pod["metadata"]["name"], error)
+
+    def _stop(self, grace_seconds: int) -> None:
+        if self._grace_seconds is None or grace_seconds < self._grace_seconds:
+            self._grace_seconds = grace_seconds
+            for container in self._init + self._main:
+                container.stop(grace_seconds)
+
+    async def _run_containers(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for container in self._init + self._main:
+                task = tasks.create_task(container.run())
+                if container.is_step:
+                    await task
+                    if container.exit_code != 0:
+                        break
+        self._ended = True
+        self._changed.set()
+
+    async def _report(self) -> None:
+        pod = self._pod
+        if self._removed:
+            return
+        if "deletionTimestamp" in pod["metadata"]:
+            if not self._ended:
+                return
+            await finish_deletion(self._kube, pod)
+            if not pod["metadata"].get("finalizers"):
+                return  # Nobody could read a last status.
+        if pod["status"].get("phase") in FINISHED_PHASES:
+            return
+        init, main = ([container.status() for container in group] for group in (self._init, self._main))
+        status = pod_status(pod, self._ip, init, main)
+        differs = any(pod["status"].get(field) != value for field, value in status.items())
+        if differs and (written := await write_status(self._kube, pod, status)):
+            self._pod = max(written, self._pod, key=lambda each: int(each["metadata"]["resourceVersion"]))
+
+    async def _report_or_retry(self) -> None:
+        try:
+            async with self._writes:
+                await self._report()
+        except Rejected as error:
+            log.error("The status of pod %s was refused: %s", self._pod["metadata"]["name"], error)
+        except KubeError:
+            await asyncio.sleep(RETRY_SECONDS)
+            self._changed.set()
+
+
+class ProcessPods:
+    def __init__(self, kube: Kube, ips: PodIps, host: Host) -> None:
+        self._kube = kube
+        self._ips = ips
+        self._host = host
+        self._writes = asyncio.Semaphore(MAX_CONCURRENT_WRITES)
+        self._pods: dict[str, LocalPod] = {}
+        self._new: asyncio.Queue[tuple[str, LocalPod]] = asyncio.Queue()  # Bounded by the pods' addresses.
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                tasks.create_task(self._run_pod(*await self._new.get()))
+
+    def update(self, pod: Json) -> None:
+        uid = pod["metadata"]["uid"]
+        if uid not in self._pods:
+            if not (ip := self._ips.assign(uid)):
+                log.error("No address is left for pod %s", pod["metadata"]["name"])
+                return
+            self._pods[uid] = LocalPod(self._kube, self._writes, pod, ip, Workspace(self._host, pod))
+            self._new.put_nowait((uid, self._pods[uid]))
+        self._pods[uid].update(pod)
+
+    def remove(self, uid: str) -> None:
+        if pod := self._pods.pop(uid, None):
+            pod.remove()
+
+    def reassert(self) -> None:
+        """Nothing is left to do: each pod corrects its status as soon as it sees it changed."""
+
+    async def _run_pod(self, uid: str, pod: LocalPod) -> None:
+        await pod.run()
+        self._ips.release(uid)
