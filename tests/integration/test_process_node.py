@@ -190,7 +190,6 @@ async def test_a_killed_node_comes_back_with_its_pods_at_their_addresses(pods: P
     await pods.create("phoenix", SERVING)
     before = await pods.ready("phoenix")
     os.kill(local.pid("hub-node"), signal.SIGKILL)
-    local.stop("hub-node")
     local.start("hub-node")
 
     await pods.ready("phoenix", restarts=1)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -52,6 +53,15 @@ class Process:
     def frozen(self) -> bool:
         return _stat(self.pid)[:1] == ["T"]
 
+    @property
+    def doomed(self) -> bool:
+        """Whether it has been sent SIGKILL."""
+        try:
+            pending = re.search(rb"ShdPnd:\s*(\w+)", Path(f"/proc/{self.pid}/status").read_bytes())
+        except OSError:
+            return False
+        return bool(pending and int(pending[1], 16) & 1 << (signal.SIGKILL - 1))
+
     def send(self, number: int) -> None:
         if self.alive:
             with suppress(ProcessLookupError):
@@ -69,11 +79,9 @@ class ProcessTable:
         return self._directory / "logs" / f"{name}.log"
 
     def find(self, name: str) -> Process | None:
-        try:
-            process = Process.parse(self._pid_file(name, "identity").read_text())
-        except (FileNotFoundError, ValueError):
-            return None
-        return process if process.alive else None
+        """One that was just sent SIGKILL does not count, so that it can be started again at once."""
+        process = self._recorded(name)
+        return process if process and not process.doomed and process.alive else None
 
     def running(self) -> list[str]:
         names = sorted(path.stem for path in (self._directory / "pids").glob("*.identity"))
@@ -104,7 +112,7 @@ class ProcessTable:
 
     def stop(self, names: Sequence[str], *, grace_seconds: float) -> None:
         """SIGTERM, then SIGKILL for those that remain and for whatever they started."""
-        processes = [process for name in names if (process := self.find(name))]
+        processes = [process for name in names if (process := self._recorded(name))]
         for process in processes:
             process.send(signal.SIGTERM)
             process.send(signal.SIGCONT)
@@ -116,7 +124,9 @@ class ProcessTable:
     def kill_all(self) -> None:
         """Everything of this stack but the caller, even if the directory is gone."""
         names = [path.stem for path in (self._directory / "pids").glob("*.identity")]
-        known = [process for name in names if (process := self.find(name)) and process.pid != os.getpid()]
+        known = [
+            process for name in names if (process := self._recorded(name)) and process.pid != os.getpid()
+        ]
         self._kill(known, [""])
         for name in names:
             self._forget(name)
@@ -132,6 +142,12 @@ class ProcessTable:
             for process in victims:
                 process.send(signal.SIGKILL)
             _wait_until_gone(victims, deadline - time.monotonic())
+
+    def _recorded(self, name: str) -> Process | None:
+        try:
+            return Process.parse(self._pid_file(name, "identity").read_text())
+        except (FileNotFoundError, ValueError):
+            return None
 
     def _forget(self, name: str) -> None:
         self._pid_file(name, "pid").unlink(missing_ok=True)

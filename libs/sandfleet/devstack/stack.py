@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -210,7 +211,9 @@ class Stack:
     def _spawn_stopped(self, parts: list[Part]) -> None:
         with self._updating():
             for part in parts:
-                if self._processes.find(part.name):
+                if process := self._processes.find(part.name):
+                    if process.frozen:
+                        process.send(signal.SIGCONT)
                     continue
                 if stopped := [name for name in part.needs if not self._processes.find(name)]:
                     raise StackError(f"{part.name} cannot start before {', '.join(stopped)}")

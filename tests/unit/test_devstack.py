@@ -1,0 +1,151 @@
+"""The parts of the local stack that need no servers."""
+
+import subprocess
+import sys
+from ipaddress import IPv4Network
+from itertools import combinations
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from sandfleet.cli.dev import app
+from sandfleet.devstack import Stack, StackError, StackOptions, addresses, programs
+from sandfleet.devstack.node.environment import expand
+from sandfleet.devstack.node.pod_ips import PodIps
+from sandfleet.devstack.node.simulated import needs_report, running_status
+from sandfleet.devstack.node.status import condition_is_true
+from sandfleet.devstack.processes import Process, ProcessTable, inherited_env
+from sandfleet.kube import Json
+
+
+def test_no_slot_overlaps_the_ephemeral_ports() -> None:
+    ephemeral = range(15_000, 61_000)
+    slots = addresses.slots_outside(ephemeral)
+    assert slots
+    assert not any(port in ephemeral for slot in slots for port in addresses.slot_ports(slot))
+
+
+def test_no_two_clusters_share_a_pod_address() -> None:
+    slots, clusters = (0, 1, addresses.SLOTS - 1), range(addresses.MAX_MEMBERS + 1)
+    networks = [addresses.pod_network(slot, cluster) for slot in slots for cluster in clusters]
+    assert all(network.is_loopback for network in networks)
+    assert not any(one.overlaps(other) for one, other in combinations(networks, 2))
+
+
+def test_a_held_slot_cannot_be_taken() -> None:
+    slot, holder = addresses.take_free_slot()
+    with holder:
+        assert addresses.hold_slot(slot) is None
+
+
+def test_a_pod_address_is_reused_last() -> None:
+    ips = PodIps(IPv4Network("127.64.0.0/29"))
+    ips.adopt("old", "127.64.0.1")
+    assert ips.assign("new") == ips.assign("new") == "127.64.0.2"
+    ips.release("old")
+    assert [ips.assign(str(number)) for number in range(6)][-2:] == ["127.64.0.1", None]
+
+
+def test_a_pid_that_was_reused_is_left_alone(tmp_path: Path) -> None:
+    (tmp_path / "pids").mkdir()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
+        (tmp_path / "pids/nats.identity").write_text(str(Process(stranger.pid, "an-earlier-start")))
+        table = ProcessTable(tmp_path)
+        assert table.running() == []
+        table.stop(["nats"], grace_seconds=0)
+        table.kill_all()
+        assert stranger.poll() is None
+
+
+def test_another_stacks_variables_are_not_inherited(monkeypatch: pytest.MonkeyPatch) -> None:
+    foreign = {"NATS_URL", "KUBECONFIG", "SANDFLEET_GATEWAY_URL", "KUBERNETES_SERVICE_HOST"}
+    for name in foreign:
+        monkeypatch.setenv(name, "elsewhere")
+    assert not foreign & inherited_env().keys()
+    assert "PATH" in inherited_env()
+
+
+@pytest.mark.parametrize(
+    ("output", "taken"),
+    [("v1.34.3", True), ("v1.29.0", False), ("v1.34.4-dispatcher", False), ("broken", False)],
+)
+def test_only_a_supported_program_is_taken_from_path(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, output: str, taken: bool
+) -> None:
+    (tmp_path / "kubectl").write_text(f"#!/bin/sh\necho Client Version: {output}\n")
+    (tmp_path / "kubectl").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert bool(programs.on_path(programs.KUBECTL)) == taken
+
+
+def test_a_directory_that_is_not_a_stacks_is_never_wiped(tmp_path: Path) -> None:
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/precious").touch()
+    with pytest.raises(StackError, match="not a stack's directory"):
+        Stack(tmp_path).up()
+    assert not Stack(tmp_path).down()
+    assert (tmp_path / "logs/precious").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(StackOptions(members=99), "from 0 to 8"), (StackOptions(services=["clamer"]), "no service 'clamer'")],
+)
+def test_bad_options_are_refused_before_anything_is_made(
+    tmp_path: Path, options: StackOptions, message: str
+) -> None:
+    with pytest.raises(StackError, match=message):
+        Stack(tmp_path / "new").up(options)
+    assert not (tmp_path / "new").exists()
+
+
+def test_other_systems_are_pointed_to_docker_compose(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(StackError, match=r"docker-compose\.yml"):
+        Stack()
+
+
+def test_the_command_says_when_there_is_no_stack(tmp_path: Path) -> None:
+    result = CliRunner().invoke(app, ["start", "nats", "--dir", str(tmp_path)])
+    assert result.exit_code == 1
+    assert "there is no stack" in result.output
+
+
+@pytest.mark.parametrize(
+    ("text", "expanded"),
+    [("$(A)-$(A)", "1-1"), ("$(B)", "$(B)"), ("$$(A)", "$(A)"), ("$$$(A)", "$1"), ("$A $(A", "$A $(A")],
+)
+def test_references_expand_as_in_kubernetes(text: str, expanded: str) -> None:
+    assert expand(text, {"A": "1"}) == expanded
+
+
+def reported_pod(**spec: object) -> Json:
+    containers = [{"name": "main", "image": "a:1"}, {"name": "helper", "image": "b:1"}]
+    pod: Json = {"metadata": {"uid": "1"}, "spec": {"containers": containers, **spec}}
+    pod["status"] = {"phase": "Pending"}
+    assert needs_report(pod)
+    pod["status"] = running_status(pod, "127.64.0.1")
+    return pod
+
+
+def test_the_simulated_node_reports_once_and_leaves_later_changes_alone() -> None:
+    pod = reported_pod()
+    assert pod["status"]["phase"] == "Running"
+    assert condition_is_true(pod, "Ready")
+    for change in ({}, {"conditions": []}, {"phase": "Failed"}, {"phase": "Pending"}):
+        assert not needs_report({**pod, "status": pod["status"] | change})
+
+
+def test_the_simulated_node_restarts_only_the_container_whose_image_changed() -> None:
+    pod = reported_pod()
+    pod["spec"]["containers"][0]["image"] = "a:2"
+    assert needs_report(pod)
+    statuses = running_status(pod, "127.64.0.1")["containerStatuses"]
+    assert [(each["image"], each["restartCount"]) for each in statuses] == [("a:2", 1), ("b:1", 0)]
+
+
+def test_an_unmet_readiness_gate_keeps_a_pod_unready() -> None:
+    pod = reported_pod(readinessGates=[{"conditionType": "example.com/open"}])
+    assert condition_is_true(pod, "ContainersReady")
+    assert not condition_is_true(pod, "Ready")
