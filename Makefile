@@ -1,0 +1,74 @@
+# Every target installs what it needs first. The machine needs only Python 3.11+, make and apt.
+
+PYTHON ?= python3
+UV ?= uv
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+COMPILE := $(UV) pip compile --quiet --universal --generate-hashes --python-version 3.11 \
+	--custom-compile-command "make requirements"
+
+.PHONY: help install lint format test demo bench schemas requirements
+
+help: ## List the targets
+	@sed -n 's/^\([a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F '|' '{printf "make %-13s %s\n", $$1, $$2}'
+
+install: $(INSTALLED) ## Create .venv, with .venv/bin/sandfleet
+
+lint: install ## Run every static check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python -m sandfleet.cli.schemas --check schemas
+
+format: install ## Format the code and fix what ruff can
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+test: install ## Run the tests; ARGS="-k name" goes to pytest
+	$(BIN)/python -m pytest $(ARGS)
+
+demo: install ## Start a local stack, show the main job, and stop
+	$(BIN)/sandfleet demo
+
+bench: install ## Run the benchmarks
+	$(BIN)/python -m tests.bench $(ARGS)
+
+schemas: install ## Write schemas/ from the models
+	$(BIN)/python -m sandfleet.cli.schemas schemas
+
+requirements: ## Pin the dependencies again, with uv; ARGS=--upgrade moves them on
+	$(COMPILE) $(ARGS) --extra dev --output-file requirements-dev.txt pyproject.toml
+	$(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file requirements.txt pyproject.toml
+	echo hatchling | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file requirements-build.txt -
+
+$(INSTALLED): pyproject.toml requirements-dev.txt | $(BIN)/pip
+	@echo "Installing Sandfleet and its dependencies into .venv"
+	@$(PIP_INSTALL) --require-hashes --requirement requirements-dev.txt
+	@$(PIP_INSTALL) --no-deps --no-build-isolation --editable .
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "Sandfleet needs Python 3.11 or newer, and $(PYTHON) is not. Try: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv --without-pip .venv
+	@$(BIN)/python -m ensurepip --default-pip >/dev/null 2>&1 || { $(PIP_FROM_APT); }
+
+# Debian's Python comes without ensurepip. This unpacks Debian's own wheel of pip, with package lists of
+# its own, so that it needs no root and changes nothing outside .venv.
+define PIP_FROM_APT
+set -e; \
+echo "This Python has no ensurepip, so pip comes from the python3-pip-whl package"; \
+mkdir -p .venv/apt/lists/partial; \
+cd .venv/apt; \
+printf '#clear APT::Update::%s;\n' Pre-Invoke Post-Invoke Post-Invoke-Success > apt.conf; \
+for verb in update "download python3-pip-whl"; do \
+	apt-get -qq -c apt.conf -o "Dir::State::Lists=$$PWD/lists" -o "Dir::Cache=$$PWD" $$verb; \
+done; \
+dpkg-deb --extract python3-pip-whl_*.deb .; \
+wheel=$$(echo usr/share/python-wheels/pip-*.whl); \
+../bin/python $$wheel/pip install --quiet --no-index $$wheel; \
+cd ..; \
+rm -r apt
+endef

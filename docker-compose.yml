@@ -1,0 +1,115 @@
+# NATS and one container for each service, against a cluster of your own. See docs/local-stack.md.
+#
+#   kubectl config view --minify --flatten > ~/sandfleet.kubeconfig
+#   export KUBECONFIG_FILE=~/sandfleet.kubeconfig RUN_AS="$(id -u):$(id -g)"
+#   export SANDFLEET_SIGNING_KEYS="k1:$(openssl rand -hex 32)"   # keep it: claimed sandboxes depend on it
+#   docker compose up --build
+#
+# The containers must be able to reach the kubeconfig's server, and the gateway the pods' IPs.
+# This NATS has no users, so its port is published on loopback only.
+name: sandfleet
+
+x-environment: &environment
+  SANDFLEET_NATS_URL: nats://nats:4222
+  SANDFLEET_HEALTH_ADDRESS: 0.0.0.0:9090
+
+x-kube-environment: &kube-environment
+  <<: *environment
+  KUBECONFIG: /etc/sandfleet/kubeconfig
+
+x-signing-keys: &signing-keys
+  SANDFLEET_SIGNING_KEYS: ${SANDFLEET_SIGNING_KEYS:?set it to k1:<64 random hex digits>}
+
+x-container: &container
+  build:
+    context: .
+    dockerfile: deploy/Dockerfile
+  # A kubeconfig is usually readable by its owner alone.
+  user: ${RUN_AS:-65532:65532}
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-kubeconfig: &kubeconfig
+  type: bind
+  source: ${KUBECONFIG_FILE:-${HOME}/.kube/config}
+  target: /etc/sandfleet/kubeconfig
+  read_only: true
+
+x-service: &service
+  <<: *container
+  restart: unless-stopped
+  environment: *kube-environment
+  volumes: [*kubeconfig]
+  depends_on:
+    nats: {condition: service_healthy}
+    install: {condition: service_completed_successfully}
+  healthcheck:
+    test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9090/readyz', timeout=2)"]
+    interval: 10s
+    timeout: 5s
+    start_period: 30s
+
+services:
+  nats:
+    image: nats:2.11-alpine
+    command: [--config, /etc/nats/sandfleet.conf]
+    restart: unless-stopped
+    configs:
+      - {source: nats, target: /etc/nats/sandfleet.conf}
+    volumes: ["nats:/data"]
+    ports: ["127.0.0.1:4222:4222"]
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+      interval: 2s
+      retries: 30
+
+  install:
+    <<: *container
+    command: [install]
+    environment: *kube-environment
+    volumes: [*kubeconfig]
+
+  watcher:
+    <<: *service
+    command: [run, watcher]
+
+  pool-scaler:
+    <<: *service
+    command: [run, pool-scaler]
+
+  pod-keeper:
+    <<: *service
+    command: [run, pod-keeper]
+
+  route-keeper:
+    <<: *service
+    command: [run, route-keeper]
+
+  claimer:
+    <<: *service
+    command: [run, claimer]
+    environment:
+      <<: [*kube-environment, *signing-keys]
+      SANDFLEET_GATEWAY_URL: http://127.0.0.1:8080
+
+  gateway:
+    <<: *service
+    command: [run, gateway]
+    volumes: []  # It gets no Kubernetes credentials.
+    environment:
+      <<: [*environment, *signing-keys]
+      SANDFLEET_LISTEN: 0.0.0.0:8080
+    ports: ["127.0.0.1:8080:8080"]
+
+configs:
+  nats:
+    content: |
+      port: 4222
+      http: 127.0.0.1:8222
+      max_payload: 8MB
+      jetstream { store_dir: /data }
+
+volumes:
+  nats:
