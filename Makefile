@@ -68,7 +68,7 @@ for verb in update "download python3-pip-whl"; do \
 done; \
 dpkg-deb --extract python3-pip-whl_*.deb .; \
 wheel=$$(echo usr/share/python-wheels/pip-*.whl); \
-../bin/python $$wheel/pip install --quiet --no-index $$wheel; \
+../bin/python $$wheel/pip install --quiet --no-warn-script-location --no-index $$wheel; \
 cd ..; \
 rm -r apt
 endef

@@ -129,6 +129,19 @@ async def test_a_service_gets_only_the_rights_that_it_declares(shared: Stack) ->
         assert "permissions violation" in str(await asyncio.wait_for(refusals.get(), WAIT_SECONDS))
 
 
+def test_a_replica_starts_and_says_what_it_waits_for_while_nats_is_stopped(shared: Stack) -> None:
+    shared.stop("nats")
+    try:
+        waiting = shared.start("gateway-2")
+    finally:
+        shared.start("nats")
+    assert "NATS" in " ".join(waiting)
+    assert shared.gateway_url("gateway-2") != shared.gateway_url() == shared.env["SANDFLEET_GATEWAY_URL"]
+    pid = shared.pid("gateway-2")
+    shared.start("gateway-2", wait=False)
+    assert shared.pid("gateway-2") == pid
+
+
 async def test_the_simulated_node_readies_and_removes_pods(shared: Stack) -> None:
     async with await Kube.connect(str(shared.kubeconfig)) as kube, asyncio.timeout(WAIT_SECONDS):
         spec = {"containers": [{"name": "main", "image": "unused"}]}
