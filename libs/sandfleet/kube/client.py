@@ -13,6 +13,7 @@ import orjson
 from yarl import URL
 
 from sandfleet.kube.credentials import Credentials, CredentialsError, load_credentials
+from sandfleet.kube.decoding import decode
 from sandfleet.kube.errors import NotFound, Unavailable, error_for
 from sandfleet.kube.resource import Json, Resource
 
@@ -150,7 +151,7 @@ class Kube:
                 *lines, unfinished = (unfinished + chunk).split(b"\n")
                 if len(unfinished) > MAX_WATCH_LINE_BYTES:
                     raise Unavailable(f"a watch event of {resource} exceeds {MAX_WATCH_LINE_BYTES} bytes")
-                events = [orjson.loads(line) for line in lines if line]
+                events = [decode(line) for line in lines if line]
                 failure = events.pop()["object"] if events and events[-1]["type"] == "ERROR" else None
                 if events:
                     yield events
@@ -168,7 +169,7 @@ class Kube:
         timeout: aiohttp.ClientTimeout = CALL_TIMEOUT,
     ) -> Json:
         async with self._request(method, path, body, query, content_type, timeout) as response:
-            answer: Json = orjson.loads(await response.read())
+            answer: Json = decode(await response.read())
             return answer
 
     @asynccontextmanager

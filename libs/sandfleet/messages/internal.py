@@ -22,6 +22,7 @@ class WatchNeed(Model):
 class WatchReport(Model):
     epoch: str = ""
     """Changes whenever the watcher has had to rebuild its picture of the stream."""
+    stream_created: str = ""
     listed: bool = False
     sequence: int = 0
     """Everything that the watcher has heard is in the stream at or before this sequence."""
@@ -56,7 +57,7 @@ class CacheStatus(Model):
 
 
 class Retry(Model):
-    key: list[str]
+    key: tuple[str, str, str]
     attempts: int
     error: str
     due: float

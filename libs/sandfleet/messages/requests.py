@@ -116,7 +116,7 @@ class GetRequest(Request):
 
 class ReleaseRequest(GetRequest):
     selector: SelectorText | None = None
-    """Releases every matching sandbox of the owner, and cancels matching claims that still wait."""
+    """Releases the owner's sandboxes whose labels match."""
 
     @field_validator("selector")
     @classmethod
@@ -139,9 +139,18 @@ class PoolsRequest(Request):
     page_token: Annotated[str, Field(max_length=1024)] = ""
 
 
-def read_object(body: bytes) -> dict[str, Any]:
+def check_owner(owner: str) -> None:
+    if not is_identifier(owner):
+        raise SandfleetError(Code.INVALID, f"owner: {quoted(owner)} must be {IDENTIFIER_RULE}")
+
+
+def check_size(body: bytes) -> None:
     if len(body) > MAX_REQUEST_BYTES:
         raise SandfleetError(Code.INVALID, f"body: {len(body)} bytes is over the limit of 256 KiB")
+
+
+def read_object(body: bytes) -> dict[str, Any]:
+    check_size(body)
     try:
         # Windows tools save a byte-order mark; an empty body is how `nats request` says {}.
         fields = orjson.loads(body.removeprefix(codecs.BOM_UTF8).strip() or b"{}")

@@ -9,6 +9,7 @@ MAX_TOKEN_CHARS = 255
 CLAIMS_STREAM = "SANDFLEET_CLAIMS"
 RESULTS_STREAM = "SANDFLEET_RESULTS"
 EVENTS_STREAM = "SANDFLEET_EVENTS"
+RECORDS_STREAM = "SANDFLEET_RECORDS"
 ROUTES_STREAM = "SANDFLEET_ROUTES"
 
 OBJECTS = "sandfleet.objects"
@@ -22,6 +23,9 @@ INTERNAL = "sandfleet.internal"
 STATUS = f"{INTERNAL}.status"
 WATCH = f"{INTERNAL}.watch"
 ROUTES = f"{INTERNAL}.routes"
+FORWARDED_CLAIMS = f"{INTERNAL}.claims"
+RECORDS = f"{INTERNAL}.records"
+PEERS = f"{INTERNAL}.peers"
 
 # On a result: `request_tag` of the body that it answers.
 REQUEST_TAG_HEADER = "Sandfleet-Request"
@@ -51,8 +55,8 @@ def objects_stream(cluster: str) -> str:
     return f"SANDFLEET_OBJECTS_{token(cluster)}"
 
 
-def resource_tokens(cluster: str, group: str, version: str, plural: str) -> str:
-    return ".".join(map(token, (cluster, group or "core", version, plural)))
+def resource_tokens(group: str, version: str, plural: str) -> str:
+    return ".".join(map(token, (group or "core", version, plural)))
 
 
 def request_tag(body: bytes) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 
 from sandfleet.kube import Json, Kube
-from sandfleet.kube.resource import CRDS
+from sandfleet.kube.resource import CRDS, NAMESPACES
 from sandfleet.resources.conditions import is_true
 from sandfleet.resources.crds import definitions
 from sandfleet.resources.names import MANAGED_BY_LABEL, MANAGER
@@ -28,6 +28,11 @@ async def install_crds(kube: Kube) -> list[str]:
             )
     await asyncio.gather(*(_establish(kube, name, crd) for name, crd in wanted.items()))
     return list(wanted)
+
+
+async def ensure_namespace(kube: Kube, name: str) -> None:
+    if await kube.get(NAMESPACES, "", name) is None:
+        await kube.create(NAMESPACES, {"metadata": {"name": name}})
 
 
 async def _establish(kube: Kube, name: str, crd: Json) -> None:

@@ -2,6 +2,8 @@
 
 from sandfleet.kube import Resource
 
+SYSTEM_NAMESPACE = "sandfleet-system"
+
 GROUP = "agents.kruise.io"
 SANDBOXES = Resource(GROUP, "v1alpha1", "sandboxes")
 SANDBOX_SETS = Resource(GROUP, "v1alpha1", "sandboxsets")

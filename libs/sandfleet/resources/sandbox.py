@@ -50,6 +50,7 @@ class Sandbox:
     revision: str
     locked: bool
     owner: str | None
+    claim: str | None
     created_at: float
     shutdown_at: float | None
     deleting: bool
@@ -81,6 +82,7 @@ class Sandbox:
             "locked": names.LOCK_ANNOTATION in meta.get("annotations", ())
             or labels.get(names.CLAIMED_LABEL) == "true",
             "owner": labels.get(names.OWNER_LABEL),
+            "claim": labels.get(names.CLAIM_LABEL),
             "created_at": parse_time(meta["creationTimestamp"]),
             "shutdown_at": parse_time(obj.get("spec", {}).get("shutdownTime")),
             "deleting": "deletionTimestamp" in meta,
@@ -92,6 +94,11 @@ class Sandbox:
             "ip": pod.get("podIP"),
             "pod_uid": pod.get("podUID"),
         }
+
+    def about(self) -> dict[str, str | None]:
+        """The fields by which an event about this sandbox is found."""
+        where = {"cluster": self.key.cluster, "namespace": self.key.namespace, "pool": self.pool or None}
+        return where | {"sandbox": self.id, "owner": self.owner, "claim": self.claim}
 
     def expired(self, now: float) -> bool:
         return self.shutdown_at is not None and self.shutdown_at <= now

@@ -23,7 +23,7 @@ class Keyring:
 
     def __init__(self, text: str) -> None:
         pairs = [_KEY.fullmatch(pair.strip()) for pair in text.split(",")]
-        self._secrets = {pair[1]: pair[2].encode() for pair in pairs if pair}
+        self._secrets: dict[str, bytes] = {pair[1]: pair[2].encode() for pair in pairs if pair}
         if len(self._secrets) != len(pairs):
             raise ValueError(
                 f"must be id:secret pairs, comma-separated, with distinct ids of 1-16 letters or digits and "

@@ -59,11 +59,11 @@ def template_of(spec: Json, referenced_spec: Json | None) -> Template:
     return Template(_checked(referenced_spec.get("template")), name, ignored_fields(referenced_spec | spec))
 
 
-async def fetch_template(kube: Kube, obj: Json) -> Template:
+async def fetch_template(kube: Kube, namespace: str, spec: Json) -> Template:
     """The template of a Sandbox or SandboxSet, following its reference at the API server."""
-    name = referenced_name(obj["spec"])
-    referenced = name and await kube.get(names.SANDBOX_TEMPLATES, obj["metadata"]["namespace"], name)
-    return template_of(obj["spec"], referenced["spec"] if referenced else None)
+    name = referenced_name(spec)
+    referenced = name and await kube.get(names.SANDBOX_TEMPLATES, namespace, name)
+    return template_of(spec, referenced["spec"] if referenced else None)
 
 
 def member_name(pool: str) -> str:
@@ -95,6 +95,10 @@ def _checked(pod: Json | None) -> Json:
     containers = pod["spec"].get("containers") if isinstance(pod.get("spec"), dict) else None
     if not isinstance(containers, list) or not containers:
         raise InvalidSpec("spec.template.spec.containers must list at least one container")
+    try:
+        orjson.dumps([[[pod]]])
+    except orjson.JSONEncodeError:
+        raise InvalidSpec("spec.template is nested too deeply") from None
     meta = pod.get("metadata") or {}
     for field in ("labels", "annotations"):
         entries = (meta.get(field) or {}) if isinstance(meta, dict) else None

@@ -73,7 +73,7 @@ class Service:
         publish = ["_INBOX.>", f"{subjects.EVENTS}.*.{self.name}.*", *self.publishes]
         for resource in self.caches:
             # Streams are named for clusters, and a wildcard cannot stand for part of a token.
-            kind = subjects.resource_tokens("_", resource.group, resource.version, resource.plural)[2:]
+            kind = subjects.resource_tokens(resource.group, resource.version, resource.plural)
             publish += [f"{subjects.WATCH}.*.{kind}", *reading("*", f"{subjects.OBJECTS}.*.{kind}.>")]
         if self.reconciles:
             publish += [f"{self.retry_subjects}.>", *owning(self.retry_stream)]
@@ -100,6 +100,8 @@ def owning(stream: str) -> tuple[str, ...]:
     return (
         *reading(stream, ">"),
         *(f"$JS.API.STREAM.{verb}.{stream}" for verb in ("CREATE", "UPDATE", "PURGE", "MSG.GET")),
+        f"$JS.API.CONSUMER.DURABLE.CREATE.{stream}.*",
+        f"$JS.API.CONSUMER.NAMES.{stream}",
         f"$JS.ACK.{stream}.>",
         f"$JS.ACK.*.*.{stream}.>",
     )

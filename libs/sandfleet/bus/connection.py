@@ -1,0 +1,176 @@
+"""One NATS connection: plain messages, requests and acknowledged publishes."""
+
+import asyncio
+import contextlib
+import os
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, Self
+
+import nats.errors
+import orjson
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from sandfleet.bus.errors import BusError, Mismatch, NobodyThere, Refused
+
+DEFAULT_URL = "nats://127.0.0.1:4222"
+REQUEST_SECONDS = 5.0
+RECONNECT_SECONDS = 0.25
+PING_SECONDS = 5
+# Headers count towards the server's limit, and a message over it costs the connection.
+HEADER_ROOM_BYTES = 4096
+SUBSCRIPTION_BACKLOG_BYTES = 64 << 20
+
+_MISMATCH_CODES = (10071, 10164)
+_MISSING_CODES = (10014, 10037, 10059)  # consumer, message, stream
+
+
+def redacted(url: str) -> str:
+    return re.sub(r"(^|//|,)[^/,]*@", r"\1", url)
+
+
+class Bus:
+    """While the connection is down calls fail at once, rather than queue and take effect much later."""
+
+    def __init__(self, url: str | None, on_error: Callable[[Exception], None] | None = None) -> None:
+        url = url or os.environ.get("SANDFLEET_NATS_URL") or os.environ.get("NATS_URL") or DEFAULT_URL
+        self.address = redacted(url)
+        self.last_error: Exception | None = None
+        self._url = url
+        self._on_error = on_error
+        self._nats = Client()
+        loop = asyncio.get_running_loop()
+        self.interrupted: asyncio.Future[None] = loop.create_future()
+        """Done when the present connection breaks. Each connection has its own."""
+        self.closed: asyncio.Future[None] = loop.create_future()
+
+    async def connect(self, name: str, inbox_prefix: str = "_INBOX") -> Self:
+        """Tries until it succeeds; put a timeout around it. Reconnects for ever afterwards."""
+        servers = [part.strip() for part in self._url.split(",")]
+        with self._guard(self.address, connected=False):
+            await self._nats.connect(
+                servers if len(servers) > 1 else servers[0],
+                name=name,
+                inbox_prefix=inbox_prefix,
+                max_reconnect_attempts=-1,
+                reconnect_time_wait=RECONNECT_SECONDS,  # type: ignore[arg-type]
+                ping_interval=PING_SECONDS,
+                error_cb=self._note_error,
+                disconnected_cb=self._note_interruption,
+                closed_cb=self._note_closing,
+            )
+        return self
+
+    async def close(self) -> None:
+        with contextlib.suppress(nats.errors.Error, OSError):
+            async with asyncio.timeout(REQUEST_SECONDS):
+                await self._nats.close()
+
+    @property
+    def connected(self) -> bool:
+        return self._nats.is_connected
+
+    @property
+    def max_body_bytes(self) -> int:
+        return self._nats.max_payload - HEADER_ROOM_BYTES
+
+    def new_inbox(self) -> str:
+        return self._nats.new_inbox()
+
+    async def publish(
+        self, subject: str, body: bytes, *, reply: str = "", headers: dict[str, str] | None = None
+    ) -> None:
+        with self._guard(subject, size=len(body)):
+            await self._nats.publish(subject, body, reply, headers)
+
+    async def tell(self, subject: str, body: bytes, *, headers: dict[str, str] | None = None) -> None:
+        """Publish something whose loss mends itself, such as an acknowledgement or a reply."""
+        with contextlib.suppress(BusError):
+            await self.publish(subject, body, headers=headers)
+
+    async def request(
+        self,
+        subject: str,
+        body: bytes = b"",
+        *,
+        headers: dict[str, str] | None = None,
+        timeout: float = REQUEST_SECONDS,
+    ) -> bytes:
+        with self._guard(subject, size=len(body)):
+            return (await self._nats.request(subject, body, timeout, headers=headers)).data
+
+    async def call(self, subject: str, body: bytes = b"", headers: dict[str, str] | None = None) -> Any:
+        """A request that JetStream answers."""
+        raw = await self.request(subject, body, headers=headers)
+        try:
+            answer = dict(orjson.loads(raw))
+        except (ValueError, TypeError):  # Any subscriber of a stream's subject can answer first.
+            raise BusError(f"{subject}: the answer was not JetStream's") from None
+        if isinstance(error := answer.get("error"), dict):
+            code, message = error.get("err_code", 0), f"{subject}: {error.get('description')}"
+            if code in _MISMATCH_CODES:
+                raise Mismatch(message)
+            raise NobodyThere(message) if code in _MISSING_CODES else Refused(message, code)
+        return answer
+
+    async def store(
+        self, subject: str, body: bytes, *, after: int | None = None, headers: dict[str, str] | None = None
+    ) -> int:
+        """Publish into a stream and return the sequence. `after` is the subject's last one, 0 for none."""
+        if after is not None:
+            headers = {**(headers or {}), "Nats-Expected-Last-Subject-Sequence": str(after)}
+        sequence = (await self.call(subject, body, headers)).get("seq")
+        if not isinstance(sequence, int):
+            raise BusError(f"{subject}: the answer was not JetStream's")
+        return sequence
+
+    @contextlib.asynccontextmanager
+    async def subscription(
+        self, subject: str, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
+    ) -> AsyncIterator[None]:
+        """`receive` gets one message at a time. The subscription outlives reconnects."""
+        with self._guard(subject, connected=False):
+            subscription = await self._nats.subscribe(
+                subject, queue, receive, pending_bytes_limit=SUBSCRIPTION_BACKLOG_BYTES
+            )
+        try:
+            yield
+        finally:
+            with contextlib.suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    @contextlib.contextmanager
+    def _guard(self, subject: str, *, size: int = 0, connected: bool = True) -> Iterator[None]:
+        if connected and not self.connected:
+            raise BusError(f"not connected to NATS at {self.address}")
+        if size > self.max_body_bytes:
+            raise Refused(f"{subject}: {size} bytes is more than NATS's max_payload allows", 0)
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
+        try:
+            yield
+        except nats.errors.NoRespondersError as error:
+            raise NobodyThere(f"nothing listens on {subject}") from error
+        except (nats.errors.Error, OSError) as error:
+            raise BusError(f"{subject}: {error}") from error
+        finally:
+            # nats-py, and asyncio.wait_for before Python 3.12, can swallow a cancellation.
+            if task.cancelling() > cancellations:
+                raise asyncio.CancelledError
+
+    async def _note_error(self, error: Exception) -> None:
+        repeated = repr(error) == repr(self.last_error)
+        self.last_error = error
+        if self._on_error and not repeated:
+            self._on_error(error)
+
+    async def _note_interruption(self) -> None:
+        self.last_error = None
+        broken, self.interrupted = self.interrupted, asyncio.get_running_loop().create_future()
+        broken.set_result(None)
+
+    async def _note_closing(self) -> None:
+        if not self.closed.done():
+            self.closed.set_result(None)

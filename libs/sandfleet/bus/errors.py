@@ -1,0 +1,21 @@
+"""Failures of a NATS call, named for what the caller can conclude."""
+
+
+class BusError(Exception):
+    """No usable answer came. A publish may or may not have been stored."""
+
+
+class NobodyThere(BusError):
+    """No service or stream listens on the subject, or the stream or consumer does not exist."""
+
+
+class Mismatch(BusError):
+    """A compare-and-set lost: the subject's last sequence is not the expected one."""
+
+
+class Refused(BusError):
+    """JetStream answered with an error."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message)
+        self.code = code

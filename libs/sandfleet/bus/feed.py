@@ -1,0 +1,122 @@
+"""Reading a stream from its start, in order and without gaps, and then following it."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from typing import Any, NoReturn, Self
+
+import orjson
+
+from sandfleet.bus.connection import Bus
+from sandfleet.bus.errors import BusError
+from sandfleet.bus.pull import Delivery, pull
+from sandfleet.bus.streams import NANOSECONDS, stream_info
+
+BATCH = 512
+ABANDONED_AFTER_SECONDS = 30
+RECOUNT_SECONDS = 0.25
+
+
+class Feed:
+    """Never resumes: after any gap every wait raises `BusError`, and the reader opens a new one."""
+
+    def __init__(
+        self,
+        bus: Bus,
+        stream: str,
+        subject_filter: str,
+        receive: Callable[[Delivery], None],
+        *,
+        since: float | None = None,
+        after: int | None = None,
+        room: Callable[[], Awaitable[object]] | None = None,
+    ) -> None:
+        self._bus = bus
+        self._stream = stream
+        self._receive = receive
+        self._room = room
+        self._name = secrets.token_hex(10)
+        self._config: dict[str, Any] = {
+            "name": self._name,
+            "filter_subject": subject_filter,
+            "deliver_policy": "all",
+            "ack_policy": "none",
+            "mem_storage": True,
+            "num_replicas": 1,
+            "inactive_threshold": ABANDONED_AFTER_SECONDS * NANOSECONDS,
+        }
+        if after is not None:
+            self._config |= {"deliver_policy": "by_start_sequence", "opt_start_seq": after + 1}
+        elif since is not None:
+            start = datetime.fromtimestamp(since, UTC).isoformat()
+            self._config |= {"deliver_policy": "by_start_time", "opt_start_time": start}
+        self._received = 0
+        self._progress = asyncio.Event()
+        self.stream_created = ""
+        self.position = 0
+        """Once caught up: every message up to this stream sequence has been received or superseded."""
+
+    async def __aenter__(self) -> Self:
+        info = await stream_info(self._bus, self._stream)
+        self.stream_created, self.position = info.created, info.last_sequence
+        await self._bus.call(
+            f"$JS.API.CONSUMER.CREATE.{self._stream}.{self._name}.{self._config['filter_subject']}",
+            orjson.dumps({"stream_name": self._stream, "config": self._config}),
+        )
+        pulling = pull(self._bus, self._stream, self._name, self._accept, batch=BATCH, room=self._room)
+        self._task = asyncio.create_task(pulling)
+        self._task.add_done_callback(lambda _: self._progress.set())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._task.cancel()
+        await asyncio.gather(self._task, return_exceptions=True)
+        with contextlib.suppress(BusError):
+            subject = f"$JS.API.CONSUMER.DELETE.{self._stream}.{self._name}"
+            await self._bus.publish(subject, b"", reply=self._bus.new_inbox())
+
+    async def catch_up(self) -> None:
+        while not await self.is_caught_up():
+            pass
+
+    async def is_caught_up(self) -> bool:
+        """Only the consumer's own count shows this: a subject overwritten meanwhile moves to the end."""
+        info = await self._bus.call(f"$JS.API.CONSUMER.INFO.{self._stream}.{self._name}")
+        expected = info["delivered"]["consumer_seq"] + info["num_pending"]
+        return (
+            await self._until(lambda: self._received >= expected, RECOUNT_SECONDS) and not info["num_pending"]
+        )
+
+    async def reach(self, sequence: int, seconds: float) -> bool:
+        return await self._until(lambda: self.position >= sequence, seconds)
+
+    async def follow_for(self, seconds: float) -> None:
+        await asyncio.wait([self._task], timeout=seconds)
+        self._check()
+
+    async def follow(self) -> NoReturn:
+        await asyncio.shield(self._task)
+        raise AssertionError("pulling ends only in an error")
+
+    async def _until(self, reached: Callable[[], bool], seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not reached() and not self._task.done():
+                    self._progress.clear()
+                    await self._progress.wait()
+        self._check()
+        return reached()
+
+    def _check(self) -> None:
+        if self._task.done():
+            self._task.result()
+
+    def _accept(self, delivery: Delivery) -> None:
+        if delivery.consumer_sequence != self._received + 1:
+            raise BusError(f"missed a message of {self._stream}")
+        self._receive(delivery)
+        self._received += 1
+        self.position = max(self.position, delivery.sequence)
+        self._progress.set()

@@ -1,0 +1,114 @@
+"""Creating, inspecting and pruning streams."""
+
+import base64
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import orjson
+
+from sandfleet.bus.connection import Bus
+from sandfleet.bus.errors import NobodyThere, Refused
+
+NANOSECONDS = 10**9
+_NAME_IN_USE = 10058
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamSpec:
+    name: str
+    subjects: tuple[str, ...]
+    replicas: int = 1
+    latest_only: bool = False
+    work_queue: bool = False
+    max_age_seconds: int = 0
+    max_bytes: int = -1
+
+    def config(self) -> bytes:
+        # A full queue refuses new work, and a full log forgets its oldest entries.
+        refuses = self.work_queue and not self.latest_only
+        return orjson.dumps(
+            {
+                "name": self.name,
+                "subjects": self.subjects,
+                "storage": "file",
+                "num_replicas": self.replicas,
+                "retention": "workqueue" if self.work_queue else "limits",
+                "discard": "new" if refuses else "old",
+                "max_msgs_per_subject": 1 if self.latest_only else -1,
+                "max_age": self.max_age_seconds * NANOSECONDS,
+                "max_bytes": self.max_bytes,
+            }
+        )
+
+
+@dataclass(frozen=True)
+class StreamInfo:
+    created: str
+    """Tells a stream from an earlier one of the same name, whose sequences mean nothing in it."""
+    subjects: list[str]
+    messages: int
+    last_sequence: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    sequence: int
+    body: bytes
+    time: float
+
+
+async def stream_info(bus: Bus, name: str) -> StreamInfo:
+    return _info(await bus.call(f"$JS.API.STREAM.INFO.{name}"))
+
+
+async def ensure_stream(bus: Bus, spec: StreamSpec) -> StreamInfo:
+    """Create the stream, or bring its configuration up to date."""
+    try:
+        await bus.call(f"$JS.API.STREAM.CREATE.{spec.name}", spec.config())
+    except Refused as error:
+        if error.code != _NAME_IN_USE:
+            raise
+        await bus.call(f"$JS.API.STREAM.UPDATE.{spec.name}", spec.config())
+    return await stream_info(bus, spec.name)
+
+
+async def create_if_missing(bus: Bus, spec: StreamSpec) -> StreamInfo:
+    """Leaves a stream that exists as it is, also when another process has just made it."""
+    try:
+        return await stream_info(bus, spec.name)
+    except NobodyThere:
+        pass
+    try:
+        await bus.call(f"$JS.API.STREAM.CREATE.{spec.name}", spec.config())
+    except Refused as error:
+        if error.code != _NAME_IN_USE:
+            raise
+    return await stream_info(bus, spec.name)
+
+
+async def last_message(bus: Bus, stream: str, subject: str) -> Stored | None:
+    return await _get(bus, stream, {"last_by_subj": subject})
+
+
+async def next_message(bus: Bus, stream: str, subject_filter: str, after: int) -> Stored | None:
+    return await _get(bus, stream, {"next_by_subj": subject_filter, "seq": after + 1})
+
+
+async def purge(bus: Bus, stream: str, subject: str, up_to: int) -> None:
+    """Remove the subject's messages up to that sequence, sparing any that came since."""
+    await bus.call(f"$JS.API.STREAM.PURGE.{stream}", orjson.dumps({"filter": subject, "seq": up_to + 1}))
+
+
+async def _get(bus: Bus, stream: str, query: dict[str, Any]) -> Stored | None:
+    try:
+        message = (await bus.call(f"$JS.API.STREAM.MSG.GET.{stream}", orjson.dumps(query)))["message"]
+    except NobodyThere:
+        return None
+    stored_at = datetime.fromisoformat(message["time"]).timestamp()
+    return Stored(message["seq"], base64.b64decode(message.get("data", "")), stored_at)
+
+
+def _info(answer: dict[str, Any]) -> StreamInfo:
+    state = answer["state"]
+    return StreamInfo(answer["created"], answer["config"]["subjects"], state["messages"], state["last_seq"])

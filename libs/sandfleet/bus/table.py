@@ -1,0 +1,91 @@
+"""The writing end of a stream that keeps the latest message of each subject."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Generic, NoReturn, TypeVar
+
+from sandfleet.bus.connection import Bus
+from sandfleet.bus.errors import BusError
+from sandfleet.bus.feed import Feed
+from sandfleet.bus.pull import Delivery
+from sandfleet.bus.streams import StreamSpec, ensure_stream, purge, stream_info
+
+VERIFY_SECONDS = 2
+PURGES_PER_ROUND = 2000
+
+T = TypeVar("T")
+
+
+class Table(Generic[T]):
+    """Every write expects the subject's last known sequence, so an ex-leader cannot overwrite its successor.
+
+    After any `BusError` this picture of the stream is unreliable: load a new one.
+    """
+
+    def __init__(self, bus: Bus, spec: StreamSpec, subject_filter: str, tombstone_seconds: float) -> None:
+        self._bus = bus
+        self._spec = spec
+        self._filter = subject_filter
+        self._tombstone_seconds = tombstone_seconds
+        self._sequences: dict[str, int] = {}
+        self._tombstones: dict[str, float] = {}  # oldest first
+        self._purging = asyncio.Lock()
+        self.live: dict[str, T] = {}
+        """A summary of each message that is not a tombstone."""
+        self.stream_created = ""
+        self.sequence = 0
+
+    async def load(self, summarize: Callable[[bytes], T | None]) -> None:
+        """`summarize` returns None for a tombstone."""
+
+        def receive(delivery: Delivery) -> None:
+            self._note(delivery.subject, delivery.sequence, summarize(delivery.body), delivery.stored_at)
+
+        await ensure_stream(self._bus, self._spec)
+        async with Feed(self._bus, self._spec.name, self._filter, receive) as feed:
+            await feed.catch_up()
+        self.stream_created = feed.stream_created
+
+    async def write(self, subject: str, body: bytes, summary: T | None) -> None:
+        """One write per subject at a time. With no summary, `body` is a tombstone."""
+        if subject in self._tombstones:
+            async with self._purging:
+                await self._store(subject, body, summary)
+        else:
+            await self._store(subject, body, summary)
+
+    async def maintain(self) -> NoReturn:
+        """Purge old tombstones, and raise `BusError` once the stream is found to have lost anything."""
+        interrupted = self._bus.interrupted
+        while True:
+            await asyncio.wait([interrupted], timeout=VERIFY_SECONDS)
+            sequence, live = self.sequence, len(self.live)
+            info = await stream_info(self._bus, self._spec.name)
+            shrank = info.last_sequence < sequence or info.messages < live
+            if interrupted.done() or info.created != self.stream_created or shrank:
+                raise BusError(f"{self._spec.name} may have lost messages")
+            await self._purge_old_tombstones()
+
+    async def _store(self, subject: str, body: bytes, summary: T | None) -> None:
+        sequence = await self._bus.store(subject, body, after=self._sequences.get(subject, 0))
+        self._note(subject, sequence, summary, time.time())
+
+    def _note(self, subject: str, sequence: int, summary: T | None, stored_at: float) -> None:
+        self._sequences[subject] = sequence
+        self.sequence = max(self.sequence, sequence)
+        self._tombstones.pop(subject, None)
+        if summary is None:
+            self.live.pop(subject, None)
+            self._tombstones[subject] = stored_at
+        else:
+            self.live[subject] = summary
+
+    async def _purge_old_tombstones(self) -> None:
+        for _ in range(PURGES_PER_ROUND):
+            async with self._purging:
+                subject = next(iter(self._tombstones), None)
+                if subject is None or self._tombstones[subject] > time.time() - self._tombstone_seconds:
+                    return
+                await purge(self._bus, self._spec.name, subject, self._sequences[subject])
+                del self._sequences[subject], self._tombstones[subject]

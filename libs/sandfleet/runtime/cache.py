@@ -1,0 +1,238 @@
+"""A service's own copy of one resource, fed from the watcher's streams, and how fresh it is."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NoReturn
+
+import orjson
+import structlog
+
+from sandfleet.bus import Bus, BusError, Delivery, Feed, NobodyThere
+from sandfleet.kube import Conflict, Json, Key, Kube, NotFound, Resource
+from sandfleet.messages import subjects
+from sandfleet.messages.internal import CacheStatus, WatchNeed, WatchReport
+from sandfleet.runtime.store import Store, T
+
+MAX_API_SILENCE_SECONDS = 150
+HEARTBEAT_SECONDS = 2
+RETRY_SECONDS = 0.2
+
+log = structlog.get_logger()
+
+
+@dataclass
+class _Freshness:
+    """Times are this process's monotonic clock, taken before asking, so they never flatter."""
+
+    loaded: bool = False
+    confirmed_at: float = -math.inf
+    heard_at: float = -math.inf
+    problem: str | None = None
+
+
+class Cache(Store[T]):
+    def __init__(
+        self,
+        bus: Bus,
+        kube: Callable[[str], Kube],
+        resource: Resource,
+        read: Callable[[str, Json], T],
+        *,
+        labels: str = "",
+        stale_seconds: float,
+    ) -> None:
+        super().__init__()
+        self.resource = resource
+        self._bus = bus
+        self._kube = kube
+        self._read = read
+        self._labels = labels
+        self._stale_seconds = stale_seconds
+        self._heartbeat_seconds = min(HEARTBEAT_SECONDS, stale_seconds / 4)
+        self._clusters: dict[str, _Freshness] = {}
+
+    def loaded(self, cluster: str) -> bool:
+        """Whether it has ever been complete. It then keeps its last contents, however stale."""
+        return cluster in self._clusters and self._clusters[cluster].loaded
+
+    def fresh(self, cluster: str) -> bool:
+        state, now = self._clusters.get(cluster), time.monotonic()
+        return (
+            state is not None
+            and now - state.confirmed_at < self._stale_seconds
+            and now - state.heard_at < MAX_API_SILENCE_SECONDS
+        )
+
+    def statuses(self) -> list[CacheStatus]:
+        now = time.monotonic()
+        return [
+            CacheStatus(
+                cluster=cluster,
+                resource=str(self.resource),
+                fresh=self.fresh(cluster),
+                objects=sum(key.cluster == cluster for key in self.keys()),
+                heartbeat_seconds_ago=now - state.confirmed_at if state.loaded else None,
+                heard_seconds_ago=now - state.heard_at if state.loaded else None,
+                problem=state.problem,
+            )
+            for cluster, state in self._clusters.items()
+        ]
+
+    def remember(self, cluster: str, obj: Json) -> T:
+        """Take in an object as the API server returned it."""
+        item = self._read(cluster, obj)
+        self.overlay(item, time.monotonic())
+        return item
+
+    def forget(self, item: T) -> None:
+        """The API server has said that this object is gone."""
+        self.overlay(item, time.monotonic(), deleted=True)
+
+    async def fetch(self, key: Key) -> Json | None:
+        """Ask the API server, and correct the cache by its answer."""
+        cached = self.get(key)
+        obj = await self._kube(key.cluster).get(self.resource, key.namespace, key.name)
+        if obj:
+            self.remember(key.cluster, obj)
+        elif cached:
+            self.forget(cached)
+        return obj
+
+    async def confirm(self, key: Key) -> T | None:
+        obj = await self.fetch(key)
+        return self._read(key.cluster, obj) if obj else None
+
+    async def relist(self, cluster: str, namespace: str, labels: str, cached: Iterable[T] = ()) -> None:
+        """Take in a list from the API server. Those of `cached` that it lacks are looked up one by one."""
+        missing = {item.key for item in cached}
+        async for obj in self._kube(cluster).items(self.resource, namespace, labels=labels):
+            missing.discard(self.remember(cluster, obj).key)
+        for key in missing:
+            await self.fetch(key)
+
+    async def write_status(self, item: T, status: Json) -> bool:
+        """Merge-patch the status if the object is still as cached. False if it had changed or gone."""
+        cluster, namespace, name = item.key
+        patch = {"metadata": {"resourceVersion": str(item.version)}, "status": status}
+        try:
+            written = await self._kube(cluster).patch(
+                self.resource, namespace, name, patch, subresource="status"
+            )
+        except (Conflict, NotFound):
+            await self.fetch(item.key)
+            return False
+        self.remember(cluster, written)
+        return True
+
+    async def remove(self, item: T, *, unchanged: bool = True) -> bool:
+        """Delete the object, by default only if it is still as cached. False if it had changed or gone."""
+        cluster, namespace, name = item.key
+        try:
+            answer = await self._kube(cluster).delete(
+                self.resource, namespace, name, uid=item.uid, version=item.version if unchanged else None
+            )
+        except NotFound:
+            self.forget(item)
+            return False
+        except Conflict:
+            await self.fetch(item.key)
+            return False
+        if "deletionTimestamp" in answer["metadata"]:
+            self.remember(cluster, answer)
+        else:
+            self.forget(item)
+        return True
+
+    async def follow(self, cluster: str) -> NoReturn:
+        state = self._clusters[cluster] = _Freshness(problem="not loaded yet")
+        while True:
+            try:
+                await self._replay_and_follow(cluster, state)
+            except BusError as error:
+                if state.problem != str(error):
+                    log.info("cache is waiting", resource=str(self.resource), cluster=cluster, why=str(error))
+                state.problem = str(error)
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _replay_and_follow(self, cluster: str, state: _Freshness) -> None:
+        """Returns when the watcher starts a new epoch, which calls for a new replay."""
+        items: dict[Key, T] = {}
+        deletions: dict[Key, tuple[Key, str, int]] = {}
+        replaying = True
+
+        def receive(delivery: Delivery) -> None:
+            change = self._decode(cluster, delivery)
+            if isinstance(change, tuple):
+                if not replaying:
+                    return self.delete(*change)
+                items.pop(change[0], None)
+                deletions[change[0]] = change
+            elif change is not None:
+                if not replaying:
+                    return self.put(change)
+                items[change.key] = change
+            return None
+
+        asked_at, report = await self._ask(cluster)
+        stream, prefix = subjects.objects_stream(cluster), f"{subjects.OBJECTS}.{self._tokens(cluster)}"
+        async with Feed(self._bus, stream, f"{prefix}.>", receive) as feed:
+            if feed.stream_created != report.stream_created:
+                raise BusError(f"the watcher has yet to refill {stream}")
+            await feed.catch_up()
+            self.swap(cluster, items, deletions.values())
+            items, deletions, replaying, epoch = {}, {}, False, report.epoch
+            while report.epoch == epoch:
+                if await feed.reach(report.sequence, self._stale_seconds):
+                    self.drop_overlay(cluster, before=asked_at - report.listed_seconds_ago)
+                    state.loaded, state.problem = True, report.error
+                    state.confirmed_at, state.heard_at = asked_at, asked_at - report.heard_seconds_ago
+                await feed.follow_for(self._heartbeat_seconds)
+                asked_at, report = await self._ask_until_answered(cluster, state, feed)
+
+    async def _ask_until_answered(
+        self, cluster: str, state: _Freshness, feed: Feed
+    ) -> tuple[float, WatchReport]:
+        while True:
+            try:
+                return await self._ask(cluster)
+            except BusError as error:
+                state.problem = str(error)
+                await feed.follow_for(RETRY_SECONDS)
+
+    async def _ask(self, cluster: str) -> tuple[float, WatchReport]:
+        resource, asked_at = self.resource, time.monotonic()
+        need = WatchNeed(
+            cluster=cluster,
+            group=resource.group,
+            version=resource.version,
+            plural=resource.plural,
+            labels=self._labels,
+        )
+        subject = f"{subjects.WATCH}.{self._tokens(cluster)}"
+        try:
+            answer = await self._bus.request(subject, need.encode(), timeout=HEARTBEAT_SECONDS)
+        except NobodyThere:
+            raise BusError(f"no watcher is active for cluster {cluster}") from None
+        report = WatchReport.model_validate_json(answer)
+        if not report.listed:
+            raise BusError(report.error or "the watcher is still listing")
+        return asked_at, report
+
+    def _tokens(self, cluster: str) -> str:
+        kind = subjects.resource_tokens(self.resource.group, self.resource.version, self.resource.plural)
+        return f"{subjects.token(cluster)}.{kind}"
+
+    def _decode(self, cluster: str, delivery: Delivery) -> T | tuple[Key, str, int] | None:
+        try:
+            message = orjson.loads(delivery.body)
+            obj = message["object"]
+            if message["type"] == "delete":
+                meta = obj["metadata"]
+                return Key.of(cluster, obj), meta["uid"], int(meta["resourceVersion"])
+            return self._read(cluster, obj)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            log.warning("skipped an unreadable object", subject=delivery.subject, error=type(error).__name__)
+            return None

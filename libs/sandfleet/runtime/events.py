@@ -1,0 +1,87 @@
+"""Tells the event stream what a service did and why."""
+
+import asyncio
+import contextlib
+import secrets
+from collections import deque
+from datetime import UTC, datetime
+from itertools import islice
+from typing import NoReturn
+
+from prometheus_client import Counter
+
+from sandfleet.bus import Bus, BusError
+from sandfleet.messages import subjects
+from sandfleet.messages.streams import Event, EventData
+
+OUTBOX_SIZE = 10_000
+BATCH = 256
+GATHER_SECONDS = 0.02
+RETRY_SECONDS = 0.5
+MAX_MESSAGE_CHARS = 1000
+
+DROPPED = Counter("sandfleet_events_dropped", "Events lost because NATS was away for too long.")
+
+_Outgoing = tuple[str, bytes, dict[str, str]]
+
+
+class Events:
+    """Events wait in a bounded outbox, so that NATS's absence holds up no work."""
+
+    def __init__(self, bus: Bus, service: str) -> None:
+        self._bus = bus
+        self._service = service
+        self._outbox: deque[_Outgoing] = deque()
+        self._pending = asyncio.Event()
+
+    def emit(self, kind: str, message: str, **about: str | None) -> None:
+        """`about` takes the fields of `EventData`."""
+        if len(self._outbox) >= OUTBOX_SIZE:
+            DROPPED.inc()
+            return
+        self._outbox.append(self._build(kind, message, about))
+        self._pending.set()
+
+    async def emit_now(self, kind: str, message: str, **about: str | None) -> None:
+        """Returns once the event is stored, for when it is the only trace of something."""
+        subject, body, headers = self._build(kind, message, about)
+        await self._bus.store(subject, body, headers=headers)
+
+    async def run(self) -> NoReturn:
+        try:
+            while True:
+                await self._pending.wait()
+                await asyncio.sleep(GATHER_SECONDS)
+                try:
+                    await self._flush()
+                except BusError:
+                    await asyncio.sleep(RETRY_SECONDS)
+        finally:
+            with contextlib.suppress(BusError):
+                await self._flush()
+
+    async def _flush(self) -> None:
+        while self._outbox:
+            # The first acknowledgement shows that the stream is there and the last that the rest arrived.
+            # A batch that is sent again is deduplicated by id.
+            batch = list(islice(self._outbox, BATCH))
+            for position, (subject, body, headers) in enumerate(batch):
+                send = self._bus.store if position in (0, len(batch) - 1) else self._bus.publish
+                await send(subject, body, headers=headers)
+            for _ in batch:
+                self._outbox.popleft()
+        self._pending.clear()
+
+    def _build(self, kind: str, message: str, about: dict[str, str | None]) -> _Outgoing:
+        data = EventData(message=message[:MAX_MESSAGE_CHARS], **about)
+        event = Event(
+            id=secrets.token_hex(12),
+            source=f"sandfleet/{self._service}",
+            type=f"io.sandfleet.{kind}",
+            time=datetime.now(UTC),
+            subject=data.claim or data.sandbox or data.pool,
+            data=data,
+        )
+        # An owner read from a label may be anything.
+        owner = data.owner if subjects.is_identifier(data.owner) else subjects.NOBODY
+        return f"{subjects.EVENTS}.{owner}.{self._service}.{kind}", event.encode(), {"Nats-Msg-Id": event.id}

@@ -1,0 +1,120 @@
+"""One active replica, chosen by a Kubernetes Lease. This saves work; it does not fence."""
+
+import asyncio
+import contextlib
+import math
+import secrets
+import time
+from collections.abc import Callable, Coroutine
+from datetime import UTC, datetime
+from typing import Any, NoReturn
+
+import structlog
+
+from sandfleet.kube import Conflict, Json, Kube, KubeError
+from sandfleet.kube.resource import LEASES
+
+# A leader stops this far into its lease, leaving the rest for its last writes to land.
+TRUSTED_SHARE = 0.8
+RENEWALS_PER_LEASE = 5
+RELEASE_SECONDS = 2
+
+log = structlog.get_logger()
+
+
+class Leadership:
+    def __init__(self, kube: Kube, namespace: str, name: str, instance: str, seconds: int) -> None:
+        self._kube = kube
+        self._namespace = namespace
+        self._name = name
+        self._instance = instance
+        self._identity = f"{instance}_{secrets.token_hex(4)}"
+        self._seconds = seconds
+        self._trusted_until = -math.inf
+        self._lease: Json | None = None
+        self._lease_changed_at = 0.0
+        self._acquired = asyncio.Event()
+        self.problem: str | None = f"Lease {namespace}/{name}: not read yet"
+
+    @property
+    def held(self) -> bool:
+        """Read from the clock, so it is false at once in a process that thaws past its lease."""
+        return time.monotonic() < self._trusted_until
+
+    async def lead(self, work: Callable[[], Coroutine[Any, Any, object]]) -> NoReturn:
+        """Run `work` during each term of leadership, and cancel it when the term ends."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._campaign())
+                while True:
+                    await self._acquired.wait()
+                    await self._serve_term(work)
+        finally:
+            await self._release()
+
+    async def _serve_term(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        log.info("leading")
+        async with asyncio.TaskGroup() as term:
+            working = term.create_task(work())
+            while self.held:
+                await asyncio.sleep(min(self._trusted_until - time.monotonic(), 0.25))
+            self._acquired.clear()
+            working.cancel()
+        log.warning("no longer leading", why=self.problem or "the lease ran out")
+
+    async def _campaign(self) -> NoReturn:
+        while True:
+            try:
+                async with asyncio.timeout(self._seconds / 2):
+                    await self._acquire_or_renew()
+                self.problem = None
+            except Conflict:
+                self._trusted_until = -math.inf
+            except (KubeError, TimeoutError) as error:
+                self.problem = f"Lease {self._namespace}/{self._name}: {error or 'no answer'}"
+            await asyncio.sleep(self._seconds / RENEWALS_PER_LEASE / (1 if self.held else 2))
+
+    async def _acquire_or_renew(self) -> None:
+        started, first_look = time.monotonic(), self._lease is None
+        lease = await self._kube.get(LEASES, self._namespace, self._name)
+        spec = lease.get("spec", {}) if lease else {}
+        # Expiry is timed on our own clock, from when we saw the lease change, so clocks need not agree.
+        if self._lease is None or spec != self._lease.get("spec", {}):
+            self._lease_changed_at = time.monotonic()
+        self._lease = lease
+        holder = spec.get("holderIdentity")
+        expired = time.monotonic() - self._lease_changed_at > spec.get("leaseDurationSeconds", 0)
+        is_predecessor = first_look and holder and holder.rpartition("_")[0] == self._instance
+        if holder and holder != self._identity and not expired and not is_predecessor:
+            self._trusted_until = -math.inf
+            return
+        if not self.held:
+            # A gap in the lease ends the term, even if nobody else took over meanwhile.
+            await self._term_ended()
+        await self._write(self._identity)
+        self._trusted_until = started + self._seconds * TRUSTED_SHARE
+        self._acquired.set()
+
+    async def _term_ended(self) -> None:
+        while self._acquired.is_set():
+            await asyncio.sleep(0.05)
+
+    async def _write(self, holder: str) -> None:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        spec = {"holderIdentity": holder, "leaseDurationSeconds": self._seconds, "renewTime": now}
+        if self._lease is None:
+            meta = {"namespace": self._namespace, "name": self._name}
+            self._lease = await self._kube.create(LEASES, {"metadata": meta, "spec": spec})
+        else:
+            patch = {
+                "metadata": {"resourceVersion": self._lease["metadata"]["resourceVersion"]},
+                "spec": spec,
+            }
+            self._lease = await self._kube.patch(LEASES, self._namespace, self._name, patch)
+
+    async def _release(self) -> None:
+        if self.held:
+            self._trusted_until = -math.inf
+            with contextlib.suppress(KubeError, TimeoutError):
+                async with asyncio.timeout(RELEASE_SECONDS):
+                    await self._write("")

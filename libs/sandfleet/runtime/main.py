@@ -1,0 +1,113 @@
+"""A service's process: settings, logs, connections, signals and exit codes."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import structlog
+import uvloop
+from nats.aio.msg import Msg
+from pydantic import ValidationError
+
+from sandfleet.bus import Bus, BusError
+from sandfleet.kube import HUB, CredentialsError, Kube
+from sandfleet.messages import subjects
+from sandfleet.runtime.health import StartError, serving_health
+from sandfleet.runtime.runtime import Runtime, first_of
+from sandfleet.runtime.service import Service
+from sandfleet.runtime.settings import KubeSettings, Settings
+
+log = structlog.get_logger()
+
+
+def main(service: Service, arguments: Sequence[str] | None = None) -> NoReturn:
+    settings = _read_settings(service, sys.argv[1:] if arguments is None else arguments)
+    _log_as_json(service, settings)
+    try:
+        uvloop.run(_run_until_signalled(service, settings))
+    except Exception as failure:
+        error = first_of(failure)
+        is_explained = isinstance(error, StartError | CredentialsError | BusError)
+        log.error("stopped by an error", error=str(error), exc_info=None if is_explained else failure)
+        sys.exit(1)
+    log.info("stopped")
+    sys.exit(0)
+
+
+def _read_settings(service: Service, arguments: Sequence[str]) -> Settings:
+    try:
+        return service.settings(
+            _cli_parse_args=list(arguments), _cli_prog_name=f"sandfleet run {service.name}"
+        )
+    except ValidationError as error:
+        for problem in error.errors():  # Never the value, which may be a secret.
+            name = str(problem["loc"][0])
+            text = problem["msg"].removeprefix("Value error, ")
+            print(f"--{name.replace('_', '-')} (SANDFLEET_{name.upper()}): {text}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _log_as_json(service: Service, settings: Settings) -> None:
+    shared: list[structlog.typing.Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso", key="time"),
+        structlog.processors.format_exc_info,
+    ]
+    structlog.configure(
+        processors=[*shared, structlog.processors.JSONRenderer()],
+        wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
+        cache_logger_on_first_use=True,
+    )
+    structlog.contextvars.bind_contextvars(service=service.name, instance=settings.instance)
+    from_libraries = logging.StreamHandler(sys.stdout)
+    from_libraries.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            processor=structlog.processors.JSONRenderer(), foreign_pre_chain=shared
+        )
+    )
+    logging.basicConfig(handlers=[from_libraries], level=logging.WARNING)
+
+
+async def _run_until_signalled(service: Service, settings: Settings) -> None:
+    serving = asyncio.create_task(_serve(service, settings))
+    for stop_signal in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(stop_signal, serving.cancel)
+    with contextlib.suppress(asyncio.CancelledError):
+        await serving
+
+
+async def _serve(service: Service, settings: Settings) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        clusters = {}
+        if isinstance(settings, KubeSettings):
+            hub = await Kube.connect(settings.kubeconfig, settings.context, agent=f"sandfleet-{service.name}")
+            clusters[HUB] = await stack.enter_async_context(hub)
+        url = settings.nats_url.get_secret_value() if settings.nats_url else None
+        bus = Bus(url, lambda error: log.warning("NATS error", error=str(error)))
+        stack.push_async_callback(bus.close)
+        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+        runtime = Runtime(service, settings, bus, clusters, tasks)
+        await stack.enter_async_context(serving_health(settings.health_address, runtime.status))
+        await bus.connect(settings.instance, service.inbox_prefix)
+
+        async def report_status(request: Msg) -> None:
+            if request.reply:
+                await bus.tell(request.reply, (await runtime.status_with_retries()).encode())
+
+        async def start() -> None:
+            del runtime.waiting_for["start"]
+            await service.run(runtime)
+
+        await stack.enter_async_context(bus.subscription(subjects.STATUS, report_status))
+        # What was imported lives for ever, and scanning it would stall every full collection.
+        gc.freeze()
+        runtime.spawn(runtime.events.run())
+        runtime.spawn(start())
+        await asyncio.shield(bus.closed)
+        raise BusError(f"NATS at {bus.address} closed the connection for good: {bus.last_error}")

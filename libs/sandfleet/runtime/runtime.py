@@ -1,0 +1,178 @@
+"""What a running service is handed: its connections, and the machinery to build on them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from importlib.metadata import version
+from typing import Any, Generic, NoReturn, TypeVar
+
+import structlog
+
+from sandfleet.bus import Bus, BusError, StreamSpec
+from sandfleet.bus.streams import ensure_stream, stream_info
+from sandfleet.kube import HUB, Json, Key, Kube, Resource
+from sandfleet.messages.internal import ServiceStatus
+from sandfleet.runtime.cache import Cache
+from sandfleet.runtime.events import Events
+from sandfleet.runtime.leadership import Leadership
+from sandfleet.runtime.reconciler import Reconcile, Reconciler
+from sandfleet.runtime.retries import Retries
+from sandfleet.runtime.service import Service
+from sandfleet.runtime.settings import KubeSettings, Settings
+from sandfleet.runtime.store import T
+
+RETRY_SECONDS = 0.25
+STREAM_CHECK_SECONDS = 2
+
+S = TypeVar("S", bound=Settings, covariant=True)
+
+log = structlog.get_logger()
+
+
+class Runtime(Generic[S]):
+    def __init__(
+        self, service: Service, settings: S, bus: Bus, clusters: dict[str, Kube], tasks: asyncio.TaskGroup
+    ) -> None:
+        self.service = service
+        self.settings = settings
+        self.bus = bus
+        self.clusters = clusters
+        self.events = Events(bus, service.name)
+        self.waiting_for: dict[str, str] = {"start": "the service to start"}
+        """Why the service is not ready, by the part that says so."""
+        self.queues: list[Callable[[], int]] = []
+        """Each counts work that waits."""
+        self.serves_without_nats = False
+        self._version = version("sandfleet")
+        self._tasks = tasks
+        self._caches: list[Cache[Any]] = []
+        self._leadership: Leadership | None = None
+        self._retries: Retries | None = None
+        if isinstance(settings, KubeSettings):
+            if service.elected:
+                lease = (settings.system_namespace, f"sandfleet-{service.name}")
+                self._leadership = Leadership(
+                    clusters[HUB], *lease, settings.instance, settings.lease_seconds
+                )
+            if service.reconciles:
+                self._retries = Retries(
+                    bus, service.retry_stream, service.retry_subjects, settings.stream_replicas
+                )
+
+    def kube(self, cluster: str) -> Kube:
+        return self.clusters[cluster]
+
+    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
+        """Run `work` until the service stops. If it fails, so does the process."""
+        self._tasks.create_task(work)
+
+    def cache(self, resource: Resource, read: Callable[[str, Json], T], *, labels: str = "") -> Cache[T]:
+        """`labels` spares the watcher other objects, but some may still come if another cache wants them."""
+        assert isinstance(self.settings, KubeSettings)
+        assert resource in self.service.caches, f"{self.service.name} does not declare a cache of {resource}"
+        cache = Cache(
+            self.bus, self.kube, resource, read, labels=labels, stale_seconds=self.settings.stale_seconds
+        )
+        self._caches.append(cache)
+        for cluster in self.clusters:
+            self.spawn(cache.follow(cluster))
+        return cache
+
+    @property
+    def leading(self) -> bool:
+        return self._leadership is None or self._leadership.held
+
+    def loaded(self, cluster: str) -> bool:
+        return all(cache.loaded(cluster) for cache in self._caches)
+
+    def may_act(self, cluster: str) -> bool:
+        """Whether creating and deleting on the word of the caches is allowed right now."""
+        return self.leading and all(cache.fresh(cluster) for cache in self._caches)
+
+    def reconciler(
+        self,
+        reconcile: Reconcile,
+        *,
+        keys: Callable[[], Iterable[Key]],
+        workers: int,
+        otherwise: Reconcile | None = None,
+    ) -> Reconciler:
+        assert self._retries, f"{self.service.name} does not declare that it reconciles"
+        reconciler = Reconciler(
+            reconcile,
+            keys=keys,
+            clusters=self.clusters.keys,
+            may_act=self.may_act,
+            retries=self._retries,
+            workers=workers,
+            otherwise=otherwise,
+        )
+        self.queues.append(lambda: reconciler.queued)
+        return reconciler
+
+    async def lead(self, work: Callable[[], Coroutine[Any, Any, object]]) -> NoReturn:
+        assert self._leadership, f"{self.service.name} does not declare that it is elected"
+        await self._leadership.lead(work)
+
+    async def persist(self, part: str, work: Callable[[Callable[[], object]], Awaitable[object]]) -> NoReturn:
+        """Run `work` again whenever NATS fails it. The service is unready until it calls its argument."""
+        self.waiting_for[part] = part
+        try:
+            while True:
+                try:
+                    await work(lambda: self.waiting_for.pop(part, None))
+                except* BusError as errors:
+                    problem = f"{part}: {first_of(errors)}"
+                    if self.waiting_for.get(part) != problem:
+                        log.info("waiting", what=problem)
+                    self.waiting_for[part] = problem
+                    await asyncio.sleep(RETRY_SECONDS)
+        finally:
+            self.waiting_for.pop(part, None)
+
+    def own_stream(self, spec: StreamSpec) -> None:
+        """Keep a stream in existence that needs no refilling."""
+
+        async def keep(ready: Callable[[], object]) -> NoReturn:
+            await ensure_stream(self.bus, spec)
+            ready()
+            while True:
+                await asyncio.wait([self.bus.interrupted], timeout=STREAM_CHECK_SECONDS)
+                await stream_info(self.bus, spec.name)
+
+        self.spawn(self.persist(f"stream {spec.name}", keep))
+
+    def status(self) -> ServiceStatus:
+        caches = [status for cache in self._caches for status in cache.statuses()]
+        waiting_for = list(self.waiting_for.values())
+        waiting_for += [
+            f"a fresh cache of {cache.resource}: {cache.problem or 'it is behind the stream'}"
+            for cache in caches
+            # A member's silence must not take a service out of rotation.
+            if not cache.fresh and cache.cluster == HUB
+        ]
+        if self._leadership and self._leadership.problem:
+            waiting_for.append(self._leadership.problem)
+        if not self.bus.connected and not self.serves_without_nats:
+            waiting_for = [f"NATS at {self.bus.address}: {self.bus.last_error or 'connecting'}"]
+        return ServiceStatus(
+            service=self.service.name,
+            instance=self.settings.instance,
+            version=self._version,
+            waiting_for=waiting_for,
+            leader=self._leadership.held if self._leadership else None,
+            caches=caches,
+            queued=sum(count() for count in self.queues),
+            retry_backlog=self._retries.failing if self._retries else 0,
+        )
+
+    async def status_with_retries(self) -> ServiceStatus:
+        status = self.status()
+        if self._retries:
+            status.retry_backlog, status.retries = await self._retries.backlog()
+        return status
+
+
+def first_of(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -1,0 +1,70 @@
+"""Settings that services share. Each is a flag and a SANDFLEET_* variable; the flag wins."""
+
+import secrets
+import socket
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from sandfleet.resources.names import SYSTEM_NAMESPACE
+from sandfleet.resources.signing import Keyring
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError("must be host:port, such as 127.0.0.1:8080")
+    return host.strip("[]"), int(port)
+
+
+def _address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+def _signing_keys(keys: SecretStr) -> SecretStr:
+    Keyring(keys.get_secret_value())
+    return keys
+
+
+Address = Annotated[str, AfterValidator(_address)]
+SigningKeys = Annotated[
+    SecretStr,
+    AfterValidator(_signing_keys),
+    Field(description="id:secret pairs, comma-separated, the same for claimer and gateway. The first signs."),
+]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="SANDFLEET_",
+        env_ignore_empty=True,
+        cli_kebab_case=True,
+        cli_hide_none_type=True,
+        use_attribute_docstrings=True,
+    )
+
+    nats_url: SecretStr | None = None
+    """NATS servers, comma-separated, with any user and password. By default $NATS_URL, else this machine."""
+    health_address: Address = "127.0.0.1:0"
+    """Where to serve /healthz, /readyz and /metrics. Port 0 takes a free one, which the log names."""
+    instance: str = Field(default_factory=lambda: f"{socket.gethostname()}-{secrets.token_hex(3)}")
+    """This replica's unique name. If it is the same after a restart, leadership resumes at once."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least level that is logged."""
+
+
+class KubeSettings(Settings):
+    kubeconfig: str | None = None
+    """The hub's kubeconfig. By default $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
+    context: str | None = None
+    """The kubeconfig's context. By default its current one."""
+    system_namespace: str = SYSTEM_NAMESPACE
+    """Where the Leases are."""
+    lease_seconds: int = Field(default=10, ge=2, le=300)
+    """How long after a leader falls silent a standby takes over."""
+    stale_seconds: float = Field(default=15, ge=1, le=15)
+    """A cache is stale after this long without a heartbeat from the watcher."""
+    stream_replicas: int = Field(default=1, ge=1, le=5)
+    """Copies of each stream that this service owns. More than 1 needs a NATS cluster."""
