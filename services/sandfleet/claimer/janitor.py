@@ -1,0 +1,66 @@
+"""Removes locks that their claim has left behind, and notes why claimed sandboxes ended."""
+
+import time
+from collections.abc import Callable
+
+from sandfleet.claimer.claim import Parts
+from sandfleet.claimer.locks import Claimable
+from sandfleet.claimer.records import ClaimKey
+from sandfleet.kube import Key
+
+WORKERS = 4
+# By then nearly every record is settled, so one read is enough.
+SETTLE_SECONDS = 2
+RECHECK_SECONDS = 5
+
+
+class Janitor:
+    """It judges every lock that it sees, so a write that lands after its writer has died is found too."""
+
+    def __init__(self, parts: Parts, is_running_here: Callable[[ClaimKey], bool]) -> None:
+        self._parts = parts
+        self._cache = parts.holdings.cache
+        self._is_running_here = is_running_here
+        self._gone: dict[Key, tuple[Claimable, float]] = {}
+        self.loop = parts.runtime.reconciler(self._reconcile, keys=self._keys, workers=WORKERS)
+        self._cache.on_change(self._on_change)
+
+    def review(self, claim: ClaimKey, handed_out: str | None) -> None:
+        """Takes over from a claim that has finished here."""
+        for sandbox in self._parts.holdings.by_claim[claim]:
+            if sandbox.id != handed_out:
+                self.loop.enqueue(sandbox.key)
+
+    def _keys(self) -> list[Key]:
+        return [*self._gone, *(sandbox.key for sandbox in self._cache.values() if sandbox.holder)]
+
+    def _on_change(self, old: Claimable | None, new: Claimable | None) -> None:
+        was_held = old is not None and old.holder is not None
+        is_same = old is not None and new is not None and old.uid == new.uid
+        if old and was_held and not is_same:
+            key = Key(old.key.cluster, "", old.id)
+            self._gone[key] = (old, time.time())
+            self.loop.enqueue(key)
+        if new and new.holder and not (was_held and is_same) and not self._is_running_here(new.holder.claim):
+            self.loop.enqueue(new.key)
+
+    async def _reconcile(self, key: Key) -> float | None:
+        if key in self._gone:
+            gone, noticed_at = self._gone[key]
+            await self._parts.records.note_ending(gone.owner or "", gone.ending(noticed_at, "deleted"))
+            del self._gone[key]
+            return None
+        sandbox, now = self._cache.get(key), time.time()
+        if sandbox is None or sandbox.holder is None or sandbox.deleting:
+            return None
+        if 0 <= now - (sandbox.holder.claimed_at or 0) < SETTLE_SECONDS:
+            return now + SETTLE_SECONDS
+        record = (await self._parts.records.load(sandbox.holder.claim)).record
+        if record is None:
+            return None  # Lost or expired. The sandbox may well have been handed out.
+        if record.accounts_for(sandbox.holder.lock.text):
+            return now + RECHECK_SECONDS if record.pending else None
+        if await self._parts.holdings.delete(sandbox, unchanged=False):
+            message = f"deleted {key.name}, which was locked but never handed out"
+            self._parts.runtime.events.emit("lock_removed", message, **sandbox.about())
+        return None

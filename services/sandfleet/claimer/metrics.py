@@ -1,0 +1,27 @@
+"""Each claim's own metrics, summed up for Prometheus."""
+
+from prometheus_client import Counter, Histogram
+
+from sandfleet.messages.replies import ClaimMetrics
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+CLAIMS = Counter("sandfleet_claims", "Claims decided: claimed, or an error code.", ["result"])
+RETRIES = Histogram("sandfleet_claim_retries", "Failed attempts per claim.", buckets=(0, 1, 2, 4, 8, 16, 32))
+TOTAL = Histogram(
+    "sandfleet_claim_total_seconds", "From submission to outcome.", ["result", "lock_type"], buckets=_SECONDS
+)
+WAIT = Histogram("sandfleet_claim_wait_seconds", "Waiting for stock and for a turn.", buckets=_SECONDS)
+PICK_AND_LOCK = Histogram("sandfleet_claim_pick_and_lock_seconds", "Recording and locking.", buckets=_SECONDS)
+WAIT_READY = Histogram("sandfleet_claim_wait_ready_seconds", "Waiting for a cold start.", buckets=_SECONDS)
+RETRY_COST = Histogram("sandfleet_claim_retry_cost_seconds", "Spent on failed attempts.", buckets=_SECONDS)
+
+
+def observe(result: str, metrics: ClaimMetrics) -> None:
+    CLAIMS.labels(result).inc()
+    TOTAL.labels(result, metrics.lock_type or "none").observe(metrics.total_seconds)
+    RETRIES.observe(metrics.retries)
+    WAIT.observe(metrics.wait_seconds)
+    PICK_AND_LOCK.observe(metrics.pick_and_lock_seconds)
+    WAIT_READY.observe(metrics.wait_ready_seconds)
+    RETRY_COST.observe(metrics.retry_cost_seconds)

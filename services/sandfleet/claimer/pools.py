@@ -1,0 +1,79 @@
+"""The claimer's view of pools."""
+
+import asyncio
+import difflib
+
+from sandfleet.claimer.holdings import Holdings
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.stock import Stock
+from sandfleet.kube import Key
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import PoolInfo, State
+from sandfleet.resources import conditions, names
+from sandfleet.resources.pool import Pool
+from sandfleet.resources.sandbox import Sandbox
+from sandfleet.runtime.runtime import Runtime
+
+LOOKUPS_AT_ONCE = 4
+
+
+class Pools:
+    def __init__(self, runtime: Runtime[ClaimerSettings], holdings: Holdings) -> None:
+        self._holdings = holdings
+        self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
+        self.cache = runtime.cache(names.SANDBOX_SETS, Pool.read)
+        self._by_uid = self.cache.index(lambda pool: pool.uid)
+        self._starting = holdings.cache.index(lambda member: member.set_uid if _is_starting(member) else None)
+        self.stock = Stock(runtime.settings.lock_concurrency, self._current_revision)
+        holdings.cache.on_change(self.stock.on_change)
+        self.cache.on_change(self._on_change)
+
+    async def find(self, key: Key) -> Pool:
+        pool = self.cache.get(key)
+        if pool is None:
+            async with self._lookups:  # It may have been applied a moment ago.
+                pool = await self.cache.confirm(key)
+        if pool is None:
+            siblings = [other.key.name for other in self.cache.values() if other.key[:2] == key[:2]]
+            hint = "".join(
+                f"; did you mean {near}?" for near in difflib.get_close_matches(key.name, siblings, n=1)
+            )
+            raise SandfleetError(Code.UNKNOWN_POOL, f"namespace {key.namespace} has no pool {key.name}{hint}")
+        if pool.deleting:
+            raise SandfleetError(Code.UNKNOWN_POOL, f"pool {key.name} is being deleted")
+        return pool
+
+    def is_current(self, pool: Pool) -> bool:
+        now = self.cache.get(pool.key)
+        return now is not None and now.uid == pool.uid and not now.deleting
+
+    def problem(self, key: Key) -> str | None:
+        pool = self.cache.get(key)
+        ready = conditions.find(pool.status, "Ready") if pool else {}
+        return f"{ready['reason']}: {ready['message']}" if ready.get("message") else None
+
+    def describe(self, pool: Pool) -> PoolInfo:
+        return PoolInfo(
+            cluster=pool.key.cluster,
+            namespace=pool.key.namespace,
+            name=pool.key.name,
+            desired=pool.replicas,
+            available=self.stock.available(pool.uid),
+            starting=self._starting.count(pool.uid),
+            claimed=self._holdings.by_pool.count(pool.key),
+            waiting=self.stock.waiting(pool.uid),
+            problem=self.problem(pool.key),
+        )
+
+    def _current_revision(self, pool_uid: str) -> str:
+        pool = self._by_uid.first(pool_uid)
+        return str(pool.status.get("updateRevision", "")) if pool else ""
+
+    def _on_change(self, old: Pool | None, _: Pool | None) -> None:
+        if old and not self.is_current(old):
+            self.stock.call_all(old.uid)
+
+
+def _is_starting(member: Sandbox) -> bool:
+    # Judged as at its creation, because an index's value must not change with the clock.
+    return member.state(member.created_at) is State.STARTING

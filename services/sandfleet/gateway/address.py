@@ -1,0 +1,54 @@
+"""Which sandbox, port and path a request is for. Pure."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sandfleet.messages.labels import quoted
+
+ID_HEADER = "E2b-Sandbox-Id"
+PORT_HEADER = "E2b-Sandbox-Port"
+TOKEN_HEADER = "X-Access-Token"
+
+_HOST = re.compile(r"([0-9]+)-([a-z2-7]{20})\.")
+_PATH = re.compile(r"/sandboxes/([^/?]+)/([^/?]*)/?")
+
+
+class Refusal(Exception):
+    """The gateway answers the request itself, with this status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    sandbox: str
+    port: int
+    target: str
+    """The path and query for the sandbox, as the caller encoded them."""
+    prefix: str = ""
+    """What was cut from the path."""
+
+
+def address_of(raw_target: str, headers: Mapping[str, str]) -> Address:
+    """The path comes last, so that a sandbox's own paths may start with /sandboxes."""
+    if ID_HEADER in headers:
+        return Address(headers[ID_HEADER], _port(headers.get(PORT_HEADER, ""), PORT_HEADER), raw_target)
+    if found := _HOST.match(headers.get("Host", "").lower()):
+        return Address(found[2], _port(found[1], "the port in the host name"), raw_target)
+    if found := _PATH.match(raw_target):
+        port = _port(found[2], "the port in /sandboxes/<id>/<port>/")
+        return Address(found[1], port, "/" + raw_target[found.end() :], found[0].rstrip("/"))
+    raise Refusal(
+        400,
+        "name a sandbox and a port: by the path /sandboxes/<id>/<port>/, the host <port>-<id>.<domain>, "
+        f"or the headers {ID_HEADER} and {PORT_HEADER}",
+    )
+
+
+def _port(text: str, where: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text) or not 0 < int(text) < 65536:
+        raise Refusal(400, f"{where} must be a number from 1 to 65535, not {quoted(text)}")
+    return int(text)

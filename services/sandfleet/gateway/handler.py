@@ -1,0 +1,110 @@
+"""Admits a request, finds its route and hands it to the relay."""
+
+import time
+from collections import Counter as Tally
+
+import aiohttp
+from aiohttp import web
+from prometheus_client import Counter, Gauge
+from pydantic import Field
+
+from sandfleet.gateway.address import TOKEN_HEADER, Address, Refusal, address_of
+from sandfleet.gateway.relay import Relay
+from sandfleet.gateway.routes import Routes
+from sandfleet.messages.replies import State
+from sandfleet.resources.signing import Keyring
+from sandfleet.runtime import settings
+
+ROUTE_WAIT_SECONDS = 2
+REDIAL_SECONDS = 0.1
+
+REQUESTS = Counter("sandfleet_gateway_requests", "Requests, by who answered.", ["answered_by", "status"])
+OPEN = Gauge("sandfleet_gateway_open_requests", "Requests and WebSockets in progress.")
+
+
+class GatewaySettings(settings.Settings):
+    signing_keys: settings.SigningKeys
+    listen: settings.Address = "127.0.0.1:8080"
+    """Where to take traffic for sandboxes."""
+    max_open: int = Field(default=10_000, ge=1)
+    """Requests and WebSockets in progress, past which the answer is 503."""
+    max_open_per_sandbox: int = Field(default=1000, ge=1)
+    """The same for one sandbox, past which the answer is 429."""
+    idle_seconds: float = Field(default=3600, gt=0)
+    """How long a response may stall before it is cut off."""
+
+
+class Handler:
+    def __init__(self, config: GatewaySettings, routes: Routes, relay: Relay) -> None:
+        self._config = config
+        self._keys = Keyring(config.signing_keys.get_secret_value())
+        self._routes = routes
+        self._relay = relay
+        self._open: Tally[str] = Tally()
+        self._open_in_all = 0
+        OPEN.set_function(lambda: self._open_in_all)
+
+    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            address = address_of(request.rel_url.raw_path_qs, request.headers)
+            self._admit(request, address.sandbox)
+            self._open[address.sandbox] += 1
+            self._open_in_all += 1
+            try:
+                response = await self._forward(request, address)
+            finally:
+                self._open_in_all -= 1
+                self._open[address.sandbox] -= 1
+                if not self._open[address.sandbox]:
+                    del self._open[address.sandbox]
+        except Refusal as refusal:
+            REQUESTS.labels("gateway", refusal.status).inc()
+            return web.json_response({"code": refusal.status, "message": str(refusal)}, status=refusal.status)
+        REQUESTS.labels("sandbox", f"{response.status // 100}xx").inc()
+        return response
+
+    def _admit(self, request: web.BaseRequest, sandbox: str) -> None:
+        """Before any look at the routes, so that a caller without the token learns nothing."""
+        if not self._keys.admits(request.headers.get(TOKEN_HEADER, ""), sandbox):
+            raise Refusal(401, f"{TOKEN_HEADER} is missing or is not this sandbox's token")
+        if self._open[sandbox] >= self._config.max_open_per_sandbox:
+            raise Refusal(429, f"sandbox {sandbox} has {self._open[sandbox]} requests in progress already")
+        if self._open_in_all >= self._config.max_open:
+            raise Refusal(503, f"the gateway has {self._open_in_all} requests in progress already")
+
+    async def _forward(self, request: web.BaseRequest, address: Address) -> web.StreamResponse:
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        sandbox, give_up_at = address.sandbox, time.monotonic() + ROUTE_WAIT_SECONDS
+        while True:
+            route, pause = self._routes.get(sandbox), float(ROUTE_WAIT_SECONDS)
+            if route and (route.state == State.ENDED or (route.expires_at or float("inf")) <= time.time()):
+                raise Refusal(502, f"sandbox {sandbox} was not found: it has ended")
+            if route is None:
+                problem = f"sandbox {sandbox} was not found"
+            elif route.state != State.RUNNING or not route.ip:
+                problem = f"sandbox {sandbox} is {route.state}"
+            else:
+                try:
+                    return await self._relay.carry(request, address, route.ip)
+                except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+                    # Nothing was sent. The route may be old, or the server may be a moment from listening.
+                    problem, pause = (
+                        f"sandbox {sandbox} runs, but the port is not open: {address.port}",
+                        REDIAL_SECONDS,
+                    )
+                except aiohttp.WSServerHandshakeError as error:
+                    status = error.status if error.status >= 400 else 502
+                    raise Refusal(
+                        status, f"sandbox {sandbox} met the WebSocket with HTTP {error.status}"
+                    ) from None
+                except TimeoutError:
+                    raise Refusal(504, f"sandbox {sandbox} did not answer in time") from None
+                except (aiohttp.ClientError, OSError) as error:
+                    raise Refusal(
+                        502, f"sandbox {sandbox} gave no HTTP answer ({type(error).__name__})"
+                    ) from None
+            remaining = give_up_at - time.monotonic()
+            if remaining <= 0:
+                raise Refusal(502, problem)
+            await self._routes.wait_for_change(sandbox, min(pause, remaining))

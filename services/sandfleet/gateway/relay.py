@@ -1,0 +1,145 @@
+"""Carries one HTTP exchange or WebSocket between a caller and a sandbox, without holding it in memory."""
+
+import asyncio
+
+import aiohttp
+from aiohttp import WSCloseCode, WSMsgType, web
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, TOKEN_HEADER, Address
+
+MAX_WEBSOCKET_MESSAGE_BYTES = 16 << 20
+CONNECT_SECONDS = 2
+# Below the 5 s after which many servers close an idle connection, so that we rarely pick a closing one.
+KEEPALIVE_SECONDS = 2
+
+_PER_CONNECTION = (
+    "Connection",
+    "Keep-Alive",
+    "Proxy-Authenticate",
+    "Proxy-Authorization",
+    "Proxy-Connection",
+    "TE",
+    "Trailer",
+    "Transfer-Encoding",
+    "Upgrade",
+)
+_FOR_THE_GATEWAY = (TOKEN_HEADER, ID_HEADER, PORT_HEADER, "Expect", "X-Forwarded-Prefix")
+_HANDSHAKE = tuple(f"Sec-WebSocket-{part}" for part in ("Key", "Version", "Extensions", "Protocol", "Accept"))
+
+_Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+
+class Relay:
+    """Raises `aiohttp.ClientError` or `TimeoutError` only while the caller has not yet been answered."""
+
+    def __init__(self, idle_seconds: float) -> None:
+        self._idle_seconds = idle_seconds
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=idle_seconds),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("User-Agent", "Accept", "Accept-Encoding", "Content-Type"),
+            middlewares=(_refuse_redirected_handshakes,),
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def carry(self, request: web.BaseRequest, address: Address, ip: str) -> web.StreamResponse:
+        host = f"[{ip}]" if ":" in ip else ip
+        url = URL(f"http://{host}:{address.port}{address.target}", encoded=True)
+        headers = _end_to_end(request.headers, *_FOR_THE_GATEWAY)
+        headers["X-Forwarded-For"] = ", ".join([*headers.getall("X-Forwarded-For", []), request.remote or ""])
+        headers.setdefault("X-Forwarded-Proto", request.scheme)
+        if address.prefix:
+            headers["X-Forwarded-Prefix"] = address.prefix
+        if "Upgrade" in request.headers and web.WebSocketResponse().can_prepare(request).ok:
+            return await self._carry_websocket(request, url, headers)
+        return await self._carry_http(request, url, headers)
+
+    async def _carry_http(
+        self, request: web.BaseRequest, url: URL, headers: CIMultiDict[str]
+    ) -> web.StreamResponse:
+        body = request.content if request.body_exists else None
+        async with self._session.request(
+            request.method, url, headers=headers, data=body, allow_redirects=False
+        ) as upstream:
+            response = web.StreamResponse(status=upstream.status, headers=_end_to_end(upstream.headers))
+            try:
+                await response.prepare(request)
+                async for chunk in upstream.content.iter_any():
+                    async with asyncio.timeout(self._idle_seconds):
+                        await response.write(chunk)
+                await response.write_eof()
+            except (aiohttp.ClientError, OSError):
+                # Breaking the connection is the only way left to say that the body is incomplete.
+                if request.transport:
+                    request.transport.abort()
+            return response
+
+    async def _carry_websocket(
+        self, request: web.BaseRequest, url: URL, headers: CIMultiDict[str]
+    ) -> web.StreamResponse:
+        offered = ",".join(headers.getall("Sec-WebSocket-Protocol", []))
+        for name in _HANDSHAKE:
+            headers.popall(name, None)
+        async with self._session.ws_connect(
+            url,
+            headers=headers,
+            protocols=[protocol.strip() for protocol in offered.split(",") if protocol.strip()],
+            autoping=False,
+            max_msg_size=MAX_WEBSOCKET_MESSAGE_BYTES,
+        ) as upstream:
+            caller = web.WebSocketResponse(
+                protocols=[upstream.protocol] if upstream.protocol else (),
+                autoping=False,
+                compress=False,
+                max_msg_size=MAX_WEBSOCKET_MESSAGE_BYTES,
+            )
+            await caller.prepare(request)
+            pumps = [asyncio.create_task(_pump(*ends)) for ends in ((caller, upstream), (upstream, caller))]
+            try:
+                await asyncio.wait(pumps)
+            finally:
+                for pump in pumps:
+                    pump.cancel()
+            return caller
+
+
+async def _refuse_redirected_handshakes(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """`ws_connect` follows redirects, which would let a sandbox send the gateway to any address."""
+    response = await send(request)
+    if "Upgrade" in request.headers and response.status != 101:
+        response.close()
+        raise aiohttp.WSServerHandshakeError(response.request_info, (), status=response.status)
+    return response
+
+
+async def _pump(source: _Socket, sink: _Socket) -> None:
+    code, reason = int(WSCloseCode.GOING_AWAY), ""
+    try:
+        while True:
+            message = await source.receive()
+            if message.type in (WSMsgType.TEXT, WSMsgType.BINARY, WSMsgType.PING, WSMsgType.PONG):
+                payload = message.data.encode() if message.type is WSMsgType.TEXT else bytes(message.data)
+                await sink.send_frame(payload, message.type)
+                continue
+            if message.type is WSMsgType.CLOSE:
+                code, reason = message.data or WSCloseCode.OK, message.extra or ""
+            break
+    except (aiohttp.ClientError, OSError):
+        pass
+    await sink.close(code=code, message=reason.encode())
+
+
+def _end_to_end(headers: CIMultiDictProxy[str], *also_dropped: str) -> CIMultiDict[str]:
+    kept = CIMultiDict(headers)
+    named = [name.strip() for value in headers.getall("Connection", []) for name in value.split(",")]
+    for name in (*_PER_CONNECTION, *named, *also_dropped):
+        kept.popall(name, None)
+    return kept

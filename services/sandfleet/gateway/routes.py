@@ -1,0 +1,82 @@
+"""The gateway's copy of the route table. It keeps serving what it has while NATS is away."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import NoReturn
+
+import structlog
+from pydantic import ValidationError
+
+from sandfleet.bus import Bus, Delivery, Feed
+from sandfleet.messages import subjects
+from sandfleet.messages.internal import ROUTES_COMPLETE, Route
+from sandfleet.messages.replies import State
+from sandfleet.runtime.waiting import wait_for_event
+
+REMEMBERED_ENDINGS = 10_000
+COMPLETENESS_CHECK_SECONDS = 0.1
+
+log = structlog.get_logger()
+
+
+class Routes:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._live: dict[str, Route] = {}
+        self._ended: OrderedDict[str, Route] = OrderedDict()
+        self._watched: dict[str, set[asyncio.Event]] = {}
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def get(self, sandbox: str) -> Route | None:
+        return self._live.get(sandbox) or self._ended.get(sandbox)
+
+    async def wait_for_change(self, sandbox: str, seconds: float) -> None:
+        changed, watchers = asyncio.Event(), self._watched.setdefault(sandbox, set())
+        watchers.add(changed)
+        try:
+            await wait_for_event(changed, seconds)
+        finally:
+            watchers.remove(changed)
+            if not watchers:
+                del self._watched[sandbox]
+
+    async def follow(self, loaded: Callable[[], object]) -> NoReturn:
+        """A route that the stream lacks is dropped only once the route keeper calls the stream complete."""
+        unconfirmed, complete = set(self._live), False
+
+        def receive(delivery: Delivery) -> None:
+            nonlocal complete
+            if delivery.subject == ROUTES_COMPLETE:
+                complete = True
+                return
+            try:
+                route = Route.model_validate_json(delivery.body)
+            except ValidationError:
+                log.warning("skipped an unreadable route", subject=delivery.subject)
+                return
+            unconfirmed.discard(route.id)
+            self._set(route)
+
+        async with Feed(self._bus, subjects.ROUTES_STREAM, f"{subjects.ROUTES}.>", receive) as feed:
+            await feed.catch_up()
+            loaded()
+            while not complete:
+                await feed.follow_for(COMPLETENESS_CHECK_SECONDS)
+            for sandbox in unconfirmed:
+                self._live.pop(sandbox, None)
+            await feed.follow()
+
+    def _set(self, route: Route) -> None:
+        self._live.pop(route.id, None)
+        self._ended.pop(route.id, None)
+        if route.state == State.ENDED:
+            self._ended[route.id] = route
+            if len(self._ended) > REMEMBERED_ENDINGS:
+                self._ended.popitem(last=False)
+        elif route.name:
+            self._live[route.id] = route
+        for watcher in self._watched.get(route.id, ()):
+            watcher.set()

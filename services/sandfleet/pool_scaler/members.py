@@ -1,0 +1,113 @@
+"""The writes that add members to a pool and remove them, a batch at a time."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from enum import Enum
+from typing import TypeVar
+
+from sandfleet.kube import Conflict, Key, KubeError, Unavailable
+from sandfleet.pool_scaler.settings import PoolScalerSettings
+from sandfleet.resources import names
+from sandfleet.resources.pool import Pool
+from sandfleet.resources.sandbox import Sandbox, controlled_by
+from sandfleet.resources.templates import Template, member_name, sandbox_from
+from sandfleet.runtime.cache import Cache
+from sandfleet.runtime.recorder import Recorder, Subject
+from sandfleet.runtime.runtime import Runtime
+
+WRITES_AT_ONCE = 16
+NAMES_SHOWN = 3
+
+T = TypeVar("T")
+
+
+class Removal(Enum):
+    """The Kubernetes Event's reason, our event's type, and the word for such members."""
+
+    SURPLUS = ("SandboxScaledDown", "scaled_down", "surplus")
+    OUTDATED = ("RollingUpdate", "members_replaced", "outdated")
+    DEAD = ("FailedSandboxDeleted", "members_failed", "dead")
+
+
+class MemberWrites:
+    """A batch always completes, and reports only what really happened. Then its first error is raised."""
+
+    def __init__(self, runtime: Runtime[PoolScalerSettings], sandboxes: Cache[Sandbox]) -> None:
+        self._runtime = runtime
+        self._sandboxes = sandboxes
+        self.recorder = Recorder(runtime.kube, "sandfleet-pool-scaler")
+
+    async def create(self, pool: Pool, template: Template, count: int, unsure: set[str]) -> None:
+        """`unsure` holds the names whose create went unanswered. They go first, so none is made twice."""
+        cluster, namespace, pool_name = pool.key
+
+        async def create_one(name: str) -> bool:
+            obj = sandbox_from(template, namespace, pool_name, name)
+            obj["metadata"]["ownerReferences"] = controlled_by("SandboxSet", pool_name, pool.uid)
+            try:
+                self._sandboxes.remember(
+                    cluster, await self._runtime.kube(cluster).create(names.SANDBOXES, obj)
+                )
+            except Conflict:
+                await self._sandboxes.fetch(Key(cluster, namespace, name))
+            except Unavailable:
+                unsure.add(name)
+                raise
+            unsure.discard(name)
+            return True
+
+        chosen = sorted(unsure)[:count]
+        chosen += [member_name(pool_name) for _ in range(count - len(chosen))]
+        created, error = await self._batch(cluster, create_one, chosen)
+        if created:
+            self.report(
+                pool, "SandboxCreated", "scaled_up", f"created {_listed(created)}", count=len(created)
+            )
+        if error:
+            self.report(pool, "CreateSandboxFailed", "create_failed", str(error), warning=True)
+            raise error
+
+    async def remove(self, pool: Pool, members: Sequence[Sandbox], why: Removal, cause: str = "") -> None:
+        """A member that changed meanwhile, as by a claim, is skipped, and the cache corrected."""
+        removed, error = await self._batch(pool.key.cluster, self._sandboxes.remove, members)
+        if removed:
+            reason, kind, adjective = why.value
+            message = f"deleted {_listed([member.key.name for member in removed])} as {adjective}"
+            self.report(pool, reason, kind, f"{message}: {cause}" if cause else message, count=len(removed))
+        if error:
+            raise error
+
+    def report(
+        self, pool: Pool, reason: str, kind: str, message: str, *, count: int = 1, warning: bool = False
+    ) -> None:
+        subject = Subject(names.SANDBOX_SETS, "SandboxSet", pool.key, pool.uid)
+        self.recorder.record(subject, reason, message, count=count, warning=warning)
+        cluster, namespace, name = pool.key
+        self._runtime.events.emit(
+            kind, message, cluster=cluster, namespace=namespace, pool=name, reason=reason
+        )
+
+    async def _batch(
+        self, cluster: str, write: Callable[[T], Awaitable[bool]], items: Sequence[T]
+    ) -> tuple[list[T], KubeError | None]:
+        done: list[T] = []
+        errors: list[KubeError] = []
+        pending = iter(items)
+
+        async def work() -> None:
+            for item in pending:
+                try:
+                    if self._runtime.may_act(cluster) and await write(item):
+                        done.append(item)
+                except KubeError as error:
+                    errors.append(error)
+
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(min(WRITES_AT_ONCE, len(items))):
+                tasks.create_task(work())
+        return done, errors[0] if errors else None
+
+
+def _listed(members: list[str]) -> str:
+    more = len(members) - NAMES_SHOWN
+    return ", ".join(members[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,104 @@
+"""What to create and delete in a pool. Pure: one snapshot in, one decision out."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sandfleet.kube import Json
+from sandfleet.messages.labels import quoted
+from sandfleet.messages.replies import State
+from sandfleet.resources.sandbox import POD_CREATE_FAILED, UNSCHEDULABLE, Sandbox
+from sandfleet.resources.templates import InvalidSpec
+
+DEFAULT_UPDATE_BUDGET = "20%"
+
+
+@dataclass(frozen=True)
+class Target:
+    replicas: int
+    revision: str
+    max_starting: int
+    max_unavailable_in_update: int
+
+    @classmethod
+    def of(cls, spec: Json, revision: str) -> "Target":
+        replicas = spec["replicas"]
+        return cls(
+            replicas,
+            revision,
+            _budget(spec, "scaleStrategy", "100%", replicas),
+            _budget(spec, "updateStrategy", DEFAULT_UPDATE_BUDGET, replicas),
+        )
+
+
+def _budget(spec: Json, strategy: str, default: str, replicas: int) -> int:
+    value = spec.get(strategy, {}).get("maxUnavailable", default)
+    found = re.fullmatch(r"([0-9]{1,9})(%?)", str(value))
+    if not found or int(found[1]) == 0:
+        raise InvalidSpec(
+            f"spec.{strategy}.maxUnavailable is {quoted(str(value))}; it must be above 0, like 5 or 20%"
+        )
+    return math.ceil(int(found[1]) * replicas / 100) if found[2] else int(found[1])
+
+
+@dataclass(frozen=True)
+class Members:
+    """Two kinds are in no group. One that is being deleted is replaced at once, so the pool's Pods can
+    briefly outnumber it. One that carries a lock is somebody's, so it is neither counted nor deleted."""
+
+    available: list[Sandbox]
+    starting: list[Sandbox]
+    dead: list[Sandbox]
+    next_change_at: float | None
+    """When time alone moves a member to another group."""
+
+    @classmethod
+    def group(cls, members: Iterable[Sandbox], now: float, start_seconds: float) -> "Members":
+        available, starting, dead, changes = [], [], [], []
+        for member in members:
+            if member.deleting or member.locked:
+                continue
+            state = member.state(now)
+            give_up_at = None
+            if state is State.STARTING and not waits_for_capacity(member):
+                give_up_at = (member.ready_changed_at or member.created_at) + start_seconds
+            if state is State.ENDED or (give_up_at is not None and give_up_at <= now):
+                dead.append(member)
+                continue
+            (available if state is State.RUNNING else starting).append(member)
+            changes += [at for at in (give_up_at, member.shutdown_at) if at is not None]
+        return cls(available, starting, dead, min(changes, default=None))
+
+    def __len__(self) -> int:
+        return len(self.available) + len(self.starting)
+
+
+def waits_for_capacity(member: Sandbox) -> bool:
+    return member.reason in (UNSCHEDULABLE, POD_CREATE_FAILED)
+
+
+@dataclass(frozen=True)
+class Plan:
+    create: int
+    surplus: list[Sandbox]
+    outdated: list[Sandbox]
+
+
+def plan(target: Target, members: Members) -> Plan:
+    def least_useful_first(group: list[Sandbox]) -> list[Sandbox]:
+        return sorted(group, key=lambda m: (m.revision == target.revision, -m.created_at, m.key.name))
+
+    excess = len(members) - target.replicas
+    if excess > 0:
+        in_order = least_useful_first(members.starting) + least_useful_first(members.available)
+        return Plan(0, in_order[:excess], [])
+    # No surge: an update deletes, and ordinary refilling replaces.
+    outdated = [member for member in members.starting if member.revision != target.revision]
+    spare = len(members.available) - (target.replicas - target.max_unavailable_in_update)
+    if spare > 0:
+        old_stock = [member for member in members.available if member.revision != target.revision]
+        outdated += least_useful_first(old_stock)[:spare]
+    if outdated:
+        return Plan(0, [], outdated)
+    return Plan(max(0, min(-excess, target.max_starting - len(members.starting))), [], [])

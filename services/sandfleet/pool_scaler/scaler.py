@@ -1,0 +1,238 @@
+"""Reconciles one SandboxSet: look up, decide, write in growing batches, report."""
+
+import time
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from prometheus_client import Gauge
+
+from sandfleet.kube import Json, Key, KubeError
+from sandfleet.messages.replies import State
+from sandfleet.pool_scaler.backoff import PROVEN_SECONDS, Backoff
+from sandfleet.pool_scaler.members import MemberWrites, Removal
+from sandfleet.pool_scaler.plan import Members, Target, plan
+from sandfleet.pool_scaler.settings import PoolScalerSettings
+from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of
+from sandfleet.resources import conditions, names
+from sandfleet.resources.pool import Declared, Pool
+from sandfleet.resources.sandbox import Sandbox
+from sandfleet.resources.templates import (
+    InvalidSpec,
+    MissingTemplate,
+    Template,
+    fetch_template,
+    referenced_name,
+    template_of,
+)
+from sandfleet.runtime.reconciler import earliest
+from sandfleet.runtime.runtime import Runtime
+
+MAX_BATCH = 256
+# A pool gives up its worker after this long, so that one large pool holds up no other.
+TURN_SECONDS = 1
+STATUS_PAUSE_SECONDS = 0.25
+
+DESIRED = Gauge("sandboxset_desired_replicas", "The pool's spec.replicas.", ["namespace", "name"])
+REPLICAS = Gauge("sandboxset_replicas", "Members that are starting or available.", ["namespace", "name"])
+AVAILABLE = Gauge("sandboxset_available_replicas", "Members that can be claimed.", ["namespace", "name"])
+GAUGES = (DESIRED, REPLICAS, AVAILABLE)
+
+
+@dataclass
+class _Memory:
+    """What a leader knows of one pool beyond the caches. It goes with the pool's UID and with the term."""
+
+    uid: str
+    batch_size: int
+    listed: bool = False
+    unsure: set[str] = field(default_factory=set)
+    backoff: Backoff = field(default_factory=Backoff)
+    status_written_at: float = 0
+
+
+class PoolScaler:
+    def __init__(self, runtime: Runtime[PoolScalerSettings]) -> None:
+        self._runtime = runtime
+        self._settings = runtime.settings
+        self._pools = runtime.cache(names.SANDBOX_SETS, Pool.read)
+        self._templates = runtime.cache(names.SANDBOX_TEMPLATES, Declared.read)
+        self._sandboxes = runtime.cache(names.SANDBOXES, Sandbox.read)
+        self._by_set = self._sandboxes.index(lambda sandbox: sandbox.set_uid)
+        self._by_uid = self._pools.index(lambda pool: pool.uid)
+        self._by_template = self._pools.index(_template_key)
+        self._writes = MemberWrites(runtime, self._sandboxes)
+        self._memories: dict[Key, _Memory] = {}
+        self._loop = runtime.reconciler(
+            self._reconcile,
+            keys=self._pools.keys,
+            workers=self._settings.workers,
+            otherwise=self._report_stale,
+        )
+        self._pools.on_change(self._on_pool_change)
+        self._templates.on_change(self._on_template_change)
+        self._sandboxes.on_change(self._on_sandbox_change)
+        runtime.spawn(self._writes.recorder.run())
+
+    async def run_term(self) -> NoReturn:
+        try:
+            await self._loop.run()
+        finally:
+            self._memories.clear()
+            for gauge in GAUGES:
+                gauge.clear()
+
+    def _on_pool_change(self, old: Pool | None, new: Pool | None) -> None:
+        # Not for our own status writes: a failure's message differs each time, and would retry it at once.
+        same = (
+            old and new and (old.uid, old.generation, old.deleting) == (new.uid, new.generation, new.deleting)
+        )
+        if not same and (pool := new or old):
+            self._loop.enqueue(pool.key)
+
+    def _on_template_change(self, old: Declared | None, new: Declared | None) -> None:
+        if template := new or old:
+            for pool in self._by_template[template.key]:
+                self._loop.enqueue(pool.key)
+
+    def _on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
+        for member in (old, new):
+            if member and (pool := self._by_uid.first(member.set_uid)):
+                self._loop.enqueue(pool.key)
+                memory = self._memories.get(pool.key)
+                if memory and new and new.locked and new.revision == memory.backoff.revision:
+                    memory.backoff = Backoff()
+
+    async def _reconcile(self, key: Key) -> float | None:
+        pool = self._pools.get(key)
+        if pool is None or pool.deleting:
+            self._memories.pop(key, None)
+            for gauge in GAUGES:
+                gauge.remove(key.namespace, key.name)
+            return None
+        memory = self._memories.get(key)
+        if memory is None or memory.uid != pool.uid:
+            memory = self._memories[key] = _Memory(pool.uid, self._settings.initial_batch_size)
+        try:
+            template = await self._template(pool)
+            target = Target.of(pool.spec, template.revision)
+        except InvalidSpec as error:
+            reason = "TemplateNotFound" if isinstance(error, MissingTemplate) else "InvalidSpec"
+            return await self._report(pool, memory, None, Verdict(reason, str(error)))
+        try:
+            again_at = await self._scale(pool, memory, template, target)
+        except KubeError as error:
+            memory.batch_size, memory.status_written_at = self._settings.initial_batch_size, 0
+            await self._report(pool, memory, template, Verdict("WriteFailed", str(error)))
+            raise
+        return earliest(again_at, await self._report(pool, memory, template))
+
+    async def _template(self, pool: Pool) -> Template:
+        if len(pool.key.name) > 63:
+            raise InvalidSpec("metadata.name must have at most 63 characters, because it is used as a label")
+        name = referenced_name(pool.spec)
+        referenced = self._templates.get(pool.key._replace(name=name)) if name else None
+        try:
+            return template_of(pool.spec, referenced.spec if referenced else None)
+        except InvalidSpec:
+            # The cached copy may be partial, or the SandboxTemplate too new for its cache.
+            whole = await self._pools.fetch(pool.key)
+            kube = self._runtime.kube(pool.key.cluster)
+            return await fetch_template(kube, pool.key.namespace, whole["spec"] if whole else pool.spec)
+
+    async def _scale(self, pool: Pool, memory: _Memory, template: Template, target: Target) -> float | None:
+        """Decides afresh before each batch, from one snapshot that includes our own writes."""
+        turn_ends = time.monotonic() + TURN_SECONDS
+        while time.monotonic() < turn_ends and self._runtime.may_act(pool.key.cluster):
+            current = self._pools.get(pool.key)
+            if current is None or (current.uid, current.generation) != (pool.uid, pool.generation):
+                return None  # That change has queued the key again.
+            now, members = time.time(), self._members(pool)
+            _update_backoff(memory, members, target.revision, now)
+            decided = plan(target, members)
+            creates = memory.backoff.allowed(decided.create, len(members.starting), now)
+            if not (members.dead or decided.surplus or decided.outdated or creates):
+                memory.batch_size = self._settings.initial_batch_size
+                recheck_at = max(memory.backoff.until, now + 1) if memory.backoff.failures else None
+                return earliest(members.next_change_at, recheck_at)
+            if not memory.listed:
+                await self._list(pool, memory)
+                continue
+            size = memory.batch_size
+            if members.dead:
+                await self._writes.remove(
+                    pool, members.dead[:size], Removal.DEAD, _cause(members.dead[0], now)
+                )
+            elif decided.surplus:
+                await self._writes.remove(pool, decided.surplus[:size], Removal.SURPLUS)
+            elif decided.outdated:
+                await self._writes.remove(pool, decided.outdated[:size], Removal.OUTDATED)
+            else:
+                await self._writes.create(pool, template, min(creates, size), memory.unsure)
+            memory.batch_size = min(size * 2, MAX_BATCH)
+        return time.time()
+
+    async def _list(self, pool: Pool, memory: _Memory) -> None:
+        """The last leader's final writes may not have reached our cache."""
+        cluster, namespace, name = pool.key
+        await self._sandboxes.relist(cluster, namespace, f"{names.POOL_LABEL}={name}", self._by_set[pool.uid])
+        await self._pools.fetch(pool.key)
+        memory.listed = True
+
+    def _members(self, pool: Pool) -> Members:
+        members = (member for member in self._by_set[pool.uid] if member.key.namespace == pool.key.namespace)
+        return Members.group(members, time.time(), self._settings.start_seconds)
+
+    async def _report(
+        self, pool: Pool, memory: _Memory, template: Template | None, verdict: Verdict | None = None
+    ) -> float | None:
+        now, members = time.time(), self._members(pool)
+        for gauge, value in zip(GAUGES, (pool.replicas, len(members), len(members.available)), strict=True):
+            gauge.labels(pool.key.namespace, pool.key.name).set(value)
+        verdict = verdict or judge(pool, members, memory.backoff)
+        status = status_of(pool, template, members, verdict, now)
+        if status == pool.status:
+            return None
+        if now < memory.status_written_at + STATUS_PAUSE_SECONDS:
+            return memory.status_written_at + STATUS_PAUSE_SECONDS
+        memory.status_written_at = now
+        return await self._write_status(pool, status)
+
+    async def _report_stale(self, key: Key) -> float | None:
+        pool = self._pools.get(key)
+        if pool is None or not self._runtime.leading or not self._runtime.loaded(key.cluster):
+            return None
+        status = stale_status(pool, time.time())
+        return None if status == pool.status else await self._write_status(pool, status)
+
+    async def _write_status(self, pool: Pool, status: Json) -> float | None:
+        if not await self._pools.write_status(pool, status):
+            return time.time()
+        before, after = conditions.find(pool.status, "Ready"), conditions.find(status, "Ready")
+        if after["reason"] != before.get("reason") and after["reason"] not in (FULL, FILLING):
+            self._writes.report(pool, after["reason"], "pool_blocked", after["message"], warning=True)
+        return None
+
+
+def _template_key(pool: Pool) -> Key | None:
+    name = pool.spec.get("templateRef", {}).get("name")
+    return pool.key._replace(name=name) if name else None
+
+
+def _cause(dead: Sandbox, now: float) -> str:
+    if dead.state(now) is State.STARTING:
+        return f"{dead.key.name} was not ready in time. {dead.message}".strip()
+    return f"{dead.key.name}: {dead.message or ('shutdownTime passed' if dead.expired(now) else dead.phase)}"
+
+
+def _update_backoff(memory: _Memory, members: Members, revision: str, now: float) -> None:
+    failed = next((member for member in members.dead if member.revision == revision), None)
+    if not failed and not memory.backoff.failures:
+        return
+    proven = any(
+        member.revision == revision and (member.ready_changed_at or now) <= now - PROVEN_SECONDS
+        for member in members.available
+    )
+    if proven or memory.backoff.revision != revision:
+        memory.backoff = Backoff()
+    if failed and not proven:
+        memory.backoff.note_failure(revision, _cause(failed, now), now)

@@ -1,0 +1,12 @@
+from pydantic import Field
+
+from sandfleet.runtime.settings import KubeSettings
+
+
+class PoolScalerSettings(KubeSettings):
+    workers: int = Field(default=3, ge=1, le=64)
+    """Pools that are reconciled at once, in each cluster."""
+    initial_batch_size: int = Field(default=16, ge=1, le=256)
+    """Creates or deletes in a pool's first batch. Each batch that succeeds doubles the next."""
+    start_seconds: float = Field(default=300, ge=1)
+    """A member that is not ready for this long is replaced, unless it waits for quota or a node."""

@@ -1,0 +1,4 @@
+from sandfleet.route_keeper.service import SERVICE
+from sandfleet.runtime.main import main
+
+main(SERVICE)

@@ -1,0 +1,139 @@
+"""Keeps the route stream equal to the Sandboxes, in both directions."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from prometheus_client import Counter
+from pydantic import Field, ValidationError
+
+from sandfleet.bus import BusError, StreamSpec, Table
+from sandfleet.kube import HUB, Key
+from sandfleet.messages import subjects
+from sandfleet.messages.internal import ROUTES_COMPLETE, Route
+from sandfleet.messages.replies import State
+from sandfleet.resources.names import SANDBOXES
+from sandfleet.resources.sandbox import Sandbox
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.settings import KubeSettings
+from sandfleet.runtime.waiting import wait_for_event
+
+WORKERS = 32
+TOMBSTONE_SECONDS = 600
+SETTLE_CHECK_SECONDS = 0.05
+
+WRITES = Counter("sandfleet_route_writes", "Routes published, by state.", ["state"])
+
+
+class RouteKeeperSettings(KubeSettings):
+    repair_seconds: float = Field(default=60, ge=1)
+    """How often the whole route stream is read and compared with the Sandboxes."""
+
+
+def route_of(sandbox: Sandbox, now: float) -> Route | None:
+    """Depends on the Sandbox alone, so it exists while the sandbox is warm and outlives its pool."""
+    state = sandbox.state(now)
+    if state in (State.STARTING, State.ENDED):
+        return None
+    return Route(
+        id=sandbox.id,
+        state=state,
+        version=sandbox.version,
+        cluster=sandbox.key.cluster,
+        namespace=sandbox.key.namespace,
+        name=sandbox.key.name,
+        ip=sandbox.ip,
+        pod_uid=sandbox.pod_uid,
+        owner=sandbox.owner,
+        expires_at=sandbox.shutdown_at,
+    )
+
+
+def _same(wanted: Route | None, published: Route | None) -> bool:
+    if wanted is None or published is None:
+        return wanted is published
+    return vars(wanted) == vars(published) | {"version": wanted.version}
+
+
+def _summarize(body: bytes) -> Route | None:
+    """A tombstone has an id and no name; the marker has neither."""
+    try:
+        route = Route.model_validate_json(body)
+    except ValidationError:
+        return None
+    return route if route.name or not route.id else None
+
+
+class RouteKeeper:
+    """Its keys are (cluster, "", sandbox id): a Sandbox made again under the same name is another route."""
+
+    def __init__(self, runtime: Runtime[RouteKeeperSettings]) -> None:
+        self._runtime = runtime
+        self._sandboxes = runtime.cache(SANDBOXES, Sandbox.read)
+        self._by_id = self._sandboxes.index(lambda sandbox: sandbox.id)
+        self._table = self._new_table()
+        self._outdated = asyncio.Event()
+        self._loop = runtime.reconciler(self._reconcile, keys=self._keys, workers=WORKERS)
+        self._sandboxes.on_change(self._on_change)
+
+    async def run_term(self) -> NoReturn:
+        await self._runtime.persist(f"stream {subjects.ROUTES_STREAM}", self._load_and_keep)
+
+    def _new_table(self) -> Table[Route]:
+        stream = StreamSpec(
+            name=subjects.ROUTES_STREAM,
+            subjects=(f"{subjects.ROUTES}.>",),
+            replicas=self._runtime.settings.stream_replicas,
+            latest_only=True,
+        )
+        return Table(self._runtime.bus, stream, f"{subjects.ROUTES}.>", TOMBSTONE_SECONDS)
+
+    async def _load_and_keep(self, ready: Callable[[], object]) -> None:
+        """Each round starts from what the stream really holds, which is the repair."""
+        self._table = self._new_table()
+        self._outdated.clear()
+        await self._table.load(_summarize)
+        ready()
+        async with asyncio.TaskGroup() as tasks:
+            parts = [
+                tasks.create_task(part)
+                for part in (self._loop.run(), self._table.maintain(), self._mark_complete())
+            ]
+            await wait_for_event(self._outdated, self._runtime.settings.repair_seconds)
+            for part in parts:
+                part.cancel()
+
+    async def _mark_complete(self) -> None:
+        """Until they see this, gateways keep the routes that they knew before NATS lost them."""
+        while ROUTES_COMPLETE not in self._table.live:
+            await asyncio.sleep(SETTLE_CHECK_SECONDS)
+            if self._loop.settled(HUB) and not self._outdated.is_set():
+                marker = Route(id="", state="complete")
+                await self._table.write(ROUTES_COMPLETE, marker.encode(), marker)
+
+    def _keys(self) -> set[Key]:
+        published = {Key(route.cluster, "", route.id) for route in self._table.live.values() if route.id}
+        return published | {Key(sandbox.key.cluster, "", sandbox.id) for sandbox in self._sandboxes.values()}
+
+    def _on_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
+        for sandbox in filter(None, (old, new)):
+            self._loop.enqueue(Key(sandbox.key.cluster, "", sandbox.id))
+
+    async def _reconcile(self, key: Key) -> None:
+        subject = f"{subjects.ROUTES}.{subjects.token(key.name)}"
+        published, sandbox = self._table.live.get(subject), self._by_id.first(key.name)
+        if published and (sandbox is None or sandbox.version < published.version):
+            # Our cache may be behind that of whoever published the route.
+            found = await self._sandboxes.confirm(Key(key.cluster, published.namespace, published.name))
+            sandbox = found if found and found.id == key.name else self._by_id.first(key.name)
+        now = time.time()
+        wanted = route_of(sandbox, now) if sandbox else None
+        if _same(wanted, published):
+            return
+        message = wanted or Route(id=key.name, state=sandbox.state(now) if sandbox else State.ENDED)
+        try:
+            await self._table.write(subject, message.encode(), wanted)
+            WRITES.labels(message.state).inc()
+        except BusError:
+            self._outdated.set()

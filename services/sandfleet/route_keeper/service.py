@@ -1,0 +1,22 @@
+from sandfleet.messages import subjects
+from sandfleet.resources.names import SANDBOXES
+from sandfleet.route_keeper.keeper import RouteKeeper, RouteKeeperSettings
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.service import Rule, Service, owning
+
+
+async def run(runtime: Runtime[RouteKeeperSettings]) -> None:
+    await runtime.lead(RouteKeeper(runtime).run_term)
+
+
+SERVICE = Service(
+    name="route-keeper",
+    summary="Turns Sandboxes into routes and repairs the route table.",
+    settings=RouteKeeperSettings,
+    run=run,
+    elected=True,
+    reconciles=True,
+    caches=(SANDBOXES,),
+    rules=(Rule(SANDBOXES, ("get",)),),
+    publishes=(f"{subjects.ROUTES}.>", *owning(subjects.ROUTES_STREAM)),
+)

@@ -1,0 +1,221 @@
+"""Keeps one resource of one cluster, as the API server has it, in that cluster's stream."""
+
+import asyncio
+import random
+import secrets
+import time
+from contextlib import aclosing
+from itertools import islice
+from typing import NamedTuple, NoReturn
+
+import orjson
+import structlog
+from prometheus_client import Counter
+
+from sandfleet.bus import BusError, StreamSpec, Table
+from sandfleet.kube import Expired, Json, KubeError, NotFound, Resource
+from sandfleet.messages import subjects
+from sandfleet.messages.internal import WatchReport
+from sandfleet.runtime.runtime import Runtime, first_of
+from sandfleet.watcher.redaction import encode
+from sandfleet.watcher.settings import WatcherSettings
+
+WATCH_SECONDS = (45, 75)
+FIRST_PAUSE_SECONDS = 0.1
+MAX_PAUSE_SECONDS = 2
+CONCURRENT_PUBLISHES = 64
+# Leaves readers' batches room for more than one object, whatever the server allows.
+MAX_MESSAGE_BYTES = 4 << 20
+
+PUBLISHED = Counter("sandfleet_watcher_published", "Messages published.", ["cluster", "resource", "type"])
+LISTS = Counter("sandfleet_watcher_lists", "Complete lists.", ["cluster", "resource"])
+ERRORS = Counter("sandfleet_watcher_errors", "Failed lists, watches and publishes.", ["cluster", "resource"])
+
+log = structlog.get_logger()
+
+
+class Identity(NamedTuple):
+    """Enough to tell whether an object changed, and to write its tombstone."""
+
+    api_version: str
+    kind: str
+    namespace: str
+    name: str
+    uid: str
+    version: str
+
+    @classmethod
+    def of(cls, obj: Json) -> "Identity":
+        meta = obj["metadata"]
+        place = (meta.get("namespace", ""), meta["name"])
+        return cls(
+            obj.get("apiVersion", ""), obj.get("kind", ""), *place, meta["uid"], meta["resourceVersion"]
+        )
+
+    def as_object(self) -> Json:
+        meta = {"name": self.name, "uid": self.uid, "resourceVersion": self.version}
+        meta |= {"namespace": self.namespace} if self.namespace else {}
+        return {"apiVersion": self.api_version, "kind": self.kind, "metadata": meta}
+
+
+def _summarize(body: bytes) -> Identity | None:
+    try:
+        message = orjson.loads(body)
+        return Identity.of(message["object"]) if message["type"] == "put" else None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None  # Not ours. As a tombstone it gets overwritten or purged.
+
+
+class Mirror:
+    def __init__(
+        self, runtime: Runtime[WatcherSettings], cluster: str, resource: Resource, labels: str
+    ) -> None:
+        self.labels = labels
+        self._runtime = runtime
+        self._kube = runtime.kube(cluster)
+        self._cluster = cluster
+        self._resource = resource
+        tokens = subjects.resource_tokens(resource.group, resource.version, resource.plural)
+        self._prefix = f"{subjects.OBJECTS}.{subjects.token(cluster)}.{tokens}"
+        self._table = self._new_table()
+        self._epoch = ""
+        self._version = ""
+        self._listed_at: float | None = None
+        self._heard_at = 0.0
+        self._error: str | None = None
+        self._pause = FIRST_PAUSE_SECONDS
+
+    def report(self) -> WatchReport:
+        if self._listed_at is None:
+            return WatchReport(error=self._error)
+        now = time.monotonic()
+        return WatchReport(
+            epoch=self._epoch,
+            stream_created=self._table.stream_created,
+            listed=True,
+            sequence=self._table.sequence,
+            listed_seconds_ago=now - self._listed_at,
+            heard_seconds_ago=now - self._heard_at,
+            error=self._error,
+        )
+
+    async def run(self) -> NoReturn:
+        while True:
+            try:
+                self._table, self._epoch, self._version = self._new_table(), secrets.token_hex(8), ""
+                await self._table.load(_summarize)
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._table.maintain())
+                    tasks.create_task(self._track())
+            except* BusError as errors:
+                self._listed_at = None
+                await self._back_off(str(first_of(errors)))
+
+    def _new_table(self) -> Table[Identity]:
+        settings = self._runtime.settings
+        stream = StreamSpec(
+            name=subjects.objects_stream(self._cluster),
+            subjects=(f"{subjects.OBJECTS}.{subjects.token(self._cluster)}.>",),
+            replicas=settings.stream_replicas,
+            latest_only=True,
+        )
+        return Table(self._runtime.bus, stream, f"{self._prefix}.>", settings.tombstone_seconds)
+
+    async def _track(self) -> NoReturn:
+        while True:
+            try:
+                if not await self._can_resume():
+                    await self._list()
+                self._heard()
+                await self._watch()
+            except Expired:
+                self._version = ""
+            except NotFound:
+                self._version = ""
+                await self._back_off(
+                    f"cluster {self._cluster} does not serve {self._resource}: is its CRD installed?"
+                )
+            except KubeError as error:
+                await self._back_off(str(error))
+            except (LookupError, TypeError) as error:
+                # An aggregated API may serve objects without a UID or a version.
+                self._version = ""
+                await self._back_off(f"cannot read the objects of {self._resource}: {error!r}")
+
+    async def _can_resume(self) -> bool:
+        """A cluster restored from a backup would meet our version, now in its future, with silence."""
+        if not self._version:
+            return False
+        async with aclosing(self._kube.pages(self._resource, size=1)) as pages:
+            newest = (await anext(pages))["metadata"]["resourceVersion"]
+        return (len(newest), newest) >= (len(self._version), self._version)
+
+    async def _list(self) -> None:
+        started, vanished, version = time.monotonic(), set(self._table.live), ""
+        self._version = ""
+        async for page in self._kube.pages(self._resource, labels=self.labels):
+            listed = {self._subject(obj): obj for obj in page["items"]}
+            vanished -= listed.keys()
+            live = self._table.live
+            await self._publish(
+                {s: ("put", obj) for s, obj in listed.items() if live.get(s) != Identity.of(obj)}
+            )
+            version = page["metadata"]["resourceVersion"]
+        await self._publish(
+            {subject: ("delete", self._table.live[subject].as_object()) for subject in vanished}
+        )
+        self._version, self._listed_at = version, started
+        LISTS.labels(self._cluster, str(self._resource)).inc()
+        log.info("listed", cluster=self._cluster, resource=str(self._resource), objects=len(self._table.live))
+
+    async def _watch(self) -> None:
+        started, seconds = time.monotonic(), random.randint(*WATCH_SECONDS)
+        watch = self._kube.watch(self._resource, self._version, seconds=seconds, labels=self.labels)
+        async with aclosing(watch):
+            async for events in watch:
+                await self._publish(
+                    {
+                        self._subject(event["object"]): (
+                            "delete" if event["type"] == "DELETED" else "put",
+                            event["object"],
+                        )
+                        for event in events
+                        if event["type"] != "BOOKMARK"
+                    }
+                )
+                self._version = events[-1]["object"]["metadata"]["resourceVersion"]
+                self._heard()
+                self._pause = FIRST_PAUSE_SECONDS
+        if time.monotonic() - started < 1:
+            await asyncio.sleep(1)  # A server that hangs up at once must not be hammered.
+
+    async def _publish(self, changes: dict[str, tuple[str, Json]]) -> None:
+        pending = iter(changes.items())
+        while batch := list(islice(pending, CONCURRENT_PUBLISHES)):
+            if not self._runtime.leading:
+                raise BusError("this watcher no longer leads")
+            writes = [self._write(subject, *change) for subject, change in batch]
+            await (writes[0] if len(writes) == 1 else asyncio.gather(*writes))
+
+    async def _write(self, subject: str, type_: str, obj: Json) -> None:
+        identity = Identity.of(obj) if type_ == "put" else None
+        max_bytes = min(self._runtime.bus.max_body_bytes, MAX_MESSAGE_BYTES)
+        await self._table.write(
+            subject, encode(type_, self._cluster, self._resource, obj, max_bytes), identity
+        )
+        PUBLISHED.labels(self._cluster, str(self._resource), type_).inc()
+
+    def _subject(self, obj: Json) -> str:
+        meta = obj["metadata"]
+        return f"{self._prefix}.{subjects.token(meta.get('namespace', ''))}.{subjects.token(meta['name'])}"
+
+    def _heard(self) -> None:
+        self._heard_at, self._error = time.monotonic(), None
+
+    async def _back_off(self, error: str) -> None:
+        if error != self._error:
+            log.warning("watch failed", cluster=self._cluster, resource=str(self._resource), error=error)
+        ERRORS.labels(self._cluster, str(self._resource)).inc()
+        self._error = error
+        await asyncio.sleep(self._pause * random.uniform(0.5, 1))
+        self._pause = min(self._pause * 2, MAX_PAUSE_SECONDS)
