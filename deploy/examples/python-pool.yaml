@@ -1,0 +1,1 @@
+../../libs/sandfleet/cli/python-pool.yaml

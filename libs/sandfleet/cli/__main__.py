@@ -1,0 +1,3 @@
+from sandfleet.cli.main import main
+
+main()

@@ -1,0 +1,102 @@
+"""Options, output and error handling that the commands share."""
+
+import asyncio
+import re
+import signal
+import sys
+from collections.abc import Coroutine, Iterable, Sequence
+from enum import StrEnum
+from typing import Annotated, Any, NoReturn, TypeVar
+
+import orjson
+import typer
+from rich.cells import cell_len
+
+from sandfleet.bus import BusError
+from sandfleet.messages.errors import Code, SandfleetError
+
+INTERRUPTED = 130
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_DURATION_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*(ms|[dhms])\s*")
+
+T = TypeVar("T")
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+def parse_duration(text: str | float) -> float:
+    """Seconds from 90, 90s, 10m, 1h30m or 2d."""
+    plain = str(text).strip().lower()
+    plain += "s" if re.fullmatch(r"[0-9.]+", plain) else ""
+    if not plain or _DURATION_PART.sub("", plain):
+        raise typer.BadParameter(f"{text!r} is not a duration such as 90s, 10m or 1h30m")
+    return sum(float(count) * _UNIT_SECONDS[unit] for count, unit in _DURATION_PART.findall(plain))
+
+
+def duration_option(help_: str) -> Any:
+    return typer.Option(parser=parse_duration, metavar="DURATION", help=help_)
+
+
+Output = Annotated[Format, typer.Option("--output", "-o", help="A table for people, or JSON for programs.")]
+NatsUrl = Annotated[str | None, typer.Option("--nats-url", help="By default $NATS_URL.")]
+Owner = Annotated[
+    str | None, typer.Option(help="Whom to act as. By default $SANDFLEET_OWNER, else 'default'.")
+]
+
+
+def run(work: Coroutine[Any, Any, T], output: Format = Format.TABLE) -> T:
+    """Ctrl-C and SIGTERM cancel the work, which lets a waiting claim withdraw itself."""
+
+    async def until_terminated() -> T:
+        task = asyncio.current_task()
+        assert task
+        if sys.platform != "win32":
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        try:
+            return await work
+        except BusError as error:
+            raise SandfleetError(Code.UNAVAILABLE, str(error)) from None
+
+    try:
+        return asyncio.run(until_terminated())
+    except SandfleetError as error:
+        if output is Format.JSON:
+            print_json({"error": error.info.plain()})
+        fail(str(error))
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        raise typer.Exit(INTERRUPTED) from None
+
+
+def fail(message: str) -> NoReturn:
+    typer.echo(f"error: {printable(message)}", err=True)
+    raise typer.Exit(1)
+
+
+def printable(text: str) -> str:
+    """Others wrote much of what we show, and it must not steer the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def print_json(value: object) -> None:
+    typer.echo(orjson.dumps(value, option=orjson.OPT_INDENT_2).decode())
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """Never wraps or cuts a cell, so that an id can be copied and a line can be piped."""
+    cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        typer.echo("  ".join(padded).rstrip())
+
+
+def short_duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{max(seconds, 0):.0f}s"

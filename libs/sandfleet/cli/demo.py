@@ -1,0 +1,114 @@
+"""`sandfleet demo`: the main job, on a stack of its own."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+import aiohttp
+import typer
+import yaml
+
+from sandfleet.cli.common import Format, fail, run
+from sandfleet.cli.sandboxes import print_pools
+from sandfleet.cli.tail import Filters, print_stream
+from sandfleet.client import AsyncClient, Code, SandfleetError
+from sandfleet.client.connection import connect
+from sandfleet.client.observe import tail
+from sandfleet.kube import Kube, KubeError
+from sandfleet.messages import subjects
+from sandfleet.resources.names import SANDBOX_SETS
+
+if TYPE_CHECKING:
+    from sandfleet.devstack import Stack
+
+FILL_SECONDS = 90
+POLL_SECONDS = 0.05
+PORT = 8000
+
+app = typer.Typer()
+
+
+@app.command()
+def demo() -> None:
+    """Start a local stack, claim a sandbox, reach it, release it, and stop."""
+    from sandfleet.devstack import Stack, StackError, StackOptions
+
+    directory = tempfile.mkdtemp(prefix="sandfleet-demo-")
+    try:
+        stack = Stack(directory)
+        _heading("Starting Kubernetes, NATS and the services on loopback ports")
+        stack.up(StackOptions(owner_pid=os.getpid()), progress=typer.echo)
+        try:
+            run(_show(stack))
+        finally:
+            _heading("Stopping the stack")
+            stack.down()
+    except (StackError, KubeError, aiohttp.ClientError) as error:
+        typer.echo(error, err=True)
+        fail(f"the demo failed; its logs are in {directory}")
+    shutil.rmtree(directory, ignore_errors=True)
+    typer.echo("Done. For a stack that stays up: sandfleet dev up")
+
+
+async def _show(stack: "Stack") -> None:
+    manifest = yaml.safe_load(files("sandfleet.cli").joinpath("python-pool.yaml").read_text())
+    pool = manifest["metadata"]["name"]
+    async with AsyncClient(stack.nats_url, owner="alice") as client:
+        _heading(f"Applying the SandboxSet {pool}")
+        async with await Kube.connect(str(stack.kubeconfig)) as kube:
+            await kube.apply(SANDBOX_SETS, manifest)
+        await _show_when_full(client)
+
+        _heading("Claiming a sandbox over NATS")
+        started = time.perf_counter()
+        async with client.claim(pool, id="job-17") as sandbox:
+            typer.echo(
+                f"Got {sandbox.name}, id {sandbox.id}, in {(time.perf_counter() - started) * 1000:.0f} ms"
+            )
+
+            _heading("Fetching a page from the sandbox's own process, through the gateway")
+            typer.echo(f"GET {sandbox.url_for(PORT)}")
+            async with aiohttp.request("GET", sandbox.url_for(PORT), headers=sandbox.headers) as response:
+                response.raise_for_status()
+                typer.echo(f"{response.status} {(await response.text()).strip()}")
+
+            _heading("The pool refills")
+            await _show_when_full(client)
+            _heading("Releasing the sandbox")
+        ended = await client.get(sandbox.id)
+        typer.echo(f"{ended.id} is {ended.state} ({ended.reason})")
+
+    _heading("The event trail: sandfleet tail --since 10m")
+    await _wait_for_event(stack.nats_url, "released")
+    await print_stream(stack.nats_url, Filters(), None, 600, False, Format.TABLE)
+
+
+async def _show_when_full(client: AsyncClient) -> None:
+    started = time.monotonic()
+    while not ((pools := await client.pools()) and pools[0].available == pools[0].desired):
+        if time.monotonic() - started > FILL_SECONDS:
+            print_pools(pools)
+            raise SandfleetError(Code.TIMEOUT, f"the pool did not fill within {FILL_SECONDS} s")
+        await asyncio.sleep(POLL_SECONDS)
+    typer.echo(f"Full after {time.monotonic() - started:.1f} s")
+    print_pools(pools)
+
+
+async def _wait_for_event(nats_url: str, kind: str) -> None:
+    """Events trail the work by a moment."""
+    bus = await connect(nats_url)
+    try:
+        events = tail(bus, subjects.EVENTS_STREAM, f"{subjects.EVENTS}.*.*.{kind}", since=0, follow=True)
+        async with asyncio.timeout(FILL_SECONDS), contextlib.aclosing(events):
+            await anext(events)
+    finally:
+        await bus.close()
+
+
+def _heading(text: str) -> None:
+    typer.secho(f"\n== {text}", bold=True)

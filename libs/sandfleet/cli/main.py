@@ -1,0 +1,35 @@
+"""The `sandfleet` command."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from sandfleet.cli import demo, dev, operate, sandboxes, status, tail
+
+app = typer.Typer(
+    help="Warm sandboxes for AI agents on Kubernetes, claimed over NATS.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # They would print locals, among them tokens.
+)
+for commands in (sandboxes, status, tail, operate, demo):
+    app.add_typer(commands.app)
+app.add_typer(dev.app, name="dev")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(version("sandfleet"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="sandfleet")

@@ -1,0 +1,257 @@
+"""The asyncio client."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine, Generator
+from typing import Any, Self, TypeVar, Unpack
+
+import orjson
+from nats.aio.msg import Msg
+from pydantic import PrivateAttr
+
+from sandfleet.bus import Bus, BusError, NobodyThere, Refused
+from sandfleet.client.claiming import ClaimedSandbox, ClaimOptions, claim_request
+from sandfleet.client.connection import connect, default_owner
+from sandfleet.messages import subjects
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import (
+    ClaimResult,
+    GetReply,
+    ListReply,
+    PoolInfo,
+    PoolsReply,
+    ReleaseReply,
+    Reply,
+    SandboxInfo,
+)
+from sandfleet.messages.requests import (
+    ClaimRequest,
+    GetRequest,
+    ListRequest,
+    PoolsRequest,
+    ReleaseRequest,
+    Request,
+    check_owner,
+    check_size,
+)
+
+# Past a claim's own timeout: time for another claimer to take over from one that died.
+ANSWER_GRACE_SECONDS = 15
+RESEND_SECONDS = 30
+RETRY_SECONDS = 0.25
+PATIENCE_SECONDS = 5
+# A request that a frozen claimer took is sent again, and may then reach another.
+REQUEST_SECONDS = (3, 10, 30)
+
+R = TypeVar("R", bound=Reply)
+
+log = logging.getLogger("sandfleet.client")
+
+
+class AsyncSandbox(ClaimedSandbox):
+    _client: "AsyncClient" = PrivateAttr()
+
+    async def release(self) -> None:
+        """Harmless if it has ended already."""
+        try:
+            await self._client.release(self.id)
+        except SandfleetError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.release()
+
+
+class PendingClaim(Coroutine[Any, Any, AsyncSandbox]):
+    """Await it to keep the sandbox, or use `async with` to release it on exit."""
+
+    def __init__(self, claiming: Coroutine[Any, Any, AsyncSandbox]) -> None:
+        self._claiming = claiming
+
+    def __await__(self) -> Generator[Any, Any, AsyncSandbox]:
+        return self._claiming.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._claiming.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._claiming.throw(*error)
+
+    def close(self) -> None:
+        self._claiming.close()
+
+    async def __aenter__(self) -> AsyncSandbox:
+        self._sandbox = await self._claiming
+        return self._sandbox
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._sandbox.release()
+
+
+class AsyncClient:
+    """Acts as `owner` ($SANDFLEET_OWNER) on `nats_url` ($NATS_URL). Every failure is a `SandfleetError`."""
+
+    def __init__(self, nats_url: str | None = None, *, owner: str | None = None) -> None:
+        self.owner = default_owner() if owner is None else owner
+        check_owner(self.owner)
+        self._nats_url = nats_url
+        self._bus: Bus | None = None
+        self._connecting = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        await self._connected()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Sandboxes stay claimed."""
+        bus, self._bus = self._bus, None
+        if bus:
+            await bus.close()
+
+    def claim(self, pool: str, **options: Unpack[ClaimOptions]) -> PendingClaim:
+        """Cancelling the wait cancels the claim, or releases the sandbox that it got meanwhile."""
+        return PendingClaim(self._claim(pool, options))
+
+    async def get(self, sandbox: str | None = None, *, claim: str | None = None) -> SandboxInfo:
+        request = GetRequest.check({"sandbox": sandbox, "claim": claim})
+        return (await self._ask("get", request, GetReply)).sandbox
+
+    async def release(
+        self, sandbox: str | None = None, *, claim: str | None = None, selector: str | None = None
+    ) -> ReleaseReply:
+        request = ReleaseRequest.check({"sandbox": sandbox, "claim": claim, "selector": selector})
+        reply = await self._ask("release", request, ReleaseReply)
+        while reply.more:
+            rest = await self._ask("release", request, ReleaseReply)
+            reply = ReleaseReply(released=reply.released + rest.released, more=rest.more)
+        return reply
+
+    async def pools(self, namespace: str | None = None) -> list[PoolInfo]:
+        request, pools = PoolsRequest.check({"namespace": namespace}), []
+        while True:
+            page = await self._ask("pools", request, PoolsReply)
+            pools += page.pools
+            if not page.next_page_token:
+                return pools
+            request.page_token = page.next_page_token
+
+    async def list(self, selector: str = "") -> list[SandboxInfo]:
+        """All of the owner's sandboxes whose labels match, from however many pages."""
+        request, sandboxes = ListRequest.check({"selector": selector, "limit": 1000}), []
+        while True:
+            page = await self._ask("list", request, ListReply)
+            sandboxes += page.sandboxes
+            if not page.next_page_token:
+                return sandboxes
+            request.page_token = page.next_page_token
+
+    async def _connected(self) -> Bus:
+        if self._bus is None or self._bus.closed.done():
+            async with self._connecting:
+                if self._bus is None or self._bus.closed.done():
+                    self._bus = await connect(self._nats_url)
+        return self._bus
+
+    async def _claim(self, pool: str, options: ClaimOptions) -> AsyncSandbox:
+        request, bus = claim_request(pool, options), await self._connected()
+        try:
+            async with asyncio.timeout(request.timeout_seconds + ANSWER_GRACE_SECONDS):
+                result = await self._submit(bus, request)
+        except asyncio.CancelledError:
+            await self._withdraw(request.id)
+            raise
+        except TimeoutError:
+            if options.get("id") is None:  # Nobody could ask for it again.
+                await self._withdraw(request.id)
+            message = f"claim {request.id} got no answer. Is a claimer ready? See `sandfleet status`."
+            raise SandfleetError(Code.UNAVAILABLE, message) from None
+        _raise_if_failed(result)
+        assert result.sandbox and result.metrics
+        sandbox = AsyncSandbox.model_construct(**vars(result.sandbox), metrics=result.metrics)
+        sandbox._client = self
+        return sandbox
+
+    async def _submit(self, bus: Bus, request: ClaimRequest) -> ClaimResult:
+        """Sends it again whenever NATS may have lost it or its result (G3). The id makes that safe."""
+        body = _encode(request)
+        tag, answer = subjects.request_tag(body), asyncio.get_running_loop().create_future()
+        deadline = time.monotonic() + request.timeout_seconds
+
+        async def receive(message: Msg) -> None:
+            # Somebody else may have sent another body under this id, and be getting their `conflict`.
+            if (message.headers or {}).get(subjects.REQUEST_TAG_HEADER, tag) == tag and not answer.done():
+                answer.set_result(message.data)
+
+        async with bus.subscription(f"{subjects.RESULT}.{self.owner}.{request.id}", receive):
+            while not answer.done():
+                interrupted, pause = bus.interrupted, float(RESEND_SECONDS)
+                try:
+                    await bus.store(f"{subjects.SUBMIT}.{self.owner}", body)
+                    if deadline - time.monotonic() < RESEND_SECONDS + PATIENCE_SECONDS:
+                        # A copy that crossed the claim's failure would be tried afresh, for nobody.
+                        pause += PATIENCE_SECONDS + ANSWER_GRACE_SECONDS
+                except Refused as error:
+                    raise SandfleetError(Code.OVERLOADED, f"the claim queue is full: {error}") from None
+                except BusError:
+                    pause = RETRY_SECONDS
+                await asyncio.wait([answer, interrupted], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+        return ClaimResult.model_validate_json(answer.result())
+
+    async def _withdraw(self, claim: str) -> None:
+        try:
+            async with asyncio.timeout(2 * PATIENCE_SECONDS):
+                await self.release(claim=claim)
+        except (SandfleetError, TimeoutError) as error:
+            if getattr(error, "code", None) != Code.NOT_FOUND:
+                log.warning("could not cancel claim %s, which may still get a sandbox: %s", claim, error)
+
+    async def _ask(self, verb: str, request: Request, reply_type: type[R]) -> R:
+        """Every verb is safe to repeat, so a restart or a frozen claimer is ridden out."""
+        bus, body = await self._connected(), _encode(request)
+        give_up_at, timeouts = time.monotonic() + PATIENCE_SECONDS, iter(REQUEST_SECONDS)
+        timeout: float | None = next(timeouts)
+        while True:
+            sent_at = time.monotonic()
+            try:
+                assert timeout
+                answer = await bus.request(f"{subjects.API}.{verb}.{self.owner}", body, timeout=timeout)
+                _raise_if_failed(Reply.model_validate_json(answer))
+                return reply_type.model_validate_json(answer)
+            except SandfleetError as error:
+                if error.code not in (Code.UNAVAILABLE, Code.OVERLOADED):
+                    raise
+                failure = error
+            except NobodyThere:
+                failure = SandfleetError(Code.UNAVAILABLE, "no claimer is running")
+            except BusError as error:
+                failure = SandfleetError(Code.UNAVAILABLE, str(error))
+            if timeout and time.monotonic() - sent_at > timeout - RETRY_SECONDS:
+                timeout = next(timeouts, None)
+            elif time.monotonic() > give_up_at:
+                timeout = None
+            if timeout is None:
+                raise failure
+            await asyncio.sleep(RETRY_SECONDS)
+
+
+def _encode(request: Request) -> bytes:
+    # Only what the caller set, so that an older claimer meets no field that it would reject.
+    try:
+        body = orjson.dumps(request.model_dump(exclude_unset=True))
+    except orjson.JSONEncodeError as error:
+        raise SandfleetError(Code.INVALID, f"body: {error}") from None
+    check_size(body)
+    return body
+
+
+def _raise_if_failed(reply: Reply) -> None:
+    if reply.error:
+        raise SandfleetError(reply.error.code, reply.error.message, reply.error.retryable)

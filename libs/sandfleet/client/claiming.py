@@ -1,0 +1,48 @@
+"""What the async and the sync client share about a claim: its options, its request and its sandbox."""
+
+import secrets
+from typing import Any, TypedDict
+
+from pydantic import Field
+from pydantic.alias_generators import to_camel
+
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import ClaimMetrics, SandboxInfo
+from sandfleet.messages.requests import ClaimRequest
+
+
+class ClaimOptions(TypedDict, total=False):
+    id: str | None
+    """Random by default. Give one to make the claim safe to repeat from another process."""
+    namespace: str | None
+    timeout_seconds: float | None
+    lifetime_seconds: float | None
+    wait: bool | None
+    create_on_no_stock: bool | None
+    labels: dict[str, str] | None
+    annotations: dict[str, str] | None
+
+
+def claim_request(pool: str, options: ClaimOptions) -> ClaimRequest:
+    fields: dict[str, Any] = {to_camel(name): value for name, value in options.items()}
+    if fields.get("id") is None:
+        fields["id"] = f"c-{secrets.token_hex(8)}"
+    return ClaimRequest.check(fields | {"pool": pool})
+
+
+class ClaimedSandbox(SandboxInfo):
+    metrics: ClaimMetrics = Field(default_factory=ClaimMetrics)
+
+    def url_for(self, port: int, path: str = "/") -> str:
+        self._check_reachable()
+        return f"{self.url}/{port}/{path.removeprefix('/')}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """What a request through the gateway must carry."""
+        self._check_reachable()
+        return {"X-Access-Token": self.token or ""}
+
+    def _check_reachable(self) -> None:
+        if not self.url or not self.token:
+            raise SandfleetError(Code.WRONG_STATE, f"sandbox {self.id} is {self.state} ({self.reason})")
