@@ -1,0 +1,48 @@
+import pytest
+
+from tests.support.backends import running_stack
+from tests.support.world import World
+
+# Failover and staleness work the same on a shorter clock.
+QUICK = {
+    "SANDFLEET_LEASE_SECONDS": "4",
+    "SANDFLEET_STALE_SECONDS": "4",
+    "SANDFLEET_REDELIVERY_SECONDS": "3",
+}
+
+
+@pytest.fixture(scope="session")
+def simulated_stack(tmp_path_factory):
+    with running_stack(tmp_path_factory.mktemp("simulated"), node="simulated", settings=QUICK) as handles:
+        yield handles
+
+
+@pytest.fixture(scope="session")
+def process_stack(tmp_path_factory):
+    with running_stack(tmp_path_factory.mktemp("process"), node="process", settings=QUICK) as handles:
+        yield handles
+
+
+async def _world_on(handles):
+    logs = sorted((handles[0].directory / "logs").glob("*.log"))
+    already_read = {log: log.stat().st_size for log in logs}
+    async with World(*handles) as world:
+        yield world
+    for log in (handles[0].directory / "logs").glob("*.log"):
+        written = log.read_bytes()[already_read.get(log, 0) :].decode(errors="replace")
+        for sign in ("Traceback (most recent call last)", "permissions violation"):
+            assert sign not in written, f"{log.name}: {written[max(written.index(sign) - 300, 0) :][:4000]}"
+
+
+@pytest.fixture
+async def world(simulated_stack):
+    """Pods are only reported Ready."""
+    async for handle in _world_on(simulated_stack):
+        yield handle
+
+
+@pytest.fixture
+async def live_world(process_stack):
+    """Pods run as processes."""
+    async for handle in _world_on(process_stack):
+        yield handle

@@ -1,0 +1,319 @@
+"""One test's handle on a running stack: a namespace and an owner of its own, and plain clients."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import signal
+import sys
+from pathlib import Path
+
+import aiohttp
+import nats
+from prometheus_client.parser import text_string_to_metric_families
+
+from sandfleet.bus import Bus, Feed
+from sandfleet.client import AsyncClient
+from sandfleet.client.observe import service_statuses
+from sandfleet.kube import Kube, Resource
+from sandfleet.kube.resource import NAMESPACES, PODS
+from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
+from sandfleet.runtime.service import service_names
+from tests.support.proxy import ApiProxy
+from tests.support.waiting import eventually, eventually_equal
+
+SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
+SECRETS = Resource("", "v1", "secrets")
+QUOTAS = Resource("", "v1", "resourcequotas")
+CLAIM = "sandfleet.io/claim"
+
+
+def pod_template(**container):
+    return {"spec": {"containers": [{"name": "main", "image": "example:1", **container}]}}
+
+
+UNSCHEDULABLE = {"spec": pod_template()["spec"] | {"nodeSelector": {"no-such": "node"}}}
+
+
+def name_of(obj):
+    return obj["metadata"]["name"]
+
+
+def condition(obj, type_="Ready"):
+    return next((c for c in obj.get("status", {}).get("conditions", []) if c["type"] == type_), {})
+
+
+def is_ready(obj):
+    return condition(obj).get("status") == "True"
+
+
+class World:
+    def __init__(self, stack, nats_server):
+        self.stack = stack
+        self._nats_server = nats_server
+        self._cleanup = contextlib.AsyncExitStack()
+        self._namespaces = []
+        self._disturbed = {}
+        self.owner = f"owner-{secrets.token_hex(3)}"
+
+    async def __aenter__(self):
+        enter = self._cleanup.enter_async_context
+        self.kube = await enter(await Kube.connect(str(self.stack.kubeconfig)))
+        self.http = await enter(aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=60)))
+        self.client = await enter(AsyncClient(self.stack.nats_url, owner=self.owner))
+        self.bus = await Bus(self.stack.nats_url).connect("test")
+        self._cleanup.push_async_callback(self.bus.close)
+        self.nats = await nats.connect(
+            self.stack.nats_url, max_reconnect_attempts=-1, reconnect_time_wait=0.1
+        )
+        self._cleanup.push_async_callback(self.nats.close)
+        self.namespace = await self.new_namespace()
+        return self
+
+    async def __aexit__(self, *_):
+        try:
+            await self._restore()
+            for namespace in self._namespaces:
+                for resource in (SANDBOX_SETS, SANDBOXES, PODS):
+                    path, options = resource.path(namespace), {"gracePeriodSeconds": 0}
+                    await self.kube.call("DELETE", path, options, timeout=aiohttp.ClientTimeout(total=120))
+        finally:
+            await self._cleanup.aclose()
+
+    # Kubernetes
+
+    async def new_namespace(self):
+        name = f"test-{secrets.token_hex(4)}"
+        await self.kube.create(NAMESPACES, {"metadata": {"name": name}})
+        await eventually(lambda: self.kube.get(SERVICE_ACCOUNTS, name, "default"))
+        self._namespaces.append(name)
+        return name
+
+    async def apply(self, resource, kind, name, namespace=None, metadata=None, **fields):
+        metadata = {"name": name, "namespace": namespace or self.namespace, **(metadata or {})}
+        obj = {"apiVersion": resource.api_version, "kind": kind, "metadata": metadata, **fields}
+        return await self.kube.apply(resource, obj)
+
+    async def apply_pool(self, replicas, name="pool", namespace=None, **spec):
+        spec = {"replicas": replicas, "template": pod_template(), **spec}
+        spec = {field: value for field, value in spec.items() if value is not None}
+        return await self.apply(SANDBOX_SETS, "SandboxSet", name, namespace, spec=spec)
+
+    async def full_pool(self, replicas, name="pool", namespace=None, **spec):
+        await self.apply_pool(replicas, name, namespace, **spec)
+        await self.wait_until_full(replicas, name, namespace)
+
+    async def wait_until_full(self, replicas, name="pool", namespace=None):
+        async def counts():
+            pool = await self.pool(name, namespace)
+            status = pool.get("status", {})
+            is_current = status.get("observedGeneration") == pool["metadata"]["generation"]
+            return is_current, status.get("replicas"), status.get("updatedAvailableReplicas")
+
+        async def readiness():
+            return [is_ready(member) for member in await self.members(name, namespace)]
+
+        await eventually_equal(counts, (True, replicas, replicas), 120)
+        await eventually_equal(readiness, [True] * replicas)
+
+    async def scale(self, replicas, name="pool"):
+        await self.kube.patch(SANDBOX_SETS, self.namespace, name, {"spec": {"replicas": replicas}})
+
+    async def pool(self, name="pool", namespace=None):
+        return await self.kube.get(SANDBOX_SETS, namespace or self.namespace, name)
+
+    async def wait_for_reason(self, reason, name="pool"):
+        async def with_reason():
+            ready = condition(await self.pool(name))
+            assert ready.get("reason") == reason, ready
+            return ready
+
+        return await eventually(with_reason)
+
+    async def objects(self, resource, labels="", namespace=None):
+        return [obj async for obj in self.kube.items(resource, namespace or self.namespace, labels=labels)]
+
+    async def members(self, pool="pool", namespace=None):
+        labels = f"agents.kruise.io/sandbox-pool={pool},agents.kruise.io/sandbox-claimed=false"
+        return await self.objects(SANDBOXES, labels, namespace)
+
+    async def member_names(self, pool="pool"):
+        return {name_of(member) for member in await self.members(pool)}
+
+    async def locks(self):
+        """Sandbox name to claim id, as Kubernetes has it."""
+        return {
+            name_of(obj): obj["metadata"]["labels"][CLAIM] for obj in await self.objects(SANDBOXES, CLAIM)
+        }
+
+    async def sandbox(self, name):
+        return await self.kube.get(SANDBOXES, self.namespace, name)
+
+    async def wait_until_gone(self, resource, name):
+        await eventually_equal(lambda: self.kube.get(resource, self.namespace, name), None)
+
+    async def delete(self, resource, name, **options):
+        await self.kube.call("DELETE", resource.path(self.namespace, name), options)
+
+    async def set_pod_status(self, name, **status):
+        await self.kube.patch(PODS, self.namespace, name, {"status": status}, subresource="status")
+
+    # NATS, through a bare client
+
+    def claim_body(self, claim_id, **fields):
+        return json.dumps({"id": claim_id, "pool": "pool", "namespace": self.namespace, **fields}).encode()
+
+    async def ask(self, verb, body, owner=None):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        return json.loads(
+            (await self.nats.request(f"sandfleet.api.{verb}.{owner or self.owner}", data, 90)).data
+        )
+
+    async def claim(self, claim_id, owner=None, **fields):
+        return await self.ask("claim", self.claim_body(claim_id, **fields), owner)
+
+    async def submit(self, body, owner=None):
+        await self.nats.jetstream().publish(
+            f"sandfleet.claims.submit.{owner or self.owner}", body, timeout=30
+        )
+
+    async def listen(self, subject):
+        """A list that fills with the bodies published from now on."""
+        bodies = []
+
+        async def receive(message):
+            bodies.append(json.loads(message.data))
+
+        await self.nats.subscribe(subject, cb=receive)
+        await self.nats.flush()
+        return bodies
+
+    async def results(self, owner=None):
+        return await self.listen(f"sandfleet.claims.result.{owner or self.owner}.*")
+
+    async def stored(self, stream, subject):
+        deliveries = []
+        async with Feed(self.bus, stream, subject, deliveries.append) as feed:
+            await feed.catch_up()
+        return deliveries
+
+    async def events(self, kind="*", owner=None):
+        stored = await self.stored("SANDFLEET_EVENTS", f"sandfleet.events.{owner or '*'}.*.{kind}")
+        events = [json.loads(event.body)["data"] for event in stored]
+        return [e for e in events if owner or e.get("namespace") in self._namespaces]
+
+    async def wait_until_waiting(self, count, name="pool"):
+        async def waiting():
+            return [pool.waiting for pool in await self.client.pools(self.namespace) if pool.name == name]
+
+        await eventually_equal(waiting, [count])
+
+    async def status(self, service):
+        return [status for status in await service_statuses(self.bus) if status.service == service]
+
+    async def metric(self, service, name, **labels):
+        async with self.http.get(f"{self.stack.health_url(service)}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        samples = [
+            s for f in families for s in f.samples if s.name == name and labels.items() <= s.labels.items()
+        ]
+        return sum(sample.value for sample in samples) if samples else None
+
+    async def is_ready(self, service):
+        with contextlib.suppress(aiohttp.ClientError):
+            async with self.http.get(f"{self.stack.health_url(service)}/readyz") as response:
+                return response.ok
+
+    # Commands
+
+    def command_env(self):
+        return {**os.environ, **self.stack.env, "SANDFLEET_OWNER": self.owner}
+
+    async def spawn(self, *command):
+        pipe = asyncio.subprocess.PIPE
+        program = (sys.executable, "-m", "sandfleet.cli") if command[0] == "sandfleet" else (command[0],)
+        process = await asyncio.create_subprocess_exec(
+            *program, *command[1:], stdout=pipe, stderr=pipe, env=self.command_env()
+        )
+
+        async def end():
+            if process.returncode is None:
+                process.kill()
+            await process.communicate()
+
+        self._cleanup.push_async_callback(end)
+        return process
+
+    async def run(self, *command, expect=0):
+        """Standard output, or standard error if it is expected to fail."""
+        process = await self.spawn(*command)
+        out, err = (stream.decode() for stream in await process.communicate())
+        assert process.returncode == expect, out + err
+        return out + err if expect else out
+
+    # Faults. Everything is put back when the test ends.
+
+    async def stop(self, name):
+        self._disturbed.setdefault(name)
+        if name == "nats":
+            await asyncio.to_thread(self._nats_server.stop, self.stack)
+        else:
+            await asyncio.to_thread(self.stack.stop, name)
+
+    async def start(self, name, **settings):
+        self._disturbed.setdefault(name)
+        environment = {f"SANDFLEET_{key.upper()}": str(value) for key, value in settings.items()}
+        if environment:
+            self._disturbed[name] = "restart"
+        return await asyncio.to_thread(self.stack.start, name, environment)
+
+    async def restart(self, name, **settings):
+        await self.stop(name)
+        await self.start(name, **settings)
+
+    async def start_nats(self, *, empty=False):
+        await asyncio.to_thread(self._nats_server.start, self.stack, empty=empty)
+        del self._disturbed["nats"]
+        self._disturbed.setdefault("watcher")
+        await eventually(lambda: self.nats.is_connected and self.bus.connected)
+
+    async def wipe_nats(self):
+        await self.stop("nats")
+        await eventually(lambda: not self.nats.is_connected and not self.bus.connected)
+        await self.start_nats(empty=True)
+
+    def signal(self, name, number):
+        self._disturbed.setdefault(name)
+        os.kill(self.stack.pid(name), number)
+
+    async def kill(self, name):
+        self.signal(name, signal.SIGKILL)
+        await eventually(lambda: name not in self.stack.running())
+
+    async def start_behind_proxy(self, name, **settings):
+        """(Re)start a service with a relay between it and the API server."""
+        kubeconfig = Path(self.stack.service_env(name)["SANDFLEET_KUBECONFIG"])
+        directory = self.stack.directory / "config" / f"proxy-{secrets.token_hex(3)}"
+        directory.mkdir()
+        proxy = await self._cleanup.enter_async_context(ApiProxy(kubeconfig, directory))
+        await self.restart(name, kubeconfig=proxy.kubeconfig, **settings)
+        return proxy
+
+    async def wait_until_healthy(self):
+        for service in service_names():
+            await eventually(lambda service=service: self.is_ready(service), 90)
+
+    async def _restore(self):
+        if not self._disturbed:
+            return
+        if "nats" in self._disturbed:
+            await self.start_nats()
+        for name, how in self._disturbed.items():
+            is_replica = name.rpartition("-")[2].isdecimal()
+            if how or is_replica:
+                await asyncio.to_thread(self.stack.stop, name)
+            if not is_replica:
+                await asyncio.to_thread(self.stack.start, name, wait=name == "hub")
+        self._disturbed.clear()
+        await self.wait_until_healthy()
