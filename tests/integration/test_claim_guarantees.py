@@ -114,9 +114,8 @@ async def test_g2_a_lock_that_lands_after_its_claim_was_cancelled_and_its_claime
 
 async def _cancel_in_the_record(world, claim_id):
     """What a release does. A second claimer to do it would finish the claim first."""
-    [stored] = await world.stored(
-        "SANDFLEET_RECORDS", f"sandfleet.internal.records.*.claim.{world.owner}.{claim_id}"
-    )
+    prefix = (await stream_info(world.bus, "SANDFLEET_RECORDS")).subjects[0].removesuffix(">")
+    [stored] = await world.stored("SANDFLEET_RECORDS", f"{prefix}claim.{world.owner}.{claim_id}")
     record, error = json.loads(stored.body), {"code": "cancelled", "message": "", "retryable": False}
     await world.bus.store(stored.subject, json.dumps({"digest": record["digest"], "error": error}).encode())
     return record
@@ -148,7 +147,7 @@ async def test_g2_a_claimer_that_sleeps_through_the_loss_of_nats_gives_up_its_ow
     await world.kube.patch(
         SANDBOX_SETS, world.namespace, "slow", {"status": {"updateRevision": "newer"}}, subresource="status"
     )
-    await eventually(lambda: world.events("sandbox_ready"))
+    await world.run("kubectl", "-n", world.namespace, "wait", "sbx/second", "--for=condition=Ready")
     await world.start("claimer-2")
     assert (await world.ask("claim", body))["sandbox"]["name"] == "second"
     results = await world.results()

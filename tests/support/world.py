@@ -7,6 +7,7 @@ import os
 import secrets
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 
 import aiohttp
@@ -17,6 +18,7 @@ from sandfleet.bus import Bus, Feed
 from sandfleet.client import AsyncClient
 from sandfleet.client.observe import service_statuses
 from sandfleet.kube import Kube, Resource
+from sandfleet.kube.credentials import load_credentials
 from sandfleet.kube.resource import NAMESPACES, PODS
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
 from sandfleet.runtime.service import service_names
@@ -35,6 +37,11 @@ def pod_template(**container):
 
 UNSCHEDULABLE = {"spec": pod_template()["spec"] | {"nodeSelector": {"no-such": "node"}}}
 
+SERVING = pod_template(
+    command=["python3", "-c", Path(__file__).with_name("sandbox_server.py").read_text()],
+    readinessProbe={"tcpSocket": {"port": 8000}, "periodSeconds": 1},
+)
+
 
 def name_of(obj):
     return obj["metadata"]["name"]
@@ -46,6 +53,10 @@ def condition(obj, type_="Ready"):
 
 def is_ready(obj):
     return condition(obj).get("status") == "True"
+
+
+async def _ignore(_):
+    pass
 
 
 class World:
@@ -65,7 +76,7 @@ class World:
         self.bus = await Bus(self.stack.nats_url).connect("test")
         self._cleanup.push_async_callback(self.bus.close)
         self.nats = await nats.connect(
-            self.stack.nats_url, max_reconnect_attempts=-1, reconnect_time_wait=0.1
+            self.stack.nats_url, max_reconnect_attempts=-1, reconnect_time_wait=0.1, error_cb=_ignore
         )
         self._cleanup.push_async_callback(self.nats.close)
         self.namespace = await self.new_namespace()
@@ -79,7 +90,11 @@ class World:
                     path, options = resource.path(namespace), {"gracePeriodSeconds": 0}
                     await self.kube.call("DELETE", path, options, timeout=aiohttp.ClientTimeout(total=120))
         finally:
-            await self._cleanup.aclose()
+            await self.close()
+
+    async def close(self):
+        """Without tidying up, for a stack that is about to end."""
+        await self._cleanup.aclose()
 
     # Kubernetes
 
@@ -159,6 +174,27 @@ class World:
     async def set_pod_status(self, name, **status):
         await self.kube.patch(PODS, self.namespace, name, {"status": status}, subresource="status")
 
+    async def api_writes(self):
+        """Write requests so far, by resource, from the API server's own metrics. No-op writes count too."""
+        credentials = await load_credentials(str(self.stack.kubeconfig), None)
+        headers = {"Authorization": credentials.authorization}
+        async with self.http.get(
+            f"{credentials.server}/metrics", headers=headers, ssl=credentials.tls
+        ) as response:
+            lines = [
+                line
+                for line in (await response.text()).splitlines()
+                if line.startswith("apiserver_request_total")
+            ]
+        writes = Counter()
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for sample in family.samples:
+                if sample.labels["verb"] not in ("GET", "LIST", "WATCH"):
+                    writes[
+                        "/".join(filter(None, (sample.labels["resource"], sample.labels["subresource"])))
+                    ] += sample.value
+        return writes
+
     # NATS, through a bare client
 
     def claim_body(self, claim_id, **fields):
@@ -224,6 +260,11 @@ class World:
         with contextlib.suppress(aiohttp.ClientError):
             async with self.http.get(f"{self.stack.health_url(service)}/readyz") as response:
                 return response.ok
+
+    async def fetch(self, sandbox, path="/"):
+        """The status of a request through the gateway to a `SERVING` sandbox, and who answered."""
+        async with self.http.get(sandbox.url_for(8000, path), headers=sandbox.headers) as response:
+            return response.status, (await response.json()).get("ip")
 
     # Commands
 

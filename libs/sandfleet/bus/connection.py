@@ -27,7 +27,7 @@ _MISSING_CODES = (10014, 10037, 10059)  # consumer, message, stream
 
 
 def redacted(url: str) -> str:
-    return re.sub(r"(^|//|,)[^/,]*@", r"\1", url)
+    return ",".join(re.sub(r"^(\s*\w+://)?.*@", r"\1", server) for server in url.split(","))
 
 
 class Bus:

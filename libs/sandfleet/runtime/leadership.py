@@ -13,6 +13,7 @@ import structlog
 
 from sandfleet.kube import Conflict, Json, Kube, KubeError
 from sandfleet.kube.resource import LEASES
+from sandfleet.runtime.tasks import race
 
 # A leader stops this far into its lease, leaving the rest for its last writes to land.
 TRUSTED_SHARE = 0.8
@@ -54,13 +55,13 @@ class Leadership:
 
     async def _serve_term(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
         log.info("leading")
-        async with asyncio.TaskGroup() as term:
-            working = term.create_task(work())
-            while self.held:
-                await asyncio.sleep(min(self._trusted_until - time.monotonic(), 0.25))
-            self._acquired.clear()
-            working.cancel()
+        await race(work(), self._until_lost())
+        self._acquired.clear()
         log.warning("no longer leading", why=self.problem or "the lease ran out")
+
+    async def _until_lost(self) -> None:
+        while self.held:
+            await asyncio.sleep(min(self._trusted_until - time.monotonic(), 0.25))
 
     async def _campaign(self) -> NoReturn:
         while True:

@@ -18,7 +18,7 @@ from sandfleet.bus import Bus, BusError
 from sandfleet.kube import HUB, CredentialsError, Kube
 from sandfleet.messages import subjects
 from sandfleet.runtime.health import StartError, serving_health
-from sandfleet.runtime.runtime import Runtime, first_of
+from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.settings import KubeSettings, Settings
 
@@ -31,7 +31,9 @@ def main(service: Service, arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         uvloop.run(_run_until_signalled(service, settings))
     except Exception as failure:
-        error = first_of(failure)
+        error: BaseException = failure
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
         is_explained = isinstance(error, StartError | CredentialsError | BusError)
         log.error("stopped by an error", error=str(error), exc_info=None if is_explained else failure)
         sys.exit(1)

@@ -120,8 +120,8 @@ class Runtime(Generic[S]):
             while True:
                 try:
                     await work(lambda: self.waiting_for.pop(part, None))
-                except* BusError as errors:
-                    problem = f"{part}: {first_of(errors)}"
+                except BusError as error:
+                    problem = f"{part}: {error}"
                     if self.waiting_for.get(part) != problem:
                         log.info("waiting", what=problem)
                     self.waiting_for[part] = problem
@@ -170,9 +170,3 @@ class Runtime(Generic[S]):
         if self._retries:
             status.retry_backlog, status.retries = await self._retries.backlog()
         return status
-
-
-def first_of(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

@@ -28,7 +28,7 @@ from sandfleet.messages.requests import (
     check_owner,
     claim_id_in,
 )
-from sandfleet.runtime.runtime import Runtime, first_of
+from sandfleet.runtime.runtime import Runtime
 
 QUEUE_GROUP = "claimers"
 MAX_REQUESTS = 20_000
@@ -85,7 +85,7 @@ class Api:
         try:
             reply = await self._handle(verb, message.subject.split(".", 3)[3], message)
         except Exception as failure:
-            error = _as_error(first_of(failure)).info
+            error = _as_error(failure).info
             is_claim = verb == "claim"
             reply = (
                 ClaimResult(id=claim_id_in(message.data), status="failed", error=error)
@@ -121,7 +121,7 @@ class Api:
                 del self._lanes[owner]
 
 
-def _as_error(failure: BaseException) -> SandfleetError:
+def _as_error(failure: Exception) -> SandfleetError:
     if isinstance(failure, SandfleetError):
         return failure
     if isinstance(failure, KubeError | BusError):

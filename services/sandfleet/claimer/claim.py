@@ -24,7 +24,7 @@ from sandfleet.resources.pool import Pool
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.templates import member_name
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.waiting import wait_for_event
+from sandfleet.runtime.tasks import wait_for_event
 
 # A lock may still be tried this long after the deadline, so that the shortest timeout gets one attempt.
 LAST_CHANCE_SECONDS = 1

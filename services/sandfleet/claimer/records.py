@@ -17,7 +17,7 @@ from sandfleet.messages import subjects
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import ErrorInfo
 from sandfleet.messages.replies import ClaimMetrics, SandboxInfo
-from sandfleet.runtime.waiting import wait_for_event
+from sandfleet.runtime.tasks import wait_for_event
 
 KEPT_SECONDS = 24 * 3600
 CHECK_SECONDS = 2

@@ -13,6 +13,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import GetReply, ListReply, PoolsReply, ReleaseReply, SandboxInfo
 from sandfleet.messages.requests import GetRequest, ListRequest, PoolsRequest, ReleaseRequest
+from sandfleet.runtime.tasks import for_each
 
 # With the largest sandbox on top, a page still fits NATS's default limit of 1 MiB.
 PAGE_BYTES = 512 << 10
@@ -140,27 +141,17 @@ class Verbs:
 
     async def _release_matching(self, owner: str, selector: Selector) -> ReleaseReply:
         matching = self._matching(owner, selector)
-        pending, reply = (
-            iter(matching[:RELEASES_PER_REQUEST]),
-            ReleaseReply(more=len(matching) > RELEASES_PER_REQUEST),
-        )
+        reply = ReleaseReply(more=len(matching) > RELEASES_PER_REQUEST)
 
-        async def work() -> None:
-            for cached in pending:
-                sandbox: Claimable | None = cached
-                if not self._parts.runtime.may_act(cached.key.cluster):  # Its labels may be out of date.
-                    sandbox = await self._holdings.cache.confirm(cached.key)
-                if (
-                    sandbox
-                    and sandbox.uid == cached.uid
-                    and _matches(sandbox, selector)
-                    and await self._release(sandbox)
-                ):
-                    reply.released.append(sandbox.id)
+        async def release(cached: Claimable) -> None:
+            if not self._parts.runtime.may_act(cached.key.cluster):  # Its labels may be out of date.
+                current = await self._holdings.cache.confirm(cached.key)
+                if not (current and current.uid == cached.uid and _matches(current, selector)):
+                    return
+            if await self._release(cached):
+                reply.released.append(cached.id)
 
-        async with asyncio.TaskGroup() as tasks:
-            for _ in range(RELEASES_AT_ONCE):
-                tasks.create_task(work())
+        await for_each(matching[:RELEASES_PER_REQUEST], release, at_once=RELEASES_AT_ONCE)
         return reply
 
     async def _release(self, sandbox: Claimable) -> bool:

@@ -12,7 +12,7 @@ from sandfleet.bus import Bus, Delivery, Feed
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import ROUTES_COMPLETE, Route
 from sandfleet.messages.replies import State
-from sandfleet.runtime.waiting import wait_for_event
+from sandfleet.runtime.tasks import wait_for_event
 
 REMEMBERED_ENDINGS = 10_000
 COMPLETENESS_CHECK_SECONDS = 0.1

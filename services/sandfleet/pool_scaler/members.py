@@ -1,6 +1,5 @@
 """The writes that add members to a pool and remove them, a batch at a time."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum
 from typing import TypeVar
@@ -14,6 +13,7 @@ from sandfleet.resources.templates import Template, member_name, sandbox_from
 from sandfleet.runtime.cache import Cache
 from sandfleet.runtime.recorder import Recorder, Subject
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.tasks import for_each
 
 WRITES_AT_ONCE = 16
 NAMES_SHOWN = 3
@@ -92,19 +92,15 @@ class MemberWrites:
     ) -> tuple[list[T], KubeError | None]:
         done: list[T] = []
         errors: list[KubeError] = []
-        pending = iter(items)
 
-        async def work() -> None:
-            for item in pending:
-                try:
-                    if self._runtime.may_act(cluster) and await write(item):
-                        done.append(item)
-                except KubeError as error:
-                    errors.append(error)
+        async def attempt(item: T) -> None:
+            try:
+                if self._runtime.may_act(cluster) and await write(item):
+                    done.append(item)
+            except KubeError as error:
+                errors.append(error)
 
-        async with asyncio.TaskGroup() as tasks:
-            for _ in range(min(WRITES_AT_ONCE, len(items))):
-                tasks.create_task(work())
+        await for_each(items, attempt, at_once=WRITES_AT_ONCE)
         return done, errors[0] if errors else None
 
 

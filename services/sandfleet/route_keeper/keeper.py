@@ -17,7 +17,7 @@ from sandfleet.resources.names import SANDBOXES
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import KubeSettings
-from sandfleet.runtime.waiting import wait_for_event
+from sandfleet.runtime.tasks import race, wait_for_event
 
 WORKERS = 32
 TOMBSTONE_SECONDS = 600
@@ -95,14 +95,8 @@ class RouteKeeper:
         self._outdated.clear()
         await self._table.load(_summarize)
         ready()
-        async with asyncio.TaskGroup() as tasks:
-            parts = [
-                tasks.create_task(part)
-                for part in (self._loop.run(), self._table.maintain(), self._mark_complete())
-            ]
-            await wait_for_event(self._outdated, self._runtime.settings.repair_seconds)
-            for part in parts:
-                part.cancel()
+        due = wait_for_event(self._outdated, self._runtime.settings.repair_seconds)
+        await race(due, self._loop.run(), self._table.maintain(), self._mark_complete())
 
     async def _mark_complete(self) -> None:
         """Until they see this, gateways keep the routes that they knew before NATS lost them."""
@@ -111,6 +105,7 @@ class RouteKeeper:
             if self._loop.settled(HUB) and not self._outdated.is_set():
                 marker = Route(id="", state="complete")
                 await self._table.write(ROUTES_COMPLETE, marker.encode(), marker)
+        await asyncio.Future()
 
     def _keys(self) -> set[Key]:
         published = {Key(route.cluster, "", route.id) for route in self._table.live.values() if route.id}

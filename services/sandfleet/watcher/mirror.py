@@ -5,7 +5,6 @@ import random
 import secrets
 import time
 from contextlib import aclosing
-from itertools import islice
 from typing import NamedTuple, NoReturn
 
 import orjson
@@ -16,7 +15,8 @@ from sandfleet.bus import BusError, StreamSpec, Table
 from sandfleet.kube import Expired, Json, KubeError, NotFound, Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
-from sandfleet.runtime.runtime import Runtime, first_of
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.tasks import for_each, race
 from sandfleet.watcher.redaction import encode
 from sandfleet.watcher.settings import WatcherSettings
 
@@ -104,12 +104,10 @@ class Mirror:
             try:
                 self._table, self._epoch, self._version = self._new_table(), secrets.token_hex(8), ""
                 await self._table.load(_summarize)
-                async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(self._table.maintain())
-                    tasks.create_task(self._track())
-            except* BusError as errors:
+                await race(self._table.maintain(), self._track())
+            except BusError as error:
                 self._listed_at = None
-                await self._back_off(str(first_of(errors)))
+                await self._back_off(str(error))
 
     def _new_table(self) -> Table[Identity]:
         settings = self._runtime.settings
@@ -190,14 +188,15 @@ class Mirror:
             await asyncio.sleep(1)  # A server that hangs up at once must not be hammered.
 
     async def _publish(self, changes: dict[str, tuple[str, Json]]) -> None:
-        pending = iter(changes.items())
-        while batch := list(islice(pending, CONCURRENT_PUBLISHES)):
-            if not self._runtime.leading:
-                raise BusError("this watcher no longer leads")
-            writes = [self._write(subject, *change) for subject, change in batch]
-            await (writes[0] if len(writes) == 1 else asyncio.gather(*writes))
+        if len(changes) == 1:  # The usual case, which needs no tasks.
+            await self._write(*changes.items())
+        else:
+            await for_each(list(changes.items()), self._write, at_once=CONCURRENT_PUBLISHES)
 
-    async def _write(self, subject: str, type_: str, obj: Json) -> None:
+    async def _write(self, change: tuple[str, tuple[str, Json]]) -> None:
+        subject, (type_, obj) = change
+        if not self._runtime.leading:
+            raise BusError("this watcher no longer leads")
         identity = Identity.of(obj) if type_ == "put" else None
         max_bytes = min(self._runtime.bus.max_body_bytes, MAX_MESSAGE_BYTES)
         await self._table.write(

@@ -12,7 +12,7 @@ from sandfleet.kube import Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchNeed, WatchReport
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.waiting import wait_for_event
+from sandfleet.runtime.tasks import wait_for_event
 from sandfleet.watcher.mirror import Mirror
 from sandfleet.watcher.settings import WatcherSettings, parse_resources
 

@@ -1,0 +1,70 @@
+"""Runs inside a test sandbox, on port 8000 of its pod's address."""
+
+import asyncio
+import gzip
+import hashlib
+import os
+
+from aiohttp import WSMsgType, web
+
+proceed = asyncio.Event()
+
+
+async def handle(request):
+    if request.path == "/ws":
+        return await echo_socket(request)
+    if request.path == "/redirect":
+        raise web.HTTPFound(request.query["to"])
+    if request.path == "/proceed":
+        proceed.set()
+    if request.path == "/gzip":
+        return web.Response(body=gzip.compress(b"packed", mtime=0), headers={"Content-Encoding": "gzip"})
+    if request.path in ("/stream", "/download", "/broken"):
+        return await stream(request)
+    digest, size = hashlib.sha256(), 0
+    async for chunk in request.content.iter_any():
+        digest.update(chunk)
+        size += len(chunk)
+    seen = {"method": request.method, "target": request.raw_path, "headers": dict(request.headers)}
+    response = web.json_response(
+        seen | {"size": size, "sha256": digest.hexdigest(), "ip": os.environ["POD_IP"]}
+    )
+    response.headers.extend([("Set-Cookie", "a=1"), ("Set-Cookie", "b=2")])
+    return response
+
+
+async def stream(request):
+    response = web.StreamResponse()
+    await response.prepare(request)
+    if request.path == "/download":
+        for _ in range(int(request.query["megabytes"])):
+            await response.write(bytes(1 << 20))
+        return response
+    await response.write(b"first\n")
+    if request.path == "/broken":
+        request.transport.close()
+        return response
+    await proceed.wait()
+    await response.write(b"second\n")
+    return response
+
+
+async def echo_socket(request):
+    socket = web.WebSocketResponse(protocols=["chat"], max_msg_size=0)
+    await socket.prepare(request)
+    async for message in socket:
+        if message.data == "bye":
+            await socket.close(code=4001, message=b"as asked")
+        else:
+            await (socket.send_str if message.type is WSMsgType.TEXT else socket.send_bytes)(message.data)
+    return socket
+
+
+async def main():
+    runner = web.ServerRunner(web.Server(handle, auto_decompress=False))
+    await runner.setup()
+    await web.TCPSite(runner, os.environ["POD_IP"], 8000).start()
+    await asyncio.Future()
+
+
+asyncio.run(main())

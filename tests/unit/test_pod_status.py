@@ -1,0 +1,60 @@
+import pytest
+
+from sandfleet.pod_keeper.pods import Pod
+from sandfleet.pod_keeper.status import KeptSandbox, observe, status_patch
+from tests.support.objects import NOW, sandbox_object
+
+READY = {"phase": "Running", "podIP": "127.0.0.9", "conditions": [{"type": "Ready", "status": "True"}]}
+
+
+def container(**state):
+    return {"containerStatuses": [{"name": "main", "state": state}]}
+
+
+def patch_for(pod_status, sandbox_status=None, now=NOW):
+    sandbox = KeptSandbox.read(
+        "hub", sandbox_object("a") | {"status": sandbox_status or {"phase": "Pending"}}
+    )
+    pod = {"metadata": {"name": "a", "uid": "pod", "resourceVersion": "1"}, "spec": {"nodeName": "n"}}
+    return status_patch(sandbox, observe(sandbox, Pod.read("hub", pod | {"status": pod_status})), now)
+
+
+@pytest.mark.parametrize(
+    ("pod_status", "phase", "reason", "message"),
+    [
+        (READY, "Running", "PodReady", None),
+        ({"phase": "Running"}, "Running", "PodNotReady", None),
+        (
+            container(waiting={"reason": "ErrImagePull", "message": "no"}),
+            "Pending",
+            "StartContainerFailed",
+            "container main: ErrImagePull: no",
+        ),
+        (
+            {"conditions": [{"type": "PodScheduled", "status": "False", "message": "full"}]},
+            "Pending",
+            "Unschedulable",
+            "full",
+        ),
+        ({"phase": "Succeeded"}, "Succeeded", "Exited", "its containers exited"),
+        (
+            {"phase": "Failed"} | container(terminated={"reason": "OOMKilled", "exitCode": 137}),
+            "Failed",
+            "OOMKilled",
+            "container main exited with code 137 (OOMKilled)",
+        ),
+    ],
+)
+def test_a_sandbox_says_what_its_pod_says(pod_status, phase, reason, message):
+    patch = patch_for(pod_status)
+    assert (patch["phase"], patch["conditions"][0]["reason"], patch["message"]) == (phase, reason, message)
+
+
+def test_a_routine_start_and_an_unchanged_status_cost_no_write():
+    assert patch_for(container(waiting={"reason": "ContainerCreating"})) is None
+    written = {field: value for field, value in patch_for(READY).items() if value is not None}
+    assert patch_for(READY, written, now=NOW + 60) is None
+
+
+def test_another_pod_of_the_same_name_means_that_the_first_is_lost():
+    assert patch_for(READY, {"phase": "Running", "podInfo": {"podUID": "earlier"}})["phase"] == "Failed"

@@ -1,0 +1,99 @@
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandfleet.claimer.stock import Stock, Ticket, WaitingRoom
+from sandfleet.messages.errors import SandfleetError
+from tests.support.objects import sandbox
+
+
+class Waiter(ExitStack):
+    def __init__(self, stock, owner="a", pool="pool", patient=True, again=False):
+        super().__init__()
+        self.ticket = Ticket(owner, pool, patient, lambda: None)
+        self.enter_context(stock.queueing(self.ticket, again=again))
+
+    @property
+    def got(self):
+        return self.ticket.candidate and self.ticket.candidate.key.name
+
+
+def stock_of(turns=8):
+    return Stock(turns, lambda _: "new")
+
+
+def test_owners_take_turns_and_a_claim_that_lost_a_race_keeps_its_place():
+    stock = stock_of()
+    waiters = [Waiter(stock, owner) for owner in "aab"] + [Waiter(stock, "b", again=True)]
+    for name in "1234":
+        stock.on_change(None, sandbox(name))
+    assert [waiter.got for waiter in waiters] == ["1", "3", "4", "2"]
+
+
+def test_the_current_revision_goes_first_and_only_ready_unlocked_members_go_at_all():
+    stock = stock_of()
+    for member in (
+        sandbox("old", revision="old"),
+        sandbox("new"),
+        sandbox("starting", ready=False),
+        sandbox("locked", annotations={"agents.kruise.io/lock": "x"}),
+        sandbox("loose", ownerReferences=[]),
+        sandbox("other-pool", pool="other"),
+    ):
+        stock.on_change(None, member)
+    waiters = [Waiter(stock) for _ in range(3)]
+    assert [waiter.got for waiter in waiters] == ["new", "old", None]
+
+
+def test_a_pool_is_not_empty_until_its_reserved_sandbox_is_really_taken():
+    stock, member = stock_of(), sandbox("only")
+    stock.on_change(None, member)
+    first, second, third = Waiter(stock), Waiter(stock, patient=False), Waiter(stock, patient=False)
+    first.close()
+    assert (second.got, third.ticket.called) == ("only", False)
+    stock.on_change(member, None)
+    second.close()
+    assert (third.got, third.ticket.called) == (None, True)
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["stock", "wait", "take", "leave", "lose"]), st.integers(0, 99)),
+        max_size=60,
+    )
+)
+def test_no_sandbox_is_held_twice_and_nobody_waits_beside_free_stock_and_a_free_turn(steps):
+    stock, members, waiters = stock_of(turns=2), {}, []
+    for number, (step, choice) in enumerate(steps):
+        pool = "pq"[choice % 2]
+        if step == "stock":
+            members[str(number)] = sandbox(str(number), pool=pool)
+            stock.on_change(None, members[str(number)])
+        elif step == "wait":
+            waiters.append(Waiter(stock, "abc"[choice % 3], pool))
+        elif step == "lose" and members:
+            stock.on_change(members.pop(sorted(members)[choice % len(members)]), None)
+        elif waiters:
+            waiter = waiters.pop(choice % len(waiters))
+            if step == "take" and waiter.got in members:
+                stock.on_change(members.pop(waiter.got), None)
+            waiter.close()
+        held = [waiter.got for waiter in waiters if waiter.got]
+        assert len(set(held)) == len(held) <= 2
+        free_in = {member.set_uid for name, member in members.items() if name not in held}
+        assert len(held) == 2 or not free_in & {
+            waiter.ticket.pool_uid for waiter in waiters if not waiter.got
+        }
+        assert stock.available("p") + stock.available("q") == len(members.keys() - set(held))
+
+
+def test_the_waiting_room_is_bounded_by_size_too():
+    room = WaitingRoom(max_claims=100, max_bytes=1000, owner_share=0.5)
+    with room.seat("a", 500), room.seat("b", 1):
+        with pytest.raises(SandfleetError, match="overloaded: 1 claims of a"), room.seat("a", 1):
+            pass
+        assert room.claims == 2
+    with room.seat("a", 1):
+        assert room.claims == 1
