@@ -2,13 +2,24 @@
 
 from sandfleet.kube.client import Kube
 from sandfleet.kube.credentials import CredentialsError
-from sandfleet.kube.errors import Conflict, Expired, Forbidden, KubeError, NotFound, Rejected, Unavailable
+from sandfleet.kube.errors import (
+    Conflict,
+    Denied,
+    Expired,
+    Forbidden,
+    KubeError,
+    NotFound,
+    NotServed,
+    Rejected,
+    Unavailable,
+)
 from sandfleet.kube.resource import HUB, Json, Key, Resource
 
 __all__ = [
     "HUB",
     "Conflict",
     "CredentialsError",
+    "Denied",
     "Expired",
     "Forbidden",
     "Json",
@@ -16,6 +27,7 @@ __all__ = [
     "Kube",
     "KubeError",
     "NotFound",
+    "NotServed",
     "Rejected",
     "Resource",
     "Unavailable",

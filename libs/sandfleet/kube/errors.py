@@ -1,5 +1,7 @@
 """Failures of a Kubernetes call, named for what the caller can conclude."""
 
+import re
+
 import orjson
 
 
@@ -10,7 +12,11 @@ class KubeError(Exception):
 
 
 class NotFound(KubeError):
-    """The object, its namespace or its whole resource does not exist."""
+    """The object or its namespace does not exist."""
+
+
+class NotServed(KubeError):
+    """The server does not know the resource, or not yet. This says nothing about any object."""
 
 
 class Conflict(KubeError):
@@ -22,7 +28,11 @@ class Expired(KubeError):
 
 
 class Forbidden(KubeError):
-    """RBAC, a quota or an admission rule said no. That may change."""
+    """A quota or an admission rule said no."""
+
+
+class Denied(KubeError):
+    """We lack the right. A server that has just started says so too, until it has loaded its roles."""
 
 
 class Rejected(KubeError):
@@ -43,12 +53,19 @@ _BY_STATUS: dict[int, type[KubeError]] = {
     415: Rejected,
     422: Rejected,
 }
+_RBAC_DENIAL = re.compile(r'User ".*" cannot \w+ resource')
 MAX_MESSAGE_CHARS = 1000
 
 
 def error_for(status: int, body: bytes) -> KubeError:
     try:
-        message = str(orjson.loads(body)["message"])
+        answer = orjson.loads(body)
+        message, names_object = str(answer["message"]), "name" in (answer.get("details") or {})
     except (ValueError, KeyError, TypeError):
-        message = f"HTTP {status}: {body.decode(errors='replace').strip()}"
-    return _BY_STATUS.get(status, Unavailable)(message[:MAX_MESSAGE_CHARS], status)
+        message, names_object = f"HTTP {status}: {body.decode(errors='replace').strip()}", False
+    kind = _BY_STATUS.get(status, Unavailable)
+    if kind is NotFound and not names_object:
+        kind = NotServed
+    elif kind is Forbidden and _RBAC_DENIAL.search(message):
+        kind = Denied
+    return kind(message[:MAX_MESSAGE_CHARS], status)

@@ -5,7 +5,7 @@ import time
 
 from pydantic import Field
 
-from sandfleet.kube import Conflict, Forbidden, Key, KubeError, NotFound, Rejected
+from sandfleet.kube import Conflict, Denied, Forbidden, Key, KubeError, NotFound, Rejected
 from sandfleet.kube.resource import PODS
 from sandfleet.pod_keeper.pods import Pod, pod_for
 from sandfleet.pod_keeper.status import POD_LOST, KeptSandbox, Observation, observe, status_patch
@@ -138,7 +138,7 @@ class PodKeeper:
             raise Blocked("TemplateNotFound", str(error)) from error
         except (InvalidSpec, Rejected) as error:
             return Observation("Failed", "InvalidTemplate", str(error))
-        except Forbidden as error:
+        except (Forbidden, Denied) as error:
             raise Blocked(POD_CREATE_FAILED, str(error)) from error
         return observe(sandbox, self._pods.remember(cluster, pod))
 

@@ -12,7 +12,7 @@ import structlog
 from prometheus_client import Counter
 
 from sandfleet.bus import BusError, StreamSpec, Table
-from sandfleet.kube import Expired, Json, KubeError, NotFound, Resource
+from sandfleet.kube import Expired, Json, KubeError, NotServed, Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.runtime.runtime import Runtime
@@ -128,7 +128,7 @@ class Mirror:
                 await self._watch()
             except Expired:
                 self._version = ""
-            except NotFound:
+            except NotServed:
                 self._version = ""
                 await self._back_off(
                     f"cluster {self._cluster} does not serve {self._resource}: is its CRD installed?"

@@ -1,0 +1,20 @@
+"""What the real API server's refusals are taken to mean."""
+
+import pytest
+
+from sandfleet.kube import Denied, Kube, NotServed, Resource
+from sandfleet.resources.names import SANDBOXES
+from tests.support.world import SECRETS
+
+
+async def test_only_a_missing_object_counts_as_absent(world):
+    assert await world.kube.get(SANDBOXES, world.namespace, "nothing") is None
+    for unknown in (Resource("example.com", "v1", "things"), Resource("", "v1", "things")):
+        with pytest.raises(NotServed):
+            await world.kube.get(unknown, world.namespace, "nothing")
+
+
+async def test_a_service_has_only_the_rights_that_it_declares(world):
+    async with await Kube.connect(world.stack.service_env("claimer")["SANDFLEET_KUBECONFIG"]) as claimer:
+        with pytest.raises(Denied):
+            await claimer.get(SECRETS, world.namespace, "any")
