@@ -39,8 +39,12 @@ class Bench:
         await self.world.apply_pool(BURST, "patched")
         await eventually_equal(self.available, [BURST, self.stock], 600)
         await self.world.stop("pool-scaler")
-        for obj in await self.world.members("patched"):
-            self.targets[obj["metadata"]["name"]] = obj["metadata"]["resourceVersion"]
+        self.warm = self.note_versions(await self.world.members("patched"))
+
+    def note_versions(self, objects):
+        versions = {obj["metadata"]["name"]: obj["metadata"]["resourceVersion"] for obj in objects}
+        self.targets |= versions
+        return list(versions)
 
     async def available(self):
         return [pool.available for pool in await self.world.client.pools(self.world.namespace)]
@@ -59,7 +63,7 @@ class Bench:
 
     async def medians(self):
         """In blocks, so that what trails one call falls on the next of its own kind."""
-        names = itertools.cycle(self.targets)
+        names = itertools.cycle(self.warm)
         calls = [lambda: self.patch(next(names)), self.claim_by_request, self.claim_by_client]
         samples = [[] for _ in calls]
         for _ in range((WARM_UP + SINGLES) // WARM_UP):
@@ -67,8 +71,8 @@ class Bench:
                 seconds += [await timed(call()) for _ in range(WARM_UP)]
         return [statistics.median(seconds[WARM_UP:]) for seconds in samples]
 
-    async def patch_burst(self):
-        names = iter(list(self.targets))
+    async def patch_burst(self, names):
+        names = iter(names)
 
         async def connection():
             for name in names:
@@ -80,8 +84,11 @@ class Bench:
         async def burst_of(claim):
             await asyncio.gather(*(claim() for _ in range(BURST)))
 
+        # A claim ends the tracking of field managers, so patching claimed sandboxes shows what that saves.
+        claimed = self.note_versions(await self.world.objects(SANDBOXES, "sandfleet.io/claim"))
         bursts = [
-            self.patch_burst,
+            lambda: self.patch_burst(self.warm),
+            lambda: self.patch_burst((claimed * 2)[:BURST]),
             lambda: burst_of(self.claim_by_request),
             lambda: burst_of(self.claim_by_client),
         ]
@@ -140,11 +147,14 @@ async def measure(stack, nats_server, rounds):
     for way, claim in zip(ways, claims, strict=True):
         print(f"  {way:<22}{claim * 1000:6.2f} ms  {claim / patch:.2f}x  {verdict(claim <= 3 * patch)}")
 
-    patches, *claims = await bench.rates(rounds)
+    patches, untracked, *claims = await bench.rates(rounds)
     print(f"\n{BURST} at once, median of {rounds} rounds (target: at least 50%)")
     print(f"  {f'patch, {CONNECTIONS} connections':<22}{patches:6.0f} /s")
     for way, rate in zip(ways, claims, strict=True):
         print(f"  {way:<22}{rate:6.0f} /s  {rate / patches:5.0%}  {verdict(rate >= patches / 2)}")
+
+    shares = " and ".join(f"{rate / untracked:.0%}" for rate in claims)
+    print(f"  Without managedFields the patch makes {untracked:.0f} /s, of which the claims are {shares}")
 
     writes = await bench.idle_writes()
     listed = ", ".join(f"{count:.0f} {resource}" for resource, count in writes.items())

@@ -33,9 +33,9 @@ def controller_uid(obj: Json, kind: str) -> str | None:
 
 
 def controlled_by(kind: str, name: str, uid: str) -> list[Json]:
+    """Without blockOwnerDeletion, which would have the garbage collector read the pool after each claim."""
     api_version = names.SANDBOXES.api_version
-    reference = {"apiVersion": api_version, "kind": kind, "name": name, "uid": uid}
-    return [reference | {"controller": True, "blockOwnerDeletion": True}]
+    return [{"apiVersion": api_version, "kind": kind, "name": name, "uid": uid, "controller": True}]
 
 
 @dataclass(slots=True, kw_only=True)

@@ -107,8 +107,9 @@ async def _serve(service: Service, settings: Settings) -> None:
             await service.run(runtime)
 
         await stack.enter_async_context(bus.subscription(subjects.STATUS, report_status))
-        # What was imported lives for ever, and scanning it would stall every full collection.
+        # Imports and caches live long and hold no cycles, so scanning them often only stalls requests.
         gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
         runtime.spawn(runtime.events.run())
         runtime.spawn(start())
         await asyncio.shield(bus.closed)

@@ -60,6 +60,7 @@ class Reconciler:
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._acting: dict[str, bool] = {}
         self._deferred: set[Key] = set()
+        self._gathering: set[Key] = set()
 
     @property
     def queued(self) -> int:
@@ -79,6 +80,17 @@ class Reconciler:
         if self._busy[key.cluster] < self._workers:
             self._busy[key.cluster] += 1
             self._tasks.create_task(self._work(key.cluster))
+
+    def enqueue_within(self, key: Key, seconds: float) -> None:
+        """Lets a run of changes share one reconcile."""
+
+        def stop_gathering() -> None:
+            self._gathering.remove(key)
+            self.enqueue(key)
+
+        if key not in self._gathering:
+            self._gathering.add(key)
+            asyncio.get_running_loop().call_later(seconds, stop_gathering)
 
     async def run(self) -> NoReturn:
         try:

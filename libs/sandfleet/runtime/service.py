@@ -40,8 +40,6 @@ class Service:
     reconciles: bool = False
     publishes: tuple[str, ...] = ()
     subscribes: tuple[str, ...] = ()
-    replies: bool = False
-    """Whether it answers outside callers, whose inboxes may have any name."""
 
     @property
     def module(self) -> str:
@@ -77,13 +75,11 @@ class Service:
             publish += [f"{subjects.WATCH}.*.{kind}", *reading("*", f"{subjects.OBJECTS}.*.{kind}.>")]
         if self.reconciles:
             publish += [f"{self.retry_subjects}.>", *owning(self.retry_stream)]
-        permissions: Json = {
+        # Not allow_responses: with it, NATS 2.9 scans all reply subjects so far on each delivery.
+        return {
             "publish": {"allow": sorted(set(publish))},
             "subscribe": {"allow": [f"{self.inbox_prefix}.>", subjects.STATUS, *self.subscribes]},
         }
-        if self.replies:
-            permissions["allow_responses"] = {"max": 1, "expires": "1h"}
-        return permissions
 
 
 def reading(stream: str, subject_filter: str) -> tuple[str, ...]:

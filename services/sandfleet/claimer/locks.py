@@ -37,6 +37,8 @@ def lock_patch(owner: str, request: ClaimRequest, intent: Intent, now: float) ->
         "metadata": {
             "resourceVersion": str(intent.version),
             "ownerReferences": None,
+            # Ends the tracking of field managers, which is much of what a write costs the API server.
+            "managedFields": [{}],
             "labels": request.labels | ours,
             "annotations": request.annotations | lock,
         },

@@ -50,7 +50,6 @@ SERVICE = Service(
     settings=ClaimerSettings,
     run=run,
     reconciles=True,
-    replies=True,
     caches=(SANDBOXES, SANDBOX_SETS),
     rules=(
         Rule(SANDBOXES, ("get", "list", "create", "patch", "delete")),

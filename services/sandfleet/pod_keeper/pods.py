@@ -16,6 +16,7 @@ _ROUTINE_WAITS = ("ContainerCreating", "PodInitializing")
 def pod_for(sandbox: Sandbox, template: Template) -> Json:
     meta = template.pod.get("metadata") or {}
     ours = {names.SANDBOX_ID_LABEL: sandbox.id} | ({names.POOL_LABEL: sandbox.pool} if sandbox.pool else {})
+    [owner] = controlled_by("Sandbox", sandbox.key.name, sandbox.uid)
     spec = dict(template.pod["spec"])
     if spec.get("automountServiceAccountToken") is None:
         spec["automountServiceAccountToken"] = False
@@ -27,7 +28,7 @@ def pod_for(sandbox: Sandbox, template: Template) -> Json:
             "name": sandbox.key.name,
             "labels": without_reserved(meta.get("labels") or {}) | ours,
             "annotations": without_reserved(meta.get("annotations") or {}),
-            "ownerReferences": controlled_by("Sandbox", sandbox.key.name, sandbox.uid),
+            "ownerReferences": [owner | {"blockOwnerDeletion": True}],
         },
         "spec": spec,
     }

@@ -31,6 +31,8 @@ MAX_BATCH = 256
 # A pool gives up its worker after this long, so that one large pool holds up no other.
 TURN_SECONDS = 1
 STATUS_PAUSE_SECONDS = 0.25
+# A pass costs time for each member, so the larger the pool, the longer its changes are gathered.
+GATHER_SECONDS_PER_MEMBER = 0.00005
 
 DESIRED = Gauge("sandboxset_desired_replicas", "The pool's spec.replicas.", ["namespace", "name"])
 REPLICAS = Gauge("sandboxset_replicas", "Members that are starting or available.", ["namespace", "name"])
@@ -97,7 +99,7 @@ class PoolScaler:
     def _on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         for member in (old, new):
             if member and (pool := self._by_uid.first(member.set_uid)):
-                self._loop.enqueue(pool.key)
+                self._loop.enqueue_within(pool.key, self._by_set.count(pool.uid) * GATHER_SECONDS_PER_MEMBER)
                 memory = self._memories.get(pool.key)
                 if memory and new and new.locked and new.revision == memory.backoff.revision:
                     memory.backoff = Backoff()

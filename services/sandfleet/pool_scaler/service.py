@@ -22,8 +22,6 @@ SERVICE = Service(
         Rule(SANDBOXES, ("get", "list", "create", "delete")),
         Rule(SANDBOX_SETS, ("get",)),
         Rule(SANDBOX_SETS, ("patch",), "status"),
-        # Some clusters ask this of whoever sets blockOwnerDeletion.
-        Rule(SANDBOX_SETS, ("update",), "finalizers"),
         Rule(SANDBOX_TEMPLATES, ("get",)),
         Rule(EVENTS, ("create", "patch")),
     ),
