@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from prometheus_client import REGISTRY
 
 from sandfleet.bus.connection import redacted
 from sandfleet.cli.common import parse_duration, printable
@@ -79,3 +80,11 @@ def test_every_setting_is_in_the_docs_and_no_other():
         for name in service.settings.model_fields
     }
     assert set(re.findall(r"^\| `--([a-z-]+)`", page, re.MULTILINE)) == settings
+
+
+def test_every_metric_is_in_the_docs():
+    load_services()
+    page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    exported = {family.name for family in REGISTRY.collect() if family.name.startswith("sand")}
+    assert len(exported) > 20
+    assert [name for name in exported if not re.search(f"`{name}(_total)?`", page)] == []
