@@ -12,7 +12,7 @@ from tests.support.objects import sandbox
 class Waiter(ExitStack):
     def __init__(self, stock, owner="a", pool="pool", patient=True, again=False):
         super().__init__()
-        self.ticket = Ticket(owner, pool, patient, lambda: None)
+        self.ticket = Ticket(owner, f"hub/default/{pool}", patient, lambda: None)
         self.enter_context(stock.queueing(self.ticket, again=again))
 
     @property
@@ -40,6 +40,7 @@ def test_the_current_revision_goes_first_and_only_ready_unlocked_members_go_at_a
         sandbox("starting", ready=False),
         sandbox("locked", annotations={"agents.kruise.io/lock": "x"}),
         sandbox("loose", ownerReferences=[]),
+        sandbox("intruder", namespace="elsewhere"),
         sandbox("other-pool", pool="other"),
     ):
         stock.on_change(None, member)
@@ -82,11 +83,9 @@ def test_no_sandbox_is_held_twice_and_nobody_waits_beside_free_stock_and_a_free_
             waiter.close()
         held = [waiter.got for waiter in waiters if waiter.got]
         assert len(set(held)) == len(held) <= 2
-        free_in = {member.set_uid for name, member in members.items() if name not in held}
-        assert len(held) == 2 or not free_in & {
-            waiter.ticket.pool_uid for waiter in waiters if not waiter.got
-        }
-        assert stock.available("p") + stock.available("q") == len(members.keys() - set(held))
+        free_in = {member.member_of for name, member in members.items() if name not in held}
+        assert len(held) == 2 or not free_in & {waiter.ticket.pool_id for waiter in waiters if not waiter.got}
+        assert sum(stock.available(f"hub/default/{pool}") for pool in "pq") == len(members.keys() - set(held))
 
 
 def test_the_waiting_room_is_bounded_by_size_too():

@@ -6,6 +6,11 @@ from typing import Self
 from sandfleet.kube import Json, Key
 
 
+def pool_id(place: Key, uid: str) -> str:
+    """With the namespace, because an owner reference can be made to carry any UID."""
+    return f"{place.cluster}/{place.namespace}/{uid}"
+
+
 @dataclass(slots=True)
 class Declared:
     key: Key
@@ -32,6 +37,10 @@ class Declared:
 
 class Pool(Declared):
     __slots__ = ()
+
+    @property
+    def id(self) -> str:
+        return pool_id(self.key, self.uid)
 
     @property
     def replicas(self) -> int:

@@ -9,6 +9,7 @@ from sandfleet.kube import Json, Key
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.replies import State
 from sandfleet.resources import conditions, names
+from sandfleet.resources.pool import pool_id
 
 FINAL_PHASES = ("Succeeded", "Failed")
 # Reasons of the Ready condition for which a replacement would fare no better.
@@ -45,8 +46,8 @@ class Sandbox:
     version: int
     id: str
     pool: str
-    set_uid: str | None
-    """The SandboxSet that it is a member of. A claim removes this."""
+    member_of: str | None
+    """The id of its pool. A claim removes this."""
     revision: str
     locked: bool
     owner: str | None
@@ -70,14 +71,15 @@ class Sandbox:
     def common_fields(cluster: str, obj: Json) -> Json:
         meta, status = obj["metadata"], obj.get("status", {})
         labels, pod = meta.get("labels", {}), status.get("podInfo", {})
+        key, set_uid = Key.of(cluster, obj), controller_uid(obj, "SandboxSet")
         ready = conditions.find(status, "Ready")
         return {
-            "key": Key.of(cluster, obj),
+            "key": key,
             "uid": meta["uid"],
             "version": int(meta["resourceVersion"]),
             "id": sandbox_id(cluster, meta["uid"]),
             "pool": labels.get(names.POOL_LABEL, ""),
-            "set_uid": controller_uid(obj, "SandboxSet"),
+            "member_of": set_uid and pool_id(key, set_uid),
             "revision": labels.get(names.REVISION_LABEL, ""),
             "locked": names.LOCK_ANNOTATION in meta.get("annotations", ())
             or labels.get(names.CLAIMED_LABEL) == "true",

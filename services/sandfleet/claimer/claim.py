@@ -177,16 +177,16 @@ class Claim:
         # A stale cache may hide stock, so nothing is created on its word.
         may_create = request.create_on_no_stock and runtime.may_act(HUB)
         patient = request.wait and not request.create_on_no_stock
-        ticket = Ticket(self._key.owner, pool.uid, patient, self.wake.set)
+        ticket = Ticket(self._key.owner, pool.id, patient, self.wake.set)
         with pools.stock.queueing(ticket, again=self._queued_before):
             if not ticket.called:
-                await self._start_waiting(record, announce=not pools.stock.available(pool.uid))
+                await self._start_waiting(record, announce=not pools.stock.available(pool.id))
                 self._queued_before = True
                 await self._wait(max(record.deadline - time.time(), 0))
             if ticket.candidate and pools.is_current(pool):
                 self._queued_before = True
                 return await self._pick(record, ticket.candidate, "update")
-            is_empty = not pools.stock.available(pool.uid)
+            is_empty = not pools.stock.available(pool.id)
         if not pools.is_current(pool):
             return None
         if may_create and ticket.called:

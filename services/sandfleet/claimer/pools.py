@@ -22,8 +22,10 @@ class Pools:
         self._holdings = holdings
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
         self.cache = runtime.cache(names.SANDBOX_SETS, Pool.read)
-        self._by_uid = self.cache.index(lambda pool: pool.uid)
-        self._starting = holdings.cache.index(lambda member: member.set_uid if _is_starting(member) else None)
+        self._by_id = self.cache.index(lambda pool: pool.id)
+        self._starting = holdings.cache.index(
+            lambda member: member.member_of if _is_starting(member) else None
+        )
         self.stock = Stock(runtime.settings.lock_concurrency, self._current_revision)
         holdings.cache.on_change(self.stock.on_change)
         self.cache.on_change(self._on_change)
@@ -58,20 +60,20 @@ class Pools:
             namespace=pool.key.namespace,
             name=pool.key.name,
             desired=pool.replicas,
-            available=self.stock.available(pool.uid),
-            starting=self._starting.count(pool.uid),
+            available=self.stock.available(pool.id),
+            starting=self._starting.count(pool.id),
             claimed=self._holdings.by_pool.count(pool.key),
-            waiting=self.stock.waiting(pool.uid),
+            waiting=self.stock.waiting(pool.id),
             problem=self.problem(pool.key),
         )
 
-    def _current_revision(self, pool_uid: str) -> str:
-        pool = self._by_uid.first(pool_uid)
+    def _current_revision(self, pool_id: str) -> str:
+        pool = self._by_id.first(pool_id)
         return str(pool.status.get("updateRevision", "")) if pool else ""
 
     def _on_change(self, old: Pool | None, _: Pool | None) -> None:
         if old and not self.is_current(old):
-            self.stock.call_all(old.uid)
+            self.stock.call_all(old.id)
 
 
 def _is_starting(member: Sandbox) -> bool:

@@ -18,7 +18,7 @@ CANDIDATES = 100
 @dataclass(eq=False, slots=True)
 class Ticket:
     owner: str
-    pool_uid: str
+    pool_id: str
     patient: bool
     """An impatient ticket is called as soon as the pool is empty."""
     call: Callable[[], None]
@@ -64,32 +64,32 @@ class Stock:
         self._shelves: dict[str, _Shelf] = {}
         self._servable: OrderedDict[str, None] = OrderedDict()
 
-    def available(self, pool_uid: str) -> int:
-        shelf = self._shelves.get(pool_uid)
+    def available(self, pool_id: str) -> int:
+        shelf = self._shelves.get(pool_id)
         return sum(map(len, shelf.by_revision.values())) if shelf else 0
 
-    def waiting(self, pool_uid: str) -> int:
-        shelf = self._shelves.get(pool_uid)
+    def waiting(self, pool_id: str) -> int:
+        shelf = self._shelves.get(pool_id)
         return sum(map(len, shelf.lines.values())) if shelf else 0
 
     def on_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
-        if old and old.set_uid in self._shelves:
-            self._shelves[old.set_uid].remove(old)
-        if new and new.set_uid and new.available(time.time()):
-            self._shelf(new.set_uid).add(new)
-        for pool_uid in {sandbox.set_uid for sandbox in (old, new) if sandbox and sandbox.set_uid}:
-            self._serve(pool_uid)
+        if old and old.member_of in self._shelves:
+            self._shelves[old.member_of].remove(old)
+        if new and new.member_of and new.available(time.time()):
+            self._shelf(new.member_of).add(new)
+        for pool_id in {sandbox.member_of for sandbox in (old, new) if sandbox and sandbox.member_of}:
+            self._serve(pool_id)
 
     @contextmanager
     def queueing(self, ticket: Ticket, *, again: bool = False) -> Iterator[None]:
         """Once called with a candidate, the ticket holds it and a turn until the block ends."""
-        shelf = self._shelf(ticket.pool_uid)
+        shelf = self._shelf(ticket.pool_id)
         line = shelf.lines.setdefault(ticket.owner, OrderedDict())
         line[ticket] = None
         line.move_to_end(ticket, last=not again)
         if not ticket.patient:
             shelf.impatient.add(ticket)
-        self._serve(ticket.pool_uid)
+        self._serve(ticket.pool_id)
         try:
             yield
         finally:
@@ -98,23 +98,23 @@ class Stock:
                 self._free_turns += 1
                 if unused := shelf.reserved.pop(ticket.candidate.uid):
                     shelf.add(unused)
-            self._serve(ticket.pool_uid)
+            self._serve(ticket.pool_id)
 
-    def call_all(self, pool_uid: str) -> None:
+    def call_all(self, pool_id: str) -> None:
         """Send everybody away without a candidate, as when the pool is deleted."""
-        if shelf := self._shelves.get(pool_uid):
+        if shelf := self._shelves.get(pool_id):
             for ticket in [ticket for line in shelf.lines.values() for ticket in line]:
                 _call(shelf, ticket)
 
-    def _shelf(self, pool_uid: str) -> _Shelf:
-        return self._shelves.get(pool_uid) or self._shelves.setdefault(pool_uid, _Shelf())
+    def _shelf(self, pool_id: str) -> _Shelf:
+        return self._shelves.get(pool_id) or self._shelves.setdefault(pool_id, _Shelf())
 
-    def _serve(self, changed_pool_uid: str) -> None:
-        self._review(changed_pool_uid)
+    def _serve(self, changed_pool_id: str) -> None:
+        self._review(changed_pool_id)
         while self._free_turns and self._servable:
-            pool_uid, _ = self._servable.popitem(last=False)
-            shelf = self._shelves[pool_uid]
-            group = shelf.by_revision.get(self._current_revision(pool_uid)) or next(
+            pool_id, _ = self._servable.popitem(last=False)
+            shelf = self._shelves[pool_id]
+            group = shelf.by_revision.get(self._current_revision(pool_id)) or next(
                 iter(shelf.by_revision.values())
             )
             candidate = next(islice(group.values(), random.randrange(min(len(group), CANDIDATES)), None))
@@ -126,22 +126,22 @@ class Stock:
                 ticket.candidate = shelf.reserved[candidate.uid] = candidate
                 self._free_turns -= 1
                 _call(shelf, ticket)
-            self._review(pool_uid)
+            self._review(pool_id)
 
-    def _review(self, pool_uid: str) -> None:
-        shelf = self._shelves.get(pool_uid)
+    def _review(self, pool_id: str) -> None:
+        shelf = self._shelves.get(pool_id)
         if shelf is None:
             return
         if shelf.by_revision and shelf.lines:
-            self._servable[pool_uid] = None
+            self._servable[pool_id] = None
             return
-        self._servable.pop(pool_uid, None)
+        self._servable.pop(pool_id, None)
         # A reserved sandbox may yet come back, so the pool is not empty while there is one.
         if not shelf.by_revision and not shelf.reserved:
             for ticket in list(shelf.impatient):
                 _call(shelf, ticket)
             if not shelf.lines:
-                del self._shelves[pool_uid]
+                del self._shelves[pool_id]
 
 
 def _call(shelf: _Shelf, ticket: Ticket) -> None:

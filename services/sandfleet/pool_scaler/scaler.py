@@ -59,8 +59,8 @@ class PoolScaler:
         self._pools = runtime.cache(names.SANDBOX_SETS, Pool.read)
         self._templates = runtime.cache(names.SANDBOX_TEMPLATES, Declared.read)
         self._sandboxes = runtime.cache(names.SANDBOXES, Sandbox.read)
-        self._by_set = self._sandboxes.index(lambda sandbox: sandbox.set_uid)
-        self._by_uid = self._pools.index(lambda pool: pool.uid)
+        self._by_set = self._sandboxes.index(lambda sandbox: sandbox.member_of)
+        self._by_id = self._pools.index(lambda pool: pool.id)
         self._by_template = self._pools.index(_template_key)
         self._writes = MemberWrites(runtime, self._sandboxes)
         self._memories: dict[Key, _Memory] = {}
@@ -98,8 +98,8 @@ class PoolScaler:
 
     def _on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         for member in (old, new):
-            if member and (pool := self._by_uid.first(member.set_uid)):
-                self._loop.enqueue_within(pool.key, self._by_set.count(pool.uid) * GATHER_SECONDS_PER_MEMBER)
+            if member and (pool := self._by_id.first(member.member_of)):
+                self._loop.enqueue_within(pool.key, self._by_set.count(pool.id) * GATHER_SECONDS_PER_MEMBER)
                 memory = self._memories.get(pool.key)
                 if memory and new and new.locked and new.revision == memory.backoff.revision:
                     memory.backoff = Backoff()
@@ -176,13 +176,12 @@ class PoolScaler:
     async def _list(self, pool: Pool, memory: _Memory) -> None:
         """The last leader's final writes may not have reached our cache."""
         cluster, namespace, name = pool.key
-        await self._sandboxes.relist(cluster, namespace, f"{names.POOL_LABEL}={name}", self._by_set[pool.uid])
+        await self._sandboxes.relist(cluster, namespace, f"{names.POOL_LABEL}={name}", self._by_set[pool.id])
         await self._pools.fetch(pool.key)
         memory.listed = True
 
     def _members(self, pool: Pool) -> Members:
-        members = (member for member in self._by_set[pool.uid] if member.key.namespace == pool.key.namespace)
-        return Members.group(members, time.time(), self._settings.start_seconds)
+        return Members.group(self._by_set[pool.id], time.time(), self._settings.start_seconds)
 
     async def _report(
         self, pool: Pool, memory: _Memory, template: Template | None, verdict: Verdict | None = None
