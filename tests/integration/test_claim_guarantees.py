@@ -6,14 +6,22 @@ import random
 import signal
 import time
 from collections import defaultdict
+from urllib.parse import urlsplit
 
 from sandfleet.bus.streams import last_message, stream_info
+from sandfleet.claimer.claim import LAST_CHANCE_SECONDS
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
 from tests.support.waiting import eventually, eventually_equal
 
 
 async def queue_length(world):
     return (await stream_info(world.bus, "SANDFLEET_CLAIMS")).messages
+
+
+async def _record(world, claim_id):
+    prefix = (await stream_info(world.bus, "SANDFLEET_RECORDS")).subjects[0].removesuffix(">")
+    [stored] = await world.stored("SANDFLEET_RECORDS", f"{prefix}claim.{world.owner}.{claim_id}")
+    return stored
 
 
 async def test_g1_g2_500_claims_sent_three_times_with_one_claimer_killed_and_one_frozen(world):
@@ -114,10 +122,14 @@ async def test_g2_a_lock_that_lands_after_its_claim_was_cancelled_and_its_claime
 
 async def _cancel_in_the_record(world, claim_id):
     """What a release does. A second claimer to do it would finish the claim first."""
-    prefix = (await stream_info(world.bus, "SANDFLEET_RECORDS")).subjects[0].removesuffix(">")
-    [stored] = await world.stored("SANDFLEET_RECORDS", f"{prefix}claim.{world.owner}.{claim_id}")
+    stored = await _record(world, claim_id)
     record, error = json.loads(stored.body), {"code": "cancelled", "message": "", "retryable": False}
-    await world.bus.store(stored.subject, json.dumps({"digest": record["digest"], "error": error}).encode())
+    await world.bus.store(
+        stored.subject,
+        json.dumps(
+            {"digest": record["digest"], "error": error, "abandoned": [record["intent"]["lock"]]}
+        ).encode(),
+    )
     return record
 
 
@@ -168,7 +180,7 @@ async def test_g3_requests_wait_in_the_queue_while_no_claimer_runs(world):
     await world.submit(world.claim_body("hasty", timeoutSeconds=0))
     await world.submit(world.claim_body("mistyped", pol="x"))
     await world.submit(b"not json")
-    await eventually(lambda: _is_older_than(world, 1.5))
+    await eventually(lambda: _is_older_than(world, LAST_CHANCE_SECONDS))
 
     await world.start("claimer")
 
@@ -257,3 +269,71 @@ async def test_g10_2000_waiting_claims_of_one_owner_hold_up_no_other(world):
     version = int(sandbox["metadata"]["resourceVersion"])
     served_first = [obj for obj in busy_locks if int(obj["metadata"]["resourceVersion"]) < version]
     assert [obj["metadata"]["labels"]["sandfleet.io/claim"] for obj in served_first] == ["job-0"]
+
+
+async def test_g2_g4_a_sandbox_stays_handed_out_when_nats_loses_its_latest_writes(world):
+    await world.full_pool(0)
+    claim = asyncio.create_task(world.claim("job"))
+    await eventually(lambda: world.events("claim_waiting"))
+    waiting = await _record(world, "job")
+    await world.scale(1)
+    sandbox = (await claim)["sandbox"]
+    await world.wait_until_full(1)
+    await world.stop("claimer")
+    await world.bus.store(waiting.subject, waiting.body)
+
+    await world.start("claimer")
+
+    await eventually(lambda: world.metric("claimer", "sandfleet_reconciles_total"))
+    assert (await world.claim("job"))["sandbox"] == sandbox
+    assert await world.locks() == {sandbox["name"]: "job"}
+
+
+async def test_g3_a_waiting_claim_can_be_cancelled_after_nats_has_lost_its_record(world):
+    await world.full_pool(0)
+    await world.submit(world.claim_body("job"))
+    await world.wait_until_waiting(1)
+
+    await world.wipe_nats()
+    await world.wait_until_healthy()
+
+    async def state():
+        return (await world.ask("get", {"claim": "job"}))["error"]["code"]
+
+    await eventually_equal(state, "wrong_state")
+    assert (await world.client.release(claim="job")).cancelled == ["job"]
+    await world.wait_until_waiting(0)
+
+
+async def test_g3_a_claim_that_is_redelivered_to_a_full_claimer_is_not_failed_for_that(world):
+    await world.full_pool(0)
+    claims = [asyncio.create_task(world.claim(f"job-{number}")) for number in range(2)]
+    await world.wait_until_waiting(2)
+
+    await world.restart("claimer", max_waiting=1)
+    await world.wait_until_waiting(1)
+    await world.scale(1)
+
+    assert [result["status"] for result in await asyncio.gather(*claims)] == ["claimed"] * 2
+
+
+async def test_g10_subjects_and_headers_that_are_not_text_stop_no_claimer(world):
+    await world.full_pool(1)
+    url, body = urlsplit(world.stack.nats_url), world.claim_body("odd", pool="none")
+    hello = {"user": url.username, "pass": url.password, "headers": True, "verbose": False}
+    lines = [b"CONNECT " + json.dumps(hello).encode()]
+    for owner in (b"j\xf6rg", b"a\x0bb", b"a\x0cb"):
+        lines += [b"PUB sandfleet.claims.submit.%s %d" % (owner, len(body)), body]
+        lines += [b"PUB sandfleet.api.list.a _INBOX.%s 0" % owner, b""]
+    for header in (b"NATS/1.0 \xff\xff\xff \xff\r\n\r\n", b"NATS"):
+        subject = f"sandfleet.claims.submit.{world.owner}".encode()
+        lines += [b"HPUB %s %d %d" % (subject, len(header), len(header + body)), header + body]
+    results = await world.results()
+    reader, writer = await asyncio.open_connection(url.hostname, url.port)
+    writer.write(b"\r\n".join([*lines, b"PING", b""]))
+    await reader.readuntil(b"PONG")
+    writer.close()
+
+    assert (await world.claim("job"))["status"] == "claimed"
+    await eventually_equal(lambda: queue_length(world), 0)
+    assert [result["id"] for result in results].count("odd") == 2

@@ -120,8 +120,9 @@ async def test_an_empty_pool_is_no_stock_and_the_id_can_be_tried_afresh(world):
 
 
 async def test_the_shortest_timeout_still_gets_one_attempt(world):
-    await world.full_pool(1)
-    assert (await world.claim("job", timeoutSeconds=0.001))["status"] == "claimed"
+    await world.full_pool(40)
+    results = await asyncio.gather(*(world.claim(f"job-{n}", timeoutSeconds=n % 2 / 1000) for n in range(40)))
+    assert {result["status"] for result in results} == {"claimed"}
 
 
 async def test_a_burst_that_does_not_wait_gets_exactly_the_stock(world):

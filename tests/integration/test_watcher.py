@@ -6,17 +6,19 @@ import signal
 
 import aiohttp
 
+from sandfleet.bus.feed import BATCH
 from sandfleet.bus.streams import last_message
 from sandfleet.kube import Resource
 from sandfleet.kube.credentials import load_credentials
 from sandfleet.messages.subjects import token
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import SECRETS, pod_template
+from tests.support.world import SECRETS, name_of, pod_template
 
 STREAM = "SANDFLEET_OBJECTS_hub"
 TEMPLATES = "sandfleet.objects.hub.agents_kruise_io.v1alpha1.sandboxtemplates"
 ROLES = Resource("rbac.authorization.k8s.io", "v1", "roles")
+CLUSTER_ROLES = Resource("rbac.authorization.k8s.io", "v1", "clusterroles")
 CONFIG_MAPS = Resource("", "v1", "configmaps")
 
 
@@ -188,3 +190,30 @@ async def _post_raw(world, path, text):
     headers = {"Authorization": credentials.authorization, "Content-Type": "application/json"}
     async with aiohttp.ClientSession(raise_for_status=True) as session:
         await session.post(credentials.server + path, data=text, headers=headers, ssl=credentials.tls)
+
+
+async def test_g6_a_list_that_works_does_not_hide_a_watch_that_fails(world):
+    role = await world.kube.get(CLUSTER_ROLES, "", "sandfleet-watcher")
+    await world.kube.patch(
+        CLUSTER_ROLES, "", name_of(role), {"rules": [rule | {"verbs": ["list"]} for rule in role["rules"]]}
+    )
+    try:
+        await world.restart("watcher")
+
+        async def has_aged():
+            age = await world.metric("claimer", "sandfleet_cache_heard_age_seconds", resource=str(SANDBOXES))
+            errors = await world.metric("watcher", "sandfleet_watcher_errors_total", resource=str(SANDBOXES))
+            return (errors or 0) >= 6 and age > 5
+
+        await eventually(has_aged)
+    finally:
+        await world.kube.patch(CLUSTER_ROLES, "", name_of(role), {"rules": role["rules"]})
+    await world.full_pool(1)
+
+
+async def test_a_replay_of_several_batches_is_whole_and_in_order(world):
+    subject = f"sandfleet.events.{world.owner}.test.count"
+    for number in range(3 * BATCH):
+        await world.bus.store(subject, b'{"data": {"number": %d}}' % number)
+    stored = await world.stored("SANDFLEET_EVENTS", subject)
+    assert [json.loads(message.body)["data"]["number"] for message in stored] == list(range(3 * BATCH))

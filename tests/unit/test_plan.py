@@ -78,16 +78,29 @@ def test_one_timer_is_not_lost_beside_none():
     assert (earliest(None, 5), earliest(7, None, 5), earliest(None)) == (5, 5, None)
 
 
-def test_failures_double_the_pause_up_to_five_minutes_and_then_one_member_is_tried():
-    backoff, now, pauses = Backoff(), 0, []
+def after(backoff, now, *members):
+    return backoff.after(Members.group(members, now, 300), "new", now)
+
+
+def test_failures_double_the_pause_up_to_five_minutes_even_beside_an_old_healthy_member():
+    backoff, now, pauses = Backoff(), NOW, []
     for _ in range(11):
-        backoff.note_failure("new", "crashed", now)
-        backoff.note_failure("new", "crashed too", now)
+        for name in ("crashed", "crashed-too"):
+            backoff = after(
+                backoff, now, sandbox("old", age=99), sandbox(name, phase="Failed", age=NOW - now)
+            )
         assert backoff.allowed(10, 0, now) == 0
         pauses.append(backoff.until - now)
         now = backoff.until
     assert pauses == [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]
     assert (backoff.allowed(10, 0, now), backoff.allowed(10, 1, now)) == (1, 0)
+
+
+def test_a_later_member_that_lasts_ends_the_backoff_and_an_old_ones_death_starts_none():
+    backoff = after(Backoff(), NOW, sandbox("crashed", phase="Failed"))
+    assert after(backoff, NOW + 10, sandbox("later", age=-1)).failures == 1
+    assert after(backoff, NOW + 11, sandbox("later", age=-1)).failures == 0
+    assert after(Backoff(), NOW, sandbox("evicted", phase="Failed", age=600)).failures == 0
 
 
 def test_g11_the_revision_of_a_template_is_the_same_in_every_release():

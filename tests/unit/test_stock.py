@@ -96,3 +96,13 @@ def test_the_waiting_room_is_bounded_by_size_too():
         assert room.claims == 2
     with room.seat("a", 1):
         assert room.claims == 1
+
+
+def test_a_turn_that_comes_free_after_a_pool_was_deleted_harms_nobody():
+    stock = stock_of(turns=1)
+    for pool in "pq":
+        stock.on_change(None, sandbox(pool, pool=pool))
+    first, second = Waiter(stock, pool="p"), Waiter(stock, pool="q")
+    stock.call_all("hub/default/q")
+    first.close()
+    assert (second.ticket.called, second.got) == (True, None)

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import nats.errors
 import orjson
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from sandfleet.bus.errors import BusError, Mismatch, NobodyThere, Refused
+from sandfleet.bus.transport import TolerantClient
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
 REQUEST_SECONDS = 5.0
@@ -39,7 +39,7 @@ class Bus:
         self.last_error: Exception | None = None
         self._url = url
         self._on_error = on_error
-        self._nats = Client()
+        self._nats = TolerantClient()
         loop = asyncio.get_running_loop()
         self.interrupted: asyncio.Future[None] = loop.create_future()
         """Done when the present connection breaks. Each connection has its own."""

@@ -74,6 +74,8 @@ async def pull(
         nonlocal remaining
         if not message.reply.startswith("$JS.ACK."):
             status = " ".join((message.headers or {}).get(name, "") for name in ("Status", "Description"))
+            if "batch completed" in status.lower():
+                return None  # NATS 2.10 adds this to a full batch, which our own count has ended.
             is_routine = status.startswith(("404", "408")) or "maxbytes" in status.lower()
             return finish(None if is_routine else BusError(f"consumer of {stream}: {status}"))
         try:

@@ -26,11 +26,12 @@ from sandfleet.resources.templates import member_name
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import wait_for_event
 
-# A lock may still be tried this long after the deadline, so that the shortest timeout gets one attempt.
-LAST_CHANCE_SECONDS = 1
+# Stock that is there may still be taken this long after the deadline, so the shortest timeout gets its try.
+LAST_CHANCE_SECONDS = 5
 # A request that was stored this long after a release of its id may have been sent before it.
 RELEASE_OVERLAP_SECONDS = 0.25
 RETRY_SECONDS = 0.25
+STALE_RECHECK_SECONDS = 1
 
 CANCELLED = SandfleetError(Code.CANCELLED, "the claim was released before it got a sandbox").info
 
@@ -45,18 +46,25 @@ class Parts:
     room: WaitingRoom
 
 
-def recovered_record(holdings: Holdings, key: ClaimKey) -> Record | None:
-    """What Kubernetes says of a claim that has no record. Check this before a first record is saved."""
-    held = sorted(holdings.by_claim[key], key=lambda sandbox: sandbox.version)
-    locks = [sandbox.holder.lock for sandbox in held if sandbox.holder]
-    if not locks:
+class NoRoomForCopy(Exception):
+    """This claimer is full, but the claim was admitted elsewhere and must not fail for that."""
+
+
+def recovered_record(holdings: Holdings, key: ClaimKey, record: Record | None) -> Record | None:
+    """What Kubernetes says of a claim, if it shows a lock that the record has lost. It may have been handed
+    out, so it becomes the outcome."""
+    held = {sandbox.holder.lock: sandbox for sandbox in holdings.by_claim[key] if sandbox.holder}
+    unknown = [lock for lock in held if record is None or lock.text not in record.locks]
+    if not unknown or (record and (record.sandbox or record.cancelled)):
         return None
+    if record and record.intent and any(lock.text == record.intent.lock for lock in held):
+        return None
+    lock = max(unknown, key=lambda lock: held[lock].version)
     return Record(
-        digest=locks[-1].digest,
-        intent=_intent(held[-1], locks[-1].text, "update"),
-        sandbox=held[-1].summary(time.time()),
+        digest=lock.digest,
+        intent=_intent(held[lock], lock.text, "update"),
+        sandbox=held[lock].summary(time.time()),
         metrics=ClaimMetrics(),
-        spared=[lock.text for lock in locks[:-1]],
     )
 
 
@@ -81,9 +89,11 @@ class Claim:
         self._submitted_at = submitted_at
         self._entry = Entry("")
         self._metrics = ClaimMetrics()
-        self._lost_lock = ""
+        self._tried: set[str] = set()
+        self._lost: set[str] = set()
+        """Locks that are known never to have landed."""
         self._last_error = ""
-        self._queued_before = False
+        self._had_candidate = False
         self._seated = False
         self._created: Key | None = None
         self._cleanup = contextlib.ExitStack()
@@ -112,12 +122,15 @@ class Claim:
 
     async def _standing_result(self) -> ClaimResult | None:
         """The answer, if the record already gives one."""
-        if self._entry.record is None and (recovered := recovered_record(self._parts.holdings, self._key)):
+        known = self._entry.record
+        if recovered := recovered_record(self._parts.holdings, self._key, known):
             await self._save(recovered)
+        elif known and self._tried - {*known.locks, *self._lost}:
+            await self._save(known)  # NATS lost the record under us, and another claimer has made a new one.
         record, stored_at = self._entry.record, self._entry.stored_at
         if record is None:
             return None
-        if record.error and record.error.code == Code.CANCELLED:
+        if record.cancelled:
             return self._result(record)
         if record.release_requested and self._submitted_at <= stored_at + RELEASE_OVERLAP_SECONDS:
             return await self._settle(Record(digest=self._digest, error=CANCELLED))
@@ -143,6 +156,8 @@ class Claim:
         try:
             sandbox = await self._attempt(record)
         except SandfleetError as error:
+            if error.code == Code.OVERLOADED and self._entry.record is record:
+                raise NoRoomForCopy from error
             return await self._settle(Record(digest=self._digest, error=error.info))
         except KubeError as error:
             self._last_error = f": {error}"
@@ -162,7 +177,7 @@ class Claim:
         return result
 
     async def _attempt(self, record: Record) -> Claimable | None:
-        if record.intent and record.intent.lock != self._lost_lock:
+        if record.intent and record.intent.lock not in self._lost:
             with self._timed_lock():
                 return await self._lock(record.intent, record.deadline)
         if time.time() > record.deadline + LAST_CHANCE_SECONDS:
@@ -174,32 +189,32 @@ class Claim:
 
     async def _take_warm(self, record: Record, pool: Pool) -> Claimable | None:
         runtime, pools, request = self._parts.runtime, self._parts.pools, self._request
+        is_late = time.time() >= record.deadline
         # A stale cache may hide stock, so nothing is created on its word.
-        may_create = request.create_on_no_stock and runtime.may_act(HUB)
-        patient = request.wait and not request.create_on_no_stock
+        may_create = request.create_on_no_stock and runtime.may_act(HUB) and not is_late
+        patient = request.wait and not request.create_on_no_stock and not is_late
         ticket = Ticket(self._key.owner, pool.id, patient, self.wake.set)
-        with pools.stock.queueing(ticket, again=self._queued_before):
+        with pools.stock.queueing(ticket, again=self._had_candidate):
             if not ticket.called:
                 await self._start_waiting(record, announce=not pools.stock.available(pool.id))
-                self._queued_before = True
-                await self._wait(max(record.deadline - time.time(), 0))
+                await self._wait_until(record.deadline + (LAST_CHANCE_SECONDS if is_late else 0))
             if ticket.candidate and pools.is_current(pool):
-                self._queued_before = True
+                self._had_candidate = True
                 return await self._pick(record, ticket.candidate, "update")
-            is_empty = not pools.stock.available(pool.id)
-        if not pools.is_current(pool):
+        if not ticket.called or not pools.is_current(pool):
             return None
-        if may_create and ticket.called:
+        if may_create:
             self._take_seat()
             await self._save(record.model_copy(update={"cold_name": member_name(request.pool)}))
-        elif time.time() >= record.deadline or (ticket.called and not request.wait):
+        elif is_late or not request.wait:
             problem = pools.problem(pool.key)
-            why = f"pool {request.pool} is empty" + (f" ({problem})" if problem else "")
-            raise SandfleetError(Code.NO_STOCK, why) if is_empty else self._timeout()
-        elif ticket.called:
-            await self._start_waiting(record, announce=True)
+            raise SandfleetError(
+                Code.NO_STOCK, f"pool {request.pool} is empty" + (f" ({problem})" if problem else "")
+            )
+        else:
             self.wake.clear()
-            await self._wait(min(record.deadline - time.time(), 1))
+            await self._start_waiting(record, announce=True)
+            await self._wait_until(min(record.deadline, time.time() + STALE_RECHECK_SECONDS))
         return None
 
     async def _take_cold(self, record: Record, pool: Pool, name: str) -> Claimable | None:
@@ -207,7 +222,7 @@ class Claim:
         self._take_seat()
         with self._parts.cold.watching(key, self.wake.set):
             if cache.get(key) is None and self._created != key:
-                await self._parts.cold.create(pool, name, record.deadline + LAST_CHANCE_SECONDS)
+                await self._parts.cold.create(pool, name, record.deadline)
             self._created, sandbox = key, cache.get(key)
             if sandbox is None or sandbox.state(time.time()) is State.ENDED:
                 why = (sandbox and sandbox.message) or "it was deleted"
@@ -238,6 +253,7 @@ class Claim:
             return sandbox
         in_time = now <= deadline + LAST_CHANCE_SECONDS
         if in_time:
+            self._tried.add(intent.lock)
             patch = lock_patch(self._key.owner, self._request, intent, now)
             try:
                 kube = self._parts.runtime.kube(intent.cluster)
@@ -254,7 +270,7 @@ class Claim:
             return sandbox
         if not in_time:
             raise self._timeout()
-        self._lost_lock = intent.lock
+        self._lost.add(intent.lock)
         self._metrics.retries += 1
         return None
 
@@ -282,13 +298,14 @@ class Claim:
             self._cleanup.enter_context(self._parts.room.seat(self._key.owner, self._size))
             self._seated = True
 
-    async def _wait(self, seconds: float) -> None:
+    async def _wait_until(self, moment: float) -> None:
         started = time.monotonic()
-        await wait_for_event(self.wake, seconds)
+        await wait_for_event(self.wake, max(moment - time.time(), 0.001))
         self._metrics.wait_seconds += time.monotonic() - started
 
     async def _save(self, record: Record) -> None:
-        self._entry = await self._parts.records.save(self._entry, record)
+        record.abandoned = [*record.abandoned, *self._tried]
+        self._entry = await self._parts.records.save(self._entry, record, never_landed=self._lost)
 
     async def _settle(self, record: Record) -> ClaimResult:
         """Store the outcome. Only the claimer that wins this write counts it and tells of it."""

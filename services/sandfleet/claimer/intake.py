@@ -10,7 +10,7 @@ from typing import NoReturn
 import structlog
 
 from sandfleet.bus import BusError, Delivery, Refused, StreamSpec, WorkQueue
-from sandfleet.claimer.claim import Claim, Parts
+from sandfleet.claimer.claim import Claim, NoRoomForCopy, Parts
 from sandfleet.claimer.janitor import Janitor
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.metrics import CLAIMS
@@ -27,6 +27,7 @@ MAX_REPEATS = 16
 MAX_BUSY = 512
 ROOM_CHECK_SECONDS = 0.005
 KEEPS_AT_ONCE = 500
+NO_ROOM_SECONDS = 2
 
 log = structlog.get_logger()
 
@@ -73,6 +74,7 @@ class Intake:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._janitor.loop.run())
+            tasks.create_task(self._runtime.persist(f"stream {subjects.RECORDS_STREAM}", self._keep_records))
             tasks.create_task(self._keep_parked_messages())
             tasks.create_task(self._runtime.persist(f"stream {subjects.CLAIMS_STREAM}", self._consume))
 
@@ -89,6 +91,14 @@ class Intake:
             await self._bus.store(f"{subjects.FORWARDED_CLAIMS}.{owner}", body, headers=headers)
         except Refused as error:
             raise SandfleetError(Code.OVERLOADED, f"the claim queue is full: {error}") from error
+
+    async def _keep_records(self, ready: Callable[[], object]) -> NoReturn:
+        def opened() -> None:
+            ready()
+            for key in self._open:  # Each writes its record again, if that was lost.
+                self.wake(key)
+
+        await self._parts.records.keep(self._parts.holdings.learn_locks, opened)
 
     async def _consume(self, ready: Callable[[], object]) -> NoReturn:
         await self._queue.open()
@@ -133,6 +143,9 @@ class Intake:
                 sent = repeats.sent[0]
                 repeats.claim = Claim(self._parts, key.owner, request, digest, sent.size, sent.submitted_at)
                 result = await self._outcome(repeats.claim, key)
+                if result is None:
+                    await self._queue.give_back(repeats.sent.popleft().ack_subject, NO_ROOM_SECONDS)
+                    continue
                 handed_out = result.sandbox.id if result.sandbox else None
                 is_conflict = result.error is not None and result.error.code == Code.CONFLICT
                 if result.error and is_conflict:
@@ -152,9 +165,11 @@ class Intake:
                 del self._open[key]
         self._janitor.review(key, handed_out)
 
-    async def _outcome(self, claim: Claim, key: ClaimKey) -> ClaimResult:
+    async def _outcome(self, claim: Claim, key: ClaimKey) -> ClaimResult | None:
         try:
             return await claim.run()
+        except NoRoomForCopy:
+            return None
         except Exception as error:
             # Ending the process would hand the same request to the next claimer, and end that too.
             log.exception("claim failed unexpectedly", owner=key.owner, claim=key.id)

@@ -1,4 +1,4 @@
-"""Removes locks that their claim has left behind, and notes why claimed sandboxes ended."""
+"""Removes locks that their claim has abandoned, and notes why claimed sandboxes ended."""
 
 import time
 from collections.abc import Callable
@@ -56,10 +56,9 @@ class Janitor:
         if 0 <= now - (sandbox.holder.claimed_at or 0) < SETTLE_SECONDS:
             return now + SETTLE_SECONDS
         record = (await self._parts.records.load(sandbox.holder.claim)).record
-        if record is None:
-            return None  # Lost or expired. The sandbox may well have been handed out.
-        if record.accounts_for(sandbox.holder.lock.text):
-            return now + RECHECK_SECONDS if record.pending else None
+        if record is None or sandbox.holder.lock.text not in record.abandoned:
+            # Even a lock that its record does not know: NATS may have lost word that it was handed out.
+            return now + RECHECK_SECONDS if record and record.pending else None
         if await self._parts.holdings.delete(sandbox, unchanged=False):
             message = f"deleted {key.name}, which was locked but never handed out"
             self._parts.runtime.events.emit("lock_removed", message, **sandbox.about())

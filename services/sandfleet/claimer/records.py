@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import math
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple, NoReturn
 
 from pydantic import Field
@@ -15,13 +15,14 @@ from sandfleet.bus.streams import create_if_missing, ensure_stream, last_message
 from sandfleet.kube import Key, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.base import Model
-from sandfleet.messages.errors import ErrorInfo
+from sandfleet.messages.errors import Code, ErrorInfo
 from sandfleet.messages.replies import ClaimMetrics, SandboxInfo
 from sandfleet.runtime.tasks import wait_for_event
 
 KEPT_SECONDS = 24 * 3600
 CHECK_SECONDS = 2
 OPEN_SECONDS = 5
+MAX_ABANDONED = 32
 
 
 class ClaimKey(NamedTuple):
@@ -59,23 +60,27 @@ class Record(Model):
     metrics: ClaimMetrics | None = None
     release_requested: bool = False
     """A release came while nothing was pending. It cancels a request that was still in the queue."""
-    spared: list[str] = Field(default_factory=list)
-    """Other locks that were found when the record was rebuilt. Any of them may have been handed out."""
+    abandoned: list[str] = Field(default_factory=list)
+    """Locks that this claim may have written but will never hand out. No other lock is ever removed."""
 
     @property
     def pending(self) -> bool:
         return self.digest is not None and self.sandbox is None and self.error is None
 
-    def accounts_for(self, lock: str) -> bool:
-        """A lock is written only after its intent, and a record never returns to an intent that it left."""
-        return lock in self.spared or (
-            self.error is None and self.intent is not None and self.intent.lock == lock
-        )
+    @property
+    def cancelled(self) -> bool:
+        return self.error is not None and self.error.code == Code.CANCELLED
+
+    @property
+    def locks(self) -> list[str]:
+        """Every lock that this record knows of."""
+        return [*self.abandoned, self.intent.lock] if self.intent else self.abandoned
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Entry:
     subject: str
+    opening: int = 0
     record: Record | None = None
     sequence: int = 0
     stored_at: float = math.inf
@@ -91,50 +96,67 @@ class Records:
         self._replicas = replicas
         self._max_bytes = max_bytes
         self._prefix = ""
+        self._opening = 0
         self._open = asyncio.Event()
         self._doubt = asyncio.Event()
 
     async def keep(self, learn_locks: Callable[[], Awaitable[None]], ready: Callable[[], object]) -> NoReturn:
-        """`learn_locks` runs before an epoch is used: the locks in Kubernetes stand in for lost records."""
+        """`learn_locks` runs after each absence of NATS, which may have lost all records or the latest."""
+        interrupted = self._bus.interrupted
+        interrupted.add_done_callback(self._close)
         try:
-            info = await create_if_missing(
-                self._bus, self._spec(f"{subjects.RECORDS}.{secrets.token_hex(4)}")
-            )
-            prefix = info.subjects[0].removesuffix(".>")
-            await ensure_stream(self._bus, self._spec(prefix))
-            if prefix != self._prefix:
-                await learn_locks()
-            self._prefix = prefix
-            self._open.set()
-            ready()
-            while (await stream_info(self._bus, subjects.RECORDS_STREAM)).subjects == info.subjects:
+            fresh = self._spec(f"{subjects.RECORDS}.{secrets.token_hex(4)}")
+            info = await create_if_missing(self._bus, fresh)
+            self._prefix = info.subjects[0].removesuffix(".>")
+            await ensure_stream(self._bus, self._spec(self._prefix))
+            await learn_locks()
+            while not interrupted.done():
+                if not self._open.is_set():
+                    self._opening += 1
+                    self._open.set()
+                    ready()
                 await wait_for_event(self._doubt, CHECK_SECONDS)
                 self._doubt.clear()
-            raise BusError("the stream was replaced")
+                if (await stream_info(self._bus, subjects.RECORDS_STREAM)).subjects != info.subjects:
+                    break
+            raise BusError("records may have been lost")
         except KubeError as error:
             raise BusError(f"cannot list the claimed sandboxes: {error}") from error
         finally:
+            interrupted.remove_done_callback(self._close)
             self._open.clear()
+
+    def _close(self, _: object) -> None:
+        self._open.clear()
+        self._doubt.set()
 
     async def blank(self, key: ClaimKey) -> Entry:
         """Assumes that there is no record, which saves a read. Saving it tests the assumption."""
-        return Entry(await self._subject("claim", *key))
+        return Entry(await self._subject("claim", *key), self._opening)
 
     async def load(self, key: ClaimKey) -> Entry:
-        subject = await self._subject("claim", *key)
-        found = await last_message(self._bus, subjects.RECORDS_STREAM, subject)
+        blank = await self.blank(key)
+        found = await last_message(self._bus, subjects.RECORDS_STREAM, blank.subject)
         if found is None:
-            return Entry(subject)
-        return Entry(subject, Record.model_validate_json(found.body), found.sequence, found.time)
+            return blank
+        record = Record.model_validate_json(found.body)
+        return Entry(blank.subject, blank.opening, record, found.sequence, found.time)
 
-    async def save(self, entry: Entry, record: Record) -> Entry:
-        """Raises `Mismatch` if the record is no longer `entry`'s."""
+    async def save(self, entry: Entry, record: Record, *, never_landed: Collection[str] = ()) -> Entry:
+        """Any intent that `record` leaves is abandoned. Raises `Mismatch` if `entry` is out of date."""
+        if entry.opening != self._opening or not self._open.is_set():
+            raise Mismatch("NATS has been away since the record was read")
+        known = dict.fromkeys([*(entry.record.locks if entry.record else ()), *record.abandoned])
+        kept = record.intent.lock if record.intent else None
+        record.abandoned = [lock for lock in known if lock != kept and lock not in never_landed][
+            -MAX_ABANDONED:
+        ]
         try:
             sequence = await self._bus.store(entry.subject, record.encode(), after=entry.sequence)
         except NobodyThere:
             self._doubt.set()
             raise
-        return Entry(entry.subject, record, sequence)
+        return Entry(entry.subject, entry.opening, record, sequence)
 
     async def note_ending(self, owner: str, ended: SandboxInfo) -> None:
         """The first word on why a sandbox ended stands."""

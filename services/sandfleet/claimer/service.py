@@ -1,5 +1,3 @@
-from functools import partial
-
 from sandfleet.bus import StreamSpec
 from sandfleet.claimer.api import Api
 from sandfleet.claimer.claim import Parts
@@ -35,9 +33,6 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
             max_age_seconds=KEPT_SECONDS,
             max_bytes=max_bytes,
         )
-    )
-    runtime.spawn(
-        runtime.persist(f"stream {subjects.RECORDS_STREAM}", partial(records.keep, holdings.learn_locks))
     )
     runtime.spawn(holdings.listen_to_peers(intake.wake))
     runtime.spawn(Api(runtime, Verbs(parts), intake).run())

@@ -105,6 +105,7 @@ class Stock:
         if shelf := self._shelves.get(pool_id):
             for ticket in [ticket for line in shelf.lines.values() for ticket in line]:
                 _call(shelf, ticket)
+            self._review(pool_id)
 
     def _shelf(self, pool_id: str) -> _Shelf:
         return self._shelves.get(pool_id) or self._shelves.setdefault(pool_id, _Shelf())

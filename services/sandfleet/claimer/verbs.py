@@ -86,7 +86,8 @@ class Verbs:
         return [sandbox for sandbox in self._holdings.by_owner[owner] if _matches(sandbox, selector)]
 
     async def _get_by_claim(self, key: ClaimKey) -> SandboxInfo:
-        record = (await self._records.load(key)).record or recovered_record(self._holdings, key)
+        record = (await self._records.load(key)).record
+        record = recovered_record(self._holdings, key, record) or record
         if record and record.sandbox:
             return await self._holdings.describe_served(key.owner, record)
         if record and record.pending:
@@ -100,16 +101,16 @@ class Verbs:
     async def _release_claim(self, key: ClaimKey) -> ReleaseReply:
         while True:
             entry = await self._records.load(key)
-            record = entry.record or recovered_record(self._holdings, key)
+            record = recovered_record(self._holdings, key, entry.record) or entry.record
             if record and record.sandbox:
                 sandbox = await self._holdings.served_by(record)
-                if entry.record is None:
+                if record is not entry.record:
                     try:  # So that the id stays spent, and a second release finds it.
                         await self._records.save(entry, record)
                     except Mismatch:
                         continue
                 return ReleaseReply(released=[sandbox.id] if sandbox and await self._release(sandbox) else [])
-            if record and record.error and record.error.code == Code.CANCELLED:
+            if record and record.cancelled:
                 return ReleaseReply()
             try:
                 if record and record.pending:
@@ -130,9 +131,10 @@ class Verbs:
         """A release can overtake its claim. It leaves word, and answers only once that word has stopped
         applying to new requests, so that a claim sent after the answer is served."""
         await self._records.save(entry, record.model_copy(update={"release_requested": True}))
+        await self._holdings.announce_cancellation(key)
         await asyncio.sleep(RELEASE_OVERLAP_SECONDS)
         since = (await self._records.load(key)).record
-        if since and since.error and since.error.code == Code.CANCELLED:
+        if since and since.cancelled:
             return ReleaseReply(cancelled=[key.id])
         if record.digest is None:
             message = f"{key.owner} has no claim {key.id}; if one is still in the queue, it will be cancelled"

@@ -1,28 +1,60 @@
-"""Slows the refilling of a pool whose members keep failing."""
+"""Slows the refilling of a pool whose new members keep failing. Pure."""
 
 from dataclasses import dataclass
 
+from sandfleet.messages.replies import State
+from sandfleet.pool_scaler.plan import Members
+from sandfleet.resources.sandbox import Sandbox
+
 MAX_PAUSE_SECONDS = 300
-# Once a member has been ready this long, or has been claimed, its template is taken to work.
 PROVEN_SECONDS = 10
+# A member that ends later than this had started well, and says nothing against its template.
+YOUNG_SECONDS = 60
+FORGOTTEN_SECONDS = 900
 
 
-@dataclass
+@dataclass(frozen=True)
 class Backoff:
     revision: str = ""
     failures: int = 0
+    since: float = 0
     until: float = 0
     cause: str = ""
 
-    def note_failure(self, revision: str, cause: str, now: float) -> None:
+    def after(self, members: Members, revision: str, now: float) -> "Backoff":
         """Members that fail within one pause count as one failure."""
-        self.revision, self.cause = revision, cause
-        if now >= self.until:
-            self.until = now + min(2 ** min(self.failures, 20), MAX_PAUSE_SECONDS)
-            self.failures += 1
+        if self.failures and (
+            revision != self.revision
+            or now > self.until + FORGOTTEN_SECONDS
+            or any(self.is_ended_by(member, now) for member in members.available)
+        ):
+            return Backoff().after(members, revision, now)
+        failed = next(
+            (dead for dead in members.dead if dead.revision == revision and _failed_to_start(dead, now)), None
+        )
+        if failed is None or now < self.until:
+            return self
+        until = now + min(2 ** min(self.failures, 20), MAX_PAUSE_SECONDS)
+        return Backoff(revision, self.failures + 1, self.since or now, until, cause_of_death(failed, now))
+
+    def is_ended_by(self, member: Sandbox, now: float) -> bool:
+        """It takes a member made since the failures began, which has been claimed or has stayed ready."""
+        has_lasted = member.ready and (member.ready_changed_at or now) <= now - PROVEN_SECONDS
+        is_later = member.revision == self.revision and member.created_at >= int(self.since)
+        return is_later and (member.locked or has_lasted)
 
     def allowed(self, wanted: int, starting: int, now: float) -> int:
         """After a second failure, members are tried one at a time."""
         if now < self.until:
             return 0
         return wanted if self.failures < 2 else min(wanted, 0 if starting else 1)
+
+
+def cause_of_death(dead: Sandbox, now: float) -> str:
+    if dead.state(now) is State.STARTING:
+        return f"{dead.key.name} was not ready in time. {dead.message}".strip()
+    return f"{dead.key.name}: {dead.message or ('shutdownTime passed' if dead.expired(now) else dead.phase)}"
+
+
+def _failed_to_start(dead: Sandbox, now: float) -> bool:
+    return dead.state(now) is State.STARTING or now - dead.created_at < YOUNG_SECONDS

@@ -7,8 +7,7 @@ from typing import NoReturn
 from prometheus_client import Gauge
 
 from sandfleet.kube import Json, Key, KubeError
-from sandfleet.messages.replies import State
-from sandfleet.pool_scaler.backoff import PROVEN_SECONDS, Backoff
+from sandfleet.pool_scaler.backoff import Backoff, cause_of_death
 from sandfleet.pool_scaler.members import MemberWrites, Removal
 from sandfleet.pool_scaler.plan import Members, Target, plan
 from sandfleet.pool_scaler.settings import PoolScalerSettings
@@ -101,7 +100,7 @@ class PoolScaler:
             if member and (pool := self._by_id.first(member.member_of)):
                 self._loop.enqueue_within(pool.key, self._by_set.count(pool.id) * GATHER_SECONDS_PER_MEMBER)
                 memory = self._memories.get(pool.key)
-                if memory and new and new.locked and new.revision == memory.backoff.revision:
+                if memory and new and memory.backoff.is_ended_by(new, time.time()):
                     memory.backoff = Backoff()
 
     async def _reconcile(self, key: Key) -> float | None:
@@ -149,7 +148,7 @@ class PoolScaler:
             if current is None or (current.uid, current.generation) != (pool.uid, pool.generation):
                 return None  # That change has queued the key again.
             now, members = time.time(), self._members(pool)
-            _update_backoff(memory, members, target.revision, now)
+            memory.backoff = memory.backoff.after(members, target.revision, now)
             decided = plan(target, members)
             creates = memory.backoff.allowed(decided.create, len(members.starting), now)
             if not (members.dead or decided.surplus or decided.outdated or creates):
@@ -162,7 +161,7 @@ class PoolScaler:
             size = memory.batch_size
             if members.dead:
                 await self._writes.remove(
-                    pool, members.dead[:size], Removal.DEAD, _cause(members.dead[0], now)
+                    pool, members.dead[:size], Removal.DEAD, cause_of_death(members.dead[0], now)
                 )
             elif decided.surplus:
                 await self._writes.remove(pool, decided.surplus[:size], Removal.SURPLUS)
@@ -217,23 +216,3 @@ class PoolScaler:
 def _template_key(pool: Pool) -> Key | None:
     name = pool.spec.get("templateRef", {}).get("name")
     return pool.key._replace(name=name) if name else None
-
-
-def _cause(dead: Sandbox, now: float) -> str:
-    if dead.state(now) is State.STARTING:
-        return f"{dead.key.name} was not ready in time. {dead.message}".strip()
-    return f"{dead.key.name}: {dead.message or ('shutdownTime passed' if dead.expired(now) else dead.phase)}"
-
-
-def _update_backoff(memory: _Memory, members: Members, revision: str, now: float) -> None:
-    failed = next((member for member in members.dead if member.revision == revision), None)
-    if not failed and not memory.backoff.failures:
-        return
-    proven = any(
-        member.revision == revision and (member.ready_changed_at or now) <= now - PROVEN_SECONDS
-        for member in members.available
-    )
-    if proven or memory.backoff.revision != revision:
-        memory.backoff = Backoff()
-    if failed and not proven:
-        memory.backoff.note_failure(revision, _cause(failed, now), now)

@@ -12,7 +12,7 @@ import structlog
 from prometheus_client import Counter
 
 from sandfleet.bus import BusError, StreamSpec, Table
-from sandfleet.kube import Expired, Json, KubeError, NotServed, Resource
+from sandfleet.kube import Expired, Json, KubeError, NotServed, Resource, Unavailable
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.runtime.runtime import Runtime
@@ -21,6 +21,8 @@ from sandfleet.watcher.redaction import encode
 from sandfleet.watcher.settings import WatcherSettings
 
 WATCH_SECONDS = (45, 75)
+# A quiet watch proves itself only by ending on time, so after a failure the next is a short one.
+TRIAL_WATCH_SECONDS = 3
 FIRST_PAUSE_SECONDS = 0.1
 MAX_PAUSE_SECONDS = 2
 CONCURRENT_PUBLISHES = 64
@@ -124,7 +126,6 @@ class Mirror:
             try:
                 if not await self._can_resume():
                     await self._list()
-                self._heard()
                 await self._watch()
             except Expired:
                 self._version = ""
@@ -163,11 +164,13 @@ class Mirror:
             {subject: ("delete", self._table.live[subject].as_object()) for subject in vanished}
         )
         self._version, self._listed_at = version, started
+        self._heard()
         LISTS.labels(self._cluster, str(self._resource)).inc()
         log.info("listed", cluster=self._cluster, resource=str(self._resource), objects=len(self._table.live))
 
     async def _watch(self) -> None:
-        started, seconds = time.monotonic(), random.randint(*WATCH_SECONDS)
+        started = time.monotonic()
+        seconds = TRIAL_WATCH_SECONDS if self._error else random.randint(*WATCH_SECONDS)
         watch = self._kube.watch(self._resource, self._version, seconds=seconds, labels=self.labels)
         async with aclosing(watch):
             async for events in watch:
@@ -183,9 +186,9 @@ class Mirror:
                 )
                 self._version = events[-1]["object"]["metadata"]["resourceVersion"]
                 self._heard()
-                self._pause = FIRST_PAUSE_SECONDS
-        if time.monotonic() - started < 1:
-            await asyncio.sleep(1)  # A server that hangs up at once must not be hammered.
+        if time.monotonic() - started < seconds - 1:
+            raise Unavailable("the watch was cut short")
+        self._heard()  # It ran its full time, so nothing happened.
 
     async def _publish(self, changes: dict[str, tuple[str, Json]]) -> None:
         if len(changes) == 1:  # The usual case, which needs no tasks.
@@ -209,7 +212,7 @@ class Mirror:
         return f"{self._prefix}.{subjects.token(meta.get('namespace', ''))}.{subjects.token(meta['name'])}"
 
     def _heard(self) -> None:
-        self._heard_at, self._error = time.monotonic(), None
+        self._heard_at, self._error, self._pause = time.monotonic(), None, FIRST_PAUSE_SECONDS
 
     async def _back_off(self, error: str) -> None:
         if error != self._error:

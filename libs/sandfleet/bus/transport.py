@@ -1,0 +1,34 @@
+"""nats-py's client, made to survive whatever a server passes on.
+
+NATS stores any bytes as a subject or a header. nats-py stops reading at the first that it cannot parse, and
+a work queue would deliver that message again after each reconnect, so one publish could halt every claimer.
+"""
+
+import re
+from typing import Any
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.protocol import parser
+
+# Its own patterns split at \v and \f too, which the server takes as part of a subject.
+_WORD, _GAP = rb"([^ \t\r\n]+)", rb"[ \t]+"
+_ADDRESSES = _GAP + _WORD + _GAP + _WORD + _GAP + rb"(" + _WORD + _GAP + rb")?"
+parser.MSG_RE = re.compile(rb"\AMSG" + _ADDRESSES + rb"(\d+)\r\n")
+parser.HMSG_RE = re.compile(rb"\AHMSG" + _ADDRESSES + rb"(\d+)" + _GAP + rb"(\d+)\r\n")
+
+
+class TolerantClient(Client):
+    def _build_message(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: Any) -> Msg:
+        message: Msg = super()._build_message(sid, _as_utf8(subject), _as_utf8(reply), data, headers)
+        return message
+
+    async def _process_headers(self, headers: Any) -> dict[str, str] | None:
+        try:
+            return await super()._process_headers(headers)
+        except (ValueError, IndexError):
+            return None
+
+
+def _as_utf8(text: bytes) -> bytes:
+    return text if text.isascii() else text.decode(errors="replace").encode()
