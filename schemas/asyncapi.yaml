@@ -13,6 +13,14 @@ channels:
       ClaimRequest:
         payload:
           $ref: messages/ClaimRequest.json
+  queuedRelease:
+    address: sandfleet.claims.release.{owner}
+    parameters:
+      owner: {}
+    messages:
+      ReleaseRequest:
+        payload:
+          $ref: messages/ReleaseRequest.json
   result:
     address: sandfleet.claims.result.{owner}.{id}
     parameters:
@@ -132,6 +140,10 @@ operations:
     action: receive
     channel:
       $ref: '#/channels/submit'
+  queuedRelease:
+    action: receive
+    channel:
+      $ref: '#/channels/queuedRelease'
   result:
     action: send
     channel:

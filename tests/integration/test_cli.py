@@ -33,7 +33,8 @@ async def test_claim_get_list_pools_and_release(world):
     pool = dict(zip(*map(str.split, pools.splitlines()), strict=False))
     assert (pool["POOL"], pool["DESIRED"], pool["CLAIMED"], pool["WAITING"]) == ("pool", "2", "2", "0")
     assert await world.run("sandfleet", "release", shown["id"]) == f"released {shown['id']}\n"
-    assert "ended (released)" in await world.run("sandfleet", "get", shown["id"])
+    await world.client.release(claim="job")
+    assert "is ended (released); use a new id" in await world.run(*claim, "--id", "job", expect=1)
 
 
 async def test_failures_name_their_cause_and_exit_non_zero(world):

@@ -7,14 +7,37 @@ import sys
 
 import pytest
 
+from sandfleet.bus.streams import stream_info
 from sandfleet.client import AsyncClient, Client, SandfleetError
 from tests.support.waiting import eventually, eventually_equal
 
 WAITING_PROGRAM = """
-import sys
+import signal, sys
 from sandfleet.client import Client
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A test run in the background inherits "ignore".
 with Client() as client, client.claim("pool", namespace=sys.argv[1], id="job"):
     pass
+"""
+UNTIDY_PROGRAM = """
+import asyncio, multiprocessing, sys
+from sandfleet.client import AsyncClient, Client
+
+def environment():
+    with client, client.claim("pool", namespace=sys.argv[1]) as sandbox:
+        yield sandbox
+
+def count(_):
+    return len(client.list())
+
+client = Client()
+never_finished = environment()
+next(never_finished)
+with multiprocessing.get_context("fork").Pool(2) as workers:
+    assert workers.map(count, range(4)) == [1] * 4
+reused = AsyncClient()
+assert [len(asyncio.run(reused.list())) for _ in range(2)] == [1, 1]
+for _ in range(5):
+    assert len(Client().list()) == count(None) == 1
 """
 
 
@@ -98,7 +121,31 @@ async def test_failures_before_any_request_are_clear_and_keep_the_password(world
         ) as failure:
             await client.list()
     assert "hunter2" not in str(failure.value)
-    with pytest.raises(SandfleetError, match="did you mean timeoutSeconds"):
+    with pytest.raises(SandfleetError, match=r"timeout: unknown option.* timeout_seconds"):
         await world.client.claim("pool", timeout=5)
     with pytest.raises(SandfleetError, match="invalid: owner"):
         AsyncClient(owner="a.>")
+
+
+async def test_clients_survive_a_fork_and_a_second_loop_and_release_at_exit(world):
+    await world.full_pool(1)
+    await world.run(sys.executable, "-c", UNTIDY_PROGRAM, world.namespace)
+    await eventually(lambda: world.events("released"))
+    assert await world.locks() == {}
+
+
+async def test_a_wait_that_is_cancelled_while_no_claimer_runs_keeps_no_sandbox(world):
+    await world.full_pool(1)
+    await world.stop("claimer")
+    claim = asyncio.create_task(world.client.claim("pool", namespace=world.namespace))
+
+    async def queued():
+        return (await stream_info(world.bus, "SANDFLEET_CLAIMS")).messages
+
+    await eventually(queued)
+    claim.cancel()
+    await asyncio.wait([claim])
+    await world.start("claimer")
+
+    await eventually_equal(queued, 0)
+    await eventually_equal(world.locks, {})  # A lock that was in flight is removed a moment later.

@@ -16,7 +16,7 @@ import pytest
 from sandfleet.devstack import Stack, StackError, StackOptions
 from sandfleet.devstack.node.status import condition_is_true
 from sandfleet.devstack.processes import Process
-from sandfleet.kube import Forbidden, Kube
+from sandfleet.kube import Denied, Kube
 from sandfleet.kube.resource import NODES, PODS
 
 WAIT_SECONDS = 60
@@ -120,7 +120,7 @@ async def test_a_service_gets_only_the_rights_that_it_declares(shared: Stack) ->
     assert "SANDFLEET_SIGNING_KEYS" not in env
     async with await Kube.connect(env["SANDFLEET_KUBECONFIG"]) as kube:
         assert await kube.get(PODS, "default", "absent") is None
-        with pytest.raises(Forbidden):
+        with pytest.raises(Denied):
             await kube.get(NODES, "", "hub-node")
 
     refusals: asyncio.Queue[Exception] = asyncio.Queue()

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import hashlib
+import io
 import json
 from pathlib import Path
 
@@ -190,3 +191,24 @@ async def test_routes_outlive_their_pool_and_are_repaired_in_both_directions(wor
 
 async def _has_ended(route):
     return (await route)["state"] == "ended"
+
+
+async def test_an_early_refusal_a_large_header_and_an_old_client_get_through(world, sandbox):
+    for _ in range(5):
+        upload = {"headers": sandbox.headers, "data": io.BytesIO(bytes(8 << 20)), "expect100": True}
+        async with world.http.put(sandbox.url_for(8000, "/refuse"), **upload) as response:
+            assert response.status == 413
+    async with world.http.get(
+        sandbox.url_for(8000), headers=sandbox.headers | {"X-Big": "x" * 20_000}
+    ) as response:
+        assert len((await response.json())["headers"]["X-Big"]) == 20_000
+
+    url = URL(sandbox.url_for(8000, "/download?megabytes=1"))
+    for odd_header, status, size in [("", b"200", 1 << 20), (f"Bad {sandbox.token}\r\n", b"400", 0)]:
+        reader, writer = await asyncio.open_connection(url.host, url.port)
+        headers = f"Connection: keep-alive\r\nX-Access-Token: {sandbox.token}\r\n{odd_header}"
+        writer.write(f"GET {url.path_qs} HTTP/1.0\r\n{headers}\r\n".encode())
+        answer = await asyncio.wait_for(reader.read(), 30)
+        writer.close()
+        assert (answer.split()[1], answer.count(0)) == (status, size)
+    assert sandbox.token not in world.stack.log_path("gateway").read_text()

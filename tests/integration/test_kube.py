@@ -14,7 +14,7 @@ async def test_only_a_missing_object_counts_as_absent(world):
             await world.kube.get(unknown, world.namespace, "nothing")
 
 
-async def test_a_service_has_only_the_rights_that_it_declares(world):
+async def test_a_missing_right_is_told_from_other_refusals(world):
     async with await Kube.connect(world.stack.service_env("claimer")["SANDFLEET_KUBECONFIG"]) as claimer:
         with pytest.raises(Denied):
             await claimer.get(SECRETS, world.namespace, "any")

@@ -15,6 +15,10 @@ async def handle(request):
         return await echo_socket(request)
     if request.path == "/redirect":
         raise web.HTTPFound(request.query["to"])
+    if request.path == "/refuse":
+        request.transport.write(b"HTTP/1.1 413 No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+        request.transport.close()
+        return web.Response()
     if request.path == "/proceed":
         proceed.set()
     if request.path == "/gzip":
@@ -61,7 +65,7 @@ async def echo_socket(request):
 
 
 async def main():
-    runner = web.ServerRunner(web.Server(handle, auto_decompress=False))
+    runner = web.ServerRunner(web.Server(handle, auto_decompress=False, max_field_size=1 << 16))
     await runner.setup()
     await web.TCPSite(runner, os.environ["POD_IP"], 8000).start()
     await asyncio.Future()

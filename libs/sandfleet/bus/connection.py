@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ DEFAULT_URL = "nats://127.0.0.1:4222"
 REQUEST_SECONDS = 5.0
 RECONNECT_SECONDS = 0.25
 PING_SECONDS = 5
+REPEAT_SECONDS = 30
 # Headers count towards the server's limit, and a message over it costs the connection.
 HEADER_ROOM_BYTES = 4096
 SUBSCRIPTION_BACKLOG_BYTES = 64 << 20
@@ -37,6 +39,7 @@ class Bus:
         url = url or os.environ.get("SANDFLEET_NATS_URL") or os.environ.get("NATS_URL") or DEFAULT_URL
         self.address = redacted(url)
         self.last_error: Exception | None = None
+        self._reported: dict[str, float] = {}
         self._url = url
         self._on_error = on_error
         self._nats = TolerantClient()
@@ -70,6 +73,10 @@ class Bus:
     @property
     def connected(self) -> bool:
         return self._nats.is_connected
+
+    @property
+    def refused_us(self) -> bool:
+        return "authorization violation" in str(self.last_error).lower()
 
     @property
     def max_body_bytes(self) -> int:
@@ -161,9 +168,12 @@ class Bus:
                 raise asyncio.CancelledError
 
     async def _note_error(self, error: Exception) -> None:
-        repeated = repr(error) == repr(self.last_error)
-        self.last_error = error
-        if self._on_error and not repeated:
+        if not self.refused_us or self.connected:  # The hang-up that follows a refusal says less.
+            self.last_error = error
+        now = time.monotonic()
+        self._reported = {text: at for text, at in self._reported.items() if at > now - REPEAT_SECONDS}
+        if self._on_error and repr(error) not in self._reported:
+            self._reported[repr(error)] = now
             self._on_error(error)
 
     async def _note_interruption(self) -> None:

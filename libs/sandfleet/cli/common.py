@@ -41,20 +41,24 @@ def duration_option(help_: str) -> Any:
 
 
 Output = Annotated[Format, typer.Option("--output", "-o", help="A table for people, or JSON for programs.")]
-NatsUrl = Annotated[str | None, typer.Option("--nats-url", help="By default $NATS_URL.")]
+NatsUrl = Annotated[
+    str | None, typer.Option("--nats-url", help="By default $SANDFLEET_NATS_URL, else $NATS_URL.")
+]
 Owner = Annotated[
     str | None, typer.Option(help="Whom to act as. By default $SANDFLEET_OWNER, else 'default'.")
 ]
 
 
 def run(work: Coroutine[Any, Any, T], output: Format = Format.TABLE) -> T:
-    """Ctrl-C and SIGTERM cancel the work, which lets a waiting claim withdraw itself."""
+    """Ctrl-C, SIGTERM and SIGHUP cancel the work, which lets a waiting claim withdraw itself."""
 
     async def until_terminated() -> T:
         task = asyncio.current_task()
         assert task
         if sys.platform != "win32":
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+            for ending in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(ending) is not signal.SIG_IGN:  # As under nohup.
+                    asyncio.get_running_loop().add_signal_handler(ending, task.cancel)
         try:
             return await work
         except BusError as error:

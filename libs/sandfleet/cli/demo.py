@@ -13,7 +13,7 @@ import aiohttp
 import typer
 import yaml
 
-from sandfleet.cli.common import Format, fail, run
+from sandfleet.cli.common import Format, fail
 from sandfleet.cli.sandboxes import print_pools
 from sandfleet.cli.tail import Filters, print_stream
 from sandfleet.client import AsyncClient, Code, SandfleetError
@@ -38,21 +38,23 @@ def demo() -> None:
     """Start a local stack, claim a sandbox, reach it, release it, and stop."""
     from sandfleet.devstack import Stack, StackError, StackOptions
 
-    directory = tempfile.mkdtemp(prefix="sandfleet-demo-")
+    directory, keep_logs = tempfile.mkdtemp(prefix="sandfleet-demo-"), False
     try:
         stack = Stack(directory)
         _heading("Starting Kubernetes, NATS and the services on loopback ports")
         stack.up(StackOptions(owner_pid=os.getpid()), progress=typer.echo)
         try:
-            run(_show(stack))
+            asyncio.run(_show(stack))
         finally:
-            _heading("Stopping the stack")
             stack.down()
-    except (StackError, KubeError, aiohttp.ClientError) as error:
+    except (StackError, SandfleetError, KubeError, aiohttp.ClientError) as error:
+        keep_logs = True
         typer.echo(error, err=True)
         fail(f"the demo failed; its logs are in {directory}")
-    shutil.rmtree(directory, ignore_errors=True)
-    typer.echo("Done. For a stack that stays up: sandfleet dev up")
+    finally:
+        if not keep_logs:
+            shutil.rmtree(directory, ignore_errors=True)
+    typer.echo("\nThe stack is stopped. For one that stays up: sandfleet dev up")
 
 
 async def _show(stack: "Stack") -> None:

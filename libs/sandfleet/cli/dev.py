@@ -1,5 +1,6 @@
 """`sandfleet dev`: the local stack."""
 
+import difflib
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -104,5 +105,16 @@ def _parse(settings: list[str] | None) -> dict[str, str]:
         name, equals, value = setting.partition("=")
         if not equals or not name.startswith("SANDFLEET_"):
             raise typer.BadParameter(f"{name!r} is not of the form SANDFLEET_NAME=VALUE", param_hint="--set")
+        _check_known(name)
         parsed[name] = value
     return parsed
+
+
+def _check_known(name: str) -> None:
+    from sandfleet.runtime.service import load_services
+
+    fields = {field for service in load_services().values() for field in service.settings.model_fields}
+    known = [f"SANDFLEET_{field.upper()}" for field in fields]
+    if name not in known:
+        [nearest] = difflib.get_close_matches(name, known, n=1, cutoff=0)
+        raise typer.BadParameter(f"no service has {name!r}; did you mean {nearest}?", param_hint="--set")

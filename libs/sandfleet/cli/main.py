@@ -29,7 +29,3 @@ def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
     pass
-
-
-def main() -> None:
-    app(prog_name="sandfleet")

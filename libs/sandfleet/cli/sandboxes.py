@@ -19,7 +19,7 @@ from sandfleet.cli.common import (
     run,
     short_duration,
 )
-from sandfleet.client import AsyncClient, AsyncSandbox, PoolInfo, SandboxInfo
+from sandfleet.client import AsyncClient, AsyncSandbox, Code, PoolInfo, SandboxInfo, SandfleetError, State
 from sandfleet.client.claiming import ClaimOptions
 from sandfleet.messages.replies import ClaimResult
 
@@ -65,9 +65,15 @@ def claim(
         notice = "Waiting for a sandbox. Ctrl-C cancels the claim."
         timer = asyncio.get_running_loop().call_later(QUIET_SECONDS, lambda: typer.echo(notice, err=True))
         try:
-            return await client.claim(pool, **options)
+            sandbox = await client.claim(pool, **options)
         finally:
             timer.cancel()
+        if sandbox.state == State.ENDED:
+            message = (
+                f"claim {sandbox.claim} was served before, and its sandbox is {_state(sandbox)}; use a new id"
+            )
+            raise SandfleetError(Code.WRONG_STATE, message)
+        return sandbox
 
     sandbox = _with_client(claim_and_say_if_slow, nats_url, owner, output)
     if output is Format.JSON:

@@ -1,6 +1,7 @@
 """The asyncio client."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Coroutine, Generator
@@ -102,6 +103,7 @@ class AsyncClient:
         self._nats_url = nats_url
         self._bus: Bus | None = None
         self._connecting = asyncio.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
         await self._connected()
@@ -113,8 +115,12 @@ class AsyncClient:
     async def close(self) -> None:
         """Sandboxes stay claimed."""
         bus, self._bus = self._bus, None
-        if bus:
+        if bus and self._loop is asyncio.get_running_loop():
             await bus.close()
+
+    @property
+    def is_open(self) -> bool:
+        return self._bus is not None
 
     def claim(self, pool: str, **options: Unpack[ClaimOptions]) -> PendingClaim:
         """Cancelling the wait cancels the claim, or releases the sandbox that it got meanwhile."""
@@ -154,6 +160,8 @@ class AsyncClient:
             request.page_token = page.next_page_token
 
     async def _connected(self) -> Bus:
+        if self._loop is not asyncio.get_running_loop():  # A second asyncio.run, or a fork.
+            self._loop, self._bus, self._connecting = asyncio.get_running_loop(), None, asyncio.Lock()
         if self._bus is None or self._bus.closed.done():
             async with self._connecting:
                 if self._bus is None or self._bus.closed.done():
@@ -166,11 +174,11 @@ class AsyncClient:
             async with asyncio.timeout(request.timeout_seconds + ANSWER_GRACE_SECONDS):
                 result = await self._submit(bus, request)
         except asyncio.CancelledError:
-            await self._withdraw(request.id)
+            await self._withdraw(bus, request.id)
             raise
         except TimeoutError:
             if options.get("id") is None:  # Nobody could ask for it again.
-                await self._withdraw(request.id)
+                await self._withdraw(bus, request.id)
             message = f"claim {request.id} got no answer. Is a claimer ready? See `sandfleet status`."
             raise SandfleetError(Code.UNAVAILABLE, message) from None
         _raise_if_failed(result)
@@ -205,13 +213,20 @@ class AsyncClient:
                 await asyncio.wait([answer, interrupted], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
         return ClaimResult.model_validate_json(answer.result())
 
-    async def _withdraw(self, claim: str) -> None:
+    async def _withdraw(self, bus: Bus, claim: str) -> None:
+        """If no claimer answers, the release waits in the queue behind its claim."""
+        body = _encode(ReleaseRequest(claim=claim))
+        with contextlib.suppress(BusError):
+            answer = await bus.request(
+                f"{subjects.API}.release.{self.owner}", body, timeout=REQUEST_SECONDS[0]
+            )
+            refusal = Reply.model_validate_json(answer).error
+            if refusal is None or not refusal.retryable:
+                return
         try:
-            async with asyncio.timeout(2 * PATIENCE_SECONDS):
-                await self.release(claim=claim)
-        except (SandfleetError, TimeoutError) as error:
-            if getattr(error, "code", None) != Code.NOT_FOUND:
-                log.warning("could not cancel claim %s, which may still get a sandbox: %s", claim, error)
+            await bus.store(f"{subjects.RELEASE}.{self.owner}", body)
+        except BusError as error:
+            log.warning("could not cancel claim %s, which may still get a sandbox: %s", claim, error)
 
     async def _ask(self, verb: str, request: Request, reply_type: type[R]) -> R:
         """Every verb is safe to repeat, so a restart or a frozen claimer is ridden out."""

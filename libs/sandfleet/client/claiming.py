@@ -24,6 +24,9 @@ class ClaimOptions(TypedDict, total=False):
 
 
 def claim_request(pool: str, options: ClaimOptions) -> ClaimRequest:
+    if unknown := sorted(options.keys() - ClaimOptions.__annotations__.keys()):
+        known = ", ".join(ClaimOptions.__annotations__)
+        raise SandfleetError(Code.INVALID, f"{unknown[0]}: unknown option, the options are {known}")
     fields: dict[str, Any] = {to_camel(name): value for name, value in options.items()}
     if fields.get("id") is None:
         fields["id"] = f"c-{secrets.token_hex(8)}"

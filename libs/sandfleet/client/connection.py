@@ -4,6 +4,7 @@ import asyncio
 import os
 
 from sandfleet.bus import Bus, BusError
+from sandfleet.bus.connection import DEFAULT_URL
 from sandfleet.messages.errors import Code, SandfleetError
 
 CONNECT_SECONDS = 3
@@ -22,5 +23,10 @@ async def connect(nats_url: str | None) -> Bus:
     except (BusError, TimeoutError) as error:
         cause = str(bus.last_error or error) or "no answer"
         await bus.close()
-        message = f"cannot reach NATS at {bus.address} ({cause}). Is NATS_URL set?"
+        if bus.refused_us:
+            raise SandfleetError(
+                Code.FORBIDDEN, f"NATS at {bus.address} refused the user or password"
+            ) from None
+        hint = ". Is NATS_URL set?" if bus.address == DEFAULT_URL else ""
+        message = f"cannot reach NATS at {bus.address} ({cause}){hint}"
         raise SandfleetError(Code.UNAVAILABLE, message) from None

@@ -1,24 +1,24 @@
-"""The blocking client: the asyncio one, on a thread of its own."""
+"""The blocking client: the asyncio one, on a background thread."""
 
 import asyncio
-import concurrent.futures
 import contextlib
-import threading
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Self, TypeVar, Unpack
 
 from pydantic import PrivateAttr
 
 from sandfleet.client.aio import AsyncClient, AsyncSandbox
+from sandfleet.client.background import BACKGROUND
 from sandfleet.client.claiming import ClaimedSandbox, ClaimOptions
-from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.replies import PoolInfo, ReleaseReply, SandboxInfo
 
 T = TypeVar("T")
 
 
 class Sandbox(ClaimedSandbox):
-    """Use it in `with` to release it on exit."""
+    """Use it in `with` to release it on exit, or at the latest when the interpreter exits."""
 
     _release: Callable[[], None] = PrivateAttr()
 
@@ -27,21 +27,23 @@ class Sandbox(ClaimedSandbox):
         self._release()
 
     def __enter__(self) -> Self:
+        BACKGROUND.at_exit[self.id] = self.release
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.release()
+        # Missing if the exit hook has released it, or if this is a fork of the process that holds it.
+        if BACKGROUND.at_exit.pop(self.id, None):
+            self.release()
 
 
 class Client:
-    """Like `AsyncClient`, and safe to share between threads. It connects on first use."""
+    """Like `AsyncClient`, and safe to use from several threads and after a fork. It connects on first use."""
 
     def __init__(self, nats_url: str | None = None, *, owner: str | None = None) -> None:
         self._async = AsyncClient(nats_url, owner=owner)
+        self._running: set[asyncio.Task[Any]] = set()
         self.owner = self._async.owner
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="sandfleet-client", daemon=True)
-        self._thread.start()
+        weakref.finalize(self, _close_soon, self._async).atexit = False
 
     def __enter__(self) -> Self:
         return self
@@ -51,11 +53,8 @@ class Client:
 
     def close(self) -> None:
         """Claims that still wait are cancelled. Sandboxes stay claimed."""
-        if not self._loop.is_closed():
-            asyncio.run_coroutine_threadsafe(self._finish(), self._loop).result()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        if not BACKGROUND.exited:
+            BACKGROUND.start(self._finish()).result()
 
     def claim(self, pool: str, **options: Unpack[ClaimOptions]) -> Sandbox:
         """An interrupt during the wait cancels the claim, or releases the sandbox that it got meanwhile."""
@@ -81,36 +80,17 @@ class Client:
     def _run(
         self, call: Callable[[], Coroutine[Any, Any, T]], undo: Callable[[T], Awaitable[None]] | None = None
     ) -> T:
-        if self._loop.is_closed():
-            raise SandfleetError(Code.UNAVAILABLE, "the client is closed")
-        started: list[asyncio.Task[T]] = []
-
-        async def start() -> T:
-            started.append(asyncio.create_task(call(), name=f"call-{id(self)}"))
-            return await started[0]
-
-        async def abandon() -> None:
-            for task in started:
-                task.cancel()
-                with contextlib.suppress(asyncio.CancelledError, SandfleetError):
-                    result = await task
-                    if undo:
-                        await undo(result)
-
-        try:
-            return asyncio.run_coroutine_threadsafe(start(), self._loop).result()
-        except SandfleetError:
-            raise
-        except concurrent.futures.CancelledError:
-            raise SandfleetError(Code.CANCELLED, "the client was closed") from None
-        except BaseException:  # Ctrl-C, or whatever a signal handler raised.
-            asyncio.run_coroutine_threadsafe(abandon(), self._loop).result()
-            raise
+        return BACKGROUND.run(call, self._running, undo)
 
     async def _finish(self) -> None:
-        calls = [task for task in asyncio.all_tasks() if task.get_name() == f"call-{id(self)}"]
+        calls = [call for call in self._running if call.get_loop() is asyncio.get_running_loop()]
         for call in calls:
             call.cancel()
         await asyncio.gather(*calls, return_exceptions=True)
         await self._async.close()
-        await asyncio.sleep(0)  # Lets the tasks that were just cancelled end before the loop does.
+
+
+def _close_soon(client: AsyncClient) -> None:
+    if client.is_open:
+        with contextlib.suppress(SandfleetError):
+            BACKGROUND.start(client.close())

@@ -10,9 +10,9 @@ from sandfleet.devstack.errors import StackError
 from sandfleet.kube import HUB, Json, Kube, KubeError, Resource
 from sandfleet.kube.resource import NAMESPACES
 from sandfleet.resources.install import InstallError, install_crds
+from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.runtime.service import Service
 
-SYSTEM_NAMESPACE = "sandfleet-system"
 RBAC_GROUP = "rbac.authorization.k8s.io"
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
 STEP_SECONDS = 60

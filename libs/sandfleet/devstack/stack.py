@@ -104,6 +104,8 @@ class Stack:
                 raise StackError(f"the stack in {self.directory} is down; start it with `sandfleet dev up`")
             if settings and not service_of(state, name):
                 raise StackError(f"only a service takes settings, and {name} is not one")
+            if settings and self._processes.find(name):
+                raise StackError(f"{name} already runs; stop it first, or the settings cannot take effect")
             *earlier, last = self._stages(state, name, settings or {})
             if not self._processes.find(GUARD) and (slot_holder := hold_slot(state.slot)):
                 spawn_guard(self.directory, state, slot_holder)
@@ -175,7 +177,7 @@ class Stack:
             hint = f" Stopped parts, for `sandfleet dev start`: {', '.join(stopped)}." if stopped else ""
             raise StackError(
                 f"a stack is already running in {self.directory}. To start afresh, "
-                f"run `sandfleet dev down` first.{hint}"
+                f"run `sandfleet dev down --dir {shlex.quote(str(self.directory))}` first.{hint}"
             )
 
     def _state(self) -> State:

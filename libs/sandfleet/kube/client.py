@@ -211,7 +211,8 @@ class Kube:
                     pause = response.headers.get("Retry-After", "")
                 await asyncio.sleep(min(int(pause) if pause.isdecimal() else 1, MAX_RETRY_AFTER_SECONDS))
         except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
-            cause = str(error) or "no answer in time"
+            plainest = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+            cause = str(plainest) or "no answer in time"
             raise Unavailable(f"API server {credentials.server}: {cause}") from error
 
     async def _reload_credentials(self) -> None:

@@ -14,6 +14,7 @@ ROUTES_STREAM = "SANDFLEET_ROUTES"
 
 OBJECTS = "sandfleet.objects"
 SUBMIT = "sandfleet.claims.submit"
+RELEASE = "sandfleet.claims.release"
 RESULT = "sandfleet.claims.result"
 API = "sandfleet.api"
 EVENTS = "sandfleet.events"

@@ -1,5 +1,6 @@
 """A service's process: settings, logs, connections, signals and exit codes."""
 
+import argparse
 import asyncio
 import contextlib
 import gc
@@ -42,10 +43,18 @@ def main(service: Service, arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _read_settings(service: Service, arguments: Sequence[str]) -> Settings:
+    parser = argparse.ArgumentParser(
+        prog=f"sandfleet run {service.name}",
+        description=service.summary,
+        epilog="Each flag is also a variable: --log-level is SANDFLEET_LOG_LEVEL. The flag wins.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    for name, field in service.settings.model_fields.items():
+        note = " Required." if field.is_required() else f" Default: {field.default}" if field.default else ""
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar="VALUE", help=f"{field.description}{note}")
     try:
-        return service.settings(
-            _cli_parse_args=list(arguments), _cli_prog_name=f"sandfleet run {service.name}"
-        )
+        return service.settings(**vars(parser.parse_args(arguments)))
     except ValidationError as error:
         for problem in error.errors():  # Never the value, which may be a secret.
             name = str(problem["loc"][0])

@@ -40,8 +40,6 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="SANDFLEET_",
         env_ignore_empty=True,
-        cli_kebab_case=True,
-        cli_hide_none_type=True,
         use_attribute_docstrings=True,
     )
 
@@ -49,7 +47,7 @@ class Settings(BaseSettings):
     """NATS servers, comma-separated, with any user and password. By default $NATS_URL, else this machine."""
     health_address: Address = "127.0.0.1:0"
     """Where to serve /healthz, /readyz and /metrics. Port 0 takes a free one, which the log names."""
-    instance: str = Field(default_factory=lambda: f"{socket.gethostname()}-{secrets.token_hex(3)}")
+    instance: str = f"{socket.gethostname()}-{secrets.token_hex(3)}"
     """This replica's unique name. If it is the same after a restart, leadership resumes at once."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least level that is logged."""

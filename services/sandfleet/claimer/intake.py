@@ -15,11 +15,12 @@ from sandfleet.claimer.janitor import Janitor
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.metrics import CLAIMS
 from sandfleet.claimer.records import ClaimKey
-from sandfleet.kube import HUB
+from sandfleet.claimer.verbs import Verbs
+from sandfleet.kube import HUB, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult
-from sandfleet.messages.requests import ClaimRequest, check_owner, check_size, claim_id_in
+from sandfleet.messages.requests import ClaimRequest, ReleaseRequest, check_owner, check_size, claim_id_in
 
 REPLY_HEADER = "Sandfleet-Reply-To"
 MAX_REPEATS = 16
@@ -53,16 +54,17 @@ class _Repeats:
 
 
 class Intake:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, verbs: Verbs) -> None:
         runtime, settings = parts.runtime, parts.runtime.settings
         stream = StreamSpec(
             name=subjects.CLAIMS_STREAM,
-            subjects=(f"{subjects.SUBMIT}.>", f"{subjects.FORWARDED_CLAIMS}.>"),
+            subjects=(f"{subjects.SUBMIT}.>", f"{subjects.RELEASE}.>", f"{subjects.FORWARDED_CLAIMS}.>"),
             replicas=settings.stream_replicas,
             work_queue=True,
             max_bytes=settings.stream_megabytes << 20,
         )
         self._parts = parts
+        self._verbs = verbs
         self._runtime = runtime
         self._bus = runtime.bus
         self._queue = WorkQueue(runtime.bus, stream, settings.redelivery_seconds)
@@ -112,6 +114,9 @@ class Intake:
 
     def _receive(self, delivery: Delivery) -> None:
         owner = delivery.subject.split(".", 3)[3]
+        if delivery.subject.startswith(subjects.RELEASE):
+            self._in_hand += 1
+            return self._runtime.spawn(self._release(owner, delivery))
         # Only claimers may publish forwarded claims, so nobody else can aim a reply.
         reply = delivery.headers.get(REPLY_HEADER) if delivery.subject.startswith(subjects.INTERNAL) else None
         identity, tag = (delivery.sequence, delivery.stored_at), subjects.request_tag(delivery.body)
@@ -194,6 +199,22 @@ class Intake:
             await self._queue.finish(sent.ack_subject)
         except BusError:
             pass  # It is delivered again.
+        finally:
+            self._in_hand -= 1
+
+    async def _release(self, owner: str, delivery: Delivery) -> None:
+        """Nobody waits for an answer, so only a bad request leaves word."""
+        try:
+            with contextlib.suppress(BusError, KubeError):  # It is delivered again.
+                try:
+                    check_owner(owner)
+                    while (await self._verbs.release(owner, ReleaseRequest.parse(delivery.body))).more:
+                        await self._queue.keep(delivery.ack_subject)
+                except SandfleetError as error:
+                    if error.code == Code.INVALID:
+                        about = {"owner": owner[:63], "reason": error.code}
+                        await self._runtime.events.emit_now("release_rejected", error.message, **about)
+                await self._queue.finish(delivery.ack_subject)
         finally:
             self._in_hand -= 1
 

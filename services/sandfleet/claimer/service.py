@@ -22,7 +22,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     holdings = Holdings(runtime, records)
     room = WaitingRoom(settings.max_waiting, settings.max_waiting_megabytes << 20, settings.owner_share)
     parts = Parts(runtime, records, holdings, Pools(runtime, holdings), ColdStarts(runtime, holdings), room)
-    intake = Intake(parts)
+    verbs = Verbs(parts)
+    intake = Intake(parts, verbs)
     runtime.queues.append(lambda: room.claims)
     runtime.own_stream(
         StreamSpec(
@@ -35,7 +36,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         )
     )
     runtime.spawn(holdings.listen_to_peers(intake.wake))
-    runtime.spawn(Api(runtime, Verbs(parts), intake).run())
+    runtime.spawn(Api(runtime, verbs, intake).run())
     await intake.run()
 
 

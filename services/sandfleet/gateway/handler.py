@@ -73,8 +73,6 @@ class Handler:
             raise Refusal(503, f"the gateway has {self._open_in_all} requests in progress already")
 
     async def _forward(self, request: web.BaseRequest, address: Address) -> web.StreamResponse:
-        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         sandbox, give_up_at = address.sandbox, time.monotonic() + ROUTE_WAIT_SECONDS
         while True:
             route, pause = self._routes.get(sandbox), float(ROUTE_WAIT_SECONDS)

@@ -1,16 +1,19 @@
 """Carries one HTTP exchange or WebSocket between a caller and a sandbox, without holding it in memory."""
 
 import asyncio
+from collections.abc import AsyncIterable, AsyncIterator
 
 import aiohttp
-from aiohttp import WSCloseCode, WSMsgType, web
+from aiohttp import HttpVersion11, WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, TOKEN_HEADER, Address
 
 MAX_WEBSOCKET_MESSAGE_BYTES = 16 << 20
+MAX_HEADER_BYTES = 64 << 10
 CONNECT_SECONDS = 2
+EARLY_ANSWER_SECONDS = 0.1
 # Below the 5 s after which many servers close an idle connection, so that we rarely pick a closing one.
 KEEPALIVE_SECONDS = 2
 
@@ -41,6 +44,8 @@ class Relay:
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=idle_seconds),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
             skip_auto_headers=("User-Agent", "Accept", "Accept-Encoding", "Content-Type"),
             middlewares=(_refuse_redirected_handshakes,),
         )
@@ -63,11 +68,19 @@ class Relay:
     async def _carry_http(
         self, request: web.BaseRequest, url: URL, headers: CIMultiDict[str]
     ) -> web.StreamResponse:
-        body = request.content if request.body_exists else None
+        body: AsyncIterable[bytes] | None = request.content if request.body_exists else None
+        if (
+            body
+            and request.version >= HttpVersion11
+            and request.headers.get("Expect", "").lower() == "100-continue"
+        ):
+            body = _after_a_chance_to_refuse(request)
         async with self._session.request(
             request.method, url, headers=headers, data=body, allow_redirects=False
         ) as upstream:
             response = web.StreamResponse(status=upstream.status, headers=_end_to_end(upstream.headers))
+            if request.version < HttpVersion11 or not request.content.at_eof():
+                response.force_close()  # The body may have no length, or the caller's may be unread.
             try:
                 await response.prepare(request)
                 async for chunk in upstream.content.iter_any():
@@ -107,6 +120,16 @@ class Relay:
                 for pump in pumps:
                     pump.cancel()
             return caller
+
+
+async def _after_a_chance_to_refuse(request: web.BaseRequest) -> AsyncIterator[bytes]:
+    """Many servers never send 100 Continue, so we do, unless the sandbox answers the headers alone."""
+    yield b""
+    await asyncio.sleep(EARLY_ANSWER_SECONDS)
+    if request.transport and not request.writer.output_size:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    async for chunk in request.content.iter_any():
+        yield chunk
 
 
 async def _refuse_redirected_handshakes(

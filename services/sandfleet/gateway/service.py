@@ -1,15 +1,17 @@
 import asyncio
 import contextlib
+import logging
 import resource
 from collections.abc import Callable
 from typing import NoReturn
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from prometheus_client import Gauge
 
 from sandfleet.bus import BusError
 from sandfleet.gateway.handler import GatewaySettings, Handler
-from sandfleet.gateway.relay import Relay
+from sandfleet.gateway.relay import MAX_HEADER_BYTES, Relay
 from sandfleet.gateway.routes import Routes
 from sandfleet.messages import subjects
 from sandfleet.runtime.health import listening
@@ -24,6 +26,7 @@ FOLLOWING = Gauge("sandfleet_gateway_following", "1 while the routes are kept up
 
 async def run(runtime: Runtime[GatewaySettings]) -> None:
     _raise_open_file_limit()
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     routes, relay = Routes(runtime.bus), Relay(runtime.settings.idle_seconds)
     ROUTES.set_function(routes.__len__)
     runtime.waiting_for["routes"] = f"stream {subjects.ROUTES_STREAM}, which the route-keeper makes"
@@ -39,6 +42,8 @@ async def run(runtime: Runtime[GatewaySettings]) -> None:
         access_log=None,
         handler_cancellation=True,
         auto_decompress=False,
+        max_line_size=MAX_HEADER_BYTES,
+        max_field_size=MAX_HEADER_BYTES,
     )
     runner = web.ServerRunner(server, shutdown_timeout=DRAIN_SECONDS / 2)
     async with contextlib.aclosing(relay), listening(runner, runtime.settings.listen, "traffic"):
@@ -52,6 +57,11 @@ async def _follow(routes: Routes, loaded: Callable[[], None]) -> NoReturn:
         except BusError:
             FOLLOWING.set(0)
             await asyncio.sleep(RETRY_SECONDS)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs each malformed request with the offending line, which may hold a token."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def _raise_open_file_limit() -> None:
