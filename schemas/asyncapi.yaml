@@ -18,9 +18,9 @@ channels:
     parameters:
       owner: {}
     messages:
-      ReleaseRequest:
+      GetRequest:
         payload:
-          $ref: messages/ReleaseRequest.json
+          $ref: messages/GetRequest.json
   result:
     address: sandfleet.claims.result.{owner}.{id}
     parameters:

@@ -149,3 +149,17 @@ async def test_a_wait_that_is_cancelled_while_no_claimer_runs_keeps_no_sandbox(w
 
     await eventually_equal(queued, 0)
     await eventually_equal(world.locks, {})  # A lock that was in flight is removed a moment later.
+
+
+async def test_a_wait_that_is_cancelled_during_a_reconnect_is_still_cancelled(world):
+    await world.full_pool(0)
+    claim = asyncio.create_task(world.client.claim("pool", namespace=world.namespace, id="job"))
+    await world.wait_until_waiting(1)
+    await world.stop("nats")
+
+    claim.cancel()
+    await world.start_nats()
+    await asyncio.wait([claim])
+
+    await world.wait_until_healthy()
+    assert (await world.claim("job"))["error"]["code"] == "cancelled"

@@ -198,6 +198,9 @@ async def test_an_early_refusal_a_large_header_and_an_old_client_get_through(wor
         upload = {"headers": sandbox.headers, "data": io.BytesIO(bytes(8 << 20)), "expect100": True}
         async with world.http.put(sandbox.url_for(8000, "/refuse"), **upload) as response:
             assert response.status == 413
+    upload["data"] = b"this"
+    async with world.http.put(sandbox.url_for(8000, "/echo"), **upload) as response:
+        assert await response.read() == b"got this"
     async with world.http.get(
         sandbox.url_for(8000), headers=sandbox.headers | {"X-Big": "x" * 20_000}
     ) as response:

@@ -1,6 +1,7 @@
 """get, list and release."""
 
 import asyncio
+import json
 
 from sandfleet.kube.resource import PODS
 from sandfleet.resources.names import SANDBOXES
@@ -159,3 +160,15 @@ async def test_get_says_how_a_claimed_sandbox_is_doing(world):
 
 async def _count(items):
     return len(await items)
+
+
+async def test_a_queued_release_takes_a_sandbox_but_no_selector(world):
+    await world.full_pool(2)
+    first, second = [(await world.claim(f"job-{n}", labels={"run": "42"}))["sandbox"] for n in range(2)]
+
+    for body in ({"selector": "run=42"}, {"sandbox": first["id"]}):
+        await world.bus.store(f"sandfleet.claims.release.{world.owner}", json.dumps(body).encode())
+
+    [rejected] = await eventually(lambda: world.events("release_rejected", world.owner))
+    assert rejected["message"].startswith("selector: unknown field")
+    await eventually_equal(world.locks, {second["name"]: "job-1"})

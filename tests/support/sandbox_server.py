@@ -23,7 +23,7 @@ async def handle(request):
         proceed.set()
     if request.path == "/gzip":
         return web.Response(body=gzip.compress(b"packed", mtime=0), headers={"Content-Encoding": "gzip"})
-    if request.path in ("/stream", "/download", "/broken"):
+    if request.path in ("/stream", "/download", "/broken", "/echo"):
         return await stream(request)
     digest, size = hashlib.sha256(), 0
     async for chunk in request.content.iter_any():
@@ -40,6 +40,10 @@ async def handle(request):
 async def stream(request):
     response = web.StreamResponse()
     await response.prepare(request)
+    if request.path == "/echo":
+        await response.write(b"got ")
+        await response.write(await request.read())
+        return response
     if request.path == "/download":
         for _ in range(int(request.query["megabytes"])):
             await response.write(bytes(1 << 20))

@@ -10,10 +10,10 @@ from tests.support.objects import sandbox
 
 
 class Waiter(ExitStack):
-    def __init__(self, stock, owner="a", pool="pool", patient=True, again=False):
+    def __init__(self, stock, owner="a", pool="pool", patient=True, submitted_at=0):
         super().__init__()
-        self.ticket = Ticket(owner, f"hub/default/{pool}", patient, lambda: None)
-        self.enter_context(stock.queueing(self.ticket, again=again))
+        self.ticket = Ticket(owner, f"hub/default/{pool}", submitted_at, patient, lambda: None)
+        self.enter_context(stock.queueing(self.ticket))
 
     @property
     def got(self):
@@ -26,7 +26,7 @@ def stock_of(turns=8):
 
 def test_owners_take_turns_and_a_claim_that_lost_a_race_keeps_its_place():
     stock = stock_of()
-    waiters = [Waiter(stock, owner) for owner in "aab"] + [Waiter(stock, "b", again=True)]
+    waiters = [Waiter(stock, owner, submitted_at=at) for owner, at in zip("aabb", (1, 2, 4, 3), strict=True)]
     for name in "1234":
         stock.on_change(None, sandbox(name))
     assert [waiter.got for waiter in waiters] == ["1", "3", "4", "2"]
@@ -106,3 +106,12 @@ def test_a_turn_that_comes_free_after_a_pool_was_deleted_harms_nobody():
     stock.call_all("hub/default/q")
     first.close()
     assert (second.ticket.called, second.got) == (True, None)
+
+
+@given(st.permutations(range(6)))
+def test_an_owners_claims_are_served_by_time_of_submission_in_whatever_order_they_join(times):
+    stock = stock_of()
+    waiters = [Waiter(stock, submitted_at=at) for at in times]
+    for number in range(6):
+        stock.on_change(None, sandbox(str(number)))
+    assert [int(waiter.got) for waiter in waiters] == times

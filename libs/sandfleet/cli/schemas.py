@@ -23,7 +23,7 @@ VERBS: dict[str, tuple[type[Model], type[Model]]] = {
 # Name, subject, body, and whether Sandfleet sends or receives it.
 STREAMS: tuple[tuple[str, str, type[Model], str], ...] = (
     ("submit", f"{subjects.SUBMIT}.{{owner}}", requests.ClaimRequest, "receive"),
-    ("queuedRelease", f"{subjects.RELEASE}.{{owner}}", requests.ReleaseRequest, "receive"),
+    ("queuedRelease", f"{subjects.RELEASE}.{{owner}}", requests.GetRequest, "receive"),
     ("result", f"{subjects.RESULT}.{{owner}}.{{id}}", replies.ClaimResult, "send"),
     ("events", f"{subjects.EVENTS}.{{owner}}.{{service}}.{{type}}", streams.Event, "send"),
     (

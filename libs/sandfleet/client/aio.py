@@ -215,18 +215,22 @@ class AsyncClient:
 
     async def _withdraw(self, bus: Bus, claim: str) -> None:
         """If no claimer answers, the release waits in the queue behind its claim."""
-        body = _encode(ReleaseRequest(claim=claim))
-        with contextlib.suppress(BusError):
-            answer = await bus.request(
-                f"{subjects.API}.release.{self.owner}", body, timeout=REQUEST_SECONDS[0]
-            )
-            refusal = Reply.model_validate_json(answer).error
-            if refusal is None or not refusal.retryable:
+        body, give_up_at = _encode(ReleaseRequest(claim=claim)), time.monotonic() + PATIENCE_SECONDS
+        while True:
+            with contextlib.suppress(BusError):
+                subject = f"{subjects.API}.release.{self.owner}"
+                answer = await bus.request(subject, body, timeout=REQUEST_SECONDS[0])
+                refusal = Reply.model_validate_json(answer).error
+                if refusal is None or not refusal.retryable:
+                    return
+            try:
+                await bus.store(f"{subjects.RELEASE}.{self.owner}", body)
                 return
-        try:
-            await bus.store(f"{subjects.RELEASE}.{self.owner}", body)
-        except BusError as error:
-            log.warning("could not cancel claim %s, which may still get a sandbox: %s", claim, error)
+            except BusError as error:
+                if time.monotonic() > give_up_at:
+                    log.warning("could not cancel claim %s, which may still get a sandbox: %s", claim, error)
+                    return
+            await asyncio.sleep(RETRY_SECONDS)
 
     async def _ask(self, verb: str, request: Request, reply_type: type[R]) -> R:
         """Every verb is safe to repeat, so a restart or a frozen claimer is ridden out."""

@@ -93,7 +93,6 @@ class Claim:
         self._lost: set[str] = set()
         """Locks that are known never to have landed."""
         self._last_error = ""
-        self._had_candidate = False
         self._seated = False
         self._created: Key | None = None
         self._cleanup = contextlib.ExitStack()
@@ -156,7 +155,7 @@ class Claim:
         try:
             sandbox = await self._attempt(record)
         except SandfleetError as error:
-            if error.code == Code.OVERLOADED and self._entry.record is record:
+            if error.code == Code.OVERLOADED and record.admitted:
                 raise NoRoomForCopy from error
             return await self._settle(Record(digest=self._digest, error=error.info))
         except KubeError as error:
@@ -193,18 +192,17 @@ class Claim:
         # A stale cache may hide stock, so nothing is created on its word.
         may_create = request.create_on_no_stock and runtime.may_act(HUB) and not is_late
         patient = request.wait and not request.create_on_no_stock and not is_late
-        ticket = Ticket(self._key.owner, pool.id, patient, self.wake.set)
-        with pools.stock.queueing(ticket, again=self._had_candidate):
+        ticket = Ticket(self._key.owner, pool.id, self._submitted_at, patient, self.wake.set)
+        with pools.stock.queueing(ticket):
             if not ticket.called:
                 await self._start_waiting(record, announce=not pools.stock.available(pool.id))
                 await self._wait_until(record.deadline + (LAST_CHANCE_SECONDS if is_late else 0))
             if ticket.candidate and pools.is_current(pool):
-                self._had_candidate = True
                 return await self._pick(record, ticket.candidate, "update")
         if not ticket.called or not pools.is_current(pool):
             return None
         if may_create:
-            self._take_seat()
+            self._take_seat(record)
             await self._save(record.model_copy(update={"cold_name": member_name(request.pool)}))
         elif is_late or not request.wait:
             problem = pools.problem(pool.key)
@@ -219,7 +217,7 @@ class Claim:
 
     async def _take_cold(self, record: Record, pool: Pool, name: str) -> Claimable | None:
         cache, key = self._parts.holdings.cache, pool.key._replace(name=name)
-        self._take_seat()
+        self._take_seat(record)
         with self._parts.cold.watching(key, self.wake.set):
             if cache.get(key) is None and self._created != key:
                 await self._parts.cold.create(pool, name, record.deadline)
@@ -287,16 +285,17 @@ class Claim:
 
     async def _start_waiting(self, record: Record, *, announce: bool) -> None:
         """A claim that waits has a record, so that any claimer can cancel it or spot a conflict."""
-        self._take_seat()
+        self._take_seat(record)
         if self._entry.record is not record:
             await self._save(record)
             if announce:
                 self._emit("claim_waiting", f"waits for stock in pool {self._request.pool}")
 
-    def _take_seat(self) -> None:
+    def _take_seat(self, record: Record) -> None:
         if not self._seated:
             self._cleanup.enter_context(self._parts.room.seat(self._key.owner, self._size))
             self._seated = True
+        record.admitted = True
 
     async def _wait_until(self, moment: float) -> None:
         started = time.monotonic()

@@ -20,7 +20,14 @@ from sandfleet.kube import HUB, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult
-from sandfleet.messages.requests import ClaimRequest, ReleaseRequest, check_owner, check_size, claim_id_in
+from sandfleet.messages.requests import (
+    ClaimRequest,
+    GetRequest,
+    ReleaseRequest,
+    check_owner,
+    check_size,
+    claim_id_in,
+)
 
 REPLY_HEADER = "Sandfleet-Reply-To"
 MAX_REPEATS = 16
@@ -208,8 +215,11 @@ class Intake:
             with contextlib.suppress(BusError, KubeError):  # It is delivered again.
                 try:
                     check_owner(owner)
-                    while (await self._verbs.release(owner, ReleaseRequest.parse(delivery.body))).more:
-                        await self._queue.keep(delivery.ack_subject)
+                    # No selector: delivered again, it would match sandboxes that were claimed since.
+                    target = GetRequest.parse(delivery.body)
+                    await self._verbs.release(
+                        owner, ReleaseRequest(sandbox=target.sandbox, claim=target.claim)
+                    )
                 except SandfleetError as error:
                     if error.code == Code.INVALID:
                         about = {"owner": owner[:63], "reason": error.code}

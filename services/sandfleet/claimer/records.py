@@ -52,6 +52,8 @@ class Record(Model):
     digest: str | None = None
     """None if only a release has been seen for this id."""
     deadline: float = 0
+    admitted: bool = False
+    """Some claimer has had room for it to wait."""
     cold_name: str | None = None
     """The name chosen for a sandbox that is created for this claim."""
     intent: Intent | None = None

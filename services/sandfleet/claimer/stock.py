@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.sandbox import Sandbox
@@ -19,6 +19,7 @@ CANDIDATES = 100
 class Ticket:
     owner: str
     pool_id: str
+    submitted_at: float
     patient: bool
     """An impatient ticket is called as soon as the pool is empty."""
     call: Callable[[], None]
@@ -45,6 +46,20 @@ class _Shelf:
         group = self.by_revision.get(sandbox.revision, {})
         if group.pop(sandbox.uid, None) and not group:
             del self.by_revision[sandbox.revision]
+
+    def admit(self, ticket: Ticket) -> None:
+        """By time of submission, so a claim that lost a race or read its record again keeps its place."""
+        line = self.lines.setdefault(ticket.owner, OrderedDict())
+        is_first = bool(line) and ticket.submitted_at < next(iter(line)).submitted_at
+        later = (
+            []
+            if is_first
+            else list(takewhile(lambda other: other.submitted_at > ticket.submitted_at, reversed(line)))
+        )
+        line[ticket] = None
+        line.move_to_end(ticket, last=not is_first)
+        for other in reversed(later):
+            line.move_to_end(other)
 
     def dismiss(self, ticket: Ticket) -> None:
         self.impatient.discard(ticket)
@@ -81,12 +96,10 @@ class Stock:
             self._serve(pool_id)
 
     @contextmanager
-    def queueing(self, ticket: Ticket, *, again: bool = False) -> Iterator[None]:
+    def queueing(self, ticket: Ticket) -> Iterator[None]:
         """Once called with a candidate, the ticket holds it and a turn until the block ends."""
         shelf = self._shelf(ticket.pool_id)
-        line = shelf.lines.setdefault(ticket.owner, OrderedDict())
-        line[ticket] = None
-        line.move_to_end(ticket, last=not again)
+        shelf.admit(ticket)
         if not ticket.patient:
             shelf.impatient.add(ticket)
         self._serve(ticket.pool_id)

@@ -68,16 +68,11 @@ class Relay:
     async def _carry_http(
         self, request: web.BaseRequest, url: URL, headers: CIMultiDict[str]
     ) -> web.StreamResponse:
-        body: AsyncIterable[bytes] | None = request.content if request.body_exists else None
-        if (
-            body
-            and request.version >= HttpVersion11
-            and request.headers.get("Expect", "").lower() == "100-continue"
-        ):
-            body = _after_a_chance_to_refuse(request)
+        upload = _Upload(request)
         async with self._session.request(
-            request.method, url, headers=headers, data=body, allow_redirects=False
+            request.method, url, headers=headers, data=upload.body(), allow_redirects=False
         ) as upstream:
+            upload.decide(wanted=upstream.status < 300)
             response = web.StreamResponse(status=upstream.status, headers=_end_to_end(upstream.headers))
             if request.version < HttpVersion11 or not request.content.at_eof():
                 response.force_close()  # The body may have no length, or the caller's may be unread.
@@ -122,14 +117,30 @@ class Relay:
             return caller
 
 
-async def _after_a_chance_to_refuse(request: web.BaseRequest) -> AsyncIterator[bytes]:
-    """Many servers never send 100 Continue, so we do, unless the sandbox answers the headers alone."""
-    yield b""
-    await asyncio.sleep(EARLY_ANSWER_SECONDS)
-    if request.transport and not request.writer.output_size:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    async for chunk in request.content.iter_any():
-        yield chunk
+class _Upload:
+    """Many servers never send 100 Continue, so we do, unless the sandbox refuses the headers alone."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self._request = request
+        expects = request.headers.get("Expect", "").lower() == "100-continue"
+        self._caller_waits = expects and request.version >= HttpVersion11
+
+    def body(self) -> AsyncIterable[bytes] | None:
+        if not self._request.body_exists:
+            return None
+        return self._after_a_chance_to_refuse() if self._caller_waits else self._request.content
+
+    def decide(self, *, wanted: bool) -> None:
+        if self._caller_waits and wanted and self._request.transport:
+            self._request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._caller_waits = False
+
+    async def _after_a_chance_to_refuse(self) -> AsyncIterator[bytes]:
+        yield b""
+        await asyncio.sleep(EARLY_ANSWER_SECONDS)
+        self.decide(wanted=True)
+        async for chunk in self._request.content.iter_any():
+            yield chunk
 
 
 async def _refuse_redirected_handshakes(
