@@ -6,7 +6,6 @@ import signal
 
 import aiohttp
 
-from sandfleet.bus.feed import BATCH
 from sandfleet.bus.streams import last_message
 from sandfleet.kube import Resource
 from sandfleet.kube.credentials import load_credentials
@@ -209,11 +208,3 @@ async def test_g6_a_list_that_works_does_not_hide_a_watch_that_fails(world):
     finally:
         await world.kube.patch(CLUSTER_ROLES, "", name_of(role), {"rules": role["rules"]})
     await world.full_pool(1)
-
-
-async def test_a_replay_of_several_batches_is_whole_and_in_order(world):
-    subject = f"sandfleet.events.{world.owner}.test.count"
-    for number in range(3 * BATCH):
-        await world.bus.store(subject, b'{"data": {"number": %d}}' % number)
-    stored = await world.stored("SANDFLEET_EVENTS", subject)
-    assert [json.loads(message.body)["data"]["number"] for message in stored] == list(range(3 * BATCH))

@@ -119,6 +119,13 @@ class World:
         await self.apply_pool(replicas, name, namespace, **spec)
         await self.wait_until_full(replicas, name, namespace)
 
+        async def stock():
+            pools = await self.client.pools(namespace or self.namespace)
+            return [pool.available for pool in pools if pool.name == name]
+
+        if "claimer" not in self._disturbed:
+            await eventually_equal(stock, [replicas])
+
     async def wait_until_full(self, replicas, name="pool", namespace=None):
         async def counts():
             pool = await self.pool(name, namespace)

@@ -13,7 +13,8 @@ from sandfleet.bus.errors import BusError
 from sandfleet.bus.streams import NANOSECONDS
 
 PULL_SECONDS = 2
-PULL_GRACE_SECONDS = 3
+RENEWAL_SHARE = 0.75
+SILENCE_SECONDS = 5
 PULL_BYTES = 16 << 20
 
 
@@ -59,39 +60,47 @@ async def pull(
     `room` is awaited before each batch, for back-pressure.
     """
     loop, inbox, interrupted = asyncio.get_running_loop(), bus.new_inbox(), bus.interrupted
-    request = orjson.dumps({"batch": batch, "max_bytes": PULL_BYTES, "expires": PULL_SECONDS * NANOSECONDS})
-    ended: asyncio.Future[None] = loop.create_future()
+    request = orjson.dumps(
+        {"batch": batch, "max_bytes": PULL_BYTES, "expires": int(PULL_SECONDS * NANOSECONDS)}
+    )
+    spent: asyncio.Future[None] = loop.create_future()
     failure: Exception | None = None
+    unanswered_since: float | None = None
     remaining = 0
 
-    def finish(error: Exception | None) -> None:
+    def end_batch(error: Exception | None = None) -> None:
         nonlocal failure
         failure = failure or error
-        if not ended.done():
-            ended.set_result(None)
+        if not spent.done():
+            spent.set_result(None)
 
     async def on_message(message: Msg) -> None:
-        nonlocal remaining
-        if not message.reply.startswith("$JS.ACK."):
-            status = " ".join((message.headers or {}).get(name, "") for name in ("Status", "Description"))
-            if "batch completed" in status.lower():
-                return None  # NATS 2.10 adds this to a full batch, which our own count has ended.
-            is_routine = status.startswith(("404", "408")) or "maxbytes" in status.lower()
-            return finish(None if is_routine else BusError(f"consumer of {stream}: {status}"))
-        try:
-            receive(Delivery.of(message))
-        except Exception as error:
-            return finish(error)
-        remaining -= 1
-        return finish(None) if remaining == 0 else None
+        nonlocal remaining, unanswered_since
+        unanswered_since = None
+        if message.reply.startswith("$JS.ACK."):
+            try:
+                receive(Delivery.of(message))
+            except Exception as error:
+                end_batch(error)
+            remaining -= 1
+            if remaining == 0:
+                end_batch()
+            return
+        status = " ".join((message.headers or {}).get(name, "") for name in ("Status", "Description"))
+        if "maxbytes" in status.lower():
+            end_batch()
+        elif not status.lower().startswith(("404", "408", "409 batch completed")):
+            end_batch(BusError(f"consumer of {stream}: {status}"))
 
     async with bus.subscription(inbox, on_message):
         while True:
             if room:
                 await room()
-            ended, remaining = loop.create_future(), batch
+            spent, remaining, unanswered_since = loop.create_future(), batch, unanswered_since or loop.time()
             await bus.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}", request, reply=inbox)
-            patience = PULL_SECONDS + PULL_GRACE_SECONDS
-            await asyncio.wait([ended, interrupted], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-            if failure or interrupted.done() or not ended.done():
+            # Pulls overlap, because NATS 2.9 drops one without a word if it expires as a message arrives.
+            renewal = PULL_SECONDS * RENEWAL_SHARE
+            await asyncio.wait([spent, interrupted], timeout=renewal, return_when=asyncio.FIRST_COMPLETED)
+            is_silent = unanswered_since is not None and loop.time() - unanswered_since > SILENCE_SECONDS
+            if failure or interrupted.done() or is_silent:
                 raise failure or BusError(f"lost the consumer of {stream}")
