@@ -12,8 +12,9 @@ from typer.testing import CliRunner
 from sandfleet.cli.dev import app
 from sandfleet.devstack import Stack, StackError, StackOptions, addresses, programs
 from sandfleet.devstack.node.environment import expand
+from sandfleet.devstack.node.images import can_pull
 from sandfleet.devstack.node.pod_ips import PodIps
-from sandfleet.devstack.node.simulated import needs_report, running_status
+from sandfleet.devstack.node.simulated_status import needs_report, next_status
 from sandfleet.devstack.node.status import condition_is_true
 from sandfleet.devstack.processes import Process, ProcessTable, inherited_env
 from sandfleet.kube import Json
@@ -125,7 +126,7 @@ def reported_pod(**spec: object) -> Json:
     pod: Json = {"metadata": {"uid": "1"}, "spec": {"containers": containers, **spec}}
     pod["status"] = {"phase": "Pending"}
     assert needs_report(pod)
-    pod["status"] = running_status(pod, "127.64.0.1")
+    pod["status"] = next_status(pod, "127.64.0.1")
     return pod
 
 
@@ -141,8 +142,27 @@ def test_the_simulated_node_restarts_only_the_container_whose_image_changed() ->
     pod = reported_pod()
     pod["spec"]["containers"][0]["image"] = "a:2"
     assert needs_report(pod)
-    statuses = running_status(pod, "127.64.0.1")["containerStatuses"]
+    statuses = next_status(pod, "127.64.0.1")["containerStatuses"]
     assert [(each["image"], each["restartCount"]) for each in statuses] == [("a:2", 1), ("b:1", 0)]
+
+
+def test_the_simulated_node_leaves_alone_a_pull_failure_that_someone_else_set() -> None:
+    pod = reported_pod()
+    waiting = {"reason": "ErrImagePull", "message": 'failed to pull image "a:0"'}
+    pod["status"]["containerStatuses"][0]["state"] = {"waiting": waiting}
+    assert not needs_report(pod)
+
+
+def test_the_simulated_node_reports_a_failed_pull_once() -> None:
+    pod = reported_pod()
+    pod["spec"]["containers"][0]["image"] = "registry.invalid/a:2"
+    assert needs_report(pod)
+    assert not needs_report(pod | {"status": next_status(pod, "127.64.0.1")})
+
+
+@pytest.mark.parametrize("image", ["app.invalid:1", "host/app.invalid", "a.invalid.example/app"])
+def test_only_the_end_of_the_registrys_host_makes_an_image_unpullable(image: str) -> None:
+    assert can_pull(image)
 
 
 def test_an_unmet_readiness_gate_keeps_a_pod_unready() -> None:

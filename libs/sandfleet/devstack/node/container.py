@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from sandfleet.devstack.node.child import Child
 from sandfleet.devstack.node.environment import ConfigError, expand
+from sandfleet.devstack.node.images import can_pull, pull_failure
 from sandfleet.devstack.node.probes import follow_readiness
 from sandfleet.devstack.node.status import container_status, terminated, timestamp
 from sandfleet.devstack.node.workspace import Workspace
@@ -38,6 +39,7 @@ class Container:
         """A step is an init container that runs to its end. `earlier` is its status from a former node."""
         self._pod = pod
         self._spec = self._wanted = spec
+        self._ran: Json | None = None  # The spec of the container that runs or ran last.
         self._policy = policy
         self.is_step = is_step
         self._state: Json = {"waiting": {"reason": "ContainerCreating"}}
@@ -60,7 +62,7 @@ class Container:
         ready = self.exit_code == 0 if self.is_step else self._ready
         return container_status(
             self._pod.uid,
-            self._spec,
+            self._ran or self._spec,
             self._state,
             ready=ready,
             restarts=self._restarts,
@@ -93,6 +95,9 @@ class Container:
                 backoff = min(backoff * 2, MAX_BACKOFF_SECONDS)
 
     async def _run_once(self) -> None:
+        if not can_pull(self._spec["image"]):
+            self._state = pull_failure(self._spec["image"])
+            return
         if not self._spec.get("command"):
             # The entry point is the image's, and there is no image.
             self._set_running(ready=True)
@@ -129,6 +134,7 @@ class Container:
     def _set_running(self, *, ready: bool) -> None:
         if self._last_state:
             self._restarts += 1
+        self._ran = self._spec
         self._state = {"running": {"startedAt": timestamp()}}
         self._set_ready(ready)
 
@@ -147,5 +153,9 @@ class Container:
     def _resume(self, earlier: Json) -> None:
         self._restarts = earlier["restartCount"]
         self._state, self._last_state = earlier["state"], earlier.get("lastState", {})
+        if "waiting" not in self._state or self._last_state:
+            if earlier["image"] != self._wanted["image"]:  # It may have changed while no node ran.
+                self._spec = self._wanted | {"image": earlier["image"]}
+            self._ran = self._spec
         if "running" in self._state:
             self._set_exited(KILLED)  # Its process ended with the former node.

@@ -4,56 +4,14 @@ import asyncio
 import logging
 
 from sandfleet.devstack.node.pod_ips import PodIps
-from sandfleet.devstack.node.status import (
-    condition_is_true,
-    container_status,
-    finish_deletion,
-    is_sidecar,
-    pod_status,
-    terminated,
-    timestamp,
-    write_status,
-)
+from sandfleet.devstack.node.simulated_status import needs_report, next_status
+from sandfleet.devstack.node.status import condition_is_true, finish_deletion, write_status
 from sandfleet.kube import Json, Kube, KubeError, Rejected
 
 WORKERS = 16
 RETRY_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
-
-
-def needs_report(pod: Json) -> bool:
-    """Only a new pod and a new image do, so a status that someone else has set since then stands."""
-    status = pod["status"]
-    if status.get("phase") == "Pending":
-        return "podIP" not in status
-    running = {container["name"]: container["image"] for container in status.get("containerStatuses", ())}
-    return status.get("phase") == "Running" and any(
-        running.get(container["name"], container["image"]) != container["image"]
-        for container in pod["spec"]["containers"]
-    )
-
-
-def running_status(pod: Json, ip: str) -> Json:
-    uid, now = pod["metadata"]["uid"], timestamp()
-    running = {"running": {"startedAt": now}}
-    reported = {status["name"]: status for status in pod["status"].get("containerStatuses", ())}
-
-    def status_of(container: Json) -> Json:
-        before = reported.get(container["name"])
-        if not before:
-            return container_status(uid, container, running, ready=True)
-        if before["image"] == container["image"]:
-            return dict(before)
-        ended = terminated(0, before["state"].get("running", {}).get("startedAt", now))
-        restarts = before["restartCount"] + 1
-        return container_status(uid, container, running, ready=True, restarts=restarts, last_state=ended)
-
-    init_containers = pod["status"].get("initContainerStatuses") or [
-        container_status(uid, container, running if is_sidecar(container) else terminated(0, now), ready=True)
-        for container in pod["spec"].get("initContainers", ())
-    ]
-    return pod_status(pod, ip, init_containers, [status_of(each) for each in pod["spec"]["containers"]])
 
 
 class SimulatedPods:
@@ -117,4 +75,4 @@ class SimulatedPods:
         if "deletionTimestamp" in pod["metadata"]:
             await finish_deletion(self._kube, pod)
         elif self._needs_write(pod) and (ip := self._ips.assign(uid)):
-            await write_status(self._kube, pod, running_status(pod, ip))
+            await write_status(self._kube, pod, next_status(pod, ip))

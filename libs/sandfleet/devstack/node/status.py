@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from sandfleet.devstack.addresses import LOOPBACK
+from sandfleet.devstack.node.images import image_id
 from sandfleet.kube import Conflict, Json, Kube, NotFound
 from sandfleet.kube.resource import PODS
 
@@ -28,18 +29,20 @@ def is_sidecar(init_container: Json) -> bool:
 def container_status(
     uid: str, container: Json, state: Json, *, ready: bool, restarts: int = 0, last_state: Json | None = None
 ) -> Json:
+    """`container` names the image that runs or ran last, and the wanted one only if none ever ran."""
     image = container["image"]
+    has_run = "waiting" not in state or bool(last_state)
     status = {
         "name": container["name"],
         "image": image,
-        "imageID": f"{image.partition('@')[0]}@sha256:{_digest(image)}",
+        "imageID": image_id(image) if has_run else "",
         "state": state,
         "lastState": last_state or {},
         "ready": ready,
         "started": "running" in state,
         "restartCount": restarts,
     }
-    if "waiting" not in state:
+    if has_run:
         status["containerID"] = "local://" + _digest(f"{uid}/{container['name']}/{restarts}")
     return status
 
