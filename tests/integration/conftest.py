@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.backends import running_stack
-from tests.support.world import World
+from tests.support.world import TEMPLATE_FORMS, World
 
 # Failover and staleness work the same on a shorter clock.
 QUICK = {
@@ -46,3 +46,10 @@ async def live_world(process_stack):
     """Pods run as processes."""
     async for handle in _world_on(process_stack):
         yield handle
+
+
+@pytest.fixture(params=TEMPLATE_FORMS)
+def both_template_forms(request, monkeypatch):
+    """Runs a test twice: `apply_pool` gives the template inline, and then through a SandboxTemplate."""
+    monkeypatch.setenv("SANDFLEET_TEST_TEMPLATES", request.param)
+    return request.param

@@ -48,11 +48,12 @@ async def kubernetes_events(world):
     )
 
 
-async def test_a_pool_fills_in_growing_batches_and_reports_it_everywhere(world):
+async def test_a_pool_fills_in_growing_batches_and_reports_it_everywhere(world, both_template_forms):
     labels = {"team": "a", "agents.kruise.io/sandbox-claimed": "true"}
     await world.full_pool(60, template=pod_template() | {"metadata": {"labels": labels}})
 
     pool, member = await world.pool(), (await world.members())[0]
+    assert ("templateRef" in pool["spec"]) == (both_template_forms == "ref")
     assert (condition(pool)["status"], pool["status"]["availableReplicas"]) == ("True", 60)
     assert member["metadata"]["labels"] == {
         "team": "a",
@@ -184,7 +185,9 @@ async def test_g10_a_bad_pool_gets_a_condition_and_blocks_no_other(world):
     await world.full_pool(3, "zero")
 
 
-async def test_a_failing_template_is_tried_one_member_at_a_time_and_a_mended_one_at_once(world):
+async def test_a_failing_template_is_tried_one_member_at_a_time_and_a_mended_one_at_once(
+    world, both_template_forms
+):
     await world.apply_pool(20, template=pod_template(name="UPPER"))
 
     async def later_batches():

@@ -19,8 +19,11 @@ from sandfleet.client import AsyncClient
 from sandfleet.client.observe import service_statuses
 from sandfleet.kube import Kube, Resource
 from sandfleet.kube.credentials import load_credentials
+from sandfleet.kube.errors import NotServed
 from sandfleet.kube.resource import NAMESPACES, PODS
-from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
+from sandfleet.resources.models import SandboxTemplateSpec
+from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
+from sandfleet.resources.templates import fetch_template
 from sandfleet.runtime.service import service_names
 from tests.support.proxy import ApiProxy
 from tests.support.waiting import eventually, eventually_equal
@@ -28,7 +31,20 @@ from tests.support.waiting import eventually, eventually_equal
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
 SECRETS = Resource("", "v1", "secrets")
 QUOTAS = Resource("", "v1", "resourcequotas")
+VOLUME_CLAIMS = Resource("", "v1", "persistentvolumeclaims")
+SANDBOX_CLAIMS = Resource("agents.kruise.io", "v1alpha1", "sandboxclaims")
+SANDBOX_OWNERS = Resource("sandfleet.io", "v1alpha1", "sandboxowners")
+# Each before what it would make again.
+LEFTOVERS = (SANDBOX_CLAIMS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES, PODS, VOLUME_CLAIMS)
 CLAIM = "sandfleet.io/claim"
+TEMPLATE_FORMS = ("inline", "ref")
+TEMPLATE_FIELDS = {field.alias or name for name, field in SandboxTemplateSpec.model_fields.items()}
+
+
+def template_form():
+    form = os.environ.get("SANDFLEET_TEST_TEMPLATES") or "inline"
+    assert form in TEMPLATE_FORMS, f"SANDFLEET_TEST_TEMPLATES must be one of {TEMPLATE_FORMS}"
+    return form
 
 
 def pod_template(**container):
@@ -36,6 +52,7 @@ def pod_template(**container):
 
 
 UNSCHEDULABLE = {"spec": pod_template()["spec"] | {"nodeSelector": {"no-such": "node"}}}
+UNPULLABLE = pod_template(image="registry.invalid/example:1")
 
 SERVING = pod_template(
     command=["python3", "-c", Path(__file__).with_name("sandbox_server.py").read_text()],
@@ -86,11 +103,16 @@ class World:
         try:
             await self._restore()
             for namespace in self._namespaces:
-                for resource in (SANDBOX_SETS, SANDBOXES, PODS):
-                    path, options = resource.path(namespace), {"gracePeriodSeconds": 0}
-                    await self.kube.call("DELETE", path, options, timeout=aiohttp.ClientTimeout(total=120))
+                for resource in LEFTOVERS:
+                    await self._delete_all(resource, namespace)
+            await self._delete_all(SANDBOX_OWNERS)
         finally:
             await self.close()
+
+    async def _delete_all(self, resource, namespace=""):
+        path, options = resource.path(namespace), {"gracePeriodSeconds": 0}
+        with contextlib.suppress(NotServed):
+            await self.kube.call("DELETE", path, options, timeout=aiohttp.ClientTimeout(total=120))
 
     async def close(self):
         """Without tidying up, for a stack that is about to end."""
@@ -111,8 +133,13 @@ class World:
         return await self.kube.apply(resource, obj)
 
     async def apply_pool(self, replicas, name="pool", namespace=None, **spec):
+        """In the form `ref`, the template's fields go into a SandboxTemplate of the pool's name."""
         spec = {"replicas": replicas, "template": pod_template(), **spec}
         spec = {field: value for field, value in spec.items() if value is not None}
+        if template_form() == "ref" and "template" in spec and "templateRef" not in spec:
+            moved = {field: spec.pop(field) for field in TEMPLATE_FIELDS & spec.keys()}
+            await self.apply(SANDBOX_TEMPLATES, "SandboxTemplate", name, namespace, spec=moved)
+            spec["templateRef"] = {"name": name}
         return await self.apply(SANDBOX_SETS, "SandboxSet", name, namespace, spec=spec)
 
     async def full_pool(self, replicas, name="pool", namespace=None, **spec):
@@ -131,6 +158,9 @@ class World:
             pool = await self.pool(name, namespace)
             status = pool.get("status", {})
             is_current = status.get("observedGeneration") == pool["metadata"]["generation"]
+            if "templateRef" in pool["spec"]:  # Editing a SandboxTemplate moves no pool's generation.
+                template = await fetch_template(self.kube, pool["metadata"]["namespace"], pool["spec"])
+                is_current &= status.get("updateRevision") == template.revision
             return is_current, status.get("replicas"), status.get("updatedAvailableReplicas")
 
         async def readiness():
@@ -182,7 +212,14 @@ class World:
         await self.kube.patch(PODS, self.namespace, name, {"status": status}, subresource="status")
 
     async def api_writes(self):
-        """Write requests so far, by resource, from the API server's own metrics. No-op writes count too."""
+        """Write requests so far, by resource."""
+        writes = Counter()
+        for (_, _, resource), count in (await self.api_writes_in_detail()).items():
+            writes[resource] += count
+        return writes
+
+    async def api_writes_in_detail(self):
+        """By verb, group and resource, from the API server's metrics. No-op and refused writes count too."""
         credentials = await load_credentials(str(self.stack.kubeconfig), None)
         headers = {"Authorization": credentials.authorization}
         async with self.http.get(
@@ -196,10 +233,10 @@ class World:
         writes = Counter()
         for family in text_string_to_metric_families("\n".join(lines)):
             for sample in family.samples:
-                if sample.labels["verb"] not in ("GET", "LIST", "WATCH"):
-                    writes[
-                        "/".join(filter(None, (sample.labels["resource"], sample.labels["subresource"])))
-                    ] += sample.value
+                labels = sample.labels
+                if labels["verb"] not in ("GET", "LIST", "WATCH"):
+                    resource = "/".join(filter(None, (labels["resource"], labels["subresource"])))
+                    writes[labels["verb"], labels["group"], resource] += int(sample.value)
         return writes
 
     # NATS, through a bare client
