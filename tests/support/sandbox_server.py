@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import hashlib
 import os
+from pathlib import Path
 
 from aiohttp import WSMsgType, web
 
@@ -13,6 +14,8 @@ proceed = asyncio.Event()
 async def handle(request):
     if request.path == "/ws":
         return await echo_socket(request)
+    if request.path.startswith("/files/"):
+        return await home_file(request)
     if request.path == "/redirect":
         raise web.HTTPFound(request.query["to"])
     if request.path == "/refuse":
@@ -35,6 +38,23 @@ async def handle(request):
     )
     response.headers.extend([("Set-Cookie", "a=1"), ("Set-Cookie", "b=2")])
     return response
+
+
+async def home_file(request):
+    """PUT writes and GET reads the file at `/files/<path relative to $HOME>`."""
+    relative = Path(request.path.removeprefix("/files/"))
+    if relative.is_absolute() or ".." in relative.parts:
+        return web.Response(status=400)
+    file = Path.home() / relative
+    if request.method != "PUT":
+        return web.Response(body=file.read_bytes()) if file.is_file() else web.Response(status=404)
+    body = await request.read()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(body)
+    except OSError as error:
+        return web.Response(status=403, text=str(error))
+    return web.Response(status=204)
 
 
 async def stream(request):

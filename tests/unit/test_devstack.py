@@ -11,11 +11,12 @@ from typer.testing import CliRunner
 
 from sandfleet.cli.dev import app
 from sandfleet.devstack import Stack, StackError, StackOptions, addresses, programs
-from sandfleet.devstack.node.environment import expand
+from sandfleet.devstack.node.environment import ConfigError, expand
 from sandfleet.devstack.node.images import can_pull
 from sandfleet.devstack.node.pod_ips import PodIps
 from sandfleet.devstack.node.simulated_status import needs_report, next_status
 from sandfleet.devstack.node.status import condition_is_true
+from sandfleet.devstack.node.volumes import Mount, link_into, make_source, mount_path
 from sandfleet.devstack.processes import Process, ProcessTable, inherited_env
 from sandfleet.kube import Json
 
@@ -169,3 +170,30 @@ def test_an_unmet_readiness_gate_keeps_a_pod_unready() -> None:
     pod = reported_pod(readinessGates=[{"conditionType": "example.com/open"}])
     assert condition_is_true(pod, "ContainersReady")
     assert not condition_is_true(pod, "Ready")
+
+
+@pytest.mark.parametrize("path", ["/", "//", ".", "..", "/data/../../up"])
+def test_a_mount_path_stays_below_the_root(path: str) -> None:
+    with pytest.raises(ConfigError):
+        mount_path(path)
+
+
+@pytest.mark.parametrize("sub_path", ["..", "a/../../beside", "link", "link/new", "{beside}/new"])
+def test_a_sub_path_stays_inside_its_volume(tmp_path: Path, sub_path: str) -> None:
+    volume, beside = tmp_path / "volume", tmp_path / "beside"
+    make_source(volume, "")
+    (volume / "link").symlink_to(beside)
+    with pytest.raises(ConfigError):
+        make_source(volume, sub_path.format(beside=beside))
+    assert not beside.exists()
+
+
+def test_links_neither_leave_the_home_nor_replace_its_files(tmp_path: Path) -> None:
+    home, beside, volume = (make_source(tmp_path, name) for name in ("home", "beside", "volume"))
+    (home / "away").symlink_to(beside)
+    (home / "taken").write_text("mine")
+    link_into(home, [Mount(volume, mount_path(path)) for path in ("/away/data", "/taken", "//free/data")])
+
+    assert not list(beside.iterdir())
+    assert (home / "taken").read_text() == "mine"
+    assert (home / "free/data").readlink() == volume

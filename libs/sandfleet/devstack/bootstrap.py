@@ -1,4 +1,4 @@
-"""What a new cluster is given: our CRDs and namespace, and the rights that each service declares."""
+"""What a new cluster is given: our CRDs and namespace, a StorageClass, and each service's rights."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.credentials import service_user
 from sandfleet.devstack.errors import StackError
+from sandfleet.devstack.node.provisioner import DEFAULT_CLASS, STORAGE_CLASSES
 from sandfleet.kube import HUB, Json, Kube, KubeError, Resource
 from sandfleet.kube.resource import NAMESPACES
 from sandfleet.resources.install import InstallError, install_crds
@@ -41,6 +42,7 @@ def install(clusters: Sequence[Cluster], services: Mapping[str, Service]) -> Non
     async def step(cluster: Cluster, kube: Kube) -> None:
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": SYSTEM_NAMESPACE}}
         await kube.apply(NAMESPACES, namespace)
+        await kube.apply(STORAGE_CLASSES, DEFAULT_CLASS)
         await install_crds(kube)
         if cluster.name == HUB:
             for obj in (obj for service in services.values() for obj in rbac_objects(service)):

@@ -114,6 +114,7 @@ class Cluster:
             f"--network={pod_network(self._state.slot, self._state.clusters.index(self.name))}",
             f"--stack={self._directory}",
             f"--homes={self.home / 'pods'}",
+            f"--volumes={self.home / 'volumes'}",
             f"--logs={self._directory / 'logs' / 'pods' / self.name}",
             f"--bwrap={self._state.programs.get('bwrap', '')}",
         ]

@@ -15,6 +15,7 @@ from sandfleet.devstack.addresses import LOOPBACK
 from sandfleet.devstack.node.pod_ips import PodIps
 from sandfleet.devstack.node.pod_watch import PodRunner, PodWatch
 from sandfleet.devstack.node.process import ProcessPods
+from sandfleet.devstack.node.provisioner import Provisioner
 from sandfleet.devstack.node.registration import Registration
 from sandfleet.devstack.node.simulated import SimulatedPods
 from sandfleet.devstack.node.workspace import Host
@@ -29,7 +30,7 @@ async def run(arguments: argparse.Namespace) -> None:
             runner = SimulatedPods(kube, ips)
         else:
             host = Host(arguments.stack, arguments.homes, arguments.logs, arguments.bwrap)
-            runner = ProcessPods(kube, ips, host)
+            runner = ProcessPods(kube, ips, host, arguments.volumes)
         pods = PodWatch(kube, arguments.name, runner, ips)
         registration = Registration(kube, arguments.name, arguments.network, on_recovery=runner.reassert)
 
@@ -45,6 +46,7 @@ async def run(arguments: argparse.Namespace) -> None:
             tasks.create_task(runner.run())
             tasks.create_task(pods.run())
             tasks.create_task(registration.run())
+            tasks.create_task(Provisioner(kube, arguments.volumes).run())
 
 
 async def run_until_signalled(arguments: argparse.Namespace) -> None:
@@ -63,6 +65,7 @@ def main() -> None:
     parser.add_argument("--network", type=IPv4Network, required=True, help="the pods' addresses")
     parser.add_argument("--stack", type=Path, required=True, help="the directory to hide from pods")
     parser.add_argument("--homes", type=Path, required=True)
+    parser.add_argument("--volumes", type=Path, required=True, help="where PersistentVolumes keep their data")
     parser.add_argument("--logs", type=Path, required=True)
     parser.add_argument("--bwrap", default="")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")

@@ -11,7 +11,8 @@ from sandfleet.devstack.node.environment import ConfigError, expand
 from sandfleet.devstack.node.images import can_pull, pull_failure
 from sandfleet.devstack.node.probes import follow_readiness
 from sandfleet.devstack.node.status import container_status, terminated, timestamp
-from sandfleet.devstack.node.workspace import Workspace
+from sandfleet.devstack.node.volumes import PodVolumes
+from sandfleet.devstack.node.workspace import Launch, Workspace
 from sandfleet.kube import Json
 
 FIRST_BACKOFF_SECONDS = 1.0
@@ -24,6 +25,7 @@ class PodContext:
     uid: str
     ip: str
     workspace: Workspace
+    volumes: PodVolumes
     variables: Callable[[Json], Awaitable[dict[str, str]]]
     on_change: Callable[[], None]
 
@@ -98,23 +100,18 @@ class Container:
         if not can_pull(self._spec["image"]):
             self._state = pull_failure(self._spec["image"])
             return
-        if not self._spec.get("command"):
-            # The entry point is the image's, and there is no image.
+        try:
+            if launch := await self._prepare():
+                self._child = await Child.start(launch, self._pod.workspace.log_path(self._spec["name"]))
+        except (ConfigError, OSError, ValueError) as error:
+            reason = "CreateContainerConfigError" if isinstance(error, ConfigError) else "RunContainerError"
+            self._state = {"waiting": {"reason": reason, "message": str(error)}}
+            return
+        if not launch or not self._child:
             self._set_running(ready=True)
             if not self.is_step:
                 await self._interrupted.wait()
             self._set_exited(0)
-            return
-        try:
-            variables = await self._pod.variables(self._spec)
-            command = [
-                expand(word, variables) for word in (*self._spec["command"], *self._spec.get("args", ()))
-            ]
-            launch = self._pod.workspace.prepare(command, variables, self._spec.get("workingDir", ""))
-            self._child = await Child.start(launch, self._pod.workspace.log_path(self._spec["name"]))
-        except (ConfigError, OSError, ValueError) as error:
-            reason = "CreateContainerConfigError" if isinstance(error, ConfigError) else "RunContainerError"
-            self._state = {"waiting": {"reason": reason, "message": str(error)}}
             return
         if self._interrupted.is_set():
             self._child.terminate(0)
@@ -125,6 +122,18 @@ class Container:
             prober.cancel()
         self._child = None
         self._set_exited(exit_code)
+
+    async def _prepare(self) -> Launch | None:
+        """None if there is nothing to run: the entry point is the image's, and there is no image."""
+        spec = self._spec
+        needs_variables = spec.get("command") or any("subPathExpr" in m for m in spec.get("volumeMounts", ()))
+        variables = await self._pod.variables(spec) if needs_variables else {}
+        mounts = await self._pod.volumes.mounts(spec, variables)
+        self._pod.workspace.link(mounts)
+        if not spec.get("command"):
+            return None
+        command = [expand(word, variables) for word in (*spec["command"], *spec.get("args", ()))]
+        return self._pod.workspace.prepare(command, variables, spec.get("workingDir", ""), mounts)
 
     def _interrupt(self, grace_seconds: float) -> None:
         self._interrupted.set()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from pathlib import Path
 
 from sandfleet.devstack.node.container import Container, PodContext
 from sandfleet.devstack.node.environment import container_variables
@@ -13,6 +14,7 @@ from sandfleet.devstack.node.status import (
     pod_status,
     write_status,
 )
+from sandfleet.devstack.node.volumes import PodVolumes
 from sandfleet.devstack.node.workspace import Host, Workspace
 from sandfleet.kube import Json, Kube, KubeError, Rejected
 
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 
 class LocalPod:
     def __init__(
-        self, kube: Kube, writes: asyncio.Semaphore, pod: Json, ip: str, workspace: Workspace
+        self, kube: Kube, writes: asyncio.Semaphore, pod: Json, ip: str, workspace: Workspace, volumes: Path
     ) -> None:
         self._kube = kube
         self._writes = writes
@@ -39,6 +41,7 @@ class LocalPod:
             uid=pod["metadata"]["uid"],
             ip=ip,
             workspace=workspace,
+            volumes=PodVolumes(kube, pod, persistent=volumes, scratch=workspace.scratch_volumes),
             variables=lambda spec: container_variables(kube, self._pod, spec, ip),
             on_change=self._changed.set,
         )
@@ -141,10 +144,11 @@ class LocalPod:
 
 
 class ProcessPods:
-    def __init__(self, kube: Kube, ips: PodIps, host: Host) -> None:
+    def __init__(self, kube: Kube, ips: PodIps, host: Host, volumes: Path) -> None:
         self._kube = kube
         self._ips = ips
         self._host = host
+        self._volumes = volumes
         self._writes = asyncio.Semaphore(MAX_CONCURRENT_WRITES)
         self._pods: dict[str, LocalPod] = {}
         self._new: asyncio.Queue[tuple[str, LocalPod]] = asyncio.Queue()  # Bounded by the pods' addresses.
@@ -160,7 +164,8 @@ class ProcessPods:
             if not (ip := self._ips.assign(uid)):
                 log.error("No address is left for pod %s", pod["metadata"]["name"])
                 return
-            self._pods[uid] = LocalPod(self._kube, self._writes, pod, ip, Workspace(self._host, pod))
+            workspace = Workspace(self._host, pod)
+            self._pods[uid] = LocalPod(self._kube, self._writes, pod, ip, workspace, self._volumes)
             self._new.put_nowait((uid, self._pods[uid]))
         self._pods[uid].update(pod)
 

@@ -6,16 +6,17 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandfleet.devstack.node.jail import TMP, file_system
+from sandfleet.devstack.node.volumes import Mount, link_into, locate
 from sandfleet.devstack.processes import MARKER_VARIABLE
 from sandfleet.devstack.state import remove_tree
 from sandfleet.kube import Json
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-TMP = Path("/tmp")
 TRIAL_SECONDS = 10
 MAX_LOG_STEM_CHARS = 180
 MAX_HOSTNAME_CHARS = 63
@@ -80,6 +81,7 @@ class Workspace:
         self._root: Path = host.homes / metadata["uid"]
         self._home: Path = self._root / "home"
         self._tmp: Path = self._root / "tmp"
+        self.scratch_volumes: Path = self._root / "volumes"
         self._hostname: str = metadata["name"][:MAX_HOSTNAME_CHARS]
         self._log_stem = f"{metadata['namespace']}_{metadata['name']}"[:MAX_LOG_STEM_CHARS]
 
@@ -90,9 +92,20 @@ class Workspace:
         if self._root.exists():
             remove_tree(self._root)
 
-    def prepare(self, command: list[str], variables: Mapping[str, str], working_dir: str) -> Launch:
+    def link(self, mounts: Sequence[Mount]) -> None:
+        """Makes each volume reachable at its mount path below the home."""
+        if (
+            self._host.bwrap
+        ):  # The jail mounts a volume that is inside another, and a link would be in its way.
+            mounts = [mount for index, mount in enumerate(mounts) if not locate(mount.path, mounts[:index])]
+        link_into(self._home, mounts)
+
+    def prepare(
+        self, command: list[str], variables: Mapping[str, str], working_dir: str, mounts: Sequence[Mount] = ()
+    ) -> Launch:
         """Raises OSError if the command could not start, which bubblewrap would report as a mere exit."""
-        directory = self._working_directory(working_dir)
+        wanted = Path(os.path.normpath("/" + working_dir.lstrip("/"))) if working_dir else None
+        directory = self._working_directory(wanted, mounts) if wanted else self._home
         for needed in (self._home, self._tmp, directory):
             needed.mkdir(parents=True, exist_ok=True)
         env = {
@@ -104,19 +117,21 @@ class Workspace:
             "PATH": f"{self._host.shims}:{variables.get('PATH', SYSTEM_PATH)}",
             MARKER_VARIABLE: os.environ.get(MARKER_VARIABLE, ""),
         }
-        # A path may name a file that only the pod sees, in its own /tmp or working directory.
-        program = command[0]
-        candidates = [program]
-        if "/" in program:
-            candidates = [str(directory / program), str(self._private(Path(program)))]
-        if not any(shutil.which(candidate, path=env["PATH"]) for candidate in candidates):
-            raise FileNotFoundError(f"{program}: no such executable on this machine (the image is not used)")
-        return Launch(command, env, directory, self._jail(directory, Path(working_dir)))
+        self._require_program(command[0], env["PATH"], directory, mounts)
+        return Launch(command, env, directory, self._jail(directory, wanted, mounts))
 
-    def _working_directory(self, working_dir: str) -> Path:
-        if not working_dir:
-            return self._home
-        wanted = Path(os.path.normpath(Path("/", working_dir)))
+    def _require_program(self, program: str, path: str, directory: Path, mounts: Sequence[Mount]) -> None:
+        # It may be a file that only the pod sees: in its own /tmp, its working directory or a volume.
+        if "/" in program:
+            candidates = [directory / program, self._private(Path(program))]
+        else:
+            candidates = [Path(entry, program) for entry in path.split(os.pathsep)]
+        if not any(shutil.which(locate(candidate, mounts) or candidate) for candidate in candidates):
+            raise FileNotFoundError(f"{program}: no such executable on this machine (the image is not used)")
+
+    def _working_directory(self, wanted: Path, mounts: Sequence[Mount]) -> Path:
+        if in_volume := locate(wanted, mounts):
+            return in_volume
         hidden = any(wanted.is_relative_to(path) for path in self._host.hidden)
         return wanted if os.access(wanted, os.X_OK) and not hidden else self._private(wanted)
 
@@ -126,40 +141,15 @@ class Workspace:
             return self._tmp / path.relative_to(TMP)
         return self._root / "files" / str(path).lstrip("/")
 
-    def _jail(self, directory: Path, working_dir: Path) -> list[str]:
+    def _jail(self, directory: Path, working_dir: Path | None, mounts: Sequence[Mount]) -> list[str]:
         """The machine's files read-only, less /tmp and the stack's credentials. The network is shared."""
         if self._host.bwrap is None:
             return []
+        shims = self._host.shims
+        own = [Mount(self._tmp, TMP), Mount(shims, shims, read_only=True), Mount(self._root, self._root)]
+        if working_dir and directory == self._private(working_dir):
+            own.append(Mount(directory, working_dir))
         jail: list[str | Path] = [self._host.bwrap, "--die-with-parent", "--new-session"]
         jail += ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--hostname", self._hostname]
-        top_level = {entry for entry in Path("/").iterdir() if entry.name not in ("dev", "proc", "tmp")}
-        for entry in sorted(top_level):
-            if entry.is_symlink():
-                jail += ["--symlink", entry.readlink(), entry]
-            elif entry.is_dir() and os.access(entry, os.X_OK):
-                jail += ["--ro-bind", entry, entry]
-        jail += [
-            "--dev",
-            "/dev",
-            "--proc",
-            "/proc",
-            "--bind",
-            self._tmp,
-            TMP,
-            "--tmpfs",
-            self._host.stack_directory,
-        ]
-        for path in (*_python_directories(self._host.hidden), self._host.shims):
-            jail += ["--ro-bind", path, path]
-        jail += ["--bind", self._root, self._root]
-        # A mount point can be made only where the machine's read-only files are not in the way.
-        if directory == self._private(working_dir) and Path(*working_dir.parts[:2]) not in top_level:
-            jail += ["--bind", directory, working_dir]
-            directory = working_dir
-        return [str(word) for word in (*jail, "--chdir", directory)]
-
-
-def _python_directories(hidden: tuple[Path, ...]) -> list[Path]:
-    """Those of our own interpreter that a pod would otherwise not see."""
-    needed = {Path(entry) for entry in (sys.prefix, sys.base_prefix, *sys.path)}
-    return sorted(path for path in needed if path.is_dir() and set(path.parents) & set(hidden))
+        jail += file_system(hidden=self._host.stack_directory, own=own, volumes=mounts)
+        return [str(word) for word in (*jail, "--chdir", working_dir or directory)]
