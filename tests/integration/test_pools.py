@@ -1,51 +1,13 @@
-"""The pool scaler."""
+"""The pool scaler: a pool's size and status."""
 
 import asyncio
 import json
 import signal
-from collections import Counter
 
-from sandfleet.kube.resource import EVENTS
-from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
+from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
+from tests.support.pools import Census, kubernetes_events
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import QUOTAS, UNSCHEDULABLE, condition, is_ready, name_of, pod_template
-
-
-class Census:
-    """Replays the API server's own watch of a namespace's members, so no moment goes unseen."""
-
-    def __init__(self, world):
-        self._world = world
-
-    async def begin(self):
-        async for page in self._world.kube.pages(SANDBOXES, self._world.namespace, size=5000):
-            self._members, self._version = (
-                {name_of(obj): obj for obj in page["items"] if "ownerReferences" in obj["metadata"]},
-                page["metadata"]["resourceVersion"],
-            )
-        return self
-
-    async def history(self):
-        """After each change: the number of members, and how many of them were ready."""
-        members, counts = dict(self._members), []
-        fields = f"metadata.namespace={self._world.namespace}"
-        async for events in self._world.kube.watch(SANDBOXES, self._version, seconds=1, fields=fields):
-            for event in (event for event in events if event["type"] != "BOOKMARK"):
-                members[name_of(event["object"])] = event["object"]
-                if event["type"] == "DELETED" or "ownerReferences" not in event["object"]["metadata"]:
-                    del members[name_of(event["object"])]
-                counts.append((len(members), sum(map(is_ready, members.values()))))
-        return counts
-
-
-async def kubernetes_events(world):
-    return Counter(
-        {
-            e["reason"]: e["count"]
-            for e in await world.objects(EVENTS)
-            if e["involvedObject"]["kind"] == "SandboxSet"
-        }
-    )
+from tests.support.world import QUOTAS, condition, name_of, pod_template
 
 
 async def test_a_pool_fills_in_growing_batches_and_reports_it_everywhere(world, both_template_forms):
@@ -129,37 +91,7 @@ async def _size(world, pool="pool"):
     return len(await world.members(pool))
 
 
-async def test_a_dead_member_is_replaced_and_one_that_somebody_locked_is_left(world):
-    await world.full_pool(2)
-    dead, locked = await world.member_names()
-
-    await world.set_pod_status(dead, phase="Failed")
-    lock = {"metadata": {"annotations": {"agents.kruise.io/lock": "theirs"}}}
-    await world.kube.patch(SANDBOXES, world.namespace, locked, lock)
-
-    await world.wait_until_gone(SANDBOXES, dead)
-    await eventually_equal(lambda: _size(world), 3)
-    await world.scale(0)
-    await eventually_equal(world.member_names, {locked})
-    await eventually(lambda: world.events("members_failed"))
-
-
-async def test_a_member_that_never_gets_ready_is_replaced_unless_it_waits_for_a_node(world):
-    await world.restart("pool-scaler", start_seconds=3)
-    await world.apply_pool(1, "homeless", template=UNSCHEDULABLE)
-    assert "node" in (await world.wait_for_reason("WaitingForCapacity", "homeless"))["message"]
-    homeless = await world.member_names("homeless")
-    await world.stop("pod-keeper")
-    await world.apply_pool(1, "stuck")
-    [stuck] = await eventually(lambda: world.member_names("stuck"))
-
-    await world.wait_until_gone(SANDBOXES, stuck)
-
-    assert "not ready in time" in (await world.wait_for_reason("MembersFailing", "stuck"))["message"]
-    assert await world.member_names("homeless") == homeless
-
-
-async def test_g10_a_bad_pool_gets_a_condition_and_blocks_no_other(world):
+async def test_g10_a_bad_pool_gets_a_condition_and_blocks_no_other(world, both_template_forms):
     bad = {
         "zero": ({"scaleStrategy": {"maxUnavailable": 0}}, "InvalidSpec", "scaleStrategy.maxUnavailable"),
         "words": ({"updateStrategy": {"maxUnavailable": "some"}}, "InvalidSpec", "'some'"),
@@ -183,21 +115,6 @@ async def test_g10_a_bad_pool_gets_a_condition_and_blocks_no_other(world):
         assert cause in (await world.wait_for_reason(reason, name))["message"]
     assert "maxUnavailable" in (await world.claim("job", pool="zero", wait=False))["error"]["message"]
     await world.full_pool(3, "zero")
-
-
-async def test_a_failing_template_is_tried_one_member_at_a_time_and_a_mended_one_at_once(
-    world, both_template_forms
-):
-    await world.apply_pool(20, template=pod_template(name="UPPER"))
-
-    async def later_batches():
-        batches = [event["message"] for event in await world.events("scaled_up")]
-        return len(batches) > 2 and "," not in batches[-1] and "," not in batches[-2] and batches
-
-    await eventually(later_batches)
-
-    assert (await kubernetes_events(world))["SandboxCreated"] <= 20 + 20 + 3
-    await world.full_pool(20)
 
 
 async def test_a_failed_key_is_retried_from_jetstream_and_keeps_its_attempts_over_a_restart(world):
@@ -224,27 +141,6 @@ async def test_a_failed_key_is_retried_from_jetstream_and_keeps_its_attempts_ove
     await eventually_equal(attempts, 0)
 
 
-async def test_a_template_change_rolls_the_pool_within_its_budget_and_spares_claimed_sandboxes(world):
-    await world.apply(SANDBOX_TEMPLATES, "SandboxTemplate", "base", spec={"template": pod_template()})
-    await world.full_pool(10, template=None, templateRef={"name": "base"})
-    claimed = (await world.claim("job"))["sandbox"]["name"]
-    await world.wait_until_full(10)
-    old, census = await world.member_names(), await Census(world).begin()
-
-    await world.apply(
-        SANDBOX_TEMPLATES, "SandboxTemplate", "base", spec={"template": pod_template(image="example:2")}
-    )
-
-    async def all_new():
-        return not old & await world.member_names()
-
-    await eventually(all_new)
-    await world.wait_until_full(10)
-    history = await census.history()
-    assert (min(ready for _, ready in history), max(members for members, _ in history)) == (8, 10)
-    assert await world.locks() == {claimed: "job"}
-
-
 async def test_a_pool_that_is_being_deleted_is_not_refilled(world):
     await world.full_pool(2)
     await world.kube.patch(
@@ -259,13 +155,6 @@ async def test_a_pool_that_is_being_deleted_is_not_refilled(world):
     assert await world.member_names() == {second}
     assert (await world.claim("job"))["error"]["code"] == "unknown_pool"
     await world.kube.patch(SANDBOX_SETS, world.namespace, "pool", {"metadata": {"finalizers": None}})
-
-
-async def test_fields_that_we_do_not_act_on_are_named(world):
-    await world.full_pool(1, persistentContents=["ip"], runtimes=[{"name": "csi"}])
-    assert (
-        "spec.persistentContents, spec.runtimes" in condition(await world.pool(), "FieldsIgnored")["message"]
-    )
 
 
 async def test_g5_no_overshoot_when_the_cache_lags_and_the_leader_changes(world):

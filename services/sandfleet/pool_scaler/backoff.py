@@ -38,10 +38,10 @@ class Backoff:
         return Backoff(revision, self.failures + 1, self.since or now, until, cause_of_death(failed, now))
 
     def is_ended_by(self, member: Sandbox, now: float) -> bool:
-        """It takes a member made since the failures began, which has been claimed or has stayed ready."""
-        has_lasted = member.ready and (member.ready_changed_at or now) <= now - PROVEN_SECONDS
+        """It takes a member made since the failures began, which was claimed ready or has stayed ready."""
+        has_lasted = (member.ready_changed_at or now) <= now - PROVEN_SECONDS
         is_later = member.revision == self.revision and member.created_at >= int(self.since)
-        return is_later and (member.locked or has_lasted)
+        return is_later and member.ready and (member.locked or has_lasted)
 
     def allowed(self, wanted: int, starting: int, now: float) -> int:
         """After a second failure, members are tried one at a time."""
@@ -51,10 +51,13 @@ class Backoff:
 
 
 def cause_of_death(dead: Sandbox, now: float) -> str:
+    if dead.state(now) is State.PAUSED:
+        return f"{dead.key.name} was paused"
     if dead.state(now) is State.STARTING:
         return f"{dead.key.name} was not ready in time. {dead.message}".strip()
     return f"{dead.key.name}: {dead.message or ('shutdownTime passed' if dead.expired(now) else dead.phase)}"
 
 
 def _failed_to_start(dead: Sandbox, now: float) -> bool:
-    return dead.state(now) is State.STARTING or now - dead.created_at < YOUNG_SECONDS
+    state = dead.state(now)
+    return state is State.STARTING or (state is State.ENDED and now - dead.created_at < YOUNG_SECONDS)

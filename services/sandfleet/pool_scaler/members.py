@@ -15,6 +15,7 @@ from sandfleet.runtime.recorder import Recorder, Subject
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each
 
+COMPONENT = "sandfleet-pool-scaler"
 WRITES_AT_ONCE = 16
 NAMES_SHOWN = 3
 
@@ -35,7 +36,7 @@ class MemberWrites:
     def __init__(self, runtime: Runtime[PoolScalerSettings], sandboxes: Cache[Sandbox]) -> None:
         self._runtime = runtime
         self._sandboxes = sandboxes
-        self.recorder = Recorder(runtime.kube, "sandfleet-pool-scaler")
+        self.recorder = Recorder(runtime.kube, COMPONENT)
 
     async def create(self, pool: Pool, template: Template, count: int, unsure: set[str]) -> None:
         """`unsure` holds the names whose create went unanswered. They go first, so none is made twice."""

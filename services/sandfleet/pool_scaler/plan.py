@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from sandfleet.kube import Json
@@ -54,16 +54,22 @@ class Members:
     """When time alone moves a member to another group."""
 
     @classmethod
-    def group(cls, members: Iterable[Sandbox], now: float, start_seconds: float) -> "Members":
-        available, starting, dead, changes = [], [], [], []
+    def group(
+        cls, members: Iterable[Sandbox], now: float, start_seconds: float, admitted_at: Mapping[str, float]
+    ) -> "Members":
+        """`admitted_at` says, by UID, when a member's wait for capacity ended. That wait is not its fault."""
+        available: list[Sandbox] = []
+        starting: list[Sandbox] = []
+        dead, changes = [], []
         for member in members:
             if member.deleting or member.locked:
                 continue
             state = member.state(now)
             give_up_at = None
             if state is State.STARTING and not waits_for_capacity(member):
-                give_up_at = (member.ready_changed_at or member.created_at) + start_seconds
-            if state is State.ENDED or (give_up_at is not None and give_up_at <= now):
+                unready_since = member.ready_changed_at or member.created_at
+                give_up_at = max(unready_since, admitted_at.get(member.uid, 0)) + start_seconds
+            if state in (State.ENDED, State.PAUSED) or (give_up_at is not None and give_up_at <= now):
                 dead.append(member)
                 continue
             (available if state is State.RUNNING else starting).append(member)
@@ -72,6 +78,9 @@ class Members:
 
     def __len__(self) -> int:
         return len(self.available) + len(self.starting)
+
+    def old_stock(self, revision: str) -> list[Sandbox]:
+        return [member for member in self.available if member.revision != revision]
 
 
 def waits_for_capacity(member: Sandbox) -> bool:
@@ -85,20 +94,26 @@ class Plan:
     outdated: list[Sandbox]
 
 
-def plan(target: Target, members: Members) -> Plan:
+def plan(target: Target, members: Members, *, trusted: bool) -> Plan:
+    """Until the revision is `trusted`, an update makes room for one trial member and no more."""
+
     def least_useful_first(group: list[Sandbox]) -> list[Sandbox]:
         return sorted(group, key=lambda m: (m.revision == target.revision, -m.created_at, m.key.name))
 
-    excess = len(members) - target.replicas
+    old_stock = least_useful_first(members.old_stock(target.revision))
+    if trusted:
+        spare = len(members.available) - (target.replicas - target.max_unavailable_in_update)
+    else:
+        spare = len(old_stock) - max(target.replicas - 1, 1)
+    # The only surge: in a pool of one, room for the trial would cost the whole stock.
+    size = 2 if target.replicas == 1 and old_stock and not trusted else target.replicas
+    excess = len(members) - size
     if excess > 0:
         in_order = least_useful_first(members.starting) + least_useful_first(members.available)
         return Plan(0, in_order[:excess], [])
-    # No surge: an update deletes, and ordinary refilling replaces.
+    # An update deletes, and ordinary refilling replaces.
     outdated = [member for member in members.starting if member.revision != target.revision]
-    spare = len(members.available) - (target.replicas - target.max_unavailable_in_update)
-    if spare > 0:
-        old_stock = [member for member in members.available if member.revision != target.revision]
-        outdated += least_useful_first(old_stock)[:spare]
+    outdated += old_stock[: max(spare, 0)]
     if outdated:
         return Plan(0, [], outdated)
     return Plan(max(0, min(-excess, target.max_starting - len(members.starting))), [], [])

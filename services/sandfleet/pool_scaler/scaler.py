@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import NoReturn
 
 from prometheus_client import Gauge
 
 from sandfleet.kube import Json, Key, KubeError
-from sandfleet.pool_scaler.backoff import Backoff, cause_of_death
+from sandfleet.pool_scaler.backoff import cause_of_death
+from sandfleet.pool_scaler.history import History
+from sandfleet.pool_scaler.ignored import IgnoredFieldWarnings
 from sandfleet.pool_scaler.members import MemberWrites, Removal
 from sandfleet.pool_scaler.plan import Members, Target, plan
 from sandfleet.pool_scaler.settings import PoolScalerSettings
@@ -25,6 +26,7 @@ from sandfleet.resources.templates import (
 )
 from sandfleet.runtime.reconciler import earliest
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.tasks import race
 
 MAX_BATCH = 256
 # A pool gives up its worker after this long, so that one large pool holds up no other.
@@ -38,6 +40,9 @@ REPLICAS = Gauge("sandboxset_replicas", "Members that are starting or available.
 AVAILABLE = Gauge("sandboxset_available_replicas", "Members that can be claimed.", ["namespace", "name"])
 GAUGES = (DESIRED, REPLICAS, AVAILABLE)
 
+_Inputs = list[tuple[str, int]]
+"""The UID and generation of a pool and of its SandboxTemplate."""
+
 
 @dataclass
 class _Memory:
@@ -47,7 +52,7 @@ class _Memory:
     batch_size: int
     listed: bool = False
     unsure: set[str] = field(default_factory=set)
-    backoff: Backoff = field(default_factory=Backoff)
+    history: History = field(default_factory=History)
     status_written_at: float = 0
 
 
@@ -62,6 +67,7 @@ class PoolScaler:
         self._by_id = self._pools.index(lambda pool: pool.id)
         self._by_template = self._pools.index(_template_key)
         self._writes = MemberWrites(runtime, self._sandboxes)
+        self._warnings = IgnoredFieldWarnings(runtime, self._templates)
         self._memories: dict[Key, _Memory] = {}
         self._loop = runtime.reconciler(
             self._reconcile,
@@ -74,9 +80,9 @@ class PoolScaler:
         self._sandboxes.on_change(self._on_sandbox_change)
         runtime.spawn(self._writes.recorder.run())
 
-    async def run_term(self) -> NoReturn:
+    async def run_term(self) -> None:
         try:
-            await self._loop.run()
+            await race(self._loop.run(), self._warnings.run())
         finally:
             self._memories.clear()
             for gauge in GAUGES:
@@ -99,9 +105,8 @@ class PoolScaler:
         for member in (old, new):
             if member and (pool := self._by_id.first(member.member_of)):
                 self._loop.enqueue_within(pool.key, self._by_set.count(pool.id) * GATHER_SECONDS_PER_MEMBER)
-                memory = self._memories.get(pool.key)
-                if memory and new and memory.backoff.is_ended_by(new, time.time()):
-                    memory.backoff = Backoff()
+                if new and (memory := self._memories.get(pool.key)):
+                    memory.history.note_change(old, new, time.time())
 
     async def _reconcile(self, key: Key) -> float | None:
         pool = self._pools.get(key)
@@ -113,6 +118,7 @@ class PoolScaler:
         memory = self._memories.get(key)
         if memory is None or memory.uid != pool.uid:
             memory = self._memories[key] = _Memory(pool.uid, self._settings.initial_batch_size)
+        inputs = self._inputs(key)
         try:
             template = await self._template(pool)
             target = Target.of(pool.spec, template.revision)
@@ -120,12 +126,18 @@ class PoolScaler:
             reason = "TemplateNotFound" if isinstance(error, MissingTemplate) else "InvalidSpec"
             return await self._report(pool, memory, None, Verdict(reason, str(error)))
         try:
-            again_at = await self._scale(pool, memory, template, target)
+            again_at = await self._scale(pool, memory, template, target, inputs)
         except KubeError as error:
             memory.batch_size, memory.status_written_at = self._settings.initial_batch_size, 0
             await self._report(pool, memory, template, Verdict("WriteFailed", str(error)))
             raise
         return earliest(again_at, await self._report(pool, memory, template))
+
+    def _inputs(self, key: Key) -> _Inputs:
+        pool = self._pools.get(key)
+        referenced = pool and _template_key(pool)
+        declared = (pool, self._templates.get(referenced) if referenced else None)
+        return [(each.uid, each.generation) for each in declared if each]
 
     async def _template(self, pool: Pool) -> Template:
         if len(pool.key.name) > 63:
@@ -140,20 +152,22 @@ class PoolScaler:
             kube = self._runtime.kube(pool.key.cluster)
             return await fetch_template(kube, pool.key.namespace, whole["spec"] if whole else pool.spec)
 
-    async def _scale(self, pool: Pool, memory: _Memory, template: Template, target: Target) -> float | None:
+    async def _scale(
+        self, pool: Pool, memory: _Memory, template: Template, target: Target, inputs: _Inputs
+    ) -> float | None:
         """Decides afresh before each batch, from one snapshot that includes our own writes."""
         turn_ends = time.monotonic() + TURN_SECONDS
         while time.monotonic() < turn_ends and self._runtime.may_act(pool.key.cluster):
-            current = self._pools.get(pool.key)
-            if current is None or (current.uid, current.generation) != (pool.uid, pool.generation):
+            if self._inputs(pool.key) != inputs:
                 return None  # That change has queued the key again.
-            now, members = time.time(), self._members(pool)
-            memory.backoff = memory.backoff.after(members, target.revision, now)
-            decided = plan(target, members)
-            creates = memory.backoff.allowed(decided.create, len(members.starting), now)
+            now, members = time.time(), self._members(pool, memory)
+            memory.history.review(members, target.revision, now)
+            backoff = memory.history.backoff
+            decided = plan(target, members, trusted=memory.history.trusts_revision)
+            creates = backoff.allowed(decided.create, len(members.starting), now)
             if not (members.dead or decided.surplus or decided.outdated or creates):
                 memory.batch_size = self._settings.initial_batch_size
-                recheck_at = max(memory.backoff.until, now + 1) if memory.backoff.failures else None
+                recheck_at = max(backoff.until, now + 1) if backoff.failures else None
                 return earliest(members.next_change_at, recheck_at)
             if not memory.listed:
                 await self._list(pool, memory)
@@ -164,7 +178,9 @@ class PoolScaler:
                     pool, members.dead[:size], Removal.DEAD, cause_of_death(members.dead[0], now)
                 )
             elif decided.surplus:
-                await self._writes.remove(pool, decided.surplus[:size], Removal.SURPLUS)
+                ends_surge = target.replicas == 1 and decided.surplus == members.old_stock(target.revision)
+                why = Removal.OUTDATED if ends_surge else Removal.SURPLUS
+                await self._writes.remove(pool, decided.surplus[:size], why)
             elif decided.outdated:
                 await self._writes.remove(pool, decided.outdated[:size], Removal.OUTDATED)
             else:
@@ -177,18 +193,23 @@ class PoolScaler:
         cluster, namespace, name = pool.key
         await self._sandboxes.relist(cluster, namespace, f"{names.POOL_LABEL}={name}", self._by_set[pool.id])
         await self._pools.fetch(pool.key)
+        if referenced := _template_key(pool):
+            await self._templates.fetch(referenced)
         memory.listed = True
 
-    def _members(self, pool: Pool) -> Members:
-        return Members.group(self._by_set[pool.id], time.time(), self._settings.start_seconds)
+    def _members(self, pool: Pool, memory: _Memory) -> Members:
+        start_seconds, admitted_at = self._settings.start_seconds, memory.history.admitted_at
+        return Members.group(self._by_set[pool.id], time.time(), start_seconds, admitted_at)
 
     async def _report(
         self, pool: Pool, memory: _Memory, template: Template | None, verdict: Verdict | None = None
     ) -> float | None:
-        now, members = time.time(), self._members(pool)
+        now, members = time.time(), self._members(pool, memory)
         for gauge, value in zip(GAUGES, (pool.replicas, len(members), len(members.available)), strict=True):
             gauge.labels(pool.key.namespace, pool.key.name).set(value)
-        verdict = verdict or judge(pool, members, memory.backoff)
+        verdict = verdict or judge(
+            pool, template.revision if template else "", members, memory.history.backoff
+        )
         status = status_of(pool, template, members, verdict, now)
         if status == pool.status:
             return None

@@ -9,4 +9,4 @@ class PoolScalerSettings(KubeSettings):
     initial_batch_size: int = Field(default=16, ge=1, le=256)
     """Creates or deletes in a pool's first batch. Each batch that succeeds doubles the next."""
     start_seconds: float = Field(default=300, ge=1)
-    """A member that is not ready for this long is replaced, unless it waits for quota or a node."""
+    """A member that is not ready for this long is replaced. Waiting for quota or a node does not count."""

@@ -7,32 +7,46 @@ from sandfleet.pool_scaler.backoff import Backoff
 from sandfleet.pool_scaler.plan import Members, waits_for_capacity
 from sandfleet.resources import conditions, names
 from sandfleet.resources.pool import Pool
+from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.templates import Template
 
 FULL = "Full"
 FILLING = "Filling"
+MEMBERS_FAILING = "MembersFailing"
 
 
 class Verdict(NamedTuple):
-    """The reason and message of the Ready condition."""
+    """The Ready condition."""
 
     reason: str
     message: str = ""
+    holds: bool = False
 
 
 STALE = Verdict("CacheStale", "nothing is created or deleted until the watcher is heard from again")
 
 
-def judge(pool: Pool, members: Members, backoff: Backoff) -> Verdict:
-    if len(members.available) >= pool.replicas:
-        return Verdict(FULL)
+def judge(pool: Pool, revision: str, members: Members, backoff: Backoff) -> Verdict:
+    is_full = len(members.available) >= pool.replicas
+    trouble = _trouble(members.starting, backoff)
+    old_stock = members.old_stock(revision)
+    # While any member is starting in the ordinary way, the update may yet move on.
+    if trouble and old_stock and (backoff.failures or all(member.message for member in members.starting)):
+        outlook = f"revision {revision} does not get ready, so the old stock of {len(old_stock)} stays"
+        return Verdict("RolloutStuck", f"{outlook}: {trouble.message}", is_full)
+    return Verdict(FULL, holds=True) if is_full else trouble or Verdict(FILLING)
+
+
+def _trouble(starting: list[Sandbox], backoff: Backoff) -> Verdict | None:
     if backoff.failures:
-        return Verdict("MembersFailing", backoff.cause)
-    if held := next(filter(waits_for_capacity, members.starting), None):
-        return Verdict("WaitingForCapacity", f"{held.key.name}: {held.message}")
-    if slow := next((member for member in members.starting if member.message), None):
-        return Verdict(FILLING, f"{slow.key.name}: {slow.message}")
-    return Verdict(FILLING)
+        return Verdict(MEMBERS_FAILING, backoff.cause)
+    troubled = [member for member in starting if member.message or waits_for_capacity(member)]
+    if not troubled:
+        return None
+    # Always the same one, or the status would be rewritten for nothing.
+    shown = min(troubled, key=lambda m: (not waits_for_capacity(m), m.created_at, m.key.name))
+    reason = "WaitingForCapacity" if waits_for_capacity(shown) else MEMBERS_FAILING
+    return Verdict(reason, f"{shown.key.name}: {shown.message}")
 
 
 def status_of(pool: Pool, template: Template | None, members: Members, verdict: Verdict, now: float) -> Json:
@@ -62,4 +76,4 @@ def stale_status(pool: Pool, now: float) -> Json:
 
 
 def _ready(pool: Pool, verdict: Verdict, now: float) -> Json:
-    return conditions.condition(pool.status, "Ready", verdict.reason == FULL, *verdict, now)
+    return conditions.condition(pool.status, "Ready", verdict.holds, verdict.reason, verdict.message, now)

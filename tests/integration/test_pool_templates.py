@@ -1,0 +1,160 @@
+"""The pool scaler: rolling updates, and fields of a template that it does not act on."""
+
+import pytest
+
+from sandfleet.kube.resource import PODS
+from sandfleet.resources.names import SANDBOX_TEMPLATES
+from tests.support.pools import Census, events_about, kubernetes_events
+from tests.support.waiting import eventually, eventually_equal
+from tests.support.world import UNPULLABLE, condition, pod_template
+
+NEWER = pod_template(image="example:2")
+
+
+async def extremes(census):
+    """The fewest members that were ever ready, and the most that there ever were."""
+    history = await census.history()
+    return min(ready for _, ready in history), max(members for members, _ in history)
+
+
+async def test_g4_rolling_10_at_20_percent_leaves_8_available_and_spares_claimed_sandboxes(
+    world, both_template_forms
+):
+    budget = {"updateStrategy": {"maxUnavailable": "20%"}}
+    await world.full_pool(10, **budget)
+    claimed = (await world.claim("job"))["sandbox"]["name"]
+    await world.wait_until_full(10)
+    old, census = await world.member_names(), await Census(world).begin()
+
+    await world.full_pool(10, template=NEWER, **budget)
+
+    assert not old & await world.member_names()
+    assert await extremes(census) == (8, 10)
+    assert await world.locks() == {claimed: "job"}
+    await eventually_equal(lambda: kubernetes_events(world), {"SandboxCreated": 21, "RollingUpdate": 10})
+
+
+async def test_a_pool_of_one_is_rolled_without_ever_being_empty(world, both_template_forms):
+    await world.full_pool(1)
+    census = await Census(world).begin()
+
+    await world.full_pool(1, template=NEWER)
+
+    assert await extremes(census) == (1, 2)
+    await eventually_equal(lambda: kubernetes_events(world), {"SandboxCreated": 2, "RollingUpdate": 1})
+
+
+@pytest.mark.parametrize(("replicas", "kept", "most"), [(1, 1, 2), (5, 4, 5)])
+async def test_a_template_that_never_gets_ready_leaves_the_old_stock_in_service(
+    world, both_template_forms, replicas, kept, most
+):
+    budget = {"updateStrategy": {"maxUnavailable": "100%"}}
+    await world.full_pool(replicas, **budget)
+    old, census = await world.member_names(), await Census(world).begin()
+
+    await world.apply_pool(replicas, template=UNPULLABLE, **budget)
+
+    ready = await world.wait_for_reason("RolloutStuck")
+    assert (ready["status"], "ErrImagePull" in ready["message"]) == (str(kept == replicas), True)
+
+    async def problem():
+        [pool] = await world.client.pools(world.namespace)
+        return pool.problem
+
+    await eventually_equal(problem, f"RolloutStuck: {ready['message']}")
+    await world.full_pool(replicas, **budget)
+    assert len(old & await world.member_names()) == kept
+    assert await extremes(census) == (kept, most)
+
+
+async def test_the_old_stock_outlasts_failed_trials_and_a_change_of_leader(world):
+    await world.full_pool(1)
+    [old], census = await world.member_names(), await Census(world).begin()
+    await world.apply_pool(1, template=UNPULLABLE)
+    await world.wait_for_reason("RolloutStuck")
+
+    await world.restart("pool-scaler", start_seconds=1)
+
+    async def has_given_up_twice():
+        return len(await world.events("members_failed")) >= 2
+
+    await eventually(has_given_up_twice)
+    assert "not ready in time" in (await world.wait_for_reason("RolloutStuck"))["message"]
+    assert await extremes(census) == (1, 2)
+    assert (await world.claim("job", wait=False))["sandbox"]["name"] == old
+
+
+async def test_claims_prefer_the_new_revision(world):
+    await world.full_pool(10)
+    old = await world.member_names()
+    # The gate holds the trial member back until the update has been halted.
+    gated = {"spec": NEWER["spec"] | {"schedulingGates": [{"name": "example.com/hold"}]}}
+    await world.apply_pool(10, template=gated)
+    await world.wait_for_reason("RolloutStuck")
+    await world.stop("pool-scaler")
+    [trial] = await world.member_names() - old
+    await world.kube.patch(PODS, world.namespace, trial, {"spec": {"schedulingGates": None}})
+
+    async def stock():
+        return [(pool.available, bool(pool.problem)) for pool in await world.client.pools(world.namespace)]
+
+    await eventually_equal(stock, [(10, True)])
+
+    assert (await world.claim("first"))["sandbox"]["name"] == trial
+    assert (await world.claim("second"))["sandbox"]["name"] in old
+
+
+async def test_editing_a_sandbox_template_rolls_every_pool_that_names_it(world):
+    pools = ("left", "right")
+    for template in (pod_template(), NEWER):
+        await world.apply(SANDBOX_TEMPLATES, "SandboxTemplate", "base", spec={"template": template})
+        for name in pools:
+            await world.full_pool(2, name, template=None, templateRef={"name": "base"})
+            assert [member["spec"]["template"] for member in await world.members(name)] == [template] * 2
+
+
+async def test_moving_a_template_into_a_sandbox_template_replaces_no_member(world, monkeypatch):
+    members = []
+    for form in ("inline", "ref"):
+        monkeypatch.setenv("SANDFLEET_TEST_TEMPLATES", form)
+        await world.full_pool(2)
+        members.append(await world.member_names())
+
+    assert members[0] == members[1]
+
+
+async def test_fields_that_we_do_not_act_on_are_named_on_the_pool(world, both_template_forms):
+    await world.full_pool(1, persistentContents=["ip"], runtimes=[{"name": "csi"}])
+    message = condition(await world.pool(), "FieldsIgnored")["message"]
+    assert "spec.persistentContents, spec.runtimes" in message
+
+
+async def test_fields_that_we_do_not_act_on_are_named_once_on_their_sandbox_template(world):
+    async def apply(name, **spec):
+        await world.apply(SANDBOX_TEMPLATES, "SandboxTemplate", name, spec={"template": NEWER, **spec})
+
+    async def warnings():
+        return sorted(
+            (
+                event["involvedObject"]["name"],
+                event["type"],
+                event["reason"],
+                event["count"],
+                event["message"],
+            )
+            for event in await events_about(world, "SandboxTemplate")
+        )
+
+    def warning(name, field):
+        return name, "Warning", "FieldsIgnored", 1, f"Sandfleet does not act on spec.{field}"
+
+    await apply("plain")
+    await apply("base", persistentContents=["ip"])
+    await eventually_equal(warnings, [warning("base", "persistentContents")])
+
+    await apply("base", persistentContents=["ip", "memory"])
+    await world.restart("pool-scaler")
+    await world.full_pool(2, template=None, templateRef={"name": "base"})
+    await apply("plain", runtimes=[{"name": "csi"}])
+
+    await eventually_equal(warnings, [warning("base", "persistentContents"), warning("plain", "runtimes")])
