@@ -135,6 +135,121 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  extend:
+    address: sandfleet.api.extend.{owner}
+    parameters:
+      owner: {}
+    messages:
+      ExtendRequest:
+        payload:
+          $ref: messages/ExtendRequest.json
+  extendReply:
+    address: null
+    messages:
+      GetReply:
+        payload:
+          $ref: messages/GetReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  pause:
+    address: sandfleet.api.pause.{owner}
+    parameters:
+      owner: {}
+    messages:
+      PauseRequest:
+        payload:
+          $ref: messages/PauseRequest.json
+  pauseReply:
+    address: null
+    messages:
+      GetReply:
+        payload:
+          $ref: messages/GetReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  resume:
+    address: sandfleet.api.resume.{owner}
+    parameters:
+      owner: {}
+    messages:
+      ResumeRequest:
+        payload:
+          $ref: messages/ResumeRequest.json
+  resumeReply:
+    address: null
+    messages:
+      GetReply:
+        payload:
+          $ref: messages/GetReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  update:
+    address: sandfleet.api.update.{owner}
+    parameters:
+      owner: {}
+    messages:
+      UpdateRequest:
+        payload:
+          $ref: messages/UpdateRequest.json
+  updateReply:
+    address: null
+    messages:
+      GetReply:
+        payload:
+          $ref: messages/GetReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  explain:
+    address: sandfleet.api.explain.{owner}
+    parameters:
+      owner: {}
+    messages:
+      ExplainRequest:
+        payload:
+          $ref: messages/ExplainRequest.json
+  explainReply:
+    address: null
+    messages:
+      Explanation:
+        payload:
+          $ref: messages/Explanation.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  adminList:
+    address: sandfleet.admin.list
+    messages:
+      AdminListRequest:
+        payload:
+          $ref: messages/AdminListRequest.json
+  adminListReply:
+    address: null
+    messages:
+      ListReply:
+        payload:
+          $ref: messages/ListReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  adminRelease:
+    address: sandfleet.admin.release
+    messages:
+      AdminReleaseRequest:
+        payload:
+          $ref: messages/AdminReleaseRequest.json
+  adminReleaseReply:
+    address: null
+    messages:
+      ReleaseReply:
+        payload:
+          $ref: messages/ReleaseReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
 operations:
   submit:
     action: receive
@@ -191,3 +306,52 @@ operations:
     reply:
       channel:
         $ref: '#/channels/poolsReply'
+  extend:
+    action: receive
+    channel:
+      $ref: '#/channels/extend'
+    reply:
+      channel:
+        $ref: '#/channels/extendReply'
+  pause:
+    action: receive
+    channel:
+      $ref: '#/channels/pause'
+    reply:
+      channel:
+        $ref: '#/channels/pauseReply'
+  resume:
+    action: receive
+    channel:
+      $ref: '#/channels/resume'
+    reply:
+      channel:
+        $ref: '#/channels/resumeReply'
+  update:
+    action: receive
+    channel:
+      $ref: '#/channels/update'
+    reply:
+      channel:
+        $ref: '#/channels/updateReply'
+  explain:
+    action: receive
+    channel:
+      $ref: '#/channels/explain'
+    reply:
+      channel:
+        $ref: '#/channels/explainReply'
+  adminList:
+    action: receive
+    channel:
+      $ref: '#/channels/adminList'
+    reply:
+      channel:
+        $ref: '#/channels/adminListReply'
+  adminRelease:
+    action: receive
+    channel:
+      $ref: '#/channels/adminRelease'
+    reply:
+      channel:
+        $ref: '#/channels/adminReleaseReply'

@@ -39,6 +39,9 @@ spec:
     - name: shutdown_time
       type: string
       jsonPath: .spec.shutdownTime
+    - name: pause_time
+      type: string
+      jsonPath: .spec.pauseTime
     - name: Message
       type: string
       jsonPath: .status.message
@@ -59,7 +62,8 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: Accepted, but not acted on.
+                description: Each gives a sandbox a PersistentVolumeClaim, and its
+                  Pod a volume of the template's name.
               persistentContents:
                 items:
                   type: string
@@ -74,7 +78,8 @@ spec:
               pauseStrategy:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: Accepted, but not acted on.
+                description: A pause always works as the type Stop does. Any other
+                  is accepted, but not acted on.
               templateRef:
                 properties:
                   name:
@@ -94,11 +99,11 @@ spec:
                 description: The Sandbox is deleted at this time.
               paused:
                 type: boolean
-                description: Accepted, but not acted on.
+                description: While true, it has no Pod and keeps its volumes.
               pauseTime:
                 format: date-time
                 type: string
-                description: Accepted, but not acted on.
+                description: At this time `paused` is set, and this field cleared.
               upgradePolicy:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
@@ -112,8 +117,8 @@ spec:
             properties:
               phase:
                 default: Pending
-                description: Pending, Running, Succeeded or Failed. The last two are
-                  final.
+                description: Pending, Running, Paused, Resuming, Succeeded or Failed.
+                  The last two are final.
                 type: string
               message:
                 type: string
@@ -157,6 +162,12 @@ spec:
                     type: string
                   nodeName:
                     type: string
+                  images:
+                    items:
+                      type: string
+                    type: array
+                    description: What the Pod's containers have been told to run.
+                      Ready speaks of these.
                 type: object
             type: object
             default: {}

@@ -60,7 +60,8 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: Accepted, but not acted on.
+                description: Each gives a sandbox a PersistentVolumeClaim, and its
+                  Pod a volume of the template's name.
               persistentContents:
                 items:
                   type: string
@@ -75,7 +76,8 @@ spec:
               pauseStrategy:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: Accepted, but not acted on.
+                description: A pause always works as the type Stop does. Any other
+                  is accepted, but not acted on.
               templateRef:
                 properties:
                   name:
@@ -113,6 +115,36 @@ spec:
                 type: object
                 description: How far a template change may take the stock below `replicas`.
                   20% by default.
+              allowedImages:
+                items:
+                  maxLength: 512
+                  type: string
+                maxItems: 256
+                type: array
+                description: Images that a claim may ask for besides the template's.
+                  * stands for any text without a /.
+              claimDefaults:
+                properties:
+                  lifetimeSeconds:
+                    maximum: 2592000
+                    minimum: 1
+                    type: number
+                  pauseOnExpiry:
+                    type: boolean
+                  createOnNoStock:
+                    type: boolean
+                  speculate:
+                    type: boolean
+                  wait:
+                    type: boolean
+                  waitReadyTimeoutSeconds:
+                    maximum: 21600
+                    minimum: 1
+                    type: number
+                  reserveFailedSandbox:
+                    type: boolean
+                type: object
+                description: For the options that a claim leaves out.
             required:
             - replicas
             type: object

@@ -40,7 +40,8 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: Accepted, but not acted on.
+                description: Each gives a sandbox a PersistentVolumeClaim, and its
+                  Pod a volume of the template's name.
               persistentContents:
                 items:
                   type: string
@@ -55,5 +56,6 @@ spec:
               pauseStrategy:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: Accepted, but not acted on.
+                description: A pause always works as the type Stop does. Any other
+                  is accepted, but not acted on.
             type: object

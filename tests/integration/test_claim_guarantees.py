@@ -9,7 +9,7 @@ from collections import defaultdict
 from urllib.parse import urlsplit
 
 from sandfleet.bus.streams import last_message, stream_info
-from sandfleet.claimer.claim import LAST_CHANCE_SECONDS
+from sandfleet.claimer.taking import LAST_CHANCE_SECONDS
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
 from tests.support.waiting import eventually, eventually_equal
 

@@ -40,7 +40,10 @@ async def test_a_sandbox_gets_its_own_pod_with_no_token_unless_it_asks(world):
     its_pod = await pod(world)
     assert [owner["uid"] for owner in its_pod["metadata"]["ownerReferences"]] == [created["metadata"]["uid"]]
     ip, uid, node = its_pod["status"]["podIP"], its_pod["metadata"]["uid"], its_pod["spec"]["nodeName"]
-    assert (status["sandboxIp"], status["podInfo"]) == (ip, {"podIP": ip, "podUID": uid, "nodeName": node})
+    assert (status["sandboxIp"], status["podInfo"]) == (
+        ip,
+        {"podIP": ip, "podUID": uid, "nodeName": node, "images": ["example:1"]},
+    )
     assert "volumes" not in its_pod["spec"]
     assert (await pod(world, "trusted"))["spec"]["volumes"]
     await world.delete(SANDBOXES, "box")
@@ -101,7 +104,7 @@ async def test_a_pod_whose_label_was_removed_is_not_taken_for_lost(world):
 
 async def test_a_sandbox_waits_for_its_template_and_for_quota(world):
     await world.apply(QUOTAS, "ResourceQuota", "none", spec={"hard": {"pods": "0"}})
-    await apply_sandbox(world, templateRef={"name": "base"}, paused=True)
+    await apply_sandbox(world, templateRef={"name": "base"}, persistentContents=["ip"])
     await wait_for(world, "Pending", "TemplateNotFound")
 
     await world.apply(SANDBOX_TEMPLATES, "SandboxTemplate", "base", spec={"template": pod_template()})
@@ -109,7 +112,7 @@ async def test_a_sandbox_waits_for_its_template_and_for_quota(world):
     await world.delete(QUOTAS, "none")
 
     sandbox = await wait_for(world, "Running", "PodReady")
-    assert "spec.paused" in condition(sandbox, "FieldsIgnored")["message"]
+    assert "spec.persistentContents" in condition(sandbox, "FieldsIgnored")["message"]
 
 
 async def test_the_finalizer_of_an_exported_sandbox_is_not_stranded(world):

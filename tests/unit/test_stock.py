@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandfleet.claimer.stock import Stock, Ticket, WaitingRoom
+from sandfleet.claimer.room import WaitingRoom
+from sandfleet.claimer.stock import Stock, Ticket
 from sandfleet.messages.errors import SandfleetError
 from tests.support.objects import sandbox
 

@@ -1,7 +1,6 @@
 """Options, output and error handling that the commands share."""
 
 import asyncio
-import re
 import signal
 import sys
 from collections.abc import Coroutine, Iterable, Sequence
@@ -13,11 +12,10 @@ import typer
 from rich.cells import cell_len
 
 from sandfleet.bus import BusError
+from sandfleet.messages import durations
 from sandfleet.messages.errors import Code, SandfleetError
 
 INTERRUPTED = 130
-_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_DURATION_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*(ms|[dhms])\s*")
 
 T = TypeVar("T")
 
@@ -28,12 +26,10 @@ class Format(StrEnum):
 
 
 def parse_duration(text: str | float) -> float:
-    """Seconds from 90, 90s, 10m, 1h30m or 2d."""
-    plain = str(text).strip().lower()
-    plain += "s" if re.fullmatch(r"[0-9.]+", plain) else ""
-    if not plain or _DURATION_PART.sub("", plain):
-        raise typer.BadParameter(f"{text!r} is not a duration such as 90s, 10m or 1h30m")
-    return sum(float(count) * _UNIT_SECONDS[unit] for count, unit in _DURATION_PART.findall(plain))
+    try:
+        return durations.parse_duration(str(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def duration_option(help_: str) -> Any:

@@ -7,19 +7,14 @@ from typing import Annotated
 
 import typer
 import yaml
+from pydantic.alias_generators import to_camel
 
 from sandfleet.kube import Json
 from sandfleet.messages import replies, requests, streams, subjects
 from sandfleet.messages.base import Model
+from sandfleet.messages.verbs import ADMIN_VERBS, VERBS, subject_of
 from sandfleet.resources.crds import definitions
 
-VERBS: dict[str, tuple[type[Model], type[Model]]] = {
-    "claim": (requests.ClaimRequest, replies.ClaimResult),
-    "get": (requests.GetRequest, replies.GetReply),
-    "list": (requests.ListRequest, replies.ListReply),
-    "release": (requests.ReleaseRequest, replies.ReleaseReply),
-    "pools": (requests.PoolsRequest, replies.PoolsReply),
-}
 # Name, subject, body, and whether Sandfleet sends or receives it.
 STREAMS: tuple[tuple[str, str, type[Model], str], ...] = (
     ("submit", f"{subjects.SUBMIT}.{{owner}}", requests.ClaimRequest, "receive"),
@@ -39,7 +34,7 @@ def generate() -> dict[str, str]:
     """The text of each file, by its path under schemas/."""
     models: set[type[Model]] = {
         replies.Reply,
-        *(model for pair in VERBS.values() for model in pair),
+        *(model for pair in (VERBS | ADMIN_VERBS).values() for model in pair),
         *(row[2] for row in STREAMS),
     }
     texts = {f"crds/{crd['metadata']['name']}.yaml": _as_yaml(crd) for crd in definitions()}
@@ -55,8 +50,9 @@ def _asyncapi() -> Json:
     for name, subject, model, action in STREAMS:
         channels[name] = _channel(subject, model)
         operations[name] = {"action": action, "channel": {"$ref": f"#/channels/{name}"}}
-    for verb, (request, reply) in VERBS.items():
-        channels[verb] = _channel(f"{subjects.API}.{verb}.{{owner}}", request)
+    for dotted, (request, reply) in (VERBS | ADMIN_VERBS).items():
+        verb = to_camel(dotted.replace(".", "_"))
+        channels[verb] = _channel(subject_of(dotted, "{owner}"), request)
         # A claim's result has room for its error; the other verbs fail with a bare one.
         channels[f"{verb}Reply"] = _channel(None, *((reply,) if verb == "claim" else (reply, replies.Reply)))
         operations[verb] = {

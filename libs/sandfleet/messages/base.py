@@ -29,6 +29,10 @@ def format_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def moment(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
 def parse_time(text: str | None) -> float | None:
     """Seconds since the epoch, or None for anything that is not an RFC 3339 time."""
     try:

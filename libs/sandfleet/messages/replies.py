@@ -17,44 +17,61 @@ class State(StrEnum):
     ENDED = "ended"
 
 
+class Step(StrEnum):
+    WAITING_FOR_STOCK = "waiting_for_stock"
+    WAITING_TO_CREATE = "waiting_to_create"
+    CREATING = "creating"
+    LOCKING = "locking"
+    WAITING_READY = "waiting_ready"
+    DONE = "done"
+
+
 class SandboxInfo(Model):
     id: str
     cluster: str
     namespace: str
     name: str
     pool: str = ""
+    owner: str = ""
     claim: str = ""
     """The id of the claim that it was handed to."""
+    batch: str | None = None
     state: str
     """starting, running, paused, unreachable or ended. Later releases may add states."""
     reason: str | None = None
     """Why it ended."""
+    message: str | None = None
+    """Why it is not ready or has ended, in its Pod's words."""
+    image: str | None = None
+    """Of its first container."""
     ip: str | None = None
     claimed_at: datetime | None = None
     expires_at: datetime | None = None
+    """When it is deleted, paused or not."""
+    pauses_at: datetime | None = None
     ended_at: datetime | None = None
     url: str | None = None
     """Append /<port>/<path>."""
     token: str | None = Field(default=None, repr=False)
-    """Send it to the gateway in X-Access-Token. An ended sandbox has none."""
+    """Send it to the gateway in X-Access-Token. One that has ended or is yet to be handed out has none."""
     labels: dict[str, str] = Field(default_factory=dict)
     annotations: dict[str, str] = Field(default_factory=dict)
 
 
 class ClaimMetrics(Model):
     retries: int = 0
-    """Attempts that did not end in a lock."""
+    """Attempts that ended in no lock, or in a sandbox that did not get ready."""
     wait_seconds: float = 0
     """Waiting for stock and for a turn."""
     pick_and_lock_seconds: float = 0
     wait_ready_seconds: float = 0
-    """Waiting for a sandbox that was created for this claim."""
+    """Waiting for a locked sandbox to start, or to run its new image."""
     retry_cost_seconds: float = 0
-    """The part of pickAndLockSeconds that failed attempts took."""
+    """The part of pickAndLockSeconds and waitReadySeconds that failed attempts took."""
     total_seconds: float = 0
     """Wall-clock time from submission to the outcome."""
     lock_type: str | None = None
-    """update for a warm sandbox, create for one started for this claim."""
+    """update for a warm sandbox, speculate for one that was starting, create for one made for this claim."""
 
 
 class Reply(Model):
@@ -67,11 +84,31 @@ class ClaimResult(Reply):
     status: str
     """claimed or failed."""
     sandbox: SandboxInfo | None = None
+    """A failed claim has one only if it asked to reserve it."""
     metrics: ClaimMetrics | None = None
 
 
 class GetReply(Reply):
     sandbox: SandboxInfo
+
+
+class Explanation(Reply):
+    claim: str
+    status: str
+    """waiting, claimed or failed."""
+    step: str
+    """waiting_for_stock, waiting_to_create, creating, locking, waiting_ready or done. More may come."""
+    message: str
+    """What it waits for, or how it ended."""
+    cause: str | None = None
+    """What holds it up, in the words of the Pod or the pool."""
+    namespace: str | None = None
+    pool: str | None = None
+    deadline: datetime | None = None
+    failures: list[str] = Field(default_factory=list)
+    """Why each sandbox that it has given up did not get ready."""
+    sandbox: SandboxInfo | None = None
+    """Never with its token."""
 
 
 class ListReply(Reply):
@@ -85,7 +122,7 @@ class ReleaseReply(Reply):
     cancelled: list[str] = Field(default_factory=list)
     """Ids of the claims that this request cancelled."""
     more: bool = False
-    """The selector matched more than one request releases: send it again."""
+    """The selector or batch matched more than one request releases: send it again."""
 
 
 class PoolInfo(Model):

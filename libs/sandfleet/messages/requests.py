@@ -3,7 +3,8 @@
 import codecs
 import difflib
 import hashlib
-from typing import Annotated, Any, Self
+import re
+from typing import Annotated, Any, ClassVar, Self
 
 import orjson
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -17,6 +18,10 @@ from sandfleet.messages.subjects import IDENTIFIER_PATTERN, IDENTIFIER_RULE, is_
 MAX_REQUEST_BYTES = 256 << 10
 MAX_LABELS = 256
 MAX_PROBLEMS_SHOWN = 5
+MAX_WAIT_SECONDS = 6 * 3600
+MAX_LIFETIME_SECONDS = 30 * 86400
+DEFAULT_LIFETIME_SECONDS = 3600
+_IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]*")
 
 
 def _identifier(text: str) -> str:
@@ -31,6 +36,12 @@ def _object_name(text: str) -> str:
     return text
 
 
+def _image(text: str) -> str:
+    if not _IMAGE.fullmatch(text):
+        raise ValueError(f"{quoted(text)} is not an image reference such as python:3.12-slim")
+    return text
+
+
 def _selector(text: str) -> str:
     Selector.parse(text)
     return text
@@ -40,6 +51,8 @@ Identifier = Annotated[
     str, AfterValidator(_identifier), Field(json_schema_extra={"pattern": IDENTIFIER_PATTERN})
 ]
 ObjectName = Annotated[str, AfterValidator(_object_name)]
+Image = Annotated[str, Field(max_length=512), AfterValidator(_image)]
+Lifetime = Annotated[float, Field(gt=0, le=MAX_LIFETIME_SECONDS)]
 SelectorText = Annotated[str, Field(max_length=4096), AfterValidator(_selector)]
 
 
@@ -69,14 +82,26 @@ class ClaimRequest(Request):
     pool: ObjectName
     """The name of a SandboxSet."""
     namespace: Annotated[ObjectName, Field(max_length=63)] = "default"
-    timeout_seconds: float = Field(default=60, ge=0, le=6 * 3600)
+    timeout_seconds: float = Field(default=60, ge=0, le=MAX_WAIT_SECONDS)
     """How long to wait for a sandbox, counted from submission."""
-    lifetime_seconds: float = Field(default=3600, gt=0, le=30 * 86400)
+    lifetime_seconds: Lifetime = DEFAULT_LIFETIME_SECONDS
     """The sandbox is deleted this long after it was handed out."""
+    pause_on_expiry: bool = False
+    """Pause it at the end of its lifetime, and delete it only at the owner's limit."""
     wait: bool = True
     """With false, an empty pool fails the claim at once."""
     create_on_no_stock: bool = False
     """Start a new sandbox from the pool's template if the pool is empty."""
+    speculate: bool = False
+    """If the pool is empty, take a member that is still starting, and wait for it."""
+    image: Image | None = None
+    """For the first container, changed in place. The pool must allow it."""
+    wait_ready_timeout_seconds: float | None = Field(default=None, gt=0, le=MAX_WAIT_SECONDS)
+    """How long each sandbox may take to get ready. By default half of timeoutSeconds, and at least 30."""
+    reserve_failed_sandbox: bool = False
+    """Keep a sandbox that does not get ready, and try no other."""
+    batch: Identifier | None = None
+    """Claims that share this name can be listed and released together."""
     labels: dict[str, str] = Field(default_factory=dict, max_length=MAX_LABELS)
     annotations: dict[str, str] = Field(default_factory=dict, max_length=MAX_LABELS)
 
@@ -103,20 +128,25 @@ class ClaimRequest(Request):
 
 
 class GetRequest(Request):
+    targets: ClassVar[tuple[str, ...]] = ("sandbox", "claim")
+
     sandbox: Identifier | None = None
     claim: Identifier | None = None
 
     @model_validator(mode="after")
     def _names_one_target(self) -> Self:
-        fields = list(type(self).model_fields)
-        if sum(getattr(self, field) is not None for field in fields) != 1:
-            raise ValueError(f"give exactly one of: {', '.join(fields)}")
+        if sum(getattr(self, field) is not None for field in self.targets) != 1:
+            raise ValueError(f"give exactly one of: {', '.join(self.targets)}")
         return self
 
 
 class ReleaseRequest(GetRequest):
+    targets = ("sandbox", "claim", "selector", "batch")
+
     selector: SelectorText | None = None
     """Releases the owner's sandboxes whose labels match."""
+    batch: Identifier | None = None
+    """Releases the batch's sandboxes, and cancels the claims that were submitted for it so far."""
 
     @field_validator("selector")
     @classmethod
@@ -126,11 +156,59 @@ class ReleaseRequest(GetRequest):
         return selector
 
 
+class ExtendRequest(GetRequest):
+    lifetime_seconds: Lifetime
+    """From now. For a sandbox that pauses on expiry, until the pause."""
+    shorten: bool = False
+    """Also move an end that was later than that."""
+
+
+class WaitingRequest(GetRequest):
+    timeout_seconds: float = Field(default=60, ge=0, le=600)
+    """How long to wait for the change, which goes on regardless. With 0, the reply comes at once."""
+
+
+class PauseRequest(WaitingRequest):
+    after_seconds: Lifetime | None = None
+    """Pause it then, not now."""
+
+
+class ResumeRequest(WaitingRequest):
+    lifetime_seconds: Lifetime | None = None
+    """Also extend it."""
+
+
+class UpdateRequest(WaitingRequest):
+    image: Image
+    """For the first container, changed in place. The pool must allow it."""
+
+
+class ExplainRequest(Request):
+    claim: Identifier
+
+
 class ListRequest(Request):
     selector: SelectorText = ""
+    batch: Identifier | None = None
     limit: int = Field(default=100, ge=1, le=1000)
     page_token: Annotated[str, Field(max_length=63)] = ""
     """The `nextPageToken` of the page before."""
+
+
+class AdminListRequest(ListRequest):
+    owner: Identifier | None = None
+    """Leave out for all owners."""
+
+
+class AdminReleaseRequest(ReleaseRequest):
+    owner: Identifier | None = None
+    """Needed for every target but a sandbox."""
+
+    @model_validator(mode="after")
+    def _says_whose(self) -> Self:
+        if self.owner is None and self.sandbox is None:
+            raise ValueError("give the owner too, or a sandbox")
+        return self
 
 
 class PoolsRequest(Request):

@@ -10,6 +10,7 @@ CLAIMS_STREAM = "SANDFLEET_CLAIMS"
 RESULTS_STREAM = "SANDFLEET_RESULTS"
 EVENTS_STREAM = "SANDFLEET_EVENTS"
 RECORDS_STREAM = "SANDFLEET_RECORDS"
+ENDINGS_STREAM = "SANDFLEET_ENDINGS"
 ROUTES_STREAM = "SANDFLEET_ROUTES"
 
 OBJECTS = "sandfleet.objects"
@@ -17,6 +18,7 @@ SUBMIT = "sandfleet.claims.submit"
 RELEASE = "sandfleet.claims.release"
 RESULT = "sandfleet.claims.result"
 API = "sandfleet.api"
+ADMIN = "sandfleet.admin"
 EVENTS = "sandfleet.events"
 
 # Nothing under `internal` is part of the contract.
@@ -26,6 +28,7 @@ WATCH = f"{INTERNAL}.watch"
 ROUTES = f"{INTERNAL}.routes"
 FORWARDED_CLAIMS = f"{INTERNAL}.claims"
 RECORDS = f"{INTERNAL}.records"
+ENDINGS = f"{INTERNAL}.endings"
 PEERS = f"{INTERNAL}.peers"
 
 # On a result: `request_tag` of the body that it answers.

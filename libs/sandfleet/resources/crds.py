@@ -24,6 +24,7 @@ def definitions() -> list[Json]:
             ("Owner", "string", _label_path(names.OWNER_LABEL)),
             _AGE,
             ("shutdown_time", "string", ".spec.shutdownTime"),
+            ("pause_time", "string", ".spec.pauseTime"),
             ("Message", "string", ".status.message"),
         ],
     )
@@ -49,7 +50,36 @@ def definitions() -> list[Json]:
     )
     template_parts = {"spec": _schema(models.SandboxTemplateSpec)}
     template = _definition(names.SANDBOX_TEMPLATES, "SandboxTemplate", "sbt", template_parts, {}, [_AGE])
-    return [sandbox, sandbox_set, template]
+    claim = _definition(
+        names.SANDBOX_CLAIMS,
+        "SandboxClaim",
+        "sbc",
+        {"spec": _schema(models.SandboxClaimSpec), "status": _schema(models.SandboxClaimStatus)},
+        {"status": {}},
+        [
+            ("Phase", "string", ".status.phase"),
+            ("Template", "string", ".spec.templateName"),
+            ("Desired", "integer", ".spec.replicas"),
+            ("Claimed", "integer", ".status.claimedReplicas"),
+            ("Reason", "string", '.status.conditions[?(@.type=="Completed")].reason'),
+            _AGE,
+        ],
+    )
+    owner = _definition(
+        names.SANDBOX_OWNERS,
+        "SandboxOwner",
+        "sbo",
+        {"spec": _schema(models.SandboxOwnerSpec)},
+        {},
+        [
+            ("Namespaces", "string", ".spec.namespaces"),
+            ("MaxSandboxes", "integer", ".spec.maxSandboxes"),
+            ("MaxLifetimeSeconds", "integer", ".spec.maxLifetimeSeconds"),
+            _AGE,
+        ],
+        scope="Cluster",
+    )
+    return [sandbox, sandbox_set, template, claim, owner]
 
 
 def _label_path(label: str) -> str:
@@ -63,6 +93,7 @@ def _definition(
     parts: Json,
     subresources: Json,
     columns: list[tuple[str, str, str]],
+    scope: str = "Namespaced",
 ) -> Json:
     version = {
         "name": resource.version,
@@ -80,7 +111,7 @@ def _definition(
         "metadata": {"name": str(resource), "labels": {names.MANAGED_BY_LABEL: names.MANAGER}},
         "spec": {
             "group": resource.group,
-            "scope": "Namespaced",
+            "scope": scope,
             "names": {
                 "kind": kind,
                 "plural": resource.plural,

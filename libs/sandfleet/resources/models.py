@@ -6,6 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, WithJsonSchema
 
 from sandfleet.messages.base import Model
+from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_WAIT_SECONDS
+from sandfleet.messages.subjects import IDENTIFIER_PATTERN
+
+MAX_CLAIM_REPLICAS = 10_000
+NAMESPACE_PATTERN = r"^[a-z0-9*-]{1,63}$"
 
 # Schemaless, so that the API server prunes nothing from an embedded Kubernetes object.
 Embedded = Annotated[
@@ -33,13 +38,13 @@ class SandboxTemplateSpec(Model):
     template: Embedded | None = None
     """A PodTemplateSpec."""
     volume_claim_templates: list[Embedded] | None = None
-    """Accepted, but not acted on."""
+    """Each gives a sandbox a PersistentVolumeClaim, and its Pod a volume of the template's name."""
     persistent_contents: list[str] | None = None
     """Accepted, but not acted on."""
     runtimes: list[Embedded] | None = None
     """Accepted, but not acted on."""
     pause_strategy: Embedded | None = None
-    """Accepted, but not acted on."""
+    """A pause always works as the type Stop does. Any other is accepted, but not acted on."""
 
 
 class TemplatedSpec(SandboxTemplateSpec):
@@ -51,9 +56,9 @@ class SandboxSpec(TemplatedSpec):
     shutdown_time: datetime | None = None
     """The Sandbox is deleted at this time."""
     paused: bool | None = None
-    """Accepted, but not acted on."""
+    """While true, it has no Pod and keeps its volumes."""
     pause_time: datetime | None = None
-    """Accepted, but not acted on."""
+    """At this time `paused` is set, and this field cleared."""
     upgrade_policy: Embedded | None = None
     """Accepted, but not acted on."""
     lifecycle: Embedded | None = None
@@ -64,11 +69,13 @@ class PodInfo(Model):
     pod_ip: str | None = Field(default=None, alias="podIP")
     pod_uid: str | None = Field(default=None, alias="podUID")
     node_name: str | None = None
+    images: list[str] | None = None
+    """What the Pod's containers have been told to run. Ready speaks of these."""
 
 
 class SandboxStatus(Model):
     phase: str = "Pending"
-    """Pending, Running, Succeeded or Failed. The last two are final."""
+    """Pending, Running, Paused, Resuming, Succeeded or Failed. The last two are final."""
     message: str | None = None
     conditions: list[Condition] | None = None
     node_name: str | None = None
@@ -81,6 +88,16 @@ class Budget(Model):
     """A count above 0, or a percentage of `replicas`, rounded up."""
 
 
+class ClaimDefaults(Model):
+    lifetime_seconds: float | None = Field(default=None, ge=1, le=MAX_LIFETIME_SECONDS)
+    pause_on_expiry: bool | None = None
+    create_on_no_stock: bool | None = None
+    speculate: bool | None = None
+    wait: bool | None = None
+    wait_ready_timeout_seconds: float | None = Field(default=None, ge=1, le=MAX_WAIT_SECONDS)
+    reserve_failed_sandbox: bool | None = None
+
+
 class SandboxSetSpec(TemplatedSpec):
     replicas: int = Field(ge=0, le=2**31 - 1, json_schema_extra={"format": "int32"})
     """How many unclaimed sandboxes to keep."""
@@ -88,6 +105,10 @@ class SandboxSetSpec(TemplatedSpec):
     """How many members may be starting at once. No limit by default."""
     update_strategy: Budget | None = None
     """How far a template change may take the stock below `replicas`. 20% by default."""
+    allowed_images: list[Annotated[str, Field(max_length=512)]] | None = Field(default=None, max_length=256)
+    """Images that a claim may ask for besides the template's. * stands for any text without a /."""
+    claim_defaults: ClaimDefaults | None = None
+    """For the options that a claim leaves out."""
 
 
 class SandboxSetStatus(Model):
@@ -102,18 +123,93 @@ class SandboxSetStatus(Model):
     conditions: list[Condition] | None = None
 
 
+class InplaceUpdate(Model):
+    image: str | None = None
+    """For the first container. The pool must allow it."""
+    timeout: str | None = None
+    """The older name of `waitReadyTimeout`."""
+    resources: Embedded | None = None
+    """Accepted, but not acted on."""
+
+
+class SandboxClaimSpec(Model):
+    template_name: str
+    """The name of a SandboxSet in the same namespace."""
+    replicas: int = Field(
+        default=1,
+        ge=1,
+        le=MAX_CLAIM_REPLICAS,
+        json_schema_extra={
+            "x-kubernetes-validations": [{"rule": "self == oldSelf", "message": "replicas cannot be changed"}]
+        },
+    )
+    claim_timeout: str = "1m"
+    """How long to try. What has been claimed by then is kept."""
+    ttl_after_completed: str = "60m"
+    """When this object, but none of its sandboxes, is deleted. A negative duration keeps it."""
+    shutdown_time: datetime | None = None
+    """When the sandboxes go. By default after the pool's default lifetime, else at the owner's limit."""
+    labels: dict[str, str] | None = None
+    annotations: dict[str, str] | None = None
+    inplace_update: InplaceUpdate | None = None
+    create_on_no_stock: bool | None = None
+    """By default the pool's default, else true."""
+    reserve_failed_sandbox: bool | None = None
+    wait_ready_timeout: str | None = None
+    env_vars: dict[str, str] | None = None
+    """Accepted, but not acted on."""
+    skip_init_runtime: bool | None = None
+    """Accepted, but not acted on."""
+    runtimes: list[Embedded] | None = None
+    """Accepted, but not acted on."""
+    dynamic_volumes_mount: list[Embedded] | None = None
+    """Accepted, but not acted on."""
+
+
+class SandboxClaimStatus(Model):
+    observed_generation: int | None = None
+    phase: str | None = None
+    """Claiming, then Completed."""
+    message: str | None = None
+    owner: str | None = None
+    """Who holds the sandboxes."""
+    claimed_replicas: int | None = None
+    claim_start_time: datetime | None = None
+    completion_time: datetime | None = None
+    conditions: list[Condition] | None = None
+
+
+class SandboxOwnerSpec(Model):
+    """A field that is left out follows the claimer's default policy."""
+
+    owner: str | None = Field(default=None, pattern=IDENTIFIER_PATTERN)
+    """By default the object's name. For an owner with capitals or _, which a name cannot have."""
+    namespaces: list[Annotated[str, Field(pattern=NAMESPACE_PATTERN)]] | None = Field(
+        default=None, max_length=256
+    )
+    """Whose pools it may claim from. * stands for any text."""
+    max_sandboxes: int | None = Field(default=None, ge=0, le=2**31 - 1)
+    """How many it may hold at once, paused ones included."""
+    max_lifetime_seconds: int | None = Field(default=None, ge=1, le=MAX_LIFETIME_SECONDS)
+    """How long after its claim a sandbox is deleted at the latest, however it is extended or paused."""
+
+
 _NOT_ACTED_ON = (
-    "volumeClaimTemplates",
     "persistentContents",
     "runtimes",
-    "pauseStrategy",
-    "paused",
-    "pauseTime",
     "upgradePolicy",
     "lifecycle",
+    "envVars",
+    "skipInitRuntime",
+    "dynamicVolumesMount",
 )
 
 
 def ignored_fields(spec: dict[str, Any]) -> tuple[str, ...]:
-    """The fields of OpenKruise Agents that this spec sets and Sandfleet does not act on."""
-    return tuple(f"spec.{name}" for name in _NOT_ACTED_ON if spec.get(name))
+    """The fields of OpenKruise Agents that this spec, of any kind, sets and Sandfleet does not act on."""
+    ignored = [name for name in _NOT_ACTED_ON if spec.get(name)]
+    if spec.get("pauseStrategy") and spec["pauseStrategy"] != {"type": "Stop"}:
+        ignored.append("pauseStrategy")
+    if spec.get("inplaceUpdate", {}).get("resources"):
+        ignored.append("inplaceUpdate.resources")
+    return tuple(f"spec.{name}" for name in ignored)

@@ -8,11 +8,16 @@ GROUP = "agents.kruise.io"
 SANDBOXES = Resource(GROUP, "v1alpha1", "sandboxes")
 SANDBOX_SETS = Resource(GROUP, "v1alpha1", "sandboxsets")
 SANDBOX_TEMPLATES = Resource(GROUP, "v1alpha1", "sandboxtemplates")
+SANDBOX_CLAIMS = Resource(GROUP, "v1alpha1", "sandboxclaims")
+SANDBOX_OWNERS = Resource("sandfleet.io", "v1alpha1", "sandboxowners")
 
 POOL_LABEL = f"{GROUP}/sandbox-pool"
 TEMPLATE_LABEL = f"{GROUP}/sandbox-template"
 CLAIMED_LABEL = f"{GROUP}/sandbox-claimed"
 REVISION_LABEL = f"{GROUP}/template-hash"
+CLAIM_NAME_LABEL = f"{GROUP}/claim-name"
+RESERVED_LABEL = f"{GROUP}/reserved-failed-sandbox"
+BATCH_LABEL = "sandfleet.io/batch"
 OWNER_LABEL = "sandfleet.io/owner"
 CLAIM_LABEL = "sandfleet.io/claim"
 SANDBOX_ID_LABEL = "sandfleet.io/sandbox-id"
@@ -22,3 +27,11 @@ MANAGER = "sandfleet"
 LOCK_ANNOTATION = f"{GROUP}/lock"
 OWNER_ANNOTATION = f"{GROUP}/owner"
 CLAIMED_AT_ANNOTATION = f"{GROUP}/claim-timestamp"
+# On a Sandbox that is locked but not yet handed out: when its claim gives up on it.
+READY_BY_ANNOTATION = "sandfleet.io/ready-by"
+# On a Sandbox that pauses on expiry: how long it runs after each resume.
+RUN_SECONDS_ANNOTATION = "sandfleet.io/run-seconds"
+# On a Sandbox whose image has been changed: the one to which it may always go back.
+FIRST_IMAGE_ANNOTATION = "sandfleet.io/first-image"
+# On a Pod: what of its Sandbox's template it has been given.
+APPLIED_ANNOTATION = "sandfleet.io/applied"

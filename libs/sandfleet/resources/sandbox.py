@@ -2,24 +2,54 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from sandfleet.kube import Json, Key
-from sandfleet.messages.base import parse_time
-from sandfleet.messages.replies import State
+from sandfleet.messages.base import moment, parse_time
+from sandfleet.messages.replies import SandboxInfo, State
 from sandfleet.resources import conditions, names
 from sandfleet.resources.pool import pool_id
+from sandfleet.resources.templates import images_of
 
 FINAL_PHASES = ("Succeeded", "Failed")
 # Reasons of the Ready condition for which a replacement would fare no better.
 UNSCHEDULABLE = "Unschedulable"
 POD_CREATE_FAILED = "PodCreateFailed"
+START_FAILED = "StartContainerFailed"
+# The Ready reason once a paused sandbox's Pod is gone.
+PAUSED = "Paused"
+
+_END_REASONS = {
+    "Exited": "exited",
+    "OOMKilled": "out_of_memory",
+    "PodLost": "pod_lost",
+    **dict.fromkeys(
+        ("Evicted", "EvictionByEvictionAPI", "PreemptionByScheduler", "TerminationByKubelet"), "evicted"
+    ),
+    **dict.fromkeys(("NodeLost", "NodeShutdown", "DeletionByPodGC", "DeletionByTaintManager"), "node_lost"),
+}
+
+
+def end_reason_for(ready_reason: str) -> str:
+    """The public word for the reason of a finished Sandbox's Ready condition."""
+    return _END_REASONS.get(ready_reason, "failed")
+
+
+def as_ended(info: SandboxInfo, reason: str, at: float | None, message: str | None = None) -> SandboxInfo:
+    gone = {"state": State.ENDED, "ip": None, "pauses_at": None}
+    return info.model_copy(update=gone | {"reason": reason, "message": message, "ended_at": moment(at)})
 
 
 def sandbox_id(cluster: str, uid: str) -> str:
     """Derived, not stored, so that copying an object cannot copy its id. 100 bits, DNS-safe."""
     return base64.b32encode(hashlib.sha256(f"{cluster}/{uid}".encode()).digest()[:15]).decode()[:20].lower()
+
+
+def same_images(wanted: Sequence[str], applied: Sequence[str]) -> bool:
+    """Lists of different lengths count as the same, since no change in place can make them so."""
+    return len(wanted) != len(applied) or tuple(wanted) == tuple(applied)
 
 
 def controller_uid(obj: Json, kind: str) -> str | None:
@@ -52,8 +82,18 @@ class Sandbox:
     locked: bool
     owner: str | None
     claim: str | None
+    batch: str | None
+    claimed_at: float | None
+    ready_by: float | None
+    """Set while it is locked but not yet handed out."""
     created_at: float
     shutdown_at: float | None
+    pause_at: float | None
+    paused: bool
+    """What its spec asks for. The phase follows."""
+    images: tuple[str, ...]
+    outdated: bool
+    """Its status still speaks of other images."""
     deleting: bool
     phase: str
     ready: bool
@@ -72,7 +112,8 @@ class Sandbox:
         meta, status = obj["metadata"], obj.get("status", {})
         labels, pod = meta.get("labels", {}), status.get("podInfo", {})
         key, set_uid = Key.of(cluster, obj), controller_uid(obj, "SandboxSet")
-        ready = conditions.find(status, "Ready")
+        spec, annotations = obj.get("spec", {}), meta.get("annotations", {})
+        ready, images = conditions.find(status, "Ready"), images_of(spec.get("template"))
         return {
             "key": key,
             "uid": meta["uid"],
@@ -81,12 +122,18 @@ class Sandbox:
             "pool": labels.get(names.POOL_LABEL, ""),
             "member_of": set_uid and pool_id(key, set_uid),
             "revision": labels.get(names.REVISION_LABEL, ""),
-            "locked": names.LOCK_ANNOTATION in meta.get("annotations", ())
-            or labels.get(names.CLAIMED_LABEL) == "true",
+            "locked": names.LOCK_ANNOTATION in annotations or labels.get(names.CLAIMED_LABEL) == "true",
             "owner": labels.get(names.OWNER_LABEL),
             "claim": labels.get(names.CLAIM_LABEL),
             "created_at": parse_time(meta["creationTimestamp"]),
-            "shutdown_at": parse_time(obj.get("spec", {}).get("shutdownTime")),
+            "batch": labels.get(names.BATCH_LABEL),
+            "claimed_at": parse_time(annotations.get(names.CLAIMED_AT_ANNOTATION)),
+            "ready_by": parse_time(annotations.get(names.READY_BY_ANNOTATION)),
+            "shutdown_at": parse_time(spec.get("shutdownTime")),
+            "pause_at": parse_time(spec.get("pauseTime")),
+            "paused": spec.get("paused", False),
+            "images": images,
+            "outdated": not same_images(images, pod.get("images", ())),
             "deleting": "deletionTimestamp" in meta,
             "phase": status.get("phase", "Pending"),
             "ready": ready.get("status") == "True",
@@ -108,10 +155,49 @@ class Sandbox:
     def state(self, now: float) -> State:
         if self.deleting or self.phase in FINAL_PHASES or self.expired(now):
             return State.ENDED
-        if self.phase == "Running" and self.ready and self.ip:
+        if self.paused:
+            return State.PAUSED
+        if self.phase == "Running" and self.ready and self.ip and not self.outdated:
             return State.RUNNING
-        # A claimed sandbox was ready once. A failing probe may pass again, so it has not ended.
-        return State.UNREACHABLE if self.locked else State.STARTING
+        # One that was handed out was ready once. A failing probe may pass again, so it has not ended.
+        was_ready = self.locked and self.ready_by is None and self.phase == "Running"
+        return State.UNREACHABLE if was_ready else State.STARTING
 
     def available(self, now: float) -> bool:
         return not self.locked and self.state(now) is State.RUNNING
+
+    def end_reason(self, now: float) -> str | None:
+        if self.phase in FINAL_PHASES:
+            return end_reason_for(self.reason)
+        return "expired" if self.expired(now) else "deleted" if self.deleting else None
+
+    def summary(self, now: float) -> SandboxInfo:
+        """Without the token, and without what a request can make large."""
+        state = self.state(now)
+        return SandboxInfo(
+            id=self.id,
+            cluster=self.key.cluster,
+            namespace=self.key.namespace,
+            name=self.key.name,
+            pool=self.pool,
+            owner=self.owner or "",
+            claim=self.claim or "",
+            batch=self.batch,
+            state=state,
+            reason=self.end_reason(now),
+            message=self.message or None,
+            image=self.images[0] if self.images else None,
+            ip=None if state is State.PAUSED else self.ip,
+            claimed_at=moment(self.claimed_at),
+            expires_at=moment(self.shutdown_at),
+            pauses_at=moment(self.pause_at),
+        )
+
+    def ending(self, now: float, reason: str, message: str | None = None) -> SandboxInfo:
+        """`reason` and `message` count only if it had not ended already."""
+        summary = self.summary(now)
+        if self.phase in FINAL_PHASES:
+            return as_ended(summary, end_reason_for(self.reason), self.ready_changed_at, summary.message)
+        if self.expired(now):
+            return as_ended(summary, "expired", self.shutdown_at)
+        return as_ended(summary, reason, now, message)

@@ -2,6 +2,8 @@
 
 import hashlib
 import secrets
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import orjson
@@ -14,6 +16,7 @@ from sandfleet.resources.models import ignored_fields
 # No vowels, so that a generated name spells no word.
 _NAME_ALPHABET = "bcdfghjklmnpqrstvwxz2456789"
 _SUFFIX_CHARS = 8
+MAX_VOLUMES = 16
 
 
 class InvalidSpec(ValueError):
@@ -29,11 +32,35 @@ class Template:
     pod: Json
     reference: str | None = None
     ignored: tuple[str, ...] = ()
+    volumes: Sequence[Json] = ()
+    """Its volumeClaimTemplates."""
 
     @property
     def revision(self) -> str:
         """Stored on members: changing how it is computed would replace every pool."""
-        return hashlib.sha256(orjson.dumps(self.pod, option=orjson.OPT_SORT_KEYS)).hexdigest()[:10]
+        return digest([self.pod, self.volumes] if self.volumes else self.pod)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()[:10]
+
+
+def containers_of(pod: object) -> list[Json]:
+    """Of a Pod or a pod template, which is schemaless and so may be anything."""
+    spec = pod.get("spec") if isinstance(pod, dict) else None
+    containers = spec.get("containers") if isinstance(spec, dict) else None
+    is_usable = isinstance(containers, list) and all(isinstance(each, dict) for each in containers)
+    return containers if isinstance(containers, list) and is_usable else []
+
+
+def images_of(pod: object) -> tuple[str, ...]:
+    return tuple(sys.intern(str(container.get("image", ""))) for container in containers_of(pod))
+
+
+def with_image(pod: Json, image: str) -> Json:
+    """The template with that image in its first container."""
+    first, *others = pod["spec"]["containers"]
+    return pod | {"spec": pod["spec"] | {"containers": [first | {"image": image}, *others]}}
 
 
 def referenced_name(spec: Json) -> str | None:
@@ -52,11 +79,12 @@ def referenced_name(spec: Json) -> str | None:
 
 def template_of(spec: Json, referenced_spec: Json | None) -> Template:
     name = referenced_name(spec)
-    if name is None:
-        return Template(_checked(spec.get("template")), None, ignored_fields(spec))
-    if referenced_spec is None:
-        raise MissingTemplate(f"SandboxTemplate {name} does not exist")
-    return Template(_checked(referenced_spec.get("template")), name, ignored_fields(referenced_spec | spec))
+    if name is not None:
+        if referenced_spec is None:
+            raise MissingTemplate(f"SandboxTemplate {name} does not exist")
+        spec = referenced_spec | spec
+    volumes = _checked_volumes(spec.get("volumeClaimTemplates") or [])
+    return Template(_checked(spec.get("template")), name, ignored_fields(spec), volumes)
 
 
 async def fetch_template(kube: Kube, namespace: str, spec: Json) -> Template:
@@ -84,7 +112,8 @@ def sandbox_from(template: Template, namespace: str, pool: str, name: str) -> Js
         "apiVersion": names.SANDBOXES.api_version,
         "kind": "Sandbox",
         "metadata": {"namespace": namespace, "name": name, "labels": labels, "annotations": annotations},
-        "spec": {"template": template.pod},
+        "spec": {"template": template.pod}
+        | ({"volumeClaimTemplates": template.volumes} if template.volumes else {}),
     }
 
 
@@ -92,22 +121,46 @@ def _checked(pod: Json | None) -> Json:
     """The template is schemaless, so check the parts that we read. The API server judges the rest."""
     if not pod:
         raise InvalidSpec("give spec.template or spec.templateRef")
-    containers = pod["spec"].get("containers") if isinstance(pod.get("spec"), dict) else None
-    if not isinstance(containers, list) or not containers:
+    if not containers_of(pod):
         raise InvalidSpec("spec.template.spec.containers must list at least one container")
+    volumes = pod["spec"].get("volumes") or []
+    if not isinstance(volumes, list) or not all(isinstance(volume, dict) for volume in volumes):
+        raise InvalidSpec("spec.template.spec.volumes must be a list of volumes")
+    _check_embedded(pod, "spec.template")
+    return pod
+
+
+def _checked_volumes(volumes: list[Json]) -> list[Json]:
+    if len(volumes) > MAX_VOLUMES:
+        raise InvalidSpec(f"spec.volumeClaimTemplates may have at most {MAX_VOLUMES} entries")
+    seen = set()
+    for position, volume in enumerate(volumes):
+        path = f"spec.volumeClaimTemplates[{position}]"
+        _check_embedded(volume, path)
+        name = (volume.get("metadata") or {}).get("name")
+        if not isinstance(name, str) or not is_subdomain(name) or "." in name or len(name) > 63:
+            raise InvalidSpec(f"{path}.metadata.name must be 1-63 lower-case letters, digits and -")
+        if name in seen:
+            raise InvalidSpec(f"{path}.metadata.name {name} is used twice")
+        if not isinstance(volume.get("spec"), dict):
+            raise InvalidSpec(f"{path}.spec must be the spec of a PersistentVolumeClaim")
+        seen.add(name)
+    return volumes
+
+
+def _check_embedded(obj: Json, path: str) -> None:
     try:
-        orjson.dumps([[[pod]]])
+        orjson.dumps([[[[obj]]]])
     except orjson.JSONEncodeError:
-        raise InvalidSpec("spec.template is nested too deeply") from None
-    meta = pod.get("metadata") or {}
+        raise InvalidSpec(f"{path} is nested too deeply") from None
+    meta = obj.get("metadata") or {}
     for field in ("labels", "annotations"):
         entries = (meta.get(field) or {}) if isinstance(meta, dict) else None
         if not isinstance(entries, dict) or not all(isinstance(value, str) for value in entries.values()):
-            raise InvalidSpec(f"spec.template.metadata.{field} must map text to text; put numbers in quotes")
+            raise InvalidSpec(f"{path}.metadata.{field} must map text to text; put numbers in quotes")
         try:
             for key, value in entries.items():
                 check_key(key.lower() if field == "annotations" else key)
                 check_value(key, value if field == "labels" else "")
         except ValueError as error:
-            raise InvalidSpec(f"spec.template.metadata.{field}: {error}") from None
-    return pod
+            raise InvalidSpec(f"{path}.metadata.{field}: {error}") from None

@@ -12,6 +12,7 @@ import structlog
 
 from sandfleet.bus import Bus, BusError, Delivery, Feed, NobodyThere
 from sandfleet.kube import Conflict, Json, Key, Kube, NotFound, Resource
+from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import CacheStatus, WatchNeed, WatchReport
 from sandfleet.runtime.store import Store, T
@@ -113,19 +114,23 @@ class Cache(Store[T]):
         for key in missing:
             await self.fetch(key)
 
-    async def write_status(self, item: T, status: Json) -> bool:
-        """Merge-patch the status if the object is still as cached. False if it had changed or gone."""
+    async def write(
+        self, item: T, patch: Json, *, subresource: str = "", content_type: str = MERGE_PATCH
+    ) -> T | None:
+        """Patch the object if it is still as cached. None if it had changed or gone."""
         cluster, namespace, name = item.key
-        patch = {"metadata": {"resourceVersion": str(item.version)}, "status": status}
+        guarded = patch | {"metadata": patch.get("metadata", {}) | {"resourceVersion": str(item.version)}}
         try:
             written = await self._kube(cluster).patch(
-                self.resource, namespace, name, patch, subresource="status"
+                self.resource, namespace, name, guarded, subresource=subresource, content_type=content_type
             )
         except (Conflict, NotFound):
             await self.fetch(item.key)
-            return False
-        self.remember(cluster, written)
-        return True
+            return None
+        return self.remember(cluster, written)
+
+    async def write_status(self, item: T, status: Json) -> bool:
+        return await self.write(item, {"status": status}, subresource="status") is not None
 
     async def remove(self, item: T, *, unchanged: bool = True) -> bool:
         """Delete the object, by default only if it is still as cached. False if it had changed or gone."""

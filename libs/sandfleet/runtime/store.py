@@ -76,6 +76,11 @@ class Store(Generic[T]):
     def get(self, key: Key) -> T | None:
         return self._view.get(key)
 
+    def is_gone(self, key: Key, uid: str) -> bool:
+        """Whether the object is known to be deleted, as opposed to not seen yet."""
+        write = self._writes.get(key)
+        return uid in self._deleted_uids or (write is not None and write.deleted and write.item.uid == uid)
+
     def keys(self) -> list[Key]:
         return list(self._view)
 

@@ -1,4 +1,4 @@
-"""Request and reply on `sandfleet.api.<verb>.<owner>`."""
+"""Request and reply on `sandfleet.api.<verb>.<owner>` and `sandfleet.admin.<verb>`."""
 
 import asyncio
 import contextlib
@@ -12,23 +12,17 @@ from nats.aio.msg import Msg
 from prometheus_client import Counter
 
 from sandfleet.bus import BusError
+from sandfleet.claimer.changes import Changes, Later
 from sandfleet.claimer.intake import Intake
-from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.claimer.verbs import Verbs
+from sandfleet.claimer.parts import Parts
+from sandfleet.claimer.queries import Queries
+from sandfleet.claimer.releases import Releases
 from sandfleet.kube import HUB, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult, Reply
-from sandfleet.messages.requests import (
-    GetRequest,
-    ListRequest,
-    PoolsRequest,
-    ReleaseRequest,
-    Request,
-    check_owner,
-    claim_id_in,
-)
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.messages.requests import check_owner, claim_id_in
+from sandfleet.messages.verbs import ADMIN_VERBS, VERBS, subject_of
 
 QUEUE_GROUP = "claimers"
 MAX_REQUESTS = 20_000
@@ -36,9 +30,7 @@ MAX_REQUESTS_PER_OWNER = 10_000
 RUNNING_PER_OWNER = 32
 MAX_REPLY_SUBJECT_CHARS = 1024
 
-REQUESTS = Counter(
-    "sandfleet_requests", "Requests on sandfleet.api: ok, or an error code.", ["verb", "result"]
-)
+REQUESTS = Counter("sandfleet_requests", "Requests by verb: ok, or an error code.", ["verb", "result"])
 
 log = structlog.get_logger()
 
@@ -52,22 +44,31 @@ class _Lane:
 class Api:
     """Each owner's requests queue in a lane of their own, so a busy owner holds up no other."""
 
-    def __init__(self, runtime: Runtime[ClaimerSettings], verbs: Verbs, intake: Intake) -> None:
-        self._runtime = runtime
+    def __init__(self, parts: Parts, intake: Intake) -> None:
+        self._runtime = parts.runtime
         self._intake = intake
-        self._verbs: dict[str, tuple[type[Request], Callable[[str, Any], Awaitable[Reply]]]] = {
-            "get": (GetRequest, verbs.get),
-            "list": (ListRequest, verbs.list_sandboxes),
-            "release": (ReleaseRequest, verbs.release),
-            "pools": (PoolsRequest, verbs.pools),
+        queries = Queries(parts)
+        changes = Changes(parts, queries)
+        self._handlers: dict[str, Callable[[str, Any], Awaitable[Reply | Later]]] = {
+            "get": queries.get,
+            "list": queries.list_sandboxes,
+            "explain": queries.explain,
+            "pools": queries.pools,
+            "release": Releases(parts).release,
+            "extend": changes.extend,
+            "pause": changes.pause,
+            "resume": changes.resume,
+            "update": changes.update,
+            "admin.list": queries.list_for_admin,
+            "admin.release": Releases(parts, by_admin=True).force,
         }
         self._lanes: dict[str, _Lane] = {}
         self._requests = 0
 
     async def run(self) -> None:
         async with contextlib.AsyncExitStack() as subscriptions:
-            for verb in ("claim", *self._verbs):
-                subject, receive = f"{subjects.API}.{verb}.>", partial(self._receive, verb)
+            for verb in VERBS | ADMIN_VERBS:
+                subject, receive = subject_of(verb, ">"), partial(self._receive, verb)
                 await subscriptions.enter_async_context(
                     self._runtime.bus.subscription(subject, receive, QUEUE_GROUP)
                 )
@@ -83,7 +84,7 @@ class Api:
     async def _answer(self, verb: str, message: Msg) -> None:
         reply: Reply | None
         try:
-            reply = await self._handle(verb, message.subject.split(".", 3)[3], message)
+            reply = await self._handle(verb, _owner_in(verb, message.subject), message)
         except Exception as failure:
             error = _as_error(failure).info
             is_claim = verb == "claim"
@@ -97,7 +98,6 @@ class Api:
             await self._runtime.bus.tell(message.reply, reply.encode())
 
     async def _handle(self, verb: str, owner: str, message: Msg) -> Reply | None:
-        check_owner(owner)
         lane = self._lanes.get(owner) or _Lane()
         if self._requests >= MAX_REQUESTS or lane.requests >= MAX_REQUESTS_PER_OWNER:
             raise SandfleetError(Code.OVERLOADED, "too many requests are in progress")
@@ -108,17 +108,26 @@ class Api:
             if verb == "claim":
                 await self._intake.forward(owner, message.data, message.reply)
                 return None
-            model, handle = self._verbs[verb]
+            model, _ = VERBS.get(verb) or ADMIN_VERBS[verb]
             request, message.data = model.parse(message.data), b""
             if not self._runtime.loaded(HUB):
                 raise SandfleetError(Code.UNAVAILABLE, "the claimer has not loaded its caches yet")
             async with lane.running:
-                return await handle(owner, request)
+                outcome = await self._handlers[verb](owner, request)
+            return outcome if isinstance(outcome, Reply) else await outcome()
         finally:
             self._requests -= 1
             lane.requests -= 1
             if not lane.requests:
                 del self._lanes[owner]
+
+
+def _owner_in(verb: str, subject: str) -> str:
+    if verb in ADMIN_VERBS:
+        return subjects.NOBODY
+    owner = subject.split(".", 3)[3]
+    check_owner(owner)
+    return owner
 
 
 def _as_error(failure: Exception) -> SandfleetError:

@@ -1,23 +1,23 @@
 """The claimer's view of sandboxes: who holds which, including what other claimers have just written."""
 
 import asyncio
-import secrets
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 
-import orjson
-from nats.aio.msg import Msg
-
-from sandfleet.claimer.locks import Claimable, as_ended, read_claimable
-from sandfleet.claimer.records import ClaimKey, Record, Records
+from sandfleet.claimer.locks import Claimable, read_claimable
+from sandfleet.claimer.peers import Peers
+from sandfleet.claimer.records import Record
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.kube import Json, KubeError
-from sandfleet.messages import subjects
+from sandfleet.kube import Conflict, Json, Key, KubeError, NotFound
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import SandboxInfo, State
 from sandfleet.resources import names
+from sandfleet.resources.sandbox import as_ended
 from sandfleet.resources.signing import Keyring
+from sandfleet.resources.templates import images_of
+from sandfleet.runtime.endings import find_ending, note_ending
 from sandfleet.runtime.runtime import Runtime
 
 
@@ -25,11 +25,11 @@ class Holdings:
     """A claimer tells its peers of a write before it answers, so the caller's next request, whichever
     claimer gets it, sees that write. The watcher brings the same news a little later."""
 
-    def __init__(self, runtime: Runtime[ClaimerSettings], records: Records) -> None:
+    def __init__(self, runtime: Runtime[ClaimerSettings], peers: Peers) -> None:
         self._runtime = runtime
-        self._records = records
+        self._peers = peers
         self._gateway_url = runtime.settings.gateway_url.rstrip("/")
-        self._own_subject = f"{subjects.PEERS}.{secrets.token_hex(6)}"
+        self._watchers: dict[Key, set[asyncio.Event]] = {}
         self.keys = Keyring(runtime.settings.signing_keys.get_secret_value())
         self.cache = runtime.cache(names.SANDBOXES, partial(read_claimable, self.keys))
         self.by_id = self.cache.index(lambda sandbox: sandbox.id)
@@ -38,74 +38,113 @@ class Holdings:
         self.by_pool = self.cache.index(
             lambda sandbox: sandbox.holder and sandbox.key._replace(name=sandbox.pool)
         )
+        self.cache.on_change(self._on_change)
+        peers.on("wrote", self.cache.remember)
+        peers.on("deleted", self._forget)
 
     async def learn_locks(self) -> None:
         for cluster in self._runtime.clusters:
             await self.cache.relist(cluster, "", names.CLAIM_LABEL)
 
-    def describe(self, sandbox: Claimable) -> SandboxInfo:
-        """For its owner's eyes only."""
-        assert sandbox.holder
-        now = time.time()
-        if sandbox.state(now) is State.ENDED:
-            info = sandbox.ending(now, "deleted")
-        else:
-            info = sandbox.summary(now)
-            info.url = f"{self._gateway_url}/sandboxes/{sandbox.id}"
-            info.token = self.keys.token(sandbox.id, sandbox.holder.lock.key_id)
-        info.labels, info.annotations = without_reserved(sandbox.holder.labels), sandbox.holder.annotations
+    async def held(self, owner: str, sandbox_id: str) -> Claimable | None:
+        sandbox = await self.locked(sandbox_id)
+        return sandbox if sandbox and sandbox.holder and sandbox.owner == owner else None
+
+    async def locked(self, sandbox_id: str) -> Claimable | None:
+        """By anybody, and whether or not our keys can verify that."""
+        sandbox = self.by_id.first(sandbox_id)
+        if sandbox and not sandbox.locked:  # News of its claim may still be on the way.
+            sandbox = await self.cache.confirm(sandbox.key)
+        return sandbox if sandbox and sandbox.id == sandbox_id and sandbox.locked else None
+
+    def describe(self, sandbox: Claimable, *, with_token: bool = True) -> SandboxInfo:
+        """With the token, for its owner's eyes only."""
+        now, holder = time.time(), sandbox.holder
+        info = sandbox.ending(now, "deleted") if sandbox.state(now) is State.ENDED else sandbox.summary(now)
+        if info.state != State.ENDED:
+            if sandbox.in_setup:
+                info.state, info.ip, info.expires_at = State.STARTING, None, None
+            elif holder and with_token:
+                info.url = f"{self._gateway_url}/sandboxes/{sandbox.id}"
+                info.token = self.keys.token(sandbox.id, holder.lock.key_id)
+        if holder:
+            info.labels, info.annotations = without_reserved(holder.labels), holder.annotations
         return info
 
     async def served_by(self, record: Record) -> Claimable | None:
-        """The sandbox that a served claim got, if it still exists."""
+        """The sandbox that a claim has locked, if it still exists."""
         assert record.intent
         sandbox = self.cache.get(record.intent.key)
-        if not (sandbox and sandbox.locked_by(record.intent)):
+        if not (sandbox and sandbox.locked_by(record.intent)) or (record.sandbox and sandbox.in_setup):
             sandbox = await self.cache.confirm(record.intent.key)
         return sandbox if sandbox and sandbox.locked_by(record.intent) else None
 
-    async def describe_served(self, owner: str, record: Record) -> SandboxInfo:
+    async def describe_served(self, record: Record, *, with_token: bool = True) -> SandboxInfo:
         assert record.sandbox
         try:
             sandbox = await self.served_by(record)
             if sandbox and not sandbox.deleting:
-                return self.describe(sandbox)
+                return self.describe(sandbox, with_token=with_token)
             unknown = as_ended(record.sandbox, "deleted", None)
         except KubeError:
             unknown = record.sandbox.model_copy(update={"state": State.UNREACHABLE})
-        return await self._records.ending(owner, record.sandbox.id) or unknown
+        return await find_ending(self._runtime.bus, record.sandbox.id) or unknown
 
-    async def share_write(self, cluster: str, obj: Json) -> None:
-        slim = {
-            "metadata": {
-                field: value for field, value in obj["metadata"].items() if field != "managedFields"
-            },
-            "spec": {"shutdownTime": obj["spec"].get("shutdownTime")},
-            "status": obj.get("status", {}),
-        }
-        await self._tell_peers({"wrote": [cluster, slim]})
+    async def ending(self, owner: str | None, sandbox_id: str) -> SandboxInfo | None:
+        """None stands for any owner."""
+        ended = await find_ending(self._runtime.bus, sandbox_id)
+        return ended if ended and owner in (None, ended.owner) else None
 
-    async def delete(self, sandbox: Claimable, *, unchanged: bool) -> bool:
-        deleted = await self.cache.remove(sandbox, unchanged=unchanged)
+    async def write(self, key: Key, version: int, patch: Json) -> Claimable | None:
+        """None if the sandbox has left that version. For a lock, this guard is what decides G1."""
+        guarded = patch | {"metadata": patch.get("metadata", {}) | {"resourceVersion": str(version)}}
+        try:
+            written = await self._runtime.kube(key.cluster).patch(names.SANDBOXES, *key[1:], guarded)
+        except (Conflict, NotFound):
+            return None
+        await self._peers.tell("wrote", key.cluster, _slim(written))
+        return self.cache.remember(key.cluster, written)
+
+    async def end(self, sandbox: Claimable, reason: str, message: str | None = None) -> bool:
+        """Whether this call deleted it."""
+        if sandbox.deleting:
+            return False
+        # First, or a claimer that sees the deletion would note it as one that nobody asked for.
+        await note_ending(self._runtime.bus, sandbox.ending(time.time(), reason, message))
+        deleted = await self.cache.remove(sandbox, unchanged=False)
         if deleted:
-            await self._tell_peers({"deleted": sandbox.id})
+            await self._peers.tell("deleted", sandbox.id)
         return deleted
 
-    async def announce_cancellation(self, claim: ClaimKey) -> None:
-        await self._runtime.bus.tell(f"{subjects.PEERS}.all", orjson.dumps({"cancelled": list(claim)}))
+    @contextlib.contextmanager
+    def watching(self, key: Key) -> Iterator[asyncio.Event]:
+        """The event is set at each change."""
+        changed, watchers = asyncio.Event(), self._watchers.setdefault(key, set())
+        watchers.add(changed)
+        try:
+            yield changed
+        finally:
+            watchers.remove(changed)
+            if not watchers:
+                del self._watchers[key]
 
-    async def listen_to_peers(self, on_cancellation: Callable[[ClaimKey], None]) -> None:
-        async def receive(message: Msg) -> None:
-            news = {} if message.subject == self._own_subject else orjson.loads(message.data)
-            if "wrote" in news:
-                self.cache.remember(*news["wrote"])
-            elif "deleted" in news and (sandbox := self.by_id.first(news["deleted"])):
-                self.cache.forget(sandbox)
-            elif "cancelled" in news:
-                on_cancellation(ClaimKey(*news["cancelled"]))
+    def _on_change(self, old: Claimable | None, new: Claimable | None) -> None:
+        if sandbox := new or old:
+            for changed in self._watchers.get(sandbox.key, ()):
+                changed.set()
 
-        async with self._runtime.bus.subscription(f"{subjects.PEERS}.*", receive):
-            await asyncio.Future()
+    def _forget(self, sandbox_id: str) -> None:
+        if sandbox := self.by_id.first(sandbox_id):
+            self.cache.forget(sandbox)
 
-    async def _tell_peers(self, news: Json) -> None:
-        await self._runtime.bus.tell(self._own_subject, orjson.dumps(news))
+
+def _slim(obj: Json) -> Json:
+    """All that `Claimable` reads."""
+    spec = obj["spec"]
+    containers = [{"image": image} for image in images_of(spec.get("template"))]
+    return {
+        "metadata": {field: value for field, value in obj["metadata"].items() if field != "managedFields"},
+        "spec": {field: spec[field] for field in ("shutdownTime", "pauseTime", "paused") if field in spec}
+        | {"template": {"spec": {"containers": containers}}},
+        "status": obj.get("status", {}),
+    }

@@ -4,18 +4,16 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NoReturn
 
-import structlog
-
 from sandfleet.bus import BusError, Delivery, Refused, StreamSpec, WorkQueue
-from sandfleet.claimer.claim import Claim, NoRoomForCopy, Parts
-from sandfleet.claimer.janitor import Janitor
-from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.metrics import CLAIMS
+from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import ClaimKey
-from sandfleet.claimer.verbs import Verbs
+from sandfleet.claimer.releases import Releases
+from sandfleet.claimer.running import Running
+from sandfleet.claimer.terms import Order
 from sandfleet.kube import HUB, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
@@ -37,8 +35,6 @@ ROOM_CHECK_SECONDS = 0.005
 KEEPS_AT_ONCE = 500
 NO_ROOM_SECONDS = 2
 
-log = structlog.get_logger()
-
 
 @dataclass(slots=True)
 class _Sent:
@@ -52,16 +48,8 @@ class _Sent:
     reply: str | None
 
 
-@dataclass
-class _Repeats:
-    """The messages of one id and body. They are answered in order, and share one place in line."""
-
-    sent: deque[_Sent] = field(default_factory=deque)
-    claim: Claim | None = None
-
-
 class Intake:
-    def __init__(self, parts: Parts, verbs: Verbs) -> None:
+    def __init__(self, parts: Parts, running: Running, releases: Releases) -> None:
         runtime, settings = parts.runtime, parts.runtime.settings
         stream = StreamSpec(
             name=subjects.CLAIMS_STREAM,
@@ -71,26 +59,19 @@ class Intake:
             max_bytes=settings.stream_megabytes << 20,
         )
         self._parts = parts
-        self._verbs = verbs
+        self._running = running
+        self._releases = releases
         self._runtime = runtime
         self._bus = runtime.bus
         self._queue = WorkQueue(runtime.bus, stream, settings.redelivery_seconds)
-        self._open: dict[ClaimKey, dict[str, _Repeats]] = {}
+        self._open: dict[ClaimKey, dict[str, deque[_Sent]]] = {}
+        """By id and body. Repeats are answered in order, and share one place in line."""
         self._in_hand = 0
-        self._janitor = Janitor(parts, self._open.__contains__)
-        parts.holdings.cache.on_change(self._on_sandbox_change)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._janitor.loop.run())
-            tasks.create_task(self._runtime.persist(f"stream {subjects.RECORDS_STREAM}", self._keep_records))
             tasks.create_task(self._keep_parked_messages())
             tasks.create_task(self._runtime.persist(f"stream {subjects.CLAIMS_STREAM}", self._consume))
-
-    def wake(self, key: ClaimKey) -> None:
-        for repeats in self._open.get(key, {}).values():
-            if repeats.claim:
-                repeats.claim.wake.set()
 
     async def forward(self, owner: str, body: bytes, reply: str) -> None:
         """`api.claim` goes through the same queue, with its reply address, so any claimer can answer it."""
@@ -100,14 +81,6 @@ class Intake:
             await self._bus.store(f"{subjects.FORWARDED_CLAIMS}.{owner}", body, headers=headers)
         except Refused as error:
             raise SandfleetError(Code.OVERLOADED, f"the claim queue is full: {error}") from error
-
-    async def _keep_records(self, ready: Callable[[], object]) -> NoReturn:
-        def opened() -> None:
-            ready()
-            for key in self._open:  # Each writes its record again, if that was lost.
-                self.wake(key)
-
-        await self._parts.records.keep(self._parts.holdings.learn_locks, opened)
 
     async def _consume(self, ready: Callable[[], object]) -> NoReturn:
         await self._queue.open()
@@ -135,39 +108,37 @@ class Intake:
             self._in_hand += 1
             return self._runtime.spawn(self._reject(owner, claim_id_in(delivery.body), sent, error))
         key, digest = ClaimKey(owner, request.id), request.digest()
-        repeats = self._open.setdefault(key, {}).setdefault(digest, _Repeats())
-        if held := next((other for other in repeats.sent if other.identity == identity), None):
+        repeats = self._open.setdefault(key, {}).setdefault(digest, deque())
+        if held := next((other for other in repeats if other.identity == identity), None):
             held.ack_subject = sent.ack_subject
-        elif len(repeats.sent) >= MAX_REPEATS:
+        elif len(repeats) >= MAX_REPEATS:
             self._in_hand += 1
             self._runtime.spawn(self._shed(key, sent))
         else:
-            repeats.sent.append(sent)
-            if len(repeats.sent) == 1:
+            repeats.append(sent)
+            if len(repeats) == 1:
                 self._in_hand += 1
                 self._runtime.spawn(self._serve(key, request, digest, repeats))
         return None
 
-    async def _serve(self, key: ClaimKey, request: ClaimRequest, digest: str, repeats: _Repeats) -> None:
-        handed_out = None
+    async def _serve(self, key: ClaimKey, request: ClaimRequest, digest: str, repeats: deque[_Sent]) -> None:
         try:
-            while repeats.sent:
-                sent = repeats.sent[0]
-                repeats.claim = Claim(self._parts, key.owner, request, digest, sent.size, sent.submitted_at)
-                result = await self._outcome(repeats.claim, key)
+            while repeats:
+                sent = repeats[0]
+                order = Order(key.owner, request, digest, sent.size, sent.submitted_at)
+                result = await self._running.outcome(order)
                 if result is None:
-                    await self._queue.give_back(repeats.sent.popleft().ack_subject, NO_ROOM_SECONDS)
+                    await self._queue.give_back(repeats.popleft().ack_subject, NO_ROOM_SECONDS)
                     continue
-                handed_out = result.sandbox.id if result.sandbox else None
                 is_conflict = result.error is not None and result.error.code == Code.CONFLICT
                 if result.error and is_conflict:
                     CLAIMS.labels(Code.CONFLICT).inc()
                     about = {"owner": key.owner, "claim": key.id, "reason": result.error.code}
                     self._runtime.events.emit("claim_rejected", result.error.message, **about)
                 await self._answer(key.owner, sent, result, stored=not is_conflict)
-                repeats.sent.popleft()
+                repeats.popleft()
         except asyncio.CancelledError:
-            for sent in repeats.sent:  # Shutting down: let another claimer have them now.
+            for sent in repeats:  # Shutting down: let another claimer have them now.
                 await self._queue.give_back(sent.ack_subject)
             raise
         finally:
@@ -175,18 +146,6 @@ class Intake:
             del self._open[key][digest]
             if not self._open[key]:
                 del self._open[key]
-        self._janitor.review(key, handed_out)
-
-    async def _outcome(self, claim: Claim, key: ClaimKey) -> ClaimResult | None:
-        try:
-            return await claim.run()
-        except NoRoomForCopy:
-            return None
-        except Exception as error:
-            # Ending the process would hand the same request to the next claimer, and end that too.
-            log.exception("claim failed unexpectedly", owner=key.owner, claim=key.id)
-            failure = SandfleetError(Code.UNAVAILABLE, f"internal error: {type(error).__name__}")
-            return ClaimResult(id=key.id, status="failed", error=failure.info)
 
     async def _reject(self, owner: str, claim_id: str | None, sent: _Sent, error: SandfleetError) -> None:
         result = ClaimResult(id=claim_id, status="failed", error=error.info)
@@ -217,7 +176,7 @@ class Intake:
                     check_owner(owner)
                     # No selector: delivered again, it would match sandboxes that were claimed since.
                     target = GetRequest.parse(delivery.body)
-                    await self._verbs.release(
+                    await self._releases.release(
                         owner, ReleaseRequest(sandbox=target.sandbox, claim=target.claim)
                     )
                 except SandfleetError as error:
@@ -257,13 +216,9 @@ class Intake:
         while True:
             await asyncio.sleep(self._runtime.settings.redelivery_seconds / 3)
             parked = [
-                sent for bodies in self._open.values() for repeats in bodies.values() for sent in repeats.sent
+                sent for bodies in self._open.values() for repeats in bodies.values() for sent in repeats
             ]
             for count, sent in enumerate(parked, 1):
                 await self._queue.keep(sent.ack_subject)
                 if count % KEEPS_AT_ONCE == 0:
                     await asyncio.sleep(0.001)
-
-    def _on_sandbox_change(self, _: Claimable | None, new: Claimable | None) -> None:
-        if new and new.holder:  # Another claimer may have served a copy of a claim that waits here.
-            self.wake(new.holder.claim)

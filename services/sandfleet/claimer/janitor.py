@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable
 
-from sandfleet.claimer.claim import Parts
 from sandfleet.claimer.locks import Claimable
+from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import ClaimKey
 from sandfleet.kube import Key
+from sandfleet.runtime.endings import note_ending
 
 WORKERS = 4
 # By then nearly every record is settled, so one read is enough.
@@ -46,20 +47,26 @@ class Janitor:
 
     async def _reconcile(self, key: Key) -> float | None:
         if key in self._gone:
-            gone, noticed_at = self._gone[key]
-            await self._parts.records.note_ending(gone.owner or "", gone.ending(noticed_at, "deleted"))
+            await self._note_deletion(*self._gone[key])
             del self._gone[key]
             return None
         sandbox, now = self._cache.get(key), time.time()
         if sandbox is None or sandbox.holder is None or sandbox.deleting:
             return None
-        if 0 <= now - (sandbox.holder.claimed_at or 0) < SETTLE_SECONDS:
+        if 0 <= now - (sandbox.claimed_at or 0) < SETTLE_SECONDS:
             return now + SETTLE_SECONDS
         record = (await self._parts.records.load(sandbox.holder.claim)).record
         if record is None or sandbox.holder.lock.text not in record.abandoned:
             # Even a lock that its record does not know: NATS may have lost word that it was handed out.
             return now + RECHECK_SECONDS if record and record.pending else None
-        if await self._parts.holdings.delete(sandbox, unchanged=False):
+        if await self._parts.holdings.end(sandbox, "abandoned", "it was locked, but never handed out"):
             message = f"deleted {key.name}, which was locked but never handed out"
             self._parts.runtime.events.emit("lock_removed", message, **sandbox.about())
         return None
+
+    async def _note_deletion(self, gone: Claimable, noticed_at: float) -> None:
+        ended = gone.ending(noticed_at, "deleted", "its Sandbox object was deleted")
+        # For every other reason, whoever ended it has told of that.
+        if await note_ending(self._parts.runtime.bus, ended) and ended.reason == "deleted":
+            message = f"{gone.key.name} ended: {ended.message}"
+            self._parts.runtime.events.emit("sandbox_ended", message, reason=ended.reason, **gone.about())

@@ -1,58 +1,29 @@
-"""The write that takes a sandbox, and reading it back. Pure."""
+"""A Sandbox with its lock read back. Pure."""
 
-import math
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from sandfleet.claimer.records import ClaimKey, Intent
 from sandfleet.kube import Json
-from sandfleet.messages.base import format_time, parse_time
 from sandfleet.messages.labels import without_reserved
-from sandfleet.messages.replies import SandboxInfo, State
-from sandfleet.messages.requests import ClaimRequest
 from sandfleet.resources import names
-from sandfleet.resources.sandbox import FINAL_PHASES, Sandbox
+from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.signing import Keyring, Lock
-
-_END_REASONS = {
-    "Exited": "exited",
-    "OOMKilled": "out_of_memory",
-    "PodLost": "pod_lost",
-    **dict.fromkeys(
-        ("Evicted", "EvictionByEvictionAPI", "PreemptionByScheduler", "TerminationByKubelet"), "evicted"
-    ),
-    **dict.fromkeys(("NodeLost", "NodeShutdown", "DeletionByPodGC", "DeletionByTaintManager"), "node_lost"),
-}
-
-
-def lock_patch(owner: str, request: ClaimRequest, intent: Intent, now: float) -> Json:
-    """The version decides G1. Losing its owner makes the pool refill, and puts it beyond any scale-down."""
-    ours = {names.CLAIMED_LABEL: "true", names.OWNER_LABEL: owner, names.CLAIM_LABEL: request.id}
-    lock = {
-        names.LOCK_ANNOTATION: intent.lock,
-        names.OWNER_ANNOTATION: owner,
-        names.CLAIMED_AT_ANNOTATION: format_time(now),
-    }
-    return {
-        "metadata": {
-            "resourceVersion": str(intent.version),
-            "ownerReferences": None,
-            # Ends the tracking of field managers, which is much of what a write costs the API server.
-            "managedFields": [{}],
-            "labels": request.labels | ours,
-            "annotations": request.annotations | lock,
-        },
-        "spec": {"shutdownTime": format_time(math.ceil(now + request.lifetime_seconds))},
-    }
 
 
 @dataclass(frozen=True, slots=True)
 class Holder:
     claim: ClaimKey
     lock: Lock
-    claimed_at: float | None
     labels: dict[str, str]
     annotations: dict[str, str]
+    run_seconds: int | None
+    """Set if it pauses on expiry."""
+    first_image: str | None
+
+    @property
+    def reserved(self) -> bool:
+        """It failed its setup, and was kept."""
+        return names.RESERVED_LABEL in self.labels
 
 
 @dataclass(slots=True, kw_only=True)
@@ -60,39 +31,19 @@ class Claimable(Sandbox):
     holder: Holder | None
     """Set only for a lock that one of our keys signed for this very sandbox, owner and claim."""
 
+    @property
+    def in_setup(self) -> bool:
+        """Locked, but not yet handed out."""
+        return self.ready_by is not None
+
     def locked_by(self, intent: Intent) -> bool:
         return self.holder is not None and self.holder.lock.text == intent.lock
 
-    def end_reason(self, now: float) -> str | None:
-        if self.phase in FINAL_PHASES:
-            return _END_REASONS.get(self.reason, "failed")
-        return "expired" if self.expired(now) else "deleted" if self.deleting else None
 
-    def summary(self, now: float) -> SandboxInfo:
-        """Without the token, and without what a request can make large."""
-        return SandboxInfo(
-            id=self.id,
-            cluster=self.key.cluster,
-            namespace=self.key.namespace,
-            name=self.key.name,
-            pool=self.pool,
-            claim=self.claim or "",
-            state=self.state(now),
-            reason=self.end_reason(now),
-            ip=self.ip,
-            claimed_at=_moment(self.holder.claimed_at if self.holder else None),
-            expires_at=_moment(self.shutdown_at),
-        )
-
-    def ending(self, now: float, reason: str) -> SandboxInfo:
-        """`reason` counts only if it had not ended already."""
-        ended_at = self.ready_changed_at if self.phase in FINAL_PHASES else min(self.shutdown_at or now, now)
-        return as_ended(self.summary(now), self.end_reason(now) or reason, ended_at)
-
-
-def as_ended(info: SandboxInfo, reason: str, at: float | None) -> SandboxInfo:
-    return info.model_copy(
-        update={"state": State.ENDED, "reason": reason, "ip": None, "ended_at": _moment(at)}
+def intent_for(sandbox: Sandbox, lock: str, lock_type: str, ready_by: float | None) -> Intent:
+    where = sandbox.key._asdict()
+    return Intent(
+        **where, uid=sandbox.uid, version=sandbox.version, lock=lock, lock_type=lock_type, ready_by=ready_by
     )
 
 
@@ -101,10 +52,13 @@ def read_claimable(keys: Keyring, cluster: str, obj: Json) -> Claimable:
     if sandbox.owner and sandbox.claim:
         annotations, claim = meta.get("annotations", {}), ClaimKey(sandbox.owner, sandbox.claim)
         if lock := keys.read_lock(annotations.get(names.LOCK_ANNOTATION, ""), sandbox.id, *claim):
-            claimed_at = parse_time(annotations.get(names.CLAIMED_AT_ANNOTATION))
-            sandbox.holder = Holder(claim, lock, claimed_at, meta["labels"], without_reserved(annotations))
+            run = annotations.get(names.RUN_SECONDS_ANNOTATION, "")
+            sandbox.holder = Holder(
+                claim,
+                lock,
+                meta["labels"],
+                without_reserved(annotations),
+                int(run) if run.isdecimal() and len(run) < 10 else None,
+                annotations.get(names.FIRST_IMAGE_ANNOTATION),
+            )
     return sandbox
-
-
-def _moment(seconds: float | None) -> datetime | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)

@@ -13,7 +13,9 @@ TOTAL = Histogram(
 )
 WAIT = Histogram("sandfleet_claim_wait_seconds", "Waiting for stock and for a turn.", buckets=_SECONDS)
 PICK_AND_LOCK = Histogram("sandfleet_claim_pick_and_lock_seconds", "Recording and locking.", buckets=_SECONDS)
-WAIT_READY = Histogram("sandfleet_claim_wait_ready_seconds", "Waiting for a cold start.", buckets=_SECONDS)
+WAIT_READY = Histogram(
+    "sandfleet_claim_wait_ready_seconds", "Waiting for a locked sandbox.", buckets=_SECONDS
+)
 RETRY_COST = Histogram("sandfleet_claim_retry_cost_seconds", "Spent on failed attempts.", buckets=_SECONDS)
 
 

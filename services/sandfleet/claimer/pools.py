@@ -1,9 +1,11 @@
 """The claimer's view of pools."""
 
 import asyncio
+import contextlib
 import difflib
 
 from sandfleet.claimer.holdings import Holdings
+from sandfleet.claimer.policy import matches_any
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.stock import Stock
 from sandfleet.kube import Key
@@ -12,13 +14,16 @@ from sandfleet.messages.replies import PoolInfo, State
 from sandfleet.resources import conditions, names
 from sandfleet.resources.pool import Pool
 from sandfleet.resources.sandbox import Sandbox
+from sandfleet.resources.templates import InvalidSpec, Template, fetch_template, images_of
 from sandfleet.runtime.runtime import Runtime
 
 LOOKUPS_AT_ONCE = 4
+MAX_ALLOWED_CHARS = 500
 
 
 class Pools:
     def __init__(self, runtime: Runtime[ClaimerSettings], holdings: Holdings) -> None:
+        self._runtime = runtime
         self._holdings = holdings
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
         self.cache = runtime.cache(names.SANDBOX_SETS, Pool.read)
@@ -44,6 +49,28 @@ class Pools:
         if pool.deleting:
             raise SandfleetError(Code.UNKNOWN_POOL, f"pool {key.name} is being deleted")
         return pool
+
+    async def template(self, pool: Pool) -> Template:
+        (cluster, namespace, name), spec = pool.key, pool.spec
+        kube = self._runtime.kube(cluster)
+        if not spec.keys() & {"template", "templateRef"}:  # Too large for NATS, so cached without it.
+            spec = (await kube.get(names.SANDBOX_SETS, namespace, name) or {}).get("spec", spec)
+        return await fetch_template(kube, namespace, spec)
+
+    async def check_image(self, pool: Pool, image: str) -> None:
+        patterns = pool.spec.get("allowedImages", [])
+        if matches_any(image, patterns):
+            return
+        own: tuple[str, ...] = ()
+        with contextlib.suppress(InvalidSpec):
+            async with self._lookups:
+                own = images_of((await self.template(pool)).pod)[:1]
+        if image not in own:
+            allowed = ", ".join([*own, *patterns])[:MAX_ALLOWED_CHARS] or "none"
+            raise SandfleetError(
+                Code.FORBIDDEN,
+                f"image {image} is not among the allowedImages of pool {pool.key.name}, which has: {allowed}",
+            )
 
     def is_current(self, pool: Pool) -> bool:
         now = self.cache.get(pool.key)

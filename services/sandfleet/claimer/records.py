@@ -1,12 +1,11 @@
 """What claimers have decided about each claim. Every change is a compare-and-set, which is what gives G2."""
 
 import asyncio
-import contextlib
 import dataclasses
 import math
 import secrets
 from collections.abc import Awaitable, Callable, Collection
-from typing import NamedTuple, NoReturn
+from typing import Generic, NamedTuple, NoReturn, TypeVar
 
 from pydantic import Field
 
@@ -15,7 +14,7 @@ from sandfleet.bus.streams import create_if_missing, ensure_stream, last_message
 from sandfleet.kube import Key, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.base import Model
-from sandfleet.messages.errors import Code, ErrorInfo
+from sandfleet.messages.errors import Code, ErrorInfo, SandfleetError
 from sandfleet.messages.replies import ClaimMetrics, SandboxInfo
 from sandfleet.runtime.tasks import wait_for_event
 
@@ -23,6 +22,12 @@ KEPT_SECONDS = 24 * 3600
 CHECK_SECONDS = 2
 OPEN_SECONDS = 5
 MAX_ABANDONED = 32
+# A request that was stored this long after a release of its id or batch may have been sent before it.
+RELEASE_OVERLAP_SECONDS = 0.25
+
+CANCELLED = SandfleetError(Code.CANCELLED, "the claim was released before it got a sandbox").info
+
+M = TypeVar("M", bound=Model)
 
 
 class ClaimKey(NamedTuple):
@@ -40,6 +45,8 @@ class Intent(Model):
     version: int
     lock: str
     lock_type: str
+    ready_by: float | None = None
+    """Set if the sandbox cannot be handed out until it has started, or has changed its image."""
 
     @property
     def key(self) -> Key:
@@ -51,7 +58,13 @@ class Record(Model):
 
     digest: str | None = None
     """None if only a release has been seen for this id."""
+    namespace: str | None = None
+    pool: str | None = None
     deadline: float = 0
+    step: str | None = None
+    """What a pending claim is doing."""
+    failures: list[str] = Field(default_factory=list)
+    """Why each sandbox that it has spent did not get ready."""
     admitted: bool = False
     """Some claimer has had room for it to wait."""
     cold_name: str | None = None
@@ -73,6 +86,19 @@ class Record(Model):
     def cancelled(self) -> bool:
         return self.error is not None and self.error.code == Code.CANCELLED
 
+    def outcome(self, *, error: ErrorInfo | None = None, sandbox: SandboxInfo | None = None) -> "Record":
+        """Without a sandbox, it abandons the lock."""
+        return Record(
+            digest=self.digest,
+            namespace=self.namespace,
+            pool=self.pool,
+            failures=self.failures,
+            intent=self.intent if sandbox else None,
+            sandbox=sandbox,
+            error=error,
+            abandoned=self.locks,
+        )
+
     @property
     def locks(self) -> list[str]:
         """Every lock that this record knows of."""
@@ -80,10 +106,10 @@ class Record(Model):
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(Generic[M]):
     subject: str
     opening: int = 0
-    record: Record | None = None
+    record: M | None = None
     sequence: int = 0
     stored_at: float = math.inf
     """By NATS's clock, if it was read from there."""
@@ -132,44 +158,47 @@ class Records:
         self._open.clear()
         self._doubt.set()
 
-    async def blank(self, key: ClaimKey) -> Entry:
+    async def blank(self, key: ClaimKey) -> Entry[Record]:
         """Assumes that there is no record, which saves a read. Saving it tests the assumption."""
         return Entry(await self._subject("claim", *key), self._opening)
 
-    async def load(self, key: ClaimKey) -> Entry:
-        blank = await self.blank(key)
-        found = await last_message(self._bus, subjects.RECORDS_STREAM, blank.subject)
-        if found is None:
-            return blank
-        record = Record.model_validate_json(found.body)
-        return Entry(blank.subject, blank.opening, record, found.sequence, found.time)
+    async def load(self, key: ClaimKey) -> Entry[Record]:
+        return await self.read(Record, "claim", *key)
 
-    async def save(self, entry: Entry, record: Record, *, never_landed: Collection[str] = ()) -> Entry:
-        """Any intent that `record` leaves is abandoned. Raises `Mismatch` if `entry` is out of date."""
-        if entry.opening != self._opening or not self._open.is_set():
-            raise Mismatch("NATS has been away since the record was read")
+    async def save(
+        self, entry: Entry[Record], record: Record, *, never_landed: Collection[str] = ()
+    ) -> Entry[Record]:
+        """Any intent that `record` leaves is abandoned."""
         known = dict.fromkeys([*(entry.record.locks if entry.record else ()), *record.abandoned])
         kept = record.intent.lock if record.intent else None
-        record.abandoned = [lock for lock in known if lock != kept and lock not in never_landed][
-            -MAX_ABANDONED:
-        ]
+        abandoned = [lock for lock in known if lock != kept and lock not in never_landed]
+        record.abandoned = abandoned[-MAX_ABANDONED:]
+        return await self.write(entry, record)
+
+    async def mark_batch_released(self, owner: str, batch: str) -> None:
+        await self._bus.store(await self._subject("batch", owner, batch), b"{}")
+
+    async def batch_released_since(self, owner: str, batch: str, submitted_at: float) -> bool:
+        marker = await self.read(Model, "batch", owner, batch)
+        return marker.record is not None and submitted_at <= marker.stored_at + RELEASE_OVERLAP_SECONDS
+
+    async def read(self, model: type[M], *tokens: str) -> Entry[M]:
+        subject, opening = await self._subject(*tokens), self._opening
+        found = await last_message(self._bus, subjects.RECORDS_STREAM, subject)
+        if found is None:
+            return Entry(subject, opening)
+        return Entry(subject, opening, model.model_validate_json(found.body), found.sequence, found.time)
+
+    async def write(self, entry: Entry[M], record: M) -> Entry[M]:
+        """Raises `Mismatch` if `entry` is out of date."""
+        if entry.opening != self._opening or not self._open.is_set():
+            raise Mismatch("NATS has been away since the record was read")
         try:
             sequence = await self._bus.store(entry.subject, record.encode(), after=entry.sequence)
         except NobodyThere:
             self._doubt.set()
             raise
         return Entry(entry.subject, entry.opening, record, sequence)
-
-    async def note_ending(self, owner: str, ended: SandboxInfo) -> None:
-        """The first word on why a sandbox ended stands."""
-        with contextlib.suppress(Mismatch):
-            await self._bus.store(await self._subject("ended", owner, ended.id), ended.encode(), after=0)
-
-    async def ending(self, owner: str, sandbox: str) -> SandboxInfo | None:
-        found = await last_message(
-            self._bus, subjects.RECORDS_STREAM, await self._subject("ended", owner, sandbox)
-        )
-        return SandboxInfo.model_validate_json(found.body) if found else None
 
     async def _subject(self, *tokens: str) -> str:
         if not self._open.is_set() and not await wait_for_event(self._open, OPEN_SECONDS):

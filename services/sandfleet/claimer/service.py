@@ -1,56 +1,71 @@
+from prometheus_client import REGISTRY
+
 from sandfleet.bus import StreamSpec
 from sandfleet.claimer.api import Api
-from sandfleet.claimer.claim import Parts
-from sandfleet.claimer.cold import ColdStarts
-from sandfleet.claimer.holdings import Holdings
+from sandfleet.claimer.gauges import OwnerGauges
 from sandfleet.claimer.intake import Intake
-from sandfleet.claimer.pools import Pools
-from sandfleet.claimer.records import KEPT_SECONDS, Records
+from sandfleet.claimer.parts import Parts
+from sandfleet.claimer.records import KEPT_SECONDS
+from sandfleet.claimer.releases import Releases
+from sandfleet.claimer.running import Running
+from sandfleet.claimer.sandbox_claims.controller import SandboxClaims
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.claimer.stock import WaitingRoom
-from sandfleet.claimer.verbs import Verbs
+from sandfleet.kube.resource import EVENTS
 from sandfleet.messages import subjects
-from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
+from sandfleet.resources.names import (
+    SANDBOX_CLAIMS,
+    SANDBOX_OWNERS,
+    SANDBOX_SETS,
+    SANDBOX_TEMPLATES,
+    SANDBOXES,
+)
+from sandfleet.runtime import endings
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service, owning
 
 
 async def run(runtime: Runtime[ClaimerSettings]) -> None:
-    settings = runtime.settings
-    max_bytes = settings.stream_megabytes << 20
-    records = Records(runtime.bus, settings.stream_replicas, max_bytes)
-    holdings = Holdings(runtime, records)
-    room = WaitingRoom(settings.max_waiting, settings.max_waiting_megabytes << 20, settings.owner_share)
-    parts = Parts(runtime, records, holdings, Pools(runtime, holdings), ColdStarts(runtime, holdings), room)
-    verbs = Verbs(parts)
-    intake = Intake(parts, verbs)
-    runtime.queues.append(lambda: room.claims)
-    runtime.own_stream(
-        StreamSpec(
-            name=subjects.RESULTS_STREAM,
-            subjects=(f"{subjects.RESULT}.>",),
-            replicas=settings.stream_replicas,
-            latest_only=True,
-            max_age_seconds=KEPT_SECONDS,
-            max_bytes=max_bytes,
+    settings, parts = runtime.settings, Parts(runtime)
+    running, releases = Running(parts), Releases(parts)
+    intake = Intake(parts, running, releases)
+    runtime.queues.append(lambda: parts.room.claims)
+    REGISTRY.register(OwnerGauges(parts.holdings, running))
+    for name, prefix in (
+        (subjects.RESULTS_STREAM, subjects.RESULT),
+        (subjects.ENDINGS_STREAM, subjects.ENDINGS),
+    ):
+        runtime.own_stream(
+            StreamSpec(
+                name=name,
+                subjects=(f"{prefix}.>",),
+                replicas=settings.stream_replicas,
+                latest_only=True,
+                max_age_seconds=KEPT_SECONDS,
+                max_bytes=settings.stream_megabytes << 20,
+            )
         )
-    )
-    runtime.spawn(holdings.listen_to_peers(intake.wake))
-    runtime.spawn(Api(runtime, verbs, intake).run())
+    runtime.spawn(runtime.persist(f"stream {subjects.RECORDS_STREAM}", running.keep_records))
+    runtime.spawn(running.janitor.loop.run())
+    runtime.spawn(parts.peers.listen())
+    runtime.spawn(SandboxClaims(parts, running, releases).recorder.run())
+    runtime.spawn(Api(parts, intake).run())
     await intake.run()
 
 
 SERVICE = Service(
     name="claimer",
-    summary="Hands out sandboxes and answers every later request about them.",
+    summary="Hands out sandboxes, also for SandboxClaims, and answers every later request about them.",
     settings=ClaimerSettings,
     run=run,
     reconciles=True,
-    caches=(SANDBOXES, SANDBOX_SETS),
+    caches=(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS),
     rules=(
         Rule(SANDBOXES, ("get", "list", "create", "patch", "delete")),
         Rule(SANDBOX_SETS, ("get",)),
         Rule(SANDBOX_TEMPLATES, ("get",)),
+        Rule(SANDBOX_CLAIMS, ("get", "delete")),
+        Rule(SANDBOX_CLAIMS, ("patch",), "status"),
+        Rule(EVENTS, ("create", "patch")),
     ),
     publishes=(
         "_R_.>",  # replies into another account
@@ -58,9 +73,11 @@ SERVICE = Service(
             f"{prefix}.>"
             for prefix in (subjects.RESULT, subjects.FORWARDED_CLAIMS, subjects.RECORDS, subjects.PEERS)
         ),
+        endings.PUBLISHES,
         *owning(subjects.CLAIMS_STREAM),
         *owning(subjects.RESULTS_STREAM),
         *owning(subjects.RECORDS_STREAM),
+        *owning(subjects.ENDINGS_STREAM),
     ),
-    subscribes=(f"{subjects.API}.>", f"{subjects.PEERS}.*"),
+    subscribes=(f"{subjects.API}.>", f"{subjects.ADMIN}.*", f"{subjects.PEERS}.*"),
 )

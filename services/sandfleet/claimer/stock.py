@@ -2,13 +2,13 @@
 
 import random
 import time
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
-from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import State
 from sandfleet.resources.sandbox import Sandbox
 
 # Picking at random among the oldest keeps several claimers from all reaching for the same one.
@@ -23,6 +23,8 @@ class Ticket:
     patient: bool
     """An impatient ticket is called as soon as the pool is empty."""
     call: Callable[[], None]
+    speculates: bool = False
+    """Failing a warm sandbox, it takes one that is starting."""
     candidate: Sandbox | None = None
     called: bool = False
 
@@ -30,19 +32,40 @@ class Ticket:
 @dataclass
 class _Shelf:
     by_revision: dict[str, dict[str, Sandbox]] = field(default_factory=dict)
-    reserved: dict[str, Sandbox | None] = field(default_factory=dict)  # the latest copy, if still available
+    starting: dict[str, Sandbox] = field(default_factory=dict)
+    reserved: dict[str, Sandbox | None] = field(default_factory=dict)  # the latest copy, if still to be had
     lines: OrderedDict[str, OrderedDict[Ticket, None]] = field(default_factory=OrderedDict)  # by owner
     impatient: set[Ticket] = field(default_factory=set)
+
+    @property
+    def can_serve(self) -> bool:
+        """Only the ticket whose turn it is may speculate, or it would take what those before it wait for."""
+        if not self.lines:
+            return False
+        return bool(self.by_revision) or (bool(self.starting) and self.next_ticket.speculates)
+
+    @property
+    def next_ticket(self) -> Ticket:
+        return next(iter(next(iter(self.lines.values()))))
 
     def add(self, sandbox: Sandbox) -> None:
         if sandbox.uid in self.reserved:
             self.reserved[sandbox.uid] = sandbox
-        else:
+        elif sandbox.available(time.time()):
             self.by_revision.setdefault(sandbox.revision, {})[sandbox.uid] = sandbox
+        else:
+            self.starting[sandbox.uid] = sandbox
+
+    def pick(self, revision: str) -> Sandbox:
+        if not self.by_revision:
+            return min(islice(self.starting.values(), CANDIDATES), key=lambda sandbox: sandbox.created_at)
+        group = self.by_revision.get(revision) or next(iter(self.by_revision.values()))
+        return next(islice(group.values(), random.randrange(min(len(group), CANDIDATES)), None))
 
     def remove(self, sandbox: Sandbox) -> None:
         if sandbox.uid in self.reserved:
             self.reserved[sandbox.uid] = None
+        self.starting.pop(sandbox.uid, None)
         group = self.by_revision.get(sandbox.revision, {})
         if group.pop(sandbox.uid, None) and not group:
             del self.by_revision[sandbox.revision]
@@ -90,7 +113,7 @@ class Stock:
     def on_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         if old and old.member_of in self._shelves:
             self._shelves[old.member_of].remove(old)
-        if new and new.member_of and new.available(time.time()):
+        if new and new.member_of and _is_to_be_had(new):
             self._shelf(new.member_of).add(new)
         for pool_id in {sandbox.member_of for sandbox in (old, new) if sandbox and sandbox.member_of}:
             self._serve(pool_id)
@@ -128,15 +151,11 @@ class Stock:
         while self._free_turns and self._servable:
             pool_id, _ = self._servable.popitem(last=False)
             shelf = self._shelves[pool_id]
-            group = shelf.by_revision.get(self._current_revision(pool_id)) or next(
-                iter(shelf.by_revision.values())
-            )
-            candidate = next(islice(group.values(), random.randrange(min(len(group), CANDIDATES)), None))
+            candidate = shelf.pick(self._current_revision(pool_id))
             shelf.remove(candidate)
-            if candidate.available(time.time()):
-                owner, line = next(iter(shelf.lines.items()))
-                shelf.lines.move_to_end(owner)
-                ticket = next(iter(line))
+            if _is_to_be_had(candidate):
+                ticket = shelf.next_ticket
+                shelf.lines.move_to_end(ticket.owner)
                 ticket.candidate = shelf.reserved[candidate.uid] = candidate
                 self._free_turns -= 1
                 _call(shelf, ticket)
@@ -146,56 +165,26 @@ class Stock:
         shelf = self._shelves.get(pool_id)
         if shelf is None:
             return
-        if shelf.by_revision and shelf.lines:
-            self._servable[pool_id] = None
-            return
-        self._servable.pop(pool_id, None)
         # A reserved sandbox may yet come back, so the pool is not empty while there is one.
         if not shelf.by_revision and not shelf.reserved:
-            for ticket in list(shelf.impatient):
-                _call(shelf, ticket)
-            if not shelf.lines:
+            for ticket in sorted(shelf.impatient, key=lambda ticket: ticket.speculates):
+                if not shelf.can_serve:
+                    _call(shelf, ticket)
+            if not shelf.lines and not shelf.starting:
                 del self._shelves[pool_id]
+        if shelf.can_serve:
+            self._servable[pool_id] = None
+        else:
+            self._servable.pop(pool_id, None)
+
+
+def _is_to_be_had(member: Sandbox) -> bool:
+    """Ready, or starting with no sign of trouble."""
+    state = member.state(time.time())
+    return not member.locked and (state is State.RUNNING or (state is State.STARTING and not member.message))
 
 
 def _call(shelf: _Shelf, ticket: Ticket) -> None:
     shelf.dismiss(ticket)
     ticket.called = True
     ticket.call()
-
-
-class WaitingRoom:
-    """Bounds the claims that wait, by number and by size, in all and for each owner."""
-
-    def __init__(self, max_claims: int, max_bytes: int, owner_share: float) -> None:
-        self._max_claims = max_claims
-        self._max_bytes = max_bytes
-        self._owner_share = owner_share
-        self._claims_of: Counter[str] = Counter()
-        self._bytes_of: Counter[str] = Counter()
-        self._bytes = 0
-        self.claims = 0
-
-    @contextmanager
-    def seat(self, owner: str, size: int) -> Iterator[None]:
-        if self.claims >= self._max_claims or self._bytes >= self._max_bytes:
-            raise SandfleetError(Code.OVERLOADED, f"{self.claims} claims are waiting already")
-        claims, size_so_far = self._claims_of[owner], self._bytes_of[owner]
-        if (
-            claims >= self._max_claims * self._owner_share
-            or size_so_far >= self._max_bytes * self._owner_share
-        ):
-            raise SandfleetError(Code.OVERLOADED, f"{claims} claims of {owner} are waiting already")
-        self._count(owner, 1, size)
-        try:
-            yield
-        finally:
-            self._count(owner, -1, -size)
-
-    def _count(self, owner: str, claims: int, size: int) -> None:
-        self.claims += claims
-        self._bytes += size
-        self._claims_of[owner] += claims
-        self._bytes_of[owner] += size
-        if not self._claims_of[owner]:
-            del self._claims_of[owner], self._bytes_of[owner]

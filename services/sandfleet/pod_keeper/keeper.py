@@ -5,15 +5,34 @@ import time
 
 from pydantic import Field
 
-from sandfleet.kube import Conflict, Denied, Forbidden, Key, KubeError, NotFound, Rejected
+from sandfleet.bus import BusError
+from sandfleet.kube import Conflict, Denied, Forbidden, Key, Rejected
+from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import PODS
+from sandfleet.pod_keeper.errors import Blocked
+from sandfleet.pod_keeper.images import image_patch
+from sandfleet.pod_keeper.news import news_of
 from sandfleet.pod_keeper.pods import Pod, pod_for
-from sandfleet.pod_keeper.status import POD_LOST, KeptSandbox, Observation, observe, status_patch
+from sandfleet.pod_keeper.protection import Protection
+from sandfleet.pod_keeper.status import (
+    AT_REST,
+    PAUSING,
+    RESUMING,
+    KeptSandbox,
+    Observation,
+    lost,
+    observe,
+    status_patch,
+)
+from sandfleet.pod_keeper.volumes import ensure_claims
 from sandfleet.resources import names
-from sandfleet.resources.sandbox import FINAL_PHASES, POD_CREATE_FAILED
+from sandfleet.resources.sandbox import FINAL_PHASES, PAUSED, POD_CREATE_FAILED, START_FAILED, same_images
 from sandfleet.resources.templates import InvalidSpec, MissingTemplate, fetch_template
+from sandfleet.runtime.endings import note_ending
+from sandfleet.runtime.reconciler import earliest
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import KubeSettings
+from sandfleet.runtime.tasks import race
 
 # We add none, but an object exported from OpenKruise Agents brings this one along.
 KRUISE_FINALIZER = f"{names.GROUP}/sandbox"
@@ -24,30 +43,38 @@ class PodKeeperSettings(KubeSettings):
     """Sandboxes that are reconciled at once, in each cluster."""
 
 
-class Blocked(KubeError):
-    """The Pod cannot be made yet. The Sandbox says why, and the key is retried."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
-
-
 class PodKeeper:
     def __init__(self, runtime: Runtime[PodKeeperSettings]) -> None:
         self._runtime = runtime
         self._sandboxes = runtime.cache(names.SANDBOXES, KeptSandbox.read)
         self._pods = runtime.cache(PODS, Pod.read, labels=names.SANDBOX_ID_LABEL)
-        self.loop = runtime.reconciler(
+        self._last_seen: dict[Key, Pod] = {}
+        """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
+        self._protection = Protection(self._pods)
+        self._loop = runtime.reconciler(
             self._reconcile,
             keys=lambda: {*self._sandboxes.keys(), *self._pods.keys()},
             workers=runtime.settings.workers,
         )
-        self._sandboxes.on_change(self._on_change)
-        self._pods.on_change(self._on_change)
+        runtime.queues.append(self._protection.__len__)
+        self._sandboxes.on_change(self._on_sandbox_change)
+        self._pods.on_change(self._on_pod_change)
 
-    def _on_change(self, old: KeptSandbox | Pod | None, new: KeptSandbox | Pod | None) -> None:
+    async def run_term(self) -> None:
+        await race(self._loop.run(), self._protection.run())
+
+    def _on_sandbox_change(self, old: KeptSandbox | None, new: KeptSandbox | None) -> None:
         if changed := new or old:
-            self.loop.enqueue(changed.key)
+            if new is None or new.pod_uid is None:
+                self._last_seen.pop(changed.key, None)
+            self._loop.enqueue(changed.key)
+
+    def _on_pod_change(self, old: Pod | None, new: Pod | None) -> None:
+        if changed := new or old:
+            sandbox = self._sandboxes.get(changed.key)
+            if new is None and sandbox and sandbox.pod_uid == changed.uid:
+                self._last_seen[changed.key] = changed
+            self._loop.enqueue(changed.key)
 
     async def _reconcile(self, key: Key) -> float | None:
         sandbox = self._sandboxes.get(key)
@@ -58,16 +85,28 @@ class PodKeeper:
             await self._release_finalizer(sandbox)
             return None
         if sandbox.expired(time.time()):
-            if await self._sandboxes.remove(sandbox):
-                self._emit(sandbox, "sandbox_expired", "deleted at its shutdownTime", "expired")
+            await self._expire(sandbox)
             return None
-        if sandbox.phase not in FINAL_PHASES:
-            try:
-                await self._report(sandbox, await self._observe(sandbox))
-            except Blocked as blocked:
-                await self._report(sandbox, Observation("Pending", blocked.reason, str(blocked)))
-                raise
-        return sandbox.shutdown_at
+        if sandbox.phase in FINAL_PHASES:
+            return sandbox.shutdown_at
+        if sandbox.pause_at is not None and sandbox.pause_at <= time.time():
+            # Cleared, or it would pause again the moment that it is resumed.
+            await self._sandboxes.write(sandbox, {"spec": {"paused": True, "pauseTime": None}})
+            return None
+        try:
+            is_stopping = sandbox.paused or sandbox.phase == "Paused"
+            await self._report(sandbox, await (self._stop(sandbox) if is_stopping else self._run(sandbox)))
+        except Blocked as blocked:
+            await self._report(sandbox, Observation(sandbox.starting_phase, blocked.reason, str(blocked)))
+            raise
+        return earliest(sandbox.shutdown_at, sandbox.pause_at)
+
+    async def _expire(self, sandbox: KeptSandbox) -> None:
+        if await self._sandboxes.remove(sandbox):
+            self._emit(sandbox, "sandbox_expired", "was deleted at its shutdownTime", "expired")
+            if sandbox.owner:
+                with contextlib.suppress(BusError):  # The claimers note it too, if any is running.
+                    await note_ending(self._runtime.bus, sandbox.ending(time.time(), "expired"))
 
     async def _remove_pod_without_sandbox(self, key: Key) -> None:
         """The garbage collector would too, but at 20 a second, and only once it knows our CRD."""
@@ -89,12 +128,28 @@ class PodKeeper:
         pod = self._pods.get(sandbox.key)
         if KRUISE_FINALIZER in sandbox.finalizers and not (pod and pod.sandbox_uid == sandbox.uid):
             others = [finalizer for finalizer in sandbox.finalizers if finalizer != KRUISE_FINALIZER]
-            patch = {"metadata": {"resourceVersion": str(sandbox.version), "finalizers": others}}
-            with contextlib.suppress(NotFound):
-                await self._runtime.kube(sandbox.key.cluster).patch(names.SANDBOXES, *sandbox.key[1:], patch)
+            await self._sandboxes.write(sandbox, {"metadata": {"finalizers": others}})
 
-    async def _observe(self, sandbox: KeptSandbox) -> Observation | None:
+    async def _stop(self, sandbox: KeptSandbox) -> Observation | None:
+        """A pause that has begun is completed, even if it has been called off since."""
+        if sandbox.phase != "Paused":
+            return PAUSING  # The status lets go of the Pod first, so that its end is not taken for a loss.
+        if sandbox.paused and sandbox.reason == PAUSED and self._pods.get(sandbox.key) is None:
+            return AT_REST
+        pod = await self._fetch_pod(sandbox)
+        if pod is None or pod.sandbox_uid != sandbox.uid:
+            return AT_REST if sandbox.paused else RESUMING
+        if not pod.deleting:
+            current = await self._sandboxes.confirm(sandbox.key)
+            if current is None or current.version != sandbox.version:
+                return None  # This may be the Pod of a resume that the cache has yet to show.
+            await self._pods.remove(pod, unchanged=False)
+        return PAUSING
+
+    async def _run(self, sandbox: KeptSandbox) -> Observation | None:
         pod = self._pods.get(sandbox.key)
+        if pod and sandbox.phase == "Resuming" and sandbox.pod_uid is None:
+            pod = await self._fetch_pod(sandbox)  # The cache may still hold the one from before the pause.
         if pod is None and sandbox.pod_uid is None:
             try:
                 return await self._create_pod(sandbox)
@@ -103,10 +158,29 @@ class PodKeeper:
         if pod is None or pod.sandbox_uid != sandbox.uid or sandbox.pod_uid not in (None, pod.uid):
             pod = await self._fetch_pod(sandbox)
         if pod and pod.sandbox_uid == sandbox.uid:
+            if sandbox.locked:
+                self._protection.request(pod)
+            if _needs_new_images(sandbox, pod):
+                return await self._change_images(sandbox, pod)
             return observe(sandbox, pod)
         if sandbox.pod_uid:
-            return POD_LOST
+            return lost(self._last_seen.get(sandbox.key))
         raise Blocked("PodNameTaken", f"a Pod named {sandbox.key.name} exists that is not this Sandbox's")
+
+    async def _change_images(self, sandbox: KeptSandbox, pod: Pod) -> Observation | None:
+        # Our Sandbox may be older than the one that another leader has acted on.
+        current = await self._sandboxes.confirm(sandbox.key)
+        if current is None or current.version != sandbox.version:
+            return None
+        patch = image_patch(pod.applied, pod.container_ids, sandbox.images)
+        try:
+            changed = await self._pods.write(pod, patch, content_type=STRATEGIC_PATCH)
+        except (Rejected, Forbidden) as error:
+            seen = observe(sandbox, pod)
+            return Observation(seen.phase, START_FAILED, f"its new image was refused: {error}", seen.pod)
+        if changed:
+            self._emit(sandbox, "sandbox_updating", f"changes to {', '.join(sandbox.images)}", None)
+        return changed and observe(sandbox, changed)
 
     async def _fetch_pod(self, sandbox: KeptSandbox) -> Pod | None:
         cluster, namespace, name = sandbox.key
@@ -131,9 +205,11 @@ class PodKeeper:
         if whole is None or int(whole["metadata"]["resourceVersion"]) != sandbox.version:
             return None
         try:
-            pod = await kube.create(
-                PODS, pod_for(sandbox, await fetch_template(kube, namespace, whole["spec"]))
-            )
+            template = await fetch_template(kube, namespace, whole["spec"])
+            created = await ensure_claims(kube, sandbox, template)
+            if created and sandbox.phase == "Resuming":
+                self._emit(sandbox, "volume_created", f"resumes with a new, empty {', '.join(created)}", None)
+            pod = await kube.create(PODS, pod_for(sandbox, template))
         except MissingTemplate as error:
             raise Blocked("TemplateNotFound", str(error)) from error
         except (InvalidSpec, Rejected) as error:
@@ -144,16 +220,21 @@ class PodKeeper:
 
     async def _report(self, sandbox: KeptSandbox, seen: Observation | None) -> None:
         patch = seen and status_patch(sandbox, seen, time.time())
-        if not seen or not patch or not await self._sandboxes.write_status(sandbox, patch):
-            return
-        if seen.phase in FINAL_PHASES:
-            self._emit(sandbox, "sandbox_ended", f"ended: {seen.message}", seen.reason)
-        elif seen.ready and not sandbox.ready:
-            self._emit(sandbox, "sandbox_ready", "is ready", seen.reason)
-        elif not seen.ready and (sandbox.ready or (seen.message and seen.reason != sandbox.reason)):
-            self._emit(
-                sandbox, "sandbox_not_ready", f"is not ready: {seen.message or seen.reason}", seen.reason
-            )
+        if (
+            seen
+            and patch
+            and await self._sandboxes.write_status(sandbox, patch)
+            and (news := news_of(sandbox, seen))
+        ):
+            self._emit(sandbox, *news)
 
-    def _emit(self, sandbox: KeptSandbox, kind: str, what: str, reason: str) -> None:
+    def _emit(self, sandbox: KeptSandbox, kind: str, what: str, reason: str | None) -> None:
         self._runtime.events.emit(kind, f"{sandbox.key.name} {what}", reason=reason, **sandbox.about())
+
+
+def _needs_new_images(sandbox: KeptSandbox, pod: Pod) -> bool:
+    # While the kubelet is creating the first containers, a container's id would not tell which image it has.
+    is_settled = pod.phase == "Running" or (pod.phase == "Pending" and bool(pod.reason))
+    return (
+        is_settled and not pod.deleting and not same_images(sandbox.images, list(pod.applied.images.values()))
+    )

@@ -5,12 +5,19 @@ from typing import Self
 
 from sandfleet.kube import Json, Key
 from sandfleet.messages.labels import without_reserved
+from sandfleet.pod_keeper.images import Applied, digest_without_images
+from sandfleet.pod_keeper.volumes import pod_volumes
 from sandfleet.resources import conditions, names
-from sandfleet.resources.sandbox import UNSCHEDULABLE, Sandbox, controlled_by, controller_uid
+from sandfleet.resources.sandbox import START_FAILED, UNSCHEDULABLE, Sandbox, controlled_by, controller_uid
 from sandfleet.resources.templates import Template
 
 # Every container passes through these, and writing them down would cost a write for each sandbox.
 _ROUTINE_WAITS = ("ContainerCreating", "PodInitializing")
+# As Cluster Autoscaler and Karpenter read it.
+NO_EVICTION = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
 
 
 def pod_for(sandbox: Sandbox, template: Template) -> Json:
@@ -20,6 +27,10 @@ def pod_for(sandbox: Sandbox, template: Template) -> Json:
     spec = dict(template.pod["spec"])
     if spec.get("automountServiceAccountToken") is None:
         spec["automountServiceAccountToken"] = False
+    if template.volumes:
+        spec["volumes"] = pod_volumes(sandbox, template)
+    applied = Applied.of(template.pod, digest_without_images(template.pod))
+    marks = applied.annotation() | (NO_EVICTION if sandbox.locked else {})
     return {
         "apiVersion": "v1",
         "kind": "Pod",
@@ -27,7 +38,7 @@ def pod_for(sandbox: Sandbox, template: Template) -> Json:
             "namespace": sandbox.key.namespace,
             "name": sandbox.key.name,
             "labels": without_reserved(meta.get("labels") or {}) | ours,
-            "annotations": without_reserved(meta.get("annotations") or {}),
+            "annotations": without_reserved(meta.get("annotations") or {}) | marks,
             "ownerReferences": [owner | {"blockOwnerDeletion": True}],
         },
         "spec": spec,
@@ -46,6 +57,9 @@ class Pod:
     ready: bool
     ip: str | None
     node: str | None
+    protected: bool
+    applied: Applied
+    container_ids: dict[str, str]
     reason: str
     """Why it is not ready or has ended, if that is anything but routine."""
     message: str
@@ -65,12 +79,19 @@ class Pod:
             ready=conditions.is_true(status, "Ready"),
             ip=status.get("podIP"),
             node=obj.get("spec", {}).get("nodeName"),
+            protected=NO_EVICTION.items() <= meta.get("annotations", {}).items(),
+            applied=Applied.read(obj),
+            container_ids={c["name"]: c.get("containerID", "") for c in status.get("containerStatuses", ())},
             reason=reason,
             message=message,
         )
 
 
 def _trouble(status: Json) -> tuple[str, str]:
+    # First, because the containers of an evicted Pod exit too.
+    disruption = conditions.find(status, "DisruptionTarget")
+    if disruption.get("status") == "True":
+        return disruption.get("reason", "Disrupted"), status.get("message") or disruption.get("message", "")
     if status.get("reason"):
         return status["reason"], status.get("message") or status["reason"]
     scheduled = conditions.find(status, "PodScheduled")
@@ -81,14 +102,14 @@ def _trouble(status: Json) -> tuple[str, str]:
         waiting, ended = state.get("waiting", {}), state.get("terminated", {})
         if waiting.get("reason") and waiting["reason"] not in _ROUTINE_WAITS:
             detail = f"{waiting['reason']}: {waiting.get('message', '')}".removesuffix(": ")
-            return "StartContainerFailed", f"container {name}: {detail}"
+            last = container.get("lastState", {}).get("terminated", {})
+            if waiting["reason"] == "CrashLoopBackOff" and last:
+                detail += f" (it exited with code {last.get('exitCode')}, {last.get('reason', 'Error')})"
+            return START_FAILED, f"container {name}: {detail}"
         if ended.get("exitCode"):
             reason = "OOMKilled" if ended.get("reason") == "OOMKilled" else "Exited"
             return (
                 reason,
                 f"container {name} exited with code {ended['exitCode']} ({ended.get('reason', 'Error')})",
             )
-    disruption = conditions.find(status, "DisruptionTarget")
-    if disruption.get("status") == "True":
-        return disruption.get("reason", "Disrupted"), disruption.get("message", "")
     return "", ""

@@ -1,17 +1,18 @@
-from sandfleet.kube.resource import PODS
+from sandfleet.kube.resource import PODS, VOLUME_CLAIMS
 from sandfleet.pod_keeper.keeper import PodKeeper, PodKeeperSettings
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
+from sandfleet.runtime import endings
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
 
 
 async def run(runtime: Runtime[PodKeeperSettings]) -> None:
-    await runtime.lead(PodKeeper(runtime).loop.run)
+    await runtime.lead(PodKeeper(runtime).run_term)
 
 
 SERVICE = Service(
     name="pod-keeper",
-    summary="Gives each Sandbox its Pod, reports the Pod's state and enforces shutdownTime.",
+    summary="Gives each Sandbox its Pod and volumes, reports the Pod's state, pauses and expires it.",
     settings=PodKeeperSettings,
     run=run,
     elected=True,
@@ -24,5 +25,7 @@ SERVICE = Service(
         Rule(SANDBOXES, ("update",), "finalizers"),
         Rule(SANDBOX_TEMPLATES, ("get",)),
         Rule(PODS, ("get", "create", "patch", "delete")),
+        Rule(VOLUME_CLAIMS, ("get", "create")),
     ),
+    publishes=(endings.PUBLISHES,),
 )

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from typing import Self
 
 from sandfleet.kube import Json
+from sandfleet.pod_keeper.images import digest_without_images
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.resources import conditions
 from sandfleet.resources.models import ignored_fields
-from sandfleet.resources.sandbox import FINAL_PHASES, Sandbox
+from sandfleet.resources.sandbox import FINAL_PHASES, PAUSED, START_FAILED, Sandbox, end_reason_for
 
 NOT_READY = "PodNotReady"
+UPDATING = "InplaceUpdating"
+TEMPLATE_EDITS = "changes to spec.template other than images, until the next resume"
 
 
 @dataclass(slots=True, kw_only=True)
@@ -17,15 +20,23 @@ class KeptSandbox(Sandbox):
     status: Json
     ignored: tuple[str, ...]
     finalizers: tuple[str, ...]
+    template_digest: str | None
+    """Without the images."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
+        spec = obj.get("spec", {})
         return cls(
             **cls.common_fields(cluster, obj),
             status=obj.get("status", {}),
-            ignored=ignored_fields(obj.get("spec", {})),
+            ignored=ignored_fields(spec),
             finalizers=tuple(obj["metadata"].get("finalizers", ())),
+            template_digest=digest_without_images(spec.get("template")),
         )
+
+    @property
+    def starting_phase(self) -> str:
+        return "Resuming" if self.phase == "Resuming" else "Pending"
 
 
 @dataclass(frozen=True)
@@ -41,19 +52,33 @@ class Observation:
         return self.reason == "PodReady"
 
 
-POD_LOST = Observation("Failed", "PodLost", "its Pod was deleted")
+PAUSING = Observation("Paused", "Pausing")
+AT_REST = Observation("Paused", PAUSED)
+RESUMING = Observation("Resuming", NOT_READY)
 
 
-def observe(sandbox: Sandbox, pod: Pod) -> Observation:
-    if pod.deleting or sandbox.pod_uid not in (None, pod.uid):
-        return Observation("Failed", pod.reason, pod.message) if pod.deleting and pod.reason else POD_LOST
+def lost(pod: Pod | None) -> Observation:
+    """`pod` as it was last seen, which may say who took it away."""
+    if pod and end_reason_for(pod.reason) in ("evicted", "node_lost", "out_of_memory"):
+        return Observation("Failed", pod.reason, pod.message or pod.reason)
+    return Observation("Failed", "PodLost", "its Pod was deleted")
+
+
+def observe(sandbox: KeptSandbox, pod: Pod) -> Observation:
+    if sandbox.pod_uid not in (None, pod.uid):
+        return lost(None)
+    if pod.deleting:
+        return lost(pod)
     if pod.phase in FINAL_PHASES:
         return Observation(pod.phase, pod.reason or "Exited", pod.message or "its containers exited")
     if pod.phase == "Pending" and sandbox.pod_uid is None:
-        return Observation("Pending", pod.reason or NOT_READY, pod.message)
-    if pod.phase == "Running" and pod.ready and pod.ip:
+        return Observation(sandbox.starting_phase, pod.reason or NOT_READY, pod.message)
+    phase = "Resuming" if sandbox.phase == "Resuming" else "Running"
+    if pod.applied.is_under_way(pod.container_ids) and pod.reason != START_FAILED:
+        return Observation(phase, UPDATING, pod=pod)
+    if pod.phase == "Running" and pod.ready and pod.ip and not pod.applied.is_under_way(pod.container_ids):
         return Observation("Running", "PodReady", pod=pod)
-    return Observation("Running", pod.reason or NOT_READY, pod.message, pod)
+    return Observation(phase, pod.reason or NOT_READY, pod.message, pod)
 
 
 def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | None:
@@ -63,19 +88,35 @@ def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | 
     if is_routine_start and not old.get("conditions") and not sandbox.ignored:
         return None  # The CRD's default says Pending already.
     message = seen.message[: conditions.MAX_MESSAGE_CHARS]
-    pod_info = {"podIP": pod.ip, "podUID": pod.uid, "nodeName": pod.node} if pod else None
+    digests = {sandbox.template_digest, pod and pod.applied.rest}
+    ignored = (*sandbox.ignored, TEMPLATE_EDITS) if len(digests - {None}) > 1 else sandbox.ignored
     patch = {
         "phase": seen.phase,
         "message": message or None,
         "conditions": [
             conditions.condition(old, "Ready", seen.ready, seen.reason, message, now),
-            *conditions.ignored_fields_conditions(old, sandbox.ignored, now),
+            *_pause_conditions(old, seen, now),
+            *conditions.ignored_fields_conditions(old, ignored, now),
         ],
         "nodeName": pod and pod.node,
         "sandboxIp": pod and pod.ip,
-        "podInfo": pod_info,
+        "podInfo": pod
+        and {
+            "podIP": pod.ip,
+            "podUID": pod.uid,
+            "nodeName": pod.node,
+            "images": list(pod.applied.images.values()),
+        },
     }
     return None if _without_nulls(patch) == {field: old[field] for field in patch if field in old} else patch
+
+
+def _pause_conditions(old: Json, seen: Observation, now: float) -> list[Json]:
+    if seen.phase == "Paused":
+        return [conditions.condition(old, "SandboxPaused", seen == AT_REST, "DeletePod", "", now)]
+    if seen.phase == "Resuming" or (seen.phase == "Running" and conditions.find(old, "SandboxResumed")):
+        return [conditions.condition(old, "SandboxResumed", seen.phase == "Running", "CreatePod", "", now)]
+    return []
 
 
 def _without_nulls(patch: Json) -> Json:

@@ -34,7 +34,7 @@ class RouteKeeperSettings(KubeSettings):
 def route_of(sandbox: Sandbox, now: float) -> Route | None:
     """Depends on the Sandbox alone, so it exists while the sandbox is warm and outlives its pool."""
     state = sandbox.state(now)
-    if state in (State.STARTING, State.ENDED):
+    if state is State.ENDED or (state is State.STARTING and not sandbox.locked):
         return None
     return Route(
         id=sandbox.id,
@@ -43,7 +43,7 @@ def route_of(sandbox: Sandbox, now: float) -> Route | None:
         cluster=sandbox.key.cluster,
         namespace=sandbox.key.namespace,
         name=sandbox.key.name,
-        ip=sandbox.ip,
+        ip=sandbox.ip if state is State.RUNNING else None,
         pod_uid=sandbox.pod_uid,
         owner=sandbox.owner,
         expires_at=sandbox.shutdown_at,

@@ -3,11 +3,20 @@ import asyncio
 from sandfleet.bus import StreamSpec
 from sandfleet.kube.resource import PODS
 from sandfleet.messages import subjects
-from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
+from sandfleet.resources import names
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service, owning
 from sandfleet.watcher.settings import WatcherSettings
 from sandfleet.watcher.watches import Watches
+
+WATCHED = (
+    names.SANDBOXES,
+    names.SANDBOX_SETS,
+    names.SANDBOX_TEMPLATES,
+    names.SANDBOX_CLAIMS,
+    names.SANDBOX_OWNERS,
+    PODS,
+)
 
 
 async def run(runtime: Runtime[WatcherSettings]) -> None:
@@ -36,9 +45,7 @@ SERVICE = Service(
     settings=WatcherSettings,
     run=run,
     elected=True,
-    rules=tuple(
-        Rule(resource, ("list", "watch")) for resource in (SANDBOXES, SANDBOX_SETS, SANDBOX_TEMPLATES, PODS)
-    ),
+    rules=tuple(Rule(resource, ("list", "watch")) for resource in WATCHED),
     # Streams are named for clusters, and a wildcard cannot stand for part of a token.
     publishes=(f"{subjects.OBJECTS}.>", *owning("*")),
     subscribes=(f"{subjects.WATCH}.>",),

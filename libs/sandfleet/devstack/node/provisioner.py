@@ -8,9 +8,9 @@ from pathlib import Path
 
 from sandfleet.devstack.state import remove_tree
 from sandfleet.kube import Conflict, Expired, Forbidden, Json, Kube, KubeError, NotFound, Rejected, Resource
+from sandfleet.kube.resource import VOLUME_CLAIMS
 
 STORAGE_CLASSES = Resource("storage.k8s.io", "v1", "storageclasses")
-VOLUME_CLAIMS = Resource("", "v1", "persistentvolumeclaims")
 VOLUMES = Resource("", "v1", "persistentvolumes")
 
 PROVISIONER = "sandfleet.io/local"

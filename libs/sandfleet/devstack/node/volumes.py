@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandfleet.devstack.node.environment import ConfigError, expand
-from sandfleet.devstack.node.provisioner import VOLUME_CLAIMS
 from sandfleet.kube import Json, Kube, KubeError
+from sandfleet.kube.resource import VOLUME_CLAIMS
 
 log = logging.getLogger(__name__)
 

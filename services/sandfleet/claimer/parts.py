@@ -1,0 +1,28 @@
+"""What every claim and every verb of one claimer shares."""
+
+from sandfleet.claimer.cold import ColdStarts
+from sandfleet.claimer.holdings import Holdings
+from sandfleet.claimer.owners import Owners
+from sandfleet.claimer.peers import Peers
+from sandfleet.claimer.pools import Pools
+from sandfleet.claimer.quota import Quota
+from sandfleet.claimer.records import Records
+from sandfleet.claimer.room import WaitingRoom
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.runtime.runtime import Runtime
+
+
+class Parts:
+    def __init__(self, runtime: Runtime[ClaimerSettings]) -> None:
+        settings = runtime.settings
+        self.runtime = runtime
+        self.peers = Peers(runtime.bus)
+        self.records = Records(runtime.bus, settings.stream_replicas, settings.stream_megabytes << 20)
+        self.holdings = Holdings(runtime, self.peers)
+        self.pools = Pools(runtime, self.holdings)
+        self.cold = ColdStarts(runtime, self.holdings, self.pools)
+        self.owners = Owners(runtime)
+        self.quota = Quota(self.records, self.holdings)
+        self.room = WaitingRoom(
+            settings.max_waiting, settings.max_waiting_megabytes << 20, settings.owner_share
+        )

@@ -1,0 +1,43 @@
+"""What an owner may do. Pure."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from sandfleet.kube import Json
+from sandfleet.messages.errors import Code, SandfleetError
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    namespaces: tuple[str, ...] = ("*",)
+    max_sandboxes: int | None = None
+    max_lifetime_seconds: int | None = None
+
+    def overridden_by(self, spec: Json) -> "Policy":
+        """By the fields that a SandboxOwner sets."""
+        return Policy(
+            tuple(spec.get("namespaces", self.namespaces)),
+            spec.get("maxSandboxes", self.max_sandboxes),
+            spec.get("maxLifetimeSeconds", self.max_lifetime_seconds),
+        )
+
+    def allows(self, namespace: str) -> bool:
+        return matches_any(namespace, self.namespaces)
+
+    def check_namespace(self, owner: str, namespace: str) -> None:
+        if not self.allows(namespace):
+            allowed = ", ".join(pattern for pattern in self.namespaces if pattern != "-") or "none"
+            raise SandfleetError(
+                Code.FORBIDDEN, f"{owner} may not claim in namespace {namespace}; its namespaces: {allowed}"
+            )
+
+
+def matches_any(text: str, patterns: Iterable[str]) -> bool:
+    """* stands for any text without a /, so that python:* cannot match another registry's image."""
+    parts = text.split("/")
+    for pattern in patterns:
+        wanted = pattern.replace("[", "[[]").replace("?", "[?]").split("/")
+        if len(wanted) == len(parts) and all(map(fnmatchcase, parts, wanted)):
+            return True
+    return False

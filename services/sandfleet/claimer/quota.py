@@ -1,0 +1,108 @@
+"""Holds an owner to its maxSandboxes, also when several claimers lock for it at the same moment."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+from pydantic import Field
+
+from sandfleet.bus import Mismatch
+from sandfleet.claimer.holdings import Holdings
+from sandfleet.claimer.records import ClaimKey, Intent, Records
+from sandfleet.kube import HUB, Key
+from sandfleet.messages.base import Model
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import State
+from sandfleet.resources import names
+
+# Longer than a write may take, and than a fresh cache may lag.
+ADMISSION_SECONDS = 60
+# Kept although this claimer has seen their outcome, for a peer that has not.
+RECENT_ADMISSIONS = 64
+
+
+class Admission(Model):
+    claim: str
+    sandbox: tuple[str, str, str]
+    uid: str
+    version: int
+    until: float
+
+
+class Ledger(Model):
+    """The owner's locks that may be on their way, which no cache can show."""
+
+    admissions: list[Admission] = Field(default_factory=list)
+
+
+class Quota:
+    def __init__(self, records: Records, holdings: Holdings) -> None:
+        self._records = records
+        self._holdings = holdings
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def check(self, key: ClaimKey, limit: int | None) -> None:
+        """By the cache alone, so that a claim that is plainly over the limit does not wait for stock."""
+        if limit is not None and self._holdings.cache.fresh(HUB):
+            self._check(key, limit, [])
+
+    async def admit(self, key: ClaimKey, intent: Intent, limit: int | None) -> None:
+        """Call it right before the lock's write."""
+        if limit is None:
+            return
+        cache = self._holdings.cache
+        if not cache.fresh(HUB):
+            held = self._holdings.by_owner[key.owner]
+            await cache.relist(HUB, "", f"{names.OWNER_LABEL}={key.owner}", held)
+
+        def admitting(others: list[Admission]) -> list[Admission]:
+            self._check(key, limit, [other.claim for other in others if not self._is_decided(other)])
+            until = time.time() + ADMISSION_SECONDS
+            own = Admission(
+                claim=key.id, sandbox=intent.key, uid=intent.uid, version=intent.version, until=until
+            )
+            return [*others, own]
+
+        await self._rewrite(key, intent, admitting)
+
+    async def withdraw(self, key: ClaimKey, intent: Intent, limit: int | None) -> None:
+        """For a write that Kubernetes has refused, which leaves no other trace."""
+        if limit is not None:
+            await self._rewrite(key, intent, lambda others: others)
+
+    async def _rewrite(
+        self, key: ClaimKey, intent: Intent, change: Callable[[list[Admission]], list[Admission]]
+    ) -> None:
+        async with self._turns.setdefault(key.owner, asyncio.Lock()):
+            while True:
+                entry, now = await self._records.read(Ledger, "quota", key.owner), time.time()
+                admissions = entry.record.admissions if entry.record else []
+                first_recent = len(admissions) - RECENT_ADMISSIONS
+                others = [
+                    other
+                    for position, other in enumerate(admissions)
+                    if other.until > now
+                    and (other.claim, other.uid) != (key.id, intent.uid)
+                    and (position >= first_recent or not self._is_decided(other))
+                ]
+                with contextlib.suppress(Mismatch):
+                    await self._records.write(entry, Ledger(admissions=change(others)))
+                    return
+
+    def _is_decided(self, admission: Admission) -> bool:
+        """Whether the cache shows what became of that write."""
+        cache, key = self._holdings.cache, Key(*admission.sandbox)
+        sandbox = cache.get(key)
+        return sandbox.version > admission.version if sandbox else cache.is_gone(key, admission.uid)
+
+    def _check(self, key: ClaimKey, limit: int, under_way: list[str]) -> None:
+        by_owner, now = self._holdings.by_owner, time.time()
+        if by_owner.count(key.owner) + len(under_way) < limit:
+            return
+        held = {sandbox.claim for sandbox in by_owner[key.owner] if sandbox.state(now) is not State.ENDED}
+        if (count := len(held.union(under_way) - {key.id})) >= limit:
+            raise SandfleetError(
+                Code.QUOTA_EXCEEDED, f"{key.owner} may hold {limit} sandboxes at once, and holds {count}"
+            )

@@ -1,0 +1,45 @@
+"""A claim's record as Kubernetes tells it, for when NATS has lost some or all of it. Pure."""
+
+import time
+
+from sandfleet.claimer.locks import Claimable, intent_for
+from sandfleet.claimer.patches import LINGER_SECONDS
+from sandfleet.claimer.readiness import failure_of, setup_failed
+from sandfleet.claimer.records import Record
+from sandfleet.messages.replies import ClaimMetrics, Step
+
+
+def recovered_record(locked: list[Claimable], record: Record | None) -> Record | None:
+    """None unless one of the sandboxes that are `locked` for the claim shows a lock that `record` has lost.
+
+    That one may have been handed out, so it becomes the outcome. If it is still in setup, the setup goes on.
+    """
+    held = {sandbox.holder.lock: sandbox for sandbox in locked if sandbox.holder}
+    unknown = [lock for lock in held if record is None or lock.text not in record.locks]
+    if not unknown or (record and (record.sandbox or record.cancelled)):
+        return None
+    if record and record.intent and any(lock.text == record.intent.lock for lock in held):
+        return None
+    lock = max(unknown, key=lambda lock: (not held[lock].in_setup, held[lock].version))
+    sandbox = held[lock]
+    pending = Record(
+        digest=lock.digest,
+        namespace=sandbox.key.namespace,
+        pool=sandbox.pool,
+        deadline=(sandbox.shutdown_at or 0) - LINGER_SECONDS,
+        step=Step.WAITING_READY,
+        admitted=True,
+        intent=intent_for(sandbox, lock.text, "update", sandbox.ready_by),
+    )
+    return (
+        pending
+        if sandbox.in_setup
+        else served(pending, sandbox).model_copy(update={"metrics": ClaimMetrics()})
+    )
+
+
+def served(record: Record, sandbox: Claimable) -> Record:
+    """The outcome of a claim whose sandbox has been handed over."""
+    is_reserved = sandbox.holder is not None and sandbox.holder.reserved
+    error = setup_failed([f"{failure_of(sandbox)}; it is kept as {sandbox.id}"]).info if is_reserved else None
+    return record.outcome(sandbox=sandbox.summary(time.time()), error=error)

@@ -1,0 +1,150 @@
+"""Releasing sandboxes and cancelling claims, for their owner or for an administrator."""
+
+import asyncio
+import contextlib
+
+from sandfleet.bus import Mismatch
+from sandfleet.claimer.locks import Claimable
+from sandfleet.claimer.metrics import CLAIMS
+from sandfleet.claimer.parts import Parts
+from sandfleet.claimer.queries import matches, no_such
+from sandfleet.claimer.records import CANCELLED, RELEASE_OVERLAP_SECONDS, ClaimKey, Entry, Record
+from sandfleet.claimer.recovery import recovered_record
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.labels import Selector
+from sandfleet.messages.replies import ReleaseReply
+from sandfleet.messages.requests import AdminReleaseRequest, ReleaseRequest
+from sandfleet.runtime.tasks import for_each
+
+RELEASES_PER_REQUEST = 1000
+RELEASES_AT_ONCE = 8
+
+
+class Releases:
+    def __init__(self, parts: Parts, *, by_admin: bool = False) -> None:
+        self._parts = parts
+        self._holdings = parts.holdings
+        self._records = parts.records
+        self._by_whom = " by an administrator" if by_admin else ""
+
+    async def release(self, owner: str, request: ReleaseRequest) -> ReleaseReply:
+        if request.batch:
+            return await self._release_batch(owner, request.batch)
+        if request.selector:
+            return await self._release_matching(owner, Selector.parse(request.selector), None)
+        if request.claim:
+            return await self._release_claim(ClaimKey(owner, request.claim))
+        assert request.sandbox
+        return await self._release_one(
+            owner, request.sandbox, await self._holdings.held(owner, request.sandbox)
+        )
+
+    async def force(self, _: str, request: AdminReleaseRequest) -> ReleaseReply:
+        if request.sandbox is None:
+            assert request.owner
+            return await self.release(request.owner, request)
+        sandbox = await self._holdings.locked(request.sandbox)
+        sandbox = sandbox if sandbox and request.owner in (None, sandbox.owner) else None
+        return await self._release_one(request.owner, request.sandbox, sandbox)
+
+    async def cancel_if_pending(self, key: ClaimKey) -> bool:
+        while True:
+            entry = await self._records.load(key)
+            record = recovered_record(self._holdings.by_claim[key], entry.record) or entry.record
+            if record is None or not record.pending:
+                return False
+            with contextlib.suppress(Mismatch):
+                await self._cancel(key, entry, record)
+                return True
+
+    async def _release_one(
+        self, owner: str | None, sandbox_id: str, sandbox: Claimable | None
+    ) -> ReleaseReply:
+        reply = ReleaseReply()
+        if sandbox:
+            await self._release(sandbox, reply)
+        elif await self._holdings.ending(owner, sandbox_id) is None:
+            raise no_such("sandbox", owner, sandbox_id)
+        return reply
+
+    async def _release_claim(self, key: ClaimKey) -> ReleaseReply:
+        while True:
+            entry = await self._records.load(key)
+            record = recovered_record(self._holdings.by_claim[key], entry.record) or entry.record
+            with contextlib.suppress(Mismatch):
+                if record and record.sandbox:
+                    sandbox, reply = await self._holdings.served_by(record), ReleaseReply()
+                    if record is not entry.record:
+                        # So that the id stays spent, and a second release finds it.
+                        await self._records.save(entry, record)
+                    if sandbox:
+                        await self._release(sandbox, reply)
+                    return reply
+                if record and record.cancelled:
+                    return ReleaseReply()
+                if record and record.pending:
+                    await self._cancel(key, entry, record)
+                    return ReleaseReply(cancelled=[key.id])
+                return await self._cancel_if_queued(key, entry, record or Record())
+
+    async def _cancel(self, key: ClaimKey, entry: Entry[Record], record: Record) -> None:
+        await self._records.save(entry, record.outcome(error=CANCELLED))
+        CLAIMS.labels(Code.CANCELLED).inc()
+        about = {"owner": key.owner, "claim": key.id, "namespace": record.namespace, "pool": record.pool}
+        self._parts.runtime.events.emit("claim_failed", CANCELLED.message, reason=CANCELLED.code, **about)
+        await self._parts.peers.tell_all("cancelled", *key)
+        for sandbox in self._holdings.by_claim[key]:  # Its claimer would too, if it is alive.
+            if sandbox.in_setup and record.intent and sandbox.locked_by(record.intent):
+                await self._holdings.end(sandbox, "abandoned", CANCELLED.message)
+
+    async def _cancel_if_queued(self, key: ClaimKey, entry: Entry[Record], record: Record) -> ReleaseReply:
+        """A release can overtake its claim. It leaves word, and answers only once that word has stopped
+        applying to new requests, so that a claim sent after the answer is served."""
+        await self._records.save(entry, record.model_copy(update={"release_requested": True}))
+        await self._parts.peers.tell_all("cancelled", *key)
+        await asyncio.sleep(RELEASE_OVERLAP_SECONDS)
+        since = (await self._records.load(key)).record
+        if since and since.cancelled:
+            return ReleaseReply(cancelled=[key.id])
+        if record.digest is None:
+            message = f"{key.owner} has no claim {key.id}; if one is still in the queue, it will be cancelled"
+            raise SandfleetError(Code.NOT_FOUND, message)
+        return ReleaseReply()
+
+    async def _release_batch(self, owner: str, batch: str) -> ReleaseReply:
+        """A claim looks for the mark after its lock too, so either it cancels itself or we see that lock."""
+        await self._records.mark_batch_released(owner, batch)
+        await self._parts.peers.tell_all("batch_released", owner, batch)
+        # Also time for word of a lock that was written just before the mark.
+        await asyncio.sleep(RELEASE_OVERLAP_SECONDS)
+        reply = await self._release_matching(owner, Selector(()), batch)
+        message = f"batch {batch} was released{self._by_whom}, with {len(reply.released)} sandboxes"
+        self._parts.runtime.events.emit("batch_released", message, owner=owner)
+        return reply
+
+    async def _release_matching(self, owner: str, selector: Selector, batch: str | None) -> ReleaseReply:
+        matching = [
+            sandbox for sandbox in self._holdings.by_owner[owner] if matches(sandbox, selector, batch)
+        ]
+        reply = ReleaseReply(more=len(matching) > RELEASES_PER_REQUEST)
+
+        async def release(cached: Claimable) -> None:
+            if not self._parts.runtime.may_act(cached.key.cluster):  # Its labels may be out of date.
+                current = await self._holdings.cache.confirm(cached.key)
+                if not (current and current.uid == cached.uid and matches(current, selector, batch)):
+                    return
+            await self._release(cached, reply)
+
+        await for_each(matching[:RELEASES_PER_REQUEST], release, at_once=RELEASES_AT_ONCE)
+        return reply
+
+    async def _release(self, sandbox: Claimable, reply: ReleaseReply) -> None:
+        # A claim whose sandbox vanished in setup would go on to take another.
+        if sandbox.in_setup and sandbox.holder and await self.cancel_if_pending(sandbox.holder.claim):
+            reply.cancelled.append(sandbox.holder.claim.id)
+        elif await self._holdings.end(
+            sandbox, "released", f"released{self._by_whom}" if self._by_whom else None
+        ):
+            reply.released.append(sandbox.id)
+            message = f"{sandbox.key.name} was released{self._by_whom}"
+            self._parts.runtime.events.emit("released", message, reason="released", **sandbox.about())

@@ -1,0 +1,76 @@
+"""The claims that run on this claimer, and the news that wakes them."""
+
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import structlog
+
+from sandfleet.claimer.claim import Claim, NoRoomForCopy
+from sandfleet.claimer.janitor import Janitor
+from sandfleet.claimer.locks import Claimable
+from sandfleet.claimer.parts import Parts
+from sandfleet.claimer.records import ClaimKey
+from sandfleet.claimer.terms import Order
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import ClaimResult
+
+log = structlog.get_logger()
+
+
+class Running:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._claims: dict[ClaimKey, set[Claim]] = {}
+        self.janitor = Janitor(parts, self._claims.__contains__)
+        parts.holdings.cache.on_change(self._on_sandbox_change)
+        parts.peers.on("cancelled", lambda owner, claim: self._wake(ClaimKey(owner, claim)))
+        parts.peers.on("batch_released", self._wake_batch)
+
+    async def outcome(self, order: Order) -> ClaimResult | None:
+        """None if there is no room here for a claim that another claimer has admitted."""
+        claim, key, result = Claim(self._parts, order), order.key, None
+        self._claims.setdefault(key, set()).add(claim)
+        try:
+            result = await claim.run()
+        except NoRoomForCopy:
+            pass
+        except Exception as error:
+            # Ending the process would hand the same request to the next claimer, and end that too.
+            log.exception("claim failed unexpectedly", owner=key.owner, claim=key.id)
+            failure = SandfleetError(Code.UNAVAILABLE, f"internal error: {type(error).__name__}")
+            result = ClaimResult(id=key.id, status="failed", error=failure.info)
+        finally:
+            self._claims[key].remove(claim)
+            if not self._claims[key]:
+                del self._claims[key]
+        self.janitor.review(key, result.sandbox.id if result and result.sandbox else None)
+        return result
+
+    def waiting(self) -> Iterator[Order]:
+        return (claim.order for claim in self._all() if claim.progress.seated)
+
+    async def keep_records(self, ready: Callable[[], object]) -> NoReturn:
+        def opened() -> None:
+            ready()
+            for key in self._claims:  # Each writes its record again, if that was lost.
+                self._wake(key)
+
+        await self._parts.records.keep(self._parts.holdings.learn_locks, opened)
+
+    def _all(self) -> Iterator[Claim]:
+        return (claim for copies in self._claims.values() for claim in copies)
+
+    def _wake(self, key: ClaimKey) -> None:
+        for claim in self._claims.get(key, ()):
+            claim.progress.wake.set()
+
+    def _wake_batch(self, owner: str, batch: str) -> None:
+        for claim in self._all():
+            if (claim.order.owner, claim.order.request.batch) == (owner, batch):
+                claim.progress.wake.set()
+
+    def _on_sandbox_change(self, old: Claimable | None, new: Claimable | None) -> None:
+        # It may be in setup here, or another claimer may have served a copy of a claim that waits here.
+        for sandbox in (old, new):
+            if sandbox and sandbox.holder:
+                self._wake(sandbox.holder.claim)

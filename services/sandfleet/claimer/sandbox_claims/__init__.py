@@ -1,0 +1,1 @@
+"""SandboxClaim objects, served as one claim for each replica."""

@@ -1,0 +1,111 @@
+"""What a SandboxClaim asks for, as orders. Pure."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Self
+
+from sandfleet.claimer.records import ClaimKey
+from sandfleet.claimer.terms import Order
+from sandfleet.kube import Json
+from sandfleet.messages.base import parse_time
+from sandfleet.messages.durations import parse_duration
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_WAIT_SECONDS, ClaimRequest
+from sandfleet.resources import names
+from sandfleet.resources.pool import Declared
+
+DEFAULT_TTL_SECONDS = 3600
+MAX_NAME_CHARS = 63
+# The same whatever the spec, so that an edit cannot turn a replica's claim into a conflict.
+DIGEST = "sandboxclaim"
+# As in OpenKruise Agents, except that no sandbox lives for ever.
+FALLBACKS = {"create_on_no_stock": True, "lifetime_seconds": MAX_LIFETIME_SECONDS}
+
+
+def owner_for(namespace: str) -> str:
+    """Whoever may create a SandboxClaim in a namespace acts as this owner."""
+    owner = f"ns-{namespace}"
+    return owner if len(owner) <= 63 else f"{owner[:52]}_{hashlib.sha256(owner.encode()).hexdigest()[:10]}"
+
+
+def replica_key(claim: Declared, index: int) -> ClaimKey:
+    return ClaimKey(owner_for(claim.key.namespace), f"{claim.uid}-{index}")
+
+
+def ttl_of(spec: Json) -> float | None:
+    """None to keep it. So does a duration that cannot be read, which the status then names."""
+    try:
+        return _ttl(spec)
+    except SandfleetError:
+        return None
+
+
+@dataclass(frozen=True)
+class Job:
+    claim: Declared
+    request: ClaimRequest
+    deadline: float
+    shutdown_at: float | None
+
+    @classmethod
+    def read(cls, claim: Declared, started_at: float) -> Self:
+        """Raises `SandfleetError` with code `invalid`."""
+        spec, update = claim.spec, claim.spec.get("inplaceUpdate", {})
+        if len(claim.key.name) > MAX_NAME_CHARS:
+            raise _invalid(
+                f"metadata.name becomes a label, so it may have {MAX_NAME_CHARS} characters at most"
+            )
+        _ttl(spec)
+        timeout = _wait("claimTimeout", spec.get("claimTimeout", "1m"))
+        ready = _wait("waitReadyTimeout", spec.get("waitReadyTimeout")) or _wait(
+            "inplaceUpdate.timeout", update.get("timeout")
+        )
+        shutdown_at = parse_time(spec.get("shutdownTime"))
+        if shutdown_at is not None and shutdown_at <= started_at:
+            raise _invalid("spec.shutdownTime has passed")
+        passed_on = ("labels", "annotations", "createOnNoStock", "reserveFailedSandbox")
+        request = ClaimRequest.check(
+            {field: spec.get(field) for field in passed_on}
+            | {"id": "replica", "pool": spec.get("templateName"), "namespace": claim.key.namespace}
+            | {"wait": True, "image": update.get("image") or None, "waitReadyTimeoutSeconds": ready}
+        )
+        request.labels = request.labels | {names.CLAIM_NAME_LABEL: claim.key.name}
+        return cls(claim, request, started_at + (timeout or 0), shutdown_at)
+
+    @property
+    def replicas(self) -> int:
+        return int(self.claim.spec.get("replicas", 1))
+
+    def order(self, index: int, now: float) -> Order:
+        key = replica_key(self.claim, index)
+        request = self.request.model_copy(
+            update={"id": key.id, "timeout_seconds": max(self.deadline - now, 0)}
+        )
+        # Its size counts for nothing, since all replicas share one copy of the labels and annotations.
+        return Order(key.owner, request, DIGEST, 0, now, FALLBACKS, self.shutdown_at)
+
+
+def _ttl(spec: Json) -> float | None:
+    text = spec.get("ttlAfterCompleted")
+    if text is None:
+        return DEFAULT_TTL_SECONDS
+    seconds = _seconds("ttlAfterCompleted", text.strip().removeprefix("-"))
+    return None if seconds and text.strip().startswith("-") else seconds
+
+
+def _wait(field: str, text: str | None) -> float | None:
+    seconds = None if text is None else _seconds(field, text)
+    if seconds is not None and not 1 <= seconds <= MAX_WAIT_SECONDS:
+        raise _invalid(f"spec.{field} must be from 1s to {MAX_WAIT_SECONDS // 3600}h")
+    return seconds
+
+
+def _seconds(field: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise _invalid(f"spec.{field}: {error}") from None
+
+
+def _invalid(message: str) -> SandfleetError:
+    return SandfleetError(Code.INVALID, message)

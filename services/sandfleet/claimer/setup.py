@@ -1,0 +1,92 @@
+"""From a lock on a sandbox that is not ready yet to its hand-over, or to giving it up."""
+
+import contextlib
+import time
+
+from sandfleet.bus import BusError
+from sandfleet.claimer.locks import Claimable
+from sandfleet.claimer.patches import hand_over_patch
+from sandfleet.claimer.progress import Progress
+from sandfleet.claimer.readiness import failure_of, setup_failed, why_not_ready
+from sandfleet.claimer.records import Record
+from sandfleet.claimer.terms import Terms
+from sandfleet.kube import KubeError
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import State, Step
+from sandfleet.resources.sandbox import START_FAILED
+
+# The first failure may be the sandbox's fault. A second is taken for the request's.
+MAX_SANDBOXES_SPENT = 2
+
+
+class Setup:
+    """All that it goes by is in the record and on the Sandbox, so any claimer can carry on."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._holdings = progress.parts.holdings
+        self._waited = 0.0
+        """For the current sandbox."""
+
+    async def advance(self, sandbox: Claimable, terms: Terms) -> Claimable | None:
+        """The sandbox once it is handed over, or None for: read the record and go on."""
+        progress, record = self._progress, self._progress.record
+        assert record.intent
+        ready_by, now = record.intent.ready_by or sandbox.ready_by or 0, time.time()
+        state = sandbox.state(now)
+        if state is State.RUNNING:
+            return await self._hand_over(sandbox, terms, failed=False)
+        is_hopeless = state is State.ENDED or sandbox.reason == START_FAILED
+        if record.step != Step.WAITING_READY:
+            await progress.save(record, step=Step.WAITING_READY)
+            message = f"locked {sandbox.key.name}, and waits for it to get ready"
+            progress.emit("claim_setting_up", message, sandbox=sandbox.id, reason=record.intent.lock_type)
+        if not is_hopeless and now < ready_by:
+            progress.take_seat(progress.record)
+            waited = await progress.wait_until(ready_by)
+            self._waited += waited
+            progress.metrics.wait_ready_seconds += waited
+            return None
+        current = await self._holdings.cache.confirm(sandbox.key)
+        if current is None or current.version != sandbox.version:
+            return None
+        if terms.reserve_failed_sandbox and not sandbox.deleting:
+            return await self._hand_over(sandbox, terms, failed=True)
+        if not is_hopeless and ready_by >= record.deadline and not record.failures:
+            raise SandfleetError(
+                Code.TIMEOUT, f"{sandbox.key.name} was not ready in time: {why_not_ready(sandbox)}"
+            )
+        await self.give_up(failure_of(sandbox), sandbox=sandbox.id)
+        return None
+
+    async def give_up(self, why: str, **about: str) -> None:
+        progress, record = self._progress, self._progress.record
+        await progress.save(record, failures=[*record.failures, why], intent=None, cold_name=None, step=None)
+        progress.metrics.retries += 1
+        progress.metrics.retry_cost_seconds += self._waited
+        self._waited = 0
+        progress.emit("sandbox_setup_failed", why, reason=Code.SETUP_FAILED, **about)
+        await self.remove_abandoned(why)
+
+    async def remove_abandoned(self, why: str) -> None:
+        """Now, so that they are gone when the caller hears. What fails here is left to the janitor."""
+        for sandbox in self._holdings.by_claim[self._progress.order.key]:
+            if (
+                sandbox.in_setup
+                and sandbox.holder
+                and sandbox.holder.lock.text in self._progress.record.abandoned
+            ):
+                with contextlib.suppress(KubeError, BusError):
+                    await self._holdings.end(sandbox, "abandoned", why)
+
+    async def _hand_over(self, sandbox: Claimable, terms: Terms, *, failed: bool) -> Claimable | None:
+        patch = hand_over_patch(terms, time.time(), failed=failed)
+        written = await self._holdings.write(sandbox.key, sandbox.version, patch)
+        if written is None:
+            await self._holdings.cache.fetch(sandbox.key)
+        return written
+
+
+def check_budget(record: Record, terms: Terms) -> None:
+    if len(record.failures) >= (1 if terms.reserve_failed_sandbox else MAX_SANDBOXES_SPENT):
+        raise setup_failed(record.failures)

@@ -1,0 +1,180 @@
+"""Finds a claim its sandbox, warm, starting or new, and locks it."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from sandfleet.claimer.cold import too_many_creates
+from sandfleet.claimer.locks import Claimable, intent_for
+from sandfleet.claimer.pacing import Permit
+from sandfleet.claimer.patches import add_image, lock_patch
+from sandfleet.claimer.progress import Progress
+from sandfleet.claimer.records import Intent, Record
+from sandfleet.claimer.stock import Ticket
+from sandfleet.claimer.terms import Terms
+from sandfleet.kube import HUB, Forbidden, Key, Rejected
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import Step
+from sandfleet.resources.pool import Pool
+from sandfleet.resources.sandbox import Sandbox
+from sandfleet.resources.templates import member_name
+
+# Stock that is there may still be taken this long after the deadline, so the shortest timeout gets its try.
+LAST_CHANCE_SECONDS = 5
+STALE_RECHECK_SECONDS = 1
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Taking:
+    """Its methods return the locked sandbox, or None for: read the record and go on."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._parts = progress.parts
+        self._order = progress.order
+        self._metrics = progress.metrics
+        self._permit: Permit | None = None
+        self.created: set[Key] = set()
+
+    async def take(self, record: Record, terms: Terms, pool: Pool) -> Claimable | None:
+        if record.cold_name:
+            return await self._take_cold(record, terms, pool, record.cold_name)
+        return await self._take_member(record, terms, pool)
+
+    async def repeat(self, record: Record, terms: Terms, intent: Intent) -> Claimable | None:
+        with self._timed_lock():
+            return await self._lock(intent, terms, record.deadline)
+
+    async def _take_member(self, record: Record, terms: Terms, pool: Pool) -> Claimable | None:
+        progress, pools, order = self._progress, self._parts.pools, self._order
+        is_late = time.time() >= record.deadline
+        is_paced = self._permit is not None and not self._permit.granted
+        patient = not is_late and (is_paced or (terms.wait and not terms.create_on_no_stock))
+        speculates = terms.speculate and not is_late
+        ticket = Ticket(order.owner, pool.id, order.submitted_at, patient, progress.wake.set, speculates)
+        with pools.stock.queueing(ticket):
+            if not ticket.called:
+                step = Step.WAITING_TO_CREATE if is_paced else Step.WAITING_FOR_STOCK
+                await self._start_waiting(record, step, announce=not pools.stock.available(pool.id))
+                until = record.deadline + (LAST_CHANCE_SECONDS if is_late else 0)
+                self._metrics.wait_seconds += await progress.wait_until(until)
+                record = progress.record
+            if ticket.candidate and pools.is_current(pool):
+                lock_type = "update" if ticket.candidate.available(time.time()) else "speculate"
+                return await self._pick(record, terms, ticket.candidate, lock_type)
+        if ticket.called and pools.is_current(pool):
+            await self._face_empty_pool(record, terms, is_late)
+        return None
+
+    async def _face_empty_pool(self, record: Record, terms: Terms, is_late: bool) -> None:
+        progress, pool_key = self._progress, self._order.pool_key
+        # A stale cache may hide stock, so nothing is created on its word.
+        if terms.create_on_no_stock and not is_late and self._parts.runtime.may_act(HUB):
+            progress.take_seat(record)
+            if self._permit is None:
+                queueing = self._parts.cold.pacer.queueing(self._order.owner, progress.wake.set)
+                self._permit = progress.cleanup.enter_context(queueing)
+            if self._permit.granted:
+                await progress.save(record, cold_name=member_name(pool_key.name), step=Step.CREATING)
+                self._permit = None
+        elif is_late and self._permit:
+            raise too_many_creates()
+        elif is_late or not terms.wait:
+            problem = self._parts.pools.problem(pool_key)
+            raise SandfleetError(
+                Code.NO_STOCK, f"pool {pool_key.name} is empty" + (f" ({problem})" if problem else "")
+            )
+        else:
+            progress.wake.clear()
+            await self._start_waiting(record, Step.WAITING_FOR_STOCK, announce=True)
+            until = min(record.deadline, time.time() + STALE_RECHECK_SECONDS)
+            self._metrics.wait_seconds += await progress.wait_until(until)
+
+    async def _take_cold(self, record: Record, terms: Terms, pool: Pool, name: str) -> Claimable | None:
+        cache, key = self._parts.holdings.cache, pool.key._replace(name=name)
+        self._progress.take_seat(record)
+        if cache.get(key) is None and key not in self.created:
+            await self._parts.cold.create(pool, name, self._order.request.image, record.deadline)
+        self.created.add(key)
+        sandbox = cache.get(key)
+        if sandbox is None or sandbox.locked:
+            if sandbox and sandbox.holder and sandbox.holder.claim == self._order.key:
+                return None  # By another claimer, which has changed the record.
+            raise SandfleetError(Code.SETUP_FAILED, f"the new sandbox {name} was deleted or taken")
+        return await self._pick(record, terms, sandbox, "create")
+
+    async def _pick(
+        self, record: Record, terms: Terms, candidate: Sandbox, lock_type: str
+    ) -> Claimable | None:
+        order, now, ready_by = self._order, time.time(), None
+        image = order.request.image
+        if not candidate.available(now) or (image and candidate.images[:1] != (image,)):
+            if now >= record.deadline:  # It would spend a sandbox that it has no time to wait for.
+                raise OutOfTime
+            self._progress.take_seat(record)
+            ready_by = min(now + terms.wait_ready_seconds, record.deadline)
+        with self._timed_lock():
+            lock = self._parts.holdings.keys.lock(candidate.id, *order.key, order.digest)
+            intent = intent_for(candidate, lock, lock_type, ready_by)
+            await self._progress.save(record, intent=intent, step=Step.LOCKING)
+            return await self._lock(intent, terms, record.deadline)
+
+    async def _lock(self, intent: Intent, terms: Terms, deadline: float) -> Claimable | None:
+        """None only once the sandbox has left the intent's version, after which that write can never land."""
+        cache = self._parts.holdings.cache
+        sandbox = cache.get(intent.key)
+        if sandbox and sandbox.locked_by(intent):
+            return sandbox
+        in_time = time.time() <= deadline + (LAST_CHANCE_SECONDS if intent.ready_by is None else 0)
+        if in_time and (written := await self._write(intent, terms, deadline)):
+            return written
+        sandbox = await cache.confirm(intent.key)
+        if sandbox and sandbox.locked_by(intent):
+            return sandbox
+        if not in_time:
+            raise OutOfTime
+        self._progress.lost.add(intent.lock)
+        self._metrics.retries += 1
+        return None
+
+    async def _write(self, intent: Intent, terms: Terms, deadline: float) -> Claimable | None:
+        holdings, quota, order = self._parts.holdings, self._parts.quota, self._order
+        image, whole = order.request.image, None
+        if image and intent.ready_by is not None:
+            whole = await holdings.cache.fetch(intent.key)
+            if whole is None or int(whole["metadata"]["resourceVersion"]) != intent.version:
+                return None
+        await quota.admit(order.key, intent, terms.policy.max_sandboxes)
+        patch = lock_patch(order, terms, intent, deadline, time.time())
+        self._progress.tried.add(intent.lock)
+        try:
+            return await holdings.write(
+                intent.key, intent.version, add_image(patch, whole, image) if whole and image else patch
+            )
+        except (Rejected, Forbidden) as error:
+            await quota.withdraw(order.key, intent, terms.policy.max_sandboxes)
+            code = Code.INVALID if isinstance(error, Rejected) else Code.FORBIDDEN
+            raise SandfleetError(code, f"Kubernetes refused the claim: {error}") from error
+
+    @contextlib.contextmanager
+    def _timed_lock(self) -> Iterator[None]:
+        started, retries, failed = time.monotonic(), self._metrics.retries, True
+        try:
+            yield
+            failed = self._metrics.retries > retries
+        finally:
+            seconds = time.monotonic() - started
+            self._metrics.pick_and_lock_seconds += seconds
+            self._metrics.retry_cost_seconds += seconds if failed else 0
+
+    async def _start_waiting(self, record: Record, step: Step, *, announce: bool) -> None:
+        """A claim that waits has a record, so that any claimer can cancel it or spot a conflict."""
+        self._progress.take_seat(record)
+        if (before := record.step) != step:
+            await self._progress.save(record, step=step, intent=None)
+            if announce and before != Step.LOCKING:
+                what = "stock" if step is Step.WAITING_FOR_STOCK else "stock, or its turn to create one,"
+                self._progress.emit("claim_waiting", f"waits for {what} in pool {record.pool}", reason=step)

@@ -1,0 +1,28 @@
+"""Which changes of a Sandbox's status deserve an event. Pure."""
+
+from typing import NamedTuple
+
+from sandfleet.pod_keeper.status import AT_REST, UPDATING, Observation
+from sandfleet.resources.sandbox import FINAL_PHASES, PAUSED, Sandbox, end_reason_for
+
+
+class News(NamedTuple):
+    kind: str
+    what: str
+    reason: str | None
+
+
+def news_of(before: Sandbox, seen: Observation) -> News | None:
+    if seen.phase in FINAL_PHASES:
+        return News("sandbox_ended", f"ended: {seen.message}", end_reason_for(seen.reason))
+    if seen.phase == "Paused":
+        return (
+            News("sandbox_paused", "is paused", None) if seen == AT_REST and before.reason != PAUSED else None
+        )
+    if seen.ready and before.phase == "Resuming":
+        return News("sandbox_resumed", "is ready again", None)
+    if seen.ready:
+        return None if before.ready else News("sandbox_ready", "is ready", seen.reason)
+    if seen.reason != UPDATING and (before.ready or (seen.message and seen.reason != before.reason)):
+        return News("sandbox_not_ready", f"is not ready: {seen.message or seen.reason}", seen.reason)
+    return None
