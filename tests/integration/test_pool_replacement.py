@@ -25,6 +25,20 @@ async def test_a_dead_member_is_replaced_and_one_that_somebody_locked_is_left(wo
     await eventually(lambda: world.events("members_failed"))
 
 
+async def test_a_paused_member_is_replaced_and_counts_as_no_failure(world):
+    await world.full_pool(2)
+    paused, other = await world.member_names()
+
+    await world.kube.patch(SANDBOXES, world.namespace, paused, {"spec": {"paused": True}})
+
+    await world.wait_until_gone(SANDBOXES, paused)
+    await world.wait_until_full(2)
+    assert other in await world.member_names()
+    [event] = await eventually(lambda: world.events("members_failed"))
+    assert f"{paused} was paused" in event["message"]
+    assert not await world.events("pool_blocked")
+
+
 async def test_a_member_that_never_gets_ready_is_replaced_unless_it_waits_for_a_node(world):
     await world.restart("pool-scaler", start_seconds=3)
     await world.apply_pool(1, "homeless", template=UNSCHEDULABLE)

@@ -19,10 +19,15 @@ from sandfleet.client import AsyncClient
 from sandfleet.client.observe import service_statuses
 from sandfleet.kube import Kube, Resource
 from sandfleet.kube.credentials import load_credentials
-from sandfleet.kube.errors import NotServed
 from sandfleet.kube.resource import NAMESPACES, PODS
 from sandfleet.resources.models import SandboxTemplateSpec
-from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
+from sandfleet.resources.names import (
+    SANDBOX_CLAIMS,
+    SANDBOX_OWNERS,
+    SANDBOX_SETS,
+    SANDBOX_TEMPLATES,
+    SANDBOXES,
+)
 from sandfleet.resources.templates import fetch_template
 from sandfleet.runtime.service import service_names
 from tests.support.proxy import ApiProxy
@@ -32,8 +37,6 @@ SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
 SECRETS = Resource("", "v1", "secrets")
 QUOTAS = Resource("", "v1", "resourcequotas")
 VOLUME_CLAIMS = Resource("", "v1", "persistentvolumeclaims")
-SANDBOX_CLAIMS = Resource("agents.kruise.io", "v1alpha1", "sandboxclaims")
-SANDBOX_OWNERS = Resource("sandfleet.io", "v1alpha1", "sandboxowners")
 # Each before what it would make again.
 LEFTOVERS = (SANDBOX_CLAIMS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES, PODS, VOLUME_CLAIMS)
 CLAIM = "sandfleet.io/claim"
@@ -111,8 +114,7 @@ class World:
 
     async def _delete_all(self, resource, namespace=""):
         path, options = resource.path(namespace), {"gracePeriodSeconds": 0}
-        with contextlib.suppress(NotServed):
-            await self.kube.call("DELETE", path, options, timeout=aiohttp.ClientTimeout(total=120))
+        await self.kube.call("DELETE", path, options, timeout=aiohttp.ClientTimeout(total=120))
 
     async def close(self):
         """Without tidying up, for a stack that is about to end."""

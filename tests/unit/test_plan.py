@@ -123,6 +123,11 @@ def test_the_deadline_starts_when_the_wait_for_capacity_ends():
     assert not history.admitted_at
 
 
+def test_a_paused_member_is_removed_without_blaming_its_template():
+    paused = dataclasses.replace(sandbox("paused"), paused=True)
+    assert (group([paused]).dead, after(Backoff(), NOW, paused).failures) == ([paused], 0)
+
+
 @pytest.mark.parametrize("ready", [True, False])
 def test_a_member_that_is_claimed_proves_its_revision_only_if_it_was_ready(ready):
     history = History()
