@@ -180,7 +180,7 @@ class PodKeeper:
             return Observation(seen.phase, START_FAILED, f"its new image was refused: {error}", seen.pod)
         if changed:
             self._emit(sandbox, "sandbox_updating", f"changes to {', '.join(sandbox.images)}", None)
-        return changed and observe(sandbox, changed)
+        return observe(sandbox, changed) if changed else None
 
     async def _fetch_pod(self, sandbox: KeptSandbox) -> Pod | None:
         cluster, namespace, name = sandbox.key
