@@ -12,6 +12,7 @@ from sandfleet.bus.streams import last_message, stream_info
 from sandfleet.claimer.taking import LAST_CHANCE_SECONDS
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
 from tests.support.waiting import eventually, eventually_equal
+from tests.support.world import pod_template
 
 
 async def queue_length(world):
@@ -145,10 +146,9 @@ async def test_g2_a_claimer_that_sleeps_through_the_loss_of_nats_gives_up_its_ow
     await world.wipe_nats()
     # Only a newer revision is preferred to the sandbox that the frozen claimer has picked.
     await world.stop("pool-scaler")
-    pool = await world.pool("slow")
     metadata = (await world.sandbox(first))["metadata"]
     labels = metadata["labels"] | {"agents.kruise.io/template-hash": "newer"}
-    spec = {"template": pool["spec"]["template"]}
+    spec = {"template": pod_template()}
     await world.apply(
         SANDBOXES,
         "Sandbox",

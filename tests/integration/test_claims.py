@@ -11,11 +11,7 @@ import pytest
 from sandfleet.cli.schemas import generate
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import UNSCHEDULABLE, name_of, pod_template
-
-
-def code(reply):
-    return reply.get("error", {}).get("code")
+from tests.support.world import UNSCHEDULABLE, code, name_of, pod_template
 
 
 async def stored_result(world, claim_id):

@@ -152,6 +152,7 @@ async def test_get_says_how_a_claimed_sandbox_is_doing(world):
     await eventually_equal(state, ("unreachable", None))
     await world.set_pod_status(sandbox["name"], conditions=[{"type": "Ready", "status": "True"}])
     await eventually_equal(state, ("running", None))
+    assert await world.locks() == {sandbox["name"]: "job"}
     await world.set_pod_status(sandbox["name"], phase="Failed", reason="Evicted", message="low on disk")
     await eventually_equal(state, ("ended", "evicted"))
     await world.client.release(sandbox["id"])

@@ -19,7 +19,7 @@ from sandfleet.client import AsyncClient
 from sandfleet.client.observe import service_statuses
 from sandfleet.kube import Kube, Resource
 from sandfleet.kube.credentials import load_credentials
-from sandfleet.kube.resource import NAMESPACES, PODS
+from sandfleet.kube.resource import NAMESPACES, PODS, VOLUME_CLAIMS
 from sandfleet.resources.models import SandboxTemplateSpec
 from sandfleet.resources.names import (
     SANDBOX_CLAIMS,
@@ -36,7 +36,6 @@ from tests.support.waiting import eventually, eventually_equal
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
 SECRETS = Resource("", "v1", "secrets")
 QUOTAS = Resource("", "v1", "resourcequotas")
-VOLUME_CLAIMS = Resource("", "v1", "persistentvolumeclaims")
 # Each before what it would make again.
 LEFTOVERS = (SANDBOX_CLAIMS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES, PODS, VOLUME_CLAIMS)
 CLAIM = "sandfleet.io/claim"
@@ -55,12 +54,17 @@ def pod_template(**container):
 
 
 UNSCHEDULABLE = {"spec": pod_template()["spec"] | {"nodeSelector": {"no-such": "node"}}}
-UNPULLABLE = pod_template(image="registry.invalid/example:1")
+BAD_IMAGE = "registry.invalid/example:1"
+UNPULLABLE = pod_template(image=BAD_IMAGE)
 
 SERVING = pod_template(
     command=["python3", "-c", Path(__file__).with_name("sandbox_server.py").read_text()],
     readinessProbe={"tcpSocket": {"port": 8000}, "periodSeconds": 1},
 )
+
+
+def code(reply):
+    return reply.get("error", {}).get("code")
 
 
 def name_of(obj):
@@ -204,6 +208,22 @@ class World:
     async def sandbox(self, name):
         return await self.kube.get(SANDBOXES, self.namespace, name)
 
+    async def pod(self, name):
+        return await self.kube.get(PODS, self.namespace, name)
+
+    async def apply_owner(self, owner=None, **spec):
+        """Returns once the claimer goes by it, which a namespace of its own shows."""
+        owner, marker = owner or self.owner, f"marker-{secrets.token_hex(3)}"
+        spec["namespaces"] = [*spec.get("namespaces", [self.namespace]), marker]
+        obj = {"apiVersion": SANDBOX_OWNERS.api_version, "kind": "SandboxOwner", "metadata": {"name": owner}}
+        await self.kube.apply(SANDBOX_OWNERS, obj | {"spec": spec})
+
+        async def is_known_to_every_claimer():
+            replies = [await self.ask("pools", {"namespace": "elsewhere"}, owner) for _ in range(20)]
+            return all(marker in reply.get("error", {}).get("message", "") for reply in replies)
+
+        await eventually(is_known_to_every_claimer)
+
     async def wait_until_gone(self, resource, name):
         await eventually_equal(lambda: self.kube.get(resource, self.namespace, name), None)
 
@@ -290,6 +310,22 @@ class World:
             return [pool.waiting for pool in await self.client.pools(self.namespace) if pool.name == name]
 
         await eventually_equal(waiting, [count])
+
+    async def wait_for_step(self, claim_id, step, cause=""):
+        async def explained():
+            found = await self.ask("explain", {"claim": claim_id})
+            assert (found.get("step"), cause in found.get("cause", "")) == (step, True), found
+            return found
+
+        return await eventually(explained)
+
+    async def wait_for_state(self, sandbox_id, state, reason=None):
+        async def in_state():
+            found = (await self.ask("get", {"sandbox": sandbox_id})).get("sandbox", {})
+            assert (found.get("state"), found.get("reason")) == (state, reason), found
+            return found
+
+        return await eventually(in_state)
 
     async def status(self, service):
         return [status for status in await service_statuses(self.bus) if status.service == service]

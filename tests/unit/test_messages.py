@@ -97,6 +97,9 @@ def test_the_defaults_are_the_contracts():
         "lifetimeSeconds": 3600,
         "wait": True,
         "createOnNoStock": False,
+        "pauseOnExpiry": False,
+        "speculate": False,
+        "reserveFailedSandbox": False,
         "labels": {},
         "annotations": {},
     }

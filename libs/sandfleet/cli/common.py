@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import sys
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from enum import StrEnum
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -12,6 +12,7 @@ import typer
 from rich.cells import cell_len
 
 from sandfleet.bus import BusError
+from sandfleet.client import AsyncClient
 from sandfleet.messages import durations
 from sandfleet.messages.errors import Code, SandfleetError
 
@@ -43,6 +44,23 @@ NatsUrl = Annotated[
 Owner = Annotated[
     str | None, typer.Option(help="Whom to act as. By default $SANDFLEET_OWNER, else 'default'.")
 ]
+SandboxId = Annotated[str | None, typer.Argument(metavar="[SANDBOX]", help="A sandbox's id.")]
+ClaimId = Annotated[str | None, typer.Option("--claim", help="A claim's id, in place of SANDBOX.")]
+Selector = Annotated[str | None, typer.Option("--selector", "-l", help="Labels to match, as for kubectl.")]
+BatchName = Annotated[str | None, typer.Option("--batch", help="The name of a batch of claims.")]
+
+
+def with_client(
+    work: Callable[[AsyncClient], Awaitable[T]], nats_url: str | None, owner: str | None, output: Format
+) -> T:
+    async def connected() -> T:
+        client = AsyncClient(nats_url, owner=owner)
+        try:
+            return await work(client)
+        finally:
+            await client.close()
+
+    return run(connected(), output)
 
 
 def run(work: Coroutine[Any, Any, T], output: Format = Format.TABLE) -> T:

@@ -14,7 +14,7 @@ import typer
 import yaml
 
 from sandfleet.cli.common import Format, fail
-from sandfleet.cli.sandboxes import print_pools
+from sandfleet.cli.display import print_pools
 from sandfleet.cli.tail import Filters, print_stream
 from sandfleet.client import AsyncClient, Code, SandfleetError
 from sandfleet.client.connection import connect

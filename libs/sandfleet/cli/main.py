@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sandfleet.cli import demo, dev, operate, sandboxes, status, tail
+from sandfleet.cli import admin, claim, demo, dev, lifetime, operate, sandboxes, status, tail
 
 app = typer.Typer(
     help="Warm sandboxes for AI agents on Kubernetes, claimed over NATS.",
@@ -13,8 +13,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # They would print locals, among them tokens.
 )
-for commands in (sandboxes, status, tail, operate, demo):
+for commands in (claim, sandboxes, lifetime, status, tail, operate, demo):
     app.add_typer(commands.app)
+app.add_typer(admin.app, name="admin")
 app.add_typer(dev.app, name="dev")
 
 

@@ -1,57 +1,58 @@
 """The asyncio client."""
 
 import asyncio
-import contextlib
-import logging
-import time
 from collections.abc import Coroutine, Generator
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
-import orjson
-from nats.aio.msg import Msg
 from pydantic import PrivateAttr
 
-from sandfleet.bus import Bus, BusError, NobodyThere, Refused
+from sandfleet.client.admin import AsyncAdmin
+from sandfleet.client.batch import AsyncBatch
 from sandfleet.client.claiming import ClaimedSandbox, ClaimOptions, claim_request
-from sandfleet.client.connection import connect, default_owner
-from sandfleet.messages import subjects
+from sandfleet.client.connection import default_owner
+from sandfleet.client.link import Link
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.replies import (
-    ClaimResult,
-    GetReply,
-    ListReply,
-    PoolInfo,
-    PoolsReply,
-    ReleaseReply,
-    Reply,
-    SandboxInfo,
-)
+from sandfleet.messages.replies import Explanation, GetReply, PoolInfo, PoolsReply, ReleaseReply, SandboxInfo
 from sandfleet.messages.requests import (
     ClaimRequest,
-    GetRequest,
+    ExplainRequest,
     ListRequest,
     PoolsRequest,
     ReleaseRequest,
-    Request,
     check_owner,
-    check_size,
 )
-
-# Past a claim's own timeout: time for another claimer to take over from one that died.
-ANSWER_GRACE_SECONDS = 15
-RESEND_SECONDS = 30
-RETRY_SECONDS = 0.25
-PATIENCE_SECONDS = 5
-# A request that a frozen claimer took is sent again, and may then reach another.
-REQUEST_SECONDS = (3, 10, 30)
-
-R = TypeVar("R", bound=Reply)
-
-log = logging.getLogger("sandfleet.client")
+from sandfleet.messages.verbs import VERBS
 
 
 class AsyncSandbox(ClaimedSandbox):
+    """Each method brings its fields up to date."""
+
     _client: "AsyncClient" = PrivateAttr()
+
+    async def refresh(self) -> None:
+        self._become(await self._client.get(self.id))
+
+    async def extend(self, lifetime_seconds: float, *, shorten: bool = False) -> None:
+        self._become(await self._client.extend(self.id, lifetime_seconds=lifetime_seconds, shorten=shorten))
+
+    async def pause(
+        self, *, after_seconds: float | None = None, timeout_seconds: float | None = None
+    ) -> None:
+        self._become(
+            await self._client.pause(self.id, after_seconds=after_seconds, timeout_seconds=timeout_seconds)
+        )
+
+    async def resume(
+        self, *, lifetime_seconds: float | None = None, timeout_seconds: float | None = None
+    ) -> None:
+        self._become(
+            await self._client.resume(
+                self.id, lifetime_seconds=lifetime_seconds, timeout_seconds=timeout_seconds
+            )
+        )
+
+    async def update(self, *, image: str, timeout_seconds: float | None = None) -> None:
+        self._become(await self._client.update(self.id, image=image, timeout_seconds=timeout_seconds))
 
     async def release(self) -> None:
         """Harmless if it has ended already."""
@@ -95,182 +96,138 @@ class PendingClaim(Coroutine[Any, Any, AsyncSandbox]):
 
 
 class AsyncClient:
-    """Acts as `owner` ($SANDFLEET_OWNER) on `nats_url` ($NATS_URL). Every failure is a `SandfleetError`."""
+    """Acts as `owner` ($SANDFLEET_OWNER) on `nats_url` ($NATS_URL). Every failure is a `SandfleetError`.
+
+    A method that takes a sandbox's id takes the id of its `claim` instead.
+    """
 
     def __init__(self, nats_url: str | None = None, *, owner: str | None = None) -> None:
         self.owner = default_owner() if owner is None else owner
         check_owner(self.owner)
-        self._nats_url = nats_url
-        self._bus: Bus | None = None
-        self._connecting = asyncio.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._link = Link(nats_url, self.owner)
+        self._batches: set[asyncio.Task[None]] = set()
+        self.admin = AsyncAdmin(self._link)
 
     async def __aenter__(self) -> Self:
-        await self._connected()
+        await self._link.connected()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
     async def close(self) -> None:
-        """Sandboxes stay claimed."""
-        bus, self._bus = self._bus, None
-        if bus and self._loop is asyncio.get_running_loop():
-            await bus.close()
+        """Sandboxes stay claimed. A batch's claims that still wait are cancelled."""
+        batches = [batch for batch in self._batches if batch.get_loop() is asyncio.get_running_loop()]
+        for batch in batches:
+            batch.cancel()
+        await asyncio.gather(*batches, return_exceptions=True)
+        await self._link.close()
 
     @property
     def is_open(self) -> bool:
-        return self._bus is not None
+        return self._link.is_open
 
     def claim(self, pool: str, **options: Unpack[ClaimOptions]) -> PendingClaim:
         """Cancelling the wait cancels the claim, or releases the sandbox that it got meanwhile."""
-        return PendingClaim(self._claim(pool, options))
+
+        async def claiming() -> AsyncSandbox:
+            return await self._claim(claim_request(pool, options), options.get("id") is not None)
+
+        return PendingClaim(claiming())
+
+    def claim_batch(self, pool: str, count: int, **options: Unpack[ClaimOptions]) -> AsyncBatch[AsyncSandbox]:
+        """`count` claims with the ids `<batch>-0` and up. Name the `batch` to make it safe to repeat."""
+        is_named = options.get("batch") is not None
+        return AsyncBatch(
+            self._link, lambda request: self._claim(request, is_named), self._batches, pool, count, options
+        )
 
     async def get(self, sandbox: str | None = None, *, claim: str | None = None) -> SandboxInfo:
-        request = GetRequest.check({"sandbox": sandbox, "claim": claim})
-        return (await self._ask("get", request, GetReply)).sandbox
+        return await self._about("get", sandbox, claim)
+
+    async def extend(
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        lifetime_seconds: float,
+        shorten: bool = False,
+    ) -> SandboxInfo:
+        """To `lifetime_seconds` from now. An end that is later stays, unless you `shorten` it."""
+        return await self._about("extend", sandbox, claim, lifetimeSeconds=lifetime_seconds, shorten=shorten)
+
+    async def pause(
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        after_seconds: float | None = None,
+        timeout_seconds: float | None = None,
+    ) -> SandboxInfo:
+        """Returns once its Pod is gone. Only its volumes are kept."""
+        return await self._about(
+            "pause", sandbox, claim, afterSeconds=after_seconds, timeoutSeconds=timeout_seconds
+        )
+
+    async def resume(
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        lifetime_seconds: float | None = None,
+        timeout_seconds: float | None = None,
+    ) -> SandboxInfo:
+        """Returns once it runs again, with the same id, url and token."""
+        return await self._about(
+            "resume", sandbox, claim, lifetimeSeconds=lifetime_seconds, timeoutSeconds=timeout_seconds
+        )
+
+    async def update(
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        image: str,
+        timeout_seconds: float | None = None,
+    ) -> SandboxInfo:
+        """Returns once its first container runs that image."""
+        return await self._about("update", sandbox, claim, image=image, timeoutSeconds=timeout_seconds)
+
+    async def explain(self, claim: str) -> Explanation:
+        return await self._link.ask("explain", ExplainRequest.check({"claim": claim}), Explanation)
 
     async def release(
-        self, sandbox: str | None = None, *, claim: str | None = None, selector: str | None = None
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        selector: str | None = None,
+        batch: str | None = None,
     ) -> ReleaseReply:
-        request = ReleaseRequest.check({"sandbox": sandbox, "claim": claim, "selector": selector})
-        reply = await self._ask("release", request, ReleaseReply)
-        while reply.more:
-            rest = await self._ask("release", request, ReleaseReply)
-            reply = ReleaseReply(released=reply.released + rest.released, more=rest.more)
-        return reply
+        fields = {"sandbox": sandbox, "claim": claim, "selector": selector, "batch": batch}
+        return await self._link.release_all("release", ReleaseRequest.check(fields))
 
     async def pools(self, namespace: str | None = None) -> list[PoolInfo]:
         request, pools = PoolsRequest.check({"namespace": namespace}), []
         while True:
-            page = await self._ask("pools", request, PoolsReply)
+            page = await self._link.ask("pools", request, PoolsReply)
             pools += page.pools
             if not page.next_page_token:
                 return pools
             request.page_token = page.next_page_token
 
-    async def list(self, selector: str = "") -> list[SandboxInfo]:
+    async def list(self, selector: str = "", *, batch: str | None = None) -> list[SandboxInfo]:
         """All of the owner's sandboxes whose labels match, from however many pages."""
-        request, sandboxes = ListRequest.check({"selector": selector, "limit": 1000}), []
-        while True:
-            page = await self._ask("list", request, ListReply)
-            sandboxes += page.sandboxes
-            if not page.next_page_token:
-                return sandboxes
-            request.page_token = page.next_page_token
+        request = ListRequest.check({"selector": selector, "batch": batch, "limit": 1000})
+        return await self._link.list_all("list", request)
 
-    async def _connected(self) -> Bus:
-        if self._loop is not asyncio.get_running_loop():  # A second asyncio.run, or a fork.
-            self._loop, self._bus, self._connecting = asyncio.get_running_loop(), None, asyncio.Lock()
-        if self._bus is None or self._bus.closed.done():
-            async with self._connecting:
-                if self._bus is None or self._bus.closed.done():
-                    self._bus = await connect(self._nats_url)
-        return self._bus
-
-    async def _claim(self, pool: str, options: ClaimOptions) -> AsyncSandbox:
-        request, bus = claim_request(pool, options), await self._connected()
-        try:
-            async with asyncio.timeout(request.timeout_seconds + ANSWER_GRACE_SECONDS):
-                result = await self._submit(bus, request)
-        except asyncio.CancelledError:
-            await self._withdraw(bus, request.id)
-            raise
-        except TimeoutError:
-            if options.get("id") is None:  # Nobody could ask for it again.
-                await self._withdraw(bus, request.id)
-            message = f"claim {request.id} got no answer. Is a claimer ready? See `sandfleet status`."
-            raise SandfleetError(Code.UNAVAILABLE, message) from None
-        _raise_if_failed(result)
-        assert result.sandbox and result.metrics
-        sandbox = AsyncSandbox.model_construct(**vars(result.sandbox), metrics=result.metrics)
+    async def _claim(self, request: ClaimRequest, is_repeatable: bool) -> AsyncSandbox:
+        sandbox = AsyncSandbox.from_result(await self._link.claim(request, is_repeatable=is_repeatable))
         sandbox._client = self
         return sandbox
 
-    async def _submit(self, bus: Bus, request: ClaimRequest) -> ClaimResult:
-        """Sends it again whenever NATS may have lost it or its result (G3). The id makes that safe."""
-        body = _encode(request)
-        tag, answer = subjects.request_tag(body), asyncio.get_running_loop().create_future()
-        deadline = time.monotonic() + request.timeout_seconds
-
-        async def receive(message: Msg) -> None:
-            # Somebody else may have sent another body under this id, and be getting their `conflict`.
-            if (message.headers or {}).get(subjects.REQUEST_TAG_HEADER, tag) == tag and not answer.done():
-                answer.set_result(message.data)
-
-        async with bus.subscription(f"{subjects.RESULT}.{self.owner}.{request.id}", receive):
-            while not answer.done():
-                interrupted, pause = bus.interrupted, float(RESEND_SECONDS)
-                try:
-                    await bus.store(f"{subjects.SUBMIT}.{self.owner}", body)
-                    if deadline - time.monotonic() < RESEND_SECONDS + PATIENCE_SECONDS:
-                        # A copy that crossed the claim's failure would be tried afresh, for nobody.
-                        pause += PATIENCE_SECONDS + ANSWER_GRACE_SECONDS
-                except Refused as error:
-                    raise SandfleetError(Code.OVERLOADED, f"the claim queue is full: {error}") from None
-                except BusError:
-                    pause = RETRY_SECONDS
-                await asyncio.wait([answer, interrupted], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
-        return ClaimResult.model_validate_json(answer.result())
-
-    async def _withdraw(self, bus: Bus, claim: str) -> None:
-        """If no claimer answers, the release waits in the queue behind its claim."""
-        body, give_up_at = _encode(ReleaseRequest(claim=claim)), time.monotonic() + PATIENCE_SECONDS
-        while True:
-            with contextlib.suppress(BusError):
-                subject = f"{subjects.API}.release.{self.owner}"
-                answer = await bus.request(subject, body, timeout=REQUEST_SECONDS[0])
-                refusal = Reply.model_validate_json(answer).error
-                if refusal is None or not refusal.retryable:
-                    return
-            try:
-                await bus.store(f"{subjects.RELEASE}.{self.owner}", body)
-                return
-            except BusError as error:
-                if time.monotonic() > give_up_at:
-                    log.warning("could not cancel claim %s, which may still get a sandbox: %s", claim, error)
-                    return
-            await asyncio.sleep(RETRY_SECONDS)
-
-    async def _ask(self, verb: str, request: Request, reply_type: type[R]) -> R:
-        """Every verb is safe to repeat, so a restart or a frozen claimer is ridden out."""
-        bus, body = await self._connected(), _encode(request)
-        give_up_at, timeouts = time.monotonic() + PATIENCE_SECONDS, iter(REQUEST_SECONDS)
-        timeout: float | None = next(timeouts)
-        while True:
-            sent_at = time.monotonic()
-            try:
-                assert timeout
-                answer = await bus.request(f"{subjects.API}.{verb}.{self.owner}", body, timeout=timeout)
-                _raise_if_failed(Reply.model_validate_json(answer))
-                return reply_type.model_validate_json(answer)
-            except SandfleetError as error:
-                if error.code not in (Code.UNAVAILABLE, Code.OVERLOADED):
-                    raise
-                failure = error
-            except NobodyThere:
-                failure = SandfleetError(Code.UNAVAILABLE, "no claimer is running")
-            except BusError as error:
-                failure = SandfleetError(Code.UNAVAILABLE, str(error))
-            if timeout and time.monotonic() - sent_at > timeout - RETRY_SECONDS:
-                timeout = next(timeouts, None)
-            elif time.monotonic() > give_up_at:
-                timeout = None
-            if timeout is None:
-                raise failure
-            await asyncio.sleep(RETRY_SECONDS)
-
-
-def _encode(request: Request) -> bytes:
-    # Only what the caller set, so that an older claimer meets no field that it would reject.
-    try:
-        body = orjson.dumps(request.model_dump(exclude_unset=True))
-    except orjson.JSONEncodeError as error:
-        raise SandfleetError(Code.INVALID, f"body: {error}") from None
-    check_size(body)
-    return body
-
-
-def _raise_if_failed(reply: Reply) -> None:
-    if reply.error:
-        raise SandfleetError(reply.error.code, reply.error.message, reply.error.retryable)
+    async def _about(
+        self, verb: str, sandbox: str | None, claim: str | None, **fields: object
+    ) -> SandboxInfo:
+        request = VERBS[verb][0].check({"sandbox": sandbox, "claim": claim, **fields})
+        return (await self._link.ask(verb, request, GetReply)).sandbox

@@ -26,7 +26,7 @@ class Background:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self.exited = False
-        self.at_exit: dict[object, Callable[[], None]] = {}
+        self.at_exit: dict[object, Callable[[], object]] = {}
         """Run, newest first, just before the interpreter stops the loop's thread."""
 
     def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:

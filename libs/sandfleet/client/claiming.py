@@ -1,13 +1,13 @@
 """What the async and the sync client share about a claim: its options, its request and its sandbox."""
 
 import secrets
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict, cast
 
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.replies import ClaimMetrics, SandboxInfo
+from sandfleet.messages.replies import ClaimMetrics, ClaimResult, SandboxInfo
 from sandfleet.messages.requests import ClaimRequest
 
 
@@ -19,6 +19,12 @@ class ClaimOptions(TypedDict, total=False):
     lifetime_seconds: float | None
     wait: bool | None
     create_on_no_stock: bool | None
+    speculate: bool | None
+    image: str | None
+    wait_ready_timeout_seconds: float | None
+    reserve_failed_sandbox: bool | None
+    pause_on_expiry: bool | None
+    batch: str | None
     labels: dict[str, str] | None
     annotations: dict[str, str] | None
 
@@ -36,6 +42,19 @@ def claim_request(pool: str, options: ClaimOptions) -> ClaimRequest:
 class ClaimedSandbox(SandboxInfo):
     metrics: ClaimMetrics = Field(default_factory=ClaimMetrics)
 
+    @classmethod
+    def from_result(cls, result: ClaimResult) -> Self:
+        """Raises the result's error."""
+        fields: dict[str, Any] = dict(vars(result.sandbox)) if result.sandbox else {}
+        metrics = result.metrics or ClaimMetrics()
+        if error := result.error:
+            if error.code != Code.SETUP_FAILED:
+                raise SandfleetError(error.code, error.message, error.retryable)
+            failure = SetupFailed(error.code, error.message, error.retryable)
+            failure.sandbox = ClaimedSandbox.model_construct(**fields, metrics=metrics) if fields else None
+            raise failure
+        return cast("Self", cls.model_construct(**fields, metrics=metrics))
+
     def url_for(self, port: int, path: str = "/") -> str:
         self._check_reachable()
         return f"{self.url}/{port}/{path.removeprefix('/')}"
@@ -46,6 +65,17 @@ class ClaimedSandbox(SandboxInfo):
         self._check_reachable()
         return {"X-Access-Token": self.token or ""}
 
+    def _become(self, info: SandboxInfo) -> None:
+        for field in SandboxInfo.model_fields:
+            setattr(self, field, getattr(info, field))
+
     def _check_reachable(self) -> None:
         if not self.url or not self.token:
             raise SandfleetError(Code.WRONG_STATE, f"sandbox {self.id} is {self.state} ({self.reason})")
+
+
+class SetupFailed(SandfleetError):
+    """A claim failed with `setup_failed`."""
+
+    sandbox: ClaimedSandbox | None = None
+    """With `reserve_failed_sandbox`, the one that was kept. It is yours to release."""

@@ -3,28 +3,53 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Self, TypeVar, Unpack
 
 from pydantic import PrivateAttr
 
+from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.aio import AsyncClient, AsyncSandbox
 from sandfleet.client.background import BACKGROUND
+from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import ClaimedSandbox, ClaimOptions
-from sandfleet.messages.errors import SandfleetError
-from sandfleet.messages.replies import PoolInfo, ReleaseReply, SandboxInfo
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import Explanation, PoolInfo, ReleaseReply, SandboxInfo
 
 T = TypeVar("T")
 
 
 class Sandbox(ClaimedSandbox):
-    """Use it in `with` to release it on exit, or at the latest when the interpreter exits."""
+    """Like `AsyncSandbox`. `with` releases it on exit, or at the latest when the interpreter exits."""
 
-    _release: Callable[[], None] = PrivateAttr()
+    _client: "Client" = PrivateAttr()
+
+    def refresh(self) -> None:
+        self._become(self._client.get(self.id))
+
+    def extend(self, lifetime_seconds: float, *, shorten: bool = False) -> None:
+        self._become(self._client.extend(self.id, lifetime_seconds=lifetime_seconds, shorten=shorten))
+
+    def pause(self, *, after_seconds: float | None = None, timeout_seconds: float | None = None) -> None:
+        self._become(
+            self._client.pause(self.id, after_seconds=after_seconds, timeout_seconds=timeout_seconds)
+        )
+
+    def resume(self, *, lifetime_seconds: float | None = None, timeout_seconds: float | None = None) -> None:
+        self._become(
+            self._client.resume(self.id, lifetime_seconds=lifetime_seconds, timeout_seconds=timeout_seconds)
+        )
+
+    def update(self, *, image: str, timeout_seconds: float | None = None) -> None:
+        self._become(self._client.update(self.id, image=image, timeout_seconds=timeout_seconds))
 
     def release(self) -> None:
         """Harmless if it has ended already."""
-        self._release()
+        try:
+            self._client.release(self.id)
+        except SandfleetError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
 
     def __enter__(self) -> Self:
         BACKGROUND.at_exit[self.id] = self.release
@@ -34,6 +59,61 @@ class Sandbox(ClaimedSandbox):
         # Missing if the exit hook has released it, or if this is a fork of the process that holds it.
         if BACKGROUND.at_exit.pop(self.id, None):
             self.release()
+
+
+class Batch:
+    """Like `AsyncBatch`. Its claims are sent when you first ask for a result."""
+
+    def __init__(self, client: "Client", batch: AsyncBatch[AsyncSandbox]) -> None:
+        self.name = batch.name
+        self.count = batch.count
+        self._client = client
+        self._batch = batch
+
+    def __enter__(self) -> Self:
+        BACKGROUND.at_exit[self] = self.release
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if BACKGROUND.at_exit.pop(self, None):
+            self.release()
+
+    def __iter__(self) -> Iterator[BatchResult[Sandbox]]:
+        async def following() -> BatchResult[AsyncSandbox] | None:
+            return await anext(self._batch, None)
+
+        while result := self._client._run(following):
+            sandbox = self._client._adopt(result.sandbox) if result.sandbox else None
+            yield BatchResult(result.claim, sandbox, result.error)
+
+    def release(self) -> ReleaseReply:
+        return self._client._run(self._batch.release)
+
+
+class Admin:
+    """Like `AsyncAdmin`."""
+
+    def __init__(self, client: "Client", admin: AsyncAdmin) -> None:
+        self._run = client._run
+        self._admin = admin
+
+    def release(
+        self,
+        sandbox: str | None = None,
+        *,
+        owner: str | None = None,
+        claim: str | None = None,
+        selector: str | None = None,
+        batch: str | None = None,
+    ) -> ReleaseReply:
+        return self._run(
+            lambda: self._admin.release(sandbox, owner=owner, claim=claim, selector=selector, batch=batch)
+        )
+
+    def list(
+        self, selector: str = "", *, owner: str | None = None, batch: str | None = None
+    ) -> list[SandboxInfo]:
+        return self._run(lambda: self._admin.list(selector, owner=owner, batch=batch))
 
 
 class Client:
@@ -58,24 +138,95 @@ class Client:
 
     def claim(self, pool: str, **options: Unpack[ClaimOptions]) -> Sandbox:
         """An interrupt during the wait cancels the claim, or releases the sandbox that it got meanwhile."""
-        claimed = self._run(lambda: self._async.claim(pool, **options), undo=AsyncSandbox.release)
-        sandbox = Sandbox.model_construct(**vars(claimed))
-        sandbox._release = lambda: self._run(claimed.release)
-        return sandbox
+        return self._adopt(self._run(lambda: self._async.claim(pool, **options), undo=AsyncSandbox.release))
+
+    def claim_batch(self, pool: str, count: int, **options: Unpack[ClaimOptions]) -> Batch:
+        return Batch(self, self._async.claim_batch(pool, count, **options))
+
+    @property
+    def admin(self) -> Admin:
+        return Admin(self, self._async.admin)
 
     def get(self, sandbox: str | None = None, *, claim: str | None = None) -> SandboxInfo:
         return self._run(lambda: self._async.get(sandbox, claim=claim))
 
+    def extend(
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        lifetime_seconds: float,
+        shorten: bool = False,
+    ) -> SandboxInfo:
+        return self._run(
+            lambda: self._async.extend(
+                sandbox, claim=claim, lifetime_seconds=lifetime_seconds, shorten=shorten
+            )
+        )
+
+    def pause(
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        after_seconds: float | None = None,
+        timeout_seconds: float | None = None,
+    ) -> SandboxInfo:
+        return self._run(
+            lambda: self._async.pause(
+                sandbox, claim=claim, after_seconds=after_seconds, timeout_seconds=timeout_seconds
+            )
+        )
+
+    def resume(
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        lifetime_seconds: float | None = None,
+        timeout_seconds: float | None = None,
+    ) -> SandboxInfo:
+        return self._run(
+            lambda: self._async.resume(
+                sandbox, claim=claim, lifetime_seconds=lifetime_seconds, timeout_seconds=timeout_seconds
+            )
+        )
+
+    def update(
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        image: str,
+        timeout_seconds: float | None = None,
+    ) -> SandboxInfo:
+        return self._run(
+            lambda: self._async.update(sandbox, claim=claim, image=image, timeout_seconds=timeout_seconds)
+        )
+
+    def explain(self, claim: str) -> Explanation:
+        return self._run(lambda: self._async.explain(claim))
+
     def release(
-        self, sandbox: str | None = None, *, claim: str | None = None, selector: str | None = None
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        selector: str | None = None,
+        batch: str | None = None,
     ) -> ReleaseReply:
-        return self._run(lambda: self._async.release(sandbox, claim=claim, selector=selector))
+        return self._run(lambda: self._async.release(sandbox, claim=claim, selector=selector, batch=batch))
 
     def pools(self, namespace: str | None = None) -> list[PoolInfo]:
         return self._run(lambda: self._async.pools(namespace))
 
-    def list(self, selector: str = "") -> list[SandboxInfo]:
-        return self._run(lambda: self._async.list(selector))
+    def list(self, selector: str = "", *, batch: str | None = None) -> list[SandboxInfo]:
+        return self._run(lambda: self._async.list(selector, batch=batch))
+
+    def _adopt(self, claimed: AsyncSandbox) -> Sandbox:
+        sandbox = Sandbox.model_construct(**vars(claimed))
+        sandbox._client = self
+        return sandbox
 
     def _run(
         self, call: Callable[[], Coroutine[Any, Any, T]], undo: Callable[[T], Awaitable[None]] | None = None

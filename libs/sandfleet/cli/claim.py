@@ -1,0 +1,189 @@
+"""`sandfleet claim`, of one sandbox or of a batch."""
+
+import asyncio
+from collections import Counter
+from typing import Annotated
+
+import orjson
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from sandfleet.cli.common import (
+    Format,
+    NatsUrl,
+    Output,
+    Owner,
+    duration_option,
+    fail,
+    print_json,
+    printable,
+    with_client,
+)
+from sandfleet.cli.display import show_sandbox, state_of
+from sandfleet.client import (
+    AsyncBatch,
+    AsyncClient,
+    AsyncSandbox,
+    BatchResult,
+    Code,
+    SandfleetError,
+    SetupFailed,
+    State,
+)
+from sandfleet.client.claiming import ClaimOptions
+from sandfleet.messages.replies import ClaimResult
+
+QUIET_SECONDS = 1
+ERRORS_SHOWN = 5
+
+app = typer.Typer()
+
+
+@app.command()
+def claim(
+    pool: Annotated[str, typer.Argument(help="The name of a SandboxSet.")],
+    claim_id: Annotated[str | None, typer.Option("--id", help="Makes the claim safe to repeat.")] = None,
+    count: Annotated[int | None, typer.Option(help="Claim this many as a batch, a line for each.")] = None,
+    batch: Annotated[str | None, typer.Option(help="Names the batch, and makes it safe to repeat.")] = None,
+    namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="The pool's namespace.")] = None,
+    timeout: Annotated[float | None, duration_option("How long to wait. By default 60s.")] = None,
+    lifetime: Annotated[float | None, duration_option("When to delete the sandbox. By default 1h.")] = None,
+    pause_on_expiry: Annotated[bool | None, typer.Option(help="Pause it then, in place of deleting.")] = None,
+    wait: Annotated[bool | None, typer.Option(help="Wait if the pool is empty, as by default.")] = None,
+    create_on_no_stock: Annotated[bool | None, typer.Option(help="Start one if the pool is empty.")] = None,
+    speculate: Annotated[bool | None, typer.Option(help="Take a starting one if the pool is empty.")] = None,
+    image: Annotated[str | None, typer.Option(help="Change the first container's image in place.")] = None,
+    wait_ready_timeout: Annotated[
+        float | None, duration_option("How long one may take to get ready.")
+    ] = None,
+    reserve_failed_sandbox: Annotated[bool | None, typer.Option(help="Keep one that fails to.")] = None,
+    label: Annotated[list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE")] = None,
+    annotation: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE")] = None,
+    owner: Owner = None,
+    nats_url: NatsUrl = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Take a warm sandbox from a pool. The pool may set other defaults for the options."""
+    options = ClaimOptions(
+        id=claim_id,
+        batch=batch,
+        namespace=namespace,
+        timeout_seconds=timeout,
+        lifetime_seconds=lifetime,
+        pause_on_expiry=pause_on_expiry,
+        wait=wait,
+        create_on_no_stock=create_on_no_stock,
+        speculate=speculate,
+        image=image,
+        wait_ready_timeout_seconds=wait_ready_timeout,
+        reserve_failed_sandbox=reserve_failed_sandbox,
+        labels=_pairs("--label", label),
+        annotations=_pairs("--annotation", annotation),
+    )
+    if count is not None:
+        if batch is None:  # For a batch, its name is what makes it safe to repeat.
+            options |= {"id": None, "batch": claim_id}
+        problem = with_client(
+            lambda client: _follow(client.claim_batch(pool, count, **options), output),
+            nats_url,
+            owner,
+            output,
+        )
+        if problem:
+            fail(problem)
+        return
+    sandbox = with_client(lambda client: _claim_one(client, pool, options), nats_url, owner, output)
+    if output is Format.JSON:
+        print_json(_as_sent(BatchResult(sandbox.claim, sandbox)).plain())
+    else:
+        show_sandbox(sandbox, output, ("took", f"{sandbox.metrics.total_seconds * 1000:.1f} ms"))
+
+
+async def _claim_one(client: AsyncClient, pool: str, options: ClaimOptions) -> AsyncSandbox:
+    notice = "Waiting for a sandbox. Ctrl-C cancels the claim."
+    if claim_id := options.get("id"):
+        notice += f" To see why it waits: sandfleet explain {claim_id}"
+    timer = asyncio.get_running_loop().call_later(QUIET_SECONDS, lambda: typer.echo(notice, err=True))
+    try:
+        sandbox = await client.claim(pool, **options)
+    finally:
+        timer.cancel()
+    if spent := _if_spent(sandbox):
+        raise spent
+    return sandbox
+
+
+async def _follow(batch: AsyncBatch[AsyncSandbox], output: Format) -> str | None:
+    """Returns what went wrong, if anything. An interrupt releases the batch; a failure keeps what it got."""
+    errors: Counter[str] = Counter()
+    console = Console(stderr=True)
+    columns = (
+        TextColumn(batch.name),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeElapsedColumn(),
+    )
+    # Results pass above the bar only if they share its terminal.
+    shares_terminal = console.is_terminal and Console().is_terminal
+    try:
+        with Progress(
+            *columns, console=console, disable=not console.is_terminal, redirect_stdout=False
+        ) as bar:
+            task = bar.add_task("", total=batch.count)
+            async for arrived in batch:
+                spent = arrived.sandbox and _if_spent(arrived.sandbox)
+                result = BatchResult[AsyncSandbox](arrived.claim, error=spent) if spent else arrived
+                if result.error:
+                    errors[str(result.error)] += 1
+                bar.update(task, advance=1, description=f"{errors.total()} failed" if errors else "")
+                if shares_terminal:
+                    console.out(_line(result, output), highlight=False)
+                else:
+                    typer.echo(_line(result, output))
+    except BaseException:
+        typer.echo(f"Releasing batch {batch.name}.", err=True)
+        await batch.release()
+        raise
+    claimed = batch.count - errors.total()
+    hint = f" To release them: sandfleet release --batch {batch.name}" if claimed else ""
+    typer.echo(f"Claimed {claimed} of {batch.count} as batch {batch.name}.{hint}", err=True)
+    return "; ".join(f"{times} x {error}" for error, times in errors.most_common(ERRORS_SHOWN)) or None
+
+
+def _line(result: BatchResult[AsyncSandbox], output: Format) -> str:
+    if output is Format.JSON:
+        return orjson.dumps(_as_sent(result).plain()).decode()
+    if result.sandbox:
+        return f"{result.claim}  claimed  {result.sandbox.id}"
+    return printable(f"{result.claim}  failed   {result.error and result.error.code}")
+
+
+def _as_sent(result: BatchResult[AsyncSandbox]) -> ClaimResult:
+    if result.sandbox:
+        return ClaimResult(
+            id=result.claim, status="claimed", sandbox=result.sandbox, metrics=result.sandbox.metrics
+        )
+    kept = result.error.sandbox if isinstance(result.error, SetupFailed) else None
+    return ClaimResult(
+        id=result.claim, status="failed", error=result.error and result.error.info, sandbox=kept
+    )
+
+
+def _if_spent(sandbox: AsyncSandbox) -> SandfleetError | None:
+    if sandbox.state != State.ENDED:
+        return None
+    message = f"claim {sandbox.claim} was served before, and its sandbox is {state_of(sandbox)}; use a new id"
+    return SandfleetError(Code.WRONG_STATE, message)
+
+
+def _pairs(option: str, texts: list[str] | None) -> dict[str, str] | None:
+    if not texts:
+        return None
+    # A label's value cannot hold a comma, so a=b,c=d can only mean two, as it does for kubectl.
+    entries = [entry.strip() for text in texts for entry in text.split(",")] if option == "--label" else texts
+    for entry in entries:
+        if "=" not in entry:
+            raise typer.BadParameter(f"{entry!r} must be KEY=VALUE", param_hint=option)
+    return {key: value for key, _, value in (entry.partition("=") for entry in entries)}

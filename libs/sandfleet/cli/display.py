@@ -1,0 +1,81 @@
+"""Sandboxes, releases and pools, for people and for programs."""
+
+import time
+from datetime import datetime
+
+import typer
+
+from sandfleet.cli.common import Format, print_json, print_table, short_duration
+from sandfleet.client import PoolInfo, ReleaseReply, SandboxInfo
+
+
+def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -> None:
+    if output is Format.JSON:
+        print_json({"sandbox": sandbox.plain()})
+        return
+    rows = [
+        ("id", sandbox.id),
+        ("claim", sandbox.claim),
+        ("batch", sandbox.batch),
+        ("state", state_of(sandbox)),
+        ("why", sandbox.message),
+        ("pool", sandbox.pool),
+        ("object", f"{sandbox.cluster}/{sandbox.namespace}/{sandbox.name}"),
+        ("image", sandbox.image),
+        ("ip", sandbox.ip),
+        ("pauses", time_until(sandbox.pauses_at)),
+        ("expires", _time_left(sandbox)),
+        ("ended", sandbox.ended_at and f"{sandbox.ended_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"),
+        ("labels", _joined(sandbox.labels)),
+        ("url", sandbox.url),
+        ("token", sandbox.token),
+        *more,
+    ]
+    print_table(row for row in rows if row[1])
+
+
+def show_sandboxes(sandboxes: list[SandboxInfo], output: Format, *, with_owner: bool = False) -> None:
+    if output is Format.JSON:
+        print_json({"sandboxes": [sandbox.plain() for sandbox in sandboxes]})
+        return
+    rows = [
+        (s.owner, s.id, s.claim, s.namespace, s.pool, state_of(s), _time_left(s), _joined(s.labels))
+        for s in sorted(
+            sandboxes, key=lambda sandbox: (sandbox.owner, str(sandbox.claimed_at), sandbox.claim)
+        )
+    ]
+    heading = ("OWNER", "ID", "CLAIM", "NAMESPACE", "POOL", "STATE", "EXPIRES", "LABELS")
+    print_table(row if with_owner else row[1:] for row in (heading, *rows))
+
+
+def show_release(reply: ReleaseReply, output: Format) -> None:
+    if output is Format.JSON:
+        print_json(reply.plain())
+        return
+    lines = [f"released {id_}" for id_ in reply.released] + [f"cancelled {id_}" for id_ in reply.cancelled]
+    typer.echo("\n".join(lines) or "nothing left to release")
+
+
+def print_pools(found: list[PoolInfo]) -> None:
+    heading = ("NAMESPACE", "POOL", "DESIRED", "AVAILABLE", "STARTING", "CLAIMED", "WAITING", "PROBLEM")
+    rows = [
+        (p.namespace, p.name, p.desired, p.available, p.starting, p.claimed, p.waiting, p.problem)
+        for p in found
+    ]
+    print_table([heading, *rows])
+
+
+def state_of(sandbox: SandboxInfo) -> str:
+    return f"{sandbox.state} ({sandbox.reason})" if sandbox.reason else sandbox.state
+
+
+def time_until(moment: datetime | None) -> str:
+    return f"in {short_duration(moment.timestamp() - time.time())}" if moment else ""
+
+
+def _time_left(sandbox: SandboxInfo) -> str:
+    return "" if sandbox.reason else time_until(sandbox.expires_at)
+
+
+def _joined(labels: dict[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in sorted(labels.items()))

@@ -1,0 +1,186 @@
+"""One owner's connection to NATS, and how requests and claims ride out restarts and losses."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import TypeVar
+
+import orjson
+from nats.aio.msg import Msg
+
+from sandfleet.bus import Bus, BusError, NobodyThere, Refused
+from sandfleet.client.connection import connect
+from sandfleet.messages import subjects
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import ClaimResult, ListReply, ReleaseReply, Reply, SandboxInfo
+from sandfleet.messages.requests import (
+    ClaimRequest,
+    ListRequest,
+    ReleaseRequest,
+    Request,
+    WaitingRequest,
+    check_size,
+)
+from sandfleet.messages.verbs import subject_of
+
+# Past a claim's own timeout: time for another claimer to take over from one that died.
+ANSWER_GRACE_SECONDS = 15
+RESEND_SECONDS = 30
+RETRY_SECONDS = 0.25
+PATIENCE_SECONDS = 5
+# A request that a frozen claimer took is sent again, and may then reach another.
+REQUEST_SECONDS = (3, 10, 30)
+
+R = TypeVar("R", bound=Reply)
+
+log = logging.getLogger("sandfleet.client")
+
+
+class Link:
+    def __init__(self, nats_url: str | None, owner: str) -> None:
+        self.owner = owner
+        self._nats_url = nats_url
+        self._bus: Bus | None = None
+        self._connecting = asyncio.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._bus is not None
+
+    async def close(self) -> None:
+        bus, self._bus = self._bus, None
+        if bus and self._loop is asyncio.get_running_loop():
+            await bus.close()
+
+    async def connected(self) -> Bus:
+        if self._loop is not asyncio.get_running_loop():  # A second asyncio.run, or a fork.
+            self._loop, self._bus, self._connecting = asyncio.get_running_loop(), None, asyncio.Lock()
+        if self._bus is None or self._bus.closed.done():
+            async with self._connecting:
+                if self._bus is None or self._bus.closed.done():
+                    self._bus = await connect(self._nats_url)
+        return self._bus
+
+    async def claim(self, request: ClaimRequest, *, is_repeatable: bool) -> ClaimResult:
+        """If it is cancelled, so is the claim."""
+        bus = await self.connected()
+        try:
+            async with asyncio.timeout(request.timeout_seconds + ANSWER_GRACE_SECONDS):
+                return await self._submit(bus, request)
+        except asyncio.CancelledError:
+            await self._withdraw(bus, request.id)
+            raise
+        except TimeoutError:
+            if not is_repeatable:  # Nobody could ask for it again.
+                await self._withdraw(bus, request.id)
+            message = f"claim {request.id} got no answer. Is a claimer ready? See `sandfleet status`."
+            raise SandfleetError(Code.UNAVAILABLE, message) from None
+
+    async def list_all(self, verb: str, request: ListRequest) -> list[SandboxInfo]:
+        sandboxes = []
+        while True:
+            page = await self.ask(verb, request, ListReply)
+            sandboxes += page.sandboxes
+            if not page.next_page_token:
+                return sandboxes
+            request.page_token = page.next_page_token
+
+    async def release_all(self, verb: str, request: ReleaseRequest) -> ReleaseReply:
+        total = ReleaseReply()
+        while True:
+            reply = await self.ask(verb, request, ReleaseReply)
+            total.released += reply.released
+            total.cancelled += reply.cancelled
+            if not reply.more:
+                return total
+
+    async def ask(self, verb: str, request: Request, reply_type: type[R]) -> R:
+        """Every verb is safe to repeat, so a restart or a frozen claimer is ridden out."""
+        bus, body = await self.connected(), _encode(request)
+        waits = request.timeout_seconds if isinstance(request, WaitingRequest) else 0
+        give_up_at, timeouts = time.monotonic() + PATIENCE_SECONDS, (waits + s for s in REQUEST_SECONDS)
+        timeout: float | None = next(timeouts)
+        while True:
+            sent_at = time.monotonic()
+            try:
+                assert timeout
+                answer = await bus.request(subject_of(verb, self.owner), body, timeout=timeout)
+                _raise_if_failed(Reply.model_validate_json(answer))
+                return reply_type.model_validate_json(answer)
+            except SandfleetError as error:
+                if error.code not in (Code.UNAVAILABLE, Code.OVERLOADED):
+                    raise
+                failure = error
+            except NobodyThere:
+                failure = SandfleetError(Code.UNAVAILABLE, "no claimer is running")
+            except BusError as error:
+                failure = SandfleetError(Code.UNAVAILABLE, str(error))
+            if timeout and time.monotonic() - sent_at > timeout - RETRY_SECONDS:
+                timeout = next(timeouts, None)
+            elif time.monotonic() > give_up_at:
+                timeout = None
+            if timeout is None:
+                raise failure
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _submit(self, bus: Bus, request: ClaimRequest) -> ClaimResult:
+        """Sends it again whenever NATS may have lost it or its result (G3). The id makes that safe."""
+        body = _encode(request)
+        tag, answer = subjects.request_tag(body), asyncio.get_running_loop().create_future()
+        deadline = time.monotonic() + request.timeout_seconds
+
+        async def receive(message: Msg) -> None:
+            # Somebody else may have sent another body under this id, and be getting their `conflict`.
+            if (message.headers or {}).get(subjects.REQUEST_TAG_HEADER, tag) == tag and not answer.done():
+                answer.set_result(message.data)
+
+        async with bus.subscription(f"{subjects.RESULT}.{self.owner}.{request.id}", receive):
+            while not answer.done():
+                interrupted, pause = bus.interrupted, float(RESEND_SECONDS)
+                try:
+                    await bus.store(f"{subjects.SUBMIT}.{self.owner}", body)
+                    if deadline - time.monotonic() < RESEND_SECONDS + PATIENCE_SECONDS:
+                        # A copy that crossed the claim's failure would be tried afresh, for nobody.
+                        pause += PATIENCE_SECONDS + ANSWER_GRACE_SECONDS
+                except Refused as error:
+                    raise SandfleetError(Code.OVERLOADED, f"the claim queue is full: {error}") from None
+                except BusError:
+                    pause = RETRY_SECONDS
+                await asyncio.wait([answer, interrupted], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+        return ClaimResult.model_validate_json(answer.result())
+
+    async def _withdraw(self, bus: Bus, claim: str) -> None:
+        """If no claimer answers, the release waits in the queue behind its claim."""
+        body, give_up_at = _encode(ReleaseRequest(claim=claim)), time.monotonic() + PATIENCE_SECONDS
+        while True:
+            with contextlib.suppress(BusError):
+                subject = subject_of("release", self.owner)
+                answer = await bus.request(subject, body, timeout=REQUEST_SECONDS[0])
+                refusal = Reply.model_validate_json(answer).error
+                if refusal is None or not refusal.retryable:
+                    return
+            try:
+                await bus.store(f"{subjects.RELEASE}.{self.owner}", body)
+                return
+            except BusError as error:
+                if time.monotonic() > give_up_at:
+                    log.warning("could not cancel claim %s, which may still get a sandbox: %s", claim, error)
+                    return
+            await asyncio.sleep(RETRY_SECONDS)
+
+
+def _encode(request: Request) -> bytes:
+    # Only what the caller set, so that an older claimer meets no field that it would reject.
+    try:
+        body = orjson.dumps(request.model_dump(exclude_unset=True))
+    except orjson.JSONEncodeError as error:
+        raise SandfleetError(Code.INVALID, f"body: {error}") from None
+    check_size(body)
+    return body
+
+
+def _raise_if_failed(reply: Reply) -> None:
+    if reply.error:
+        raise SandfleetError(reply.error.code, reply.error.message, reply.error.retryable)
