@@ -1,5 +1,6 @@
 import pytest
 
+from sandfleet.pod_keeper.images import Applied, image_patch
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.pod_keeper.status import KeptSandbox, observe, status_patch
 from tests.support.objects import NOW, sandbox_object
@@ -58,3 +59,21 @@ def test_a_routine_start_and_an_unchanged_status_cost_no_write():
 
 def test_another_pod_of_the_same_name_means_that_the_first_is_lost():
     assert patch_for(READY, {"phase": "Running", "podInfo": {"podUID": "earlier"}})["phase"] == "Failed"
+
+
+def changed(applied, container_id, image):
+    patch = image_patch(applied, {"main": container_id}, [image])
+    assert patch["spec"]["containers"] == [{"name": "main", "image": image}]
+    return Applied.read(patch)
+
+
+def test_an_image_change_is_complete_when_another_container_runs():
+    applied = changed(Applied(images={"main": "a:1"}), "first", "a:2")
+    assert [applied.is_under_way({"main": id_}) for id_ in ("first", "second")] == [True, False]
+
+
+def test_going_back_waits_for_a_restart_only_if_the_container_was_replaced():
+    to_bad = changed(Applied(images={"main": "a:1"}), "first", "bad")
+    assert not changed(to_bad, "first", "a:1").is_under_way({"main": "first"})
+    assert changed(to_bad, "second", "a:1").is_under_way({"main": "second"})
+    assert changed(to_bad, "first", "a:3").is_under_way({"main": "first"})

@@ -1,9 +1,11 @@
+import asyncio
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sandfleet.claimer.pacing import Pacer
 from sandfleet.claimer.room import WaitingRoom
 from sandfleet.claimer.stock import Stock, Ticket
 from sandfleet.messages.errors import SandfleetError
@@ -11,9 +13,9 @@ from tests.support.objects import sandbox
 
 
 class Waiter(ExitStack):
-    def __init__(self, stock, owner="a", pool="pool", patient=True, submitted_at=0):
+    def __init__(self, stock, owner="a", pool="pool", patient=True, submitted_at=0, speculates=False):
         super().__init__()
-        self.ticket = Ticket(owner, f"hub/default/{pool}", submitted_at, patient, lambda: None)
+        self.ticket = Ticket(owner, f"hub/default/{pool}", submitted_at, patient, lambda: None, speculates)
         self.enter_context(stock.queueing(self.ticket))
 
     @property
@@ -116,3 +118,46 @@ def test_an_owners_claims_are_served_by_time_of_submission_in_whatever_order_the
     for number in range(6):
         stock.on_change(None, sandbox(str(number)))
     assert [int(waiter.got) for waiter in waiters] == times
+
+
+def test_a_speculator_takes_the_oldest_untroubled_starting_member_but_only_in_its_turn():
+    stock = stock_of()
+    troubled = sandbox("troubled", ready=False, age=9)
+    troubled.message = "ErrImagePull"
+    for member in (sandbox("young", ready=False), sandbox("old", ready=False, age=5), troubled):
+        stock.on_change(None, member)
+    plain = Waiter(stock, submitted_at=1)
+    speculators = [Waiter(stock, submitted_at=2 + n, speculates=True) for n in range(3)]
+    assert [waiter.got for waiter in (plain, *speculators)] == [None] * 4
+
+    plain.close()
+
+    assert [waiter.got for waiter in speculators] == ["old", "young", None]
+
+
+def test_a_speculator_prefers_a_warm_sandbox_and_an_unused_starting_one_stays_starting():
+    stock = stock_of()
+    for member in (sandbox("starting", ready=False), sandbox("warm")):
+        stock.on_change(None, member)
+    first, second = Waiter(stock, speculates=True), Waiter(stock, speculates=True, patient=False)
+    assert (first.got, second.got) == ("warm", "starting")
+
+    second.close()
+
+    assert Waiter(stock).got is None
+
+
+async def test_the_pacer_grants_a_seconds_worth_at_once_and_then_owners_in_turn(monkeypatch):
+    loop, granted, pacer = asyncio.get_running_loop(), [], Pacer(2)
+    clock = loop.time()
+    monkeypatch.setattr(loop, "time", lambda: clock)
+    with ExitStack() as permits:
+        for name in ("a1", "a2", "a3", "a4", "a5", "b1"):
+            permits.enter_context(pacer.queueing(name[0], lambda name=name: granted.append(name)))
+        assert granted == ["a1", "a2"]
+
+        clock += 60
+        while len(granted) == 2:
+            await asyncio.sleep(0)
+
+        assert granted == ["a1", "a2", "a3", "b1"]
