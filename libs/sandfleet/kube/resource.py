@@ -49,6 +49,7 @@ class Resource:
 
 PODS = Resource("", "v1", "pods")
 VOLUME_CLAIMS = Resource("", "v1", "persistentvolumeclaims")
+SECRETS = Resource("", "v1", "secrets")
 NODES = Resource("", "v1", "nodes")
 EVENTS = Resource("", "v1", "events")
 NAMESPACES = Resource("", "v1", "namespaces")

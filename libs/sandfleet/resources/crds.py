@@ -4,7 +4,7 @@ from typing import Any
 
 from sandfleet.kube import Json, Resource
 from sandfleet.messages.base import Model
-from sandfleet.resources import models, names
+from sandfleet.resources import cluster_models, models, names
 
 _AGE = ("Age", "date", ".metadata.creationTimestamp")
 
@@ -79,7 +79,35 @@ def definitions() -> list[Json]:
         ],
         scope="Cluster",
     )
-    return [sandbox, sandbox_set, template, claim, owner]
+    return [sandbox, sandbox_set, template, claim, owner, *_cluster_definitions()]
+
+
+def _cluster_definitions() -> list[Json]:
+    wide = ("Validated", "SynchroRunning", "ClusterHealthy")
+    cluster = _definition(
+        names.PEDIA_CLUSTERS,
+        "PediaCluster",
+        None,
+        {
+            "spec": _schema(cluster_models.PediaClusterSpec),
+            "status": _schema(cluster_models.PediaClusterStatus),
+        },
+        {"status": {}},
+        [
+            ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
+            ("Version", "string", ".status.version"),
+            ("APIServer", "string", ".status.apiserver"),
+            *((type_, "string", f'.status.conditions[?(@.type=="{type_}")].reason') for type_ in wide),
+        ],
+        scope="Cluster",
+    )
+    for column in cluster["spec"]["versions"][0]["additionalPrinterColumns"][-len(wide) :]:
+        column["priority"] = 1
+    parts = {"spec": _schema(cluster_models.ClusterSyncResourcesSpec)}
+    resources = _definition(
+        names.SYNC_RESOURCES, "ClusterSyncResources", None, parts, {}, [_AGE], scope="Cluster"
+    )
+    return [cluster, resources]
 
 
 def _label_path(label: str) -> str:
@@ -89,7 +117,7 @@ def _label_path(label: str) -> str:
 def _definition(
     resource: Resource,
     kind: str,
-    short_name: str,
+    short_name: str | None,
     parts: Json,
     subresources: Json,
     columns: list[tuple[str, str, str]],
@@ -116,8 +144,8 @@ def _definition(
                 "kind": kind,
                 "plural": resource.plural,
                 "singular": kind.lower(),
-                "shortNames": [short_name],
-            },
+            }
+            | ({"shortNames": [short_name]} if short_name else {}),
             "versions": [version],
         },
     }

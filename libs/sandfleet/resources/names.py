@@ -1,4 +1,4 @@
-"""The resources, labels and annotations of sandboxes. Those under agents.kruise.io are OpenKruise Agents'."""
+"""Our resources, labels and annotations. Those of OpenKruise Agents and Clusterpedia keep their names."""
 
 from sandfleet.kube import Resource
 
@@ -10,6 +10,12 @@ SANDBOX_SETS = Resource(GROUP, "v1alpha1", "sandboxsets")
 SANDBOX_TEMPLATES = Resource(GROUP, "v1alpha1", "sandboxtemplates")
 SANDBOX_CLAIMS = Resource(GROUP, "v1alpha1", "sandboxclaims")
 SANDBOX_OWNERS = Resource("sandfleet.io", "v1alpha1", "sandboxowners")
+
+CLUSTER_GROUP = "cluster.clusterpedia.io"
+PEDIA_CLUSTERS = Resource(CLUSTER_GROUP, "v1alpha2", "pediaclusters")
+SYNC_RESOURCES = Resource(CLUSTER_GROUP, "v1alpha2", "clustersyncresources")
+CLUSTER_FINALIZER = "clusterpedia.io/cluster-synchro-controller"
+MAX_CLUSTER_NAME_CHARS = 63
 
 POOL_LABEL = f"{GROUP}/sandbox-pool"
 TEMPLATE_LABEL = f"{GROUP}/sandbox-template"

@@ -1,0 +1,1 @@
+"""The fleet's objects in SQLite or PostgreSQL. Import `store` late: it brings in SQLAlchemy."""

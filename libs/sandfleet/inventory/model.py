@@ -1,0 +1,55 @@
+"""What the inventory knows besides objects."""
+
+from dataclasses import dataclass
+
+from sandfleet.kube import Json, Resource
+
+
+class InventoryError(Exception):
+    """The database did not do what was asked. The message never holds its password or an object."""
+
+
+class Superseded(InventoryError):
+    """The source is not as this writer left it: another has opened it, or the database has lost writes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourceType:
+    resource: Resource
+    kind: str
+    singular: str
+    namespaced: bool
+    short_names: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    custom: bool = False
+    """Defined by a CRD or served by an aggregated API, and not part of Kubernetes."""
+    columns: tuple[Json, ...] = ()
+    """The additionalPrinterColumns of its CRD."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterRecord:
+    name: str
+    uid: str
+    """Of its PediaCluster; empty for the hub."""
+    problem: str | None
+    """Why its objects may be out of date."""
+    checked_at: float
+    """When cluster-synchro last vouched for that."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """One version of one resource in one cluster."""
+
+    cluster: str
+    type: ResourceType
+    complete: bool
+    """All of its objects have been stored once."""
+    problem: str | None
+
+
+@dataclass(frozen=True)
+class Catalog:
+    clusters: dict[str, ClusterRecord]
+    sources: list[Source]
