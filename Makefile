@@ -40,7 +40,7 @@ schemas: install ## Write schemas/ from the models
 
 requirements: ## Pin the dependencies again, with uv; ARGS=--upgrade moves them on
 	$(COMPILE) $(ARGS) --extra dev --output-file requirements-dev.txt pyproject.toml
-	$(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file requirements.txt pyproject.toml
+	$(COMPILE) --constraints requirements-dev.txt --no-annotate --extra postgres --output-file requirements.txt pyproject.toml
 	echo hatchling | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file requirements-build.txt -
 
 $(INSTALLED): pyproject.toml requirements-dev.txt | $(BIN)/pip

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from sandfleet.kube import Json, Resource
 
+CLUSTER_ANNOTATION = "shadow.clusterpedia.io/cluster-name"
+
 
 class InventoryError(Exception):
     """The database did not do what was asked. The message never holds its password or an object."""

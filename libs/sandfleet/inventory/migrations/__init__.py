@@ -1,0 +1,1 @@
+"""Alembic's scripts. One release's search must be able to read the next release's schema."""
