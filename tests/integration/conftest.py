@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.backends import running_stack
-from tests.support.world import TEMPLATE_FORMS, World
+from tests.support.backends import DATABASES, chosen, empty_database, running_postgres, running_stack
+from tests.support.world import FLEET_MEMBERS, TEMPLATE_FORMS, Fleet, World
 
 # Failover and staleness work the same on a shorter clock.
 QUICK = {
@@ -23,10 +23,38 @@ def process_stack(tmp_path_factory):
         yield handles
 
 
-async def _world_on(handles):
+@pytest.fixture(scope="session")
+def fleet_stack(tmp_path_factory):
+    with running_stack(
+        tmp_path_factory.mktemp("fleet"),
+        node="simulated",
+        members=len(FLEET_MEMBERS),
+        postgres=chosen("SANDFLEET_TEST_DATABASE", DATABASES) == "postgresql",
+        settings=QUICK,
+    ) as handles:
+        yield handles
+
+
+@pytest.fixture(scope="session")
+def postgres_server(tmp_path_factory):
+    with running_postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture(params=DATABASES)
+def database_url(request, tmp_path):
+    """Runs a test twice, each time with an empty database."""
+    if request.param == "sqlite":
+        yield f"sqlite:///{tmp_path}/inventory.db"
+    else:
+        with empty_database(request.getfixturevalue("postgres_server")) as url:
+            yield url
+
+
+async def _world_on(handles, kind=World):
     logs = sorted((handles[0].directory / "logs").glob("*.log"))
     already_read = {log: log.stat().st_size for log in logs}
-    async with World(*handles) as world:
+    async with kind(*handles) as world:
         yield world
     for log in (handles[0].directory / "logs").glob("*.log"):
         written = log.read_bytes()[already_read.get(log, 0) :].decode(errors="replace")
@@ -45,6 +73,13 @@ async def world(simulated_stack):
 async def live_world(process_stack):
     """Pods run as processes."""
     async for handle in _world_on(process_stack):
+        yield handle
+
+
+@pytest.fixture
+async def fleet(fleet_stack):
+    """A hub and two registered members. Pods are only reported Ready."""
+    async for handle in _world_on(fleet_stack, Fleet):
         yield handle
 
 

@@ -39,6 +39,8 @@ QUOTAS = Resource("", "v1", "resourcequotas")
 # Each before what it would make again.
 LEFTOVERS = (SANDBOX_CLAIMS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES, PODS, VOLUME_CLAIMS)
 CLAIM = "sandfleet.io/claim"
+FLEET_MEMBERS = ("member-1", "member-2")
+SERVERS = ("hub", *FLEET_MEMBERS, "postgres")
 TEMPLATE_FORMS = ("inline", "ref")
 TEMPLATE_FIELDS = {field.alias or name for name, field in SandboxTemplateSpec.model_fields.items()}
 
@@ -170,7 +172,7 @@ class World:
             return is_current, status.get("replicas"), status.get("updatedAvailableReplicas")
 
         async def readiness():
-            return [is_ready(member) for member in await self.members(name, namespace)]
+            return [is_ready(member) for member in await self.pool_members(name, namespace)]
 
         await eventually_equal(counts, (True, replicas, replicas), 120)
         await eventually_equal(readiness, [True] * replicas)
@@ -192,12 +194,14 @@ class World:
     async def objects(self, resource, labels="", namespace=None):
         return [obj async for obj in self.kube.items(resource, namespace or self.namespace, labels=labels)]
 
-    async def members(self, pool="pool", namespace=None):
+    async def pool_members(self, pool="pool", namespace=None):
         labels = f"agents.kruise.io/sandbox-pool={pool},agents.kruise.io/sandbox-claimed=false"
         return await self.objects(SANDBOXES, labels, namespace)
 
+    members = pool_members
+
     async def member_names(self, pool="pool"):
-        return {name_of(member) for member in await self.members(pool)}
+        return {name_of(member) for member in await self.pool_members(pool)}
 
     async def locks(self):
         """Sandbox name to claim id, as Kubernetes has it."""
@@ -433,10 +437,20 @@ class World:
         if "nats" in self._disturbed:
             await self.start_nats()
         for name, how in self._disturbed.items():
-            is_replica = name.rpartition("-")[2].isdecimal()
+            is_replica = name.rpartition("-")[2].isdecimal() and name not in SERVERS
             if how or is_replica:
                 await asyncio.to_thread(self.stack.stop, name)
             if not is_replica:
-                await asyncio.to_thread(self.stack.start, name, wait=name == "hub")
+                await asyncio.to_thread(self.stack.start, name, wait=name in SERVERS)
         self._disturbed.clear()
         await self.wait_until_healthy()
+
+
+class Fleet(World):
+    """`members` maps each member cluster's name to its admin's `Kube`. For a pool's, see `pool_members`."""
+
+    async def __aenter__(self):
+        await super().__aenter__()
+        kubeconfig, enter = str(self.stack.kubeconfig), self._cleanup.enter_async_context
+        self.members = {name: await enter(await Kube.connect(kubeconfig, name)) for name in FLEET_MEMBERS}
+        return self

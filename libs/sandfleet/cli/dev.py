@@ -29,7 +29,7 @@ Directory = Annotated[Path, typer.Option("--dir", help="Where the stack keeps it
 Name = Annotated[
     str,
     typer.Argument(
-        help="A service (claimer), a replica (claimer-2), nats, a cluster (hub, member-1) "
+        help="A service (claimer), a replica (claimer-2), nats, postgres, a cluster (hub, member-1) "
         "or one process of a cluster (hub-apiserver)."
     ),
 ]
@@ -46,13 +46,16 @@ def up(
     node: Annotated[
         NodeKind, typer.Option(help="Run pods as local processes, or only report them Ready.")
     ] = NodeKind.PROCESS,
+    postgres: Annotated[
+        bool, typer.Option("--postgres", help="Keep the inventory in PostgreSQL instead of SQLite.")
+    ] = False,
     settings: Settings = None,
 ) -> None:
     """Start an empty stack, return when it is ready, and leave it running."""
     with _stack(directory) as stack:
         from sandfleet.devstack import StackOptions
 
-        options = StackOptions(node=node.value, members=members, settings=_parse(settings))
+        options = StackOptions(node=node.value, members=members, postgres=postgres, settings=_parse(settings))
         stack.up(options, progress=lambda line: typer.echo(line, err=True))
     where = "" if directory == DEFAULT_DIRECTORY else f" --dir {shlex.quote(str(directory))}"
     typer.echo(f"The stack is ready. Its logs are in {stack.directory / 'logs'}.")

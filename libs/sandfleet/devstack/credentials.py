@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from ipaddress import IPv4Address
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 from cryptography import x509
@@ -14,10 +15,18 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from sandfleet.devstack.addresses import LOOPBACK
 from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.nats_server import ADMIN_USER
+from sandfleet.devstack.services import SEARCH, search_address, search_certificate, search_key
 from sandfleet.devstack.state import HUB, State, write_private
 
 CERTIFICATE_LIFETIME = timedelta(days=3650)
 CLOCK_SLACK = timedelta(days=1)
+SEARCH_PATH = "/apis/clusterpedia.io/v1beta1/resources"
+
+
+class Context(NamedTuple):
+    server: str
+    certificate: Path
+    token: str
 
 
 def service_user(service: str) -> str:
@@ -31,35 +40,43 @@ def create_credentials(directory: Path, state: State, services: Sequence[str]) -
     state.admin_tokens = {name: secrets.token_hex(16) for name in state.clusters}
     service_tokens = {service: secrets.token_hex(16) for service in services}
     clusters = [Cluster(directory, state, name) for name in state.clusters]
+    contexts = {c.name: Context(c.url, c.certificate, state.admin_tokens[c.name]) for c in clusters}
     for cluster in clusters:
         cluster.home.mkdir(mode=0o700)
-        key = ec.generate_private_key(ec.SECP256R1())
-        write_private(cluster.key, _pem(key))
-        write_private(cluster.certificate, _self_signed(key, cluster.name))
+        _write_server_identity(cluster.name, cluster.certificate, cluster.key)
         write_private(cluster.service_account_key, _pem(ec.generate_private_key(ec.SECP256R1())))
         lines = [f"{state.admin_tokens[cluster.name]},admin,admin,system:masters"]
         if cluster.name == HUB:
             lines += [f"{token},{service_user(name)},{name}" for name, token in service_tokens.items()]
         write_private(cluster.tokens, "\n".join(lines) + "\n")
-        write_kubeconfig(cluster.kubeconfig, [cluster], state.admin_tokens)
-    write_kubeconfig(directory / "kubeconfig", clusters, state.admin_tokens)
+        write_kubeconfig(cluster.kubeconfig, {cluster.name: contexts[cluster.name]})
+    _write_server_identity(SEARCH, search_certificate(directory), search_key(directory))
+    search_server = f"https://{search_address(state)}{SEARCH_PATH}"
+    contexts[SEARCH] = Context(search_server, search_certificate(directory), state.admin_tokens[HUB])
+    write_kubeconfig(directory / "kubeconfig", contexts)
     return service_tokens
 
 
-def write_kubeconfig(path: Path, clusters: Sequence[Cluster], tokens: Mapping[str, str]) -> None:
-    """A context for each cluster, named after it. The first is the current one."""
+def write_kubeconfig(path: Path, contexts: Mapping[str, Context]) -> None:
+    """The first context is the current one."""
     config = {
         "apiVersion": "v1",
         "kind": "Config",
-        "current-context": clusters[0].name,
+        "current-context": next(iter(contexts)),
         "clusters": [
-            {"name": c.name, "cluster": {"server": c.url, "certificate-authority": str(c.certificate)}}
-            for c in clusters
+            {"name": name, "cluster": {"server": c.server, "certificate-authority": str(c.certificate)}}
+            for name, c in contexts.items()
         ],
-        "users": [{"name": c.name, "user": {"token": tokens[c.name]}} for c in clusters],
-        "contexts": [{"name": c.name, "context": {"cluster": c.name, "user": c.name}} for c in clusters],
+        "users": [{"name": name, "user": {"token": c.token}} for name, c in contexts.items()],
+        "contexts": [{"name": name, "context": {"cluster": name, "user": name}} for name in contexts],
     }
     write_private(path, yaml.safe_dump(config, sort_keys=False))
+
+
+def _write_server_identity(server: str, certificate_file: Path, key_file: Path) -> None:
+    key = ec.generate_private_key(ec.SECP256R1())
+    write_private(key_file, _pem(key))
+    write_private(certificate_file, _self_signed(key, server))
 
 
 def _pem(key: ec.EllipticCurvePrivateKey) -> str:
@@ -70,8 +87,8 @@ def _pem(key: ec.EllipticCurvePrivateKey) -> str:
     ).decode()
 
 
-def _self_signed(key: ec.EllipticCurvePrivateKey, cluster: str) -> str:
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"sandfleet local {cluster}")])
+def _self_signed(key: ec.EllipticCurvePrivateKey, server: str) -> str:
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"sandfleet local {server}")])
     hosts = [x509.IPAddress(IPv4Address(LOOPBACK)), x509.DNSName("localhost")]
     now = datetime.now(UTC)
     certificate = (

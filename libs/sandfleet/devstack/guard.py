@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+from sandfleet.devstack.postgres import end_postgres
 from sandfleet.devstack.processes import Process, ProcessTable, inherited_env
 from sandfleet.devstack.state import STATE_FILE, State
 
@@ -19,12 +20,17 @@ def spawn_guard(directory: Path, state: State, slot_holder: socket.socket) -> No
         ProcessTable(directory).spawn(GUARD, command, inherited_env(), keep_open=[slot_holder.fileno()])
 
 
+def end_everything(directory: Path) -> None:
+    end_postgres(directory)
+    ProcessTable(directory).kill_all()
+
+
 def main() -> None:
     directory = Path(sys.argv[1])
     owner = Process.parse(sys.argv[2]) if sys.argv[2] else None
     while (owner is None or owner.alive) and (directory / STATE_FILE).exists():
         time.sleep(POLL_SECONDS)
-    ProcessTable(directory).kill_all()
+    end_everything(directory)
     if state := State.load(directory):
         state.is_up = False
         state.save(directory)

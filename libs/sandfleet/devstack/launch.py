@@ -7,22 +7,25 @@ from pathlib import Path
 
 from sandfleet.devstack import bootstrap, programs
 from sandfleet.devstack.cluster import Cluster
-from sandfleet.devstack.credentials import create_credentials, write_kubeconfig
+from sandfleet.devstack.credentials import Context, create_credentials, write_kubeconfig
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.nats_server import nats_part, nats_url, write_nats_config
 from sandfleet.devstack.parts import Part, wait_until_ready
+from sandfleet.devstack.postgres import create_postgres, postgres_part
 from sandfleet.devstack.processes import ProcessTable
 from sandfleet.devstack.services import gateway_address, patience_seconds, service_kubeconfig, service_part
 from sandfleet.devstack.state import HUB, State, write_private
 from sandfleet.runtime.service import Service, load_service, service_names
 
 
-def launch(directory: Path, state: State, wanted: Sequence[str], progress: programs.Progress) -> None:
+def launch(
+    directory: Path, state: State, wanted: Sequence[str], progress: programs.Progress, *, postgres: bool
+) -> None:
     processes = ProcessTable(directory)
 
     def spawn(parts: list[Part]) -> list[Part]:
         for part in parts:
-            processes.spawn(part.name, part.command, part.env)
+            part.spawn(processes)
         return parts
 
     state.programs = programs.find_programs(_packages(state), processes.log_path("fetch"), progress)
@@ -35,11 +38,16 @@ def launch(directory: Path, state: State, wanted: Sequence[str], progress: progr
     )
     wait_until_ready(spawn([cluster.etcd() for cluster in clusters]), processes)
     servers = spawn([cluster.apiserver() for cluster in clusters])
+    if postgres:
+        progress("Starting PostgreSQL")
+        create_postgres(directory, state, progress)
+        servers += spawn([postgres_part(directory, state)])
     services = _load_services(wanted, progress)
     for name, service in services.items():
         state.modules[name] = service.module
         if service.cluster_rules() or service.system_rules():
-            write_kubeconfig(service_kubeconfig(directory, name), clusters[:1], {HUB: tokens[name]})
+            hub = Context(clusters[0].url, clusters[0].certificate, tokens[name])
+            write_kubeconfig(service_kubeconfig(directory, name), {HUB: hub})
     if not state.external_nats_url:
         write_nats_config(directory, state, services)
         servers += spawn([nats_part(directory, state)])

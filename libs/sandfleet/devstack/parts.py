@@ -1,9 +1,10 @@
 """A part is one process of a stack. This module starts parts and waits until they are ready."""
 
 import http.client
+import signal
 import ssl
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,6 +30,16 @@ class Part:
     token: str | None = field(default=None, repr=False)
     needs: Sequence[str] = ()
     """Parts without which this one exits instead of waiting."""
+    is_ready: Callable[[], bool] = lambda: True
+    """For a part without a `ready_path` that accepts connections too early."""
+    before_start: Callable[[], None] = lambda: None
+    stop_signal: int = signal.SIGTERM
+    user: int | None = None
+    cwd: Path | None = None
+
+    def spawn(self, processes: ProcessTable) -> None:
+        self.before_start()
+        processes.spawn(self.name, self.command, self.env, user=self.user, cwd=self.cwd)
 
 
 def probe(part: Part) -> list[str] | None:
@@ -42,7 +53,7 @@ def probe(part: Part) -> list[str] | None:
     try:
         connection.connect()
         if part.ready_path is None:
-            return []
+            return [] if part.is_ready() else ["it is starting up"]
         headers = {"Authorization": f"Bearer {part.token}"} if part.token else {}
         connection.request("GET", part.ready_path, headers=headers)
         response = connection.getresponse()

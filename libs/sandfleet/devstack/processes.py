@@ -12,12 +12,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from sandfleet.devstack.errors import StackError
 
 # Inherited by all that a part starts, so that pods can be found after their node was killed.
 MARKER_VARIABLE = "LOCAL_STACK_PART"
-FOREIGN_PREFIXES = ("SANDFLEET_", "NATS_", "KUBECONFIG", "KUBERNETES_", "ETCD_", "E2B_", MARKER_VARIABLE)
+FOREIGN_PREFIXES = (
+    "SANDFLEET_",
+    "NATS_",
+    "KUBECONFIG",
+    "KUBERNETES_",
+    "ETCD_",
+    "E2B_",
+    "PG",
+    MARKER_VARIABLE,
+)
 KILL_SECONDS = 10
 POLL_SECONDS = 0.01
 
@@ -73,7 +83,7 @@ class ProcessTable:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._stack_id = hashlib.sha256(os.fsencode(directory)).hexdigest()[:16]
+        self.stack_id = hashlib.sha256(os.fsencode(directory)).hexdigest()[:16]
 
     def log_path(self, name: str) -> Path:
         return self._directory / "logs" / f"{name}.log"
@@ -88,19 +98,27 @@ class ProcessTable:
         return [name for name in names if self.find(name)]
 
     def spawn(
-        self, name: str, command: Sequence[str], env: Mapping[str, str], keep_open: Sequence[int] = ()
+        self,
+        name: str,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        keep_open: Sequence[int] = (),
+        *,
+        user: int | None = None,
+        cwd: Path | None = None,
     ) -> None:
         try:
             with self.log_path(name).open("ab") as log:
                 child = subprocess.Popen(
                     command,
-                    env={**env, MARKER_VARIABLE: f"{self._stack_id}/{name}"},
-                    cwd=self._directory,
+                    env={**env, MARKER_VARIABLE: f"{self.stack_id}/{name}"},
+                    cwd=cwd or self._directory,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                     pass_fds=keep_open,
                     start_new_session=True,
+                    **as_user(user),
                 )
         except OSError as error:
             raise StackError(f"cannot start {name}: {error}") from error
@@ -110,11 +128,11 @@ class ProcessTable:
         # A caller that lives on, such as a test run, would otherwise collect zombies.
         threading.Thread(target=child.wait, name=f"reap {name}", daemon=True).start()
 
-    def stop(self, names: Sequence[str], *, grace_seconds: float) -> None:
-        """SIGTERM, then SIGKILL for those that remain and for whatever they started."""
+    def stop(self, names: Sequence[str], *, grace_seconds: float, first_signal: int = signal.SIGTERM) -> None:
+        """That signal, then SIGKILL for those that remain and for whatever they started."""
         processes = [process for name in names if (process := self._recorded(name))]
         for process in processes:
-            process.send(signal.SIGTERM)
+            process.send(first_signal)
             process.send(signal.SIGCONT)
         _wait_until_gone(processes, grace_seconds)
         self._kill(processes, [f"{name}\0" for name in names])
@@ -132,7 +150,7 @@ class ProcessTable:
             self._forget(name)
 
     def _kill(self, known: list[Process], name_prefixes: list[str]) -> None:
-        markers = [f"\0{MARKER_VARIABLE}={self._stack_id}/{prefix}".encode() for prefix in name_prefixes]
+        markers = [f"\0{MARKER_VARIABLE}={self.stack_id}/{prefix}".encode() for prefix in name_prefixes]
         deadline = time.monotonic() + KILL_SECONDS
         # Repeated, because a process may fork between being found and being killed.
         while victims := {*(process for process in known if process.alive), *_marked(markers)}:
@@ -160,6 +178,11 @@ class ProcessTable:
 def inherited_env() -> dict[str, str]:
     """The caller's environment, less whatever points at another stack or cluster."""
     return {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_PREFIXES)}
+
+
+def as_user(user: int | None) -> dict[str, Any]:
+    """Arguments for `subprocess` that run a program as that user and group; None for the caller's own."""
+    return {} if user is None else {"user": user, "group": user, "extra_groups": []}
 
 
 def _marked(markers: list[bytes]) -> Iterator[Process]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandfleet.devstack.errors import StackError
-from sandfleet.devstack.processes import inherited_env
+from sandfleet.devstack.processes import as_user, inherited_env
 from sandfleet.devstack.state import locked
 
 Progress = Callable[[str], None]
@@ -21,6 +21,7 @@ Version = tuple[int, ...]
 
 VERSION_SECONDS = 10
 FETCH_SECONDS = 1800
+NOBODY = 65534
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class Package:
     series: str = ""
     """The version to fetch; the newest if empty."""
     version_arguments: tuple[str, ...] = ("--version",)
+    refuses_root: bool = False
+
+    @property
+    def user(self) -> int | None:
+        """Who runs its programs; None for the caller."""
+        return NOBODY if self.refuses_root and os.geteuid() == 0 else None
 
     def prefix(self, cache: Path) -> Path:
         return cache / "-".join(filter(None, (self.name, self.series, platform.machine())))
@@ -44,7 +51,8 @@ KUBECTL = Package("kubernetes-client", ("kubectl",), (1, 33), "1.34", ("version"
 ETCD = Package("etcd", ("etcd",), (3, 4, 16))
 NATS = Package("nats-server", ("nats-server",), (2, 9, 10))
 BUBBLEWRAP = Package("bubblewrap", ("bwrap",), (0, 5))
-PACKAGES = {package.name: package for package in (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP)}
+POSTGRESQL = Package("postgresql", ("postgres", "initdb", "psql"), (14,), "17", refuses_root=True)
+PACKAGES = {package.name: package for package in (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL)}
 
 
 def cache_directory() -> Path:
@@ -81,21 +89,27 @@ def on_path(package: Package) -> dict[str, str]:
     paths = {name: str(Path(path).absolute()) for name in package.programs if (path := shutil.which(name))}
     if len(paths) < len(package.programs):
         return {}
-    versions = {_version(path, package.version_arguments) for path in paths.values()}
+    versions = {_version(path, package) for path in paths.values()}
     return paths if len(versions) == 1 and versions.pop() >= package.oldest else {}
 
 
 def parse_version(output: str) -> Version:
     """Empty if there is none, or for gcloud's dispatcher, which picks another kubectl at each call."""
-    match = re.search(r"(\d+)\.(\d+)\.(\d+)", output)
-    return tuple(map(int, match.groups())) if match and "dispatcher" not in output else ()
+    match = re.search(r"\d+\.\d+(\.\d+)?", output)
+    return tuple(map(int, match[0].split("."))) if match and "dispatcher" not in output else ()
 
 
-def _version(path: str, arguments: tuple[str, ...]) -> Version:
+def _version(path: str, package: Package) -> Version:
     # Some builds of kubectl call the current cluster even for their own version.
     env = inherited_env() | {"KUBECONFIG": os.devnull}
     try:
-        answer = subprocess.run([path, *arguments], env=env, capture_output=True, timeout=VERSION_SECONDS)
+        answer = subprocess.run(
+            [path, *package.version_arguments],
+            env=env,
+            capture_output=True,
+            timeout=VERSION_SECONDS,
+            **as_user(package.user),
+        )
     except (OSError, subprocess.TimeoutExpired):
         return ()
     return parse_version(answer.stdout.decode(errors="replace"))

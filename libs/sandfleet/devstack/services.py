@@ -7,12 +7,15 @@ from pathlib import Path
 
 from sandfleet.devstack.nats_server import NATS, nats_url
 from sandfleet.devstack.parts import Part
+from sandfleet.devstack.postgres import POSTGRES, postgres_url
 from sandfleet.devstack.processes import ProcessTable, inherited_env
 from sandfleet.devstack.state import HUB, State
 
 WATCHER = "watcher"
 CLAIMER = "claimer"
 GATEWAY = "gateway"
+CLUSTER_SYNCHRO = "cluster-synchro"
+SEARCH = "search"
 PATIENCE_WITHOUT_ESSENTIALS_SECONDS = 2
 PATIENCE_WITHOUT_A_SERVICE_SECONDS = 10
 
@@ -32,6 +35,22 @@ def gateway_address(state: State, name: str = GATEWAY) -> str:
     return state.address(f"{name}/traffic")
 
 
+def search_address(state: State, name: str = SEARCH) -> str:
+    return state.address(f"{name}/traffic")
+
+
+def search_certificate(directory: Path) -> Path:
+    return directory / "config" / "search.crt"
+
+
+def search_key(directory: Path) -> Path:
+    return directory / "config" / "search.key"
+
+
+def database_url(directory: Path, state: State) -> str:
+    return postgres_url(state) if state.postgres_password else f"sqlite:///{directory}/inventory/inventory.db"
+
+
 def service_part(directory: Path, state: State, service: str, name: str, settings: Mapping[str, str]) -> Part:
     env = {
         "SANDFLEET_INSTANCE": name,
@@ -46,6 +65,12 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
         env["SANDFLEET_GATEWAY_URL"] = f"http://{gateway_address(state)}"
     if service == GATEWAY:
         env["SANDFLEET_LISTEN"] = gateway_address(state, name)
+    if service in (CLUSTER_SYNCHRO, SEARCH):
+        env["SANDFLEET_DATABASE_URL"] = database_url(directory, state)
+    if service == SEARCH:
+        env["SANDFLEET_LISTEN"] = search_address(state, name)
+        env["SANDFLEET_TLS_CERT_FILE"] = str(search_certificate(directory))
+        env["SANDFLEET_TLS_KEY_FILE"] = str(search_key(directory))
     return Part(
         name=name,
         command=[sys.executable, "-P", "-m", state.modules[service]],
@@ -66,7 +91,9 @@ def patience_seconds(state: State, processes: ProcessTable) -> float | None:
     }
     if state.external_nats_url:
         working.add(NATS)
-    if not working >= {NATS, WATCHER, f"{HUB}-etcd", f"{HUB}-apiserver"}:
+    if not state.postgres_password:
+        working.add(POSTGRES)
+    if not working >= {NATS, POSTGRES, WATCHER, f"{HUB}-etcd", f"{HUB}-apiserver"}:
         return PATIENCE_WITHOUT_ESSENTIALS_SECONDS
     # Any service may own a stream that another waits for.
     return None if working >= state.modules.keys() else PATIENCE_WITHOUT_A_SERVICE_SECONDS

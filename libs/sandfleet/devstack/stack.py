@@ -11,13 +11,24 @@ from pathlib import Path
 from sandfleet.devstack.addresses import LOOPBACK, MAX_MEMBERS, hold_slot, is_free, take_free_slot
 from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.errors import StackError
-from sandfleet.devstack.guard import GUARD, spawn_guard
+from sandfleet.devstack.guard import GUARD, end_everything, spawn_guard
 from sandfleet.devstack.interrupts import undone_on_failure
 from sandfleet.devstack.nats_server import nats_part, nats_url
 from sandfleet.devstack.parts import Part, wait_until_ready
+from sandfleet.devstack.postgres import postgres_part
 from sandfleet.devstack.processes import Process, ProcessTable
 from sandfleet.devstack.programs import Progress
-from sandfleet.devstack.services import GATEWAY, gateway_address, patience_seconds, service_of, service_part
+from sandfleet.devstack.services import (
+    GATEWAY,
+    SEARCH,
+    database_url,
+    gateway_address,
+    patience_seconds,
+    search_address,
+    search_certificate,
+    service_of,
+    service_part,
+)
 from sandfleet.devstack.state import (
     DEFAULT_DIRECTORY,
     HUB,
@@ -35,8 +46,8 @@ LOCK_SECONDS = 30
 
 
 class Stack:
-    """A name is a service (`claimer`), a further replica (`claimer-2`), `nats`, a cluster (`hub`,
-    `member-1`) or one process of a cluster (`hub-apiserver`). Every failure is a `StackError`.
+    """A name is a service (`claimer`), a further replica (`claimer-2`), `nats`, `postgres`, a cluster
+    (`hub`, `member-1`) or one process of a cluster (`hub-apiserver`). Every failure is a `StackError`.
     """
 
     def __init__(self, directory: str | os.PathLike[str] = DEFAULT_DIRECTORY) -> None:
@@ -48,6 +59,7 @@ class Stack:
         self.directory = Path(directory).expanduser().resolve()
         self.kubeconfig = self.directory / "kubeconfig"
         self.env_file = self.directory / "env"
+        self.search_certificate = search_certificate(self.directory)
         self._processes = ProcessTable(self.directory)
 
     def up(self, options: StackOptions | None = None, progress: Progress | None = None) -> None:
@@ -67,9 +79,11 @@ class Stack:
             with locked(self.directory, seconds=0, busy=f"a stack is already starting in {self.directory}"):
                 refuse_foreign_files(self.directory)
                 self._refuse_if_running()
-                with undone_on_failure(self._processes.kill_all):
+                with undone_on_failure(lambda: end_everything(self.directory)):
                     state = self._begin(options, owner)
-                    launch(self.directory, state, wanted, progress or (lambda _: None))
+                    launch(
+                        self.directory, state, wanted, progress or (lambda _: None), postgres=options.postgres
+                    )
                     state.is_up = True
                     state.save(self.directory)
         except OSError as error:
@@ -84,7 +98,7 @@ class Stack:
             # The servers' data is never read again, so only the services are asked politely.
             services = [name for name in running if service_of(state, name)]
             self._processes.stop(services, grace_seconds=DOWN_GRACE_SECONDS)
-        self._processes.kill_all()
+        end_everything(self.directory)
         return bool(running)
 
     def stop(self, name: str) -> None:
@@ -92,7 +106,7 @@ class Stack:
         state = self._state()
         for stage in reversed(self._stages(state, name, {})):
             names = [part.name for part in stage if part.name != f"{name}-node"]
-            self._processes.stop(names, grace_seconds=STOP_GRACE_SECONDS)
+            self._processes.stop(names, grace_seconds=STOP_GRACE_SECONDS, first_signal=stage[0].stop_signal)
 
     def start(self, name: str, settings: Mapping[str, str] | None = None, wait: bool = True) -> list[str]:
         """Start what does not run, on the same ports as before. `settings` hold for this run of a service.
@@ -138,6 +152,11 @@ class Stack:
         with self._updating() as state:
             return f"http://{gateway_address(state, name)}"
 
+    def search_url(self, name: str = SEARCH) -> str:
+        """Its certificate is the file `search_certificate`."""
+        with self._updating() as state:
+            return f"https://{search_address(state, name)}"
+
     def service_env(self, name: str) -> dict[str, str]:
         """The whole environment that the service would be started with."""
         return dict(self._service_part(name).env)
@@ -153,8 +172,12 @@ class Stack:
     def nats_url(self) -> str:
         return nats_url(self._state())
 
+    @property
+    def database_url(self) -> str:
+        return database_url(self.directory, self._state())
+
     def _begin(self, options: StackOptions, owner: Process | None) -> State:
-        self._processes.kill_all()  # Whatever outlived a crash.
+        end_everything(self.directory)  # Whatever outlived a crash.
         slot, slot_holder = take_free_slot()
         with slot_holder:
             state = State(
@@ -203,6 +226,8 @@ class Stack:
         if name in clusters:
             return clusters[name]
         servers = [part for stages in clusters.values() for stage in stages for part in stage]
+        if state.postgres_password:
+            servers.insert(0, postgres_part(self.directory, state))
         if not state.external_nats_url:
             servers.insert(0, nats_part(self.directory, state))
         if named := [part for part in servers if part.name == name]:
@@ -222,7 +247,7 @@ class Stack:
                 self._processes.stop([part.name], grace_seconds=0)  # What a killed one left behind.
                 if not is_free(part.port):
                     raise StackError(f"{part.name} cannot start: another program has its port, {part.port}")
-                self._processes.spawn(part.name, part.command, part.env)
+                part.spawn(self._processes)
 
     def _patience_seconds(self, state: State, name: str) -> float | None:
         if service_of(state, name):

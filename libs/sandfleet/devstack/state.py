@@ -16,8 +16,8 @@ from sandfleet.devstack.errors import StackError
 DEFAULT_DIRECTORY = Path(".sandfleet")
 STATE_FILE = "sandfleet-stack.json"
 # All that a stack puts beside its state file, and so all that it ever removes.
-SUBDIRECTORIES = ("bin", "clusters", "config", "logs", "nats", "pids")
-OWN_ENTRIES = (*SUBDIRECTORIES, "env", "kubeconfig")
+SUBDIRECTORIES = ("bin", "clusters", "config", "inventory", "logs", "nats", "pids")
+OWN_ENTRIES = (*SUBDIRECTORIES, "env", "kubeconfig", "postgres")
 LOCK_POLL_SECONDS = 0.05
 HUB = "hub"
 
@@ -26,6 +26,8 @@ HUB = "hub"
 class StackOptions:
     node: Literal["process", "simulated"] = "process"
     members: int = 0
+    postgres: bool = False
+    """Keep the inventory in a PostgreSQL server of the stack's own, instead of an SQLite file."""
     services: Sequence[str] | None = None
     """Those to start; None for all. The others can be started later."""
     settings: Mapping[str, str] = field(default_factory=dict)
@@ -51,6 +53,8 @@ class State:
     nats_passwords: dict[str, str] = field(default_factory=dict)
     admin_tokens: dict[str, str] = field(default_factory=dict)
     signing_keys: str = ""
+    postgres_password: str | None = None
+    """None if the stack has no PostgreSQL."""
     ports: dict[str, int] = field(default_factory=dict)
 
     def port(self, purpose: str) -> int:
