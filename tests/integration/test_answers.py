@@ -126,3 +126,19 @@ async def test_claimed_pods_are_marked_against_eviction_also_after_a_resume(worl
     await sandbox.pause()
     await sandbox.resume()
     assert await marks(sandbox.name) == ["false", "true"]
+
+
+async def test_a_release_that_failed_is_not_taken_for_the_reason_of_a_later_end(world):
+    await world.full_pool(1)
+    proxy = await world.start_behind_proxy("claimer")
+    sandbox = (await world.claim("job"))["sandbox"]
+    proxy.requests_flow.clear()
+    release = asyncio.create_task(world.ask("release", {"sandbox": sandbox["id"]}))
+    await eventually(lambda: proxy.drop_connections() or release.done())
+    proxy.requests_flow.set()
+
+    await world.client.extend(sandbox["id"], lifetime_seconds=0.1, shorten=True)
+
+    await world.wait_until_gone(SANDBOXES, sandbox["name"])
+    assert code(release.result()) == "unavailable"
+    await world.wait_for_state(sandbox["id"], "ended", "expired")

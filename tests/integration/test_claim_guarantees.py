@@ -337,3 +337,18 @@ async def test_g10_subjects_and_headers_that_are_not_text_stop_no_claimer(world)
     assert (await world.claim("job"))["status"] == "claimed"
     await eventually_equal(lambda: queue_length(world), 0)
     assert [result["id"] for result in results].count("odd") == 2
+
+
+async def test_g2_a_sandbox_that_is_released_before_its_claim_has_an_outcome_is_not_replaced(world):
+    await world.full_pool(3)
+    sandbox = (await world.claim("job", labels={"run": "42"}))["sandbox"]
+    # As a claimer leaves it that dies between the lock and the outcome.
+    stored = await _record(world, "job")
+    pending = {field: value for field, value in json.loads(stored.body).items() if field != "sandbox"}
+    await world.bus.store(stored.subject, json.dumps(pending | {"deadline": time.time() + 60}).encode())
+
+    assert (await world.client.release(selector="run=42")).cancelled == ["job"]
+
+    assert (await world.claim("job", labels={"run": "42"}))["error"]["code"] == "cancelled"
+    await world.wait_until_gone(SANDBOXES, sandbox["name"])
+    assert await world.locks() == {}

@@ -191,3 +191,18 @@ async def test_the_commands_extend_pause_resume_and_update(world):
     assert (first["image"], first["pauses"], extended["pauses"]) == ("example:2", "in 60m", "in 5h")
     assert (paused["state"], resumed["state"], resumed["pauses"]) == ("paused", "running", "in 3h")
     assert (updated["sandbox"]["image"], updated["sandbox"]["token"]) == ("example:1", first["token"])
+
+
+async def test_a_pod_that_a_node_refuses_on_resume_is_replaced(world):
+    sandbox = await claimed(world)
+    assert (await world.pod(sandbox.name))["spec"]["terminationGracePeriodSeconds"] == 5
+    await sandbox.pause()
+    await world.stop("hub-node")
+    await sandbox.resume(timeout_seconds=0)
+    await eventually(lambda: world.pod(sandbox.name))
+
+    await world.set_pod_status(sandbox.name, phase="Failed", reason="OutOfcpu", message="no room")
+    await world.start("hub-node")
+
+    await world.wait_for_state(sandbox.id, "running")
+    assert any("no room" in event["message"] for event in await world.events("sandbox_not_ready"))

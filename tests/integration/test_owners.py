@@ -147,3 +147,16 @@ async def test_gauges_count_held_and_waiting_by_owner_and_pool(world):
     for claim_id in ("job-0", "waits"):
         await world.client.release(claim=claim_id)
     await eventually_equal(gauges, (1, None))
+
+
+async def test_a_burst_over_the_quota_creates_no_more_sandboxes_than_it_may_hold(world):
+    await world.full_pool(0)
+    await world.apply_pool(0, "broken", template={"spec": {}})
+    await world.apply_owner(maxSandboxes=2)
+    assert code(await world.claim("frees-its-place", pool="broken", createOnNoStock=True)) == "setup_failed"
+    before = await world.api_writes_in_detail()
+
+    results = await asyncio.gather(*(world.claim(f"job-{n}", createOnNoStock=True) for n in range(20)))
+
+    assert Counter(map(code, results)) == {None: 2, "quota_exceeded": 18}
+    assert (await world.api_writes_in_detail() - before)["POST", "agents.kruise.io", "sandboxes"] == 2

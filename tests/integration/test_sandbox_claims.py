@@ -174,5 +174,10 @@ async def test_manifests_for_openkruise_agents_apply_unchanged_and_what_is_ignor
     path = '-o=jsonpath={.status.conditions[?(@.type=="FieldsIgnored")].message}'
     for name, fields in expected.items():
         assert await world.run(*kubectl, "get", name, path) == f"Sandfleet does not act on {fields}"
+    [published] = await world.stored(
+        "SANDFLEET_OBJECTS_hub", f"sandfleet.objects.hub.*.*.sandboxclaims.{world.namespace}.*"
+    )
+    assert b'"envVars":{"MODE":""}' in published.body, "G8"
+    assert b"fast" not in published.body, "G8"
     [warning] = await eventually(lambda: events_about(world, "SandboxTemplate"))
     assert expected["sbs/workers"] in warning["message"]

@@ -231,3 +231,41 @@ async def test_a_new_sandbox_starts_with_the_image_and_a_pool_sets_defaults(worl
     )
     assert (sandbox.expires_at - sandbox.claimed_at).total_seconds() in (200, 201)
     assert code(await world.claim("own-say", createOnNoStock=False, wait=False)) == "no_stock"
+
+
+async def test_running_out_of_time_on_a_warm_sandbox_does_not_invite_spending_more(world):
+    await world.full_pool(3, **ALLOWED)
+    await world.stop("pool-scaler")
+    await world.stop("pod-keeper")
+
+    errors = [(await world.claim("job", image="example:2", timeoutSeconds=2))["error"] for _ in range(3)]
+
+    assert {(error["code"], error["retryable"]) for error in errors} == {("setup_failed", False)}
+    assert len(await world.members()) == 2
+
+
+async def test_a_sandbox_that_a_dead_claimer_created_goes_with_its_cancelled_claim(world):
+    await world.full_pool(0)
+    proxy = await world.start_behind_proxy("claimer")
+    await world.client.release(
+        (await world.claim("opens-a-connection", createOnNoStock=True))["sandbox"]["id"]
+    )
+    proxy.replies_flow.clear()
+    await world.submit(world.claim_body("job", createOnNoStock=True, timeoutSeconds=20_000))
+    await eventually(lambda: world.objects(SANDBOXES))
+    await world.kill("claimer")
+    await world.start("claimer-2")
+
+    await world.client.release(claim="job")
+
+    await eventually_equal(lambda: world.objects(SANDBOXES), [])
+
+
+async def test_a_revert_that_is_repeated_does_not_fail_on_the_old_images_trouble(world):
+    await world.full_pool(1, **ALLOWED)
+    target = {"sandbox": (await world.claim("job"))["sandbox"]["id"]}
+    assert code(await world.ask("update", target | {"image": BAD_IMAGE})) == "setup_failed"
+    await world.stop("pod-keeper")
+    revert = target | {"image": "example:1", "timeoutSeconds": 0.2}
+
+    assert [code(await world.ask("update", revert)) for _ in range(2)] == ["timeout"] * 2

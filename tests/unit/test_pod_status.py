@@ -1,5 +1,6 @@
 import pytest
 
+from sandfleet.messages.base import format_time
 from sandfleet.pod_keeper.images import Applied, image_patch
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.pod_keeper.status import KeptSandbox, observe, status_patch
@@ -62,7 +63,7 @@ def test_another_pod_of_the_same_name_means_that_the_first_is_lost():
 
 
 def changed(applied, container_id, image):
-    patch = image_patch(applied, {"main": container_id}, [image])
+    patch = image_patch(applied, {"main": container_id}, {"main": image})
     assert patch["spec"]["containers"] == [{"name": "main", "image": image}]
     return Applied.read(patch)
 
@@ -77,3 +78,17 @@ def test_going_back_waits_for_a_restart_only_if_the_container_was_replaced():
     assert not changed(to_bad, "first", "a:1").is_under_way({"main": "first"})
     assert changed(to_bad, "second", "a:1").is_under_way({"main": "second"})
     assert changed(to_bad, "first", "a:3").is_under_way({"main": "first"})
+
+
+def test_images_go_by_the_containers_names_and_not_their_order():
+    applied = Applied(images={"main": "a:1", "side": "b:1"})
+    assert applied.in_place_of({"side": "b:1", "main": "a:2", "new": "c:1"}) == ["b:1", "a:1", "c:1"]
+    assert image_patch(applied, {}, {"side": "b:1", "main": "a:2"})["spec"]["containers"] == [
+        {"name": "main", "image": "a:2"}
+    ]
+
+
+def test_the_end_has_its_own_time_also_after_a_spell_of_not_being_ready():
+    unready = {field: value for field, value in patch_for({"phase": "Running"}).items() if value is not None}
+    [ready] = patch_for({"phase": "Succeeded"}, unready, now=NOW + 60)["conditions"]
+    assert ready["lastTransitionTime"] == format_time(NOW + 60)

@@ -8,10 +8,12 @@ from sandfleet.claimer.lifetime import extend_patch, pause_patch, resume_patch
 from sandfleet.claimer.locks import intent_for, read_claimable
 from sandfleet.claimer.patches import hand_over_patch, lock_patch
 from sandfleet.claimer.policy import Policy, matches_any
+from sandfleet.claimer.readiness import names_another_image
 from sandfleet.claimer.records import Record
 from sandfleet.claimer.recovery import recovered_record
 from sandfleet.claimer.sandbox_claims.job import Job, owner_for, ttl_of
 from sandfleet.claimer.terms import Order, terms_of
+from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.messages.subjects import is_identifier
@@ -145,3 +147,27 @@ def test_a_sandbox_claim_becomes_orders_that_share_its_deadline():
 def test_every_namespace_has_an_owner_of_its_own():
     owners = {owner_for(name) for name in ("a", "x" * 60, "x" * 61, "x" * 62, "x" * 63)}
     assert (len(owners), all(map(is_identifier, owners))) == (5, True)
+
+
+def test_a_sandbox_claim_gives_up_at_its_shutdown_time():
+    spec = {"templateName": "pool", "shutdownTime": format_time(NOW + 3)}
+    assert Job.read(Declared.read("hub", sandbox_object("pair") | {"spec": spec}), NOW).deadline == NOW + 3
+
+
+@pytest.mark.parametrize("time", ["9999-12-31T23:59:59-05:00", "0001-01-01T00:00:00+05:00"])
+def test_a_sandbox_can_be_described_whatever_valid_time_it_holds(time):
+    summary = read(sandbox_object("a") | {"spec": {"shutdownTime": time}}).summary(NOW)
+    assert (summary.state == "ended") == time.startswith("0001")
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ('ErrImagePull: failed to pull and unpack image "docker.io/library/python:latest": not found', False),
+        ('ImagePullBackOff: Back-off pulling image "python"', False),
+        ('ImagePullBackOff: Back-off pulling image "registry.invalid/python"', True),
+        ("CrashLoopBackOff: back-off 10s restarting failed container", False),
+    ],
+)
+def test_a_pull_failure_is_put_down_to_the_image_that_it_names(message, expected):
+    assert names_another_image(message, "python") is expected

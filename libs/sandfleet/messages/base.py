@@ -6,6 +6,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
+# With its offset, a valid time can lie outside the years that `datetime` holds.
+_YEAR_9999 = 253_370_764_800
+
 
 class Model(BaseModel):
     """camelCase on the wire, snake_case in Python. Unknown fields are ignored, so releases can mix."""
@@ -36,6 +39,7 @@ def moment(seconds: float | None) -> datetime | None:
 def parse_time(text: str | None) -> float | None:
     """Seconds since the epoch, or None for anything that is not an RFC 3339 time."""
     try:
-        return datetime.fromisoformat(text.upper()).timestamp() if text else None
+        seconds = datetime.fromisoformat(text.upper()).timestamp() if text else None
     except ValueError:
         return None
+    return None if seconds is None else min(max(seconds, 1), _YEAR_9999)

@@ -47,8 +47,8 @@ def sandbox_id(cluster: str, uid: str) -> str:
     return base64.b32encode(hashlib.sha256(f"{cluster}/{uid}".encode()).digest()[:15]).decode()[:20].lower()
 
 
-def same_images(wanted: Sequence[str], applied: Sequence[str]) -> bool:
-    """Lists of different lengths count as the same, since no change in place can make them so."""
+def _same_images(wanted: Sequence[str], applied: Sequence[str]) -> bool:
+    """Lists of different lengths count as the same: one is empty before the Pod runs, or with a templateRef."""
     return len(wanted) != len(applied) or tuple(wanted) == tuple(applied)
 
 
@@ -133,7 +133,7 @@ class Sandbox:
             "pause_at": parse_time(spec.get("pauseTime")),
             "paused": spec.get("paused", False),
             "images": images,
-            "outdated": not same_images(images, pod.get("images", ())),
+            "outdated": not _same_images(images, pod.get("images", ())),
             "deleting": "deletionTimestamp" in meta,
             "phase": status.get("phase", "Pending"),
             "ready": ready.get("status") == "True",

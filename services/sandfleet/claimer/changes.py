@@ -9,7 +9,7 @@ from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.patches import add_image
 from sandfleet.claimer.queries import Queries
-from sandfleet.claimer.readiness import why_not_ready
+from sandfleet.claimer.readiness import names_another_image, why_not_ready
 from sandfleet.kube import Forbidden, Json, Rejected
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, SandfleetError
@@ -152,23 +152,17 @@ def _has_resumed(sandbox: Claimable) -> bool:
 
 
 def _runs_image(image: str, before: Claimable | None, sandbox: Claimable) -> bool:
-    """A paused one counts, since it will start with that image."""
+    """A paused one counts, since it will start with that image. The old image's trouble may linger a while."""
     if sandbox.images[:1] != (image,):
         raise _overtaken(sandbox, "given another image")
-    if sandbox.reason == START_FAILED and not (before and _is_old_trouble(sandbox.message, before, image)):
+    is_old = (before and sandbox.message == before.message) or names_another_image(sandbox.message, image)
+    if sandbox.reason == START_FAILED and not is_old:
         raise SandfleetError(
             Code.SETUP_FAILED,
             f"sandbox {sandbox.id} does not start with {image}, and keeps it until the next update: "
             f"{sandbox.message}",
         )
     return sandbox.state(time.time()) in (State.RUNNING, State.PAUSED)
-
-
-def _is_old_trouble(message: str, before: Claimable, image: str) -> bool:
-    """A kubelet goes on reporting the old image's failure until it has acted on the new one."""
-    if before.reason != START_FAILED:
-        return False
-    return message == before.message or (f'"{before.images[0]}"' in message and f'"{image}"' not in message)
 
 
 def _timers(sandbox: Claimable) -> str:

@@ -56,8 +56,8 @@ class Claim:
                     break
         if result.error:
             await self._setup.remove_abandoned(result.error.message)
-        for key in self._taking.created:
-            await self._parts.cold.discard(key)
+        if not progress.record.pending:  # If it is, this was a conflict, and they are another body's.
+            await self._taking.discard_unlocked(progress.record)
         return result
 
     async def _standing_result(self) -> ClaimResult | None:

@@ -17,7 +17,7 @@ from sandfleet.resources import names
 from sandfleet.resources.sandbox import as_ended
 from sandfleet.resources.signing import Keyring
 from sandfleet.resources.templates import images_of
-from sandfleet.runtime.endings import find_ending, note_ending
+from sandfleet.runtime.endings import doubt_ending, find_ending, note_ending
 from sandfleet.runtime.runtime import Runtime
 
 
@@ -110,8 +110,14 @@ class Holdings:
         if sandbox.deleting:
             return False
         # First, or a claimer that sees the deletion would note it as one that nobody asked for.
-        await note_ending(self._runtime.bus, sandbox.ending(time.time(), reason, message))
-        deleted = await self.cache.remove(sandbox, unchanged=False)
+        ended = sandbox.ending(time.time(), reason, message)
+        is_noted = await note_ending(self._runtime.bus, ended)
+        try:
+            deleted = await self.cache.remove(sandbox, unchanged=False)
+        except KubeError:
+            if is_noted:
+                await doubt_ending(self._runtime.bus, ended)
+            raise
         if deleted:
             await self._peers.tell("deleted", sandbox.id)
         return deleted

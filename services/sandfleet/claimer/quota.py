@@ -10,7 +10,7 @@ from pydantic import Field
 
 from sandfleet.bus import Mismatch
 from sandfleet.claimer.holdings import Holdings
-from sandfleet.claimer.records import ClaimKey, Intent, Records
+from sandfleet.claimer.records import ClaimKey, Records
 from sandfleet.kube import HUB, Key
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import Code, SandfleetError
@@ -48,8 +48,10 @@ class Quota:
         if limit is not None and self._holdings.cache.fresh(HUB):
             self._check(key, limit, [])
 
-    async def admit(self, key: ClaimKey, intent: Intent, limit: int | None) -> None:
-        """Call it right before the lock's write."""
+    async def admit(
+        self, key: ClaimKey, limit: int | None, sandbox: Key, uid: str = "", version: int = 0
+    ) -> None:
+        """Call it right before the write that locks that version, or without one, that creates the sandbox."""
         if limit is None:
             return
         cache = self._holdings.cache
@@ -60,20 +62,17 @@ class Quota:
         def admitting(others: list[Admission]) -> list[Admission]:
             self._check(key, limit, [other.claim for other in others if not self._is_decided(other)])
             until = time.time() + ADMISSION_SECONDS
-            own = Admission(
-                claim=key.id, sandbox=intent.key, uid=intent.uid, version=intent.version, until=until
-            )
-            return [*others, own]
+            return [*others, Admission(claim=key.id, sandbox=sandbox, uid=uid, version=version, until=until)]
 
-        await self._rewrite(key, intent, admitting)
+        await self._rewrite(key, sandbox, admitting)
 
-    async def withdraw(self, key: ClaimKey, intent: Intent, limit: int | None) -> None:
-        """For a write that Kubernetes has refused, which leaves no other trace."""
+    async def withdraw(self, key: ClaimKey, limit: int | None, sandbox: Key) -> None:
+        """For a lock that was refused or never tried, which leaves no other trace."""
         if limit is not None:
-            await self._rewrite(key, intent, lambda others: others)
+            await self._rewrite(key, sandbox, lambda others: others)
 
     async def _rewrite(
-        self, key: ClaimKey, intent: Intent, change: Callable[[list[Admission]], list[Admission]]
+        self, key: ClaimKey, sandbox: Key, change: Callable[[list[Admission]], list[Admission]]
     ) -> None:
         async with self._turns.setdefault(key.owner, asyncio.Lock()):
             while True:
@@ -84,7 +83,7 @@ class Quota:
                     other
                     for position, other in enumerate(admissions)
                     if other.until > now
-                    and (other.claim, other.uid) != (key.id, intent.uid)
+                    and (other.claim, other.sandbox) != (key.id, sandbox)
                     and (position >= first_recent or not self._is_decided(other))
                 ]
                 with contextlib.suppress(Mismatch):
@@ -95,7 +94,9 @@ class Quota:
         """Whether the cache shows what became of that write."""
         cache, key = self._holdings.cache, Key(*admission.sandbox)
         sandbox = cache.get(key)
-        return sandbox.version > admission.version if sandbox else cache.is_gone(key, admission.uid)
+        if sandbox is None:
+            return cache.is_gone(key, admission.uid)
+        return sandbox.version > admission.version if admission.uid else sandbox.locked
 
     def _check(self, key: ClaimKey, limit: int, under_way: list[str]) -> None:
         by_owner, now = self._holdings.by_owner, time.time()

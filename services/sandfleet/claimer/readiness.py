@@ -1,5 +1,7 @@
 """Why a sandbox is not ready, in words. Pure."""
 
+import re
+
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.sandbox import Sandbox
 
@@ -20,6 +22,16 @@ def why_not_ready(sandbox: Sandbox) -> str:
     if sandbox.phase == "Running" and (sandbox.outdated or sandbox.reason == "InplaceUpdating"):
         return "its container has yet to restart with the new image"
     return _ROUTINE.get(sandbox.phase, "its Pod runs, but does not report Ready")
+
+
+def names_another_image(message: str, image: str) -> bool:
+    """Runtimes quote the image of a failed pull, and may complete its name."""
+    named = re.findall(r'image \\?"([^"\\]+)', message)
+    return bool(named) and _shortest(image) not in map(_shortest, named)
+
+
+def _shortest(image: str) -> str:
+    return image.removeprefix("docker.io/").removeprefix("library/").removesuffix(":latest")
 
 
 def failure_of(sandbox: Sandbox) -> str:

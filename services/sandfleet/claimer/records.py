@@ -93,6 +93,7 @@ class Record(Model):
             namespace=self.namespace,
             pool=self.pool,
             failures=self.failures,
+            cold_name=None if sandbox else self.cold_name,
             intent=self.intent if sandbox else None,
             sandbox=sandbox,
             error=error,

@@ -47,11 +47,13 @@ class Releases:
         sandbox = sandbox if sandbox and request.owner in (None, sandbox.owner) else None
         return await self._release_one(request.owner, request.sandbox, sandbox)
 
-    async def cancel_if_pending(self, key: ClaimKey) -> bool:
+    async def cancel_if_pending(self, key: ClaimKey, holding: Claimable | None = None) -> bool:
         while True:
             entry = await self._records.load(key)
             record = recovered_record(self._holdings.by_claim[key], entry.record) or entry.record
             if record is None or not record.pending:
+                return False
+            if holding and not (record.intent and holding.locked_by(record.intent)):
                 return False
             with contextlib.suppress(Mismatch):
                 await self._cancel(key, entry, record)
@@ -139,10 +141,12 @@ class Releases:
         return reply
 
     async def _release(self, sandbox: Claimable, reply: ReleaseReply) -> None:
-        # A claim whose sandbox vanished in setup would go on to take another.
-        if sandbox.in_setup and sandbox.holder and await self.cancel_if_pending(sandbox.holder.claim):
+        # A claim that has no outcome yet would go on to take another.
+        if sandbox.holder and await self.cancel_if_pending(sandbox.holder.claim, sandbox):
             reply.cancelled.append(sandbox.holder.claim.id)
-        elif await self._holdings.end(
+            if sandbox.in_setup:
+                return
+        if await self._holdings.end(
             sandbox, "released", f"released{self._by_whom}" if self._by_whom else None
         ):
             reply.released.append(sandbox.id)

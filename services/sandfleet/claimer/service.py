@@ -73,7 +73,7 @@ SERVICE = Service(
             f"{prefix}.>"
             for prefix in (subjects.RESULT, subjects.FORWARDED_CLAIMS, subjects.RECORDS, subjects.PEERS)
         ),
-        endings.PUBLISHES,
+        *endings.PUBLISHES,
         *owning(subjects.CLAIMS_STREAM),
         *owning(subjects.RESULTS_STREAM),
         *owning(subjects.RECORDS_STREAM),

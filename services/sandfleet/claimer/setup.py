@@ -52,7 +52,9 @@ class Setup:
             return None
         if terms.reserve_failed_sandbox and not sandbox.deleting:
             return await self._hand_over(sandbox, terms, failed=True)
-        if not is_hopeless and ready_by >= record.deadline and not record.failures:
+        # It has cost the pool nothing, so the caller may try again.
+        is_own = record.intent.lock_type == "create"
+        if is_own and not is_hopeless and ready_by >= record.deadline and not record.failures:
             raise SandfleetError(
                 Code.TIMEOUT, f"{sandbox.key.name} was not ready in time: {why_not_ready(sandbox)}"
             )

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from sandfleet.bus import BusError
 from sandfleet.claimer.cold import too_many_creates
 from sandfleet.claimer.locks import Claimable, intent_for
 from sandfleet.claimer.pacing import Permit
@@ -37,7 +38,7 @@ class Taking:
         self._order = progress.order
         self._metrics = progress.metrics
         self._permit: Permit | None = None
-        self.created: set[Key] = set()
+        self._created: set[Key] = set()
 
     async def take(self, record: Record, terms: Terms, pool: Pool) -> Claimable | None:
         if record.cold_name:
@@ -47,6 +48,17 @@ class Taking:
     async def repeat(self, record: Record, terms: Terms, intent: Intent) -> Claimable | None:
         with self._timed_lock():
             return await self._lock(intent, terms, record.deadline)
+
+    async def discard_unlocked(self, record: Record) -> None:
+        """What was created for the claim, here or by a claimer that has died, and never came to be locked."""
+        order, cache = self._order, self._parts.holdings.cache
+        named = [order.pool_key._replace(name=record.cold_name)] if record.cold_name else []
+        for key in self._created.union(named):
+            if not ((sandbox := cache.get(key)) and sandbox.locked):
+                await self._parts.cold.discard(key)
+                with contextlib.suppress(BusError):
+                    limit = self._parts.owners.policy(order.owner).max_sandboxes
+                    await self._parts.quota.withdraw(order.key, limit, key)
 
     async def _take_member(self, record: Record, terms: Terms, pool: Pool) -> Claimable | None:
         progress, pools, order = self._progress, self._parts.pools, self._order
@@ -96,9 +108,10 @@ class Taking:
     async def _take_cold(self, record: Record, terms: Terms, pool: Pool, name: str) -> Claimable | None:
         cache, key = self._parts.holdings.cache, pool.key._replace(name=name)
         self._progress.take_seat(record)
-        if cache.get(key) is None and key not in self.created:
+        if cache.get(key) is None and key not in self._created:
+            await self._parts.quota.admit(self._order.key, terms.policy.max_sandboxes, key)
             await self._parts.cold.create(pool, name, self._order.request.image, record.deadline)
-        self.created.add(key)
+        self._created.add(key)
         sandbox = cache.get(key)
         if sandbox is None or sandbox.locked:
             if sandbox and sandbox.holder and sandbox.holder.claim == self._order.key:
@@ -147,7 +160,7 @@ class Taking:
             whole = await holdings.cache.fetch(intent.key)
             if whole is None or int(whole["metadata"]["resourceVersion"]) != intent.version:
                 return None
-        await quota.admit(order.key, intent, terms.policy.max_sandboxes)
+        await quota.admit(order.key, terms.policy.max_sandboxes, intent.key, intent.uid, intent.version)
         patch = lock_patch(order, terms, intent, deadline, time.time())
         self._progress.tried.add(intent.lock)
         try:
@@ -155,7 +168,7 @@ class Taking:
                 intent.key, intent.version, add_image(patch, whole, image) if whole and image else patch
             )
         except (Rejected, Forbidden) as error:
-            await quota.withdraw(order.key, intent, terms.policy.max_sandboxes)
+            await quota.withdraw(order.key, terms.policy.max_sandboxes, intent.key)
             code = Code.INVALID if isinstance(error, Rejected) else Code.FORBIDDEN
             raise SandfleetError(code, f"Kubernetes refused the claim: {error}") from error
 

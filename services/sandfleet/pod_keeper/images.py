@@ -1,6 +1,6 @@
 """Changing a Pod's images in place, and telling when that is done. Pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from pydantic import Field, ValidationError
 
@@ -19,7 +19,7 @@ class Applied(Model):
     """Kept on the Pod, because an admission webhook may have added containers or rewritten their images."""
 
     images: dict[str, str]
-    """By container, in the template's order."""
+    """By container."""
     rest: str | None = None
     """A digest of the template without its images."""
     replaced: dict[str, Replaced] = Field(default_factory=dict)
@@ -41,6 +41,10 @@ class Applied(Model):
     def annotation(self) -> dict[str, str]:
         return {names.APPLIED_ANNOTATION: self.model_dump_json(exclude_defaults=True)}
 
+    def in_place_of(self, wanted: Mapping[str, str]) -> list[str]:
+        """In the order of `wanted`. A container that the Pod lacks cannot be changed, so it counts as done."""
+        return [self.images.get(name, image) for name, image in wanted.items()]
+
     def is_under_way(self, container_ids: Mapping[str, str]) -> bool:
         return any(container_ids.get(name, "") == old.container_id for name, old in self.replaced.items())
 
@@ -55,9 +59,9 @@ def digest_without_images(template: object) -> str | None:
         return None
 
 
-def image_patch(applied: Applied, container_ids: Mapping[str, str], wanted: Sequence[str]) -> Json:
+def image_patch(applied: Applied, container_ids: Mapping[str, str], wanted: Mapping[str, str]) -> Json:
     """A strategic merge patch for the Pod."""
-    images, replaced = dict(zip(applied.images, wanted, strict=True)), {}
+    images, replaced = {name: wanted.get(name, image) for name, image in applied.images.items()}, {}
     for name, image in images.items():
         container_id, old = container_ids.get(name, ""), applied.replaced.get(name)
         if old is None or old.container_id != container_id:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from typing import NoReturn
 
 from pydantic import Field
 
@@ -26,7 +27,7 @@ from sandfleet.pod_keeper.status import (
 )
 from sandfleet.pod_keeper.volumes import ensure_claims
 from sandfleet.resources import names
-from sandfleet.resources.sandbox import FINAL_PHASES, PAUSED, POD_CREATE_FAILED, START_FAILED, same_images
+from sandfleet.resources.sandbox import FINAL_PHASES, PAUSED, POD_CREATE_FAILED, START_FAILED
 from sandfleet.resources.templates import InvalidSpec, MissingTemplate, fetch_template
 from sandfleet.runtime.endings import note_ending
 from sandfleet.runtime.reconciler import earliest
@@ -36,6 +37,8 @@ from sandfleet.runtime.tasks import race
 
 # We add none, but an object exported from OpenKruise Agents brings this one along.
 KRUISE_FINALIZER = f"{names.GROUP}/sandbox"
+# How long a Pod that never ran stays before another is tried, so that refusals cause no storm.
+REFUSED_POD_SECONDS = 5
 
 
 class PodKeeperSettings(KubeSettings):
@@ -158,6 +161,8 @@ class PodKeeper:
         if pod is None or pod.sandbox_uid != sandbox.uid or sandbox.pod_uid not in (None, pod.uid):
             pod = await self._fetch_pod(sandbox)
         if pod and pod.sandbox_uid == sandbox.uid:
+            if sandbox.phase == "Resuming" and sandbox.pod_uid is None and _never_ran(pod):
+                await self._try_another_pod(pod)
             if sandbox.locked:
                 self._protection.request(pod)
             if _needs_new_images(sandbox, pod):
@@ -167,12 +172,20 @@ class PodKeeper:
             return lost(self._last_seen.get(sandbox.key))
         raise Blocked("PodNameTaken", f"a Pod named {sandbox.key.name} exists that is not this Sandbox's")
 
+    async def _try_another_pod(self, pod: Pod) -> NoReturn:
+        """A node may refuse a Pod, which must not cost a paused sandbox its volumes."""
+        if not pod.deleting and time.time() - pod.created_at >= REFUSED_POD_SECONDS:
+            await self._pods.remove(pod, unchanged=False)
+        raise Blocked(
+            POD_CREATE_FAILED, f"its new Pod ended before it ran: {pod.message or 'it was deleted'}"
+        )
+
     async def _change_images(self, sandbox: KeptSandbox, pod: Pod) -> Observation | None:
         # Our Sandbox may be older than the one that another leader has acted on.
         current = await self._sandboxes.confirm(sandbox.key)
         if current is None or current.version != sandbox.version:
             return None
-        patch = image_patch(pod.applied, pod.container_ids, sandbox.images)
+        patch = image_patch(pod.applied, pod.container_ids, sandbox.wanted_images)
         try:
             changed = await self._pods.write(pod, patch, content_type=STRATEGIC_PATCH)
         except (Rejected, Forbidden) as error:
@@ -235,6 +248,9 @@ class PodKeeper:
 def _needs_new_images(sandbox: KeptSandbox, pod: Pod) -> bool:
     # While the kubelet is creating the first containers, a container's id would not tell which image it has.
     is_settled = pod.phase == "Running" or (pod.phase == "Pending" and bool(pod.reason))
-    return (
-        is_settled and not pod.deleting and not same_images(sandbox.images, list(pod.applied.images.values()))
-    )
+    wanted = sandbox.wanted_images
+    return is_settled and not pod.deleting and pod.applied.in_place_of(wanted) != list(wanted.values())
+
+
+def _never_ran(pod: Pod) -> bool:
+    return (pod.deleting or pod.phase == "Failed") and not any(pod.container_ids.values())

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from sandfleet.kube import Json, Key
+from sandfleet.messages.base import parse_time
 from sandfleet.messages.labels import without_reserved
 from sandfleet.pod_keeper.images import Applied, digest_without_images
 from sandfleet.pod_keeper.volumes import pod_volumes
@@ -13,6 +14,8 @@ from sandfleet.resources.templates import Template
 
 # Every container passes through these, and writing them down would cost a write for each sandbox.
 _ROUTINE_WAITS = ("ContainerCreating", "PodInitializing")
+# A shell or `sleep` as process 1 ignores SIGTERM, so each pause and image change would take Kubernetes' 30 s.
+GRACE_SECONDS = 5
 # As Cluster Autoscaler and Karpenter read it.
 NO_EVICTION = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
@@ -27,6 +30,8 @@ def pod_for(sandbox: Sandbox, template: Template) -> Json:
     spec = dict(template.pod["spec"])
     if spec.get("automountServiceAccountToken") is None:
         spec["automountServiceAccountToken"] = False
+    if spec.get("terminationGracePeriodSeconds") is None:
+        spec["terminationGracePeriodSeconds"] = GRACE_SECONDS
     if template.volumes:
         spec["volumes"] = pod_volumes(sandbox, template)
     applied = Applied.of(template.pod, digest_without_images(template.pod))
@@ -50,6 +55,7 @@ class Pod:
     key: Key
     uid: str
     version: int
+    created_at: float
     sandbox_uid: str | None
     labelled: bool
     deleting: bool
@@ -72,6 +78,7 @@ class Pod:
             key=Key.of(cluster, obj),
             uid=meta["uid"],
             version=int(meta["resourceVersion"]),
+            created_at=parse_time(meta.get("creationTimestamp")) or 0,
             sandbox_uid=controller_uid(obj, "Sandbox"),
             labelled=names.SANDBOX_ID_LABEL in meta.get("labels", ()),
             deleting="deletionTimestamp" in meta,

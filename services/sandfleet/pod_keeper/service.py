@@ -27,5 +27,5 @@ SERVICE = Service(
         Rule(PODS, ("get", "create", "patch", "delete")),
         Rule(VOLUME_CLAIMS, ("get", "create")),
     ),
-    publishes=(endings.PUBLISHES,),
+    publishes=endings.PUBLISHES,
 )

@@ -1,5 +1,6 @@
 """A Sandbox's status, from its Pod. Pure."""
 
+import sys
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,6 +10,7 @@ from sandfleet.pod_keeper.pods import Pod
 from sandfleet.resources import conditions
 from sandfleet.resources.models import ignored_fields
 from sandfleet.resources.sandbox import FINAL_PHASES, PAUSED, START_FAILED, Sandbox, end_reason_for
+from sandfleet.resources.templates import containers_of
 
 NOT_READY = "PodNotReady"
 UPDATING = "InplaceUpdating"
@@ -20,6 +22,7 @@ class KeptSandbox(Sandbox):
     status: Json
     ignored: tuple[str, ...]
     finalizers: tuple[str, ...]
+    container_names: tuple[str, ...]
     template_digest: str | None
     """Without the images."""
 
@@ -31,8 +34,15 @@ class KeptSandbox(Sandbox):
             status=obj.get("status", {}),
             ignored=ignored_fields(spec),
             finalizers=tuple(obj["metadata"].get("finalizers", ())),
+            container_names=tuple(
+                sys.intern(str(c.get("name"))) for c in containers_of(spec.get("template"))
+            ),
             template_digest=digest_without_images(spec.get("template")),
         )
+
+    @property
+    def wanted_images(self) -> dict[str, str]:
+        return dict(zip(self.container_names, self.images, strict=True))
 
     @property
     def starting_phase(self) -> str:
@@ -94,7 +104,10 @@ def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | 
         "phase": seen.phase,
         "message": message or None,
         "conditions": [
-            conditions.condition(old, "Ready", seen.ready, seen.reason, message, now),
+            # The time of this condition is when it ended, also if it was not ready before.
+            conditions.condition(
+                {} if seen.phase in FINAL_PHASES else old, "Ready", seen.ready, seen.reason, message, now
+            ),
             *_pause_conditions(old, seen, now),
             *conditions.ignored_fields_conditions(old, ignored, now),
         ],
@@ -105,7 +118,7 @@ def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | 
             "podIP": pod.ip,
             "podUID": pod.uid,
             "nodeName": pod.node,
-            "images": list(pod.applied.images.values()),
+            "images": pod.applied.in_place_of(sandbox.wanted_images or pod.applied.images),
         },
     }
     return None if _without_nulls(patch) == {field: old[field] for field in patch if field in old} else patch

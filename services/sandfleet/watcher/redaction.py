@@ -3,6 +3,7 @@
 import orjson
 
 from sandfleet.kube import Json, Resource
+from sandfleet.resources.names import SANDBOX_CLAIMS
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 IDENTITY = ("name", "namespace", "uid", "resourceVersion", "creationTimestamp")
@@ -22,6 +23,9 @@ def redact(resource: Resource, obj: Json) -> bool:
     if (resource.group, resource.plural) == ("cluster.clusterpedia.io", "pediaclusters"):
         for field in _CLUSTER_CREDENTIALS:
             obj.get("spec", {}).pop(field, None)
+        return True
+    if resource == SANDBOX_CLAIMS and (variables := obj.get("spec", {}).get("envVars")):
+        obj["spec"]["envVars"] = dict.fromkeys(variables, "")
         return True
     return False
 

@@ -1,6 +1,7 @@
 """What a SandboxClaim asks for, as orders. Pure."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -70,7 +71,7 @@ class Job:
             | {"wait": True, "image": update.get("image") or None, "waitReadyTimeoutSeconds": ready}
         )
         request.labels = request.labels | {names.CLAIM_NAME_LABEL: claim.key.name}
-        return cls(claim, request, started_at + (timeout or 0), shutdown_at)
+        return cls(claim, request, min(started_at + (timeout or 0), shutdown_at or math.inf), shutdown_at)
 
     @property
     def replicas(self) -> int:
