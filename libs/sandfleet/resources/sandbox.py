@@ -48,7 +48,7 @@ def sandbox_id(cluster: str, uid: str) -> str:
 
 
 def _same_images(wanted: Sequence[str], applied: Sequence[str]) -> bool:
-    """Lists of different lengths count as the same: one is empty before the Pod runs, or with a templateRef."""
+    """Lists of different lengths count as the same: one is empty before the Pod runs."""
     return len(wanted) != len(applied) or tuple(wanted) == tuple(applied)
 
 

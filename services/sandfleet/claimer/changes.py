@@ -152,7 +152,7 @@ def _has_resumed(sandbox: Claimable) -> bool:
 
 
 def _runs_image(image: str, before: Claimable | None, sandbox: Claimable) -> bool:
-    """A paused one counts, since it will start with that image. The old image's trouble may linger a while."""
+    """A paused one counts, since it will start with that image. The old image's trouble may linger."""
     if sandbox.images[:1] != (image,):
         raise _overtaken(sandbox, "given another image")
     is_old = (before and sandbox.message == before.message) or names_another_image(sandbox.message, image)

@@ -51,7 +51,7 @@ class Quota:
     async def admit(
         self, key: ClaimKey, limit: int | None, sandbox: Key, uid: str = "", version: int = 0
     ) -> None:
-        """Call it right before the write that locks that version, or without one, that creates the sandbox."""
+        """Call it right before the write that locks that version or, with none, creates the sandbox."""
         if limit is None:
             return
         cache = self._holdings.cache

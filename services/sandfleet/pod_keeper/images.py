@@ -42,7 +42,7 @@ class Applied(Model):
         return {names.APPLIED_ANNOTATION: self.model_dump_json(exclude_defaults=True)}
 
     def in_place_of(self, wanted: Mapping[str, str]) -> list[str]:
-        """In the order of `wanted`. A container that the Pod lacks cannot be changed, so it counts as done."""
+        """In the order of `wanted`. A container that the Pod lacks cannot change, so it counts as done."""
         return [self.images.get(name, image) for name, image in wanted.items()]
 
     def is_under_way(self, container_ids: Mapping[str, str]) -> bool:
