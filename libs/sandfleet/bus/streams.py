@@ -1,6 +1,7 @@
 """Creating, inspecting and pruning streams."""
 
 import base64
+import contextlib
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -85,6 +86,20 @@ async def create_if_missing(bus: Bus, spec: StreamSpec) -> StreamInfo:
         if error.code != _NAME_IN_USE:
             raise
     return await stream_info(bus, spec.name)
+
+
+async def delete_stream(bus: Bus, name: str) -> None:
+    with contextlib.suppress(NobodyThere):
+        await bus.call(f"$JS.API.STREAM.DELETE.{name}")
+
+
+async def stream_names(bus: Bus) -> list[str]:
+    names: list[str] = []
+    while True:
+        page = await bus.call("$JS.API.STREAM.NAMES", orjson.dumps({"offset": len(names)}))
+        names += page["streams"] or []
+        if not page["streams"] or len(names) >= page["total"]:
+            return names
 
 
 async def last_message(bus: Bus, stream: str, subject: str) -> Stored | None:

@@ -32,7 +32,10 @@ APPLY_PATCH = "application/apply-patch+yaml"
 class Kube:
     """Callers bound their own concurrency, so that a lease renewal never queues behind bulk work."""
 
-    def __init__(self, credentials: Credentials, source: tuple[str | None, str | None], agent: str) -> None:
+    def __init__(
+        self, credentials: Credentials, source: tuple[str | None, str | None] | None, agent: str
+    ) -> None:
+        """`source` is the kubeconfig and context from which the credentials are renewed, if any."""
         self._credentials = credentials
         self._source = source
         self._agent = agent
@@ -167,10 +170,18 @@ class Kube:
         query: dict[str, str] | None = None,
         content_type: str = "application/json",
         timeout: aiohttp.ClientTimeout = CALL_TIMEOUT,
+        accept: str | None = None,
     ) -> Json:
-        async with self._request(method, path, body, query, content_type, timeout) as response:
+        async with self._request(method, path, body, query, content_type, timeout, accept) as response:
             answer: Json = decode(await response.read())
             return answer
+
+    async def check(self, path: str, seconds: float) -> None:
+        """Raises unless a GET of `path`, such as /readyz, succeeds."""
+        async with self._request(
+            "GET", path, None, None, "", aiohttp.ClientTimeout(total=seconds)
+        ) as response:
+            await response.read()
 
     @asynccontextmanager
     async def _request(
@@ -181,13 +192,16 @@ class Kube:
         query: dict[str, str] | None,
         content_type: str,
         timeout: aiohttp.ClientTimeout,
+        accept: str | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        if self._credentials.due_for_reload:
-            await self._reload_credentials()
+        if self._source and self._credentials.due_for_reload:
+            await self._reload_credentials(*self._source)
         credentials = self._credentials
         if query:
             path += "?" + urlencode({name: value for name, value in query.items() if value})
         headers = {"Content-Type": content_type} if body is not None else {}
+        if accept:
+            headers["Accept"] = accept
         if credentials.authorization:
             headers["Authorization"] = credentials.authorization
         try:
@@ -215,11 +229,11 @@ class Kube:
             cause = str(plainest) or "no answer in time"
             raise Unavailable(f"API server {credentials.server}: {cause}") from error
 
-    async def _reload_credentials(self) -> None:
+    async def _reload_credentials(self, kubeconfig: str | None, context: str | None) -> None:
         # Stamped first, so that concurrent calls carry on with the old ones.
         self._credentials = old = dataclasses.replace(self._credentials, loaded_at=time.monotonic())
         try:
-            new = await load_credentials(*self._source)
+            new = await load_credentials(kubeconfig, context)
         except CredentialsError:
             return  # A file caught mid-rewrite; the old credentials fail by themselves if they have lapsed.
         # Connections are pooled by TLS context, and only a client certificate needs the new one.

@@ -17,6 +17,10 @@ class WatchNeed(Model):
     version: str
     plural: str
     labels: str = ""
+    by: str = ""
+    """A name under which the need can be withdrawn."""
+    withdrawn: bool = False
+    """If nobody else needs the resource, its watch stops and its messages are purged."""
 
 
 class WatchReport(Model):

@@ -6,6 +6,7 @@ import re
 NOBODY = "_"
 MAX_TOKEN_CHARS = 255
 
+OBJECTS_STREAMS = "SANDFLEET_OBJECTS_"
 CLAIMS_STREAM = "SANDFLEET_CLAIMS"
 RESULTS_STREAM = "SANDFLEET_RESULTS"
 EVENTS_STREAM = "SANDFLEET_EVENTS"
@@ -25,6 +26,7 @@ EVENTS = "sandfleet.events"
 INTERNAL = "sandfleet.internal"
 STATUS = f"{INTERNAL}.status"
 WATCH = f"{INTERNAL}.watch"
+FORGET = f"{INTERNAL}.forget"
 ROUTES = f"{INTERNAL}.routes"
 FORWARDED_CLAIMS = f"{INTERNAL}.claims"
 RECORDS = f"{INTERNAL}.records"
@@ -56,7 +58,7 @@ def token(text: str) -> str:
 
 
 def objects_stream(cluster: str) -> str:
-    return f"SANDFLEET_OBJECTS_{token(cluster)}"
+    return f"{OBJECTS_STREAMS}{token(cluster)}"
 
 
 def resource_tokens(group: str, version: str, plural: str) -> str:

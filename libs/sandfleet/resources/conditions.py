@@ -15,9 +15,11 @@ def is_true(status: Json, type_: str) -> bool:
     return find(status, type_).get("status") == "True"
 
 
-def condition(old_status: Json, type_: str, holds: bool, reason: str, message: str, now: float) -> Json:
+def condition(
+    old_status: Json, type_: str, holds: bool | None, reason: str, message: str, now: float
+) -> Json:
     """Keeps the old transition time while the truth value stays, so an unchanged status compares equal."""
-    old, value = find(old_status, type_), str(holds)
+    old, value = find(old_status, type_), "Unknown" if holds is None else str(holds)
     return {
         "type": type_,
         "status": value,

@@ -10,15 +10,14 @@ from typing import NoReturn
 import orjson
 import structlog
 
-from sandfleet.bus import Bus, BusError, Delivery, Feed, NobodyThere
+from sandfleet.bus import Bus, BusError, Delivery, Feed
 from sandfleet.kube import Conflict, Json, Key, Kube, NotFound, Resource
 from sandfleet.kube.client import MERGE_PATCH
-from sandfleet.messages import subjects
-from sandfleet.messages.internal import CacheStatus, WatchNeed, WatchReport
+from sandfleet.messages.internal import CacheStatus, WatchReport
 from sandfleet.runtime.store import Store, T
+from sandfleet.runtime.watching import HEARTBEAT_SECONDS, Watch
 
 MAX_API_SILENCE_SECONDS = 150
-HEARTBEAT_SECONDS = 2
 RETRY_SECONDS = 0.2
 
 log = structlog.get_logger()
@@ -182,10 +181,10 @@ class Cache(Store[T]):
             return None
 
         asked_at, report = await self._ask(cluster)
-        stream, prefix = subjects.objects_stream(cluster), f"{subjects.OBJECTS}.{self._tokens(cluster)}"
-        async with Feed(self._bus, stream, f"{prefix}.>", receive) as feed:
+        watch = self._watch(cluster)
+        async with Feed(self._bus, watch.stream, watch.subject_filter, receive) as feed:
             if feed.stream_created != report.stream_created:
-                raise BusError(f"the watcher has yet to refill {stream}")
+                raise BusError(f"the watcher has yet to refill {watch.stream}")
             await feed.catch_up()
             self.swap(cluster, items, deletions.values())
             items, deletions, replaying, epoch = {}, {}, False, report.epoch
@@ -208,27 +207,14 @@ class Cache(Store[T]):
                 await feed.follow_for(RETRY_SECONDS)
 
     async def _ask(self, cluster: str) -> tuple[float, WatchReport]:
-        resource, asked_at = self.resource, time.monotonic()
-        need = WatchNeed(
-            cluster=cluster,
-            group=resource.group,
-            version=resource.version,
-            plural=resource.plural,
-            labels=self._labels,
-        )
-        subject = f"{subjects.WATCH}.{self._tokens(cluster)}"
-        try:
-            answer = await self._bus.request(subject, need.encode(), timeout=HEARTBEAT_SECONDS)
-        except NobodyThere:
-            raise BusError(f"no watcher is active for cluster {cluster}") from None
-        report = WatchReport.model_validate_json(answer)
+        asked_at = time.monotonic()
+        report = await self._watch(cluster).renew()
         if not report.listed:
             raise BusError(report.error or "the watcher is still listing")
         return asked_at, report
 
-    def _tokens(self, cluster: str) -> str:
-        kind = subjects.resource_tokens(self.resource.group, self.resource.version, self.resource.plural)
-        return f"{subjects.token(cluster)}.{kind}"
+    def _watch(self, cluster: str) -> Watch:
+        return Watch(self._bus, cluster, self.resource, labels=self._labels)
 
     def _decode(self, cluster: str, delivery: Delivery) -> T | tuple[Key, str, int] | None:
         try:

@@ -26,6 +26,10 @@ Reconcile = Callable[[Key], Awaitable[float | None]]
 """Returns None when done, or the time (`time.time()`) at which to run again. Raising means retry."""
 
 
+class NotYet(Exception):
+    """Any other failure that is expected, and that a retry may get past."""
+
+
 def earliest(*times: float | None) -> float | None:
     return min((at for at in times if at is not None), default=None)
 
@@ -153,7 +157,7 @@ class Reconciler:
         except Exception as error:
             # Unexpected errors too: one bad object must not stop the others.
             RECONCILES.labels("failed").inc()
-            expected = isinstance(error, KubeError | BusError)
+            expected = isinstance(error, KubeError | BusError | NotYet)
             log.warning("reconcile failed", key=str(key), error=str(error), exc_info=not expected)
             try:
                 await self._retries.failed(key, str(error))

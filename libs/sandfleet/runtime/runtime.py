@@ -23,6 +23,7 @@ from sandfleet.runtime.store import T
 RETRY_SECONDS = 0.25
 STREAM_CHECK_SECONDS = 2
 
+R = TypeVar("R")
 S = TypeVar("S", bound=Settings, covariant=True)
 
 log = structlog.get_logger()
@@ -61,9 +62,9 @@ class Runtime(Generic[S]):
     def kube(self, cluster: str) -> Kube:
         return self.clusters[cluster]
 
-    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
         """Run `work` until the service stops. If it fails, so does the process."""
-        self._tasks.create_task(work)
+        return self._tasks.create_task(work)
 
     def cache(self, resource: Resource, read: Callable[[str, Json], T], *, labels: str = "") -> Cache[T]:
         """`labels` spares the watcher other objects, but some may still come if another cache wants them."""

@@ -35,6 +35,8 @@ class Service:
     """Takes a `Runtime` with these settings and runs until cancelled."""
     rules: tuple[Rule, ...] = ()
     """With none, the service gets no Kubernetes credentials."""
+    system_rights: tuple[Rule, ...] = ()
+    """In the system namespace alone."""
     elected: bool = False
     caches: tuple[Resource, ...] = ()
     reconciles: bool = False
@@ -62,10 +64,11 @@ class Service:
 
     def system_rules(self) -> list[Json]:
         """Rights in the system namespace alone."""
+        declared = [rule.rbac() for rule in self.system_rights]
         if not self.elected:
-            return []
+            return declared
         own_lease = Rule(LEASES, ("get", "patch")).rbac() | {"resourceNames": [f"sandfleet-{self.name}"]}
-        return [own_lease, Rule(LEASES, ("create",)).rbac()]
+        return [*declared, own_lease, Rule(LEASES, ("create",)).rbac()]
 
     def nats_permissions(self) -> Json:
         publish = ["_INBOX.>", f"{subjects.EVENTS}.*.{self.name}.*", *self.publishes]

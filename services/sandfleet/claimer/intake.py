@@ -96,7 +96,8 @@ class Intake:
         owner = delivery.subject.split(".", 3)[3]
         if delivery.subject.startswith(subjects.RELEASE):
             self._in_hand += 1
-            return self._runtime.spawn(self._release(owner, delivery))
+            self._runtime.spawn(self._release(owner, delivery))
+            return
         # Only claimers may publish forwarded claims, so nobody else can aim a reply.
         reply = delivery.headers.get(REPLY_HEADER) if delivery.subject.startswith(subjects.INTERNAL) else None
         identity, tag = (delivery.sequence, delivery.stored_at), subjects.request_tag(delivery.body)
@@ -106,7 +107,8 @@ class Intake:
             request = ClaimRequest.parse(delivery.body)
         except SandfleetError as error:
             self._in_hand += 1
-            return self._runtime.spawn(self._reject(owner, claim_id_in(delivery.body), sent, error))
+            self._runtime.spawn(self._reject(owner, claim_id_in(delivery.body), sent, error))
+            return
         key, digest = ClaimKey(owner, request.id), request.digest()
         repeats = self._open.setdefault(key, {}).setdefault(digest, deque())
         if held := next((other for other in repeats if other.identity == identity), None):
@@ -119,7 +121,6 @@ class Intake:
             if len(repeats) == 1:
                 self._in_hand += 1
                 self._runtime.spawn(self._serve(key, request, digest, repeats))
-        return None
 
     async def _serve(self, key: ClaimKey, request: ClaimRequest, digest: str, repeats: deque[_Sent]) -> None:
         try:

@@ -12,7 +12,7 @@ import structlog
 from prometheus_client import Counter
 
 from sandfleet.bus import BusError, StreamSpec, Table
-from sandfleet.kube import Expired, Json, KubeError, NotServed, Resource, Unavailable
+from sandfleet.kube import Expired, Json, Kube, KubeError, NotServed, Resource, Unavailable
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.runtime.runtime import Runtime
@@ -70,11 +70,11 @@ def _summarize(body: bytes) -> Identity | None:
 
 class Mirror:
     def __init__(
-        self, runtime: Runtime[WatcherSettings], cluster: str, resource: Resource, labels: str
+        self, runtime: Runtime[WatcherSettings], cluster: str, kube: Kube, resource: Resource, labels: str
     ) -> None:
         self.labels = labels
         self._runtime = runtime
-        self._kube = runtime.kube(cluster)
+        self._kube = kube
         self._cluster = cluster
         self._resource = resource
         tokens = subjects.resource_tokens(resource.group, resource.version, resource.plural)
@@ -89,7 +89,8 @@ class Mirror:
 
     def report(self) -> WatchReport:
         if self._listed_at is None:
-            return WatchReport(error=self._error)
+            # Once the stream is there, a reader may keep pace with the first list.
+            return WatchReport(epoch=self._epoch if self._table.stream_created else "", error=self._error)
         now = time.monotonic()
         return WatchReport(
             epoch=self._epoch,
@@ -142,11 +143,13 @@ class Mirror:
                 await self._back_off(f"cannot read the objects of {self._resource}: {error!r}")
 
     async def _can_resume(self) -> bool:
-        """A cluster restored from a backup would meet our version, now in its future, with silence."""
-        if not self._version:
+        """A cluster restored from a backup meets our version with silence, or with another history."""
+        version, self._version = self._version, ""  # If the server is away, it may come back as either.
+        if not version:
             return False
         async with aclosing(self._kube.pages(self._resource, size=1)) as pages:
             newest = (await anext(pages))["metadata"]["resourceVersion"]
+        self._version = version
         return (len(newest), newest) >= (len(self._version), self._version)
 
     async def _list(self) -> None:

@@ -7,6 +7,8 @@ from sandfleet.resources.names import SANDBOX_CLAIMS
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 IDENTITY = ("name", "namespace", "uid", "resourceVersion", "creationTimestamp")
+# Annotations in which kapp and OpenShift repeat a Secret's data.
+_COPIES_OF_SECRETS = ("kapp.k14s.io/original", "openshift.io/token-secret.value")
 _CLUSTER_CREDENTIALS = ("kubeconfig", "tokenData", "caData", "certData", "keyData")
 
 
@@ -19,10 +21,14 @@ def redact(resource: Resource, obj: Json) -> bool:
     if (resource.group, resource.plural) == ("", "secrets"):
         obj.pop("data", None)
         obj.pop("stringData", None)
+        for copy in _COPIES_OF_SECRETS:
+            (meta.get("annotations") or {}).pop(copy, None)
         return True
     if (resource.group, resource.plural) == ("cluster.clusterpedia.io", "pediaclusters"):
         for field in _CLUSTER_CREDENTIALS:
             obj.get("spec", {}).pop(field, None)
+        if "@" in str(obj.get("spec", {}).get("apiserver")):  # Invalid, but it may hold a password.
+            del obj["spec"]["apiserver"]
         return True
     if resource == SANDBOX_CLAIMS and (variables := obj.get("spec", {}).get("envVars")):
         obj["spec"]["envVars"] = dict.fromkeys(variables, "")

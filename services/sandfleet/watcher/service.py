@@ -1,11 +1,12 @@
-import asyncio
-
 from sandfleet.bus import StreamSpec
-from sandfleet.kube.resource import PODS
+from sandfleet.kube import HUB
+from sandfleet.kube.resource import PODS, SECRETS
 from sandfleet.messages import subjects
 from sandfleet.resources import names
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service, owning
+from sandfleet.runtime.tasks import race
+from sandfleet.watcher.members import Members
 from sandfleet.watcher.settings import WatcherSettings
 from sandfleet.watcher.watches import Watches
 
@@ -15,6 +16,8 @@ WATCHED = (
     names.SANDBOX_TEMPLATES,
     names.SANDBOX_CLAIMS,
     names.SANDBOX_OWNERS,
+    names.PEDIA_CLUSTERS,
+    names.SYNC_RESOURCES,
     PODS,
 )
 
@@ -31,12 +34,8 @@ async def run(runtime: Runtime[WatcherSettings]) -> None:
         )
     )
 
-    async def watch_every_cluster() -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for cluster in runtime.clusters:
-                tasks.create_task(Watches(runtime, cluster).run())
-
-    await runtime.lead(watch_every_cluster)
+    members = Members(runtime)
+    await runtime.lead(lambda: race(Watches(runtime, HUB, runtime.kube(HUB)).run(), members.run_term()))
 
 
 SERVICE = Service(
@@ -45,8 +44,14 @@ SERVICE = Service(
     settings=WatcherSettings,
     run=run,
     elected=True,
-    rules=tuple(Rule(resource, ("list", "watch")) for resource in WATCHED),
+    reconciles=True,
+    caches=(names.PEDIA_CLUSTERS,),
+    rules=(
+        *(Rule(resource, ("list", "watch")) for resource in WATCHED),
+        Rule(names.PEDIA_CLUSTERS, ("get",)),
+    ),
+    system_rights=(Rule(SECRETS, ("get",)),),
     # Streams are named for clusters, and a wildcard cannot stand for part of a token.
-    publishes=(f"{subjects.OBJECTS}.>", *owning("*")),
-    subscribes=(f"{subjects.WATCH}.>",),
+    publishes=(f"{subjects.OBJECTS}.>", *owning("*"), "$JS.API.STREAM.DELETE.*", "$JS.API.STREAM.NAMES"),
+    subscribes=(f"{subjects.WATCH}.>", f"{subjects.FORGET}.*"),
 )

@@ -16,7 +16,7 @@ def parse_resources(text: str) -> list[Resource]:
 
 class WatcherSettings(KubeSettings):
     also_watch: str = ""
-    """Resources to publish though no service asks, such as v1/configmaps,apps/v1/deployments."""
+    """Resources of the hub to publish though no service asks, such as v1/configmaps,apps/v1/deployments."""
     tombstone_seconds: float = Field(default=600, ge=1)
     """How long the message that an object was deleted stays in the stream."""
     event_hours: int = Field(default=24, ge=1)

@@ -1,18 +1,22 @@
 """Runs one mirror for each resource that some service needs in a cluster."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections import defaultdict
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from nats.aio.msg import Msg
 
-from sandfleet.kube import Resource
+from sandfleet.bus import BusError, NobodyThere
+from sandfleet.bus.streams import purge, stream_info
+from sandfleet.kube import HUB, Kube, Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchNeed, WatchReport
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import wait_for_event
+from sandfleet.runtime.watching import Watch
 from sandfleet.watcher.mirror import Mirror
 from sandfleet.watcher.settings import WatcherSettings, parse_resources
 
@@ -21,15 +25,21 @@ LAPSE_SECONDS = 300
 MAX_WATCHES = 1000
 
 
+class _Need(NamedTuple):
+    by: str
+    labels: str
+
+
 class Watches:
-    def __init__(self, runtime: Runtime[WatcherSettings], cluster: str) -> None:
+    def __init__(self, runtime: Runtime[WatcherSettings], cluster: str, kube: Kube) -> None:
         self._runtime = runtime
         self._cluster = cluster
-        self._lapses: defaultdict[Resource, dict[str, float]] = defaultdict(dict)  # by label selector
+        self._kube = kube
+        self._lapses: defaultdict[Resource, dict[_Need, float]] = defaultdict(dict)
         self._mirrors: dict[Resource, tuple[Mirror, asyncio.Task[NoReturn]]] = {}
         self._needs_changed = asyncio.Event()
-        for resource in parse_resources(runtime.settings.also_watch):
-            self._lapses[resource][""] = math.inf
+        for resource in parse_resources(runtime.settings.also_watch if cluster == HUB else ""):
+            self._lapses[resource][_Need("", "")] = math.inf
 
     async def run(self) -> NoReturn:
         needs = f"{subjects.WATCH}.{subjects.token(self._cluster)}.>"
@@ -43,7 +53,8 @@ class Watches:
         """A mirror that stops leaves its messages in the stream."""
         now = time.monotonic()
         for resource, lapses in list(self._lapses.items()):
-            selectors = self._lapses[resource] = {labels: at for labels, at in lapses.items() if at > now}
+            self._lapses[resource] = {need: at for need, at in lapses.items() if at > now}
+            selectors = {need.labels for need in self._lapses[resource]}
             # One watch serves all, so selectors that differ mean watching everything.
             wanted = None if not selectors else next(iter(selectors)) if len(selectors) == 1 else ""
             if resource in self._mirrors and self._mirrors[resource][0].labels != wanted:
@@ -51,21 +62,41 @@ class Watches:
             if wanted is None:
                 del self._lapses[resource]
             elif resource not in self._mirrors:
-                mirror = Mirror(self._runtime, self._cluster, resource, wanted)
+                mirror = Mirror(self._runtime, self._cluster, self._kube, resource, wanted)
                 self._mirrors[resource] = (mirror, tasks.create_task(mirror.run()))
 
     async def _answer(self, request: Msg) -> None:
         if request.reply and self._runtime.leading:
-            report = self._renew(WatchNeed.model_validate_json(request.data))
+            asked = WatchNeed.model_validate_json(request.data)
+            resource, need = Resource(asked.group, asked.version, asked.plural), _Need(asked.by, asked.labels)
+            report = await self._withdraw(resource, need) if asked.withdrawn else self._renew(resource, need)
             await self._runtime.bus.tell(request.reply, report.encode())
 
-    def _renew(self, need: WatchNeed) -> WatchReport:
-        resource = Resource(need.group, need.version, need.plural)
+    def _renew(self, resource: Resource, need: _Need) -> WatchReport:
         if resource not in self._lapses and len(self._lapses) >= MAX_WATCHES:
             return WatchReport(error=f"the watcher already runs {MAX_WATCHES} watches in {self._cluster}")
         lapses = self._lapses[resource]
-        if need.labels not in lapses:
+        if need not in lapses:
             self._needs_changed.set()
-        lapses[need.labels] = max(lapses.get(need.labels, 0), time.monotonic() + LAPSE_SECONDS)
+        lapses[need] = max(lapses.get(need, 0), time.monotonic() + LAPSE_SECONDS)
         running = self._mirrors.get(resource)
         return running[0].report() if running and running[0].labels in ("", need.labels) else WatchReport()
+
+    async def _withdraw(self, resource: Resource, need: _Need) -> WatchReport:
+        """Requests are answered one at a time, so no new mirror starts before the purge is done."""
+        self._lapses[resource].pop(need, None)
+        self._needs_changed.set()
+        if self._lapses[resource]:
+            return WatchReport()
+        if running := self._mirrors.pop(resource, None):
+            running[1].cancel()
+            await asyncio.wait([running[1]])
+        bus = self._runtime.bus
+        watch = Watch(bus, self._cluster, resource)
+        try:
+            with contextlib.suppress(NobodyThere):
+                last = (await stream_info(bus, watch.stream)).last_sequence
+                await purge(bus, watch.stream, watch.subject_filter, last)
+        except BusError as error:
+            return WatchReport(error=str(error))
+        return WatchReport()

@@ -1,0 +1,1 @@
+"""Follows each PediaCluster, and keeps the inventory equal to its member."""

@@ -1,0 +1,4 @@
+from sandfleet.cluster_synchro.service import SERVICE
+from sandfleet.runtime.main import main
+
+main(SERVICE)

@@ -1,0 +1,221 @@
+"""Reconciles each PediaCluster, and the hub's own place in the inventory."""
+
+import asyncio
+import contextlib
+import time
+from typing import TYPE_CHECKING
+
+from sandfleet.bus import BusError
+from sandfleet.cluster_synchro.negotiation import Wanted
+from sandfleet.cluster_synchro.settings import SynchroSettings
+from sandfleet.cluster_synchro.status import Findings, Verdict, status_patch, types_in
+from sandfleet.cluster_synchro.storage import Storage
+from sandfleet.cluster_synchro.synchro import Synchro
+from sandfleet.cluster_synchro.validation import ignored_fields, read_wanted
+from sandfleet.inventory.model import InventoryError
+from sandfleet.kube import HUB, CredentialsError, Json, Key, KubeError
+from sandfleet.messages.labels import is_subdomain
+from sandfleet.resources.cluster_models import parse_resource_list
+from sandfleet.resources.connections import name_problem, read_connection
+from sandfleet.resources.names import CLUSTER_FINALIZER, PEDIA_CLUSTERS, SYNC_RESOURCES
+from sandfleet.resources.pool import Declared
+from sandfleet.runtime.reconciler import NotYet
+from sandfleet.runtime.runtime import Runtime
+
+if TYPE_CHECKING:
+    from sandfleet.inventory.store import Inventory
+
+# A silent member holds one for the length of its probe, and must hold up no other.
+WORKERS = 1000
+SWEEP_SECONDS = 60
+GATHER_SECONDS = 0.05
+FAREWELL_SECONDS = 2
+WRITE_ATTEMPTS = 3
+# No object can have these names.
+SWEEP = Key(HUB, "", "_sweep")
+THE_HUB = Key(HUB, "", "_hub")
+
+
+class Manager:
+    def __init__(self, runtime: Runtime[SynchroSettings], inventory: "Inventory") -> None:
+        self.synchros: dict[str, Synchro] = {}
+        self._runtime = runtime
+        self._inventory = inventory
+        self._clusters = runtime.cache(PEDIA_CLUSTERS, Declared.read)
+        self._lists = runtime.cache(SYNC_RESOURCES, Declared.read)
+        self._by_list = self._clusters.index(lambda cluster: cluster.spec.get("syncResourcesRefName"))
+        self._loop = runtime.reconciler(self._reconcile, keys=self._keys, workers=WORKERS)
+        self._clusters.on_change(self._on_cluster_change)
+        self._lists.on_change(self._on_list_change)
+
+    async def run_term(self) -> None:
+        try:
+            await self._loop.run()
+        finally:
+            synchros, self.synchros = self.synchros, {}
+            await asyncio.gather(*(self._leave(name, synchro) for name, synchro in synchros.items()))
+
+    def _keys(self) -> set[Key]:
+        return {SWEEP, THE_HUB, *self._clusters.keys(), *(_key_of(name) for name in self.synchros)}
+
+    def _on_cluster_change(self, old: Declared | None, new: Declared | None) -> None:
+        is_only_status = old and new and (old.uid, old.generation) == (new.uid, new.generation)
+        if (changed := new or old) and (changed.deleting or not is_only_status):
+            self._loop.enqueue(changed.key)
+
+    def _on_list_change(self, old: Declared | None, new: Declared | None) -> None:
+        if changed := new or old:
+            for cluster in self._by_list[changed.key.name]:
+                self._loop.enqueue(cluster.key)
+
+    async def _reconcile(self, key: Key) -> float | None:
+        try:
+            if key == SWEEP:
+                return await self._look_for_orphans()
+            return await (self._index_hub() if key == THE_HUB else self._tend(key))
+        except (InventoryError, BusError, KubeError) as error:
+            cluster = HUB if key in (SWEEP, THE_HUB) else key.name
+            self._runtime.events.emit("cluster_failed", f"will be tried again: {error}", cluster=cluster)
+            raise NotYet(str(error)) from error
+
+    async def _look_for_orphans(self) -> float:
+        await self._inventory.migrate()
+        for name in (await self._inventory.catalog()).clusters.keys() - self.synchros.keys():
+            self._loop.enqueue(_key_of(name))
+        return time.time() + SWEEP_SECONDS
+
+    async def _index_hub(self) -> float | None:
+        entries = parse_resource_list(self._runtime.settings.hub_resources)
+        if not entries:
+            await self._remove(HUB)
+            return None
+        if HUB not in self.synchros:
+            self._begin(HUB, "", {}).use(self._runtime.kube(HUB))
+        synchro = self.synchros[HUB]
+        await synchro.sync(Wanted(tuple(entries)))
+        return self._next_round(synchro)
+
+    async def _tend(self, key: Key) -> float | None:
+        """From the API server, since the cache has no credentials, and a purge follows from an absence."""
+        whole = await self._clusters.fetch(key)
+        cluster, problem = whole and Declared.read(HUB, whole), name_problem(key.name)
+        if whole is None or not cluster or cluster.deleting:
+            if not problem:
+                await self._remove(key.name)
+            if whole:
+                await self._set_finalizer(whole, present=False)
+            return None
+        if problem:
+            invalid = Verdict(False, "InvalidConfig", problem)
+            if await self._report(cluster, Findings(validated=invalid, running=invalid)):
+                self._runtime.events.emit(
+                    "cluster_not_ready", problem, cluster=key.name, reason=invalid.reason
+                )
+            return None
+        if not await self._set_finalizer(whole, present=True):
+            return time.time()
+        synchro = self.synchros.get(key.name)
+        if synchro and synchro.uid != cluster.uid:
+            await self._remove(key.name)
+        synchro = self.synchros.get(key.name) or self._begin(key.name, cluster.uid, cluster.status)
+        await self._sync(synchro, cluster, whole)
+        await self._report(cluster, synchro.findings)
+        return self._next_round(synchro)
+
+    async def _sync(self, synchro: Synchro, cluster: Declared, whole: Json) -> None:
+        settings, found = self._runtime.settings, synchro.findings
+        try:
+            connection, revision = await read_connection(
+                self._runtime.kube(HUB), settings.system_namespace, whole
+            )
+            await synchro.connect(connection)
+        except CredentialsError as error:
+            await synchro.refuse(str(error))
+            return
+        referenced = await self._list_named(cluster.spec.get("syncResourcesRefName", ""))
+        wanted, found.validated = read_wanted(
+            cluster.spec, referenced, allow_all=settings.allow_sync_all_resources
+        )
+        found.connection_revision, found.ignored = revision, ignored_fields(cluster.spec, wanted)
+        if not cluster.status.get("conditions"):
+            # Ahead of the first probe, which can take long, and so that the watcher connects meanwhile.
+            await self._report(cluster, found)
+        await synchro.sync(wanted)
+
+    async def _list_named(self, name: str) -> Json | None:
+        key = Key(HUB, "", name)
+        found = self._lists.get(key) or (await self._lists.confirm(key) if is_subdomain(name) else None)
+        # One that was too large for NATS has lost its entries.
+        if found and "syncResources" not in found.spec:
+            return (await self._lists.fetch(key) or {}).get("spec")
+        return found.spec if found else None
+
+    def _begin(self, name: str, uid: str, status: Json) -> Synchro:
+        def on_change() -> None:
+            self._loop.enqueue_within(_key_of(name), GATHER_SECONDS)
+
+        storage = Storage(self._runtime, self._inventory, name, uid, types_in(status), on_change)
+        self.synchros[name] = Synchro(self._runtime, name, uid, storage, status)
+        return self.synchros[name]
+
+    def _next_round(self, synchro: Synchro) -> float:
+        if synchro.retry:
+            raise NotYet(synchro.retry)
+        return synchro.due_at or time.time() + self._runtime.settings.probe_seconds
+
+    async def _remove(self, name: str) -> None:
+        if synchro := self.synchros.pop(name, None):
+            await synchro.close()
+        await self._inventory.migrate()
+        record = (await self._inventory.catalog()).clusters.get(name)
+        if synchro or record:
+            storage = Storage(
+                self._runtime, self._inventory, name, record.uid if record else "", {}, lambda: None
+            )
+            await storage.load()
+            await storage.purge()
+            self._runtime.events.emit(
+                "cluster_removed", "was removed, with all that was stored", cluster=name
+            )
+
+    async def _set_finalizer(self, whole: Json, *, present: bool) -> bool:
+        """False if the object has changed meanwhile."""
+        finalizers = whole["metadata"].get("finalizers", [])
+        if (CLUSTER_FINALIZER in finalizers) == present:
+            return True
+        wanted = (
+            [*finalizers, CLUSTER_FINALIZER] if present else [f for f in finalizers if f != CLUSTER_FINALIZER]
+        )
+        cluster = Declared.read(HUB, whole)
+        written = await self._clusters.write(cluster, {"metadata": {"finalizers": wanted}})
+        if written and present:
+            self._runtime.events.emit("cluster_added", "is now followed", cluster=cluster.key.name)
+        return written is not None
+
+    async def _report(self, known: Declared, found: Findings) -> bool:
+        """Whether it wrote. Findings are never put on a spec other than the one that they came from."""
+        for _ in range(WRITE_ATTEMPTS):
+            cluster = self._clusters.get(known.key)
+            if cluster is None or (cluster.uid, cluster.generation) != (known.uid, known.generation):
+                return False
+            if (patch := status_patch(cluster, found, time.time())) is None:
+                return False
+            if await self._clusters.write_status(cluster, patch):
+                return True
+        raise NotYet("its status keeps being changed by somebody else")
+
+    async def _leave(self, name: str, synchro: Synchro) -> None:
+        """A replica that has lost its lease says nothing, since another may lead already."""
+        await synchro.close()
+        cluster = self._clusters.get(Key(HUB, "", name))
+        if self._runtime.leading and cluster and cluster.uid == synchro.uid:
+            self._runtime.events.emit(
+                "cluster_not_ready", "cluster-synchro stops", cluster=name, reason="Shutdown"
+            )
+            with contextlib.suppress(KubeError, NotYet, TimeoutError):
+                async with asyncio.timeout(FAREWELL_SECONDS):
+                    await self._report(cluster, synchro.shut_down())
+
+
+def _key_of(cluster: str) -> Key:
+    return THE_HUB if cluster == HUB else Key(HUB, "", cluster)

@@ -1,0 +1,66 @@
+import asyncio
+from typing import TYPE_CHECKING
+
+from prometheus_client import REGISTRY
+
+from sandfleet.cluster_synchro.gauges import ClusterGauges
+from sandfleet.cluster_synchro.manager import Manager
+from sandfleet.cluster_synchro.settings import SynchroSettings
+from sandfleet.inventory.model import InventoryError
+from sandfleet.kube.resource import CRDS, SECRETS
+from sandfleet.messages import subjects
+from sandfleet.resources.names import PEDIA_CLUSTERS, SYNC_RESOURCES
+from sandfleet.runtime.health import StartError
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.service import Rule, Service, reading
+from sandfleet.runtime.tasks import race
+
+if TYPE_CHECKING:
+    from sandfleet.inventory.store import Inventory
+
+DATABASE_CHECK_SECONDS = 2
+
+
+async def run(runtime: Runtime[SynchroSettings]) -> None:
+    from sandfleet.inventory.store import Inventory  # Late: every command loads this module.
+
+    try:
+        inventory = Inventory(runtime.settings.database_url.get_secret_value())
+    except InventoryError as error:
+        raise StartError(f"--database-url: {error}") from None
+    try:
+        manager = Manager(runtime, inventory)
+        REGISTRY.register(ClusterGauges(manager))
+        runtime.waiting_for["database"] = "the database"
+        await race(_keep_schema(runtime, inventory), runtime.lead(manager.run_term))
+    finally:
+        await inventory.close()
+
+
+async def _keep_schema(runtime: Runtime[SynchroSettings], inventory: "Inventory") -> None:
+    while True:
+        try:
+            await inventory.migrate()
+            runtime.waiting_for.pop("database", None)
+        except InventoryError as error:
+            runtime.waiting_for["database"] = f"the database: {error}"
+        await asyncio.sleep(DATABASE_CHECK_SECONDS)
+
+
+SERVICE = Service(
+    name="cluster-synchro",
+    summary="Follows each PediaCluster's life and health, and stores its objects in the inventory.",
+    settings=SynchroSettings,
+    run=run,
+    elected=True,
+    reconciles=True,
+    caches=(PEDIA_CLUSTERS, SYNC_RESOURCES),
+    rules=(
+        Rule(PEDIA_CLUSTERS, ("get", "patch")),
+        Rule(PEDIA_CLUSTERS, ("patch",), "status"),
+        Rule(SYNC_RESOURCES, ("get",)),
+        Rule(CRDS, ("get", "list")),
+    ),
+    system_rights=(Rule(SECRETS, ("get",)),),
+    publishes=(f"{subjects.WATCH}.>", f"{subjects.FORGET}.*", *reading("*", f"{subjects.OBJECTS}.>")),
+)

@@ -1,0 +1,21 @@
+from pydantic import Field, SecretStr, field_validator
+
+from sandfleet.resources.cluster_models import parse_resource_list
+from sandfleet.runtime.settings import KubeSettings
+
+
+class SynchroSettings(KubeSettings):
+    database_url: SecretStr
+    """The inventory: sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME."""
+    hub_resources: str = ""
+    """What to index of the hub itself, such as pods,deployments.apps,*.batch. Nothing by default."""
+    allow_sync_all_resources: bool = False
+    """Whether a PediaCluster may ask for the group *."""
+    probe_seconds: float = Field(default=5, ge=0.1, le=30)
+    """How often each cluster's health, resources and Secrets are looked at."""
+
+    @field_validator("hub_resources")
+    @classmethod
+    def _lists_resources(cls, text: str) -> str:
+        parse_resource_list(text)
+        return text

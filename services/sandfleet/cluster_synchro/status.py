@@ -1,0 +1,166 @@
+"""A PediaCluster's status. Pure."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sandfleet.cluster_synchro.negotiation import Unmet
+from sandfleet.inventory.model import ResourceType
+from sandfleet.kube import Json, Resource
+from sandfleet.messages.base import format_time
+from sandfleet.resources import conditions
+from sandfleet.resources.pool import Declared
+
+LAG_STEP_SECONDS = 5
+MAX_UNMET = 100
+# With a thousand resources in trouble, the object still fits.
+MAX_RESOURCE_MESSAGE_CHARS = 300
+
+
+class Verdict(NamedTuple):
+    holds: bool | None
+    reason: str
+    message: str = ""
+
+
+VALIDATED = Verdict(True, "Validated")
+RUNNING = Verdict(True, "Running")
+HEALTHY = Verdict(True, "Healthy")
+WAIT_INIT = Verdict(False, "WaitInit", "the first probe has not ended yet")
+SHUT_DOWN = Verdict(False, "Shutdown", "cluster-synchro has stopped")
+NOT_MONITORED = Verdict(None, "MonitorStop", "it is not being probed")
+
+
+@dataclass(frozen=True)
+class ResourceState:
+    type: ResourceType
+    status: str
+    reason: str | None = None
+    message: str | None = None
+    initial: bool = False
+    lag_seconds: float | None = None
+
+
+@dataclass(kw_only=True)
+class Findings:
+    validated: Verdict = VALIDATED
+    running: Verdict = WAIT_INIT
+    healthy: Verdict = NOT_MONITORED
+    apiserver: str | None = None
+    version: str | None = None
+    connection_revision: str | None = None
+    resources: list[ResourceState] = field(default_factory=list)
+    unmet: list[Unmet] = field(default_factory=list)
+    ignored: tuple[str, ...] = ()
+
+    @property
+    def verdicts(self) -> dict[str, Verdict]:
+        """Those of which Ready is made."""
+        return {"Validated": self.validated, "SynchroRunning": self.running, "ClusterHealthy": self.healthy}
+
+    @property
+    def ready(self) -> Verdict:
+        for type_, verdict in self.verdicts.items():
+            if not verdict.holds:
+                return Verdict(False, "NotReady", f"{type_} is {verdict.reason}: {verdict.message}")
+        return Verdict(True, "Ready")
+
+    @property
+    def synced(self) -> Verdict:
+        if not self.ready.holds:
+            return self.ready
+        if self.unmet:
+            return Verdict(False, "UnknownResources", "; ".join(unmet.message for unmet in self.unmet))
+        if failing := [state for state in self.resources if state.status == "Error"]:
+            return Verdict(False, "SyncFailed", "; ".join(f"{s.type.resource}: {s.message}" for s in failing))
+        if behind := [state for state in self.resources if state.status != "Syncing" or state.initial]:
+            return Verdict(False, "Listing", f"waiting for {', '.join(str(s.type.resource) for s in behind)}")
+        return Verdict(True, "Synced")
+
+
+def status_patch(cluster: Declared, found: Findings, now: float) -> Json | None:
+    """None if the status already says this."""
+    old, verdicts = cluster.status, found.verdicts | {"Ready": found.ready, "ResourcesSynced": found.synced}
+    listed = [conditions.condition(old, type_, *verdict, now) for type_, verdict in verdicts.items()]
+    listed += conditions.ignored_fields_conditions(old, found.ignored, now)
+    patch = {
+        "observedGeneration": cluster.generation,
+        "apiserver": found.apiserver,
+        "version": found.version,
+        "connectionRevision": found.connection_revision,
+        "conditions": [condition | {"observedGeneration": cluster.generation} for condition in listed],
+        "syncResources": _groups(old, found, now) or None,
+    }
+    return None if all(old.get(name) == value for name, value in patch.items()) else patch
+
+
+def types_in(status: Json) -> dict[Resource, ResourceType]:
+    """As far as a status tells them, for when the database has lost them."""
+    types = (
+        ResourceType(
+            resource=Resource(group, condition["version"], resource["name"]),
+            kind=resource["kind"],
+            singular=resource["kind"].lower(),
+            namespaced=resource["namespaced"],
+        )
+        for group, resource, condition in _entries(status)
+        if condition["version"]
+    )
+    return {type_.resource: type_ for type_ in types}
+
+
+def lag_step(seconds: float) -> int:
+    """Coarse, so that a cluster that is away costs ever fewer writes."""
+    if seconds < LAG_STEP_SECONDS:
+        return 0
+    return LAG_STEP_SECONDS << int(math.log2(seconds / LAG_STEP_SECONDS))
+
+
+def _entries(status: Json) -> Iterator[tuple[str, Json, Json]]:
+    for group in status.get("syncResources", ()):
+        for resource in group["resources"]:
+            for condition in resource["syncConditions"]:
+                yield group["group"], resource, condition
+
+
+def _groups(old: Json, found: Findings, now: float) -> list[Json]:
+    before = {(group, r["name"], condition["version"]): condition for group, r, condition in _entries(old)}
+    groups: dict[str, dict[str, Json]] = {}
+
+    def add(place: tuple[str, str, str], kind: str, namespaced: bool, **fields: object) -> None:
+        (group, name, version), earlier = place, before.get(place, {})
+        since = (
+            earlier["lastTransitionTime"] if earlier.get("status") == fields["status"] else format_time(now)
+        )
+        entry = {"name": name, "kind": kind, "namespaced": namespaced, "syncConditions": []}
+        condition = {"version": version, **fields, "lastTransitionTime": since}
+        groups.setdefault(group, {}).setdefault(name, entry)["syncConditions"].append(
+            {name: value for name, value in condition.items() if value is not None}
+        )
+
+    for state in sorted(found.resources, key=lambda state: state.type.resource.version):
+        resource = state.type.resource
+        add(
+            (resource.group, resource.plural, resource.version),
+            state.type.kind,
+            state.type.namespaced,
+            status=state.status,
+            reason=state.reason,
+            message=state.message and state.message[:MAX_RESOURCE_MESSAGE_CHARS],
+            initialListPhase=state.initial,
+            lagSeconds=None if state.lag_seconds is None else lag_step(state.lag_seconds),
+        )
+    for unmet in found.unmet[:MAX_UNMET]:
+        add(
+            (unmet.group, unmet.name, ""),
+            "",
+            False,
+            status="Error",
+            reason=unmet.reason,
+            message=unmet.message,
+        )
+    return [
+        {"group": group, "resources": [resources[name] for name in sorted(resources)]}
+        for group, resources in sorted(groups.items())
+    ]
