@@ -161,7 +161,7 @@ def _check_url(what: str, url: str) -> None:
 def _load_pair(tls: ssl.SSLContext, pem: bytes) -> None:
     """`ssl` reads only files. Where it can, this one never reaches a disk."""
     if hasattr(os, "memfd_create"):
-        with open(os.memfd_create("pair"), "wb", buffering=0) as memory:
+        with os.fdopen(os.memfd_create("pair"), "wb", buffering=0) as memory:
             memory.write(pem)
             tls.load_cert_chain(f"/proc/self/fd/{memory.fileno()}", password=b"")
     else:
