@@ -49,7 +49,11 @@ spec:
             properties:
               templateName:
                 description: The name of a SandboxSet in the same namespace.
+                maxLength: 253
                 type: string
+                x-kubernetes-validations:
+                - message: 'a SandboxClaim runs once: delete it and create it again'
+                  rule: self == oldSelf
               replicas:
                 default: 1
                 maximum: 10000

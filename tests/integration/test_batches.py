@@ -69,7 +69,8 @@ async def test_the_sync_client_has_batches_and_every_other_verb(world):
             Client(world.stack.nats_url, owner=world.owner) as client,
             client.claim_batch("pool", 3, namespace=world.namespace, lifetime_seconds=100) as batch,
         ):
-            sandbox, *others = [result.sandbox for result in batch]
+            first, *others = [result.sandbox for result in batch]
+            sandbox = client.get(claim=first.claim)
             states = []
             for change in (sandbox.pause, sandbox.resume, lambda: sandbox.update(image="example:2")):
                 change()
@@ -102,6 +103,24 @@ async def test_claim_count_is_safe_to_repeat_reports_failures_and_is_released_by
     assert "2 x quota_exceeded" in again
     assert len((await world.run("sandfleet", "release", "--batch", "run")).splitlines()) == 30
     assert await world.locks() == {}
+    spent = world.client.claim_batch("pool", 3, namespace=world.namespace, batch="run")
+    assert [result.error.code async for result in spent] == ["wrong_state"] * 3
+
+
+async def test_neither_a_closed_pipe_nor_an_interrupted_top_up_releases_a_batch(world):
+    await world.full_pool(3)
+    await world.stop("pool-scaler")
+    claim = ("claim", "pool", "-n", world.namespace, "--batch", "kept", "--count")
+    await world.run("sh", "-c", '"$@" 3 | true', "sh", sys.executable, "-m", "sandfleet.cli", *claim)
+    held = await world.locks()
+    top_up = await world.spawn("sandfleet", *claim, "5")
+    await world.wait_until_waiting(2)
+
+    top_up.send_signal(signal.SIGINT)
+
+    assert await top_up.wait() == 130
+    await world.wait_until_waiting(0)
+    assert (len(held), await world.locks()) == (3, held)
 
 
 async def test_on_a_terminal_a_bar_shows_progress_and_an_interrupt_releases_the_batch(world):

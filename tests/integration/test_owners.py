@@ -117,7 +117,10 @@ async def test_an_administrator_lists_across_owners_and_forces_a_release(world):
         (world.owner, mine["id"], None),
         (other, theirs["id"], None),
     }
-    assert [line.split()[:2] for line in table.splitlines()] == [["OWNER", "ID"], [other, theirs["id"]]]
+    assert [line.split()[:3] for line in table.splitlines()] == [
+        ["OWNER", "NAME", "ID"],
+        [other, theirs["name"], theirs["id"]],
+    ]
     assert released == f"released {theirs['id']}\n"
     ended = (await world.ask("get", {"sandbox": theirs["id"]}, other))["sandbox"]
     assert (ended["reason"], ended["message"]) == ("released", "released by an administrator")

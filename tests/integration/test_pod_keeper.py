@@ -123,3 +123,11 @@ async def test_the_finalizer_of_an_exported_sandbox_is_not_stranded(world):
 
     await world.wait_until_gone(SANDBOXES, "box")
     assert await pod(world) is None
+
+
+async def test_a_mistyped_field_in_a_template_is_named_and_not_dropped(world):
+    await apply_sandbox(world, template=pod_template(resources={"limit": {"memory": "1Gi"}}))
+
+    sandbox = await wait_for(world, "Failed", "InvalidTemplate")
+
+    assert 'unknown field "spec.containers[0].resources.limit"' in sandbox["status"]["message"]

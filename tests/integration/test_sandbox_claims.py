@@ -11,7 +11,7 @@ from sandfleet.messages.base import format_time
 from sandfleet.resources.names import SANDBOX_CLAIMS, SANDBOXES
 from tests.support.pools import events_about
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import BAD_IMAGE, condition, name_of
+from tests.support.world import BAD_IMAGE, UNSCHEDULABLE, condition, name_of
 
 MANIFESTS = Path(__file__).parents[1] / "support" / "kruise_manifests.yaml"
 
@@ -181,3 +181,15 @@ async def test_manifests_for_openkruise_agents_apply_unchanged_and_what_is_ignor
     assert b"fast" not in published.body, "G8"
     [warning] = await eventually(lambda: events_about(world, "SandboxTemplate"))
     assert expected["sbs/workers"] in warning["message"]
+
+
+async def test_a_claim_that_waits_says_why_and_its_pool_cannot_be_swapped(world):
+    await world.full_pool(0, template=UNSCHEDULABLE)
+    await apply_claim(world, claimTimeout="10m")
+
+    async def message():
+        return "waiting: Unschedulable: 0/" in (await status_of(world)).get("message", "")
+
+    await eventually(message)
+    with pytest.raises(Rejected, match="delete it and create it again"):
+        await apply_claim(world, templateName="other")

@@ -50,6 +50,7 @@ async def test_only_the_pools_own_image_and_those_that_it_names_may_be_asked_for
         error = (await world.claim("job", pool=pool, image=image))["error"]
         assert (error["code"], "allowedImages" in error["message"]) == ("forbidden", True)
 
+    assert code(await world.claim("job", pool="open", image="example:")) == "invalid"
     assert warm == await world.member_names() | await world.member_names("open")
     assert (await world.claim("job", image="example:1"))["metrics"]["waitReadySeconds"] == 0
 

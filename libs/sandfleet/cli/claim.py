@@ -1,6 +1,8 @@
 """`sandfleet claim`, of one sandbox or of a batch."""
 
 import asyncio
+import os
+import sys
 from collections import Counter
 from typing import Annotated
 
@@ -20,22 +22,18 @@ from sandfleet.cli.common import (
     printable,
     with_client,
 )
-from sandfleet.cli.display import show_sandbox, state_of
+from sandfleet.cli.display import show_sandbox
 from sandfleet.client import (
     AsyncBatch,
     AsyncClient,
     AsyncSandbox,
     BatchResult,
-    Code,
-    SandfleetError,
     SetupFailed,
-    State,
 )
 from sandfleet.client.claiming import ClaimOptions
 from sandfleet.messages.replies import ClaimResult
 
 QUIET_SECONDS = 1
-ERRORS_SHOWN = 5
 
 app = typer.Typer()
 
@@ -45,7 +43,7 @@ def claim(
     pool: Annotated[str, typer.Argument(help="The name of a SandboxSet.")],
     claim_id: Annotated[str | None, typer.Option("--id", help="Makes the claim safe to repeat.")] = None,
     count: Annotated[int | None, typer.Option(help="Claim this many as a batch, a line for each.")] = None,
-    batch: Annotated[str | None, typer.Option(help="Names the batch, and makes it safe to repeat.")] = None,
+    batch: Annotated[str | None, typer.Option(help="Its batch. With --count, safe to repeat.")] = None,
     namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="The pool's namespace.")] = None,
     timeout: Annotated[float | None, duration_option("How long to wait. By default 60s.")] = None,
     lifetime: Annotated[float | None, duration_option("When to delete the sandbox. By default 1h.")] = None,
@@ -82,10 +80,11 @@ def claim(
         annotations=_pairs("--annotation", annotation),
     )
     if count is not None:
-        if batch is None:  # For a batch, its name is what makes it safe to repeat.
-            options |= {"id": None, "batch": claim_id}
+        if claim_id and batch:
+            raise typer.BadParameter("with --count it is another way to give --batch", param_hint="--id")
+        options |= {"id": None, "batch": batch or claim_id}
         problem = with_client(
-            lambda client: _follow(client.claim_batch(pool, count, **options), output),
+            lambda client: _follow(client, client.claim_batch(pool, count, **options), output),
             nats_url,
             owner,
             output,
@@ -109,15 +108,33 @@ async def _claim_one(client: AsyncClient, pool: str, options: ClaimOptions) -> A
         sandbox = await client.claim(pool, **options)
     finally:
         timer.cancel()
-    if spent := _if_spent(sandbox):
-        raise spent
+    sandbox.check_unspent("id")
     return sandbox
 
 
-async def _follow(batch: AsyncBatch[AsyncSandbox], output: Format) -> str | None:
-    """Returns what went wrong, if anything. An interrupt releases the batch; a failure keeps what it got."""
-    errors: Counter[str] = Counter()
-    console = Console(stderr=True)
+async def _follow(client: AsyncClient, batch: AsyncBatch[AsyncSandbox], output: Format) -> str | None:
+    """Returns what went wrong, if anything. A failure keeps what was claimed."""
+    is_repeat = bool(await client.list(batch=batch.name))
+    try:
+        results = await _show_results(batch, output)
+    except asyncio.CancelledError:
+        if is_repeat:  # Closing the client cancels the claims that still wait.
+            typer.echo(f"Batch {batch.name} had sandboxes before, so none is released.", err=True)
+        else:
+            typer.echo(f"Releasing batch {batch.name}.", err=True)
+            await batch.release()
+        raise
+    errors = [result.error for result in results if result.error]
+    holds_any = len(errors) < batch.count or any(isinstance(e, SetupFailed) and e.sandbox for e in errors)
+    hint = f" To release them: sandfleet release --batch {batch.name}" if holds_any else ""
+    typer.echo(f"Claimed {batch.count - len(errors)} of {batch.count} as batch {batch.name}.{hint}", err=True)
+    examples = {error.code: error for error in reversed(errors)}
+    counts = Counter(error.code for error in errors).most_common()
+    return "; ".join(f"{times} x {examples[code]}" for code, times in counts) or None
+
+
+async def _show_results(batch: AsyncBatch[AsyncSandbox], output: Format) -> list[BatchResult[AsyncSandbox]]:
+    results, failed, console = [], 0, Console(stderr=True)
     columns = (
         TextColumn(batch.name),
         BarColumn(),
@@ -127,29 +144,25 @@ async def _follow(batch: AsyncBatch[AsyncSandbox], output: Format) -> str | None
     )
     # Results pass above the bar only if they share its terminal.
     shares_terminal = console.is_terminal and Console().is_terminal
+    with Progress(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=batch.count)
+        async for result in batch:
+            results.append(result)
+            failed += result.error is not None
+            bar.update(task, advance=1, description=f"{failed} failed" if failed else "")
+            if shares_terminal:
+                console.out(_line(result, output), highlight=False)
+            else:
+                _echo_if_read(_line(result, output))
+    return results
+
+
+def _echo_if_read(line: str) -> None:
+    """A reader such as `head` may leave early. The batch is still wanted whole."""
     try:
-        with Progress(
-            *columns, console=console, disable=not console.is_terminal, redirect_stdout=False
-        ) as bar:
-            task = bar.add_task("", total=batch.count)
-            async for arrived in batch:
-                spent = arrived.sandbox and _if_spent(arrived.sandbox)
-                result = BatchResult[AsyncSandbox](arrived.claim, error=spent) if spent else arrived
-                if result.error:
-                    errors[str(result.error)] += 1
-                bar.update(task, advance=1, description=f"{errors.total()} failed" if errors else "")
-                if shares_terminal:
-                    console.out(_line(result, output), highlight=False)
-                else:
-                    typer.echo(_line(result, output))
-    except BaseException:
-        typer.echo(f"Releasing batch {batch.name}.", err=True)
-        await batch.release()
-        raise
-    claimed = batch.count - errors.total()
-    hint = f" To release them: sandfleet release --batch {batch.name}" if claimed else ""
-    typer.echo(f"Claimed {claimed} of {batch.count} as batch {batch.name}.{hint}", err=True)
-    return "; ".join(f"{times} x {error}" for error, times in errors.most_common(ERRORS_SHOWN)) or None
+        typer.echo(line)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _line(result: BatchResult[AsyncSandbox], output: Format) -> str:
@@ -169,13 +182,6 @@ def _as_sent(result: BatchResult[AsyncSandbox]) -> ClaimResult:
     return ClaimResult(
         id=result.claim, status="failed", error=result.error and result.error.info, sandbox=kept
     )
-
-
-def _if_spent(sandbox: AsyncSandbox) -> SandfleetError | None:
-    if sandbox.state != State.ENDED:
-        return None
-    message = f"claim {sandbox.claim} was served before, and its sandbox is {state_of(sandbox)}; use a new id"
-    return SandfleetError(Code.WRONG_STATE, message)
 
 
 def _pairs(option: str, texts: list[str] | None) -> dict[str, str] | None:

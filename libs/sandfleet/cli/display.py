@@ -1,17 +1,19 @@
 """Sandboxes, releases and pools, for people and for programs."""
 
 import time
+from collections.abc import Sequence
 from datetime import datetime
 
 import typer
 
 from sandfleet.cli.common import Format, print_json, print_table, short_duration
 from sandfleet.client import PoolInfo, ReleaseReply, SandboxInfo
+from sandfleet.messages.replies import GetReply, ListReply
 
 
 def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -> None:
     if output is Format.JSON:
-        print_json({"sandbox": sandbox.plain()})
+        print_json(GetReply(sandbox=sandbox).plain())
         return
     rows = [
         ("id", sandbox.id),
@@ -34,18 +36,18 @@ def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -
     print_table(row for row in rows if row[1])
 
 
-def show_sandboxes(sandboxes: list[SandboxInfo], output: Format, *, with_owner: bool = False) -> None:
+def show_sandboxes(sandboxes: Sequence[SandboxInfo], output: Format, *, with_owner: bool = False) -> None:
     if output is Format.JSON:
-        print_json({"sandboxes": [sandbox.plain() for sandbox in sandboxes]})
+        print_json(ListReply(sandboxes=list(sandboxes)).plain())
         return
     rows = [
-        (s.owner, s.id, s.claim, s.namespace, s.pool, state_of(s), _time_left(s), _joined(s.labels))
+        (s.owner, s.name, s.id, s.claim, s.namespace, s.pool, state_of(s), _time_left(s), _joined(s.labels))
         for s in sorted(
             sandboxes, key=lambda sandbox: (sandbox.owner, str(sandbox.claimed_at), sandbox.claim)
         )
     ]
-    heading = ("OWNER", "ID", "CLAIM", "NAMESPACE", "POOL", "STATE", "EXPIRES", "LABELS")
-    print_table(row if with_owner else row[1:] for row in (heading, *rows))
+    heading = ("OWNER", "NAME", "ID", "CLAIM", "NAMESPACE", "POOL", "STATE", "EXPIRES", "LABELS")
+    print_table(row if with_owner else row[2:] for row in (heading, *rows))
 
 
 def show_release(reply: ReleaseReply, output: Format) -> None:
@@ -57,9 +59,19 @@ def show_release(reply: ReleaseReply, output: Format) -> None:
 
 
 def print_pools(found: list[PoolInfo]) -> None:
-    heading = ("NAMESPACE", "POOL", "DESIRED", "AVAILABLE", "STARTING", "CLAIMED", "WAITING", "PROBLEM")
+    heading = (
+        "NAMESPACE",
+        "POOL",
+        "DESIRED",
+        "AVAILABLE",
+        "UPDATED",
+        "STARTING",
+        "CLAIMED",
+        "WAITING",
+        "PROBLEM",
+    )
     rows = [
-        (p.namespace, p.name, p.desired, p.available, p.starting, p.claimed, p.waiting, p.problem)
+        (p.namespace, p.name, p.desired, p.available, p.updated, p.starting, p.claimed, p.waiting, p.problem)
         for p in found
     ]
     print_table([heading, *rows])

@@ -1,5 +1,6 @@
 """extend, pause, resume and update."""
 
+import time
 from typing import Annotated
 
 import typer
@@ -40,6 +41,9 @@ def extend(
         owner,
         output,
     )
+    end = changed.pauses_at or changed.expires_at
+    if not shorten and changed.state != "paused" and end and end.timestamp() > time.time() + lifetime + 1:
+        typer.echo("Its end was later than that already, and stays. --shorten would move it.", err=True)
     show_sandbox(changed, output)
 
 

@@ -11,6 +11,7 @@ app = typer.Typer(
     help="Warm sandboxes for AI agents on Kubernetes, claimed over NATS.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # Its boxes cut long flags short.
     pretty_exceptions_enable=False,  # They would print locals, among them tokens.
 )
 for commands in (claim, sandboxes, lifetime, status, tail, operate, demo):

@@ -58,13 +58,16 @@ def list_sandboxes(
 
 @app.command()
 def explain(
-    claim: Annotated[str, typer.Argument(help="A claim's id.")],
+    claim: Annotated[str | None, typer.Argument(help="A claim's id.")] = None,
+    as_option: Annotated[str | None, typer.Option("--claim", help="The same.")] = None,
     owner: Owner = None,
     nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
 ) -> None:
     """Show what a claim is doing and what holds it up, or how it ended."""
-    found = with_client(lambda client: client.explain(claim), nats_url, owner, output)
+    if not (claim_id := claim or as_option):
+        raise typer.BadParameter("give a claim's id", param_hint="CLAIM")
+    found = with_client(lambda client: client.explain(claim_id), nats_url, owner, output)
     if output is Format.JSON:
         print_json(found.plain())
         return

@@ -142,7 +142,7 @@ class AsyncClient:
             self._link, lambda request: self._claim(request, is_named), self._batches, pool, count, options
         )
 
-    async def get(self, sandbox: str | None = None, *, claim: str | None = None) -> SandboxInfo:
+    async def get(self, sandbox: str | None = None, *, claim: str | None = None) -> AsyncSandbox:
         return await self._about("get", sandbox, claim)
 
     async def extend(
@@ -152,7 +152,7 @@ class AsyncClient:
         claim: str | None = None,
         lifetime_seconds: float,
         shorten: bool = False,
-    ) -> SandboxInfo:
+    ) -> AsyncSandbox:
         """To `lifetime_seconds` from now. An end that is later stays, unless you `shorten` it."""
         return await self._about("extend", sandbox, claim, lifetimeSeconds=lifetime_seconds, shorten=shorten)
 
@@ -163,7 +163,7 @@ class AsyncClient:
         claim: str | None = None,
         after_seconds: float | None = None,
         timeout_seconds: float | None = None,
-    ) -> SandboxInfo:
+    ) -> AsyncSandbox:
         """Returns once its Pod is gone. Only its volumes are kept."""
         return await self._about(
             "pause", sandbox, claim, afterSeconds=after_seconds, timeoutSeconds=timeout_seconds
@@ -176,7 +176,7 @@ class AsyncClient:
         claim: str | None = None,
         lifetime_seconds: float | None = None,
         timeout_seconds: float | None = None,
-    ) -> SandboxInfo:
+    ) -> AsyncSandbox:
         """Returns once it runs again, with the same id, url and token."""
         return await self._about(
             "resume", sandbox, claim, lifetimeSeconds=lifetime_seconds, timeoutSeconds=timeout_seconds
@@ -189,7 +189,7 @@ class AsyncClient:
         claim: str | None = None,
         image: str,
         timeout_seconds: float | None = None,
-    ) -> SandboxInfo:
+    ) -> AsyncSandbox:
         """Returns once its first container runs that image."""
         return await self._about("update", sandbox, claim, image=image, timeoutSeconds=timeout_seconds)
 
@@ -216,10 +216,10 @@ class AsyncClient:
                 return pools
             request.page_token = page.next_page_token
 
-    async def list(self, selector: str = "", *, batch: str | None = None) -> list[SandboxInfo]:
+    async def list(self, selector: str = "", *, batch: str | None = None) -> list[AsyncSandbox]:
         """All of the owner's sandboxes whose labels match, from however many pages."""
         request = ListRequest.check({"selector": selector, "batch": batch, "limit": 1000})
-        return await self._link.list_all("list", request)
+        return [self._handle(info) for info in await self._link.list_all("list", request)]
 
     async def _claim(self, request: ClaimRequest, is_repeatable: bool) -> AsyncSandbox:
         sandbox = AsyncSandbox.from_result(await self._link.claim(request, is_repeatable=is_repeatable))
@@ -228,6 +228,11 @@ class AsyncClient:
 
     async def _about(
         self, verb: str, sandbox: str | None, claim: str | None, **fields: object
-    ) -> SandboxInfo:
+    ) -> AsyncSandbox:
         request = VERBS[verb][0].check({"sandbox": sandbox, "claim": claim, **fields})
-        return (await self._link.ask(verb, request, GetReply)).sandbox
+        return self._handle((await self._link.ask(verb, request, GetReply)).sandbox)
+
+    def _handle(self, info: SandboxInfo) -> AsyncSandbox:
+        sandbox = AsyncSandbox.model_construct(**vars(info))
+        sandbox._client = self
+        return sandbox

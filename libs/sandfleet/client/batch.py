@@ -116,7 +116,9 @@ class AsyncBatch(Generic[S]):
     async def _send_one(self, index: int) -> None:
         request = self._request.model_copy(update={"id": self._id(index)})
         try:
-            self._answer(index, sandbox=await self._claim(request))
+            sandbox = await self._claim(request)
+            sandbox.check_unspent("batch name")
+            self._answer(index, sandbox=sandbox)
         except SandfleetError as error:
             self._failure = self._failure or error
             self._answer(index, error=error)

@@ -7,7 +7,7 @@ from pydantic import Field
 from pydantic.alias_generators import to_camel
 
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.replies import ClaimMetrics, ClaimResult, SandboxInfo
+from sandfleet.messages.replies import ClaimMetrics, ClaimResult, SandboxInfo, State
 from sandfleet.messages.requests import ClaimRequest
 
 
@@ -64,6 +64,12 @@ class ClaimedSandbox(SandboxInfo):
         """What a request through the gateway must carry."""
         self._check_reachable()
         return {"X-Access-Token": self.token or ""}
+
+    def check_unspent(self, what: str) -> None:
+        """For the result of a claim, which has ended already only if the claim is a repeat."""
+        if self.state == State.ENDED:
+            message = f"claim {self.claim} was served before, and its sandbox is ended ({self.reason})"
+            raise SandfleetError(Code.WRONG_STATE, f"{message}; use a new {what}")
 
     def _become(self, info: SandboxInfo) -> None:
         for field in SandboxInfo.model_fields:

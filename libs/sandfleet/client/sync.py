@@ -147,8 +147,8 @@ class Client:
     def admin(self) -> Admin:
         return Admin(self, self._async.admin)
 
-    def get(self, sandbox: str | None = None, *, claim: str | None = None) -> SandboxInfo:
-        return self._run(lambda: self._async.get(sandbox, claim=claim))
+    def get(self, sandbox: str | None = None, *, claim: str | None = None) -> Sandbox:
+        return self._adopt(self._run(lambda: self._async.get(sandbox, claim=claim)))
 
     def extend(
         self,
@@ -157,10 +157,12 @@ class Client:
         claim: str | None = None,
         lifetime_seconds: float,
         shorten: bool = False,
-    ) -> SandboxInfo:
-        return self._run(
-            lambda: self._async.extend(
-                sandbox, claim=claim, lifetime_seconds=lifetime_seconds, shorten=shorten
+    ) -> Sandbox:
+        return self._adopt(
+            self._run(
+                lambda: self._async.extend(
+                    sandbox, claim=claim, lifetime_seconds=lifetime_seconds, shorten=shorten
+                )
             )
         )
 
@@ -171,10 +173,12 @@ class Client:
         claim: str | None = None,
         after_seconds: float | None = None,
         timeout_seconds: float | None = None,
-    ) -> SandboxInfo:
-        return self._run(
-            lambda: self._async.pause(
-                sandbox, claim=claim, after_seconds=after_seconds, timeout_seconds=timeout_seconds
+    ) -> Sandbox:
+        return self._adopt(
+            self._run(
+                lambda: self._async.pause(
+                    sandbox, claim=claim, after_seconds=after_seconds, timeout_seconds=timeout_seconds
+                )
             )
         )
 
@@ -185,10 +189,12 @@ class Client:
         claim: str | None = None,
         lifetime_seconds: float | None = None,
         timeout_seconds: float | None = None,
-    ) -> SandboxInfo:
-        return self._run(
-            lambda: self._async.resume(
-                sandbox, claim=claim, lifetime_seconds=lifetime_seconds, timeout_seconds=timeout_seconds
+    ) -> Sandbox:
+        return self._adopt(
+            self._run(
+                lambda: self._async.resume(
+                    sandbox, claim=claim, lifetime_seconds=lifetime_seconds, timeout_seconds=timeout_seconds
+                )
             )
         )
 
@@ -199,9 +205,11 @@ class Client:
         claim: str | None = None,
         image: str,
         timeout_seconds: float | None = None,
-    ) -> SandboxInfo:
-        return self._run(
-            lambda: self._async.update(sandbox, claim=claim, image=image, timeout_seconds=timeout_seconds)
+    ) -> Sandbox:
+        return self._adopt(
+            self._run(
+                lambda: self._async.update(sandbox, claim=claim, image=image, timeout_seconds=timeout_seconds)
+            )
         )
 
     def explain(self, claim: str) -> Explanation:
@@ -220,8 +228,8 @@ class Client:
     def pools(self, namespace: str | None = None) -> list[PoolInfo]:
         return self._run(lambda: self._async.pools(namespace))
 
-    def list(self, selector: str = "", *, batch: str | None = None) -> list[SandboxInfo]:
-        return self._run(lambda: self._async.list(selector, batch=batch))
+    def list(self, selector: str = "", *, batch: str | None = None) -> list[Sandbox]:
+        return [self._adopt(found) for found in self._run(lambda: self._async.list(selector, batch=batch))]
 
     def _adopt(self, claimed: AsyncSandbox) -> Sandbox:
         sandbox = Sandbox.model_construct(**vars(claimed))

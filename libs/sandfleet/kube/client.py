@@ -65,8 +65,10 @@ class Kube:
         except NotFound:
             return None
 
-    async def create(self, resource: Resource, obj: Json) -> Json:
-        return await self.call("POST", resource.path(obj["metadata"].get("namespace", "")), obj)
+    async def create(self, resource: Resource, obj: Json, *, strict: bool = False) -> Json:
+        """With `strict`, an unknown field is `Rejected` and not dropped."""
+        query = {"fieldValidation": "Strict"} if strict else None
+        return await self.call("POST", resource.path(obj["metadata"].get("namespace", "")), obj, query=query)
 
     async def patch(
         self,

@@ -131,6 +131,8 @@ class PoolInfo(Model):
     name: str
     desired: int
     available: int
+    updated: int = 0
+    """Of the available, those with the current template."""
     starting: int
     claimed: int
     waiting: int

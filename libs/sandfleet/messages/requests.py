@@ -21,7 +21,7 @@ MAX_PROBLEMS_SHOWN = 5
 MAX_WAIT_SECONDS = 6 * 3600
 MAX_LIFETIME_SECONDS = 30 * 86400
 DEFAULT_LIFETIME_SECONDS = 3600
-_IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:/@+-]*")
+_IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]*(?:[:/@][A-Za-z0-9_][A-Za-z0-9_.+-]*)*")
 
 
 def _identifier(text: str) -> str:

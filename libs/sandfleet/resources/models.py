@@ -133,7 +133,17 @@ class InplaceUpdate(Model):
 
 
 class SandboxClaimSpec(Model):
-    template_name: str
+    template_name: str = Field(
+        max_length=253,
+        json_schema_extra={
+            "x-kubernetes-validations": [
+                {
+                    "rule": "self == oldSelf",
+                    "message": "a SandboxClaim runs once: delete it and create it again",
+                }
+            ]
+        },
+    )
     """The name of a SandboxSet in the same namespace."""
     replicas: int = Field(
         default=1,

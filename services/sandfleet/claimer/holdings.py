@@ -8,13 +8,14 @@ from functools import partial
 
 from sandfleet.claimer.locks import Claimable, read_claimable
 from sandfleet.claimer.peers import Peers
-from sandfleet.claimer.records import Record
+from sandfleet.claimer.records import ClaimKey, Record
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import Conflict, Json, Key, KubeError, NotFound
+from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import SandboxInfo, State
 from sandfleet.resources import names
-from sandfleet.resources.sandbox import as_ended
+from sandfleet.resources.sandbox import FINAL_PHASES, as_ended
 from sandfleet.resources.signing import Keyring
 from sandfleet.resources.templates import images_of
 from sandfleet.runtime.endings import doubt_ending, find_ending, note_ending
@@ -36,7 +37,7 @@ class Holdings:
         self.by_claim = self.cache.index(lambda sandbox: sandbox.holder and sandbox.holder.claim)
         self.by_owner = self.cache.index(lambda sandbox: sandbox.holder and sandbox.owner)
         self.by_pool = self.cache.index(
-            lambda sandbox: sandbox.holder and sandbox.key._replace(name=sandbox.pool)
+            lambda s: s.key._replace(name=s.pool) if s.holder and s.phase not in FINAL_PHASES else None
         )
         self.cache.on_change(self._on_change)
         peers.on("wrote", self.cache.remember)
@@ -56,6 +57,13 @@ class Holdings:
         if sandbox and not sandbox.locked:  # News of its claim may still be on the way.
             sandbox = await self.cache.confirm(sandbox.key)
         return sandbox if sandbox and sandbox.id == sandbox_id and sandbox.locked else None
+
+    def no_such_sandbox(self, owner: str | None, name: str) -> SandfleetError:
+        """None stands for an administrator."""
+        message = f"{owner} has no sandbox {name}" if owner else f"no sandbox has the id {name}"
+        if owner and self.by_claim.count(ClaimKey(owner, name)):
+            message += ", but has a claim of that id: give it as the claim (--claim)"
+        return SandfleetError(Code.NOT_FOUND, message)
 
     def describe(self, sandbox: Claimable, *, with_token: bool = True) -> SandboxInfo:
         """With the token, for its owner's eyes only."""

@@ -67,6 +67,7 @@ class Pools:
                 own = images_of((await self.template(pool)).pod)[:1]
         if image not in own:
             allowed = ", ".join([*own, *patterns])[:MAX_ALLOWED_CHARS] or "none"
+            allowed += " (a * does not match a /)" if "/" in image and "*" in allowed else ""
             raise SandfleetError(
                 Code.FORBIDDEN,
                 f"image {image} is not among the allowedImages of pool {pool.key.name}, which has: {allowed}",
@@ -88,6 +89,7 @@ class Pools:
             name=pool.key.name,
             desired=pool.replicas,
             available=self.stock.available(pool.id),
+            updated=pool.status.get("updatedAvailableReplicas", 0),
             starting=self._starting.count(pool.id),
             claimed=self._holdings.by_pool.count(pool.key),
             waiting=self.stock.waiting(pool.id),

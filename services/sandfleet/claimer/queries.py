@@ -44,7 +44,7 @@ class Queries:
             sandbox and self._holdings.describe(sandbox)
         )
         if not ended:
-            raise no_such("sandbox", owner, request.sandbox)
+            raise self._holdings.no_such_sandbox(owner, request.sandbox)
         return GetReply(sandbox=ended)
 
     async def _served_record(self, key: ClaimKey) -> Record:
@@ -57,7 +57,7 @@ class Queries:
             )
         if record and record.error:
             raise SandfleetError(Code.NOT_FOUND, f"claim {key.id} got no sandbox: {record.error.message}")
-        raise no_such("claim", *key)
+        raise SandfleetError(Code.NOT_FOUND, f"{key.owner} has no claim {key.id}")
 
     async def explain(self, owner: str, request: ExplainRequest) -> Explanation:
         key = ClaimKey(owner, request.claim)
@@ -116,9 +116,3 @@ class Queries:
 def matches(sandbox: Claimable, selector: Selector, batch: str | None) -> bool:
     labels = sandbox.holder.labels if sandbox.holder else {}
     return not sandbox.deleting and batch in (None, sandbox.batch) and selector.matches(labels)
-
-
-def no_such(kind: str, owner: str | None, name: str) -> SandfleetError:
-    return SandfleetError(
-        Code.NOT_FOUND, f"{owner} has no {kind} {name}" if owner else f"there is no {kind} {name}"
-    )

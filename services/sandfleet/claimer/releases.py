@@ -7,7 +7,7 @@ from sandfleet.bus import Mismatch
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.metrics import CLAIMS
 from sandfleet.claimer.parts import Parts
-from sandfleet.claimer.queries import matches, no_such
+from sandfleet.claimer.queries import matches
 from sandfleet.claimer.records import CANCELLED, RELEASE_OVERLAP_SECONDS, ClaimKey, Entry, Record
 from sandfleet.claimer.recovery import recovered_record
 from sandfleet.messages.errors import Code, SandfleetError
@@ -66,7 +66,7 @@ class Releases:
         if sandbox:
             await self._release(sandbox, reply)
         elif await self._holdings.ending(owner, sandbox_id) is None:
-            raise no_such("sandbox", owner, sandbox_id)
+            raise self._holdings.no_such_sandbox(owner, sandbox_id)
         return reply
 
     async def _release_claim(self, key: ClaimKey) -> ReleaseReply:

@@ -222,7 +222,7 @@ class PodKeeper:
             created = await ensure_claims(kube, sandbox, template)
             if created and sandbox.phase == "Resuming":
                 self._emit(sandbox, "volume_created", f"resumes with a new, empty {', '.join(created)}", None)
-            pod = await kube.create(PODS, pod_for(sandbox, template))
+            pod = await kube.create(PODS, pod_for(sandbox, template), strict=True)
         except MissingTemplate as error:
             raise Blocked("TemplateNotFound", str(error)) from error
         except (InvalidSpec, Rejected) as error:

@@ -33,7 +33,7 @@ async def ensure_claims(kube: Kube, sandbox: Sandbox, template: Template) -> lis
         present = await kube.get(VOLUME_CLAIMS, sandbox.key.namespace, name)
         if present is None:
             try:
-                await kube.create(VOLUME_CLAIMS, _claim_for(sandbox, volume))
+                await kube.create(VOLUME_CLAIMS, _claim_for(sandbox, volume), strict=True)
             except Conflict as error:
                 raise Blocked("VolumeNameTaken", str(error)) from error
             created.append(name)

@@ -8,6 +8,7 @@ import structlog
 
 from sandfleet.bus import BusError
 from sandfleet.claimer.parts import Parts
+from sandfleet.claimer.readiness import why_not_ready
 from sandfleet.claimer.records import CANCELLED
 from sandfleet.claimer.releases import Releases
 from sandfleet.claimer.running import Running
@@ -100,10 +101,20 @@ class SandboxClaims:
         """Reports progress. If the object is deleted, what still waits is cancelled, and the rest is kept."""
         while True:
             await asyncio.sleep(REPORT_SECONDS)
-            if not await self._report(claim, lambda c: status.claiming(c, replicas.claimed, time.time())):
+            if not await self._report(
+                claim, lambda c: status.claiming(c, replicas.claimed, time.time(), self._hold_up(c, replicas))
+            ):
                 replicas.failure = CANCELLED
                 for key in list(replicas.under_way):
                     await self._releases.cancel_if_pending(key)
+
+    def _hold_up(self, claim: Declared, replicas: Replicas) -> str | None:
+        locked = (
+            sandbox for key in sorted(replicas.under_way) for sandbox in self._parts.holdings.by_claim[key]
+        )
+        if troubled := next((sandbox for sandbox in locked if sandbox.message), None):
+            return why_not_ready(troubled)
+        return self._parts.pools.problem(claim.key._replace(name=claim.spec["templateName"]))
 
     async def _complete(self, known: Declared, claimed: int, failure: ErrorInfo | None) -> None:
         if claim := await self._report(known, lambda c: status.completed(c, claimed, failure, time.time())):

@@ -23,8 +23,8 @@ _REASONS: dict[str, str] = {
 }
 
 
-def claiming(claim: Declared, claimed: int, now: float) -> Json:
-    message = _tally(claim, claimed)
+def claiming(claim: Declared, claimed: int, now: float, cause: str | None = None) -> Json:
+    message = _tally(claim, claimed) + (f"; waiting: {cause}" if cause else "")
     return _status(
         claim, claimed, message, now, [("Completed", False, CLAIMING), ("Ready", False, CLAIMING)]
     ) | {"phase": CLAIMING}
