@@ -1,5 +1,7 @@
 """The pool scaler: rolling updates, and fields of a template that it does not act on."""
 
+import itertools
+
 import pytest
 
 from sandfleet.kube.resource import PODS
@@ -65,6 +67,63 @@ async def test_a_template_that_never_gets_ready_leaves_the_old_stock_in_service(
     await world.full_pool(replicas, **budget)
     assert len(old & await world.member_names()) == kept
     assert await extremes(census) == (kept, most)
+
+
+async def test_a_template_that_crashes_after_it_starts_leaves_the_old_stock_in_service(live_world):
+    world = live_world
+    await world.restart("pool-scaler", start_seconds=5, trust_seconds=10)
+    await world.full_pool(10)
+    old = await world.member_names()
+
+    await world.apply_pool(10, template=pod_template(command=["sh", "-c", "sleep 1; exit 1"]))
+
+    await eventually(lambda: world.events("members_failed"))
+    assert "exited with code 1" in (await world.wait_for_reason("RolloutStuck"))["message"]
+    assert len(old & await world.member_names()) == 9
+    assert (await kubernetes_events(world))["SandboxCreated"] <= 10 + 3
+
+
+async def begin_rollout(world, replicas):
+    """The old members, and a probe that claims a new one as soon as it is ready."""
+    await world.full_pool(replicas)
+    old, ids = await world.member_names(), itertools.count()
+    await world.apply_pool(replicas, template=NEWER)
+
+    async def claim_new():
+        pool = await world.pool()
+        assert pool["status"]["observedGeneration"] == pool["metadata"]["generation"]
+        assert pool["status"]["updatedAvailableReplicas"]
+        sandbox = (await world.claim(f"job-{next(ids)}"))["sandbox"]
+        assert sandbox["name"] not in old
+        return sandbox
+
+    return old, claim_new
+
+
+async def test_a_claimed_trial_that_crashes_halts_the_rollout_until_another_member_lasts(world):
+    await world.restart("pool-scaler", trust_seconds=6)
+    old, claim_new = await begin_rollout(world, 5)
+    trial = (await eventually(claim_new))["name"]
+    kept = old & await world.member_names()
+
+    await world.set_pod_status(trial, phase="Failed", reason="OOMKilled", message="out of memory")
+
+    assert f"{trial}: out of memory" in (await world.wait_for_reason("RolloutStuck"))["message"]
+    assert old & await world.member_names() == kept
+    await world.wait_until_full(5)
+
+
+async def test_a_pool_whose_every_new_member_is_claimed_and_released_at_once_is_rolled(world):
+    old, claim_new = await begin_rollout(world, 10)
+
+    async def has_gone_past_the_trial():
+        await world.client.release(claim=(await claim_new())["claim"])
+        return len(await world.events("members_replaced")) > 1
+
+    await eventually(has_gone_past_the_trial)
+
+    await world.wait_until_full(10)
+    assert not old & await world.member_names()
 
 
 async def test_the_old_stock_outlasts_failed_trials_and_a_change_of_leader(world):

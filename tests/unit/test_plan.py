@@ -30,8 +30,8 @@ def target(replicas, scale="100%", update="20%"):
     return Target.of({"replicas": replicas, **budgets}, "new")
 
 
-def group(members, now=NOW, admitted_at=None):
-    return Members.group(members, now, 300, admitted_at or {})
+def group(members, now=NOW, admitted_at=None, crashing_since=None):
+    return Members.group(members, now, 300, admitted_at or {}, crashing_since or {})
 
 
 def names(sandboxes):
@@ -54,14 +54,14 @@ def test_no_plan_overshoots_breaks_a_budget_or_touches_a_lock(fields, replicas, 
 
 @given(st.lists(MEMBER, max_size=15), st.integers(1, 12), st.integers(1, 12))
 def test_an_untrusted_revision_costs_one_old_member_at_most_and_never_the_last(fields, replicas, update):
-    fields = [each | {"ready": each["ready"] and each["revision"] == "old"} for each in fields]
     members = group([sandbox(str(n), **each) for n, each in enumerate(fields)])
     decided = plan(target(replicas, update=update), members, trusted=False)
 
-    stock_left = len(members.available) - sum(m.ready for m in [*decided.surplus, *decided.outdated])
-    assert stock_left >= min(len(members.available), max(replicas - 1, 1))
+    old_stock = members.old_stock("new")
+    stock_left = sum(member not in [*decided.surplus, *decided.outdated] for member in old_stock)
+    assert stock_left >= min(len(old_stock), max(replicas - 1, 1))
     size = len(members) + decided.create - len(decided.surplus)
-    assert size <= (2 if replicas == 1 and members.available else replicas)
+    assert size <= (2 if replicas == 1 and old_stock else replicas)
 
 
 @pytest.mark.parametrize("gets_ready", [True, False])
@@ -69,13 +69,13 @@ def test_an_update_in_any_order_of_events_keeps_its_budget_and_ends_if_it_can(ge
     for seed in range(100):
         chance = random.Random(seed)
         replicas, budget = chance.randint(1, 10), chance.randint(1, 10)
-        wanted, history = target(replicas, chance.randint(1, 4), budget), History()
+        wanted, history = target(replicas, chance.randint(1, 4), budget), History(10)
         pool = {f"old-{n}": sandbox(f"old-{n}", revision="old") for n in range(replicas)}
         for step in range(100):
             if chance.random() < 0.1:
-                history = History()  # Another leader.
+                history = History(10)  # Another leader.
             members = group(pool.values())
-            history.review(members, "new", NOW)
+            history.review(members, "new", NOW + 10)
             decided = plan(wanted, members, trusted=history.trusts_revision)
             for member in [*decided.surplus, *decided.outdated][: chance.randint(1, 3)]:
                 del pool[member.key.name]
@@ -114,7 +114,7 @@ def test_a_member_is_given_up_at_its_deadline_unless_it_waits_for_capacity():
 def test_the_deadline_starts_when_the_wait_for_capacity_ends():
     waiting = sandbox("late", ready=False, age=999, reason="Unschedulable")
     scheduled = sandbox("late", ready=False, age=999, reason="PodNotReady")
-    history = History()
+    history = History(10)
     history.note_change(waiting, scheduled, NOW)
 
     assert group([scheduled], NOW + 299, history.admitted_at).next_change_at == NOW + 300
@@ -130,24 +130,26 @@ def test_a_paused_member_is_removed_without_blaming_its_template():
 
 @pytest.mark.parametrize("ready", [True, False])
 def test_a_member_that_is_claimed_proves_its_revision_only_if_it_was_ready(ready):
-    history = History()
-    history.review(group([sandbox("crashed", ready=False, phase="Failed")]), "new", NOW)
+    history = History(10)
+    history.review(group([OLD, sandbox("crashed", ready=False, phase="Failed")]), "new", NOW)
 
     history.note_change(None, sandbox("taken", ready=ready, age=-1, annotations=LOCK), NOW + 2)
 
-    assert (history.trusts_revision, history.backoff.failures) == (ready, 0 if ready else 1)
+    assert (history.trusts_revision, history.backoff.failures) == (False, 0 if ready else 1)
+    history.review(group([OLD]), "new", NOW + 11)
+    assert history.trusts_revision == ready
 
 
 def test_trust_outlasts_the_member_that_earned_it_but_no_failure_and_no_other_revision():
     def trusts_after(revision, *members):
-        history = History()
-        history.review(group([sandbox("trial")]), "new", NOW)
+        history = History(10)
+        history.review(group([sandbox("trial", age=10)]), "new", NOW)
         history.review(group(members), revision, NOW)
         return history.trusts_revision
 
     assert trusts_after("new")
     assert not trusts_after("new", sandbox("crashed", phase="Failed"))
-    assert not trusts_after("newer", sandbox("trial"))
+    assert not trusts_after("newer", sandbox("trial", age=10))
 
 
 OLD = sandbox("old", revision="old")
@@ -175,6 +177,151 @@ def test_the_condition_says_why_a_pool_is_short_or_outdated(replicas, members, r
     assert (verdict.reason, verdict.message.endswith(cause), verdict.holds) == (reason, True, holds)
 
 
+class Rollout:
+    """A pool with old stock, whose history hears of each change. Times are seconds after NOW."""
+
+    def __init__(self):
+        self.history, self.sandboxes = History(10), {"old": OLD}
+        self.trusts(0)
+
+    def change(self, at, name, **fields):
+        old = self.sandboxes.get(name)
+        if "ready" in fields:
+            fields = {"ready_changed_at": NOW + int(at), "reason": "", "message": ""} | fields
+        self.sandboxes[name] = dataclasses.replace(old or sandbox(name, ready=False, age=-int(at)), **fields)
+        self.history.note_change(old, self.sandboxes[name], NOW + at)
+
+    def start(self, at, name):
+        self.change(at, name)
+        self.change(at, name, ready=True)
+
+    def crash(self, at, name, reason="Exited"):
+        self.change(at, name, ready=False, reason=reason, message="code 1")
+
+    def delete(self, at, name):
+        self.history.note_change(self.sandboxes.pop(name), None, NOW + at)
+
+    def members(self, at):
+        return group(self.sandboxes.values(), NOW + at, crashing_since=self.history.trust.crashing_since)
+
+    def trusts(self, at):
+        self.history.review(self.members(at), "new", NOW + at)
+        return self.history.trusts_revision
+
+
+@pytest.mark.parametrize("claimed", [False, True])
+def test_a_revision_is_trusted_once_a_member_has_stayed_ready(claimed):
+    pool = Rollout()
+    pool.start(0.5, "trial")
+    pool.change(1, "trial", locked=claimed)
+    assert not pool.trusts(10.25)
+    assert pool.history.trust.next_change_at(pool.members(10.25), NOW + 10.25) == NOW + 10.5
+    assert pool.trusts(10.5)
+    assert pool.history.trust.next_change_at(pool.members(11), NOW + 11) is None
+
+
+@pytest.mark.parametrize("reason", ["StartContainerFailed", "Exited", "OOMKilled", "PodNotReady"])
+@pytest.mark.parametrize("run", [1, 15, 59])
+def test_a_member_that_crashes_in_a_loop_wins_no_trust_back_and_is_given_up(reason, run):
+    pool = Rollout()
+    pool.start(0, "trial")
+    assert pool.trusts(run) == (run >= 10)
+    for at in range(run, run + 300, run + 1):
+        pool.crash(at, "trial", reason)
+        assert not pool.trusts(at)
+        assert not pool.members(at).dead
+        pool.change(at + 1, "trial", ready=True)
+        assert not pool.trusts(at + 1 + run)
+        assert pool.history.trust.crash == "trial: code 1"
+    pool.crash(at + 1 + run, "trial", reason)
+    assert names(pool.members(at + 1 + run).dead) == ["trial"]
+
+
+def test_a_restart_that_shows_only_in_the_time_of_the_condition_is_a_crash():
+    pool = Rollout()
+    pool.start(0, "trial")
+    pool.change(5, "trial", ready=True)
+    assert (pool.trusts(19), pool.trusts(20)) == (False, True)
+
+
+@pytest.mark.parametrize(("reason", "trusted"), [("OOMKilled", False), ("PodNotReady", True)])
+def test_an_elder_withdraws_trust_by_a_crash_but_not_by_a_failed_probe_also_under_a_new_leader(
+    reason, trusted
+):
+    pool = Rollout()
+    pool.start(0, "steady")
+    pool.start(0, "elder")
+    assert pool.trusts(10)
+    pool.crash(600, "elder", reason)
+    assert pool.trusts(600) == trusted
+    pool.history = History(10)
+    assert pool.trusts(600) == trusted
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+def test_one_flaky_member_halts_a_rollout_only_until_it_recovers_or_is_replaced(recovers):
+    pool = Rollout()
+    pool.start(0, "steady")
+    pool.start(10, "flaky")
+    pool.crash(12, "flaky")
+    assert not pool.trusts(299)
+    if recovers:
+        pool.change(301, "flaky", ready=True)
+    else:
+        assert not pool.trusts(312)
+        pool.delete(312, "flaky")
+        pool.start(313, "later")
+    assert (pool.trusts(325), pool.history.trust.crash) == (True, "")
+
+
+@pytest.mark.parametrize("crashes_at", [2, 11])
+def test_a_claimed_member_that_crashes_counts_only_against_a_revision_on_trial(crashes_at):
+    pool = Rollout()
+    pool.start(0, "trial")
+    pool.change(1, "trial", locked=True)
+    pool.trusts(crashes_at)
+    pool.crash(crashes_at, "trial")
+    assert (pool.trusts(99), pool.history.trust.crash) == (
+        (True, "") if crashes_at > 10 else (False, "trial: code 1")
+    )
+
+
+@pytest.mark.parametrize("change", [{"images": ("other",)}, {"paused": True}, {"deleting": True}])
+def test_a_claimed_member_that_its_owner_stops_or_alters_counts_neither_way(change):
+    pool = Rollout()
+    pool.start(0, "trial")
+    pool.change(1, "trial", locked=True, **change)
+    assert not pool.trusts(99)
+    pool.crash(99, "trial")
+    assert not pool.history.trust.crash
+
+
+@pytest.mark.parametrize(("crashed_after", "trusted_at"), [(None, 10), (1, 12), (5, 914)])
+def test_short_claims_add_up_to_trust_but_not_while_they_may_hide_a_crash(crashed_after, trusted_at):
+    pool = Rollout()
+    if crashed_after:
+        pool.start(-crashed_after, "flaky")
+        pool.crash(0, "flaky")
+        pool.delete(0, "flaky")
+    at = 0
+    while not pool.trusts(at) and at < 2000:
+        for name in ("one", "overlapping"):
+            pool.start(at, name)
+            pool.change(at, name, locked=True)
+        at += 2
+        pool.delete(at, "one")
+        pool.delete(at, "overlapping")
+    assert at == trusted_at
+
+
+def test_the_condition_names_a_crash_also_while_the_member_is_up():
+    metadata = {"name": "pool", "namespace": "default", "uid": "pool", "resourceVersion": "1"}
+    pool = Pool.read("hub", {"metadata": metadata, "spec": {"replicas": 2}})
+    for other, reason in ((OLD, "RolloutStuck"), (STARTING, "MembersFailing")):
+        verdict = judge(pool, "new", group([other, sandbox("trial")]), Backoff(), "trial: code 1")
+        assert (verdict.reason, verdict.message.endswith("trial: code 1")) == (reason, True)
+
+
 @pytest.mark.parametrize(("budget", "expected"), [(3, 3), ("3", 3), ("1%", 1), ("25%", 3), ("200%", 20)])
 def test_a_percentage_is_rounded_up(budget, expected):
     assert target(10, scale=budget).max_starting == expected
@@ -191,7 +338,7 @@ def test_one_timer_is_not_lost_beside_none():
 
 
 def after(backoff, now, *members):
-    return backoff.after(group(members, now), "new", now)
+    return backoff.after(group(members, now), "new", now, 10)
 
 
 def test_failures_double_the_pause_up_to_five_minutes_even_beside_an_old_healthy_member():

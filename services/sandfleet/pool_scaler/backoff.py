@@ -7,7 +7,6 @@ from sandfleet.pool_scaler.plan import Members
 from sandfleet.resources.sandbox import Sandbox
 
 MAX_PAUSE_SECONDS = 300
-PROVEN_SECONDS = 10
 # A member that ends later than this had started well, and says nothing against its template.
 YOUNG_SECONDS = 60
 FORGOTTEN_SECONDS = 900
@@ -21,14 +20,14 @@ class Backoff:
     until: float = 0
     cause: str = ""
 
-    def after(self, members: Members, revision: str, now: float) -> "Backoff":
+    def after(self, members: Members, revision: str, now: float, lasting_seconds: float) -> "Backoff":
         """Members that fail within one pause count as one failure."""
         if self.failures and (
             revision != self.revision
             or now > self.until + FORGOTTEN_SECONDS
-            or any(self.is_ended_by(member, now) for member in members.available)
+            or any(self.is_ended_by(member, now, lasting_seconds) for member in members.available)
         ):
-            return Backoff().after(members, revision, now)
+            return Backoff().after(members, revision, now, lasting_seconds)
         failed = next(
             (dead for dead in members.dead if dead.revision == revision and _failed_to_start(dead, now)), None
         )
@@ -37,9 +36,9 @@ class Backoff:
         until = now + min(2 ** min(self.failures, 20), MAX_PAUSE_SECONDS)
         return Backoff(revision, self.failures + 1, self.since or now, until, cause_of_death(failed, now))
 
-    def is_ended_by(self, member: Sandbox, now: float) -> bool:
+    def is_ended_by(self, member: Sandbox, now: float, lasting_seconds: float) -> bool:
         """It takes a member made since the failures began, which was claimed ready or has stayed ready."""
-        has_lasted = (member.ready_changed_at or now) <= now - PROVEN_SECONDS
+        has_lasted = (member.ready_changed_at or now) <= now - lasting_seconds
         is_later = member.revision == self.revision and member.created_at >= int(self.since)
         return is_later and member.ready and (member.locked or has_lasted)
 

@@ -55,9 +55,15 @@ class Members:
 
     @classmethod
     def group(
-        cls, members: Iterable[Sandbox], now: float, start_seconds: float, admitted_at: Mapping[str, float]
+        cls,
+        members: Iterable[Sandbox],
+        now: float,
+        start_seconds: float,
+        admitted_at: Mapping[str, float],
+        crashing_since: Mapping[str, float],
     ) -> "Members":
-        """`admitted_at` says, by UID, when a member's wait for capacity ended. That wait is not its fault."""
+        """`admitted_at` says, by UID, when a member's wait for capacity ended. That wait is not its fault.
+        `crashing_since` says when it began to crash, since each restart resets its Ready condition's time."""
         available: list[Sandbox] = []
         starting: list[Sandbox] = []
         dead, changes = [], []
@@ -68,6 +74,7 @@ class Members:
             give_up_at = None
             if state is State.STARTING and not waits_for_capacity(member):
                 unready_since = member.ready_changed_at or member.created_at
+                unready_since = min(unready_since, crashing_since.get(member.uid, unready_since))
                 give_up_at = max(unready_since, admitted_at.get(member.uid, 0)) + start_seconds
             if state in (State.ENDED, State.PAUSED) or (give_up_at is not None and give_up_at <= now):
                 dead.append(member)
@@ -109,7 +116,10 @@ def plan(target: Target, members: Members, *, trusted: bool) -> Plan:
     size = 2 if target.replicas == 1 and old_stock and not trusted else target.replicas
     excess = len(members) - size
     if excess > 0:
-        in_order = least_useful_first(members.starting) + least_useful_first(members.available)
+        stock = least_useful_first(members.available)
+        if not trusted:  # Its members may be ready only between two crashes.
+            stock.sort(key=lambda member: member.revision != target.revision)
+        in_order = least_useful_first(members.starting) + stock
         return Plan(0, in_order[:excess], [])
     # An update deletes, and ordinary refilling replaces.
     outdated = [member for member in members.starting if member.revision != target.revision]

@@ -50,9 +50,9 @@ class _Memory:
 
     uid: str
     batch_size: int
+    history: History
     listed: bool = False
     unsure: set[str] = field(default_factory=set)
-    history: History = field(default_factory=History)
     status_written_at: float = 0
 
 
@@ -102,11 +102,19 @@ class PoolScaler:
                 self._loop.enqueue(pool.key)
 
     def _on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
-        for member in (old, new):
-            if member and (pool := self._by_id.first(member.member_of)):
-                self._loop.enqueue_within(pool.key, self._by_set.count(pool.id) * GATHER_SECONDS_PER_MEMBER)
-                if new and (memory := self._memories.get(pool.key)):
-                    memory.history.note_change(old, new, time.time())
+        pools = {pool.key: pool for each in (old, new) if each and (pool := self._pool_concerned(each))}
+        for key, pool in pools.items():
+            self._loop.enqueue_within(key, self._by_set.count(pool.id) * GATHER_SECONDS_PER_MEMBER)
+            if memory := self._memories.get(key):
+                memory.history.note_change(old, new, time.time())
+
+    def _pool_concerned(self, sandbox: Sandbox) -> Pool | None:
+        """The one that it is a member of, or whose rollout it was a trial for when it was claimed."""
+        if sandbox.member_of:
+            return self._by_id.first(sandbox.member_of)
+        key = sandbox.key._replace(name=sandbox.pool)
+        memory = self._memories.get(key)
+        return self._pools.get(key) if memory and memory.history.trust.follows(sandbox) else None
 
     async def _reconcile(self, key: Key) -> float | None:
         pool = self._pools.get(key)
@@ -117,7 +125,8 @@ class PoolScaler:
             return None
         memory = self._memories.get(key)
         if memory is None or memory.uid != pool.uid:
-            memory = self._memories[key] = _Memory(pool.uid, self._settings.initial_batch_size)
+            history = History(self._settings.trust_seconds)
+            memory = self._memories[key] = _Memory(pool.uid, self._settings.initial_batch_size, history)
         inputs = self._inputs(key)
         try:
             template = await self._template(pool)
@@ -168,7 +177,8 @@ class PoolScaler:
             if not (members.dead or decided.surplus or decided.outdated or creates):
                 memory.batch_size = self._settings.initial_batch_size
                 recheck_at = max(backoff.until, now + 1) if backoff.failures else None
-                return earliest(members.next_change_at, recheck_at)
+                lasts_at = memory.history.trust.next_change_at(members, now)
+                return earliest(members.next_change_at, recheck_at, lasts_at)
             if not memory.listed:
                 await self._list(pool, memory)
                 continue
@@ -199,7 +209,8 @@ class PoolScaler:
 
     def _members(self, pool: Pool, memory: _Memory) -> Members:
         start_seconds, admitted_at = self._settings.start_seconds, memory.history.admitted_at
-        return Members.group(self._by_set[pool.id], time.time(), start_seconds, admitted_at)
+        crashing_since = memory.history.trust.crashing_since
+        return Members.group(self._by_set[pool.id], time.time(), start_seconds, admitted_at, crashing_since)
 
     async def _report(
         self, pool: Pool, memory: _Memory, template: Template | None, verdict: Verdict | None = None
@@ -208,7 +219,11 @@ class PoolScaler:
         for gauge, value in zip(GAUGES, (pool.replicas, len(members), len(members.available)), strict=True):
             gauge.labels(pool.key.namespace, pool.key.name).set(value)
         verdict = verdict or judge(
-            pool, template.revision if template else "", members, memory.history.backoff
+            pool,
+            template.revision if template else "",
+            members,
+            memory.history.backoff,
+            memory.history.trust.crash,
         )
         status = status_of(pool, template, members, verdict, now)
         if status == pool.status:

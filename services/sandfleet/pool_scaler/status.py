@@ -26,23 +26,27 @@ class Verdict(NamedTuple):
 STALE = Verdict("CacheStale", "nothing is created or deleted until the watcher is heard from again")
 
 
-def judge(pool: Pool, revision: str, members: Members, backoff: Backoff) -> Verdict:
+def judge(pool: Pool, revision: str, members: Members, backoff: Backoff, crash: str = "") -> Verdict:
+    """`crash` is remembered, since a member that crashes in a loop reports nothing while it is up."""
     is_full = len(members.available) >= pool.replicas
-    trouble = _trouble(members.starting, backoff)
+    trouble = _trouble(members.starting, backoff, crash)
     old_stock = members.old_stock(revision)
     # While any member is starting in the ordinary way, the update may yet move on.
-    if trouble and old_stock and (backoff.failures or all(member.message for member in members.starting)):
-        outlook = f"revision {revision} does not get ready, so the old stock of {len(old_stock)} stays"
+    is_halted = backoff.failures or crash or all(member.message for member in members.starting)
+    if trouble and old_stock and is_halted:
+        outlook = (
+            f"revision {revision} does not get or stay ready, so the old stock of {len(old_stock)} stays"
+        )
         return Verdict("RolloutStuck", f"{outlook}: {trouble.message}", is_full)
     return Verdict(FULL, holds=True) if is_full else trouble or Verdict(FILLING)
 
 
-def _trouble(starting: list[Sandbox], backoff: Backoff) -> Verdict | None:
+def _trouble(starting: list[Sandbox], backoff: Backoff, crash: str) -> Verdict | None:
     if backoff.failures:
         return Verdict(MEMBERS_FAILING, backoff.cause)
     troubled = [member for member in starting if member.message or waits_for_capacity(member)]
     if not troubled:
-        return None
+        return Verdict(MEMBERS_FAILING, crash) if crash else None
     # Always the same one, or the status would be rewritten for nothing.
     shown = min(troubled, key=lambda m: (not waits_for_capacity(m), m.created_at, m.key.name))
     reason = "WaitingForCapacity" if waits_for_capacity(shown) else MEMBERS_FAILING
