@@ -1,12 +1,14 @@
 import pytest
 
 from tests.support.backends import DATABASES, chosen, empty_database, running_postgres, running_stack
+from tests.support.clusters import Clusters
 from tests.support.world import FLEET_MEMBERS, TEMPLATE_FORMS, Fleet, World
 
 # Failover and staleness work the same on a shorter clock.
 QUICK = {
     "SANDFLEET_LEASE_SECONDS": "4",
     "SANDFLEET_STALE_SECONDS": "4",
+    "SANDFLEET_PROBE_SECONDS": "1",
     "SANDFLEET_REDELIVERY_SECONDS": "3",
     "SANDFLEET_TRUST_SECONDS": "3",
 }
@@ -89,3 +91,9 @@ def both_template_forms(request, monkeypatch):
     """Runs a test twice: `apply_pool` gives the template inline, and then through a SandboxTemplate."""
     monkeypatch.setenv("SANDFLEET_TEST_TEMPLATES", request.param)
     return request.param
+
+
+@pytest.fixture
+async def clusters(fleet):
+    async with Clusters(fleet) as handle:
+        yield handle

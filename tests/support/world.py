@@ -110,7 +110,7 @@ class World:
 
     async def __aexit__(self, *_):
         try:
-            await self._restore()
+            await self.restore()
             for namespace in self._namespaces:
                 for resource in LEFTOVERS:
                     await self._delete_all(resource, namespace)
@@ -431,7 +431,7 @@ class World:
         for service in service_names():
             await eventually(lambda service=service: self.is_ready(service), 90)
 
-    async def _restore(self):
+    async def restore(self):
         if not self._disturbed:
             return
         if "nats" in self._disturbed:

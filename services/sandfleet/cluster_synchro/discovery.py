@@ -99,7 +99,7 @@ class Discoverer:
 
     async def look(self, is_of_interest: Callable[[str], bool]) -> Discovery:
         """Only the CRDs of groups that are of interest are read whole."""
-        groups = []
+        groups: list[Json] = []
         for path in ("/api", "/apis"):
             answer = await self._kube.call("GET", path, accept=_AGGREGATED)
             if answer.get("kind") != "APIGroupDiscoveryList":

@@ -79,7 +79,9 @@ def _resolve(
     offers, shown = discovery.groups.get(group), f"{name}.{group}".removesuffix(".")
     if name == "*" and offers:
         types = [type_ for offer in offers.values() for type_ in _versions(offer, versions)]
-        yield from types or [Unmet(group, name, "VersionNotServed", f"nothing in {shown} has those versions")]
+        yield from types
+        if not types:
+            yield Unmet(group, name, "VersionNotServed", f"{shown} has nothing to watch in those versions")
         return
     offer = next((offer for offer in (offers or {}).values() if name in _names(offer)), None)
     if offer is None:
