@@ -5,6 +5,7 @@ Progress goes to standard output and failures to standard error.
 """
 
 import asyncio
+import os
 import shutil
 import signal
 import subprocess
@@ -56,7 +57,7 @@ def report(line: str) -> None:
     print(f"  {line}", flush=True)
 
 
-async def from_conda_forge(package: Package, prefix: Path, scratch: Path) -> None:
+async def from_conda_forge(package: Package, prefix: Path, scratch: Path, final_prefix: Path) -> None:
     records = await rattler.solve(
         [CHANNEL],
         [f"{package.name} {package.series}.*" if package.series else package.name],
@@ -69,6 +70,7 @@ async def from_conda_forge(package: Package, prefix: Path, scratch: Path) -> Non
         records,
         prefix,
         cache_dir=scratch / "packages",
+        alternative_target_prefix=final_prefix,
         show_progress=False,
         # The methods left out have defaults that do nothing.
         reporter=DownloadReporter(package.name, size),  # type: ignore[abstract]
@@ -114,7 +116,7 @@ def _run(directory: Path, *command: str) -> None:
 async def fetch(package: Package, cache: Path, scratch: Path) -> None:
     prefix = scratch / package.name
     try:
-        await from_conda_forge(package, prefix, scratch)
+        await from_conda_forge(package, prefix, scratch, package.prefix(cache))
     except SolverError:
         if package != NATS:
             raise
@@ -125,6 +127,7 @@ async def fetch(package: Package, cache: Path, scratch: Path) -> None:
 
 def main() -> None:
     signal.alarm(FETCH_SECONDS)
+    os.umask(0o022)  # Root's PostgreSQL runs as another user.
     cache = Path(sys.argv[1])
     scratch = cache / "unfinished"
     shutil.rmtree(scratch, ignore_errors=True)

@@ -25,7 +25,7 @@ FAST_SHUTDOWN = signal.SIGINT
 SETUP_SECONDS = 120
 SHUTDOWN_SECONDS = 3
 # PostgreSQL does not run as root. Root's server runs as nobody, who may be unable to enter the stack's
-# directory, the cache and $TMPDIR, so its files are kept here.
+# directory and $TMPDIR, so its data is kept here.
 PUBLIC_DIRECTORY = Path("/tmp")
 SERVER_SETTINGS = {
     "listen_addresses": LOOPBACK,
@@ -55,7 +55,6 @@ def create_postgres(directory: Path, state: State, progress: programs.Progress) 
         public = Path(tempfile.mkdtemp(prefix=_public_prefix(processes), dir=PUBLIC_DIRECTORY))
         public.chmod(0o711)
         (directory / POSTGRES).symlink_to(public)
-        _copy_fetched_programs(state, public / "programs")
     data = _data_directory(directory)
     password_file = data.with_name("password")
     data.mkdir(mode=0o700)
@@ -109,19 +108,6 @@ def _data_directory(directory: Path) -> Path:
 
 def _environment(data: Path) -> dict[str, str]:
     return inherited_env() | {"PGDATA": str(data), "LC_ALL": "C"}
-
-
-def _copy_fetched_programs(state: State, copy: Path) -> None:
-    """Those from PATH need no copy: they were taken because nobody could run them."""
-    prefix = programs.POSTGRESQL.prefix(programs.cache_directory())
-    if not Path(state.programs["postgres"]).is_relative_to(prefix):
-        return
-    for name in ("bin", "lib", "share"):
-        shutil.copytree(prefix / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("*.a"))
-    for path in (copy, *copy.rglob("*")):
-        if not path.is_symlink():
-            path.chmod(0o755)
-    state.programs |= {name: str(copy / "bin" / name) for name in ("postgres", "initdb")}
 
 
 def _set_up(command: list[str], data: Path, log: Path, script: str = "") -> None:

@@ -5,6 +5,7 @@ import platform
 import re
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 from collections.abc import Callable
@@ -22,6 +23,7 @@ Version = tuple[int, ...]
 VERSION_SECONDS = 10
 FETCH_SECONDS = 1800
 NOBODY = 65534
+PUBLIC_CACHE = Path("/var/cache/sandfleet")
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,24 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "sandfleet"
 
 
+def cache_for(package: Package) -> Path:
+    """A fetched package works only at the path for which it was fetched, so its user must get there."""
+    cache = cache_directory()
+    if package.user is None:
+        return cache
+    is_open = cache.exists() and all(path.stat().st_mode & stat.S_IXOTH for path in (cache, *cache.parents))
+    return cache if is_open else PUBLIC_CACHE
+
+
 def find_programs(packages: list[Package], log: Path, progress: Progress) -> dict[str, str]:
     """The path of each program of these packages."""
-    cache = cache_directory()
+    found: dict[str, str] = {}
+    for cache in dict.fromkeys(map(cache_for, packages)):
+        found |= _find([package for package in packages if cache_for(package) == cache], cache, log, progress)
+    return found
+
+
+def _find(packages: list[Package], cache: Path, log: Path, progress: Progress) -> dict[str, str]:
     found: dict[str, str] = {}
     missing = []
     for package in packages:
@@ -77,10 +94,14 @@ def find_programs(packages: list[Package], log: Path, progress: Progress) -> dic
         progress(f"Fetching {', '.join(package.name for package in missing)} into {cache}, once")
         try:
             cache.mkdir(parents=True, exist_ok=True)
+            if cache == PUBLIC_CACHE:
+                cache.chmod(0o755)
         except OSError as error:
             raise StackError(f"cannot create the cache: {error}. Set SANDFLEET_CACHE_DIR.") from error
         with locked(cache, seconds=FETCH_SECONDS, busy=f"another process is still fetching into {cache}"):
-            _fetch([package for package in missing if not package.prefix(cache).exists()], log, progress)
+            _fetch(
+                [package for package in missing if not package.prefix(cache).exists()], cache, log, progress
+            )
     return found
 
 
@@ -115,12 +136,12 @@ def _version(path: str, package: Package) -> Version:
     return parse_version(answer.stdout.decode(errors="replace"))
 
 
-def _fetch(packages: list[Package], log: Path, progress: Progress) -> None:
+def _fetch(packages: list[Package], cache: Path, log: Path, progress: Progress) -> None:
     """In a process of its own, because the downloader's threads cannot be interrupted."""
     if not packages:
         return
     names = [package.name for package in packages]
-    command = [sys.executable, "-P", "-m", "sandfleet.devstack.fetch", str(cache_directory()), *names]
+    command = [sys.executable, "-P", "-m", "sandfleet.devstack.fetch", str(cache), *names]
     with (
         log.open("ab") as errors,
         subprocess.Popen(
@@ -139,6 +160,6 @@ def _fetch(packages: list[Package], log: Path, progress: Progress) -> None:
             with suppress(ProcessLookupError):
                 os.killpg(fetcher.pid, signal.SIGKILL)
             raise
-    if failed := [package for package in packages if not package.prefix(cache_directory()).exists()]:
+    if failed := [package for package in packages if not package.prefix(cache).exists()]:
         wanted = ", ".join(program for package in failed for program in package.programs)
         raise StackError.with_log(f"could not fetch {wanted}; check the network, or put them on PATH", log)
