@@ -42,7 +42,7 @@ Settings = Annotated[
 @app.command()
 def up(
     directory: Directory = DEFAULT_DIRECTORY,
-    members: Annotated[int, typer.Option(help="How many clusters to start beside the hub.")] = 0,
+    members: Annotated[int, typer.Option(help="How many clusters to start and register with the hub.")] = 0,
     node: Annotated[
         NodeKind, typer.Option(help="Run pods as local processes, or only report them Ready.")
     ] = NodeKind.PROCESS,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sandfleet.cli import admin, claim, demo, dev, lifetime, operate, sandboxes, status, tail
+from sandfleet.cli import admin, claim, clusters, demo, dev, lifetime, operate, sandboxes, status, tail
 
 app = typer.Typer(
     help="Warm sandboxes for AI agents on Kubernetes, claimed over NATS.",
@@ -17,6 +17,7 @@ app = typer.Typer(
 for commands in (claim, sandboxes, lifetime, status, tail, operate, demo):
     app.add_typer(commands.app)
 app.add_typer(admin.app, name="admin")
+app.add_typer(clusters.app, name="clusters")
 app.add_typer(dev.app, name="dev")
 
 

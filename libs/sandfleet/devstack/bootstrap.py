@@ -1,4 +1,4 @@
-"""What a new cluster is given: our CRDs and namespace, a StorageClass, and each service's rights."""
+"""What a new cluster is given: our CRDs and namespace, a StorageClass, rights, and its registration."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -8,15 +8,21 @@ from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.credentials import service_user
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.node.provisioner import DEFAULT_CLASS, STORAGE_CLASSES
+from sandfleet.devstack.services import WATCHER
 from sandfleet.kube import HUB, Json, Kube, KubeError, Resource
 from sandfleet.kube.resource import NAMESPACES
+from sandfleet.resources import registration
+from sandfleet.resources.cluster_models import parse_resource_list
 from sandfleet.resources.install import InstallError, install_crds
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.runtime.service import Service
 
 RBAC_GROUP = "rbac.authorization.k8s.io"
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
+INDEXED_RESOURCES = f"{registration.DEFAULT_RESOURCES},secrets,*.agents.kruise.io"
 STEP_SECONDS = 60
+# Less than a step, so that a failure carries the condition's message.
+SYNC_SECONDS = 55
 POLL_SECONDS = 0.05
 
 
@@ -28,24 +34,39 @@ def rbac_objects(service: Service) -> list[Json]:
         ("Role", {"namespace": SYSTEM_NAMESPACE}, service.system_rules()),
     ):
         if rules:
-            common = {"apiVersion": f"{RBAC_GROUP}/v1", "metadata": {"name": name, **scope}}
-            binding = {
-                "roleRef": {"apiGroup": RBAC_GROUP, "kind": kind, "name": name},
-                "subjects": [{"apiGroup": RBAC_GROUP, "kind": "User", "name": name}],
-            }
-            objects.append({**common, "kind": kind, "rules": rules})
-            objects.append({**common, "kind": f"{kind}Binding", **binding})
+            objects += _bound_role(kind, {"name": name, **scope}, rules, user=name)
     return objects
 
 
-def install(clusters: Sequence[Cluster], services: Mapping[str, Service]) -> None:
+def _hub_index_rbac_objects(resources: str) -> list[Json]:
+    rules = [
+        {"apiGroups": [entry["group"]], "resources": entry["resources"], "verbs": ["list", "watch"]}
+        for entry in parse_resource_list(resources)
+    ]
+    return _bound_role("ClusterRole", {"name": "sandfleet-hub-index"}, rules, user=service_user(WATCHER))
+
+
+def _bound_role(kind: str, metadata: Json, rules: list[Json], *, user: str) -> list[Json]:
+    common = {"apiVersion": f"{RBAC_GROUP}/v1", "metadata": metadata}
+    binding = {
+        "roleRef": {"apiGroup": RBAC_GROUP, "kind": kind, "name": metadata["name"]},
+        "subjects": [{"apiGroup": RBAC_GROUP, "kind": "User", "name": user}],
+    }
+    return [{**common, "kind": kind, "rules": rules}, {**common, "kind": f"{kind}Binding", **binding}]
+
+
+def install(clusters: Sequence[Cluster], services: Mapping[str, Service], hub_resources: str = "") -> None:
+    rights = [obj for service in services.values() for obj in rbac_objects(service)]
+    if hub_resources:
+        rights += _hub_index_rbac_objects(hub_resources)
+
     async def step(cluster: Cluster, kube: Kube) -> None:
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": SYSTEM_NAMESPACE}}
         await kube.apply(NAMESPACES, namespace)
         await kube.apply(STORAGE_CLASSES, DEFAULT_CLASS)
         await install_crds(kube)
         if cluster.name == HUB:
-            for obj in (obj for service in services.values() for obj in rbac_objects(service)):
+            for obj in rights:
                 await kube.apply(Resource(RBAC_GROUP, "v1", f"{obj['kind'].lower()}s"), obj)
 
     _in_each(clusters, step, "installing the CRDs and roles")
@@ -59,6 +80,30 @@ def wait_until_pods_are_admitted(clusters: Sequence[Cluster]) -> None:
     _in_each(clusters, step, "waiting for the default service account")
 
 
+def register_members(hub: Cluster, members: Sequence[Cluster]) -> None:
+    async def step(_: Cluster, kube: Kube) -> None:
+        for member in members:
+            request = registration.Request(
+                context=member.name,
+                kubeconfig=str(member.kubeconfig),
+                resources=INDEXED_RESOURCES,
+                grant_all_reads=True,
+            )
+            await registration.register(kube, request)
+
+    _in_each([hub], step, "registering the members")
+
+
+def wait_until_members_are_synced(hub: Cluster, members: Sequence[Cluster]) -> None:
+    async def step(_: Cluster, kube: Kube) -> None:
+        wanted = ["Ready", "ResourcesSynced"]
+        await asyncio.gather(
+            *(registration.wait_for_conditions(kube, member.name, wanted, SYNC_SECONDS) for member in members)
+        )
+
+    _in_each([hub], step, "waiting for the members")
+
+
 def _in_each(
     clusters: Sequence[Cluster], step: Callable[[Cluster, Kube], Coroutine[None, None, None]], doing: str
 ) -> None:
@@ -66,7 +111,7 @@ def _in_each(
         try:
             async with asyncio.timeout(STEP_SECONDS), await Kube.connect(str(cluster.kubeconfig)) as kube:
                 await step(cluster, kube)
-        except (KubeError, InstallError, TimeoutError) as error:
+        except (KubeError, InstallError, registration.RegistrationError, TimeoutError) as error:
             cause = str(error) or f"not done in {STEP_SECONDS} s"
             raise StackError(f"{cluster.name}: {doing} failed: {cause}") from error
 

@@ -13,7 +13,14 @@ from sandfleet.devstack.nats_server import nats_part, nats_url, write_nats_confi
 from sandfleet.devstack.parts import Part, wait_until_ready
 from sandfleet.devstack.postgres import create_postgres, postgres_part
 from sandfleet.devstack.processes import ProcessTable
-from sandfleet.devstack.services import gateway_address, patience_seconds, service_kubeconfig, service_part
+from sandfleet.devstack.services import (
+    CLUSTER_SYNCHRO,
+    WATCHER,
+    gateway_address,
+    patience_seconds,
+    service_kubeconfig,
+    service_part,
+)
 from sandfleet.devstack.state import HUB, State, write_private
 from sandfleet.runtime.service import Service, load_service, service_names
 
@@ -32,6 +39,8 @@ def launch(
     (directory / "bin" / "kubectl").symlink_to(state.programs["kubectl"])
     tokens = create_credentials(directory, state, service_names())
     clusters = [Cluster(directory, state, name) for name in state.clusters]
+    hub, *members = clusters
+    state.hub_resources = bootstrap.INDEXED_RESOURCES if members else ""
 
     progress(
         f"Starting Kubernetes ({', '.join(state.clusters)}){'' if state.external_nats_url else ' and NATS'}"
@@ -46,22 +55,27 @@ def launch(
     for name, service in services.items():
         state.modules[name] = service.module
         if service.cluster_rules() or service.system_rules():
-            hub = Context(clusters[0].url, clusters[0].certificate, tokens[name])
-            write_kubeconfig(service_kubeconfig(directory, name), {HUB: hub})
+            context = Context(hub.url, hub.certificate, tokens[name])
+            write_kubeconfig(service_kubeconfig(directory, name), {HUB: context})
     if not state.external_nats_url:
         write_nats_config(directory, state, services)
         servers += spawn([nats_part(directory, state)])
     wait_until_ready(servers, processes)
 
     # Before the controller manager starts: its garbage collector looks for new kinds only every 30 s.
-    bootstrap.install(clusters, services)
+    bootstrap.install(clusters, services, state.hub_resources)
     progress(f"Starting the {state.node} node{''.join(f', {name}' for name in wanted)}")
     controllers = spawn([part for cluster in clusters for part in cluster.stages()[-1]])
     ours = spawn([service_part(directory, state, name, name, {}) for name in wanted])
     wait_until_ready(controllers, processes)
     bootstrap.wait_until_pods_are_admitted(clusters)
+    if members:
+        progress(f"Registering {', '.join(member.name for member in members)}")
+        bootstrap.register_members(hub, members)
     for note in wait_until_ready(ours, processes, patience_seconds=patience_seconds(state, processes)):
         progress(f"Not ready yet: {note}")
+    if members and {CLUSTER_SYNCHRO, WATCHER} <= set(wanted):
+        bootstrap.wait_until_members_are_synced(hub, members)
     _write_env(directory, state)
 
 

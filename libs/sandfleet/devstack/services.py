@@ -67,6 +67,8 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
         env["SANDFLEET_LISTEN"] = gateway_address(state, name)
     if service in (CLUSTER_SYNCHRO, SEARCH):
         env["SANDFLEET_DATABASE_URL"] = database_url(directory, state)
+    if service == CLUSTER_SYNCHRO and state.hub_resources:
+        env["SANDFLEET_HUB_RESOURCES"] = state.hub_resources
     if service == SEARCH:
         env["SANDFLEET_LISTEN"] = search_address(state, name)
         env["SANDFLEET_TLS_CERT_FILE"] = str(search_certificate(directory))

@@ -55,6 +55,8 @@ class State:
     signing_keys: str = ""
     postgres_password: str | None = None
     """None if the stack has no PostgreSQL."""
+    hub_resources: str = ""
+    """What cluster-synchro indexes in the hub."""
     ports: dict[str, int] = field(default_factory=dict)
 
     def port(self, purpose: str) -> int:

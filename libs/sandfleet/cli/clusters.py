@@ -1,0 +1,181 @@
+"""`sandfleet clusters`: the hub's members."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
+
+import typer
+
+from sandfleet.cli import common
+from sandfleet.cli.common import Format, Output, duration_option, printable
+from sandfleet.kube import Kube
+from sandfleet.resources import registration
+from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
+from sandfleet.resources.registration import Registered, RegistrationError, Request, Summary
+
+app = typer.Typer(help="Add, list and remove the clusters that the hub indexes.", no_args_is_help=True)
+
+T = TypeVar("T")
+DEFAULT_TIMEOUT_SECONDS = 60
+
+Kubeconfig = Annotated[
+    str | None,
+    typer.Option(envvar="SANDFLEET_KUBECONFIG", help="By default $KUBECONFIG, else ~/.kube/config."),
+]
+HubContext = Annotated[
+    str | None,
+    typer.Option(envvar="SANDFLEET_CONTEXT", help="The hub's context. By default the current one."),
+]
+SystemNamespace = Annotated[
+    str, typer.Option(envvar="SANDFLEET_SYSTEM_NAMESPACE", help="Where the hub keeps members' credentials.")
+]
+
+
+@app.command()
+def add(
+    context: Annotated[str, typer.Option(help="The member's context in your kubeconfig.")],
+    name: Annotated[str | None, typer.Option(help="Its name in the hub. By default the context's.")] = None,
+    resources: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME,...",
+            show_default=False,
+            help="What to sync, named as for kubectl. *.GROUP is a whole group. *.* is everything, and "
+            f"implies --grant-all-reads. By default {registration.DEFAULT_RESOURCES.replace(',', ', ')}.",
+        ),
+    ] = registration.DEFAULT_RESOURCES,
+    all_custom_resources: Annotated[
+        bool,
+        typer.Option(
+            "--all-custom-resources", help="Also sync every custom resource. Implies --grant-all-reads."
+        ),
+    ] = False,
+    grant_all_reads: Annotated[
+        bool,
+        typer.Option(
+            "--grant-all-reads",
+            help="Let the account read everything, Secrets too, so that syncResources can be edited later.",
+        ),
+    ] = False,
+    server: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The member's address from the hub. By default the context's."),
+    ] = None,
+    timeout: Annotated[
+        float, duration_option("How long to wait until it is Ready; 0 for not at all.")
+    ] = DEFAULT_TIMEOUT_SECONDS,
+    kubeconfig: Kubeconfig = None,
+    hub_context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
+) -> None:
+    """Make a read-only account in a cluster, and register it with the hub. Safe to repeat."""
+    request = Request(
+        context=context,
+        kubeconfig=kubeconfig,
+        name=name,
+        server=server,
+        resources=resources,
+        all_custom_resources=all_custom_resources,
+        grant_all_reads=grant_all_reads,
+        system_namespace=system_namespace,
+    )
+
+    async def register_and_wait(hub: Kube) -> None:
+        registered = await registration.register(hub, request)
+        _describe(registered, request)
+        if timeout:
+            summary = await registration.wait_for_conditions(hub, registered.name, ["Ready"], timeout)
+            typer.echo(printable(f"{summary.name} is Ready, with Kubernetes {summary.version}."))
+
+    _with_hub(register_and_wait, kubeconfig, hub_context)
+
+
+@app.command("list")
+def list_clusters(
+    kubeconfig: Kubeconfig = None, hub_context: HubContext = None, output: Output = Format.TABLE
+) -> None:
+    """Show each member, how much of it is synced, and the first thing that is wrong."""
+
+    async def summaries(hub: Kube) -> list[Summary]:
+        with registration.in_hub():
+            return [registration.summarise(cluster) async for cluster in hub.items(PEDIA_CLUSTERS)]
+
+    found = _with_hub(summaries, kubeconfig, hub_context)
+    if output is Format.JSON:
+        common.print_json({"clusters": [summary.plain() for summary in found]})
+        return
+    heading = ("NAME", "READY", "VERSION", "APISERVER", "SYNCED", "LAG", "PROBLEM")
+    common.print_table([heading, *map(_row, found)])
+
+
+@app.command()
+def remove(
+    name: Annotated[str, typer.Argument(help="The member's name in the hub.")],
+    context: Annotated[
+        str | None, typer.Option(help="The member's context, to remove the account there too.")
+    ] = None,
+    timeout: Annotated[
+        float, duration_option("How long to wait until it is gone; 0 for not at all.")
+    ] = DEFAULT_TIMEOUT_SECONDS,
+    kubeconfig: Kubeconfig = None,
+    hub_context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
+) -> None:
+    """Take a member and its inventory out of the hub. Its workloads are not touched."""
+    done = _with_hub(
+        lambda hub: registration.unregister(
+            hub,
+            name,
+            seconds=timeout,
+            context=context,
+            kubeconfig=kubeconfig,
+            system_namespace=system_namespace,
+        ),
+        kubeconfig,
+        hub_context,
+    )
+    for place, objects in (("the hub", done.removed_from_hub), ("the member", done.removed_from_member)):
+        if objects:
+            typer.echo(f"Removed from {place}: {', '.join(objects)}.")
+    if done.left_in_member:
+        typer.echo(f"Left in the member, with a token that still works: {', '.join(done.left_in_member)}.")
+        typer.echo(f"  To remove them:  sandfleet clusters remove {name} --context CONTEXT")
+    elif context is not None and not done.removed_from_member:
+        typer.echo("The member had no account from `sandfleet clusters add` to remove.")
+
+
+def _with_hub(work: Callable[[Kube], Awaitable[T]], kubeconfig: str | None, context: str | None) -> T:
+    async def connected() -> T:
+        async with await registration.connect(kubeconfig, context) as hub:
+            return await work(hub)
+
+    try:
+        return common.run(connected())
+    except RegistrationError as error:
+        common.fail(str(error))
+
+
+def _describe(registered: Registered, request: Request) -> None:
+    synced = [*registered.resources, *(["every custom resource"] if request.all_custom_resources else [])]
+    if not registered.reads_everything:
+        rights = "those, and CustomResourceDefinitions. To sync more, repeat this command"
+    elif request.grant_all_reads:
+        rights = "everything, Secrets too"
+    else:
+        cause = "--all-custom-resources" if request.all_custom_resources else "*.*"
+        rights = f"everything, Secrets too, because {cause} implies --grant-all-reads"
+    typer.echo(printable(f"Registered {registered.name}, at {registered.endpoint.server}."))
+    typer.echo(f"  Syncs:     {', '.join(synced)}")
+    typer.echo(f"  Through:   {registered.account}")
+    typer.echo(f"  May read:  {rights}")
+    if registered.endpoint.insecure:
+        typer.echo(
+            "warning: the context has insecure-skip-tls-verify, so the hub will not verify the member's "
+            "certificate either, and whoever is between them can take the token",
+            err=True,
+        )
+
+
+def _row(summary: Summary) -> tuple[object, ...]:
+    synced = f"{summary.resources_synced}/{summary.resources}"
+    lag = None if summary.lag_seconds is None else common.short_duration(summary.lag_seconds)
+    return summary.name, summary.ready, summary.version, summary.apiserver, synced, lag, summary.problem

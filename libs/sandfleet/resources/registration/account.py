@@ -1,0 +1,87 @@
+"""The ServiceAccount in a member through which one hub reads it."""
+
+import asyncio
+import base64
+import time
+from contextlib import suppress
+
+from sandfleet.kube import Conflict, Json, Kube, Resource
+from sandfleet.kube.resource import CRDS, SECRETS
+from sandfleet.resources.install import ensure_namespace
+from sandfleet.resources.names import SYSTEM_NAMESPACE
+from sandfleet.resources.registration.errors import RegistrationError
+from sandfleet.resources.registration.owned import Owned
+from sandfleet.resources.registration.sync_list import ANY, Catalogue
+
+RBAC_GROUP = "rbac.authorization.k8s.io"
+SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
+CLUSTER_ROLES = Resource(RBAC_GROUP, "v1", "clusterroles")
+CLUSTER_ROLE_BINDINGS = Resource(RBAC_GROUP, "v1", "clusterrolebindings")
+HUB_ID_CHARS = 8
+TOKEN_SECONDS = 30
+POLL_SECONDS = 0.05
+
+
+def reading_rules(entries: list[Json], catalogue: Catalogue) -> list[Json]:
+    """`get` is never granted on a wildcard: that covers nodes/proxy and pods/exec, which run commands."""
+    rules = [_rule(CRDS.group, [CRDS.plural], "get", "list")]
+    for entry in entries:
+        if entry["resources"] != [ANY]:
+            rules.append(_rule(entry["group"], entry["resources"], "get", "list", "watch"))
+            continue
+        rules.append(_rule(entry["group"], [ANY], "list", "watch"))
+        served: dict[str, list[str]] = {}
+        for resource in catalogue.resources:
+            if resource.can_be_watched and entry["group"] in (ANY, resource.group):
+                served.setdefault(resource.group, []).append(resource.plural)
+        rules += [_rule(group, sorted(plurals), "get") for group, plurals in sorted(served.items())]
+    return rules
+
+
+def _rule(group: str, resources: list[str], *verbs: str) -> Json:
+    return {"apiGroups": [group], "resources": resources, "verbs": list(verbs)}
+
+
+class Account:
+    def __init__(self, cluster: str, hub_id: str) -> None:
+        # Named for the hub too, so that two hubs never change or remove each other's.
+        self.name = name = f"sandfleet-{cluster}-{hub_id[:HUB_ID_CHARS]}"
+        self.service_account = Owned(cluster, SERVICE_ACCOUNTS, "ServiceAccount", SYSTEM_NAMESPACE, name)
+        self._token = Owned(cluster, SECRETS, "Secret", SYSTEM_NAMESPACE, name)
+        self._role = Owned(cluster, CLUSTER_ROLES, "ClusterRole", "", name)
+        self._binding = Owned(cluster, CLUSTER_ROLE_BINDINGS, "ClusterRoleBinding", "", name)
+        self.objects = (self._binding, self._role, self._token, self.service_account)
+
+    async def create(self, member: Kube, rules: list[Json]) -> bytes:
+        """Or update it. Returns its token, which stays the same and does not expire."""
+        for owned in self.objects:
+            await owned.read(member)
+        with suppress(Conflict):
+            await ensure_namespace(member, SYSTEM_NAMESPACE)
+        # The role first, since it is what the user is likeliest to be refused.
+        await self._role.write(member, {"rules": rules})
+        await self.service_account.write(member, {"automountServiceAccountToken": False})
+        binding = {
+            "roleRef": {"apiGroup": RBAC_GROUP, "kind": "ClusterRole", "name": self.name},
+            "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM_NAMESPACE, "name": self.name}],
+        }
+        await self._binding.write(member, binding)
+        secret: Json | None = await self._token.write(
+            member,
+            {"type": "kubernetes.io/service-account-token"},
+            annotations={"kubernetes.io/service-account.name": self.name},
+        )
+        deadline = time.monotonic() + TOKEN_SECONDS
+        while not (token := ((secret or {}).get("data") or {}).get("token")):
+            if time.monotonic() > deadline:
+                raise RegistrationError(
+                    f"the member put no token in {self._token} within {TOKEN_SECONDS} s; "
+                    "does its controller manager run?"
+                )
+            await asyncio.sleep(POLL_SECONDS)
+            secret = await self._token.read(member)
+        return base64.b64decode(token)
+
+    async def delete(self, member: Kube) -> list[Owned]:
+        """Returns what there was of it."""
+        return [owned for owned in self.objects if await owned.delete(member)]
