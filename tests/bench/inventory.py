@@ -33,6 +33,11 @@ async def timed(work):
     return time.perf_counter() - started, result
 
 
+def row(what, seconds, beside, its_seconds, ratio, met):
+    times = f"{seconds * 1000:9.1f} ms   {beside:<14}{its_seconds * 1000:8.1f} ms"
+    print(f"  {what:<29}{times}  {ratio:>7}  {verdict(met)}")
+
+
 class Bench:
     def __init__(self, fleet, clusters):
         self._fleet = fleet
@@ -70,20 +75,22 @@ class Bench:
             syncs.append((await timed(self._register()))[0])
             await self._clusters.synced()
         on_member, in_search = await self._label_queries()
-        writes, delays = await self._changes()
+        write, delay = await self._changes()
         memory = {name: self._peak_megabytes(name) for name in (*SERVICES, "nats")}
         await self.unregister(self._clusters.name)
 
-        sync, bare = median(syncs), median(lists)
-        print(
-            f"  Registering until all are searchable {sync:7.2f} s,  a bare list {bare:6.2f} s   {sync / bare:5.1f}x  {verdict(sync <= 7 * bare)}"
+        sync, bare, ratio = median(syncs), median(lists), on_member / in_search
+        row(
+            "Registering until searchable", sync, "a bare list", bare, f"{sync / bare:.1f}x", sync <= 7 * bare
         )
-        ratio = on_member / in_search
-        print(
-            f"  A label query returning {MATCHES}          {in_search * 1000:7.2f} ms, the member {on_member * 1000:6.1f} ms   1/{ratio:.1f}  {verdict(ratio >= 15)}"
-        )
-        print(
-            f"  A write's reply until searchable     {delays * 1000:7.2f} ms, the write  {writes * 1000:6.1f} ms  {delays / writes:5.1f}x  {verdict(delays <= 2 * writes)}"
+        row("A label query", in_search, "on the member", on_member, f"1/{ratio:.1f}", ratio >= 15)
+        row(
+            "A change until searchable",
+            delay,
+            "the write",
+            write,
+            f"{delay / write:.1f}x",
+            delay <= 2 * write,
         )
         print(
             f"  Peak memory: {', '.join(f'{name} {size:.0f} MB' for name, size in memory.items())}",

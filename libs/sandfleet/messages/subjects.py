@@ -39,6 +39,7 @@ REQUEST_TAG_HEADER = "Sandfleet-Request"
 IDENTIFIER_PATTERN = r"^[A-Za-z0-9]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?$"
 IDENTIFIER_RULE = "1-63 of A-Z, a-z, 0-9, _ and -, with a letter or digit at each end"
 _IDENTIFIER = re.compile(IDENTIFIER_PATTERN)
+_PLAIN = re.compile(rf"[A-Za-z0-9.-]{{1,{MAX_TOKEN_CHARS}}}")
 _NEEDS_ESCAPE = re.compile(rb"[^A-Za-z0-9.-]")
 
 
@@ -49,6 +50,8 @@ def is_identifier(text: object) -> bool:
 
 def token(text: str) -> str:
     """One subject token for any text. Readers take identity from the body, so it need not be reversible."""
+    if _PLAIN.fullmatch(text):
+        return text.replace(".", "_")
     raw = text.encode(errors="surrogatepass")
     escaped = _NEEDS_ESCAPE.sub(lambda byte: b"=%02X" % byte[0][0], raw).decode().replace(".", "_")
     if len(escaped) > MAX_TOKEN_CHARS:

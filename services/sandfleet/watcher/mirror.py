@@ -5,7 +5,7 @@ import random
 import secrets
 import time
 from contextlib import aclosing
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import orjson
 import structlog
@@ -17,6 +17,7 @@ from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each, race
+from sandfleet.watcher.identity import Identity, as_object, identity_of
 from sandfleet.watcher.redaction import encode
 from sandfleet.watcher.settings import WatcherSettings
 
@@ -36,34 +37,10 @@ ERRORS = Counter("sandfleet_watcher_errors", "Failed lists, watches and publishe
 log = structlog.get_logger()
 
 
-class Identity(NamedTuple):
-    """Enough to tell whether an object changed, and to write its tombstone."""
-
-    api_version: str
-    kind: str
-    namespace: str
-    name: str
-    uid: str
-    version: str
-
-    @classmethod
-    def of(cls, obj: Json) -> "Identity":
-        meta = obj["metadata"]
-        place = (meta.get("namespace", ""), meta["name"])
-        return cls(
-            obj.get("apiVersion", ""), obj.get("kind", ""), *place, meta["uid"], meta["resourceVersion"]
-        )
-
-    def as_object(self) -> Json:
-        meta = {"name": self.name, "uid": self.uid, "resourceVersion": self.version}
-        meta |= {"namespace": self.namespace} if self.namespace else {}
-        return {"apiVersion": self.api_version, "kind": self.kind, "metadata": meta}
-
-
 def _summarize(body: bytes) -> Identity | None:
     try:
         message = orjson.loads(body)
-        return Identity.of(message["object"]) if message["type"] == "put" else None
+        return identity_of(message["object"]) if message["type"] == "put" else None
     except (ValueError, LookupError, TypeError, AttributeError):
         return None  # Not ours. As a tombstone it gets overwritten or purged.
 
@@ -160,11 +137,11 @@ class Mirror:
             vanished -= listed.keys()
             live = self._table.live
             await self._publish(
-                {s: ("put", obj) for s, obj in listed.items() if live.get(s) != Identity.of(obj)}
+                {s: ("put", obj) for s, obj in listed.items() if live.get(s) != identity_of(obj)}
             )
             version = page["metadata"]["resourceVersion"]
         await self._publish(
-            {subject: ("delete", self._table.live[subject].as_object()) for subject in vanished}
+            {subject: ("delete", as_object(self._table.live[subject])) for subject in vanished}
         )
         self._version, self._listed_at = version, started
         self._heard()
@@ -203,7 +180,7 @@ class Mirror:
         subject, (type_, obj) = change
         if not self._runtime.leading:
             raise BusError("this watcher no longer leads")
-        identity = Identity.of(obj) if type_ == "put" else None
+        identity = identity_of(obj) if type_ == "put" else None
         max_bytes = min(self._runtime.bus.max_body_bytes, MAX_MESSAGE_BYTES)
         await self._table.write(
             subject, encode(type_, self._cluster, self._resource, obj, max_bytes), identity

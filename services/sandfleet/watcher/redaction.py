@@ -42,21 +42,15 @@ def encode(type_: str, cluster: str, resource: Resource, obj: Json, max_bytes: i
     try:
         body = orjson.dumps(message)
     except orjson.JSONEncodeError:  # Nested more deeply than the encoder goes.
-        return orjson.dumps(
-            message | {"partial": True, "object": identity_of(obj) | {"metadata": obj["metadata"]}}
-        )
+        return orjson.dumps(message | {"partial": True, "object": _bare(obj) | {"metadata": obj["metadata"]}})
     if len(body) <= max_bytes:
         return body
     _shed(obj, len(body) - max_bytes)
     body = orjson.dumps(message | {"partial": True})
-    return (
-        body
-        if len(body) <= max_bytes
-        else orjson.dumps(message | {"partial": True, "object": identity_of(obj)})
-    )
+    return body if len(body) <= max_bytes else orjson.dumps(message | {"partial": True, "object": _bare(obj)})
 
 
-def identity_of(obj: Json) -> Json:
+def _bare(obj: Json) -> Json:
     meta = {field: obj["metadata"][field] for field in IDENTITY if field in obj["metadata"]}
     return {"apiVersion": obj.get("apiVersion"), "kind": obj.get("kind"), "metadata": meta}
 
