@@ -3,6 +3,7 @@
 import pytest
 
 from sandfleet.kube import Denied, Kube, NotServed, Resource
+from sandfleet.kube.credentials import load_credentials
 from sandfleet.resources.names import SANDBOXES
 from tests.support.world import SECRETS
 
@@ -18,3 +19,10 @@ async def test_a_missing_right_is_told_from_other_refusals(world):
     async with await Kube.connect(world.stack.service_env("claimer")["SANDFLEET_KUBECONFIG"]) as claimer:
         with pytest.raises(Denied):
             await claimer.get(SECRETS, world.namespace, "any")
+
+
+async def test_warnings_reach_who_asks_for_them(world):
+    warnings, credentials = [], await load_credentials(str(world.stack.kubeconfig), None)
+    async with Kube(credentials, None, "test", on_warning=warnings.append) as kube:
+        await kube.create(SECRETS, {"metadata": {"namespace": world.namespace, "name": "a"}, "b": 1, "c": 2})
+    assert warnings == ['unknown field "b"', 'unknown field "c"']

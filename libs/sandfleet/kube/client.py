@@ -2,8 +2,9 @@
 
 import asyncio
 import dataclasses
+import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Self
 from urllib.parse import urlencode
@@ -28,17 +29,26 @@ MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
 
+# A code, an agent and quoted text. A proxy may join several in one header.
+_WARNING = re.compile(r'\d{3} \S+ "((?:[^"\\]|\\.)*)"')
+
 
 class Kube:
     """Callers bound their own concurrency, so that a lease renewal never queues behind bulk work."""
 
     def __init__(
-        self, credentials: Credentials, source: tuple[str | None, str | None] | None, agent: str
+        self,
+        credentials: Credentials,
+        source: tuple[str | None, str | None] | None,
+        agent: str,
+        *,
+        on_warning: Callable[[str], None] | None = None,
     ) -> None:
         """`source` is the kubeconfig and context from which the credentials are renewed, if any."""
         self._credentials = credentials
         self._source = source
         self._agent = agent
+        self._on_warning = on_warning
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -219,6 +229,7 @@ class Kube:
                     proxy=credentials.proxy,
                     allow_redirects=False,
                 ) as response:
+                    self._report_warnings(response)
                     if response.status < 300:
                         yield response
                         return
@@ -230,6 +241,12 @@ class Kube:
             plainest = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
             cause = str(plainest) or "no answer in time"
             raise Unavailable(f"API server {credentials.server}: {cause}") from error
+
+    def _report_warnings(self, response: aiohttp.ClientResponse) -> None:
+        if self._on_warning:
+            for header in response.headers.getall("Warning", ()):
+                for quoted in _WARNING.findall(header):
+                    self._on_warning(re.sub(r"\\(.)", r"\1", quoted))
 
     async def _reload_credentials(self, kubeconfig: str | None, context: str | None) -> None:
         # Stamped first, so that concurrent calls carry on with the old ones.
