@@ -7,12 +7,10 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 
-import orjson
 from nats.aio.msg import Msg
 
 from sandfleet.bus import Bus, BusError, Delivery, Feed, NobodyThere
-from sandfleet.bus.streams import stream_info
-from sandfleet.kube import HUB
+from sandfleet.bus.streams import stream_info, stream_names
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.internal import ServiceStatus
@@ -108,21 +106,9 @@ async def tail(
 
 async def watched_clusters(bus: Bus) -> list[str]:
     """Those that have an objects stream."""
-    prefix = subjects.objects_stream(HUB).removesuffix(HUB)
-    streams = await _stream_names(bus, f"{subjects.OBJECTS}.>")
+    prefix, streams = subjects.OBJECTS_STREAMS, await stream_names(bus)
     # A cluster's name is a DNS name, of which a token changes only the dots.
     return sorted(name.removeprefix(prefix).replace("_", ".") for name in streams if name.startswith(prefix))
-
-
-async def _stream_names(bus: Bus, subject: str) -> list[str]:
-    names: list[str] = []
-    while True:
-        page = await bus.call(
-            "$JS.API.STREAM.NAMES", orjson.dumps({"subject": subject, "offset": len(names)})
-        )
-        names += page["streams"] or []
-        if not page["streams"] or len(names) >= page["total"]:
-            return names
 
 
 def objects_subject(cluster: str, resources: str) -> str:
@@ -163,7 +149,7 @@ async def _past(reader: _Reader) -> AsyncGenerator[Delivery]:
                     yield message
             return
         except BusError:
-            if reader.stream not in await _stream_names(reader.bus, reader.subject_filter):
+            if reader.stream not in await stream_names(reader.bus):
                 return
             # NATS drops a consumer that waits long for its turn, which is no failure.
             if reader.after == started_after:

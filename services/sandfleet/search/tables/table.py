@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
-from sandfleet.inventory.model import ResourceType
+from sandfleet.inventory.model import CLUSTER_ANNOTATION, ResourceType
 from sandfleet.kube import Json
 from sandfleet.search.tables import builtin
 from sandfleet.search.tables.column import AGE, NAME, Column, text
 from sandfleet.search.tables.custom import custom_column
 
 _API_VERSION = "meta.k8s.io/v1"
-_CLUSTER_ANNOTATION = "shadow.clusterpedia.io/cluster-name"
 
-_CLUSTER = Column("Cluster", lambda obj, _: obj["metadata"]["annotations"][_CLUSTER_ANNOTATION])
+_CLUSTER = Column("Cluster", lambda obj, _: obj["metadata"]["annotations"][CLUSTER_ANNOTATION])
 _COLLECTION = (
     Column("Group", lambda obj, _: obj["apiVersion"].rpartition("/")[0]),
     Column("Version", lambda obj, _: obj["apiVersion"].rpartition("/")[2]),
