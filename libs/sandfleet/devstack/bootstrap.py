@@ -21,8 +21,7 @@ RBAC_GROUP = "rbac.authorization.k8s.io"
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
 INDEXED_RESOURCES = f"{registration.DEFAULT_RESOURCES},secrets,*.agents.kruise.io"
 STEP_SECONDS = 60
-# Less than a step, so that a failure carries the condition's message.
-SYNC_SECONDS = 55
+SYNC_SECONDS = 120
 POLL_SECONDS = 0.05
 
 
@@ -101,18 +100,22 @@ def wait_until_members_are_synced(hub: Cluster, members: Sequence[Cluster]) -> N
             *(registration.wait_for_conditions(kube, member.name, wanted, SYNC_SECONDS) for member in members)
         )
 
-    _in_each([hub], step, "waiting for the members")
+    # The wait runs out first, so that a failure carries the condition's message.
+    _in_each([hub], step, "waiting for the members", SYNC_SECONDS + STEP_SECONDS)
 
 
 def _in_each(
-    clusters: Sequence[Cluster], step: Callable[[Cluster, Kube], Coroutine[None, None, None]], doing: str
+    clusters: Sequence[Cluster],
+    step: Callable[[Cluster, Kube], Coroutine[None, None, None]],
+    doing: str,
+    seconds: int = STEP_SECONDS,
 ) -> None:
     async def run(cluster: Cluster) -> None:
         try:
-            async with asyncio.timeout(STEP_SECONDS), await Kube.connect(str(cluster.kubeconfig)) as kube:
+            async with asyncio.timeout(seconds), await Kube.connect(str(cluster.kubeconfig)) as kube:
                 await step(cluster, kube)
         except (KubeError, InstallError, registration.RegistrationError, TimeoutError) as error:
-            cause = str(error) or f"not done in {STEP_SECONDS} s"
+            cause = str(error) or f"not done in {seconds} s"
             raise StackError(f"{cluster.name}: {doing} failed: {cause}") from error
 
     # In threads, because the caller may be inside an event loop of its own.

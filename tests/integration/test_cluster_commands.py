@@ -1,0 +1,247 @@
+"""`sandfleet clusters`, against real members. Tests register member-2 again, under a name of their own."""
+
+import base64
+import json
+import secrets
+from contextlib import suppress
+
+import pytest
+import yaml
+
+from sandfleet.kube import Denied, Kube, Resource
+from sandfleet.kube.resource import PODS, SECRETS
+from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
+from sandfleet.resources.registration import (
+    RegistrationError,
+    Request,
+    register,
+    unregister,
+    wait_for_conditions,
+)
+from sandfleet.resources.registration.account import Account
+from sandfleet.resources.registration.contexts import cluster_id
+from tests.support.waiting import eventually_equal
+from tests.support.world import FLEET_MEMBERS, condition, name_of
+
+ACCESS_REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews")
+ARN = "arn:aws:eks:eu-west-1:123456789012:cluster/prod"
+
+
+class Guest:
+    """A further registration of member-2, and a kubeconfig that a test may edit."""
+
+    def __init__(self, fleet, directory, hub_id):
+        self.fleet = fleet
+        self.member = fleet.members["member-2"]
+        self.name = f"guest-{secrets.token_hex(3)}"
+        self.account = Account(self.name, hub_id)
+        self.kubeconfig = directory / "kubeconfig"
+        self.config = yaml.safe_load(fleet.stack.kubeconfig.read_text())
+        self.cluster, self.user = (
+            next(entry[kind] for entry in self.config[f"{kind}s"] if entry["name"] == "member-2")
+            for kind in ("cluster", "user")
+        )
+        self.config["contexts"].append({"name": ARN, "context": {"cluster": "member-2", "user": "member-2"}})
+
+    def saved(self):
+        self.kubeconfig.write_text(yaml.safe_dump(self.config))
+        return str(self.kubeconfig)
+
+    async def register(self, **changes):
+        fields = {"context": ARN, "name": self.name, "resources": "ns", "kubeconfig": self.saved()}
+        return await register(self.fleet.kube, Request(**fields | changes))
+
+    async def command(self, *arguments, expect=0):
+        """All that it printed."""
+        process = await self.fleet.spawn("sandfleet", "clusters", *arguments, "--kubeconfig", self.saved())
+        printed = b"".join(await process.communicate()).decode()
+        assert process.returncode == expect, printed
+        return printed
+
+    async def pedia_cluster(self):
+        return await self.fleet.kube.get(PEDIA_CLUSTERS, "", self.name)
+
+    async def secret(self):
+        return await self.fleet.kube.get(SECRETS, SYSTEM_NAMESPACE, f"sandfleet-cluster-{self.name}")
+
+    async def in_member(self):
+        found = [await self.member.get(o.resource, o.namespace, o.name) for o in self.account.objects]
+        return [obj for obj in found if obj]
+
+    async def may(self, verb, resource, group="", subresource=""):
+        spec = {
+            "user": f"system:serviceaccount:{SYSTEM_NAMESPACE}:{self.account.name}",
+            "resourceAttributes": {
+                "verb": verb,
+                "group": group,
+                "resource": resource,
+                "subresource": subresource,
+            },
+        }
+        review = await self.member.create(ACCESS_REVIEWS, {"metadata": {}, "spec": spec})
+        return review["status"]["allowed"]
+
+
+@pytest.fixture
+async def guest(fleet, tmp_path):
+    guest = Guest(fleet, tmp_path, await cluster_id(fleet.kube))
+    yield guest
+    with suppress(RegistrationError):  # Nothing may be left to remove.
+        kubeconfig = str(fleet.stack.kubeconfig)
+        await unregister(fleet.kube, guest.name, seconds=60, context="member-2", kubeconfig=kubeconfig)
+    assert [name_of(obj) async for obj in fleet.kube.items(PEDIA_CLUSTERS)] == list(FLEET_MEMBERS)
+
+
+async def test_the_stack_comes_up_with_its_members_synced(fleet):
+    for name in FLEET_MEMBERS:
+        cluster = await fleet.kube.get(PEDIA_CLUSTERS, "", name)
+        assert condition(cluster, "ResourcesSynced")["status"] == "True"
+        assert {"group": "agents.kruise.io", "resources": ["*"]} in cluster["spec"]["syncResources"]
+    watcher = fleet.stack.service_env("watcher")["SANDFLEET_KUBECONFIG"]
+    async with await Kube.connect(watcher) as kube:
+        assert [job async for job in kube.items(Resource("batch", "v1", "cronjobs"), fleet.namespace)] == []
+
+
+async def test_a_cluster_is_added_through_an_exec_plugin_listed_and_removed(guest, tmp_path):
+    own_token = guest.user.pop("token")
+    version = "client.authentication.k8s.io/v1"
+    answer = {"apiVersion": version, "kind": "ExecCredential", "status": {"token": own_token}}
+    guest.user["exec"] = {"apiVersion": version, "command": "echo", "args": [json.dumps(answer)]}
+
+    printed = await guest.command(
+        "add", "--context", ARN, "--name", guest.name, "--resources", "po,Deployment"
+    )
+    assert f"{guest.name} is Ready" in printed
+    cluster, secret = await guest.pedia_cluster(), await guest.secret()
+    assert cluster["spec"]["syncResources"] == [
+        {"group": "", "resources": ["pods"]},
+        {"group": "apps", "resources": ["deployments"]},
+    ]
+    assert cluster["spec"].keys() == {"apiserver", "authenticationFrom", "syncResources"}
+    assert [owner["uid"] for owner in secret["metadata"]["ownerReferences"]] == [cluster["metadata"]["uid"]]
+
+    token = base64.b64decode(secret["data"]["token"]).decode()
+    as_account = tmp_path / "account"
+    as_account.write_text(guest.fleet.stack.kubeconfig.read_text().replace(own_token, token))
+    async with await Kube.connect(str(as_account), "member-2") as kube:
+        assert await kube.get(PODS, "default", "absent") is None
+        with pytest.raises(Denied):
+            await kube.get(SECRETS, SYSTEM_NAMESPACE, guest.account.name)
+    assert await guest.may("list", "customresourcedefinitions", "apiextensions.k8s.io")
+    assert not await guest.may("delete", "pods")
+    assert not await guest.may("list", "statefulsets", "apps")
+
+    await wait_for_conditions(guest.fleet.kube, guest.name, ["ResourcesSynced"], 60)
+    listed = await guest.command("list", "-o", "json")
+    [summary] = [entry for entry in json.loads(listed)["clusters"] if entry["name"] == guest.name]
+    assert summary.items() >= {"ready": True, "resources": 2, "resourcesSynced": 2}.items()
+    assert (summary["apiserver"], summary.get("problem")) == (guest.cluster["server"], None)
+    assert not any(credential in printed + listed for credential in (token, own_token))
+
+    assert (
+        f"ClusterRole {guest.account.name}"
+        in (await guest.command("remove", guest.name)).partition("Left")[2]
+    )
+    assert (await guest.pedia_cluster(), await guest.secret()) == (None, None)
+    assert len(await guest.in_member()) == 4
+    await guest.command("remove", guest.name, "--context", ARN)
+    assert await guest.in_member() == []
+
+
+async def test_a_repeat_changes_nothing_and_rights_follow_the_latest_request(guest):
+    async def written():
+        generation = (await guest.pedia_cluster())["metadata"]["generation"]
+        # The member labels a token's Secret when the token is used, so its version moves by itself.
+        in_member = [obj.get("data") or obj["metadata"]["resourceVersion"] for obj in await guest.in_member()]
+        return generation, await guest.secret(), in_member
+
+    await guest.register()
+    first = await written()
+    await guest.register()
+    assert await written() == first
+
+    assert (await guest.register(all_custom_resources=True)).reads_everything
+    await eventually_equal(lambda: guest.may("watch", "widgets", "defined.later"), True)
+    assert await guest.may("get", "secrets")
+    assert not await guest.may("get", "nodes", subresource="proxy")
+    assert not await guest.may("get", "pods", subresource="exec")
+
+    await guest.register()
+    await eventually_equal(lambda: guest.may("list", "secrets"), False)
+    assert "syncAllCustomResources" not in (await guest.pedia_cluster())["spec"]
+
+
+async def test_a_server_name_travels_in_an_inline_kubeconfig(guest):
+    await guest.register()
+    guest.cluster["tls-server-name"] = "localhost"
+    await guest.register()
+    assert (await guest.secret())["data"].keys() == {"kubeconfig"}
+    assert (await guest.pedia_cluster())["spec"]["authenticationFrom"].keys() == {"kubeconfig"}
+    await wait_for_conditions(guest.fleet.kube, guest.name, ["Ready"], 60)
+
+
+async def test_skipping_verification_is_passed_on_with_a_warning(guest):
+    del guest.cluster["certificate-authority"]
+    guest.cluster["insecure-skip-tls-verify"] = True
+    printed = await guest.command("add", "--context", ARN, "--name", guest.name, "--resources", "ns")
+    assert "warning: the context has insecure-skip-tls-verify" in printed
+    assert (await guest.pedia_cluster())["spec"]["insecureSkipTLSVerify"] is True
+
+
+async def test_a_member_that_the_hub_cannot_verify_fails_with_the_cause(guest):
+    [hub_url] = [entry["cluster"]["server"] for entry in guest.config["clusters"] if entry["name"] == "hub"]
+    await guest.register(server=hub_url)
+
+    async def names_the_cause():
+        with pytest.raises(RegistrationError, match="is registered, but") as failure:
+            await wait_for_conditions(guest.fleet.kube, guest.name, ["Ready"], 0)
+        return "certificate" in str(failure.value)
+
+    await eventually_equal(names_the_cause, True)
+    table = await guest.command("list")
+    [row] = [line for line in table.splitlines() if line.startswith(guest.name)]
+    assert row.split()[1] == "False"
+    assert "certificate" in row
+
+
+async def test_mistakes_are_refused_before_anything_is_written(guest):
+    for mistake, answer in [
+        ({"name": None}, "must be of a-z.*--name"),
+        ({"name": "hub"}, "reserved.*--name"),
+        ({"name": "x" * 64}, "longer than 63.*--name"),
+        ({"name": "member-1"}, "already the name of another cluster"),
+        ({"context": "hub"}, "is the hub itself"),
+        ({"context": "membr-2"}, "no context 'membr-2'; did you mean member-2"),
+        ({"resources": "pods,deploymnets.apps"}, "did you mean deployments.apps"),
+        ({"resources": "*.bacth"}, r"did you mean \*\.batch"),
+        ({"resources": "tokenreviews"}, "cannot be listed and watched"),
+        ({"resources": "pods/log"}, "must be like pods"),
+        ({"resources": ","}, "names nothing"),
+        ({"server": "http://127.0.0.1"}, "must be like https"),
+        ({"system_namespace": "absent"}, 'in the hub: namespaces "absent" not found'),
+    ]:
+        with pytest.raises(RegistrationError, match=answer):
+            await guest.register(**mistake)
+    assert (await guest.pedia_cluster(), await guest.secret(), await guest.in_member()) == (None, None, [])
+
+    with pytest.raises(RegistrationError, match="did you mean member-1"):
+        await unregister(guest.fleet.kube, "membr-1", seconds=60)
+    with pytest.raises(RegistrationError, match="not the cluster that was added as member-1"):
+        await unregister(guest.fleet.kube, "member-1", seconds=60, context=ARN, kubeconfig=guest.saved())
+
+
+async def test_g8_a_malformed_kubeconfig_is_not_quoted(guest):
+    guest.config["users"] = [{"name": "member-2", "token": "misplaced-credential"}]
+    with pytest.raises(RegistrationError, match="Expected key user") as failure:
+        await guest.register()
+    assert "misplaced-credential" not in str(failure.value)
+
+
+async def test_g9_an_object_of_the_same_name_is_neither_changed_nor_removed(guest):
+    role = guest.account.objects[1]
+    theirs = await guest.member.create(role.resource, {"metadata": {"name": role.name}})
+    with pytest.raises(RegistrationError, match=f"ClusterRole {role.name} exists"):
+        await guest.register()
+    assert await guest.account.delete(guest.member) == []
+    assert (await guest.in_member(), await guest.pedia_cluster()) == ([theirs], None)
+    await guest.member.delete(role.resource, "", role.name, uid=theirs["metadata"]["uid"])
