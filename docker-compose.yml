@@ -1,4 +1,4 @@
-# NATS and one container for each service, against a cluster of your own. See docs/local-stack.md.
+# NATS and one container for each sandbox service, against a cluster of your own. See docs/local-stack.md.
 #
 #   kubectl config view --minify --flatten > ~/sandfleet.kubeconfig
 #   export KUBECONFIG_FILE=~/sandfleet.kubeconfig RUN_AS="$(id -u):$(id -g)"
