@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from sandfleet.devstack.credentials import _pem, _self_signed
 from sandfleet.kube import CredentialsError
+from sandfleet.kube.credentials import load_credentials
 from sandfleet.kube.inline import Connection, read_kubeconfig
 
 SECRET = "hunter2"
@@ -108,3 +109,10 @@ def test_a_client_certificate_is_presented_and_a_key_of_another_is_refused(tmp_p
         assert accepted[0].getpeercert()["subject"] == ((("commonName", "sandfleet local client"),),)
     with pytest.raises(CredentialsError, match="belong together"):
         Connection(server="https://localhost", cert=cert, key=server_key).credentials()
+
+
+async def test_our_own_kubeconfig_is_not_quoted_either_when_an_entry_is_malformed(tmp_path):
+    (tmp_path / "config").write_text(kubeconfig(users=[{"name": "a", "token": SECRET}]))
+    with pytest.raises(CredentialsError, match="cannot load kubeconfig") as refusal:
+        await load_credentials(str(tmp_path / "config"), None)
+    assert SECRET not in str(refusal.value)

@@ -1,6 +1,7 @@
 """Where an API server is and how to prove who we are, from a kubeconfig or from inside a pod."""
 
 import os
+import re
 import ssl
 import time
 from dataclasses import dataclass
@@ -53,7 +54,9 @@ async def load_credentials(kubeconfig: str | None, context: str | None) -> Crede
         # A YAML error quotes the offending line, which may hold a credential.
         safe = isinstance(error, OSError | config.ConfigException)
         source = "the pod's service account" if in_pod else f"kubeconfig {path}"
-        raise CredentialsError(f"cannot load {source}: {error if safe else type(error).__name__}") from None
+        # So does the loader, with an entry that is malformed.
+        cause = re.split(r"/[{\[]", str(error))[0] if safe else type(error).__name__
+        raise CredentialsError(f"cannot load {source}: {cause}") from None
     if not found.verify_ssl:
         tls.check_hostname = False
         tls.verify_mode = ssl.CERT_NONE

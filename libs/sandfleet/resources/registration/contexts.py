@@ -34,8 +34,7 @@ async def connect(kubeconfig: str | None, context: str | None) -> Kube:
     except TimeoutError:
         raise RegistrationError(f"the kubeconfig's login did not finish in {LOGIN_SECONDS} s") from None
     except CredentialsError as error:
-        # The loader quotes a malformed entry whole, credentials included.
-        raise RegistrationError(str(error).partition("/{")[0]) from None
+        raise RegistrationError(str(error)) from None
 
 
 async def cluster_id(kube: Kube) -> str:
