@@ -19,7 +19,7 @@ from sandfleet.inventory.sqlite import Sqlite
 CALL_SECONDS = 30
 MIGRATION_SECONDS = 600
 CLOSE_SECONDS = 5
-READERS = 4
+READERS = 8
 URL_FORMS = "sqlite:///<path> or postgresql://<user>:<password>@<host>/<database>"
 
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
+from ssl import SSLContext
 
 import structlog
 from aiohttp import web
@@ -49,11 +50,13 @@ class _StatusGauges(Collector):
 
 
 @asynccontextmanager
-async def listening(runner: web.BaseRunner, address: str, purpose: str) -> AsyncIterator[None]:
+async def listening(
+    runner: web.BaseRunner, address: str, purpose: str, *, tls: SSLContext | None = None
+) -> AsyncIterator[None]:
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, *split_address(address), backlog=1024).start()
+            await web.TCPSite(runner, *split_address(address), backlog=1024, ssl_context=tls).start()
         except OSError as error:
             raise StartError(f"cannot listen for {purpose} on {address}: {error.strerror}") from None
         log.info("listening", purpose=purpose, port=runner.addresses[0][1])

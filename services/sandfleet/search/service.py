@@ -1,0 +1,77 @@
+import asyncio
+import logging
+from typing import NoReturn
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from sandfleet.inventory.model import InventoryError
+from sandfleet.kube import HUB
+from sandfleet.runtime.health import StartError, listening
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.service import Rule, Service
+from sandfleet.search.access import ACCESS_REVIEWS, TOKEN_REVIEWS
+from sandfleet.search.certificate import Certificate
+from sandfleet.search.fleet import FleetCache
+from sandfleet.search.handler import Handler
+from sandfleet.search.settings import SearchSettings
+
+CHECK_SECONDS = 0.5
+DRAIN_SECONDS = 2
+IDLE_CONNECTION_SECONDS = 120
+MAX_LINE_BYTES = 32 << 10
+
+
+async def run(runtime: Runtime[SearchSettings]) -> None:
+    # Every command loads this module, and SQLAlchemy is slow to import.
+    from sandfleet.inventory.reader import InventoryReader
+
+    settings = runtime.settings
+    certificate = Certificate(settings.tls_cert_file, settings.tls_key_file)
+    try:
+        reader = InventoryReader(settings.database_url.get_secret_value())
+    except InventoryError as error:
+        raise StartError(f"--database-url: {error}") from None
+    runtime.serves_without_nats = True
+    runtime.waiting_for["inventory"] = "the inventory"
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    fleets = FleetCache(reader.catalog)
+    server = web.Server(
+        Handler(runtime.kube(HUB), reader, fleets, settings.max_open),
+        access_log=None,
+        handler_cancellation=True,
+        keepalive_timeout=IDLE_CONNECTION_SECONDS,
+        max_line_size=MAX_LINE_BYTES,
+        max_field_size=MAX_LINE_BYTES,
+    )
+    runner = web.ServerRunner(server, shutdown_timeout=DRAIN_SECONDS)
+    runtime.spawn(certificate.follow())
+    try:
+        async with listening(runner, settings.listen, "queries", tls=certificate.context):
+            await _report_readiness(runtime, fleets)
+    finally:
+        await reader.close()
+
+
+async def _report_readiness(runtime: Runtime[SearchSettings], fleets: FleetCache) -> NoReturn:
+    while True:
+        try:
+            await fleets.get()
+            runtime.waiting_for.pop("inventory", None)
+        except InventoryError as error:
+            runtime.waiting_for["inventory"] = f"the database: {error}"
+        await asyncio.sleep(CHECK_SECONDS)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs each malformed request with the offending line, which may hold a token."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+SERVICE = Service(
+    name="search",
+    summary="Serves the inventory of all clusters to kubectl.",
+    settings=SearchSettings,
+    run=run,
+    rules=(Rule(TOKEN_REVIEWS, ("create",)), Rule(ACCESS_REVIEWS, ("create",))),
+)

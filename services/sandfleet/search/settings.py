@@ -1,0 +1,16 @@
+from pydantic import Field, SecretStr
+
+from sandfleet.runtime.settings import Address, KubeSettings
+
+
+class SearchSettings(KubeSettings):
+    database_url: SecretStr
+    """The inventory: sqlite:///<path> or postgresql://<user>:<password>@<host>/<database>."""
+    listen: Address = "127.0.0.1:8443"
+    """Where to serve HTTPS."""
+    tls_cert_file: str
+    """The serving certificate and its chain, in PEM. Read again when it changes."""
+    tls_key_file: str
+    """Its private key, in PEM and not encrypted."""
+    max_open: int = Field(default=64, ge=1)
+    """Queries in progress, past which the answer is 429."""
