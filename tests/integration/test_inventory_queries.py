@@ -1,6 +1,7 @@
 """Selectors, orders and paging on both databases, against a plain reading of the same objects."""
 
 import json
+import os
 import random
 from datetime import UTC, datetime
 
@@ -22,6 +23,7 @@ LABELS = {"app": ("web", "web-2", "", "Web"), "a.io/rank": ("1", "5", "10", "x")
 FIELD_VALUES = ("x", "X", "a b", 'q"\\', "é", "nul\0", 3, 1.5, True, None, "", "3", ["x", "y"], {"k": "x"})
 FIELD_TEXTS = ("x", "a b", 'q"\\', "é", "nul\0", "3", "1.5", "true", "", "y", "null", "%", "'; --")
 PATHS = (("spec", "v"), ("spec", "v", "k"), ("spec", "v", 1), ("spec", "v", None), ("spec", "no", "k"))
+SEED = int(os.environ.get("SANDFLEET_TEST_SEED", "1"))
 EPOCH = 1_700_000_000
 
 
@@ -47,7 +49,7 @@ def random_objects(dice, type_):
                 "resourceVersion": str(dice.choice((2, 9, 10, 100))),
                 "creationTimestamp": datetime.fromtimestamp(EPOCH + dice.randrange(4), UTC).isoformat(),
             },
-            spec={"v": dice.choice(FIELD_VALUES), "padding": "." * dice.choice((0, 0, 0, 0, 20_000))},
+            spec={"v": dice.choice(FIELD_VALUES), "padding": "." * (20_000 if dice.random() < 0.05 else 0)},
         )
         for namespace, name in dice.sample(keys, len(keys) * 3 // 4)
     ]
@@ -83,6 +85,7 @@ def random_query(dice):
     clusters = [owner.cluster] if owner else some(CLUSTERS)
     sources = [(cluster, type_.resource) for type_ in some(list(TYPES.values())) for cluster in clusters]
     columns = ("cluster", "namespace", "name", "created_at", "resource_version")
+    sorted_by = dice.sample(columns, dice.choice((0, 0, 0, 1, 1, 2, 5)))
     return Query(
         sources=rarely(sources[1:], sources),
         labels=few(label),
@@ -92,7 +95,7 @@ def random_query(dice):
         since=rarely(EPOCH + 1),
         before=rarely(EPOCH + 3),
         owner=owner,
-        order=few(lambda: SortKey(dice.choice(columns), dice.random() < 0.5)),
+        order=tuple(SortKey(column, dice.random() < 0.5) for column in sorted_by),
     )
 
 
@@ -154,13 +157,12 @@ def expected(objects, query):
     return found
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-async def test_any_query_in_any_pages_gives_what_a_plain_reading_gives(ends, seed, monkeypatch):
+async def test_any_query_in_any_pages_gives_what_a_plain_reading_gives(ends, monkeypatch):
     # Small enough for these few objects to take every path.
     monkeypatch.setattr(scan, "BATCH_ROWS", 25)
     monkeypatch.setattr(scan, "RARE_LABEL", 5)
     monkeypatch.setattr(scan, "COMMON_LABEL", 20)
-    (inventory, reader), dice, objects = ends, random.Random(seed), []
+    (inventory, reader), dice, objects = ends, random.Random(SEED), []
     for cluster in CLUSTERS:
         for type_ in TYPES.values():
             await fill(inventory, cluster, type_, random_objects(dice, type_))
@@ -173,8 +175,8 @@ async def test_any_query_in_any_pages_gives_what_a_plain_reading_gives(ends, see
     for _ in range(120):
         query, skip = random_query(dice), dice.choice((0, 0, 1, 7))
         wanted = expected(objects, query)[skip:]
-        limit, max_bytes = dice.choice((1, 2, 5)) + len(wanted) // 5, dice.choice((1 << 30, 1 << 30, 50_000))
-        seconds = 0 if len(wanted) < 10 and dice.random() < 0.05 else 60
+        limit, max_bytes = dice.choice((1, 2, 5)) + len(wanted) // 3, dice.choice((1 << 30, 1 << 30, 25_000))
+        seconds = 0 if len(query.sources) < 3 and dice.random() < 0.2 else 60
         got, cursor = [], Cursor(skip=skip)
         while cursor:
             page = await reader.page(

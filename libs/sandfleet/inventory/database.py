@@ -161,6 +161,7 @@ class Database:
                     link.connection.exec_driver_sql(self.backend.begin)
                 result = work(link.connection)
                 if transaction:
+                    call.use(link)  # An abort misses work that is between statements, or waiting to begin.
                     link.driver.execute("COMMIT")
                     if link.identity != self.backend.identity():
                         raise Superseded("the database was deleted during a write")

@@ -110,7 +110,7 @@ def _owned(
     uid: sa.BindParameter[Any],
     cluster: sa.BindParameter[Any],
 ) -> Clause:
-    uids: sa.Select[Any] = sa.select(uid)
+    uids: sa.Select[Any] = sa.select(uid.label("uid"))
     if owner.by_name:
         named = objects.alias()
         columns = _Columns(named, KEY_COLUMNS)
@@ -119,7 +119,8 @@ def _owned(
         between = objects.alias()
         uids = sa.select(between.c.uid).where(
             between.c.owner_uid.is_not(None),
-            backend.among(between.c.owner_uid, uids),
+            # Named, because SQLite's parser takes only a few levels of nesting.
+            backend.among(between.c.owner_uid, sa.select(uids.cte())),
             _Columns(between, ())["cluster"] == cluster,
         )
     return sa.and_(owner_uid.is_not(None), backend.among(owner_uid, uids))
