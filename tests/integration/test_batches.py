@@ -116,7 +116,7 @@ async def test_neither_a_closed_pipe_nor_an_interrupted_top_up_releases_a_batch(
     top_up = await world.spawn("sandfleet", *claim, "5")
     await world.wait_until_waiting(2)
 
-    top_up.send_signal(signal.SIGINT)
+    top_up.send_signal(signal.SIGTERM)
 
     assert await top_up.wait() == 130
     await world.wait_until_waiting(0)
@@ -135,7 +135,7 @@ async def test_on_a_terminal_a_bar_shows_progress_and_an_interrupt_releases_the_
     shown = b""
     while b"3/5" not in shown:
         shown += await asyncio.to_thread(os.read, ours, 65536)
-    process.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGTERM)
 
     assert await process.wait() == 130
     os.close(ours)

@@ -9,7 +9,7 @@ from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.patches import add_image
 from sandfleet.claimer.queries import Queries
-from sandfleet.claimer.readiness import names_another_image, why_not_ready
+from sandfleet.claimer.readiness import names_another_image
 from sandfleet.kube import Forbidden, Json, Rejected
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, SandfleetError
@@ -21,6 +21,7 @@ from sandfleet.messages.requests import (
     ResumeRequest,
     UpdateRequest,
 )
+from sandfleet.resources.readiness import why_not_ready
 from sandfleet.resources.sandbox import PAUSED, START_FAILED
 from sandfleet.runtime.tasks import wait_for_event
 

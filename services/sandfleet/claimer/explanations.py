@@ -1,10 +1,10 @@
 """What a claim is doing, and what holds it up. Pure."""
 
 from sandfleet.claimer.locks import Claimable
-from sandfleet.claimer.readiness import why_not_ready
 from sandfleet.claimer.records import Record
 from sandfleet.messages.base import moment
 from sandfleet.messages.replies import ClaimResult, Explanation, Step
+from sandfleet.resources.readiness import why_not_ready
 
 _DOING: dict[str, str] = {
     Step.WAITING_FOR_STOCK: "waits for a warm sandbox",

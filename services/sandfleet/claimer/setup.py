@@ -7,12 +7,13 @@ from sandfleet.bus import BusError
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.patches import hand_over_patch
 from sandfleet.claimer.progress import Progress
-from sandfleet.claimer.readiness import failure_of, setup_failed, why_not_ready
+from sandfleet.claimer.readiness import failure_of, setup_failed
 from sandfleet.claimer.records import Record
 from sandfleet.claimer.terms import Terms
 from sandfleet.kube import KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import State, Step
+from sandfleet.resources.readiness import why_not_ready
 from sandfleet.resources.sandbox import START_FAILED
 
 # The first failure may be the sandbox's fault. A second is taken for the request's.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sandfleet.messages.replies import State
 from sandfleet.pool_scaler.plan import Members
+from sandfleet.resources.readiness import why_not_ready
 from sandfleet.resources.sandbox import Sandbox
 
 MAX_PAUSE_SECONDS = 300
@@ -53,7 +54,7 @@ def cause_of_death(dead: Sandbox, now: float) -> str:
     if dead.state(now) is State.PAUSED:
         return f"{dead.key.name} was paused"
     if dead.state(now) is State.STARTING:
-        return f"{dead.key.name} was not ready in time. {dead.message}".strip()
+        return f"{dead.key.name} was not ready in time: {why_not_ready(dead)}"
     return f"{dead.key.name}: {dead.message or ('shutdownTime passed' if dead.expired(now) else dead.phase)}"
 
 

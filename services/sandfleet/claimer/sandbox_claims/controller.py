@@ -8,7 +8,6 @@ import structlog
 
 from sandfleet.bus import BusError
 from sandfleet.claimer.parts import Parts
-from sandfleet.claimer.readiness import why_not_ready
 from sandfleet.claimer.records import CANCELLED
 from sandfleet.claimer.releases import Releases
 from sandfleet.claimer.running import Running
@@ -21,6 +20,7 @@ from sandfleet.messages.base import parse_time
 from sandfleet.messages.errors import ErrorInfo, SandfleetError
 from sandfleet.resources import conditions, names
 from sandfleet.resources.pool import Declared
+from sandfleet.resources.readiness import why_not_ready
 from sandfleet.runtime.recorder import Recorder, Subject
 from sandfleet.runtime.tasks import race, wait_for_event
 
