@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import time
 
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
 from tests.support.pools import Census, kubernetes_events
@@ -179,12 +180,24 @@ async def test_g5_no_overshoot_when_the_cache_lags_and_the_leader_changes(world)
     assert max(members for members, _ in await census.history()) == 150
 
 
+async def _until_the_scaler_has_heard_of_every_list(world):
+    """A list that was cut off would leave its cache stale, and the scaler rightly idle."""
+    since = time.monotonic()
+
+    async def heard():
+        elapsed, [status] = time.monotonic() - since, await world.status("pool-scaler")
+        return all(cache.heartbeat_seconds_ago < elapsed for cache in status.caches)
+
+    await eventually(heard)
+
+
 async def test_g5_no_overshoot_when_replies_to_creates_are_lost(world):
     await world.full_pool(1)
     proxy = await world.start_behind_proxy("pool-scaler", lease_seconds=120)
     await world.scale(17)
     await world.wait_until_full(17)
     watcher = await world.start_behind_proxy("watcher", lease_seconds=120)
+    await _until_the_scaler_has_heard_of_every_list(world)
     census = await Census(world).begin()
     proxy.requests_flow.clear()
     await world.scale(25)

@@ -150,5 +150,5 @@ class Releases:
             sandbox, "released", f"released{self._by_whom}" if self._by_whom else None
         ):
             reply.released.append(sandbox.id)
-            message = f"{sandbox.key.name} was released{self._by_whom}"
+            message = f"released {sandbox.key.name}" + (self._by_whom and f", forced{self._by_whom}")
             self._parts.runtime.events.emit("released", message, reason="released", **sandbox.about())
