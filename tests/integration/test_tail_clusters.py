@@ -2,53 +2,47 @@
 
 import asyncio
 import itertools
-import json
 
-from sandfleet.bus.streams import StreamSpec, ensure_stream
+from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.runtime.events import Events
+from tests.support.waiting import eventually_equal
 
 
-async def test_tail_follows_clusters_as_they_come_and_go(world):
-    async def add():
-        spec = StreamSpec(name="SANDFLEET_OBJECTS_east", subjects=("sandfleet.objects.east.>",))
-        await ensure_stream(world.bus, spec)
+async def test_tail_follows_clusters_as_they_come_and_go(fleet, clusters):
+    command = ("sandfleet", "tail", "--objects", "-n", fleet.namespace, "--since", "10m")
 
-    async def put(name):
-        obj = {"kind": "Thing", "metadata": {"namespace": world.namespace, "name": name}, "status": "odd"}
-        body = json.dumps({"type": "put", "cluster": "east", "object": obj}).encode()
-        await world.bus.store(f"sandfleet.objects.east.example_com.v1.things.{world.namespace}.{name}", body)
-
-    async def remove():
-        await world.bus.call("$JS.API.STREAM.DELETE.SANDFLEET_OBJECTS_east")
-
-    async def next_line():
+    async def shows(cluster, name):
+        wanted = [cluster, "put", "ConfigMap", f"{fleet.namespace}/{name}"]
         async with asyncio.timeout(60):
-            return (await tail.stdout.readline()).decode().split()[1:5]
+            while (line := await tail.stdout.readline()).decode().split()[1:] != wanted:
+                assert line, await tail.stderr.read()
 
-    command = ("sandfleet", "tail", "--objects", "-n", world.namespace, "--since", "10m")
-    await world.full_pool(0)
-    tail = await world.spawn(*command, "-f")
-    assert await next_line() == ["hub", "put", "SandboxSet", f"{world.namespace}/pool"]
-    await add()
-    try:
-        await put("first")
-        assert await next_line() == ["east", "put", "Thing", f"{world.namespace}/first"]
-        await remove()
-        await add()
-        await put("second")
-        assert await next_line() == ["east", "put", "Thing", f"{world.namespace}/second"]
-        await world.full_pool(0, "later")
-        both, east, things, unknown = await asyncio.gather(
-            world.run(*command),
-            world.run(*command, "--cluster", "east"),
-            world.run(*command, "--resource", "things.example.com"),
-            world.run(*command, "--cluster", "west", expect=1),
-        )
-    finally:
-        await remove()
-    assert [line.split()[1] for line in both.splitlines()] == ["hub", "east", "hub"]
-    assert east == things == both.splitlines(keepends=True)[1]
-    assert "unknown cluster 'west'; the clusters are east, hub" in unknown
+    tail = await fleet.spawn(*command, "-f")
+    await clusters.put("first")
+    await shows("member-1", "first")
+    await clusters.apply()  # The same member, under a second name.
+    await shows(clusters.name, "first")
+    await fleet.kube.call("DELETE", PEDIA_CLUSTERS.path(name=clusters.name))
+    await eventually_equal(clusters.has_stream, False)
+    for member, name in (("member-2", "second"), ("member-1", "third")):
+        await clusters.put(name, member=member)
+        await shows(member, name)
+    await fleet.apply_pool(0)
+    await fleet.wait_until_full(0)
+
+    everything, narrowed, pools, unknown = await asyncio.gather(
+        fleet.run(*command),
+        fleet.run(*command, "--cluster", "member-2"),
+        fleet.run(*command, "--resource", "sandboxsets.agents.kruise.io"),
+        fleet.run(*command, "--cluster", "west", expect=1),
+    )
+
+    in_order = ["first", "second", "third", "pool"]
+    names = [line.split()[4].partition("/")[2] for line in everything.splitlines()]
+    assert [name for name in names if name in in_order] == in_order
+    assert {line.split()[1] for line in narrowed.splitlines()} == {"member-2"}
+    assert [line.split()[1:4] for line in pools.splitlines()] == [["hub", "put", "SandboxSet"]]
+    assert "unknown cluster 'west'; the clusters are hub, member-1, member-2" in unknown
 
 
 async def test_tail_names_an_events_cluster_and_knows_one_that_has_only_events(world):
