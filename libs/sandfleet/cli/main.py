@@ -5,7 +5,19 @@ from typing import Annotated
 
 import typer
 
-from sandfleet.cli import admin, claim, clusters, demo, dev, lifetime, operate, sandboxes, status, tail
+from sandfleet.cli import (
+    admin,
+    claim,
+    clusters,
+    demo,
+    dev,
+    lifetime,
+    operate,
+    sandboxes,
+    search,
+    status,
+    tail,
+)
 
 app = typer.Typer(
     help="Warm sandboxes for AI agents on Kubernetes, claimed over NATS.",
@@ -14,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Its boxes cut long flags short.
     pretty_exceptions_enable=False,  # They would print locals, among them tokens.
 )
-for commands in (claim, sandboxes, lifetime, status, tail, operate, demo):
+for commands in (claim, sandboxes, lifetime, status, tail, search, operate, demo):
     app.add_typer(commands.app)
 app.add_typer(admin.app, name="admin")
 app.add_typer(clusters.app, name="clusters")
