@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 UV ?= uv
+WORKERS ?= 3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -26,8 +27,8 @@ format: install ## Format the code and fix what ruff can
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-test: install ## Run the tests; ARGS="-k name" goes to pytest
-	$(BIN)/python -m pytest $(ARGS)
+test: install ## Run the tests; ARGS="-k name" goes to pytest, and WORKERS=0 runs one at a time
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
 demo: install ## Start a local stack, show the main job, and stop
 	$(BIN)/sandfleet demo

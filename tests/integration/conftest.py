@@ -14,6 +14,14 @@ QUICK = {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each worker starts its own stacks, so the tests of the costlier ones all go to one."""
+    for item in items:
+        costly = [name for name in ("fleet_stack", "process_stack") if name in item.fixturenames]
+        item.add_marker(pytest.mark.xdist_group(costly[0] if costly else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def simulated_stack(tmp_path_factory):
     with running_stack(tmp_path_factory.mktemp("simulated"), node="simulated", settings=QUICK) as handles:

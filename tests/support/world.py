@@ -452,5 +452,6 @@ class Fleet(World):
     async def __aenter__(self):
         await super().__aenter__()
         kubeconfig, enter = str(self.stack.kubeconfig), self._cleanup.enter_async_context
-        self.members = {name: await enter(await Kube.connect(kubeconfig, name)) for name in FLEET_MEMBERS}
+        names = [name for name in FLEET_MEMBERS if (self.stack.directory / "clusters" / name).exists()]
+        self.members = {name: await enter(await Kube.connect(kubeconfig, name)) for name in names}
         return self
