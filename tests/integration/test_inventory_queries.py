@@ -160,8 +160,8 @@ def expected(objects, query):
 async def test_any_query_in_any_pages_gives_what_a_plain_reading_gives(ends, monkeypatch):
     # Small enough for these few objects to take every path.
     monkeypatch.setattr(scan, "BATCH_ROWS", 25)
-    monkeypatch.setattr(scan, "RARE_LABEL", 5)
-    monkeypatch.setattr(scan, "COMMON_LABEL", 20)
+    monkeypatch.setattr(scan, "FEW", 5)
+    monkeypatch.setattr(scan, "MANY", 20)
     (inventory, reader), dice, objects = ends, random.Random(SEED), []
     for cluster in CLUSTERS:
         for type_ in TYPES.values():

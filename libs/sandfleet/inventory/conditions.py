@@ -25,6 +25,8 @@ from sandfleet.kube import Json
 
 Test = Literal["equals", "among", "contains", "at_least", "below", "owned"]
 
+MAX_NAME_PARTS_IN_SQL = 4
+
 _SETS = (Operator.IN, Operator.NOT_IN)
 _KEY_COLUMNS = {NAME: "name", NAMESPACE: "namespace", UID: "uid"}
 # Text that every JSON writer spells the same way, which a fraction or an exponent is not.
@@ -83,7 +85,7 @@ class Filter:
             self._add_label(label)
         for field in query.fields:
             self._add_field(field)
-        for part in query.name_parts:
+        for part in query.name_parts[:MAX_NAME_PARTS_IN_SQL]:
             if key_text(part) == part:
                 self.conditions.add("contains", "name", part, SHORTENED)
         if query.since is not None:

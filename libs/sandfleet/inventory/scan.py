@@ -8,13 +8,21 @@ import sqlalchemy as sa
 
 from sandfleet.inventory.backend import Backend
 from sandfleet.inventory.conditions import Conditions, Filter
-from sandfleet.inventory.query import Cursor, LabelTest, Operator, Page, Position, Query, SortKey
+from sandfleet.inventory.query import Cursor, Operator, Page, Position, Query, SortKey
 from sandfleet.inventory.rows import dump, label_hash, label_key_hash, resource_key
-from sandfleet.inventory.selects import KEY_COLUMNS, Result, Shape, select_labelled, select_objects
+from sandfleet.inventory.selects import (
+    AGE_COLUMNS,
+    KEY_COLUMNS,
+    NAME_COLUMNS,
+    Result,
+    Shape,
+    select_labelled,
+    select_objects,
+)
 
 BATCH_ROWS = 1000
-RARE_LABEL, COMMON_LABEL = 300, 5000
-"""A label that more objects have is found sooner by reading in order than by sorting all that have it."""
+FEW, MANY = 300, 5000
+"""Where an index proposes more than many objects, reading in order is quicker than sorting them all."""
 MAX_LABEL_LOOKUPS = 20_000
 
 _NATURAL_ORDER = (SortKey("cluster"), SortKey("resource"), SortKey("namespace"), SortKey("name"))
@@ -31,6 +39,7 @@ class Scan:
         self._sources = sorted({(cluster, resource_key(resource)) for cluster, resource in query.sources})
         self._order = _total_order(query.order)
         self._everywhere = self._within_sources()
+        self._proposed: int | None = None
         self._indexed = self._choose_index(query)
 
     def page(self, start: Cursor, limit: int, max_bytes: int, *, count: bool) -> Page:
@@ -79,6 +88,18 @@ class Scan:
 
     def _rows(self, after: Position | None, batch: int) -> Iterator[Sequence[Any]]:
         """What SQL lets through. In the natural order each source is one range of the main index."""
+        if (
+            self._proposed is not None
+            and self._proposed <= batch
+            and not after
+            and self._order == _NATURAL_ORDER
+        ):
+            # The commonest query. Python sorts without copying the objects, as a database would.
+            shape = Shape("rows", self._indexed, tuple(self._everywhere.all), None, (), resumes=False)
+            parameters = self._everywhere.parameters | {"count": batch}
+            rows = self._connection.execute(select_objects(self._backend, shape), parameters).all()
+            yield from sorted(map(tuple, rows))
+            return
         if self._indexed != KEY_COLUMNS or self._order != _NATURAL_ORDER:
             yield from self._batches(self._everywhere, after, batch)
             return
@@ -90,8 +111,9 @@ class Scan:
                 yield from self._batches(within.one_of("resource", [resource]), resumed, batch)
 
     def _batches(self, conditions: Conditions, after: Position | None, batch: int) -> Iterator[Sequence[Any]]:
+        sorts_many = self._order != _NATURAL_ORDER if self._proposed is None else self._proposed > batch
         while True:
-            rows = self._run("rows", conditions, after, count=batch)
+            rows = self._run("few_rows_of_many" if sorts_many else "rows", conditions, after, count=batch)
             yield from rows
             if len(rows) < batch:
                 return
@@ -136,38 +158,39 @@ class Scan:
         conditions = self._filter.conditions
         if conditions.pins("uid"):
             return ("uid",)
-        if conditions.pins("namespace") and conditions.pins("name"):
-            return KEY_COLUMNS
+        if conditions.pins("name"):
+            return KEY_COLUMNS if conditions.pins("namespace") else NAME_COLUMNS
         if query.owner:
             return ("owner_uid",)
-        if (ids := self._ids_by_label(query.labels)) is not None:
-            self._everywhere.add("among", "id", ids)
-            return ("id",)
+        for most in (FEW, MANY) if len(query.labels) > 1 else (MANY,):
+            for count, ids in self._proposals(query, most + 1):
+                if count <= most:
+                    self._everywhere.add("among", "id", ids or "[]")
+                    self._proposed = count
+                    return ("id",)
         if self._order[0].column == "created_at" and not conditions.pins("namespace"):
-            return ("resource", "created_at")
+            return AGE_COLUMNS
         return KEY_COLUMNS
 
-    def _ids_by_label(self, tests: Sequence[LabelTest]) -> str | None:
-        """The objects that have one of the required labels, as a JSON list, if there is one that few have."""
-        required = [
-            (test.key, test.values if test.operator is Operator.IN else ())
-            for test in tests
-            if test.operator not in (Operator.NOT_IN, Operator.ABSENT)
-        ]
-        for most in (RARE_LABEL, COMMON_LABEL) if len(required) > 1 else (COMMON_LABEL,):
-            for key, values in required:
-                if len(self._sources) * max(len(values), 1) > MAX_LABEL_LOOKUPS:
-                    continue
+    def _proposals(self, query: Query, count: int) -> Iterator[Sequence[Any]]:
+        """For each indexed test: how many objects may pass it, up to `count`, and their ids as a JSON list."""
+        for key, operator, values in query.labels:
+            values = values if operator is Operator.IN else ()
+            is_required = operator not in (Operator.NOT_IN, Operator.ABSENT)
+            if is_required and len(self._sources) * max(len(values), 1) <= MAX_LABEL_LOOKUPS:
                 parameters = {
                     "keys": dump([label_key_hash(*source, key) for source in self._sources]).decode(),
                     "values": dump([label_hash(value) for value in values]).decode(),
-                    "count": most + 1,
+                    "count": count,
                 }
                 statement = select_labelled(self._backend, by_value=bool(values))
-                count, ids = self._connection.execute(statement, parameters).one()
-                if count <= most:
-                    return str(ids or "[]")
-        return None
+                yield self._connection.execute(statement, parameters).one()
+        if query.since is not None or query.before is not None:
+            by_age = tuple(c for c in self._everywhere.all if c.column in AGE_COLUMNS)
+            statement = select_objects(
+                self._backend, Shape("ids", AGE_COLUMNS, by_age, None, (), resumes=False)
+            )
+            yield self._connection.execute(statement, self._everywhere.parameters | {"count": count}).one()
 
 
 def _total_order(order: tuple[SortKey, ...]) -> tuple[SortKey, ...]:

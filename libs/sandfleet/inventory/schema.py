@@ -21,9 +21,10 @@ KEY = Text().with_variant(Text(collation="C"), "postgresql")
 # Only a key of type INTEGER is SQLite's own row id.
 ROW_ID = BigInteger().with_variant(Integer(), "sqlite")
 
-# True of every row. A query states it to be allowed the index by age, which keeps a planner without
-# statistics from taking that index for a look-up by name.
+# True of every row. Only a query that states one is allowed its index, which keeps a planner without
+# statistics from taking that index for a look-up by the whole key.
 BY_AGE = text("created_at >= 0")
+BY_NAME = text("size >= 0")
 HAS_OWNER = text("owner_uid IS NOT NULL")
 
 metadata = MetaData()
@@ -72,6 +73,7 @@ objects = Table(
     Column("labels", KEY, nullable=False),
     Column("body", KEY, nullable=False),
     Index("inventory_objects_key", "resource", "cluster", "namespace", "name", unique=True),
+    Index("inventory_objects_name", "name", sqlite_where=BY_NAME, postgresql_where=BY_NAME),
     Index("inventory_objects_uid", "uid"),
     Index("inventory_objects_owner", "owner_uid", sqlite_where=HAS_OWNER, postgresql_where=HAS_OWNER),
     Index("inventory_objects_age", "resource", "created_at", sqlite_where=BY_AGE, postgresql_where=BY_AGE),

@@ -9,14 +9,16 @@ import sqlalchemy as sa
 from sandfleet.inventory.backend import Backend
 from sandfleet.inventory.conditions import Condition, OwnerShape
 from sandfleet.inventory.query import Position, SortKey
-from sandfleet.inventory.schema import BY_AGE, labels, objects
+from sandfleet.inventory.schema import BY_AGE, BY_NAME, labels, objects
 
 INLINE_BYTES = 16 << 10
 """A larger object is fetched by itself, which bounds the size of a batch of rows."""
 KEY_COLUMNS = ("resource", "cluster", "namespace", "name")
+AGE_COLUMNS = ("resource", "created_at")
+NAME_COLUMNS = ("name",)
 
 Clause = sa.ColumnElement[bool]
-Result = Literal["rows", "position", "count", "body"]
+Result = Literal["rows", "few_rows_of_many", "position", "ids", "count", "body"]
 
 
 class Shape(NamedTuple):
@@ -45,30 +47,32 @@ class _Columns:
 
 
 @lru_cache(maxsize=256)
-def select_objects(backend: Backend, shape: Shape) -> sa.Select[Any]:
+def select_objects(backend: Backend, shape: Shape) -> sa.Executable:
     """Its parameters are those of the conditions, `after_<column>`, `count` and `offset`."""
     columns = _Columns(objects, shape.indexed)
     where = [_clause(backend, columns, condition, shape.owner) for condition in shape.conditions]
     if shape.resumes:
         where.append(_after(columns, shape.order))
     selected: sa.Select[Any] = sa.select().select_from(objects).where(*where)
-    if "created_at" in shape.indexed:
-        selected = selected.where(BY_AGE)
+    if permit := {AGE_COLUMNS: [BY_AGE], NAME_COLUMNS: [BY_NAME]}.get(shape.indexed):
+        selected = selected.where(*permit)
     if shape.result == "count":
         return selected.add_columns(sa.func.count())
     if shape.result == "body":
         return selected.add_columns(objects.c.body)
-    selected = (
-        selected.add_columns(*objects.c[Position._fields])
-        .order_by(
-            *(columns[name].desc() if descending else columns[name] for name, descending in shape.order)
-        )
-        .limit(sa.bindparam("count", type_=sa.Integer))
-    )
+    selected = selected.limit(sa.bindparam("count", type_=sa.Integer))
+    if shape.result == "ids":
+        return _counted_list(backend, selected.add_columns(objects.c.id))
+    selected = _ordered(selected, columns, shape.order)
     if shape.result == "position":
-        return selected.offset(sa.bindparam("offset", type_=sa.Integer))
-    is_small = objects.c.size <= sa.literal_column(str(INLINE_BYTES))
-    return selected.add_columns(objects.c.id, sa.case((is_small, objects.c.body)))
+        offset = sa.bindparam("offset", type_=sa.Integer)
+        return selected.add_columns(*objects.c[Position._fields]).offset(offset)
+    if shape.result == "rows":
+        return _with_rows(selected, objects)
+    # Sorting ids alone spares reading and copying the objects that miss the page.
+    chosen = objects.alias()
+    by_id = sa.select().where(backend.among(chosen.c.id, selected.add_columns(objects.c.id)))
+    return _with_rows(_ordered(by_id, _Columns(chosen, ()), shape.order), chosen)
 
 
 @lru_cache(maxsize=8)
@@ -78,7 +82,22 @@ def select_labelled(backend: Backend, *, by_value: bool) -> sa.Executable:
     if by_value:
         where.append(backend.among(labels.c.value_hash, backend.values("values", sa.Integer())))
     found = sa.select(labels.c.object_id).where(*where).limit(sa.bindparam("count", type_=sa.Integer))
-    return sa.select(sa.func.count(), backend.json_list(found.subquery().c.object_id))
+    return _counted_list(backend, found)
+
+
+def _counted_list(backend: Backend, ids: sa.Select[Any]) -> sa.Executable:
+    return sa.select(sa.func.count(), backend.json_list(ids.subquery().c[0]))
+
+
+def _ordered(selected: sa.Select[Any], columns: _Columns, order: tuple[SortKey, ...]) -> sa.Select[Any]:
+    return selected.order_by(
+        *(columns[name].desc() if descending else columns[name] for name, descending in order)
+    )
+
+
+def _with_rows(selected: sa.Select[Any], table: sa.FromClause) -> sa.Select[Any]:
+    is_small = table.c.size <= sa.literal_column(str(INLINE_BYTES))
+    return selected.add_columns(*table.c[Position._fields], table.c.id, sa.case((is_small, table.c.body)))
 
 
 def _clause(backend: Backend, columns: _Columns, condition: Condition, owner: OwnerShape | None) -> Clause:
@@ -113,8 +132,10 @@ def _owned(
     uids: sa.Select[Any] = sa.select(uid.label("uid"))
     if owner.by_name:
         named = objects.alias()
-        columns = _Columns(named, KEY_COLUMNS)
-        uids = sa.select(named.c.uid).where(*(_clause(backend, columns, c, None) for c in owner.by_name))
+        columns = _Columns(named, NAME_COLUMNS)
+        uids = sa.select(named.c.uid).where(
+            BY_NAME, *(_clause(backend, columns, c, None) for c in owner.by_name)
+        )
     for _ in range(owner.seniority):
         between = objects.alias()
         uids = sa.select(between.c.uid).where(

@@ -49,7 +49,8 @@ Target = ServerVersion | OwnDiscovery | Discovery | Objects | Collection
 
 
 def segments_of(raw_path: str) -> Segments:
-    return tuple(unquote(segment) for segment in raw_path.split("/") if segment)
+    raw = raw_path.encode(errors="surrogateescape")  # So that bytes which are not UTF-8 get replaced.
+    return tuple(unquote(segment) for segment in raw.split(b"/") if segment)
 
 
 def target_of(segments: Segments) -> Target:

@@ -52,6 +52,7 @@ def upgrade() -> None:
     op.create_index(f"{objects}_key", objects, ["resource", "cluster", "namespace", "name"], unique=True)
     op.create_index(f"{objects}_uid", objects, ["uid"])
     for name, columns, where in (
+        ("name", ["name"], sa.text("size >= 0")),
         ("owner", ["owner_uid"], sa.text("owner_uid IS NOT NULL")),
         ("age", ["resource", "created_at"], sa.text("created_at >= 0")),
     ):
