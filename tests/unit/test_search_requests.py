@@ -168,7 +168,7 @@ def test_a_path_is_authorised_as_it_is_routed(path, target, asked):
 
 def test_versions_sort_as_kubernetes_prefers():
     versions = ["v10", "v2", "v1", "v2beta1", "v1beta2", "v1beta1", "v3alpha1", "other"]
-    assert sorted(reversed(versions), key=version_rank) == versions
+    assert sorted(set(versions), key=version_rank) == versions
 
 
 def test_warnings_past_the_limit_are_counted():

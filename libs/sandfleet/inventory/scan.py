@@ -173,7 +173,7 @@ class Scan:
         return KEY_COLUMNS
 
     def _proposals(self, query: Query, count: int) -> Iterator[Sequence[Any]]:
-        """For each indexed test: how many objects may pass it, up to `count`, and their ids as a JSON list."""
+        """For each indexed test: how many objects may pass it, up to `count`, and their ids as JSON."""
         for key, operator, values in query.labels:
             values = values if operator is Operator.IN else ()
             is_required = operator not in (Operator.NOT_IN, Operator.ABSENT)
