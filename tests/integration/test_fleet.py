@@ -342,8 +342,11 @@ async def test_removing_a_cluster_removes_its_rows_and_stream_even_with_the_fina
 
 
 async def test_g7_the_store_converges_after_long_downtime_a_wiped_database_and_a_wiped_stream(
-    fleet, clusters
+    database_url, fleet, clusters
 ):
+    await asyncio.gather(
+        *(fleet.restart(name, database_url=database_url) for name in ("cluster-synchro", "search"))
+    )
     await clusters.put("changed", "kept", "first", "second")
     await clusters.wait_until_found(dict.fromkeys(("changed", "kept", "first", "second"), "1"), "member-1")
 
@@ -365,11 +368,11 @@ async def test_g7_the_store_converges_after_long_downtime_a_wiped_database_and_a
         subject,
         (await stream_info(fleet.bus, "SANDFLEET_OBJECTS_member-1")).last_sequence,
     )
-    await fleet.start("cluster-synchro")
+    await fleet.start("cluster-synchro", database_url=database_url)
     expected = {"changed": "2", "kept": "1", "second": "1"}
     await clusters.wait_until_found(expected, "member-1")
 
-    await asyncio.to_thread(wipe_database, fleet.stack.database_url)
+    await asyncio.to_thread(wipe_database, database_url)
     await clusters.wait_for_event("sync_failed", "StorageFailed", "member-1")
     await clusters.wait_until_found(expected, "member-1")
 
