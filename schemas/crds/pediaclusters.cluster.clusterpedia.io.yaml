@@ -86,7 +86,6 @@ spec:
                 maxItems: 1000
                 type: array
               kubeconfig:
-                format: byte
                 type: string
                 description: With inline credentials only. If it is given, the other
                   connection fields are not read.
@@ -94,18 +93,14 @@ spec:
                 maxLength: 2048
                 type: string
               caData:
-                format: byte
                 type: string
                 description: Without it, the system's certificate authorities are
                   trusted.
               tokenData:
-                format: byte
                 type: string
               certData:
-                format: byte
                 type: string
               keyData:
-                format: byte
                 type: string
               authenticationFrom:
                 properties:

@@ -10,8 +10,8 @@ from sandfleet.bus.streams import purge, stream_info
 from sandfleet.kube import Resource
 from sandfleet.kube.resource import CRDS, PODS, SECRETS
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYNC_RESOURCES
-from tests.support.backends import wipe_database
 from tests.support.clusters import b64, resource_states
+from tests.support.inventories import wipe
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import condition, pod_template
 
@@ -115,7 +115,13 @@ async def test_credentials_come_inline_or_from_a_secret_and_tls_is_verified_unle
 
     ways = {
         "kubeconfig": {},
-        "fields": {"apiserver": server, "caData": b64(authority), "tokenData": b64(token)},
+        "fields": {
+            "kubeconfig": "",
+            "certData": "",
+            "apiserver": server,
+            "caData": b64(authority),
+            "tokenData": b64(token),
+        },
         "secret-fields": {
             "apiserver": server,
             "authenticationFrom": {"ca": secret("ca"), "token": secret("token")},
@@ -167,7 +173,8 @@ async def test_bad_configuration_shows_in_a_condition_and_runs_and_leaks_nothing
         cluster = await clusters.wait_for("Validated", "InvalidConfig", name, cause)
         assert condition(cluster)["message"].startswith("Validated is InvalidConfig: ")
         assert token not in json.dumps(cluster["status"])
-        await clusters.wait_for_event("cluster_not_ready", "InvalidConfig", name)
+        if name != "hub":  # An event under that name would speak of the real one.
+            await clusters.wait_for_event("cluster_not_ready", "InvalidConfig", name)
     assert not ran.exists()
     await fleet.kube.call("DELETE", PEDIA_CLUSTERS.path("", "hub"))
     await clusters.apply()
@@ -372,7 +379,7 @@ async def test_g7_the_store_converges_after_long_downtime_a_wiped_database_and_a
     expected = {"changed": "2", "kept": "1", "second": "1"}
     await clusters.wait_until_found(expected, "member-1")
 
-    await asyncio.to_thread(wipe_database, database_url)
+    await asyncio.to_thread(wipe, database_url)
     await clusters.wait_for_event("sync_failed", "StorageFailed", "member-1")
     await clusters.wait_until_found(expected, "member-1")
 
@@ -423,3 +430,16 @@ async def test_a_steady_cluster_costs_no_write_to_the_hub(fleet, clusters):
     await eventually(many_more)
     assert (await clusters.get())["metadata"]["resourceVersion"] == before["metadata"]["resourceVersion"]
     assert resource_states(before)["configmaps", "v1"]["status"] == "Syncing"
+
+
+async def test_g7_messages_that_are_purged_from_a_busy_stream_are_published_again(fleet, clusters):
+    await clusters.apply(syncResources=[{"group": "", "resources": ["configmaps", "services"]}])
+    await clusters.synced()
+    stream, services = (
+        f"SANDFLEET_OBJECTS_{clusters.name}",
+        f"sandfleet.objects.{clusters.name}.core.v1.services.>",
+    )
+
+    await purge(fleet.bus, stream, services, (await stream_info(fleet.bus, stream)).last_sequence)
+
+    await eventually(lambda: fleet.stored(stream, services))

@@ -300,3 +300,13 @@ async def test_the_hub_decides_who_may_read(search, world):
     assert '"resources/hub" named "clusters"' in (await search.ask(hub, headers=one_cluster)).body["message"]
     log = world.stack.log_path("search-2").read_text()
     assert "wrong-token" not in log and one_cluster["Authorization"].split()[1] not in log
+
+
+async def test_kubectl_finds_collections_from_its_context_and_hears_why_discovery_fails(search):
+    table, raw, refusal = await asyncio.gather(
+        search.kubectl("get", "collectionresources", "workloads"),
+        search.kubectl("get", "--raw", f"{BASE}/collectionresources/any?groups=apps&names=web"),
+        search.kubectl("get", "pods", path=f"{FLEET}/clusters/nope", expect=1),
+    )
+    assert ("Deployment" in table, '"kind":"CollectionResource"' in raw) == (True, True)
+    assert 'there is no cluster named "nope"' in refusal

@@ -1,6 +1,7 @@
 """search while things around it change or fail."""
 
 import shutil
+from dataclasses import replace
 
 import aiohttp
 import pytest
@@ -39,6 +40,16 @@ async def test_search_warns_of_doubtful_data_and_outlasts_its_database(world, da
         assert (await search.ask(f"{FLEET}/clusters/failing/api/v1/pods")).warnings == [failing]
         assert (await search.ask(PODS, clusters="good")).warnings == []
         assert "Warning: cluster cut-off may" in await search.kubectl("get", "pod", "nothing", expect=1)
+
+        newer = replace(POD, resource=replace(POD.resource, version="v2"))
+        await fill(inventory, "ahead", newer, [thing("ahead")])
+
+        async def warns_of_the_version():
+            return "cluster ahead is left out: it syncs pods only in v2" in str(
+                (await search.ask(PODS)).warnings
+            )
+
+        await eventually(warns_of_the_version)
 
         large = [thing(f"{i:02}", data={"text": "." * (1 << 20)}) for i in range(17)]
         await fill(inventory, "good", CONFIG_MAP, large)

@@ -208,3 +208,18 @@ async def test_g6_a_list_that_works_does_not_hide_a_watch_that_fails(world):
     finally:
         await world.kube.patch(CLUSTER_ROLES, "", name_of(role), {"rules": role["rules"]})
     await world.full_pool(1)
+
+
+async def test_a_watch_that_fails_is_not_resumed_since_the_server_may_have_another_history_now(world):
+    proxy = await world.start_behind_proxy("watcher", lease_seconds=120)
+
+    def lists():
+        return world.metric("watcher", "sandfleet_watcher_lists_total", resource=str(SANDBOX_TEMPLATES))
+
+    await eventually_equal(lists, 1)
+    await apply_template(world, "seen-by-the-watch")
+    await eventually_equal(lambda: published_type(world, "seen-by-the-watch"), "put")
+
+    proxy.drop_connections()
+
+    await eventually_equal(lists, 2)

@@ -6,9 +6,6 @@ import shutil
 import socket
 import subprocess
 from contextlib import contextmanager
-from pathlib import Path
-
-import psycopg
 
 from sandfleet.devstack import Stack, StackOptions
 from sandfleet.devstack.addresses import take_free_slot
@@ -155,16 +152,6 @@ def empty_database(server):
         yield f"{server.url.rpartition('/')[0]}/{name}"
     finally:
         server.execute(f"DROP DATABASE {name} WITH (FORCE)")
-
-
-def wipe_database(url):
-    if url.startswith("sqlite:"):
-        path = Path(url.removeprefix("sqlite:///"))
-        for file in sorted(path.parent.glob(f"{path.name}*")):
-            file.unlink(missing_ok=True)
-    else:
-        with psycopg.connect(url, autocommit=True) as connection:
-            connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
 
 
 @contextmanager

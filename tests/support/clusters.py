@@ -139,7 +139,9 @@ class Clusters:
         events = [
             (delivery.subject.rpartition(".")[2], json.loads(delivery.body)["data"]) for delivery in stored
         ]
-        return [(kind, data.get("reason")) for kind, data in events if data["cluster"] == (name or self.name)]
+        return [
+            (kind, data.get("reason")) for kind, data in events if data.get("cluster") == (name or self.name)
+        ]
 
     async def wait_for_event(self, kind, reason=None, name=None):
         async def happened():

@@ -51,6 +51,9 @@ def pair(name):
         (kubeconfig(**{"current-context": "b"}), "no context that its current-context names"),
         (base64.b64encode(kubeconfig().encode()).decode(), "encoded twice"),
         ("[" * 5000, "not YAML"),
+        (f"token: !!bool {SECRET}", "not YAML"),
+        (kubeconfig(cluster={"tls-server-name": ".kubernetes.default"}), "tls-server-name"),
+        (kubeconfig(cluster={"server": "https://a..b"}), "must be a URL"),
     ],
     ids=lambda value: value[:30] if len(value) < 50 else "",
 )

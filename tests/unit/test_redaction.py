@@ -17,7 +17,11 @@ def test_g8_a_clusters_credentials_are_stripped_from_puts_and_tombstones():
         spec = dict.fromkeys(("kubeconfig", "tokenData", "caData", "certData", "keyData"), "secret") | {
             "apiserver": "a"
         }
-        meta = META | {"annotations": {"kubectl.kubernetes.io/last-applied-configuration": "secret"}}
+        meta = META | {
+            "annotations": dict.fromkeys(
+                ("kubectl.kubernetes.io/last-applied-configuration", "kapp.k14s.io/original"), "secret"
+            )
+        }
         message = json.loads(encode(type_, "hub", resource, {"metadata": meta, "spec": spec}, 1000))
         assert message["partial"]
         assert message["object"] == {"metadata": META | {"annotations": {}}, "spec": {"apiserver": "a"}}

@@ -46,6 +46,7 @@ def watched(wanted, discovery=SERVED, known=()):
 
 def test_a_built_in_kind_has_one_version_and_a_custom_one_those_that_are_asked_for():
     assert watched(wanting("apps", " Deployment", "v1")) == ["deployments/v2"]
+    assert [len(negotiate(wanting("apps", "*", v), SERVED, {}).ignored) for v in ("v1", "v2")] == [1, 0]
     assert watched(wanting("example.com", "*")) == ["widgets/v2", "widgets/v3", "widgets/v4"]
     assert watched(wanting("example.com", "widget", "v1", "v9")) == ["widgets/v1"]
     assert len(watched(wanting("example.com", "widgets", "*"))) == len(watched(Wanted(all_custom=True))) == 4

@@ -9,7 +9,7 @@ from sandfleet.bus.connection import Bus
 from sandfleet.bus.errors import BusError
 from sandfleet.bus.feed import Feed
 from sandfleet.bus.pull import Delivery
-from sandfleet.bus.streams import StreamSpec, ensure_stream, purge, stream_info
+from sandfleet.bus.streams import StreamSpec, ensure_stream, last_message, purge, stream_info
 
 VERIFY_SECONDS = 2
 PURGES_PER_ROUND = 2000
@@ -63,9 +63,21 @@ class Table(Generic[T]):
             sequence, live = self.sequence, len(self.live)
             info = await stream_info(self._bus, self._spec.name)
             shrank = info.last_sequence < sequence or info.messages < live
-            if interrupted.done() or info.created != self.stream_created or shrank:
+            if (
+                interrupted.done()
+                or info.created != self.stream_created
+                or shrank
+                or await self._is_missing_one()
+            ):
                 raise BusError(f"{self._spec.name} may have lost messages")
             await self._purge_old_tombstones()
+
+    async def _is_missing_one(self) -> bool:
+        """After a purge, the stream's other writers may have refilled enough to hide it from the count."""
+        subject = next(iter(self.live), None)
+        if subject is None:
+            return False
+        return await last_message(self._bus, self._spec.name, subject) is None and subject in self.live
 
     async def _store(self, subject: str, body: bytes, summary: T | None) -> None:
         sequence = await self._bus.store(subject, body, after=self._sequences.get(subject, 0))

@@ -39,6 +39,7 @@ def search(
     namespace: Annotated[
         list[str] | None, typer.Option("--namespace", "-n", help="Only these namespaces.")
     ] = None,
+    _: Annotated[bool, typer.Option("--all-namespaces", "-A", help="As by default.")] = False,
     selector: Selector = None,
     field_selector: Annotated[str, typer.Option(help="On any path: status.phase!=Running.")] = "",
     contains: Annotated[list[str] | None, typer.Option(help="Only names that contain this.")] = None,

@@ -237,7 +237,7 @@ class Kube:
                         raise error_for(response.status, await response.read())
                     pause = response.headers.get("Retry-After", "")
                 await asyncio.sleep(min(int(pause) if pause.isdecimal() else 1, MAX_RETRY_AFTER_SECONDS))
-        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             plainest = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
             cause = str(plainest) or "no answer in time"
             raise Unavailable(f"API server {credentials.server}: {cause}") from error

@@ -49,6 +49,8 @@ class Connection:
             raise CredentialsError("the API server's URL must be https://, unless TLS verification is off")
         if self.proxy:
             _check_url("proxy-url", self.proxy)
+        if self.server_name and not _is_host(self.server_name):
+            raise CredentialsError("tls-server-name must be a host name")
         token = (self.token or b"").strip()
         if not re.fullmatch(rb"[!-~]*", token):
             raise CredentialsError("the token must be printable ASCII without spaces")
@@ -93,7 +95,7 @@ def read_kubeconfig(text: bytes) -> Connection:
         raise CredentialsError(f"the kubeconfig is over {MAX_KUBECONFIG_BYTES >> 10} KiB")
     try:
         config = yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except Exception as error:  # A tag such as !!bool can raise anything, with the value in it.
         mark = getattr(error, "problem_mark", None)
         raise CredentialsError(
             "the kubeconfig is not YAML" + (f" at line {mark.line + 1}" if mark else "")
@@ -151,11 +153,18 @@ def _text(fields: Json, name: str) -> str | None:
 def _check_url(what: str, url: str) -> None:
     try:
         parts = urlsplit(url)
-        is_usable = parts.scheme in ("https", "http") and parts.hostname and parts.port != 0
+        is_usable = parts.scheme in ("https", "http") and _is_host(parts.hostname or "") and parts.port != 0
     except ValueError:
         is_usable = False
     if not is_usable or not re.fullmatch(r"[!-~]+", url) or re.search("[@?#]", url):
         raise CredentialsError(f"{what} must be a URL such as https://host:6443, with no user or query")
+
+
+def _is_host(name: str) -> bool:
+    return (
+        re.fullmatch(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F:.]*:[0-9a-fA-F:.]*", name, re.ASCII)
+        is not None
+    )
 
 
 def _load_pair(tls: ssl.SSLContext, pem: bytes) -> None:

@@ -3,13 +3,14 @@
 from datetime import datetime
 from typing import Annotated, Any
 
-from pydantic import Field, WithJsonSchema
+from pydantic import Field
 
 from sandfleet.messages.base import Model
 from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.resources.models import Condition
 
-Base64 = Annotated[str, WithJsonSchema({"type": "string", "format": "byte"})]
+# Not the format `byte`, under which the API server refuses an empty field and quotes a bad one.
+Base64 = str
 Name = Annotated[str, Field(max_length=253)]
 
 

@@ -43,6 +43,7 @@ class Health:
         except KubeError as error:
             failing = ", ".join(re.findall(r"\[-\](\S+) failed", str(error)))
             message = f"its checks fail: {failing}" if failing else str(error)
+            message = f"it refuses the credentials: {message}" if error.status == 401 else message
             self._fail(Trouble("Unhealthy" if error.status else "NotReachable", message))
         except (LookupError, TypeError, AttributeError):
             self._fail(Trouble("Unhealthy", "it does not answer as a Kubernetes API server does"))

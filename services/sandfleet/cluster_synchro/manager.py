@@ -109,7 +109,7 @@ class Manager:
             invalid = Verdict(False, "InvalidConfig", problem)
             if await self._report(cluster, Findings(validated=invalid, running=invalid)):
                 self._runtime.events.emit(
-                    "cluster_not_ready", problem, cluster=key.name, reason=invalid.reason
+                    "cluster_refused", f"PediaCluster {key.name}: {problem}", reason=invalid.reason
                 )
             return None
         if not await self._set_finalizer(whole, present=True):

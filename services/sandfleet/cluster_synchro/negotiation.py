@@ -35,6 +35,7 @@ class Unmet(NamedTuple):
 class Plan:
     types: dict[Resource, ResourceType] = field(default_factory=dict)
     unmet: list[Unmet] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
     has_doubts: bool = False
     """Some type is kept that discovery does not show."""
 
@@ -49,6 +50,13 @@ def negotiate(wanted: Wanted, discovery: Discovery | None, known: Mapping[Resour
             plan.types[outcome.resource] = outcome
         elif outcome not in plan.unmet:
             plan.unmet.append(outcome)
+    for entry in wanted.entries:
+        asked = set(entry.get("versions") or ()) - {"*"}
+        built_in = {
+            r.version for r, type_ in plan.types.items() if r.group == entry["group"] and not type_.custom
+        }
+        if built_in and asked - built_in:
+            plan.ignored.append(f"versions of the built-in group '{entry['group']}'")
     for resource in known.keys() - plan.types.keys():
         is_unreadable = wanted.all_custom and discovery.definitions is None and known[resource].custom
         if wanted.mentions(resource.group) and discovery.may_be_hiding(resource):

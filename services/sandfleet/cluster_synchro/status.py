@@ -73,9 +73,13 @@ class Findings:
         if self.unmet:
             return Verdict(False, "UnknownResources", "; ".join(unmet.message for unmet in self.unmet))
         if failing := [state for state in self.resources if state.status == "Error"]:
-            return Verdict(False, "SyncFailed", "; ".join(f"{s.type.resource}: {s.message}" for s in failing))
+            by_cause: dict[str | None, list[str]] = {}
+            for state in failing:
+                by_cause.setdefault(state.message, []).append(str(state.type.resource))
+            causes = (f"{_some(resources)}: {cause}" for cause, resources in by_cause.items())
+            return Verdict(False, "SyncFailed", "; ".join(causes))
         if behind := [state for state in self.resources if state.status != "Syncing" or state.initial]:
-            return Verdict(False, "Listing", f"waiting for {', '.join(str(s.type.resource) for s in behind)}")
+            return Verdict(False, "Listing", f"waiting for {_some([str(s.type.resource) for s in behind])}")
         return Verdict(True, "Synced")
 
 
@@ -115,6 +119,10 @@ def lag_step(seconds: float) -> int:
     if seconds < LAG_STEP_SECONDS:
         return 0
     return LAG_STEP_SECONDS << int(math.log2(seconds / LAG_STEP_SECONDS))
+
+
+def _some(resources: list[str]) -> str:
+    return resources[0] + (f" and {len(resources) - 1} more" if len(resources) > 1 else "")
 
 
 def _entries(status: Json) -> Iterator[tuple[str, Json, Json]]:

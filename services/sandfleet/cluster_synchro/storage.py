@@ -143,9 +143,11 @@ class Storage:
         state = trouble.reason if trouble else None
         if (trouble or pipe.is_synced) and self._told.get(resource, "") != state:
             self._told[resource] = state
-            if trouble:
+            # One outage meets every resource, and is told once.
+            is_shared = any(other is not pipe and other.trouble == trouble for other in self.pipes.values())
+            if trouble and not is_shared:
                 self._emit("sync_failed", f"{_shown(resource)}: {trouble.message}", trouble.reason)
-            else:
+            elif not trouble:
                 self._emit("resource_synced", f"{_shown(resource)} is in sync", None)
         self._on_change()
 

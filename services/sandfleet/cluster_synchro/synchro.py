@@ -95,7 +95,7 @@ class Synchro:
             await self.storage.load()
             await self.storage.vouch(trouble and f"{trouble.reason}: {trouble.message}")
             plan = negotiate(wanted, health.discovery, self.storage.known)
-            found.unmet = plan.unmet
+            found.unmet, found.ignored = plan.unmet, tuple(dict.fromkeys([*found.ignored, *plan.ignored]))
             if plan.has_doubts:
                 health.discoverer.doubt()
             await self.storage.follow(plan.types)

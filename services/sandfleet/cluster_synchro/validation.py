@@ -5,7 +5,7 @@ from sandfleet.cluster_synchro.status import VALIDATED, Verdict
 from sandfleet.kube import Json
 
 INVALID_RESOURCES = "InvalidSyncResources"
-_KEPT = "What was being synced still is, and nothing is purged."
+_KEPT = "Nothing is purged meanwhile."
 
 
 def read_wanted(spec: Json, referenced: Json | None, *, allow_all: bool) -> tuple[Wanted, Verdict]:

@@ -13,9 +13,10 @@ MAX_WARNING_CHARS = 300
 
 def caveats(clusters: Iterable[ClusterRecord], sources: Iterable[Source], now: float) -> list[str]:
     """The same words on every page, so that kubectl prints each once."""
-    found = []
+    found, troubled = [], set()
     for cluster in clusters:
         if cluster.problem:
+            troubled.add(cluster.name)
             found.append(f"cluster {cluster.name} may be out of date: {cluster.problem}")
         if now - cluster.checked_at > STALE_SECONDS:
             when = f"{datetime.fromtimestamp(cluster.checked_at, UTC):%Y-%m-%dT%H:%M:%SZ}"
@@ -23,7 +24,7 @@ def caveats(clusters: Iterable[ClusterRecord], sources: Iterable[Source], now: f
                 f"cluster {cluster.name} may be out of date: cluster-synchro last checked it at {when}"
             )
     for source in sources:
-        if source.problem or not source.complete:
+        if not source.complete or (source.problem and source.cluster not in troubled):
             state = "may be out of date" if source.complete else "are not all stored yet"
             cause = f": {source.problem}" if source.problem else ""
             found.append(f"cluster {source.cluster}: {source.type.resource} {state}{cause}")

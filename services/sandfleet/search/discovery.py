@@ -16,6 +16,7 @@ OWN_TYPES = tuple(
         (RESOURCES, "Resources", ""),
     )
 )
+COLLECTION_TYPE = OWN_TYPES[0]
 
 
 def discovery(types: Sequence[ResourceType], segments: Segments) -> Json:

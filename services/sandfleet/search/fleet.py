@@ -23,11 +23,20 @@ class Fleet:
         self.clusters = catalog.clusters
         self.sources = catalog.sources
         self._by_resource: dict[Resource, list[Source]] = defaultdict(list)
+        self._versions: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
         for source in catalog.sources:
-            self._by_resource[source.type.resource].append(source)
+            resource = source.type.resource
+            self._by_resource[resource].append(source)
+            self._versions[resource.group, resource.plural].setdefault(source.cluster, []).append(
+                resource.version
+            )
 
     def sources_of(self, resource: Resource) -> list[Source]:
         return self._by_resource.get(resource, [])
+
+    def versions_of(self, resource: Resource) -> dict[str, list[str]]:
+        """By cluster, every version in which it is synced."""
+        return self._versions.get((resource.group, resource.plural), {})
 
     def choose(self, choices: Sequence[Choice]) -> set[str]:
         """The clusters that are left. A name that is not registered is refused, also after `notin`."""

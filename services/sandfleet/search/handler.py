@@ -17,7 +17,7 @@ from sandfleet.kube import Kube, KubeError
 from sandfleet.search.access import Access
 from sandfleet.search.caveats import warning_headers
 from sandfleet.search.collection import overview
-from sandfleet.search.discovery import OWN_TYPES, discovery
+from sandfleet.search.discovery import COLLECTION_TYPE, OWN_TYPES, discovery
 from sandfleet.search.fleet import Fleet, FleetCache
 from sandfleet.search.inquiry import Inquiry
 from sandfleet.search.options import flag, forwarding_refusal
@@ -78,6 +78,8 @@ class Handler:
             except Exception as error:
                 refusal = _refusal_for(error)
                 status, body = refusal.code, dump(refusal.status())
+                if status in (400, 403, 503) and request.path.endswith(("/api", "/apis")):
+                    warnings.append(refusal.status()["message"])  # kubectl shows no Status from discovery.
             REQUESTS.labels(verb, status).inc()
             SECONDS.labels(verb).observe(time.monotonic() - started)
             return await _send(request, status, body, warnings)
@@ -130,7 +132,8 @@ class Handler:
                 )
             case Discovery(cluster, segments):
                 clusters = fleet.choose([(Operator.IN, (cluster,))] if cluster else [])
-                return dump(discovery([s.type for s in fleet.sources if s.cluster in clusters], segments))
+                types = [source.type for source in fleet.sources if source.cluster in clusters]
+                return dump(discovery(types if cluster else [*types, COLLECTION_TYPE], segments))
             case OwnDiscovery(segments):
                 return dump(discovery(OWN_TYPES, segments))
             case ServerVersion():

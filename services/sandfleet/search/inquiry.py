@@ -51,8 +51,14 @@ class Inquiry:
         sources = self._in_scope(synced, clusters)
         if not synced:
             raise _not_synced(target)
+        versions = self._fleet.versions_of(target.resource)
+        self._warnings += [
+            f"cluster {name} is left out: it syncs {target.resource} only in {', '.join(versions[name])}"
+            for name in sorted(clusters & versions.keys())
+            if target.resource.version not in versions[name]
+        ]
         if not target.cluster and any(how is Operator.IN for how, _ in self._options.clusters):
-            lacking = sorted(clusters - {source.cluster for source in sources})
+            lacking = sorted(clusters - versions.keys())
             self._warnings += [f"cluster {name} does not sync {target.resource}" for name in lacking]
         type_ = (sources or synced)[0].type
         if target.namespace and not any(source.type.namespaced for source in synced):

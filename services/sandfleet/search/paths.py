@@ -50,7 +50,9 @@ Target = ServerVersion | OwnDiscovery | Discovery | Objects | Collection
 
 def segments_of(raw_path: str) -> Segments:
     raw = raw_path.encode(errors="surrogateescape")  # So that bytes which are not UTF-8 get replaced.
-    return tuple(unquote(segment) for segment in raw.split(b"/") if segment)
+    segments = tuple(unquote(segment) for segment in raw.split(b"/") if segment)
+    # kubectl puts its context's path before every other, so collections are found there too.
+    return segments[4:] if segments[:8] == (*BASE, RESOURCES, *BASE, COLLECTIONS) else segments
 
 
 def target_of(segments: Segments) -> Target:

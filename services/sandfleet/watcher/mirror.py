@@ -1,6 +1,7 @@
 """Keeps one resource of one cluster, as the API server has it, in that cluster's stream."""
 
 import asyncio
+import math
 import random
 import secrets
 import time
@@ -12,7 +13,7 @@ import structlog
 from prometheus_client import Counter
 
 from sandfleet.bus import BusError, StreamSpec, Table
-from sandfleet.kube import Expired, Json, Kube, KubeError, NotServed, Resource, Unavailable
+from sandfleet.kube import Expired, Json, Kube, KubeError, NotServed, Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.runtime.runtime import Runtime
@@ -45,6 +46,10 @@ def _summarize(body: bytes) -> Identity | None:
         return None  # Not ours. As a tombstone it gets overwritten or purged.
 
 
+class _CutShort(Exception):
+    """The server ended a watch early, but in good order."""
+
+
 class Mirror:
     def __init__(
         self, runtime: Runtime[WatcherSettings], cluster: str, kube: Kube, resource: Resource, labels: str
@@ -61,6 +66,7 @@ class Mirror:
         self._version = ""
         self._listed_at: float | None = None
         self._heard_at = 0.0
+        self._expired_at = -math.inf
         self._error: str | None = None
         self._pause = FIRST_PAUSE_SECONDS
 
@@ -105,28 +111,35 @@ class Mirror:
                 if not await self._can_resume():
                     await self._list()
                 await self._watch()
+            except BusError:
+                raise
             except Expired:
-                self._version = ""
-            except NotServed:
-                self._version = ""
-                await self._back_off(
-                    f"cluster {self._cluster} does not serve {self._resource}: is its CRD installed?"
+                self._version, last, self._expired_at = "", self._expired_at, time.monotonic()
+                if self._expired_at - last < MAX_PAUSE_SECONDS + 1:
+                    await self._back_off("its watches keep expiring at once")
+            except Exception as error:  # Whatever a cluster answers, it must not stop the other watches.
+                was_refused = (
+                    isinstance(error, KubeError) and error.status and not isinstance(error, NotServed)
                 )
-            except KubeError as error:
-                await self._back_off(str(error))
-            except (LookupError, TypeError) as error:
-                # An aggregated API may serve objects without a UID or a version.
-                self._version = ""
-                await self._back_off(f"cannot read the objects of {self._resource}: {error!r}")
+                if not was_refused and not isinstance(error, _CutShort):
+                    # A server that has been away may come back from a backup, with another history.
+                    self._version = ""
+                await self._back_off(self._explain(error))
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, NotServed):
+            return f"cluster {self._cluster} does not serve {self._resource}: is its CRD installed?"
+        if isinstance(error, KubeError | _CutShort):
+            return str(error)
+        # An aggregated API may serve objects without a UID or a version.
+        return f"cannot read the objects of {self._resource}: {error!r}"
 
     async def _can_resume(self) -> bool:
-        """A cluster restored from a backup meets our version with silence, or with another history."""
-        version, self._version = self._version, ""  # If the server is away, it may come back as either.
-        if not version:
+        """A cluster restored from a backup would meet our version, now in its future, with silence."""
+        if not self._version:
             return False
         async with aclosing(self._kube.pages(self._resource, size=1)) as pages:
             newest = (await anext(pages))["metadata"]["resourceVersion"]
-        self._version = version
         return (len(newest), newest) >= (len(self._version), self._version)
 
     async def _list(self) -> None:
@@ -144,7 +157,8 @@ class Mirror:
             {subject: ("delete", as_object(self._table.live[subject])) for subject in vanished}
         )
         self._version, self._listed_at = version, started
-        self._heard()
+        # The pause stays, or watches that keep failing would have it list without rest.
+        self._heard_at, self._error = time.monotonic(), None
         LISTS.labels(self._cluster, str(self._resource)).inc()
         log.info("listed", cluster=self._cluster, resource=str(self._resource), objects=len(self._table.live))
 
@@ -167,7 +181,7 @@ class Mirror:
                 self._version = events[-1]["object"]["metadata"]["resourceVersion"]
                 self._heard()
         if time.monotonic() - started < seconds - 1:
-            raise Unavailable("the watch was cut short")
+            raise _CutShort("the watch was cut short")
         self._heard()  # It ran its full time, so nothing happened.
 
     async def _publish(self, changes: dict[str, tuple[str, Json]]) -> None:

@@ -5,10 +5,13 @@ import orjson
 from sandfleet.kube import Json, Resource
 from sandfleet.resources.names import SANDBOX_CLAIMS
 
-LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+# In these, kubectl and kapp repeat the whole object, secrets and all, and OpenShift a Secret's token.
+_COPIES = (
+    "kubectl.kubernetes.io/last-applied-configuration",
+    "kapp.k14s.io/original",
+    "openshift.io/token-secret.value",
+)
 IDENTITY = ("name", "namespace", "uid", "resourceVersion", "creationTimestamp")
-# Annotations in which kapp and OpenShift repeat a Secret's data.
-_COPIES_OF_SECRETS = ("kapp.k14s.io/original", "openshift.io/token-secret.value")
 _CLUSTER_CREDENTIALS = ("kubeconfig", "tokenData", "caData", "certData", "keyData")
 
 
@@ -16,18 +19,18 @@ def redact(resource: Resource, obj: Json) -> bool:
     """Strip `obj` in place. True if it now lacks part of its content."""
     meta = obj["metadata"]
     meta.pop("managedFields", None)
-    # It repeats the whole object, secrets and all.
-    (meta.get("annotations") or {}).pop(LAST_APPLIED, None)
+    if annotations := meta.get("annotations"):
+        for copy in _COPIES:
+            annotations.pop(copy, None)
     if (resource.group, resource.plural) == ("", "secrets"):
         obj.pop("data", None)
         obj.pop("stringData", None)
-        for copy in _COPIES_OF_SECRETS:
-            (meta.get("annotations") or {}).pop(copy, None)
         return True
     if (resource.group, resource.plural) == ("cluster.clusterpedia.io", "pediaclusters"):
         for field in _CLUSTER_CREDENTIALS:
             obj.get("spec", {}).pop(field, None)
-        if "@" in str(obj.get("spec", {}).get("apiserver")):  # Invalid, but it may hold a password.
+        # Invalid, but it may hold a password or a token.
+        if set("@?#") & set(str(obj.get("spec", {}).get("apiserver"))):
             del obj["spec"]["apiserver"]
         return True
     if resource == SANDBOX_CLAIMS and (variables := obj.get("spec", {}).get("envVars")):
