@@ -8,6 +8,8 @@ INSTALLED := .venv/.installed
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(UV) pip compile --quiet --universal --generate-hashes --python-version 3.11 \
 	--custom-compile-command "make requirements"
+# Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
+COMPILE_SOURCE := $(BIN)/python -m compileall -q libs services
 
 .PHONY: help install lint format test demo bench schemas requirements
 
@@ -28,12 +30,14 @@ format: install ## Format the code and fix what ruff can
 	$(BIN)/ruff format .
 
 test: install ## Run the tests; ARGS="-k name" goes to pytest, and WORKERS=0 runs one at a time
+	@$(COMPILE_SOURCE)
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
 demo: install ## Start a local stack, show the main job, and stop
 	$(BIN)/sandfleet demo
 
 bench: install ## Run the benchmarks
+	@$(COMPILE_SOURCE)
 	$(BIN)/python -m tests.bench $(ARGS)
 
 schemas: install ## Write schemas/ from the models

@@ -14,12 +14,27 @@ QUICK = {
 }
 
 
+def _costly_stack(item):
+    return next((name for name in ("fleet_stack", "process_stack") if name in item.fixturenames), "")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each worker starts its own stacks, so the tests of the costlier ones all go to one."""
+    """Each worker starts its own stacks, so the tests of a costly one run in a row, and in one worker."""
+    items.sort(key=_costly_stack)
     for item in items:
-        costly = [name for name in ("fleet_stack", "process_stack") if name in item.fixturenames]
-        item.add_marker(pytest.mark.xdist_group(costly[0] if costly else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(_costly_stack(item) or item.path.stem))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Such a stack ends with its last test, since even an idle one takes much of a small machine."""
+    handles = item.funcargs.get(_costly_stack(item))
+    try:
+        return (yield)
+    finally:
+        if handles and nextitem and _costly_stack(nextitem) != _costly_stack(item):
+            handles[0].down()
 
 
 @pytest.fixture(scope="session")

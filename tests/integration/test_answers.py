@@ -40,6 +40,13 @@ async def test_get_and_an_event_say_when_and_why_a_sandbox_ended_also_once_it_is
     await world.full_pool(len(causes))
     held = {reason: (await world.claim(reason))["sandbox"] for reason in causes}
 
+    async def all_marked():
+        pods = [await world.pod(sandbox["name"]) for sandbox in held.values()]
+        return all("karpenter.sh/do-not-disrupt" in pod["metadata"]["annotations"] for pod in pods)
+
+    # Or the write of a mark could be the first to find a Pod gone, without hearing why.
+    await eventually(all_marked)
+
     for reason, cause in causes.items():
         await cause(held[reason]["name"])
 

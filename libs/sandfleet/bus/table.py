@@ -47,6 +47,11 @@ class Table(Generic[T]):
             await feed.catch_up()
         self.stream_created = feed.stream_created
 
+    def clear(self) -> None:
+        """Frees its memory now. A cancelled task's traceback may hold it until a rare full collection."""
+        for contents in (self._sequences, self._tombstones, self.live):
+            contents.clear()
+
     async def write(self, subject: str, body: bytes, summary: T | None) -> None:
         """One write per subject at a time. With no summary, `body` is a tombstone."""
         if subject in self._tombstones:

@@ -84,7 +84,7 @@ def claim(
             raise typer.BadParameter("with --count it is another way to give --batch", param_hint="--id")
         options |= {"id": None, "batch": batch or claim_id}
         problem = with_client(
-            lambda client: _follow(client, client.claim_batch(pool, count, **options), output),
+            lambda client: _follow(client.claim_batch(pool, count, **options), output),
             nats_url,
             owner,
             output,
@@ -112,15 +112,14 @@ async def _claim_one(client: AsyncClient, pool: str, options: ClaimOptions) -> A
     return sandbox
 
 
-async def _follow(client: AsyncClient, batch: AsyncBatch[AsyncSandbox], output: Format) -> str | None:
+async def _follow(batch: AsyncBatch[AsyncSandbox], output: Format) -> str | None:
     """Returns what went wrong, if anything. A failure keeps what was claimed."""
-    is_repeat = bool(await client.list(batch=batch.name))
     try:
         results = await _show_results(batch, output)
     except asyncio.CancelledError:
-        if is_repeat:  # Closing the client cancels the claims that still wait.
+        if batch.earlier:  # Closing the client cancels the claims that still wait.
             typer.echo(f"Batch {batch.name} had sandboxes before, so none is released.", err=True)
-        else:
+        elif batch.earlier is not None:
             typer.echo(f"Releasing batch {batch.name}.", err=True)
             await batch.release()
         raise

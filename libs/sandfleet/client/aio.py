@@ -139,7 +139,12 @@ class AsyncClient:
         """`count` claims with the ids `<batch>-0` and up. Name the `batch` to make it safe to repeat."""
         is_named = options.get("batch") is not None
         return AsyncBatch(
-            self._link, lambda request: self._claim(request, is_named), self._batches, pool, count, options
+            self._link,
+            lambda request, was_served: self._claim(request, is_named, was_served),
+            self._batches,
+            pool,
+            count,
+            options,
         )
 
     async def get(self, sandbox: str | None = None, *, claim: str | None = None) -> AsyncSandbox:
@@ -221,8 +226,12 @@ class AsyncClient:
         request = ListRequest.check({"selector": selector, "batch": batch, "limit": 1000})
         return [self._handle(info) for info in await self._link.list_all("list", request)]
 
-    async def _claim(self, request: ClaimRequest, is_repeatable: bool) -> AsyncSandbox:
-        sandbox = AsyncSandbox.from_result(await self._link.claim(request, is_repeatable=is_repeatable))
+    async def _claim(
+        self, request: ClaimRequest, is_repeatable: bool, was_served: bool = False
+    ) -> AsyncSandbox:
+        sandbox = AsyncSandbox.from_result(
+            await self._link.claim(request, is_repeatable=is_repeatable, was_served=was_served)
+        )
         sandbox._client = self
         return sandbox
 

@@ -10,7 +10,7 @@ from sandfleet.client.claiming import ClaimedSandbox, ClaimOptions, claim_reques
 from sandfleet.client.link import Link
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ReleaseReply
-from sandfleet.messages.requests import ClaimRequest, ReleaseRequest
+from sandfleet.messages.requests import ClaimRequest, ListRequest, ReleaseRequest
 
 MAX_COUNT = 100_000
 # Well within an owner's share of a claimer's waiting room.
@@ -39,7 +39,7 @@ class AsyncBatch(Generic[S]):
     def __init__(
         self,
         link: Link,
-        claim: Callable[[ClaimRequest], Awaitable[S]],
+        claim: Callable[[ClaimRequest, bool], Awaitable[S]],
         running: set[asyncio.Task[None]],
         pool: str,
         count: int,
@@ -52,6 +52,8 @@ class AsyncBatch(Generic[S]):
         given = options.get("batch")
         self.name = f"b-{secrets.token_hex(6)}" if given is None else given
         self.count = count
+        self.earlier: set[str] | None = set() if given is None else None
+        """Its claims that had a sandbox before it began. No claim is sent while this is None."""
         self._request = claim_request(pool, options | {"batch": self.name})
         if len(self.name) > MAX_NAME_CHARS:
             raise SandfleetError(Code.INVALID, f"batch: may have {MAX_NAME_CHARS} characters at most")
@@ -96,6 +98,9 @@ class AsyncBatch(Generic[S]):
             self._sending.add_done_callback(self._finish)
 
     async def _send(self) -> None:
+        if self.earlier is None:
+            held = await self._link.list_all("list", ListRequest(batch=self.name, limit=1000))
+            self.earlier = {sandbox.claim for sandbox in held}
         # Alone, so that a bad image spends two sandboxes and not two for each claim.
         alone = 1 if self._request.image else 0
         await self._send_each(range(alone))
@@ -116,7 +121,7 @@ class AsyncBatch(Generic[S]):
     async def _send_one(self, index: int) -> None:
         request = self._request.model_copy(update={"id": self._id(index)})
         try:
-            sandbox = await self._claim(request)
+            sandbox = await self._claim(request, request.id in (self.earlier or ()))
             sandbox.check_unspent("batch name")
             self._answer(index, sandbox=sandbox)
         except SandfleetError as error:
@@ -127,7 +132,8 @@ class AsyncBatch(Generic[S]):
         self._running.discard(sending)
         cause = self._failure or _cancelled()
         if not sending.cancelled() and (unexpected := sending.exception()):
-            cause = SandfleetError(Code.UNAVAILABLE, f"internal error: {unexpected!r}")
+            internal = SandfleetError(Code.UNAVAILABLE, f"internal error: {unexpected!r}")
+            cause = unexpected if isinstance(unexpected, SandfleetError) else internal
         # A copy, since a reserved sandbox belongs to one claim.
         error = SandfleetError(cause.code, cause.message, cause.retryable)
         for index in sorted(self._unanswered):

@@ -63,14 +63,17 @@ class Link:
                     self._bus = await connect(self._nats_url)
         return self._bus
 
-    async def claim(self, request: ClaimRequest, *, is_repeatable: bool) -> ClaimResult:
-        """If it is cancelled, so is the claim."""
+    async def claim(
+        self, request: ClaimRequest, *, is_repeatable: bool, was_served: bool = False
+    ) -> ClaimResult:
+        """If it is cancelled, so is the claim, unless an earlier caller has its sandbox."""
         bus = await self.connected()
         try:
             async with asyncio.timeout(request.timeout_seconds + ANSWER_GRACE_SECONDS):
                 return await self._submit(bus, request)
         except asyncio.CancelledError:
-            await self._withdraw(bus, request.id)
+            if not was_served:
+                await self._withdraw(bus, request.id)
             raise
         except TimeoutError:
             if not is_repeatable:  # Nobody could ask for it again.

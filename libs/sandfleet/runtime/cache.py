@@ -46,6 +46,8 @@ class Cache(Store[T]):
     ) -> None:
         super().__init__()
         self.resource = resource
+        self.wants_last_states = False
+        """Whether listeners see an object's final state just before its deletion."""
         self._bus = bus
         self._kube = kube
         self._read = read
@@ -171,6 +173,7 @@ class Cache(Store[T]):
             change = self._decode(cluster, delivery)
             if isinstance(change, tuple):
                 if not replaying:
+                    self._show_last_state(cluster, change[0], delivery)
                     return self.delete(*change)
                 items.pop(change[0], None)
                 deletions[change[0]] = change
@@ -215,6 +218,13 @@ class Cache(Store[T]):
 
     def _watch(self, cluster: str) -> Watch:
         return Watch(self._bus, cluster, self.resource, labels=self._labels)
+
+    def _show_last_state(self, cluster: str, key: Key, delivery: Delivery) -> None:
+        """The stream merges quick changes, so the tombstone alone may tell why the object went."""
+        if self.wants_last_states and self.get(key):
+            obj = orjson.loads(delivery.body)["object"]
+            if "status" in obj:  # A tombstone that a list has led to is bare.
+                self.put(self._read(cluster, obj))
 
     def _decode(self, cluster: str, delivery: Delivery) -> T | tuple[Key, str, int] | None:
         try:

@@ -5,7 +5,7 @@ the cancellation, so a loop that retries on that error would outlive its leaders
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -26,6 +26,18 @@ async def for_each(items: Sequence[T], work: Callable[[T], Awaitable[object]], *
 
     if items:
         await _run([worker() for _ in range(min(at_once, len(items)))], asyncio.FIRST_EXCEPTION)
+
+
+async def one_ahead(items: AsyncIterator[T]) -> AsyncGenerator[T]:
+    """Fetches the next item while the caller works on this one. None of them may be None."""
+    following = asyncio.ensure_future(anext(items, None))
+    try:
+        while (item := await following) is not None:
+            following = asyncio.ensure_future(anext(items, None))
+            yield item
+    finally:
+        following.cancel()
+        await asyncio.gather(following, return_exceptions=True)
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> bool:

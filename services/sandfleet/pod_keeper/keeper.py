@@ -51,6 +51,7 @@ class PodKeeper:
         self._runtime = runtime
         self._sandboxes = runtime.cache(names.SANDBOXES, KeptSandbox.read)
         self._pods = runtime.cache(PODS, Pod.read, labels=names.SANDBOX_ID_LABEL)
+        self._pods.wants_last_states = True
         self._last_seen: dict[Key, Pod] = {}
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
         self._protection = Protection(self._pods)

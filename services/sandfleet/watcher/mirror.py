@@ -17,7 +17,7 @@ from sandfleet.kube import Expired, Json, Kube, KubeError, NotServed, Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.tasks import for_each, race
+from sandfleet.runtime.tasks import for_each, one_ahead, race
 from sandfleet.watcher.identity import Identity, as_object, identity_of
 from sandfleet.watcher.redaction import encode
 from sandfleet.watcher.settings import WatcherSettings
@@ -94,6 +94,8 @@ class Mirror:
             except BusError as error:
                 self._listed_at = None
                 await self._back_off(str(error))
+            finally:
+                self._table.clear()
 
     def _new_table(self) -> Table[Identity]:
         settings = self._runtime.settings
@@ -145,14 +147,14 @@ class Mirror:
     async def _list(self) -> None:
         started, vanished, version = time.monotonic(), set(self._table.live), ""
         self._version = ""
-        async for page in self._kube.pages(self._resource, labels=self.labels):
-            listed = {self._subject(obj): obj for obj in page["items"]}
-            vanished -= listed.keys()
-            live = self._table.live
-            await self._publish(
-                {s: ("put", obj) for s, obj in listed.items() if live.get(s) != identity_of(obj)}
-            )
-            version = page["metadata"]["resourceVersion"]
+        async with aclosing(one_ahead(self._kube.pages(self._resource, labels=self.labels))) as pages:
+            async for page in pages:
+                listed, live = {self._subject(obj): obj for obj in page["items"]}, self._table.live
+                vanished.difference_update(listed)
+                await self._publish(
+                    {s: ("put", obj) for s, obj in listed.items() if live.get(s) != identity_of(obj)}
+                )
+                version = page["metadata"]["resourceVersion"]
         await self._publish(
             {subject: ("delete", as_object(self._table.live[subject])) for subject in vanished}
         )

@@ -60,7 +60,8 @@ class PodVolumes:
                 claim = await self._kube.get(VOLUME_CLAIMS, self._metadata["namespace"], claim_name)
             except KubeError as error:
                 raise ConfigError(f"cannot read {VOLUME_CLAIMS}/{claim_name}: {error}") from error
-            if not claim or claim["status"].get("phase") != "Bound":
+            # The scheduler goes by the volume's name too, which is set a moment before the phase.
+            if not claim or not claim["spec"].get("volumeName"):
                 raise ConfigError(f"{VOLUME_CLAIMS}/{claim_name} {'is not bound' if claim else 'not found'}")
             self._bound[claim_name] = claim["spec"]["volumeName"]
         return self._bound[claim_name]
