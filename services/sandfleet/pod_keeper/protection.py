@@ -1,6 +1,7 @@
 """Marks the Pods of claimed sandboxes, so that an autoscaler does not evict them to empty a node."""
 
 import asyncio
+import time
 from collections import OrderedDict
 from typing import NoReturn
 
@@ -11,16 +12,19 @@ from sandfleet.pod_keeper.pods import NO_EVICTION, Pod
 from sandfleet.runtime.cache import Cache
 
 RETRY_SECONDS = 1
+LULL_SECONDS = 0.25
+MAX_DELAY_SECONDS = 15
 
 log = structlog.get_logger()
 
 
 class Protection:
-    """One write at a time. Autoscalers take minutes, and a burst of claims needs the API server more."""
+    """One write at a time, in a lull. Autoscalers take minutes, and a burst of claims needs the API server."""
 
     def __init__(self, pods: Cache[Pod]) -> None:
         self._pods = pods
-        self._due: OrderedDict[Key, str] = OrderedDict()  # the Pod's UID
+        self._due: OrderedDict[Key, tuple[str, float]] = OrderedDict()  # the Pod's UID, and a deadline
+        self._lull_at = 0.0
         self._pending = asyncio.Event()
 
     def __len__(self) -> int:
@@ -28,19 +32,25 @@ class Protection:
 
     def request(self, pod: Pod) -> None:
         if not pod.protected and not pod.deleting:
-            self._due[pod.key] = pod.uid
+            now, known = time.monotonic(), self._due.get(pod.key)
+            self._due[pod.key] = (pod.uid, known[1] if known else now + MAX_DELAY_SECONDS)
+            self._lull_at = now + LULL_SECONDS
             self._pending.set()
 
     async def run(self) -> NoReturn:
         while True:
             await self._pending.wait()
             while self._due:
-                key, uid = self._due.popitem(last=False)
+                key, (uid, deadline) = next(iter(self._due.items()))
+                if (early := min(self._lull_at, deadline) - time.monotonic()) > 0:
+                    await asyncio.sleep(early)
+                    continue
+                del self._due[key]
                 try:
                     await self._mark(key, uid)
                 except KubeError as error:
                     log.warning("cannot mark a pod against eviction", pod=str(key), error=str(error))
-                    self._due.setdefault(key, uid)
+                    self._due.setdefault(key, (uid, deadline))
                     await asyncio.sleep(RETRY_SECONDS)
             self._pending.clear()
 
