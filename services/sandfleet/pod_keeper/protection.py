@@ -19,7 +19,7 @@ log = structlog.get_logger()
 
 
 class Protection:
-    """One write at a time, in a lull. Autoscalers take minutes, and a burst of claims needs the API server."""
+    """One write at a time, in a lull. Autoscalers take minutes, and claims need the API server more."""
 
     def __init__(self, pods: Cache[Pod]) -> None:
         self._pods = pods
