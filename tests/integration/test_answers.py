@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import time
 
 from sandfleet.bus.streams import last_message
 from sandfleet.kube.resource import PODS
+from sandfleet.messages.base import format_time
 from sandfleet.resources.names import SANDBOXES
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import UNSCHEDULABLE, code
@@ -20,7 +22,10 @@ async def test_get_and_an_event_say_when_and_why_a_sandbox_ended_also_once_it_is
     async def lose_node(name):
         # What the node life cycle controller does to the Pods of a node that stays silent.
         target = {"type": "DisruptionTarget", "status": "True", "reason": "DeletionByTaintManager"}
-        await world.set_pod_status(name, conditions=[target])
+        # Without a recent time, the disruption controller would call it stale and withdraw it.
+        await world.set_pod_status(
+            name, conditions=[target | {"lastTransitionTime": format_time(time.time())}]
+        )
         await world.delete(PODS, name)
 
     async def evict(name):
