@@ -16,7 +16,6 @@ from tests.support.world import condition
 
 CONFIG_MAPS = Resource("", "v1", "configmaps")
 ONLY_CONFIG_MAPS = [{"group": "", "resources": ["configmaps"]}]
-CLUSTER_ANNOTATION = "shadow.clusterpedia.io/cluster-name"
 MINE = {"made-by": "test"}
 
 

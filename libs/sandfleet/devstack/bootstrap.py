@@ -10,7 +10,7 @@ from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.node.provisioner import DEFAULT_CLASS, STORAGE_CLASSES
 from sandfleet.devstack.services import WATCHER
 from sandfleet.kube import HUB, Json, Kube, KubeError, Resource
-from sandfleet.kube.resource import NAMESPACES
+from sandfleet.kube.resource import NAMESPACES, SERVICE_ACCOUNTS
 from sandfleet.resources import registration
 from sandfleet.resources.cluster_models import parse_resource_list
 from sandfleet.resources.install import InstallError, install_crds
@@ -18,7 +18,6 @@ from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.runtime.service import Service
 
 RBAC_GROUP = "rbac.authorization.k8s.io"
-SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
 INDEXED_RESOURCES = f"{registration.DEFAULT_RESOURCES},secrets,*.agents.kruise.io"
 STEP_SECONDS = 60
 SYNC_SECONDS = 120

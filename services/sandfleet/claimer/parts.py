@@ -6,7 +6,8 @@ from sandfleet.claimer.owners import Owners
 from sandfleet.claimer.peers import Peers
 from sandfleet.claimer.pools import Pools
 from sandfleet.claimer.quota import Quota
-from sandfleet.claimer.records import Records
+from sandfleet.claimer.records import ClaimKey, Entry, Record, Records
+from sandfleet.claimer.recovery import recovered_record
 from sandfleet.claimer.room import WaitingRoom
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.runtime.runtime import Runtime
@@ -26,3 +27,8 @@ class Parts:
         self.room = WaitingRoom(
             settings.max_waiting, settings.max_waiting_megabytes << 20, settings.owner_share
         )
+
+    async def load_claim(self, key: ClaimKey) -> tuple[Entry[Record], Record | None]:
+        """What NATS holds, and the record to go by, which is Kubernetes' if NATS has lost a lock."""
+        entry = await self.records.load(key)
+        return entry, recovered_record(self.holdings.by_claim[key], entry.record) or entry.record

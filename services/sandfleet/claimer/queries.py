@@ -8,7 +8,6 @@ from sandfleet.claimer.explanations import explain_record, explain_rejection
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import ClaimKey, Record
-from sandfleet.claimer.recovery import recovered_record
 from sandfleet.kube import HUB, Key
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
@@ -48,7 +47,7 @@ class Queries:
         return GetReply(sandbox=ended)
 
     async def _served_record(self, key: ClaimKey) -> Record:
-        record = await self._record(key)
+        _, record = await self._parts.load_claim(key)
         if record and record.sandbox:
             return record
         if record and record.pending:
@@ -61,7 +60,7 @@ class Queries:
 
     async def explain(self, owner: str, request: ExplainRequest) -> Explanation:
         key = ClaimKey(owner, request.claim)
-        record = await self._record(key)
+        _, record = await self._parts.load_claim(key)
         if record is None or record.digest is None:
             subject = f"{subjects.RESULT}.{owner}.{key.id}"
             if stored := await last_message(self._parts.runtime.bus, subjects.RESULTS_STREAM, subject):
@@ -94,10 +93,6 @@ class Queries:
         page = heapq.nsmallest(POOLS_PER_PAGE, later, key=lambda pool: str(pool.key))
         next_page_token = str(page[-1].key) if len(page) == POOLS_PER_PAGE else None
         return PoolsReply(pools=[pools.describe(pool) for pool in page], next_page_token=next_page_token)
-
-    async def _record(self, key: ClaimKey) -> Record | None:
-        record = (await self._parts.records.load(key)).record
-        return recovered_record(self._holdings.by_claim[key], record) or record
 
     def _page(self, sandboxes: Iterable[Claimable], request: ListRequest, *, with_token: bool) -> ListReply:
         """In order of id, so that pages neither skip nor repeat while sandboxes come and go."""

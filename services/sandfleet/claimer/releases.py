@@ -9,7 +9,6 @@ from sandfleet.claimer.metrics import CLAIMS
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.queries import matches
 from sandfleet.claimer.records import CANCELLED, RELEASE_OVERLAP_SECONDS, ClaimKey, Entry, Record
-from sandfleet.claimer.recovery import recovered_record
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import ReleaseReply
@@ -49,8 +48,7 @@ class Releases:
 
     async def cancel_if_pending(self, key: ClaimKey, holding: Claimable | None = None) -> bool:
         while True:
-            entry = await self._records.load(key)
-            record = recovered_record(self._holdings.by_claim[key], entry.record) or entry.record
+            entry, record = await self._parts.load_claim(key)
             if record is None or not record.pending:
                 return False
             if holding and not (record.intent and holding.locked_by(record.intent)):
@@ -71,8 +69,7 @@ class Releases:
 
     async def _release_claim(self, key: ClaimKey) -> ReleaseReply:
         while True:
-            entry = await self._records.load(key)
-            record = recovered_record(self._holdings.by_claim[key], entry.record) or entry.record
+            entry, record = await self._parts.load_claim(key)
             with contextlib.suppress(Mismatch):
                 if record and record.sandbox:
                     sandbox, reply = await self._holdings.served_by(record), ReleaseReply()

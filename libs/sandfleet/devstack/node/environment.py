@@ -6,9 +6,7 @@ from collections.abc import Mapping
 
 from sandfleet.devstack.addresses import LOOPBACK
 from sandfleet.kube import Json, Kube, KubeError, Resource
-
-SECRETS = Resource("", "v1", "secrets")
-CONFIG_MAPS = Resource("", "v1", "configmaps")
+from sandfleet.kube.resource import CONFIG_MAPS, SECRETS
 
 
 class ConfigError(Exception):

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from sandfleet.kube import Conflict, Json, Kube, Resource
-from sandfleet.kube.resource import CRDS, SECRETS
+from sandfleet.kube.resource import CRDS, SECRETS, SERVICE_ACCOUNTS
 from sandfleet.resources.install import ensure_namespace
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.resources.registration.errors import RegistrationError
@@ -14,7 +14,6 @@ from sandfleet.resources.registration.owned import Owned
 from sandfleet.resources.registration.sync_list import ANY, Catalogue
 
 RBAC_GROUP = "rbac.authorization.k8s.io"
-SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
 CLUSTER_ROLES = Resource(RBAC_GROUP, "v1", "clusterroles")
 CLUSTER_ROLE_BINDINGS = Resource(RBAC_GROUP, "v1", "clusterrolebindings")
 HUB_ID_CHARS = 8
