@@ -15,7 +15,12 @@ QUICK = {
 
 
 def _costly_stack(item):
-    return next((name for name in ("fleet_stack", "process_stack") if name in item.fixturenames), "")
+    """A test may also name its world in a parameter, which no list of fixtures shows."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    used = {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
+    if used & {"fleet_stack", "fleet"}:
+        return "fleet_stack"
+    return "process_stack" if used & {"process_stack", "live_world"} else ""
 
 
 @pytest.hookimpl(tryfirst=True)
