@@ -61,6 +61,11 @@ class Term:
         found = self.key in labels and (self.values is None or labels[self.key] in self.values)
         return found != self.negated
 
+    def __str__(self) -> str:
+        if self.values is None:
+            return f"!{self.key}" if self.negated else self.key
+        return f"{self.key} {'notin' if self.negated else 'in'} ({','.join(sorted(self.values))})"
+
 
 @dataclass(frozen=True)
 class Selector:
@@ -82,6 +87,9 @@ class Selector:
 
     def matches(self, labels: Mapping[str, str]) -> bool:
         return all(term.matches(labels) for term in self.terms)
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self.terms))
 
 
 def _term(found: re.Match[str]) -> Term:

@@ -1,0 +1,76 @@
+"""What the sharder and the members of a shard tell each other. Not part of the contract."""
+
+from pydantic import Field
+
+from sandfleet.messages.base import Model
+from sandfleet.messages.subjects import INTERNAL, token
+
+REPORTS = f"{INTERNAL}.shards.report"
+WAKES = f"{INTERNAL}.shards.wake"
+REPORT_SECONDS = 2
+
+
+class RelatedResources(Model):
+    api_groups: list[str] = Field(default_factory=list)
+    """Empty text is the core group. * is every group."""
+    resources: list[str] = Field(default_factory=list)
+    """Plurals. * is every resource."""
+
+
+class Limit(Model):
+    resources: list[RelatedResources] = Field(default_factory=list)
+    """With none, the limit is on every resource."""
+    selector: str = ""
+    """In kubectl's syntax."""
+
+
+class ShardSpec(Model):
+    shard: str
+    """The name of the ShardingConfig that it comes from."""
+    hash: str
+    """Covers every other field."""
+    limits: list[Limit] = Field(default_factory=list)
+    lock: str | None = None
+    """The operator's leader lock, which each shard has its own copy of."""
+
+
+class Report(Model):
+    """A request. The reply is an `Order`."""
+
+    namespace: str
+    """Where its ShardingConfig is."""
+    member: str
+    """The Pod's name, or `<config>-<ordinal>`."""
+    incarnation: str
+    """Changes whenever the member has forgotten its spec."""
+    pod_uid: str | None = None
+    config: str | None = None
+    """With `ordinal`, this places a member that has no Pod."""
+    ordinal: int | None = None
+    service: str | None = None
+    """Set by our own services, which change their spec as they run."""
+    expected_hash: str | None = None
+    """Of the last spec that it received."""
+    current: ShardSpec | None = None
+    """The spec that it enforces."""
+    unload_reason: str | None = None
+    """Why the two differ."""
+    identity: str | None = None
+    """The name under which it competes for the shard's lock."""
+    leaving: bool = False
+    """It has stopped all work, and is about to exit."""
+
+
+class Order(Model):
+    spec: ShardSpec | None = None
+    """Without one, the member stays as it is."""
+    reason: str | None = None
+    """Why it has none to give."""
+
+
+def member_tokens(namespace: str, member: str) -> str:
+    return f"{token(namespace)}.{token(member)}"
+
+
+def shard_lock(lock: str, shard: str) -> str:
+    return f"{lock}---{shard}"
