@@ -71,6 +71,12 @@ class Kube:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def credentials(self) -> Credentials:
+        """Renewed if they are due, so ask for each request."""
+        if self._source and self._credentials.due_for_reload:
+            await self._reload_credentials(*self._source)
+        return self._credentials
+
     async def get(self, resource: Resource, namespace: str, name: str) -> Json | None:
         """The object as it is now, or None if there is none."""
         try:
@@ -206,9 +212,7 @@ class Kube:
         timeout: aiohttp.ClientTimeout,
         accept: str | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        if self._source and self._credentials.due_for_reload:
-            await self._reload_credentials(*self._source)
-        credentials = self._credentials
+        credentials = await self.credentials()
         if query:
             path += "?" + urlencode({name: value for name, value in query.items() if value})
         headers = {"Content-Type": content_type} if body is not None else {}

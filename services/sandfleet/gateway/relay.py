@@ -5,29 +5,18 @@ from collections.abc import AsyncIterable, AsyncIterator
 
 import aiohttp
 from aiohttp import HttpVersion11, WSCloseCode, WSMsgType, web
-from multidict import CIMultiDict, CIMultiDictProxy
+from multidict import CIMultiDict
 from yarl import URL
 
 from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, TOKEN_HEADER, Address
+from sandfleet.runtime.relaying import MAX_HEADER_BYTES, end_to_end
 
 MAX_WEBSOCKET_MESSAGE_BYTES = 16 << 20
-MAX_HEADER_BYTES = 64 << 10
 CONNECT_SECONDS = 2
 EARLY_ANSWER_SECONDS = 0.1
 # Below the 5 s after which many servers close an idle connection, so that we rarely pick a closing one.
 KEEPALIVE_SECONDS = 2
 
-_PER_CONNECTION = (
-    "Connection",
-    "Keep-Alive",
-    "Proxy-Authenticate",
-    "Proxy-Authorization",
-    "Proxy-Connection",
-    "TE",
-    "Trailer",
-    "Transfer-Encoding",
-    "Upgrade",
-)
 _FOR_THE_GATEWAY = (TOKEN_HEADER, ID_HEADER, PORT_HEADER, "Expect", "X-Forwarded-Prefix")
 _HANDSHAKE = tuple(f"Sec-WebSocket-{part}" for part in ("Key", "Version", "Extensions", "Protocol", "Accept"))
 
@@ -56,7 +45,7 @@ class Relay:
     async def carry(self, request: web.BaseRequest, address: Address, ip: str) -> web.StreamResponse:
         host = f"[{ip}]" if ":" in ip else ip
         url = URL(f"http://{host}:{address.port}{address.target}", encoded=True)
-        headers = _end_to_end(request.headers, *_FOR_THE_GATEWAY)
+        headers = end_to_end(request.headers, *_FOR_THE_GATEWAY)
         headers["X-Forwarded-For"] = ", ".join([*headers.getall("X-Forwarded-For", []), request.remote or ""])
         headers.setdefault("X-Forwarded-Proto", request.scheme)
         if address.prefix:
@@ -73,7 +62,7 @@ class Relay:
             request.method, url, headers=headers, data=upload.body(), allow_redirects=False
         ) as upstream:
             upload.decide(wanted=upstream.status < 300)
-            response = web.StreamResponse(status=upstream.status, headers=_end_to_end(upstream.headers))
+            response = web.StreamResponse(status=upstream.status, headers=end_to_end(upstream.headers))
             if request.version < HttpVersion11 or not request.content.at_eof():
                 response.force_close()  # The body may have no length, or the caller's may be unread.
             try:
@@ -169,11 +158,3 @@ async def _pump(source: _Socket, sink: _Socket) -> None:
     except (aiohttp.ClientError, OSError):
         pass
     await sink.close(code=code, message=reason.encode())
-
-
-def _end_to_end(headers: CIMultiDictProxy[str], *also_dropped: str) -> CIMultiDict[str]:
-    kept = CIMultiDict(headers)
-    named = [name.strip() for value in headers.getall("Connection", []) for name in value.split(",")]
-    for name in (*_PER_CONNECTION, *named, *also_dropped):
-        kept.popall(name, None)
-    return kept

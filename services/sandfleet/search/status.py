@@ -1,41 +1,8 @@
-"""Refusals, in the form that Kubernetes clients understand."""
+"""The refusals that search tells apart."""
 
-from sandfleet.kube import Json
+from sandfleet.kube.refusals import Refusal as Refusal
 
-MAX_MESSAGE_CHARS = 1000
 MAX_QUOTED_CHARS = 200
-
-_REASONS = {
-    400: "BadRequest",
-    401: "Unauthorized",
-    403: "Forbidden",
-    404: "NotFound",
-    405: "MethodNotAllowed",
-    406: "NotAcceptable",
-    429: "TooManyRequests",
-    500: "InternalError",
-    503: "ServiceUnavailable",
-    504: "Timeout",
-}
-
-
-class Refusal(Exception):
-    def __init__(self, code: int, message: str, details: Json | None = None) -> None:
-        super().__init__(message[:MAX_MESSAGE_CHARS])
-        self.code = code
-        self.details = details or {}
-
-    def status(self) -> Json:
-        return {
-            "apiVersion": "v1",
-            "kind": "Status",
-            "metadata": {},
-            "status": "Failure",
-            "message": str(self),
-            "reason": _REASONS[self.code],
-            "details": self.details,
-            "code": self.code,
-        }
 
 
 class BadRequest(Refusal):
