@@ -8,20 +8,23 @@ from sandfleet.cli import common
 from sandfleet.kube import CredentialsError, Kube, KubeError
 from sandfleet.resources.install import InstallError, ensure_namespace, install_crds
 from sandfleet.resources.names import SYSTEM_NAMESPACE
-from sandfleet.runtime.service import load_service, service_names
+from sandfleet.runtime.service import load_service, load_sidecar, service_names, sidecar_names
 
 app = typer.Typer()
 
+RUNNABLE = [*service_names(), *sidecar_names()]
+
 
 @app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})
-def run(
-    context: typer.Context, service: Annotated[str, typer.Argument(help=", ".join(service_names()))]
-) -> None:
-    """Run one service. `sandfleet run SERVICE --help` lists its settings."""
+def run(context: typer.Context, service: Annotated[str, typer.Argument(help=", ".join(RUNNABLE))]) -> None:
+    """Run one service or sidecar. `sandfleet run SERVICE --help` lists its settings."""
+    if service not in RUNNABLE:
+        raise typer.BadParameter(f"must be one of {', '.join(RUNNABLE)}", param_hint="SERVICE")
+    if service in sidecar_names():
+        load_sidecar(service)(context.args)
+        return
     from sandfleet.runtime.main import main
 
-    if service not in service_names():
-        raise typer.BadParameter(f"must be one of {', '.join(service_names())}", param_hint="SERVICE")
     main(load_service(service), context.args)
 
 

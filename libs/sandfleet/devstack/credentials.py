@@ -33,10 +33,12 @@ def service_user(service: str) -> str:
     return f"sandfleet-{service}"
 
 
-def create_credentials(directory: Path, state: State, services: Sequence[str]) -> dict[str, str]:
+def create_credentials(
+    directory: Path, state: State, services: Sequence[str], sidecars: Sequence[str] = ()
+) -> dict[str, str]:
     """Fills in the state's secrets and writes the clusters' files. Returns each service's token."""
     state.signing_keys = f"k1:{secrets.token_hex(32)}"
-    state.nats_passwords = {user: secrets.token_hex(16) for user in (ADMIN_USER, *services)}
+    state.nats_passwords = {user: secrets.token_hex(16) for user in (ADMIN_USER, *services, *sidecars)}
     state.admin_tokens = {name: secrets.token_hex(16) for name in state.clusters}
     service_tokens = {service: secrets.token_hex(16) for service in services}
     clusters = [Cluster(directory, state, name) for name in state.clusters]

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from sandfleet.devstack import bootstrap, programs
@@ -22,7 +22,14 @@ from sandfleet.devstack.services import (
     service_part,
 )
 from sandfleet.devstack.state import HUB, State, write_private
-from sandfleet.runtime.service import Service, load_service, service_names
+from sandfleet.runtime.service import (
+    Service,
+    Sidecar,
+    load_service,
+    load_sidecar,
+    service_names,
+    sidecar_names,
+)
 
 
 def launch(
@@ -37,7 +44,7 @@ def launch(
 
     state.programs = programs.find_programs(_packages(state), processes.log_path("fetch"), progress)
     (directory / "bin" / "kubectl").symlink_to(state.programs["kubectl"])
-    tokens = create_credentials(directory, state, service_names())
+    tokens = create_credentials(directory, state, service_names(), sidecar_names())
     clusters = [Cluster(directory, state, name) for name in state.clusters]
     hub, *members = clusters
     state.hub_resources = bootstrap.INDEXED_RESOURCES if members else ""
@@ -52,13 +59,14 @@ def launch(
         create_postgres(directory, state, progress)
         servers += spawn([postgres_part(directory, state)])
     services = _load_services(wanted, progress)
+    sidecars = _load_sidecars(progress)
     for name, service in services.items():
         state.modules[name] = service.module
         if service.cluster_rules() or service.system_rules():
             context = Context(hub.url, hub.certificate, tokens[name])
             write_kubeconfig(service_kubeconfig(directory, name), {HUB: context})
     if not state.external_nats_url:
-        write_nats_config(directory, state, services)
+        write_nats_config(directory, state, services | sidecars)
         servers += spawn([nats_part(directory, state)])
     wait_until_ready(servers, processes)
 
@@ -76,7 +84,7 @@ def launch(
         progress(f"Not ready yet: {note}")
     if members and {CLUSTER_SYNCHRO, WATCHER} <= set(wanted):
         bootstrap.wait_until_members_are_synced(hub, members)
-    _write_env(directory, state)
+    _write_env(directory, state, sidecars)
 
 
 def _packages(state: State) -> list[programs.Package]:
@@ -102,10 +110,25 @@ def _load_services(wanted: Sequence[str], progress: programs.Progress) -> dict[s
     return services
 
 
-def _write_env(directory: Path, state: State) -> None:
+def _load_sidecars(progress: programs.Progress) -> dict[str, Service]:
+    """Those that use NATS. The stack starts none of them, so it can do without any."""
+    sidecars: dict[str, Service] = {}
+    for name in sidecar_names():
+        try:
+            if isinstance(sidecar := load_sidecar(name), Sidecar):
+                sidecars[name] = sidecar
+        except Exception as error:
+            progress(
+                f"Left out, because the sidecar {name} cannot be loaded: {type(error).__name__}: {error}"
+            )
+    return sidecars
+
+
+def _write_env(directory: Path, state: State, sidecars: Iterable[str]) -> None:
     variables = {
         "KUBECONFIG": str(directory / "kubeconfig"),
         "NATS_URL": nats_url(state),
+        **{f"{name.upper().replace('-', '_')}_NATS_URL": nats_url(state, name) for name in sidecars},
         "SANDFLEET_GATEWAY_URL": f"http://{gateway_address(state)}",
         "PATH": os.pathsep.join([str(directory / "bin"), *os.get_exec_path()]),
     }

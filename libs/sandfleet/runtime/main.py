@@ -20,7 +20,7 @@ from sandfleet.kube import HUB, CredentialsError, Kube
 from sandfleet.messages import subjects
 from sandfleet.runtime.health import StartError, serving_health
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Service
+from sandfleet.runtime.service import Service, Sidecar
 from sandfleet.runtime.settings import KubeSettings, Settings
 
 log = structlog.get_logger()
@@ -105,7 +105,6 @@ async def _serve(service: Service, settings: Settings) -> None:
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         runtime = Runtime(service, settings, bus, clusters, tasks)
         await stack.enter_async_context(serving_health(settings.health_address, runtime.status))
-        await bus.connect(settings.instance, service.inbox_prefix)
 
         async def report_status(request: Msg) -> None:
             if request.reply:
@@ -115,7 +114,11 @@ async def _serve(service: Service, settings: Settings) -> None:
             del runtime.waiting_for["start"]
             await service.run(runtime)
 
-        await stack.enter_async_context(bus.subscription(subjects.STATUS, report_status))
+        if isinstance(service, Sidecar):
+            runtime.spawn(bus.connect(settings.instance, service.inbox_prefix))
+        else:
+            await bus.connect(settings.instance, service.inbox_prefix)
+            await stack.enter_async_context(bus.subscription(subjects.STATUS, report_status))
         # Imports and caches live long and hold no cycles, so scanning them often only stalls requests.
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)

@@ -1,9 +1,9 @@
 """How a service declares itself: its settings, its work, and the rights that it needs."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from sandfleet.kube import Json, Resource
 from sandfleet.kube.resource import LEASES
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sandfleet.runtime.settings import Settings
 
 ENTRY_POINT_GROUP = "sandfleet.services"
+SIDECAR_GROUP = "sandfleet.sidecars"
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,21 @@ class Service:
         }
 
 
+class Sidecar(Service):
+    """A service in someone else's pod. It starts without NATS, and takes no part in `sandfleet status`."""
+
+    def __call__(self, arguments: Sequence[str] | None = None) -> NoReturn:
+        from sandfleet.runtime.main import main
+
+        main(self, arguments)
+
+    def nats_permissions(self) -> Json:
+        return {
+            "publish": {"allow": list(self.publishes)},
+            "subscribe": {"allow": [f"{self.inbox_prefix}.>", *self.subscribes]},
+        }
+
+
 def reading(stream: str, subject_filter: str) -> tuple[str, ...]:
     """What a `Feed` of that filter publishes to."""
     return (
@@ -117,3 +133,13 @@ def load_service(name: str) -> Service:
 
 def load_services() -> dict[str, Service]:
     return {name: load_service(name) for name in service_names()}
+
+
+def sidecar_names() -> list[str]:
+    return sorted(entry_points(group=SIDECAR_GROUP).names)
+
+
+def load_sidecar(name: str) -> Callable[[Sequence[str]], object]:
+    """What runs it, given its arguments. One that is a `Sidecar` also declares NATS subjects."""
+    sidecar: Callable[[Sequence[str]], object] = entry_points(group=SIDECAR_GROUP)[name].load()
+    return sidecar

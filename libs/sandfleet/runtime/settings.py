@@ -1,5 +1,6 @@
 """Settings that services share. Each is a flag and a SANDFLEET_* variable; the flag wins."""
 
+import ipaddress
 import secrets
 import socket
 from typing import Annotated, Literal
@@ -16,6 +17,14 @@ def split_address(address: str) -> tuple[str, int]:
     if not host or not port.isdecimal() or int(port) > 65535:
         raise ValueError("must be host:port, such as 127.0.0.1:8080")
     return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    """Only an address can be: a name may resolve to anything."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _address(address: str) -> str:

@@ -1,0 +1,1 @@
+"""A sidecar that shows an unmodified operator one shard of its cluster."""

@@ -1,0 +1,3 @@
+from sandfleet.shard_proxy.service import SERVICE
+
+SERVICE()

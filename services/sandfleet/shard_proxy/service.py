@@ -1,0 +1,70 @@
+import asyncio
+import contextlib
+
+from prometheus_client import Gauge
+
+from sandfleet.kube import Kube
+from sandfleet.runtime import reporting
+from sandfleet.runtime.health import StartError, listening
+from sandfleet.runtime.relaying import relay_runner
+from sandfleet.runtime.reporting import Reporter
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.service import Sidecar
+from sandfleet.shard_proxy.handler import Handler
+from sandfleet.shard_proxy.membership import Membership
+from sandfleet.shard_proxy.settings import ProxySettings
+from sandfleet.shard_proxy.state import StateDirectory
+from sandfleet.shard_proxy.upstream import Upstream
+
+DRAIN_SECONDS = 1
+POLL_SECONDS = 0.1
+
+OUTDATED = Gauge("sandfleet_shard_proxy_outdated", "1 if it has been sent a spec that it cannot load.")
+REPORTING = Gauge("sandfleet_shard_proxy_reporting", "1 if the sharder answered its last report.")
+
+
+async def run(runtime: Runtime[ProxySettings]) -> None:
+    settings = runtime.settings
+    runtime.waiting_for["spec"] = "its first spec"
+    directory = StateDirectory(settings.state_dir)
+    try:
+        membership = Membership(settings, directory)
+        directory.write_kubeconfig(settings.url, settings.namespace)
+    except OSError as error:
+        raise StartError(f"cannot use --state-dir {settings.state_dir}: {error.strerror}") from None
+    reporter = Reporter(runtime.bus, lambda: membership.report, membership.obey)
+    OUTDATED.set_function(lambda: membership.report.unload_reason is not None)
+    REPORTING.set_function(lambda: reporter.problem is None)
+
+    async with (
+        await Kube.connect(settings.kubeconfig, settings.context) as kube,
+        contextlib.aclosing(Upstream(kube, settings.idle_seconds)) as upstream,
+    ):
+        if (await kube.credentials()).server == settings.url:
+            raise StartError("its kubeconfig names the proxy itself: give --kubeconfig the real API server's")
+        handler = Handler(settings, membership, upstream, reporter.changed)
+        async with listening(relay_runner(handler, drain_seconds=DRAIN_SECONDS), settings.listen, "the API"):
+            runtime.spawn(_become_ready(runtime, membership, reporter))
+            while not runtime.bus.connected:
+                await asyncio.sleep(POLL_SECONDS)
+            # It never says that it leaves, since the operator beside it may still run.
+            await reporter.run()
+
+
+async def _become_ready(runtime: Runtime[ProxySettings], membership: Membership, reporter: Reporter) -> None:
+    while not membership.spec:
+        cause = reporter.problem or membership.obstacle or "the sharder has none for it"
+        runtime.waiting_for["spec"] = f"its first spec: {cause}"
+        await asyncio.sleep(POLL_SECONDS)
+    del runtime.waiting_for["spec"]
+    runtime.serves_without_nats = True
+
+
+SERVICE = Sidecar(
+    name="shard-proxy",
+    summary="Shows an unmodified operator one shard of its cluster, and gives each shard its own lock.",
+    settings=ProxySettings,
+    run=run,
+    publishes=reporting.PUBLISHES,
+    subscribes=reporting.SUBSCRIBES,
+)

@@ -1,0 +1,80 @@
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+
+from sandfleet.messages.labels import is_subdomain
+from sandfleet.runtime.settings import Address, Settings, is_loopback, split_address
+
+
+def _on_loopback(address: str) -> str:
+    host, port = split_address(address)
+    if not is_loopback(host):
+        raise ValueError("must be a loopback address, since any caller acts with the pod's credentials")
+    if not port:
+        raise ValueError("needs a fixed port, so that the operator finds the proxy again after a restart")
+    return address
+
+
+def _object_name(name: str) -> str:
+    if not is_subdomain(name):
+        raise ValueError("must be a Kubernetes name: lower-case letters, digits, - and .")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_object_name)]
+
+
+class ProxySettings(Settings):
+    listen: Annotated[Address, AfterValidator(_on_loopback)] = "127.0.0.1:5443"
+    """Where the operator finds its API server. Loopback only."""
+    state_dir: Path
+    """Holds the spec across restarts, and the operator's kubeconfig. It must last as long as the operator."""
+    kubeconfig: str | None = None
+    """The real API server. By default $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
+    context: str | None = None
+    """The kubeconfig's context. By default its current one."""
+    namespace: Name
+    """Where the pod, its ShardingConfig and the operator's lock are."""
+    pod_name: Name | None = None
+    """The name of the pod that it runs in."""
+    pod_uid: str | None = None
+    """That pod's UID."""
+    sharding_config: Name | None = None
+    """Without a pod: the ShardingConfig that it is a member of."""
+    shard_ordinal: int | None = Field(default=None, ge=0)
+    """Without a pod: the ordinal that it would have in the StatefulSet."""
+    max_open: int = Field(default=1000, ge=1)
+    """Requests in progress, watches included, past which the answer is 429. The lock gets 16 more."""
+    idle_seconds: float = Field(default=3900, gt=0, allow_inf_nan=False)
+    """How long an answer may stall before it is cut off. A quiet watch can last an hour."""
+
+    @field_validator("pod_uid")
+    @classmethod
+    def _comes_with_the_name(cls, uid: str | None, info: ValidationInfo) -> str | None:
+        if "pod_name" in info.data and bool(uid) != bool(info.data["pod_name"]):
+            raise ValueError("give it and --pod-name together")
+        return uid
+
+    @field_validator("sharding_config")
+    @classmethod
+    def _stands_for_a_pod(cls, config: str | None, info: ValidationInfo) -> str | None:
+        if "pod_name" in info.data and bool(config) == bool(info.data["pod_name"]):
+            raise ValueError("give either it or --pod-name")
+        return config
+
+    @field_validator("shard_ordinal")
+    @classmethod
+    def _comes_with_the_config(cls, ordinal: int | None, info: ValidationInfo) -> int | None:
+        if "sharding_config" in info.data and (ordinal is None) != (info.data["sharding_config"] is None):
+            raise ValueError("give it and --sharding-config together")
+        return ordinal
+
+    @property
+    def member(self) -> str:
+        return self.pod_name or f"{self.sharding_config}-{self.shard_ordinal}"
+
+    @property
+    def url(self) -> str:
+        host, port = split_address(self.listen)
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

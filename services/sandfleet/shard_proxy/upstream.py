@@ -1,0 +1,87 @@
+"""Requests to the real API server, made with the pod's own credentials."""
+
+import socket
+import sys
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+from sandfleet.kube import Kube
+from sandfleet.kube.credentials import Credentials
+from sandfleet.kube.refusals import Refusal
+from sandfleet.runtime.relaying import MAX_HEADER_BYTES
+
+CONNECT_SECONDS = 10
+PROBE_SECONDS = 10
+UNANSWERED_PROBES = 3
+
+
+@dataclass
+class Outgoing:
+    method: str
+    target: str
+    """The path and query, encoded."""
+    headers: CIMultiDict[str]
+    body: bytes | AsyncIterable[bytes] | None = None
+
+    def headers_with(self, credentials: Credentials) -> CIMultiDict[str]:
+        headers = self.headers.copy()
+        if credentials.authorization:
+            headers["Authorization"] = credentials.authorization
+        return headers
+
+
+def unreachable(credentials: Credentials, error: Exception) -> Refusal:
+    plainest = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    return Refusal(502, f"API server {credentials.server}: {str(plainest) or 'no answer in time'}")
+
+
+class Upstream:
+    def __init__(self, kube: Kube, idle_seconds: float) -> None:
+        self.credentials = kube.credentials
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=_probing_socket),
+            timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=idle_seconds),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+            skip_auto_headers=("User-Agent", "Accept", "Accept-Encoding", "Content-Type"),
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    @asynccontextmanager
+    async def send(self, outgoing: Outgoing) -> AsyncIterator[aiohttp.ClientResponse]:
+        credentials = await self.credentials()
+        try:
+            answer = await self._session.request(
+                outgoing.method,
+                URL(credentials.server + outgoing.target, encoded=True),
+                headers=outgoing.headers_with(credentials),
+                data=outgoing.body,
+                ssl=credentials.tls,
+                server_hostname=credentials.server_name,
+                proxy=credentials.proxy,
+                allow_redirects=False,
+            )
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise unreachable(credentials, error) from error
+        async with answer:
+            yield answer
+
+
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """The operator's own pings end at the proxy, so a watch on a vanished server would merely look quiet."""
+    opened = socket.socket(*address[:3])
+    opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_SECONDS)
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_SECONDS)
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, UNANSWERED_PROBES)
+    return opened
