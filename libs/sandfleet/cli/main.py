@@ -15,6 +15,7 @@ from sandfleet.cli import (
     operate,
     sandboxes,
     search,
+    shards,
     status,
     tail,
 )
@@ -31,6 +32,7 @@ for commands in (claim, sandboxes, lifetime, status, tail, search, operate, demo
 app.add_typer(admin.app, name="admin")
 app.add_typer(clusters.app, name="clusters")
 app.add_typer(dev.app, name="dev")
+app.add_typer(shards.app, name="shards")
 
 
 def _print_version(wanted: bool) -> None:
