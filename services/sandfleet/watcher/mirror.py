@@ -16,6 +16,7 @@ from sandfleet.bus import BusError, StreamSpec, Table
 from sandfleet.kube import Expired, Json, Kube, KubeError, NotServed, Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
+from sandfleet.messages.labels import Selector
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each, one_ahead, race
 from sandfleet.watcher.identity import Identity, as_object, identity_of
@@ -38,14 +39,6 @@ ERRORS = Counter("sandfleet_watcher_errors", "Failed lists, watches and publishe
 log = structlog.get_logger()
 
 
-def _summarize(body: bytes) -> Identity | None:
-    try:
-        message = orjson.loads(body)
-        return identity_of(message["object"]) if message["type"] == "put" else None
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return None  # Not ours. As a tombstone it gets overwritten or purged.
-
-
 class _CutShort(Exception):
     """The server ended a watch early, but in good order."""
 
@@ -62,6 +55,9 @@ class Mirror:
         tokens = subjects.resource_tokens(resource.group, resource.version, resource.plural)
         self._prefix = f"{subjects.OBJECTS}.{subjects.token(cluster)}.{tokens}"
         self._table = self._new_table()
+        self._selector = Selector.parse(labels)
+        self._unselected: set[str] = set()
+        """What a wider watch has left in the stream. Our list says nothing of these."""
         self._epoch = ""
         self._version = ""
         self._listed_at: float | None = None
@@ -89,13 +85,26 @@ class Mirror:
         while True:
             try:
                 self._table, self._epoch, self._version = self._new_table(), secrets.token_hex(8), ""
-                await self._table.load(_summarize)
+                self._unselected.clear()
+                await self._table.load(self._summarize)
                 await race(self._table.maintain(), self._track())
             except BusError as error:
                 self._listed_at = None
                 await self._back_off(str(error))
             finally:
                 self._table.clear()
+
+    def _summarize(self, body: bytes) -> Identity | None:
+        try:
+            message = orjson.loads(body)
+            if message["type"] != "put":
+                return None
+            obj = message["object"]
+            if not self._selector.matches(obj["metadata"].get("labels", {})):
+                self._unselected.add(self._subject(obj))
+            return identity_of(obj)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None  # Not ours. As a tombstone it gets overwritten or purged.
 
     def _new_table(self) -> Table[Identity]:
         settings = self._runtime.settings
@@ -145,7 +154,7 @@ class Mirror:
         return (len(newest), newest) >= (len(self._version), self._version)
 
     async def _list(self) -> None:
-        started, vanished, version = time.monotonic(), set(self._table.live), ""
+        started, vanished, version = time.monotonic(), self._table.live.keys() - self._unselected, ""
         self._version = ""
         async with aclosing(one_ahead(self._kube.pages(self._resource, labels=self.labels))) as pages:
             async for page in pages:
@@ -201,6 +210,7 @@ class Mirror:
         await self._table.write(
             subject, encode(type_, self._cluster, self._resource, obj, max_bytes), identity
         )
+        self._unselected.discard(subject)
         PUBLISHED.labels(self._cluster, str(self._resource), type_).inc()
 
     def _subject(self, obj: Json) -> str:
