@@ -14,7 +14,7 @@ WAIT_SECONDS = 30
 VOLUMES_OF_POD = [
     {"name": "kept", "persistentVolumeClaim": {"claimName": "kept"}},
     {"name": "scratch", "emptyDir": {}},
-    {"name": "ignored", "configMap": {"name": "absent"}},
+    {"name": "ignored", "hostPath": {"path": "/absent"}},
 ]
 MOUNTS = [{"name": name, "mountPath": f"/mnt/{name}"} for name in ("kept", "scratch", "ignored")]
 

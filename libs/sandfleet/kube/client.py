@@ -27,6 +27,7 @@ MAX_WATCH_LINE_BYTES = 32 << 20
 
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
 APPLY_PATCH = "application/apply-patch+yaml"
 
 # A code, an agent and quoted text. A proxy may join several in one header.
@@ -62,6 +63,10 @@ class Kube:
     ) -> Self:
         return cls(await load_credentials(kubeconfig, context), (kubeconfig, context), agent)
 
+    @property
+    def server(self) -> str:
+        return self._credentials.server
+
     async def close(self) -> None:
         await self._session.close()
 
@@ -96,6 +101,24 @@ class Kube:
         """A `metadata.resourceVersion` in the patch guards it: `Conflict` if the object has moved on."""
         path = resource.path(namespace, name, subresource)
         return await self.call("PATCH", path, patch, content_type=content_type)
+
+    async def set_fields(
+        self,
+        resource: Resource,
+        namespace: str,
+        name: str,
+        version: int,
+        fields: Json,
+        *,
+        subresource: str = "",
+    ) -> Json:
+        """Replaces each value whole, at a path such as `spec/containers/0/image`, unless it has moved on."""
+        steps = [
+            {"op": "add", "path": f"/{path}", "value": value}
+            for path, value in (fields | {"metadata/resourceVersion": str(version)}).items()
+        ]
+        path = resource.path(namespace, name, subresource)
+        return await self.call("PATCH", path, steps, content_type=JSON_PATCH)
 
     async def apply(self, resource: Resource, obj: Json) -> Json:
         """Create or update by server-side apply. This also revives an object that was just deleted."""
@@ -177,7 +200,7 @@ class Kube:
         self,
         method: str,
         path: str,
-        body: Json | None = None,
+        body: Json | list[Json] | None = None,
         *,
         query: dict[str, str] | None = None,
         content_type: str = "application/json",
@@ -200,7 +223,7 @@ class Kube:
         self,
         method: str,
         path: str,
-        body: Json | None,
+        body: Json | list[Json] | None,
         query: dict[str, str] | None,
         content_type: str,
         timeout: aiohttp.ClientTimeout,
@@ -209,6 +232,8 @@ class Kube:
         if self._source and self._credentials.due_for_reload:
             await self._reload_credentials(*self._source)
         credentials = self._credentials
+        if self._session.closed:
+            raise Unavailable(f"API server {credentials.server}: the connection has been given up")
         if query:
             path += "?" + urlencode({name: value for name, value in query.items() if value})
         headers = {"Content-Type": content_type} if body is not None else {}

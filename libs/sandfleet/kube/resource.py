@@ -49,6 +49,11 @@ class Resource:
 
 PODS = Resource("", "v1", "pods")
 VOLUME_CLAIMS = Resource("", "v1", "persistentvolumeclaims")
+VOLUMES = Resource("", "v1", "persistentvolumes")
+STORAGE_CLASSES = Resource("storage.k8s.io", "v1", "storageclasses")
+SERVICES = Resource("", "v1", "services")
+ENDPOINT_SLICES = Resource("discovery.k8s.io", "v1", "endpointslices")
+INGRESSES = Resource("networking.k8s.io", "v1", "ingresses")
 SECRETS = Resource("", "v1", "secrets")
 CONFIG_MAPS = Resource("", "v1", "configmaps")
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")

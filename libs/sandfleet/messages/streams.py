@@ -26,6 +26,8 @@ class EventData(Model):
     owner: str | None = None
     claim: str | None = None
     sandbox: str | None = None
+    object: str | None = None
+    """Its kind and name, such as ConfigMap/settings."""
     reason: str | None = None
     """A word to branch on, such as an error code."""
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from sandfleet.kube import Json, Resource
 from sandfleet.messages.base import Model
-from sandfleet.resources import cluster_models, models, names
+from sandfleet.resources import cluster_models, models, names, offloading, offloading_models
 
 _AGE = ("Age", "date", ".metadata.creationTimestamp")
 
@@ -79,7 +79,7 @@ def definitions() -> list[Json]:
         ],
         scope="Cluster",
     )
-    return [sandbox, sandbox_set, template, claim, owner, *_cluster_definitions()]
+    return [sandbox, sandbox_set, template, claim, owner, *_cluster_definitions(), _offloading_definition()]
 
 
 def _cluster_definitions() -> list[Json]:
@@ -108,6 +108,35 @@ def _cluster_definitions() -> list[Json]:
         names.SYNC_RESOURCES, "ClusterSyncResources", None, parts, {}, [_AGE], scope="Cluster"
     )
     return [cluster, resources]
+
+
+def _offloading_definition() -> Json:
+    crd = _definition(
+        names.OFFLOADINGS,
+        "NamespaceOffloading",
+        "nsof",
+        {
+            "spec": _schema(offloading_models.NamespaceOffloadingSpec)
+            | {"default": offloading_models.NamespaceOffloadingSpec().plain()},
+            "status": _schema(offloading_models.NamespaceOffloadingStatus),
+        },
+        {"status": {}},
+        [
+            ("Phase", "string", ".status.offloadingPhase"),
+            ("RemoteNamespace", "string", ".status.remoteNamespaceName"),
+            ("Pods", "string", ".spec.podOffloadingStrategy"),
+            _AGE,
+        ],
+    )
+    [current] = crd["spec"]["versions"]
+    current["schema"]["openAPIV3Schema"]["x-kubernetes-validations"] = [
+        {
+            "rule": f"self.metadata.name == '{offloading.NAME}'",
+            "message": f"a NamespaceOffloading must be named {offloading.NAME}",
+        }
+    ]
+    crd["spec"]["versions"].append(current | {"name": "v1alpha1", "storage": False})
+    return crd
 
 
 def _label_path(label: str) -> str:
@@ -167,7 +196,7 @@ def _structural(schema: Json, shared: Json) -> Json:
             result |= _structural(not_null, shared)
         elif keyword == "properties":
             result[keyword] = {name: _structural(field, shared) for name, field in value.items()}
-        elif keyword == "items":
+        elif keyword in ("items", "additionalProperties") and isinstance(value, dict):
             result[keyword] = _structural(value, shared)
         elif keyword != "title" and value is not None:
             result[keyword] = value

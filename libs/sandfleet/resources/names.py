@@ -1,4 +1,4 @@
-"""Our resources, labels and annotations. Those of OpenKruise Agents and Clusterpedia keep their names."""
+"""Our resources, labels and annotations. Those of other systems keep their names."""
 
 from sandfleet.kube import Resource
 
@@ -16,6 +16,8 @@ PEDIA_CLUSTERS = Resource(CLUSTER_GROUP, "v1alpha2", "pediaclusters")
 SYNC_RESOURCES = Resource(CLUSTER_GROUP, "v1alpha2", "clustersyncresources")
 CLUSTER_FINALIZER = "clusterpedia.io/cluster-synchro-controller"
 MAX_CLUSTER_NAME_CHARS = 63
+
+OFFLOADINGS = Resource("offloading.liqo.io", "v1beta1", "namespaceoffloadings")
 
 POOL_LABEL = f"{GROUP}/sandbox-pool"
 TEMPLATE_LABEL = f"{GROUP}/sandbox-template"
@@ -41,3 +43,9 @@ RUN_SECONDS_ANNOTATION = "sandfleet.io/run-seconds"
 FIRST_IMAGE_ANNOTATION = "sandfleet.io/first-image"
 # On a Pod: what of its Sandbox's template it has been given.
 APPLIED_ANNOTATION = "sandfleet.io/applied"
+# In these, kubectl and kapp repeat the whole object, secrets and all, and OpenShift a Secret's token.
+REPEATING_ANNOTATIONS = (
+    "kubectl.kubernetes.io/last-applied-configuration",
+    "kapp.k14s.io/original",
+    "openshift.io/token-secret.value",
+)

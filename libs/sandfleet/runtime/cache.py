@@ -3,9 +3,9 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import orjson
 import structlog
@@ -19,6 +19,8 @@ from sandfleet.runtime.watching import HEARTBEAT_SECONDS, Watch
 
 MAX_API_SILENCE_SECONDS = 150
 RETRY_SECONDS = 0.2
+# Set on an object that the watcher has cut down, for `read` to see.
+PARTIAL = "sandfleet.io/partial"
 
 log = structlog.get_logger()
 
@@ -86,7 +88,8 @@ class Cache(Store[T]):
     def remember(self, cluster: str, obj: Json) -> T:
         """Take in an object as the API server returned it."""
         item = self._read(cluster, obj)
-        self.overlay(item, time.monotonic())
+        if cluster in self._clusters:
+            self.overlay(item, time.monotonic())
         return item
 
     def forget(self, item: T) -> None:
@@ -133,12 +136,17 @@ class Cache(Store[T]):
     async def write_status(self, item: T, status: Json) -> bool:
         return await self.write(item, {"status": status}, subresource="status") is not None
 
-    async def remove(self, item: T, *, unchanged: bool = True) -> bool:
+    async def remove(self, item: T, *, unchanged: bool = True, grace_seconds: int | None = None) -> bool:
         """Delete the object, by default only if it is still as cached. False if it had changed or gone."""
         cluster, namespace, name = item.key
         try:
             answer = await self._kube(cluster).delete(
-                self.resource, namespace, name, uid=item.uid, version=item.version if unchanged else None
+                self.resource,
+                namespace,
+                name,
+                uid=item.uid,
+                version=item.version if unchanged else None,
+                grace_seconds=grace_seconds,
             )
         except NotFound:
             self.forget(item)
@@ -152,8 +160,21 @@ class Cache(Store[T]):
             self.forget(item)
         return True
 
-    async def follow(self, cluster: str) -> NoReturn:
+    def follow(self, cluster: str) -> Coroutine[Any, Any, NoReturn]:
+        """It counts as followed, and as stale, before the coroutine has started."""
         state = self._clusters[cluster] = _Freshness(problem="not loaded yet")
+        return self._follow(cluster, state)
+
+    def drop(self, cluster: str) -> None:
+        """Once `follow` has been cancelled. Listeners see the cluster's objects go."""
+        del self._clusters[cluster]
+        self.swap(cluster, {}, ())
+        self.drop_overlay(cluster, before=math.inf)
+
+    def problem(self, cluster: str) -> str | None:
+        return self._clusters[cluster].problem if cluster in self._clusters else "not followed"
+
+    async def _follow(self, cluster: str, state: _Freshness) -> NoReturn:
         while True:
             try:
                 await self._replay_and_follow(cluster, state)
@@ -170,6 +191,8 @@ class Cache(Store[T]):
         replaying = True
 
         def receive(delivery: Delivery) -> None:
+            if self._clusters.get(cluster) is not state:
+                return None
             change = self._decode(cluster, delivery)
             if isinstance(change, tuple):
                 if not replaying:
@@ -233,6 +256,8 @@ class Cache(Store[T]):
             if message["type"] == "delete":
                 meta = obj["metadata"]
                 return Key.of(cluster, obj), meta["uid"], int(meta["resourceVersion"])
+            if message.get("partial"):
+                obj[PARTIAL] = True
             return self._read(cluster, obj)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             log.warning("skipped an unreadable object", subject=delivery.subject, error=type(error).__name__)

@@ -79,7 +79,7 @@ class Events:
             source=f"sandfleet/{self._service}",
             type=f"io.sandfleet.{kind}",
             time=datetime.now(UTC),
-            subject=data.claim or data.sandbox or data.pool,
+            subject=data.claim or data.sandbox or data.pool or data.object,
             data=data,
         )
         # An owner read from a label may be anything.

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter as Tally
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from typing import NoReturn
 
@@ -12,6 +12,7 @@ from prometheus_client import Counter, Histogram
 
 from sandfleet.bus import BusError
 from sandfleet.kube import Key, KubeError
+from sandfleet.runtime.lanes import FairQueue, Lanes
 from sandfleet.runtime.retries import Retries
 
 FRESHNESS_CHECK_SECONDS = 0.1
@@ -40,39 +41,36 @@ class Reconciler:
         reconcile: Reconcile,
         *,
         keys: Callable[[], Iterable[Key]],
-        clusters: Callable[[], Iterable[str]],
-        may_act: Callable[[str], bool],
+        lanes: Lanes,
         retries: Retries,
-        workers: int,
         otherwise: Reconcile | None = None,
     ) -> None:
-        """While `may_act` is false for a cluster, its keys go to `otherwise`, or nowhere.
+        """While a lane may not act, its keys go to `otherwise`, or nowhere.
 
-        Whenever `may_act` changes, all of the cluster's `keys` are taken up again.
+        Whenever that changes, all of the lane's `keys` are taken up again.
         """
         self._reconcile = reconcile
         self._keys = keys
-        self._clusters = clusters
-        self._may_act = may_act
+        self._lanes = lanes
         self._retries = retries
-        self._workers = workers
         self._otherwise = otherwise
         self._tasks: asyncio.TaskGroup | None = None
-        self._queues: defaultdict[str, OrderedDict[Key, None]] = defaultdict(OrderedDict)
+        self._queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
         self._busy: Tally[str] = Tally()
         self._running: dict[Key, bool] = {}  # whether it must run again
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._acting: dict[str, bool] = {}
-        self._deferred: set[Key] = set()
+        self._deferred: dict[str, set[Key]] = {}
         self._gathering: set[Key] = set()
 
     @property
     def queued(self) -> int:
-        return sum(map(len, self._queues.values())) + len(self._running) + len(self._deferred)
+        waiting = sum(map(len, self._queues.values())) + sum(map(len, self._deferred.values()))
+        return waiting + len(self._running)
 
-    def settled(self, cluster: str) -> bool:
-        """Whether every key of the cluster has had its turn."""
-        return self._acting.get(cluster, False) and not self._busy[cluster]
+    def settled(self, lane: str) -> bool:
+        """Whether every key of the lane has had its turn."""
+        return self._acting.get(lane, False) and not self._busy[lane]
 
     def enqueue(self, key: Key) -> None:
         if self._tasks is None:
@@ -80,10 +78,11 @@ class Reconciler:
         if key in self._running:
             self._running[key] = True
             return
-        self._queues[key.cluster][key] = None
-        if self._busy[key.cluster] < self._workers:
-            self._busy[key.cluster] += 1
-            self._tasks.create_task(self._work(key.cluster))
+        lane = self._lanes.of(key)
+        self._queues[lane].add(key)
+        if self._busy[lane] < self._lanes.workers(lane):
+            self._busy[lane] += 1
+            self._tasks.create_task(self._work(lane))
 
     def enqueue_within(self, key: Key, seconds: float) -> None:
         """Lets a run of changes share one reconcile."""
@@ -121,34 +120,41 @@ class Reconciler:
                 state.clear()
 
     def _notice_changes_in_freshness(self) -> None:
-        for cluster in self._clusters():
-            acting = self._may_act(cluster)
-            changed, self._acting[cluster] = acting != self._acting.get(cluster), acting
-            due = {key for key in self._deferred if key.cluster == cluster} if acting else set()
-            self._deferred -= due
-            if changed and (acting or self._otherwise):
-                due.update(key for key in self._keys() if key.cluster == cluster)
-            for key in due:
-                self.enqueue(key)
+        before, self._acting = self._acting, {lane: self._lanes.may_act(lane) for lane in self._lanes.names()}
+        due = {key for lane, acting in self._acting.items() if acting for key in self._deferred.pop(lane, ())}
+        for lane in self._deferred.keys() - self._acting.keys():
+            del self._deferred[lane]
+        changed = {
+            lane
+            for lane, acting in self._acting.items()
+            if acting != before.get(lane) and (acting or self._otherwise)
+        }
+        if changed:
+            due.update(key for key in self._keys() if self._lanes.of(key) in changed)
+        for key in due:
+            self.enqueue(key)
 
-    async def _work(self, cluster: str) -> None:
-        queue = self._queues[cluster]
+    async def _work(self, lane: str) -> None:
+        queue = self._queues[lane]
         while queue:
-            key, _ = queue.popitem(last=False)
+            key = queue.take()
             self._running[key] = False
-            self._schedule(key, await self._attempt(key))
+            self._schedule(key, await self._attempt(key, lane))
             if self._running.pop(key):
-                queue[key] = None
+                queue.add(key)
             # A run of keys that need no I/O must not starve the lease and the feeds.
             await asyncio.sleep(0)
-        self._busy[cluster] -= 1
+        self._busy[lane] -= 1
 
-    async def _attempt(self, key: Key) -> float | None:
+    async def _attempt(self, key: Key, lane: str) -> float | None:
         """The one place where an outcome becomes a retry, a log line and a metric."""
-        acting = self._may_act(key.cluster)
+        if lane not in self._acting and lane not in self._lanes.names():
+            await self._retries.passed(key)  # Its cluster has gone. If it returns, so do its keys.
+            return None
+        acting = self._lanes.may_act(lane)
         reconcile = self._reconcile if acting else self._otherwise
         if not acting:
-            self._deferred.add(key)
+            self._deferred.setdefault(lane, set()).add(key)
         if reconcile is None:
             return None
         started = time.monotonic()

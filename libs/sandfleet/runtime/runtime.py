@@ -1,7 +1,7 @@
 """What a running service is handed: its connections, and the machinery to build on them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from importlib.metadata import version
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -9,10 +9,11 @@ import structlog
 
 from sandfleet.bus import Bus, BusError, StreamSpec
 from sandfleet.bus.streams import ensure_stream, stream_info
-from sandfleet.kube import HUB, Json, Key, Kube, Resource
+from sandfleet.kube import HUB, Json, Key, Kube, Resource, Unavailable
 from sandfleet.messages.internal import ServiceStatus
 from sandfleet.runtime.cache import Cache
 from sandfleet.runtime.events import Events
+from sandfleet.runtime.lanes import Lanes
 from sandfleet.runtime.leadership import Leadership
 from sandfleet.runtime.reconciler import Reconcile, Reconciler
 from sandfleet.runtime.retries import Retries
@@ -45,7 +46,9 @@ class Runtime(Generic[S]):
         self.serves_without_nats = False
         self._version = version("sandfleet")
         self._tasks = tasks
-        self._caches: list[Cache[Any]] = []
+        self._caches: dict[Cache[Any], Callable[[str], bool]] = {}
+        """With the clusters in which each is wanted."""
+        self._following: dict[tuple[Cache[Any], str], asyncio.Task[NoReturn]] = {}
         self._leadership: Leadership | None = None
         self._retries: Retries | None = None
         if isinstance(settings, KubeSettings):
@@ -60,55 +63,90 @@ class Runtime(Generic[S]):
                 )
 
     def kube(self, cluster: str) -> Kube:
+        if cluster not in self.clusters:
+            raise Unavailable(f"cluster {cluster} is not connected")
         return self.clusters[cluster]
 
     def spawn(self, work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
         """Run `work` until the service stops. If it fails, so does the process."""
         return self._tasks.create_task(work)
 
-    def cache(self, resource: Resource, read: Callable[[str, Json], T], *, labels: str = "") -> Cache[T]:
-        """`labels` spares the watcher other objects, but some may still come if another cache wants them."""
+    def cache(
+        self,
+        resource: Resource,
+        read: Callable[[str, Json], T],
+        *,
+        labels: str = "",
+        where: Callable[[str], bool] = lambda _: True,
+    ) -> Cache[T]:
+        """`labels` spares the watcher other objects, but some may still come if another cache wants them.
+
+        `where` picks among the connected clusters. When its answers change, call `adjust_caches`.
+        """
         assert isinstance(self.settings, KubeSettings)
         assert resource in self.service.caches, f"{self.service.name} does not declare a cache of {resource}"
         cache = Cache(
             self.bus, self.kube, resource, read, labels=labels, stale_seconds=self.settings.stale_seconds
         )
-        self._caches.append(cache)
-        for cluster in self.clusters:
-            self.spawn(cache.follow(cluster))
+        self._caches[cache] = where
+        self.adjust_caches()
         return cache
+
+    def adjust_caches(self) -> None:
+        """Follows what is wanted now, and drops the rest."""
+        wanted = {
+            (cache, cluster)
+            for cache, where in self._caches.items()
+            for cluster in self.clusters
+            if where(cluster)
+        }
+        for cache, cluster in wanted - self._following.keys():
+            self._following[cache, cluster] = self.spawn(cache.follow(cluster))
+        unwanted = {place: self._following.pop(place) for place in self._following.keys() - wanted}
+        for (cache, cluster), following in unwanted.items():
+            following.cancel()
+            cache.drop(cluster)
 
     @property
     def leading(self) -> bool:
         return self._leadership is None or self._leadership.held
 
     def loaded(self, cluster: str) -> bool:
-        return all(cache.loaded(cluster) for cache in self._caches)
+        return cluster in self.clusters and all(cache.loaded(cluster) for cache in self._caches_of(cluster))
 
     def may_act(self, cluster: str) -> bool:
         """Whether creating and deleting on the word of the caches is allowed right now."""
-        return self.leading and all(cache.fresh(cluster) for cache in self._caches)
+        return (
+            self.leading
+            and cluster in self.clusters
+            and all(cache.fresh(cluster) for cache in self._caches_of(cluster))
+        )
+
+    def _caches_of(self, cluster: str) -> Iterator[Cache[Any]]:
+        return (cache for cache in self._caches if (cache, cluster) in self._following)
 
     def reconciler(
         self,
         reconcile: Reconcile,
         *,
         keys: Callable[[], Iterable[Key]],
-        workers: int,
+        workers: int | Lanes,
         otherwise: Reconcile | None = None,
     ) -> Reconciler:
+        """A number of `workers` is for each cluster."""
         assert self._retries, f"{self.service.name} does not declare that it reconciles"
-        reconciler = Reconciler(
-            reconcile,
-            keys=keys,
-            clusters=self.clusters.keys,
-            may_act=self.may_act,
-            retries=self._retries,
-            workers=workers,
-            otherwise=otherwise,
-        )
+        lanes = self._lane_for_each_cluster(workers) if isinstance(workers, int) else workers
+        reconciler = Reconciler(reconcile, keys=keys, lanes=lanes, retries=self._retries, otherwise=otherwise)
         self.queues.append(lambda: reconciler.queued)
         return reconciler
+
+    def _lane_for_each_cluster(self, workers: int) -> Lanes:
+        return Lanes(
+            names=self.clusters.keys,
+            of=lambda key: key.cluster,
+            workers=lambda _: workers,
+            may_act=self.may_act,
+        )
 
     async def lead(self, work: Callable[[], Coroutine[Any, Any, object]]) -> NoReturn:
         assert self._leadership, f"{self.service.name} does not declare that it is elected"

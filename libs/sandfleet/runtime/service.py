@@ -39,6 +39,8 @@ class Service:
     """In the system namespace alone."""
     elected: bool = False
     caches: tuple[Resource, ...] = ()
+    watcher_needs: tuple[Resource, ...] = ()
+    """Those of its caches that the watcher may read only where this service is deployed."""
     reconciles: bool = False
     publishes: tuple[str, ...] = ()
     subscribes: tuple[str, ...] = ()
@@ -61,6 +63,10 @@ class Service:
 
     def cluster_rules(self) -> list[Json]:
         return [rule.rbac() for rule in self.rules]
+
+    def watcher_rules(self) -> list[Json]:
+        """What the watcher must be granted in the hub, on top of its own rules, to serve this service."""
+        return [Rule(resource, ("list", "watch")).rbac() for resource in self.watcher_needs]
 
     def system_rules(self) -> list[Json]:
         """Rights in the system namespace alone."""

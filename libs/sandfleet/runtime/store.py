@@ -100,6 +100,8 @@ class Store(Generic[T]):
 
     def put(self, item: T) -> None:
         self._streamed[item.key] = item
+        # It had only stopped matching the watch's labels.
+        self._deleted_uids.pop(item.uid, None)
         if (write := self._writes.get(item.key)) and write.yields_to(item):
             del self._writes[item.key]
         self._refresh([item.key])

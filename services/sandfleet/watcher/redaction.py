@@ -3,14 +3,8 @@
 import orjson
 
 from sandfleet.kube import Json, Resource
-from sandfleet.resources.names import SANDBOX_CLAIMS
+from sandfleet.resources.names import REPEATING_ANNOTATIONS, SANDBOX_CLAIMS
 
-# In these, kubectl and kapp repeat the whole object, secrets and all, and OpenShift a Secret's token.
-_COPIES = (
-    "kubectl.kubernetes.io/last-applied-configuration",
-    "kapp.k14s.io/original",
-    "openshift.io/token-secret.value",
-)
 IDENTITY = ("name", "namespace", "uid", "resourceVersion", "creationTimestamp")
 _CLUSTER_CREDENTIALS = ("kubeconfig", "tokenData", "caData", "certData", "keyData")
 
@@ -20,7 +14,7 @@ def redact(resource: Resource, obj: Json) -> bool:
     meta = obj["metadata"]
     meta.pop("managedFields", None)
     if annotations := meta.get("annotations"):
-        for copy in _COPIES:
+        for copy in REPEATING_ANNOTATIONS:
             annotations.pop(copy, None)
     if (resource.group, resource.plural) == ("", "secrets"):
         obj.pop("data", None)

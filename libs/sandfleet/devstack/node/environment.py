@@ -60,7 +60,8 @@ async def container_variables(kube: Kube, pod: Json, container: Json, ip: str) -
     return variables
 
 
-async def _data(kube: Kube, resource: Resource, namespace: str, reference: Json) -> dict[str, str]:
+async def referenced(kube: Kube, resource: Resource, namespace: str, reference: Json) -> Json:
+    """Empty if it is optional and missing."""
     name = reference.get("name", "")
     try:
         found = await kube.get(resource, namespace, name) if name else None
@@ -68,7 +69,11 @@ async def _data(kube: Kube, resource: Resource, namespace: str, reference: Json)
         raise ConfigError(f"cannot read {resource}/{name}: {error}") from error
     if not found and not reference.get("optional"):
         raise ConfigError(f"{resource}/{name} not found")
-    data: dict[str, str] = (found or {}).get("data", {})
+    return found or {}
+
+
+async def _data(kube: Kube, resource: Resource, namespace: str, reference: Json) -> dict[str, str]:
+    data: dict[str, str] = (await referenced(kube, resource, namespace, reference)).get("data", {})
     if resource == SECRETS:
         return {key: base64.b64decode(value).decode(errors="surrogateescape") for key, value in data.items()}
     return data

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandfleet.devstack.node.config_files import write_files
 from sandfleet.devstack.node.environment import ConfigError, expand
 from sandfleet.kube import Json, Kube, KubeError
 from sandfleet.kube.resource import VOLUME_CLAIMS
@@ -40,13 +41,20 @@ class PodVolumes:
             if directory := await self._directory(volume):
                 path = mount_path(wanted["mountPath"])
                 sub_path = wanted.get("subPath") or expand(wanted.get("subPathExpr", ""), variables)
-                read_only = wanted.get("readOnly") or volume.get("persistentVolumeClaim", {}).get("readOnly")
+                read_only = (
+                    wanted.get("readOnly")
+                    or volume.get("persistentVolumeClaim", {}).get("readOnly")
+                    or volume.keys() & {"configMap", "secret"}
+                )
                 mounts.append(Mount(make_source(directory, sub_path), path, bool(read_only)))
         return sorted(mounts, key=lambda mount: mount.path)
 
     async def _directory(self, volume: Json) -> Path | None:
         name: str = volume["name"]
         if "emptyDir" in volume:
+            return self._scratch / name
+        if "configMap" in volume or "secret" in volume:
+            await write_files(self._kube, self._metadata["namespace"], volume, self._scratch / name)
             return self._scratch / name
         if "persistentVolumeClaim" in volume:
             return self._persistent / await self._bound_volume(volume["persistentVolumeClaim"]["claimName"])

@@ -1,4 +1,4 @@
-"""The ServiceAccount in a member through which one hub reads it."""
+"""The ServiceAccount in a member through which one hub reads it, and writes if it is opened."""
 
 import asyncio
 import base64
@@ -6,7 +6,20 @@ import time
 from contextlib import suppress
 
 from sandfleet.kube import Conflict, Json, Kube, Resource
-from sandfleet.kube.resource import CRDS, SECRETS, SERVICE_ACCOUNTS
+from sandfleet.kube.resource import (
+    CONFIG_MAPS,
+    CRDS,
+    ENDPOINT_SLICES,
+    EVENTS,
+    INGRESSES,
+    NAMESPACES,
+    NODES,
+    PODS,
+    SECRETS,
+    SERVICE_ACCOUNTS,
+    SERVICES,
+    VOLUME_CLAIMS,
+)
 from sandfleet.resources.install import ensure_namespace
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.resources.registration.errors import RegistrationError
@@ -35,6 +48,16 @@ def reading_rules(entries: list[Json], catalogue: Catalogue) -> list[Json]:
                 served.setdefault(resource.group, []).append(resource.plural)
         rules += [_rule(group, sorted(plurals), "get") for group, plurals in sorted(served.items())]
     return rules
+
+
+def offloading_rules() -> list[Json]:
+    """In every namespace, since it makes namespaces of its own. That is as good as an administrator's."""
+    written = (NAMESPACES, CONFIG_MAPS, SECRETS, SERVICES, VOLUME_CLAIMS, PODS, ENDPOINT_SLICES, INGRESSES)
+    reading = ("get", "list", "watch")
+    return [
+        *(_rule(each.group, [each.plural], *reading, "create", "patch", "delete") for each in written),
+        *(_rule(each.group, [each.plural], *reading) for each in (NODES, EVENTS)),
+    ]
 
 
 def _rule(group: str, resources: list[str], *verbs: str) -> Json:

@@ -6,9 +6,10 @@ from sandfleet.kube import HUB, Json, Kube
 from sandfleet.kube.resource import NAMESPACES
 from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.resources.cluster_models import parse_resource_list
+from sandfleet.resources.members import NO_NAMESPACE, OPEN_TO_ANNOTATION, parse_open_to
 from sandfleet.resources.names import MAX_CLUSTER_NAME_CHARS, SYSTEM_NAMESPACE
 from sandfleet.resources.registration import hub_objects
-from sandfleet.resources.registration.account import Account, reading_rules
+from sandfleet.resources.registration.account import Account, offloading_rules, reading_rules
 from sandfleet.resources.registration.contexts import Endpoint, cluster_id, connect, endpoint_of
 from sandfleet.resources.registration.errors import RegistrationError, in_hub, in_member
 from sandfleet.resources.registration.sync_list import ANY, DEFAULT_RESOURCES, discover, names_in, resolve
@@ -27,6 +28,8 @@ class Request:
     resources: str = DEFAULT_RESOURCES
     all_custom_resources: bool = False
     grant_all_reads: bool = False
+    open_to: str | None = None
+    """The namespaces that may be offloaded to it, comma-separated. By default those that already may."""
     system_namespace: str = SYSTEM_NAMESPACE
 
 
@@ -37,11 +40,14 @@ class Registered:
     account: str
     resources: list[str]
     reads_everything: bool
+    open_to: str | None = None
+    """Unless None, the account may write."""
 
 
 async def register(hub: Kube, request: Request) -> Registered:
     name = _checked_name(request)
     wanted = _parsed_resources(request)
+    open_to = _checked_open_to(request)
     endpoint = endpoint_of(request.kubeconfig, request.context, request.server)
     cluster = hub_objects.pedia_cluster(name)
     secret = hub_objects.credentials_secret(name, request.system_namespace)
@@ -61,6 +67,8 @@ async def register(hub: Kube, request: Request) -> Registered:
             await hub.call("GET", NAMESPACES.path("", request.system_namespace))
         if present:
             _refuse_another_member(present, member_id, endpoint)
+            # Closing a member deletes its namespaces, so leaving the option out must not do that.
+            open_to = open_to or present["metadata"].get("annotations", {}).get(OPEN_TO_ANNOTATION)
         with in_member(request.context):
             catalogue = await discover(member)
             entries = resolve(wanted, catalogue)
@@ -69,7 +77,7 @@ async def register(hub: Kube, request: Request) -> Registered:
             )
             account = Account(name, hub_id)
             rules = reading_rules(EVERYTHING if reads_everything else entries, catalogue)
-            token = await account.create(member, rules)
+            token = await account.create(member, rules if open_to is None else rules + offloading_rules())
 
     data = hub_objects.secret_data(endpoint, token)
     spec = hub_objects.connection_spec(endpoint, secret, data) | {
@@ -79,7 +87,7 @@ async def register(hub: Kube, request: Request) -> Registered:
     with in_hub():
         # The Secret first, so that cluster-synchro never finds it missing. Its owner has a UID only later.
         await secret.write(hub, {"data": data}, ownerReferences=hub_objects.owner_references(present))
-        annotations = {hub_objects.MEMBER_ID_ANNOTATION: member_id}
+        annotations = {hub_objects.MEMBER_ID_ANNOTATION: member_id, OPEN_TO_ANNOTATION: open_to}
         written = await cluster.write(hub, {"spec": spec}, annotations=annotations)
         await secret.write(hub, {"data": data}, ownerReferences=hub_objects.owner_references(written))
     return Registered(
@@ -88,6 +96,7 @@ async def register(hub: Kube, request: Request) -> Registered:
         account=str(account.service_account),
         resources=names_in(entries),
         reads_everything=reads_everything,
+        open_to=open_to,
     )
 
 
@@ -102,6 +111,17 @@ def _checked_name(request: Request) -> str:
     else:
         return name
     raise RegistrationError(f"the cluster name {quoted(name)} {problem}; choose another with --name")
+
+
+def _checked_open_to(request: Request) -> str | None:
+    if request.open_to is None:
+        return None
+    if not request.open_to.strip(", "):
+        raise RegistrationError(f"--open-to names no namespace; to close the member, give {NO_NAMESPACE}")
+    try:
+        return ",".join(parse_open_to(request.open_to)) or NO_NAMESPACE
+    except ValueError as error:
+        raise RegistrationError(f"--open-to: {error}") from None
 
 
 def _parsed_resources(request: Request) -> list[Json]:

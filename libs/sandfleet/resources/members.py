@@ -1,0 +1,62 @@
+"""A PediaCluster as the services that work in members see it."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Self
+
+from sandfleet.kube import Json, Key
+from sandfleet.messages.labels import quoted
+from sandfleet.resources.models import NAMESPACE_PATTERN
+
+OPEN_TO_ANNOTATION = "sandfleet.io/open-to"
+NO_NAMESPACE = "-"
+
+
+def parse_open_to(text: str) -> tuple[str, ...]:
+    patterns = tuple(part for part in re.split(r"[,\s]+", text) if part and part != NO_NAMESPACE)
+    for pattern in patterns:
+        if not re.fullmatch(NAMESPACE_PATTERN, pattern):
+            raise ValueError(f"{quoted(pattern)} must be a namespace, in which * stands for any text")
+    return patterns
+
+
+@dataclass(slots=True)
+class Member:
+    key: Key
+    uid: str
+    version: int
+    deleting: bool
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    connection_revision: str | None
+    kubernetes_version: str
+    open_to: tuple[str, ...] = ()
+    open_to_problem: str | None = None
+    """While there is one, it is open to nothing new and closed to nothing that is there."""
+
+    @classmethod
+    def read(cls, cluster: str, obj: Json) -> Self:
+        meta, status = obj["metadata"], obj.get("status", {})
+        member = cls(
+            key=Key.of(cluster, obj),
+            uid=meta["uid"],
+            version=int(meta["resourceVersion"]),
+            deleting="deletionTimestamp" in meta,
+            labels=meta.get("labels", {}),
+            annotations=meta.get("annotations", {}),
+            connection_revision=status.get("connectionRevision"),
+            kubernetes_version=status.get("version", ""),
+        )
+        try:
+            member.open_to = parse_open_to(member.annotations.get(OPEN_TO_ANNOTATION, ""))
+        except ValueError as error:
+            member.open_to_problem = f"{OPEN_TO_ANNOTATION}: {error}"
+        return member
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    def is_open_to(self, namespace: str) -> bool:
+        return any(fnmatchcase(namespace, pattern) for pattern in self.open_to)

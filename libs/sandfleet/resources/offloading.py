@@ -1,0 +1,143 @@
+"""A NamespaceOffloading as the services see it, and the names that go with it. Those of Liqo stay."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from sandfleet.kube import Json, Key
+from sandfleet.resources import conditions
+from sandfleet.resources.members import Member
+
+NAME = "offloading"
+FINALIZER = "sandfleet.io/remote-namespaces"
+NODE_PREFIX = "virtual-"
+NODE_TYPE_LABEL = "liqo.io/type"
+NODE_TYPE = "virtual-node"
+CLUSTER_LABEL = "liqo.io/remote-cluster-id"
+TAINT = {"key": "virtual-node.liqo.io/not-allowed", "value": "true", "effect": "NoExecute"}
+ORIGIN_LABEL = "virtualkubelet.liqo.io/origin"
+DESTINATION_LABEL = "virtualkubelet.liqo.io/destination"
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
+# Ends the message of a member that has the remote namespace's name for something else.
+FOREIGN = "is not ours, and is left as it is"
+MAX_LABEL_CHARS = 63
+
+
+def digest(text: str, length: int) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+def with_suffix(name: str, suffix: str, limit: int) -> str:
+    """A name that has to be cut short gets a hash of the whole, so that two stay apart."""
+    if len(name) + len(suffix) > limit:
+        name = f"{name[: limit - len(suffix) - 9].rstrip('.-')}-{digest(name, 8)}"
+    return name + suffix
+
+
+def default_suffix(hub_id: str) -> str:
+    return f"-hub-{digest(hub_id, 6)}"
+
+
+def node_name(member: str) -> str:
+    return NODE_PREFIX + member
+
+
+def node_labels(member: Member) -> dict[str, str]:
+    defaults = {"kubernetes.io/os": "linux"}
+    fixed = {
+        NODE_TYPE_LABEL: NODE_TYPE,
+        CLUSTER_LABEL: member.name,
+        "kubernetes.io/role": "agent",
+        "kubernetes.io/hostname": with_suffix(node_name(member.name), "", MAX_LABEL_CHARS),
+        "node.kubernetes.io/exclude-from-external-load-balancers": "true",
+    }
+    return defaults | member.labels | fixed
+
+
+def matches_node_selector(terms: list[Json], name: str, labels: Mapping[str, str]) -> bool:
+    """As for a Pod's node affinity: any of the terms, with all its parts. An empty term matches nothing."""
+
+    def matches(term: Json) -> bool:
+        parts = [(each, labels) for each in term.get("matchExpressions") or ()]
+        parts += [(each, {"metadata.name": name}) for each in term.get("matchFields") or ()]
+        return bool(parts) and all(_meets(*part) for part in parts)
+
+    return any(map(matches, terms))
+
+
+def _meets(requirement: Json, labels: Mapping[str, str]) -> bool:
+    value, values = labels.get(requirement["key"]), requirement.get("values") or []
+    match requirement["operator"]:
+        case "In":
+            return value in values
+        case "NotIn":
+            return value not in values
+        case "Exists":
+            return value is not None
+        case "DoesNotExist":
+            return value is None
+    try:
+        difference = int(value or "") - int(values[0])
+    except (ValueError, IndexError):
+        return False
+    return difference > 0 if requirement["operator"] == "Gt" else difference < 0
+
+
+@dataclass(slots=True)
+class Offloading:
+    key: Key
+    uid: str
+    version: int
+    generation: int
+    deleting: bool
+    finalizers: list[str]
+    spec: Json
+    status: Json
+
+    @classmethod
+    def read(cls, cluster: str, obj: Json) -> Self:
+        meta = obj["metadata"]
+        return cls(
+            key=Key.of(cluster, obj),
+            uid=meta["uid"],
+            version=int(meta["resourceVersion"]),
+            generation=meta["generation"],
+            deleting="deletionTimestamp" in meta,
+            finalizers=meta.get("finalizers", []),
+            spec=obj["spec"],
+            status=obj.get("status", {}),
+        )
+
+    @property
+    def takes_pods(self) -> bool:
+        return self.spec.get("podOffloadingStrategy") != "Local"
+
+    def remote_namespace(self, hub_id: str) -> str:
+        match self.spec.get("namespaceMappingStrategy"):
+            case "EnforceSameName":
+                return self.key.namespace
+            case "SelectedName":
+                return str(self.spec["remoteNamespaceName"])
+        return with_suffix(self.key.namespace, default_suffix(hub_id), MAX_LABEL_CHARS)
+
+    def selects(self, member: Member) -> bool:
+        terms = self.spec.get("clusterSelector", {}).get("nodeSelectorTerms")
+        return not terms or matches_node_selector(terms, node_name(member.name), node_labels(member))
+
+    def wants(self, member: Member) -> bool:
+        """A typing error in what a member is open to must not delete its namespaces."""
+        is_open = self.holds(member.name) if member.open_to_problem else member.is_open_to(self.key.namespace)
+        return is_open and not self.deleting and self.selects(member)
+
+    def condition(self, member: str, type_: str) -> Json:
+        return conditions.find({"conditions": self.conditions_by_member.get(member)}, type_)
+
+    @property
+    def conditions_by_member(self) -> dict[str, list[Json]]:
+        found: dict[str, list[Json]] = self.status.get("remoteNamespacesConditions", {})
+        return found
+
+    def holds(self, member: str) -> bool:
+        """Whether it may have a namespace there. The status says so before one is made."""
+        return bool(self.condition(member, "Ready"))
