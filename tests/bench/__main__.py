@@ -5,12 +5,13 @@ import tempfile
 
 import uvloop
 
-from tests.bench import claims, fill, inventory
+from tests.bench import claims, fill, inventory, reflection
 from tests.support.backends import running_stack
 from tests.support.world import Fleet, World
 
 MAX_POOL_SIZE = 10_000
 MAX_OBJECTS = 1_000_000
+STACK_OPTIONS = {"inventory": {"members": 1, "postgres": True}, "reflection": {"members": 1}}
 
 
 async def in_world(kind, handles, measure):
@@ -33,17 +34,19 @@ def main():
         "fill": lambda world: fill.measure(world, options.pool_size),
         "claims": lambda world: claims.measure(world, options.rounds),
         "inventory": lambda fleet: inventory.measure(fleet, options.objects),
+        "reflection": lambda fleet: reflection.measure(fleet, options.rounds),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default all")
     parser.add_argument("--pool-size", type=int, default=1000, help="fill: sandboxes in the pool")
-    parser.add_argument("--rounds", type=int, default=3, help="claims: bursts of each kind")
+    parser.add_argument("--rounds", type=int, default=3, help="claims, reflection: bursts of each kind")
     parser.add_argument("--objects", type=sizes, default="10000,100000", help="inventory: ConfigMaps")
     options = parser.parse_args()
     if not 1 <= options.pool_size <= MAX_POOL_SIZE:
         parser.error(f"--pool-size must be from 1 to {MAX_POOL_SIZE}")
     for part in [options.part] if options.part else parts:
-        kind, more = (Fleet, {"members": 1, "postgres": True}) if part == "inventory" else (World, {})
+        more = STACK_OPTIONS.get(part, {})
+        kind = Fleet if more.get("members") else World
         with (
             tempfile.TemporaryDirectory() as directory,
             running_stack(directory, node="simulated", **more) as handles,

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.backends import DATABASES, chosen, empty_database, running_postgres, running_stack
 from tests.support.clusters import Clusters
+from tests.support.mirrors import Mirror
 from tests.support.world import FLEET_MEMBERS, TEMPLATE_FORMS, Fleet, World
 
 # Failover and staleness work the same on a shorter clock.
@@ -58,7 +59,7 @@ def process_stack(tmp_path_factory):
 def fleet_stack(tmp_path_factory):
     with running_stack(
         tmp_path_factory.mktemp("fleet"),
-        node="simulated",
+        node="process",
         members=len(FLEET_MEMBERS),
         postgres=chosen("SANDFLEET_TEST_DATABASE", DATABASES) == "postgresql",
         settings=QUICK,
@@ -87,7 +88,11 @@ async def _world_on(handles, kind=World):
     already_read = {log: log.stat().st_size for log in logs}
     async with kind(*handles) as world:
         yield world
-    for log in (handles[0].directory / "logs").glob("*.log"):
+    _assert_clean_logs(handles[0], already_read)
+
+
+def _assert_clean_logs(stack, already_read):
+    for log in (stack.directory / "logs").glob("*.log"):
         written = log.read_bytes()[already_read.get(log, 0) :].decode(errors="replace")
         for sign in ("Traceback (most recent call last)", "permissions violation"):
             assert sign not in written, f"{log.name}: {written[max(written.index(sign) - 300, 0) :][:4000]}"
@@ -109,7 +114,7 @@ async def live_world(process_stack):
 
 @pytest.fixture
 async def fleet(fleet_stack):
-    """A hub and two registered members. Pods are only reported Ready."""
+    """A hub and two registered members, open to every namespace. Pods run as processes."""
     async for handle in _world_on(fleet_stack, Fleet):
         yield handle
 
@@ -125,3 +130,24 @@ def both_template_forms(request, monkeypatch):
 async def clusters(fleet):
     async with Clusters(fleet) as handle:
         yield handle
+
+
+@pytest.fixture
+async def mirror(fleet):
+    """The test's namespace, offloaded to member-1."""
+    async with Mirror(fleet) as handle:
+        await handle.offload()
+        yield handle
+
+
+@pytest.fixture
+async def own_fleet(tmp_path):
+    """A hub and one member for one test alone, which need not tidy up."""
+    services = ["watcher", "cluster-synchro", "reflector"]
+    with running_stack(tmp_path, node="simulated", members=1, services=services, settings=QUICK) as handles:
+        fleet = await Fleet(*handles).__aenter__()
+        try:
+            yield fleet
+        finally:
+            await fleet.close()
+    _assert_clean_logs(handles[0], {})

@@ -244,9 +244,9 @@ class World:
             writes[resource] += count
         return writes
 
-    async def api_writes_in_detail(self):
+    async def api_writes_in_detail(self, cluster=None):
         """By verb, group and resource, from the API server's metrics. No-op and refused writes count too."""
-        credentials = await load_credentials(str(self.stack.kubeconfig), None)
+        credentials = await load_credentials(str(self.stack.kubeconfig), cluster)
         headers = {"Authorization": credentials.authorization}
         async with self.http.get(
             f"{credentials.server}/metrics", headers=headers, ssl=credentials.tls

@@ -1,30 +1,21 @@
 """`sandfleet clusters`: the hub's members."""
 
-from collections.abc import Awaitable, Callable
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from sandfleet.cli import common
 from sandfleet.cli.common import Format, Output, duration_option, printable
+from sandfleet.cli.hub import HubContext, Kubeconfig, with_hub
 from sandfleet.kube import Kube
 from sandfleet.resources import registration
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
-from sandfleet.resources.registration import Registered, RegistrationError, Request, Summary
+from sandfleet.resources.registration import Registered, Request, Summary
 
 app = typer.Typer(help="Add, list and remove the clusters that the hub indexes.", no_args_is_help=True)
 
-T = TypeVar("T")
 DEFAULT_TIMEOUT_SECONDS = 60
 
-Kubeconfig = Annotated[
-    str | None,
-    typer.Option(envvar="SANDFLEET_KUBECONFIG", help="By default $KUBECONFIG, else ~/.kube/config."),
-]
-HubContext = Annotated[
-    str | None,
-    typer.Option(envvar="SANDFLEET_CONTEXT", help="The hub's context. By default the current one."),
-]
 SystemNamespace = Annotated[
     str, typer.Option(envvar="SANDFLEET_SYSTEM_NAMESPACE", help="Where the hub keeps members' credentials.")
 ]
@@ -56,6 +47,14 @@ def add(
             help="Let the account read everything, Secrets too, so that syncResources can be edited later.",
         ),
     ] = False,
+    open_to: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAMESPACE,...",
+            help="Let these namespaces of the hub be offloaded to it; * is any text, and a lone - is none. "
+            "The account may then write Pods, Secrets and more in all of the member. By default no change.",
+        ),
+    ] = None,
     server: Annotated[
         str | None,
         typer.Option(metavar="URL", help="The member's address from the hub. By default the context's."),
@@ -67,7 +66,7 @@ def add(
     hub_context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
-    """Make a read-only account in a cluster, and register it with the hub. Safe to repeat."""
+    """Make an account in a cluster, read-only unless opened, and register it. Safe to repeat."""
     request = Request(
         context=context,
         kubeconfig=kubeconfig,
@@ -76,6 +75,7 @@ def add(
         resources=resources,
         all_custom_resources=all_custom_resources,
         grant_all_reads=grant_all_reads,
+        open_to=open_to,
         system_namespace=system_namespace,
     )
 
@@ -86,7 +86,7 @@ def add(
             summary = await registration.wait_for_conditions(hub, registered.name, ["Ready"], timeout)
             typer.echo(printable(f"{summary.name} is Ready, with Kubernetes {summary.version}."))
 
-    _with_hub(register_and_wait, kubeconfig, hub_context)
+    with_hub(register_and_wait, kubeconfig, hub_context)
 
 
 @app.command("list")
@@ -99,7 +99,7 @@ def list_clusters(
         with registration.in_hub():
             return [registration.summarise(cluster) async for cluster in hub.items(PEDIA_CLUSTERS)]
 
-    found = _with_hub(summaries, kubeconfig, hub_context)
+    found = with_hub(summaries, kubeconfig, hub_context)
     if output is Format.JSON:
         common.print_json({"clusters": [summary.plain() for summary in found]})
         return
@@ -121,7 +121,7 @@ def remove(
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
     """Take a member and its inventory out of the hub. Its workloads are not touched."""
-    done = _with_hub(
+    done = with_hub(
         lambda hub: registration.unregister(
             hub,
             name,
@@ -143,17 +143,6 @@ def remove(
         typer.echo("The member had no account from `sandfleet clusters add` to remove.")
 
 
-def _with_hub(work: Callable[[Kube], Awaitable[T]], kubeconfig: str | None, context: str | None) -> T:
-    async def connected() -> T:
-        async with await registration.connect(kubeconfig, context) as hub:
-            return await work(hub)
-
-    try:
-        return common.run(connected())
-    except RegistrationError as error:
-        common.fail(str(error))
-
-
 def _describe(registered: Registered, request: Request) -> None:
     synced = [*registered.resources, *(["every custom resource"] if request.all_custom_resources else [])]
     if not registered.reads_everything:
@@ -167,6 +156,9 @@ def _describe(registered: Registered, request: Request) -> None:
     typer.echo(f"  Syncs:     {', '.join(synced)}")
     typer.echo(f"  Through:   {registered.account}")
     typer.echo(f"  May read:  {rights}")
+    if registered.open_to is not None:
+        typer.echo(printable(f"  Open to:   {registered.open_to}"))
+        typer.echo("  May write: namespaces, and in every one Pods, Secrets and the other reflected kinds")
     if registered.endpoint.insecure:
         typer.echo(
             "warning: the context has insecure-skip-tls-verify, so the hub will not verify the member's "

@@ -12,6 +12,7 @@ from sandfleet.cli import (
     demo,
     dev,
     lifetime,
+    offload,
     operate,
     sandboxes,
     search,
@@ -26,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Its boxes cut long flags short.
     pretty_exceptions_enable=False,  # They would print locals, among them tokens.
 )
-for commands in (claim, sandboxes, lifetime, status, tail, search, operate, demo):
+for commands in (claim, sandboxes, lifetime, status, tail, search, offload, operate, demo):
     app.add_typer(commands.app)
 app.add_typer(admin.app, name="admin")
 app.add_typer(clusters.app, name="clusters")

@@ -174,6 +174,9 @@ def event_line(message: Delivery, filters: Filters) -> str | None:
         return None
     cluster = data.cluster if data.cluster != HUB or event.service == SYNCHRO else None
     pool = f"{data.namespace}/{data.pool}" if data.pool else ""
+    if data.object:
+        kind, _, name = data.object.partition("/")
+        pool = f"{kind} {'/'.join(filter(None, (data.namespace, name)))}"
     claim = "/".join(filter(None, (data.owner, data.claim)))
     about = " ".join(filter(None, (cluster, pool, claim)))
     what = f"{data.message} ({data.reason})" if data.reason and event.service == "claimer" else data.message

@@ -7,14 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.credentials import service_user
 from sandfleet.devstack.errors import StackError
-from sandfleet.devstack.node.provisioner import DEFAULT_CLASS, STORAGE_CLASSES
+from sandfleet.devstack.node.provisioner import DEFAULT_CLASS
 from sandfleet.devstack.services import WATCHER
 from sandfleet.kube import HUB, Json, Kube, KubeError, Resource
-from sandfleet.kube.resource import NAMESPACES, SERVICE_ACCOUNTS
+from sandfleet.kube.resource import NAMESPACES, NODES, SERVICE_ACCOUNTS, STORAGE_CLASSES
 from sandfleet.resources import registration
 from sandfleet.resources.cluster_models import parse_resource_list
+from sandfleet.resources.conditions import is_true
 from sandfleet.resources.install import InstallError, install_crds
 from sandfleet.resources.names import SYSTEM_NAMESPACE
+from sandfleet.resources.offloading import node_name
 from sandfleet.runtime.service import Service
 
 RBAC_GROUP = "rbac.authorization.k8s.io"
@@ -33,6 +35,8 @@ def rbac_objects(service: Service) -> list[Json]:
     ):
         if rules:
             objects += _bound_role(kind, {"name": name, **scope}, rules, user=name)
+    if rules := service.watcher_rules():
+        objects += _bound_role("ClusterRole", {"name": f"{name}-watches"}, rules, user=service_user(WATCHER))
     return objects
 
 
@@ -86,6 +90,7 @@ def register_members(hub: Cluster, members: Sequence[Cluster]) -> None:
                 kubeconfig=str(member.kubeconfig),
                 resources=INDEXED_RESOURCES,
                 grant_all_reads=True,
+                open_to="*",
             )
             await registration.register(kube, request)
 
@@ -101,6 +106,17 @@ def wait_until_members_are_synced(hub: Cluster, members: Sequence[Cluster]) -> N
 
     # The wait runs out first, so that a failure carries the condition's message.
     _in_each([hub], step, "waiting for the members", SYNC_SECONDS + STEP_SECONDS)
+
+
+def wait_until_members_take_pods(hub: Cluster, members: Sequence[Cluster]) -> None:
+    async def step(_: Cluster, kube: Kube) -> None:
+        for member in members:
+            while not is_true(
+                (await kube.get(NODES, "", node_name(member.name)) or {}).get("status", {}), "Ready"
+            ):
+                await asyncio.sleep(POLL_SECONDS)
+
+    _in_each([hub], step, "waiting for the members' virtual nodes")
 
 
 def _in_each(

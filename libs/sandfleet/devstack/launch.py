@@ -15,6 +15,7 @@ from sandfleet.devstack.postgres import create_postgres, postgres_part
 from sandfleet.devstack.processes import ProcessTable
 from sandfleet.devstack.services import (
     CLUSTER_SYNCHRO,
+    REFLECTOR,
     WATCHER,
     gateway_address,
     patience_seconds,
@@ -76,6 +77,8 @@ def launch(
         progress(f"Not ready yet: {note}")
     if members and {CLUSTER_SYNCHRO, WATCHER} <= set(wanted):
         bootstrap.wait_until_members_are_synced(hub, members)
+        if REFLECTOR in wanted:
+            bootstrap.wait_until_members_take_pods(hub, members)
     _write_env(directory, state)
 
 

@@ -1,0 +1,37 @@
+"""What the commands that work on the hub's API server share."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
+
+import typer
+
+from sandfleet.cli import common
+from sandfleet.kube import Kube, KubeError, NotServed
+from sandfleet.resources import registration
+from sandfleet.resources.registration import RegistrationError
+
+T = TypeVar("T")
+
+Kubeconfig = Annotated[
+    str | None,
+    typer.Option(envvar="SANDFLEET_KUBECONFIG", help="By default $KUBECONFIG, else ~/.kube/config."),
+]
+HubContext = Annotated[
+    str | None,
+    typer.Option(envvar="SANDFLEET_CONTEXT", help="The hub's context. By default the current one."),
+]
+
+
+def with_hub(work: Callable[[Kube], Awaitable[T]], kubeconfig: str | None, context: str | None) -> T:
+    async def connected() -> T:
+        async with await registration.connect(kubeconfig, context) as hub:
+            return await work(hub)
+
+    try:
+        return common.run(connected())
+    except RegistrationError as error:
+        common.fail(str(error))
+    except NotServed:
+        common.fail("the hub lacks our CRDs: run `sandfleet install`, or name the hub with --hub-context")
+    except KubeError as error:
+        common.fail(f"in the hub: {error}")

@@ -1,0 +1,264 @@
+"""`sandfleet offload` and `sandfleet unoffload`."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from sandfleet.cli import common
+from sandfleet.cli.common import Format, Output, duration_option, printable
+from sandfleet.cli.hub import HubContext, Kubeconfig, with_hub
+from sandfleet.kube import Denied, Json, Kube, NotFound
+from sandfleet.kube.resource import PODS, VOLUME_CLAIMS
+from sandfleet.messages.labels import Selector, is_subdomain, quoted
+from sandfleet.resources.members import Member
+from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS
+from sandfleet.resources.offloading import (
+    CLUSTER_LABEL,
+    FOREIGN,
+    NAME,
+    SELECTED_NODE,
+    TAINT,
+    Offloading,
+    node_name,
+)
+
+DEFAULT_TIMEOUT_SECONDS = 60
+POLL_SECONDS = 0.1
+NAMES_SHOWN = 10
+
+app = typer.Typer()
+
+Namespace = Annotated[str, typer.Argument(help="A namespace of the hub.")]
+
+
+class Pods(StrEnum):
+    LOCAL_AND_REMOTE = "LocalAndRemote"
+    LOCAL = "Local"
+
+
+@app.command()
+def offload(
+    namespace: Namespace,
+    cluster: Annotated[
+        list[str] | None, typer.Option(help="Only these members; repeat it, or use commas.")
+    ] = None,
+    selector: Annotated[
+        str | None,
+        typer.Option(
+            "--selector", "-l", help="Only members whose PediaCluster has these labels; '' for all."
+        ),
+    ] = None,
+    remote_name: Annotated[
+        str | None,
+        typer.Option(help="The namespace's name in the members. By default its own with the hub's suffix."),
+    ] = None,
+    pods: Annotated[
+        Pods | None, typer.Option(case_sensitive=False, help="Local reflects everything but pods.")
+    ] = None,
+    timeout: Annotated[
+        float, duration_option("How long to wait until it is Ready; 0 for not at all.")
+    ] = DEFAULT_TIMEOUT_SECONDS,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Also if that takes it out of a member.")] = False,
+    kubeconfig: Kubeconfig = None,
+    hub_context: HubContext = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Mirror a namespace into the members that are open to it. A repeat changes only what it names."""
+    _check_name(namespace)
+    spec: Json = {"podOffloadingStrategy": pods.value} if pods else {}
+    if cluster or selector is not None:
+        spec["clusterSelector"] = _cluster_selector(cluster or [], selector or "")
+    if remote_name == namespace:
+        spec["namespaceMappingStrategy"] = "EnforceSameName"
+    elif remote_name is not None:
+        spec |= {"namespaceMappingStrategy": "SelectedName", "remoteNamespaceName": remote_name}
+
+    async def put_and_wait(hub: Kube) -> Offloading:
+        present = await _read(hub, namespace)
+        if present and present.deleting:
+            common.fail(f"{namespace} is being unoffloaded; try again when that is done")
+        if present and not yes and "clusterSelector" in spec:
+            await _confirm_narrowing(hub, present, spec)
+        if present:
+            written = await hub.patch(OFFLOADINGS, namespace, NAME, {"spec": spec})
+        else:
+            meta = {"namespace": namespace, "name": NAME}
+            obj = {"apiVersion": OFFLOADINGS.api_version, "kind": "NamespaceOffloading", "metadata": meta}
+            written = await hub.create(OFFLOADINGS, obj | {"spec": spec})
+        found = await _wait(hub, namespace, timeout, _is_settled) if timeout else Offloading.read("", written)
+        return found or common.fail(f"{namespace} was unoffloaded meanwhile")
+
+    found = with_hub(put_and_wait, kubeconfig, hub_context)
+    phase = found.status.get("offloadingPhase") if _is_current(found) else None
+    if output is Format.JSON:
+        common.print_json({"namespace": namespace, "spec": found.spec, "status": found.status})
+    elif timeout:
+        _print_members(found)
+    if timeout and phase != "Ready":
+        common.fail(_why_not_ready(namespace, phase, timeout))
+    if output is Format.TABLE:
+        remote = found.status.get("remoteNamespaceName")
+        typer.echo(
+            f"{namespace} is offloaded as {remote}." if timeout else f"{namespace} is being offloaded."
+        )
+        if found.takes_pods:
+            typer.echo(f"A pod may run in a member if it tolerates the taint {TAINT['key']}.")
+
+
+@app.command()
+def unoffload(
+    namespace: Namespace,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
+    timeout: Annotated[
+        float, duration_option("How long to wait until it is gone; 0 for not at all.")
+    ] = DEFAULT_TIMEOUT_SECONDS,
+    kubeconfig: Kubeconfig = None,
+    hub_context: HubContext = None,
+) -> None:
+    """Delete a namespace's mirror in every member, with its pods and volumes. It says what, and asks."""
+    _check_name(namespace)
+
+    async def describe(hub: Kube) -> Offloading:
+        found = await _read(hub, namespace)
+        if not found:
+            common.fail(f"{namespace} is not offloaded")
+        await _say_what_goes(hub, found, _holders(found))
+        return found
+
+    async def delete_and_wait(hub: Kube) -> Offloading | None:
+        with suppress(NotFound):
+            await hub.delete(OFFLOADINGS, namespace, NAME, uid=found.uid)
+        return await _wait(hub, namespace, timeout, lambda now: now.uid != found.uid)
+
+    found = with_hub(describe, kubeconfig, hub_context)
+    if dry_run:
+        return
+    if not yes and not found.deleting:
+        _ask()
+    left = with_hub(delete_and_wait, kubeconfig, hub_context)
+    if left and left.uid == found.uid and timeout:
+        _print_members(left)
+        common.fail(f"{namespace} is still being unoffloaded after {timeout:g} s, and that goes on")
+    typer.echo(f"{namespace} is {'no longer offloaded' if timeout else 'being unoffloaded'}.")
+
+
+def _check_name(namespace: str) -> None:
+    if not is_subdomain(namespace) or "." in namespace:
+        raise typer.BadParameter(
+            f"{quoted(namespace)} cannot be the name of a namespace", param_hint="NAMESPACE"
+        )
+
+
+def _cluster_selector(clusters: list[str], selector: str) -> Json:
+    try:
+        terms = Selector.parse(selector).terms
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--selector") from None
+    expressions: list[Json] = [
+        {"key": term.key, "operator": "DoesNotExist" if term.negated else "Exists"}
+        if term.values is None
+        else {"key": term.key, "operator": "NotIn" if term.negated else "In", "values": sorted(term.values)}
+        for term in terms
+    ]
+    names = sorted({name.strip() for text in clusters for name in text.split(",")} - {""})
+    if clusters and not names:
+        raise typer.BadParameter("names no member", param_hint="--cluster")
+    if names:
+        expressions.append({"key": CLUSTER_LABEL, "operator": "In", "values": names})
+    return {"nodeSelectorTerms": [{"matchExpressions": expressions}] if expressions else []}
+
+
+async def _read(hub: Kube, namespace: str) -> Offloading | None:
+    obj = await hub.get(OFFLOADINGS, namespace, NAME)
+    return Offloading.read("", obj) if obj else None
+
+
+async def _wait(
+    hub: Kube, namespace: str, seconds: float, is_done: Callable[[Offloading], bool]
+) -> Offloading | None:
+    deadline = time.monotonic() + seconds
+    while (found := await _read(hub, namespace)) and not is_done(found) and time.monotonic() < deadline:
+        await asyncio.sleep(POLL_SECONDS)
+    return found
+
+
+def _is_current(found: Offloading) -> bool:
+    return found.status.get("observedGeneration") == found.generation
+
+
+def _is_settled(found: Offloading) -> bool:
+    reasons = [found.condition(member, "Ready").get("reason") for member in found.conditions_by_member]
+    return _is_current(found) and "Creating" not in reasons
+
+
+def _why_not_ready(namespace: str, phase: str | None, timeout: float) -> str:
+    if phase is None:
+        return f"the reflector has not looked at {namespace} within {timeout:g} s: see `sandfleet status`"
+    if phase == "NoClusterSelected":
+        mend = "an administrator opens one with `sandfleet clusters add --open-to`"
+        return f"no member is both selected and open to {namespace}; {mend}. The offloading stays, and waits"
+    return f"{namespace} is {phase}. The offloading stays, and is tried again"
+
+
+def _holders(found: Offloading) -> list[str]:
+    return sorted(filter(found.holds, found.conditions_by_member))
+
+
+async def _confirm_narrowing(hub: Kube, present: Offloading, spec: Json) -> None:
+    """A member that is no longer selected loses the namespace."""
+    after, lost = replace(present, spec=present.spec | spec), _holders(present)
+    if spec["clusterSelector"] == present.spec.get("clusterSelector"):
+        return
+    with suppress(Denied):  # Whoever cannot see the members is told of them all.
+        members = [Member.read("", obj) async for obj in hub.items(PEDIA_CLUSTERS)]
+        lost = [member.name for member in members if present.holds(member.name) and not after.selects(member)]
+    if lost:
+        await _say_what_goes(hub, present, lost)
+        _ask()
+
+
+async def _say_what_goes(hub: Kube, found: Offloading, members: list[str]) -> None:
+    namespace, remote = found.key.namespace, found.status.get("remoteNamespaceName")
+    ours = [member for member in members if FOREIGN not in found.condition(member, "Ready")["message"]]
+    if not ours:
+        typer.echo(f"No member has a copy of {namespace}.")
+        return
+    pods = [
+        (pod["spec"].get("nodeName"), pod["metadata"]["name"]) async for pod in hub.items(PODS, namespace)
+    ]
+    claims = [
+        (claim["metadata"].get("annotations", {}).get(SELECTED_NODE), claim["metadata"]["name"])
+        async for claim in hub.items(VOLUME_CLAIMS, namespace)
+    ]
+    for member in ours:
+        typer.echo(
+            f"In {member}, this deletes the namespace {remote} and all that is in it, whoever made it."
+        )
+        for what, placed in (("Pods that stop", pods), ("Volumes whose data is lost", claims)):
+            if names := [name for node, name in placed if node == node_name(member)]:
+                more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+                typer.echo(printable(f"  {what}: {', '.join(names[:NAMES_SHOWN])}{more}"))
+    typer.echo("In the hub, those pods fail and everything else stays.")
+
+
+def _ask() -> None:
+    if not sys.stdin.isatty():
+        common.fail("nothing was changed: add --yes to go ahead")
+    typer.confirm("Go ahead?", abort=True)
+
+
+def _print_members(found: Offloading) -> None:
+    rows: list[tuple[object, ...]] = [("CLUSTER", "STATE", "DETAIL")]
+    for member in sorted(found.conditions_by_member):
+        shown = found.condition(member, "Ready") or found.condition(member, "OffloadingRequired")
+        rows.append((member, shown["reason"], shown.get("message")))
+    if len(rows) > 1:
+        common.print_table(rows)

@@ -1,0 +1,4 @@
+from sandfleet.reflector.service import SERVICE
+from sandfleet.runtime.main import main
+
+main(SERVICE)

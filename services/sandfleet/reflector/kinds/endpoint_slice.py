@@ -1,0 +1,109 @@
+from collections.abc import Callable, Iterable, Sequence
+
+from sandfleet.kube import HUB, Json, Key
+from sandfleet.kube.resource import ENDPOINT_SLICES, NODES, SERVICES
+from sandfleet.reflector.fields import copied
+from sandfleet.reflector.items import Collection, Item
+from sandfleet.reflector.job import Job, Refused
+from sandfleet.reflector.kinds.base import Kind, annotations_of
+from sandfleet.reflector.kinds.service import API_SERVICE
+from sandfleet.reflector.policy import ALLOW_ANNOTATION, SKIP_ANNOTATION, Policy, is_set
+from sandfleet.reflector.view import View
+from sandfleet.resources.offloading import node_name
+
+SERVICE_LABEL = "kubernetes.io/service-name"
+MANAGED_BY = {"endpointslice.kubernetes.io/managed-by": "endpointslice.reflection.liqo.io"}
+_HUB_SERVICES = Collection(SERVICES, in_hub=True)
+_MEMBER_SERVICES = Collection(SERVICES, in_hub=False)
+_HUB_NODES = Collection(NODES, in_hub=True)
+
+
+class EndpointSlices(Kind):
+    """Tells a member of the endpoints that are elsewhere. It makes the slices of its own pods itself."""
+
+    name = "endpointslice"
+    resource = ENDPOINT_SLICES
+    source_kind = "EndpointSlice"
+    policy = None
+
+    def also_reads(self, enabled: Sequence[Kind]) -> Iterable[Collection]:
+        return _HUB_SERVICES, _MEMBER_SERVICES, _HUB_NODES
+
+    def follow_others(self, view: View, enqueue: Callable[[Key], None]) -> None:
+        def look_again(slices: Iterable[Item]) -> None:
+            for item in slices:
+                for member in view.links.members_of(item.key.namespace):
+                    enqueue(item.key._replace(cluster=member))
+
+        def on_service_change(old: Item | None, new: Item | None) -> None:
+            changed = new or old
+            assert changed
+            cluster, namespace, _ = changed.key
+            link = view.links.into(cluster, namespace)
+            if cluster == HUB or link:
+                look_again(view.by_namespace[self.sources][HUB, link.namespace if link else namespace])
+
+        def on_node_change(old: Item | None, new: Item | None) -> None:
+            if not (old and new):
+                look_again(view.caches[self.sources].values())
+
+        view.caches[_HUB_SERVICES].on_change(on_service_change)
+        view.caches[_MEMBER_SERVICES].on_change(on_service_change)
+        view.caches[_HUB_NODES].on_change(on_node_change)
+
+    async def reflect(self, job: Job) -> float | None:
+        if not (source := await job.whole_source()):
+            return None
+        service = source["metadata"].get("labels", {}).get(SERVICE_LABEL, "")
+        if why := await self._exclusion(source, service, job):
+            await job.exclude(source, why)
+        else:
+            await self.put(source, await job.whole_copy(source), job)
+        return None
+
+    async def _exclusion(self, source: Json, service: str, job: Job) -> str | None:
+        if (job.namespace, service) == API_SERVICE:
+            return "leads to the hub's own API server"
+        there = job.view.caches[_MEMBER_SERVICES].get(job.copy_key._replace(name=service))
+        if there and not there.origin:
+            return f"would add endpoints to the member's own Service {service}"
+        own = annotations_of(source)
+        if is_set(own, SKIP_ANNOTATION) and is_set(own, ALLOW_ANNOTATION):
+            raise Refused(f"it is annotated both {SKIP_ANNOTATION} and {ALLOW_ANNOTATION}")
+        if is_set(own, SKIP_ANNOTATION) or is_set(own, ALLOW_ANNOTATION):
+            return Policy.DENY_LIST.exclusion(own)
+        settings, services = job.view.settings, job.view.caches[_HUB_SERVICES]
+        policy = settings.policy_of(self.name) or settings.policy_of("service")
+        assert policy
+        key = job.source_key._replace(name=service)
+        here = services.get(key)
+        # A copy is never deleted just because the cache lacks the Service.
+        whole = (
+            await job.whole(services, here) if here else service and job.copy and await services.fetch(key)
+        )
+        why = policy.exclusion(annotations_of(whole) if isinstance(whole, dict) else {})
+        return why and (f"belongs to a Service that {why}" if here else why)
+
+    def metadata(self, source: Json, job: Job) -> Json:
+        fields = super().metadata(source, job)
+        fields["metadata/labels"] |= MANAGED_BY
+        return fields
+
+    def translate(self, source: Json, copy: Json | None, job: Job) -> Json:
+        def is_elsewhere(node: str | None) -> bool:
+            is_known = node is None or job.view.caches[_HUB_NODES].get(Key(HUB, "", node))
+            return bool(is_known) and node != node_name(job.member)
+
+        endpoints = [each for each in source.get("endpoints") or () if is_elsewhere(each.get("nodeName"))]
+        return copied(source, "addressType", "ports") | {"endpoints": list(map(_endpoint, endpoints))}
+
+
+def _endpoint(source: Json) -> Json:
+    endpoint: Json = {
+        field: source[field] for field in ("addresses", "hostname", "zone", "hints") if field in source
+    }
+    ready = source.get("conditions", {}).get("ready")
+    endpoint |= {"conditions": {} if ready is None else {"ready": ready}, "nodeName": HUB}
+    if target := source.get("targetRef"):
+        endpoint["targetRef"] = target | {"kind": f"Remote{target.get('kind', '')}"}
+    return endpoint

@@ -1,0 +1,200 @@
+import time
+from urllib.parse import urlsplit
+
+from sandfleet.kube import HUB, Denied, Forbidden, Json, Rejected
+from sandfleet.kube.resource import PODS
+from sandfleet.reflector import notices
+from sandfleet.reflector.fields import differing
+from sandfleet.reflector.job import Job, Refused, Superseded
+from sandfleet.reflector.kinds import pod_spec, pod_status
+from sandfleet.reflector.kinds.base import Kind, annotations_of
+from sandfleet.reflector.kinds.pod_status import RESTARTS_ANNOTATION, is_finished
+from sandfleet.reflector.node_status import UNREACHABLE, is_unreachable
+from sandfleet.reflector.view import View
+from sandfleet.resources.offloading import NODE_PREFIX, node_name
+from sandfleet.runtime.settings import split_address
+
+OFFLOADED_LABEL = "liqo.io/shadowPod"
+
+
+class Pods(Kind):
+    """Does for the pods on a virtual Node what a kubelet would, with the member as its runtime."""
+
+    name = "pod"
+    resource = PODS
+    source_kind = "Pod"
+    has_policy = False
+    has_fallback = True
+    is_for_one_member = True
+    may_be_replaced = False
+    dropped_labels = (OFFLOADED_LABEL,)
+    dropped_annotations = (RESTARTS_ANNOTATION,)
+
+    def is_source(self, obj: Json) -> bool:
+        return bool(self.node_of(obj))
+
+    def node_of(self, obj: Json) -> str:
+        node: str = obj.get("spec", {}).get("nodeName", "")
+        return node if node.startswith(NODE_PREFIX) else ""
+
+    def translate(self, source: Json, copy: Json | None, job: Job) -> Json:
+        if copy:
+            return pod_spec.changeable_fields(source, copy)
+        address = _hub_address(job.view) if "serviceaccount" in job.view.kinds else None
+        return {"spec": pod_spec.spec_for(source, job.link.placement.pods, job.view.hub_id, address)}
+
+    async def put(self, source: Json, copy: Json | None, job: Job) -> Json:
+        fields = self.metadata(source, job) | self.translate(source, copy, job)
+        restarts = (
+            annotations_of(copy).get(RESTARTS_ANNOTATION) if copy else pod_status.earlier_restarts(source)
+        )
+        if restarts:
+            fields["metadata/annotations"][RESTARTS_ANNOTATION] = restarts
+        return await job.write(source, copy, fields)
+
+    async def reflect(self, job: Job) -> float | None:
+        if await self._wait_out_outage(job) or not (pod := await job.whole_source()):
+            return None
+        if not _is_here(pod, job):
+            if job.copy and job.copy.origin and job.copy.origin.uid != pod["metadata"]["uid"]:
+                await job.whole_copy(pod)  # Which deletes that of an earlier pod.
+        elif "deletionTimestamp" in pod["metadata"]:
+            await self._end(pod, job)
+        elif is_finished(pod):
+            await self._keep_finished(pod, job)
+        else:
+            await self._run(pod, job)
+        return None
+
+    async def fall_back(self, job: Job) -> float | None:
+        if await self._wait_out_outage(job) or not job.source:
+            return None
+        pod, links = await job.whole(job.sources, job.source), job.view.links
+        if not _is_here(pod, job):
+            return None
+        copies = job.view.by_origin[self.copies][job.member, self.name, job.namespace]
+        has_copy = any(copy.origin and copy.origin.uid == pod["metadata"]["uid"] for copy in copies)
+        if "deletionTimestamp" in pod["metadata"]:
+            if not has_copy:  # One that is left goes with its namespace.
+                await _let_go(pod, job)
+            return None
+        if is_finished(pod):
+            return None
+        if not links.is_wanted(job.member, job.namespace):
+            await links.confirm(job.member, job.namespace)
+        if links.is_wanted(job.member, job.namespace):
+            if not has_copy:
+                await _report(pod, pod_status.held_back(pod["status"], _NO_NAMESPACE_YET, time.time()), job)
+            return None
+        why = f"its namespace is not offloaded to {job.member}"
+        is_untouched = pod["status"].get("phase") == "Pending" and not pod_status.has_containers(pod)
+        change = pod_status.held_back if is_untouched else pod_status.aborted
+        if await _report(pod, change(pod["status"], why, time.time()), job) is not pod:
+            job.warn(why, notices.DISABLED)
+        return None
+
+    async def while_stale(self, job: Job) -> None:
+        if job.sources.fresh(HUB) and job.view.links.nodes.fresh(HUB):
+            await self._wait_out_outage(job)
+
+    async def _wait_out_outage(self, job: Job) -> bool:
+        """Takes the pod out of its Services, and leaves it otherwise as it is."""
+        if not is_unreachable(job.view.links.virtual_node(job.member)):
+            return False
+        pod = job.source and await job.whole(job.sources, job.source)
+        if pod and _is_here(pod, job) and not is_finished(pod):
+            await _report(pod, pod_status.unready(pod["status"], UNREACHABLE, time.time()), job)
+        return True
+
+    async def _run(self, pod: Json, job: Job) -> None:
+        try:
+            copy = await job.whole_copy(pod) or await self._place(pod, job)
+        except (Refused, Rejected, Forbidden, Denied) as error:
+            await _report(pod, pod_status.held_back(pod["status"], str(error), time.time()), job)
+            raise
+        # Its node reports the end of a copy that is being deleted, but the pod is not finished by that.
+        if "deletionTimestamp" in copy["metadata"] and pod["spec"]["restartPolicy"] == "Always":
+            await _report(pod, pod_status.unready(pod["status"], "CopyDeleted", time.time()), job)
+            return
+        pod = await _report(pod, pod_status.following(pod, copy, time.time()), job)
+        if is_finished(pod):
+            return
+        marks = {
+            "metadata/labels": pod["metadata"].get("labels", {}) | {OFFLOADED_LABEL: "true"},
+            "spec/tolerations": pod_spec.outlasting_tolerations(pod),
+        }
+        if changes := differing(pod, marks):
+            pod = await job.set_fields(job.sources, pod, changes)
+        await self.put(pod, copy, job)
+
+    async def _place(self, pod: Json, job: Job) -> Json:
+        if pod_status.was_placed(pod):
+            if await job.copies.fetch(job.copy_key):
+                raise Superseded
+            if pod["spec"]["restartPolicy"] != "Always":
+                why = "its copy has been deleted, and may have finished, so it is not run again"
+                await _report(pod, pod_status.aborted(pod["status"], why, time.time()), job)
+                job.warn(why)
+                raise Superseded
+        elif not job.link.takes_pods:
+            raise Refused("the podOffloadingStrategy of its namespace is Local")
+        if job.link.placement.problem:
+            raise Refused(f"the member takes no pods, because of its {job.link.placement.problem}")
+        await job.confirm_source(pod)
+        copy = await self.put(pod, None, job)
+        if dropped := pod_spec.dropped_fields(pod):
+            job.warn(f"its copy runs without {', '.join(dropped)}", "FieldsIgnored")
+        return copy
+
+    async def _keep_finished(self, pod: Json, job: Job) -> None:
+        """A copy that has finished too stays, for its logs."""
+        if job.copy and (copy := await job.whole_copy(pod)) and job.copy and not is_finished(copy):
+            await job.delete(job.copy, f"its source has {pod['status']['phase'].lower()}")
+
+    async def _end(self, pod: Json, job: Job) -> None:
+        if not job.copy:
+            await job.copies.fetch(job.copy_key)
+        copy = await job.whole_copy(pod) if job.copy else None
+        if not copy:
+            await _let_go(pod, job)
+            return
+        if job.copy:
+            # With no grace the object would go at once, while its containers still ran.
+            grace = max(pod["metadata"].get("deletionGracePeriodSeconds", 1), 1)
+            await job.delete(job.copy, "its source is being deleted", grace_seconds=grace)
+        if not is_finished(pod):
+            await _report(pod, pod_status.following(pod, copy, time.time()), job)
+
+
+_NO_NAMESPACE_YET = "its namespace is not ready in the member: see the NamespaceOffloading"
+
+
+def _is_here(pod: Json, job: Job) -> bool:
+    """A real Node of the same name has a kubelet of its own."""
+    is_bound = pod["spec"].get("nodeName") == node_name(job.member)
+    return is_bound and job.view.links.virtual_node(job.member) is not None
+
+
+async def _report(pod: Json, status: Json, job: Job) -> Json:
+    if status == pod["status"]:
+        return pod
+    written = await job.set_fields(job.sources, pod, {"status": status}, subresource="status")
+    if status["phase"] != pod["status"]["phase"]:
+        job.tell("pod_phase_changed", f"is {status['phase']}", status.get("reason"))
+    return written
+
+
+async def _let_go(pod: Json, job: Job) -> None:
+    """Nothing of it runs any more. A Job's finalizer waits for a final phase."""
+    if pod["metadata"].get("finalizers") and not is_finished(pod):
+        pod = await _report(pod, pod_status.aborted(pod["status"], "it was deleted", time.time()), job)
+    source = job.source
+    if source and source.uid == pod["metadata"]["uid"] and pod["metadata"].get("deletionGracePeriodSeconds"):
+        await job.sources.remove(source, unchanged=False, grace_seconds=0)
+
+
+def _hub_address(view: View) -> tuple[str, int]:
+    if view.settings.hub_address:
+        return split_address(view.settings.hub_address)
+    url = urlsplit(view.runtime.kube(HUB).server)
+    return url.hostname or "", url.port or 443

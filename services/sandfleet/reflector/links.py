@@ -1,0 +1,151 @@
+"""Which namespaces are being reflected where. It all follows from the caches, so nothing can be missed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sandfleet.kube import HUB, Key
+from sandfleet.kube.resource import NAMESPACES, NODES
+from sandfleet.reflector.items import Item, Reader
+from sandfleet.reflector.placement import Placement
+from sandfleet.resources import offloading
+from sandfleet.resources.members import Member
+from sandfleet.resources.names import OFFLOADINGS
+from sandfleet.resources.offloading import Offloading
+from sandfleet.runtime.duties import Needed
+from sandfleet.runtime.members import Members
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.settings import KubeSettings
+
+NAMESPACE = "namespace"
+NODE = "node"
+
+
+@dataclass(frozen=True)
+class Link:
+    member: str
+    namespace: str
+    remote_namespace: str
+    takes_pods: bool
+    placement: Placement
+
+
+class Links:
+    """A link exists while an offloading wants a member, and our namespace stands there."""
+
+    def __init__(self, runtime: Runtime[KubeSettings], hub_id: str) -> None:
+        self.hub_id = hub_id
+        self._runtime = runtime
+        self._by_namespace: dict[str, dict[str, Link]] = {}
+        self._by_remote: dict[tuple[str, str], Link] = {}
+        self._holders: dict[str, set[str]] = {}
+        self._listeners: list[Callable[[str, str], None]] = []
+        self.offloadings = runtime.cache(OFFLOADINGS, Offloading.read, where=HUB.__eq__)
+        self.members = Members(runtime, self.is_in_use)
+        self.namespaces = runtime.cache(NAMESPACES, Reader(hub_id, NAMESPACES), where=HUB.__ne__)
+        self.nodes = runtime.cache(
+            NODES, Reader(hub_id, NODES), labels=f"{offloading.ORIGIN_LABEL}={hub_id}", where=HUB.__eq__
+        )
+        self.offloadings.on_change(self._on_offloading_change)
+        self.members.cache.on_change(self._on_member_change)
+        self.namespaces.on_change(self._on_namespace_change)
+
+    def on_change(self, listener: Callable[[str, str], None]) -> None:
+        """Called with a member and a namespace, when their link or their offloading's terms have changed."""
+        self._listeners.append(listener)
+
+    def get(self, member: str, namespace: str) -> Link | None:
+        return self._by_namespace.get(namespace, {}).get(member)
+
+    def members_of(self, namespace: str) -> list[str]:
+        return list(self._by_namespace.get(namespace, ()))
+
+    def into(self, member: str, remote_namespace: str) -> Link | None:
+        return self._by_remote.get((member, remote_namespace))
+
+    def offloading_of(self, namespace: str) -> Offloading | None:
+        return self.offloadings.get(Key(HUB, namespace, offloading.NAME))
+
+    def is_wanted(self, member: str, namespace: str) -> bool:
+        found, cluster = self.offloading_of(namespace), self.members.get(member)
+        return bool(found and cluster and found.wants(cluster))
+
+    async def confirm(self, member: str, namespace: str) -> None:
+        """Brings the caches up to date from the API server, as must precede any harm."""
+        await self.offloadings.fetch(Key(HUB, namespace, offloading.NAME))
+        await self.members.cache.fetch(Key(HUB, "", member))
+
+    def is_held(self, cluster: str) -> bool:
+        """Whether any namespace is offloaded to that member, or from the hub."""
+        return bool(self._holders) if cluster == HUB else cluster in self._holders
+
+    def is_in_use(self, member: Member) -> bool:
+        return bool(member.open_to or member.open_to_problem) or self.is_held(member.name)
+
+    def in_use(self) -> list[str]:
+        return [member.name for member in self.members.all() if self.is_in_use(member)]
+
+    def virtual_node(self, member: str) -> Item | None:
+        node = self.nodes.get(Key(HUB, "", offloading.node_name(member)))
+        return node if node and node.origin and node.origin[:2] == (member, NODE) else None
+
+    def needs(self, member: str | None = None) -> list[Needed]:
+        needs: list[Needed] = [(self.offloadings, HUB), (self.members.cache, HUB)]
+        return [*needs, (self.namespaces, member)] if member else needs
+
+    def our_namespace(self, member: str, found: Offloading) -> Item | None:
+        remote = self.namespaces.get(Key(member, "", found.remote_namespace(self.hub_id)))
+        is_ours = remote and remote.origin and remote.origin[1:3] == (NAMESPACE, found.key.namespace)
+        return remote if is_ours else None
+
+    def _on_offloading_change(self, old: Offloading | None, new: Offloading | None) -> None:
+        changed = new or old
+        assert changed
+        namespace, was_held = changed.key.namespace, set(self._holders)
+        for member in old.conditions_by_member if old else ():
+            self._holders.get(member, set()).discard(namespace)
+            if not self._holders.get(member, True):
+                del self._holders[member]
+        for member in filter(new.holds, new.conditions_by_member) if new else ():
+            self._holders.setdefault(member, set()).add(namespace)
+        if was_held != self._holders.keys():
+            self.members.review()
+        has_new_terms = not (old and new and (old.uid, old.generation) == (new.uid, new.generation))
+        for member in {*self.in_use(), *self.members_of(namespace)}:
+            self._relink(member, namespace, always_tell=has_new_terms)
+
+    def _on_member_change(self, old: Member | None, new: Member | None) -> None:
+        if (changed := new or old) and has_other_terms(old, new):
+            for found in self.offloadings.values():
+                self._relink(changed.name, found.key.namespace, always_tell=True)
+
+    def _on_namespace_change(self, old: Item | None, new: Item | None) -> None:
+        for origin in {item.origin for item in (old, new) if item and item.origin}:
+            self._relink(origin.member, origin.namespace)
+
+    def _relink(self, member: str, namespace: str, *, always_tell: bool = False) -> None:
+        old, new = self.get(member, namespace), self._link(member, namespace)
+        if old:
+            del self._by_namespace[namespace][member]
+            if self.into(member, old.remote_namespace) is old:
+                del self._by_remote[member, old.remote_namespace]
+            if not self._by_namespace[namespace]:
+                del self._by_namespace[namespace]
+        if new:
+            self._by_namespace.setdefault(namespace, {})[member] = new
+            self._by_remote[member, new.remote_namespace] = new
+        if old != new or (always_tell and not new):
+            for listener in self._listeners:
+                listener(member, namespace)
+
+    def _link(self, name: str, namespace: str) -> Link | None:
+        found, member = self.offloading_of(namespace), self.members.get(name)
+        remote = self.our_namespace(name, found) if found and member and found.wants(member) else None
+        if not (found and member and remote) or remote.deleting:
+            return None
+        return Link(name, namespace, remote.key.name, found.takes_pods, Placement.of(member))
+
+
+def has_other_terms(old: Member | None, new: Member | None) -> bool:
+    """As opposed to another status."""
+    before, after = (each and (each.uid, each.deleting, each.labels, each.annotations) for each in (old, new))
+    return before != after

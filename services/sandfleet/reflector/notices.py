@@ -1,0 +1,49 @@
+"""Tells people what the reflector did, on the event stream, and what it would not do, in the hub too."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from sandfleet.kube import HUB, Key
+from sandfleet.runtime.recorder import Recorder, Subject
+from sandfleet.runtime.runtime import Runtime
+
+FAILED = "FailedReflection"
+DISABLED = "ReflectionDisabled"
+
+
+class Notices:
+    def __init__(self, runtime: Runtime[Any]) -> None:
+        self._events = runtime.events
+        self._standing: dict[tuple[str, Key], Hashable] = {}
+        self.recorder = Recorder(runtime.kube, "sandfleet-reflector")
+
+    def tell(self, type_: str, kind: str, key: Key, message: str, reason: str | None = None) -> None:
+        """`key` has the member, and the object's namespace and name in the hub."""
+        self._events.emit(
+            type_,
+            message,
+            cluster=key.cluster,
+            namespace=key.namespace or None,
+            object=f"{kind}/{key.name}",
+            reason=reason,
+        )
+
+    def is_news(self, topic: str, key: Key, what: Hashable) -> bool:
+        """So that what still stands is said once, however often it is found."""
+        was, self._standing[topic, key] = self._standing.get((topic, key)), what
+        return was != what
+
+    def withdraw(self, topic: str, key: Key) -> None:
+        self._standing.pop((topic, key), None)
+
+    def withdraw_all(self, topic: str, member: str, namespace: str) -> None:
+        place = (topic, member, namespace)
+        self._standing = {at: what for at, what in self._standing.items() if (at[0], *at[1][:2]) != place}
+
+    def warn(self, subject: Subject, key: Key, message: str, reason: str = FAILED) -> None:
+        self.tell("reflection_refused", subject.kind, key, message, reason)
+        if subject.key.cluster == HUB and subject.key.namespace:
+            self.recorder.record(subject, reason, f"{key.cluster}: {message}", warning=True)
+
+    def clear(self) -> None:
+        self._standing.clear()

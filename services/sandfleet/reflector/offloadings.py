@@ -1,0 +1,89 @@
+"""Keeps each NamespaceOffloading's finalizer and status. It never waits for a member."""
+
+import time
+from collections.abc import Iterable
+
+from sandfleet.kube import HUB, Conflict, Json, Key, NotFound
+from sandfleet.reflector.fields import differing
+from sandfleet.reflector.links import has_other_terms
+from sandfleet.reflector.namespaces import RemoteNamespaces
+from sandfleet.reflector.offloading_status import FAILING, status_of
+from sandfleet.reflector.view import View
+from sandfleet.resources.members import Member
+from sandfleet.resources.names import OFFLOADINGS
+from sandfleet.resources.offloading import FINALIZER, NAME, Offloading
+from sandfleet.runtime.duties import Duty, Needed
+from sandfleet.runtime.recorder import Subject
+
+KIND = "NamespaceOffloading"
+
+
+class Offloadings(Duty):
+    name = "offloading"
+    workers = 8
+
+    def __init__(self, view: View, namespaces: RemoteNamespaces) -> None:
+        self._view = view
+        self._cache = view.links.offloadings
+        self._namespaces = namespaces
+        namespaces.on_news = lambda namespace: self.enqueue(Key(HUB, namespace, NAME))
+        self._cache.on_change(lambda _, new: self.enqueue(new.key) if new else None)
+        view.links.members.cache.on_change(self._on_member_change)
+
+    def needs(self, cluster: str) -> Iterable[Needed]:
+        return self._view.links.needs()
+
+    def keys(self) -> Iterable[Key]:
+        return self._cache.keys()
+
+    def _on_member_change(self, old: Member | None, new: Member | None) -> None:
+        if has_other_terms(old, new):
+            for found in self._cache.values():
+                self.enqueue(found.key)
+
+    async def reconcile(self, key: Key) -> float | None:
+        found, members = self._cache.get(key), self._view.links.members
+        if found is None:
+            return None
+        if FINALIZER not in found.finalizers:
+            return (
+                None if found.deleting else await self._set_finalizers(found, [*found.finalizers, FINALIZER])
+            )
+        for name in filter(found.holds, found.conditions_by_member):
+            if members.get(name) is None:  # It is about to be forgotten.
+                await members.cache.fetch(Key(HUB, "", name))
+        remote = found.remote_namespace(self._view.hub_id)
+        status = status_of(
+            found, members.all(), lambda member: self._namespaces.sighting(member, found), remote, time.time()
+        )
+        if found.deleting and all(len(each) == 1 for each in status["remoteNamespacesConditions"].values()):
+            return await self._set_finalizers(found, [each for each in found.finalizers if each != FINALIZER])
+        return await self._report(found, status) if differing(found.status, status) else None
+
+    async def _set_finalizers(self, found: Offloading, finalizers: list[str]) -> float | None:
+        written = await self._cache.write(found, {"metadata": {"finalizers": finalizers}})
+        if written and found.deleting:
+            self._view.notices.tell("unoffloaded", KIND, found.key, "is gone from every member")
+        return None
+
+    async def _report(self, found: Offloading, status: Json) -> float | None:
+        hub, key = self._view.runtime.kube(HUB), found.key
+        try:
+            obj = await hub.set_fields(
+                OFFLOADINGS, *key[1:], found.version, {"status": status}, subresource="status"
+            )
+        except (Conflict, NotFound):
+            await self._cache.fetch(key)
+            return None
+        written, notices = self._cache.remember(HUB, obj), self._view.notices
+        if status["offloadingPhase"] != found.status.get("offloadingPhase"):
+            notices.tell(
+                "offloading_changed", KIND, key, f"is {status['offloadingPhase']}", status["offloadingPhase"]
+            )
+        for member in written.conditions_by_member:
+            before, after = found.condition(member, "Ready"), written.condition(member, "Ready")
+            if after.get("reason") == FAILING and before.get("reason") != FAILING:
+                notices.warn(
+                    Subject(OFFLOADINGS, KIND, key, found.uid), key._replace(cluster=member), after["message"]
+                )
+        return None

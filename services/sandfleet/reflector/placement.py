@@ -1,0 +1,49 @@
+"""What an administrator has set, in a PediaCluster's annotations, for the copies in that member. Pure."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import yaml
+from pydantic import ConfigDict, ValidationError
+
+from sandfleet.kube import Json
+from sandfleet.messages.base import Model
+from sandfleet.resources.members import Member
+
+PODS_ANNOTATION = "sandfleet.io/pod-placement"
+
+
+class _PodPlacement(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    node_selector: dict[str, str] | None = None
+    tolerations: list[dict[str, Any]] | None = None
+    node_affinity: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Placement:
+    storage_class: str | None = None
+    ingress_class: str | None = None
+    load_balancer_class: str | None = None
+    pods: Json = field(default_factory=dict)
+    """Any of nodeSelector, tolerations and nodeAffinity."""
+    problem: str | None = None
+    """While there is one, the member takes no new pods."""
+
+    @classmethod
+    def of(cls, member: Member) -> Self:
+        pods, problem = {}, None
+        try:
+            text = member.annotations.get(PODS_ANNOTATION, "")
+            pods = _PodPlacement.model_validate(yaml.safe_load(text) or {}).plain() if text else {}
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"{PODS_ANNOTATION}: {'.'.join(map(str, first['loc'])) or 'it'}: {first['msg']}"
+        except Exception:  # A YAML tag can raise anything.
+            problem = f"{PODS_ANNOTATION} is neither JSON nor YAML"
+        storage, ingress, balancer = (
+            member.annotations.get(f"sandfleet.io/{what}-class", "").strip() or None
+            for what in ("storage", "ingress", "load-balancer")
+        )
+        return cls(storage, ingress, balancer, pods, problem)

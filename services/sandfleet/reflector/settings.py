@@ -1,0 +1,69 @@
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field, create_model
+
+from sandfleet.reflector.policy import Policy
+from sandfleet.runtime.settings import Address, KubeSettings
+
+if TYPE_CHECKING:
+    from sandfleet.reflector.kinds.base import Kind
+
+# Cloud controllers keep their state in these, which means nothing in another cluster.
+CLUSTER_SPECIFIC_ANNOTATIONS = (
+    "cloud.google.com/neg",
+    "cloud.google.com/neg-status",
+    "kubernetes.digitalocean.com/load-balancer-id",
+    *(f"ingress.kubernetes.io/{key}" for key in ("backends", "forwarding-rule", "target-proxy", "url-map")),
+    *(f"metallb.universe.tf/{key}" for key in ("address-pool", "ip-allocated-from-pool", "loadBalancerIPs")),
+    "loadbalancer.openstack.org/load-balancer-id",
+)
+
+
+class CommonSettings(KubeSettings):
+    hub_id: str = Field(default="", pattern=r"^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$")
+    """Marks the copies as this hub's. By default the UID of its namespace kube-system."""
+    hub_address: Address | None = None
+    """The hub's API server, host:port, as pods in members reach it. By default as the reflector does."""
+    labels_not_reflected: str = ""
+    """Keys that copies do not get, comma-separated."""
+    annotations_not_reflected: str = ",".join(CLUSTER_SPECIFIC_ANNOTATIONS)
+    """The same for annotations."""
+    virtual_storage_class: str = Field(default="liqo", pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$")
+    """The hub's StorageClass for volumes that live in a member."""
+    token_renewal_share: float = Field(default=0.8, gt=0, le=0.9)
+    """How far into its life a pod's token is renewed."""
+    probe_seconds: float = Field(default=5, ge=0.1, le=30)
+    """How often each member's health and capacity are looked at."""
+    resync_seconds: float = Field(default=36_000, ge=1)
+    """How often every object is compared with its copy though nothing has changed."""
+
+    @cached_property
+    def dropped_labels(self) -> frozenset[str]:
+        return frozenset(map(str.strip, self.labels_not_reflected.split(",")))
+
+    @cached_property
+    def dropped_annotations(self) -> frozenset[str]:
+        return frozenset(map(str.strip, self.annotations_not_reflected.split(",")))
+
+    def workers_of(self, kind: str) -> int:
+        return int(getattr(self, f"{kind}_reflection_workers"))
+
+    def policy_of(self, kind: str) -> Policy | None:
+        return getattr(self, f"{kind}_reflection_type", None)
+
+
+def settings_for(kinds: Iterable["Kind"]) -> type[CommonSettings]:
+    """Each kind brings its own flags."""
+    fields: dict[str, Any] = {}
+    for kind in kinds:
+        about = f"{kind.name.capitalize()} keys that are handled at once, for each member. 0 switches it off."
+        fields[f"{kind.name}_reflection_workers"] = (
+            int,
+            Field(kind.workers, ge=0, le=512, description=about),
+        )
+        if kind.has_policy:
+            about = "DenyList or AllowList." + ("" if kind.policy else " By default that of Services.")
+            fields[f"{kind.name}_reflection_type"] = (Policy | None, Field(kind.policy, description=about))
+    return create_model("ReflectorSettings", __base__=CommonSettings, **fields)

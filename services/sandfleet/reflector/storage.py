@@ -1,0 +1,97 @@
+"""The hub's side of volumes that live in members: a StorageClass, and a placeholder for each claim."""
+
+import contextlib
+import time
+from collections.abc import Iterable
+
+from sandfleet.kube import HUB, Conflict, Json, Key
+from sandfleet.kube.resource import STORAGE_CLASSES, VOLUMES
+from sandfleet.reflector.fields import new_object
+from sandfleet.reflector.items import Item, Reader
+from sandfleet.reflector.origin import Origin, marked
+from sandfleet.reflector.view import View
+from sandfleet.resources import names, offloading
+from sandfleet.runtime.duties import Duty, Needed
+
+PROVISIONER = "liqo.io/storage"
+CLASS_CHECK_SECONDS = 60
+# No object can have this name.
+_THE_CLASS = Key(HUB, "", "_class")
+
+
+def placeholder_name(claim: Json) -> str:
+    return f"pvc-{claim['metadata']['uid']}"
+
+
+def placeholder_for(claim: Json, origin: Origin, hub_id: str) -> Json:
+    """It lets the hub bind the claim, and holds the claim's pods to the member that has the data."""
+    spec, meta = claim["spec"], claim["metadata"]
+    in_member = {"key": offloading.CLUSTER_LABEL, "operator": "In", "values": [origin.member]}
+    fields = marked(origin, hub_id, {}, {"pv.kubernetes.io/provisioned-by": PROVISIONER}, None) | {
+        "spec": {
+            "claimRef": {field: meta[field] for field in ("namespace", "name", "uid")},
+            "capacity": {"storage": spec["resources"]["requests"]["storage"]},
+            **{field: spec[field] for field in ("storageClassName", "accessModes", "volumeMode")},
+            "persistentVolumeReclaimPolicy": "Delete",
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [in_member]}]}},
+            # A volume needs a source, though no kubelet ever mounts this one.
+            "hostPath": {"path": "/nonexistent/sandfleet", "type": "Directory"},
+        }
+    }
+    return new_object(VOLUMES, "PersistentVolume", "", placeholder_name(claim), fields)
+
+
+class Storage(Duty):
+    name = "storage"
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._placeholders = view.runtime.cache(
+            VOLUMES,
+            Reader(view.hub_id, VOLUMES),
+            labels=f"{offloading.ORIGIN_LABEL}={view.hub_id}",
+            where=HUB.__eq__,
+        )
+        self._placeholders.on_change(self._on_change)
+        view.links.nodes.on_change(lambda old, _: None if old else self.enqueue(_THE_CLASS))
+
+    def needs(self, cluster: str) -> Iterable[Needed]:
+        return [(self._placeholders, HUB), *self._view.links.needs()]
+
+    def keys(self) -> Iterable[Key]:
+        return [_THE_CLASS, *(item.key for item in self._placeholders.values() if item.origin)]
+
+    def _on_change(self, _: Item | None, new: Item | None) -> None:
+        if new and new.origin:
+            self.enqueue(new.key)
+
+    async def reconcile(self, key: Key) -> float | None:
+        if key == _THE_CLASS:
+            return await self._keep_class() if self._view.links.in_use() else None
+        item = self._placeholders.get(key)
+        volume = item and item.whole()
+        if item and volume and not item.deleting and volume.get("status", {}).get("phase") == "Released":
+            await self._placeholders.remove(item)
+        return None
+
+    async def _keep_class(self) -> float:
+        hub, name = self._view.runtime.kube(HUB), self._view.settings.virtual_storage_class
+        present = await hub.get(STORAGE_CLASSES, "", name)
+        if present is None:
+            virtual_nodes = {"key": offloading.NODE_TYPE_LABEL, "values": [offloading.NODE_TYPE]}
+            storage_class = {
+                "metadata": {"name": name, "labels": {names.MANAGED_BY_LABEL: names.MANAGER}},
+                "provisioner": PROVISIONER,
+                "volumeBindingMode": "WaitForFirstConsumer",
+                "allowedTopologies": [{"matchLabelExpressions": [virtual_nodes]}],
+            }
+            with contextlib.suppress(Conflict):
+                await hub.create(STORAGE_CLASSES, storage_class)
+        elif present["provisioner"] != PROVISIONER and self._view.notices.is_news(
+            self.name, _THE_CLASS, name
+        ):
+            message = (
+                f"belongs to the provisioner {present['provisioner']}; choose another --virtual-storage-class"
+            )
+            self._view.notices.tell("reflection_refused", "StorageClass", Key(HUB, "", name), message)
+        return time.time() + CLASS_CHECK_SECONDS

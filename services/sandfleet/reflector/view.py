@@ -1,0 +1,64 @@
+"""What all of the reflector's parts share: its settings, its caches and its voice."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from sandfleet.kube import HUB
+from sandfleet.reflector.items import Collection, Item, Reader
+from sandfleet.reflector.links import Links
+from sandfleet.reflector.notices import Notices
+from sandfleet.resources.offloading import ORIGIN_LABEL
+from sandfleet.runtime.cache import Cache
+from sandfleet.runtime.duties import Needed
+from sandfleet.runtime.runtime import Runtime
+
+if TYPE_CHECKING:
+    from sandfleet.reflector.kinds.base import Kind
+    from sandfleet.reflector.settings import CommonSettings
+
+
+class View:
+    def __init__(self, runtime: "Runtime[CommonSettings]", hub_id: str, kinds: Sequence["Kind"]) -> None:
+        self.runtime = runtime
+        self.settings = runtime.settings
+        self.hub_id = hub_id
+        self.kinds = {kind.name: kind for kind in kinds if self.settings.workers_of(kind.name)}
+        """Those that are switched on."""
+        self.notices = Notices(runtime)
+        self.links = Links(runtime, hub_id)
+        self.caches: dict[Collection, Cache[Item]] = {}
+        for collection in {each for kind in self.kinds.values() for each in self.read_by(kind)}:
+            self.caches[collection] = self._cache(collection, kinds)
+        self.by_origin = {
+            collection: cache.index(lambda item: item.origin and item.origin[:3])
+            for collection, cache in self.caches.items()
+        }
+        """By member, kind and namespace in the hub."""
+        self.by_namespace = {
+            collection: cache.index(lambda item: item.key[:2]) for collection, cache in self.caches.items()
+        }
+
+    def read_by(self, kind: "Kind") -> list[Collection]:
+        return [kind.sources, kind.copies, *kind.also_reads(list(self.kinds.values()))]
+
+    def needs(self, kind: "Kind", member: str) -> list[Needed]:
+        own = [(self.caches[each], HUB if each.in_hub else member) for each in self.read_by(kind)]
+        return [*self.links.needs(member), (self.links.nodes, HUB), *own]
+
+    def _cache(self, collection: Collection, kinds: Sequence["Kind"]) -> Cache[Item]:
+        reader = Reader(self.hub_id, collection.resource)
+        if source_of := next((kind for kind in kinds if kind.sources == collection), None):
+            reader = Reader(self.hub_id, collection.resource, source_of.is_source, source_of.node_of)
+        is_for_copies = collection.in_hub and any(kind.copies == collection for kind in kinds)
+        has_fallback = any(
+            kind.has_fallback and collection in self.read_by(kind) for kind in self.kinds.values()
+        )
+
+        def is_needed(cluster: str) -> bool:
+            """So that nothing is watched until somebody uses the reflector."""
+            if (cluster == HUB) != collection.in_hub:
+                return False
+            return bool(self.links.in_use()) if has_fallback else self.links.is_held(cluster)
+
+        labels = f"{ORIGIN_LABEL}={self.hub_id}" if is_for_copies else ""
+        return self.runtime.cache(collection.resource, reader, labels=labels, where=is_needed)

@@ -1,0 +1,204 @@
+"""Shows each opened member in the hub as a tainted Node, so that the hub's own scheduler places pods."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+
+from sandfleet.kube import HUB, Conflict, Json, Key, KubeError, NotFound
+from sandfleet.kube.resource import LEASES, NODES, PODS
+from sandfleet.reflector import metrics
+from sandfleet.reflector.capacity import ARCH_LABEL, RealNode, Room, Usage, room_in
+from sandfleet.reflector.fields import differing, new_object
+from sandfleet.reflector.items import Item
+from sandfleet.reflector.links import NODE, has_other_terms
+from sandfleet.reflector.node_status import UNREACHABLE, status_fields
+from sandfleet.reflector.origin import Origin, marked
+from sandfleet.reflector.placement import Placement
+from sandfleet.reflector.view import View
+from sandfleet.resources import conditions
+from sandfleet.resources.members import Member
+from sandfleet.resources.names import PEDIA_CLUSTERS
+from sandfleet.resources.offloading import TAINT, node_labels, node_name
+from sandfleet.runtime.duties import Duty, Needed
+
+PROBE_TIMEOUT_SECONDS = 5
+# One failed probe may be chance.
+FAILURES_TO_REPORT = 2
+RENEW_SECONDS = 10
+LEASE_SECONDS = 40
+LOADING_RECHECK_SECONDS = 0.25
+WAITING = "WaitingForMember"
+
+
+@dataclass
+class _Health:
+    due_at: float = 0
+    failures: int = 0
+    problem: str = ""
+    renewed_at: float = 0
+
+
+class VirtualNodes(Duty):
+    """Its keys are the PediaClusters'."""
+
+    name = NODE
+    # A silent member holds one for the length of its probe, and must hold up no other.
+    workers = 1000
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._links = view.links
+        self._health: dict[str, _Health] = {}
+        self._real = view.runtime.cache(NODES, RealNode.read, where=HUB.__ne__)
+        self._usage = view.runtime.cache(PODS, partial(Usage.read, view.hub_id), where=HUB.__ne__)
+        self._real_in = self._real.index(lambda node: node.key.cluster)
+        self._usage_in = self._usage.index(lambda pod: pod.key.cluster if pod.requests else None)
+        view.links.members.cache.on_change(self._on_member_change)
+        view.links.nodes.on_change(self._on_node_change)
+
+    def needs(self, cluster: str) -> Iterable[Needed]:
+        return [*self._links.needs(), (self._links.nodes, HUB)]
+
+    def keys(self) -> Iterable[Key]:
+        shown = (node.origin.member for node in self._links.nodes.values() if node.origin)
+        return [Key(HUB, "", name) for name in {*self._links.in_use(), *shown}]
+
+    def forget(self) -> None:
+        self._health.clear()
+
+    def _on_member_change(self, old: Member | None, new: Member | None) -> None:
+        if (changed := new or old) and has_other_terms(old, new):
+            self.enqueue(changed.key)
+
+    def _on_node_change(self, old: Item | None, new: Item | None) -> None:
+        if (changed := old or new) and changed.origin:
+            self.enqueue(Key(HUB, "", changed.origin.member))
+
+    async def reconcile(self, key: Key) -> float | None:
+        member = self._links.members.get(key.name)
+        if not member or not self._links.is_in_use(member):
+            await self._remove(key)
+            return None
+        health = self._health.setdefault(member.name, _Health())
+        await self._renew_lease(member.name, health)
+        if time.time() >= health.due_at:
+            await self._probe(member.name, health)
+        is_settled = await self._show(member, health)
+        due_at = min(health.due_at, health.renewed_at + RENEW_SECONDS if health.renewed_at else health.due_at)
+        return due_at if is_settled else min(due_at, time.time() + LOADING_RECHECK_SECONDS)
+
+    async def while_stale(self, key: Key) -> float | None:
+        """Or the hub would take the member for lost whenever the watcher is away."""
+        await self._renew_lease(key.name, self._health.setdefault(key.name, _Health()))
+        return time.time() + RENEW_SECONDS
+
+    async def _probe(self, name: str, health: _Health) -> None:
+        if name in self._view.runtime.clusters or name in self._links.members.problems:
+            try:
+                await self._view.runtime.kube(name).check("/readyz", PROBE_TIMEOUT_SECONDS)
+                health.failures = 0
+            except KubeError as error:
+                health.failures += 1
+                health.problem = self._links.members.problems.get(name) or str(error).partition("\n")[0]
+        health.due_at = time.time() + self._view.settings.probe_seconds
+
+    async def _show(self, member: Member, health: _Health) -> bool:
+        """False while the member's figures are expected at any moment."""
+        name, node = member.name, self._links.virtual_node(member.name)
+        present = (node.whole() or await self._links.nodes.fetch(node.key)) if node else None
+        old = present["status"] if present else {}
+        was = conditions.find(old, "Ready")
+        placement, room = Placement.of(member), None
+        if self._real.fresh(name) and self._usage.fresh(name):
+            room = room_in(self._real_in[name], self._usage_in[name], placement.pods)
+        trouble = None
+        if health.failures >= FAILURES_TO_REPORT or (health.failures and was.get("reason") == UNREACHABLE):
+            trouble = (UNREACHABLE, was["message"] if was.get("reason") == UNREACHABLE else health.problem)
+        elif problem := member.open_to_problem or placement.problem:
+            trouble = ("InvalidConfig", problem)
+        elif not room and was.get("reason") in (None, WAITING):
+            trouble = (WAITING, self._real.problem(name) or self._usage.problem(name) or "it is being read")
+        # A slow cache says nothing about the member, so then the status stays.
+        status = status_fields(old, room, trouble, time.time()) if room or trouble else {}
+        if status and member.kubernetes_version:
+            status["status/nodeInfo/kubeletVersion"] = member.kubernetes_version
+        written = await self._write(member, present, self._identity(member, present, room), status)
+        now = conditions.find(written["status"], "Ready") if written else was
+        if now.get("reason") not in (was.get("reason"), WAITING):
+            type_ = "virtual_node_ready" if now["status"] == "True" else "virtual_node_not_ready"
+            self._tell(type_, name, now["message"], now["reason"])
+        return bool(room or health.failures or not written)
+
+    def _identity(self, member: Member, present: Json | None, room: Room | None) -> Json:
+        arch = room.arch if room else present and present["metadata"]["labels"].get(ARCH_LABEL)
+        labels = ({ARCH_LABEL: arch} if arch else {}) | node_labels(member)
+        taints = present["spec"].get("taints", []) if present else []
+        others = [
+            taint for taint in taints if (taint["key"], taint["effect"]) != (TAINT["key"], TAINT["effect"])
+        ]
+        owner = {"apiVersion": PEDIA_CLUSTERS.api_version, "kind": "PediaCluster", "name": member.name}
+        return marked(
+            Origin(member.name, NODE, "", member.name, ""), self._view.hub_id, labels, {}, present
+        ) | {
+            "metadata/ownerReferences": [owner | {"uid": member.uid}],
+            "spec/taints": taints
+            if any(TAINT.items() <= taint.items() for taint in taints)
+            else [TAINT, *others],
+        }
+
+    async def _write(self, member: Member, present: Json | None, identity: Json, status: Json) -> Json | None:
+        hub, nodes, key = (
+            self._view.runtime.kube(HUB),
+            self._links.nodes,
+            Key(HUB, "", node_name(member.name)),
+        )
+        try:
+            if not present:
+                if await hub.get(NODES, "", key.name):
+                    raise Conflict("")
+                present = await hub.create(NODES, new_object(NODES, "Node", "", key.name, identity | status))
+            for fields, subresource in ((identity, ""), (status, "status")):
+                if changes := differing(present, fields):
+                    version = int(present["metadata"]["resourceVersion"])
+                    present = await hub.set_fields(
+                        NODES, "", key.name, version, changes, subresource=subresource
+                    )
+        except (Conflict, NotFound):
+            is_foreign = await nodes.fetch(key) and not self._links.virtual_node(member.name)
+            if is_foreign and self._view.notices.is_news(self.name, key, member.uid):
+                self._tell("reflection_refused", member.name, "is not ours, so the member takes no pods")
+            return None
+        nodes.remember(HUB, present)
+        return present
+
+    async def _renew_lease(self, name: str, health: _Health) -> None:
+        node = self._links.virtual_node(name)
+        if not node:
+            health.renewed_at = 0
+        if not node or time.time() < health.renewed_at + RENEW_SECONDS - 1:
+            return
+        owner = {"apiVersion": "v1", "kind": "Node", "name": node.key.name, "uid": node.uid}
+        fields = {
+            "metadata/ownerReferences": [owner],
+            "spec/holderIdentity": node.key.name,
+            "spec/leaseDurationSeconds": LEASE_SECONDS,
+            "spec/renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+        }
+        lease = new_object(LEASES, "Lease", "kube-node-lease", node.key.name, fields)
+        await self._view.runtime.kube(HUB).apply(LEASES, lease)
+        health.renewed_at = time.time()
+
+    async def _remove(self, key: Key) -> None:
+        """The hub then deletes the pods that were bound to it."""
+        self._health.pop(key.name, None)
+        metrics.forget_cluster(key.name)
+        if node := self._links.virtual_node(key.name):
+            await self._links.members.cache.fetch(key)
+            member = self._links.members.get(key.name)
+            if not (member and self._links.is_in_use(member)) and await self._links.nodes.remove(node):
+                self._tell("virtual_node_removed", key.name, "the member is open to no namespace")
+
+    def _tell(self, type_: str, member: str, message: str, reason: str | None = None) -> None:
+        self._view.notices.tell(type_, "Node", Key(member, "", node_name(member)), message, reason)
