@@ -182,7 +182,8 @@ spec:
                 type: boolean
               shardingName:
                 type: string
-                description: Accepted, but not acted on.
+                description: Gives it to the watchers and cluster-synchros with this
+                  --sharding-name, once one has run.
             required:
             - syncResources
             type: object
@@ -194,6 +195,9 @@ spec:
                 type: string
               version:
                 type: string
+              shardingName:
+                type: string
+                description: Of the cluster-synchro that wrote this.
               connectionRevision:
                 type: string
                 description: Set while the credentials are usable. When it changes,

@@ -36,10 +36,14 @@ class Table(Generic[T]):
         self.stream_created = ""
         self.sequence = 0
 
-    async def load(self, summarize: Callable[[bytes], T | None]) -> None:
-        """`summarize` returns None for a tombstone."""
+    async def load(
+        self, summarize: Callable[[bytes], T | None], is_mine: Callable[[bytes], bool] | None = None
+    ) -> None:
+        """`summarize` returns None for a tombstone. `is_mine` is for a table that several write."""
 
         def receive(delivery: Delivery) -> None:
+            if is_mine and not is_mine(delivery.body):
+                return
             self._note(delivery.subject, delivery.sequence, summarize(delivery.body), delivery.stored_at)
 
         await ensure_stream(self._bus, self._spec)

@@ -7,9 +7,8 @@ from typing import Any
 
 from sandfleet.cli.manifests import is_true
 from sandfleet.kube import Json
-from sandfleet.resources.slices import PREFIX
+from sandfleet.resources.slices import PROXY_LABEL
 
-PROXY_LABEL = f"{PREFIX}/enable-proxy"
 NAME = "shard-proxy"
 COMMAND = ("python3", "-m", "sandfleet.shard_proxy")
 DIRECTORY = "/var/run/shard-proxy"

@@ -56,7 +56,8 @@ def _print_services(replicas: list[ServiceStatus], absent: list[str]) -> None:
     ]
     for r in replicas:
         state = f"waiting for {r.waiting_for[0]}" if r.waiting_for else "ready"
-        rows.append((r.service, r.instance, r.version, roles[r.leader], r.queued, r.retry_backlog, state))
+        role = f"{roles[r.leader]} of {r.shard}" if r.shard else roles[r.leader]
+        rows.append((r.service, r.instance, r.version, role, r.queued, r.retry_backlog, state))
     print_table(rows + [(name, "-", "-", "-", "-", "-", "not answering") for name in absent])
 
 

@@ -5,7 +5,7 @@ from pydantic import Field
 from sandfleet.messages.base import Model
 from sandfleet.messages.subjects import ROUTES
 
-# Follows the routes of a refilled stream. No sandbox id has an underscore.
+# Follows the routes of a refilled stream, or with a suffix a shard's. No sandbox id has an underscore.
 ROUTES_COMPLETE = f"{ROUTES}._complete"
 
 
@@ -48,6 +48,8 @@ class Route(Model):
     pod_uid: str | None = None
     owner: str | None = None
     expires_at: float | None = None
+    complete_for: str | None = None
+    """On a shard's marker: the selector of the namespaces whose routes it follows."""
 
 
 class CacheStatus(Model):
@@ -75,6 +77,7 @@ class ServiceStatus(Model):
     """Empty when the instance is ready."""
     leader: bool | None = None
     """Missing for a service whose replicas are all active."""
+    shard: str | None = None
     caches: list[CacheStatus] = Field(default_factory=list)
     queued: int = 0
     """Keys to reconcile, or claims that wait."""

@@ -7,6 +7,8 @@ from sandfleet.messages.subjects import INTERNAL, token
 
 REPORTS = f"{INTERNAL}.shards.report"
 WAKES = f"{INTERNAL}.shards.wake"
+MEMBER_PUBLISHES = (f"{REPORTS}.>",)
+MEMBER_SUBSCRIBES = (f"{WAKES}.>",)
 REPORT_SECONDS = 2
 
 
@@ -74,3 +76,7 @@ def member_tokens(namespace: str, member: str) -> str:
 
 def shard_lock(lock: str, shard: str) -> str:
     return f"{lock}---{shard}"
+
+
+def service_lock(service: str) -> str:
+    return f"sandfleet-{service}"

@@ -60,7 +60,7 @@ class PediaClusterSpec(ClusterSyncResourcesSpec):
     """A ClusterSyncResources, whose entries are added."""
     sync_all_custom_resources: bool | None = None
     sharding_name: str | None = None
-    """Accepted, but not acted on."""
+    """Gives it to the watchers and cluster-synchros with this --sharding-name, once one has run."""
 
 
 class SyncCondition(Model):
@@ -92,6 +92,8 @@ class PediaClusterStatus(Model):
     observed_generation: int | None = None
     apiserver: str | None = None
     version: str | None = None
+    sharding_name: str | None = None
+    """Of the cluster-synchro that wrote this."""
     connection_revision: str | None = None
     """Set while the credentials are usable. When it changes, the other services read them again."""
     conditions: list[Condition] | None = None

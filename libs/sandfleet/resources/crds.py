@@ -4,7 +4,7 @@ from typing import Any
 
 from sandfleet.kube import Json, Resource
 from sandfleet.messages.base import Model
-from sandfleet.resources import cluster_models, models, names, offloading, offloading_models
+from sandfleet.resources import cluster_models, models, names, offloading, offloading_models, shard_models
 
 _AGE = ("Age", "date", ".metadata.creationTimestamp")
 
@@ -79,7 +79,16 @@ def definitions() -> list[Json]:
         ],
         scope="Cluster",
     )
-    return [sandbox, sandbox_set, template, claim, owner, *_cluster_definitions(), _offloading_definition()]
+    return [
+        sandbox,
+        sandbox_set,
+        template,
+        claim,
+        owner,
+        *_cluster_definitions(),
+        _offloading_definition(),
+        _sharding_definition(),
+    ]
 
 
 def _cluster_definitions() -> list[Json]:
@@ -137,6 +146,25 @@ def _offloading_definition() -> Json:
     ]
     crd["spec"]["versions"].append(current | {"name": "v1alpha1", "storage": False})
     return crd
+
+
+def _sharding_definition() -> Json:
+    return _definition(
+        names.SHARDING_CONFIGS,
+        "ShardingConfig",
+        "shard",
+        {
+            "spec": _schema(shard_models.ShardingConfigSpec),
+            "status": _schema(shard_models.ShardingConfigStatus),
+        },
+        {"status": {}},
+        [
+            ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
+            ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason'),
+            ("Hash", "string", ".status.hash"),
+            _AGE,
+        ],
+    )
 
 
 def _label_path(label: str) -> str:

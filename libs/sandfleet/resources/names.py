@@ -16,8 +16,10 @@ PEDIA_CLUSTERS = Resource(CLUSTER_GROUP, "v1alpha2", "pediaclusters")
 SYNC_RESOURCES = Resource(CLUSTER_GROUP, "v1alpha2", "clustersyncresources")
 CLUSTER_FINALIZER = "clusterpedia.io/cluster-synchro-controller"
 MAX_CLUSTER_NAME_CHARS = 63
+SHARDING_NAME_PATTERN = r"^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$"
 
 OFFLOADINGS = Resource("offloading.liqo.io", "v1beta1", "namespaceoffloadings")
+SHARDING_CONFIGS = Resource("ctrlmesh.kusionstack.io", "v1alpha1", "shardingconfigs")
 
 POOL_LABEL = f"{GROUP}/sandbox-pool"
 TEMPLATE_LABEL = f"{GROUP}/sandbox-template"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sandfleet.messages.labels import Selector, Term
-from sandfleet.messages.shards import Limit
+from sandfleet.messages.shards import Limit, ShardSpec
 
 BUCKETS = 32
 PREFIX = "ctrlmesh.kusionstack.io"
@@ -14,6 +14,9 @@ NAMESPACE_LABEL = f"{PREFIX}/namespace"
 BUCKET_LABEL = f"{PREFIX}/shard-hash"
 NAMESPACE_KEYS = (CONTROL_LABEL, NAMESPACE_LABEL, BUCKET_LABEL)
 ANY = "*"
+HASH_CHARS = 12
+PROXY_LABEL = f"{PREFIX}/enable-proxy"
+_EVERYTHING = Selector(())
 
 
 def bucket_of(namespace: str) -> int:
@@ -29,9 +32,9 @@ def namespace_labels(namespace: str) -> dict[str, str]:
 class Slice:
     """The objects of one resource that a shard sees."""
 
-    of_namespaces: Selector = Selector(())
+    of_namespaces: Selector = _EVERYTHING
     """Terms that follow from the name of an object's namespace."""
-    of_objects: Selector = Selector(())
+    of_objects: Selector = _EVERYTHING
     """Terms on its own labels."""
 
     @classmethod
@@ -58,3 +61,19 @@ def slice_for(limits: Iterable[Limit], group: str, plural: str) -> Slice:
     """Every limit on the resource holds at once. With none, the slice is the whole."""
     selectors = (Selector.parse(limit.selector) for limit in limits if applies(limit, group, plural))
     return Slice.of(term for selector in selectors for term in selector.terms)
+
+
+def sealed(shard: str, limits: list[Limit], lock: str | None = None) -> ShardSpec:
+    spec = ShardSpec(shard=shard, hash="", limits=limits, lock=lock)
+    return spec.model_copy(update={"hash": hashlib.sha256(spec.encode()).hexdigest()[:HASH_CHARS]})
+
+
+def namespaces_of(spec: ShardSpec) -> Slice:
+    """How our own services read a spec: they split everything alike, and by namespace alone."""
+    terms = (term for limit in spec.limits for term in Selector.parse(limit.selector).terms)
+    return Slice(Slice.of(sorted(set(terms), key=str)).of_namespaces)
+
+
+# For our own services: while no ShardingConfig applies, and while a member may own nothing.
+WHOLE = sealed("", [])
+IDLE = sealed("", [Limit(selector=f"!{CONTROL_LABEL}")])

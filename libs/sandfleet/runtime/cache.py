@@ -14,6 +14,7 @@ from sandfleet.bus import Bus, BusError, Delivery, Feed
 from sandfleet.kube import Conflict, Json, Key, Kube, NotFound, Resource
 from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.messages.internal import CacheStatus, WatchReport
+from sandfleet.messages.subjects import NOBODY
 from sandfleet.runtime.store import Store, T
 from sandfleet.runtime.watching import HEARTBEAT_SECONDS, Watch
 
@@ -50,6 +51,8 @@ class Cache(Store[T]):
         self.resource = resource
         self.wants_last_states = False
         """Whether listeners see an object's final state just before its deletion."""
+        self.admits: Callable[[str, str], bool] | None = None
+        """By cluster and namespace. The others are dropped by their subject, unread."""
         self._bus = bus
         self._kube = kube
         self._read = read
@@ -193,6 +196,11 @@ class Cache(Store[T]):
         def receive(delivery: Delivery) -> None:
             if self._clusters.get(cluster) is not state:
                 return None
+            if self.admits:
+                # A namespace's name needs no escape.
+                namespace = delivery.subject.rsplit(".", 2)[1]
+                if namespace != NOBODY and not self.admits(cluster, namespace):
+                    return None
             change = self._decode(cluster, delivery)
             if isinstance(change, tuple):
                 if not replaying:

@@ -5,7 +5,7 @@ import contextlib
 import math
 import secrets
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
@@ -23,13 +23,33 @@ RELEASE_SECONDS = 2
 log = structlog.get_logger()
 
 
+def new_identity(instance: str) -> str:
+    return f"{instance}_{secrets.token_hex(4)}"
+
+
+class _Objection(Exception):
+    pass
+
+
 class Leadership:
-    def __init__(self, kube: Kube, namespace: str, name: str, instance: str, seconds: int) -> None:
+    def __init__(
+        self,
+        kube: Kube,
+        namespace: str,
+        name: str,
+        instance: str,
+        seconds: int,
+        *,
+        identity: str | None = None,
+        objection: Callable[[], Awaitable[str | None]] | None = None,
+    ) -> None:
+        """`objection` can keep a term from starting. It is asked again once the Lease is ours."""
         self._kube = kube
         self._namespace = namespace
         self._name = name
         self._instance = instance
-        self._identity = f"{instance}_{secrets.token_hex(4)}"
+        self._identity = identity or new_identity(instance)
+        self._objection = objection
         self._seconds = seconds
         self._trusted_until = -math.inf
         self._lease: Json | None = None
@@ -54,8 +74,11 @@ class Leadership:
             await self._release()
 
     async def _serve_term(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
-        log.info("leading")
-        await race(work(), self._until_lost())
+        log.info("leading", lease=self._name)
+        try:
+            await race(work(), self._until_lost())
+        finally:
+            log.info("stopped work", lease=self._name)
         self._acquired.clear()
         log.warning("no longer leading", why=self.problem or "the lease ran out")
 
@@ -71,6 +94,8 @@ class Leadership:
                 self.problem = None
             except Conflict:
                 self._trusted_until = -math.inf
+            except _Objection as objection:
+                self.problem = str(objection)
             except (KubeError, TimeoutError) as error:
                 self.problem = f"Lease {self._namespace}/{self._name}: {error or 'no answer'}"
             await asyncio.sleep(self._seconds / RENEWALS_PER_LEASE / (1 if self.held else 2))
@@ -89,12 +114,20 @@ class Leadership:
         if holder and holder != self._identity and not expired and not is_predecessor:
             self._trusted_until = -math.inf
             return
+        if self.held:
+            await self._write(self._identity)
         if not self.held:
             # A gap in the lease ends the term, even if nobody else took over meanwhile.
             await self._term_ended()
-        await self._write(self._identity)
+            await self._hear_objection()
+            await self._write(self._identity)
+            await self._hear_objection()
         self._trusted_until = started + self._seconds * TRUSTED_SHARE
         self._acquired.set()
+
+    async def _hear_objection(self) -> None:
+        if self._objection and (objection := await self._objection()):
+            raise _Objection(objection)
 
     async def _term_ended(self) -> None:
         while self._acquired.is_set():

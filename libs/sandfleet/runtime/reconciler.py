@@ -43,15 +43,18 @@ class Reconciler:
         keys: Callable[[], Iterable[Key]],
         lanes: Lanes,
         retries: Retries,
+        owns: Callable[[str], bool] = lambda _: True,
         otherwise: Reconcile | None = None,
     ) -> None:
         """While a lane may not act, its keys go to `otherwise`, or nowhere.
 
-        Whenever that changes, all of the lane's `keys` are taken up again.
+        Whenever that changes, all of the lane's `keys` are taken up again. Keys in a namespace
+        that it does not own are ignored.
         """
         self._reconcile = reconcile
         self._keys = keys
         self._lanes = lanes
+        self._owns = owns
         self._retries = retries
         self._otherwise = otherwise
         self._tasks: asyncio.TaskGroup | None = None
@@ -73,7 +76,7 @@ class Reconciler:
         return self._acting.get(lane, False) and not self._busy[lane]
 
     def enqueue(self, key: Key) -> None:
-        if self._tasks is None:
+        if self._tasks is None or not self._owns(key.namespace):
             return  # `run` starts with every key.
         if key in self._running:
             self._running[key] = True

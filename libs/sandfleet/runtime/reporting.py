@@ -13,8 +13,6 @@ from sandfleet.messages import shards
 from sandfleet.messages.shards import Order, Report
 from sandfleet.runtime.tasks import wait_for_event
 
-PUBLISHES = (f"{shards.REPORTS}.>",)
-SUBSCRIBES = (f"{shards.WAKES}.>",)
 RETRY_SECONDS = 0.5
 FAREWELL_SECONDS = 1
 

@@ -3,9 +3,11 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NoReturn
 
+from nats.aio.msg import Msg
 from pydantic import ValidationError
 
 from sandfleet.bus import Bus, BusError, Delivery, StreamSpec, WorkQueue
@@ -20,6 +22,7 @@ ACK_SECONDS = 30
 REOPEN_SECONDS = 0.5
 MAX_ERROR_CHARS = 500
 RETRIES_SHOWN = 10
+ACK_HEADER = "Sandfleet-Ack"
 
 
 def delay_after(attempts: int) -> float:
@@ -29,34 +32,50 @@ def delay_after(attempts: int) -> float:
 class Retries:
     """One message per key. It carries the count of attempts, so each failure replaces it."""
 
-    def __init__(self, bus: Bus, stream: str, prefix: str, replicas: int) -> None:
+    def __init__(
+        self, bus: Bus, stream: str, prefix: str, replicas: int, takes: Callable[[Key], bool] = lambda _: True
+    ) -> None:
+        """Shards share the queue. One that is given another's key passes it on to them all."""
         spec = StreamSpec(name=stream, subjects=(f"{prefix}.>",), replicas=replicas, work_queue=True)
         self._bus = bus
         self._stream = stream
         self._prefix = prefix
+        self._takes = takes
         self._queue = WorkQueue(bus, spec, ACK_SECONDS)
         self._ack_subjects: dict[Key, str] = {}
         self._failing: set[Key] = set()
 
     async def run(self, enqueue: Callable[[Key], None]) -> NoReturn:
-        early: asyncio.Queue[tuple[str, float]] = asyncio.Queue()
+        errands: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
 
-        def receive(delivery: Delivery) -> None:
-            retry = _read(delivery.body)
-            key = Key(*retry.key)
-            self._ack_subjects[key] = delivery.ack_subject
-            if retry.due > time.time():
-                early.put_nowait((delivery.ack_subject, retry.due))
+        def take(retry: Retry, ack_subject: str) -> None:
+            key, wait = Key(*retry.key), retry.due - time.time()
+            self._ack_subjects[key] = ack_subject
+            if wait > 0:
+                errands.put_nowait(partial(self._queue.give_back, ack_subject, max(wait, 0.01)))
             else:
                 enqueue(key)
 
-        async def put_off_early_ones() -> NoReturn:
-            while True:
-                ack_subject, due = await early.get()
-                await self._queue.give_back(ack_subject, max(due - time.time(), 0.01))
+        def receive(delivery: Delivery) -> None:
+            retry = _read(delivery.body)
+            if self._takes(Key(*retry.key)):
+                take(retry, delivery.ack_subject)
+            else:
+                # If its shard has no leader, the queue offers it again after ACK_SECONDS.
+                headers = {ACK_HEADER: delivery.ack_subject}
+                errands.put_nowait(partial(self._bus.tell, self._prefix, delivery.body, headers=headers))
 
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(put_off_early_ones())
+        async def receive_passed_on(message: Msg) -> None:
+            retry = _read(message.data)
+            if self._takes(Key(*retry.key)) and (ack_subject := (message.headers or {}).get(ACK_HEADER)):
+                take(retry, ack_subject)
+
+        async def run_errands() -> NoReturn:
+            while True:
+                await (await errands.get())()
+
+        async with asyncio.TaskGroup() as tasks, self._bus.subscription(self._prefix, receive_passed_on):
+            tasks.create_task(run_errands())
             while True:
                 try:
                     await self._queue.open()

@@ -14,7 +14,7 @@ from sandfleet.messages.internal import ServiceStatus
 from sandfleet.runtime.cache import Cache
 from sandfleet.runtime.events import Events
 from sandfleet.runtime.lanes import Lanes
-from sandfleet.runtime.leadership import Leadership
+from sandfleet.runtime.membership import Membership
 from sandfleet.runtime.reconciler import Reconcile, Reconciler
 from sandfleet.runtime.retries import Retries
 from sandfleet.runtime.service import Service
@@ -49,17 +49,22 @@ class Runtime(Generic[S]):
         self._caches: dict[Cache[Any], Callable[[str], bool]] = {}
         """With the clusters in which each is wanted."""
         self._following: dict[tuple[Cache[Any], str], asyncio.Task[NoReturn]] = {}
-        self._leadership: Leadership | None = None
+        self._scoped: set[Cache[Any]] = set()
+        self.takes_retry: Callable[[Key], bool] = lambda key: self.owns(key.namespace)
+        self.owns_in_member: Callable[[str], bool] = self.owns
+        """For a service that knows which namespace of the hub a member's namespace mirrors."""
+        self.membership: Membership | None = None
         self._retries: Retries | None = None
         if isinstance(settings, KubeSettings):
             if service.elected:
-                lease = (settings.system_namespace, f"sandfleet-{service.name}")
-                self._leadership = Leadership(
-                    clusters[HUB], *lease, settings.instance, settings.lease_seconds
-                )
+                self.membership = Membership(service, settings, clusters[HUB], bus, self.reload_caches)
             if service.reconciles:
                 self._retries = Retries(
-                    bus, service.retry_stream, service.retry_subjects, settings.stream_replicas
+                    bus,
+                    service.retry_stream,
+                    service.retry_subjects,
+                    settings.stream_replicas,
+                    lambda key: self.takes_retry(key),
                 )
 
     def kube(self, cluster: str) -> Kube:
@@ -78,10 +83,12 @@ class Runtime(Generic[S]):
         *,
         labels: str = "",
         where: Callable[[str], bool] = lambda _: True,
+        all_shards: bool = False,
     ) -> Cache[T]:
         """`labels` spares the watcher other objects, but some may still come if another cache wants them.
 
         `where` picks among the connected clusters. When its answers change, call `adjust_caches`.
+        It keeps only this shard's namespaces and what has no namespace, unless it is for `all_shards`.
         """
         assert isinstance(self.settings, KubeSettings)
         assert resource in self.service.caches, f"{self.service.name} does not declare a cache of {resource}"
@@ -89,27 +96,49 @@ class Runtime(Generic[S]):
             self.bus, self.kube, resource, read, labels=labels, stale_seconds=self.settings.stale_seconds
         )
         self._caches[cache] = where
+        if not all_shards:
+            self._scoped.add(cache)
+            cache.admits = self._admission()
         self.adjust_caches()
         return cache
 
     def adjust_caches(self) -> None:
         """Follows what is wanted now, and drops the rest."""
-        wanted = {
-            (cache, cluster)
-            for cache, where in self._caches.items()
-            for cluster in self.clusters
-            if where(cluster)
-        }
-        for cache, cluster in wanted - self._following.keys():
+        self._drop(self._following.keys() - self._wanted())
+        for cache, cluster in self._wanted() - self._following.keys():
             self._following[cache, cluster] = self.spawn(cache.follow(cluster))
-        unwanted = {place: self._following.pop(place) for place in self._following.keys() - wanted}
-        for (cache, cluster), following in unwanted.items():
-            following.cancel()
-            cache.drop(cluster)
+
+    def reload_caches(self, *, members_only: bool = False) -> None:
+        """For when they should hold other namespaces. They are stale until they do."""
+        for cache in self._scoped:
+            cache.admits = self._admission()
+        scoped = {(cache, cluster) for cache, cluster in self._following if cache in self._scoped}
+        self._drop({place for place in scoped if not members_only or place[1] != HUB})
+        self.adjust_caches()
+
+    def _wanted(self) -> set[tuple[Cache[Any], str]]:
+        clusters = () if self.membership and self.membership.is_idle else self.clusters
+        return {(cache, name) for cache, where in self._caches.items() for name in clusters if where(name)}
+
+    def _drop(self, places: set[tuple[Cache[Any], str]]) -> None:
+        for cache, cluster in places:
+            # A listener may have had it dropped already.
+            if following := self._following.pop((cache, cluster), None):
+                following.cancel()
+                cache.drop(cluster)
+
+    def _admission(self) -> Callable[[str, str], bool] | None:
+        if self.membership is None or self.membership.is_whole:
+            return None
+        return lambda cluster, namespace: (self.owns if cluster == HUB else self.owns_in_member)(namespace)
+
+    def owns(self, namespace: str) -> bool:
+        """What has no namespace counts under the empty name."""
+        return self.membership is None or self.membership.owns(namespace)
 
     @property
     def leading(self) -> bool:
-        return self._leadership is None or self._leadership.held
+        return self.membership is None or self.membership.leading
 
     def loaded(self, cluster: str) -> bool:
         return cluster in self.clusters and all(cache.loaded(cluster) for cache in self._caches_of(cluster))
@@ -136,7 +165,9 @@ class Runtime(Generic[S]):
         """A number of `workers` is for each cluster."""
         assert self._retries, f"{self.service.name} does not declare that it reconciles"
         lanes = self._lane_for_each_cluster(workers) if isinstance(workers, int) else workers
-        reconciler = Reconciler(reconcile, keys=keys, lanes=lanes, retries=self._retries, otherwise=otherwise)
+        reconciler = Reconciler(
+            reconcile, keys=keys, lanes=lanes, retries=self._retries, owns=self.owns, otherwise=otherwise
+        )
         self.queues.append(lambda: reconciler.queued)
         return reconciler
 
@@ -149,8 +180,8 @@ class Runtime(Generic[S]):
         )
 
     async def lead(self, work: Callable[[], Coroutine[Any, Any, object]]) -> NoReturn:
-        assert self._leadership, f"{self.service.name} does not declare that it is elected"
-        await self._leadership.lead(work)
+        assert self.membership, f"{self.service.name} does not declare that it is elected"
+        await self.membership.lead(work)
 
     async def persist(self, part: str, work: Callable[[Callable[[], object]], Awaitable[object]]) -> NoReturn:
         """Run `work` again whenever NATS fails it. The service is unready until it calls its argument."""
@@ -189,8 +220,8 @@ class Runtime(Generic[S]):
             # A member's silence must not take a service out of rotation.
             if not cache.fresh and cache.cluster == HUB
         ]
-        if self._leadership and self._leadership.problem:
-            waiting_for.append(self._leadership.problem)
+        if self.membership and self.membership.problem:
+            waiting_for.append(self.membership.problem)
         if not self.bus.connected and not self.serves_without_nats:
             waiting_for = [f"NATS at {self.bus.address}: {self.bus.last_error or 'connecting'}"]
         return ServiceStatus(
@@ -198,7 +229,8 @@ class Runtime(Generic[S]):
             instance=self.settings.instance,
             version=self._version,
             waiting_for=waiting_for,
-            leader=self._leadership.held if self._leadership else None,
+            leader=self.membership.leading if self.membership else None,
+            shard=(self.membership.shard or None) if self.membership else None,
             caches=caches,
             queued=sum(count() for count in self.queues),
             retry_backlog=self._retries.failing if self._retries else 0,

@@ -3,11 +3,12 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from sandfleet.kube import Json, Resource
-from sandfleet.kube.resource import LEASES
-from sandfleet.messages import subjects
+from sandfleet.kube.resource import CONFIG_MAPS, LEASES
+from sandfleet.messages import shards, subjects
+from sandfleet.resources.ledger import NAME as LEDGER_NAME
 
 if TYPE_CHECKING:
     from sandfleet.runtime.settings import Settings
@@ -39,6 +40,8 @@ class Service:
     system_rights: tuple[Rule, ...] = ()
     """In the system namespace alone."""
     elected: bool = False
+    sharded_by: Literal["namespace", "cluster"] | None = None
+    """Its settings are then `ShardSettings` or `ClusterShardSettings`."""
     caches: tuple[Resource, ...] = ()
     watcher_needs: tuple[Resource, ...] = ()
     """Those of its caches that the watcher may read only where this service is deployed."""
@@ -53,6 +56,10 @@ class Service:
     @property
     def inbox_prefix(self) -> str:
         return f"_INBOX.{self.name}"
+
+    @property
+    def lock(self) -> str:
+        return shards.service_lock(self.name)
 
     @property
     def retry_stream(self) -> str:
@@ -74,21 +81,30 @@ class Service:
         declared = [rule.rbac() for rule in self.system_rights]
         if not self.elected:
             return declared
-        own_lease = Rule(LEASES, ("get", "patch")).rbac() | {"resourceNames": [f"sandfleet-{self.name}"]}
-        return [*declared, own_lease, Rule(LEASES, ("create",)).rbac()]
+        # Shards' Leases are named for ShardingConfigs, which no rule can foresee.
+        own = {} if self.sharded_by else {"resourceNames": [self.lock]}
+        declared += [Rule(LEASES, ("get", "patch")).rbac() | own, Rule(LEASES, ("create",)).rbac()]
+        if self.sharded_by == "namespace":
+            declared.append(Rule(CONFIG_MAPS, ("get",)).rbac() | {"resourceNames": [LEDGER_NAME]})
+        return declared
 
     def nats_permissions(self) -> Json:
         publish = ["_INBOX.>", f"{subjects.EVENTS}.*.{self.name}.*", *self.publishes]
+        subscribe = [f"{self.inbox_prefix}.>", subjects.STATUS, *self.subscribes]
         for resource in self.caches:
             # Streams are named for clusters, and a wildcard cannot stand for part of a token.
             kind = subjects.resource_tokens(resource.group, resource.version, resource.plural)
             publish += [f"{subjects.WATCH}.*.{kind}", *reading("*", f"{subjects.OBJECTS}.*.{kind}.>")]
         if self.reconciles:
-            publish += [f"{self.retry_subjects}.>", *owning(self.retry_stream)]
+            publish += [f"{self.retry_subjects}.>", self.retry_subjects, *owning(self.retry_stream)]
+            subscribe.append(self.retry_subjects)
+        if self.sharded_by == "namespace":
+            publish += shards.MEMBER_PUBLISHES
+            subscribe += shards.MEMBER_SUBSCRIBES
         # Not allow_responses: with it, NATS 2.9 scans all reply subjects so far on each delivery.
         return {
             "publish": {"allow": sorted(set(publish))},
-            "subscribe": {"allow": [f"{self.inbox_prefix}.>", subjects.STATUS, *self.subscribes]},
+            "subscribe": {"allow": subscribe},
         }
 
 

@@ -5,10 +5,10 @@ import secrets
 import socket
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from sandfleet.resources.names import SYSTEM_NAMESPACE
+from sandfleet.resources.names import SHARDING_NAME_PATTERN, SYSTEM_NAMESPACE
 from sandfleet.resources.signing import Keyring
 
 
@@ -75,3 +75,26 @@ class KubeSettings(Settings):
     """A cache is stale after this long without a heartbeat from the watcher."""
     stream_replicas: int = Field(default=1, ge=1, le=5)
     """Copies of each stream that this service owns. More than 1 needs a NATS cluster."""
+
+
+class ShardSettings(KubeSettings):
+    """For a service that can be split by namespace."""
+
+    sharding_config: str | None = Field(default=None, pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$")
+    """A ShardingConfig in the system namespace. Until it exists, there is one shard."""
+    shard_ordinal: int | None = Field(default=None, ge=0, validate_default=True)
+    """This replica's number, from 0, by which that config places it."""
+
+    @field_validator("shard_ordinal")
+    @classmethod
+    def _goes_with_a_config(cls, ordinal: int | None, info: ValidationInfo) -> int | None:
+        if "sharding_config" in info.data and (ordinal is None) != (info.data["sharding_config"] is None):
+            raise ValueError("give both this and --sharding-config, or neither")
+        return ordinal
+
+
+class ClusterShardSettings(KubeSettings):
+    """For a service that can be split by member cluster."""
+
+    sharding_name: str = Field(default="", pattern=SHARDING_NAME_PATTERN)
+    """Serve only the PediaClusters with this spec.shardingName. Without one: the hub and all the others."""

@@ -19,6 +19,7 @@ from sandfleet.resources.cluster_models import parse_resource_list
 from sandfleet.resources.connections import name_problem, read_connection
 from sandfleet.resources.names import CLUSTER_FINALIZER, PEDIA_CLUSTERS, SYNC_RESOURCES
 from sandfleet.resources.pool import Declared
+from sandfleet.runtime.cluster_shards import RECHECK_SECONDS, ClusterShards
 from sandfleet.runtime.reconciler import NotYet
 from sandfleet.runtime.runtime import Runtime
 
@@ -43,6 +44,7 @@ class Manager:
         self._inventory = inventory
         self._clusters = runtime.cache(PEDIA_CLUSTERS, Declared.read)
         self._lists = runtime.cache(SYNC_RESOURCES, Declared.read)
+        self._shards = ClusterShards(runtime, self._clusters)
         self._by_list = self._clusters.index(lambda cluster: cluster.spec.get("syncResourcesRefName"))
         self._loop = runtime.reconciler(self._reconcile, keys=self._keys, workers=WORKERS)
         self._clusters.on_change(self._on_cluster_change)
@@ -56,7 +58,8 @@ class Manager:
             await asyncio.gather(*(self._leave(name, synchro) for name, synchro in synchros.items()))
 
     def _keys(self) -> set[Key]:
-        return {SWEEP, THE_HUB, *self._clusters.keys(), *(_key_of(name) for name in self.synchros)}
+        unnamed = [] if self._runtime.settings.sharding_name else [SWEEP, THE_HUB]
+        return {*unnamed, *self._clusters.keys(), *(_key_of(name) for name in self.synchros)}
 
     def _on_cluster_change(self, old: Declared | None, new: Declared | None) -> None:
         is_only_status = old and new and (old.uid, old.generation) == (new.uid, new.generation)
@@ -99,6 +102,9 @@ class Manager:
         """From the API server, since the cache has no credentials, and a purge follows from an absence."""
         whole = await self._clusters.fetch(key)
         cluster, problem = whole and Declared.read(HUB, whole), name_problem(key.name)
+        if cluster and not await self._shards.serves(cluster):
+            await self._hand_over(key.name)
+            return time.time() + RECHECK_SECONDS if self._shards.may_change_hands(cluster) else None
         if whole is None or not cluster or cluster.deleting:
             if not problem:
                 await self._remove(key.name)
@@ -118,9 +124,15 @@ class Manager:
         if synchro and synchro.uid != cluster.uid:
             await self._remove(key.name)
         synchro = self.synchros.get(key.name) or self._begin(key.name, cluster.uid, cluster.status)
+        synchro.findings.sharding_name = self._runtime.settings.sharding_name or None
         await self._sync(synchro, cluster, whole)
         await self._report(cluster, synchro.findings)
         return self._next_round(synchro)
+
+    async def _hand_over(self, name: str) -> None:
+        """Its rows stay. Its status says that nobody follows it, until the other shard does."""
+        if synchro := self.synchros.pop(name, None):
+            await self._leave(name, synchro, "it has passed to another shard")
 
     async def _sync(self, synchro: Synchro, cluster: Declared, whole: Json) -> None:
         settings, found = self._runtime.settings, synchro.findings
@@ -136,7 +148,7 @@ class Manager:
         wanted, found.validated = read_wanted(
             cluster.spec, referenced, allow_all=settings.allow_sync_all_resources
         )
-        found.connection_revision, found.ignored = revision, ignored_fields(cluster.spec, wanted)
+        found.connection_revision, found.ignored = revision, ignored_fields(wanted)
         if not cluster.status.get("conditions"):
             # Ahead of the first probe, which can take long, and so that the watcher connects meanwhile.
             await self._report(cluster, found)
@@ -204,14 +216,12 @@ class Manager:
                 return True
         raise NotYet("its status keeps being changed by somebody else")
 
-    async def _leave(self, name: str, synchro: Synchro) -> None:
+    async def _leave(self, name: str, synchro: Synchro, why: str = "cluster-synchro stops") -> None:
         """A replica that has lost its lease says nothing, since another may lead already."""
         await synchro.close()
         cluster = self._clusters.get(Key(HUB, "", name))
         if self._runtime.leading and cluster and cluster.uid == synchro.uid:
-            self._runtime.events.emit(
-                "cluster_not_ready", "cluster-synchro stops", cluster=name, reason="Shutdown"
-            )
+            self._runtime.events.emit("cluster_not_ready", why, cluster=name, reason="Shutdown")
             with contextlib.suppress(KubeError, NotYet, TimeoutError):
                 async with asyncio.timeout(FAREWELL_SECONDS):
                     await self._report(cluster, synchro.shut_down())

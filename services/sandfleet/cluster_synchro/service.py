@@ -53,6 +53,7 @@ SERVICE = Service(
     settings=SynchroSettings,
     run=run,
     elected=True,
+    sharded_by="cluster",
     reconciles=True,
     caches=(PEDIA_CLUSTERS, SYNC_RESOURCES),
     rules=(

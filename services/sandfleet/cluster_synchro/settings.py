@@ -1,10 +1,10 @@
 from pydantic import Field, SecretStr, field_validator
 
 from sandfleet.resources.cluster_models import parse_resource_list
-from sandfleet.runtime.settings import KubeSettings
+from sandfleet.runtime.settings import ClusterShardSettings
 
 
-class SynchroSettings(KubeSettings):
+class SynchroSettings(ClusterShardSettings):
     database_url: SecretStr
     """The inventory: sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME."""
     hub_resources: str = ""

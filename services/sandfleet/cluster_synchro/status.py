@@ -50,6 +50,7 @@ class Findings:
     apiserver: str | None = None
     version: str | None = None
     connection_revision: str | None = None
+    sharding_name: str | None = None
     resources: list[ResourceState] = field(default_factory=list)
     unmet: list[Unmet] = field(default_factory=list)
     ignored: tuple[str, ...] = ()
@@ -93,6 +94,7 @@ def status_patch(cluster: Declared, found: Findings, now: float) -> Json | None:
         "apiserver": found.apiserver,
         "version": found.version,
         "connectionRevision": found.connection_revision,
+        "shardingName": found.sharding_name,
         "conditions": [condition | {"observedGeneration": cluster.generation} for condition in listed],
         "syncResources": _groups(old, found, now) or None,
     }

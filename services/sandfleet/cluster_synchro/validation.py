@@ -21,8 +21,6 @@ def read_wanted(spec: Json, referenced: Json | None, *, allow_all: bool) -> tupl
     return Wanted(allowed, bool(spec.get("syncAllCustomResources")), incomplete=not verdict.holds), verdict
 
 
-def ignored_fields(spec: Json, wanted: Wanted) -> tuple[str, ...]:
-    ignored = ["spec.shardingName"] if spec.get("shardingName") else []
-    if any(entry.get("eventsInvolvedResources") for entry in wanted.entries):
-        ignored.append("spec.syncResources[].eventsInvolvedResources")
-    return tuple(ignored)
+def ignored_fields(wanted: Wanted) -> tuple[str, ...]:
+    has_events = any(entry.get("eventsInvolvedResources") for entry in wanted.entries)
+    return ("spec.syncResources[].eventsInvolvedResources",) if has_events else ()

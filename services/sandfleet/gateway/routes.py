@@ -11,7 +11,9 @@ from pydantic import ValidationError
 from sandfleet.bus import Bus, Delivery, Feed
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import ROUTES_COMPLETE, Route
+from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import State
+from sandfleet.resources.slices import Slice
 from sandfleet.runtime.tasks import wait_for_event
 
 REMEMBERED_ENDINGS = 10_000
@@ -44,30 +46,35 @@ class Routes:
                 del self._watched[sandbox]
 
     async def follow(self, loaded: Callable[[], object]) -> NoReturn:
-        """A route that the stream lacks is dropped only once the route keeper calls the stream complete."""
-        unconfirmed, complete = set(self._live), False
+        """A route that the stream lacks is dropped only once its route keeper calls the stream complete."""
+        unconfirmed, complete = set(self._live), list[Slice]()
 
         def receive(delivery: Delivery) -> None:
-            nonlocal complete
-            if delivery.subject == ROUTES_COMPLETE:
-                complete = True
-                return
             try:
                 route = Route.model_validate_json(delivery.body)
             except ValidationError:
                 log.warning("skipped an unreadable route", subject=delivery.subject)
                 return
-            unconfirmed.discard(route.id)
-            self._set(route)
+            if delivery.subject.startswith(ROUTES_COMPLETE):
+                complete.append(Slice(Selector.parse(route.complete_for or "")))
+            else:
+                unconfirmed.discard(route.id)
+                self._set(route)
 
         async with Feed(self._bus, subjects.ROUTES_STREAM, f"{subjects.ROUTES}.>", receive) as feed:
             await feed.catch_up()
             loaded()
-            while not complete:
+            while unconfirmed:
+                while complete:
+                    self._drop_in(complete.pop(), unconfirmed)
                 await feed.follow_for(COMPLETENESS_CHECK_SECONDS)
-            for sandbox in unconfirmed:
-                self._live.pop(sandbox, None)
             await feed.follow()
+
+    def _drop_in(self, complete: Slice, unconfirmed: set[str]) -> None:
+        for sandbox in list(unconfirmed):
+            if sandbox not in self._live or complete.holds(self._live[sandbox].namespace):
+                unconfirmed.remove(sandbox)
+                self._live.pop(sandbox, None)
 
     def _set(self, route: Route) -> None:
         self._live.pop(route.id, None)

@@ -32,7 +32,7 @@ from sandfleet.resources.templates import InvalidSpec, MissingTemplate, fetch_te
 from sandfleet.runtime.endings import note_ending
 from sandfleet.runtime.reconciler import earliest
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.settings import KubeSettings
+from sandfleet.runtime.settings import ShardSettings
 from sandfleet.runtime.tasks import race
 
 # We add none, but an object exported from OpenKruise Agents brings this one along.
@@ -41,7 +41,7 @@ KRUISE_FINALIZER = f"{names.GROUP}/sandbox"
 REFUSED_POD_SECONDS = 5
 
 
-class PodKeeperSettings(KubeSettings):
+class PodKeeperSettings(ShardSettings):
     workers: int = Field(default=16, ge=1, le=512)
     """Sandboxes that are reconciled at once, in each cluster."""
 

@@ -16,6 +16,7 @@ SERVICE = Service(
     settings=PodKeeperSettings,
     run=run,
     elected=True,
+    sharded_by="namespace",
     reconciles=True,
     caches=(SANDBOXES, PODS),
     rules=(

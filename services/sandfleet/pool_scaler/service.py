@@ -16,6 +16,7 @@ SERVICE = Service(
     settings=PoolScalerSettings,
     run=run,
     elected=True,
+    sharded_by="namespace",
     reconciles=True,
     caches=(SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES),
     rules=(

@@ -1,9 +1,9 @@
 from pydantic import Field
 
-from sandfleet.runtime.settings import KubeSettings
+from sandfleet.runtime.settings import ShardSettings
 
 
-class PoolScalerSettings(KubeSettings):
+class PoolScalerSettings(ShardSettings):
     workers: int = Field(default=3, ge=1, le=64)
     """Pools that are reconciled at once, in each cluster."""
     initial_batch_size: int = Field(default=16, ge=1, le=256)

@@ -39,12 +39,14 @@ class Links:
         self._by_remote: dict[tuple[str, str], Link] = {}
         self._holders: dict[str, set[str]] = {}
         self._listeners: list[Callable[[str, str], None]] = []
-        self.offloadings = runtime.cache(OFFLOADINGS, Offloading.read, where=HUB.__eq__)
+        self.offloadings = runtime.cache(OFFLOADINGS, Offloading.read, where=HUB.__eq__, all_shards=True)
         self.members = Members(runtime, self.is_in_use)
         self.namespaces = runtime.cache(NAMESPACES, Reader(hub_id, NAMESPACES), where=HUB.__ne__)
         self.nodes = runtime.cache(
             NODES, Reader(hub_id, NODES), labels=f"{offloading.ORIGIN_LABEL}={hub_id}", where=HUB.__eq__
         )
+        self.by_remote_name = self.offloadings.index(lambda found: found.remote_namespace(hub_id))
+        runtime.owns_in_member = self._owns_mirror
         self.offloadings.on_change(self._on_offloading_change)
         self.members.cache.on_change(self._on_member_change)
         self.namespaces.on_change(self._on_namespace_change)
@@ -97,6 +99,15 @@ class Links:
         is_ours = remote and remote.origin and remote.origin[1:3] == (NAMESPACE, found.key.namespace)
         return remote if is_ours else None
 
+    def _owns_mirror(self, remote_namespace: str) -> bool:
+        return self._owns_by_name(remote_namespace) or any(
+            self._runtime.owns(found.key.namespace) for found in self.by_remote_name[remote_namespace]
+        )
+
+    def _owns_by_name(self, remote_namespace: str) -> bool:
+        """Right for all but a chosen or a shortened name, so only those cost a reload."""
+        return self._runtime.owns(remote_namespace.removesuffix(offloading.default_suffix(self.hub_id)))
+
     def _on_offloading_change(self, old: Offloading | None, new: Offloading | None) -> None:
         changed = new or old
         assert changed
@@ -109,6 +120,9 @@ class Links:
             self._holders.setdefault(member, set()).add(namespace)
         if was_held != self._holders.keys():
             self.members.review()
+        is_new = new and not (old and old.uid == new.uid) and self._runtime.owns(namespace)
+        if is_new and not self._owns_by_name(changed.remote_namespace(self.hub_id)):
+            self._runtime.reload_caches(members_only=True)
         has_new_terms = not (old and new and (old.uid, old.generation) == (new.uid, new.generation))
         for member in {*self.in_use(), *self.members_of(namespace)}:
             self._relink(member, namespace, always_tell=has_new_terms)
@@ -140,7 +154,7 @@ class Links:
     def _link(self, name: str, namespace: str) -> Link | None:
         found, member = self.offloading_of(namespace), self.members.get(name)
         remote = self.our_namespace(name, found) if found and member and found.wants(member) else None
-        if not (found and member and remote) or remote.deleting:
+        if not (found and member and remote) or remote.deleting or not self._runtime.owns(namespace):
             return None
         return Link(name, namespace, remote.key.name, found.takes_pods, Placement.of(member))
 

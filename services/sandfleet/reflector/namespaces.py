@@ -31,7 +31,6 @@ class RemoteNamespaces(Duty):
         self._ours = links.namespaces.index(
             lambda item: _key_of(item.origin) if item.origin and item.origin.kind == NAMESPACE else None
         )
-        self._by_remote_name = links.offloadings.index(lambda found: found.remote_namespace(view.hub_id))
         links.namespaces.on_change(self._on_namespace_change)
         links.offloadings.on_change(self._on_offloading_change)
         links.on_change(lambda member, namespace: self.enqueue(Key(member, namespace, "")))
@@ -67,7 +66,7 @@ class RemoteNamespaces(Duty):
         for item in filter(None, (old, new)):
             if item.origin:
                 self.enqueue(_key_of(item.origin))
-            for found in self._by_remote_name[item.key.name]:
+            for found in self._links.by_remote_name[item.key.name]:
                 self.enqueue(Key(item.key.cluster, found.key.namespace, ""))
 
     def _on_offloading_change(self, old: Offloading | None, new: Offloading | None) -> None:

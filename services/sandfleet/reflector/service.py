@@ -85,6 +85,7 @@ SERVICE = Service(
     settings=settings_for(KINDS),
     run=run,
     elected=True,
+    sharded_by="namespace",
     reconciles=True,
     caches=(PEDIA_CLUSTERS, core.NAMESPACES, *_IN_HUB),
     watcher_needs=_IN_HUB,

@@ -51,12 +51,16 @@ class VirtualNodes(Duty):
         self._view = view
         self._links = view.links
         self._health: dict[str, _Health] = {}
-        self._real = view.runtime.cache(NODES, RealNode.read, where=HUB.__ne__)
-        self._usage = view.runtime.cache(PODS, partial(Usage.read, view.hub_id), where=HUB.__ne__)
+        self._real = view.runtime.cache(NODES, RealNode.read, where=self._is_shown_here)
+        read_usage = partial(Usage.read, view.hub_id)
+        self._usage = view.runtime.cache(PODS, read_usage, where=self._is_shown_here, all_shards=True)
         self._real_in = self._real.index(lambda node: node.key.cluster)
         self._usage_in = self._usage.index(lambda pod: pod.key.cluster if pod.requests else None)
         view.links.members.cache.on_change(self._on_member_change)
         view.links.nodes.on_change(self._on_node_change)
+
+    def _is_shown_here(self, cluster: str) -> bool:
+        return cluster != HUB and self._view.runtime.owns("")
 
     def needs(self, cluster: str) -> Iterable[Needed]:
         return [*self._links.needs(), (self._links.nodes, HUB)]

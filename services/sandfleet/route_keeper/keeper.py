@@ -16,7 +16,7 @@ from sandfleet.messages.replies import State
 from sandfleet.resources.names import SANDBOXES
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.settings import KubeSettings
+from sandfleet.runtime.settings import ShardSettings
 from sandfleet.runtime.tasks import race, wait_for_event
 
 WORKERS = 32
@@ -26,7 +26,7 @@ SETTLE_CHECK_SECONDS = 0.05
 WRITES = Counter("sandfleet_route_writes", "Routes published, by state.", ["state"])
 
 
-class RouteKeeperSettings(KubeSettings):
+class RouteKeeperSettings(ShardSettings):
     repair_seconds: float = Field(default=60, ge=1)
     """How often the whole route stream is read and compared with the Sandboxes."""
 
@@ -66,10 +66,12 @@ def _summarize(body: bytes) -> Route | None:
 
 
 class RouteKeeper:
-    """Its keys are (cluster, "", sandbox id): a Sandbox made again under the same name is another route."""
+    """Its keys are (cluster, namespace, sandbox id): a Sandbox that is made again is another route."""
 
     def __init__(self, runtime: Runtime[RouteKeeperSettings]) -> None:
+        assert runtime.membership
         self._runtime = runtime
+        self._membership = runtime.membership
         self._sandboxes = runtime.cache(SANDBOXES, Sandbox.read)
         self._by_id = self._sandboxes.index(lambda sandbox: sandbox.id)
         self._table = self._new_table()
@@ -93,27 +95,39 @@ class RouteKeeper:
         """Each round starts from what the stream really holds, which is the repair."""
         self._table = self._new_table()
         self._outdated.clear()
-        await self._table.load(_summarize)
+        await self._table.load(_summarize, None if self._membership.is_whole else self._is_mine)
         ready()
         due = wait_for_event(self._outdated, self._runtime.settings.repair_seconds)
         await race(due, self._loop.run(), self._table.maintain(), self._mark_complete())
 
+    def _is_mine(self, body: bytes) -> bool:
+        """Markers, and tombstones that name no namespace, are every shard's."""
+        try:
+            namespace = Route.model_validate_json(body).namespace
+        except ValidationError:
+            return True
+        return not namespace or self._runtime.owns(namespace)
+
     async def _mark_complete(self) -> None:
         """Until they see this, gateways keep the routes that they knew before NATS lost them."""
-        while ROUTES_COMPLETE not in self._table.live:
+        selector = str(self._membership.slice.of_namespaces)
+        subject = ROUTES_COMPLETE + (f"-{subjects.request_tag(selector.encode())}" if selector else "")
+        while subject not in self._table.live:
             await asyncio.sleep(SETTLE_CHECK_SECONDS)
             if self._loop.settled(HUB) and not self._outdated.is_set():
-                marker = Route(id="", state="complete")
-                await self._table.write(ROUTES_COMPLETE, marker.encode(), marker)
+                marker = Route(id="", state="complete", complete_for=selector or None)
+                await self._table.write(subject, marker.encode(), marker)
         await asyncio.Future()
 
     def _keys(self) -> set[Key]:
-        published = {Key(route.cluster, "", route.id) for route in self._table.live.values() if route.id}
-        return published | {Key(sandbox.key.cluster, "", sandbox.id) for sandbox in self._sandboxes.values()}
+        published = {
+            Key(route.cluster, route.namespace, route.id) for route in self._table.live.values() if route.id
+        }
+        return published | {sandbox.key._replace(name=sandbox.id) for sandbox in self._sandboxes.values()}
 
     def _on_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         for sandbox in filter(None, (old, new)):
-            self._loop.enqueue(Key(sandbox.key.cluster, "", sandbox.id))
+            self._loop.enqueue(sandbox.key._replace(name=sandbox.id))
 
     async def _reconcile(self, key: Key) -> None:
         subject = f"{subjects.ROUTES}.{subjects.token(key.name)}"
@@ -126,7 +140,8 @@ class RouteKeeper:
         wanted = route_of(sandbox, now) if sandbox else None
         if _same(wanted, published):
             return
-        message = wanted or Route(id=key.name, state=sandbox.state(now) if sandbox else State.ENDED)
+        state = sandbox.state(now) if sandbox else State.ENDED
+        message = wanted or Route(id=key.name, state=state, namespace=key.namespace)
         try:
             await self._table.write(subject, message.encode(), wanted)
             WRITES.labels(message.state).inc()

@@ -15,6 +15,7 @@ SERVICE = Service(
     settings=RouteKeeperSettings,
     run=run,
     elected=True,
+    sharded_by="namespace",
     reconciles=True,
     caches=(SANDBOXES,),
     rules=(Rule(SANDBOXES, ("get",)),),

@@ -4,7 +4,7 @@ import contextlib
 from prometheus_client import Gauge
 
 from sandfleet.kube import Kube
-from sandfleet.runtime import reporting
+from sandfleet.messages import shards
 from sandfleet.runtime.health import StartError, listening
 from sandfleet.runtime.relaying import relay_runner
 from sandfleet.runtime.reporting import Reporter
@@ -65,6 +65,6 @@ SERVICE = Sidecar(
     summary="Shows an unmodified operator one shard of its cluster, and gives each shard its own lock.",
     settings=ProxySettings,
     run=run,
-    publishes=reporting.PUBLISHES,
-    subscribes=reporting.SUBSCRIBES,
+    publishes=shards.MEMBER_PUBLISHES,
+    subscribes=shards.MEMBER_SUBSCRIBES,
 )

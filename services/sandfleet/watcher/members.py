@@ -16,6 +16,7 @@ from sandfleet.messages.internal import WatchReport
 from sandfleet.resources.connections import name_problem, read_connection
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.resources.pool import Declared
+from sandfleet.runtime.cluster_shards import RECHECK_SECONDS, ClusterShards
 from sandfleet.runtime.reconciler import NotYet
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.watcher.settings import WatcherSettings
@@ -41,6 +42,7 @@ class Members:
         self._members: dict[str, _Member] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._clusters = runtime.cache(PEDIA_CLUSTERS, Declared.read)
+        self._shards = ClusterShards(runtime, self._clusters)
         self._loop = runtime.reconciler(self._reconcile, keys=self._keys, workers=WORKERS)
         self._clusters.on_change(self._on_change)
 
@@ -52,7 +54,8 @@ class Members:
             await asyncio.gather(*map(self._stop, list(self._members)))
 
     def _keys(self) -> set[Key]:
-        return {SWEEP, *self._clusters.keys(), *(Key(HUB, "", name) for name in self._members)}
+        sweep = [] if self._runtime.settings.sharding_name else [SWEEP]
+        return {*sweep, *self._clusters.keys(), *(Key(HUB, "", name) for name in self._members)}
 
     def _on_change(self, old: Declared | None, new: Declared | None) -> None:
         if changed := new or old:
@@ -66,13 +69,15 @@ class Members:
             return None
         async with self._turns.setdefault(key.name, asyncio.Lock()):
             cluster = self._clusters.get(key) or await self._clusters.confirm(key)
-            if cluster is None or cluster.deleting:
+            if cluster and not await self._shards.serves(cluster):
+                await self._stop(key.name)
+            elif cluster is None or cluster.deleting:
                 await self._remove(key.name)
             elif revision := cluster.status.get("connectionRevision"):
                 await self._connect(cluster, revision)
             else:
                 await self._stop(key.name)
-        return None
+        return time.time() + RECHECK_SECONDS if cluster and self._shards.may_change_hands(cluster) else None
 
     async def _connect(self, cluster: Declared, revision: str) -> None:
         name, settings = cluster.key.name, self._runtime.settings
@@ -121,7 +126,7 @@ class Members:
     async def _forget(self, request: Msg) -> None:
         """cluster-synchro asks, when a member is removed or its name has passed to another cluster."""
         name, report = request.data.decode(), WatchReport()
-        if not self._runtime.leading or name_problem(name):
+        if not self._runtime.leading or name_problem(name) or not self._shards.is_ours(Key(HUB, "", name)):
             return
         try:
             async with self._turns.setdefault(name, asyncio.Lock()):

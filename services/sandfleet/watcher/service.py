@@ -35,6 +35,8 @@ async def run(runtime: Runtime[WatcherSettings]) -> None:
     )
 
     members = Members(runtime)
+    if settings.sharding_name:
+        await runtime.lead(members.run_term)
     await runtime.lead(lambda: race(Watches(runtime, HUB, runtime.kube(HUB)).run(), members.run_term()))
 
 
@@ -44,6 +46,7 @@ SERVICE = Service(
     settings=WatcherSettings,
     run=run,
     elected=True,
+    sharded_by="cluster",
     reconciles=True,
     caches=(names.PEDIA_CLUSTERS,),
     rules=(

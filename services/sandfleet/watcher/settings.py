@@ -1,7 +1,7 @@
 from pydantic import Field, field_validator
 
 from sandfleet.kube import Resource
-from sandfleet.runtime.settings import KubeSettings
+from sandfleet.runtime.settings import ClusterShardSettings
 
 
 def parse_resources(text: str) -> list[Resource]:
@@ -14,7 +14,7 @@ def parse_resources(text: str) -> list[Resource]:
     return resources
 
 
-class WatcherSettings(KubeSettings):
+class WatcherSettings(ClusterShardSettings):
     also_watch: str = ""
     """Resources of the hub to publish though no service asks, such as v1/configmaps,apps/v1/deployments."""
     tombstone_seconds: float = Field(default=600, ge=1)

@@ -1,0 +1,64 @@
+"""Reads and writes the ledgers. Only the leader does, each write guarded by the version before."""
+
+import math
+from dataclasses import dataclass
+
+from sandfleet.kube import HUB, Json
+from sandfleet.kube.resource import CONFIG_MAPS
+from sandfleet.messages.base import parse_time
+from sandfleet.resources import ledger, names
+from sandfleet.resources.ledger import Ledger
+from sandfleet.runtime.reconciler import NotYet
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.settings import KubeSettings
+
+
+@dataclass
+class Book:
+    ledger: Ledger
+    meta: Json | None
+    """Of its ConfigMap, if it has one."""
+
+    @property
+    def since(self) -> float:
+        # Rounded up, since a creation time has only whole seconds.
+        return (parse_time(self.meta["creationTimestamp"]) or 0) + 1 if self.meta else math.inf
+
+
+class Books:
+    def __init__(self, runtime: Runtime[KubeSettings]) -> None:
+        self._hub = runtime.kube(HUB)
+        self._namespace = runtime.settings.system_namespace
+        self.open: dict[str, Book] = {}
+        """By the namespace of their configs. Each has been read or written in this term."""
+
+    async def namespaces(self) -> list[str]:
+        found = self._hub.items(CONFIG_MAPS, self._namespace, labels=ledger.LABEL)
+        return [obj["metadata"]["labels"][ledger.LABEL] async for obj in found]
+
+    async def read(self, namespace: str) -> Book:
+        """Each time, so that one that somebody has deleted or restored is noticed."""
+        name = ledger.ledger_name(namespace, self._namespace)
+        obj = await self._hub.get(CONFIG_MAPS, self._namespace, name)
+        try:
+            self.open[namespace] = Book(Ledger.of(obj), obj["metadata"] if obj else None)
+        except ValueError:
+            self.open.pop(namespace, None)
+            raise NotYet(
+                f"the ConfigMap {self._namespace}/{name} is damaged; if deleted, it is rebuilt"
+            ) from None
+        return self.open[namespace]
+
+    async def write(self, namespace: str, book: Book, new: Ledger) -> None:
+        place = (CONFIG_MAPS, self._namespace, ledger.ledger_name(namespace, self._namespace))
+        data, meta = {ledger.KEY: new.encode().decode()}, None
+        if book.meta and new == Ledger():
+            await self._hub.delete(*place, uid=book.meta["uid"], version=int(book.meta["resourceVersion"]))
+        elif book.meta:
+            patch = {"metadata": {"resourceVersion": book.meta["resourceVersion"]}, "data": data}
+            meta = (await self._hub.patch(*place, patch))["metadata"]
+        else:
+            labels = {ledger.LABEL: namespace, names.MANAGED_BY_LABEL: names.MANAGER}
+            obj = {"metadata": {"namespace": place[1], "name": place[2], "labels": labels}, "data": data}
+            meta = (await self._hub.create(CONFIG_MAPS, obj))["metadata"]
+        self.open[namespace] = Book(new, meta)

@@ -1,0 +1,54 @@
+"""Shows each namespace's bucket in its labels, while any ShardingConfig exists. Nothing reads them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from sandfleet.kube import HUB, Json, Key
+from sandfleet.kube.resource import NAMESPACES
+from sandfleet.resources.slices import CONTROL_LABEL, namespace_labels
+from sandfleet.runtime.cache import Cache
+from sandfleet.runtime.duties import Duty, Needed
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.settings import KubeSettings
+from sandfleet.sharder.configs import Config
+
+
+@dataclass(slots=True)
+class Namespace:
+    key: Key
+    uid: str
+    version: int
+    missing: dict[str, str]
+
+    @classmethod
+    def read(cls, cluster: str, obj: Json) -> Self:
+        meta = obj["metadata"]
+        labels = meta.get("labels", {})
+        wanted = {} if "deletionTimestamp" in meta else namespace_labels(meta["name"])
+        missing = {
+            key: value
+            for key, value in wanted.items()
+            if labels.get(key) != value and not (key == CONTROL_LABEL and key in labels)
+        }
+        return cls(Key.of(cluster, obj), meta["uid"], int(meta["resourceVersion"]), missing)
+
+
+class BucketLabels(Duty):
+    name = "namespace"
+    workers = 4
+
+    def __init__(self, runtime: Runtime[KubeSettings], configs: Cache[Config]) -> None:
+        self._namespaces = runtime.cache(NAMESPACES, Namespace.read, where=lambda _: len(configs) > 0)
+        self._namespaces.on_change(lambda _, new: self.enqueue(new.key) if new and new.missing else None)
+
+    def needs(self, cluster: str) -> Iterable[Needed]:
+        return [(self._namespaces, HUB)]
+
+    def keys(self) -> Iterable[Key]:
+        return [namespace.key for namespace in self._namespaces.values() if namespace.missing]
+
+    async def reconcile(self, key: Key) -> float | None:
+        if (namespace := self._namespaces.get(key)) and namespace.missing:
+            await self._namespaces.write(namespace, {"metadata": {"labels": namespace.missing}})
+        return None

@@ -1,0 +1,97 @@
+"""Takes the members' reports, and answers each with what the stored ledger grants it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from nats.aio.msg import Msg
+from pydantic import ValidationError
+
+from sandfleet.messages import shards
+from sandfleet.messages.labels import Selector, is_subdomain
+from sandfleet.messages.shards import Order, Report
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.settings import KubeSettings
+from sandfleet.sharder.books import Books
+from sandfleet.sharder.picture import Heard, entry_id
+
+MAX_REPORT_BYTES = 128 << 10
+MAX_MEMBERS_IN_A_NAMESPACE = 1024
+MAX_NAMESPACES = 1000
+
+
+class Desk:
+    def __init__(self, runtime: Runtime[KubeSettings], books: Books, on_news: Callable[[str], None]) -> None:
+        self._runtime = runtime
+        self._books = books
+        self._on_news = on_news
+        self.heard: dict[str, dict[str, Heard]] = {}
+        """By namespace and entry."""
+        self.reasons: dict[str, dict[str, str]] = {}
+        """The same, for what holds a member back."""
+
+    async def run(self) -> None:
+        try:
+            async with self._runtime.bus.subscription(f"{shards.REPORTS}.>", self._answer):
+                await asyncio.Future()
+        finally:
+            self.heard.clear()
+            self.reasons.clear()
+
+    async def wake(self, namespace: str, member: str) -> None:
+        await self._runtime.bus.tell(f"{shards.WAKES}.{shards.member_tokens(namespace, member)}", b"")
+
+    def keep_only(self, namespace: str, is_kept: Callable[[str, Heard], bool]) -> None:
+        if kept := {
+            id_: heard for id_, heard in self.heard.pop(namespace, {}).items() if is_kept(id_, heard)
+        }:
+            self.heard[namespace] = kept
+        else:
+            self.reasons.pop(namespace, None)
+
+    async def _answer(self, request: Msg) -> None:
+        if request.reply and self._runtime.leading:
+            try:
+                order = self._order_for(self._read(request))
+            except ValueError as error:
+                order = Order(reason=f"the sharder refuses its report: {error}")
+            await self._runtime.bus.tell(request.reply, order.encode())
+
+    def _read(self, request: Msg) -> Report:
+        if len(request.data) > MAX_REPORT_BYTES:
+            raise ValueError(f"it is over {MAX_REPORT_BYTES} bytes")
+        try:
+            report = Report.model_validate_json(request.data)
+        except ValidationError:
+            raise ValueError("it cannot be read") from None
+        if len(report.namespace) > 63 or not all(map(is_subdomain, (report.namespace, report.member))):
+            raise ValueError("its namespace and name must be DNS names")
+        # So that NATS permissions can hold a proxy to its own namespace.
+        if request.subject != f"{shards.REPORTS}.{shards.member_tokens(report.namespace, report.member)}":
+            raise ValueError("its subject is another member's")
+        system = self._runtime.settings.system_namespace
+        if report.service and (report.namespace != system or report.pod_uid):
+            raise ValueError(f"a service reports without a Pod, in the sharder's system namespace {system}")
+        for limit in report.current.limits if report.current else ():
+            Selector.parse(limit.selector)
+        return report
+
+    def _order_for(self, report: Report) -> Order:
+        namespace, id_ = report.namespace, entry_id(report)
+        heard = self.heard.get(namespace, {})
+        is_full = len(heard) >= MAX_MEMBERS_IN_A_NAMESPACE or (
+            not heard and len(self.heard) >= MAX_NAMESPACES
+        )
+        if id_ not in heard and is_full:
+            raise ValueError("it has too many members already")
+        before = heard.get(id_)
+        self.heard.setdefault(namespace, heard)[id_] = Heard(report, time.time())
+        if before is None or before.report != report:
+            self._on_news(namespace)
+        book = self._books.open.get(namespace)
+        entry = book.ledger.entries.get(id_) if book else None
+        if entry and entry.granted:
+            return Order(spec=entry.granted)
+        return Order(
+            reason=self.reasons.get(namespace, {}).get(id_, "no valid ShardingConfig has placed it yet")
+        )

@@ -1,0 +1,30 @@
+"""What one step of a rollout has decided."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sandfleet.resources.ledger import Ledger
+from sandfleet.sharder.picture import Pod, Wish
+
+
+class Step(NamedTuple):
+    type: str
+    member: str
+    shard: str
+    message: str
+
+
+class Deletion(NamedTuple):
+    pod: Pod
+    shard: str
+    why: str
+
+
+@dataclass
+class Outcome:
+    ledger: Ledger
+    steps: list[Step] = field(default_factory=list)
+    deletions: list[Deletion] = field(default_factory=list)
+    blockers: dict[str, str] = field(default_factory=dict)
+    """By entry or Pod UID: what it waits for, or why the others wait for it."""
+    wishes: dict[str, Wish] = field(default_factory=dict)

@@ -1,0 +1,71 @@
+"""The order in which pods go that cannot load their new spec. Pure."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from sandfleet.resources.ledger import Entry, Ledger, Shard
+from sandfleet.sharder.outcome import Deletion, Outcome
+from sandfleet.sharder.picture import Picture, Pod, holdings, shards_with
+
+
+def strangers(ledger: Ledger, picture: Picture) -> Iterator[tuple[Pod, Shard]]:
+    """Pods that have not reported, and may have been given a spec under an earlier ledger."""
+    for pod in picture.pods.values():
+        if (
+            pod.uid not in ledger.entries
+            and pod.phase == "Running"
+            and pod.created_at <= picture.ledger_since
+        ):
+            for shard in shards_with(ledger, pod)[:1]:
+                yield pod, shard
+
+
+def replace_pods(outcome: Outcome, picture: Picture) -> None:
+    for pod, shard in strangers(outcome.ledger, picture):
+        if picture.silence(pod.uid) < picture.patience:
+            outcome.blockers[pod.uid] = f"{pod.key.name} runs and has not reported; {_deadline(picture)}"
+        elif not pod.deleting:
+            outcome.deletions.append(Deletion(pod, shard.spec.shard, "it runs and has never reported"))
+    outdated: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
+    for id_, entry in sorted(outcome.ledger.entries.items(), key=lambda pair: pair[1].member):
+        wish = outcome.wishes[id_]
+        if not entry.service and not wish.problem and any(held != wish.spec for held in holdings(entry)):
+            outdated[entry.operator][id_] = entry
+    for members in outdated.values():
+        # Each is checked, so that all are named. Until all are ready, the old shards go on working.
+        are_ready = [_is_ready_to_go(id_, entry, outcome, picture) for id_, entry in members.items()]
+        if all(are_ready):
+            pods = [(picture.pods[id_], entry) for id_, entry in members.items() if entry.pod_uid]
+            outcome.deletions += _next_to_go(pods, outcome, picture)
+
+
+def _is_ready_to_go(id_: str, entry: Entry, outcome: Outcome, picture: Picture) -> bool:
+    report, wanted, pod = picture.report(id_), outcome.wishes[id_].spec, picture.pods.get(id_)
+    if not pod or pod.deleting:
+        cannot_reload = "has no Pod and cannot reload: restart it with an empty --state-dir"
+        outcome.blockers[id_] = f"{entry.member} {'is terminating' if pod else cannot_reload}"
+        return True
+    if report:
+        return entry.current is not None and (wanted is None or report.expected_hash == wanted.hash)
+    if picture.silence(id_) >= picture.patience:
+        return True
+    if picture.is_silent(id_):
+        outcome.blockers[id_] = f"{entry.member} is silent; {_deadline(picture)}"
+    return False
+
+
+def _next_to_go(members: list[tuple[Pod, Entry]], outcome: Outcome, picture: Picture) -> Iterator[Deletion]:
+    """One follower of a shard at a time, and the leaders only when no follower is left to take over."""
+    followers = [(pod, entry) for pod, entry in members if not picture.leads(entry)]
+    busy = {holdings(entry)[0].shard for pod, entry in members if pod.deleting}
+    for pod, entry in followers or members:
+        shard = holdings(entry)[0].shard
+        if shard not in busy:
+            busy.add(shard)
+            cause = "cannot load its new spec" if outcome.wishes[pod.uid].spec else "has no shard any more"
+            role = "leader" if picture.leads(entry) else "follower"
+            yield Deletion(pod, shard, f"this {role} {cause if picture.report(pod.uid) else 'is silent'}")
+
+
+def _deadline(picture: Picture) -> str:
+    return f"it is deleted after {picture.patience:g} s"
