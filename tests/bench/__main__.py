@@ -5,7 +5,7 @@ import tempfile
 
 import uvloop
 
-from tests.bench import claims, fill, inventory, reflection
+from tests.bench import claims, fill, inventory, reflection, sharding
 from tests.support.backends import running_stack
 from tests.support.world import Fleet, World
 
@@ -35,6 +35,7 @@ def main():
         "claims": lambda world: claims.measure(world, options.rounds),
         "inventory": lambda fleet: inventory.measure(fleet, options.objects),
         "reflection": lambda fleet: reflection.measure(fleet, options.rounds),
+        "sharding": sharding.measure,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default all")

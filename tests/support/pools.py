@@ -11,8 +11,9 @@ from tests.support.world import is_ready, name_of
 class Census:
     """Replays the API server's own watch of a namespace's members, so no moment goes unseen."""
 
-    def __init__(self, world):
+    def __init__(self, world, namespace=None):
         self._world = world
+        self._namespace = namespace or world.namespace
         self._counts = []
 
     async def begin(self):
@@ -26,13 +27,13 @@ class Census:
         return self._counts
 
     async def _snapshot(self):
-        [page] = [page async for page in self._world.kube.pages(SANDBOXES, self._world.namespace, size=5000)]
+        [page] = [page async for page in self._world.kube.pages(SANDBOXES, self._namespace, size=5000)]
         members = {name_of(obj): _state(obj) for obj in page["items"] if "ownerReferences" in obj["metadata"]}
         return members, page["metadata"]["resourceVersion"]
 
     async def _replay_past(self, present):
         members, has_passed = self._members, self._members == present
-        fields = f"metadata.namespace={self._world.namespace}"
+        fields = f"metadata.namespace={self._namespace}"
         async for events in self._world.kube.watch(SANDBOXES, self._version, seconds=1, fields=fields):
             for event in (event for event in events if event["type"] != "BOOKMARK"):
                 obj = event["object"]

@@ -128,8 +128,8 @@ class World:
 
     # Kubernetes
 
-    async def new_namespace(self):
-        name = f"test-{secrets.token_hex(4)}"
+    async def new_namespace(self, name=None):
+        name = name or f"test-{secrets.token_hex(4)}"
         await self.kube.create(NAMESPACES, {"metadata": {"name": name}})
         await eventually(lambda: self.kube.get(SERVICE_ACCOUNTS, name, "default"))
         self._namespaces.append(name)
@@ -388,12 +388,12 @@ class World:
         else:
             await asyncio.to_thread(self.stack.stop, name)
 
-    async def start(self, name, **settings):
+    async def start(self, name, wait=True, **settings):
         self._disturbed.setdefault(name)
         environment = {f"SANDFLEET_{key.upper()}": str(value) for key, value in settings.items()}
         if environment:
             self._disturbed[name] = "restart"
-        return await asyncio.to_thread(self.stack.start, name, environment)
+        return await asyncio.to_thread(self.stack.start, name, environment, wait)
 
     async def restart(self, name, **settings):
         await self.stop(name)

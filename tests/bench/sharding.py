@@ -1,0 +1,75 @@
+"""The cache memory and the reconciles of each of three shards of the pod keeper, beside one replica's."""
+
+import re
+from pathlib import Path
+
+from sandfleet.kube.resource import PODS
+from sandfleet.runtime.tasks import for_each
+from tests.bench.report import verdict
+from tests.support.shards import Sharding
+from tests.support.waiting import eventually, eventually_equal
+
+SERVICE = "pod-keeper"
+SHARDS = 3
+NAMESPACES = 200
+POOL_SIZE = 30
+MAX_SHARE = 0.45
+FILL_SECONDS = 1800
+
+
+async def pods_when_idle(world, instances):
+    """How many each has cached, once it leads and has nothing left to do."""
+    statuses = {status.instance: status for status in await world.status(SERVICE)}
+    found = [statuses.get(instance) for instance in instances]
+    assert all(each and each.leader and not each.waiting_for and not each.queued for each in found)
+    return [cache.objects for each in found for cache in each.caches if cache.resource == str(PODS)]
+
+
+async def after_start(world, instances, total):
+    """Each one's Pods, resident megabytes and reconciles, once it has been through all its keys."""
+
+    async def figures():
+        pods = await pods_when_idle(world, instances)
+        reconciles = [await world.metric(name, "sandfleet_reconciles_total") or 0 for name in instances]
+        assert sum(pods) == total <= sum(reconciles)
+        return list(zip(pods, [resident(world, name) for name in instances], reconciles, strict=True))
+
+    return await eventually(figures, 300)
+
+
+def resident(world, name):
+    status = Path(f"/proc/{world.stack.pid(name)}/status").read_text()
+    return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1024
+
+
+async def measure(world):
+    total, names = NAMESPACES * POOL_SIZE, [f"team-{number}" for number in range(NAMESPACES)]
+    [(_, empty, _)] = await after_start(world, [SERVICE], 0)
+    print(f"Filling {NAMESPACES} namespaces with {POOL_SIZE} sandboxes each", flush=True)
+
+    async def fill(name):
+        await world.apply_pool(POOL_SIZE, namespace=await world.new_namespace(name))
+
+    await for_each(names, fill, at_once=4)
+    await eventually_equal(
+        lambda: world.metric("pool-scaler", "sandboxset_available_replicas"), total, FILL_SECONDS
+    )
+    await world.restart(SERVICE)
+    [whole] = await after_start(world, [SERVICE], total)
+
+    sharding, instances = Sharding(world), [SERVICE, *(f"{SERVICE}-{n}" for n in range(1, SHARDS))]
+    await sharding.resize(SHARDS)
+    await sharding.start(SERVICE, *range(SHARDS))
+    shards = await after_start(world, instances, total)
+
+    print(f"\nThe {SERVICE} after a start (target: each shard at most {MAX_SHARE:.0%} of one replica)")
+    print(f"  Memory is what is resident beyond the {empty:.0f} MB of a replica with empty caches")
+    print(
+        f"  {'One replica':<12}{whole[0]:6} Pods {whole[1] - empty:6.1f} MB      {whole[2]:6.0f} reconciles"
+    )
+    for number, (pods, memory, reconciles) in enumerate(shards, 1):
+        shares = ((memory - empty) / (whole[1] - empty), reconciles / whole[2])
+        print(
+            f"  Shard {number:<6}{pods:6} Pods {memory - empty:6.1f} MB {shares[0]:4.0%} "
+            f"{reconciles:6.0f} reconciles {shares[1]:4.0%}  {verdict(max(shares) <= MAX_SHARE)}"
+        )
