@@ -160,12 +160,16 @@ async def test_g7_the_pod_and_route_keepers_split_and_a_stopped_shard_costs_no_r
         return sorted(retry.key[1] for retry in retries if retry.attempts >= 4) == sorted(namespaces)
 
     await eventually(attempts)
+    for namespace in namespaces:
+        await world.kube.call("DELETE", quotas.path(namespace))
+        await world.wait_until_full(1, "blocked", namespace)
+    await eventually_equal(lambda: world.metric("gateway", "sandfleet_gateway_routes"), 5)
 
     await world.stop("route-keeper-1")
     await world.wipe_nats()
     await eventually(lambda: _markers(world))
     await world.full_pool(2, namespace=namespaces[0])
-    await eventually_equal(lambda: world.metric("gateway", "sandfleet_gateway_routes"), 4)
+    await eventually_equal(lambda: world.metric("gateway", "sandfleet_gateway_routes"), 6)
 
 
 async def _markers(world):
