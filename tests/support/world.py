@@ -395,6 +395,9 @@ class World:
             self._disturbed[name] = "restart"
         return await asyncio.to_thread(self.stack.start, name, environment)
 
+    def restart_afterwards(self, name):
+        self._disturbed[name] = "restart"
+
     async def restart(self, name, **settings):
         await self.stop(name)
         await self.start(name, **settings)
