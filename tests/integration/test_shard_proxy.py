@@ -1,4 +1,4 @@
-"""The proxy between a plain HTTP client and the real API server. The tests choose its spec themselves."""
+"""The proxy between a plain HTTP client and the real API server. Most tests choose its spec themselves."""
 
 import asyncio
 import json
@@ -10,8 +10,8 @@ import pytest
 from sandfleet.kube import Resource
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, LEASES, NAMESPACES
 from sandfleet.messages.shards import Limit, RelatedResources, ShardSpec
-from sandfleet.resources.names import SANDBOX_TEMPLATES
-from sandfleet.resources.slices import NAMESPACE_LABEL
+from sandfleet.resources.names import SANDBOX_TEMPLATES, SHARDING_CONFIGS
+from sandfleet.resources.slices import BUCKETS, NAMESPACE_LABEL, bucket_of
 from sandfleet.shard_proxy.locks import LEADER_ANNOTATION, PROTOBUF
 from tests.support.protobuf import lock_in_protobuf
 from tests.support.shard_proxies import LOCK, LocalProxy
@@ -36,6 +36,7 @@ def spec_for(namespace, hash_="first"):
 @pytest.fixture
 async def proxy(world, tmp_path):
     async with LocalProxy(world, tmp_path) as handle:
+        await handle.stand_in_for_the_sharder()
         yield handle
 
 
@@ -302,3 +303,22 @@ async def test_an_upgrade_is_carried_both_ways_and_a_refused_one_opens_no_way_ro
         writer.close()
     status, refusal = await proxy.call("GET", "/version")
     assert (status, cluster["server"] in refusal["message"]) == (502, True)
+
+
+async def test_the_sharder_places_a_proxy_that_has_no_pod_by_its_ordinal(world, tmp_path):
+    root = {"auto": {"shardingSize": 2, "everyShardReplicas": 1}}
+    spec = {"controller": {"leaderElectionName": LOCK}, "root": root}
+    await world.apply(SHARDING_CONFIGS, "ShardingConfig", "config", spec=spec)
+    try:
+        async with LocalProxy(world, tmp_path) as proxy:
+            await proxy.start()
+            await eventually_equal(lambda: proxy.health("/readyz"), (200, "ok\n"))
+            seen = {name_of(obj) for obj in (await proxy.get(NAMESPACES.path()))["items"]}
+            _, lock = await proxy.call(
+                "POST", LEASES.path(world.namespace), json={"metadata": {"name": LOCK}}
+            )
+    finally:
+        await world.delete(SHARDING_CONFIGS, "config")
+    everything = {name_of(obj) async for obj in world.kube.items(NAMESPACES)}
+    assert set() != seen == {name for name in everything if bucket_of(name) < BUCKETS // 2} != everything
+    assert name_of(lock) == f"{LOCK}---config-1-normal"

@@ -10,7 +10,6 @@ import aiohttp
 
 from sandfleet.messages import shards
 from sandfleet.messages.shards import Order, Report
-from sandfleet.runtime.service import service_names
 from tests.support.waiting import eventually
 
 LOCK = "operator"
@@ -37,20 +36,20 @@ class LocalProxy:
         self.reports = []
 
     async def __aenter__(self):
+        return self
+
+    async def stand_in_for_the_sharder(self):
         async def answer(message):
             self.reports.append(Report.model_validate_json(message.data))
             await message.respond(self.order.encode())
 
-        if "sharder" in service_names():
-            await self._world.stop("sharder")
+        await self._world.stop("sharder")
         self._member = shards.member_tokens(self._world.namespace, "config-0")
-        self._answering = await self._world.nats.subscribe(f"{shards.REPORTS}.{self._member}", cb=answer)
+        await self._world.nats.subscribe(f"{shards.REPORTS}.{self._member}", cb=answer)
         await self._world.nats.flush()
-        return self
 
     async def __aexit__(self, *_):
         await self.stop()
-        await self._answering.unsubscribe()
         for sign in ("Traceback", "permissions violation"):
             assert sign not in self._log.read_text()
 

@@ -52,14 +52,15 @@ async def deploy_operator(world, replicas, directory):
     await world.kube.create(STATEFUL_SETS, injected, strict=True)
 
 
-def _log_of(world, ordinal):
-    return world.stack.directory / "logs" / "pods" / HUB / f"{world.namespace}_{NAME}-{ordinal}_manager.log"
+def controller_log(world, pod):
+    """Of every pod that has had this name."""
+    path = world.stack.directory / "logs" / "pods" / HUB / f"{world.namespace}_{pod}_manager.log"
+    return path.read_text() if path.exists() else ""
 
 
-def synced_by(world, ordinal):
-    """The Deployments that the pods of that ordinal have worked on, by the controller's own account."""
-    log = _log_of(world, ordinal)
-    return set(re.findall(r'"Started syncing deployment".* deployment="(.*?)/(.*?)"', log.read_text()))
+def synced_in(log):
+    """The namespace and name of each Deployment that the controller has worked on, by its own account."""
+    return set(re.findall(r'"Started syncing deployment".* deployment="(.*?)/(.*?)"', log))
 
 
 def _manifest(world, replicas):
@@ -122,13 +123,10 @@ def _fit_to_the_process_node(pod):
     (proxy,), (manager,) = pod["initContainers"], pod["containers"]
     variables = {entry["name"]: entry for entry in proxy["env"]}
     variables["SANDFLEET_LISTEN"]["value"] = "$(POD_IP):5443"
-    account = {"secretKeyRef": {"name": "shard-proxy", "key": "kubeconfig"}}
-    proxy["env"].append({"name": "ACCOUNT", "valueFrom": account})
+    pod["volumes"].append({"name": "account", "secret": {"secretName": "shard-proxy"}})
+    proxy["volumeMounts"].append({"name": "account", "mountPath": "/account"})
     # Below $HOME, a volume is found with or without bubblewrap.
-    with_account = (
-        'export SANDFLEET_KUBECONFIG="$HOME/account" SANDFLEET_STATE_DIR="$HOME$SANDFLEET_STATE_DIR"; '
-        'printenv ACCOUNT > "$SANDFLEET_KUBECONFIG"; exec "$@"'
-    )
+    with_account = 'exec "$@" --kubeconfig="$HOME/account/kubeconfig" --state-dir="$HOME$SANDFLEET_STATE_DIR"'
     proxy["command"] = ["sh", "-c", with_account, "sh", *proxy["command"]]
     once_written = (
         'until [ -e "$HOME$KUBECONFIG" ]; do sleep 0.1; done; exec "$@" --kubeconfig="$HOME$KUBECONFIG"'
