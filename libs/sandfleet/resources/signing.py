@@ -56,6 +56,11 @@ class Keyring:
             len(parts) == 3 and parts[1] in self._secrets and _same(token, self.token(sandbox_id, parts[1]))
         )
 
+    def derive(self, purpose: str) -> dict[str, bytes]:
+        """32 bytes for each key id, from which neither the key nor another purpose's bytes can be found."""
+        message = _bytes(f"derive\0{purpose}")
+        return {key_id: hmac.digest(secret, message, "sha256") for key_id, secret in self._secrets.items()}
+
     def _mac(self, key_id: str, *parts: str) -> str:
         return hmac.digest(self._secrets[key_id], _bytes("\0".join(parts)), "sha256")[:20].hex()
 

@@ -1,0 +1,35 @@
+"""The headers by which an agent says who it is, and those by which a caller does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+ACCESS_TOKEN_HEADER = "X-Access-Token"
+TRAFFIC_TOKEN_HEADER = "E2B-Traffic-Access-Token"
+
+POD_UID_HEADER = "Sandfleet-Pod-Uid"
+BOOT_HEADER = "Sandfleet-Boot"
+INITIALISED_HEADER = "Sandfleet-Initialised"
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """On every answer of an agent. Pod addresses get reused, so check `pod_uid` before sending a secret."""
+
+    pod_uid: str
+    boot: str  # Random, and new each time that the agent starts.
+    initialised: bool
+
+    def headers(self) -> dict[str, str]:
+        return {
+            POD_UID_HEADER: self.pod_uid,
+            BOOT_HEADER: self.boot,
+            INITIALISED_HEADER: "true" if self.initialised else "false",
+        }
+
+    @classmethod
+    def from_headers(cls, headers: Mapping[str, str]) -> Self | None:
+        """None if whatever answered is no agent."""
+        if POD_UID_HEADER not in headers or BOOT_HEADER not in headers:
+            return None
+        return cls(headers[POD_UID_HEADER], headers[BOOT_HEADER], headers.get(INITIALISED_HEADER) == "true")

@@ -1,0 +1,21 @@
+"""What a Pod that runs the agent is given, and where the agent is found in it."""
+
+ENVD_VERSION = "0.6.4"  # The E2B SDKs turn features on by this number.
+
+AGENT_PORT = 49983
+INTERPRETER_PORT = 49999  # Only an address that the SDK uses; the agent serves it on AGENT_PORT.
+
+POD_UID_VARIABLE = "SANDFLEET_AGENT_POD_UID"  # From `metadata.uid`. Required.
+PUBLIC_KEYS_VARIABLE = "SANDFLEET_AGENT_PUBLIC_KEYS"  # `Signer.public_keys`. Required.
+# From `status.podIP`, since pods of the local stack share one network. Default: $POD_IP, else 127.0.0.1.
+HOST_VARIABLE = "SANDFLEET_AGENT_HOST"
+PORT_VARIABLE = "SANDFLEET_AGENT_PORT"
+# "true" starts the default context's kernel at once, so that a pool keeps it warm.
+WARM_KERNEL_VARIABLE = "SANDFLEET_AGENT_WARM_KERNEL"
+
+# A volume that the agent and the drivers' sidecars mount at the same path. A driver listens on
+# `<directory>/<driver>/csi.sock` and is asked to publish below `<directory>/<driver>/volumes/`.
+# A relative path starts at $HOME.
+CSI_DIRECTORY_VARIABLE = "SANDFLEET_AGENT_CSI_DIRECTORY"
+DEFAULT_CSI_DIRECTORY = "/run/csi"
+CSI_SOCKET_NAME = "csi.sock"
