@@ -1,0 +1,1 @@
+"""Files: their entries, transfers and changes."""

@@ -1,0 +1,85 @@
+"""IPython's Jupyter kernel, with the results and the per-cell settings that the E2B SDKs expect."""
+
+import json
+import os
+from typing import Any
+
+import zmq
+from ipykernel.kernelapp import IPKernelApp
+from IPython.core.formatters import BaseFormatter
+
+from sandfleet.agent.interpreter.lines import DATA_MIME_TYPE
+
+MAX_DATA_CELLS = 1_000_000
+MAX_JSON_ITEMS = 100_000
+
+
+class CellSettings:
+    """Applies the metadata of a request: `cwd` and `variables` for good, `cell_variables` for that cell."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self._replaced: dict[str, str | None] = {}
+
+    def apply(self, _: object) -> None:
+        settings = self._kernel.get_parent().get("metadata", {})
+        os.environ.update(settings.pop("variables", {}))
+        for name, value in settings.pop("cell_variables", {}).items():
+            self._replaced[name] = os.environ.get(name)
+            os.environ[name] = value
+        if cwd := settings.pop("cwd", None):
+            os.chdir(cwd)
+
+    def restore(self, _: object) -> None:
+        while self._replaced:
+            name, value = self._replaced.popitem()
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _columns(frame: Any) -> dict[str, Any] | None:
+    if frame.size > MAX_DATA_CELLS:
+        return None
+    options = {"orient": "values", "date_format": "iso", "double_precision": 15, "default_handler": str}
+    return {str(name): json.loads(column.to_json(**options)) for name, column in frame.items()}
+
+
+def _as_json(value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False)) if len(value) <= MAX_JSON_ITEMS else None
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
+def _print_text(text: str, printer: Any, _: bool) -> None:
+    printer.text(text if len(printer.stack) == 1 else repr(text))  # Quoted only inside something else.
+
+
+def _add_formats(display: Any) -> None:
+    data: Any = BaseFormatter(parent=display, print_method="_repr_sandfleet_data_")
+    data.format_type, data._return_type = DATA_MIME_TYPE, dict
+    for module in ("pandas", "pandas.core.frame"):  # By name, so that pandas is not imported.
+        data.for_type_by_name(module, "DataFrame", _columns)
+    display.formatters[DATA_MIME_TYPE] = data
+    display.active_types = [*display.active_types, DATA_MIME_TYPE]
+    for kind in (dict, list):
+        display.formatters["application/json"].for_type(kind, _as_json)
+    display.formatters["text/plain"].for_type(str, _print_text)
+
+
+def main() -> None:
+    app: Any = IPKernelApp.instance()
+    app.initialize()
+    # Jupyter drops output that is not read in time, and with it the news that a cell has ended.
+    app.iopub_thread.schedule(lambda: app.iopub_thread.socket.setsockopt(zmq.XPUB_NODROP, 1))
+    _add_formats(app.shell.display_formatter)
+    settings = CellSettings(app.kernel)
+    app.shell.events.register("pre_run_cell", settings.apply)
+    app.shell.events.register("post_run_cell", settings.restore)
+    app.start()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""Puts the agent together and runs it, beside the image's own entrypoint if it is given one."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NoReturn
+
+from sandfleet.agent.admission import Admission
+from sandfleet.agent.children import Child, Children
+from sandfleet.agent.csi.mounts import Mounts
+from sandfleet.agent.failures import Failure
+from sandfleet.agent.files.calls import FileCalls
+from sandfleet.agent.files.transfers import Transfers
+from sandfleet.agent.interpreter.calls import InterpreterCalls
+from sandfleet.agent.logs import configure_logs
+from sandfleet.agent.metrics import Metrics
+from sandfleet.agent.processes.calls import ProcessCalls
+from sandfleet.agent.server import serving
+from sandfleet.agent.settings import Settings, read_settings
+from sandfleet.agent.users import Users, container_environment
+
+FILE_THREADS = 8
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+OTHER_FORWARDED_SIGNALS = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+
+
+class _Stopped(Exception):
+    """Ends the task group, and with it every task of the agent."""
+
+
+def main(arguments: Sequence[str]) -> NoReturn:
+    settings = read_settings(arguments)
+    configure_logs()
+    try:
+        sys.exit(asyncio.run(_run(settings)))
+    except (Failure, OSError) as error:
+        sys.exit(f"The agent cannot start: {error}")
+
+
+async def _run(settings: Settings) -> int:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(FILE_THREADS))
+    admission, users, children = (
+        Admission(settings.pod_uid, settings.public_keys),
+        Users(settings.user),
+        Children(),
+    )
+    mounts = Mounts(settings.csi_directory, admission, users.default, children)
+    metrics = Metrics(users.default)
+    code = 0
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            interpreter = InterpreterCalls(admission, users.default, children, tasks)
+            processes = ProcessCalls(admission, users, children, tasks)
+            parts = (
+                admission,
+                metrics,
+                mounts,
+                interpreter,
+                processes,
+                FileCalls(users, tasks),
+                Transfers(users),
+            )
+            tasks.create_task(metrics.run(admission.initialised))
+            if settings.warm_kernel:
+                await interpreter.warm_up()
+            async with serving(settings, admission, [route for part in parts for route in part.routes()]):
+                code = await _wait_for_the_end(settings.entrypoint, children)
+            raise _Stopped
+    except ExceptionGroup as group:
+        if not isinstance(first := group.exceptions[0], _Stopped):
+            raise first from None
+    finally:
+        await children.stop_all()
+        await mounts.unpublish_all()
+    return code
+
+
+async def _wait_for_the_end(entrypoint: list[str], children: Children) -> int:
+    """A container lasts as long as its entrypoint, and has its exit code."""
+    loop = asyncio.get_running_loop()
+    if not entrypoint:
+        stop = asyncio.Event()
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, stop.set)
+        await stop.wait()
+        return 0
+    child = children.start(entrypoint, env=container_environment())
+    for number in (*STOP_SIGNALS, *OTHER_FORWARDED_SIGNALS):
+        loop.add_signal_handler(number, _forward, child, number)
+    code = await child.wait()
+    return code if code >= 0 else 128 - code
+
+
+def _forward(child: Child, number: int) -> None:
+    if not child.exited.is_set():
+        with suppress(ProcessLookupError):
+            os.kill(child.pid, number)

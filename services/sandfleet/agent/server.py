@@ -1,0 +1,83 @@
+"""The HTTP server: admits each request, and gives every answer and error its form."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from sandfleet.agent.admission import OPEN_PATHS, Admission
+from sandfleet.agent.bodies import STALL_SECONDS, json_response
+from sandfleet.agent.failures import Failure, as_failure
+from sandfleet.agent.logs import log_event
+from sandfleet.agent.rpc import is_rpc
+from sandfleet.agent.settings import Settings
+
+MAX_REQUESTS = 512
+MAX_HEADER_BYTES = 64 * 2**10
+READ_BUFFER_BYTES = 64 * 2**10
+SHUTDOWN_SECONDS = 0.1  # Streams never end by themselves.
+
+
+@asynccontextmanager
+async def serving(
+    settings: Settings, admission: Admission, routes: Iterable[web.RouteDef]
+) -> AsyncIterator[None]:
+    async def add_identity(_: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(admission.identity.headers())
+
+    application = web.Application(middlewares=[_errors_as_json, _admitting(admission)])
+    application[STALL_SECONDS] = settings.stall_seconds
+    application.add_routes(routes)
+    application.on_response_prepare.append(add_identity)
+    runner = web.AppRunner(
+        application,
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=SHUTDOWN_SECONDS,
+        max_line_size=MAX_HEADER_BYTES,
+        max_field_size=MAX_HEADER_BYTES,
+        read_bufsize=READ_BUFFER_BYTES,
+    )
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, settings.host, settings.port).start()
+        log_event("Listening", host=settings.host, port=runner.addresses[0][1])
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def _admitting(admission: Admission) -> Middleware:
+    in_progress = 0
+
+    @web.middleware
+    async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        nonlocal in_progress
+        if request.path in OPEN_PATHS:
+            return await handler(request)
+        admission.admit(request)
+        if in_progress >= MAX_REQUESTS:
+            raise Failure("resource_exhausted", f"{MAX_REQUESTS} calls are in progress, which is the limit")
+        in_progress += 1
+        try:
+            return await handler(request)
+        finally:
+            in_progress -= 1
+
+    return admit
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except (Failure, OSError) as error:
+        failure = as_failure(error)
+    except web.RequestPayloadError:
+        failure = Failure("invalid_argument", "the body does not match its length or encoding")
+    except web.HTTPClientError as error:
+        message = f"the agent has no route {request.method} {request.path}"
+        failure = Failure("unimplemented", message, status=error.status)
+    code = failure.code if is_rpc(request) else failure.status
+    return json_response({"code": code, "message": failure.message}, failure.status)
