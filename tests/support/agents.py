@@ -8,6 +8,7 @@ import pwd
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from packaging.version import Version
 from sandfleet.envd import caller, frames, pod
 from sandfleet.envd.signing import Signer
 from sandfleet.resources.signing import Keyring
-from tests.support.waiting import POLL_SECONDS
+from tests.support.waiting import POLL_SECONDS, eventually
 
 HOST = "127.0.0.1"
 POD_UID = "0b5c1c1e-pod"
@@ -157,16 +158,26 @@ def running_agent(directory, *arguments, **env):
 
 @contextmanager
 def initialised_agent(directory, *arguments, **env):
-    """For a fixture that is not async."""
     with running_agent(directory, *arguments, **env) as agent:
-        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-            runner.run(agent.initialise())
+        with ThreadPoolExecutor(1) as thread:  # The caller may or may not be in an event loop.
+            thread.submit(asyncio.run, agent.initialise()).result()
         yield agent
 
 
 async def done(result):
     """Lets one test drive both the sync and the async SDK."""
     return await result if inspect.isawaitable(result) else result
+
+
+async def standstill(probe):
+    """Waits until `probe` keeps giving the same true value."""
+    seen = []
+
+    def has_stopped():
+        seen.append(probe())
+        return seen[-1] and seen[-5:] == [seen[-1]] * 5
+
+    await eventually(has_stopped)
 
 
 def process_status(pid):

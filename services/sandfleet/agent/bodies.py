@@ -33,18 +33,22 @@ def json_response(value: object, status: int = 200) -> web.Response:
 
 
 class Download:
-    """A streamed answer. Its status has gone out, so an error can only cut the connection."""
+    """A streamed answer. Once it has begun, an error can only cut the connection.
+
+    It begins with the first write and no sooner, because the SDK stops sending a request that is answered.
+    """
 
     def __init__(self, request: web.Request, content_type: str) -> None:
         self._request = request
         self.response = web.StreamResponse(headers={"Content-Type": content_type})
 
     async def __aenter__(self) -> Self:
-        await self.response.prepare(self._request)
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        if error and (transport := self._request.transport):
+        if not error or not self.response.prepared:
+            return False
+        if transport := self._request.transport:
             transport.abort()
         return isinstance(error, OSError | Failure)
 
@@ -52,6 +56,7 @@ class Download:
         """Waits for the reader, so that a slow one slows the source instead of filling memory."""
         try:
             async with asyncio.timeout(self._request.app[STALL_SECONDS]):
+                await self.response.prepare(self._request)
                 await self.response.write(data)
         except TimeoutError:
             raise ConnectionAbortedError("the reader has stalled") from None

@@ -75,7 +75,8 @@ class Bridge:
             if output and counted:
                 _write(output)
                 written_at = time.monotonic()
-        self._client.shell_channel.get_msgs()  # Replies only repeat what the output has said.
+        while self._client.shell_channel.msg_ready():  # Replies only repeat what the output has said.
+            self._client.shell_channel.get_msg()
 
     def _receive(self, channel: Any) -> dict[str, Any] | None:
         with suppress(queue.Empty):

@@ -11,7 +11,6 @@ from sandfleet.agent.bodies import Download, json_response, read_body
 from sandfleet.agent.children import Children
 from sandfleet.agent.failures import Failure, invalid
 from sandfleet.agent.fields import Fields
-from sandfleet.agent.interpreter import lines
 from sandfleet.agent.interpreter.context import LANGUAGE, Context
 from sandfleet.agent.interpreter.kernel import Kernel, require_jupyter
 from sandfleet.agent.users import User
@@ -48,12 +47,7 @@ class InterpreterCalls:
         context = self._context(message.text("context_id") or DEFAULT_CONTEXT)
         code, cell_variables = message.text("code"), message.variables("env_vars")
         async with Download(request, "application/x-ndjson") as download:
-            try:
-                await context.run(
-                    code, self._admission.variables, cell_variables, download.write, self._tasks
-                )
-            except (Failure, FileNotFoundError, PermissionError) as error:
-                await download.write(lines.error_line("KernelStartError", str(error)))
+            await context.run(code, self._admission.variables, cell_variables, download.write, self._tasks)
         return download.response
 
     async def _create(self, request: web.Request) -> web.Response:

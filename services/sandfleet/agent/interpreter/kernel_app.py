@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from typing import Any
 
 import zmq
@@ -74,6 +75,7 @@ def main() -> None:
     app.initialize()
     # Jupyter drops output that is not read in time, and with it the news that a cell has ended.
     app.iopub_thread.schedule(lambda: app.iopub_thread.socket.setsockopt(zmq.XPUB_NODROP, 1))
+    sys.path.append("")  # Cells import from their working directory.
     _add_formats(app.shell.display_formatter)
     settings = CellSettings(app.kernel)
     app.shell.events.register("pre_run_cell", settings.apply)
