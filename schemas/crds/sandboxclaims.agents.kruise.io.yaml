@@ -108,10 +108,11 @@ spec:
                 additionalProperties:
                   type: string
                 type: object
-                description: Accepted, but not acted on.
+                description: For every command that a sandbox's agent runs.
               skipInitRuntime:
                 type: boolean
-                description: Accepted, but not acted on.
+                description: Leave the agent uninitialised, so that it never runs
+                  a command.
               runtimes:
                 items:
                   type: object
@@ -123,7 +124,7 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: Accepted, but not acted on.
+                description: Each has a pvName, a mountPath and perhaps readOnly.
             required:
             - templateName
             type: object

@@ -62,6 +62,19 @@ spec:
                 type: array
                 description: Each gives a sandbox a PersistentVolumeClaim, and its
                   Pod a volume of the template's name.
+              agent:
+                properties:
+                  container:
+                    maxLength: 63
+                    type: string
+                    description: The one that runs the agent. By default the first.
+                  diskOnlyPause:
+                    type: boolean
+                    description: Lets the E2B API pause a sandbox, although that keeps
+                      only its volumes.
+                type: object
+                description: Says that the template runs Sandfleet's agent, which
+                  each claim then initialises.
               persistentContents:
                 items:
                   type: string
@@ -123,6 +136,14 @@ spec:
                 type: array
                 description: Images that a claim may ask for besides the template's.
                   * stands for any text without a /.
+              allowedVolumes:
+                items:
+                  maxLength: 253
+                  type: string
+                maxItems: 256
+                type: array
+                description: PersistentVolumes that a claim may have the agent mount.
+                  * stands for any text.
               claimDefaults:
                 properties:
                   lifetimeSeconds:

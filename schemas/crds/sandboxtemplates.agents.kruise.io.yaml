@@ -42,6 +42,19 @@ spec:
                 type: array
                 description: Each gives a sandbox a PersistentVolumeClaim, and its
                   Pod a volume of the template's name.
+              agent:
+                properties:
+                  container:
+                    maxLength: 63
+                    type: string
+                    description: The one that runs the agent. By default the first.
+                  diskOnlyPause:
+                    type: boolean
+                    description: Lets the E2B API pause a sandbox, although that keeps
+                      only its volumes.
+                type: object
+                description: Says that the template runs Sandfleet's agent, which
+                  each claim then initialises.
               persistentContents:
                 items:
                   type: string

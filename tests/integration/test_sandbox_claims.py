@@ -168,8 +168,7 @@ async def test_manifests_for_openkruise_agents_apply_unchanged_and_what_is_ignor
         "sbs/workers": "spec.persistentContents, spec.runtimes, spec.pauseStrategy",
         "sbs/inline": "spec.runtimes",
         "sbx/single": "spec.persistentContents, spec.upgradePolicy, spec.lifecycle",
-        "sbc/pair": "spec.runtimes, spec.envVars, spec.skipInitRuntime, spec.dynamicVolumesMount, "
-        "spec.inplaceUpdate.resources",
+        "sbc/pair": "spec.runtimes, spec.inplaceUpdate.resources, spec.envVars, spec.dynamicVolumesMount",
     }
     path = '-o=jsonpath={.status.conditions[?(@.type=="FieldsIgnored")].message}'
     for name, fields in expected.items():

@@ -1,12 +1,14 @@
 """The Python client.
 
-with Client(owner="alice") as client, client.claim("python") as sandbox:
-    requests.get(sandbox.url_for(8000), headers=sandbox.headers)
+with Client(owner="alice") as client, client.claim("base") as sandbox:
+    print(sandbox.run("uname -a").stdout)
 """
 
 from sandfleet.client.aio import AsyncClient, AsyncSandbox
 from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import SetupFailed
+from sandfleet.client.commands import CommandResult
+from sandfleet.client.files import FileInfo
 from sandfleet.client.sync import Batch, Client, Sandbox
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import (
@@ -28,7 +30,9 @@ __all__ = [
     "ClaimMetrics",
     "Client",
     "Code",
+    "CommandResult",
     "Explanation",
+    "FileInfo",
     "PoolInfo",
     "ReleaseReply",
     "Sandbox",

@@ -6,10 +6,14 @@ from typing import Any, Self, Unpack
 
 from pydantic import PrivateAttr
 
+from sandfleet.bus import Bus
 from sandfleet.client.admin import AsyncAdmin
+from sandfleet.client.agent_link import AgentLink, Http
 from sandfleet.client.batch import AsyncBatch
 from sandfleet.client.claiming import ClaimedSandbox, ClaimOptions, claim_request
+from sandfleet.client.commands import Command, CommandResult, RunOptions, run
 from sandfleet.client.connection import default_owner
+from sandfleet.client.files import AsyncFiles
 from sandfleet.client.link import Link
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Explanation, GetReply, PoolInfo, PoolsReply, ReleaseReply, SandboxInfo
@@ -28,6 +32,18 @@ class AsyncSandbox(ClaimedSandbox):
     """Each method brings its fields up to date."""
 
     _client: "AsyncClient" = PrivateAttr()
+
+    @property
+    def agent(self) -> AgentLink:
+        return AgentLink(self._client._http, self)
+
+    @property
+    def files(self) -> AsyncFiles:
+        return AsyncFiles(self.agent)
+
+    async def run(self, command: Command, **options: Unpack[RunOptions]) -> CommandResult:
+        """Text is a line for bash, and a list is a program and its arguments. Cancelling kills it."""
+        return await run(self.agent, command, options)
 
     async def refresh(self) -> None:
         self._become(await self._client.get(self.id))
@@ -98,13 +114,17 @@ class PendingClaim(Coroutine[Any, Any, AsyncSandbox]):
 class AsyncClient:
     """Acts as `owner` ($SANDFLEET_OWNER) on `nats_url` ($NATS_URL). Every failure is a `SandfleetError`.
 
-    A method that takes a sandbox's id takes the id of its `claim` instead.
+    A method that takes a sandbox's id takes the id of its `claim` instead. Clients of many owners can
+    share one `bus`, which stays its maker's to close.
     """
 
-    def __init__(self, nats_url: str | None = None, *, owner: str | None = None) -> None:
+    def __init__(
+        self, nats_url: str | None = None, *, owner: str | None = None, bus: Bus | None = None
+    ) -> None:
         self.owner = default_owner() if owner is None else owner
         check_owner(self.owner)
-        self._link = Link(nats_url, self.owner)
+        self._link = Link(nats_url, self.owner, bus)
+        self._http = Http()
         self._batches: set[asyncio.Task[None]] = set()
         self.admin = AsyncAdmin(self._link)
 
@@ -121,11 +141,12 @@ class AsyncClient:
         for batch in batches:
             batch.cancel()
         await asyncio.gather(*batches, return_exceptions=True)
+        await self._http.close()
         await self._link.close()
 
     @property
     def is_open(self) -> bool:
-        return self._link.is_open
+        return self._link.is_open or self._http.is_open
 
     def claim(self, pool: str, **options: Unpack[ClaimOptions]) -> PendingClaim:
         """Cancelling the wait cancels the claim, or releases the sandbox that it got meanwhile."""
@@ -167,11 +188,17 @@ class AsyncClient:
         *,
         claim: str | None = None,
         after_seconds: float | None = None,
+        keep_seconds: float | None = None,
         timeout_seconds: float | None = None,
     ) -> AsyncSandbox:
         """Returns once its Pod is gone. Only its volumes are kept."""
         return await self._about(
-            "pause", sandbox, claim, afterSeconds=after_seconds, timeoutSeconds=timeout_seconds
+            "pause",
+            sandbox,
+            claim,
+            afterSeconds=after_seconds,
+            keepSeconds=keep_seconds,
+            timeoutSeconds=timeout_seconds,
         )
 
     async def resume(
@@ -180,11 +207,17 @@ class AsyncClient:
         *,
         claim: str | None = None,
         lifetime_seconds: float | None = None,
+        shorten: bool | None = None,
         timeout_seconds: float | None = None,
     ) -> AsyncSandbox:
         """Returns once it runs again, with the same id, url and token."""
         return await self._about(
-            "resume", sandbox, claim, lifetimeSeconds=lifetime_seconds, timeoutSeconds=timeout_seconds
+            "resume",
+            sandbox,
+            claim,
+            lifetimeSeconds=lifetime_seconds,
+            shorten=shorten,
+            timeoutSeconds=timeout_seconds,
         )
 
     async def update(

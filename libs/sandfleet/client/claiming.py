@@ -27,6 +27,12 @@ class ClaimOptions(TypedDict, total=False):
     batch: str | None
     labels: dict[str, str] | None
     annotations: dict[str, str] | None
+    env_vars: dict[str, str] | None
+    dynamic_volumes_mount: list[dict[str, Any]] | None
+    """Each with pvName, mountPath and perhaps readOnly."""
+    skip_init_runtime: bool | None
+    required_features: list[str] | None
+    previews: str | None
 
 
 def claim_request(pool: str, options: ClaimOptions) -> ClaimRequest:
@@ -64,6 +70,13 @@ class ClaimedSandbox(SandboxInfo):
         """What a request through the gateway must carry."""
         self._check_reachable()
         return {"X-Access-Token": self.token or ""}
+
+    @property
+    def preview_headers(self) -> dict[str, str]:
+        """For whoever may see its ports, but run no commands."""
+        if not self.preview_token:
+            raise SandfleetError(Code.WRONG_STATE, f"sandbox {self.id} has ended, or has no previews")
+        return {"E2B-Traffic-Access-Token": self.preview_token}
 
     def check_unspent(self, what: str) -> None:
         """For the result of a claim, which has ended already only if the claim is a repeat."""

@@ -38,8 +38,9 @@ log = logging.getLogger("sandfleet.client")
 
 
 class Link:
-    def __init__(self, nats_url: str | None, owner: str) -> None:
+    def __init__(self, nats_url: str | None, owner: str, borrowed: Bus | None = None) -> None:
         self.owner = owner
+        self._borrowed = borrowed
         self._nats_url = nats_url
         self._bus: Bus | None = None
         self._connecting = asyncio.Lock()
@@ -55,6 +56,8 @@ class Link:
             await bus.close()
 
     async def connected(self) -> Bus:
+        if self._borrowed:
+            return self._borrowed
         if self._loop is not asyncio.get_running_loop():  # A second asyncio.run, or a fork.
             self._loop, self._bus, self._connecting = asyncio.get_running_loop(), None, asyncio.Lock()
         if self._bus is None or self._bus.closed.done():

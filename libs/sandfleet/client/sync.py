@@ -13,6 +13,8 @@ from sandfleet.client.aio import AsyncClient, AsyncSandbox
 from sandfleet.client.background import BACKGROUND
 from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import ClaimedSandbox, ClaimOptions
+from sandfleet.client.commands import Command, CommandResult, RunOptions
+from sandfleet.client.sync_files import Files
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Explanation, PoolInfo, ReleaseReply, SandboxInfo
 
@@ -23,6 +25,14 @@ class Sandbox(ClaimedSandbox):
     """Like `AsyncSandbox`. `with` releases it on exit, or at the latest when the interpreter exits."""
 
     _client: "Client" = PrivateAttr()
+
+    @property
+    def files(self) -> Files:
+        return Files(self._client._async._handle(self).files, self._client._run)
+
+    def run(self, command: Command, **options: Unpack[RunOptions]) -> CommandResult:
+        """An interrupt kills the command. `on_stdout` and `on_stderr` run on the client's thread."""
+        return self._client._run(lambda: self._client._async._handle(self).run(command, **options))
 
     def refresh(self) -> None:
         self._become(self._client.get(self.id))
@@ -172,12 +182,17 @@ class Client:
         *,
         claim: str | None = None,
         after_seconds: float | None = None,
+        keep_seconds: float | None = None,
         timeout_seconds: float | None = None,
     ) -> Sandbox:
         return self._adopt(
             self._run(
                 lambda: self._async.pause(
-                    sandbox, claim=claim, after_seconds=after_seconds, timeout_seconds=timeout_seconds
+                    sandbox,
+                    claim=claim,
+                    after_seconds=after_seconds,
+                    keep_seconds=keep_seconds,
+                    timeout_seconds=timeout_seconds,
                 )
             )
         )
@@ -188,12 +203,17 @@ class Client:
         *,
         claim: str | None = None,
         lifetime_seconds: float | None = None,
+        shorten: bool | None = None,
         timeout_seconds: float | None = None,
     ) -> Sandbox:
         return self._adopt(
             self._run(
                 lambda: self._async.resume(
-                    sandbox, claim=claim, lifetime_seconds=lifetime_seconds, timeout_seconds=timeout_seconds
+                    sandbox,
+                    claim=claim,
+                    lifetime_seconds=lifetime_seconds,
+                    shorten=shorten,
+                    timeout_seconds=timeout_seconds,
                 )
             )
         )

@@ -49,6 +49,7 @@ class Resource:
 
 PODS = Resource("", "v1", "pods")
 VOLUME_CLAIMS = Resource("", "v1", "persistentvolumeclaims")
+VOLUMES = Resource("", "v1", "persistentvolumes")
 SECRETS = Resource("", "v1", "secrets")
 CONFIG_MAPS = Resource("", "v1", "configmaps")
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")

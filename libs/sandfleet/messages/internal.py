@@ -48,6 +48,15 @@ class Route(Model):
     pod_uid: str | None = None
     owner: str | None = None
     expires_at: float | None = None
+    agent: bool | None = None
+    """Whether its Pod runs the agent, which can say whose address this is."""
+    previews: str | None = None
+
+
+class InitNeed(Model):
+    """A gateway's word to the claimers that an agent has lost its token. A `Reply` follows."""
+
+    sandbox: str
 
 
 class CacheStatus(Model):

@@ -26,6 +26,20 @@ class Step(StrEnum):
     DONE = "done"
 
 
+class Feature(StrEnum):
+    AGENT = "agent"
+    DISK_ONLY_PAUSE = "diskOnlyPause"
+
+
+class Size(Model):
+    """What the agent's container is limited to, or else requests. 0 where it says neither."""
+
+    cpus: float = 0
+    memory_bytes: int = 0
+    disk_bytes: int = 0
+    """Of its volumeClaimTemplates."""
+
+
 class SandboxInfo(Model):
     id: str
     cluster: str
@@ -54,6 +68,14 @@ class SandboxInfo(Model):
     """Append /<port>/<path>."""
     token: str | None = Field(default=None, repr=False)
     """Send it to the gateway in X-Access-Token. One that has ended or is yet to be handed out has none."""
+    previews: str | None = None
+    """public or private, if its claim asked for either."""
+    preview_token: str | None = Field(default=None, repr=False)
+    """Send it to the gateway in E2B-Traffic-Access-Token. It runs no commands."""
+    features: list[str] | None = None
+    """agent, if it runs the agent, and diskOnlyPause, if its pool opts into that. More may come."""
+    size: Size | None = None
+    """Given if it runs the agent."""
     labels: dict[str, str] = Field(default_factory=dict)
     annotations: dict[str, str] = Field(default_factory=dict)
 
@@ -66,8 +88,11 @@ class ClaimMetrics(Model):
     pick_and_lock_seconds: float = 0
     wait_ready_seconds: float = 0
     """Waiting for a locked sandbox to start, or to run its new image."""
+    init_runtime_seconds: float = 0
+    """Giving its agent the token and envVars."""
+    volume_mount_seconds: float = 0
     retry_cost_seconds: float = 0
-    """The part of pickAndLockSeconds and waitReadySeconds that failed attempts took."""
+    """The part of those four that failed attempts took."""
     total_seconds: float = 0
     """Wall-clock time from submission to the outcome."""
     lock_type: str | None = None

@@ -4,7 +4,7 @@ import codecs
 import difflib
 import hashlib
 import re
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import orjson
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -17,6 +17,10 @@ from sandfleet.messages.subjects import IDENTIFIER_PATTERN, IDENTIFIER_RULE, is_
 
 MAX_REQUEST_BYTES = 256 << 10
 MAX_LABELS = 256
+MAX_MOUNTS = 16
+MAX_VARIABLES = 1024
+# Linux starts no process with a longer NAME=value.
+MAX_VARIABLE_BYTES = (128 << 10) - 1
 MAX_PROBLEMS_SHOWN = 5
 MAX_WAIT_SECONDS = 6 * 3600
 MAX_LIFETIME_SECONDS = 30 * 86400
@@ -42,6 +46,12 @@ def _image(text: str) -> str:
     return text
 
 
+def _path(text: str) -> str:
+    if ".." in text.split("/") or not text.isprintable():
+        raise ValueError(f"{quoted(text)} must hold neither .. nor control characters")
+    return text
+
+
 def _selector(text: str) -> str:
     Selector.parse(text)
     return text
@@ -52,6 +62,7 @@ Identifier = Annotated[
 ]
 ObjectName = Annotated[str, AfterValidator(_object_name)]
 Image = Annotated[str, Field(max_length=512), AfterValidator(_image)]
+PathText = Annotated[str, Field(max_length=1024), AfterValidator(_path)]
 Lifetime = Annotated[float, Field(gt=0, le=MAX_LIFETIME_SECONDS)]
 SelectorText = Annotated[str, Field(max_length=4096), AfterValidator(_selector)]
 
@@ -74,6 +85,23 @@ class Request(Model):
         except ValidationError as error:
             problems = [_explain(problem, known) for problem in error.errors()[:MAX_PROBLEMS_SHOWN]]
             raise SandfleetError(Code.INVALID, "; ".join(problems)) from None
+
+
+class VolumeMount(Request):
+    pv_name: ObjectName
+    """A CSI PersistentVolume that is among the pool's allowedVolumes."""
+    mount_path: PathText
+    """Where it appears in the sandbox: an absolute path, or one from ~/."""
+    read_only: bool = False
+
+    @field_validator("mount_path")
+    @classmethod
+    def _is_below_the_root(cls, path: str) -> str:
+        root, *rest = path.split("/")
+        parts = [part for part in rest if part not in ("", ".")]
+        if root not in ("", "~") or not parts:
+            raise ValueError(f"{quoted(path)} must be a path below / or ~/")
+        return "/".join([root, *parts])
 
 
 class ClaimRequest(Request):
@@ -104,6 +132,44 @@ class ClaimRequest(Request):
     """Claims that share this name can be listed and released together."""
     labels: dict[str, str] = Field(default_factory=dict, max_length=MAX_LABELS)
     annotations: dict[str, str] = Field(default_factory=dict, max_length=MAX_LABELS)
+    env_vars: dict[str, str] = Field(default_factory=dict, max_length=MAX_VARIABLES, repr=False)
+    """For every command that the sandbox's agent runs."""
+    dynamic_volumes_mount: list[VolumeMount] = Field(default_factory=list, max_length=MAX_MOUNTS)
+    """Mounted by the sandbox's agent before the claim returns."""
+    skip_init_runtime: bool = False
+    """Leave the agent uninitialised, so that it never runs a command."""
+    required_features: list[Literal["agent", "diskOnlyPause"]] = Field(default_factory=list, max_length=8)
+    """A pool that lacks one refuses the claim."""
+    previews: Literal["public", "private"] | None = None
+    """Opens its ports, except the agent's, to its previewToken; public opens them to anybody."""
+
+    @field_validator("env_vars")
+    @classmethod
+    def _are_variables(cls, variables: dict[str, str]) -> dict[str, str]:
+        for name, value in variables.items():  # No message may show a value, and NAME=value holds one.
+            shown = quoted(name.partition("=")[0])
+            if not name or "=" in name or "\0" in name:
+                raise ValueError(f"the name {shown} must not be empty, nor hold = or NUL")
+            if "\0" in value:
+                raise ValueError(f"the value of {shown} must not hold NUL")
+            if len(f"{name}={value}".encode(errors="replace")) > MAX_VARIABLE_BYTES:
+                raise ValueError(f"{shown} must be under 128 KiB")
+        return variables
+
+    @field_validator("dynamic_volumes_mount")
+    @classmethod
+    def _paths_differ(cls, mounts: list[VolumeMount]) -> list[VolumeMount]:
+        if len({mount.mount_path for mount in mounts}) < len(mounts):
+            raise ValueError("two volumes have the same mountPath")
+        return mounts
+
+    @model_validator(mode="after")
+    def _skips_nothing_that_it_needs(self) -> Self:
+        if self.skip_init_runtime and (self.env_vars or self.dynamic_volumes_mount):
+            raise ValueError(
+                "skipInitRuntime rules out envVars and dynamicVolumesMount, which need the agent"
+            )
+        return self
 
     @field_validator("labels", "annotations")
     @classmethod
@@ -120,6 +186,11 @@ class ClaimRequest(Request):
         for key, value in labels.items():
             check_value(key, value)
         return labels
+
+    @property
+    def may_spend_sandboxes(self) -> bool:
+        """Whether it asks for something that only a locked sandbox can show to be impossible."""
+        return bool(self.image or self.dynamic_volumes_mount)
 
     def digest(self) -> str:
         """Equal for bodies that mean the same. Defaults are left out, so a new field changes no digest."""
@@ -171,11 +242,15 @@ class WaitingRequest(GetRequest):
 class PauseRequest(WaitingRequest):
     after_seconds: Lifetime | None = None
     """Pause it then, not now."""
+    keep_seconds: Lifetime | None = None
+    """If this pauses it now, also keep it for at least this long, or as long as its owner's limit allows."""
 
 
 class ResumeRequest(WaitingRequest):
     lifetime_seconds: Lifetime | None = None
     """Also extend it."""
+    shorten: bool = False
+    """If it was paused, lifetimeSeconds also moves an end that was later than that."""
 
 
 class UpdateRequest(WaitingRequest):
@@ -251,6 +326,8 @@ def claim_id_in(body: bytes) -> str | None:
 def _explain(problem: ErrorDetails, known: list[str]) -> str:
     path = ".".join(map(str, problem["loc"])) or "body"
     field = path if path.isprintable() and len(path) <= 80 else quoted(path)
+    if problem["type"] == "extra_forbidden" and len(problem["loc"]) > 1:
+        return f"{field}: unknown field"
     if problem["type"] == "extra_forbidden":
         by_lower_case = {name.lower(): name for name in known}
         near = difflib.get_close_matches(path[:80].lower(), by_lower_case, n=1)

@@ -32,6 +32,8 @@ FORWARDED_CLAIMS = f"{INTERNAL}.claims"
 RECORDS = f"{INTERNAL}.records"
 ENDINGS = f"{INTERNAL}.endings"
 PEERS = f"{INTERNAL}.peers"
+INIT = f"{INTERNAL}.init"
+ENDED = f"{INTERNAL}.ended"
 
 # On a result: `request_tag` of the body that it answers.
 REQUEST_TAG_HEADER = "Sandfleet-Request"

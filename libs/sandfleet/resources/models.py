@@ -34,11 +34,20 @@ class TemplateRef(Model):
     api_version: str | None = None
 
 
+class AgentSpec(Model):
+    container: str | None = Field(default=None, max_length=63)
+    """The one that runs the agent. By default the first."""
+    disk_only_pause: bool | None = None
+    """Lets the E2B API pause a sandbox, although that keeps only its volumes."""
+
+
 class SandboxTemplateSpec(Model):
     template: Embedded | None = None
     """A PodTemplateSpec."""
     volume_claim_templates: list[Embedded] | None = None
     """Each gives a sandbox a PersistentVolumeClaim, and its Pod a volume of the template's name."""
+    agent: AgentSpec | None = None
+    """Says that the template runs Sandfleet's agent, which each claim then initialises."""
     persistent_contents: list[str] | None = None
     """Accepted, but not acted on."""
     runtimes: list[Embedded] | None = None
@@ -107,6 +116,8 @@ class SandboxSetSpec(TemplatedSpec):
     """How far a template change may take the stock below `replicas`. 20% by default."""
     allowed_images: list[Annotated[str, Field(max_length=512)]] | None = Field(default=None, max_length=256)
     """Images that a claim may ask for besides the template's. * stands for any text without a /."""
+    allowed_volumes: list[Annotated[str, Field(max_length=253)]] | None = Field(default=None, max_length=256)
+    """PersistentVolumes that a claim may have the agent mount. * stands for any text."""
     claim_defaults: ClaimDefaults | None = None
     """For the options that a claim leaves out."""
 
@@ -167,13 +178,13 @@ class SandboxClaimSpec(Model):
     reserve_failed_sandbox: bool | None = None
     wait_ready_timeout: str | None = None
     env_vars: dict[str, str] | None = None
-    """Accepted, but not acted on."""
+    """For every command that a sandbox's agent runs."""
     skip_init_runtime: bool | None = None
-    """Accepted, but not acted on."""
+    """Leave the agent uninitialised, so that it never runs a command."""
     runtimes: list[Embedded] | None = None
     """Accepted, but not acted on."""
     dynamic_volumes_mount: list[Embedded] | None = None
-    """Accepted, but not acted on."""
+    """Each has a pvName, a mountPath and perhaps readOnly."""
 
 
 class SandboxClaimStatus(Model):
@@ -204,15 +215,8 @@ class SandboxOwnerSpec(Model):
     """How long after its claim a sandbox is deleted at the latest, however it is extended or paused."""
 
 
-_NOT_ACTED_ON = (
-    "persistentContents",
-    "runtimes",
-    "upgradePolicy",
-    "lifecycle",
-    "envVars",
-    "skipInitRuntime",
-    "dynamicVolumesMount",
-)
+_NOT_ACTED_ON = ("persistentContents", "runtimes", "upgradePolicy", "lifecycle")
+MOUNT_FIELDS_NOT_ACTED_ON = ("mountID", "attributes")
 
 
 def ignored_fields(spec: dict[str, Any]) -> tuple[str, ...]:
@@ -222,4 +226,12 @@ def ignored_fields(spec: dict[str, Any]) -> tuple[str, ...]:
         ignored.append("pauseStrategy")
     if spec.get("inplaceUpdate", {}).get("resources"):
         ignored.append("inplaceUpdate.resources")
+    if spec.get("skipInitRuntime"):
+        ignored += [name for name in ("envVars", "dynamicVolumesMount") if spec.get(name)]
+    mounts = () if spec.get("skipInitRuntime") else spec.get("dynamicVolumesMount", ())
+    ignored += [
+        f"dynamicVolumesMount.{name}"
+        for name in MOUNT_FIELDS_NOT_ACTED_ON
+        if any(m.get(name) for m in mounts)
+    ]
     return tuple(f"spec.{name}" for name in ignored)

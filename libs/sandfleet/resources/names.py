@@ -39,5 +39,8 @@ READY_BY_ANNOTATION = "sandfleet.io/ready-by"
 RUN_SECONDS_ANNOTATION = "sandfleet.io/run-seconds"
 # On a Sandbox whose image has been changed: the one to which it may always go back.
 FIRST_IMAGE_ANNOTATION = "sandfleet.io/first-image"
+# On a Sandbox: what its claim asked of the agent, less the values of its variables.
+AGENT_SETUP_ANNOTATION = "sandfleet.io/agent-setup"
+PREVIEWS_ANNOTATION = "sandfleet.io/previews"
 # On a Pod: what of its Sandbox's template it has been given.
 APPLIED_ANNOTATION = "sandfleet.io/applied"

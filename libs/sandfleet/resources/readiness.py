@@ -18,4 +18,6 @@ def why_not_ready(sandbox: Sandbox) -> str:
         return "it is paused"
     if sandbox.phase == "Running" and (sandbox.outdated or sandbox.reason == "InplaceUpdating"):
         return "its container has yet to restart with the new image"
+    if sandbox.ready and sandbox.runs_agent:
+        return "its agent has yet to take its init or its volumes"
     return _ROUTINE.get(sandbox.phase, "its Pod runs, but does not report Ready")

@@ -8,8 +8,9 @@ from typing import Self
 
 from sandfleet.kube import Json, Key
 from sandfleet.messages.base import moment, parse_time
-from sandfleet.messages.replies import SandboxInfo, State
+from sandfleet.messages.replies import Feature, SandboxInfo, State
 from sandfleet.resources import conditions, names
+from sandfleet.resources.features import features_of
 from sandfleet.resources.pool import pool_id
 from sandfleet.resources.templates import images_of
 
@@ -102,6 +103,8 @@ class Sandbox:
     message: str
     ip: str | None
     pod_uid: str | None
+    features: tuple[str, ...] = ()
+    previews: str | None = None
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -142,7 +145,13 @@ class Sandbox:
             "message": status.get("message", ""),
             "ip": pod.get("podIP"),
             "pod_uid": pod.get("podUID"),
+            "features": features_of(spec.get("agent")),
+            "previews": annotations.get(names.PREVIEWS_ANNOTATION),
         }
+
+    @property
+    def runs_agent(self) -> bool:
+        return Feature.AGENT in self.features
 
     def about(self) -> dict[str, str | None]:
         """The fields by which an event about this sandbox is found."""
@@ -191,6 +200,8 @@ class Sandbox:
             claimed_at=moment(self.claimed_at),
             expires_at=moment(self.shutdown_at),
             pauses_at=moment(self.pause_at),
+            previews=self.previews,
+            features=list(self.features) or None,
         )
 
     def ending(self, now: float, reason: str, message: str | None = None) -> SandboxInfo:

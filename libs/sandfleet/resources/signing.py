@@ -50,11 +50,28 @@ class Keyring:
         # therefore admit a request before news of the claim has reached it.
         return f"{sandbox_id}.{key_id}.{self._mac(key_id, 'token', sandbox_id)}"
 
+    def preview_token(self, sandbox_id: str, key_id: str) -> str:
+        return f"{sandbox_id}.{key_id}.{self._mac(key_id, 'preview', sandbox_id)}"
+
+    def tokens(self, sandbox_id: str) -> list[str]:
+        """Every token that the sandbox may have."""
+        return [self.token(sandbox_id, key_id) for key_id in self._secrets]
+
     def admits(self, token: str, sandbox_id: str) -> bool:
+        key_id = self._key_id_in(token)
+        return key_id is not None and _same(token, self.token(sandbox_id, key_id))
+
+    def admits_preview(self, token: str, sandbox_id: str) -> bool:
+        key_id = self._key_id_in(token)
+        return key_id is not None and _same(token, self.preview_token(sandbox_id, key_id))
+
+    def conceal(self, digest: str) -> list[str]:
+        """Under each key, the signing one first. Nobody can test a guess at the request against these."""
+        return [self._mac(key_id, "digest", digest)[: len(digest)] for key_id in self._secrets]
+
+    def _key_id_in(self, token: str) -> str | None:
         parts = token.split(".")
-        return (
-            len(parts) == 3 and parts[1] in self._secrets and _same(token, self.token(sandbox_id, parts[1]))
-        )
+        return parts[1] if len(parts) == 3 and parts[1] in self._secrets else None
 
     def derive(self, purpose: str) -> dict[str, bytes]:
         """32 bytes for each key id, from which neither the key nor another purpose's bytes can be found."""
@@ -63,6 +80,11 @@ class Keyring:
 
     def _mac(self, key_id: str, *parts: str) -> str:
         return hmac.digest(self._secrets[key_id], _bytes("\0".join(parts)), "sha256")[:20].hex()
+
+
+def sandbox_named_by(token: str) -> str:
+    """Which says nothing of whether the token is genuine."""
+    return token.partition(".")[0]
 
 
 def _bytes(text: str) -> bytes:

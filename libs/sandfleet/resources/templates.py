@@ -34,10 +34,13 @@ class Template:
     ignored: tuple[str, ...] = ()
     volumes: Sequence[Json] = ()
     """Its volumeClaimTemplates."""
+    agent: Json | None = None
 
     @property
     def revision(self) -> str:
         """Stored on members: changing how it is computed would replace every pool."""
+        if self.agent is not None:
+            return digest([self.pod, self.volumes, self.agent])
         return digest([self.pod, self.volumes] if self.volumes else self.pod)
 
 
@@ -55,6 +58,11 @@ def containers_of(pod: object) -> list[Json]:
 
 def images_of(pod: object) -> tuple[str, ...]:
     return tuple(sys.intern(str(container.get("image", ""))) for container in containers_of(pod))
+
+
+def agent_container(pod: object, agent: Json) -> Json | None:
+    wanted = agent.get("container")
+    return next((each for each in containers_of(pod) if wanted in (None, each.get("name"))), None)
 
 
 def with_image(pod: Json, image: str) -> Json:
@@ -84,7 +92,8 @@ def template_of(spec: Json, referenced_spec: Json | None) -> Template:
             raise MissingTemplate(f"SandboxTemplate {name} does not exist")
         spec = referenced_spec | spec
     volumes = _checked_volumes(spec.get("volumeClaimTemplates") or [])
-    return Template(_checked(spec.get("template")), name, ignored_fields(spec), volumes)
+    pod = _checked(spec.get("template"))
+    return Template(pod, name, ignored_fields(spec), volumes, _checked_agent(spec.get("agent"), pod))
 
 
 async def fetch_template(kube: Kube, namespace: str, spec: Json) -> Template:
@@ -113,7 +122,8 @@ def sandbox_from(template: Template, namespace: str, pool: str, name: str) -> Js
         "kind": "Sandbox",
         "metadata": {"namespace": namespace, "name": name, "labels": labels, "annotations": annotations},
         "spec": {"template": template.pod}
-        | ({"volumeClaimTemplates": template.volumes} if template.volumes else {}),
+        | ({"volumeClaimTemplates": template.volumes} if template.volumes else {})
+        | ({"agent": template.agent} if template.agent is not None else {}),
     }
 
 
@@ -128,6 +138,16 @@ def _checked(pod: Json | None) -> Json:
         raise InvalidSpec("spec.template.spec.volumes must be a list of volumes")
     _check_embedded(pod, "spec.template")
     return pod
+
+
+def _checked_agent(agent: Json | None, pod: Json) -> Json | None:
+    if agent is not None:
+        container = agent_container(pod, agent)
+        if container is None:
+            raise InvalidSpec(f"spec.agent.container: the template has no {quoted(agent['container'])}")
+        if not isinstance(container.get("env") or [], list):
+            raise InvalidSpec("spec.template: the env of the agent's container must be a list")
+    return agent
 
 
 def _checked_volumes(volumes: list[Json]) -> list[Json]:

@@ -20,10 +20,12 @@ class Rule:
     resource: Resource
     verbs: tuple[str, ...]
     subresource: str = ""
+    names: tuple[str, ...] = ()
 
     def rbac(self) -> Json:
         name = f"{self.resource.plural}/{self.subresource}".rstrip("/")
-        return {"apiGroups": [self.resource.group], "resources": [name], "verbs": list(self.verbs)}
+        rule = {"apiGroups": [self.resource.group], "resources": [name], "verbs": list(self.verbs)}
+        return rule | ({"resourceNames": list(self.names)} if self.names else {})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from sandfleet.claimer.lifetime import extend_patch, pause_patch, resume_patch
+from sandfleet.claimer.lifetime import extend_patch, kept_until, pause_patch, resume_patch
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.patches import add_image
@@ -48,9 +48,15 @@ class Changes:
         return self._reply(sandbox)
 
     async def pause(self, owner: str, request: PauseRequest) -> GetReply | Later:
+        policy, keep = self._parts.owners.policy(owner), request.keep_seconds
         sandbox, changed = await self._change(
             await self._target(owner, request),
-            lambda sandbox, _: pause_patch(sandbox, request.after_seconds, time.time()),
+            lambda sandbox, _: pause_patch(
+                sandbox,
+                request.after_seconds,
+                time.time(),
+                keep_until=kept_until(sandbox, policy, keep, time.time()),
+            ),
         )
         if changed:
             self._emit("pause_requested", sandbox, "is to pause" if sandbox.paused else _timers(sandbox))
@@ -62,7 +68,9 @@ class Changes:
         policy = self._parts.owners.policy(owner)
         sandbox, changed = await self._change(
             await self._target(owner, request),
-            lambda sandbox, _: resume_patch(sandbox, policy, request.lifetime_seconds, time.time()),
+            lambda sandbox, _: resume_patch(
+                sandbox, policy, request.lifetime_seconds, time.time(), shorten=request.shorten
+            ),
         )
         if changed:
             self._emit("resume_requested", sandbox, f"is to run, and {_timers(sandbox)}")
@@ -124,6 +132,8 @@ class Changes:
                         Code.TIMEOUT, f"sandbox {sandbox.id} is still changing after {seconds:g} s: {why}"
                     )
                 changed.clear()
+        if seconds:
+            await self._parts.restoring.ensure(sandbox, give_up_at - time.monotonic())
         return self._reply(sandbox)
 
     async def _still_usable(self, known: Claimable) -> Claimable:

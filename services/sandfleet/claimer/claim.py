@@ -81,8 +81,8 @@ class Claim:
             # A request that was sent after the failure is tried afresh; a redelivered one is not. Nor is one
             # that has used up its sandboxes.
             stands = order.submitted_at <= stored_at or bool(record.failures)
-            return self._result(record) if record.digest == order.digest and stands else None
-        if record.digest not in (None, order.digest):
+            return self._result(record) if order.has_digest(record.digest) and stands else None
+        if record.digest is not None and not order.has_digest(record.digest):
             conflict = SandfleetError(
                 Code.CONFLICT, f"claim {self._key.id} was made before with another body"
             )
@@ -143,6 +143,7 @@ class Claim:
         check_budget(record, terms)
         if request.image:
             await self._parts.pools.check_image(pool, request.image)
+        await self._parts.agents.check(pool, request)
         self._parts.quota.check(self._key, policy.max_sandboxes)
         return await self._set_up(await self._taking.take(record, terms, pool), terms)
 

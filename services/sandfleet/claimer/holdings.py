@@ -11,13 +11,14 @@ from sandfleet.claimer.peers import Peers
 from sandfleet.claimer.records import ClaimKey, Record
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import Conflict, Json, Key, KubeError, NotFound
+from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import SandboxInfo, State
 from sandfleet.resources import names
 from sandfleet.resources.sandbox import FINAL_PHASES, as_ended
 from sandfleet.resources.signing import Keyring
-from sandfleet.resources.templates import images_of
+from sandfleet.resources.templates import containers_of
 from sandfleet.runtime.endings import doubt_ending, find_ending, note_ending
 from sandfleet.runtime.runtime import Runtime
 
@@ -75,8 +76,11 @@ class Holdings:
             elif holder and with_token:
                 info.url = f"{self._gateway_url}/sandboxes/{sandbox.id}"
                 info.token = self.keys.token(sandbox.id, holder.lock.key_id)
+                if sandbox.previews:
+                    info.preview_token = self.keys.preview_token(sandbox.id, holder.lock.key_id)
         if holder:
             info.labels, info.annotations = without_reserved(holder.labels), holder.annotations
+            info.size = sandbox.size
         return info
 
     async def served_by(self, record: Record) -> Claimable | None:
@@ -128,6 +132,10 @@ class Holdings:
             raise
         if deleted:
             await self._peers.tell("deleted", sandbox.id)
+            if (
+                sandbox.runs_agent
+            ):  # E2B's callers ask the gateway whether it runs, sooner than its route ends.
+                await self._runtime.bus.tell(subjects.ENDED, sandbox.id.encode())
         return deleted
 
     @contextlib.contextmanager
@@ -155,10 +163,18 @@ class Holdings:
 def _slim(obj: Json) -> Json:
     """All that `Claimable` reads."""
     spec = obj["spec"]
-    containers = [{"image": image} for image in images_of(spec.get("template"))]
+    fields = ["shutdownTime", "pauseTime", "paused"]
+    container_fields = ["image"]
+    if "agent" in spec:
+        fields += ["agent", "volumeClaimTemplates"]
+        container_fields += ["name", "resources"]
+    containers = [_only(each, container_fields) for each in containers_of(spec.get("template"))]
     return {
         "metadata": {field: value for field, value in obj["metadata"].items() if field != "managedFields"},
-        "spec": {field: spec[field] for field in ("shutdownTime", "pauseTime", "paused") if field in spec}
-        | {"template": {"spec": {"containers": containers}}},
+        "spec": _only(spec, fields) | {"template": {"spec": {"containers": containers}}},
         "status": obj.get("status", {}),
     }
+
+
+def _only(obj: Json, fields: list[str]) -> Json:
+    return {field: obj[field] for field in fields if field in obj}

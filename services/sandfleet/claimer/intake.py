@@ -123,10 +123,14 @@ class Intake:
                 self._runtime.spawn(self._serve(key, request, digest, repeats))
 
     async def _serve(self, key: ClaimKey, request: ClaimRequest, digest: str, repeats: deque[_Sent]) -> None:
+        # The digest ends up on the Sandbox, where a plain one would let its readers guess at envVars.
+        own, *others = self._parts.holdings.keys.conceal(digest) if request.env_vars else [digest]
         try:
             while repeats:
                 sent = repeats[0]
-                order = Order(key.owner, request, digest, sent.size, sent.submitted_at)
+                order = Order(
+                    key.owner, request, own, sent.size, sent.submitted_at, other_digests=tuple(others)
+                )
                 result = await self._running.outcome(order)
                 if result is None:
                     await self._queue.give_back(repeats.popleft().ack_subject, NO_ROOM_SECONDS)

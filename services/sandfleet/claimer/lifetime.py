@@ -25,18 +25,32 @@ def extend_patch(sandbox: Claimable, policy: Policy, seconds: float, now: float,
     )
 
 
-def pause_patch(sandbox: Claimable, after_seconds: float | None, now: float) -> Json:
+def kept_until(sandbox: Claimable, policy: Policy, seconds: float | None, now: float) -> float:
+    """`seconds` from now, cut to the owner's limit."""
+    if seconds is None:
+        return 0
+    limit = policy.max_lifetime_seconds or math.inf
+    return math.floor(min(now + seconds, (sandbox.claimed_at or sandbox.created_at) + limit))
+
+
+def pause_patch(
+    sandbox: Claimable, after_seconds: float | None, now: float, *, keep_until: float = 0
+) -> Json:
     if after_seconds is None:
-        return _changes(sandbox, paused=True, pause_at=None)
+        shutdown_at = sandbox.shutdown_at if sandbox.paused else _later(sandbox.shutdown_at, keep_until)
+        return _changes(sandbox, paused=True, pause_at=None, shutdown_at=shutdown_at)
     return {} if sandbox.paused else _changes(sandbox, pause_at=math.ceil(now + after_seconds))
 
 
-def resume_patch(sandbox: Claimable, policy: Policy, seconds: float | None, now: float) -> Json:
+def resume_patch(
+    sandbox: Claimable, policy: Policy, seconds: float | None, now: float, *, shorten: bool = False
+) -> Json:
     """It keeps its expiry, and calls off a timed pause unless that is the end of its run."""
     run_seconds, shutdown_at = _run_seconds(sandbox), sandbox.shutdown_at
     end = None if seconds is None else _permitted_end(sandbox, policy, seconds, now)
     if end is not None:
-        shutdown_at = _later(shutdown_at, end)
+        is_moved = shorten and sandbox.paused and run_seconds is None
+        shutdown_at = end if is_moved else _later(shutdown_at, end)
     if run_seconds is None:
         pause_at = None
     elif sandbox.paused or sandbox.pause_at is None:

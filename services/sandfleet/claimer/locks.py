@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from sandfleet.claimer.agents.plan import AgentPlan
 from sandfleet.claimer.records import ClaimKey, Intent
+from sandfleet.claimer.sizes import size_of
 from sandfleet.kube import Json
 from sandfleet.messages.labels import without_reserved
+from sandfleet.messages.replies import Size
 from sandfleet.resources import names
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.signing import Keyring, Lock
@@ -30,6 +33,9 @@ class Holder:
 class Claimable(Sandbox):
     holder: Holder | None
     """Set only for a lock that one of our keys signed for this very sandbox, owner and claim."""
+    agent_plan: AgentPlan | None = None
+    """Set if it has a holder, and an agent that is to be initialised."""
+    size: Size | None = None
 
     @property
     def in_setup(self) -> bool:
@@ -61,4 +67,7 @@ def read_claimable(keys: Keyring, cluster: str, obj: Json) -> Claimable:
                 int(run) if run.isdecimal() and len(run) < 10 else None,
                 annotations.get(names.FIRST_IMAGE_ANNOTATION),
             )
+            if sandbox.runs_agent:
+                plan = AgentPlan.read(annotations.get(names.AGENT_SETUP_ANNOTATION))
+                sandbox.agent_plan, sandbox.size = None if plan.skip else plan, size_of(obj["spec"])
     return sandbox

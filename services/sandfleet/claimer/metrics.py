@@ -16,6 +16,8 @@ PICK_AND_LOCK = Histogram("sandfleet_claim_pick_and_lock_seconds", "Recording an
 WAIT_READY = Histogram(
     "sandfleet_claim_wait_ready_seconds", "Waiting for a locked sandbox.", buckets=_SECONDS
 )
+INIT_RUNTIME = Histogram("sandfleet_claim_init_runtime_seconds", "Initialising the agent.", buckets=_SECONDS)
+VOLUME_MOUNT = Histogram("sandfleet_claim_volume_mount_seconds", "Mounting volumes.", buckets=_SECONDS)
 RETRY_COST = Histogram("sandfleet_claim_retry_cost_seconds", "Spent on failed attempts.", buckets=_SECONDS)
 
 
@@ -27,3 +29,7 @@ def observe(result: str, metrics: ClaimMetrics) -> None:
     PICK_AND_LOCK.observe(metrics.pick_and_lock_seconds)
     WAIT_READY.observe(metrics.wait_ready_seconds)
     RETRY_COST.observe(metrics.retry_cost_seconds)
+    if metrics.init_runtime_seconds:
+        INIT_RUNTIME.observe(metrics.init_runtime_seconds)
+    if metrics.volume_mount_seconds:
+        VOLUME_MOUNT.observe(metrics.volume_mount_seconds)

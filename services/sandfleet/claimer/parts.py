@@ -1,5 +1,7 @@
 """What every claim and every verb of one claimer shares."""
 
+from sandfleet.claimer.agents.restoring import Restoring
+from sandfleet.claimer.agents.steps import AgentSteps
 from sandfleet.claimer.cold import ColdStarts
 from sandfleet.claimer.holdings import Holdings
 from sandfleet.claimer.owners import Owners
@@ -22,6 +24,8 @@ class Parts:
         self.holdings = Holdings(runtime, self.peers)
         self.pools = Pools(runtime, self.holdings)
         self.cold = ColdStarts(runtime, self.holdings, self.pools)
+        self.agents = AgentSteps(runtime, self.holdings, self.pools)
+        self.restoring = Restoring(runtime, self.holdings, self.agents)
         self.owners = Owners(runtime)
         self.quota = Quota(self.records, self.holdings)
         self.room = WaitingRoom(

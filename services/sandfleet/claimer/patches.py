@@ -2,10 +2,11 @@
 
 import math
 
+from sandfleet.claimer.agents.plan import AgentPlan
 from sandfleet.claimer.records import Intent
 from sandfleet.claimer.terms import Order, Terms
 from sandfleet.kube import Json
-from sandfleet.messages.base import format_time
+from sandfleet.messages.base import format_precise_time, format_time
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
 from sandfleet.resources import names
 from sandfleet.resources.templates import images_of, with_image
@@ -21,6 +22,10 @@ def lock_patch(order: Order, terms: Terms, intent: Intent, deadline: float, now:
     if request.batch:
         ours[names.BATCH_LABEL] = request.batch
     lock = {names.LOCK_ANNOTATION: intent.lock, names.OWNER_ANNOTATION: owner}
+    if request.previews:
+        lock[names.PREVIEWS_ANNOTATION] = request.previews
+    if request.env_vars or request.dynamic_volumes_mount or request.skip_init_runtime:
+        lock[names.AGENT_SETUP_ANNOTATION] = AgentPlan.of(request).annotation()
     if intent.ready_by is None:
         times, spec = _lifetime(terms, now)
     else:
@@ -41,9 +46,11 @@ def lock_patch(order: Order, terms: Terms, intent: Intent, deadline: float, now:
     }
 
 
-def hand_over_patch(terms: Terms, now: float, *, failed: bool) -> Json:
+def hand_over_patch(terms: Terms, now: float, *, failed: bool, runs_agent: bool = False) -> Json:
     """Ends the setup. The lifetime counts from here."""
     times, spec = _lifetime(terms, now)
+    if runs_agent:  # The E2B API lists them in this order, and many start within a second.
+        times[names.CLAIMED_AT_ANNOTATION] = format_precise_time(now)
     labels = {names.RESERVED_LABEL: "true"} if failed else {}
     return {
         "metadata": {"labels": labels, "annotations": times | {names.READY_BY_ANNOTATION: None}},

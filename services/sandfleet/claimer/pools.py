@@ -12,6 +12,7 @@ from sandfleet.kube import Key
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PoolInfo, State
 from sandfleet.resources import conditions, names
+from sandfleet.resources.features import features_of
 from sandfleet.resources.pool import Pool
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.templates import InvalidSpec, Template, fetch_template, images_of
@@ -72,6 +73,15 @@ class Pools:
                 Code.FORBIDDEN,
                 f"image {image} is not among the allowedImages of pool {pool.key.name}, which has: {allowed}",
             )
+
+    async def features(self, pool: Pool) -> tuple[str, ...]:
+        if "agent" in pool.spec or "templateRef" not in pool.spec:
+            return features_of(pool.spec.get("agent"))
+        try:
+            async with self._lookups:
+                return features_of((await self.template(pool)).agent)
+        except InvalidSpec as error:
+            raise SandfleetError(Code.INVALID, f"pool {pool.key.name} is not usable: {error}") from error
 
     def is_current(self, pool: Pool) -> bool:
         now = self.cache.get(pool.key)

@@ -17,8 +17,8 @@ def _shortest(image: str) -> str:
     return image.removeprefix("docker.io/").removeprefix("library/").removesuffix(":latest")
 
 
-def failure_of(sandbox: Sandbox) -> str:
-    return f"{sandbox.key.name} did not get ready: {why_not_ready(sandbox)}"
+def failure_of(sandbox: Sandbox, why: str | None = None) -> str:
+    return f"{sandbox.key.name} did not get ready: {why or why_not_ready(sandbox)}"
 
 
 def setup_failed(failures: list[str]) -> SandfleetError:

@@ -41,5 +41,6 @@ def recovered_record(locked: list[Claimable], record: Record | None) -> Record |
 def served(record: Record, sandbox: Claimable) -> Record:
     """The outcome of a claim whose sandbox has been handed over."""
     is_reserved = sandbox.holder is not None and sandbox.holder.reserved
-    error = setup_failed([f"{failure_of(sandbox)}; it is kept as {sandbox.id}"]).info if is_reserved else None
+    failure = record.failures[-1] if record.failures else failure_of(sandbox)
+    error = setup_failed([f"{failure}; it is kept as {sandbox.id}"]).info if is_reserved else None
     return record.outcome(sandbox=sandbox.summary(time.time()), error=error)

@@ -10,7 +10,7 @@ from sandfleet.claimer.releases import Releases
 from sandfleet.claimer.running import Running
 from sandfleet.claimer.sandbox_claims.controller import SandboxClaims
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.kube.resource import EVENTS
+from sandfleet.kube.resource import EVENTS, SECRETS, VOLUMES
 from sandfleet.messages import subjects
 from sandfleet.resources.names import (
     SANDBOX_CLAIMS,
@@ -47,6 +47,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     runtime.spawn(runtime.persist(f"stream {subjects.RECORDS_STREAM}", running.keep_records))
     runtime.spawn(running.janitor.loop.run())
     runtime.spawn(parts.peers.listen())
+    runtime.spawn(parts.restoring.serve_gateways())
     runtime.spawn(SandboxClaims(parts, running, releases).recorder.run())
     runtime.spawn(Api(parts, intake).run())
     await intake.run()
@@ -66,6 +67,9 @@ SERVICE = Service(
         Rule(SANDBOX_CLAIMS, ("get", "delete")),
         Rule(SANDBOX_CLAIMS, ("patch",), "status"),
         Rule(EVENTS, ("create", "patch")),
+        # Claims' envVars, the agents' keys and volumes' publish Secrets.
+        Rule(SECRETS, ("get", "create")),
+        Rule(VOLUMES, ("get",)),
     ),
     publishes=(
         "_R_.>",  # replies into another account
@@ -73,11 +77,12 @@ SERVICE = Service(
             f"{prefix}.>"
             for prefix in (subjects.RESULT, subjects.FORWARDED_CLAIMS, subjects.RECORDS, subjects.PEERS)
         ),
+        subjects.ENDED,
         *endings.PUBLISHES,
         *owning(subjects.CLAIMS_STREAM),
         *owning(subjects.RESULTS_STREAM),
         *owning(subjects.RECORDS_STREAM),
         *owning(subjects.ENDINGS_STREAM),
     ),
-    subscribes=(f"{subjects.API}.>", f"{subjects.ADMIN}.*", f"{subjects.PEERS}.*"),
+    subscribes=(f"{subjects.API}.>", f"{subjects.ADMIN}.*", f"{subjects.PEERS}.*", subjects.INIT),
 )

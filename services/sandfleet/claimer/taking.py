@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 
 from sandfleet.bus import BusError
+from sandfleet.claimer.agents.plan import lacking
 from sandfleet.claimer.cold import too_many_creates
 from sandfleet.claimer.locks import Claimable, intent_for
 from sandfleet.claimer.pacing import Permit
@@ -124,11 +125,18 @@ class Taking:
     ) -> Claimable | None:
         order, now, ready_by = self._order, time.time(), None
         image = order.request.image
+        if problem := lacking(order.request, candidate.features):
+            raise SandfleetError(
+                Code.NO_STOCK, f"the stock is still of an older template, in which {problem}"
+            )
         if not candidate.available(now) or (image and candidate.images[:1] != (image,)):
             if now >= record.deadline:  # It would spend a sandbox that it has no time to wait for.
                 raise OutOfTime
             self._progress.take_seat(record)
             ready_by = min(now + terms.wait_ready_seconds, record.deadline)
+        elif candidate.runs_agent and not order.request.skip_init_runtime:
+            self._progress.take_seat(record)
+            ready_by = min(now + terms.wait_ready_seconds, max(record.deadline, now + LAST_CHANCE_SECONDS))
         with self._timed_lock():
             lock = self._parts.holdings.keys.lock(candidate.id, *order.key, order.digest)
             intent = intent_for(candidate, lock, lock_type, ready_by)
@@ -141,7 +149,8 @@ class Taking:
         sandbox = cache.get(intent.key)
         if sandbox and sandbox.locked_by(intent):
             return sandbox
-        in_time = time.time() <= deadline + (LAST_CHANCE_SECONDS if intent.ready_by is None else 0)
+        last_chance = deadline + LAST_CHANCE_SECONDS
+        in_time = time.time() <= (last_chance if intent.ready_by is None else max(deadline, intent.ready_by))
         if in_time and (written := await self._write(intent, terms, deadline)):
             return written
         sandbox = await cache.confirm(intent.key)

@@ -26,6 +26,11 @@ class Order:
     """In place of the request's own defaults."""
     shutdown_at: float | None = None
     """In place of a lifetime."""
+    other_digests: tuple[str, ...] = ()
+    """What `digest` is on a claimer that signs with another key."""
+
+    def has_digest(self, digest: str | None) -> bool:
+        return digest == self.digest or digest in self.other_digests
 
     @property
     def key(self) -> ClaimKey:

@@ -4,14 +4,20 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
+from sandfleet.envd.pod import AGENT_PORT
 from sandfleet.messages.labels import quoted
+from sandfleet.resources.signing import sandbox_named_by
 
 ID_HEADER = "E2b-Sandbox-Id"
 PORT_HEADER = "E2b-Sandbox-Port"
-TOKEN_HEADER = "X-Access-Token"
 
 _HOST = re.compile(r"([0-9]+)-([a-z2-7]{20})\.")
 _PATH = re.compile(r"/sandboxes/([^/?]+)/([^/?]*)/?")
+_FIRST_SEGMENT = re.compile(r"/?([^/?]*)")
+_AGENT_SEGMENTS = frozenset(
+    ("health", "files", "envs", "metrics", "process.Process", "filesystem.Filesystem", "execute", "contexts")
+)
 
 
 class Refusal(Exception):
@@ -31,9 +37,18 @@ class Address:
     prefix: str = ""
     """What was cut from the path."""
 
+    @property
+    def first_segment(self) -> str:
+        return first_segment_of(self.target)
 
-def address_of(raw_target: str, headers: Mapping[str, str]) -> Address:
-    """The path comes last, so that a sandbox's own paths may start with /sandboxes."""
+
+def first_segment_of(target: str) -> str:
+    found = _FIRST_SEGMENT.match(target)
+    return found[1] if found else ""
+
+
+def address_of(raw_target: str, headers: Mapping[str, str]) -> Address | None:
+    """The path comes late, so that a sandbox's own paths may start with /sandboxes."""
     if ID_HEADER in headers:
         return Address(headers[ID_HEADER], _port(headers.get(PORT_HEADER, ""), PORT_HEADER), raw_target)
     if found := _HOST.match(headers.get("Host", "").lower()):
@@ -41,7 +56,14 @@ def address_of(raw_target: str, headers: Mapping[str, str]) -> Address:
     if found := _PATH.match(raw_target):
         port = _port(found[2], "the port in /sandboxes/<id>/<port>/")
         return Address(found[1], port, "/" + raw_target[found.end() :], found[0].rstrip("/"))
-    raise Refusal(
+    token = headers.get(ACCESS_TOKEN_HEADER) or headers.get(TRAFFIC_TOKEN_HEADER)
+    if token and first_segment_of(raw_target) in _AGENT_SEGMENTS:  # Older E2B SDKs, after a connect.
+        return Address(sandbox_named_by(token), AGENT_PORT, raw_target)
+    return None
+
+
+def no_address() -> Refusal:
+    return Refusal(
         400,
         "name a sandbox and a port: by the path /sandboxes/<id>/<port>/, the host <port>-<id>.<domain>, "
         f"or the headers {ID_HEADER} and {PORT_HEADER}",

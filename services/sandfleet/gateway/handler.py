@@ -8,14 +8,16 @@ from aiohttp import web
 from prometheus_client import Counter, Gauge
 from pydantic import Field
 
-from sandfleet.gateway.address import TOKEN_HEADER, Address, Refusal, address_of
+from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
+from sandfleet.gateway.address import Address, Refusal, address_of, first_segment_of, no_address
+from sandfleet.gateway.admission import Admission, Caller, no_token, signed_url_in
+from sandfleet.gateway.dialing import NotThere
 from sandfleet.gateway.relay import Relay
-from sandfleet.gateway.routes import Routes
+from sandfleet.gateway.routes import ROUTE_WAIT_SECONDS, Routes
 from sandfleet.messages.replies import State
 from sandfleet.resources.signing import Keyring
 from sandfleet.runtime import settings
 
-ROUTE_WAIT_SECONDS = 2
 REDIAL_SECONDS = 0.1
 
 REQUESTS = Counter("sandfleet_gateway_requests", "Requests, by who answered.", ["answered_by", "status"])
@@ -29,7 +31,7 @@ class GatewaySettings(settings.Settings):
     max_open: int = Field(default=10_000, ge=1)
     """Requests and WebSockets in progress, past which the answer is 503."""
     max_open_per_sandbox: int = Field(default=1000, ge=1)
-    """The same for one sandbox, past which the answer is 429."""
+    """The same for one sandbox, past which the answer is 429. Those without its token count apart."""
     idle_seconds: float = Field(default=3600, gt=0)
     """How long a response may stall before it is cut off."""
 
@@ -37,42 +39,53 @@ class GatewaySettings(settings.Settings):
 class Handler:
     def __init__(self, config: GatewaySettings, routes: Routes, relay: Relay) -> None:
         self._config = config
-        self._keys = Keyring(config.signing_keys.get_secret_value())
+        self._admission = Admission(Keyring(config.signing_keys.get_secret_value()), routes)
         self._routes = routes
         self._relay = relay
-        self._open: Tally[str] = Tally()
+        self._open: Tally[tuple[str, bool]] = Tally()
         self._open_in_all = 0
         OPEN.set_function(lambda: self._open_in_all)
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
-            address = address_of(request.rel_url.raw_path_qs, request.headers)
-            self._admit(request, address.sandbox)
-            self._open[address.sandbox] += 1
+            if self._open_in_all >= self._config.max_open:
+                raise Refusal(503, f"the gateway has {self._open_in_all} requests in progress already")
             self._open_in_all += 1
             try:
-                response = await self._forward(request, address)
+                response = await self._serve(request)
             finally:
                 self._open_in_all -= 1
-                self._open[address.sandbox] -= 1
-                if not self._open[address.sandbox]:
-                    del self._open[address.sandbox]
         except Refusal as refusal:
             REQUESTS.labels("gateway", refusal.status).inc()
             return web.json_response({"code": refusal.status, "message": str(refusal)}, status=refusal.status)
         REQUESTS.labels("sandbox", f"{response.status // 100}xx").inc()
         return response
 
-    def _admit(self, request: web.BaseRequest, sandbox: str) -> None:
-        """Before any look at the routes, so that a caller without the token learns nothing."""
-        if not self._keys.admits(request.headers.get(TOKEN_HEADER, ""), sandbox):
-            raise Refusal(401, f"{TOKEN_HEADER} is missing or is not this sandbox's token")
-        if self._open[sandbox] >= self._config.max_open_per_sandbox:
-            raise Refusal(429, f"sandbox {sandbox} has {self._open[sandbox]} requests in progress already")
-        if self._open_in_all >= self._config.max_open:
-            raise Refusal(503, f"the gateway has {self._open_in_all} requests in progress already")
+    async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        target = request.rel_url.raw_path_qs
+        address = address_of(target, request.headers)
+        if address is None:
+            if not (signed := signed_url_in(request, first_segment_of(target))):
+                raise no_address()
+            address = Address(await self._admission.sandbox_that_signed(signed), AGENT_PORT, target)
+        caller = await self._admission.admit(request, address)
+        # Counted apart, so that a preview's viewers cannot lock its owner out.
+        tally = (address.sandbox, caller is Caller.OWNER)
+        if self._open[tally] >= self._config.max_open_per_sandbox:
+            raise Refusal(
+                429, f"sandbox {address.sandbox} has {self._open[tally]} requests in progress already"
+            )
+        self._open[tally] += 1
+        try:
+            return await self._forward(request, address, caller)
+        finally:
+            self._open[tally] -= 1
+            if not self._open[tally]:
+                del self._open[tally]
 
-    async def _forward(self, request: web.BaseRequest, address: Address) -> web.StreamResponse:
+    async def _forward(
+        self, request: web.BaseRequest, address: Address, caller: Caller
+    ) -> web.StreamResponse:
         sandbox, give_up_at = address.sandbox, time.monotonic() + ROUTE_WAIT_SECONDS
         while True:
             route, pause = self._routes.get(sandbox), float(ROUTE_WAIT_SECONDS)
@@ -80,11 +93,21 @@ class Handler:
                 raise Refusal(502, f"sandbox {sandbox} was not found: it has ended")
             if route is None:
                 problem = f"sandbox {sandbox} was not found"
+            elif (
+                caller is not Caller.OWNER
+                and not route.agent
+                and address.port in (AGENT_PORT, INTERPRETER_PORT)
+            ):
+                raise no_token()  # Whatever listens there would not hold the caller to its few rights.
+            elif route.state == State.PAUSED and route.agent:  # The E2B SDKs go by these words.
+                problem = f"sandbox {sandbox} was not found running: it is paused"
             elif route.state != State.RUNNING or not route.ip:
                 problem = f"sandbox {sandbox} is {route.state}"
             else:
                 try:
-                    return await self._relay.carry(request, address, route.ip)
+                    return await self._relay.carry(request, address, route)
+                except NotThere as error:
+                    problem, pause = f"sandbox {sandbox} runs, but {error}", REDIAL_SECONDS
                 except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                     # Nothing was sent. The route may be old, or the server may be a moment from listening.
                     problem, pause = (

@@ -8,7 +8,12 @@ from aiohttp import HttpVersion11, WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
-from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, TOKEN_HEADER, Address
+from sandfleet.bus import Bus
+from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
+from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
+from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, Address
+from sandfleet.gateway.dialing import CheckingConnector, dialing
+from sandfleet.messages.internal import Route
 
 MAX_WEBSOCKET_MESSAGE_BYTES = 16 << 20
 MAX_HEADER_BYTES = 64 << 10
@@ -28,7 +33,8 @@ _PER_CONNECTION = (
     "Transfer-Encoding",
     "Upgrade",
 )
-_FOR_THE_GATEWAY = (TOKEN_HEADER, ID_HEADER, PORT_HEADER, "Expect", "X-Forwarded-Prefix")
+_FOR_THE_GATEWAY = (ID_HEADER, PORT_HEADER, "Expect", "X-Forwarded-Prefix")
+_TOKENS = (ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER)
 _HANDSHAKE = tuple(f"Sec-WebSocket-{part}" for part in ("Key", "Version", "Extensions", "Protocol", "Accept"))
 
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
@@ -37,10 +43,10 @@ _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 class Relay:
     """Raises `aiohttp.ClientError` or `TimeoutError` only while the caller has not yet been answered."""
 
-    def __init__(self, idle_seconds: float) -> None:
+    def __init__(self, bus: Bus, idle_seconds: float) -> None:
         self._idle_seconds = idle_seconds
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
+            connector=CheckingConnector(bus, KEEPALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=idle_seconds),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -53,17 +59,22 @@ class Relay:
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def carry(self, request: web.BaseRequest, address: Address, ip: str) -> web.StreamResponse:
-        host = f"[{ip}]" if ":" in ip else ip
-        url = URL(f"http://{host}:{address.port}{address.target}", encoded=True)
-        headers = _end_to_end(request.headers, *_FOR_THE_GATEWAY)
+    async def carry(self, request: web.BaseRequest, address: Address, route: Route) -> web.StreamResponse:
+        assert route.ip
+        is_for_agent = route.agent and address.port in (AGENT_PORT, INTERPRETER_PORT)
+        host = f"[{route.ip}]" if ":" in route.ip else route.ip
+        url = URL(
+            f"http://{host}:{AGENT_PORT if is_for_agent else address.port}{address.target}", encoded=True
+        )
+        headers = _end_to_end(request.headers, *_FOR_THE_GATEWAY, *(() if is_for_agent else _TOKENS))
         headers["X-Forwarded-For"] = ", ".join([*headers.getall("X-Forwarded-For", []), request.remote or ""])
         headers.setdefault("X-Forwarded-Proto", request.scheme)
         if address.prefix:
             headers["X-Forwarded-Prefix"] = address.prefix
-        if "Upgrade" in request.headers and web.WebSocketResponse().can_prepare(request).ok:
-            return await self._carry_websocket(request, url, headers)
-        return await self._carry_http(request, url, headers)
+        with dialing(route):
+            if "Upgrade" in request.headers and web.WebSocketResponse().can_prepare(request).ok:
+                return await self._carry_websocket(request, url, headers)
+            return await self._carry_http(request, url, headers)
 
     async def _carry_http(
         self, request: web.BaseRequest, url: URL, headers: CIMultiDict[str]

@@ -14,6 +14,7 @@ from sandfleet.messages.internal import ROUTES_COMPLETE, Route
 from sandfleet.messages.replies import State
 from sandfleet.runtime.tasks import wait_for_event
 
+ROUTE_WAIT_SECONDS = 2
 REMEMBERED_ENDINGS = 10_000
 COMPLETENESS_CHECK_SECONDS = 0.1
 
@@ -32,6 +33,14 @@ class Routes:
 
     def get(self, sandbox: str) -> Route | None:
         return self._live.get(sandbox) or self._ended.get(sandbox)
+
+    def with_agent(self) -> list[str]:
+        """The latest to change comes first, as the likeliest to be in use."""
+        return [route.id for route in reversed(self._live.values()) if route.agent]
+
+    def end(self, sandbox: str) -> None:
+        """On a claimer's word, which comes before the route keeper's."""
+        self._set(Route(id=sandbox, state=State.ENDED))
 
     async def wait_for_change(self, sandbox: str, seconds: float) -> None:
         changed, watchers = asyncio.Event(), self._watched.setdefault(sandbox, set())
@@ -70,9 +79,9 @@ class Routes:
             await feed.follow()
 
     def _set(self, route: Route) -> None:
-        self._live.pop(route.id, None)
-        self._ended.pop(route.id, None)
+        before = self._live.pop(route.id, None) or self._ended.pop(route.id, None)
         if route.state == State.ENDED:
+            route.previews = before.previews if before else None  # So that its viewers hear why.
             self._ended[route.id] = route
             if len(self._ended) > REMEMBERED_ENDINGS:
                 self._ended.popitem(last=False)

@@ -7,7 +7,7 @@ from typing import NoReturn
 from pydantic import Field
 
 from sandfleet.bus import BusError
-from sandfleet.kube import Conflict, Denied, Forbidden, Key, Rejected
+from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Rejected
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import PODS
 from sandfleet.pod_keeper.errors import Blocked
@@ -27,6 +27,7 @@ from sandfleet.pod_keeper.status import (
 )
 from sandfleet.pod_keeper.volumes import ensure_claims
 from sandfleet.resources import names
+from sandfleet.resources.agent_keys import AgentKeys
 from sandfleet.resources.sandbox import FINAL_PHASES, PAUSED, POD_CREATE_FAILED, START_FAILED
 from sandfleet.resources.templates import InvalidSpec, MissingTemplate, fetch_template
 from sandfleet.runtime.endings import note_ending
@@ -54,6 +55,7 @@ class PodKeeper:
         self._pods.wants_last_states = True
         self._last_seen: dict[Key, Pod] = {}
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
+        self._agent_keys = AgentKeys(runtime.kube(HUB), runtime.settings.system_namespace)
         self._protection = Protection(self._pods)
         self._loop = runtime.reconciler(
             self._reconcile,
@@ -223,7 +225,8 @@ class PodKeeper:
             created = await ensure_claims(kube, sandbox, template)
             if created and sandbox.phase == "Resuming":
                 self._emit(sandbox, "volume_created", f"resumes with a new, empty {', '.join(created)}", None)
-            pod = await kube.create(PODS, pod_for(sandbox, template), strict=True)
+            keys = "" if template.agent is None else (await self._agent_keys.signer()).public_keys
+            pod = await kube.create(PODS, pod_for(sandbox, template, keys), strict=True)
         except MissingTemplate as error:
             raise Blocked("TemplateNotFound", str(error)) from error
         except (InvalidSpec, Rejected) as error:

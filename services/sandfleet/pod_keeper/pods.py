@@ -6,6 +6,7 @@ from typing import Self
 from sandfleet.kube import Json, Key
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.labels import without_reserved
+from sandfleet.pod_keeper.agent import containers_with_agent
 from sandfleet.pod_keeper.images import Applied, digest_without_images
 from sandfleet.pod_keeper.volumes import pod_volumes
 from sandfleet.resources import conditions, names
@@ -23,7 +24,7 @@ NO_EVICTION = {
 }
 
 
-def pod_for(sandbox: Sandbox, template: Template) -> Json:
+def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "") -> Json:
     meta = template.pod.get("metadata") or {}
     ours = {names.SANDBOX_ID_LABEL: sandbox.id} | ({names.POOL_LABEL: sandbox.pool} if sandbox.pool else {})
     [owner] = controlled_by("Sandbox", sandbox.key.name, sandbox.uid)
@@ -34,6 +35,8 @@ def pod_for(sandbox: Sandbox, template: Template) -> Json:
         spec["terminationGracePeriodSeconds"] = GRACE_SECONDS
     if template.volumes:
         spec["volumes"] = pod_volumes(sandbox, template)
+    if template.agent is not None:
+        spec["containers"] = containers_with_agent(template, agent_public_keys)
     applied = Applied.of(template.pod, digest_without_images(template.pod))
     marks = applied.annotation() | (NO_EVICTION if sandbox.locked else {})
     return {

@@ -1,5 +1,6 @@
-from sandfleet.kube.resource import PODS, VOLUME_CLAIMS
+from sandfleet.kube.resource import PODS, SECRETS, VOLUME_CLAIMS
 from sandfleet.pod_keeper.keeper import PodKeeper, PodKeeperSettings
+from sandfleet.resources import agent_keys
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
 from sandfleet.runtime import endings
 from sandfleet.runtime.runtime import Runtime
@@ -27,5 +28,6 @@ SERVICE = Service(
         Rule(PODS, ("get", "create", "patch", "delete")),
         Rule(VOLUME_CLAIMS, ("get", "create")),
     ),
+    system_rights=(Rule(SECRETS, ("get",), names=(agent_keys.SECRET_NAME,)), Rule(SECRETS, ("create",))),
     publishes=endings.PUBLISHES,
 )

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from sandfleet.devstack.state import remove_tree
 from sandfleet.kube import Conflict, Expired, Forbidden, Json, Kube, KubeError, NotFound, Rejected, Resource
-from sandfleet.kube.resource import VOLUME_CLAIMS
+from sandfleet.kube.resource import VOLUME_CLAIMS, VOLUMES
 
 STORAGE_CLASSES = Resource("storage.k8s.io", "v1", "storageclasses")
-VOLUMES = Resource("", "v1", "persistentvolumes")
 
 PROVISIONER = "sandfleet.io/local"
 # Kubernetes's binder sets the first on a claim that no volume fits, and leaves one with the second to us.

@@ -81,15 +81,17 @@ class SandboxClaims:
         del self._changed[known.uid]
 
     async def _serve(self, known: Declared) -> None:
-        await self._cache.fetch(known.key)  # Its last holder may have completed it.
+        whole = await self._cache.fetch(known.key)  # Its last holder may have completed it.
         # The start time is stored first, so that every claimer has the same deadline.
         claim = await self._report(
             known, lambda c: status.claiming(c, c.status.get("claimedReplicas", 0), time.time())
         )
-        if claim is None:
+        if claim is None or whole is None:
             return
         try:
-            job = Job.read(claim, parse_time(claim.status["claimStartTime"]) or 0)
+            job = Job.read(
+                claim, parse_time(claim.status["claimStartTime"]) or 0, whole["spec"].get("envVars")
+            )
         except SandfleetError as error:
             await self._complete(claim, claim.status["claimedReplicas"], error.info)
             return

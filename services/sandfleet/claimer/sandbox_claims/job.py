@@ -13,6 +13,7 @@ from sandfleet.messages.durations import parse_duration
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_WAIT_SECONDS, ClaimRequest
 from sandfleet.resources import names
+from sandfleet.resources.models import MOUNT_FIELDS_NOT_ACTED_ON
 from sandfleet.resources.pool import Declared
 
 DEFAULT_TTL_SECONDS = 3600
@@ -49,8 +50,8 @@ class Job:
     shutdown_at: float | None
 
     @classmethod
-    def read(cls, claim: Declared, started_at: float) -> Self:
-        """Raises `SandfleetError` with code `invalid`."""
+    def read(cls, claim: Declared, started_at: float, env_vars: Json | None = None) -> Self:
+        """Raises `SandfleetError` with code `invalid`. A cached claim lacks the values of `env_vars`."""
         spec, update = claim.spec, claim.spec.get("inplaceUpdate", {})
         if len(claim.key.name) > MAX_NAME_CHARS:
             raise _invalid(
@@ -64,11 +65,16 @@ class Job:
         shutdown_at = parse_time(spec.get("shutdownTime"))
         if shutdown_at is not None and shutdown_at <= started_at:
             raise _invalid("spec.shutdownTime has passed")
-        passed_on = ("labels", "annotations", "createOnNoStock", "reserveFailedSandbox")
+        passed_on = ("labels", "annotations", "createOnNoStock", "reserveFailedSandbox", "skipInitRuntime")
         request = ClaimRequest.check(
             {field: spec.get(field) for field in passed_on}
             | {"id": "replica", "pool": spec.get("templateName"), "namespace": claim.key.namespace}
             | {"wait": True, "image": update.get("image") or None, "waitReadyTimeoutSeconds": ready}
+            | (
+                {}
+                if spec.get("skipInitRuntime")
+                else {"envVars": env_vars, "dynamicVolumesMount": _mounts(spec)}
+            )
         )
         request.labels = request.labels | {names.CLAIM_NAME_LABEL: claim.key.name}
         return cls(claim, request, min(started_at + (timeout or 0), shutdown_at or math.inf), shutdown_at)
@@ -84,6 +90,13 @@ class Job:
         )
         # Its size counts for nothing, since all replicas share one copy of the labels and annotations.
         return Order(key.owner, request, DIGEST, 0, now, FALLBACKS, self.shutdown_at)
+
+
+def _mounts(spec: Json) -> list[Json]:
+    return [
+        {field: value for field, value in mount.items() if value and field not in MOUNT_FIELDS_NOT_ACTED_ON}
+        for mount in spec.get("dynamicVolumesMount", ())
+    ]
 
 
 def _ttl(spec: Json) -> float | None:

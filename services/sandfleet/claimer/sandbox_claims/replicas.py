@@ -31,8 +31,8 @@ class Replicas:
         return max(self._served, int(self._job.claim.status.get("claimedReplicas", 0)))
 
     async def run(self) -> None:
-        # Alone, so that a bad image spends two sandboxes and not two for each replica.
-        alone = 1 if self._job.request.image else 0
+        # Alone, so that a bad image or volume spends two sandboxes and not two for each replica.
+        alone = 1 if self._job.request.may_spend_sandboxes else 0
         await for_each(range(alone), self._claim, at_once=1)
         await for_each(range(alone, self._job.replicas), self._claim, at_once=AT_ONCE)
 

@@ -1,0 +1,129 @@
+"""A sandbox's files. A relative path starts at its user's home."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import BinaryIO, Self
+
+from sandfleet.client.agent_link import AgentLink, Message, read_all
+from sandfleet.messages.errors import Code, SandfleetError
+
+MAX_READ_BYTES = 256 << 20
+CHUNK_BYTES = 1 << 20
+
+LocalPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    name: str
+    path: str
+    is_directory: bool
+    is_symlink: bool
+    """The other fields are then of its target."""
+    size: int
+    mode: int
+    modified_at: datetime | None
+
+    @classmethod
+    def of(cls, entry: Message) -> Self:
+        modified = entry.get("modifiedTime")
+        return cls(
+            name=entry.get("name", ""),
+            path=entry.get("path", ""),
+            is_directory=entry.get("type") == "FILE_TYPE_DIRECTORY",
+            is_symlink=entry.get("isSymlink", False) or entry.get("type") == "FILE_TYPE_SYMLINK",
+            size=int(entry.get("size", 0)),
+            mode=entry.get("mode", 0),
+            modified_at=datetime.fromisoformat(modified) if modified else None,
+        )
+
+
+class AsyncFiles:
+    """A failure on this machine's side of `upload` or `download` is an OSError."""
+
+    def __init__(self, agent: AgentLink) -> None:
+        self._agent = agent
+
+    async def read(self, path: str) -> bytes:
+        """Up to 256 MiB. `download` has no limit."""
+        async with self._agent.request("GET", "files", params={"path": path}) as response:
+            return await read_all(response, MAX_READ_BYTES)
+
+    async def write(self, path: str, content: str | bytes) -> None:
+        """Creates the folders that lead to it."""
+        whole = memoryview(content.encode() if isinstance(content, str) else content)
+
+        async def chunks() -> AsyncIterator[bytes]:
+            for start in range(0, len(whole), CHUNK_BYTES):
+                yield bytes(whole[start : start + CHUNK_BYTES])
+
+        await self._send(path, chunks())
+
+    async def upload(self, source: LocalPath, path: str) -> None:
+        async def chunks(file: BinaryIO) -> AsyncIterator[bytes]:
+            while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
+                yield chunk
+
+        with Path(source).open("rb") as file:
+            await self._send(path, chunks(file))
+
+    async def download(self, path: str, destination: LocalPath) -> None:
+        """A file that is there already is replaced only by a whole copy."""
+        target = Path(destination)
+        is_special = target.exists() and not target.is_file()  # Such as /dev/stdout, which is not replaced.
+        target = target if is_special else target.resolve()
+        draft = target if is_special else target.with_name(f".sandfleet-{secrets.token_hex(6)}")
+        async with self._agent.request("GET", "files", params={"path": path}) as response:
+            try:
+                with draft.open("wb") as file:
+                    if not is_special and target.exists():
+                        draft.chmod(target.stat().st_mode)
+                    async for chunk in response.content.iter_any():
+                        await asyncio.to_thread(file.write, chunk)
+                if not is_special:
+                    draft.replace(target)
+            finally:
+                if not is_special:
+                    draft.unlink(missing_ok=True)
+
+    async def stat(self, path: str) -> FileInfo:
+        return FileInfo.of((await self._call("Stat", path=path))["entry"])
+
+    async def exists(self, path: str) -> bool:
+        return await self._succeeds("Stat", path, unless=Code.NOT_FOUND)
+
+    async def make_directory(self, path: str) -> bool:
+        """With those that lead to it. False if it was there."""
+        return await self._succeeds("MakeDir", path, unless=Code.CONFLICT)
+
+    async def move(self, source: str, destination: str) -> None:
+        await self._call("Move", source=source, destination=destination)
+
+    async def remove(self, path: str) -> None:
+        """With all that is in it. Harmless if it is not there."""
+        await self._call("Remove", path=path)
+
+    async def list(self, path: str = ".", *, depth: int = 1) -> list[FileInfo]:
+        answer = await self._call("ListDir", path=path, depth=depth)
+        return [FileInfo.of(entry) for entry in answer.get("entries", ())]
+
+    async def _send(self, path: str, chunks: AsyncIterator[bytes]) -> None:
+        headers = {"Content-Type": "application/octet-stream"}
+        await self._agent.fetch("POST", "files", params={"path": path}, data=chunks, headers=headers)
+
+    async def _succeeds(self, method: str, path: str, *, unless: Code) -> bool:
+        try:
+            await self._call(method, path=path)
+        except SandfleetError as error:
+            if error.code != unless:
+                raise
+            return False
+        return True
+
+    async def _call(self, method: str, **fields: object) -> Message:
+        return await self._agent.call(f"filesystem.Filesystem/{method}", fields)

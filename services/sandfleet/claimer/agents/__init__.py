@@ -1,0 +1,1 @@
+"""Runtime init and volume mounts, for sandboxes that run the agent."""

@@ -1,0 +1,59 @@
+"""What a claim asks of its sandbox's agent. Pure."""
+
+from typing import Self
+
+from pydantic import Field, ValidationError
+
+from sandfleet.messages.base import Model
+from sandfleet.messages.replies import Feature
+from sandfleet.messages.requests import ClaimRequest, VolumeMount
+
+
+class SetupProblem(Exception):
+    """Trying again on this sandbox cannot help."""
+
+
+class AgentPlan(Model):
+    """Kept on the Sandbox, so that any claimer can do it again. It holds no value of a variable."""
+
+    skip: bool = False
+    has_variables: bool = False
+    mounts: list[VolumeMount] = Field(default_factory=list)
+
+    @classmethod
+    def of(cls, request: ClaimRequest) -> Self:
+        return cls(
+            skip=request.skip_init_runtime,
+            has_variables=bool(request.env_vars),
+            mounts=request.dynamic_volumes_mount,
+        )
+
+    @classmethod
+    def read(cls, annotation: str | None) -> Self:
+        try:
+            return cls.model_validate_json(annotation or "{}")
+        except ValidationError:  # Somebody has edited it, and half a setup is worse than none.
+            return cls(skip=True)
+
+    def annotation(self) -> str:
+        return self.model_dump_json(exclude_defaults=True)
+
+
+def needed_features(request: ClaimRequest) -> dict[str, str]:
+    """Each with the field that needs it."""
+    needed: dict[str, str] = dict.fromkeys(request.required_features, "requiredFeatures")
+    if request.dynamic_volumes_mount:
+        needed[Feature.AGENT] = "dynamicVolumesMount"
+    if request.env_vars:
+        needed[Feature.AGENT] = "envVars"
+    return needed
+
+
+def lacking(request: ClaimRequest, features: tuple[str, ...]) -> str | None:
+    """What the claim needs and a pool with these features lacks, in words."""
+    for feature, field in needed_features(request).items():
+        if Feature.AGENT not in features:
+            return f"{field}: pool {request.pool} does not run the agent (spec.agent)"
+        if feature not in features:
+            return f"{field}: pool {request.pool} does not set spec.agent.{feature}"
+    return None

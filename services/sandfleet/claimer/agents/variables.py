@@ -1,0 +1,49 @@
+"""A claim's envVars, in a Secret that its Sandbox owns, for when the agent must be given them again."""
+
+import base64
+
+import orjson
+
+from sandfleet.claimer.agents.plan import SetupProblem
+from sandfleet.kube import Conflict, Forbidden, Kube, Rejected
+from sandfleet.kube.resource import SECRETS
+from sandfleet.resources import names
+from sandfleet.resources.sandbox import Sandbox, controlled_by, controller_uid
+
+FIELD = "envVars.json"
+
+
+def secret_name(sandbox: Sandbox) -> str:
+    return f"sandfleet-env-{sandbox.id}"
+
+
+async def store(kube: Kube, sandbox: Sandbox, variables: dict[str, str]) -> dict[str, str]:
+    """Returns those that are stored, which are the first writer's."""
+    secret = {
+        "metadata": {
+            "namespace": sandbox.key.namespace,
+            "name": secret_name(sandbox),
+            "labels": {names.SANDBOX_ID_LABEL: sandbox.id},
+            "ownerReferences": controlled_by("Sandbox", sandbox.key.name, sandbox.uid),
+        },
+        "immutable": True,
+        "data": {FIELD: base64.b64encode(orjson.dumps(variables)).decode()},
+    }
+    try:
+        await kube.create(SECRETS, secret)
+    except Conflict:
+        return await load(kube, sandbox)
+    except (Forbidden, Rejected) as error:
+        raise SetupProblem(f"Kubernetes refused the Secret for its envVars: {error}") from error
+    return variables
+
+
+async def load(kube: Kube, sandbox: Sandbox) -> dict[str, str]:
+    name = secret_name(sandbox)
+    secret = await kube.get(SECRETS, sandbox.key.namespace, name)
+    if secret is None or controller_uid(secret, "Sandbox") != sandbox.uid:
+        raise SetupProblem(f"the Secret {name} with its envVars is gone, or is not its own")
+    try:
+        return dict(orjson.loads(base64.b64decode(secret["data"][FIELD])))
+    except (KeyError, TypeError, ValueError):
+        raise SetupProblem(f"the Secret {name} does not hold its envVars") from None

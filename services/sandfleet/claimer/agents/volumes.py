@@ -1,0 +1,49 @@
+"""From the name of a PersistentVolume to what its driver needs to publish it."""
+
+import base64
+
+from sandfleet.claimer.agents.plan import SetupProblem
+from sandfleet.envd.messages import Mount
+from sandfleet.kube import Json, Kube
+from sandfleet.kube.resource import SECRETS, VOLUMES
+from sandfleet.messages.requests import VolumeMount
+
+
+async def mount_for(kube: Kube, system_namespace: str, wanted: VolumeMount) -> Mount:
+    name = wanted.pv_name
+    volume = await kube.get(VOLUMES, "", name)
+    if volume is None:
+        raise SetupProblem(f"there is no PersistentVolume {name}")
+    spec = volume["spec"]
+    if not (csi := spec.get("csi")) or spec.get("volumeMode") == "Block":
+        raise SetupProblem(f"PersistentVolume {name} is not a CSI file system")
+    mode = spec["accessModes"][0]
+    return Mount(
+        driver=csi["driver"],
+        volumeId=csi["volumeHandle"],
+        path=wanted.mount_path,
+        readOnly=wanted.read_only or csi.get("readOnly", False) or mode == "ReadOnlyMany",
+        accessMode=mode,
+        fsType=csi.get("fsType", ""),
+        mountFlags=spec.get("mountOptions", []),
+        volumeContext=csi.get("volumeAttributes", {}),
+        secrets=await _publish_secret(kube, system_namespace, name, csi.get("nodePublishSecretRef")),
+    )
+
+
+async def _publish_secret(
+    kube: Kube, system_namespace: str, volume: str, reference: Json | None
+) -> dict[str, str]:
+    """Its data goes into a sandbox, so an administrator must have put it where only they can."""
+    if not reference:
+        return {}
+    about = f"the nodePublishSecretRef of PersistentVolume {volume}"
+    if reference["namespace"] != system_namespace:
+        raise SetupProblem(f"{about} must be in the namespace {system_namespace}")
+    secret = await kube.get(SECRETS, system_namespace, reference["name"])
+    if secret is None:
+        raise SetupProblem(f"{about}, {reference['name']}, does not exist")
+    try:
+        return {key: base64.b64decode(value).decode() for key, value in secret.get("data", {}).items()}
+    except UnicodeError:
+        raise SetupProblem(f"{about} holds a value that is not UTF-8, which CSI cannot carry") from None

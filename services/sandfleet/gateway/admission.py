@@ -1,0 +1,90 @@
+"""Who may reach which port: the token's holder all, and a preview's viewer all but the agent's."""
+
+import asyncio
+import time
+from enum import Enum, auto
+
+from aiohttp import web
+
+from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
+from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
+from sandfleet.envd.signed_urls import SignedUrl
+from sandfleet.gateway.address import Address, Refusal
+from sandfleet.gateway.routes import ROUTE_WAIT_SECONDS, Routes
+from sandfleet.messages.replies import State
+from sandfleet.resources.signing import Keyring
+
+MAX_SEARCHES = 256
+SANDBOXES_PER_TURN = 200
+
+
+class Caller(Enum):
+    OWNER = auto()
+    SIGNER = auto()
+    """Has a signed URL, which only an agent can hold to its path and its expiry."""
+    VIEWER = auto()
+
+
+class Admission:
+    """A token is judged before any look at the routes, so that it works before the claim is heard of."""
+
+    def __init__(self, keys: Keyring, routes: Routes) -> None:
+        self._keys = keys
+        self._routes = routes
+        self._searches = 0
+        self._searching = asyncio.Lock()
+
+    async def admit(self, request: web.BaseRequest, address: Address) -> Caller:
+        sandbox, traffic_token = address.sandbox, request.headers.get(TRAFFIC_TOKEN_HEADER)
+        if self._keys.admits(request.headers.get(ACCESS_TOKEN_HEADER, ""), sandbox):
+            return Caller.OWNER
+        has_preview_token = self._keys.admits_preview(traffic_token or "", sandbox)
+        if address.port in (AGENT_PORT, INTERPRETER_PORT):
+            # The SDKs send /contexts no other token, and the agent starts nothing for it.
+            if has_preview_token and address.first_segment == "contexts":
+                return Caller.VIEWER
+            if (signed := signed_url_in(request, address.first_segment)) and self._is_for(signed, sandbox):
+                return Caller.SIGNER
+            raise no_token()
+        previews = None if has_preview_token else await self._previews_of(sandbox)
+        if has_preview_token or previews == "public":
+            return Caller.VIEWER
+        if previews or traffic_token is not None:
+            raise Refusal(403, f"{TRAFFIC_TOKEN_HEADER} is missing or is not this sandbox's preview token")
+        raise no_token()
+
+    async def sandbox_that_signed(self, signed: SignedUrl) -> str:
+        """The URL names none, so every token is tried: one search at a time, with turns for other work."""
+        if self._searches >= MAX_SEARCHES:
+            raise Refusal(503, f"{MAX_SEARCHES} signed URLs are being looked up already")
+        self._searches += 1
+        try:
+            async with self._searching:
+                for count, sandbox in enumerate(self._routes.with_agent(), 1):
+                    if self._is_for(signed, sandbox):
+                        return sandbox
+                    if count % SANDBOXES_PER_TURN == 0:
+                        await asyncio.sleep(0)
+        finally:
+            self._searches -= 1
+        raise Refusal(401, "the signature is not that of any sandbox")
+
+    def _is_for(self, signed: SignedUrl, sandbox: str) -> bool:
+        return any(map(signed.is_signed_with, self._keys.tokens(sandbox)))
+
+    async def _previews_of(self, sandbox: str) -> str | None:
+        """Nobody knows the id of a warm sandbox, so a request for one means that its claim is on the way."""
+        give_up_at = time.monotonic() + ROUTE_WAIT_SECONDS
+        while (route := self._routes.get(sandbox)) and route.owner is None and route.state != State.ENDED:
+            if (remaining := give_up_at - time.monotonic()) <= 0:
+                break
+            await self._routes.wait_for_change(sandbox, remaining)
+        return route.previews if route else None
+
+
+def signed_url_in(request: web.BaseRequest, first_segment: str) -> SignedUrl | None:
+    return SignedUrl.from_request(request.method, request.query) if first_segment == "files" else None
+
+
+def no_token() -> Refusal:
+    return Refusal(401, f"{ACCESS_TOKEN_HEADER} is missing or is not this sandbox's token")

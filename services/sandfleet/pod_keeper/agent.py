@@ -1,0 +1,28 @@
+"""What the agent's container is told: its Pod, its address, and whose init to believe. Pure."""
+
+from sandfleet.envd import pod
+from sandfleet.kube import Json
+from sandfleet.resources.templates import Template, agent_container
+
+
+def containers_with_agent(template: Template, public_keys: str) -> list[Json]:
+    assert template.agent is not None
+    chosen = agent_container(template.pod, template.agent)
+    assert chosen is not None
+    containers: list[Json] = template.pod["spec"]["containers"]
+    return [each if each is not chosen else _told(each, public_keys) for each in containers]
+
+
+def _told(container: Json, public_keys: str) -> Json:
+    """Of two variables with one name the later counts, so a template may choose the address alone."""
+    env = [
+        _from_field(pod.HOST_VARIABLE, "status.podIP"),
+        *(container.get("env") or ()),
+        _from_field(pod.POD_UID_VARIABLE, "metadata.uid"),
+        {"name": pod.PUBLIC_KEYS_VARIABLE, "value": public_keys},
+    ]
+    return container | {"env": env}
+
+
+def _from_field(name: str, path: str) -> Json:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
