@@ -6,6 +6,7 @@ WORKERS ?= 3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+OLD_E2B := .venv/e2b-2.25/.installed
 COMPILE := $(UV) pip compile --quiet --universal --generate-hashes --python-version 3.11 \
 	--custom-compile-command "make requirements"
 # Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
@@ -29,7 +30,7 @@ format: install ## Format the code and fix what ruff can
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-test: install ## Run the tests; ARGS="-k name" goes to pytest, and WORKERS=0 runs one at a time
+test: install $(OLD_E2B) ## Run the tests; ARGS="-k name" goes to pytest, and WORKERS=0 runs one at a time
 	@$(COMPILE_SOURCE)
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
@@ -46,12 +47,19 @@ schemas: install ## Write schemas/ from the models
 requirements: ## Pin the dependencies again, with uv; ARGS=--upgrade moves them on
 	$(COMPILE) $(ARGS) --extra dev --output-file requirements-dev.txt pyproject.toml
 	$(COMPILE) --constraints requirements-dev.txt --no-annotate --extra postgres --output-file requirements.txt pyproject.toml
+	echo 'e2b==2.25.*' | $(COMPILE) $(ARGS) --no-annotate --output-file tests/support/requirements-e2b-2.25.txt -
 	echo hatchling | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file requirements-build.txt -
 
 $(INSTALLED): pyproject.toml requirements-dev.txt | $(BIN)/pip
 	@echo "Installing Sandfleet and its dependencies into .venv"
 	@$(PIP_INSTALL) --require-hashes --requirement requirements-dev.txt
 	@$(PIP_INSTALL) --no-deps --no-build-isolation --editable .
+	@touch $@
+
+# In a folder of its own, since .venv holds the current SDK.
+$(OLD_E2B): tests/support/requirements-e2b-2.25.txt | $(INSTALLED)
+	@rm -rf $(@D)
+	@$(PIP_INSTALL) --no-deps --no-warn-conflicts --require-hashes --target $(@D) --requirement $<
 	@touch $@
 
 $(BIN)/pip:

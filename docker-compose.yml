@@ -5,7 +5,7 @@
 #   export SANDFLEET_SIGNING_KEYS="k1:$(openssl rand -hex 32)"   # keep it: claimed sandboxes depend on it
 #   docker compose up --build
 #
-# The containers must be able to reach the kubeconfig's server, and the gateway the pods' IPs.
+# The containers must be able to reach the kubeconfig's server, and the gateway and the claimer the pods' IPs.
 # This NATS has no users, so its port is published on loopback only.
 name: sandfleet
 
@@ -102,6 +102,15 @@ services:
       <<: [*environment, *signing-keys]
       SANDFLEET_LISTEN: 0.0.0.0:8080
     ports: ["127.0.0.1:8080:8080"]
+
+  e2b-api:
+    <<: *service
+    command: [run, e2b-api]
+    environment:
+      <<: *kube-environment
+      SANDFLEET_LISTEN: 0.0.0.0:3000
+      SANDFLEET_GATEWAY_URL: http://gateway:8080
+    ports: ["127.0.0.1:3000:3000"]
 
 configs:
   nats:

@@ -1,11 +1,11 @@
-"""Runs the benchmarks, each on a fresh local stack with the simulated node."""
+"""Runs the benchmarks, each on a fresh local stack."""
 
 import argparse
 import tempfile
 
 import uvloop
 
-from tests.bench import claims, fill, inventory
+from tests.bench import claims, e2b, fill, inventory
 from tests.support.backends import running_stack
 from tests.support.world import Fleet, World
 
@@ -32,21 +32,25 @@ def main():
     parts = {
         "fill": lambda world: fill.measure(world, options.pool_size),
         "claims": lambda world: claims.measure(world, options.rounds),
+        "e2b": lambda world: e2b.measure(world, options.creates),
         "inventory": lambda fleet: inventory.measure(fleet, options.objects),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default all")
     parser.add_argument("--pool-size", type=int, default=1000, help="fill: sandboxes in the pool")
     parser.add_argument("--rounds", type=int, default=3, help="claims: bursts of each kind")
+    parser.add_argument("--creates", type=int, default=30, help="e2b: sandboxes of each kind")
     parser.add_argument("--objects", type=sizes, default="10000,100000", help="inventory: ConfigMaps")
     options = parser.parse_args()
     if not 1 <= options.pool_size <= MAX_POOL_SIZE:
         parser.error(f"--pool-size must be from 1 to {MAX_POOL_SIZE}")
+    if not 1 <= options.creates <= MAX_POOL_SIZE:
+        parser.error(f"--creates must be from 1 to {MAX_POOL_SIZE}")
     for part in [options.part] if options.part else parts:
         kind, more = (Fleet, {"members": 1, "postgres": True}) if part == "inventory" else (World, {})
         with (
             tempfile.TemporaryDirectory() as directory,
-            running_stack(directory, node="simulated", **more) as handles,
+            running_stack(directory, node="process" if part == "e2b" else "simulated", **more) as handles,
         ):
             uvloop.run(in_world(kind, handles, parts[part]))
         print()

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.agent_pools import misleading_variables, sdk_variables
 from tests.support.backends import DATABASES, chosen, empty_database, running_postgres, running_stack
 from tests.support.clusters import Clusters
 from tests.support.world import FLEET_MEMBERS, TEMPLATE_FORMS, Fleet, World
@@ -20,7 +21,7 @@ def _costly_stack(item):
     used = {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
     if used & {"fleet_stack", "fleet"}:
         return "fleet_stack"
-    return "process_stack" if used & {"process_stack", "live_world"} else ""
+    return "process_stack" if used & {"process_stack", "live_world", "e2b_world"} else ""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -105,6 +106,16 @@ async def live_world(process_stack):
     """Pods run as processes."""
     async for handle in _world_on(process_stack):
         yield handle
+
+
+@pytest.fixture
+async def e2b_world(live_world, monkeypatch):
+    """The E2B SDKs, here and in children, use its stack with a key for its owner and namespace."""
+    for name in misleading_variables():
+        monkeypatch.delenv(name)
+    for name, value in (await sdk_variables(live_world)).items():
+        monkeypatch.setenv(name, value)
+    return live_world
 
 
 @pytest.fixture

@@ -173,7 +173,8 @@ async def test_the_demo_runs_outside_the_checkout(tmp_path):
     shown = (await demo.communicate())[0].decode()
 
     assert demo.returncode == 0
-    name = re.search(r"Got (python-\w+)", shown)[1]
+    name = re.search(r"Got (base-\w+)", shown)[1]
+    assert f"| tee index.html\nHello from {name} at 127." in shown
     assert f"200 Hello from {name} at 127." in shown
     assert f"alice/job-17: released {name}" in shown
     assert list(tmp_path.iterdir()) == []

@@ -357,11 +357,11 @@ class World:
     def command_env(self):
         return {**os.environ, **self.stack.env, "SANDFLEET_OWNER": self.owner}
 
-    async def spawn(self, *command):
+    async def spawn(self, *command, **options):
         pipe = asyncio.subprocess.PIPE
         program = (sys.executable, "-m", "sandfleet.cli") if command[0] == "sandfleet" else (command[0],)
         process = await asyncio.create_subprocess_exec(
-            *program, *command[1:], stdout=pipe, stderr=pipe, env=self.command_env()
+            *program, *command[1:], **{"stdout": pipe, "stderr": pipe, "env": self.command_env(), **options}
         )
 
         async def end():

@@ -20,6 +20,7 @@ from sandfleet.cli.common import (
     fail,
     print_json,
     printable,
+    variables,
     with_client,
 )
 from sandfleet.cli.display import show_sandbox
@@ -58,6 +59,17 @@ def claim(
     reserve_failed_sandbox: Annotated[bool | None, typer.Option(help="Keep one that fails to.")] = None,
     label: Annotated[list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE")] = None,
     annotation: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE")] = None,
+    env: Annotated[
+        list[str] | None, typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="For all its commands.")
+    ] = None,
+    volume: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:PATH[:ro]", help="A PersistentVolume to mount.")
+    ] = None,
+    previews: Annotated[
+        str | None,
+        typer.Option(metavar="public|private", help="Open its ports to all, or to a second token."),
+    ] = None,
+    skip_init_runtime: Annotated[bool | None, typer.Option(help="Leave its agent unusable.")] = None,
     owner: Owner = None,
     nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
@@ -78,6 +90,10 @@ def claim(
         reserve_failed_sandbox=reserve_failed_sandbox,
         labels=_pairs("--label", label),
         annotations=_pairs("--annotation", annotation),
+        env_vars=variables(env),
+        dynamic_volumes_mount=[_mount(text) for text in volume] if volume else None,
+        previews=previews,
+        skip_init_runtime=skip_init_runtime,
     )
     if count is not None:
         if claim_id and batch:
@@ -181,6 +197,13 @@ def _as_sent(result: BatchResult[AsyncSandbox]) -> ClaimResult:
     return ClaimResult(
         id=result.claim, status="failed", error=result.error and result.error.info, sandbox=kept
     )
+
+
+def _mount(text: str) -> dict[str, object]:
+    name, colon, path = text.partition(":")
+    if not colon:
+        raise typer.BadParameter(f"{text!r} must be NAME:PATH or NAME:PATH:ro", param_hint="--volume")
+    return {"pvName": name, "mountPath": path.removesuffix(":ro"), "readOnly": path.endswith(":ro")}
 
 
 def _pairs(option: str, texts: list[str] | None) -> dict[str, str] | None:

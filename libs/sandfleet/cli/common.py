@@ -1,6 +1,7 @@
 """Options, output and error handling that the commands share."""
 
 import asyncio
+import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
@@ -31,6 +32,16 @@ def parse_duration(text: str | float) -> float:
         return durations.parse_duration(str(text))
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+def variables(entries: list[str] | None) -> dict[str, str] | None:
+    """A bare NAME takes its value from our own environment, which keeps it off the command line."""
+    found = {}
+    for name, equals, value in (entry.partition("=") for entry in entries or ()):
+        if not equals and name not in os.environ:
+            raise typer.BadParameter(f"{name!r} is not set here; give NAME=VALUE", param_hint="--env")
+        found[name] = value if equals else os.environ[name]
+    return found or None
 
 
 def duration_option(help_: str) -> Any:

@@ -6,12 +6,10 @@ import os
 import shutil
 import tempfile
 import time
-from importlib.resources import files
 from typing import TYPE_CHECKING
 
 import aiohttp
 import typer
-import yaml
 
 from sandfleet.cli.common import Format, fail
 from sandfleet.cli.display import print_pools
@@ -29,13 +27,18 @@ if TYPE_CHECKING:
 FILL_SECONDS = 90
 POLL_SECONDS = 0.05
 PORT = 8000
+COMMANDS = (
+    'echo "$GREETING from $HOSTNAME at $POD_IP" | tee index.html',
+    f'python3 -m http.server {PORT} --bind "$POD_IP" >/dev/null 2>&1 &',
+    f'until (: <"/dev/tcp/$POD_IP/{PORT}") 2>/dev/null; do sleep 0.1; done',
+)
 
 app = typer.Typer()
 
 
 @app.command()
 def demo() -> None:
-    """Start a local stack, claim a sandbox, reach it, release it, and stop."""
+    """Start a local stack, claim a sandbox, run a command in it, reach it, release it, and stop."""
     from sandfleet.devstack import Stack, StackError, StackOptions
 
     directory, keep_logs = tempfile.mkdtemp(prefix="sandfleet-demo-"), False
@@ -58,7 +61,9 @@ def demo() -> None:
 
 
 async def _show(stack: "Stack") -> None:
-    manifest = yaml.safe_load(files("sandfleet.cli").joinpath("python-pool.yaml").read_text())
+    from sandfleet.devstack.e2b import pool_manifest
+
+    manifest = pool_manifest("base")
     pool = manifest["metadata"]["name"]
     async with AsyncClient(stack.nats_url, owner="alice") as client:
         _heading(f"Applying the SandboxSet {pool}")
@@ -68,12 +73,20 @@ async def _show(stack: "Stack") -> None:
 
         _heading("Claiming a sandbox over NATS")
         started = time.perf_counter()
-        async with client.claim(pool, id="job-17") as sandbox:
+        async with client.claim(pool, id="job-17", env_vars={"GREETING": "Hello"}) as sandbox:
             typer.echo(
                 f"Got {sandbox.name}, id {sandbox.id}, in {(time.perf_counter() - started) * 1000:.0f} ms"
             )
 
-            _heading("Fetching a page from the sandbox's own process, through the gateway")
+            _heading("Running commands in it")
+            for command in COMMANDS:
+                typer.echo(f"$ {command}")
+                done = await sandbox.run(command, timeout_seconds=FILL_SECONDS)
+                typer.echo(done.stdout + done.stderr, nl=False)
+                if done.exit_code:
+                    raise SandfleetError(Code.SETUP_FAILED, f"the command exited with {done.exit_code}")
+
+            _heading("Fetching a page from the server that it now runs, through the gateway")
             typer.echo(f"GET {sandbox.url_for(PORT)}")
             async with aiohttp.request("GET", sandbox.url_for(PORT), headers=sandbox.headers) as response:
                 response.raise_for_status()

@@ -49,13 +49,23 @@ def up(
     postgres: Annotated[
         bool, typer.Option("--postgres", help="Keep the inventory in PostgreSQL instead of SQLite.")
     ] = False,
+    pools: Annotated[
+        bool, typer.Option(help="On the process node, apply the pools base and code-interpreter-v1.")
+    ] = True,
     settings: Settings = None,
 ) -> None:
-    """Start an empty stack, return when it is ready, and leave it running."""
+    """Start a new stack, return when it is ready, and leave it running."""
     with _stack(directory) as stack:
         from sandfleet.devstack import StackOptions
+        from sandfleet.devstack.state import POOLS
 
-        options = StackOptions(node=node.value, members=members, postgres=postgres, settings=_parse(settings))
+        options = StackOptions(
+            node=node.value,
+            members=members,
+            postgres=postgres,
+            pools=POOLS if pools and node is NodeKind.PROCESS else (),
+            settings=_parse(settings),
+        )
         stack.up(options, progress=lambda line: typer.echo(line, err=True))
     where = "" if directory == DEFAULT_DIRECTORY else f" --dir {shlex.quote(str(directory))}"
     typer.echo(f"The stack is ready. Its logs are in {stack.directory / 'logs'}.")

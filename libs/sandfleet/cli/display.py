@@ -31,6 +31,8 @@ def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -
         ("labels", _joined(sandbox.labels)),
         ("url", sandbox.url),
         ("token", sandbox.token),
+        ("previews", sandbox.previews),
+        ("preview token", sandbox.preview_token),
         *more,
     ]
     print_table(row for row in rows if row[1])

@@ -9,8 +9,11 @@ from sandfleet.cli import (
     admin,
     claim,
     clusters,
+    copy,
     demo,
     dev,
+    execute,
+    keys,
     lifetime,
     operate,
     sandboxes,
@@ -26,10 +29,11 @@ app = typer.Typer(
     rich_markup_mode=None,  # Its boxes cut long flags short.
     pretty_exceptions_enable=False,  # They would print locals, among them tokens.
 )
-for commands in (claim, sandboxes, lifetime, status, tail, search, operate, demo):
+for commands in (claim, sandboxes, lifetime, execute, copy, status, tail, search, operate, demo):
     app.add_typer(commands.app)
 app.add_typer(admin.app, name="admin")
 app.add_typer(clusters.app, name="clusters")
+app.add_typer(keys.app, name="keys")
 app.add_typer(dev.app, name="dev")
 
 

@@ -103,6 +103,10 @@ def wait_until_members_are_synced(hub: Cluster, members: Sequence[Cluster]) -> N
     _in_each([hub], step, "waiting for the members", SYNC_SECONDS + STEP_SECONDS)
 
 
+def in_hub(hub: Cluster, step: Callable[[Kube], Coroutine[None, None, None]], doing: str) -> None:
+    _in_each([hub], lambda _, kube: step(kube), doing)
+
+
 def _in_each(
     clusters: Sequence[Cluster],
     step: Callable[[Cluster, Kube], Coroutine[None, None, None]],

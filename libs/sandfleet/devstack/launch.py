@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from sandfleet.devstack import bootstrap, programs
+from sandfleet.devstack import bootstrap, e2b, programs
 from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.credentials import Context, create_credentials, write_kubeconfig
 from sandfleet.devstack.errors import StackError
@@ -26,7 +26,13 @@ from sandfleet.runtime.service import Service, load_service, service_names
 
 
 def launch(
-    directory: Path, state: State, wanted: Sequence[str], progress: programs.Progress, *, postgres: bool
+    directory: Path,
+    state: State,
+    wanted: Sequence[str],
+    progress: programs.Progress,
+    *,
+    postgres: bool,
+    pools: Sequence[str],
 ) -> None:
     processes = ProcessTable(directory)
 
@@ -69,6 +75,7 @@ def launch(
     ours = spawn([service_part(directory, state, name, name, {}) for name in wanted])
     wait_until_ready(controllers, processes)
     bootstrap.wait_until_pods_are_admitted(clusters)
+    e2b_variables = e2b.install(hub, state, pools, progress)
     if members:
         progress(f"Registering {', '.join(member.name for member in members)}")
         bootstrap.register_members(hub, members)
@@ -76,7 +83,7 @@ def launch(
         progress(f"Not ready yet: {note}")
     if members and {CLUSTER_SYNCHRO, WATCHER} <= set(wanted):
         bootstrap.wait_until_members_are_synced(hub, members)
-    _write_env(directory, state)
+    _write_env(directory, state, e2b_variables)
 
 
 def _packages(state: State) -> list[programs.Package]:
@@ -102,12 +109,13 @@ def _load_services(wanted: Sequence[str], progress: programs.Progress) -> dict[s
     return services
 
 
-def _write_env(directory: Path, state: State) -> None:
+def _write_env(directory: Path, state: State, more: dict[str, str]) -> None:
     variables = {
         "KUBECONFIG": str(directory / "kubeconfig"),
         "NATS_URL": nats_url(state),
         "SANDFLEET_GATEWAY_URL": f"http://{gateway_address(state)}",
         "PATH": os.pathsep.join([str(directory / "bin"), *os.get_exec_path()]),
+        **more,
     }
     lines = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
     write_private(directory / "env", "".join(lines))

@@ -14,6 +14,7 @@ from sandfleet.devstack.state import HUB, State
 WATCHER = "watcher"
 CLAIMER = "claimer"
 GATEWAY = "gateway"
+E2B_API = "e2b-api"
 CLUSTER_SYNCHRO = "cluster-synchro"
 SEARCH = "search"
 PATIENCE_WITHOUT_ESSENTIALS_SECONDS = 2
@@ -33,6 +34,15 @@ def service_kubeconfig(directory: Path, service: str) -> Path:
 
 def gateway_address(state: State, name: str = GATEWAY) -> str:
     return state.address(f"{name}/traffic")
+
+
+def e2b_api_address(state: State, name: str = E2B_API) -> str:
+    return state.address(f"{name}/traffic")
+
+
+def preview_domain(state: State) -> str:
+    """Browsers and curl take any name under localhost for this machine."""
+    return f"localhost:{state.port(f'{GATEWAY}/traffic')}"
 
 
 def search_address(state: State, name: str = SEARCH) -> str:
@@ -65,6 +75,9 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
         env["SANDFLEET_GATEWAY_URL"] = f"http://{gateway_address(state)}"
     if service == GATEWAY:
         env["SANDFLEET_LISTEN"] = gateway_address(state, name)
+    if service == E2B_API:
+        env["SANDFLEET_LISTEN"] = e2b_api_address(state, name)
+        env["SANDFLEET_DOMAIN"] = preview_domain(state)
     if service in (CLUSTER_SYNCHRO, SEARCH):
         env["SANDFLEET_DATABASE_URL"] = database_url(directory, state)
     if service == CLUSTER_SYNCHRO and state.hub_resources:

@@ -32,6 +32,7 @@ from sandfleet.devstack.services import (
 from sandfleet.devstack.state import (
     DEFAULT_DIRECTORY,
     HUB,
+    POOLS,
     STATE_FILE,
     StackOptions,
     State,
@@ -82,7 +83,12 @@ class Stack:
                 with undone_on_failure(lambda: end_everything(self.directory)):
                     state = self._begin(options, owner)
                     launch(
-                        self.directory, state, wanted, progress or (lambda _: None), postgres=options.postgres
+                        self.directory,
+                        state,
+                        wanted,
+                        progress or (lambda _: None),
+                        postgres=options.postgres,
+                        pools=options.pools,
                     )
                     state.is_up = True
                     state.save(self.directory)
@@ -268,6 +274,8 @@ class Stack:
 
 
 def _check(options: StackOptions, wanted: list[str], installed: list[str]) -> None:
+    if unknown := [name for name in options.pools if name not in POOLS]:
+        raise StackError(f"there is no pool {unknown[0]!r}. The pools are {', '.join(POOLS)}.")
     if options.node not in ("process", "simulated"):
         raise StackError(f"the node must be process or simulated, not {options.node!r}")
     if not 0 <= options.members <= MAX_MEMBERS:

@@ -20,6 +20,7 @@ SUBDIRECTORIES = ("bin", "clusters", "config", "inventory", "logs", "nats", "pid
 OWN_ENTRIES = (*SUBDIRECTORIES, "env", "kubeconfig", "postgres")
 LOCK_POLL_SECONDS = 0.05
 HUB = "hub"
+POOLS = ("base", "code-interpreter-v1")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,8 @@ class StackOptions:
     members: int = 0
     postgres: bool = False
     """Keep the inventory in a PostgreSQL server of the stack's own, instead of an SQLite file."""
+    pools: Sequence[str] = ()
+    """Of `POOLS`, those to apply."""
     services: Sequence[str] | None = None
     """Those to start; None for all. The others can be started later."""
     settings: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,118 @@
+"""`sandfleet keys`: who may use the E2B API."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
+
+import typer
+
+from sandfleet.cli import common
+from sandfleet.cli.clusters import HubContext, Kubeconfig
+from sandfleet.cli.common import Format, Output
+from sandfleet.kube import CredentialsError, Kube, KubeError
+from sandfleet.kube.resource import SECRETS
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.labels import is_subdomain, quoted
+from sandfleet.messages.subjects import IDENTIFIER_RULE, is_identifier
+from sandfleet.resources.api_keys import ApiKey, key_secrets, new_key, store_key
+from sandfleet.resources.names import SYSTEM_NAMESPACE
+
+app = typer.Typer(help="Create, list and revoke keys for the E2B API.", no_args_is_help=True)
+
+T = TypeVar("T")
+
+Name = Annotated[str, typer.Argument(help="What you call the key.")]
+SystemNamespace = Annotated[
+    str, typer.Option(envvar="SANDFLEET_SYSTEM_NAMESPACE", help="Where the keys' hashes are kept.")
+]
+
+
+@app.command()
+def create(
+    name: Name,
+    owner: Annotated[str | None, typer.Option(help="Whom it acts as. By default NAME.")] = None,
+    namespace: Annotated[str, typer.Option("--namespace", "-n", help="Whose pools it uses.")] = "default",
+    kubeconfig: Kubeconfig = None,
+    context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
+    output: Output = Format.TABLE,
+) -> None:
+    """Print a new key, once. Only its hash is stored."""
+    key, grant = new_key(), ApiKey(name=name, owner=name if owner is None else owner, namespace=namespace)
+    for hint, value in (("NAME", name), ("--owner", grant.owner)):
+        if not is_identifier(value):
+            raise typer.BadParameter(f"{quoted(value)} must be {IDENTIFIER_RULE}", param_hint=hint)
+    if not is_subdomain(namespace) or "." in namespace or len(namespace) > 63:
+        raise typer.BadParameter(f"{quoted(namespace)} is not a namespace's name", param_hint="--namespace")
+
+    async def work(hub: Kube) -> list[str]:
+        others = [ApiKey.read(secret) for secret in await key_secrets(hub, system_namespace)]
+        if any(other.name == name for other in others):
+            raise SandfleetError(
+                Code.CONFLICT, f"a key named {name} exists; revoke it, or choose another name"
+            )
+        sharing = [o.name for o in others if (o.owner, o.namespace) == (grant.owner, namespace)]
+        if sharing and owner is None:
+            message = f"the key {sharing[0]} acts as {name}; to share its sandboxes, give --owner {name}"
+            raise SandfleetError(Code.CONFLICT, message)
+        await store_key(hub, system_namespace, key, grant)
+        return sharing
+
+    sharing = _in_hub(work, kubeconfig, context, output)
+    if output is Format.JSON:
+        common.print_json(grant.plain() | {"key": key})
+        return
+    typer.echo(key)
+    shares = common.printable(f" It shares its sandboxes with {', '.join(sharing)}.") if sharing else ""
+    typer.echo(f"Acts as {grant.owner} in {namespace}, and is not shown again.{shares}", err=True)
+
+
+@app.command("list")
+def list_keys(
+    kubeconfig: Kubeconfig = None,
+    context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
+    output: Output = Format.TABLE,
+) -> None:
+    """Show each key's name, owner and namespace."""
+    secrets = _in_hub(lambda hub: key_secrets(hub, system_namespace), kubeconfig, context, output)
+    keys = sorted(map(ApiKey.read, secrets), key=lambda key: key.name)
+    if output is Format.JSON:
+        common.print_json({"keys": [key.plain() for key in keys]})
+    else:
+        rows = [(key.name, key.owner, key.namespace, key.created_at) for key in keys]
+        common.print_table([("NAME", "OWNER", "NAMESPACE", "CREATED"), *rows])
+
+
+@app.command()
+def revoke(
+    name: Name,
+    kubeconfig: Kubeconfig = None,
+    context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
+) -> None:
+    """Delete a key. It stops working within 5 s; its sandboxes and their tokens stay."""
+
+    async def work(hub: Kube) -> None:
+        named = [
+            s["metadata"] for s in await key_secrets(hub, system_namespace) if ApiKey.read(s).name == name
+        ]
+        if not named:
+            raise SandfleetError(Code.NOT_FOUND, f"there is no key named {quoted(name)}")
+        for meta in named:
+            await hub.delete(SECRETS, system_namespace, meta["name"], uid=meta["uid"])
+
+    _in_hub(work, kubeconfig, context, Format.TABLE)
+    typer.echo(f"revoked {common.printable(name)}")
+
+
+def _in_hub(
+    work: Callable[[Kube], Awaitable[T]], kubeconfig: str | None, context: str | None, output: Format
+) -> T:
+    async def connected() -> T:
+        async with await Kube.connect(kubeconfig, context) as hub:
+            return await work(hub)
+
+    try:
+        return common.run(connected(), output)
+    except (CredentialsError, KubeError) as error:
+        common.fail(str(error))

@@ -1,0 +1,45 @@
+"""What lets an E2B script run against a stack: a key, the SDK's variables, and its two default templates."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from importlib.util import find_spec
+
+import yaml
+
+from sandfleet.devstack import bootstrap
+from sandfleet.devstack.cluster import Cluster
+from sandfleet.devstack.programs import Progress
+from sandfleet.devstack.services import e2b_api_address, gateway_address, preview_domain
+from sandfleet.devstack.state import State
+from sandfleet.kube import Json, Kube
+from sandfleet.resources.api_keys import ApiKey, new_key, store_key
+from sandfleet.resources.names import SANDBOX_SETS, SYSTEM_NAMESPACE
+
+INTERPRETER_POOL = "code-interpreter-v1"
+# As the `sandfleet` command's default owner, so that it sees the same sandboxes.
+GRANT = ApiKey(name="local", owner="default", namespace="default")
+
+
+def pool_manifest(name: str) -> Json:
+    return dict(yaml.safe_load(files("sandfleet.devstack").joinpath(f"{name}-pool.yaml").read_text()))
+
+
+def install(hub: Cluster, state: State, pools: Sequence[str], progress: Progress) -> dict[str, str]:
+    """Returns the variables. The pools fill meanwhile, and a claim need not wait for that."""
+    key = new_key()
+    if INTERPRETER_POOL in pools and not (find_spec("ipykernel") and find_spec("jupyter_client")):
+        progress(f"Leaving out the pool {INTERPRETER_POOL}, which needs the extra sandfleet[interpreter]")
+        pools = [name for name in pools if name != INTERPRETER_POOL]
+
+    async def step(kube: Kube) -> None:
+        await store_key(kube, SYSTEM_NAMESPACE, key, GRANT)
+        for name in pools:
+            await kube.apply(SANDBOX_SETS, pool_manifest(name))
+
+    bootstrap.in_hub(hub, step, "installing the API key and the pools")
+    return {
+        "E2B_API_URL": f"http://{e2b_api_address(state)}",
+        "E2B_SANDBOX_URL": f"http://{gateway_address(state)}",
+        "E2B_DOMAIN": preview_domain(state),
+        "E2B_API_KEY": key,
+    }

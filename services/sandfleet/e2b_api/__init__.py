@@ -1,0 +1,1 @@
+"""E2B's HTTP API, over our NATS client."""

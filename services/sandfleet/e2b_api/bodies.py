@@ -1,0 +1,110 @@
+"""E2B's request bodies. A field that asks for what we cannot do is refused by name, never ignored."""
+
+import json
+from typing import Annotated, Any, Self
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from sandfleet.e2b_api.errors import ApiError, unsupported
+from sandfleet.messages.base import Model
+from sandfleet.messages.labels import quoted
+from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
+
+DEFAULT_TIMEOUT_SECONDS = 300
+
+_NO_EGRESS_RULES = "it enforces no egress rule of a single sandbox; give the pool a NetworkPolicy"
+_SIZED_BY_POOL = "a sandbox's size is its pool's"
+_KEEPS_NO_MEMORY = "a pause keeps volumes, but not memory"
+_WHY_NOT = {
+    **dict.fromkeys(("network.allowOut", "network.denyOut", "network.rules"), _NO_EGRESS_RULES),
+    **dict.fromkeys(("cpuCount", "memoryMB"), _SIZED_BY_POOL),
+    "pausedRetentionSeconds": "a paused sandbox is kept for 30 days, or up to its owner's limit",
+}
+
+Seconds = Annotated[int, Field(ge=1, le=MAX_LIFETIME_SECONDS)]
+
+
+class Body(Model):
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            # Not orjson, which refuses the lone surrogates that metadata may hold.
+            fields = json.loads(raw.strip() or b"{}", object_hook=_without_nulls)
+            body = cls.model_validate({} if fields is None else fields, by_name=False)
+        except ValidationError as error:
+            problem = error.errors()[0]  # Never the input, which may be a secret.
+            field = quoted(".".join(map(str, problem["loc"])) or "body")
+            raise ApiError(400, f"{field}: {problem['msg']}") from None
+        except (ValueError, RecursionError):
+            raise ApiError(400, "the body is not JSON in UTF-8") from None
+        body.refuse_what_we_lack("")
+        return body
+
+    def refuse_what_we_lack(self, prefix: str) -> None:
+        """An unknown field that is empty or false asks for nothing. `mcp: {}` turns MCP on."""
+        for name, value in (self.model_extra or {}).items():
+            if value or name == "mcp" or (value == 0 and value is not False):
+                raise unsupported(quoted(prefix + name), _WHY_NOT.get(prefix + name, ""))
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            for part in value if isinstance(value, list) else [value]:
+                if isinstance(part, Body):
+                    part.refuse_what_we_lack(f"{prefix}{field.alias}.")
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class Network(Body):
+    allow_public_traffic: bool = True
+
+
+class AutoResume(Body):
+    """It knows no field, so `enabled: true` is refused."""
+
+
+class Volume(Body):
+    name: str
+    path: str
+
+
+class NewSandbox(Body):
+    template_id: str = Field(alias="templateID")
+    timeout: Seconds | None = None
+    metadata: dict[str, str] = Field(default_factory=dict)
+    env_vars: dict[str, str] = Field(default_factory=dict, repr=False)
+    auto_pause: bool = False
+    auto_pause_memory: bool | None = None
+    auto_resume: AutoResume | None = None
+    secure: bool = True
+    """Every sandbox needs its token, and an SDK that did not ask for one sends it all the same."""
+    allow_internet_access: bool = Field(default=True, alias="allow_internet_access")
+    network: Network = Field(default_factory=Network)
+    volume_mounts: list[Volume] = Field(default_factory=list)
+
+    def refuse_what_we_lack(self, prefix: str) -> None:
+        super().refuse_what_we_lack(prefix)
+        if not self.allow_internet_access:
+            raise unsupported("allow_internet_access=false", _NO_EGRESS_RULES)
+        if self.auto_pause and self.auto_pause_memory:
+            raise unsupported("autoPauseMemory=true", _KEEPS_NO_MEMORY)
+
+
+class KeepingNoMemory(Body):
+    memory: bool | None = None
+
+    def refuse_what_we_lack(self, prefix: str) -> None:
+        super().refuse_what_we_lack(prefix)
+        if self.memory:
+            raise unsupported("memory=true", f"{_KEEPS_NO_MEMORY}; leave it out, or pass false")
+
+
+class Connect(KeepingNoMemory):
+    timeout: Seconds | None = None
+
+
+class Timeout(Body):
+    timeout: Annotated[int, Field(ge=0, le=MAX_LIFETIME_SECONDS)]

@@ -1,0 +1,75 @@
+"""From E2B's create to a claim."""
+
+import asyncio
+import hashlib
+import json
+
+from sandfleet.client import AsyncClient, AsyncSandbox, Code, SandfleetError, State
+from sandfleet.client.claiming import ClaimOptions
+from sandfleet.e2b_api.bodies import DEFAULT_TIMEOUT_SECONDS, NewSandbox
+from sandfleet.e2b_api.errors import ApiError
+from sandfleet.e2b_api.views import METADATA_ANNOTATION, ON_TIMEOUT_ANNOTATION
+from sandfleet.messages.labels import is_subdomain, quoted
+from sandfleet.messages.replies import Feature
+
+# Escaped once more, it must still fit a claim's 256 KiB.
+MAX_METADATA_BYTES = 100 << 10
+# A cancelled claim's id stays spent, so each create that was dropped uses up one id of its key.
+MAX_DROPS_PER_KEY = 32
+
+
+def claim_options(new: NewSandbox, namespace: str, wait_seconds: float) -> ClaimOptions:
+    if not is_subdomain(new.template_id):
+        raise ApiError(404, f"there is no template {quoted(new.template_id)}: a template is a pool's name")
+    annotations = {METADATA_ANNOTATION: _as_text(new.metadata)} if new.metadata else {}
+    return ClaimOptions(
+        namespace=namespace,
+        timeout_seconds=wait_seconds,
+        lifetime_seconds=new.timeout or DEFAULT_TIMEOUT_SECONDS,
+        pause_on_expiry=new.auto_pause,
+        reserve_failed_sandbox=False,  # The SDKs have no way to be handed one.
+        annotations=annotations | ({ON_TIMEOUT_ANNOTATION: "pause"} if new.auto_pause else {}),
+        env_vars=new.env_vars,
+        dynamic_volumes_mount=[{"pvName": each.name, "mountPath": each.path} for each in new.volume_mounts],
+        required_features=[Feature.DISK_ONLY_PAUSE.value if new.auto_pause else Feature.AGENT.value],
+        previews="public" if new.network.allow_public_traffic else "private",
+    )
+
+
+async def claim_once(client: AsyncClient, pool: str, options: ClaimOptions, key: str) -> AsyncSandbox:
+    """However often `key` comes, it gets one sandbox."""
+    stem = hashlib.sha256(f"{options['namespace']}/{key}".encode(errors="surrogatepass")).hexdigest()[:32]
+    for drops in range(MAX_DROPS_PER_KEY):
+        claim_id = f"e2b-{stem}-{drops}"
+        was_served = await _was_served(client, claim_id)
+        claiming = client.claim(pool, **(options | {"id": claim_id}))
+        try:
+            # Dropping a repeat must not release what an earlier caller holds.
+            sandbox = await (asyncio.shield(asyncio.create_task(claiming)) if was_served else claiming)
+        except SandfleetError as error:
+            if error.code == Code.CONFLICT:
+                raise ApiError(409, "this Idempotency-Key was used before with another body") from error
+            if error.code != Code.CANCELLED:
+                raise
+            continue
+        if sandbox.state == State.ENDED:
+            raise ApiError(409, f"this Idempotency-Key made {sandbox.id}, which has ended ({sandbox.reason})")
+        return sandbox
+    raise ApiError(409, f"{MAX_DROPS_PER_KEY} creates with this Idempotency-Key were dropped; use another")
+
+
+async def _was_served(client: AsyncClient, claim_id: str) -> bool:
+    try:
+        return (await client.explain(claim_id)).status == "claimed"
+    except SandfleetError as error:
+        if error.code != Code.NOT_FOUND:
+            raise
+        return False
+
+
+def _as_text(metadata: dict[str, str]) -> str:
+    text = json.dumps(metadata, separators=(",", ":"), sort_keys=True, ensure_ascii=False)
+    encoded = text.encode(errors="backslashreplace")  # For a lone surrogate, that is JSON's own escape.
+    if len(encoded) > MAX_METADATA_BYTES:
+        raise ApiError(400, f"metadata: {len(encoded)} bytes of JSON is over the limit of 100 KiB")
+    return encoded.decode()

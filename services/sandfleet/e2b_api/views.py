@@ -1,0 +1,81 @@
+"""A sandbox as E2B describes one. Pure."""
+
+import json
+import math
+from datetime import UTC, datetime
+
+from sandfleet.client import SandboxInfo, State
+from sandfleet.envd.pod import ENVD_VERSION
+from sandfleet.kube import Json
+from sandfleet.messages.replies import Feature, Size
+
+# One JSON text, since E2B's keys need not be Kubernetes'.
+METADATA_ANNOTATION = "e2b/metadata"
+ON_TIMEOUT_ANNOTATION = "e2b/on-timeout"
+CLIENT_ID = "sandfleet"
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_NEVER = datetime(9999, 1, 1, tzinfo=UTC)
+
+
+def is_visible(sandbox: SandboxInfo, namespace: str) -> bool:
+    """It has a token from its hand-over to its end."""
+    return (
+        bool(sandbox.token) and sandbox.namespace == namespace and Feature.AGENT in (sandbox.features or ())
+    )
+
+
+def state_of(sandbox: SandboxInfo) -> str:
+    return "paused" if sandbox.state == State.PAUSED else "running"
+
+
+def started_at(sandbox: SandboxInfo) -> datetime:
+    return sandbox.claimed_at or _EPOCH
+
+
+def metadata_of(sandbox: SandboxInfo) -> dict[str, str]:
+    try:
+        metadata = json.loads(sandbox.annotations.get(METADATA_ANNOTATION, "{}"))
+    except (ValueError, RecursionError):  # Its owner may have set the annotation by other means.
+        return {}
+    return metadata if isinstance(metadata, dict) else {}
+
+
+def connection(sandbox: SandboxInfo, domain: str) -> Json:
+    traffic = {"trafficAccessToken": sandbox.preview_token} if sandbox.preview_token else {}
+    return _names(sandbox) | {"envdAccessToken": sandbox.token, "domain": domain} | traffic
+
+
+def listed(sandbox: SandboxInfo) -> Json:
+    size, deleted_at = sandbox.size or Size(), sandbox.expires_at or _NEVER
+    return _names(sandbox) | {
+        "startedAt": started_at(sandbox).isoformat(),
+        "endAt": min(sandbox.pauses_at or deleted_at, deleted_at).isoformat(),
+        "cpuCount": math.ceil(size.cpus),
+        "memoryMB": size.memory_bytes >> 20,
+        "diskSizeMB": size.disk_bytes >> 20,
+        "state": state_of(sandbox),
+        "pausedRetentionSeconds": None,
+        "expiresAt": deleted_at.isoformat() if sandbox.state == State.PAUSED else None,
+        "metadata": metadata_of(sandbox),
+    }
+
+
+def detail(sandbox: SandboxInfo, domain: str) -> Json:
+    pauses = sandbox.pauses_at or sandbox.annotations.get(ON_TIMEOUT_ANNOTATION) == "pause"
+    return listed(sandbox) | {
+        "envdAccessToken": sandbox.token,
+        "domain": domain,
+        "network": {"allowPublicTraffic": sandbox.previews == "public"},
+        "lifecycle": {"autoResume": False, "onTimeout": "pause" if pauses else "kill"},
+        **({"pauseMode": "filesystem"} if sandbox.state == State.PAUSED else {}),
+    }
+
+
+def _names(sandbox: SandboxInfo) -> Json:
+    return {
+        "sandboxID": sandbox.id,
+        "templateID": sandbox.pool,
+        "alias": sandbox.pool,
+        "clientID": CLIENT_ID,
+        "envdVersion": ENVD_VERSION,
+    }

@@ -1,0 +1,86 @@
+"""The E2B SDK's first output from a warm sandbox beside a cold one, and what the gateway adds to a request.
+
+Both pools are the local stack's `base`. The warm one refills while it is measured. The sides take turns.
+"""
+
+import asyncio
+import os
+import statistics
+import time
+
+from e2b import Sandbox
+
+from sandfleet.envd.pod import AGENT_PORT
+from sandfleet.kube.resource import PODS
+from tests.bench.claims import timed
+from tests.bench.report import verdict
+from tests.support.agent_pools import agent_spec, claim, misleading_variables, sdk_variables
+from tests.support.waiting import eventually_equal
+
+STOCK = 2
+REQUESTS = 2000
+BLOCK = 100
+
+
+def first_output(pool):
+    """Seconds until the create returns, and until the output arrives."""
+    started, heard = time.perf_counter(), []
+    with Sandbox.create(pool) as sandbox:
+        created = time.perf_counter() - started
+        done = sandbox.commands.run("echo hello", on_stdout=lambda _: heard.append(time.perf_counter()))
+    assert done.stdout == "hello\n"
+    return created, heard[0] - started
+
+
+async def creates(world, count):
+    async def pods():
+        return len(await world.objects(PODS))
+
+    samples = {"warm": [], "cold": []}
+    for _ in range(1 + count):
+        for pool, seconds in samples.items():
+            await world.wait_until_full(STOCK, "warm")
+            await eventually_equal(pods, STOCK)
+            seconds.append(await asyncio.to_thread(first_output, pool))
+    return {
+        pool: [*map(statistics.median, zip(*seconds[1:], strict=True))] for pool, seconds in samples.items()
+    }
+
+
+async def requests(world):
+    """The agent's cheapest answer, over a kept connection, so that the gateway's share is at its largest."""
+    sandbox = await claim(world, "cold")
+    urls, headers = (
+        (f"http://{sandbox.ip}:{AGENT_PORT}/health", sandbox.url_for(AGENT_PORT, "health")),
+        sandbox.headers,
+    )
+
+    async def get(url):
+        async with world.http.get(url, headers=headers) as response:
+            assert response.status == 204
+
+    samples = [[] for _ in urls]
+    for _ in range(1 + REQUESTS // BLOCK):
+        for url, seconds in zip(urls, samples, strict=True):
+            seconds += [await timed(get(url)) for _ in range(BLOCK)]
+    return [statistics.median(seconds[BLOCK:]) for seconds in samples]
+
+
+async def measure(world, count):
+    for name in misleading_variables():
+        del os.environ[name]
+    os.environ.update(await sdk_variables(world))
+    await world.apply_pool(STOCK, "warm", **agent_spec(claimDefaults={"wait": False}))
+    await world.apply_pool(0, "cold", **agent_spec())
+
+    medians = await creates(world, count)
+    print(f"{os.cpu_count()} cores\n\nSandbox.create() to a command's first output, median of {count}")
+    for pool, (created, output) in medians.items():
+        print(f"  {pool:<8}{output * 1000:7.1f} ms, of which the create takes {created * 1000:.1f}")
+    ratio = medians["cold"][1] / medians["warm"][1]
+    print(f"  warm is {ratio:.1f}x faster (target: at least 10x)  {verdict(ratio >= 10)}")
+
+    direct, through = await requests(world)
+    print(f"\nOne request to the agent, median of {REQUESTS}")
+    print(f"  {'direct':<8}{direct * 1000:7.3f} ms\n  {'gateway':<8}{through * 1000:7.3f} ms")
+    print(f"  {through / direct:.2f}x (target: at most 3x)  {verdict(through <= 3 * direct)}")

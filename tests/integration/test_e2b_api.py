@@ -1,0 +1,111 @@
+"""The E2B API's keys, repeated and dropped creates, and bad requests."""
+
+import asyncio
+import json
+import os
+
+import pytest
+from e2b import AsyncSandbox, SandboxException, ServiceBusyException
+
+from sandfleet.kube.resource import SECRETS
+from sandfleet.resources.names import SYSTEM_NAMESPACE
+from tests.support.agent_pools import agent_spec
+from tests.support.waiting import eventually_equal
+
+DECODED = "go-template={{range .items}}{{.metadata}}{{range .data}}{{base64decode .}}{{end}}{{end}}"
+
+
+@pytest.fixture
+async def world(e2b_world):
+    await e2b_world.apply_pool(0, "base", **agent_spec(claimDefaults=None))
+    return e2b_world
+
+
+async def ask(world, method, path, key=None, **options):
+    headers = {"X-API-KEY": os.environ["E2B_API_KEY"] if key is None else key}
+    async with world.http.request(
+        method, os.environ["E2B_API_URL"] + path, headers=headers, **options
+    ) as answer:
+        return answer.status, await answer.json()
+
+
+async def test_a_dropped_create_cancels_its_claim_and_its_key_then_gets_one_sandbox(world):
+    for options in ({}, {"idempotency_key": "once"}):
+        creating = asyncio.create_task(AsyncSandbox.create(**options))
+        await world.wait_until_waiting(1, "base")
+        creating.cancel()
+        await world.wait_until_waiting(0, "base")
+
+    await world.scale(2, "base")
+    copies = await asyncio.gather(*(AsyncSandbox.create(idempotency_key="once") for _ in range(3)))
+    copies.append(await AsyncSandbox.create(idempotency_key="once"))
+
+    assert len({sandbox.sandbox_id for sandbox in copies}) == len(await world.locks()) == 1
+    with pytest.raises(SandboxException, match=r"409.*with another body"):
+        await AsyncSandbox.create(idempotency_key="once", envs={"A": "b"})
+    await copies[0].kill()
+    with pytest.raises(SandboxException, match=r"409.*has ended"):
+        await AsyncSandbox.create(idempotency_key="once")
+
+
+async def test_a_create_gives_up_with_the_reason_and_is_not_retried(world):
+    await world.restart("e2b-api", create_seconds=1)
+
+    with pytest.raises(ServiceBusyException, match="no_stock: pool base is empty"):
+        await AsyncSandbox.create()
+
+    assert await world.metric("e2b-api", "sandfleet_e2b_requests_total", call="create") == 1
+
+
+async def test_a_key_is_stored_hashed_listed_and_revoked(world):
+    name, keys = f"{world.owner}-ci", ("sandfleet", "keys")
+    key = (await world.run(*keys, "create", name, "-n", world.namespace)).strip()
+
+    assert await ask(world, "GET", "/sandboxes", key) == (200, [])
+    sharing, again, shown = await asyncio.gather(
+        world.run(*keys, "create", world.owner, "-n", world.namespace, expect=1),
+        world.run(*keys, "create", name, expect=1),
+        world.run(*keys, "list", "-o", "json"),
+    )
+    assert f"to share its sandboxes, give --owner {world.owner}" in sharing
+    assert f"a key named {name} exists" in again
+    [listed] = [each for each in json.loads(shown)["keys"] if each["name"] == name]
+    assert (listed["owner"], listed["namespace"]) == (name, world.namespace)
+    stored = await world.run("kubectl", "-n", SYSTEM_NAMESPACE, "get", str(SECRETS), "-o", DECODED)
+    assert name in stored and key[4:] not in stored + shown
+
+    await world.run(*keys, "revoke", name)
+
+    async def status():
+        return (await ask(world, "GET", "/sandboxes", key))[0]
+
+    await eventually_equal(status, 401)
+
+
+async def test_a_bad_request_gets_an_error_object_that_names_the_cause(world):
+    base = {"templateID": "base"}
+    for method, path, options, status, words in [
+        ("GET", "/v2/sandboxes", {"key": ""}, 401, "X-API-KEY"),
+        ("POST", "/v2/sandboxes", {"data": b"{"}, 400, "not JSON"),
+        ("POST", "/v2/sandboxes", {"json": []}, 400, "body"),
+        ("POST", "/v2/sandboxes", {"data": bytes(1_048_577)}, 413, "1 MiB"),
+        ("POST", "/sandboxes", {"json": {}}, 400, "templateID"),
+        ("POST", "/sandboxes", {"json": {"templateID": "a.>"}}, 404, "no template 'a.>'"),
+        ("POST", "/sandboxes", {"json": base | {"timeout": -1}}, 400, "timeout"),
+        ("POST", "/sandboxes", {"json": base | {"envVars": {"A": "\ud800"}}}, 400, "surrogate"),
+        ("POST", "/sandboxes", {"json": base | {"mcp": {}}}, 400, "does not support 'mcp'"),
+        ("POST", "/sandboxes", {"json": base | {"gpus": 1}}, 400, "does not support 'gpus'"),
+        ("GET", "/v2/sandboxes?limit=101", {}, 400, "limit"),
+        ("GET", "/v2/sandboxes?nextToken=x", {}, 400, "nextToken"),
+        ("GET", "/v2/sandboxes?state=gone", {}, 400, "state"),
+        ("GET", "/v2/sandboxes?startedAfter=soon", {}, 400, "startedAfter"),
+        ("GET", "/sandboxes/a.%3E", {}, 404, "was not found"),
+        ("GET", "/sandboxes/metrics", {}, 400, "does not support GET '/sandboxes/metrics'"),
+    ]:
+        got, body = await ask(world, method, path, **options)
+        assert (got, body["code"], words in body["message"]) == (status, status, True), (path, body)
+
+    await world.scale(1, "base")
+    odd = {"\ud800": "\\ud800\udfff"}
+    _, made = await ask(world, "POST", "/sandboxes", json=base | {"metadata": odd})
+    assert (await ask(world, "GET", f"/sandboxes/{made['sandboxID']}"))[1]["metadata"] == odd
