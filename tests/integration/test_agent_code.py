@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 def agent(tmp_path_factory):
     with initialised_agent(tmp_path_factory.mktemp("agent"), "--warm-kernel", "true") as agent:
         yield agent
-        assert agent.peak_megabytes() < 50
+        assert agent.peak_mebibytes() < 50
 
 
 @pytest.fixture(params=SDKS)
@@ -101,4 +101,10 @@ for n in range(3000):
 async def test_a_dead_kernel_is_reported_and_replaced(agent):
     sandbox = agent.sdk()
     assert (await sandbox.run_code("import os; os._exit(1)")).error.name == "DeadKernelError"
+    assert (await sandbox.run_code(" ")).error is None  # IPython runs none of its hooks for this one.
     assert (await sandbox.run_code("import os; os.environ['SECRET']")).text == SECRET
+
+
+async def test_the_number_of_contexts_is_limited(tmp_path):
+    with initialised_agent(tmp_path) as agent:
+        assert [(await agent.call("contexts", {}))[0] for _ in range(32)] == [200] * 31 + [429]

@@ -53,7 +53,7 @@ async def stream_input(module, kind, pid, chunks):
         return
     async with await done(module.stream_input(pid)) as writer:
         for chunk in chunks:
-            await writer.write(chunk)
+            await writer.send(chunk)
 
 
 async def test_a_command_has_its_output_exit_code_directory_and_variables(agent, sandbox):
@@ -197,7 +197,7 @@ async def test_a_slow_reader_holds_back_endless_output_and_loses_none(tmp_path):
             while len(output) < 30 * 2**20:
                 output += base64.b64decode((await next_frame())["event"]["data"]["stdout"])
         assert output.startswith(b"1\n2\n") and int(output.rsplit(b"\n", 2)[1]) == output.count(b"\n")
-        assert agent.peak_megabytes() < 50
+        assert agent.peak_mebibytes() < 50
 
 
 async def test_a_stalled_reader_is_dropped_so_that_the_command_goes_on(tmp_path):
@@ -220,6 +220,15 @@ async def test_commands_run_side_by_side_and_leave_no_file_open(tmp_path):
 
         assert await asyncio.gather(*map(run, range(40))) == list(range(40))
         await eventually(lambda: agent.open_files() <= before)
+
+
+async def test_the_number_of_commands_is_limited(tmp_path):
+    with initialised_agent(tmp_path) as agent:
+        for _ in range(256):
+            async with agent.stream(START, shell("exec sleep 60")) as next_frame:
+                assert "start" in (await next_frame())["event"]
+        async with agent.stream(START, shell("true")) as next_frame:
+            assert (await next_frame())["error"]["code"] == "resource_exhausted"
 
 
 async def test_user_means_the_default_where_there_is_no_such_account(agent, sandbox):

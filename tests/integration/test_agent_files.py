@@ -191,7 +191,7 @@ async def test_a_large_file_passes_both_ways_in_little_memory(tmp_path):
                     assert await answer.content.readexactly(len(block)) == block
                 assert await answer.read() == b""
         (agent.home / "large").unlink()
-        assert agent.peak_megabytes() < 50
+        assert agent.peak_mebibytes() < 50
 
 
 async def test_changes_are_watched_also_in_new_folders(files, kind, tmp_path):

@@ -66,7 +66,7 @@ async def test_a_volume_is_published_once_by_a_late_driver_and_unpublished_at_th
 
 
 async def test_a_refused_mount_names_its_cause_and_no_secret(tmp_path):
-    with initialised_agent(tmp_path) as agent, running_plugin(agent.home):
+    with running_plugin(tmp_path / "home"), initialised_agent(tmp_path) as agent:
         for changes, complaint in [
             ({"volumeId": "other"}, "NOT_FOUND no volume other"),
             ({"volumeContext": {"key": "right"}, "secrets": {"key": SECRET}}, "wrong key <secret>$"),

@@ -137,7 +137,7 @@ class Agent:
 
             yield next_frame
 
-    def peak_megabytes(self):
+    def peak_mebibytes(self):
         return int(process_status(self.process.pid)["VmHWM"].split()[0]) / 1024
 
     def open_files(self):

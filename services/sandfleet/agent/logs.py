@@ -6,6 +6,9 @@ import sys
 import traceback
 from datetime import UTC, datetime
 
+from aiohttp.http import HttpProcessingError
+from aiohttp.web import RequestPayloadError
+
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -23,9 +26,14 @@ class _Formatter(logging.Formatter):
         return json.dumps(line)
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], RequestPayloadError | HttpProcessingError))
+
+
 def configure_logs() -> None:
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(_Formatter())
+    handler.addFilter(_is_our_fault)  # A malformed request has had its 400.
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("sandfleet").setLevel(logging.INFO)
 

@@ -39,7 +39,9 @@ class Mounts:
         self._user = user
         self._children = children
         self._turn = asyncio.Lock()
-        self._published: dict[Path, tuple[str, str]] = {}  # The driver and volume of each target.
+        # The driver and volume of each target. A call that failed or was cut off may still have mounted it.
+        self._requested: dict[Path, tuple[str, str]] = {}
+        self._published: set[Path] = set()
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post("/mount", self._mount)]
@@ -47,7 +49,7 @@ class Mounts:
     async def unpublish_all(self) -> None:
         """The kubelet does not know of these mounts, and empties the shared volume when the Pod ends."""
         await asyncio.gather(
-            *(self._unpublish(target, *volume) for target, volume in self._published.items())
+            *(self._unpublish(target, *volume) for target, volume in self._requested.items())
         )
 
     async def _mount(self, request: web.Request) -> web.Response:
@@ -64,8 +66,9 @@ class Mounts:
         async with self._turn:
             if target not in self._published:
                 await asyncio.to_thread(_prepare, path, target, self._user)
+                self._requested[target] = driver, volume
                 await self._call(driver, "NodePublishVolume", publish, MOUNT_SECONDS)
-                self._published[target] = driver, volume
+                self._published.add(target)
                 log_event("Published a volume", driver=driver, path=str(path))
             await asyncio.to_thread(_link, path, target)
         return web.Response(status=204)

@@ -14,7 +14,6 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import zmq
@@ -59,9 +58,8 @@ class Bridge:
         while not self._receive(self._client.iopub_channel):
             self._client.kernel_info()
 
-    def run(self, code: str, settings: dict[str, Any], *, counted: bool = True) -> None:
-        content = {"code": code, "silent": False, "store_history": counted}
-        content |= {"allow_stdin": False, "stop_on_error": False}
+    def run(self, code: str, settings: dict[str, Any]) -> None:
+        content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
         request = self._client.session.msg("execute_request", content, metadata=settings)
         self._client.shell_channel.send(request)
         written_at = time.monotonic()
@@ -72,7 +70,7 @@ class Bridge:
                 if message["content"].get("execution_state") == "idle":
                     break
                 output += lines.line_for(message["msg_type"], message["content"])
-            if output and counted:
+            if output:
                 _write(output)
                 written_at = time.monotonic()
         while self._client.shell_channel.msg_ready():  # Replies only repeat what the output has said.
@@ -93,13 +91,10 @@ def _write(output: bytes) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # An interrupt goes to the group but is for the kernel.
-    home = str(Path.cwd())
-    with tempfile.TemporaryDirectory(prefix="kernel-") as directory:
+    with tempfile.TemporaryDirectory(prefix="kernel-") as directory:  # Connected sockets outlast it.
         os.chdir(directory)
         bridge = Bridge()
         bridge.wait_ready()
-        bridge.run("pass", {"cwd": home}, counted=False)
-        os.chdir(home)
     _write(lines.END)
     for request in sys.stdin.buffer:
         bridge.run(**json.loads(request))

@@ -46,13 +46,10 @@ class Context:
         await self._turn.acquire()
         running = None
         try:
-            kernel = await self.ready_kernel()
-            settings: Json = {"cell_variables": cell_variables}
-            if kernel.is_new:  # A warm one is older than init.
-                settings |= {"variables": variables, "cwd": str(self._cwd)}
-            running = kernel
-            await kernel.submit(code, settings)
-            await _copy_output(kernel, write)
+            running = await self.ready_kernel()
+            settings = {"cwd": str(self._cwd), "variables": variables, "cell_variables": cell_variables}
+            await running.submit(code, settings)
+            await _copy_output(running, write)
         finally:
             if running and running.is_busy and not running.has_ended:
                 tasks.create_task(running.interrupt()).add_done_callback(lambda _: self._turn.release())

@@ -34,7 +34,6 @@ class Kernel:
             cwd=user.start_directory(""),
         )
         self._tail = b""
-        self.is_new = True
 
     @property
     def has_ended(self) -> bool:
@@ -53,7 +52,7 @@ class Kernel:
             raise Failure("internal", f"the kernel ended or took over {START_SECONDS} s to start")
 
     async def submit(self, code: str, settings: Json) -> None:
-        self._tail, self.is_new = b"", False
+        self._tail = b""
         try:
             await self._requests.write(orjson.dumps({"code": code, "settings": settings}) + b"\n")
         except BrokenPipeError:

@@ -16,20 +16,25 @@ MAX_JSON_ITEMS = 100_000
 
 
 class CellSettings:
-    """Applies the metadata of a request: `cwd` and `variables` for good, `cell_variables` for that cell."""
+    """Applies a request's metadata: `cwd` and `variables` once, and `cell_variables` for that cell.
+
+    They cannot come from the command line, because a warm kernel is older than init.
+    """
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
+        self._is_set_up = False
         self._replaced: dict[str, str | None] = {}
 
     def apply(self, _: object) -> None:
         settings = self._kernel.get_parent().get("metadata", {})
-        os.environ.update(settings.pop("variables", {}))
+        if not self._is_set_up:
+            self._is_set_up = True
+            os.environ.update(settings["variables"])
+            os.chdir(settings["cwd"])
         for name, value in settings.pop("cell_variables", {}).items():
             self._replaced[name] = os.environ.get(name)
             os.environ[name] = value
-        if cwd := settings.pop("cwd", None):
-            os.chdir(cwd)
 
     def restore(self, _: object) -> None:
         while self._replaced:
