@@ -163,6 +163,13 @@ async def test_metrics_are_a_series_that_can_be_cut(agent):
         assert await connection.metrics(TOKEN, end=samples[0]["timestampUnix"] - 1) == []
 
 
+async def test_a_users_modules_do_not_replace_the_agents(tmp_path):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/random.py").write_text("raise SystemExit('the wrong random')")
+    with initialised_agent(tmp_path) as agent:
+        assert (await agent.sdk().run_code("1 + 1")).text == "2"
+
+
 async def test_orphans_are_reaped(agent):
     sandbox = agent.sdk()
     orphan = int((await sandbox.commands.run("sleep 60 >/dev/null 2>&1 & echo $!")).stdout)

@@ -66,6 +66,7 @@ class Agent:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _LAUNCHER, *arguments],
                 env=settings | env,
+                cwd=self.home,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

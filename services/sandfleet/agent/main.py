@@ -43,11 +43,8 @@ def main(arguments: Sequence[str]) -> NoReturn:
 
 async def _run(settings: Settings) -> int:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(FILE_THREADS))
-    admission, users, children = (
-        Admission(settings.pod_uid, settings.public_keys),
-        Users(settings.user),
-        Children(),
-    )
+    admission = Admission(settings.pod_uid, settings.public_keys)
+    users, children = Users(settings.user), Children()
     mounts = Mounts(settings.csi_directory, admission, users.default, children)
     metrics = Metrics(users.default)
     code = 0
@@ -55,15 +52,8 @@ async def _run(settings: Settings) -> int:
         async with asyncio.TaskGroup() as tasks:
             interpreter = InterpreterCalls(admission, users.default, children, tasks)
             processes = ProcessCalls(admission, users, children, tasks)
-            parts = (
-                admission,
-                metrics,
-                mounts,
-                interpreter,
-                processes,
-                FileCalls(users, tasks),
-                Transfers(users),
-            )
+            files, transfers = FileCalls(users, tasks), Transfers(users)
+            parts = (admission, metrics, mounts, interpreter, processes, files, transfers)
             tasks.create_task(metrics.run(admission.initialised))
             if settings.warm_kernel:
                 await interpreter.warm_up()

@@ -33,7 +33,7 @@ KERNEL_COMMAND = (
 
 class Bridge:
     def __init__(self) -> None:
-        """The kernel's sockets are files in the working directory, so that no port leads to it."""
+        """The kernel's sockets are files in the working directory, so that no port takes code."""
         _, connection = write_connection_file(
             "connection.json", transport="ipc", ip="kernel", key=secrets.token_hex(32).encode()
         )
