@@ -84,7 +84,8 @@ async def test_the_agent_is_initialised_again_after_a_resume_and_after_a_restart
     (await pod_home(world, sandbox.name) / "home" / "user" / "die").touch()
 
     async def restarted():
-        assert (now := await identity(world, sandbox.name)).boot != first.boot
+        now = await identity(world, sandbox.name)
+        assert now.boot != first.boot
         return now
 
     assert not (await eventually(restarted)).initialised

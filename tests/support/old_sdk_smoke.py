@@ -1,4 +1,4 @@
-"""Run with e2b 2.25 first on the path. It takes the older routes, and after a connect sends only the token."""
+"""Run with e2b 2.25 first on the path. It takes the older routes, and after a connect sends just a token."""
 
 import asyncio
 from importlib.metadata import version
