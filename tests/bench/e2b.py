@@ -11,7 +11,7 @@ import time
 from e2b import Sandbox
 
 from sandfleet.envd.pod import AGENT_PORT
-from sandfleet.kube.resource import PODS
+from sandfleet.kube.resource import PODS, VOLUMES
 from tests.bench.claims import timed
 from tests.bench.report import verdict
 from tests.support.agent_pools import agent_spec, claim, misleading_variables, sdk_variables
@@ -33,14 +33,15 @@ def first_output(pool):
 
 
 async def creates(world, count):
-    async def pods():
-        return len(await world.objects(PODS))
+    async def leftovers():
+        """Of the sandbox before, whose removal would slow either side."""
+        return [len([each async for each in world.kube.items(kind)]) - STOCK for kind in (PODS, VOLUMES)]
 
     samples = {"warm": [], "cold": []}
     for _ in range(1 + count):
         for pool, seconds in samples.items():
             await world.wait_until_full(STOCK, "warm")
-            await eventually_equal(pods, STOCK)
+            await eventually_equal(leftovers, [0, 0])
             seconds.append(await asyncio.to_thread(first_output, pool))
     return {
         pool: [*map(statistics.median, zip(*seconds[1:], strict=True))] for pool, seconds in samples.items()

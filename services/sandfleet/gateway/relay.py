@@ -22,7 +22,12 @@ EARLY_ANSWER_SECONDS = 0.1
 # Below the 5 s after which many servers close an idle connection, so that we rarely pick a closing one.
 KEEPALIVE_SECONDS = 2
 
-_PER_CONNECTION = (
+
+def _names(*headers: str) -> frozenset[str]:
+    return frozenset(name.strip().lower() for name in headers)
+
+
+_PER_CONNECTION = _names(
     "Connection",
     "Keep-Alive",
     "Proxy-Authenticate",
@@ -33,8 +38,8 @@ _PER_CONNECTION = (
     "Transfer-Encoding",
     "Upgrade",
 )
-_FOR_THE_GATEWAY = (ID_HEADER, PORT_HEADER, "Expect", "X-Forwarded-Prefix")
-_TOKENS = (ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER)
+_NOT_FOR_THE_AGENT = _PER_CONNECTION | _names(ID_HEADER, PORT_HEADER, "Expect", "X-Forwarded-Prefix")
+_NOT_FOR_OTHER_PORTS = _NOT_FOR_THE_AGENT | _names(ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER)
 _HANDSHAKE = tuple(f"Sec-WebSocket-{part}" for part in ("Key", "Version", "Extensions", "Protocol", "Accept"))
 
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
@@ -66,7 +71,7 @@ class Relay:
         url = URL(
             f"http://{host}:{AGENT_PORT if is_for_agent else address.port}{address.target}", encoded=True
         )
-        headers = _end_to_end(request.headers, *_FOR_THE_GATEWAY, *(() if is_for_agent else _TOKENS))
+        headers = _end_to_end(request.headers, _NOT_FOR_THE_AGENT if is_for_agent else _NOT_FOR_OTHER_PORTS)
         headers["X-Forwarded-For"] = ", ".join([*headers.getall("X-Forwarded-For", []), request.remote or ""])
         headers.setdefault("X-Forwarded-Proto", request.scheme)
         if address.prefix:
@@ -84,7 +89,9 @@ class Relay:
             request.method, url, headers=headers, data=upload.body(), allow_redirects=False
         ) as upstream:
             upload.decide(wanted=upstream.status < 300)
-            response = web.StreamResponse(status=upstream.status, headers=_end_to_end(upstream.headers))
+            response = web.StreamResponse(
+                status=upstream.status, headers=_end_to_end(upstream.headers, _PER_CONNECTION)
+            )
             if request.version < HttpVersion11 or not request.content.at_eof():
                 response.force_close()  # The body may have no length, or the caller's may be unread.
             try:
@@ -182,9 +189,7 @@ async def _pump(source: _Socket, sink: _Socket) -> None:
     await sink.close(code=code, message=reason.encode())
 
 
-def _end_to_end(headers: CIMultiDictProxy[str], *also_dropped: str) -> CIMultiDict[str]:
-    kept = CIMultiDict(headers)
-    named = [name.strip() for value in headers.getall("Connection", []) for name in value.split(",")]
-    for name in (*_PER_CONNECTION, *named, *also_dropped):
-        kept.popall(name, None)
-    return kept
+def _end_to_end(headers: CIMultiDictProxy[str], dropped: frozenset[str]) -> CIMultiDict[str]:
+    if "Connection" in headers:
+        dropped |= _names(*",".join(headers.getall("Connection")).split(","))
+    return CIMultiDict([pair for pair in headers.items() if pair[0].lower() not in dropped])

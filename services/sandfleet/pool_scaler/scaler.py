@@ -34,6 +34,8 @@ TURN_SECONDS = 1
 STATUS_PAUSE_SECONDS = 0.25
 # A pass costs time for each member, so the larger the pool, the longer its changes are gathered.
 GATHER_SECONDS_PER_MEMBER = 0.00005
+# A refill competes with the claim's init and first command, for the API server and often for the node.
+HEAD_START_SECONDS = 0.1
 
 DESIRED = Gauge("sandboxset_desired_replicas", "The pool's spec.replicas.", ["namespace", "name"])
 REPLICAS = Gauge("sandboxset_replicas", "Members that are starting or available.", ["namespace", "name"])
@@ -104,7 +106,9 @@ class PoolScaler:
     def _on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         pools = {pool.key: pool for each in (old, new) if each and (pool := self._pool_concerned(each))}
         for key, pool in pools.items():
-            self._loop.enqueue_within(key, self._by_set.count(pool.id) * GATHER_SECONDS_PER_MEMBER)
+            can_wait = new and new.locked and new.runs_agent and pool.status.get("availableReplicas", 0) > 1
+            gather = self._by_set.count(pool.id) * GATHER_SECONDS_PER_MEMBER
+            self._loop.enqueue_within(key, max(gather, HEAD_START_SECONDS if can_wait else 0))
             if memory := self._memories.get(key):
                 memory.history.note_change(old, new, time.time())
 
