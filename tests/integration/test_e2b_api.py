@@ -10,7 +10,7 @@ from e2b import AsyncSandbox, SandboxException, ServiceBusyException
 from sandfleet.kube.resource import SECRETS
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from tests.support.agent_pools import agent_spec
-from tests.support.waiting import eventually_equal
+from tests.support.waiting import eventually, eventually_equal
 
 DECODED = "go-template={{range .items}}{{.metadata}}{{range .data}}{{base64decode .}}{{end}}{{end}}"
 
@@ -109,3 +109,28 @@ async def test_a_bad_request_gets_an_error_object_that_names_the_cause(world):
     odd = {"\ud800": "\\ud800\udfff"}
     _, made = await ask(world, "POST", "/sandboxes", json=base | {"metadata": odd})
     assert (await ask(world, "GET", f"/sandboxes/{made['sandboxID']}"))[1]["metadata"] == odd
+
+
+async def test_a_pause_keeps_a_sandbox_no_longer_than_its_owner_may(world):
+    await world.apply_owner(maxLifetimeSeconds=1000)
+    await world.scale(1, "base")
+    sandbox = await AsyncSandbox.create()
+
+    await sandbox.pause()
+
+    info = await sandbox.get_info()
+    assert 999 <= (info.end_at - info.started_at).total_seconds() <= 1000
+    with pytest.raises(SandboxException, match=r"403.*for 1000 s from its claim"):
+        await sandbox.connect(timeout=2000)
+
+
+async def test_g10_a_key_that_worked_goes_on_working_while_kubernetes_is_silent(world):
+    proxy = await world.start_behind_proxy("e2b-api")
+    assert await ask(world, "GET", "/sandboxes") == (200, [])
+    proxy.requests_flow.clear()
+
+    async def has_tried_to_check_it():
+        status, _ = await ask(world, "GET", "/sandboxes")
+        return proxy.held and [status]
+
+    assert await eventually(has_tried_to_check_it) == [200]

@@ -100,8 +100,13 @@ async def test_commands_terminals_files_and_signed_urls_pass_the_gateway(world, 
     assert {cat.pid, idle.pid} <= {each.pid for each in await done(commands.list())}
     cat = await done(commands.connect(cat.pid))
     await done(commands.send_stdin(cat.pid, "echoed"))
+    if is_async:
+        async with await done(commands.stream_input(cat.pid)) as writer:
+            await writer.send(b" twice")
+    else:
+        commands.stream_input(cat.pid, iter([b" twice"]))
     await done(commands.close_stdin(cat.pid))
-    assert (await done(cat.wait())).stdout == "echoed"
+    assert (await done(cat.wait())).stdout == "echoed twice"
     assert await done(commands.kill(idle.pid))
     await done(idle.disconnect())
 
@@ -153,6 +158,8 @@ async def test_run_code_keeps_state_in_contexts(world, kind):
     await done(sandbox.run_code("import os; kept = os.environ['KEY']"))
     assert (await done(sandbox.run_code("print('out'); kept"))).text.strip("'") == "value"
     assert (await done(sandbox.run_code("1 / 0"))).error.name == "ZeroDivisionError"
+    [table] = (await done(sandbox.run_code("import pandas; pandas.DataFrame({'a': [1, 2]})"))).results
+    assert table.data == {"a": [1, 2]}
     context = await done(sandbox.create_code_context())
     assert context.id in [each.id for each in await done(sandbox.list_code_contexts())]
     assert (await done(sandbox.run_code("kept", context=context))).error.name == "NameError"
@@ -189,8 +196,8 @@ async def test_what_sandfleet_cannot_do_is_refused_by_name(world, sdk):
     await world.apply_pool(0, "unpausable", **agent_spec(agent={}))
     await world.apply_pool(0, "agentless")
     sandbox, pausing = await done(sdk.create("unpausable")), {"on_timeout": "pause"}
-    template = e2b.AsyncTemplate if sdk is e2b.AsyncSandbox else e2b.Template
-    volume = e2b.AsyncVolume if sdk is e2b.AsyncSandbox else e2b.Volume
+    prefix = sdk.__name__.removesuffix("Sandbox")
+    template, volume, secret = (getattr(e2b, prefix + name) for name in ("Template", "Volume", "Secret"))
 
     for words, call in {
         "does not set spec.agent.diskOnlyPause": sandbox.pause,
@@ -208,6 +215,9 @@ async def test_what_sandfleet_cannot_do_is_refused_by_name(world, sdk):
         "set_paused_retention": lambda: sandbox.set_paused_retention(86400),
         "support fork": sandbox.fork,
         "support snapshots": sandbox.create_snapshot,
+        "Sandfleet does not support snapshots": lambda: sandbox.list_snapshots().next_items(),
+        "tags or snapshots": lambda: sdk.delete_snapshot("mine"),
+        "the secrets API": lambda: secret.create("mine", "value"),
         "template builds": lambda: template.build(template().from_base_image(), "mine"),
         "the volumes API": lambda: volume.create("mine"),
     }.items():

@@ -54,6 +54,7 @@ async def test_the_client_runs_commands_and_moves_files(world, sandbox, kind, tm
             (Code.TIMEOUT, lambda: box.run("sleep 60", timeout_seconds=0.2)),
             (Code.INVALID, lambda: box.run("true", cwd="/no/such")),
             (Code.INVALID, lambda: box.run("true", timeout=1)),
+            (Code.INVALID, lambda: files.write("moved\udcff", "")),
             (Code.NOT_FOUND, lambda: files.download("missing", tmp_path / "copy")),
         ]:
             with pytest.raises(SandfleetError) as failed:

@@ -60,6 +60,9 @@ async def test_g8_variables_reach_a_warm_sandbox_and_are_kept_in_its_secret_alon
     guessable = ClaimRequest.parse(world.claim_body("job", envVars={"KEY": VALUE})).digest()
     assert not [text for text in seen if b"s3cret" in text or guessable.encode() in text]
 
+    await sandbox.release()
+    await world.wait_until_gone(SECRETS, secret["metadata"]["name"])
+
 
 async def test_the_agent_is_initialised_again_after_a_resume_and_after_a_restart(live_world):
     world = live_world
@@ -112,17 +115,31 @@ async def test_g2_another_claimer_finishes_the_init_with_the_same_sandbox(live_w
 
 
 async def test_g11_warm_and_claimed_sandboxes_outlast_a_rotation_of_both_kinds_of_key(live_world):
-    world = live_world
+    world, variables = live_world, {"KEY": VALUE}
     await world.full_pool(2, **agent_spec())
-    warm = await world.member_names()
+    warm, held = await world.member_names(), await claim(world, id="job", env_vars=variables)
+    await world.stop("pool-scaler")
     old = (await world.kube.get(SECRETS, SYSTEM_NAMESPACE, SECRET_NAME))["data"]["keys"]
-    both = f"new:{secrets.token_hex(32)},{base64.b64decode(old).decode()}"
+    both = f"{secrets.token_hex(3)}:{secrets.token_hex(32)},{base64.b64decode(old).decode()}"
     await world.kube.patch(SECRETS, SYSTEM_NAMESPACE, SECRET_NAME, {"stringData": {"keys": both}})
-    signing_keys = f"k2:{secrets.token_hex(32)}"  # With the old one dropped, as at a rotation's end.
+    first, second = (
+        world.stack.service_env("claimer")["SANDFLEET_SIGNING_KEYS"],
+        f"k2:{secrets.token_hex(32)}",
+    )
 
-    await asyncio.gather(*(world.restart(name, signing_keys=signing_keys) for name in ("claimer", "gateway")))
+    async def sign_with(keys):
+        await asyncio.gather(*(world.restart(name, signing_keys=keys) for name in ("claimer", "gateway")))
 
-    sandbox = await claim(world, env_vars={"KEY": VALUE})
+    await asyncio.gather(
+        held.pause(), *(world.delete(SANDBOXES, n) for n in await world.member_names() - warm)
+    )
+    await sign_with(f"{second},{first}")
+    assert (await claim(world, id="job", env_vars=variables)).token == held.token
+    await held.resume()
+    assert (await held.run(SHOW)).stdout == VALUE
+
+    await sign_with(second)
+    sandbox = await claim(world, env_vars=variables)
     assert sandbox.name in warm and ".k2." in sandbox.token
     assert (await sandbox.run(SHOW)).stdout == VALUE
 

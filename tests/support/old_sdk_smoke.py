@@ -8,7 +8,7 @@ from e2b import AsyncSandbox, Sandbox, SandboxQuery
 
 assert version("e2b").startswith("2.25."), version("e2b")
 
-made = Sandbox.create(envs={"KEY": "value"}, metadata={"a b": "c&d"})
+made = Sandbox.create(envs={"KEY": "value"}, metadata={"a b": "c&d"}, secure=False)
 assert made.commands.run("echo $KEY").stdout == "value\n"
 made.files.write("file", "content")
 with urlopen(made.download_url("file")) as download:

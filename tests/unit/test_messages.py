@@ -102,6 +102,10 @@ def test_the_defaults_are_the_contracts():
         "reserveFailedSandbox": False,
         "labels": {},
         "annotations": {},
+        "envVars": {},
+        "dynamicVolumesMount": [],
+        "skipInitRuntime": False,
+        "requiredFeatures": [],
     }
 
 

@@ -36,6 +36,8 @@ def copy(
     async def work(client: AsyncClient) -> None:
         sandbox = await client.get(name or None, claim=claim)
         if far_source:
+            if destination.endswith("/"):
+                Path(destination).mkdir(exist_ok=True)
             await _copy_out(sandbox, path, Path(destination))
         else:
             await _copy_in(sandbox, Path(source), path)

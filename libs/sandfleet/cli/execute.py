@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -142,4 +141,4 @@ def _terminal_given_to(process: Process) -> Iterator[None]:
 
 
 def _window() -> Window:
-    return Window(*shutil.get_terminal_size())
+    return Window(*os.get_terminal_size(STDIN))

@@ -1,6 +1,7 @@
 """A sandbox's files. A relative path starts at its user's home."""
 
 import asyncio
+import errno
 import os
 import secrets
 from collections.abc import AsyncIterator
@@ -11,6 +12,7 @@ from typing import BinaryIO, Self
 
 from sandfleet.client.agent_link import AgentLink, Message, read_all
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.labels import quoted
 
 MAX_READ_BYTES = 256 << 20
 CHUNK_BYTES = 1 << 20
@@ -51,7 +53,7 @@ class AsyncFiles:
 
     async def read(self, path: str) -> bytes:
         """Up to 256 MiB. `download` has no limit."""
-        async with self._agent.request("GET", "files", params={"path": path}) as response:
+        async with self._agent.request("GET", "files", params=_query(path)) as response:
             return await read_all(response, MAX_READ_BYTES)
 
     async def write(self, path: str, content: str | bytes) -> None:
@@ -75,10 +77,13 @@ class AsyncFiles:
     async def download(self, path: str, destination: LocalPath) -> None:
         """A file that is there already is replaced only by a whole copy."""
         target = Path(destination)
-        is_special = target.exists() and not target.is_file()  # Such as /dev/stdout, which is not replaced.
+        if not target.parent.is_dir():
+            raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
+        # Written in place. /dev/stdout may lead to a file that others have open.
+        is_special = target.exists() and (not target.is_file() or target.is_relative_to("/dev"))
         target = target if is_special else target.resolve()
         draft = target if is_special else target.with_name(f".sandfleet-{secrets.token_hex(6)}")
-        async with self._agent.request("GET", "files", params={"path": path}) as response:
+        async with self._agent.request("GET", "files", params=_query(path)) as response:
             try:
                 with draft.open("wb") as file:
                     if not is_special and target.exists():
@@ -114,7 +119,7 @@ class AsyncFiles:
 
     async def _send(self, path: str, chunks: AsyncIterator[bytes]) -> None:
         headers = {"Content-Type": "application/octet-stream"}
-        await self._agent.fetch("POST", "files", params={"path": path}, data=chunks, headers=headers)
+        await self._agent.fetch("POST", "files", params=_query(path), data=chunks, headers=headers)
 
     async def _succeeds(self, method: str, path: str, *, unless: Code) -> bool:
         try:
@@ -127,3 +132,12 @@ class AsyncFiles:
 
     async def _call(self, method: str, **fields: object) -> Message:
         return await self._agent.call(f"filesystem.Filesystem/{method}", fields)
+
+
+def _query(path: str) -> dict[str, str]:
+    """A URL would silently lose the bytes that are not UTF-8, and so name another file."""
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        raise SandfleetError(Code.INVALID, f"the path {quoted(path)} is not UTF-8") from None
+    return {"path": path}

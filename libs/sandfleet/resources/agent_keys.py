@@ -11,7 +11,7 @@ import secrets
 import time
 
 from sandfleet.envd.signing import Signer
-from sandfleet.kube import Conflict, Json, Kube, KubeError
+from sandfleet.kube import Conflict, Json, Kube, KubeError, Unavailable
 from sandfleet.kube.resource import SECRETS
 from sandfleet.resources import names
 from sandfleet.resources.signing import Keyring
@@ -33,7 +33,12 @@ class AgentKeys:
         """Raises `KubeError`."""
         async with self._reading:
             if self._signer is None or time.monotonic() - self._read_at > CACHED_SECONDS:
-                self._signer, self._read_at = Signer(await self._keyring()), time.monotonic()
+                try:
+                    self._signer = Signer(await self._keyring())
+                except Unavailable:  # Nobody can have changed them meanwhile.
+                    if self._signer is None:
+                        raise
+                self._read_at = time.monotonic()
             return self._signer
 
     async def _keyring(self) -> Keyring:

@@ -28,6 +28,10 @@ class Refusal(Exception):
         self.status = status
 
 
+class NoAddress(Refusal):
+    pass
+
+
 @dataclass(frozen=True, slots=True)
 class Address:
     sandbox: str
@@ -47,7 +51,7 @@ def first_segment_of(target: str) -> str:
     return found[1] if found else ""
 
 
-def address_of(raw_target: str, headers: Mapping[str, str]) -> Address | None:
+def address_of(raw_target: str, headers: Mapping[str, str]) -> Address:
     """The path comes late, so that a sandbox's own paths may start with /sandboxes."""
     if ID_HEADER in headers:
         return Address(headers[ID_HEADER], _port(headers.get(PORT_HEADER, ""), PORT_HEADER), raw_target)
@@ -59,11 +63,7 @@ def address_of(raw_target: str, headers: Mapping[str, str]) -> Address | None:
     token = headers.get(ACCESS_TOKEN_HEADER) or headers.get(TRAFFIC_TOKEN_HEADER)
     if token and first_segment_of(raw_target) in _AGENT_SEGMENTS:  # Older E2B SDKs, after a connect.
         return Address(sandbox_named_by(token), AGENT_PORT, raw_target)
-    return None
-
-
-def no_address() -> Refusal:
-    return Refusal(
+    raise NoAddress(
         400,
         "name a sandbox and a port: by the path /sandboxes/<id>/<port>/, the host <port>-<id>.<domain>, "
         f"or the headers {ID_HEADER} and {PORT_HEADER}",

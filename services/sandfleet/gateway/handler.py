@@ -9,7 +9,7 @@ from prometheus_client import Counter, Gauge
 from pydantic import Field
 
 from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
-from sandfleet.gateway.address import Address, Refusal, address_of, first_segment_of, no_address
+from sandfleet.gateway.address import Address, NoAddress, Refusal, address_of, first_segment_of
 from sandfleet.gateway.admission import Admission, Caller, no_token, signed_url_in
 from sandfleet.gateway.dialing import NotThere
 from sandfleet.gateway.relay import Relay
@@ -63,10 +63,11 @@ class Handler:
 
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
         target = request.rel_url.raw_path_qs
-        address = address_of(target, request.headers)
-        if address is None:
+        try:
+            address = address_of(target, request.headers)
+        except NoAddress:
             if not (signed := signed_url_in(request, first_segment_of(target))):
-                raise no_address()
+                raise
             address = Address(await self._admission.sandbox_that_signed(signed), AGENT_PORT, target)
         caller = await self._admission.admit(request, address)
         # Counted apart, so that a preview's viewers cannot lock its owner out.

@@ -26,6 +26,8 @@ class Routes:
         self._bus = bus
         self._live: dict[str, Route] = {}
         self._ended: OrderedDict[str, Route] = OrderedDict()
+        self._deleted: set[str] = set()
+        """Those of the ended that are known to be gone for good."""
         self._watched: dict[str, set[asyncio.Event]] = {}
 
     def __len__(self) -> int:
@@ -39,8 +41,9 @@ class Routes:
         return [route.id for route in reversed(self._live.values()) if route.agent]
 
     def end(self, sandbox: str) -> None:
-        """On a claimer's word, which comes before the route keeper's."""
+        """On a claimer's word, which overtakes the route keeper's and any route on its way."""
         self._set(Route(id=sandbox, state=State.ENDED))
+        self._deleted.add(sandbox)
 
     async def wait_for_change(self, sandbox: str, seconds: float) -> None:
         changed, watchers = asyncio.Event(), self._watched.setdefault(sandbox, set())
@@ -79,12 +82,14 @@ class Routes:
             await feed.follow()
 
     def _set(self, route: Route) -> None:
+        if route.id in self._deleted:
+            return
         before = self._live.pop(route.id, None) or self._ended.pop(route.id, None)
         if route.state == State.ENDED:
             route.previews = before.previews if before else None  # So that its viewers hear why.
             self._ended[route.id] = route
             if len(self._ended) > REMEMBERED_ENDINGS:
-                self._ended.popitem(last=False)
+                self._deleted.discard(self._ended.popitem(last=False)[0])
         elif route.name:
             self._live[route.id] = route
         for watcher in self._watched.get(route.id, ()):
