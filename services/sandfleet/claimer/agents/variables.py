@@ -24,6 +24,8 @@ async def store(kube: Kube, sandbox: Sandbox, variables: dict[str, str]) -> dict
             "namespace": sandbox.key.namespace,
             "name": secret_name(sandbox),
             "labels": {names.SANDBOX_ID_LABEL: sandbox.id},
+            # Or an offloaded namespace would have it copied to every member.
+            "annotations": {"liqo.io/skip-reflection": "true"},
             "ownerReferences": controlled_by("Sandbox", sandbox.key.name, sandbox.uid),
         },
         "immutable": True,
