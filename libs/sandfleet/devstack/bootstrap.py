@@ -109,14 +109,16 @@ def wait_until_members_are_synced(hub: Cluster, members: Sequence[Cluster]) -> N
 
 
 def wait_until_members_take_pods(hub: Cluster, members: Sequence[Cluster]) -> None:
-    async def step(_: Cluster, kube: Kube) -> None:
-        for member in members:
-            while not is_true(
-                (await kube.get(NODES, "", node_name(member.name)) or {}).get("status", {}), "Ready"
-            ):
+    async def step(kube: Kube) -> None:
+        for name in (node_name(member.name) for member in members):
+            while not is_true((await kube.get(NODES, "", name) or {}).get("status", {}), "Ready"):
                 await asyncio.sleep(POLL_SECONDS)
 
-    _in_each([hub], step, "waiting for the members' virtual nodes")
+    in_hub(hub, step, "waiting for the members' virtual nodes")
+
+
+def in_hub(hub: Cluster, step: Callable[[Kube], Coroutine[None, None, None]], doing: str) -> None:
+    _in_each([hub], lambda _, kube: step(kube), doing)
 
 
 def _in_each(

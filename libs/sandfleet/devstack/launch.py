@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from sandfleet.devstack import bootstrap, programs
+from sandfleet.devstack import bootstrap, e2b, programs
 from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.credentials import Context, create_credentials, write_kubeconfig
 from sandfleet.devstack.errors import StackError
@@ -34,7 +34,13 @@ from sandfleet.runtime.service import (
 
 
 def launch(
-    directory: Path, state: State, wanted: Sequence[str], progress: programs.Progress, *, postgres: bool
+    directory: Path,
+    state: State,
+    wanted: Sequence[str],
+    progress: programs.Progress,
+    *,
+    postgres: bool,
+    pools: Sequence[str],
 ) -> None:
     processes = ProcessTable(directory)
 
@@ -78,6 +84,7 @@ def launch(
     ours = spawn([service_part(directory, state, name, name, {}) for name in wanted])
     wait_until_ready(controllers, processes)
     bootstrap.wait_until_pods_are_admitted(clusters)
+    e2b_variables = e2b.install(hub, state, pools, progress)
     if members:
         progress(f"Registering {', '.join(member.name for member in members)}")
         bootstrap.register_members(hub, members)
@@ -87,7 +94,7 @@ def launch(
         bootstrap.wait_until_members_are_synced(hub, members)
         if REFLECTOR in wanted:
             bootstrap.wait_until_members_take_pods(hub, members)
-    _write_env(directory, state, sidecars)
+    _write_env(directory, state, sidecars, e2b_variables)
 
 
 def _packages(state: State) -> list[programs.Package]:
@@ -127,13 +134,14 @@ def _load_sidecars(progress: programs.Progress) -> dict[str, Service]:
     return sidecars
 
 
-def _write_env(directory: Path, state: State, sidecars: Iterable[str]) -> None:
+def _write_env(directory: Path, state: State, sidecars: Iterable[str], more: dict[str, str]) -> None:
     variables = {
         "KUBECONFIG": str(directory / "kubeconfig"),
         "NATS_URL": nats_url(state),
         **{f"{name.upper().replace('-', '_')}_NATS_URL": nats_url(state, name) for name in sidecars},
         "SANDFLEET_GATEWAY_URL": f"http://{gateway_address(state)}",
         "PATH": os.pathsep.join([str(directory / "bin"), *os.get_exec_path()]),
+        **more,
     }
     lines = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
     write_private(directory / "env", "".join(lines))

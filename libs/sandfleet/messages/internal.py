@@ -50,6 +50,15 @@ class Route(Model):
     expires_at: float | None = None
     complete_for: str | None = None
     """On a shard's marker: the selector of the namespaces whose routes it follows."""
+    agent: bool | None = None
+    """Whether its Pod runs the agent, which can say whose address this is."""
+    previews: str | None = None
+
+
+class InitNeed(Model):
+    """A gateway's word to the claimers that an agent has lost its token. A `Reply` follows."""
+
+    sandbox: str
 
 
 class CacheStatus(Model):

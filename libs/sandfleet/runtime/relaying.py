@@ -1,17 +1,20 @@
 """What the services that pass HTTP on have in common."""
 
-import contextlib
-import logging
-import resource
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict, CIMultiDictProxy
+
+from sandfleet.runtime.http import prepare_for_strangers
 
 MAX_HEADER_BYTES = 64 << 10
 
-_PER_CONNECTION = (
+
+def header_names(*headers: str) -> frozenset[str]:
+    return frozenset(name.strip().lower() for name in headers)
+
+
+PER_CONNECTION = header_names(
     "Connection",
     "Keep-Alive",
     "Proxy-Authenticate",
@@ -28,8 +31,7 @@ def relay_runner(
     handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], *, drain_seconds: float
 ) -> web.ServerRunner:
     """A server that leaves bodies as they are, and cancels a handler whose caller has gone."""
-    _raise_open_file_limit()
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    prepare_for_strangers()
     server = web.Server(
         handler,
         access_log=None,
@@ -41,21 +43,7 @@ def relay_runner(
     return web.ServerRunner(server, shutdown_timeout=drain_seconds / 2)
 
 
-def end_to_end(headers: CIMultiDictProxy[str], *also_dropped: str) -> CIMultiDict[str]:
-    kept = CIMultiDict(headers)
-    named = [name.strip() for value in headers.getall("Connection", []) for name in value.split(",")]
-    for name in (*_PER_CONNECTION, *named, *also_dropped):
-        kept.popall(name, None)
-    return kept
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs each malformed request with the offending line, which may hold a token."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
-
-
-def _raise_open_file_limit() -> None:
-    """Each request takes two sockets, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+def end_to_end(headers: CIMultiDictProxy[str], dropped: frozenset[str] = PER_CONNECTION) -> CIMultiDict[str]:
+    if "Connection" in headers:
+        dropped |= header_names(*",".join(headers.getall("Connection")).split(","))
+    return CIMultiDict([pair for pair in headers.items() if pair[0].lower() not in dropped])

@@ -16,6 +16,7 @@ from sandfleet.messages.replies import State
 from sandfleet.resources.slices import Slice
 from sandfleet.runtime.tasks import wait_for_event
 
+ROUTE_WAIT_SECONDS = 2
 REMEMBERED_ENDINGS = 10_000
 COMPLETENESS_CHECK_SECONDS = 0.1
 
@@ -27,6 +28,8 @@ class Routes:
         self._bus = bus
         self._live: dict[str, Route] = {}
         self._ended: OrderedDict[str, Route] = OrderedDict()
+        self._deleted: set[str] = set()
+        """Those of the ended that are known to be gone for good."""
         self._watched: dict[str, set[asyncio.Event]] = {}
 
     def __len__(self) -> int:
@@ -34,6 +37,15 @@ class Routes:
 
     def get(self, sandbox: str) -> Route | None:
         return self._live.get(sandbox) or self._ended.get(sandbox)
+
+    def with_agent(self) -> list[str]:
+        """The latest to change comes first, as the likeliest to be in use."""
+        return [route.id for route in reversed(self._live.values()) if route.agent]
+
+    def end(self, sandbox: str) -> None:
+        """On a claimer's word, which overtakes the route keeper's and any route on its way."""
+        self._set(Route(id=sandbox, state=State.ENDED))
+        self._deleted.add(sandbox)
 
     async def wait_for_change(self, sandbox: str, seconds: float) -> None:
         changed, watchers = asyncio.Event(), self._watched.setdefault(sandbox, set())
@@ -77,12 +89,14 @@ class Routes:
                 self._live.pop(sandbox, None)
 
     def _set(self, route: Route) -> None:
-        self._live.pop(route.id, None)
-        self._ended.pop(route.id, None)
+        if route.id in self._deleted:
+            return
+        before = self._live.pop(route.id, None) or self._ended.pop(route.id, None)
         if route.state == State.ENDED:
+            route.previews = before.previews if before else None  # So that its viewers hear why.
             self._ended[route.id] = route
             if len(self._ended) > REMEMBERED_ENDINGS:
-                self._ended.popitem(last=False)
+                self._deleted.discard(self._ended.popitem(last=False)[0])
         elif route.name:
             self._live[route.id] = route
         for watcher in self._watched.get(route.id, ()):

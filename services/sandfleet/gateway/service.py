@@ -3,6 +3,7 @@ import contextlib
 from collections.abc import Callable
 from typing import NoReturn
 
+from nats.aio.msg import Msg
 from prometheus_client import Gauge
 
 from sandfleet.bus import BusError
@@ -22,7 +23,7 @@ FOLLOWING = Gauge("sandfleet_gateway_following", "1 while the routes are kept up
 
 
 async def run(runtime: Runtime[GatewaySettings]) -> None:
-    routes, relay = Routes(runtime.bus), Relay(runtime.settings.idle_seconds)
+    routes, relay = Routes(runtime.bus), Relay(runtime.bus, runtime.settings.idle_seconds)
     ROUTES.set_function(routes.__len__)
     runtime.waiting_for["routes"] = f"stream {subjects.ROUTES_STREAM}, which the route-keeper makes"
 
@@ -32,8 +33,15 @@ async def run(runtime: Runtime[GatewaySettings]) -> None:
         runtime.serves_without_nats = True
         FOLLOWING.set(1)
 
+    async def note_ending(message: Msg) -> None:
+        routes.end(message.data.decode(errors="replace"))
+
     runner = relay_runner(Handler(runtime.settings, routes, relay), drain_seconds=DRAIN_SECONDS)
-    async with contextlib.aclosing(relay), listening(runner, runtime.settings.listen, "traffic"):
+    async with (
+        contextlib.aclosing(relay),
+        runtime.bus.subscription(subjects.ENDED, note_ending),
+        listening(runner, runtime.settings.listen, "traffic"),
+    ):
         await _follow(routes, loaded)
 
 
@@ -51,5 +59,6 @@ SERVICE = Service(
     summary="Carries HTTP and WebSocket traffic to sandboxes.",
     settings=GatewaySettings,
     run=run,
-    publishes=reading(subjects.ROUTES_STREAM, f"{subjects.ROUTES}.>"),
+    publishes=(subjects.INIT, *reading(subjects.ROUTES_STREAM, f"{subjects.ROUTES}.>")),
+    subscribes=(subjects.ENDED,),
 )

@@ -9,7 +9,7 @@ import structlog
 from aiohttp import HttpVersion11, WSMsgType, web
 
 from sandfleet.kube.refusals import Refusal
-from sandfleet.runtime.relaying import end_to_end
+from sandfleet.runtime.relaying import PER_CONNECTION, end_to_end, header_names
 from sandfleet.runtime.tasks import race
 from sandfleet.shard_proxy.filtering import ListFilter, Unreadable, WatchFilter
 from sandfleet.shard_proxy.narrowing import JSON
@@ -29,7 +29,9 @@ async def pass_on(
     if sieve:
         _require_json(answer)
     stale = ("Content-Length", "ETag") if sieve else ()
-    response = web.StreamResponse(status=answer.status, headers=end_to_end(answer.headers, *stale))
+    response = web.StreamResponse(
+        status=answer.status, headers=end_to_end(answer.headers, PER_CONNECTION | header_names(*stale))
+    )
     if request.version < HttpVersion11 or not request.content.at_eof():
         response.force_close()  # The body may have no length, or the caller's may be unread.
     try:

@@ -9,7 +9,7 @@ from aiohttp import HttpVersion11, web
 from prometheus_client import Counter, Gauge
 
 from sandfleet.kube.refusals import Refusal
-from sandfleet.runtime.relaying import end_to_end
+from sandfleet.runtime.relaying import PER_CONNECTION, end_to_end, header_names
 from sandfleet.shard_proxy.answers import pass_on, pass_on_as_websocket
 from sandfleet.shard_proxy.callers import check_caller
 from sandfleet.shard_proxy.calls import Call, read_call, read_query, write_query
@@ -68,7 +68,7 @@ class Handler:
         outgoing = Outgoing(
             request.method,
             _target(lock.path if lock else path, write_query(narrowing.query) if narrowing else raw_query),
-            end_to_end(request.headers, "Host", "Authorization", "Expect"),
+            end_to_end(request.headers, PER_CONNECTION | header_names("Host", "Authorization", "Expect")),
             request.content if request.body_exists else None,
         )
         _invite_body(request)
