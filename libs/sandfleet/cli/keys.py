@@ -6,8 +6,9 @@ from typing import Annotated, TypeVar
 import typer
 
 from sandfleet.cli import common
-from sandfleet.cli.clusters import HubContext, Kubeconfig
+from sandfleet.cli.clusters import SystemNamespace
 from sandfleet.cli.common import Format, Output
+from sandfleet.cli.hub import HubContext, Kubeconfig
 from sandfleet.kube import CredentialsError, Kube, KubeError
 from sandfleet.kube.resource import SECRETS
 from sandfleet.messages.errors import Code, SandfleetError
