@@ -6,7 +6,6 @@ from typing import Annotated, TypeVar
 import typer
 
 from sandfleet.cli import common
-from sandfleet.cli.clusters import SystemNamespace
 from sandfleet.cli.common import Format, Output
 from sandfleet.cli.hub import HubContext, Kubeconfig
 from sandfleet.kube import CredentialsError, Kube, KubeError
