@@ -5,13 +5,17 @@ import tempfile
 
 import uvloop
 
-from tests.bench import claims, e2b, fill, inventory, reflection, sharding
+from tests.bench import claims, e2b, fill, fleet, inventory, reflection, sharding
 from tests.support.backends import running_stack
 from tests.support.world import Fleet, World
 
 MAX_POOL_SIZE = 10_000
 MAX_OBJECTS = 1_000_000
-STACK_OPTIONS = {"inventory": {"members": 1, "postgres": True}, "reflection": {"members": 1}}
+STACK_OPTIONS = {
+    "inventory": {"members": 1, "postgres": True},
+    "reflection": {"members": 1},
+    "fleet": {"members": 2},
+}
 
 
 async def in_world(kind, handles, measure):
@@ -34,9 +38,10 @@ def main():
         "fill": lambda world: fill.measure(world, options.pool_size),
         "claims": lambda world: claims.measure(world, options.rounds),
         "e2b": lambda world: e2b.measure(world, options.creates),
-        "inventory": lambda fleet: inventory.measure(fleet, options.objects),
-        "reflection": lambda fleet: reflection.measure(fleet, options.rounds),
+        "inventory": lambda world: inventory.measure(world, options.objects),
+        "reflection": lambda world: reflection.measure(world, options.rounds),
         "sharding": sharding.measure,
+        "fleet": fleet.measure,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default all")

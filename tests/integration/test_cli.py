@@ -178,3 +178,17 @@ async def test_the_demo_runs_outside_the_checkout(tmp_path):
     assert f"200 Hello from {name} at 127." in shown
     assert f"alice/job-17: released {name}" in shown
     assert list(tmp_path.iterdir()) == []
+
+
+async def test_the_fleet_demo_loses_a_member_and_no_claim(tmp_path):
+    demo = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "sandfleet.cli", "demo", "--fleet", cwd=tmp_path, stdout=asyncio.subprocess.PIPE
+    )
+
+    shown = (await demo.communicate())[0].decode()
+
+    assert demo.returncode == 0
+    assert re.search(r"\d+ in hub, \d+ in member-1", shown)
+    assert "All 60 were served, with 60 different sandboxes" in shown
+    assert re.search(r"sandfleet list: \d+ running, \d+ unreachable", shown)
+    assert "80 in all, which are the 80 that were claimed" in shown

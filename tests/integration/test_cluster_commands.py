@@ -245,3 +245,27 @@ async def test_g9_an_object_of_the_same_name_is_neither_changed_nor_removed(gues
     assert await guest.account.delete(guest.member) == []
     assert (await guest.in_member(), await guest.pedia_cluster()) == ([theirs], None)
     await guest.member.delete(role.resource, "", role.name, uid=theirs["metadata"]["uid"])
+
+
+async def test_opening_and_hosting_add_rights_and_last_until_they_are_undone(guest):
+    async def state():
+        meta = (await guest.pedia_cluster())["metadata"]
+        rights = await guest.may("create", "pods"), await guest.may("create", "sandboxes", "agents.kruise.io")
+        return (
+            meta["annotations"].get("sandfleet.io/open-to"),
+            meta["labels"].get("sandfleet.io/sandboxes"),
+            *rights,
+        )
+
+    await guest.register()
+    assert await state() == (None, None, False, False)
+    await guest.register(open_to="nobody-*, none")
+    await eventually_equal(state, ("nobody-*,none", None, True, False))
+    await guest.register(sandboxes=True)
+    await guest.register()
+    await eventually_equal(state, ("nobody-*,none", "true", True, True))
+    await guest.register(sandboxes=False, open_to="-")
+    assert await state() == ("-", "false", True, True)
+    with pytest.raises(RegistrationError, match="'Team' must be a namespace"):
+        await guest.register(open_to="Team")
+    assert "did you mean member-1" in await guest.command("cordon", "member1", expect=1)

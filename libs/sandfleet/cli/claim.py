@@ -70,6 +70,10 @@ def claim(
         typer.Option(metavar="public|private", help="Open its ports to all, or to a second token."),
     ] = None,
     skip_init_runtime: Annotated[bool | None, typer.Option(help="Leave its agent unusable.")] = None,
+    cluster: Annotated[
+        list[str] | None, typer.Option(help="Only these clusters; repeat it, or use commas.")
+    ] = None,
+    cluster_selector: Annotated[str | None, typer.Option(help="Only clusters with these labels.")] = None,
     owner: Owner = None,
     nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
@@ -94,6 +98,8 @@ def claim(
         dynamic_volumes_mount=[_mount(text) for text in volume] if volume else None,
         previews=previews,
         skip_init_runtime=skip_init_runtime,
+        clusters=[name.strip() for text in cluster for name in text.split(",")] if cluster else None,
+        cluster_selector=cluster_selector,
     )
     if count is not None:
         if claim_id and batch:

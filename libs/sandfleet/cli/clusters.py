@@ -7,15 +7,19 @@ import typer
 from sandfleet.cli import common
 from sandfleet.cli.common import Format, Output, duration_option, printable
 from sandfleet.cli.hub import HubContext, Kubeconfig, with_hub
-from sandfleet.kube import Kube
+from sandfleet.kube import HUB, Kube
+from sandfleet.messages.labels import quoted
 from sandfleet.resources import registration
-from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
-from sandfleet.resources.registration import Registered, Request, Summary
+from sandfleet.resources.members import CORDONED_ANNOTATION, NO_NAMESPACE
+from sandfleet.resources.names import PEDIA_CLUSTERS, REPLICAS_ANNOTATION, SYSTEM_NAMESPACE
+from sandfleet.resources.registration import Registered, RegistrationError, Request, Summary
+from sandfleet.resources.registration.errors import suggestion
 
-app = typer.Typer(help="Add, list and remove the clusters that the hub indexes.", no_args_is_help=True)
+app = typer.Typer(help="Add, list, cordon and remove the hub's member clusters.", no_args_is_help=True)
 
 DEFAULT_TIMEOUT_SECONDS = 60
 
+MemberName = Annotated[str, typer.Argument(help="The member's name in the hub.")]
 SystemNamespace = Annotated[
     str, typer.Option(envvar="SANDFLEET_SYSTEM_NAMESPACE", help="Where the hub keeps members' credentials.")
 ]
@@ -55,6 +59,19 @@ def add(
             "The account may then write Pods, Secrets and more in all of the member. By default no change.",
         ),
     ] = None,
+    sandboxes: Annotated[
+        bool | None,
+        typer.Option(
+            help="Host the pools of the namespaces that it is open to: installs their CRDs, and grants the "
+            "rights. --no-sandboxes withdraws them as their claims end. By default no change.",
+        ),
+    ] = None,
+    priority: Annotated[
+        int | None,
+        typer.Option(
+            min=-(10**6), max=10**6, help="Claims prefer a higher one, after the hub. By default 0."
+        ),
+    ] = None,
     server: Annotated[
         str | None,
         typer.Option(metavar="URL", help="The member's address from the hub. By default the context's."),
@@ -76,6 +93,8 @@ def add(
         all_custom_resources=all_custom_resources,
         grant_all_reads=grant_all_reads,
         open_to=open_to,
+        sandboxes=sandboxes,
+        priority=priority,
         system_namespace=system_namespace,
     )
 
@@ -109,7 +128,7 @@ def list_clusters(
 
 @app.command()
 def remove(
-    name: Annotated[str, typer.Argument(help="The member's name in the hub.")],
+    name: MemberName,
     context: Annotated[
         str | None, typer.Option(help="The member's context, to remove the account there too.")
     ] = None,
@@ -143,6 +162,34 @@ def remove(
         typer.echo("The member had no account from `sandfleet clusters add` to remove.")
 
 
+@app.command()
+def cordon(name: MemberName, kubeconfig: Kubeconfig = None, hub_context: HubContext = None) -> None:
+    """Stop new claims in a member. Its sandboxes run on, and its pools stay warm."""
+    _set_cordon(name, "true", kubeconfig, hub_context)
+    typer.echo(f"{name} is cordoned. `sandfleet pools` shows what is still claimed there.")
+
+
+@app.command()
+def uncordon(name: MemberName, kubeconfig: Kubeconfig = None, hub_context: HubContext = None) -> None:
+    """Let a member take claims again."""
+    _set_cordon(name, None, kubeconfig, hub_context)
+    typer.echo(f"{name} is not cordoned.")
+
+
+def _set_cordon(name: str, value: str | None, kubeconfig: str | None, context: str | None) -> None:
+    if name == HUB:
+        advice = f"give its pools 0 replicas, and the members theirs in the annotation {REPLICAS_ANNOTATION}"
+        common.fail(f"the hub cannot be cordoned: {advice}")
+
+    async def annotate(hub: Kube) -> None:
+        known = [cluster["metadata"]["name"] async for cluster in hub.items(PEDIA_CLUSTERS)]
+        if name not in known:
+            raise RegistrationError(f"no cluster named {quoted(name)} is registered{suggestion(name, known)}")
+        await hub.patch(PEDIA_CLUSTERS, "", name, {"metadata": {"annotations": {CORDONED_ANNOTATION: value}}})
+
+    with_hub(annotate, kubeconfig, context)
+
+
 def _describe(registered: Registered, request: Request) -> None:
     synced = [*registered.resources, *(["every custom resource"] if request.all_custom_resources else [])]
     if not registered.reads_everything:
@@ -159,6 +206,15 @@ def _describe(registered: Registered, request: Request) -> None:
     if registered.open_to is not None:
         typer.echo(printable(f"  Open to:   {registered.open_to}"))
         typer.echo("  May write: namespaces, and in every one Pods, Secrets and the other reflected kinds")
+    if registered.sandboxes:
+        hosts = "sandboxes" if registered.open_to != NO_NAMESPACE else "sandboxes, once you give --open-to"
+        typer.echo(f"  Hosts:     {hosts if registered.sandboxes == 'true' else 'no new sandboxes'}")
+    if registered.overlap:
+        typer.echo(
+            f"warning: its pod addresses {registered.overlap} overlap the hub's. The gateway dials them "
+            "directly, so it cannot tell such sandboxes apart",
+            err=True,
+        )
     if registered.endpoint.insecure:
         typer.echo(
             "warning: the context has insecure-skip-tls-verify, so the hub will not verify the member's "

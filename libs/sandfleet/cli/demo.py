@@ -6,13 +6,14 @@ import os
 import shutil
 import tempfile
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import aiohttp
 import typer
 
 from sandfleet.cli.common import Format, fail
-from sandfleet.cli.display import print_pools
+from sandfleet.cli.display import heading, print_pools
+from sandfleet.cli.fleet_demo import MEMBERS, show_fleet
 from sandfleet.cli.tail import Filters, print_stream
 from sandfleet.client import AsyncClient, Code, SandfleetError
 from sandfleet.client.connection import connect
@@ -37,17 +38,21 @@ app = typer.Typer()
 
 
 @app.command()
-def demo() -> None:
+def demo(
+    fleet: Annotated[
+        bool, typer.Option("--fleet", help="Show one pool over three clusters instead.")
+    ] = False,
+) -> None:
     """Start a local stack, claim a sandbox, run a command in it, reach it, release it, and stop."""
     from sandfleet.devstack import Stack, StackError, StackOptions
 
     directory, keep_logs = tempfile.mkdtemp(prefix="sandfleet-demo-"), False
     try:
         stack = Stack(directory)
-        _heading("Starting Kubernetes, NATS and the services on loopback ports")
-        stack.up(StackOptions(owner_pid=os.getpid()), progress=typer.echo)
+        heading("Starting Kubernetes, NATS and the services on loopback ports")
+        stack.up(StackOptions(members=MEMBERS if fleet else 0, owner_pid=os.getpid()), progress=typer.echo)
         try:
-            asyncio.run(_show(stack))
+            asyncio.run(show_fleet(stack) if fleet else _show(stack))
         finally:
             stack.down()
     except (StackError, SandfleetError, KubeError, aiohttp.ClientError) as error:
@@ -66,19 +71,19 @@ async def _show(stack: "Stack") -> None:
     manifest = pool_manifest("base")
     pool = manifest["metadata"]["name"]
     async with AsyncClient(stack.nats_url, owner="alice") as client:
-        _heading(f"Applying the SandboxSet {pool}")
+        heading(f"Applying the SandboxSet {pool}")
         async with await Kube.connect(str(stack.kubeconfig)) as kube:
             await kube.apply(SANDBOX_SETS, manifest)
         await _show_when_full(client)
 
-        _heading("Claiming a sandbox over NATS")
+        heading("Claiming a sandbox over NATS")
         started = time.perf_counter()
         async with client.claim(pool, id="job-17", env_vars={"GREETING": "Hello"}) as sandbox:
             typer.echo(
                 f"Got {sandbox.name}, id {sandbox.id}, in {(time.perf_counter() - started) * 1000:.0f} ms"
             )
 
-            _heading("Running commands in it")
+            heading("Running commands in it")
             for command in COMMANDS:
                 typer.echo(f"$ {command}")
                 done = await sandbox.run(command, timeout_seconds=FILL_SECONDS)
@@ -86,19 +91,19 @@ async def _show(stack: "Stack") -> None:
                 if done.exit_code:
                     raise SandfleetError(Code.SETUP_FAILED, f"the command exited with {done.exit_code}")
 
-            _heading("Fetching a page from the server that it now runs, through the gateway")
+            heading("Fetching a page from the server that it now runs, through the gateway")
             typer.echo(f"GET {sandbox.url_for(PORT)}")
             async with aiohttp.request("GET", sandbox.url_for(PORT), headers=sandbox.headers) as response:
                 response.raise_for_status()
                 typer.echo(f"{response.status} {(await response.text()).strip()}")
 
-            _heading("The pool refills")
+            heading("The pool refills")
             await _show_when_full(client)
-            _heading("Releasing the sandbox")
+            heading("Releasing the sandbox")
         ended = await client.get(sandbox.id)
         typer.echo(f"{ended.id} is {ended.state} ({ended.reason})")
 
-    _heading("The event trail: sandfleet tail --since 10m")
+    heading("The event trail: sandfleet tail --since 10m")
     await _wait_for_event(stack.nats_url, "released")
     await print_stream(stack.nats_url, Filters(), None, 600, False, Format.TABLE)
 
@@ -123,7 +128,3 @@ async def _wait_for_event(nats_url: str, kind: str) -> None:
             await anext(events)
     finally:
         await bus.close()
-
-
-def _heading(text: str) -> None:
-    typer.secho(f"\n== {text}", bold=True)

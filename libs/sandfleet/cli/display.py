@@ -8,7 +8,10 @@ import typer
 
 from sandfleet.cli.common import Format, print_json, print_table, short_duration
 from sandfleet.client import PoolInfo, ReleaseReply, SandboxInfo
+from sandfleet.kube import HUB
 from sandfleet.messages.replies import GetReply, ListReply
+
+Row = tuple[object, ...]
 
 
 def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -> None:
@@ -22,7 +25,7 @@ def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -
         ("state", state_of(sandbox)),
         ("why", sandbox.message),
         ("pool", sandbox.pool),
-        ("object", f"{sandbox.cluster}/{sandbox.namespace}/{sandbox.name}"),
+        ("object", f"{sandbox.cluster}/{sandbox.remote_namespace or sandbox.namespace}/{sandbox.name}"),
         ("image", sandbox.image),
         ("ip", sandbox.ip),
         ("pauses", time_until(sandbox.pauses_at)),
@@ -42,14 +45,14 @@ def show_sandboxes(sandboxes: Sequence[SandboxInfo], output: Format, *, with_own
     if output is Format.JSON:
         print_json(ListReply(sandboxes=list(sandboxes)).plain())
         return
+    ordered = sorted(sandboxes, key=lambda sandbox: (sandbox.owner, str(sandbox.claimed_at), sandbox.claim))
     rows = [
         (s.owner, s.name, s.id, s.claim, s.namespace, s.pool, state_of(s), _time_left(s), _joined(s.labels))
-        for s in sorted(
-            sandboxes, key=lambda sandbox: (sandbox.owner, str(sandbox.claimed_at), sandbox.claim)
-        )
+        for s in ordered
     ]
-    heading = ("OWNER", "NAME", "ID", "CLAIM", "NAMESPACE", "POOL", "STATE", "EXPIRES", "LABELS")
-    print_table(row if with_owner else row[2:] for row in (heading, *rows))
+    titles = ("OWNER", "NAME", "ID", "CLAIM", "NAMESPACE", "POOL", "STATE", "EXPIRES", "LABELS")
+    table = _with_clusters([titles, *rows], [sandbox.cluster for sandbox in ordered], position=6)
+    print_table(row if with_owner else row[2:] for row in table)
 
 
 def show_release(reply: ReleaseReply, output: Format) -> None:
@@ -61,7 +64,8 @@ def show_release(reply: ReleaseReply, output: Format) -> None:
 
 
 def print_pools(found: list[PoolInfo]) -> None:
-    heading = (
+    found = sorted(found, key=lambda pool: (pool.namespace, pool.name, pool.cluster != HUB, pool.cluster))
+    titles = (
         "NAMESPACE",
         "POOL",
         "DESIRED",
@@ -76,7 +80,15 @@ def print_pools(found: list[PoolInfo]) -> None:
         (p.namespace, p.name, p.desired, p.available, p.updated, p.starting, p.claimed, p.waiting, p.problem)
         for p in found
     ]
-    print_table([heading, *rows])
+    print_table(_with_clusters([titles, *rows], [pool.cluster for pool in found], position=2))
+
+
+def _with_clusters(table: Sequence[Row], clusters: list[str], position: int) -> Sequence[Row]:
+    """Adds that column only if anything is in a member."""
+    if set(clusters) <= {HUB}:
+        return table
+    cells = zip(table, ["CLUSTER", *clusters], strict=True)
+    return [(*row[:position], cluster, *row[position:]) for row, cluster in cells]
 
 
 def state_of(sandbox: SandboxInfo) -> str:
@@ -93,3 +105,7 @@ def _time_left(sandbox: SandboxInfo) -> str:
 
 def _joined(labels: dict[str, str]) -> str:
     return ",".join(f"{key}={value}" for key, value in sorted(labels.items()))
+
+
+def heading(text: str) -> None:
+    typer.secho(f"\n== {text}", bold=True)

@@ -246,7 +246,7 @@ async def _say_what_goes(hub: Kube, found: Offloading, members: list[str]) -> No
             if names := [name for node, name in placed if node == node_name(member)]:
                 more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
                 typer.echo(printable(f"  {what}: {', '.join(names[:NAMES_SHOWN])}{more}"))
-    typer.echo("In the hub, those pods fail and everything else stays.")
+    typer.echo("Claimed sandboxes there are waited for. In the hub, those pods fail and all else stays.")
 
 
 def _ask() -> None:

@@ -33,6 +33,8 @@ class ClaimOptions(TypedDict, total=False):
     skip_init_runtime: bool | None
     required_features: list[str] | None
     previews: str | None
+    clusters: list[str] | None
+    cluster_selector: str | None
 
 
 def claim_request(pool: str, options: ClaimOptions) -> ClaimRequest:

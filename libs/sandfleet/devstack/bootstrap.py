@@ -91,6 +91,7 @@ def register_members(hub: Cluster, members: Sequence[Cluster]) -> None:
                 resources=INDEXED_RESOURCES,
                 grant_all_reads=True,
                 open_to="*",
+                sandboxes=True,
             )
             await registration.register(kube, request)
 

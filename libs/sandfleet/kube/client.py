@@ -50,6 +50,8 @@ class Kube:
         self._source = source
         self._agent = agent
         self._on_warning = on_warning
+        self._outage: str | None = None
+        self._under_way: set[asyncio.Timeout] = set()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -66,6 +68,16 @@ class Kube:
     @property
     def server(self) -> str:
         return self._credentials.server
+
+    def suspend(self, why: str) -> None:
+        """Until `resume`, every call but `check` fails at once, also those under way."""
+        self._outage = why
+        for call in self._under_way:
+            if not call.expired():
+                call.reschedule(0)
+
+    def resume(self) -> None:
+        self._outage = None
 
     async def close(self) -> None:
         await self._session.close()
@@ -213,9 +225,21 @@ class Kube:
         timeout: aiohttp.ClientTimeout = CALL_TIMEOUT,
         accept: str | None = None,
     ) -> Json:
-        async with self._request(method, path, body, query, content_type, timeout, accept) as response:
-            answer: Json = decode(await response.read())
-            return answer
+        if self._outage:
+            raise Unavailable(self._outage)
+        interruption = asyncio.timeout(None)
+        try:
+            async with interruption:
+                self._under_way.add(interruption)
+                async with self._request(
+                    method, path, body, query, content_type, timeout, accept
+                ) as response:
+                    answer: Json = decode(await response.read())
+                    return answer
+        except TimeoutError:
+            raise Unavailable(self._outage or "it was given up") from None
+        finally:
+            self._under_way.discard(interruption)
 
     async def check(self, path: str, seconds: float) -> None:
         """Raises unless a GET of `path`, such as /readyz, succeeds."""

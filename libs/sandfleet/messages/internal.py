@@ -5,7 +5,8 @@ from pydantic import Field
 from sandfleet.messages.base import Model
 from sandfleet.messages.subjects import ROUTES
 
-# Follows the routes of a refilled stream, or with a suffix a shard's. No sandbox id has an underscore.
+# Follows the routes of a refilled stream, or with a suffix a member's or a shard's.
+# No sandbox id has an underscore.
 ROUTES_COMPLETE = f"{ROUTES}._complete"
 
 

@@ -44,6 +44,9 @@ class SandboxInfo(Model):
     id: str
     cluster: str
     namespace: str
+    """In the hub, as its claim named it."""
+    remote_namespace: str | None = None
+    """Where its object is in a member, if that has another name."""
     name: str
     pool: str = ""
     owner: str = ""
@@ -151,6 +154,8 @@ class ReleaseReply(Reply):
 
 
 class PoolInfo(Model):
+    """A pool's stock in one cluster."""
+
     cluster: str
     namespace: str
     name: str
@@ -163,7 +168,7 @@ class PoolInfo(Model):
     waiting: int
     """Claims that wait on the claimer that answered."""
     problem: str | None = None
-    """Why the pool is short, from its conditions."""
+    """Why the pool is short there, or why claims avoid that cluster."""
 
 
 class PoolsReply(Reply):

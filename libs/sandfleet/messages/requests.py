@@ -18,6 +18,7 @@ from sandfleet.messages.subjects import IDENTIFIER_PATTERN, IDENTIFIER_RULE, is_
 MAX_REQUEST_BYTES = 256 << 10
 MAX_LABELS = 256
 MAX_MOUNTS = 16
+MAX_CLUSTERS = 256
 MAX_VARIABLES = 1024
 # Linux starts no process with a longer NAME=value.
 MAX_VARIABLE_BYTES = (128 << 10) - 1
@@ -142,6 +143,11 @@ class ClaimRequest(Request):
     """A pool that lacks one refuses the claim."""
     previews: Literal["public", "private"] | None = None
     """Opens its ports, except the agent's, to its previewToken; public opens them to anybody."""
+
+    clusters: Annotated[list[ObjectName], Field(min_length=1, max_length=MAX_CLUSTERS)] | None = None
+    """Only these, where the pool is in several. The hub is named hub."""
+    cluster_selector: SelectorText | None = None
+    """Only clusters whose PediaCluster has these labels, as for kubectl. The hub has none."""
 
     @field_validator("env_vars")
     @classmethod

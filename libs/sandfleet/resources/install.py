@@ -1,8 +1,9 @@
 """Puts our CRDs into a cluster."""
 
 import asyncio
+from collections.abc import Collection
 
-from sandfleet.kube import Json, Kube
+from sandfleet.kube import Json, Kube, Resource
 from sandfleet.kube.resource import CRDS, NAMESPACES
 from sandfleet.resources.conditions import is_true
 from sandfleet.resources.crds import definitions
@@ -16,9 +17,11 @@ class InstallError(Exception):
     pass
 
 
-async def install_crds(kube: Kube) -> list[str]:
+async def install_crds(kube: Kube, only: Collection[Resource] | None = None) -> list[str]:
     """Create or update every CRD and wait until it is served. Changes none if another system owns one."""
     wanted = {crd["metadata"]["name"]: crd for crd in definitions()}
+    if only is not None:
+        wanted = {str(resource): wanted[str(resource)] for resource in only}
     for name in wanted:
         present = await kube.get(CRDS, "", name)
         if present and present["metadata"].get("labels", {}).get(MANAGED_BY_LABEL) != MANAGER:

@@ -11,6 +11,9 @@ from sandfleet.resources.models import NAMESPACE_PATTERN
 
 OPEN_TO_ANNOTATION = "sandfleet.io/open-to"
 NO_NAMESPACE = "-"
+SANDBOXES_LABEL = "sandfleet.io/sandboxes"
+CORDONED_ANNOTATION = "sandfleet.io/cordoned"
+PRIORITY_ANNOTATION = "sandfleet.io/priority"
 
 
 def parse_open_to(text: str) -> tuple[str, ...]:
@@ -57,6 +60,24 @@ class Member:
     @property
     def name(self) -> str:
         return self.key.name
+
+    @property
+    def has_sandboxes(self) -> bool:
+        """With any value of the label, so that those of a member that is being drained are still served."""
+        return SANDBOXES_LABEL in self.labels
+
+    @property
+    def takes_pools(self) -> bool:
+        return self.labels.get(SANDBOXES_LABEL) == "true"
+
+    @property
+    def is_cordoned(self) -> bool:
+        return self.annotations.get(CORDONED_ANNOTATION, "false").lower() != "false"
+
+    @property
+    def priority(self) -> int:
+        text = self.annotations.get(PRIORITY_ANNOTATION, "").strip()
+        return int(text) if re.fullmatch(r"[+-]?[0-9]{1,9}", text) else 0
 
     def is_open_to(self, namespace: str) -> bool:
         return any(fnmatchcase(namespace, pattern) for pattern in self.open_to)

@@ -37,6 +37,14 @@ MANAGER = "sandfleet"
 LOCK_ANNOTATION = f"{GROUP}/lock"
 OWNER_ANNOTATION = f"{GROUP}/owner"
 CLAIMED_AT_ANNOTATION = f"{GROUP}/claim-timestamp"
+# On a Sandbox in a member: the hub's namespace that its own mirrors.
+HOME_ANNOTATION = "sandfleet.io/home-namespace"
+# On a pool's copy that only waits for its claimed sandboxes to end.
+WITHDRAWN_ANNOTATION = "sandfleet.io/withdrawn"
+# On a pool: its size in members, such as "edge-1=20,*=5".
+REPLICAS_ANNOTATION = "sandfleet.io/replicas"
+# On a reflected object: its source's kind, namespace, name and UID, joined by slashes.
+SOURCE_ANNOTATION = "sandfleet.io/source"
 # On a Sandbox that is locked but not yet handed out: when its claim gives up on it.
 READY_BY_ANNOTATION = "sandfleet.io/ready-by"
 # On a Sandbox that pauses on expiry: how long it runs after each resume.

@@ -1,8 +1,10 @@
 """A NamespaceOffloading as the services see it, and the names that go with it. Those of Liqo stay."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 from sandfleet.kube import Json, Key
@@ -37,6 +39,12 @@ def with_suffix(name: str, suffix: str, limit: int) -> str:
 
 def default_suffix(hub_id: str) -> str:
     return f"-hub-{digest(hub_id, 6)}"
+
+
+@lru_cache(maxsize=16_384)
+def source_by_name(namespace: str) -> str:
+    """The hub's namespace that one of a default name mirrors. Any other name stands for itself."""
+    return re.sub(r"(-hub-[0-9a-f]{6})+\Z", "", namespace)
 
 
 def node_name(member: str) -> str:

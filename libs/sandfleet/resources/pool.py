@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from sandfleet.kube import Json, Key
+from sandfleet.kube import HUB, Json, Key
+from sandfleet.resources.names import SOURCE_ANNOTATION, WITHDRAWN_ANNOTATION
 
 
 def pool_id(place: Key, uid: str) -> str:
@@ -35,8 +36,25 @@ class Declared:
         )
 
 
+@dataclass(slots=True)
 class Pool(Declared):
-    __slots__ = ()
+    home: Key | None = None
+    """The pool that claims name: itself in the hub, and its source if it is a copy in a member."""
+    withdrawn: bool = False
+
+    @classmethod
+    def read(cls, cluster: str, obj: Json) -> Self:
+        pool, annotations = super(Pool, cls).read(cluster, obj), obj["metadata"].get("annotations", {})
+        source = annotations.get(SOURCE_ANNOTATION, "").split("/")
+        if cluster == HUB:
+            pool.home = pool.key
+        elif len(source) == 4 and (source[0], source[2]) == ("sandboxset", pool.key.name):
+            pool.home, pool.withdrawn = Key(HUB, source[1], source[2]), WITHDRAWN_ANNOTATION in annotations
+        return pool
+
+    @property
+    def home_namespace(self) -> str:
+        return (self.home or self.key).namespace
 
     @property
     def id(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from sandfleet.kube import Json, Key
+from sandfleet.kube import HUB, Json, Key
 from sandfleet.messages.base import moment, parse_time
 from sandfleet.messages.replies import Feature, SandboxInfo, State
 from sandfleet.resources import conditions, names
@@ -105,6 +105,8 @@ class Sandbox:
     pod_uid: str | None
     features: tuple[str, ...] = ()
     previews: str | None = None
+    mirrors: str | None = None
+    """In a member: the hub's namespace that its own mirrors, if that has another name."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -147,7 +149,13 @@ class Sandbox:
             "pod_uid": pod.get("podUID"),
             "features": features_of(spec.get("agent")),
             "previews": annotations.get(names.PREVIEWS_ANNOTATION),
+            "mirrors": None if cluster == HUB else annotations.get(names.HOME_ANNOTATION),
         }
+
+    @property
+    def home_namespace(self) -> str:
+        """The one that its claim names."""
+        return self.mirrors or self.key.namespace
 
     @property
     def runs_agent(self) -> bool:
@@ -155,7 +163,7 @@ class Sandbox:
 
     def about(self) -> dict[str, str | None]:
         """The fields by which an event about this sandbox is found."""
-        where = {"cluster": self.key.cluster, "namespace": self.key.namespace, "pool": self.pool or None}
+        where = {"cluster": self.key.cluster, "namespace": self.home_namespace, "pool": self.pool or None}
         return where | {"sandbox": self.id, "owner": self.owner, "claim": self.claim}
 
     def expired(self, now: float) -> bool:
@@ -186,7 +194,8 @@ class Sandbox:
         return SandboxInfo(
             id=self.id,
             cluster=self.key.cluster,
-            namespace=self.key.namespace,
+            namespace=self.home_namespace,
+            remote_namespace=self.key.namespace if self.mirrors else None,
             name=self.key.name,
             pool=self.pool,
             owner=self.owner or "",

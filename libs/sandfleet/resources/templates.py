@@ -107,8 +107,8 @@ def member_name(pool: str) -> str:
     return f"{pool}-{''.join(secrets.choice(_NAME_ALPHABET) for _ in range(_SUFFIX_CHARS))}"
 
 
-def sandbox_from(template: Template, namespace: str, pool: str, name: str) -> Json:
-    """An unclaimed Sandbox that nothing owns yet."""
+def sandbox_from(template: Template, namespace: str, pool: str, name: str, home: str | None = None) -> Json:
+    """An unclaimed Sandbox that nothing owns yet. `home` is the hub's namespace that its own mirrors."""
     meta = template.pod.get("metadata") or {}
     labels = without_reserved(meta.get("labels") or {}) | {
         names.POOL_LABEL: pool,
@@ -117,6 +117,8 @@ def sandbox_from(template: Template, namespace: str, pool: str, name: str) -> Js
         names.REVISION_LABEL: template.revision,
     }
     annotations = without_reserved(meta.get("annotations") or {})
+    if home not in (None, namespace):
+        annotations[names.HOME_ANNOTATION] = str(home)
     return {
         "apiVersion": names.SANDBOXES.api_version,
         "kind": "Sandbox",

@@ -11,7 +11,7 @@ import orjson
 import structlog
 
 from sandfleet.bus import Bus, BusError, Delivery, Feed
-from sandfleet.kube import Conflict, Json, Key, Kube, NotFound, Resource
+from sandfleet.kube import HUB, Conflict, Json, Key, Kube, NotFound, Resource
 from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.messages.internal import CacheStatus, WatchReport
 from sandfleet.messages.subjects import NOBODY
@@ -31,6 +31,7 @@ class _Freshness:
     """Times are this process's monotonic clock, taken before asking, so they never flatter."""
 
     loaded: bool = False
+    has_last_known: bool = False
     confirmed_at: float = -math.inf
     heard_at: float = -math.inf
     problem: str | None = None
@@ -51,6 +52,8 @@ class Cache(Store[T]):
         self.resource = resource
         self.wants_last_states = False
         """Whether listeners see an object's final state just before its deletion."""
+        self.shows_last_known = False
+        """Whether it takes what the stream has of a member that cannot be listed, and is still not loaded."""
         self.admits: Callable[[str, str], bool] | None = None
         """By cluster and namespace. The others are dropped by their subject, unread."""
         self._bus = bus
@@ -214,8 +217,16 @@ class Cache(Store[T]):
                 items[change.key] = change
             return None
 
-        asked_at, report = await self._ask(cluster)
         watch = self._watch(cluster)
+        try:
+            asked_at, report = await self._ask(cluster)
+        except BusError:
+            if self.shows_last_known and cluster != HUB and not (state.loaded or state.has_last_known):
+                async with Feed(self._bus, watch.stream, watch.subject_filter, receive) as feed:
+                    await feed.catch_up()
+                self.swap(cluster, items, deletions.values())
+                state.has_last_known = True
+            raise
         async with Feed(self._bus, watch.stream, watch.subject_filter, receive) as feed:
             if feed.stream_created != report.stream_created:
                 raise BusError(f"the watcher has yet to refill {watch.stream}")

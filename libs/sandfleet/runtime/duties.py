@@ -70,7 +70,8 @@ class Duties:
     def _may_act(self, lane: str) -> bool:
         cluster, _, name = lane.partition("/")
         needs = self._duties[name].needs(cluster)
-        return self._runtime.leading and all(cache.fresh(place) for cache, place in needs)
+        is_able = self._runtime.leading and cluster not in self._runtime.unreachable
+        return is_able and all(cache.fresh(place) for cache, place in needs)
 
     def _keys(self) -> Iterator[Key]:
         for duty in self._duties.values():

@@ -11,6 +11,7 @@ from sandfleet.bus import Bus, BusError, StreamSpec
 from sandfleet.bus.streams import ensure_stream, stream_info
 from sandfleet.kube import HUB, Json, Key, Kube, Resource, Unavailable
 from sandfleet.messages.internal import ServiceStatus
+from sandfleet.resources.offloading import source_by_name
 from sandfleet.runtime.cache import Cache
 from sandfleet.runtime.events import Events
 from sandfleet.runtime.lanes import Lanes
@@ -49,6 +50,9 @@ class Runtime(Generic[S]):
         self._caches: dict[Cache[Any], Callable[[str], bool]] = {}
         """With the clusters in which each is wanted."""
         self._following: dict[tuple[Cache[Any], str], asyncio.Task[NoReturn]] = {}
+        self._optional: set[Cache[Any]] = set()
+        self.unreachable: dict[str, str] = {}
+        """Why, for each connected member that does not answer."""
         self._scoped: set[Cache[Any]] = set()
         self.takes_retry: Callable[[Key], bool] = lambda key: self.owns(key.namespace)
         self.owns_in_member: Callable[[str], bool] = self.owns
@@ -84,18 +88,24 @@ class Runtime(Generic[S]):
         labels: str = "",
         where: Callable[[str], bool] = lambda _: True,
         all_shards: bool = False,
+        optional: bool = False,
     ) -> Cache[T]:
         """`labels` spares the watcher other objects, but some may still come if another cache wants them.
 
         `where` picks among the connected clusters. When its answers change, call `adjust_caches`.
         It keeps only this shard's namespaces and what has no namespace, unless it is for `all_shards`.
+        The service is ready, and acts, without one that is `optional`.
         """
         assert isinstance(self.settings, KubeSettings)
-        assert resource in self.service.caches, f"{self.service.name} does not declare a cache of {resource}"
+        assert resource in self.service.all_caches, (
+            f"{self.service.name} does not declare a cache of {resource}"
+        )
         cache = Cache(
             self.bus, self.kube, resource, read, labels=labels, stale_seconds=self.settings.stale_seconds
         )
         self._caches[cache] = where
+        if optional:
+            self._optional.add(cache)
         if not all_shards:
             self._scoped.add(cache)
             cache.admits = self._admission()
@@ -133,8 +143,8 @@ class Runtime(Generic[S]):
         return lambda cluster, namespace: (self.owns if cluster == HUB else self.owns_in_member)(namespace)
 
     def owns(self, namespace: str) -> bool:
-        """What has no namespace counts under the empty name."""
-        return self.membership is None or self.membership.owns(namespace)
+        """What has no namespace counts under the empty name, and a mirror under its source."""
+        return self.membership is None or self.membership.owns(source_by_name(namespace))
 
     @property
     def leading(self) -> bool:
@@ -148,11 +158,16 @@ class Runtime(Generic[S]):
         return (
             self.leading
             and cluster in self.clusters
+            and cluster not in self.unreachable
             and all(cache.fresh(cluster) for cache in self._caches_of(cluster))
         )
 
     def _caches_of(self, cluster: str) -> Iterator[Cache[Any]]:
-        return (cache for cache in self._caches if (cache, cluster) in self._following)
+        return (
+            cache
+            for cache in self._caches
+            if (cache, cluster) in self._following and cache not in self._optional
+        )
 
     def reconciler(
         self,
@@ -214,11 +229,11 @@ class Runtime(Generic[S]):
     def status(self) -> ServiceStatus:
         caches = [status for cache in self._caches for status in cache.statuses()]
         waiting_for = list(self.waiting_for.values())
+        # A member's silence must not take a service out of rotation.
         waiting_for += [
-            f"a fresh cache of {cache.resource}: {cache.problem or 'it is behind the stream'}"
-            for cache in caches
-            # A member's silence must not take a service out of rotation.
-            if not cache.fresh and cache.cluster == HUB
+            f"a fresh cache of {cache.resource}: {cache.problem(HUB) or 'it is behind the stream'}"
+            for cache in self._caches_of(HUB)
+            if not cache.fresh(HUB)
         ]
         if self.membership and self.membership.problem:
             waiting_for.append(self.membership.problem)

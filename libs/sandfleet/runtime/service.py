@@ -6,9 +6,10 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from sandfleet.kube import Json, Resource
-from sandfleet.kube.resource import CONFIG_MAPS, LEASES
+from sandfleet.kube.resource import CONFIG_MAPS, LEASES, SECRETS
 from sandfleet.messages import shards, subjects
 from sandfleet.resources.ledger import NAME as LEDGER_NAME
+from sandfleet.resources.names import PEDIA_CLUSTERS
 
 if TYPE_CHECKING:
     from sandfleet.runtime.settings import Settings
@@ -44,6 +45,8 @@ class Service:
     elected: bool = False
     sharded_by: Literal["namespace", "cluster"] | None = None
     """Its settings are then `ShardSettings` or `ClusterShardSettings`."""
+    serves_hosts: bool = False
+    """It also works in members that host sandboxes, and so reads their PediaClusters and credentials."""
     caches: tuple[Resource, ...] = ()
     watcher_needs: tuple[Resource, ...] = ()
     """Those of its caches that the watcher may read only where this service is deployed."""
@@ -60,6 +63,10 @@ class Service:
         return f"_INBOX.{self.name}"
 
     @property
+    def all_caches(self) -> tuple[Resource, ...]:
+        return (*self.caches, PEDIA_CLUSTERS) if self.serves_hosts else self.caches
+
+    @property
     def lock(self) -> str:
         return shards.service_lock(self.name)
 
@@ -72,7 +79,8 @@ class Service:
         return f"{subjects.INTERNAL}.retry.{self.name}"
 
     def cluster_rules(self) -> list[Json]:
-        return [rule.rbac() for rule in self.rules]
+        of_hosts = [Rule(PEDIA_CLUSTERS, ("get",))] if self.serves_hosts else []
+        return [rule.rbac() for rule in (*self.rules, *of_hosts)]
 
     def watcher_rules(self) -> list[Json]:
         """What the watcher must be granted in the hub, on top of its own rules, to serve this service."""
@@ -81,6 +89,8 @@ class Service:
     def system_rules(self) -> list[Json]:
         """Rights in the system namespace alone."""
         declared = [rule.rbac() for rule in self.system_rights]
+        if self.serves_hosts:
+            declared.append(Rule(SECRETS, ("get",)).rbac())
         if not self.elected:
             return declared
         # Shards' Leases are named for ShardingConfigs, which no rule can foresee.
@@ -93,7 +103,7 @@ class Service:
     def nats_permissions(self) -> Json:
         publish = ["_INBOX.>", f"{subjects.EVENTS}.*.{self.name}.*", *self.publishes]
         subscribe = [f"{self.inbox_prefix}.>", subjects.STATUS, *self.subscribes]
-        for resource in self.caches:
+        for resource in self.all_caches:
             # Streams are named for clusters, and a wildcard cannot stand for part of a token.
             kind = subjects.resource_tokens(resource.group, resource.version, resource.plural)
             publish += [f"{subjects.WATCH}.*.{kind}", *reading("*", f"{subjects.OBJECTS}.*.{kind}.>")]

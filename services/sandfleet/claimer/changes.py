@@ -10,7 +10,7 @@ from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.patches import add_image
 from sandfleet.claimer.queries import Queries
 from sandfleet.claimer.readiness import names_another_image
-from sandfleet.kube import Forbidden, Json, Rejected
+from sandfleet.kube import HUB, Forbidden, Json, Key, Rejected
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import GetReply, SandboxInfo, State
@@ -79,7 +79,7 @@ class Changes:
     async def update(self, owner: str, request: UpdateRequest) -> Later:
         before, image = await self._target(owner, request), request.image
         if before.holder and image not in (before.holder.first_image, *before.images[:1]):
-            pool = await self._parts.pools.find(before.key._replace(name=before.pool))
+            pool = await self._parts.pools.find(Key(HUB, before.home_namespace, before.pool))
             await self._parts.pools.check_image(pool, image)
         sandbox, changed = await self._change(before, lambda _, whole: add_image({}, whole, image))
         if changed:

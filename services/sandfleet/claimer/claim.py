@@ -14,7 +14,7 @@ from sandfleet.claimer.recovery import recovered_record, served
 from sandfleet.claimer.setup import Setup, check_budget
 from sandfleet.claimer.taking import LAST_CHANCE_SECONDS, OutOfTime, Taking
 from sandfleet.claimer.terms import Order, Terms, terms_of
-from sandfleet.kube import KubeError
+from sandfleet.kube import HUB, KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult, Step
 from sandfleet.resources.pool import Pool
@@ -116,9 +116,12 @@ class Claim:
         except KubeError as error:
             self._last_error = f": {error}"
             progress.metrics.retries += 1
-            if time.time() >= record.deadline:
+            if member := _member_in_use(progress.entry.record):
+                self._parts.hosts.doubt(member, str(error))
+            elif time.time() >= record.deadline:
                 return await self._fail(record, self._timeout())
-            await asyncio.sleep(RETRY_SECONDS)
+            else:
+                await asyncio.sleep(RETRY_SECONDS)
             return None
         result = await self._settle(served(progress.record, sandbox))
         result.sandbox = self._parts.holdings.describe(sandbox)
@@ -126,6 +129,9 @@ class Claim:
 
     async def _attempt(self, record: Record) -> Claimable | None:
         """The sandbox, once it may be handed out."""
+        if (member := _member_in_use(record)) and self._parts.hosts.is_unreachable(member):
+            await self._leave(record, member)
+            return None
         if record.intent:
             terms = self._terms(self._parts.pools.cache.get(self.order.pool_key))
             if record.intent.lock not in self.progress.lost:
@@ -146,6 +152,11 @@ class Claim:
         await self._parts.agents.check(pool, request)
         self._parts.quota.check(self._key, policy.max_sandboxes)
         return await self._set_up(await self._taking.take(record, terms, pool), terms)
+
+    async def _leave(self, record: Record, member: str) -> None:
+        """That abandons its lock there, so one that has landed is removed when the member is back."""
+        self.progress.emit("claim_moved", f"gives up on {member}, which does not answer")
+        await self.progress.save(record, intent=None, cold_name=None, cold_place=None, step=None)
 
     async def _set_up(self, locked: Claimable | None, terms: Terms) -> Claimable | None:
         return await self._setup.advance(locked, terms) if locked and locked.in_setup else locked
@@ -190,3 +201,11 @@ class Claim:
 
     def _timeout(self) -> SandfleetError:
         return SandfleetError(Code.TIMEOUT, f"no sandbox could be locked in time{self._last_error}")
+
+
+def _member_in_use(record: Record | None) -> str | None:
+    """The member in which a pending claim locks or creates a sandbox."""
+    if record is None or not record.pending:
+        return None
+    key = record.intent.key if record.intent else record.cold_key
+    return key.cluster if key and key.cluster != HUB else None

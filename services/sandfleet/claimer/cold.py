@@ -38,7 +38,7 @@ class ColdStarts:
                 raise too_many_creates()
             try:
                 template = await self._pools.template(pool)
-                obj = sandbox_from(template, namespace, pool_name, name)
+                obj = sandbox_from(template, namespace, pool_name, name, pool.home_namespace)
                 obj["spec"]["shutdownTime"] = lingering_until(deadline)
                 if image:
                     obj["spec"]["template"] = with_image(template.pod, image)

@@ -24,7 +24,7 @@ class OwnerGauges(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         now = time.time()
         held = Counter(
-            (sandbox.holder.claim.owner, sandbox.key.namespace, sandbox.pool)
+            (sandbox.holder.claim.owner, sandbox.home_namespace, sandbox.pool)
             for sandbox in self._holdings.cache.values()
             if sandbox.holder and not sandbox.in_setup and sandbox.state(now) is not State.ENDED
         )

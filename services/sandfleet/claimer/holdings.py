@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
+from sandfleet.claimer.hosts import Hosts
 from sandfleet.claimer.locks import Claimable, read_claimable
 from sandfleet.claimer.peers import Peers
 from sandfleet.claimer.records import ClaimKey, Record
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.kube import Conflict, Json, Key, KubeError, NotFound
+from sandfleet.kube import HUB, Conflict, Json, Key, KubeError, NotFound
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import without_reserved
@@ -21,13 +22,15 @@ from sandfleet.resources.signing import Keyring
 from sandfleet.resources.templates import containers_of
 from sandfleet.runtime.endings import doubt_ending, find_ending, note_ending
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.tasks import for_each
 
 
 class Holdings:
     """A claimer tells its peers of a write before it answers, so the caller's next request, whichever
     claimer gets it, sees that write. The watcher brings the same news a little later."""
 
-    def __init__(self, runtime: Runtime[ClaimerSettings], peers: Peers) -> None:
+    def __init__(self, runtime: Runtime[ClaimerSettings], peers: Peers, hosts: Hosts) -> None:
+        self._hosts = hosts
         self._runtime = runtime
         self._peers = peers
         self._gateway_url = runtime.settings.gateway_url.rstrip("/")
@@ -40,13 +43,20 @@ class Holdings:
         self.by_pool = self.cache.index(
             lambda s: s.key._replace(name=s.pool) if s.holder and s.phase not in FINAL_PHASES else None
         )
+        self.cache.shows_last_known = True
         self.cache.on_change(self._on_change)
+        hosts.watch_addresses(self.cache)
         peers.on("wrote", self.cache.remember)
         peers.on("deleted", self._forget)
 
     async def learn_locks(self) -> None:
-        for cluster in self._runtime.clusters:
-            await self.cache.relist(cluster, "", names.CLAIM_LABEL)
+        async def learn(cluster: str) -> None:
+            # Claims must not wait for a member. Its probe cuts short a list that gets no answer.
+            with contextlib.suppress(*(() if cluster == HUB else (KubeError,))):
+                await self.cache.relist(cluster, "", names.CLAIM_LABEL)
+
+        await self._hosts.wait_until_connected()
+        await for_each(list(self._runtime.clusters), learn, at_once=len(self._runtime.clusters))
 
     async def held(self, owner: str, sandbox_id: str) -> Claimable | None:
         sandbox = await self.locked(sandbox_id)
@@ -61,6 +71,10 @@ class Holdings:
 
     def no_such_sandbox(self, owner: str | None, name: str) -> SandfleetError:
         """None stands for an administrator."""
+        if unknown := self._hosts.unknown():
+            return SandfleetError(
+                Code.UNAVAILABLE, f"sandbox {name} may be in {unknown[0]}, which cannot be listed"
+            )
         message = f"{owner} has no sandbox {name}" if owner else f"no sandbox has the id {name}"
         if owner and self.by_claim.count(ClaimKey(owner, name)):
             message += ", but has a claim of that id: give it as the claim (--claim)"
@@ -78,6 +92,11 @@ class Holdings:
                 info.token = self.keys.token(sandbox.id, holder.lock.key_id)
                 if sandbox.previews:
                     info.preview_token = self.keys.preview_token(sandbox.id, holder.lock.key_id)
+            if self._hosts.is_unreachable(sandbox.key.cluster):
+                info.state, info.message = (
+                    State.UNREACHABLE,
+                    f"its cluster {sandbox.key.cluster} does not answer",
+                )
         if holder:
             info.labels, info.annotations = without_reserved(holder.labels), holder.annotations
             info.size = sandbox.size

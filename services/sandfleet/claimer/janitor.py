@@ -6,7 +6,7 @@ from collections.abc import Callable
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import ClaimKey
-from sandfleet.kube import Key
+from sandfleet.kube import HUB, Key
 from sandfleet.runtime.endings import note_ending
 
 WORKERS = 4
@@ -39,7 +39,7 @@ class Janitor:
         was_held = old is not None and old.holder is not None
         is_same = old is not None and new is not None and old.uid == new.uid
         if old and was_held and not is_same:
-            key = Key(old.key.cluster, "", old.id)
+            key = Key(HUB, "", old.id)  # Its own cluster may have left.
             self._gone[key] = (old, time.time())
             self.loop.enqueue(key)
         if new and new.holder and not (was_held and is_same) and not self._is_running_here(new.holder.claim):

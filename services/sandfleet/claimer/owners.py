@@ -2,6 +2,7 @@
 
 from sandfleet.claimer.policy import Policy
 from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.kube import HUB
 from sandfleet.resources import names
 from sandfleet.resources.pool import Declared
 from sandfleet.runtime.runtime import Runtime
@@ -15,7 +16,7 @@ class Owners:
             settings.default_max_sandboxes,
             settings.default_max_lifetime_seconds,
         )
-        cache = runtime.cache(names.SANDBOX_OWNERS, Declared.read)
+        cache = runtime.cache(names.SANDBOX_OWNERS, Declared.read, where=HUB.__eq__)
         self._by_owner = cache.index(lambda declared: declared.spec.get("owner", declared.key.name))
 
     def policy(self, owner: str) -> Policy:

@@ -4,6 +4,7 @@ from sandfleet.claimer.agents.restoring import Restoring
 from sandfleet.claimer.agents.steps import AgentSteps
 from sandfleet.claimer.cold import ColdStarts
 from sandfleet.claimer.holdings import Holdings
+from sandfleet.claimer.hosts import Hosts
 from sandfleet.claimer.owners import Owners
 from sandfleet.claimer.peers import Peers
 from sandfleet.claimer.pools import Pools
@@ -21,8 +22,9 @@ class Parts:
         self.runtime = runtime
         self.peers = Peers(runtime.bus)
         self.records = Records(runtime.bus, settings.stream_replicas, settings.stream_megabytes << 20)
-        self.holdings = Holdings(runtime, self.peers)
-        self.pools = Pools(runtime, self.holdings)
+        self.hosts = Hosts(runtime)
+        self.holdings = Holdings(runtime, self.peers, self.hosts)
+        self.pools = Pools(runtime, self.holdings, self.hosts)
         self.cold = ColdStarts(runtime, self.holdings, self.pools)
         self.agents = AgentSteps(runtime, self.holdings, self.pools)
         self.restoring = Restoring(runtime, self.holdings, self.agents)

@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import difflib
+from collections import defaultdict
+from collections.abc import Callable
 
 from sandfleet.claimer.holdings import Holdings
+from sandfleet.claimer.hosts import Hosts
 from sandfleet.claimer.policy import matches_any
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.stock import Stock
-from sandfleet.kube import Key
+from sandfleet.kube import HUB, Key
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PoolInfo, State
 from sandfleet.resources import conditions, names
@@ -20,10 +23,12 @@ from sandfleet.runtime.runtime import Runtime
 
 LOOKUPS_AT_ONCE = 4
 MAX_ALLOWED_CHARS = 500
+MAX_PROBLEM_CHARS = 2000
 
 
 class Pools:
-    def __init__(self, runtime: Runtime[ClaimerSettings], holdings: Holdings) -> None:
+    def __init__(self, runtime: Runtime[ClaimerSettings], holdings: Holdings, hosts: Hosts) -> None:
+        self._hosts = hosts
         self._runtime = runtime
         self._holdings = holdings
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
@@ -32,8 +37,14 @@ class Pools:
         self._starting = holdings.cache.index(
             lambda member: member.member_of if _is_starting(member) else None
         )
-        self.stock = Stock(runtime.settings.lock_concurrency, self._current_revision)
-        holdings.cache.on_change(self.stock.on_change)
+        self._by_home = self.cache.index(lambda pool: pool.home)
+        # Each cluster has its own turns, so that a slow one holds up no other.
+        self.stocks: defaultdict[str, Stock] = defaultdict(
+            lambda: Stock(runtime.settings.lock_concurrency, self._current_revision)
+        )
+        holdings.cache.on_change(self._on_sandbox_change)
+        self.on_places_change: Callable[[Key], None] = lambda _: None
+        """Called with a pool that has come to a cluster, or left one."""
         self.cache.on_change(self._on_change)
 
     async def find(self, key: Key) -> Pool:
@@ -87,32 +98,64 @@ class Pools:
         now = self.cache.get(pool.key)
         return now is not None and now.uid == pool.uid and not now.deleting
 
-    def problem(self, key: Key) -> str | None:
-        pool = self.cache.get(key)
-        ready = conditions.find(pool.status, "Ready") if pool else {}
-        return f"{ready['reason']}: {ready['message']}" if ready.get("message") else None
+    def usable(self, home: Key, clusters: set[str] | None) -> list[Pool]:
+        """The pool itself and its copies, in the order of preference."""
+        found = [pool for pool in self._everywhere(home, clusters) if not self.why_avoided(pool)]
+        return sorted(found, key=lambda pool: self._hosts.rank(pool.key.cluster)) if len(found) > 1 else found
+
+    def why_avoided(self, pool: Pool) -> str | None:
+        if pool.withdrawn or pool.deleting:
+            return "Withdrawn: it goes when its claimed sandboxes have ended"
+        return self._hosts.problem(pool.key.cluster)
+
+    def problem(self, home: Key, clusters: set[str] | None = None) -> str | None:
+        problems = {pool.key.cluster: self._problem_in(pool) for pool in self._everywhere(home, clusters)}
+        problems |= dict.fromkeys((clusters or set()) - problems.keys(), "it is not reflected there")
+        if problems.keys() <= {HUB}:
+            return problems.get(HUB)
+        return (
+            "; ".join(f"{name}: {why}" for name, why in sorted(problems.items()) if why)[:MAX_PROBLEM_CHARS]
+            or None
+        )
+
+    def _everywhere(self, home: Key, clusters: set[str] | None) -> list[Pool]:
+        return [pool for pool in self._by_home[home] if clusters is None or pool.key.cluster in clusters]
+
+    def _problem_in(self, pool: Pool) -> str | None:
+        ready = conditions.find(pool.status, "Ready")
+        return self.why_avoided(pool) or (
+            f"{ready['reason']}: {ready['message']}" if ready.get("message") else None
+        )
 
     def describe(self, pool: Pool) -> PoolInfo:
+        stock = self.stocks[pool.key.cluster]
         return PoolInfo(
             cluster=pool.key.cluster,
-            namespace=pool.key.namespace,
+            namespace=pool.home_namespace,
             name=pool.key.name,
             desired=pool.replicas,
-            available=self.stock.available(pool.id),
+            available=stock.available(pool.id),
             updated=pool.status.get("updatedAvailableReplicas", 0),
             starting=self._starting.count(pool.id),
             claimed=self._holdings.by_pool.count(pool.key),
-            waiting=self.stock.waiting(pool.id),
-            problem=self.problem(pool.key),
+            waiting=stock.waiting(pool.id),
+            problem=self._problem_in(pool),
         )
 
     def _current_revision(self, pool_id: str) -> str:
         pool = self._by_id.first(pool_id)
         return str(pool.status.get("updateRevision", "")) if pool else ""
 
-    def _on_change(self, old: Pool | None, _: Pool | None) -> None:
+    def _on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
+        if changed := new or old:
+            self.stocks[changed.key.cluster].on_change(old, new)
+
+    def _on_change(self, old: Pool | None, new: Pool | None) -> None:
         if old and not self.is_current(old):
-            self.stock.call_all(old.id)
+            self.stocks[old.key.cluster].call_all(old.id)
+        before, after = (pool and (pool.uid, pool.withdrawn, pool.deleting) for pool in (old, new))
+        if (changed := new or old) and changed.home and before != after:
+            self.on_places_change(changed.home)
 
 
 def _is_starting(member: Sandbox) -> bool:

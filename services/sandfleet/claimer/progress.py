@@ -48,5 +48,6 @@ class Progress:
 
     def emit(self, kind: str, message: str, **about: str) -> None:
         (cluster, namespace, pool), (owner, claim) = self.order.pool_key, self.order.key
-        where = {"cluster": cluster, "namespace": namespace, "pool": pool}
+        intent = self.entry.record.intent if self.entry.record else None
+        where = {"cluster": intent.cluster if intent else cluster, "namespace": namespace, "pool": pool}
         self.parts.runtime.events.emit(kind, message, owner=owner, claim=claim, **where, **about)

@@ -88,8 +88,8 @@ class Queries:
         pools, policy = self._parts.pools, self._parts.owners.policy(owner)
         if request.namespace:
             policy.check_namespace(owner, request.namespace)
-        wanted = (pool for pool in pools.cache.values() if request.namespace in (None, pool.key.namespace))
-        later = (p for p in wanted if str(p.key) > request.page_token and policy.allows(p.key.namespace))
+        wanted = (p for p in pools.cache.values() if p.home and request.namespace in (None, p.home_namespace))
+        later = (p for p in wanted if str(p.key) > request.page_token and policy.allows(p.home_namespace))
         page = heapq.nsmallest(POOLS_PER_PAGE, later, key=lambda pool: str(pool.key))
         next_page_token = str(page[-1].key) if len(page) == POOLS_PER_PAGE else None
         return PoolsReply(pools=[pools.describe(pool) for pool in page], next_page_token=next_page_token)

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from sandfleet.bus import Bus, BusError, Mismatch, NobodyThere, StreamSpec
 from sandfleet.bus.streams import create_if_missing, ensure_stream, last_message, stream_info
-from sandfleet.kube import Key, KubeError
+from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import Code, ErrorInfo, SandfleetError
@@ -69,6 +69,8 @@ class Record(Model):
     """Some claimer has had room for it to wait."""
     cold_name: str | None = None
     """The name chosen for a sandbox that is created for this claim."""
+    cold_place: tuple[str, str] | None = None
+    """Its cluster and namespace, if it is not beside the hub's pool."""
     intent: Intent | None = None
     sandbox: SandboxInfo | None = None
     error: ErrorInfo | None = None
@@ -83,6 +85,11 @@ class Record(Model):
         return self.digest is not None and self.sandbox is None and self.error is None
 
     @property
+    def cold_key(self) -> Key | None:
+        place = self.cold_place or (HUB, self.namespace or "")
+        return Key(*place, self.cold_name) if self.cold_name else None
+
+    @property
     def cancelled(self) -> bool:
         return self.error is not None and self.error.code == Code.CANCELLED
 
@@ -94,6 +101,7 @@ class Record(Model):
             pool=self.pool,
             failures=self.failures,
             cold_name=None if sandbox else self.cold_name,
+            cold_place=None if sandbox else self.cold_place,
             intent=self.intent if sandbox else None,
             sandbox=sandbox,
             error=error,

@@ -24,7 +24,7 @@ def recovered_record(locked: list[Claimable], record: Record | None) -> Record |
     sandbox = held[lock]
     pending = Record(
         digest=lock.digest,
-        namespace=sandbox.key.namespace,
+        namespace=sandbox.home_namespace,
         pool=sandbox.pool,
         deadline=(sandbox.shutdown_at or 0) - LINGER_SECONDS,
         step=Step.WAITING_READY,

@@ -122,9 +122,12 @@ class Releases:
         return reply
 
     async def _release_matching(self, owner: str, selector: Selector, batch: str | None) -> ReleaseReply:
-        matching = [
-            sandbox for sandbox in self._holdings.by_owner[owner] if matches(sandbox, selector, batch)
-        ]
+        matching, cut_off = list[Claimable](), list[Claimable]()
+        for sandbox in self._holdings.by_owner[owner]:
+            if matches(sandbox, selector, batch):
+                (cut_off if self._parts.hosts.is_unreachable(sandbox.key.cluster) else matching).append(
+                    sandbox
+                )
         reply = ReleaseReply(more=len(matching) > RELEASES_PER_REQUEST)
 
         async def release(cached: Claimable) -> None:
@@ -135,6 +138,10 @@ class Releases:
             await self._release(cached, reply)
 
         await for_each(matching[:RELEASES_PER_REQUEST], release, at_once=RELEASES_AT_ONCE)
+        if cut_off and not reply.more:
+            where = ", ".join(sorted({sandbox.key.cluster for sandbox in cut_off}))
+            message = f"released {len(reply.released)}, but not the {len(cut_off)} in {where}"
+            raise SandfleetError(Code.UNAVAILABLE, f"{message}, which does not answer; send this again later")
         return reply
 
     async def _release(self, sandbox: Claimable, reply: ReleaseReply) -> None:

@@ -11,6 +11,7 @@ from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import ClaimKey
 from sandfleet.claimer.terms import Order
+from sandfleet.kube import Key
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult
 
@@ -23,6 +24,8 @@ class Running:
         self._claims: dict[ClaimKey, set[Claim]] = {}
         self.janitor = Janitor(parts, self._claims.__contains__)
         parts.holdings.cache.on_change(self._on_sandbox_change)
+        parts.hosts.on_change = lambda: self._wake_in(None)
+        parts.pools.on_places_change = self._wake_in
         parts.peers.on("cancelled", lambda owner, claim: self._wake(ClaimKey(owner, claim)))
         parts.peers.on("batch_released", self._wake_batch)
 
@@ -63,6 +66,12 @@ class Running:
     def _wake(self, key: ClaimKey) -> None:
         for claim in self._claims.get(key, ()):
             claim.progress.wake.set()
+
+    def _wake_in(self, pool: Key | None) -> None:
+        """Each then chooses its clusters again."""
+        for claim in self._all():
+            if pool in (None, claim.order.pool_key):
+                claim.progress.wake.set()
 
     def _wake_batch(self, owner: str, batch: str) -> None:
         for claim in self._all():

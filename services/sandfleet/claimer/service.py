@@ -58,6 +58,7 @@ SERVICE = Service(
     summary="Hands out sandboxes, also for SandboxClaims, and answers every later request about them.",
     settings=ClaimerSettings,
     run=run,
+    serves_hosts=True,
     reconciles=True,
     caches=(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS),
     rules=(

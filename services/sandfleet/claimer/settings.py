@@ -12,7 +12,7 @@ class ClaimerSettings(KubeSettings):
     gateway_url: str = Field(default="http://127.0.0.1:8080", pattern=r"^https?://\S+$")
     """The gateway as callers reach it. Each sandbox's url starts with this."""
     lock_concurrency: int = Field(default=16, ge=1, le=512)
-    """Lock writes in flight at once."""
+    """Lock writes in flight at once, in each cluster."""
     creates_per_second: float = Field(default=50, ge=0.01, le=10_000)
     """Sandboxes that this claimer starts for createOnNoStock. A second's worth may go at once."""
     max_waiting: int = Field(default=10_000, ge=1)

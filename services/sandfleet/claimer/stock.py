@@ -136,6 +136,12 @@ class Stock:
                     shelf.add(unused)
             self._serve(ticket.pool_id)
 
+    def withdraw(self, ticket: Ticket) -> None:
+        """Out of its line, before its block ends."""
+        if shelf := self._shelves.get(ticket.pool_id):
+            shelf.dismiss(ticket)
+            self._review(ticket.pool_id)
+
     def call_all(self, pool_id: str) -> None:
         """Send everybody away without a candidate, as when the pool is deleted."""
         if shelf := self._shelves.get(pool_id):

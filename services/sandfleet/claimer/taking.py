@@ -11,10 +11,11 @@ from sandfleet.claimer.locks import Claimable, intent_for
 from sandfleet.claimer.pacing import Permit
 from sandfleet.claimer.patches import add_image, lock_patch
 from sandfleet.claimer.progress import Progress
+from sandfleet.claimer.queueing import Places
 from sandfleet.claimer.records import Intent, Record
 from sandfleet.claimer.stock import Ticket
 from sandfleet.claimer.terms import Terms
-from sandfleet.kube import HUB, Forbidden, Key, Rejected
+from sandfleet.kube import Forbidden, Key, Rejected
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Step
 from sandfleet.resources.pool import Pool
@@ -42,8 +43,12 @@ class Taking:
         self._created: set[Key] = set()
 
     async def take(self, record: Record, terms: Terms, pool: Pool) -> Claimable | None:
-        if record.cold_name:
-            return await self._take_cold(record, terms, pool, record.cold_name)
+        """`pool` is the hub's."""
+        if key := record.cold_key:
+            if there := self._parts.pools.cache.get(key._replace(name=pool.key.name)):
+                return await self._take_cold(record, terms, there, key.name)
+            await self._progress.save(record, cold_name=None, cold_place=None, intent=None)
+            return None
         return await self._take_member(record, terms, pool)
 
     async def repeat(self, record: Record, terms: Terms, intent: Intent) -> Claimable | None:
@@ -53,8 +58,7 @@ class Taking:
     async def discard_unlocked(self, record: Record) -> None:
         """What was created for the claim, here or by a claimer that has died, and never came to be locked."""
         order, cache = self._order, self._parts.holdings.cache
-        named = [order.pool_key._replace(name=record.cold_name)] if record.cold_name else []
-        for key in self._created.union(named):
+        for key in self._created.union([record.cold_key] if record.cold_key else []):
             if not ((sandbox := cache.get(key)) and sandbox.locked):
                 await self._parts.cold.discard(key)
                 with contextlib.suppress(BusError):
@@ -68,35 +72,46 @@ class Taking:
         patient = not is_late and (is_paced or (terms.wait and not terms.create_on_no_stock))
         speculates = terms.speculate and not is_late
         ticket = Ticket(order.owner, pool.id, order.submitted_at, patient, progress.wake.set, speculates)
-        with pools.stock.queueing(ticket):
-            if not ticket.called:
+        clusters = self._parts.hosts.asked_for(order.request)
+        usable = {each.id: each for each in pools.usable(pool.key, clusters)}
+        places = Places([(pools.stocks[each.key.cluster], id_) for id_, each in usable.items()], ticket)
+        with places.queueing():
+            if not places.called:
                 step = Step.WAITING_TO_CREATE if is_paced else Step.WAITING_FOR_STOCK
-                await self._start_waiting(record, step, announce=not pools.stock.available(pool.id))
+                await self._start_waiting(record, step, announce=not places.has_stock)
                 until = record.deadline + (LAST_CHANCE_SECONDS if is_late else 0)
                 self._metrics.wait_seconds += await progress.wait_until(until)
                 record = progress.record
-            if ticket.candidate and pools.is_current(pool):
-                lock_type = "update" if ticket.candidate.available(time.time()) else "speculate"
-                return await self._pick(record, terms, ticket.candidate, lock_type)
-        if ticket.called and pools.is_current(pool):
-            await self._face_empty_pool(record, terms, is_late)
+            if candidate := places.candidate:
+                there = usable[candidate.member_of or ""]
+                if not (pools.is_current(pool) and pools.is_current(there)) or pools.why_avoided(there):
+                    return None
+                lock_type = "update" if candidate.available(time.time()) else "speculate"
+                return await self._pick(record, terms, candidate, lock_type)
+        if places.called and places.is_in_every_line and pools.is_current(pool):
+            await self._face_empty_pool(record, terms, is_late, clusters)
         return None
 
-    async def _face_empty_pool(self, record: Record, terms: Terms, is_late: bool) -> None:
+    async def _face_empty_pool(
+        self, record: Record, terms: Terms, is_late: bool, clusters: set[str] | None
+    ) -> None:
         progress, pool_key = self._progress, self._order.pool_key
+        usable = self._parts.pools.usable(pool_key, clusters)
         # A stale cache may hide stock, so nothing is created on its word.
-        if terms.create_on_no_stock and not is_late and self._parts.runtime.may_act(HUB):
+        first = next((pool.key for pool in usable if self._parts.runtime.may_act(pool.key.cluster)), None)
+        if terms.create_on_no_stock and not is_late and first:
             progress.take_seat(record)
             if self._permit is None:
                 queueing = self._parts.cold.pacer.queueing(self._order.owner, progress.wake.set)
                 self._permit = progress.cleanup.enter_context(queueing)
             if self._permit.granted:
-                await progress.save(record, cold_name=member_name(pool_key.name), step=Step.CREATING)
+                name, place = member_name(pool_key.name), None if first == pool_key else first[:2]
+                await progress.save(record, cold_name=name, cold_place=place, step=Step.CREATING)
                 self._permit = None
         elif is_late and self._permit:
             raise too_many_creates()
         elif is_late or not terms.wait:
-            problem = self._parts.pools.problem(pool_key)
+            problem = self._parts.pools.problem(pool_key, clusters)
             raise SandfleetError(
                 Code.NO_STOCK, f"pool {pool_key.name} is empty" + (f" ({problem})" if problem else "")
             )

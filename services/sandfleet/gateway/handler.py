@@ -1,5 +1,6 @@
 """Admits a request, finds its route and hands it to the relay."""
 
+import errno
 import time
 from collections import Counter as Tally
 
@@ -14,6 +15,8 @@ from sandfleet.gateway.admission import Admission, Caller, no_token, signed_url_
 from sandfleet.gateway.dialing import NotThere
 from sandfleet.gateway.relay import Relay
 from sandfleet.gateway.routes import ROUTE_WAIT_SECONDS, Routes
+from sandfleet.kube import HUB
+from sandfleet.messages.internal import Route
 from sandfleet.messages.replies import State
 from sandfleet.resources.signing import Keyring
 from sandfleet.runtime import settings
@@ -109,10 +112,10 @@ class Handler:
                     return await self._relay.carry(request, address, route)
                 except NotThere as error:
                     problem, pause = f"sandbox {sandbox} runs, but {error}", REDIAL_SECONDS
-                except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+                except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
                     # Nothing was sent. The route may be old, or the server may be a moment from listening.
                     problem, pause = (
-                        f"sandbox {sandbox} runs, but the port is not open: {address.port}",
+                        f"sandbox {sandbox} runs, but {_why_closed(route, address, error)}",
                         REDIAL_SECONDS,
                     )
                 except aiohttp.WSServerHandshakeError as error:
@@ -130,3 +133,9 @@ class Handler:
             if remaining <= 0:
                 raise Refusal(502, problem)
             await self._routes.wait_for_change(sandbox, min(pause, remaining))
+
+
+def _why_closed(route: Route, address: Address, error: Exception) -> str:
+    if route.cluster == HUB or getattr(error, "errno", None) == errno.ECONNREFUSED:
+        return f"the port is not open: {address.port}"
+    return f"the gateway cannot reach its address {route.ip}: are the pods of {route.cluster} routable?"

@@ -9,10 +9,12 @@ import structlog
 from pydantic import ValidationError
 
 from sandfleet.bus import Bus, Delivery, Feed
+from sandfleet.kube import HUB
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import ROUTES_COMPLETE, Route
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import State
+from sandfleet.resources.offloading import source_by_name
 from sandfleet.resources.slices import Slice
 from sandfleet.runtime.tasks import wait_for_event
 
@@ -59,7 +61,7 @@ class Routes:
 
     async def follow(self, loaded: Callable[[], object]) -> NoReturn:
         """A route that the stream lacks is dropped only once its route keeper calls the stream complete."""
-        unconfirmed, complete = set(self._live), list[Slice]()
+        unconfirmed, complete = set(self._live), list[Route]()
 
         def receive(delivery: Delivery) -> None:
             try:
@@ -68,7 +70,7 @@ class Routes:
                 log.warning("skipped an unreadable route", subject=delivery.subject)
                 return
             if delivery.subject.startswith(ROUTES_COMPLETE):
-                complete.append(Slice(Selector.parse(route.complete_for or "")))
+                complete.append(route)
             else:
                 unconfirmed.discard(route.id)
                 self._set(route)
@@ -82,9 +84,11 @@ class Routes:
                 await feed.follow_for(COMPLETENESS_CHECK_SECONDS)
             await feed.follow()
 
-    def _drop_in(self, complete: Slice, unconfirmed: set[str]) -> None:
+    def _drop_in(self, marker: Route, unconfirmed: set[str]) -> None:
+        cluster, part = marker.cluster or HUB, Slice(Selector.parse(marker.complete_for or ""))
         for sandbox in list(unconfirmed):
-            if sandbox not in self._live or complete.holds(self._live[sandbox].namespace):
+            route = self._live.get(sandbox)
+            if route is None or (route.cluster == cluster and part.holds(source_by_name(route.namespace))):
                 unconfirmed.remove(sandbox)
                 self._live.pop(sandbox, None)
 

@@ -56,7 +56,7 @@ class PodKeeper:
         self._last_seen: dict[Key, Pod] = {}
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
         self._agent_keys = AgentKeys(runtime.kube(HUB), runtime.settings.system_namespace)
-        self._protection = Protection(self._pods)
+        self._protection = Protection(self._pods, runtime.may_act)
         self._loop = runtime.reconciler(
             self._reconcile,
             keys=lambda: {*self._sandboxes.keys(), *self._pods.keys()},

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import NoReturn
 
 import structlog
@@ -21,7 +22,8 @@ log = structlog.get_logger()
 class Protection:
     """One write at a time, in a lull. Autoscalers take minutes, and claims need the API server more."""
 
-    def __init__(self, pods: Cache[Pod]) -> None:
+    def __init__(self, pods: Cache[Pod], may_act: Callable[[str], bool]) -> None:
+        self._may_act = may_act
         self._pods = pods
         self._due: OrderedDict[Key, tuple[str, float]] = OrderedDict()  # the Pod's UID, and a deadline
         self._lull_at = 0.0
@@ -50,8 +52,10 @@ class Protection:
                     await self._mark(key, uid)
                 except KubeError as error:
                     log.warning("cannot mark a pod against eviction", pod=str(key), error=str(error))
-                    self._due.setdefault(key, (uid, deadline))
-                    await asyncio.sleep(RETRY_SECONDS)
+                    # A member's pods are all looked at again when it is back.
+                    if self._may_act(key.cluster):
+                        self._due.setdefault(key, (uid, deadline))
+                        await asyncio.sleep(RETRY_SECONDS)
             self._pending.clear()
 
     async def _mark(self, key: Key, uid: str) -> None:

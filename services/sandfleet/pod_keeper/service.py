@@ -1,13 +1,14 @@
 from sandfleet.kube.resource import PODS, SECRETS, VOLUME_CLAIMS
 from sandfleet.pod_keeper.keeper import PodKeeper, PodKeeperSettings
-from sandfleet.resources import agent_keys
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
 from sandfleet.runtime import endings
+from sandfleet.runtime.members import serve_hosts
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
 
 
 async def run(runtime: Runtime[PodKeeperSettings]) -> None:
+    serve_hosts(runtime)
     await runtime.lead(PodKeeper(runtime).run_term)
 
 
@@ -18,6 +19,7 @@ SERVICE = Service(
     run=run,
     elected=True,
     sharded_by="namespace",
+    serves_hosts=True,
     reconciles=True,
     caches=(SANDBOXES, PODS),
     rules=(
@@ -29,6 +31,6 @@ SERVICE = Service(
         Rule(PODS, ("get", "create", "patch", "delete")),
         Rule(VOLUME_CLAIMS, ("get", "create")),
     ),
-    system_rights=(Rule(SECRETS, ("get",), names=(agent_keys.SECRET_NAME,)), Rule(SECRETS, ("create",))),
+    system_rights=(Rule(SECRETS, ("get", "create")),),
     publishes=endings.PUBLISHES,
 )

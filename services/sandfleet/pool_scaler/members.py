@@ -43,7 +43,7 @@ class MemberWrites:
         cluster, namespace, pool_name = pool.key
 
         async def create_one(name: str) -> bool:
-            obj = sandbox_from(template, namespace, pool_name, name)
+            obj = sandbox_from(template, namespace, pool_name, name, pool.home_namespace)
             obj["metadata"]["ownerReferences"] = controlled_by("SandboxSet", pool_name, pool.uid)
             try:
                 self._sandboxes.remember(
@@ -83,9 +83,9 @@ class MemberWrites:
     ) -> None:
         subject = Subject(names.SANDBOX_SETS, "SandboxSet", pool.key, pool.uid)
         self.recorder.record(subject, reason, message, count=count, warning=warning)
-        cluster, namespace, name = pool.key
+        cluster, _, name = pool.key
         self._runtime.events.emit(
-            kind, message, cluster=cluster, namespace=namespace, pool=name, reason=reason
+            kind, message, cluster=cluster, namespace=pool.home_namespace, pool=name, reason=reason
         )
 
     async def _batch(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from prometheus_client import Gauge
 
-from sandfleet.kube import Json, Key, KubeError
+from sandfleet.kube import HUB, Json, Key, KubeError
 from sandfleet.pool_scaler.backoff import cause_of_death
 from sandfleet.pool_scaler.history import History
 from sandfleet.pool_scaler.ignored import IgnoredFieldWarnings
@@ -37,9 +37,11 @@ GATHER_SECONDS_PER_MEMBER = 0.00005
 # A refill competes with the claim's init and first command, for the API server and often for the node.
 HEAD_START_SECONDS = 0.1
 
-DESIRED = Gauge("sandboxset_desired_replicas", "The pool's spec.replicas.", ["namespace", "name"])
-REPLICAS = Gauge("sandboxset_replicas", "Members that are starting or available.", ["namespace", "name"])
-AVAILABLE = Gauge("sandboxset_available_replicas", "Members that can be claimed.", ["namespace", "name"])
+# The cluster is empty for the hub.
+_LABELS = ["namespace", "name", "cluster"]
+DESIRED = Gauge("sandboxset_desired_replicas", "The pool's spec.replicas.", _LABELS)
+REPLICAS = Gauge("sandboxset_replicas", "Members that are starting or available.", _LABELS)
+AVAILABLE = Gauge("sandboxset_available_replicas", "Members that can be claimed.", _LABELS)
 GAUGES = (DESIRED, REPLICAS, AVAILABLE)
 
 _Inputs = list[tuple[str, int]]
@@ -91,6 +93,11 @@ class PoolScaler:
                 gauge.clear()
 
     def _on_pool_change(self, old: Pool | None, new: Pool | None) -> None:
+        if old and (new is None or new.deleting):
+            for gauge in GAUGES:
+                gauge.remove(*_labels_of(old))
+            if old.key.cluster not in self._runtime.clusters:
+                self._memories.pop(old.key, None)
         # Not for our own status writes: a failure's message differs each time, and would retry it at once.
         same = (
             old and new and (old.uid, old.generation, old.deleting) == (new.uid, new.generation, new.deleting)
@@ -124,8 +131,6 @@ class PoolScaler:
         pool = self._pools.get(key)
         if pool is None or pool.deleting:
             self._memories.pop(key, None)
-            for gauge in GAUGES:
-                gauge.remove(key.namespace, key.name)
             return None
         memory = self._memories.get(key)
         if memory is None or memory.uid != pool.uid:
@@ -220,8 +225,10 @@ class PoolScaler:
         self, pool: Pool, memory: _Memory, template: Template | None, verdict: Verdict | None = None
     ) -> float | None:
         now, members = time.time(), self._members(pool, memory)
-        for gauge, value in zip(GAUGES, (pool.replicas, len(members), len(members.available)), strict=True):
-            gauge.labels(pool.key.namespace, pool.key.name).set(value)
+        if (current := self._pools.get(pool.key)) and not current.deleting:
+            counts = (pool.replicas, len(members), len(members.available))
+            for gauge, count in zip(GAUGES, counts, strict=True):
+                gauge.labels(*_labels_of(pool)).set(count)
         verdict = verdict or judge(
             pool,
             template.revision if template else "",
@@ -239,7 +246,8 @@ class PoolScaler:
 
     async def _report_stale(self, key: Key) -> float | None:
         pool = self._pools.get(key)
-        if pool is None or not self._runtime.leading or not self._runtime.loaded(key.cluster):
+        can_write = self._runtime.leading and key.cluster not in self._runtime.unreachable
+        if pool is None or not can_write or not self._runtime.loaded(key.cluster):
             return None
         status = stale_status(pool, time.time())
         return None if status == pool.status else await self._write_status(pool, status)
@@ -251,6 +259,10 @@ class PoolScaler:
         if after["reason"] != before.get("reason") and after["reason"] not in (FULL, FILLING):
             self._writes.report(pool, after["reason"], "pool_blocked", after["message"], warning=True)
         return None
+
+
+def _labels_of(pool: Pool) -> tuple[str, str, str]:
+    return pool.home_namespace, pool.key.name, "" if pool.key.cluster == HUB else pool.key.cluster
 
 
 def _template_key(pool: Pool) -> Key | None:

@@ -2,11 +2,13 @@ from sandfleet.kube.resource import EVENTS
 from sandfleet.pool_scaler.scaler import PoolScaler
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
+from sandfleet.runtime.members import serve_hosts
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
 
 
 async def run(runtime: Runtime[PoolScalerSettings]) -> None:
+    serve_hosts(runtime)
     await runtime.lead(PoolScaler(runtime).run_term)
 
 
@@ -17,6 +19,7 @@ SERVICE = Service(
     run=run,
     elected=True,
     sharded_by="namespace",
+    serves_hosts=True,
     reconciles=True,
     caches=(SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES),
     rules=(

@@ -43,7 +43,7 @@ class Engine(Duty):
         kind.follow_others(view, self.enqueue)
 
     def clusters(self) -> Iterable[str]:
-        members = self._links.in_use()
+        members = [name for name in self._links.in_use() if self._view.is_served(self._kind.copies, name)]
         return members if self._kind.has_fallback else filter(self._links.is_held, members)
 
     def needs(self, cluster: str) -> Iterable[Needed]:

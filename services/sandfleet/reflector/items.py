@@ -9,10 +9,13 @@ import orjson
 from sandfleet.kube import Json, Key, Resource
 from sandfleet.kube.resource import SECRETS
 from sandfleet.reflector.origin import Origin, origin_of
+from sandfleet.reflector.references import Need, needs_in
+from sandfleet.resources.names import GROUP
 from sandfleet.runtime.cache import PARTIAL
 
 # A larger object is read from the API server whenever it is needed.
 MAX_BODY_BYTES = 64 << 10
+_NONE = frozenset[Need]()
 
 
 class Collection(NamedTuple):
@@ -33,6 +36,8 @@ class Item:
     node: str
     """The virtual Node that it is bound to."""
     body: bytes | None
+    needs: frozenset[Need] = _NONE
+    """Of a pool's or a template's copy."""
 
     def whole(self) -> Json | None:
         return None if self.body is None else dict(orjson.loads(self.body))
@@ -58,4 +63,7 @@ class Reader:
             origin=origin,
             node=self.node_of(obj),
             body=body if body and len(body) <= MAX_BODY_BYTES else None,
+            needs=frozenset(needs_in(obj.get("spec", {})))
+            if origin and self.resource.group == GROUP
+            else _NONE,
         )

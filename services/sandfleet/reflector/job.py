@@ -96,6 +96,7 @@ class Job:
         if source := self.source:
             return await self.whole(self.sources, source)
         if (copy := self.copy) and await self.sources.fetch(self.source_key) is None:
+            await self.kind.wind_down(copy, self)
             await self.delete(copy, "its source was deleted")
         return None
 
@@ -173,6 +174,7 @@ class Job:
         """`why` goes on from "it"."""
         if copy := self.copy:
             await self.confirm_source(source)
+            await self.kind.wind_down(copy, self)
             await self.delete(copy, f"its source {why}")
             message = f"{self.member}: it {why}, so its copy was deleted"
             if not self.kind.flows_back:

@@ -7,6 +7,7 @@ from sandfleet.kube import HUB, Key
 from sandfleet.kube.resource import NAMESPACES, NODES
 from sandfleet.reflector.items import Item, Reader
 from sandfleet.reflector.placement import Placement
+from sandfleet.reflector.settings import CommonSettings
 from sandfleet.resources import offloading
 from sandfleet.resources.members import Member
 from sandfleet.resources.names import OFFLOADINGS
@@ -14,7 +15,6 @@ from sandfleet.resources.offloading import Offloading
 from sandfleet.runtime.duties import Needed
 from sandfleet.runtime.members import Members
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.settings import KubeSettings
 
 NAMESPACE = "namespace"
 NODE = "node"
@@ -26,13 +26,14 @@ class Link:
     namespace: str
     remote_namespace: str
     takes_pods: bool
+    takes_pools: bool
     placement: Placement
 
 
 class Links:
     """A link exists while an offloading wants a member, and our namespace stands there."""
 
-    def __init__(self, runtime: Runtime[KubeSettings], hub_id: str) -> None:
+    def __init__(self, runtime: Runtime[CommonSettings], hub_id: str) -> None:
         self.hub_id = hub_id
         self._runtime = runtime
         self._by_namespace: dict[str, dict[str, Link]] = {}
@@ -40,7 +41,7 @@ class Links:
         self._holders: dict[str, set[str]] = {}
         self._listeners: list[Callable[[str, str], None]] = []
         self.offloadings = runtime.cache(OFFLOADINGS, Offloading.read, where=HUB.__eq__, all_shards=True)
-        self.members = Members(runtime, self.is_in_use)
+        self.members = Members(runtime, self.is_in_use, probe_seconds=runtime.settings.probe_seconds)
         self.namespaces = runtime.cache(NAMESPACES, Reader(hub_id, NAMESPACES), where=HUB.__ne__)
         self.nodes = runtime.cache(
             NODES, Reader(hub_id, NODES), labels=f"{offloading.ORIGIN_LABEL}={hub_id}", where=HUB.__eq__
@@ -100,13 +101,10 @@ class Links:
         return remote if is_ours else None
 
     def _owns_mirror(self, remote_namespace: str) -> bool:
-        return self._owns_by_name(remote_namespace) or any(
+        """The name tells for all but a chosen or a shortened one, so only those cost a reload."""
+        return self._runtime.owns(remote_namespace) or any(
             self._runtime.owns(found.key.namespace) for found in self.by_remote_name[remote_namespace]
         )
-
-    def _owns_by_name(self, remote_namespace: str) -> bool:
-        """Right for all but a chosen or a shortened name, so only those cost a reload."""
-        return self._runtime.owns(remote_namespace.removesuffix(offloading.default_suffix(self.hub_id)))
 
     def _on_offloading_change(self, old: Offloading | None, new: Offloading | None) -> None:
         changed = new or old
@@ -121,7 +119,7 @@ class Links:
         if was_held != self._holders.keys():
             self.members.review()
         is_new = new and not (old and old.uid == new.uid) and self._runtime.owns(namespace)
-        if is_new and not self._owns_by_name(changed.remote_namespace(self.hub_id)):
+        if is_new and not self._runtime.owns(changed.remote_namespace(self.hub_id)):
             self._runtime.reload_caches(members_only=True)
         has_new_terms = not (old and new and (old.uid, old.generation) == (new.uid, new.generation))
         for member in {*self.in_use(), *self.members_of(namespace)}:
@@ -156,7 +154,9 @@ class Links:
         remote = self.our_namespace(name, found) if found and member and found.wants(member) else None
         if not (found and member and remote) or remote.deleting or not self._runtime.owns(namespace):
             return None
-        return Link(name, namespace, remote.key.name, found.takes_pods, Placement.of(member))
+        return Link(
+            name, namespace, remote.key.name, found.takes_pods, member.takes_pools, Placement.of(member)
+        )
 
 
 def has_other_terms(old: Member | None, new: Member | None) -> bool:

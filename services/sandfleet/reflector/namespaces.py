@@ -1,15 +1,19 @@
 """Makes and removes the namespace that an offloading has in each member."""
 
+import contextlib
+import time
 from collections.abc import Callable, Iterable
 
-from sandfleet.kube import Conflict, Key, KubeError
+from sandfleet.kube import Conflict, Denied, Key, KubeError, NotServed
 from sandfleet.kube.resource import NAMESPACES
+from sandfleet.reflector import hosting
 from sandfleet.reflector.fields import new_object
 from sandfleet.reflector.items import Item
 from sandfleet.reflector.links import NAMESPACE
 from sandfleet.reflector.offloading_status import Sighting
 from sandfleet.reflector.origin import Origin, marked
 from sandfleet.reflector.view import View
+from sandfleet.resources.members import Member
 from sandfleet.resources.offloading import CLUSTER_LABEL, Offloading
 from sandfleet.runtime.duties import Duty, Needed
 
@@ -77,7 +81,9 @@ class RemoteNamespaces(Duty):
         member, namespace, _ = key
         self._cleared.pop(key, None)
         try:
-            await self._remove_strays(key)
+            if left := await self._remove_strays(key):
+                self._failures[key] = f"waiting for its sandboxes in the member to end: {left} left"
+                return time.time() + hosting.RECHECK_SECONDS
             found = self._links.offloading_of(namespace)
             if found and found.holds(member):
                 await (self._create if self._links.is_wanted(member, namespace) else self._clear)(key, found)
@@ -95,19 +101,29 @@ class RemoteNamespaces(Duty):
         wanted = found.remote_namespace(self._view.hub_id) if found and is_wanted else None
         return [item for item in self._ours[key] if item.key.name != wanted and not item.deleting]
 
-    async def _remove_strays(self, key: Key) -> None:
+    async def _remove_strays(self, key: Key) -> int:
+        """Returns the number of sandboxes that hold that up."""
         if not self._strays(key):
-            return
+            return 0
         await self._links.confirm(key.cluster, key.namespace)
         member = self._links.members.get(key.cluster)
         # One that is taken out of the hub keeps its workloads.
         if member is None:
-            return
+            return 0
         for stray in self._strays(key):
+            if left := await self._drain(member, stray.key.name):
+                return left
             if self._view.runtime.leading and await self._links.namespaces.remove(stray):
                 self._tell(
                     "reflection_deleted", key, f"deleted the namespace {stray.key.name}, with all in it"
                 )
+        return 0
+
+    async def _drain(self, member: Member, namespace: str) -> int:
+        """One that has lost its label may still have sandboxes. One that never had it lacks the kinds."""
+        with contextlib.suppress(*(() if member.has_sandboxes else (Denied, NotServed))):
+            return await hosting.drain(self._view.runtime.kube(member.name), namespace)
+        return 0
 
     async def _create(self, key: Key, found: Offloading) -> None:
         hub_id, cache = self._view.hub_id, self._links.namespaces

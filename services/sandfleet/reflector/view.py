@@ -7,6 +7,7 @@ from sandfleet.kube import HUB
 from sandfleet.reflector.items import Collection, Item, Reader
 from sandfleet.reflector.links import Links
 from sandfleet.reflector.notices import Notices
+from sandfleet.resources.names import GROUP
 from sandfleet.resources.offloading import ORIGIN_LABEL
 from sandfleet.runtime.cache import Cache
 from sandfleet.runtime.duties import Needed
@@ -39,11 +40,19 @@ class View:
         }
 
     def read_by(self, kind: "Kind") -> list[Collection]:
-        return [kind.sources, kind.copies, *kind.also_reads(list(self.kinds.values()))]
+        return [kind.sources, kind.copies, *kind.also_reads(self)]
 
     def needs(self, kind: "Kind", member: str) -> list[Needed]:
-        own = [(self.caches[each], HUB if each.in_hub else member) for each in self.read_by(kind)]
+        served = (each for each in self.read_by(kind) if self.is_served(each, member))
+        own = [(self.caches[each], HUB if each.in_hub else member) for each in served]
         return [*self.links.needs(member), (self.links.nodes, HUB), *own]
+
+    def is_served(self, collection: Collection, cluster: str) -> bool:
+        """Only a member that hosts sandboxes has their kinds."""
+        if collection.resource.group != GROUP or cluster == HUB:
+            return True
+        member = self.links.members.get(cluster)
+        return member is not None and member.has_sandboxes
 
     def _cache(self, collection: Collection, kinds: Sequence["Kind"]) -> Cache[Item]:
         reader = Reader(self.hub_id, collection.resource)
@@ -56,7 +65,7 @@ class View:
 
         def is_needed(cluster: str) -> bool:
             """So that nothing is watched until somebody uses the reflector."""
-            if (cluster == HUB) != collection.in_hub:
+            if (cluster == HUB) != collection.in_hub or not self.is_served(collection, cluster):
                 return False
             return bool(self.links.in_use()) if has_fallback else self.links.is_held(cluster)
 

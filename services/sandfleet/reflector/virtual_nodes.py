@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
-from sandfleet.kube import HUB, Conflict, Json, Key, KubeError, NotFound
+from sandfleet.kube import HUB, Conflict, Json, Key, NotFound
 from sandfleet.kube.resource import LEASES, NODES, PODS
 from sandfleet.reflector import metrics
 from sandfleet.reflector.capacity import ARCH_LABEL, RealNode, Room, Usage, room_in
@@ -23,7 +22,6 @@ from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.resources.offloading import TAINT, node_labels, node_name
 from sandfleet.runtime.duties import Duty, Needed
 
-PROBE_TIMEOUT_SECONDS = 5
 # One failed probe may be chance.
 FAILURES_TO_REPORT = 2
 RENEW_SECONDS = 10
@@ -32,25 +30,16 @@ LOADING_RECHECK_SECONDS = 0.25
 WAITING = "WaitingForMember"
 
 
-@dataclass
-class _Health:
-    due_at: float = 0
-    failures: int = 0
-    problem: str = ""
-    renewed_at: float = 0
-
-
 class VirtualNodes(Duty):
     """Its keys are the PediaClusters'."""
 
     name = NODE
-    # A silent member holds one for the length of its probe, and must hold up no other.
-    workers = 1000
+    workers = 8
 
     def __init__(self, view: View) -> None:
         self._view = view
         self._links = view.links
-        self._health: dict[str, _Health] = {}
+        self._renewed_at: dict[str, float] = {}
         self._real = view.runtime.cache(NODES, RealNode.read, where=self._is_shown_here)
         read_usage = partial(Usage.read, view.hub_id)
         self._usage = view.runtime.cache(PODS, read_usage, where=self._is_shown_here, all_shards=True)
@@ -70,7 +59,7 @@ class VirtualNodes(Duty):
         return [Key(HUB, "", name) for name in {*self._links.in_use(), *shown}]
 
     def forget(self) -> None:
-        self._health.clear()
+        self._renewed_at.clear()
 
     def _on_member_change(self, old: Member | None, new: Member | None) -> None:
         if (changed := new or old) and has_other_terms(old, new):
@@ -85,30 +74,19 @@ class VirtualNodes(Duty):
         if not member or not self._links.is_in_use(member):
             await self._remove(key)
             return None
-        health = self._health.setdefault(member.name, _Health())
-        await self._renew_lease(member.name, health)
-        if time.time() >= health.due_at:
-            await self._probe(member.name, health)
-        is_settled = await self._show(member, health)
-        due_at = min(health.due_at, health.renewed_at + RENEW_SECONDS if health.renewed_at else health.due_at)
-        return due_at if is_settled else min(due_at, time.time() + LOADING_RECHECK_SECONDS)
+        await self._renew_lease(member.name)
+        is_settled = await self._show(member)
+        pause = (
+            min(self._view.settings.probe_seconds, RENEW_SECONDS) if is_settled else LOADING_RECHECK_SECONDS
+        )
+        return time.time() + pause
 
     async def while_stale(self, key: Key) -> float | None:
         """Or the hub would take the member for lost whenever the watcher is away."""
-        await self._renew_lease(key.name, self._health.setdefault(key.name, _Health()))
+        await self._renew_lease(key.name)
         return time.time() + RENEW_SECONDS
 
-    async def _probe(self, name: str, health: _Health) -> None:
-        if name in self._view.runtime.clusters or name in self._links.members.problems:
-            try:
-                await self._view.runtime.kube(name).check("/readyz", PROBE_TIMEOUT_SECONDS)
-                health.failures = 0
-            except KubeError as error:
-                health.failures += 1
-                health.problem = self._links.members.problems.get(name) or str(error).partition("\n")[0]
-        health.due_at = time.time() + self._view.settings.probe_seconds
-
-    async def _show(self, member: Member, health: _Health) -> bool:
+    async def _show(self, member: Member) -> bool:
         """False while the member's figures are expected at any moment."""
         name, node = member.name, self._links.virtual_node(member.name)
         present = (node.whole() or await self._links.nodes.fetch(node.key)) if node else None
@@ -117,13 +95,21 @@ class VirtualNodes(Duty):
         placement, room = Placement.of(member), None
         if self._real.fresh(name) and self._usage.fresh(name):
             room = room_in(self._real_in[name], self._usage_in[name], placement.pods)
-        trouble = None
-        if health.failures >= FAILURES_TO_REPORT or (health.failures and was.get("reason") == UNREACHABLE):
-            trouble = (UNREACHABLE, was["message"] if was.get("reason") == UNREACHABLE else health.problem)
+        members, trouble = self._links.members, None
+        unreachable = members.problems.get(name) or self._view.runtime.unreachable.get(name, "")
+        is_connected = name in self._view.runtime.clusters
+        failures = (
+            members.failures(name) if is_connected else FAILURES_TO_REPORT * bool(unreachable and present)
+        )
+        if failures >= FAILURES_TO_REPORT or (failures and was.get("reason") == UNREACHABLE):
+            trouble = (UNREACHABLE, was["message"] if was.get("reason") == UNREACHABLE else unreachable)
         elif problem := member.open_to_problem or placement.problem:
             trouble = ("InvalidConfig", problem)
         elif not room and was.get("reason") in (None, WAITING):
-            trouble = (WAITING, self._real.problem(name) or self._usage.problem(name) or "it is being read")
+            trouble = (
+                WAITING,
+                unreachable or self._real.problem(name) or self._usage.problem(name) or "it is being read",
+            )
         # A slow cache says nothing about the member, so then the status stays.
         status = status_fields(old, room, trouble, time.time()) if room or trouble else {}
         if status and member.kubernetes_version:
@@ -133,7 +119,7 @@ class VirtualNodes(Duty):
         if now.get("reason") not in (was.get("reason"), WAITING):
             type_ = "virtual_node_ready" if now["status"] == "True" else "virtual_node_not_ready"
             self._tell(type_, name, now["message"], now["reason"])
-        return bool(room or health.failures or not written)
+        return bool(room or failures or not written)
 
     def _identity(self, member: Member, present: Json | None, room: Room | None) -> Json:
         arch = room.arch if room else present and present["metadata"]["labels"].get(ARCH_LABEL)
@@ -177,11 +163,11 @@ class VirtualNodes(Duty):
         nodes.remember(HUB, present)
         return present
 
-    async def _renew_lease(self, name: str, health: _Health) -> None:
+    async def _renew_lease(self, name: str) -> None:
         node = self._links.virtual_node(name)
         if not node:
-            health.renewed_at = 0
-        if not node or time.time() < health.renewed_at + RENEW_SECONDS - 1:
+            self._renewed_at.pop(name, None)
+        if not node or time.time() < self._renewed_at.get(name, 0) + RENEW_SECONDS - 1:
             return
         owner = {"apiVersion": "v1", "kind": "Node", "name": node.key.name, "uid": node.uid}
         fields = {
@@ -192,11 +178,11 @@ class VirtualNodes(Duty):
         }
         lease = new_object(LEASES, "Lease", "kube-node-lease", node.key.name, fields)
         await self._view.runtime.kube(HUB).apply(LEASES, lease)
-        health.renewed_at = time.time()
+        self._renewed_at[name] = time.time()
 
     async def _remove(self, key: Key) -> None:
         """The hub then deletes the pods that were bound to it."""
-        self._health.pop(key.name, None)
+        self._renewed_at.pop(key.name, None)
         metrics.forget_cluster(key.name)
         if node := self._links.virtual_node(key.name):
             await self._links.members.cache.fetch(key)

@@ -15,6 +15,8 @@ from sandfleet.messages.internal import ROUTES_COMPLETE, Route
 from sandfleet.messages.replies import State
 from sandfleet.resources.names import SANDBOXES
 from sandfleet.resources.sandbox import Sandbox
+from sandfleet.runtime.lanes import Lanes
+from sandfleet.runtime.members import serve_hosts
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import ShardSettings
 from sandfleet.runtime.tasks import race, wait_for_event
@@ -22,6 +24,7 @@ from sandfleet.runtime.tasks import race, wait_for_event
 WORKERS = 32
 TOMBSTONE_SECONDS = 600
 SETTLE_CHECK_SECONDS = 0.05
+NEW_CLUSTER_CHECK_SECONDS = 2
 
 WRITES = Counter("sandfleet_route_writes", "Routes published, by state.", ["state"])
 
@@ -67,6 +70,12 @@ def _summarize(body: bytes) -> Route | None:
     return route if route.name or not route.id else None
 
 
+def _marker_subject(cluster: str, selector: str) -> str:
+    if (cluster, selector) == (HUB, ""):
+        return ROUTES_COMPLETE
+    return f"{ROUTES_COMPLETE}-{subjects.request_tag(f'{cluster}/{selector}'.encode())}"
+
+
 class RouteKeeper:
     """Its keys are (cluster, namespace, sandbox id): a Sandbox that is made again is another route."""
 
@@ -74,11 +83,20 @@ class RouteKeeper:
         assert runtime.membership
         self._runtime = runtime
         self._membership = runtime.membership
+        self._members = serve_hosts(runtime)
+        self._routed: set[str] = set()
+        """The clusters that have had routes in this round."""
         self._sandboxes = runtime.cache(SANDBOXES, Sandbox.read)
         self._by_id = self._sandboxes.index(lambda sandbox: sandbox.id)
         self._table = self._new_table()
         self._outdated = asyncio.Event()
-        self._loop = runtime.reconciler(self._reconcile, keys=self._keys, workers=WORKERS)
+        lanes = Lanes(
+            names=lambda: self._routed | runtime.clusters.keys(),
+            of=lambda key: key.cluster,
+            workers=lambda _: WORKERS,
+            may_act=lambda cluster: runtime.may_act(cluster) or self._has_left(cluster),
+        )
+        self._loop = runtime.reconciler(self._reconcile, keys=self._keys, workers=lanes)
         self._sandboxes.on_change(self._on_change)
 
     async def run_term(self) -> NoReturn:
@@ -98,9 +116,16 @@ class RouteKeeper:
         self._table = self._new_table()
         self._outdated.clear()
         await self._table.load(_summarize, None if self._membership.is_whole else self._is_mine)
+        self._routed = {route.cluster for route in self._table.live.values() if route.id}
         ready()
         due = wait_for_event(self._outdated, self._runtime.settings.repair_seconds)
         await race(due, self._loop.run(), self._table.maintain(), self._mark_complete())
+
+    def _has_left(self, cluster: str) -> bool:
+        """As opposed to a member that cannot be reached, whose routes stay."""
+        member, runtime = self._members.get(cluster), self._runtime
+        is_unwanted = cluster not in runtime.clusters and not (member and member.has_sandboxes)
+        return is_unwanted and runtime.leading and self._members.cache.fresh(HUB)
 
     def _is_mine(self, body: bytes) -> bool:
         """Markers, and tombstones that name no namespace, are every shard's."""
@@ -113,13 +138,17 @@ class RouteKeeper:
     async def _mark_complete(self) -> None:
         """Until they see this, gateways keep the routes that they knew before NATS lost them."""
         selector = str(self._membership.slice.of_namespaces)
-        subject = ROUTES_COMPLETE + (f"-{subjects.request_tag(selector.encode())}" if selector else "")
-        while subject not in self._table.live:
-            await asyncio.sleep(SETTLE_CHECK_SECONDS)
-            if self._loop.settled(HUB) and not self._outdated.is_set():
-                marker = Route(id="", state="complete", complete_for=selector or None)
-                await self._table.write(subject, marker.encode(), marker)
-        await asyncio.Future()
+        while True:
+            due = [
+                name
+                for name in self._runtime.clusters
+                if _marker_subject(name, selector) not in self._table.live
+            ]
+            await asyncio.sleep(SETTLE_CHECK_SECONDS if due else NEW_CLUSTER_CHECK_SECONDS)
+            for cluster in due:
+                if self._loop.settled(cluster) and not self._outdated.is_set():
+                    marker = Route(id="", state="complete", cluster=cluster, complete_for=selector or None)
+                    await self._table.write(_marker_subject(cluster, selector), marker.encode(), marker)
 
     def _keys(self) -> set[Key]:
         published = {
@@ -134,7 +163,8 @@ class RouteKeeper:
     async def _reconcile(self, key: Key) -> None:
         subject = f"{subjects.ROUTES}.{subjects.token(key.name)}"
         published, sandbox = self._table.live.get(subject), self._by_id.first(key.name)
-        if published and (sandbox is None or sandbox.version < published.version):
+        is_behind = published and (sandbox is None or sandbox.version < published.version)
+        if published and is_behind and not self._has_left(key.cluster):
             # Our cache may be behind that of whoever published the route.
             found = await self._sandboxes.confirm(Key(key.cluster, published.namespace, published.name))
             sandbox = found if found and found.id == key.name else self._by_id.first(key.name)
@@ -142,6 +172,7 @@ class RouteKeeper:
         wanted = route_of(sandbox, now) if sandbox else None
         if _same(wanted, published):
             return
+        self._routed.add(key.cluster)
         state = sandbox.state(now) if sandbox else State.ENDED
         message = wanted or Route(id=key.name, state=state, namespace=key.namespace)
         try:

@@ -16,6 +16,7 @@ SERVICE = Service(
     run=run,
     elected=True,
     sharded_by="namespace",
+    serves_hosts=True,
     reconciles=True,
     caches=(SANDBOXES,),
     rules=(Rule(SANDBOXES, ("get",)),),

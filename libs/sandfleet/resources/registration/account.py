@@ -21,7 +21,7 @@ from sandfleet.kube.resource import (
     VOLUME_CLAIMS,
 )
 from sandfleet.resources.install import ensure_namespace
-from sandfleet.resources.names import SYSTEM_NAMESPACE
+from sandfleet.resources.names import GROUP, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES, SYSTEM_NAMESPACE
 from sandfleet.resources.registration.errors import RegistrationError
 from sandfleet.resources.registration.owned import Owned
 from sandfleet.resources.registration.sync_list import ANY, Catalogue
@@ -29,6 +29,7 @@ from sandfleet.resources.registration.sync_list import ANY, Catalogue
 RBAC_GROUP = "rbac.authorization.k8s.io"
 CLUSTER_ROLES = Resource(RBAC_GROUP, "v1", "clusterroles")
 CLUSTER_ROLE_BINDINGS = Resource(RBAC_GROUP, "v1", "clusterrolebindings")
+HOSTED = (SANDBOXES, SANDBOX_SETS, SANDBOX_TEMPLATES)
 HUB_ID_CHARS = 8
 TOKEN_SECONDS = 30
 POLL_SECONDS = 0.05
@@ -57,6 +58,17 @@ def offloading_rules() -> list[Json]:
     return [
         *(_rule(each.group, [each.plural], *reading, "create", "patch", "delete") for each in written),
         *(_rule(each.group, [each.plural], *reading) for each in (NODES, EVENTS)),
+    ]
+
+
+def sandbox_rules() -> list[Json]:
+    """On top of those for offloading, which brings the pools."""
+    writing = ("get", "list", "watch", "create", "patch", "delete")
+    return [
+        _rule(GROUP, [resource.plural for resource in HOSTED], *writing),
+        _rule(GROUP, ["sandboxes/status", "sandboxsets/status"], "patch"),
+        _rule(GROUP, ["sandboxes/finalizers"], "update"),
+        _rule(EVENTS.group, [EVENTS.plural], "create", "patch"),
     ]
 
 

@@ -39,9 +39,9 @@ class Owned:
             raise RegistrationError(f"{self} is being deleted; try again when it is gone")
         return present
 
-    async def write(self, kube: Kube, fields: Json, **metadata: object) -> Json:
+    async def write(self, kube: Kube, fields: Json, labels: Json | None = None, **metadata: object) -> Json:
         """Creates it, or merges these fields into it. None removes a field."""
-        labels = {MANAGED_BY_LABEL: MANAGER, REGISTRATION_LABEL: self.cluster}
+        labels = {**(labels or {}), MANAGED_BY_LABEL: MANAGER, REGISTRATION_LABEL: self.cluster}
         metadata |= {"name": self.name, "labels": labels}
         for _ in range(WRITE_TRIES):
             try:

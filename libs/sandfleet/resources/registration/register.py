@@ -6,10 +6,24 @@ from sandfleet.kube import HUB, Json, Kube
 from sandfleet.kube.resource import NAMESPACES
 from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.resources.cluster_models import parse_resource_list
-from sandfleet.resources.members import NO_NAMESPACE, OPEN_TO_ANNOTATION, parse_open_to
+from sandfleet.resources.install import InstallError, install_crds
+from sandfleet.resources.members import (
+    NO_NAMESPACE,
+    OPEN_TO_ANNOTATION,
+    PRIORITY_ANNOTATION,
+    SANDBOXES_LABEL,
+    parse_open_to,
+)
 from sandfleet.resources.names import MAX_CLUSTER_NAME_CHARS, SYSTEM_NAMESPACE
 from sandfleet.resources.registration import hub_objects
-from sandfleet.resources.registration.account import Account, offloading_rules, reading_rules
+from sandfleet.resources.registration.account import (
+    HOSTED,
+    Account,
+    offloading_rules,
+    reading_rules,
+    sandbox_rules,
+)
+from sandfleet.resources.registration.addresses import overlapping_ranges
 from sandfleet.resources.registration.contexts import Endpoint, cluster_id, connect, endpoint_of
 from sandfleet.resources.registration.errors import RegistrationError, in_hub, in_member
 from sandfleet.resources.registration.sync_list import ANY, DEFAULT_RESOURCES, discover, names_in, resolve
@@ -30,6 +44,9 @@ class Request:
     grant_all_reads: bool = False
     open_to: str | None = None
     """The namespaces that may be offloaded to it, comma-separated. By default those that already may."""
+    sandboxes: bool | None = None
+    """Whether it hosts pools. By default as it does now."""
+    priority: int | None = None
     system_namespace: str = SYSTEM_NAMESPACE
 
 
@@ -42,6 +59,10 @@ class Registered:
     reads_everything: bool
     open_to: str | None = None
     """Unless None, the account may write."""
+    sandboxes: str | None = None
+    """The value of its label, if it has one."""
+    overlap: str | None = None
+    """A range of its pod addresses that the hub uses too."""
 
 
 async def register(hub: Kube, request: Request) -> Registered:
@@ -69,7 +90,12 @@ async def register(hub: Kube, request: Request) -> Registered:
             _refuse_another_member(present, member_id, endpoint)
             # Closing a member deletes its namespaces, so leaving the option out must not do that.
             open_to = open_to or present["metadata"].get("annotations", {}).get(OPEN_TO_ANNOTATION)
+        sandboxes = _sandboxes_label(request, present)
+        open_to = open_to or (NO_NAMESPACE if sandboxes else None)
         with in_member(request.context):
+            overlap = await overlapping_ranges(member, hub) if request.sandboxes else None
+            if request.sandboxes:
+                await _install_hosted_kinds(member)
             catalogue = await discover(member)
             entries = resolve(wanted, catalogue)
             reads_everything = (
@@ -77,7 +103,8 @@ async def register(hub: Kube, request: Request) -> Registered:
             )
             account = Account(name, hub_id)
             rules = reading_rules(EVERYTHING if reads_everything else entries, catalogue)
-            token = await account.create(member, rules if open_to is None else rules + offloading_rules())
+            rules += offloading_rules() if open_to else []
+            token = await account.create(member, rules + sandbox_rules() if sandboxes else rules)
 
     data = hub_objects.secret_data(endpoint, token)
     spec = hub_objects.connection_spec(endpoint, secret, data) | {
@@ -88,7 +115,11 @@ async def register(hub: Kube, request: Request) -> Registered:
         # The Secret first, so that cluster-synchro never finds it missing. Its owner has a UID only later.
         await secret.write(hub, {"data": data}, ownerReferences=hub_objects.owner_references(present))
         annotations = {hub_objects.MEMBER_ID_ANNOTATION: member_id, OPEN_TO_ANNOTATION: open_to}
-        written = await cluster.write(hub, {"spec": spec}, annotations=annotations)
+        if request.priority is not None:
+            annotations[PRIORITY_ANNOTATION] = str(request.priority)
+        written = await cluster.write(
+            hub, {"spec": spec}, {SANDBOXES_LABEL: sandboxes}, annotations=annotations
+        )
         await secret.write(hub, {"data": data}, ownerReferences=hub_objects.owner_references(written))
     return Registered(
         name=name,
@@ -97,7 +128,24 @@ async def register(hub: Kube, request: Request) -> Registered:
         resources=names_in(entries),
         reads_everything=reads_everything,
         open_to=open_to,
+        sandboxes=sandboxes,
+        overlap=overlap,
     )
+
+
+def _sandboxes_label(request: Request, present: Json | None) -> str | None:
+    """One that stops hosting keeps the label and the rights, since its sandboxes must still be served."""
+    before: str | None = present["metadata"].get("labels", {}).get(SANDBOXES_LABEL) if present else None
+    if request.sandboxes is None:
+        return before
+    return "true" if request.sandboxes else before and "false"
+
+
+async def _install_hosted_kinds(member: Kube) -> None:
+    try:
+        await install_crds(member, HOSTED)
+    except InstallError as error:
+        raise RegistrationError(f"in the member: {error}") from None
 
 
 def _checked_name(request: Request) -> str:

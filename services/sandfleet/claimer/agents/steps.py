@@ -71,8 +71,7 @@ class AgentSteps:
                         await agent.init(await self._keys.signer(), await self._init_for(sandbox, given))
                 for wanted in sandbox.agent_plan.mounts:
                     with _timed(metrics, "volume_mount_seconds"):
-                        kube = self._kube(sandbox.key.cluster)
-                        mount = await volumes.mount_for(kube, self._system_namespace, wanted)
+                        mount = await volumes.mount_for(self._kube(HUB), self._system_namespace, wanted)
                         await agent.mount(await self._keys.signer(), mount)
                 return not agent.identity.initialised
         except AgentRefused as error:

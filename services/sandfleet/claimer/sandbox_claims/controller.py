@@ -41,7 +41,7 @@ class SandboxClaims:
         self._running = running
         self._releases = releases
         self._changed: dict[str, asyncio.Event] = {}  # by UID
-        self._cache = parts.runtime.cache(names.SANDBOX_CLAIMS, Declared.read)
+        self._cache = parts.runtime.cache(names.SANDBOX_CLAIMS, Declared.read, where=HUB.__eq__)
         self._cache.on_change(self._on_change)
         self.recorder = Recorder(parts.runtime.kube, parts.runtime.service.name)
 

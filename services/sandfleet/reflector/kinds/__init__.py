@@ -6,6 +6,8 @@ from sandfleet.reflector.kinds.endpoint_slice import EndpointSlices
 from sandfleet.reflector.kinds.event import Events
 from sandfleet.reflector.kinds.ingress import Ingresses
 from sandfleet.reflector.kinds.pod import Pods
+from sandfleet.reflector.kinds.sandbox_set import SandboxSets
+from sandfleet.reflector.kinds.sandbox_template import SandboxTemplates
 from sandfleet.reflector.kinds.secret import Secrets
 from sandfleet.reflector.kinds.service import Services
 from sandfleet.reflector.kinds.token import Tokens
@@ -20,5 +22,7 @@ KINDS: tuple[Kind, ...] = (
     Secrets(),
     Tokens(),
     VolumeClaims(),
+    SandboxSets(),
+    SandboxTemplates(),
     Events(),
 )

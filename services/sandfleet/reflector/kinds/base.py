@@ -1,11 +1,11 @@
 """What a reflected kind declares, and the course that most kinds take."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from sandfleet.kube import Json, Key, Resource
-from sandfleet.reflector import notices
-from sandfleet.reflector.items import Collection
+from sandfleet.reflector import notices, pool_needs
+from sandfleet.reflector.items import Collection, Item
 from sandfleet.reflector.job import Job
 from sandfleet.reflector.policy import Policy
 from sandfleet.reflector.view import View
@@ -27,6 +27,8 @@ class Kind(ABC):
     is_for_one_member = False
     """It goes only where `node_of` says."""
     has_fallback = False
+    serves_pools = False
+    """Under an allow-list, it also goes wherever a pool that uses it goes."""
     may_be_replaced = True
     """Whether a copy that cannot be updated is deleted and made again."""
     failure_reason = notices.FAILED
@@ -53,7 +55,15 @@ class Kind(ABC):
     def exclusion(self, source: Json, job: Job) -> str | None:
         """Why it is not reflected, going on from "it"."""
         policy = job.view.settings.policy_of(self.name)
+        if self.is_for_a_pool(job):
+            policy = Policy.DENY_LIST
         return policy.exclusion(annotations_of(source)) if policy else None
+
+    def is_for_a_pool(self, job: Job) -> bool:
+        return self._follows_pools(job.view) and pool_needs.is_needed(job.view, self.name, job.key)
+
+    def _follows_pools(self, view: View) -> bool:
+        return self.serves_pools and view.settings.policy_of(self.name) is Policy.ALLOW_LIST
 
     def metadata(self, source: Json, job: Job) -> Json:
         settings = job.view.settings
@@ -79,12 +89,13 @@ class Kind(ABC):
         """The virtual Node that it is bound to, if any."""
         return ""
 
-    def also_reads(self, enabled: Sequence["Kind"]) -> Iterable[Collection]:
-        return ()
+    def also_reads(self, view: View) -> Iterable[Collection]:
+        return pool_needs.holders(view) if self._follows_pools(view) else ()
 
     def follow_others(self, view: View, enqueue: Callable[[Key], None]) -> None:
         """Listens for the changes in those that concern it."""
-        return
+        if self._follows_pools(view):
+            pool_needs.follow_needs(view, self.name, enqueue)
 
     async def reflect(self, job: Job) -> float | None:
         """Returns when to run again."""
@@ -97,6 +108,10 @@ class Kind(ABC):
 
     async def put(self, source: Json, copy: Json | None, job: Job) -> Json:
         return await job.write(source, copy, self.metadata(source, job) | self.translate(source, copy, job))
+
+    async def wind_down(self, copy: Item, job: Job) -> None:
+        """Comes before the deletion of a copy that is no longer wanted, and may put that off."""
+        return
 
     async def fall_back(self, job: Job) -> float | None:
         """For a key whose namespace is not being reflected to that member."""

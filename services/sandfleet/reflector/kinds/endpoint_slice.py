@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.kube.resource import ENDPOINT_SLICES, NODES, SERVICES
@@ -26,7 +26,7 @@ class EndpointSlices(Kind):
     source_kind = "EndpointSlice"
     policy = None
 
-    def also_reads(self, enabled: Sequence[Kind]) -> Iterable[Collection]:
+    def also_reads(self, view: View) -> Iterable[Collection]:
         return _HUB_SERVICES, _MEMBER_SERVICES, _HUB_NODES
 
     def follow_others(self, view: View, enqueue: Callable[[Key], None]) -> None:

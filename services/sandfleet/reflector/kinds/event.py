@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.kube.resource import EVENTS
@@ -37,8 +37,8 @@ class Events(Kind):
         """Two members may use the same name."""
         return with_suffix(key.name, f".{digest(key.cluster, 6)}", 253)
 
-    def also_reads(self, enabled: Sequence[Kind]) -> Iterable[Collection]:
-        return (each for kind in _plain_kinds(enabled) for each in (kind.sources, kind.copies))
+    def also_reads(self, view: View) -> Iterable[Collection]:
+        return (each for kind in _plain_kinds(view.kinds.values()) for each in (kind.sources, kind.copies))
 
     def follow_others(self, view: View, enqueue: Callable[[Key], None]) -> None:
         about = view.caches[self.sources].index(_subject_of)

@@ -11,6 +11,7 @@ class Secrets(Kind):
     name = "secret"
     resource = SECRETS
     source_kind = "Secret"
+    serves_pools = True
 
     def exclusion(self, source: Json, job: Job) -> str | None:
         if source.get("type") == "kubernetes.io/service-account-token":
@@ -22,13 +23,16 @@ class Secrets(Kind):
 
     async def reflect(self, job: Job) -> float | None:
         source, copy = job.source, job.copy
-        if source and copy and job.memory.verified.get(job.key) == (source.version, copy.version):
+        if (
+            source
+            and copy
+            and job.memory.verified.get(job.key) == (source.version, copy.version, self.is_for_a_pool(job))
+        ):
             return None
         return await super().reflect(job)
 
     async def put(self, source: Json, copy: Json | None, job: Job) -> Json:
         written = await super().put(source, copy, job)
-        job.memory.verified[job.key] = tuple(
-            int(obj["metadata"]["resourceVersion"]) for obj in (source, written)
-        )
+        versions = (int(obj["metadata"]["resourceVersion"]) for obj in (source, written))
+        job.memory.verified[job.key] = (*versions, self.is_for_a_pool(job))
         return written

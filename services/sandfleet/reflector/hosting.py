@@ -1,0 +1,33 @@
+"""What keeps a pool or a namespace from leaving a member: its sandboxes. Asked of the member itself."""
+
+import contextlib
+import time
+
+from sandfleet.kube import Json, Kube, NotFound
+from sandfleet.messages.replies import State
+from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES, WITHDRAWN_ANNOTATION
+from sandfleet.resources.sandbox import Sandbox
+
+RECHECK_SECONDS = 2
+
+
+async def live_sandboxes(kube: Kube, namespace: str, labels: str = "") -> int:
+    """Unclaimed ones count too, since a claim may take one at any moment."""
+    found = [Sandbox.read("", obj) async for obj in kube.items(SANDBOXES, namespace, labels=labels)]
+    return sum(sandbox.state(time.time()) is not State.ENDED for sandbox in found)
+
+
+def withdrawal(pool: Json) -> Json | None:
+    """The patch that empties a pool and keeps claims from it, unless it has had that."""
+    if WITHDRAWN_ANNOTATION in pool["metadata"].get("annotations", {}) and not pool["spec"]["replicas"]:
+        return None
+    return {"metadata": {"annotations": {WITHDRAWN_ANNOTATION: "true"}}, "spec": {"replicas": 0}}
+
+
+async def drain(kube: Kube, namespace: str) -> int:
+    """Empties the pools of a namespace that is about to be deleted, and returns the sandboxes left."""
+    async for pool in kube.items(SANDBOX_SETS, namespace):
+        if patch := withdrawal(pool):
+            with contextlib.suppress(NotFound):
+                await kube.patch(SANDBOX_SETS, namespace, pool["metadata"]["name"], patch)
+    return await live_sandboxes(kube, namespace)

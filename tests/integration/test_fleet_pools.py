@@ -1,0 +1,241 @@
+"""One pool across the hub and two members."""
+
+import asyncio
+import json
+import signal
+
+import e2b
+import pytest
+
+from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, SECRETS
+from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
+from tests.support.agent_pools import agent_spec, misleading_variables, sdk_variables
+from tests.support.clusters import b64
+from tests.support.fleet_pools import FleetPool
+from tests.support.mirrors import until
+from tests.support.waiting import eventually, eventually_equal
+from tests.support.world import SERVING, code, pod_template
+
+
+@pytest.fixture
+async def pool(fleet):
+    async with FleetPool(fleet) as handle:
+        yield handle
+
+
+def where(reply):
+    assert reply["status"] == "claimed", reply
+    return reply["sandbox"]["cluster"]
+
+
+async def test_claims_prefer_the_hub_then_priority_and_can_be_narrowed_or_cordoned(fleet, pool):
+    await pool.annotate_member("member-2", "sandfleet.io/priority", "5")
+    await pool.apply(1, "member-1=3, *=2")
+    await pool.wait_for_stock(1, 3, 2)
+    table = await fleet.run("sandfleet", "pools", "-n", fleet.namespace)
+    assert [line.split()[1:4] for line in table.splitlines()] == [
+        ["POOL", "CLUSTER", "DESIRED"],
+        *(["pool", cluster, size] for cluster, size in (("hub", "1"), ("member-1", "3"), ("member-2", "2"))),
+    ]
+    await fleet.stop("pool-scaler")
+    assert [where(await fleet.claim(f"job-{number}")) for number in range(2)] == ["hub", "member-2"]
+    assert where(await fleet.claim("named", clusters=["hub", "member-1"])) == "member-1"
+    assert (
+        where(await fleet.claim("labelled", clusterSelector="sandfleet.io/registration=member-1"))
+        == "member-1"
+    )
+    assert "there is no member-9" in (await fleet.claim("wrong", clusters=["member-9"]))["error"]["message"]
+
+    await fleet.run("sandfleet", "clusters", "cordon", "member-2")
+    pool.undo_annotation("member-2", "sandfleet.io/cordoned")
+    await pool.wait_for_problem("member-2", "Cordoned")
+    assert where(await fleet.claim("last")) == "member-1"
+    refused = await fleet.claim("none", wait=False)
+    assert (code(refused), "member-2: Cordoned" in refused["error"]["message"]) == ("no_stock", True)
+    assert (await fleet.ask("get", {"claim": "job-1"}))["sandbox"]["state"] == "running"
+
+    waiting = asyncio.create_task(fleet.claim("waits"))
+    await fleet.wait_for_step("waits", "waiting_for_stock")
+    await fleet.run("sandfleet", "clusters", "uncordon", "member-2")
+    assert where(await waiting) == "member-2"
+    assert where(await fleet.claim("cold", clusters=["member-1"], createOnNoStock=True)) == "member-1"
+
+    await fleet.apply_owner(maxSandboxes=7)
+    assert code(await fleet.claim("over", createOnNoStock=True)) == "quota_exceeded"
+
+
+async def test_a_sandbox_in_a_member_is_reached_paused_and_released_like_any_other(fleet, pool):
+    await fleet.restart(
+        "reflector", configmap_reflection_type="AllowList", secret_reflection_type="AllowList"
+    )
+    await pool.put(CONFIG_MAPS, "ConfigMap", "used", data={"A": "1"})
+    await pool.put(SECRETS, "Secret", "used", data={"B": b64("2")})
+    await pool.put(SECRETS, "Secret", "unused")
+    sources = [{"configMapRef": {"name": "used"}}, {"secretRef": {"name": "used"}}]
+    template = pod_template(**SERVING["spec"]["containers"][0], envFrom=sources)
+    await pool.put(SANDBOX_TEMPLATES, "SandboxTemplate", "shared", spec={"template": template})
+    await pool.apply(0, "member-1=1", templateRef={"name": "shared"})
+    await pool.wait_for_stock(0, 1, 0)
+    assert await pool.copy(SECRETS, "unused") is None
+
+    sandbox = await fleet.client.claim("pool", namespace=fleet.namespace)
+    assert (sandbox.cluster, sandbox.namespace, sandbox.remote_namespace) == (
+        "member-1",
+        fleet.namespace,
+        pool.remote,
+    )
+    assert await fleet.fetch(sandbox) == (200, sandbox.ip)
+    assert [each.id for each in await fleet.client.list()] == [sandbox.id]
+    assert (await fleet.ask("pause", {"sandbox": sandbox.id}))["sandbox"]["state"] == "paused"
+    resumed = (await fleet.ask("resume", {"sandbox": sandbox.id}))["sandbox"]
+    assert await fleet.fetch(sandbox) == (200, resumed["ip"])
+    assert (await fleet.ask("release", {"sandbox": sandbox.id}))["released"] == [sandbox.id]
+    await fleet.wait_for_state(sandbox.id, "ended", "released")
+    await eventually_equal(lambda: pool.copy(SANDBOXES, sandbox.name), None)
+    assert [event["cluster"] for event in await fleet.events("claimed")] == ["member-1"]
+
+
+async def test_the_e2b_sdk_works_in_a_member(fleet, pool, monkeypatch):
+    for name in misleading_variables():
+        monkeypatch.delenv(name)
+    for name, value in (await sdk_variables(fleet)).items():
+        monkeypatch.setenv(name, value)
+    await pool.apply(0, "member-2=1", **agent_spec())
+    await pool.wait_for_stock(0, 0, 1)
+
+    sandbox = await e2b.AsyncSandbox.create("pool", envs={"PLACE": "far away"})
+    await sandbox.files.write("note", "kept")
+    await sandbox.pause()
+    await sandbox.connect()
+    assert (await sandbox.commands.run('echo "$(cat note) $PLACE"')).stdout == "kept far away\n"
+    assert [each.sandbox_id for each in await e2b.AsyncSandbox.list().next_items()] == [sandbox.sandbox_id]
+    assert (await fleet.client.get(sandbox.sandbox_id)).cluster == "member-2"
+    assert await sandbox.kill()
+
+
+async def test_g2_g10_a_member_freezes_in_a_burst(fleet, pool):
+    await pool.apply(2, "member-1=12,member-2=4")
+    await pool.wait_for_stock(2, 12, 4)
+    early = (await fleet.claim("early", clusters=["member-1"], batch="all"))["sandbox"]
+
+    fleet.signal("member-1", signal.SIGSTOP)
+    replies = await asyncio.gather(*(fleet.claim(f"job-{number}", batch="all") for number in range(16)))
+    assert set(map(where, replies)) <= {"hub", "member-2"}
+    assert await eventually(lambda: fleet.events("claim_moved"))
+    await pool.wait_for_problem("member-1", "Unreachable")
+
+    async def states():
+        return {each.claim: each.state for each in await fleet.client.list() if each.cluster == "member-1"}
+
+    assert await states() == {"early": "unreachable"}
+    for service in ("watcher", "claimer"):
+        await fleet.restart(service)
+    await eventually_equal(states, {"early": "unreachable"})
+    assert (await fleet.ask("get", {"sandbox": early["id"]}))["sandbox"]["state"] == "unreachable"
+
+    fleet.signal("member-1", signal.SIGCONT)
+    handed = {reply["id"]: [(where(reply), reply["sandbox"]["name"])] for reply in replies}
+    await pool.wait_for_problem("member-1", "")
+    await eventually_equal(pool.locks, handed | {"early": [("member-1", early["name"])]})
+    await fleet.wait_for_state(early["id"], "running")
+
+    async def searched():
+        selector = f"sandfleet.io/owner={fleet.owner}"
+        found = await fleet.run(
+            "kubectl", "--context", "search", "get", "sandboxes", "-A", "-l", selector, "-o", "json"
+        )
+        return sorted(each["metadata"]["name"] for each in json.loads(found)["items"])
+
+    await eventually_equal(
+        searched, sorted([early["name"], *(reply["sandbox"]["name"] for reply in replies)])
+    )
+
+    fleet.signal("member-1", signal.SIGSTOP)
+    await pool.wait_for_problem("member-1", "Unreachable")
+    error = (await fleet.ask("release", {"batch": "all"}))["error"]
+    assert (error["code"], "released 16, but not the 1 in member-1" in error["message"]) == (
+        "unavailable",
+        True,
+    )
+    fleet.signal("member-1", signal.SIGCONT)
+
+
+async def test_g2_a_lock_that_landed_unanswered_is_removed_when_its_member_returns(fleet, pool, tmp_path):
+    async with pool.behind_a_relay("member-1", tmp_path) as relay:
+        await pool.apply(0, "*=1")
+        await pool.wait_for_stock(0, 1, 1)
+        # A connection that is open already, so that the lock is sent although no reply comes.
+        await asyncio.gather(*(fleet.claim(f"warm-{number}", clusters=["member-1"]) for number in range(2)))
+        await fleet.ask("release", {"selector": "!nothing"})
+        await pool.wait_for_stock(0, 1, 1)
+        relay.replies_flow.clear()
+        reply = await fleet.claim("job")
+        assert where(reply) == "member-2"
+        assert [cluster for cluster, _ in (await pool.locks())["job"]] == ["member-1", "member-2"]
+        relay.replies_flow.set()
+        await eventually_equal(pool.locks, {"job": [("member-2", reply["sandbox"]["name"])]})
+        assert (await fleet.claim("job"))["sandbox"]["id"] == reply["sandbox"]["id"]
+
+
+async def test_g4_withdrawing_a_pool_or_a_namespace_waits_for_its_claimed_sandboxes(fleet, pool):
+    await pool.apply(0, "*=1")
+    await pool.wait_for_stock(0, 1, 1)
+    sandbox = (await fleet.claim("job", clusters=["member-1"]))["sandbox"]
+
+    await pool.apply(0, "*=1", annotations={})
+    await pool.wait_for_stock(0, 0)
+    await pool.wait_for_problem("member-1", "Withdrawn")
+    assert (
+        code(await fleet.claim("late", clusters=["member-1"], createOnNoStock=True, wait=False)) == "no_stock"
+    )
+    await pool.apply(0, "*=1")
+    await pool.wait_for_stock(0, 1, 1)
+    await pool.wait_for_problem("member-1", "")
+
+    await fleet.delete(OFFLOADINGS, "offloading")
+
+    def is_waiting(found):
+        ready = found["status"]["remoteNamespacesConditions"]["member-1"][-1]
+        return "its sandboxes in the member to end: 1 left" in ready["message"]
+
+    await until(pool.offloading, is_waiting)
+    await eventually_equal(lambda: fleet.members["member-2"].get(NAMESPACES, "", pool.remote), None)
+    await fleet.wait_for_state(sandbox["id"], "running")
+    assert (await pool.copy(SANDBOX_SETS, "pool"))["spec"]["replicas"] == 0
+    await fleet.ask("release", {"claim": "job"})
+    await fleet.wait_until_gone(OFFLOADINGS, "offloading")
+
+
+async def test_a_member_whose_addresses_overlap_is_reported_and_avoided(fleet, pool):
+    await pool.apply(1)
+    await pool.wait_for_stock(1, 1, 1)
+    await fleet.stop("pod-keeper")
+    [ours] = await fleet.pool_members()
+    [theirs] = [each async for each in pool.member.items(SANDBOXES, pool.remote)]
+    address = {"status": {"podInfo": {"podIP": ours["status"]["podInfo"]["podIP"]}}}
+    await pool.member.patch(SANDBOXES, pool.remote, theirs["metadata"]["name"], address, subresource="status")
+    await pool.wait_for_problem("member-1", "AddressOverlap: hub has a sandbox at")
+    assert [where(await fleet.claim(name)) for name in ("first", "second")] == ["hub", "member-2"]
+    await fleet.start("pod-keeper")
+    await pool.wait_for_problem("member-1", "")
+
+
+async def test_a_member_that_stops_hosting_keeps_its_claimed_sandboxes_until_it_is_dropped(fleet, pool):
+    async def label(value):
+        await pool.hub.patch(
+            PEDIA_CLUSTERS, "", "member-1", {"metadata": {"labels": {"sandfleet.io/sandboxes": value}}}
+        )
+
+    await pool.apply(0, "member-1=1", template=SERVING)
+    await pool.wait_for_stock(0, 1, 0)
+    sandbox = await fleet.client.claim("pool", namespace=fleet.namespace)
+    try:
+        await label("false")
+        await pool.wait_for_stock(0, 0, 0)
+        assert (await fleet.fetch(sandbox))[0] == 200
+        await label(None)
+        await eventually_equal(lambda: fleet.fetch(sandbox), (502, None))
+        assert await pool.copy(SANDBOXES, sandbox.name)
+    finally:
+        await label("true")
+    await eventually_equal(lambda: fleet.fetch(sandbox), (200, sandbox.ip))
