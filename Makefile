@@ -11,6 +11,8 @@ COMPILE := $(UV) pip compile --quiet --universal --generate-hashes --python-vers
 	--custom-compile-command "make requirements"
 # Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 COMPILE_SOURCE := $(BIN)/python -m compileall -q libs services
+WHICH := $(BIN)/python -m sandfleet.devstack.which
+COMPOSE_CONFIG := SANDFLEET_SIGNING_KEYS=unused "$$($(WHICH) docker-compose)"
 
 .PHONY: help install lint format test demo bench schemas requirements
 
@@ -25,6 +27,11 @@ lint: install ## Run every static check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m sandfleet.cli.schemas --check schemas
+	$(BIN)/python -m sandfleet.cli.chart --check deploy/chart/generated
+	"$$($(WHICH) helm)" lint --strict --quiet deploy/chart
+	"$$($(WHICH) helm)" lint --strict --quiet deploy/chart --values deploy/examples/production-values.yaml
+	$(COMPOSE_CONFIG) --file docker-compose.yml config --quiet
+	$(COMPOSE_CONFIG) --file docker-compose.yml --file deploy/compose-k3s.yml config --quiet
 
 format: install ## Format the code and fix what ruff can
 	$(BIN)/ruff check --fix-only .
@@ -41,8 +48,9 @@ bench: install ## Run the benchmarks
 	@$(COMPILE_SOURCE)
 	$(BIN)/python -m tests.bench $(ARGS)
 
-schemas: install ## Write schemas/ from the models
+schemas: install ## Write schemas/ from the models, and the chart's rights from the services
 	$(BIN)/python -m sandfleet.cli.schemas schemas
+	$(BIN)/python -m sandfleet.cli.chart deploy/chart/generated
 
 requirements: ## Pin the dependencies again, with uv; ARGS=--upgrade moves them on
 	$(COMPILE) $(ARGS) --extra dev --output-file requirements-dev.txt pyproject.toml

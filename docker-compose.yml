@@ -1,10 +1,11 @@
-# NATS and one container for each sandbox service, against a cluster of your own. See docs/local-stack.md.
+# NATS, PostgreSQL and one container for each service, against a cluster of your own. See docs/compose.md.
 #
 #   kubectl config view --minify --flatten > ~/sandfleet.kubeconfig
 #   export KUBECONFIG_FILE=~/sandfleet.kubeconfig RUN_AS="$(id -u):$(id -g)"
 #   export SANDFLEET_SIGNING_KEYS="k1:$(openssl rand -hex 32)"   # keep it: claimed sandboxes depend on it
 #   docker compose up --build
 #
+# Without a cluster, add deploy/compose-k3s.yml.
 # The containers must be able to reach the kubeconfig's server, and the gateway and the claimer the pods' IPs.
 # This NATS has no users, so its port is published on loopback only.
 name: sandfleet
@@ -20,10 +21,13 @@ x-kube-environment: &kube-environment
 x-signing-keys: &signing-keys
   SANDFLEET_SIGNING_KEYS: ${SANDFLEET_SIGNING_KEYS:?set it to k1:<64 random hex digits>}
 
+# The database has no published port, so its password guards only against other containers.
+x-database: &database
+  SANDFLEET_DATABASE_URL: postgresql://sandfleet:${POSTGRES_PASSWORD:-sandfleet}@postgres/inventory
+
 x-container: &container
-  build:
-    context: .
-    dockerfile: deploy/Dockerfile
+  image: ${SANDFLEET_IMAGE:-sandfleet}
+  pull_policy: never  # It is built here, and a registry's image of that name would be a stranger's.
   # A kubeconfig is usually readable by its owner alone.
   user: ${RUN_AS:-65532:65532}
   read_only: true
@@ -53,7 +57,7 @@ x-service: &service
 
 services:
   nats:
-    image: nats:2.11-alpine
+    image: ${NATS_IMAGE:-nats:2.11-alpine}
     command: [--config, /etc/nats/sandfleet.conf]
     restart: unless-stopped
     configs:
@@ -65,8 +69,24 @@ services:
       interval: 2s
       retries: 30
 
+  postgres:
+    image: ${POSTGRES_IMAGE:-postgres:17}
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: sandfleet
+      POSTGRES_DB: inventory
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-sandfleet}
+    volumes: ["postgres:/var/lib/postgresql/data"]
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, sandfleet, --dbname, inventory]
+      interval: 2s
+      retries: 30
+
   install:
     <<: *container
+    build:
+      context: .
+      dockerfile: deploy/Dockerfile
     command: [install]
     environment: *kube-environment
     volumes: [*kubeconfig]
@@ -82,6 +102,9 @@ services:
   pod-keeper:
     <<: *service
     command: [run, pod-keeper]
+    environment:
+      <<: *kube-environment
+      SANDFLEET_AGENT_IMAGE: ${SANDFLEET_AGENT_IMAGE:-}
 
   route-keeper:
     <<: *service
@@ -112,6 +135,31 @@ services:
       SANDFLEET_GATEWAY_URL: http://gateway:8080
     ports: ["127.0.0.1:3000:3000"]
 
+  cluster-synchro:
+    <<: *service
+    command: [run, cluster-synchro]
+    environment:
+      <<: [*kube-environment, *database]
+
+  search:
+    <<: *service
+    entrypoint: [sh, -c]
+    command: ["python3 -m sandfleet.resources.certificates /tmp search && exec sandfleet run search"]
+    environment:
+      <<: [*kube-environment, *database]
+      SANDFLEET_LISTEN: 0.0.0.0:8443
+      SANDFLEET_TLS_CERT_FILE: /tmp/tls.crt
+      SANDFLEET_TLS_KEY_FILE: /tmp/tls.key
+    ports: ["127.0.0.1:8443:8443"]
+
+  reflector:
+    <<: *service
+    command: [run, reflector]
+
+  sharder:
+    <<: *service
+    command: [run, sharder]
+
 configs:
   nats:
     content: |
@@ -122,3 +170,4 @@ configs:
 
 volumes:
   nats:
+  postgres:

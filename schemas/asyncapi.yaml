@@ -220,6 +220,23 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  history:
+    address: sandfleet.api.history.{owner}
+    parameters:
+      owner: {}
+    messages:
+      HistoryRequest:
+        payload:
+          $ref: messages/HistoryRequest.json
+  historyReply:
+    address: null
+    messages:
+      HistoryReply:
+        payload:
+          $ref: messages/HistoryReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
   adminList:
     address: sandfleet.admin.list
     messages:
@@ -341,6 +358,13 @@ operations:
     reply:
       channel:
         $ref: '#/channels/explainReply'
+  history:
+    action: receive
+    channel:
+      $ref: '#/channels/history'
+    reply:
+      channel:
+        $ref: '#/channels/historyReply'
   adminList:
     action: receive
     channel:

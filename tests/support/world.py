@@ -14,7 +14,7 @@ import aiohttp
 import nats
 from prometheus_client.parser import text_string_to_metric_families
 
-from sandfleet.bus import Bus, Feed
+from sandfleet.bus import Bus, Feed, NatsSecurity
 from sandfleet.client import AsyncClient
 from sandfleet.client.observe import service_statuses
 from sandfleet.kube import Kube, Resource
@@ -102,7 +102,11 @@ class World:
         self.bus = await Bus(self.stack.nats_url).connect("test")
         self._cleanup.push_async_callback(self.bus.close)
         self.nats = await nats.connect(
-            self.stack.nats_url, max_reconnect_attempts=-1, reconnect_time_wait=0.1, error_cb=_ignore
+            [url.strip() for url in self.stack.nats_url.split(",")],
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=0.1,
+            error_cb=_ignore,
+            **NatsSecurity().with_environment().connect_options(),
         )
         self._cleanup.push_async_callback(self.nats.close)
         self.namespace = await self.new_namespace()

@@ -12,7 +12,9 @@ import nats.errors
 import orjson
 from nats.aio.msg import Msg
 
+from sandfleet.bus.denials import Denials
 from sandfleet.bus.errors import BusError, Mismatch, NobodyThere, Refused
+from sandfleet.bus.security import NatsSecurity
 from sandfleet.bus.transport import TolerantClient
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
@@ -28,6 +30,10 @@ _MISMATCH_CODES = (10071, 10164)
 _MISSING_CODES = (10014, 10037, 10059)  # consumer, message, stream
 
 
+def configured_url(url: str | None) -> str:
+    return url or os.environ.get("SANDFLEET_NATS_URL") or os.environ.get("NATS_URL") or DEFAULT_URL
+
+
 def redacted(url: str) -> str:
     return ",".join(re.sub(r"^(\s*\w+://)?.*@", r"\1", server) for server in url.split(","))
 
@@ -35,22 +41,34 @@ def redacted(url: str) -> str:
 class Bus:
     """While the connection is down calls fail at once, rather than queue and take effect much later."""
 
-    def __init__(self, url: str | None, on_error: Callable[[Exception], None] | None = None) -> None:
-        url = url or os.environ.get("SANDFLEET_NATS_URL") or os.environ.get("NATS_URL") or DEFAULT_URL
+    def __init__(
+        self,
+        url: str | None,
+        on_error: Callable[[Exception], None] | None = None,
+        *,
+        security: NatsSecurity | None = None,
+    ) -> None:
+        url = configured_url(url)
         self.address = redacted(url)
         self.last_error: Exception | None = None
         self._reported: dict[str, float] = {}
         self._url = url
         self._on_error = on_error
+        self._security = (security or NatsSecurity()).with_environment()
+        self._denials = Denials()
+        self._gives_up = False
         self._nats = TolerantClient()
         loop = asyncio.get_running_loop()
         self.interrupted: asyncio.Future[None] = loop.create_future()
         """Done when the present connection breaks. Each connection has its own."""
         self.closed: asyncio.Future[None] = loop.create_future()
 
-    async def connect(self, name: str, inbox_prefix: str = "_INBOX") -> Self:
+    async def connect(
+        self, name: str, inbox_prefix: str = "_INBOX", *, gives_up_if_refused: bool = False
+    ) -> Self:
         """Tries until it succeeds; put a timeout around it. Reconnects for ever afterwards."""
-        servers = [part.strip() for part in self._url.split(",")]
+        servers = [part.strip() for part in self._url.split(",") if part.strip()] or [DEFAULT_URL]
+        self._denials.inbox_prefix, self._gives_up = inbox_prefix, gives_up_if_refused
         with self._guard(self.address, connected=False):
             await self._nats.connect(
                 servers if len(servers) > 1 else servers[0],
@@ -62,7 +80,9 @@ class Bus:
                 error_cb=self._note_error,
                 disconnected_cb=self._note_interruption,
                 closed_cb=self._note_closing,
+                **self._security.connect_options(),
             )
+        self._gives_up = False
         return self
 
     async def close(self) -> None:
@@ -104,8 +124,13 @@ class Bus:
         headers: dict[str, str] | None = None,
         timeout: float = REQUEST_SECONDS,
     ) -> bytes:
-        with self._guard(subject, size=len(body)):
-            return (await self._nats.request(subject, body, timeout, headers=headers)).data
+        async with self.unless_denied(subject):
+            with self._guard(subject, size=len(body)):
+                return (await self._nats.request(subject, body, timeout, headers=headers)).data
+
+    def unless_denied(self, subject: str) -> contextlib.AbstractAsyncContextManager[None]:
+        """Around a publish and the wait for its answers, which then ends in `Denied` if it was."""
+        return self._denials.raised("publish", subject)
 
     async def call(self, subject: str, body: bytes = b"", headers: dict[str, str] | None = None) -> Any:
         """A request that JetStream answers."""
@@ -136,16 +161,17 @@ class Bus:
     async def subscription(
         self, subject: str, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
     ) -> AsyncIterator[None]:
-        """`receive` gets one message at a time. The subscription outlives reconnects."""
-        with self._guard(subject, connected=False):
-            subscription = await self._nats.subscribe(
-                subject, queue, receive, pending_bytes_limit=SUBSCRIPTION_BACKLOG_BYTES
-            )
-        try:
-            yield
-        finally:
-            with contextlib.suppress(nats.errors.Error):
-                await subscription.unsubscribe()
+        """`receive` gets one message at a time. It outlives reconnects, and ends in `Denied` if it was."""
+        async with self._denials.raised("subscription", subject):
+            with self._guard(subject, connected=False):
+                subscription = await self._nats.subscribe(
+                    subject, queue, receive, pending_bytes_limit=SUBSCRIPTION_BACKLOG_BYTES
+                )
+            try:
+                yield
+            finally:
+                with contextlib.suppress(nats.errors.Error):
+                    await subscription.unsubscribe()
 
     @contextlib.contextmanager
     def _guard(self, subject: str, *, size: int = 0, connected: bool = True) -> Iterator[None]:
@@ -168,8 +194,11 @@ class Bus:
                 raise asyncio.CancelledError
 
     async def _note_error(self, error: Exception) -> None:
+        self._denials.note(error)
         if not self.refused_us or self.connected:  # The hang-up that follows a refusal says less.
             self.last_error = error
+        if self._gives_up and self.refused_us:
+            raise BusError(str(error))
         now = time.monotonic()
         self._reported = {text: at for text, at in self._reported.items() if at > now - REPEAT_SECONDS}
         if self._on_error and repr(error) not in self._reported:
@@ -178,6 +207,7 @@ class Bus:
 
     async def _note_interruption(self) -> None:
         self.last_error = None
+        self._denials.forget()
         broken, self.interrupted = self.interrupted, asyncio.get_running_loop().create_future()
         broken.set_result(None)
 

@@ -9,6 +9,10 @@ class NobodyThere(BusError):
     """No service or stream listens on the subject, or the stream or consumer does not exist."""
 
 
+class Denied(BusError):
+    """The NATS user lacks the right, so nothing was sent."""
+
+
 class Mismatch(BusError):
     """A compare-and-set lost: the subject's last sequence is not the expected one."""
 

@@ -14,8 +14,9 @@ from rich.cells import cell_len
 
 from sandfleet.bus import BusError
 from sandfleet.client import AsyncClient
+from sandfleet.client.connection import as_sandfleet_error
 from sandfleet.messages import durations
-from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.errors import SandfleetError
 
 INTERRUPTED = 130
 
@@ -87,7 +88,7 @@ def run(work: Coroutine[Any, Any, T], output: Format = Format.TABLE) -> T:
         try:
             return await work
         except BusError as error:
-            raise SandfleetError(Code.UNAVAILABLE, str(error)) from None
+            raise as_sandfleet_error(error) from None
 
     try:
         return asyncio.run(until_terminated())

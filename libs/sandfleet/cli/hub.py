@@ -8,6 +8,7 @@ import typer
 from sandfleet.cli import common
 from sandfleet.kube import Kube, KubeError, NotServed
 from sandfleet.resources import registration
+from sandfleet.resources.install import InstallError
 from sandfleet.resources.registration import RegistrationError
 
 T = TypeVar("T")
@@ -20,6 +21,9 @@ HubContext = Annotated[
     str | None,
     typer.Option(envvar="SANDFLEET_CONTEXT", help="The hub's context. By default the current one."),
 ]
+SystemNamespace = Annotated[
+    str, typer.Option(envvar="SANDFLEET_SYSTEM_NAMESPACE", help="Where Sandfleet is installed.")
+]
 
 
 def with_hub(work: Callable[[Kube], Awaitable[T]], kubeconfig: str | None, context: str | None) -> T:
@@ -29,7 +33,7 @@ def with_hub(work: Callable[[Kube], Awaitable[T]], kubeconfig: str | None, conte
 
     try:
         return common.run(connected())
-    except RegistrationError as error:
+    except (RegistrationError, InstallError) as error:
         common.fail(str(error))
     except NotServed:
         common.fail("the hub lacks our CRDs: run `sandfleet install`, or name the hub with --hub-context")

@@ -17,9 +17,11 @@ from sandfleet.cli import (
     lifetime,
     offload,
     operate,
+    owners,
     sandboxes,
     search,
     shards,
+    signing_keys,
     status,
     tail,
 )
@@ -36,6 +38,8 @@ for commands in (claim, sandboxes, lifetime, execute, copy, status, tail, search
 app.add_typer(admin.app, name="admin")
 app.add_typer(clusters.app, name="clusters")
 app.add_typer(keys.app, name="keys")
+app.add_typer(owners.app, name="owners")
+app.add_typer(signing_keys.app, name="signing-keys")
 app.add_typer(dev.app, name="dev")
 app.add_typer(shards.app, name="shards")
 

@@ -1,13 +1,17 @@
-"""`sandfleet run` and `sandfleet install`."""
+"""`sandfleet run`, `install`, `uninstall` and `nats-config`."""
 
 from typing import Annotated
 
 import typer
 
 from sandfleet.cli import common
+from sandfleet.cli.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
 from sandfleet.kube import CredentialsError, Kube, KubeError
+from sandfleet.resources import generated
 from sandfleet.resources.install import InstallError, ensure_namespace, install_crds
 from sandfleet.resources.names import SYSTEM_NAMESPACE
+from sandfleet.resources.uninstall import remove_finalizers, wait_until_stopped
+from sandfleet.runtime import accounts
 from sandfleet.runtime.service import load_service, load_sidecar, service_names, sidecar_names
 
 app = typer.Typer()
@@ -33,6 +37,9 @@ def install(
     kubeconfig: Annotated[str | None, typer.Option(envvar="SANDFLEET_KUBECONFIG")] = None,
     context: Annotated[str | None, typer.Option(envvar="SANDFLEET_CONTEXT")] = None,
     system_namespace: Annotated[str, typer.Option(envvar="SANDFLEET_SYSTEM_NAMESPACE")] = SYSTEM_NAMESPACE,
+    secrets: Annotated[
+        bool, typer.Option("--secrets", help="Also make the keys and passwords that are missing.")
+    ] = False,
 ) -> None:
     """Put the CRDs, and the namespace for the services' Leases, into a cluster."""
 
@@ -40,10 +47,44 @@ def install(
         async with await Kube.connect(kubeconfig, context) as kube:
             crds = await install_crds(kube)
             await ensure_namespace(kube, system_namespace)
-            return [*crds, f"namespace {system_namespace}"]
+            users = [accounts.ADMIN_USER, *accounts.nats_users()] if secrets else []
+            made = await generated.ensure_secrets(kube, system_namespace, users) if secrets else []
+            return [*crds, f"namespace {system_namespace}", *(f"secret {name}" for name in made)]
 
     try:
         installed = common.run(put_in_place())
     except (CredentialsError, KubeError, InstallError) as error:
         common.fail(str(error))
     typer.echo("\n".join(f"installed {what}" for what in installed))
+
+
+@app.command()
+def uninstall(
+    kubeconfig: Kubeconfig = None,
+    context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
+) -> None:
+    """Take Sandfleet's finalizers off, once its services have stopped. It deletes nothing."""
+
+    async def work(hub: Kube) -> list[str]:
+        await wait_until_stopped(hub, system_namespace)
+        return await remove_finalizers(hub)
+
+    freed = with_hub(work, kubeconfig, context)
+    typer.echo("\n".join(f"took the finalizer off {name}" for name in freed) or "no finalizer is left")
+
+
+@app.command("nats-config")
+def nats_config(
+    kubeconfig: Kubeconfig = None,
+    context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
+) -> None:
+    """Print the accounts block for a NATS server of your own, with each service's user and password."""
+    users = accounts.nats_users()
+    passwords = with_hub(
+        lambda hub: generated.read_secret(hub, system_namespace, generated.NATS_USERS), kubeconfig, context
+    )
+    if missing := [user for user in (accounts.ADMIN_USER, *users) if user not in passwords]:
+        common.fail(f"there is no password for {missing[0]} yet: run `sandfleet install --secrets`")
+    typer.echo(accounts.accounts_block(accounts.services_account(users, passwords)), nl=False)

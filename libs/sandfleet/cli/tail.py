@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated
 
+import orjson
 import typer
 from pydantic import ValidationError
 
-from sandfleet.bus import Bus, Delivery
-from sandfleet.bus.streams import next_message
+from sandfleet.bus import Bus, Delivery, Denied, NobodyThere
+from sandfleet.bus.streams import next_message, stream_info
 from sandfleet.cli.common import Format, NatsUrl, Output, duration_option, printable, run
 from sandfleet.client import observe
-from sandfleet.client.connection import connect
+from sandfleet.client.connection import connect, default_owner
+from sandfleet.client.history import own_events
+from sandfleet.client.link import Link
 from sandfleet.kube import HUB, Json
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
@@ -120,12 +123,28 @@ async def print_stream(
 
 
 async def _events(bus: Bus, filters: Filters, start: float | None, follow: bool) -> AsyncGenerator[Delivery]:
+    try:
+        with contextlib.suppress(NobodyThere):
+            await stream_info(bus, subjects.EVENTS_STREAM)
+    except Denied:
+        return _tenant_events(bus, filters, start, follow)
     if filters.cluster not in (None, HUB):
         known = {HUB, *await observe.watched_clusters(bus)}
         if filters.cluster not in known:
             _check_cluster(filters.cluster, known | await _clusters_in_events(bus))
     subject = f"{subjects.EVENTS}.{filters.owner or '*'}.{filters.service or '*'}.*"
     return observe.tail(bus, subjects.EVENTS_STREAM, subject, since=start, follow=follow)
+
+
+async def _tenant_events(
+    bus: Bus, filters: Filters, start: float | None, follow: bool
+) -> AsyncGenerator[Delivery]:
+    link = Link(None, filters.owner or default_owner(), bus)
+    since = 0 if start is None else time.time() - start
+    async with contextlib.aclosing(own_events(link, since_seconds=since, follow=follow)) as events:
+        async for event in events:
+            if filters.service is None or event.get("source") == f"sandfleet/{filters.service}":
+                yield Delivery(f"{subjects.EVENTS}.{link.owner}", orjson.dumps(event), {}, "", 0, 0, 0)
 
 
 async def _clusters_in_events(bus: Bus) -> set[str]:

@@ -4,6 +4,7 @@ with Client(owner="alice") as client, client.claim("base") as sandbox:
     print(sandbox.run("uname -a").stdout)
 """
 
+from sandfleet.bus import NatsSecurity
 from sandfleet.client.aio import AsyncClient, AsyncSandbox
 from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import SetupFailed
@@ -33,6 +34,7 @@ __all__ = [
     "CommandResult",
     "Explanation",
     "FileInfo",
+    "NatsSecurity",
     "PoolInfo",
     "ReleaseReply",
     "Sandbox",

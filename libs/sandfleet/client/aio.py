@@ -6,7 +6,7 @@ from typing import Any, Self, Unpack
 
 from pydantic import PrivateAttr
 
-from sandfleet.bus import Bus
+from sandfleet.bus import Bus, NatsSecurity
 from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.agent_link import AgentLink, Http
 from sandfleet.client.batch import AsyncBatch
@@ -119,11 +119,16 @@ class AsyncClient:
     """
 
     def __init__(
-        self, nats_url: str | None = None, *, owner: str | None = None, bus: Bus | None = None
+        self,
+        nats_url: str | None = None,
+        *,
+        owner: str | None = None,
+        bus: Bus | None = None,
+        security: NatsSecurity | None = None,
     ) -> None:
         self.owner = default_owner() if owner is None else owner
         check_owner(self.owner)
-        self._link = Link(nats_url, self.owner, bus)
+        self._link = Link(nats_url, self.owner, bus, security)
         self._http = Http()
         self._batches: set[asyncio.Task[None]] = set()
         self.admin = AsyncAdmin(self._link)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from sandfleet.bus import Bus, BusError
+from sandfleet.bus import Bus, BusError, Denied, NatsSecurity
 from sandfleet.bus.connection import DEFAULT_URL
 from sandfleet.messages.errors import Code, SandfleetError
 
@@ -15,17 +15,21 @@ def default_owner() -> str:
     return os.environ.get("SANDFLEET_OWNER") or DEFAULT_OWNER
 
 
-async def connect(nats_url: str | None) -> Bus:
-    bus = Bus(nats_url)
+def as_sandfleet_error(error: BusError) -> SandfleetError:
+    return SandfleetError(Code.FORBIDDEN if isinstance(error, Denied) else Code.UNAVAILABLE, str(error))
+
+
+async def connect(nats_url: str | None, security: NatsSecurity | None = None) -> Bus:
+    bus = Bus(nats_url, security=security)
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            return await bus.connect("sandfleet-client")
+            return await bus.connect("sandfleet-client", gives_up_if_refused=True)
     except (BusError, TimeoutError) as error:
         cause = str(bus.last_error or error) or "no answer"
         await bus.close()
         if bus.refused_us:
             raise SandfleetError(
-                Code.FORBIDDEN, f"NATS at {bus.address} refused the user or password"
+                Code.FORBIDDEN, f"NATS at {bus.address} refused the user or password, or other credentials"
             ) from None
         hint = ". Is NATS_URL set?" if bus.address == DEFAULT_URL else ""
         message = f"cannot reach NATS at {bus.address} ({cause}){hint}"

@@ -9,8 +9,8 @@ from typing import TypeVar
 import orjson
 from nats.aio.msg import Msg
 
-from sandfleet.bus import Bus, BusError, NobodyThere, Refused
-from sandfleet.client.connection import connect
+from sandfleet.bus import Bus, BusError, Denied, NatsSecurity, NobodyThere, Refused
+from sandfleet.client.connection import as_sandfleet_error, connect
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult, ListReply, ReleaseReply, Reply, SandboxInfo
@@ -38,7 +38,14 @@ log = logging.getLogger("sandfleet.client")
 
 
 class Link:
-    def __init__(self, nats_url: str | None, owner: str, borrowed: Bus | None = None) -> None:
+    def __init__(
+        self,
+        nats_url: str | None,
+        owner: str,
+        borrowed: Bus | None = None,
+        security: NatsSecurity | None = None,
+    ) -> None:
+        self._security = security
         self.owner = owner
         self._borrowed = borrowed
         self._nats_url = nats_url
@@ -63,7 +70,7 @@ class Link:
         if self._bus is None or self._bus.closed.done():
             async with self._connecting:
                 if self._bus is None or self._bus.closed.done():
-                    self._bus = await connect(self._nats_url)
+                    self._bus = await connect(self._nats_url, self._security)
         return self._bus
 
     async def claim(
@@ -74,6 +81,8 @@ class Link:
         try:
             async with asyncio.timeout(request.timeout_seconds + ANSWER_GRACE_SECONDS):
                 return await self._submit(bus, request)
+        except Denied as error:
+            raise as_sandfleet_error(error) from None
         except asyncio.CancelledError:
             if not was_served:
                 await self._withdraw(bus, request.id)
@@ -119,6 +128,8 @@ class Link:
                 if error.code not in (Code.UNAVAILABLE, Code.OVERLOADED):
                     raise
                 failure = error
+            except Denied as error:
+                raise as_sandfleet_error(error) from None
             except NobodyThere:
                 failure = SandfleetError(Code.UNAVAILABLE, "no claimer is running")
             except BusError as error:
@@ -152,6 +163,8 @@ class Link:
                         pause += PATIENCE_SECONDS + ANSWER_GRACE_SECONDS
                 except Refused as error:
                     raise SandfleetError(Code.OVERLOADED, f"the claim queue is full: {error}") from None
+                except Denied:
+                    raise
                 except BusError:
                     pause = RETRY_SECONDS
                 await asyncio.wait([answer, interrupted], timeout=pause, return_when=asyncio.FIRST_COMPLETED)

@@ -31,7 +31,7 @@ async def service_statuses(bus: Bus) -> list[ServiceStatus]:
             statuses.append(ServiceStatus.model_validate_json(message.data))
 
     inbox = bus.new_inbox()
-    async with bus.subscription(inbox, receive):
+    async with bus.subscription(inbox, receive), bus.unless_denied(subjects.STATUS):
         await bus.publish(subjects.STATUS, b"", reply=inbox)
         await asyncio.sleep(STATUS_SECONDS)
     return sorted(statuses, key=lambda status: (status.service, status.instance))

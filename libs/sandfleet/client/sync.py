@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from pydantic import PrivateAttr
 
+from sandfleet.bus import NatsSecurity
 from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.aio import AsyncClient, AsyncSandbox
 from sandfleet.client.background import BACKGROUND
@@ -129,8 +130,10 @@ class Admin:
 class Client:
     """Like `AsyncClient`, and safe to use from several threads and after a fork. It connects on first use."""
 
-    def __init__(self, nats_url: str | None = None, *, owner: str | None = None) -> None:
-        self._async = AsyncClient(nats_url, owner=owner)
+    def __init__(
+        self, nats_url: str | None = None, *, owner: str | None = None, security: NatsSecurity | None = None
+    ) -> None:
+        self._async = AsyncClient(nats_url, owner=owner, security=security)
         self._running: set[asyncio.Task[Any]] = set()
         self.owner = self._async.owner
         weakref.finalize(self, _close_soon, self._async).atexit = False

@@ -2,24 +2,17 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime, timedelta
-from ipaddress import IPv4Address
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
-from sandfleet.devstack.addresses import LOOPBACK
 from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.nats_server import ADMIN_USER
 from sandfleet.devstack.services import SEARCH, search_address, search_certificate, search_key
 from sandfleet.devstack.state import HUB, State, write_private
+from sandfleet.resources.certificates import new_key, pem_of, self_signed
 
-CERTIFICATE_LIFETIME = timedelta(days=3650)
-CLOCK_SLACK = timedelta(days=1)
 SEARCH_PATH = "/apis/clusterpedia.io/v1beta1/resources"
 
 
@@ -46,7 +39,7 @@ def create_credentials(
     for cluster in clusters:
         cluster.home.mkdir(mode=0o700)
         _write_server_identity(cluster.name, cluster.certificate, cluster.key)
-        write_private(cluster.service_account_key, _pem(ec.generate_private_key(ec.SECP256R1())))
+        write_private(cluster.service_account_key, pem_of(new_key()))
         lines = [f"{state.admin_tokens[cluster.name]},admin,admin,system:masters"]
         if cluster.name == HUB:
             lines += [f"{token},{service_user(name)},{name}" for name, token in service_tokens.items()]
@@ -76,34 +69,6 @@ def write_kubeconfig(path: Path, contexts: Mapping[str, Context]) -> None:
 
 
 def _write_server_identity(server: str, certificate_file: Path, key_file: Path) -> None:
-    key = ec.generate_private_key(ec.SECP256R1())
-    write_private(key_file, _pem(key))
-    write_private(certificate_file, _self_signed(key, server))
-
-
-def _pem(key: ec.EllipticCurvePrivateKey) -> str:
-    return key.private_bytes(
-        serialization.Encoding.PEM,
-        serialization.PrivateFormat.TraditionalOpenSSL,
-        serialization.NoEncryption(),
-    ).decode()
-
-
-def _self_signed(key: ec.EllipticCurvePrivateKey, server: str) -> str:
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"sandfleet local {server}")])
-    hosts = [x509.IPAddress(IPv4Address(LOOPBACK)), x509.DNSName("localhost")]
-    now = datetime.now(UTC)
-    certificate = (
-        x509.CertificateBuilder()
-        .subject_name(name)
-        .issuer_name(name)
-        .public_key(key.public_key())
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(now - CLOCK_SLACK)
-        .not_valid_after(now + CERTIFICATE_LIFETIME)
-        .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-        .sign(key, hashes.SHA256())
-    )
-    return certificate.public_bytes(serialization.Encoding.PEM).decode()
+    certificate, key = self_signed(f"sandfleet local {server}")
+    write_private(key_file, key)
+    write_private(certificate_file, certificate)

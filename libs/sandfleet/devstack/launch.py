@@ -9,7 +9,7 @@ from sandfleet.devstack import bootstrap, e2b, programs
 from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.credentials import Context, create_credentials, write_kubeconfig
 from sandfleet.devstack.errors import StackError
-from sandfleet.devstack.nats_server import nats_part, nats_url, write_nats_config
+from sandfleet.devstack.nats_server import nats_part, nats_pid_path, nats_url, tenants_path, write_nats_config
 from sandfleet.devstack.parts import Part, wait_until_ready
 from sandfleet.devstack.postgres import create_postgres, postgres_part
 from sandfleet.devstack.processes import ProcessTable
@@ -143,5 +143,8 @@ def _write_env(directory: Path, state: State, sidecars: Iterable[str], more: dic
         "PATH": os.pathsep.join([str(directory / "bin"), *os.get_exec_path()]),
         **more,
     }
+    if not state.external_nats_url:
+        variables["SANDFLEET_TENANTS_FILE"] = str(tenants_path(directory))
+        variables["SANDFLEET_NATS_PID_FILE"] = str(nats_pid_path(directory))
     lines = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
     write_private(directory / "env", "".join(lines))

@@ -1,6 +1,5 @@
 """The stack's NATS server: JetStream, and a user for each service with only the rights that it declares."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,26 +19,46 @@ MAX_STORE_BYTES = 1 << 40
 
 
 def nats_config(
-    services: "Mapping[str, Service]", passwords: Mapping[str, str], *, listen: str, store_dir: str
+    services: "Mapping[str, Service]",
+    passwords: Mapping[str, str],
+    *,
+    listen: str,
+    store_dir: str,
+    tenants: bool = False,
 ) -> str:
-    """A server's configuration. `passwords` has one for each service and one for the unrestricted `admin`."""
-    users: list[dict[str, object]] = [{"user": ADMIN_USER, "password": passwords[ADMIN_USER]}]
-    for name, service in services.items():
-        users.append({"user": name, "password": passwords[name], "permissions": service.nats_permissions()})
+    """A server's configuration. `passwords` has one for each service and one for the unrestricted `admin`.
+
+    With `tenants`, it includes their file, which must be beside it.
+    """
+    from sandfleet.runtime import accounts  # Late, so that the guard starts quickly.
+
+    account = accounts.services_account(services, passwords)
     config = {
         "listen": listen,
         "max_payload": MAX_PAYLOAD_BYTES,
         "jetstream": {"store_dir": store_dir, "max_file_store": MAX_STORE_BYTES},
-        "authorization": {"users": users},
     }
-    # NATS reads JSON, but not its \u escapes.
-    return json.dumps(config, indent=2, ensure_ascii=False) + "\n"
+    if not tenants:
+        return accounts.as_config(config | {"authorization": {"users": account["users"]}})
+    settings = "".join(f"{name}: {accounts.as_config(value)}" for name, value in config.items())
+    return settings + accounts.accounts_block(account)
+
+
+def tenants_path(directory: Path) -> Path:
+    from sandfleet.resources.generated import TENANTS_FILE
+
+    return directory / "config" / TENANTS_FILE
+
+
+def nats_pid_path(directory: Path) -> Path:
+    return directory / "pids" / f"{NATS}.pid"
 
 
 def write_nats_config(directory: Path, state: State, services: "Mapping[str, Service]") -> None:
-    store_dir = str(directory / "nats")
-    text = nats_config(services, state.nats_passwords, listen=state.address(NATS), store_dir=store_dir)
+    listen, store_dir = state.address(NATS), str(directory / "nats")
+    text = nats_config(services, state.nats_passwords, listen=listen, store_dir=store_dir, tenants=True)
     write_private(directory / "config" / "nats.conf", text)
+    write_private(tenants_path(directory), "")
 
 
 def nats_url(state: State, user: str = ADMIN_USER) -> str:

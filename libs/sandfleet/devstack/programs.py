@@ -54,7 +54,12 @@ ETCD = Package("etcd", ("etcd",), (3, 4, 16))
 NATS = Package("nats-server", ("nats-server",), (2, 9, 10))
 BUBBLEWRAP = Package("bubblewrap", ("bwrap",), (0, 5))
 POSTGRESQL = Package("postgresql", ("postgres", "initdb", "psql"), (14,), "17", refuses_root=True)
-PACKAGES = {package.name: package for package in (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL)}
+HELM = Package("kubernetes-helm", ("helm",), (3, 14), version_arguments=("version", "--short"))
+COMPOSE = Package("docker-compose", ("docker-compose",), (2, 24, 4), version_arguments=("version",))
+PACKAGES = {
+    package.name: package
+    for package in (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL, HELM, COMPOSE)
+}
 
 
 def cache_directory() -> Path:

@@ -189,7 +189,14 @@ class Kube:
                 yield item
 
     async def watch(
-        self, resource: Resource, version: str, *, seconds: int, labels: str = "", fields: str = ""
+        self,
+        resource: Resource,
+        version: str,
+        *,
+        seconds: int,
+        labels: str = "",
+        fields: str = "",
+        namespace: str = "",
     ) -> AsyncGenerator[list[Json]]:
         """Events after `version`, bookmarks included, grouped as they arrive, for `seconds`."""
         query = {
@@ -201,7 +208,7 @@ class Kube:
             "fieldSelector": fields,
         }
         timeout = aiohttp.ClientTimeout(connect=10, sock_read=seconds + 10)
-        async with self._request("GET", resource.path(), None, query, "", timeout) as response:
+        async with self._request("GET", resource.path(namespace), None, query, "", timeout) as response:
             unfinished = b""
             async for chunk in response.content.iter_any():
                 *lines, unfinished = (unfinished + chunk).split(b"\n")
@@ -240,6 +247,10 @@ class Kube:
             raise Unavailable(self._outage or "it was given up") from None
         finally:
             self._under_way.discard(interruption)
+
+    async def is_namespaced(self, resource: Resource) -> bool:
+        served = await self.call("GET", resource.path().rpartition("/")[0])
+        return any(each["name"] == resource.plural and each["namespaced"] for each in served["resources"])
 
     async def check(self, path: str, seconds: float) -> None:
         """Raises unless a GET of `path`, such as /readyz, succeeds."""

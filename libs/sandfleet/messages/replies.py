@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from enum import StrEnum
+from typing import Any
 
 from pydantic import Field
 
@@ -142,6 +143,14 @@ class Explanation(Reply):
 class ListReply(Reply):
     sandboxes: list[SandboxInfo]
     next_page_token: str | None = None
+
+
+class HistoryReply(Reply):
+    events: list[dict[str, Any]]
+    """The owner's, as CloudEvents, oldest first."""
+    next_page_token: str
+    """Also after the last page: it then leads to the events that come later."""
+    more: bool = False
 
 
 class ReleaseReply(Reply):

@@ -298,6 +298,13 @@ class PoolsRequest(Request):
     page_token: Annotated[str, Field(max_length=1024)] = ""
 
 
+class HistoryRequest(Request):
+    since_seconds: float = Field(default=0, ge=0, le=10**10)
+    """How far back the first page starts."""
+    page_token: Annotated[str, Field(pattern=r"^([0-9a-f]{8}-[0-9]{1,18})?$")] = ""
+    """The `nextPageToken` of the page before."""
+
+
 def check_owner(owner: str) -> None:
     if not is_identifier(owner):
         raise SandfleetError(Code.INVALID, f"owner: {quoted(owner)} must be {IDENTIFIER_RULE}")

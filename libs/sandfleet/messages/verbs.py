@@ -16,6 +16,7 @@ VERBS: dict[str, Bodies] = {
     "resume": (requests.ResumeRequest, replies.GetReply),
     "update": (requests.UpdateRequest, replies.GetReply),
     "explain": (requests.ExplainRequest, replies.Explanation),
+    "history": (requests.HistoryRequest, replies.HistoryReply),
 }
 # On sandfleet.<verb>, outside sandfleet.api so that no owner's rights cover them.
 ADMIN_VERBS: dict[str, Bodies] = {

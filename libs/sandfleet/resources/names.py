@@ -33,6 +33,9 @@ CLAIM_LABEL = "sandfleet.io/claim"
 SANDBOX_ID_LABEL = "sandfleet.io/sandbox-id"
 MANAGED_BY_LABEL = "app.kubernetes.io/managed-by"
 MANAGER = "sandfleet"
+# On what the chart deploys.
+APP_LABEL = "app.kubernetes.io/name"
+COMPONENT_LABEL = "app.kubernetes.io/component"
 
 LOCK_ANNOTATION = f"{GROUP}/lock"
 OWNER_ANNOTATION = f"{GROUP}/owner"
@@ -62,3 +65,8 @@ REPEATING_ANNOTATIONS = (
     "kapp.k14s.io/original",
     "openshift.io/token-secret.value",
 )
+
+
+def pods_of(*components: str) -> str:
+    """A selector for these services' pods and workloads, as the chart labels them."""
+    return f"{APP_LABEL}={MANAGER},{COMPONENT_LABEL} in ({','.join(components)})"

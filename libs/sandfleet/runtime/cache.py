@@ -54,6 +54,8 @@ class Cache(Store[T]):
         """Whether listeners see an object's final state just before its deletion."""
         self.shows_last_known = False
         """Whether it takes what the stream has of a member that cannot be listed, and is still not loaded."""
+        self.hub_namespaces: list[str] = []
+        """The only ones that may be listed, if there are any."""
         self.admits: Callable[[str, str], bool] | None = None
         """By cluster and namespace. The others are dropped by their subject, unread."""
         self._bus = bus
@@ -119,8 +121,10 @@ class Cache(Store[T]):
     async def relist(self, cluster: str, namespace: str, labels: str, cached: Iterable[T] = ()) -> None:
         """Take in a list from the API server. Those of `cached` that it lacks are looked up one by one."""
         missing = {item.key for item in cached}
-        async for obj in self._kube(cluster).items(self.resource, namespace, labels=labels):
-            missing.discard(self.remember(cluster, obj).key)
+        limited = self.hub_namespaces if cluster == HUB and not namespace else []
+        for each in limited or [namespace]:
+            async for obj in self._kube(cluster).items(self.resource, each, labels=labels):
+                missing.discard(self.remember(cluster, obj).key)
         for key in missing:
             await self.fetch(key)
 

@@ -15,7 +15,7 @@ import uvloop
 from nats.aio.msg import Msg
 from pydantic import ValidationError
 
-from sandfleet.bus import Bus, BusError
+from sandfleet.bus import Bus, BusError, NatsSecurity
 from sandfleet.kube import HUB, CredentialsError, Kube
 from sandfleet.messages import subjects
 from sandfleet.runtime.health import StartError, serving_health
@@ -100,7 +100,13 @@ async def _serve(service: Service, settings: Settings) -> None:
             hub = await Kube.connect(settings.kubeconfig, settings.context, agent=f"sandfleet-{service.name}")
             clusters[HUB] = await stack.enter_async_context(hub)
         url = settings.nats_url.get_secret_value() if settings.nats_url else None
-        bus = Bus(url, lambda error: log.warning("NATS error", error=str(error)))
+        security = NatsSecurity(
+            ca_file=settings.nats_ca_file,
+            cert_file=settings.nats_cert_file,
+            key_file=settings.nats_key_file,
+            credentials_file=settings.nats_credentials_file,
+        )
+        bus = Bus(url, lambda error: log.warning("NATS error", error=str(error)), security=security)
         stack.push_async_callback(bus.close)
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         runtime = Runtime(service, settings, bus, clusters, tasks)

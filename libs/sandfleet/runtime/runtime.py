@@ -103,6 +103,7 @@ class Runtime(Generic[S]):
         cache = Cache(
             self.bus, self.kube, resource, read, labels=labels, stale_seconds=self.settings.stale_seconds
         )
+        cache.hub_namespaces = self.settings.hub_namespaces
         self._caches[cache] = where
         if optional:
             self._optional.add(cache)

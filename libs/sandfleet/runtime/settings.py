@@ -1,6 +1,7 @@
 """Settings that services share. Each is a flag and a SANDFLEET_* variable; the flag wins."""
 
 import ipaddress
+import re
 import secrets
 import socket
 from typing import Annotated, Literal
@@ -10,6 +11,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from sandfleet.resources.names import SHARDING_NAME_PATTERN, SYSTEM_NAMESPACE
 from sandfleet.resources.signing import Keyring
+
+_NAMESPACE = r"\s*[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\s*"
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -54,6 +57,14 @@ class Settings(BaseSettings):
 
     nats_url: SecretStr | None = None
     """NATS servers, comma-separated, with any user and password. By default $NATS_URL, else this machine."""
+    nats_ca_file: str | None = None
+    """The authorities to trust for NATS, which must then speak TLS. By default $NATS_CA."""
+    nats_cert_file: str | None = None
+    """A client certificate for NATS. By default $NATS_CERT."""
+    nats_key_file: str | None = None
+    """Its key. By default $NATS_KEY."""
+    nats_credentials_file: str | None = None
+    """A .creds file, or an NKey seed. By default $NATS_CREDS."""
     health_address: Address = "127.0.0.1:0"
     """Where to serve /healthz, /readyz and /metrics. Port 0 takes a free one, which the log names."""
     instance: str = f"{socket.gethostname()}-{secrets.token_hex(3)}"
@@ -69,12 +80,19 @@ class KubeSettings(Settings):
     """The kubeconfig's context. By default its current one."""
     system_namespace: str = SYSTEM_NAMESPACE
     """Where the Leases are."""
+    watched_namespaces: str = Field(default="", pattern=rf"^({_NAMESPACE}(,{_NAMESPACE})*)?$")
+    """The hub's namespaces that are served, comma-separated, the same for all services. By default all."""
     lease_seconds: int = Field(default=10, ge=2, le=300)
     """How long after a leader falls silent a standby takes over."""
     stale_seconds: float = Field(default=15, ge=1, le=15)
     """A cache is stale after this long without a heartbeat from the watcher."""
     stream_replicas: int = Field(default=1, ge=1, le=5)
     """Copies of each stream that this service owns. More than 1 needs a NATS cluster."""
+
+    @property
+    def hub_namespaces(self) -> list[str]:
+        """Empty for all."""
+        return sorted(set(re.findall(r"[^\s,]+", self.watched_namespaces)))
 
 
 class ShardSettings(KubeSettings):

@@ -13,6 +13,7 @@ from prometheus_client import Counter
 
 from sandfleet.bus import BusError
 from sandfleet.claimer.changes import Changes, Later
+from sandfleet.claimer.history import history
 from sandfleet.claimer.intake import Intake
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.queries import Queries
@@ -54,6 +55,7 @@ class Api:
             "list": queries.list_sandboxes,
             "explain": queries.explain,
             "pools": queries.pools,
+            "history": partial(history, parts.runtime.bus),
             "release": Releases(parts).release,
             "extend": changes.extend,
             "pause": changes.pause,

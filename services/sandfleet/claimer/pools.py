@@ -49,6 +49,9 @@ class Pools:
 
     async def find(self, key: Key) -> Pool:
         pool = self.cache.get(key)
+        served = self._runtime.settings.hub_namespaces
+        if served and key.cluster == HUB and key.namespace not in served:
+            raise SandfleetError(Code.UNKNOWN_POOL, f"namespace {key.namespace} is not a watched namespace")
         if pool is None:
             async with self._lookups:  # It may have been applied a moment ago.
                 pool = await self.cache.confirm(key)

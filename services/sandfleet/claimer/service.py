@@ -1,6 +1,7 @@
 from prometheus_client import REGISTRY
 
 from sandfleet.bus import StreamSpec
+from sandfleet.claimer import history
 from sandfleet.claimer.api import Api
 from sandfleet.claimer.gauges import OwnerGauges
 from sandfleet.claimer.intake import Intake
@@ -80,6 +81,7 @@ SERVICE = Service(
         ),
         subjects.ENDED,
         *endings.PUBLISHES,
+        *history.PUBLISHES,
         *owning(subjects.CLAIMS_STREAM),
         *owning(subjects.RESULTS_STREAM),
         *owning(subjects.RECORDS_STREAM),

@@ -12,6 +12,7 @@ from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import PODS
 from sandfleet.pod_keeper.errors import Blocked
 from sandfleet.pod_keeper.images import image_patch
+from sandfleet.pod_keeper.network import Fences, NetworkSettings
 from sandfleet.pod_keeper.news import news_of
 from sandfleet.pod_keeper.pods import Pod, pod_for
 from sandfleet.pod_keeper.protection import Protection
@@ -33,7 +34,6 @@ from sandfleet.resources.templates import InvalidSpec, MissingTemplate, fetch_te
 from sandfleet.runtime.endings import note_ending
 from sandfleet.runtime.reconciler import earliest
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.settings import ShardSettings
 from sandfleet.runtime.tasks import race
 
 # We add none, but an object exported from OpenKruise Agents brings this one along.
@@ -42,7 +42,7 @@ KRUISE_FINALIZER = f"{names.GROUP}/sandbox"
 REFUSED_POD_SECONDS = 5
 
 
-class PodKeeperSettings(ShardSettings):
+class PodKeeperSettings(NetworkSettings):
     workers: int = Field(default=16, ge=1, le=512)
     """Sandboxes that are reconciled at once, in each cluster."""
 
@@ -56,6 +56,7 @@ class PodKeeper:
         self._last_seen: dict[Key, Pod] = {}
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
         self._agent_keys = AgentKeys(runtime.kube(HUB), runtime.settings.system_namespace)
+        self._fences = Fences(runtime.settings)
         self._protection = Protection(self._pods, runtime.may_act)
         self._loop = runtime.reconciler(
             self._reconcile,
@@ -105,6 +106,8 @@ class PodKeeper:
         except Blocked as blocked:
             await self._report(sandbox, Observation(sandbox.starting_phase, blocked.reason, str(blocked)))
             raise
+        # Mends a policy that was changed or came later than its Pods. Last, so that it holds no status up.
+        await self._fences.ensure(self._runtime.kube(key.cluster), key.cluster, key.namespace)
         return earliest(sandbox.shutdown_at, sandbox.pause_at)
 
     async def _expire(self, sandbox: KeptSandbox) -> None:
@@ -220,6 +223,10 @@ class PodKeeper:
         whole = await self._sandboxes.fetch(sandbox.key)
         if whole is None or int(whole["metadata"]["resourceVersion"]) != sandbox.version:
             return None
+        try:
+            await self._fences.ensure(kube, cluster, namespace)
+        except (Forbidden, Denied, Rejected) as error:
+            raise Blocked(POD_CREATE_FAILED, f"it needs its NetworkPolicy first: {error}") from error
         try:
             template = await fetch_template(kube, namespace, whole["spec"])
             created = await ensure_claims(kube, sandbox, template)

@@ -1,4 +1,5 @@
-from sandfleet.kube.resource import PODS, SECRETS, VOLUME_CLAIMS
+from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES, PODS, SECRETS, VOLUME_CLAIMS
+from sandfleet.pod_keeper import network
 from sandfleet.pod_keeper.keeper import PodKeeper, PodKeeperSettings
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
 from sandfleet.runtime import endings
@@ -30,6 +31,9 @@ SERVICE = Service(
         Rule(SANDBOX_TEMPLATES, ("get",)),
         Rule(PODS, ("get", "create", "patch", "delete")),
         Rule(VOLUME_CLAIMS, ("get", "create")),
+        Rule(NETWORK_POLICIES, ("create",)),
+        Rule(NETWORK_POLICIES, ("get", "patch"), names=(network.NAME,)),
+        Rule(ENDPOINT_SLICES, ("get",), names=(network.API_SERVER_SLICE,)),
     ),
     system_rights=(Rule(SECRETS, ("get", "create")),),
     publishes=endings.PUBLISHES,

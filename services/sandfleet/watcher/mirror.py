@@ -13,7 +13,7 @@ import structlog
 from prometheus_client import Counter
 
 from sandfleet.bus import BusError, StreamSpec, Table
-from sandfleet.kube import Expired, Json, Kube, KubeError, NotServed, Resource
+from sandfleet.kube import HUB, Expired, Json, Kube, KubeError, NotServed, Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.messages.labels import Selector
@@ -59,7 +59,8 @@ class Mirror:
         self._unselected: set[str] = set()
         """What a wider watch has left in the stream. Our list says nothing of these."""
         self._epoch = ""
-        self._version = ""
+        self._versions: dict[str, str] = {}
+        """Where each watch goes on, by its namespace, which is empty for a watch of all."""
         self._listed_at: float | None = None
         self._heard_at = 0.0
         self._expired_at = -math.inf
@@ -84,7 +85,7 @@ class Mirror:
     async def run(self) -> NoReturn:
         while True:
             try:
-                self._table, self._epoch, self._version = self._new_table(), secrets.token_hex(8), ""
+                self._table, self._epoch, self._versions = self._new_table(), secrets.token_hex(8), {}
                 self._unselected.clear()
                 await self._table.load(self._summarize)
                 await race(self._table.maintain(), self._track())
@@ -125,7 +126,7 @@ class Mirror:
             except BusError:
                 raise
             except Expired:
-                self._version, last, self._expired_at = "", self._expired_at, time.monotonic()
+                self._versions, last, self._expired_at = {}, self._expired_at, time.monotonic()
                 if self._expired_at - last < MAX_PAUSE_SECONDS + 1:
                     await self._back_off("its watches keep expiring at once")
             except Exception as error:  # Whatever a cluster answers, it must not stop the other watches.
@@ -134,7 +135,7 @@ class Mirror:
                 )
                 if not was_refused and not isinstance(error, _CutShort):
                     # A server that has been away may come back from a backup, with another history.
-                    self._version = ""
+                    self._versions = {}
                 await self._back_off(self._explain(error))
 
     def _explain(self, error: Exception) -> str:
@@ -147,16 +148,34 @@ class Mirror:
 
     async def _can_resume(self) -> bool:
         """A cluster restored from a backup would meet our version, now in its future, with silence."""
-        if not self._version:
+        if not self._versions:
             return False
-        async with aclosing(self._kube.pages(self._resource, size=1)) as pages:
+        namespace, ours = max(self._versions.items(), key=lambda pair: (len(pair[1]), pair[1]))
+        async with aclosing(self._kube.pages(self._resource, namespace, size=1)) as pages:
             newest = (await anext(pages))["metadata"]["resourceVersion"]
-        return (len(newest), newest) >= (len(self._version), self._version)
+        return (len(newest), newest) >= (len(ours), ours)
+
+    async def _namespaces(self) -> list[str]:
+        chosen = self._runtime.settings.hub_namespaces if self._cluster == HUB else []
+        return chosen if chosen and await self._kube.is_namespaced(self._resource) else [""]
 
     async def _list(self) -> None:
-        started, vanished, version = time.monotonic(), self._table.live.keys() - self._unselected, ""
-        self._version = ""
-        async with aclosing(one_ahead(self._kube.pages(self._resource, labels=self.labels))) as pages:
+        started, vanished = time.monotonic(), self._table.live.keys() - self._unselected
+        self._versions = {}
+        versions = {each: await self._list_in(each, vanished) for each in await self._namespaces()}
+        await self._publish(
+            {subject: ("delete", as_object(self._table.live[subject])) for subject in vanished}
+        )
+        self._versions, self._listed_at = versions, started
+        # The pause stays, or watches that keep failing would have it list without rest.
+        self._heard_at, self._error = time.monotonic(), None
+        LISTS.labels(self._cluster, str(self._resource)).inc()
+        log.info("listed", cluster=self._cluster, resource=str(self._resource), objects=len(self._table.live))
+
+    async def _list_in(self, namespace: str, vanished: set[str]) -> str:
+        """Takes what it finds out of `vanished`, and returns the list's version."""
+        version, pages = "", self._kube.pages(self._resource, namespace, labels=self.labels)
+        async with aclosing(one_ahead(pages)) as pages:
             async for page in pages:
                 listed, live = {self._subject(obj): obj for obj in page["items"]}, self._table.live
                 vanished.difference_update(listed)
@@ -164,19 +183,22 @@ class Mirror:
                     {s: ("put", obj) for s, obj in listed.items() if live.get(s) != identity_of(obj)}
                 )
                 version = page["metadata"]["resourceVersion"]
-        await self._publish(
-            {subject: ("delete", as_object(self._table.live[subject])) for subject in vanished}
-        )
-        self._version, self._listed_at = version, started
-        # The pause stays, or watches that keep failing would have it list without rest.
-        self._heard_at, self._error = time.monotonic(), None
-        LISTS.labels(self._cluster, str(self._resource)).inc()
-        log.info("listed", cluster=self._cluster, resource=str(self._resource), objects=len(self._table.live))
+        return version
 
     async def _watch(self) -> None:
-        started = time.monotonic()
         seconds = TRIAL_WATCH_SECONDS if self._error else random.randint(*WATCH_SECONDS)
-        watch = self._kube.watch(self._resource, self._version, seconds=seconds, labels=self.labels)
+        namespaces = list(self._versions)
+        await for_each(namespaces, lambda each: self._watch_in(each, seconds), at_once=len(namespaces))
+
+    async def _watch_in(self, namespace: str, seconds: int) -> None:
+        started = time.monotonic()
+        watch = self._kube.watch(
+            self._resource,
+            self._versions[namespace],
+            seconds=seconds,
+            labels=self.labels,
+            namespace=namespace,
+        )
         async with aclosing(watch):
             async for events in watch:
                 await self._publish(
@@ -189,7 +211,7 @@ class Mirror:
                         if event["type"] != "BOOKMARK"
                     }
                 )
-                self._version = events[-1]["object"]["metadata"]["resourceVersion"]
+                self._versions[namespace] = events[-1]["object"]["metadata"]["resourceVersion"]
                 self._heard()
         if time.monotonic() - started < seconds - 1:
             raise _CutShort("the watch was cut short")

@@ -13,6 +13,7 @@ from sandfleet.kube.resource import (
     EVENTS,
     INGRESSES,
     NAMESPACES,
+    NETWORK_POLICIES,
     NODES,
     PODS,
     SECRETS,
@@ -69,6 +70,7 @@ def sandbox_rules() -> list[Json]:
         _rule(GROUP, ["sandboxes/status", "sandboxsets/status"], "patch"),
         _rule(GROUP, ["sandboxes/finalizers"], "update"),
         _rule(EVENTS.group, [EVENTS.plural], "create", "patch"),
+        _rule(NETWORK_POLICIES.group, [NETWORK_POLICIES.plural], "get", "create", "patch"),
     ]
 
 

@@ -1,0 +1,76 @@
+{{/* The two labels that select a component's pods. It takes the component's name. */}}
+{{- define "sandfleet.labels" -}}
+app.kubernetes.io/name: sandfleet
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{/* It takes the root, a repository and a tag. */}}
+{{- define "sandfleet.image" -}}
+{{- $root := index . 0 }}
+{{- $tag := index . 2 | default $root.Values.image.tag | default $root.Chart.AppVersion }}
+{{- list $root.Values.image.registry (index . 1) | compact | join "/" }}:{{ $tag }}
+{{- end }}
+
+{{/* Each enabled service's values over the defaults, with what it declares. */}}
+{{- define "sandfleet.services" -}}
+{{- $enabled := dict }}
+{{- range $name, $declared := (.Files.Get "generated/declared.yaml" | fromYaml).services }}
+  {{- $own := deepCopy (get $.Values.services $name | default dict) }}
+  {{- $service := mergeOverwrite (deepCopy $.Values.defaults) $own }}
+  {{- if $service.enabled }}
+    {{- $_ := set $enabled $name (set $service "declared" $declared) }}
+  {{- end }}
+{{- end }}
+{{- toJson $enabled }}
+{{- end }}
+
+{{/* The restricted Pod Security level. It takes the root and a user id. */}}
+{{- define "sandfleet.podBasics" -}}
+{{- $user := index . 1 -}}
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: {{ $user }}
+  runAsGroup: {{ $user }}
+  fsGroup: {{ $user }}
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- with (index . 0).Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ if kindIs "map" . }}{{ quote .name }}{{ else }}{{ quote . }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "sandfleet.containerBasics" -}}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* Where the bundled servers and the hooks may run: as the services do by default. */}}
+{{- define "sandfleet.placement" -}}
+{{- range $field, $value := pick . "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- if $value }}
+{{ $field }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* It takes a `storage` value. */}}
+{{- define "sandfleet.dataClaim" -}}
+{{- if .persistent -}}
+volumeClaimTemplates:
+  - metadata: {name: data}
+    spec:
+      accessModes: [ReadWriteOnce]
+      resources: {requests: {storage: {{ .size | quote }}}}
+      {{- with .className }}
+      storageClassName: {{ quote . }}
+      {{- end }}
+{{- end }}
+{{- end }}

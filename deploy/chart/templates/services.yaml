@@ -1,0 +1,101 @@
+{{- $ports := dict "gateway" 8080 "e2b-api" 3000 "search" 8443 }}
+{{- range $name, $service := include "sandfleet.services" . | fromJson }}
+{{- $port := get $ports $name }}
+{{- $declared := $service.declared }}
+{{- $shardingNames := eq $declared.shardedBy "cluster" | ternary $service.shardingNames list }}
+{{- range $shardingName := prepend $shardingNames "" }}
+{{- $workload := list "sandfleet" $name $shardingName | compact | join "-" }}
+{{- $context := dict "root" $ "name" $name "service" $service "shardingName" $shardingName "port" $port }}
+{{- $files := include "sandfleet.files" $context | fromYaml }}
+---
+apiVersion: apps/v1
+kind: {{ empty $declared.shardedBy | ternary "Deployment" "StatefulSet" }}
+metadata:
+  name: {{ $workload }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- include "sandfleet.labels" $name | nindent 4 }}
+spec:
+  replicas: {{ $service.replicas }}
+  {{- if $declared.shardedBy }}
+  serviceName: {{ $workload }}
+  podManagementPolicy: Parallel
+  {{- else }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  {{- end }}
+  selector:
+    matchLabels: {sandfleet.io/workload: {{ $workload }}}
+  template:
+    metadata:
+      labels:
+        {{- with $service.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- include "sandfleet.labels" $name | nindent 8 }}
+        sandfleet.io/workload: {{ $workload }}
+      annotations: {{ merge $service.podAnnotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "9090") | toJson }}
+    spec:
+      serviceAccountName: sandfleet-{{ $name }}
+      automountServiceAccountToken: {{ has "kubeconfig" $declared.settings }}
+      {{- include "sandfleet.podBasics" (list $ 65532) | nindent 6 }}
+      {{- include "sandfleet.placement" $service | indent 6 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector: {matchLabels: {sandfleet.io/workload: {{ $workload }}}}
+      containers:
+        - name: {{ $name }}
+          image: {{ include "sandfleet.image" (list $ $.Values.image.repository $service.imageTag) | quote }}
+          args: [run, {{ $name }}]
+          {{- include "sandfleet.containerBasics" $ | nindent 10 }}
+          env: {{- include "sandfleet.env" $context | nindent 12 }}
+          resources: {{ toJson $service.resources }}
+          ports:
+            - {name: health, containerPort: 9090}
+            {{- if $port }}
+            - {name: traffic, containerPort: {{ $port }}}
+          lifecycle:
+            # Traffic keeps coming until every proxy has heard that the pod is going.
+            preStop: {sleep: {seconds: 5}}
+            {{- end }}
+          startupProbe: {httpGet: {port: health, path: /healthz}, periodSeconds: 1, timeoutSeconds: 5, failureThreshold: 180}
+          livenessProbe: {httpGet: {port: health, path: /healthz}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+          readinessProbe: {httpGet: {port: health, path: /readyz}, periodSeconds: 2, timeoutSeconds: 5}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            {{- range $folder, $_ := $files }}
+            - {name: {{ $folder }}, mountPath: /etc/sandfleet/{{ $folder }}, readOnly: true}
+            {{- end }}
+      volumes:
+        - {name: tmp, emptyDir: {sizeLimit: 64Mi}}
+        {{- range $folder, $secret := $files }}
+        - {name: {{ $folder }}, secret: {{ toJson $secret }}}
+        {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $workload }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- include "sandfleet.labels" $name | nindent 4 }}
+spec:
+  maxUnavailable: {{ $service.maxUnavailable }}
+  # A service that waits for another must not hold a drain up.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {sandfleet.io/workload: {{ $workload }}}
+{{- end }}
+{{- if $port }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: sandfleet-{{ $name }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- include "sandfleet.labels" $name | nindent 4 }}
+spec:
+  type: {{ $service.serviceType }}
+  selector: {{- include "sandfleet.labels" $name | nindent 4 }}
+  ports:
+    - {name: traffic, port: {{ $port }}, targetPort: traffic}
+{{- end }}
+{{- end }}

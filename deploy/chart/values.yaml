@@ -1,0 +1,100 @@
+# See docs/deploy.md. No image is published: build the two, and push them to your registry.
+image:
+  registry: ""
+  repository: sandfleet
+  tag: ""  # By default the chart's appVersion.
+  pullPolicy: IfNotPresent
+# From which the agent is injected into users' own images. It is in `image.registry` too.
+sandboxImage:
+  repository: sandfleet-sandbox
+  tag: ""  # By default image.tag.
+# Names of Secrets in the release's namespace.
+imagePullSecrets: []
+
+# With any, the services watch and have rights in these and the release's namespace alone. They must exist.
+watchedNamespaces: []
+
+# What each service has unless it says otherwise.
+defaults:
+  enabled: true
+  replicas: 1
+  imageTag: ""  # Upgrades one service by itself.
+  # Flags of docs/configuration.md, without the dashes in front, such as log-level: debug.
+  settings: {}
+  env: []
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  maxUnavailable: 1  # In a drain.
+  extraRules: []  # Of RBAC, for all namespaces.
+  serviceType: ClusterIP  # For the gateway, e2b-api and search.
+  shardingConfig: ""  # For pool-scaler, pod-keeper, route-keeper and reflector.
+  shardingNames: []  # For watcher and cluster-synchro: one more StatefulSet each.
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+services:
+  watcher: {}
+  pool-scaler: {}
+  pod-keeper:
+    settings: {network-policy: true}
+  route-keeper: {}
+  claimer: {replicas: 2}
+  gateway: {replicas: 2}
+  e2b-api: {}
+  # For a fleet.
+  cluster-synchro: {enabled: false}
+  search: {enabled: false}
+  reflector: {enabled: false}
+  sharder: {enabled: false}
+
+# The gateway at the domain and at *.domain, and the E2B API at api.domain.
+ingress:
+  enabled: false
+  domain: ""
+  className: ""
+  annotations: {}
+  tlsSecret: ""  # For the domain and *.domain.
+
+nats:
+  # Servers of your own, such as tls://nats.example.com:4222. Without any, one server is bundled.
+  urls: []
+  # password: the generated users, which `sandfleet nats-config` prints for your servers.
+  # credentials: <service>.creds in credentialsSecret.
+  # none: no user, or the client certificate's.
+  auth: password
+  credentialsSecret: ""
+  tls:
+    caSecret: ""  # Its ca.crt is what the services trust.
+    clientSecret: ""  # Its tls.crt and tls.key are the services' client certificate.
+    serverSecret: ""  # The bundled server's tls.crt and tls.key, for sandfleet-nats.<namespace>.svc.
+  streamReplicas: 1
+  # The rest is for the bundled server. Its image needs nats-server, sh, cat and sleep.
+  image: nats:2.11-alpine
+  storage: {persistent: true, size: 10Gi, className: ""}
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 2Gi}
+
+# The inventory, for cluster-synchro and search.
+postgresql:
+  # A Secret whose key `url` is postgresql://USER:PASSWORD@HOST/NAME. Without one, a server is bundled.
+  urlSecret: ""
+  image: postgres:17
+  storage: {persistent: true, size: 10Gi, className: ""}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 2Gi}
+
+# Its tls.crt and tls.key serve search. The default is self-signed.
+searchTlsSecret: sandfleet-search-tls
+
+monitoring:
+  podMonitor: false  # These two need the Prometheus Operator.
+  alerts: false
+  dashboard: false  # A ConfigMap, which Grafana's sidecar loads.
+  labels: {}

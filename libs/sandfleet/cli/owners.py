@@ -1,0 +1,199 @@
+"""`sandfleet owners`: tenants, each with a NATS account of its own."""
+
+import asyncio
+import hashlib
+import os
+import shlex
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sandfleet.bus.connection import configured_url, redacted
+from sandfleet.cli import common, tenancy
+from sandfleet.cli.common import Format, NatsUrl, Output, duration_option
+from sandfleet.cli.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
+from sandfleet.client.connection import connect
+from sandfleet.kube import Json, Kube
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.requests import check_owner
+from sandfleet.resources.generated import NATS_TENANTS, TENANTS_FILE, Values, new_password
+from sandfleet.resources.names import SANDBOX_OWNERS, SYSTEM_NAMESPACE
+from sandfleet.runtime.accounts import TENANT_PREFIX
+
+ACCEPT_SECONDS = 120
+RETRY_SECONDS = 0.2
+
+app = typer.Typer(help="Give tenants NATS accounts of their own.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(metavar="OWNER")]
+TenantsFile = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="SANDFLEET_TENANTS_FILE", help="The file that a NATS server on this machine includes."
+    ),
+]
+PidFile = Annotated[
+    Path | None, typer.Option(envvar="SANDFLEET_NATS_PID_FILE", help="That server's, to have it reload.")
+]
+
+
+@app.command()
+def add(
+    owner: Name,
+    namespaces: Annotated[str | None, typer.Option(help="Whose pools it may use, comma-separated.")] = None,
+    max_sandboxes: Annotated[int | None, typer.Option(min=0, help="How many it may hold at once.")] = None,
+    max_lifetime: Annotated[float | None, duration_option("How long it may keep one.")] = None,
+    rotate: Annotated[bool, typer.Option("--rotate", help="Replace its password.")] = False,
+    nats_url: NatsUrl = None,
+    tenants_file: TenantsFile = None,
+    nats_pid_file: PidFile = None,
+    kubeconfig: Kubeconfig = None,
+    context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
+    output: Output = Format.TABLE,
+) -> None:
+    """Make an owner a tenant, and print the variables with which it connects. A repeat prints them again."""
+    limits = {
+        "namespaces": None if namespaces is None else [n.strip() for n in namespaces.split(",") if n.strip()],
+        "maxSandboxes": max_sandboxes,
+        "maxLifetimeSeconds": None if max_lifetime is None else round(max_lifetime),
+    }
+
+    def with_owner(passwords: Values) -> Values:
+        return passwords if owner in passwords and not rotate else passwords | {owner: new_password()}
+
+    async def work(hub: Kube) -> str:
+        check_owner(owner)
+        # The limits first, so that it can never claim without them.
+        await _set_limits(hub, owner, {field: value for field, value in limits.items() if value is not None})
+        password = (await tenancy.change_tenants(hub, system_namespace, with_owner))[owner]
+        url = _with_user(configured_url(nats_url), TENANT_PREFIX + owner, password)
+        if await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file):
+            await _wait_until_accepted(url)
+        return url
+
+    url = with_hub(work, kubeconfig, context)
+    if output is Format.JSON:
+        common.print_json({"owner": owner, "natsUrl": url})
+        return
+    # Ours would win over NATS_URL.
+    variable = "SANDFLEET_NATS_URL" if os.environ.get("SANDFLEET_NATS_URL") else "NATS_URL"
+    typer.echo(f"export {variable}={shlex.quote(url)}\nexport SANDFLEET_OWNER={owner}")
+
+
+@app.command("list")
+def list_owners(
+    kubeconfig: Kubeconfig = None,
+    context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
+    output: Output = Format.TABLE,
+) -> None:
+    """Show each owner that has an account or limits."""
+
+    async def work(hub: Kube) -> list[Json]:
+        tenants, objects = await tenancy.read_tenants(hub, system_namespace), await _limit_objects(hub)
+        return [
+            objects.get(owner, {}).get("spec", {}) | {"owner": owner, "account": owner in tenants}
+            for owner in sorted(tenants.keys() | objects.keys())
+        ]
+
+    owners = with_hub(work, kubeconfig, context)
+    if output is Format.JSON:
+        common.print_json({"owners": owners})
+        return
+    rows = [
+        (
+            each["owner"],
+            "own" if each["account"] else "shared",
+            ",".join(each.get("namespaces", ["(default)"])) or "(none)",
+            each.get("maxSandboxes", "(default)"),
+            common.short_duration(each["maxLifetimeSeconds"])
+            if "maxLifetimeSeconds" in each
+            else "(default)",
+        )
+        for each in owners
+    ]
+    common.print_table([("OWNER", "ACCOUNT", "NAMESPACES", "MAX SANDBOXES", "MAX LIFETIME"), *rows])
+
+
+@app.command()
+def remove(
+    owner: Name,
+    tenants_file: TenantsFile = None,
+    nats_pid_file: PidFile = None,
+    kubeconfig: Kubeconfig = None,
+    context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
+) -> None:
+    """Close a tenant's account. Its sandboxes, their tokens, its limits and its E2B keys stay."""
+
+    async def work(hub: Kube) -> None:
+        was_tenant = owner in await tenancy.read_tenants(hub, system_namespace)
+        if was_tenant:
+            await tenancy.change_tenants(
+                hub, system_namespace, lambda all_: {name: p for name, p in all_.items() if name != owner}
+            )
+        await _tell_nats(
+            hub, system_namespace, tenants_file, nats_pid_file
+        )  # An earlier try may have failed to.
+        if not was_tenant:
+            raise SandfleetError(Code.NOT_FOUND, f"there is no tenant {owner!r}")
+
+    with_hub(work, kubeconfig, context)
+    typer.echo(f"closed the account of {owner}")
+
+
+async def _limit_objects(hub: Kube) -> dict[str, Json]:
+    """Of several for one owner, the first by name counts."""
+    objects = sorted(
+        [obj async for obj in hub.items(SANDBOX_OWNERS)], key=lambda obj: obj["metadata"]["name"]
+    )
+    return {obj.get("spec", {}).get("owner") or obj["metadata"]["name"]: obj for obj in reversed(objects)}
+
+
+async def _set_limits(hub: Kube, owner: str, limits: Json) -> None:
+    if not limits:
+        return
+    if present := (await _limit_objects(hub)).get(owner):
+        await hub.patch(SANDBOX_OWNERS, "", present["metadata"]["name"], {"spec": limits})
+        return
+    name = owner.lower().replace("_", "-")
+    if name != owner:
+        name, limits = f"{name}-{hashlib.sha256(owner.encode()).hexdigest()[:6]}", limits | {"owner": owner}
+    kind = {"apiVersion": SANDBOX_OWNERS.api_version, "kind": "SandboxOwner"}
+    await hub.create(SANDBOX_OWNERS, kind | {"metadata": {"name": name}, "spec": limits})
+
+
+async def _tell_nats(hub: Kube, namespace: str, file: Path | None, pid_file: Path | None) -> bool:
+    """Whether the server will take the change up by itself."""
+    if file:
+        await tenancy.write_for_server(hub, namespace, file, pid_file)
+    if (file and pid_file) or await tenancy.hurry_bundled_server(hub, namespace, str(time.time())):
+        return True
+    source = file or f"{TENANTS_FILE} of the Secret {namespace}/{NATS_TENANTS}"
+    typer.echo(f"This takes effect when your NATS servers have reloaded {source}.", err=True)
+    return False
+
+
+async def _wait_until_accepted(url: str) -> None:
+    deadline = time.monotonic() + ACCEPT_SECONDS
+    while True:
+        try:
+            return await (await connect(url)).close()
+        except SandfleetError as error:
+            if error.code != Code.FORBIDDEN:
+                typer.echo(f"The account is stored, but was not tried: {error.message}", err=True)
+                return None
+            if time.monotonic() > deadline:
+                message = (
+                    f"the account is stored, but NATS still refuses it after {ACCEPT_SECONDS} s: see its log"
+                )
+                raise SandfleetError(Code.UNAVAILABLE, message) from None
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+def _with_user(url: str, user: str, password: str) -> str:
+    servers = (server.strip().rpartition("://") for server in redacted(url).split(",") if server.strip())
+    return ",".join(f"{scheme or 'nats'}://{user}:{password}@{address}" for scheme, _, address in servers)

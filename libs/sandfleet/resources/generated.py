@@ -1,0 +1,84 @@
+"""The Secrets that an installation makes for itself, once. Nothing here replaces a value that exists."""
+
+import base64
+import secrets
+from collections.abc import Callable, Iterable
+
+from sandfleet.kube import Conflict, Kube
+from sandfleet.kube.resource import SECRETS
+from sandfleet.resources import names
+from sandfleet.resources.certificates import self_signed
+
+SIGNING_KEYS = "sandfleet-signing-keys"
+NATS_USERS = "sandfleet-nats-users"
+NATS_TENANTS = "sandfleet-nats-tenants"
+POSTGRESQL = "sandfleet-postgresql"
+SEARCH_TLS = "sandfleet-search-tls"
+TENANTS_FILE = "tenants.conf"
+TRIES = 10
+
+Values = dict[str, str]
+
+
+def new_password() -> str:
+    """The letter keeps NATS from reading it as a number."""
+    return f"p{secrets.token_hex(20)}"
+
+
+def new_signing_key() -> str:
+    return f"k{secrets.token_hex(3)}:{secrets.token_hex(32)}"
+
+
+async def read_secret(kube: Kube, namespace: str, name: str) -> Values:
+    """Empty if there is none."""
+    return _values((await kube.get(SECRETS, namespace, name) or {}).get("data") or {})
+
+
+async def change_secret(kube: Kube, namespace: str, name: str, change: Callable[[Values], Values]) -> Values:
+    """Makes it if need be. `change` is asked again if somebody else wrote first."""
+    tries_left = TRIES
+    while True:
+        present = await kube.get(SECRETS, namespace, name)
+        old = _values((present or {}).get("data") or {})
+        new = change(dict(old))
+        data = {key: base64.b64encode(_bytes(value)).decode() for key, value in new.items()}
+        try:
+            if present is None:
+                meta = {
+                    "namespace": namespace,
+                    "name": name,
+                    "labels": {names.MANAGED_BY_LABEL: names.MANAGER},
+                }
+                await kube.create(SECRETS, {"metadata": meta, "data": data})
+            elif new != old:
+                guard = {"resourceVersion": present["metadata"]["resourceVersion"]}
+                await kube.patch(
+                    SECRETS, namespace, name, {"metadata": guard, "data": dict.fromkeys(old) | data}
+                )
+            return new
+        except Conflict:
+            if not (tries_left := tries_left - 1):
+                raise
+
+
+async def ensure_secrets(kube: Kube, namespace: str, nats_users: Iterable[str]) -> list[str]:
+    service = "sandfleet-search"
+    certificate, key = self_signed(service, [service, f"{service}.{namespace}", f"{service}.{namespace}.svc"])
+    wanted = {
+        SIGNING_KEYS: {"keys": new_signing_key()},
+        NATS_USERS: {user: new_password() for user in nats_users},
+        NATS_TENANTS: {TENANTS_FILE: ""},
+        POSTGRESQL: {"password": new_password()},
+        SEARCH_TLS: {"tls.crt": certificate, "tls.key": key},
+    }
+    for name, defaults in wanted.items():
+        await change_secret(kube, namespace, name, defaults.__or__)
+    return list(wanted)
+
+
+def _values(data: Values) -> Values:
+    return {key: base64.b64decode(value).decode(errors="surrogateescape") for key, value in data.items()}
+
+
+def _bytes(value: str) -> bytes:
+    return value.encode(errors="surrogateescape")

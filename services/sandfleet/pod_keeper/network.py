@@ -1,0 +1,122 @@
+"""The NetworkPolicy that each namespace with sandboxes gets, in whichever cluster."""
+
+import asyncio
+import contextlib
+import ipaddress
+import time
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from sandfleet.kube import HUB, Conflict, Json, Kube
+from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES
+from sandfleet.resources import names
+from sandfleet.runtime.settings import ShardSettings
+
+NAME = "sandfleet-sandboxes"
+CHECK_SECONDS = 5
+API_SERVER_SLICE = "kubernetes"
+# Private, shared (RFC 6598), loopback and link-local ranges, what is not unicast, and Azure's host agent.
+NOT_THE_INTERNET = (
+    *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "168.63.129.16/32", "169.254.0.0/16"),
+    *("172.16.0.0/12", "192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3"),
+)
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+def parse_ranges(text: str) -> list[Network]:
+    return [ipaddress.ip_network(each.strip()) for each in text.split(",") if each.strip()]
+
+
+def _ranges(text: str) -> str:
+    parse_ranges(text)
+    return text
+
+
+Ranges = Annotated[str, AfterValidator(_ranges)]
+
+
+class NetworkSettings(ShardSettings):
+    network_policy: bool = False
+    """Whether each namespace with sandboxes gets a NetworkPolicy before its first Pod."""
+    blocked_ranges: Ranges = ""
+    """Public ranges that sandboxes must not reach either, comma-separated."""
+    allowed_ranges: Ranges = ""
+    """Ranges that they may reach besides the IPv4 internet."""
+    dns_ranges: Ranges = "169.254.20.10/32"
+    """Name servers besides the pods of kube-system."""
+    hub_ranges: Ranges = ""
+    """Where members see the gateway and the claimer come from. Without any, their sandboxes admit all."""
+
+
+def policy_spec(settings: NetworkSettings, cluster: str, api_servers: Iterable[str]) -> Json:
+    blocked = [*parse_ranges(settings.blocked_ranges), *map(ipaddress.ip_network, api_servers)]
+    internet = _block(
+        ipaddress.ip_network("0.0.0.0/0"), [*map(ipaddress.ip_network, NOT_THE_INTERNET), *blocked]
+    )
+    name_servers = [_namespace("kube-system"), *(_block(each) for each in parse_ranges(settings.dns_ranges))]
+    egress = [
+        {"to": name_servers, "ports": [{"port": 53, "protocol": each} for each in ("UDP", "TCP")]},
+        {"to": [internet, *(_block(each, blocked) for each in parse_ranges(settings.allowed_ranges))]},
+    ]
+    if cluster == HUB:
+        ours = {"key": names.COMPONENT_LABEL, "operator": "In", "values": ["claimer", "gateway"]}
+        callers = [_namespace(settings.system_namespace) | {"podSelector": {"matchExpressions": [ours]}}]
+    else:
+        callers = [_block(each) for each in parse_ranges(settings.hub_ranges)]
+    spec = {
+        "podSelector": {"matchExpressions": [{"key": names.SANDBOX_ID_LABEL, "operator": "Exists"}]},
+        "policyTypes": ["Egress"],
+        "egress": egress,
+    }
+    return spec | {"policyTypes": ["Ingress", "Egress"], "ingress": [{"from": callers}]} if callers else spec
+
+
+def _namespace(name: str) -> Json:
+    return {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
+
+
+def _block(network: Network, without: Iterable[Network] = ()) -> Json:
+    """Kubernetes takes only exceptions that lie strictly inside the range."""
+    inside = {
+        str(each)
+        for each in without
+        if each.prefixlen > network.prefixlen and each.network_address in network
+    }
+    return {"ipBlock": {"cidr": str(network), **({"except": sorted(inside)} if inside else {})}}
+
+
+class Fences:
+    def __init__(self, settings: NetworkSettings) -> None:
+        self._settings = settings
+        self._checks: dict[tuple[str, str], tuple[float, asyncio.Task[None]]] = {}
+
+    async def ensure(self, kube: Kube, cluster: str, namespace: str) -> None:
+        """Raises `KubeError`. The sandboxes of a namespace share one check, and its outcome for a while."""
+        if not self._settings.network_policy:
+            return
+        now = time.monotonic()
+        if self._checks.get((cluster, namespace), (0, None))[0] < now:
+            self._checks = {place: check for place, check in self._checks.items() if check[0] >= now}
+            task = asyncio.create_task(self._check(kube, cluster, namespace))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())  # All may have left.
+            self._checks[cluster, namespace] = (now + CHECK_SECONDS, task)
+        await asyncio.shield(self._checks[cluster, namespace][1])
+
+    async def _check(self, kube: Kube, cluster: str, namespace: str) -> None:
+        present = await kube.get(NETWORK_POLICIES, namespace, NAME)
+        if present and present["metadata"].get("labels", {}).get(names.MANAGED_BY_LABEL) != names.MANAGER:
+            return  # Somebody's own policy stands in for ours.
+        endpoints = (await kube.get(ENDPOINT_SLICES, "default", API_SERVER_SLICE) or {}).get(
+            "endpoints"
+        ) or ()
+        spec = policy_spec(self._settings, cluster, (ip for each in endpoints for ip in each["addresses"]))
+        if present is None:
+            meta = {"namespace": namespace, "name": NAME, "labels": {names.MANAGED_BY_LABEL: names.MANAGER}}
+            with contextlib.suppress(Conflict):
+                await kube.create(NETWORK_POLICIES, {"metadata": meta, "spec": spec})
+        elif present["spec"] != spec:
+            version = int(present["metadata"]["resourceVersion"])
+            await kube.set_fields(NETWORK_POLICIES, namespace, NAME, version, {"spec": spec})

@@ -1,0 +1,223 @@
+"""The chart on a real API server. No image runs there, so services run beside it with the chart's rights."""
+
+import asyncio
+import os
+
+import pytest
+
+from sandfleet.client.connection import connect
+from sandfleet.devstack import Stack, StackOptions
+from sandfleet.devstack.credentials import Context, write_kubeconfig
+from sandfleet.kube import Resource
+from sandfleet.kube.resource import NAMESPACES, NETWORK_POLICIES, PODS, SECRETS, SERVICE_ACCOUNTS
+from sandfleet.resources import generated, names
+from sandfleet.resources.generated import read_secret
+from sandfleet.resources.offloading import FINALIZER
+from sandfleet.runtime.service import service_names
+from tests.support.backends import ProcessNats
+from tests.support.chart import DEPLOY, FLEET, HOME, container_of, environment, helm, render
+from tests.support.nats_servers import NatsServer
+from tests.support.waiting import eventually, eventually_equal
+from tests.support.world import World, code
+
+WATCHED = ["agents", "more-agents"]
+VALUES = {
+    "services": FLEET,
+    "watchedNamespaces": WATCHED,
+    "ingress": {"enabled": True, "domain": "example.com"},
+}
+
+
+class Installed(World):
+    async def as_account(self, name):
+        """A kubeconfig with that ServiceAccount's token."""
+        path = SERVICE_ACCOUNTS.path(HOME, f"sandfleet-{name}", "token")
+        token = (await self.kube.call("POST", path, {"spec": {}}))["status"]["token"]
+        kubeconfig = self.stack.directory / "config" / f"chart-{name}.kubeconfig"
+        certificate = next((self.stack.directory / "clusters" / "hub").glob("*.crt"))
+        write_kubeconfig(
+            kubeconfig, {"hub": Context((await self.kube.credentials()).server, certificate, token)}
+        )
+        return str(kubeconfig)
+
+    async def run_hook(self, name):
+        objects = render(VALUES)
+        for (kind, object_name), obj in objects.items():
+            if object_name == f"sandfleet-{name}":
+                group, _, version = obj["apiVersion"].rpartition("/")
+                resource = Resource(group, version, f"{kind.lower()}s")
+                await self.kube.apply(resource, obj)
+        arguments = container_of(objects["Job", f"sandfleet-{name}"])["args"]
+        return await self.run("sandfleet", *arguments, "--kubeconfig", await self.as_account(name))
+
+    async def helm(self, *arguments, values=None):
+        options = {"values": values, "kubeconfig": str(self.stack.kubeconfig)}
+        await asyncio.to_thread(helm, *arguments, "--no-hooks", **options)
+
+    async def secrets(self):
+        found = await self.objects(SECRETS, f"{names.MANAGED_BY_LABEL}={names.MANAGER}", HOME)
+        return {
+            s["metadata"]["name"]: await read_secret(self.kube, HOME, s["metadata"]["name"]) for s in found
+        }
+
+    async def pods(self):
+        """The UIDs of each service's."""
+        found = {}
+        for pod in await self.objects(PODS, "!job-name", HOME):
+            found.setdefault(pod["metadata"]["labels"][names.COMPONENT_LABEL], set()).add(
+                pod["metadata"]["uid"]
+            )
+        return found
+
+
+@pytest.fixture(scope="module")
+def bare_stack(tmp_path_factory):
+    stack = Stack(tmp_path_factory.mktemp("chart"))
+    stack.up(StackOptions(node="simulated", services=[], owner_pid=os.getpid()))
+    yield stack
+    stack.down()
+
+
+@pytest.fixture
+async def installed(bare_stack):
+    world = await Installed(bare_stack, ProcessNats()).__aenter__()
+    if not await world.kube.get(NAMESPACES, "", WATCHED[0]):
+        ours = [f"sandfleet-{name}" for name in service_names()]
+        kinds = "clusterroles,clusterrolebindings,roles,rolebindings"
+        await world.run("kubectl", "-n", HOME, "delete", "--ignore-not-found", "--wait=false", kinds, *ours)
+        await world.run(
+            "kubectl", "label", "namespace", HOME, "pod-security.kubernetes.io/enforce=restricted"
+        )
+        for name in WATCHED:
+            await world.new_namespace(name)
+        await world.run_hook("install")
+    await world.helm("upgrade", "--install", "sandfleet", DEPLOY / "chart", values=VALUES)
+    yield world
+    await world.close()
+
+
+async def test_its_pods_are_restricted_and_an_upgrade_keeps_secrets_and_other_services(installed):
+    async def components():
+        return sorted(await installed.pods())
+
+    await eventually_equal(components, sorted([*service_names(), "nats", "postgresql"]))
+    secrets, before = await installed.secrets(), await installed.pods()
+    await installed.kube.patch(SECRETS, HOME, generated.NATS_USERS, {"data": {"sharder": None}})
+    await installed.run_hook("install")
+    values = VALUES | {"services": FLEET | {"pool-scaler": {"imageTag": "next"}}}
+    await installed.helm("upgrade", "sandfleet", DEPLOY / "chart", values=values)
+
+    async def replaced():
+        now = await installed.pods()
+        return [name for name in before if not before[name] <= now.get(name, set())]
+
+    await eventually_equal(replaced, ["pool-scaler"])
+    after = await installed.secrets()
+    assert after[generated.NATS_USERS].pop("sharder") != secrets[generated.NATS_USERS].pop("sharder")
+    assert after == secrets
+
+
+async def test_its_nats_configuration_admits_each_user_and_a_tenant(installed, tmp_path):
+    url = (await installed.run("sandfleet", "owners", "add", "alice")).split()[1].removeprefix("NATS_URL=")
+    objects, secrets = render(VALUES), await installed.secrets()
+    (tmp_path / "tenants.conf").write_text(secrets[generated.NATS_TENANTS]["tenants.conf"])
+    bundled = objects["ConfigMap", "sandfleet-nats"]["data"]["nats.conf"].replace("/data", str(tmp_path))
+    bundled = "\n".join(line for line in bundled.splitlines() if "port: " not in line)
+    passwords = environment(objects["StatefulSet", "sandfleet-nats"], lambda name, key: secrets[name][key])
+    for config, env in (
+        (bundled, passwords),
+        ("jetstream { store_dir: . }\n" + await installed.run("sandfleet", "nats-config"), None),
+    ):
+        with NatsServer(tmp_path, config, env=env) as server:
+            await eventually(server.is_listening)
+            users = [f"{user}:{password}" for user, password in secrets[generated.NATS_USERS].items()]
+            for user in (*users, url.removeprefix("nats://").partition("@")[0]):
+                await (await connect(f"nats://{user}@127.0.0.1:{server.port}")).close()
+
+
+async def test_its_rights_serve_the_watched_namespaces_alone_and_sandboxes_get_their_policy(installed):
+    for name in ("watcher", "pool-scaler", "pod-keeper", "claimer", "route-keeper", "sharder", "reflector"):
+        settings = {"watched_namespaces": ",".join([*WATCHED, HOME]), "network_policy": True}
+        await installed.start(name, wait=False, kubeconfig=await installed.as_account(name), **settings)
+    await installed.apply_pool(1)
+    own = {"podSelector": {}, "policyTypes": ["Egress"]}
+    await installed.apply(NETWORK_POLICIES, "NetworkPolicy", "sandfleet-sandboxes", WATCHED[1], spec=own)
+    for namespace in WATCHED:
+        await installed.apply_pool(1, namespace=namespace)
+    await eventually(lambda: installed.is_ready("claimer"), 90)
+    for namespace in WATCHED:
+        assert (await installed.claim(f"in-{namespace}", namespace=namespace))["status"] == "claimed"
+        await installed.wait_until_full(1, namespace=namespace)
+    refused = await installed.claim("elsewhere")
+    assert (code(refused), "not a watched namespace" in refused["error"]["message"]) == ("unknown_pool", True)
+    assert await installed.objects(names.SANDBOXES) == []
+
+    async def policy(namespace=WATCHED[0]):
+        return (await installed.kube.get(NETWORK_POLICIES, namespace, "sandfleet-sandboxes"))["spec"]
+
+    ours = await policy()
+    assert ours["policyTypes"] == ["Ingress", "Egress"] and await policy(WATCHED[1]) == own
+    await installed.kube.patch(
+        NETWORK_POLICIES, WATCHED[0], "sandfleet-sandboxes", {"spec": {"egress": [{}]}}
+    )
+    await installed.restart("pod-keeper", kubeconfig=await installed.as_account("pod-keeper"), **settings)
+    await eventually_equal(policy, ours)
+    for name in ("sharder", "reflector", "route-keeper"):
+        await eventually(lambda name=name: installed.is_ready(name))
+    for name in set(installed.stack.running()) & set(service_names()):
+        await installed.stop(name)
+        assert (
+            "forbidden" not in (log := installed.stack.log_path(name).read_text()) and "Traceback" not in log
+        ), log
+
+
+async def test_g11_a_rotation_adds_a_key_everywhere_before_it_signs_and_keeps_the_old_one(installed):
+    async def keys():
+        return (await installed.secrets())[generated.SIGNING_KEYS]["keys"].split(",")
+
+    async def both_run():
+        pods = await installed.pods()
+        return len(pods.get("claimer", ())) == len(pods.get("gateway", ())) == 2 and pods
+
+    [old], before = await keys(), await eventually(both_run)
+    rotation = await installed.spawn("sandfleet", "signing-keys", "rotate")
+    await rotation.stderr.readline()
+    await rotation.stderr.readline()
+    midway = await installed.pods()
+    assert not (before["gateway"] | before["claimer"]) & (midway["gateway"] | midway["claimer"])
+    assert await rotation.wait() == 0
+    new, kept = await keys()
+    assert kept == old
+
+    retire = ("sandfleet", "signing-keys", "retire")
+    old_id = old.partition(":")[0]
+    lock = {"labels": {names.CLAIM_LABEL: "job"}, "annotations": {names.LOCK_ANNOTATION: f"{old_id}.a.b.c"}}
+    await installed.apply(
+        names.SANDBOXES, "Sandbox", "held", metadata=lock, spec={"templateRef": {"name": "a"}}
+    )
+    assert "signs: rotate first" in await installed.run(*retire, new.partition(":")[0], expect=1)
+    assert f"1 sandboxes depend on {old_id}" in await installed.run(*retire, old_id, expect=1)
+    await installed.delete(names.SANDBOXES, "held")
+    await installed.run(*retire, old_id)
+    assert await keys() == [new]
+
+
+async def test_uninstalling_strands_no_finalizer(installed):
+    await installed.apply(
+        names.OFFLOADINGS, "NamespaceOffloading", "offloading", metadata={"finalizers": [FINALIZER]}, spec={}
+    )
+    meta = {"name": "edge", "finalizers": [names.CLUSTER_FINALIZER, "example.com/theirs"]}
+    kind = {"apiVersion": names.PEDIA_CLUSTERS.api_version, "kind": "PediaCluster"}
+    await installed.kube.create(
+        names.PEDIA_CLUSTERS, kind | {"metadata": meta, "spec": {"syncResources": []}}
+    )
+    await installed.delete(names.OFFLOADINGS, "offloading")
+    secrets = await installed.secrets()
+
+    await installed.helm("uninstall", "sandfleet")
+    await installed.run_hook("uninstall")
+    assert await installed.objects(names.OFFLOADINGS) == []
+    assert (await installed.kube.get(names.PEDIA_CLUSTERS, "", "edge"))["metadata"]["finalizers"] == [
+        "example.com/theirs"
+    ]
+    assert await installed.secrets() == secrets

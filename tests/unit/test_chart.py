@@ -1,0 +1,144 @@
+import ipaddress
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sandfleet.pod_keeper.network import NetworkSettings, policy_spec
+from sandfleet.runtime.service import load_services
+from tests.support.chart import DEPLOY, FLEET, environment, render
+
+PRODUCTION = yaml.safe_load((DEPLOY / "examples" / "production-values.yaml").read_text())
+WORKLOADS = ("Deployment", "StatefulSet")
+
+
+def secret(name, key):
+    return f"k1:{'x' * 32}" if key == "keys" else f"{name}-{key}"
+
+
+def settings_of(objects, name, monkeypatch):
+    [workload] = [
+        objects[kind, f"sandfleet-{name}"] for kind in WORKLOADS if (kind, f"sandfleet-{name}") in objects
+    ]
+    with monkeypatch.context() as patch:
+        for variable, value in environment(workload, secret).items():
+            patch.setenv(variable, value)
+        return load_services()[name].settings()
+
+
+@pytest.mark.parametrize("values", [{"services": FLEET}, PRODUCTION], ids=["trial", "production"])
+def test_every_service_accepts_the_settings_that_the_chart_gives_it(values, monkeypatch):
+    objects = render(values)
+    for name, service in load_services().items():
+        assert (
+            f"{name}:sandfleet-nats-users-{name}@"
+            in settings_of(objects, name, monkeypatch).nats_url.get_secret_value()
+        )
+        assert ("StatefulSet" if service.sharded_by else "Deployment", f"sandfleet-{name}") in objects
+    assert (("StatefulSet", "sandfleet-nats") in objects) == (values is not PRODUCTION)
+    assert (("StatefulSet", "sandfleet-postgresql") in objects) == (values is not PRODUCTION)
+
+
+def test_values_reach_the_settings(monkeypatch):
+    own = {"settings": {"max-waiting": 2_000_000, "default-namespaces": ["a", "b-*"]}}
+    values = PRODUCTION | {
+        "services": PRODUCTION["services"] | {"claimer": own, "route-keeper": {"replicas": 0}}
+    }
+    objects = render(values | {"watchedNamespaces": ["agents"]})
+    claimer, scaler = (settings_of(objects, name, monkeypatch) for name in ("claimer", "pool-scaler"))
+    assert (claimer.max_waiting, claimer.default_namespaces, claimer.stream_replicas) == (
+        2_000_000,
+        "a,b-*",
+        3,
+    )
+    assert claimer.gateway_url == "https://sandboxes.example.com"
+    assert claimer.hub_namespaces == ["agents", "sandfleet-system"]
+    assert (scaler.sharding_config, scaler.shard_ordinal) == ("sandfleet", 0)
+    assert (
+        environment(objects["StatefulSet", "sandfleet-watcher-east"], secret)["SANDFLEET_SHARDING_NAME"]
+        == "east"
+    )
+    assert objects["StatefulSet", "sandfleet-route-keeper"]["spec"]["replicas"] == 0
+    [rules] = objects["PrometheusRule", "sandfleet"]["spec"].values()
+    assert rules and objects["ConfigMap", "sandfleet-dashboard"]["data"]["sandfleet.json"]
+
+
+def test_a_service_is_changed_or_left_out_by_itself():
+    before = render({})
+    after = render({"services": {"gateway": {"imageTag": "next"}, "e2b-api": {"enabled": False}}})
+    assert {key for key in after if after[key] != before[key]} == {("Deployment", "sandfleet-gateway")}
+    assert {name for _, name in before.keys() - after.keys()} == {"sandfleet-e2b-api"}
+
+
+def test_only_a_deployed_reflector_lets_the_watcher_read_secrets():
+    def watched(values):
+        return {
+            rule["resources"][0]
+            for rule in render(values)["ClusterRole", "sandfleet-watcher-namespaced"]["rules"]
+        }
+
+    assert "secrets" in watched({"services": FLEET}) - watched({})
+    assert (
+        render({})["Deployment", "sandfleet-gateway"]["spec"]["template"]["spec"][
+            "automountServiceAccountToken"
+        ]
+        is False
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"services": {"claimers": {}}}, "services.claimers is not a value"),
+        ({"services": {"claimer": {"replica": 2}}}, "services.claimer.replica is not a value"),
+        ({"services": {"gateway": {"settings": {"workers": 2}}}}, "settings.workers is not a value"),
+        ({"services": {"claimer": {"shardingConfig": "a"}}}, "cannot be sharded"),
+        ({"nats": {"streamReplicas": 3}}, "need nats.urls"),
+        ({"nats": {"urls": ["nats://me:secret@host"]}}, "without a user"),
+        ({"nats": {"urls": ["nats://host"], "auth": "credentials"}}, "needs nats.credentialsSecret"),
+        ({"ingress": {"enabled": True}}, "needs ingress.domain"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(values, said):
+    with pytest.raises(RuntimeError, match=said):
+        render(values)
+
+
+def reaches(spec, address):
+    address = ipaddress.ip_address(address)
+    blocks = [peer["ipBlock"] for rule in spec["egress"] if "ports" not in rule for peer in rule["to"]]
+    return any(
+        address in ipaddress.ip_network(block["cidr"])
+        and not any(address in ipaddress.ip_network(each) for each in block.get("except", ()))
+        for block in blocks
+    )
+
+
+def test_sandboxes_reach_the_internet_and_what_was_allowed_and_nothing_else():
+    settings = NetworkSettings(blocked_ranges="203.0.113.0/24", allowed_ranges="10.9.0.0/16, 2000::/3")
+    spec = policy_spec(settings, "hub", ["198.51.100.7", "10.9.0.1", "2001:db8::1"])
+    assert all(reaches(spec, each) for each in ("198.51.100.8", "10.9.0.2", "2001:db8::2"))
+    closed = (
+        "198.51.100.7",
+        "10.9.0.1",
+        "2001:db8::1",
+        "203.0.113.9",
+        "169.254.0.1",
+        "100.64.0.1",
+        "fe80::1",
+    )
+    assert not any(reaches(spec, each) for each in closed)
+    assert not reaches(policy_spec(NetworkSettings(), "hub", []), "2001:db8::2")
+
+
+@given(
+    st.one_of(
+        *(
+            st.ip_addresses(network=each)
+            for each in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")
+        )
+    )
+)
+def test_no_private_address_is_reachable_by_default(address):
+    assert not reaches(policy_spec(NetworkSettings(), "hub", []), address)
