@@ -130,6 +130,39 @@ async def test_only_a_member_that_is_open_to_a_namespace_and_selected_is_used(fl
         assert await mirror.member.get(NAMESPACES, "", remote) is None
 
 
+async def test_pod_security_follows_the_hubs_namespace_and_never_weakens_the_members(fleet):
+    def levels(namespace):
+        labels = namespace["metadata"]["labels"]
+        return [labels.get(f"pod-security.kubernetes.io/{mode}") for mode in ("enforce", "warn")]
+
+    async def label(kube, namespace, **modes):
+        labels = {f"pod-security.kubernetes.io/{mode}": level for mode, level in modes.items()}
+        await kube.patch(NAMESPACES, "", namespace, {"metadata": {"labels": labels}})
+
+    async def wait_for(*wanted):
+        await until(
+            lambda: mirror.member.get(NAMESPACES, "", mirror.remote), lambda n: levels(n) == [*wanted]
+        )
+
+    async def set_floor(level):
+        annotations = {"sandfleet.io/pod-security": level}
+        await fleet.kube.patch(PEDIA_CLUSTERS, "", MEMBER, {"metadata": {"annotations": annotations}})
+
+    async with Mirror(fleet) as mirror:
+        await label(mirror.hub, mirror.namespace, enforce="baseline")
+        await mirror.offload()
+        assert levels(await mirror.member.get(NAMESPACES, "", mirror.remote)) == ["baseline", None]
+        await label(mirror.member, mirror.remote, enforce=None, warn="restricted")
+        await wait_for("baseline", "restricted")
+        await label(mirror.hub, mirror.namespace, enforce="privileged", warn="baseline")
+        await wait_for(None, "restricted")
+        await set_floor("restricted")
+        try:
+            await wait_for("restricted", "restricted")
+        finally:
+            await set_floor(None)
+
+
 async def test_what_changed_while_the_reflector_was_away_is_caught_up(mirror):
     fleet = mirror.fleet
     for name in ("deleted", "replaced"):

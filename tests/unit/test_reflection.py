@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from sandfleet.kube import Key
 from sandfleet.messages.labels import is_subdomain
+from sandfleet.reflector import pod_security
 from sandfleet.reflector.capacity import RealNode, Usage, room_in
 from sandfleet.reflector.fields import differing
 from sandfleet.reflector.job import _without_values
@@ -101,6 +102,42 @@ def test_settings_as_people_type_them():
     assert placement("nodeSelector: {a: b}").pods == placement('{"nodeSelector": {"a": "b"}}').pods != {}
     assert "nodeSelecter: Extra inputs" in placement("nodeSelecter: {}").problem
     assert "neither JSON nor YAML" in placement("{").problem
+    mistyped = IDENTITY | {"annotations": {"sandfleet.io/pod-security": "basline"}}
+    strict = Placement.of(Member.read("hub", {"metadata": mistyped}))
+    assert (strict.pod_security, "must be one of" in strict.problem) == ("restricted", True)
+
+
+def enforcing(text):
+    """From such as `baseline:v1.30`."""
+    keys = (f"{pod_security.PREFIX}enforce", f"{pod_security.PREFIX}enforce-version")
+    return {key: value for key, value in zip(keys, text.split(":"), strict=False) if value}
+
+
+@pytest.mark.parametrize(
+    ("members_own", "hubs", "floor", "result"),
+    [
+        ("", "baseline:v1.30", None, "baseline:v1.30"),
+        ("", "privileged:v1.0", None, ""),
+        ("", "baseline:v1.0", "restricted", "restricted:latest"),
+        ("privileged", "baseline", None, "baseline"),
+        ("restricted", "baseline", None, "restricted"),
+        ("restricted:v1.30", "privileged", None, "restricted:v1.30"),
+        ("baseline", "restricted:v1.0", None, "restricted:latest"),
+        ("baseline:v1.30", "baseline:v1.9", None, "baseline:v1.30"),
+        (":v1.30", "baseline:v1.9", None, "baseline:v1.30"),
+    ],
+)
+def test_pod_security_only_tightens_rests_and_gives_the_members_own_back(members_own, hubs, floor, result):
+    def patched(metadata, *demands):
+        patch = pod_security.changes(metadata, *demands)
+        merged = {part: entries | patch.get(part, {}) for part, entries in metadata.items()}
+        return {part: {k: v for k, v in entries.items() if v} for part, entries in merged.items()}
+
+    before = {"labels": enforcing(members_own), "annotations": {}}
+    after = patched(before, enforcing(hubs), floor)
+    assert after["labels"] == enforcing(result)
+    assert pod_security.changes(after, enforcing(hubs), floor) == {}
+    assert patched(after, {}, None) == before
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from sandfleet.kube import Json, Key
 from sandfleet.resources import conditions
 from sandfleet.resources.members import Member
 
+KIND = "NamespaceOffloading"
 NAME = "offloading"
 FINALIZER = "sandfleet.io/remote-namespaces"
 NODE_PREFIX = "virtual-"

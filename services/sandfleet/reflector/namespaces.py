@@ -1,21 +1,27 @@
-"""Makes and removes the namespace that an offloading has in each member."""
+"""Makes, labels and removes the namespace that an offloading has in each member."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterable
 
-from sandfleet.kube import Conflict, Denied, Key, KubeError, NotServed
+from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Json, Key, KubeError, NotServed, Rejected
 from sandfleet.kube.resource import NAMESPACES
-from sandfleet.reflector import hosting
+from sandfleet.reflector import hosting, pod_security
 from sandfleet.reflector.fields import new_object
 from sandfleet.reflector.items import Item
+from sandfleet.reflector.job import REPAIR_PAUSE_SECONDS
 from sandfleet.reflector.links import NAMESPACE
 from sandfleet.reflector.offloading_status import Sighting
 from sandfleet.reflector.origin import Origin, marked
+from sandfleet.reflector.placement import Placement
+from sandfleet.reflector.pod_security import HubNamespace
 from sandfleet.reflector.view import View
 from sandfleet.resources.members import Member
-from sandfleet.resources.offloading import CLUSTER_LABEL, Offloading
+from sandfleet.resources.names import OFFLOADINGS
+from sandfleet.resources.offloading import CLUSTER_LABEL, KIND, Offloading
 from sandfleet.runtime.duties import Duty, Needed
+from sandfleet.runtime.reconciler import NotYet
+from sandfleet.runtime.recorder import Subject
 
 
 class RemoteNamespaces(Duty):
@@ -32,6 +38,11 @@ class RemoteNamespaces(Duty):
         self._failures: dict[Key, str] = {}
         self._cleared: dict[Key, str] = {}
         """The UID of the offloading, once the member itself has said that it has no namespace of ours."""
+        self._labelled_at: dict[Key, float] = {}
+        self._in_hub = view.runtime.cache(
+            NAMESPACES, HubNamespace.read, where=lambda cluster: cluster == HUB and bool(links.in_use())
+        )
+        self._in_hub.on_change(self._on_hub_namespace_change)
         self._ours = links.namespaces.index(
             lambda item: _key_of(item.origin) if item.origin and item.origin.kind == NAMESPACE else None
         )
@@ -43,7 +54,7 @@ class RemoteNamespaces(Duty):
         return self._links.in_use()
 
     def needs(self, cluster: str) -> Iterable[Needed]:
-        return self._links.needs(cluster)
+        return [*self._links.needs(cluster), (self._in_hub, HUB)]
 
     def keys(self) -> Iterable[Key]:
         made = {_key_of(item.origin) for item in self._links.namespaces.values() if item.origin}
@@ -52,6 +63,7 @@ class RemoteNamespaces(Duty):
     def forget(self) -> None:
         self._failures.clear()
         self._cleared.clear()
+        self._labelled_at.clear()
 
     def sighting(self, member: str, found: Offloading) -> Sighting:
         key, links = Key(member, found.key.namespace, ""), self._links
@@ -73,6 +85,10 @@ class RemoteNamespaces(Duty):
             for found in self._links.by_remote_name[item.key.name]:
                 self.enqueue(Key(item.key.cluster, found.key.namespace, ""))
 
+    def _on_hub_namespace_change(self, old: HubNamespace | None, new: HubNamespace | None) -> None:
+        if new and not (old and old.labels == new.labels):
+            self._on_offloading_change(None, self._links.offloading_of(new.key.name))
+
     def _on_offloading_change(self, old: Offloading | None, new: Offloading | None) -> None:
         for key in {key for found in (old, new) if found for key in _held_by(found)}:
             self.enqueue(key)
@@ -80,13 +96,19 @@ class RemoteNamespaces(Duty):
     async def reconcile(self, key: Key) -> float | None:
         member, namespace, _ = key
         self._cleared.pop(key, None)
+        again_at = None
         try:
             if left := await self._remove_strays(key):
                 self._failures[key] = f"waiting for its sandboxes in the member to end: {left} left"
                 return time.time() + hosting.RECHECK_SECONDS
             found = self._links.offloading_of(namespace)
             if found and found.holds(member):
-                await (self._create if self._links.is_wanted(member, namespace) else self._clear)(key, found)
+                if not self._links.is_wanted(member, namespace):
+                    await self._clear(key, found)
+                elif ours := self._links.our_namespace(member, found):
+                    again_at = await self._relabel(key, found, ours)
+                else:
+                    await self._create(key, found)
         except KubeError as error:
             self._failures[key] = str(error)
             raise
@@ -94,7 +116,7 @@ class RemoteNamespaces(Duty):
             self._failures.pop(key, None)
         finally:
             self.on_news(namespace)
-        return None
+        return again_at
 
     def _strays(self, key: Key) -> list[Item]:
         found, is_wanted = self._links.offloading_of(key.namespace), self._links.is_wanted(*key[:2])
@@ -130,10 +152,14 @@ class RemoteNamespaces(Duty):
         remote = Key(key.cluster, "", found.remote_namespace(hub_id))
         if cache.get(remote):
             return
+        # With its labels from the start, so that no pod gets in before them.
+        in_hub = await self._in_hub.confirm(Key(HUB, "", key.namespace))
         origin = Origin(key.cluster, NAMESPACE, key.namespace, key.namespace, "")
         fields = marked(
             origin, hub_id, {CLUSTER_LABEL: hub_id}, {"liqo.io/original-name": key.namespace}, None
         )
+        for part, entries in self._security_changes(key, {}, in_hub).items():
+            fields[f"metadata/{part}"] |= entries
         try:
             obj = new_object(NAMESPACES, "Namespace", "", remote.name, fields)
             cache.remember(key.cluster, await self._view.runtime.kube(key.cluster).create(NAMESPACES, obj))
@@ -142,7 +168,43 @@ class RemoteNamespaces(Duty):
         else:
             self._tell("reflected", key, f"created the namespace {remote.name}", "Created")
 
+    async def _relabel(self, key: Key, found: Offloading, ours: Item) -> float | None:
+        cache, notices, source = self._links.namespaces, self._view.notices, Key(HUB, "", key.namespace)
+        present = None if ours.deleting else ours.whole() or await cache.fetch(ours.key)
+        in_hub = self._in_hub.get(source) or await self._in_hub.confirm(source)
+        if not present or not self._security_changes(key, present["metadata"], in_hub):
+            notices.withdraw(self.name, key)
+            return None
+        # Something in the member may undo it at once.
+        if time.time() < (due := self._labelled_at.get(key, 0) + REPAIR_PAUSE_SECONDS):
+            return due
+        # A lagging cache must not loosen anything.
+        await self._links.confirm(key.cluster, key.namespace)
+        changes = self._security_changes(key, present["metadata"], await self._in_hub.confirm(source))
+        if not changes or not self._view.runtime.leading:
+            return None
+        self._labelled_at[key], what = (
+            time.time(),
+            f"the Pod Security labels of the namespace {ours.key.name}",
+        )
+        try:
+            if await cache.write(ours, {"metadata": changes}):
+                self._tell("reflected", key, f"updated {what}", "Updated")
+        except (Denied, Forbidden, Rejected) as error:
+            if notices.is_news(self.name, key, found.uid):
+                subject = Subject(OFFLOADINGS, KIND, found.key, found.uid)
+                notices.warn(subject, key._replace(name=found.key.name), f"cannot set {what}: {error}")
+            raise
+        return None
+
+    def _security_changes(self, key: Key, metadata: Json, in_hub: HubNamespace | None) -> Json:
+        member = self._links.members.get(key.cluster)
+        if not (member and in_hub):
+            raise NotYet(f"the member, or the hub's namespace {key.namespace}, has gone")
+        return pod_security.changes(metadata, in_hub.labels, Placement.of(member).pod_security)
+
     async def _clear(self, key: Key, found: Offloading) -> None:
+        self._labelled_at.pop(key, None)
         if not self._links.our_namespace(key.cluster, found):
             await self._links.namespaces.fetch(
                 Key(key.cluster, "", found.remote_namespace(self._view.hub_id))

@@ -11,11 +11,9 @@ from sandfleet.reflector.offloading_status import FAILING, status_of
 from sandfleet.reflector.view import View
 from sandfleet.resources.members import Member
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.resources.offloading import FINALIZER, NAME, Offloading
+from sandfleet.resources.offloading import FINALIZER, KIND, NAME, Offloading
 from sandfleet.runtime.duties import Duty, Needed
 from sandfleet.runtime.recorder import Subject
-
-KIND = "NamespaceOffloading"
 
 
 class Offloadings(Duty):

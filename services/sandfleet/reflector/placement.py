@@ -8,9 +8,11 @@ from pydantic import ConfigDict, ValidationError
 
 from sandfleet.kube import Json
 from sandfleet.messages.base import Model
+from sandfleet.reflector.pod_security import LEVELS
 from sandfleet.resources.members import Member
 
 PODS_ANNOTATION = "sandfleet.io/pod-placement"
+SECURITY_ANNOTATION = "sandfleet.io/pod-security"
 
 
 class _PodPlacement(Model):
@@ -30,6 +32,8 @@ class Placement:
     """Any of nodeSelector, tolerations and nodeAffinity."""
     problem: str | None = None
     """While there is one, the member takes no new pods."""
+    pod_security: str | None = None
+    """The least level that its remote namespaces enforce."""
 
     @classmethod
     def of(cls, member: Member) -> Self:
@@ -46,4 +50,7 @@ class Placement:
             member.annotations.get(f"sandfleet.io/{what}-class", "").strip() or None
             for what in ("storage", "ingress", "load-balancer")
         )
-        return cls(storage, ingress, balancer, pods, problem)
+        level = member.annotations.get(SECURITY_ANNOTATION, "").strip().lower() or None
+        if level and level not in LEVELS:
+            level, problem = LEVELS[-1], f"{SECURITY_ANNOTATION} must be one of {', '.join(LEVELS)}"
+        return cls(storage, ingress, balancer, pods, problem, level)

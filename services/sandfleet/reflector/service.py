@@ -21,7 +21,7 @@ from sandfleet.runtime.tasks import race
 RETRY_SECONDS = 0.5
 
 _REFLECTED = tuple(dict.fromkeys(kind.resource for kind in KINDS))
-_IN_HUB = (OFFLOADINGS, core.NODES, core.VOLUMES, *_REFLECTED)
+_IN_HUB = (OFFLOADINGS, core.NAMESPACES, core.NODES, core.VOLUMES, *_REFLECTED)
 
 
 class Reflector:
@@ -87,7 +87,7 @@ SERVICE = Service(
     elected=True,
     sharded_by="namespace",
     reconciles=True,
-    caches=(PEDIA_CLUSTERS, core.NAMESPACES, *_IN_HUB),
+    caches=(PEDIA_CLUSTERS, *_IN_HUB),
     watcher_needs=_IN_HUB,
     rules=(
         *(Rule(resource, ("get",)) for resource in (PEDIA_CLUSTERS, core.NAMESPACES, *_REFLECTED)),
