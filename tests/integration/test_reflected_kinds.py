@@ -194,7 +194,7 @@ async def test_a_service_gets_the_members_own_addresses_ports_and_classes(mirror
         await annotate(dict.fromkeys(classes))
     source = await service({"liqo.io/force-remote-node-port": "true"}, type="NodePort")
     await mirror.wait_for_copy(SERVICES, "it", lambda copy: copy["spec"]["ports"] == source["spec"]["ports"])
-    await service(type="ClusterIP")
+    await service(type="ClusterIP", externalIPs=["192.0.2.1"])
     await mirror.wait_for_copy(SERVICES, "it", lambda copy: "nodePort" not in copy["spec"]["ports"][0])
     await mirror.fleet.delete(SERVICES, "it")
     await service(clusterIP="None")

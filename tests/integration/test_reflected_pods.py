@@ -97,6 +97,32 @@ async def test_a_pods_image_labels_restarts_and_deletion_flow(mirror):
     await mirror.wait_for_no_copy(SECRETS, "pod-token")
 
 
+async def test_what_the_hub_has_filled_in_or_we_leave_out_does_not_make_a_copy_invalid(mirror):
+    term = {
+        "topologyKey": "kubernetes.io/hostname",
+        "labelSelector": {"matchLabels": {"app": "web"}},
+        "matchLabelKeys": ["revision"],
+    }
+    spec = {
+        "nodeName": NODE,
+        "topologySpreadConstraints": [term | {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}],
+        "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}},
+        "resourceClaims": [{"name": "gpu", "resourceClaimName": "gpu"}],
+    }
+    await mirror.put(
+        PODS,
+        "Pod",
+        "pod",
+        labels={"app": "web", "revision": "1"},
+        annotations={"liqo.io/anti-affinity-preset": "propagate"},
+        **remote_pod(spec=spec, resources={"claims": [{"name": "gpu"}]}),
+    )
+    [spread] = (await mirror.wait_for_copy(PODS, "pod"))["spec"]["topologySpreadConstraints"]
+    assert spread["labelSelector"]["matchExpressions"] == [
+        {"key": "revision", "operator": "In", "values": ["1"]}
+    ]
+
+
 async def test_a_finished_pod_never_runs_again(mirror):
     once = {"restartPolicy": "Never"}
     await mirror.put(PODS, "Pod", "done", **remote_pod(spec=once, command=["true"]))

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from typing import Any
 
 from sandfleet.kube import Json
 from sandfleet.reflector.kinds import api_access
@@ -55,6 +56,9 @@ def spec_for(pod: Json, placement: Json, hub_id: str, hub_address: tuple[str, in
     spec["tolerations"] = own + placement.get("tolerations", [])
     spec["nodeSelector"] = placement.get("nodeSelector")
     spec["affinity"] = {"nodeAffinity": placement.get("nodeAffinity"), "podAntiAffinity": _anti_affinity(pod)}
+    _drop_merged_keys([spec["affinity"], spec.get("topologySpreadConstraints")])
+    for container in api_access.containers_of(spec):
+        container.get("resources", {}).pop("claims", None)  # They name the pod's resourceClaims.
     if support == api_access.REMOTE:
         api_access.leave_to_member(spec)
         return spec | {"serviceAccountName": source.get("serviceAccountName")}
@@ -107,6 +111,16 @@ def _is_for_virtual_node(toleration: Json) -> bool:
     return toleration.get("key") == TAINT["key"] or is_outlasting
 
 
+def _drop_merged_keys(part: Any) -> None:
+    """The hub has merged matchLabelKeys into the selector. The member would again, and refuse the double."""
+    if isinstance(part, dict) and "matchLabelKeys" in part:
+        merged = {each["key"] for each in part.get("labelSelector", {}).get("matchExpressions", ())}
+        part["matchLabelKeys"] = [key for key in part["matchLabelKeys"] if key not in merged]
+    elif isinstance(part, dict | list):
+        for each in part.values() if isinstance(part, dict) else part:
+            _drop_merged_keys(each)
+
+
 def _volume(pod_name: str, volume: Json) -> Json:
     if "ephemeral" not in volume:
         return volume
@@ -118,7 +132,7 @@ def _anti_affinity(pod: Json) -> Json | None:
     preset, labels = annotations_of(pod).get(PRESET_ANNOTATION), pod["metadata"].get("labels", {})
     if preset == "propagate":
         own: Json | None = pod["spec"].get("affinity", {}).get("podAntiAffinity")
-        return own
+        return copy.deepcopy(own)
     keys = re.findall(r"[^|,\s]+", annotations_of(pod).get(PRESET_LABELS_ANNOTATION, "")) or labels
     term = {
         "labelSelector": {"matchLabels": {key: labels[key] for key in keys if key in labels}},

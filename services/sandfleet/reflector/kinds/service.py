@@ -7,6 +7,7 @@ from sandfleet.reflector.kinds.base import Kind, annotations_of
 FORCE_NODE_PORT_ANNOTATION = "liqo.io/force-remote-node-port"
 API_SERVICE = ("default", "kubernetes")
 HEADLESS = "None"
+_WITH_NODE_PORTS = ("NodePort", "LoadBalancer")
 _COPIED = (
     "type",
     "selector",
@@ -35,6 +36,9 @@ class Services(Kind):
         spec = source["spec"]
         fields = copied(source, *(f"spec/{field}" for field in _COPIED))
         fields["spec/ports"] = _ports(source, copy)
+        if spec["type"] not in _WITH_NODE_PORTS:
+            # The source has one only for its externalIPs, and without those it is invalid.
+            fields["spec/externalTrafficPolicy"] = None
         if spec.get("clusterIP") == HEADLESS:
             fields["spec/clusterIP"] = HEADLESS
         if spec["type"] == "LoadBalancer" and (balancer_class := job.link.placement.load_balancer_class):
@@ -55,7 +59,7 @@ def _ports(source: Json, copy: Json | None) -> list[Json]:
     ports: list[Json] = source["spec"].get("ports", [])
     if annotations_of(source).get(FORCE_NODE_PORT_ANNOTATION, "").lower() == "true":
         return ports
-    has_node_ports = copy and source["spec"]["type"] in ("NodePort", "LoadBalancer")
+    has_node_ports = copy and source["spec"]["type"] in _WITH_NODE_PORTS
     present = copy["spec"].get("ports", ()) if copy and has_node_ports else ()
     chosen = {port.get("name"): {"nodePort": port["nodePort"]} for port in present if "nodePort" in port}
     return [
