@@ -3,7 +3,7 @@
 import base64
 import signal
 
-from sandfleet.kube import Resource
+from sandfleet.kube import KubeError, Resource
 from sandfleet.kube.resource import CONFIG_MAPS, NODES, PODS, SECRETS, VOLUME_CLAIMS, VOLUMES
 from sandfleet.resources.names import OFFLOADINGS
 from sandfleet.resources.quantities import thousandths
@@ -23,6 +23,8 @@ from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import condition, pod_template
 
 TOKEN_REVIEWS = Resource("authentication.k8s.io", "v1", "tokenreviews")
+POLICIES = Resource("admissionregistration.k8s.io", "v1", "validatingadmissionpolicies")
+BINDINGS = Resource("admissionregistration.k8s.io", "v1", "validatingadmissionpolicybindings")
 NODE = "virtual-member-1"
 
 
@@ -121,6 +123,44 @@ async def test_what_the_hub_has_filled_in_or_we_leave_out_does_not_make_a_copy_i
     assert spread["labelSelector"]["matchExpressions"] == [
         {"key": "revision", "operator": "In", "values": ["1"]}
     ]
+
+
+async def test_a_pod_that_a_policy_refuses_is_retried_at_a_growing_delay_and_starts_once_it_may(mirror):
+    name, member = mirror.remote, mirror.member
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
+    here = {"matchLabels": {"kubernetes.io/metadata.name": name}}
+    policy = {
+        "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
+        # Other words each time, as from a webhook that quotes its request's id.
+        "validations": [{"expression": "false", "messageExpression": "'not ' + object.metadata.uid"}],
+    }
+    for resource, spec in (
+        (POLICIES, policy),
+        (BINDINGS, {"policyName": name, "validationActions": ["Deny"]}),
+    ):
+        await member.create(resource, {"metadata": {"name": name}, "spec": spec})
+
+    async def is_in_force():
+        try:
+            trial = pod_template() | {"metadata": {"name": "trial"}}
+            await member.call("POST", PODS.path(name), trial, query={"dryRun": "All"})
+        except KubeError as error:
+            return "denied request: not " in str(error)
+
+    async def attempts():
+        place = {"namespace": mirror.namespace, "kind": "pod"}
+        return await mirror.fleet.metric("reflector", "sandfleet_reflection_errors_total", **place)
+
+    try:
+        await eventually(is_in_force)
+        await mirror.put(PODS, "Pod", "pod", **remote_pod())
+        await mirror.wait_for_source(PODS, "pod", in_phase("Pending", "OffloadingBackOff"))
+        await until(attempts, lambda count: count >= 4)
+    finally:
+        for resource in (BINDINGS, POLICIES):
+            await member.call("DELETE", resource.path("", name))
+    await mirror.wait_until_ready()
+    assert await attempts() < 20
 
 
 async def test_a_finished_pod_never_runs_again(mirror):

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NoReturn
 
-from sandfleet.kube import HUB, Conflict, Json, Key, KubeError, NotFound, Rejected
+from sandfleet.kube import HUB, Conflict, Forbidden, Json, Key, KubeError, NotFound, Rejected
 from sandfleet.kube.resource import SECRETS
 from sandfleet.reflector import notices
 from sandfleet.reflector.fields import differing, new_object
@@ -26,6 +26,8 @@ REPAIR_PAUSE_SECONDS = 1
 RECHECK_SECONDS = 5
 UNWATCHED_SECONDS = 5
 _IMMUTABLE = re.compile("field is immutable|may not change once set")
+# These come as an invalid object does, but are mended in the member, which no watch shows.
+_MENDABLE = re.compile("admission webhook .* denied|ValidatingAdmissionPolicy .* denied|is already allocated")
 
 
 class Superseded(Exception):
@@ -48,7 +50,7 @@ class Memory:
     """What a leader knows of one kind beyond the caches. Losing it costs only reads."""
 
     verified: dict[Key, Hashable] = field(default_factory=dict)
-    """The versions at which a Secret was last found right."""
+    """The versions at which a Secret was last found right, or a pod was told of a refusal."""
     repaired: dict[Key, tuple[str, float]] = field(default_factory=dict)
     """Oldest first: the source's version at the last update, and its time."""
     blocked: dict[Key, Key] = field(default_factory=dict)
@@ -141,9 +143,11 @@ class Job:
                 return present
             return await self._update(source, present, changes)
         except KubeError as error:
+            message = str(error)
+            kind = Forbidden if isinstance(error, Rejected) and _MENDABLE.search(message) else type(error)
             if self.kind.copies.resource == SECRETS:
-                raise type(error)(_without_values(str(error), fields), error.status) from None
-            raise
+                message = _without_values(message, fields)
+            raise kind(message, error.status) from None
 
     async def set_fields(self, cache: Cache[Item], obj: Json, fields: Json, *, subresource: str = "") -> Json:
         """Of an object in the hub or in this member, as long as it has not moved on."""

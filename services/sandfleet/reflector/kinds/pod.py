@@ -110,7 +110,7 @@ class Pods(Kind):
         try:
             copy = await job.whole_copy(pod) or await self._place(pod, job)
         except (Refused, Rejected, Forbidden, Denied) as error:
-            await _report(pod, pod_status.held_back(pod["status"], str(error), time.time()), job)
+            await _hold_back(pod, error, job)
             raise
         # Its node reports the end of a copy that is being deleted, but the pod is not finished by that.
         if "deletionTimestamp" in copy["metadata"] and pod["spec"]["restartPolicy"] == "Always":
@@ -182,6 +182,16 @@ async def _report(pod: Json, status: Json, job: Job) -> Json:
     if status["phase"] != pod["status"]["phase"]:
         job.tell("pod_phase_changed", f"is {status['phase']}", status.get("reason"))
     return written
+
+
+async def _hold_back(pod: Json, error: Exception, job: Job) -> None:
+    """Each report brings the key back at once, so a refusal whose words vary would never let it rest."""
+    is_echo = job.memory.verified.pop(job.key, None) == pod["metadata"]["resourceVersion"]
+    if is_echo and isinstance(error, Forbidden | Denied):  # Its retry reports.
+        return
+    written = await _report(pod, pod_status.held_back(pod["status"], str(error), time.time()), job)
+    if written is not pod:
+        job.memory.verified[job.key] = written["metadata"]["resourceVersion"]
 
 
 async def _let_go(pod: Json, job: Job) -> None:
