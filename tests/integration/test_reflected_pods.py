@@ -5,7 +5,7 @@ import signal
 
 from sandfleet.kube import KubeError, Resource
 from sandfleet.kube.resource import CONFIG_MAPS, NODES, PODS, SECRETS, VOLUME_CLAIMS, VOLUMES
-from sandfleet.resources.names import OFFLOADINGS
+from sandfleet.resources.names import OFFLOADINGS, SANDBOXES
 from sandfleet.resources.quantities import thousandths
 from tests.support.clusters import b64
 from tests.support.mirrors import (
@@ -222,6 +222,18 @@ async def test_pods_wait_for_their_namespace_are_refused_by_local_and_fail_when_
         assert condition(failed)["status"] == "False"
         await fleet.delete(PODS, "late")
         await fleet.wait_until_gone(PODS, "late")
+
+
+async def test_a_failed_pods_copy_stops_though_a_sandbox_keeps_its_namespace(mirror):
+    await mirror.put_in_member(SANDBOXES, "Sandbox", "busy", spec={"template": pod_template()})
+    try:
+        await mirror.run_pod()
+        await mirror.fleet.delete(OFFLOADINGS, "offloading")
+        await mirror.wait_for_source(PODS, "pod", in_phase("Failed", "OffloadingAborted"))
+        await mirror.wait_for_no_copy(PODS, "pod")
+        assert "deletionTimestamp" not in (await mirror.copy(SANDBOXES, "busy"))["metadata"]
+    finally:
+        await mirror.delete_copy(SANDBOXES, "busy")
 
 
 async def test_a_pods_token_is_the_hubs_and_is_repaired_and_renewed(mirror):

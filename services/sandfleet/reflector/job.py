@@ -172,7 +172,7 @@ class Job:
         if not await self.copies.remove(copy, grace_seconds=grace_seconds):
             raise Superseded
         self.wrote = True
-        self.tell("reflection_deleted", f"deleted {self._describe_copy()}: {why}")
+        self.tell("reflection_deleted", f"deleted {self._describe_copy(copy.key)}: {why}")
 
     async def exclude(self, source: Json, why: str) -> None:
         """`why` goes on from "it"."""
@@ -259,8 +259,9 @@ class Job:
         uid = self.source.uid if self.source else ""
         return Subject(self.sources.resource, self.kind.source_kind, self.source_key, uid)
 
-    def _describe_copy(self) -> str:
-        return f"{self.kind.copy_kind} {self.copy_key.namespace}/{self.copy_key.name}"
+    def _describe_copy(self, key: Key | None = None) -> str:
+        _, namespace, name = key or self.copy_key
+        return f"{self.kind.copy_kind} {namespace}/{name}"
 
 
 def _without_values(message: str, fields: Json) -> str:

@@ -5,6 +5,7 @@ from sandfleet.kube import HUB, Denied, Forbidden, Json, Rejected
 from sandfleet.kube.resource import PODS
 from sandfleet.reflector import notices
 from sandfleet.reflector.fields import differing
+from sandfleet.reflector.items import Item
 from sandfleet.reflector.job import Job, Refused, Superseded
 from sandfleet.reflector.kinds import pod_spec, pod_status
 from sandfleet.reflector.kinds.base import Kind, annotations_of
@@ -73,20 +74,24 @@ class Pods(Kind):
         if not _is_here(pod, job):
             return None
         copies = job.view.by_origin[self.copies][job.member, self.name, job.namespace]
-        has_copy = any(copy.origin and copy.origin.uid == pod["metadata"]["uid"] for copy in copies)
+        copy = next(
+            (each for each in copies if each.origin and each.origin.uid == pod["metadata"]["uid"]), None
+        )
         if "deletionTimestamp" in pod["metadata"]:
-            if not has_copy:  # One that is left goes with its namespace.
-                await _let_go(pod, job)
+            await (_stop(copy, pod, job) if copy else _let_go(pod, job))
             return None
         if is_finished(pod):
             return None
         if not links.is_wanted(job.member, job.namespace):
             await links.confirm(job.member, job.namespace)
         if links.is_wanted(job.member, job.namespace):
-            if not has_copy:
+            if not copy:
                 await _report(pod, pod_status.held_back(pod["status"], _NO_NAMESPACE_YET, time.time()), job)
             return None
         why = f"its namespace is not offloaded to {job.member}"
+        # Its namespace may stay for as long as a sandbox does, and the pod is about to be replaced.
+        if copy and links.members.get(job.member):
+            await job.delete(copy, why)
         is_untouched = pod["status"].get("phase") == "Pending" and not pod_status.has_containers(pod)
         change = pod_status.held_back if is_untouched else pod_status.aborted
         if await _report(pod, change(pod["status"], why, time.time()), job) is not pod:
@@ -159,9 +164,7 @@ class Pods(Kind):
             await _let_go(pod, job)
             return
         if job.copy:
-            # With no grace the object would go at once, while its containers still ran.
-            grace = max(pod["metadata"].get("deletionGracePeriodSeconds", 1), 1)
-            await job.delete(job.copy, "its source is being deleted", grace_seconds=grace)
+            await _stop(job.copy, pod, job)
         if not is_finished(pod):
             await _report(pod, pod_status.following(pod, copy, time.time()), job)
 
@@ -192,6 +195,12 @@ async def _hold_back(pod: Json, error: Exception, job: Job) -> None:
     written = await _report(pod, pod_status.held_back(pod["status"], str(error), time.time()), job)
     if written is not pod:
         job.memory.verified[job.key] = written["metadata"]["resourceVersion"]
+
+
+async def _stop(copy: Item, pod: Json, job: Job) -> None:
+    # With no grace the object would go at once, while its containers still ran.
+    grace = max(pod["metadata"].get("deletionGracePeriodSeconds", 1), 1)
+    await job.delete(copy, "its source is being deleted", grace_seconds=grace)
 
 
 async def _let_go(pod: Json, job: Job) -> None:
