@@ -3,6 +3,7 @@
 import base64
 import signal
 
+from sandfleet.devstack.node.environment import field_value
 from sandfleet.kube import KubeError, Resource
 from sandfleet.kube.resource import CONFIG_MAPS, NODES, PODS, SECRETS, VOLUME_CLAIMS, VOLUMES
 from sandfleet.resources.names import OFFLOADINGS, SANDBOXES
@@ -254,8 +255,11 @@ async def test_a_pods_token_is_the_hubs_and_is_repaired_and_renewed(mirror):
     await mirror.run_pod()
     first = await token()
     assert await user_of(first) == account
-    spec = (await mirror.copy(PODS, "pod"))["spec"]
-    from_secret, root_ca, _ = spec["volumes"][0]["projected"]["sources"]
+    copy = await mirror.copy(PODS, "pod")
+    spec = copy["spec"]
+    from_secret, root_ca, downward = spec["volumes"][0]["projected"]["sources"]
+    [namespace_file] = downward["downwardAPI"]["items"]
+    assert field_value(copy, "", namespace_file["fieldRef"]["fieldPath"]) == mirror.namespace
     assert from_secret["secret"]["name"] == "pod-token"
     hub_ca = await mirror.source(CONFIG_MAPS, "kube-root-ca.crt")
     assert (await mirror.copy(CONFIG_MAPS, root_ca["configMap"]["name"]))["data"] == hub_ca["data"]

@@ -10,6 +10,7 @@ from sandfleet.reflector.kinds.config_map import ROOT_CA
 from sandfleet.resources.offloading import digest, with_suffix
 
 SUPPORT_ANNOTATION = "liqo.io/api-server-support"
+NAMESPACE_ANNOTATION = "sandfleet.io/hub-namespace"
 DISABLED, REMOTE = "disabled", "remote"
 # The volume that Kubernetes' admission adds to each pod.
 _AUTOMOUNTED = "kube-api-access-"
@@ -48,6 +49,8 @@ def point_at_hub(spec: Json, pod_name: str, host: str, port: int) -> None:
                 else source
                 for source in sources
             ]
+            if volume["name"].startswith(_AUTOMOUNTED):
+                _name_hub_namespace(sources)
     url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
     variables = {
         "SERVICE_HOST": host,
@@ -100,6 +103,14 @@ def rename_root_ca(part: Any, name: str) -> None:
 def containers_of(spec: Json) -> Iterator[Json]:
     yield from spec.get("initContainers", ())
     yield from spec["containers"]
+
+
+def _name_hub_namespace(sources: list[Json]) -> None:
+    """Clients take their namespace from the file beside the token."""
+    for source in sources:
+        for item in source.get("downwardAPI", {}).get("items", ()):
+            if item.get("fieldRef", {}).get("fieldPath") == "metadata.namespace":
+                item["fieldRef"]["fieldPath"] = f"metadata.annotations['{NAMESPACE_ANNOTATION}']"
 
 
 def _token_key(volume: Json, token: Json) -> str:

@@ -7,7 +7,7 @@ from sandfleet.reflector import notices
 from sandfleet.reflector.fields import differing
 from sandfleet.reflector.items import Item
 from sandfleet.reflector.job import Job, Refused, Superseded
-from sandfleet.reflector.kinds import pod_spec, pod_status
+from sandfleet.reflector.kinds import api_access, pod_spec, pod_status
 from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.kinds.pod_status import RESTARTS_ANNOTATION, is_finished
 from sandfleet.reflector.node_status import UNREACHABLE, is_unreachable
@@ -46,6 +46,7 @@ class Pods(Kind):
 
     async def put(self, source: Json, copy: Json | None, job: Job) -> Json:
         fields = self.metadata(source, job) | self.translate(source, copy, job)
+        fields["metadata/annotations"][api_access.NAMESPACE_ANNOTATION] = job.namespace
         restarts = (
             annotations_of(copy).get(RESTARTS_ANNOTATION) if copy else pod_status.earlier_restarts(source)
         )
