@@ -160,6 +160,10 @@ spec:
             - message: SelectedName needs remoteNamespaceName
               rule: self.namespaceMappingStrategy != 'SelectedName' || has(self.remoteNamespaceName)
                 && self.remoteNamespaceName != ''
+            - message: 'remoteNamespaceName is reserved: kube-* for Kubernetes, and
+                *-hub-<6 digits> for the namespace whose default name it is'
+              rule: self.namespaceMappingStrategy != 'SelectedName' || !has(self.remoteNamespaceName)
+                || !self.remoteNamespaceName.matches('^kube-|-hub-[0-9a-f]{6}$')
             default:
               namespaceMappingStrategy: DefaultName
               podOffloadingStrategy: LocalAndRemote
@@ -382,6 +386,10 @@ spec:
             - message: SelectedName needs remoteNamespaceName
               rule: self.namespaceMappingStrategy != 'SelectedName' || has(self.remoteNamespaceName)
                 && self.remoteNamespaceName != ''
+            - message: 'remoteNamespaceName is reserved: kube-* for Kubernetes, and
+                *-hub-<6 digits> for the namespace whose default name it is'
+              rule: self.namespaceMappingStrategy != 'SelectedName' || !has(self.remoteNamespaceName)
+                || !self.remoteNamespaceName.matches('^kube-|-hub-[0-9a-f]{6}$')
             default:
               namespaceMappingStrategy: DefaultName
               podOffloadingStrategy: LocalAndRemote

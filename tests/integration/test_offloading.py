@@ -85,6 +85,14 @@ async def test_names_are_chosen_once_and_a_foreign_namespace_is_neither_adopted_
     [
         ("other", {}, "must be named offloading"),
         ("offloading", {"namespaceMappingStrategy": "SelectedName"}, "needs remoteNamespaceName"),
+        *(
+            (
+                "offloading",
+                {"namespaceMappingStrategy": "SelectedName", "remoteNamespaceName": name},
+                "reserved",
+            )
+            for name in ("kube-flannel", "theirs-hub-0a1b2c")
+        ),
         ("offloading", {"clusterSelector": only()}, "need some"),
     ],
 )

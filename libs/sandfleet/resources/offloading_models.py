@@ -61,6 +61,13 @@ class NamespaceOffloadingSpec(Model):
                     " || has(self.remoteNamespaceName) && self.remoteNamespaceName != ''",
                     "message": "SelectedName needs remoteNamespaceName",
                 },
+                {
+                    "rule": "self.namespaceMappingStrategy != 'SelectedName'"
+                    " || !has(self.remoteNamespaceName)"
+                    " || !self.remoteNamespaceName.matches('^kube-|-hub-[0-9a-f]{6}$')",
+                    "message": "remoteNamespaceName is reserved: kube-* for Kubernetes,"
+                    " and *-hub-<6 digits> for the namespace whose default name it is",
+                },
             ]
         }
     )
