@@ -34,6 +34,14 @@ async def test_the_commands_offload_narrow_and_unoffload(fleet):
         }
         await mirror.run_pod("web")
 
+        for option, code, message in (
+            ("--cluster=member-l", 1, "no member 'member-l'; the members are: member-1, member-2"),
+            ("--selector=regoin=eu", 1, "selects no member"),
+            ("--remote-name=Bad_Name", 2, "cannot be the name of a namespace"),
+        ):
+            assert message in await fleet.run("sandfleet", "offload", namespace, option, "-y", expect=code)
+        assert (await mirror.offloading())["metadata"]["generation"] == 1
+
         asked = await fleet.run("sandfleet", "offload", namespace, "--cluster", MEMBER, expect=1)
         assert ("In member-2, this deletes" in asked, "In member-1" in asked, "--yes" in asked) == (
             True,

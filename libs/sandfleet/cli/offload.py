@@ -22,6 +22,7 @@ from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS
 from sandfleet.resources.offloading import (
     CLUSTER_LABEL,
     FOREIGN,
+    MAX_LABEL_CHARS,
     NAME,
     SELECTED_NODE,
     TAINT,
@@ -72,9 +73,12 @@ def offload(
 ) -> None:
     """Mirror a namespace into the members that are open to it. A repeat changes only what it names."""
     _check_name(namespace)
+    if remote_name is not None:
+        _check_name(remote_name, "--remote-name")
+    names = _member_names(cluster or [])
     spec: Json = {"podOffloadingStrategy": pods.value} if pods else {}
     if cluster or selector is not None:
-        spec["clusterSelector"] = _cluster_selector(cluster or [], selector or "")
+        spec["clusterSelector"] = _cluster_selector(names, selector or "")
     if remote_name == namespace:
         spec["namespaceMappingStrategy"] = "EnforceSameName"
     elif remote_name is not None:
@@ -84,8 +88,11 @@ def offload(
         present = await _read(hub, namespace)
         if present and present.deleting:
             common.fail(f"{namespace} is being unoffloaded; try again when that is done")
-        if present and not yes and "clusterSelector" in spec:
-            await _confirm_narrowing(hub, present, spec)
+        if "clusterSelector" in spec:
+            members = await _members(hub)
+            _check_known(names, members, present)
+            if present:
+                await _confirm_narrowing(hub, present, spec, members, yes=yes)
         if present:
             written = await hub.patch(OFFLOADINGS, namespace, NAME, {"spec": spec})
         else:
@@ -102,7 +109,7 @@ def offload(
     elif timeout:
         _print_members(found)
     if timeout and phase != "Ready":
-        common.fail(_why_not_ready(namespace, phase, timeout))
+        common.fail(_why_not_ready(found, phase, timeout))
     if output is Format.TABLE:
         remote = found.status.get("remoteNamespaceName")
         typer.echo(
@@ -150,14 +157,39 @@ def unoffload(
     typer.echo(f"{namespace} is {'no longer offloaded' if timeout else 'being unoffloaded'}.")
 
 
-def _check_name(namespace: str) -> None:
-    if not is_subdomain(namespace) or "." in namespace:
+def _check_name(namespace: str, hint: str = "NAMESPACE") -> None:
+    if not is_subdomain(namespace) or "." in namespace or len(namespace) > MAX_LABEL_CHARS:
+        rule = f"up to {MAX_LABEL_CHARS} of a-z, 0-9 and -"
         raise typer.BadParameter(
-            f"{quoted(namespace)} cannot be the name of a namespace", param_hint="NAMESPACE"
+            f"{quoted(namespace)} cannot be the name of a namespace: {rule}", param_hint=hint
         )
 
 
-def _cluster_selector(clusters: list[str], selector: str) -> Json:
+def _member_names(options: list[str]) -> list[str]:
+    names = sorted({name.strip() for text in options for name in text.split(",")} - {""})
+    if options and not names:
+        raise typer.BadParameter("names no member", param_hint="--cluster")
+    return names
+
+
+async def _members(hub: Kube) -> list[Member] | None:
+    """None for a user who may not see them."""
+    with suppress(Denied):
+        return [Member.read("", obj) async for obj in hub.items(PEDIA_CLUSTERS)]
+    return None
+
+
+def _check_known(names: list[str], members: list[Member] | None, present: Offloading | None) -> None:
+    """A mistyped name would take the namespace out of the member that was meant."""
+    if members is not None:
+        known = [member.name for member in members]
+    else:
+        known = sorted(present.conditions_by_member) if present and present.status else names
+    if unknown := [name for name in names if name not in known]:
+        common.fail(f"there is no member {quoted(unknown[0])}; the members are: {', '.join(known) or 'none'}")
+
+
+def _cluster_selector(names: list[str], selector: str) -> Json:
     try:
         terms = Selector.parse(selector).terms
     except ValueError as error:
@@ -168,9 +200,6 @@ def _cluster_selector(clusters: list[str], selector: str) -> Json:
         else {"key": term.key, "operator": "NotIn" if term.negated else "In", "values": sorted(term.values)}
         for term in terms
     ]
-    names = sorted({name.strip() for text in clusters for name in text.split(",")} - {""})
-    if clusters and not names:
-        raise typer.BadParameter("names no member", param_hint="--cluster")
     if names:
         expressions.append({"key": CLUSTER_LABEL, "operator": "In", "values": names})
     return {"nodeSelectorTerms": [{"matchExpressions": expressions}] if expressions else []}
@@ -199,9 +228,16 @@ def _is_settled(found: Offloading) -> bool:
     return _is_current(found) and "Creating" not in reasons
 
 
-def _why_not_ready(namespace: str, phase: str | None, timeout: float) -> str:
+def _why_not_ready(found: Offloading, phase: str | None, timeout: float) -> str:
+    namespace = found.key.namespace
+    reasons = {
+        found.condition(member, "OffloadingRequired")["reason"] for member in found.conditions_by_member
+    }
     if phase is None:
         return f"the reflector has not looked at {namespace} within {timeout:g} s: see `sandfleet status`"
+    if phase == "NoClusterSelected" and reasons == {"ClusterNotSelected"}:
+        mend = "`kubectl get pediaclusters --show-labels` shows their labels"
+        return f"the selector of {namespace} matches no member; {mend}. The offloading stays, and waits"
     if phase == "NoClusterSelected":
         mend = "an administrator opens one with `sandfleet clusters add --open-to`"
         return f"no member is both selected and open to {namespace}; {mend}. The offloading stays, and waits"
@@ -212,15 +248,20 @@ def _holders(found: Offloading) -> list[str]:
     return sorted(filter(found.holds, found.conditions_by_member))
 
 
-async def _confirm_narrowing(hub: Kube, present: Offloading, spec: Json) -> None:
+async def _confirm_narrowing(
+    hub: Kube, present: Offloading, spec: Json, members: list[Member] | None, *, yes: bool
+) -> None:
     """A member that is no longer selected loses the namespace."""
     after, lost = replace(present, spec=present.spec | spec), _holders(present)
     if spec["clusterSelector"] == present.spec.get("clusterSelector"):
         return
-    with suppress(Denied):  # Whoever cannot see the members is told of them all.
-        members = [Member.read("", obj) async for obj in hub.items(PEDIA_CLUSTERS)]
+    if members is not None:  # Whoever cannot see them is told of them all.
         lost = [member.name for member in members if present.holds(member.name) and not after.selects(member)]
-    if lost:
+        if lost and not any(map(after.selects, members)):
+            common.fail(
+                "that selects no member, so nothing was changed; to leave them all, use `sandfleet unoffload`"
+            )
+    if lost and not yes:
         await _say_what_goes(hub, present, lost)
         _ask()
 
