@@ -41,6 +41,8 @@ async def test_the_commands_offload_narrow_and_unoffload(fleet):
         ):
             assert message in await fleet.run("sandfleet", "offload", namespace, option, "-y", expect=code)
         assert (await mirror.offloading())["metadata"]["generation"] == 1
+        closing = ("clusters", "add", "--context", "member-2", "--open-to", "others")
+        assert f"deletes the namespace {remote}" in await fleet.run("sandfleet", *closing, expect=1)
 
         asked = await fleet.run("sandfleet", "offload", namespace, "--cluster", MEMBER, expect=1)
         assert ("In member-2, this deletes" in asked, "In member-1" in asked, "--yes" in asked) == (

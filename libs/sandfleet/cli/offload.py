@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from enum import StrEnum
+from fnmatch import fnmatchcase
 from typing import Annotated
 
 import typer
@@ -14,10 +15,10 @@ import typer
 from sandfleet.cli import common
 from sandfleet.cli.common import Format, Output, duration_option, printable
 from sandfleet.cli.hub import HubContext, Kubeconfig, with_hub
-from sandfleet.kube import Denied, Json, Kube, NotFound
+from sandfleet.kube import Denied, Json, Kube, NotFound, NotServed
 from sandfleet.kube.resource import PODS, VOLUME_CLAIMS
 from sandfleet.messages.labels import Selector, is_subdomain, quoted
-from sandfleet.resources.members import Member
+from sandfleet.resources.members import Member, parse_open_to
 from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS
 from sandfleet.resources.offloading import (
     CLUSTER_LABEL,
@@ -263,6 +264,23 @@ async def _confirm_narrowing(
             )
     if lost and not yes:
         await _say_what_goes(hub, present, lost)
+        _ask()
+
+
+async def confirm_closing(hub: Kube, member: str, open_to: str) -> None:
+    """`--open-to` replaces the list, so a namespace that is left out or mistyped loses its mirror."""
+    lost = []
+    # Registering says what is wrong with the value, or with the hub.
+    with suppress(ValueError, Denied, NotServed):
+        patterns = parse_open_to(open_to)
+        async for obj in hub.items(OFFLOADINGS):
+            found = Offloading.read("", obj)
+            is_there = found.condition(member, "Ready").get("status") == "True"
+            if is_there and not any(fnmatchcase(found.key.namespace, each) for each in patterns):
+                lost.append(found)
+    for found in lost:
+        await _say_what_goes(hub, found, [member])
+    if lost:
         _ask()
 
 
