@@ -22,6 +22,8 @@ POD_NAME_LABEL = "statefulset.kubernetes.io/pod-name"
 MAX_MEMBERS = 256
 MAX_NAME_CHARS = 63
 MAX_RESOURCES = 64
+# The ledger, a ConfigMap of at most 1 MiB, holds each spec once and twice more for each member.
+MAX_SPECS_BYTES = 512 << 10
 
 
 class Invalid(Exception):
@@ -81,10 +83,15 @@ def shards_of(config: Config) -> list[Shard]:
         if not config.spec.get("limits"):
             raise Invalid("give spec.limits, or spec.root")
         return [_shard(config, config.name, config.spec, "spec.limits", None)]
-    return [
-        _shard(config, child.name, child.spec, "spec.root.resourceSelector", child.ordinals)
-        for child in children_of(config)
-    ]
+    field = "spec.root.resourceSelector"
+    shards = [_shard(config, child.name, child.spec, field, child.ordinals) for child in children_of(config)]
+    if shards:
+        _check_matchable(
+            [_limit(each, field) for each in config.spec["root"].get("resourceSelector", ())], field
+        )
+    if sum(len(each.spec.encode()) * (1 + 2 * len(each.ordinals or ())) for each in shards) > MAX_SPECS_BYTES:
+        raise Invalid("its selectors are too long for so many members: list fewer namespaces, or use buckets")
+    return shards
 
 
 def children_of(config: Config) -> list[Child]:
@@ -101,6 +108,8 @@ def children_of(config: Config) -> list[Child]:
         raise Invalid(f"a root's name and prefix must be DNS names of at most {MAX_NAME_CHARS} characters")
     if any(config.spec.get("selector", {}).values()) and not root.get("targetStatefulSet"):
         raise Invalid("a root with spec.selector needs spec.root.targetStatefulSet")
+    if (stateful_set := root.get("targetStatefulSet")) and not is_subdomain(stateful_set):
+        raise Invalid(f"spec.root.targetStatefulSet: {quoted(stateful_set)} cannot be a StatefulSet's name")
     first, taken = _canary(root.get("canary", {}))
     if first + size * replicas > MAX_MEMBERS:
         raise Invalid(f"a root may have {MAX_MEMBERS} members at most")
@@ -175,15 +184,19 @@ def _shard(config: Config, name: str, spec: Json, field: str, ordinals: list[int
         raise Invalid(f"{field} names {twice[0]} twice")
     if len(named) > MAX_RESOURCES:
         raise Invalid(f"{field} may name {MAX_RESOURCES} resources at most")
-    parts = (Slice.of(Selector.parse(limit.selector).terms) for limit in limits)
-    if ordinals is None and not all(map(example_in, parts)):
-        raise Invalid(f"{field} has a selector that nothing can match; buckets are 0 to {BUCKETS - 1}")
+    if ordinals is None:
+        _check_matchable(limits, field)
     return Shard(
         spec=slices.sealed(name, limits, lock),
         operator=f"lock {lock}" if lock else f"config {config.name}",
         pods=str(_selector(spec.get("selector", {}), "spec.selector")) or None,
         ordinals=ordinals,
     )
+
+
+def _check_matchable(limits: list[Limit], field: str) -> None:
+    if not all(example_in(Slice.of(Selector.parse(limit.selector).terms)) for limit in limits):
+        raise Invalid(f"{field} has a selector that nothing can match; buckets are 0 to {BUCKETS - 1}")
 
 
 def _limit(limit: Json, field: str) -> Limit:
