@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from sandfleet.kube import Key
 from sandfleet.messages.shards import Report, service_lock, shard_lock
+from sandfleet.resources import conditions
 from sandfleet.resources.ledger import Ledger
 from sandfleet.resources.slices import BUCKET_LABEL, IDLE, PROXY_LABEL, bucket_of, slice_for
 from sandfleet.shard_proxy.membership import after_receiving
@@ -18,6 +19,7 @@ from sandfleet.sharder.configs import POD_NAME_LABEL, Config, Invalid, shards_of
 from sandfleet.sharder.overlap import overlap
 from sandfleet.sharder.picture import Heard, Picture, Pod, entry_id
 from sandfleet.sharder.rollout import plan
+from sandfleet.sharder.status import rows_of, status_of
 
 NAMESPACES = ["", *(f"ns-{number}" for number in range(200))]
 LOCKED = {"controller": {"leaderElectionName": "lock"}}
@@ -92,6 +94,9 @@ def test_every_namespace_and_every_ordinal_has_exactly_one_shard(size, replicas,
         ({"root": {}}, "shardingSize from 1 to 32"),
         ({"root": {"auto": {"shardingSize": 32, "everyShardReplicas": 9}}}, "256 members"),
         ({"limits": limits(32)}, "nothing can match"),
+        (root(2, resourceSelector=limits(32)).spec, "resourceSelector has a selector that nothing can match"),
+        (root(2, targetStatefulSet="My Op").spec, "targetStatefulSet: 'My Op'"),
+        (root(32, 7, canary={"replicas": 1, "inNamespaces": NAMESPACES[1:]}).spec, "too long"),
         ({"limits": limits(resources=["Pods"])}, "plural in lower case"),
         ({"limits": limits(resources=["*", "pods"])}, "only entry"),
         ({"limits": limits(resources=["pods"]) * 2}, "names pods twice"),
@@ -133,6 +138,74 @@ def test_two_configs_can_trade_buckets_and_one_that_overlaps_keeps_what_it_had()
     kept, faults = accept(pair(1, 1), before)
     assert (kept, list(faults)) == (before, ["b"])
     assert accept([config(name, limits=limits(1)) for name in "ab"], {})[1] == {}
+
+
+def test_the_largest_root_is_valid():
+    assert len(shards_of(root(32, 8, resourceSelector=limits(resources=["pods", "services"])))) == 32
+
+
+def settled(configs, reports, ledger=None, pods=(), now=1000):
+    """After members that load what they can have had a few turns."""
+    ledger = (ledger or Ledger()).model_copy(update={"accepted": accept(configs, {})[0]})
+    for _ in range(4):
+        heard = {entry_id(report): Heard(report, now) for report in reports}
+        picture = Picture(now=now, heard=heard, pods={pod.uid: pod for pod in pods})
+        outcome = plan(ledger, picture)
+        ledger = outcome.ledger
+        for report in reports:
+            if (granted := ledger.entries[entry_id(report)].granted) and (
+                report.service or not report.current
+            ):
+                report.current, report.expected_hash = granted, granted.hash
+    return outcome, picture
+
+
+def replica(service, ordinal, name="it"):
+    member = f"{service}-{ordinal}"
+    return Report(
+        namespace="ops", member=member, incarnation=member, service=service, config=name, ordinal=ordinal
+    )
+
+
+def proxied(name, workload=None):
+    labels = {PROXY_LABEL: "true", POD_NAME_LABEL: name}
+    pod = Pod(Key("hub", "ops", name), name, 1, labels, "Running", False, 0, workload)
+    return pod, Report(namespace="ops", member=name, incarnation=name, pod_uid=name)
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [
+        ([replica("a", 1)], "every member enforces its spec"),
+        ([replica("a", 1), replica("b", 0)], "no b runs for it-2-normal"),
+        ([replica("a", 1, "typo")], "a-1 has --sharding-config typo, which gives no shards"),
+    ],
+)
+def test_status_tells_of_a_service_that_leaves_a_shard_unserved(others, message):
+    declared = root(2)
+    outcome, picture = settled([declared], [replica("a", 0), *others])
+    status = status_of(declared, outcome.ledger.accepted["it"], rows_of(outcome, picture), None, picture.now)
+    assert message in "\n".join([conditions.find(status, "Ready")["message"], *status.get("blockers", ())])
+
+
+def test_a_pod_that_reports_and_never_acknowledges_is_named_and_then_deleted():
+    pod, report = proxied("op-0")
+    ledger = settled([root(1)], [report], pods=[pod])[0].ledger
+    seen = []
+    for now in (2000, 2010, 2060):
+        outcome, _ = settled([root(2)], [report], ledger, [pod], now)
+        ledger = outcome.ledger
+        seen.append((outcome.blockers.get(pod.uid), [deletion.pod for deletion in outcome.deletions]))
+    blocker = "op-0 does not acknowledge its spec; it is deleted after 60 s"
+    assert seen == [(None, []), (blocker, []), (None, [pod])]
+
+
+@pytest.mark.parametrize(("workload", "served"), [(None, 2), ("op", 1)])
+def test_pods_of_two_operators_wait_for_each_other_only_within_one_workload(workload, served):
+    pods, reports = zip(*(proxied(name, workload) for name in ("op-a", "op-b")), strict=True)
+    configs = [config(p.uid, limits=limits(1), selector={"matchLabels": p.labels}) for p in pods]
+    settled(configs, reports, pods=pods)
+    assert sum(bool(report.current) for report in reports) == served
 
 
 class Simulation:

@@ -39,6 +39,7 @@ class Entry(Model):
     identity: str | None = None
     granted: ShardSpec | None = None
     """The last that it may have been sent."""
+    granted_at: float = 0
     former_hash: str | None = None
     """Of the grant before that, until it has let go of it."""
     current: ShardSpec | None = None

@@ -52,6 +52,13 @@ def accept(configs: Sequence[Config], before: Accepted) -> tuple[Accepted, dict[
         refuse(name, Fault("Overlapping", f"it and {other} would both have {what}"))
 
 
+def unrecorded_shards(configs: Sequence[Config], accepted: Accepted, faults: dict[str, Fault]) -> set[str]:
+    """Those that a refused config may have given under a ledger that has since been lost."""
+    unknown = faults.keys() - accepted.keys()
+    known = {shard.spec.shard for shards in accepted.values() for shard in shards}
+    return {config.name for config in configs if (config.root_name or config.name) in unknown} - known
+
+
 def _clashes(accepted: Accepted) -> Iterator[tuple[tuple[str, str], str]]:
     for first, second in combinations(accepted, 2):
         pairs = ((one, other) for one in accepted[first] for other in accepted[second])

@@ -24,6 +24,8 @@ class Pod:
     phase: str
     deleting: bool
     created_at: float
+    workload: str | None = None
+    """The name of its controller."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -37,6 +39,7 @@ class Pod:
             phase=obj.get("status", {}).get("phase", ""),
             deleting="deletionTimestamp" in meta,
             created_at=parse_time(meta.get("creationTimestamp")) or 0,
+            workload=next((o["name"] for o in meta.get("ownerReferences", ()) if o.get("controller")), None),
         )
 
     @property
@@ -73,6 +76,8 @@ class Picture:
     """What began before this may hold a spec that the ledger does not show."""
     patience: float = 60
     """How long a proxy may be silent before it is taken out."""
+    unrecorded: set[str] = field(default_factory=set)
+    """Shards whose config is refused and whose last valid version is not known."""
 
     def silence(self, id_: str) -> float:
         return self.now - max(self.heard[id_].at if id_ in self.heard else 0, self.listening_since)
@@ -128,6 +133,12 @@ def wish_for(entry: Entry, ledger: Ledger, pods: dict[str, Pod]) -> Wish:
         if entry.service:
             return Wish(for_service(found[0].spec) if found else slices.IDLE if of_root else slices.WHOLE)
     return Wish(found[0].spec, found[0].operator) if found else Wish()
+
+
+def kept_by(entry: Entry, picture: Picture) -> Wish | None:
+    """A refused config changes nothing, even if only its members remember what it gave."""
+    is_kept = entry.current and entry.current.shard in picture.unrecorded
+    return Wish(entry.current, entry.operator) if is_kept else None
 
 
 def for_service(spec: ShardSpec) -> ShardSpec:

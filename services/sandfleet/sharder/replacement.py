@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sandfleet.resources.ledger import Entry, Ledger, Shard
 from sandfleet.sharder.outcome import Deletion, Outcome
-from sandfleet.sharder.picture import Picture, Pod, holdings, shards_with
+from sandfleet.sharder.picture import SILENT_AFTER_SECONDS, Picture, Pod, holdings, shards_with
 
 
 def strangers(ledger: Ledger, picture: Picture) -> Iterator[tuple[Pod, Shard]]:
@@ -45,13 +45,17 @@ def _is_ready_to_go(id_: str, entry: Entry, outcome: Outcome, picture: Picture) 
         cannot_reload = "has no Pod and cannot reload: restart it with an empty --state-dir"
         outcome.blockers[id_] = f"{entry.member} {'is terminating' if pod else cannot_reload}"
         return True
-    if report:
-        return entry.current is not None and (wanted is None or report.expected_hash == wanted.hash)
-    if picture.silence(id_) >= picture.patience:
+    if not report:
+        fault, seconds = "is silent", picture.silence(id_)
+    elif entry.current and (wanted is None or report.expected_hash == wanted.hash):
         return True
-    if picture.is_silent(id_):
-        outcome.blockers[id_] = f"{entry.member} is silent; {_deadline(picture)}"
-    return False
+    else:
+        # It may have a full disk, or NATS rights that let it report and not hear the answer.
+        fault = "does not acknowledge its spec"
+        seconds = picture.now - max(entry.granted_at, picture.listening_since)
+    if SILENT_AFTER_SECONDS <= seconds < picture.patience:
+        outcome.blockers[id_] = f"{entry.member} {fault}; {_deadline(picture)}"
+    return seconds >= picture.patience
 
 
 def _next_to_go(members: list[tuple[Pod, Entry]], outcome: Outcome, picture: Picture) -> Iterator[Deletion]:

@@ -9,7 +9,7 @@ from sandfleet.resources.ledger import Entry, Ledger
 from sandfleet.resources.slices import IDLE, WHOLE
 from sandfleet.sharder.outcome import Outcome, Step
 from sandfleet.sharder.overlap import example_in, overlap
-from sandfleet.sharder.picture import SILENT_AFTER_SECONDS, Picture, Wish, holdings, wish_for
+from sandfleet.sharder.picture import SILENT_AFTER_SECONDS, Picture, Wish, holdings, kept_by, wish_for
 from sandfleet.sharder.replacement import replace_pods, strangers
 
 # Time for every member to report once, in case the ledger is new because the old one was deleted.
@@ -43,6 +43,8 @@ class _Planner:
         wishes, sharded = self._outcome.wishes, set()
         for id_, entry in self._entries.items():
             wishes[id_] = wish_for(entry, self._ledger, self._picture.pods)
+            if wishes[id_] in (Wish(), Wish(WHOLE)):
+                wishes[id_] = kept_by(entry, self._picture) or wishes[id_]
             if entry.service and any(spec != WHOLE for spec in (*holdings(entry), wishes[id_].spec)):
                 sharded.add(entry.service)
         self._ledger.sharded_services = sorted(sharded)
@@ -51,7 +53,19 @@ class _Planner:
                 self._outcome.blockers[id_] = f"{entry.member}: {problem}"
             elif report := self._picture.report(id_):
                 (self._advance_service if entry.service else self._advance_proxy)(id_, entry, report)
+        self._name_strays()
         return self._outcome
+
+    def _name_strays(self) -> None:
+        """Most likely a typo. It can have everything or nothing, so it and its fellows block each other."""
+        wishes = self._outcome.wishes
+        split = {entry.service for id_, entry in self._entries.items() if wishes[id_].spec != WHOLE}
+        for id_, entry in self._entries.items():
+            if wishes[id_].spec == WHOLE and entry.service in split:
+                self._outcome.blockers[id_] = (
+                    f"{entry.member} has --sharding-config {entry.config}, which gives no shards, "
+                    "while other replicas are sharded"
+                )
 
     def _take_in(self, id_: str, report: Report) -> None:
         if id_ not in self._entries:
@@ -127,6 +141,7 @@ class _Planner:
     def _grant(self, entry: Entry, spec: ShardSpec) -> None:
         type_ = "spec_updated" if entry.current and entry.current != spec else "spec_dispatched"
         entry.former_hash, entry.granted = entry.granted.hash if entry.granted else None, spec
+        entry.granted_at = self._picture.now
         self._outcome.steps.append(Step(type_, entry.member, spec.shard, f"is sent {_describe(spec)}"))
 
     def _obstacle(self, id_: str, entry: Entry, spec: ShardSpec) -> str | None:
@@ -135,7 +150,8 @@ class _Planner:
         if unknown := self._unknown_owner(entry, spec):
             return unknown
         for other_id, other in self._entries.items():
-            for held in holdings(other) if other_id != id_ and _are_rivals(entry, spec, other) else ():
+            is_rival = other_id != id_ and _are_rivals(entry, spec, other, self._picture)
+            for held in holdings(other) if is_rival else ():
                 # Within a shard, our own services take turns by its Lease, and end a term on each change.
                 is_same_shard = held.shard == spec.shard
                 if held == spec or (entry.service and is_same_shard):
@@ -176,11 +192,12 @@ def _entry_for(report: Report, picture: Picture) -> Entry:
     )
 
 
-def _are_rivals(entry: Entry, spec: ShardSpec, other: Entry) -> bool:
+def _are_rivals(entry: Entry, spec: ShardSpec, other: Entry, picture: Picture) -> bool:
     """A config or its lock can be renamed, so a shard's name and a StatefulSet's count too."""
     if entry.service or other.service or entry.operator == other.operator:
         return entry.operator == other.operator
-    is_same_set = entry.member.rpartition("-")[0] == other.member.rpartition("-")[0]
+    ours, theirs = (picture.pods[e.pod_uid].workload if e.pod_uid else e.config for e in (entry, other))
+    is_same_set = ours is not None and ours == theirs
     return is_same_set or any(held.shard == spec.shard for held in holdings(other))
 
 

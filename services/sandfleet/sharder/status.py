@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sandfleet.kube import Json
 from sandfleet.resources import conditions
 from sandfleet.resources.ledger import Entry, Shard
-from sandfleet.resources.slices import IDLE
+from sandfleet.resources.slices import IDLE, WHOLE
 from sandfleet.sharder.acceptance import Fault
 from sandfleet.sharder.configs import Config
 from sandfleet.sharder.outcome import Outcome
@@ -21,6 +21,7 @@ class Row(NamedTuple):
     """Those that it has or should have, and the config that it named."""
     member: Json
     blocker: str | None
+    service: str | None = None
 
 
 def rows_of(outcome: Outcome, picture: Picture) -> list[Row]:
@@ -34,7 +35,7 @@ def status_of(config: Config, shards: list[Shard], rows: list[Row], fault: Fault
     own = [row for row in rows if row.shards & {config.name, *names}]
     members, blockers = [row.member for row in own], [row.blocker for row in own if row.blocker]
     valid = (False, *fault) if fault else (True, "Valid", "")
-    ready = (False, *fault) if fault else _readiness(names, members, blockers)
+    ready = (False, *fault) if fault else _readiness(names, own, blockers)
     ignored = ("spec.webhook",) if "webhook" in config.spec else ()
     is_root = "root" in config.spec
     status = {
@@ -52,15 +53,17 @@ def status_of(config: Config, shards: list[Shard], rows: list[Row], fault: Fault
     return {field: value for field, value in status.items() if value}
 
 
-def _readiness(shards: list[str], members: list[Json], blockers: list[str]) -> tuple[bool, str, str]:
-    unsettled = [member for member in members if member["state"] not in ("Current", "Spare")]
+def _readiness(shards: list[str], rows: list[Row], blockers: list[str]) -> tuple[bool, str, str]:
+    unsettled = [row.member for row in rows if row.member["state"] not in ("Current", "Spare")]
     if blockers or any(member["state"] != "Silent" for member in unsettled):
         return False, "RollingOut", blockers[0] if blockers else f"{unsettled[0]['name']} is not current yet"
     if unsettled:
         return False, "MemberSilent", f"{unsettled[0]['name']} does not report"
-    served = {member.get("shard") for member in members}
-    if empty := [shard for shard in shards if shard not in served]:
-        return False, "NoMembers", f"nothing runs for {', '.join(empty)}"
+    # Each service needs every shard. Another's replica does not do its work.
+    for service in dict.fromkeys(row.service for row in rows) or [None]:
+        served = {row.member.get("shard") for row in rows if row.service == service}
+        if empty := [shard for shard in shards if shard not in served]:
+            return False, "NoMembers", f"no {service or 'member'} runs for {', '.join(empty)}"
     return (True, ROLLED_OUT, "every member enforces its spec") if shards else (False, "Disabled", "")
 
 
@@ -93,7 +96,11 @@ def _row(id_: str, entry: Entry, outcome: Outcome, picture: Picture) -> Row:
     }
     shards = {spec.shard for spec in (*holdings(entry), wanted) if spec} | {entry.config or ""}
     shards |= {each.spec.shard for each in shards_with(outcome.ledger, pod)} if pod else set()
-    return Row(shards, {field: value for field, value in member.items() if value}, outcome.blockers.get(id_))
+    if wanted == WHOLE:
+        # Its own config may not exist, so it is shown with those of its fellows.
+        shards |= {e.config or "" for e in outcome.ledger.entries.values() if e.service == entry.service}
+    shown = {field: value for field, value in member.items() if value}
+    return Row(shards, shown, outcome.blockers.get(id_), entry.service)
 
 
 def _unheard(outcome: Outcome, picture: Picture) -> Iterator[Row]:
