@@ -8,9 +8,11 @@ import pytest
 
 from sandfleet.kube import HUB, Resource
 from sandfleet.kube.resource import CONFIG_MAPS, LEASES, PODS
+from sandfleet.resources import ledger
 from sandfleet.resources.names import SANDBOXES, SHARDING_CONFIGS, SYSTEM_NAMESPACE
 from tests.support.mirrors import MEMBER, Mirror, uid_of, until
 from tests.support.pools import Census
+from tests.support.proxy import Relay
 from tests.support.shards import Sharding, name_in
 from tests.support.waiting import eventually, eventually_equal
 
@@ -137,6 +139,51 @@ async def test_an_unsharded_or_frozen_replica_never_shares_a_namespace(world, sh
         return sorted((bool(each.leader), each.shard or "") for each in await world.status("pool-scaler"))
 
     await eventually_equal(roles, [(False, ""), (False, ""), (True, "")])
+
+
+async def test_a_leader_that_loses_nats_gives_way_and_a_sharder_that_does_blames_nobody(world, sharding):
+    def relay_for(service):
+        return Relay(world.stack.service_env(service)["SANDFLEET_NATS_URL"])
+
+    async def roles():
+        return [each.get("role") for each in (await sharding.get())["status"]["members"]]
+
+    await sharding.resize(1, 2)
+    async with relay_for("sharder") as of_sharder:
+        await world.restart("sharder", nats_url=of_sharder.url, stale_seconds=15)
+        async with relay_for("pool-scaler") as of_leader:
+            await sharding.start("pool-scaler", 0, nats_url=of_leader.url)
+            await sharding.wait_for(members=1)
+            await sharding.start("pool-scaler", 1)
+            await sharding.wait_for(members=2)
+            await eventually_equal(roles, ["Leader", "Follower"])
+
+            def reconciles():
+                return world.metric("sharder", "sandfleet_reconciles_total", result="passed")
+
+            def stored():
+                return world.kube.get(CONFIG_MAPS, SYSTEM_NAMESPACE, ledger.NAME)
+
+            before = await stored()
+            of_sharder.replies_flow.clear()
+            count = await reconciles()
+            await until(reconciles, lambda now: now >= count + 4)  # One every 2 s.
+            assert await stored() == before
+            of_sharder.replies_flow.set()
+        await eventually_equal(roles, ["Leader"])
+        assert (await sharding.get())["status"]["members"][0]["name"] == "pool-scaler-1"
+
+
+async def test_a_replica_that_the_sharder_refuses_says_why(world, sharding):
+    await world.start(
+        "pool-scaler-1", wait=False, sharding_config="it", shard_ordinal=0, system_namespace="elsewhere"
+    )
+
+    async def is_explained():
+        reasons = [why for each in await world.status("pool-scaler") for why in each.waiting_for]
+        return any(f"in the sharder's system namespace {SYSTEM_NAMESPACE}" in why for why in reasons)
+
+    await eventually(is_explained)
 
 
 async def test_g7_the_pod_and_route_keepers_split_and_a_stopped_shard_costs_no_route(world, sharding):

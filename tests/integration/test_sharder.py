@@ -5,8 +5,9 @@ import json
 import pytest
 
 from sandfleet.kube import Resource
-from sandfleet.kube.resource import EVENTS, NAMESPACES, PODS
-from sandfleet.resources.names import SHARDING_CONFIGS
+from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NAMESPACES, PODS
+from sandfleet.resources.ledger import Ledger, ledger_name
+from sandfleet.resources.names import SHARDING_CONFIGS, SYSTEM_NAMESPACE
 from sandfleet.resources.slices import BUCKET_LABEL, PROXY_LABEL, namespace_labels
 from tests.support.mirrors import until
 from tests.support.proxied_pods import LOCK, ProxiedPods
@@ -149,6 +150,29 @@ async def test_a_rollout_keeps_its_order_with_a_silent_pod_and_a_killed_sharder(
     await eventually_equal(
         reasons, {f"Successfully{deed}" for deed in ("DispatchProto", "UpdateProto", "DeletePod")}
     )
+
+
+async def test_an_invalid_config_costs_no_pod_and_still_places_new_ones(world, sharding):
+    async with ProxiedPods(world) as pods:
+        await deploy(world, sharding, 1, 1)
+        [old] = pods.reports
+        await sharding.resize(33)
+        await sharding.wait_for("InvalidConfig")
+        await world.delete(PODS, "op-0")
+        await eventually(lambda: old not in pods.reports and any(r.current for r in pods.reports.values()))
+
+        async def hashes():
+            members = (await sharding.get())["status"].get("members", ())
+            return [member.get("currentHash") for member in members]
+
+        [(new, report)] = pods.reports.items()
+        await eventually_equal(hashes, [report.current.hash])
+        await sharding.resize(33, 1, OPERATOR, targetStatefulSet="op")
+        await sharding.wait_for("InvalidConfig")
+        place = (CONFIG_MAPS, SYSTEM_NAMESPACE, ledger_name(world.namespace, SYSTEM_NAMESPACE))
+        await world.kube.call("DELETE", CONFIG_MAPS.path(*place[1:]))
+        await until(lambda: world.kube.get(*place), lambda it: it and Ledger.of(it).entries[new].granted)
+        assert await world.events("pod_deleted") == []
 
 
 async def test_the_pods_of_a_deleted_config_are_stopped_within_their_disruption_budget(world, sharding):

@@ -1,4 +1,4 @@
-"""A TCP relay in front of the real API server, for losing replies and delaying requests."""
+"""A TCP relay in front of a real server, for losing replies and delaying requests."""
 
 import asyncio
 import contextlib
@@ -7,12 +7,10 @@ from urllib.parse import urlsplit
 import yaml
 
 
-class ApiProxy:
-    def __init__(self, kubeconfig, directory):
-        self._config = yaml.safe_load(kubeconfig.read_text())
-        self._upstream = urlsplit(self._config["clusters"][0]["cluster"]["server"])
+class Relay:
+    def __init__(self, url):
+        self._upstream = urlsplit(url)
         self._connections = set()
-        self.kubeconfig = directory / "proxied-kubeconfig"
         self.requests_flow, self.replies_flow = asyncio.Event(), asyncio.Event()
         self.requests_flow.set()
         self.replies_flow.set()
@@ -21,8 +19,8 @@ class ApiProxy:
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._relay, "127.0.0.1", 0)
         port = self._server.sockets[0].getsockname()[1]
-        self._config["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{port}"
-        self.kubeconfig.write_text(yaml.safe_dump(self._config))
+        user, at, _ = self._upstream.netloc.rpartition("@")
+        self.url = f"{self._upstream.scheme}://{user}{at}127.0.0.1:{port}"
         return self
 
     async def __aexit__(self, *_):
@@ -49,3 +47,16 @@ class ApiProxy:
             await flowing.wait()
             writer.write(data)
             await writer.drain()
+
+
+class ApiProxy(Relay):
+    def __init__(self, kubeconfig, directory):
+        self._config = yaml.safe_load(kubeconfig.read_text())
+        super().__init__(self._config["clusters"][0]["cluster"]["server"])
+        self.kubeconfig = directory / "proxied-kubeconfig"
+
+    async def __aenter__(self):
+        await super().__aenter__()
+        self._config["clusters"][0]["cluster"]["server"] = self.url
+        self.kubeconfig.write_text(yaml.safe_dump(self._config))
+        return self

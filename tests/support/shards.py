@@ -58,7 +58,7 @@ class Sharding:
 
         return await eventually(reached)
 
-    async def start(self, service, *ordinals):
+    async def start(self, service, *ordinals, **settings):
         """The stack's own replica is ordinal 0."""
 
         async def start_one(ordinal):
@@ -66,7 +66,7 @@ class Sharding:
             await self._world.stop(name)
             log = self._world.stack.log_path(name)
             self._log_starts.setdefault(log, log.stat().st_size if log.exists() else 0)
-            await self._world.start(name, sharding_config=self.name, shard_ordinal=ordinal)
+            await self._world.start(name, sharding_config=self.name, shard_ordinal=ordinal, **settings)
 
         await asyncio.gather(*map(start_one, ordinals))
 

@@ -68,6 +68,8 @@ class Order(Model):
     """Without one, the member stays as it is."""
     reason: str | None = None
     """Why it has none to give."""
+    refused: bool = False
+    """The report was not taken in, so waiting will not help."""
 
 
 def member_tokens(namespace: str, member: str) -> str:

@@ -1,6 +1,7 @@
 """An elected service's place among shards: which namespaces it owns, and which Lease it competes for."""
 
 import asyncio
+import contextlib
 import secrets
 from collections.abc import Callable, Coroutine
 from functools import lru_cache
@@ -9,9 +10,9 @@ from typing import Any, NoReturn
 import structlog
 
 from sandfleet.bus import Bus
-from sandfleet.kube import Denied, Kube
+from sandfleet.kube import Denied, Kube, KubeError
 from sandfleet.kube.resource import CONFIG_MAPS
-from sandfleet.messages.shards import Order, Report, ShardSpec, shard_lock
+from sandfleet.messages.shards import REPORT_SECONDS, Order, Report, ShardSpec, shard_lock
 from sandfleet.resources import ledger
 from sandfleet.resources.slices import IDLE, WHOLE, Slice, namespaces_of
 from sandfleet.runtime.leadership import Leadership, new_identity
@@ -38,6 +39,7 @@ class Membership:
         self._service = service
         self._settings = settings
         self._hub = hub
+        self._bus = bus
         self._on_new_slice = on_new_slice
         self._identity = new_identity(settings.instance)
         self._incarnation = secrets.token_hex(8)
@@ -47,7 +49,7 @@ class Membership:
         self._expected: ShardSpec | None = None if self._config else WHOLE
         self._spec: ShardSpec | None = None
         self._leadership: Leadership | None = None
-        self._has_been_answered = False
+        self._order: Order | None = None
         self.slice = Slice()
         self.owns: Callable[[str], bool] = lambda _: False
         self._load()
@@ -74,8 +76,8 @@ class Membership:
     @property
     def problem(self) -> str | None:
         """One that the sharder holds back is ready, or it would stall a rolling update."""
-        if self._reporter and not self._has_been_answered:
-            return f"its shard: {self._reporter.problem}"
+        if self._reporter and (not self._order or self._order.refused):
+            return f"its shard: {self._order.reason if self._order else self._reporter.problem}"
         return self._leadership.problem if self._leadership else None
 
     async def lead(self, work: Work) -> NoReturn:
@@ -94,7 +96,7 @@ class Membership:
     async def _serve(self, work: Work) -> NoReturn:
         while True:
             if self._leadership:
-                await race(self._leadership.lead(work), self._changed.wait())
+                await race(self._leadership.lead(work), self._changed.wait(), self._step_down_if_cut_off())
                 await asyncio.sleep(DRAIN_SECONDS)
             await self._changed.wait()
             self._changed.clear()
@@ -103,6 +105,22 @@ class Membership:
             log.info("loaded a spec", shard=self.shard, namespaces=str(self.slice.of_namespaces))
             if self._reporter:
                 self._reporter.changed()
+
+    async def _step_down_if_cut_off(self) -> None:
+        """Without NATS it can neither work nor let go, and its Lease would hold up its shard for ever."""
+        while True:
+            await asyncio.sleep(REPORT_SECONDS)
+            if self._config and self.leading and not self._bus.connected:
+                with contextlib.suppress(KubeError, ValueError):
+                    entry = (await self._read_ledger()).entries.get(self._incarnation)
+                    if entry and entry.revoked:
+                        log.warning("stepping down", why="it has lost NATS, and the sharder has not")
+                        self._changed.set()
+
+    async def _read_ledger(self) -> ledger.Ledger:
+        return ledger.Ledger.of(
+            await self._hub.get(CONFIG_MAPS, self._settings.system_namespace, ledger.NAME)
+        )
 
     def _load(self) -> None:
         self._spec = spec = self._expected
@@ -136,7 +154,9 @@ class Membership:
         )
 
     def _obey(self, order: Order) -> None:
-        self._has_been_answered = True
+        if order.reason and order != self._order:
+            log.info("has no shard yet", why=order.reason)
+        self._order = order
         if order.spec and order.spec != self._expected:
             self._expected = order.spec
             self._changed.set()
@@ -145,7 +165,7 @@ class Membership:
         """The sharder writes the ledger and reads the Lease, and we do the reverse, so one sees the other."""
         namespace = self._settings.system_namespace
         try:
-            book = ledger.Ledger.of(await self._hub.get(CONFIG_MAPS, namespace, ledger.NAME))
+            book = await self._read_ledger()
         except (Denied, ValueError) as error:
             # Rights that were granted without sharding in mind must not stop an unsharded service.
             cause = error if isinstance(error, Denied) else "it is damaged"

@@ -3,10 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from nats.aio.msg import Msg
 from pydantic import ValidationError
 
+from sandfleet.bus import BusError
 from sandfleet.messages import shards
 from sandfleet.messages.labels import Selector, is_subdomain
 from sandfleet.messages.shards import Order, Report
@@ -18,6 +20,8 @@ from sandfleet.sharder.picture import Heard, entry_id
 MAX_REPORT_BYTES = 128 << 10
 MAX_MEMBERS_IN_A_NAMESPACE = 1024
 MAX_NAMESPACES = 1000
+# A pause and a lost echo together must be over before a member counts as silent.
+ECHO_SECONDS = 1
 
 
 class Desk:
@@ -29,11 +33,13 @@ class Desk:
         """By namespace and entry."""
         self.reasons: dict[str, dict[str, str]] = {}
         """The same, for what holds a member back."""
+        self.deaf_at = 0.0
+        """When NATS last failed us. Until then, the members' silence was not their own."""
 
     async def run(self) -> None:
         try:
             async with self._runtime.bus.subscription(f"{shards.REPORTS}.>", self._answer):
-                await asyncio.Future()
+                await self._check_hearing()
         finally:
             self.heard.clear()
             self.reasons.clear()
@@ -49,12 +55,28 @@ class Desk:
         else:
             self.reasons.pop(namespace, None)
 
+    async def _check_hearing(self) -> NoReturn:
+        """By an echo, since a connection can be dead for a long time before it shows."""
+        bus = self._runtime.bus
+        inbox = bus.new_inbox()
+
+        async def echo(request: Msg) -> None:
+            await bus.tell(request.reply, b"")
+
+        async with bus.subscription(inbox, echo):
+            while True:
+                try:
+                    await bus.request(inbox, timeout=ECHO_SECONDS)
+                except BusError:
+                    self.deaf_at = time.time()
+                await asyncio.sleep(ECHO_SECONDS)
+
     async def _answer(self, request: Msg) -> None:
         if request.reply and self._runtime.leading:
             try:
                 order = self._order_for(self._read(request))
             except ValueError as error:
-                order = Order(reason=f"the sharder refuses its report: {error}")
+                order = Order(reason=f"the sharder refuses its report: {error}", refused=True)
             await self._runtime.bus.tell(request.reply, order.encode())
 
     def _read(self, request: Msg) -> Report:

@@ -12,7 +12,7 @@ from sandfleet.resources.names import SHARDING_CONFIGS
 from sandfleet.resources.slices import PROXY_LABEL
 from sandfleet.runtime.duties import Duty, Needed
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.sharder.acceptance import Fault, accept
+from sandfleet.sharder.acceptance import Fault, accept, unrecorded_shards
 from sandfleet.sharder.books import Book, Books
 from sandfleet.sharder.children import keep_children
 from sandfleet.sharder.configs import Config
@@ -80,12 +80,6 @@ class Rollouts(Duty):
             if pod.labels:
                 self._look_at(pod.key.namespace)
 
-    async def while_stale(self, key: Key) -> float | None:
-        """NATS may be away, and then the members' silence is not their own."""
-        if key.namespace in self._listening_since:
-            self._listening_since[key.namespace] = time.time()
-        return time.time() + REPORT_SECONDS
-
     async def reconcile(self, key: Key) -> float | None:
         if key == _LEDGERS:
             for namespace in await self._books.namespaces():
@@ -97,6 +91,7 @@ class Rollouts(Duty):
         configs = self._configs_in[namespace]
         accepted, faults = accept(configs, book.ledger.accepted)
         picture = await self._picture(namespace, book)
+        picture.unrecorded = unrecorded_shards(configs, accepted, faults)
         outcome = plan(book.ledger.model_copy(update={"accepted": accepted}), picture)
         if outcome.ledger != book.ledger:
             await self._commit(namespace, book, outcome)
@@ -129,17 +124,23 @@ class Rollouts(Duty):
 
     async def _picture(self, namespace: str, book: Book) -> Picture:
         pods = {pod.uid: pod for pod in self._pods_in[namespace]}
-        for entry in book.ledger.entries.values():
-            if entry.pod_uid and entry.pod_uid not in pods:
-                pod = await self._pods.confirm(Key(HUB, namespace, entry.member))
-                pods |= {pod.uid: pod} if pod and pod.uid == entry.pod_uid else {}
+        members = {entry.pod_uid: entry.member for entry in book.ledger.entries.values()}
+        has_pods = any(shard.pods for shards in book.ledger.accepted.values() for shard in shards)
+        if has_pods and not self._needs_pods():
+            # An invalid edit has dropped the selector, and its last valid version still takes new pods.
+            reports = (heard.report for heard in self.desk.heard.get(namespace, {}).values())
+            members = {report.pod_uid: report.member for report in reports} | members
+        for uid, name in members.items():
+            if uid and uid not in pods:
+                pod = await self._pods.confirm(Key(HUB, namespace, name))
+                pods |= {uid: pod} if pod and pod.uid == uid else {}
         has_members = book.ledger.entries or namespace in self.desk.heard
         return Picture(
             holders=await self._leases[namespace].holders(self._hub, namespace) if has_members else {},
             now=time.time(),
             heard=dict(self.desk.heard.get(namespace, {})),
             pods=pods,
-            listening_since=self._listening_since[namespace],
+            listening_since=max(self._listening_since[namespace], self.desk.deaf_at),
             ledger_since=book.since,
             patience=self._runtime.settings.silent_pod_seconds,
         )
