@@ -185,7 +185,7 @@ async def test_what_needs_the_agent_is_refused_by_name_and_spends_nothing(world,
         await claim(world, "agents", wait_ready_timeout_seconds=0.2)
 
 
-async def apply_volume(world, handle, secret_namespace=SYSTEM_NAMESPACE, key="right"):
+async def apply_volume(world, handle, secret_namespace=SYSTEM_NAMESPACE, key="right", mountable_in=None):
     name = f"data-{secrets.token_hex(4)}"
     await world.apply(SECRETS, "Secret", name, secret_namespace, stringData={"key": key})
     csi = {
@@ -195,7 +195,9 @@ async def apply_volume(world, handle, secret_namespace=SYSTEM_NAMESPACE, key="ri
         "nodePublishSecretRef": {"namespace": secret_namespace, "name": name},
     }
     spec = {"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteMany"], "csi": csi}
-    await world.kube.create(VOLUMES, {"metadata": {"name": name}, "spec": spec})
+    namespaces = f"other, {world.namespace[:-1]}*" if mountable_in is None else mountable_in
+    annotations = {"sandfleet.io/mountable-in": namespaces} if namespaces else {}
+    await world.kube.create(VOLUMES, {"metadata": {"name": name, "annotations": annotations}, "spec": spec})
     return [{"pvName": name, "mountPath": "~/data"}]
 
 
@@ -227,7 +229,17 @@ async def test_a_volume_is_published_with_its_secret_before_the_claim_returns_an
     wrong = await apply_volume(world, "one", key="hush")
     with pytest.raises(SetupFailed, match=r"PERMISSION_DENIED wrong key <secret>.*is kept as") as failed:
         await claim(world, dynamic_volumes_mount=wrong, reserve_failed_sandbox=True)
+    for namespaces in ("", f"{world.namespace}-other"):
+        closed = await apply_volume(world, "one", key="private", mountable_in=namespaces)
+        with pytest.raises(SandfleetError, match=r"forbidden.*sandfleet.io/mountable-in"):
+            await claim(world, dynamic_volumes_mount=closed)
     assert set(await world.locks()) == {sandbox.name, failed.value.sandbox.name}
+
+    plan = {"sandfleet.io/agent-setup": json.dumps({"mounts": [closed[0] | {"mountPath": "~/theirs"}]})}
+    await world.kube.patch(SANDBOXES, world.namespace, sandbox.name, {"metadata": {"annotations": plan}})
+    with pytest.raises(SandfleetError, match=r"setup_failed.*sandfleet.io/mountable-in"):
+        await sandbox.resume()
+    assert b"private" not in await sandbox.files.read(f"csi/{DRIVER}/calls.jsonl")
 
 
 async def test_a_sandbox_claim_passes_its_variables_on_or_skips_the_init(live_world):

@@ -57,6 +57,8 @@ FIRST_IMAGE_ANNOTATION = "sandfleet.io/first-image"
 # On a Sandbox: what its claim asked of the agent, less the values of its variables.
 AGENT_SETUP_ANNOTATION = "sandfleet.io/agent-setup"
 PREVIEWS_ANNOTATION = "sandfleet.io/previews"
+# On a PersistentVolume: the namespaces whose claims may have an agent mount it, such as "team-a,lab-*".
+MOUNTABLE_IN_ANNOTATION = "sandfleet.io/mountable-in"
 # On a Pod: what of its Sandbox's template it has been given.
 APPLIED_ANNOTATION = "sandfleet.io/applied"
 # In these, kubectl and kapp repeat the whole object, secrets and all, and OpenShift a Secret's token.

@@ -12,11 +12,11 @@ from sandfleet.claimer.policy import matches_any
 from sandfleet.claimer.pools import Pools
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.envd.caller import AgentRefused, connect
-from sandfleet.envd.messages import Init
+from sandfleet.envd.messages import Init, Mount
 from sandfleet.kube import HUB
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimMetrics
-from sandfleet.messages.requests import ClaimRequest
+from sandfleet.messages.requests import ClaimRequest, VolumeMount
 from sandfleet.resources.agent_keys import AgentKeys
 from sandfleet.resources.pool import Pool
 from sandfleet.runtime.runtime import Runtime
@@ -48,9 +48,10 @@ class AgentSteps:
                     f"volume {wanted.pv_name} is not among the allowedVolumes of pool {pool.key.name}",
                 )
             try:
-                await volumes.mount_for(self._kube(pool.key.cluster), self._system_namespace, wanted)
+                await self._mount_for(wanted, pool.home_namespace)
             except SetupProblem as problem:
-                raise SandfleetError(Code.INVALID, f"dynamicVolumesMount: {problem}") from problem
+                code = Code.FORBIDDEN if isinstance(problem, volumes.VolumeClosed) else Code.INVALID
+                raise SandfleetError(code, f"dynamicVolumesMount: {problem}") from problem
 
     async def keep_variables(self, sandbox: Claimable, given: dict[str, str]) -> dict[str, str]:
         """Returns the sandbox's variables. Without any, it costs no call."""
@@ -71,11 +72,14 @@ class AgentSteps:
                         await agent.init(await self._keys.signer(), await self._init_for(sandbox, given))
                 for wanted in sandbox.agent_plan.mounts:
                     with _timed(metrics, "volume_mount_seconds"):
-                        mount = await volumes.mount_for(self._kube(HUB), self._system_namespace, wanted)
+                        mount = await self._mount_for(wanted, sandbox.home_namespace)
                         await agent.mount(await self._keys.signer(), mount)
                 return not agent.identity.initialised
         except AgentRefused as error:
             raise SetupProblem(str(error)) from error
+
+    async def _mount_for(self, wanted: VolumeMount, namespace: str) -> Mount:
+        return await volumes.mount_for(self._kube(HUB), self._system_namespace, wanted, namespace)
 
     async def _init_for(self, sandbox: Claimable, given: dict[str, str]) -> Init:
         assert sandbox.holder

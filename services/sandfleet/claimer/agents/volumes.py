@@ -3,17 +3,30 @@
 import base64
 
 from sandfleet.claimer.agents.plan import SetupProblem
+from sandfleet.claimer.policy import matches_any
 from sandfleet.envd.messages import Mount
 from sandfleet.kube import Json, Kube
 from sandfleet.kube.resource import SECRETS, VOLUMES
 from sandfleet.messages.requests import VolumeMount
+from sandfleet.resources.names import MOUNTABLE_IN_ANNOTATION
 
 
-async def mount_for(kube: Kube, system_namespace: str, wanted: VolumeMount) -> Mount:
+class VolumeClosed(SetupProblem):
+    """A namespace can edit its own pools and Sandboxes, so only the volume's word keeps it out."""
+
+
+async def mount_for(kube: Kube, system_namespace: str, wanted: VolumeMount, namespace: str) -> Mount:
+    """`namespace` is the one that the claim names."""
     name = wanted.pv_name
     volume = await kube.get(VOLUMES, "", name)
     if volume is None:
         raise SetupProblem(f"there is no PersistentVolume {name}")
+    patterns = volume["metadata"].get("annotations", {}).get(MOUNTABLE_IN_ANNOTATION, "").split(",")
+    if not matches_any(namespace, map(str.strip, patterns)):
+        raise VolumeClosed(
+            f"PersistentVolume {name} does not list the namespace {namespace} in its annotation "
+            f"{MOUNTABLE_IN_ANNOTATION}"
+        )
     spec = volume["spec"]
     if not (csi := spec.get("csi")) or spec.get("volumeMode") == "Block":
         raise SetupProblem(f"PersistentVolume {name} is not a CSI file system")
