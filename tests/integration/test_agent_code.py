@@ -58,6 +58,13 @@ async def test_data_frames_and_plots_are_results(sandbox):
     assert not plot.is_main_result and base64.b64decode(plot.png).startswith(b"\x89PNG")
 
 
+async def test_what_json_cannot_hold_costs_a_cell_nothing_else(agent):
+    code = r"import pandas; print('before \ud800 after'); pandas.DataFrame({'image': [b'\xff']})"
+    ran = await agent.sdk().run_code(code)
+    assert (ran.error, "".join(ran.logs.stdout)) == (None, "before \\ud800 after\n")
+    assert ran.results[0].formats() == ["text", "html"]
+
+
 async def test_a_context_has_its_own_state_and_folder_until_restarted_or_removed(sandbox, tmp_path):
     (tmp_path / "local_module.py").write_text("NAME = 'local'")
     context = await done(sandbox.create_code_context(cwd=str(tmp_path)))
@@ -96,6 +103,35 @@ for n in range(3000):
         await standstill(lambda: progress.exists() and progress.read_text())
         lines = [json.loads(line) async for line in answer.content]
     assert [int(line["text"]) for line in lines if line["type"] == "result"] == list(range(3000))
+
+
+async def test_a_slow_reader_holds_back_a_cell_that_prints_without_end(agent):
+    code = """
+for n in range(1, 2000):
+    print("x" * 100_000)
+    __import__("pathlib").Path("printed").write_text(str(n))
+"""
+    printed = agent.home / "printed"
+    async with agent.http() as http, http.post("/execute", json={"code": code}):
+        await standstill(lambda: printed.exists() and printed.read_text())
+        assert int(printed.read_text()) < 500
+    assert (await agent.sdk().run_code("n < 1999")).text == "True"
+
+
+async def test_a_thread_that_prints_between_cells_goes_on(agent):
+    code = """
+import pathlib, threading, time
+def chatter():
+    while not pathlib.Path("go").exists():
+        time.sleep(0.01)
+    for _ in range(1500):
+        print("x" * 1000, flush=True)
+    pathlib.Path("finished").touch()
+threading.Thread(target=chatter).start()
+"""
+    await agent.sdk().run_code(code)
+    (agent.home / "go").touch()
+    await eventually((agent.home / "finished").exists)
 
 
 async def test_a_dead_kernel_is_reported_and_replaced(agent):

@@ -24,7 +24,6 @@ from sandfleet.agent.interpreter import lines
 
 POLL_SECONDS = 0.2
 KEEPALIVE_SECONDS = 20
-QUEUED_MESSAGES = 16
 KERNEL_COMMAND = (
     *(sys.executable, "-P", "-Xfrozen_modules=off", "-m", "sandfleet.agent.interpreter.kernel_app"),
     *("-f", "./connection.json", "--HistoryManager.hist_file=:memory:"),
@@ -45,7 +44,7 @@ class Bridge:
             env=os.environ | {"JPY_PARENT_PID": str(os.getpid())},
         )
         context = zmq.Context()
-        context.setsockopt(zmq.RCVHWM, QUEUED_MESSAGES)
+        context.setsockopt(zmq.RCVHWM, lines.QUEUED_MESSAGES)
         self._client = BlockingKernelClient(context=context)
         self._client.load_connection_info(connection)
         self._client.start_channels(stdin=False, hb=False, control=False)
@@ -57,6 +56,15 @@ class Bridge:
             pass
         while not self._receive(self._client.iopub_channel):
             self._client.kernel_info()
+
+    def next_request(self) -> bytes:
+        """Discards what threads and servers print between cells, or they would stall on a full queue."""
+        output, poller = self._client.iopub_channel.socket, zmq.Poller()
+        for source in (sys.stdin.fileno(), output):
+            poller.register(source, zmq.POLLIN)
+        while sys.stdin.fileno() not in dict(poller.poll()):
+            output.recv_multipart()
+        return sys.stdin.buffer.readline()
 
     def run(self, code: str, settings: dict[str, Any]) -> None:
         content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
@@ -96,7 +104,7 @@ def main() -> None:
         bridge = Bridge()
         bridge.wait_ready()
     _write(lines.END)
-    for request in sys.stdin.buffer:
+    while request := bridge.next_request():
         bridge.run(**json.loads(request))
         _write(lines.END)
 

@@ -5,11 +5,10 @@ import os
 import sys
 from typing import Any
 
-import zmq
-from ipykernel.kernelapp import IPKernelApp
 from IPython.core.formatters import BaseFormatter
 
 from sandfleet.agent.interpreter.lines import DATA_MIME_TYPE
+from sandfleet.agent.interpreter.pacing import PacedApp
 
 MAX_DATA_CELLS = 1_000_000
 MAX_JSON_ITEMS = 100_000
@@ -49,7 +48,10 @@ def _columns(frame: Any) -> dict[str, Any] | None:
     if frame.size > MAX_DATA_CELLS:
         return None
     options = {"orient": "values", "date_format": "iso", "double_precision": 15, "default_handler": str}
-    return {str(name): json.loads(column.to_json(**options)) for name, column in frame.items()}
+    try:
+        return {str(name): json.loads(column.to_json(**options)) for name, column in frame.items()}
+    except (ValueError, OverflowError):  # As for binary cells. It would be reported as the cell's own error.
+        return None
 
 
 def _as_json(value: Any) -> Any:
@@ -76,10 +78,8 @@ def _add_formats(display: Any) -> None:
 
 
 def main() -> None:
-    app: Any = IPKernelApp.instance()
+    app: Any = PacedApp.instance()
     app.initialize()
-    # Jupyter drops output that is not read in time, and with it the news that a cell has ended.
-    app.iopub_thread.schedule(lambda: app.iopub_thread.socket.setsockopt(zmq.XPUB_NODROP, 1))
     sys.path.append("")  # Cells import from their working directory.
     _add_formats(app.shell.display_formatter)
     settings = CellSettings(app.kernel)

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 DATA_MIME_TYPE = "application/vnd.sandfleet.data+json"
+QUEUED_MESSAGES = 16  # At each end of a kernel's output.
 _FORMATS = {
     "text/plain": "text",
     "text/html": "html",
