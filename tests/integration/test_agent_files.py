@@ -50,7 +50,7 @@ async def test_what_is_written_in_any_form_is_read_in_any_form(agent, files, kin
 
 
 async def test_many_files_keep_their_names(files, tmp_path):
-    names = ["plain", 'a "quote"; x=y', "back\\slash", "new\nline", "100%20 ü"]
+    names = ["plain", 'a "quote"; x=y', "back\\slash", "new\nline", "100%20 ü", "frame%04d%10"]
     await done(files.write_files([{"path": f"{tmp_path}/{name}", "data": name} for name in names]))
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: name for name in names}
 

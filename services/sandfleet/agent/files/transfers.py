@@ -110,11 +110,14 @@ async def _read_part(part: BodyPartReader) -> bytes:
 
 
 def _filename(part: BodyPartReader) -> str:
-    """aiohttp's own `filename` drops the leading slash. Forms escape only quotes and control characters."""
+    """aiohttp's own `filename` drops the leading slash.
+
+    Forms escape quotes and line ends but not % itself, so any other escape is part of a name: `frame%04d`.
+    """
     match = _FILENAME.search(part.headers.get("Content-Disposition", ""))
     if not match or not (name := match[1] or match[2]):
         raise invalid("each file needs a filename, or the query a path")
-    return re.sub(r'\\(["\\])|%22|%[01][0-9A-F]', lambda escape: escape[1] or unquote(escape[0]), name)
+    return re.sub(r'\\(["\\])|%22|%0[AD]', lambda escape: escape[1] or unquote(escape[0]), name)
 
 
 async def _store(request: web.Request, user: User, name: str, read: Callable[[], Awaitable[bytes]]) -> Json:
