@@ -72,7 +72,9 @@ async def test_exec_passes_streams_and_the_exit_code_and_an_interrupt_kills_the_
     command = ("exec", "-i", "-e", "A=b", "--claim", "job", "--", "sh", "-c", script, "sh", "-x *")
     piped = await world.spawn("sandfleet", *command, stdin=asyncio.subprocess.PIPE)
     waiting = await world.spawn("sandfleet", "exec", sandbox.id, "--", "sh", "-c", "echo $$; exec sleep 600")
+    bare = ("exec", sandbox.id, "-e", "A=b", "sh", "-c", 'echo "$A $*"', "sh", "-i", "--", "--help")
 
+    assert await world.run("sandfleet", *bare) == "b -i -- --help\n"
     assert (*await piped.communicate(b"\xff\0in"), piped.returncode) == (b"\xff\0in", b"b -x *\n", 7)
     pid = int(await waiting.stdout.readline())
     waiting.terminate()
@@ -84,7 +86,7 @@ async def test_exec_passes_streams_and_the_exit_code_and_an_interrupt_kills_the_
     await eventually(is_gone)
 
 
-async def test_shell_has_the_terminals_size_and_gives_the_terminal_back(world, sandbox):
+async def test_shell_has_the_terminals_size_and_the_images_path_and_gives_the_terminal_back(world, sandbox):
     ours, theirs = pty.openpty()
     try:
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 31, 91, 0, 0))
@@ -93,7 +95,9 @@ async def test_shell_has_the_terminals_size_and_gives_the_terminal_back(world, s
         shell = await world.spawn("sandfleet", "shell", sandbox.id, stdin=theirs, stdout=theirs)
         await eventually(lambda: termios.tcgetattr(theirs) != before)
 
-        os.write(ours, b"stty size; exit 5\r")
+        os.write(
+            ours, b'stty size; [ -z "$SANDFLEET_PATH" ] && python3 -c "import sandfleet"; exit $((5 + $?))\r'
+        )
 
         assert await shell.wait() == 5, await shell.stderr.read()
         await eventually(lambda: b"31 91" in shown)

@@ -7,9 +7,10 @@ import signal
 import sys
 import threading
 from collections.abc import AsyncIterator, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from sandfleet.cli.common import (
     ClaimId,
@@ -35,7 +36,24 @@ Cwd = Annotated[str | None, typer.Option(help="Where to start. By default the us
 User = Annotated[str | None, typer.Option(help="Whom to run as, in the sandbox.")]
 
 
-@app.command("exec")
+class _ProgramLast(TyperCommand):
+    """Our options end where the program begins, so that the -i of `sed -i` is sed's even without `--`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.allow_interspersed_args = False
+        options, words, has_claim = self._split(ctx, args)
+        if words and not has_claim:  # More options may follow the sandbox.
+            options, program, _ = self._split(ctx, options + words[1:])
+            args = [*options, words[0], *program]
+        return super().parse_args(ctx, args)
+
+    def _split(self, ctx: Any, args: list[str]) -> tuple[list[str], list[str], bool]:
+        values = self.make_parser(ctx).parse_args(list(args))[0]
+        words = list(values["words"]) if isinstance(values.get("words"), tuple | list) else []
+        return args[: len(args) - len(words)], words, "claim" in values
+
+
+@app.command("exec", cls=_ProgramLast)
 def execute(
     words: Annotated[list[str], typer.Argument(metavar="[SANDBOX] -- PROGRAM [ARGUMENT]...")],
     claim: ClaimId = None,
@@ -75,10 +93,12 @@ def shell(
     window = _window() if os.isatty(STDIN) else None
     terminal = {"TERM": os.environ.get("TERM", "xterm-256color")} if window else {}
     options = ProcessOptions(env=terminal | (variables(env) or {}), cwd=cwd, user=user, timeout_seconds=None)
+    # By -i, the agent knows how to give this shell the image's PATH.
+    bash = ["/bin/bash", "-i", "-l"] if window else ["/bin/bash", "-l"]
 
     async def work(client: AsyncClient) -> int:
         agent = (await client.get(sandbox, claim=claim)).agent
-        async with started(agent, ["/bin/bash", "-l"], options, has_input=True, pty=window) as process:
+        async with started(agent, bash, options, has_input=True, pty=window) as process:
             with _terminal_given_to(process) if window else contextlib.nullcontext():
                 return await _attend(process, has_input=True)
 
