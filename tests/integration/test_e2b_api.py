@@ -9,10 +9,24 @@ from e2b import AsyncSandbox, SandboxException, ServiceBusyException
 
 from sandfleet.kube.resource import SECRETS
 from sandfleet.resources.names import SYSTEM_NAMESPACE
-from tests.support.agent_pools import agent_spec
+from tests.support.agent_pools import agent_spec, claim, container_of
 from tests.support.waiting import eventually, eventually_equal
 
 DECODED = "go-template={{range .items}}{{.metadata}}{{range .data}}{{base64decode .}}{{end}}{{end}}"
+FLOODING_AGENT = """
+import os
+from aiohttp import web
+from sandfleet.envd.identity import Identity
+
+async def answer(request):
+    headers = Identity(os.environ["SANDFLEET_AGENT_POD_UID"], "boot", True).headers()
+    body = [0] * 500_000 if request.path == "/metrics" else []
+    return web.json_response(body, status=int(request.query.get("start", 200)), headers=headers)
+
+app = web.Application()
+app.router.add_route("*", "/{path}", answer)
+web.run_app(app, host=os.environ["POD_IP"], port=49983)
+"""
 
 
 @pytest.fixture
@@ -55,6 +69,29 @@ async def test_a_create_gives_up_with_the_reason_and_is_not_retried(world):
         await AsyncSandbox.create()
 
     assert await world.metric("e2b-api", "sandfleet_e2b_requests_total", call="create") == 1
+
+
+async def test_metrics_that_no_honest_agent_would_send_are_cut_off(world):
+    spec = agent_spec()
+    container_of(spec)["command"] = ["python3", "-c", FLOODING_AGENT]
+    await world.apply_pool(0, "flooding", **spec)
+    sandbox = await AsyncSandbox.create("flooding")
+
+    for status in (200, 500):
+        got, body = await ask(world, "GET", f"/sandboxes/{sandbox.sandbox_id}/metrics?start={status}")
+        assert (got, body["message"]) == (400, "invalid: the answer is over 1 MiB")
+
+
+async def test_a_list_keeps_its_order_over_several_of_the_claimers_pages(world):
+    await world.apply_pool(0, agent={})
+    options = {"create_on_no_stock": True, "skip_init_runtime": True, "annotations": {"a": "x" * 200_000}}
+    held = await asyncio.gather(*(claim(world, **options) for _ in range(5)))
+
+    paginator, ids = AsyncSandbox.list(limit=1, order="asc"), []
+    while paginator.has_next:
+        ids += [each.sandbox_id for each in await paginator.next_items()]
+
+    assert ids == [each.id for each in sorted(held, key=lambda each: (each.claimed_at, each.id))]
 
 
 async def test_a_key_is_stored_hashed_listed_and_revoked(world):

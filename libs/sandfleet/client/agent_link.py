@@ -67,8 +67,9 @@ class Http:
 class AgentLink:
     """Every failure is a `SandfleetError`. The agent runs beside untrusted code, so answers are bounded."""
 
-    def __init__(self, http: Http, sandbox: ClaimedSandbox) -> None:
+    def __init__(self, http: Http, sandbox: ClaimedSandbox, max_answer_bytes: int = MAX_ANSWER_BYTES) -> None:
         self._http = http
+        self._max_answer_bytes = max_answer_bytes
         self._sandbox = sandbox
 
     @contextlib.asynccontextmanager
@@ -85,7 +86,7 @@ class AgentLink:
                 method, url, headers=headers, allow_redirects=False, **options
             ) as response:
                 if response.status >= 300:
-                    raise _failure(await read_all(response), response.status)
+                    raise _failure(await read_all(response, self._max_answer_bytes), response.status)
                 yield response
         except aiohttp.ClientError as error:
             cause = str(error) or type(error).__name__
@@ -95,7 +96,7 @@ class AgentLink:
 
     async def fetch(self, method: str, path: str, **options: Any) -> Any:
         async with self.request(method, path, **options) as response:
-            return _parsed(await read_all(response))
+            return _parsed(await read_all(response, self._max_answer_bytes))
 
     async def call(
         self, procedure: str, message: Message, user: str | None = None, **options: Any

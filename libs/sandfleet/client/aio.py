@@ -1,7 +1,7 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import Coroutine, Generator
+from collections.abc import AsyncIterator, Coroutine, Generator
 from typing import Any, Self, Unpack
 
 from pydantic import PrivateAttr
@@ -16,7 +16,15 @@ from sandfleet.client.connection import default_owner
 from sandfleet.client.files import AsyncFiles
 from sandfleet.client.link import Link
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.replies import Explanation, GetReply, PoolInfo, PoolsReply, ReleaseReply, SandboxInfo
+from sandfleet.messages.replies import (
+    Explanation,
+    GetReply,
+    ListReply,
+    PoolInfo,
+    PoolsReply,
+    ReleaseReply,
+    SandboxInfo,
+)
 from sandfleet.messages.requests import (
     ClaimRequest,
     ExplainRequest,
@@ -263,6 +271,17 @@ class AsyncClient:
         """All of the owner's sandboxes whose labels match, from however many pages."""
         request = ListRequest.check({"selector": selector, "batch": batch, "limit": 1000})
         return [self._handle(info) for info in await self._link.list_all("list", request)]
+
+    async def scan(self) -> AsyncIterator[AsyncSandbox]:
+        """All of the owner's sandboxes, with one page in memory at a time."""
+        request = ListRequest(limit=1000)
+        while True:
+            page = await self._link.ask("list", request, ListReply)
+            for info in page.sandboxes:
+                yield self._handle(info)
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     async def _claim(
         self, request: ClaimRequest, is_repeatable: bool, was_served: bool = False

@@ -1,7 +1,7 @@
-"""The filters, the order and the pages of a list. Pure."""
+"""The filters, the order and the pages of a list."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import AsyncIterable
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import parse_qsl, unquote
@@ -57,14 +57,26 @@ class Listing:
             after=_place_in(token) if (token := query.get("nextToken")) else None,
         )
 
-    def matching(self, sandboxes: Iterable[SandboxInfo]) -> list[SandboxInfo]:
-        return sorted(filter(self._matches, sandboxes), key=_place_of, reverse=self.newest_first)
+    async def matching(
+        self, sandboxes: AsyncIterable[SandboxInfo], most: int | None = None
+    ) -> list[SandboxInfo]:
+        """The first `most` in order. It never holds over twice as many, however many the owner has."""
+        found = []
+        async for sandbox in sandboxes:
+            if self._matches(sandbox):
+                found.append(sandbox)
+            if most and len(found) >= 2 * most:
+                found = self._in_order(found)[:most]
+        return self._in_order(found)[:most]
 
-    def page(self, sandboxes: Iterable[SandboxInfo]) -> tuple[list[SandboxInfo], str | None]:
+    async def page(self, sandboxes: AsyncIterable[SandboxInfo]) -> tuple[list[SandboxInfo], str | None]:
         """A token is a place in the order, so pages neither skip nor repeat while sandboxes come and go."""
-        found = self.matching(sandboxes)
+        found = await self.matching(sandboxes, self.limit + 1)
         page = found[: self.limit]
         return page, _token_for(_place_of(page[-1])) if len(found) > len(page) else None
+
+    def _in_order(self, sandboxes: list[SandboxInfo]) -> list[SandboxInfo]:
+        return sorted(sandboxes, key=_place_of, reverse=self.newest_first)
 
     def _matches(self, sandbox: SandboxInfo) -> bool:
         place = _place_of(sandbox)

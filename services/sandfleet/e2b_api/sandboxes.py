@@ -1,6 +1,7 @@
 """E2B's calls on sandboxes, for the holder of one key."""
 
 import asyncio
+from collections.abc import AsyncIterator
 
 from aiohttp import web
 
@@ -17,6 +18,8 @@ from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
 from sandfleet.messages.subjects import is_identifier
 
 METRICS_SECONDS = 15
+# A sandbox's owner can replace its agent, and must not fill the memory of a service that all owners share.
+MAX_METRICS_BYTES = 1 << 20
 
 
 class Sandboxes:
@@ -60,13 +63,13 @@ class Sandboxes:
         return web.json_response(views.detail(await self._find(request), self._settings.domain))
 
     async def list_page(self, request: web.Request) -> web.Response:
-        page, token = Listing.parse(request.query).page(await self._all())
+        page, token = await Listing.parse(request.query).page(self._all())
         headers = {"X-Next-Token": token} if token else None
         return web.json_response([views.listed(sandbox) for sandbox in page], headers=headers)
 
     async def list_running(self, request: web.Request) -> web.Response:
         """The first generation has no pages, and leaves out the paused."""
-        found = Listing.parse(request.query).matching(await self._all())
+        found = await Listing.parse(request.query).matching(self._all())
         return web.json_response(
             [views.listed(sandbox) for sandbox in found if sandbox.state != State.PAUSED]
         )
@@ -114,10 +117,9 @@ class Sandboxes:
         if gateway := self._settings.gateway_url:
             sandbox.url = f"{gateway.rstrip('/')}/sandboxes/{sandbox.id}"
         span = {name: request.query[name] for name in ("start", "end") if name in request.query}
+        agent = AgentLink(self._http, sandbox, MAX_METRICS_BYTES)
         async with asyncio.timeout(METRICS_SECONDS):
-            return web.json_response(
-                await AgentLink(self._http, sandbox).fetch("GET", "metrics", params=span)
-            )
+            return web.json_response(await agent.fetch("GET", "metrics", params=span))
 
     async def _find(self, request: web.Request) -> AsyncSandbox:
         """Another key's sandbox gets the very answer that an unknown one does."""
@@ -132,5 +134,5 @@ class Sandboxes:
             raise no_such_sandbox(sandbox_id)
         return sandbox
 
-    async def _all(self) -> list[AsyncSandbox]:
-        return [each for each in await self._client.list() if views.is_visible(each, self._namespace)]
+    def _all(self) -> AsyncIterator[AsyncSandbox]:
+        return (each async for each in self._client.scan() if views.is_visible(each, self._namespace))
