@@ -132,6 +132,7 @@ async def test_g2_g10_a_member_freezes_in_a_burst(fleet, pool):
         await fleet.restart(service)
     await eventually_equal(states, {"early": "unreachable"})
     assert (await fleet.ask("get", {"sandbox": early["id"]}))["sandbox"]["state"] == "unreachable"
+    await pool.wait_for_problem("member-1", "Unreachable")
 
     fleet.signal("member-1", signal.SIGCONT)
     handed = {reply["id"]: [(where(reply), reply["sandbox"]["name"])] for reply in replies}

@@ -78,7 +78,9 @@ class FleetPool(Mirror):
 
     async def wait_for_problem(self, cluster, reason):
         async def has_it():
-            problem = (await self.rows())[cluster].problem or ""
+            rows = await self.rows()
+            assert cluster in rows, rows
+            problem = rows[cluster].problem or ""
             assert problem.startswith(reason) if reason else not problem, problem
             return True
 

@@ -33,6 +33,7 @@ class Pools:
         self._holdings = holdings
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
         self.cache = runtime.cache(names.SANDBOX_SETS, Pool.read)
+        self.cache.shows_last_known = True
         self._by_id = self.cache.index(lambda pool: pool.id)
         self._starting = holdings.cache.index(
             lambda member: member.member_of if _is_starting(member) else None
