@@ -1,11 +1,13 @@
 """One pool across the hub and two members."""
 
 import asyncio
+import contextlib
 import json
 import signal
 
 import e2b
 import pytest
+from nats.errors import NoRespondersError
 
 from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, SECRETS
 from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
@@ -176,6 +178,29 @@ async def test_g2_a_lock_that_landed_unanswered_is_removed_when_its_member_retur
         relay.replies_flow.set()
         await eventually_equal(pool.locks, {"job": [("member-2", reply["sandbox"]["name"])]})
         assert (await fleet.claim("job"))["sandbox"]["id"] == reply["sandbox"]["id"]
+
+
+async def test_g2_a_claimer_that_starts_with_nothing_learns_of_members_before_it_answers(fleet, pool):
+    await pool.apply(1, "member-1=1")
+    await pool.wait_for_stock(1, 1, 1)
+    sandbox = (await fleet.claim("job", clusters=["member-1"]))["sandbox"]
+
+    async def first_list():
+        while True:
+            with contextlib.suppress(NoRespondersError):
+                if "error" not in (reply := await fleet.ask("list", {})):
+                    return [each["id"] for each in reply["sandboxes"]]
+
+    for service in ("watcher", "claimer"):
+        await fleet.stop(service)
+    await fleet.wipe_nats()
+    await fleet.start("claimer", wait=False)
+    await eventually(lambda: fleet.status("claimer"))
+    listed = asyncio.create_task(first_list())
+    repeated = asyncio.create_task(fleet.claim("job", clusters=["member-1"]))
+    await fleet.start("watcher")
+    assert await listed == [sandbox["id"]]
+    assert (await repeated)["sandbox"]["id"] == sandbox["id"]
 
 
 async def test_g4_withdrawing_a_pool_or_a_namespace_waits_for_its_claimed_sandboxes(fleet, pool):

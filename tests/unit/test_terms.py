@@ -121,6 +121,13 @@ def test_a_lost_record_is_rebuilt_from_the_lock_and_a_sandbox_that_was_handed_ou
     assert recovered_record([read(in_setup)], Record(abandoned=[pending.intent.lock])) is None
 
 
+def test_g2_of_two_lost_locks_the_later_is_the_outcome_whatever_their_versions():
+    stray, handed_out = locked(Policy(), "a"), locked(Policy(), "b", now=NOW + 4)
+    stray["metadata"]["resourceVersion"] = "999999"
+
+    assert recovered_record([read(stray), read(handed_out)], None).sandbox.name == "b"
+
+
 def test_a_sandbox_claim_becomes_orders_that_share_its_deadline():
     spec = {
         "templateName": "pool",

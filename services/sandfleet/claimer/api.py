@@ -47,6 +47,7 @@ class Api:
 
     def __init__(self, parts: Parts, intake: Intake) -> None:
         self._runtime = parts.runtime
+        self._hosts = parts.hosts
         self._intake = intake
         queries = Queries(parts)
         changes = Changes(parts, queries)
@@ -114,6 +115,7 @@ class Api:
             request, message.data = model.parse(message.data), b""
             if not self._runtime.loaded(HUB):
                 raise SandfleetError(Code.UNAVAILABLE, "the claimer has not loaded its caches yet")
+            await self._hosts.wait_after_start()
             async with lane.running:
                 outcome = await self._handlers[verb](owner, request)
             return outcome if isinstance(outcome, Reply) else await outcome()

@@ -28,6 +28,7 @@ class Hosts:
     def __init__(self, runtime: Runtime[ClaimerSettings]) -> None:
         self._runtime = runtime
         self._members = serve_hosts(runtime, probe_seconds=PROBE_SECONDS)
+        self._has_waited = False
         self._told: dict[str, str | None] = {}
         self._collisions: dict[str, set[str]] = {}
         """The clusters that have a sandbox at an address, where that is more than one."""
@@ -68,7 +69,10 @@ class Hosts:
         return chosen
 
     async def wait_until_connected(self) -> None:
-        """For a moment only, so that a silent member holds nothing up."""
+        """For a moment only, so that a silent member holds nothing up. That moment begins once the watcher
+        answers, since it alone says which members there are."""
+        while not self._runtime.loaded(HUB):
+            await asyncio.sleep(POLL_SECONDS)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(CONNECT_SECONDS):
                 while (
@@ -76,6 +80,12 @@ class Hosts:
                     or set(self.unknown()) - self._runtime.unreachable.keys()
                 ):
                     await asyncio.sleep(POLL_SECONDS)
+        self._has_waited = True
+
+    async def wait_after_start(self) -> None:
+        """Or the first answers would leave out what is in members."""
+        if not self._has_waited:
+            await self.wait_until_connected()
 
     def watch_addresses(self, sandboxes: Cache[Claimable]) -> None:
         """The gateway dials an address alone, so two clusters must never have the same one."""

@@ -20,7 +20,10 @@ def recovered_record(locked: list[Claimable], record: Record | None) -> Record |
         return None
     if record and record.intent and any(lock.text == record.intent.lock for lock in held):
         return None
-    lock = max(unknown, key=lambda lock: (not held[lock].in_setup, held[lock].version))
+    # The latest, since an earlier one was abandoned. Versions do not compare across clusters.
+    lock = max(
+        unknown, key=lambda lock: (not held[lock].in_setup, held[lock].claimed_at or 0, held[lock].version)
+    )
     sandbox = held[lock]
     pending = Record(
         digest=lock.digest,
