@@ -16,7 +16,7 @@ from tests.support.clusters import b64
 from tests.support.fleet_pools import FleetPool
 from tests.support.mirrors import until
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import SERVING, code, pod_template
+from tests.support.world import SERVING, UNSCHEDULABLE, code, pod_template
 
 
 @pytest.fixture
@@ -178,6 +178,25 @@ async def test_g2_a_lock_that_landed_unanswered_is_removed_when_its_member_retur
         relay.replies_flow.set()
         await eventually_equal(pool.locks, {"job": [("member-2", reply["sandbox"]["name"])]})
         assert (await fleet.claim("job"))["sandbox"]["id"] == reply["sandbox"]["id"]
+
+
+async def test_g2_a_lock_that_is_left_in_a_frozen_member_is_not_listed_as_a_second_sandbox(fleet, pool):
+    await pool.apply(0, template=UNSCHEDULABLE)
+    await pool.wait_for_stock(0, 0, 0)
+    where_to = {"clusters": ["member-1", "member-2"], "createOnNoStock": True}
+    claiming = asyncio.create_task(fleet.claim("job", batch="all", **where_to))
+    await fleet.wait_for_step("job", "waiting_ready")
+
+    async def listed():
+        return [sandbox.cluster for sandbox in await fleet.client.list()]
+
+    assert await listed() == ["member-1"]
+    fleet.signal("member-1", signal.SIGSTOP)
+    await eventually_equal(listed, ["member-2"])
+    assert code(await fleet.ask("release", {"batch": "all"})) is None
+    assert code(await claiming) == "cancelled"
+    fleet.signal("member-1", signal.SIGCONT)
+    await eventually_equal(pool.locks, {})
 
 
 async def test_g2_a_claimer_that_starts_with_nothing_learns_of_members_before_it_answers(fleet, pool):

@@ -35,6 +35,8 @@ class Holdings:
         self._peers = peers
         self._gateway_url = runtime.settings.gateway_url.rstrip("/")
         self._watchers: dict[Key, set[asyncio.Event]] = {}
+        self.strays: set[str] = set()
+        """The ids of sandboxes whose lock is abandoned, but whose member does not answer."""
         self.keys = Keyring(runtime.settings.signing_keys.get_secret_value())
         self.cache = runtime.cache(names.SANDBOXES, partial(read_claimable, self.keys))
         self.by_id = self.cache.index(lambda sandbox: sandbox.id)
@@ -57,6 +59,9 @@ class Holdings:
 
         await self._hosts.wait_until_connected()
         await for_each(list(self._runtime.clusters), learn, at_once=len(self._runtime.clusters))
+
+    def all_held(self, owner: str) -> list[Claimable]:
+        return [sandbox for sandbox in self.by_owner[owner] if sandbox.id not in self.strays]
 
     async def held(self, owner: str, sandbox_id: str) -> Claimable | None:
         sandbox = await self.locked(sandbox_id)
@@ -170,6 +175,8 @@ class Holdings:
                 del self._watchers[key]
 
     def _on_change(self, old: Claimable | None, new: Claimable | None) -> None:
+        if old and not (new and new.uid == old.uid):
+            self.strays.discard(old.id)
         if sandbox := new or old:
             for changed in self._watchers.get(sandbox.key, ()):
                 changed.set()

@@ -13,6 +13,7 @@ WORKERS = 4
 # By then nearly every record is settled, so one read is enough.
 SETTLE_SECONDS = 2
 RECHECK_SECONDS = 5
+STRAY_RECHECK_SECONDS = 0.5
 
 
 class Janitor:
@@ -23,7 +24,9 @@ class Janitor:
         self._cache = parts.holdings.cache
         self._is_running_here = is_running_here
         self._gone: dict[Key, tuple[Claimable, float]] = {}
-        self.loop = parts.runtime.reconciler(self._reconcile, keys=self._keys, workers=WORKERS)
+        self.loop = parts.runtime.reconciler(
+            self._reconcile, keys=self._keys, workers=WORKERS, otherwise=self._hide_if_stray
+        )
         self._cache.on_change(self._on_change)
 
     def review(self, claim: ClaimKey, handed_out: str | None) -> None:
@@ -62,6 +65,18 @@ class Janitor:
         if await self._parts.holdings.end(sandbox, "abandoned", "it was locked, but never handed out"):
             message = f"deleted {key.name}, which was locked but never handed out"
             self._parts.runtime.events.emit("lock_removed", message, **sandbox.about())
+        return None
+
+    async def _hide_if_stray(self, key: Key) -> float | None:
+        """It cannot be deleted yet, but its owner must not take it for a second sandbox."""
+        sandbox = self._cache.get(key)
+        if not (sandbox and sandbox.holder and self._parts.hosts.is_unreachable(key.cluster)):
+            return None
+        record = (await self._parts.records.load(sandbox.holder.claim)).record
+        if record and sandbox.holder.lock.text in record.abandoned:
+            self._parts.holdings.strays.add(sandbox.id)
+        elif record and record.pending:
+            return time.time() + STRAY_RECHECK_SECONDS
         return None
 
     async def _note_deletion(self, gone: Claimable, noticed_at: float) -> None:

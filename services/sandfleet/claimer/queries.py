@@ -77,7 +77,7 @@ class Queries:
         return explanation
 
     async def list_sandboxes(self, owner: str, request: ListRequest) -> ListReply:
-        return self._page(self._holdings.by_owner[owner], request, with_token=True)
+        return self._page(self._holdings.all_held(owner), request, with_token=True)
 
     async def list_for_admin(self, _: str, request: AdminListRequest) -> ListReply:
         """Also locks that no key of ours verifies, which their owners cannot see."""

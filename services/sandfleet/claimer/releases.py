@@ -123,7 +123,7 @@ class Releases:
 
     async def _release_matching(self, owner: str, selector: Selector, batch: str | None) -> ReleaseReply:
         matching, cut_off = list[Claimable](), list[Claimable]()
-        for sandbox in self._holdings.by_owner[owner]:
+        for sandbox in self._holdings.all_held(owner):
             if matches(sandbox, selector, batch):
                 (cut_off if self._parts.hosts.is_unreachable(sandbox.key.cluster) else matching).append(
                     sandbox
