@@ -281,6 +281,11 @@ async def test_a_member_that_stops_hosting_keeps_its_claimed_sandboxes_until_it_
         await label(None)
         await eventually_equal(lambda: fleet.fetch(sandbox), (502, None))
         assert await pool.copy(SANDBOXES, sandbox.name)
+        await fleet.wait_for_state(sandbox.id, "ended", "cluster_removed")
+        assert code(await fleet.ask("release", {"claim": sandbox.claim})) is None
     finally:
         await label("true")
     await eventually_equal(lambda: fleet.fetch(sandbox), (200, sandbox.ip))
+    await fleet.wait_for_state(sandbox.id, "running")
+    await fleet.ask("release", {"sandbox": sandbox.id})
+    await fleet.wait_for_state(sandbox.id, "ended", "released")

@@ -29,6 +29,14 @@ async def note_ending(bus: Bus, ended: SandboxInfo) -> bool:
     return False
 
 
+async def presume_ending(bus: Bus, ended: SandboxInfo) -> bool:
+    """For one that may come back, so its real ending can replace this. Returns whether this is the first."""
+    with contextlib.suppress(Mismatch):
+        await bus.store(_subject(ended.id), _Note(**vars(ended), in_doubt=True).encode(), after=0)
+        return True
+    return False
+
+
 async def doubt_ending(bus: Bus, ended: SandboxInfo) -> None:
     """For one that was noted ahead of a delete that then got no answer."""
     await bus.store(_subject(ended.id), _Note(**vars(ended), in_doubt=True).encode())

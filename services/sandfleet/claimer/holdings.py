@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-from sandfleet.claimer.hosts import Hosts
+from sandfleet.claimer.hosts import CLUSTER_REMOVED, Hosts
 from sandfleet.claimer.locks import Claimable, read_claimable
 from sandfleet.claimer.peers import Peers
 from sandfleet.claimer.records import ClaimKey, Record
@@ -110,6 +110,8 @@ class Holdings:
     async def served_by(self, record: Record) -> Claimable | None:
         """The sandbox that a claim has locked, if it still exists."""
         assert record.intent
+        if self._hosts.has_left(record.intent.cluster):
+            return None
         sandbox = self.cache.get(record.intent.key)
         if not (sandbox and sandbox.locked_by(record.intent)) or (record.sandbox and sandbox.in_setup):
             sandbox = await self.cache.confirm(record.intent.key)
@@ -121,7 +123,8 @@ class Holdings:
             sandbox = await self.served_by(record)
             if sandbox and not sandbox.deleting:
                 return self.describe(sandbox, with_token=with_token)
-            unknown = as_ended(record.sandbox, "deleted", None)
+            reason = CLUSTER_REMOVED if self._hosts.has_left(record.sandbox.cluster) else "deleted"
+            unknown = as_ended(record.sandbox, reason, None)
         except KubeError:
             unknown = record.sandbox.model_copy(update={"state": State.UNREACHABLE})
         return await find_ending(self._runtime.bus, record.sandbox.id) or unknown

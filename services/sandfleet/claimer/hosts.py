@@ -20,6 +20,8 @@ from sandfleet.runtime.runtime import Runtime
 PROBE_SECONDS = 1
 CONNECT_SECONDS = 2
 POLL_SECONDS = 0.02
+# The reason with which its sandboxes end.
+CLUSTER_REMOVED = "cluster_removed"
 
 USABLE = Gauge("sandfleet_cluster_takes_claims", "1 if this claimer serves new claims there.", ["cluster"])
 
@@ -43,6 +45,12 @@ class Hosts:
 
     def is_unreachable(self, cluster: str) -> bool:
         return cluster in self._runtime.unreachable or cluster not in self._runtime.clusters
+
+    def has_left(self, cluster: str) -> bool:
+        """As opposed to a member that cannot be reached."""
+        member = self._members.get(cluster)
+        is_wanted = cluster in self._runtime.clusters or (member and member.has_sandboxes)
+        return not is_wanted and self._members.cache.loaded(HUB)
 
     def doubt(self, cluster: str, why: str) -> None:
         self._members.doubt(cluster, why)

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable
 
+from sandfleet.claimer.hosts import CLUSTER_REMOVED
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import ClaimKey
 from sandfleet.kube import HUB, Key
-from sandfleet.runtime.endings import note_ending
+from sandfleet.runtime.endings import note_ending, presume_ending
 
 WORKERS = 4
 # By then nearly every record is settled, so one read is enough.
@@ -23,7 +24,8 @@ class Janitor:
         self._parts = parts
         self._cache = parts.holdings.cache
         self._is_running_here = is_running_here
-        self._gone: dict[Key, tuple[Claimable, float]] = {}
+        self._gone: dict[Key, tuple[Claimable, float, bool]] = {}
+        """With the time, and whether it went with its cluster."""
         self.loop = parts.runtime.reconciler(
             self._reconcile, keys=self._keys, workers=WORKERS, otherwise=self._hide_if_stray
         )
@@ -43,7 +45,7 @@ class Janitor:
         is_same = old is not None and new is not None and old.uid == new.uid
         if old and was_held and not is_same:
             key = Key(HUB, "", old.id)  # Its own cluster may have left.
-            self._gone[key] = (old, time.time())
+            self._gone[key] = (old, time.time(), old.key.cluster not in self._parts.runtime.clusters)
             self.loop.enqueue(key)
         if new and new.holder and not (was_held and is_same) and not self._is_running_here(new.holder.claim):
             self.loop.enqueue(new.key)
@@ -79,9 +81,14 @@ class Janitor:
             return time.time() + STRAY_RECHECK_SECONDS
         return None
 
-    async def _note_deletion(self, gone: Claimable, noticed_at: float) -> None:
-        ended = gone.ending(noticed_at, "deleted", "its Sandbox object was deleted")
+    async def _note_deletion(self, gone: Claimable, noticed_at: float, with_cluster: bool) -> None:
+        if with_cluster:
+            reason, note = CLUSTER_REMOVED, presume_ending
+            why = f"the hub no longer serves its cluster {gone.key.cluster}, where it may still run"
+        else:
+            reason, note, why = "deleted", note_ending, "its Sandbox object was deleted"
+        ended = gone.ending(noticed_at, reason, why)
         # For every other reason, whoever ended it has told of that.
-        if await note_ending(self._parts.runtime.bus, ended) and ended.reason == "deleted":
+        if await note(self._parts.runtime.bus, ended) and ended.reason == reason:
             message = f"{gone.key.name} ended: {ended.message}"
             self._parts.runtime.events.emit("sandbox_ended", message, reason=ended.reason, **gone.about())
