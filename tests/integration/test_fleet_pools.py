@@ -10,7 +10,7 @@ import pytest
 from nats.errors import NoRespondersError
 
 from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, SECRETS
-from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
+from sandfleet.resources.names import OFFLOADINGS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
 from tests.support.agent_pools import agent_spec, misleading_variables, sdk_variables
 from tests.support.clusters import b64
 from tests.support.fleet_pools import FleetPool
@@ -251,6 +251,20 @@ async def test_g4_withdrawing_a_pool_or_a_namespace_waits_for_its_claimed_sandbo
     await fleet.wait_until_gone(OFFLOADINGS, "offloading")
 
 
+async def test_stock_holds_up_no_withdrawal_without_its_template_or_in_a_member_that_was_dropped(fleet, pool):
+    await pool.put(SANDBOX_TEMPLATES, "SandboxTemplate", "shared", spec={"template": pod_template()})
+    await pool.apply(0, "*=1", templateRef={"name": "shared"})
+    await pool.wait_for_stock(0, 1, 1)
+    async with pool.labelled("member-2", None):
+        await pool.wait_for_stock(0, 1)
+        await fleet.delete(SANDBOX_TEMPLATES, "shared")
+        await pool.wait_for_problem("member-1", "TemplateNotFound")
+        await fleet.delete(SANDBOX_SETS, "pool")
+        await pool.wait_for_no_copy(SANDBOX_SETS, "pool")
+        await fleet.delete(OFFLOADINGS, "offloading")
+        await fleet.wait_until_gone(OFFLOADINGS, "offloading")
+
+
 async def test_a_member_whose_addresses_overlap_is_reported_and_avoided(fleet, pool):
     await pool.apply(1)
     await pool.wait_for_stock(1, 1, 1)
@@ -266,25 +280,17 @@ async def test_a_member_whose_addresses_overlap_is_reported_and_avoided(fleet, p
 
 
 async def test_a_member_that_stops_hosting_keeps_its_claimed_sandboxes_until_it_is_dropped(fleet, pool):
-    async def label(value):
-        await pool.hub.patch(
-            PEDIA_CLUSTERS, "", "member-1", {"metadata": {"labels": {"sandfleet.io/sandboxes": value}}}
-        )
-
     await pool.apply(0, "member-1=1", template=SERVING)
     await pool.wait_for_stock(0, 1, 0)
     sandbox = await fleet.client.claim("pool", namespace=fleet.namespace)
-    try:
-        await label("false")
+    async with pool.labelled("member-1", "false"):
         await pool.wait_for_stock(0, 0, 0)
         assert (await fleet.fetch(sandbox))[0] == 200
-        await label(None)
+        await pool.label("member-1", None)
         await eventually_equal(lambda: fleet.fetch(sandbox), (502, None))
         assert await pool.copy(SANDBOXES, sandbox.name)
         await fleet.wait_for_state(sandbox.id, "ended", "cluster_removed")
         assert code(await fleet.ask("release", {"claim": sandbox.claim})) is None
-    finally:
-        await label("true")
     await eventually_equal(lambda: fleet.fetch(sandbox), (200, sandbox.ip))
     await fleet.wait_for_state(sandbox.id, "running")
     await fleet.ask("release", {"sandbox": sandbox.id})

@@ -54,6 +54,18 @@ class FleetPool(Mirror):
                 relay.replies_flow.set()
                 await point_at(self.kubes[member].server)
 
+    async def label(self, member, hosts):
+        labels = {"sandfleet.io/sandboxes": hosts}
+        await self.hub.patch(PEDIA_CLUSTERS, "", member, {"metadata": {"labels": labels}})
+
+    @contextlib.asynccontextmanager
+    async def labelled(self, member, hosts):
+        try:
+            await self.label(member, hosts)
+            yield
+        finally:
+            await self.label(member, "true")
+
     async def annotate_member(self, member, key, value):
         self.undo_annotation(member, key)
         await self.hub.patch(PEDIA_CLUSTERS, "", member, {"metadata": {"annotations": {key: value}}})

@@ -99,10 +99,10 @@ class PoolScaler:
             if old.key.cluster not in self._runtime.clusters:
                 self._memories.pop(old.key, None)
         # Not for our own status writes: a failure's message differs each time, and would retry it at once.
-        same = (
-            old and new and (old.uid, old.generation, old.deleting) == (new.uid, new.generation, new.deleting)
+        before, after = (
+            each and (each.uid, each.generation, each.deleting, each.withdrawn) for each in (old, new)
         )
-        if not same and (pool := new or old):
+        if before != after and (pool := new or old):
             self._loop.enqueue(pool.key)
 
     def _on_template_change(self, old: Declared | None, new: Declared | None) -> None:
@@ -141,6 +141,10 @@ class PoolScaler:
             template = await self._template(pool)
             target = Target.of(pool.spec, template.revision)
         except InvalidSpec as error:
+            # Its template may have been withdrawn with it, and it cannot go while it has stock.
+            stock = [each for each in self._by_set[pool.id] if not each.locked and not each.deleting]
+            if pool.withdrawn and stock:
+                await self._writes.remove(pool, stock[:MAX_BATCH], Removal.SURPLUS)
             reason = "TemplateNotFound" if isinstance(error, MissingTemplate) else "InvalidSpec"
             return await self._report(pool, memory, None, Verdict(reason, str(error)))
         try:

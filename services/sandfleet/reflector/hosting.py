@@ -5,7 +5,7 @@ import time
 
 from sandfleet.kube import Json, Kube, NotFound
 from sandfleet.messages.replies import State
-from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES, WITHDRAWN_ANNOTATION
+from sandfleet.resources.names import CLAIM_LABEL, SANDBOX_SETS, SANDBOXES, WITHDRAWN_ANNOTATION
 from sandfleet.resources.sandbox import Sandbox
 
 RECHECK_SECONDS = 2
@@ -24,10 +24,13 @@ def withdrawal(pool: Json) -> Json | None:
     return {"metadata": {"annotations": {WITHDRAWN_ANNOTATION: "true"}}, "spec": {"replicas": 0}}
 
 
-async def drain(kube: Kube, namespace: str) -> int:
-    """Empties the pools of a namespace that is about to be deleted, and returns the sandboxes left."""
+async def drain(kube: Kube, namespace: str, *, is_served: bool) -> int:
+    """Empties the pools of a namespace that is about to be deleted, and returns the sandboxes left.
+
+    In a member that is no longer served, nothing removes the stock and no claim takes it.
+    """
     async for pool in kube.items(SANDBOX_SETS, namespace):
         if patch := withdrawal(pool):
             with contextlib.suppress(NotFound):
                 await kube.patch(SANDBOX_SETS, namespace, pool["metadata"]["name"], patch)
-    return await live_sandboxes(kube, namespace)
+    return await live_sandboxes(kube, namespace, "" if is_served else CLAIM_LABEL)

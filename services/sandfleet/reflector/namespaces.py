@@ -144,7 +144,8 @@ class RemoteNamespaces(Duty):
     async def _drain(self, member: Member, namespace: str) -> int:
         """One that has lost its label may still have sandboxes. One that never had it lacks the kinds."""
         with contextlib.suppress(*(() if member.has_sandboxes else (Denied, NotServed))):
-            return await hosting.drain(self._view.runtime.kube(member.name), namespace)
+            kube = self._view.runtime.kube(member.name)
+            return await hosting.drain(kube, namespace, is_served=member.has_sandboxes)
         return 0
 
     async def _create(self, key: Key, found: Offloading) -> None:
