@@ -32,8 +32,9 @@ def where(reply):
 
 async def test_claims_prefer_the_hub_then_priority_and_can_be_narrowed_or_cordoned(fleet, pool):
     await pool.annotate_member("member-2", "sandfleet.io/priority", "5")
-    await pool.apply(1, "member-1=3, *=2")
+    await pool.apply(1, "member-1=3, member2=9, *=2")
     await pool.wait_for_stock(1, 3, 2)
+    await pool.wait_for_event("pool", "FailedReflection", "no member member2; did you mean member-2?")
     table = await fleet.run("sandfleet", "pools", "-n", fleet.namespace)
     assert [line.split()[1:4] for line in table.splitlines()] == [
         ["POOL", "CLUSTER", "DESIRED"],

@@ -9,6 +9,7 @@ from sandfleet.reflector.job import Job, Refused, Superseded
 from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.policy import Policy
 from sandfleet.resources import names
+from sandfleet.resources.registration.errors import suggestion
 
 
 class SandboxSets(Kind):
@@ -31,6 +32,10 @@ class SandboxSets(Kind):
             sizes = parse_sizes(annotations_of(source).get(names.REPLICAS_ANNOTATION, ""))
         except ValueError as error:
             raise Refused(f"{names.REPLICAS_ANNOTATION}: {error}") from None
+        members = [member.name for member in job.view.links.members.all()]
+        if unknown := sorted(sizes.keys() - {"*", *members}):
+            hint = suggestion(unknown[0], members)
+            job.complain(f"{names.REPLICAS_ANNOTATION}: there is no member {unknown[0]}{hint}")
         own = source["spec"]["replicas"]
         return {"spec": source["spec"] | {"replicas": sizes.get(job.member, sizes.get("*", own))}}
 
