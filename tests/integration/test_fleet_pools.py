@@ -9,6 +9,7 @@ import e2b
 import pytest
 from nats.errors import NoRespondersError
 
+from sandfleet.bus.streams import delete_stream
 from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, SECRETS
 from sandfleet.resources.names import OFFLOADINGS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
 from tests.support.agent_pools import agent_spec, misleading_variables, sdk_variables
@@ -211,14 +212,18 @@ async def test_g2_a_claimer_that_starts_with_nothing_learns_of_members_before_it
                 if "error" not in (reply := await fleet.ask("list", {})):
                     return [each["id"] for each in reply["sandboxes"]]
 
-    for service in ("watcher", "claimer"):
-        await fleet.stop(service)
-    await fleet.wipe_nats()
+    async def has_waited_for_the_watcher():
+        problems = {cache.problem for each in await fleet.status("claimer") for cache in each.caches}
+        return problems and "not loaded yet" not in problems
+
+    await fleet.stop("claimer")
+    await delete_stream(fleet.bus, "SANDFLEET_RECORDS")
+    fleet.signal("watcher", signal.SIGSTOP)
     await fleet.start("claimer", wait=False)
-    await eventually(lambda: fleet.status("claimer"))
+    await eventually(has_waited_for_the_watcher)
     listed = asyncio.create_task(first_list())
     repeated = asyncio.create_task(fleet.claim("job", clusters=["member-1"]))
-    await fleet.start("watcher")
+    fleet.signal("watcher", signal.SIGCONT)
     assert await listed == [sandbox["id"]]
     assert (await repeated)["sandbox"]["id"] == sandbox["id"]
 
