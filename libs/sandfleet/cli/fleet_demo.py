@@ -46,7 +46,8 @@ async def show_fleet(stack: "Stack") -> None:
         claimed += await asyncio.gather(*(client.claim(POOL, namespace=NAMESPACE) for _ in range(SIZE * 2)))
         _tally(claimed)
 
-        heading(f"{BURST} claims at once, and {LOST} is stopped after the first few")
+        heading(f"Once it has refilled: {BURST} claims at once, and {LOST} is stopped after the first few")
+        await _until(is_full, "the pools did not refill")
         claims = [asyncio.ensure_future(client.claim(POOL, namespace=NAMESPACE)) for _ in range(BURST)]
         await asyncio.wait(claims, return_when=asyncio.FIRST_COMPLETED)
         still_open = sum(not claim.done() for claim in claims)
