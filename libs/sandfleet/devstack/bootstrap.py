@@ -5,13 +5,13 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from sandfleet.devstack.cluster import Cluster
-from sandfleet.devstack.credentials import service_user
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.node.provisioner import DEFAULT_CLASS
 from sandfleet.devstack.services import WATCHER
 from sandfleet.kube import HUB, Json, Kube, KubeError, Resource
 from sandfleet.kube.resource import NAMESPACES, NODES, SERVICE_ACCOUNTS, STORAGE_CLASSES
 from sandfleet.resources import registration
+from sandfleet.resources.accounts import account_name
 from sandfleet.resources.cluster_models import parse_resource_list
 from sandfleet.resources.conditions import is_true
 from sandfleet.resources.install import InstallError, install_crds
@@ -27,16 +27,18 @@ POLL_SECONDS = 0.05
 
 
 def rbac_objects(service: Service) -> list[Json]:
-    name = service_user(service.name)
+    name = account_name(service.name)
     objects: list[Json] = []
     for kind, scope, rules in (
         ("ClusterRole", {}, service.cluster_rules()),
         ("Role", {"namespace": SYSTEM_NAMESPACE}, service.system_rules()),
     ):
         if rules:
-            objects += _bound_role(kind, {"name": name, **scope}, rules, user=name)
+            objects += _bound_role(kind, {"name": name, **scope}, rules, account=name)
     if rules := service.watcher_rules():
-        objects += _bound_role("ClusterRole", {"name": f"{name}-watches"}, rules, user=service_user(WATCHER))
+        objects += _bound_role(
+            "ClusterRole", {"name": f"{name}-watches"}, rules, account=account_name(WATCHER)
+        )
     return objects
 
 
@@ -45,14 +47,14 @@ def _hub_index_rbac_objects(resources: str) -> list[Json]:
         {"apiGroups": [entry["group"]], "resources": entry["resources"], "verbs": ["list", "watch"]}
         for entry in parse_resource_list(resources)
     ]
-    return _bound_role("ClusterRole", {"name": "sandfleet-hub-index"}, rules, user=service_user(WATCHER))
+    return _bound_role("ClusterRole", {"name": "sandfleet-hub-index"}, rules, account=account_name(WATCHER))
 
 
-def _bound_role(kind: str, metadata: Json, rules: list[Json], *, user: str) -> list[Json]:
+def _bound_role(kind: str, metadata: Json, rules: list[Json], *, account: str) -> list[Json]:
     common = {"apiVersion": f"{RBAC_GROUP}/v1", "metadata": metadata}
     binding = {
         "roleRef": {"apiGroup": RBAC_GROUP, "kind": kind, "name": metadata["name"]},
-        "subjects": [{"apiGroup": RBAC_GROUP, "kind": "User", "name": user}],
+        "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM_NAMESPACE, "name": account}],
     }
     return [{**common, "kind": kind, "rules": rules}, {**common, "kind": f"{kind}Binding", **binding}]
 
@@ -68,6 +70,10 @@ def install(clusters: Sequence[Cluster], services: Mapping[str, Service], hub_re
         await kube.apply(STORAGE_CLASSES, DEFAULT_CLASS)
         await install_crds(kube)
         if cluster.name == HUB:
+            for service in services:
+                metadata = {"namespace": SYSTEM_NAMESPACE, "name": account_name(service)}
+                account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}
+                await kube.apply(SERVICE_ACCOUNTS, account)
             for obj in rights:
                 await kube.apply(Resource(RBAC_GROUP, "v1", f"{obj['kind'].lower()}s"), obj)
 

@@ -12,6 +12,7 @@ from sandfleet.devstack.nats_server import ADMIN_USER
 from sandfleet.devstack.services import SEARCH, search_address, search_certificate, search_key
 from sandfleet.devstack.state import HUB, State, write_private
 from sandfleet.resources.certificates import new_key, pem_of, self_signed
+from sandfleet.resources.accounts import account_user
 
 SEARCH_PATH = "/apis/clusterpedia.io/v1beta1/resources"
 
@@ -20,10 +21,6 @@ class Context(NamedTuple):
     server: str
     certificate: Path
     token: str
-
-
-def service_user(service: str) -> str:
-    return f"sandfleet-{service}"
 
 
 def create_credentials(
@@ -42,7 +39,7 @@ def create_credentials(
         write_private(cluster.service_account_key, pem_of(new_key()))
         lines = [f"{state.admin_tokens[cluster.name]},admin,admin,system:masters"]
         if cluster.name == HUB:
-            lines += [f"{token},{service_user(name)},{name}" for name, token in service_tokens.items()]
+            lines += [f"{token},{account_user(name)},{name}" for name, token in service_tokens.items()]
         write_private(cluster.tokens, "\n".join(lines) + "\n")
         write_kubeconfig(cluster.kubeconfig, {cluster.name: contexts[cluster.name]})
     _write_server_identity(SEARCH, search_certificate(directory), search_key(directory))
