@@ -63,8 +63,12 @@ def show_release(reply: ReleaseReply, output: Format) -> None:
     typer.echo("\n".join(lines) or "nothing left to release")
 
 
+def pools_in_order(found: list[PoolInfo]) -> list[PoolInfo]:
+    return sorted(found, key=lambda pool: (pool.namespace, pool.name, pool.cluster != HUB, pool.cluster))
+
+
 def print_pools(found: list[PoolInfo]) -> None:
-    found = sorted(found, key=lambda pool: (pool.namespace, pool.name, pool.cluster != HUB, pool.cluster))
+    found = pools_in_order(found)
     titles = (
         "NAMESPACE",
         "POOL",

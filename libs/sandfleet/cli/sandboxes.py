@@ -25,6 +25,7 @@ from sandfleet.cli.display import (
     state_of,
     time_until,
 )
+from sandfleet.cli.pool_watch import watch_pools
 
 app = typer.Typer()
 
@@ -110,11 +111,15 @@ def release(
 @app.command()
 def pools(
     namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="By default all.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on showing it as it changes.")] = False,
     owner: Owner = None,
     nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
 ) -> None:
     """Show each pool's stock, and why it is short."""
+    if watch:
+        with_client(lambda client: watch_pools(client, namespace, output), nats_url, owner, output)
+        return
     found = with_client(lambda client: client.pools(namespace), nats_url, owner, output)
     if output is Format.JSON:
         print_json({"pools": [pool.plain() for pool in found]})
