@@ -12,6 +12,7 @@ from sandfleet.cli import (
     copy,
     demo,
     dev,
+    doctor,
     execute,
     keys,
     lifetime,
@@ -35,6 +36,7 @@ app = typer.Typer(
 )
 for commands in (claim, sandboxes, lifetime, execute, copy, status, tail, search, offload, operate, demo):
     app.add_typer(commands.app)
+app.add_typer(doctor.app)
 app.add_typer(admin.app, name="admin")
 app.add_typer(clusters.app, name="clusters")
 app.add_typer(keys.app, name="keys")

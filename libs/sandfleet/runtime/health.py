@@ -28,6 +28,9 @@ class _StatusGauges(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         status = self._status()
+        info = GaugeMetricFamily("sandfleet_info", "What runs here.", labels=["service", "version", "shard"])
+        info.add_metric([status.service, status.version, status.shard or ""], 1)
+        yield info
         yield GaugeMetricFamily("sandfleet_ready", "1 if /readyz passes.", not status.waiting_for)
         yield GaugeMetricFamily("sandfleet_queued", "Keys to reconcile, or claims that wait.", status.queued)
         yield GaugeMetricFamily(

@@ -20,6 +20,8 @@ UNSTORED_RETRY_SECONDS = 2
 
 RECONCILES = Counter("sandfleet_reconciles", "Reconciles, by result.", ["result"])
 DURATION = Histogram("sandfleet_reconcile_seconds", "How long a reconcile takes.")
+for _result in ("passed", "failed", "stale"):
+    RECONCILES.labels(_result)  # A rate misses the step with which a series begins.
 
 log = structlog.get_logger()
 

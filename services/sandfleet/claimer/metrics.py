@@ -2,6 +2,7 @@
 
 from prometheus_client import Counter, Histogram
 
+from sandfleet.messages.errors import Code
 from sandfleet.messages.replies import ClaimMetrics
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -19,6 +20,8 @@ WAIT_READY = Histogram(
 INIT_RUNTIME = Histogram("sandfleet_claim_init_runtime_seconds", "Initialising the agent.", buckets=_SECONDS)
 VOLUME_MOUNT = Histogram("sandfleet_claim_volume_mount_seconds", "Mounting volumes.", buckets=_SECONDS)
 RETRY_COST = Histogram("sandfleet_claim_retry_cost_seconds", "Spent on failed attempts.", buckets=_SECONDS)
+for _result in ("claimed", *Code):
+    CLAIMS.labels(_result)  # A rate misses the step with which a series begins.
 
 
 def observe(result: str, metrics: ClaimMetrics) -> None:

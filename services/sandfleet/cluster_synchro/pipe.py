@@ -62,6 +62,7 @@ class Pipe:
         self._backlog = Backlog()
         self._seen: set[int] | None = None
         """During a replay, a hash of each object's place."""
+        metrics.FAILURES.labels(cluster)  # A rate misses the step with which a series begins.
 
     @property
     def lag_seconds(self) -> float:

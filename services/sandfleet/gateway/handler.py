@@ -25,6 +25,9 @@ REDIAL_SECONDS = 0.1
 
 REQUESTS = Counter("sandfleet_gateway_requests", "Requests, by who answered.", ["answered_by", "status"])
 OPEN = Gauge("sandfleet_gateway_open_requests", "Requests and WebSockets in progress.")
+REQUESTS.labels(
+    "gateway", 503
+)  # An alert watches its rate, which misses the step with which a series begins.
 
 
 class GatewaySettings(settings.Settings):

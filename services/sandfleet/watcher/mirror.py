@@ -66,6 +66,7 @@ class Mirror:
         self._expired_at = -math.inf
         self._error: str | None = None
         self._pause = FIRST_PAUSE_SECONDS
+        ERRORS.labels(cluster, str(resource))  # A rate misses the step with which a series begins.
 
     def report(self) -> WatchReport:
         if self._listed_at is None:
