@@ -12,6 +12,7 @@ from sandfleet.devstack.processes import ProcessTable, inherited_env
 from sandfleet.devstack.state import HUB, State
 
 WATCHER = "watcher"
+POD_KEEPER = "pod-keeper"
 CLAIMER = "claimer"
 GATEWAY = "gateway"
 E2B_API = "e2b-api"
@@ -72,6 +73,8 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
         env["SANDFLEET_KUBECONFIG"] = str(kubeconfig)
     if service in (CLAIMER, GATEWAY):
         env["SANDFLEET_SIGNING_KEYS"] = state.signing_keys
+    if service == POD_KEEPER:
+        env["SANDFLEET_AGENT_IMAGE"] = "sandfleet-sandbox"  # The stack's nodes ignore images.
     if service == CLAIMER:
         env["SANDFLEET_GATEWAY_URL"] = f"http://{gateway_address(state)}"
     if service == GATEWAY:

@@ -19,3 +19,10 @@ WARM_KERNEL_VARIABLE = "SANDFLEET_AGENT_WARM_KERNEL"
 CSI_DIRECTORY_VARIABLE = "SANDFLEET_AGENT_CSI_DIRECTORY"
 DEFAULT_CSI_DIRECTORY = "/run/csi"
 CSI_SOCKET_NAME = "csi.sock"
+
+# An injected agent. The sandbox image has this folder, and a Pod mounts its copy at the same path.
+BUNDLE_DIRECTORY = "/opt/sandfleet-agent"
+BUNDLE_PYTHON = f"{BUNDLE_DIRECTORY}/bin/sandfleet-agent"  # So named that `pkill python` spares it.
+HOOK_COMMAND = (BUNDLE_PYTHON, "-m", "sandfleet.agent.hook")
+# Tells an agent that the image itself starts to leave the port to the injected one.
+INJECTED_VARIABLE = "SANDFLEET_AGENT_INJECTED"

@@ -10,6 +10,7 @@ from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_WAIT_SECONDS
 from sandfleet.messages.subjects import IDENTIFIER_PATTERN
 
 MAX_CLAIM_REPLICAS = 10_000
+AGENT_RUNTIME = "agent-runtime"
 NAMESPACE_PATTERN = r"^[a-z0-9*-]{1,63}$"
 
 # Schemaless, so that the API server prunes nothing from an embedded Kubernetes object.
@@ -51,7 +52,7 @@ class SandboxTemplateSpec(Model):
     persistent_contents: list[str] | None = None
     """Accepted, but not acted on."""
     runtimes: list[Embedded] | None = None
-    """Accepted, but not acted on."""
+    """The name agent-runtime injects the agent into an image that lacks it. No other is acted on."""
     pause_strategy: Embedded | None = None
     """A pause always works as the type Stop does. Any other is accepted, but not acted on."""
 
@@ -222,6 +223,9 @@ MOUNT_FIELDS_NOT_ACTED_ON = ("mountID", "attributes")
 def ignored_fields(spec: dict[str, Any]) -> tuple[str, ...]:
     """The fields of OpenKruise Agents that this spec, of any kind, sets and Sandfleet does not act on."""
     ignored = [name for name in _NOT_ACTED_ON if spec.get(name)]
+    is_claim = "templateName" in spec  # Its sandbox is running already.
+    if "runtimes" in ignored and not is_claim and all(r == {"name": AGENT_RUNTIME} for r in spec["runtimes"]):
+        ignored.remove("runtimes")
     if spec.get("pauseStrategy") and spec["pauseStrategy"] != {"type": "Stop"}:
         ignored.append("pauseStrategy")
     if spec.get("inplaceUpdate", {}).get("resources"):

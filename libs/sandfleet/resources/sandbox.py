@@ -10,7 +10,7 @@ from sandfleet.kube import HUB, Json, Key
 from sandfleet.messages.base import moment, parse_time
 from sandfleet.messages.replies import Feature, SandboxInfo, State
 from sandfleet.resources import conditions, names
-from sandfleet.resources.features import features_of
+from sandfleet.resources.features import agent_of, features_of
 from sandfleet.resources.pool import pool_id
 from sandfleet.resources.templates import images_of
 
@@ -147,7 +147,7 @@ class Sandbox:
             "message": status.get("message", ""),
             "ip": pod.get("podIP"),
             "pod_uid": pod.get("podUID"),
-            "features": features_of(spec.get("agent")),
+            "features": features_of(agent_of(spec)),
             "previews": annotations.get(names.PREVIEWS_ANNOTATION),
             "mirrors": None if cluster == HUB else annotations.get(names.HOME_ANNOTATION),
         }

@@ -5,13 +5,16 @@ import secrets
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import orjson
 
+from sandfleet.envd.pod import BUNDLE_DIRECTORY
 from sandfleet.kube import Json, Kube
 from sandfleet.messages.labels import check_key, check_value, is_subdomain, quoted, without_reserved
 from sandfleet.resources import names
-from sandfleet.resources.models import ignored_fields
+from sandfleet.resources.features import agent_of, injects_agent
+from sandfleet.resources.models import AGENT_RUNTIME, ignored_fields
 
 # No vowels, so that a generated name spells no word.
 _NAME_ALPHABET = "bcdfghjklmnpqrstvwxz2456789"
@@ -35,10 +38,14 @@ class Template:
     volumes: Sequence[Json] = ()
     """Its volumeClaimTemplates."""
     agent: Json | None = None
+    injected: bool = False
+    """The agent comes from an image that only the pod keeper knows, so that an upgrade rolls no pool."""
 
     @property
     def revision(self) -> str:
         """Stored on members: changing how it is computed would replace every pool."""
+        if self.injected:
+            return digest([self.pod, self.volumes, self.agent, AGENT_RUNTIME])
         if self.agent is not None:
             return digest([self.pod, self.volumes, self.agent])
         return digest([self.pod, self.volumes] if self.volumes else self.pod)
@@ -93,7 +100,10 @@ def template_of(spec: Json, referenced_spec: Json | None) -> Template:
         spec = referenced_spec | spec
     volumes = _checked_volumes(spec.get("volumeClaimTemplates") or [])
     pod = _checked(spec.get("template"))
-    return Template(pod, name, ignored_fields(spec), volumes, _checked_agent(spec.get("agent"), pod))
+    agent, injected = _checked_agent(agent_of(spec), pod), injects_agent(spec)
+    if injected:
+        _check_injectable(pod, agent_container(pod, agent or {}) or {})
+    return Template(pod, name, ignored_fields(spec), volumes, agent, injected)
 
 
 async def fetch_template(kube: Kube, namespace: str, spec: Json) -> Template:
@@ -125,7 +135,8 @@ def sandbox_from(template: Template, namespace: str, pool: str, name: str, home:
         "metadata": {"namespace": namespace, "name": name, "labels": labels, "annotations": annotations},
         "spec": {"template": template.pod}
         | ({"volumeClaimTemplates": template.volumes} if template.volumes else {})
-        | ({"agent": template.agent} if template.agent is not None else {}),
+        | ({"agent": template.agent} if template.agent is not None else {})
+        | ({"runtimes": [{"name": AGENT_RUNTIME}]} if template.injected else {}),
     }
 
 
@@ -150,6 +161,30 @@ def _checked_agent(agent: Json | None, pod: Json) -> Json | None:
         if not isinstance(container.get("env") or [], list):
             raise InvalidSpec("spec.template: the env of the agent's container must be a list")
     return agent
+
+
+def _check_injectable(pod: Json, container: Json) -> None:
+    def refuse(cause: str) -> NoReturn:
+        raise InvalidSpec(f"spec.runtimes: {AGENT_RUNTIME} cannot be injected, because {cause}")
+
+    for holder, field, key, ours in (
+        (pod["spec"], "containers", "name", AGENT_RUNTIME),
+        (pod["spec"], "initContainers", "name", AGENT_RUNTIME),
+        (pod["spec"], "volumes", "name", AGENT_RUNTIME),
+        (container, "volumeMounts", "mountPath", BUNDLE_DIRECTORY),
+    ):
+        entries = holder.get(field) or []
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+            refuse(f"the template's {field} must be a list of objects")
+        if any(entry.get(key) == ours for entry in entries):
+            refuse(f"one of the template's {field} has the {key} {ours}")
+    match container.get("lifecycle") or {}:
+        case {"postStart": {"exec": {"command": list()}}}:
+            pass
+        case dict(hooks) if not hooks.get("postStart"):
+            pass
+        case _:
+            refuse("it starts from the container's postStart hook, which it can share only with an exec")
 
 
 def _checked_volumes(volumes: list[Json]) -> list[Json]:

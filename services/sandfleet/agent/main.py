@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NoReturn
@@ -16,12 +16,13 @@ from sandfleet.agent.failures import Failure
 from sandfleet.agent.files.calls import FileCalls
 from sandfleet.agent.files.transfers import Transfers
 from sandfleet.agent.interpreter.calls import InterpreterCalls
-from sandfleet.agent.logs import configure_logs
+from sandfleet.agent.logs import configure_logs, log_event
 from sandfleet.agent.metrics import Metrics
 from sandfleet.agent.processes.calls import ProcessCalls
 from sandfleet.agent.server import serving
 from sandfleet.agent.settings import Settings, read_settings
 from sandfleet.agent.users import Users, container_environment
+from sandfleet.envd.pod import INJECTED_VARIABLE
 
 FILE_THREADS = 8
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -32,16 +33,19 @@ class _Stopped(Exception):
     """Ends the task group, and with it every task of the agent."""
 
 
-def main(arguments: Sequence[str]) -> NoReturn:
+def main(arguments: Sequence[str], on_listening: Callable[[], None] = lambda: None) -> NoReturn:
     settings = read_settings(arguments)
     configure_logs()
     try:
-        sys.exit(asyncio.run(_run(settings)))
+        sys.exit(asyncio.run(_run(settings, on_listening)))
     except (Failure, OSError) as error:
         sys.exit(f"The agent cannot start: {error}")
 
 
-async def _run(settings: Settings) -> int:
+async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
+    if os.environ.get(INJECTED_VARIABLE):
+        log_event("Standing by, since the Pod has an injected agent")
+        return await _wait_for_the_end(settings.entrypoint, Children())
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(FILE_THREADS))
     admission = Admission(settings.pod_uid, settings.public_keys)
     users, children = Users(settings.user), Children()
@@ -58,6 +62,7 @@ async def _run(settings: Settings) -> int:
             if settings.warm_kernel:
                 await interpreter.warm_up()
             async with serving(settings, admission, [route for part in parts for route in part.routes()]):
+                on_listening()
                 code = await _wait_for_the_end(settings.entrypoint, children)
             raise _Stopped
     except ExceptionGroup as group:

@@ -17,6 +17,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import SandboxInfo, State
 from sandfleet.resources import names
+from sandfleet.resources.features import agent_of
 from sandfleet.resources.sandbox import FINAL_PHASES, as_ended
 from sandfleet.resources.signing import Keyring
 from sandfleet.resources.templates import containers_of
@@ -194,8 +195,8 @@ def _slim(obj: Json) -> Json:
     spec = obj["spec"]
     fields = ["shutdownTime", "pauseTime", "paused"]
     container_fields = ["image"]
-    if "agent" in spec:
-        fields += ["agent", "volumeClaimTemplates"]
+    if agent_of(spec) is not None:
+        fields += ["agent", "runtimes", "volumeClaimTemplates"]
         container_fields += ["name", "resources"]
     containers = [_only(each, container_fields) for each in containers_of(spec.get("template"))]
     return {

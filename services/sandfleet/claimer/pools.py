@@ -15,7 +15,7 @@ from sandfleet.kube import HUB, Key
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PoolInfo, State
 from sandfleet.resources import conditions, names
-from sandfleet.resources.features import features_of
+from sandfleet.resources.features import agent_of, features_of
 from sandfleet.resources.pool import Pool
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.templates import InvalidSpec, Template, fetch_template, images_of
@@ -91,7 +91,7 @@ class Pools:
 
     async def features(self, pool: Pool) -> tuple[str, ...]:
         if "agent" in pool.spec or "templateRef" not in pool.spec:
-            return features_of(pool.spec.get("agent"))
+            return features_of(agent_of(pool.spec))
         try:
             async with self._lookups:
                 return features_of((await self.template(pool)).agent)

@@ -15,7 +15,7 @@ _UNITS = (
 
 
 def size_of(spec: Json) -> Size:
-    container = agent_container(spec.get("template"), spec["agent"]) or {}
+    container = agent_container(spec.get("template"), spec.get("agent") or {}) or {}
     volumes = (volume.get("spec") for volume in spec.get("volumeClaimTemplates", ()))
     return Size(
         cpus=_amount(container, "cpu"),

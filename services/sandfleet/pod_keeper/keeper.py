@@ -45,6 +45,8 @@ REFUSED_POD_SECONDS = 5
 class PodKeeperSettings(NetworkSettings):
     workers: int = Field(default=16, ge=1, le=512)
     """Sandboxes that are reconciled at once, in each cluster."""
+    agent_image: str = Field(default="", pattern=r"^\S*$")
+    """Sandfleet's sandbox image, from which the runtime agent-runtime copies the agent into new Pods."""
 
 
 class PodKeeper:
@@ -233,7 +235,8 @@ class PodKeeper:
             if created and sandbox.phase == "Resuming":
                 self._emit(sandbox, "volume_created", f"resumes with a new, empty {', '.join(created)}", None)
             keys = "" if template.agent is None else (await self._agent_keys.signer()).public_keys
-            pod = await kube.create(PODS, pod_for(sandbox, template, keys), strict=True)
+            wanted = pod_for(sandbox, template, keys, self._runtime.settings.agent_image)
+            pod = await kube.create(PODS, wanted, strict=True)
         except MissingTemplate as error:
             raise Blocked("TemplateNotFound", str(error)) from error
         except (InvalidSpec, Rejected) as error:

@@ -8,6 +8,7 @@ from sandfleet.messages.base import parse_time
 from sandfleet.messages.labels import without_reserved
 from sandfleet.pod_keeper.agent import containers_with_agent
 from sandfleet.pod_keeper.images import Applied, digest_without_images
+from sandfleet.pod_keeper.injection import with_injected_agent
 from sandfleet.pod_keeper.volumes import pod_volumes
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandbox import START_FAILED, UNSCHEDULABLE, Sandbox, controlled_by, controller_uid
@@ -24,7 +25,7 @@ NO_EVICTION = {
 }
 
 
-def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "") -> Json:
+def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "", agent_image: str = "") -> Json:
     meta = template.pod.get("metadata") or {}
     ours = {names.SANDBOX_ID_LABEL: sandbox.id} | ({names.POOL_LABEL: sandbox.pool} if sandbox.pool else {})
     [owner] = controlled_by("Sandbox", sandbox.key.name, sandbox.uid)
@@ -37,6 +38,8 @@ def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "") -
         spec["volumes"] = pod_volumes(sandbox, template)
     if template.agent is not None:
         spec["containers"] = containers_with_agent(template, agent_public_keys)
+    if template.injected:
+        spec = with_injected_agent(spec, template.agent or {}, agent_image)
     applied = Applied.of(template.pod, digest_without_images(template.pod))
     marks = applied.annotation() | (NO_EVICTION if sandbox.locked else {})
     return {

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from sandfleet.devstack.node.child import Child
 from sandfleet.devstack.node.environment import ConfigError, expand
 from sandfleet.devstack.node.images import can_pull, pull_failure
+from sandfleet.devstack.node.injection import with_local_agent
 from sandfleet.devstack.node.probes import follow_readiness
 from sandfleet.devstack.node.status import container_status, terminated, timestamp
 from sandfleet.devstack.node.volumes import PodVolumes
@@ -40,7 +41,7 @@ class Container:
     ) -> None:
         """A step is an init container that runs to its end. `earlier` is its status from a former node."""
         self._pod = pod
-        self._spec = self._wanted = spec
+        self._spec = self._wanted = with_local_agent(spec)
         self._ran: Json | None = None  # The spec of the container that runs or ran last.
         self._policy = policy
         self.is_step = is_step
@@ -73,7 +74,7 @@ class Container:
 
     def update(self, spec: Json, grace_seconds: float) -> None:
         if spec["image"] != self._wanted["image"]:
-            self._wanted = spec
+            self._wanted = with_local_agent(spec)
             self._interrupt(grace_seconds)
 
     def stop(self, grace_seconds: float) -> None:

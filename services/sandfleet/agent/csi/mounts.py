@@ -9,7 +9,6 @@ import logging
 import re
 import signal
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import orjson
@@ -17,6 +16,7 @@ from aiohttp import web
 
 from sandfleet.agent.admission import Admission
 from sandfleet.agent.children import Children
+from sandfleet.agent.extras import require_extra
 from sandfleet.agent.failures import Failure, invalid
 from sandfleet.agent.fields import Fields, Json
 from sandfleet.agent.files.changes import make_folders
@@ -57,8 +57,7 @@ class Mounts:
         driver, volume = message.text("driver"), message.text("volumeId", required=True)
         if not _DRIVER.fullmatch(driver):
             raise invalid("driver must be the name of a CSI driver")
-        if not find_spec("grpc"):
-            raise Failure("unimplemented", "to mount volumes, the sandbox's image needs sandfleet[csi]")
+        require_extra("csi", "to mount volumes", "grpc")
         path = self._user.resolve(message.text("path", required=True))
         name = hashlib.sha256(f"{volume}\0{path}".encode()).hexdigest()[:16]
         target = self._directory / driver / "volumes" / name

@@ -4,11 +4,11 @@ import asyncio
 import signal
 import sys
 from contextlib import suppress
-from importlib.util import find_spec
 
 import orjson
 
 from sandfleet.agent.children import Children
+from sandfleet.agent.extras import require_extra
 from sandfleet.agent.failures import Failure
 from sandfleet.agent.fields import Json
 from sandfleet.agent.interpreter import lines
@@ -20,8 +20,7 @@ SECONDS_BETWEEN_INTERRUPTS = 1
 
 
 def require_jupyter() -> None:
-    if not (find_spec("ipykernel") and find_spec("jupyter_client")):
-        raise Failure("unimplemented", "to run code, the sandbox's image needs sandfleet[interpreter]")
+    require_extra("interpreter", "to run code", "ipykernel", "jupyter_client")
 
 
 class Kernel:

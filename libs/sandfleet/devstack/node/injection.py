@@ -1,0 +1,37 @@
+"""Stands in for an injected agent, on a node that has no image to copy it from and runs no hooks."""
+
+import os
+import pwd
+
+from sandfleet.envd import pod
+from sandfleet.kube import Json
+from sandfleet.resources.models import AGENT_RUNTIME
+
+LISTENING = {
+    "tcpSocket": {"port": pod.AGENT_PORT},
+    "periodSeconds": 10,
+    "timeoutSeconds": 1,
+    "successThreshold": 1,
+    "failureThreshold": 3,
+}
+
+
+def with_local_agent(container: Json) -> Json:
+    mounts = container.get("volumeMounts", ())
+    if all(mount["name"] != AGENT_RUNTIME for mount in mounts):
+        return container
+    container = container | {"volumeMounts": [mount for mount in mounts if mount["name"] != AGENT_RUNTIME]}
+    if container["name"] == AGENT_RUNTIME:
+        return container | {"command": []}
+    env = container.get("env", ())
+    if all(entry["name"] != pod.INJECTED_VARIABLE for entry in env):
+        return container
+    own = [*container["command"], *container.get("args", ())] if container.get("command") else []
+    user = pwd.getpwuid(os.geteuid()).pw_name  # The machine may have an account named `user`.
+    return {
+        "readinessProbe": LISTENING,
+        **container,
+        "command": ["python3", "-P", "-m", "sandfleet.agent", "--user", user, "--"],
+        "args": own,
+        "env": [entry for entry in env if entry["name"] != pod.INJECTED_VARIABLE],
+    }
