@@ -14,7 +14,7 @@ COMPILE_SOURCE := $(BIN)/python -m compileall -q libs services
 WHICH := $(BIN)/python -m sandfleet.devstack.which
 COMPOSE_CONFIG := SANDFLEET_SIGNING_KEYS=unused "$$($(WHICH) docker-compose)"
 
-.PHONY: help install lint format test demo bench schemas requirements
+.PHONY: help install lint format test demo bench e2e schemas requirements
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F '|' '{printf "make %-13s %s\n", $$1, $$2}'
@@ -48,6 +48,9 @@ bench: install ## Run the benchmarks
 	@$(COMPILE_SOURCE)
 	$(BIN)/python -m tests.bench $(ARGS)
 
+e2e: install ## As root: build the images and test the chart on a real kubelet, in throwaway namespaces
+	$(BIN)/python -m tests.e2e $(ARGS)
+
 schemas: install ## Write schemas/ from the models, and the chart's rights from the services
 	$(BIN)/python -m sandfleet.cli.schemas schemas
 	$(BIN)/python -m sandfleet.cli.chart deploy/chart/generated
@@ -57,6 +60,8 @@ requirements: ## Pin the dependencies again, with uv; ARGS=--upgrade moves them 
 	$(COMPILE) --constraints requirements-dev.txt --no-annotate --extra postgres --output-file requirements.txt pyproject.toml
 	echo 'e2b==2.25.*' | $(COMPILE) $(ARGS) --no-annotate --output-file tests/support/requirements-e2b-2.25.txt -
 	echo hatchling | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file requirements-build.txt -
+	printf '%s\n' aiohttp asyncinotify cryptography orjson | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-agent.txt -
+	printf '%s\n' grpcio ipykernel jupyter-client protobuf | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-agent-extras.txt -
 
 $(INSTALLED): pyproject.toml requirements-dev.txt | $(BIN)/pip
 	@echo "Installing Sandfleet and its dependencies into .venv"

@@ -61,6 +61,11 @@ PACKAGES = {
     for package in (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL, HELM, COMPOSE)
 }
 
+# For the real node of `make e2e`.
+KUBELET = Package("kubernetes-node", ("kubelet", "kube-proxy"), (1, 34), "1.34")
+COREDNS = Package("coredns", ("coredns",), (1, 8, 4))
+PACKAGES |= {package.name: package for package in (KUBELET, COREDNS)}
+
 
 def cache_directory() -> Path:
     if chosen := os.environ.get("SANDFLEET_CACHE_DIR"):

@@ -1,0 +1,102 @@
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sandfleet.client import Client
+from tests.e2e import images, node, pools, release
+from tests.e2e.places import LOGS
+from tests.e2e.shell import step
+
+POD_LOGS = Path("/var/log/pods")
+TEST_SECONDS = 1200
+
+
+def pytest_addoption(parser):
+    parser.addoption("--layers")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name == "test_uninstall.py")
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.timeout(TEST_SECONDS, func_only=True))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """The cluster is gone by the time that anybody reads a failure."""
+    report = yield
+    if report.failed and os.environ.get("SANDFLEET_E2E_ISOLATED"):
+        for kind in (("pods",), ("events", "--field-selector=type=Warning", "--sort-by=.lastTimestamp")):
+            lines = node.kubectl("get", *kind, "--all-namespaces", check=False).splitlines()
+            report.sections.append((kind[0], "\n".join(lines[-40:])))
+        _keep_pod_logs()
+    return report
+
+
+def _keep_pod_logs():
+    for log in POD_LOGS.glob("*/*/*.log"):
+        name = "_".join(log.relative_to(POD_LOGS).parts)
+        try:
+            shutil.copy(log, LOGS / name)
+        except FileNotFoundError:  # Its pod has just gone.
+            continue
+
+
+@pytest.fixture(scope="session")
+def builder(pytestconfig):
+    if not os.environ.get("SANDFLEET_E2E_ISOLATED"):
+        pytest.fail("These tests start a kubelet, and so run only in the namespaces of `make e2e`.")
+    return images.Images(pytestconfig.getoption("layers"))
+
+
+@pytest.fixture(scope="session")
+def installed(builder, pytestconfig):
+    with pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+        print()
+        for name in images.RECIPES:
+            builder.build(name)
+        with step("Loading the images"):
+            node.start_runtime()
+            for name in images.RECIPES:
+                builder.load(name)
+        with step("Starting the node"):
+            node.start_cluster()
+        with step("helm install"):
+            pools.create_namespace(release.NAMESPACE)
+            release.deploy("install")
+    os.environ["NATS_URL"] = release.nats_url()
+
+
+@pytest.fixture
+def namespace(installed):
+    """At the restricted Pod Security level. Its test also fails if a service crashes or is denied."""
+    name = f"test-{secrets.token_hex(3)}"
+    pools.create_namespace(name)
+    yield name
+    _keep_pod_logs()
+    node.kubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
+    for pod in release.service_pods():
+        assert not any(each["restartCount"] for each in pod["status"].get("containerStatuses", ())), pod
+    for log in LOGS.glob(f"{release.NAMESPACE}_*"):
+        text = log.read_text().lower()
+        for sign in ("traceback (most recent call last)", "permissions violation", "is forbidden: user"):
+            assert sign not in text, f"{log.name}: {text[max(text.index(sign) - 300, 0) :][:3000]}"
+
+
+@pytest.fixture
+def client(namespace):
+    with Client(owner=namespace) as connected:
+        yield connected
+
+
+@pytest.fixture
+def e2b(namespace, monkeypatch):
+    """Points the SDKs at the release."""
+    monkeypatch.setenv("E2B_API_URL", f"http://{release.address('e2b-api', 3000)}")
+    monkeypatch.setenv("E2B_SANDBOX_URL", f"http://{release.address('gateway', 8080)}")
+    monkeypatch.setenv("E2B_DOMAIN", "localhost")
+    monkeypatch.setenv("E2B_API_KEY", release.sandfleet("keys", "create", namespace, "-n", namespace).strip())

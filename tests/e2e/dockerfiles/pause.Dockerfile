@@ -1,0 +1,3 @@
+FROM scratch
+COPY --from=tools usr/bin/catatonit /pause
+ENTRYPOINT ["/pause", "-P"]

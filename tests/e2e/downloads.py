@@ -1,0 +1,137 @@
+"""Fills the cache, while there is still a network. It installs nothing on the host."""
+
+import hashlib
+import platform
+import re
+import shutil
+import sys
+from contextlib import contextmanager
+
+from sandfleet.devstack import programs
+from sandfleet.devstack.errors import StackError
+from sandfleet.devstack.fetch import PRIVATE_APT_CONFIG
+from tests.e2e.places import BIN, DEBIAN_ROOT, LOGS, OFFLINE, REPOSITORY, STATE, TOOLS
+from tests.e2e.shell import run, step
+
+DOWNLOAD_SECONDS = 1800
+SERVERS = [
+    *(programs.KUBERNETES, programs.KUBELET, programs.KUBECTL),
+    *(programs.ETCD, programs.COREDNS, programs.NATS),
+]
+NODE_PACKAGES = [
+    *("containerd", "runc", "containernetworking-plugins", "nftables", "iptables", "conntrack"),
+    *("iproute2", "catatonit", "busybox-static", "buildah", "debootstrap"),
+]
+IMAGE_PACKAGES = ["python3", "python3-venv", "ca-certificates", "git", "patchelf", "postgresql"]
+REQUIREMENTS = [
+    *("requirements.txt", "requirements-build.txt"),
+    *("deploy/requirements-agent.txt", "deploy/requirements-agent-extras.txt"),
+]
+APT = STATE / "apt"
+
+
+def download_everything():
+    BIN.mkdir()
+    for name, path in programs.find_programs(SERVERS, LOGS / "fetch.log", print).items():
+        (BIN / name).symlink_to(path)
+    for folder, made_from, fill in (
+        (TOOLS, NODE_PACKAGES, _unpack_tools),
+        (DEBIAN_ROOT, [], _bootstrap_debian),
+        (OFFLINE / "debs", IMAGE_PACKAGES, _download_image_packages),
+        (OFFLINE / "wheels", [(REPOSITORY / name).read_text() for name in REQUIREMENTS], _download_wheels),
+    ):
+        stamp = folder.with_suffix(".stamp")
+        wanted = hashlib.sha256(repr([_suite(), *made_from]).encode()).hexdigest()
+        if not (folder.exists() and stamp.exists() and stamp.read_text() == wanted):
+            stamp.unlink(missing_ok=True)
+            if fill is not _download_wheels:  # pip checks those that it finds, and keeps them.
+                shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True, exist_ok=True)
+            with step(f"Downloading {folder}, once"):
+                fill(folder)
+            stamp.write_text(wanted)
+
+
+def tools_environment():
+    """For the unpacked programs."""
+    triplet = f"{platform.machine()}-linux-gnu"
+    folders = [BIN, *(TOOLS / name for name in ("usr/sbin", "usr/bin", "sbin", "bin"))]
+    return {
+        "PATH": ":".join(map(str, [*folders, "/usr/sbin:/usr/bin:/sbin:/bin"])),
+        "LD_LIBRARY_PATH": f"{TOOLS}/usr/lib/{triplet}:{TOOLS}/lib/{triplet}",
+    }
+
+
+def _suite():
+    release = platform.freedesktop_os_release()
+    if release["ID"] != "debian":
+        raise StackError(f"the node's programs are Debian's packages, and this is {release['PRETTY_NAME']}")
+    return release["VERSION_CODENAME"]
+
+
+def _apt(*arguments, program="apt-get"):
+    """With lists of its own."""
+    config = APT / "apt.conf"
+    if not APT.exists():
+        (APT / "lists/partial").mkdir(parents=True)
+        config.write_text(
+            f'{PRIVATE_APT_CONFIG}Dir::State::Lists "{APT}/lists"; Dir::Cache "{APT}"; Dir::Log "{APT}";\n'
+            f'Dir::State::extended_states "{APT}/states"; Debug::NoLocking "true";\n'
+        )
+        # One source that is out of reach need not matter.
+        run("apt-get", "-c", config, "update", seconds=DOWNLOAD_SECONDS, check=False)
+    return run(program, "-c", config, *arguments, seconds=DOWNLOAD_SECONDS)
+
+
+@contextmanager
+def _packages(names, *options):
+    """Their files, and those of what they need and the system lacks."""
+    install = ("install", "--download-only", "--reinstall", "--no-install-recommends", "--yes")
+    _apt(*options, *install, *names)
+    yield sorted(APT.glob("archives/*.deb"))
+    shutil.rmtree(APT / "archives")
+
+
+def _unpack_tools(folder):
+    with _packages(NODE_PACKAGES) as files:
+        for file in files:
+            run("dpkg-deb", "--extract", file, folder)
+    for name in ("iptables", "iptables-save", "iptables-restore"):
+        (folder / "usr/sbin" / name).symlink_to("xtables-nft-multi")
+
+
+def _bootstrap_debian(folder):
+    mirrors = _apt("indextargets", "--format", "$(REPO_URI)", "Origin: Debian", f"Codename: {_suite()}")
+    if not mirrors:
+        raise StackError(f"apt has no source for Debian {_suite()} that it can reach")
+    # In namespaces, because it mounts /proc and runs the packages' scripts.
+    run(
+        *("unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"),
+        *("env", f"DEBOOTSTRAP_DIR={TOOLS}/usr/share/debootstrap", TOOLS / "usr/sbin/debootstrap"),
+        *("--variant=minbase", _suite(), folder, mirrors.split()[0]),
+        seconds=DOWNLOAD_SECONDS,
+    )
+    for leftover in ("var/cache/apt", "var/lib/apt/lists", "usr/share/doc", "usr/share/locale"):
+        shutil.rmtree(folder / leftover)
+        (folder / leftover).mkdir()
+
+
+def _download_image_packages(folder):
+    entries = []
+    with _packages(IMAGE_PACKAGES, "-o", f"Dir::State::status={DEBIAN_ROOT}/var/lib/dpkg/status") as files:
+        for file in files:
+            name, content = file.name.replace("%", "_"), file.read_bytes()
+            (folder / name).write_bytes(content)
+            where = f"Filename: ./{name}\nSize: {len(content)}\nSHA256: {hashlib.sha256(content).hexdigest()}"
+            entries.append(f"{run('dpkg-deb', '--field', file)}{where}\n")
+    (folder / "Packages").write_text("\n".join(entries))
+
+
+def _download_wheels(folder):
+    version = re.search(r"^Version: (3\.\d+)", _apt("show", "python3", program="apt-cache"), re.MULTILINE)[1]
+    for name in REQUIREMENTS:
+        run(
+            *(sys.executable, "-m", "pip", "download", "--no-cache-dir", "--no-deps", "--only-binary=:all:"),
+            *("--python-version", version, "--dest", folder, "--requirement", REPOSITORY / name),
+            seconds=DOWNLOAD_SECONDS,
+        )

@@ -1,0 +1,66 @@
+"""Builds images with buildah, offline, and loads them into containerd."""
+
+import json
+from pathlib import Path
+
+from tests.e2e.places import BIN, DEBIAN_ROOT, OFFLINE, REPOSITORY, STATE, TOOLS
+from tests.e2e.shell import run, step
+
+BUILD_SECONDS = 1200
+OURS = Path(__file__).with_name("dockerfiles")
+POLICY = STATE / "policy.json"
+BASE = "localhost/python:1"
+SERVICES, SANDBOX = "localhost/sandfleet:1", "localhost/sandfleet-sandbox:1"
+BUSYBOX, DEBIAN, OPERATOR = "localhost/busybox:1", "localhost/debian:1", "localhost/operator:1"
+NATS, POSTGRES = "localhost/nats:1", "localhost/postgres:1"
+# In the order of building: each image's Dockerfile and arguments.
+RECIPES = {
+    "localhost/pause:1": (OURS / "pause.Dockerfile",),
+    BUSYBOX: (OURS / "busybox.Dockerfile",),
+    DEBIAN: (OURS / "debian.Dockerfile",),
+    "localhost/shop:1": (OURS / "shop.Dockerfile", "EDITION=1"),
+    "localhost/shop:2": (OURS / "shop.Dockerfile", "EDITION=2"),
+    OPERATOR: (OURS / "operator.Dockerfile",),
+    NATS: (OURS / "nats.Dockerfile",),
+    POSTGRES: (OURS / "postgres.Dockerfile",),
+    BASE: (OURS / "python.Dockerfile",),
+    SERVICES: (REPOSITORY / "deploy/Dockerfile", f"BASE={BASE}"),
+    SANDBOX: (REPOSITORY / "deploy/sandbox.Dockerfile", f"BASE={BASE}"),
+}
+
+
+class Images:
+    def __init__(self, layers):
+        """`layers` is a folder in which they outlast the run, or None."""
+        self._buildah = ["buildah", "--storage-driver=overlay", f"--root={layers or '/var/lib/layers'}"]
+        self._keeps_layers = bool(layers)
+        POLICY.write_text(json.dumps({"default": [{"type": "insecureAcceptAnything"}]}))
+
+    def build(self, name):
+        dockerfile, *arguments = RECIPES[name]
+        contexts = {"debian": DEBIAN_ROOT, "tools": TOOLS}
+        contexts |= {program: (BIN / program).resolve().parent for program in ("kubectl", "nats-server")}
+        with step(f"Building {name}"):
+            run(
+                *(*self._buildah, "build", f"--signature-policy={POLICY}", "--pull-never", "--format=docker"),
+                "--network=host",  # The namespace's.
+                *(f"--layers={self._keeps_layers}", f"--volume={OFFLINE}:/offline:ro"),
+                *(f"--build-context={key}={path}" for key, path in contexts.items()),
+                *(f"--build-arg={argument}" for argument in arguments),
+                *(f"--file={dockerfile}", f"--tag={name}", OURS if dockerfile.parent == OURS else REPOSITORY),
+                seconds=BUILD_SECONDS,
+            )
+
+    def export(self, name):
+        archive = STATE / "image.tar"
+        archive.unlink(missing_ok=True)
+        push = (*self._buildah, "push", f"--signature-policy={POLICY}", name)
+        run(*push, f"docker-archive:{archive}:{name}", seconds=BUILD_SECONDS)
+        return archive
+
+    def load(self, name):
+        run("ctr", "--namespace=k8s.io", "images", "import", self.export(name), seconds=BUILD_SECONDS)
+
+
+def tag(name, other):
+    run("ctr", "--namespace=k8s.io", "images", "tag", name, other)

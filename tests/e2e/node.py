@@ -1,0 +1,230 @@
+"""A one-node cluster with a real kubelet and containerd. It runs until its namespaces end."""
+
+import json
+import os
+import resource
+import secrets
+import subprocess
+import time
+from pathlib import Path
+
+import yaml
+
+from sandfleet.devstack.credentials import Context, write_kubeconfig
+from sandfleet.devstack.errors import StackError
+from tests.e2e.isolate import BRIDGE, NODE_IP, NODE_NAME, POD_RANGE, SERVICE_RANGE
+from tests.e2e.places import KUBECONFIG, LOGS, STATE, TOOLS
+from tests.e2e.shell import run
+
+CONFIG = STATE / "config"
+CERTIFICATE, KEY = CONFIG / "cluster.crt", CONFIG / "cluster.key"
+PAUSE_IMAGE = "localhost/pause:1"
+POLL_SECONDS = 0.2
+VOLUMES = 40
+
+_daemons = {}
+
+
+def start(name, *arguments):
+    with (LOGS / f"{name}.log").open("ab") as log:
+        _daemons[name] = subprocess.Popen(
+            [name, *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | {"XTABLES_LIBDIR": str(next(TOOLS.glob("usr/lib/*/xtables")))},
+        )
+
+
+def wait_for(probe, seconds=120):
+    """Its first true value. A failure counts as false, unless a daemon has ended."""
+    deadline = time.monotonic() + seconds
+    while True:
+        for name, daemon in _daemons.items():
+            if daemon.poll() is not None:
+                raise StackError.with_log(f"{name} has ended", LOGS / f"{name}.log")
+        try:
+            value = probe()
+            assert value, f"still {value!r} after {seconds} s"
+            return value
+        except (AssertionError, StackError):
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(POLL_SECONDS)
+
+
+def kubectl(*arguments, **options):
+    return run("kubectl", *arguments, **options)
+
+
+def get(*arguments):
+    """An object, or a list of them."""
+    found = json.loads(kubectl("get", *arguments, "-o", "json"))
+    return found.get("items", found)
+
+
+def apply(*objects):
+    kubectl("apply", "-f", "-", input=yaml.safe_dump_all(objects))
+
+
+def start_runtime():
+    CONFIG.mkdir()
+    bridge = {"type": "bridge", "bridge": BRIDGE, "isGateway": True, "hairpinMode": True}
+    addresses = {"type": "host-local", "subnet": POD_RANGE, "routes": [{"dst": "0.0.0.0/0"}]}
+    network = {"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge | {"ipam": addresses}]}
+    _write("pods.conflist", json.dumps(network))
+    # Without restrict_oom_score_adj no pod starts where root lacks CAP_SYS_RESOURCE. The opt plugin writes
+    # to /opt.
+    config = f"""
+        version = 2
+        disabled_plugins = ["io.containerd.internal.v1.opt"]
+        [plugins."io.containerd.grpc.v1.cri"]
+        restrict_oom_score_adj = true
+        disable_apparmor = true
+        sandbox_image = "{PAUSE_IMAGE}"
+        cni = {{ bin_dir = "{TOOLS}/usr/lib/cni", conf_dir = "{CONFIG}" }}
+    """
+    start("containerd", "--config", _write("containerd.toml", config))
+    wait_for(lambda: run("ctr", "version"))
+
+
+def start_cluster():
+    """The pause image must have been loaded."""
+    _start_control_plane()
+    _start_node()
+    _offer_volumes()
+    wait_for(lambda: kubectl("get", "serviceaccount/default", "configmap/kube-root-ca.crt"))
+    kubectl("wait", "--for=condition=Ready", "--timeout=100s", f"node/{wait_for(_node)['metadata']['name']}")
+    wait_for(lambda: not _node()["spec"].get("taints"))
+    wait_for(lambda: run("getent", "hosts", "kubernetes.default.svc.cluster.local"))
+
+
+def _node():
+    return get("node", NODE_NAME)
+
+
+def _write(name, text):
+    (CONFIG / name).write_text(text)
+    return CONFIG / name
+
+
+def _start_control_plane():
+    token, account_key = secrets.token_hex(16), CONFIG / "accounts.key"
+    names = f"IP:127.0.0.1,IP:{NODE_IP},IP:10.96.0.1,DNS:kubernetes.default.svc"
+    run(
+        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", "/CN=e2e"),
+        *("-addext", f"subjectAltName={names}", "-keyout", KEY, "-out", CERTIFICATE),
+    )
+    run("openssl", "ecparam", "-name", "prime256v1", "-genkey", "-noout", "-out", account_key)
+    write_kubeconfig(KUBECONFIG, {"e2e": Context(f"https://{NODE_IP}:6443", CERTIFICATE, token)})
+    os.environ["KUBECONFIG"] = str(KUBECONFIG)
+    etcd = "http://127.0.0.1:2379"
+    start(
+        *("etcd", "--data-dir=/var/lib/etcd", "--unsafe-no-fsync"),
+        *(f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}"),
+    )
+    start(
+        "kube-apiserver",
+        *(f"--etcd-servers={etcd}", f"--advertise-address={NODE_IP}", "--authorization-mode=RBAC"),
+        *(f"--tls-cert-file={CERTIFICATE}", f"--tls-private-key-file={KEY}"),
+        *(f"--kubelet-client-certificate={CERTIFICATE}", f"--kubelet-client-key={KEY}"),
+        f"--token-auth-file={_write('tokens.csv', f'{token},admin,admin,system:masters')}",
+        "--service-account-issuer=https://kubernetes.default.svc",
+        *(f"--service-account-key-file={account_key}", f"--service-account-signing-key-file={account_key}"),
+        *(f"--service-cluster-ip-range={SERVICE_RANGE}", "--kubelet-preferred-address-types=InternalIP"),
+        *_aggregation_flags(),
+    )
+    wait_for(lambda: kubectl("get", "--raw=/readyz"))
+    common = (f"--kubeconfig={KUBECONFIG}", "--leader-elect=false", "--secure-port=0")
+    start("kube-scheduler", *common)
+    start(
+        *("kube-controller-manager", *common, f"--root-ca-file={CERTIFICATE}"),
+        *(f"--service-account-private-key-file={account_key}", "--flex-volume-plugin-dir=/var/lib/flex"),
+        "--pvclaimbinder-sync-period=2s",
+    )
+
+
+def _aggregation_flags():
+    """As every real cluster has them, for APIServices."""
+    certificate, key = CONFIG / "front-proxy.crt", CONFIG / "front-proxy.key"
+    run(
+        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"),
+        *("-subj", "/CN=front-proxy", "-keyout", key, "-out", certificate),
+    )
+    return [
+        *(f"--proxy-client-cert-file={certificate}", f"--proxy-client-key-file={key}"),
+        *(f"--requestheader-client-ca-file={certificate}", "--requestheader-allowed-names=front-proxy"),
+        *("--requestheader-username-headers=X-Remote-User", "--requestheader-group-headers=X-Remote-Group"),
+        "--requestheader-extra-headers-prefix=X-Remote-Extra-",
+    ]
+
+
+def _start_node():
+    kubelet = {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+        "cgroupDriver": "cgroupfs",
+        "protectKernelDefaults": True,  # It fails instead of changing a sysctl.
+        "failSwapOn": False,
+        "resolvConf": "",
+        "clusterDNS": [NODE_IP],
+        "clusterDomain": "cluster.local",
+        "volumePluginDir": "/var/lib/flex",
+        "authentication": {"webhook": {"enabled": False}, "x509": {"clientCAFile": str(CERTIFICATE)}},
+        "authorization": {"mode": "AlwaysAllow"},
+        "evictionHard": {"memory.available": "100Mi"},
+        "imageGCHighThresholdPercent": 100,  # A collected image cannot be pulled again.
+        "oomScoreAdj": 0,
+        "maxOpenFiles": resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+    }
+    proxy = {
+        "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+        "kind": "KubeProxyConfiguration",
+        "clientConnection": {"kubeconfig": str(KUBECONFIG)},
+        "mode": "nftables",
+        "clusterCIDR": POD_RANGE,
+        "oomScoreAdj": 0,
+        "conntrack": {"maxPerCore": 0},  # The table's size is host-wide.
+    }
+    dns = f"""
+        . {{
+            bind {NODE_IP}
+            errors
+            kubernetes cluster.local {{
+                kubeconfig {KUBECONFIG} e2e
+            }}
+        }}
+    """
+    config = _write("kubelet.yaml", yaml.safe_dump(kubelet))
+    start("kubelet", f"--config={config}", f"--kubeconfig={KUBECONFIG}", f"--node-ip={NODE_IP}")
+    start("kube-proxy", f"--config={_write('kube-proxy.yaml', yaml.safe_dump(proxy))}")
+    start("coredns", "-conf", _write("Corefile", dns))
+
+
+def _offer_volumes():
+    """There is no provisioner. Like a new disk, each is root's unless its Pod has an fsGroup."""
+    default = {"storageclass.kubernetes.io/is-default-class": "true"}
+    objects = [
+        {
+            "apiVersion": "storage.k8s.io/v1",
+            "kind": "StorageClass",
+            "metadata": {"name": "local", "annotations": default},
+            "provisioner": "kubernetes.io/no-provisioner",
+            "volumeBindingMode": "WaitForFirstConsumer",
+        }
+    ]
+    here = {"key": "kubernetes.io/hostname", "operator": "In", "values": [NODE_NAME]}
+    for number in range(VOLUMES):
+        path = Path(f"/var/lib/volumes/{number}")
+        path.mkdir(parents=True)
+        spec = {
+            "storageClassName": "local",
+            "capacity": {"storage": "100Gi"},
+            "accessModes": ["ReadWriteOnce"],
+            "local": {"path": str(path)},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [here]}]}},
+        }
+        metadata = {"name": f"local-{number}"}
+        objects.append({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec})
+    apply(*objects)

@@ -1,0 +1,19 @@
+"""Where things are, outside the namespaces and in them."""
+
+from pathlib import Path
+
+from sandfleet.devstack.programs import cache_directory
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+
+CACHE = cache_directory() / "e2e"
+TOOLS = CACHE / "tools"
+DEBIAN_ROOT = CACHE / "debian"
+OFFLINE = CACHE / "offline"
+"""The packages and wheels that image builds install, since the namespaces have no way out."""
+
+STATE = CACHE / "run"
+"""All that a run writes. It is removed at the end."""
+BIN = STATE / "bin"
+LOGS = STATE / "logs"
+KUBECONFIG = STATE / "kubeconfig"
