@@ -85,7 +85,8 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: Accepted, but not acted on.
+                description: The name agent-runtime injects the agent into an image
+                  that lacks it. No other is acted on.
               pauseStrategy:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true

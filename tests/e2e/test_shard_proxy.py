@@ -38,7 +38,9 @@ def deploy_operator(namespace):
     account, url = f"--serviceaccount={namespace}:default", release.nats_url("shard-proxy")
     node.kubectl("create", "clusterrolebinding", namespace, "--clusterrole=view", account)
     node.kubectl("-n", namespace, "create", "rolebinding", "exec", "--clusterrole=edit", account)
-    node.kubectl("-n", namespace, "create", "secret", "generic", "shard-proxy", f"--from-literal=nats-url={url}")
+    node.kubectl(
+        "-n", namespace, "create", "secret", "generic", "shard-proxy", f"--from-literal=nats-url={url}"
+    )
     injected = release.sandfleet(
         "shards", "inject", "-", f"--image={images.SERVICES}", input=yaml.safe_dump(workload)
     )

@@ -193,7 +193,10 @@ async def test_one_server_out_of_reach_hides_nothing_of_the_other(world, tmp_pat
 
 async def test_nats_without_jetstream_or_room_is_told_what_to_set(own_nats, examine_nats):
     bare, _ = await own_nats(max_payload=65536)
-    account = {"jetstream": {"max_file": 100 << 20, "max_bytes_required": True}, "users": [{"user": "a", "password": "a"}]}
+    account = {
+        "jetstream": {"max_file": 100 << 20, "max_bytes_required": True},
+        "users": [{"user": "a", "password": "a"}],
+    }
     small, _ = await own_nats(store=1 << 30, accounts={"A": account}, no_auth_user="a")
 
     without, cramped = await asyncio.gather(examine_nats(bare), examine_nats(small))

@@ -264,6 +264,7 @@ services:
     - dns_ranges
     - hub_ranges
     - workers
+    - agent_image
     rules:
       cluster:
       - apiGroups:
@@ -681,6 +682,13 @@ services:
         - patch
     watcherRules:
       cluster:
+      - apiGroups:
+        - ''
+        resources:
+        - namespaces
+        verbs:
+        - list
+        - watch
       - apiGroups:
         - ''
         resources:

@@ -30,7 +30,7 @@ class PacedStream(OutStream):
 class PacedApp(IPKernelApp):
     def init_iopub(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
         """Through the context, since a socket's queues get their length as it is bound."""
-        options = {zmq.SNDHWM: QUEUED_MESSAGES, zmq.XPUB_NODROP: 1}
+        options: dict[int, int] = {zmq.SNDHWM: QUEUED_MESSAGES, zmq.XPUB_NODROP: 1}
         context.sockopts.update(options)
         super().init_iopub(context)  # type: ignore[no-untyped-call]
         for option in options:
