@@ -12,6 +12,8 @@ from tests.e2e.shell import step
 
 POD_LOGS = Path("/var/log/pods")
 TEST_SECONDS = 1200
+# A cluster holds one installation.
+LAST = ("test_uninstall.py", "test_docker.py")
 
 
 def pytest_addoption(parser):
@@ -19,7 +21,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name == "test_uninstall.py")
+    items.sort(key=lambda item: LAST.index(item.path.name) if item.path.name in LAST else -1)
     for item in items:
         if item.path.parent == Path(__file__).parent:
             item.add_marker(pytest.mark.timeout(TEST_SECONDS, func_only=True))
@@ -54,8 +56,13 @@ def builder(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def installed(builder, pytestconfig):
-    with pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+def aloud(pytestconfig):
+    return pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled
+
+
+@pytest.fixture(scope="session")
+def cluster(builder, aloud):
+    with aloud():
         print()
         for name in images.RECIPES:
             builder.build(name)
@@ -65,9 +72,16 @@ def installed(builder, pytestconfig):
                 builder.load(name)
         with step("Starting the node"):
             node.start_cluster()
-        with step("helm install"):
-            pools.create_namespace(release.NAMESPACE)
+
+
+@pytest.fixture(scope="session")
+def installed(cluster, aloud):
+    with aloud(), step("helm install"):
+        pools.create_namespace(release.NAMESPACE)
+        try:
             release.deploy("install")
+        finally:
+            _keep_pod_logs()
     os.environ["NATS_URL"] = release.nats_url()
 
 

@@ -16,11 +16,11 @@ from tests.e2e.shell import run, step
 DOWNLOAD_SECONDS = 1800
 SERVERS = [
     *(programs.KUBERNETES, programs.KUBELET, programs.KUBECTL),
-    *(programs.ETCD, programs.COREDNS, programs.NATS),
+    *(programs.ETCD, programs.COREDNS, programs.NATS, programs.HELM, programs.COMPOSE),
 ]
 NODE_PACKAGES = [
     *("containerd", "runc", "containernetworking-plugins", "nftables", "iptables", "conntrack"),
-    *("iproute2", "catatonit", "busybox-static", "buildah", "debootstrap"),
+    *("iproute2", "catatonit", "busybox-static", "buildah", "debootstrap", "docker.io"),
 ]
 IMAGE_PACKAGES = ["python3", "python3-venv", "ca-certificates", "git", "patchelf", "postgresql"]
 REQUIREMENTS = [
@@ -129,9 +129,10 @@ def _download_image_packages(folder):
 
 def _download_wheels(folder):
     version = re.search(r"^Version: (3\.\d+)", _apt("show", "python3", program="apt-cache"), re.MULTILINE)[1]
-    for name in REQUIREMENTS:
+    # nkeys comes only as source, which pip builds with setuptools.
+    for wanted in (*(["--requirement", REPOSITORY / name] for name in REQUIREMENTS), ["setuptools"]):
         run(
-            *(sys.executable, "-m", "pip", "download", "--no-cache-dir", "--no-deps", "--only-binary=:all:"),
-            *("--python-version", version, "--dest", folder, "--requirement", REPOSITORY / name),
+            *(sys.executable, "-m", "pip", "download", "--no-cache-dir", "--no-deps", "--prefer-binary"),
+            *("--python-version", version, "--dest", folder, *wanted),
             seconds=DOWNLOAD_SECONDS,
         )

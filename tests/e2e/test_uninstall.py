@@ -1,4 +1,4 @@
-"""It runs last."""
+"""It runs after all that need the chart."""
 
 from tests.e2e import images, node, pools, release
 from tests.e2e.isolate import NODE_IP

@@ -1,7 +1,7 @@
 """Adds the shard-proxy to the pods of a workload."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ NAME = "shard-proxy"
 COMMAND = ("python3", "-m", "sandfleet.shard_proxy")
 DIRECTORY = "/var/run/shard-proxy"
 KUBECONFIG = f"{DIRECTORY}/kubeconfig"
+NATS_VOLUME, NATS_DIRECTORY = "shard-proxy-nats", "/etc/shard-proxy-nats"
 USER = 65532
 START_SECONDS = 3600
 
@@ -35,6 +36,8 @@ class Injection:
     nats_secret_key: str
     port: int
     health_port: int
+    nats_files: Mapping[str, str] = field(default_factory=dict)
+    """For each setting that names a file, the key in `nats_secret` that holds it."""
     names: Sequence[str] = ()
     """Of the workloads. With none, there must be just one."""
     containers: Sequence[str] = ()
@@ -104,6 +107,13 @@ def _inject_into_pod(pod: Json, injection: Injection) -> None:
     labels[PROXY_LABEL] = "true"
     _put(spec, "initContainers", _sidecar(injection))
     _put(spec, "volumes", {"name": NAME, "emptyDir": {"sizeLimit": "8Mi"}})
+    if injection.nats_files:
+        items = [{"key": key, "path": key} for key in sorted(set(injection.nats_files.values()))]
+        _put(
+            spec,
+            "volumes",
+            {"name": NATS_VOLUME, "secret": {"secretName": injection.nats_secret, "items": items}},
+        )
     for container in operators:
         for name, value in _OPERATOR_ENV.items():
             _put(container, "env", {"name": name, "value": value})
@@ -156,7 +166,7 @@ def _kubeconfig_flags(container: Json) -> list[str]:
 
 
 def _sidecar(injection: Injection) -> Json:
-    def field(name: str, path: str) -> Json:
+    def own(name: str, path: str) -> Json:
         return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
     def probe(path: str, *, period: int, failures: int) -> Json:
@@ -168,6 +178,9 @@ def _sidecar(injection: Injection) -> Json:
             "failureThreshold": failures,
         }
 
+    mounts: list[Json] = [{"name": NAME, "mountPath": DIRECTORY}]
+    if injection.nats_files:
+        mounts.append({"name": NATS_VOLUME, "mountPath": NATS_DIRECTORY, "readOnly": True})
     secret = {"name": injection.nats_secret, "key": injection.nats_secret_key}
     return {
         "name": NAME,
@@ -175,18 +188,22 @@ def _sidecar(injection: Injection) -> Json:
         "restartPolicy": "Always",
         "command": list(COMMAND),
         "env": [
-            field("POD_IP", "status.podIP"),
-            field("SANDFLEET_NAMESPACE", "metadata.namespace"),
-            field("SANDFLEET_POD_NAME", "metadata.name"),
-            field("SANDFLEET_POD_UID", "metadata.uid"),
+            own("POD_IP", "status.podIP"),
+            own("SANDFLEET_NAMESPACE", "metadata.namespace"),
+            own("SANDFLEET_POD_NAME", "metadata.name"),
+            own("SANDFLEET_POD_UID", "metadata.uid"),
             {"name": "SANDFLEET_NATS_URL", "valueFrom": {"secretKeyRef": secret}},
+            *(
+                {"name": name, "value": f"{NATS_DIRECTORY}/{key}"}
+                for name, key in injection.nats_files.items()
+            ),
             {"name": "SANDFLEET_STATE_DIR", "value": DIRECTORY},
             {"name": "SANDFLEET_LISTEN", "value": f"127.0.0.1:{injection.port}"},
             # The kubelet's probes cannot reach a pod's loopback.
             {"name": "SANDFLEET_HEALTH_ADDRESS", "value": f"[$(POD_IP)]:{injection.health_port}"},
         ],
         "ports": [{"name": "shard-health", "containerPort": injection.health_port}],
-        "volumeMounts": [{"name": NAME, "mountPath": DIRECTORY}],
+        "volumeMounts": mounts,
         # The operator starts only once this passes, which is once there is a spec.
         "startupProbe": probe("/readyz", period=1, failures=START_SECONDS),
         "readinessProbe": probe("/readyz", period=3, failures=3),

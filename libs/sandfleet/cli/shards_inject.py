@@ -33,14 +33,18 @@ def inject(
         str, typer.Option(help="The Secret beside the pod that holds the NATS URL.")
     ] = "shard-proxy",
     nats_secret_key: Annotated[str, typer.Option(help="The URL's key in that Secret.")] = "nats-url",
+    nats_ca_key: Annotated[str, typer.Option(help="The key there of the authorities that sign NATS.")] = "",
+    nats_credentials_key: Annotated[str, typer.Option(help="The key there of a .creds file.")] = "",
     port: Annotated[int, typer.Option(min=1024, max=65535, help="The proxy's, on loopback.")] = 5443,
     health_port: Annotated[int, typer.Option(min=1024, max=65535, help="For probes and metrics.")] = 5441,
 ) -> None:
     """Print an operator's manifest with the shard-proxy added to its pods."""
+    files = {"SANDFLEET_NATS_CA_FILE": nats_ca_key, "SANDFLEET_NATS_CREDENTIALS_FILE": nats_credentials_key}
     injection = Injection(
         image=image,
         nats_secret=nats_secret,
         nats_secret_key=nats_secret_key,
+        nats_files={setting: key for setting, key in files.items() if key},
         port=port,
         health_port=health_port,
         names=name or (),
@@ -68,8 +72,9 @@ def _mistakes_in(injection: Injection) -> Iterator[str]:
         yield "--image must be an image's name"
     if not is_subdomain(injection.nats_secret):
         yield "--nats-secret must be a Secret's name"
-    if not re.fullmatch(r"[A-Za-z0-9._-]{1,253}", injection.nats_secret_key):
-        yield "--nats-secret-key must be made of letters, digits, ., _ and -"
+    for key in (injection.nats_secret_key, *injection.nats_files.values()):
+        if not re.fullmatch(r"[A-Za-z0-9._-]{1,253}", key):
+            yield f"a Secret's key must be made of letters, digits, ., _ and -, unlike {key!r}"
     if injection.port == injection.health_port:
         yield "--port and --health-port must differ"
 
