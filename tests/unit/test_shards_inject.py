@@ -139,3 +139,17 @@ def test_a_missing_file_and_bad_options_are_named(tmp_path):
     message = inject(OPERATOR, "--port", "5441", "--nats-secret", "Not_A_Name", expect=2)
     assert "must differ" in message
     assert "--nats-secret must" in message
+
+
+def test_the_proxy_alone_gets_the_files_for_nats():
+    options = ("--nats-ca-key", "ca.crt", "--nats-credentials-key", "proxy.creds")
+    spec = pod_of(inject(OPERATOR, *options))["spec"]
+    proxy = spec["initContainers"][-1]
+    env = {each["name"]: each.get("value") for each in proxy["env"]}
+    [volume] = [each for each in spec["volumes"] if "secret" in each]
+    [folder] = [each["mountPath"] for each in proxy["volumeMounts"] if each["name"] == volume["name"]]
+
+    assert [each["key"] for each in volume["secret"]["items"]] == ["ca.crt", "proxy.creds"]
+    assert env["SANDFLEET_NATS_CA_FILE"] == f"{folder}/ca.crt"
+    assert env["SANDFLEET_NATS_CREDENTIALS_FILE"] == f"{folder}/proxy.creds"
+    assert volume["name"] not in json.dumps(spec["containers"])
