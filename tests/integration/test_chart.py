@@ -83,7 +83,7 @@ async def installed(bare_stack):
     world = await Installed(bare_stack, ProcessNats()).__aenter__()
     if not await world.kube.get(NAMESPACES, "", WATCHED[0]):
         ours = [f"sandfleet-{name}" for name in service_names()]
-        kinds = "clusterroles,clusterrolebindings,roles,rolebindings"
+        kinds = "clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts"
         await world.run("kubectl", "-n", HOME, "delete", "--ignore-not-found", "--wait=false", kinds, *ours)
         await world.run(
             "kubectl", "label", "namespace", HOME, "pod-security.kubernetes.io/enforce=restricted"

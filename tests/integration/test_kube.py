@@ -16,9 +16,9 @@ async def test_only_a_missing_object_counts_as_absent(world):
 
 
 async def test_a_missing_right_is_told_from_other_refusals(world):
-    async with await Kube.connect(world.stack.service_env("claimer")["SANDFLEET_KUBECONFIG"]) as claimer:
+    async with await Kube.connect(world.stack.service_env("pool-scaler")["SANDFLEET_KUBECONFIG"]) as scaler:
         with pytest.raises(Denied):
-            await claimer.get(SECRETS, world.namespace, "any")
+            await scaler.get(SECRETS, world.namespace, "any")
 
 
 async def test_warnings_reach_who_asks_for_them(world):

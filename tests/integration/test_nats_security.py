@@ -140,3 +140,16 @@ async def test_services_use_a_tls_cluster_with_replicated_streams_and_outlive_on
             assert await world.locks() == {before.name: "before", after.name: "after"}
         finally:
             await world.close()
+
+
+async def test_a_connection_that_is_given_up_ends_whenever_that_falls():
+    """Python 3.11's wait_for swallows a cancellation that comes together with the attempt's failure."""
+    for turns in range(12):
+        bus = Bus(f"127.0.0.1:{free_ports(1)[0]}")
+        connecting = asyncio.create_task(bus.connect("test"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        connecting.cancel()
+        await eventually(connecting.done)
+        assert connecting.cancelled()
+        await bus.close()

@@ -30,7 +30,12 @@ async def test_search_warns_of_doubtful_data_and_outlasts_its_database(world, da
         await register(inventory, "loading")
         await inventory.open_source("loading", POD)
 
-        answer = await search.ask(PODS)
+        async def once_the_catalog_is_read_again():
+            answer = await search.ask(PODS)
+            assert len(answer.warnings) == 4
+            return answer
+
+        answer = await eventually(once_the_catalog_is_read_again)
         assert len(answer.keys) == 4
         cut_off, forgotten, failing, loading = answer.warnings
         assert r"cut-off may be out of date: no \"answer\" X-Injected: ?." in cut_off and len(cut_off) < 400

@@ -1,15 +1,13 @@
 """The alert rules and the dashboard's queries, as Prometheus's own promtool evaluates them."""
 
 import re
-import shutil
 import subprocess
 
 import pytest
 import yaml
 
+from sandfleet.devstack.programs import PROMETHEUS, find_programs
 from tests.support.queries import ALERTS, FILES, Query, alert_rules, dashboard_queries, misfits
-
-needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not on PATH")
 
 MINUTES = 150
 ONE, ZERO, RISING = f"1x{MINUTES}", f"0x{MINUTES}", f"0+60x{MINUTES}"
@@ -84,7 +82,8 @@ CASES = [
 def promtool(*arguments, given, directory):
     path = directory / "given.yaml"
     path.write_text(yaml.safe_dump(given))
-    done = subprocess.run(["promtool", *arguments, path], capture_output=True, text=True, timeout=120)
+    program = find_programs([PROMETHEUS], directory / "fetch.log", print)["promtool"]
+    done = subprocess.run([program, *arguments, path], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -95,7 +94,6 @@ def test_every_alert_has_a_case_and_is_in_the_docs():
     assert set(re.findall(r"^\| `(Sandfleet\w+)`", page, re.MULTILINE)) == names
 
 
-@needs_promtool
 def test_each_alert_fires_for_its_fault_and_for_no_other(tmp_path):
     tests = [
         {
@@ -114,7 +112,6 @@ def test_each_alert_fires_for_its_fault_and_for_no_other(tmp_path):
     promtool("test", "rules", given={"rule_files": [str(ALERTS)], "tests": tests}, directory=tmp_path)
 
 
-@needs_promtool
 def test_the_dashboards_queries_are_promql(tmp_path):
     rules = [
         {"record": f"query_{index}", "expr": query.expression.replace("$__rate_interval", "1m")}

@@ -5,14 +5,13 @@ import threading
 
 import pytest
 import yaml
-from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandfleet.devstack.credentials import _pem, _self_signed
 from sandfleet.kube import CredentialsError
 from sandfleet.kube.credentials import load_credentials
 from sandfleet.kube.inline import Connection, read_kubeconfig
+from sandfleet.resources.certificates import self_signed
 
 SECRET = "hunter2"
 
@@ -28,8 +27,7 @@ def kubeconfig(cluster=(), user=(), **top):
 
 
 def pair(name):
-    key = ec.generate_private_key(ec.SECP256R1())
-    return _self_signed(key, name).encode(), _pem(key).encode()
+    return tuple(pem.encode() for pem in self_signed(name))
 
 
 @pytest.mark.parametrize(

@@ -18,10 +18,11 @@ data:
     {{- .Files.Get "generated/accounts.conf" | nindent 4 }}
   start.sh: |
     # New tenants, rights and certificates are taken up without a restart. After the exec, $$ is the server.
+    # It reloads twice, because NATS serves a new account's requests only from the second time on.
     seen=$(cat /etc/nats/*)
     while sleep 2; do
       now=$(cat /etc/nats/*)
-      if [ "$now" != "$seen" ]; then seen=$now; kill -HUP $$; fi
+      if [ "$now" != "$seen" ]; then seen=$now; kill -HUP $$; sleep 1; kill -HUP $$; fi
     done &
     exec nats-server --config /etc/nats/nats.conf
 ---

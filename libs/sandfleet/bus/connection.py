@@ -57,6 +57,8 @@ class Bus:
         self._security = (security or NatsSecurity()).with_environment()
         self._denials = Denials()
         self._gives_up = False
+        self._connecting: tuple[asyncio.Task[Any], int] | None = None
+        """The task inside `connect`, and how often it had been cancelled before."""
         self._nats = TolerantClient()
         loop = asyncio.get_running_loop()
         self.interrupted: asyncio.Future[None] = loop.create_future()
@@ -69,6 +71,9 @@ class Bus:
         """Tries until it succeeds; put a timeout around it. Reconnects for ever afterwards."""
         servers = [part.strip() for part in self._url.split(",") if part.strip()] or [DEFAULT_URL]
         self._denials.inbox_prefix, self._gives_up = inbox_prefix, gives_up_if_refused
+        task = asyncio.current_task()
+        assert task
+        self._connecting = task, task.cancelling()
         with self._guard(self.address, connected=False):
             await self._nats.connect(
                 servers if len(servers) > 1 else servers[0],
@@ -82,7 +87,7 @@ class Bus:
                 closed_cb=self._note_closing,
                 **self._security.connect_options(),
             )
-        self._gives_up = False
+        self._gives_up, self._connecting = False, None
         return self
 
     async def close(self) -> None:
@@ -197,6 +202,9 @@ class Bus:
         self._denials.note(error)
         if not self.refused_us or self.connected:  # The hang-up that follows a refusal says less.
             self.last_error = error
+        if self._connecting and self._connecting[0].cancelling() > self._connecting[1]:
+            # It came with the attempt's failure and was swallowed, and nats-py would go on for ever.
+            raise asyncio.CancelledError
         if self._gives_up and self.refused_us:
             raise BusError(str(error))
         now = time.monotonic()

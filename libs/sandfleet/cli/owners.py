@@ -5,17 +5,20 @@ import hashlib
 import os
 import shlex
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from sandfleet.bus import Bus, BusError
 from sandfleet.bus.connection import configured_url, redacted
 from sandfleet.cli import common, tenancy
 from sandfleet.cli.common import Format, NatsUrl, Output, duration_option
 from sandfleet.cli.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
 from sandfleet.client.connection import connect
 from sandfleet.kube import Json, Kube
+from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import check_owner
 from sandfleet.resources.generated import NATS_TENANTS, TENANTS_FILE, Values, new_password
@@ -23,6 +26,7 @@ from sandfleet.resources.names import SANDBOX_OWNERS, SYSTEM_NAMESPACE
 from sandfleet.runtime.accounts import TENANT_PREFIX
 
 ACCEPT_SECONDS = 120
+SERVE_SECONDS = 10
 RETRY_SECONDS = 0.2
 
 app = typer.Typer(help="Give tenants NATS accounts of their own.", no_args_is_help=True)
@@ -70,8 +74,14 @@ def add(
         await _set_limits(hub, owner, {field: value for field, value in limits.items() if value is not None})
         password = (await tenancy.change_tenants(hub, system_namespace, with_owner))[owner]
         url = _with_user(configured_url(nats_url), TENANT_PREFIX + owner, password)
-        if await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file):
-            await _wait_until_accepted(url)
+        will_reload = await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
+        if will_reload and (bus := await _connect_once_accepted(url)):
+            try:
+                # NATS serves a new account's requests only from the second reload on.
+                await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
+                await _wait_until_served(bus, owner)
+            finally:
+                await bus.close()
         return url
 
     url = with_hub(work, kubeconfig, context)
@@ -173,15 +183,15 @@ async def _tell_nats(hub: Kube, namespace: str, file: Path | None, pid_file: Pat
     if (file and pid_file) or await tenancy.hurry_bundled_server(hub, namespace, str(time.time())):
         return True
     source = file or f"{TENANTS_FILE} of the Secret {namespace}/{NATS_TENANTS}"
-    typer.echo(f"This takes effect when your NATS servers have reloaded {source}.", err=True)
+    typer.echo(f"This takes effect when your NATS servers have reloaded {source} twice.", err=True)
     return False
 
 
-async def _wait_until_accepted(url: str) -> None:
+async def _connect_once_accepted(url: str) -> Bus | None:
     deadline = time.monotonic() + ACCEPT_SECONDS
     while True:
         try:
-            return await (await connect(url)).close()
+            return await connect(url)
         except SandfleetError as error:
             if error.code != Code.FORBIDDEN:
                 typer.echo(f"The account is stored, but was not tried: {error.message}", err=True)
@@ -192,6 +202,16 @@ async def _wait_until_accepted(url: str) -> None:
                 )
                 raise SandfleetError(Code.UNAVAILABLE, message) from None
         await asyncio.sleep(RETRY_SECONDS)
+
+
+async def _wait_until_served(bus: Bus, owner: str) -> None:
+    deadline = time.monotonic() + SERVE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BusError):
+            await bus.request(f"{subjects.API}.list.{owner}", b"{}")
+            return
+        await asyncio.sleep(RETRY_SECONDS)
+    typer.echo("NATS accepts the account, but no claimer has answered it yet.", err=True)
 
 
 def _with_user(url: str, user: str, password: str) -> str:

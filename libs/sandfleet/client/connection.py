@@ -25,9 +25,9 @@ async def connect(nats_url: str | None, security: NatsSecurity | None = None) ->
         async with asyncio.timeout(CONNECT_SECONDS):
             return await bus.connect("sandfleet-client", gives_up_if_refused=True)
     except (BusError, TimeoutError) as error:
-        cause = str(bus.last_error or error) or "no answer"
-        await bus.close()
-        if bus.refused_us:
+        cause, was_refused = str(bus.last_error or error) or "no answer", bus.refused_us
+        await bus.close()  # It forgets the last error.
+        if was_refused:
             raise SandfleetError(
                 Code.FORBIDDEN, f"NATS at {bus.address} refused the user or password, or other credentials"
             ) from None

@@ -56,9 +56,10 @@ BUBBLEWRAP = Package("bubblewrap", ("bwrap",), (0, 5))
 POSTGRESQL = Package("postgresql", ("postgres", "initdb", "psql"), (14,), "17", refuses_root=True)
 HELM = Package("kubernetes-helm", ("helm",), (3, 14), version_arguments=("version", "--short"))
 COMPOSE = Package("docker-compose", ("docker-compose",), (2, 24, 4), version_arguments=("version",))
+PROMETHEUS = Package("prometheus", ("promtool",), (2, 34))
 PACKAGES = {
     package.name: package
-    for package in (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL, HELM, COMPOSE)
+    for package in (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL, HELM, COMPOSE, PROMETHEUS)
 }
 
 # For the real node of `make e2e`.
