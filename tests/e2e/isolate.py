@@ -81,7 +81,7 @@ def make_network():
         Path("/proc/sys/net", name).write_text("1")
     socket.sethostname(NODE_NAME)
     for name, text in {
-        "resolv.conf": f"nameserver {NODE_IP}\n",
+        "resolv.conf": f"nameserver {NODE_IP}\nsearch cluster.local\noptions ndots:3\n",
         "hosts": f"127.0.0.1 localhost\n{NODE_IP} {NODE_NAME}\n",
     }.items():
         Path("/etc", name).unlink(missing_ok=True)  # It may be a link that leads out of the overlay.

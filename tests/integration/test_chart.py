@@ -126,7 +126,10 @@ async def test_its_nats_configuration_admits_each_user_and_a_tenant(installed, t
     passwords = environment(objects["StatefulSet", "sandfleet-nats"], lambda name, key: secrets[name][key])
     for config, env in (
         (bundled, passwords),
-        ("jetstream { store_dir: . }\n" + await installed.run("sandfleet", "nats-config"), None),
+        (
+            f'jetstream {{ store_dir: "{tmp_path}" }}\n' + await installed.run("sandfleet", "nats-config"),
+            None,
+        ),
     ):
         with NatsServer(tmp_path, config, env=env) as server:
             await eventually(server.is_listening)

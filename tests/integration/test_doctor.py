@@ -21,6 +21,7 @@ from sandfleet.messages.internal import ServiceStatus
 from sandfleet.resources.install import install_crds
 from sandfleet.resources.names import MANAGED_BY_LABEL, SYSTEM_NAMESPACE
 from tests.support.backends import uses_containers
+from tests.support.nats_servers import free_ports
 from tests.support.waiting import eventually, eventually_equal
 
 pytestmark = pytest.mark.skipif(uses_containers(), reason="it needs NATS's users, and nats-server itself")
@@ -56,18 +57,13 @@ def examine_nats(world, tmp_path):
     return lambda url: examine(world, url, tmp_path / "no-kubeconfig")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 @pytest.fixture
 def own_nats(world, tmp_path):
     """Starts a server with this configuration, and returns its URL and its process."""
     program, servers = State.load(world.stack.directory).programs["nats-server"], []
 
     async def start(store=None, **config):
-        name, port = f"n{len(servers)}", free_port()
+        name, port = f"n{len(servers)}", free_ports(1)[0]
         config |= {"server_name": name, "listen": f"127.0.0.1:{port}"}
         if store:
             config["jetstream"] = {"store_dir": str(tmp_path / name), "max_file_store": store}
@@ -176,7 +172,7 @@ async def test_one_server_out_of_reach_hides_nothing_of_the_other(world, tmp_pat
 
     no_login, no_nats, wrong_password = await asyncio.gather(
         examine(world, kubeconfig=lapsed),
-        examine(world, f"nats://127.0.0.1:{free_port()}", namespace="nowhere"),
+        examine(world, f"nats://127.0.0.1:{free_ports(1)[0]}", namespace="nowhere"),
         examine(world, re.sub(r":\w+@", ":hunter2@", world.stack.nats_url)),
     )
 
@@ -227,7 +223,7 @@ async def test_streams_that_a_server_refuses_are_traced_to_its_limits(world, own
 
 
 async def test_a_clusters_size_is_set_beside_the_streams_copies(own_nats, examine_nats):
-    ports = [free_port() for _ in range(3)]
+    ports = [free_ports(1)[0] for _ in range(3)]
     routes = [f"nats://127.0.0.1:{port}" for port in ports]
     servers = [
         await own_nats(store=2 << 30, cluster={"name": "c", "listen": f"127.0.0.1:{port}", "routes": routes})

@@ -3,7 +3,6 @@
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 from contextlib import contextmanager
 
@@ -14,6 +13,7 @@ from sandfleet.devstack.parts import wait_until_ready
 from sandfleet.devstack.postgres import create_postgres, postgres_part, postgres_url
 from sandfleet.devstack.processes import Process, ProcessTable, inherited_env
 from sandfleet.devstack.state import State, reset_directory
+from tests.support.nats_servers import free_ports
 
 BACKENDS = ("processes", "containers")
 DATABASES = ("sqlite", "postgresql")
@@ -28,6 +28,11 @@ def chosen(variable, choices):
 
 def uses_containers():
     return chosen("SANDFLEET_TEST_BACKEND", BACKENDS) == "containers"
+
+
+def bind_to_loopback(container, port, host_port):
+    """`with_bind_ports` takes no address, and would listen on every one."""
+    container.ports[str(port)] = ("127.0.0.1", host_port)
 
 
 class ProcessNats:
@@ -49,8 +54,7 @@ class ContainerNats:
     """It has no users, so the services' declared subjects are not enforced."""
 
     def __init__(self):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+        [self._port] = free_ports(1)
         self.url = f"nats://127.0.0.1:{self._port}"
         self._create()
 
@@ -60,7 +64,7 @@ class ContainerNats:
 
         self._container = DockerContainer(os.environ.get("SANDFLEET_TEST_NATS_IMAGE", "nats:2.11"))
         self._container.with_command("--jetstream --store_dir /data")
-        self._container.with_bind_ports(4222, ("127.0.0.1", self._port))
+        bind_to_loopback(self._container, 4222, self._port)
         self._container.waiting_for(LogMessageWaitStrategy("Server is ready")).start()
 
     def stop(self, stack):
@@ -114,13 +118,13 @@ class ContainerPostgres:
     _container = None
 
     def start(self):
-        from testcontainers.postgres import PostgresContainer
+        from testcontainers.community.postgres import PostgresContainer
 
         image = os.environ.get("SANDFLEET_TEST_POSTGRES_IMAGE", "postgres:17")
         container = PostgresContainer(
             image, username="sandfleet", password=secrets.token_hex(16), dbname="inventory", driver=None
         )
-        container.with_command("-c fsync=off").with_bind_ports(5432, ("127.0.0.1", None))
+        bind_to_loopback(container.with_command("-c fsync=off"), 5432, None)
         self._container = container.start()
         self.url = container.get_connection_url(host="127.0.0.1")
 

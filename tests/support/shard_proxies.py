@@ -3,22 +3,16 @@
 import asyncio
 import contextlib
 import json
-import socket
 import sys
 
 import aiohttp
 
 from sandfleet.messages import shards
 from sandfleet.messages.shards import Order, Report
+from tests.support.nats_servers import free_ports
 from tests.support.waiting import eventually
 
 LOCK = "operator"
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
 
 
 class LocalProxy:

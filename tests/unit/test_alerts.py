@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from sandfleet.devstack.programs import PROMETHEUS, find_programs
+from sandfleet.devstack.programs import PROMTOOL, find_programs
 from tests.support.queries import ALERTS, FILES, Query, alert_rules, dashboard_queries, misfits
 
 MINUTES = 150
@@ -82,7 +82,7 @@ CASES = [
 def promtool(*arguments, given, directory):
     path = directory / "given.yaml"
     path.write_text(yaml.safe_dump(given))
-    program = find_programs([PROMETHEUS], directory / "fetch.log", print)["promtool"]
+    program = find_programs([PROMTOOL], directory / "fetch.log", print)["promtool"]
     done = subprocess.run([program, *arguments, path], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
 

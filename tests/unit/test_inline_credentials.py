@@ -107,7 +107,7 @@ def test_a_client_certificate_is_presented_and_a_key_of_another_is_refused(tmp_p
         server.join()
 
     with accepted[0]:
-        assert accepted[0].getpeercert()["subject"] == ((("commonName", "sandfleet local client"),),)
+        assert accepted[0].getpeercert()["subject"] == ((("commonName", "client"),),)
     with pytest.raises(CredentialsError, match="belong together"):
         Connection(server="https://localhost", cert=cert, key=server_key).credentials()
 

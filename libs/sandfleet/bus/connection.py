@@ -56,9 +56,7 @@ class Bus:
         self._on_error = on_error
         self._security = (security or NatsSecurity()).with_environment()
         self._denials = Denials()
-        self._gives_up = False
-        self._connecting: tuple[asyncio.Task[Any], int] | None = None
-        """The task inside `connect`, and how often it had been cancelled before."""
+        self._check_attempt: Callable[[Exception], None] | None = None
         self._nats = TolerantClient()
         loop = asyncio.get_running_loop()
         self.interrupted: asyncio.Future[None] = loop.create_future()
@@ -70,11 +68,8 @@ class Bus:
     ) -> Self:
         """Tries until it succeeds; put a timeout around it. Reconnects for ever afterwards."""
         servers = [part.strip() for part in self._url.split(",") if part.strip()] or [DEFAULT_URL]
-        self._denials.inbox_prefix, self._gives_up = inbox_prefix, gives_up_if_refused
-        task = asyncio.current_task()
-        assert task
-        self._connecting = task, task.cancelling()
-        with self._guard(self.address, connected=False):
+        self._denials.inbox_prefix = inbox_prefix
+        with self._guard(self.address, connected=False), self._attempts(gives_up_if_refused):
             await self._nats.connect(
                 servers if len(servers) > 1 else servers[0],
                 name=name,
@@ -87,7 +82,6 @@ class Bus:
                 closed_cb=self._note_closing,
                 **self._security.connect_options(),
             )
-        self._gives_up, self._connecting = False, None
         return self
 
     async def close(self) -> None:
@@ -198,15 +192,31 @@ class Bus:
             if task.cancelling() > cancellations:
                 raise asyncio.CancelledError
 
+    @contextlib.contextmanager
+    def _attempts(self, gives_up_if_refused: bool) -> Iterator[None]:
+        """Only an exception from the error callback ends nats-py's attempts at a first connection."""
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
+
+        def check(error: Exception) -> None:
+            if task.cancelling() > cancellations:  # It came with the attempt's failure, and was swallowed.
+                raise asyncio.CancelledError
+            if gives_up_if_refused and self.refused_us:
+                raise BusError(str(error))
+
+        self._check_attempt = check
+        try:
+            yield
+        finally:
+            self._check_attempt = None
+
     async def _note_error(self, error: Exception) -> None:
         self._denials.note(error)
         if not self.refused_us or self.connected:  # The hang-up that follows a refusal says less.
             self.last_error = error
-        if self._connecting and self._connecting[0].cancelling() > self._connecting[1]:
-            # It came with the attempt's failure and was swallowed, and nats-py would go on for ever.
-            raise asyncio.CancelledError
-        if self._gives_up and self.refused_us:
-            raise BusError(str(error))
+        if self._check_attempt:
+            self._check_attempt(error)
         now = time.monotonic()
         self._reported = {text: at for text, at in self._reported.items() if at > now - REPEAT_SECONDS}
         if self._on_error and repr(error) not in self._reported:

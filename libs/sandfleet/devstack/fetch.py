@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import rattler
@@ -18,7 +19,7 @@ from rattler.exceptions import SolverError
 from rattler.install import InstallerReporter
 
 from sandfleet.devstack.errors import StackError
-from sandfleet.devstack.programs import FETCH_SECONDS, NATS, PACKAGES, Package
+from sandfleet.devstack.programs import FETCH_SECONDS, PACKAGES, Package
 
 CHANNEL = "conda-forge"
 REPORT_SECONDS = 2
@@ -87,7 +88,7 @@ def from_debian(package: Package, prefix: Path, scratch: Path) -> None:
         raise StackError(f"{CHANNEL} does not offer it, and there is no apt-get")
     report(f"{package.name}: not on {CHANNEL}, downloading the distribution's package")
     try:
-        _run(scratch, "apt-get", "download", package.name)
+        _download(scratch, package)
     except StackError:
         report(f"{package.name}: fetching apt's package lists first")
         (scratch / "lists" / "partial").mkdir(parents=True)
@@ -101,11 +102,19 @@ def from_debian(package: Package, prefix: Path, scratch: Path) -> None:
             f"Dir::Cache={scratch}",
         ]
         _run(scratch, "apt-get", *private, "update")
-        _run(scratch, "apt-get", *private, "download", package.name)
-    _run(scratch, "dpkg-deb", "--extract", next(scratch.glob(f"{package.name}_*.deb")).name, "unpacked")
+        _download(scratch, package, *private)
+    _run(scratch, "dpkg-deb", "--extract", next(scratch.glob("*.deb")).name, "unpacked")
     (prefix / "bin").mkdir(parents=True)
     for program in package.programs:
         next(scratch.glob(f"unpacked/usr/*bin/{program}")).rename(prefix / "bin" / program)
+
+
+def _download(directory: Path, package: Package, *options: str) -> None:
+    *preferred, last = package.debian_names
+    for name in preferred:
+        with suppress(StackError):
+            return _run(directory, "apt-get", *options, "download", name)
+    return _run(directory, "apt-get", *options, "download", last)
 
 
 def _run(directory: Path, *command: str) -> None:
@@ -118,7 +127,7 @@ async def fetch(package: Package, cache: Path, scratch: Path) -> None:
     try:
         await from_conda_forge(package, prefix, scratch, package.prefix(cache))
     except SolverError:
-        if package != NATS:
+        if not package.debian_names:
             raise
         from_debian(package, prefix, scratch)
     prefix.rename(package.prefix(cache))

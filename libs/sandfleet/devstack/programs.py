@@ -36,6 +36,8 @@ class Package:
     """The version to fetch; the newest if empty."""
     version_arguments: tuple[str, ...] = ("--version",)
     refuses_root: bool = False
+    debian_names: tuple[str, ...] = ()
+    """Where conda-forge lacks it, the first of these that apt knows is unpacked."""
 
     @property
     def user(self) -> int | None:
@@ -51,15 +53,15 @@ KUBERNETES = Package(
 )
 KUBECTL = Package("kubernetes-client", ("kubectl",), (1, 33), "1.34", ("version", "--client"))
 ETCD = Package("etcd", ("etcd",), (3, 4, 16))
-NATS = Package("nats-server", ("nats-server",), (2, 9, 10))
+NATS = Package("nats-server", ("nats-server",), (2, 9, 10), debian_names=("nats-server",))
 BUBBLEWRAP = Package("bubblewrap", ("bwrap",), (0, 5))
 POSTGRESQL = Package("postgresql", ("postgres", "initdb", "psql"), (14,), "17", refuses_root=True)
 HELM = Package("kubernetes-helm", ("helm",), (3, 14), version_arguments=("version", "--short"))
 COMPOSE = Package("docker-compose", ("docker-compose",), (2, 24, 4), version_arguments=("version",))
-PROMETHEUS = Package("prometheus", ("promtool",), (2, 34))
+PROMTOOL = Package("promtool", ("promtool",), (2, 42), debian_names=("promtool", "prometheus"))
 PACKAGES = {
     package.name: package
-    for package in (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL, HELM, COMPOSE, PROMETHEUS)
+    for package in (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL, HELM, COMPOSE, PROMTOOL)
 }
 
 # For the real node of `make e2e`.
