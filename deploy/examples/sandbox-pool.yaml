@@ -18,7 +18,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: main
-          image: registry.example.com/sandfleet-sandbox:0.1.0
+          image: registry.example.com/sandfleet/sandfleet-sandbox:0.1.0
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from sandfleet.cli.doctor import permissions
 from sandfleet.client.connection import connect
 from sandfleet.devstack import Stack, StackOptions
 from sandfleet.devstack.credentials import Context, write_kubeconfig
@@ -117,6 +118,22 @@ async def test_its_pods_are_restricted_and_an_upgrade_keeps_secrets_and_other_se
     assert after == secrets
 
 
+async def test_the_doctor_accepts_rights_in_the_watched_namespaces_alone(installed):
+    [finding] = await permissions.check(installed.kube, HOME, set(service_names()), None)
+    assert finding.plain()["verdict"] == "ok", finding
+
+
+async def test_an_upgrade_writes_the_tenants_accounts_anew(installed):
+    await installed.run("sandfleet", "owners", "add", "bob")
+    before = await installed.secrets()
+    outdated = {"stringData": {generated.TENANTS_FILE: "# Of an older release."}}
+    await installed.kube.patch(SECRETS, HOME, generated.NATS_TENANTS, outdated)
+
+    await installed.run_hook("install")
+
+    assert await installed.secrets() == before
+
+
 async def test_its_nats_configuration_admits_each_user_and_a_tenant(installed, tmp_path):
     url = (await installed.run("sandfleet", "owners", "add", "alice")).split()[1].removeprefix("NATS_URL=")
     objects, secrets = render(VALUES), await installed.secrets()
@@ -219,6 +236,7 @@ async def test_uninstalling_strands_no_finalizer(installed):
 
     await installed.helm("uninstall", "sandfleet")
     await installed.run_hook("uninstall")
+    assert "no Deployment" in await installed.run("sandfleet", "signing-keys", "rotate", expect=1)
     assert await installed.objects(names.OFFLOADINGS) == []
     assert (await installed.kube.get(names.PEDIA_CLUSTERS, "", "edge"))["metadata"]["finalizers"] == [
         "example.com/theirs"

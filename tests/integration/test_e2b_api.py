@@ -111,6 +111,10 @@ async def test_a_key_is_stored_hashed_listed_and_revoked(world):
     stored = await world.run("kubectl", "-n", SYSTEM_NAMESPACE, "get", str(SECRETS), "-o", DECODED)
     assert name in stored and key[4:] not in stored + shown
 
+    as_service = ("kubectl", "--kubeconfig", world.stack.service_env("e2b-api")["SANDFLEET_KUBECONFIG"])
+    other = ("get", "secret", "-n", SYSTEM_NAMESPACE, "sandfleet-nats-tenants")
+    assert "Forbidden" in await world.run(*as_service, *other, expect=1)
+
     await world.run(*keys, "revoke", name)
 
     async def status():

@@ -5,11 +5,13 @@ import base64
 import contextlib
 import json
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import yaml
 
 from sandfleet.runtime.service import service_names
+from tests.support.backends import uses_containers
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import SECRETS, SERVING
 
@@ -144,12 +146,12 @@ async def test_g8_tokens_and_credentials_are_only_where_they_belong(world):
     cluster_token = yaml.safe_load(Path(claimer["SANDFLEET_KUBECONFIG"]).read_text())["users"][0]["user"][
         "token"
     ]
-    nats_password = claimer["SANDFLEET_NATS_URL"].partition("@")[0].rpartition(":")[2]
+    nats_passwords = [] if uses_containers() else [urlsplit(claimer["SANDFLEET_NATS_URL"]).password]
     credentials = [
         secret,
         base64.b64encode(secret.encode()).decode(),
         cluster_token,
-        nats_password,
+        *nats_passwords,
         claimer["SANDFLEET_SIGNING_KEYS"][3:],
     ]
     logs = "".join(world.stack.log_path(service).read_text() for service in service_names())

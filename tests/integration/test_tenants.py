@@ -147,6 +147,8 @@ async def test_rotating_and_removing_a_tenant_disturb_no_claim_that_waits(world)
     await eventually(lambda: not bus.connected)
     await bus.close()
     assert "there is no tenant" in await world.run("sandfleet", "owners", "remove", other, expect=1)
+    elsewhere = ("sandfleet", "owners", "add", other, "--system-namespace", world.namespace)
+    assert "there is no Secret" in await world.run(*elsewhere, expect=1)
     assert "must be 1-63" in await world.run("sandfleet", "owners", "add", 'a"b', expect=1)
 
 

@@ -26,15 +26,15 @@ def free_ports(count):
 
 
 class NatsServer:
-    def __init__(self, directory, config, port=None, env=None):
+    def __init__(self, directory, config, port=None, env=None, program=None):
         directory.mkdir(exist_ok=True)
         self.port = port or free_ports(1)[0]
         self.directory = directory
-        self._env = env
+        self._env, self._program = env, program or which("nats-server")
         (directory / "nats.conf").write_text(f"listen: 127.0.0.1:{self.port}\n{config}")
 
     def start(self):
-        command = [sys.executable, "-c", WITH_PARENT, which("nats-server"), "--config", "nats.conf"]
+        command = [sys.executable, "-c", WITH_PARENT, self._program, "--config", "nats.conf"]
         with (self.directory / "log").open("a") as log:
             self.process = subprocess.Popen(command, cwd=self.directory, stderr=log, env=self._env)
         return self

@@ -98,6 +98,11 @@ def test_only_a_deployed_reflector_lets_the_watcher_read_secrets():
         ({"nats": {"urls": ["nats://me:secret@host"]}}, "without a user"),
         ({"nats": {"urls": ["nats://host"], "auth": "credentials"}}, "needs nats.credentialsSecret"),
         ({"ingress": {"enabled": True}}, "needs ingress.domain"),
+        ({"ingress": {"domain": "https://example.com"}}, "ingress.domain"),
+        ({"image": {"tag": 1.1}}, "image.tag"),
+        ({"image": {"registry": "example.com/team/"}}, "image.registry"),
+        ({"watchedNamespaces": "team"}, "watchedNamespaces"),
+        ({"services": {"search": {"enabled": "false"}}}, "search.enabled"),
     ],
 )
 def test_a_mistake_in_the_values_is_named(values, said):

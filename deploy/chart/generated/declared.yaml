@@ -215,6 +215,8 @@ services:
       - secrets
       verbs:
       - get
+      resourceNames:
+      - sandfleet-api-keys
   gateway:
     shardedBy: ''
     settings:

@@ -40,13 +40,13 @@ def _describe(service: Service) -> Json:
     return {
         "shardedBy": service.sharded_by or "",
         "settings": list(service.settings.model_fields),
-        "rules": _by_scope(service.cluster_rules()),
-        "watcherRules": _by_scope(service.watcher_rules()),
+        "rules": by_scope(service.cluster_rules()),
+        "watcherRules": by_scope(service.watcher_rules()),
         "systemRules": service.system_rules(),
     }
 
 
-def _by_scope(rules: list[Json]) -> Json:
+def by_scope(rules: list[Json]) -> Json:
     def is_cluster_wide(rule: Json) -> bool:
         plural = rule["resources"][0].partition("/")[0]
         # The API server's own addresses are in the namespace `default`.

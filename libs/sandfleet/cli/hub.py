@@ -36,6 +36,6 @@ def with_hub(work: Callable[[Kube], Awaitable[T]], kubeconfig: str | None, conte
     except (RegistrationError, InstallError) as error:
         common.fail(str(error))
     except NotServed:
-        common.fail("the hub lacks our CRDs: run `sandfleet install`, or name the hub with --hub-context")
+        common.fail("the hub lacks our CRDs: run `sandfleet install`, or name the hub's context")
     except KubeError as error:
         common.fail(f"in the hub: {error}")

@@ -9,11 +9,10 @@ from sandfleet.cli import common
 from sandfleet.cli.common import Format, Output
 from sandfleet.cli.hub import HubContext, Kubeconfig
 from sandfleet.kube import CredentialsError, Kube, KubeError
-from sandfleet.kube.resource import SECRETS
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.messages.subjects import IDENTIFIER_RULE, is_identifier
-from sandfleet.resources.api_keys import ApiKey, key_secrets, new_key, store_key
+from sandfleet.resources.api_keys import ApiKey, new_key, read_keys, remove_keys, store_key
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 
 app = typer.Typer(help="Create, list and revoke keys for the E2B API.", no_args_is_help=True)
@@ -45,7 +44,7 @@ def create(
         raise typer.BadParameter(f"{quoted(namespace)} is not a namespace's name", param_hint="--namespace")
 
     async def work(hub: Kube) -> list[str]:
-        others = [ApiKey.read(secret) for secret in await key_secrets(hub, system_namespace)]
+        others = (await read_keys(hub, system_namespace)).values()
         if any(other.name == name for other in others):
             raise SandfleetError(
                 Code.CONFLICT, f"a key named {name} exists; revoke it, or choose another name"
@@ -74,8 +73,8 @@ def list_keys(
     output: Output = Format.TABLE,
 ) -> None:
     """Show each key's name, owner and namespace."""
-    secrets = _in_hub(lambda hub: key_secrets(hub, system_namespace), kubeconfig, context, output)
-    keys = sorted(map(ApiKey.read, secrets), key=lambda key: key.name)
+    by_hash = _in_hub(lambda hub: read_keys(hub, system_namespace), kubeconfig, context, output)
+    keys = sorted(by_hash.values(), key=lambda key: key.name)
     if output is Format.JSON:
         common.print_json({"keys": [key.plain() for key in keys]})
     else:
@@ -93,13 +92,10 @@ def revoke(
     """Delete a key. It stops working within 5 s; its sandboxes and their tokens stay."""
 
     async def work(hub: Kube) -> None:
-        named = [
-            s["metadata"] for s in await key_secrets(hub, system_namespace) if ApiKey.read(s).name == name
-        ]
+        named = [each for each, key in (await read_keys(hub, system_namespace)).items() if key.name == name]
         if not named:
             raise SandfleetError(Code.NOT_FOUND, f"there is no key named {quoted(name)}")
-        for meta in named:
-            await hub.delete(SECRETS, system_namespace, meta["name"], uid=meta["uid"])
+        await remove_keys(hub, system_namespace, named)
 
     _in_hub(work, kubeconfig, context, Format.TABLE)
     typer.echo(f"revoked {common.printable(name)}")

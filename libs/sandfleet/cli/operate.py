@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from sandfleet.cli import common
+from sandfleet.cli import common, tenancy
 from sandfleet.cli.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
 from sandfleet.kube import CredentialsError, Kube, KubeError
 from sandfleet.resources import generated
@@ -49,6 +49,8 @@ def install(
             await ensure_namespace(kube, system_namespace)
             users = [accounts.ADMIN_USER, *accounts.nats_users()] if secrets else []
             made = await generated.ensure_secrets(kube, system_namespace, users) if secrets else []
+            if secrets:  # The accounts' imports must be those of this release.
+                await tenancy.change_tenants(kube, system_namespace, dict)
             return [*crds, f"namespace {system_namespace}", *(f"secret {name}" for name in made)]
 
     try:

@@ -70,6 +70,7 @@ def add(
 
     async def work(hub: Kube) -> str:
         check_owner(owner)
+        await tenancy.read_tenants(hub, system_namespace)
         # The limits first, so that it can never claim without them.
         await _set_limits(hub, owner, {field: value for field, value in limits.items() if value is not None})
         password = (await tenancy.change_tenants(hub, system_namespace, with_owner))[owner]

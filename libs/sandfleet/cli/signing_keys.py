@@ -117,15 +117,19 @@ async def _change(
     hub: Kube, namespace: str, change: Callable[[list[str]], list[str]], *services: str
 ) -> None:
     await _keys(hub, namespace)
+    labels = names.pods_of(*services)
+    if not (deployments := [each async for each in hub.items(DEPLOYMENTS, namespace, labels=labels)]):
+        message = f"no Deployment in {namespace} has the labels {labels}, so nothing would take the keys up"
+        raise SandfleetError(Code.NOT_FOUND, message)
     await change_secret(
         hub,
         namespace,
         SIGNING_KEYS,
         lambda values: values | {"keys": ",".join(change(_split(values["keys"])))},
     )
-    labels, stamp = names.pods_of(*services), format_precise_time(time.time())
+    stamp = format_precise_time(time.time())
     typer.echo(f"restarting the {' and the '.join(services)}", err=True)
-    async for each in hub.items(DEPLOYMENTS, namespace, labels=labels):
+    for each in deployments:
         patch = {"spec": {"template": {"metadata": {"annotations": {RESTARTED_AT: stamp}}}}}
         await hub.patch(DEPLOYMENTS, namespace, each["metadata"]["name"], patch)
     deadline = time.monotonic() + ROLLOUT_SECONDS

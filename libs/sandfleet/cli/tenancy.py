@@ -24,7 +24,13 @@ def _passwords(values: Values) -> Values:
 
 async def read_tenants(hub: Kube, namespace: str) -> Values:
     """Each owner's password."""
-    return _passwords(await read_secret(hub, namespace, NATS_TENANTS))
+    if not (values := await read_secret(hub, namespace, NATS_TENANTS)):
+        message = (
+            f"there is no Secret {namespace}/{NATS_TENANTS}: "
+            "give Sandfleet's --system-namespace, or run `sandfleet install --secrets`"
+        )
+        raise SandfleetError(Code.NOT_FOUND, message)
+    return _passwords(values)
 
 
 async def change_tenants(hub: Kube, namespace: str, change: Callable[[Values], Values]) -> Values:
@@ -35,6 +41,7 @@ async def change_tenants(hub: Kube, namespace: str, change: Callable[[Values], V
         users = {TENANT_PREFIX + owner: password for owner, password in passwords.items()}
         return users | {TENANTS_FILE: tenants_file(passwords)}
 
+    await read_tenants(hub, namespace)  # A new Secret would lock every present tenant out.
     return _passwords(await change_secret(hub, namespace, NATS_TENANTS, with_file))
 
 

@@ -14,6 +14,7 @@ from sandfleet.resources import registration
 from sandfleet.resources.accounts import account_name
 from sandfleet.resources.cluster_models import parse_resource_list
 from sandfleet.resources.conditions import is_true
+from sandfleet.resources.generated import NATS_TENANTS, TENANTS_FILE, change_secret
 from sandfleet.resources.install import InstallError, install_crds
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.resources.offloading import node_name
@@ -70,6 +71,7 @@ def install(clusters: Sequence[Cluster], services: Mapping[str, Service], hub_re
         await kube.apply(STORAGE_CLASSES, DEFAULT_CLASS)
         await install_crds(kube)
         if cluster.name == HUB:
+            await change_secret(kube, SYSTEM_NAMESPACE, NATS_TENANTS, {TENANTS_FILE: ""}.__or__)
             for service in services:
                 metadata = {"namespace": SYSTEM_NAMESPACE, "name": account_name(service)}
                 account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}

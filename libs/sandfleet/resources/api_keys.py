@@ -1,18 +1,25 @@
-"""Keys for the E2B API. Each is a Secret in the system namespace that holds its hash, owner and namespace."""
+"""Keys for the E2B API. One Secret holds, under each key's hash, its name, owner and namespace.
 
-import base64
+One, so that the service that faces the internet needs the right to read that Secret alone.
+"""
+
+import contextlib
 import hashlib
-import hmac
 import re
 import secrets
-from typing import Self
+import time
 
-from sandfleet.kube import Json, Kube
-from sandfleet.kube.resource import SECRETS
-from sandfleet.messages.base import Model
+from pydantic import ValidationError
+
+from sandfleet.kube import Kube
+from sandfleet.messages.base import Model, format_time
+from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.subjects import is_identifier
+from sandfleet.resources.generated import Values, change_secret, read_secret
 
-SECRET_TYPE = "sandfleet.io/api-key"
+API_KEYS = "sandfleet-api-keys"
+# A Secret holds 1 MiB.
+MAX_KEYS = 2000
 # The form that every E2B SDK accepts.
 _KEY = re.compile(r"e2b_[0-9a-f]{40}")
 
@@ -22,11 +29,6 @@ class ApiKey(Model):
     owner: str
     namespace: str
     created_at: str | None = None
-
-    @classmethod
-    def read(cls, secret: Json) -> Self:
-        fields = {field: _field(secret, field) for field in ("name", "owner", "namespace")}
-        return cls(**fields, created_at=secret["metadata"]["creationTimestamp"])
 
 
 def new_key() -> str:
@@ -38,35 +40,36 @@ def hash_of(key: str) -> str | None:
     return hashlib.sha256(key.encode()).hexdigest() if _KEY.fullmatch(key) else None
 
 
+async def read_keys(hub: Kube, system_namespace: str) -> dict[str, ApiKey]:
+    """By hash."""
+    return _grants(await read_secret(hub, system_namespace, API_KEYS))
+
+
 async def store_key(hub: Kube, system_namespace: str, key: str, grant: ApiKey) -> None:
     key_hash = hash_of(key)
     assert key_hash
-    secret = {
-        "metadata": {"namespace": system_namespace, "name": _secret_name(key_hash)},
-        "type": SECRET_TYPE,
-        "stringData": grant.plain() | {"sha256": key_hash},
-    }
-    await hub.create(SECRETS, secret)
+    entry = grant.model_copy(update={"created_at": format_time(time.time())}).model_dump_json(by_alias=True)
+
+    def with_it(values: Values) -> Values:
+        if len(values) >= MAX_KEYS:
+            raise SandfleetError(Code.QUOTA_EXCEEDED, f"there are {MAX_KEYS} keys, which is the limit")
+        return values | {key_hash: entry}
+
+    await change_secret(hub, system_namespace, API_KEYS, with_it)
 
 
-async def find_key(hub: Kube, system_namespace: str, key_hash: str) -> ApiKey | None:
-    secret = await hub.get(SECRETS, system_namespace, _secret_name(key_hash))
-    if secret is None or secret.get("type") != SECRET_TYPE:
-        return None
-    grant, is_same = (
-        ApiKey.read(secret),
-        hmac.compare_digest(_field(secret, "sha256").encode(), key_hash.encode()),
+async def remove_keys(hub: Kube, system_namespace: str, hashes: list[str]) -> None:
+    await change_secret(
+        hub, system_namespace, API_KEYS, lambda values: {k: v for k, v in values.items() if k not in hashes}
     )
-    return grant if is_same and is_identifier(grant.owner) and grant.namespace else None
 
 
-async def key_secrets(hub: Kube, system_namespace: str) -> list[Json]:
-    return [secret async for secret in hub.items(SECRETS, system_namespace, fields=f"type={SECRET_TYPE}")]
-
-
-def _secret_name(key_hash: str) -> str:
-    return f"sandfleet-api-key-{key_hash[:20]}"
-
-
-def _field(secret: Json, field: str) -> str:
-    return base64.b64decode(secret.get("data", {}).get(field, "")).decode(errors="replace")
+def _grants(values: Values) -> dict[str, ApiKey]:
+    """An entry that was spoilt by hand admits nobody, and spoils no other."""
+    grants = {}
+    for key_hash, entry in values.items():
+        with contextlib.suppress(ValidationError):
+            grant = ApiKey.model_validate_json(entry)
+            if is_identifier(grant.owner) and grant.namespace:
+                grants[key_hash] = grant
+    return grants

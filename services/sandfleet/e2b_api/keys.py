@@ -1,16 +1,14 @@
 """From an API key to its owner and namespace."""
 
 import asyncio
+import math
 import time
-from collections import OrderedDict
 
 from sandfleet.e2b_api.errors import ApiError
 from sandfleet.kube import Kube, KubeError
-from sandfleet.resources.api_keys import ApiKey, find_key, hash_of
+from sandfleet.resources.api_keys import ApiKey, hash_of, read_keys
 
 FRESH_SECONDS = 5
-MAX_KNOWN = 10_000
-MAX_STRANGERS = 64
 RECHECK_SECONDS = 2
 
 
@@ -20,43 +18,34 @@ class Keys:
     def __init__(self, hub: Kube, system_namespace: str) -> None:
         self._hub = hub
         self._namespace = system_namespace
-        self._known: OrderedDict[str, tuple[ApiKey, float]] = OrderedDict()
-        self._lookups: dict[str, asyncio.Task[ApiKey | KubeError | None]] = {}
+        self._known: dict[str, ApiKey] = {}
+        self._read_at = -math.inf
+        self._could_read = False
+        self._reading = asyncio.Lock()
 
     async def admit(self, key: str) -> ApiKey:
-        key_hash = hash_of(key)
-        grant = await self._grant_for(key_hash) if key_hash else None
-        if grant is None:
-            raise ApiError(401, "X-API-KEY is missing or is not a key; `sandfleet keys create` makes one")
-        return grant
+        if key_hash := hash_of(key):
+            # An unknown key may have been made a moment ago.
+            await self._read_since(time.monotonic() - (FRESH_SECONDS if key_hash in self._known else 0))
+            if grant := self._known.get(key_hash):
+                return grant
+            if not self._could_read:
+                raise ApiError(
+                    503, "the key cannot be checked, as Kubernetes does not answer", may_retry=True
+                )
+        raise ApiError(401, "X-API-KEY is missing or is not a key; `sandfleet keys create` makes one")
 
-    async def _grant_for(self, key_hash: str) -> ApiKey | None:
-        known = self._known.get(key_hash)
-        if known and time.monotonic() - known[1] < FRESH_SECONDS:
-            return known[0]
-        if key_hash not in self._lookups:
-            if not known and len(self._lookups) >= MAX_STRANGERS:
-                raise ApiError(503, "too many unknown keys are being looked up", may_retry=True)
-            self._lookups[key_hash] = asyncio.create_task(self._look_up(key_hash, known and known[0]))
-        found = await asyncio.shield(self._lookups[key_hash])
-        if isinstance(found, KubeError):  # Its text is not for strangers.
-            raise ApiError(503, "the key cannot be checked, as Kubernetes does not answer", may_retry=True)
-        return found
-
-    async def _look_up(self, key_hash: str, before: ApiKey | None) -> ApiKey | KubeError | None:
-        asked_at = time.monotonic()
-        try:
-            async with asyncio.timeout(RECHECK_SECONDS if before else None):
-                grant = await find_key(self._hub, self._namespace, key_hash)
-        except (KubeError, TimeoutError) as error:
-            if not before:
-                return KubeError(str(error))
-            grant, asked_at = before, time.monotonic()
-        finally:
-            del self._lookups[key_hash]
-        self._known.pop(key_hash, None)
-        if grant:
-            self._known[key_hash] = (grant, asked_at)
-            if len(self._known) > MAX_KNOWN:
-                self._known.popitem(last=False)
-        return grant
+    async def _read_since(self, moment: float) -> None:
+        """All who wait share the next read, so strangers cause one at a time."""
+        if self._read_at >= moment:
+            return
+        async with self._reading:
+            if self._read_at >= moment:
+                return
+            began = time.monotonic()
+            try:
+                async with asyncio.timeout(RECHECK_SECONDS if self._known else None):
+                    self._known = await read_keys(self._hub, self._namespace)
+                self._read_at, self._could_read = began, True
+            except (KubeError, TimeoutError):
+                self._read_at, self._could_read = time.monotonic(), False

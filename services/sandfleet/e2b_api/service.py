@@ -8,6 +8,7 @@ from sandfleet.e2b_api.app import Api
 from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
+from sandfleet.resources.api_keys import API_KEYS
 from sandfleet.runtime.health import listening
 from sandfleet.runtime.http import prepare_for_strangers
 from sandfleet.runtime.runtime import Runtime
@@ -39,7 +40,7 @@ SERVICE = Service(
     summary="Serves E2B's HTTP API, so that its SDKs can create and manage sandboxes.",
     settings=E2bApiSettings,
     run=run,
-    system_rights=(Rule(SECRETS, ("get",)),),
+    system_rights=(Rule(SECRETS, ("get",), names=(API_KEYS,)),),
     publishes=(
         f"{subjects.SUBMIT}.*",
         f"{subjects.RELEASE}.*",

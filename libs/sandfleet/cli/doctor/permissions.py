@@ -1,17 +1,22 @@
 """Asks the API server whether each service's ServiceAccount has the rights that the service declares."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from sandfleet.cli.chart import by_scope
 from sandfleet.cli.doctor.findings import Finding, failed, ok, some, unchecked
-from sandfleet.kube import Json, Kube, Resource
+from sandfleet.kube import Denied, Json, Kube, Resource
 from sandfleet.resources.accounts import account_name, account_user
 from sandfleet.runtime.service import Service, load_service, service_names
 
 ACCESS_REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews")
+ROLE_BINDINGS = Resource("rbac.authorization.k8s.io", "v1", "rolebindings")
 REVIEWS_AT_ONCE = 8
+# The chart binds the same roles in each, and every one costs hundreds of reviews.
+MOST_NAMESPACES = 3
 WATCHER = "watcher"
 
 
@@ -36,9 +41,9 @@ async def check(kube: Kube, namespace: str, deployed: set[str], accounts: set[st
     if not deployed:
         return [unchecked("permissions", "no service was found, by its ServiceAccount or on NATS")]
     services = {name: load_service(name) for name in sorted(deployed & set(service_names()))}
-    findings, granted = [], []
+    findings, granted, watched = [], [], await _watched_namespaces(kube)
     for name in services:
-        if not (rights := _rights(name, services, namespace)):
+        if not (rights := _rights(name, services, namespace, watched)):
             continue
         account = f"{namespace}/{account_name(name)}"
         if accounts is not None and name not in accounts:
@@ -57,11 +62,25 @@ async def check(kube: Kube, namespace: str, deployed: set[str], accounts: set[st
     return findings
 
 
-def _rights(name: str, services: Mapping[str, Service], namespace: str) -> list[Right]:
-    everywhere = services[name].cluster_rules()
+async def _watched_namespaces(kube: Kube) -> list[str]:
+    """Those in which the chart has bound its namespaced roles, or "" for all."""
+    with contextlib.suppress(Denied):
+        bindings = kube.items(ROLE_BINDINGS, fields=f"metadata.name={account_name(WATCHER)}-namespaced")
+        if found := [binding["metadata"]["namespace"] async for binding in bindings]:
+            return found
+    return [""]
+
+
+def _rights(name: str, services: Mapping[str, Service], namespace: str, watched: list[str]) -> list[Right]:
+    rules = services[name].cluster_rules()
     if name == WATCHER:
-        everywhere += [rule for service in services.values() for rule in service.watcher_rules()]
-    rights = [*_spelled_out(everywhere, ""), *_spelled_out(services[name].system_rules(), namespace)]
+        rules += [rule for service in services.values() for rule in service.watcher_rules()]
+    scopes = by_scope(rules)
+    rights = [
+        *_spelled_out(scopes["cluster"], ""),
+        *(right for each in watched[:MOST_NAMESPACES] for right in _spelled_out(scopes["namespaced"], each)),
+        *_spelled_out(services[name].system_rules(), namespace),
+    ]
     return list(dict.fromkeys(rights))
 
 
