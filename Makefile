@@ -14,7 +14,7 @@ COMPILE_SOURCE := $(BIN)/python -m compileall -q libs services
 WHICH := $(BIN)/python -m sandfleet.devstack.which
 COMPOSE_CONFIG := SANDFLEET_SIGNING_KEYS=unused "$$($(WHICH) docker-compose)"
 
-.PHONY: help install lint format test demo bench e2e schemas requirements
+.PHONY: help install lint format test demo bench chaos e2e schemas requirements
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F '|' '{printf "make %-13s %s\n", $$1, $$2}'
@@ -47,6 +47,10 @@ demo: install ## Start a local stack, show the main job, and stop
 bench: install ## Run the benchmarks
 	@$(COMPILE_SOURCE)
 	$(BIN)/python -m tests.bench $(ARGS)
+
+chaos: install ## Run seeded faults under load, and check the guarantees; ARGS=--help lists the options
+	@$(COMPILE_SOURCE)
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 e2e: install ## As root: build the images and test the chart on a real kubelet, in throwaway namespaces
 	$(BIN)/python -m tests.e2e $(ARGS)

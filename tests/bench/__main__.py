@@ -5,7 +5,7 @@ import tempfile
 
 import uvloop
 
-from tests.bench import claims, e2b, fill, fleet, inventory, reflection, sharding
+from tests.bench import claims, e2b, fill, fleet, inventory, refill, reflection, scale, sharding, watcher
 from tests.support.backends import running_stack
 from tests.support.world import Fleet, World
 
@@ -37,6 +37,9 @@ def main():
     parts = {
         "fill": lambda world: fill.measure(world, options.pool_size),
         "claims": lambda world: claims.measure(world, options.rounds),
+        "refill": refill.measure,
+        "scale": lambda world: scale.measure(world, options.churn),
+        "watcher": lambda world: watcher.measure(world, options.rounds),
         "e2b": lambda world: e2b.measure(world, options.creates),
         "inventory": lambda world: inventory.measure(world, options.objects),
         "reflection": lambda world: reflection.measure(world, options.rounds),
@@ -46,7 +49,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default all")
     parser.add_argument("--pool-size", type=int, default=1000, help="fill: sandboxes in the pool")
-    parser.add_argument("--rounds", type=int, default=3, help="claims, reflection: bursts of each kind")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="claims, watcher, reflection: bursts of each kind"
+    )
+    parser.add_argument(
+        "--churn", type=int, default=50_000, help="scale: claims over which memory is followed"
+    )
     parser.add_argument("--creates", type=int, default=30, help="e2b: sandboxes of each kind")
     parser.add_argument("--objects", type=sizes, default="10000,100000", help="inventory: ConfigMaps")
     options = parser.parse_args()

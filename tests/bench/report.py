@@ -1,5 +1,19 @@
-"""The wording that the benchmarks share."""
+"""The wording and the measuring that the benchmarks share."""
+
+import re
+import time
+from pathlib import Path
 
 
 def verdict(met):
     return "met" if met else "MISSED"
+
+
+async def timed(work):
+    started = time.perf_counter()
+    await work
+    return time.perf_counter() - started
+
+
+def resident_megabytes(pid):
+    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024

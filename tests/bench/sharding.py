@@ -1,11 +1,8 @@
 """The cache memory and the reconciles of each of three shards of the pod keeper, beside one replica's."""
 
-import re
-from pathlib import Path
-
 from sandfleet.kube.resource import PODS
 from sandfleet.runtime.tasks import for_each
-from tests.bench.report import verdict
+from tests.bench.report import resident_megabytes, verdict
 from tests.support.shards import Sharding
 from tests.support.waiting import eventually, eventually_equal
 
@@ -38,8 +35,7 @@ async def after_start(world, instances, total):
 
 
 def resident(world, name):
-    status = Path(f"/proc/{world.stack.pid(name)}/status").read_text()
-    return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1024
+    return resident_megabytes(world.stack.pid(name))
 
 
 async def measure(world):

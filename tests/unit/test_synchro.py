@@ -18,7 +18,7 @@ from sandfleet.cluster_synchro.status import (
     status_patch,
     types_in,
 )
-from sandfleet.resources.pool import Declared
+from sandfleet.resources.declared import Declared
 from tests.support.objects import NOW, sandbox_object
 
 VERSIONS = ("v4", "v3", "v2", "v1")

@@ -17,7 +17,7 @@ from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.messages.subjects import is_identifier
-from sandfleet.resources.pool import Declared
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.signing import Keyring
 from tests.support.objects import NOW, sandbox_object
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
 
-from sandfleet.kube import Json, Key
+from sandfleet.kube import Json
 from sandfleet.resources import conditions
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.members import Member
 
 KIND = "NamespaceOffloading"
@@ -94,30 +94,7 @@ def _meets(requirement: Json, labels: Mapping[str, str]) -> bool:
 
 
 @dataclass(slots=True)
-class Offloading:
-    key: Key
-    uid: str
-    version: int
-    generation: int
-    deleting: bool
-    finalizers: list[str]
-    spec: Json
-    status: Json
-
-    @classmethod
-    def read(cls, cluster: str, obj: Json) -> Self:
-        meta = obj["metadata"]
-        return cls(
-            key=Key.of(cluster, obj),
-            uid=meta["uid"],
-            version=int(meta["resourceVersion"]),
-            generation=meta["generation"],
-            deleting="deletionTimestamp" in meta,
-            finalizers=meta.get("finalizers", []),
-            spec=obj["spec"],
-            status=obj.get("status", {}),
-        )
-
+class Offloading(Declared):
     @property
     def takes_pods(self) -> bool:
         return self.spec.get("podOffloadingStrategy") != "Local"

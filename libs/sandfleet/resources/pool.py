@@ -4,36 +4,13 @@ from dataclasses import dataclass
 from typing import Self
 
 from sandfleet.kube import HUB, Json, Key
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.names import SOURCE_ANNOTATION, WITHDRAWN_ANNOTATION
 
 
 def pool_id(place: Key, uid: str) -> str:
     """With the namespace, because an owner reference can be made to carry any UID."""
     return f"{place.cluster}/{place.namespace}/{uid}"
-
-
-@dataclass(slots=True)
-class Declared:
-    key: Key
-    uid: str
-    version: int
-    generation: int
-    deleting: bool
-    spec: Json
-    status: Json
-
-    @classmethod
-    def read(cls, cluster: str, obj: Json) -> Self:
-        meta = obj["metadata"]
-        return cls(
-            key=Key.of(cluster, obj),
-            uid=meta["uid"],
-            version=int(meta["resourceVersion"]),
-            generation=meta.get("generation", 0),
-            deleting="deletionTimestamp" in meta,
-            spec=obj.get("spec", {}),
-            status=obj.get("status", {}),
-        )
 
 
 @dataclass(slots=True)

@@ -5,8 +5,8 @@ import re
 from sandfleet.kube import HUB, Key
 from sandfleet.kube.resource import LEASES
 from sandfleet.messages.shards import shard_lock
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.names import SHARDING_NAME_PATTERN
-from sandfleet.resources.pool import Declared
 from sandfleet.runtime.cache import Cache
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import ClusterShardSettings

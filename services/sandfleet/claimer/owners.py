@@ -4,7 +4,7 @@ from sandfleet.claimer.policy import Policy
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import HUB
 from sandfleet.resources import names
-from sandfleet.resources.pool import Declared
+from sandfleet.resources.declared import Declared
 from sandfleet.runtime.runtime import Runtime
 
 

@@ -17,8 +17,8 @@ from sandfleet.kube import HUB, CredentialsError, Json, Key, KubeError
 from sandfleet.messages.labels import is_subdomain
 from sandfleet.resources.cluster_models import parse_resource_list
 from sandfleet.resources.connections import name_problem, read_connection
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.names import CLUSTER_FINALIZER, PEDIA_CLUSTERS, SYNC_RESOURCES
-from sandfleet.resources.pool import Declared
 from sandfleet.runtime.cluster_shards import RECHECK_SECONDS, ClusterShards
 from sandfleet.runtime.reconciler import NotYet
 from sandfleet.runtime.runtime import Runtime

@@ -10,7 +10,7 @@ from sandfleet.inventory.model import ResourceType
 from sandfleet.kube import Json, Resource
 from sandfleet.messages.base import format_time
 from sandfleet.resources import conditions
-from sandfleet.resources.pool import Declared
+from sandfleet.resources.declared import Declared
 
 LAG_STEP_SECONDS = 5
 MAX_UNMET = 100

@@ -14,7 +14,8 @@ from sandfleet.pool_scaler.plan import Members, Target, plan
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of
 from sandfleet.resources import conditions, names
-from sandfleet.resources.pool import Declared, Pool
+from sandfleet.resources.declared import Declared
+from sandfleet.resources.pool import Pool
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.templates import (
     InvalidSpec,

@@ -8,10 +8,11 @@ from typing import Self
 
 import orjson
 
-from sandfleet.kube import Json, Key
+from sandfleet.kube import Json
 from sandfleet.messages.labels import Selector, Term, check_key, check_value, is_subdomain, quoted
 from sandfleet.messages.shards import Limit, RelatedResources, shard_lock
 from sandfleet.resources import slices
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.ledger import Shard
 from sandfleet.resources.slices import ANY, BUCKET_LABEL, BUCKETS, NAMESPACE_LABEL, Slice
 from sandfleet.sharder.overlap import example_in
@@ -31,17 +32,9 @@ class Invalid(Exception):
 
 
 @dataclass(slots=True)
-class Config:
-    key: Key
-    uid: str
-    version: int
-    generation: int
-    deleting: bool
-    finalizers: list[str]
-    root_name: str | None
+class Config(Declared):
+    root_name: str | None = None
     """Set on a child that we generated."""
-    spec: Json
-    status: Json
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -50,17 +43,9 @@ class Config:
             each["name"] for each in meta.get("ownerReferences", ()) if each["kind"] == "ShardingConfig"
         }
         root_name = meta.get("labels", {}).get(ROOT_LABEL)
-        return cls(
-            key=Key.of(cluster, obj),
-            uid=meta["uid"],
-            version=int(meta["resourceVersion"]),
-            generation=meta["generation"],
-            deleting="deletionTimestamp" in meta,
-            finalizers=meta.get("finalizers", []),
-            root_name=root_name if root_name in owners else None,
-            spec=obj["spec"],
-            status=obj.get("status", {}),
-        )
+        config = super(Config, cls).read(cluster, obj)  # A dataclass with slots is made anew.
+        config.root_name = root_name if root_name in owners else None
+        return config
 
     @property
     def name(self) -> str:

@@ -14,8 +14,8 @@ from sandfleet.kube.inline import Connection
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.resources.connections import name_problem, read_connection
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.names import PEDIA_CLUSTERS
-from sandfleet.resources.pool import Declared
 from sandfleet.runtime.cluster_shards import RECHECK_SECONDS, ClusterShards
 from sandfleet.runtime.reconciler import NotYet
 from sandfleet.runtime.runtime import Runtime

@@ -19,7 +19,7 @@ from sandfleet.kube import HUB, Json, KubeError
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.errors import ErrorInfo, SandfleetError
 from sandfleet.resources import conditions, names
-from sandfleet.resources.pool import Declared
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.readiness import why_not_ready
 from sandfleet.runtime.recorder import Recorder, Subject
 from sandfleet.runtime.tasks import race, wait_for_event

@@ -13,8 +13,8 @@ from sandfleet.messages.durations import parse_duration
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_WAIT_SECONDS, ClaimRequest
 from sandfleet.resources import names
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.models import MOUNT_FIELDS_NOT_ACTED_ON
-from sandfleet.resources.pool import Declared
 
 DEFAULT_TTL_SECONDS = 3600
 MAX_NAME_CHARS = 63

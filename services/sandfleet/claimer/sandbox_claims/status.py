@@ -5,8 +5,8 @@ from sandfleet.kube import Json
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, ErrorInfo
 from sandfleet.resources import conditions
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.models import ignored_fields
-from sandfleet.resources.pool import Declared
 
 CLAIMING = "Claiming"
 COMPLETED = "Completed"

@@ -1,0 +1,206 @@
+"""Judges G1-G10 from the evidence alone. It imports nothing of Sandfleet."""
+
+from collections import defaultdict
+
+from tests.chaos.evidence import Evidence
+
+# A pool's new size takes time to reach the scaler, the more so under faults.
+SIZE_LAG_SECONDS = 45
+LARGEST_BATCH = 256
+# The default of --stale-seconds, and time for the writes that were under way.
+STALE_SECONDS = 15 + 3
+# How long a request may live on in a frozen claimer.
+STRAGGLER_SECONDS = 60
+TOKEN_PLACES = {"stream SANDFLEET_RESULTS"}
+# Where an ordinary value must show up, or else the search proves nothing.
+CONTROL_PLACES = {"stream SANDFLEET_OBJECTS_hub", "inventory"}
+
+
+def violations(evidence: Evidence):
+    checks = (g1, g2, g3, g4, g5, g6, g7, g8, g9, g10)
+    return [f"{check.__name__.upper()}: {text}" for check in checks for text in check(evidence)]
+
+
+def g1(evidence):
+    claims = defaultdict(set)
+    for answer in _served(evidence):
+        claims[_place(answer.sandbox)].add(answer.claim)
+    for change in evidence.sandboxes:
+        if change.claim:
+            claims[_place(change)].add(change.claim)
+    for place, ids in claims.items():
+        if len(ids) > 1:
+            yield f"{place} went to {', '.join(sorted(ids))}"
+
+
+def g2(evidence):
+    for claim, places in _handed(evidence).items():
+        if len(places) > 1:
+            yield f"{claim} was handed {', '.join(sorted(places))}"
+    yield from leftover_locks(evidence)
+
+
+def _handed(evidence):
+    handed = defaultdict(set)
+    for answer in _served(evidence):
+        handed[answer.claim].add(_place(answer.sandbox))
+    return handed
+
+
+def leftover_locks(evidence):
+    handed, answers = _handed(evidence), {answer.claim: answer for answer in evidence.answers}
+    for place, change in _last_states(evidence).items():
+        if change.is_gone or not change.claim:
+            continue
+        if place in handed[change.claim]:
+            if change.claim in evidence.released_at:
+                yield f"{place} outlived the release of {change.claim}"
+        elif not _lost_its_record(evidence, answers.get(change.claim)):
+            yield f"{place} is locked for {change.claim}, was never handed out, and was not removed"
+
+
+def _lost_its_record(evidence, answer):
+    """G2 holds while NATS keeps the record, and such a lock is then left to its lifetime."""
+    return answer and _faults(evidence, answer.sent_at, answer.ended_at + STRAGGLER_SECONDS, "wipe-nats")
+
+
+def g3(evidence):
+    for answer in evidence.answers:
+        if not answer.sandbox and not answer.error:
+            yield f"{answer.claim} got no result"
+    yield from open_submissions(evidence)
+
+
+def open_submissions(evidence):
+    for each in evidence.submissions:
+        if not each.has_outcome and not _faults(evidence, each.at, float("inf"), "wipe-nats"):
+            yield f"{each.name} was accepted, and has neither a result nor an event"
+
+
+def g4(evidence):
+    gone_at, locked = {}, set()
+    for change in evidence.sandboxes:
+        locked.add((_place(change), change.claim))
+        if change.is_gone:
+            gone_at.setdefault(_place(change), change.at)
+    for place, claim in sorted({(_place(each.sandbox), each.claim) for each in _served(evidence)}):
+        if (place, claim) not in locked:
+            yield f"{place} was handed to {claim} without its lock"
+        elif gone_at.get(place, float("inf")) < evidence.released_at.get(claim, float("inf")):
+            yield f"{place} was deleted while {claim} held it"
+
+
+def g5(evidence):
+    members, seen = defaultdict(set), set()
+    for change in evidence.sandboxes:
+        pool, is_new = members[change.cluster, change.pool], _place(change) not in seen
+        seen.add(_place(change))
+        if change.claim or change.is_gone:
+            pool.discard(change.name)
+            continue
+        pool.add(change.name)
+        if is_new and len(pool) > (allowed := _allowed_size(evidence, change)):
+            yield f"{change.pool} in {change.cluster} grew to {len(pool)}, past {allowed}"
+    yield from _differences(evidence.sizes)
+
+
+def _allowed_size(evidence, member):
+    since, size = member.at - SIZE_LAG_SECONDS, 0
+    for pool in evidence.pools:
+        if (pool.cluster, pool.name) == (member.cluster, member.pool) and pool.at <= member.at:
+            size = pool.replicas if pool.at < since else max(size, pool.replicas)
+    frozen = [f for f in _faults(evidence, since, member.at, "freeze") if f.target.startswith("pool-scaler")]
+    return size + min(size, LARGEST_BATCH) * bool(frozen)
+
+
+def g6(evidence):
+    first_seen = {}
+    for change in evidence.sandboxes:
+        first_seen.setdefault((_place(change), change.is_gone), change)
+    for fault in evidence.faults:
+        if fault.kind != "freeze-watchers":
+            continue
+        for change in first_seen.values():
+            if not change.claim and fault.began_at + STALE_SECONDS < change.at < fault.lifted_at:
+                yield f"{_place(change)} was {'deleted' if change.is_gone else 'created'} on a stale cache"
+        if not any(p.reason == "CacheStale" and fault.overlaps(p.at, p.at) for p in evidence.pools):
+            yield "no pool's status said that the cache was stale"
+        if not fault.stale_in_metrics:
+            yield "no metric said that the cache was stale"
+
+
+def g7(evidence):
+    first = {}
+    for answer in _served(evidence):
+        before = first.setdefault((answer.claim, _place(answer.sandbox)), answer.sandbox)
+        if (before.id, before.token) != (answer.sandbox.id, answer.sandbox.token):
+            yield f"the id or token of {_place(before)} changed"
+    for probe in _failed_probes(evidence):
+        if not _hub_was_down(evidence, probe):
+            yield f"{probe.gateway} lost {probe.sandbox}: {probe.problem}"
+    yield from _differences(evidence.convergence)
+
+
+def g8(evidence):
+    found = evidence.sightings
+    for kind, allowed in (("Secret", set()), ("credential", set()), ("token", TOKEN_PLACES)):
+        for place in sorted(found[kind] - allowed):
+            yield f"a {kind} is in {place}"
+    for place in sorted((CONTROL_PLACES - found["ConfigMap"]) | (TOKEN_PLACES - found["token"])):
+        yield f"the search is blind in {place}"
+
+
+def g9(evidence):
+    return _differences(evidence.bystanders)
+
+
+def g10(evidence):
+    for probe in _failed_probes(evidence):
+        if _hub_was_down(evidence, probe):
+            yield f"{probe.gateway} lost {probe.sandbox} while the hub was down: {probe.problem}"
+    for fault in evidence.faults:
+        if fault.kind == "freeze-member":
+            # Claimers take a few seconds to notice.
+            since = (fault.began_at + fault.lifted_at) / 2
+            if not any(since < each.ended_at < fault.lifted_at for each in _served(evidence)):
+                yield f"no claim was served while {fault.target} was frozen"
+
+
+def _failed_probes(evidence):
+    """From a gateway's first success with a sandbox on, unless that gateway was itself the target."""
+    reached = set()
+    for probe in evidence.probes:
+        if not probe.problem:
+            reached.add((probe.gateway, probe.sandbox))
+        elif (probe.gateway, probe.sandbox) in reached and not any(
+            fault.target == probe.gateway for fault in _faults(evidence, probe.at, probe.ended_at)
+        ):
+            yield probe
+
+
+def _hub_was_down(evidence, probe):
+    return any(f.target == "hub" for f in _faults(evidence, probe.at, probe.ended_at, "restart-api"))
+
+
+def _faults(evidence, start, end, kind=None):
+    return [fault for fault in evidence.faults if kind in (None, fault.kind) and fault.overlaps(start, end)]
+
+
+def _served(evidence):
+    return (answer for answer in evidence.answers if answer.sandbox)
+
+
+def _place(sandbox):
+    return f"{sandbox.cluster}/{sandbox.name}"
+
+
+def _last_states(evidence):
+    return {_place(change): change for change in evidence.sandboxes}
+
+
+def _differences(pairs):
+    return (
+        f"{pair.what}: wanted {pair.wanted}, found {pair.found}"
+        for pair in pairs
+        if pair.wanted != pair.found
+    )

@@ -1,0 +1,105 @@
+"""What was seen during one seed: by clients, in the clusters' etcd, and on disk. Times are monotonic."""
+
+from dataclasses import dataclass, field
+from math import inf
+
+
+@dataclass(frozen=True)
+class Handed:
+    id: str
+    cluster: str
+    name: str
+    token: str
+    ip: str
+
+
+@dataclass
+class Answer:
+    """To one sending of a claim. With neither a sandbox nor an error, there was none."""
+
+    claim: str
+    sent_at: float
+    ended_at: float = inf
+    sandbox: Handed | None = None
+    error: str = ""
+
+
+@dataclass
+class Submission:
+    """A request that JetStream acknowledged to a bare client."""
+
+    name: str
+    at: float
+    has_outcome: bool = False
+
+
+@dataclass(frozen=True)
+class SandboxChange:
+    at: float
+    cluster: str
+    name: str
+    pool: str
+    claim: str | None
+    is_gone: bool
+    """Deleted, or being deleted."""
+
+
+@dataclass(frozen=True)
+class PoolChange:
+    at: float
+    cluster: str
+    name: str
+    replicas: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A request to a held sandbox."""
+
+    at: float
+    ended_at: float
+    gateway: str
+    sandbox: str
+    problem: str
+
+
+@dataclass
+class Fault:
+    kind: str
+    target: str
+    began_at: float
+    lifted_at: float = inf
+    ended_at: float = inf
+    """When its target worked again."""
+    takeover_seconds: float | None = None
+    """Until the standby held the Lease, if the target held one."""
+    stale_in_metrics: bool = False
+
+    def overlaps(self, start, end):
+        return self.began_at <= end and start <= self.ended_at
+
+
+@dataclass(frozen=True)
+class Pair:
+    what: str
+    wanted: object
+    found: object
+
+
+@dataclass
+class Evidence:
+    answers: list[Answer] = field(default_factory=list)
+    released_at: dict[str, float] = field(default_factory=dict)
+    """By claim, when its release was first asked for."""
+    submissions: list[Submission] = field(default_factory=list)
+    sandboxes: list[SandboxChange] = field(default_factory=list)
+    pools: list[PoolChange] = field(default_factory=list)
+    probes: list[Probe] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    sizes: list[Pair] = field(default_factory=list)
+    """Each pool's ready members of its last revision, at the end."""
+    convergence: list[Pair] = field(default_factory=list)
+    bystanders: list[Pair] = field(default_factory=list)
+    sightings: dict[str, set[str]] = field(default_factory=dict)
+    """The places where each kind of marked value was found."""

@@ -1,0 +1,133 @@
+"""Each of the checker's verdicts can go either way."""
+
+import ast
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.chaos import checker, evidence, schedule
+from tests.chaos.evidence import (
+    Answer,
+    Evidence,
+    Fault,
+    Handed,
+    Pair,
+    PoolChange,
+    Probe,
+    SandboxChange,
+    Submission,
+)
+
+HANDED = Handed("id", "hub", "one", "token", "127.1.0.1")
+
+
+def sandbox(at, name, claim=None, is_gone=False):
+    return SandboxChange(at, "hub", name, "pool", claim, is_gone)
+
+
+def fault(kind, target="all", **more):
+    return Fault(kind, target, 100, 130, 135, **more)
+
+
+def evidence_with(**additions):
+    """A pool of one, whose first member is claimed, probed and kept."""
+    found = Evidence(
+        answers=[Answer("job", 2, 3, HANDED)],
+        sandboxes=[sandbox(1, "one"), sandbox(2, "one", "job"), sandbox(3, "two")],
+        pools=[PoolChange(0, "hub", "pool", 1, "")],
+        probes=[Probe(4, 5, "gateway", "one", "")],
+        sightings={
+            "Secret": set(),
+            "credential": set(),
+            "token": checker.TOKEN_PLACES,
+            "ConfigMap": checker.CONTROL_PLACES,
+        },
+    )
+    for name, more in additions.items():
+        present = getattr(found, name)
+        setattr(found, name, present | more if isinstance(more, dict) else present + more)
+    return found
+
+
+STRAY = {"sandboxes": [sandbox(111, "two", "lost")], "answers": [Answer("lost", 110, 112, error="timeout")]}
+OVERSHOOT = {"sandboxes": [sandbox(140, "three")]}
+REFUSED = {"probes": [Probe(110, 111, "gateway", "one", "502")]}
+SHOWN = {
+    "faults": [fault("freeze-watchers", stale_in_metrics=True)],
+    "pools": [PoolChange(116, "hub", "pool", 1, "CacheStale")],
+}
+
+
+@pytest.mark.parametrize(
+    ("additions", "broken"),
+    [
+        ({}, ""),
+        ({"sandboxes": [sandbox(5, "one", "other"), sandbox(6, "one", "job")]}, "G1"),
+        ({"answers": [Answer("other", 2, 3, HANDED)]}, "G1 G4"),
+        (
+            {
+                "answers": [Answer("job", 4, 5, replace(HANDED, name="two"))],
+                "sandboxes": [sandbox(4, "two", "job")],
+            },
+            "G2",
+        ),
+        ({"released_at": {"job": 9}}, "G2"),
+        (STRAY, "G2"),
+        (STRAY | {"faults": [fault("wipe-nats")]}, ""),
+        ({"answers": [Answer("silent", 2, 200)]}, "G3"),
+        ({"submissions": [Submission("bare", 2)], "faults": [fault("wipe-nats")]}, ""),
+        ({"submissions": [Submission("bare", 140)], "faults": [fault("wipe-nats")]}, "G3"),
+        ({"sandboxes": [sandbox(8, "one", "job", True)], "released_at": {"job": 9}}, "G4"),
+        ({"sandboxes": [sandbox(10, "one", "job", True)], "released_at": {"job": 9}}, ""),
+        (OVERSHOOT, "G5"),
+        (OVERSHOOT | {"faults": [fault("freeze", "pool-scaler-2")]}, ""),
+        (
+            OVERSHOOT
+            | {"pools": [PoolChange(50, "hub", "pool", 2, ""), PoolChange(60, "hub", "pool", 1, "")]},
+            "G5",
+        ),
+        (
+            OVERSHOOT
+            | {"pools": [PoolChange(50, "hub", "pool", 2, ""), PoolChange(139, "hub", "pool", 1, "")]},
+            "",
+        ),
+        ({"sizes": [Pair("members", 1, 0)]}, "G5"),
+        (SHOWN, ""),
+        (SHOWN | {"sandboxes": [sandbox(125, "two", is_gone=True)]}, "G6"),
+        ({"faults": [fault("freeze-watchers")]}, "G6 G6"),
+        ({"answers": [Answer("job", 4, 5, replace(HANDED, token="new"))]}, "G7"),
+        (REFUSED, "G7"),
+        (REFUSED | {"faults": [fault("kill", "gateway")]}, ""),
+        (REFUSED | {"faults": [fault("kill", "gateway-2")]}, "G7"),
+        ({"convergence": [Pair("copies", {"a": 2}, {"a": 1})]}, "G7"),
+        ({"sightings": {"Secret": {"logs"}}}, "G8"),
+        ({"sightings": {"token": checker.TOKEN_PLACES | {"stream SANDFLEET_ROUTES"}}}, "G8"),
+        ({"sightings": {"ConfigMap": {"inventory"}}}, "G8"),
+        ({"bystanders": [Pair("version", 1, 2)]}, "G9"),
+        (REFUSED | {"faults": [fault("restart-api", "hub")]}, "G10"),
+        ({"faults": [fault("freeze-member")]}, "G10"),
+        ({"faults": [fault("freeze-member")], "answers": [Answer("job", 120, 121, HANDED)]}, ""),
+    ],
+)
+def test_the_checker_names_what_is_broken_and_nothing_else(additions, broken):
+    found = checker.violations(evidence_with(**additions))
+    assert [text.partition(":")[0] for text in found] == broken.split(), found
+
+
+@pytest.mark.parametrize("module", [checker, evidence])
+def test_the_checker_shares_no_code_with_the_services(module):
+    nodes = list(ast.walk(ast.parse(Path(module.__file__).read_text())))
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+    assert imported <= {"collections", "dataclasses", "math", evidence.__name__}
+
+
+def test_a_seed_fixes_its_faults_and_a_few_seeds_bring_every_kind():
+    def planned(seed):
+        return [each for faults in schedule.rounds(seed, 4, ["claimer", "gateway"]) for each in faults]
+
+    assert planned(1) == planned(1) != planned(2)
+    assert len(planned(1)) == 10
+    kinds = {each.kind for seed in range(3) for each in planned(seed)}
+    assert kinds == {"kill", "freeze", *schedule.INFRASTRUCTURE, *schedule.ALONE}
