@@ -51,11 +51,8 @@ async def load_credentials(kubeconfig: str | None, context: str | None) -> Crede
         if found.cert_file:
             tls.load_cert_chain(found.cert_file, found.key_file)
     except Exception as error:
-        # A YAML error quotes the offending line, which may hold a credential.
-        safe = isinstance(error, OSError | config.ConfigException)
         source = "the pod's service account" if in_pod else f"kubeconfig {path}"
-        # So does the loader, with an entry that is malformed.
-        cause = re.split(r"/[{\[]", str(error))[0] if safe else type(error).__name__
+        cause = _cause(error, is_explained=isinstance(error, OSError | config.ConfigException))
         raise CredentialsError(f"cannot load {source}: {cause}") from None
     if not found.verify_ssl:
         tls.check_hostname = False
@@ -69,3 +66,14 @@ async def load_credentials(kubeconfig: str | None, context: str | None) -> Crede
         authorization=authorization.strip() if authorization else None,
         loaded_at=time.monotonic(),
     )
+
+
+def _cause(error: Exception, *, is_explained: bool) -> str:
+    """Without the offending line or entry, which the error quotes and which may hold a credential."""
+    if is_explained:
+        return re.split(r"/[{\[]", str(error))[0]
+    if mark := getattr(error, "problem_mark", None):
+        return f"it is not YAML at line {mark.line + 1}"
+    if isinstance(error, UnicodeError):
+        return "it is not text in this locale's encoding"
+    return f"it is empty, or not laid out as a kubeconfig ({type(error).__name__})"
