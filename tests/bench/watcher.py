@@ -33,7 +33,9 @@ class Yardstick:
     async def watch_pods(self, kubeconfig, namespace):
         await config.load_kube_config(kubeconfig)
         async with client.ApiClient() as api, watch.Watch() as watching:
-            async for event in watching.stream(client.CoreV1Api(api).list_namespaced_pod, namespace):
+            async for event in watching.stream(
+                client.CoreV1Api(api).list_namespaced_pod, namespace, resource_version="0"
+            ):
                 assert isinstance(event["object"], client.V1Pod)
                 self.events += 1
 

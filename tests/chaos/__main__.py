@@ -44,7 +44,7 @@ async def run(directory, options):
             began = time.monotonic()
             evidence = await run_seed(rig, seed, claims=options.claims, rounds=options.rounds)
             served = len({answer.claim for answer in evidence.answers if answer.sandbox})
-            faults = ", ".join(f"{fault.kind} {fault.target}" for fault in evidence.faults)
+            faults = ", ".join(map(_described, evidence.faults))
             print(f"Seed {seed}: {served} claims in {time.monotonic() - began:.0f} s; {faults}", flush=True)
             if broken := violations(evidence):
                 print(*(f"  {text}" for text in broken[:MOST_SHOWN]), sep="\n", flush=True)
@@ -66,6 +66,11 @@ async def run(directory, options):
     if hindered := [seconds for seconds, was_hindered in handovers if was_hindered]:
         print(f"Slowest of {len(hindered)} more, with the hub's API server in trouble: {max(hindered):.1f} s")
     return not found and not crashes
+
+
+def _described(fault):
+    takeover = "" if fault.takeover_seconds is None else f" (takeover {fault.takeover_seconds:.1f} s)"
+    return f"{fault.kind} {fault.target}{takeover}"
 
 
 def _listed(counts):
