@@ -18,6 +18,8 @@ SERVERS = [
     *(programs.KUBERNETES, programs.KUBELET, programs.KUBECTL),
     *(programs.ETCD, programs.COREDNS, programs.NATS, programs.HELM, programs.COMPOSE),
 ]
+# For the integration tests that run inside, on a local stack.
+STACK_PROGRAMS = [programs.BUBBLEWRAP]
 NODE_PACKAGES = [
     *("containerd", "runc", "containernetworking-plugins", "nftables", "iptables", "conntrack"),
     *("iproute2", "catatonit", "busybox-static", "buildah", "debootstrap", "docker.io"),
@@ -34,6 +36,7 @@ def download_everything():
     BIN.mkdir()
     for name, path in programs.find_programs(SERVERS, LOGS / "fetch.log", print).items():
         (BIN / name).symlink_to(path)
+    programs.find_programs(STACK_PROGRAMS, LOGS / "fetch.log", print)
     for folder, made_from, fill in (
         (TOOLS, NODE_PACKAGES, _unpack_tools),
         (DEBIAN_ROOT, [], _bootstrap_debian),
