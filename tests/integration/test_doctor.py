@@ -137,14 +137,15 @@ async def test_many_faults_at_once_are_each_named_with_their_remedy(world):
         rf"crds +failed +{foreign} belongs to another system",
         rf"crds +failed +{outdated} is outdated: it differs at .*\.maxSandboxes",
         r"permissions +failed +search may not create tokenreviews.authentication.k8s.io",
-        r"permissions +failed +e2b-api may not get secrets in sandfleet-system",
+        r"permissions +failed +e2b-api may not get secrets sandfleet-api-keys in sandfleet-system",
         r"permissions +failed +watcher may not list shardingconfigs\S*, watch shardingconfigs\S*",
         r"services +failed +gateway is deployed but does not answer",
         r"services +failed +claimer \(new\) waits for \\x1b\[2Jluck",
         r"service versions +warning +.*; 9.0.0: claimer",
         r"nats max_payload +ok +8 MiB",
         r"  Run `sandfleet install` from .*",
-        r"  .* bind sandfleet-system/sandfleet-e2b-api to a role that allows: get secrets in .*",
+        r"  .* bind sandfleet-system/sandfleet-e2b-api to a role that allows: "
+        r"get secrets sandfleet-api-keys in .*",
     ):
         assert re.search(f"^{line}$", shown, re.MULTILINE), f"{line}\n{shown}"
     assert (await examine(world)).verdicts("crds") == {"ok"}
