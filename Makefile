@@ -14,7 +14,7 @@ COMPILE_SOURCE := $(BIN)/python -m compileall -q libs services
 WHICH := $(BIN)/python -m sandfleet.devstack.which
 COMPOSE_CONFIG := SANDFLEET_SIGNING_KEYS=unused "$$($(WHICH) docker-compose)"
 
-.PHONY: help install lint format test demo bench chaos e2e schemas requirements
+.PHONY: help install lint format test demo bench chaos e2e pictures schemas requirements
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F '|' '{printf "make %-13s %s\n", $$1, $$2}'
@@ -54,6 +54,9 @@ chaos: install ## Run seeded faults under load, and check the guarantees; ARGS=-
 
 e2e: install ## As root: build the images and test the chart on a real kubelet, in throwaway namespaces
 	$(BIN)/python -m tests.e2e $(ARGS)
+
+pictures: install ## Run the demo, and draw what it prints for the README
+	$(BIN)/python -m tests.pictures
 
 schemas: install ## Write schemas/ from the models, and the chart's rights from the services
 	$(BIN)/python -m sandfleet.cli.schemas schemas
