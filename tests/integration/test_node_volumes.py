@@ -1,11 +1,14 @@
 """PersistentVolumeClaims on both stand-in nodes, and what the process node mounts."""
 
+import subprocess
+
 import pytest
 
 from sandfleet.devstack.node.child import Child
 from sandfleet.devstack.node.provisioner import VOLUME_CLAIMS, VOLUMES
 from sandfleet.devstack.node.volumes import Mount, make_source, mount_path
 from sandfleet.devstack.node.workspace import Host, Workspace
+from sandfleet.devstack.programs import BUBBLEWRAP, find_programs
 from sandfleet.kube.resource import PODS
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import SERVING, is_ready, pod_template
@@ -96,9 +99,19 @@ async def test_only_a_claims_data_outlives_the_pod_and_the_node_and_it_goes_with
     assert not data.exists()
 
 
-async def test_bubblewrap_mounts_volumes_at_their_paths(live_world):
-    if "bubblewrap does not work" in live_world.stack.log_path("hub-node").read_text():
-        pytest.skip("bubblewrap does not work on this machine")
+@pytest.fixture
+def namespaces_allowed(tmp_path):
+    """Asks bubblewrap itself: the node also gives it up when the fault is in the node's own arguments."""
+    bwrap = find_programs([BUBBLEWRAP], tmp_path / "fetch.log", print)["bwrap"]
+    namespaces = ["--unshare-pid", "--unshare-ipc", "--unshare-uts"]
+    command = [bwrap, *namespaces, "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "true"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=WAIT_SECONDS)
+    if done.returncode:
+        pytest.skip(f"this machine does not let bubblewrap make its namespaces: {done.stderr.strip()}")
+
+
+async def test_bubblewrap_mounts_volumes_at_their_paths(namespaces_allowed, live_world):
+    assert "bubblewrap does not work" not in live_world.stack.log_path("hub-node").read_text()
     mounts = [
         {"name": "kept", "mountPath": "/var/lib/absent-here/data"},
         {"name": "kept", "mountPath": "/view", "subPath": "part", "readOnly": True},
