@@ -164,7 +164,8 @@ class Cache(Store[T]):
         except Conflict:
             await self.fetch(item.key)
             return False
-        if "deletionTimestamp" in answer["metadata"]:
+        # A Pod comes back without a version if another's deletion overtook this one. It is gone then.
+        if {"deletionTimestamp", "resourceVersion"} <= answer["metadata"].keys():
             self.remember(cluster, answer)
         else:
             self.forget(item)
