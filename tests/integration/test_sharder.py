@@ -93,7 +93,7 @@ async def test_a_root_keeps_its_children_and_an_invalid_one_changes_nothing(worl
 
 
 async def test_a_rollout_keeps_its_order_with_a_silent_pod_and_a_killed_sharder(world, sharding):
-    await world.restart("sharder", silent_pod_seconds=10)
+    await world.restart("sharder", silent_pod_seconds=3600)  # It stays blocked while the test looks.
     async with ProxiedPods(world) as pods:
         await deploy(world, sharding, 2, 2)
 
@@ -114,6 +114,7 @@ async def test_a_rollout_keeps_its_order_with_a_silent_pod_and_a_killed_sharder(
         await sharding.wait_for("RollingOut", blocker="op-3 is silent")
         assert set(pods.reports) == old
         assert "Blocked: op-3 is silent" in await world.run("sandfleet", "shards", "-n", world.namespace)
+        await world.restart("sharder", silent_pod_seconds=10)
 
         async def told_of(type_):
             return [member for kind, member, _ in await sharding.told() if kind == type_]
