@@ -15,7 +15,7 @@ from sandfleet.resources.slices import BUCKETS, NAMESPACE_LABEL, bucket_of
 from sandfleet.shard_proxy.locks import LEADER_ANNOTATION, PROTOBUF
 from tests.support.protobuf import lock_in_protobuf
 from tests.support.shard_proxies import LOCK, LocalProxy
-from tests.support.waiting import eventually, eventually_equal
+from tests.support.waiting import eventually, eventually_equal, until_nats_has_read
 from tests.support.world import name_of, pod_template
 
 ENDPOINTS = Resource("", "v1", "endpoints")
@@ -249,7 +249,7 @@ async def test_it_serves_nothing_before_its_first_spec_and_then_keeps_that_spec(
     await proxy.start()
     await eventually(lambda: proxy.reports)
     await proxy.stop()
-    await world.nats.flush()
+    await until_nats_has_read(world.nats)
     assert all(report == refused for report in proxy.reports)
     assert refused.incarnation == first.incarnation
 

@@ -11,7 +11,7 @@ import pytest
 from sandfleet.bus import Bus, Denied
 from sandfleet.bus.streams import stream_info
 from sandfleet.client import AsyncClient, SandfleetError
-from tests.support.waiting import eventually, eventually_equal
+from tests.support.waiting import eventually, eventually_equal, until_nats_has_read
 
 
 async def add_tenant(world, owner, *options):
@@ -81,12 +81,12 @@ async def test_a_tenant_reaches_nothing_of_another_by_any_subject_or_reply_subje
     async def is_unconfined():
         denied.clear()
         await spy.publish("anything")
-        await spy.flush()
+        await until_nats_has_read(spy)
         return not denied
 
     await eventually(is_unconfined)
     await spy.subscribe(">", cb=note)
-    await spy.flush()
+    await until_nats_has_read(spy)
     bobs = (await world.claim("bobs", owner=bob))["sandbox"]
     delivered = await world.listen(f"sandfleet.*.*.{bob}")
     targets = [

@@ -10,7 +10,7 @@ import aiohttp
 from sandfleet.messages import shards
 from sandfleet.messages.shards import Order, Report
 from tests.support.nats_servers import free_ports
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, until_nats_has_read
 
 LOCK = "operator"
 
@@ -40,7 +40,7 @@ class LocalProxy:
         await self._world.stop("sharder")
         self._member = shards.member_tokens(self._world.namespace, "config-0")
         await self._world.nats.subscribe(f"{shards.REPORTS}.{self._member}", cb=answer)
-        await self._world.nats.flush()
+        await until_nats_has_read(self._world.nats)
 
     async def __aexit__(self, *_):
         await self.stop()

@@ -30,3 +30,9 @@ async def eventually_equal(probe, expected, seconds=60):
         return True
 
     await eventually(equal, seconds)
+
+
+async def until_nats_has_read(connection):
+    """All that was sent so far. One flush is too few: nats-py writes its ping ahead of what is queued."""
+    await connection.flush()
+    await connection.flush()

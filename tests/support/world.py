@@ -31,7 +31,7 @@ from sandfleet.resources.names import (
 from sandfleet.resources.templates import fetch_template
 from sandfleet.runtime.service import service_names
 from tests.support.proxy import ApiProxy
-from tests.support.waiting import eventually, eventually_equal
+from tests.support.waiting import eventually, eventually_equal, until_nats_has_read
 
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
 SECRETS = Resource("", "v1", "secrets")
@@ -296,7 +296,7 @@ class World:
             bodies.append(json.loads(message.data))
 
         await self.nats.subscribe(subject, cb=receive)
-        await self.nats.flush()
+        await until_nats_has_read(self.nats)
         return bodies
 
     async def results(self, owner=None):
