@@ -266,7 +266,8 @@ async def test_only_a_list_that_is_whole_and_allowed_purges_and_it_purges_the_st
     await fleet.start("cluster-synchro")
 
     assert set(resource_states(await clusters.synced())) == {("namespaces", "v1")}
-    assert await clusters.found() == 404
+    assert await clusters.found() in ({}, 404)  # Search reads its catalog again a moment later.
+    await clusters.wait_until_found(404)
     stored = await fleet.stored(f"SANDFLEET_OBJECTS_{clusters.name}", f"sandfleet.objects.{clusters.name}.>")
     assert {delivery.subject.split(".")[5] for delivery in stored} == {"namespaces"}
     await clusters.wait_for_event("resource_removed")
