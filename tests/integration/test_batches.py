@@ -10,7 +10,8 @@ import sys
 import pytest
 
 from sandfleet.client import Client, SandfleetError
-from tests.support.waiting import eventually_equal
+from sandfleet.messages.verbs import subject_of
+from tests.support.waiting import eventually, eventually_equal, until_nats_has_read
 from tests.support.world import BAD_IMAGE, code
 
 
@@ -31,6 +32,21 @@ async def test_results_come_as_they_arrive_and_one_call_releases_and_cancels_the
     assert {result.claim for result in early + late} == {f"{batch.name}-{n}" for n in range(12)}
     assert await world.locks() == {outside.name: outside.claim}
     assert (await world.claim("later", batch=batch.name, createOnNoStock=True))["status"] == "claimed"
+
+
+async def test_a_release_that_is_so_slow_that_it_is_sent_again_names_all_that_it_released(world):
+    await world.full_pool(3)
+    proxy = await world.start_behind_proxy("claimer")
+    held = [(await world.claim(f"job-{n}", batch="run"))["sandbox"]["id"] for n in range(3)]
+    sent = await world.nats.subscribe(subject_of("release", world.owner))
+    await until_nats_has_read(world.nats)
+
+    proxy.replies_flow.clear()
+    releasing = asyncio.create_task(world.client.release(batch="run"))
+    await eventually(lambda: sent.pending_msgs > 1)
+    proxy.replies_flow.set()
+
+    assert sorted((await releasing).released) == sorted(held)
 
 
 async def test_a_batch_that_is_released_while_its_claims_lock_leaves_no_sandbox(world):

@@ -103,15 +103,31 @@ class Link:
             request.page_token = page.next_page_token
 
     async def release_all(self, verb: str, request: ReleaseRequest) -> ReleaseReply:
-        total = ReleaseReply()
-        while True:
-            reply = await self.ask(verb, request, ReleaseReply)
-            total.released += reply.released
-            total.cancelled += reply.cancelled
-            if not reply.more:
-                return total
+        """Each answer names only what its own request ended, so late answers count too."""
+        overdue: list[asyncio.Task[bytes]] = []
+        try:
+            replies = [await self.ask(verb, request, ReleaseReply, overdue)]
+            while replies[-1].more:
+                replies.append(await self.ask(verb, request, ReleaseReply, overdue))
+            if overdue:
+                await asyncio.wait(overdue, timeout=REQUEST_SECONDS[0])
+        finally:
+            for unanswered in overdue:
+                unanswered.cancel()
+            late = await asyncio.gather(*overdue, return_exceptions=True)
+        replies += [ReleaseReply.model_validate_json(each) for each in late if isinstance(each, bytes)]
+        return ReleaseReply(
+            released=list(dict.fromkeys(id_ for reply in replies for id_ in reply.released)),
+            cancelled=list(dict.fromkeys(id_ for reply in replies for id_ in reply.cancelled)),
+        )
 
-    async def ask(self, verb: str, request: Request, reply_type: type[R]) -> R:
+    async def ask(
+        self,
+        verb: str,
+        request: Request,
+        reply_type: type[R],
+        overdue: list[asyncio.Task[bytes]] | None = None,
+    ) -> R:
         """Every verb is safe to repeat, so a restart or a frozen claimer is ridden out."""
         bus, body = await self.connected(), _encode(request)
         waits = request.timeout_seconds if isinstance(request, WaitingRequest) else 0
@@ -121,7 +137,7 @@ class Link:
             sent_at = time.monotonic()
             try:
                 assert timeout
-                answer = await bus.request(subject_of(verb, self.owner), body, timeout=timeout)
+                answer = await _request(bus, subject_of(verb, self.owner), body, timeout, overdue)
                 _raise_if_failed(Reply.model_validate_json(answer))
                 return reply_type.model_validate_json(answer)
             except SandfleetError as error:
@@ -188,6 +204,20 @@ class Link:
                     log.warning("could not cancel claim %s, which may still get a sandbox: %s", claim, error)
                     return
             await asyncio.sleep(RETRY_SECONDS)
+
+
+async def _request(
+    bus: Bus, subject: str, body: bytes, timeout: float, overdue: list[asyncio.Task[bytes]] | None
+) -> bytes:
+    """With `overdue`, a request that has no answer in time is left there, still listening."""
+    if overdue is None:
+        return await bus.request(subject, body, timeout=timeout)
+    answer = asyncio.create_task(bus.request(subject, body, timeout=sum(REQUEST_SECONDS)))
+    overdue.append(answer)
+    if not (await asyncio.wait([answer], timeout=timeout))[0]:
+        raise BusError(f"{subject}: no answer in {timeout:g} s")
+    overdue.remove(answer)
+    return answer.result()
 
 
 def _encode(request: Request) -> bytes:
