@@ -88,15 +88,17 @@ async def measure(world, rounds):
             )
             for front, name in ((ours, "ours"), (theirs, "theirs"))
         ]
-        await world.start("watcher", kubeconfig=kubeconfigs[0], also_watch="v1/pods")
         watching = asyncio.create_task(yardstick.watch_pods(kubeconfigs[1], world.namespace))
         await eventually(
             lambda: yardstick.events == POD_COUNT or (watching.done() and watching.result()), 120
         )
-        await sides.settle()
         gc.freeze()
         rates = []
         for number in range(rounds):
+            # Afresh, or its watch would run out while the events are held.
+            await world.restart("watcher", kubeconfig=kubeconfigs[0], also_watch="v1/pods")
+            await eventually(lambda: world.metric("watcher", "sandfleet_watcher_lists_total"))
+            await sides.settle()
             ours.held_events, theirs.held_events = [], []
             await touch(world, names, str(number))
             rates.append((await rate(ours, published), await rate(theirs, modelled)))
