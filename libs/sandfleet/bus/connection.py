@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import Any, Self
 
 import nats.errors
@@ -26,6 +26,8 @@ REPEAT_SECONDS = 30
 HEADER_ROOM_BYTES = 4096
 SUBSCRIPTION_BACKLOG_BYTES = 64 << 20
 
+_AFTER = "Nats-Expected-Last-Subject-Sequence"
+_NO_RESPONDERS = "503"
 _MISMATCH_CODES = (10071, 10164)
 _MISSING_CODES = (10014, 10037, 10059)  # consumer, message, stream
 
@@ -133,28 +135,46 @@ class Bus:
 
     async def call(self, subject: str, body: bytes = b"", headers: dict[str, str] | None = None) -> Any:
         """A request that JetStream answers."""
-        raw = await self.request(subject, body, headers=headers)
-        try:
-            answer = dict(orjson.loads(raw))
-        except (ValueError, TypeError):  # Any subscriber of a stream's subject can answer first.
-            raise BusError(f"{subject}: the answer was not JetStream's") from None
-        if isinstance(error := answer.get("error"), dict):
-            code, message = error.get("err_code", 0), f"{subject}: {error.get('description')}"
-            if code in _MISMATCH_CODES:
-                raise Mismatch(message)
-            raise NobodyThere(message) if code in _MISSING_CODES else Refused(message, code)
-        return answer
+        return _jetstream_answer(subject, await self.request(subject, body, headers=headers))
 
     async def store(
         self, subject: str, body: bytes, *, after: int | None = None, headers: dict[str, str] | None = None
     ) -> int:
         """Publish into a stream and return the sequence. `after` is the subject's last one, 0 for none."""
         if after is not None:
-            headers = {**(headers or {}), "Nats-Expected-Last-Subject-Sequence": str(after)}
-        sequence = (await self.call(subject, body, headers)).get("seq")
-        if not isinstance(sequence, int):
-            raise BusError(f"{subject}: the answer was not JetStream's")
-        return sequence
+            headers = {**(headers or {}), _AFTER: str(after)}
+        return _sequence_in(subject, await self.call(subject, body, headers))
+
+    async def store_all(self, messages: Sequence[tuple[str, bytes, int]]) -> list[int]:
+        """`store` for each subject, body and `after`, sent at once. After a failure, any may be stored.
+
+        It spares each its own task, timer and wake-up, which cost more than the sending.
+        """
+        first_subject, first_body, first_after = messages[0]
+        if len(messages) == 1:
+            return [await self.store(first_subject, first_body, after=first_after)]
+        inbox, answers, complete = self.new_inbox(), dict[str, Msg](), asyncio.Event()
+        replies = [f"{inbox}.{index}" for index in range(len(messages))]
+
+        async def receive(answer: Msg) -> None:
+            answers.setdefault(answer.subject, answer)
+            if len(answers) == len(messages):
+                complete.set()
+
+        async with self.subscription(f"{inbox}.*", receive), self.unless_denied(first_subject):
+            try:
+                async with asyncio.timeout(REQUEST_SECONDS):
+                    for (subject, body, after), reply in zip(messages, replies, strict=True):
+                        await self.publish(subject, body, reply=reply, headers={_AFTER: str(after)})
+                    await complete.wait()
+            except TimeoutError:
+                raise BusError(f"{first_subject}: NATS did not confirm all that was sent with it") from None
+        sequences = []
+        for (subject, _, _), reply in zip(messages, replies, strict=True):
+            if (answers[reply].headers or {}).get("Status") == _NO_RESPONDERS:
+                raise NobodyThere(f"nothing listens on {subject}")
+            sequences.append(_sequence_in(subject, _jetstream_answer(subject, answers[reply].data)))
+        return sequences
 
     @contextlib.asynccontextmanager
     async def subscription(
@@ -232,3 +252,23 @@ class Bus:
     async def _note_closing(self) -> None:
         if not self.closed.done():
             self.closed.set_result(None)
+
+
+def _jetstream_answer(subject: str, raw: bytes) -> dict[str, Any]:
+    try:
+        answer = dict(orjson.loads(raw))
+    except (ValueError, TypeError):  # Any subscriber of a stream's subject can answer first.
+        raise BusError(f"{subject}: the answer was not JetStream's") from None
+    if isinstance(error := answer.get("error"), dict):
+        code, message = error.get("err_code", 0), f"{subject}: {error.get('description')}"
+        if code in _MISMATCH_CODES:
+            raise Mismatch(message)
+        raise NobodyThere(message) if code in _MISSING_CODES else Refused(message, code)
+    return answer
+
+
+def _sequence_in(subject: str, answer: dict[str, Any]) -> int:
+    sequence = answer.get("seq")
+    if not isinstance(sequence, int):
+        raise BusError(f"{subject}: the answer was not JetStream's")
+    return sequence

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Generic, NoReturn, TypeVar
 
 from sandfleet.bus.connection import Bus
@@ -58,11 +58,15 @@ class Table(Generic[T]):
 
     async def write(self, subject: str, body: bytes, summary: T | None) -> None:
         """One write per subject at a time. With no summary, `body` is a tombstone."""
-        if subject in self._tombstones:
-            async with self._purging:
-                await self._store(subject, body, summary)
+        await self.write_all({subject: (body, summary)})
+
+    async def write_all(self, messages: Mapping[str, tuple[bytes, T | None]]) -> None:
+        """`write` for each subject, sent at once."""
+        if self._tombstones.keys().isdisjoint(messages):
+            await self._store(messages)
         else:
-            await self._store(subject, body, summary)
+            async with self._purging:
+                await self._store(messages)
 
     async def maintain(self) -> NoReturn:
         """Purge old tombstones, and raise `BusError` once the stream is found to have lost anything."""
@@ -88,9 +92,12 @@ class Table(Generic[T]):
             return False
         return await last_message(self._bus, self._spec.name, subject) is None and subject in self.live
 
-    async def _store(self, subject: str, body: bytes, summary: T | None) -> None:
-        sequence = await self._bus.store(subject, body, after=self._sequences.get(subject, 0))
-        self._note(subject, sequence, summary, time.time())
+    async def _store(self, messages: Mapping[str, tuple[bytes, T | None]]) -> None:
+        sequences = await self._bus.store_all(
+            [(subject, body, self._sequences.get(subject, 0)) for subject, (body, _) in messages.items()]
+        )
+        for (subject, (_, summary)), sequence in zip(messages.items(), sequences, strict=True):
+            self._note(subject, sequence, summary, time.time())
 
     def _note(self, subject: str, sequence: int, summary: T | None, stored_at: float) -> None:
         self._sequences[subject] = sequence

@@ -1,6 +1,7 @@
 """Keeps one resource of one cluster, as the API server has it, in that cluster's stream."""
 
 import asyncio
+import collections
 import math
 import random
 import secrets
@@ -219,22 +220,22 @@ class Mirror:
         self._heard()  # It ran its full time, so nothing happened.
 
     async def _publish(self, changes: dict[str, tuple[str, Json]]) -> None:
-        if len(changes) == 1:  # The usual case, which needs no tasks.
-            await self._write(*changes.items())
-        else:
-            await for_each(list(changes.items()), self._write, at_once=CONCURRENT_PUBLISHES)
+        pending = list(changes.items())
+        for start in range(0, len(pending), CONCURRENT_PUBLISHES):
+            await self._write(pending[start : start + CONCURRENT_PUBLISHES])
 
-    async def _write(self, change: tuple[str, tuple[str, Json]]) -> None:
-        subject, (type_, obj) = change
+    async def _write(self, changes: list[tuple[str, tuple[str, Json]]]) -> None:
         if not self._runtime.leading:
             raise BusError("this watcher no longer leads")
-        identity = identity_of(obj) if type_ == "put" else None
         max_bytes = min(self._runtime.bus.max_body_bytes, MAX_MESSAGE_BYTES)
-        await self._table.write(
-            subject, encode(type_, self._cluster, self._resource, obj, max_bytes), identity
-        )
-        self._unselected.discard(subject)
-        PUBLISHED.labels(self._cluster, str(self._resource), type_).inc()
+        messages = {}
+        for subject, (type_, obj) in changes:
+            identity = identity_of(obj) if type_ == "put" else None
+            messages[subject] = encode(type_, self._cluster, self._resource, obj, max_bytes), identity
+        await self._table.write_all(messages)
+        self._unselected.difference_update(messages)
+        for type_, count in collections.Counter(type_ for _, (type_, _) in changes).items():
+            PUBLISHED.labels(self._cluster, str(self._resource), type_).inc(count)
 
     def _subject(self, obj: Json) -> str:
         meta = obj["metadata"]
