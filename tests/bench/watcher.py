@@ -6,6 +6,7 @@ pace is in neither figure. The watcher's time ends when NATS has stored the last
 
 import asyncio
 import gc
+import re
 import statistics
 
 from kubernetes.aio import client, config, watch
@@ -17,13 +18,14 @@ from sandfleet.runtime.service import service_names
 from tests.bench.report import timed, verdict
 from tests.bench.sides import Sides
 from tests.support.front import Front
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import name_of
 
 POD_COUNT = 2000
 CONNECTIONS = 16
 POLL_SECONDS = 0.01
 LEAST = 5
+BETWEEN_CHUNKS = re.compile(rb"\r\n[0-9a-f]+\r\n")
 
 
 class Yardstick:
@@ -52,11 +54,14 @@ async def touch(world, names, mark):
     await asyncio.gather(*(connection() for _ in range(CONNECTIONS)))
 
 
+def held_changes(front):
+    # A chunk can end in the middle of any word.
+    return BETWEEN_CHUNKS.sub(b"", b"".join(data for _, data in front.held_events)).count(b'"MODIFIED"')
+
+
 async def rate(front, count):
     """From the release of the held events until `count` has grown by all of them."""
-    await eventually(
-        lambda: b"".join(data for _, data in front.held_events).count(b'"type":"MODIFIED"') >= POD_COUNT
-    )
+    await eventually_equal(lambda: held_changes(front), POD_COUNT)
     goal = await count() + POD_COUNT
 
     async def handled():
