@@ -55,7 +55,8 @@ chaos: install ## Run seeded faults under load, and check the guarantees; ARGS=-
 e2e: install ## As root: build the images and test the chart on a real kubelet, in throwaway namespaces
 	$(BIN)/python -m tests.e2e $(ARGS)
 
-pictures: install ## Run the demo, and draw what it prints for the README
+pictures: install ## Draw the chart of the figures, and a run of the demo for the README
+	$(BIN)/python -m tests.bench.chart
 	$(BIN)/python -m tests.pictures
 
 schemas: install ## Write schemas/ from the models, and the chart's rights from the services
