@@ -16,6 +16,23 @@ from tests.support.waiting import eventually, eventually_equal
 PODS = f"{FLEET}/api/v1/pods"
 
 
+async def test_discovery_shows_a_resource_come_and_go_at_once(world, database_url):
+    async with closing(Inventory(database_url)) as inventory:
+        await inventory.migrate()
+        await fill(inventory, "one", CONFIG_MAP, [])
+        await world.start("search-3", database_url=database_url)
+        search = Searcher(world, "search-3")
+
+        async def discovered():
+            return {each["name"] for each in (await search.ask(f"{FLEET}/api/v1")).body["resources"]}
+
+        for _ in range(3):
+            await fill(inventory, "one", POD, [])
+            assert await discovered() == {"configmaps", "pods"}
+            await inventory.remove_source("one", POD.resource)
+            assert await discovered() == {"configmaps"}
+
+
 async def test_search_warns_of_doubtful_data_and_outlasts_its_database(world, database_url):
     async with closing(Inventory(database_url)) as inventory:
         await inventory.migrate()

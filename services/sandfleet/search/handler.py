@@ -18,7 +18,7 @@ from sandfleet.search.access import Access
 from sandfleet.search.caveats import warning_headers
 from sandfleet.search.collection import overview
 from sandfleet.search.discovery import COLLECTION_TYPE, OWN_TYPES, discovery
-from sandfleet.search.fleet import Fleet, FleetCache
+from sandfleet.search.fleet import MAX_AGE_SECONDS, Fleet, FleetCache
 from sandfleet.search.inquiry import Inquiry
 from sandfleet.search.options import flag, forwarding_refusal
 from sandfleet.search.paths import (
@@ -109,8 +109,10 @@ class Handler:
         self._open -= 1
 
     async def _answer(self, request: web.BaseRequest, target: Target, warnings: list[str]) -> bytes:
+        # kubectl keeps what discovery says for hours, so that must not be old to begin with.
+        max_age = 0 if isinstance(target, Discovery) else MAX_AGE_SECONDS
         try:
-            return await self._answer_from(await self._fleets.get(), request, target, warnings)
+            return await self._answer_from(await self._fleets.get(max_age), request, target, warnings)
         except NotInCatalog:
             warnings.clear()
             return await self._answer_from(await self._fleets.get(max_age=0), request, target, warnings)
