@@ -21,7 +21,7 @@ async def medians(sides):
     """With the pool scaler stopped. Afterwards the claimed sandboxes are released."""
     world = sides.world
     await world.stop("pool-scaler")
-    warm = sides.note_versions(await world.members("patched"))
+    warm = sides.note_versions(await world.pool_members("patched"))
     gc.freeze()
     await sides.settle()
     found = [statistics.median(seconds) for seconds in await sides.singles(warm, SINGLES)]

@@ -73,7 +73,7 @@ async def test_g1_g2_500_claims_sent_three_times_with_one_claimer_killed_and_one
     assert {len(claims) for claims in claims_of.values()} == {1}, "G1"
     assert {len(sandboxes) for sandboxes in sandboxes_of.values()} == {1}, "G2"
     assert await world.locks() == {name: min(claims) for name, claims in claims_of.items()}
-    assert len(await world.members()) == 60
+    assert len(await world.pool_members()) == 60
 
 
 async def test_g1_claimers_that_reach_for_the_same_sandboxes_never_share_one(world):

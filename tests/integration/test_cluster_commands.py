@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from sandfleet.kube import Denied, Kube, Resource
-from sandfleet.kube.resource import PODS, SECRETS
+from sandfleet.kube.resource import ACCESS_REVIEWS, PODS, SECRETS
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
 from sandfleet.resources.registration import (
     RegistrationError,
@@ -23,7 +23,6 @@ from sandfleet.resources.registration.contexts import cluster_id
 from tests.support.waiting import eventually_equal
 from tests.support.world import FLEET_MEMBERS, condition, name_of
 
-ACCESS_REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews")
 ARN = "arn:aws:eks:eu-west-1:123456789012:cluster/prod"
 
 

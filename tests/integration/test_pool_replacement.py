@@ -7,7 +7,7 @@ from tests.support.world import QUOTAS, UNPULLABLE, UNSCHEDULABLE, pod_template
 
 
 async def _has_members(world, count):
-    return len(await world.members()) == count
+    return len(await world.pool_members()) == count
 
 
 async def test_a_dead_member_is_replaced_and_one_that_somebody_locked_is_left(world):

@@ -169,7 +169,7 @@ async def test_editing_a_sandbox_template_rolls_every_pool_that_names_it(world):
         await world.apply(SANDBOX_TEMPLATES, "SandboxTemplate", "base", spec={"template": template})
         for name in pools:
             await world.full_pool(2, name, template=None, templateRef={"name": "base"})
-            assert [member["spec"]["template"] for member in await world.members(name)] == [template] * 2
+            assert [member["spec"]["template"] for member in await world.pool_members(name)] == [template] * 2
 
 
 async def test_moving_a_template_into_a_sandbox_template_replaces_no_member(world, monkeypatch):

@@ -15,7 +15,7 @@ async def test_a_pool_fills_in_growing_batches_and_reports_it_everywhere(world, 
     labels = {"team": "a", "agents.kruise.io/sandbox-claimed": "true"}
     await world.full_pool(60, template=pod_template() | {"metadata": {"labels": labels}})
 
-    pool, member = await world.pool(), (await world.members())[0]
+    pool, member = await world.pool(), (await world.pool_members())[0]
     assert ("templateRef" in pool["spec"]) == (both_template_forms == "ref")
     assert (condition(pool)["status"], pool["status"]["availableReplicas"]) == ("True", 60)
     assert member["metadata"]["labels"] == {
@@ -89,7 +89,7 @@ async def test_scale_down_takes_starting_members_before_available_ones(world):
 
 
 async def _size(world, pool="pool"):
-    return len(await world.members(pool))
+    return len(await world.pool_members(pool))
 
 
 async def test_g10_a_bad_pool_gets_a_condition_and_blocks_no_other(world, both_template_forms):
@@ -166,7 +166,7 @@ async def test_g5_no_overshoot_when_the_cache_lags_and_the_leader_changes(world)
     proxy = await world.start_behind_proxy("watcher", lease_seconds=120)
     await world.stop("pod-keeper")
     await world.scale(150)
-    await eventually(world.members)
+    await eventually(world.pool_members)
 
     proxy.replies_flow.clear()  # The watcher's heartbeat goes on, but it learns nothing.
     await world.stop("pool-scaler")

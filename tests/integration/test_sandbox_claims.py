@@ -115,7 +115,7 @@ async def test_each_way_to_fail_has_its_reason_and_holds_up_no_other(world):
     for name, (_, expected, cause) in cases.items():
         reason, claimed, obj = await completed(world, name)
         assert (reason, claimed, cause in obj["status"]["message"]) == (expected, 0, True), obj["status"]
-    assert (len(await world.members()), await world.locks()) == (4, {})
+    assert (len(await world.pool_members()), await world.locks()) == (4, {})
     await world.apply_owner(f"ns-{world.namespace}", maxSandboxes=2)
     await apply_claim(world, replicas=4)
     assert (await completed(world))[:2] == ("QuotaExceeded", 2)

@@ -68,7 +68,7 @@ async def test_a_bad_image_spends_two_sandboxes_however_often_it_is_sent(world):
         False,
         True,
     )
-    assert (len(await world.members()), await world.locks()) == (3, {})
+    assert (len(await world.pool_members()), await world.locks()) == (3, {})
     assert len((await world.client.explain("job")).failures) == 2
     assert (await world.claim("job", image="example:2"))["status"] == "claimed"
 
@@ -115,7 +115,7 @@ async def test_a_failed_sandbox_can_be_reserved_and_its_bad_image_reverted(world
         await world.client.claim("pool", **options)
 
     kept = failure.value.sandbox
-    assert (await world.locks(), len(await world.members())) == ({kept.name: "job"}, 2)
+    assert (await world.locks(), len(await world.pool_members())) == ({kept.name: "job"}, 2)
     labels = (await world.sandbox(kept.name))["metadata"]["labels"]
     assert labels["agents.kruise.io/reserved-failed-sandbox"] == "true"
     assert code(await world.claim("job")) == "conflict"
@@ -242,7 +242,7 @@ async def test_running_out_of_time_on_a_warm_sandbox_does_not_invite_spending_mo
     errors = [(await world.claim("job", image="example:2", timeoutSeconds=2))["error"] for _ in range(3)]
 
     assert {(error["code"], error["retryable"]) for error in errors} == {("setup_failed", False)}
-    assert len(await world.members()) == 2
+    assert len(await world.pool_members()) == 2
 
 
 async def test_a_sandbox_that_a_dead_claimer_created_goes_with_its_cancelled_claim(world):

@@ -202,8 +202,6 @@ class World:
         labels = f"agents.kruise.io/sandbox-pool={pool},agents.kruise.io/sandbox-claimed=false"
         return await self.objects(SANDBOXES, labels, namespace)
 
-    members = pool_members
-
     async def member_names(self, pool="pool"):
         return {name_of(member) for member in await self.pool_members(pool)}
 

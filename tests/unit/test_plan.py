@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sandfleet.pool_scaler.backoff import Backoff
 from sandfleet.pool_scaler.history import History
-from sandfleet.pool_scaler.plan import Members, Target, plan
+from sandfleet.pool_scaler.plan import PoolMembers, Target, plan
 from sandfleet.pool_scaler.status import judge
 from sandfleet.resources.pool import Pool
 from sandfleet.resources.templates import InvalidSpec, Template
@@ -31,7 +31,7 @@ def target(replicas, scale="100%", update="20%"):
 
 
 def group(members, now=NOW, admitted_at=None, crashing_since=None):
-    return Members.group(members, now, 300, admitted_at or {}, crashing_since or {})
+    return PoolMembers.group(members, now, 300, admitted_at or {}, crashing_since or {})
 
 
 def names(sandboxes):

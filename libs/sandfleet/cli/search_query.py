@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 import typer
 
 from sandfleet.messages.durations import parse_duration
+from sandfleet.resources.names import FUZZY_NAME_LABEL
 
-FUZZY_NAME = "internalstorage.clusterpedia.io/fuzzy-name"
 SORT_KEYS = ("cluster", "namespace", "name", "created", "age", "resource_version")
 _NAME_PART = re.compile(r"[A-Za-z0-9._:-]+")
 
@@ -53,7 +53,7 @@ def label_selector(selector: str | None, name_parts: list[str]) -> str:
         if not _NAME_PART.fullmatch(part):
             problem = f"{part!r} may hold only letters, digits and . _ : -"
             raise typer.BadParameter(problem, param_hint="--contains")
-    fuzzy = f"{FUZZY_NAME} in ({','.join(name_parts)})" if name_parts else None
+    fuzzy = f"{FUZZY_NAME_LABEL} in ({','.join(name_parts)})" if name_parts else None
     return ",".join(filter(None, (selector, fuzzy)))
 
 

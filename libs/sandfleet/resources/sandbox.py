@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from sandfleet.kube import HUB, Json, Key
+from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import moment, parse_time
 from sandfleet.messages.replies import Feature, SandboxInfo, State
 from sandfleet.resources import conditions, names
@@ -14,7 +15,6 @@ from sandfleet.resources.features import agent_of, features_of
 from sandfleet.resources.pool import pool_id
 from sandfleet.resources.templates import images_of
 
-FINAL_PHASES = ("Succeeded", "Failed")
 # Reasons of the Ready condition for which a replacement would fare no better.
 UNSCHEDULABLE = "Unschedulable"
 POD_CREATE_FAILED = "PodCreateFailed"

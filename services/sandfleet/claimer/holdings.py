@@ -12,13 +12,14 @@ from sandfleet.claimer.peers import Peers
 from sandfleet.claimer.records import ClaimKey, Record
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import HUB, Conflict, Json, Key, KubeError, NotFound
+from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import SandboxInfo, State
 from sandfleet.resources import names
 from sandfleet.resources.features import agent_of
-from sandfleet.resources.sandbox import FINAL_PHASES, as_ended
+from sandfleet.resources.sandbox import as_ended
 from sandfleet.resources.signing import Keyring
 from sandfleet.resources.templates import containers_of
 from sandfleet.runtime.endings import doubt_ending, find_ending, note_ending

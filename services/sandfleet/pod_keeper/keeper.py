@@ -9,7 +9,7 @@ from pydantic import Field
 from sandfleet.bus import BusError
 from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Rejected
 from sandfleet.kube.client import STRATEGIC_PATCH
-from sandfleet.kube.resource import PODS
+from sandfleet.kube.resource import FINAL_PHASES, PODS
 from sandfleet.pod_keeper.errors import Blocked
 from sandfleet.pod_keeper.images import image_patch
 from sandfleet.pod_keeper.network import Fences, NetworkSettings
@@ -29,7 +29,7 @@ from sandfleet.pod_keeper.status import (
 from sandfleet.pod_keeper.volumes import ensure_claims
 from sandfleet.resources import names
 from sandfleet.resources.agent_keys import AgentKeys
-from sandfleet.resources.sandbox import FINAL_PHASES, PAUSED, POD_CREATE_FAILED, START_FAILED
+from sandfleet.resources.sandbox import PAUSED, POD_CREATE_FAILED, START_FAILED
 from sandfleet.resources.templates import InvalidSpec, MissingTemplate, fetch_template
 from sandfleet.runtime.endings import note_ending
 from sandfleet.runtime.reconciler import earliest

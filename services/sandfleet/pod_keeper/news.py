@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.pod_keeper.status import AT_REST, UPDATING, Observation
-from sandfleet.resources.sandbox import FINAL_PHASES, PAUSED, Sandbox, end_reason_for
+from sandfleet.resources.sandbox import PAUSED, Sandbox, end_reason_for
 
 
 class News(NamedTuple):

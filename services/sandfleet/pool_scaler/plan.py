@@ -43,7 +43,7 @@ def _budget(spec: Json, strategy: str, default: str, replicas: int) -> int:
 
 
 @dataclass(frozen=True)
-class Members:
+class PoolMembers:
     """Two kinds are in no group. One that is being deleted is replaced at once, so the pool's Pods can
     briefly outnumber it. One that carries a lock is somebody's, so it is neither counted nor deleted."""
 
@@ -61,7 +61,7 @@ class Members:
         start_seconds: float,
         admitted_at: Mapping[str, float],
         crashing_since: Mapping[str, float],
-    ) -> "Members":
+    ) -> "PoolMembers":
         """`admitted_at` says, by UID, when a member's wait for capacity ended. That wait is not its fault.
         `crashing_since` says when it began to crash, since each restart resets its Ready condition's time."""
         available: list[Sandbox] = []
@@ -101,7 +101,7 @@ class Plan:
     outdated: list[Sandbox]
 
 
-def plan(target: Target, members: Members, *, trusted: bool) -> Plan:
+def plan(target: Target, members: PoolMembers, *, trusted: bool) -> Plan:
     """Until the revision is `trusted`, an update makes room for one trial member and no more."""
 
     def least_useful_first(group: list[Sandbox]) -> list[Sandbox]:

@@ -10,7 +10,7 @@ from sandfleet.pool_scaler.backoff import cause_of_death
 from sandfleet.pool_scaler.history import History
 from sandfleet.pool_scaler.ignored import IgnoredFieldWarnings
 from sandfleet.pool_scaler.members import MemberWrites, Removal
-from sandfleet.pool_scaler.plan import Members, Target, plan
+from sandfleet.pool_scaler.plan import PoolMembers, Target, plan
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of
 from sandfleet.resources import conditions, names
@@ -221,10 +221,12 @@ class PoolScaler:
             await self._templates.fetch(referenced)
         memory.listed = True
 
-    def _members(self, pool: Pool, memory: _Memory) -> Members:
+    def _members(self, pool: Pool, memory: _Memory) -> PoolMembers:
         start_seconds, admitted_at = self._settings.start_seconds, memory.history.admitted_at
         crashing_since = memory.history.trust.crashing_since
-        return Members.group(self._by_set[pool.id], time.time(), start_seconds, admitted_at, crashing_since)
+        return PoolMembers.group(
+            self._by_set[pool.id], time.time(), start_seconds, admitted_at, crashing_since
+        )
 
     async def _report(
         self, pool: Pool, memory: _Memory, template: Template | None, verdict: Verdict | None = None

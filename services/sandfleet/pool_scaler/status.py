@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sandfleet.kube import Json
 from sandfleet.pool_scaler.backoff import Backoff
-from sandfleet.pool_scaler.plan import Members, waits_for_capacity
+from sandfleet.pool_scaler.plan import PoolMembers, waits_for_capacity
 from sandfleet.resources import conditions, names
 from sandfleet.resources.pool import Pool
 from sandfleet.resources.sandbox import Sandbox
@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
 STALE = Verdict("CacheStale", "nothing is created or deleted until the watcher is heard from again")
 
 
-def judge(pool: Pool, revision: str, members: Members, backoff: Backoff, crash: str = "") -> Verdict:
+def judge(pool: Pool, revision: str, members: PoolMembers, backoff: Backoff, crash: str = "") -> Verdict:
     """`crash` is remembered, since a member that crashes in a loop reports nothing while it is up."""
     is_full = len(members.available) >= pool.replicas
     trouble = _trouble(members.starting, backoff, crash)
@@ -53,7 +53,9 @@ def _trouble(starting: list[Sandbox], backoff: Backoff, crash: str) -> Verdict |
     return Verdict(reason, f"{shown.key.name}: {shown.message}")
 
 
-def status_of(pool: Pool, template: Template | None, members: Members, verdict: Verdict, now: float) -> Json:
+def status_of(
+    pool: Pool, template: Template | None, members: PoolMembers, verdict: Verdict, now: float
+) -> Json:
     revision = template.revision if template else pool.status.get("updateRevision", "")
     updated_available = sum(member.revision == revision for member in members.available)
     ignored = template.ignored if template else ()

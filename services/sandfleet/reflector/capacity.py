@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from sandfleet.kube import Json, Key
+from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.reflector.origin import origin_of
 from sandfleet.resources import conditions
 from sandfleet.resources.offloading import matches_node_selector
@@ -71,7 +72,7 @@ class Usage:
     @classmethod
     def read(cls, hub_id: str, cluster: str, obj: Json) -> Self:
         meta, spec = obj["metadata"], obj.get("spec", {})
-        is_finished = obj.get("status", {}).get("phase") in ("Succeeded", "Failed")
+        is_finished = obj.get("status", {}).get("phase") in FINAL_PHASES
         counts = not is_finished and not origin_of(cluster, obj, hub_id)
         requests = tuple(_requests(spec).items()) if counts else ()
         return cls(

@@ -9,11 +9,9 @@ from collections.abc import Awaitable, Callable
 import orjson
 
 from sandfleet.kube import Json, Kube, KubeError, Resource
+from sandfleet.kube.resource import ACCESS_REVIEWS, TOKEN_REVIEWS
 from sandfleet.search.paths import BASE, RESOURCES, Segments, attributes_of
 from sandfleet.search.status import Refusal, quoted
-
-TOKEN_REVIEWS = Resource("authentication.k8s.io", "v1", "tokenreviews")
-ACCESS_REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews")
 
 YES_SECONDS, NO_SECONDS = 10, 1
 MAX_VERDICTS = 2048

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from sandfleet.inventory.query import NAME, NAMESPACE, FieldTest, LabelTest, Operator, SortColumn, SortKey
+from sandfleet.resources.names import FUZZY_NAME_LABEL
 from sandfleet.search.selectors import MAX_VALUES, is_search_label, parse_fields, parse_labels
 from sandfleet.search.status import BadRequest, quoted
 
@@ -15,7 +16,6 @@ MAX_SENIORITY = 8
 MAX_NUMBER = 999_999_999
 
 _PREFIX = "search.clusterpedia.io/"
-_FUZZY_NAME = "internalstorage.clusterpedia.io/fuzzy-name"
 _PARAMETER_OF_LABEL = {
     "clusters": "clusters",
     "namespaces": "namespaces",
@@ -78,7 +78,7 @@ def parse_options(parameters: Mapping[str, str]) -> Options:
     since, before = given.time("since"), given.time("before")
     if since is not None and before is not None and since > before:
         raise BadRequest("since is later than before")
-    fuzzy = given.choices(_FUZZY_NAME)
+    fuzzy = given.choices(FUZZY_NAME_LABEL)
     names = [FieldTest(NAME, *choice) for choice in given.choices("names")]
     return Options(
         clusters=given.choices("clusters"),
@@ -120,10 +120,10 @@ class _Given:
         self._said: dict[str, list[Choice]] = defaultdict(list)
         for key, operator, values in labels:
             name = key.removeprefix(_PREFIX)
-            if name not in _PARAMETER_OF_LABEL and key != _FUZZY_NAME:
+            if name not in _PARAMETER_OF_LABEL and key != FUZZY_NAME_LABEL:
                 known = ", ".join(_PARAMETER_OF_LABEL)
                 raise BadRequest(
-                    f"{key} is not a search label; there are {_FUZZY_NAME} and {_PREFIX}: {known}"
+                    f"{key} is not a search label; there are {FUZZY_NAME_LABEL} and {_PREFIX}: {known}"
                 )
             if operator not in (Operator.IN, Operator.NOT_IN) or "" in values:
                 raise BadRequest(f"the search label {key} needs =, !=, in or notin, and a value")

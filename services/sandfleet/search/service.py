@@ -1,16 +1,15 @@
 import asyncio
-import logging
 from typing import NoReturn
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from sandfleet.inventory.model import InventoryError
 from sandfleet.kube import HUB
+from sandfleet.kube.resource import ACCESS_REVIEWS, TOKEN_REVIEWS
 from sandfleet.runtime.health import StartError, listening
+from sandfleet.runtime.http import prepare_for_strangers
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
-from sandfleet.search.access import ACCESS_REVIEWS, TOKEN_REVIEWS
 from sandfleet.search.certificate import Certificate
 from sandfleet.search.fleet import FleetCache
 from sandfleet.search.handler import Handler
@@ -34,7 +33,7 @@ async def run(runtime: Runtime[SearchSettings]) -> None:
         raise StartError(f"--database-url: {error}") from None
     runtime.serves_without_nats = True
     runtime.waiting_for["inventory"] = "the inventory"
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    prepare_for_strangers()
     fleets = FleetCache(reader.catalog)
     server = web.Server(
         Handler(runtime.kube(HUB), reader, fleets, settings.max_open),
@@ -61,11 +60,6 @@ async def _report_readiness(runtime: Runtime[SearchSettings], fleets: FleetCache
         except InventoryError as error:
             runtime.waiting_for["inventory"] = f"the database: {error}"
         await asyncio.sleep(CHECK_SECONDS)
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs each malformed request with the offending line, which may hold a token."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 SERVICE = Service(

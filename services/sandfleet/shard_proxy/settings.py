@@ -3,7 +3,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
-from sandfleet.messages.labels import is_subdomain
+from sandfleet.messages.requests import ObjectName
 from sandfleet.runtime.settings import Address, Settings, is_loopback, split_address
 
 
@@ -16,15 +16,6 @@ def _on_loopback(address: str) -> str:
     return address
 
 
-def _object_name(name: str) -> str:
-    if not is_subdomain(name):
-        raise ValueError("must be a Kubernetes name: lower-case letters, digits, - and .")
-    return name
-
-
-Name = Annotated[str, AfterValidator(_object_name)]
-
-
 class ProxySettings(Settings):
     listen: Annotated[Address, AfterValidator(_on_loopback)] = "127.0.0.1:5443"
     """Where the operator finds its API server. Loopback only."""
@@ -34,13 +25,13 @@ class ProxySettings(Settings):
     """The real API server. By default $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
     context: str | None = None
     """The kubeconfig's context. By default its current one."""
-    namespace: Name
+    namespace: ObjectName
     """Where the pod, its ShardingConfig and the operator's lock are."""
-    pod_name: Name | None = None
+    pod_name: ObjectName | None = None
     """The name of the pod that it runs in."""
     pod_uid: str | None = None
     """That pod's UID."""
-    sharding_config: Name | None = None
+    sharding_config: ObjectName | None = None
     """Without a pod: the ShardingConfig that it is a member of."""
     shard_ordinal: int | None = Field(default=None, ge=0)
     """Without a pod: the ordinal that it would have in the StatefulSet."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from sandfleet.kube import Json, Key
+from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.shards import REPORT_SECONDS, Limit, Report, ShardSpec, service_lock, shard_lock
@@ -44,7 +45,7 @@ class Pod:
 
     @property
     def has_stopped(self) -> bool:
-        return self.phase in ("Succeeded", "Failed")
+        return self.phase in FINAL_PHASES
 
 
 class Heard(NamedTuple):

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from sandfleet.cli.chart import by_scope
 from sandfleet.cli.doctor.findings import Finding, failed, ok, some, unchecked
-from sandfleet.kube import Denied, Json, Kube, Resource
+from sandfleet.kube import Denied, Json, Kube
+from sandfleet.kube.resource import ACCESS_REVIEWS, ROLE_BINDINGS
 from sandfleet.resources.accounts import account_name, account_user
 from sandfleet.runtime.service import Service, load_service, service_names
 
-ACCESS_REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews")
-ROLE_BINDINGS = Resource("rbac.authorization.k8s.io", "v1", "rolebindings")
 REVIEWS_AT_ONCE = 8
 # The chart binds the same roles in each, and every one costs hundreds of reviews.
 MOST_NAMESPACES = 3

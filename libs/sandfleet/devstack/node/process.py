@@ -8,7 +8,6 @@ from sandfleet.devstack.node.container import Container, PodContext
 from sandfleet.devstack.node.environment import container_variables
 from sandfleet.devstack.node.pod_ips import PodIps
 from sandfleet.devstack.node.status import (
-    FINISHED_PHASES,
     finish_deletion,
     is_sidecar,
     pod_status,
@@ -17,6 +16,7 @@ from sandfleet.devstack.node.status import (
 from sandfleet.devstack.node.volumes import PodVolumes
 from sandfleet.devstack.node.workspace import Host, Workspace
 from sandfleet.kube import Json, Kube, KubeError, Rejected
+from sandfleet.kube.resource import FINAL_PHASES
 
 MAX_CONCURRENT_WRITES = 16
 RETRY_SECONDS = 0.5
@@ -72,7 +72,7 @@ class LocalPod:
             return  # Older than what our own write returned.
         self._pod = pod
         grace_seconds = pod["spec"]["terminationGracePeriodSeconds"]
-        if "deletionTimestamp" in pod["metadata"] or pod["status"].get("phase") in FINISHED_PHASES:
+        if "deletionTimestamp" in pod["metadata"] or pod["status"].get("phase") in FINAL_PHASES:
             self._stop(pod["metadata"].get("deletionGracePeriodSeconds", grace_seconds))
         specs = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
         for container, spec in zip(self._init + self._main, specs, strict=True):
@@ -124,7 +124,7 @@ class LocalPod:
             await finish_deletion(self._kube, pod)
             if not pod["metadata"].get("finalizers"):
                 return  # Nobody could read a last status.
-        if pod["status"].get("phase") in FINISHED_PHASES:
+        if pod["status"].get("phase") in FINAL_PHASES:
             return
         init, main = ([container.status() for container in group] for group in (self._init, self._main))
         status = pod_status(pod, self._ip, init, main)

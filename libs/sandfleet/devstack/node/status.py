@@ -10,8 +10,6 @@ from sandfleet.devstack.node.images import image_id
 from sandfleet.kube import Conflict, Json, Kube, NotFound
 from sandfleet.kube.resource import PODS
 
-FINISHED_PHASES = ("Succeeded", "Failed")
-
 
 def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -5,6 +5,7 @@ import contextlib
 import orjson
 
 from sandfleet.kube import Json
+from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import format_time
 from sandfleet.reflector.kinds.base import annotations_of
 from sandfleet.resources import conditions
@@ -13,14 +14,13 @@ from sandfleet.resources import conditions
 RESTARTS_ANNOTATION = "sandfleet.io/earlier-restarts"
 BACK_OFF = "OffloadingBackOff"
 ABORTED = "OffloadingAborted"
-FINISHED = ("Succeeded", "Failed")
 _GROUPS = ("initContainerStatuses", "containerStatuses")
 _COPIED = ("reason", "message", "podIP", "podIPs", "hostIP", "hostIPs")
 _READINESS = ("ContainersReady", "Ready")
 
 
 def is_finished(pod: Json) -> bool:
-    return pod["status"].get("phase") in FINISHED
+    return pod["status"].get("phase") in FINAL_PHASES
 
 
 def has_containers(pod: Json) -> bool:
@@ -45,7 +45,7 @@ def following(pod: Json, copy: Json, now: float) -> Json:
     status |= {field: remote[field] for field in _COPIED if field in remote}
     status["startTime"] = old.get("startTime") or copy["metadata"]["creationTimestamp"]
     phase = remote.get("phase", "Pending")
-    status["phase"] = old["phase"] if phase not in ("Running", *FINISHED) else phase
+    status["phase"] = old["phase"] if phase not in ("Running", *FINAL_PHASES) else phase
     if not has_containers(copy):
         status = unready(status, "ContainersNotReady", now)
     earlier = _restarts_of(copy)
@@ -62,7 +62,7 @@ def following(pod: Json, copy: Json, now: float) -> Json:
             # In the hub it is scheduled, and an autoscaler there must not think otherwise.
             if each["status"] != "True":
                 status |= {field: each[field] for field in ("reason", "message") if field in each}
-        elif each["type"] != "DisruptionTarget" or phase in FINISHED:
+        elif each["type"] != "DisruptionTarget" or phase in FINAL_PHASES:
             by_type[each["type"]] = _in_place_of(by_type.get(each["type"], {}), each)
     return status | {"conditions": list(by_type.values())} if by_type else status
 

@@ -1,6 +1,7 @@
 """A Pod's columns, which sum up its containers."""
 
 from sandfleet.kube import Json
+from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.resources import conditions
 from sandfleet.search.tables.ages import age, moment
 from sandfleet.search.tables.column import (
@@ -81,7 +82,7 @@ def _status(pod: Json, _: float) -> object:
     phase, reason = at(pod, "status.phase"), at(pod, "status.reason")
     if is_terminating(pod) and reason == "NodeLost":
         return "Unknown"
-    if is_terminating(pod) and phase not in ("Succeeded", "Failed"):
+    if is_terminating(pod) and phase not in FINAL_PHASES:
         return "Terminating"
     if conditions.find(at(pod, "status", {}), "PodScheduled").get("reason") == "SchedulingGated":
         reason = "SchedulingGated"
