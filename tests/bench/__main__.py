@@ -7,9 +7,11 @@ import uvloop
 
 from tests.bench import claims, e2b, fill, fleet, inventory, refill, reflection, scale, sharding, watcher
 from tests.support.backends import running_stack
+from tests.support.options import up_to
 from tests.support.world import Fleet, World
 
 MAX_POOL_SIZE = 10_000
+MAX_ROUNDS = 20
 MAX_OBJECTS = 1_000_000
 STACK_OPTIONS = {
     "inventory": {"members": 1, "postgres": True},
@@ -48,20 +50,23 @@ def main():
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default all")
-    parser.add_argument("--pool-size", type=int, default=1000, help="fill: sandboxes in the pool")
     parser.add_argument(
-        "--rounds", type=int, default=3, help="claims, watcher, reflection: bursts of each kind"
+        "--pool-size", type=up_to(MAX_POOL_SIZE), default=1000, help="fill: sandboxes in the pool"
     )
     parser.add_argument(
-        "--churn", type=int, default=50_000, help="scale: claims over which memory is followed"
+        "--rounds", type=up_to(MAX_ROUNDS), default=3, help="claims, watcher, reflection: bursts of each kind"
     )
-    parser.add_argument("--creates", type=int, default=30, help="e2b: sandboxes of each kind")
+    parser.add_argument(
+        "--churn",
+        type=up_to(MAX_OBJECTS, scale.SAMPLES),
+        default=50_000,
+        help="scale: claims over which memory is followed",
+    )
+    parser.add_argument(
+        "--creates", type=up_to(MAX_POOL_SIZE), default=30, help="e2b: sandboxes of each kind"
+    )
     parser.add_argument("--objects", type=sizes, default="10000,100000", help="inventory: ConfigMaps")
     options = parser.parse_args()
-    if not 1 <= options.pool_size <= MAX_POOL_SIZE:
-        parser.error(f"--pool-size must be from 1 to {MAX_POOL_SIZE}")
-    if not 1 <= options.creates <= MAX_POOL_SIZE:
-        parser.error(f"--creates must be from 1 to {MAX_POOL_SIZE}")
     for part in [options.part] if options.part else parts:
         more = STACK_OPTIONS.get(part, {})
         kind = Fleet if more.get("members") else World

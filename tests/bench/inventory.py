@@ -2,15 +2,13 @@
 
 import asyncio
 import os
-import re
 import time
-from pathlib import Path
 from statistics import median
 
 from sandfleet.kube import KubeError
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.runtime.tasks import for_each
-from tests.bench.report import verdict
+from tests.bench.report import resident_megabytes, verdict
 from tests.support.clusters import CONFIG_MAPS, Clusters
 from tests.support.waiting import eventually_equal
 
@@ -155,8 +153,7 @@ class Bench:
                 pass
 
     def _peak_megabytes(self, name):
-        status = Path(f"/proc/{self._fleet.stack.pid(name)}/status").read_text()
-        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
+        return resident_megabytes(self._fleet.stack.pid(name), peak=True)
 
 
 async def measure(fleet, sizes):

@@ -28,7 +28,7 @@ async def measure(world):
     await world.scale(GROWN_SIZE)
     await eventually(is_refilling)
     before, began = await pods_made(), time.monotonic()
-    patch, *claims = map(statistics.median, await sides.singles(warm, SINGLES))
+    patch, *claims = map(statistics.median, await sides.singles(warm, SINGLES, under_load=True))
     rate = (await pods_made() - before) / (time.monotonic() - began)
     assert (await world.pool())["status"]["replicas"] < GROWN_SIZE, "the refill ended before the claims did"
     print(f"While the pool gains {rate:.0f} Pods a second, median of {SINGLES} (target: at most {MOST}x)")

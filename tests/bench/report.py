@@ -15,5 +15,6 @@ async def timed(work):
     return time.perf_counter() - started
 
 
-def resident_megabytes(pid):
-    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+def resident_megabytes(pid, *, peak=False):
+    field = "VmHWM" if peak else "VmRSS"
+    return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024

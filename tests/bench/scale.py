@@ -54,25 +54,41 @@ async def measure(world, claims):
 
     print(f"Median of {SINGLES}, with {SMALL_SIZE} in one pool and with {POOLS * POOL_SIZE} in {POOLS}")
     print(f"(target: at most {MOST_SLOWDOWN}x)")
-    for way, before, after in zip(
-        ("bare guarded patch", *WAYS), (small_patch, *small), (large_patch, *large), strict=True
-    ):
-        judged = verdict(after <= MOST_SLOWDOWN * before) if way in WAYS else ""
+    drift = large_patch / small_patch
+    print(
+        f"  {'bare guarded patch':<22}{small_patch * 1000:6.2f} ms {large_patch * 1000:6.2f} ms  {drift:.2f}x"
+    )
+    for way, before, after in zip(WAYS, small, large, strict=True):
+        # Minutes lie between the two, and the patch shows how much of the change is the machine's.
+        slowdown = after / before
         print(
-            f"  {way:<22}{before * 1000:6.2f} ms {after * 1000:6.2f} ms  {after / before:.2f}x  {judged}",
-            flush=True,
+            f"  {way:<22}{before * 1000:6.2f} ms {after * 1000:6.2f} ms  {slowdown:.2f}x"
+            f"  {verdict(slowdown <= MOST_SLOWDOWN)}; beside the patch {slowdown / drift:.2f}x"
+            f"  {verdict(slowdown / drift <= MOST_SLOWDOWN)}"
         )
-
     await sides.wait_for_stock(sizes)
-    memory = {name: [] for name in service_names()}
-    for sample in range(SAMPLES + 1):
-        if sample:
+    await follow_memory(sides, sizes, claims)
+
+
+async def follow_memory(sides, sizes, claims):
+    pids = {name: sides.world.stack.pid(name) for name in service_names()}
+
+    def print_row(title, cells):
+        padded = (f"{cell:>{max(len(name), 6)}}" for name, cell in zip(pids, cells, strict=True))
+        print(f"  {title:<7}", *padded, flush=True)
+
+    print(f"\nResident MB after so many claims and releases (target: a peak under {MOST_MEGABYTES},")
+    print(f"and from the first {claims // SAMPLES} on a growth of at most {MOST_GROWTH}x)")
+    print_row("", pids)
+    samples = []
+    for number in range(SAMPLES + 1):
+        if number:
             await churn(sides, sizes, claims // SAMPLES)
-        for name, megabytes in memory.items():
-            megabytes.append(resident_megabytes(world.stack.pid(name)))
-    print(f"\nResident MB, at first and after each {claims // SAMPLES} claims and releases")
-    print(f"(target: under {MOST_MEGABYTES}, and in the second half at most {MOST_GROWTH}x)")
-    for name, megabytes in memory.items():
-        growth = megabytes[-1] / megabytes[SAMPLES // 2]
-        judged = verdict(max(megabytes) < MOST_MEGABYTES and growth <= MOST_GROWTH)
-        print(f"  {name:<16}{''.join(f'{each:5.0f}' for each in megabytes)}  {growth:.2f}x  {judged}")
+        samples.append([resident_megabytes(pid) for pid in pids.values()])
+        print_row(number * (claims // SAMPLES), map(round, samples[-1]))
+    peaks = [resident_megabytes(pid, peak=True) for pid in pids.values()]
+    growths = [last / first for first, last in zip(samples[1], samples[-1], strict=True)]
+    print_row("peak", map(round, peaks))
+    print_row("", (verdict(peak < MOST_MEGABYTES) for peak in peaks))
+    print_row("growth", (f"{growth:.2f}x" for growth in growths))
+    print_row("", (verdict(growth <= MOST_GROWTH) for growth in growths))

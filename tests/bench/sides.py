@@ -56,27 +56,32 @@ class Sides:
     async def claim_by_client(self):
         return await self.world.client.claim(next(self.pools), namespace=self.world.namespace)
 
-    async def singles(self, patched, count):
+    async def singles(self, patched, count, *, under_load=False):
         """The seconds of so many patches, and of claims in each of `WAYS`, after a block to warm up.
 
         They take turns in blocks, so that what trails one call falls on the next of its own kind.
+        The marks that claims leave to be written on their Pods would slow the patches, and are awaited.
         """
         names = itertools.cycle(patched)
         calls = [lambda: self.patch(next(names)), self.claim_by_request, self.claim_by_client]
         samples = [[] for _ in calls]
         for _ in range(1 + count // BLOCK):
+            if not under_load:
+                await self.settle()
             for call, seconds in zip(calls, samples, strict=True):
                 seconds += [await timed(call()) for _ in range(BLOCK)]
         return [seconds[BLOCK:] for seconds in samples]
 
     async def settle(self):
-        """Until the watcher has published all that was written."""
+        """Until the watcher has published all that was written, and the pod keeper has nothing left to do."""
         counts = [None]
 
         async def is_quiet():
             await asyncio.sleep(0.5)
             counts.append(await self.world.metric("watcher", "sandfleet_watcher_published_total"))
-            return counts[-1] == counts[-2]
+            if counts[-1] != counts[-2]:
+                return False
+            return [status.queued for status in await self.world.status("pod-keeper")] == [0]
 
         await eventually(is_quiet, 300)
 

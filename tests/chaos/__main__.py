@@ -17,6 +17,7 @@ from tests.bench.report import verdict
 from tests.chaos.checker import violations
 from tests.chaos.rig import Rig
 from tests.chaos.trial import run_seed
+from tests.support.options import up_to
 
 TAKEOVER_TARGET_SECONDS = 15
 MOST_SHOWN = 10
@@ -51,7 +52,7 @@ async def run(directory, options):
                 (directory / f"seed-{seed}.pickle").write_bytes(pickle.dumps(evidence))
             found += broken
             claims += served
-            kinds.update(fault.kind for fault in evidence.faults)
+            kinds.update(fault.kind for fault in evidence.faults if fault.was_felt)
             failed.update(answer.error.partition(":")[0] for answer in evidence.answers if answer.error)
             handovers += takeovers(evidence)
         harm = sum((front.done for front in rig.fronts.values()), Counter())
@@ -70,20 +71,11 @@ async def run(directory, options):
 
 def _described(fault):
     takeover = "" if fault.takeover_seconds is None else f" (takeover {fault.takeover_seconds:.1f} s)"
-    return f"{fault.kind} {fault.target}{takeover}"
+    return f"{fault.kind} {fault.target}{takeover}{'' if fault.was_felt else ' (not felt, not counted)'}"
 
 
 def _listed(counts):
     return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
-
-
-def up_to(most, least=1):
-    def number(text):
-        if not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be from {least} to {most}")
-        return int(text)
-
-    return number
 
 
 def main():

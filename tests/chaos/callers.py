@@ -10,11 +10,10 @@ import aiohttp
 import nats.errors
 
 from sandfleet.client import SandfleetError
+from tests.chaos.checker import CLAIM_SECONDS
 from tests.chaos.evidence import Answer, Handed, Probe, Submission
 from tests.chaos.rig import replicas_of
 
-# Longer than any round of faults, so that no claim may go without a result.
-CLAIM_SECONDS = 120
 RELEASE_SECONDS = 180
 TURN_SECONDS = 1.5
 SENT_TWICE_SHARE = 0.15
@@ -22,7 +21,6 @@ MOST_HELD = 12
 HELD_SHARE = 0.05
 PROBE_SECONDS = 0.25
 PORT = 8000
-SILENCE = "got no answer"
 
 
 class Callers:
@@ -51,14 +49,14 @@ class Callers:
                 await self._release(claim, sandbox)
 
     async def claim(self, pool, claim):
-        answer = Answer(claim, time.monotonic())
+        answer = Answer(claim, time.monotonic(), is_of_held=claim in self.held)
         self._evidence.answers.append(answer)
         try:
             sandbox = await self._world.client.claim(
                 pool, namespace=self._world.namespace, id=claim, timeout_seconds=CLAIM_SECONDS
             )
         except SandfleetError as error:
-            answer.error = "" if SILENCE in error.message else str(error)
+            answer.error = str(error)
             return None
         else:
             answer.sandbox = Handed(sandbox.id, sandbox.cluster, sandbox.name, sandbox.token, sandbox.ip)

@@ -11,9 +11,21 @@ LARGEST_BATCH = 256
 STALE_SECONDS = 15 + 3
 # How long a request may live on in a frozen claimer.
 STRAGGLER_SECONDS = 60
+# Longer than any round of faults, so that no claim may wait so long in vain.
+CLAIM_SECONDS = 120
+# The other codes say that the claim itself is wrong, and ours are not.
+PASSING_ERRORS = ("unavailable", "timeout", "overloaded")
+# By then a new sandbox must be routed, and a standby in charge, whatever else went wrong.
+ROUTE_SECONDS = TAKEOVER_SECONDS = 60
+# Of the usual rate of claims, while a member is frozen.
+LEAST_SHARE = 0.25
 TOKEN_PLACES = {"stream SANDFLEET_RESULTS"}
 # Where an ordinary value must show up, or else the search proves nothing.
-CONTROL_PLACES = {"stream SANDFLEET_OBJECTS_hub", "inventory"}
+CONTROL_PLACES = {
+    "ConfigMap": {"stream SANDFLEET_OBJECTS_hub", "inventory"},
+    "namespace": {"logs"},
+    "token": TOKEN_PLACES,
+}
 
 
 def violations(evidence: Evidence):
@@ -61,13 +73,21 @@ def leftover_locks(evidence):
 
 def _lost_its_record(evidence, answer):
     """G2 holds while NATS keeps the record, and such a lock is then left to its lifetime."""
-    return answer and _faults(evidence, answer.sent_at, answer.ended_at + STRAGGLER_SECONDS, "wipe-nats")
+    if not answer:
+        return False
+    freezes = _faults(evidence, answer.sent_at, answer.ended_at, "freeze")
+    lived_on = STRAGGLER_SECONDS * any(fault.target.startswith("claimer") for fault in freezes)
+    return _faults(evidence, answer.sent_at, answer.ended_at + lived_on, "wipe-nats")
 
 
 def g3(evidence):
     for answer in evidence.answers:
-        if not answer.sandbox and not answer.error:
-            yield f"{answer.claim} got no result"
+        if answer.sandbox:
+            continue
+        if answer.ended_at - answer.sent_at >= CLAIM_SECONDS:
+            yield f"{answer.claim} waited in vain: {answer.error}"
+        elif not answer.error.startswith(PASSING_ERRORS):
+            yield f"{answer.claim} was refused: {answer.error}"
     yield from open_submissions(evidence)
 
 
@@ -135,6 +155,12 @@ def g7(evidence):
         before = first.setdefault((answer.claim, _place(answer.sandbox)), answer.sandbox)
         if (before.id, before.token) != (answer.sandbox.id, answer.sandbox.token):
             yield f"the id or token of {_place(before)} changed"
+    for answer in evidence.answers:
+        if answer.is_of_held and not answer.sandbox:
+            yield f"{answer.claim} was not given its sandbox again: {answer.error}"
+    for fault in evidence.faults:
+        if (fault.takeover_seconds or 0) >= TAKEOVER_SECONDS:
+            yield f"no standby took over from {fault.target}"
     for probe in _failed_probes(evidence):
         if not _hub_was_down(evidence, probe):
             yield f"{probe.gateway} lost {probe.sandbox}: {probe.problem}"
@@ -146,8 +172,9 @@ def g8(evidence):
     for kind, allowed in (("Secret", set()), ("credential", set()), ("token", TOKEN_PLACES)):
         for place in sorted(found[kind] - allowed):
             yield f"a {kind} is in {place}"
-    for place in sorted((CONTROL_PLACES - found["ConfigMap"]) | (TOKEN_PLACES - found["token"])):
-        yield f"the search is blind in {place}"
+    for kind, places in CONTROL_PLACES.items():
+        for place in sorted(places - found[kind]):
+            yield f"the search is blind in {place}"
 
 
 def g9(evidence):
@@ -162,17 +189,27 @@ def g10(evidence):
         if fault.kind == "freeze-member":
             # Claimers take a few seconds to notice.
             since = (fault.began_at + fault.lifted_at) / 2
-            if not any(since < each.ended_at < fault.lifted_at for each in _served(evidence)):
-                yield f"no claim was served while {fault.target} was frozen"
+            share = _rate(evidence, since, fault.lifted_at) / _rate(evidence, *_span(evidence))
+            if share < LEAST_SHARE:
+                yield f"claims fell to {share:.0%} of their rate while {fault.target} was frozen"
+
+
+def _span(evidence):
+    return evidence.answers[0].sent_at, max(each.ended_at for each in _served(evidence))
+
+
+def _rate(evidence, start, end):
+    return sum(start <= each.ended_at <= end for each in _served(evidence)) / (end - start)
 
 
 def _failed_probes(evidence):
-    """From a gateway's first success with a sandbox on, unless that gateway was itself the target."""
-    reached = set()
+    """Once a gateway has reached a sandbox or should have, unless that gateway was itself the target."""
+    due_at = {}
     for probe in evidence.probes:
+        route = probe.gateway, probe.sandbox
         if not probe.problem:
-            reached.add((probe.gateway, probe.sandbox))
-        elif (probe.gateway, probe.sandbox) in reached and not any(
+            due_at[route] = probe.at
+        elif due_at.setdefault(route, probe.at + ROUTE_SECONDS) <= probe.at and not any(
             fault.target == probe.gateway for fault in _faults(evidence, probe.at, probe.ended_at)
         ):
             yield probe

@@ -15,13 +15,15 @@ class Handed:
 
 @dataclass
 class Answer:
-    """To one sending of a claim. With neither a sandbox nor an error, there was none."""
+    """To one sending of a claim."""
 
     claim: str
     sent_at: float
     ended_at: float = inf
     sandbox: Handed | None = None
     error: str = ""
+    is_of_held: bool = False
+    """Sent again after the last fault, for a sandbox that is still held."""
 
 
 @dataclass
@@ -75,6 +77,8 @@ class Fault:
     takeover_seconds: float | None = None
     """Until the standby held the Lease, if the target held one."""
     stale_in_metrics: bool = False
+    was_felt: bool = True
+    """False if it was to spoil answers, and met none."""
 
     def overlaps(self, start, end):
         return self.began_at <= end and start <= self.ended_at

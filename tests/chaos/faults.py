@@ -10,11 +10,11 @@ import time
 from sandfleet.kube import KubeError
 from sandfleet.kube.resource import LEASES
 from sandfleet.resources.names import SYSTEM_NAMESPACE
+from tests.chaos.checker import TAKEOVER_SECONDS
 from tests.chaos.evidence import Fault
 from tests.chaos.rig import replicas_of
 from tests.support.waiting import eventually
 
-TAKEOVER_SECONDS = 60
 RECOVERY_SECONDS = 180
 WATCHERS_FROZEN_SECONDS = 22
 MEMBER_FROZEN_SECONDS = 14
@@ -131,21 +131,31 @@ async def _stop_database(rig, fault):
     await asyncio.to_thread(rig.stack.start, fault.target)
 
 
+@contextlib.contextmanager
+def _front_of(rig, fault):
+    front = rig.fronts[fault.target]
+    before = front.done.total()
+    yield front
+    fault.was_felt = front.done.total() > before
+
+
 @contextlib.asynccontextmanager
 async def _answer_410(rig, fault):
-    rig.fronts[fault.target].expire_watches()
-    yield
-    rig.fronts[fault.target].expire_watches()
+    with _front_of(rig, fault) as front:
+        front.expire_watches()
+        yield
+        front.expire_watches()
 
 
 def _switch(name):
     @contextlib.asynccontextmanager
     async def switched_on(rig, fault):
-        setattr(rig.fronts[fault.target], name, True)
-        try:
-            yield
-        finally:
-            setattr(rig.fronts[fault.target], name, False)
+        with _front_of(rig, fault) as front:
+            setattr(front, name, True)
+            try:
+                yield
+            finally:
+                setattr(front, name, False)
 
     return switched_on
 

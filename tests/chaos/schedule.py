@@ -19,6 +19,7 @@ INFRASTRUCTURE = {
 ALONE = {"freeze-watchers": ("all",), "freeze-member": CLUSTERS[1:]}
 # Drawn more often, since the guarantees rest on them.
 CENTRAL_SERVICES = ("claimer", "claimer", "watcher", "pool-scaler")
+ON_SERVICES = ("kill", "freeze")
 ALONE_EVERY = 4
 
 
@@ -47,8 +48,12 @@ def rounds(seed, count, services):
         if number % ALONE_EVERY == ALONE_EVERY - 1:
             yield [one_of(ALONE, seed + number // ALONE_EVERY)]
             continue
-        first = draw.choice(CENTRAL_SERVICES)
-        second = draw.choice([service for service in services if service != first])
-        on_services = [planned(draw.choice(("kill", "freeze")), target) for target in (first, second)]
-        # In turns, so that a few seeds bring every kind.
-        yield [*on_services, one_of(INFRASTRUCTURE, seed * (ALONE_EVERY - 1) + number)]
+        # In turns, so that a few seeds bring every kind, and twenty do both things to every service.
+        turn = seed * (ALONE_EVERY - 1) + number
+        lap, place = divmod(turn, len(services))
+        central = draw.choice([service for service in CENTRAL_SERVICES if service != services[place]])
+        yield [
+            planned(draw.choice(ON_SERVICES), central),
+            planned(ON_SERVICES[(lap + place) % len(ON_SERVICES)], services[place]),
+            one_of(INFRASTRUCTURE, turn),
+        ]

@@ -74,6 +74,8 @@ async def _load_and_faults(rig, seed, claims, rounds, operators, callers, eviden
         ):
             load.create_task(work)
         for faults in schedule.rounds(seed, rounds, service_names()):
+            if any(planned.kind == "wipe-nats" for planned in faults):
+                await _look_for_leaks(rig, operators, callers, evidence)
             async with asyncio.TaskGroup() as harm:
                 for planned in faults:
                     harm.create_task(inflict(rig, planned, evidence))
@@ -107,15 +109,21 @@ async def _observe_the_end(rig, operators, callers, evidence, converge_seconds):
             break
         await asyncio.sleep(1)
     evidence.bystanders = await operators.bystanders()
+    await _look_for_leaks(rig, operators, callers, evidence)
+
+
+async def _look_for_leaks(rig, operators, callers, evidence):
     credentials = [
         (await read_secret(rig.hub, SYSTEM_NAMESPACE, f"sandfleet-cluster-{member}"))["token"]
         for member in FLEET_MEMBERS
     ]
     marked = {kind: [mark] for kind, mark in operators.marks.items()} | {
         "credential": credentials,
-        "token": [callers.held[claim][1].token for claim in ("first", "last")],
+        "token": [callers.held[claim][1].token for claim in ("first", "last") if claim in callers.held],
+        "namespace": [operators.namespace_in("hub")],
     }
-    evidence.sightings = await asyncio.to_thread(leaks.sightings, rig, marked)
+    for kind, places in (await asyncio.to_thread(leaks.sightings, rig, marked)).items():
+        evidence.sightings.setdefault(kind, set()).update(places)
 
 
 async def _routes(callers):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from sandfleet.runtime.service import service_names
 from tests.chaos import checker, evidence, schedule
 from tests.chaos.evidence import (
     Answer,
@@ -37,12 +38,7 @@ def evidence_with(**additions):
         sandboxes=[sandbox(1, "one"), sandbox(2, "one", "job"), sandbox(3, "two")],
         pools=[PoolChange(0, "hub", "pool", 1, "")],
         probes=[Probe(4, 5, "gateway", "one", "")],
-        sightings={
-            "Secret": set(),
-            "credential": set(),
-            "token": checker.TOKEN_PLACES,
-            "ConfigMap": checker.CONTROL_PLACES,
-        },
+        sightings={"Secret": set(), "credential": set(), **checker.CONTROL_PLACES},
     )
     for name, more in additions.items():
         present = getattr(found, name)
@@ -51,6 +47,7 @@ def evidence_with(**additions):
 
 
 STRAY = {"sandboxes": [sandbox(111, "two", "lost")], "answers": [Answer("lost", 110, 112, error="timeout")]}
+LATER_WIPE = Fault("wipe-nats", "all", 140, 145, 150)
 OVERSHOOT = {"sandboxes": [sandbox(140, "three")]}
 REFUSED = {"probes": [Probe(110, 111, "gateway", "one", "502")]}
 SHOWN = {
@@ -75,7 +72,11 @@ SHOWN = {
         ({"released_at": {"job": 9}}, "G2"),
         (STRAY, "G2"),
         (STRAY | {"faults": [fault("wipe-nats")]}, ""),
-        ({"answers": [Answer("silent", 2, 200)]}, "G3"),
+        (STRAY | {"faults": [LATER_WIPE]}, "G2"),
+        (STRAY | {"faults": [LATER_WIPE, fault("freeze", "claimer-2")]}, ""),
+        ({"answers": [Answer("silent", 2, 200, error="unavailable")]}, "G3"),
+        ({"answers": [Answer("refused", 2, 3, error="unknown_pool: no such pool")]}, "G3"),
+        ({"answers": [Answer("unlucky", 2, 3, error="unavailable: no answer")]}, ""),
         ({"submissions": [Submission("bare", 2)], "faults": [fault("wipe-nats")]}, ""),
         ({"submissions": [Submission("bare", 140)], "faults": [fault("wipe-nats")]}, "G3"),
         ({"sandboxes": [sandbox(8, "one", "job", True)], "released_at": {"job": 9}}, "G4"),
@@ -97,6 +98,9 @@ SHOWN = {
         (SHOWN | {"sandboxes": [sandbox(125, "two", is_gone=True)]}, "G6"),
         ({"faults": [fault("freeze-watchers")]}, "G6 G6"),
         ({"answers": [Answer("job", 4, 5, replace(HANDED, token="new"))]}, "G7"),
+        ({"answers": [Answer("job", 4, 5, error="unavailable", is_of_held=True)]}, "G7"),
+        ({"faults": [fault("kill", "watcher", takeover_seconds=60.2)]}, "G7"),
+        ({"probes": [Probe(at, at + 1, "gateway-2", "one", "404") for at in (4, 30, 70)]}, "G7"),
         (REFUSED, "G7"),
         (REFUSED | {"faults": [fault("kill", "gateway")]}, ""),
         (REFUSED | {"faults": [fault("kill", "gateway-2")]}, "G7"),
@@ -104,10 +108,18 @@ SHOWN = {
         ({"sightings": {"Secret": {"logs"}}}, "G8"),
         ({"sightings": {"token": checker.TOKEN_PLACES | {"stream SANDFLEET_ROUTES"}}}, "G8"),
         ({"sightings": {"ConfigMap": {"inventory"}}}, "G8"),
+        ({"sightings": {"namespace": set()}}, "G8"),
         ({"bystanders": [Pair("version", 1, 2)]}, "G9"),
         (REFUSED | {"faults": [fault("restart-api", "hub")]}, "G10"),
         ({"faults": [fault("freeze-member")]}, "G10"),
         ({"faults": [fault("freeze-member")], "answers": [Answer("job", 120, 121, HANDED)]}, ""),
+        (
+            {
+                "faults": [fault("freeze-member")],
+                "answers": [Answer("job", at, at + 1, HANDED) for at in (*range(5, 100), 120)],
+            },
+            "G10",
+        ),
     ],
 )
 def test_the_checker_names_what_is_broken_and_nothing_else(additions, broken):
@@ -125,9 +137,16 @@ def test_the_checker_shares_no_code_with_the_services(module):
 
 def test_a_seed_fixes_its_faults_and_a_few_seeds_bring_every_kind():
     def planned(seed):
-        return [each for faults in schedule.rounds(seed, 4, ["claimer", "gateway"]) for each in faults]
+        return [each for faults in schedule.rounds(seed, 4, service_names()) for each in faults]
 
     assert planned(1) == planned(1) != planned(2)
     assert len(planned(1)) == 10
     kinds = {each.kind for seed in range(3) for each in planned(seed)}
     assert kinds == {"kill", "freeze", *schedule.INFRASTRUCTURE, *schedule.ALONE}
+
+
+def test_twenty_seeds_kill_and_freeze_every_service():
+    services = service_names()
+    rounds = [faults for seed in range(1, 21) for faults in schedule.rounds(seed, 4, services)]
+    done = {(each.kind, each.target) for faults in rounds for each in faults}
+    assert done >= {(kind, service) for kind in ("kill", "freeze") for service in services}
