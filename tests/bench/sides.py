@@ -81,7 +81,7 @@ class Sides:
             counts.append(await self.world.metric("watcher", "sandfleet_watcher_published_total"))
             if counts[-1] != counts[-2]:
                 return False
-            return [status.queued for status in await self.world.status("pod-keeper")] == [0]
+            return not any(status.queued for status in await self.world.status("pod-keeper"))
 
         await eventually(is_quiet, 300)
 
