@@ -218,6 +218,30 @@ async def test_g5_no_overshoot_when_replies_to_creates_are_lost(world):
     assert max(members for members, _ in await census.history()) == 25
 
 
+async def test_the_name_of_an_unanswered_create_is_not_used_again_once_its_member_has_been_seen(world):
+    await world.full_pool(1)
+    proxy = await world.start_behind_proxy("pool-scaler", lease_seconds=120)
+    await world.scale(17)
+    await world.wait_until_full(17)
+    answered = await world.member_names()
+    proxy.requests_flow.clear()
+    await world.scale(25)
+    await eventually(lambda: proxy.held >= 8)
+    proxy.replies_flow.clear()
+    proxy.requests_flow.set()
+    await eventually_equal(lambda: _size(world), 25)
+    proxy.drop_connections()
+    proxy.replies_flow.set()
+    await world.wait_until_full(25)
+    unanswered = await world.member_names() - answered
+
+    for name in unanswered:
+        await world.delete(SANDBOXES, name)
+
+    await eventually_equal(lambda: _size(world), 25)
+    assert (len(unanswered), unanswered & await world.member_names()) == (8, set())
+
+
 async def test_g5_a_leader_frozen_past_its_lease_adds_one_batch_at_most(world):
     await world.full_pool(1)
     proxy = await world.start_behind_proxy("pool-scaler")

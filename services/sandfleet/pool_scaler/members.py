@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum
 from typing import TypeVar
 
-from sandfleet.kube import Conflict, Key, KubeError, Unavailable
+from sandfleet.kube import Conflict, Key, KubeError
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.resources import names
 from sandfleet.resources.pool import Pool
@@ -39,21 +39,19 @@ class MemberWrites:
         self.recorder = Recorder(runtime.kube, COMPONENT)
 
     async def create(self, pool: Pool, template: Template, count: int, unsure: set[str]) -> None:
-        """`unsure` holds the names whose create went unanswered. They go first, so none is made twice."""
+        """`unsure` holds the names that may or may not have been created. They go first."""
         cluster, namespace, pool_name = pool.key
 
         async def create_one(name: str) -> bool:
             obj = sandbox_from(template, namespace, pool_name, name, pool.home_namespace)
             obj["metadata"]["ownerReferences"] = controlled_by("SandboxSet", pool_name, pool.uid)
+            unsure.add(name)  # Beforehand, since the member may be seen before the request fails.
             try:
                 self._sandboxes.remember(
                     cluster, await self._runtime.kube(cluster).create(names.SANDBOXES, obj)
                 )
             except Conflict:
                 await self._sandboxes.fetch(Key(cluster, namespace, name))
-            except Unavailable:
-                unsure.add(name)
-                raise
             unsure.discard(name)
             return True
 

@@ -112,6 +112,9 @@ class PoolScaler:
                 self._loop.enqueue(pool.key)
 
     def _on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
+        # Its create has landed, and another by that name would bring it back after its end.
+        if new and (memory := self._memories.get(new.key._replace(name=new.pool))):
+            memory.unsure.discard(new.key.name)
         pools = {pool.key: pool for each in (old, new) if each and (pool := self._pool_concerned(each))}
         for key, pool in pools.items():
             can_wait = new and new.locked and new.runs_agent and pool.status.get("availableReplicas", 0) > 1
