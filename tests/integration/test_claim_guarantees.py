@@ -10,7 +10,9 @@ from urllib.parse import urlsplit
 
 from sandfleet.bus.streams import last_message, stream_info
 from sandfleet.claimer.taking import LAST_CHANCE_SECONDS
-from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
+from sandfleet.resources.names import CLAIM_LABEL, LOCK_ANNOTATION, OWNER_LABEL, SANDBOX_SETS, SANDBOXES
+from sandfleet.resources.sandbox import sandbox_id
+from sandfleet.resources.signing import Keyring
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import pod_template
 
@@ -352,3 +354,27 @@ async def test_g2_a_sandbox_that_is_released_before_its_claim_has_an_outcome_is_
     assert (await world.claim("job", labels={"run": "42"}))["error"]["code"] == "cancelled"
     await world.wait_until_gone(SANDBOXES, sandbox["name"])
     assert await world.locks() == {}
+
+
+async def test_a_claimer_that_has_missed_the_news_of_a_claim_still_finds_and_releases_its_sandbox(world):
+    await world.full_pool(0)
+    await world.stop("watcher")
+    keys = Keyring(world.stack.service_env("claimer")["SANDFLEET_SIGNING_KEYS"])
+
+    async def claimed_elsewhere(name):
+        made = await world.apply(SANDBOXES, "Sandbox", name, spec={"template": pod_template()})
+        its_id = sandbox_id("hub", made["metadata"]["uid"])
+        metadata = {
+            "labels": {OWNER_LABEL: world.owner, CLAIM_LABEL: name, "run": name},
+            "annotations": {LOCK_ANNOTATION: keys.lock(its_id, world.owner, name, "digest")},
+        }
+        await world.kube.patch(SANDBOXES, world.namespace, name, {"metadata": metadata})
+        return its_id
+
+    asked_for = await claimed_elsewhere("asked-for")
+    assert (await world.ask("get", {"sandbox": asked_for}))["sandbox"]["id"] == asked_for
+    by_id = await claimed_elsewhere("by-id")
+    assert (await world.ask("release", {"sandbox": by_id}))["released"] == [by_id]
+    by_label = await claimed_elsewhere("by-label")
+    assert (await world.ask("release", {"selector": "run=by-label"}))["released"] == [by_label]
+    assert (await world.ask("release", {"sandbox": "a" * 20}))["error"]["code"] == "not_found"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
+from sandfleet.claimer.catching_up import CatchingUp
 from sandfleet.claimer.hosts import CLUSTER_REMOVED, Hosts
 from sandfleet.claimer.locks import Claimable, read_claimable
 from sandfleet.claimer.peers import Peers
@@ -47,6 +48,7 @@ class Holdings:
         self.by_pool = self.cache.index(
             lambda s: s.key._replace(name=s.pool) if s.holder and s.phase not in FINAL_PHASES else None
         )
+        self.catching_up = CatchingUp(self.cache, hosts)
         self.cache.shows_last_known = True
         self.cache.on_change(self._on_change)
         hosts.watch_addresses(self.cache)
@@ -66,11 +68,13 @@ class Holdings:
         return [sandbox for sandbox in self.by_owner[owner] if sandbox.id not in self.strays]
 
     async def held(self, owner: str, sandbox_id: str) -> Claimable | None:
-        sandbox = await self.locked(sandbox_id)
+        sandbox = await self.locked(sandbox_id, owner)
         return sandbox if sandbox and sandbox.holder and sandbox.owner == owner else None
 
-    async def locked(self, sandbox_id: str) -> Claimable | None:
+    async def locked(self, sandbox_id: str, likely_owner: str | None) -> Claimable | None:
         """By anybody, and whether or not our keys can verify that."""
+        if not self.by_id.count(sandbox_id) and not await self.ending(likely_owner, sandbox_id):
+            await self.catching_up.on(likely_owner)
         sandbox = self.by_id.first(sandbox_id)
         if sandbox and not sandbox.locked:  # News of its claim may still be on the way.
             sandbox = await self.cache.confirm(sandbox.key)

@@ -46,6 +46,9 @@ class Hosts:
     def is_unreachable(self, cluster: str) -> bool:
         return cluster in self._runtime.unreachable or cluster not in self._runtime.clusters
 
+    def reachable(self) -> list[str]:
+        return [cluster for cluster in self._runtime.clusters if not self.is_unreachable(cluster)]
+
     def has_left(self, cluster: str) -> bool:
         """As opposed to a member that cannot be reached."""
         member = self._members.get(cluster)

@@ -42,7 +42,7 @@ class Releases:
         if request.sandbox is None:
             assert request.owner
             return await self.release(request.owner, request)
-        sandbox = await self._holdings.locked(request.sandbox)
+        sandbox = await self._holdings.locked(request.sandbox, request.owner)
         sandbox = sandbox if sandbox and request.owner in (None, sandbox.owner) else None
         return await self._release_one(request.owner, request.sandbox, sandbox)
 
@@ -122,6 +122,7 @@ class Releases:
         return reply
 
     async def _release_matching(self, owner: str, selector: Selector, batch: str | None) -> ReleaseReply:
+        await self._holdings.catching_up.on(owner)
         matching, cut_off = list[Claimable](), list[Claimable]()
         for sandbox in self._holdings.all_held(owner):
             if matches(sandbox, selector, batch):
