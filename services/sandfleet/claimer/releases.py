@@ -9,6 +9,7 @@ from sandfleet.claimer.metrics import CLAIMS
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.queries import matches
 from sandfleet.claimer.records import CANCELLED, RELEASE_OVERLAP_SECONDS, ClaimKey, Entry, Record
+from sandfleet.kube import KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import ReleaseReply
@@ -17,6 +18,7 @@ from sandfleet.runtime.tasks import for_each
 
 RELEASES_PER_REQUEST = 1000
 RELEASES_AT_ONCE = 8
+CATCH_UP_SECONDS = 2
 
 
 class Releases:
@@ -122,7 +124,10 @@ class Releases:
         return reply
 
     async def _release_matching(self, owner: str, selector: Selector, batch: str | None) -> ReleaseReply:
-        await self._holdings.catching_up.on(owner)
+        # What is known already must be released even so.
+        with contextlib.suppress(KubeError, TimeoutError):
+            async with asyncio.timeout(CATCH_UP_SECONDS):
+                await self._holdings.catching_up.on(owner)
         matching, cut_off = list[Claimable](), list[Claimable]()
         for sandbox in self._holdings.all_held(owner):
             if matches(sandbox, selector, batch):
