@@ -1,8 +1,11 @@
 """Three NATS servers, of a version whose clustering is sounder than 2.9's."""
 
+import contextlib
 import shutil
 import tempfile
 from pathlib import Path
+
+import nats
 
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.fetch import PRIVATE_APT_CONFIG
@@ -14,6 +17,8 @@ from tests.support.waiting import eventually
 SERVERS = 3
 WANTED = Package("nats-server", ("nats-server",), (2, 10, 27), series="trixie")
 DOWNLOAD_SECONDS = 600
+STARTS = 3
+FORMING_SECONDS = 25
 
 
 def find_program():
@@ -63,9 +68,25 @@ class NatsCluster:
         self.url = ",".join(f"nats://127.0.0.1:{server.port}" for server in self.servers.values())
 
     async def start(self):
-        for server in self.servers.values():
-            server.start()
-        await eventually(lambda: all(server.is_listening() for server in self.servers.values()))
+        """On empty disks. Now and then two form the cluster alone, and leave the third out for good."""
+        for _ in range(STARTS):
+            for server in self.servers.values():
+                server.start()
+            await eventually(lambda: all(server.is_listening() for server in self.servers.values()))
+            with contextlib.suppress(AssertionError):
+                await eventually(self._holds_a_stream_on_all, FORMING_SECONDS)
+                return
+            print("The NATS servers formed no whole cluster, and are wiped", flush=True)
+            self.wipe()
+        raise StackError(f"the NATS servers formed no whole cluster in {STARTS} starts")
+
+    async def _holds_a_stream_on_all(self):
+        with contextlib.suppress(nats.errors.Error, OSError):
+            async with await nats.connect(self.url.partition(",")[0]) as connection:
+                streams = connection.jetstream(timeout=2)
+                await streams.add_stream(name="PROBE", num_replicas=SERVERS)
+                return await streams.delete_stream("PROBE")
+        return False
 
     def kill(self):
         for server in self.servers.values():
