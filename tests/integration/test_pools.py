@@ -242,6 +242,26 @@ async def test_the_name_of_an_unanswered_create_is_not_used_again_once_its_membe
     assert (len(unanswered), unanswered & await world.member_names()) == (8, set())
 
 
+async def test_a_new_leader_lists_a_namespace_once_for_all_its_pools(world):
+    async def lists():
+        return (await world.api_requests())["LIST", SANDBOXES.group, SANDBOXES.plural]
+
+    pools = [f"pool-{number}" for number in range(20)]
+    await world.stop("pool-scaler")
+    for name in pools:
+        await world.apply_pool(1, name)
+    before = await lists()
+
+    await world.start("pool-scaler")
+
+    async def sizes():  # From the pools, since waiting until they are full lists their members.
+        return [pool.get("status", {}).get("replicas") for pool in await world.objects(SANDBOX_SETS)]
+
+    await eventually_equal(sizes, [1] * len(pools))
+    # The watcher and Kubernetes' own controllers may list too.
+    assert 1 <= await lists() - before < len(pools) / 2
+
+
 async def test_g5_a_leader_frozen_past_its_lease_adds_one_batch_at_most(world):
     await world.full_pool(1)
     proxy = await world.start_behind_proxy("pool-scaler")

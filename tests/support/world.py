@@ -247,7 +247,12 @@ class World:
         return writes
 
     async def api_writes_in_detail(self, cluster=None):
-        """By verb, group and resource, from the API server's metrics. No-op and refused writes count too."""
+        """No-op and refused writes count too."""
+        requests = await self.api_requests(cluster)
+        return Counter({key: n for key, n in requests.items() if key[0] not in ("GET", "LIST", "WATCH")})
+
+    async def api_requests(self, cluster=None):
+        """By verb, group and resource, from the API server's metrics."""
         credentials = await load_credentials(str(self.stack.kubeconfig), cluster)
         headers = {"Authorization": credentials.authorization}
         async with self.http.get(
@@ -258,14 +263,13 @@ class World:
                 for line in (await response.text()).splitlines()
                 if line.startswith("apiserver_request_total")
             ]
-        writes = Counter()
+        requests = Counter()
         for family in text_string_to_metric_families("\n".join(lines)):
             for sample in family.samples:
                 labels = sample.labels
-                if labels["verb"] not in ("GET", "LIST", "WATCH"):
-                    resource = "/".join(filter(None, (labels["resource"], labels["subresource"])))
-                    writes[labels["verb"], labels["group"], resource] += int(sample.value)
-        return writes
+                resource = "/".join(filter(None, (labels["resource"], labels["subresource"])))
+                requests[labels["verb"], labels["group"], resource] += int(sample.value)
+        return requests
 
     # NATS, through a bare client
 

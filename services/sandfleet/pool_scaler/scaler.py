@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from prometheus_client import Gauge
 
@@ -9,6 +10,7 @@ from sandfleet.kube import HUB, Json, Key, KubeError
 from sandfleet.pool_scaler.backoff import cause_of_death
 from sandfleet.pool_scaler.history import History
 from sandfleet.pool_scaler.ignored import IgnoredFieldWarnings
+from sandfleet.pool_scaler.listing import NamespaceListing
 from sandfleet.pool_scaler.members import MemberWrites, Removal
 from sandfleet.pool_scaler.plan import PoolMembers, Target, plan
 from sandfleet.pool_scaler.settings import PoolScalerSettings
@@ -56,6 +58,7 @@ class _Memory:
     uid: str
     batch_size: int
     history: History
+    listing: NamespaceListing
     listed: bool = False
     unsure: set[str] = field(default_factory=set)
     status_written_at: float = 0
@@ -74,6 +77,7 @@ class PoolScaler:
         self._writes = MemberWrites(runtime, self._sandboxes)
         self._warnings = IgnoredFieldWarnings(runtime, self._templates)
         self._memories: dict[Key, _Memory] = {}
+        self._listings: WeakValueDictionary[tuple[str, str], NamespaceListing] = WeakValueDictionary()
         self._loop = runtime.reconciler(
             self._reconcile,
             keys=self._pools.keys,
@@ -90,6 +94,7 @@ class PoolScaler:
             await race(self._loop.run(), self._warnings.run())
         finally:
             self._memories.clear()
+            self._listings.clear()
             for gauge in GAUGES:
                 gauge.clear()
 
@@ -139,7 +144,9 @@ class PoolScaler:
         memory = self._memories.get(key)
         if memory is None or memory.uid != pool.uid:
             history = History(self._settings.trust_seconds)
-            memory = self._memories[key] = _Memory(pool.uid, self._settings.initial_batch_size, history)
+            listing = self._listings.setdefault(key[:2], NamespaceListing(self._sandboxes, *key[:2]))
+            memory = _Memory(pool.uid, self._settings.initial_batch_size, history, listing)
+            self._memories[key] = memory
         inputs = self._inputs(key)
         try:
             template = await self._template(pool)
@@ -216,9 +223,7 @@ class PoolScaler:
         return time.time()
 
     async def _list(self, pool: Pool, memory: _Memory) -> None:
-        """The last leader's final writes may not have reached our cache."""
-        cluster, namespace, name = pool.key
-        await self._sandboxes.relist(cluster, namespace, f"{names.POOL_LABEL}={name}", self._by_set[pool.id])
+        await memory.listing.once()
         await self._pools.fetch(pool.key)
         if referenced := _template_key(pool):
             await self._templates.fetch(referenced)
