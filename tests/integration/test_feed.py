@@ -1,9 +1,13 @@
 """Reading a stream from the real server."""
 
+import asyncio
 import json
 
-from sandfleet.bus import Feed, pull
+from sandfleet.bus import Feed, StreamSpec, pull
 from sandfleet.bus.feed import BATCH
+from sandfleet.bus.streams import delete_stream, last_message
+from sandfleet.bus.table import Table
+from tests.support.waiting import eventually_equal
 
 
 async def publish_numbers(world, subject, count):
@@ -28,3 +32,22 @@ async def test_a_pull_that_expires_as_a_message_arrives_stalls_nothing(world, mo
         await publish_numbers(world, subject, 5000)
         await feed.catch_up()
     assert numbers(received) == list(range(5000))
+
+
+async def test_a_reader_that_is_behind_misses_nothing_when_old_tombstones_go(world):
+    spec = StreamSpec(name="TEST_TABLE", subjects=("test.table.>",), replicas=1, latest_only=True)
+    table, received, may_read = Table(world.bus, spec, "test.table.>", 0), [], asyncio.Event()
+    await table.load(bytes)
+    try:
+        async with Feed(world.bus, spec.name, "test.table.>", received.append, room=may_read.wait) as feed:
+            await table.write("test.table.gone", b"{}", None)
+            for number in range(3 * BATCH):
+                await table.write(f"test.table.{number}", b'{"data": {"number": %d}}' % number, number)
+            maintaining = asyncio.create_task(table.maintain())
+            await eventually_equal(lambda: last_message(world.bus, spec.name, "test.table.gone"), None)
+            maintaining.cancel()
+            may_read.set()
+            await feed.catch_up()
+    finally:
+        await delete_stream(world.bus, spec.name)
+    assert numbers(each for each in received if each.body != b"{}") == list(range(3 * BATCH))

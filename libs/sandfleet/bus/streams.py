@@ -13,6 +13,7 @@ from sandfleet.bus.errors import NobodyThere, Refused
 
 NANOSECONDS = 10**9
 _NAME_IN_USE = 10058
+_ALREADY_REMOVED = (10043, 10057)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,8 +111,23 @@ async def next_message(bus: Bus, stream: str, subject_filter: str, after: int) -
     return await _get(bus, stream, {"next_by_subj": subject_filter, "seq": after + 1})
 
 
+async def remove_message(bus: Bus, stream: str, subject: str, sequence: int) -> None:
+    """If it is still the subject's last: in a stream that was made anew, the sequence is another's."""
+    last = await last_message(bus, stream, subject)
+    if last and last.sequence == sequence:
+        try:
+            request = orjson.dumps({"seq": sequence, "no_erase": True})
+            await bus.call(f"$JS.API.STREAM.MSG.DELETE.{stream}", request)
+        except Refused as error:
+            if error.code not in _ALREADY_REMOVED:
+                raise
+
+
 async def purge(bus: Bus, stream: str, subject: str, up_to: int) -> None:
-    """Remove the subject's messages up to that sequence, sparing any that came since."""
+    """Remove the subject's messages up to that sequence, sparing any that came since.
+
+    Only for subjects that nobody follows: NATS 2.9 moves their consumers past all that they have yet to read.
+    """
     await bus.call(f"$JS.API.STREAM.PURGE.{stream}", orjson.dumps({"filter": subject, "seq": up_to + 1}))
 
 

@@ -9,7 +9,7 @@ from sandfleet.bus.connection import Bus
 from sandfleet.bus.errors import BusError
 from sandfleet.bus.feed import Feed
 from sandfleet.bus.pull import Delivery
-from sandfleet.bus.streams import StreamSpec, ensure_stream, last_message, purge, stream_info
+from sandfleet.bus.streams import StreamSpec, ensure_stream, last_message, remove_message, stream_info
 
 VERIFY_SECONDS = 2
 PURGES_PER_ROUND = 2000
@@ -115,5 +115,5 @@ class Table(Generic[T]):
                 subject = next(iter(self._tombstones), None)
                 if subject is None or self._tombstones[subject] > time.time() - self._tombstone_seconds:
                     return
-                await purge(self._bus, self._spec.name, subject, self._sequences[subject])
+                await remove_message(self._bus, self._spec.name, subject, self._sequences[subject])
                 del self._sequences[subject], self._tombstones[subject]

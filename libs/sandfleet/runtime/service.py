@@ -148,7 +148,10 @@ def owning(stream: str) -> tuple[str, ...]:
     """What the service that creates, reads and prunes a stream publishes to."""
     return (
         *reading(stream, ">"),
-        *(f"$JS.API.STREAM.{verb}.{stream}" for verb in ("CREATE", "UPDATE", "PURGE", "MSG.GET")),
+        *(
+            f"$JS.API.STREAM.{verb}.{stream}"
+            for verb in ("CREATE", "UPDATE", "PURGE", "MSG.GET", "MSG.DELETE")
+        ),
         f"$JS.API.CONSUMER.DURABLE.CREATE.{stream}.*",
         f"$JS.API.CONSUMER.NAMES.{stream}",
         f"$JS.ACK.{stream}.>",

@@ -113,6 +113,7 @@ class RouteKeeper:
 
     async def _load_and_keep(self, ready: Callable[[], object]) -> None:
         """Each round starts from what the stream really holds, which is the repair."""
+        self._table.clear()
         self._table = self._new_table()
         self._outdated.clear()
         await self._table.load(_summarize, None if self._membership.is_whole else self._is_mine)
