@@ -378,3 +378,14 @@ async def test_a_claimer_that_has_missed_the_news_of_a_claim_still_finds_and_rel
     by_label = await claimed_elsewhere("by-label")
     assert (await world.ask("release", {"selector": "run=by-label"}))["released"] == [by_label]
     assert (await world.ask("release", {"sandbox": "a" * 20}))["error"]["code"] == "not_found"
+
+
+async def test_an_id_is_not_called_unknown_while_kubernetes_does_not_answer(world):
+    proxy = await world.start_behind_proxy("claimer")
+    await eventually(lambda: world.is_ready("claimer"))
+    proxy.requests_flow.clear()
+
+    error = (await world.ask("release", {"sandbox": "a" * 20}))["error"]
+
+    proxy.requests_flow.set()
+    assert (error["code"], error["retryable"]) == ("unavailable", True)

@@ -27,6 +27,8 @@ from sandfleet.runtime.endings import doubt_ending, find_ending, note_ending
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each
 
+LOOK_FOR_SECONDS = 10
+
 
 class Holdings:
     """A claimer tells its peers of a write before it answers, so the caller's next request, whichever
@@ -74,7 +76,11 @@ class Holdings:
     async def locked(self, sandbox_id: str, likely_owner: str | None) -> Claimable | None:
         """By anybody, and whether or not our keys can verify that."""
         if not self.by_id.count(sandbox_id) and not await self.ending(likely_owner, sandbox_id):
-            await self.catching_up.on(likely_owner)
+            try:
+                await self.catching_up.on(likely_owner, LOOK_FOR_SECONDS)
+            except KubeError:
+                if not self.by_id.count(sandbox_id):
+                    raise
         sandbox = self.by_id.first(sandbox_id)
         if sandbox and not sandbox.locked:  # News of its claim may still be on the way.
             sandbox = await self.cache.confirm(sandbox.key)

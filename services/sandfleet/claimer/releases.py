@@ -125,9 +125,8 @@ class Releases:
 
     async def _release_matching(self, owner: str, selector: Selector, batch: str | None) -> ReleaseReply:
         # What is known already must be released even so.
-        with contextlib.suppress(KubeError, TimeoutError):
-            async with asyncio.timeout(CATCH_UP_SECONDS):
-                await self._holdings.catching_up.on(owner)
+        with contextlib.suppress(KubeError):
+            await self._holdings.catching_up.on(owner, CATCH_UP_SECONDS)
         matching, cut_off = list[Claimable](), list[Claimable]()
         for sandbox in self._holdings.all_held(owner):
             if matches(sandbox, selector, batch):
