@@ -149,6 +149,10 @@ async def test_a_pool_that_is_being_deleted_is_not_refilled(world):
     )
     await world.delete(SANDBOX_SETS, "pool")
     first, second = await world.member_names()
+    # News of a pool and news of its members come in no fixed order.
+    await eventually_equal(
+        lambda: world.metric("pool-scaler", "sandboxset_replicas", namespace=world.namespace), None
+    )
 
     await world.delete(SANDBOXES, first)
     await world.full_pool(1, "later")
@@ -159,8 +163,7 @@ async def test_a_pool_that_is_being_deleted_is_not_refilled(world):
 
 
 async def test_g5_no_overshoot_when_the_cache_lags_and_the_leader_changes(world):
-    await world.restart("pool-scaler", stale_seconds=15)
-    await world.start("pool-scaler-2", stale_seconds=15)
+    await world.start("pool-scaler-2")
     await world.full_pool(0)
     census = await Census(world).begin()
     proxy = await world.start_behind_proxy("watcher", lease_seconds=120)
@@ -293,6 +296,7 @@ async def test_g6_nothing_is_created_while_the_watcher_is_stopped_and_the_pool_i
     await world.full_pool(3)
     await world.stop("watcher")
     await world.wait_for_reason("CacheStale")
+    await eventually_equal(lambda: kubernetes_events(world), {"SandboxCreated": 3, "CacheStale": 1})
     for service in ("pool-scaler", "claimer"):
         await eventually_equal(lambda service=service: world.metric(service, "sandfleet_cache_fresh"), 0)
 
@@ -306,7 +310,7 @@ async def test_g6_nothing_is_created_while_the_watcher_is_stopped_and_the_pool_i
     assert len(await world.objects(SANDBOXES)) == 3
     assert (
         await world.metric("pool-scaler", "sandfleet_cache_heartbeat_age_seconds", resource=str(SANDBOXES))
-        > 4
+        > 15
     )
     assert "stale: no watcher is active" in await world.run("sandfleet", "status", expect=1)
     await world.start("watcher")

@@ -150,7 +150,7 @@ async def test_a_leader_that_loses_nats_gives_way_and_a_sharder_that_does_blames
 
     await sharding.resize(1, 2)
     async with relay_for("sharder") as of_sharder:
-        await world.restart("sharder", nats_url=of_sharder.url, stale_seconds=15)
+        await world.restart("sharder", nats_url=of_sharder.url)
         async with relay_for("pool-scaler") as of_leader:
             await sharding.start("pool-scaler", 0, nats_url=of_leader.url)
             await sharding.wait_for(members=1)
