@@ -39,20 +39,22 @@ class CatchingUp:
             async with asyncio.timeout(seconds), listing.turn:
                 if listing.began_at <= asked_at:
                     began_at = time.monotonic()
-                    await self._list_everywhere(f"{OWNER_LABEL}={owner}" if owner else CLAIM_LABEL)
+                    labels = f"{OWNER_LABEL}={owner}" if owner else CLAIM_LABEL
+                    if errors := await self.list_in(self._hosts.reachable(), labels):
+                        raise next(iter(errors.values()))
                     listing.began_at = began_at
         except TimeoutError:
             raise Unavailable(f"the sandboxes could not be listed within {seconds} s") from None
 
-    async def _list_everywhere(self, labels: str) -> None:
-        clusters, errors = self._hosts.reachable(), list[KubeError]()
+    async def list_in(self, clusters: list[str], labels: str) -> dict[str, KubeError]:
+        """The errors, by cluster. No cluster's failure ends another's list."""
+        errors: dict[str, KubeError] = {}
 
-        async def list_in(cluster: str) -> None:
+        async def relist(cluster: str) -> None:
             try:
                 await self._sandboxes.relist(cluster, "", labels)
             except KubeError as error:
-                errors.append(error)
+                errors[cluster] = error
 
-        await for_each(clusters, list_in, at_once=len(clusters))
-        if errors:
-            raise errors[0]
+        await for_each(clusters, relist, at_once=len(clusters))
+        return errors

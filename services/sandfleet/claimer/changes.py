@@ -89,8 +89,8 @@ class Changes:
 
     async def _target(self, owner: str, request: GetRequest) -> Claimable:
         info = (await self._queries.get(owner, request)).sandbox
-        sandbox = await self._holdings.held(owner, info.id)
-        if sandbox is None:
+        sandbox = await self._holdings.find(owner, info.id)
+        if not isinstance(sandbox, Claimable):
             raise _has_ended(info)
         return sandbox
 

@@ -25,7 +25,6 @@ from sandfleet.resources.signing import Keyring
 from sandfleet.resources.templates import containers_of
 from sandfleet.runtime.endings import doubt_ending, find_ending, note_ending
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.tasks import for_each
 
 LOOK_FOR_SECONDS = 10
 
@@ -58,29 +57,32 @@ class Holdings:
         peers.on("deleted", self._forget)
 
     async def learn_locks(self) -> None:
-        async def learn(cluster: str) -> None:
-            # Claims must not wait for a member. Its probe cuts short a list that gets no answer.
-            with contextlib.suppress(*(() if cluster == HUB else (KubeError,))):
-                await self.cache.relist(cluster, "", names.CLAIM_LABEL)
-
+        """Claims must not wait for a member. Its probe cuts short a list that gets no answer."""
         await self._hosts.wait_until_connected()
-        await for_each(list(self._runtime.clusters), learn, at_once=len(self._runtime.clusters))
+        errors = await self.catching_up.list_in(list(self._runtime.clusters), names.CLAIM_LABEL)
+        if HUB in errors:
+            raise errors[HUB]
 
     def all_held(self, owner: str) -> list[Claimable]:
         return [sandbox for sandbox in self.by_owner[owner] if sandbox.id not in self.strays]
 
-    async def held(self, owner: str, sandbox_id: str) -> Claimable | None:
-        sandbox = await self.locked(sandbox_id, owner)
-        return sandbox if sandbox and sandbox.holder and sandbox.owner == owner else None
-
-    async def locked(self, sandbox_id: str, likely_owner: str | None) -> Claimable | None:
-        """By anybody, and whether or not our keys can verify that."""
-        if not self.by_id.count(sandbox_id) and not await self.ending(likely_owner, sandbox_id):
+    async def find(
+        self, owner: str | None, sandbox_id: str, *, also_unverified: bool = False
+    ) -> Claimable | SandboxInfo | None:
+        """The sandbox that the owner holds, or else how it ended. None stands for any owner."""
+        ended = None if self.by_id.count(sandbox_id) else await self.ending(owner, sandbox_id)
+        if not ended and not self.by_id.count(sandbox_id):
             try:
-                await self.catching_up.on(likely_owner, LOOK_FOR_SECONDS)
+                await self.catching_up.on(owner, LOOK_FOR_SECONDS)
             except KubeError:
                 if not self.by_id.count(sandbox_id):
                     raise
+        sandbox = await self._locked(sandbox_id)
+        if sandbox and owner in (None, sandbox.owner) and (sandbox.holder or also_unverified):
+            return sandbox
+        return ended or await self.ending(owner, sandbox_id)
+
+    async def _locked(self, sandbox_id: str) -> Claimable | None:
         sandbox = self.by_id.first(sandbox_id)
         if sandbox and not sandbox.locked:  # News of its claim may still be on the way.
             sandbox = await self.cache.confirm(sandbox.key)
@@ -171,9 +173,8 @@ class Holdings:
             raise
         if deleted:
             await self._peers.tell("deleted", sandbox.id)
-            if (
-                sandbox.runs_agent
-            ):  # E2B's callers ask the gateway whether it runs, sooner than its route ends.
+            # E2B's callers ask the gateway whether it runs, sooner than its route ends.
+            if sandbox.runs_agent:
                 await self._runtime.bus.tell(subjects.ENDED, sandbox.id.encode())
         return deleted
 

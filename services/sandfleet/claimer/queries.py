@@ -12,7 +12,7 @@ from sandfleet.kube import HUB, Key
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector
-from sandfleet.messages.replies import ClaimResult, Explanation, GetReply, ListReply, PoolsReply
+from sandfleet.messages.replies import ClaimResult, Explanation, GetReply, ListReply, PoolsReply, SandboxInfo
 from sandfleet.messages.requests import (
     AdminListRequest,
     ExplainRequest,
@@ -36,15 +36,13 @@ class Queries:
             record = await self._served_record(ClaimKey(owner, request.claim))
             return GetReply(sandbox=await self._holdings.describe_served(record))
         assert request.sandbox
-        sandbox = await self._holdings.held(owner, request.sandbox)
-        if sandbox and not sandbox.deleting:
-            return GetReply(sandbox=self._holdings.describe(sandbox))
-        ended = await self._holdings.ending(owner, request.sandbox) or (
-            sandbox and self._holdings.describe(sandbox)
-        )
-        if not ended:
+        found = await self._holdings.find(owner, request.sandbox)
+        if found is None:
             raise self._holdings.no_such_sandbox(owner, request.sandbox)
-        return GetReply(sandbox=ended)
+        if isinstance(found, SandboxInfo):
+            return GetReply(sandbox=found)
+        ended = await self._holdings.ending(owner, found.id) if found.deleting else None
+        return GetReply(sandbox=ended or self._holdings.describe(found))
 
     async def _served_record(self, key: ClaimKey) -> Record:
         _, record = await self._parts.load_claim(key)

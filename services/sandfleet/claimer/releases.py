@@ -36,17 +36,13 @@ class Releases:
         if request.claim:
             return await self._release_claim(ClaimKey(owner, request.claim))
         assert request.sandbox
-        return await self._release_one(
-            owner, request.sandbox, await self._holdings.held(owner, request.sandbox)
-        )
+        return await self._release_one(owner, request.sandbox)
 
     async def force(self, _: str, request: AdminReleaseRequest) -> ReleaseReply:
         if request.sandbox is None:
             assert request.owner
             return await self.release(request.owner, request)
-        sandbox = await self._holdings.locked(request.sandbox, request.owner)
-        sandbox = sandbox if sandbox and request.owner in (None, sandbox.owner) else None
-        return await self._release_one(request.owner, request.sandbox, sandbox)
+        return await self._release_one(request.owner, request.sandbox, also_unverified=True)
 
     async def cancel_if_pending(self, key: ClaimKey, holding: Claimable | None = None) -> bool:
         while True:
@@ -60,13 +56,14 @@ class Releases:
                 return True
 
     async def _release_one(
-        self, owner: str | None, sandbox_id: str, sandbox: Claimable | None
+        self, owner: str | None, sandbox_id: str, *, also_unverified: bool = False
     ) -> ReleaseReply:
-        reply = ReleaseReply()
-        if sandbox:
-            await self._release(sandbox, reply)
-        elif await self._holdings.ending(owner, sandbox_id) is None:
+        found = await self._holdings.find(owner, sandbox_id, also_unverified=also_unverified)
+        if found is None:
             raise self._holdings.no_such_sandbox(owner, sandbox_id)
+        reply = ReleaseReply()
+        if isinstance(found, Claimable):
+            await self._release(found, reply)
         return reply
 
     async def _release_claim(self, key: ClaimKey) -> ReleaseReply:
