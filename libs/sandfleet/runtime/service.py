@@ -148,15 +148,17 @@ def owning(stream: str) -> tuple[str, ...]:
     """What the service that creates, reads and prunes a stream publishes to."""
     return (
         *reading(stream, ">"),
-        *(
-            f"$JS.API.STREAM.{verb}.{stream}"
-            for verb in ("CREATE", "UPDATE", "PURGE", "MSG.GET", "MSG.DELETE")
-        ),
+        *(f"$JS.API.STREAM.{verb}.{stream}" for verb in ("CREATE", "UPDATE", "PURGE", "MSG.GET")),
         f"$JS.API.CONSUMER.DURABLE.CREATE.{stream}.*",
         f"$JS.API.CONSUMER.NAMES.{stream}",
         f"$JS.ACK.{stream}.>",
         f"$JS.ACK.*.*.{stream}.>",
     )
+
+
+def keeping_table(stream: str) -> tuple[str, ...]:
+    """As `owning`, for a `Table`, which deletes its old tombstones."""
+    return (*owning(stream), f"$JS.API.STREAM.MSG.DELETE.{stream}")
 
 
 def service_names() -> list[str]:

@@ -2,7 +2,7 @@ from sandfleet.messages import subjects
 from sandfleet.resources.names import SANDBOXES
 from sandfleet.route_keeper.keeper import RouteKeeper, RouteKeeperSettings
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service, owning
+from sandfleet.runtime.service import Rule, Service, keeping_table
 
 
 async def run(runtime: Runtime[RouteKeeperSettings]) -> None:
@@ -20,5 +20,5 @@ SERVICE = Service(
     reconciles=True,
     caches=(SANDBOXES,),
     rules=(Rule(SANDBOXES, ("get",)),),
-    publishes=(f"{subjects.ROUTES}.>", *owning(subjects.ROUTES_STREAM)),
+    publishes=(f"{subjects.ROUTES}.>", *keeping_table(subjects.ROUTES_STREAM)),
 )

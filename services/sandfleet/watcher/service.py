@@ -4,7 +4,7 @@ from sandfleet.kube.resource import PODS, SECRETS
 from sandfleet.messages import subjects
 from sandfleet.resources import names
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service, owning
+from sandfleet.runtime.service import Rule, Service, keeping_table
 from sandfleet.runtime.tasks import race
 from sandfleet.watcher.members import Members
 from sandfleet.watcher.settings import WatcherSettings
@@ -55,6 +55,11 @@ SERVICE = Service(
     ),
     system_rights=(Rule(SECRETS, ("get",)),),
     # Streams are named for clusters, and a wildcard cannot stand for part of a token.
-    publishes=(f"{subjects.OBJECTS}.>", *owning("*"), "$JS.API.STREAM.DELETE.*", "$JS.API.STREAM.NAMES"),
+    publishes=(
+        f"{subjects.OBJECTS}.>",
+        *keeping_table("*"),
+        "$JS.API.STREAM.DELETE.*",
+        "$JS.API.STREAM.NAMES",
+    ),
     subscribes=(f"{subjects.WATCH}.>", f"{subjects.FORGET}.*"),
 )
