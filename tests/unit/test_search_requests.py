@@ -61,6 +61,7 @@ def test_field_selectors_take_any_path(selector, expected):
             for text in ("a,", ",a", "!a=b", "a b", "a=b=c", "a in b")
         ),
         ({"labelSelector": "-a=b"}, '"-a" is not a label key'),
+        ({"labelSelector": "a..b/c=d"}, '"a..b/c" is not a label key'),
         ({"labelSelector": "a=b c"}, '"b c"'),
         ({"labelSelector": "a>b"}, "not an integer"),
         ({"labelSelector": ",".join(["a"] * 33)}, "more than 32 terms"),

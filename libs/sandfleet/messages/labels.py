@@ -38,6 +38,15 @@ def without_reserved(entries: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in entries.items() if not is_reserved(key)}
 
 
+def is_key(text: str) -> bool:
+    prefix, slash, name = text.rpartition("/")
+    return _NAME.fullmatch(name) is not None and (not slash or is_subdomain(prefix))
+
+
+def is_value(text: str) -> bool:
+    return not text or _NAME.fullmatch(text) is not None
+
+
 def check_key(key: str) -> None:
     prefix, slash, name = key.rpartition("/")
     if slash and not is_subdomain(prefix):
@@ -47,7 +56,7 @@ def check_key(key: str) -> None:
 
 
 def check_value(key: str, value: str) -> None:
-    if value and not _NAME.fullmatch(value):
+    if not is_value(value):
         raise ValueError(f"value {quoted(value)} of {quoted(key)} must be empty or {_NAME_RULE}")
 
 

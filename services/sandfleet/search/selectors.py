@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from sandfleet.inventory.query import FieldTest, LabelTest, Operator, Path
+from sandfleet.messages.labels import is_key, is_value
 from sandfleet.search.status import BadRequest, quoted
 
 MAX_TERMS = 32
@@ -32,9 +33,6 @@ _LISTED_VALUE = re.compile(r"((?:\\.|[^\\,])*+),", re.DOTALL)
 _STEP = re.compile(
     rf"""\.(?P<key>[^.\[\]'"]++)|\.(?P<dotted>{_QUOTED})|\.?\[(?:(?P<inner>{_QUOTED})|(?P<index>[0-9]{{1,9}})|\*?)\]"""
 )
-_LABEL_NAME = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
-_LABEL_KEY = re.compile(rf"(?:[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_LABEL_NAME}", re.ASCII)
-_LABEL_VALUE = re.compile(f"(?:{_LABEL_NAME})?", re.ASCII)
 _INTEGER = re.compile(r"-?[0-9]{1,19}")
 
 
@@ -46,12 +44,12 @@ def parse_labels(selector: str) -> list[LabelTest]:
     """A search label's values need not be label values, so that they can be times and RBAC names."""
     tests = [LabelTest(*term) for term in _terms("label selector", selector)]
     for key, operator, values in tests:
-        if not _LABEL_KEY.fullmatch(key):
+        if not is_key(key):
             raise BadRequest(f"label selector: {quoted(key)} is not a label key")
         is_comparison = operator in (Operator.GREATER, Operator.LESS)
-        pattern, wanted = (_INTEGER, "an integer") if is_comparison else (_LABEL_VALUE, "a label value")
+        fits, wanted = (_INTEGER.fullmatch, "an integer") if is_comparison else (is_value, "a label value")
         for value in () if is_search_label(key) else values:
-            if not pattern.fullmatch(value):
+            if not fits(value):
                 raise BadRequest(f"label selector: {quoted(value)}, given for {key}, is not {wanted}")
     return tests
 
