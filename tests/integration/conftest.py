@@ -6,10 +6,8 @@ from tests.support.clusters import Clusters
 from tests.support.mirrors import Mirror
 from tests.support.world import FLEET_MEMBERS, TEMPLATE_FORMS, Fleet, World
 
-# These work the same on a shorter clock. Not staleness, or a watcher that one test restarts would leave the
-# caches stale in the next.
+# These work the same on a shorter clock. Not leases or staleness, which would run out on a busy machine.
 QUICK = {
-    "SANDFLEET_LEASE_SECONDS": "4",
     "SANDFLEET_PROBE_SECONDS": "1",
     "SANDFLEET_REDELIVERY_SECONDS": "3",
     "SANDFLEET_TRUST_SECONDS": "3",

@@ -133,7 +133,7 @@ async def test_a_failed_key_is_retried_from_jetstream_and_keeps_its_attempts_ove
 
     before = await eventually(at_least_four)
     await world.restart("pool-scaler")
-    assert await attempts() >= before
+    assert await eventually(attempts) >= before  # For an instant between two attempts, there is no message.
     assert f"hub/{world.namespace}/pool" in await world.run("sandfleet", "status")
     assert (await kubernetes_events(world))["CreateSandboxFailed"]
 

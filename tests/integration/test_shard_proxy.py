@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from sandfleet.client.observe import service_statuses
 from sandfleet.kube import Resource
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, LEASES, NAMESPACES
 from sandfleet.messages.shards import Limit, RelatedResources, ShardSpec
@@ -229,7 +230,7 @@ async def test_it_serves_nothing_before_its_first_spec_and_then_keeps_that_spec(
     await proxy.start()
     await eventually_equal(readiness, (503, "waiting for its first spec: the test has given none\n"))
     assert (await proxy.call("GET", NAMESPACES.path()))[0] == 503
-    assert await world.status("shard-proxy") == []
+    assert "shard-proxy" not in [status.service for status in await service_statuses(world.bus)]
 
     first = await proxy.send(spec_for(world.namespace))
     assert (first.member, first.config, first.ordinal, first.service) == ("config-0", "config", 0, None)

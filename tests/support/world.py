@@ -338,7 +338,12 @@ class World:
         return await eventually(in_state)
 
     async def status(self, service):
-        return [status for status in await service_statuses(self.bus) if status.service == service]
+        """Asks until a replica answers, which a busy one may not do within the second that it has."""
+
+        async def answers():
+            return [status for status in await service_statuses(self.bus) if status.service == service]
+
+        return await eventually(answers)
 
     async def metric(self, service, name, **labels):
         async with self.http.get(f"{self.stack.health_url(service)}/metrics") as response:
