@@ -22,6 +22,23 @@ def claim(**fields):
 
 
 @pytest.mark.parametrize(
+    ("paths", "complaint"),
+    [
+        (["/data", "/data/"], "the same mountPath"),
+        (["/data", "/data/out"], "'/data/out' is inside '/data'"),
+        (["~/a//b", "/b", "~/a"], "'~/a/b' is inside '~/a'"),
+    ],
+)
+def test_no_volume_is_mounted_on_or_inside_another(paths, complaint):
+    def mounts(paths):
+        return [{"pvName": "data", "mountPath": path} for path in paths]
+
+    with pytest.raises(SandfleetError, match=complaint):
+        claim(dynamicVolumesMount=mounts(paths))
+    assert len(claim(dynamicVolumesMount=mounts(["/data", "/database"])).dynamic_volumes_mount) == 2
+
+
+@pytest.mark.parametrize(
     ("text", "expected"),
     [
         ("a.b", "a_b"),

@@ -4,6 +4,7 @@ import codecs
 import difflib
 import hashlib
 import re
+from itertools import permutations
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import orjson
@@ -164,9 +165,13 @@ class ClaimRequest(Request):
 
     @field_validator("dynamic_volumes_mount")
     @classmethod
-    def _paths_differ(cls, mounts: list[VolumeMount]) -> list[VolumeMount]:
-        if len({mount.mount_path for mount in mounts}) < len(mounts):
-            raise ValueError("two volumes have the same mountPath")
+    def _paths_are_apart(cls, mounts: list[VolumeMount]) -> list[VolumeMount]:
+        """A path inside another would put its link into that volume, which others may share."""
+        for outer, inner in permutations((mount.mount_path for mount in mounts), 2):
+            if inner == outer:
+                raise ValueError("two volumes have the same mountPath")
+            if inner.startswith(f"{outer}/"):
+                raise ValueError(f"the mountPath {quoted(inner)} is inside {quoted(outer)}")
         return mounts
 
     @model_validator(mode="after")
