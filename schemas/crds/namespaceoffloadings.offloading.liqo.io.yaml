@@ -103,8 +103,8 @@ spec:
                                 && size(self.values) == 1 && self.values[0].matches(''^-?[0-9]{1,18}$'')'
                           maxItems: 32
                           type: array
-                          description: On the labels of the PediaCluster and of its
-                            virtual Node.
+                          description: On the labels of the PediaCluster and the fixed
+                            ones of its virtual Node, so not on its arch.
                         matchFields:
                           items:
                             properties:
@@ -329,8 +329,8 @@ spec:
                                 && size(self.values) == 1 && self.values[0].matches(''^-?[0-9]{1,18}$'')'
                           maxItems: 32
                           type: array
-                          description: On the labels of the PediaCluster and of its
-                            virtual Node.
+                          description: On the labels of the PediaCluster and the fixed
+                            ones of its virtual Node, so not on its arch.
                         matchFields:
                           items:
                             properties:

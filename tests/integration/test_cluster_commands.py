@@ -9,8 +9,9 @@ import pytest
 import yaml
 
 from sandfleet.kube import Denied, Kube, Resource
-from sandfleet.kube.resource import ACCESS_REVIEWS, PODS, SECRETS
-from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
+from sandfleet.kube.resource import ACCESS_REVIEWS, NAMESPACES, PODS, SECRETS
+from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS, SYSTEM_NAMESPACE
+from sandfleet.resources.offloading import DESTINATION_LABEL, ORIGIN_LABEL
 from sandfleet.resources.registration import (
     RegistrationError,
     Request,
@@ -20,6 +21,7 @@ from sandfleet.resources.registration import (
 )
 from sandfleet.resources.registration.account import Account
 from sandfleet.resources.registration.contexts import cluster_id
+from tests.support.mirrors import Mirror
 from tests.support.waiting import eventually_equal
 from tests.support.world import FLEET_MEMBERS, condition, name_of
 
@@ -244,6 +246,31 @@ async def test_g9_an_object_of_the_same_name_is_neither_changed_nor_removed(gues
     assert await guest.account.delete(guest.member) == []
     assert (await guest.in_member(), await guest.pedia_cluster()) == ([theirs], None)
     await guest.member.delete(role.resource, "", role.name, uid=theirs["metadata"]["uid"])
+
+
+async def test_adding_a_member_again_asks_before_it_deletes_the_mirrors_that_were_left(guest):
+    fleet, mirror = guest.fleet, f"left-by-{guest.name}"
+    marks = {
+        "labels": {ORIGIN_LABEL: await cluster_id(fleet.kube), DESTINATION_LABEL: guest.name},
+        "annotations": {"liqo.io/original-name": fleet.namespace},
+    }
+    await guest.member.create(NAMESPACES, {"metadata": {"name": mirror, **marks}})
+    adding = ("add", "--context", ARN, "--name", guest.name, "--open-to", fleet.namespace)
+
+    async with Mirror(fleet) as offloaded:
+        in_europe = {"key": "region", "operator": "In", "values": ["eu"]}
+        await offloaded.apply_offloading(
+            clusterSelector={"nodeSelectorTerms": [{"matchExpressions": [in_europe]}]}
+        )
+        asked = await guest.command(*adding, expect=1)
+        assert (mirror in asked, "--yes" in asked, await guest.pedia_cluster()) == (True, True, None)
+
+        await guest.register()
+        await fleet.kube.patch(PEDIA_CLUSTERS, "", guest.name, {"metadata": {"labels": {"region": "eu"}}})
+        assert mirror not in await guest.command(*adding)
+        await offloaded.wait_for_phase("Ready")
+    await fleet.wait_until_gone(OFFLOADINGS, "offloading")
+    await guest.member.call("DELETE", NAMESPACES.path("", mirror))
 
 
 async def test_opening_and_hosting_add_rights_and_last_until_they_are_undone(guest):

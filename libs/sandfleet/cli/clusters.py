@@ -7,7 +7,7 @@ import typer
 from sandfleet.cli import common
 from sandfleet.cli.common import Format, Output, duration_option, printable
 from sandfleet.cli.hub import HubContext, Kubeconfig, with_hub
-from sandfleet.cli.offload import confirm_closing
+from sandfleet.cli.losses import confirm_closing
 from sandfleet.kube import HUB, Kube
 from sandfleet.messages.labels import quoted
 from sandfleet.resources import registration
@@ -103,8 +103,8 @@ def add(
     )
 
     async def register_and_wait(hub: Kube) -> None:
-        if open_to and open_to.strip(", ") and not yes:
-            await confirm_closing(hub, name or context, open_to)
+        if not yes:
+            await confirm_closing(hub, request)
         registered = await registration.register(hub, request)
         _describe(registered, request)
         if timeout:

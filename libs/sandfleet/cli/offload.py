@@ -1,39 +1,31 @@
 """`sandfleet offload` and `sandfleet unoffload`."""
 
 import asyncio
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from enum import StrEnum
-from fnmatch import fnmatchcase
 from typing import Annotated
 
 import typer
 
-from sandfleet.cli import common
-from sandfleet.cli.common import Format, Output, duration_option, printable
+from sandfleet.cli import common, losses
+from sandfleet.cli.common import Format, Output, duration_option
 from sandfleet.cli.hub import HubContext, Kubeconfig, with_hub
-from sandfleet.kube import Denied, Json, Kube, NotFound, NotServed
-from sandfleet.kube.resource import PODS, VOLUME_CLAIMS
+from sandfleet.kube import Denied, Json, Kube, NotFound
 from sandfleet.messages.labels import Selector, is_subdomain, quoted
-from sandfleet.resources.members import Member, parse_open_to
+from sandfleet.resources.members import Member
 from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS
 from sandfleet.resources.offloading import (
     CLUSTER_LABEL,
-    FOREIGN,
     MAX_LABEL_CHARS,
     NAME,
-    SELECTED_NODE,
     TAINT,
     Offloading,
-    node_name,
 )
 
 DEFAULT_TIMEOUT_SECONDS = 60
 POLL_SECONDS = 0.1
-NAMES_SHOWN = 10
 
 app = typer.Typer()
 
@@ -93,7 +85,7 @@ def offload(
             members = await _members(hub)
             _check_known(names, members, present)
             if present:
-                await _confirm_narrowing(hub, present, spec, members, yes=yes)
+                await losses.confirm_narrowing(hub, present, spec, members, yes=yes)
         if present:
             written = await hub.patch(OFFLOADINGS, namespace, NAME, {"spec": spec})
         else:
@@ -138,7 +130,7 @@ def unoffload(
         found = await _read(hub, namespace)
         if not found:
             common.fail(f"{namespace} is not offloaded")
-        await _say_what_goes(hub, found, _holders(found))
+        await losses.say_what_goes(hub, found, losses.holders(found))
         return found
 
     async def delete_and_wait(hub: Kube) -> Offloading | None:
@@ -150,7 +142,7 @@ def unoffload(
     if dry_run:
         return
     if not yes and not found.deleting:
-        _ask()
+        losses.ask()
     left = with_hub(delete_and_wait, kubeconfig, hub_context)
     if left and left.uid == found.uid and timeout:
         _print_members(left)
@@ -243,75 +235,6 @@ def _why_not_ready(found: Offloading, phase: str | None, timeout: float) -> str:
         mend = "an administrator opens one with `sandfleet clusters add --open-to`"
         return f"no member is both selected and open to {namespace}; {mend}. The offloading stays, and waits"
     return f"{namespace} is {phase}. The offloading stays, and is tried again"
-
-
-def _holders(found: Offloading) -> list[str]:
-    return sorted(filter(found.holds, found.conditions_by_member))
-
-
-async def _confirm_narrowing(
-    hub: Kube, present: Offloading, spec: Json, members: list[Member] | None, *, yes: bool
-) -> None:
-    """A member that is no longer selected loses the namespace."""
-    after, lost = replace(present, spec=present.spec | spec), _holders(present)
-    if spec["clusterSelector"] == present.spec.get("clusterSelector"):
-        return
-    if members is not None:  # Whoever cannot see them is told of them all.
-        lost = [member.name for member in members if present.holds(member.name) and not after.selects(member)]
-        if lost and not any(map(after.selects, members)):
-            common.fail(
-                "that selects no member, so nothing was changed; to leave them all, use `sandfleet unoffload`"
-            )
-    if lost and not yes:
-        await _say_what_goes(hub, present, lost)
-        _ask()
-
-
-async def confirm_closing(hub: Kube, member: str, open_to: str) -> None:
-    """`--open-to` replaces the list, so a namespace that is left out or mistyped loses its mirror."""
-    lost = []
-    # Registering says what is wrong with the value, or with the hub.
-    with suppress(ValueError, Denied, NotServed):
-        patterns = parse_open_to(open_to)
-        async for obj in hub.items(OFFLOADINGS):
-            found = Offloading.read("", obj)
-            is_there = found.condition(member, "Ready").get("status") == "True"
-            if is_there and not any(fnmatchcase(found.key.namespace, each) for each in patterns):
-                lost.append(found)
-    for found in lost:
-        await _say_what_goes(hub, found, [member])
-    if lost:
-        _ask()
-
-
-async def _say_what_goes(hub: Kube, found: Offloading, members: list[str]) -> None:
-    namespace, remote = found.key.namespace, found.status.get("remoteNamespaceName")
-    ours = [member for member in members if FOREIGN not in found.condition(member, "Ready")["message"]]
-    if not ours:
-        typer.echo(f"No member has a copy of {namespace}.")
-        return
-    pods = [
-        (pod["spec"].get("nodeName"), pod["metadata"]["name"]) async for pod in hub.items(PODS, namespace)
-    ]
-    claims = [
-        (claim["metadata"].get("annotations", {}).get(SELECTED_NODE), claim["metadata"]["name"])
-        async for claim in hub.items(VOLUME_CLAIMS, namespace)
-    ]
-    for member in ours:
-        typer.echo(
-            f"In {member}, this deletes the namespace {remote} and all that is in it, whoever made it."
-        )
-        for what, placed in (("Pods that stop", pods), ("Volumes whose data is lost", claims)):
-            if names := [name for node, name in placed if node == node_name(member)]:
-                more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-                typer.echo(printable(f"  {what}: {', '.join(names[:NAMES_SHOWN])}{more}"))
-    typer.echo("Claimed sandboxes there are waited for. In the hub, those pods fail and all else stays.")
-
-
-def _ask() -> None:
-    if not sys.stdin.isatty():
-        common.fail("nothing was changed: add --yes to go ahead")
-    typer.confirm("Go ahead?", abort=True)
 
 
 def _print_members(found: Offloading) -> None:

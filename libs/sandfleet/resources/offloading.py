@@ -21,6 +21,7 @@ CLUSTER_LABEL = "liqo.io/remote-cluster-id"
 TAINT = {"key": "virtual-node.liqo.io/not-allowed", "value": "true", "effect": "NoExecute"}
 ORIGIN_LABEL = "virtualkubelet.liqo.io/origin"
 DESTINATION_LABEL = "virtualkubelet.liqo.io/destination"
+ORIGINAL_NAME_ANNOTATION = "liqo.io/original-name"
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 # Ends the message of a member that has the remote namespace's name for something else.
 FOREIGN = "is not ours, and is left as it is"

@@ -36,7 +36,7 @@ class Requirement(Model):
 
 class SelectorTerm(Model):
     match_expressions: list[Requirement] | None = Field(default=None, max_length=32)
-    """On the labels of the PediaCluster and of its virtual Node."""
+    """On the labels of the PediaCluster and the fixed ones of its virtual Node, so not on its arch."""
     match_fields: list[Requirement] | None = Field(default=None, max_length=32)
     """On metadata.name, which is that of the virtual Node."""
 

@@ -18,7 +18,7 @@ from sandfleet.reflector.pod_security import HubNamespace
 from sandfleet.reflector.view import View
 from sandfleet.resources.members import Member
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.resources.offloading import CLUSTER_LABEL, KIND, Offloading
+from sandfleet.resources.offloading import CLUSTER_LABEL, KIND, ORIGINAL_NAME_ANNOTATION, Offloading
 from sandfleet.runtime.duties import Duty, Needed
 from sandfleet.runtime.reconciler import NotYet
 from sandfleet.runtime.recorder import Subject
@@ -157,7 +157,7 @@ class RemoteNamespaces(Duty):
         in_hub = await self._in_hub.confirm(Key(HUB, "", key.namespace))
         origin = Origin(key.cluster, NAMESPACE, key.namespace, key.namespace, "")
         fields = marked(
-            origin, hub_id, {CLUSTER_LABEL: hub_id}, {"liqo.io/original-name": key.namespace}, None
+            origin, hub_id, {CLUSTER_LABEL: hub_id}, {ORIGINAL_NAME_ANNOTATION: key.namespace}, None
         )
         for part, entries in self._security_changes(key, {}, in_hub).items():
             fields[f"metadata/{part}"] |= entries
