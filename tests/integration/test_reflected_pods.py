@@ -181,6 +181,39 @@ async def test_a_finished_pod_never_runs_again(mirror):
     assert in_phase("Succeeded")(await mirror.source(PODS, "done"))
 
 
+async def test_a_pod_that_exits_cleanly_because_its_copy_is_deleted_has_not_succeeded(mirror):
+    await mirror.run_pod(spec={"restartPolicy": "Never"})
+
+    async def patch_copy(patch, **options):
+        await mirror.member.patch(PODS, mirror.remote, "pod", patch, **options)
+
+    await patch_copy({"metadata": {"finalizers": ["example.com/hold"]}})
+    await mirror.fleet.stop("reflector")
+    await mirror.delete_copy(PODS, "pod")
+    await mirror.wait_for_copy(PODS, "pod", lambda copy: not copy["metadata"]["deletionGracePeriodSeconds"])
+    await patch_copy({"status": {"phase": "Succeeded"}}, subresource="status")
+    await mirror.fleet.start("reflector")
+    pod = await mirror.wait_until_ready(ready="False")
+    await patch_copy({"metadata": {"finalizers": None}})
+
+    assert (pod["status"]["phase"], condition(pod)["reason"]) == ("Running", "CopyDeleted")
+    await mirror.wait_for_source(PODS, "pod", in_phase("Failed", "OffloadingAborted"))
+
+
+async def test_a_claim_with_a_data_source_gets_no_empty_copy(mirror):
+    spec = {
+        "storageClassName": "liqo",
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": "1Gi"}},
+        "dataSource": {"kind": "PersistentVolumeClaim", "name": "original"},
+    }
+    placed = {"volume.kubernetes.io/selected-node": NODE}
+    await mirror.put(VOLUME_CLAIMS, "PersistentVolumeClaim", "clone", annotations=placed, spec=spec)
+
+    await mirror.wait_for_event("clone", "FailedReflection", "dataSource")
+    assert await mirror.copy(VOLUME_CLAIMS, "clone") is None
+
+
 async def test_g9_a_foreign_pod_or_token_secret_is_left_alone(mirror):
     unmounted = {"spec": pod_template()["spec"] | {"automountServiceAccountToken": False}}
     await mirror.wait_for_copy(Resource("", "v1", "serviceaccounts"), "default")

@@ -119,7 +119,7 @@ class Pods(Kind):
             await _hold_back(pod, error, job)
             raise
         # Its node reports the end of a copy that is being deleted, but the pod is not finished by that.
-        if "deletionTimestamp" in copy["metadata"] and pod["spec"]["restartPolicy"] == "Always":
+        if "deletionTimestamp" in copy["metadata"]:
             await _report(pod, pod_status.unready(pod["status"], "CopyDeleted", time.time()), job)
             return
         pod = await _report(pod, pod_status.following(pod, copy, time.time()), job)

@@ -3,7 +3,7 @@ import contextlib
 from sandfleet.kube import HUB, Conflict, Json
 from sandfleet.kube.resource import VOLUME_CLAIMS, VOLUMES
 from sandfleet.reflector.fields import copied
-from sandfleet.reflector.job import Job
+from sandfleet.reflector.job import Job, Refused
 from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.origin import Origin
 from sandfleet.reflector.storage import placeholder_for, placeholder_name
@@ -38,6 +38,9 @@ class VolumeClaims(Kind):
     def translate(self, source: Json, copy: Json | None, job: Job) -> Json:
         if copy:
             return {}
+        spec = source["spec"]
+        if "volumeName" not in spec and (spec.get("dataSource") or spec.get("dataSourceRef")):
+            raise Refused("its dataSource is in the hub, and its copy would be empty")
         fields = copied(source, "spec/accessModes", "spec/volumeMode", "spec/resources")
         return fields | {"spec/storageClassName": job.link.placement.storage_class}
 
