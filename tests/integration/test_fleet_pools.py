@@ -11,7 +11,13 @@ from nats.errors import NoRespondersError
 
 from sandfleet.bus.streams import delete_stream
 from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, SECRETS
-from sandfleet.resources.names import OFFLOADINGS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
+from sandfleet.resources.names import (
+    OFFLOADINGS,
+    SANDBOX_SETS,
+    SANDBOX_TEMPLATES,
+    SANDBOXES,
+    SYSTEM_NAMESPACE,
+)
 from tests.support.agent_pools import agent_spec, misleading_variables, sdk_variables
 from tests.support.clusters import b64
 from tests.support.fleet_pools import FleetPool
@@ -91,12 +97,19 @@ async def test_a_sandbox_in_a_member_is_reached_paused_and_released_like_any_oth
     assert await fleet.fetch(sandbox) == (200, sandbox.ip)
     assert [each.id for each in await fleet.client.list()] == [sandbox.id]
     assert (await fleet.ask("pause", {"sandbox": sandbox.id}))["sandbox"]["state"] == "paused"
+    await pool.put(SANDBOX_TEMPLATES, "SandboxTemplate", "shared", spec={"template": SERVING})
+    await pool.wait_for_copy(SANDBOX_TEMPLATES, "shared", lambda copy: "envFrom" not in str(copy["spec"]))
+    await pool.wait_for_stock(0, 1, 0)
+    await pool.settle()
+    assert [bool(await pool.copy(resource, "used")) for resource in (CONFIG_MAPS, SECRETS)] == [True, True]
     resumed = (await fleet.ask("resume", {"sandbox": sandbox.id}))["sandbox"]
     assert await fleet.fetch(sandbox) == (200, resumed["ip"])
     assert (await fleet.ask("release", {"sandbox": sandbox.id}))["released"] == [sandbox.id]
     await fleet.wait_for_state(sandbox.id, "ended", "released")
     await eventually_equal(lambda: pool.copy(SANDBOXES, sandbox.name), None)
     assert [event["cluster"] for event in await fleet.events("claimed")] == ["member-1"]
+    for resource in (CONFIG_MAPS, SECRETS):
+        await pool.wait_for_no_copy(resource, "used")
 
 
 async def test_the_e2b_sdk_works_in_a_member(fleet, pool, monkeypatch):
@@ -117,10 +130,31 @@ async def test_the_e2b_sdk_works_in_a_member(fleet, pool, monkeypatch):
     assert await sandbox.kill()
 
 
+async def test_g10_trouble_in_the_hub_is_not_blamed_on_a_member_and_costs_one_sandbox(fleet, pool):
+    await pool.apply(0, "member-2=2", **agent_spec())
+    await pool.wait_for_stock(0, 0, 2)
+    keys = (SECRETS, SYSTEM_NAMESPACE, "sandfleet-agent-keys")
+    good = (await fleet.kube.get(*keys))["data"]
+    await fleet.kube.patch(*keys, {"data": {"keys": b64("mistyped")}})
+    try:
+        await fleet.restart("claimer")
+        await pool.wait_for_stock(0, 0, 2)
+        error = (await fleet.claim("job", timeoutSeconds=5))["error"]
+    finally:
+        await fleet.kube.patch(*keys, {"data": good})
+
+    assert (error["code"], "sandfleet-agent-keys" in error["message"]) == ("timeout", True), error
+    assert not await fleet.events("claim_moved")
+    assert where(await fleet.claim("later")) == "member-2"
+
+
 async def test_g2_g10_a_member_freezes_in_a_burst(fleet, pool):
     await pool.apply(2, "member-1=12,member-2=4")
     await pool.wait_for_stock(2, 12, 4)
     early = (await fleet.claim("early", clusters=["member-1"], batch="all"))["sandbox"]
+    paused = (await fleet.claim("paused", clusters=["member-1"]))["sandbox"]
+    await fleet.ask("pause", {"sandbox": paused["id"]})
+    in_member = {"early": "unreachable", "paused": "paused"}
 
     fleet.signal("member-1", signal.SIGSTOP)
     replies = await asyncio.gather(*(fleet.claim(f"job-{number}", batch="all") for number in range(16)))
@@ -131,18 +165,19 @@ async def test_g2_g10_a_member_freezes_in_a_burst(fleet, pool):
     async def states():
         return {each.claim: each.state for each in await fleet.client.list() if each.cluster == "member-1"}
 
-    assert await states() == {"early": "unreachable"}
+    assert await states() == in_member
     for service in ("watcher", "claimer"):
         await fleet.restart(service)
-    await eventually_equal(states, {"early": "unreachable"})
+    await eventually_equal(states, in_member)
     assert (await fleet.ask("get", {"sandbox": early["id"]}))["sandbox"]["state"] == "unreachable"
     await pool.wait_for_problem("member-1", "Unreachable")
 
     fleet.signal("member-1", signal.SIGCONT)
     handed = {reply["id"]: [(where(reply), reply["sandbox"]["name"])] for reply in replies}
     await pool.wait_for_problem("member-1", "")
-    await eventually_equal(pool.locks, handed | {"early": [("member-1", early["name"])]})
     await fleet.wait_for_state(early["id"], "running")
+    await fleet.client.release(paused["id"])
+    await eventually_equal(pool.locks, handed | {"early": [("member-1", early["name"])]})
 
     async def searched():
         selector = f"sandfleet.io/owner={fleet.owner}"

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 
 from sandfleet.bus import BusError, Mismatch
 from sandfleet.claimer import metrics
@@ -116,11 +117,9 @@ class Claim:
         except KubeError as error:
             self._last_error = f": {error}"
             progress.metrics.retries += 1
-            if member := _member_in_use(progress.entry.record):
-                self._parts.hosts.doubt(member, str(error))
-            elif time.time() >= record.deadline:
-                return await self._fail(record, self._timeout())
-            else:
+            if not self._silent_member(progress.entry.record):
+                if time.time() >= record.deadline:
+                    return await self._fail(record, self._timeout())
                 await asyncio.sleep(RETRY_SECONDS)
             return None
         result = await self._settle(served(progress.record, sandbox))
@@ -129,13 +128,13 @@ class Claim:
 
     async def _attempt(self, record: Record) -> Claimable | None:
         """The sandbox, once it may be handed out."""
-        if (member := _member_in_use(record)) and self._parts.hosts.is_unreachable(member):
+        if member := self._silent_member(record):
             await self._leave(record, member)
             return None
         if record.intent:
             terms = self._terms(self._parts.pools.cache.get(self.order.pool_key))
             if record.intent.lock not in self.progress.lost:
-                return await self._set_up(await self._taking.repeat(record, terms, record.intent), terms)
+                return await self._lock_and_set_up(self._taking.repeat(record, terms, record.intent), terms)
             if record.step == Step.WAITING_READY:
                 await self._setup.give_up(f"{record.intent.name} did not get ready: it was deleted")
                 return None
@@ -151,14 +150,26 @@ class Claim:
             await self._parts.pools.check_image(pool, request.image)
         await self._parts.agents.check(pool, request)
         self._parts.quota.check(self._key, policy.max_sandboxes)
-        return await self._set_up(await self._taking.take(record, terms, pool), terms)
+        return await self._lock_and_set_up(self._taking.take(record, terms, pool), terms)
 
     async def _leave(self, record: Record, member: str) -> None:
         """That abandons its lock there, so one that has landed is removed when the member is back."""
         self.progress.emit("claim_moved", f"gives up on {member}, which does not answer")
         await self.progress.save(record, intent=None, cold_name=None, cold_place=None, step=None)
 
-    async def _set_up(self, locked: Claimable | None, terms: Terms) -> Claimable | None:
+    def _silent_member(self, record: Record | None) -> str | None:
+        member = _member_in_use(record)
+        return member if member and self._parts.hosts.is_unreachable(member) else None
+
+    async def _lock_and_set_up(self, locking: Awaitable[Claimable | None], terms: Terms) -> Claimable | None:
+        """Only a failed lock counts against a member. A failure in setup may be the hub's or the request's,
+        and leaving for that would cost one warm sandbox after another."""
+        try:
+            locked = await locking
+        except KubeError as error:
+            if member := _member_in_use(self.progress.entry.record):
+                self._parts.hosts.doubt(member, str(error))
+            raise
         return await self._setup.advance(locked, terms) if locked and locked.in_setup else locked
 
     def _terms(self, pool: Pool | None) -> Terms:

@@ -112,10 +112,9 @@ class Holdings:
                 if sandbox.previews:
                     info.preview_token = self.keys.preview_token(sandbox.id, holder.lock.key_id)
             if self._hosts.is_unreachable(sandbox.key.cluster):
-                info.state, info.message = (
-                    State.UNREACHABLE,
-                    f"its cluster {sandbox.key.cluster} does not answer",
-                )
+                info.message = f"its cluster {sandbox.key.cluster} does not answer"
+                if info.state != State.PAUSED:  # It has no Pod to reach, and none comes without a resume.
+                    info.state = State.UNREACHABLE
         if holder:
             info.labels, info.annotations = without_reserved(holder.labels), holder.annotations
             info.size = sandbox.size

@@ -1,10 +1,11 @@
-"""What keeps a pool or a namespace from leaving a member: its sandboxes. Asked of the member itself."""
+"""What keeps an object or a namespace from leaving a member: its sandboxes. Asked of the member itself."""
 
 import contextlib
 import time
 
 from sandfleet.kube import Json, Kube, NotFound
 from sandfleet.messages.replies import State
+from sandfleet.reflector.references import Need, needs_in
 from sandfleet.resources.names import CLAIM_LABEL, SANDBOX_SETS, SANDBOXES, WITHDRAWN_ANNOTATION
 from sandfleet.resources.sandbox import Sandbox
 
@@ -13,8 +14,20 @@ RECHECK_SECONDS = 2
 
 async def live_sandboxes(kube: Kube, namespace: str, labels: str = "") -> int:
     """Unclaimed ones count too, since a claim may take one at any moment."""
-    found = [Sandbox.read("", obj) async for obj in kube.items(SANDBOXES, namespace, labels=labels)]
-    return sum(sandbox.state(time.time()) is not State.ENDED for sandbox in found)
+    return sum([_is_live(obj) async for obj in kube.items(SANDBOXES, namespace, labels=labels)])
+
+
+async def is_in_use(kube: Kube, namespace: str, need: Need) -> bool:
+    """By a sandbox, which keeps the template that it was made from."""
+    async with contextlib.aclosing(kube.pages(SANDBOXES, namespace)) as pages:
+        async for page in pages:
+            if any(need in needs_in(obj["spec"]) and _is_live(obj) for obj in page["items"]):
+                return True
+    return False
+
+
+def _is_live(sandbox: Json) -> bool:
+    return Sandbox.read("", sandbox).state(time.time()) is not State.ENDED
 
 
 def withdrawal(pool: Json) -> Json | None:

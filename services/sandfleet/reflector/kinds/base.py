@@ -1,15 +1,17 @@
 """What a reflected kind declares, and the course that most kinds take."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
 from sandfleet.kube import Json, Key, Resource
-from sandfleet.reflector import notices, pool_needs
+from sandfleet.reflector import hosting, notices, pool_needs
 from sandfleet.reflector.items import Collection, Item
-from sandfleet.reflector.job import Job
+from sandfleet.reflector.job import Job, Superseded
 from sandfleet.reflector.policy import Policy
+from sandfleet.reflector.references import Need
 from sandfleet.reflector.view import View
-from sandfleet.resources.names import REPEATING_ANNOTATIONS
+from sandfleet.resources.names import REPEATING_ANNOTATIONS, SANDBOXES
 
 
 class Kind(ABC):
@@ -111,7 +113,18 @@ class Kind(ABC):
 
     async def wind_down(self, copy: Item, job: Job) -> None:
         """Comes before the deletion of a copy that is no longer wanted, and may put that off."""
-        return
+        if await self._is_for_a_sandbox(copy, job):
+            raise Superseded(time.time() + hosting.RECHECK_SECONDS)
+
+    async def _is_for_a_sandbox(self, copy: Item, job: Job) -> bool:
+        """A sandbox outlives its pool's template. It does not keep what was deleted or is to be skipped."""
+        has_sandboxes = job.view.is_served(Collection(SANDBOXES, in_hub=False), job.member)
+        if not (self._follows_pools(job.view) and has_sandboxes and job.source):
+            return False
+        if Policy.DENY_LIST.exclusion(annotations_of(await job.whole(job.sources, job.source))):
+            return False
+        kube = job.view.runtime.kube(job.member)
+        return await hosting.is_in_use(kube, copy.key.namespace, Need(self.name, job.name))
 
     async def fall_back(self, job: Job) -> float | None:
         """For a key whose namespace is not being reflected to that member."""
