@@ -16,5 +16,13 @@ async def timed(work):
 
 
 def resident_megabytes(pid, *, peak=False):
-    field = "VmHWM" if peak else "VmRSS"
+    return _megabytes(pid, "VmHWM" if peak else "VmRSS")
+
+
+def heap_megabytes(pid):
+    """Without the pages of files, which the kernel may take back and so hide a leak."""
+    return _megabytes(pid, "RssAnon")
+
+
+def _megabytes(pid, field):
     return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024

@@ -6,7 +6,7 @@ import itertools
 import statistics
 
 from sandfleet.runtime.service import service_names
-from tests.bench.report import resident_megabytes, verdict
+from tests.bench.report import heap_megabytes, resident_megabytes, verdict
 from tests.bench.sides import WAYS, Sides
 
 SINGLES = 300
@@ -78,16 +78,16 @@ async def follow_memory(sides, sizes, claims):
         print(f"  {title:<7}", *padded, flush=True)
 
     print(f"\nResident MB after so many claims and releases (target: a peak under {MOST_MEGABYTES},")
-    print(f"and from the first {claims // SAMPLES} on a growth of at most {MOST_GROWTH}x)")
+    print(f"and from the first {claims // SAMPLES} on a growth of the heap of at most {MOST_GROWTH}x)")
     print_row("", pids)
-    samples = []
+    heaps = []
     for number in range(SAMPLES + 1):
         if number:
             await churn(sides, sizes, claims // SAMPLES)
-        samples.append([resident_megabytes(pid) for pid in pids.values()])
-        print_row(number * (claims // SAMPLES), map(round, samples[-1]))
+        heaps.append([heap_megabytes(pid) for pid in pids.values()])
+        print_row(number * (claims // SAMPLES), (round(resident_megabytes(pid)) for pid in pids.values()))
     peaks = [resident_megabytes(pid, peak=True) for pid in pids.values()]
-    growths = [last / first for first, last in zip(samples[1], samples[-1], strict=True)]
+    growths = [last / first for first, last in zip(heaps[1], heaps[-1], strict=True)]
     print_row("peak", map(round, peaks))
     print_row("", (verdict(peak < MOST_MEGABYTES) for peak in peaks))
     print_row("growth", (f"{growth:.2f}x" for growth in growths))
