@@ -15,7 +15,7 @@ from sandfleet.devstack.node.environment import ConfigError, expand
 from sandfleet.devstack.node.images import can_pull
 from sandfleet.devstack.node.pod_ips import PodIps
 from sandfleet.devstack.node.simulated_status import needs_report, next_status
-from sandfleet.devstack.node.status import condition_is_true
+from sandfleet.devstack.node.status import condition_is_true, needs_deleting
 from sandfleet.devstack.node.volumes import Mount, link_into, make_source, mount_path
 from sandfleet.devstack.processes import Process, ProcessTable, inherited_env
 from sandfleet.kube import Json
@@ -197,3 +197,16 @@ def test_links_neither_leave_the_home_nor_replace_its_files(tmp_path: Path) -> N
     assert not list(beside.iterdir())
     assert (home / "taken").read_text() == "mine"
     assert (home / "free/data").readlink() == volume
+
+
+@pytest.mark.parametrize(
+    ("fields", "now", "expected"),
+    [
+        ({"deletionGracePeriodSeconds": 5}, 60, True),
+        ({"deletionGracePeriodSeconds": 0}, 61, False),
+        ({"deletionGracePeriodSeconds": 0}, 65, True),
+        ({"deletionGracePeriodSeconds": 0, "finalizers": ["example.com/hold"]}, 65, False),
+    ],
+)
+def test_a_node_repeats_a_deletion_that_the_api_server_left_half_done(fields, now, expected):
+    assert needs_deleting({"deletionTimestamp": "1970-01-01T00:01:00Z", **fields}, now) is expected

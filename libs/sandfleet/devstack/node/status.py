@@ -1,6 +1,7 @@
 """A pod's status as a kubelet would report it, and the two writes that a node makes to a pod."""
 
 import hashlib
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -9,6 +10,9 @@ from sandfleet.devstack.addresses import LOOPBACK
 from sandfleet.devstack.node.images import image_id
 from sandfleet.kube import Conflict, Json, Kube, NotFound
 from sandfleet.kube.resource import PODS
+from sandfleet.messages.base import parse_time
+
+OVERDUE_SECONDS = 2
 
 
 def timestamp() -> str:
@@ -87,9 +91,17 @@ async def write_status(kube: Kube, pod: Json, status: Json) -> Json | None:
         return None
 
 
+def needs_deleting(metadata: Json, now: float) -> bool:
+    """The API server sets the grace to zero and then removes the pod, unless it dies between the two."""
+    if metadata.get("deletionGracePeriodSeconds"):
+        return True
+    is_overdue = now > (parse_time(metadata["deletionTimestamp"]) or 0) + OVERDUE_SECONDS
+    return is_overdue and not metadata.get("finalizers")
+
+
 async def finish_deletion(kube: Kube, pod: Json) -> None:
     metadata = pod["metadata"]
-    if metadata.get("deletionGracePeriodSeconds"):  # At zero, only finalizers keep it.
+    if needs_deleting(metadata, time.time()):
         with suppress(Conflict, NotFound):
             await kube.delete(
                 PODS, metadata["namespace"], metadata["name"], uid=metadata["uid"], grace_seconds=0
