@@ -1,6 +1,7 @@
 """The pool scaler: rolling updates, and fields of a template that it does not act on."""
 
 import itertools
+import signal
 
 import pytest
 
@@ -118,6 +119,25 @@ async def test_a_pool_whose_every_new_member_is_claimed_and_released_at_once_is_
 
     async def has_gone_past_the_trial():
         await world.client.release(claim=(await claim_new())["claim"])
+        return len(await world.events("members_replaced")) > 1
+
+    await eventually(has_gone_past_the_trial)
+
+    await world.wait_until_full(10)
+    assert not old & await world.member_names()
+
+
+async def test_a_busy_pool_is_rolled_though_the_watcher_merges_each_claim_with_its_release(world):
+    old, claim_new = await begin_rollout(world, 10)
+
+    async def has_gone_past_the_trial():
+        [pool] = await world.client.pools(world.namespace)
+        if pool.available == 10:  # Or the claim could take from the old stock.
+            world.signal("watcher", signal.SIGSTOP)
+            try:
+                await world.client.release(claim=(await claim_new())["claim"])
+            finally:
+                world.signal("watcher", signal.SIGCONT)
         return len(await world.events("members_replaced")) > 1
 
     await eventually(has_gone_past_the_trial)

@@ -71,6 +71,8 @@ class PoolScaler:
         self._pools = runtime.cache(names.SANDBOX_SETS, Pool.read)
         self._templates = runtime.cache(names.SANDBOX_TEMPLATES, Declared.read)
         self._sandboxes = runtime.cache(names.SANDBOXES, Sandbox.read)
+        # A trial that is claimed and released at once may show its claim only in its tombstone.
+        self._sandboxes.wants_last_states = True
         self._by_set = self._sandboxes.index(lambda sandbox: sandbox.member_of)
         self._by_id = self._pools.index(lambda pool: pool.id)
         self._by_template = self._pools.index(_template_key)
