@@ -148,6 +148,19 @@ async def test_only_a_member_that_is_open_to_a_namespace_and_selected_is_used(fl
         assert await mirror.member.get(NAMESPACES, "", remote) is None
 
 
+async def test_an_offloading_is_not_narrowed_to_a_member_that_is_closed_to_it(fleet, clusters):
+    await clusters.apply()
+    async with Mirror(fleet) as mirror:
+        await mirror.apply_offloading()
+        await mirror.wait_for_phase("Ready")
+
+        narrowing = ("offload", fleet.namespace, "--cluster", clusters.name, "--yes")
+        refusal = await fleet.run("sandfleet", *narrowing, expect=1)
+
+        assert "selects no member that is open" in refusal
+        assert (await mirror.offloading())["metadata"]["generation"] == 1
+
+
 async def test_pod_security_follows_the_hubs_namespace_and_never_weakens_the_members(fleet):
     def levels(namespace):
         labels = namespace["metadata"]["labels"]
