@@ -77,15 +77,15 @@ async def follow_memory(sides, sizes, claims):
         padded = (f"{cell:>{max(len(name), 6)}}" for name, cell in zip(pids, cells, strict=True))
         print(f"  {title:<7}", *padded, flush=True)
 
-    print(f"\nResident MB after so many claims and releases (target: a peak under {MOST_MEGABYTES},")
-    print(f"and from the first {claims // SAMPLES} on a growth of the heap of at most {MOST_GROWTH}x)")
+    print(f"\nMB of heap after so many claims and releases (target: from the first {claims // SAMPLES} on a")
+    print(f"growth of at most {MOST_GROWTH}x, and a peak of all resident memory under {MOST_MEGABYTES})")
     print_row("", pids)
     heaps = []
     for number in range(SAMPLES + 1):
         if number:
             await churn(sides, sizes, claims // SAMPLES)
         heaps.append([heap_megabytes(pid) for pid in pids.values()])
-        print_row(number * (claims // SAMPLES), (round(resident_megabytes(pid)) for pid in pids.values()))
+        print_row(number * (claims // SAMPLES), (f"{heap:.1f}" for heap in heaps[-1]))
     peaks = [resident_megabytes(pid, peak=True) for pid in pids.values()]
     growths = [last / first for first, last in zip(heaps[1], heaps[-1], strict=True)]
     print_row("peak", map(round, peaks))
