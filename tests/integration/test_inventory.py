@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import json
 import sys
 from pathlib import Path
@@ -66,6 +67,18 @@ async def test_processes_may_migrate_at_once(database_url):
     await asyncio.gather(*(racer.stdout.readline() for racer in racers))
     await asyncio.gather(*(racer.communicate(b"\n") for racer in racers))
     assert [racer.returncode for racer in racers] == [0, 0]
+
+
+async def test_checking_the_schema_again_and_again_holds_no_memory(inventory):
+    def tables_in_memory():
+        gc.collect()
+        return sum(type(each) is sa.Table for each in gc.get_objects())
+
+    await inventory.migrate()
+    before = tables_in_memory()
+    for _ in range(20):
+        await inventory.migrate()
+    assert tables_in_memory() <= before
 
 
 async def test_migrating_keeps_the_rows_and_a_newer_schema(inventory, reader, database_url):

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, MetaData, Table, inspect
+from sqlalchemy import Connection, MetaData, Table, column, inspect, select, table
 
 from sandfleet.inventory.model import InventoryError
 from sandfleet.inventory.schema import VERSION_TABLE, metadata
@@ -16,6 +15,8 @@ LOCK_SECONDS = 60
 
 # Alembic keeps the running migration in module globals.
 _alembic = threading.Lock()
+# Alembic would make a new Table for each reading, and each would stay in the cache of compiled statements.
+_CURRENT_REVISION = select(table(VERSION_TABLE, column("version_num")))
 
 
 def upgrade(connection: Connection) -> None:
@@ -26,11 +27,11 @@ def upgrade(connection: Connection) -> None:
         raise InventoryError("another migration in this process has not ended")
     try:
         scripts = ScriptDirectory.from_config(config)
-        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-        current = context.get_current_revision()
+        tables = inspect(connection).get_table_names()
+        current = connection.scalar(_CURRENT_REVISION) if VERSION_TABLE in tables else None
         if current and current not in {script.revision for script in scripts.walk_revisions()}:
             return
-        present = metadata.tables.keys() & inspect(connection).get_table_names()
+        present = metadata.tables.keys() & tables
         is_newest = current == scripts.get_current_head()
         if is_newest and present == metadata.tables.keys():
             return
