@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import structlog
-import uvloop
 from nats.aio.msg import Msg
 from pydantic import ValidationError
 
 from sandfleet.bus import Bus, BusError, NatsSecurity
 from sandfleet.kube import HUB, CredentialsError, Kube
 from sandfleet.messages import subjects
+from sandfleet.runtime import event_loop
 from sandfleet.runtime.health import StartError, serving_health
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service, Sidecar
@@ -30,7 +30,7 @@ def main(service: Service, arguments: Sequence[str] | None = None) -> NoReturn:
     settings = _read_settings(service, sys.argv[1:] if arguments is None else arguments)
     _log_as_json(service, settings)
     try:
-        uvloop.run(_run_until_signalled(service, settings))
+        event_loop.run(_run_until_signalled(service, settings))
     except Exception as failure:
         error: BaseException = failure
         while isinstance(error, BaseExceptionGroup):

@@ -8,7 +8,6 @@ from contextlib import suppress
 from ipaddress import IPv4Network
 from pathlib import Path
 
-import uvloop
 from aiohttp import web
 
 from sandfleet.devstack.addresses import LOOPBACK
@@ -20,6 +19,7 @@ from sandfleet.devstack.node.registration import Registration
 from sandfleet.devstack.node.simulated import SimulatedPods
 from sandfleet.devstack.node.workspace import Host
 from sandfleet.kube import Kube
+from sandfleet.runtime import event_loop
 
 
 async def run(arguments: argparse.Namespace) -> None:
@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--logs", type=Path, required=True)
     parser.add_argument("--bwrap", default="")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    uvloop.run(run_until_signalled(parser.parse_args()))
+    event_loop.run(run_until_signalled(parser.parse_args()))
 
 
 if __name__ == "__main__":
