@@ -64,6 +64,8 @@ class Bus:
         self.interrupted: asyncio.Future[None] = loop.create_future()
         """Done when the present connection breaks. Each connection has its own."""
         self.closed: asyncio.Future[None] = loop.create_future()
+        self.streams_seen: set[str] = set()
+        """Those made or found on the present connection. If one is missing, somebody has deleted it."""
 
     async def connect(
         self, name: str, inbox_prefix: str = "_INBOX", *, gives_up_if_refused: bool = False
@@ -246,6 +248,7 @@ class Bus:
     async def _note_interruption(self) -> None:
         self.last_error = None
         self._denials.forget()
+        self.streams_seen.clear()
         broken, self.interrupted = self.interrupted, asyncio.get_running_loop().create_future()
         broken.set_result(None)
 

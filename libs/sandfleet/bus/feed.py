@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any, NoReturn, Self
@@ -17,6 +18,7 @@ from sandfleet.bus.streams import NANOSECONDS, stream_info
 BATCH = 512
 ABANDONED_AFTER_SECONDS = 30
 RECOUNT_SECONDS = 0.25
+STALL_SECONDS = 10
 
 
 class Feed:
@@ -54,6 +56,8 @@ class Feed:
             self._config |= {"deliver_policy": "by_start_time", "opt_start_time": start}
         self._received = 0
         self._progress = asyncio.Event()
+        self._stall: tuple[int, float] | None = None
+        """How many NATS had delivered, and when, as it was first seen to leave an open pull unserved."""
         self.stream_created = ""
         self.position = 0
         """Once caught up: every message up to this stream sequence has been received or superseded."""
@@ -84,7 +88,9 @@ class Feed:
     async def is_caught_up(self) -> bool:
         """Only the consumer's own count shows this: a subject overwritten meanwhile moves to the end."""
         info = await self._bus.call(f"$JS.API.CONSUMER.INFO.{self._stream}.{self._name}")
-        expected = info["delivered"]["consumer_seq"] + info["num_pending"]
+        delivered = info["delivered"]["consumer_seq"]
+        self._check_stall(delivered, is_owed=bool(info["num_pending"] and info["num_waiting"]))
+        expected = delivered + info["num_pending"]
         return (
             await self._until(lambda: self._received >= expected, RECOUNT_SECONDS) and not info["num_pending"]
         )
@@ -112,6 +118,15 @@ class Feed:
     def _check(self) -> None:
         if self._task.done():
             self._task.result()
+
+    def _check_stall(self, delivered: int, *, is_owed: bool) -> None:
+        """NATS counts a message that it cannot read from disk as pending for ever, and tells only its log."""
+        if not is_owed:
+            self._stall = None
+        elif self._stall is None or self._stall[0] != delivered:
+            self._stall = delivered, time.monotonic()
+        elif time.monotonic() - self._stall[1] > STALL_SECONDS:
+            raise BusError(f"NATS holds messages of {self._stream} that it does not deliver")
 
     def _accept(self, delivery: Delivery) -> None:
         if delivery.consumer_sequence != self._received + 1:

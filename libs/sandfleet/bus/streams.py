@@ -1,8 +1,9 @@
 """Creating, inspecting and pruning streams."""
 
+import asyncio
 import base64
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -12,6 +13,9 @@ from sandfleet.bus.connection import Bus
 from sandfleet.bus.errors import NobodyThere, Refused
 
 NANOSECONDS = 10**9
+# NATS frees a deleted stream's name before it removes the folder, and tells only the deleter when it is done.
+# A stream that is made in between loses its files, and NATS 2.9 can then neither read nor write it.
+DELETION_SECONDS = 3
 _NAME_IN_USE = 10058
 _ALREADY_REMOVED = (10043, 10057)
 
@@ -51,6 +55,7 @@ class StreamInfo:
     subjects: list[str]
     messages: int
     last_sequence: int
+    config: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,21 +71,26 @@ async def stream_info(bus: Bus, name: str) -> StreamInfo:
 
 async def ensure_stream(bus: Bus, spec: StreamSpec) -> StreamInfo:
     """Create the stream, or bring its configuration up to date."""
-    try:
-        await bus.call(f"$JS.API.STREAM.CREATE.{spec.name}", spec.config())
-    except Refused as error:
-        if error.code != _NAME_IN_USE:
-            raise
-        await bus.call(f"$JS.API.STREAM.UPDATE.{spec.name}", spec.config())
+    info = await create_if_missing(bus, spec)
+    if orjson.loads(spec.config()).items() <= info.config.items():
+        return info
+    await bus.call(f"$JS.API.STREAM.UPDATE.{spec.name}", spec.config())
     return await stream_info(bus, spec.name)
 
 
 async def create_if_missing(bus: Bus, spec: StreamSpec) -> StreamInfo:
     """Leaves a stream that exists as it is, also when another process has just made it."""
     try:
-        return await stream_info(bus, spec.name)
+        info = await stream_info(bus, spec.name)
     except NobodyThere:
-        pass
+        if spec.name in bus.streams_seen:
+            await asyncio.sleep(DELETION_SECONDS)
+        info = await _create(bus, spec)
+    bus.streams_seen.add(spec.name)
+    return info
+
+
+async def _create(bus: Bus, spec: StreamSpec) -> StreamInfo:
     try:
         await bus.call(f"$JS.API.STREAM.CREATE.{spec.name}", spec.config())
     except Refused as error:
@@ -92,6 +102,7 @@ async def create_if_missing(bus: Bus, spec: StreamSpec) -> StreamInfo:
 async def delete_stream(bus: Bus, name: str) -> None:
     with contextlib.suppress(NobodyThere):
         await bus.call(f"$JS.API.STREAM.DELETE.{name}")
+        bus.streams_seen.discard(name)
 
 
 async def stream_names(bus: Bus) -> list[str]:
@@ -141,5 +152,5 @@ async def _get(bus: Bus, stream: str, query: dict[str, Any]) -> Stored | None:
 
 
 def _info(answer: dict[str, Any]) -> StreamInfo:
-    state = answer["state"]
-    return StreamInfo(answer["created"], answer["config"]["subjects"], state["messages"], state["last_seq"])
+    state, config = answer["state"], answer["config"]
+    return StreamInfo(answer["created"], config["subjects"], state["messages"], state["last_seq"], config)
