@@ -54,7 +54,8 @@ async def test_a_stream_that_is_made_again_does_not_lose_its_files_to_the_deleti
 
     async with asyncio.TaskGroup() as tasks:
         for spec in specs:
-            await make(owner, spec)
+            await make(administrator, spec)
+            await stream_info(owner, spec.name)  # As a standby would, which has only read it.
             consumer = {"stream_name": spec.name, "config": {"mem_storage": True}}
             for _ in range(100):  # Each makes the deletion longer.
                 await owner.call(f"$JS.API.CONSUMER.CREATE.{spec.name}", json.dumps(consumer).encode())
@@ -98,6 +99,15 @@ async def test_a_stream_is_updated_only_when_its_configuration_differs(buses):
             info = await ensure_stream(owner, spec)
             assert (info.config["max_bytes"], info.messages) == (spec.max_bytes, 1)
         await eventually_equal(lambda: sizes, [1 << 20, -1])
+
+
+@pytest.mark.parametrize("limit", ["max_msgs", "max_msg_size", "max_bytes"])
+async def test_a_limit_that_was_set_by_hand_is_taken_back(buses, limit):
+    owner, administrator = buses
+    limited = (await ensure_stream(owner, SPEC)).config | {limit: 5000}
+    await administrator.call(f"$JS.API.STREAM.UPDATE.{SPEC.name}", json.dumps(limited).encode())
+
+    assert (await ensure_stream(owner, SPEC)).config[limit] == -1
 
 
 async def test_a_stream_without_its_files_is_named_and_mended_by_deleting_it(server, buses, monkeypatch):

@@ -44,6 +44,9 @@ class StreamSpec:
                 "max_msgs_per_subject": 1 if self.latest_only else -1,
                 "max_age": self.max_age_seconds * NANOSECONDS,
                 "max_bytes": self.max_bytes,
+                # Named, so that a limit set by hand, which would lose messages, is taken back.
+                "max_msgs": -1,
+                "max_msg_size": -1,
             }
         )
 
@@ -66,7 +69,9 @@ class Stored:
 
 
 async def stream_info(bus: Bus, name: str) -> StreamInfo:
-    return _info(await bus.call(f"$JS.API.STREAM.INFO.{name}"))
+    info = _info(await bus.call(f"$JS.API.STREAM.INFO.{name}"))
+    bus.streams_seen.add(name)
+    return info
 
 
 async def ensure_stream(bus: Bus, spec: StreamSpec) -> StreamInfo:
@@ -80,17 +85,10 @@ async def ensure_stream(bus: Bus, spec: StreamSpec) -> StreamInfo:
 
 async def create_if_missing(bus: Bus, spec: StreamSpec) -> StreamInfo:
     """Leaves a stream that exists as it is, also when another process has just made it."""
-    try:
-        info = await stream_info(bus, spec.name)
-    except NobodyThere:
-        if spec.name in bus.streams_seen:
-            await asyncio.sleep(DELETION_SECONDS)
-        info = await _create(bus, spec)
-    bus.streams_seen.add(spec.name)
-    return info
-
-
-async def _create(bus: Bus, spec: StreamSpec) -> StreamInfo:
+    with contextlib.suppress(NobodyThere):
+        return await stream_info(bus, spec.name)
+    if spec.name in bus.streams_seen:
+        await asyncio.sleep(DELETION_SECONDS)
     try:
         await bus.call(f"$JS.API.STREAM.CREATE.{spec.name}", spec.config())
     except Refused as error:
