@@ -66,6 +66,36 @@ async def test_a_stream_that_is_made_again_does_not_lose_its_files_to_the_deleti
     assert [spec.name for spec in specs if not (folder_of(server, spec) / "meta.inf").exists()] == []
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda bus, spec: streams.last_message(bus, spec.name, spec.subjects[0]),
+        lambda bus, spec: streams.next_message(bus, spec.name, spec.subjects[0], after=0),
+    ],
+    ids=["last", "next"],
+)
+async def test_reading_a_stream_as_it_is_made_or_made_again_does_not_crash_nats(server, buses, read):
+    owner, reader = buses
+    specs = [StreamSpec(name=f"TEST_{number}", subjects=(f"test.{number}",)) for number in range(20)]
+
+    async def read_without_pause(spec):
+        while not (stored := await read(reader, spec)):
+            pass
+        return stored.body
+
+    async def make(spec, body):
+        reading = asyncio.create_task(read_without_pause(spec))
+        await ensure_stream(owner, spec)
+        await owner.store(spec.subjects[0], body)
+        return await reading
+
+    assert [await make(spec, b"first") for spec in specs] == [b"first"] * len(specs)
+
+    for spec in specs:
+        await reader.call(f"$JS.API.STREAM.DELETE.{spec.name}")
+    assert await asyncio.gather(*(make(spec, b"again") for spec in specs)) == [b"again"] * len(specs)
+
+
 async def test_a_stream_is_made_at_once_when_no_deletion_can_be_under_way(server, buses, monkeypatch):
     monkeypatch.setattr(streams, "DELETION_SECONDS", 3600)
     owner, _ = buses

@@ -64,8 +64,8 @@ class Bus:
         self.interrupted: asyncio.Future[None] = loop.create_future()
         """Done when the present connection breaks. Each connection has its own."""
         self.closed: asyncio.Future[None] = loop.create_future()
-        self.streams_seen: set[str] = set()
-        """Those made or found on the present connection. If one is missing, somebody has deleted it."""
+        self.streams_seen: dict[str, float] = {}
+        """When each was last found on the present connection. If one is missing, somebody has deleted it."""
 
     async def connect(
         self, name: str, inbox_prefix: str = "_INBOX", *, gives_up_if_refused: bool = False
@@ -104,6 +104,11 @@ class Bus:
     @property
     def max_body_bytes(self) -> int:
         return self._nats.max_payload - HEADER_ROOM_BYTES
+
+    @property
+    def server_release(self) -> tuple[int, int]:
+        version = self._nats.connected_server_version
+        return version.major, version.minor
 
     def new_inbox(self) -> str:
         return self._nats.new_inbox()

@@ -3,19 +3,26 @@
 import asyncio
 import base64
 import contextlib
+import math
+import time
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 import orjson
 
-from sandfleet.bus.connection import Bus
-from sandfleet.bus.errors import NobodyThere, Refused
+from sandfleet.bus.connection import REQUEST_SECONDS, Bus
+from sandfleet.bus.errors import BusError, NobodyThere, Refused
 
 NANOSECONDS = 10**9
 # NATS frees a deleted stream's name before it removes the folder, and tells only the deleter when it is done.
 # A stream that is made in between loses its files, and NATS 2.9 can then neither read nor write it.
 DELETION_SECONDS = 3
+# NATS 2.9 shows a new stream before it has a store, and crashes if it is asked for one of its messages then.
+# So such a request follows a sighting of the whole stream, by less than it takes to make a deleted one again.
+SIGHTING_SECONDS = 1
+_SHOWS_ONLY_WHOLE_STREAMS = (2, 10)
+_NOT_CREATED_YET = "0001-01-01T00:00:00Z"
 _NAME_IN_USE = 10058
 _ALREADY_REMOVED = (10043, 10057)
 
@@ -69,9 +76,15 @@ class Stored:
 
 
 async def stream_info(bus: Bus, name: str) -> StreamInfo:
-    info = _info(await bus.call(f"$JS.API.STREAM.INFO.{name}"))
-    bus.streams_seen.add(name)
-    return info
+    """Waits for a stream that is being made."""
+    deadline = time.monotonic() + REQUEST_SECONDS
+    while (asked_at := time.monotonic()) < deadline:
+        info = _info(await bus.call(f"$JS.API.STREAM.INFO.{name}"))
+        if info.created != _NOT_CREATED_YET:
+            bus.streams_seen[name] = asked_at
+            return info
+        await asyncio.sleep(0.01)
+    raise BusError(f"NATS has not finished making {name}")
 
 
 async def ensure_stream(bus: Bus, spec: StreamSpec) -> StreamInfo:
@@ -100,7 +113,7 @@ async def create_if_missing(bus: Bus, spec: StreamSpec) -> StreamInfo:
 async def delete_stream(bus: Bus, name: str) -> None:
     with contextlib.suppress(NobodyThere):
         await bus.call(f"$JS.API.STREAM.DELETE.{name}")
-        bus.streams_seen.discard(name)
+        bus.streams_seen.pop(name, None)
 
 
 async def stream_names(bus: Bus) -> list[str]:
@@ -141,7 +154,10 @@ async def purge(bus: Bus, stream: str, subject: str, up_to: int) -> None:
 
 
 async def _get(bus: Bus, stream: str, query: dict[str, Any]) -> Stored | None:
+    unseen_for = time.monotonic() - bus.streams_seen.get(stream, -math.inf)
     try:
+        if unseen_for >= SIGHTING_SECONDS and bus.server_release < _SHOWS_ONLY_WHOLE_STREAMS:
+            await stream_info(bus, stream)
         message = (await bus.call(f"$JS.API.STREAM.MSG.GET.{stream}", orjson.dumps(query)))["message"]
     except NobodyThere:
         return None

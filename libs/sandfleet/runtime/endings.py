@@ -7,7 +7,10 @@ from sandfleet.bus.streams import last_message
 from sandfleet.messages import subjects
 from sandfleet.messages.replies import SandboxInfo
 
-PUBLISHES = (f"{subjects.ENDINGS}.>", f"$JS.API.STREAM.MSG.GET.{subjects.ENDINGS_STREAM}")
+PUBLISHES = (
+    f"{subjects.ENDINGS}.>",
+    *(f"$JS.API.STREAM.{verb}.{subjects.ENDINGS_STREAM}" for verb in ("INFO", "MSG.GET")),
+)
 
 
 class _Note(SandboxInfo):
