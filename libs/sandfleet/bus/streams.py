@@ -18,8 +18,8 @@ NANOSECONDS = 10**9
 # NATS frees a deleted stream's name before it removes the folder, and tells only the deleter when it is done.
 # A stream that is made in between loses its files, and NATS 2.9 can then neither read nor write it.
 DELETION_SECONDS = 3
-# NATS 2.9 shows a new stream before it has a store, and crashes if it is asked for one of its messages then.
-# So such a request follows a sighting of the whole stream, by less than it takes to make a deleted one again.
+# NATS 2.9 shows a new stream before it has a store, and then crashes on MSG.GET, MSG.DELETE and UPDATE.
+# So each follows a sighting of the store, by less than it takes to make a deleted stream again.
 SIGHTING_SECONDS = 1
 _SHOWS_ONLY_WHOLE_STREAMS = (2, 10)
 _NOT_CREATED_YET = "0001-01-01T00:00:00Z"
@@ -76,7 +76,7 @@ class Stored:
 
 
 async def stream_info(bus: Bus, name: str) -> StreamInfo:
-    """Waits for a stream that is being made."""
+    """Waits until a stream that is being made has its store."""
     deadline = time.monotonic() + REQUEST_SECONDS
     while (asked_at := time.monotonic()) < deadline:
         info = _info(await bus.call(f"$JS.API.STREAM.INFO.{name}"))
