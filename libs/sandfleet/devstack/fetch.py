@@ -87,34 +87,38 @@ def from_debian(package: Package, prefix: Path, scratch: Path) -> None:
     if not shutil.which("apt-get"):
         raise StackError(f"{CHANNEL} does not offer it, and there is no apt-get")
     report(f"{package.name}: not on {CHANNEL}, downloading the distribution's package")
-    try:
-        _download(scratch, package)
-    except StackError:
-        report(f"{package.name}: fetching apt's package lists first")
-        (scratch / "lists" / "partial").mkdir(parents=True)
-        (scratch / "apt.conf").write_text(PRIVATE_APT_CONFIG)
-        private = [
-            "-c",
-            "apt.conf",
-            "-o",
-            f"Dir::State::Lists={scratch}/lists",
-            "-o",
-            f"Dir::Cache={scratch}",
-        ]
-        _run(scratch, "apt-get", *private, "update")
-        _download(scratch, package, *private)
+    scratch = scratch / f"{package.name}-apt"
+    (scratch / "lists" / "partial").mkdir(parents=True)
+    config = f'{PRIVATE_APT_CONFIG}Dir::State::Lists "{scratch}/lists"; Dir::Cache "{scratch}";\n'
+    if package.debian_suite:
+        (scratch / "sources.list").write_text(f"deb {_debian_mirror(package)} {package.debian_suite} main\n")
+        config += f'Dir::Etc::SourceList "{scratch}/sources.list"; Dir::Etc::SourceParts "-";\n'
+    (scratch / "apt.conf").write_text(config)
+    with suppress(StackError):  # One source that is out of reach need not matter.
+        _run(scratch, "apt-get", "-c", "apt.conf", "update")
+    _download(scratch, package)
     _run(scratch, "dpkg-deb", "--extract", next(scratch.glob("*.deb")).name, "unpacked")
     (prefix / "bin").mkdir(parents=True)
     for program in package.programs:
         next(scratch.glob(f"unpacked/usr/*bin/{program}")).rename(prefix / "bin" / program)
 
 
-def _download(directory: Path, package: Package, *options: str) -> None:
+def _debian_mirror(package: Package) -> str:
+    command = ["apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"]
+    sources = subprocess.run(command, capture_output=True, text=True, timeout=APT_SECONDS).stdout.split()
+    for source in sources:
+        if source.rstrip("/").endswith("/debian"):
+            return source
+    oldest = ".".join(map(str, package.oldest))
+    raise StackError(f"apt knows no mirror of Debian, so put version {oldest} or newer on PATH")
+
+
+def _download(directory: Path, package: Package) -> None:
     *preferred, last = package.debian_names
     for name in preferred:
         with suppress(StackError):
-            return _run(directory, "apt-get", *options, "download", name)
-    return _run(directory, "apt-get", *options, "download", last)
+            return _run(directory, "apt-get", "-c", "apt.conf", "download", name)
+    return _run(directory, "apt-get", "-c", "apt.conf", "download", last)
 
 
 def _run(directory: Path, *command: str) -> None:

@@ -38,6 +38,8 @@ class Package:
     refuses_root: bool = False
     debian_names: tuple[str, ...] = ()
     """Where conda-forge lacks it, the first of these that apt knows is unpacked."""
+    debian_suite: str = ""
+    """The Debian release to take it from, if the machine's own may be too old."""
 
     @property
     def user(self) -> int | None:
@@ -45,7 +47,7 @@ class Package:
         return NOBODY if self.refuses_root and os.geteuid() == 0 else None
 
     def prefix(self, cache: Path) -> Path:
-        return cache / "-".join(filter(None, (self.name, self.series, platform.machine())))
+        return cache / "-".join(filter(None, (self.name, self.series, self.debian_suite, platform.machine())))
 
 
 KUBERNETES = Package(
@@ -53,7 +55,7 @@ KUBERNETES = Package(
 )
 KUBECTL = Package("kubernetes-client", ("kubectl",), (1, 33), "1.34", ("version", "--client"))
 ETCD = Package("etcd", ("etcd",), (3, 4, 16))
-NATS = Package("nats-server", ("nats-server",), (2, 9, 10), debian_names=("nats-server",))
+NATS = Package("nats-server", ("nats-server",), (2, 11), debian_names=("nats-server",), debian_suite="forky")
 BUBBLEWRAP = Package("bubblewrap", ("bwrap",), (0, 5))
 POSTGRESQL = Package("postgresql", ("postgres", "initdb", "psql"), (14,), "17", refuses_root=True)
 HELM = Package("kubernetes-helm", ("helm",), (3, 14), version_arguments=("version", "--short"))
