@@ -6,6 +6,7 @@ Progress goes to standard output and failures to standard error.
 
 import asyncio
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -101,6 +102,21 @@ def from_debian(package: Package, prefix: Path, scratch: Path) -> None:
     (prefix / "bin").mkdir(parents=True)
     for program in package.programs:
         next(scratch.glob(f"unpacked/usr/*bin/{program}")).rename(prefix / "bin" / program)
+    if package.debian_libraries:
+        _add_libraries(package, prefix, scratch)
+
+
+def _add_libraries(package: Package, prefix: Path, scratch: Path) -> None:
+    """Their names differ between releases, so the package is asked for them."""
+    command = ["dpkg-deb", "--field", next(scratch.glob("*.deb")).name, "Depends"]
+    depends = subprocess.run(command, cwd=scratch, capture_output=True, text=True, timeout=APT_SECONDS).stdout
+    names = [found[0] for found in re.finditer(rf"(?:{package.debian_libraries})[\w.+-]*", depends)]
+    _run(scratch, "apt-get", "-c", "apt.conf", "download", *names)
+    for archive in scratch.glob("lib*.deb"):
+        _run(scratch, "dpkg-deb", "--extract", archive.name, "libraries")
+    (prefix / "lib").mkdir()
+    for library in list(scratch.glob("libraries/usr/lib/*/*.so.*")):
+        library.rename(prefix / "lib" / library.name)
 
 
 def _debian_mirror(package: Package) -> str:

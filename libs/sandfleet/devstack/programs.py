@@ -40,6 +40,8 @@ class Package:
     """Where conda-forge lacks it, the first of these that apt knows is unpacked."""
     debian_suite: str = ""
     """The Debian release to take it from, if the machine's own may be too old."""
+    debian_libraries: str = ""
+    """A pattern for those of its dependencies that a machine may lack. They go into `lib`, beside `bin`."""
 
     @property
     def user(self) -> int | None:
@@ -61,9 +63,23 @@ POSTGRESQL = Package("postgresql", ("postgres", "initdb", "psql"), (14,), "17", 
 HELM = Package("kubernetes-helm", ("helm",), (3, 14), version_arguments=("version", "--short"))
 COMPOSE = Package("docker-compose", ("docker-compose",), (2, 24, 4), version_arguments=("version",))
 PROMTOOL = Package("promtool", ("promtool",), (2, 42), debian_names=("promtool", "prometheus"))
+PGBOUNCER = Package(
+    "pgbouncer", ("pgbouncer",), (1, 16), debian_names=("pgbouncer",), debian_libraries="lib(event|c-?ares)"
+)
 PACKAGES = {
     package.name: package
-    for package in (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL, HELM, COMPOSE, PROMTOOL)
+    for package in (
+        KUBERNETES,
+        KUBECTL,
+        ETCD,
+        NATS,
+        BUBBLEWRAP,
+        POSTGRESQL,
+        HELM,
+        COMPOSE,
+        PROMTOOL,
+        PGBOUNCER,
+    )
 }
 
 # For the real node of `make e2e`.
