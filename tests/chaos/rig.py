@@ -13,8 +13,8 @@ from sandfleet.kube import Kube
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.resources.registration import wait_for_conditions
 from sandfleet.runtime.service import service_names
-from tests.chaos.nats_cluster import NatsCluster
 from tests.support.front import Front
+from tests.support.nats_cluster import NatsCluster
 from tests.support.waiting import eventually
 from tests.support.world import FLEET_MEMBERS
 

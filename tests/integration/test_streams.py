@@ -57,43 +57,13 @@ async def test_a_stream_that_is_made_again_does_not_lose_its_files_to_the_deleti
             await make(administrator, spec)
             await stream_info(owner, spec.name)  # As a standby would, which has only read it.
             consumer = {"stream_name": spec.name, "config": {"mem_storage": True}}
-            for _ in range(100):  # Each makes the deletion longer.
+            for _ in range(400):  # Each makes the deletion longer.
                 await owner.call(f"$JS.API.CONSUMER.CREATE.{spec.name}", json.dumps(consumer).encode())
             tasks.create_task(make_again(spec, noticed := asyncio.Event()))
             await delete_stream(administrator, spec.name)
             await noticed.wait()
 
     assert [spec.name for spec in specs if not (folder_of(server, spec) / "meta.inf").exists()] == []
-
-
-@pytest.mark.parametrize(
-    "read",
-    [
-        lambda bus, spec: streams.last_message(bus, spec.name, spec.subjects[0]),
-        lambda bus, spec: streams.next_message(bus, spec.name, spec.subjects[0], after=0),
-    ],
-    ids=["last", "next"],
-)
-async def test_reading_a_stream_as_it_is_made_or_made_again_does_not_crash_nats(server, buses, read):
-    owner, reader = buses
-    specs = [StreamSpec(name=f"TEST_{number}", subjects=(f"test.{number}",)) for number in range(20)]
-
-    async def read_without_pause(spec):
-        while not (stored := await read(reader, spec)):
-            pass
-        return stored.body
-
-    async def make(spec, body):
-        reading = asyncio.create_task(read_without_pause(spec))
-        await ensure_stream(owner, spec)
-        await owner.store(spec.subjects[0], body)
-        return await reading
-
-    assert [await make(spec, b"first") for spec in specs] == [b"first"] * len(specs)
-
-    for spec in specs:
-        await reader.call(f"$JS.API.STREAM.DELETE.{spec.name}")
-    assert await asyncio.gather(*(make(spec, b"again") for spec in specs)) == [b"again"] * len(specs)
 
 
 async def test_a_stream_is_made_at_once_when_no_deletion_can_be_under_way(server, buses, monkeypatch):
@@ -156,7 +126,7 @@ async def test_a_stream_without_its_files_is_named_and_mended_by_deleting_it(ser
             return str(error)
         return [delivery.subject for delivery in received]
 
-    # NATS 2.10 may still have the message in memory.
+    # NATS may still have the message in memory.
     assert await read() in ("NATS holds messages of TEST that it does not deliver", ["test.lost"])
 
     await delete_stream(administrator, SPEC.name)

@@ -62,7 +62,7 @@ class ContainerNats:
         from testcontainers.core.container import DockerContainer
         from testcontainers.core.wait_strategies import LogMessageWaitStrategy
 
-        self._container = DockerContainer(os.environ.get("SANDFLEET_TEST_NATS_IMAGE", "nats:2.11"))
+        self._container = DockerContainer(os.environ.get("SANDFLEET_TEST_NATS_IMAGE", "nats:2.15.1"))
         self._container.with_command("--jetstream --store_dir /data")
         bind_to_loopback(self._container, 4222, self._port)
         self._container.waiting_for(LogMessageWaitStrategy("Server is ready")).start()

@@ -3,14 +3,20 @@
 import base64
 import binascii
 import contextlib
+import dataclasses
 import json
 import os
 import socket
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import nkeys
 
+from sandfleet.devstack.fetch import from_debian
+from sandfleet.devstack.programs import FETCH_SECONDS, NATS, cache_directory
+from sandfleet.devstack.state import locked
 from sandfleet.devstack.which import which
 
 # The server dies with the test's process, however that ends.
@@ -77,3 +83,16 @@ class NKey:
         head = {"typ": "JWT", "alg": "ed25519-nkey"}
         signed = ".".join(encoded(json.dumps(part).encode()) for part in (head, body))
         return f"{signed}.{encoded(self._pair.sign(signed.encode()))}"
+
+
+def released_program():
+    """Debian 12's NATS 2.9, on which the released local stack kept its streams."""
+    package = dataclasses.replace(NATS, debian_suite="bookworm")
+    cache = cache_directory()
+    cache.mkdir(parents=True, exist_ok=True)
+    with locked(cache, seconds=FETCH_SECONDS, busy=f"another process is still fetching into {cache}"):
+        if not package.prefix(cache).exists():
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                from_debian(package, Path(scratch, "prefix"), Path(scratch))
+                Path(scratch, "prefix").rename(package.prefix(cache))
+    return str(package.prefix(cache) / "bin" / "nats-server")

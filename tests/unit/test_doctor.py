@@ -18,9 +18,9 @@ def test_kubernetes_versions(version, verdict):
 @pytest.mark.parametrize(
     ("version", "cluster", "verdict"),
     [
-        ("2.9.9", None, "failed"),
-        ("2.9.10", None, "ok"),
-        ("2.10.29", "c", "warning"),
+        ("2.9.10", None, "failed"),
+        ("2.15.1", None, "ok"),
+        ("2.10.29", "c", "failed"),
         ("2.11.0-RC.1", "c", "ok"),
     ],
 )

@@ -18,6 +18,9 @@ from sandfleet.bus.security import NatsSecurity
 from sandfleet.bus.transport import TolerantClient
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
+# Before it, compare-and-set is unsound in a cluster, and claims rely on it.
+OLDEST_SERVER = (2, 11)
+UPGRADE_SERVER = "Upgrade NATS to 2.11 or later."
 REQUEST_SECONDS = 5.0
 RECONNECT_SECONDS = 0.25
 PING_SECONDS = 5
@@ -64,8 +67,8 @@ class Bus:
         self.interrupted: asyncio.Future[None] = loop.create_future()
         """Done when the present connection breaks. Each connection has its own."""
         self.closed: asyncio.Future[None] = loop.create_future()
-        self.streams_seen: dict[str, float] = {}
-        """When each was last found on the present connection. If one is missing, somebody has deleted it."""
+        self.streams_seen: set[str] = set()
+        """Those found on the present connection. If one is missing, somebody has deleted it."""
 
     async def connect(
         self, name: str, inbox_prefix: str = "_INBOX", *, gives_up_if_refused: bool = False
@@ -105,10 +108,11 @@ class Bus:
     def max_body_bytes(self) -> int:
         return self._nats.max_payload - HEADER_ROOM_BYTES
 
-    @property
-    def server_release(self) -> tuple[int, int]:
+    def check_server_version(self) -> None:
         version = self._nats.connected_server_version
-        return version.major, version.minor
+        if (version.major, version.minor) < OLDEST_SERVER:
+            found = f"{version.major}.{version.minor}.{version.patch}"
+            raise BusError(f"NATS at {self.address} is version {found}. {UPGRADE_SERVER}")
 
     def new_inbox(self) -> str:
         return self._nats.new_inbox()

@@ -98,7 +98,7 @@ async def pull(
                 await room()
             spent, remaining, unanswered_since = loop.create_future(), batch, unanswered_since or loop.time()
             await bus.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}", request, reply=inbox)
-            # Pulls overlap, because NATS 2.9 drops one without a word if it expires as a message arrives.
+            # Pulls overlap, so that one that is lost, as when a server of a cluster dies, stalls nothing.
             renewal = PULL_SECONDS * RENEWAL_SHARE
             await asyncio.wait([spent, interrupted], timeout=renewal, return_when=asyncio.FIRST_COMPLETED)
             is_silent = unanswered_since is not None and loop.time() - unanswered_since > SILENCE_SECONDS

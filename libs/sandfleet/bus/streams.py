@@ -3,26 +3,19 @@
 import asyncio
 import base64
 import contextlib
-import math
-import time
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 import orjson
 
-from sandfleet.bus.connection import REQUEST_SECONDS, Bus
-from sandfleet.bus.errors import BusError, NobodyThere, Refused
+from sandfleet.bus.connection import Bus
+from sandfleet.bus.errors import NobodyThere, Refused
 
 NANOSECONDS = 10**9
 # NATS frees a deleted stream's name before it removes the folder, and tells only the deleter when it is done.
-# A stream that is made in between loses its files, and NATS 2.9 can then neither read nor write it.
+# A stream that is made in between loses its files.
 DELETION_SECONDS = 3
-# NATS 2.9 shows a new stream before it has a store, and then crashes on MSG.GET, MSG.DELETE and UPDATE.
-# So each follows a sighting of the store, by less than it takes to make a deleted stream again.
-SIGHTING_SECONDS = 1
-_SHOWS_ONLY_WHOLE_STREAMS = (2, 10)
-_NOT_CREATED_YET = "0001-01-01T00:00:00Z"
 _NAME_IN_USE = 10058
 _ALREADY_REMOVED = (10043, 10057)
 
@@ -66,6 +59,8 @@ class StreamInfo:
     messages: int
     last_sequence: int
     config: dict[str, Any] = field(default_factory=dict)
+    leader: str | None = None
+    """The server that leads it in a cluster, where others may be behind. Empty while there is none."""
 
 
 @dataclass(frozen=True)
@@ -76,15 +71,9 @@ class Stored:
 
 
 async def stream_info(bus: Bus, name: str) -> StreamInfo:
-    """Waits until a stream that is being made has its store."""
-    deadline = time.monotonic() + REQUEST_SECONDS
-    while (asked_at := time.monotonic()) < deadline:
-        info = _info(await bus.call(f"$JS.API.STREAM.INFO.{name}"))
-        if info.created != _NOT_CREATED_YET:
-            bus.streams_seen[name] = asked_at
-            return info
-        await asyncio.sleep(0.01)
-    raise BusError(f"NATS has not finished making {name}")
+    info = _info(await bus.call(f"$JS.API.STREAM.INFO.{name}"))
+    bus.streams_seen.add(name)
+    return info
 
 
 async def ensure_stream(bus: Bus, spec: StreamSpec) -> StreamInfo:
@@ -113,7 +102,7 @@ async def create_if_missing(bus: Bus, spec: StreamSpec) -> StreamInfo:
 async def delete_stream(bus: Bus, name: str) -> None:
     with contextlib.suppress(NobodyThere):
         await bus.call(f"$JS.API.STREAM.DELETE.{name}")
-        bus.streams_seen.pop(name, None)
+        bus.streams_seen.discard(name)
 
 
 async def stream_names(bus: Bus) -> list[str]:
@@ -146,18 +135,12 @@ async def remove_message(bus: Bus, stream: str, subject: str, sequence: int) -> 
 
 
 async def purge(bus: Bus, stream: str, subject: str, up_to: int) -> None:
-    """Remove the subject's messages up to that sequence, sparing any that came since.
-
-    Only for subjects that nobody follows: NATS 2.9 moves their consumers past all that they have yet to read.
-    """
+    """Remove the subject's messages up to that sequence, sparing any that came since."""
     await bus.call(f"$JS.API.STREAM.PURGE.{stream}", orjson.dumps({"filter": subject, "seq": up_to + 1}))
 
 
 async def _get(bus: Bus, stream: str, query: dict[str, Any]) -> Stored | None:
-    unseen_for = time.monotonic() - bus.streams_seen.get(stream, -math.inf)
     try:
-        if unseen_for >= SIGHTING_SECONDS and bus.server_release < _SHOWS_ONLY_WHOLE_STREAMS:
-            await stream_info(bus, stream)
         message = (await bus.call(f"$JS.API.STREAM.MSG.GET.{stream}", orjson.dumps(query)))["message"]
     except NobodyThere:
         return None
@@ -167,4 +150,12 @@ async def _get(bus: Bus, stream: str, query: dict[str, Any]) -> Stored | None:
 
 def _info(answer: dict[str, Any]) -> StreamInfo:
     state, config = answer["state"], answer["config"]
-    return StreamInfo(answer["created"], config["subjects"], state["messages"], state["last_seq"], config)
+    return StreamInfo(
+        answer["created"], config["subjects"], state["messages"], state["last_seq"], config, leader_in(answer)
+    )
+
+
+def leader_in(answer: dict[str, Any]) -> str | None:
+    """Of a stream's or a consumer's description. None outside a cluster."""
+    cluster = answer.get("cluster") or {}
+    return str(cluster.get("leader", "")) if cluster.get("name") else None

@@ -124,6 +124,7 @@ async def _serve(service: Service, settings: Settings) -> None:
             runtime.spawn(bus.connect(settings.instance, service.inbox_prefix))
         else:
             await bus.connect(settings.instance, service.inbox_prefix)
+            bus.check_server_version()
             await stack.enter_async_context(bus.subscription(subjects.STATUS, report_status))
         # Imports and caches live long and hold no cycles, so scanning them often only stalls requests.
         gc.freeze()

@@ -113,7 +113,6 @@ class Service:
         if self.sharded_by == "namespace":
             publish += shards.MEMBER_PUBLISHES
             subscribe += shards.MEMBER_SUBSCRIBES
-        # Not allow_responses: with it, NATS 2.9 scans all reply subjects so far on each delivery.
         return {
             "publish": {"allow": sorted(set(publish))},
             "subscribe": {"allow": subscribe},

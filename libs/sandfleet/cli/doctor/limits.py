@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from sandfleet.bus import Bus, BusError, NobodyThere, Refused
+from sandfleet.bus.connection import OLDEST_SERVER, UPGRADE_SERVER
 from sandfleet.bus.server import Greeting, greeting
 from sandfleet.cli.doctor.findings import Finding, failed, ok, some, unchecked, version_numbers, warning
 from sandfleet.kube import Json
@@ -12,8 +13,6 @@ from sandfleet.messages import subjects
 from sandfleet.messages.internal import ServiceStatus
 from sandfleet.runtime.service import load_service
 
-OLDEST_NATS = (2, 9, 10)
-OLDEST_CLUSTERED_NATS = (2, 11)
 LEAST_PAYLOAD_BYTES = 1 << 20
 WANTED_PAYLOAD_BYTES = 8 << 20
 NEARLY_FULL = 0.9
@@ -44,14 +43,9 @@ async def check_server(bus: Bus) -> list[Finding]:
 
 
 def judge_version(server: Greeting) -> Finding:
-    check, numbers = "nats version", version_numbers(server.version)
-    if numbers < OLDEST_NATS:
-        return failed(check, server.version, "Upgrade NATS to 2.9.10 or later, and a cluster to 2.11.")
-    if server.cluster and numbers < OLDEST_CLUSTERED_NATS:
-        advice = (
-            "Upgrade NATS to 2.11 or later, which mended compare-and-set in a cluster. Claims rely on it."
-        )
-        return warning(check, f"{server.version}, in a cluster", advice)
+    check = "nats version"
+    if version_numbers(server.version) < OLDEST_SERVER:
+        return failed(check, server.version, UPGRADE_SERVER)
     return ok(check, server.version)
 
 
