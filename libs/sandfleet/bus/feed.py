@@ -13,12 +13,13 @@ import orjson
 from sandfleet.bus.connection import Bus
 from sandfleet.bus.errors import BusError
 from sandfleet.bus.pull import Delivery, pull
-from sandfleet.bus.streams import NANOSECONDS, stream_info
+from sandfleet.bus.streams import NANOSECONDS, leader_in, stream_info
 
 BATCH = 512
 ABANDONED_AFTER_SECONDS = 30
 RECOUNT_SECONDS = 0.25
 STALL_SECONDS = 10
+MAX_PLACEMENTS = 50
 
 
 class Feed:
@@ -39,9 +40,8 @@ class Feed:
         self._stream = stream
         self._receive = receive
         self._room = room
-        self._name = secrets.token_hex(10)
+        self._name = ""
         self._config: dict[str, Any] = {
-            "name": self._name,
             "filter_subject": subject_filter,
             "deliver_policy": "all",
             "ack_policy": "none",
@@ -59,16 +59,14 @@ class Feed:
         self._stall: tuple[int, float] | None = None
         """How many NATS had delivered, and when, as it was first seen to leave an open pull unserved."""
         self.stream_created = ""
+        self._last_at_start = 0
         self.position = 0
         """Once caught up: every message up to this stream sequence has been received or superseded."""
 
     async def __aenter__(self) -> Self:
         info = await stream_info(self._bus, self._stream)
-        self.stream_created, self.position = info.created, info.last_sequence
-        await self._bus.call(
-            f"$JS.API.CONSUMER.CREATE.{self._stream}.{self._name}.{self._config['filter_subject']}",
-            orjson.dumps({"stream_name": self._stream, "config": self._config}),
-        )
+        self.stream_created, self._last_at_start = info.created, info.last_sequence
+        await self._create_consumer(on=info.leader)
         pulling = pull(self._bus, self._stream, self._name, self._accept, batch=BATCH, room=self._room)
         self._task = asyncio.create_task(pulling)
         self._task.add_done_callback(lambda _: self._progress.set())
@@ -77,9 +75,7 @@ class Feed:
     async def __aexit__(self, *_: object) -> None:
         self._task.cancel()
         await asyncio.gather(self._task, return_exceptions=True)
-        with contextlib.suppress(BusError):
-            subject = f"$JS.API.CONSUMER.DELETE.{self._stream}.{self._name}"
-            await self._bus.publish(subject, b"", reply=self._bus.new_inbox())
+        await self._delete_consumer()
 
     async def catch_up(self) -> None:
         while not await self.is_caught_up():
@@ -91,9 +87,10 @@ class Feed:
         delivered = info["delivered"]["consumer_seq"]
         self._check_stall(delivered, is_owed=bool(info["num_pending"] and info["num_waiting"]))
         expected = delivered + info["num_pending"]
-        return (
-            await self._until(lambda: self._received >= expected, RECOUNT_SECONDS) and not info["num_pending"]
-        )
+        if not await self._until(lambda: self._received >= expected, RECOUNT_SECONDS) or info["num_pending"]:
+            return False
+        self.position = max(self.position, self._last_at_start)
+        return True
 
     async def reach(self, sequence: int, seconds: float) -> bool:
         return await self._until(lambda: self.position >= sequence, seconds)
@@ -105,6 +102,29 @@ class Feed:
     async def follow(self) -> NoReturn:
         await asyncio.shield(self._task)
         raise AssertionError("pulling ends only in an error")
+
+    async def _create_consumer(self, *, on: str | None) -> None:
+        """On the stream's leader. A replica that is behind would report that nothing is pending.
+
+        NATS picks among a stream's servers at random and takes no preference, so this may take a few tries.
+        """
+        if on == "":
+            raise BusError(f"{self._stream} has no leader")
+        for _ in range(MAX_PLACEMENTS):
+            self._name = secrets.token_hex(10)
+            consumer = await self._bus.call(
+                f"$JS.API.CONSUMER.CREATE.{self._stream}.{self._name}.{self._config['filter_subject']}",
+                orjson.dumps({"stream_name": self._stream, "config": self._config | {"name": self._name}}),
+            )
+            if on is None or leader_in(consumer) == on:
+                return
+            await self._delete_consumer()
+        raise BusError(f"NATS puts no consumer of {self._stream} on its leader, {on}")
+
+    async def _delete_consumer(self) -> None:
+        with contextlib.suppress(BusError):
+            subject = f"$JS.API.CONSUMER.DELETE.{self._stream}.{self._name}"
+            await self._bus.publish(subject, b"", reply=self._bus.new_inbox())
 
     async def _until(self, reached: Callable[[], bool], seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):

@@ -1,6 +1,6 @@
 """The reading end of a work-queue stream."""
 
-import secrets
+import hashlib
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
@@ -23,11 +23,13 @@ class WorkQueue:
         self._consumer = ""
 
     async def open(self) -> None:
-        await ensure_stream(self._bus, self._spec)
+        info = await ensure_stream(self._bus, self._spec)
         # A new stream gets a new consumer name. Sequences restart in it, and under the old name a late
-        # acknowledgement would remove somebody else's message. A work queue admits only one consumer.
+        # acknowledgement would remove somebody else's message. A work queue admits only one consumer, so
+        # replicas that start together must arrive at the same name.
+        name = f"workers-{hashlib.sha256(info.created.encode()).hexdigest()[:8]}"
         existing = (await self._bus.call(f"$JS.API.CONSUMER.NAMES.{self._spec.name}"))["consumers"]
-        self._consumer = existing[0] if existing else f"workers-{secrets.token_hex(4)}"
+        self._consumer = existing[0] if existing else name
         config = {
             "durable_name": self._consumer,
             "ack_policy": "explicit",

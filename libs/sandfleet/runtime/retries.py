@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NoReturn
@@ -22,6 +23,7 @@ ACK_SECONDS = 30
 REOPEN_SECONDS = 0.5
 MAX_ERROR_CHARS = 500
 RETRIES_SHOWN = 10
+FINISHED_KEPT = 1000
 ACK_HEADER = "Sandfleet-Ack"
 
 
@@ -36,13 +38,17 @@ class Retries:
         self, bus: Bus, stream: str, prefix: str, replicas: int, takes: Callable[[Key], bool] = lambda _: True
     ) -> None:
         """Shards share the queue. One that is given another's key passes it on to them all."""
-        spec = StreamSpec(name=stream, subjects=(f"{prefix}.>",), replicas=replicas, work_queue=True)
+        spec = StreamSpec(
+            name=stream, subjects=(f"{prefix}.>",), replicas=replicas, work_queue=True, latest_only=True
+        )
         self._bus = bus
         self._stream = stream
         self._prefix = prefix
         self._takes = takes
         self._queue = WorkQueue(bus, spec, ACK_SECONDS)
-        self._ack_subjects: dict[Key, str] = {}
+        self._delivered: dict[Key, tuple[Retry, str]] = {}  # with its ack subject
+        # A cluster removes an acknowledged message only a moment later, and it must not count meanwhile.
+        self._finished: deque[Retry] = deque(maxlen=FINISHED_KEPT)
         self._failing: set[Key] = set()
 
     async def run(self, enqueue: Callable[[Key], None]) -> NoReturn:
@@ -50,7 +56,7 @@ class Retries:
 
         def take(retry: Retry, ack_subject: str) -> None:
             key, wait = Key(*retry.key), retry.due - time.time()
-            self._ack_subjects[key] = ack_subject
+            self._delivered[key] = retry, ack_subject
             if wait > 0:
                 errands.put_nowait(partial(self._queue.give_back, ack_subject, max(wait, 0.01)))
             else:
@@ -90,25 +96,28 @@ class Retries:
         """Returns the number of attempts so far. Raises `BusError` if the retry could not be stored."""
         self._failing.add(key)
         subject = ".".join([self._prefix, *map(token, key)])
-        previous = await last_message(self._bus, self._stream, subject)
-        attempts = _read(previous.body).attempts + 1 if previous else 1
-        if previous:
-            if key not in self._ack_subjects:
-                return attempts  # Its message is still on the way to us, and will bring it up again.
-            await self._bus.request(self._ack_subjects.pop(key), b"+ACK")
+        stored = await last_message(self._bus, self._stream, subject)
+        previous = _read(stored.body) if stored else None
+        attempts = previous.attempts + 1 if previous and previous not in self._finished else 1
         due = time.time() + delay_after(attempts) * random.uniform(0.8, 1)
         retry = Retry(key=key, attempts=attempts, error=error[:MAX_ERROR_CHARS], due=due)
-        await self._bus.store(subject, retry.encode(), after=0)
+        await self._finish(key)
+        await self._bus.store(subject, retry.encode())
         return attempts
 
     async def passed(self, key: Key) -> None:
         self._failing.discard(key)
-        if ack_subject := self._ack_subjects.pop(key, None):
+        await self._finish(key)
+
+    async def _finish(self, key: Key) -> None:
+        if key in self._delivered:
+            retry, ack_subject = self._delivered.pop(key)
+            self._finished.append(retry)
             await self._queue.finish(ack_subject)
 
     def step_down(self) -> None:
         self._failing.clear()
-        self._ack_subjects.clear()
+        self._delivered.clear()
 
     @property
     def failing(self) -> int:
