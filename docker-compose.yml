@@ -57,7 +57,7 @@ x-service: &service
 
 services:
   nats:
-    image: ${NATS_IMAGE:-nats:2.11-alpine}
+    image: ${NATS_IMAGE:-nats:2.15.1-alpine}
     command: [--config, /etc/nats/sandfleet.conf]
     restart: unless-stopped
     configs:

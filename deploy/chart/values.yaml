@@ -74,7 +74,7 @@ nats:
     serverSecret: ""  # The bundled server's tls.crt and tls.key, for sandfleet-nats.<namespace>.svc.
   streamReplicas: 1
   # The rest is for the bundled server. Its image needs nats-server, sh, cat and sleep.
-  image: nats:2.11-alpine
+  image: nats:2.15.1-alpine
   storage: {persistent: true, size: 10Gi, className: ""}
   resources:
     requests: {cpu: 100m, memory: 128Mi}

@@ -1,4 +1,4 @@
-# Stands in for nats:2.11-alpine.
+# Stands in for nats:2.15.1-alpine.
 FROM localhost/debian:1
 COPY --from=nats-server nats-server /usr/local/bin/
 COPY --from=tools bin/busybox /usr/local/bin/wget
