@@ -5,7 +5,7 @@ from tests.e2e.isolate import NODE_IP
 
 
 def test_helm_uninstall_strands_no_finalizer(client, namespace):
-    pools.full_pool(namespace, images.SANDBOX)
+    pools.full_pool(namespace, images.SANDBOX, agent={}, container={"readinessProbe": pools.AGENT_PROBE})
     pools.claim(client, namespace)
     node.apply(
         {
