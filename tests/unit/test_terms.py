@@ -136,7 +136,7 @@ def test_a_sandbox_claim_becomes_orders_that_share_its_deadline():
     }
     job = Job.read(Declared.read("hub", sandbox_object("pair") | {"spec": spec}), NOW)
 
-    third = job.order(2, NOW + 50)
+    third = job.order(2, NOW + 50, NOW + 50)
 
     terms = terms_of(third, {"wait": False}, Policy(max_lifetime_seconds=700))
     assert (third.key, third.request.timeout_seconds) == (("ns-default", "uid-pair-2"), 40)

@@ -13,6 +13,7 @@ import aiohttp
 import orjson
 from yarl import URL
 
+from sandfleet.kube.clock import RemoteClock
 from sandfleet.kube.credentials import Credentials, CredentialsError, load_credentials
 from sandfleet.kube.decoding import decode
 from sandfleet.kube.errors import NotFound, Unavailable, error_for
@@ -50,6 +51,8 @@ class Kube:
         self._source = source
         self._agent = agent
         self._on_warning = on_warning
+        self.clock = RemoteClock()
+        """The server's."""
         self._outage: str | None = None
         self._under_way: set[asyncio.Timeout] = set()
         self._session = aiohttp.ClientSession(
@@ -282,6 +285,7 @@ class Kube:
             headers["Authorization"] = credentials.authorization
         try:
             for tries_left in reversed(range(THROTTLED_TRIES)):
+                asked_at = time.monotonic()
                 async with self._session.request(
                     method,
                     URL(credentials.server + path, encoded=True),
@@ -295,6 +299,7 @@ class Kube:
                 ) as response:
                     self._report_warnings(response)
                     if response.status < 300:
+                        self.clock.read_date(response.headers.get("Date", ""), asked_at)
                         yield response
                         return
                     if response.status != 429 or not tries_left:

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from sandfleet.bus import Bus, BusError, NatsSecurity
 from sandfleet.kube import HUB, CredentialsError, Kube
+from sandfleet.kube.clock import HUB_CLOCK
 from sandfleet.messages import subjects
 from sandfleet.runtime import event_loop
 from sandfleet.runtime.health import StartError, serving_health
@@ -98,6 +99,7 @@ async def _serve(service: Service, settings: Settings) -> None:
         clusters = {}
         if isinstance(settings, KubeSettings):
             hub = await Kube.connect(settings.kubeconfig, settings.context, agent=f"sandfleet-{service.name}")
+            hub.clock = HUB_CLOCK
             clusters[HUB] = await stack.enter_async_context(hub)
         url = settings.nats_url.get_secret_value() if settings.nats_url else None
         security = NatsSecurity(

@@ -26,7 +26,7 @@ for _result in ("passed", "failed", "stale"):
 log = structlog.get_logger()
 
 Reconcile = Callable[[Key], Awaitable[float | None]]
-"""Returns None when done, or the time (`time.time()`) at which to run again. Raising means retry."""
+"""Returns None when done, or when to run again, by the reconciler's `now`. Raising means retry."""
 
 
 class NotYet(Exception):
@@ -47,6 +47,7 @@ class Reconciler:
         retries: Retries,
         owns: Callable[[str], bool] = lambda _: True,
         otherwise: Reconcile | None = None,
+        now: Callable[[], float] = time.time,
     ) -> None:
         """While a lane may not act, its keys go to `otherwise`, or nowhere.
 
@@ -59,6 +60,7 @@ class Reconciler:
         self._owns = owns
         self._retries = retries
         self._otherwise = otherwise
+        self._now = now
         self._tasks: asyncio.TaskGroup | None = None
         self._queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
         self._busy: Tally[str] = Tally()
@@ -173,7 +175,7 @@ class Reconciler:
             try:
                 await self._retries.failed(key, str(error))
             except BusError:
-                return time.time() + UNSTORED_RETRY_SECONDS
+                return self._now() + UNSTORED_RETRY_SECONDS
             return None
         finally:
             DURATION.observe(time.monotonic() - started)
@@ -187,5 +189,5 @@ class Reconciler:
             timer.cancel()
         if at is not None:
             # Capped, because the wall clock may be set meanwhile.
-            delay = min(max(at - time.time(), 0.001), 3600)
+            delay = min(max(at - self._now(), 0.001), 3600)
             self._timers[key] = asyncio.get_running_loop().call_later(delay, self.enqueue, key)

@@ -1,6 +1,7 @@
 """What a running service is handed: its connections, and the machinery to build on them."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from importlib.metadata import version
 from typing import Any, Generic, NoReturn, TypeVar
@@ -177,12 +178,19 @@ class Runtime(Generic[S]):
         keys: Callable[[], Iterable[Key]],
         workers: int | Lanes,
         otherwise: Reconcile | None = None,
+        now: Callable[[], float] = time.time,
     ) -> Reconciler:
         """A number of `workers` is for each cluster."""
         assert self._retries, f"{self.service.name} does not declare that it reconciles"
         lanes = self._lane_for_each_cluster(workers) if isinstance(workers, int) else workers
         reconciler = Reconciler(
-            reconcile, keys=keys, lanes=lanes, retries=self._retries, owns=self.owns, otherwise=otherwise
+            reconcile,
+            keys=keys,
+            lanes=lanes,
+            retries=self._retries,
+            owns=self.owns,
+            otherwise=otherwise,
+            now=now,
         )
         self.queues.append(lambda: reconciler.queued)
         return reconciler

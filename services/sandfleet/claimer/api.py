@@ -56,7 +56,7 @@ class Api:
             "list": queries.list_sandboxes,
             "explain": queries.explain,
             "pools": queries.pools,
-            "history": partial(history, parts.runtime.bus),
+            "history": partial(history, parts.runtime.bus, parts.nats_clock),
             "release": Releases(parts).release,
             "extend": changes.extend,
             "pause": changes.pause,

@@ -10,7 +10,7 @@ from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.patches import add_image
 from sandfleet.claimer.queries import Queries
 from sandfleet.claimer.readiness import names_another_image
-from sandfleet.kube import HUB, Forbidden, Json, Key, Rejected
+from sandfleet.kube import HUB, Forbidden, Json, Key, Rejected, clock
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import GetReply, SandboxInfo, State
@@ -41,7 +41,7 @@ class Changes:
         policy, seconds = self._parts.owners.policy(owner), request.lifetime_seconds
         sandbox, changed = await self._change(
             await self._target(owner, request),
-            lambda sandbox, _: extend_patch(sandbox, policy, seconds, time.time(), shorten=request.shorten),
+            lambda sandbox, _: extend_patch(sandbox, policy, seconds, clock.now(), shorten=request.shorten),
         )
         if changed:
             self._emit("extended", sandbox, _timers(sandbox))
@@ -54,8 +54,8 @@ class Changes:
             lambda sandbox, _: pause_patch(
                 sandbox,
                 request.after_seconds,
-                time.time(),
-                keep_until=kept_until(sandbox, policy, keep, time.time()),
+                clock.now(),
+                keep_until=kept_until(sandbox, policy, keep, clock.now()),
             ),
         )
         if changed:
@@ -69,7 +69,7 @@ class Changes:
         sandbox, changed = await self._change(
             await self._target(owner, request),
             lambda sandbox, _: resume_patch(
-                sandbox, policy, request.lifetime_seconds, time.time(), shorten=request.shorten
+                sandbox, policy, request.lifetime_seconds, clock.now(), shorten=request.shorten
             ),
         )
         if changed:
@@ -137,7 +137,7 @@ class Changes:
         return self._reply(sandbox)
 
     async def _still_usable(self, known: Claimable) -> Claimable:
-        sandbox, now = self._holdings.by_id.first(known.id), time.time()
+        sandbox, now = self._holdings.by_id.first(known.id), clock.now()
         if sandbox and sandbox.holder and sandbox.state(now) is not State.ENDED:
             return sandbox
         noted = await self._holdings.ending(known.owner, known.id)
@@ -159,7 +159,7 @@ def _has_paused(sandbox: Claimable) -> bool:
 def _has_resumed(sandbox: Claimable) -> bool:
     if sandbox.paused:
         raise _overtaken(sandbox, "paused again")
-    return sandbox.state(time.time()) is State.RUNNING
+    return sandbox.state(clock.now()) is State.RUNNING
 
 
 def _runs_image(image: str, before: Claimable | None, sandbox: Claimable) -> bool:
@@ -173,7 +173,7 @@ def _runs_image(image: str, before: Claimable | None, sandbox: Claimable) -> boo
             f"sandbox {sandbox.id} does not start with {image}, and keeps it until the next update: "
             f"{sandbox.message}",
         )
-    return sandbox.state(time.time()) in (State.RUNNING, State.PAUSED)
+    return sandbox.state(clock.now()) in (State.RUNNING, State.PAUSED)
 
 
 def _timers(sandbox: Claimable) -> str:

@@ -1,7 +1,6 @@
 """Takes one request from wherever its record stands to an outcome."""
 
 import asyncio
-import time
 from collections.abc import Awaitable
 
 from sandfleet.bus import BusError, Mismatch
@@ -15,7 +14,7 @@ from sandfleet.claimer.recovery import recovered_record, served
 from sandfleet.claimer.setup import Setup, check_budget
 from sandfleet.claimer.taking import LAST_CHANCE_SECONDS, OutOfTime, Taking
 from sandfleet.claimer.terms import Order, Terms, terms_of
-from sandfleet.kube import HUB, KubeError
+from sandfleet.kube import HUB, KubeError, clock
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult, Step
 from sandfleet.resources.pool import Pool
@@ -98,7 +97,7 @@ class Claim:
         progress, order, request = self.progress, self.order, self.order.request
         record = progress.entry.record
         if record is None or not record.pending:
-            deadline = order.submitted_at + request.timeout_seconds
+            deadline = self._parts.nats_clock.as_hub_time(order.submitted_at) + request.timeout_seconds
             record = Record(
                 digest=order.digest, namespace=request.namespace, pool=request.pool, deadline=deadline
             )
@@ -118,7 +117,7 @@ class Claim:
             self._last_error = f": {error}"
             progress.metrics.retries += 1
             if not self._silent_member(progress.entry.record):
-                if time.time() >= record.deadline:
+                if clock.now() >= record.deadline:
                     return await self._fail(record, self._timeout())
                 await asyncio.sleep(RETRY_SECONDS)
             return None
@@ -138,7 +137,7 @@ class Claim:
             if record.step == Step.WAITING_READY:
                 await self._setup.give_up(f"{record.intent.name} did not get ready: it was deleted")
                 return None
-        if time.time() > record.deadline + LAST_CHANCE_SECONDS:
+        if clock.now() > record.deadline + LAST_CHANCE_SECONDS:
             raise OutOfTime
         policy, request = self._parts.owners.policy(self._key.owner), self.order.request
         # First, so that an owner learns nothing of the pools in other namespaces.
@@ -191,7 +190,7 @@ class Claim:
     async def _settle(self, record: Record) -> ClaimResult:
         """Store the outcome. Only the claimer that wins this write counts it and tells of it."""
         progress, measured = self.progress, self.progress.metrics
-        measured.total_seconds = max(time.time() - self.order.submitted_at, 0)
+        measured.total_seconds = max(self._parts.nats_clock.now() - self.order.submitted_at, 0)
         measured.lock_type = record.intent.lock_type if record.intent else None
         record.metrics = measured
         await progress.save(record)

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import time
 
 from sandfleet.claimer.holdings import Holdings
 from sandfleet.claimer.pacing import Pacer
 from sandfleet.claimer.patches import lingering_until
 from sandfleet.claimer.pools import Pools
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.kube import Conflict, Forbidden, Key, KubeError, NotFound, Rejected
+from sandfleet.kube import Conflict, Forbidden, Key, KubeError, NotFound, Rejected, clock
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
 from sandfleet.resources.pool import Pool
@@ -34,7 +33,7 @@ class ColdStarts:
     async def create(self, pool: Pool, name: str, image: str | None, deadline: float) -> None:
         cluster, namespace, pool_name = pool.key
         async with self._creates:
-            if time.time() > deadline:
+            if clock.now() > deadline:
                 raise too_many_creates()
             try:
                 template = await self._pools.template(pool)

@@ -1,6 +1,5 @@
 """Who holds how many sandboxes and who waits, counted at each scrape."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 
@@ -9,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from sandfleet.claimer.holdings import Holdings
 from sandfleet.claimer.running import Running
+from sandfleet.kube import clock
 from sandfleet.messages.replies import State
 
 MAX_SERIES = 1000
@@ -22,7 +22,7 @@ class OwnerGauges(Collector):
         self._running = running
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        now = time.time()
+        now = clock.now()
         held = Counter(
             (sandbox.holder.claim.owner, sandbox.home_namespace, sandbox.pool)
             for sandbox in self._holdings.cache.values()

@@ -2,12 +2,12 @@
 
 import contextlib
 import hashlib
-import time
 
 import orjson
 
 from sandfleet.bus import Bus
 from sandfleet.bus.streams import next_message, stream_info
+from sandfleet.claimer.nats_clock import NatsClock
 from sandfleet.messages.replies import HistoryReply
 from sandfleet.messages.requests import HistoryRequest
 from sandfleet.messages.subjects import EVENTS, EVENTS_STREAM
@@ -17,7 +17,7 @@ PAGE_BYTES = 512 << 10
 PUBLISHES = (f"$JS.API.STREAM.INFO.{EVENTS_STREAM}", f"$JS.API.STREAM.MSG.GET.{EVENTS_STREAM}")
 
 
-async def history(bus: Bus, owner: str, request: HistoryRequest) -> HistoryReply:
+async def history(bus: Bus, nats_clock: NatsClock, owner: str, request: HistoryRequest) -> HistoryReply:
     stream = await stream_info(bus, EVENTS_STREAM)
     epoch = hashlib.sha256(stream.created.encode()).hexdigest()[:8]
     if request.page_token:
@@ -25,7 +25,7 @@ async def history(bus: Bus, owner: str, request: HistoryRequest) -> HistoryReply
         token_epoch, sequence = request.page_token.split("-")
         after = int(sequence) if token_epoch == epoch else 0
     else:
-        after = await _last_before(bus, time.time() - request.since_seconds, stream.last_sequence)
+        after = await _last_before(bus, nats_clock.now() - request.since_seconds, stream.last_sequence)
     reply, size = HistoryReply(events=[], next_page_token="", more=True), 0
     for _ in range(PAGE_EVENTS):
         stored = await next_message(bus, EVENTS_STREAM, f"{EVENTS}.{owner}.>", after)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -12,7 +11,7 @@ from sandfleet.claimer.locks import Claimable, read_claimable
 from sandfleet.claimer.peers import Peers
 from sandfleet.claimer.records import ClaimKey, Record
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.kube import HUB, Conflict, Json, Key, KubeError, NotFound
+from sandfleet.kube import HUB, Conflict, Json, Key, KubeError, NotFound, clock
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
@@ -101,7 +100,7 @@ class Holdings:
 
     def describe(self, sandbox: Claimable, *, with_token: bool = True) -> SandboxInfo:
         """With the token, for its owner's eyes only."""
-        now, holder = time.time(), sandbox.holder
+        now, holder = clock.now(), sandbox.holder
         info = sandbox.ending(now, "deleted") if sandbox.state(now) is State.ENDED else sandbox.summary(now)
         if info.state != State.ENDED:
             if sandbox.in_setup:
@@ -162,7 +161,7 @@ class Holdings:
         if sandbox.deleting:
             return False
         # First, or a claimer that sees the deletion would note it as one that nobody asked for.
-        ended = sandbox.ending(time.time(), reason, message)
+        ended = sandbox.ending(clock.now(), reason, message)
         is_noted = await note_ending(self._runtime.bus, ended)
         try:
             deleted = await self.cache.remove(sandbox, unchanged=False)

@@ -84,6 +84,7 @@ class Intake:
 
     async def _consume(self, ready: Callable[[], object]) -> NoReturn:
         await self._queue.open()
+        await self._parts.nats_clock.read()
         ready()
         await self._queue.consume(self._receive, self._room)
 

@@ -1,13 +1,12 @@
 """Removes locks that their claim has abandoned, and notes why claimed sandboxes ended."""
 
-import time
 from collections.abc import Callable
 
 from sandfleet.claimer.hosts import CLUSTER_REMOVED
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import ClaimKey
-from sandfleet.kube import HUB, Key
+from sandfleet.kube import HUB, Key, clock
 from sandfleet.runtime.endings import note_ending, presume_ending
 
 WORKERS = 4
@@ -27,7 +26,7 @@ class Janitor:
         self._gone: dict[Key, tuple[Claimable, float, bool]] = {}
         """With the time, and whether it went with its cluster."""
         self.loop = parts.runtime.reconciler(
-            self._reconcile, keys=self._keys, workers=WORKERS, otherwise=self._hide_if_stray
+            self._reconcile, keys=self._keys, workers=WORKERS, otherwise=self._hide_if_stray, now=clock.now
         )
         self._cache.on_change(self._on_change)
 
@@ -45,7 +44,7 @@ class Janitor:
         is_same = old is not None and new is not None and old.uid == new.uid
         if old and was_held and not is_same:
             key = Key(HUB, "", old.id)  # Its own cluster may have left.
-            self._gone[key] = (old, time.time(), old.key.cluster not in self._parts.runtime.clusters)
+            self._gone[key] = (old, clock.now(), old.key.cluster not in self._parts.runtime.clusters)
             self.loop.enqueue(key)
         if new and new.holder and not (was_held and is_same) and not self._is_running_here(new.holder.claim):
             self.loop.enqueue(new.key)
@@ -55,7 +54,7 @@ class Janitor:
             await self._note_deletion(*self._gone[key])
             del self._gone[key]
             return None
-        sandbox, now = self._cache.get(key), time.time()
+        sandbox, now = self._cache.get(key), clock.now()
         if sandbox is None or sandbox.holder is None or sandbox.deleting:
             return None
         if 0 <= now - (sandbox.claimed_at or 0) < SETTLE_SECONDS:
@@ -78,7 +77,7 @@ class Janitor:
         if record and sandbox.holder.lock.text in record.abandoned:
             self._parts.holdings.strays.add(sandbox.id)
         elif record and record.pending:
-            return time.time() + STRAY_RECHECK_SECONDS
+            return clock.now() + STRAY_RECHECK_SECONDS
         return None
 
     async def _note_deletion(self, gone: Claimable, noticed_at: float, with_cluster: bool) -> None:

@@ -5,6 +5,7 @@ from sandfleet.claimer.agents.steps import AgentSteps
 from sandfleet.claimer.cold import ColdStarts
 from sandfleet.claimer.holdings import Holdings
 from sandfleet.claimer.hosts import Hosts
+from sandfleet.claimer.nats_clock import NatsClock
 from sandfleet.claimer.owners import Owners
 from sandfleet.claimer.peers import Peers
 from sandfleet.claimer.pools import Pools
@@ -20,6 +21,7 @@ class Parts:
     def __init__(self, runtime: Runtime[ClaimerSettings]) -> None:
         settings = runtime.settings
         self.runtime = runtime
+        self.nats_clock = NatsClock(runtime.bus)
         self.peers = Peers(runtime.bus)
         self.records = Records(runtime.bus, settings.stream_replicas, settings.stream_megabytes << 20)
         self.hosts = Hosts(runtime)

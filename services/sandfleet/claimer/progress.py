@@ -7,6 +7,7 @@ import time
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import Entry, Record
 from sandfleet.claimer.terms import Order
+from sandfleet.kube import clock
 from sandfleet.messages.replies import ClaimMetrics
 from sandfleet.runtime.tasks import wait_for_event
 
@@ -43,7 +44,7 @@ class Progress:
     async def wait_until(self, moment: float) -> float:
         """Or until it is woken. Returns the seconds that it waited."""
         started = time.monotonic()
-        await wait_for_event(self.wake, max(moment - time.time(), 0.001))
+        await wait_for_event(self.wake, max(moment - clock.now(), 0.001))
         return time.monotonic() - started
 
     def emit(self, kind: str, message: str, **about: str) -> None:

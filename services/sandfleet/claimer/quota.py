@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
@@ -11,7 +10,7 @@ from pydantic import Field
 from sandfleet.bus import Mismatch
 from sandfleet.claimer.holdings import Holdings
 from sandfleet.claimer.records import ClaimKey, Records
-from sandfleet.kube import HUB, Key
+from sandfleet.kube import HUB, Key, clock
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import State
@@ -61,7 +60,7 @@ class Quota:
 
         def admitting(others: list[Admission]) -> list[Admission]:
             self._check(key, limit, [other.claim for other in others if not self._is_decided(other)])
-            until = time.time() + ADMISSION_SECONDS
+            until = clock.now() + ADMISSION_SECONDS
             return [*others, Admission(claim=key.id, sandbox=sandbox, uid=uid, version=version, until=until)]
 
         await self._rewrite(key, sandbox, admitting)
@@ -76,7 +75,7 @@ class Quota:
     ) -> None:
         async with self._turns.setdefault(key.owner, asyncio.Lock()):
             while True:
-                entry, now = await self._records.read(Ledger, "quota", key.owner), time.time()
+                entry, now = await self._records.read(Ledger, "quota", key.owner), clock.now()
                 admissions = entry.record.admissions if entry.record else []
                 first_recent = len(admissions) - RECENT_ADMISSIONS
                 others = [
@@ -99,7 +98,7 @@ class Quota:
         return sandbox.version > admission.version if admission.uid else sandbox.locked
 
     def _check(self, key: ClaimKey, limit: int, under_way: list[str]) -> None:
-        by_owner, now = self._holdings.by_owner, time.time()
+        by_owner, now = self._holdings.by_owner, clock.now()
         if by_owner.count(key.owner) + len(under_way) < limit:
             return
         held = {sandbox.claim for sandbox in by_owner[key.owner] if sandbox.state(now) is not State.ENDED}

@@ -1,11 +1,10 @@
 """A claim's record as Kubernetes tells it, for when NATS has lost some or all of it. Pure."""
 
-import time
-
 from sandfleet.claimer.locks import Claimable, intent_for
 from sandfleet.claimer.patches import LINGER_SECONDS
 from sandfleet.claimer.readiness import failure_of, setup_failed
 from sandfleet.claimer.records import Record
+from sandfleet.kube import clock
 from sandfleet.messages.replies import ClaimMetrics, Step
 
 
@@ -46,4 +45,4 @@ def served(record: Record, sandbox: Claimable) -> Record:
     is_reserved = sandbox.holder is not None and sandbox.holder.reserved
     failure = record.failures[-1] if record.failures else failure_of(sandbox)
     error = setup_failed([f"{failure}; it is kept as {sandbox.id}"]).info if is_reserved else None
-    return record.outcome(sandbox=sandbox.summary(time.time()), error=error)
+    return record.outcome(sandbox=sandbox.summary(clock.now()), error=error)

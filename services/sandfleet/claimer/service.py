@@ -48,6 +48,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     runtime.spawn(runtime.persist(f"stream {subjects.RECORDS_STREAM}", running.keep_records))
     runtime.spawn(running.janitor.loop.run())
     runtime.spawn(parts.peers.listen())
+    runtime.spawn(parts.nats_clock.follow())
     runtime.spawn(parts.restoring.serve_gateways())
     runtime.spawn(SandboxClaims(parts, running, releases).recorder.run())
     runtime.spawn(Api(parts, intake).run())

@@ -14,7 +14,7 @@ from sandfleet.claimer.readiness import failure_of, setup_failed
 from sandfleet.claimer.records import Record
 from sandfleet.claimer.terms import Terms
 from sandfleet.envd.caller import AgentUnavailable
-from sandfleet.kube import KubeError
+from sandfleet.kube import KubeError, clock
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import State, Step
 from sandfleet.resources.readiness import why_not_ready
@@ -41,7 +41,7 @@ class Setup:
         """The sandbox once it is handed over, or None for: read the record and go on."""
         progress, record = self._progress, self._progress.record
         assert record.intent
-        ready_by, now = record.intent.ready_by or sandbox.ready_by or 0, time.time()
+        ready_by, now = record.intent.ready_by or sandbox.ready_by or 0, clock.now()
         state = sandbox.state(now)
         is_hopeless, wake_at = state is State.ENDED or sandbox.reason == START_FAILED, ready_by
         if state is State.RUNNING:
@@ -49,7 +49,7 @@ class Setup:
                 await self._set_up_agent(sandbox, ready_by)
             except (AgentUnavailable, SetupProblem) as problem:
                 is_hopeless, self._agent_problem = isinstance(problem, SetupProblem), str(problem)
-                now = time.time()
+                now = clock.now()
                 wake_at = min(now + pause_after(self._agent_tries), ready_by)
             else:
                 return await self._hand_over(sandbox, terms, failed=False)
@@ -106,7 +106,7 @@ class Setup:
         progress, started = self._progress, time.monotonic()
         self._agent_tries += 1
         try:
-            async with asyncio.timeout(max(ready_by - time.time(), LAST_TRY_SECONDS)):
+            async with asyncio.timeout(max(ready_by - clock.now(), LAST_TRY_SECONDS)):
                 await progress.parts.agents.run(sandbox, progress.order.request.env_vars, progress.metrics)
         except TimeoutError:
             raise AgentUnavailable("its agent did not finish init and the mounts in time") from None
@@ -114,7 +114,7 @@ class Setup:
             self._waited += time.monotonic() - started
 
     async def _hand_over(self, sandbox: Claimable, terms: Terms, *, failed: bool) -> Claimable | None:
-        patch = hand_over_patch(terms, time.time(), failed=failed, runs_agent=sandbox.runs_agent)
+        patch = hand_over_patch(terms, clock.now(), failed=failed, runs_agent=sandbox.runs_agent)
         written = await self._holdings.write(sandbox.key, sandbox.version, patch)
         if written is None:
             await self._holdings.cache.fetch(sandbox.key)

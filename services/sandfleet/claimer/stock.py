@@ -1,13 +1,13 @@
 """Matches waiting claims with warm sandboxes. No I/O: stock and freed turns are what wake a claim."""
 
 import random
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
+from sandfleet.kube import clock
 from sandfleet.messages.replies import State
 from sandfleet.resources.sandbox import Sandbox
 
@@ -51,7 +51,7 @@ class _Shelf:
     def add(self, sandbox: Sandbox) -> None:
         if sandbox.uid in self.reserved:
             self.reserved[sandbox.uid] = sandbox
-        elif sandbox.available(time.time()):
+        elif sandbox.available(clock.now()):
             self.by_revision.setdefault(sandbox.revision, {})[sandbox.uid] = sandbox
         else:
             self.starting[sandbox.uid] = sandbox
@@ -186,7 +186,7 @@ class Stock:
 
 def _is_to_be_had(member: Sandbox) -> bool:
     """Ready, or starting with no sign of trouble."""
-    state = member.state(time.time())
+    state = member.state(clock.now())
     return not member.locked and (state is State.RUNNING or (state is State.STARTING and not member.message))
 
 

@@ -15,7 +15,7 @@ from sandfleet.claimer.queueing import Places
 from sandfleet.claimer.records import Intent, Record
 from sandfleet.claimer.stock import Ticket
 from sandfleet.claimer.terms import Terms
-from sandfleet.kube import Forbidden, Key, Rejected
+from sandfleet.kube import Forbidden, Key, Rejected, clock
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Step
 from sandfleet.resources.pool import Pool
@@ -67,7 +67,7 @@ class Taking:
 
     async def _take_member(self, record: Record, terms: Terms, pool: Pool) -> Claimable | None:
         progress, pools, order = self._progress, self._parts.pools, self._order
-        is_late = time.time() >= record.deadline
+        is_late = clock.now() >= record.deadline
         is_paced = self._permit is not None and not self._permit.granted
         patient = not is_late and (is_paced or (terms.wait and not terms.create_on_no_stock))
         speculates = terms.speculate and not is_late
@@ -86,7 +86,7 @@ class Taking:
                 there = usable[candidate.member_of or ""]
                 if not (pools.is_current(pool) and pools.is_current(there)) or pools.why_avoided(there):
                     return None
-                lock_type = "update" if candidate.available(time.time()) else "speculate"
+                lock_type = "update" if candidate.available(clock.now()) else "speculate"
                 return await self._pick(record, terms, candidate, lock_type)
         if places.called and places.is_in_every_line and pools.is_current(pool):
             await self._face_empty_pool(record, terms, is_late, clusters)
@@ -118,7 +118,7 @@ class Taking:
         else:
             progress.wake.clear()
             await self._start_waiting(record, Step.WAITING_FOR_STOCK, announce=True)
-            until = min(record.deadline, time.time() + STALE_RECHECK_SECONDS)
+            until = min(record.deadline, clock.now() + STALE_RECHECK_SECONDS)
             self._metrics.wait_seconds += await progress.wait_until(until)
 
     async def _take_cold(self, record: Record, terms: Terms, pool: Pool, name: str) -> Claimable | None:
@@ -138,7 +138,7 @@ class Taking:
     async def _pick(
         self, record: Record, terms: Terms, candidate: Sandbox, lock_type: str
     ) -> Claimable | None:
-        order, now, ready_by = self._order, time.time(), None
+        order, now, ready_by = self._order, clock.now(), None
         image = order.request.image
         if problem := lacking(order.request, candidate.features):
             raise SandfleetError(
@@ -165,7 +165,7 @@ class Taking:
         if sandbox and sandbox.locked_by(intent):
             return sandbox
         last_chance = deadline + LAST_CHANCE_SECONDS
-        in_time = time.time() <= (last_chance if intent.ready_by is None else max(deadline, intent.ready_by))
+        in_time = clock.now() <= (last_chance if intent.ready_by is None else max(deadline, intent.ready_by))
         if in_time and (written := await self._write(intent, terms, deadline)):
             return written
         sandbox = await cache.confirm(intent.key)
@@ -185,7 +185,7 @@ class Taking:
             if whole is None or int(whole["metadata"]["resourceVersion"]) != intent.version:
                 return None
         await quota.admit(order.key, terms.policy.max_sandboxes, intent.key, intent.uid, intent.version)
-        patch = lock_patch(order, terms, intent, deadline, time.time())
+        patch = lock_patch(order, terms, intent, deadline, clock.now())
         self._progress.tried.add(intent.lock)
         try:
             return await holdings.write(

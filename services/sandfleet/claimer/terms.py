@@ -22,10 +22,12 @@ class Order:
     digest: str
     size: int
     submitted_at: float
+    """By NATS's clock."""
     fallbacks: Mapping[str, Any] = field(default_factory=dict)
     """In place of the request's own defaults."""
     shutdown_at: float | None = None
     """In place of a lifetime."""
+    seconds_to_shutdown: float = 0
     other_digests: tuple[str, ...] = ()
     """What `digest` is on a claimer that signs with another key."""
 
@@ -63,7 +65,7 @@ def terms_of(order: Order, pool_defaults: Json, policy: Policy) -> Terms:
         own = getattr(request, name)
         return own if name in given else pool_defaults.get(_WIRE_NAMES[name], order.fallbacks.get(name, own))
 
-    lifetime = order.shutdown_at - order.submitted_at if order.shutdown_at else option("lifetime_seconds")
+    lifetime = order.seconds_to_shutdown if order.shutdown_at else option("lifetime_seconds")
     if limit is not None and lifetime > limit:
         if order.shutdown_at or "lifetime_seconds" in given:
             raise SandfleetError(

@@ -1,13 +1,12 @@
 """Reconciles one Sandbox with the Pod of the same name."""
 
 import contextlib
-import time
 from typing import NoReturn
 
 from pydantic import Field
 
 from sandfleet.bus import BusError
-from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Rejected
+from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Rejected, clock
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import FINAL_PHASES, PODS
 from sandfleet.pod_keeper.errors import Blocked
@@ -64,6 +63,7 @@ class PodKeeper:
             self._reconcile,
             keys=lambda: {*self._sandboxes.keys(), *self._pods.keys()},
             workers=runtime.settings.workers,
+            now=clock.now,
         )
         runtime.queues.append(self._protection.__len__)
         self._sandboxes.on_change(self._on_sandbox_change)
@@ -93,12 +93,12 @@ class PodKeeper:
         if sandbox.deleting:
             await self._release_finalizer(sandbox)
             return None
-        if sandbox.expired(time.time()):
+        if sandbox.expired(clock.now()):
             await self._expire(sandbox)
             return None
         if sandbox.phase in FINAL_PHASES:
             return sandbox.shutdown_at
-        if sandbox.pause_at is not None and sandbox.pause_at <= time.time():
+        if sandbox.pause_at is not None and sandbox.pause_at <= clock.now():
             # Cleared, or it would pause again the moment that it is resumed.
             await self._sandboxes.write(sandbox, {"spec": {"paused": True, "pauseTime": None}})
             return None
@@ -117,7 +117,7 @@ class PodKeeper:
             self._emit(sandbox, "sandbox_expired", "was deleted at its shutdownTime", "expired")
             if sandbox.owner:
                 with contextlib.suppress(BusError):  # The claimers note it too, if any is running.
-                    await note_ending(self._runtime.bus, sandbox.ending(time.time(), "expired"))
+                    await note_ending(self._runtime.bus, sandbox.ending(clock.now(), "expired"))
 
     async def _remove_pod_without_sandbox(self, key: Key) -> None:
         """The garbage collector would too, but at 20 a second, and only once it knows our CRD."""
@@ -182,7 +182,7 @@ class PodKeeper:
 
     async def _try_another_pod(self, pod: Pod) -> NoReturn:
         """A node may refuse a Pod, which must not cost a paused sandbox its volumes."""
-        if not pod.deleting and time.time() - pod.created_at >= REFUSED_POD_SECONDS:
+        if not pod.deleting and clock.now() - pod.created_at >= REFUSED_POD_SECONDS:
             await self._pods.remove(pod, unchanged=False)
         raise Blocked(
             POD_CREATE_FAILED, f"its new Pod ended before it ran: {pod.message or 'it was deleted'}"
@@ -246,7 +246,7 @@ class PodKeeper:
         return observe(sandbox, self._pods.remember(cluster, pod))
 
     async def _report(self, sandbox: KeptSandbox, seen: Observation | None) -> None:
-        patch = seen and status_patch(sandbox, seen, time.time())
+        patch = seen and status_patch(sandbox, seen, clock.now())
         if (
             seen
             and patch

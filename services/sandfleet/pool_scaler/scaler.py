@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from prometheus_client import Gauge
 
-from sandfleet.kube import HUB, Json, Key, KubeError
+from sandfleet.kube import HUB, Json, Key, KubeError, clock
 from sandfleet.pool_scaler.backoff import cause_of_death
 from sandfleet.pool_scaler.history import History
 from sandfleet.pool_scaler.ignored import IgnoredFieldWarnings
@@ -85,6 +85,7 @@ class PoolScaler:
             keys=self._pools.keys,
             workers=self._settings.workers,
             otherwise=self._report_stale,
+            now=clock.now,
         )
         self._pools.on_change(self._on_pool_change)
         self._templates.on_change(self._on_template_change)
@@ -128,7 +129,7 @@ class PoolScaler:
             gather = self._by_set.count(pool.id) * GATHER_SECONDS_PER_MEMBER
             self._loop.enqueue_within(key, max(gather, HEAD_START_SECONDS if can_wait else 0))
             if memory := self._memories.get(key):
-                memory.history.note_change(old, new, time.time())
+                memory.history.note_change(old, new, clock.now())
 
     def _pool_concerned(self, sandbox: Sandbox) -> Pool | None:
         """The one that it is a member of, or whose rollout it was a trial for when it was claimed."""
@@ -195,7 +196,7 @@ class PoolScaler:
         while time.monotonic() < turn_ends and self._runtime.may_act(pool.key.cluster):
             if self._inputs(pool.key) != inputs:
                 return None  # That change has queued the key again.
-            now, members = time.time(), self._members(pool, memory)
+            now, members = clock.now(), self._members(pool, memory)
             memory.history.review(members, target.revision, now)
             backoff = memory.history.backoff
             decided = plan(target, members, trusted=memory.history.trusts_revision)
@@ -222,7 +223,7 @@ class PoolScaler:
             else:
                 await self._writes.create(pool, template, min(creates, size), memory.unsure)
             memory.batch_size = min(size * 2, MAX_BATCH)
-        return time.time()
+        return clock.now()
 
     async def _list(self, pool: Pool, memory: _Memory) -> None:
         await memory.listing.once()
@@ -235,13 +236,13 @@ class PoolScaler:
         start_seconds, admitted_at = self._settings.start_seconds, memory.history.admitted_at
         crashing_since = memory.history.trust.crashing_since
         return PoolMembers.group(
-            self._by_set[pool.id], time.time(), start_seconds, admitted_at, crashing_since
+            self._by_set[pool.id], clock.now(), start_seconds, admitted_at, crashing_since
         )
 
     async def _report(
         self, pool: Pool, memory: _Memory, template: Template | None, verdict: Verdict | None = None
     ) -> float | None:
-        now, members = time.time(), self._members(pool, memory)
+        now, members = clock.now(), self._members(pool, memory)
         if (current := self._pools.get(pool.key)) and not current.deleting:
             counts = (pool.replicas, len(members), len(members.available))
             for gauge, count in zip(GAUGES, counts, strict=True):
@@ -266,12 +267,12 @@ class PoolScaler:
         can_write = self._runtime.leading and key.cluster not in self._runtime.unreachable
         if pool is None or not can_write or not self._runtime.loaded(key.cluster):
             return None
-        status = stale_status(pool, time.time())
+        status = stale_status(pool, clock.now())
         return None if status == pool.status else await self._write_status(pool, status)
 
     async def _write_status(self, pool: Pool, status: Json) -> float | None:
         if not await self._pools.write_status(pool, status):
-            return time.time()
+            return clock.now()
         before, after = conditions.find(pool.status, "Ready"), conditions.find(status, "Ready")
         if after["reason"] != before.get("reason") and after["reason"] not in (FULL, FILLING):
             self._writes.report(pool, after["reason"], "pool_blocked", after["message"], warning=True)

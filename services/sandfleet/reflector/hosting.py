@@ -1,9 +1,8 @@
 """What keeps an object or a namespace from leaving a member: its sandboxes. Asked of the member itself."""
 
 import contextlib
-import time
 
-from sandfleet.kube import Json, Kube, NotFound
+from sandfleet.kube import Json, Kube, NotFound, clock
 from sandfleet.messages.replies import State
 from sandfleet.reflector.references import Need, needs_in
 from sandfleet.resources.names import CLAIM_LABEL, SANDBOX_SETS, SANDBOXES, WITHDRAWN_ANNOTATION
@@ -27,7 +26,7 @@ async def is_in_use(kube: Kube, namespace: str, need: Need) -> bool:
 
 
 def _is_live(sandbox: Json) -> bool:
-    return Sandbox.read("", sandbox).state(time.time()) is not State.ENDED
+    return Sandbox.read("", sandbox).state(clock.now()) is not State.ENDED
 
 
 def withdrawal(pool: Json) -> Json | None:

@@ -1,7 +1,6 @@
 """Keeps the route stream equal to the Sandboxes, in both directions."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -9,7 +8,7 @@ from prometheus_client import Counter
 from pydantic import Field, ValidationError
 
 from sandfleet.bus import BusError, StreamSpec, Table
-from sandfleet.kube import HUB, Key
+from sandfleet.kube import HUB, Key, clock
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import ROUTES_COMPLETE, Route
 from sandfleet.messages.replies import State
@@ -169,7 +168,7 @@ class RouteKeeper:
             # Our cache may be behind that of whoever published the route.
             found = await self._sandboxes.confirm(Key(key.cluster, published.namespace, published.name))
             sandbox = found if found and found.id == key.name else self._by_id.first(key.name)
-        now = time.time()
+        now = clock.now()
         wanted = route_of(sandbox, now) if sandbox else None
         if _same(wanted, published):
             return

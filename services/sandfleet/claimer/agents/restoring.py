@@ -16,7 +16,7 @@ from sandfleet.claimer.holdings import Holdings
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.envd.caller import AgentUnavailable
-from sandfleet.kube import KubeError
+from sandfleet.kube import KubeError, clock
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.internal import InitNeed
@@ -123,7 +123,7 @@ class Restoring:
 
 
 def _is_to_be_restored(sandbox: Claimable) -> bool:
-    return bool(sandbox.agent_plan) and not sandbox.in_setup and sandbox.state(time.time()) is State.RUNNING
+    return bool(sandbox.agent_plan) and not sandbox.in_setup and sandbox.state(clock.now()) is State.RUNNING
 
 
 def _run_of(sandbox: Claimable) -> tuple[object, ...]:

@@ -1,7 +1,6 @@
 """Takes each SandboxClaim from its creation to its completion, and deletes it after its TTL."""
 
 import asyncio
-import time
 from collections.abc import Callable
 
 import structlog
@@ -15,7 +14,7 @@ from sandfleet.claimer.sandbox_claims import status
 from sandfleet.claimer.sandbox_claims.job import Job, owner_for, ttl_of
 from sandfleet.claimer.sandbox_claims.lease import Lease
 from sandfleet.claimer.sandbox_claims.replicas import Replicas
-from sandfleet.kube import HUB, Json, KubeError
+from sandfleet.kube import HUB, Json, KubeError, clock
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.errors import ErrorInfo, SandfleetError
 from sandfleet.resources import conditions, names
@@ -84,7 +83,7 @@ class SandboxClaims:
         whole = await self._cache.fetch(known.key)  # Its last holder may have completed it.
         # The start time is stored first, so that every claimer has the same deadline.
         claim = await self._report(
-            known, lambda c: status.claiming(c, c.status.get("claimedReplicas", 0), time.time())
+            known, lambda c: status.claiming(c, c.status.get("claimedReplicas", 0), clock.now())
         )
         if claim is None or whole is None:
             return
@@ -95,7 +94,7 @@ class SandboxClaims:
         except SandfleetError as error:
             await self._complete(claim, claim.status["claimedReplicas"], error.info)
             return
-        replicas = Replicas(job, self._running, self._parts.holdings)
+        replicas = Replicas(job, self._running, self._parts.holdings, self._parts.nats_clock)
         await race(replicas.run(), self._follow(claim, replicas))
         await self._complete(claim, replicas.claimed, replicas.failure)
 
@@ -104,7 +103,7 @@ class SandboxClaims:
         while True:
             await asyncio.sleep(REPORT_SECONDS)
             if not await self._report(
-                claim, lambda c: status.claiming(c, replicas.claimed, time.time(), self._hold_up(c, replicas))
+                claim, lambda c: status.claiming(c, replicas.claimed, clock.now(), self._hold_up(c, replicas))
             ):
                 replicas.failure = CANCELLED
                 for key in list(replicas.under_way):
@@ -119,7 +118,7 @@ class SandboxClaims:
         return self._parts.pools.problem(claim.key._replace(name=claim.spec["templateName"]))
 
     async def _complete(self, known: Declared, claimed: int, failure: ErrorInfo | None) -> None:
-        if claim := await self._report(known, lambda c: status.completed(c, claimed, failure, time.time())):
+        if claim := await self._report(known, lambda c: status.completed(c, claimed, failure, clock.now())):
             reason, message = conditions.find(claim.status, "Completed")["reason"], claim.status["message"]
             subject = Subject(names.SANDBOX_CLAIMS, "SandboxClaim", claim.key, claim.uid)
             self.recorder.record(subject, "ClaimCompleted", message, warning=reason != status.ALL_CLAIMED)
@@ -141,7 +140,7 @@ class SandboxClaims:
         if ttl is None:
             return LONGEST_SLEEP_SECONDS
         # The time is rounded down, and `kubectl wait` needs a moment to see the condition.
-        left = (parse_time(claim.status.get("completionTime")) or 0) + 1 + ttl - time.time()
+        left = (parse_time(claim.status.get("completionTime")) or 0) + 1 + ttl - clock.now()
         if left <= 0 and await self._cache.remove(claim):
             self._emit(claim, "sandbox_claim_expired", "was deleted after its TTL; its sandboxes stay", None)
         return min(max(left, 0), LONGEST_SLEEP_SECONDS)

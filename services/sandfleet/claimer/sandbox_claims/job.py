@@ -83,13 +83,14 @@ class Job:
     def replicas(self) -> int:
         return int(self.claim.spec.get("replicas", 1))
 
-    def order(self, index: int, now: float) -> Order:
+    def order(self, index: int, now: float, now_in_nats: float) -> Order:
         key = replica_key(self.claim, index)
         request = self.request.model_copy(
             update={"id": key.id, "timeout_seconds": max(self.deadline - now, 0)}
         )
+        left = self.shutdown_at - now if self.shutdown_at else 0
         # Its size counts for nothing, since all replicas share one copy of the labels and annotations.
-        return Order(key.owner, request, DIGEST, 0, now, FALLBACKS, self.shutdown_at)
+        return Order(key.owner, request, DIGEST, 0, now_in_nats, FALLBACKS, self.shutdown_at, left)
 
 
 def _mounts(spec: Json) -> list[Json]:

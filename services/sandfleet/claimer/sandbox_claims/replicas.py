@@ -1,12 +1,13 @@
 """Claims the replicas of one SandboxClaim."""
 
 import asyncio
-import time
 
 from sandfleet.claimer.holdings import Holdings
+from sandfleet.claimer.nats_clock import NatsClock
 from sandfleet.claimer.records import ClaimKey
 from sandfleet.claimer.running import Running
 from sandfleet.claimer.sandbox_claims.job import Job, replica_key
+from sandfleet.kube import clock
 from sandfleet.messages.errors import Code, ErrorInfo
 from sandfleet.runtime.tasks import for_each
 
@@ -17,10 +18,11 @@ NO_ROOM_SECONDS = 1
 class Replicas:
     """A claimer that takes over runs them all again, and each that was served answers from its record."""
 
-    def __init__(self, job: Job, running: Running, holdings: Holdings) -> None:
+    def __init__(self, job: Job, running: Running, holdings: Holdings, nats_clock: NatsClock) -> None:
         self._job = job
         self._running = running
         self._holdings = holdings
+        self._nats_clock = nats_clock
         self._served = 0
         self.failure: ErrorInfo | None = None
         """The first. No more are begun after it."""
@@ -40,10 +42,10 @@ class Replicas:
         job, key = self._job, replica_key(self._job.claim, index)
         # The first always has its try, since the start time is rounded down to a second.
         has_begun = self._holdings.by_claim.count(key) > 0 or (index == 0 and not self.failure)
-        while has_begun or (self.failure is None and time.time() < job.deadline):
+        while has_begun or (self.failure is None and clock.now() < job.deadline):
             has_begun = False
             self.under_way.add(key)
-            result = await self._running.outcome(job.order(index, time.time()))
+            result = await self._running.outcome(job.order(index, clock.now(), self._nats_clock.now()))
             self.under_way.remove(key)
             if result and not result.error:
                 self._served += 1
