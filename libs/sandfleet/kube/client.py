@@ -2,10 +2,11 @@
 
 import asyncio
 import dataclasses
+import random
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Self
 from urllib.parse import urlencode
 
@@ -16,13 +17,15 @@ from yarl import URL
 from sandfleet.kube.clock import RemoteClock
 from sandfleet.kube.credentials import Credentials, CredentialsError, load_credentials
 from sandfleet.kube.decoding import decode
-from sandfleet.kube.errors import NotFound, Unavailable, error_for
+from sandfleet.kube.errors import NotFound, QuotaConflict, Unavailable, error_for
 from sandfleet.kube.resource import Json, Resource
 
 CALL_TIMEOUT = aiohttp.ClientTimeout(total=10)
 LIST_TIMEOUT = aiohttp.ClientTimeout(total=60)
 PAGE_SIZE = 500
 THROTTLED_TRIES = 4
+QUOTA_TRIES = 4
+MAX_QUOTA_PAUSE_SECONDS = 0.1
 MAX_RETRY_AFTER_SECONDS = 5
 MAX_WATCH_LINE_BYTES = 32 << 20
 
@@ -105,9 +108,14 @@ class Kube:
             return None
 
     async def create(self, resource: Resource, obj: Json, *, strict: bool = False) -> Json:
-        """With `strict`, an unknown field is `Rejected` and not dropped."""
+        """`Conflict` means that the name is taken. With `strict`, an unknown field is `Rejected`."""
         query = {"fieldValidation": "Strict"} if strict else None
-        return await self.call("POST", resource.path(obj["metadata"].get("namespace", "")), obj, query=query)
+        path = resource.path(obj["metadata"].get("namespace", ""))
+        for _ in range(QUOTA_TRIES - 1):
+            with suppress(QuotaConflict):
+                return await self.call("POST", path, obj, query=query)
+            await asyncio.sleep(random.uniform(0, MAX_QUOTA_PAUSE_SECONDS))
+        return await self.call("POST", path, obj, query=query)
 
     async def patch(
         self,

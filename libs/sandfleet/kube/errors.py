@@ -43,6 +43,10 @@ class Unavailable(KubeError):
     """No usable answer came. A write may or may not have happened."""
 
 
+class QuotaConflict(Unavailable):
+    """A quota changed while the write was being charged to it. Nothing was written, so try again."""
+
+
 _BY_STATUS: dict[int, type[KubeError]] = {
     400: Rejected,
     403: Forbidden,
@@ -60,12 +64,18 @@ MAX_MESSAGE_CHARS = 1000
 def error_for(status: int, body: bytes) -> KubeError:
     try:
         answer = orjson.loads(body)
-        message, names_object = str(answer["message"]), "name" in (answer.get("details") or {})
+        message, reason = str(answer["message"]), answer.get("reason")
+        details = dict(answer.get("details") or {})
     except (ValueError, KeyError, TypeError):
-        message, names_object = f"HTTP {status}: {body.decode(errors='replace').strip()}", False
+        message, reason, details = f"HTTP {status}: {body.decode(errors='replace').strip()}", None, {}
     kind = _BY_STATUS.get(status, Unavailable)
-    if kind is NotFound and not names_object:
+    if kind is NotFound and "name" not in details:
         kind = NotServed
     elif kind is Forbidden and _RBAC_DENIAL.search(message):
         kind = Denied
+    # Admission can answer 409 too, which says nothing of the object or its name.
+    elif kind is Conflict and message.startswith("admission webhook "):
+        kind = Forbidden
+    elif kind is Conflict and reason == "Conflict" and str(details.get("kind")).endswith("resourcequotas"):
+        kind = QuotaConflict
     return kind(message[:MAX_MESSAGE_CHARS], status)
