@@ -1,21 +1,21 @@
 """Kubernetes' quantities, such as 500m and 2Gi, as whole thousandths."""
 
 import math
-import re
-from fractions import Fraction
+from decimal import Decimal
 
-_QUANTITY = re.compile(r"([+-]?[0-9.]+(?:[eE][+-]?[0-9]{1,2})?)([numkMGTPE]|[KMGTPE]i)?")
-_FACTORS = {
-    **{unit: Fraction(1000) ** power for power, unit in enumerate("num kMGTPE", -3)},
-    **{f"{unit}i": Fraction(1024) ** power for power, unit in enumerate("KMGTPE", 1)},
-}
+from kubernetes.utils import parse_quantity
+
+# Where Kubernetes caps them. Without a cap, 1e999999 would be worked out digit by digit.
+MAX_QUANTITY = Decimal(2**63 - 1)
 
 
 def thousandths(quantity: str) -> int:
-    """Rounded up, as the scheduler does."""
-    if not (found := _QUANTITY.fullmatch(quantity)):
-        raise ValueError(f"{quantity!r} is not a quantity")
-    return math.ceil(Fraction(found[1]) * _FACTORS[found[2] or " "] * 1000)
+    """Rounded up, as the scheduler does. Raises ValueError for what is not a quantity."""
+    try:
+        amount: Decimal = parse_quantity(quantity)
+        return math.ceil(max(-MAX_QUANTITY, min(amount, MAX_QUANTITY)) * 1000)
+    except ArithmeticError:
+        raise ValueError(f"{quantity!r} is not a quantity") from None
 
 
 def quantity(amount: int) -> str:
