@@ -92,3 +92,21 @@ def test_the_end_has_its_own_time_also_after_a_spell_of_not_being_ready():
     unready = {field: value for field, value in patch_for({"phase": "Running"}).items() if value is not None}
     [ready] = patch_for({"phase": "Succeeded"}, unready, now=NOW + 60)["conditions"]
     assert ready["lastTransitionTime"] == format_time(NOW + 60)
+
+
+CRASH = {"terminated": {"exitCode": 2, "reason": "Error", "message": "noise\n" * 300 + "\x1b[2Jno key\r\n\n"}}
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        {"state": CRASH},
+        {"state": {"waiting": {"reason": "CrashLoopBackOff", "message": "back-off"}}, "lastState": CRASH},
+        {"state": {"running": {}}, "ready": False, "lastState": CRASH},
+    ],
+)
+def test_the_end_of_a_crashed_containers_output_shows_as_one_line_of_plain_text(states):
+    message = patch_for({"phase": "Running", "containerStatuses": [{"name": "main"} | states]})["message"]
+    assert "exited with code 2" in message
+    assert message.endswith("noise | [2Jno key")
+    assert (message.isprintable(), len(message) < 700) == (True, True)

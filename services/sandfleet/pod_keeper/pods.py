@@ -9,13 +9,12 @@ from sandfleet.messages.labels import without_reserved
 from sandfleet.pod_keeper.agent import containers_with_agent
 from sandfleet.pod_keeper.images import Applied, digest_without_images
 from sandfleet.pod_keeper.injection import with_injected_agent
+from sandfleet.pod_keeper.trouble import trouble_of
 from sandfleet.pod_keeper.volumes import pod_volumes
 from sandfleet.resources import conditions, names
-from sandfleet.resources.sandbox import START_FAILED, UNSCHEDULABLE, Sandbox, controlled_by, controller_uid
+from sandfleet.resources.sandbox import Sandbox, controlled_by, controller_uid
 from sandfleet.resources.templates import Template
 
-# Every container passes through these, and writing them down would cost a write for each sandbox.
-_ROUTINE_WAITS = ("ContainerCreating", "PodInitializing")
 # A shell or `sleep` as process 1 ignores SIGTERM, so each pause and image change would take Kubernetes' 30 s.
 GRACE_SECONDS = 5
 # As Cluster Autoscaler and Karpenter read it.
@@ -40,6 +39,9 @@ def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "", a
         spec["containers"] = containers_with_agent(template, agent_public_keys)
     if template.injected:
         spec = with_injected_agent(spec, template.agent or {}, agent_image)
+    for group in ("initContainers", "containers"):
+        if isinstance(spec.get(group), list):
+            spec[group] = [_reporting_output(container) for container in spec[group]]
     applied = Applied.of(template.pod, digest_without_images(template.pod))
     marks = applied.annotation() | (NO_EVICTION if sandbox.locked else {})
     return {
@@ -54,6 +56,13 @@ def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "", a
         },
         "spec": spec,
     }
+
+
+def _reporting_output(container: object) -> object:
+    """Has the kubelet put the end of its log into the Pod's status when it fails."""
+    if not isinstance(container, dict) or container.get("terminationMessagePolicy"):
+        return container
+    return container | {"terminationMessagePolicy": "FallbackToLogsOnError"}
 
 
 @dataclass(slots=True, kw_only=True)
@@ -79,7 +88,7 @@ class Pod:
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
         meta, status = obj["metadata"], obj.get("status", {})
-        reason, message = _trouble(status)
+        reason, message = trouble_of(status)
         return cls(
             key=Key.of(cluster, obj),
             uid=meta["uid"],
@@ -98,31 +107,3 @@ class Pod:
             reason=reason,
             message=message,
         )
-
-
-def _trouble(status: Json) -> tuple[str, str]:
-    # First, because the containers of an evicted Pod exit too.
-    disruption = conditions.find(status, "DisruptionTarget")
-    if disruption.get("status") == "True":
-        return disruption.get("reason", "Disrupted"), status.get("message") or disruption.get("message", "")
-    if status.get("reason"):
-        return status["reason"], status.get("message") or status["reason"]
-    scheduled = conditions.find(status, "PodScheduled")
-    if scheduled.get("status") == "False":
-        return UNSCHEDULABLE, scheduled.get("message") or scheduled.get("reason", "")
-    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        name, state = container.get("name"), container.get("state", {})
-        waiting, ended = state.get("waiting", {}), state.get("terminated", {})
-        if waiting.get("reason") and waiting["reason"] not in _ROUTINE_WAITS:
-            detail = f"{waiting['reason']}: {waiting.get('message', '')}".removesuffix(": ")
-            last = container.get("lastState", {}).get("terminated", {})
-            if waiting["reason"] == "CrashLoopBackOff" and last:
-                detail += f" (it exited with code {last.get('exitCode')}, {last.get('reason', 'Error')})"
-            return START_FAILED, f"container {name}: {detail}"
-        if ended.get("exitCode"):
-            reason = "OOMKilled" if ended.get("reason") == "OOMKilled" else "Exited"
-            return (
-                reason,
-                f"container {name} exited with code {ended['exitCode']} ({ended.get('reason', 'Error')})",
-            )
-    return "", ""

@@ -49,10 +49,11 @@ def container_status(
     return status
 
 
-def terminated(exit_code: int, started_at: str) -> Json:
+def terminated(exit_code: int, started_at: str, message: str = "") -> Json:
     reason = "Error" if exit_code else "Completed"
     times = {"startedAt": started_at, "finishedAt": timestamp()}
-    return {"terminated": {"exitCode": exit_code, "reason": reason, **times}}
+    said = {"message": message} if message else {}
+    return {"terminated": {"exitCode": exit_code, "reason": reason, **said, **times}}
 
 
 def pod_status(pod: Json, ip: str, init_containers: Sequence[Json], containers: Sequence[Json]) -> Json:
