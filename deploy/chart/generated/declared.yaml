@@ -1074,6 +1074,13 @@ services:
         - list
         - watch
       - apiGroups:
+        - ''
+        resources:
+        - nodes
+        verbs:
+        - list
+        - watch
+      - apiGroups:
         - cluster.clusterpedia.io
         resources:
         - pediaclusters

@@ -103,6 +103,7 @@ class Sandbox:
     message: str
     ip: str | None
     pod_uid: str | None
+    node: str | None = None
     features: tuple[str, ...] = ()
     previews: str | None = None
     mirrors: str | None = None
@@ -147,6 +148,7 @@ class Sandbox:
             "message": status.get("message", ""),
             "ip": pod.get("podIP"),
             "pod_uid": pod.get("podUID"),
+            "node": pod.get("nodeName"),
             "features": features_of(agent_of(spec)),
             "previews": annotations.get(names.PREVIEWS_ANNOTATION),
             "mirrors": None if cluster == HUB else annotations.get(names.HOME_ANNOTATION),

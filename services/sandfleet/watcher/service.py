@@ -1,6 +1,6 @@
 from sandfleet.bus import StreamSpec
 from sandfleet.kube import HUB
-from sandfleet.kube.resource import PODS, SECRETS
+from sandfleet.kube.resource import NODES, PODS, SECRETS
 from sandfleet.messages import subjects
 from sandfleet.resources import names
 from sandfleet.runtime.runtime import Runtime
@@ -19,6 +19,7 @@ WATCHED = (
     names.PEDIA_CLUSTERS,
     names.SYNC_RESOURCES,
     PODS,
+    NODES,
 )
 
 
