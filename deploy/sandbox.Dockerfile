@@ -19,6 +19,7 @@ RUN python3 -m venv /opt/light \
     && /opt/sandfleet/bin/python -m compileall -q -f -j 0 --invalidation-mode checked-hash /opt/sandfleet/lib
 
 # Of Sandfleet, the agent alone.
+COPY libs/sandfleet/bounded sandfleet/bounded
 COPY libs/sandfleet/envd sandfleet/envd
 COPY services/sandfleet/agent sandfleet/agent
 COPY deploy/bundle_agent.py ./

@@ -56,28 +56,39 @@ def _in_sandbox(text: str) -> tuple[str, str] | None:
 async def _copy_in(sandbox: AsyncSandbox, source: Path, destination: str) -> None:
     files, programs = sandbox.files, []
 
-    async def send(here: Path, there: str) -> None:
-        mode = here.stat().st_mode
-        if not stat.S_ISDIR(mode):
-            await files.upload(here, there)
-            if mode & stat.S_IXUSR:
-                programs.append(there)
-            return
-        await files.make_directory(there)
-        for child in sorted(here.iterdir()):
-            if child.is_symlink() or not (child.is_dir() or child.is_file()):
-                _leave_out(str(child))
-            else:
-                await send(child, posixpath.join(there, child.name))
-
     is_folder = await files.exists(destination) and (await files.stat(destination)).is_directory
     is_into = is_folder or destination.endswith("/")
     name = "" if source.name == ".." else source.name
-    await send(source, posixpath.normpath(posixpath.join(destination, name) if is_into else destination))
+    top = posixpath.normpath(posixpath.join(destination, name) if is_into else destination)
+    for here, there, mode in _to_send(source, top):
+        if stat.S_ISDIR(mode):
+            await files.make_directory(there)
+            continue
+        await files.upload(here, there)
+        if mode & stat.S_IXUSR:
+            programs.append(there)
     for start in range(0, len(programs), PATHS_PER_CHMOD):
         paths = [(await files.stat(path)).path for path in programs[start : start + PATHS_PER_CHMOD]]
         if (done := await sandbox.run(["chmod", "+x", "--", *paths])).exit_code:
             raise SandfleetError(Code.FORBIDDEN, f"copied, but not made executable: {done.stderr}")
+
+
+def _to_send(here: Path, there: str, depth: int = 0) -> list[tuple[Path, str, int]]:
+    """Each with its mode. Found first, so that a folder that is too deep is refused before any copying."""
+    found = [(here, there, mode := here.stat().st_mode)]
+    if stat.S_ISDIR(mode):
+        _check_depth(str(here), depth)
+        for child in sorted(here.iterdir()):
+            if child.is_symlink() or not (child.is_dir() or child.is_file()):
+                _leave_out(str(child))
+            else:
+                found += _to_send(child, posixpath.join(there, child.name), depth + 1)
+    return found
+
+
+def _check_depth(folder: str, depth: int) -> None:
+    if depth >= MAX_DEPTH:
+        raise SandfleetError(Code.INVALID, f"{quoted(folder)} is over {MAX_DEPTH} folders deep")
 
 
 async def _copy_out(sandbox: AsyncSandbox, source: str, destination: Path) -> None:
@@ -89,8 +100,7 @@ async def _copy_out(sandbox: AsyncSandbox, source: str, destination: Path) -> No
             if there.mode & stat.S_IXUSR and here.is_file():
                 here.chmod(here.stat().st_mode | stat.S_IXUSR)
             return
-        if depth >= MAX_DEPTH:
-            raise SandfleetError(Code.INVALID, f"{quoted(there.path)} is over {MAX_DEPTH} folders deep")
+        _check_depth(there.path, depth)
         here.mkdir(exist_ok=True)
         for child in await sandbox.files.list(there.path):
             if child.name in ("", ".", "..") or Path(child.name).name != child.name or "\0" in child.name:

@@ -16,6 +16,7 @@ from sandfleet.messages.labels import quoted
 
 MAX_READ_BYTES = 256 << 20
 CHUNK_BYTES = 1 << 20
+_DESCRIPTOR_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
 
 LocalPath = str | os.PathLike[str]
 
@@ -57,7 +58,7 @@ class AsyncFiles:
             return await read_all(response, MAX_READ_BYTES)
 
     async def write(self, path: str, content: str | bytes) -> None:
-        """Creates the folders that lead to it."""
+        """Creates the folders that lead to it. If it fails, a file that was there stays as it was."""
         whole = memoryview(content.encode() if isinstance(content, str) else content)
 
         async def chunks() -> AsyncIterator[bytes]:
@@ -80,7 +81,7 @@ class AsyncFiles:
         if not target.parent.is_dir():
             raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
         # Written in place. /dev/stdout may lead to a file that others have open.
-        is_special = target.exists() and (not target.is_file() or target.is_relative_to("/dev"))
+        is_special = target.exists() and (not target.is_file() or str(target.parent) in _DESCRIPTOR_FOLDERS)
         target = target if is_special else target.resolve()
         draft = target if is_special else target.with_name(f".sandfleet-{secrets.token_hex(6)}")
         async with self._agent.request("GET", "files", params=_query(path)) as response:

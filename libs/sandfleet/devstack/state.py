@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from sandfleet.bounded.trees import remove_tree
 from sandfleet.devstack.addresses import LOOPBACK, slot_ports
 from sandfleet.devstack.errors import StackError
 
@@ -107,20 +107,11 @@ def reset_directory(directory: Path) -> None:
     for name in OWN_ENTRIES:
         path = directory / name
         if path.is_dir() and not path.is_symlink():
-            remove_tree(path)
+            remove_tree(path, force=True)
         else:
             path.unlink(missing_ok=True)
     for name in SUBDIRECTORIES:
         (directory / name).mkdir(mode=0o700)
-
-
-def remove_tree(root: Path) -> None:
-    """Also removes read-only directories, which a pod may leave in its home."""
-    for parent, children, _ in os.walk(root):
-        for child in (Path(parent, name) for name in children):
-            if not child.is_symlink():
-                child.chmod(0o700)
-    shutil.rmtree(root)
 
 
 @contextmanager

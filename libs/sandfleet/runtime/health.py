@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, generate_lates
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from sandfleet.bounded.http import HEALTH_LIMITS, Runner
 from sandfleet.messages.internal import ServiceStatus
 from sandfleet.runtime.settings import split_address
 
@@ -83,5 +84,5 @@ async def serving_health(address: str, status: Callable[[], ServiceStatus]) -> A
     app = web.Application()
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
     REGISTRY.register(_StatusGauges(status))
-    async with listening(web.AppRunner(app, access_log=None, shutdown_timeout=1), address, "health"):
+    async with listening(Runner(app, HEALTH_LIMITS, drain_seconds=2), address, "health"):
         yield

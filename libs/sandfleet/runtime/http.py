@@ -1,20 +1,26 @@
-"""What a process needs that serves HTTP to anybody."""
+"""What a service needs that serves HTTP to anybody."""
 
 import contextlib
-import logging
 import resource
 
-from aiohttp.http import HttpProcessingError
+from aiohttp import web
+
+from sandfleet.bounded.http import SPARE_CONNECTIONS, Handler, Limits, Runner
+
+MAX_HEADER_BYTES = 64 << 10
 
 
-def prepare_for_strangers() -> None:
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+def public_runner(
+    served: web.Application | Handler,
+    *,
+    max_open: int,
+    drain_seconds: float,
+    line_bytes: int = MAX_HEADER_BYTES,
+) -> Runner:
+    """For a server that admits `max_open` requests at once."""
     # A request takes a socket or two, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs each malformed request with the offending line, which may hold a token."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    limits = Limits(connections=max_open + SPARE_CONNECTIONS, line_bytes=line_bytes)
+    return Runner(served, limits, drain_seconds=drain_seconds)

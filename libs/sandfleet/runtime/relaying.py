@@ -1,13 +1,6 @@
 """What the services that pass HTTP on have in common."""
 
-from collections.abc import Awaitable, Callable
-
-from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
-
-from sandfleet.runtime.http import prepare_for_strangers
-
-MAX_HEADER_BYTES = 64 << 10
 
 
 def header_names(*headers: str) -> frozenset[str]:
@@ -25,22 +18,6 @@ PER_CONNECTION = header_names(
     "Transfer-Encoding",
     "Upgrade",
 )
-
-
-def relay_runner(
-    handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], *, drain_seconds: float
-) -> web.ServerRunner:
-    """A server that leaves bodies as they are, and cancels a handler whose caller has gone."""
-    prepare_for_strangers()
-    server = web.Server(
-        handler,
-        access_log=None,
-        handler_cancellation=True,
-        auto_decompress=False,
-        max_line_size=MAX_HEADER_BYTES,
-        max_field_size=MAX_HEADER_BYTES,
-    )
-    return web.ServerRunner(server, shutdown_timeout=drain_seconds / 2)
 
 
 def end_to_end(headers: CIMultiDictProxy[str], dropped: frozenset[str] = PER_CONNECTION) -> CIMultiDict[str]:

@@ -12,11 +12,12 @@ from sandfleet.agent.failures import Failure, as_failure
 from sandfleet.agent.logs import log_event
 from sandfleet.agent.rpc import is_rpc
 from sandfleet.agent.settings import Settings
+from sandfleet.bounded.http import Limits, Runner
 
 MAX_REQUESTS = 512
-MAX_HEADER_BYTES = 64 * 2**10
+LIMITS = Limits(connections=2048, unfinished_bytes=2 * 2**20)
 READ_BUFFER_BYTES = 64 * 2**10
-SHUTDOWN_SECONDS = 0.1  # Streams never end by themselves.
+SHUTDOWN_SECONDS = 0.2  # Streams never end by themselves.
 
 
 @asynccontextmanager
@@ -30,15 +31,7 @@ async def serving(
     application[STALL_SECONDS] = settings.stall_seconds
     application.add_routes(routes)
     application.on_response_prepare.append(add_identity)
-    runner = web.AppRunner(
-        application,
-        access_log=None,
-        handler_cancellation=True,
-        shutdown_timeout=SHUTDOWN_SECONDS,
-        max_line_size=MAX_HEADER_BYTES,
-        max_field_size=MAX_HEADER_BYTES,
-        read_bufsize=READ_BUFFER_BYTES,
-    )
+    runner = Runner(application, LIMITS, drain_seconds=SHUTDOWN_SECONDS, read_bufsize=READ_BUFFER_BYTES)
     await runner.setup()
     try:
         await web.TCPSite(runner, settings.host, settings.port).start()
@@ -74,8 +67,10 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         return await handler(request)
     except (Failure, OSError) as error:
         failure = as_failure(error)
+    except RecursionError:
+        failure = Failure("invalid_argument", "the request, or a chain of links in it, is nested too deeply")
     except web.RequestPayloadError:
-        failure = Failure("invalid_argument", "the body does not match its length or encoding")
+        failure = Failure("invalid_argument", "the body does not match its length")
     except web.HTTPClientError as error:
         message = f"the agent has no route {request.method} {request.path}"
         failure = Failure("unimplemented", message, status=error.status)

@@ -12,6 +12,7 @@ from sandfleet.agent.failures import Failure, invalid
 from sandfleet.agent.settings import VARIABLE_PREFIX
 
 SDK_USER = "user"
+MAX_PATH_BYTES = 4095
 FALLBACK_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -29,6 +30,8 @@ class User:
     def resolve(self, path: str) -> Path:
         if "\0" in path:
             raise invalid("a path must hold no NUL character")
+        if len(os.fsencode(path)) > MAX_PATH_BYTES:
+            raise invalid(f"a path may have at most {MAX_PATH_BYTES} bytes")
         relative = "." + path[1:] if path == "~" or path.startswith("~/") else path
         return Path("/" + os.path.normpath(self.home / relative).lstrip("/"))
 

@@ -1,6 +1,7 @@
 """The routes, and what every request goes through: its key, the limits and the form of its errors."""
 
 import asyncio
+import time
 from collections import Counter as Tally
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -21,6 +22,9 @@ from sandfleet.runtime.runtime import Runtime
 MAX_BODY_BYTES = 1 << 20
 # Past the longest wait: time for its own, better, error to arrive.
 GRACE_SECONDS = 4
+# The SDKs' 60 s are for all attempts together, so only a quick refusal leaves time for another wait.
+QUICK_SECONDS = 2
+WITHDRAWAL_SECONDS = 4
 
 REQUESTS = Counter("sandfleet_e2b_requests", "Requests, by call and HTTP status.", ["call", "status"])
 
@@ -61,28 +65,36 @@ class Api:
         self._http = http
         self._keys = Keys(runtime.kube(HUB), runtime.settings.system_namespace)
         self._open: Tally[str] = Tally()
+        self._serving: set[asyncio.Task[web.Response]] = set()
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app.router.add_get("/", _answer_probe)
         for method, path, call in (*_CALLS, ("*", "/{path:.*}", refuse)):
             app.router.add_route(method, path, partial(self._answer, call))
         return app
 
+    async def wait_for_withdrawals(self) -> None:
+        """A create that a shutdown cut off is repeated on another replica, so its claim must not stay."""
+        if self._serving:
+            await asyncio.wait(self._serving, timeout=WITHDRAWAL_SECONDS)
+
     async def _answer(self, call: Call, request: web.Request) -> web.Response:
-        seconds = self._settings.create_seconds + GRACE_SECONDS
+        seconds, began = self._settings.create_seconds + GRACE_SECONDS, time.monotonic()
         serving = asyncio.create_task(self._serve(call, request))
+        self._serving.add(serving)
+        serving.add_done_callback(self._serving.discard)
         try:
             # Not a timeout around it, which would also wait while a claim is being withdrawn.
             await asyncio.wait([serving], timeout=seconds)
             if not serving.done():
-                raise ApiError(503, f"there was no answer within {seconds:g} s. Is a claimer ready?")
+                raise ApiError(504, f"there was no answer within {seconds:g} s. Is a claimer ready?")
             response = serving.result()
-        except ApiError as error:
-            response = error.response()
-        except SandfleetError as error:
-            response = ApiError.of(error).response()
+        except (ApiError, SandfleetError) as error:
+            failure = error if isinstance(error, ApiError) else ApiError.of(error)
+            response = failure.response(is_late=time.monotonic() - began > QUICK_SECONDS)
         except TimeoutError:
-            response = ApiError(503, "the sandbox did not answer in time").response()
+            response = ApiError(504, "the sandbox did not answer in time").response()
         except web.HTTPRequestEntityTooLarge:
             response = ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB").response()
         except web.RequestPayloadError:
@@ -94,6 +106,8 @@ class Api:
 
     async def _serve(self, call: Call, request: web.Request) -> web.Response:
         grant = await self._keys.admit(request.headers.get("X-API-KEY", ""))
+        if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+            raise ApiError(415, "the body must not be compressed: leave out Content-Encoding")
         owner, limit = grant.owner, self._settings.max_open
         if self._open[owner] >= limit // 2:
             raise ApiError(429, f"{owner} has {self._open[owner]} requests in progress", may_retry=True)
@@ -107,6 +121,11 @@ class Api:
             self._open[owner] -= 1
             if not self._open[owner]:
                 del self._open[owner]
+
+
+async def _answer_probe(_: web.Request) -> web.Response:
+    """A load balancer asks for / with no key, and takes anything but 200 for a failure."""
+    return web.Response(text="This is Sandfleet's E2B API.\n")
 
 
 async def refuse(_: Sandboxes, request: web.Request) -> web.Response:

@@ -15,9 +15,11 @@ _STATUSES: dict[str, int] = {
     Code.QUOTA_EXCEEDED: 429,
     Code.OVERLOADED: 429,
     Code.NO_STOCK: 503,
-    Code.TIMEOUT: 503,
-    Code.UNAVAILABLE: 503,
+    Code.TIMEOUT: 504,
+    Code.UNAVAILABLE: 504,
 }
+# The JavaScript SDK ignores Should-Retry. It repeats every 502 and 503, unless the wait outlasts its timeout.
+BEYOND_ANY_TIMEOUT_SECONDS = 24 * 3600
 
 
 class ApiError(Exception):
@@ -31,13 +33,16 @@ class ApiError(Exception):
         # Any other has had its wait, and a create that went unanswered may have its sandbox.
         return cls(_STATUSES.get(error.code, 500), str(error), may_retry=error.code == Code.OVERLOADED)
 
-    def response(self) -> web.Response:
-        headers = (
-            {"Should-Retry": "true", "Retry-After": "1"} if self.may_retry else {"Should-Retry": "false"}
-        )
-        return web.json_response(
-            {"code": self.status, "message": str(self)}, status=self.status, headers=headers
-        )
+    def response(self, *, is_late: bool = False) -> web.Response:
+        """A late one is never to be repeated: the caller's timeout would take the place of the reason."""
+        status, headers = self.status, {"Should-Retry": "false"}
+        if self.may_retry and not is_late:
+            headers = {"Should-Retry": "true", "Retry-After": "1"}
+        elif self.may_retry and status == 503:
+            status = 504
+        elif status == 503:  # An empty pool, for which programs catch the SDKs' ServiceBusy error.
+            headers["Retry-After"] = str(BEYOND_ANY_TIMEOUT_SECONDS)
+        return web.json_response({"code": status, "message": str(self)}, status=status, headers=headers)
 
 
 def unsupported(what: str, why: str = "") -> ApiError:

@@ -1,8 +1,6 @@
 import asyncio
 import contextlib
 
-from aiohttp import web
-
 from sandfleet.client.agent_link import Http
 from sandfleet.e2b_api.app import Api
 from sandfleet.e2b_api.settings import E2bApiSettings
@@ -10,27 +8,21 @@ from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
 from sandfleet.resources.api_keys import API_KEYS
 from sandfleet.runtime.health import listening
-from sandfleet.runtime.http import prepare_for_strangers
+from sandfleet.runtime.http import public_runner
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
 
 DRAIN_SECONDS = 5
-MAX_LINE_BYTES = 64 << 10
 VERBS = ("get", "list", "explain", "release", "extend", "pause", "resume")
 
 
 async def run(runtime: Runtime[E2bApiSettings]) -> None:
-    prepare_for_strangers()
     http = Http()
-    runner = web.AppRunner(
-        Api(runtime, http).application(),
-        access_log=None,
-        handler_cancellation=True,
-        shutdown_timeout=DRAIN_SECONDS / 2,
-        max_line_size=MAX_LINE_BYTES,
-    )
+    api = Api(runtime, http)
+    runner = public_runner(api.application(), max_open=runtime.settings.max_open, drain_seconds=DRAIN_SECONDS)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(http.close)
+        stack.push_async_callback(api.wait_for_withdrawals)
         await stack.enter_async_context(listening(runner, runtime.settings.listen, "the E2B API"))
         await asyncio.Future()
 

@@ -9,6 +9,7 @@ from aiohttp import web
 from prometheus_client import Counter, Gauge
 from pydantic import Field
 
+from sandfleet.envd.identity import ACCESS_TOKEN_HEADER
 from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
 from sandfleet.gateway.address import Address, NoAddress, Refusal, address_of, first_segment_of
 from sandfleet.gateway.admission import Admission, Caller, no_token, signed_url_in
@@ -53,6 +54,8 @@ class Handler:
         OPEN.set_function(lambda: self._open_in_all)
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        if _is_probe(request):
+            return web.Response(text="This is Sandfleet's gateway.\n")
         try:
             if self._open_in_all >= self._config.max_open:
                 raise Refusal(503, f"the gateway has {self._open_in_all} requests in progress already")
@@ -136,6 +139,17 @@ class Handler:
             if remaining <= 0:
                 raise Refusal(502, problem)
             await self._routes.wait_for_change(sandbox, min(pause, remaining))
+
+
+def _is_probe(request: web.BaseRequest) -> bool:
+    """A load balancer asks for / and names no sandbox, and takes anything but 200 for a failure."""
+    if request.rel_url.raw_path != "/" or request.method not in ("GET", "HEAD"):
+        return False
+    try:
+        address_of("/", request.headers)
+    except Refusal as refusal:
+        return isinstance(refusal, NoAddress) and ACCESS_TOKEN_HEADER not in request.headers
+    return False
 
 
 def _why_closed(route: Route, address: Address, error: Exception) -> str:

@@ -12,7 +12,7 @@ from sandfleet.gateway.relay import Relay
 from sandfleet.gateway.routes import Routes
 from sandfleet.messages import subjects
 from sandfleet.runtime.health import listening
-from sandfleet.runtime.relaying import relay_runner
+from sandfleet.runtime.http import public_runner
 from sandfleet.runtime.runtime import RETRY_SECONDS, Runtime
 from sandfleet.runtime.service import Service, reading
 
@@ -36,7 +36,8 @@ async def run(runtime: Runtime[GatewaySettings]) -> None:
     async def note_ending(message: Msg) -> None:
         routes.end(message.data.decode(errors="replace"))
 
-    runner = relay_runner(Handler(runtime.settings, routes, relay), drain_seconds=DRAIN_SECONDS)
+    handler = Handler(runtime.settings, routes, relay)
+    runner = public_runner(handler, max_open=runtime.settings.max_open, drain_seconds=DRAIN_SECONDS)
     async with (
         contextlib.aclosing(relay),
         runtime.bus.subscription(subjects.ENDED, note_ending),

@@ -1,13 +1,11 @@
 import asyncio
 from typing import NoReturn
 
-from aiohttp import web
-
 from sandfleet.inventory.model import InventoryError
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import ACCESS_REVIEWS, TOKEN_REVIEWS
 from sandfleet.runtime.health import StartError, listening
-from sandfleet.runtime.http import prepare_for_strangers
+from sandfleet.runtime.http import public_runner
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
 from sandfleet.search.certificate import Certificate
@@ -16,8 +14,7 @@ from sandfleet.search.handler import Handler
 from sandfleet.search.settings import SearchSettings
 
 CHECK_SECONDS = 0.5
-DRAIN_SECONDS = 2
-IDLE_CONNECTION_SECONDS = 120
+DRAIN_SECONDS = 4
 MAX_LINE_BYTES = 32 << 10
 
 
@@ -33,17 +30,11 @@ async def run(runtime: Runtime[SearchSettings]) -> None:
         raise StartError(f"--database-url: {error}") from None
     runtime.serves_without_nats = True
     runtime.waiting_for["inventory"] = "the inventory"
-    prepare_for_strangers()
     fleets = FleetCache(reader.catalog)
-    server = web.Server(
-        Handler(runtime.kube(HUB), reader, fleets, settings.max_open),
-        access_log=None,
-        handler_cancellation=True,
-        keepalive_timeout=IDLE_CONNECTION_SECONDS,
-        max_line_size=MAX_LINE_BYTES,
-        max_field_size=MAX_LINE_BYTES,
+    handler = Handler(runtime.kube(HUB), reader, fleets, settings.max_open)
+    runner = public_runner(
+        handler, max_open=settings.max_open, drain_seconds=DRAIN_SECONDS, line_bytes=MAX_LINE_BYTES
     )
-    runner = web.ServerRunner(server, shutdown_timeout=DRAIN_SECONDS)
     runtime.spawn(certificate.follow())
     try:
         async with listening(runner, settings.listen, "queries", tls=certificate.context):

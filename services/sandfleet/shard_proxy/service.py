@@ -6,7 +6,7 @@ from prometheus_client import Gauge
 from sandfleet.kube import Kube
 from sandfleet.messages import shards
 from sandfleet.runtime.health import StartError, listening
-from sandfleet.runtime.relaying import relay_runner
+from sandfleet.runtime.http import public_runner
 from sandfleet.runtime.reporting import Reporter
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Sidecar
@@ -43,7 +43,8 @@ async def run(runtime: Runtime[ProxySettings]) -> None:
         if (await kube.credentials()).server == settings.url:
             raise StartError("its kubeconfig names the proxy itself: give --kubeconfig the real API server's")
         handler = Handler(settings, membership, upstream, reporter.changed)
-        async with listening(relay_runner(handler, drain_seconds=DRAIN_SECONDS), settings.listen, "the API"):
+        runner = public_runner(handler, max_open=settings.max_open, drain_seconds=DRAIN_SECONDS)
+        async with listening(runner, settings.listen, "the API"):
             runtime.spawn(_become_ready(runtime, membership, reporter))
             while not runtime.bus.connected:
                 await asyncio.sleep(POLL_SECONDS)

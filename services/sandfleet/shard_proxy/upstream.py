@@ -13,7 +13,7 @@ from yarl import URL
 from sandfleet.kube import Kube
 from sandfleet.kube.credentials import Credentials
 from sandfleet.kube.refusals import Refusal
-from sandfleet.runtime.relaying import MAX_HEADER_BYTES
+from sandfleet.runtime.http import MAX_HEADER_BYTES
 
 CONNECT_SECONDS = 10
 PROBE_SECONDS = 10

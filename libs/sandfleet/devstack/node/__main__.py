@@ -10,6 +10,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from sandfleet.bounded.http import HEALTH_LIMITS, Runner
 from sandfleet.devstack.addresses import LOOPBACK
 from sandfleet.devstack.node.pod_ips import PodIps
 from sandfleet.devstack.node.pod_watch import PodRunner, PodWatch
@@ -39,7 +40,7 @@ async def run(arguments: argparse.Namespace) -> None:
                 return web.Response(text="ok\n")
             return web.Response(status=503, text="waiting for the API server\n")
 
-        server = web.ServerRunner(web.Server(readyz, access_log=None))
+        server = Runner(readyz, HEALTH_LIMITS, drain_seconds=0)
         await server.setup()
         await web.TCPSite(server, LOOPBACK, arguments.port).start()
         async with asyncio.TaskGroup() as tasks:

@@ -104,7 +104,7 @@ class Container:
         try:
             if launch := await self._prepare():
                 self._child = await Child.start(launch, self._pod.workspace.log_path(self._spec["name"]))
-        except (ConfigError, OSError, ValueError) as error:
+        except (ConfigError, OSError, ValueError, RecursionError) as error:  # The last, of a very deep path.
             reason = "CreateContainerConfigError" if isinstance(error, ConfigError) else "RunContainerError"
             self._state = {"waiting": {"reason": reason, "message": str(error)}}
             return

@@ -177,5 +177,8 @@ class ProcessPods:
         """Nothing is left to do: each pod corrects its status as soon as it sees it changed."""
 
     async def _run_pod(self, uid: str, pod: LocalPod) -> None:
-        await pod.run()
+        try:
+            await pod.run()
+        except Exception:  # So that no pod ends the node, and with it all the others.
+            log.exception("Gave up on the pod with the UID %s", uid)
         self._ips.release(uid)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
-from sandfleet.devstack.state import remove_tree
+from sandfleet.bounded.trees import remove_tree
 from sandfleet.kube import Conflict, Expired, Forbidden, Json, Kube, KubeError, NotFound, Rejected, Resource
 from sandfleet.kube.resource import STORAGE_CLASSES, VOLUME_CLAIMS, VOLUMES
 
@@ -81,8 +81,7 @@ class Provisioner:
         metadata = volume["metadata"]
         # The data first, because only the object says that there is something left to remove.
         if (data := self._directory / metadata["name"]).exists():
-            data.chmod(0o700)
-            await asyncio.to_thread(remove_tree, data)
+            await asyncio.to_thread(remove_tree, data, force=True)
         if "deletionTimestamp" not in metadata:
             with suppress(Conflict, NotFound):
                 await self._kube.delete(VOLUMES, "", metadata["name"], uid=metadata["uid"])

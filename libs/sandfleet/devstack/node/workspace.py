@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandfleet.bounded.trees import remove_tree
 from sandfleet.devstack.node.jail import TMP, file_system
 from sandfleet.devstack.node.volumes import Mount, link_into, locate
 from sandfleet.devstack.processes import MARKER_VARIABLE
-from sandfleet.devstack.state import remove_tree
 from sandfleet.kube import Json
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -90,7 +90,7 @@ class Workspace:
 
     def remove(self) -> None:
         if self._root.exists():
-            remove_tree(self._root)
+            remove_tree(self._root, force=True)
 
     def link(self, mounts: Sequence[Mount]) -> None:
         """Makes each volume reachable at its mount path below the home."""

@@ -8,11 +8,12 @@ import os
 import shutil
 import stat
 from contextlib import suppress
-from io import BufferedWriter
 from pathlib import Path
 
 from sandfleet.agent.failures import Failure, invalid
+from sandfleet.agent.files.drafts import MOVE, draft_in
 from sandfleet.agent.users import User
+from sandfleet.bounded.trees import remove_tree
 
 
 def make_folders(path: Path, user: User) -> None:
@@ -42,43 +43,49 @@ def move(source: Path, destination: Path, user: User) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV or destination.is_dir():
             raise
-        shutil.move(source, destination, copy_function=_copy_with_owner)
+        _move_to_another_file_system(source, destination)
 
 
 def remove(path: Path) -> None:
     with suppress(FileNotFoundError, NotADirectoryError):
         if stat.S_ISDIR(path.lstat().st_mode):
-            shutil.rmtree(path)
+            remove_tree(path)
         else:
             path.unlink()
 
 
-def open_for_writing(path: Path, user: User) -> BufferedWriter:
-    """In place, so that an existing file keeps its mode, owner and links."""
-    make_folders(path.parent, user)
-    flags = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK  # Opening a named pipe must not wait for its reader.
+def _move_to_another_file_system(source: Path, destination: Path) -> None:
+    """Neither changes until the copy is whole."""
+    if not os.access(source.parent, os.W_OK):
+        raise PermissionError(errno.EACCES, "", str(source))
+    draft = draft_in(destination.parent, MOVE)
     try:
-        number, is_new = os.open(path, flags | os.O_EXCL, 0o644), True
-    except FileExistsError:
-        number, is_new = os.open(path, flags | os.O_TRUNC, 0o644), False
-    try:
-        require_regular(number, path)
-        if is_new:
-            user.take(number)
+        _copy(source, draft)
+        draft.rename(destination)
     except BaseException:
-        os.close(number)
+        with suppress(OSError):
+            remove_tree(draft, force=True) if draft.is_dir() and not draft.is_symlink() else draft.unlink()
         raise
-    return os.fdopen(number, "wb")
+    remove(source)
 
 
-def require_regular(file: int, path: Path) -> None:
-    mode = os.fstat(file).st_mode
-    if not stat.S_ISREG(mode):
-        raise invalid(f"{path} is {'a directory' if stat.S_ISDIR(mode) else 'not a regular file'}")
-
-
-def _copy_with_owner(source: str, destination: str) -> None:
-    shutil.copy2(source, destination)
-    owner = Path(source).stat()
-    with suppress(PermissionError):
-        os.chown(destination, owner.st_uid, owner.st_gid)
+def _copy(source: Path, destination: Path) -> None:
+    # Each is visited twice, since a folder's mode and times can be set only once it is filled.
+    left = [(str(source), str(destination), False)]
+    while left:
+        old, new, is_filled = left.pop()
+        status = os.lstat(old)
+        if is_filled:
+            with suppress(PermissionError):
+                os.chown(new, status.st_uid, status.st_gid, follow_symlinks=False)
+            shutil.copystat(old, new, follow_symlinks=False)
+            continue
+        left.append((old, new, True))
+        if stat.S_ISDIR(status.st_mode):
+            Path(new).mkdir(0o700)
+            with os.scandir(old) as children:
+                left += [(child.path, f"{new}/{child.name}", False) for child in children]
+        elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+            shutil.copyfile(old, new, follow_symlinks=False)
+        else:
+            raise invalid(f"{old} is not a regular file, so it cannot move to another file system")

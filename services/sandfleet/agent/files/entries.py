@@ -15,6 +15,7 @@ from sandfleet.agent.fields import Json
 
 METADATA_PREFIX = "user.e2b."
 MAX_LISTED = 100_000
+MAX_LISTED_CHARS = 32 * 2**20
 _TYPES = {stat.S_IFDIR: "FILE_TYPE_DIRECTORY", stat.S_IFLNK: "FILE_TYPE_SYMLINK"}
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -26,7 +27,7 @@ def entry(path: Path) -> Json:
         raise FileNotFoundError(errno.ENOENT, "", str(path)) from None
     link: Json = {}
     if stat.S_ISLNK(own.st_mode):
-        link = {"isSymlink": True, "symlinkTarget": valid_text(os.path.realpath(path))}
+        link = {"isSymlink": True, "symlinkTarget": valid_text(_link_target(path))}
         with suppress(OSError):
             target = path.stat()
     return {
@@ -56,11 +57,17 @@ def require_directory(path: Path) -> None:
         raise invalid(f"{path} is not a directory")
 
 
+def require_regular(file: int, path: Path) -> None:
+    mode = os.fstat(file).st_mode
+    if not stat.S_ISREG(mode):
+        raise invalid(f"{path} is {'a directory' if stat.S_ISDIR(mode) else 'not a regular file'}")
+
+
 def paths_below(root: Path, depth: int) -> list[str]:
     """Sorted, with each folder before what it holds. Links below the root are not followed."""
     require_directory(root)
     found: list[str] = []
-    folders = [(str(root), depth)]
+    folders, chars = [(str(root), depth)], 0
     while folders:
         folder, levels = folders.pop()
         try:
@@ -69,6 +76,8 @@ def paths_below(root: Path, depth: int) -> list[str]:
                     found.append(child.path)
                     if len(found) > MAX_LISTED:
                         raise Failure("resource_exhausted", f"{root} has over {MAX_LISTED} entries to list")
+                    if (chars := chars + len(child.path)) > MAX_LISTED_CHARS:
+                        raise Failure("resource_exhausted", f"the paths below {root} are over 32 MiB in all")
                     if levels > 1 and child.is_dir(follow_symlinks=False):
                         folders.append((child.path, levels - 1))
         except (FileNotFoundError, PermissionError):
@@ -91,12 +100,19 @@ def read_metadata(file: Path | int) -> dict[str, str]:
 
 def replace_metadata(file: int, metadata: Mapping[str, str]) -> None:
     try:
-        for key in read_metadata(file).keys() - metadata.keys():
-            os.removexattr(file, METADATA_PREFIX + key)
         for key, value in metadata.items():
             os.setxattr(file, METADATA_PREFIX + key, os.fsencode(value))
+        for key in read_metadata(file).keys() - metadata.keys():
+            os.removexattr(file, METADATA_PREFIX + key)
     except OSError as error:
         raise invalid(f"the file system cannot keep this metadata: {error.strerror}") from None
+
+
+def _link_target(path: Path) -> str:
+    try:
+        return os.path.realpath(path)
+    except RecursionError:  # A chain of hundreds of links, which the kernel would not follow either.
+        return str(path.readlink())
 
 
 def _name(look_up: Callable[[int], tuple[object, ...]], number: int) -> str:

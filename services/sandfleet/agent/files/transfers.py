@@ -12,14 +12,13 @@ from urllib.parse import quote, unquote
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
-from sandfleet.agent.bodies import STALL_SECONDS, Download, json_response
+from sandfleet.agent.bodies import CHUNK_BYTES, STALL_SECONDS, Body, Download, is_compressed, json_response
 from sandfleet.agent.failures import Failure, invalid, valid_text
 from sandfleet.agent.fields import Json
-from sandfleet.agent.files.changes import open_for_writing, require_regular
-from sandfleet.agent.files.entries import replace_metadata
+from sandfleet.agent.files.entries import require_regular
+from sandfleet.agent.files.uploads import Upload
 from sandfleet.agent.users import User, Users
 
-CHUNK_BYTES = 128 * 2**10
 MAX_FILES = 10_000
 METADATA_HEADER = "x-metadata-"
 OCTET_STREAM = "application/octet-stream"
@@ -56,12 +55,13 @@ class Transfers:
         return download.response
 
     async def _upload(self, request: web.Request) -> web.Response:
-        user = self._user(request)
         try:
-            if request.content_type == "multipart/form-data":
-                return json_response(await _store_parts(request, user))
-            read = partial(request.content.read, CHUNK_BYTES)
-            return json_response([await _store(request, user, _required_path(request), read)])
+            async with Upload(self._user(request), _metadata(request)) as upload:
+                if request.content_type == "multipart/form-data":
+                    stored = await _store_parts(request, upload)
+                else:
+                    stored = [await _store(request, upload, _required_path(request), Body(request).read)]
+            return json_response(stored)
         except (ValueError, HttpProcessingError, web.RequestPayloadError) as error:
             raise invalid(f"the upload is malformed: {error}") from None
 
@@ -85,7 +85,9 @@ def _open_for_reading(path: Path) -> BufferedReader:
     return os.fdopen(number, "rb")
 
 
-async def _store_parts(request: web.Request, user: User) -> list[Json]:
+async def _store_parts(request: web.Request, upload: Upload) -> list[Json]:
+    if is_compressed(request):
+        raise Failure("invalid_argument", f"a compressed upload must be {OCTET_STREAM}", status=415)
     stored: list[Json] = []
     path = request.query.get("path")
     parts = await request.multipart()
@@ -96,7 +98,7 @@ async def _store_parts(request: web.Request, user: User) -> list[Json]:
             raise invalid("with a path in the query, the upload may hold only one file")
         if len(stored) == MAX_FILES:
             raise invalid(f"an upload may hold at most {MAX_FILES} files")
-        stored.append(await _store(request, user, path or _filename(part), partial(_read_part, part)))
+        stored.append(await _store(request, upload, path or _filename(part), partial(_read_part, part)))
     if not stored:
         raise invalid("the upload has no part named file")
     return stored
@@ -120,17 +122,21 @@ def _filename(part: BodyPartReader) -> str:
     return re.sub(r'\\(["\\])|%22|%0[AD]', lambda escape: escape[1] or unquote(escape[0]), name)
 
 
-async def _store(request: web.Request, user: User, name: str, read: Callable[[], Awaitable[bytes]]) -> Json:
-    path = user.resolve(name)
-    metadata = {
+def _metadata(request: web.Request) -> dict[str, str]:
+    return {
         header.lower().removeprefix(METADATA_HEADER): valid_text(value)
         for header, value in request.headers.items()
         if header.lower().startswith(METADATA_HEADER)
     }
-    with await asyncio.to_thread(open_for_writing, path, user) as file:
-        while chunk := await asyncio.wait_for(read(), request.app[STALL_SECONDS]):
-            await asyncio.to_thread(file.write, chunk)
-        await asyncio.to_thread(file.flush)
-        await asyncio.to_thread(replace_metadata, file.fileno(), metadata)
+
+
+async def _store(
+    request: web.Request, upload: Upload, name: str, read: Callable[[], Awaitable[bytes]]
+) -> Json:
+    path, metadata = upload.user.resolve(name), upload.metadata
+    await upload.begin_file(path)
+    while chunk := await asyncio.wait_for(read(), request.app[STALL_SECONDS]):
+        await upload.write(chunk)
+    await upload.finish_file()
     stored: Json = {"name": valid_text(path.name), "path": valid_text(str(path)), "type": "file"}
     return stored | {"metadata": metadata} if metadata else stored  # Older SDKs fail on an unknown key.

@@ -9,6 +9,7 @@ from asyncinotify import Event, Inotify, Mask, Watch
 
 from sandfleet.agent.failures import Failure, as_failure, invalid, valid_text
 from sandfleet.agent.fields import Json
+from sandfleet.agent.files import drafts
 from sandfleet.agent.files.entries import entry_if_present, require_directory
 
 MAX_UNFETCHED_EVENTS = 10_000
@@ -22,6 +23,8 @@ _TYPES = {
     Mask.MOVED_FROM: "EVENT_TYPE_RENAME",
     Mask.ATTRIB: "EVENT_TYPE_CHMOD",
 }
+# What a draft's renaming means for the file whose name it takes.
+_WRITES = {drafts.NEW: (Mask.CREATE, Mask.MODIFY), drafts.REPLACEMENT: (Mask.MODIFY,)}
 _WATCHED = Mask(sum(_TYPES)) | Mask.MOVE_SELF | Mask.ONLYDIR | Mask.EXCL_UNLINK
 
 
@@ -48,6 +51,7 @@ class Watcher:
         self._include_entry = include_entry
         self._folders: dict[Watch, Path] = {}  # From the root.
         self._events: list[Json] = []
+        self._renamed_drafts: dict[int, str] = {}  # Their kinds, by the cookie of the renaming.
         self._failure: Failure | None = None
         self._has_news = asyncio.Event()
         self._started = asyncio.Event()
@@ -96,10 +100,14 @@ class Watcher:
             if Mask.IGNORED in event.mask:
                 del self._folders[event.watch]
             return
+        if draft := drafts.kind_of_draft(str(event.name)):
+            if Mask.MOVED_FROM in event.mask and len(self._renamed_drafts) < MAX_UNFETCHED_EVENTS:
+                self._renamed_drafts[event.cookie] = draft
+            return
         name = folder / event.name
-        for mask, kind in _TYPES.items():
-            if mask in event.mask:
-                await self._record(name, kind)
+        writes = _WRITES.get(self._renamed_drafts.pop(event.cookie, ""))
+        for mask in writes or (mask for mask in _TYPES if mask in event.mask):
+            await self._record(name, _TYPES[mask])
         if self._recursive and Mask.ISDIR in event.mask:
             if event.mask & (Mask.CREATE | Mask.MOVED_TO):
                 await self._watch(inotify, name, announce=Mask.CREATE in event.mask)
@@ -143,4 +151,5 @@ class Watcher:
 
 def _children(folder: Path) -> list[tuple[str, bool]]:
     with os.scandir(folder) as children:
-        return [(child.name, child.is_dir(follow_symlinks=False)) for child in children]
+        shown = (child for child in children if not drafts.kind_of_draft(child.name))
+        return [(child.name, child.is_dir(follow_symlinks=False)) for child in shown]
