@@ -12,6 +12,7 @@ from sandfleet.devstack.node.images import can_pull, pull_failure
 from sandfleet.devstack.node.injection import with_local_agent
 from sandfleet.devstack.node.probes import follow_readiness
 from sandfleet.devstack.node.status import container_status, terminated, timestamp
+from sandfleet.devstack.node.termination import log_size, termination_message
 from sandfleet.devstack.node.volumes import PodVolumes
 from sandfleet.devstack.node.workspace import Launch, Workspace
 from sandfleet.kube import Json
@@ -101,9 +102,11 @@ class Container:
         if not can_pull(self._spec["image"]):
             self._state = pull_failure(self._spec["image"])
             return
+        log = self._pod.workspace.log_path(self._spec["name"])
         try:
+            run_offset = log_size(log)
             if launch := await self._prepare():
-                self._child = await Child.start(launch, self._pod.workspace.log_path(self._spec["name"]))
+                self._child = await Child.start(launch, log)
         except (ConfigError, OSError, ValueError, RecursionError) as error:  # The last, of a very deep path.
             reason = "CreateContainerConfigError" if isinstance(error, ConfigError) else "RunContainerError"
             self._state = {"waiting": {"reason": reason, "message": str(error)}}
@@ -122,7 +125,7 @@ class Container:
             exit_code = await self._child.wait()
             prober.cancel()
         self._child = None
-        self._set_exited(exit_code)
+        self._set_exited(exit_code, termination_message(self._spec, exit_code, log, run_offset))
 
     async def _prepare(self) -> Launch | None:
         """None if there is nothing to run: the entry point is the image's, and there is no image."""
@@ -152,9 +155,9 @@ class Container:
         self._ready = ready
         self._pod.on_change()
 
-    def _set_exited(self, exit_code: int) -> None:
+    def _set_exited(self, exit_code: int, message: str = "") -> None:
         self._ready = False
-        self._state = terminated(exit_code, self._state["running"]["startedAt"])
+        self._state = terminated(exit_code, self._state["running"]["startedAt"], message)
         new_image = self._wanted is not self._spec
         if not self._stopping and (new_image or should_restart(self._policy, exit_code)):
             self._last_state = self._state
