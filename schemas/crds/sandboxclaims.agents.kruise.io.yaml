@@ -51,17 +51,11 @@ spec:
                 description: The name of a SandboxSet in the same namespace.
                 maxLength: 253
                 type: string
-                x-kubernetes-validations:
-                - message: 'a SandboxClaim runs once: delete it and create it again'
-                  rule: self == oldSelf
               replicas:
                 default: 1
                 maximum: 10000
                 minimum: 1
                 type: integer
-                x-kubernetes-validations:
-                - message: replicas cannot be changed
-                  rule: self == oldSelf
               claimTimeout:
                 default: 1m
                 description: How long to try. What has been claimed by then is kept.
@@ -95,7 +89,7 @@ spec:
                   resources:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
-                    description: Accepted, but not acted on.
+                    description: Refused.
                 type: object
               createOnNoStock:
                 type: boolean
@@ -115,19 +109,218 @@ spec:
                   a command.
               runtimes:
                 items:
+                  properties:
+                    name:
+                      type: string
                   type: object
-                  x-kubernetes-preserve-unknown-fields: true
+                maxItems: 16
                 type: array
-                description: Accepted, but not acted on.
+                description: The name agent-runtime asks for a pool that runs the
+                  agent. Any other is refused.
               dynamicVolumesMount:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
                 description: Each has a pvName, a mountPath and perhaps readOnly.
+              runtimeClassName:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              serviceAccountName:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              nodeName:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              dnsPolicy:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              securityContext:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              resources:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              nodeSelector:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              affinity:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              hostUsers:
+                type: boolean
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              automountServiceAccountToken:
+                type: boolean
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              enableServiceLinks:
+                type: boolean
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              activeDeadlineSeconds:
+                type: integer
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
             required:
             - templateName
             type: object
+            x-kubernetes-validations:
+            - rule: 'has(self.templateName) ? has(oldSelf.templateName) && self.templateName
+                == oldSelf.templateName : !has(oldSelf.templateName)'
+              fieldPath: .templateName
+              message: 'templateName cannot be changed. A SandboxClaim runs once:
+                delete it and create it again'
+            - rule: 'has(self.replicas) ? has(oldSelf.replicas) && self.replicas ==
+                oldSelf.replicas : !has(oldSelf.replicas)'
+              fieldPath: .replicas
+              message: 'replicas cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
+            - rule: 'has(self.claimTimeout) ? has(oldSelf.claimTimeout) && self.claimTimeout
+                == oldSelf.claimTimeout : !has(oldSelf.claimTimeout)'
+              fieldPath: .claimTimeout
+              message: 'claimTimeout cannot be changed. A SandboxClaim runs once:
+                delete it and create it again'
+            - rule: 'has(self.shutdownTime) ? has(oldSelf.shutdownTime) && self.shutdownTime
+                == oldSelf.shutdownTime : !has(oldSelf.shutdownTime)'
+              fieldPath: .shutdownTime
+              message: 'shutdownTime cannot be changed. A SandboxClaim runs once:
+                delete it and create it again'
+            - rule: 'has(self.labels) ? has(oldSelf.labels) && self.labels == oldSelf.labels
+                : !has(oldSelf.labels)'
+              fieldPath: .labels
+              message: 'labels cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
+            - rule: 'has(self.annotations) ? has(oldSelf.annotations) && self.annotations
+                == oldSelf.annotations : !has(oldSelf.annotations)'
+              fieldPath: .annotations
+              message: 'annotations cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
+            - rule: 'has(self.inplaceUpdate) ? has(oldSelf.inplaceUpdate) && self.inplaceUpdate
+                == oldSelf.inplaceUpdate : !has(oldSelf.inplaceUpdate)'
+              fieldPath: .inplaceUpdate
+              message: 'inplaceUpdate cannot be changed. A SandboxClaim runs once:
+                delete it and create it again'
+            - rule: 'has(self.createOnNoStock) ? has(oldSelf.createOnNoStock) && self.createOnNoStock
+                == oldSelf.createOnNoStock : !has(oldSelf.createOnNoStock)'
+              fieldPath: .createOnNoStock
+              message: 'createOnNoStock cannot be changed. A SandboxClaim runs once:
+                delete it and create it again'
+            - rule: 'has(self.reserveFailedSandbox) ? has(oldSelf.reserveFailedSandbox)
+                && self.reserveFailedSandbox == oldSelf.reserveFailedSandbox : !has(oldSelf.reserveFailedSandbox)'
+              fieldPath: .reserveFailedSandbox
+              message: 'reserveFailedSandbox cannot be changed. A SandboxClaim runs
+                once: delete it and create it again'
+            - rule: 'has(self.waitReadyTimeout) ? has(oldSelf.waitReadyTimeout) &&
+                self.waitReadyTimeout == oldSelf.waitReadyTimeout : !has(oldSelf.waitReadyTimeout)'
+              fieldPath: .waitReadyTimeout
+              message: 'waitReadyTimeout cannot be changed. A SandboxClaim runs once:
+                delete it and create it again'
+            - rule: 'has(self.envVars) ? has(oldSelf.envVars) && self.envVars == oldSelf.envVars
+                : !has(oldSelf.envVars)'
+              fieldPath: .envVars
+              message: 'envVars cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
+            - rule: 'has(self.skipInitRuntime) ? has(oldSelf.skipInitRuntime) && self.skipInitRuntime
+                == oldSelf.skipInitRuntime : !has(oldSelf.skipInitRuntime)'
+              fieldPath: .skipInitRuntime
+              message: 'skipInitRuntime cannot be changed. A SandboxClaim runs once:
+                delete it and create it again'
+            - rule: 'has(self.runtimes) ? has(oldSelf.runtimes) && self.runtimes ==
+                oldSelf.runtimes : !has(oldSelf.runtimes)'
+              fieldPath: .runtimes
+              message: 'runtimes cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
+            - rule: 'has(self.dynamicVolumesMount) ? has(oldSelf.dynamicVolumesMount)
+                && self.dynamicVolumesMount == oldSelf.dynamicVolumesMount : !has(oldSelf.dynamicVolumesMount)'
+              fieldPath: .dynamicVolumesMount
+              message: 'dynamicVolumesMount cannot be changed. A SandboxClaim runs
+                once: delete it and create it again'
           status:
             properties:
               observedGeneration:

@@ -57,6 +57,131 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 description: A PodTemplateSpec.
+                properties:
+                  runtimeClassName:
+                    type: string
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  serviceAccountName:
+                    type: string
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  nodeName:
+                    type: string
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  dnsPolicy:
+                    type: string
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  securityContext:
+                    type: object
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  resources:
+                    type: object
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  nodeSelector:
+                    type: object
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  affinity:
+                    type: object
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  hostUsers:
+                    type: boolean
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  automountServiceAccountToken:
+                    type: boolean
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  enableServiceLinks:
+                    type: boolean
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  activeDeadlineSeconds:
+                    type: integer
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
               volumeClaimTemplates:
                 items:
                   type: object
@@ -81,19 +206,37 @@ spec:
                 items:
                   type: string
                 type: array
-                description: Accepted, but not acted on.
+                description: 'Refused: a pause keeps only volumes.'
+                x-kubernetes-validations:
+                - rule: size(self) == 0 || oldSelf.hasValue() && self == oldSelf.value()
+                  optionalOldSelf: true
+                  message: 'Sandfleet does not support it: a pause keeps only volumes'
               runtimes:
                 items:
+                  properties:
+                    name:
+                      type: string
                   type: object
-                  x-kubernetes-preserve-unknown-fields: true
+                maxItems: 16
                 type: array
                 description: The name agent-runtime injects the agent into an image
-                  that lacks it. No other is acted on.
+                  that lacks it. Any other is refused.
+                x-kubernetes-validations:
+                - rule: self.all(r, has(r.name) && r.name == 'agent-runtime') || oldSelf.hasValue()
+                    && self == oldSelf.value()
+                  optionalOldSelf: true
+                  message: Sandfleet supports no runtime but agent-runtime
               pauseStrategy:
+                properties:
+                  type:
+                    type: string
+                    description: Stop. Any other is refused.
                 type: object
-                x-kubernetes-preserve-unknown-fields: true
-                description: A pause always works as the type Stop does. Any other
-                  is accepted, but not acted on.
+                x-kubernetes-validations:
+                - rule: '!has(self.type) || self.type == ''Stop'' || oldSelf.hasValue()
+                    && self == oldSelf.value()'
+                  optionalOldSelf: true
+                  message: Sandfleet supports no type but Stop
               templateRef:
                 properties:
                   name:
@@ -107,6 +250,11 @@ spec:
                 type: object
                 description: A SandboxTemplate in the same namespace, in place of
                   `template`.
+                x-kubernetes-validations:
+                - rule: '!has(self.apiVersion) || self.apiVersion == ''agents.kruise.io/v1alpha1''
+                    || oldSelf.hasValue() && self == oldSelf.value()'
+                  optionalOldSelf: true
+                  message: its apiVersion must be agents.kruise.io/v1alpha1
               shutdownTime:
                 format: date-time
                 type: string
@@ -121,11 +269,143 @@ spec:
               upgradePolicy:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: Accepted, but not acted on.
+                description: Refused.
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: Sandfleet does not support it
               lifecycle:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: Accepted, but not acted on.
+                description: Refused.
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: Sandfleet does not support it
+              runtimeClassName:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              serviceAccountName:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              nodeName:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              dnsPolicy:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              securityContext:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              resources:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              nodeSelector:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              affinity:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              hostUsers:
+                type: boolean
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              automountServiceAccountToken:
+                type: boolean
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              enableServiceLinks:
+                type: boolean
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              activeDeadlineSeconds:
+                type: integer
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
             type: object
           status:
             properties:
@@ -185,3 +465,127 @@ spec:
                 type: object
             type: object
             default: {}
+          runtimeClassName:
+            type: string
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          serviceAccountName:
+            type: string
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          nodeName:
+            type: string
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          dnsPolicy:
+            type: string
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          securityContext:
+            type: object
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          resources:
+            type: object
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          nodeSelector:
+            type: object
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          affinity:
+            type: object
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          hostUsers:
+            type: boolean
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          automountServiceAccountToken:
+            type: boolean
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          enableServiceLinks:
+            type: boolean
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          activeDeadlineSeconds:
+            type: integer
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox

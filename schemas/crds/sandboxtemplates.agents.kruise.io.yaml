@@ -35,6 +35,131 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 description: A PodTemplateSpec.
+                properties:
+                  runtimeClassName:
+                    type: string
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  serviceAccountName:
+                    type: string
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  nodeName:
+                    type: string
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  dnsPolicy:
+                    type: string
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  securityContext:
+                    type: object
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  resources:
+                    type: object
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  nodeSelector:
+                    type: object
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  affinity:
+                    type: object
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  hostUsers:
+                    type: boolean
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  automountServiceAccountToken:
+                    type: boolean
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  enableServiceLinks:
+                    type: boolean
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
+                  activeDeadlineSeconds:
+                    type: integer
+                    description: 'Refused here: it belongs under spec.template.spec
+                      of a SandboxSet, SandboxTemplate or Sandbox.'
+                    nullable: true
+                    x-kubernetes-validations:
+                    - rule: oldSelf.hasValue()
+                      optionalOldSelf: true
+                      message: it belongs under spec.template.spec of a SandboxSet,
+                        SandboxTemplate or Sandbox
               volumeClaimTemplates:
                 items:
                   type: object
@@ -59,17 +184,283 @@ spec:
                 items:
                   type: string
                 type: array
-                description: Accepted, but not acted on.
+                description: 'Refused: a pause keeps only volumes.'
+                x-kubernetes-validations:
+                - rule: size(self) == 0 || oldSelf.hasValue() && self == oldSelf.value()
+                  optionalOldSelf: true
+                  message: 'Sandfleet does not support it: a pause keeps only volumes'
               runtimes:
                 items:
+                  properties:
+                    name:
+                      type: string
                   type: object
-                  x-kubernetes-preserve-unknown-fields: true
+                maxItems: 16
                 type: array
                 description: The name agent-runtime injects the agent into an image
-                  that lacks it. No other is acted on.
+                  that lacks it. Any other is refused.
+                x-kubernetes-validations:
+                - rule: self.all(r, has(r.name) && r.name == 'agent-runtime') || oldSelf.hasValue()
+                    && self == oldSelf.value()
+                  optionalOldSelf: true
+                  message: Sandfleet supports no runtime but agent-runtime
               pauseStrategy:
+                properties:
+                  type:
+                    type: string
+                    description: Stop. Any other is refused.
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.type) || self.type == ''Stop'' || oldSelf.hasValue()
+                    && self == oldSelf.value()'
+                  optionalOldSelf: true
+                  message: Sandfleet supports no type but Stop
+              runtimeClassName:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              serviceAccountName:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              nodeName:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              dnsPolicy:
+                type: string
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              securityContext:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
                 x-kubernetes-preserve-unknown-fields: true
-                description: A pause always works as the type Stop does. Any other
-                  is accepted, but not acted on.
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              resources:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              nodeSelector:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              affinity:
+                type: object
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              hostUsers:
+                type: boolean
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              automountServiceAccountToken:
+                type: boolean
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              enableServiceLinks:
+                type: boolean
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
+              activeDeadlineSeconds:
+                type: integer
+                description: 'Refused here: it belongs under spec.template.spec of
+                  a SandboxSet, SandboxTemplate or Sandbox.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                    or Sandbox
             type: object
+          runtimeClassName:
+            type: string
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          serviceAccountName:
+            type: string
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          nodeName:
+            type: string
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          dnsPolicy:
+            type: string
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          securityContext:
+            type: object
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          resources:
+            type: object
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          nodeSelector:
+            type: object
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          affinity:
+            type: object
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          hostUsers:
+            type: boolean
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          automountServiceAccountToken:
+            type: boolean
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          enableServiceLinks:
+            type: boolean
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox
+          activeDeadlineSeconds:
+            type: integer
+            description: 'Refused here: it belongs under spec.template.spec of a SandboxSet,
+              SandboxTemplate or Sandbox.'
+            nullable: true
+            x-kubernetes-validations:
+            - rule: oldSelf.hasValue()
+              optionalOldSelf: true
+              message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
+                or Sandbox

@@ -104,15 +104,14 @@ async def test_a_pod_whose_label_was_removed_is_not_taken_for_lost(world):
 
 async def test_a_sandbox_waits_for_its_template_and_for_quota(world):
     await world.apply(QUOTAS, "ResourceQuota", "none", spec={"hard": {"pods": "0"}})
-    await apply_sandbox(world, templateRef={"name": "base"}, persistentContents=["ip"])
+    await apply_sandbox(world, templateRef={"name": "base"})
     await wait_for(world, "Pending", "TemplateNotFound")
 
     await world.apply(SANDBOX_TEMPLATES, "SandboxTemplate", "base", spec={"template": pod_template()})
     assert "quota" in (await wait_for(world, "Pending", "PodCreateFailed"))["status"]["message"]
     await world.delete(QUOTAS, "none")
 
-    sandbox = await wait_for(world, "Running", "PodReady")
-    assert "spec.persistentContents" in condition(sandbox, "FieldsIgnored")["message"]
+    await wait_for(world, "Running", "PodReady")
 
 
 async def test_the_finalizer_of_an_exported_sandbox_is_not_stranded(world):

@@ -6,10 +6,10 @@ import signal
 import pytest
 
 from sandfleet.kube.resource import PODS
-from sandfleet.resources.names import SANDBOX_TEMPLATES
+from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES
 from tests.support.pools import Census, events_about, kubernetes_events
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import UNPULLABLE, condition, pod_template
+from tests.support.world import UNPULLABLE, pod_template
 
 NEWER = pod_template(image="example:2")
 
@@ -163,7 +163,7 @@ async def test_the_old_stock_outlasts_failed_trials_and_a_change_of_leader(world
     assert (await world.claim("job", wait=False))["sandbox"]["name"] == old
 
 
-async def test_claims_prefer_the_new_revision(world):
+async def test_claims_prefer_the_new_revision_unless_its_rollout_is_stuck(world):
     await world.full_pool(10)
     old = await world.member_names()
     # The gate holds the trial member back until the update has been halted.
@@ -179,6 +179,10 @@ async def test_claims_prefer_the_new_revision(world):
 
     await eventually_equal(stock, [(10, True)])
 
+    assert (await world.claim("while-stuck"))["sandbox"]["name"] in old
+    moving = {"status": {"conditions": []}}
+    await world.kube.patch(SANDBOX_SETS, world.namespace, "pool", moving, subresource="status")
+    await eventually_equal(stock, [(9, False)])
     assert (await world.claim("first"))["sandbox"]["name"] == trial
     assert (await world.claim("second"))["sandbox"]["name"] in old
 
@@ -202,15 +206,9 @@ async def test_moving_a_template_into_a_sandbox_template_replaces_no_member(worl
     assert members[0] == members[1]
 
 
-async def test_fields_that_we_do_not_act_on_are_named_on_the_pool(world, both_template_forms):
-    await world.full_pool(1, persistentContents=["ip"], runtimes=[{"name": "csi"}])
-    message = condition(await world.pool(), "FieldsIgnored")["message"]
-    assert "spec.persistentContents, spec.runtimes" in message
-
-
 async def test_fields_that_we_do_not_act_on_are_named_once_on_their_sandbox_template(world):
-    async def apply(name, **spec):
-        await world.apply(SANDBOX_TEMPLATES, "SandboxTemplate", name, spec={"template": NEWER, **spec})
+    async def apply(name, **stray):
+        await world.apply(SANDBOX_TEMPLATES, "SandboxTemplate", name, spec={"template": NEWER | stray})
 
     async def warnings():
         return sorted(
@@ -225,15 +223,16 @@ async def test_fields_that_we_do_not_act_on_are_named_once_on_their_sandbox_temp
         )
 
     def warning(name, field):
-        return name, "Warning", "FieldsIgnored", 1, f"Sandfleet does not act on spec.{field}"
+        return name, "Warning", "FieldsIgnored", 1, f"Sandfleet does not act on spec.template.{field}"
 
     await apply("plain")
-    await apply("base", persistentContents=["ip"])
-    await eventually_equal(warnings, [warning("base", "persistentContents")])
+    await apply("base", labels={"a": "b"})
+    await eventually_equal(warnings, [warning("base", "labels")])
 
-    await apply("base", persistentContents=["ip", "memory"])
+    await apply("base", labels={"a": "c"})
     await world.restart("pool-scaler")
-    await world.full_pool(2, template=None, templateRef={"name": "base"})
-    await apply("plain", runtimes=[{"name": "csi"}])
+    await world.apply_pool(2, template=None, templateRef={"name": "base"})
+    await world.wait_for_reason("InvalidSpec")
+    await apply("plain", volumes=[{"name": "a"}])
 
-    await eventually_equal(warnings, [warning("base", "persistentContents"), warning("plain", "runtimes")])
+    await eventually_equal(warnings, [warning("base", "labels"), warning("plain", "volumes")])

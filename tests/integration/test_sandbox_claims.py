@@ -155,7 +155,7 @@ async def test_deleting_a_claim_stops_it_and_keeps_its_sandboxes(world):
     assert len(await world.locks()) == 1
 
 
-async def test_manifests_for_openkruise_agents_apply_unchanged_and_what_is_ignored_is_named(world):
+async def test_manifests_for_openkruise_agents_apply_unchanged_if_they_ask_for_what_we_have(world):
     kubectl = ("kubectl", "-n", world.namespace)
 
     await world.run(*kubectl, "apply", "--validate=strict", "-f", str(MANIFESTS))
@@ -164,22 +164,13 @@ async def test_manifests_for_openkruise_agents_apply_unchanged_and_what_is_ignor
         *kubectl, "wait", "sbs/workers", "sbs/inline", "sbx/single", "sbc/pair", "--for=condition=Ready"
     )
     assert len(await sandboxes_of(world, "pair")) == 2
-    expected = {
-        "sbs/workers": "spec.persistentContents, spec.runtimes, spec.pauseStrategy",
-        "sbs/inline": "spec.runtimes",
-        "sbx/single": "spec.persistentContents, spec.upgradePolicy, spec.lifecycle",
-        "sbc/pair": "spec.runtimes, spec.inplaceUpdate.resources, spec.envVars, spec.dynamicVolumesMount",
-    }
-    path = '-o=jsonpath={.status.conditions[?(@.type=="FieldsIgnored")].message}'
-    for name, fields in expected.items():
-        assert await world.run(*kubectl, "get", name, path) == f"Sandfleet does not act on {fields}"
+    await world.run(*kubectl, "wait", "sbc/agent", "--for=condition=Completed")
+    assert "agent" in (await status_of(world, "agent"))["message"]
     [published] = await world.stored(
-        "SANDFLEET_OBJECTS_hub", f"sandfleet.objects.hub.*.*.sandboxclaims.{world.namespace}.*"
+        "SANDFLEET_OBJECTS_hub", f"sandfleet.objects.hub.*.*.sandboxclaims.{world.namespace}.agent"
     )
     assert b'"envVars":{"MODE":""}' in published.body, "G8"
     assert b"fast" not in published.body, "G8"
-    [warning] = await eventually(lambda: events_about(world, "SandboxTemplate"))
-    assert expected["sbs/workers"] in warning["message"]
 
 
 async def test_a_claim_that_waits_says_why_and_its_pool_cannot_be_swapped(world):

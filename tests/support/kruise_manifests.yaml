@@ -1,11 +1,9 @@
-# Every spec field of OpenKruise Agents' four kinds.
+# Every spec field of OpenKruise Agents' four kinds that Sandfleet supports.
 apiVersion: agents.kruise.io/v1alpha1
 kind: SandboxTemplate
 metadata: {name: worker}
 spec:
-  persistentContents: [ip, memory, filesystem]
-  runtimes: [{name: csi}, {name: agent-runtime}]
-  pauseStrategy: {type: Hibernate}
+  persistentContents: []
   template:
     metadata:
       labels: {app: worker}
@@ -34,7 +32,6 @@ kind: SandboxSet
 metadata: {name: inline}
 spec:
   replicas: 1
-  runtimes: [{name: traffic-proxy}]
   pauseStrategy: {type: Stop}
   template:
     spec:
@@ -47,11 +44,6 @@ spec:
   paused: false
   pauseTime: "2099-01-01T00:00:00Z"
   shutdownTime: "2099-01-02T00:00:00Z"
-  persistentContents: [filesystem]
-  upgradePolicy: {type: Recreate}
-  lifecycle:
-    preUpgrade: {exec: {command: [sync]}, timeoutSeconds: 60}
-    postUpgrade: {exec: {command: [sync]}}
   template:
     spec:
       containers: [{name: main, image: "example:1"}]
@@ -65,17 +57,21 @@ spec:
   claimTimeout: 1m30s
   waitReadyTimeout: 45s
   ttlAfterCompleted: 5m
-  shutdownTime: "2099-01-01T00:00:00Z"
   createOnNoStock: true
   reserveFailedSandbox: false
   skipInitRuntime: true
   labels: {team: research}
   annotations: {note: from kubectl}
+  inplaceUpdate: {image: "example:1"}
+---
+# Its pool has no agent, so it is refused.
+apiVersion: agents.kruise.io/v1alpha1
+kind: SandboxClaim
+metadata: {name: agent}
+spec:
+  templateName: workers
   envVars: {MODE: fast}
-  runtimes: [{name: csi}]
-  inplaceUpdate:
-    image: example:1
-    timeout: 15s
-    resources: {requests: {cpu: 500m}, limits: {cpu: "1"}}
+  runtimes: [{name: agent-runtime}]
+  inplaceUpdate: {timeout: 15s}
   dynamicVolumesMount:
-    - {pvName: shared, mountPath: /shared, subPath: a, readOnly: true, mountID: one, attributes: {a: b}}
+    - {pvName: shared, mountPath: /shared, subPath: "", readOnly: true}

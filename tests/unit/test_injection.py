@@ -4,9 +4,9 @@ from sandfleet.envd import pod
 from sandfleet.pod_keeper.errors import Blocked
 from sandfleet.pod_keeper.images import Applied, image_patch
 from sandfleet.pod_keeper.pods import pod_for
-from sandfleet.resources.models import ignored_fields
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.templates import InvalidSpec, sandbox_from, template_of
+from sandfleet.resources.unhonoured import ignored_fields
 from tests.support.objects import sandbox_object
 
 INJECT = [{"name": "agent-runtime"}]
@@ -107,8 +107,7 @@ def test_a_template_that_cannot_take_the_agent_is_refused_with_the_cause(spec, c
     [
         ({"runtimes": INJECT}, ()),
         ({"runtimes": [*INJECT, {"name": "csi"}]}, ("spec.runtimes",)),
-        ({"runtimes": INJECT, "templateName": "pool"}, ("spec.runtimes",)),
     ],
 )
-def test_other_runtimes_and_those_of_a_claim_are_named_as_ignored(spec, ignored):
+def test_other_runtimes_are_named_as_ignored(spec, ignored):
     assert ignored_fields(spec) == ignored

@@ -78,13 +78,30 @@ def print_pools(found: list[PoolInfo]) -> None:
         "STARTING",
         "CLAIMED",
         "WAITING",
+        "REVISION",
         "PROBLEM",
     )
     rows = [
-        (p.namespace, p.name, p.desired, p.available, p.updated, p.starting, p.claimed, p.waiting, p.problem)
+        (
+            p.namespace,
+            p.name,
+            p.desired,
+            p.available,
+            p.updated,
+            p.starting,
+            p.claimed,
+            p.waiting,
+            _revision(p),
+            p.problem,
+        )
         for p in found
     ]
     print_table(_with_clusters([titles, *rows], [pool.cluster for pool in found], position=2))
+
+
+def _revision(pool: PoolInfo) -> str | None:
+    """During a rollout, the last good one and the new one."""
+    return "->".join(dict.fromkeys(filter(None, (pool.last_good_revision, pool.revision)))) or None
 
 
 def _with_clusters(table: Sequence[Row], clusters: list[str], position: int) -> Sequence[Row]:

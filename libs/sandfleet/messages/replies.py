@@ -172,6 +172,10 @@ class PoolInfo(Model):
     available: int
     updated: int = 0
     """Of the available, those with the current template."""
+    revision: str | None = None
+    """Of the current template."""
+    last_good_revision: str | None = None
+    """Refills come from it while `revision` is on trial or stuck."""
     starting: int
     claimed: int
     waiting: int

@@ -5,6 +5,7 @@ from typing import Any
 from sandfleet.kube import Json, Resource
 from sandfleet.messages.base import Model
 from sandfleet.resources import cluster_models, models, names, offloading, offloading_models, shard_models
+from sandfleet.resources.crd_rules import add_claim_rules, add_template_rules
 
 _AGE = ("Age", "date", ".metadata.creationTimestamp")
 
@@ -65,6 +66,9 @@ def definitions() -> list[Json]:
             _AGE,
         ],
     )
+    for crd in (sandbox, sandbox_set, template):
+        add_template_rules(crd)
+    add_claim_rules(claim)
     owner = _definition(
         names.SANDBOX_OWNERS,
         "SandboxOwner",

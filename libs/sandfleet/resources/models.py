@@ -42,6 +42,15 @@ class AgentSpec(Model):
     """Lets the E2B API pause a sandbox, although that keeps only its volumes."""
 
 
+class RuntimeRef(Model):
+    name: str | None = None
+
+
+class PauseStrategy(Model):
+    type: str | None = None
+    """Stop. Any other is refused."""
+
+
 class SandboxTemplateSpec(Model):
     template: Embedded | None = None
     """A PodTemplateSpec."""
@@ -50,11 +59,10 @@ class SandboxTemplateSpec(Model):
     agent: AgentSpec | None = None
     """Says that the template runs Sandfleet's agent, which each claim then initialises."""
     persistent_contents: list[str] | None = None
-    """Accepted, but not acted on."""
-    runtimes: list[Embedded] | None = None
-    """The name agent-runtime injects the agent into an image that lacks it. No other is acted on."""
-    pause_strategy: Embedded | None = None
-    """A pause always works as the type Stop does. Any other is accepted, but not acted on."""
+    """Refused: a pause keeps only volumes."""
+    runtimes: list[RuntimeRef] | None = Field(default=None, max_length=16)
+    """The name agent-runtime injects the agent into an image that lacks it. Any other is refused."""
+    pause_strategy: PauseStrategy | None = None
 
 
 class TemplatedSpec(SandboxTemplateSpec):
@@ -70,9 +78,9 @@ class SandboxSpec(TemplatedSpec):
     pause_time: datetime | None = None
     """At this time `paused` is set, and this field cleared."""
     upgrade_policy: Embedded | None = None
-    """Accepted, but not acted on."""
+    """Refused."""
     lifecycle: Embedded | None = None
-    """Accepted, but not acted on."""
+    """Refused."""
 
 
 class PodInfo(Model):
@@ -131,6 +139,10 @@ class SandboxSetStatus(Model):
     updated_replicas: int | None = None
     updated_available_replicas: int | None = None
     update_revision: str | None = None
+    current_revision: str | None = None
+    """The last good revision. Refills come from it while `updateRevision` is on trial or stuck."""
+    current_template: str | None = None
+    """That revision's template, as JSON."""
     selector: str | None = None
     conditions: list[Condition] | None = None
 
@@ -141,30 +153,13 @@ class InplaceUpdate(Model):
     timeout: str | None = None
     """The older name of `waitReadyTimeout`."""
     resources: Embedded | None = None
-    """Accepted, but not acted on."""
+    """Refused."""
 
 
 class SandboxClaimSpec(Model):
-    template_name: str = Field(
-        max_length=253,
-        json_schema_extra={
-            "x-kubernetes-validations": [
-                {
-                    "rule": "self == oldSelf",
-                    "message": "a SandboxClaim runs once: delete it and create it again",
-                }
-            ]
-        },
-    )
+    template_name: str = Field(max_length=253)
     """The name of a SandboxSet in the same namespace."""
-    replicas: int = Field(
-        default=1,
-        ge=1,
-        le=MAX_CLAIM_REPLICAS,
-        json_schema_extra={
-            "x-kubernetes-validations": [{"rule": "self == oldSelf", "message": "replicas cannot be changed"}]
-        },
-    )
+    replicas: int = Field(default=1, ge=1, le=MAX_CLAIM_REPLICAS)
     claim_timeout: str = "1m"
     """How long to try. What has been claimed by then is kept."""
     ttl_after_completed: str = "60m"
@@ -182,8 +177,8 @@ class SandboxClaimSpec(Model):
     """For every command that a sandbox's agent runs."""
     skip_init_runtime: bool | None = None
     """Leave the agent uninitialised, so that it never runs a command."""
-    runtimes: list[Embedded] | None = None
-    """Accepted, but not acted on."""
+    runtimes: list[RuntimeRef] | None = Field(default=None, max_length=16)
+    """The name agent-runtime asks for a pool that runs the agent. Any other is refused."""
     dynamic_volumes_mount: list[Embedded] | None = None
     """Each has a pvName, a mountPath and perhaps readOnly."""
 
@@ -214,28 +209,3 @@ class SandboxOwnerSpec(Model):
     """How many it may hold at once, paused ones included."""
     max_lifetime_seconds: int | None = Field(default=None, ge=1, le=MAX_LIFETIME_SECONDS)
     """How long after its claim a sandbox is deleted at the latest, however it is extended or paused."""
-
-
-_NOT_ACTED_ON = ("persistentContents", "runtimes", "upgradePolicy", "lifecycle")
-MOUNT_FIELDS_NOT_ACTED_ON = ("mountID", "attributes")
-
-
-def ignored_fields(spec: dict[str, Any]) -> tuple[str, ...]:
-    """The fields of OpenKruise Agents that this spec, of any kind, sets and Sandfleet does not act on."""
-    ignored = [name for name in _NOT_ACTED_ON if spec.get(name)]
-    is_claim = "templateName" in spec  # Its sandbox is running already.
-    if "runtimes" in ignored and not is_claim and all(r == {"name": AGENT_RUNTIME} for r in spec["runtimes"]):
-        ignored.remove("runtimes")
-    if spec.get("pauseStrategy") and spec["pauseStrategy"] != {"type": "Stop"}:
-        ignored.append("pauseStrategy")
-    if spec.get("inplaceUpdate", {}).get("resources"):
-        ignored.append("inplaceUpdate.resources")
-    if spec.get("skipInitRuntime"):
-        ignored += [name for name in ("envVars", "dynamicVolumesMount") if spec.get(name)]
-    mounts = () if spec.get("skipInitRuntime") else spec.get("dynamicVolumesMount", ())
-    ignored += [
-        f"dynamicVolumesMount.{name}"
-        for name in MOUNT_FIELDS_NOT_ACTED_ON
-        if any(m.get(name) for m in mounts)
-    ]
-    return tuple(f"spec.{name}" for name in ignored)

@@ -14,7 +14,8 @@ from sandfleet.kube import Json, Kube
 from sandfleet.messages.labels import check_key, check_value, is_subdomain, quoted, without_reserved
 from sandfleet.resources import names
 from sandfleet.resources.features import agent_of, injects_agent
-from sandfleet.resources.models import AGENT_RUNTIME, ignored_fields
+from sandfleet.resources.models import AGENT_RUNTIME
+from sandfleet.resources.unhonoured import ignored_fields, reserved_fields, unknown_fields
 
 # No vowels, so that a generated name spells no word.
 _NAME_ALPHABET = "bcdfghjklmnpqrstvwxz2456789"
@@ -28,6 +29,15 @@ class InvalidSpec(ValueError):
 
 class MissingTemplate(InvalidSpec):
     pass
+
+
+class UnknownField(InvalidSpec):
+    def __init__(self, fields: Sequence[str], revision: str) -> None:
+        super().__init__(
+            f"{', '.join(fields)}: unknown field. A template holds metadata and spec, "
+            "and the fields of its Pod or volume go under that spec"
+        )
+        self.revision = revision
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,28 @@ class Template:
         if self.agent is not None:
             return digest([self.pod, self.volumes, self.agent])
         return digest([self.pod, self.volumes] if self.volumes else self.pod)
+
+    @property
+    def fields(self) -> Json:
+        """As the spec of a Sandbox has them."""
+        return (
+            {"template": self.pod}
+            | ({"volumeClaimTemplates": self.volumes} if self.volumes else {})
+            | ({"agent": self.agent} if self.agent is not None else {})
+            | ({"runtimes": [{"name": AGENT_RUNTIME}]} if self.injected else {})
+        )
+
+    def check_honoured(self, *, in_use: bool) -> None:
+        """Refuses what no Pod or volume would get. If a pool has it `in_use`, only what may do harm."""
+        if unknown := unknown_fields(self.fields):
+            raise UnknownField(unknown, self.revision)
+        if not in_use and (reserved := reserved_fields(self.fields)):
+            raise InvalidSpec(f"{', '.join(reserved)}: only Sandfleet sets this, so remove it")
+
+    def check_for_pool(self, status: Json) -> None:
+        self.check_honoured(
+            in_use=self.revision in (status.get("updateRevision"), status.get("currentRevision"))
+        )
 
 
 def digest(value: object) -> str:
@@ -133,10 +165,7 @@ def sandbox_from(template: Template, namespace: str, pool: str, name: str, home:
         "apiVersion": names.SANDBOXES.api_version,
         "kind": "Sandbox",
         "metadata": {"namespace": namespace, "name": name, "labels": labels, "annotations": annotations},
-        "spec": {"template": template.pod}
-        | ({"volumeClaimTemplates": template.volumes} if template.volumes else {})
-        | ({"agent": template.agent} if template.agent is not None else {})
-        | ({"runtimes": [{"name": AGENT_RUNTIME}]} if template.injected else {}),
+        "spec": template.fields,
     }
 
 

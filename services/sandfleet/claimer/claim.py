@@ -143,6 +143,7 @@ class Claim:
         # First, so that an owner learns nothing of the pools in other namespaces.
         policy.check_namespace(self._key.owner, request.namespace)
         pool = await self._parts.pools.find(self.order.pool_key)
+        self._parts.pools.check_members(pool)
         terms = self._terms(pool)
         check_budget(record, terms)
         if request.image:

@@ -16,6 +16,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PoolInfo, State
 from sandfleet.resources import conditions, names
 from sandfleet.resources.features import agent_of, features_of
+from sandfleet.resources.last_good import INVALID_MEMBERS, INVALID_SPEC, ROLLOUT_STUCK, last_good
 from sandfleet.resources.pool import Pool
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.templates import InvalidSpec, Template, fetch_template, images_of
@@ -67,11 +68,23 @@ class Pools:
         return pool
 
     async def template(self, pool: Pool) -> Template:
+        """What a sandbox of the pool is made from now."""
+        if _is_stuck(pool) and (good := last_good(pool.status)):
+            return good
         (cluster, namespace, name), spec = pool.key, pool.spec
         kube = self._runtime.kube(cluster)
         if not spec.keys() & {"template", "templateRef"}:  # Too large for NATS, so cached without it.
             spec = (await kube.get(names.SANDBOX_SETS, namespace, name) or {}).get("spec", spec)
-        return await fetch_template(kube, namespace, spec)
+        template = await fetch_template(kube, namespace, spec)
+        template.check_for_pool(pool.status)
+        return template
+
+    def check_members(self, pool: Pool) -> None:
+        """The field that they lack may be the one that confines them."""
+        for each in self._by_home[pool.key]:
+            ready = conditions.find(each.status, "Ready")
+            if ready.get("reason") == INVALID_MEMBERS:
+                raise SandfleetError(Code.INVALID, f"pool {pool.key.name} is not usable: {ready['message']}")
 
     async def check_image(self, pool: Pool, image: str) -> None:
         patterns = pool.spec.get("allowedImages", [])
@@ -140,6 +153,8 @@ class Pools:
             desired=pool.replicas,
             available=stock.available(pool.id),
             updated=pool.status.get("updatedAvailableReplicas", 0),
+            revision=pool.status.get("updateRevision") or None,
+            last_good_revision=pool.status.get("currentRevision"),
             starting=self._starting.count(pool.id),
             claimed=self._holdings.by_pool.count(pool.key),
             waiting=stock.waiting(pool.id),
@@ -148,7 +163,10 @@ class Pools:
 
     def _current_revision(self, pool_id: str) -> str:
         pool = self._by_id.first(pool_id)
-        return str(pool.status.get("updateRevision", "")) if pool else ""
+        if pool is None:
+            return ""
+        good = pool.status.get("currentRevision") if _is_stuck(pool) else None
+        return str(good or pool.status.get("updateRevision", ""))
 
     def _on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         if changed := new or old:
@@ -160,6 +178,10 @@ class Pools:
         before, after = (pool and (pool.uid, pool.withdrawn, pool.deleting) for pool in (old, new))
         if (changed := new or old) and changed.home and before != after:
             self.on_places_change(changed.home)
+
+
+def _is_stuck(pool: Pool) -> bool:
+    return conditions.find(pool.status, "Ready").get("reason") in (ROLLOUT_STUCK, INVALID_SPEC)
 
 
 def _is_starting(member: Sandbox) -> bool:

@@ -231,6 +231,8 @@ class PodKeeper:
             raise Blocked(POD_CREATE_FAILED, f"it needs its NetworkPolicy first: {error}") from error
         try:
             template = await fetch_template(kube, namespace, whole["spec"])
+            if sandbox.phase != "Resuming":  # It has run as it is, and its volumes must stay within reach.
+                template.check_honoured(in_use=bool(sandbox.pool))
             created = await ensure_claims(kube, sandbox, template)
             if created and sandbox.phase == "Resuming":
                 self._emit(sandbox, "volume_created", f"resumes with a new, empty {', '.join(created)}", None)

@@ -9,9 +9,9 @@ from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.pod_keeper.images import digest_without_images
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.resources import conditions
-from sandfleet.resources.models import ignored_fields
 from sandfleet.resources.sandbox import PAUSED, START_FAILED, Sandbox, end_reason_for
 from sandfleet.resources.templates import containers_of
+from sandfleet.resources.unhonoured import ignored_fields
 
 NOT_READY = "PodNotReady"
 UPDATING = "InplaceUpdating"

@@ -12,6 +12,8 @@ class History:
     def __init__(self, trust_seconds: float) -> None:
         self.trust = Trust("", trust_seconds)
         self.backoff = Backoff()
+        self.fallback_backoff = Backoff()
+        """The last good revision can fail too, as when its image has been deleted."""
         self.admitted_at: dict[str, float] = {}
         """By UID, when a starting member's wait for a node or for quota ended."""
 
@@ -20,10 +22,14 @@ class History:
         """Whether old stock may be given up for it."""
         return self.trust.holds and not self.backoff.failures
 
-    def review(self, members: PoolMembers, revision: str, now: float) -> None:
+    def review(self, members: PoolMembers, revision: str, now: float, good: str | None = None) -> None:
+        """`good` is the last good revision, if that is another."""
         if revision != self.trust.revision:
             self.trust = Trust(revision, self.trust.seconds)
-        self.trust.review(members, now)
+        self.trust.review(members, now, replaces_another=good is not None)
+        self.fallback_backoff = (
+            self.fallback_backoff.after(members, good, now, self.trust.seconds) if good else Backoff()
+        )
         self.backoff = self.backoff.after(members, revision, now, self.trust.lasting_seconds)
         unready = {member.uid for member in (*members.starting, *members.dead)}
         self.admitted_at = {uid: at for uid, at in self.admitted_at.items() if uid in unready}

@@ -89,6 +89,12 @@ class PoolMembers:
     def old_stock(self, revision: str) -> list[Sandbox]:
         return [member for member in self.available if member.revision != revision]
 
+    def of_other_revisions(self, revision: str) -> list[Sandbox]:
+        return [member for member in (*self.available, *self.starting) if member.revision != revision]
+
+    def starting_of(self, revision: str | None) -> list[Sandbox]:
+        return [member for member in self.starting if member.revision == revision]
+
 
 def waits_for_capacity(member: Sandbox) -> bool:
     return member.reason in (UNSCHEDULABLE, POD_CREATE_FAILED)
@@ -99,21 +105,26 @@ class Plan:
     create: int
     surplus: list[Sandbox]
     outdated: list[Sandbox]
+    refill: int = 0
+    """How many to create of the fallback revision."""
 
 
-def plan(target: Target, members: PoolMembers, *, trusted: bool) -> Plan:
-    """Until the revision is `trusted`, an update makes room for one trial member and no more."""
+def plan(target: Target, members: PoolMembers, *, trusted: bool, fallback: str | None = None) -> Plan:
+    """Until the revision is `trusted`, an update makes room for one trial member and no more.
+    With a `fallback` revision the update stands still, and what is missing is made from that."""
 
     def least_useful_first(group: list[Sandbox]) -> list[Sandbox]:
         return sorted(group, key=lambda m: (m.revision == target.revision, -m.created_at, m.key.name))
 
     old_stock = least_useful_first(members.old_stock(target.revision))
-    if trusted:
-        spare = len(members.available) - (target.replicas - target.max_unavailable_in_update)
-    else:
+    if not trusted:
         spare = len(old_stock) - max(target.replicas - 1, 1)
+    elif fallback:
+        spare = 0
+    else:
+        spare = len(members.available) - (target.replicas - target.max_unavailable_in_update)
     # The only surge: in a pool of one, room for the trial would cost the whole stock.
-    size = 2 if target.replicas == 1 and old_stock and not trusted else target.replicas
+    size = 2 if target.replicas == 1 and (old_stock or fallback) and not trusted else target.replicas
     excess = len(members) - size
     if excess > 0:
         stock = least_useful_first(members.available)
@@ -122,8 +133,17 @@ def plan(target: Target, members: PoolMembers, *, trusted: bool) -> Plan:
         in_order = least_useful_first(members.starting) + stock
         return Plan(0, in_order[:excess], [])
     # An update deletes, and ordinary refilling replaces.
-    outdated = [member for member in members.starting if member.revision != target.revision]
+    outdated = [member for member in members.starting if member.revision not in (target.revision, fallback)]
     outdated += old_stock[: max(spare, 0)]
+    if fallback and not trusted:
+        # Neither revision may take the other's room with members that might never get ready.
+        outdated += least_useful_first(members.starting_of(target.revision))[:-1]
+        outdated += least_useful_first(members.starting_of(fallback))[::-1][max(-spare, 0) :]
     if outdated:
         return Plan(0, [], outdated)
-    return Plan(max(0, min(-excess, target.max_starting - len(members.starting))), [], [])
+    if not fallback:
+        return Plan(max(0, min(-excess, target.max_starting - len(members.starting))), [], [])
+    # A trial that hangs must not use up the budget of the refills, nor they its.
+    trial = int(excess < 0 and len(members.of_other_revisions(target.revision)) == len(members))
+    may_start = target.max_starting - len(members.starting_of(fallback))
+    return Plan(trial, [], [], max(0, min(-excess - trial, may_start)))

@@ -1,5 +1,6 @@
 """Reconciles one SandboxSet: look up, decide, write in growing batches, report."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
@@ -13,16 +14,19 @@ from sandfleet.pool_scaler.ignored import IgnoredFieldWarnings
 from sandfleet.pool_scaler.listing import NamespaceListing
 from sandfleet.pool_scaler.members import MemberWrites, Removal
 from sandfleet.pool_scaler.plan import PoolMembers, Target, plan
+from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero
 from sandfleet.pool_scaler.settings import PoolScalerSettings
-from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of
+from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of, why_halted
 from sandfleet.resources import conditions, names
 from sandfleet.resources.declared import Declared
+from sandfleet.resources.last_good import INVALID_MEMBERS, INVALID_SPEC, keeping, last_good
 from sandfleet.resources.pool import Pool
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.templates import (
     InvalidSpec,
     MissingTemplate,
     Template,
+    UnknownField,
     fetch_template,
     referenced_name,
     template_of,
@@ -153,21 +157,57 @@ class PoolScaler:
         inputs = self._inputs(key)
         try:
             template = await self._template(pool)
+            template.check_for_pool(pool.status)
             target = Target.of(pool.spec, template.revision)
         except InvalidSpec as error:
-            # Its template may have been withdrawn with it, and it cannot go while it has stock.
-            stock = [each for each in self._by_set[pool.id] if not each.locked and not each.deleting]
-            if pool.withdrawn and stock:
-                await self._writes.remove(pool, stock[:MAX_BATCH], Removal.SURPLUS)
-            reason = "TemplateNotFound" if isinstance(error, MissingTemplate) else "InvalidSpec"
-            return await self._report(pool, memory, None, Verdict(reason, str(error)))
+            return await self._reconcile_invalid(pool, memory, error, inputs)
+        is_settled = pool.status.get("currentRevision") == target.revision
+        good = template if is_settled else await self._last_good(pool, memory, target.revision)
         try:
-            again_at = await self._scale(pool, memory, template, target, inputs)
+            again_at = await self._scale(pool, memory, template, good, target, inputs)
         except KubeError as error:
             memory.batch_size, memory.status_written_at = self._settings.initial_batch_size, 0
-            await self._report(pool, memory, template, Verdict("WriteFailed", str(error)))
+            await self._report(pool, memory, template, good, Verdict("WriteFailed", str(error)))
             raise
-        return earliest(again_at, await self._report(pool, memory, template))
+        return earliest(again_at, await self._report(pool, memory, template, good))
+
+    async def _reconcile_invalid(
+        self, pool: Pool, memory: _Memory, error: InvalidSpec, inputs: _Inputs
+    ) -> float | None:
+        # Its template may have been withdrawn with it, and it cannot go while it has stock.
+        stock = [each for each in self._by_set[pool.id] if not each.locked and not each.deleting]
+        if pool.withdrawn and stock:
+            await self._writes.remove(pool, stock[:MAX_BATCH], Removal.SURPLUS)
+        good, target = await self._last_good(pool, memory, None), None
+        verdict = Verdict(INVALID_SPEC, str(error))
+        if isinstance(error, MissingTemplate):
+            verdict = Verdict("TemplateNotFound", str(error))
+        elif isinstance(error, UnknownField) and any(each.revision == error.revision for each in stock):
+            verdict = Verdict(INVALID_MEMBERS, f"its members were made without {error}")
+        elif good:
+            with contextlib.suppress(InvalidSpec):  # The fault may be in its budgets.
+                target = Target.of(pool.spec, good.revision)
+                verdict = Verdict(INVALID_SPEC, f"{error}; refills use revision {good.revision}")
+        again_at = await self._report(pool, memory, None, good, verdict)
+        if good and target:
+            return earliest(again_at, await self._scale(pool, memory, good, good, target, inputs))
+        return again_at
+
+    async def _last_good(self, pool: Pool, memory: _Memory, wanted: str | None) -> Template | None:
+        members = self._members(pool, memory)
+        if wanted and was_edited_at_size_zero(pool.status, members, wanted):
+            return None
+        old_stock = members.old_stock(wanted or "")
+        if (kept := last_good(pool.status)) or not old_stock:
+            return kept
+        # Its status names none, so the member that has been there longest tells.
+        oldest = min(old_stock, key=lambda member: member.created_at)
+        with contextlib.suppress(InvalidSpec):
+            whole = await self._sandboxes.fetch(oldest.key)
+            template = template_of(whole["spec"] if whole else {}, None)
+            template.check_honoured(in_use=True)
+            return template if template.revision == oldest.revision else None
+        return None
 
     def _inputs(self, key: Key) -> _Inputs:
         pool = self._pools.get(key)
@@ -189,23 +229,32 @@ class PoolScaler:
             return await fetch_template(kube, pool.key.namespace, whole["spec"] if whole else pool.spec)
 
     async def _scale(
-        self, pool: Pool, memory: _Memory, template: Template, target: Target, inputs: _Inputs
+        self,
+        pool: Pool,
+        memory: _Memory,
+        template: Template,
+        good: Template | None,
+        target: Target,
+        inputs: _Inputs,
     ) -> float | None:
         """Decides afresh before each batch, from one snapshot that includes our own writes."""
         turn_ends = time.monotonic() + TURN_SECONDS
+        history, earlier = memory.history, _earlier_revision(good, target.revision)
         while time.monotonic() < turn_ends and self._runtime.may_act(pool.key.cluster):
             if self._inputs(pool.key) != inputs:
                 return None  # That change has queued the key again.
             now, members = clock.now(), self._members(pool, memory)
-            memory.history.review(members, target.revision, now)
-            backoff = memory.history.backoff
-            decided = plan(target, members, trusted=memory.history.trusts_revision)
-            creates = backoff.allowed(decided.create, len(members.starting), now)
-            if not (members.dead or decided.surplus or decided.outdated or creates):
+            history.review(members, target.revision, now, earlier)
+            fallback = None if _moves_on(history, members, target.revision) else earlier
+            decided = plan(target, members, trusted=history.trusts_revision, fallback=fallback)
+            starting = members.starting_of(target.revision)
+            creates = history.backoff.allowed(decided.create, len(starting), now)
+            refills = history.fallback_backoff.allowed(decided.refill, len(members.starting_of(earlier)), now)
+            if not (members.dead or decided.surplus or decided.outdated or creates or refills):
                 memory.batch_size = self._settings.initial_batch_size
-                recheck_at = max(backoff.until, now + 1) if backoff.failures else None
-                lasts_at = memory.history.trust.next_change_at(members, now)
-                return earliest(members.next_change_at, recheck_at, lasts_at)
+                backoffs = (history.backoff, history.fallback_backoff)
+                rechecks = (max(backoff.until, now + 1) for backoff in backoffs if backoff.failures)
+                return earliest(members.next_change_at, history.trust.next_change_at(members, now), *rechecks)
             if not memory.listed:
                 await self._list(pool, memory)
                 continue
@@ -220,6 +269,8 @@ class PoolScaler:
                 await self._writes.remove(pool, decided.surplus[:size], why)
             elif decided.outdated:
                 await self._writes.remove(pool, decided.outdated[:size], Removal.OUTDATED)
+            elif good and refills:
+                await self._writes.create(pool, good, min(refills, size), memory.unsure)
             else:
                 await self._writes.create(pool, template, min(creates, size), memory.unsure)
             memory.batch_size = min(size * 2, MAX_BATCH)
@@ -240,22 +291,26 @@ class PoolScaler:
         )
 
     async def _report(
-        self, pool: Pool, memory: _Memory, template: Template | None, verdict: Verdict | None = None
+        self,
+        pool: Pool,
+        memory: _Memory,
+        template: Template | None,
+        good: Template | None,
+        verdict: Verdict | None = None,
     ) -> float | None:
         now, members = clock.now(), self._members(pool, memory)
         if (current := self._pools.get(pool.key)) and not current.deleting:
             counts = (pool.replicas, len(members), len(members.available))
             for gauge, count in zip(GAUGES, counts, strict=True):
                 gauge.labels(*_labels_of(pool)).set(count)
+        history, revision = memory.history, template.revision if template else ""
+        if template:
+            good = good_after(good, template, members, proven=_moves_on(history, members, revision))
         verdict = verdict or judge(
-            pool,
-            template.revision if template else "",
-            members,
-            memory.history.backoff,
-            memory.history.trust.crash,
+            pool, revision, members, history.backoff, history.trust.crash, _earlier_revision(good, revision)
         )
-        status = status_of(pool, template, members, verdict, now)
-        if status == pool.status:
+        status = status_of(pool, template, members, verdict, now) | keeping(pool.status, good)
+        if pool.status | status == pool.status:
             return None
         if now < memory.status_written_at + STATUS_PAUSE_SECONDS:
             return memory.status_written_at + STATUS_PAUSE_SECONDS
@@ -277,6 +332,17 @@ class PoolScaler:
         if after["reason"] != before.get("reason") and after["reason"] not in (FULL, FILLING):
             self._writes.report(pool, after["reason"], "pool_blocked", after["message"], warning=True)
         return None
+
+
+def _earlier_revision(good: Template | None, wanted: str) -> str | None:
+    revision = good.revision if good else None
+    return None if revision == wanted else revision
+
+
+def _moves_on(history: History, members: PoolMembers, revision: str) -> bool:
+    """Whether the revision is trusted, and nothing holds its new members up."""
+    is_trusted = history.trust.revision == revision and history.trusts_revision
+    return is_trusted and not why_halted(revision, members, history.backoff, history.trust.crash)
 
 
 def _labels_of(pool: Pool) -> tuple[str, str, str]:

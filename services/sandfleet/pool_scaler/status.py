@@ -6,6 +6,7 @@ from sandfleet.kube import Json
 from sandfleet.pool_scaler.backoff import Backoff
 from sandfleet.pool_scaler.plan import PoolMembers, waits_for_capacity
 from sandfleet.resources import conditions, names
+from sandfleet.resources.last_good import ROLLOUT_STUCK
 from sandfleet.resources.pool import Pool
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.templates import Template
@@ -26,19 +27,33 @@ class Verdict(NamedTuple):
 STALE = Verdict("CacheStale", "nothing is created or deleted until the watcher is heard from again")
 
 
-def judge(pool: Pool, revision: str, members: PoolMembers, backoff: Backoff, crash: str = "") -> Verdict:
-    """`crash` is remembered, since a member that crashes in a loop reports nothing while it is up."""
+def judge(
+    pool: Pool,
+    revision: str,
+    members: PoolMembers,
+    backoff: Backoff,
+    crash: str = "",
+    good: str | None = None,
+) -> Verdict:
+    """`crash` is remembered, since a member that crashes in a loop reports nothing while it is up.
+    `good` is the last good revision, if that is another."""
     is_full = len(members.available) >= pool.replicas
-    trouble = _trouble(members.starting, backoff, crash)
     old_stock = members.old_stock(revision)
+    if (good or old_stock) and (cause := why_halted(revision, members, backoff, crash)):
+        outlook = f"refills use revision {good}" if good else f"the old stock of {len(old_stock)} stays"
+        message = f"revision {revision} does not get or stay ready, so {outlook}: {cause}"
+        return Verdict(ROLLOUT_STUCK, message, is_full)
+    if is_full:
+        return Verdict(FULL, holds=True)
+    return _trouble(members.starting, backoff, crash) or Verdict(FILLING)
+
+
+def why_halted(revision: str, members: PoolMembers, backoff: Backoff, crash: str) -> str | None:
+    starting = members.starting_of(revision)
+    trouble = _trouble(starting, backoff, crash)
     # While any member is starting in the ordinary way, the update may yet move on.
-    is_halted = backoff.failures or crash or all(member.message for member in members.starting)
-    if trouble and old_stock and is_halted:
-        outlook = (
-            f"revision {revision} does not get or stay ready, so the old stock of {len(old_stock)} stays"
-        )
-        return Verdict("RolloutStuck", f"{outlook}: {trouble.message}", is_full)
-    return Verdict(FULL, holds=True) if is_full else trouble or Verdict(FILLING)
+    is_halted = backoff.failures or crash or all(member.message for member in starting)
+    return trouble.message if trouble and is_halted else None
 
 
 def _trouble(starting: list[Sandbox], backoff: Backoff, crash: str) -> Verdict | None:

@@ -48,8 +48,8 @@ class Trust:
     def follows(self, sandbox: Sandbox) -> bool:
         return sandbox.uid in self._claimed
 
-    def review(self, members: PoolMembers, now: float) -> None:
-        self._rolling = bool(members.old_stock(self.revision))
+    def review(self, members: PoolMembers, now: float, *, replaces_another: bool) -> None:
+        self._rolling = replaces_another or bool(members.old_stock(self.revision))
         present = {member.uid for member in (*members.available, *members.starting, *members.dead)}
         self.crashing_since = {uid: at for uid, at in self.crashing_since.items() if uid in present}
         for member in members.starting:

@@ -88,9 +88,7 @@ class SandboxClaims:
         if claim is None or whole is None:
             return
         try:
-            job = Job.read(
-                claim, parse_time(claim.status["claimStartTime"]) or 0, whole["spec"].get("envVars")
-            )
+            job = Job.read(claim, parse_time(claim.status["claimStartTime"]) or 0, whole["spec"])
         except SandfleetError as error:
             await self._complete(claim, claim.status["claimedReplicas"], error.info)
             return

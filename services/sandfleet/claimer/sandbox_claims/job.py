@@ -5,16 +5,24 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+import orjson
+
 from sandfleet.claimer.records import ClaimKey
 from sandfleet.claimer.terms import Order
 from sandfleet.kube import Json
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.durations import parse_duration
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_WAIT_SECONDS, ClaimRequest
+from sandfleet.messages.replies import Feature
+from sandfleet.messages.requests import (
+    MAX_LIFETIME_SECONDS,
+    MAX_REQUEST_BYTES,
+    MAX_WAIT_SECONDS,
+    ClaimRequest,
+)
 from sandfleet.resources import names
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.models import MOUNT_FIELDS_NOT_ACTED_ON
+from sandfleet.resources.models import AGENT_RUNTIME
 
 DEFAULT_TTL_SECONDS = 3600
 MAX_NAME_CHARS = 63
@@ -22,6 +30,14 @@ MAX_NAME_CHARS = 63
 DIGEST = "sandboxclaim"
 # As in OpenKruise Agents, except that no sandbox lives for ever.
 FALLBACKS = {"create_on_no_stock": True, "lifetime_seconds": MAX_LIFETIME_SECONDS}
+_PASSED_ON = (
+    "labels",
+    "annotations",
+    "envVars",
+    "createOnNoStock",
+    "reserveFailedSandbox",
+    "skipInitRuntime",
+)
 
 
 def owner_for(namespace: str) -> str:
@@ -50,9 +66,10 @@ class Job:
     shutdown_at: float | None
 
     @classmethod
-    def read(cls, claim: Declared, started_at: float, env_vars: Json | None = None) -> Self:
-        """Raises `SandfleetError` with code `invalid`. A cached claim lacks the values of `env_vars`."""
-        spec, update = claim.spec, claim.spec.get("inplaceUpdate", {})
+    def read(cls, claim: Declared, started_at: float, spec: Json) -> Self:
+        """Raises `SandfleetError` with code `invalid`. `spec` is the whole one, which no cache holds."""
+        update = spec.get("inplaceUpdate", {})
+        _refuse_what_we_lack(spec)
         if len(claim.key.name) > MAX_NAME_CHARS:
             raise _invalid(
                 f"metadata.name becomes a label, so it may have {MAX_NAME_CHARS} characters at most"
@@ -65,17 +82,17 @@ class Job:
         shutdown_at = parse_time(spec.get("shutdownTime"))
         if shutdown_at is not None and shutdown_at <= started_at:
             raise _invalid("spec.shutdownTime has passed")
-        passed_on = ("labels", "annotations", "createOnNoStock", "reserveFailedSandbox", "skipInitRuntime")
+        if shutdown_at is not None and shutdown_at > started_at + 1 + MAX_LIFETIME_SECONDS:
+            raise _invalid(f"spec.shutdownTime must be within {MAX_LIFETIME_SECONDS // 86400} days")
         request = ClaimRequest.check(
-            {field: spec.get(field) for field in passed_on}
+            {field: spec.get(field) for field in _PASSED_ON}
             | {"id": "replica", "pool": spec.get("templateName"), "namespace": claim.key.namespace}
             | {"wait": True, "image": update.get("image") or None, "waitReadyTimeoutSeconds": ready}
-            | (
-                {}
-                if spec.get("skipInitRuntime")
-                else {"envVars": env_vars, "dynamicVolumesMount": _mounts(spec)}
-            )
+            | {"dynamicVolumesMount": _mounts(spec)}
+            | {"requiredFeatures": [Feature.AGENT.value] if spec.get("runtimes") else None}
         )
+        if (size := len(orjson.dumps(spec))) > MAX_REQUEST_BYTES:
+            raise _invalid(f"spec: {size} bytes is over the limit of {MAX_REQUEST_BYTES >> 10} KiB")
         request.labels = request.labels | {names.CLAIM_NAME_LABEL: claim.key.name}
         return cls(claim, request, min(started_at + (timeout or 0), shutdown_at or math.inf), shutdown_at)
 
@@ -93,9 +110,20 @@ class Job:
         return Order(key.owner, request, DIGEST, 0, now_in_nats, FALLBACKS, self.shutdown_at, left)
 
 
+def _refuse_what_we_lack(spec: Json) -> None:
+    update = spec.get("inplaceUpdate", {})
+    if update.get("resources"):
+        raise _invalid("spec.inplaceUpdate.resources is not supported: a sandbox's size is its pool's")
+    if update.get("timeout") and spec.get("waitReadyTimeout", update["timeout"]) != update["timeout"]:
+        raise _invalid("give spec.waitReadyTimeout or spec.inplaceUpdate.timeout, not both")
+    if any(runtime.get("name") != AGENT_RUNTIME for runtime in spec.get("runtimes", ())):
+        raise _invalid(f"spec.runtimes: no runtime but {AGENT_RUNTIME} is supported")
+
+
 def _mounts(spec: Json) -> list[Json]:
+    """Without empty fields, which Go clients write out."""
     return [
-        {field: value for field, value in mount.items() if value and field not in MOUNT_FIELDS_NOT_ACTED_ON}
+        {field: value for field, value in mount.items() if value not in (None, "", {})}
         for mount in spec.get("dynamicVolumesMount", ())
     ]
 

@@ -6,7 +6,6 @@ from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, ErrorInfo
 from sandfleet.resources import conditions
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.models import ignored_fields
 
 CLAIMING = "Claiming"
 COMPLETED = "Completed"
@@ -59,8 +58,5 @@ def _status(
         "message": message,
         "claimedReplicas": claimed,
         "claimStartTime": old.get("claimStartTime") or format_time(now),
-        "conditions": [
-            *(conditions.condition(old, *verdict, message, now) for verdict in verdicts),
-            *conditions.ignored_fields_conditions(old, ignored_fields(claim.spec), now),
-        ],
+        "conditions": [conditions.condition(old, *verdict, message, now) for verdict in verdicts],
     }

@@ -1,0 +1,57 @@
+"""A pool whose new template does not work stays stocked from the last one that did."""
+
+from sandfleet.resources.names import REVISION_LABEL, SANDBOXES
+from tests.support.waiting import eventually_equal
+from tests.support.world import UNPULLABLE, is_ready, pod_template
+
+PATIENCE = 30
+
+
+async def wait_for_stock(world, *revisions):
+    async def stock():
+        members = await world.pool_members()
+        return [member["metadata"]["labels"][REVISION_LABEL] for member in members if is_ready(member)]
+
+    await eventually_equal(stock, list(revisions), PATIENCE)
+
+
+async def test_a_stuck_pool_refills_from_its_last_good_revision_with_no_member_or_leader_left(world):
+    await world.full_pool(3)
+    good = (await world.pool())["status"]["updateRevision"]
+    await world.apply_pool(3, template=UNPULLABLE)
+    await world.wait_for_reason("RolloutStuck")
+
+    await world.stop("pool-scaler")
+    for name in await world.member_names():
+        await world.delete(SANDBOXES, name)
+    await world.wait_until_waiting(0)
+    cold = await world.claim("cold", createOnNoStock=True, timeoutSeconds=PATIENCE)
+    await world.start("pool-scaler")
+
+    await wait_for_stock(world, good, good)
+    assert cold["sandbox"]["image"] == "example:1"
+    for number in range(3):
+        assert (await world.claim(f"job-{number}"))["sandbox"]["image"] == "example:1"
+    await world.wait_for_reason("RolloutStuck")
+    shown = await world.run("sandfleet", "pools", "-n", world.namespace)
+    assert (f"refills use revision {good}" in shown, "ErrImagePull" in shown) == (True, True), shown
+
+    await world.full_pool(3, template=pod_template(image="example:2"))
+
+    async def is_the_new_one_kept():
+        status = (await world.pool())["status"]
+        return status["currentRevision"] == status["updateRevision"]
+
+    await eventually_equal(is_the_new_one_kept, True)
+
+
+async def test_a_pool_whose_new_template_is_refused_refills_from_its_last_good_revision(world):
+    await world.full_pool(1)
+    good = (await world.pool())["status"]["updateRevision"]
+    await world.apply_pool(1, template={"spec": {"containers": []}})
+    await world.wait_for_reason("InvalidSpec")
+
+    await world.claim("job")
+
+    await wait_for_stock(world, good)
+    assert f"refills use revision {good}" in (await world.wait_for_reason("InvalidSpec"))["message"]
