@@ -8,6 +8,7 @@ from sandfleet.client import AsyncClient, AsyncSandbox, Code, SandfleetError, St
 from sandfleet.client.claiming import ClaimOptions
 from sandfleet.e2b_api.bodies import DEFAULT_TIMEOUT_SECONDS, NewSandbox
 from sandfleet.e2b_api.errors import ApiError
+from sandfleet.e2b_api.kruise_metadata import with_kruise_options
 from sandfleet.e2b_api.views import METADATA_ANNOTATION, ON_TIMEOUT_ANNOTATION
 from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.messages.replies import Feature
@@ -22,7 +23,7 @@ def claim_options(new: NewSandbox, namespace: str, wait_seconds: float) -> Claim
     if not is_subdomain(new.template_id):
         raise ApiError(404, f"there is no template {quoted(new.template_id)}: a template is a pool's name")
     annotations = {METADATA_ANNOTATION: _as_text(new.metadata)} if new.metadata else {}
-    return ClaimOptions(
+    options = ClaimOptions(
         namespace=namespace,
         timeout_seconds=wait_seconds,
         lifetime_seconds=new.timeout or DEFAULT_TIMEOUT_SECONDS,
@@ -34,6 +35,7 @@ def claim_options(new: NewSandbox, namespace: str, wait_seconds: float) -> Claim
         required_features=[Feature.DISK_ONLY_PAUSE.value if new.auto_pause else Feature.AGENT.value],
         previews="public" if new.network.allow_public_traffic else "private",
     )
+    return with_kruise_options(options, new.metadata)
 
 
 async def claim_once(client: AsyncClient, pool: str, options: ClaimOptions, key: str) -> AsyncSandbox:
