@@ -19,7 +19,7 @@ def stack(tmp_path):
     stack.down()
 
 
-def test_postgres_is_private_survives_a_stop_and_a_crash_and_ends_with_the_stack(stack):
+def test_postgres_is_private_survives_a_stop_and_a_crash_and_comes_back_with_the_stack(stack):
     program, url = stack.directory / "bin" / "psql", stack.database_url
     assert url.startswith("postgresql://sandfleet:")
     settings = "SELECT current_setting('listen_addresses'), current_setting('fsync')"
@@ -43,3 +43,6 @@ def test_postgres_is_private_survives_a_stop_and_a_crash_and_ends_with_the_stack
     stack.down()
     assert not server.alive
     assert files.is_relative_to(stack.directory) or not files.exists()
+
+    stack.up(StackOptions(services=[], owner_pid=os.getpid()))
+    assert psql(program, url, "TABLE kept") == "42"

@@ -10,7 +10,7 @@ from sandfleet.devstack import Stack, StackOptions
 from sandfleet.devstack.addresses import take_free_slot
 from sandfleet.devstack.guard import end_everything, spawn_guard
 from sandfleet.devstack.parts import wait_until_ready
-from sandfleet.devstack.postgres import create_postgres, postgres_part, postgres_url
+from sandfleet.devstack.postgres import postgres_part, postgres_url, prepare_postgres
 from sandfleet.devstack.processes import Process, ProcessTable, inherited_env
 from sandfleet.devstack.state import State, reset_directory
 from tests.support.nats_servers import free_ports
@@ -101,7 +101,7 @@ class ProcessPostgres:
         state.save(self._directory)
         reset_directory(self._directory)
         spawn_guard(self._directory, state, holder)
-        create_postgres(self._directory, state, print)
+        prepare_postgres(self._directory, state, print)
         part, processes = postgres_part(self._directory, state), ProcessTable(self._directory)
         part.spawn(processes)
         wait_until_ready([part], processes)

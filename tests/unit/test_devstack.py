@@ -1,5 +1,7 @@
 """The parts of the local stack that need no servers."""
 
+import os
+import socket
 import subprocess
 import sys
 from ipaddress import IPv4Network
@@ -18,6 +20,7 @@ from sandfleet.devstack.node.simulated_status import needs_report, next_status
 from sandfleet.devstack.node.status import condition_is_true, needs_deleting
 from sandfleet.devstack.node.volumes import Mount, link_into, make_source, mount_path
 from sandfleet.devstack.processes import Process, ProcessTable, inherited_env
+from sandfleet.devstack.state import STATE_FILE, State
 from sandfleet.kube import Json
 
 
@@ -100,6 +103,57 @@ def test_bad_options_are_refused_before_anything_is_made(
     with pytest.raises(StackError, match=message):
         Stack(tmp_path / "new").up(options)
     assert not (tmp_path / "new").exists()
+
+
+@pytest.fixture
+def earlier(tmp_path: Path) -> State:
+    """A stack with one member that has run here, and left a file."""
+    slot, holder = addresses.take_free_slot()
+    holder.close()
+    state = State(
+        slot=slot,
+        node="process",
+        clusters=["hub", "member-1"],
+        settings={},
+        external_nats_url=None,
+        owner=None,
+    )
+    state.admin_tokens["hub"] = "token"
+    state.port("nats")
+    state.save(tmp_path)
+    (tmp_path / "nats").mkdir()
+    (tmp_path / "nats/precious").touch()
+    return state
+
+
+def test_what_cannot_carry_on_with_the_earlier_stack_is_refused(tmp_path: Path, earlier: State) -> None:
+    def refuses(cause: str, **options) -> None:
+        with pytest.raises(StackError, match=f"{cause}.*--fresh"):
+            Stack(tmp_path).up(StackOptions(services=[], owner_pid=os.getpid(), **options))
+        assert (tmp_path / "nats/precious").exists()
+
+    refuses("has the process node", node="simulated")
+    refuses("has --members 1", members=0)
+    for port in (addresses.slot_ports(earlier.slot)[0], earlier.port("nats")):
+        with socket.create_server((addresses.LOOPBACK, port)):
+            refuses(f"needs port {port}")
+    (tmp_path / STATE_FILE).write_text("{")
+    refuses("is damaged")
+
+
+def test_fresh_deletes_the_earlier_stack(
+    tmp_path: Path, earlier: State, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    # An etcd that exits ends `up` soon after the deletion.
+    (programs_folder := tmp_path / "programs").mkdir()
+    (programs_folder / "etcd").write_text("#!/bin/sh\necho etcd Version: 3.5.0\n")
+    (programs_folder / "etcd").chmod(0o700)
+    monkeypatch.setenv("PATH", f"{programs_folder}:{os.environ['PATH']}")
+
+    result = CliRunner().invoke(app, ["up", "--fresh", "--node", "simulated", "--dir", str(tmp_path)])
+
+    assert "hub-etcd exited" in result.output
+    assert not (tmp_path / "nats/precious").exists()
 
 
 def test_other_systems_are_pointed_to_docker_compose(monkeypatch: pytest.MonkeyPatch) -> None:

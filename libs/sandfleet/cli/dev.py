@@ -42,10 +42,21 @@ Settings = Annotated[
 @app.command()
 def up(
     directory: Directory = DEFAULT_DIRECTORY,
-    members: Annotated[int, typer.Option(help="How many clusters to start and register with the hub.")] = 0,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Delete the earlier stack's data, and start with none.")
+    ] = False,
+    members: Annotated[
+        int | None,
+        typer.Option(
+            help="How many clusters to start and register with the hub. By default as before, or 0."
+        ),
+    ] = None,
     node: Annotated[
-        NodeKind, typer.Option(help="Run pods as local processes, or only report them Ready.")
-    ] = NodeKind.PROCESS,
+        NodeKind | None,
+        typer.Option(
+            help="Run pods as local processes, or only report them Ready. By default as before, or process."
+        ),
+    ] = None,
     postgres: Annotated[
         bool, typer.Option("--postgres", help="Keep the inventory in PostgreSQL instead of SQLite.")
     ] = False,
@@ -54,16 +65,19 @@ def up(
     ] = True,
     settings: Settings = None,
 ) -> None:
-    """Start a new stack, return when it is ready, and leave it running."""
+    """Start the stack with the data that it had before, return when it is ready, and leave it running."""
     with _stack(directory) as stack:
         from sandfleet.devstack import StackOptions
-        from sandfleet.devstack.state import POOLS
+        from sandfleet.devstack.state import POOLS, State
 
+        earlier = None if fresh else State.load(stack.directory)
+        kind = node or (earlier.node if earlier and earlier.has_run else NodeKind.PROCESS)
         options = StackOptions(
-            node=node.value,
+            fresh=fresh,
+            node=node.value if node else None,
             members=members,
             postgres=postgres,
-            pools=POOLS if pools and node is NodeKind.PROCESS else (),
+            pools=POOLS if pools and kind == NodeKind.PROCESS else (),
             settings=_parse(settings),
         )
         stack.up(options, progress=lambda line: typer.echo(line, err=True))
@@ -75,7 +89,7 @@ def up(
 
 @app.command()
 def down(directory: Directory = DEFAULT_DIRECTORY) -> None:
-    """Stop every process of the stack, pods included. The logs stay."""
+    """Stop every process of the stack, pods included. The data and the logs stay."""
     with _stack(directory) as stack:
         was_running = stack.down()
     typer.echo("The stack is down." if was_running else f"No stack was running in {stack.directory}.")

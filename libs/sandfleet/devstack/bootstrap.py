@@ -16,7 +16,7 @@ from sandfleet.resources.cluster_models import parse_resource_list
 from sandfleet.resources.conditions import is_true
 from sandfleet.resources.generated import NATS_TENANTS, TENANTS_FILE, change_secret
 from sandfleet.resources.install import InstallError, install_crds
-from sandfleet.resources.names import SYSTEM_NAMESPACE
+from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
 from sandfleet.resources.offloading import node_name
 from sandfleet.runtime.service import Service
 
@@ -88,6 +88,17 @@ def wait_until_pods_are_admitted(clusters: Sequence[Cluster]) -> None:
             await asyncio.sleep(POLL_SECONDS)
 
     _in_each(clusters, step, "waiting for the default service account")
+
+
+def unregistered(hub: Cluster, members: Sequence[Cluster]) -> list[Cluster]:
+    """The others are left as they are, since their registration may have been edited."""
+    found: list[Cluster] = []
+
+    async def step(kube: Kube) -> None:
+        found.extend([member for member in members if not await kube.get(PEDIA_CLUSTERS, "", member.name)])
+
+    in_hub(hub, step, "reading the members")
+    return found
 
 
 def register_members(hub: Cluster, members: Sequence[Cluster]) -> None:

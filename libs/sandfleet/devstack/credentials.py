@@ -26,17 +26,20 @@ class Context(NamedTuple):
 def create_credentials(
     directory: Path, state: State, services: Sequence[str], sidecars: Sequence[str] = ()
 ) -> dict[str, str]:
-    """Fills in the state's secrets and writes the clusters' files. Returns each service's token."""
-    state.signing_keys = f"k1:{secrets.token_hex(32)}"
-    state.nats_passwords = {user: secrets.token_hex(16) for user in (ADMIN_USER, *services, *sidecars)}
-    state.admin_tokens = {name: secrets.token_hex(16) for name in state.clusters}
+    """Adds the secrets that the state lacks, and writes the clusters' files. Returns each service's token."""
+    state.signing_keys = state.signing_keys or f"k1:{secrets.token_hex(32)}"
+    for user in (ADMIN_USER, *services, *sidecars):
+        state.nats_passwords.setdefault(user, secrets.token_hex(16))
+    for name in state.clusters:
+        state.admin_tokens.setdefault(name, secrets.token_hex(16))
     service_tokens = {service: secrets.token_hex(16) for service in services}
     clusters = [Cluster(directory, state, name) for name in state.clusters]
     contexts = {c.name: Context(c.url, c.certificate, state.admin_tokens[c.name]) for c in clusters}
     for cluster in clusters:
-        cluster.home.mkdir(mode=0o700)
+        cluster.home.mkdir(mode=0o700, exist_ok=True)
         _write_server_identity(cluster.name, cluster.certificate, cluster.key)
-        write_private(cluster.service_account_key, pem_of(new_key()))
+        if not cluster.service_account_key.exists():
+            write_private(cluster.service_account_key, pem_of(new_key()))
         lines = [f"{state.admin_tokens[cluster.name]},admin,admin,system:masters"]
         if cluster.name == HUB:
             lines += [f"{token},{account_user(name)},{name}" for name, token in service_tokens.items()]
@@ -66,6 +69,8 @@ def write_kubeconfig(path: Path, contexts: Mapping[str, Context]) -> None:
 
 
 def _write_server_identity(server: str, certificate_file: Path, key_file: Path) -> None:
+    if certificate_file.exists():
+        return
     certificate, key = self_signed(f"sandfleet local {server}")
     write_private(key_file, key)
     write_private(certificate_file, certificate)

@@ -24,17 +24,21 @@ def pool_manifest(name: str) -> Json:
     return dict(yaml.safe_load(files("sandfleet.devstack").joinpath(f"{name}-pool.yaml").read_text()))
 
 
-def install(hub: Cluster, state: State, pools: Sequence[str], progress: Progress) -> dict[str, str]:
+def install(
+    hub: Cluster, state: State, earlier_key: str | None, pools: Sequence[str], progress: Progress
+) -> dict[str, str]:
     """Returns the variables. The pools fill meanwhile, and a claim need not wait for that."""
-    key = new_key()
+    key = earlier_key or new_key()
     if INTERPRETER_POOL in pools and not (find_spec("ipykernel") and find_spec("jupyter_client")):
         progress(f"Leaving out the pool {INTERPRETER_POOL}, which needs the extra sandfleet[interpreter]")
         pools = [name for name in pools if name != INTERPRETER_POOL]
 
     async def step(kube: Kube) -> None:
-        await store_key(kube, SYSTEM_NAMESPACE, key, GRANT)
+        if not earlier_key:  # One that was revoked stays so.
+            await store_key(kube, SYSTEM_NAMESPACE, key, GRANT)
         for name in pools:
-            await kube.apply(SANDBOX_SETS, pool_manifest(name))
+            if not await kube.get(SANDBOX_SETS, GRANT.namespace, name):
+                await kube.apply(SANDBOX_SETS, pool_manifest(name))
 
     bootstrap.in_hub(hub, step, "installing the API key and the pools")
     return {

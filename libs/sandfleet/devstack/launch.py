@@ -1,4 +1,4 @@
-"""Brings up a new stack in an empty directory, overlapping the slow steps."""
+"""Brings up a stack, overlapping the slow steps. Each step keeps what an earlier start has left."""
 
 import os
 import shlex
@@ -11,7 +11,7 @@ from sandfleet.devstack.credentials import Context, create_credentials, write_ku
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.nats_server import nats_part, nats_pid_path, nats_url, tenants_path, write_nats_config
 from sandfleet.devstack.parts import Part, wait_until_ready
-from sandfleet.devstack.postgres import create_postgres, postgres_part
+from sandfleet.devstack.postgres import postgres_part, prepare_postgres
 from sandfleet.devstack.processes import ProcessTable
 from sandfleet.devstack.services import (
     CLUSTER_SYNCHRO,
@@ -22,7 +22,7 @@ from sandfleet.devstack.services import (
     service_kubeconfig,
     service_part,
 )
-from sandfleet.devstack.state import HUB, State, write_private
+from sandfleet.devstack.state import HUB, State, link_program, read_env, write_private
 from sandfleet.runtime.service import (
     Service,
     Sidecar,
@@ -42,7 +42,7 @@ def launch(
     postgres: bool,
     pools: Sequence[str],
 ) -> None:
-    processes = ProcessTable(directory)
+    processes, has_run = ProcessTable(directory), state.has_run
 
     def spawn(parts: list[Part]) -> list[Part]:
         for part in parts:
@@ -50,7 +50,7 @@ def launch(
         return parts
 
     state.programs = programs.find_programs(_packages(state), processes.log_path("fetch"), progress)
-    (directory / "bin" / "kubectl").symlink_to(state.programs["kubectl"])
+    link_program(directory, state, "kubectl")
     tokens = create_credentials(directory, state, service_names(), sidecar_names())
     clusters = [Cluster(directory, state, name) for name in state.clusters]
     hub, *members = clusters
@@ -63,7 +63,7 @@ def launch(
     servers = spawn([cluster.apiserver() for cluster in clusters])
     if postgres:
         progress("Starting PostgreSQL")
-        create_postgres(directory, state, progress)
+        prepare_postgres(directory, state, progress)
         servers += spawn([postgres_part(directory, state)])
     services = _load_services(wanted, progress)
     sidecars = _load_sidecars(progress)
@@ -76,6 +76,8 @@ def launch(
         write_nats_config(directory, state, services | sidecars)
         servers += spawn([nats_part(directory, state)])
     wait_until_ready(servers, processes)
+    if has_run:
+        state.save(directory)  # The hub is about to learn of any new member, so a failed start must keep it.
 
     # Before the controller manager starts: its garbage collector looks for new kinds only every 30 s.
     bootstrap.install(clusters, services, state.hub_resources)
@@ -84,7 +86,9 @@ def launch(
     ours = spawn([service_part(directory, state, name, name, {}) for name in wanted])
     wait_until_ready(controllers, processes)
     bootstrap.wait_until_pods_are_admitted(clusters)
-    e2b_variables = e2b.install(hub, state, pools, progress)
+    key = read_env(directory).get("E2B_API_KEY") if (directory / "env").exists() else None
+    e2b_variables = e2b.install(hub, state, key, pools, progress)
+    members = bootstrap.unregistered(hub, members)
     if members:
         progress(f"Registering {', '.join(member.name for member in members)}")
         bootstrap.register_members(hub, members)

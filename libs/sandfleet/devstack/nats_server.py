@@ -58,7 +58,8 @@ def write_nats_config(directory: Path, state: State, services: "Mapping[str, Ser
     listen, store_dir = state.address(NATS), str(directory / "nats")
     text = nats_config(services, state.nats_passwords, listen=listen, store_dir=store_dir, tenants=True)
     write_private(directory / "config" / "nats.conf", text)
-    write_private(tenants_path(directory), "")
+    if not tenants_path(directory).exists():
+        write_private(tenants_path(directory), "")
 
 
 def nats_url(state: State, user: str = ADMIN_USER) -> str:

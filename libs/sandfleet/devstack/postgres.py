@@ -15,7 +15,7 @@ from sandfleet.devstack.addresses import LOOPBACK
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.parts import Part
 from sandfleet.devstack.processes import KILL_SECONDS, POLL_SECONDS, ProcessTable, as_user, inherited_env
-from sandfleet.devstack.state import State, write_private
+from sandfleet.devstack.state import STATE_FILE, State, link_program, remove, write_private
 
 POSTGRES = "postgres"
 USER = "sandfleet"
@@ -25,8 +25,11 @@ FAST_SHUTDOWN = signal.SIGINT
 SETUP_SECONDS = 120
 SHUTDOWN_SECONDS = 3
 # PostgreSQL does not run as root. Root's server runs as nobody, who may be unable to enter the stack's
-# directory and $TMPDIR, so its data is kept here.
+# directory and $TMPDIR, so its data is here while the stack is up, and in `STOPPED` while it is down.
 PUBLIC_DIRECTORY = Path("/tmp")
+STOPPED = "postgres.stopped"
+# A copy has this name while it is not whole.
+PARTIAL = "postgres.partial"
 SERVER_SETTINGS = {
     "listen_addresses": LOOPBACK,
     "unix_socket_directories": "",
@@ -42,28 +45,42 @@ def postgres_url(state: State, database: str = DATABASE) -> str:
     return f"postgresql://{USER}:{state.postgres_password}@{state.address(POSTGRES)}/{database}"
 
 
-def create_postgres(directory: Path, state: State, progress: programs.Progress) -> None:
-    """Finds the programs and makes the data directory, with one user and one empty database."""
+def prepare_postgres(directory: Path, state: State, progress: programs.Progress) -> None:
+    """Finds the programs, and the earlier data. Without any, makes one user and one empty database."""
     processes = ProcessTable(directory)
     state.programs |= programs.find_programs([programs.POSTGRESQL], processes.log_path("fetch"), progress)
-    state.postgres_password = secrets.token_hex(16)
-    (directory / "bin" / "psql").symlink_to(state.programs["psql"])
+    link_program(directory, state, "psql")
     user = programs.POSTGRESQL.user
-    if user is None:
-        (directory / POSTGRES).mkdir(mode=0o700)
-    else:
-        public = Path(tempfile.mkdtemp(prefix=_public_prefix(processes), dir=PUBLIC_DIRECTORY))
-        public.chmod(0o711)
-        (directory / POSTGRES).symlink_to(public)
+    if not state.postgres_password:  # What a setup that did not finish has left.
+        remove(directory / POSTGRES)
+        remove(directory / STOPPED)
+    if not (directory / POSTGRES).exists():
+        _make_home(directory, user)
     data = _data_directory(directory)
+    if (directory / STOPPED).exists():
+        _copy_back(directory, data, user)
+    if (data / "PG_VERSION").exists():
+        return
+    if state.postgres_password:
+        progress("PostgreSQL's data is gone, so the inventory is built again from the clusters")
+    state.postgres_password = state.postgres_password or secrets.token_hex(16)
+    remove(data)
+    try:
+        _create(data, state, state.postgres_password, processes.log_path(POSTGRES))
+    except BaseException:
+        remove(data)  # Or the next start would take it for whole.
+        raise
+
+
+def _create(data: Path, state: State, password: str, log: Path) -> None:
+    user = programs.POSTGRESQL.user
     password_file = data.with_name("password")
     data.mkdir(mode=0o700)
-    write_private(password_file, state.postgres_password)
+    write_private(password_file, password)
     if user is not None:
         for path in (data, password_file):
             os.chown(path, user, user)
 
-    log = processes.log_path(POSTGRES)
     access = [f"--username={USER}", f"--pwfile={password_file}", "--auth=scram-sha-256"]
     _set_up([state.programs["initdb"], *access, "--encoding=UTF8", "--no-locale", "--no-sync"], data, log)
     password_file.unlink()
@@ -89,13 +106,41 @@ def postgres_part(directory: Path, state: State) -> Part:
 
 
 def end_postgres(directory: Path) -> None:
-    """For good. Asked first, since a killed server leaves shared memory behind."""
+    """Until the next `up`. Asked first, since a killed server leaves shared memory behind."""
     processes = ProcessTable(directory)
     processes.stop([POSTGRES], grace_seconds=SHUTDOWN_SECONDS, first_signal=signal.SIGQUIT)
+    data = _data_directory(directory)
+    is_outside = (directory / POSTGRES).is_symlink() and data.exists()
+    if is_outside and (directory / STATE_FILE).exists() and not (directory / STOPPED).exists():
+        try:
+            remove(directory / PARTIAL)
+            shutil.copytree(data, directory / PARTIAL, symlinks=True)
+            (directory / PARTIAL).rename(directory / STOPPED)
+        except OSError as error:
+            raise StackError(f"PostgreSQL's data stays in {data}, as it cannot be copied: {error}") from error
     for public in PUBLIC_DIRECTORY.glob(f"{_public_prefix(processes)}*"):
         with suppress(OSError):
             if public.lstat().st_uid == os.geteuid():
                 shutil.rmtree(public)
+
+
+def _make_home(directory: Path, user: int | None) -> None:
+    (home := directory / POSTGRES).unlink(missing_ok=True)  # A link to where the data was.
+    if user is None:
+        home.mkdir(mode=0o700)
+    else:
+        public = Path(tempfile.mkdtemp(prefix=_public_prefix(ProcessTable(directory)), dir=PUBLIC_DIRECTORY))
+        public.chmod(0o711)
+        home.symlink_to(public)
+
+
+def _copy_back(directory: Path, data: Path, user: int | None) -> None:
+    shutil.copytree(directory / STOPPED, data, symlinks=True)
+    if user is not None:
+        for path in (*data.rglob("*"), data):
+            os.chown(path, user, user, follow_symlinks=False)
+    remove(directory / PARTIAL)
+    remove((directory / STOPPED).rename(directory / PARTIAL))
 
 
 def _public_prefix(processes: ProcessTable) -> str:

@@ -6,10 +6,12 @@ import signal
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from sandfleet.devstack.addresses import LOOPBACK, MAX_MEMBERS, hold_slot, is_free, take_free_slot
 from sandfleet.devstack.cluster import Cluster
+from sandfleet.devstack.earlier import earlier_stack, take_slot_again
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.guard import GUARD, end_everything, spawn_guard
 from sandfleet.devstack.interrupts import undone_on_failure
@@ -37,6 +39,8 @@ from sandfleet.devstack.state import (
     StackOptions,
     State,
     locked,
+    make_subdirectories,
+    read_env,
     refuse_foreign_files,
     reset_directory,
 )
@@ -64,7 +68,10 @@ class Stack:
         self._processes = ProcessTable(self.directory)
 
     def up(self, options: StackOptions | None = None, progress: Progress | None = None) -> None:
-        """Start an empty stack and return when it is ready. Nothing is left running if that fails."""
+        """Start the stack, with the data that it had before, and return when it is ready.
+
+        Nothing is left running if that fails.
+        """
         # Late, so that the other commands and the guard start quickly.
         from sandfleet.devstack.launch import launch
         from sandfleet.runtime.service import service_names
@@ -80,28 +87,26 @@ class Stack:
             with locked(self.directory, seconds=0, busy=f"a stack is already starting in {self.directory}"):
                 refuse_foreign_files(self.directory)
                 self._refuse_if_running()
+                earlier, report = earlier_stack(self.directory, options), progress or (lambda _: None)
                 with undone_on_failure(lambda: end_everything(self.directory)):
-                    state = self._begin(options, owner)
-                    launch(
-                        self.directory,
-                        state,
-                        wanted,
-                        progress or (lambda _: None),
-                        postgres=options.postgres,
-                        pools=options.pools,
-                    )
+                    end_everything(self.directory)  # Whatever outlived a crash.
+                    if earlier:
+                        state = self._carry_on(earlier, options, owner, report)
+                    else:
+                        state = self._begin(options, owner)
+                    postgres = options.postgres or bool(state.postgres_password)
+                    launch(self.directory, state, wanted, report, postgres=postgres, pools=options.pools)
                     state.is_up = True
                     state.save(self.directory)
         except OSError as error:
             raise StackError(f"cannot set up a stack in {self.directory}: {error}") from error
 
     def down(self) -> bool:
-        """End every process, pods included, and say whether any part ran. The logs stay."""
+        """End every process, pods included, and say whether any part ran. The data and the logs stay."""
         running = self.running() if (self.directory / STATE_FILE).exists() else []
         if state := State.load(self.directory):
             state.is_up = False
             state.save(self.directory)
-            # The servers' data is never read again, so only the services are asked politely.
             services = [name for name in running if service_of(state, name)]
             self._processes.stop(services, grace_seconds=DOWN_GRACE_SECONDS)
         end_everything(self.directory)
@@ -171,8 +176,7 @@ class Stack:
     def env(self) -> dict[str, str]:
         """The variables of the `env` file."""
         self._state()
-        words = shlex.split(self.env_file.read_text())
-        return dict(word.split("=", 1) for word in words if word != "export")
+        return read_env(self.directory)
 
     @property
     def nats_url(self) -> str:
@@ -183,13 +187,12 @@ class Stack:
         return database_url(self.directory, self._state())
 
     def _begin(self, options: StackOptions, owner: Process | None) -> State:
-        end_everything(self.directory)  # Whatever outlived a crash.
         slot, slot_holder = take_free_slot()
         with slot_holder:
             state = State(
                 slot=slot,
-                node=options.node,
-                clusters=[HUB, *(f"member-{number + 1}" for number in range(options.members))],
+                node=options.node or "process",
+                clusters=_cluster_names(options.members or 0),
                 settings=dict(options.settings),
                 external_nats_url=options.nats_url,
                 owner=str(owner) if owner else None,
@@ -199,13 +202,33 @@ class Stack:
             spawn_guard(self.directory, state, slot_holder)
         return state
 
+    def _carry_on(
+        self, earlier: State, options: StackOptions, owner: Process | None, progress: Progress
+    ) -> State:
+        progress(f"Carrying on with the data in {self.directory} (--fresh would delete it)")
+        if dropped := sorted(earlier.settings.keys() - options.settings.keys()):
+            progress(f"No longer set: {', '.join(dropped)}")
+        with take_slot_again(self.directory, earlier) as slot_holder:
+            state = replace(
+                earlier,
+                clusters=_cluster_names(options.members or len(earlier.clusters) - 1),
+                settings=dict(options.settings),
+                external_nats_url=options.nats_url,
+                owner=str(owner) if owner else None,
+                is_up=False,
+                modules={},
+            )
+            make_subdirectories(self.directory)
+            spawn_guard(self.directory, state, slot_holder)
+        return state
+
     def _refuse_if_running(self) -> None:
         state = State.load(self.directory)
         if state and state.is_up and (running := self.running()):
             stopped = [name for name in state.ports if "/" not in name and name not in running]
             hint = f" Stopped parts, for `sandfleet dev start`: {', '.join(stopped)}." if stopped else ""
             raise StackError(
-                f"a stack is already running in {self.directory}. To start afresh, "
+                f"a stack is already running in {self.directory}. To start it again, "
                 f"run `sandfleet dev down --dir {shlex.quote(str(self.directory))}` first.{hint}"
             )
 
@@ -273,12 +296,16 @@ class Stack:
         return f"{name}-apiserver" if state and name in state.clusters else name
 
 
+def _cluster_names(members: int) -> list[str]:
+    return [HUB, *(f"member-{number + 1}" for number in range(members))]
+
+
 def _check(options: StackOptions, wanted: list[str], installed: list[str]) -> None:
     if unknown := [name for name in options.pools if name not in POOLS]:
         raise StackError(f"there is no pool {unknown[0]!r}. The pools are {', '.join(POOLS)}.")
-    if options.node not in ("process", "simulated"):
+    if options.node not in (None, "process", "simulated"):
         raise StackError(f"the node must be process or simulated, not {options.node!r}")
-    if not 0 <= options.members <= MAX_MEMBERS:
+    if not 0 <= (options.members or 0) <= MAX_MEMBERS:
         raise StackError(f"the number of members must be from 0 to {MAX_MEMBERS}, not {options.members}")
     if unknown := [name for name in wanted if name not in installed]:
         raise StackError(f"there is no service {unknown[0]!r}. The services are {', '.join(installed)}.")

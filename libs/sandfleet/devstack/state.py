@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ DEFAULT_DIRECTORY = Path(".sandfleet")
 STATE_FILE = "sandfleet-stack.json"
 # All that a stack puts beside its state file, and so all that it ever removes.
 SUBDIRECTORIES = ("bin", "clusters", "config", "inventory", "logs", "nats", "pids")
-OWN_ENTRIES = (*SUBDIRECTORIES, "env", "kubeconfig", "postgres")
+OWN_ENTRIES = (*SUBDIRECTORIES, "env", "kubeconfig", "postgres", "postgres.stopped", "postgres.partial")
 LOCK_POLL_SECONDS = 0.05
 HUB = "hub"
 POOLS = ("base", "code-interpreter-v1")
@@ -25,12 +26,16 @@ POOLS = ("base", "code-interpreter-v1")
 
 @dataclass(frozen=True, kw_only=True)
 class StackOptions:
-    node: Literal["process", "simulated"] = "process"
-    members: int = 0
+    fresh: bool = False
+    """Delete what an earlier stack left in the directory, instead of carrying on with it."""
+    node: Literal["process", "simulated"] | None = None
+    """None for the earlier stack's, or else the process node."""
+    members: int | None = None
+    """None for as many as the earlier stack had."""
     postgres: bool = False
     """Keep the inventory in a PostgreSQL server of the stack's own, instead of an SQLite file."""
     pools: Sequence[str] = ()
-    """Of `POOLS`, those to apply."""
+    """Of `POOLS`, those to apply if they are absent."""
     services: Sequence[str] | None = None
     """Those to start; None for all. The others can be started later."""
     settings: Mapping[str, str] = field(default_factory=dict)
@@ -62,6 +67,11 @@ class State:
     """What cluster-synchro indexes in the hub."""
     ports: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def has_run(self) -> bool:
+        """Of a saved state: whether the stack was ever ready, which is when its secrets are first saved."""
+        return bool(self.admin_tokens)
+
     def port(self, purpose: str) -> int:
         """The same port every time. The first call for a purpose assigns it, so save the state after."""
         if purpose not in self.ports:
@@ -82,7 +92,7 @@ class State:
         try:
             return cls(**json.loads((directory / STATE_FILE).read_text()))
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
-            return None  # Also a file of another release, which `up` replaces.
+            return None
 
 
 def write_private(path: Path, text: str) -> None:
@@ -105,13 +115,31 @@ def refuse_foreign_files(directory: Path) -> None:
 
 def reset_directory(directory: Path) -> None:
     for name in OWN_ENTRIES:
-        path = directory / name
-        if path.is_dir() and not path.is_symlink():
-            remove_tree(path, force=True)
-        else:
-            path.unlink(missing_ok=True)
+        remove(directory / name)
+    make_subdirectories(directory)
+
+
+def make_subdirectories(directory: Path) -> None:
     for name in SUBDIRECTORIES:
-        (directory / name).mkdir(mode=0o700)
+        (directory / name).mkdir(mode=0o700, exist_ok=True)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        remove_tree(path, force=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def link_program(directory: Path, state: State, name: str) -> None:
+    """Puts it on the stack's PATH."""
+    (link := directory / "bin" / name).unlink(missing_ok=True)
+    link.symlink_to(state.programs[name])
+
+
+def read_env(directory: Path) -> dict[str, str]:
+    words = shlex.split((directory / "env").read_text())
+    return dict(word.split("=", 1) for word in words if word != "export")
 
 
 @contextmanager
