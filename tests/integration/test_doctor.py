@@ -90,8 +90,8 @@ async def test_a_sound_stack_passes_every_check(world):
 
     assert report["healthy"]
     assert [check for check in report["checks"] if check["verdict"] != "ok"] == []
-    assert len({check["check"] for check in report["checks"]}) == 14
-    Report(report["checks"]).has("nats storage", "ok", "the streams need 1.2")
+    assert len({check["check"] for check in report["checks"]}) == 18
+    Report(report["checks"]).has("nats storage", "ok", "the streams need 4.1")
 
 
 async def test_many_faults_at_once_are_each_named_with_their_remedy(world):
@@ -205,14 +205,16 @@ async def test_nats_without_jetstream_or_room_is_told_what_to_set(own_nats, exam
     cramped.has("jetstream", "failed", "only streams with a size limit", "max_bytes_required")
     cramped.has("nats max_payload", "warning", "1 MiB", "max_payload: 8MB")
     cramped.has(
-        "nats storage", "failed", "need 1.25 GiB and hold 0 KiB; the account may store 100 MiB", "max_file"
+        "nats storage", "failed", "need 4.11 GiB and hold 0 KiB; the account may store 100 MiB", "max_file"
     )
 
 
 async def test_streams_that_a_server_refuses_are_traced_to_its_limits(world, own_nats, examine_nats):
     url, _ = await own_nats(store=100 << 20)
     await world.start("claimer-2", wait=False, nats_url=url)
-    await world.start("claimer-3", wait=False, nats_url=url, stream_replicas=3, stream_megabytes=1)
+    await world.start(
+        "claimer-3", wait=False, nats_url=url, stream_replicas=3, stream_megabytes=1, max_queued=1
+    )
 
     async def names_both():
         report = await examine_nats(url)

@@ -25,6 +25,7 @@ services:
     - max_waiting
     - max_waiting_megabytes
     - owner_share
+    - max_queued
     - redelivery_seconds
     - stream_megabytes
     - default_namespaces

@@ -14,6 +14,7 @@ from nats.aio.msg import Msg
 
 from sandfleet.bus.denials import Denials
 from sandfleet.bus.errors import BusError, Mismatch, NobodyThere, Refused
+from sandfleet.bus.failing_writes import FailingWrites
 from sandfleet.bus.security import NatsSecurity
 from sandfleet.bus.transport import TolerantClient
 
@@ -57,6 +58,7 @@ class Bus:
         self.address = redacted(url)
         self.last_error: Exception | None = None
         self._reported: dict[str, float] = {}
+        self.failing_writes = FailingWrites()
         self._url = url
         self._on_error = on_error
         self._security = (security or NatsSecurity()).with_environment()
@@ -154,7 +156,15 @@ class Bus:
         """Publish into a stream and return the sequence. `after` is the subject's last one, 0 for none."""
         if after is not None:
             headers = {**(headers or {}), _AFTER: str(after)}
-        return _sequence_in(subject, await self.call(subject, body, headers))
+        interrupted = self.interrupted
+        try:
+            answer = await self.call(subject, body, headers)
+        except BusError as error:
+            if self.connected and not interrupted.done():
+                self.failing_writes.note_failure(subject, error)
+            raise
+        self.failing_writes.note_success(subject)
+        return _sequence_in(subject, answer)
 
     async def store_all(self, messages: Sequence[tuple[str, bytes, int]]) -> list[int]:
         """`store` for each subject, body and `after`, sent at once. After a failure, any may be stored.
@@ -257,6 +267,7 @@ class Bus:
     async def _note_interruption(self) -> None:
         self.last_error = None
         self._denials.forget()
+        self.failing_writes = FailingWrites()
         self.streams_seen.clear()
         broken, self.interrupted = self.interrupted, asyncio.get_running_loop().create_future()
         broken.set_result(None)

@@ -1,5 +1,8 @@
 """Failures of a NATS call, named for what the caller can conclude."""
 
+# The code of `Refused` when a stream, or one subject of it, is at its limit.
+STREAM_FULL = 10077
+
 
 class BusError(Exception):
     """No usable answer came. A publish may or may not have been stored."""

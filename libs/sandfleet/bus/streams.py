@@ -3,7 +3,8 @@
 import asyncio
 import base64
 import contextlib
-from dataclasses import dataclass, field
+import secrets
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -29,10 +30,13 @@ class StreamSpec:
     work_queue: bool = False
     max_age_seconds: int = 0
     max_bytes: int = -1
+    refuses_when_full: bool = False
+    """Otherwise it drops its oldest messages."""
+    max_per_subject: int = -1
+    """Past this, that subject's new messages are refused. It needs `refuses_when_full`."""
+    max_message_bytes: int = -1
 
     def config(self) -> bytes:
-        # A full queue refuses new work, and a full log forgets its oldest entries.
-        refuses = self.work_queue and not self.latest_only
         return orjson.dumps(
             {
                 "name": self.name,
@@ -40,15 +44,19 @@ class StreamSpec:
                 "storage": "file",
                 "num_replicas": self.replicas,
                 "retention": "workqueue" if self.work_queue else "limits",
-                "discard": "new" if refuses else "old",
-                "max_msgs_per_subject": 1 if self.latest_only else -1,
+                "discard": "new" if self.refuses_when_full else "old",
+                "max_msgs_per_subject": 1 if self.latest_only else self.max_per_subject,
                 "max_age": self.max_age_seconds * NANOSECONDS,
                 "max_bytes": self.max_bytes,
                 # Named, so that a limit set by hand, which would lose messages, is taken back.
                 "max_msgs": -1,
-                "max_msg_size": -1,
+                "max_msg_size": self.max_message_bytes,
             }
+            | ({"discard_new_per_subject": True} if self.max_per_subject > 0 else {})
         )
+
+    def describes(self, info: "StreamInfo") -> bool:
+        return bool(orjson.loads(self.config()).items() <= info.config.items())
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,11 @@ class StreamInfo:
     config: dict[str, Any] = field(default_factory=dict)
     leader: str | None = None
     """The server that leads it in a cluster, where others may be behind. Empty while there is none."""
+    bytes: int = 0
+
+    @property
+    def mean_bytes(self) -> float:
+        return self.bytes / max(self.messages, 1)
 
 
 @dataclass(frozen=True)
@@ -79,10 +92,31 @@ async def stream_info(bus: Bus, name: str) -> StreamInfo:
 async def ensure_stream(bus: Bus, spec: StreamSpec) -> StreamInfo:
     """Create the stream, or bring its configuration up to date."""
     info = await create_if_missing(bus, spec)
-    if orjson.loads(spec.config()).items() <= info.config.items():
+    if spec.refuses_when_full and not spec.describes(info):
+        spec = await _with_room_for_what_is_held(bus, spec, info)
+    if spec.describes(info):
         return info
     await bus.call(f"$JS.API.STREAM.UPDATE.{spec.name}", spec.config())
     return await stream_info(bus, spec.name)
+
+
+async def _with_room_for_what_is_held(bus: Bus, spec: StreamSpec, info: StreamInfo) -> StreamSpec:
+    """NATS deletes whatever is over a new limit. So a limit comes down only as far as twice what is held,
+    which allows for messages that arrive meanwhile, and further with each later call."""
+
+    def limit(wanted: int, present: int, held: int) -> int:
+        safe = min(2 * held, present) if present > 0 else 2 * held
+        return wanted if wanted < 0 else max(wanted, safe)
+
+    longest = 0
+    if spec.max_per_subject > 0:
+        answer = await bus.call(f"$JS.API.STREAM.INFO.{spec.name}", b'{"subjects_filter": ">"}')
+        longest = max(answer["state"].get("subjects", {}).values(), default=0)
+    return replace(
+        spec,
+        max_bytes=limit(spec.max_bytes, info.config["max_bytes"], info.bytes),
+        max_per_subject=limit(spec.max_per_subject, info.config["max_msgs_per_subject"], longest),
+    )
 
 
 async def create_if_missing(bus: Bus, spec: StreamSpec) -> StreamInfo:
@@ -139,6 +173,22 @@ async def purge(bus: Bus, stream: str, subject: str, up_to: int) -> None:
     await bus.call(f"$JS.API.STREAM.PURGE.{stream}", orjson.dumps({"filter": subject, "seq": up_to + 1}))
 
 
+async def keep_newest(bus: Bus, stream: str, subject_filter: str, count: int) -> None:
+    await bus.call(f"$JS.API.STREAM.PURGE.{stream}", orjson.dumps({"filter": subject_filter, "keep": count}))
+
+
+async def count_messages(bus: Bus, stream: str, subject_filter: str) -> int:
+    """Through a consumer, since a stream's own description would list every subject that matches."""
+    name = secrets.token_hex(10)
+    config = {"name": name, "filter_subject": subject_filter, "mem_storage": True, "num_replicas": 1}
+    consumer = await bus.call(
+        f"$JS.API.CONSUMER.CREATE.{stream}.{name}.{subject_filter}",
+        orjson.dumps({"stream_name": stream, "config": config | {"ack_policy": "none"}}),
+    )
+    await bus.publish(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", b"", reply=bus.new_inbox())
+    return int(consumer["num_pending"])
+
+
 async def _get(bus: Bus, stream: str, query: dict[str, Any]) -> Stored | None:
     try:
         message = (await bus.call(f"$JS.API.STREAM.MSG.GET.{stream}", orjson.dumps(query)))["message"]
@@ -151,7 +201,13 @@ async def _get(bus: Bus, stream: str, query: dict[str, Any]) -> Stored | None:
 def _info(answer: dict[str, Any]) -> StreamInfo:
     state, config = answer["state"], answer["config"]
     return StreamInfo(
-        answer["created"], config["subjects"], state["messages"], state["last_seq"], config, leader_in(answer)
+        answer["created"],
+        config["subjects"],
+        state["messages"],
+        state["last_seq"],
+        config,
+        leader_in(answer),
+        state["bytes"],
     )
 
 

@@ -12,7 +12,7 @@ from nats.aio.msg import Msg
 from sandfleet.bus import Bus, BusError, Denied, NatsSecurity, NobodyThere, Refused
 from sandfleet.client.connection import as_sandfleet_error, connect
 from sandfleet.messages import subjects
-from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
 from sandfleet.messages.replies import ClaimResult, ListReply, ReleaseReply, Reply, SandboxInfo
 from sandfleet.messages.requests import (
     ClaimRequest,
@@ -29,6 +29,7 @@ ANSWER_GRACE_SECONDS = 15
 RESEND_SECONDS = 30
 RETRY_SECONDS = 0.25
 PATIENCE_SECONDS = 5
+FULL_QUEUE_SECONDS = 1
 # A request that a frozen claimer took is sent again, and may then reach another.
 REQUEST_SECONDS = (3, 10, 30)
 
@@ -52,6 +53,7 @@ class Link:
         self._bus: Bus | None = None
         self._connecting = asyncio.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._last_result_at = 0.0
 
     @property
     def is_open(self) -> bool:
@@ -162,23 +164,31 @@ class Link:
         """Sends it again whenever NATS may have lost it or its result (G3). The id makes that safe."""
         body = _encode(request)
         tag, answer = subjects.request_tag(body), asyncio.get_running_loop().create_future()
-        deadline = time.monotonic() + request.timeout_seconds
+        began_at, was_accepted = time.monotonic(), False
+        deadline = began_at + request.timeout_seconds
 
         async def receive(message: Msg) -> None:
             # Somebody else may have sent another body under this id, and be getting their `conflict`.
             if (message.headers or {}).get(subjects.REQUEST_TAG_HEADER, tag) == tag and not answer.done():
                 answer.set_result(message.data)
+                self._last_result_at = time.monotonic()
 
         async with bus.subscription(f"{subjects.RESULT}.{self.owner}.{request.id}", receive):
             while not answer.done():
                 interrupted, pause = bus.interrupted, float(RESEND_SECONDS)
                 try:
                     await bus.store(f"{subjects.SUBMIT}.{self.owner}", body)
+                    was_accepted = True
                     if deadline - time.monotonic() < RESEND_SECONDS + PATIENCE_SECONDS:
                         # A copy that crossed the claim's failure would be tried afresh, for nobody.
                         pause += PATIENCE_SECONDS + ANSWER_GRACE_SECONDS
                 except Refused as error:
-                    raise SandfleetError(Code.OVERLOADED, f"the claim queue is full: {error}") from None
+                    # While our other claims get results, the queue is making room.
+                    give_up_at = min(deadline, max(began_at, self._last_result_at) + PATIENCE_SECONDS)
+                    if not was_accepted and time.monotonic() >= give_up_at:
+                        raise queue_refusal(self.owner, error) from None
+                    if not was_accepted:
+                        pause = FULL_QUEUE_SECONDS
                 except Denied:
                     raise
                 except BusError:

@@ -47,3 +47,11 @@ class SandfleetError(Exception):
     @property
     def info(self) -> ErrorInfo:
         return ErrorInfo(code=self.code, message=self.message, retryable=self.retryable)
+
+
+def queue_refusal(owner: str, cause: Exception) -> SandfleetError:
+    """For a claim that JetStream did not accept."""
+    if "per subject" in str(cause):
+        message = f"{owner} has used its share of the claim queue: too many of its claims have no result yet"
+        return SandfleetError(Code.OVERLOADED, message)
+    return SandfleetError(Code.OVERLOADED, f"the claim queue is full: {cause}")

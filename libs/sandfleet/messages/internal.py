@@ -94,3 +94,7 @@ class ServiceStatus(Model):
     retry_backlog: int = 0
     retries: list[Retry] = Field(default_factory=list)
     """The first few of the backlog."""
+    signing_keys: dict[str, str] = Field(default_factory=dict)
+    """A fingerprint for each key's id."""
+    failing_writes: list[str] = Field(default_factory=list)
+    """The last error of each stream that has taken none of its latest writes."""

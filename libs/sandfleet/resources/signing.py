@@ -78,6 +78,10 @@ class Keyring:
         message = _bytes(f"derive\0{purpose}")
         return {key_id: hmac.digest(secret, message, "sha256") for key_id, secret in self._secrets.items()}
 
+    def fingerprints(self) -> dict[str, str]:
+        """By which two services' keys can be compared in the open."""
+        return {key_id: derived[:4].hex() for key_id, derived in self.derive("fingerprint").items()}
+
     def _mac(self, key_id: str, *parts: str) -> str:
         return hmac.digest(self._secrets[key_id], _bytes("\0".join(parts)), "sha256")[:20].hex()
 

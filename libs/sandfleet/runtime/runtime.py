@@ -13,6 +13,7 @@ from sandfleet.bus.streams import ensure_stream, stream_info
 from sandfleet.kube import HUB, Json, Key, Kube, Resource, Unavailable
 from sandfleet.messages.internal import ServiceStatus
 from sandfleet.resources.offloading import source_by_name
+from sandfleet.resources.signing import Keyring
 from sandfleet.runtime.cache import Cache
 from sandfleet.runtime.events import Events
 from sandfleet.runtime.lanes import Lanes
@@ -47,6 +48,8 @@ class Runtime(Generic[S]):
         """Each counts work that waits."""
         self.serves_without_nats = False
         self._version = version("sandfleet")
+        keys = getattr(settings, "signing_keys", None)
+        self._key_fingerprints = Keyring(keys.get_secret_value()).fingerprints() if keys else {}
         self._tasks = tasks
         self._caches: dict[Cache[Any], Callable[[str], bool]] = {}
         """With the clusters in which each is wanted."""
@@ -258,6 +261,8 @@ class Runtime(Generic[S]):
             caches=caches,
             queued=sum(count() for count in self.queues),
             retry_backlog=self._retries.failing if self._retries else 0,
+            signing_keys=self._key_fingerprints,
+            failing_writes=self.bus.failing_writes.errors(),
         )
 
     async def status_with_retries(self) -> ServiceStatus:

@@ -49,6 +49,7 @@ class Api:
         self._runtime = parts.runtime
         self._hosts = parts.hosts
         self._intake = intake
+        self._events_trimmer = parts.events_trimmer
         queries = Queries(parts)
         changes = Changes(parts, queries)
         self._handlers: dict[str, Callable[[str, Any], Awaitable[Reply | Later]]] = {
@@ -111,6 +112,7 @@ class Api:
             if verb == "claim":
                 await self._intake.forward(owner, message.data, message.reply)
                 return None
+            self._events_trimmer.note(owner)
             model, _ = VERBS.get(verb) or ADMIN_VERBS[verb]
             request, message.data = model.parse(message.data), b""
             if not self._runtime.loaded(HUB):

@@ -11,6 +11,7 @@ from sandfleet.claimer.locks import Claimable, read_claimable
 from sandfleet.claimer.peers import Peers
 from sandfleet.claimer.records import ClaimKey, Record
 from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.unstored import Endings, is_stored
 from sandfleet.kube import HUB, Conflict, Json, Key, KubeError, NotFound, clock
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages import subjects
@@ -22,7 +23,7 @@ from sandfleet.resources.features import agent_of
 from sandfleet.resources.sandbox import as_ended
 from sandfleet.resources.signing import Keyring
 from sandfleet.resources.templates import containers_of
-from sandfleet.runtime.endings import doubt_ending, find_ending, note_ending
+from sandfleet.runtime.endings import doubt_ending
 from sandfleet.runtime.runtime import Runtime
 
 LOOK_FOR_SECONDS = 10
@@ -40,6 +41,7 @@ class Holdings:
         self._watchers: dict[Key, set[asyncio.Event]] = {}
         self.strays: set[str] = set()
         """The ids of sandboxes whose lock is abandoned, but whose member does not answer."""
+        self.endings = Endings(runtime.bus, peers)
         self.keys = Keyring(runtime.settings.signing_keys.get_secret_value())
         self.cache = runtime.cache(names.SANDBOXES, partial(read_claimable, self.keys))
         self.by_id = self.cache.index(lambda sandbox: sandbox.id)
@@ -139,11 +141,11 @@ class Holdings:
             unknown = as_ended(record.sandbox, reason, None)
         except KubeError:
             unknown = record.sandbox.model_copy(update={"state": State.UNREACHABLE})
-        return await find_ending(self._runtime.bus, record.sandbox.id) or unknown
+        return await self.endings.find(record.sandbox.id) or unknown
 
     async def ending(self, owner: str | None, sandbox_id: str) -> SandboxInfo | None:
         """None stands for any owner."""
-        ended = await find_ending(self._runtime.bus, sandbox_id)
+        ended = await self.endings.find(sandbox_id)
         return ended if ended and owner in (None, ended.owner) else None
 
     async def write(self, key: Key, version: int, patch: Json) -> Claimable | None:
@@ -162,12 +164,13 @@ class Holdings:
             return False
         # First, or a claimer that sees the deletion would note it as one that nobody asked for.
         ended = sandbox.ending(clock.now(), reason, message)
-        is_noted = await note_ending(self._runtime.bus, ended)
+        is_noted = await self.endings.note(ended)
         try:
             deleted = await self.cache.remove(sandbox, unchanged=False)
         except KubeError:
+            await self.endings.withdraw(ended.id)
             if is_noted:
-                await doubt_ending(self._runtime.bus, ended)
+                await is_stored(doubt_ending(self._runtime.bus, ended))
             raise
         if deleted:
             await self._peers.tell("deleted", sandbox.id)

@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from sandfleet.bus import BusError, Delivery, Refused, StreamSpec, WorkQueue
+from sandfleet.bus.streams import ensure_stream
 from sandfleet.claimer.metrics import CLAIMS
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import ClaimKey
 from sandfleet.claimer.releases import Releases
 from sandfleet.claimer.running import Running
+from sandfleet.claimer.settings import MAX_QUEUED_BYTES
 from sandfleet.claimer.terms import Order
 from sandfleet.kube import HUB, KubeError
 from sandfleet.messages import subjects
-from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
 from sandfleet.messages.replies import ClaimResult
 from sandfleet.messages.requests import (
     ClaimRequest,
@@ -26,6 +28,7 @@ from sandfleet.messages.requests import (
     check_size,
     claim_id_in,
 )
+from sandfleet.runtime.tasks import race
 
 REPLY_HEADER = "Sandfleet-Reply-To"
 MAX_REPEATS = 16
@@ -34,13 +37,15 @@ MAX_BUSY = 512
 ROOM_CHECK_SECONDS = 0.005
 KEEPS_AT_ONCE = 500
 NO_ROOM_SECONDS = 2
+LOWER_LIMITS_SECONDS = 5
 
 
 @dataclass(slots=True)
 class _Sent:
     """One message in the queue, without its body."""
 
-    ack_subject: str
+    ack_subject: str | None
+    """None for a copy that has left the queue already."""
     identity: tuple[int, float]
     submitted_at: float
     size: int
@@ -51,19 +56,22 @@ class _Sent:
 class Intake:
     def __init__(self, parts: Parts, running: Running, releases: Releases) -> None:
         runtime, settings = parts.runtime, parts.runtime.settings
-        stream = StreamSpec(
+        self._stream = StreamSpec(
             name=subjects.CLAIMS_STREAM,
             subjects=(f"{subjects.SUBMIT}.>", f"{subjects.RELEASE}.>", f"{subjects.FORWARDED_CLAIMS}.>"),
             replicas=settings.stream_replicas,
             work_queue=True,
-            max_bytes=settings.stream_megabytes << 20,
+            refuses_when_full=True,
+            max_bytes=settings.queue_bytes,
+            max_per_subject=settings.max_queued,
+            max_message_bytes=MAX_QUEUED_BYTES,
         )
         self._parts = parts
         self._running = running
         self._releases = releases
         self._runtime = runtime
         self._bus = runtime.bus
-        self._queue = WorkQueue(runtime.bus, stream, settings.redelivery_seconds)
+        self._queue = WorkQueue(runtime.bus, self._stream, settings.redelivery_seconds)
         self._open: dict[ClaimKey, dict[str, deque[_Sent]]] = {}
         """By id and body. Repeats are answered in order, and share one place in line."""
         self._in_hand = 0
@@ -80,13 +88,19 @@ class Intake:
             headers = {REPLY_HEADER: reply} if reply else None
             await self._bus.store(f"{subjects.FORWARDED_CLAIMS}.{owner}", body, headers=headers)
         except Refused as error:
-            raise SandfleetError(Code.OVERLOADED, f"the claim queue is full: {error}") from error
+            raise queue_refusal(owner, error) from error
 
-    async def _consume(self, ready: Callable[[], object]) -> NoReturn:
+    async def _consume(self, ready: Callable[[], object]) -> None:
         await self._queue.open()
         await self._parts.nats_clock.read()
         ready()
-        await self._queue.consume(self._receive, self._room)
+        await race(self._queue.consume(self._receive, self._room), self._lower_limits())
+
+    async def _lower_limits(self) -> None:
+        """A queue that held more than its limits allow comes down to them as it drains."""
+        while not self._stream.describes(await ensure_stream(self._bus, self._stream)):
+            await asyncio.sleep(LOWER_LIMITS_SECONDS)
+        await asyncio.Future()
 
     async def _room(self) -> None:
         # With no picture of the stock yet, every pool would look empty.
@@ -95,6 +109,8 @@ class Intake:
 
     def _receive(self, delivery: Delivery) -> None:
         owner = delivery.subject.split(".", 3)[3]
+        if subjects.is_identifier(owner):
+            self._parts.events_trimmer.note(owner)
         if delivery.subject.startswith(subjects.RELEASE):
             self._in_hand += 1
             self._runtime.spawn(self._release(owner, delivery))
@@ -118,6 +134,12 @@ class Intake:
             self._in_hand += 1
             self._runtime.spawn(self._shed(key, sent))
         else:
+            is_copy = bool(repeats and repeats[0].ack_subject and repeats[0].tag == tag)
+            if is_copy and not reply and self._running.is_waiting(key):
+                # If we die, the first is delivered again, and its result answers both. So the copies that a
+                # client sends while it waits need no place in its owner's share of the queue.
+                self._runtime.spawn(self._queue.finish(delivery.ack_subject))
+                sent.ack_subject = None
             repeats.append(sent)
             if len(repeats) == 1:
                 self._in_hand += 1
@@ -134,7 +156,7 @@ class Intake:
                 )
                 result = await self._running.outcome(order)
                 if result is None:
-                    await self._queue.give_back(repeats.popleft().ack_subject, NO_ROOM_SECONDS)
+                    await self._give_back(repeats.popleft(), NO_ROOM_SECONDS)
                     continue
                 is_conflict = result.error is not None and result.error.code == Code.CONFLICT
                 if result.error and is_conflict:
@@ -145,7 +167,7 @@ class Intake:
                 repeats.popleft()
         except asyncio.CancelledError:
             for sent in repeats:  # Shutting down: let another claimer have them now.
-                await self._queue.give_back(sent.ack_subject)
+                await self._give_back(sent)
             raise
         finally:
             self._in_hand -= 1
@@ -168,7 +190,7 @@ class Intake:
             if sent.reply:
                 await self._bus.tell(sent.reply, result.encode())
             await self._runtime.events.emit_now("claim_rejected", error.message, **about)
-            await self._queue.finish(sent.ack_subject)
+            await self._finish(sent)
         except BusError:
             pass  # It is delivered again.
         finally:
@@ -202,7 +224,7 @@ class Intake:
             await self._bus.tell(
                 sent.reply, ClaimResult(id=key.id, status="failed", error=error.info).encode()
             )
-        await self._queue.finish(sent.ack_subject)
+        await self._finish(sent)
         self._in_hand -= 1
 
     async def _answer(self, owner: str, sent: _Sent, result: ClaimResult, *, stored: bool) -> None:
@@ -212,11 +234,20 @@ class Intake:
             await self._bus.tell(sent.reply, body)
         with contextlib.suppress(BusError):  # Unfinished, it is delivered again, and the record answers.
             if stored:
+                self._parts.results_trimmer.note(owner, len(subject) + len(body))
                 await self._bus.store(subject, body, headers=headers)
             elif not sent.reply:
                 # Subscribers get it and the stream refuses it, so the claim's own result stands.
                 await self._bus.publish(subject, body, headers=headers | {"Nats-Expected-Stream": "none"})
+            await self._finish(sent)
+
+    async def _finish(self, sent: _Sent) -> None:
+        if sent.ack_subject:
             await self._queue.finish(sent.ack_subject)
+
+    async def _give_back(self, sent: _Sent, delay_seconds: float = 0) -> None:
+        if sent.ack_subject:
+            await self._queue.give_back(sent.ack_subject, delay_seconds)
 
     async def _keep_parked_messages(self) -> NoReturn:
         while True:
@@ -225,6 +256,7 @@ class Intake:
                 sent for bodies in self._open.values() for repeats in bodies.values() for sent in repeats
             ]
             for count, sent in enumerate(parked, 1):
-                await self._queue.keep(sent.ack_subject)
+                if sent.ack_subject:
+                    await self._queue.keep(sent.ack_subject)
                 if count % KEEPS_AT_ONCE == 0:
                     await asyncio.sleep(0.001)

@@ -86,8 +86,10 @@ class Janitor:
             why = f"the hub no longer serves its cluster {gone.key.cluster}, where it may still run"
         else:
             reason, note, why = "deleted", note_ending, "its Sandbox object was deleted"
-        ended = gone.ending(noticed_at, reason, why)
+        unstored = self._parts.holdings.endings.unstored
+        ended = unstored.get(gone.id) or gone.ending(noticed_at, reason, why)
         # For every other reason, whoever ended it has told of that.
         if await note(self._parts.runtime.bus, ended) and ended.reason == reason:
             message = f"{gone.key.name} ended: {ended.message}"
             self._parts.runtime.events.emit("sandbox_ended", message, reason=ended.reason, **gone.about())
+        unstored.pop(gone.id, None)

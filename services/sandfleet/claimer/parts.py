@@ -14,6 +14,9 @@ from sandfleet.claimer.records import ClaimKey, Entry, Record, Records
 from sandfleet.claimer.recovery import recovered_record
 from sandfleet.claimer.room import WaitingRoom
 from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.shares import Trimmer
+from sandfleet.claimer.unstored import UnstoredReleases
+from sandfleet.messages import subjects
 from sandfleet.runtime.runtime import Runtime
 
 
@@ -23,7 +26,9 @@ class Parts:
         self.runtime = runtime
         self.nats_clock = NatsClock(runtime.bus)
         self.peers = Peers(runtime.bus)
-        self.records = Records(runtime.bus, settings.stream_replicas, settings.stream_megabytes << 20)
+        self.records = Records(
+            runtime.bus, settings.stream_replicas, settings.records_bytes, settings.owner_share
+        )
         self.hosts = Hosts(runtime)
         self.holdings = Holdings(runtime, self.peers, self.hosts)
         self.pools = Pools(runtime, self.holdings, self.hosts)
@@ -31,6 +36,13 @@ class Parts:
         self.agents = AgentSteps(runtime, self.holdings, self.pools)
         self.restoring = Restoring(runtime, self.holdings, self.agents)
         self.owners = Owners(runtime)
+        self.unstored_releases = UnstoredReleases(self.peers, self.nats_clock)
+        self.results_trimmer = Trimmer(
+            runtime.bus, subjects.RESULTS_STREAM, subjects.RESULT, settings.owner_share
+        )
+        self.events_trimmer = Trimmer(
+            runtime.bus, subjects.EVENTS_STREAM, subjects.EVENTS, settings.owner_share
+        )
         self.quota = Quota(self.records, self.holdings)
         self.room = WaitingRoom(
             settings.max_waiting, settings.max_waiting_megabytes << 20, settings.owner_share

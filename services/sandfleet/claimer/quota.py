@@ -10,7 +10,7 @@ from pydantic import Field
 from sandfleet.bus import Mismatch
 from sandfleet.claimer.holdings import Holdings
 from sandfleet.claimer.records import ClaimKey, Records
-from sandfleet.kube import HUB, Key, clock
+from sandfleet.kube import HUB, Key, KubeError, clock
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import State
@@ -77,17 +77,34 @@ class Quota:
             while True:
                 entry, now = await self._records.read(Ledger, "quota", key.owner), clock.now()
                 admissions = entry.record.admissions if entry.record else []
+                admissions = [
+                    a for a in admissions if a.until > now or await self._may_yet_land(key.owner, a)
+                ]
                 first_recent = len(admissions) - RECENT_ADMISSIONS
                 others = [
                     other
                     for position, other in enumerate(admissions)
-                    if other.until > now
-                    and (other.claim, other.sandbox) != (key.id, sandbox)
+                    if (other.claim, other.sandbox) != (key.id, sandbox)
                     and (position >= first_recent or not self._is_decided(other))
                 ]
                 with contextlib.suppress(Mismatch):
                     await self._records.write(entry, Ledger(admissions=change(others)))
                     return
+
+    async def _may_yet_land(self, owner: str, admission: Admission) -> bool:
+        """Past its time, as when its claimer is frozen. It counts for as long as its claim's record would
+        hand that lock out, and the sandbox is still at the version that the write expects."""
+        if not admission.uid or self._is_decided(admission):
+            return False
+        record = (await self._records.load(ClaimKey(owner, admission.claim))).record
+        intent = record.intent if record else None
+        if not (record and intent and (intent.uid, intent.version) == (admission.uid, admission.version)):
+            return False
+        try:
+            sandbox = await self._holdings.cache.confirm(intent.key)
+        except KubeError:
+            return record.pending
+        return sandbox is not None and (sandbox.uid, sandbox.version) == (intent.uid, intent.version)
 
     def _is_decided(self, admission: Admission) -> bool:
         """Whether the cache shows what became of that write."""

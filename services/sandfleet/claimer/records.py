@@ -9,8 +9,10 @@ from typing import Generic, NamedTuple, NoReturn, TypeVar
 
 from pydantic import Field
 
-from sandfleet.bus import Bus, BusError, Mismatch, NobodyThere, StreamSpec
+from sandfleet.bus import Bus, BusError, Mismatch, NobodyThere, Refused, StreamSpec
+from sandfleet.bus.errors import STREAM_FULL
 from sandfleet.bus.streams import create_if_missing, ensure_stream, last_message, stream_info
+from sandfleet.claimer.shares import RecordShares
 from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.base import Model
@@ -28,6 +30,10 @@ RELEASE_OVERLAP_SECONDS = 0.25
 CANCELLED = SandfleetError(Code.CANCELLED, "the claim was released before it got a sandbox").info
 
 M = TypeVar("M", bound=Model)
+
+
+class NoRoomForRecord(Exception):
+    """No record is dropped to make room (G2), so the claim that needs a new one is refused."""
 
 
 class ClaimKey(NamedTuple):
@@ -128,10 +134,11 @@ class Records:
     """The stream's subjects carry a random epoch. After a loss, a write meant for the old stream finds
     nobody, although sequences have restarted and its expectation might happen to match."""
 
-    def __init__(self, bus: Bus, replicas: int, max_bytes: int) -> None:
+    def __init__(self, bus: Bus, replicas: int, max_bytes: int, owner_share: float) -> None:
         self._bus = bus
         self._replicas = replicas
         self._max_bytes = max_bytes
+        self._shares = RecordShares(bus, subjects.RECORDS_STREAM, max_bytes, owner_share)
         self._prefix = ""
         self._opening = 0
         self._open = asyncio.Event()
@@ -145,7 +152,7 @@ class Records:
             fresh = self._spec(f"{subjects.RECORDS}.{secrets.token_hex(4)}")
             info = await create_if_missing(self._bus, fresh)
             self._prefix = info.subjects[0].removesuffix(".>")
-            await ensure_stream(self._bus, self._spec(self._prefix))
+            self._shares.observe(await ensure_stream(self._bus, self._spec(self._prefix)))
             await learn_locks()
             while not interrupted.done():
                 if not self._open.is_set():
@@ -154,8 +161,10 @@ class Records:
                     ready()
                 await wait_for_event(self._doubt, CHECK_SECONDS)
                 self._doubt.clear()
-                if (await stream_info(self._bus, subjects.RECORDS_STREAM)).subjects != info.subjects:
+                latest = await stream_info(self._bus, subjects.RECORDS_STREAM)
+                if latest.subjects != info.subjects:
                     break
+                self._shares.observe(latest)
             raise BusError("records may have been lost")
         except KubeError as error:
             raise BusError(f"cannot list the claimed sandboxes: {error}") from error
@@ -177,15 +186,36 @@ class Records:
     async def save(
         self, entry: Entry[Record], record: Record, *, never_landed: Collection[str] = ()
     ) -> Entry[Record]:
-        """Any intent that `record` leaves is abandoned."""
+        """Any intent that `record` leaves is abandoned. Raises `NoRoomForRecord` only as a try begins."""
         known = dict.fromkeys([*(entry.record.locks if entry.record else ()), *record.abandoned])
         kept = record.intent.lock if record.intent else None
         abandoned = [lock for lock in known if lock != kept and lock not in never_landed]
         record.abandoned = abandoned[-MAX_ABANDONED:]
-        return await self.write(entry, record)
+        if record.sandbox or (entry.record and entry.record.pending):
+            return await self.write(entry, record)
+        try:
+            await self._check_share(owner=entry.subject.split(".")[-2])
+            return await self.write(entry, record)
+        except (NoRoomForRecord, Refused) as error:
+            if isinstance(error, Refused) and error.code != STREAM_FULL:
+                raise
+            # A blank entry may hide a record that has the answer.
+            found = await last_message(self._bus, subjects.RECORDS_STREAM, entry.subject)
+            if found and found.sequence != entry.sequence:
+                raise Mismatch("the claim has a newer record") from None
+            raise NoRoomForRecord(str(error)) from None
 
     async def mark_batch_released(self, owner: str, batch: str) -> None:
-        await self._bus.store(await self._subject("batch", owner, batch), b"{}")
+        subject = await self._subject("batch", owner, batch)
+        await self._check_share(owner)
+        await self._bus.store(subject, b"{}")
+
+    async def _check_share(self, owner: str) -> None:
+        if not await self._shares.admits(owner, f"{self._prefix}.*.{owner}.*"):
+            raise NoRoomForRecord(
+                f"{owner} has used its share of the claim records, which are kept for 24 h; "
+                "the claimer's --stream-megabytes and --owner-share set it"
+            )
 
     async def batch_released_since(self, owner: str, batch: str, submitted_at: float) -> bool:
         marker = await self.read(Model, "batch", owner, batch)
@@ -222,4 +252,5 @@ class Records:
             latest_only=True,
             max_age_seconds=KEPT_SECONDS,
             max_bytes=self._max_bytes,
+            refuses_when_full=True,
         )

@@ -9,6 +9,7 @@ from sandfleet.claimer.metrics import CLAIMS
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.queries import matches
 from sandfleet.claimer.records import CANCELLED, RELEASE_OVERLAP_SECONDS, ClaimKey, Entry, Record
+from sandfleet.claimer.unstored import is_stored
 from sandfleet.kube import KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector
@@ -74,31 +75,49 @@ class Releases:
                     sandbox, reply = await self._holdings.served_by(record), ReleaseReply()
                     if record is not entry.record:
                         # So that the id stays spent, and a second release finds it.
-                        await self._records.save(entry, record)
+                        await is_stored(self._records.save(entry, record))
                     if sandbox:
                         await self._release(sandbox, reply)
                     return reply
                 if record and record.cancelled:
                     return ReleaseReply()
                 if record and record.pending:
-                    await self._cancel(key, entry, record)
+                    if not await self._cancel(key, entry, record):
+                        await self._end_locked(key, record)
                     return ReleaseReply(cancelled=[key.id])
                 return await self._cancel_if_queued(key, entry, record or Record())
 
-    async def _cancel(self, key: ClaimKey, entry: Entry[Record], record: Record) -> None:
-        await self._records.save(entry, record.outcome(error=CANCELLED))
-        CLAIMS.labels(Code.CANCELLED).inc()
-        about = {"owner": key.owner, "claim": key.id, "namespace": record.namespace, "pool": record.pool}
-        self._parts.runtime.events.emit("claim_failed", CANCELLED.message, reason=CANCELLED.code, **about)
+    async def _cancel(self, key: ClaimKey, entry: Entry[Record], record: Record) -> bool:
+        """Whether that is stored. If not, the claim cancels itself, and stores that once it can."""
+        if stored := await is_stored(self._records.save(entry, record.outcome(error=CANCELLED))):
+            CLAIMS.labels(Code.CANCELLED).inc()
+            about = {"owner": key.owner, "claim": key.id, "namespace": record.namespace, "pool": record.pool}
+            self._parts.runtime.events.emit("claim_failed", CANCELLED.message, reason=CANCELLED.code, **about)
+        else:
+            await self._parts.unstored_releases.add(key.owner, "claim", key.id)
+            await asyncio.sleep(RELEASE_OVERLAP_SECONDS)
+            since = await self._records.load(key)
+            if since.sequence != entry.sequence and not (since.record and since.record.cancelled):
+                raise Mismatch("the claim has gone on meanwhile")
         await self._parts.peers.tell_all("cancelled", *key)
         for sandbox in self._holdings.by_claim[key]:  # Its claimer would too, if it is alive.
             if sandbox.in_setup and record.intent and sandbox.locked_by(record.intent):
+                await self._holdings.end(sandbox, "abandoned", CANCELLED.message)
+        return stored
+
+    async def _end_locked(self, key: ClaimKey, record: Record) -> None:
+        """The janitor removes only a lock that a stored record abandons."""
+        for sandbox in self._holdings.by_claim[key]:
+            if record.intent and sandbox.locked_by(record.intent):
                 await self._holdings.end(sandbox, "abandoned", CANCELLED.message)
 
     async def _cancel_if_queued(self, key: ClaimKey, entry: Entry[Record], record: Record) -> ReleaseReply:
         """A release can overtake its claim. It leaves word, and answers only once that word has stopped
         applying to new requests, so that a claim sent after the answer is served."""
-        await self._records.save(entry, record.model_copy(update={"release_requested": True}))
+        if not await is_stored(
+            self._records.save(entry, record.model_copy(update={"release_requested": True}))
+        ):
+            await self._parts.unstored_releases.add(key.owner, "claim", key.id)
         await self._parts.peers.tell_all("cancelled", *key)
         await asyncio.sleep(RELEASE_OVERLAP_SECONDS)
         since = (await self._records.load(key)).record
@@ -111,7 +130,8 @@ class Releases:
 
     async def _release_batch(self, owner: str, batch: str) -> ReleaseReply:
         """A claim looks for the mark after its lock too, so either it cancels itself or we see that lock."""
-        await self._records.mark_batch_released(owner, batch)
+        if not await is_stored(self._records.mark_batch_released(owner, batch)):
+            await self._parts.unstored_releases.add(owner, "batch", batch)
         await self._parts.peers.tell_all("batch_released", owner, batch)
         # Also time for word of a lock that was written just before the mark.
         await asyncio.sleep(RELEASE_OVERLAP_SECONDS)

@@ -8,8 +8,9 @@ import structlog
 from sandfleet.claimer.claim import Claim, NoRoomForCopy
 from sandfleet.claimer.janitor import Janitor
 from sandfleet.claimer.locks import Claimable
+from sandfleet.claimer.metrics import CLAIMS
 from sandfleet.claimer.parts import Parts
-from sandfleet.claimer.records import ClaimKey
+from sandfleet.claimer.records import ClaimKey, NoRoomForRecord
 from sandfleet.claimer.terms import Order
 from sandfleet.kube import Key
 from sandfleet.messages.errors import Code, SandfleetError
@@ -37,6 +38,11 @@ class Running:
             result = await claim.run()
         except NoRoomForCopy:
             pass
+        except NoRoomForRecord as error:
+            refusal = SandfleetError(Code.OVERLOADED, str(error)).info
+            result = ClaimResult(id=key.id, status="failed", error=refusal)
+            CLAIMS.labels(refusal.code).inc()
+            claim.progress.emit("claim_failed", refusal.message, reason=refusal.code)
         except Exception as error:
             # Ending the process would hand the same request to the next claimer, and end that too.
             log.exception("claim failed unexpectedly", owner=key.owner, claim=key.id)
@@ -48,6 +54,9 @@ class Running:
                 del self._claims[key]
         self.janitor.review(key, result.sandbox.id if result and result.sandbox else None)
         return result
+
+    def is_waiting(self, key: ClaimKey) -> bool:
+        return any(claim.progress.seated for claim in self._claims.get(key, ()))
 
     def waiting(self) -> Iterator[Order]:
         return (claim.order for claim in self._all() if claim.progress.seated)

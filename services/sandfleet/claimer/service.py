@@ -22,7 +22,7 @@ from sandfleet.resources.names import (
 )
 from sandfleet.runtime import endings
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service, owning
+from sandfleet.runtime.service import Rule, Service, owning, reading
 
 
 async def run(runtime: Runtime[ClaimerSettings]) -> None:
@@ -31,9 +31,9 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     intake = Intake(parts, running, releases)
     runtime.queues.append(lambda: parts.room.claims)
     REGISTRY.register(OwnerGauges(parts.holdings, running))
-    for name, prefix in (
-        (subjects.RESULTS_STREAM, subjects.RESULT),
-        (subjects.ENDINGS_STREAM, subjects.ENDINGS),
+    for name, prefix, max_bytes in (
+        (subjects.RESULTS_STREAM, subjects.RESULT, settings.results_bytes),
+        (subjects.ENDINGS_STREAM, subjects.ENDINGS, settings.endings_bytes),
     ):
         runtime.own_stream(
             StreamSpec(
@@ -42,12 +42,14 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
                 replicas=settings.stream_replicas,
                 latest_only=True,
                 max_age_seconds=KEPT_SECONDS,
-                max_bytes=settings.stream_megabytes << 20,
+                max_bytes=max_bytes,
             )
         )
     runtime.spawn(runtime.persist(f"stream {subjects.RECORDS_STREAM}", running.keep_records))
     runtime.spawn(running.janitor.loop.run())
     runtime.spawn(parts.peers.listen())
+    runtime.spawn(parts.results_trimmer.run())
+    runtime.spawn(parts.events_trimmer.run())
     runtime.spawn(parts.nats_clock.follow())
     runtime.spawn(parts.restoring.serve_gateways())
     runtime.spawn(SandboxClaims(parts, running, releases).recorder.run())
@@ -83,6 +85,9 @@ SERVICE = Service(
         subjects.ENDED,
         *endings.PUBLISHES,
         *history.PUBLISHES,
+        # To count and trim the events of an owner that is over its share.
+        *reading(subjects.EVENTS_STREAM, f"{subjects.EVENTS}.>"),
+        f"$JS.API.STREAM.PURGE.{subjects.EVENTS_STREAM}",
         *owning(subjects.CLAIMS_STREAM),
         *owning(subjects.RESULTS_STREAM),
         *owning(subjects.RECORDS_STREAM),

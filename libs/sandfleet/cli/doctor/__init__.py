@@ -24,7 +24,7 @@ def doctor(
     nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Check Kubernetes, NATS and the services, and say how to mend what is wrong. Changes nothing."""
+    """Check Kubernetes, NATS and the services, and say how to mend what is wrong."""
     findings = run(Examination(system_namespace).run(kubeconfig, context, nats_url), output)
     healthy = all(finding.verdict is not Verdict.FAILED for finding in findings)
     if output is Format.JSON:

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from sandfleet.bus import Bus, BusError
 from sandfleet.bus.server import account_info, greeting, stream_details
-from sandfleet.cli.doctor import crds, hub, limits, permissions, services
-from sandfleet.cli.doctor.findings import Finding, failed, ok, unchecked
+from sandfleet.cli.doctor import crds, hub, limits, permissions, services, signing_keys, writes
+from sandfleet.cli.doctor.findings import Finding, Verdict, failed, ok, unchecked
 from sandfleet.client.connection import connect
 from sandfleet.client.observe import service_statuses
 from sandfleet.kube import Kube, KubeError
@@ -18,9 +18,9 @@ from sandfleet.messages.internal import ServiceStatus
 from sandfleet.resources import registration
 
 CHECK_SECONDS = 40
-NEED_KUBERNETES = ("kubernetes version", "crds", "namespace", "members", "permissions")
-NEED_JETSTREAM = ("nats storage", "nats replicas")
-NEED_NATS = ("nats version", "nats max_payload", "services", "jetstream", *NEED_JETSTREAM)
+NEED_KUBERNETES = ("kubernetes version", "crds", "namespace", "kubernetes writes", "members", "permissions")
+NEED_JETSTREAM = ("nats storage", "nats replicas", "nats writes", "claim records")
+NEED_NATS = ("nats version", "nats max_payload", "services", "signing keys", "jetstream", *NEED_JETSTREAM)
 
 T = TypeVar("T")
 
@@ -41,12 +41,14 @@ class Examination:
                 await self._check("kubernetes version", lambda: hub.check_version(kube))
                 await self._check("crds", lambda: crds.check(kube))
                 await self._check("namespace", lambda: self._check_namespace(kube))
+                await self._check("kubernetes writes", lambda: writes.check_kubernetes(kube, self._namespace))
                 await self._check("members", lambda: hub.check_members(kube))
             else:
                 self._skip(NEED_KUBERNETES, "Kubernetes")
             if bus := await self._attempt("nats", lambda: self._reach_nats(nats_url)):
                 await self._check("nats version", lambda: limits.check_server(bus))
                 await self._check("services", lambda: self._check_services(bus))
+                self._findings.append(signing_keys.judge(self._replicas))
                 await self._check("jetstream", lambda: self._check_jetstream(bus))
             else:
                 self._skip(NEED_NATS, "NATS")
@@ -129,7 +131,7 @@ class Examination:
             self._findings.append(denied if _was_denied(bus) else limits.without_jetstream(error))
             self._skip(NEED_JETSTREAM, "JetStream")
             return []
-        self._findings.append(limits.judge_account(account))
+        self._findings.append(allows_streams := limits.judge_account(account))
 
         async def storage() -> list[Finding]:
             return [limits.judge_storage(account, streams, self._replicas, self._deployed)]
@@ -139,7 +141,11 @@ class Examination:
 
         await self._check("nats storage", storage)
         await self._check("nats replicas", copies)
-        return []
+        if allows_streams.verdict is Verdict.OK:
+            await self._check("nats writes", lambda: writes.check_nats(bus, self._replicas))
+        else:
+            self._skip(("nats writes",), "a stream of its own")
+        return [writes.judge_records(streams)]
 
 
 def _unfinished(check: str, error: Exception) -> Finding:

@@ -18,17 +18,17 @@ WANTED_PAYLOAD_BYTES = 8 << 20
 NEARLY_FULL = 0.9
 SAFE_REPLICAS = 3
 STREAM_PREFIX = "SANDFLEET_"
-# Each with its owner, and the owner's setting for its size.
+# Each with its owner, and the property of the owner's settings that gives its size.
 BOUNDED_STREAMS = {
-    subjects.EVENTS_STREAM: ("watcher", "event_megabytes"),
-    subjects.CLAIMS_STREAM: ("claimer", "stream_megabytes"),
-    subjects.RESULTS_STREAM: ("claimer", "stream_megabytes"),
-    subjects.RECORDS_STREAM: ("claimer", "stream_megabytes"),
-    subjects.ENDINGS_STREAM: ("claimer", "stream_megabytes"),
+    subjects.EVENTS_STREAM: ("watcher", "events_bytes"),
+    subjects.CLAIMS_STREAM: ("claimer", "queue_bytes"),
+    subjects.RESULTS_STREAM: ("claimer", "results_bytes"),
+    subjects.RECORDS_STREAM: ("claimer", "records_bytes"),
+    subjects.ENDINGS_STREAM: ("claimer", "endings_bytes"),
 }
 MORE_STORAGE = (
     "Raise JetStream's max_file_store and the account's max_file, and the disk under them, "
-    "or lower the claimer's --stream-megabytes and the watcher's --event-megabytes."
+    "or lower the claimer's --max-queued and --stream-megabytes, and the watcher's --event-megabytes."
 )
 
 _NO_JETSTREAM_CODES = (10039, 10076)  # for the account, at all
@@ -111,8 +111,8 @@ def _bytes_to_come(streams: list[Json], deployed: Collection[str]) -> int:
     """Of the streams that do not exist yet, at their default size. Before any deployment, that is all."""
     present = {stream["config"]["name"] for stream in streams}
     return sum(
-        load_service(owner).settings.model_fields[setting].default << 20
-        for name, (owner, setting) in BOUNDED_STREAMS.items()
+        getattr(load_service(owner).settings.model_construct(), size)
+        for name, (owner, size) in BOUNDED_STREAMS.items()
         if name not in present and (owner in deployed or not deployed)
     )
 

@@ -1,0 +1,101 @@
+"""What releases could not store in NATS, as when its disk is full. Every claimer remembers it instead."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable
+from typing import Literal
+
+from sandfleet.bus import Bus, BusError, Mismatch
+from sandfleet.claimer.nats_clock import NatsClock
+from sandfleet.claimer.peers import Peers
+from sandfleet.claimer.records import RELEASE_OVERLAP_SECONDS, NoRoomForRecord
+from sandfleet.kube import Json
+from sandfleet.messages.replies import SandboxInfo
+from sandfleet.runtime.endings import find_ending, note_ending
+
+# With its disk full, NATS does not answer a write at all.
+WRITE_SECONDS = 2
+# After one ending was not stored, so that a release of many does not wait for each.
+SKIP_SECONDS = 10
+MAX_ENDINGS = 50_000
+MAX_OWNERS = 1000
+MAX_RELEASES_PER_OWNER = 1000
+
+Target = Literal["claim", "batch"]
+
+
+async def is_stored(write: Awaitable[object]) -> bool:
+    """False if NATS refuses it, or takes too long, in which case it may still land. Raises `Mismatch`."""
+    try:
+        async with asyncio.timeout(WRITE_SECONDS):
+            await write
+    except Mismatch:
+        raise
+    except (BusError, NoRoomForRecord, TimeoutError):
+        return False
+    return True
+
+
+class Endings:
+    """Why sandboxes ended. The janitor stores those that are only remembered, once it can."""
+
+    def __init__(self, bus: Bus, peers: Peers) -> None:
+        self._bus = bus
+        self._peers = peers
+        self._skip_until = -math.inf
+        self.unstored: dict[str, SandboxInfo] = {}
+        peers.on("unstored_ending", self._remember)
+
+    async def note(self, ended: SandboxInfo) -> bool:
+        """Whether this word on the sandbox stands."""
+        if time.monotonic() > self._skip_until:
+            try:
+                async with asyncio.timeout(WRITE_SECONDS):
+                    return await note_ending(self._bus, ended)
+            except (BusError, TimeoutError):
+                self._skip_until = time.monotonic() + SKIP_SECONDS
+        await self._peers.tell_all("unstored_ending", ended.id, ended.plain())
+        return True
+
+    async def withdraw(self, sandbox_id: str) -> None:
+        if sandbox_id in self.unstored:
+            await self._peers.tell_all("unstored_ending", sandbox_id, None)
+
+    async def find(self, sandbox_id: str) -> SandboxInfo | None:
+        return await find_ending(self._bus, sandbox_id) or self.unstored.get(sandbox_id)
+
+    def _remember(self, sandbox_id: str, ended: Json | None) -> None:
+        if ended is None:
+            self.unstored.pop(sandbox_id, None)
+            return
+        self.unstored.setdefault(sandbox_id, SandboxInfo.model_validate(ended))
+        if len(self.unstored) > MAX_ENDINGS:
+            del self.unstored[next(iter(self.unstored))]
+
+
+class UnstoredReleases:
+    """Of claims that wait, and of batches. Each claim that one covers then cancels itself."""
+
+    def __init__(self, peers: Peers, nats_clock: NatsClock) -> None:
+        self._peers = peers
+        self._nats_clock = nats_clock
+        self._times: dict[str, dict[tuple[str, str | None], float]] = {}
+        """By owner, oldest first."""
+        peers.on("unstored_release", self._remember)
+
+    async def add(self, owner: str, target: Target, name: str) -> None:
+        await self._peers.tell_all("unstored_release", owner, target, name, self._nats_clock.now())
+
+    def covers(self, owner: str, target: Target, name: str | None, submitted_at: float) -> bool:
+        released_at = self._times.get(owner, {}).get((target, name), -math.inf)
+        return submitted_at <= released_at + RELEASE_OVERLAP_SECONDS
+
+    def _remember(self, owner: str, target: str, name: str, released_at: float) -> None:
+        times = self._times[owner] = self._times.pop(owner, {})
+        times.pop((target, name), None)
+        times[target, name] = released_at
+        if len(times) > MAX_RELEASES_PER_OWNER:
+            del times[next(iter(times))]
+        if len(self._times) > MAX_OWNERS:
+            del self._times[next(iter(self._times))]
