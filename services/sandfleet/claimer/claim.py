@@ -102,11 +102,11 @@ class Claim:
                 digest=order.digest, namespace=request.namespace, pool=request.pool, deadline=deadline
             )
         try:
-            await self._check_batch()
+            await self._check_not_released()
             sandbox = await self._attempt(record)
             if sandbox is None:
                 return None
-            await self._check_batch()  # A release that came before the lock has not seen this sandbox.
+            await self._check_not_released()  # A release that came before the lock has not seen this sandbox.
         except OutOfTime:
             return await self._fail(record, self._timeout())
         except SandfleetError as error:
@@ -176,9 +176,15 @@ class Claim:
         defaults = pool.spec.get("claimDefaults", {}) if pool else {}
         return terms_of(self.order, defaults, self._parts.owners.policy(self._key.owner))
 
-    async def _check_batch(self) -> None:
+    async def _check_not_released(self) -> None:
         order, batch = self.order, self.order.request.batch
-        if batch and await self._parts.records.batch_released_since(order.owner, batch, order.submitted_at):
+        owner, submitted_at, unstored = order.owner, order.submitted_at, self._parts.unstored_releases
+        if unstored.covers(owner, "claim", self._key.id, submitted_at):
+            raise SandfleetError(Code.CANCELLED, CANCELLED.message)
+        if batch and (
+            unstored.covers(owner, "batch", batch, submitted_at)
+            or await self._parts.records.batch_released_since(owner, batch, submitted_at)
+        ):
             raise SandfleetError(
                 Code.CANCELLED, f"batch {batch} was released before this claim got a sandbox"
             )
