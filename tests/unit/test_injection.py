@@ -30,7 +30,8 @@ def test_the_container_gains_a_hook_and_keeps_its_entrypoint_environment_and_use
     spec = pod_of(given)["spec"]
 
     main, side = spec["containers"]
-    assert main.keys() == {"name", "image", "env", "volumeMounts", "lifecycle", "stdin"}
+    added = {"env", "volumeMounts", "lifecycle", "stdin", "terminationMessagePolicy"}
+    assert main.keys() == {"name", "image", *added}
     assert main["lifecycle"] == {"postStart": {"exec": {"command": list(pod.HOOK_COMMAND)}}}
     assert [each for each in main["env"] if not each["name"].startswith("SANDFLEET_AGENT_")] == own["env"]
     assert [mount["mountPath"] for mount in main["volumeMounts"]] == ["/data", pod.BUNDLE_DIRECTORY]
