@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from sandfleet.claimer.holdings import Holdings
 from sandfleet.claimer.hosts import Hosts
+from sandfleet.claimer.offers import follow_offers
 from sandfleet.claimer.policy import matches_any
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.stock import Stock
@@ -44,7 +45,7 @@ class Pools:
         self.stocks: defaultdict[str, Stock] = defaultdict(
             lambda: Stock(runtime.settings.lock_concurrency, self._current_revision)
         )
-        holdings.cache.on_change(self._on_sandbox_change)
+        follow_offers(runtime, holdings.cache, self._on_sandbox_change)
         self.on_places_change: Callable[[Key], None] = lambda _: None
         """Called with a pool that has come to a cluster, or left one."""
         self.cache.on_change(self._on_change)

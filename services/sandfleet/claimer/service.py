@@ -11,7 +11,7 @@ from sandfleet.claimer.releases import Releases
 from sandfleet.claimer.running import Running
 from sandfleet.claimer.sandbox_claims.controller import SandboxClaims
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.kube.resource import EVENTS, SECRETS, VOLUMES
+from sandfleet.kube.resource import EVENTS, NODES, SECRETS, VOLUMES
 from sandfleet.messages import subjects
 from sandfleet.resources.names import (
     SANDBOX_CLAIMS,
@@ -64,7 +64,7 @@ SERVICE = Service(
     run=run,
     serves_hosts=True,
     reconciles=True,
-    caches=(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS),
+    caches=(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS, NODES),
     rules=(
         Rule(SANDBOXES, ("get", "list", "create", "patch", "delete")),
         Rule(SANDBOX_SETS, ("get",)),
