@@ -16,6 +16,8 @@ class Backend(ABC):
 
     begin: str
     """The statement that starts a transaction which will write."""
+    begin_reading: str | None = None
+    """The same for one that only reads, if reading needs one."""
     writers: int
     """How many transactions can usefully write at once."""
 

@@ -154,13 +154,14 @@ class Database:
         return self._run_on(link, call, work, transaction)
 
     def _run_on(self, link: _Link, call: _Call, work: Work[T], transaction: bool) -> T:
+        begin = self.backend.begin if transaction else self.backend.begin_reading
         try:
             try:
                 call.use(link)
-                if transaction:
-                    link.connection.exec_driver_sql(self.backend.begin)
+                if begin:
+                    link.connection.exec_driver_sql(begin)
                 result = work(link.connection)
-                if transaction:
+                if begin:
                     call.use(link)  # An abort misses work that is between statements, or waiting to begin.
                     link.driver.execute("COMMIT")
                     if link.identity != self.backend.identity():

@@ -16,7 +16,8 @@ from sandfleet.inventory.model import InventoryError
 
 MIGRATION_LOCK = int.from_bytes(b"sandflt")
 CONNECTION_DEFAULTS = {"connect_timeout": "5", "application_name": "sandfleet", "keepalives_idle": "30"}
-SESSION = {
+# Set in each transaction, since a pooler may give the connection to somebody else after it.
+SETTINGS = {
     "statement_timeout": "30s",
     # A frozen writer must not keep its successor from the source's row.
     "idle_in_transaction_session_timeout": "20s",
@@ -28,32 +29,29 @@ SESSION = {
     "jit": "off",
     "max_parallel_workers_per_gather": "0",
 }
+_SET = "; ".join(f"SET LOCAL {name} = '{value}'" for name, value in SETTINGS.items())
 
 
 class Postgres(Backend):
-    begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+    begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SET}"
+    begin_reading = f"BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY; {_SET}"
     writers = 4
 
     def __init__(self, url: sa.URL, *, read_only: bool) -> None:
         self._passwords = [url.password, *url.normalized_query.get("password", ())]
-        self._session = SESSION | ({"default_transaction_read_only": "on"} if read_only else {})
+        if read_only:
+            self.begin = Postgres.begin_reading
         query = {**CONNECTION_DEFAULTS, **url.query, "client_encoding": "utf8"}
         self._engine = sa.create_engine(
             url.set(drivername="postgresql+psycopg", query=query),
             poolclass=sa.NullPool,
             isolation_level="AUTOCOMMIT",
             use_native_hstore=False,
+            connect_args={"prepare_threshold": None},  # Prepared statements would outlast one too.
         )
 
     def connect(self) -> sa.Connection:
-        connection = self._engine.connect()
-        try:
-            settings = [sa.func.set_config(name, value, False) for name, value in self._session.items()]
-            connection.execute(sa.select(*settings))
-        except BaseException:
-            connection.close()
-            raise
-        return connection
+        return self._engine.connect()
 
     def identity(self) -> None:
         """A connection that has lost its database fails by itself."""
