@@ -6,6 +6,9 @@ from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchNeed, WatchReport
 
 HEARTBEAT_SECONDS = 2
+# A quiet watch proves itself only by ending on time, so each is short.
+WATCH_SECONDS = (7, 10)
+MAX_QUIET_SECONDS = WATCH_SECONDS[1] + 2
 PURGE_SECONDS = 30
 
 

@@ -15,7 +15,7 @@ from sandfleet.cluster_synchro.backlog import Backlog
 from sandfleet.inventory.model import InventoryError, ResourceType
 from sandfleet.messages.internal import WatchReport
 from sandfleet.runtime.tasks import race
-from sandfleet.runtime.watching import HEARTBEAT_SECONDS, Watch
+from sandfleet.runtime.watching import HEARTBEAT_SECONDS, MAX_QUIET_SECONDS, Watch
 
 if TYPE_CHECKING:
     from sandfleet.inventory.store import SourceWriter
@@ -129,8 +129,12 @@ class Pipe:
     async def _supervise(self, feed: Feed, writer: "SourceWriter", report: WatchReport) -> None:
         epoch, asked_at, started = report.epoch, time.monotonic(), time.monotonic()
         while report.epoch == epoch:
-            if report.listed and await self._catch_up(feed, writer, report) and not report.error:
-                self._current_at, self._pause = asked_at, FIRST_PAUSE_SECONDS
+            if report.listed and await self._catch_up(feed, writer, report):
+                if report.heard_seconds_ago > MAX_QUIET_SECONDS:
+                    # The watch has stalled, and may have missed anything since its last word.
+                    self._current_at = asked_at - report.heard_seconds_ago
+                elif not report.error:
+                    self._current_at, self._pause = asked_at, FIRST_PAUSE_SECONDS
             self._note_report(report)
             # While the first list runs, look often enough that the wait adds little to it.
             soon = max((time.monotonic() - started) / 20, FIRST_PAUSE_SECONDS)

@@ -20,13 +20,15 @@ from sandfleet.messages.internal import WatchReport
 from sandfleet.messages.labels import Selector
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each, one_ahead, race
+from sandfleet.runtime.watching import WATCH_SECONDS
 from sandfleet.watcher.identity import Identity, as_object, identity_of
 from sandfleet.watcher.redaction import encode
 from sandfleet.watcher.settings import WatcherSettings
 
-WATCH_SECONDS = (45, 75)
-# A quiet watch proves itself only by ending on time, so after a failure the next is a short one.
+# After a failure, a yet shorter watch shows sooner that all is well again.
 TRIAL_WATCH_SECONDS = 3
+# How often a cluster whose watches end in good order is asked whether it has been restored.
+VERSION_CHECK_SECONDS = 60
 FIRST_PAUSE_SECONDS = 0.1
 MAX_PAUSE_SECONDS = 2
 CONCURRENT_PUBLISHES = 64
@@ -64,7 +66,7 @@ class Mirror:
         """Where each watch goes on, by its namespace, which is empty for a watch of all."""
         self._listed_at: float | None = None
         self._heard_at = 0.0
-        self._expired_at = -math.inf
+        self._expired_at = self._version_checked_at = -math.inf
         self._error: str | None = None
         self._pause = FIRST_PAUSE_SECONDS
         ERRORS.labels(cluster, str(resource))  # A rate misses the step with which a series begins.
@@ -152,6 +154,9 @@ class Mirror:
         """A cluster restored from a backup would meet our version, now in its future, with silence."""
         if not self._versions:
             return False
+        if not self._error and time.monotonic() - self._version_checked_at < VERSION_CHECK_SECONDS:
+            return True
+        self._version_checked_at = time.monotonic()
         namespace, ours = max(self._versions.items(), key=lambda pair: (len(pair[1]), pair[1]))
         async with aclosing(self._kube.pages(self._resource, namespace, size=1)) as pages:
             newest = (await anext(pages))["metadata"]["resourceVersion"]
@@ -168,7 +173,7 @@ class Mirror:
         await self._publish(
             {subject: ("delete", as_object(self._table.live[subject])) for subject in vanished}
         )
-        self._versions, self._listed_at = versions, started
+        self._versions, self._listed_at, self._version_checked_at = versions, started, started
         # The pause stays, or watches that keep failing would have it list without rest.
         self._heard_at, self._error = time.monotonic(), None
         LISTS.labels(self._cluster, str(self._resource)).inc()
