@@ -19,6 +19,9 @@ from sandfleet.runtime.tasks import race
 TRUSTED_SHARE = 0.8
 RENEWALS_PER_LEASE = 5
 RELEASE_SECONDS = 2
+# An admission webhook can slow every write of the Lease, which then has to outlast several of them.
+WRITES_PER_LEASE = 4
+MAX_STRETCHED_SECONDS = 160
 
 log = structlog.get_logger()
 
@@ -50,7 +53,7 @@ class Leadership:
         self._instance = instance
         self._identity = identity or new_identity(instance)
         self._objection = objection
-        self._seconds = seconds
+        self._seconds = self._least_seconds = seconds
         self._trusted_until = -math.inf
         self._lease: Json | None = None
         self._lease_changed_at = 0.0
@@ -88,6 +91,7 @@ class Leadership:
 
     async def _campaign(self) -> NoReturn:
         while True:
+            started = time.monotonic()
             try:
                 async with asyncio.timeout(self._seconds / 2):
                     await self._acquire_or_renew()
@@ -98,10 +102,11 @@ class Leadership:
                 self.problem = str(objection)
             except (KubeError, TimeoutError) as error:
                 self.problem = f"Lease {self._namespace}/{self._name}: {error or 'no answer'}"
-            await asyncio.sleep(self._seconds / RENEWALS_PER_LEASE / (1 if self.held else 2))
+            pause = self._least_seconds / RENEWALS_PER_LEASE / (1 if self.held else 2)
+            await asyncio.sleep(started + pause - time.monotonic())
 
     async def _acquire_or_renew(self) -> None:
-        started, first_look = time.monotonic(), self._lease is None
+        started, first_look, seconds = time.monotonic(), self._lease is None, self._seconds
         lease = await self._kube.get(LEASES, self._namespace, self._name)
         spec = lease.get("spec", {}) if lease else {}
         # Expiry is timed on our own clock, from when we saw the lease change, so clocks need not agree.
@@ -115,15 +120,26 @@ class Leadership:
             self._trusted_until = -math.inf
             return
         if self.held:
-            await self._write(self._identity)
+            # Others go by the shorter duration once this write lands, even if its answer is lost.
+            self._trusted_until = min(self._trusted_until, started + seconds * TRUSTED_SHARE)
+            await self._renew(seconds)
         if not self.held:
             # A gap in the lease ends the term, even if nobody else took over meanwhile.
             await self._term_ended()
             await self._hear_objection()
-            await self._write(self._identity)
+            await self._renew(seconds)
             await self._hear_objection()
-        self._trusted_until = started + self._seconds * TRUSTED_SHARE
+        self._trusted_until = started + seconds * TRUSTED_SHARE
         self._acquired.set()
+
+    async def _renew(self, seconds: int) -> None:
+        """How long this takes, even if it is given up, sets the duration of the next."""
+        started = time.monotonic()
+        try:
+            await self._write(self._identity, seconds)
+        finally:
+            needed = math.ceil((time.monotonic() - started) * WRITES_PER_LEASE)
+            self._seconds = max(self._least_seconds, min(needed, MAX_STRETCHED_SECONDS))
 
     async def _hear_objection(self) -> None:
         if self._objection and (objection := await self._objection()):
@@ -133,9 +149,9 @@ class Leadership:
         while self._acquired.is_set():
             await asyncio.sleep(0.05)
 
-    async def _write(self, holder: str) -> None:
+    async def _write(self, holder: str, seconds: int) -> None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        spec = {"holderIdentity": holder, "leaseDurationSeconds": self._seconds, "renewTime": now}
+        spec = {"holderIdentity": holder, "leaseDurationSeconds": seconds, "renewTime": now}
         if self._lease is None:
             meta = {"namespace": self._namespace, "name": self._name}
             self._lease = await self._kube.create(LEASES, {"metadata": meta, "spec": spec})
@@ -151,4 +167,4 @@ class Leadership:
             self._trusted_until = -math.inf
             with contextlib.suppress(KubeError, TimeoutError):
                 async with asyncio.timeout(RELEASE_SECONDS):
-                    await self._write("")
+                    await self._write("", self._least_seconds)
