@@ -3,7 +3,8 @@
 import pytest
 
 from sandfleet.cli.manifests import read_manifest
-from sandfleet.kube.credentials import CredentialsError, load_credentials
+from sandfleet.kube import CredentialsError
+from sandfleet.kube.credentials import load_credentials
 from sandfleet.kube.inline import read_kubeconfig
 from sandfleet.messages.requests import ClaimRequest
 

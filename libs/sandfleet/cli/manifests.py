@@ -4,6 +4,7 @@ Its YAML differs from PyYAML's on `y`, `1e3`, `12:30` and more, so no unquoted v
 here, and no quoted one that could be mistaken loses its quotes.
 """
 
+import codecs
 import contextlib
 import json
 import re
@@ -13,10 +14,11 @@ from typing import Any
 
 import yaml
 
+from sandfleet.kube.yaml_reading import TAG, Loader
+
 MAX_BYTES = 16 << 20
 MAX_VALUES = 2_000_000
 
-_TAG = "tag:yaml.org,2002:"
 _SURELY_TEXT = re.compile(r"(?!(?i:y|n)\Z)(?:[A-Za-z/]|--[a-z]).*")
 
 
@@ -28,26 +30,22 @@ class Unquoted(str):
     """A scalar as it was written, which may stand for a number or a truth value."""
 
 
-def is_true(value: object) -> bool:
-    return str(value).lower() in ("true", "yes", "y", "on")
-
-
 def read_manifest(raw: bytes) -> list[Any]:
     """Its documents, less the empty ones. No two places in them share a value."""
     if len(raw) > MAX_BYTES:
         raise ManifestError(f"it exceeds {MAX_BYTES >> 20} MiB")
     try:
-        text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8")
-        text = re.sub("(?m)^\ufeff", "", text)  # Files that were joined each bring their own mark.
         values = count()
-        return [_unshared(document, values) for document in _documents(text) if document is not None]
-    except UnicodeDecodeError:
-        raise ManifestError("it is neither UTF-8 nor UTF-16") from None
+        return [_unshared(document, values) for document in _documents(raw) if document is not None]
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may be a Secret's.
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        # A bracket that is never closed is noticed only far below.
+        mark = error.context_mark if "flow" in (error.context or "") else error.problem_mark
+        line = f"line {mark.line + 1}: " if mark else ""
         raise ManifestError(f"it is not YAML: {line}{error.problem}") from None
+    except yaml.reader.ReaderError:
+        raise ManifestError("it is neither UTF-8 nor UTF-16, or has a control character") from None
     except (yaml.YAMLError, ValueError, KeyError):
-        raise ManifestError("it is not YAML: it has a control character or a wrongly tagged value") from None
+        raise ManifestError("it is not YAML: it has a wrongly tagged value") from None
     except RecursionError:
         raise ManifestError("it is nested too deeply, or an alias contains itself") from None
 
@@ -56,10 +54,11 @@ def write_manifest(documents: list[Any]) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30)
 
 
-def _documents(text: str) -> list[Any]:
+def _documents(raw: bytes) -> list[Any]:
     with contextlib.suppress(ValueError):
-        return [json.loads(text)]  # PyYAML refuses JSON that is indented with tabs.
-    return list(yaml.load_all(text, _Loader))
+        return [json.loads(raw)]  # As for kubectl. JSON writes an emoji as two escapes, which YAML forbids.
+    # kubectl parses each document apart, so files that were joined may each bring their own mark.
+    return list(yaml.load_all(raw.replace(b"\n" + codecs.BOM_UTF8, b"\n"), _Loader))
 
 
 def _unshared(value: Any, values: Iterator[int]) -> Any:
@@ -71,7 +70,7 @@ def _unshared(value: Any, values: Iterator[int]) -> Any:
     return [_unshared(inner, values) for inner in value] if isinstance(value, list) else value
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(Loader):
     pass
 
 
@@ -96,10 +95,10 @@ def _represent_unquoted(dumper: _Dumper, text: Unquoted) -> yaml.ScalarNode:
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
     style = "|" if "\n" in text else None if _SURELY_TEXT.fullmatch(text) else '"'
-    return dumper.represent_scalar(f"{_TAG}str", text, style)
+    return dumper.represent_scalar(f"{TAG}str", text, style)
 
 
 for _kind in ("str", "int", "float", "bool", "timestamp", "value"):
-    _Loader.add_constructor(_TAG + _kind, _construct_scalar)
+    _Loader.add_constructor(TAG + _kind, _construct_scalar)
 _Dumper.add_representer(Unquoted, _represent_unquoted)
 _Dumper.add_representer(str, _represent_text)

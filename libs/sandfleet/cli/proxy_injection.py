@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from sandfleet.cli.manifests import is_true
 from sandfleet.kube import Json
+from sandfleet.kube.yaml_reading import is_true
 from sandfleet.resources.slices import PROXY_LABEL
 
 NAME = "shard-proxy"

@@ -1,9 +1,9 @@
 """A thin Kubernetes client over plain dictionaries."""
 
 from sandfleet.kube.client import Kube
-from sandfleet.kube.credentials import CredentialsError
 from sandfleet.kube.errors import (
     Conflict,
+    CredentialsError,
     Denied,
     Expired,
     Forbidden,
@@ -12,6 +12,7 @@ from sandfleet.kube.errors import (
     NotServed,
     Rejected,
     Unavailable,
+    WebhookFailed,
 )
 from sandfleet.kube.resource import HUB, Json, Key, Resource
 
@@ -31,4 +32,5 @@ __all__ = [
     "Rejected",
     "Resource",
     "Unavailable",
+    "WebhookFailed",
 ]

@@ -1,12 +1,11 @@
 """Calls to one API server. Every call has a deadline and fails with a `KubeError`."""
 
 import asyncio
-import dataclasses
 import random
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Self
 from urllib.parse import urlencode
 
@@ -15,15 +14,20 @@ import orjson
 from yarl import URL
 
 from sandfleet.kube.clock import RemoteClock
-from sandfleet.kube.credentials import Credentials, CredentialsError, load_credentials
+from sandfleet.kube.credentials import Credentials, load_credentials
 from sandfleet.kube.decoding import decode
-from sandfleet.kube.errors import NotFound, QuotaConflict, Unavailable, error_for
+from sandfleet.kube.errors import KubeError, NotFound, QuotaConflict, Unavailable, error_for
+from sandfleet.kube.renewal import Renewal
 from sandfleet.kube.resource import Json, Resource
+from sandfleet.kube.slow_writes import SLOW_SECONDS, SlowWrites
 
-CALL_TIMEOUT = aiohttp.ClientTimeout(total=10)
+CALL_SECONDS = 10
+READ_TIMEOUT = aiohttp.ClientTimeout(total=CALL_SECONDS)
+# An API server gives a write 34 s, of which a webhook may take 30. Hanging up sooner would cancel it.
+WRITE_TIMEOUT = aiohttp.ClientTimeout(total=40)
 LIST_TIMEOUT = aiohttp.ClientTimeout(total=60)
 PAGE_SIZE = 500
-THROTTLED_TRIES = 4
+TRIES = 4
 QUOTA_TRIES = 4
 MAX_QUOTA_PAUSE_SECONDS = 0.1
 MAX_RETRY_AFTER_SECONDS = 5
@@ -50,14 +54,14 @@ class Kube:
         on_warning: Callable[[str], None] | None = None,
     ) -> None:
         """`source` is the kubeconfig and context from which the credentials are renewed, if any."""
-        self._credentials = credentials
-        self._source = source
+        self._renewal = Renewal(credentials, source)
         self._agent = agent
         self._on_warning = on_warning
         self.clock = RemoteClock()
         """The server's."""
         self._outage: str | None = None
         self._under_way: set[asyncio.Timeout] = set()
+        self._slow_writes = SlowWrites(self._answers, CALL_SECONDS)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -73,10 +77,10 @@ class Kube:
 
     @property
     def server(self) -> str:
-        return self._credentials.server
+        return self._renewal.credentials.server
 
     def suspend(self, why: str) -> None:
-        """Until `resume`, every call but `check` fails at once, also those under way."""
+        """Until `resume`, every call but `check_ready` fails at once, also those under way."""
         self._outage = why
         for call in self._under_way:
             if not call.expired():
@@ -87,6 +91,7 @@ class Kube:
 
     async def close(self) -> None:
         await self._session.close()
+        await self._renewal.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -96,9 +101,11 @@ class Kube:
 
     async def credentials(self) -> Credentials:
         """Renewed if they are due, so ask for each request."""
-        if self._source and self._credentials.due_for_reload:
-            await self._reload_credentials(*self._source)
-        return self._credentials
+        return await self._renewal.current()
+
+    async def renew(self, refused: Credentials) -> bool:
+        """After a 401. Whether there are other credentials to try now."""
+        return await self._renewal.replace(refused)
 
     async def get(self, resource: Resource, namespace: str, name: str) -> Json | None:
         """The object as it is now, or None if there is none."""
@@ -240,22 +247,24 @@ class Kube:
         *,
         query: dict[str, str] | None = None,
         content_type: str = "application/json",
-        timeout: aiohttp.ClientTimeout = CALL_TIMEOUT,
+        timeout: aiohttp.ClientTimeout | None = None,
         accept: str | None = None,
     ) -> Json:
         if self._outage:
             raise Unavailable(self._outage)
-        interruption = asyncio.timeout(None)
+        interruption, is_write = asyncio.timeout(None), method != "GET"
+        timeout = timeout or (WRITE_TIMEOUT if is_write else READ_TIMEOUT)
         try:
             async with interruption:
                 self._under_way.add(interruption)
-                async with self._request(
-                    method, path, body, query, content_type, timeout, accept
-                ) as response:
-                    answer: Json = decode(await response.read())
-                    return answer
+                with self._slow_writes.watching(interruption) if is_write else nullcontext():
+                    async with self._request(
+                        method, path, body, query, content_type, timeout, accept
+                    ) as response:
+                        answer: Json = decode(await response.read())
+                        return answer
         except TimeoutError:
-            raise Unavailable(self._outage or "it was given up") from None
+            raise Unavailable(self._outage or f"API server {self.server}: no answer in time") from None
         finally:
             self._under_way.discard(interruption)
 
@@ -263,8 +272,23 @@ class Kube:
         served = await self.call("GET", resource.path().rpartition("/")[0])
         return any(each["name"] == resource.plural and each["namespaced"] for each in served["resources"])
 
-    async def check(self, path: str, seconds: float) -> None:
-        """Raises unless a GET of `path`, such as /readyz, succeeds."""
+    async def check_ready(self, seconds: float) -> None:
+        """Raises unless it serves. One that shuts down fails /readyz for its load balancer, and serves on."""
+        try:
+            await self._check("/readyz?exclude=shutdown", seconds)
+        except KubeError as error:
+            if error.status != 404:
+                raise
+            await self._check("/healthz", seconds)
+
+    async def _answers(self) -> bool:
+        try:
+            await self._check("/livez/ping", CALL_SECONDS - SLOW_SECONDS)
+        except KubeError as error:
+            return bool(error.status)
+        return True
+
+    async def _check(self, path: str, seconds: float) -> None:
         async with self._request(
             "GET", path, None, None, "", aiohttp.ClientTimeout(total=seconds)
         ) as response:
@@ -282,23 +306,21 @@ class Kube:
         accept: str | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         credentials = await self.credentials()
-        if self._session.closed:
-            raise Unavailable(f"API server {credentials.server}: the connection has been given up")
         if query:
             path += "?" + urlencode({name: value for name, value in query.items() if value})
-        headers = {"Content-Type": content_type} if body is not None else {}
+        headers = [("Content-Type", content_type)] if body is not None else []
         if accept:
-            headers["Accept"] = accept
-        if credentials.authorization:
-            headers["Authorization"] = credentials.authorization
+            headers.append(("Accept", accept))
         try:
-            for tries_left in reversed(range(THROTTLED_TRIES)):
+            for tries_left in reversed(range(TRIES)):
+                if self._session.closed:
+                    raise Unavailable(f"API server {credentials.server}: the connection has been given up")
                 asked_at = time.monotonic()
                 async with self._session.request(
                     method,
                     URL(credentials.server + path, encoded=True),
                     data=None if body is None else orjson.dumps(body),
-                    headers=headers,
+                    headers=headers + credentials.headers,
                     timeout=timeout,
                     ssl=credentials.tls,
                     server_hostname=credentials.server_name,
@@ -310,14 +332,18 @@ class Kube:
                         self.clock.read_date(response.headers.get("Date", ""), asked_at)
                         yield response
                         return
-                    if response.status != 429 or not tries_left:
-                        raise error_for(response.status, await response.read())
+                    refusal = error_for(response.status, await response.read())
+                if response.status == 429 and tries_left:
                     pause = response.headers.get("Retry-After", "")
-                await asyncio.sleep(min(int(pause) if pause.isdecimal() else 1, MAX_RETRY_AFTER_SECONDS))
+                    await asyncio.sleep(min(int(pause) if pause.isdecimal() else 1, MAX_RETRY_AFTER_SECONDS))
+                elif response.status == 401 and tries_left and await self.renew(credentials):
+                    credentials = self._renewal.credentials
+                elif response.status == 401 and self._renewal.problem:
+                    raise Unavailable(f"{refusal}, and renewing failed: {self._renewal.problem}", 401)
+                else:
+                    raise refusal
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            plainest = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-            cause = str(plainest) or "no answer in time"
-            raise Unavailable(f"API server {credentials.server}: {cause}") from error
+            raise Unavailable(explain_failure(credentials, error)) from error
 
     def _report_warnings(self, response: aiohttp.ClientResponse) -> None:
         if self._on_warning:
@@ -325,13 +351,11 @@ class Kube:
                 for quoted in _WARNING.findall(header):
                     self._on_warning(re.sub(r"\\(.)", r"\1", quoted))
 
-    async def _reload_credentials(self, kubeconfig: str | None, context: str | None) -> None:
-        # Stamped first, so that concurrent calls carry on with the old ones.
-        self._credentials = old = dataclasses.replace(self._credentials, loaded_at=time.monotonic())
-        try:
-            new = await load_credentials(kubeconfig, context)
-        except CredentialsError:
-            return  # A file caught mid-rewrite; the old credentials fail by themselves if they have lapsed.
-        # Connections are pooled by TLS context, and only a client certificate needs the new one.
-        tls = old.tls if new.authorization else new.tls
-        self._credentials = dataclasses.replace(new, tls=tls, server=old.server)
+
+def explain_failure(credentials: Credentials, error: Exception) -> str:
+    """Of a request that got no answer from the API server."""
+    cause = str(error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error)
+    if isinstance(error, aiohttp.ClientHttpProxyError):  # Its own text may hold the proxy's password.
+        cause = f"it answers {error.status} {error.message}"
+    proxy = f" through the proxy {URL(credentials.proxy).host_port_subcomponent}" if credentials.proxy else ""
+    return f"API server {credentials.server}{proxy}: {cause or 'no answer in time'}"

@@ -1,79 +1,135 @@
 """Where an API server is and how to prove who we are, from a kubeconfig or from inside a pod."""
 
+import base64
+import math
 import os
-import re
 import ssl
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
-# Exec plugins and projected tokens rotate, and the loaders read them only once.
+from sandfleet.kube.errors import CredentialsError
+from sandfleet.kube.exec_plugin import Proof, run_plugin
+from sandfleet.kube.kubeconfig import Entry, Kubeconfig, kubeconfig_paths
+from sandfleet.kube.proxies import proxy_for
+from sandfleet.kube.tls import shared_tls_context
+
+# Tokens and certificates in files rotate.
 RELOAD_SECONDS = 60
+# How far into its life a plugin's credential is renewed.
+RENEWAL_SHARE = 0.8
 
 
-class CredentialsError(Exception):
-    """No usable kubeconfig or service account was found."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Credentials:
+    """Times are this process's monotonic clock."""
+
     server: str
     tls: ssl.SSLContext
-    server_name: str | None
-    proxy: str | None
     authorization: str | None
-    loaded_at: float
+    server_name: str | None = None
+    proxy: str | None = None
+    impersonation: tuple[tuple[str, str], ...] = ()
+    context: str | None = None
+    renew_at: float = math.inf
+    expires_at: float = math.inf
 
     @property
-    def due_for_reload(self) -> bool:
-        return time.monotonic() - self.loaded_at > RELOAD_SECONDS
+    def headers(self) -> list[tuple[str, str]]:
+        return [*([("Authorization", self.authorization)] if self.authorization else []), *self.impersonation]
 
 
 async def load_credentials(kubeconfig: str | None, context: str | None) -> Credentials:
     """Use `kubeconfig`, else $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
+    in_pod = not (kubeconfig or os.environ.get("KUBECONFIG")) and "KUBERNETES_SERVICE_HOST" in os.environ
+    paths = kubeconfig_paths(kubeconfig)
+    try:
+        return await (_of_pod() if in_pod else _of_context(Kubeconfig(paths), context))
+    except (CredentialsError, OSError) as error:
+        cause = str(error)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:  # Its text may quote a credential.
+        cause = f"it is not laid out as a kubeconfig ({type(error).__name__})"
+    source = "the pod's service account" if in_pod else f"kubeconfig {paths}"
+    raise CredentialsError(f"cannot load {source}: {cause}")
+
+
+async def _of_pod() -> Credentials:
+    """With no proxy: one that the environment names lies outside the cluster, and this address inside."""
     # Imported late: it costs half a second, which the CLI and the gateway need not pay.
     from kubernetes.aio import client, config
 
-    path = kubeconfig or os.environ.get("KUBECONFIG")
-    in_pod = not path and "KUBERNETES_SERVICE_HOST" in os.environ
-    path = path or str(Path("~/.kube/config").expanduser())
     found = client.Configuration()
     try:
-        if in_pod:
-            config.load_incluster_config(client_configuration=found)
-        elif not any(Path(part).expanduser().exists() for part in path.split(os.pathsep)):
-            raise FileNotFoundError("no such file; set KUBECONFIG")
-        else:
-            await config.load_kube_config(path, context, found, persist_config=False)
-        tls = ssl.create_default_context(cafile=found.ssl_ca_cert)
-        # Many clusters' own certificates fail the strict checks that Python 3.13 turned on.
-        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        if found.cert_file:
-            tls.load_cert_chain(found.cert_file, found.key_file)
-    except Exception as error:
-        source = "the pod's service account" if in_pod else f"kubeconfig {path}"
-        cause = _cause(error, is_explained=isinstance(error, OSError | config.ConfigException))
-        raise CredentialsError(f"cannot load {source}: {cause}") from None
-    if not found.verify_ssl:
-        tls.check_hostname = False
-        tls.verify_mode = ssl.CERT_NONE
-    authorization = await found.get_api_key_with_prefix("BearerToken")
+        config.load_incluster_config(client_configuration=found)
+    except config.ConfigException as error:
+        raise CredentialsError(str(error)) from None
     return Credentials(
-        server=found.host.rstrip("/"),
-        tls=tls,
-        server_name=found.tls_server_name,
-        proxy=found.proxy,
-        authorization=authorization.strip() if authorization else None,
-        loaded_at=time.monotonic(),
+        server=found.host,
+        tls=shared_tls_context(Path(found.ssl_ca_cert).read_bytes(), None, None, False),
+        authorization=(await found.get_api_key_with_prefix("BearerToken")).strip(),
+        renew_at=time.monotonic() + RELOAD_SECONDS,
     )
 
 
-def _cause(error: Exception, *, is_explained: bool) -> str:
-    """Without the offending line or entry, which the error quotes and which may hold a credential."""
-    if is_explained:
-        return re.split(r"/[{\[]", str(error))[0]
-    if mark := getattr(error, "problem_mark", None):
-        return f"it is not YAML at line {mark.line + 1}"
-    if isinstance(error, UnicodeError):
-        return "it is not text in this locale's encoding"
-    return f"it is empty, or not laid out as a kubeconfig ({type(error).__name__})"
+async def _of_context(config: Kubeconfig, name: str | None) -> Credentials:
+    name = name or config.current_context
+    context = config.find("context", name)
+    cluster, user = config.find("cluster", context.text("cluster")), Entry({}, context.directory)
+    if context.text("user") in config.names("user"):
+        user = config.find("user", context.text("user"))
+    if not (server := cluster.text("server")):
+        raise CredentialsError("its cluster has no server")
+    server = (server if "://" in server else f"https://{server}").rstrip("/")
+    proof = await (run_plugin(user, cluster) if user.fields.get("exec") else _proof_in(user))
+    cert, key = proof.cert or user.content("client-certificate"), proof.key or user.content("client-key")
+    insecure = cluster.is_set("insecure-skip-tls-verify")
+    now, life = time.monotonic(), math.inf if proof.expires_at is None else proof.expires_at - time.time()
+    return Credentials(
+        server=server,
+        tls=shared_tls_context(cluster.content("certificate-authority"), cert, key, insecure),
+        authorization=proof.authorization,
+        server_name=cluster.text("tls-server-name"),
+        proxy=proxy_for(server, cluster.text("proxy-url")),
+        impersonation=_impersonation(user),
+        context=name,
+        renew_at=now + (life * RENEWAL_SHARE if user.fields.get("exec") else RELOAD_SECONDS),
+        expires_at=now + life,
+    )
+
+
+async def _proof_in(user: Entry) -> Proof:
+    if user.fields.get("auth-provider"):
+        return Proof(await _ask_provider(user))
+    if token := (user.text("token") or (user.file("tokenFile") or b"").decode()).strip():
+        return Proof(f"Bearer {token}")
+    if name := user.text("username"):
+        return Proof("Basic " + base64.b64encode(f"{name}:{user.text('password') or ''}".encode()).decode())
+    return Proof()
+
+
+async def _ask_provider(user: Entry) -> str:
+    from kubernetes.aio import client, config
+
+    found = client.Configuration()
+    alone = {
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        "clusters": [{"name": "it", "cluster": {}}],
+        "users": [{"name": "it", "user": user.fields}],
+    }
+    try:
+        await config.load_kube_config_from_dict(alone, "it", found)
+        return str(found.api_key["BearerToken"])
+    except Exception as error:  # Its text may quote a credential.
+        raise CredentialsError(f"its auth-provider gave no token ({type(error).__name__})") from None
+
+
+def _impersonation(user: Entry) -> tuple[tuple[str, str], ...]:
+    extras = user.fields.get("as-user-extra") or {}
+    headers = [
+        ("User", user.text("as")),
+        ("Uid", user.text("as-uid")),
+        *(("Group", group) for group in user.fields.get("as-groups") or ()),
+        *((f"Extra-{quote(key, safe='')}", value) for key, values in extras.items() for value in values),
+    ]
+    return tuple((f"Impersonate-{name}", str(value)) for name, value in headers if value)

@@ -5,6 +5,10 @@ import re
 import orjson
 
 
+class CredentialsError(Exception):
+    """No usable kubeconfig or service account was found."""
+
+
 class KubeError(Exception):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
@@ -47,6 +51,10 @@ class QuotaConflict(Unavailable):
     """A quota changed while the write was being charged to it. Nothing was written, so try again."""
 
 
+class WebhookFailed(Unavailable):
+    """An admission webhook that must be asked gave no answer. Nothing was written, so try again."""
+
+
 _BY_STATUS: dict[int, type[KubeError]] = {
     400: Rejected,
     403: Forbidden,
@@ -58,6 +66,8 @@ _BY_STATUS: dict[int, type[KubeError]] = {
     422: Rejected,
 }
 _RBAC_DENIAL = re.compile(r'User ".*" cannot \w+ resource')
+# /readyz lists these too, and they would crowd out the ones that fail.
+_PASSED_CHECK = re.compile(r"\[\+\].*\n")
 MAX_MESSAGE_CHARS = 1000
 
 
@@ -68,6 +78,7 @@ def error_for(status: int, body: bytes) -> KubeError:
         details = dict(answer.get("details") or {})
     except (ValueError, KeyError, TypeError):
         message, reason, details = f"HTTP {status}: {body.decode(errors='replace').strip()}", None, {}
+        message = _PASSED_CHECK.sub("", message)
     kind = _BY_STATUS.get(status, Unavailable)
     if kind is NotFound and "name" not in details:
         kind = NotServed
@@ -78,4 +89,6 @@ def error_for(status: int, body: bytes) -> KubeError:
         kind = Forbidden
     elif kind is Conflict and reason == "Conflict" and str(details.get("kind")).endswith("resourcequotas"):
         kind = QuotaConflict
+    elif status == 500 and "failed calling webhook " in message:
+        kind = WebhookFailed
     return kind(message[:MAX_MESSAGE_CHARS], status)

@@ -1,22 +1,20 @@
-"""Credentials that somebody else wrote. Kubernetes' own loader would run their commands and read our files.
+"""Credentials that somebody else wrote. Read as our own are, they could run commands and read our files.
 
 No error here quotes a value, since any may be a secret.
 """
 
 import base64
-import os
 import re
-import ssl
-import tempfile
-import time
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-import yaml
-
-from sandfleet.kube.credentials import Credentials, CredentialsError
+from sandfleet.kube.credentials import Credentials
+from sandfleet.kube.errors import CredentialsError
+from sandfleet.kube.proxies import proxy_for
 from sandfleet.kube.resource import Json
+from sandfleet.kube.tls import tls_context
+from sandfleet.kube.yaml_reading import YamlError, is_true, read_yaml
 
 MAX_KUBECONFIG_BYTES = 256 << 10
 
@@ -54,39 +52,15 @@ class Connection:
         token = (self.token or b"").strip()
         if not re.fullmatch(rb"[!-~]*", token):
             raise CredentialsError("the token must be printable ASCII without spaces")
-        if bool(self.cert) != bool(self.key):
-            raise CredentialsError("a client certificate and its key must be given together")
-        if not token and not self.cert:
+        if not (token or self.cert or self.key):
             raise CredentialsError("give a token, or a client certificate and its key")
         return Credentials(
             server=self.server.rstrip("/"),
-            tls=self._tls(),
+            tls=tls_context(self.ca, self.cert, self.key, self.insecure),
             server_name=self.server_name,
-            proxy=self.proxy,
+            proxy=proxy_for(self.server, self.proxy),
             authorization=f"Bearer {token.decode()}" if token else None,
-            loaded_at=time.monotonic(),
         )
-
-    def _tls(self) -> ssl.SSLContext:
-        try:
-            # Text around the PEM blocks, which need not be ASCII, means nothing.
-            authorities = self.ca.decode("ascii", "ignore") or "none" if self.ca else None
-            tls = ssl.create_default_context(cadata=authorities)
-        except (ssl.SSLError, ValueError):
-            raise CredentialsError("the certificate authority is not a PEM certificate") from None
-        # Many clusters' own certificates fail the strict checks that Python 3.13 turned on.
-        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        if self.insecure:
-            tls.check_hostname = False
-            tls.verify_mode = ssl.CERT_NONE
-        if self.cert and self.key:
-            try:
-                _load_pair(tls, self.cert + b"\n" + self.key)
-            except ssl.SSLError:
-                raise CredentialsError(
-                    "the client certificate and key must be PEM, unencrypted, and belong together"
-                ) from None
-        return tls
 
 
 def read_kubeconfig(text: bytes) -> Connection:
@@ -94,12 +68,9 @@ def read_kubeconfig(text: bytes) -> Connection:
     if len(text) > MAX_KUBECONFIG_BYTES:
         raise CredentialsError(f"the kubeconfig is over {MAX_KUBECONFIG_BYTES >> 10} KiB")
     try:
-        config = yaml.safe_load(text)
-    except Exception as error:  # A tag such as !!bool can raise anything, with the value in it.
-        mark = getattr(error, "problem_mark", None)
-        raise CredentialsError(
-            "the kubeconfig is not YAML" + (f" at line {mark.line + 1}" if mark else "")
-        ) from None
+        config = read_yaml(text)
+    except YamlError as error:
+        raise CredentialsError(f"the kubeconfig is {error}") from None
     if not isinstance(config, dict):
         raise CredentialsError("the kubeconfig is not a mapping. Was it base64-encoded twice?")
     context = _entry(config, "context", config.get("current-context"), "its current-context")
@@ -118,7 +89,7 @@ def read_kubeconfig(text: bytes) -> Connection:
         cert=decoded(user, "client-certificate-data"),
         key=decoded(user, "client-key-data"),
         token=token.encode(errors="replace") if token else None,
-        insecure=cluster.get("insecure-skip-tls-verify") is True,
+        insecure=is_true(cluster.get("insecure-skip-tls-verify")),
         server_name=_text(cluster, "tls-server-name"),
         proxy=_text(cluster, "proxy-url"),
     )
@@ -165,15 +136,3 @@ def _is_host(name: str) -> bool:
         re.fullmatch(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F:.]*:[0-9a-fA-F:.]*", name, re.ASCII)
         is not None
     )
-
-
-def _load_pair(tls: ssl.SSLContext, pem: bytes) -> None:
-    """`ssl` reads only files. Where it can, this one never reaches a disk."""
-    if hasattr(os, "memfd_create"):
-        with os.fdopen(os.memfd_create("pair"), "wb", buffering=0) as memory:
-            memory.write(pem)
-            tls.load_cert_chain(f"/proc/self/fd/{memory.fileno()}", password=b"")
-    else:
-        with tempfile.NamedTemporaryFile(buffering=0) as file:
-            file.write(pem)
-            tls.load_cert_chain(file.name, password=b"")

@@ -137,7 +137,7 @@ class Members:
         while True:
             kube = self._runtime.clusters[name]
             try:
-                await kube.check("/readyz", PROBE_TIMEOUT_SECONDS)
+                await kube.check_ready(PROBE_TIMEOUT_SECONDS)
             except KubeError as error:
                 why = self.problems.get(name) or str(error).partition("\n")[0]
                 self._connected[name].failures += 1

@@ -16,9 +16,12 @@ _NAMESPACE = r"\s*[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\s*"
 
 
 def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise ValueError("must be host:port, such as 127.0.0.1:8080")
+    """An empty host stands for every address, IPv4 and IPv6."""
+    host, colon, port = address.rpartition(":")
+    if not colon or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(
+            "must be host:port, such as 127.0.0.1:8080 or [::1]:8080, or :8080 for every address"
+        )
     return host.strip("[]"), int(port)
 
 
@@ -35,12 +38,19 @@ def _address(address: str) -> str:
     return address
 
 
+def _with_host(address: str) -> str:
+    if not split_address(address)[0]:
+        raise ValueError("must name a host")
+    return address
+
+
 def _signing_keys(keys: SecretStr) -> SecretStr:
     Keyring(keys.get_secret_value())
     return keys
 
 
 Address = Annotated[str, AfterValidator(_address)]
+RemoteAddress = Annotated[str, AfterValidator(_with_host)]
 SigningKeys = Annotated[
     SecretStr,
     AfterValidator(_signing_keys),

@@ -37,7 +37,7 @@ class Health:
         elif time.time() < self.due_at:
             return
         try:
-            await self._check_readiness()
+            await self._kube.check_ready(PROBE_TIMEOUT_SECONDS)
             self.version = (await self._kube.call("GET", "/version"))["gitVersion"]
             self.discovery = await self.discoverer.look(wanted.mentions)
         except KubeError as error:
@@ -51,14 +51,6 @@ class Health:
             self.trouble, self.failures, self._answered_at = None, 0, time.monotonic()
         self._wanted = wanted
         self.due_at = time.time() + self._probe_seconds * random.uniform(1, 1.5)
-
-    async def _check_readiness(self) -> None:
-        try:
-            await self._kube.check("/readyz", PROBE_TIMEOUT_SECONDS)
-        except KubeError as error:
-            if error.status != 404:
-                raise
-            await self._kube.check("/healthz", PROBE_TIMEOUT_SECONDS)
 
     def _fail(self, trouble: Trouble) -> None:
         self.trouble, self.failures = trouble, self.failures + 1

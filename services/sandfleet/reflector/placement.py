@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import yaml
 from pydantic import ConfigDict, ValidationError
 
 from sandfleet.kube import Json
+from sandfleet.kube.yaml_reading import YamlError, read_yaml
 from sandfleet.messages.base import Model
 from sandfleet.reflector.pod_security import LEVELS
 from sandfleet.resources.members import Member
@@ -40,11 +40,11 @@ class Placement:
         pods, problem = {}, None
         try:
             text = member.annotations.get(PODS_ANNOTATION, "")
-            pods = _PodPlacement.model_validate(yaml.safe_load(text) or {}).plain() if text else {}
+            pods = _PodPlacement.model_validate(read_yaml(text) or {}).plain() if text else {}
         except ValidationError as error:
             first = error.errors()[0]
             problem = f"{PODS_ANNOTATION}: {'.'.join(map(str, first['loc'])) or 'it'}: {first['msg']}"
-        except Exception:  # A YAML tag can raise anything.
+        except (YamlError, ValueError):
             problem = f"{PODS_ANNOTATION} is neither JSON nor YAML"
         storage, ingress, balancer = (
             member.annotations.get(f"sandfleet.io/{what}-class", "").strip() or None

@@ -11,6 +11,7 @@ import orjson
 import yaml
 
 from sandfleet.kube.refusals import Refusal
+from sandfleet.kube.yaml_reading import Loader, YamlError, read_yaml
 from sandfleet.messages.shards import ShardSpec, shard_lock
 from sandfleet.shard_proxy.calls import Call
 from sandfleet.shard_proxy.protobuf import replaced_at, values_at
@@ -63,7 +64,7 @@ class Lock:
                 return self._in_document(body, orjson.loads(body))
             if content_type.endswith("yaml"):
                 return self._in_yaml(body)
-        except (ValueError, TypeError, yaml.YAMLError, RecursionError):
+        except (ValueError, TypeError, KeyError, YamlError, yaml.YAMLError, RecursionError):
             raise Refusal(400, f"this write of the lock {self.name} is not valid {content_type}") from None
         raise Refusal(415, f"write the lock {self.name} as JSON, YAML or protobuf, not as {content_type}")
 
@@ -85,13 +86,13 @@ class Lock:
         with contextlib.suppress(ValueError):
             return self._in_document(body, orjson.loads(body))  # Most clients send JSON under this name.
         text = body.decode("utf-8-sig")
-        document = yaml.load(text, yaml.BaseLoader)
+        document = read_yaml(text)
         name = _dig(document, "metadata", "name")
         if not self._is_meant(name):
             return Write(body)
         if name == self.name:
             # In place, since writing the document again would change its times and numbers.
-            node: Any = yaml.compose(text, yaml.BaseLoader)
+            node: Any = yaml.compose(text, Loader)
             for field in ("metadata", "name"):
                 node = {key.value: value for key, value in node.value}[field]
             start, end = node.start_mark.index, node.end_mark.index
