@@ -14,7 +14,7 @@
 {{- /* Each service takes those that it has. */}}
 {{- $settings := dict
   "nats-url" $urls
-  "health-address" "0.0.0.0:9090"
+  "health-address" ":9090"
   "instance" "$(POD_NAME)"
   "system-namespace" $namespace
   "stream-replicas" $nats.streamReplicas
@@ -24,7 +24,7 @@
   "shard-ordinal" (empty .service.shardingConfig | ternary "" "$(POD_INDEX)")
   "gateway-url" (and $values.ingress.enabled (eq .name "claimer") | ternary $public $gateway)
   "domain" ($values.ingress.enabled | ternary $values.ingress.domain "")
-  "listen" (printf "0.0.0.0:%v" .port)
+  "listen" (printf ":%v" .port)
   "agent-image" (include "sandfleet.image" (list $root $values.sandboxImage.repository $values.sandboxImage.tag))
   "database-url" (empty $values.postgresql.urlSecret | ternary (printf "postgresql://sandfleet:$(DATABASE)@sandfleet-postgresql.%s.svc/inventory" $namespace) "$(DATABASE)")
   "tls-cert-file" "/etc/sandfleet/search/tls.crt"

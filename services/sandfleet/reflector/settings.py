@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field, create_model
 
 from sandfleet.reflector.policy import Policy
-from sandfleet.runtime.settings import Address, ShardSettings
+from sandfleet.runtime.settings import RemoteAddress, ShardSettings
 
 if TYPE_CHECKING:
     from sandfleet.reflector.kinds.base import Kind
@@ -24,7 +24,7 @@ CLUSTER_SPECIFIC_ANNOTATIONS = (
 class CommonSettings(ShardSettings):
     hub_id: str = Field(default="", pattern=r"^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$")
     """Marks the copies as this hub's. By default the UID of its namespace kube-system."""
-    hub_address: Address | None = None
+    hub_address: RemoteAddress | None = None
     """The hub's API server, host:port, as pods in members reach it. By default as the reflector does."""
     labels_not_reflected: str = ""
     """Keys that copies do not get, comma-separated."""

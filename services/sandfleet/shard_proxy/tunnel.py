@@ -30,7 +30,9 @@ async def tunnel(
 ) -> web.StreamResponse:
     """The response only tells the status: the connection has been used up and closed."""
     if credentials.proxy:
-        raise Refusal(501, "exec, attach and port-forward cannot go through the kubeconfig's proxy-url")
+        raise Refusal(
+            501, "exec, attach and port-forward cannot go through the kubeconfig's proxy-url or HTTPS_PROXY"
+        )
     server = URL(credentials.server)
     is_secure = server.scheme == "https"
     with contextlib.ExitStack() as stack:

@@ -11,6 +11,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from sandfleet.kube import Kube
+from sandfleet.kube.client import explain_failure
 from sandfleet.kube.credentials import Credentials
 from sandfleet.kube.refusals import Refusal
 from sandfleet.runtime.http import MAX_HEADER_BYTES
@@ -29,20 +30,23 @@ class Outgoing:
     body: bytes | AsyncIterable[bytes] | None = None
 
     def headers_with(self, credentials: Credentials) -> CIMultiDict[str]:
+        if credentials.impersonation and any(
+            name.lower().startswith("impersonate-") for name in self.headers
+        ):
+            raise Refusal(403, "a request cannot impersonate, since the proxy's kubeconfig already does")
         headers = self.headers.copy()
-        if credentials.authorization:
-            headers["Authorization"] = credentials.authorization
+        headers.update(credentials.headers)
         return headers
 
 
 def unreachable(credentials: Credentials, error: Exception) -> Refusal:
-    plainest = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-    return Refusal(502, f"API server {credentials.server}: {str(plainest) or 'no answer in time'}")
+    return Refusal(502, explain_failure(credentials, error))
 
 
 class Upstream:
     def __init__(self, kube: Kube, idle_seconds: float) -> None:
         self.credentials = kube.credentials
+        self._renew = kube.renew
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, socket_factory=_probing_socket),
             timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=idle_seconds),
@@ -73,6 +77,8 @@ class Upstream:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise unreachable(credentials, error) from error
         async with answer:
+            if answer.status == 401:
+                await self._renew(credentials)  # For the operator's next try, since the body is spent.
             yield answer
 
 
