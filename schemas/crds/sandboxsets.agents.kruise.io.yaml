@@ -301,6 +301,8 @@ spec:
                     type: number
                   pauseOnExpiry:
                     type: boolean
+                  acceptDataLoss:
+                    type: boolean
                   createOnNoStock:
                     type: boolean
                   speculate:

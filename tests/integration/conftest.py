@@ -8,6 +8,7 @@ from tests.support.world import FLEET_MEMBERS, TEMPLATE_FORMS, Fleet, World
 
 # These work the same on a shorter clock. Not leases or staleness, which would run out on a busy machine.
 QUICK = {
+    "SANDFLEET_OUTAGE_GRACE_SECONDS": "2",
     "SANDFLEET_PROBE_SECONDS": "1",
     "SANDFLEET_REDELIVERY_SECONDS": "3",
     "SANDFLEET_TRUST_SECONDS": "3",

@@ -85,6 +85,9 @@ async def _route_state(world, sandbox):
 async def test_an_expiry_is_remembered_though_no_claimer_saw_it(world):
     await world.full_pool(1)
     sandbox = (await world.claim("job"))["sandbox"]
+    # One that could still be extended would wait for a claimer.
+    await world.delete(PODS, sandbox["name"])
+    await world.wait_for_state(sandbox["id"], "ended", "pod_lost")
     await world.stop("claimer")
 
     expiry = {"spec": {"shutdownTime": sandbox["claimedAt"]}}
@@ -92,7 +95,7 @@ async def test_an_expiry_is_remembered_though_no_claimer_saw_it(world):
     await eventually(lambda: world.events("sandbox_expired"))
     await world.start("claimer")
 
-    await world.wait_for_state(sandbox["id"], "ended", "expired")
+    await world.wait_for_state(sandbox["id"], "ended", "pod_lost")
 
 
 async def test_explain_gives_a_waiting_claims_step_and_the_pods_own_reason(world):
@@ -135,7 +138,7 @@ async def test_claimed_pods_are_marked_against_eviction_also_after_a_resume(worl
 
     await eventually_equal(lambda: marks(sandbox.name), ["false", "true"])
     assert await marks((warm - {sandbox.name}).pop()) == [None, None]
-    await sandbox.pause()
+    await sandbox.pause(accept_data_loss=True)
     await sandbox.resume()
     assert await marks(sandbox.name) == ["false", "true"]
 

@@ -7,8 +7,8 @@ import os
 import pytest
 from e2b import AsyncSandbox, SandboxException, ServiceBusyException
 
-from sandfleet.kube.resource import SECRETS
-from sandfleet.resources.names import SYSTEM_NAMESPACE
+from sandfleet.kube.resource import PODS, SECRETS, VOLUME_CLAIMS
+from sandfleet.resources.names import SANDBOXES, SYSTEM_NAMESPACE
 from tests.support.agent_pools import agent_spec, claim, container_of
 from tests.support.waiting import eventually, eventually_equal
 
@@ -163,6 +163,30 @@ async def test_a_pause_keeps_a_sandbox_no_longer_than_its_owner_may(world):
     assert 999 <= (info.end_at - info.started_at).total_seconds() <= 1000
     with pytest.raises(SandboxException, match=r"403.*for 1000 s from its claim"):
         await sandbox.connect(timeout=2000)
+
+
+async def test_kill_removes_a_sandbox_that_has_failed_with_its_volumes(world):
+    await world.scale(1, "base")
+    sandbox = await AsyncSandbox.create()
+    name = (await world.client.get(sandbox.sandbox_id)).name
+    await world.delete(PODS, name)
+    await world.wait_for_state(sandbox.sandbox_id, "ended", "pod_lost")
+
+    assert [await sandbox.kill() for _ in range(2)] == [True, False]
+
+    await world.wait_until_gone(SANDBOXES, name)
+    await world.wait_until_gone(VOLUME_CLAIMS, f"home-{name}")
+
+
+async def test_a_pool_without_volumes_refuses_a_pause_and_a_pause_on_timeout(world):
+    spec = agent_spec(volumeClaimTemplates=None)
+    del container_of(spec)["volumeMounts"]
+    await world.apply_pool(0, "bare", **spec)
+    sandbox = await AsyncSandbox.create("bare")
+
+    for call in (sandbox.pause(), AsyncSandbox.create("bare", lifecycle={"on_timeout": "pause"})):
+        with pytest.raises(SandboxException, match=r"400.*has no volumes"):
+            await call
 
 
 async def test_g10_a_key_that_worked_goes_on_working_while_kubernetes_is_silent(world):

@@ -17,7 +17,7 @@ VOLUME = {"metadata": {"name": "data"}, "spec": {"resources": {"requests": {"sto
 
 
 async def claimed(world, **options):
-    await world.full_pool(1)
+    await world.full_pool(1, volumeClaimTemplates=[VOLUME])
     return await world.client.claim("pool", namespace=world.namespace, **options)
 
 
@@ -173,7 +173,7 @@ async def test_waiting_for_a_pause_holds_up_none_of_the_owners_other_requests(wo
 
 
 async def test_the_commands_extend_pause_resume_and_update(world):
-    await world.full_pool(1, allowedImages=["example:*"])
+    await world.full_pool(1, allowedImages=["example:*"], volumeClaimTemplates=[VOLUME])
 
     async def shown(*command):
         return dict(line.split(maxsplit=1) for line in (await world.run("sandfleet", *command)).splitlines())

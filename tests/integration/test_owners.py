@@ -31,7 +31,7 @@ async def test_max_sandboxes_counts_paused_ones_and_frees_a_place_when_one_ends(
     await world.full_pool(4)
     await world.apply_owner(maxSandboxes=2)
     first, second = [(await world.claim(name))["sandbox"] for name in ("first", "second")]
-    await world.client.pause(first["id"])
+    await world.client.pause(first["id"], accept_data_loss=True)
 
     refused = await world.claim("third")
 
@@ -76,7 +76,9 @@ async def test_max_lifetime_bounds_claims_extensions_and_pauses(world):
 
     assert code(await world.claim("long", lifetimeSeconds=601)) == "forbidden"
     by_default = await world.client.claim(**claim)
-    pausing = await world.client.claim(**claim, lifetime_seconds=100, pause_on_expiry=True)
+    pausing = await world.client.claim(
+        **claim, lifetime_seconds=100, pause_on_expiry=True, accept_data_loss=True
+    )
     short = await world.client.claim(**claim, lifetime_seconds=100)
     await short.extend(500)
 

@@ -115,6 +115,7 @@ def test_the_defaults_are_the_contracts():
         "wait": True,
         "createOnNoStock": False,
         "pauseOnExpiry": False,
+        "acceptDataLoss": False,
         "speculate": False,
         "reserveFailedSandbox": False,
         "labels": {},

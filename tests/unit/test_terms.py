@@ -92,18 +92,20 @@ def test_no_run_of_requests_takes_a_sandbox_past_its_owners_limit(limit, pauses,
             elif verb == "r":
                 patch = resume_patch(before, policy, seconds, now)
             else:
-                patch = pause_patch(before, seconds if verb == "t" else None, now)
+                patch = pause_patch(
+                    before, policy, now, after_seconds=seconds if verb == "t" else None, accept_loss=True
+                )
         except SandfleetError as error:
             assert (error.code, now + seconds > NOW + limit) == ("forbidden", True)
             continue
         obj = merged(obj, patch)
-        assert verb == "s" or read(obj).shutdown_at >= before.shutdown_at
+        assert verb == "s" or (verb == "r" and before.paused) or read(obj).shutdown_at >= before.shutdown_at
     assert read(obj).shutdown_at <= read(obj).claimed_at + limit
 
 
 def test_a_repeated_resume_does_not_start_another_run():
     obj = locked(Policy(), pauseOnExpiry=True, lifetimeSeconds=100)
-    obj = merged(obj, pause_patch(read(obj), None, NOW + 10))
+    obj = merged(obj, pause_patch(read(obj), Policy(), NOW + 10))
     obj = merged(obj, resume_patch(read(obj), Policy(), None, NOW + 500))
     assert read(obj).pause_at == NOW + 600
     assert resume_patch(read(obj), Policy(), None, NOW + 550) == {}

@@ -9,7 +9,7 @@ import typer
 from sandfleet.cli.common import Format, print_json, print_table, short_duration
 from sandfleet.client import PoolInfo, ReleaseReply, SandboxInfo
 from sandfleet.kube import HUB
-from sandfleet.messages.replies import GetReply, ListReply
+from sandfleet.messages.replies import GetReply, ListReply, State
 
 Row = tuple[object, ...]
 
@@ -121,6 +121,8 @@ def time_until(moment: datetime | None) -> str:
 
 
 def _time_left(sandbox: SandboxInfo) -> str:
+    if sandbox.state == State.PAUSED and sandbox.expires_at:
+        return f"{sandbox.expires_at.astimezone():%Y-%m-%d %H:%M %Z} ({time_until(sandbox.expires_at)})"
     return "" if sandbox.reason else time_until(sandbox.expires_at)
 
 

@@ -52,6 +52,12 @@ def pause(
     sandbox: SandboxId = None,
     claim: ClaimId = None,
     after: Annotated[float | None, duration_option("Pause it then, not now.")] = None,
+    keep: Annotated[
+        float | None, duration_option("How long to keep it after the pause. By default 30 days.")
+    ] = None,
+    accept_data_loss: Annotated[
+        bool, typer.Option("--accept-data-loss", help="Pause it although it has no volumes.")
+    ] = False,
     timeout: Timeout = None,
     owner: Owner = None,
     nats_url: NatsUrl = None,
@@ -59,7 +65,14 @@ def pause(
 ) -> None:
     """Stop a sandbox's Pod. Its volumes, id and token are kept; its memory and other files are not."""
     changed = with_client(
-        lambda client: client.pause(sandbox, claim=claim, after_seconds=after, timeout_seconds=timeout),
+        lambda client: client.pause(
+            sandbox,
+            claim=claim,
+            after_seconds=after,
+            keep_seconds=keep,
+            accept_data_loss=accept_data_loss,
+            timeout_seconds=timeout,
+        ),
         nats_url,
         owner,
         output,
@@ -72,6 +85,9 @@ def resume(
     sandbox: SandboxId = None,
     claim: ClaimId = None,
     lifetime: Annotated[float | None, duration_option("Also extend it.")] = None,
+    accept_data_loss: Annotated[
+        bool, typer.Option("--accept-data-loss", help="Replace a deleted volume by an empty one.")
+    ] = False,
     timeout: Timeout = None,
     owner: Owner = None,
     nats_url: NatsUrl = None,
@@ -80,7 +96,11 @@ def resume(
     """Start a paused sandbox again."""
     changed = with_client(
         lambda client: client.resume(
-            sandbox, claim=claim, lifetime_seconds=lifetime, timeout_seconds=timeout
+            sandbox,
+            claim=claim,
+            lifetime_seconds=lifetime,
+            accept_data_loss=accept_data_loss,
+            timeout_seconds=timeout,
         ),
         nats_url,
         owner,

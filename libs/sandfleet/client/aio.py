@@ -60,18 +60,34 @@ class AsyncSandbox(ClaimedSandbox):
         self._become(await self._client.extend(self.id, lifetime_seconds=lifetime_seconds, shorten=shorten))
 
     async def pause(
-        self, *, after_seconds: float | None = None, timeout_seconds: float | None = None
+        self,
+        *,
+        after_seconds: float | None = None,
+        accept_data_loss: bool | None = None,
+        timeout_seconds: float | None = None,
     ) -> None:
         self._become(
-            await self._client.pause(self.id, after_seconds=after_seconds, timeout_seconds=timeout_seconds)
+            await self._client.pause(
+                self.id,
+                after_seconds=after_seconds,
+                accept_data_loss=accept_data_loss,
+                timeout_seconds=timeout_seconds,
+            )
         )
 
     async def resume(
-        self, *, lifetime_seconds: float | None = None, timeout_seconds: float | None = None
+        self,
+        *,
+        lifetime_seconds: float | None = None,
+        accept_data_loss: bool | None = None,
+        timeout_seconds: float | None = None,
     ) -> None:
         self._become(
             await self._client.resume(
-                self.id, lifetime_seconds=lifetime_seconds, timeout_seconds=timeout_seconds
+                self.id,
+                lifetime_seconds=lifetime_seconds,
+                accept_data_loss=accept_data_loss,
+                timeout_seconds=timeout_seconds,
             )
         )
 
@@ -202,15 +218,17 @@ class AsyncClient:
         claim: str | None = None,
         after_seconds: float | None = None,
         keep_seconds: float | None = None,
+        accept_data_loss: bool | None = None,
         timeout_seconds: float | None = None,
     ) -> AsyncSandbox:
-        """Returns once its Pod is gone. Only its volumes are kept."""
+        """Returns once its Pod is gone. Only its volumes are kept, so without any it is refused."""
         return await self._about(
             "pause",
             sandbox,
             claim,
             afterSeconds=after_seconds,
             keepSeconds=keep_seconds,
+            acceptDataLoss=accept_data_loss,
             timeoutSeconds=timeout_seconds,
         )
 
@@ -221,6 +239,7 @@ class AsyncClient:
         claim: str | None = None,
         lifetime_seconds: float | None = None,
         shorten: bool | None = None,
+        accept_data_loss: bool | None = None,
         timeout_seconds: float | None = None,
     ) -> AsyncSandbox:
         """Returns once it runs again, with the same id, url and token."""
@@ -230,6 +249,7 @@ class AsyncClient:
             claim,
             lifetimeSeconds=lifetime_seconds,
             shorten=shorten,
+            acceptDataLoss=accept_data_loss,
             timeoutSeconds=timeout_seconds,
         )
 

@@ -24,6 +24,7 @@ class ClaimOptions(TypedDict, total=False):
     wait_ready_timeout_seconds: float | None
     reserve_failed_sandbox: bool | None
     pause_on_expiry: bool | None
+    accept_data_loss: bool | None
     batch: str | None
     labels: dict[str, str] | None
     annotations: dict[str, str] | None

@@ -41,14 +41,36 @@ class Sandbox(ClaimedSandbox):
     def extend(self, lifetime_seconds: float, *, shorten: bool = False) -> None:
         self._become(self._client.extend(self.id, lifetime_seconds=lifetime_seconds, shorten=shorten))
 
-    def pause(self, *, after_seconds: float | None = None, timeout_seconds: float | None = None) -> None:
+    def pause(
+        self,
+        *,
+        after_seconds: float | None = None,
+        accept_data_loss: bool | None = None,
+        timeout_seconds: float | None = None,
+    ) -> None:
         self._become(
-            self._client.pause(self.id, after_seconds=after_seconds, timeout_seconds=timeout_seconds)
+            self._client.pause(
+                self.id,
+                after_seconds=after_seconds,
+                accept_data_loss=accept_data_loss,
+                timeout_seconds=timeout_seconds,
+            )
         )
 
-    def resume(self, *, lifetime_seconds: float | None = None, timeout_seconds: float | None = None) -> None:
+    def resume(
+        self,
+        *,
+        lifetime_seconds: float | None = None,
+        accept_data_loss: bool | None = None,
+        timeout_seconds: float | None = None,
+    ) -> None:
         self._become(
-            self._client.resume(self.id, lifetime_seconds=lifetime_seconds, timeout_seconds=timeout_seconds)
+            self._client.resume(
+                self.id,
+                lifetime_seconds=lifetime_seconds,
+                accept_data_loss=accept_data_loss,
+                timeout_seconds=timeout_seconds,
+            )
         )
 
     def update(self, *, image: str, timeout_seconds: float | None = None) -> None:
@@ -186,6 +208,7 @@ class Client:
         claim: str | None = None,
         after_seconds: float | None = None,
         keep_seconds: float | None = None,
+        accept_data_loss: bool | None = None,
         timeout_seconds: float | None = None,
     ) -> Sandbox:
         return self._adopt(
@@ -195,6 +218,7 @@ class Client:
                     claim=claim,
                     after_seconds=after_seconds,
                     keep_seconds=keep_seconds,
+                    accept_data_loss=accept_data_loss,
                     timeout_seconds=timeout_seconds,
                 )
             )
@@ -207,6 +231,7 @@ class Client:
         claim: str | None = None,
         lifetime_seconds: float | None = None,
         shorten: bool | None = None,
+        accept_data_loss: bool | None = None,
         timeout_seconds: float | None = None,
     ) -> Sandbox:
         return self._adopt(
@@ -216,6 +241,7 @@ class Client:
                     claim=claim,
                     lifetime_seconds=lifetime_seconds,
                     shorten=shorten,
+                    accept_data_loss=accept_data_loss,
                     timeout_seconds=timeout_seconds,
                 )
             )

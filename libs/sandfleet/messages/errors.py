@@ -14,6 +14,7 @@ class Code(StrEnum):
     CONFLICT = "conflict"
     NOT_FOUND = "not_found"
     WRONG_STATE = "wrong_state"
+    DATA_LOSS = "data_loss"
     FORBIDDEN = "forbidden"
     QUOTA_EXCEEDED = "quota_exceeded"
     OVERLOADED = "overloaded"

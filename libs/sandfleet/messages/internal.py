@@ -48,7 +48,6 @@ class Route(Model):
     ip: str | None = None
     pod_uid: str | None = None
     owner: str | None = None
-    expires_at: float | None = None
     complete_for: str | None = None
     """On a shard's marker: the selector of the namespaces whose routes it follows."""
     agent: bool | None = None

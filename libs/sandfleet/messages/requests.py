@@ -27,6 +27,7 @@ MAX_PROBLEMS_SHOWN = 5
 MAX_WAIT_SECONDS = 6 * 3600
 MAX_LIFETIME_SECONDS = 30 * 86400
 DEFAULT_LIFETIME_SECONDS = 3600
+PAUSED_RETENTION_SECONDS = 30 * 86400
 _IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]*(?:[:/@][A-Za-z0-9_][A-Za-z0-9_.+-]*)*")
 
 
@@ -117,7 +118,9 @@ class ClaimRequest(Request):
     lifetime_seconds: Lifetime = DEFAULT_LIFETIME_SECONDS
     """The sandbox is deleted this long after it was handed out."""
     pause_on_expiry: bool = False
-    """Pause it at the end of its lifetime, and delete it only at the owner's limit."""
+    """Pause it at the end of its lifetime, in place of deleting it."""
+    accept_data_loss: bool = False
+    """Allow pauseOnExpiry in a pool without volumes, where a pause keeps no file."""
     wait: bool = True
     """With false, an empty pool fails the claim at once."""
     create_on_no_stock: bool = False
@@ -254,7 +257,9 @@ class PauseRequest(WaitingRequest):
     after_seconds: Lifetime | None = None
     """Pause it then, not now."""
     keep_seconds: Lifetime | None = None
-    """If this pauses it now, also keep it for at least this long, or as long as its owner's limit allows."""
+    """Keep it for this long after the pause, resumed or not. An end that is later stays."""
+    accept_data_loss: bool = False
+    """Pause it although it has no volumes, and so keeps no file."""
 
 
 class ResumeRequest(WaitingRequest):
@@ -262,6 +267,8 @@ class ResumeRequest(WaitingRequest):
     """Also extend it."""
     shorten: bool = False
     """If it was paused, lifetimeSeconds also moves an end that was later than that."""
+    accept_data_loss: bool = False
+    """Resume it with an empty volume in place of each that has been deleted."""
 
 
 class UpdateRequest(WaitingRequest):

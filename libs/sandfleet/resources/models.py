@@ -109,6 +109,7 @@ class Budget(Model):
 class ClaimDefaults(Model):
     lifetime_seconds: float | None = Field(default=None, ge=1, le=MAX_LIFETIME_SECONDS)
     pause_on_expiry: bool | None = None
+    accept_data_loss: bool | None = None
     create_on_no_stock: bool | None = None
     speculate: bool | None = None
     wait: bool | None = None

@@ -53,6 +53,15 @@ SOURCE_ANNOTATION = "sandfleet.io/source"
 READY_BY_ANNOTATION = "sandfleet.io/ready-by"
 # On a Sandbox that pauses on expiry: how long it runs after each resume.
 RUN_SECONDS_ANNOTATION = "sandfleet.io/run-seconds"
+# On a claimed Sandbox: when its owner last changed its pauseTime or shutdownTime.
+TIMED_AT_ANNOTATION = "sandfleet.io/timed-at"
+# On a paused Sandbox: the shutdownTime that the pause has set, and the one that a resume goes back to.
+KEPT_UNTIL_ANNOTATION = "sandfleet.io/kept-until"
+RUN_ENDS_AT_ANNOTATION = "sandfleet.io/run-ends-at"
+# On a Sandbox: "pause" lets it pause without volumes, and "resume" lets it resume once with empty ones.
+ACCEPT_LOSS_ANNOTATION = "sandfleet.io/accept-data-loss"
+# On a Sandbox that went back to being paused: a reason, a colon and a message.
+RESUME_FAILED_ANNOTATION = "sandfleet.io/resume-failed"
 # On a Sandbox whose image has been changed: the one to which it may always go back.
 FIRST_IMAGE_ANNOTATION = "sandfleet.io/first-image"
 # On a Sandbox: what its claim asked of the agent, less the values of its variables.

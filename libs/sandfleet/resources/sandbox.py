@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from sandfleet.kube import HUB, Json, Key
+from sandfleet.kube.clock import PRECISION_SECONDS
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import moment, parse_time
 from sandfleet.messages.replies import Feature, SandboxInfo, State
@@ -21,6 +22,15 @@ POD_CREATE_FAILED = "PodCreateFailed"
 START_FAILED = "StartContainerFailed"
 # The Ready reason once a paused sandbox's Pod is gone.
 PAUSED = "Paused"
+# The reason of the SandboxPaused condition while a pause is refused.
+NOTHING_TO_KEEP = "NothingToKeep"
+# Why a resume failed.
+VOLUME_LOST = "VolumeLost"
+POD_REFUSED = "PodRefused"
+NOT_STARTED = "NotStarted"
+# When a loss of data is accepted.
+ON_PAUSE = "pause"
+ON_RESUME = "resume"
 
 _END_REASONS = {
     "Exited": "exited",
@@ -91,7 +101,7 @@ class Sandbox:
     shutdown_at: float | None
     pause_at: float | None
     paused: bool
-    """What its spec asks for. The phase follows."""
+    """What its spec asks for, unless the pod keeper has refused that. The phase follows."""
     images: tuple[str, ...]
     outdated: bool
     """Its status still speaks of other images."""
@@ -108,6 +118,15 @@ class Sandbox:
     previews: str | None = None
     mirrors: str | None = None
     """In a member: the hub's namespace that its own mirrors, if that has another name."""
+    timed_at: float | None = None
+    """When its owner last set its times."""
+    pause_asked: bool = False
+    has_volumes: bool = False
+    accepts_loss_on: str | None = None
+    kept_until: float | None = None
+    """Set once its pause has a retention."""
+    run_ends_at: float | None = None
+    resume_failure: str | None = None
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -120,6 +139,12 @@ class Sandbox:
         key, set_uid = Key.of(cluster, obj), controller_uid(obj, "SandboxSet")
         spec, annotations = obj.get("spec", {}), meta.get("annotations", {})
         ready, images = conditions.find(status, "Ready"), images_of(spec.get("template"))
+        has_volumes, pause_asked = bool(spec.get("volumeClaimTemplates")), spec.get("paused", False)
+        accepted = annotations.get(names.ACCEPT_LOSS_ANNOTATION)
+        if not has_volumes and names.RUN_SECONDS_ANNOTATION in annotations:  # Its claim asked for pauses.
+            accepted = ON_PAUSE
+        is_refused = pause_asked and conditions.find(status, "SandboxPaused").get("reason") == NOTHING_TO_KEEP
+        claimed_at = parse_time(annotations.get(names.CLAIMED_AT_ANNOTATION))
         return {
             "key": key,
             "uid": meta["uid"],
@@ -133,11 +158,18 @@ class Sandbox:
             "claim": labels.get(names.CLAIM_LABEL),
             "created_at": parse_time(meta["creationTimestamp"]),
             "batch": labels.get(names.BATCH_LABEL),
-            "claimed_at": parse_time(annotations.get(names.CLAIMED_AT_ANNOTATION)),
+            "claimed_at": claimed_at,
+            "timed_at": parse_time(annotations.get(names.TIMED_AT_ANNOTATION)) or claimed_at,
             "ready_by": parse_time(annotations.get(names.READY_BY_ANNOTATION)),
             "shutdown_at": parse_time(spec.get("shutdownTime")),
             "pause_at": parse_time(spec.get("pauseTime")),
-            "paused": spec.get("paused", False),
+            "paused": pause_asked and (not is_refused or accepted == ON_PAUSE),
+            "pause_asked": pause_asked,
+            "has_volumes": has_volumes,
+            "accepts_loss_on": accepted,
+            "kept_until": parse_time(annotations.get(names.KEPT_UNTIL_ANNOTATION)),
+            "run_ends_at": parse_time(annotations.get(names.RUN_ENDS_AT_ANNOTATION)),
+            "resume_failure": annotations.get(names.RESUME_FAILED_ANNOTATION),
             "images": images,
             "outdated": not _same_images(images, pod.get("images", ())),
             "deleting": "deletionTimestamp" in meta,
@@ -163,6 +195,20 @@ class Sandbox:
     def runs_agent(self) -> bool:
         return Feature.AGENT in self.features
 
+    @property
+    def handed_out(self) -> bool:
+        return self.locked and self.owner is not None and self.ready_by is None
+
+    @property
+    def is_resuming(self) -> bool:
+        return not self.paused and self.phase in ("Paused", "Resuming")
+
+    @property
+    def awaits_retention(self) -> bool:
+        """It is paused, but its shutdownTime is still the end of its run, until a claimer moves that."""
+        is_unkept = self.shutdown_at is not None and self.kept_until is None
+        return self.paused and self.handed_out and is_unkept and self.phase not in FINAL_PHASES
+
     def about(self) -> dict[str, str | None]:
         """The fields by which an event about this sandbox is found."""
         where = {"cluster": self.key.cluster, "namespace": self.home_namespace, "pool": self.pool or None}
@@ -172,7 +218,8 @@ class Sandbox:
         return self.shutdown_at is not None and self.shutdown_at <= now
 
     def state(self, now: float) -> State:
-        if self.deleting or self.phase in FINAL_PHASES or self.expired(now):
+        """Only the pod keeper ends one that was handed out, since it knows of outages."""
+        if self.deleting or self.phase in FINAL_PHASES or (self.expired(now) and not self.handed_out):
             return State.ENDED
         if self.paused:
             return State.PAUSED
@@ -188,7 +235,9 @@ class Sandbox:
     def end_reason(self, now: float) -> str | None:
         if self.phase in FINAL_PHASES:
             return end_reason_for(self.reason)
-        return "expired" if self.expired(now) else "deleted" if self.deleting else None
+        if self.state(now) is not State.ENDED:
+            return None
+        return "expired" if self.expired(now) else "deleted"
 
     def summary(self, now: float) -> SandboxInfo:
         """Without the token, and without what a request can make large."""
@@ -205,7 +254,7 @@ class Sandbox:
             batch=self.batch,
             state=state,
             reason=self.end_reason(now),
-            message=self.message or None,
+            message=(self.resume_failure if self.paused else None) or self.message or None,
             image=self.images[0] if self.images else None,
             ip=None if state is State.PAUSED else self.ip,
             claimed_at=moment(self.claimed_at),
@@ -220,6 +269,8 @@ class Sandbox:
         summary = self.summary(now)
         if self.phase in FINAL_PHASES:
             return as_ended(summary, end_reason_for(self.reason), self.ready_changed_at, summary.message)
-        if self.expired(now):
+        has_expired = self.expired(now) and not self.handed_out
+        # The pod keeper's time may be a little ahead of ours.
+        if has_expired or (reason in ("expired", "deleted") and self.expired(now + PRECISION_SECONDS)):
             return as_ended(summary, "expired", self.shutdown_at)
         return as_ended(summary, reason, now, message)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from sandfleet.claimer.lifetime import extend_patch, kept_until, pause_patch, resume_patch
+from sandfleet.claimer.lifetime import extend_patch, pause_patch, resume_patch
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.patches import add_image
@@ -22,10 +22,11 @@ from sandfleet.messages.requests import (
     UpdateRequest,
 )
 from sandfleet.resources.readiness import why_not_ready
-from sandfleet.resources.sandbox import PAUSED, START_FAILED
+from sandfleet.resources.sandbox import PAUSED, POD_REFUSED, START_FAILED, VOLUME_LOST
 from sandfleet.runtime.tasks import wait_for_event
 
 WRITE_ATTEMPTS = 10
+_RESUME_CODES = {VOLUME_LOST: Code.DATA_LOSS, POD_REFUSED: Code.FORBIDDEN}
 
 Later = Callable[[], Awaitable[GetReply]]
 """The part of a request that only waits."""
@@ -48,18 +49,24 @@ class Changes:
         return self._reply(sandbox)
 
     async def pause(self, owner: str, request: PauseRequest) -> GetReply | Later:
-        policy, keep = self._parts.owners.policy(owner), request.keep_seconds
+        policy = self._parts.owners.policy(owner)
         sandbox, changed = await self._change(
             await self._target(owner, request),
             lambda sandbox, _: pause_patch(
                 sandbox,
-                request.after_seconds,
+                policy,
                 clock.now(),
-                keep_until=kept_until(sandbox, policy, keep, clock.now()),
+                after_seconds=request.after_seconds,
+                keep_seconds=request.keep_seconds,
+                accept_loss=request.accept_data_loss,
             ),
         )
         if changed:
-            self._emit("pause_requested", sandbox, "is to pause" if sandbox.paused else _timers(sandbox))
+            self._emit(
+                "pause_requested",
+                sandbox,
+                f"is to pause, and {_timers(sandbox)}" if sandbox.paused else _timers(sandbox),
+            )
         if request.after_seconds is not None:
             return self._reply(sandbox)
         return partial(self._wait, sandbox, _has_paused, request.timeout_seconds)
@@ -69,7 +76,12 @@ class Changes:
         sandbox, changed = await self._change(
             await self._target(owner, request),
             lambda sandbox, _: resume_patch(
-                sandbox, policy, request.lifetime_seconds, clock.now(), shorten=request.shorten
+                sandbox,
+                policy,
+                request.lifetime_seconds,
+                clock.now(),
+                shorten=request.shorten,
+                accept_loss=request.accept_data_loss,
             ),
         )
         if changed:
@@ -157,6 +169,11 @@ def _has_paused(sandbox: Claimable) -> bool:
 
 
 def _has_resumed(sandbox: Claimable) -> bool:
+    if sandbox.paused and sandbox.resume_failure:
+        reason, _, why = sandbox.resume_failure.partition(": ")
+        raise SandfleetError(
+            _RESUME_CODES.get(reason, Code.TIMEOUT), f"sandbox {sandbox.id} stays paused: {why}"
+        )
     if sandbox.paused:
         raise _overtaken(sandbox, "paused again")
     return sandbox.state(clock.now()) is State.RUNNING

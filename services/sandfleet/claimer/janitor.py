@@ -1,8 +1,9 @@
-"""Removes locks that their claim has abandoned, and notes why claimed sandboxes ended."""
+"""Removes abandoned locks, times the pauses that no claimer made, and notes why claimed sandboxes ended."""
 
 from collections.abc import Callable
 
 from sandfleet.claimer.hosts import CLUSTER_REMOVED
+from sandfleet.claimer.lifetime import follow_up_patch, needs_follow_up
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import ClaimKey
@@ -37,7 +38,7 @@ class Janitor:
                 self.loop.enqueue(sandbox.key)
 
     def _keys(self) -> list[Key]:
-        return [*self._gone, *(sandbox.key for sandbox in self._cache.values() if sandbox.holder)]
+        return [*self._gone, *(sandbox.key for sandbox in self._cache.values() if sandbox.owner)]
 
     def _on_change(self, old: Claimable | None, new: Claimable | None) -> None:
         was_held = old is not None and old.holder is not None
@@ -48,6 +49,8 @@ class Janitor:
             self.loop.enqueue(key)
         if new and new.holder and not (was_held and is_same) and not self._is_running_here(new.holder.claim):
             self.loop.enqueue(new.key)
+        if new and needs_follow_up(new):
+            self.loop.enqueue(new.key)
 
     async def _reconcile(self, key: Key) -> float | None:
         if key in self._gone:
@@ -55,6 +58,9 @@ class Janitor:
             del self._gone[key]
             return None
         sandbox, now = self._cache.get(key), clock.now()
+        if sandbox and sandbox.owner and needs_follow_up(sandbox):
+            policy = self._parts.owners.policy(sandbox.owner)
+            await self._cache.write(sandbox, follow_up_patch(sandbox, policy, now))
         if sandbox is None or sandbox.holder is None or sandbox.deleting:
             return None
         if 0 <= now - (sandbox.claimed_at or 0) < SETTLE_SECONDS:

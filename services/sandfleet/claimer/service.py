@@ -11,6 +11,7 @@ from sandfleet.claimer.releases import Releases
 from sandfleet.claimer.running import Running
 from sandfleet.claimer.sandbox_claims.controller import SandboxClaims
 from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.kube import HUB
 from sandfleet.kube.resource import EVENTS, NODES, SECRETS, VOLUMES
 from sandfleet.messages import subjects
 from sandfleet.resources.names import (
@@ -20,7 +21,7 @@ from sandfleet.resources.names import (
     SANDBOX_TEMPLATES,
     SANDBOXES,
 )
-from sandfleet.runtime import endings
+from sandfleet.runtime import endings, serving
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service, owning, reading
 
@@ -54,6 +55,9 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     runtime.spawn(parts.restoring.serve_gateways())
     runtime.spawn(SandboxClaims(parts, running, releases).recorder.run())
     runtime.spawn(Api(parts, intake).run())
+    runtime.spawn(
+        serving.report_serving(runtime, lambda: parts.hosts.reachable() if runtime.loaded(HUB) else ())
+    )
     await intake.run()
 
 
@@ -83,6 +87,7 @@ SERVICE = Service(
             for prefix in (subjects.RESULT, subjects.FORWARDED_CLAIMS, subjects.RECORDS, subjects.PEERS)
         ),
         subjects.ENDED,
+        serving.SUBJECT,
         *endings.PUBLISHES,
         *history.PUBLISHES,
         # To count and trim the events of an owner that is over its share.

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from sandfleet.bus import BusError
 from sandfleet.claimer.agents.plan import lacking
 from sandfleet.claimer.cold import too_many_creates
+from sandfleet.claimer.lifetime import nothing_to_keep
 from sandfleet.claimer.locks import Claimable, intent_for
 from sandfleet.claimer.pacing import Permit
 from sandfleet.claimer.patches import add_image, lock_patch
@@ -44,6 +45,8 @@ class Taking:
 
     async def take(self, record: Record, terms: Terms, pool: Pool) -> Claimable | None:
         """`pool` is the hub's."""
+        if terms.needs_volumes and "template" in pool.spec and not pool.spec.get("volumeClaimTemplates"):
+            raise nothing_to_keep(f"pauseOnExpiry: pool {pool.key.name}")
         if key := record.cold_key:
             if there := self._parts.pools.cache.get(key._replace(name=pool.key.name)):
                 return await self._take_cold(record, terms, there, key.name)
@@ -144,6 +147,8 @@ class Taking:
             raise SandfleetError(
                 Code.NO_STOCK, f"the stock is still of an older template, in which {problem}"
             )
+        if terms.needs_volumes and not candidate.has_volumes:
+            raise nothing_to_keep(f"pauseOnExpiry: the stock of pool {candidate.pool}")
         if not candidate.available(now) or (image and candidate.images[:1] != (image,)):
             if now >= record.deadline:  # It would spend a sandbox that it has no time to wait for.
                 raise OutOfTime

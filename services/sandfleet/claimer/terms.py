@@ -51,6 +51,7 @@ class Terms:
     reserve_failed_sandbox: bool
     wait_ready_seconds: float
     pause_on_expiry: bool
+    needs_volumes: bool
     lifetime_seconds: float
     shutdown_at: float | None
     policy: Policy
@@ -72,6 +73,7 @@ def terms_of(order: Order, pool_defaults: Json, policy: Policy) -> Terms:
                 Code.FORBIDDEN, f"a lifetime of {lifetime:.0f} s is over {order.owner}'s limit of {limit} s"
             )
         lifetime = limit
+    pauses = option("pause_on_expiry") and not order.shutdown_at
     return Terms(
         wait=option("wait"),
         create_on_no_stock=option("create_on_no_stock"),
@@ -79,7 +81,8 @@ def terms_of(order: Order, pool_defaults: Json, policy: Policy) -> Terms:
         reserve_failed_sandbox=option("reserve_failed_sandbox"),
         wait_ready_seconds=option("wait_ready_timeout_seconds")
         or max(MIN_DEFAULT_READY_SECONDS, request.timeout_seconds / 2),
-        pause_on_expiry=option("pause_on_expiry") and not order.shutdown_at,
+        pause_on_expiry=pauses,
+        needs_volumes=pauses and not option("accept_data_loss"),
         lifetime_seconds=lifetime,
         shutdown_at=order.shutdown_at,
         policy=policy,

@@ -6,6 +6,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 
 _STATUSES: dict[str, int] = {
     Code.INVALID: 400,
+    Code.DATA_LOSS: 400,
     Code.FORBIDDEN: 403,
     Code.UNKNOWN_POOL: 404,
     Code.NOT_FOUND: 404,

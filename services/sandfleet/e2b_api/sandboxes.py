@@ -14,7 +14,6 @@ from sandfleet.e2b_api.errors import ApiError, no_such_sandbox, unsupported
 from sandfleet.e2b_api.listing import Listing
 from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.messages.replies import Feature
-from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
 from sandfleet.messages.subjects import is_identifier
 
 METRICS_SECONDS = 15
@@ -82,7 +81,8 @@ class Sandboxes:
         return web.Response(status=204)
 
     async def kill(self, request: web.Request) -> web.Response:
-        sandbox = await self._find(request)
+        """Also one that has failed, whose object and volumes are still there."""
+        sandbox = await self._find_even_if_ended(request)
         if not (await self._client.release(sandbox.id)).released:
             raise no_such_sandbox(sandbox.id)
         return web.Response(status=204)
@@ -98,10 +98,7 @@ class Sandboxes:
                 "a pause keeps volumes but not memory, and the pool does not set spec.agent.diskOnlyPause",
             )
         try:
-            # For E2B, the timeout does not run during a pause.
-            await self._client.pause(
-                sandbox.id, keep_seconds=MAX_LIFETIME_SECONDS, timeout_seconds=self._settings.create_seconds
-            )
+            await self._client.pause(sandbox.id, timeout_seconds=self._settings.create_seconds)
         except SandfleetError as error:
             if error.code != Code.WRONG_STATE:
                 raise
@@ -122,6 +119,13 @@ class Sandboxes:
             return web.json_response(await agent.fetch("GET", "metrics", params=span))
 
     async def _find(self, request: web.Request) -> AsyncSandbox:
+        sandbox = await self._find_even_if_ended(request)
+        if not sandbox.token:
+            why = f": it has ended ({sandbox.reason})" if sandbox.reason else ""
+            raise ApiError(404, f"{no_such_sandbox(sandbox.id)}{why}")
+        return sandbox
+
+    async def _find_even_if_ended(self, request: web.Request) -> AsyncSandbox:
         """Another key's sandbox gets the very answer that an unknown one does."""
         sandbox_id = request.match_info["id"]
         try:
@@ -130,7 +134,7 @@ class Sandboxes:
             if error.code != Code.NOT_FOUND:
                 raise
             sandbox = None
-        if sandbox is None or not views.is_visible(sandbox, self._namespace):
+        if sandbox is None or not views.is_in_reach(sandbox, self._namespace):
             raise no_such_sandbox(sandbox_id)
         return sandbox
 

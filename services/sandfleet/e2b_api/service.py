@@ -1,12 +1,13 @@
-import asyncio
 import contextlib
 
 from sandfleet.client.agent_link import Http
 from sandfleet.e2b_api.app import Api
 from sandfleet.e2b_api.settings import E2bApiSettings
+from sandfleet.kube import HUB
 from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
 from sandfleet.resources.api_keys import API_KEYS
+from sandfleet.runtime import serving
 from sandfleet.runtime.health import listening
 from sandfleet.runtime.http import public_runner
 from sandfleet.runtime.runtime import Runtime
@@ -24,7 +25,7 @@ async def run(runtime: Runtime[E2bApiSettings]) -> None:
         stack.push_async_callback(http.close)
         stack.push_async_callback(api.wait_for_withdrawals)
         await stack.enter_async_context(listening(runner, runtime.settings.listen, "the E2B API"))
-        await asyncio.Future()
+        await serving.report_serving(runtime, lambda: [HUB])
 
 
 SERVICE = Service(
@@ -34,6 +35,7 @@ SERVICE = Service(
     run=run,
     system_rights=(Rule(SECRETS, ("get",), names=(API_KEYS,)),),
     publishes=(
+        serving.SUBJECT,
         f"{subjects.SUBMIT}.*",
         f"{subjects.RELEASE}.*",
         *(f"{subjects.API}.{verb}.*" for verb in VERBS),

@@ -8,6 +8,7 @@ from sandfleet.client import SandboxInfo, State
 from sandfleet.envd.pod import ENVD_VERSION
 from sandfleet.kube import Json
 from sandfleet.messages.replies import Feature, Size
+from sandfleet.messages.requests import PAUSED_RETENTION_SECONDS
 
 # One JSON text, since E2B's keys need not be Kubernetes'.
 METADATA_ANNOTATION = "e2b/metadata"
@@ -19,9 +20,12 @@ _NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 
 def is_visible(sandbox: SandboxInfo, namespace: str) -> bool:
     """It has a token from its hand-over to its end."""
-    return (
-        bool(sandbox.token) and sandbox.namespace == namespace and Feature.AGENT in (sandbox.features or ())
-    )
+    return bool(sandbox.token) and is_in_reach(sandbox, namespace)
+
+
+def is_in_reach(sandbox: SandboxInfo, namespace: str) -> bool:
+    """Of a key for that namespace, even if it has ended."""
+    return sandbox.namespace == namespace and Feature.AGENT in (sandbox.features or ())
 
 
 def state_of(sandbox: SandboxInfo) -> str:
@@ -54,7 +58,7 @@ def listed(sandbox: SandboxInfo) -> Json:
         "memoryMB": size.memory_bytes >> 20,
         "diskSizeMB": size.disk_bytes >> 20,
         "state": state_of(sandbox),
-        "pausedRetentionSeconds": None,
+        "pausedRetentionSeconds": PAUSED_RETENTION_SECONDS,
         "expiresAt": deleted_at.isoformat() if sandbox.state == State.PAUSED else None,
         "metadata": metadata_of(sandbox),
     }

@@ -99,7 +99,7 @@ class Handler:
         sandbox, give_up_at = address.sandbox, time.monotonic() + ROUTE_WAIT_SECONDS
         while True:
             route, pause = self._routes.get(sandbox), float(ROUTE_WAIT_SECONDS)
-            if route and (route.state == State.ENDED or (route.expires_at or float("inf")) <= time.time()):
+            if route and route.state == State.ENDED:
                 raise Refusal(502, f"sandbox {sandbox} was not found: it has ended")
             if route is None:
                 problem = f"sandbox {sandbox} was not found"

@@ -7,3 +7,7 @@ class Blocked(KubeError):
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.reason = reason
+
+
+class VolumeLost(Exception):
+    """A volume that may have held data is gone."""

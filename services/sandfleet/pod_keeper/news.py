@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from sandfleet.kube.resource import FINAL_PHASES
-from sandfleet.pod_keeper.status import AT_REST, UPDATING, Observation
-from sandfleet.resources.sandbox import PAUSED, Sandbox, end_reason_for
+from sandfleet.pod_keeper.status import AT_REST, PAUSE_REFUSED, UPDATING, Observation
+from sandfleet.resources.sandbox import NOTHING_TO_KEEP, PAUSED, Sandbox, end_reason_for
 
 
 class News(NamedTuple):
@@ -16,6 +16,8 @@ class News(NamedTuple):
 def news_of(before: Sandbox, seen: Observation) -> News | None:
     if seen.phase in FINAL_PHASES:
         return News("sandbox_ended", f"ended: {seen.message}", end_reason_for(seen.reason))
+    if seen.pause_refused and before.paused:
+        return News("pause_refused", f"runs on: {PAUSE_REFUSED}", NOTHING_TO_KEEP)
     if seen.phase == "Paused":
         return (
             News("sandbox_paused", "is paused", None) if seen == AT_REST and before.reason != PAUSED else None

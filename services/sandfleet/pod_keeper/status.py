@@ -8,13 +8,25 @@ from sandfleet.kube import Json
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.pod_keeper.images import digest_without_images
 from sandfleet.pod_keeper.pods import Pod
-from sandfleet.resources import conditions
-from sandfleet.resources.sandbox import PAUSED, START_FAILED, Sandbox, end_reason_for
+from sandfleet.resources import conditions, names
+from sandfleet.resources.sandbox import (
+    NOTHING_TO_KEEP,
+    ON_PAUSE,
+    PAUSED,
+    START_FAILED,
+    Sandbox,
+    end_reason_for,
+)
 from sandfleet.resources.templates import containers_of
 from sandfleet.resources.unhonoured import ignored_fields
 
 NOT_READY = "PodNotReady"
 UPDATING = "InplaceUpdating"
+NEVER_STARTED = "NeverStarted"
+PAUSE_REFUSED = (
+    "it is not paused: it has no volumes, so a pause would lose all of its files; "
+    f"accept that with the annotation {names.ACCEPT_LOSS_ANNOTATION}={ON_PAUSE}"
+)
 TEMPLATE_EDITS = "changes to spec.template other than images, until the next resume"
 
 
@@ -46,6 +58,11 @@ class KeptSandbox(Sandbox):
         return dict(zip(self.container_names, self.images, strict=True))
 
     @property
+    def may_have_data(self) -> bool:
+        """For one without a Pod: whether an earlier one may have written to its volumes."""
+        return self.phase == "Resuming" and not conditions.is_true(self.status, NEVER_STARTED)
+
+    @property
     def starting_phase(self) -> str:
         return "Resuming" if self.phase == "Resuming" else "Pending"
 
@@ -57,6 +74,7 @@ class Observation:
     message: str = ""
     pod: Pod | None = None
     """Set once the Pod has run. From then on the Sandbox is tied to it, and its loss is final."""
+    pause_refused: bool = False
 
     @property
     def ready(self) -> bool:
@@ -99,17 +117,21 @@ def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | 
     if is_routine_start and not old.get("conditions") and not sandbox.ignored:
         return None  # The CRD's default says Pending already.
     message = seen.message[: conditions.MAX_MESSAGE_CHARS]
+    remark = (
+        PAUSE_REFUSED if seen.pause_refused else sandbox.resume_failure if seen.phase == "Paused" else None
+    )
     digests = {sandbox.template_digest, pod and pod.applied.rest}
     ignored = (*sandbox.ignored, TEMPLATE_EDITS) if len(digests - {None}) > 1 else sandbox.ignored
     patch = {
         "phase": seen.phase,
-        "message": message or None,
+        "message": message or remark,
         "conditions": [
             # The time of this condition is when it ended, also if it was not ready before.
             conditions.condition(
                 {} if seen.phase in FINAL_PHASES else old, "Ready", seen.ready, seen.reason, message, now
             ),
             *_pause_conditions(old, seen, now),
+            *_never_started_conditions(sandbox, seen, now),
             *conditions.ignored_fields_conditions(old, ignored, now),
         ],
         "nodeName": pod and pod.node,
@@ -126,10 +148,20 @@ def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | 
 
 
 def _pause_conditions(old: Json, seen: Observation, now: float) -> list[Json]:
+    if seen.pause_refused:
+        return [conditions.condition(old, "SandboxPaused", False, NOTHING_TO_KEEP, PAUSE_REFUSED, now)]
     if seen.phase == "Paused":
         return [conditions.condition(old, "SandboxPaused", seen == AT_REST, "DeletePod", "", now)]
     if seen.phase == "Resuming" or (seen.phase == "Running" and conditions.find(old, "SandboxResumed")):
         return [conditions.condition(old, "SandboxResumed", seen.phase == "Running", "CreatePod", "", now)]
+    return []
+
+
+def _never_started_conditions(sandbox: KeptSandbox, seen: Observation, now: float) -> list[Json]:
+    """One that was paused before its first Pod ran may have no volumes yet, and has lost none."""
+    is_new = sandbox.phase == "Pending" or conditions.is_true(sandbox.status, NEVER_STARTED)
+    if is_new and seen.phase in ("Paused", "Resuming") and seen.pod is None:
+        return [conditions.condition(sandbox.status, NEVER_STARTED, True, "PausedBeforeStart", "", now)]
     return []
 
 

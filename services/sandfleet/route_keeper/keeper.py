@@ -48,7 +48,6 @@ def route_of(sandbox: Sandbox, now: float) -> Route | None:
         ip=sandbox.ip if state is State.RUNNING else None,
         pod_uid=sandbox.pod_uid,
         owner=sandbox.owner,
-        expires_at=sandbox.shutdown_at,
         agent=sandbox.runs_agent or None,
         previews=sandbox.previews,
     )

@@ -1,0 +1,85 @@
+"""Pauses or deletes a Sandbox whose time has come, unless an outage kept its owner from extending it."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import NoReturn
+
+from nats.aio.msg import Msg
+
+from sandfleet.bus import Bus, BusError
+from sandfleet.kube import Key, clock
+from sandfleet.kube.resource import FINAL_PHASES
+from sandfleet.messages.base import format_time
+from sandfleet.pod_keeper.outages import Outages
+from sandfleet.pod_keeper.pauses import back_to_paused
+from sandfleet.pod_keeper.status import KeptSandbox
+from sandfleet.resources.readiness import why_not_ready
+from sandfleet.resources.sandbox import NOT_STARTED
+from sandfleet.runtime import serving
+from sandfleet.runtime.cache import Cache
+from sandfleet.runtime.endings import note_ending
+from sandfleet.runtime.reconciler import earliest
+
+Emit = Callable[[KeptSandbox, str, str, str | None], None]
+
+
+def next_deadline(sandbox: KeptSandbox) -> float | None:
+    if sandbox.phase in FINAL_PHASES:
+        return sandbox.shutdown_at
+    return earliest(sandbox.pause_at, None if sandbox.awaits_retention else sandbox.shutdown_at)
+
+
+class Deadlines:
+    def __init__(self, bus: Bus, sandboxes: Cache[KeptSandbox], grace_seconds: float, emit: Emit) -> None:
+        self._bus = bus
+        self._sandboxes = sandboxes
+        self._emit = emit
+        self._outages = Outages(grace_seconds)
+        self._overdue: set[Key] = set()
+
+    async def follow_reports(self, enqueue: Callable[[Key], None]) -> NoReturn:
+        async def receive(message: Msg) -> None:
+            self._outages.note(serving.Serving.model_validate_json(message.data))
+            await self._bus.tell(message.reply, b"")
+            while self._overdue:
+                enqueue(self._overdue.pop())
+
+        async with self._bus.subscription(serving.SUBJECT, receive):
+            while True:
+                await asyncio.Future()
+
+    async def enforce(self, sandbox: KeptSandbox, deadline: float) -> bool:
+        """For a deadline that has passed. False if it must wait: the next report queues its key again."""
+        now = clock.now()
+        is_extendable = sandbox.handed_out and sandbox.phase not in FINAL_PHASES
+        fair = self._outages.fair_deadline(sandbox, deadline, now) if is_extendable else deadline
+        if fair is None:
+            self._overdue.add(sandbox.key)
+            return False
+        if fair > now:
+            await self._postpone(sandbox, fair)
+        elif not sandbox.expired(now) or (is_extendable and deadline == sandbox.pause_at):
+            # Cleared, or it would pause again the moment that it is resumed.
+            await self._sandboxes.write(sandbox, {"spec": {"paused": True, "pauseTime": None}})
+        elif is_extendable and sandbox.is_resuming:
+            why = f"its lifetime was over before it had started: {why_not_ready(sandbox)}"
+            if await self._sandboxes.write(sandbox, back_to_paused(NOT_STARTED, why)):
+                self._emit(sandbox, "resume_failed", f"stays paused: {why}", NOT_STARTED)
+        else:
+            await self._expire(sandbox)
+        return True
+
+    async def _postpone(self, sandbox: KeptSandbox, until: float) -> None:
+        times = {"pauseTime": sandbox.pause_at, "shutdownTime": sandbox.shutdown_at}
+        spec = {field: format_time(until) for field, at in times.items() if at is not None and at < until}
+        if await self._sandboxes.write(sandbox, {"spec": spec}):
+            what = f"is kept until {format_time(until)}, since it could not be extended during an outage"
+            self._emit(sandbox, "deadline_postponed", what, None)
+
+    async def _expire(self, sandbox: KeptSandbox) -> None:
+        if await self._sandboxes.remove(sandbox):
+            self._emit(sandbox, "sandbox_expired", "was deleted at its shutdownTime", "expired")
+            if sandbox.owner:
+                with contextlib.suppress(BusError):  # The claimers note it too, if any is running.
+                    await note_ending(self._bus, sandbox.ending(clock.now(), "expired"))

@@ -1,0 +1,49 @@
+"""Whether a sandbox's owner had the chance to extend it before its deadline. Pure."""
+
+import math
+from typing import NamedTuple
+
+from sandfleet.kube import HUB
+from sandfleet.resources.sandbox import Sandbox
+from sandfleet.runtime.serving import Serving
+
+CLAIMER = "claimer"
+E2B_API = "e2b-api"
+# It is optional, so after this long a silent one is taken to have been removed.
+E2B_API_SILENCE_SECONDS = 3600
+
+
+class _Span(NamedTuple):
+    since: float
+    until: float
+
+
+class Outages:
+    def __init__(self, grace_seconds: float) -> None:
+        self._grace_seconds = grace_seconds
+        self._served: dict[tuple[str, str], _Span] = {}
+        """By service and cluster: the latest time in which some replica always served."""
+
+    def note(self, report: Serving) -> None:
+        for cluster, since in report.since.items():
+            known = self._served.get((report.service, cluster))
+            self._served[report.service, cluster] = (
+                _Span(min(known.since, since), max(known.until, report.until))
+                if known and since <= known.until
+                else _Span(since, report.until)
+            )
+
+    def fair_deadline(self, sandbox: Sandbox, deadline: float, now: float) -> float | None:
+        """The deadline, or a later one after an outage. None while an outage may be going on."""
+        claimer, e2b_api = self._served.get((CLAIMER, sandbox.key.cluster)), self._served.get((E2B_API, HUB))
+        if claimer is None:
+            return None
+        spans = [claimer]
+        if sandbox.runs_agent and e2b_api and now - e2b_api.until < E2B_API_SILENCE_SECONDS:
+            spans.append(e2b_api)
+        if any(span.until < deadline for span in spans):
+            return None
+        recovered_at = max(span.since for span in spans)
+        if (sandbox.timed_at or 0) >= recovered_at:  # Its owner has set this deadline since.
+            return deadline
+        return max(deadline, math.ceil(recovered_at + self._grace_seconds))
