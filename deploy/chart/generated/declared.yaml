@@ -349,6 +349,12 @@ services:
     - apiGroups:
       - ''
       resources:
+      - pods
+      verbs:
+      - list
+    - apiGroups:
+      - ''
+      resources:
       - secrets
       verbs:
       - get

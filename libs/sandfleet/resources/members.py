@@ -1,6 +1,7 @@
 """A PediaCluster as the services that work in members see it."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Self
@@ -14,6 +15,11 @@ NO_NAMESPACE = "-"
 SANDBOXES_LABEL = "sandfleet.io/sandboxes"
 CORDONED_ANNOTATION = "sandfleet.io/cordoned"
 PRIORITY_ANNOTATION = "sandfleet.io/priority"
+# While one of these is on a PediaCluster, its member is served, deleted or not.
+SANDBOXES_FINALIZER = "sandfleet.io/claimed-sandboxes"
+PODS_FINALIZER = "sandfleet.io/offloaded-pods"
+WORKLOAD_FINALIZERS = (SANDBOXES_FINALIZER, PODS_FINALIZER)
+ABANDON_ANNOTATION = "sandfleet.io/abandon-workloads"
 
 
 def parse_open_to(text: str) -> tuple[str, ...]:
@@ -24,12 +30,23 @@ def parse_open_to(text: str) -> tuple[str, ...]:
     return patterns
 
 
+def is_among(namespace: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(namespace, pattern) for pattern in patterns)
+
+
+def is_removed(deleting: bool, finalizers: list[str]) -> bool:
+    """Of a PediaCluster."""
+    return deleting and not any(each in finalizers for each in WORKLOAD_FINALIZERS)
+
+
 @dataclass(slots=True)
 class Member:
     key: Key
     uid: str
     version: int
-    deleting: bool
+    is_leaving: bool
+    """Its PediaCluster has been deleted."""
+    finalizers: list[str]
     labels: dict[str, str]
     annotations: dict[str, str]
     connection_revision: str | None
@@ -45,7 +62,8 @@ class Member:
             key=Key.of(cluster, obj),
             uid=meta["uid"],
             version=int(meta["resourceVersion"]),
-            deleting="deletionTimestamp" in meta,
+            is_leaving="deletionTimestamp" in meta,
+            finalizers=meta.get("finalizers", []),
             labels=meta.get("labels", {}),
             annotations=meta.get("annotations", {}),
             connection_revision=status.get("connectionRevision"),
@@ -62,13 +80,28 @@ class Member:
         return self.key.name
 
     @property
+    def deleting(self) -> bool:
+        """And no longer served."""
+        return is_removed(self.is_leaving, self.finalizers)
+
+    @property
+    def takes_pods(self) -> bool:
+        return not self.is_leaving and bool(self.open_to or self.open_to_problem)
+
+    @property
+    def due_finalizers(self) -> list[str]:
+        """Those for the workloads that may still come."""
+        hosts = SANDBOXES_LABEL in self.labels and not self.is_leaving
+        return [SANDBOXES_FINALIZER] * hosts + [PODS_FINALIZER] * self.takes_pods
+
+    @property
     def has_sandboxes(self) -> bool:
-        """With any value of the label, so that those of a member that is being drained are still served."""
-        return SANDBOXES_LABEL in self.labels
+        """Also while it is being drained, so that those that are left are served."""
+        return SANDBOXES_LABEL in self.labels or SANDBOXES_FINALIZER in self.finalizers
 
     @property
     def takes_pools(self) -> bool:
-        return self.labels.get(SANDBOXES_LABEL) == "true"
+        return self.labels.get(SANDBOXES_LABEL) == "true" and not self.is_leaving
 
     @property
     def is_cordoned(self) -> bool:
@@ -80,4 +113,4 @@ class Member:
         return int(text) if re.fullmatch(r"[+-]?[0-9]{1,9}", text) else 0
 
     def is_open_to(self, namespace: str) -> bool:
-        return any(fnmatchcase(namespace, pattern) for pattern in self.open_to)
+        return is_among(namespace, self.open_to)

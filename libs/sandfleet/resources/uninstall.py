@@ -7,15 +7,15 @@ import time
 from sandfleet.kube import Conflict, Json, Kube, NotServed, Resource
 from sandfleet.kube.errors import NotFound
 from sandfleet.kube.resource import PODS
-from sandfleet.resources import names, offloading
+from sandfleet.resources import members, names, offloading
 from sandfleet.resources.install import InstallError
 
 STOP_SECONDS = 120
 POLL_SECONDS = 0.5
 # With the service that would put each back.
 FINALIZERS = {
-    names.PEDIA_CLUSTERS: (names.CLUSTER_FINALIZER, "cluster-synchro"),
-    names.OFFLOADINGS: (offloading.FINALIZER, "reflector"),
+    names.PEDIA_CLUSTERS: ((names.CLUSTER_FINALIZER, *members.WORKLOAD_FINALIZERS), "cluster-synchro"),
+    names.OFFLOADINGS: ((offloading.FINALIZER,), "reflector"),
 }
 
 
@@ -33,10 +33,10 @@ async def wait_until_stopped(kube: Kube, namespace: str) -> None:
 async def remove_finalizers(kube: Kube) -> list[str]:
     """Returns the objects that had one."""
     freed = []
-    for resource, (finalizer, _) in FINALIZERS.items():
+    for resource, (ours, _) in FINALIZERS.items():
         with contextlib.suppress(NotServed):
             async for obj in kube.items(resource):
-                if await _remove(kube, resource, obj, finalizer):
+                if await _remove(kube, resource, obj, ours):
                     meta = obj["metadata"]
                     freed.append(
                         "/".join(filter(None, (resource.plural, meta.get("namespace"), meta["name"])))
@@ -44,9 +44,9 @@ async def remove_finalizers(kube: Kube) -> list[str]:
     return freed
 
 
-async def _remove(kube: Kube, resource: Resource, obj: Json | None, finalizer: str) -> bool:
-    while obj and finalizer in (meta := obj["metadata"]).get("finalizers", ()):
-        namespace, others = meta.get("namespace", ""), [f for f in meta["finalizers"] if f != finalizer]
+async def _remove(kube: Kube, resource: Resource, obj: Json | None, ours: tuple[str, ...]) -> bool:
+    while obj and set(ours) & set((meta := obj["metadata"]).get("finalizers", ())):
+        namespace, others = meta.get("namespace", ""), [f for f in meta["finalizers"] if f not in ours]
         patch = {"metadata": {"resourceVersion": meta["resourceVersion"], "finalizers": others}}
         try:
             await kube.patch(resource, namespace, meta["name"], patch)

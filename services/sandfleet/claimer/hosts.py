@@ -133,7 +133,9 @@ class Hosts:
         return None
 
     def _on_member_change(self, old: Member | None, new: Member | None) -> None:
-        before, after = (each and (each.labels, each.annotations, each.deleting) for each in (old, new))
+        before, after = (
+            each and (each.labels, each.annotations, each.is_leaving, each.finalizers) for each in (old, new)
+        )
         if (changed := new or old) and before != after:
             self._review(changed.name)
             self.on_change()

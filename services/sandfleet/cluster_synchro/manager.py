@@ -6,6 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from sandfleet.bus import BusError
+from sandfleet.cluster_synchro import draining
 from sandfleet.cluster_synchro.negotiation import Wanted
 from sandfleet.cluster_synchro.settings import SynchroSettings
 from sandfleet.cluster_synchro.status import Findings, Verdict, status_patch, types_in
@@ -18,6 +19,7 @@ from sandfleet.messages.labels import is_subdomain
 from sandfleet.resources.cluster_models import parse_resource_list
 from sandfleet.resources.connections import name_problem, read_connection
 from sandfleet.resources.declared import Declared
+from sandfleet.resources.members import Member, is_removed
 from sandfleet.resources.names import CLUSTER_FINALIZER, PEDIA_CLUSTERS, SYNC_RESOURCES
 from sandfleet.runtime.cluster_shards import RECHECK_SECONDS, ClusterShards
 from sandfleet.runtime.reconciler import NotYet
@@ -62,8 +64,16 @@ class Manager:
         return {*unnamed, *self._clusters.keys(), *(_key_of(name) for name in self.synchros)}
 
     def _on_cluster_change(self, old: Declared | None, new: Declared | None) -> None:
-        is_only_status = old and new and (old.uid, old.generation) == (new.uid, new.generation)
-        if (changed := new or old) and (changed.deleting or not is_only_status):
+        is_only_status = (
+            old
+            and new
+            and (old.uid, old.generation) == (new.uid, new.generation)
+            # Labels and annotations move the version alone.
+            and (old.status != new.status or old.version == new.version)
+        )
+        if (changed := new or old) and (
+            is_removed(changed.deleting, changed.finalizers) or not is_only_status
+        ):
             self._loop.enqueue(changed.key)
 
     def _on_list_change(self, old: Declared | None, new: Declared | None) -> None:
@@ -105,7 +115,7 @@ class Manager:
         if cluster and not await self._shards.serves(cluster):
             await self._hand_over(key.name)
             return time.time() + RECHECK_SECONDS if self._shards.may_change_hands(cluster) else None
-        if whole is None or not cluster or cluster.deleting:
+        if whole is None or not cluster or is_removed(cluster.deleting, cluster.finalizers):
             if not problem:
                 await self._remove(key.name)
             if whole:
@@ -118,7 +128,7 @@ class Manager:
                     "cluster_refused", f"PediaCluster {key.name}: {problem}", reason=invalid.reason
                 )
             return None
-        if not await self._set_finalizer(whole, present=True):
+        if not cluster.deleting and not await self._set_finalizer(whole, present=True):
             return time.time()
         synchro = self.synchros.get(key.name)
         if synchro and synchro.uid != cluster.uid:
@@ -126,8 +136,18 @@ class Manager:
         synchro = self.synchros.get(key.name) or self._begin(key.name, cluster.uid, cluster.status)
         synchro.findings.sharding_name = self._runtime.settings.sharding_name or None
         await self._sync(synchro, cluster, whole)
+        await self._guard_workloads(synchro, whole)
         await self._report(cluster, synchro.findings)
+        if synchro.draining.is_nearly_done:
+            return time.time() + draining.RECHECK_SECONDS
         return self._next_round(synchro)
+
+    async def _guard_workloads(self, synchro: Synchro, whole: Json) -> None:
+        """If the object has changed during the round, the write fails and the next round repeats it."""
+        if changes := await synchro.draining.changes(Member.read(HUB, whole), synchro.healthy_kube):
+            await self._clusters.write(Declared.read(HUB, whole), {"metadata": changes})
+            self._loop.enqueue(Key.of(HUB, whole))
+        synchro.findings.draining = synchro.draining.waits_for
 
     async def _hand_over(self, name: str) -> None:
         """Its rows stay. Its status says that nobody follows it, until the other shard does."""

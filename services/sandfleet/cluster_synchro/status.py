@@ -11,6 +11,7 @@ from sandfleet.kube import Json, Resource
 from sandfleet.messages.base import format_time
 from sandfleet.resources import conditions
 from sandfleet.resources.declared import Declared
+from sandfleet.resources.members import ABANDON_ANNOTATION
 
 LAG_STEP_SECONDS = 5
 MAX_UNMET = 100
@@ -54,6 +55,8 @@ class Findings:
     resources: list[ResourceState] = field(default_factory=list)
     unmet: list[Unmet] = field(default_factory=list)
     ignored: tuple[str, ...] = ()
+    draining: str | None = None
+    """What it is still served for."""
 
     @property
     def verdicts(self) -> dict[str, Verdict]:
@@ -88,6 +91,10 @@ def status_patch(cluster: Declared, found: Findings, now: float) -> Json | None:
     """None if the status already says this."""
     old, verdicts = cluster.status, found.verdicts | {"Ready": found.ready, "ResourcesSynced": found.synced}
     listed = [conditions.condition(old, type_, *verdict, now) for type_, verdict in verdicts.items()]
+    if found.draining:
+        advice = f"to stop waiting, annotate the PediaCluster {ABANDON_ANNOTATION}=true"
+        message = f"waiting for {found.draining}; {advice}"
+        listed.append(conditions.condition(old, "Draining", True, "InUse", message, now))
     listed += conditions.ignored_fields_conditions(old, found.ignored, now)
     patch = {
         "observedGeneration": cluster.generation,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from sandfleet.bus import BusError
+from sandfleet.cluster_synchro.draining import Draining
 from sandfleet.cluster_synchro.health import Health
 from sandfleet.cluster_synchro.negotiation import Unmet, Wanted, negotiate
 from sandfleet.cluster_synchro.settings import SynchroSettings
@@ -34,6 +35,7 @@ class Synchro:
         self.uid = uid
         self.storage = storage
         self.findings = Findings(apiserver=status.get("apiserver"), version=status.get("version"))
+        self.draining = Draining()
         self.connection: Connection | None = None
         self.retry: str | None = None
         """Why the last round should be tried again soon."""
@@ -48,6 +50,10 @@ class Synchro:
     @property
     def due_at(self) -> float | None:
         return self._health.due_at if self._health else None
+
+    @property
+    def healthy_kube(self) -> Kube | None:
+        return self._own_kube if self.findings.healthy.holds else None
 
     def use(self, kube: Kube) -> None:
         self._health = Health(kube, self._runtime.settings.probe_seconds)

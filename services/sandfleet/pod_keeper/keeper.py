@@ -57,7 +57,7 @@ class PodKeeper:
         self._last_seen: dict[Key, Pod] = {}
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
         self._agent_keys = AgentKeys(runtime.kube(HUB), runtime.settings.system_namespace)
-        self._fences = Fences(runtime.settings)
+        self._fences = Fences(runtime.settings, runtime.kube(HUB))
         self._protection = Protection(self._pods, runtime.may_act)
         self._loop = runtime.reconciler(
             self._reconcile,
@@ -70,7 +70,12 @@ class PodKeeper:
         self._pods.on_change(self._on_pod_change)
 
     async def run_term(self) -> None:
-        await race(self._loop.run(), self._protection.run())
+        await race(self._loop.run(), self._protection.run(), self._fences.follow_callers(self._check_members))
+
+    def _check_members(self) -> None:
+        for sandbox in self._sandboxes.values():
+            if sandbox.key.cluster != HUB:
+                self._loop.enqueue(sandbox.key)
 
     def _on_sandbox_change(self, old: KeptSandbox | None, new: KeptSandbox | None) -> None:
         if changed := new or old:

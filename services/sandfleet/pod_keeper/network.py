@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import ipaddress
 import time
-from collections.abc import Iterable
-from typing import Annotated
+from collections.abc import Callable, Iterable
+from typing import Annotated, NoReturn
 
 from pydantic import AfterValidator
 
-from sandfleet.kube import HUB, Conflict, Json, Kube
+from sandfleet.kube import HUB, Conflict, Forbidden, Json, Kube
 from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES
+from sandfleet.pod_keeper.callers import CALLERS, Callers
 from sandfleet.resources import names
 from sandfleet.runtime.settings import ShardSettings
 
@@ -48,10 +49,12 @@ class NetworkSettings(ShardSettings):
     dns_ranges: Ranges = "169.254.20.10/32"
     """Name servers besides the pods of kube-system."""
     hub_ranges: Ranges = ""
-    """Where members see the gateway and the claimer come from. Without any, their sandboxes admit all."""
+    """Where members see the gateway and the claimer come from. By default their Pods and nodes."""
 
 
-def policy_spec(settings: NetworkSettings, cluster: str, api_servers: Iterable[str]) -> Json:
+def policy_spec(
+    settings: NetworkSettings, cluster: str, api_servers: Iterable[str], *, hub_ranges: Iterable[Network] = ()
+) -> Json:
     blocked = [*parse_ranges(settings.blocked_ranges), *map(ipaddress.ip_network, api_servers)]
     internet = _block(
         ipaddress.ip_network("0.0.0.0/0"), [*map(ipaddress.ip_network, NOT_THE_INTERNET), *blocked]
@@ -62,16 +65,17 @@ def policy_spec(settings: NetworkSettings, cluster: str, api_servers: Iterable[s
         {"to": [internet, *(_block(each, blocked) for each in parse_ranges(settings.allowed_ranges))]},
     ]
     if cluster == HUB:
-        ours = {"key": names.COMPONENT_LABEL, "operator": "In", "values": ["claimer", "gateway"]}
+        ours = {"key": names.COMPONENT_LABEL, "operator": "In", "values": list(CALLERS)}
         callers = [_namespace(settings.system_namespace) | {"podSelector": {"matchExpressions": [ours]}}]
     else:
-        callers = [_block(each) for each in parse_ranges(settings.hub_ranges)]
+        callers = [_block(each) for each in hub_ranges]
     spec = {
         "podSelector": {"matchExpressions": [{"key": names.SANDBOX_ID_LABEL, "operator": "Exists"}]},
-        "policyTypes": ["Egress"],
+        "policyTypes": ["Ingress", "Egress"],
         "egress": egress,
     }
-    return spec | {"policyTypes": ["Ingress", "Egress"], "ingress": [{"from": callers}]} if callers else spec
+    # A rule with no peers would admit everyone.
+    return spec | {"ingress": [{"from": callers}]} if callers else spec
 
 
 def _namespace(name: str) -> Json:
@@ -89,8 +93,9 @@ def _block(network: Network, without: Iterable[Network] = ()) -> Json:
 
 
 class Fences:
-    def __init__(self, settings: NetworkSettings) -> None:
+    def __init__(self, settings: NetworkSettings, hub: Kube) -> None:
         self._settings = settings
+        self._callers = Callers(hub, settings.system_namespace)
         self._checks: dict[tuple[str, str], tuple[float, asyncio.Task[None]]] = {}
 
     async def ensure(self, kube: Kube, cluster: str, namespace: str) -> None:
@@ -105,6 +110,17 @@ class Fences:
             self._checks[cluster, namespace] = (now + CHECK_SECONDS, task)
         await asyncio.shield(self._checks[cluster, namespace][1])
 
+    async def follow_callers(self, check_members: Callable[[], None]) -> NoReturn:
+        def on_change() -> None:
+            self._checks.clear()
+            check_members()
+
+        await self._callers.follow(on_change)
+
+    async def _hub_ranges(self) -> list[Network]:
+        given = parse_ranges(self._settings.hub_ranges)
+        return given or [ipaddress.ip_network(each) for each in await self._callers.addresses()]
+
     async def _check(self, kube: Kube, cluster: str, namespace: str) -> None:
         present = await kube.get(NETWORK_POLICIES, namespace, NAME)
         if present and present["metadata"].get("labels", {}).get(names.MANAGED_BY_LABEL) != names.MANAGER:
@@ -112,7 +128,9 @@ class Fences:
         endpoints = (await kube.get(ENDPOINT_SLICES, "default", API_SERVER_SLICE) or {}).get(
             "endpoints"
         ) or ()
-        spec = policy_spec(self._settings, cluster, (ip for each in endpoints for ip in each["addresses"]))
+        api_servers = (ip for each in endpoints for ip in each["addresses"])
+        hub_ranges = [] if cluster == HUB else await self._hub_ranges()
+        spec = policy_spec(self._settings, cluster, api_servers, hub_ranges=hub_ranges)
         if present is None:
             meta = {"namespace": namespace, "name": NAME, "labels": {names.MANAGED_BY_LABEL: names.MANAGER}}
             with contextlib.suppress(Conflict):
@@ -120,3 +138,8 @@ class Fences:
         elif present["spec"] != spec:
             version = int(present["metadata"]["resourceVersion"])
             await kube.set_fields(NETWORK_POLICIES, namespace, NAME, version, {"spec": spec})
+        if "ingress" not in spec:
+            raise Forbidden(
+                f"nothing could reach it, since {self._settings.system_namespace} has no Pod of the gateway "
+                "or the claimer; give the pod keeper their addresses with --hub-ranges"
+            )

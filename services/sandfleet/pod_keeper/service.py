@@ -35,6 +35,9 @@ SERVICE = Service(
         Rule(NETWORK_POLICIES, ("get", "patch"), names=(network.NAME,)),
         Rule(ENDPOINT_SLICES, ("get",), names=(network.API_SERVER_SLICE,)),
     ),
-    system_rights=(Rule(SECRETS, ("get", "create")),),
+    system_rights=(
+        Rule(PODS, ("list",)),
+        Rule(SECRETS, ("get", "create")),
+    ),
     publishes=endings.PUBLISHES,
 )

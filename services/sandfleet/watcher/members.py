@@ -15,6 +15,7 @@ from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.resources.connections import name_problem, read_connection
 from sandfleet.resources.declared import Declared
+from sandfleet.resources.members import is_removed
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.runtime.cluster_shards import RECHECK_SECONDS, ClusterShards
 from sandfleet.runtime.reconciler import NotYet
@@ -71,7 +72,7 @@ class Members:
             cluster = self._clusters.get(key) or await self._clusters.confirm(key)
             if cluster and not await self._shards.serves(cluster):
                 await self._stop(key.name)
-            elif cluster is None or cluster.deleting:
+            elif cluster is None or is_removed(cluster.deleting, cluster.finalizers):
                 await self._remove(key.name)
             elif revision := cluster.status.get("connectionRevision"):
                 await self._connect(cluster, revision)

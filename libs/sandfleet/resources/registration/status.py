@@ -90,7 +90,8 @@ def _has_hopeless_resources(cluster: Json) -> bool:
 
 def _first_problem(cluster: Json, types: Sequence[str]) -> str | None:
     if cluster["metadata"].get("deletionTimestamp"):
-        return "it is being removed"
+        draining = conditions.find(cluster.get("status") or {}, "Draining")
+        return f"it is being removed, and is {draining['message']}" if draining else "it is being removed"
     if not _is_current(cluster):
         return UNSEEN
     for type_ in types:

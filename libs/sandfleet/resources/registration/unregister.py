@@ -2,17 +2,22 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
-from sandfleet.kube import Json, Kube, NotFound
+from sandfleet.kube import HUB, CredentialsError, Json, Kube, KubeError, NotFound
 from sandfleet.messages.labels import is_subdomain, quoted
+from sandfleet.resources import conditions
+from sandfleet.resources.connections import read_connection
+from sandfleet.resources.members import ABANDON_ANNOTATION, WORKLOAD_FINALIZERS, Member
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
 from sandfleet.resources.registration import hub_objects
 from sandfleet.resources.registration.account import Account
 from sandfleet.resources.registration.contexts import cluster_id, connect
 from sandfleet.resources.registration.errors import RegistrationError, in_hub, in_member, suggestion
 from sandfleet.resources.registration.status import POLL_SECONDS
+from sandfleet.resources.workloads import count_workloads, in_words
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,15 @@ async def unregister(
     name: str,
     *,
     seconds: float,
+    confirm: Callable[[str], None],
     context: str | None = None,
     kubeconfig: str | None = None,
     system_namespace: str = SYSTEM_NAMESPACE,
 ) -> Unregistered:
-    """Waits up to `seconds` until the PediaCluster is gone; with 0, not at all."""
+    """Waits up to `seconds` until the PediaCluster is gone; with 0, not at all.
+
+    If that would end workloads, `confirm` is told which, and raises unless they are to be given up.
+    """
     if not is_subdomain(name):
         raise RegistrationError(f"{quoted(name)} cannot be the name of a cluster")
     cluster = hub_objects.pedia_cluster(name)
@@ -39,7 +48,7 @@ async def unregister(
     with in_hub():
         present = await hub.get(PEDIA_CLUSTERS, "", name)
         account = Account(name, await cluster_id(hub))
-    from_hub, from_member = [], []
+    from_hub, from_member, member = [], [], None
     async with AsyncExitStack() as cleanup:
         if context is not None:
             member = await cleanup.enter_async_context(await connect(kubeconfig, context))
@@ -49,12 +58,15 @@ async def unregister(
                 raise RegistrationError(f"the context {context} is not the cluster that was added as {name}")
         with in_hub():
             if present:
-                await _delete(hub, present, seconds)
+                if loss := await _what_would_end(hub, present, member, system_namespace):
+                    confirm(loss)
+                # With no wait, its credentials may go before cluster-synchro has looked for itself.
+                await _delete(hub, present, seconds, abandon=bool(loss) or not seconds)
                 from_hub.append(cluster)
             # The garbage collector may not be first, and knows nothing of an interrupted registration.
             if await secret.delete(hub) or (present and cluster.is_ours(present)):
                 from_hub.append(secret)
-        if context is not None:
+        if member and context is not None:
             with in_member(context):
                 from_member = await account.delete(member)
     if not from_hub and not from_member:
@@ -65,13 +77,34 @@ async def unregister(
     return Unregistered(list(map(str, from_hub)), list(map(str, from_member)), list(map(str, left)))
 
 
-async def _delete(hub: Kube, cluster: Json, seconds: float) -> None:
+async def _what_would_end(hub: Kube, cluster: Json, kube: Kube | None, system_namespace: str) -> str | None:
+    """Without the user's own access to the member, it asks with the hub's."""
+    member = Member.read(HUB, cluster)
+    guards = {*member.finalizers, *member.due_finalizers} & set(WORKLOAD_FINALIZERS)
+    if not guards:
+        return None
+    try:
+        async with AsyncExitStack() as cleanup:
+            if kube is None:
+                connection, _ = await read_connection(hub, system_namespace, cluster)
+                kube = await cleanup.enter_async_context(Kube(connection.credentials(), None, "sandfleet"))
+            return in_words(await count_workloads(kube, member.name, guards)) or None
+    except (CredentialsError, KubeError) as error:
+        return f"any claimed sandboxes and offloaded pods, which could not be counted ({error})"
+
+
+async def _delete(hub: Kube, cluster: Json, seconds: float, *, abandon: bool) -> None:
     name, uid = cluster["metadata"]["name"], cluster["metadata"]["uid"]
     with suppress(NotFound):
         await hub.delete(PEDIA_CLUSTERS, "", name, uid=uid)
+        if abandon:
+            meta = {"uid": uid, "annotations": {ABANDON_ANNOTATION: "true"}}
+            await hub.patch(PEDIA_CLUSTERS, "", name, {"metadata": meta})
     deadline = time.monotonic() + seconds
     while seconds and (now := await hub.get(PEDIA_CLUSTERS, "", name)) and now["metadata"]["uid"] == uid:
         if time.monotonic() > deadline:
+            if draining := conditions.find(now.get("status") or {}, "Draining"):
+                raise RegistrationError(f"{name} is being removed, and is {draining['message']}")
             raise RegistrationError(
                 f"{name} is still being removed after {seconds:g} s. It goes once cluster-synchro has "
                 "deleted its inventory: see `sandfleet status`, then repeat this command"
