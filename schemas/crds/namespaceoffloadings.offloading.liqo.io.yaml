@@ -171,8 +171,10 @@ spec:
             properties:
               offloadingPhase:
                 type: string
-                description: 'The first that fits: Terminating, NoClusterSelected,
-                  Ready, AllFailed, SomeFailed or InProgress.'
+                description: 'The first that fits: Terminating, Refused, NoClusterSelected,
+                  Ready, AllFailed, SomeFailed or
+
+                  InProgress.'
               remoteNamespaceName:
                 type: string
               remoteNamespacesConditions:
@@ -397,8 +399,10 @@ spec:
             properties:
               offloadingPhase:
                 type: string
-                description: 'The first that fits: Terminating, NoClusterSelected,
-                  Ready, AllFailed, SomeFailed or InProgress.'
+                description: 'The first that fits: Terminating, Refused, NoClusterSelected,
+                  Ready, AllFailed, SomeFailed or
+
+                  InProgress.'
               remoteNamespaceName:
                 type: string
               remoteNamespacesConditions:

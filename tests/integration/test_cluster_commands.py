@@ -21,7 +21,7 @@ from sandfleet.resources.registration import (
 )
 from sandfleet.resources.registration.account import Account
 from sandfleet.resources.registration.contexts import cluster_id
-from tests.support.mirrors import Mirror
+from tests.support.mirrors import Mirror, uid_of
 from tests.support.waiting import eventually_equal
 from tests.support.world import FLEET_MEMBERS, condition, name_of
 
@@ -89,7 +89,9 @@ async def guest(fleet, tmp_path):
     yield guest
     with suppress(RegistrationError):  # Nothing may be left to remove.
         kubeconfig = str(fleet.stack.kubeconfig)
-        await unregister(fleet.kube, guest.name, seconds=60, context="member-2", kubeconfig=kubeconfig)
+        await unregister(
+            fleet.kube, guest.name, seconds=60, confirm=print, context="member-2", kubeconfig=kubeconfig
+        )
     assert [name_of(obj) async for obj in fleet.kube.items(PEDIA_CLUSTERS)] == list(FLEET_MEMBERS)
 
 
@@ -226,9 +228,16 @@ async def test_mistakes_are_refused_before_anything_is_written(guest):
     assert (await guest.pedia_cluster(), await guest.secret(), await guest.in_member()) == (None, None, [])
 
     with pytest.raises(RegistrationError, match="did you mean member-1"):
-        await unregister(guest.fleet.kube, "membr-1", seconds=60)
+        await unregister(guest.fleet.kube, "membr-1", seconds=60, confirm=pytest.fail)
     with pytest.raises(RegistrationError, match="not the cluster that was added as member-1"):
-        await unregister(guest.fleet.kube, "member-1", seconds=60, context=ARN, kubeconfig=guest.saved())
+        await unregister(
+            guest.fleet.kube,
+            "member-1",
+            seconds=60,
+            confirm=pytest.fail,
+            context=ARN,
+            kubeconfig=guest.saved(),
+        )
 
 
 async def test_g8_a_malformed_kubeconfig_is_not_quoted(guest):
@@ -248,29 +257,27 @@ async def test_g9_an_object_of_the_same_name_is_neither_changed_nor_removed(gues
     await guest.member.delete(role.resource, "", role.name, uid=theirs["metadata"]["uid"])
 
 
-async def test_adding_a_member_again_asks_before_it_deletes_the_mirrors_that_were_left(guest):
-    fleet, mirror = guest.fleet, f"left-by-{guest.name}"
+async def test_adding_a_member_again_keeps_the_mirrors_that_were_left(guest):
+    fleet, hub_id = guest.fleet, await cluster_id(guest.fleet.kube)
     marks = {
-        "labels": {ORIGIN_LABEL: await cluster_id(fleet.kube), DESTINATION_LABEL: guest.name},
-        "annotations": {"liqo.io/original-name": fleet.namespace},
+        "labels": {ORIGIN_LABEL: hub_id, DESTINATION_LABEL: guest.name},
+        "annotations": {"sandfleet.io/source": f"namespace/{fleet.namespace}/{fleet.namespace}/"},
     }
-    await guest.member.create(NAMESPACES, {"metadata": {"name": mirror, **marks}})
-    adding = ("add", "--context", ARN, "--name", guest.name, "--open-to", fleet.namespace)
+    left = await guest.member.create(NAMESPACES, {"metadata": {"name": fleet.namespace, **marks}})
 
     async with Mirror(fleet) as offloaded:
         in_europe = {"key": "region", "operator": "In", "values": ["eu"]}
         await offloaded.apply_offloading(
-            clusterSelector={"nodeSelectorTerms": [{"matchExpressions": [in_europe]}]}
+            namespaceMappingStrategy="EnforceSameName",
+            clusterSelector={"nodeSelectorTerms": [{"matchExpressions": [in_europe]}]},
         )
-        asked = await guest.command(*adding, expect=1)
-        assert (mirror in asked, "--yes" in asked, await guest.pedia_cluster()) == (True, True, None)
+        await guest.command("add", "--context", ARN, "--name", guest.name, "--open-to", fleet.namespace)
+        await offloaded.wait_for_event("offloading", "MirrorKept", guest.name)
 
-        await guest.register()
         await fleet.kube.patch(PEDIA_CLUSTERS, "", guest.name, {"metadata": {"labels": {"region": "eu"}}})
-        assert mirror not in await guest.command(*adding)
         await offloaded.wait_for_phase("Ready")
+        assert uid_of(await guest.member.get(NAMESPACES, "", fleet.namespace)) == uid_of(left)
     await fleet.wait_until_gone(OFFLOADINGS, "offloading")
-    await guest.member.call("DELETE", NAMESPACES.path("", mirror))
 
 
 async def test_opening_and_hosting_add_rights_and_last_until_they_are_undone(guest):

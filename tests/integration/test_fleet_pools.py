@@ -13,6 +13,7 @@ from sandfleet.bus.streams import delete_stream
 from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, SECRETS
 from sandfleet.resources.names import (
     OFFLOADINGS,
+    PEDIA_CLUSTERS,
     SANDBOX_SETS,
     SANDBOX_TEMPLATES,
     SANDBOXES,
@@ -23,7 +24,7 @@ from tests.support.clusters import b64
 from tests.support.fleet_pools import FleetPool
 from tests.support.mirrors import until
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import SERVING, UNSCHEDULABLE, code, pod_template
+from tests.support.world import SERVING, UNSCHEDULABLE, code, condition, pod_template
 
 
 @pytest.fixture
@@ -320,7 +321,7 @@ async def test_a_member_whose_addresses_overlap_is_reported_and_avoided(fleet, p
     await pool.wait_for_problem("member-1", "")
 
 
-async def test_a_member_that_stops_hosting_keeps_its_claimed_sandboxes_until_it_is_dropped(fleet, pool):
+async def test_a_member_that_stops_hosting_keeps_its_claimed_sandboxes_until_they_are_given_up(fleet, pool):
     await pool.apply(0, "member-1=1", template=SERVING)
     await pool.wait_for_stock(0, 1, 0)
     sandbox = await fleet.client.claim("pool", namespace=fleet.namespace)
@@ -328,6 +329,14 @@ async def test_a_member_that_stops_hosting_keeps_its_claimed_sandboxes_until_it_
         await pool.wait_for_stock(0, 0, 0)
         assert (await fleet.fetch(sandbox))[0] == 200
         await pool.label("member-1", None)
+        await until(
+            lambda: fleet.kube.get(PEDIA_CLUSTERS, "", "member-1"),
+            lambda cluster: "1 claimed sandbox" in condition(cluster, "Draining").get("message", ""),
+        )
+        assert "1 claimed sandbox" in await fleet.run("sandfleet", "clusters", "remove", "member-1", expect=1)
+        assert (await fleet.fetch(sandbox))[0] == 200
+        await fleet.wait_for_state(sandbox.id, "running")
+        await pool.annotate_member("member-1", "sandfleet.io/abandon-workloads", "true")
         await eventually_equal(lambda: fleet.fetch(sandbox), (502, None))
         assert await pool.copy(SANDBOXES, sandbox.name)
         await fleet.wait_for_state(sandbox.id, "ended", "cluster_removed")

@@ -9,7 +9,7 @@ from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, NODES, PODS, SECRET
 from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS
 from sandfleet.runtime.tasks import for_each
 from tests.support.clusters import b64
-from tests.support.mirrors import MEMBER, Mirror, only, uid_of, until, version_of
+from tests.support.mirrors import ALLOW, MEMBER, Mirror, only, uid_of, until, version_of
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import is_ready
 
@@ -42,15 +42,15 @@ async def test_the_commands_offload_narrow_and_unoffload(fleet):
             assert message in await fleet.run("sandfleet", "offload", namespace, option, "-y", expect=code)
         assert (await mirror.offloading())["metadata"]["generation"] == 1
         closing = ("clusters", "add", "--context", "member-2", "--open-to", "others")
-        assert f"deletes the namespace {remote}" in await fleet.run("sandfleet", *closing, expect=1)
+        assert f"{remote} and its volumes are kept" in await fleet.run("sandfleet", *closing, expect=1)
 
         asked = await fleet.run("sandfleet", "offload", namespace, "--cluster", MEMBER, expect=1)
-        assert ("In member-2, this deletes" in asked, "In member-1" in asked, "--yes" in asked) == (
+        assert ("In member-2, this ends" in asked, "In member-1" in asked, "--yes" in asked) == (
             True,
             False,
             True,
         )
-        assert "member-2  Terminating" in await fleet.run(
+        assert "member-2  Kept" in await fleet.run(
             "sandfleet", "offload", namespace, "--cluster", MEMBER, "-y"
         )
 
@@ -144,6 +144,11 @@ async def test_only_a_member_that_is_open_to_a_namespace_and_selected_is_used(fl
         assert "deletionTimestamp" not in (await mirror.member.get(NAMESPACES, "", remote))["metadata"]
 
         await edit(**{OPEN_TO: None})
+        await until(node, lambda now: "sandfleet.io/closed" in str(now["spec"]["taints"]))
+        await mirror.wait_for_event("offloading", "MirrorKept", remote)
+        assert "deletionTimestamp" not in (await mirror.member.get(NAMESPACES, "", remote))["metadata"]
+
+        await fleet.run("sandfleet", "unoffload", fleet.namespace, "--cluster", clusters.name, "--yes")
         await eventually_equal(node, None)
         assert await mirror.member.get(NAMESPACES, "", remote) is None
 
@@ -216,7 +221,7 @@ async def test_what_changed_while_the_reflector_was_away_is_caught_up(mirror):
         await mirror.wait_for_no_copy(CONFIG_MAPS, "deleted")
         await mirror.wait_for_copy(CONFIG_MAPS, "replaced", lambda copy: copy["data"] == {"key": "new"})
         assert (await renamed.wait_for_phase("Ready"))["remoteNamespaceName"] == renamed.namespace
-        await renamed.wait_until_told(f"Namespace/{renamed.namespace}", "reflection_deleted", renamed.remote)
+        await renamed.wait_until_told(f"Namespace/{renamed.namespace}", "mirror_kept", renamed.remote)
 
 
 async def test_g7_restarting_with_200_offloaded_namespaces_changes_no_object(own_fleet):
@@ -229,7 +234,7 @@ async def test_g7_restarting_with_200_offloaded_namespaces_changes_no_object(own
     async def fill(name):
         await fleet.kube.create(NAMESPACES, {"metadata": {"name": name}})
         await fleet.apply(CONFIG_MAPS, "ConfigMap", "it", name, data={"key": name})
-        await fleet.apply(SECRETS, "Secret", "it", name, data={"key": b64(name)})
+        await fleet.apply(SECRETS, "Secret", "it", name, {"annotations": ALLOW}, data={"key": b64(name)})
         await fleet.apply(OFFLOADINGS, "NamespaceOffloading", "offloading", name)
 
     async def copies(resource):

@@ -1,7 +1,7 @@
 """The kinds whose copy is a plain translation, between real API servers."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -20,6 +20,7 @@ class Sample:
     make: object
     """Its fields, with a number in them."""
     read: object
+    opt_in: bool = False
 
 
 def _backend(number):
@@ -28,7 +29,9 @@ def _backend(number):
 
 SAMPLES = [
     Sample(CONFIG_MAPS, "ConfigMap", lambda n: {"data": {f"key-{n}": "é"}}, lambda obj: obj["data"]),
-    Sample(SECRETS, "Secret", lambda n: {"data": {f"key-{n}": b64("é")}}, lambda obj: obj["data"]),
+    Sample(
+        SECRETS, "Secret", lambda n: {"data": {f"key-{n}": b64("é")}}, lambda obj: obj["data"], opt_in=True
+    ),
     Sample(
         SERVICES,
         "Service",
@@ -49,6 +52,8 @@ each_kind = pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample
 
 
 async def put_and_wait(mirror, sample, number, name="it", **metadata):
+    if sample.opt_in:
+        metadata["annotations"] = ALLOW | metadata.get("annotations", {})
     source = await mirror.put(sample.resource, sample.kind, name, **metadata, **sample.make(number))
     return await mirror.wait_for_copy(sample.resource, name, lambda c: sample.read(c) == sample.read(source))
 
@@ -97,7 +102,7 @@ async def test_create_update_drift_policy_and_delete(mirror, sample):
 async def test_g9_a_foreign_namesake_is_left_alone_and_its_source_warned(mirror, sample):
     resource = sample.resource
     theirs = await mirror.put_in_member(resource, sample.kind, "it", **sample.make(1))
-    await mirror.put(resource, sample.kind, "it", **sample.make(2))
+    await mirror.put(resource, sample.kind, "it", annotations=ALLOW, **sample.make(2))
     warning = await mirror.wait_for_event("it", "FailedReflection", "is not its copy")
     assert warning["type"] == "Warning"
     await mirror.wait_until_told(f"{sample.kind}/it", "reflection_refused")
@@ -107,15 +112,16 @@ async def test_g9_a_foreign_namesake_is_left_alone_and_its_source_warned(mirror,
     await mirror.settle()
     assert version_of(await mirror.copy(resource, "it")) == version_of(theirs)
 
-    source = await mirror.put(resource, sample.kind, "it", **sample.make(2))
+    source = await mirror.put(resource, sample.kind, "it", annotations=ALLOW, **sample.make(2))
     await until(lambda: mirror.told(f"{sample.kind}/it"), lambda told: len(told) == 2)
     await mirror.delete_copy(resource, "it")
     await mirror.wait_for_copy(resource, "it", lambda copy: sample.read(copy) == sample.read(source))
 
 
 async def test_an_allow_list_takes_only_what_is_annotated_and_no_workers_switch_a_kind_off(mirror):
+    await mirror.fleet.restart("reflector", secret_reflection_type="DenyList")
     for sample in SAMPLES:
-        await put_and_wait(mirror, sample, 1, "plain")
+        await put_and_wait(mirror, replace(sample, opt_in=False), 1, "plain")
     lists = {f"{kind}_reflection_type": "allow-list" for kind in ("configmap", "secret", "service", "event")}
     await mirror.fleet.restart("reflector", **lists, ingress_reflection_workers=0)
     *listed, ingress = SAMPLES
@@ -146,7 +152,7 @@ async def test_what_cannot_be_updated_is_made_again_and_a_large_object_arrives_w
 async def test_g8_secret_data_never_reaches_nats_or_a_log(mirror):
     value, fleet = "do-not-leak-this-value", mirror.fleet
     applied = {"kubectl.kubernetes.io/last-applied-configuration": json.dumps({"data": value})}
-    await mirror.put(SECRETS, "Secret", "it", annotations=applied, data={"key": b64(value)})
+    await mirror.put(SECRETS, "Secret", "it", annotations=applied | ALLOW, data={"key": b64(value)})
     token = {"kubernetes.io/service-account.name": "default"}
     await mirror.put(
         SECRETS, "Secret", "token", annotations=token, type="kubernetes.io/service-account-token"
@@ -241,7 +247,7 @@ async def test_a_refusal_by_the_member_is_reported_and_retried(mirror):
     quotas = Resource("", "v1", "resourcequotas")
     await mirror.put_in_member(quotas, "ResourceQuota", "none", spec={"hard": {"secrets": "0"}})
     await mirror.wait_for_copy(quotas, "none", lambda quota: quota.get("status"))
-    await mirror.put(SECRETS, "Secret", "it", data={"key": b64("value")})
+    await mirror.put(SECRETS, "Secret", "it", annotations=ALLOW, data={"key": b64("value")})
     await mirror.wait_for_event("it", "FailedReflection", "exceeded quota")
     place = {"cluster": MEMBER, "namespace": mirror.namespace, "kind": "secret"}
     assert await mirror.fleet.metric("reflector", "sandfleet_reflection_errors_total", **place) >= 1

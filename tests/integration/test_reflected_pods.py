@@ -344,9 +344,6 @@ async def test_a_volume_lives_in_the_member_until_its_claim_is_deleted(mirror):
     await claim("data", labels={"a": "1"}, annotations=SKIP)
     first = await mirror.wait_for_copy(VOLUME_CLAIMS, "data", lambda copy: "a" in copy["metadata"]["labels"])
     assert (first["spec"]["storageClassName"], first["status"]["phase"]) == ("standard", "Bound")
-    await mirror.delete_copy(VOLUME_CLAIMS, "data")
-    await mirror.wait_for_copy(VOLUME_CLAIMS, "data", lambda copy: uid_of(copy) != uid_of(first))
-    await mirror.wait_for_event("data", "VolumeLost")
 
     placeholder = f"pvc-{uid_of(source)}"
     assert (await mirror.source(VOLUME_CLAIMS, "data"))["spec"]["volumeName"] == placeholder

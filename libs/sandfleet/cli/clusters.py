@@ -7,7 +7,7 @@ import typer
 from sandfleet.cli import common
 from sandfleet.cli.common import Format, Output, duration_option, printable
 from sandfleet.cli.hub import HubContext, Kubeconfig, with_hub
-from sandfleet.cli.losses import confirm_closing
+from sandfleet.cli.losses import ask, confirm_closing
 from sandfleet.kube import HUB, Kube
 from sandfleet.messages.labels import quoted
 from sandfleet.resources import registration
@@ -61,7 +61,7 @@ def add(
         ),
     ] = None,
     yes: Annotated[
-        bool, typer.Option("--yes", "-y", help="Also if --open-to takes an offloaded namespace out of it.")
+        bool, typer.Option("--yes", "-y", help="Also if --open-to stops a namespace's pods there.")
     ] = False,
     sandboxes: Annotated[
         bool | None,
@@ -138,6 +138,9 @@ def remove(
     context: Annotated[
         str | None, typer.Option(help="The member's context, to remove the account there too.")
     ] = None,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Also if that ends claimed sandboxes or offloaded pods.")
+    ] = False,
     timeout: Annotated[
         float, duration_option("How long to wait until it is gone; 0 for not at all.")
     ] = DEFAULT_TIMEOUT_SECONDS,
@@ -145,12 +148,21 @@ def remove(
     hub_context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
-    """Take a member and its inventory out of the hub. Its workloads are not touched."""
+    """Take a member and its inventory out of the hub. It asks first if the hub has workloads there."""
+
+    def confirm(workloads: str) -> None:
+        typer.echo(printable(f"In {name}, this gives up {workloads}."))
+        typer.echo("The hub ends such sandboxes and deletes such pods. Nothing in the member is deleted.")
+        if not yes:
+            typer.echo(f"To let them finish first:  kubectl delete pediacluster {name} --wait=false")
+            ask()
+
     done = with_hub(
         lambda hub: registration.unregister(
             hub,
             name,
             seconds=timeout,
+            confirm=confirm,
             context=context,
             kubeconfig=kubeconfig,
             system_namespace=system_namespace,

@@ -11,17 +11,20 @@ import typer
 
 from sandfleet.cli import common, losses
 from sandfleet.cli.common import Format, Output, duration_option
-from sandfleet.cli.hub import HubContext, Kubeconfig, with_hub
+from sandfleet.cli.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
 from sandfleet.kube import Denied, Json, Kube, NotFound
 from sandfleet.messages.labels import Selector, is_subdomain, quoted
 from sandfleet.resources.members import Member
-from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS
+from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS, SYSTEM_NAMESPACE
 from sandfleet.resources.offloading import (
     CLUSTER_LABEL,
+    DELETE_ANNOTATION,
     MAX_LABEL_CHARS,
     NAME,
+    SYSTEM_REFUSAL,
     TAINT,
     Offloading,
+    is_system_namespace,
 )
 
 DEFAULT_TIMEOUT_SECONDS = 60
@@ -59,13 +62,18 @@ def offload(
     timeout: Annotated[
         float, duration_option("How long to wait until it is Ready; 0 for not at all.")
     ] = DEFAULT_TIMEOUT_SECONDS,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Also if that takes it out of a member.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Also if that stops its pods in a member.")
+    ] = False,
     kubeconfig: Kubeconfig = None,
     hub_context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
     output: Output = Format.TABLE,
 ) -> None:
     """Mirror a namespace into the members that are open to it. A repeat changes only what it names."""
     _check_name(namespace)
+    if is_system_namespace(namespace, system_namespace):
+        common.fail(f"{namespace} {SYSTEM_REFUSAL}")
     if remote_name is not None:
         _check_name(remote_name, "--remote-name")
     names = _member_names(cluster or [])
@@ -115,6 +123,9 @@ def offload(
 @app.command()
 def unoffload(
     namespace: Namespace,
+    cluster: Annotated[
+        list[str] | None, typer.Option(help="Only the mirror that was kept in these members; the rest stays.")
+    ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
     timeout: Annotated[
@@ -125,18 +136,29 @@ def unoffload(
 ) -> None:
     """Delete a namespace's mirror in every member, with its pods and volumes. It says what, and asks."""
     _check_name(namespace)
+    names = _member_names(cluster or [])
+    where = f" in {', '.join(names)}" if names else ""
 
     async def describe(hub: Kube) -> Offloading:
         found = await _read(hub, namespace)
         if not found:
             common.fail(f"{namespace} is not offloaded")
-        await losses.say_what_goes(hub, found, losses.holders(found))
+        _check_kept(found, names)
+        await losses.say_what_goes(hub, found, names or losses.holders(found))
         return found
+
+    def is_done(now: Offloading) -> bool:
+        return now.uid != found.uid or (bool(names) and not any(map(now.holds, names)))
 
     async def delete_and_wait(hub: Kube) -> Offloading | None:
         with suppress(NotFound):
-            await hub.delete(OFFLOADINGS, namespace, NAME, uid=found.uid)
-        return await _wait(hub, namespace, timeout, lambda now: now.uid != found.uid)
+            if names:
+                asked = {DELETE_ANNOTATION: ",".join(sorted({*found.mirrors_to_delete, *names}))}
+                meta = {"uid": found.uid, "annotations": asked}
+                await hub.patch(OFFLOADINGS, namespace, NAME, {"metadata": meta})
+            else:
+                await hub.delete(OFFLOADINGS, namespace, NAME, uid=found.uid)
+        return await _wait(hub, namespace, timeout, is_done)
 
     found = with_hub(describe, kubeconfig, hub_context)
     if dry_run:
@@ -144,10 +166,19 @@ def unoffload(
     if not yes and not found.deleting:
         losses.ask()
     left = with_hub(delete_and_wait, kubeconfig, hub_context)
-    if left and left.uid == found.uid and timeout:
+    if left and not is_done(left) and timeout:
         _print_members(left)
-        common.fail(f"{namespace} is still being unoffloaded after {timeout:g} s, and that goes on")
-    typer.echo(f"{namespace} is {'no longer offloaded' if timeout else 'being unoffloaded'}.")
+        common.fail(f"{namespace} is still being unoffloaded{where} after {timeout:g} s, and that goes on")
+    typer.echo(f"{namespace} is {'no longer offloaded' if timeout else 'being unoffloaded'}{where}.")
+
+
+def _check_kept(found: Offloading, names: list[str]) -> None:
+    for name in names:
+        if not found.holds(name):
+            there = ", ".join(losses.holders(found)) or "none"
+            common.fail(f"{found.key.namespace} has no mirror in {quoted(name)}; it has one in: {there}")
+        if found.condition(name, "OffloadingRequired")["status"] == "True":
+            common.fail(f"{name} is still selected: first leave it out with `sandfleet offload --cluster`")
 
 
 def _check_name(namespace: str, hint: str = "NAMESPACE") -> None:
@@ -228,6 +259,8 @@ def _why_not_ready(found: Offloading, phase: str | None, timeout: float) -> str:
     }
     if phase is None:
         return f"the reflector has not looked at {namespace} within {timeout:g} s: see `sandfleet status`"
+    if phase == "Refused":
+        return f"{namespace} {SYSTEM_REFUSAL}; `sandfleet unoffload` removes the offloading"
     if phase == "NoClusterSelected" and reasons == {"ClusterNotSelected"}:
         mend = "`kubectl get pediaclusters --show-labels` shows their labels"
         return f"the selector of {namespace} matches no member; {mend}. The offloading stays, and waits"

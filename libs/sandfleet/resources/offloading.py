@@ -5,11 +5,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Self
 
 from sandfleet.kube import Json
 from sandfleet.resources import conditions
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.members import Member
+from sandfleet.resources.names import SYSTEM_NAMESPACE
 
 KIND = "NamespaceOffloading"
 NAME = "offloading"
@@ -23,6 +25,11 @@ ORIGIN_LABEL = "virtualkubelet.liqo.io/origin"
 DESTINATION_LABEL = "virtualkubelet.liqo.io/destination"
 ORIGINAL_NAME_ANNOTATION = "liqo.io/original-name"
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
+# On an offloading: the members in which to delete the mirror that was kept. It is used up.
+DELETE_ANNOTATION = "sandfleet.io/delete-mirrors"
+# The reason of a member's condition Ready, once the member is no longer wanted.
+KEPT = "Kept"
+SYSTEM_REFUSAL = "is a system namespace, whose Secrets would give a member power over the hub"
 # Ends the message of a member that has the remote namespace's name for something else.
 FOREIGN = "is not ours, and is left as it is"
 MAX_LABEL_CHARS = 63
@@ -47,6 +54,11 @@ def default_suffix(hub_id: str) -> str:
 def source_by_name(namespace: str) -> str:
     """The hub's namespace that one of a default name mirrors. Any other name stands for itself."""
     return re.sub(r"(-hub-[0-9a-f]{6})+\Z", "", namespace)
+
+
+def is_system_namespace(name: str, ours: str) -> bool:
+    """The default name counts too, since another hub keeps its account there."""
+    return name in (ours, SYSTEM_NAMESPACE, "openshift") or name.startswith(("kube-", "openshift-"))
 
 
 def node_name(member: str) -> str:
@@ -96,6 +108,18 @@ def _meets(requirement: Json, labels: Mapping[str, str]) -> bool:
 
 @dataclass(slots=True)
 class Offloading(Declared):
+    is_refused: bool = False
+    """It is in a system namespace."""
+    mirrors_to_delete: frozenset[str] = frozenset()
+
+    @classmethod
+    def read(cls, cluster: str, obj: Json, system_namespace: str = SYSTEM_NAMESPACE) -> Self:
+        found = super(Offloading, cls).read(cluster, obj)
+        found.is_refused = is_system_namespace(found.key.namespace, system_namespace)
+        named = obj["metadata"].get("annotations", {}).get(DELETE_ANNOTATION, "")
+        found.mirrors_to_delete = frozenset(re.findall(r"[^,\s]+", named))
+        return found
+
     @property
     def takes_pods(self) -> bool:
         return self.spec.get("podOffloadingStrategy") != "Local"
@@ -113,9 +137,13 @@ class Offloading(Declared):
         return not terms or matches_node_selector(terms, node_name(member.name), node_labels(member))
 
     def wants(self, member: Member) -> bool:
-        """A typing error in what a member is open to must not delete its namespaces."""
+        """A typing error in what a member is open to must not stop what runs there."""
         is_open = self.holds(member.name) if member.open_to_problem else member.is_open_to(self.key.namespace)
-        return is_open and not self.deleting and self.selects(member)
+        return is_open and not self.deleting and not self.is_refused and self.selects(member)
+
+    def asks_to_delete(self, member: str) -> bool:
+        """Its mirror there, if that is not wanted."""
+        return self.deleting or member in self.mirrors_to_delete
 
     def condition(self, member: str, type_: str) -> Json:
         return conditions.find({"conditions": self.conditions_by_member.get(member)}, type_)

@@ -84,7 +84,8 @@ class NamespaceOffloadingSpec(Model):
 
 class NamespaceOffloadingStatus(Model):
     offloading_phase: str | None = None
-    """The first that fits: Terminating, NoClusterSelected, Ready, AllFailed, SomeFailed or InProgress."""
+    """The first that fits: Terminating, Refused, NoClusterSelected, Ready, AllFailed, SomeFailed or
+    InProgress."""
     remote_namespace_name: str | None = None
     remote_namespaces_conditions: dict[str, list[Condition]] | None = None
     """For each member: OffloadingRequired, and Ready while it has or should have the namespace."""

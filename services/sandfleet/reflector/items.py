@@ -1,6 +1,6 @@
 """An object in the reflector's caches. Most are of no concern to it, and keep only their identity."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,8 +9,7 @@ import orjson
 from sandfleet.kube import Json, Key, Resource
 from sandfleet.kube.resource import SECRETS
 from sandfleet.reflector.origin import Origin, origin_of
-from sandfleet.reflector.references import Need, needs_in
-from sandfleet.resources.names import GROUP
+from sandfleet.reflector.references import Need
 from sandfleet.runtime.cache import PARTIAL
 
 # A larger object is read from the API server whenever it is needed.
@@ -37,7 +36,7 @@ class Item:
     """The virtual Node that it is bound to."""
     body: bytes | None
     needs: frozenset[Need] = _NONE
-    """Of a pool's or a template's copy."""
+    """What it uses, if it is our copy."""
 
     def whole(self) -> Json | None:
         return None if self.body is None else dict(orjson.loads(self.body))
@@ -49,6 +48,7 @@ class Reader:
     resource: Resource
     is_source: Callable[[Json], bool] = lambda _: False
     node_of: Callable[[Json], str] = lambda _: ""
+    needs_of: Callable[[Json], Iterable[Need]] = lambda _: ()
 
     def __call__(self, cluster: str, obj: Json) -> Item:
         meta, origin, body = obj["metadata"], origin_of(cluster, obj, self.hub_id), None
@@ -63,7 +63,5 @@ class Reader:
             origin=origin,
             node=self.node_of(obj),
             body=body if body and len(body) <= MAX_BODY_BYTES else None,
-            needs=frozenset(needs_in(obj.get("spec", {})))
-            if origin and self.resource.group == GROUP
-            else _NONE,
+            needs=frozenset(self.needs_of(obj)) or _NONE if origin else _NONE,
         )

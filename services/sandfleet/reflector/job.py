@@ -120,7 +120,7 @@ class Job:
         if found is None:
             return None
         if not self._is_ours(found.origin):
-            await self._yield_to_namesake()
+            await self.yield_to_namesake()
         assert found.origin
         if found.origin.uid != source["metadata"]["uid"]:
             await self.confirm_source(source)
@@ -144,10 +144,9 @@ class Job:
             return await self._update(source, present, changes)
         except KubeError as error:
             message = str(error)
-            kind = Forbidden if isinstance(error, Rejected) and _MENDABLE.search(message) else type(error)
             if self.kind.copies.resource == SECRETS:
                 message = _without_values(message, fields)
-            raise kind(message, error.status) from None
+            raise error_type(error)(message, error.status) from None
 
     async def set_fields(self, cache: Cache[Item], obj: Json, fields: Json, *, subresource: str = "") -> Json:
         """Of an object in the hub or in this member, as long as it has not moved on."""
@@ -205,13 +204,13 @@ class Job:
         try:
             created = await self.view.runtime.kube(cluster).create(self.copies.resource, obj)
         except Conflict:
-            await self._yield_to_namesake()
+            await self.yield_to_namesake()
         self.wrote = True
         self.copies.remember(cluster, created)
         self.tell("reflected", f"created {self._describe_copy()}", "Created")
         return created
 
-    async def _yield_to_namesake(self) -> NoReturn:
+    async def yield_to_namesake(self) -> NoReturn:
         found = await self.copies.fetch(self.copy_key)
         if found is None or self._is_ours(origin_of(self.copy_key.cluster, found, self.view.hub_id)):
             raise Superseded
@@ -262,6 +261,10 @@ class Job:
     def _describe_copy(self, key: Key | None = None) -> str:
         _, namespace, name = key or self.copy_key
         return f"{self.kind.copy_kind} {namespace}/{name}"
+
+
+def error_type(error: KubeError) -> type[KubeError]:
+    return Forbidden if isinstance(error, Rejected) and _MENDABLE.search(str(error)) else type(error)
 
 
 def _without_values(message: str, fields: Json) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from sandfleet.kube import HUB, Key
 from sandfleet.kube.resource import NAMESPACES, NODES
@@ -40,7 +41,8 @@ class Links:
         self._by_remote: dict[tuple[str, str], Link] = {}
         self._holders: dict[str, set[str]] = {}
         self._listeners: list[Callable[[str, str], None]] = []
-        self.offloadings = runtime.cache(OFFLOADINGS, Offloading.read, where=HUB.__eq__, all_shards=True)
+        read = partial(Offloading.read, system_namespace=runtime.settings.system_namespace)
+        self.offloadings = runtime.cache(OFFLOADINGS, read, where=HUB.__eq__, all_shards=True)
         self.members = Members(runtime, self.is_in_use, probe_seconds=runtime.settings.probe_seconds)
         self.namespaces = runtime.cache(NAMESPACES, Reader(hub_id, NAMESPACES), where=HUB.__ne__)
         self.nodes = runtime.cache(
@@ -161,5 +163,8 @@ class Links:
 
 def has_other_terms(old: Member | None, new: Member | None) -> bool:
     """As opposed to another status."""
-    before, after = (each and (each.uid, each.deleting, each.labels, each.annotations) for each in (old, new))
+    before, after = (
+        each and (each.uid, each.is_leaving, each.finalizers, each.labels, each.annotations)
+        for each in (old, new)
+    )
     return before != after

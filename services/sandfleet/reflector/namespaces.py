@@ -1,12 +1,11 @@
 """Makes, labels and removes the namespace that an offloading has in each member."""
 
-import contextlib
 import time
 from collections.abc import Callable, Iterable
 
-from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Json, Key, KubeError, NotServed, Rejected
+from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Json, Key, KubeError, Rejected
 from sandfleet.kube.resource import NAMESPACES
-from sandfleet.reflector import hosting, pod_security
+from sandfleet.reflector import hosting, pod_security, unwanted_mirrors
 from sandfleet.reflector.fields import new_object
 from sandfleet.reflector.items import Item
 from sandfleet.reflector.job import REPAIR_PAUSE_SECONDS
@@ -16,7 +15,6 @@ from sandfleet.reflector.origin import Origin, marked
 from sandfleet.reflector.placement import Placement
 from sandfleet.reflector.pod_security import HubNamespace
 from sandfleet.reflector.view import View
-from sandfleet.resources.members import Member
 from sandfleet.resources.names import OFFLOADINGS
 from sandfleet.resources.offloading import CLUSTER_LABEL, KIND, ORIGINAL_NAME_ANNOTATION, Offloading
 from sandfleet.runtime.duties import Duty, Needed
@@ -98,7 +96,7 @@ class RemoteNamespaces(Duty):
         self._cleared.pop(key, None)
         again_at = None
         try:
-            if left := await self._remove_strays(key):
+            if left := await self._withdraw_strays(key):
                 self._failures[key] = f"waiting for its sandboxes in the member to end: {left} left"
                 return time.time() + hosting.RECHECK_SECONDS
             found = self._links.offloading_of(namespace)
@@ -123,7 +121,7 @@ class RemoteNamespaces(Duty):
         wanted = found.remote_namespace(self._view.hub_id) if found and is_wanted else None
         return [item for item in self._ours[key] if item.key.name != wanted and not item.deleting]
 
-    async def _remove_strays(self, key: Key) -> int:
+    async def _withdraw_strays(self, key: Key) -> int:
         """Returns the number of sandboxes that hold that up."""
         if not self._strays(key):
             return 0
@@ -132,21 +130,9 @@ class RemoteNamespaces(Duty):
         # One that is taken out of the hub keeps its workloads.
         if member is None:
             return 0
-        for stray in self._strays(key):
-            if left := await self._drain(member, stray.key.name):
-                return left
-            if self._view.runtime.leading and await self._links.namespaces.remove(stray):
-                self._tell(
-                    "reflection_deleted", key, f"deleted the namespace {stray.key.name}, with all in it"
-                )
-        return 0
-
-    async def _drain(self, member: Member, namespace: str) -> int:
-        """One that has lost its label may still have sandboxes. One that never had it lacks the kinds."""
-        with contextlib.suppress(*(() if member.has_sandboxes else (Denied, NotServed))):
-            kube = self._view.runtime.kube(member.name)
-            return await hosting.drain(kube, namespace, is_served=member.has_sandboxes)
-        return 0
+        return sum(
+            [await unwanted_mirrors.withdraw(self._view, member, key, stray) for stray in self._strays(key)]
+        )
 
     async def _create(self, key: Key, found: Offloading) -> None:
         hub_id, cache = self._view.hub_id, self._links.namespaces

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from sandfleet.kube import Json
 from sandfleet.resources import conditions
 from sandfleet.resources.members import OPEN_TO_ANNOTATION, Member
-from sandfleet.resources.offloading import FOREIGN, Offloading, node_name
+from sandfleet.resources.offloading import FOREIGN, KEPT, SYSTEM_REFUSAL, Offloading, node_name
 
 CREATED = "NamespaceCreated"
 FAILING = "CreationLoopBackOff"
 TERMINATING = "Terminating"
+REFUSED = "Refused"
 
 _Verdict = tuple[bool, str, str]
 
@@ -40,13 +41,20 @@ def status_of(
         by_member[member.name] = [
             conditions.condition(old, type_, *each, now) for type_, each in verdicts.items()
         ]
+    own = conditions.ignored_fields_conditions(found.status, _ignored(found.spec), now)
+    if found.is_refused:
+        own.append(conditions.condition(found.status, REFUSED, True, *_refusal(found), now))
     return {
         "observedGeneration": found.generation,
-        "offloadingPhase": TERMINATING if found.deleting else _phase(reasons),
+        "offloadingPhase": _phase(found, reasons),
         "remoteNamespaceName": remote,
         "remoteNamespacesConditions": by_member,
-        "conditions": conditions.ignored_fields_conditions(found.status, _ignored(found.spec), now),
+        "conditions": own,
     }
+
+
+def _refusal(found: Offloading) -> tuple[str, str]:
+    return "SystemNamespace", f"{found.key.namespace} {SYSTEM_REFUSAL}"
 
 
 def _requirement(found: Offloading, member: Member) -> _Verdict:
@@ -54,6 +62,8 @@ def _requirement(found: Offloading, member: Member) -> _Verdict:
         return True, "ClusterSelected", "the member is selected, and open to this namespace"
     if found.deleting:
         return False, TERMINATING, "the namespace is being unoffloaded"
+    if found.is_refused:
+        return False, *_refusal(found)
     if not found.selects(member):
         return False, "ClusterNotSelected", "the member does not match the clusterSelector"
     why = f"an administrator has not opened the member to this namespace, with {OPEN_TO_ANNOTATION}"
@@ -63,10 +73,8 @@ def _requirement(found: Offloading, member: Member) -> _Verdict:
 def _readiness(found: Offloading, member: Member, seen: Sighting, remote: str) -> _Verdict | None:
     old = found.condition(member.name, "Ready")
     if not found.wants(member):
-        if not old or seen.is_cleared:
-            return None
-        return False, TERMINATING, seen.failure or f"waiting for the member to remove the namespace {remote}"
-    if old and not seen.is_current and old["reason"] != TERMINATING:
+        return _departure(found, member, seen, remote)
+    if old and not seen.is_current and old["reason"] not in (TERMINATING, KEPT):
         return old["status"] == "True", old["reason"], old.get("message", "")
     if seen.is_terminating:
         return False, "Creating", f"the namespace {remote} is being deleted in the member, and is made again"
@@ -79,7 +87,22 @@ def _readiness(found: Offloading, member: Member, seen: Sighting, remote: str) -
     return False, "Creating", f"waiting for the member; its Node {node_name(member.name)} shows its health"
 
 
-def _phase(reasons: list[str]) -> str:
+def _departure(found: Offloading, member: Member, seen: Sighting, remote: str) -> _Verdict | None:
+    if seen.is_cleared or not (found.holds(member.name) or seen.is_ours):
+        return None
+    is_there = (seen.is_ours and not seen.is_terminating) or not seen.is_current
+    if found.asks_to_delete(member.name) or not is_there:
+        return False, TERMINATING, seen.failure or f"waiting for the member to remove the namespace {remote}"
+    command = f"sandfleet unoffload {found.key.namespace} --cluster {member.name}"
+    kept = f"the namespace {remote} is kept, with its volumes; `{command}` deletes it"
+    return False, KEPT, f"{kept}. Now: {seen.failure}" if seen.failure else kept
+
+
+def _phase(found: Offloading, reasons: list[str]) -> str:
+    if found.deleting:
+        return TERMINATING
+    if found.is_refused:
+        return REFUSED
     if not reasons:
         return "NoClusterSelected"
     if set(reasons) == {CREATED}:

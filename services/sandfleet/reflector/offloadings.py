@@ -7,11 +7,12 @@ from sandfleet.kube import HUB, Conflict, Json, Key, NotFound
 from sandfleet.reflector.fields import differing
 from sandfleet.reflector.links import has_other_terms
 from sandfleet.reflector.namespaces import RemoteNamespaces
+from sandfleet.reflector.notices import FAILED
 from sandfleet.reflector.offloading_status import FAILING, status_of
 from sandfleet.reflector.view import View
 from sandfleet.resources.members import Member
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.resources.offloading import FINALIZER, KIND, NAME, Offloading
+from sandfleet.resources.offloading import DELETE_ANNOTATION, FINALIZER, KEPT, KIND, NAME, Offloading
 from sandfleet.runtime.duties import Duty, Needed
 from sandfleet.runtime.recorder import Subject
 
@@ -50,6 +51,8 @@ class Offloadings(Duty):
         for name in filter(found.holds, found.conditions_by_member):
             if members.get(name) is None:  # It is about to be forgotten.
                 await members.cache.fetch(Key(HUB, "", name))
+        if found.mirrors_to_delete and await self._use_up_deletions(found):
+            return None
         remote = found.remote_namespace(self._view.hub_id)
         status = status_of(
             found, members.all(), lambda member: self._namespaces.sighting(member, found), remote, time.time()
@@ -57,6 +60,27 @@ class Offloadings(Duty):
         if found.deleting and all(len(each) == 1 for each in status["remoteNamespacesConditions"].values()):
             return await self._set_finalizers(found, [each for each in found.finalizers if each != FINALIZER])
         return await self._report(found, status) if differing(found.status, status) else None
+
+    async def _use_up_deletions(self, found: Offloading) -> bool:
+        """Whether it wrote. A request that stayed would make the next mistyped selector delete data."""
+        links, pending = self._view.links, set[str]()
+        for name in filter(found.holds, found.mirrors_to_delete):
+            await links.members.cache.fetch(Key(HUB, "", name))
+            if not links.is_wanted(name, found.key.namespace):
+                pending.add(name)
+        if pending == found.mirrors_to_delete:
+            return False
+        left = {DELETE_ANNOTATION: ",".join(sorted(pending)) or None}
+        if await self._cache.write(found, {"metadata": {"annotations": left}}):
+            for name in found.mirrors_to_delete - pending:
+                if found.holds(name) or name not in found.conditions_by_member:
+                    why = "it is still selected" if found.holds(name) else "there is no such member"
+                    self._warn(found, name, f"{DELETE_ANNOTATION} has deleted nothing there: {why}")
+        return True
+
+    def _warn(self, found: Offloading, member: str, message: str, reason: str = FAILED) -> None:
+        subject = Subject(OFFLOADINGS, KIND, found.key, found.uid)
+        self._view.notices.warn(subject, found.key._replace(cluster=member), message, reason)
 
     async def _set_finalizers(self, found: Offloading, finalizers: list[str]) -> float | None:
         written = await self._cache.write(found, {"metadata": {"finalizers": finalizers}})
@@ -80,8 +104,6 @@ class Offloadings(Duty):
             )
         for member in written.conditions_by_member:
             before, after = found.condition(member, "Ready"), written.condition(member, "Ready")
-            if after.get("reason") == FAILING and before.get("reason") != FAILING:
-                notices.warn(
-                    Subject(OFFLOADINGS, KIND, key, found.uid), key._replace(cluster=member), after["message"]
-                )
+            if (reason := after.get("reason")) in (FAILING, KEPT) and reason != before.get("reason"):
+                self._warn(found, member, after["message"], "MirrorKept" if reason == KEPT else FAILED)
         return None

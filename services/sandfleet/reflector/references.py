@@ -1,13 +1,12 @@
-"""The objects that a pool or a template refers to. Pure."""
+"""The objects that a pod, an Ingress, a pool or a template refers to. Pure."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _REFERENCES = {
     **dict.fromkeys(("configMap", "configMapRef", "configMapKeyRef"), "configmap"),
-    **dict.fromkeys(
-        ("secret", "secretRef", "secretKeyRef", "imagePullSecrets", "nodePublishSecretRef"), "secret"
-    ),
+    **dict.fromkeys(("secret", "secretRef", "secretKeyRef", "nodePublishSecretRef"), "secret"),
+    **dict.fromkeys(("imagePullSecrets", "azureFile", "tls"), "secret"),
     "templateRef": "sandboxtemplate",
 }
 
@@ -18,7 +17,7 @@ class Need(NamedTuple):
 
 
 def needs_in(part: Any) -> Iterator[Need]:
-    """Of a pool's or a template's spec, which is schemaless."""
+    """Of a spec. That of a pool or a template is schemaless."""
     for field, value in part.items() if isinstance(part, dict) else enumerate(part):
         if kind := _REFERENCES.get(str(field)):
             for reference in value if isinstance(value, list) else [value]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from sandfleet.kube import HUB
+from sandfleet.kube import HUB, Key
 from sandfleet.reflector.items import Collection, Item, Reader
 from sandfleet.reflector.links import Links
 from sandfleet.reflector.notices import Notices
@@ -27,6 +27,8 @@ class View:
         """Those that are switched on."""
         self.notices = Notices(runtime)
         self.links = Links(runtime, hub_id)
+        self.awaited: dict[tuple[str, Key], float] = {}
+        """By kind and key: until when it is copied for a user that has no copy yet."""
         self.caches: dict[Collection, Cache[Item]] = {}
         for collection in {each for kind in self.kinds.values() for each in self.read_by(kind)}:
             self.caches[collection] = self._cache(collection, kinds)
@@ -58,6 +60,8 @@ class View:
         reader = Reader(self.hub_id, collection.resource)
         if source_of := next((kind for kind in kinds if kind.sources == collection), None):
             reader = Reader(self.hub_id, collection.resource, source_of.is_source, source_of.node_of)
+        elif user := next((kind for kind in kinds if kind.copies == collection and kind.uses_others), None):
+            reader = Reader(self.hub_id, collection.resource, needs_of=user.needs_of)
         is_for_copies = collection.in_hub and any(kind.copies == collection for kind in kinds)
         has_fallback = any(
             kind.has_fallback and collection in self.read_by(kind) for kind in self.kinds.values()

@@ -28,6 +28,7 @@ RENEW_SECONDS = 10
 LEASE_SECONDS = 40
 LOADING_RECHECK_SECONDS = 0.25
 WAITING = "WaitingForMember"
+CLOSED_TAINT = {"key": "sandfleet.io/closed", "effect": "NoSchedule"}
 
 
 class VirtualNodes(Duty):
@@ -124,18 +125,16 @@ class VirtualNodes(Duty):
     def _identity(self, member: Member, present: Json | None, room: Room | None) -> Json:
         arch = room.arch if room else present and present["metadata"]["labels"].get(ARCH_LABEL)
         labels = ({ARCH_LABEL: arch} if arch else {}) | node_labels(member)
-        taints = present["spec"].get("taints", []) if present else []
-        others = [
-            taint for taint in taints if (taint["key"], taint["effect"]) != (TAINT["key"], TAINT["effect"])
-        ]
+        spec = present["spec"] if present else {}
         owner = {"apiVersion": PEDIA_CLUSTERS.api_version, "kind": "PediaCluster", "name": member.name}
         return marked(
             Origin(member.name, NODE, "", member.name, ""), self._view.hub_id, labels, {}, present
         ) | {
             "metadata/ownerReferences": [owner | {"uid": member.uid}],
-            "spec/taints": taints
-            if any(TAINT.items() <= taint.items() for taint in taints)
-            else [TAINT, *others],
+            "spec/taints": _taints(spec.get("taints", []), is_closed=not member.takes_pods),
+            # A cloud's controller deletes a Node that is not ready and whose name it does not know. Given an
+            # id that it cannot read, it leaves the Node alone. Once set, an id cannot be changed.
+            "spec/providerID": spec.get("providerID") or f"sandfleet://{node_name(member.name)}",
         }
 
     async def _write(self, member: Member, present: Json | None, identity: Json, status: Json) -> Json | None:
@@ -192,3 +191,14 @@ class VirtualNodes(Duty):
 
     def _tell(self, type_: str, member: str, message: str, reason: str | None = None) -> None:
         self._view.notices.tell(type_, "Node", Key(member, "", node_name(member)), message, reason)
+
+
+def _taints(present: list[Json], *, is_closed: bool) -> list[Json]:
+    """Those of others stay, in their order."""
+    taints = present
+    if not any(TAINT.items() <= taint.items() for taint in taints):
+        others = [each for each in taints if (each["key"], each["effect"]) != (TAINT["key"], TAINT["effect"])]
+        taints = [TAINT, *others]
+    if not is_closed:
+        return [taint for taint in taints if taint != CLOSED_TAINT]
+    return taints if CLOSED_TAINT in taints else [*taints, CLOSED_TAINT]

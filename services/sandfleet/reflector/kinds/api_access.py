@@ -72,6 +72,20 @@ def point_at_hub(spec: Json, pod_name: str, host: str, port: int) -> None:
         spec["hostAliases"] = [*spec.get("hostAliases", ()), alias]
 
 
+def without_token_secret(spec: Json, pod_name: str) -> Json:
+    """A copy's spec, less what `point_at_hub` has put in, which is not the hub's Secret of that name."""
+
+    def own_sources(volume: Json) -> list[Json]:
+        sources = volume["projected"].get("sources") or ()
+        return [each for each in sources if each.get("secret", {}).get("name") != token_secret_name(pod_name)]
+
+    volumes = [
+        {"projected": {"sources": own_sources(volume)}} if "projected" in volume else volume
+        for volume in spec.get("volumes", ())
+    ]
+    return spec | {"volumes": volumes}
+
+
 def remove_tokens(spec: Json) -> None:
     for volume in spec.get("volumes", ()):
         if sources := volume.get("projected", {}).get("sources"):

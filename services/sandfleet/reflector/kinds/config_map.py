@@ -17,7 +17,7 @@ class ConfigMaps(Kind):
     name = "configmap"
     resource = CONFIG_MAPS
     source_kind = "ConfigMap"
-    serves_pools = True
+    follows_users = True
 
     def copy_name(self, key: Key, hub_id: str) -> str:
         return root_ca_copy(hub_id) if key.name == ROOT_CA else key.name

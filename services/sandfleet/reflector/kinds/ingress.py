@@ -9,6 +9,7 @@ class Ingresses(Kind):
     name = "ingress"
     resource = INGRESSES
     source_kind = "Ingress"
+    uses_others = True
     dropped_annotations = ("kubernetes.io/ingress.class",)
 
     def translate(self, source: Json, copy: Json | None, job: Job) -> Json:

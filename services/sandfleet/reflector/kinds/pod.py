@@ -1,21 +1,24 @@
 import time
+from collections.abc import Iterable
 from urllib.parse import urlsplit
 
-from sandfleet.kube import HUB, Denied, Forbidden, Json, Rejected
+from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Json, Rejected
 from sandfleet.kube.resource import PODS
 from sandfleet.reflector import notices
-from sandfleet.reflector.fields import differing
+from sandfleet.reflector.fields import differing, new_object
 from sandfleet.reflector.items import Item
-from sandfleet.reflector.job import Job, Refused, Superseded
-from sandfleet.reflector.kinds import api_access, pod_spec, pod_status
+from sandfleet.reflector.job import Job, Refused, Superseded, error_type
+from sandfleet.reflector.kinds import api_access, confinement, pod_spec, pod_status
 from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.kinds.pod_status import RESTARTS_ANNOTATION, is_finished
 from sandfleet.reflector.node_status import UNREACHABLE, is_unreachable
+from sandfleet.reflector.references import Need, needs_in
 from sandfleet.reflector.view import View
 from sandfleet.resources.offloading import NODE_PREFIX, node_name
 from sandfleet.runtime.settings import split_address
 
 OFFLOADED_LABEL = "liqo.io/shadowPod"
+CONFINEMENT_RECHECK_SECONDS = 60
 
 
 class Pods(Kind):
@@ -27,6 +30,7 @@ class Pods(Kind):
     has_policy = False
     has_fallback = True
     is_for_one_member = True
+    uses_others = True
     may_be_replaced = False
     dropped_labels = (OFFLOADED_LABEL,)
     dropped_annotations = (RESTARTS_ANNOTATION,)
@@ -37,6 +41,9 @@ class Pods(Kind):
     def node_of(self, obj: Json) -> str:
         node: str = obj.get("spec", {}).get("nodeName", "")
         return node if node.startswith(NODE_PREFIX) else ""
+
+    def needs_of(self, copy: Json) -> Iterable[Need]:
+        return needs_in(api_access.without_token_secret(copy.get("spec", {}), copy["metadata"]["name"]))
 
     def translate(self, source: Json, copy: Json | None, job: Job) -> Json:
         if copy:
@@ -52,6 +59,11 @@ class Pods(Kind):
         )
         if restarts:
             fields["metadata/annotations"][RESTARTS_ANNOTATION] = restarts
+        if not copy:
+            await _insist_on_confinement(fields, job)
+            await self.send_secrets_ahead(source, job)
+        elif lost := confinement.lost_fields(source["spec"], copy["spec"]):
+            job.complain(f"its copy runs without {', '.join(lost)}: delete the pod", "LessConfined")
         return await job.write(source, copy, fields)
 
     async def reflect(self, job: Job) -> float | None:
@@ -177,6 +189,23 @@ def _is_here(pod: Json, job: Job) -> bool:
     """A real Node of the same name has a kubelet of its own."""
     is_bound = pod["spec"].get("nodeName") == node_name(job.member)
     return is_bound and job.view.links.virtual_node(job.member) is not None
+
+
+async def _insist_on_confinement(fields: Json, job: Job) -> None:
+    """Asks the member what it would store."""
+    if not confinement.confining_fields(fields["spec"]):
+        return
+    cluster, namespace, name = job.copy_key
+    trial, kube = new_object(PODS, "Pod", namespace, name, fields), job.view.runtime.kube(cluster)
+    try:
+        stored = await kube.call("POST", PODS.path(namespace), trial, query={"dryRun": "All"})
+    except Conflict:
+        await job.yield_to_namesake()
+    except Rejected as error:
+        raise error_type(error)(str(error), error.status) from None
+    if lost := confinement.lost_fields(fields["spec"], stored["spec"]):
+        message = f"the member would run it without {', '.join(lost)}"
+        raise Refused(message, time.time() + CONFINEMENT_RECHECK_SECONDS)
 
 
 async def _report(pod: Json, status: Json, job: Job) -> Json:

@@ -29,6 +29,7 @@ _COPIED = (
     "setHostnameAsFQDN",
     "hostAliases",
     "hostUsers",
+    "runtimeClassName",
     "readinessGates",
     "enableServiceLinks",
     "shareProcessNamespace",
@@ -38,8 +39,8 @@ _COPIED = (
     "resources",
     "os",
 )
-# Their loss changes how the pod is isolated or what it can reach, so it is announced.
-_MISSED = ("runtimeClassName", "hostNetwork", "hostPID", "hostIPC", "resourceClaims")
+# Their loss narrows what the pod can reach, so it is announced.
+_MISSED = ("hostNetwork", "hostPID", "hostIPC", "resourceClaims")
 
 
 def dropped_fields(pod: Json) -> list[str]:

@@ -19,6 +19,7 @@ class SandboxSets(Kind):
     resource = names.SANDBOX_SETS
     source_kind = "SandboxSet"
     policy = Policy.ALLOW_LIST
+    uses_others = True
     may_be_replaced = False
     dropped_annotations = (names.WITHDRAWN_ANNOTATION,)
 

@@ -11,7 +11,8 @@ class SandboxTemplates(Kind):
     resource = SANDBOX_TEMPLATES
     source_kind = "SandboxTemplate"
     policy = Policy.ALLOW_LIST
-    serves_pools = True
+    uses_others = True
+    follows_users = True
 
     def translate(self, source: Json, copy: Json | None, job: Job) -> Json:
         return copied(source, "spec")

@@ -1,8 +1,11 @@
+import time
+
 from sandfleet.kube import Json
 from sandfleet.kube.resource import SECRETS
 from sandfleet.reflector.fields import copied
 from sandfleet.reflector.job import Job
 from sandfleet.reflector.kinds.base import Kind
+from sandfleet.reflector.policy import Policy
 
 
 class Secrets(Kind):
@@ -11,7 +14,8 @@ class Secrets(Kind):
     name = "secret"
     resource = SECRETS
     source_kind = "Secret"
-    serves_pools = True
+    policy = Policy.ALLOW_LIST
+    follows_users = True
 
     def exclusion(self, source: Json, job: Job) -> str | None:
         if source.get("type") == "kubernetes.io/service-account-token":
@@ -22,17 +26,17 @@ class Secrets(Kind):
         return copied(source, "data", "type", "immutable")
 
     async def reflect(self, job: Job) -> float | None:
-        source, copy = job.source, job.copy
-        if (
-            source
-            and copy
-            and job.memory.verified.get(job.key) == (source.version, copy.version, self.is_for_a_pool(job))
-        ):
-            return None
-        return await super().reflect(job)
+        source, copy, awaited = job.source, job.copy, job.view.awaited
+        if awaited.get((self.name, job.key), 0) <= time.time():
+            awaited.pop((self.name, job.key), None)
+        state = source and copy and (source.version, copy.version, self.is_used(job))
+        if not state or job.memory.verified.get(job.key) != state:
+            await super().reflect(job)
+        return awaited.get((self.name, job.key))
 
     async def put(self, source: Json, copy: Json | None, job: Job) -> Json:
+        is_used = self.is_used(job)  # Which may change during the write.
         written = await super().put(source, copy, job)
         versions = (int(obj["metadata"]["resourceVersion"]) for obj in (source, written))
-        job.memory.verified[job.key] = (*versions, self.is_for_a_pool(job))
+        job.memory.verified[job.key] = (*versions, is_used)
         return written

@@ -3,11 +3,15 @@ import contextlib
 from sandfleet.kube import HUB, Conflict, Json
 from sandfleet.kube.resource import VOLUME_CLAIMS, VOLUMES
 from sandfleet.reflector.fields import copied
-from sandfleet.reflector.job import Job, Refused
+from sandfleet.reflector.job import Job, Refused, Superseded
 from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.origin import Origin
 from sandfleet.reflector.storage import placeholder_for, placeholder_name
 from sandfleet.resources.offloading import NODE_PREFIX, SELECTED_NODE, node_name
+
+# On a claim whose copy has gone: the member that had it.
+LOST_ANNOTATION = "sandfleet.io/volume-lost"
+ACCEPT_ANNOTATION = "sandfleet.io/accept-loss"
 
 
 class VolumeClaims(Kind):
@@ -21,6 +25,8 @@ class VolumeClaims(Kind):
     may_be_replaced = False
     dropped_annotations = (
         SELECTED_NODE,
+        LOST_ANNOTATION,
+        ACCEPT_ANNOTATION,
         "pv.kubernetes.io/bind-completed",
         "pv.kubernetes.io/bound-by-controller",
         "volume.kubernetes.io/storage-provisioner",
@@ -54,11 +60,28 @@ class VolumeClaims(Kind):
         copy = await job.whole_copy(source)
         if not copy and "deletionTimestamp" in source["metadata"]:
             return None
+        notes = annotations_of(source)
+        is_lost = "volumeName" in source["spec"] and not copy
+        # An acceptance counts only for a loss that has been shown.
+        if is_lost and not (LOST_ANNOTATION in notes and notes.get(ACCEPT_ANNOTATION) == "true"):
+            await self._report_loss(source, job)
+            return None
         await self.put(source, copy, job)
-        if "volumeName" in source["spec"] and not copy:
-            job.warn("its copy had been deleted, with its data, and the new one is empty", "VolumeLost")
+        if notes.keys() & {LOST_ANNOTATION, ACCEPT_ANNOTATION}:
+            await _annotate(source, {LOST_ANNOTATION: None, ACCEPT_ANNOTATION: None}, job)
         await self._stand_in_for(source, job)
         return None
+
+    async def _report_loss(self, source: Json, job: Job) -> None:
+        if LOST_ANNOTATION not in annotations_of(source):
+            if await job.copies.fetch(job.copy_key):
+                raise Superseded
+            await _annotate(source, {LOST_ANNOTATION: job.member, ACCEPT_ANNOTATION: None}, job)
+        job.complain(
+            f"its copy has been deleted, with its data, so its pods wait; for an empty volume, annotate it "
+            f"{ACCEPT_ANNOTATION}=true",
+            "VolumeLost",
+        )
 
     async def fall_back(self, job: Job) -> float | None:
         """Sends the scheduler to look for another node."""
@@ -86,3 +109,8 @@ class VolumeClaims(Kind):
                 await job.view.runtime.kube(HUB).create(
                     VOLUMES, placeholder_for(source, origin, job.view.hub_id)
                 )
+
+
+async def _annotate(source: Json, changes: dict[str, str | None], job: Job) -> None:
+    notes = {key: value for key, value in (annotations_of(source) | changes).items() if value is not None}
+    await job.set_fields(job.sources, source, {"metadata/annotations": notes})
