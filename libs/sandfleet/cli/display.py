@@ -29,7 +29,7 @@ def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -
         ("image", sandbox.image),
         ("ip", sandbox.ip),
         ("pauses", time_until(sandbox.pauses_at)),
-        ("expires", _time_left(sandbox)),
+        ("expires", "" if sandbox.reason else _time_left(sandbox)),
         ("ended", sandbox.ended_at and f"{sandbox.ended_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"),
         ("labels", _joined(sandbox.labels)),
         ("url", sandbox.url),
@@ -123,7 +123,7 @@ def time_until(moment: datetime | None) -> str:
 def _time_left(sandbox: SandboxInfo) -> str:
     if sandbox.state == State.PAUSED and sandbox.expires_at:
         return f"{sandbox.expires_at.astimezone():%Y-%m-%d %H:%M %Z} ({time_until(sandbox.expires_at)})"
-    return "" if sandbox.reason else time_until(sandbox.expires_at)
+    return time_until(sandbox.expires_at)
 
 
 def _joined(labels: dict[str, str]) -> str:
