@@ -97,7 +97,9 @@ async def test_a_sandbox_in_a_member_is_reached_paused_and_released_like_any_oth
     )
     assert await fleet.fetch(sandbox) == (200, sandbox.ip)
     assert [each.id for each in await fleet.client.list()] == [sandbox.id]
-    assert (await fleet.ask("pause", {"sandbox": sandbox.id}))["sandbox"]["state"] == "paused"
+    assert (await fleet.ask("pause", {"sandbox": sandbox.id, "acceptDataLoss": True}))["sandbox"][
+        "state"
+    ] == "paused"
     await pool.put(SANDBOX_TEMPLATES, "SandboxTemplate", "shared", spec={"template": SERVING})
     await pool.wait_for_copy(SANDBOX_TEMPLATES, "shared", lambda copy: "envFrom" not in str(copy["spec"]))
     await pool.wait_for_stock(0, 1, 0)
@@ -154,7 +156,7 @@ async def test_g2_g10_a_member_freezes_in_a_burst(fleet, pool):
     await pool.wait_for_stock(2, 12, 4)
     early = (await fleet.claim("early", clusters=["member-1"], batch="all"))["sandbox"]
     paused = (await fleet.claim("paused", clusters=["member-1"]))["sandbox"]
-    await fleet.ask("pause", {"sandbox": paused["id"]})
+    await fleet.ask("pause", {"sandbox": paused["id"], "acceptDataLoss": True})
     in_member = {"early": "unreachable", "paused": "paused"}
 
     fleet.signal("member-1", signal.SIGSTOP)
