@@ -1,8 +1,10 @@
 """What still works, and what `doctor` says, when NATS or etcd has no room."""
 
 import asyncio
+import contextlib
 import json
 
+import nats
 import pytest
 
 from sandfleet.bus import Bus, Refused, StreamSpec
@@ -123,3 +125,22 @@ async def test_doctor_fails_for_signing_keys_that_differ(world):
         return report.has("signing keys", "failed", f"{key_id} (", "the same --signing-keys")
 
     await eventually(fails, 20)
+
+
+async def test_a_claimer_that_cannot_load_its_caches_still_releases(world):
+    """As one that starts while NATS's disk is full."""
+    await world.full_pool(3)
+    held = [(await world.claim(name, batch=name))["sandbox"]["id"] for name in ("id", "claim", "batch")]
+    await world.stop("watcher")
+    await world.restart("claimer", wait=False, stale_seconds=1)
+
+    async def answers():
+        with contextlib.suppress(nats.errors.NoRespondersError):
+            return "sandbox" in await world.ask("get", {"sandbox": held[0]})
+
+    await eventually(answers)
+    assert (await world.client.release(held[0])).released == [held[0]]
+    assert (await world.client.release(claim="claim")).released == [held[1]]
+    assert "released those in the hub" in (await world.ask("release", {"batch": "batch"}))["error"]["message"]
+    assert await world.locks() == {}
+    assert code(await world.ask("release", {"sandbox": "a" * 20})) == "unavailable"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,6 +31,9 @@ MAX_REQUESTS = 20_000
 MAX_REQUESTS_PER_OWNER = 10_000
 RUNNING_PER_OWNER = 32
 MAX_REPLY_SUBJECT_CHARS = 1024
+# These can ask the hub's API server instead. Caches do not load while NATS's disk is full.
+WORK_WITHOUT_CACHES = ("get", "release", "admin.release")
+NO_CACHES = "the claimer has not loaded its caches yet"
 
 REQUESTS = Counter("sandfleet_requests", "Requests by verb: ok, or an error code.", ["verb", "result"])
 
@@ -68,6 +72,7 @@ class Api:
         }
         self._lanes: dict[str, _Lane] = {}
         self._requests = 0
+        self._caches_due_at = time.monotonic() + parts.runtime.settings.stale_seconds
 
     async def run(self) -> None:
         async with contextlib.AsyncExitStack() as subscriptions:
@@ -115,17 +120,34 @@ class Api:
             self._events_trimmer.note(owner)
             model, _ = VERBS.get(verb) or ADMIN_VERBS[verb]
             request, message.data = model.parse(message.data), b""
-            if not self._runtime.loaded(HUB):
-                raise SandfleetError(Code.UNAVAILABLE, "the claimer has not loaded its caches yet")
-            await self._hosts.wait_after_start()
+            if self._runtime.loaded(HUB):
+                await self._hosts.wait_after_start()
+                handle = self._handlers[verb]
+            else:
+                handle = partial(self._handle_without_caches, verb)
             async with lane.running:
-                outcome = await self._handlers[verb](owner, request)
+                outcome = await handle(owner, request)
             return outcome if isinstance(outcome, Reply) else await outcome()
         finally:
             self._requests -= 1
             lane.requests -= 1
             if not lane.requests:
                 del self._lanes[owner]
+
+    async def _handle_without_caches(self, verb: str, owner: str, request: Any) -> Reply | Later:
+        """Only the caches know of member clusters, so no answer may say that there is nothing else."""
+        if verb not in WORK_WITHOUT_CACHES or time.monotonic() < self._caches_due_at:
+            raise SandfleetError(Code.UNAVAILABLE, NO_CACHES)
+        try:
+            reply = await self._handlers[verb](owner, request)
+        except SandfleetError as error:
+            if error.code == Code.NOT_FOUND:
+                raise SandfleetError(Code.UNAVAILABLE, NO_CACHES) from error
+            raise
+        if not (request.sandbox or request.claim):
+            message = f"released those in the hub, but {NO_CACHES}; send this again later for any in members"
+            raise SandfleetError(Code.UNAVAILABLE, message)
+        return reply
 
 
 def _owner_in(verb: str, subject: str) -> str:

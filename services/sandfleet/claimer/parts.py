@@ -16,6 +16,7 @@ from sandfleet.claimer.room import WaitingRoom
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.shares import Trimmer
 from sandfleet.claimer.unstored import UnstoredReleases
+from sandfleet.kube import HUB
 from sandfleet.messages import subjects
 from sandfleet.runtime.runtime import Runtime
 
@@ -27,7 +28,11 @@ class Parts:
         self.nats_clock = NatsClock(runtime.bus)
         self.peers = Peers(runtime.bus)
         self.records = Records(
-            runtime.bus, settings.stream_replicas, settings.records_bytes, settings.owner_share
+            runtime.bus,
+            settings.stream_replicas,
+            settings.records_bytes,
+            settings.owner_share,
+            has_caches=lambda: runtime.loaded(HUB),
         )
         self.hosts = Hosts(runtime)
         self.holdings = Holdings(runtime, self.peers, self.hosts)

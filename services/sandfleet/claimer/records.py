@@ -134,11 +134,14 @@ class Records:
     """The stream's subjects carry a random epoch. After a loss, a write meant for the old stream finds
     nobody, although sequences have restarted and its expectation might happen to match."""
 
-    def __init__(self, bus: Bus, replicas: int, max_bytes: int, owner_share: float) -> None:
+    def __init__(
+        self, bus: Bus, replicas: int, max_bytes: int, owner_share: float, has_caches: Callable[[], bool]
+    ) -> None:
         self._bus = bus
         self._replicas = replicas
         self._max_bytes = max_bytes
         self._shares = RecordShares(bus, subjects.RECORDS_STREAM, max_bytes, owner_share)
+        self._has_caches = has_caches
         self._prefix = ""
         self._opening = 0
         self._open = asyncio.Event()
@@ -230,6 +233,8 @@ class Records:
 
     async def write(self, entry: Entry[M], record: M) -> Entry[M]:
         """Raises `Mismatch` if `entry` is out of date."""
+        if not self._opening:
+            raise BusError(f"{subjects.RECORDS_STREAM} is not ready")
         if entry.opening != self._opening or not self._open.is_set():
             raise Mismatch("NATS has been away since the record was read")
         try:
@@ -240,7 +245,9 @@ class Records:
         return Entry(entry.subject, entry.opening, record, sequence)
 
     async def _subject(self, *tokens: str) -> str:
-        if not self._open.is_set() and not await wait_for_event(self._open, OPEN_SECONDS):
+        # Without caches it never opens, and only releases run, for which reading is enough.
+        is_usable = self._open.is_set() or (self._prefix and not self._has_caches())
+        if not is_usable and not await wait_for_event(self._open, OPEN_SECONDS):
             raise BusError(f"{subjects.RECORDS_STREAM} is not ready")
         return ".".join((self._prefix, *tokens))
 
