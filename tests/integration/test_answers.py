@@ -45,13 +45,6 @@ async def test_get_and_an_event_say_when_and_why_a_sandbox_ended_also_once_it_is
     await world.full_pool(len(causes))
     held = {reason: (await world.claim(reason))["sandbox"] for reason in causes}
 
-    async def all_marked():
-        pods = [await world.pod(sandbox["name"]) for sandbox in held.values()]
-        return all("karpenter.sh/do-not-disrupt" in pod["metadata"]["annotations"] for pod in pods)
-
-    # Or the write of a mark could be the first to find a Pod gone, without hearing why.
-    await eventually(all_marked)
-
     for reason, cause in causes.items():
         await cause(held[reason]["name"])
 
@@ -126,7 +119,7 @@ async def test_explain_gives_a_waiting_claims_step_and_the_pods_own_reason(world
     assert "did you mean wait?" in (await world.wait_for_step("mistyped", "done"))["message"]
 
 
-async def test_claimed_pods_are_marked_against_eviction_also_after_a_resume(world):
+async def test_pods_are_marked_against_eviction_also_after_a_resume(world):
     async def marks(name):
         annotations = (await world.pod(name))["metadata"]["annotations"]
         keys = ("cluster-autoscaler.kubernetes.io/safe-to-evict", "karpenter.sh/do-not-disrupt")
@@ -137,7 +130,7 @@ async def test_claimed_pods_are_marked_against_eviction_also_after_a_resume(worl
     sandbox = await world.client.claim("pool", namespace=world.namespace)
 
     await eventually_equal(lambda: marks(sandbox.name), ["false", "true"])
-    assert await marks((warm - {sandbox.name}).pop()) == [None, None]
+    assert await marks((warm - {sandbox.name}).pop()) == ["false", "true"]
     await sandbox.pause(accept_data_loss=True)
     await sandbox.resume()
     assert await marks(sandbox.name) == ["false", "true"]

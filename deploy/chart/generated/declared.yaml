@@ -271,6 +271,12 @@ services:
     rules:
       cluster:
       - apiGroups:
+        - ''
+        resources:
+        - nodes
+        verbs:
+        - get
+      - apiGroups:
         - discovery.k8s.io
         resources:
         - endpointslices

@@ -9,12 +9,13 @@ from sandfleet.bus import BusError
 from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Rejected, clock
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import FINAL_PHASES, PODS
+from sandfleet.pod_keeper.departures import NODE_LEAVING, Departures
 from sandfleet.pod_keeper.errors import Blocked
 from sandfleet.pod_keeper.images import image_patch
+from sandfleet.pod_keeper.marker import Marker
 from sandfleet.pod_keeper.network import Fences, NetworkSettings
 from sandfleet.pod_keeper.news import news_of
 from sandfleet.pod_keeper.pods import Pod, pod_for
-from sandfleet.pod_keeper.protection import Protection
 from sandfleet.pod_keeper.status import (
     AT_REST,
     PAUSING,
@@ -58,19 +59,20 @@ class PodKeeper:
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
         self._agent_keys = AgentKeys(runtime.kube(HUB), runtime.settings.system_namespace)
         self._fences = Fences(runtime.settings, runtime.kube(HUB))
-        self._protection = Protection(self._pods, runtime.may_act)
+        self._marker = Marker(runtime, self._sandboxes, self._pods)
         self._loop = runtime.reconciler(
             self._reconcile,
             keys=lambda: {*self._sandboxes.keys(), *self._pods.keys()},
             workers=runtime.settings.workers,
             now=clock.now,
         )
-        runtime.queues.append(self._protection.__len__)
+        self._departures = Departures(runtime, self._pods, self._loop.enqueue)
+        runtime.queues.append(self._marker.__len__)
         self._sandboxes.on_change(self._on_sandbox_change)
         self._pods.on_change(self._on_pod_change)
 
     async def run_term(self) -> None:
-        await race(self._loop.run(), self._protection.run(), self._fences.follow_callers(self._check_members))
+        await race(self._loop.run(), self._marker.run(), self._fences.follow_callers(self._check_members))
 
     def _check_members(self) -> None:
         for sandbox in self._sandboxes.values():
@@ -176,8 +178,8 @@ class PodKeeper:
         if pod and pod.sandbox_uid == sandbox.uid:
             if sandbox.phase == "Resuming" and sandbox.pod_uid is None and _never_ran(pod):
                 await self._try_another_pod(pod)
-            if sandbox.locked:
-                self._protection.request(pod)
+            if why := await self._departures.why_given_up(sandbox, pod):
+                return await self._give_up(sandbox, why)
             if _needs_new_images(sandbox, pod):
                 return await self._change_images(sandbox, pod)
             return observe(sandbox, pod)
@@ -192,6 +194,15 @@ class PodKeeper:
         raise Blocked(
             POD_CREATE_FAILED, f"its new Pod ended before it ran: {pod.message or 'it was deleted'}"
         )
+
+    async def _give_up(self, sandbox: KeptSandbox, why: str) -> Observation | None:
+        """Either write is guarded by the version, and so loses to a hand-over."""
+        if sandbox.locked or not sandbox.ready:
+            # Its claim takes another, or its pool backs off: the next Pod may well land on that node too.
+            return Observation("Failed", NODE_LEAVING, why)
+        if await self._sandboxes.remove(sandbox):
+            self._emit(sandbox, "stock_moved", f"was deleted, to be replaced elsewhere: {why}", NODE_LEAVING)
+        return None
 
     async def _change_images(self, sandbox: KeptSandbox, pod: Pod) -> Observation | None:
         # Our Sandbox may be older than the one that another leader has acted on.

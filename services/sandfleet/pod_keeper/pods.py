@@ -9,6 +9,7 @@ from sandfleet.messages.labels import without_reserved
 from sandfleet.pod_keeper.agent import containers_with_agent
 from sandfleet.pod_keeper.images import Applied, digest_without_images
 from sandfleet.pod_keeper.injection import with_injected_agent
+from sandfleet.pod_keeper.marks import Marks, missing_marks
 from sandfleet.pod_keeper.trouble import trouble_of
 from sandfleet.pod_keeper.volumes import pod_volumes
 from sandfleet.resources import conditions, names
@@ -17,11 +18,6 @@ from sandfleet.resources.templates import Template
 
 # A shell or `sleep` as process 1 ignores SIGTERM, so each pause and image change would take Kubernetes' 30 s.
 GRACE_SECONDS = 5
-# As Cluster Autoscaler and Karpenter read it.
-NO_EVICTION = {
-    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-    "karpenter.sh/do-not-disrupt": "true",
-}
 
 
 def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "", agent_image: str = "") -> Json:
@@ -43,15 +39,16 @@ def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "", a
         if isinstance(spec.get(group), list):
             spec[group] = [_reporting_output(container) for container in spec[group]]
     applied = Applied.of(template.pod, digest_without_images(template.pod))
-    marks = applied.annotation() | (NO_EVICTION if sandbox.locked else {})
+    own = {part: without_reserved(meta.get(part) or {}) for part in ("labels", "annotations")}
+    marks = missing_marks(sandbox, Marks.read(own))
     return {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
             "namespace": sandbox.key.namespace,
             "name": sandbox.key.name,
-            "labels": without_reserved(meta.get("labels") or {}) | ours,
-            "annotations": without_reserved(meta.get("annotations") or {}) | marks,
+            "labels": own["labels"] | ours | marks["labels"],
+            "annotations": own["annotations"] | applied.annotation() | marks["annotations"],
             "ownerReferences": [owner | {"blockOwnerDeletion": True}],
         },
         "spec": spec,
@@ -78,7 +75,7 @@ class Pod:
     ready: bool
     ip: str | None
     node: str | None
-    protected: bool
+    marks: Marks
     applied: Applied
     container_ids: dict[str, str]
     reason: str
@@ -101,7 +98,7 @@ class Pod:
             ready=conditions.is_true(status, "Ready"),
             ip=status.get("podIP"),
             node=obj.get("spec", {}).get("nodeName"),
-            protected=NO_EVICTION.items() <= meta.get("annotations", {}).items(),
+            marks=Marks.read(meta),
             applied=Applied.read(obj),
             container_ids={c["name"]: c.get("containerID", "") for c in status.get("containerStatuses", ())},
             reason=reason,

@@ -1,4 +1,4 @@
-from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES, PODS, SECRETS, VOLUME_CLAIMS
+from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES, NODES, PODS, SECRETS, VOLUME_CLAIMS
 from sandfleet.pod_keeper import network
 from sandfleet.pod_keeper.keeper import PodKeeper, PodKeeperSettings
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
@@ -22,7 +22,7 @@ SERVICE = Service(
     sharded_by="namespace",
     serves_hosts=True,
     reconciles=True,
-    caches=(SANDBOXES, PODS),
+    caches=(SANDBOXES, NODES, PODS),
     rules=(
         Rule(SANDBOXES, ("get", "patch", "delete")),
         Rule(SANDBOXES, ("patch",), "status"),
@@ -30,6 +30,7 @@ SERVICE = Service(
         Rule(SANDBOXES, ("update",), "finalizers"),
         Rule(SANDBOX_TEMPLATES, ("get",)),
         Rule(PODS, ("get", "create", "patch", "delete")),
+        Rule(NODES, ("get",)),
         Rule(VOLUME_CLAIMS, ("get", "create")),
         Rule(NETWORK_POLICIES, ("create",)),
         Rule(NETWORK_POLICIES, ("get", "patch"), names=(network.NAME,)),
