@@ -268,6 +268,7 @@ services:
     - hub_ranges
     - workers
     - agent_image
+    - outage_grace_seconds
     rules:
       cluster:
       - apiGroups:

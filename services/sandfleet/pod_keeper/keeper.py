@@ -1,20 +1,21 @@
 """Reconciles one Sandbox with the Pod of the same name."""
 
-import contextlib
+from dataclasses import replace
 from typing import NoReturn
 
 from pydantic import Field
 
-from sandfleet.bus import BusError
 from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Rejected, clock
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import FINAL_PHASES, PODS
+from sandfleet.pod_keeper.deadlines import Deadlines, next_deadline
 from sandfleet.pod_keeper.departures import NODE_LEAVING, Departures
-from sandfleet.pod_keeper.errors import Blocked
+from sandfleet.pod_keeper.errors import Blocked, VolumeLost
 from sandfleet.pod_keeper.images import image_patch
 from sandfleet.pod_keeper.marker import Marker
 from sandfleet.pod_keeper.network import Fences, NetworkSettings
 from sandfleet.pod_keeper.news import news_of
+from sandfleet.pod_keeper.pauses import after_resume, back_to_paused, is_out_of_quota, would_lose_everything
 from sandfleet.pod_keeper.pods import Pod, pod_for
 from sandfleet.pod_keeper.status import (
     AT_REST,
@@ -29,10 +30,15 @@ from sandfleet.pod_keeper.status import (
 from sandfleet.pod_keeper.volumes import ensure_claims
 from sandfleet.resources import names
 from sandfleet.resources.agent_keys import AgentKeys
-from sandfleet.resources.sandbox import PAUSED, POD_CREATE_FAILED, START_FAILED
+from sandfleet.resources.sandbox import (
+    ON_RESUME,
+    PAUSED,
+    POD_CREATE_FAILED,
+    POD_REFUSED,
+    START_FAILED,
+    VOLUME_LOST,
+)
 from sandfleet.resources.templates import InvalidSpec, MissingTemplate, fetch_template
-from sandfleet.runtime.endings import note_ending
-from sandfleet.runtime.reconciler import earliest
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import race
 
@@ -47,6 +53,8 @@ class PodKeeperSettings(NetworkSettings):
     """Sandboxes that are reconciled at once, in each cluster."""
     agent_image: str = Field(default="", pattern=r"^\S*$")
     """Sandfleet's sandbox image, from which the runtime agent-runtime copies the agent into new Pods."""
+    outage_grace_seconds: float = Field(default=300, ge=0, le=86400)
+    """How long owners have, after an outage, to extend a sandbox that was due to end or pause."""
 
 
 class PodKeeper:
@@ -68,6 +76,9 @@ class PodKeeper:
         )
         self._departures = Departures(runtime, self._pods, self._loop.enqueue)
         runtime.queues.append(self._marker.__len__)
+        grace_seconds = runtime.settings.outage_grace_seconds
+        self._deadlines = Deadlines(runtime.bus, self._sandboxes, grace_seconds, self._emit)
+        runtime.spawn(self._deadlines.follow_reports(self._loop.enqueue))
         self._sandboxes.on_change(self._on_sandbox_change)
         self._pods.on_change(self._on_pod_change)
 
@@ -100,31 +111,24 @@ class PodKeeper:
         if sandbox.deleting:
             await self._release_finalizer(sandbox)
             return None
-        if sandbox.expired(clock.now()):
-            await self._expire(sandbox)
-            return None
+        deadline = next_deadline(sandbox)
+        if deadline is not None and deadline <= clock.now():
+            if await self._deadlines.enforce(sandbox, deadline):
+                return None
+            deadline = None
         if sandbox.phase in FINAL_PHASES:
-            return sandbox.shutdown_at
-        if sandbox.pause_at is not None and sandbox.pause_at <= clock.now():
-            # Cleared, or it would pause again the moment that it is resumed.
-            await self._sandboxes.write(sandbox, {"spec": {"paused": True, "pauseTime": None}})
+            return deadline
+        if patch := after_resume(sandbox):
+            await self._sandboxes.write(sandbox, patch)
             return None
         try:
-            is_stopping = sandbox.paused or sandbox.phase == "Paused"
-            await self._report(sandbox, await (self._stop(sandbox) if is_stopping else self._run(sandbox)))
+            await self._report(sandbox, await self._run_or_stop(sandbox))
         except Blocked as blocked:
             await self._report(sandbox, Observation(sandbox.starting_phase, blocked.reason, str(blocked)))
             raise
         # Mends a policy that was changed or came later than its Pods. Last, so that it holds no status up.
         await self._fences.ensure(self._runtime.kube(key.cluster), key.cluster, key.namespace)
-        return earliest(sandbox.shutdown_at, sandbox.pause_at)
-
-    async def _expire(self, sandbox: KeptSandbox) -> None:
-        if await self._sandboxes.remove(sandbox):
-            self._emit(sandbox, "sandbox_expired", "was deleted at its shutdownTime", "expired")
-            if sandbox.owner:
-                with contextlib.suppress(BusError):  # The claimers note it too, if any is running.
-                    await note_ending(self._runtime.bus, sandbox.ending(clock.now(), "expired"))
+        return deadline
 
     async def _remove_pod_without_sandbox(self, key: Key) -> None:
         """The garbage collector would too, but at 20 a second, and only once it knows our CRD."""
@@ -148,10 +152,18 @@ class PodKeeper:
             others = [finalizer for finalizer in sandbox.finalizers if finalizer != KRUISE_FINALIZER]
             await self._sandboxes.write(sandbox, {"metadata": {"finalizers": others}})
 
+    async def _run_or_stop(self, sandbox: KeptSandbox) -> Observation | None:
+        if sandbox.phase == "Paused":
+            return await self._stop(sandbox)
+        if not sandbox.pause_asked:
+            return await self._run(sandbox)
+        if await would_lose_everything(self._runtime.kube(sandbox.key.cluster), sandbox):
+            seen = await self._run(sandbox)
+            return seen and replace(seen, pause_refused=seen.phase not in FINAL_PHASES)
+        return PAUSING  # The status lets go of the Pod first, so that its end is not taken for a loss.
+
     async def _stop(self, sandbox: KeptSandbox) -> Observation | None:
         """A pause that has begun is completed, even if it has been called off since."""
-        if sandbox.phase != "Paused":
-            return PAUSING  # The status lets go of the Pod first, so that its end is not taken for a loss.
         if sandbox.paused and sandbox.reason == PAUSED and self._pods.get(sandbox.key) is None:
             return AT_REST
         pod = await self._fetch_pod(sandbox)
@@ -249,19 +261,33 @@ class PodKeeper:
             template = await fetch_template(kube, namespace, whole["spec"])
             if sandbox.phase != "Resuming":  # It has run as it is, and its volumes must stay within reach.
                 template.check_honoured(in_use=bool(sandbox.pool))
-            created = await ensure_claims(kube, sandbox, template)
-            if created and sandbox.phase == "Resuming":
+            may_create = not sandbox.may_have_data or sandbox.accepts_loss_on == ON_RESUME
+            created = await ensure_claims(kube, sandbox, template, may_create=may_create)
+            if created and sandbox.may_have_data:
                 self._emit(sandbox, "volume_created", f"resumes with a new, empty {', '.join(created)}", None)
             keys = "" if template.agent is None else (await self._agent_keys.signer()).public_keys
             wanted = pod_for(sandbox, template, keys, self._runtime.settings.agent_image)
             pod = await kube.create(PODS, wanted, strict=True)
         except MissingTemplate as error:
             raise Blocked("TemplateNotFound", str(error)) from error
+        except VolumeLost as error:
+            return await self._fail_resume(sandbox, VOLUME_LOST, str(error))
         except (InvalidSpec, Rejected) as error:
+            if sandbox.phase == "Resuming":
+                return await self._fail_resume(sandbox, POD_REFUSED, str(error))
             return Observation("Failed", "InvalidTemplate", str(error))
         except (Forbidden, Denied) as error:
+            if sandbox.phase == "Resuming" and isinstance(error, Forbidden) and not is_out_of_quota(error):
+                return await self._fail_resume(sandbox, POD_REFUSED, str(error))
             raise Blocked(POD_CREATE_FAILED, str(error)) from error
         return observe(sandbox, self._pods.remember(cluster, pod))
+
+    async def _fail_resume(self, sandbox: KeptSandbox, reason: str, why: str) -> Observation | None:
+        if not sandbox.handed_out:  # Its spec is its author's, so it waits for the cause to go.
+            raise Blocked(reason, why)
+        if await self._sandboxes.write(sandbox, back_to_paused(reason, why)):
+            self._emit(sandbox, "resume_failed", f"stays paused: {why}", reason)
+        return None
 
     async def _report(self, sandbox: KeptSandbox, seen: Observation | None) -> None:
         patch = seen and status_patch(sandbox, seen, clock.now())

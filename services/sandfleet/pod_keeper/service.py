@@ -2,7 +2,7 @@ from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES, NODES, PO
 from sandfleet.pod_keeper import network
 from sandfleet.pod_keeper.keeper import PodKeeper, PodKeeperSettings
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
-from sandfleet.runtime import endings
+from sandfleet.runtime import endings, serving
 from sandfleet.runtime.members import serve_hosts
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
@@ -41,4 +41,5 @@ SERVICE = Service(
         Rule(SECRETS, ("get", "create")),
     ),
     publishes=endings.PUBLISHES,
+    subscribes=(serving.SUBJECT,),
 )

@@ -3,9 +3,9 @@
 from sandfleet.kube import Conflict, Json, Kube
 from sandfleet.kube.resource import VOLUME_CLAIMS
 from sandfleet.messages.labels import without_reserved
-from sandfleet.pod_keeper.errors import Blocked
+from sandfleet.pod_keeper.errors import Blocked, VolumeLost
 from sandfleet.resources import names
-from sandfleet.resources.sandbox import Sandbox, controlled_by, controller_uid
+from sandfleet.resources.sandbox import ON_RESUME, Sandbox, controlled_by, controller_uid
 from sandfleet.resources.templates import Template
 
 
@@ -24,13 +24,19 @@ def pod_volumes(sandbox: Sandbox, template: Template) -> list[Json]:
     ]
 
 
-async def ensure_claims(kube: Kube, sandbox: Sandbox, template: Template) -> list[str]:
+async def ensure_claims(kube: Kube, sandbox: Sandbox, template: Template, *, may_create: bool) -> list[str]:
     """Returns the names of those that it had to create."""
     created = []
     for volume in template.volumes:
         name = claim_name(sandbox, volume)
         # Read first: a full storage quota refuses even the create of a name that exists.
         present = await kube.get(VOLUME_CLAIMS, sandbox.key.namespace, name)
+        if not may_create and (present is None or "deletionTimestamp" in present["metadata"]):
+            raise VolumeLost(
+                f"its PersistentVolumeClaim {name} was deleted; to go on with an empty one, resume it with "
+                "acceptDataLoss (--accept-data-loss, or the annotation "
+                f"{names.ACCEPT_LOSS_ANNOTATION}={ON_RESUME})"
+            )
         if present is None:
             try:
                 await kube.create(VOLUME_CLAIMS, _claim_for(sandbox, volume), strict=True)
@@ -43,6 +49,8 @@ async def ensure_claims(kube: Kube, sandbox: Sandbox, template: Template) -> lis
             )
         elif "deletionTimestamp" in present["metadata"]:
             raise Blocked("VolumeNameTaken", f"the PersistentVolumeClaim {name} is being deleted")
+        elif present.get("status", {}).get("phase") == "Lost":
+            raise VolumeLost(f"the PersistentVolume behind {name} is gone; restore it, or delete {name} too")
     return created
 
 

@@ -1,0 +1,62 @@
+"""G15: no service's clock, and no outage of ours, ends a sandbox early."""
+
+import asyncio
+import os
+import time
+
+from sandfleet.messages.base import format_time
+from sandfleet.resources.names import SANDBOXES
+from tests.support.waiting import eventually
+
+HOURS = 3600
+
+
+async def restart_with_clock(world, directory, shifts):
+    async def restart(name, seconds):
+        (directory / name).mkdir()
+        (directory / name / "sitecustomize.py").write_text(
+            f"import time\nreal = time.time\ntime.time = lambda: real() + {seconds}\n"
+        )
+        await world.stop(name)
+        world.restart_afterwards(name)
+        path = os.pathsep.join(filter(None, (str(directory / name), os.environ.get("PYTHONPATH"))))
+        await asyncio.to_thread(world.stack.start, name, {"PYTHONPATH": path})
+
+    await asyncio.gather(*(restart(name, seconds) for name, seconds in shifts.items()))
+
+
+async def test_g15_services_whose_clocks_are_wrong_go_by_the_api_servers(world, tmp_path):
+    await world.full_pool(1)
+    held = await world.client.claim("pool", namespace=world.namespace, lifetime_seconds=600)
+
+    await restart_with_clock(world, tmp_path, {"pod-keeper": 2 * HOURS, "claimer": 5 * HOURS})
+
+    sandbox = await world.client.claim("pool", namespace=world.namespace, lifetime_seconds=600)
+    await held.extend(900)
+    assert 500 < sandbox.expires_at.timestamp() - time.time() < 603
+    assert 800 < held.expires_at.timestamp() - time.time() < 903
+    await sandbox.extend(0.1, shorten=True)
+    await world.wait_for_state(sandbox.id, "ended", "expired")
+    await world.wait_for_state(held.id, "running")
+
+
+async def test_g15_a_sandbox_that_was_due_during_an_outage_can_be_extended_after_it(world):
+    await world.full_pool(1)
+    await world.restart("pod-keeper", outage_grace_seconds=600)
+    sandbox = await world.client.claim("pool", namespace=world.namespace)
+    witness = (await eventually(world.member_names)).pop()
+    await world.stop("claimer")
+
+    # Nobody holds the witness, so nothing delays its end.
+    for name, seconds in ((sandbox.name, 1), (witness, 2)):
+        due = {"spec": {"shutdownTime": format_time(time.time() + seconds)}}
+        await world.kube.patch(SANDBOXES, world.namespace, name, due)
+    await world.wait_until_gone(SANDBOXES, witness)
+    assert await world.sandbox(sandbox.name)
+    await world.start("claimer")
+
+    await eventually(lambda: world.events("deadline_postponed"))
+    await sandbox.refresh()
+    assert (sandbox.state, sandbox.expires_at.timestamp() > time.time() + 500) == ("running", True)
+    await sandbox.extend(0.1, shorten=True)
+    await world.wait_for_state(sandbox.id, "ended", "expired")
