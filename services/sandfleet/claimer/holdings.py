@@ -7,7 +7,9 @@ from functools import partial
 
 from sandfleet.claimer.catching_up import CatchingUp
 from sandfleet.claimer.hosts import CLUSTER_REMOVED, Hosts
+from sandfleet.claimer.lifetime import retained_until
 from sandfleet.claimer.locks import Claimable, read_claimable
+from sandfleet.claimer.owners import Owners
 from sandfleet.claimer.peers import Peers
 from sandfleet.claimer.records import ClaimKey, Record
 from sandfleet.claimer.settings import ClaimerSettings
@@ -15,6 +17,7 @@ from sandfleet.claimer.unstored import Endings, is_stored
 from sandfleet.kube import HUB, Conflict, Json, Key, KubeError, NotFound, clock
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages import subjects
+from sandfleet.messages.base import moment
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import SandboxInfo, State
@@ -33,7 +36,8 @@ class Holdings:
     """A claimer tells its peers of a write before it answers, so the caller's next request, whichever
     claimer gets it, sees that write. The watcher brings the same news a little later."""
 
-    def __init__(self, runtime: Runtime[ClaimerSettings], peers: Peers, hosts: Hosts) -> None:
+    def __init__(self, runtime: Runtime[ClaimerSettings], peers: Peers, hosts: Hosts, owners: Owners) -> None:
+        self._owners = owners
         self._hosts = hosts
         self._runtime = runtime
         self._peers = peers
@@ -105,6 +109,8 @@ class Holdings:
         now, holder = clock.now(), sandbox.holder
         info = sandbox.ending(now, "deleted") if sandbox.state(now) is State.ENDED else sandbox.summary(now)
         if info.state != State.ENDED:
+            if sandbox.awaits_retention:  # What the janitor is about to write.
+                info.expires_at = moment(retained_until(sandbox, self._owners.policy(info.owner), now))
             if sandbox.in_setup:
                 info.state, info.ip, info.expires_at = State.STARTING, None, None
             elif holder and with_token:
@@ -206,10 +212,10 @@ class Holdings:
 def _slim(obj: Json) -> Json:
     """All that `Claimable` reads."""
     spec = obj["spec"]
-    fields = ["shutdownTime", "pauseTime", "paused"]
+    fields = ["shutdownTime", "pauseTime", "paused", "volumeClaimTemplates"]
     container_fields = ["image"]
     if agent_of(spec) is not None:
-        fields += ["agent", "runtimes", "volumeClaimTemplates"]
+        fields += ["agent", "runtimes"]
         container_fields += ["name", "resources"]
     containers = [_only(each, container_fields) for each in containers_of(spec.get("template"))]
     return {
