@@ -12,6 +12,7 @@ from pydantic import AfterValidator
 from sandfleet.kube import HUB, Conflict, Forbidden, Json, Kube
 from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES
 from sandfleet.pod_keeper.callers import CALLERS, Callers
+from sandfleet.pod_keeper.ipv6_internet import ipv6_internet
 from sandfleet.resources import names
 from sandfleet.runtime.settings import ShardSettings
 
@@ -45,7 +46,7 @@ class NetworkSettings(ShardSettings):
     blocked_ranges: Ranges = ""
     """Public ranges that sandboxes must not reach either, comma-separated."""
     allowed_ranges: Ranges = ""
-    """Ranges that they may reach besides the IPv4 internet."""
+    """Ranges that they may reach besides the internet."""
     dns_ranges: Ranges = "169.254.20.10/32"
     """Name servers besides the pods of kube-system."""
     hub_ranges: Ranges = ""
@@ -55,14 +56,16 @@ class NetworkSettings(ShardSettings):
 def policy_spec(
     settings: NetworkSettings, cluster: str, api_servers: Iterable[str], *, hub_ranges: Iterable[Network] = ()
 ) -> Json:
-    blocked = [*parse_ranges(settings.blocked_ranges), *map(ipaddress.ip_network, api_servers)]
-    internet = _block(
-        ipaddress.ip_network("0.0.0.0/0"), [*map(ipaddress.ip_network, NOT_THE_INTERNET), *blocked]
-    )
+    own = [ipaddress.ip_network(each) for each in api_servers]
+    blocked = [*parse_ranges(settings.blocked_ranges), *own]
+    closed = [*map(ipaddress.ip_network, NOT_THE_INTERNET), *blocked]
+    internet = [
+        _block(*each) for each in [(ipaddress.ip_network("0.0.0.0/0"), closed), *ipv6_internet(own, closed)]
+    ]
     name_servers = [_namespace("kube-system"), *(_block(each) for each in parse_ranges(settings.dns_ranges))]
     egress = [
         {"to": name_servers, "ports": [{"port": 53, "protocol": each} for each in ("UDP", "TCP")]},
-        {"to": [internet, *(_block(each, blocked) for each in parse_ranges(settings.allowed_ranges))]},
+        {"to": [*internet, *(_block(each, blocked) for each in parse_ranges(settings.allowed_ranges))]},
     ]
     if cluster == HUB:
         ours = {"key": names.COMPONENT_LABEL, "operator": "In", "values": list(CALLERS)}
