@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from pydantic import Field
 
-from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Rejected, clock
+from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Rejected, WebhookFailed, clock
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import FINAL_PHASES, PODS
 from sandfleet.pod_keeper.deadlines import Deadlines, next_deadline
@@ -255,7 +255,7 @@ class PodKeeper:
             return None
         try:
             await self._fences.ensure(kube, cluster, namespace)
-        except (Forbidden, Denied, Rejected) as error:
+        except (Forbidden, Denied, Rejected, WebhookFailed) as error:
             raise Blocked(POD_CREATE_FAILED, f"it needs its NetworkPolicy first: {error}") from error
         try:
             template = await fetch_template(kube, namespace, whole["spec"])
@@ -276,7 +276,7 @@ class PodKeeper:
             if sandbox.phase == "Resuming":
                 return await self._fail_resume(sandbox, POD_REFUSED, str(error))
             return Observation("Failed", "InvalidTemplate", str(error))
-        except (Forbidden, Denied) as error:
+        except (Forbidden, Denied, WebhookFailed) as error:
             if sandbox.phase == "Resuming" and isinstance(error, Forbidden) and not is_out_of_quota(error):
                 return await self._fail_resume(sandbox, POD_REFUSED, str(error))
             raise Blocked(POD_CREATE_FAILED, str(error)) from error
