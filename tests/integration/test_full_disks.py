@@ -26,11 +26,11 @@ pytestmark = pytest.mark.skipif(uses_containers(), reason="it needs nats-server 
 
 async def test_with_nats_disk_full_release_works_at_every_door_and_doctor_fails(world):
     async with nats_on_a_small_disk(world) as fill_disk:
-        await world.full_pool(8)
+        await world.full_pool(8, agent={})
         await world.full_pool(0, "empty")
         e2b = await sdk_variables(world)
         held = {
-            name: (await world.claim(name, batch=name, labels={"way": name}))["sandbox"]
+            name: (await world.claim(name, batch=name, labels={"way": name}, skipInitRuntime=True))["sandbox"]
             for name in ("id", "claim", "selector", "batch", "admin", "e2b", "kubectl", "later")
         }
         waiting = [

@@ -42,7 +42,7 @@ async def nats_on_a_small_disk(world):
         await eventually(lambda: world.nats.is_connected and world.bus.connected)
         await world.wait_until_healthy()
         yield fill
-        shutil.rmtree(store)
+        shutil.rmtree(store / "jetstream")
         shutil.copytree(disk / "jetstream", store / "jetstream")
     finally:
         server.kill()
