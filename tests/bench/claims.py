@@ -9,8 +9,9 @@ import os
 import statistics
 
 from sandfleet.resources.names import SANDBOXES
+from tests.bench.landings import watching_landings
 from tests.bench.report import timed, verdict
-from tests.bench.sides import WAYS, Sides, print_ratios, stock_for
+from tests.bench.sides import WAYS, Sides, Times, figure_of, print_ratios, stock_for, timed_claims
 
 SINGLES = 1000
 BURST = 1000
@@ -23,7 +24,7 @@ def p99(seconds):
     return statistics.quantiles(seconds, n=100)[-1]
 
 
-async def rates(sides, warm, rounds):
+async def burst_times(sides, warm, rounds, landings):
     async def patch_burst(names):
         names = iter(names)
 
@@ -31,25 +32,23 @@ async def rates(sides, warm, rounds):
             for name in names:
                 await sides.patch(name)
 
-        await asyncio.gather(*(connection() for _ in range(CONNECTIONS)))
-
-    async def burst_of(claim):
-        await asyncio.gather(*(claim() for _ in range(BURST)))
+        seconds = await timed(asyncio.gather(*(connection() for _ in range(CONNECTIONS))))
+        return Times(seconds, seconds)
 
     # A claim ends the tracking of field managers, so patching claimed sandboxes shows what that saves.
     claimed = sides.note_versions(await sides.world.objects(SANDBOXES, "sandfleet.io/claim"))
     bursts = [
         lambda: patch_burst(warm),
         lambda: patch_burst(claimed[:BURST]),
-        lambda: burst_of(sides.claim_by_request),
-        lambda: burst_of(sides.claim_by_client),
+        lambda: timed_claims(landings, sides.claim_by_request, BURST),
+        lambda: timed_claims(landings, sides.claim_by_client, BURST),
     ]
     found = [[] for _ in bursts]
     for _ in range(rounds):
-        for burst, per_second in zip(bursts, found, strict=True):
+        for burst, times in zip(bursts, found, strict=True):
             await sides.settle()
-            per_second.append(BURST / await timed(burst()))
-    return [statistics.median(per_second) for per_second in found]
+            times.append(await burst())
+    return [figure_of(times, statistics.median) for times in found]
 
 
 async def idle_writes(sides):
@@ -76,14 +75,20 @@ async def measure(world, rounds):
     samples = await sides.singles(warm, SINGLES)
     for name, figure, most in (("median", statistics.median, MOST_MEDIAN), ("p99", p99, MOST_P99)):
         print(f"\nOne at a time, {name} of {SINGLES} (target: at most {most}x)")
-        patch, *claims = map(figure, samples)
+        patch, *claims = (figure_of(times, figure) for times in samples)
         print_ratios(patch, claims, most)
 
-    patches, untracked, *claims = await rates(sides, warm, rounds)
+    async with watching_landings(world.kube) as landings:
+        bursts = await burst_times(sides, warm, rounds, landings)
+    patches, untracked, *claims = (BURST / times.landed for times in bursts)
     print(f"\n{BURST} at once, median of {rounds} rounds (target: at least {LEAST_RATE:.0%})")
     print(f"  {f'patch, {CONNECTIONS} connections':<22}{patches:6.0f} /s")
-    for way, rate in zip(WAYS, claims, strict=True):
-        print(f"  {way:<22}{rate:6.0f} /s  {rate / patches:5.0%}  {verdict(rate >= LEAST_RATE * patches)}")
+    for way, rate, times in zip(WAYS, claims, bursts[2:], strict=True):
+        replies = BURST / times.replied
+        print(
+            f"  {way:<22}{rate:6.0f} /s  {rate / patches:5.0%}  {verdict(rate >= LEAST_RATE * patches)}"
+            f"; the replies {replies:.0f} /s  {replies / patches:.0%}"
+        )
 
     shares = " and ".join(f"{rate / untracked:.0%}" for rate in claims)
     print(f"  Without managedFields the patch makes {untracked:.0f} /s, of which the claims are {shares}")

@@ -12,8 +12,8 @@ from e2b import Sandbox
 
 from sandfleet.envd.pod import AGENT_PORT
 from sandfleet.kube.resource import PODS, VOLUMES
-from tests.bench.claims import timed
-from tests.bench.report import verdict
+from tests.bench.landings import watching_landings
+from tests.bench.report import timed, verdict
 from tests.support.agent_pools import agent_spec, claim, misleading_variables, sdk_variables
 from tests.support.waiting import eventually_equal
 
@@ -22,17 +22,18 @@ REQUESTS = 2000
 BLOCK = 100
 
 
-def first_output(pool):
-    """Seconds until the create returns, and until the output arrives."""
+def first_output(pool, landings, loop):
+    """Seconds until the create returns, and until both the output and the claim's last write are there."""
     started, heard = time.perf_counter(), []
     with Sandbox.create(pool) as sandbox:
         created = time.perf_counter() - started
         done = sandbox.commands.run("echo hello", on_stdout=lambda _: heard.append(time.perf_counter()))
+        landed = asyncio.run_coroutine_threadsafe(landings.of(sandbox.sandbox_id), loop).result()
     assert done.stdout == "hello\n"
-    return created, heard[0] - started
+    return created, max(heard[0], landed) - started
 
 
-async def creates(world, count):
+async def creates(world, count, landings):
     async def leftovers():
         """Of the sandbox before, whose removal would slow either side."""
         return [len([each async for each in world.kube.items(kind)]) - STOCK for kind in (PODS, VOLUMES)]
@@ -42,7 +43,7 @@ async def creates(world, count):
         for pool, seconds in samples.items():
             await world.wait_until_full(STOCK, "warm")
             await eventually_equal(leftovers, [0, 0])
-            seconds.append(await asyncio.to_thread(first_output, pool))
+            seconds.append(await asyncio.to_thread(first_output, pool, landings, asyncio.get_running_loop()))
     return {
         pool: [*map(statistics.median, zip(*seconds[1:], strict=True))] for pool, seconds in samples.items()
     }
@@ -74,7 +75,8 @@ async def measure(world, count):
     await world.apply_pool(STOCK, "warm", **agent_spec(claimDefaults={"wait": False}))
     await world.apply_pool(0, "cold", **agent_spec())
 
-    medians = await creates(world, count)
+    async with watching_landings(world.kube) as landings:
+        medians = await creates(world, count, landings)
     print(f"{os.cpu_count()} cores\n\nSandbox.create() to a command's first output, median of {count}")
     for pool, (created, output) in medians.items():
         print(f"  {pool:<8}{output * 1000:7.1f} ms, of which the create takes {created * 1000:.1f}")

@@ -7,6 +7,7 @@ import statistics
 import time
 from collections import Counter
 
+from tests.bench.landings import watching_landings
 from tests.bench.report import verdict
 from tests.support.fleet_pools import FleetPool
 
@@ -23,17 +24,17 @@ class Bench:
     def __init__(self, fleet, pool):
         self.fleet, self.pool, self.numbers = fleet, pool, itertools.count()
 
-    async def claim(self, **fields):
+    async def claim(self, landings, cluster):
         started = time.perf_counter()
-        reply = await self.fleet.claim(f"job-{next(self.numbers)}", **fields)
-        assert reply["status"] == "claimed", reply
-        return time.perf_counter() - started, reply["sandbox"]["cluster"]
+        reply = await self.fleet.claim(f"job-{next(self.numbers)}")
+        assert reply.get("sandbox", {}).get("cluster") == cluster, reply
+        await landings.of(reply["sandbox"]["id"])
+        return time.perf_counter() - started
 
     async def singles(self, cluster):
         """With the pool scaler stopped, so that no refill disturbs them."""
-        samples = [await self.claim() for _ in range(SINGLES)]
-        assert {served for _, served in samples} == {cluster}
-        return [seconds for seconds, _ in samples]
+        async with watching_landings(self.pool.kubes[cluster]) as landings:
+            return [await self.claim(landings, cluster) for _ in range(SINGLES)]
 
     async def in_one_cluster(self):
         await self.pool.apply(SINGLES, annotations={})
@@ -81,11 +82,14 @@ async def measure(fleet):
     started = time.perf_counter()
     options = {"namespace": fleet.namespace, "timeout_seconds": FILL_SECONDS}
 
-    async def claim():
+    async def claim(landings):
         sandbox = await fleet.client.claim("pool", **options)
+        await landings.of(sandbox.id)
         return time.perf_counter() - started, sandbox.cluster, sandbox.id
 
-    seconds, clusters, ids = zip(*await asyncio.gather(*(claim() for _ in range(BURST))), strict=True)
+    async with watching_landings(*bench.pool.kubes.values()) as landings:
+        samples = await asyncio.gather(*(claim(landings) for _ in range(BURST)))
+    seconds, clusters, ids = zip(*samples, strict=True)
     assert len(set(ids)) == BURST
     print(f"\n{BURST} claims at once on {sum(WARM)} warm sandboxes, with refill running")
     p99 = statistics.quantiles(seconds, n=100)[-1]

@@ -4,7 +4,7 @@ import gc
 import statistics
 import time
 
-from tests.bench.sides import Sides, print_ratios, stock_for
+from tests.bench.sides import Sides, figure_of, print_ratios, stock_for
 from tests.support.waiting import eventually
 
 SINGLES = 200
@@ -28,7 +28,8 @@ async def measure(world):
     await world.scale(GROWN_SIZE)
     await eventually(is_refilling)
     before, began = await pods_made(), time.monotonic()
-    patch, *claims = map(statistics.median, await sides.singles(warm, SINGLES, under_load=True))
+    samples = await sides.singles(warm, SINGLES, under_load=True)
+    patch, *claims = (figure_of(times, statistics.median) for times in samples)
     rate = (await pods_made() - before) / (time.monotonic() - began)
     assert (await world.pool())["status"]["replicas"] < GROWN_SIZE, "the refill ended before the claims did"
     print(f"While the pool gains {rate:.0f} Pods a second, median of {SINGLES} (target: at most {MOST}x)")

@@ -7,7 +7,7 @@ import statistics
 
 from sandfleet.runtime.service import service_names
 from tests.bench.report import heap_megabytes, resident_megabytes, verdict
-from tests.bench.sides import WAYS, Sides
+from tests.bench.sides import WAYS, Sides, figure_of
 
 SINGLES = 300
 SMALL_SIZE, POOLS, POOL_SIZE = 1000, 100, 100
@@ -24,7 +24,7 @@ async def medians(sides):
     warm = sides.note_versions(await world.pool_members("patched"))
     gc.freeze()
     await sides.settle()
-    found = [statistics.median(seconds) for seconds in await sides.singles(warm, SINGLES)]
+    found = [figure_of(times, statistics.median).landed for times in await sides.singles(warm, SINGLES)]
     await world.client.release(selector="sandfleet.io/claim")
     await world.start("pool-scaler")
     return found
@@ -37,7 +37,7 @@ async def churn(sides, sizes, claims):
 
         async def caller(turns=turns):
             for _ in turns:
-                await (await sides.claim_by_client()).release()
+                await sides.world.client.release(await sides.claim_by_client())
 
         await asyncio.gather(*(caller() for _ in range(AT_ONCE)))
         await sides.wait_for_stock(sizes)

@@ -1,15 +1,28 @@
-"""The two sides of each comparison of claims: a warm claim, and a bare guarded patch."""
+"""The two sides of each comparison of claims: a warm claim, and a bare guarded patch.
+
+A claim's time ends when both of its writes have landed: the Sandbox's lock, and then the Pod's labels.
+"""
 
 import asyncio
 import itertools
+import time
+from typing import NamedTuple
 
 from sandfleet.resources.names import SANDBOXES
+from tests.bench.landings import watching_landings
 from tests.bench.report import timed, verdict
 from tests.support.waiting import eventually
 
 BLOCK = 20
 WAYS = ("claim, api.claim", "claim, Python client")
 FILL_SECONDS = 1800
+
+
+class Times(NamedTuple):
+    """Seconds until every write has landed, and until the caller has its reply."""
+
+    landed: float
+    replied: float
 
 
 class Sides:
@@ -52,25 +65,34 @@ class Sides:
     async def claim_by_request(self):
         result = await self.world.claim(f"job-{next(self._numbers)}", pool=next(self.pools))
         assert result["status"] == "claimed", result
+        return result["sandbox"]["id"]
 
     async def claim_by_client(self):
-        return await self.world.client.claim(next(self.pools), namespace=self.world.namespace)
+        return (await self.world.client.claim(next(self.pools), namespace=self.world.namespace)).id
+
+    async def timed_patch(self, name):
+        seconds = await timed(self.patch(name))
+        return Times(seconds, seconds)
 
     async def singles(self, patched, count, *, under_load=False):
-        """The seconds of so many patches, and of claims in each of `WAYS`, after a block to warm up.
+        """The `Times` of so many patches, and of claims in each of `WAYS`, after a block to warm up.
 
         They take turns in blocks, so that what trails one call falls on the next of its own kind.
-        The marks that claims leave to be written on their Pods would slow the patches, and are awaited.
         """
         names = itertools.cycle(patched)
-        calls = [lambda: self.patch(next(names)), self.claim_by_request, self.claim_by_client]
-        samples = [[] for _ in calls]
-        for _ in range(1 + count // BLOCK):
-            if not under_load:
-                await self.settle()
-            for call, seconds in zip(calls, samples, strict=True):
-                seconds += [await timed(call()) for _ in range(BLOCK)]
-        return [seconds[BLOCK:] for seconds in samples]
+        async with watching_landings(self.world.kube) as landings:
+            calls = [
+                lambda: self.timed_patch(next(names)),
+                lambda: timed_claims(landings, self.claim_by_request),
+                lambda: timed_claims(landings, self.claim_by_client),
+            ]
+            samples = [[] for _ in calls]
+            for _ in range(1 + count // BLOCK):
+                if not under_load:
+                    await self.settle()
+                for call, times in zip(calls, samples, strict=True):
+                    times += [await call() for _ in range(BLOCK)]
+        return [times[BLOCK:] for times in samples]
 
     async def settle(self):
         """Until the watcher has published all that was written, and the pod keeper has nothing left to do."""
@@ -86,11 +108,29 @@ class Sides:
         await eventually(is_quiet, 300)
 
 
+async def timed_claims(landings, claim, at_once=1):
+    """`claim` returns its sandbox's id."""
+    started = time.perf_counter()
+    ids = await asyncio.gather(*(claim() for _ in range(at_once)))
+    replied = time.perf_counter()
+    landed = max([await landings.of(each) for each in ids])
+    return Times(max(landed, replied) - started, replied - started)
+
+
+def figure_of(samples, figure):
+    """Such as the median, of each of the `Times`."""
+    return Times(*map(figure, zip(*samples, strict=True)))
+
+
 def stock_for(singles):
     return len(WAYS) * (BLOCK + singles)
 
 
 def print_ratios(patch, claims, most):
-    print(f"  {'bare guarded patch':<22}{patch * 1000:7.2f} ms")
+    print(f"  {'bare guarded patch':<22}{patch.landed * 1000:7.2f} ms")
     for way, claim in zip(WAYS, claims, strict=True):
-        print(f"  {way:<22}{claim * 1000:7.2f} ms  {claim / patch:.2f}x  {verdict(claim <= most * patch)}")
+        landed, replied = (seconds / patch.landed for seconds in claim)
+        print(
+            f"  {way:<22}{claim.landed * 1000:7.2f} ms  {landed:.2f}x  {verdict(landed <= most)}"
+            f"; the reply after {claim.replied * 1000:.2f} ms  {replied:.2f}x"
+        )
