@@ -55,6 +55,11 @@ async def test_a_pod_is_protected_before_its_claim_and_a_budget_can_select_it_by
     await world.apply(
         BUDGETS, "PodDisruptionBudget", "ours", spec={"selector": selector, "minAvailable": 10**6}
     )
+
+    async def selected():
+        return (await world.kube.get(BUDGETS, world.namespace, "ours"))["status"]["currentHealthy"]
+
+    await eventually_equal(selected, 1)
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
     with pytest.raises(KubeError, match="disruption budget"):
         await world.kube.call("POST", PODS.path(world.namespace, name, "eviction"), eviction)
