@@ -265,6 +265,7 @@ services:
     - blocked_ranges
     - allowed_ranges
     - dns_ranges
+    - resolv_conf
     - hub_ranges
     - workers
     - agent_image
@@ -284,6 +285,15 @@ services:
         verbs:
         - get
         resourceNames:
+        - kubernetes
+      - apiGroups:
+        - ''
+        resources:
+        - services
+        verbs:
+        - get
+        resourceNames:
+        - kube-dns
         - kubernetes
       - apiGroups:
         - cluster.clusterpedia.io

@@ -49,8 +49,10 @@ def _describe(service: Service) -> Json:
 def by_scope(rules: list[Json]) -> Json:
     def is_cluster_wide(rule: Json) -> bool:
         plural = rule["resources"][0].partition("/")[0]
-        # The API server's own addresses are in the namespace `default`.
-        return plural in CLUSTER_WIDE or (plural == "endpointslices" and "resourceNames" in rule)
+        # The API server's and the resolver's addresses are in `default` and `kube-system`.
+        return plural in CLUSTER_WIDE or (
+            plural in ("endpointslices", "services") and "resourceNames" in rule
+        )
 
     return {
         "cluster": [rule for rule in rules if is_cluster_wide(rule)],

@@ -5,12 +5,14 @@ import contextlib
 import ipaddress
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 from pydantic import AfterValidator
 
 from sandfleet.kube import HUB, Conflict, Forbidden, Json, Kube
 from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES
+from sandfleet.pod_keeper import resolvers
 from sandfleet.pod_keeper.callers import CALLERS, Callers
 from sandfleet.pod_keeper.ipv6_internet import ipv6_internet
 from sandfleet.resources import names
@@ -48,13 +50,20 @@ class NetworkSettings(ShardSettings):
     allowed_ranges: Ranges = ""
     """Ranges that they may reach besides the internet."""
     dns_ranges: Ranges = "169.254.20.10/32"
-    """Name servers besides the pods of kube-system."""
+    """Name servers besides the cluster's own and the pods of kube-system."""
+    resolv_conf: Path = Path("/etc/resolv.conf")
+    """Names the hub's resolver, if a kubelet wrote it."""
     hub_ranges: Ranges = ""
     """Where members see the gateway and the claimer come from. By default their Pods and nodes."""
 
 
 def policy_spec(
-    settings: NetworkSettings, cluster: str, api_servers: Iterable[str], *, hub_ranges: Iterable[Network] = ()
+    settings: NetworkSettings,
+    cluster: str,
+    api_servers: Iterable[str],
+    *,
+    hub_ranges: Iterable[Network] = (),
+    resolver: Iterable[resolvers.Address] = (),
 ) -> Json:
     own = [ipaddress.ip_network(each) for each in api_servers]
     blocked = [*parse_ranges(settings.blocked_ranges), *own]
@@ -62,7 +71,8 @@ def policy_spec(
     internet = [
         _block(*each) for each in [(ipaddress.ip_network("0.0.0.0/0"), closed), *ipv6_internet(own, closed)]
     ]
-    name_servers = [_namespace("kube-system"), *(_block(each) for each in parse_ranges(settings.dns_ranges))]
+    dns_ranges = dict.fromkeys([*parse_ranges(settings.dns_ranges), *map(ipaddress.ip_network, resolver)])
+    name_servers = [_namespace("kube-system"), *map(_block, dns_ranges)]
     egress = [
         {"to": name_servers, "ports": [{"port": 53, "protocol": each} for each in ("UDP", "TCP")]},
         {"to": [*internet, *(_block(each, blocked) for each in parse_ranges(settings.allowed_ranges))]},
@@ -133,7 +143,9 @@ class Fences:
         ) or ()
         api_servers = (ip for each in endpoints for ip in each["addresses"])
         hub_ranges = [] if cluster == HUB else await self._hub_ranges()
-        spec = policy_spec(self._settings, cluster, api_servers, hub_ranges=hub_ranges)
+        own = resolvers.in_own_pod(self._settings.resolv_conf) if cluster == HUB else []
+        resolver = own or await resolvers.in_cluster(kube)
+        spec = policy_spec(self._settings, cluster, api_servers, hub_ranges=hub_ranges, resolver=resolver)
         if present is None:
             meta = {"namespace": namespace, "name": NAME, "labels": {names.MANAGED_BY_LABEL: names.MANAGER}}
             with contextlib.suppress(Conflict):

@@ -1,5 +1,13 @@
-from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES, NODES, PODS, SECRETS, VOLUME_CLAIMS
-from sandfleet.pod_keeper import network
+from sandfleet.kube.resource import (
+    ENDPOINT_SLICES,
+    NETWORK_POLICIES,
+    NODES,
+    PODS,
+    SECRETS,
+    SERVICES,
+    VOLUME_CLAIMS,
+)
+from sandfleet.pod_keeper import network, resolvers
 from sandfleet.pod_keeper.keeper import PodKeeper, PodKeeperSettings
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
 from sandfleet.runtime import endings, serving
@@ -35,6 +43,7 @@ SERVICE = Service(
         Rule(NETWORK_POLICIES, ("create",)),
         Rule(NETWORK_POLICIES, ("get", "patch"), names=(network.NAME,)),
         Rule(ENDPOINT_SLICES, ("get",), names=(network.API_SERVER_SLICE,)),
+        Rule(SERVICES, ("get",), names=(resolvers.DNS_SERVICE, resolvers.API_SERVICE)),
     ),
     system_rights=(
         Rule(PODS, ("list",)),

@@ -1,5 +1,6 @@
 import re
 import time
+from collections.abc import Iterable
 
 from sandfleet.kube import Json
 from sandfleet.messages.labels import quoted
@@ -8,7 +9,9 @@ from sandfleet.reflector.items import Item
 from sandfleet.reflector.job import Job, Refused, Superseded
 from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.policy import Policy
+from sandfleet.reflector.references import Need, needs_in
 from sandfleet.resources import names
+from sandfleet.resources.last_good import last_good
 from sandfleet.resources.registration.errors import suggestion
 
 
@@ -22,6 +25,11 @@ class SandboxSets(Kind):
     uses_others = True
     may_be_replaced = False
     dropped_annotations = (names.WITHDRAWN_ANNOTATION,)
+
+    def needs_of(self, copy: Json) -> Iterable[Need]:
+        """Also what its last good template uses, from which a stuck rollout refills."""
+        good = last_good(copy.get("status", {}))
+        return [*super().needs_of(copy), *needs_in(good.fields if good else {})]
 
     def exclusion(self, source: Json, job: Job) -> str | None:
         return super().exclusion(source, job) or (
