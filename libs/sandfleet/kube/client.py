@@ -252,12 +252,12 @@ class Kube:
     ) -> Json:
         if self._outage:
             raise Unavailable(self._outage)
-        interruption, is_write = asyncio.timeout(None), method != "GET"
-        timeout = timeout or (WRITE_TIMEOUT if is_write else READ_TIMEOUT)
+        interruption = asyncio.timeout(None)
+        timeout = timeout or (READ_TIMEOUT if method == "GET" else WRITE_TIMEOUT)
         try:
             async with interruption:
                 self._under_way.add(interruption)
-                with self._slow_writes.watching(interruption) if is_write else nullcontext():
+                with self._slow_writes.watching(interruption) if timeout is WRITE_TIMEOUT else nullcontext():
                     async with self._request(
                         method, path, body, query, content_type, timeout, accept
                     ) as response:
