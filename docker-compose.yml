@@ -58,11 +58,16 @@ x-service: &service
 services:
   nats:
     image: ${NATS_IMAGE:-nats:2.15.1-alpine}
-    command: [--config, /etc/nats/sandfleet.conf]
+    # The streams hold claims' variables and tokens, so they are encrypted, with a key in a volume of its own.
+    entrypoint: [sh, -ec]
+    command:
+      - |
+        [ -s /key/store ] || (umask 077 && head -c 32 /dev/urandom | sha256sum | cut -c 1-64 > /key/store)
+        STORE_KEY="k$$(cat /key/store)" exec nats-server --config /etc/nats/sandfleet.conf
     restart: unless-stopped
     configs:
       - {source: nats, target: /etc/nats/sandfleet.conf}
-    volumes: ["nats:/data"]
+    volumes: ["nats:/data", "nats-key:/key"]
     ports: ["127.0.0.1:4222:4222"]
     healthcheck:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
@@ -166,8 +171,9 @@ configs:
       port: 4222
       http: 127.0.0.1:8222
       max_payload: 8MB
-      jetstream { store_dir: /data }
+      jetstream { store_dir: /data, cipher: aes, key: $$STORE_KEY }
 
 volumes:
   nats:
+  nats-key:
   postgres:

@@ -27,15 +27,18 @@ RUN python3 -m compileall -q --invalidation-mode checked-hash sandfleet \
     && chmod -R a+rX sandfleet \
     && cp -R sandfleet /opt/light/lib/python3*/site-packages \
     && cp -R sandfleet /opt/sandfleet/lib/python3*/site-packages \
-    && /opt/light/bin/python -P bundle_agent.py
+    && /opt/light/bin/python -P bundle_agent.py \
+    && chmod -R g=u /opt/sandfleet
 
 FROM ${BASE}
 RUN apt-get update && apt-get install --yes --no-install-recommends bash ca-certificates git \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 1000 --user-group --create-home --shell /bin/bash user
+    && useradd --uid 1000 --user-group --create-home --shell /bin/bash user \
+    && chgrp -R 0 /home/user && chmod -R g=u /home/user
 COPY --from=build /opt/sandfleet-agent /opt/sandfleet-agent
-# The user's, so that `pip install` works and cells can import what it installs.
-COPY --from=build --chown=1000:1000 /opt/sandfleet /opt/sandfleet
+# The user's, so that `pip install` works and cells can import what it installs. Group 0 may write here and in
+# the home too, since OpenShift runs a container as an unknown user in that group.
+COPY --from=build --chown=1000:0 /opt/sandfleet /opt/sandfleet
 ENV PATH=/opt/sandfleet/bin:$PATH LANG=C.UTF-8
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 1000:1000

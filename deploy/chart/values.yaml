@@ -10,6 +10,8 @@ sandboxImage:
   tag: ""  # By default image.tag.
 # Names of Secrets in the release's namespace.
 imagePullSecrets: []
+# Leaves each pod's user and group to the cluster. On OpenShift that happens without it.
+assignedUserIds: false
 
 # With any, the services watch and have rights in these and the release's namespace alone. They must exist.
 watchedNamespaces: []
@@ -71,7 +73,10 @@ nats:
   tls:
     caSecret: ""  # Its ca.crt is what the services trust.
     clientSecret: ""  # Its tls.crt and tls.key are the services' client certificate.
-    serverSecret: ""  # The bundled server's tls.crt and tls.key, for sandfleet-nats.<namespace>.svc.
+    # The bundled server's tls.crt, tls.key and ca.crt, for sandfleet-nats.<namespace>.svc. By default self-signed.
+    serverSecret: ""
+    # Whether the bundled server also admits clients without TLS. Unset, only if the one that runs now does.
+    allowPlainText: null
   streamReplicas: 1
   # The rest is for the bundled server. Its image needs nats-server, sh, cat and sleep.
   image: nats:2.15.1-alpine

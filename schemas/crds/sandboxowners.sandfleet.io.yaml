@@ -58,6 +58,23 @@ spec:
                 minimum: 0
                 type: integer
                 description: How many it may hold at once, paused ones included.
+              fallbackMaxSandboxes:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: The same, for when neither maxSandboxes nor the default
+                  policy sets a limit.
+              revoked:
+                type: boolean
+                description: It may not claim, and nobody can reach its sandboxes,
+                  which stay.
+              revocations:
+                additionalProperties:
+                  pattern: ^[0-9a-f]{1,32}$
+                  type: string
+                type: object
+                description: By namespace, or * for all. A new value, in hex, gives
+                  the sandboxes that it holds there new tokens.
               maxLifetimeSeconds:
                 maximum: 2592000
                 minimum: 1

@@ -82,7 +82,7 @@ def installed(cluster, aloud):
             release.deploy("install")
         finally:
             _keep_pod_logs()
-    os.environ["NATS_URL"] = release.nats_url()
+    os.environ.update(release.admin_variables())
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The chart, installed with helm, and the ways in that its users have."""
 
 import base64
+import shlex
 import sys
 from pathlib import Path
 
@@ -48,7 +49,13 @@ def secret(name):
 
 
 def nats_url(user="admin"):
-    return f"nats://{user}:{secret('sandfleet-nats-users')[user]}@{address('nats', 4222)}"
+    return f"tls://{user}:{secret('sandfleet-nats-users')[user]}@{address('nats', 4222)}"
+
+
+def admin_variables():
+    """As the first claim's instructions get them."""
+    printed = shlex.split(sandfleet("nats-env", f"--address={address('nats', 4222)}"))
+    return dict(word.split("=", 1) for word in printed if word != "export")
 
 
 def service_pods():

@@ -23,6 +23,7 @@ ON_CONTAINERS = (
 
 @pytest.fixture(scope="module")
 def docker(builder, cluster):
+    os.environ.pop("SANDFLEET_NATS_CA_DATA", None)  # The chart's, which would insist on TLS here too.
     node.start("dockerd", "--containerd=/run/containerd/containerd.sock", "--storage-driver=overlay2")
     node.wait_for(lambda: run("docker", "version"))
     for name in (images.SERVICES, images.NATS, images.POSTGRES):

@@ -89,7 +89,7 @@ def test_an_image_that_cannot_be_pulled_fails_the_claim_with_the_cause(client, n
 def test_a_new_tenant_claims_once_the_bundled_nats_has_taken_it_up(namespace):
     full_pool(namespace, images.SANDBOX, **WITH_AGENT)
 
-    printed = release.sandfleet("owners", "add", "tenant", seconds=300)
+    printed = release.sandfleet("owners", "add", "tenant", f"--namespaces={namespace}", seconds=300)
 
     [url] = [line.partition("=")[2].strip("'") for line in printed.splitlines() if "NATS_URL=" in line]
     with Client(url, owner="tenant") as tenant, claim(tenant, namespace) as sandbox:

@@ -38,11 +38,16 @@ def deploy_operator(namespace):
     account, url = f"--serviceaccount={namespace}:default", release.nats_url("shard-proxy")
     node.kubectl("create", "clusterrolebinding", namespace, "--clusterrole=view", account)
     node.kubectl("-n", namespace, "create", "rolebinding", "exec", "--clusterrole=edit", account)
-    node.kubectl(
-        "-n", namespace, "create", "secret", "generic", "shard-proxy", f"--from-literal=nats-url={url}"
-    )
+    ca = release.secret("sandfleet-nats-tls")["ca.crt"]
+    contents = (f"--from-literal=nats-url={url}", f"--from-literal=ca.crt={ca}")
+    node.kubectl("-n", namespace, "create", "secret", "generic", "shard-proxy", *contents)
     injected = release.sandfleet(
-        "shards", "inject", "-", f"--image={images.SERVICES}", input=yaml.safe_dump(workload)
+        "shards",
+        "inject",
+        "-",
+        f"--image={images.SERVICES}",
+        "--nats-ca-key=ca.crt",
+        input=yaml.safe_dump(workload),
     )
     node.apply(*yaml.safe_load_all(injected), config)
     node.kubectl("-n", namespace, "rollout", "status", "statefulset/operator", seconds=300)

@@ -9,7 +9,7 @@ from sandfleet.resources.names import LOCK_ANNOTATION
 from tests.e2e import images, node, pools, release
 from tests.e2e.pools import AGENT_PROBE, INJECT, claim, full_pool, output
 
-GENERATED = ("signing-keys", "nats-users", "postgresql", "search-tls")
+GENERATED = ("signing-keys", "nats-users", "nats-tls", "nats-store", "postgresql", "search-tls")
 
 
 @contextmanager

@@ -1,20 +1,25 @@
 """The chart on a real API server. No image runs there, so services run beside it with the chart's rights."""
 
 import asyncio
+import json
 import os
+import shlex
 
 import pytest
 
+from sandfleet.bus import NatsSecurity
 from sandfleet.cli.doctor import permissions
+from sandfleet.client import SandfleetError
 from sandfleet.client.connection import connect
 from sandfleet.devstack import Stack, StackOptions
 from sandfleet.devstack.credentials import Context, write_kubeconfig
-from sandfleet.kube import Resource
-from sandfleet.kube.resource import NAMESPACES, NETWORK_POLICIES, PODS, SECRETS, SERVICE_ACCOUNTS
+from sandfleet.kube import HUB, Resource
+from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, NETWORK_POLICIES, PODS, SECRETS, SERVICE_ACCOUNTS
 from sandfleet.resources import generated, names
 from sandfleet.resources.generated import read_secret
 from sandfleet.resources.offloading import FINALIZER
 from sandfleet.runtime.service import service_names
+from sandfleet.runtime.watching import Watch
 from tests.support.backends import ProcessNats
 from tests.support.chart import DEPLOY, FLEET, HOME, container_of, environment, helm, render
 from tests.support.nats_servers import NatsServer
@@ -86,6 +91,12 @@ async def installed(bare_stack):
         ours = [f"sandfleet-{name}" for name in service_names()]
         kinds = "clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts"
         await world.run("kubectl", "-n", HOME, "delete", "--ignore-not-found", "--wait=false", kinds, *ours)
+        for kinds, pattern in (
+            ("clusterroles,rolebindings", "-secrets"),
+            ("validatingadmissionpolicies,validatingadmissionpolicybindings", "sandfleet-"),
+        ):
+            listed = (await world.run("kubectl", "-n", HOME, "get", kinds, "-o", "name")).split()
+            await world.run("kubectl", "-n", HOME, "delete", *(name for name in listed if pattern in name))
         await world.run(
             "kubectl", "label", "namespace", HOME, "pod-security.kubernetes.io/enforce=restricted"
         )
@@ -134,25 +145,69 @@ async def test_an_upgrade_writes_the_tenants_accounts_anew(installed):
     assert await installed.secrets() == before
 
 
-async def test_its_nats_configuration_admits_each_user_and_a_tenant(installed, tmp_path):
-    url = (await installed.run("sandfleet", "owners", "add", "alice")).split()[1].removeprefix("NATS_URL=")
-    objects, secrets = render(VALUES), await installed.secrets()
-    (tmp_path / "tenants.conf").write_text(secrets[generated.NATS_TENANTS]["tenants.conf"])
-    bundled = objects["ConfigMap", "sandfleet-nats"]["data"]["nats.conf"].replace("/data", str(tmp_path))
-    bundled = "\n".join(line for line in bundled.splitlines() if "port: " not in line)
-    passwords = environment(objects["StatefulSet", "sandfleet-nats"], lambda name, key: secrets[name][key])
-    for config, env in (
-        (bundled, passwords),
-        (
-            f'jetstream {{ store_dir: "{tmp_path}" }}\n' + await installed.run("sandfleet", "nats-config"),
-            None,
-        ),
-    ):
-        with NatsServer(tmp_path, config, env=env) as server:
-            await eventually(server.is_listening)
-            users = [f"{user}:{password}" for user, password in secrets[generated.NATS_USERS].items()]
-            for user in (*users, url.removeprefix("nats://").partition("@")[0]):
-                await (await connect(f"nats://{user}@127.0.0.1:{server.port}")).close()
+def variables_in(printed):
+    return dict(word.split("=", 1) for word in shlex.split(printed) if word != "export")
+
+
+async def bundled_server(installed, directory):
+    """As the release's ConfigMap and Secrets make it."""
+    secrets = await installed.secrets()
+    for name, text in (secrets[generated.NATS_TENANTS] | secrets[generated.NATS_TLS]).items():
+        (directory / name).write_text(text)
+    config = (await installed.kube.get(CONFIG_MAPS, HOME, "sandfleet-nats"))["data"]["nats.conf"]
+    config = config.replace("/data", str(directory)).replace("/etc/nats", str(directory))
+    config = "\n".join(line for line in config.splitlines() if "port: " not in line)
+    env = environment(render(VALUES)["StatefulSet", "sandfleet-nats"], lambda name, key: secrets[name][key])
+    return NatsServer(directory, config, env=env)
+
+
+async def test_its_nats_admits_each_user_and_a_tenant_over_tls_alone(installed, tmp_path):
+    tenant = variables_in(await installed.run("sandfleet", "owners", "add", "alice"))
+    users = [f"{user}:{word}" for user, word in (await installed.secrets())[generated.NATS_USERS].items()]
+    users.append(tenant["NATS_URL"].partition("://")[2].partition("@")[0])
+
+    with await bundled_server(installed, tmp_path) as server:
+        await eventually(server.is_listening)
+        address = f"127.0.0.1:{server.port}"
+        admin = variables_in(await installed.run("sandfleet", "nats-env", "--address", address))
+        security = NatsSecurity(ca_data=admin["SANDFLEET_NATS_CA_DATA"])
+        assert tenant["SANDFLEET_NATS_CA_DATA"] == security.ca_data
+        for url in (admin["NATS_URL"], *(f"nats://{user}@{address}" for user in users)):
+            await (await connect(url, security)).close()
+        with pytest.raises(SandfleetError, match="print the bundled server's certificate"):
+            await connect(f"nats://{users[0]}@{address}")
+
+    own = f'jetstream {{ store_dir: "{tmp_path}/own" }}\n' + await installed.run("sandfleet", "nats-config")
+    with NatsServer(tmp_path, own) as server:
+        await eventually(server.is_listening)
+        for user in users:
+            await (await connect(f"nats://{user}@127.0.0.1:{server.port}")).close()
+
+
+async def test_an_upgrade_admits_clients_without_tls_until_it_is_told_not_to(installed, tmp_path):
+    async def upgrade(**tls):
+        values = VALUES | {"nats": {"tls": tls}}
+        await installed.helm("upgrade", "sandfleet", DEPLOY / "chart", "--force-conflicts", values=values)
+        config = (await installed.kube.get(CONFIG_MAPS, HOME, "sandfleet-nats"))["data"]["nats.conf"]
+        return "allow_non_tls: true" in config
+
+    await installed.kube.patch(CONFIG_MAPS, HOME, "sandfleet-nats", {"data": {"nats.conf": "port: 4222"}})
+    assert await upgrade() and await upgrade()
+    secrets = await installed.secrets()
+    with await bundled_server(installed, tmp_path) as server:
+        await eventually(server.is_listening)
+        url = f"nats://admin:{secrets[generated.NATS_USERS]['admin']}@127.0.0.1:{server.port}"
+        for ca in (None, secrets[generated.NATS_TLS]["ca.crt"]):
+            await (await connect(url, NatsSecurity(ca_data=ca))).close()
+
+    assert not await upgrade(allowPlainText=False)
+
+
+async def test_an_upgrade_stops_at_sandboxes_in_the_system_namespace(installed):
+    await installed.apply(names.SANDBOXES, "Sandbox", "here", HOME, spec={"templateRef": {"name": "a"}})
+    said = await installed.run("sandfleet", "install", "--secrets", expect=1)
+    await installed.kube.call("DELETE", names.SANDBOXES.path(HOME, "here"))
+    assert "Move their pools to another namespace" in said
 
 
 async def test_its_rights_serve_the_watched_namespaces_alone_and_sandboxes_get_their_policy(installed):
@@ -184,6 +239,21 @@ async def test_its_rights_serve_the_watched_namespaces_alone_and_sandboxes_get_t
     await eventually_equal(policy, ours)
     for name in ("sharder", "reflector", "route-keeper"):
         await eventually(lambda name=name: installed.is_ready(name))
+
+    async def watched_secrets():
+        need = Watch(installed.bus, HUB, SECRETS)
+        assert (await need.renew()).listed
+        stored = await installed.stored(need.stream, need.subject_filter)
+        return {each["object"]["metadata"]["name"] for each in map(json.loads, (m.body for m in stored))}
+
+    await eventually_equal(watched_secrets, set())
+    for namespace in WATCHED:
+        await installed.apply(SECRETS, "Secret", f"in-{namespace}", namespace)
+    await installed.apply(names.OFFLOADINGS, "NamespaceOffloading", "offloading", WATCHED[0], spec={})
+    await eventually_equal(watched_secrets, {f"in-{WATCHED[0]}"})
+    await installed.apply(SECRETS, "Secret", "later", WATCHED[0])
+    await eventually_equal(watched_secrets, {f"in-{WATCHED[0]}", "later"})
+    await installed.kube.call("DELETE", names.OFFLOADINGS.path(WATCHED[0], "offloading"))
     for name in set(installed.stack.running()) & set(service_names()):
         await installed.stop(name)
         assert (

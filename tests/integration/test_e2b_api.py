@@ -115,7 +115,7 @@ async def test_a_key_is_stored_hashed_listed_and_revoked(world):
     other = ("get", "secret", "-n", SYSTEM_NAMESPACE, "sandfleet-nats-tenants")
     assert "Forbidden" in await world.run(*as_service, *other, expect=1)
 
-    await world.run(*keys, "revoke", name)
+    await world.run(*keys, "revoke", name, "--keep-tokens")
 
     async def status():
         return (await ask(world, "GET", "/sandboxes", key))[0]

@@ -12,6 +12,7 @@ from sandfleet.kube.resource import CRDS, PODS, SECRETS
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYNC_RESOURCES
 from tests.support.clusters import b64, resource_states
 from tests.support.inventories import wipe
+from tests.support.stream_contents import all_stored
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import condition, pod_template
 
@@ -185,8 +186,9 @@ async def test_bad_configuration_shows_in_a_condition_and_runs_and_leaks_nothing
 
 async def assert_nowhere(fleet, *secrets):
     """G8, in NATS's storage, the database's and the logs."""
-    directory = fleet.stack.directory
-    files = [p for part in ("nats", "inventory", "postgres", "logs") for p in (directory / part).rglob("*")]
+    directory, in_nats = fleet.stack.directory, await all_stored(fleet.bus)
+    assert not [secret for secret in secrets if secret in in_nats]
+    files = [p for part in ("inventory", "postgres", "logs") for p in (directory / part).rglob("*")]
     for file in files:
         with contextlib.suppress(FileNotFoundError, IsADirectoryError):
             content = file.read_bytes()

@@ -10,6 +10,7 @@ from sandfleet.kube.resource import CONFIG_MAPS, ENDPOINT_SLICES, EVENTS, INGRES
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from tests.support.clusters import b64
 from tests.support.mirrors import ALLOW, MEMBER, SKIP, uid_of, until, version_of
+from tests.support.stream_contents import all_stored
 from tests.support.waiting import eventually_equal
 
 
@@ -165,10 +166,9 @@ async def test_g8_secret_data_never_reaches_nats_or_a_log(mirror):
 
     subject = f"sandfleet.objects.{MEMBER}.core.v1.secrets.{mirror.remote}.it"
     await until(lambda: fleet.stored(f"SANDFLEET_OBJECTS_{MEMBER}", subject), bool)
-    for path in [
-        *(fleet.stack.directory / "logs").glob("*.log"),
-        *(fleet.stack.directory / "nats").rglob("*.blk"),
-    ]:
+    in_nats = await all_stored(fleet.bus)
+    assert value not in in_nats and b64(value) not in in_nats
+    for path in (fleet.stack.directory / "logs").glob("*.log"):
         stored = path.read_bytes() if path.exists() else b""
         assert value.encode() not in stored and b64(value).encode() not in stored, path
 

@@ -60,13 +60,14 @@ async def test_a_tenant_uses_the_client_and_tail_for_itself_alone(world):
     for command in (["tail", "--owner", bob], ["tail", "--objects"], ["status"]):
         assert "NATS denied" in await world.run("sandfleet", *command, *as_alice, expect=1)
     listed = json.loads(await world.run("sandfleet", "owners", "list", "-o", "json"))["owners"]
-    assert {"owner": alice, "account": True, "namespaces": [world.namespace], "maxSandboxes": 2} in listed
+    limits = {"namespaces": [world.namespace], "maxSandboxes": 2, "fallbackMaxSandboxes": 100}
+    assert {"owner": alice, "account": True} | limits in listed
 
 
 async def test_a_tenant_reaches_nothing_of_another_by_any_subject_or_reply_subject(world):
     await world.full_pool(2)
     alice, bob = world.owner, f"{world.owner}-b"
-    url = await add_tenant(world, alice)
+    url = await add_tenant(world, alice, "--namespaces", world.namespace)
     without_permissions(world)
     overheard, denied = [], []
 
@@ -130,7 +131,7 @@ async def _count(world, owner):
 
 async def test_rotating_and_removing_a_tenant_disturb_no_claim_that_waits(world):
     await world.apply_pool(0)
-    url = await add_tenant(world, world.owner)
+    url = await add_tenant(world, world.owner, "--namespaces", world.namespace)
     async with AsyncClient(url, owner=world.owner) as client:
         waiting = asyncio.ensure_future(client.claim("pool", namespace=world.namespace))
         await world.wait_until_waiting(1)

@@ -71,14 +71,45 @@ def test_a_service_is_changed_or_left_out_by_itself():
     assert {name for _, name in before.keys() - after.keys()} == {"sandfleet-e2b-api"}
 
 
-def test_only_a_deployed_reflector_lets_the_watcher_read_secrets():
-    def watched(values):
-        return {
-            rule["resources"][0]
-            for rule in render(values)["ClusterRole", "sandfleet-watcher-namespaced"]["rules"]
-        }
+def test_no_service_is_bound_to_a_role_that_reads_secrets_without_naming_them():
+    objects = render({"services": FLEET})
+    bound = [obj["roleRef"] for (kind, _), obj in objects.items() if kind.endswith("RoleBinding")]
+    rules = [rule for ref in bound for rule in objects.get((ref["kind"], ref["name"]), {}).get("rules", ())]
+    unnamed = [rule for rule in rules if "secrets" in rule["resources"] and "resourceNames" not in rule]
+    assert {verb for rule in unnamed for verb in rule["verbs"]} == {"create"}
 
-    assert "secrets" in watched({"services": FLEET}) - watched({})
+
+def test_the_secrets_that_the_values_name_are_kept_from_the_services_too():
+    policy = str(render(PRODUCTION)["ValidatingAdmissionPolicy", "sandfleet-secrets"])
+    assert all(f"'{name}'" in policy for name in ("inventory", "sandboxes-tls", "sandfleet-signing-keys"))
+    assert "system:serviceaccount:sandfleet-system:sandfleet-claimer" in policy
+
+
+@pytest.mark.parametrize(
+    ("values", "options"),
+    [({}, ["--api-versions=security.openshift.io/v1"]), ({"assignedUserIds": True}, [])],
+)
+def test_where_user_ids_are_assigned_no_pod_asks_for_one(values, options):
+    objects = render({"services": FLEET} | values, *options)
+    pods = [
+        obj["spec"]["template"]["spec"] for (kind, _), obj in objects.items() if kind in (*WORKLOADS, "Job")
+    ]
+    assert len(pods) == len(load_services()) + 4
+    for pod in pods:
+        assert pod["securityContext"]["runAsNonRoot"]
+        assert not pod["securityContext"].keys() & {"runAsUser", "runAsGroup", "fsGroup"}
+
+
+def test_the_services_insist_on_tls_with_the_bundled_nats():
+    objects = render({})
+    settings = environment(objects["Deployment", "sandfleet-claimer"], secret)
+    assert settings["SANDFLEET_NATS_URL"].startswith("tls://") and settings["SANDFLEET_NATS_CA_FILE"]
+    assert "allow_non_tls" not in objects["ConfigMap", "sandfleet-nats"]["data"]["nats.conf"]
+
+
+def test_only_a_deployed_reflector_lets_the_watcher_read_secrets():
+    role = ("ClusterRole", "sandfleet-watcher-secrets")
+    assert role in render({"services": FLEET}) and role not in render({})
     assert (
         render({})["Deployment", "sandfleet-gateway"]["spec"]["template"]["spec"][
             "automountServiceAccountToken"

@@ -40,11 +40,26 @@ services:
         verbs:
         - get
       - apiGroups:
+        - sandfleet.io
+        resources:
+        - sandboxowners
+        verbs:
+        - get
+      - apiGroups:
         - cluster.clusterpedia.io
         resources:
         - pediaclusters
         verbs:
         - get
+      - apiGroups:
+        - rbac.authorization.k8s.io
+        resources:
+        - clusterroles
+        verbs:
+        - get
+        - bind
+        resourceNames:
+        - sandfleet-claimer-secrets
       namespaced:
       - apiGroups:
         - agents.kruise.io
@@ -89,11 +104,10 @@ services:
         - create
         - patch
       - apiGroups:
-        - ''
+        - rbac.authorization.k8s.io
         resources:
-        - secrets
+        - rolebindings
         verbs:
-        - get
         - create
     watcherRules:
       cluster: []
@@ -105,6 +119,36 @@ services:
       - secrets
       verbs:
       - get
+      resourceNames:
+      - sandfleet-agent-keys
+    - apiGroups:
+      - ''
+      resources:
+      - secrets
+      verbs:
+      - create
+    - apiGroups:
+      - rbac.authorization.k8s.io
+      resources:
+      - roles
+      verbs:
+      - get
+      - create
+      - patch
+      - escalate
+      resourceNames:
+      - sandfleet-volume-secrets
+    secretRules:
+    - apiGroups:
+      - ''
+      resources:
+      - secrets
+      verbs:
+      - get
+      - create
+    systemRoles:
+    - sandfleet-volume-secrets
+    - sandfleet-member-secrets
   cluster-synchro:
     shardedBy: cluster
     settings:
@@ -162,11 +206,16 @@ services:
       namespaced: []
     systemRules:
     - apiGroups:
-      - ''
+      - rbac.authorization.k8s.io
       resources:
-      - secrets
+      - roles
       verbs:
       - get
+      - create
+      - patch
+      - escalate
+      resourceNames:
+      - sandfleet-member-secrets
     - apiGroups:
       - coordination.k8s.io
       resources:
@@ -180,6 +229,9 @@ services:
       - leases
       verbs:
       - create
+    secretRules: []
+    systemRoles:
+    - sandfleet-member-secrets
   e2b-api:
     shardedBy: ''
     settings:
@@ -218,6 +270,8 @@ services:
       - get
       resourceNames:
       - sandfleet-api-keys
+    secretRules: []
+    systemRoles: []
   gateway:
     shardedBy: ''
     settings:
@@ -241,6 +295,8 @@ services:
       cluster: []
       namespaced: []
     systemRules: []
+    secretRules: []
+    systemRoles: []
   pod-keeper:
     shardedBy: namespace
     settings:
@@ -375,13 +431,14 @@ services:
       - secrets
       verbs:
       - get
-      - create
+      resourceNames:
+      - sandfleet-agent-keys
     - apiGroups:
       - ''
       resources:
       - secrets
       verbs:
-      - get
+      - create
     - apiGroups:
       - coordination.k8s.io
       resources:
@@ -403,6 +460,9 @@ services:
       - get
       resourceNames:
       - sandfleet-shards
+    secretRules: []
+    systemRoles:
+    - sandfleet-member-secrets
   pool-scaler:
     shardedBy: namespace
     settings:
@@ -475,12 +535,6 @@ services:
       namespaced: []
     systemRules:
     - apiGroups:
-      - ''
-      resources:
-      - secrets
-      verbs:
-      - get
-    - apiGroups:
       - coordination.k8s.io
       resources:
       - leases
@@ -501,6 +555,9 @@ services:
       - get
       resourceNames:
       - sandfleet-shards
+    secretRules: []
+    systemRoles:
+    - sandfleet-member-secrets
   reflector:
     shardedBy: namespace
     settings:
@@ -599,6 +656,15 @@ services:
         verbs:
         - get
         - create
+      - apiGroups:
+        - rbac.authorization.k8s.io
+        resources:
+        - clusterroles
+        verbs:
+        - get
+        - bind
+        resourceNames:
+        - sandfleet-reflector-secrets
       namespaced:
       - apiGroups:
         - ''
@@ -628,12 +694,6 @@ services:
         - ''
         resources:
         - configmaps
-        verbs:
-        - get
-      - apiGroups:
-        - ''
-        resources:
-        - secrets
         verbs:
         - get
       - apiGroups:
@@ -706,6 +766,12 @@ services:
         - persistentvolumeclaims
         verbs:
         - patch
+      - apiGroups:
+        - rbac.authorization.k8s.io
+        resources:
+        - rolebindings
+        verbs:
+        - create
     watcherRules:
       cluster:
       - apiGroups:
@@ -775,13 +841,6 @@ services:
       - apiGroups:
         - ''
         resources:
-        - secrets
-        verbs:
-        - list
-        - watch
-      - apiGroups:
-        - ''
-        resources:
         - persistentvolumeclaims
         verbs:
         - list
@@ -829,6 +888,15 @@ services:
       - get
       resourceNames:
       - sandfleet-shards
+    secretRules:
+    - apiGroups:
+      - ''
+      resources:
+      - secrets
+      verbs:
+      - get
+    systemRoles:
+    - sandfleet-member-secrets
   route-keeper:
     shardedBy: namespace
     settings:
@@ -870,12 +938,6 @@ services:
       namespaced: []
     systemRules:
     - apiGroups:
-      - ''
-      resources:
-      - secrets
-      verbs:
-      - get
-    - apiGroups:
       - coordination.k8s.io
       resources:
       - leases
@@ -896,6 +958,9 @@ services:
       - get
       resourceNames:
       - sandfleet-shards
+    secretRules: []
+    systemRoles:
+    - sandfleet-member-secrets
   search:
     shardedBy: ''
     settings:
@@ -938,6 +1003,8 @@ services:
       cluster: []
       namespaced: []
     systemRules: []
+    secretRules: []
+    systemRoles: []
   sharder:
     shardedBy: ''
     settings:
@@ -1051,6 +1118,8 @@ services:
       - leases
       verbs:
       - create
+    secretRules: []
+    systemRoles: []
   watcher:
     shardedBy: cluster
     settings:
@@ -1110,6 +1179,15 @@ services:
         - pediaclusters
         verbs:
         - get
+      - apiGroups:
+        - rbac.authorization.k8s.io
+        resources:
+        - clusterroles
+        verbs:
+        - get
+        - bind
+        resourceNames:
+        - sandfleet-watcher-secrets
       namespaced:
       - apiGroups:
         - agents.kruise.io
@@ -1146,16 +1224,16 @@ services:
         verbs:
         - list
         - watch
+      - apiGroups:
+        - rbac.authorization.k8s.io
+        resources:
+        - rolebindings
+        verbs:
+        - create
     watcherRules:
       cluster: []
       namespaced: []
     systemRules:
-    - apiGroups:
-      - ''
-      resources:
-      - secrets
-      verbs:
-      - get
     - apiGroups:
       - coordination.k8s.io
       resources:
@@ -1169,6 +1247,16 @@ services:
       - leases
       verbs:
       - create
+    secretRules:
+    - apiGroups:
+      - ''
+      resources:
+      - secrets
+      verbs:
+      - list
+      - watch
+    systemRoles:
+    - sandfleet-member-secrets
 natsUsers:
   admin: PASSWORD_admin
   claimer: PASSWORD_claimer
@@ -1183,6 +1271,83 @@ natsUsers:
   sharder: PASSWORD_sharder
   watcher: PASSWORD_watcher
   shard-proxy: PASSWORD_shard_proxy
+generatedSecrets:
+- sandfleet-signing-keys
+- sandfleet-nats-users
+- sandfleet-nats-tenants
+- sandfleet-nats-tls
+- sandfleet-nats-store
+- sandfleet-postgresql
+- sandfleet-search-tls
+secretPolicy:
+- apiVersion: admissionregistration.k8s.io/v1
+  metadata:
+    name: sandfleet-secrets
+  kind: ValidatingAdmissionPolicy
+  spec:
+    failurePolicy: Fail
+    matchConstraints:
+      namespaceSelector:
+        matchExpressions:
+        - key: kubernetes.io/metadata.name
+          operator: In
+          values:
+          - RELEASE_NAMESPACE
+          - kube-system
+      resourceRules:
+      - apiVersions:
+        - v1
+        operations:
+        - CREATE
+        - UPDATE
+        apiGroups:
+        - ''
+        resources:
+        - pods
+        - secrets
+        - serviceaccounts/token
+      - apiVersions:
+        - v1
+        operations:
+        - CREATE
+        - UPDATE
+        apiGroups:
+        - rbac.authorization.k8s.io
+        resources:
+        - roles
+        - rolebindings
+    matchConditions:
+    - name: by-a-service
+      expression: request.userInfo.username in ['system:serviceaccount:RELEASE_NAMESPACE:sandfleet-claimer',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-cluster-synchro', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-e2b-api',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-gateway', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pod-keeper',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
+    validations:
+    - expression: request.resource.resource != 'roles' || !has(object.rules) || object.rules
+        == null || object.rules.all(rule, rule.apiGroups == [''] && rule.resources
+        == ['secrets'] && rule.verbs == ['get'] && has(rule.resourceNames) && size(rule.resourceNames)
+        > 0 && rule.resourceNames.all(name, !(name in ['sandfleet-signing-keys', 'sandfleet-nats-users',
+        'sandfleet-nats-tenants', 'sandfleet-nats-tls', 'sandfleet-nats-store', 'sandfleet-postgresql',
+        'sandfleet-search-tls', 'sandfleet-api-keys', 'sandfleet-agent-keys', 'GIVEN_SECRETS'])
+        && !name.startsWith('sh.helm.')))
+      message: 'that Secret is one of Sandfleet''s own: name another'
+      reason: Forbidden
+    - expression: 'request.resource.resource == ''roles'' || (request.resource.resource
+        == ''secrets'' ? object.metadata.name == ''sandfleet-agent-keys'' && object.type
+        == ''Opaque'' : request.resource.resource == ''pods'' && request.operation
+        == ''UPDATE'' && object.spec == oldObject.spec)'
+      message: 'this namespace holds the system''s keys: use another'
+      reason: Forbidden
+- apiVersion: admissionregistration.k8s.io/v1
+  metadata:
+    name: sandfleet-secrets
+  kind: ValidatingAdmissionPolicyBinding
+  spec:
+    policyName: sandfleet-secrets
+    validationActions:
+    - Deny
 crds:
 - sandboxes.agents.kruise.io
 - sandboxsets.agents.kruise.io

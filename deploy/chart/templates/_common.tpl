@@ -26,16 +26,20 @@ app.kubernetes.io/component: {{ . }}
 
 {{/* The restricted Pod Security level. It takes the root and a user id. */}}
 {{- define "sandfleet.podBasics" -}}
-{{- $user := index . 1 -}}
+{{- $root := index . 0 }}{{ $user := index . 1 }}
+{{- /* OpenShift gives each namespace a range of ids, and refuses a pod that asks for another. */}}
+{{- $assigned := or $root.Values.assignedUserIds ($root.Capabilities.APIVersions.Has "security.openshift.io/v1") -}}
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
+  {{- if not $assigned }}
   runAsUser: {{ $user }}
   runAsGroup: {{ $user }}
   fsGroup: {{ $user }}
+  {{- end }}
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
-{{- with (index . 0).Values.imagePullSecrets }}
+{{- with $root.Values.imagePullSecrets }}
 imagePullSecrets:
   {{- range . }}
   - name: {{ if kindIs "map" . }}{{ quote .name }}{{ else }}{{ quote . }}{{ end }}

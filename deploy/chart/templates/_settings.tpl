@@ -6,7 +6,7 @@
 {{- $public := printf "%s://%s" (empty $values.ingress.tlsSecret | ternary "http" "https") $values.ingress.domain }}
 
 {{- $urls := list }}
-{{- range $nats.urls | default (list (printf "nats://sandfleet-nats.%s.svc:4222" $namespace)) }}
+{{- range $nats.urls | default (list (printf "tls://sandfleet-nats.%s.svc:4222" $namespace)) }}
   {{- $user := eq $nats.auth "password" | ternary (printf "%s:$(NATS_PASSWORD)@" $.name) "" }}
   {{- $urls = append $urls (replace "://" (printf "://%s" $user) .) }}
 {{- end }}
@@ -29,7 +29,7 @@
   "database-url" (empty $values.postgresql.urlSecret | ternary (printf "postgresql://sandfleet:$(DATABASE)@sandfleet-postgresql.%s.svc/inventory" $namespace) "$(DATABASE)")
   "tls-cert-file" "/etc/sandfleet/search/tls.crt"
   "tls-key-file" "/etc/sandfleet/search/tls.key"
-  "nats-ca-file" (or $nats.tls.caSecret $nats.tls.serverSecret | empty | ternary "" "/etc/sandfleet/nats-ca/ca.crt")
+  "nats-ca-file" (include "sandfleet.natsCaSecret" $root | empty | ternary "" "/etc/sandfleet/nats-ca/ca.crt")
   "nats-cert-file" (empty $nats.tls.clientSecret | ternary "" "/etc/sandfleet/nats-client/tls.crt")
   "nats-key-file" (empty $nats.tls.clientSecret | ternary "" "/etc/sandfleet/nats-client/tls.key")
   "nats-credentials-file" (eq $nats.auth "credentials" | ternary (printf "/etc/sandfleet/nats-user/%s.creds" .name) "")
@@ -72,7 +72,7 @@
 {{/* The Secrets that it mounts under /etc/sandfleet, by folder. A service gets no other's credentials. */}}
 {{- define "sandfleet.files" -}}
 {{- $nats := .root.Values.nats }}
-{{- with $nats.tls.caSecret | default $nats.tls.serverSecret }}
+{{- with include "sandfleet.natsCaSecret" .root }}
 nats-ca: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
 {{- end }}
 {{- with $nats.tls.clientSecret }}

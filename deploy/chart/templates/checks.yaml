@@ -1,13 +1,13 @@
 {{- /* Helm ignores a value that no template reads, so a typing error would otherwise do nothing. */}}
 {{- $declared := (.Files.Get "generated/declared.yaml" | fromYaml).services }}
 {{- $known := dict
-  "" (list "global" "image" "sandboxImage" "imagePullSecrets" "watchedNamespaces" "defaults" "services" "ingress" "nats" "postgresql" "searchTlsSecret" "monitoring")
+  "" (list "global" "image" "sandboxImage" "imagePullSecrets" "assignedUserIds" "watchedNamespaces" "defaults" "services" "ingress" "nats" "postgresql" "searchTlsSecret" "monitoring")
   "image" (list "registry" "repository" "tag" "pullPolicy")
   "sandboxImage" (list "repository" "tag")
   "services" (keys $declared | sortAlpha)
   "ingress" (list "enabled" "domain" "className" "annotations" "tlsSecret")
   "nats" (list "urls" "auth" "credentialsSecret" "tls" "streamReplicas" "image" "storage" "resources")
-  "nats.tls" (list "caSecret" "clientSecret" "serverSecret")
+  "nats.tls" (list "caSecret" "clientSecret" "serverSecret" "allowPlainText")
   "nats.storage" (list "persistent" "size" "className")
   "postgresql" (list "urlSecret" "image" "storage" "resources")
   "postgresql.storage" (list "persistent" "size" "className")
@@ -46,7 +46,7 @@
   {{- else if and (eq .auth "credentials") (not .credentialsSecret) }}
     {{- fail "nats.auth: credentials needs nats.credentialsSecret" }}
   {{- else if and (not .urls) .tls.caSecret (not .tls.serverSecret) }}
-    {{- fail "with nats.tls.caSecret the bundled NATS must speak TLS: give nats.tls.serverSecret" }}
+    {{- fail "nats.tls.caSecret does not sign the bundled server's own certificate: give nats.tls.serverSecret too" }}
   {{- end }}
   {{- range .urls }}
     {{- if not (regexMatch "^(nats|tls)://[^@,/ ]+$" .) }}

@@ -4,7 +4,7 @@ template generates changes whenever the chart is rendered without a cluster.
 */}}
 {{- $home := .Release.Namespace }}
 {{- $crds := (.Files.Get "generated/declared.yaml" | fromYaml).crds }}
-{{- $secrets := list "sandfleet-signing-keys" "sandfleet-nats-users" "sandfleet-nats-tenants" "sandfleet-postgresql" "sandfleet-search-tls" }}
+{{- $secrets := (.Files.Get "generated/declared.yaml" | fromYaml).generatedSecrets }}
 {{- $hooks := dict
   "install" (dict
     "when" "pre-install,pre-upgrade"
@@ -13,6 +13,7 @@ template generates changes whenever the chart is rendered without a cluster.
       (dict "apiGroups" (list "apiextensions.k8s.io") "resources" (list "customresourcedefinitions") "resourceNames" $crds "verbs" (list "get" "create" "patch"))
       (dict "apiGroups" (list "") "resources" (list "namespaces") "resourceNames" (list $home) "verbs" (list "get")))
     "home" (list
+      (dict "apiGroups" (list "agents.kruise.io") "resources" (list "sandboxes") "verbs" (list "list"))
       (dict "apiGroups" (list "") "resources" (list "secrets") "resourceNames" $secrets "verbs" (list "get" "patch"))
       (dict "apiGroups" (list "") "resources" (list "secrets") "verbs" (list "create"))))
   "uninstall" (dict

@@ -1,5 +1,6 @@
 {{- if not .Values.nats.urls }}
 {{- $nats := .Values.nats }}
+{{- $plainText := include "sandfleet.natsAllowsPlainText" . }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -11,9 +12,11 @@ data:
     port: 4222
     http_port: 8222
     max_payload: 8MB
-    jetstream { store_dir: /data }
-    {{- if $nats.tls.serverSecret }}
-    tls { cert_file: /etc/nats/tls.crt, key_file: /etc/nats/tls.key }
+    # The streams hold claims' variables and tokens.
+    jetstream { store_dir: /data, cipher: aes, key: $STORE_KEY }
+    tls { cert_file: /etc/nats/tls.crt, key_file: /etc/nats/tls.key, timeout: 10 }
+    {{- if $plainText }}
+    allow_non_tls: true
     {{- end }}
     {{- .Files.Get "generated/accounts.conf" | nindent 4 }}
   start.sh: |
@@ -32,6 +35,7 @@ metadata:
   name: sandfleet-nats
   namespace: {{ .Release.Namespace }}
   labels: {{- include "sandfleet.labels" "nats" | nindent 4 }}
+  annotations: {sandfleet.io/ca-secret: {{ include "sandfleet.natsCaSecret" . | quote }}}
 spec:
   selector: {{- include "sandfleet.labels" "nats" | nindent 4 }}
   ports:
@@ -54,6 +58,8 @@ spec:
       annotations:
         # A release whose services need other subjects must not wait for a kubelet to refresh the file.
         sandfleet.io/accounts: {{ .Files.Get "generated/accounts.conf" | sha256sum }}
+        # A reload would leave the connections that it has.
+        sandfleet.io/allows-plain-text: {{ empty $plainText | not | quote }}
     spec:
       automountServiceAccountToken: false
       {{- include "sandfleet.podBasics" (list . 65532) | nindent 6 }}
@@ -64,6 +70,7 @@ spec:
           command: [sh, /etc/nats/start.sh]
           {{- include "sandfleet.containerBasics" . | nindent 10 }}
           env:
+            - {name: STORE_KEY, valueFrom: {secretKeyRef: {name: sandfleet-nats-store, key: key}}}
             {{- range $user, $variable := (.Files.Get "generated/declared.yaml" | fromYaml).natsUsers }}
             - {name: {{ $variable }}, valueFrom: {secretKeyRef: {name: sandfleet-nats-users, key: {{ $user }}}}}
             {{- end }}
@@ -83,7 +90,7 @@ spec:
             sources:
               - configMap: {name: sandfleet-nats}
               - secret: {name: sandfleet-nats-tenants, items: [{key: tenants.conf, path: tenants.conf}]}
-              {{- with $nats.tls.serverSecret }}
+              {{- with $nats.tls.serverSecret | default "sandfleet-nats-tls" }}
               - secret: {name: {{ quote . }}, items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]}
               {{- end }}
         {{- if not $nats.storage.persistent }}

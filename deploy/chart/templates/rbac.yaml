@@ -48,7 +48,9 @@ metadata:
 automountServiceAccountToken: false
 {{- $cluster := concat $service.declared.rules.cluster $service.extraRules }}
 {{- $namespaced := $service.declared.rules.namespaced }}
+{{- $secretRules := $service.declared.secretRules }}
 {{- if eq $name "watcher" }}
+  {{- if not (hasKey $services "reflector") }}{{ $secretRules = list }}{{ end }}
   {{- /* It may read only what the services that are deployed need. */}}
   {{- range $services }}
     {{- $cluster = concat $cluster .declared.watcherRules.cluster | uniq }}
@@ -59,4 +61,19 @@ automountServiceAccountToken: false
 {{- include "sandfleet.grant" (merge (dict "name" (printf "sandfleet-%s" $name) "rules" $cluster "namespaces" (list "")) $common) }}
 {{- include "sandfleet.grant" (merge (dict "name" (printf "sandfleet-%s-namespaced" $name) "rules" $namespaced "namespaces" $watched) $common) }}
 {{- include "sandfleet.grant" (merge (dict "name" (printf "sandfleet-%s" $name) "rules" $service.declared.systemRules "namespaces" (list $home) "kind" "Role") $common) }}
+{{- /* The service binds this one where it needs it, and secret-policy.yaml says where it may not. */}}
+{{- include "sandfleet.grant" (merge (dict "name" (printf "sandfleet-%s-secrets" $name) "rules" $secretRules "namespaces" list) $common) }}
+{{- range $service.declared.systemRoles }}
+---
+# A service makes this Role, and lists in it the Secrets that members or volumes name.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ . }}-{{ $name }}
+  namespace: {{ $home }}
+  labels: {{- include "sandfleet.labels" $name | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ . }}}
+subjects:
+  - {kind: ServiceAccount, namespace: {{ $home }}, name: sandfleet-{{ $name }}}
+{{- end }}
 {{- end }}

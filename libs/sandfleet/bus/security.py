@@ -15,9 +15,11 @@ from sandfleet.bus.errors import BusError
 MAX_CREDENTIALS_BYTES = 1 << 20
 _JWT = re.compile(r"BEGIN NATS USER JWT-+\s+([\w.-]+)")
 _SEED = re.compile(r"\bSU[A-Z2-7]{56}\b")
+CA_DATA_VARIABLE = "SANDFLEET_NATS_CA_DATA"
 # Ours, and then that of the `nats` command.
 _VARIABLES = {
     "ca_file": ("SANDFLEET_NATS_CA_FILE", "NATS_CA"),
+    "ca_data": (CA_DATA_VARIABLE, CA_DATA_VARIABLE),
     "cert_file": ("SANDFLEET_NATS_CERT_FILE", "NATS_CERT"),
     "key_file": ("SANDFLEET_NATS_KEY_FILE", "NATS_KEY"),
     "credentials_file": ("SANDFLEET_NATS_CREDENTIALS_FILE", "NATS_CREDS"),
@@ -32,6 +34,8 @@ class NatsSecurity:
 
     ca_file: File = None
     """The authorities to trust, in place of the system's. With one, the server must speak TLS."""
+    ca_data: str | None = None
+    """The same as PEM text, which can travel with a URL and needs no file."""
     cert_file: File = None
     key_file: File = None
     """By default the key is in the certificate's file."""
@@ -48,7 +52,7 @@ class NatsSecurity:
 
     def connect_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {}
-        if self.ca_file or self.cert_file or self.key_file:
+        if self.ca_file or self.ca_data or self.cert_file or self.key_file:
             options["tls"] = self._tls()
         if self.credentials_file:
             jwt, seed = _read_credentials(Path(self.credentials_file))
@@ -60,9 +64,12 @@ class NatsSecurity:
 
     def _tls(self) -> ssl.SSLContext:
         try:
-            context = ssl.create_default_context(cafile=self.ca_file and os.fspath(self.ca_file))
-        except OSError as error:
-            raise BusError(f"cannot use {self.ca_file} as NATS's CA: {error.strerror}") from None
+            context = ssl.create_default_context(
+                cafile=self.ca_file and os.fspath(self.ca_file), cadata=self.ca_data or None
+            )
+        except (OSError, TypeError) as error:  # The second is for text that is not ASCII.
+            given = " and ".join(map(str, filter(None, (self.ca_file, self.ca_data and CA_DATA_VARIABLE))))
+            raise BusError(f"cannot use {given} as NATS's CA: {getattr(error, 'strerror', error)}") from None
         if self.key_file and not self.cert_file:
             raise BusError(f"the NATS key {self.key_file} was given without its certificate")
         if self.cert_file:

@@ -8,14 +8,16 @@ import typer
 
 from sandfleet.cli.schemas import as_yaml, write_or_check
 from sandfleet.kube import Json
+from sandfleet.resources import generated
 from sandfleet.resources.crds import definitions
+from sandfleet.resources.secret_policy import policy_objects
 from sandfleet.runtime import accounts
 from sandfleet.runtime.service import Service, load_services
 
 # Leases have a namespace, but those of Nodes and of operators are in none that is watched.
 CLUSTER_WIDE = {
     *("namespaces", "nodes", "persistentvolumes", "storageclasses", "customresourcedefinitions", "leases"),
-    *("tokenreviews", "subjectaccessreviews"),
+    *("tokenreviews", "subjectaccessreviews", "clusterroles"),
     *(crd["spec"]["names"]["plural"] for crd in definitions() if crd["spec"]["scope"] == "Cluster"),
 }
 
@@ -27,6 +29,9 @@ def generate() -> dict[str, str]:
     declared = {
         "services": {name: _describe(service) for name, service in load_services().items()},
         "natsUsers": variables,
+        "generatedSecrets": list(generated.NAMES),
+        # The chart fills in the two words in capitals.
+        "secretPolicy": policy_objects(load_services(), "RELEASE_NAMESPACE", ["GIVEN_SECRETS"]),
         "crds": [crd["metadata"]["name"] for crd in definitions()],
     }
     return {
@@ -43,6 +48,8 @@ def _describe(service: Service) -> Json:
         "rules": by_scope(service.cluster_rules()),
         "watcherRules": by_scope(service.watcher_rules()),
         "systemRules": service.system_rules(),
+        "secretRules": service.secret_rules(),
+        "systemRoles": service.system_roles(),
     }
 
 

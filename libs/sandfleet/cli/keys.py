@@ -1,19 +1,22 @@
 """`sandfleet keys`: who may use the E2B API."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Annotated, TypeVar
 
 import typer
 
-from sandfleet.cli import common
+from sandfleet.cli import common, owner_objects
 from sandfleet.cli.common import Format, Output
 from sandfleet.cli.hub import HubContext, Kubeconfig
-from sandfleet.kube import CredentialsError, Kube, KubeError
+from sandfleet.kube import CredentialsError, Json, Kube, KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.messages.subjects import IDENTIFIER_RULE, is_identifier
-from sandfleet.resources.api_keys import ApiKey, new_key, read_keys, remove_keys, store_key
+from sandfleet.resources.api_keys import CACHED_SECONDS, ApiKey, new_key, read_keys, remove_keys, store_key
+from sandfleet.resources.generated import NATS_TENANTS, read_secret
 from sandfleet.resources.names import SYSTEM_NAMESPACE
+from sandfleet.runtime.accounts import TENANT_PREFIX
 
 app = typer.Typer(help="Create, list and revoke keys for the E2B API.", no_args_is_help=True)
 
@@ -30,6 +33,9 @@ def create(
     name: Name,
     owner: Annotated[str | None, typer.Option(help="Whom it acts as. By default NAME.")] = None,
     namespace: Annotated[str, typer.Option("--namespace", "-n", help="Whose pools it uses.")] = "default",
+    max_sandboxes: Annotated[
+        int | None, typer.Option(min=0, help="How many its owner may hold at once.")
+    ] = None,
     kubeconfig: Kubeconfig = None,
     context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
@@ -53,6 +59,15 @@ def create(
         if sharing and owner is None:
             message = f"the key {sharing[0]} acts as {name}; to share its sandboxes, give --owner {name}"
             raise SandfleetError(Code.CONFLICT, message)
+        present = await owner_objects.read_spec(hub, grant.owner)
+        if present.get("revoked"):
+            message = f"{grant.owner} was removed; `sandfleet owners add` admits it again"
+            raise SandfleetError(Code.FORBIDDEN, message)
+        if max_sandboxes is not None:
+            await owner_objects.set_fields(hub, grant.owner, {"maxSandboxes": max_sandboxes})
+        elif owner is None and await _is_unknown(hub, system_namespace, name, present, others):
+            limit = {"fallbackMaxSandboxes": owner_objects.FALLBACK_MAX_SANDBOXES}
+            await owner_objects.set_fields(hub, name, limit)
         await store_key(hub, system_namespace, key, grant)
         return sharing
 
@@ -85,20 +100,49 @@ def list_keys(
 @app.command()
 def revoke(
     name: Name,
+    keep_tokens: Annotated[
+        bool, typer.Option("--keep-tokens", help="Leave its sandboxes' tokens valid, as when replacing it.")
+    ] = False,
     kubeconfig: Kubeconfig = None,
     context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
-    """Delete a key. It stops working within 5 s; its sandboxes and their tokens stay."""
+    """Delete a key, and revoke the tokens of the sandboxes that it could see. The sandboxes stay."""
 
     async def work(hub: Kube) -> None:
-        named = [each for each, key in (await read_keys(hub, system_namespace)).items() if key.name == name]
+        named = {
+            each: key for each, key in (await read_keys(hub, system_namespace)).items() if key.name == name
+        }
         if not named:
             raise SandfleetError(Code.NOT_FOUND, f"there is no key named {quoted(name)}")
-        await remove_keys(hub, system_namespace, named)
+        if keep_tokens:
+            await remove_keys(hub, system_namespace, list(named))
+            return
+        # Before the key goes, in case this is interrupted, and again once it can fetch no new token.
+        await _revoke_tokens(hub, named.values())
+        await remove_keys(hub, system_namespace, list(named))
+        await asyncio.sleep(CACHED_SECONDS)
+        for owner, spec in (await _revoke_tokens(hub, named.values())).items():
+            await owner_objects.wait_until_revoked(hub, owner, spec)
 
     _in_hub(work, kubeconfig, context, Format.TABLE)
     typer.echo(f"revoked {common.printable(name)}")
+
+
+async def _is_unknown(hub: Kube, namespace: str, owner: str, spec: Json, keys: Iterable[ApiKey]) -> bool:
+    """A key for an owner that is in use already must not change that owner's limits."""
+    has_account = TENANT_PREFIX + owner in await read_secret(hub, namespace, NATS_TENANTS)
+    return not (
+        has_account or spec.keys() - {"owner", "revocations"} or any(key.owner == owner for key in keys)
+    )
+
+
+async def _revoke_tokens(hub: Kube, keys: Iterable[ApiKey]) -> dict[str, Json]:
+    """Returns each owner's spec."""
+    return {
+        key.owner: await owner_objects.set_fields(hub, key.owner, owner_objects.revoking(key.namespace))
+        for key in keys
+    }
 
 
 def _in_hub(

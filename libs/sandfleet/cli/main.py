@@ -16,6 +16,7 @@ from sandfleet.cli import (
     execute,
     keys,
     lifetime,
+    nats_env,
     offload,
     operate,
     owners,
@@ -36,6 +37,7 @@ app = typer.Typer(
 )
 for commands in (claim, sandboxes, lifetime, execute, copy, status, tail, search, offload, operate, demo):
     app.add_typer(commands.app)
+app.add_typer(nats_env.app)
 app.add_typer(doctor.app)
 app.add_typer(admin.app, name="admin")
 app.add_typer(clusters.app, name="clusters")

@@ -8,7 +8,7 @@ from sandfleet.cli import common, tenancy
 from sandfleet.cli.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
 from sandfleet.kube import CredentialsError, Kube, KubeError
 from sandfleet.resources import generated
-from sandfleet.resources.install import InstallError, ensure_namespace, install_crds
+from sandfleet.resources.install import InstallError, ensure_namespace, install_crds, refuse_sandboxes_in
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.resources.uninstall import remove_finalizers, wait_until_stopped
 from sandfleet.runtime import accounts
@@ -47,6 +47,8 @@ def install(
         async with await Kube.connect(kubeconfig, context) as kube:
             crds = await install_crds(kube)
             await ensure_namespace(kube, system_namespace)
+            if secrets:
+                await refuse_sandboxes_in(kube, system_namespace)
             users = [accounts.ADMIN_USER, *accounts.nats_users()] if secrets else []
             made = await generated.ensure_secrets(kube, system_namespace, users) if secrets else []
             if secrets:  # The accounts' imports must be those of this release.
@@ -89,4 +91,5 @@ def nats_config(
     )
     if missing := [user for user in (accounts.ADMIN_USER, *users) if user not in passwords]:
         common.fail(f"there is no password for {missing[0]} yet: run `sandfleet install --secrets`")
+    typer.echo("# Give your jetstream block a `key`: the streams hold claims' variables and tokens.")
     typer.echo(accounts.accounts_block(accounts.services_account(users, passwords)), nl=False)

@@ -1,9 +1,6 @@
 """`sandfleet owners`: tenants, each with a NATS account of its own."""
 
 import asyncio
-import hashlib
-import os
-import shlex
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -13,16 +10,18 @@ import typer
 
 from sandfleet.bus import Bus, BusError
 from sandfleet.bus.connection import configured_url, redacted
-from sandfleet.cli import common, tenancy
+from sandfleet.cli import common, owner_objects, tenancy
 from sandfleet.cli.common import Format, NatsUrl, Output, duration_option
 from sandfleet.cli.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
+from sandfleet.cli.nats_env import bundled_ca, exports
 from sandfleet.client.connection import connect
 from sandfleet.kube import Json, Kube
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import check_owner
+from sandfleet.resources.api_keys import read_keys, remove_keys
 from sandfleet.resources.generated import NATS_TENANTS, TENANTS_FILE, Values, new_password
-from sandfleet.resources.names import SANDBOX_OWNERS, SYSTEM_NAMESPACE
+from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.runtime.accounts import TENANT_PREFIX
 
 ACCEPT_SECONDS = 120
@@ -46,7 +45,9 @@ PidFile = Annotated[
 @app.command()
 def add(
     owner: Name,
-    namespaces: Annotated[str | None, typer.Option(help="Whose pools it may use, comma-separated.")] = None,
+    namespaces: Annotated[
+        str | None, typer.Option(help="Whose pools it may use, comma-separated. By default none.")
+    ] = None,
     max_sandboxes: Annotated[int | None, typer.Option(min=0, help="How many it may hold at once.")] = None,
     max_lifetime: Annotated[float | None, duration_option("How long it may keep one.")] = None,
     rotate: Annotated[bool, typer.Option("--rotate", help="Replace its password.")] = False,
@@ -68,11 +69,16 @@ def add(
     def with_owner(passwords: Values) -> Values:
         return passwords if owner in passwords and not rotate else passwords | {owner: new_password()}
 
-    async def work(hub: Kube) -> str:
+    async def work(hub: Kube) -> tuple[str, str | None]:
         check_owner(owner)
-        await tenancy.read_tenants(hub, system_namespace)
+        fields = {field: value for field, value in limits.items() if value is not None}
+        if owner not in await tenancy.read_tenants(hub, system_namespace):
+            fields = await _least_for_a_new_tenant(hub, system_namespace, owner) | fields
+        elif (await owner_objects.read_spec(hub, owner)).get("revoked"):
+            fields["revoked"] = False
         # The limits first, so that it can never claim without them.
-        await _set_limits(hub, owner, {field: value for field, value in limits.items() if value is not None})
+        if fields and (await owner_objects.set_fields(hub, owner, fields)).get("namespaces") == []:
+            typer.echo(f"{owner} may use no pool yet: run this again with --namespaces.", err=True)
         password = (await tenancy.change_tenants(hub, system_namespace, with_owner))[owner]
         url = _with_user(configured_url(nats_url), TENANT_PREFIX + owner, password)
         will_reload = await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
@@ -83,15 +89,13 @@ def add(
                 await _wait_until_served(bus, owner)
             finally:
                 await bus.close()
-        return url
+        return url, await bundled_ca(hub, system_namespace)
 
-    url = with_hub(work, kubeconfig, context)
+    url, ca = with_hub(work, kubeconfig, context)
     if output is Format.JSON:
-        common.print_json({"owner": owner, "natsUrl": url})
+        common.print_json({"owner": owner, "natsUrl": url} | ({"natsCa": ca} if ca else {}))
         return
-    # Ours would win over NATS_URL.
-    variable = "SANDFLEET_NATS_URL" if os.environ.get("SANDFLEET_NATS_URL") else "NATS_URL"
-    typer.echo(f"export {variable}={shlex.quote(url)}\nexport SANDFLEET_OWNER={owner}")
+    typer.echo(exports(url, ca, SANDFLEET_OWNER=owner))
 
 
 @app.command("list")
@@ -104,7 +108,10 @@ def list_owners(
     """Show each owner that has an account or limits."""
 
     async def work(hub: Kube) -> list[Json]:
-        tenants, objects = await tenancy.read_tenants(hub, system_namespace), await _limit_objects(hub)
+        tenants, objects = (
+            await tenancy.read_tenants(hub, system_namespace),
+            await owner_objects.read_all(hub),
+        )
         return [
             objects.get(owner, {}).get("spec", {}) | {"owner": owner, "account": owner in tenants}
             for owner in sorted(tenants.keys() | objects.keys())
@@ -117,9 +124,9 @@ def list_owners(
     rows = [
         (
             each["owner"],
-            "own" if each["account"] else "shared",
+            "revoked" if each.get("revoked") else "own" if each["account"] else "shared",
             ",".join(each.get("namespaces", ["(default)"])) or "(none)",
-            each.get("maxSandboxes", "(default)"),
+            _max_sandboxes(each),
             common.short_duration(each["maxLifetimeSeconds"])
             if "maxLifetimeSeconds" in each
             else "(default)",
@@ -138,43 +145,44 @@ def remove(
     context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
-    """Close a tenant's account. Its sandboxes, their tokens, its limits and its E2B keys stay."""
+    """Close a tenant's account, and revoke its E2B keys and its sandboxes' tokens. The sandboxes stay."""
 
-    async def work(hub: Kube) -> None:
-        was_tenant = owner in await tenancy.read_tenants(hub, system_namespace)
-        if was_tenant:
-            await tenancy.change_tenants(
-                hub, system_namespace, lambda all_: {name: p for name, p in all_.items() if name != owner}
-            )
-        await _tell_nats(
-            hub, system_namespace, tenants_file, nats_pid_file
-        )  # An earlier try may have failed to.
-        if not was_tenant:
-            raise SandfleetError(Code.NOT_FOUND, f"there is no tenant {owner!r}")
+    async def work(hub: Kube) -> int:
+        keys = [each for each, key in (await read_keys(hub, system_namespace)).items() if key.owner == owner]
+        if owner not in await tenancy.read_tenants(hub, system_namespace):
+            # An earlier try may have failed to.
+            await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
+            if not keys:
+                raise SandfleetError(Code.NOT_FOUND, f"there is no tenant {owner!r}")
+        # The account last, so that a repeat finishes what was interrupted.
+        spec = await owner_objects.set_fields(hub, owner, {"revoked": True} | owner_objects.revoking())
+        if keys:
+            await remove_keys(hub, system_namespace, keys)
+        await tenancy.change_tenants(
+            hub, system_namespace, lambda all_: {name: p for name, p in all_.items() if name != owner}
+        )
+        await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
+        await owner_objects.wait_until_revoked(hub, owner, spec)
+        return len(keys)
 
-    with_hub(work, kubeconfig, context)
-    typer.echo(f"closed the account of {owner}")
+    revoked_keys = with_hub(work, kubeconfig, context)
+    typer.echo(f"closed the account of {owner}, and revoked {revoked_keys} keys and its sandboxes' tokens")
+    hint = f"Its sandboxes stay until they expire: see `sandfleet admin list --owner {owner}`."
+    typer.echo(hint, err=True)
 
 
-async def _limit_objects(hub: Kube) -> dict[str, Json]:
-    """Of several for one owner, the first by name counts."""
-    objects = sorted(
-        [obj async for obj in hub.items(SANDBOX_OWNERS)], key=lambda obj: obj["metadata"]["name"]
-    )
-    return {obj.get("spec", {}).get("owner") or obj["metadata"]["name"]: obj for obj in reversed(objects)}
+async def _least_for_a_new_tenant(hub: Kube, namespace: str, owner: str) -> Json:
+    """For the fields that its SandboxOwner lacks, which would follow a default policy that may be open."""
+    of_keys = {key.namespace for key in (await read_keys(hub, namespace)).values() if key.owner == owner}
+    least = {"namespaces": sorted(of_keys), "fallbackMaxSandboxes": owner_objects.FALLBACK_MAX_SANDBOXES}
+    present = await owner_objects.read_spec(hub, owner)
+    readmitted = {"revoked": False} if present.get("revoked") else {}
+    return {field: value for field, value in least.items() if field not in present} | readmitted
 
 
-async def _set_limits(hub: Kube, owner: str, limits: Json) -> None:
-    if not limits:
-        return
-    if present := (await _limit_objects(hub)).get(owner):
-        await hub.patch(SANDBOX_OWNERS, "", present["metadata"]["name"], {"spec": limits})
-        return
-    name = owner.lower().replace("_", "-")
-    if name != owner:
-        name, limits = f"{name}-{hashlib.sha256(owner.encode()).hexdigest()[:6]}", limits | {"owner": owner}
-    kind = {"apiVersion": SANDBOX_OWNERS.api_version, "kind": "SandboxOwner"}
-    await hub.create(SANDBOX_OWNERS, kind | {"metadata": {"name": name}, "spec": limits})
+def _max_sandboxes(spec: Json) -> object:
+    fallback = f"(default, else {spec['fallbackMaxSandboxes']})" if "fallbackMaxSandboxes" in spec else None
+    return spec.get("maxSandboxes", fallback or "(default)")
 
 
 async def _tell_nats(hub: Kube, namespace: str, file: Path | None, pid_file: Path | None) -> bool:

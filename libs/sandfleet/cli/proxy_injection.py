@@ -105,7 +105,7 @@ def _inject_into_pod(pod: Json, injection: Injection) -> None:
     if causes:
         raise InjectionError(*causes)
     labels[PROXY_LABEL] = "true"
-    _put(spec, "initContainers", _sidecar(injection))
+    _put(spec, "initContainers", _sidecar(injection, spec))
     _put(spec, "volumes", {"name": NAME, "emptyDir": {"sizeLimit": "8Mi"}})
     if injection.nats_files:
         items = [{"key": key, "path": key} for key in sorted(set(injection.nats_files.values()))]
@@ -165,7 +165,11 @@ def _kubeconfig_flags(container: Json) -> list[str]:
     return joined + [value for flag, value in pairwise(words) if flag in (_FLAG, _FLAG[1:])]
 
 
-def _sidecar(injection: Injection) -> Json:
+def _sidecar(injection: Injection, spec: Json) -> Json:
+    # It names a user only in place of root, since OpenShift refuses any but those that it assigns.
+    pod_security = spec.get("securityContext")
+    would_be_root = isinstance(pod_security, dict) and str(pod_security.get("runAsUser")) == "0"
+
     def own(name: str, path: str) -> Json:
         return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
@@ -211,8 +215,7 @@ def _sidecar(injection: Injection) -> Json:
         "resources": {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"memory": "512Mi"}},
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": USER,
-            "runAsGroup": USER,
+            **({"runAsUser": USER, "runAsGroup": USER} if would_be_root else {}),
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,
             "capabilities": {"drop": ["ALL"]},

@@ -32,5 +32,7 @@ async def connect(nats_url: str | None, security: NatsSecurity | None = None) ->
                 Code.FORBIDDEN, f"NATS at {bus.address} refused the user or password, or other credentials"
             ) from None
         hint = ". Is NATS_URL set?" if bus.address == DEFAULT_URL else ""
+        if "CERTIFICATE_VERIFY_FAILED" in cause:
+            hint = ". `sandfleet owners add` and `sandfleet nats-env` print the bundled server's certificate"
         message = f"cannot reach NATS at {bus.address} ({cause}){hint}"
         raise SandfleetError(Code.UNAVAILABLE, message) from None

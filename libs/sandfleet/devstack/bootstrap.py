@@ -9,7 +9,14 @@ from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.node.provisioner import DEFAULT_CLASS
 from sandfleet.devstack.services import WATCHER
 from sandfleet.kube import HUB, Json, Kube, KubeError, Resource
-from sandfleet.kube.resource import NAMESPACES, NODES, SERVICE_ACCOUNTS, STORAGE_CLASSES
+from sandfleet.kube.resource import (
+    ADMISSION_POLICIES,
+    ADMISSION_POLICY_BINDINGS,
+    NAMESPACES,
+    NODES,
+    SERVICE_ACCOUNTS,
+    STORAGE_CLASSES,
+)
 from sandfleet.resources import registration
 from sandfleet.resources.accounts import account_name
 from sandfleet.resources.cluster_models import parse_resource_list
@@ -18,6 +25,8 @@ from sandfleet.resources.generated import NATS_TENANTS, TENANTS_FILE, change_sec
 from sandfleet.resources.install import InstallError, install_crds
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
 from sandfleet.resources.offloading import node_name
+from sandfleet.resources.secret_access import secrets_role_name
+from sandfleet.resources.secret_policy import policy_objects
 from sandfleet.runtime.service import Service
 
 RBAC_GROUP = "rbac.authorization.k8s.io"
@@ -36,6 +45,13 @@ def rbac_objects(service: Service) -> list[Json]:
     ):
         if rules:
             objects += _bound_role(kind, {"name": name, **scope}, rules, account=name)
+    if rules := service.secret_rules():
+        metadata = {"name": secrets_role_name(service.name)}
+        objects.append(_bound_role("ClusterRole", metadata, rules, account=name)[0])
+    for role in service.system_roles():
+        _, binding = _bound_role("Role", {"name": role, "namespace": SYSTEM_NAMESPACE}, [], account=name)
+        metadata = {"name": f"{role}-{service.name}", "namespace": SYSTEM_NAMESPACE}
+        objects.append(binding | {"metadata": metadata})
     if rules := service.watcher_rules():
         objects += _bound_role(
             "ClusterRole", {"name": f"{name}-watches"}, rules, account=account_name(WATCHER)
@@ -78,6 +94,9 @@ def install(clusters: Sequence[Cluster], services: Mapping[str, Service], hub_re
                 await kube.apply(SERVICE_ACCOUNTS, account)
             for obj in rights:
                 await kube.apply(Resource(RBAC_GROUP, "v1", f"{obj['kind'].lower()}s"), obj)
+            policy, binding = policy_objects(services, SYSTEM_NAMESPACE)
+            await kube.apply(ADMISSION_POLICIES, policy)
+            await kube.apply(ADMISSION_POLICY_BINDINGS, binding)
 
     _in_each(clusters, step, "installing the CRDs and roles")
 

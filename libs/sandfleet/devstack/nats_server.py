@@ -1,5 +1,6 @@
 """The stack's NATS server: JetStream, and a user for each service with only the rights that it declares."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,19 +25,22 @@ def nats_config(
     *,
     listen: str,
     store_dir: str,
+    store_key: str = "",
     tenants: bool = False,
 ) -> str:
     """A server's configuration. `passwords` has one for each service and one for the unrestricted `admin`.
 
+    With `store_key`, the streams' files are encrypted.
     With `tenants`, it includes their file, which must be beside it.
     """
     from sandfleet.runtime import accounts  # Late, so that the guard starts quickly.
 
     account = accounts.services_account(services, passwords)
+    encryption = {"cipher": "aes", "key": store_key} if store_key else {}
     config = {
         "listen": listen,
         "max_payload": MAX_PAYLOAD_BYTES,
-        "jetstream": {"store_dir": store_dir, "max_file_store": MAX_STORE_BYTES},
+        "jetstream": {"store_dir": store_dir, "max_file_store": MAX_STORE_BYTES, **encryption},
     }
     if not tenants:
         return accounts.as_config(config | {"authorization": {"users": account["users"]}})
@@ -56,7 +60,11 @@ def nats_pid_path(directory: Path) -> Path:
 
 def write_nats_config(directory: Path, state: State, services: "Mapping[str, Service]") -> None:
     listen, store_dir = state.address(NATS), str(directory / "nats")
-    text = nats_config(services, state.nats_passwords, listen=listen, store_dir=store_dir, tenants=True)
+    # From the one secret that a stack keeps for as long as its data.
+    key = hashlib.sha256(f"nats-store/{state.signing_keys}".encode()).hexdigest()
+    text = nats_config(
+        services, state.nats_passwords, listen=listen, store_dir=store_dir, store_key=key, tenants=True
+    )
     write_private(directory / "config" / "nats.conf", text)
     if not tenants_path(directory).exists():
         write_private(tenants_path(directory), "")

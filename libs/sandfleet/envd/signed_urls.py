@@ -35,11 +35,14 @@ class SignedUrl:
             query["signature"].replace(" ", "+"),  # Some clients leave base64's plus unescaped.
         )
 
-    def is_signed_with(self, access_token: str) -> bool:
+    def signature_for(self, access_token: str) -> str:
         parts = [self.path, self.operation, self.user, access_token]
         text = ":".join([*parts, self.expiration] if self.expiration else parts)
         digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
-        expected = b"v1_" + base64.b64encode(digest).rstrip(b"=")
+        return "v1_" + base64.b64encode(digest).decode().rstrip("=")
+
+    def is_signed_with(self, access_token: str) -> bool:
+        expected = self.signature_for(access_token).encode()
         return hmac.compare_digest(self.signature.encode(errors="surrogatepass"), expected)
 
     def is_expired(self, now: float) -> bool:

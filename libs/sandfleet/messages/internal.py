@@ -53,6 +53,8 @@ class Route(Model):
     agent: bool | None = None
     """Whether its Pod runs the agent, which can say whose address this is."""
     previews: str | None = None
+    token_generation: str | None = None
+    """Set once its first tokens have been revoked."""
 
 
 class InitNeed(Model):

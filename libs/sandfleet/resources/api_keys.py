@@ -20,6 +20,8 @@ from sandfleet.resources.generated import Values, change_secret, read_secret
 API_KEYS = "sandfleet-api-keys"
 # A Secret holds 1 MiB.
 MAX_KEYS = 2000
+# How long the E2B API goes by what it has read.
+CACHED_SECONDS = 5
 # The form that every E2B SDK accepts.
 _KEY = re.compile(r"e2b_[0-9a-f]{40}")
 

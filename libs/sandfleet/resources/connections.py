@@ -17,6 +17,12 @@ def name_problem(name: str) -> str | None:
     return None
 
 
+def secret_names(spec: Json) -> set[str]:
+    """Of the Secrets that a PediaCluster refers to."""
+    named = (reference["name"] for reference in spec.get("authenticationFrom", {}).values() if reference)
+    return set(filter(is_subdomain, named))
+
+
 async def read_connection(hub: Kube, namespace: str, cluster: Json) -> tuple[Connection, str]:
     """`cluster` must come from the API server. Also returns a revision that moves whenever an input does."""
     spec, secrets = cluster["spec"], dict[str, Json]()

@@ -12,8 +12,12 @@ from sandfleet.resources.certificates import self_signed
 SIGNING_KEYS = "sandfleet-signing-keys"
 NATS_USERS = "sandfleet-nats-users"
 NATS_TENANTS = "sandfleet-nats-tenants"
+NATS_TLS = "sandfleet-nats-tls"
+NATS_STORE = "sandfleet-nats-store"
 POSTGRESQL = "sandfleet-postgresql"
 SEARCH_TLS = "sandfleet-search-tls"
+NAMES = (SIGNING_KEYS, NATS_USERS, NATS_TENANTS, NATS_TLS, NATS_STORE, POSTGRESQL, SEARCH_TLS)
+NATS_SERVICE = "sandfleet-nats"
 TENANTS_FILE = "tenants.conf"
 TRIES = 10
 
@@ -62,18 +66,25 @@ async def change_secret(kube: Kube, namespace: str, name: str, change: Callable[
 
 
 async def ensure_secrets(kube: Kube, namespace: str, nats_users: Iterable[str]) -> list[str]:
-    service = "sandfleet-search"
-    certificate, key = self_signed(service, [service, f"{service}.{namespace}", f"{service}.{namespace}.svc"])
+    nats_identity = _identity_of(NATS_SERVICE, namespace)
     wanted = {
         SIGNING_KEYS: {"keys": new_signing_key()},
         NATS_USERS: {user: new_password() for user in nats_users},
         NATS_TENANTS: {TENANTS_FILE: ""},
+        NATS_TLS: nats_identity | {"ca.crt": nats_identity["tls.crt"]},
+        NATS_STORE: {"key": new_password()},
         POSTGRESQL: {"password": new_password()},
-        SEARCH_TLS: {"tls.crt": certificate, "tls.key": key},
+        SEARCH_TLS: _identity_of("sandfleet-search", namespace),
     }
     for name, defaults in wanted.items():
         await change_secret(kube, namespace, name, defaults.__or__)
     return list(wanted)
+
+
+def _identity_of(service: str, namespace: str) -> Values:
+    hosts = [service, *(f"{service}.{namespace}{suffix}" for suffix in ("", ".svc", ".svc.cluster.local"))]
+    certificate, key = self_signed(service, hosts)
+    return {"tls.crt": certificate, "tls.key": key}
 
 
 def _values(data: Values) -> Values:

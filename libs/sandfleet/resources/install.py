@@ -7,7 +7,7 @@ from sandfleet.kube import Json, Kube, Resource
 from sandfleet.kube.resource import CRDS, NAMESPACES
 from sandfleet.resources.conditions import is_true
 from sandfleet.resources.crds import definitions
-from sandfleet.resources.names import MANAGED_BY_LABEL, MANAGER
+from sandfleet.resources.names import MANAGED_BY_LABEL, MANAGER, SANDBOXES
 
 ESTABLISH_SECONDS = 30
 POLL_SECONDS = 0.05
@@ -36,6 +36,15 @@ async def install_crds(kube: Kube, only: Collection[Resource] | None = None) -> 
 async def ensure_namespace(kube: Kube, name: str) -> None:
     if await kube.get(NAMESPACES, "", name) is None:
         await kube.create(NAMESPACES, {"metadata": {"name": name}})
+
+
+async def refuse_sandboxes_in(kube: Kube, system_namespace: str) -> None:
+    """The services may make no Pod there, so these could be neither replaced nor resumed."""
+    if found := [obj["metadata"]["name"] async for obj in kube.items(SANDBOXES, system_namespace)]:
+        raise InstallError(
+            f"{len(found)} sandboxes, such as {found[0]}, are in {system_namespace}, where a Pod can read "
+            "Sandfleet's keys. Move their pools to another namespace and release them first."
+        )
 
 
 async def _establish(kube: Kube, name: str, crd: Json) -> None:

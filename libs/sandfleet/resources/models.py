@@ -208,5 +208,11 @@ class SandboxOwnerSpec(Model):
     """Whose pools it may claim from. * stands for any text."""
     max_sandboxes: int | None = Field(default=None, ge=0, le=2**31 - 1)
     """How many it may hold at once, paused ones included."""
+    fallback_max_sandboxes: int | None = Field(default=None, ge=0, le=2**31 - 1)
+    """The same, for when neither maxSandboxes nor the default policy sets a limit."""
+    revoked: bool | None = None
+    """It may not claim, and nobody can reach its sandboxes, which stay."""
+    revocations: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}$")]] | None = None
+    """By namespace, or * for all. A new value, in hex, gives the sandboxes that it holds there new tokens."""
     max_lifetime_seconds: int | None = Field(default=None, ge=1, le=MAX_LIFETIME_SECONDS)
     """How long after its claim a sandbox is deleted at the latest, however it is extended or paused."""

@@ -67,6 +67,10 @@ FIRST_IMAGE_ANNOTATION = "sandfleet.io/first-image"
 # On a Sandbox: what its claim asked of the agent, less the values of its variables.
 AGENT_SETUP_ANNOTATION = "sandfleet.io/agent-setup"
 PREVIEWS_ANNOTATION = "sandfleet.io/previews"
+# On a Sandbox: the last of its owner's revocations that it has had, or that came before its claim.
+REVOCATION_ANNOTATION = "sandfleet.io/revocation"
+# On a Sandbox whose first tokens were revoked: what its present ones are derived from.
+TOKEN_GENERATION_ANNOTATION = "sandfleet.io/token-generation"
 # On a PersistentVolume: the namespaces whose claims may have an agent mount it, such as "team-a,lab-*".
 MOUNTABLE_IN_ANNOTATION = "sandfleet.io/mountable-in"
 # On a Pod: what of its Sandbox's template it has been given.

@@ -116,6 +116,7 @@ class Sandbox:
     node: str | None = None
     features: tuple[str, ...] = ()
     previews: str | None = None
+    token_generation: str = ""
     mirrors: str | None = None
     """In a member: the hub's namespace that its own mirrors, if that has another name."""
     timed_at: float | None = None
@@ -183,6 +184,7 @@ class Sandbox:
             "node": pod.get("nodeName"),
             "features": features_of(agent_of(spec)),
             "previews": annotations.get(names.PREVIEWS_ANNOTATION),
+            "token_generation": annotations.get(names.TOKEN_GENERATION_ANNOTATION, ""),
             "mirrors": None if cluster == HUB else annotations.get(names.HOME_ANNOTATION),
         }
 

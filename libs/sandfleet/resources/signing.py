@@ -45,31 +45,35 @@ class Keyring:
         expected = self._mac(key_id, "lock", sandbox_id, owner, claim, nonce, digest)
         return Lock(text, key_id, digest) if _same(mac, expected) else None
 
-    def token(self, sandbox_id: str, key_id: str) -> str:
-        # A sandbox is handed out once, ever, so its id is all that the token must bind. The gateway can
+    @property
+    def key_ids(self) -> list[str]:
+        return list(self._secrets)
+
+    def token(self, sandbox_id: str, key_id: str, generation: str = "") -> str:
+        # A sandbox is handed out once, ever, so its id is all that its first token must bind. The gateway can
         # therefore admit a request before news of the claim has reached it.
-        return f"{sandbox_id}.{key_id}.{self._mac(key_id, 'token', sandbox_id)}"
+        return self._token("token", sandbox_id, key_id, generation)
 
-    def preview_token(self, sandbox_id: str, key_id: str) -> str:
-        return f"{sandbox_id}.{key_id}.{self._mac(key_id, 'preview', sandbox_id)}"
+    def preview_token(self, sandbox_id: str, key_id: str, generation: str = "") -> str:
+        return self._token("preview", sandbox_id, key_id, generation)
 
-    def tokens(self, sandbox_id: str) -> list[str]:
-        """Every token that the sandbox may have."""
-        return [self.token(sandbox_id, key_id) for key_id in self._secrets]
+    def admits(self, token: str, sandbox_id: str, generation: str = "") -> bool:
+        key_id = self.key_id_in(token)
+        return key_id is not None and _same(token, self.token(sandbox_id, key_id, generation))
 
-    def admits(self, token: str, sandbox_id: str) -> bool:
-        key_id = self._key_id_in(token)
-        return key_id is not None and _same(token, self.token(sandbox_id, key_id))
+    def admits_preview(self, token: str, sandbox_id: str, generation: str = "") -> bool:
+        key_id = self.key_id_in(token)
+        return key_id is not None and _same(token, self.preview_token(sandbox_id, key_id, generation))
 
-    def admits_preview(self, token: str, sandbox_id: str) -> bool:
-        key_id = self._key_id_in(token)
-        return key_id is not None and _same(token, self.preview_token(sandbox_id, key_id))
+    def _token(self, kind: str, sandbox_id: str, key_id: str, generation: str) -> str:
+        bound = (sandbox_id, generation) if generation else (sandbox_id,)
+        return f"{sandbox_id}.{key_id}.{self._mac(key_id, kind, *bound)}"
 
     def conceal(self, digest: str) -> list[str]:
         """Under each key, the signing one first. Nobody can test a guess at the request against these."""
         return [self._mac(key_id, "digest", digest)[: len(digest)] for key_id in self._secrets]
 
-    def _key_id_in(self, token: str) -> str | None:
+    def key_id_in(self, token: str) -> str | None:
         parts = token.split(".")
         return parts[1] if len(parts) == 3 and parts[1] in self._secrets else None
 

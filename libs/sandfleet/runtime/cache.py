@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -58,6 +58,9 @@ class Cache(Store[T]):
         """The only ones that may be listed, if there are any."""
         self.admits: Callable[[str, str], bool] | None = None
         """By cluster and namespace. The others are dropped by their subject, unread."""
+        self.get_from_server: Callable[[Key], Awaitable[Json | None]] = lambda key: kube(key.cluster).get(
+            resource, key.namespace, key.name
+        )
         self._bus = bus
         self._kube = kube
         self._read = read
@@ -107,7 +110,7 @@ class Cache(Store[T]):
     async def fetch(self, key: Key) -> Json | None:
         """Ask the API server, and correct the cache by its answer."""
         cached = self.get(key)
-        obj = await self._kube(key.cluster).get(self.resource, key.namespace, key.name)
+        obj = await self.get_from_server(key)
         if obj:
             self.remember(key.cluster, obj)
         elif cached:

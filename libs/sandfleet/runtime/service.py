@@ -6,10 +6,11 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from sandfleet.kube import Json, Resource
-from sandfleet.kube.resource import CONFIG_MAPS, LEASES, SECRETS
+from sandfleet.kube.resource import CLUSTER_ROLES, CONFIG_MAPS, LEASES, ROLE_BINDINGS, ROLES, SECRETS
 from sandfleet.messages import shards, subjects
 from sandfleet.resources.ledger import NAME as LEDGER_NAME
 from sandfleet.resources.names import PEDIA_CLUSTERS
+from sandfleet.resources.secret_access import MEMBER_SECRETS_ROLE, secrets_role_name
 
 if TYPE_CHECKING:
     from sandfleet.runtime.settings import Settings
@@ -42,6 +43,10 @@ class Service:
     """With none, the service gets no Kubernetes credentials."""
     system_rights: tuple[Rule, ...] = ()
     """In the system namespace alone."""
+    secret_verbs: tuple[str, ...] = ()
+    """On Secrets, in each namespace where `NamespacedSecrets` asks for them."""
+    secret_roles: tuple[str, ...] = ()
+    """The Roles of `NamedSecrets` to which it is bound."""
     elected: bool = False
     sharded_by: Literal["namespace", "cluster"] | None = None
     """Its settings are then `ShardSettings` or `ClusterShardSettings`."""
@@ -80,7 +85,15 @@ class Service:
 
     def cluster_rules(self) -> list[Json]:
         of_hosts = [Rule(PEDIA_CLUSTERS, ("get",))] if self.serves_hosts else []
-        return [rule.rbac() for rule in (*self.rules, *of_hosts)]
+        binding = binding_secrets_role(self.name) if self.secret_verbs else ()
+        return [rule.rbac() for rule in (*self.rules, *of_hosts, *binding)]
+
+    def secret_rules(self) -> list[Json]:
+        """Of the ClusterRole that it binds by itself."""
+        return [Rule(SECRETS, self.secret_verbs).rbac()] if self.secret_verbs else []
+
+    def system_roles(self) -> list[str]:
+        return [*self.secret_roles, *([MEMBER_SECRETS_ROLE] if self.serves_hosts else [])]
 
     def watcher_rules(self) -> list[Json]:
         """What the watcher must be granted in the hub, on top of its own rules, to serve this service."""
@@ -89,8 +102,6 @@ class Service:
     def system_rules(self) -> list[Json]:
         """Rights in the system namespace alone."""
         declared = [rule.rbac() for rule in self.system_rights]
-        if self.serves_hosts:
-            declared.append(Rule(SECRETS, ("get",)).rbac())
         if not self.elected:
             return declared
         # Shards' Leases are named for ShardingConfigs, which no rule can foresee.
@@ -132,6 +143,17 @@ class Sidecar(Service):
             "publish": {"allow": list(self.publishes)},
             "subscribe": {"allow": [f"{self.inbox_prefix}.>", *self.subscribes]},
         }
+
+
+def binding_secrets_role(service: str) -> tuple[Rule, ...]:
+    """What `NamespacedSecrets` needs."""
+    role = secrets_role_name(service)
+    return Rule(CLUSTER_ROLES, ("get", "bind"), names=(role,)), Rule(ROLE_BINDINGS, ("create",))
+
+
+def keeping_role(role: str) -> Rule:
+    """What `NamedSecrets` needs."""
+    return Rule(ROLES, ("get", "create", "patch", "escalate"), names=(role,))
 
 
 def reading(stream: str, subject_filter: str) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from sandfleet.agent.failures import Failure, invalid
 from sandfleet.agent.settings import VARIABLE_PREFIX
 
 SDK_USER = "user"
+SDK_HOME = "/home/user"
 MAX_PATH_BYTES = 4095
 FALLBACK_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -105,4 +106,8 @@ def _agent_account() -> User:
         name, home = account.pw_name, account.pw_dir
     except KeyError:  # A Pod may run as any number.
         name, home = SDK_USER, "/"
-    return User(name, uid, os.getegid(), Path(os.environ.get("HOME") or home).absolute())
+    home = os.environ.get("HOME") or home
+    # A container runtime gives such a number / for its home, where it cannot write.
+    if home == "/" and uid != 0 and os.access(SDK_HOME, os.W_OK):
+        home = SDK_HOME
+    return User(name, uid, os.getegid(), Path(home).absolute())

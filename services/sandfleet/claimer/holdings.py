@@ -23,6 +23,7 @@ from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import SandboxInfo, State
 from sandfleet.resources import names
 from sandfleet.resources.features import agent_of
+from sandfleet.resources.revocation import CLOSED
 from sandfleet.resources.sandbox import as_ended
 from sandfleet.resources.signing import Keyring
 from sandfleet.resources.templates import containers_of
@@ -113,11 +114,11 @@ class Holdings:
                 info.expires_at = moment(retained_until(sandbox, self._owners.policy(info.owner), now))
             if sandbox.in_setup:
                 info.state, info.ip, info.expires_at = State.STARTING, None, None
-            elif holder and with_token:
+            elif holder and with_token and (generation := sandbox.token_generation) != CLOSED:
                 info.url = f"{self._gateway_url}/sandboxes/{sandbox.id}"
-                info.token = self.keys.token(sandbox.id, holder.lock.key_id)
+                info.token = self.keys.token(sandbox.id, holder.lock.key_id, generation)
                 if sandbox.previews:
-                    info.preview_token = self.keys.preview_token(sandbox.id, holder.lock.key_id)
+                    info.preview_token = self.keys.preview_token(sandbox.id, holder.lock.key_id, generation)
             if self._hosts.is_unreachable(sandbox.key.cluster):
                 info.message = f"its cluster {sandbox.key.cluster} does not answer"
                 if info.state != State.PAUSED:  # It has no Pod to reach, and none comes without a resume.

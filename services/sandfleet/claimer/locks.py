@@ -22,6 +22,7 @@ class Holder:
     run_seconds: int | None
     """Set if it pauses on expiry."""
     first_image: str | None
+    revocation: str | None = None
 
     @property
     def reserved(self) -> bool:
@@ -66,6 +67,7 @@ def read_claimable(keys: Keyring, cluster: str, obj: Json) -> Claimable:
                 without_reserved(annotations),
                 int(run) if run.isdecimal() and len(run) < 10 else None,
                 annotations.get(names.FIRST_IMAGE_ANNOTATION),
+                revocation=annotations.get(names.REVOCATION_ANNOTATION),
             )
             if sandbox.runs_agent:
                 plan = AgentPlan.read(annotations.get(names.AGENT_SETUP_ANNOTATION))

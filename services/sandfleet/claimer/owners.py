@@ -5,6 +5,7 @@ from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import HUB
 from sandfleet.resources import names
 from sandfleet.resources.declared import Declared
+from sandfleet.resources.revocation import Revocations
 from sandfleet.runtime.runtime import Runtime
 
 
@@ -16,10 +17,31 @@ class Owners:
             settings.default_max_sandboxes,
             settings.default_max_lifetime_seconds,
         )
-        cache = runtime.cache(names.SANDBOX_OWNERS, Declared.read, where=HUB.__eq__)
-        self._by_owner = cache.index(lambda declared: declared.spec.get("owner", declared.key.name))
+        self.cache = runtime.cache(names.SANDBOX_OWNERS, Declared.read, where=HUB.__eq__)
+        self._by_owner = self.cache.index(_owner_of)
 
     def policy(self, owner: str) -> Policy:
-        """Of several objects for one owner, the first by name counts, so that all claimers agree."""
-        declared = min(self._by_owner[owner], key=lambda each: each.key, default=None)
+        declared = self._object_of(owner)
         return self._default.overridden_by(declared.spec) if declared else self._default
+
+    def revocations(self, owner: str) -> Revocations | None:
+        """None without an object, so that deleting one reopens nothing."""
+        declared = self._object_of(owner)
+        return Revocations.read(declared.spec) if declared else None
+
+    def with_revocations(self) -> set[str]:
+        return {
+            _owner_of(each) for each in self.cache.values() if each.spec.keys() & {"revoked", "revocations"}
+        }
+
+    async def confirm(self, owner: str) -> None:
+        if declared := self._object_of(owner):
+            await self.cache.fetch(declared.key)
+
+    def _object_of(self, owner: str) -> Declared | None:
+        """Of several, the first by name counts, so that all claimers agree."""
+        return min(self._by_owner[owner], key=lambda each: each.key, default=None)
+
+
+def _owner_of(declared: Declared) -> str:
+    return str(declared.spec.get("owner", declared.key.name))

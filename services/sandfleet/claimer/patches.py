@@ -22,6 +22,8 @@ def lock_patch(order: Order, terms: Terms, intent: Intent, deadline: float, now:
     if request.batch:
         ours[names.BATCH_LABEL] = request.batch
     lock = {names.LOCK_ANNOTATION: intent.lock, names.OWNER_ANNOTATION: owner}
+    if revocation := terms.policy.revocations.latest_in(request.namespace):
+        lock[names.REVOCATION_ANNOTATION] = revocation
     if request.previews:
         lock[names.PREVIEWS_ANNOTATION] = request.previews
     if request.env_vars or request.dynamic_volumes_mount or request.skip_init_runtime:

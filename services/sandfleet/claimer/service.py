@@ -8,12 +8,14 @@ from sandfleet.claimer.intake import Intake
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import KEPT_SECONDS
 from sandfleet.claimer.releases import Releases
+from sandfleet.claimer.revoker import Revoker
 from sandfleet.claimer.running import Running
 from sandfleet.claimer.sandbox_claims.controller import SandboxClaims
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import EVENTS, NODES, SECRETS, VOLUMES
 from sandfleet.messages import subjects
+from sandfleet.resources import agent_keys
 from sandfleet.resources.names import (
     SANDBOX_CLAIMS,
     SANDBOX_OWNERS,
@@ -21,9 +23,10 @@ from sandfleet.resources.names import (
     SANDBOX_TEMPLATES,
     SANDBOXES,
 )
+from sandfleet.resources.secret_access import VOLUME_SECRETS_ROLE
 from sandfleet.runtime import endings, serving
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service, owning, reading
+from sandfleet.runtime.service import Rule, Service, keeping_role, owning, reading
 
 
 async def run(runtime: Runtime[ClaimerSettings]) -> None:
@@ -48,6 +51,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         )
     runtime.spawn(runtime.persist(f"stream {subjects.RECORDS_STREAM}", running.keep_records))
     runtime.spawn(running.janitor.loop.run())
+    runtime.spawn(Revoker(parts).run())
     runtime.spawn(parts.peers.listen())
     runtime.spawn(parts.results_trimmer.run())
     runtime.spawn(parts.events_trimmer.run())
@@ -76,10 +80,16 @@ SERVICE = Service(
         Rule(SANDBOX_CLAIMS, ("get", "delete")),
         Rule(SANDBOX_CLAIMS, ("patch",), "status"),
         Rule(EVENTS, ("create", "patch")),
-        # Claims' envVars, the agents' keys and volumes' publish Secrets.
-        Rule(SECRETS, ("get", "create")),
         Rule(VOLUMES, ("get",)),
+        Rule(SANDBOX_OWNERS, ("get",)),
     ),
+    system_rights=(
+        Rule(SECRETS, ("get",), names=(agent_keys.SECRET_NAME,)),
+        Rule(SECRETS, ("create",)),
+        keeping_role(VOLUME_SECRETS_ROLE),
+    ),
+    secret_verbs=("get", "create"),  # Claims' envVars.
+    secret_roles=(VOLUME_SECRETS_ROLE,),
     publishes=(
         "_R_.>",  # replies into another account
         *(

@@ -14,13 +14,15 @@ from sandfleet.cluster_synchro.storage import Storage
 from sandfleet.cluster_synchro.synchro import Synchro
 from sandfleet.cluster_synchro.validation import ignored_fields, read_wanted
 from sandfleet.inventory.model import InventoryError
-from sandfleet.kube import HUB, CredentialsError, Json, Key, KubeError
+from sandfleet.kube import HUB, CredentialsError, Forbidden, Json, Key, KubeError
+from sandfleet.kube.inline import Connection
 from sandfleet.messages.labels import is_subdomain
 from sandfleet.resources.cluster_models import parse_resource_list
-from sandfleet.resources.connections import name_problem, read_connection
+from sandfleet.resources.connections import name_problem, read_connection, secret_names
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.members import Member, is_removed
 from sandfleet.resources.names import CLUSTER_FINALIZER, PEDIA_CLUSTERS, SYNC_RESOURCES
+from sandfleet.resources.secret_access import MEMBER_SECRETS_ROLE, NamedSecrets
 from sandfleet.runtime.cluster_shards import RECHECK_SECONDS, ClusterShards
 from sandfleet.runtime.reconciler import NotYet
 from sandfleet.runtime.runtime import Runtime
@@ -157,9 +159,7 @@ class Manager:
     async def _sync(self, synchro: Synchro, cluster: Declared, whole: Json) -> None:
         settings, found = self._runtime.settings, synchro.findings
         try:
-            connection, revision = await read_connection(
-                self._runtime.kube(HUB), settings.system_namespace, whole
-            )
+            connection, revision = await self._read_connection(whole)
             await synchro.connect(connection)
         except CredentialsError as error:
             await synchro.refuse(str(error))
@@ -173,6 +173,21 @@ class Manager:
             # Ahead of the first probe, which can take long, and so that the watcher connects meanwhile.
             await self._report(cluster, found)
         await synchro.sync(wanted)
+
+    async def _read_connection(self, whole: Json) -> tuple[Connection, str]:
+        """This is what lets the other services read the member's Secrets too."""
+        hub, namespace = self._runtime.kube(HUB), self._runtime.settings.system_namespace
+
+        def is_in_use(secret: str) -> bool:
+            clusters = filter(None, map(self._clusters.get, self._clusters.keys()))
+            return any(secret in secret_names(cluster.spec) for cluster in clusters)
+
+        try:
+            return await NamedSecrets(hub, MEMBER_SECRETS_ROLE, namespace).call(
+                secret_names(whole["spec"]), lambda: read_connection(hub, namespace, whole), is_in_use
+            )
+        except Forbidden as error:
+            raise CredentialsError(f"spec.authenticationFrom: {error}") from None
 
     async def _list_named(self, name: str) -> Json | None:
         key = Key(HUB, "", name)

@@ -7,12 +7,13 @@ from sandfleet.cluster_synchro.gauges import ClusterGauges
 from sandfleet.cluster_synchro.manager import Manager
 from sandfleet.cluster_synchro.settings import SynchroSettings
 from sandfleet.inventory.model import InventoryError
-from sandfleet.kube.resource import CRDS, SECRETS
+from sandfleet.kube.resource import CRDS
 from sandfleet.messages import subjects
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYNC_RESOURCES
+from sandfleet.resources.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.runtime.health import StartError
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service, reading
+from sandfleet.runtime.service import Rule, Service, keeping_role, reading
 from sandfleet.runtime.tasks import race
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ SERVICE = Service(
         Rule(SYNC_RESOURCES, ("get",)),
         Rule(CRDS, ("get", "list")),
     ),
-    system_rights=(Rule(SECRETS, ("get",)),),
+    system_rights=(keeping_role(MEMBER_SECRETS_ROLE),),
+    secret_roles=(MEMBER_SECRETS_ROLE,),
     publishes=(f"{subjects.WATCH}.>", f"{subjects.FORGET}.*", *reading("*", f"{subjects.OBJECTS}.>")),
 )

@@ -116,7 +116,10 @@ class Api:
         self._open[owner] += 1
         try:
             client = AsyncClient(owner=owner, bus=self._bus)
-            return await call(Sandboxes(self._settings, self._http, client, grant.namespace), request)
+            response = await call(Sandboxes(self._settings, self._http, client, grant.namespace), request)
+            # A key that was revoked during a long call must not get the new token.
+            await self._keys.admit(request.headers["X-API-KEY"])
+            return response
         finally:
             self._open[owner] -= 1
             if not self._open[owner]:

@@ -6,9 +6,8 @@ import time
 
 from sandfleet.e2b_api.errors import ApiError
 from sandfleet.kube import Kube, KubeError
-from sandfleet.resources.api_keys import ApiKey, hash_of, read_keys
+from sandfleet.resources.api_keys import CACHED_SECONDS, ApiKey, hash_of, read_keys
 
-FRESH_SECONDS = 5
 RECHECK_SECONDS = 2
 
 
@@ -26,7 +25,7 @@ class Keys:
     async def admit(self, key: str) -> ApiKey:
         if key_hash := hash_of(key):
             # An unknown key may have been made a moment ago.
-            await self._read_since(time.monotonic() - (FRESH_SECONDS if key_hash in self._known else 0))
+            await self._read_since(time.monotonic() - (CACHED_SECONDS if key_hash in self._known else 0))
             if grant := self._known.get(key_hash):
                 return grant
             if not self._could_read:

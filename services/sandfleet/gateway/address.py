@@ -40,6 +40,8 @@ class Address:
     """The path and query for the sandbox, as the caller encoded them."""
     prefix: str = ""
     """What was cut from the path."""
+    agent_tokens: tuple[tuple[str, str], ...] = ()
+    """Headers that the agent gets in place of the caller's."""
 
     @property
     def first_segment(self) -> str:

@@ -1,10 +1,14 @@
 """Who may reach which port: the token's holder all, and a preview's viewer all but the agent's."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Iterator
+from dataclasses import replace
 from enum import Enum, auto
 
 from aiohttp import web
+from yarl import URL
 
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
 from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
@@ -12,6 +16,7 @@ from sandfleet.envd.signed_urls import SignedUrl
 from sandfleet.gateway.address import Address, Refusal
 from sandfleet.gateway.routes import ROUTE_WAIT_SECONDS, Routes
 from sandfleet.messages.replies import State
+from sandfleet.resources.revocation import CLOSED
 from sandfleet.resources.signing import Keyring
 
 MAX_SEARCHES = 256
@@ -26,24 +31,31 @@ class Caller(Enum):
 
 
 class Admission:
-    """A token is judged before any look at the routes, so that it works before the claim is heard of."""
+    """A sandbox's first token needs nothing from its route, so it works before the claim is heard of."""
 
     def __init__(self, keys: Keyring, routes: Routes) -> None:
         self._keys = keys
         self._routes = routes
         self._searches = 0
         self._searching = asyncio.Lock()
+        self._connections: dict[str, list[asyncio.Transport]] = {}
+        routes.on_revoked = self._disconnect
 
-    async def admit(self, request: web.BaseRequest, address: Address) -> Caller:
+    async def admit(self, request: web.BaseRequest, address: Address, generation: str) -> Caller:
+        """`generation` is that of the sandbox's tokens."""
+        if generation == CLOSED:
+            raise no_token()
         sandbox, traffic_token = address.sandbox, request.headers.get(TRAFFIC_TOKEN_HEADER)
-        if self._keys.admits(request.headers.get(ACCESS_TOKEN_HEADER, ""), sandbox):
+        if self._keys.admits(request.headers.get(ACCESS_TOKEN_HEADER, ""), sandbox, generation):
             return Caller.OWNER
-        has_preview_token = self._keys.admits_preview(traffic_token or "", sandbox)
+        has_preview_token = self._keys.admits_preview(traffic_token or "", sandbox, generation)
         if address.port in (AGENT_PORT, INTERPRETER_PORT):
             # The SDKs send /contexts no other token, and the agent starts nothing for it.
             if has_preview_token and address.first_segment == "contexts":
                 return Caller.VIEWER
-            if (signed := signed_url_in(request, address.first_segment)) and self._is_for(signed, sandbox):
+            if (signed := signed_url_in(request, address.first_segment)) and self._key_that_signed(
+                signed, sandbox
+            ):
                 return Caller.SIGNER
             raise no_token()
         previews = None if has_preview_token else await self._previews_of(sandbox)
@@ -61,7 +73,7 @@ class Admission:
         try:
             async with self._searching:
                 for count, sandbox in enumerate(self._routes.with_agent(), 1):
-                    if self._is_for(signed, sandbox):
+                    if self._key_that_signed(signed, sandbox):
                         return sandbox
                     if count % SANDBOXES_PER_TURN == 0:
                         await asyncio.sleep(0)
@@ -69,8 +81,53 @@ class Admission:
             self._searches -= 1
         raise Refusal(401, "the signature is not that of any sandbox")
 
-    def _is_for(self, signed: SignedUrl, sandbox: str) -> bool:
-        return any(map(signed.is_signed_with, self._keys.tokens(sandbox)))
+    def with_first_tokens(self, request: web.BaseRequest, address: Address, generation: str) -> Address:
+        """An agent keeps the tokens that it was first given, so it gets those for valid later ones."""
+        if not generation:
+            return address
+        keys, sandbox, tokens = self._keys, address.sandbox, []
+        for header, admits, first in (
+            (ACCESS_TOKEN_HEADER, keys.admits, keys.token),
+            (TRAFFIC_TOKEN_HEADER, keys.admits_preview, keys.preview_token),
+        ):
+            given = request.headers.get(header, "")
+            key_id = keys.key_id_in(given)
+            # Emptied otherwise, or a revoked token would pass along with a valid lesser one.
+            tokens.append(
+                (header, first(sandbox, key_id) if key_id and admits(given, sandbox, generation) else "")
+            )
+        target, signed = address.target, signed_url_in(request, address.first_segment)
+        if signed and address.port in (AGENT_PORT, INTERPRETER_PORT):
+            key_id = self._key_that_signed(signed, sandbox)
+            signature = signed.signature_for(keys.token(sandbox, key_id)) if key_id else ""
+            target = URL(target, encoded=True).update_query(signature=signature).raw_path_qs
+        return replace(address, target=target, agent_tokens=tuple(tokens))
+
+    @contextlib.contextmanager
+    def until_revoked(self, request: web.BaseRequest, sandbox: str) -> Iterator[None]:
+        """A revocation breaks the connection, which a terminal or a WebSocket could keep for ever."""
+        if (transport := request.transport) is None:
+            yield
+            return
+        connections = self._connections.setdefault(sandbox, [])
+        connections.append(transport)
+        try:
+            yield
+        finally:
+            connections.remove(transport)
+            if not connections:
+                del self._connections[sandbox]
+
+    def _disconnect(self, sandbox: str) -> None:
+        for transport in self._connections.get(sandbox, ()):
+            transport.abort()
+
+    def _key_that_signed(self, signed: SignedUrl, sandbox: str) -> str | None:
+        generation = self._routes.token_generation(sandbox)
+        for key_id in self._keys.key_ids:
+            if signed.is_signed_with(self._keys.token(sandbox, key_id, generation)):
+                return key_id
+        return None
 
     async def _previews_of(self, sandbox: str) -> str | None:
         """Nobody knows the id of a warm sandbox, so a request for one means that its claim is on the way."""

@@ -78,7 +78,9 @@ class Handler:
             if not (signed := signed_url_in(request, first_segment_of(target))):
                 raise
             address = Address(await self._admission.sandbox_that_signed(signed), AGENT_PORT, target)
-        caller = await self._admission.admit(request, address)
+        generation = self._routes.token_generation(address.sandbox)
+        caller = await self._admission.admit(request, address, generation)
+        address = self._admission.with_first_tokens(request, address, generation)
         # Counted apart, so that a preview's viewers cannot lock its owner out.
         tally = (address.sandbox, caller is Caller.OWNER)
         if self._open[tally] >= self._config.max_open_per_sandbox:
@@ -87,18 +89,21 @@ class Handler:
             )
         self._open[tally] += 1
         try:
-            return await self._forward(request, address, caller)
+            with self._admission.until_revoked(request, address.sandbox):
+                return await self._forward(request, address, caller, generation)
         finally:
             self._open[tally] -= 1
             if not self._open[tally]:
                 del self._open[tally]
 
     async def _forward(
-        self, request: web.BaseRequest, address: Address, caller: Caller
+        self, request: web.BaseRequest, address: Address, caller: Caller, generation: str
     ) -> web.StreamResponse:
         sandbox, give_up_at = address.sandbox, time.monotonic() + ROUTE_WAIT_SECONDS
         while True:
             route, pause = self._routes.get(sandbox), float(ROUTE_WAIT_SECONDS)
+            if self._routes.token_generation(sandbox) != generation:
+                raise no_token()
             if route and route.state == State.ENDED:
                 raise Refusal(502, f"sandbox {sandbox} was not found: it has ended")
             if route is None:

@@ -57,6 +57,8 @@ class Relay:
             f"http://{host}:{AGENT_PORT if is_for_agent else address.port}{address.target}", encoded=True
         )
         headers = end_to_end(request.headers, _NOT_FOR_THE_AGENT if is_for_agent else _NOT_FOR_OTHER_PORTS)
+        if is_for_agent:
+            headers.update(address.agent_tokens)
         headers["X-Forwarded-For"] = ", ".join([*headers.getall("X-Forwarded-For", []), request.remote or ""])
         headers.setdefault("X-Forwarded-Proto", request.scheme)
         if address.prefix:

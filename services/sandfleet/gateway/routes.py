@@ -33,12 +33,17 @@ class Routes:
         self._deleted: set[str] = set()
         """Those of the ended that are known to be gone for good."""
         self._watched: dict[str, set[asyncio.Event]] = {}
+        self.on_revoked: Callable[[str], None] = lambda _: None
 
     def __len__(self) -> int:
         return len(self._live)
 
     def get(self, sandbox: str) -> Route | None:
         return self._live.get(sandbox) or self._ended.get(sandbox)
+
+    def token_generation(self, sandbox: str) -> str:
+        route = self.get(sandbox)
+        return (route.token_generation or "") if route else ""
 
     def with_agent(self) -> list[str]:
         """The latest to change comes first, as the likeliest to be in use."""
@@ -98,10 +103,13 @@ class Routes:
         before = self._live.pop(route.id, None) or self._ended.pop(route.id, None)
         if route.state == State.ENDED:
             route.previews = before.previews if before else None  # So that its viewers hear why.
+            route.token_generation = before.token_generation if before else None
             self._ended[route.id] = route
             if len(self._ended) > REMEMBERED_ENDINGS:
                 self._deleted.discard(self._ended.popitem(last=False)[0])
         elif route.name:
             self._live[route.id] = route
+            if before and before.token_generation != route.token_generation:
+                self.on_revoked(route.id)
         for watcher in self._watched.get(route.id, ()):
             watcher.set()

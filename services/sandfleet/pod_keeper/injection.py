@@ -25,13 +25,16 @@ def with_injected_agent(spec: Json, agent: Json, image: str) -> Json:
     chosen = agent_container({"spec": spec}, agent)
     assert chosen is not None
     return spec | {
-        "initContainers": [_copier(image, chosen), *(spec.get("initContainers") or ())],
+        "initContainers": [_copier(image, chosen, spec), *(spec.get("initContainers") or ())],
         "containers": [_hooked(each) if each is chosen else each for each in spec["containers"]],
         "volumes": [*(spec.get("volumes") or ()), {"name": AGENT_RUNTIME, "emptyDir": {}}],
     }
 
 
-def _copier(image: str, container: Json) -> Json:
+def _copier(image: str, container: Json, spec: Json) -> Json:
+    # It names a user only in place of root, since OpenShift refuses any but those that it assigns.
+    pod_security = spec.get("securityContext")
+    would_be_root = isinstance(pod_security, dict) and pod_security.get("runAsUser") == 0
     return {
         "name": AGENT_RUNTIME,
         "image": image,
@@ -41,7 +44,7 @@ def _copier(image: str, container: Json) -> Json:
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": COPYING_USER,
+            **({"runAsUser": COPYING_USER} if would_be_root else {}),
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,
             "capabilities": {"drop": ["ALL"]},

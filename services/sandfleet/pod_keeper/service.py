@@ -9,6 +9,7 @@ from sandfleet.kube.resource import (
 )
 from sandfleet.pod_keeper import network, resolvers
 from sandfleet.pod_keeper.keeper import PodKeeper, PodKeeperSettings
+from sandfleet.resources import agent_keys
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
 from sandfleet.runtime import endings, serving
 from sandfleet.runtime.members import serve_hosts
@@ -47,7 +48,8 @@ SERVICE = Service(
     ),
     system_rights=(
         Rule(PODS, ("list",)),
-        Rule(SECRETS, ("get", "create")),
+        Rule(SECRETS, ("get",), names=(agent_keys.SECRET_NAME,)),
+        Rule(SECRETS, ("create",)),
     ),
     publishes=endings.PUBLISHES,
     subscribes=(serving.SUBJECT,),

@@ -1,7 +1,7 @@
 import asyncio
 from typing import NoReturn
 
-from sandfleet.kube import HUB, KubeError
+from sandfleet.kube import HUB, KubeError, Resource
 from sandfleet.kube import resource as core
 from sandfleet.reflector.engine import Engine
 from sandfleet.reflector.kinds import KINDS
@@ -13,6 +13,7 @@ from sandfleet.reflector.view import View
 from sandfleet.reflector.virtual_nodes import VirtualNodes
 from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS
 from sandfleet.resources.registration.contexts import cluster_id
+from sandfleet.resources.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.runtime.duties import Duties, Duty
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
@@ -22,6 +23,11 @@ RETRY_SECONDS = 0.5
 
 _REFLECTED = tuple(dict.fromkeys(kind.resource for kind in KINDS))
 _IN_HUB = (OFFLOADINGS, core.NAMESPACES, core.NODES, core.VOLUMES, *_REFLECTED)
+
+
+def _without_secrets(*resources: Resource) -> tuple[Resource, ...]:
+    """It and the watcher get those in offloaded namespaces alone."""
+    return tuple(resource for resource in resources if resource != core.SECRETS)
 
 
 class Reflector:
@@ -88,9 +94,14 @@ SERVICE = Service(
     sharded_by="namespace",
     reconciles=True,
     caches=(PEDIA_CLUSTERS, *_IN_HUB),
-    watcher_needs=_IN_HUB,
+    watcher_needs=_without_secrets(*_IN_HUB),
+    secret_verbs=("get",),
+    secret_roles=(MEMBER_SECRETS_ROLE,),
     rules=(
-        *(Rule(resource, ("get",)) for resource in (PEDIA_CLUSTERS, core.NAMESPACES, *_REFLECTED)),
+        *(
+            Rule(resource, ("get",))
+            for resource in _without_secrets(PEDIA_CLUSTERS, core.NAMESPACES, *_REFLECTED)
+        ),
         Rule(OFFLOADINGS, ("get", "patch")),
         Rule(core.NODES, ("get", "create", "patch", "delete")),
         Rule(core.PODS, ("patch", "delete")),

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sandfleet.kube import HUB, Key
+from sandfleet.kube.resource import SECRETS
 from sandfleet.reflector.items import Collection, Item, Reader
 from sandfleet.reflector.links import Links
 from sandfleet.reflector.notices import Notices
 from sandfleet.resources.names import GROUP
 from sandfleet.resources.offloading import ORIGIN_LABEL
+from sandfleet.resources.secret_access import NamespacedSecrets
 from sandfleet.runtime.cache import Cache
 from sandfleet.runtime.duties import Needed
 from sandfleet.runtime.runtime import Runtime
@@ -74,4 +76,9 @@ class View:
             return bool(self.links.in_use()) if has_fallback else self.links.is_held(cluster)
 
         labels = f"{ORIGIN_LABEL}={self.hub_id}" if is_for_copies else ""
-        return self.runtime.cache(collection.resource, reader, labels=labels, where=is_needed)
+        cache = self.runtime.cache(collection.resource, reader, labels=labels, where=is_needed)
+        if collection.in_hub and collection.resource == SECRETS:
+            hub, service = self.runtime.kube(HUB), self.runtime.service.name
+            secrets = NamespacedSecrets(hub, service, self.settings.system_namespace)
+            cache.get_from_server = lambda key: secrets.get(key.namespace, key.name)
+        return cache

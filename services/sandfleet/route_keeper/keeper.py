@@ -50,6 +50,7 @@ def route_of(sandbox: Sandbox, now: float) -> Route | None:
         owner=sandbox.owner,
         agent=sandbox.runs_agent or None,
         previews=sandbox.previews,
+        token_generation=sandbox.token_generation or None,
     )
 
 

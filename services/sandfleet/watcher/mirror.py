@@ -86,6 +86,12 @@ class Mirror:
             error=self._error,
         )
 
+    def occupied_namespaces(self) -> set[str] | None:
+        """Those with an object, or None before the first list."""
+        if self._listed_at is None:
+            return None
+        return {as_object(each)["metadata"].get("namespace", "") for each in self._table.live.values()}
+
     async def run(self) -> NoReturn:
         while True:
             try:

@@ -1,8 +1,9 @@
 from sandfleet.bus import StreamSpec
 from sandfleet.kube import HUB
-from sandfleet.kube.resource import NODES, PODS, SECRETS
+from sandfleet.kube.resource import NODES, PODS
 from sandfleet.messages import subjects
 from sandfleet.resources import names
+from sandfleet.resources.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service, keeping_table
 from sandfleet.runtime.tasks import race
@@ -54,7 +55,8 @@ SERVICE = Service(
         *(Rule(resource, ("list", "watch")) for resource in WATCHED),
         Rule(names.PEDIA_CLUSTERS, ("get",)),
     ),
-    system_rights=(Rule(SECRETS, ("get",)),),
+    secret_verbs=("list", "watch"),
+    secret_roles=(MEMBER_SECRETS_ROLE,),
     # Streams are named for clusters, and a wildcard cannot stand for part of a token.
     publishes=(
         f"{subjects.OBJECTS}.>",

@@ -12,12 +12,15 @@ from nats.aio.msg import Msg
 from sandfleet.bus import BusError, NobodyThere
 from sandfleet.bus.streams import purge, stream_info
 from sandfleet.kube import HUB, Kube, Resource
+from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchNeed, WatchReport
+from sandfleet.resources.names import OFFLOADINGS
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import wait_for_event
 from sandfleet.runtime.watching import Watch
 from sandfleet.watcher.mirror import Mirror
+from sandfleet.watcher.offloaded_secrets import OffloadedSecrets
 from sandfleet.watcher.settings import WatcherSettings, parse_resources
 
 # Long enough for a service to be restarted without its watch having to list again.
@@ -57,13 +60,29 @@ class Watches:
             selectors = {need.labels for need in self._lapses[resource]}
             # One watch serves all, so selectors that differ mean watching everything.
             wanted = None if not selectors else next(iter(selectors)) if len(selectors) == 1 else ""
-            if resource in self._mirrors and self._mirrors[resource][0].labels != wanted:
+            is_narrow = self._is_for_the_reflector_alone(resource)
+            present, _ = self._mirrors.get(resource, (None, None))
+            if present and (present.labels, isinstance(present, OffloadedSecrets)) != (wanted, is_narrow):
                 self._mirrors.pop(resource)[1].cancel()
             if wanted is None:
                 del self._lapses[resource]
             elif resource not in self._mirrors:
-                mirror = Mirror(self._runtime, self._cluster, self._kube, resource, wanted)
+                mirror = (
+                    OffloadedSecrets(self._runtime, self._kube, wanted, self._offloaded_namespaces)
+                    if is_narrow
+                    else Mirror(self._runtime, self._cluster, self._kube, resource, wanted)
+                )
                 self._mirrors[resource] = (mirror, tasks.create_task(mirror.run()))
+
+    def _is_for_the_reflector_alone(self, resource: Resource) -> bool:
+        """The inventory names itself in its needs, and those of --also-watch never lapse."""
+        return (self._cluster, resource) == (HUB, SECRETS) and not any(
+            need.by or lapses_at == math.inf for need, lapses_at in self._lapses[resource].items()
+        )
+
+    def _offloaded_namespaces(self) -> set[str] | None:
+        running = self._mirrors.get(OFFLOADINGS)
+        return running[0].occupied_namespaces() if running else None
 
     async def _answer(self, request: Msg) -> None:
         if request.reply and self._runtime.leading:
@@ -80,6 +99,8 @@ class Watches:
             self._needs_changed.set()
         lapses[need] = max(lapses.get(need, 0), time.monotonic() + LAPSE_SECONDS)
         running = self._mirrors.get(resource)
+        if running and need.by and isinstance(running[0], OffloadedSecrets):
+            return WatchReport()  # A watch of all namespaces is about to replace it.
         return running[0].report() if running and running[0].labels in ("", need.labels) else WatchReport()
 
     async def _withdraw(self, resource: Resource, need: _Need) -> WatchReport:

@@ -19,6 +19,7 @@ from sandfleet.messages.replies import ClaimMetrics
 from sandfleet.messages.requests import ClaimRequest, VolumeMount
 from sandfleet.resources.agent_keys import AgentKeys
 from sandfleet.resources.pool import Pool
+from sandfleet.resources.secret_access import NamespacedSecrets
 from sandfleet.runtime.runtime import Runtime
 
 FIRST_PAUSE_SECONDS = 0.02
@@ -36,6 +37,7 @@ class AgentSteps:
         self._tokens = holdings.keys
         self._pools = pools
         self._keys = AgentKeys(runtime.kube(HUB), self._system_namespace)
+        self._secrets = NamespacedSecrets(runtime.kube(HUB), runtime.service.name, self._system_namespace)
 
     async def check(self, pool: Pool, request: ClaimRequest) -> None:
         """Before a sandbox is spent."""
@@ -57,8 +59,7 @@ class AgentSteps:
         """Returns the sandbox's variables. Without any, it costs no call."""
         if not (sandbox.agent_plan and sandbox.agent_plan.has_variables):
             return {}
-        kube = self._kube(sandbox.key.cluster)
-        return await (variables.store(kube, sandbox, given) if given else variables.load(kube, sandbox))
+        return await variables.keep(self._kube(sandbox.key.cluster), self._secrets, sandbox, given)
 
     async def run(self, sandbox: Claimable, given: dict[str, str], metrics: ClaimMetrics) -> bool:
         """Whether the agent had no token yet. After `AgentUnavailable` or `KubeError`, try again."""

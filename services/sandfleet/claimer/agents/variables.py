@@ -1,20 +1,35 @@
 """A claim's envVars, in a Secret that its Sandbox owns, for when the agent must be given them again."""
 
 import base64
+from functools import partial
 
 import orjson
 
 from sandfleet.claimer.agents.plan import SetupProblem
-from sandfleet.kube import Conflict, Forbidden, Kube, Rejected
+from sandfleet.kube import HUB, Conflict, Forbidden, Kube, Rejected
 from sandfleet.kube.resource import SECRETS
 from sandfleet.resources import names
 from sandfleet.resources.sandbox import Sandbox, controlled_by, controller_uid
+from sandfleet.resources.secret_access import NamespacedSecrets
 
 FIELD = "envVars.json"
 
 
 def secret_name(sandbox: Sandbox) -> str:
     return f"sandfleet-env-{sandbox.id}"
+
+
+async def keep(
+    kube: Kube, access: NamespacedSecrets, sandbox: Sandbox, given: dict[str, str]
+) -> dict[str, str]:
+    """Stores those that are given, and returns those that are stored."""
+    request = partial(store, kube, sandbox, given) if given else partial(load, kube, sandbox)
+    if sandbox.key.cluster != HUB:
+        return await request()
+    try:
+        return await access.call(sandbox.key.namespace, request)
+    except Forbidden as error:
+        raise SetupProblem(f"Kubernetes refused access to the Secret for its envVars: {error}") from error
 
 
 async def store(kube: Kube, sandbox: Sandbox, variables: dict[str, str]) -> dict[str, str]:

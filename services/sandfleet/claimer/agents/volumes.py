@@ -5,10 +5,11 @@ import base64
 from sandfleet.claimer.agents.plan import SetupProblem
 from sandfleet.claimer.policy import matches_any
 from sandfleet.envd.messages import Mount
-from sandfleet.kube import Json, Kube
+from sandfleet.kube import Forbidden, Json, Kube
 from sandfleet.kube.resource import SECRETS, VOLUMES
 from sandfleet.messages.requests import VolumeMount
 from sandfleet.resources.names import MOUNTABLE_IN_ANNOTATION
+from sandfleet.resources.secret_access import VOLUME_SECRETS_ROLE, NamedSecrets
 
 
 class VolumeClosed(SetupProblem):
@@ -53,7 +54,12 @@ async def _publish_secret(
     about = f"the nodePublishSecretRef of PersistentVolume {volume}"
     if reference["namespace"] != system_namespace:
         raise SetupProblem(f"{about} must be in the namespace {system_namespace}")
-    secret = await kube.get(SECRETS, system_namespace, reference["name"])
+    try:
+        secret = await NamedSecrets(kube, VOLUME_SECRETS_ROLE, system_namespace).call(
+            [reference["name"]], lambda: kube.get(SECRETS, system_namespace, reference["name"])
+        )
+    except Forbidden as error:
+        raise SetupProblem(f"{about}: {error}") from error
     if secret is None:
         raise SetupProblem(f"{about}, {reference['name']}, does not exist")
     try:
