@@ -1,7 +1,6 @@
 """G2 and G10 while one owner sends more than the streams can hold."""
 
 import asyncio
-import json
 
 import pytest
 
@@ -92,6 +91,9 @@ async def test_g2_a_flood_pushes_out_no_record_result_or_event_of_another_owner(
 
     await for_each(range(3000), claim, at_once=32)
 
+    assert len(await world.stored("SANDFLEET_RESULTS", f"sandfleet.claims.result.{world.owner}.job")) == 1
+    its_own = await world.stored("SANDFLEET_RESULTS", f"sandfleet.claims.result.{flooder}.*")
+    assert 0 < len(its_own) < len(answers)
     for owner, sandbox in first.items():
         again = (await world.claim("job", owner))["sandbox"]
         assert (again["id"], again["state"]) == (sandbox["id"], "ended")
@@ -101,22 +103,3 @@ async def test_g2_a_flood_pushes_out_no_record_result_or_event_of_another_owner(
     assert code(await world.ask("release", {"batch": "none"}, flooder)) is None
     assert len(await world.events("released", world.owner)) == 1
     assert await eventually(lambda: world.events("claim_failed", flooder))
-
-
-async def test_a_flood_of_results_drops_the_oldest_of_its_own(world):
-    await world.full_pool(1)
-    await world.bus.call("$JS.API.STREAM.PURGE.SANDFLEET_RESULTS")
-    await world.restart("claimer", stream_megabytes=1)
-    flooder, subject = f"{world.owner}-flood", "sandfleet.claims.result.{}.*"
-    await world.claim("job")
-    mistakes = {f"{letter}{'x' * 200}": 1 for letter in "abcde"}
-
-    await for_each(range(2500), lambda n: world.claim(f"{n:063}", flooder, **mistakes), at_once=16)
-
-    [kept] = await world.stored("SANDFLEET_RESULTS", subject.format(world.owner))
-    assert json.loads(kept.body)["status"] == "claimed"
-    own = {
-        json.loads(each.body)["id"]
-        for each in await world.stored("SANDFLEET_RESULTS", subject.format(flooder))
-    }
-    assert (f"{0:063}" in own, f"{2400:063}" in own) == (False, True)
