@@ -33,12 +33,16 @@ def is_true(value: object) -> bool:
     return str(value).lower() in ("true", "yes", "y", "on")
 
 
+def _text(_: Loader, node: yaml.ScalarNode) -> Any:
+    return node.value
+
+
 def _number_or_text(loader: Loader, node: yaml.ScalarNode) -> Any:
     return node.value if ":" in node.value else yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
 
 
 # To Kubernetes, `2024-01-31`, `=` and `12:30` are text.
 for _kind in ("timestamp", "value"):
-    Loader.add_constructor(TAG + _kind, Loader.construct_yaml_str)
+    Loader.add_constructor(TAG + _kind, _text)
 for _kind in ("int", "float"):
     Loader.add_constructor(TAG + _kind, _number_or_text)
