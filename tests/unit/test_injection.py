@@ -35,7 +35,7 @@ def test_the_container_gains_a_hook_and_keeps_its_entrypoint_environment_and_use
     assert main["lifecycle"] == {"postStart": {"exec": {"command": list(pod.HOOK_COMMAND)}}}
     assert [each for each in main["env"] if not each["name"].startswith("SANDFLEET_AGENT_")] == own["env"]
     assert [mount["mountPath"] for mount in main["volumeMounts"]] == ["/data", pod.BUNDLE_DIRECTORY]
-    assert side == {"name": "side", "image": "s:1"}
+    assert side == {"name": "side", "image": "s:1", "terminationMessagePolicy": "FallbackToLogsOnError"}
     assert [(each["name"], each.get("image")) for each in spec["initContainers"]] == [
         ("agent-runtime", "agent:1"),
         ("setup", None),
