@@ -136,7 +136,7 @@ def test_a_sandbox_claim_becomes_orders_that_share_its_deadline():
         "claimTimeout": "1m30s",
         "inplaceUpdate": {"image": "a:2", "timeout": "15s"},
     }
-    job = Job.read(Declared.read("hub", sandbox_object("pair") | {"spec": spec}), NOW)
+    job = Job.read(Declared.read("hub", sandbox_object("pair") | {"spec": spec}), NOW, spec)
 
     third = job.order(2, NOW + 50, NOW + 50)
 
@@ -160,7 +160,9 @@ def test_every_namespace_has_an_owner_of_its_own():
 
 def test_a_sandbox_claim_gives_up_at_its_shutdown_time():
     spec = {"templateName": "pool", "shutdownTime": format_time(NOW + 3)}
-    assert Job.read(Declared.read("hub", sandbox_object("pair") | {"spec": spec}), NOW).deadline == NOW + 3
+    assert (
+        Job.read(Declared.read("hub", sandbox_object("pair") | {"spec": spec}), NOW, spec).deadline == NOW + 3
+    )
 
 
 @pytest.mark.parametrize("time", ["9999-12-31T23:59:59-05:00", "0001-01-01T00:00:00+05:00"])
