@@ -12,7 +12,7 @@ from tests.support.world import QUOTAS, condition, name_of, pod_template
 
 
 async def test_a_pool_fills_in_growing_batches_and_reports_it_everywhere(world, both_template_forms):
-    labels = {"team": "a", "agents.kruise.io/sandbox-claimed": "true"}
+    labels = {"team": "a"}
     await world.full_pool(60, template=pod_template() | {"metadata": {"labels": labels}})
 
     pool, member = await world.pool(), (await world.pool_members())[0]

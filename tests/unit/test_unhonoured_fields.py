@@ -1,6 +1,6 @@
 import pytest
 
-from sandfleet.resources.templates import InvalidSpec, template_of
+from sandfleet.resources.templates import InvalidSpec, sandbox_from, template_of
 
 POD = {"spec": {"containers": [{"name": "main"}]}}
 VOLUME = {"metadata": {"name": "home"}, "spec": {}}
@@ -38,3 +38,10 @@ def test_metadata_that_only_we_set_is_refused_unless_a_pool_runs_with_it(metadat
 def test_what_tools_write_out_asks_for_nothing():
     written = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "status": {"phase": "Pending"}}
     check({"metadata": {"creationTimestamp": None}}, written)
+
+
+def test_a_reserved_label_of_a_template_in_use_reaches_no_sandbox():
+    labels = {"team": "a", "sandfleet.io/owner": "me"}
+    template = template_of({"template": POD | {"metadata": {"labels": labels}}}, None)
+    made = sandbox_from(template, "default", "pool", "member")["metadata"]["labels"]
+    assert made.keys() & labels.keys() == {"team"}
