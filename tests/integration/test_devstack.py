@@ -121,7 +121,7 @@ async def test_a_service_gets_only_the_rights_that_it_declares(shared: Stack) ->
     async with await Kube.connect(env["SANDFLEET_KUBECONFIG"]) as kube:
         assert await kube.get(PODS, "default", "absent") is None
         with pytest.raises(Denied):
-            await kube.get(NODES, "", "hub-node")
+            await kube.patch(NODES, "", "hub-node", {})
 
     refusals: asyncio.Queue[Exception] = asyncio.Queue()
     async with await nats.connect(env["SANDFLEET_NATS_URL"], error_cb=refusals.put) as connection:

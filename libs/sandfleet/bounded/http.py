@@ -67,7 +67,7 @@ class _Server(web.Server):
         super().__init__(self._handle, request_factory=plain.request_factory, handler_cancellation=True)
         self._handler = plain.request_handler
         self._limits = limits
-        self._options = {"access_log": None, **options}
+        self._options: dict[str, Any] = {"access_log": None, **options}
         open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._capacity = min(
             limits.connections, open_files * 3 // 4 if open_files > 0 else limits.connections
