@@ -282,7 +282,7 @@ def test_a_claimed_member_that_crashes_counts_only_against_a_revision_on_trial(c
     pool.trusts(crashes_at)
     pool.crash(crashes_at, "trial")
     assert (pool.trusts(99), pool.history.trust.crash) == (
-        (True, "") if crashes_at > 10 else (False, "trial: code 1")
+        (True, "") if crashes_at > 10 else (False, "trial: Exited, after its claim")  # Not its output.
     )
 
 

@@ -106,8 +106,12 @@ class Trust:
         return not (is_stopped or new.outdated) and (new.uid, new.images) == (old.uid, old.images)
 
     def _note_crash(self, sandbox: Sandbox, now: float) -> None:
-        if sandbox.message or not self.crash:
-            self._cause = f"{sandbox.key.name}: {sandbox.message or 'it did not stay ready'}"
+        # Every tenant sees the cause, and a claimed sandbox's message may quote its owner's output.
+        why = sandbox.message and (
+            f"{sandbox.reason}, after its claim" if sandbox.locked else sandbox.message
+        )
+        if why or not self.crash:
+            self._cause = f"{sandbox.key.name}: {why or 'it did not stay ready'}"
         self._proven, self._credit, self._crashed_at = False, 0, now
         if not sandbox.locked:
             self.crashing_since.setdefault(sandbox.uid, now)
