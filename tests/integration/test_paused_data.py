@@ -130,6 +130,24 @@ async def test_a_resume_that_has_not_started_by_its_expiry_is_paused_again(world
     await eventually_equal(lambda: days_left(world, sandbox.name), 30)
 
 
+async def test_one_without_volumes_whose_new_pod_runs_but_is_not_ready_by_its_expiry_is_paused_again(world):
+    await world.full_pool(1)
+    sandbox = await world.client.claim("pool", namespace=world.namespace)
+    await sandbox.pause(accept_data_loss=True)
+    gates = [{"conditionType": "example.com/never"}]
+    await patch(world, sandbox.name, spec={"template": {"spec": {"readinessGates": gates}}})
+    await sandbox.resume(timeout_seconds=0)
+
+    async def status():
+        now = (await world.sandbox(sandbox.name))["status"]
+        return now["phase"], "podInfo" in now
+
+    await eventually_equal(status, ("Resuming", True))
+    await sandbox.extend(0.1, shorten=True)
+
+    await eventually_equal(status, ("Paused", False))
+
+
 async def test_a_pause_that_would_keep_nothing_is_refused_however_it_is_asked_for(world):
     await world.full_pool(1)
     sandbox = await world.client.claim("pool", namespace=world.namespace)
