@@ -5,7 +5,7 @@ import os
 import time
 
 from sandfleet.messages.base import format_time
-from sandfleet.resources.names import SANDBOXES
+from sandfleet.resources.names import SANDBOXES, TIMED_AT_ANNOTATION
 from tests.support.waiting import eventually
 
 HOURS = 3600
@@ -60,3 +60,19 @@ async def test_g15_a_sandbox_that_was_due_during_an_outage_can_be_extended_after
     assert (sandbox.state, sandbox.expires_at.timestamp() > time.time() + 500) == ("running", True)
     await sandbox.extend(0.1, shorten=True)
     await world.wait_for_state(sandbox.id, "ended", "expired")
+
+
+async def test_g15_a_gap_in_the_pod_keepers_lease_counts_as_an_outage(world):
+    """It is all that shows of an etcd without space, which refuses every extend."""
+    await world.full_pool(1)
+    sandbox = await world.client.claim("pool", namespace=world.namespace)
+    await world.stop("pod-keeper")
+    now = format_time(time.time())
+    due = {"metadata": {"annotations": {TIMED_AT_ANNOTATION: now}}, "spec": {"shutdownTime": now}}
+    await world.kube.patch(SANDBOXES, world.namespace, sandbox.name, due)
+    await eventually(lambda: format_time(time.time()) > now)
+
+    await world.start("pod-keeper", outage_grace_seconds=600)
+
+    await eventually(lambda: world.events("deadline_postponed"))
+    await world.wait_for_state(sandbox.id, "running")

@@ -17,7 +17,7 @@ from sandfleet.claimer.nats_clock import NatsClock
 from sandfleet.claimer.policy import Policy
 from sandfleet.kube import clock
 from sandfleet.messages.base import format_time
-from sandfleet.pod_keeper.deadlines import next_deadline
+from sandfleet.pod_keeper.deadlines import next_deadline, postponement
 from sandfleet.pod_keeper.outages import E2B_API_SILENCE_SECONDS, Outages
 from sandfleet.runtime.serving import Serving
 from tests.support.objects import NOW
@@ -63,6 +63,13 @@ def test_g15_a_deadline_waits_for_an_outage_and_leaves_time_after_it(spans, expe
     assert outages(*spans).fair_deadline(read(locked(OPEN)), NOW + 100, NOW + 201) == expected
 
 
+def test_g15_a_new_term_leaves_time_to_extend_except_for_what_was_claimed_in_it():
+    known, sandbox = outages((-500, 101)), read(locked(OPEN))
+    for leading_since, expected in ((NOW + 50, NOW + 350), (NOW + 0.5, NOW + 100)):
+        known.leading_since = leading_since
+        assert known.fair_deadline(sandbox, NOW + 100, NOW + 101) == expected
+
+
 def test_g15_an_outage_of_a_member_or_of_the_e2b_api_counts_for_their_sandboxes():
     plain, end = read(locked(OPEN)), NOW + 100
     known = outages((-500, 60), service="e2b-api", known=outages((-500, 9000)))
@@ -94,6 +101,13 @@ def test_a_retention_is_cut_to_the_owners_limit_or_to_what_the_pause_asks_for():
     limited = Policy(max_lifetime_seconds=DAY)
     assert read(paused(locked(limited), NOW, limited)).shutdown_at == NOW + DAY
     assert read(paused(locked(OPEN), NOW, keep_seconds=2 * DAY)).shutdown_at == NOW + 2 * DAY
+
+
+def test_g15_a_resume_in_the_grace_after_a_retention_gets_a_whole_run():
+    end = NOW + 30 * DAY
+    obj = paused(locked(OPEN), NOW)
+    obj = merged(obj, postponement(read(obj), end + 300))
+    assert (read(obj).shutdown_at, read(resumed(obj, end)).shutdown_at) == (end + 300, end + 3600)
 
 
 def test_an_end_that_was_set_during_the_pause_outlasts_the_resume():

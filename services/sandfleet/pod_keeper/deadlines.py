@@ -8,12 +8,13 @@ from typing import NoReturn
 from nats.aio.msg import Msg
 
 from sandfleet.bus import Bus, BusError
-from sandfleet.kube import Key, clock
+from sandfleet.kube import Json, Key, clock
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import format_time
 from sandfleet.pod_keeper.outages import Outages
 from sandfleet.pod_keeper.pauses import back_to_paused
 from sandfleet.pod_keeper.status import KeptSandbox
+from sandfleet.resources import names
 from sandfleet.resources.readiness import why_not_ready
 from sandfleet.resources.sandbox import NOT_STARTED
 from sandfleet.runtime import serving
@@ -30,6 +31,15 @@ def next_deadline(sandbox: KeptSandbox) -> float | None:
     return earliest(sandbox.pause_at, None if sandbox.awaits_retention else sandbox.shutdown_at)
 
 
+def postponement(sandbox: KeptSandbox, until: float) -> Json:
+    times = {"pauseTime": sandbox.pause_at, "shutdownTime": sandbox.shutdown_at}
+    spec = {field: format_time(until) for field, at in times.items() if at is not None and at < until}
+    if "shutdownTime" in spec and sandbox.kept_until == sandbox.shutdown_at:
+        # Or a resume would take this for an end that its owner has chosen.
+        return {"spec": spec, "metadata": {"annotations": {names.KEPT_UNTIL_ANNOTATION: format_time(until)}}}
+    return {"spec": spec}
+
+
 class Deadlines:
     def __init__(self, bus: Bus, sandboxes: Cache[KeptSandbox], grace_seconds: float, emit: Emit) -> None:
         self._bus = bus
@@ -37,6 +47,9 @@ class Deadlines:
         self._emit = emit
         self._outages = Outages(grace_seconds)
         self._overdue: set[Key] = set()
+
+    def begin_term(self) -> None:
+        self._outages.leading_since = clock.now()
 
     async def follow_reports(self, enqueue: Callable[[Key], None]) -> NoReturn:
         async def receive(message: Msg) -> None:
@@ -71,10 +84,8 @@ class Deadlines:
         return True
 
     async def _postpone(self, sandbox: KeptSandbox, until: float) -> None:
-        times = {"pauseTime": sandbox.pause_at, "shutdownTime": sandbox.shutdown_at}
-        spec = {field: format_time(until) for field, at in times.items() if at is not None and at < until}
-        if await self._sandboxes.write(sandbox, {"spec": spec}):
-            what = f"is kept until {format_time(until)}, since it could not be extended during an outage"
+        if await self._sandboxes.write(sandbox, postponement(sandbox, until)):
+            what = f"is kept until {format_time(until)}, so that it can be extended after an outage"
             self._emit(sandbox, "deadline_postponed", what, None)
 
     async def _expire(self, sandbox: KeptSandbox) -> None:

@@ -83,6 +83,7 @@ class PodKeeper:
         self._pods.on_change(self._on_pod_change)
 
     async def run_term(self) -> None:
+        self._deadlines.begin_term()
         await race(self._loop.run(), self._marker.run(), self._fences.follow_callers(self._check_members))
 
     def _check_members(self) -> None:

@@ -23,6 +23,8 @@ class Outages:
         self._grace_seconds = grace_seconds
         self._served: dict[tuple[str, str], _Span] = {}
         """By service and cluster: the latest time in which some replica always served."""
+        self.leading_since = 0.0
+        """A hub that refuses writes may still pass for ready. Only the gap in our Lease shows that outage."""
 
     def note(self, report: Serving) -> None:
         for cluster, since in report.since.items():
@@ -43,7 +45,8 @@ class Outages:
             spans.append(e2b_api)
         if any(span.until < deadline for span in spans):
             return None
-        recovered_at = max(span.since for span in spans)
-        if (sandbox.timed_at or 0) >= recovered_at:  # Its owner has set this deadline since.
+        recovered_at = max(self.leading_since, *(span.since for span in spans))
+        # Its owner has set this deadline since. The time of a claim is cut to whole seconds.
+        if (sandbox.timed_at or 0) >= math.floor(recovered_at):
             return deadline
         return max(deadline, math.ceil(recovered_at + self._grace_seconds))
