@@ -25,11 +25,12 @@ async def test_a_new_tenant_may_use_no_pool_and_a_new_key_has_a_limit(world):
     await world.full_pool(1)
     url = await add_tenant(world)
     await world.run("sandfleet", "keys", "create", f"{world.owner}-key")
+    await world.run("sandfleet", "keys", "create", f"{world.owner}-ci", "--owner", f"{world.owner}-team")
 
     async with AsyncClient(url, owner=world.owner) as tenant:
         with pytest.raises(SandfleetError, match="its namespaces: none"):
             await tenant.claim("pool", namespace=world.namespace)
-    for owner in (world.owner, f"{world.owner}-key"):
+    for owner in (world.owner, f"{world.owner}-key", f"{world.owner}-team"):
         assert (await world.kube.get(SANDBOX_OWNERS, "", owner))["spec"]["fallbackMaxSandboxes"] == 100
 
     # A tenant of an earlier release has no object, and keeps its access when it is added again.

@@ -65,9 +65,9 @@ def create(
             raise SandfleetError(Code.FORBIDDEN, message)
         if max_sandboxes is not None:
             await owner_objects.set_fields(hub, grant.owner, {"maxSandboxes": max_sandboxes})
-        elif owner is None and await _is_unknown(hub, system_namespace, name, present, others):
+        elif await _is_unknown(hub, system_namespace, grant.owner, present, others):
             limit = {"fallbackMaxSandboxes": owner_objects.FALLBACK_MAX_SANDBOXES}
-            await owner_objects.set_fields(hub, name, limit)
+            await owner_objects.set_fields(hub, grant.owner, limit)
         await store_key(hub, system_namespace, key, grant)
         return sharing
 
