@@ -11,6 +11,7 @@ from sandfleet.reflector.kinds.pod import Pods
 from sandfleet.reflector.offloading_status import Sighting, status_of
 from sandfleet.resources.members import PODS_FINALIZER, SANDBOXES_FINALIZER, Member
 from sandfleet.resources.offloading import Offloading
+from sandfleet.resources.registration.register import Request, _sandboxes_label
 
 IDENTITY = {"uid": "uid-1", "resourceVersion": "1"}
 DELETED = {"deletionTimestamp": "2026-01-01T00:00:00Z"}
@@ -117,3 +118,9 @@ def test_a_members_policy_admits_nobody_but_the_hubs_ranges():
     assert ("Ingress" in closed["policyTypes"], "ingress" in closed) == (True, False)
     opened = policy_spec(NetworkSettings(), "edge", [], hub_ranges=[ipaddress.ip_network("2001:db8::1")])
     assert opened["ingress"] == [{"from": [{"ipBlock": {"cidr": "2001:db8::1/128"}}]}]
+
+
+@pytest.mark.parametrize(("finalizers", "label"), [([SANDBOXES_FINALIZER], "false"), ([], None)])
+def test_adding_a_member_again_keeps_the_rights_that_its_last_sandboxes_need(finalizers, label):
+    unlabelled = {"metadata": {"finalizers": finalizers}}
+    assert _sandboxes_label(Request(context="edge"), unlabelled) == label

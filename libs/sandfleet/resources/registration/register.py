@@ -11,6 +11,7 @@ from sandfleet.resources.members import (
     NO_NAMESPACE,
     OPEN_TO_ANNOTATION,
     PRIORITY_ANNOTATION,
+    SANDBOXES_FINALIZER,
     SANDBOXES_LABEL,
     parse_open_to,
 )
@@ -88,7 +89,7 @@ async def register(hub: Kube, request: Request) -> Registered:
             await hub.call("GET", NAMESPACES.path("", request.system_namespace))
         if present:
             _refuse_another_member(present, member_id, endpoint)
-            # Closing a member deletes its namespaces, so leaving the option out must not do that.
+            # Closing a member stops its offloaded pods, so leaving the option out must not do that.
             open_to = open_to or present["metadata"].get("annotations", {}).get(OPEN_TO_ANNOTATION)
         sandboxes = _sandboxes_label(request, present)
         open_to = open_to or (NO_NAMESPACE if sandboxes else None)
@@ -135,7 +136,9 @@ async def register(hub: Kube, request: Request) -> Registered:
 
 def _sandboxes_label(request: Request, present: Json | None) -> str | None:
     """One that stops hosting keeps the label and the rights, since its sandboxes must still be served."""
-    before: str | None = present["metadata"].get("labels", {}).get(SANDBOXES_LABEL) if present else None
+    meta = present["metadata"] if present else {}
+    draining = "false" if SANDBOXES_FINALIZER in meta.get("finalizers", ()) else None
+    before: str | None = meta.get("labels", {}).get(SANDBOXES_LABEL, draining)
     if request.sandboxes is None:
         return before
     return "true" if request.sandboxes else before and "false"
