@@ -85,7 +85,7 @@ async def test_a_lost_volume_is_replaced_by_an_empty_one_only_when_the_loss_is_a
     assert await mirror.copy(VOLUME_CLAIMS, "data") is None
     await mirror.wait_for_source(VOLUME_CLAIMS, "data", lambda it: notes(it) == {"sandfleet.io/volume-lost"})
 
-    accepted = {"metadata": {"annotations": {"sandfleet.io/accept-loss": "true"}}}
+    accepted = {"metadata": {"annotations": {"sandfleet.io/accept-data-loss": "true"}}}
     await mirror.hub.patch(VOLUME_CLAIMS, mirror.namespace, "data", accepted)
     empty = await mirror.wait_for_copy(VOLUME_CLAIMS, "data", lambda copy: uid_of(copy) != uid_of(first))
     await mirror.wait_for_source(VOLUME_CLAIMS, "data", lambda claim: not notes(claim))

@@ -59,6 +59,7 @@ TIMED_AT_ANNOTATION = "sandfleet.io/timed-at"
 KEPT_UNTIL_ANNOTATION = "sandfleet.io/kept-until"
 RUN_ENDS_AT_ANNOTATION = "sandfleet.io/run-ends-at"
 # On a Sandbox: "pause" lets it pause without volumes, and "resume" lets it resume once with empty ones.
+# On an offloaded volume claim: "true" lets a lost copy be replaced once by an empty one.
 ACCEPT_LOSS_ANNOTATION = "sandfleet.io/accept-data-loss"
 # On a Sandbox that went back to being paused: a reason, a colon and a message.
 RESUME_FAILED_ANNOTATION = "sandfleet.io/resume-failed"

@@ -7,11 +7,11 @@ from sandfleet.reflector.job import Job, Refused, Superseded
 from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.origin import Origin
 from sandfleet.reflector.storage import placeholder_for, placeholder_name
+from sandfleet.resources.names import ACCEPT_LOSS_ANNOTATION
 from sandfleet.resources.offloading import NODE_PREFIX, SELECTED_NODE, node_name
 
 # On a claim whose copy has gone: the member that had it.
 LOST_ANNOTATION = "sandfleet.io/volume-lost"
-ACCEPT_ANNOTATION = "sandfleet.io/accept-loss"
 
 
 class VolumeClaims(Kind):
@@ -26,7 +26,7 @@ class VolumeClaims(Kind):
     dropped_annotations = (
         SELECTED_NODE,
         LOST_ANNOTATION,
-        ACCEPT_ANNOTATION,
+        ACCEPT_LOSS_ANNOTATION,
         "pv.kubernetes.io/bind-completed",
         "pv.kubernetes.io/bound-by-controller",
         "volume.kubernetes.io/storage-provisioner",
@@ -63,12 +63,12 @@ class VolumeClaims(Kind):
         notes = annotations_of(source)
         is_lost = "volumeName" in source["spec"] and not copy
         # An acceptance counts only for a loss that has been shown.
-        if is_lost and not (LOST_ANNOTATION in notes and notes.get(ACCEPT_ANNOTATION) == "true"):
+        if is_lost and not (LOST_ANNOTATION in notes and notes.get(ACCEPT_LOSS_ANNOTATION) == "true"):
             await self._report_loss(source, job)
             return None
         await self.put(source, copy, job)
-        if notes.keys() & {LOST_ANNOTATION, ACCEPT_ANNOTATION}:
-            await _annotate(source, {LOST_ANNOTATION: None, ACCEPT_ANNOTATION: None}, job)
+        if notes.keys() & {LOST_ANNOTATION, ACCEPT_LOSS_ANNOTATION}:
+            await _annotate(source, {LOST_ANNOTATION: None, ACCEPT_LOSS_ANNOTATION: None}, job)
         await self._stand_in_for(source, job)
         return None
 
@@ -76,10 +76,10 @@ class VolumeClaims(Kind):
         if LOST_ANNOTATION not in annotations_of(source):
             if await job.copies.fetch(job.copy_key):
                 raise Superseded
-            await _annotate(source, {LOST_ANNOTATION: job.member, ACCEPT_ANNOTATION: None}, job)
+            await _annotate(source, {LOST_ANNOTATION: job.member, ACCEPT_LOSS_ANNOTATION: None}, job)
         job.complain(
             f"its copy has been deleted, with its data, so its pods wait; for an empty volume, annotate it "
-            f"{ACCEPT_ANNOTATION}=true",
+            f"{ACCEPT_LOSS_ANNOTATION}=true",
             "VolumeLost",
         )
 
