@@ -1,17 +1,21 @@
 """The pure decisions that keep offloading from losing, leaking or loosening anything."""
 
 import ipaddress
+from types import SimpleNamespace
 
 import pytest
 
+from sandfleet.kube import HUB
 from sandfleet.pod_keeper.network import NetworkSettings, policy_spec
 from sandfleet.reflector.kinds import pod_spec
 from sandfleet.reflector.kinds.confinement import lost_fields
 from sandfleet.reflector.kinds.pod import Pods
 from sandfleet.reflector.offloading_status import Sighting, status_of
 from sandfleet.resources.members import PODS_FINALIZER, SANDBOXES_FINALIZER, Member
+from sandfleet.resources.names import OFFLOADINGS
 from sandfleet.resources.offloading import Offloading
 from sandfleet.resources.registration.register import Request, _sandboxes_label
+from sandfleet.watcher.watches import Watches
 
 IDENTITY = {"uid": "uid-1", "resourceVersion": "1"}
 DELETED = {"deletionTimestamp": "2026-01-01T00:00:00Z"}
@@ -124,3 +128,13 @@ def test_a_members_policy_admits_nobody_but_the_hubs_ranges():
 def test_adding_a_member_again_keeps_the_rights_that_its_last_sandboxes_need(finalizers, label):
     unlabelled = {"metadata": {"finalizers": finalizers}}
     assert _sandboxes_label(Request(context="edge"), unlabelled) == label
+
+
+@pytest.mark.parametrize(
+    ("offloaded", "watched"), [({"shop", "ours", "kube-public", "openshift-etcd"}, {"shop"}), (None, None)]
+)
+def test_the_secrets_of_a_refused_namespace_are_not_watched(offloaded, watched):
+    runtime = SimpleNamespace(settings=SimpleNamespace(also_watch="", system_namespace="ours"))
+    watches = Watches(runtime, HUB, None)
+    watches._mirrors[OFFLOADINGS] = (SimpleNamespace(occupied_namespaces=lambda: offloaded), None)
+    assert watches._offloaded_namespaces() == watched

@@ -16,6 +16,7 @@ from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchNeed, WatchReport
 from sandfleet.resources.names import OFFLOADINGS
+from sandfleet.resources.offloading import is_system_namespace
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import wait_for_event
 from sandfleet.runtime.watching import Watch
@@ -82,7 +83,9 @@ class Watches:
 
     def _offloaded_namespaces(self) -> set[str] | None:
         running = self._mirrors.get(OFFLOADINGS)
-        return running[0].occupied_namespaces() if running else None
+        occupied = running[0].occupied_namespaces() if running else None
+        ours = self._runtime.settings.system_namespace
+        return occupied and {name for name in occupied if not is_system_namespace(name, ours)}
 
     async def _answer(self, request: Msg) -> None:
         if request.reply and self._runtime.leading:
