@@ -63,7 +63,8 @@ services:
     command:
       - |
         [ -s /key/store ] || (umask 077 && head -c 32 /dev/urandom | sha256sum | cut -c 1-64 > /key/store)
-        STORE_KEY="k$$(cat /key/store)" exec nats-server --config /etc/nats/sandfleet.conf
+        export STORE_KEY="k$$(cat /key/store)"
+        exec nats-server --config /etc/nats/sandfleet.conf
     restart: unless-stopped
     configs:
       - {source: nats, target: /etc/nats/sandfleet.conf}

@@ -9,9 +9,12 @@ import structlog
 
 from sandfleet.kube import HUB, Denied, Forbidden, Kube, NotFound
 from sandfleet.kube.resource import SECRETS
+from sandfleet.messages import subjects
 from sandfleet.resources.secret_access import NamespacedSecrets
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.watcher.mirror import TRIAL_WATCH_SECONDS, WATCH_SECONDS, Mirror
+from sandfleet.runtime.watching import WATCH_SECONDS
+from sandfleet.watcher.identity import as_object
+from sandfleet.watcher.mirror import TRIAL_WATCH_SECONDS, Mirror
 from sandfleet.watcher.settings import WatcherSettings
 
 CHECK_SECONDS = 0.1
@@ -34,7 +37,7 @@ class OffloadedSecrets(Mirror):
         self._offloaded = offloaded
         self._access = NamespacedSecrets(kube, runtime.service.name, runtime.settings.system_namespace)
         self._closed: set[str] = set()
-        """Namespaces whose Secrets it may not have, such as one that is being deleted."""
+        """Namespaces whose Secrets it may not have, such as one being deleted. Each round asks again."""
 
     async def _namespaces(self) -> list[str]:
         while (offloaded := self._offloaded()) is None:
@@ -42,9 +45,11 @@ class OffloadedSecrets(Mirror):
         return sorted(offloaded)
 
     async def _can_resume(self) -> bool:
-        if self._closed or self._versions.keys() != set(await self._namespaces()):
-            self._closed.clear()
+        offloaded = set(await self._namespaces())
+        if not self._versions.keys() <= offloaded:
             return False
+        self._closed &= offloaded
+        self._versions = {namespace: version for namespace, version in self._versions.items() if version}
         try:
             return await super()._can_resume()
         except Denied:
@@ -53,11 +58,14 @@ class OffloadedSecrets(Mirror):
     async def _list_in(self, namespace: str, vanished: set[str]) -> str:
         plain = super()._list_in
         try:
-            return await self._access.call(namespace, lambda: plain(namespace, vanished))
+            version = await self._access.call(namespace, lambda: plain(namespace, vanished))
         except (Forbidden, NotFound) as error:
-            log.info("passed over a namespace's Secrets", namespace=namespace, why=str(error))
+            if namespace not in self._closed:
+                log.info("passed over a namespace's Secrets", namespace=namespace, why=str(error))
             self._closed.add(namespace)
             return ""
+        self._closed.discard(namespace)
+        return version
 
     async def _watch(self) -> None:
         seconds = TRIAL_WATCH_SECONDS if self._error else random.randint(*WATCH_SECONDS)
@@ -82,11 +90,16 @@ class OffloadedSecrets(Mirror):
 
     async def _follow(self, namespace: str, seconds: int) -> None:
         if namespace not in self._versions:
-            self._versions[namespace] = await self._list_in(namespace, set())
-        if namespace in self._closed:
-            return
-        try:
-            await self._watch_in(namespace, seconds)
-        except Denied:  # Its RoleBinding is gone.
-            self._closed.add(namespace)
-            raise
+            await self._list_alone(namespace)
+        if self._versions[namespace]:
+            try:
+                await self._watch_in(namespace, seconds)
+            except Denied:  # Its RoleBinding is gone.
+                await self._list_alone(namespace)
+
+    async def _list_alone(self, namespace: str) -> None:
+        live, prefix = self._table.live, f"{self._prefix}.{subjects.token(namespace)}."
+        vanished = {subject for subject in live if subject.startswith(prefix)} - self._unselected
+        version = await self._list_in(namespace, vanished)
+        await self._publish({subject: ("delete", as_object(live[subject])) for subject in vanished})
+        self._versions[namespace] = version
