@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 from e2b import AsyncSandbox
 
+from sandfleet.cli import owner_objects
 from sandfleet.client import AsyncClient, SandfleetError
 from sandfleet.resources.names import SANDBOX_OWNERS
 from tests.support.agent_pools import agent_spec
@@ -132,3 +133,12 @@ async def test_removing_a_tenant_revokes_its_keys_and_tokens_and_keeps_its_data(
     await eventually_equal(read_back, "data")
     await world.kube.call("DELETE", SANDBOX_OWNERS.path("", world.owner))
     assert await old.open() == set()
+
+
+async def test_a_revocation_that_no_claimer_has_carried_out_is_no_success(world, monkeypatch):
+    monkeypatch.setattr(owner_objects, "REVOKE_SECONDS", 0)
+    await world.full_pool(1)
+    name = (await world.claim("job"))["sandbox"]["name"]
+
+    with pytest.raises(SandfleetError, match=f"such as {name}, keep their tokens"):
+        await owner_objects.wait_until_revoked(world.kube, world.owner, owner_objects.revoking())

@@ -5,9 +5,8 @@ import hashlib
 import secrets
 import time
 
-import typer
-
 from sandfleet.kube import Json, Kube
+from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
 from sandfleet.resources.names import SANDBOX_OWNERS, SANDBOXES
 from sandfleet.resources.revocation import EVERY_NAMESPACE, Revocations
@@ -60,9 +59,9 @@ async def wait_until_revoked(hub: Kube, owner: str, spec: Json) -> None:
         )
     ]:
         if time.monotonic() > deadline:
-            message = (
-                f"{len(pending)} sandboxes, such as {pending[0]}, keep their tokens until a claimer runs."
+            raise SandfleetError(
+                Code.TIMEOUT,
+                f"the revocation is stored, but {len(pending)} sandboxes, such as {pending[0]}, "
+                "keep their tokens until a claimer runs",
             )
-            typer.echo(message, err=True)
-            return
         await asyncio.sleep(POLL_SECONDS)
