@@ -205,7 +205,7 @@ async def test_nats_without_jetstream_or_room_is_told_what_to_set(own_nats, exam
     cramped.has("jetstream", "failed", "only streams with a size limit", "max_bytes_required")
     cramped.has("nats max_payload", "warning", "1 MiB", "max_payload: 8MB")
     cramped.has(
-        "nats storage", "failed", "need 4.11 GiB and hold 0 KiB; the account may store 100 MiB", "max_file"
+        "nats storage", "failed", "need 1.25 GiB and hold 0 KiB; the account may store 100 MiB", "max_file"
     )
 
 

@@ -17,6 +17,9 @@ NANOSECONDS = 10**9
 # NATS frees a deleted stream's name before it removes the folder, and tells only the deleter when it is done.
 # A stream that is made in between loses its files.
 DELETION_SECONDS = 3
+# What a stream that grows must leave unreserved, so that all others can still be made at their first size.
+SPARE_BYTES = 1280 << 20
+SHORT_OF_ROOM = "smaller than its service asks for, since NATS has no more room"
 _NAME_IN_USE = 10058
 _ALREADY_REMOVED = (10043, 10057)
 
@@ -30,16 +33,20 @@ class StreamSpec:
     work_queue: bool = False
     max_age_seconds: int = 0
     max_bytes: int = -1
+    first_bytes: int | None = None
+    """If set, it is made at this size, and grows to `max_bytes` only where NATS has room to spare."""
     refuses_when_full: bool = False
     """Otherwise it drops its oldest messages."""
     max_per_subject: int = -1
     """Past this, that subject's new messages are refused. It needs `refuses_when_full`."""
     max_message_bytes: int = -1
+    description: str = ""
 
     def config(self) -> bytes:
         return orjson.dumps(
             {
                 "name": self.name,
+                "description": self.description,
                 "subjects": self.subjects,
                 "storage": "file",
                 "num_replicas": self.replicas,
@@ -56,7 +63,7 @@ class StreamSpec:
         )
 
     def describes(self, info: "StreamInfo") -> bool:
-        return bool(orjson.loads(self.config()).items() <= info.config.items())
+        return bool(orjson.loads(self.config()).items() <= ({"description": ""} | info.config).items())
 
 
 @dataclass(frozen=True)
@@ -94,10 +101,27 @@ async def ensure_stream(bus: Bus, spec: StreamSpec) -> StreamInfo:
     info = await create_if_missing(bus, spec)
     if spec.refuses_when_full and not spec.describes(info):
         spec = await _with_room_for_what_is_held(bus, spec, info)
+    if spec.first_bytes and 0 < (present := info.config["max_bytes"]) < spec.max_bytes:
+        try:
+            # NATS shows its own limit only by refusing a reservation.
+            await _update(bus, replace(spec, max_bytes=spec.max_bytes + SPARE_BYTES))
+        except Refused:
+            spec = replace(spec, max_bytes=present, description=SHORT_OF_ROOM)
     if spec.describes(info):
         return info
-    await bus.call(f"$JS.API.STREAM.UPDATE.{spec.name}", spec.config())
+    await _update(bus, spec)
     return await stream_info(bus, spec.name)
+
+
+async def keep_limits(bus: Bus, spec: StreamSpec, info: StreamInfo) -> StreamInfo:
+    """To be called now and then: the stream may have drained, NATS may have more room, or a replica that
+    a rollout was about to end may have set its own limits. Copies cost too much to move to and fro."""
+    spec = replace(spec, replicas=info.config["num_replicas"])
+    return info if spec.describes(info) else await ensure_stream(bus, spec)
+
+
+async def _update(bus: Bus, spec: StreamSpec) -> None:
+    await bus.call(f"$JS.API.STREAM.UPDATE.{spec.name}", spec.config())
 
 
 async def _with_room_for_what_is_held(bus: Bus, spec: StreamSpec, info: StreamInfo) -> StreamSpec:
@@ -126,7 +150,8 @@ async def create_if_missing(bus: Bus, spec: StreamSpec) -> StreamInfo:
     if spec.name in bus.streams_seen:
         await asyncio.sleep(DELETION_SECONDS)
     try:
-        await bus.call(f"$JS.API.STREAM.CREATE.{spec.name}", spec.config())
+        first = replace(spec, max_bytes=spec.first_bytes or spec.max_bytes)
+        await bus.call(f"$JS.API.STREAM.CREATE.{spec.name}", first.config())
     except Refused as error:
         if error.code != _NAME_IN_USE:
             raise

@@ -9,7 +9,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import structlog
 
 from sandfleet.bus import Bus, BusError, StreamSpec
-from sandfleet.bus.streams import ensure_stream, stream_info
+from sandfleet.bus.streams import ensure_stream, keep_limits, stream_info
 from sandfleet.kube import HUB, Json, Key, Kube, Resource, Unavailable
 from sandfleet.messages.internal import ServiceStatus
 from sandfleet.resources.offloading import source_by_name
@@ -234,7 +234,9 @@ class Runtime(Generic[S]):
             ready()
             while True:
                 await asyncio.wait([self.bus.interrupted], timeout=STREAM_CHECK_SECONDS)
-                await stream_info(self.bus, spec.name)
+                info = await stream_info(self.bus, spec.name)
+                if spec.first_bytes and spec.first_bytes < spec.max_bytes:
+                    await keep_limits(self.bus, spec, info)
 
         self.spawn(self.persist(f"stream {spec.name}", keep))
 

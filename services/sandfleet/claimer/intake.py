@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from sandfleet.bus import BusError, Delivery, Refused, StreamSpec, WorkQueue
-from sandfleet.bus.streams import ensure_stream
+from sandfleet.bus.streams import keep_limits, stream_info
 from sandfleet.claimer.metrics import CLAIMS
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import ClaimKey
@@ -37,7 +37,7 @@ MAX_BUSY = 512
 ROOM_CHECK_SECONDS = 0.005
 KEEPS_AT_ONCE = 500
 NO_ROOM_SECONDS = 2
-LOWER_LIMITS_SECONDS = 5
+CHECK_LIMITS_SECONDS = 5
 
 
 @dataclass(slots=True)
@@ -63,6 +63,7 @@ class Intake:
             work_queue=True,
             refuses_when_full=True,
             max_bytes=settings.queue_bytes,
+            first_bytes=settings.stream_bytes,
             max_per_subject=settings.max_queued,
             max_message_bytes=MAX_QUEUED_BYTES,
         )
@@ -94,13 +95,13 @@ class Intake:
         await self._queue.open()
         await self._parts.nats_clock.read()
         ready()
-        await race(self._queue.consume(self._receive, self._room), self._lower_limits())
+        await race(self._queue.consume(self._receive, self._room), self._keep_limits())
 
-    async def _lower_limits(self) -> None:
-        """A queue that held more than its limits allow comes down to them as it drains."""
-        while not self._stream.describes(await ensure_stream(self._bus, self._stream)):
-            await asyncio.sleep(LOWER_LIMITS_SECONDS)
-        await asyncio.Future()
+    async def _keep_limits(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(CHECK_LIMITS_SECONDS)
+            with contextlib.suppress(BusError):  # A loss of the queue ends the consuming too.
+                await keep_limits(self._bus, self._stream, await stream_info(self._bus, self._stream.name))
 
     async def _room(self) -> None:
         # With no picture of the stock yet, every pool would look empty.

@@ -27,13 +27,7 @@ class Parts:
         self.runtime = runtime
         self.nats_clock = NatsClock(runtime.bus)
         self.peers = Peers(runtime.bus)
-        self.records = Records(
-            runtime.bus,
-            settings.stream_replicas,
-            settings.records_bytes,
-            settings.owner_share,
-            has_caches=lambda: runtime.loaded(HUB),
-        )
+        self.records = Records(runtime.bus, settings, has_caches=lambda: runtime.loaded(HUB))
         self.hosts = Hosts(runtime)
         self.owners = Owners(runtime)
         self.holdings = Holdings(runtime, self.peers, self.hosts, self.owners)

@@ -11,7 +11,8 @@ from pydantic import Field
 
 from sandfleet.bus import Bus, BusError, Mismatch, NobodyThere, Refused, StreamSpec
 from sandfleet.bus.errors import STREAM_FULL
-from sandfleet.bus.streams import create_if_missing, ensure_stream, last_message, stream_info
+from sandfleet.bus.streams import create_if_missing, ensure_stream, keep_limits, last_message, stream_info
+from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.shares import RecordShares
 from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.messages import subjects
@@ -134,13 +135,10 @@ class Records:
     """The stream's subjects carry a random epoch. After a loss, a write meant for the old stream finds
     nobody, although sequences have restarted and its expectation might happen to match."""
 
-    def __init__(
-        self, bus: Bus, replicas: int, max_bytes: int, owner_share: float, has_caches: Callable[[], bool]
-    ) -> None:
+    def __init__(self, bus: Bus, settings: ClaimerSettings, has_caches: Callable[[], bool]) -> None:
         self._bus = bus
-        self._replicas = replicas
-        self._max_bytes = max_bytes
-        self._shares = RecordShares(bus, subjects.RECORDS_STREAM, max_bytes, owner_share)
+        self._settings = settings
+        self._shares = RecordShares(bus, subjects.RECORDS_STREAM, settings.owner_share)
         self._has_caches = has_caches
         self._prefix = ""
         self._opening = 0
@@ -155,7 +153,8 @@ class Records:
             fresh = self._spec(f"{subjects.RECORDS}.{secrets.token_hex(4)}")
             info = await create_if_missing(self._bus, fresh)
             self._prefix = info.subjects[0].removesuffix(".>")
-            self._shares.observe(await ensure_stream(self._bus, self._spec(self._prefix)))
+            spec = self._spec(self._prefix)
+            self._shares.observe(await ensure_stream(self._bus, spec))
             await learn_locks()
             while not interrupted.done():
                 if not self._open.is_set():
@@ -167,7 +166,7 @@ class Records:
                 latest = await stream_info(self._bus, subjects.RECORDS_STREAM)
                 if latest.subjects != info.subjects:
                     break
-                self._shares.observe(latest)
+                self._shares.observe(await keep_limits(self._bus, spec, latest))
             raise BusError("records may have been lost")
         except KubeError as error:
             raise BusError(f"cannot list the claimed sandboxes: {error}") from error
@@ -255,9 +254,10 @@ class Records:
         return StreamSpec(
             name=subjects.RECORDS_STREAM,
             subjects=(f"{prefix}.>",),
-            replicas=self._replicas,
+            replicas=self._settings.stream_replicas,
             latest_only=True,
             max_age_seconds=KEPT_SECONDS,
-            max_bytes=self._max_bytes,
+            max_bytes=self._settings.records_bytes,
+            first_bytes=self._settings.stream_bytes,
             refuses_when_full=True,
         )

@@ -36,7 +36,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     runtime.queues.append(lambda: parts.room.claims)
     REGISTRY.register(OwnerGauges(parts.holdings, running))
     for name, prefix, max_bytes in (
-        (subjects.RESULTS_STREAM, subjects.RESULT, settings.results_bytes),
+        (subjects.RESULTS_STREAM, subjects.RESULT, settings.stream_bytes),
         (subjects.ENDINGS_STREAM, subjects.ENDINGS, settings.endings_bytes),
     ):
         runtime.own_stream(
@@ -47,6 +47,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
                 latest_only=True,
                 max_age_seconds=KEPT_SECONDS,
                 max_bytes=max_bytes,
+                first_bytes=settings.stream_bytes,
             )
         )
     runtime.spawn(runtime.persist(f"stream {subjects.RECORDS_STREAM}", running.keep_records))

@@ -50,10 +50,10 @@ class ClaimerSettings(KubeSettings):
     def queue_bytes(self) -> int:
         """NATS limits an owner by count alone, so there must be room beyond the most that one can store."""
         one_owner = WAYS_INTO_QUEUE * self.max_queued * (MAX_QUEUED_BYTES + STORED_OVERHEAD_BYTES)
-        return one_owner + (self.stream_megabytes << 20)
+        return one_owner + self.stream_bytes
 
     @property
-    def results_bytes(self) -> int:
+    def stream_bytes(self) -> int:
         return self.stream_megabytes << 20
 
     @property

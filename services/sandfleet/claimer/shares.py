@@ -1,6 +1,7 @@
 """Keeps each owner to its share of the streams that all owners write to (G10)."""
 
 import asyncio
+import math
 from collections import Counter
 from typing import NoReturn
 from weakref import WeakValueDictionary
@@ -27,10 +28,10 @@ class RecordShares:
     """For a stream that drops nothing. An owner may take its share of the room that the others leave,
     so there is some left for the next, however many have taken theirs."""
 
-    def __init__(self, bus: Bus, stream: str, max_bytes: int, share: float) -> None:
+    def __init__(self, bus: Bus, stream: str, share: float) -> None:
         self._bus = bus
         self._stream = stream
-        self._room = max_bytes * ROOM_FOR_NEW_RECORDS
+        self._room = math.inf
         self._share = share
         self._used = 0
         self._allowed: dict[str, int | None] = {}
@@ -38,6 +39,7 @@ class RecordShares:
         self._counting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def observe(self, info: StreamInfo) -> None:
+        self._room = info.config["max_bytes"] * ROOM_FOR_NEW_RECORDS
         self._used = info.bytes
         self._allowed.clear()
 

@@ -32,7 +32,7 @@ async def run(runtime: Runtime[WatcherSettings]) -> None:
             subjects=(f"{subjects.EVENTS}.>",),
             replicas=settings.stream_replicas,
             max_age_seconds=settings.event_hours * 3600,
-            max_bytes=settings.events_bytes,
+            max_bytes=settings.event_megabytes << 20,
         )
     )
 

@@ -29,7 +29,3 @@ class WatcherSettings(ClusterShardSettings):
     def _lists_resources(cls, text: str) -> str:
         parse_resources(text)
         return text
-
-    @property
-    def events_bytes(self) -> int:
-        return self.event_megabytes << 20

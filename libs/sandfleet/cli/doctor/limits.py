@@ -7,6 +7,7 @@ from typing import Any
 from sandfleet.bus import Bus, BusError, NobodyThere, Refused
 from sandfleet.bus.connection import OLDEST_SERVER, UPGRADE_SERVER
 from sandfleet.bus.server import Greeting, greeting
+from sandfleet.bus.streams import SHORT_OF_ROOM
 from sandfleet.cli.doctor.findings import Finding, failed, ok, some, unchecked, version_numbers, warning
 from sandfleet.kube import Json
 from sandfleet.messages import subjects
@@ -18,13 +19,13 @@ WANTED_PAYLOAD_BYTES = 8 << 20
 NEARLY_FULL = 0.9
 SAFE_REPLICAS = 3
 STREAM_PREFIX = "SANDFLEET_"
-# Each with its owner, and the property of the owner's settings that gives its size.
+# Each with its owner, and the owner's setting for the size at which it is made.
 BOUNDED_STREAMS = {
-    subjects.EVENTS_STREAM: ("watcher", "events_bytes"),
-    subjects.CLAIMS_STREAM: ("claimer", "queue_bytes"),
-    subjects.RESULTS_STREAM: ("claimer", "results_bytes"),
-    subjects.RECORDS_STREAM: ("claimer", "records_bytes"),
-    subjects.ENDINGS_STREAM: ("claimer", "endings_bytes"),
+    subjects.EVENTS_STREAM: ("watcher", "event_megabytes"),
+    subjects.CLAIMS_STREAM: ("claimer", "stream_megabytes"),
+    subjects.RESULTS_STREAM: ("claimer", "stream_megabytes"),
+    subjects.RECORDS_STREAM: ("claimer", "stream_megabytes"),
+    subjects.ENDINGS_STREAM: ("claimer", "stream_megabytes"),
 }
 MORE_STORAGE = (
     "Raise JetStream's max_file_store and the account's max_file, and the disk under them, "
@@ -87,6 +88,9 @@ def judge_storage(
     check = "nats storage"
     if refusal := _refusal(replicas, _NO_STORAGE):
         return failed(check, refusal, MORE_STORAGE)
+    if small := [s["config"]["name"] for s in streams if s["config"].get("description") == SHORT_OF_ROOM]:
+        found = f"NATS has no room for {some(small)} to grow, so one owner's flood can crowd out the others"
+        return warning(check, found, MORE_STORAGE)
     if account.get("tiers"):
         return unchecked(check, "the account has a limit for each number of replicas, which is not compared")
     needed = sum(map(_needed_bytes, streams)) + _bytes_to_come(streams, deployed)
@@ -111,8 +115,8 @@ def _bytes_to_come(streams: list[Json], deployed: Collection[str]) -> int:
     """Of the streams that do not exist yet, at their default size. Before any deployment, that is all."""
     present = {stream["config"]["name"] for stream in streams}
     return sum(
-        getattr(load_service(owner).settings.model_construct(), size)
-        for name, (owner, size) in BOUNDED_STREAMS.items()
+        load_service(owner).settings.model_fields[setting].default << 20
+        for name, (owner, setting) in BOUNDED_STREAMS.items()
         if name not in present and (owner in deployed or not deployed)
     )
 

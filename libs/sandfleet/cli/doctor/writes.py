@@ -25,7 +25,10 @@ MAKE_ROOM_IN_NATS = (
     "Free or enlarge NATS's disk, or raise JetStream's max_file_store. Then restart NATS: "
     "a stream that has met a full disk takes no writes until then."
 )
-MORE_RECORDS = "Raise the claimer's --stream-megabytes, or wait: a record is kept for 24 h."
+MORE_RECORDS = (
+    "Raise the claimer's --stream-megabytes, and NATS's storage if that is short, "
+    "or wait: a record is kept for 24 h."
+)
 
 
 async def check_kubernetes(kube: Kube, namespace: str) -> list[Finding]:
