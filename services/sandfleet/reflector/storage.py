@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 from sandfleet.kube import HUB, Conflict, Json, Key
-from sandfleet.kube.resource import STORAGE_CLASSES, VOLUMES
+from sandfleet.kube.resource import STORAGE_CLASSES, VOLUME_CLAIMS, VOLUMES
 from sandfleet.reflector.fields import new_object
 from sandfleet.reflector.items import Item, Reader
 from sandfleet.reflector.origin import Origin, marked
@@ -15,12 +15,27 @@ from sandfleet.runtime.duties import Duty, Needed
 
 PROVISIONER = "liqo.io/storage"
 CLASS_CHECK_SECONDS = 60
+# On a claim's copy: its placeholder's name and UID. A placeholder that has outlived its claim shows that the
+# claim was deleted, since one that comes from a backup has another UID.
+PLACEHOLDER_ANNOTATION = "sandfleet.io/placeholder"
+PLACEHOLDER_PREFIX = "pvc-"
+COPY_CHECK_SECONDS = 2
+KEPT_COPY_CHECK_SECONDS = 60
 # No object can have this name.
 _THE_CLASS = Key(HUB, "", "_class")
 
 
 def placeholder_name(claim: Json) -> str:
-    return f"pvc-{claim['metadata']['uid']}"
+    """A restored claim may name the one that it had before."""
+    return str(claim["spec"].get("volumeName") or PLACEHOLDER_PREFIX + claim["metadata"]["uid"])
+
+
+def identity_of(placeholder: Json) -> str:
+    return f"{placeholder['metadata']['name']}/{placeholder['metadata']['uid']}"
+
+
+def recorded_placeholder(copy: Json) -> str:
+    return str(copy["metadata"].get("annotations", {}).get(PLACEHOLDER_ANNOTATION, ""))
 
 
 def placeholder_for(claim: Json, origin: Origin, hub_id: str) -> Json:
@@ -70,9 +85,24 @@ class Storage(Duty):
             return await self._keep_class() if self._view.links.in_use() else None
         item = self._placeholders.get(key)
         volume = item and item.whole()
-        if item and volume and not item.deleting and volume.get("status", {}).get("phase") == "Released":
-            await self._placeholders.remove(item)
+        if not (item and volume) or item.deleting or volume.get("status", {}).get("phase") != "Released":
+            return None
+        if item.origin and await self._may_have_copy(item.origin, volume):
+            is_due = self._view.links.is_wanted(item.origin.member, item.origin.namespace)
+            return time.time() + (COPY_CHECK_SECONDS if is_due else KEPT_COPY_CHECK_SECONDS)
+        await self._placeholders.remove(item)
         return None
+
+    async def _may_have_copy(self, origin: Origin, placeholder: Json) -> bool:
+        """Asks the member, since the copy may be in another shard's caches."""
+        view, found = self._view, self._view.links.offloading_of(origin.namespace)
+        if not (found and found.holds(origin.member)):
+            return False
+        if origin.member not in view.runtime.clusters or origin.member in view.runtime.unreachable:
+            return True
+        remote = found.remote_namespace(view.hub_id)
+        copy = await view.runtime.kube(origin.member).get(VOLUME_CLAIMS, remote, origin.name)
+        return copy is not None and recorded_placeholder(copy) == identity_of(placeholder)
 
     async def _keep_class(self) -> float:
         hub, name = self._view.runtime.kube(HUB), self._view.settings.virtual_storage_class
