@@ -728,6 +728,12 @@ services:
         - get
         - patch
       - apiGroups:
+        - networking.k8s.io
+        resources:
+        - networkpolicies
+        verbs:
+        - list
+      - apiGroups:
         - ''
         resources:
         - pods
@@ -800,6 +806,13 @@ services:
         - offloading.liqo.io
         resources:
         - namespaceoffloadings
+        verbs:
+        - list
+        - watch
+      - apiGroups:
+        - networking.k8s.io
+        resources:
+        - networkpolicies
         verbs:
         - list
         - watch
@@ -1346,6 +1359,38 @@ secretPolicy:
   kind: ValidatingAdmissionPolicyBinding
   spec:
     policyName: sandfleet-secrets
+    validationActions:
+    - Deny
+removalPolicy:
+- apiVersion: admissionregistration.k8s.io/v1
+  metadata:
+    name: sandfleet-member-removal
+  kind: ValidatingAdmissionPolicy
+  spec:
+    failurePolicy: Fail
+    matchConstraints:
+      resourceRules:
+      - apiGroups:
+        - cluster.clusterpedia.io
+        apiVersions:
+        - '*'
+        resources:
+        - pediaclusters
+        operations:
+        - DELETE
+    validations:
+    - expression: '!(has(request.options.propagationPolicy) && request.options.propagationPolicy
+        == ''Foreground'' && has(oldObject.metadata.finalizers) && oldObject.metadata.finalizers.exists(each,
+        each in [''sandfleet.io/claimed-sandboxes'', ''sandfleet.io/offloaded-pods'']))'
+      message: 'a deletion in the foreground would take this member''s credentials
+        before its workloads have ended: leave out --cascade=foreground'
+      reason: Forbidden
+- apiVersion: admissionregistration.k8s.io/v1
+  metadata:
+    name: sandfleet-member-removal
+  kind: ValidatingAdmissionPolicyBinding
+  spec:
+    policyName: sandfleet-member-removal
     validationActions:
     - Deny
 crds:

@@ -10,6 +10,7 @@ from sandfleet.cli.schemas import as_yaml, write_or_check
 from sandfleet.kube import Json
 from sandfleet.resources import generated
 from sandfleet.resources.crds import definitions
+from sandfleet.resources.removal_policy import removal_policy_objects
 from sandfleet.resources.secret_policy import policy_objects
 from sandfleet.runtime import accounts
 from sandfleet.runtime.service import Service, load_services
@@ -32,6 +33,7 @@ def generate() -> dict[str, str]:
         "generatedSecrets": list(generated.NAMES),
         # The chart fills in the two words in capitals.
         "secretPolicy": policy_objects(load_services(), "RELEASE_NAMESPACE", ["GIVEN_SECRETS"]),
+        "removalPolicy": removal_policy_objects(),
         "crds": [crd["metadata"]["name"] for crd in definitions()],
     }
     return {

@@ -25,6 +25,7 @@ from sandfleet.resources.generated import NATS_TENANTS, TENANTS_FILE, change_sec
 from sandfleet.resources.install import InstallError, install_crds
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
 from sandfleet.resources.offloading import node_name
+from sandfleet.resources.removal_policy import removal_policy_objects
 from sandfleet.resources.secret_access import secrets_role_name
 from sandfleet.resources.secret_policy import policy_objects
 from sandfleet.runtime.service import Service
@@ -94,9 +95,9 @@ def install(clusters: Sequence[Cluster], services: Mapping[str, Service], hub_re
                 await kube.apply(SERVICE_ACCOUNTS, account)
             for obj in rights:
                 await kube.apply(Resource(RBAC_GROUP, "v1", f"{obj['kind'].lower()}s"), obj)
-            policy, binding = policy_objects(services, SYSTEM_NAMESPACE)
-            await kube.apply(ADMISSION_POLICIES, policy)
-            await kube.apply(ADMISSION_POLICY_BINDINGS, binding)
+            for policy, binding in (policy_objects(services, SYSTEM_NAMESPACE), removal_policy_objects()):
+                await kube.apply(ADMISSION_POLICIES, policy)
+                await kube.apply(ADMISSION_POLICY_BINDINGS, binding)
 
     _in_each(clusters, step, "installing the CRDs and roles")
 

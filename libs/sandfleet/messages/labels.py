@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 RESERVED_DOMAINS = ("agents.kruise.io", "sandfleet.io")
 
@@ -92,6 +93,17 @@ class Selector:
                 raise ValueError(f"cannot read {rest}: expected a=b, a!=b, a in (b,c), a notin (b), a or !a")
             terms.append(_term(found))
             position, more = found.end(), bool(found["end"])
+        return cls(tuple(terms))
+
+    @classmethod
+    def of(cls, selector: Mapping[str, Any]) -> "Selector":
+        """Read a Kubernetes object's `matchLabels` and `matchExpressions`, which must be valid."""
+        terms = [
+            Term(key, frozenset([value]), False) for key, value in selector.get("matchLabels", {}).items()
+        ]
+        for each in selector.get("matchExpressions", ()):
+            values = frozenset(each.get("values") or ()) or None
+            terms.append(Term(each["key"], values, each["operator"] in ("NotIn", "DoesNotExist")))
         return cls(tuple(terms))
 
     def matches(self, labels: Mapping[str, str]) -> bool:

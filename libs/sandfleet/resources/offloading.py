@@ -27,6 +27,8 @@ ORIGINAL_NAME_ANNOTATION = "liqo.io/original-name"
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 # On an offloading: the members in which to delete the mirror that was kept. It is used up.
 DELETE_ANNOTATION = "sandfleet.io/delete-mirrors"
+# On an offloading: the hub's NetworkPolicies that its pods may run without in members, or * for all.
+IGNORE_POLICIES_ANNOTATION = "sandfleet.io/ignore-network-policies"
 # The reason of a member's condition Ready, once the member is no longer wanted.
 KEPT = "Kept"
 SYSTEM_REFUSAL = "is a system namespace, whose Secrets would give a member power over the hub"
@@ -106,18 +108,23 @@ def _meets(requirement: Json, labels: Mapping[str, str]) -> bool:
     return difference > 0 if requirement["operator"] == "Gt" else difference < 0
 
 
+def _named_in(obj: Json, annotation: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[^,\s]+", obj["metadata"].get("annotations", {}).get(annotation, "")))
+
+
 @dataclass(slots=True)
 class Offloading(Declared):
     is_refused: bool = False
     """It is in a system namespace."""
     mirrors_to_delete: frozenset[str] = frozenset()
+    ignored_policies: frozenset[str] = frozenset()
 
     @classmethod
     def read(cls, cluster: str, obj: Json, system_namespace: str = SYSTEM_NAMESPACE) -> Self:
         found = super(Offloading, cls).read(cluster, obj)
         found.is_refused = is_system_namespace(found.key.namespace, system_namespace)
-        named = obj["metadata"].get("annotations", {}).get(DELETE_ANNOTATION, "")
-        found.mirrors_to_delete = frozenset(re.findall(r"[^,\s]+", named))
+        found.mirrors_to_delete = _named_in(obj, DELETE_ANNOTATION)
+        found.ignored_policies = _named_in(obj, IGNORE_POLICIES_ANNOTATION)
         return found
 
     @property

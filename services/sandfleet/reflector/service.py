@@ -22,7 +22,7 @@ from sandfleet.runtime.tasks import race
 RETRY_SECONDS = 0.5
 
 _REFLECTED = tuple(dict.fromkeys(kind.resource for kind in KINDS))
-_IN_HUB = (OFFLOADINGS, core.NAMESPACES, core.NODES, core.VOLUMES, *_REFLECTED)
+_IN_HUB = (OFFLOADINGS, core.NAMESPACES, core.NODES, core.VOLUMES, core.NETWORK_POLICIES, *_REFLECTED)
 
 
 def _without_secrets(*resources: Resource) -> tuple[Resource, ...]:
@@ -103,6 +103,7 @@ SERVICE = Service(
             for resource in _without_secrets(PEDIA_CLUSTERS, core.NAMESPACES, *_REFLECTED)
         ),
         Rule(OFFLOADINGS, ("get", "patch")),
+        Rule(core.NETWORK_POLICIES, ("list",)),
         Rule(core.NODES, ("get", "create", "patch", "delete")),
         Rule(core.PODS, ("patch", "delete")),
         *(Rule(resource, ("patch",), "status") for resource in (OFFLOADINGS, core.NODES, core.PODS)),

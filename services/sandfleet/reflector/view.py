@@ -7,6 +7,7 @@ from sandfleet.kube import HUB, Key
 from sandfleet.kube.resource import SECRETS
 from sandfleet.reflector.items import Collection, Item, Reader
 from sandfleet.reflector.links import Links
+from sandfleet.reflector.network_policies import NetworkPolicies
 from sandfleet.reflector.notices import Notices
 from sandfleet.resources.names import GROUP
 from sandfleet.resources.offloading import ORIGIN_LABEL
@@ -29,6 +30,7 @@ class View:
         """Those that are switched on."""
         self.notices = Notices(runtime)
         self.links = Links(runtime, hub_id)
+        self.network_policies = NetworkPolicies(runtime, self.links)
         self.awaited: dict[tuple[str, Key], float] = {}
         """By kind and key: until when it is copied for a user that has no copy yet."""
         self.caches: dict[Collection, Cache[Item]] = {}

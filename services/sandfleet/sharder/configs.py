@@ -9,7 +9,7 @@ from typing import Self
 import orjson
 
 from sandfleet.kube import Json
-from sandfleet.messages.labels import Selector, Term, check_key, check_value, is_subdomain, quoted
+from sandfleet.messages.labels import Selector, check_key, check_value, is_subdomain, quoted
 from sandfleet.messages.shards import Limit, RelatedResources, shard_lock
 from sandfleet.resources import slices
 from sandfleet.resources.declared import Declared
@@ -199,13 +199,11 @@ def _limit(limit: Json, field: str) -> Limit:
 
 
 def _selector(selector: Json, field: str) -> Selector:
-    terms = [Term(key, frozenset([value]), False) for key, value in selector.get("matchLabels", {}).items()]
     for each in selector.get("matchExpressions", ()):
         has_values = each["operator"] in ("In", "NotIn")
         if has_values != bool(each.get("values")):
             raise Invalid(f"{field}: {each['operator']} {'needs' if has_values else 'takes no'} values")
-        values = frozenset(each["values"]) if has_values else None
-        terms.append(Term(each["key"], values, each["operator"] in ("NotIn", "DoesNotExist")))
+    terms = Selector.of(selector).terms
     try:
         for term in terms:
             check_key(term.key)

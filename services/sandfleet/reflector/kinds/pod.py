@@ -1,8 +1,8 @@
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from urllib.parse import urlsplit
 
-from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Json, Rejected
+from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Json, Key, Rejected
 from sandfleet.kube.resource import PODS
 from sandfleet.reflector import notices
 from sandfleet.reflector.fields import differing, new_object
@@ -11,6 +11,7 @@ from sandfleet.reflector.job import Job, Refused, Superseded, error_type
 from sandfleet.reflector.kinds import api_access, confinement, pod_spec, pod_status
 from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.kinds.pod_status import RESTARTS_ANNOTATION, is_finished
+from sandfleet.reflector.network_policies import describe_escape
 from sandfleet.reflector.node_status import UNREACHABLE, is_unreachable
 from sandfleet.reflector.references import Need, needs_in
 from sandfleet.reflector.view import View
@@ -45,6 +46,14 @@ class Pods(Kind):
     def needs_of(self, copy: Json) -> Iterable[Need]:
         return needs_in(api_access.without_token_secret(copy.get("spec", {}), copy["metadata"]["name"]))
 
+    def follow_others(self, view: View, enqueue: Callable[[Key], None]) -> None:
+        def look_again(namespace: str) -> None:
+            for pod in view.by_namespace[self.sources][HUB, namespace]:
+                if pod.node:
+                    enqueue(pod.key._replace(cluster=pod.node.removeprefix(NODE_PREFIX)))
+
+        view.network_policies.on_change(look_again)
+
     def translate(self, source: Json, copy: Json | None, job: Job) -> Json:
         if copy:
             return pod_spec.changeable_fields(source, copy)
@@ -59,11 +68,17 @@ class Pods(Kind):
         )
         if restarts:
             fields["metadata/annotations"][RESTARTS_ANNOTATION] = restarts
+        policies = await job.view.network_policies.binding(job.namespace, confirm=not copy)
+        escaped = [each for each in policies if each.selector.matches(source["metadata"].get("labels", {}))]
         if not copy:
+            if escaped:
+                raise Refused(describe_escape(escaped), time.time() + CONFINEMENT_RECHECK_SECONDS)
             await _insist_on_confinement(fields, job)
             await self.send_secrets_ahead(source, job)
         elif lost := confinement.lost_fields(source["spec"], copy["spec"]):
             job.complain(f"its copy runs without {', '.join(lost)}: delete the pod", "LessConfined")
+        elif escaped:
+            job.complain(describe_escape(escaped), "LessConfined")
         return await job.write(source, copy, fields)
 
     async def reflect(self, job: Job) -> float | None:

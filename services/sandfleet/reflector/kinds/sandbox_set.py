@@ -1,18 +1,24 @@
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from sandfleet.kube import Json
+from sandfleet.kube import HUB, Json, Key
 from sandfleet.messages.labels import quoted
 from sandfleet.reflector.hosting import RECHECK_SECONDS, live_sandboxes, withdrawal
 from sandfleet.reflector.items import Item
 from sandfleet.reflector.job import Job, Refused, Superseded
 from sandfleet.reflector.kinds.base import Kind, annotations_of
+from sandfleet.reflector.network_policies import NetworkPolicy, describe_escape
 from sandfleet.reflector.policy import Policy
 from sandfleet.reflector.references import Need, needs_in
+from sandfleet.reflector.view import View
 from sandfleet.resources import names
 from sandfleet.resources.last_good import last_good
 from sandfleet.resources.registration.errors import suggestion
+from sandfleet.resources.templates import InvalidSpec, fetch_template
+
+# An edit of a SandboxTemplate does not bring its pools' keys back.
+POLICY_RECHECK_SECONDS = 60
 
 
 class SandboxSets(Kind):
@@ -36,6 +42,14 @@ class SandboxSets(Kind):
             None if job.link.takes_pools else "is not wanted in the member"
         )
 
+    def follow_others(self, view: View, enqueue: Callable[[Key], None]) -> None:
+        def look_again(namespace: str) -> None:
+            for pool in view.by_namespace[self.sources][HUB, namespace]:
+                for member in view.links.members_of(namespace):
+                    enqueue(pool.key._replace(cluster=member))
+
+        view.network_policies.on_change(look_again)
+
     def translate(self, source: Json, copy: Json | None, job: Job) -> Json:
         try:
             sizes = parse_sizes(annotations_of(source).get(names.REPLICAS_ANNOTATION, ""))
@@ -54,6 +68,10 @@ class SandboxSets(Kind):
                 job.copy, {"metadata": {"annotations": {names.WITHDRAWN_ANNOTATION: None}}}
             )
             raise Superseded
+        if escaped := await _escaped_policies(source, job, confirm=not copy):
+            if not copy:
+                raise Refused(describe_escape(escaped), time.time() + POLICY_RECHECK_SECONDS)
+            job.complain(describe_escape(escaped), "LessConfined")
         return await super().put(source, copy, job)
 
     async def wind_down(self, copy: Item, job: Job) -> None:
@@ -67,6 +85,19 @@ class SandboxSets(Kind):
         kube = job.view.runtime.kube(job.member)
         if await live_sandboxes(kube, copy.key.namespace, f"{names.POOL_LABEL}={job.name}"):
             raise Superseded(time.time() + RECHECK_SECONDS)
+
+
+async def _escaped_policies(pool: Json, job: Job, *, confirm: bool) -> list[NetworkPolicy]:
+    policies = await job.view.network_policies.binding(job.namespace, confirm=confirm)
+    # Ours isolates sandboxes both ways, in members too. Beside it, another policy can only allow more.
+    if not policies or any(policy.is_ours for policy in policies):
+        return []
+    try:
+        template = await fetch_template(job.view.runtime.kube(HUB), job.namespace, pool["spec"])
+    except InvalidSpec:
+        return policies
+    labels = (template.pod.get("metadata") or {}).get("labels") or {}
+    return [policy for policy in policies if policy.may_select_sandboxes(job.name, labels)]
 
 
 def parse_sizes(text: str) -> dict[str, int]:

@@ -1,0 +1,6 @@
+{{- /* It keeps a member's credentials until its workloads have ended. */}}
+{{- range (.Files.Get "generated/declared.yaml" | fromYaml).removalPolicy }}
+{{- $_ := set .metadata "labels" (include "sandfleet.labels" "policy" | fromYaml) }}
+---
+{{ toJson . }}
+{{- end }}
