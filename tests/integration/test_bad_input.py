@@ -30,11 +30,13 @@ async def sandbox(world):
     return await claim(world)
 
 
-async def create_as_the_javascript_sdk_does(world):
+async def create_as_the_javascript_sdk_does(world, **fields):
     """It takes no notice of Should-Retry. Returns each attempt's status and body."""
     url, key, attempts = f"{os.environ['E2B_API_URL']}/v2/sandboxes", os.environ["E2B_API_KEY"], []
     for _ in range(4):
-        async with world.http.post(url, json={"templateID": "base"}, headers={"X-API-KEY": key}) as answer:
+        async with world.http.post(
+            url, json={"templateID": "base", **fields}, headers={"X-API-KEY": key}
+        ) as answer:
             attempts.append((answer.status, await answer.json()))
         wait = int(answer.headers.get("Retry-After", 0))
         if answer.status not in ((429, 502, 503) if wait else (502, 503)) or wait >= JS_TIMEOUT_SECONDS:
@@ -73,6 +75,10 @@ async def test_the_javascript_sdk_repeats_no_create_that_has_waited(world):
     await world.restart("e2b-api", create_seconds=1)
 
     [(status, body)] = await create_as_the_javascript_sdk_does(world)
+    assert (status, "pool base is empty" in body["message"]) == (503, True)
+
+    longer = {"e2b.agents.kruise.io/claim-timeout-seconds": "6"}  # Than any other call may take here.
+    [(status, body)] = await create_as_the_javascript_sdk_does(world, metadata=longer)
     assert (status, "pool base is empty" in body["message"]) == (503, True)
 
     await world.stop("claimer")

@@ -13,7 +13,7 @@ from sandfleet.client import AsyncClient, SandfleetError
 from sandfleet.client.agent_link import Http
 from sandfleet.e2b_api.errors import ApiError, unsupported
 from sandfleet.e2b_api.keys import Keys
-from sandfleet.e2b_api.sandboxes import Sandboxes
+from sandfleet.e2b_api.sandboxes import Sandboxes, Wait
 from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.kube import HUB
 from sandfleet.messages.labels import quoted
@@ -80,15 +80,17 @@ class Api:
             await asyncio.wait(self._serving, timeout=WITHDRAWAL_SECONDS)
 
     async def _answer(self, call: Call, request: web.Request) -> web.Response:
-        seconds, began = self._settings.create_seconds + GRACE_SECONDS, time.monotonic()
-        serving = asyncio.create_task(self._serve(call, request))
+        wait, began = Wait(self._settings.create_seconds), time.monotonic()
+        serving = asyncio.create_task(self._serve(call, request, wait))
         self._serving.add(serving)
         serving.add_done_callback(self._serving.discard)
         try:
             # Not a timeout around it, which would also wait while a claim is being withdrawn.
-            await asyncio.wait([serving], timeout=seconds)
-            if not serving.done():
-                raise ApiError(504, f"there was no answer within {seconds:g} s. Is a claimer ready?")
+            while not serving.done():
+                seconds = wait.seconds + GRACE_SECONDS
+                if (left := began + seconds - time.monotonic()) <= 0:
+                    raise ApiError(504, f"there was no answer within {seconds:g} s. Is a claimer ready?")
+                await asyncio.wait([serving], timeout=left)
             response = serving.result()
         except (ApiError, SandfleetError) as error:
             failure = error if isinstance(error, ApiError) else ApiError.of(error)
@@ -104,7 +106,7 @@ class Api:
         REQUESTS.labels(call.__name__, response.status).inc()
         return response
 
-    async def _serve(self, call: Call, request: web.Request) -> web.Response:
+    async def _serve(self, call: Call, request: web.Request, wait: Wait) -> web.Response:
         grant = await self._keys.admit(request.headers.get("X-API-KEY", ""))
         if request.headers.get("Content-Encoding", "identity").lower() != "identity":
             raise ApiError(415, "the body must not be compressed: leave out Content-Encoding")
@@ -116,7 +118,8 @@ class Api:
         self._open[owner] += 1
         try:
             client = AsyncClient(owner=owner, bus=self._bus)
-            response = await call(Sandboxes(self._settings, self._http, client, grant.namespace), request)
+            sandboxes = Sandboxes(self._settings, self._http, client, grant.namespace, wait)
+            response = await call(sandboxes, request)
             # A key that was revoked during a long call must not get the new token.
             await self._keys.admit(request.headers["X-API-KEY"])
             return response

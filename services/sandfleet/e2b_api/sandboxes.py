@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from aiohttp import web
 
@@ -21,17 +22,28 @@ METRICS_SECONDS = 15
 MAX_METRICS_BYTES = 1 << 20
 
 
+@dataclass
+class Wait:
+    """How long a call may wait. A create can ask for more than the others get."""
+
+    seconds: float
+
+
 class Sandboxes:
-    def __init__(self, settings: E2bApiSettings, http: Http, client: AsyncClient, namespace: str) -> None:
+    def __init__(
+        self, settings: E2bApiSettings, http: Http, client: AsyncClient, namespace: str, wait: Wait
+    ) -> None:
         self._settings = settings
         self._http = http
         self._client = client
         self._namespace = namespace
+        self._wait = wait
 
     async def create(self, request: web.Request) -> web.Response:
         """If the caller leaves, this is cancelled, and the client then withdraws the claim."""
         new = NewSandbox.parse(await request.read())
         options = claim_options(new, self._namespace, self._settings.create_seconds)
+        self._wait.seconds = max(self._wait.seconds, options["timeout_seconds"] or 0)
         if key := request.headers.get("Idempotency-Key"):
             sandbox = await claim_once(self._client, new.template_id, options, key)
         else:
