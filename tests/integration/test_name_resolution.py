@@ -9,7 +9,8 @@ from tests.support.waiting import eventually_equal
 async def test_sandboxes_may_reach_port_53_of_a_resolver_that_is_no_pod(world, tmp_path):
     async def name_servers():
         policy = await world.kube.get(NETWORK_POLICIES, world.namespace, "sandfleet-sandboxes")
-        [rule] = [rule for rule in policy["spec"]["egress"] if "ports" in rule]
+        rule, of_openshift = [rule for rule in policy["spec"]["egress"] if "ports" in rule]
+        assert all("podSelector" in peer for peer in of_openshift["to"])
         assert {port["port"] for port in rule["ports"]} == {53}
         return [peer["ipBlock"]["cidr"] for peer in rule["to"] if "ipBlock" in peer]
 

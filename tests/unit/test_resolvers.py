@@ -45,3 +45,16 @@ def test_a_resolver_at_the_metadata_address_is_open_on_port_53_alone():
     ]
     assert {"ipBlock": {"cidr": "169.254.169.254/32"}} in dns["to"]
     assert ({port["port"] for port in dns["ports"]}, others) == ({53}, without[1:])
+
+
+@pytest.mark.parametrize("cluster", ["hub", "member"])
+def test_port_5353_is_open_at_the_pods_of_openshifts_resolver_alone(cluster):
+    egress = policy_spec(NetworkSettings(), cluster, [], resolver=[ip_address("172.30.0.10")])["egress"]
+    [rule] = [rule for rule in egress if any(port["port"] != 53 for port in rule.get("ports", ()))]
+    assert rule["ports"] == [{"port": 5353, "protocol": "UDP"}, {"port": 5353, "protocol": "TCP"}]
+    assert rule["to"] == [
+        {
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "openshift-dns"}},
+            "podSelector": {"matchLabels": {"dns.operator.openshift.io/daemonset-dns": "default"}},
+        }
+    ]

@@ -21,6 +21,8 @@ from sandfleet.runtime.settings import ShardSettings
 NAME = "sandfleet-sandboxes"
 CHECK_SECONDS = 5
 API_SERVER_SLICE = "kubernetes"
+# A policy sees the Pod's port, not the Service's, and these Pods listen on 5353.
+OPENSHIFT_RESOLVER = {"podSelector": {"matchLabels": {"dns.operator.openshift.io/daemonset-dns": "default"}}}
 # Private, shared (RFC 6598), loopback and link-local ranges, what is not unicast, and Azure's host agent.
 NOT_THE_INTERNET = (
     *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "168.63.129.16/32", "169.254.0.0/16"),
@@ -74,7 +76,8 @@ def policy_spec(
     dns_ranges = dict.fromkeys([*parse_ranges(settings.dns_ranges), *map(ipaddress.ip_network, resolver)])
     name_servers = [_namespace("kube-system"), *map(_block, dns_ranges)]
     egress = [
-        {"to": name_servers, "ports": [{"port": 53, "protocol": each} for each in ("UDP", "TCP")]},
+        {"to": name_servers, "ports": _dns_ports(53)},
+        {"to": [_namespace("openshift-dns") | OPENSHIFT_RESOLVER], "ports": _dns_ports(5353)},
         {"to": [*internet, *(_block(each, blocked) for each in parse_ranges(settings.allowed_ranges))]},
     ]
     if cluster == HUB:
@@ -89,6 +92,10 @@ def policy_spec(
     }
     # A rule with no peers would admit everyone.
     return spec | {"ingress": [{"from": callers}]} if callers else spec
+
+
+def _dns_ports(port: int) -> list[Json]:
+    return [{"port": port, "protocol": each} for each in ("UDP", "TCP")]
 
 
 def _namespace(name: str) -> Json:
