@@ -1,5 +1,7 @@
 """A pool whose new template does not work stays stocked from the last one that did."""
 
+import pytest
+
 from sandfleet.resources.names import REVISION_LABEL, SANDBOXES
 from tests.support.waiting import eventually_equal
 from tests.support.world import UNPULLABLE, is_ready, pod_template
@@ -45,13 +47,20 @@ async def test_a_stuck_pool_refills_from_its_last_good_revision_with_no_member_o
     await eventually_equal(is_the_new_one_kept, True)
 
 
-async def test_a_pool_whose_new_template_is_refused_refills_from_its_last_good_revision(world):
+@pytest.mark.parametrize(
+    ("spec", "reason"),
+    [
+        ({"template": {"spec": {"containers": []}}}, "InvalidSpec"),
+        ({"template": None, "templateRef": {"name": "mistyped"}}, "TemplateNotFound"),
+    ],
+)
+async def test_a_pool_with_no_usable_template_refills_from_its_last_good_revision(world, spec, reason):
     await world.full_pool(1)
     good = (await world.pool())["status"]["updateRevision"]
-    await world.apply_pool(1, template={"spec": {"containers": []}})
-    await world.wait_for_reason("InvalidSpec")
+    await world.apply_pool(1, **spec)
+    await world.wait_for_reason(reason)
 
     await world.claim("job")
 
     await wait_for_stock(world, good)
-    assert f"refills use revision {good}" in (await world.wait_for_reason("InvalidSpec"))["message"]
+    assert f"refills use revision {good}" in (await world.wait_for_reason(reason))["message"]

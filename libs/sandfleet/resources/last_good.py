@@ -11,6 +11,7 @@ MAX_BYTES = 256 << 10
 # Reasons of a pool's Ready condition.
 ROLLOUT_STUCK = "RolloutStuck"
 INVALID_SPEC = "InvalidSpec"
+TEMPLATE_NOT_FOUND = "TemplateNotFound"
 INVALID_MEMBERS = "InvalidMembers"
 
 

@@ -17,7 +17,13 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PoolInfo, State
 from sandfleet.resources import conditions, names
 from sandfleet.resources.features import agent_of, features_of
-from sandfleet.resources.last_good import INVALID_MEMBERS, INVALID_SPEC, ROLLOUT_STUCK, last_good
+from sandfleet.resources.last_good import (
+    INVALID_MEMBERS,
+    INVALID_SPEC,
+    ROLLOUT_STUCK,
+    TEMPLATE_NOT_FOUND,
+    last_good,
+)
 from sandfleet.resources.pool import Pool
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.templates import InvalidSpec, Template, fetch_template, images_of
@@ -182,7 +188,8 @@ class Pools:
 
 
 def _is_stuck(pool: Pool) -> bool:
-    return conditions.find(pool.status, "Ready").get("reason") in (ROLLOUT_STUCK, INVALID_SPEC)
+    reason = conditions.find(pool.status, "Ready").get("reason")
+    return reason in (ROLLOUT_STUCK, INVALID_SPEC, TEMPLATE_NOT_FOUND)
 
 
 def _is_starting(member: Sandbox) -> bool:

@@ -19,7 +19,13 @@ from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of, why_halted
 from sandfleet.resources import conditions, names
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.last_good import INVALID_MEMBERS, INVALID_SPEC, keeping, last_good
+from sandfleet.resources.last_good import (
+    INVALID_MEMBERS,
+    INVALID_SPEC,
+    TEMPLATE_NOT_FOUND,
+    keeping,
+    last_good,
+)
 from sandfleet.resources.pool import Pool
 from sandfleet.resources.sandbox import Sandbox
 from sandfleet.resources.templates import (
@@ -179,15 +185,14 @@ class PoolScaler:
         if pool.withdrawn and stock:
             await self._writes.remove(pool, stock[:MAX_BATCH], Removal.SURPLUS)
         good, target = await self._last_good(pool, memory, None), None
-        verdict = Verdict(INVALID_SPEC, str(error))
-        if isinstance(error, MissingTemplate):
-            verdict = Verdict("TemplateNotFound", str(error))
-        elif isinstance(error, UnknownField) and any(each.revision == error.revision for each in stock):
+        reason = TEMPLATE_NOT_FOUND if isinstance(error, MissingTemplate) else INVALID_SPEC
+        verdict = Verdict(reason, str(error))
+        if isinstance(error, UnknownField) and any(each.revision == error.revision for each in stock):
             verdict = Verdict(INVALID_MEMBERS, f"its members were made without {error}")
         elif good:
             with contextlib.suppress(InvalidSpec):  # The fault may be in its budgets.
                 target = Target.of(pool.spec, good.revision)
-                verdict = Verdict(INVALID_SPEC, f"{error}; refills use revision {good.revision}")
+                verdict = Verdict(reason, f"{error}; refills use revision {good.revision}")
         again_at = await self._report(pool, memory, None, good, verdict)
         if good and target:
             return earliest(again_at, await self._scale(pool, memory, good, good, target, inputs))
