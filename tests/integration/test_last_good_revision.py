@@ -64,3 +64,13 @@ async def test_a_pool_with_no_usable_template_refills_from_its_last_good_revisio
 
     await wait_for_stock(world, good)
     assert f"refills use revision {good}" in (await world.wait_for_reason(reason))["message"]
+
+
+async def test_a_stuck_pool_does_not_refill_without_the_confinement_that_it_now_asks_for(world):
+    await world.full_pool(2)
+    await world.apply_pool(2, template={"spec": UNPULLABLE["spec"] | {"hostUsers": False}})
+
+    stuck = await world.wait_for_reason("RolloutStuck")
+
+    assert "the old stock of 1 stays" in stuck["message"]
+    assert "currentTemplate" not in (await world.pool())["status"]

@@ -23,6 +23,7 @@ from sandfleet.resources.last_good import (
     INVALID_MEMBERS,
     INVALID_SPEC,
     TEMPLATE_NOT_FOUND,
+    adds_confinement,
     keeping,
     last_good,
 )
@@ -169,6 +170,8 @@ class PoolScaler:
             return await self._reconcile_invalid(pool, memory, error, inputs)
         is_settled = pool.status.get("currentRevision") == target.revision
         good = template if is_settled else await self._last_good(pool, memory, target.revision)
+        if good and adds_confinement(template, good):
+            good = None
         try:
             again_at = await self._scale(pool, memory, template, good, target, inputs)
         except KubeError as error:
