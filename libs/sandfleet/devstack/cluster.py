@@ -48,7 +48,8 @@ class Cluster:
             f"--initial-advertise-peer-urls={peer_url}",
             f"--initial-cluster=default={peer_url}",
             f"--quota-backend-bytes={ETCD_QUOTA_BYTES}",
-            "--unsafe-no-fsync",
+            # A stack that ends with its owner, as a test's does, need not survive a crash of the machine.
+            *(["--unsafe-no-fsync"] if self._state.owner else []),
             # The only member has to wait out one election before it serves.
             "--heartbeat-interval=20",
             "--election-timeout=100",

@@ -34,8 +34,6 @@ SERVER_SETTINGS = {
     "listen_addresses": LOOPBACK,
     "unix_socket_directories": "",
     "max_connections": "200",
-    "fsync": "off",
-    "full_page_writes": "off",
     # The default leaves files in /dev/shm after a kill.
     "dynamic_shared_memory_type": "mmap",
 }
@@ -91,6 +89,8 @@ def _create(data: Path, state: State, password: str, log: Path) -> None:
 def postgres_part(directory: Path, state: State) -> Part:
     data = _data_directory(directory)
     settings = SERVER_SETTINGS | {"port": str(state.port(POSTGRES))}
+    if state.owner:  # It ends with that process, so it need not survive a crash of the machine.
+        settings |= {"fsync": "off", "full_page_writes": "off"}
     return Part(
         name=POSTGRES,
         command=[state.programs["postgres"], *(f"--{name}={value}" for name, value in settings.items())],
