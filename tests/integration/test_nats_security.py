@@ -55,6 +55,21 @@ async def test_tls_verifies_both_ends_and_each_mistake_is_named(tmp_path, monkey
         assert await outcome(url) == "connected"
 
 
+async def test_a_tls_connection_ends_without_a_warning(tmp_path, caplog):
+    ca, key = identity(tmp_path, "server")
+    with NatsServer(tmp_path, f'tls {{ cert_file: "{ca}", key_file: "{key}" }}') as server:
+        await eventually(server.is_listening)
+        url = f"tls://127.0.0.1:{server.port}"
+        assert await outcome(url, ca_file=ca) == "connected"
+        bus = await connect(url, NatsSecurity(ca_file=ca))
+        interrupted = bus.interrupted
+        server.process.terminate()
+        await interrupted
+        await bus.close()
+
+    assert caplog.messages == []
+
+
 async def test_a_creds_file_signs_in_however_it_was_saved_and_is_read_again(tmp_path):
     operator, account = NKey(nkeys.PREFIX_BYTE_OPERATOR), NKey(nkeys.PREFIX_BYTE_ACCOUNT)
     account_jwt = operator.issue(account, "account", limits=UNLIMITED | {"conn": -1})

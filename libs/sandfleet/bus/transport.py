@@ -4,6 +4,7 @@ NATS stores any bytes as a subject or a header. nats-py stops reading at the fir
 a work queue would deliver that message again after each reconnect, so one publish could halt every claimer.
 """
 
+import logging
 import re
 from typing import Any
 
@@ -16,6 +17,9 @@ _WORD, _GAP = rb"([^ \t\r\n]+)", rb"[ \t]+"
 _ADDRESSES = _GAP + _WORD + _GAP + _WORD + _GAP + rb"(" + _WORD + _GAP + rb")?"
 parser.MSG_RE = re.compile(rb"\AMSG" + _ADDRESSES + rb"(\d+)\r\n")
 parser.HMSG_RE = re.compile(rb"\AHMSG" + _ADDRESSES + rb"(\d+)" + _GAP + rb"(\d+)\r\n")
+
+# It starts TLS without telling its protocol, for which asyncio would warn as each connection ends.
+logging.getLogger("asyncio").addFilter(lambda record: "true from eof_received()" not in str(record.msg))
 
 
 class TolerantClient(Client):
