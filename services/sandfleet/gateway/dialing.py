@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import aiohttp
+import structlog
 from aiohttp.connector import Connection
 
 from sandfleet.bus import Bus, BusError
@@ -20,6 +21,8 @@ from sandfleet.messages.replies import Reply
 INIT_SECONDS = 10
 
 _ROUTE: ContextVar[Route | None] = ContextVar("route", default=None)
+
+log = structlog.get_logger()
 
 
 class NotThere(Exception):
@@ -80,5 +83,7 @@ async def _is_initialised(route: Route) -> bool:
     try:
         async with connect(route.ip or "", route.pod_uid or "") as agent:
             return agent.identity.initialised
-    except AgentError:
+    except AgentError as error:
+        # Not for the caller, who may be a preview's viewer: it can name another Pod, or quote its answer.
+        log.info("an agent does not answer", sandbox=route.id, error=str(error))
         raise NotThere("its own agent does not answer at its address") from None
