@@ -88,7 +88,11 @@ async def test_the_sync_client_has_batches_and_every_other_verb(world):
             first, *others = [result.sandbox for result in batch]
             sandbox = client.get(claim=first.claim)
             states = []
-            for change in (sandbox.pause, sandbox.resume, lambda: sandbox.update(image="example:2")):
+            for change in (
+                lambda: sandbox.pause(accept_data_loss=True),
+                sandbox.resume,
+                lambda: sandbox.update(image="example:2"),
+            ):
                 change()
                 states.append(sandbox.state)
             sandbox.extend(900)

@@ -171,7 +171,9 @@ async def test_routes_outlive_their_pool_and_are_repaired_in_both_directions(wor
         stored = await last_message(world.bus, "SANDFLEET_ROUTES", f"sandfleet.internal.routes.{sandbox_id}")
         return stored and json.loads(stored.body)
 
-    right = await eventually(lambda: route(sandbox.id))
+    # A route is not written again for a new version alone, but a repair writes the present one.
+    version = int((await world.sandbox(sandbox.name))["metadata"]["resourceVersion"])
+    right = await eventually(lambda: route(sandbox.id)) | {"version": version}
     for wrong in (
         right | {"ip": "127.0.0.1", "version": 10**12},
         right | {"owner": "mallory"},

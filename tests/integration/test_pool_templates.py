@@ -109,7 +109,9 @@ async def test_a_claimed_trial_that_crashes_halts_the_rollout_until_another_memb
 
     await world.set_pod_status(trial, phase="Failed", reason="OOMKilled", message="out of memory")
 
-    assert f"{trial}: out of memory" in (await world.wait_for_reason("RolloutStuck"))["message"]
+    message = (await world.wait_for_reason("RolloutStuck"))["message"]
+    assert f"{trial}: OOMKilled, after its claim" in message
+    assert "out of memory" not in message  # Its output is its owner's, and others read the pool.
     assert old & await world.member_names() == kept
     await world.wait_until_full(5)
 

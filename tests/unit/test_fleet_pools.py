@@ -7,7 +7,7 @@ from sandfleet.claimer.stock import Stock, Ticket
 from sandfleet.reflector.kinds import KINDS
 from sandfleet.reflector.kinds.sandbox_set import parse_sizes
 from sandfleet.reflector.references import needs_in
-from sandfleet.resources.names import SANDBOX_CLAIMS
+from sandfleet.resources.names import SANDBOX_CLAIMS, SANDBOX_OWNERS
 from sandfleet.resources.registration.account import offloading_rules, sandbox_rules
 from sandfleet.resources.sandbox import Sandbox, controlled_by
 from sandfleet.runtime.service import load_services
@@ -116,7 +116,7 @@ def test_a_members_account_has_every_right_that_the_services_use_there():
         }
 
     hosting = [service for service in load_services().values() if service.serves_hosts]
-    hub_only = (SANDBOX_CLAIMS.plural, "persistentvolumes")
+    hub_only = (SANDBOX_CLAIMS.plural, SANDBOX_OWNERS.plural, "persistentvolumes")
     used = rights(
         rule.rbac() for service in hosting for rule in service.rules if rule.resource.plural not in hub_only
     )
