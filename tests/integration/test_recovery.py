@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
+from sandfleet.bus import NobodyThere
 from sandfleet.runtime.service import service_names
 from tests.support.backends import uses_containers
 from tests.support.waiting import eventually, eventually_equal
@@ -73,7 +74,12 @@ async def test_g7_nats_restarted_with_an_empty_disk(world, sandbox):
 
     await world.restart("gateway")
     await assert_unchanged_and_working(world, sandbox, members)
-    assert await world.events("claimed")
+
+    async def claims_told():  # Events wait in an outbox until the watcher has made their stream again.
+        with contextlib.suppress(NobodyThere):
+            return await world.events("claimed")
+
+    await eventually(claims_told)
 
 
 async def test_g7_every_service_killed_and_started_in_the_worst_order(world, sandbox):
