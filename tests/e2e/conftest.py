@@ -40,7 +40,9 @@ def pytest_runtest_makereport(item, call):
 
 
 def _keep_pod_logs():
-    for log in POD_LOGS.glob("*/*/*.log"):
+    # Unlike a Path's glob, a walk passes over a folder that goes meanwhile.
+    files = (Path(folder, name) for folder, _, names in os.walk(POD_LOGS) for name in names)
+    for log in (file for file in files if file.suffix == ".log"):
         name = "_".join(log.relative_to(POD_LOGS).parts)
         try:
             shutil.copy(log, LOGS / name)
