@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from sandfleet.devstack import programs
 from sandfleet.devstack.errors import StackError
-from sandfleet.devstack.fetch import PRIVATE_APT_CONFIG
+from sandfleet.devstack.fetch import set_up_private_apt
 from tests.e2e.places import BIN, DEBIAN_ROOT, LOGS, OFFLINE, REPOSITORY, STATE, TOOLS
 from tests.e2e.shell import run, step
 
@@ -74,16 +74,9 @@ def _suite():
 
 def _apt(*arguments, program="apt-get"):
     """With lists of its own."""
-    config = APT / "apt.conf"
     if not APT.exists():
-        (APT / "lists/partial").mkdir(parents=True)
-        config.write_text(
-            f'{PRIVATE_APT_CONFIG}Dir::State::Lists "{APT}/lists"; Dir::Cache "{APT}"; Dir::Log "{APT}";\n'
-            f'Dir::State::extended_states "{APT}/states"; Debug::NoLocking "true";\n'
-        )
-        # One source that is out of reach need not matter.
-        run("apt-get", "-c", config, "update", seconds=DOWNLOAD_SECONDS, check=False)
-    return run(program, "-c", config, *arguments, seconds=DOWNLOAD_SECONDS)
+        set_up_private_apt(APT)
+    return run(program, "-c", APT / "apt.conf", *arguments, seconds=DOWNLOAD_SECONDS)
 
 
 @contextmanager

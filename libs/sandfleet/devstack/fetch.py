@@ -27,7 +27,7 @@ REPORT_SECONDS = 2
 APT_SECONDS = 300
 MEGABYTE = 1_000_000
 # The hooks tend the system's own lists and caches, which a private update must leave alone.
-PRIVATE_APT_CONFIG = """\
+_NO_APT_HOOKS = """\
 #clear APT::Update::Pre-Invoke;
 #clear APT::Update::Post-Invoke;
 #clear APT::Update::Post-Invoke-Success;
@@ -83,20 +83,30 @@ async def from_conda_forge(package: Package, prefix: Path, scratch: Path, final_
             program.unlink()
 
 
+def set_up_private_apt(directory: Path, sources: str = "") -> None:
+    """Makes `apt.conf` there, with fresh lists of its own. The sources are by default the system's."""
+    (directory / "lists" / "partial").mkdir(parents=True)
+    config = (
+        f'{_NO_APT_HOOKS}Dir::State::Lists "{directory}/lists"; Dir::Cache "{directory}";\n'
+        f'Dir::State::extended_states "{directory}/states";\n'
+        f'Dir::Log "{directory}"; Debug::NoLocking "true";\n'
+    )
+    if sources:
+        (directory / "sources.list").write_text(sources)
+        config += f'Dir::Etc::SourceList "{directory}/sources.list"; Dir::Etc::SourceParts "-";\n'
+    (directory / "apt.conf").write_text(config)
+    with suppress(StackError):  # One source that is out of reach need not matter.
+        _run(directory, "apt-get", "-c", "apt.conf", "update")
+
+
 def from_debian(package: Package, prefix: Path, scratch: Path) -> None:
     """Needs no root and installs nothing."""
     if not shutil.which("apt-get"):
         raise StackError(f"{CHANNEL} does not offer it, and there is no apt-get")
     report(f"{package.name}: not on {CHANNEL}, downloading the distribution's package")
     scratch = scratch / f"{package.name}-apt"
-    (scratch / "lists" / "partial").mkdir(parents=True)
-    config = f'{PRIVATE_APT_CONFIG}Dir::State::Lists "{scratch}/lists"; Dir::Cache "{scratch}";\n'
-    if package.debian_suite:
-        (scratch / "sources.list").write_text(f"deb {_debian_mirror(package)} {package.debian_suite} main\n")
-        config += f'Dir::Etc::SourceList "{scratch}/sources.list"; Dir::Etc::SourceParts "-";\n'
-    (scratch / "apt.conf").write_text(config)
-    with suppress(StackError):  # One source that is out of reach need not matter.
-        _run(scratch, "apt-get", "-c", "apt.conf", "update")
+    sources = f"deb {_debian_mirror(package)} {package.debian_suite} main\n" if package.debian_suite else ""
+    set_up_private_apt(scratch, sources)
     _download(scratch, package)
     _run(scratch, "dpkg-deb", "--extract", next(scratch.glob("*.deb")).name, "unpacked")
     (prefix / "bin").mkdir(parents=True)
