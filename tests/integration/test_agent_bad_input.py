@@ -101,10 +101,11 @@ async def test_a_replaced_file_keeps_its_links_owner_and_attributes(agent, old, 
         owner,
     )
 
+
+async def test_a_file_with_hard_links_is_replaced_in_one_step_and_never_written_over(agent, old, tmp_path):
     (tmp_path / "hard").hardlink_to(old)
-    for text in ("longer than it was", "short"):
-        await files.write(str(old), text)
-        assert contents(tmp_path) == dict.fromkeys(("file", "soft", "hard"), text)
+    await agent.sdk().files.write(str(old), "new")
+    assert contents(tmp_path) == {"file": "new", "hard": "old"}
 
 
 async def test_a_file_in_a_folder_that_takes_no_other_is_written(agent):

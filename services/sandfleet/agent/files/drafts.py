@@ -35,9 +35,10 @@ def kind_of_draft(name: str) -> str | None:
 
 
 class Draft:
-    """The next content of one file, which keeps its mode, owner, attributes and links.
+    """The next content of one file, which keeps its mode, owner, attributes and symbolic links.
 
-    Where a renaming would not keep them, the whole draft is copied into the file instead.
+    Where a renaming is refused or would not keep them, the whole draft is copied into the file instead.
+    Other hard links keep the old content, since writing through them could be cut off halfway.
     """
 
     def __init__(self, path: Path, user: User, metadata: Mapping[str, str]) -> None:
@@ -45,7 +46,7 @@ class Draft:
         self._target = Path(os.path.realpath(path)) if path.is_symlink() else path
         self._user = user
         self._metadata = metadata
-        self._is_copied = bool(self._old and self._old.st_nlink > 1)
+        self._is_copied = False
         self._path = draft_in(self._target.parent, REPLACEMENT if self._old else NEW)
         try:
             self._file = self._create()
