@@ -13,6 +13,7 @@ from yarl import URL
 
 from sandfleet.bus.streams import last_message
 from sandfleet.resources.names import SANDBOX_SETS
+from tests.support.bad_input import raw_connection
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import SERVING
 
@@ -129,6 +130,20 @@ async def test_encodings_redirects_and_broken_bodies_pass_as_they_are(world, san
     async with world.http.get(sandbox.url_for(8000, "/broken"), **options) as response:
         with pytest.raises(aiohttp.ClientPayloadError):
             await response.read()
+
+
+async def test_a_header_arrives_whole_or_is_refused_by_name(world, sandbox):
+    async def send(value, path=b""):
+        async with raw_connection(sandbox.url) as (reader, writer):
+            target = f"{URL(sandbox.url).path}/8000/".encode() + path
+            lines = b"GET %s HTTP/1.0\r\nX-Access-Token: %s\r\nX-Name: %s\r\n\r\n"
+            writer.write(lines % (target, sandbox.token.encode(), value))
+            head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+            return int(head.split()[1]), json.loads(body)
+
+    assert (await send("café".encode()))[1]["headers"]["X-Name"] == "café"
+    for expected, (status, body) in ((400, await send(b"caf\xe9")), (502, await send(b"a", b"latin-1"))):
+        assert status == expected and "X-Name has bytes that are not UTF-8" in body["message"]
 
 
 async def test_websockets_carry_messages_pings_protocols_and_close_codes(world, sandbox):

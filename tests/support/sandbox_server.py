@@ -22,6 +22,10 @@ async def handle(request):
         request.transport.write(b"HTTP/1.1 413 No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
         request.transport.close()
         return web.Response()
+    if request.path == "/latin-1":
+        request.transport.write(b"HTTP/1.1 200 OK\r\nX-Name: caf\xe9\r\nContent-Length: 0\r\n\r\n")
+        request.transport.close()
+        return web.Response()
     if request.path == "/proceed":
         proceed.set()
     if request.path == "/gzip":

@@ -11,11 +11,11 @@ from yarl import URL
 from sandfleet.bus import Bus
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
 from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
-from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, Address
+from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, Address, Refusal
 from sandfleet.gateway.dialing import CheckingConnector, dialing
 from sandfleet.messages.internal import Route
 from sandfleet.runtime.http import MAX_HEADER_BYTES
-from sandfleet.runtime.relaying import PER_CONNECTION, end_to_end, header_names
+from sandfleet.runtime.relaying import PER_CONNECTION, end_to_end, header_names, unsendable
 
 MAX_WEBSOCKET_MESSAGE_BYTES = 16 << 20
 CONNECT_SECONDS = 2
@@ -31,7 +31,7 @@ _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
 class Relay:
-    """Raises `aiohttp.ClientError` or `TimeoutError` only while the caller has not yet been answered."""
+    """Raises `Refusal`, `aiohttp.ClientError` or `TimeoutError` only before the caller is answered."""
 
     def __init__(self, bus: Bus, idle_seconds: float) -> None:
         self._idle_seconds = idle_seconds
@@ -57,6 +57,8 @@ class Relay:
             f"http://{host}:{AGENT_PORT if is_for_agent else address.port}{address.target}", encoded=True
         )
         headers = end_to_end(request.headers, _NOT_FOR_THE_AGENT if is_for_agent else _NOT_FOR_OTHER_PORTS)
+        if problem := unsendable(headers):
+            raise Refusal(400, problem)
         if is_for_agent:
             headers.update(address.agent_tokens)
         headers["X-Forwarded-For"] = ", ".join([*headers.getall("X-Forwarded-For", []), request.remote or ""])
@@ -75,8 +77,11 @@ class Relay:
         async with self._session.request(
             request.method, url, headers=headers, data=upload.body(), allow_redirects=False
         ) as upstream:
+            answered = end_to_end(upstream.headers)
+            if problem := unsendable(answered):
+                raise Refusal(502, f"in the sandbox's answer, {problem}")
             upload.decide(wanted=upstream.status < 300)
-            response = web.StreamResponse(status=upstream.status, headers=end_to_end(upstream.headers))
+            response = web.StreamResponse(status=upstream.status, headers=answered)
             if request.version < HttpVersion11 or not request.content.at_eof():
                 response.force_close()  # The body may have no length, or the caller's may be unread.
             try:

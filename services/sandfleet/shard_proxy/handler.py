@@ -9,7 +9,7 @@ from aiohttp import HttpVersion11, web
 from prometheus_client import Counter, Gauge
 
 from sandfleet.kube.refusals import Refusal
-from sandfleet.runtime.relaying import PER_CONNECTION, end_to_end, header_names
+from sandfleet.runtime.relaying import PER_CONNECTION, end_to_end, header_names, unsendable
 from sandfleet.shard_proxy.answers import pass_on, pass_on_as_websocket
 from sandfleet.shard_proxy.callers import check_caller
 from sandfleet.shard_proxy.calls import Call, read_call, read_query, write_query
@@ -71,6 +71,8 @@ class Handler:
             end_to_end(request.headers, PER_CONNECTION | header_names("Host", "Authorization", "Expect")),
             request.content if request.body_exists else None,
         )
+        if problem := unsendable(outgoing.headers):
+            raise Refusal(400, problem)
         _invite_body(request)
         with self._counted_as_open(LOCK_RESERVE if lock else 0):
             if lock and await self._is_of_lock(request, outgoing, lock):
