@@ -74,3 +74,9 @@ async def test_a_stuck_pool_does_not_refill_without_the_confinement_that_it_now_
 
     assert "the old stock of 1 stays" in stuck["message"]
     assert "currentTemplate" not in (await world.pool())["status"]
+
+    # Nor while the template that asks for it is invalid.
+    await world.full_pool(1, "other")
+    misspelt = {"spec": pod_template()["spec"] | {"hostUsers": False}, "metdata": {"labels": {"a": "b"}}}
+    await world.apply_pool(1, "other", template=misspelt)
+    assert "refills" not in (await world.wait_for_reason("InvalidSpec", "other"))["message"]

@@ -8,9 +8,9 @@ import pytest
 from sandfleet.kube import HUB
 from sandfleet.pod_keeper.network import NetworkSettings, policy_spec
 from sandfleet.reflector.kinds import pod_spec
-from sandfleet.reflector.kinds.confinement import lost_fields
 from sandfleet.reflector.kinds.pod import Pods
 from sandfleet.reflector.offloading_status import Sighting, status_of
+from sandfleet.resources.confinement import lost_fields
 from sandfleet.resources.members import PODS_FINALIZER, SANDBOXES_FINALIZER, Member
 from sandfleet.resources.names import OFFLOADINGS
 from sandfleet.resources.offloading import Offloading

@@ -1,17 +1,11 @@
 """What the API server itself refuses of our sandbox kinds, whatever field validation a client asks for."""
 
 from sandfleet.kube import Json
+from sandfleet.resources.confinement import POD_FIELDS
 from sandfleet.resources.models import AGENT_RUNTIME
 from sandfleet.resources.names import SANDBOX_TEMPLATES
 
 _RULES = "x-kubernetes-validations"
-# The fields of a Pod's spec that confine it or keep it on certain nodes.
-_CONFINING = {
-    **dict.fromkeys(("runtimeClassName", "serviceAccountName", "nodeName", "dnsPolicy"), "string"),
-    **dict.fromkeys(("securityContext", "resources", "nodeSelector", "affinity"), "object"),
-    **dict.fromkeys(("hostUsers", "automountServiceAccountToken", "enableServiceLinks"), "boolean"),
-    "activeDeadlineSeconds": "integer",
-}
 # For each field of a spec, a CEL test of the values that we honour, and what is said of any other.
 _SUPPORTED = {
     "persistentContents": ("size(self) == 0", "Sandfleet does not support it: a pause keeps only volumes"),
@@ -67,7 +61,7 @@ def _root(crd: Json) -> Json:
 
 def _refuse_pod_fields(level: Json) -> None:
     """A field that the schema does not name is dropped before any rule sees it."""
-    for name, type_ in _CONFINING.items():
+    for name, type_ in POD_FIELDS.items():
         level.setdefault("properties", {})[name] = {
             "type": type_,
             "description": f"Refused here: {_MISPLACED}.",

@@ -24,21 +24,6 @@ def last_good(status: Json) -> Template | None:
     return template if template.revision == status.get("currentRevision") else None
 
 
-def adds_confinement(new: Template, old: Template) -> bool:
-    """Whether refills from `old` would go on without a fence that the pool's author now asks for."""
-    return bool(_confining_fields(new) - _confining_fields(old))
-
-
-def _confining_fields(template: Template) -> set[str]:
-    spec = template.pod["spec"]
-    fields = {name for name in ("hostUsers", "automountServiceAccountToken") if spec.get(name) is False}
-    fields |= {"runtimeClassName"} if spec.get("runtimeClassName") else set()
-    for holder in (spec, *spec["containers"]):
-        if isinstance(context := holder.get("securityContext"), dict):
-            fields |= {f"{holder.get('name', '')}.securityContext.{name}" for name in context}
-    return fields
-
-
 def keeping(status: Json, template: Template | None) -> Json:
     """The patch of `status` that makes this the last good template."""
     revision = template.revision if template else None

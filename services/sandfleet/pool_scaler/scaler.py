@@ -18,12 +18,12 @@ from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of, why_halted
 from sandfleet.resources import conditions, names
+from sandfleet.resources.confinement import changes_confinement
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.last_good import (
     INVALID_MEMBERS,
     INVALID_SPEC,
     TEMPLATE_NOT_FOUND,
-    adds_confinement,
     keeping,
     last_good,
 )
@@ -170,7 +170,7 @@ class PoolScaler:
             return await self._reconcile_invalid(pool, memory, error, inputs)
         is_settled = pool.status.get("currentRevision") == target.revision
         good = template if is_settled else await self._last_good(pool, memory, target.revision)
-        if good and adds_confinement(template, good):
+        if good and changes_confinement(template.pod, good.pod):
             good = None
         try:
             again_at = await self._scale(pool, memory, template, good, target, inputs)
@@ -188,6 +188,8 @@ class PoolScaler:
         if pool.withdrawn and stock:
             await self._writes.remove(pool, stock[:MAX_BATCH], Removal.SURPLUS)
         good, target = await self._last_good(pool, memory, None), None
+        if good and any(changes_confinement(pod, good.pod) for pod in self._written_templates(pool)):
+            good = None
         reason = TEMPLATE_NOT_FOUND if isinstance(error, MissingTemplate) else INVALID_SPEC
         verdict = Verdict(reason, str(error))
         if isinstance(error, UnknownField) and any(each.revision == error.revision for each in stock):
@@ -216,6 +218,12 @@ class PoolScaler:
             template.check_honoured(in_use=True)
             return template if template.revision == oldest.revision else None
         return None
+
+    def _written_templates(self, pool: Pool) -> list[Json]:
+        """Valid or not."""
+        key = _template_key(pool)
+        holders = (pool, self._templates.get(key) if key else None)
+        return [each.spec["template"] for each in holders if each and each.spec.get("template")]
 
     def _inputs(self, key: Key) -> _Inputs:
         pool = self._pools.get(key)

@@ -8,13 +8,14 @@ from sandfleet.reflector import notices
 from sandfleet.reflector.fields import differing, new_object
 from sandfleet.reflector.items import Item
 from sandfleet.reflector.job import Job, Refused, Superseded, error_type
-from sandfleet.reflector.kinds import api_access, confinement, pod_spec, pod_status
+from sandfleet.reflector.kinds import api_access, pod_spec, pod_status
 from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.kinds.pod_status import RESTARTS_ANNOTATION, is_finished
 from sandfleet.reflector.network_policies import describe_escape
 from sandfleet.reflector.node_status import UNREACHABLE, is_unreachable
 from sandfleet.reflector.references import Need, needs_in
 from sandfleet.reflector.view import View
+from sandfleet.resources import confinement
 from sandfleet.resources.offloading import NODE_PREFIX, node_name
 from sandfleet.runtime.settings import split_address
 
@@ -208,7 +209,7 @@ def _is_here(pod: Json, job: Job) -> bool:
 
 async def _insist_on_confinement(fields: Json, job: Job) -> None:
     """Asks the member what it would store."""
-    if not confinement.confining_fields(fields["spec"]):
+    if not confinement.gated_fields(fields["spec"]):
         return
     cluster, namespace, name = job.copy_key
     trial, kube = new_object(PODS, "Pod", namespace, name, fields), job.view.runtime.kube(cluster)
