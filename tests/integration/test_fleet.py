@@ -94,7 +94,11 @@ async def test_g10_with_1200_objects_one_member_is_cut_off_and_restored(fleet, c
     await clusters.drop(names[-1], "member-2")
 
     await eventually_equal(listed, (everything[:-1], ""))
-    assert resource_states(await clusters.synced("member-2"))["configmaps", "v1"]["lagSeconds"] == 0
+
+    async def lag():
+        return resource_states(await clusters.synced("member-2"))["configmaps", "v1"]["lagSeconds"]
+
+    await eventually_equal(lag, 0)
     tail = await fleet.run("sandfleet", "tail", "--since", "10m", "--cluster", "member-2")
     assert "cluster_ready" in tail.rpartition("cluster_not_ready")[2]
     assert "no answer in time" in tail

@@ -95,6 +95,10 @@ async def test_g4_g5_the_pool_scaler_goes_from_2_to_3_shards_under_claims(world,
 
 
 async def test_an_unsharded_or_frozen_replica_never_shares_a_namespace(world, sharding):
+    async def leads():
+        return [each.leader for each in await world.status("pool-scaler")]
+
+    await eventually_equal(leads, [True])  # An earlier test's shards may still bar it.
     await sharding.resize(2)
     await sharding.start("pool-scaler", 1, 2)
     await sharding.wait_for("RollingOut", blocker="waits for pool-scaler to stop, which leads without")
