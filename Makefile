@@ -39,7 +39,7 @@ format: install ## Format the code and fix what ruff can
 
 test: install $(OLD_E2B) ## Run the tests; ARGS="-k name" goes to pytest, and WORKERS=0 runs one at a time
 	@$(COMPILE_SOURCE)
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 demo: install ## Start a local stack, show the main job, and stop
 	$(BIN)/sandfleet demo

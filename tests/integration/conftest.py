@@ -1,5 +1,8 @@
 import pytest
 
+from sandfleet.devstack.processes import ProcessTable
+from sandfleet.runtime.service import service_names
+from tests.support import fork_server
 from tests.support.agent_pools import misleading_variables, sdk_variables
 from tests.support.backends import DATABASES, chosen, empty_database, running_postgres, running_stack
 from tests.support.clusters import Clusters
@@ -15,32 +18,63 @@ QUICK = {
 }
 
 
-def _costly_stack(item):
+# The longest work goes first, and the simulated stack last, since each worker keeps its own to the end.
+STACKS = {
+    "fleet_stack": {"fleet_stack", "fleet"},
+    "": set(),
+    "process_stack": {"process_stack", "live_world", "e2b_world"},
+    "simulated_stack": {"simulated_stack", "world"},
+}
+IN_ONE_WORKER = ("fleet_stack", "process_stack")
+
+
+def _shared_stack(item):
     """A test may also name its world in a parameter, which no list of fixtures shows."""
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     used = {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
-    if used & {"fleet_stack", "fleet"}:
-        return "fleet_stack"
-    return "process_stack" if used & {"process_stack", "live_world", "e2b_world"} else ""
+    return next((stack for stack, fixtures in STACKS.items() if used & fixtures), "")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each worker starts its own stacks, so the tests of a costly one run in a row, and in one worker."""
-    items.sort(key=_costly_stack)
+    """Each worker starts its own stacks, so the tests of one stack run in a row."""
+    items.sort(key=lambda item: list(STACKS).index(_shared_stack(item)))
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(_costly_stack(item) or item.path.stem))
+        stack = _shared_stack(item)
+        item.add_marker(pytest.mark.xdist_group(stack if stack in IN_ONE_WORKER else item.path.stem + stack))
+        if stack == "fleet_stack":
+            item.add_marker(pytest.mark.system)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item, nextitem):
-    """Such a stack ends with its last test, since even an idle one takes much of a small machine."""
-    handles = item.funcargs.get(_costly_stack(item))
+    """A stack ends with its last test, since even an idle one takes a fifth of a core."""
+    stack = _shared_stack(item)
+    handles = item.funcargs.get(stack) if stack in IN_ONE_WORKER else None
     try:
         return (yield)
     finally:
-        if handles and nextitem and _costly_stack(nextitem) != _costly_stack(item):
+        if handles and nextitem and _shared_stack(nextitem) != stack:
             handles[0].down()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_services():
+    """Stacks that this process drives get their services from the fork server."""
+    modules = {f"sandfleet.{name.replace('-', '_')}" for name in service_names()}
+    spawn_afresh = ProcessTable.spawn
+
+    def spawn(processes, name, command, env, *more, **options):
+        if command[-1] not in modules or not fork_server.can_fork(env):
+            return spawn_afresh(processes, name, command, env, *more, **options)
+        with processes.log_path(name).open("ab") as log:
+            pid, report = fork_server.start(command[-1], [], env, processes.directory, log, log)
+        report.close()
+        return processes.record(name, pid)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ProcessTable, "spawn", spawn)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from packaging.version import Version
 from sandfleet.envd import caller, frames, pod
 from sandfleet.envd.signing import Signer
 from sandfleet.resources.signing import Keyring
-from tests.support.waiting import POLL_SECONDS, eventually
+from tests.support.waiting import MIN_POLL_SECONDS, eventually
 
 HOST = "127.0.0.1"
 POD_UID = "0b5c1c1e-pod"
@@ -80,7 +80,7 @@ class Agent:
         deadline = time.monotonic() + START_SECONDS
         while not (found := [line for line in self.log.split("\n")[:-1] if '"Listening"' in line]):
             assert self.process.poll() is None and time.monotonic() < deadline, self.log
-            time.sleep(POLL_SECONDS)
+            time.sleep(MIN_POLL_SECONDS)
         self.port = json.loads(found[0])["port"]
         self.url = f"http://{HOST}:{self.port}"
 

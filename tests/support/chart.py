@@ -21,6 +21,7 @@ def _program():
 
 def helm(*arguments, values=None, kubeconfig="/dev/null"):
     command = [_program(), *map(str, arguments), "--namespace", HOME, "--kubeconfig", kubeconfig]
+    command += ["--qps", "1000", "--burst-limit", "1000"]
     command += [] if values is None else ["--values", "-"]
     done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, timeout=120)
     if done.returncode:

@@ -4,12 +4,14 @@ import asyncio
 import inspect
 import time
 
-POLL_SECONDS = 0.05
+# A probe costs CPU, so the longer a wait has lasted, the less often it looks.
+MIN_POLL_SECONDS = 0.025
+MAX_POLL_SECONDS = 0.25
 
 
 async def eventually(probe, seconds=60):
     """The first true value of `probe`, which may be async. An AssertionError from it counts as false."""
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while True:
         try:
             value = probe()
@@ -17,9 +19,9 @@ async def eventually(probe, seconds=60):
             assert value, f"still {value!r} after {seconds} s"
             return value
         except AssertionError:
-            if time.monotonic() > deadline:
+            if time.monotonic() > start + seconds:
                 raise
-        await asyncio.sleep(POLL_SECONDS)
+        await asyncio.sleep(min(MIN_POLL_SECONDS + (time.monotonic() - start) / 8, MAX_POLL_SECONDS))
 
 
 async def eventually_equal(probe, expected, seconds=60):

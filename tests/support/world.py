@@ -30,6 +30,7 @@ from sandfleet.resources.names import (
 )
 from sandfleet.resources.templates import fetch_template
 from sandfleet.runtime.service import service_names
+from tests.support import fork_server
 from tests.support.proxy import ApiProxy
 from tests.support.waiting import eventually, eventually_equal, until_nats_has_read
 
@@ -385,9 +386,14 @@ class World:
 
     async def run(self, *command, expect=0):
         """Standard output, or standard error if it is expected to fail."""
-        process = await self.spawn(*command)
-        out, err = (stream.decode() for stream in await process.communicate())
-        assert process.returncode == expect, out + err
+        env = self.command_env()
+        if command[0] == "sandfleet" and fork_server.can_fork(env):
+            exit_code, *streams = await fork_server.run("sandfleet.cli", command[1:], env)
+        else:
+            process = await self.spawn(*command)
+            streams, exit_code = await process.communicate(), process.returncode
+        out, err = (stream.decode() for stream in streams)
+        assert exit_code == expect, out + err
         return out + err if expect else out
 
     # Faults. Everything is put back when the test ends.

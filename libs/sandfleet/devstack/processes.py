@@ -82,11 +82,11 @@ class ProcessTable:
     """The processes of the stack in one directory, by name."""
 
     def __init__(self, directory: Path) -> None:
-        self._directory = directory
+        self.directory = directory
         self.stack_id = hashlib.sha256(os.fsencode(directory)).hexdigest()[:16]
 
     def log_path(self, name: str) -> Path:
-        return self._directory / "logs" / f"{name}.log"
+        return self.directory / "logs" / f"{name}.log"
 
     def find(self, name: str) -> Process | None:
         """One that was just sent SIGKILL does not count, so that it can be started again at once."""
@@ -94,7 +94,7 @@ class ProcessTable:
         return process if process and not process.doomed and process.alive else None
 
     def running(self) -> list[str]:
-        names = sorted(path.stem for path in (self._directory / "pids").glob("*.identity"))
+        names = sorted(path.stem for path in (self.directory / "pids").glob("*.identity"))
         return [name for name in names if self.find(name)]
 
     def spawn(
@@ -112,7 +112,7 @@ class ProcessTable:
                 child = subprocess.Popen(
                     command,
                     env={**env, MARKER_VARIABLE: f"{self.stack_id}/{name}"},
-                    cwd=cwd or self._directory,
+                    cwd=cwd or self.directory,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -122,11 +122,14 @@ class ProcessTable:
                 )
         except OSError as error:
             raise StackError(f"cannot start {name}: {error}") from error
-        if process := Process.find(child.pid):
-            self._pid_file(name, "identity").write_text(f"{process}\n")
-            self._pid_file(name, "pid").write_text(f"{process.pid}\n")
+        self.record(name, child.pid)
         # A caller that lives on, such as a test run, would otherwise collect zombies.
         threading.Thread(target=child.wait, name=f"reap {name}", daemon=True).start()
+
+    def record(self, name: str, pid: int) -> None:
+        if process := Process.find(pid):
+            self._pid_file(name, "identity").write_text(f"{process}\n")
+            self._pid_file(name, "pid").write_text(f"{process.pid}\n")
 
     def stop(self, names: Sequence[str], *, grace_seconds: float, first_signal: int = signal.SIGTERM) -> None:
         """That signal, then SIGKILL for those that remain and for whatever they started."""
@@ -141,7 +144,7 @@ class ProcessTable:
 
     def kill_all(self) -> None:
         """Everything of this stack but the caller, even if the directory is gone."""
-        names = [path.stem for path in (self._directory / "pids").glob("*.identity")]
+        names = [path.stem for path in (self.directory / "pids").glob("*.identity")]
         known = [
             process for name in names if (process := self._recorded(name)) and process.pid != os.getpid()
         ]
@@ -172,7 +175,7 @@ class ProcessTable:
         self._pid_file(name, "identity").unlink(missing_ok=True)
 
     def _pid_file(self, name: str, suffix: str) -> Path:
-        return self._directory / "pids" / f"{name}.{suffix}"
+        return self.directory / "pids" / f"{name}.{suffix}"
 
 
 def inherited_env() -> dict[str, str]:
