@@ -117,7 +117,7 @@ async def test_cp_copies_a_tree_both_ways_and_follows_no_link(world, sandbox, tm
     (tree / "link").symlink_to(tmp_path)
 
     await world.run("sandfleet", "cp", str(tree), f"{sandbox.id}:")
-    assert (await sandbox.run("ln -s /usr tree/theirs; tree/-run*")).stdout == "ran\n"
+    assert (await sandbox.run("ln -s /usr tree/theirs; chmod -R go= tree; tree/-run*")).stdout == "ran\n"
     _, missing = await asyncio.gather(
         world.run("sandfleet", "cp", "--claim", "job", ":tree", str(back)),
         world.run("sandfleet", "cp", f"{sandbox.id}:missing", str(back), expect=1),
@@ -125,4 +125,5 @@ async def test_cp_copies_a_tree_both_ways_and_follows_no_link(world, sandbox, tm
 
     assert {str(path.relative_to(back)) for path in back.rglob("*")} == {"tree", "tree/empty", "tree/-run me"}
     assert os.access(back / "tree" / "-run me", os.X_OK)
+    assert [path for path in back.rglob("*") if path.stat().st_mode & 0o077] == []
     assert "not_found" in missing

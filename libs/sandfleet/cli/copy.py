@@ -1,7 +1,10 @@
 """`sandfleet cp`."""
 
+import os
 import posixpath
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -96,12 +99,13 @@ async def _copy_out(sandbox: AsyncSandbox, source: str, destination: Path) -> No
 
     async def fetch(there: FileInfo, here: Path, depth: int) -> None:
         if not there.is_directory:
-            await sandbox.files.download(there.path, here)
+            with _as_private_as(there):
+                await sandbox.files.download(there.path, here)
             if there.mode & stat.S_IXUSR and here.is_file():
                 here.chmod(here.stat().st_mode | stat.S_IXUSR)
             return
         _check_depth(there.path, depth)
-        here.mkdir(exist_ok=True)
+        here.mkdir(there.mode & 0o777 | stat.S_IRWXU, exist_ok=True)
         for child in await sandbox.files.list(there.path):
             if child.name in ("", ".", "..") or Path(child.name).name != child.name or "\0" in child.name:
                 raise SandfleetError(Code.INVALID, f"the sandbox listed a file named {quoted(child.name)}")
@@ -115,6 +119,17 @@ async def _copy_out(sandbox: AsyncSandbox, source: str, destination: Path) -> No
     name = posixpath.basename(source.rstrip("/"))
     into = destination / name if destination.is_dir() and name != ".." else destination
     await fetch(await sandbox.files.stat(source), into, 0)
+
+
+@contextmanager
+def _as_private_as(there: FileInfo) -> Iterator[None]:
+    """A new file gives others no right that its source denies them, not even while it arrives."""
+    usual = os.umask(0o077)
+    os.umask(usual | ~there.mode & 0o077)
+    try:
+        yield
+    finally:
+        os.umask(usual)
 
 
 def _leave_out(path: str) -> None:
