@@ -80,6 +80,8 @@ class Pods(Kind):
             job.complain(f"its copy runs without {', '.join(lost)}: delete the pod", "LessConfined")
         elif escaped:
             job.complain(describe_escape(escaped), "LessConfined")
+        elif unsent := pod_spec.unsent_changes(source, copy):
+            job.complain(f"its copy runs without {', '.join(unsent)}", "FieldsIgnored")
         return await job.write(source, copy, fields)
 
     async def reflect(self, job: Job) -> float | None:

@@ -47,6 +47,17 @@ def dropped_fields(pod: Json) -> list[str]:
     return [f"spec.{field}" for field in _MISSED if pod["spec"].get(field)]
 
 
+def unsent_changes(pod: Json, present: Json) -> list[str]:
+    """The edits that a running copy does not get."""
+    unsent = ["its ephemeral containers"] if pod["spec"].get("ephemeralContainers") else []
+    given = {each["name"]: each.get("resources", {}) for each in api_access.containers_of(present["spec"])}
+    for container in api_access.containers_of(pod["spec"]):
+        asked, has = container.get("resources", {}), given.get(container["name"], {})
+        if any(asked.get(part, {}).items() - has.get(part, {}).items() for part in ("requests", "limits")):
+            unsent.append(f"the resources that {container['name']} asks for")
+    return unsent
+
+
 def spec_for(pod: Json, placement: Json, hub_id: str, hub_address: tuple[str, int] | None) -> Json:
     """Without `hub_address` it gets no tokens of the hub."""
     source, name, support = pod["spec"], pod["metadata"]["name"], api_access.support_of(pod)
