@@ -2,10 +2,15 @@
 
 import base64
 import json
+import ssl
+import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from sandfleet.devstack.which import which
 from sandfleet.kube import CredentialsError, exec_plugin
 from sandfleet.kube.credentials import load_credentials
 from sandfleet.resources.certificates import self_signed
@@ -74,3 +79,51 @@ async def test_a_token_file_and_an_oidc_provider_give_their_tokens(tmp_path):
     (tmp_path / "token").write_text(f"{token}\n")
     for user in ({"tokenFile": "token"}, {"auth-provider": {"name": "oidc", "config": {"id-token": token}}}):
         assert (await load_credentials(saved(tmp_path, **user), None)).authorization == f"Bearer {token}"
+
+
+def sent_by_kubectl(config, certificate, key):
+    sent = []
+
+    class Recorder(BaseHTTPRequestHandler):
+        def do_GET(self):
+            sent.append(self.headers["Authorization"])
+            self.send_response(200)
+            self.end_headers()
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with HTTPServer(("127.0.0.1", 0), Recorder) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        there = (f"--server=https://127.0.0.1:{server.server_port}", f"--certificate-authority={certificate}")
+        command = [which("kubectl"), "get", "--raw=/", *there]
+        try:
+            subprocess.run(command, env={"KUBECONFIG": config}, check=True, timeout=60)
+        finally:
+            server.shutdown()
+    return sent[-1]
+
+
+ANSWER = json.dumps({"apiVersion": VERSION, "kind": "ExecCredential", "status": {"token": "plugin"}})
+PLUGIN = {"apiVersion": VERSION, "command": "/bin/echo", "args": [ANSWER], "interactiveMode": "Never"}
+
+
+@pytest.mark.parametrize(
+    "user",
+    [
+        {"token": "inline", "tokenFile": "token"},
+        {"token": "inline", "exec": PLUGIN},
+        {"exec": PLUGIN},
+        {"tokenFile": "token", "exec": PLUGIN},
+        {"username": "me", "password": "mine", "exec": PLUGIN},
+        {"client-certificate": "crt", "client-key": "key", "exec": PLUGIN},
+        {"client-certificate": "crt", "client-key": "key", "token": "inline"},
+    ],
+    ids="+".join,
+)
+async def test_of_several_credentials_we_send_the_one_that_kubectl_sends(user, tmp_path):
+    for name, text in zip(("token", "crt", "key"), ("filed\n", *self_signed("hub")), strict=True):
+        (tmp_path / name).write_text(text)
+    config = saved(tmp_path, **user)
+    ours = (await load_credentials(config, None)).authorization
+    assert ours == sent_by_kubectl(config, tmp_path / "crt", tmp_path / "key")

@@ -81,8 +81,11 @@ async def _of_context(config: Kubeconfig, name: str | None) -> Credentials:
     if not (server := cluster.text("server")):
         raise CredentialsError("its cluster has no server")
     server = (server if "://" in server else f"https://{server}").rstrip("/")
-    proof = await (run_plugin(user, cluster) if user.fields.get("exec") else _proof_in(user))
-    cert, key = proof.cert or user.content("client-certificate"), proof.key or user.content("client-key")
+    cert, key = user.content("client-certificate"), user.content("client-key")
+    proof = await _proof_in(user)
+    if by_plugin := user.fields.get("exec") and not (proof.authorization or (cert and key)):
+        proof = await run_plugin(user, cluster)
+        cert, key = proof.cert, proof.key
     insecure = cluster.is_set("insecure-skip-tls-verify")
     now, life = time.monotonic(), math.inf if proof.expires_at is None else proof.expires_at - time.time()
     return Credentials(
@@ -93,16 +96,23 @@ async def _of_context(config: Kubeconfig, name: str | None) -> Credentials:
         proxy=proxy_for(server, cluster.text("proxy-url")),
         impersonation=_impersonation(user),
         context=name,
-        renew_at=now + (life * RENEWAL_SHARE if user.fields.get("exec") else RELOAD_SECONDS),
+        renew_at=now + (life * RENEWAL_SHARE if by_plugin else RELOAD_SECONDS),
         expires_at=now + life,
     )
 
 
 async def _proof_in(user: Entry) -> Proof:
+    """In kubectl's order."""
+    token = (user.text("token") or "").strip()
+    try:
+        token = (user.file("tokenFile") or b"").decode().strip() or token
+    except CredentialsError:
+        if not token:
+            raise
+    if token:
+        return Proof(f"Bearer {token}")
     if user.fields.get("auth-provider"):
         return Proof(await _ask_provider(user))
-    if token := (user.text("token") or (user.file("tokenFile") or b"").decode()).strip():
-        return Proof(f"Bearer {token}")
     if name := user.text("username"):
         return Proof("Basic " + base64.b64encode(f"{name}:{user.text('password') or ''}".encode()).decode())
     return Proof()
