@@ -16,7 +16,7 @@ async def test_sandboxes_may_reach_port_53_of_a_resolver_that_is_no_pod(world, t
 
     resolv_conf = tmp_path / "resolv.conf"
     resolv_conf.write_text("nameserver 192.0.2.1\nsearch example.com\n")
-    await world.restart("pod-keeper", network_policy=True, dns_ranges="192.0.2.9", resolv_conf=resolv_conf)
+    await world.restart("pod-keeper", dns_ranges="192.0.2.9", resolv_conf=resolv_conf)
     await world.full_pool(1)
     api = (await world.kube.get(SERVICES, "default", "kubernetes"))["spec"]["clusterIP"]
     assert await name_servers() == ["192.0.2.9/32", f"{ip_address(api) + 9}/32"]

@@ -75,6 +75,7 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
         env["SANDFLEET_SIGNING_KEYS"] = state.signing_keys
     if service == POD_KEEPER:
         env["SANDFLEET_AGENT_IMAGE"] = "sandfleet-sandbox"  # The stack's nodes ignore images.
+        env["SANDFLEET_GATEWAY_RANGES"] = "127.0.0.0/8"
     if service == CLAIMER:
         env["SANDFLEET_GATEWAY_URL"] = f"http://{gateway_address(state)}"
     if service == GATEWAY:

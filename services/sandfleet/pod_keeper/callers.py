@@ -1,4 +1,4 @@
-"""The addresses from which a member's sandboxes are called: the gateway's and the claimer's."""
+"""The addresses from which sandboxes are called: the gateway's and the claimer's."""
 
 import asyncio
 from collections.abc import Callable
@@ -24,6 +24,14 @@ class Callers:
         self._hub = hub
         self._namespace = namespace
         self._known: list[str] | None = None
+        self._were_seen = False
+
+    async def exist(self) -> bool:
+        """Whether they run in the hub. Once they have, a moment without their Pods changes nothing."""
+        if not self._were_seen:
+            pods = self._hub.items(PODS, self._namespace, labels=pods_of(*CALLERS))
+            self._were_seen = bool([pod async for pod in pods])
+        return self._were_seen
 
     async def addresses(self) -> list[str]:
         if self._known is None:

@@ -45,7 +45,7 @@ Ranges = Annotated[str, AfterValidator(_ranges)]
 
 
 class NetworkSettings(ShardSettings):
-    network_policy: bool = False
+    network_policy: bool = True
     """Whether each namespace with sandboxes gets a NetworkPolicy before its first Pod."""
     blocked_ranges: Ranges = ""
     """Public ranges that sandboxes must not reach either, comma-separated."""
@@ -55,6 +55,8 @@ class NetworkSettings(ShardSettings):
     """Name servers besides the cluster's own and the pods of kube-system."""
     resolv_conf: Path = Path("/etc/resolv.conf")
     """Names the hub's resolver, if a kubelet wrote it."""
+    gateway_ranges: Ranges = ""
+    """Where sandboxes see the gateway and the claimer come from, if those run outside Kubernetes."""
     hub_ranges: Ranges = ""
     """Where members see the gateway and the claimer come from. By default their Pods and nodes."""
 
@@ -83,6 +85,7 @@ def policy_spec(
     if cluster == HUB:
         ours = {"key": names.COMPONENT_LABEL, "operator": "In", "values": list(CALLERS)}
         callers = [_namespace(settings.system_namespace) | {"podSelector": {"matchExpressions": [ours]}}]
+        callers += map(_block, parse_ranges(settings.gateway_ranges))
     else:
         callers = [_block(each) for each in hub_ranges]
     spec = {
@@ -138,7 +141,7 @@ class Fences:
         await self._callers.follow(on_change)
 
     async def _hub_ranges(self) -> list[Network]:
-        given = parse_ranges(self._settings.hub_ranges)
+        given = parse_ranges(self._settings.hub_ranges or self._settings.gateway_ranges)
         return given or [ipaddress.ip_network(each) for each in await self._callers.addresses()]
 
     async def _check(self, kube: Kube, cluster: str, namespace: str) -> None:
@@ -153,15 +156,21 @@ class Fences:
         own = resolvers.in_own_pod(self._settings.resolv_conf) if cluster == HUB else []
         resolver = own or await resolvers.in_cluster(kube)
         spec = policy_spec(self._settings, cluster, api_servers, hub_ranges=hub_ranges, resolver=resolver)
-        if present is None:
+        is_reachable = (
+            bool(self._settings.gateway_ranges) or await self._callers.exist()
+            if cluster == HUB
+            else bool(hub_ranges)
+        )
+        # A first policy that admits nobody would cut off the sandboxes that already run.
+        if present is None and is_reachable:
             meta = {"namespace": namespace, "name": NAME, "labels": {names.MANAGED_BY_LABEL: names.MANAGER}}
             with contextlib.suppress(Conflict):
                 await kube.create(NETWORK_POLICIES, {"metadata": meta, "spec": spec})
-        elif present["spec"] != spec:
+        elif present and present["spec"] != spec:
             version = int(present["metadata"]["resourceVersion"])
             await kube.set_fields(NETWORK_POLICIES, namespace, NAME, version, {"spec": spec})
-        if "ingress" not in spec:
+        if not is_reachable:
             raise Forbidden(
                 f"nothing could reach it, since {self._settings.system_namespace} has no Pod of the gateway "
-                "or the claimer; give the pod keeper their addresses with --hub-ranges"
+                "or the claimer; give the pod keeper their addresses with --gateway-ranges"
             )
