@@ -56,12 +56,17 @@ spec:
               podOffloadingStrategy:
                 default: LocalAndRemote
                 description: Pods opt in by a toleration, and Local refuses them.
-                  Remote works as LocalAndRemote does.
+                  Remote is refused, unless it is stored.
                 enum:
                 - LocalAndRemote
                 - Remote
                 - Local
                 type: string
+                x-kubernetes-validations:
+                - message: 'Sandfleet does not support Remote: use LocalAndRemote,
+                    and give pods the nodeSelector liqo.io/type=virtual-node'
+                  optionalOldSelf: true
+                  rule: self != 'Remote' || oldSelf.hasValue() && self == oldSelf.value()
               clusterSelector:
                 properties:
                   nodeSelectorTerms:
@@ -284,12 +289,17 @@ spec:
               podOffloadingStrategy:
                 default: LocalAndRemote
                 description: Pods opt in by a toleration, and Local refuses them.
-                  Remote works as LocalAndRemote does.
+                  Remote is refused, unless it is stored.
                 enum:
                 - LocalAndRemote
                 - Remote
                 - Local
                 type: string
+                x-kubernetes-validations:
+                - message: 'Sandfleet does not support Remote: use LocalAndRemote,
+                    and give pods the nodeSelector liqo.io/type=virtual-node'
+                  optionalOldSelf: true
+                  rule: self != 'Remote' || oldSelf.hasValue() && self == oldSelf.value()
               clusterSelector:
                 properties:
                   nodeSelectorTerms:

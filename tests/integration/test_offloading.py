@@ -87,6 +87,8 @@ async def test_names_are_chosen_once_and_a_foreign_namespace_is_neither_adopted_
         await fleet.delete(OFFLOADINGS, "offloading")
         await fleet.wait_until_gone(OFFLOADINGS, "offloading")
         assert version_of(await mirror.member.get(NAMESPACES, "", fleet.namespace)) == version_of(theirs)
+        await until(rival.offloading, lambda found: "sandfleet.io/remote-names" in str(found["status"]))
+        await rival.allow_name(fleet.namespace, "member-2")
         assert (await rival.wait_for_phase("Ready"))["remoteNamespaceName"] == fleet.namespace
 
 
@@ -94,6 +96,7 @@ async def test_names_are_chosen_once_and_a_foreign_namespace_is_neither_adopted_
     ("name", "spec", "message"),
     [
         ("other", {}, "must be named offloading"),
+        ("offloading", {"podOffloadingStrategy": "Remote"}, "does not support Remote"),
         ("offloading", {"namespaceMappingStrategy": "SelectedName"}, "needs remoteNamespaceName"),
         *(
             (
@@ -191,10 +194,13 @@ async def test_pod_security_follows_the_hubs_namespace_and_never_weakens_the_mem
         await label(mirror.member, mirror.remote, enforce=None, warn="restricted")
         await wait_for("baseline", "restricted")
         await label(mirror.hub, mirror.namespace, enforce="privileged", warn="baseline")
-        await wait_for(None, "restricted")
         await set_floor("restricted")
         try:
             await wait_for("restricted", "restricted")
+            await set_floor("privileged")
+            await wait_for(None, "restricted")
+            await set_floor(None)
+            await wait_for("baseline", "restricted")
         finally:
             await set_floor(None)
 

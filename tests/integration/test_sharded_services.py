@@ -241,7 +241,8 @@ async def test_the_reflector_splits_and_a_mirror_counts_under_its_source(fleet):
         await sharding.resize(2)
         await sharding.start("reflector", 0, 1)
         await sharding.wait_for(members=2)
-        await second.offload(namespaceMappingStrategy="SelectedName", remoteNamespaceName=name_in(3))
+        await second.allow_name(chosen := name_in(3))
+        await second.offload(namespaceMappingStrategy="SelectedName", remoteNamespaceName=chosen)
         for mirror in (first, second):
             await mirror.put(CONFIG_MAPS, "ConfigMap", "it")
             deleted = await mirror.wait_for_copy(CONFIG_MAPS, "it")

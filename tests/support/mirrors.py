@@ -4,7 +4,7 @@ import json
 
 from sandfleet.kube import Resource
 from sandfleet.kube.resource import EVENTS, PODS
-from sandfleet.resources.names import OFFLOADINGS
+from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import condition, pod_template
 
@@ -59,6 +59,10 @@ class Mirror:
         return await self.fleet.apply(
             OFFLOADINGS, "NamespaceOffloading", "offloading", self.namespace, spec=spec
         )
+
+    async def allow_name(self, name, member=MEMBER):
+        allowed = {"metadata": {"annotations": {"sandfleet.io/remote-names": f"other-*, {name}"}}}
+        await self.fleet.kube.patch(PEDIA_CLUSTERS, "", member, allowed)
 
     async def offload(self, **spec):
         await self.apply_offloading(**spec)

@@ -117,7 +117,9 @@ def enforcing(text):
     ("members_own", "hubs", "floor", "result"),
     [
         ("", "baseline:v1.30", None, "baseline:v1.30"),
-        ("", "privileged:v1.0", None, ""),
+        ("", "", None, "baseline"),
+        ("", "privileged:v1.0", None, "baseline"),
+        ("", "privileged:v1.0", "privileged", ""),
         ("", "baseline:v1.0", "restricted", "restricted:latest"),
         ("privileged", "baseline", None, "baseline"),
         ("restricted", "baseline", None, "restricted"),
@@ -137,7 +139,7 @@ def test_pod_security_only_tightens_rests_and_gives_the_members_own_back(members
     after = patched(before, enforcing(hubs), floor)
     assert after["labels"] == enforcing(result)
     assert pod_security.changes(after, enforcing(hubs), floor) == {}
-    assert patched(after, {}, None) == before
+    assert patched(after, {}, "privileged") == before
 
 
 @pytest.mark.parametrize(

@@ -77,8 +77,20 @@ class NamespaceOffloadingSpec(Model):
         Annotated[str, Field(max_length=63, pattern=r"^([a-z0-9]([a-z0-9-]*[a-z0-9])?)?$")] | None
     ) = None
     """With SelectedName."""
-    pod_offloading_strategy: Literal["LocalAndRemote", "Remote", "Local"] = "LocalAndRemote"
-    """Pods opt in by a toleration, and Local refuses them. Remote works as LocalAndRemote does."""
+    pod_offloading_strategy: Literal["LocalAndRemote", "Remote", "Local"] = Field(
+        default="LocalAndRemote",
+        json_schema_extra={
+            "x-kubernetes-validations": [
+                {
+                    "rule": "self != 'Remote' || oldSelf.hasValue() && self == oldSelf.value()",
+                    "optionalOldSelf": True,
+                    "message": "Sandfleet does not support Remote: use LocalAndRemote, "
+                    "and give pods the nodeSelector liqo.io/type=virtual-node",
+                }
+            ]
+        },
+    )
+    """Pods opt in by a toleration, and Local refuses them. Remote is refused, unless it is stored."""
     cluster_selector: ClusterSelector | None = None
 
 

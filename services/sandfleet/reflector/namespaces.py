@@ -12,7 +12,7 @@ from sandfleet.reflector.job import REPAIR_PAUSE_SECONDS
 from sandfleet.reflector.links import NAMESPACE
 from sandfleet.reflector.offloading_status import Sighting
 from sandfleet.reflector.origin import Origin, marked
-from sandfleet.reflector.placement import Placement
+from sandfleet.reflector.placement import NAMES_ANNOTATION, Placement, allows_name
 from sandfleet.reflector.pod_security import HubNamespace
 from sandfleet.reflector.view import View
 from sandfleet.resources.names import OFFLOADINGS
@@ -139,6 +139,13 @@ class RemoteNamespaces(Duty):
         remote = Key(key.cluster, "", found.remote_namespace(hub_id))
         if cache.get(remote):
             return
+        member = self._links.members.get(key.cluster)
+        is_chosen = found.spec.get("namespaceMappingStrategy") == "SelectedName"
+        if is_chosen and remote.name != key.namespace and not (member and allows_name(member, remote.name)):
+            raise Forbidden(
+                f"an administrator has not allowed the name {remote.name} in this member, "
+                f"with the PediaCluster's annotation {NAMES_ANNOTATION}"
+            )
         # With its labels from the start, so that no pod gets in before them.
         in_hub = await self._in_hub.confirm(Key(HUB, "", key.namespace))
         origin = Origin(key.cluster, NAMESPACE, key.namespace, key.namespace, "")

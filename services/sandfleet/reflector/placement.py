@@ -1,5 +1,6 @@
 """What an administrator has set, in a PediaCluster's annotations, for the copies in that member. Pure."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -9,10 +10,16 @@ from sandfleet.kube import Json
 from sandfleet.kube.yaml_reading import YamlError, read_yaml
 from sandfleet.messages.base import Model
 from sandfleet.reflector.pod_security import LEVELS
-from sandfleet.resources.members import Member
+from sandfleet.resources.members import Member, is_among
 
 PODS_ANNOTATION = "sandfleet.io/pod-placement"
 SECURITY_ANNOTATION = "sandfleet.io/pod-security"
+NAMES_ANNOTATION = "sandfleet.io/remote-names"
+
+
+def allows_name(member: Member, namespace: str) -> bool:
+    """As an offloading's own choice. The member's admission or role bindings may favour certain names."""
+    return is_among(namespace, re.split(r"[,\s]+", member.annotations.get(NAMES_ANNOTATION, "")))
 
 
 class _PodPlacement(Model):

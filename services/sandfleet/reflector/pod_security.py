@@ -15,6 +15,8 @@ PREFIX = "pod-security.kubernetes.io/"
 MODES = ("enforce", "audit", "warn")
 LEVELS = ("privileged", "baseline", "restricted")
 LATEST = "latest"
+ENFORCE = f"{PREFIX}enforce"
+DEFAULT_LEVEL = "baseline"
 # For each label that we have set: our value, and the member's own that it stands in for.
 RECORD_ANNOTATION = "sandfleet.io/pod-security-labels"
 
@@ -40,7 +42,9 @@ def changes(present: Json, in_hub: Labels, floor: str | None) -> Json:
     # Any value but the one that we left is the member's own.
     replaced = {key: theirs for key, (ours, theirs) in record.items() if labels.get(key) == ours}
     own = {key: value for key, value in (labels | replaced).items() if value is not None}
-    wanted = own | _strictest(own, in_hub, {f"{PREFIX}enforce": floor} if floor else {})
+    if not (floor or any(_rank(each.get(ENFORCE, LEVELS[0])) for each in (own, in_hub))):
+        floor = DEFAULT_LEVEL
+    wanted = own | _strictest(own, in_hub, {ENFORCE: floor} if floor else {})
     new_record = {key: (value, own.get(key)) for key, value in wanted.items() if value != own.get(key)}
     if (wanted, new_record) == (labels, record):
         return {}
