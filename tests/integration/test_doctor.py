@@ -12,12 +12,14 @@ import yaml
 
 from sandfleet.bus import Bus, BusError, StreamSpec
 from sandfleet.bus.streams import ensure_stream
+from sandfleet.cli import owner_objects, tenancy
 from sandfleet.cli.doctor.examination import Examination
 from sandfleet.devstack.state import State
 from sandfleet.kube import Resource
 from sandfleet.kube.resource import CRDS
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import ServiceStatus
+from sandfleet.resources.api_keys import read_keys
 from sandfleet.resources.install import install_crds
 from sandfleet.resources.names import MANAGED_BY_LABEL, SYSTEM_NAMESPACE
 from tests.support.backends import uses_containers
@@ -85,12 +87,16 @@ def own_nats(world, tmp_path):
 
 async def test_a_sound_stack_passes_every_check(world):
     await world.wait_until_healthy()
+    # The tenants and keys of earlier tests have lost their limits.
+    keys = (await read_keys(world.kube, SYSTEM_NAMESPACE)).values()
+    for owner in {*await tenancy.read_tenants(world.kube, SYSTEM_NAMESPACE), *(key.owner for key in keys)}:
+        await owner_objects.set_fields(world.kube, owner, {"revoked": True})
 
     report = json.loads(await world.run("sandfleet", "doctor", "-o", "json"))
 
     assert report["healthy"]
     assert [check for check in report["checks"] if check["verdict"] != "ok"] == []
-    assert len({check["check"] for check in report["checks"]}) == 18
+    assert len({check["check"] for check in report["checks"]}) == 20
     Report(report["checks"]).has("nats storage", "ok", "the streams need 4.1")
 
 

@@ -8,8 +8,10 @@ import pytest
 from e2b import AsyncSandbox
 
 from sandfleet.cli import owner_objects
+from sandfleet.cli.doctor.access import check_owners
 from sandfleet.client import AsyncClient, SandfleetError
-from sandfleet.resources.names import SANDBOX_OWNERS
+from sandfleet.kube import KubeError
+from sandfleet.resources.names import SANDBOX_OWNERS, SYSTEM_NAMESPACE
 from tests.support.agent_pools import agent_spec
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import code
@@ -34,8 +36,18 @@ async def test_a_new_tenant_may_use_no_pool_and_a_new_key_has_a_limit(world):
     for owner in (world.owner, f"{world.owner}-key", f"{world.owner}-team"):
         assert (await world.kube.get(SANDBOX_OWNERS, "", owner))["spec"]["fallbackMaxSandboxes"] == 100
 
+    with pytest.raises(KubeError, match="would follow the default policy"):
+        await world.kube.call("DELETE", SANDBOX_OWNERS.path("", world.owner))
+    assert world.owner not in str(await check_owners(world.kube, SYSTEM_NAMESPACE))
+
     # A tenant of an earlier release has no object, and keeps its access when it is added again.
-    await world.kube.call("DELETE", SANDBOX_OWNERS.path("", world.owner))
+    await world.delete_owner(world.owner)
+    await world.delete_owner(f"{world.owner}-team")
+    warned = {each.found for each in await check_owners(world.kube, SYSTEM_NAMESPACE)}
+    assert {found for found in warned if world.owner in found} == {
+        f"the tenant {world.owner} has no namespaces and no maxSandboxes of its own",
+        f"the key {world.owner}-ci acts as {world.owner}-team, which has no maxSandboxes of its own",
+    }
     assert await add_tenant(world) == url
     assert (await world.claim("as-before"))["status"] == "claimed"
 
@@ -131,8 +143,21 @@ async def test_removing_a_tenant_revokes_its_keys_and_tokens_and_keeps_its_data(
             return await response.text()
 
     await eventually_equal(read_back, "data")
-    await world.kube.call("DELETE", SANDBOX_OWNERS.path("", world.owner))
+    await world.delete_owner(world.owner)
     assert await old.open() == set()
+
+
+async def test_a_new_password_brings_new_tokens_unless_they_are_to_be_kept(world):
+    async def generation():
+        return (await world.sandbox(name))["metadata"]["annotations"].get("sandfleet.io/token-generation")
+
+    await world.full_pool(1)
+    name = (await world.claim("job"))["sandbox"]["name"]
+
+    await add_tenant(world, "--namespaces", world.namespace, "--rotate", "--keep-tokens")
+    assert await generation() is None
+    await add_tenant(world, "--rotate")
+    assert await generation()
 
 
 async def test_a_revocation_that_no_claimer_has_carried_out_is_no_success(world, monkeypatch):

@@ -119,9 +119,15 @@ class World:
             for namespace in self._namespaces:
                 for resource in LEFTOVERS:
                     await self._delete_all(resource, namespace)
-            await self._delete_all(SANDBOX_OWNERS)
+            for owner in [each async for each in self.kube.items(SANDBOX_OWNERS)]:
+                await self.delete_owner(owner["metadata"]["name"])
         finally:
             await self.close()
+
+    async def delete_owner(self, name):
+        accepted = {"metadata": {"annotations": {"sandfleet.io/accept-default-policy": "true"}}}
+        await self.kube.patch(SANDBOX_OWNERS, "", name, accepted)
+        await self.kube.call("DELETE", SANDBOX_OWNERS.path("", name))
 
     async def _delete_all(self, resource, namespace=""):
         path, options = resource.path(namespace), {"gracePeriodSeconds": 0}

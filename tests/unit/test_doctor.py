@@ -3,7 +3,7 @@
 import pytest
 
 from sandfleet.bus.server import Greeting
-from sandfleet.cli.doctor import hub, limits, services
+from sandfleet.cli.doctor import access, hub, limits, services
 from sandfleet.messages.internal import CacheStatus, ServiceStatus
 
 
@@ -45,3 +45,11 @@ def test_a_shard_without_a_leader_is_named_and_a_replica_without_a_shard_is_not(
         finding.found for finding in services.check(replicas, set(), "ns") if finding.check == "services"
     ]
     assert found == ["pod-keeper has no leader of b"]
+
+
+@pytest.mark.parametrize(
+    ("requires_tls", "host", "verdict"),
+    [(True, "0.0.0.0", "ok"), (False, "127.0.0.1", "ok"), (False, "0.0.0.0", "warning")],
+)
+def test_plain_text_is_named_unless_it_stays_on_the_machine(requires_tls, host, verdict):
+    assert access.judge_tls(Greeting("2.15.1", 0, None, 0, requires_tls, host)).verdict == verdict

@@ -322,6 +322,7 @@ services:
     - allowed_ranges
     - dns_ranges
     - resolv_conf
+    - gateway_ranges
     - hub_ranges
     - workers
     - agent_image
@@ -1391,6 +1392,37 @@ removalPolicy:
   kind: ValidatingAdmissionPolicyBinding
   spec:
     policyName: sandfleet-member-removal
+    validationActions:
+    - Deny
+- apiVersion: admissionregistration.k8s.io/v1
+  metadata:
+    name: sandfleet-owner-removal
+  kind: ValidatingAdmissionPolicy
+  spec:
+    failurePolicy: Fail
+    matchConstraints:
+      resourceRules:
+      - apiGroups:
+        - sandfleet.io
+        apiVersions:
+        - '*'
+        resources:
+        - sandboxowners
+        operations:
+        - DELETE
+    validations:
+    - expression: oldObject.metadata.?annotations[?'sandfleet.io/accept-default-policy'].orValue('')
+        == 'true'
+      message: without this object its owner would follow the default policy, which
+        may have no limits. To shut a tenant out, run `sandfleet owners remove`. To
+        delete the object, annotate it sandfleet.io/accept-default-policy=true
+      reason: Forbidden
+- apiVersion: admissionregistration.k8s.io/v1
+  metadata:
+    name: sandfleet-owner-removal
+  kind: ValidatingAdmissionPolicyBinding
+  spec:
+    policyName: sandfleet-owner-removal
     validationActions:
     - Deny
 crds:

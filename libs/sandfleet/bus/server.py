@@ -16,12 +16,22 @@ class Greeting:
     cluster: str | None
     addresses: int
     """That the cluster advertises to clients. It may be set to advertise none."""
+    requires_tls: bool = False
+    host: str = ""
+    """The address at which it listens, unless it is set to advertise another."""
 
 
 def greeting(bus: Bus) -> Greeting:
     info = bus._nats._server_info  # nats-py has no accessor for the cluster's part of it.
     addresses = len(info.get("connect_urls") or ())
-    return Greeting(info.get("version", ""), info["max_payload"], info.get("cluster"), addresses)
+    return Greeting(
+        info.get("version", ""),
+        info["max_payload"],
+        info.get("cluster"),
+        addresses,
+        info.get("tls_required", False),
+        info.get("host", ""),
+    )
 
 
 async def account_info(bus: Bus) -> dict[str, Any]:

@@ -50,7 +50,12 @@ def add(
     ] = None,
     max_sandboxes: Annotated[int | None, typer.Option(min=0, help="How many it may hold at once.")] = None,
     max_lifetime: Annotated[float | None, duration_option("How long it may keep one.")] = None,
-    rotate: Annotated[bool, typer.Option("--rotate", help="Replace its password.")] = False,
+    rotate: Annotated[
+        bool, typer.Option("--rotate", help="Replace its password, and its sandboxes' tokens.")
+    ] = False,
+    keep_tokens: Annotated[
+        bool, typer.Option("--keep-tokens", help="With --rotate, replace the password alone.")
+    ] = False,
     nats_url: NatsUrl = None,
     tenants_file: TenantsFile = None,
     nats_pid_file: PidFile = None,
@@ -60,6 +65,8 @@ def add(
     output: Output = Format.TABLE,
 ) -> None:
     """Make an owner a tenant, and print the variables with which it connects. A repeat prints them again."""
+    if keep_tokens and not rotate:
+        raise typer.BadParameter("it needs --rotate", param_hint="--keep-tokens")
     limits = {
         "namespaces": None if namespaces is None else [n.strip() for n in namespaces.split(",") if n.strip()],
         "maxSandboxes": max_sandboxes,
@@ -89,6 +96,9 @@ def add(
                 await _wait_until_served(bus, owner)
             finally:
                 await bus.close()
+        if rotate and not keep_tokens:  # Last, or the old password could fetch the new tokens.
+            spec = await owner_objects.set_fields(hub, owner, owner_objects.revoking())
+            await owner_objects.wait_until_revoked(hub, owner, spec)
         return url, await bundled_ca(hub, system_namespace)
 
     url, ca = with_hub(work, kubeconfig, context)

@@ -32,6 +32,8 @@ from sandfleet.runtime.service import Service
 
 RBAC_GROUP = "rbac.authorization.k8s.io"
 INDEXED_RESOURCES = f"{registration.DEFAULT_RESOURCES},secrets,*.agents.kruise.io"
+# Without Secrets, so that the watcher reads them by offloaded namespace, as it does in the chart.
+INDEXED_IN_HUB = f"{registration.DEFAULT_RESOURCES},*.agents.kruise.io"
 STEP_SECONDS = 60
 SYNC_SECONDS = 120
 POLL_SECONDS = 0.05
@@ -95,9 +97,9 @@ def install(clusters: Sequence[Cluster], services: Mapping[str, Service], hub_re
                 await kube.apply(SERVICE_ACCOUNTS, account)
             for obj in rights:
                 await kube.apply(Resource(RBAC_GROUP, "v1", f"{obj['kind'].lower()}s"), obj)
-            for policy, binding in (policy_objects(services, SYSTEM_NAMESPACE), removal_policy_objects()):
-                await kube.apply(ADMISSION_POLICIES, policy)
-                await kube.apply(ADMISSION_POLICY_BINDINGS, binding)
+            for obj in (*policy_objects(services, SYSTEM_NAMESPACE), *removal_policy_objects()):
+                is_binding = obj["kind"].endswith("Binding")
+                await kube.apply(ADMISSION_POLICY_BINDINGS if is_binding else ADMISSION_POLICIES, obj)
 
     _in_each(clusters, step, "installing the CRDs and roles")
 

@@ -54,7 +54,7 @@ def launch(
     tokens = create_credentials(directory, state, service_names(), sidecar_names())
     clusters = [Cluster(directory, state, name) for name in state.clusters]
     hub, *members = clusters
-    state.hub_resources = bootstrap.INDEXED_RESOURCES if members else ""
+    state.hub_resources = bootstrap.INDEXED_IN_HUB if members else ""
 
     progress(
         f"Starting Kubernetes ({', '.join(state.clusters)}){'' if state.external_nats_url else ' and NATS'}"

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from sandfleet.bus import Bus, BusError
 from sandfleet.bus.server import account_info, greeting, stream_details
-from sandfleet.cli.doctor import crds, hub, limits, permissions, services, signing_keys, writes
+from sandfleet.cli.doctor import access, crds, hub, limits, permissions, services, signing_keys, writes
 from sandfleet.cli.doctor.findings import Finding, Verdict, failed, ok, unchecked
 from sandfleet.client.connection import connect
 from sandfleet.client.observe import service_statuses
@@ -18,9 +18,25 @@ from sandfleet.messages.internal import ServiceStatus
 from sandfleet.resources import registration
 
 CHECK_SECONDS = 40
-NEED_KUBERNETES = ("kubernetes version", "crds", "namespace", "kubernetes writes", "members", "permissions")
+NEED_KUBERNETES = (
+    "kubernetes version",
+    "crds",
+    "namespace",
+    "kubernetes writes",
+    "members",
+    "owners",
+    "permissions",
+)
 NEED_JETSTREAM = ("nats storage", "nats replicas", "nats writes", "claim records")
-NEED_NATS = ("nats version", "nats max_payload", "services", "signing keys", "jetstream", *NEED_JETSTREAM)
+NEED_NATS = (
+    "nats version",
+    "nats max_payload",
+    "nats tls",
+    "services",
+    "signing keys",
+    "jetstream",
+    *NEED_JETSTREAM,
+)
 
 T = TypeVar("T")
 
@@ -43,10 +59,12 @@ class Examination:
                 await self._check("namespace", lambda: self._check_namespace(kube))
                 await self._check("kubernetes writes", lambda: writes.check_kubernetes(kube, self._namespace))
                 await self._check("members", lambda: hub.check_members(kube))
+                await self._check("owners", lambda: access.check_owners(kube, self._namespace))
             else:
                 self._skip(NEED_KUBERNETES, "Kubernetes")
             if bus := await self._attempt("nats", lambda: self._reach_nats(nats_url)):
                 await self._check("nats version", lambda: limits.check_server(bus))
+                self._findings.append(access.judge_tls(greeting(bus)))
                 await self._check("services", lambda: self._check_services(bus))
                 self._findings.append(signing_keys.judge(self._replicas))
                 await self._check("jetstream", lambda: self._check_jetstream(bus))
