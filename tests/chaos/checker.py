@@ -1,4 +1,4 @@
-"""Judges G1-G10 from the evidence alone. It imports nothing of Sandfleet."""
+"""Judges G1-G10 and G15 from the evidence alone. It imports nothing of Sandfleet."""
 
 from collections import defaultdict
 
@@ -29,7 +29,7 @@ CONTROL_PLACES = {
 
 
 def violations(evidence: Evidence):
-    checks = (g1, g2, g3, g4, g5, g6, g7, g8, g9, g10)
+    checks = (g1, g2, g3, g4, g5, g6, g7, g8, g9, g10, g15)
     return [f"{check.__name__.upper()}: {text}" for check in checks for text in check(evidence)]
 
 
@@ -192,6 +192,16 @@ def g10(evidence):
             share = _rate(evidence, since, fault.lifted_at) / _rate(evidence, *_span(evidence))
             if share < LEAST_SHARE:
                 yield f"claims fell to {share:.0%} of their rate while {fault.target} was frozen"
+
+
+def g15(evidence):
+    """No caller shortens a lifetime. A deletion before the release is G4's to report."""
+    ends = {}
+    for change in evidence.sandboxes:
+        if change.claim and change.shutdown_at:
+            if change.shutdown_at < (before := ends.get(_place(change), "")):
+                yield f"the end of {_place(change)} was moved from {before} to {change.shutdown_at}"
+            ends[_place(change)] = change.shutdown_at
 
 
 def _span(evidence):

@@ -44,6 +44,8 @@ class SandboxChange:
     claim: str | None
     is_gone: bool
     """Deleted, or being deleted."""
+    shutdown_at: str | None = None
+    """Its shutdownTime, which sorts as text."""
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ def _sandbox_change(cluster, obj, is_deleted):
     metadata = obj["metadata"]
     labels, is_gone = metadata.get("labels", {}), is_deleted or "deletionTimestamp" in metadata
     pool, claim = labels.get(f"{GROUP}/sandbox-pool", ""), labels.get("sandfleet.io/claim")
-    return SandboxChange(time.monotonic(), cluster, metadata["name"], pool, claim, is_gone)
+    shutdown_at = obj["spec"].get("shutdownTime")
+    return SandboxChange(time.monotonic(), cluster, metadata["name"], pool, claim, is_gone, shutdown_at)
 
 
 def _pool_change(cluster, obj):

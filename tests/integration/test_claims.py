@@ -236,18 +236,21 @@ async def test_past_the_limits_the_answer_is_overloaded(world):
     await world.restart("claimer", max_waiting=6, owner_share=0.5)
     await world.full_pool(0)
     await world.full_pool(1, "stocked")
-    second, third = f"{world.owner}-2", f"{world.owner}-3"
+    second, third, fourth = (f"{world.owner}-{number}" for number in (2, 3, 4))
     for number in range(3):
         await world.submit(world.claim_body(f"job-{number}"))
     await world.wait_until_waiting(3)
 
     over_its_share = (await world.claim("one-more"))["error"]
-    for number in range(3):
+    for number in range(2):
         await world.submit(world.claim_body(f"job-{number}"), second)
+    await world.wait_until_waiting(5)
+    assert code(await world.claim("one-more", owner=second)) == "overloaded"
+    await world.submit(world.claim_body("job"), third)
     await world.wait_until_waiting(6)
 
     assert (over_its_share["code"], over_its_share["retryable"]) == ("overloaded", True)
-    assert code(await world.claim("job", owner=third)) == "overloaded"
+    assert code(await world.claim("job", owner=fourth)) == "overloaded"
     assert (await world.claim("needs-no-wait", pool="stocked"))["status"] == "claimed"
 
 

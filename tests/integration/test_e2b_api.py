@@ -62,6 +62,27 @@ async def test_a_dropped_create_cancels_its_claim_and_its_key_then_gets_one_sand
         await AsyncSandbox.create(idempotency_key="once")
 
 
+async def test_a_create_whose_replica_was_killed_keeps_no_sandbox_beside_its_repeat(world):
+    cut_off = asyncio.create_task(ask(world, "POST", "/sandboxes", json={"templateID": "base"}))
+    await world.wait_until_waiting(1, "base")
+    await world.kill("e2b-api")
+    await asyncio.gather(cut_off, return_exceptions=True)
+    await world.start("e2b-api")
+    repeat = asyncio.create_task(AsyncSandbox.create())
+    await world.wait_until_waiting(2, "base")
+
+    await world.scale(2, "base")
+
+    sandbox = await repeat
+    [failed] = await eventually(lambda: world.events("claim_failed"))
+    assert failed["reason"] == "cancelled"
+
+    async def held():
+        return [each.id for each in await world.client.list()]
+
+    await eventually_equal(held, [sandbox.sandbox_id])
+
+
 async def test_a_create_gives_up_with_the_reason_and_is_not_retried(world):
     await world.restart("e2b-api", create_seconds=1)
 

@@ -1,9 +1,12 @@
 """G15: no service's clock, and no outage of ours, ends a sandbox early."""
 
 import asyncio
+import contextlib
 import os
 import time
 
+from sandfleet.kube import KubeError
+from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.messages.base import format_time
 from sandfleet.resources.names import SANDBOXES, TIMED_AT_ANNOTATION
 from tests.support.waiting import eventually
@@ -59,6 +62,49 @@ async def test_g15_a_sandbox_that_was_due_during_an_outage_can_be_extended_after
     await sandbox.refresh()
     assert (sandbox.state, sandbox.expires_at.timestamp() > time.time() + 500) == ("running", True)
     await sandbox.extend(0.1, shorten=True)
+    await world.wait_for_state(sandbox.id, "ended", "expired")
+
+
+async def test_g15_a_sandbox_that_admission_lets_nobody_extend_is_kept_until_after_that(world):
+    await world.full_pool(1)
+    sandbox = await world.client.claim("pool", namespace=world.namespace)
+    hooks = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
+    rule = {"apiGroups": [SANDBOXES.group], "apiVersions": ["*"], "resources": ["sandboxes"]}
+    hook = {
+        "name": "down.example.com",
+        "clientConfig": {"url": "https://127.0.0.1:1"},
+        "rules": [rule | {"operations": ["UPDATE"]}],
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": world.namespace}},
+        # The test alone gets past it.
+        "matchConditions": [
+            {"name": "others", "expression": "request.options.?fieldManager.orValue('') != 'test'"}
+        ],
+        "sideEffects": "None",
+        "admissionReviewVersions": ["v1"],
+    }
+
+    async def write(patch, manager):
+        path, query = SANDBOXES.path(world.namespace, sandbox.name), {"fieldManager": manager}
+        with contextlib.suppress(KubeError):
+            return await world.kube.call("PATCH", path, patch, query=query, content_type=MERGE_PATCH)
+
+    async def is_refused():
+        return not await write({"metadata": {"annotations": {"try": str(time.time())}}}, "other")
+
+    await world.kube.call("POST", hooks, {"metadata": {"name": world.namespace}, "webhooks": [hook]})
+    try:
+        await eventually(is_refused)
+        witness, now = (await eventually(world.member_names)).pop(), time.time()
+        timed = {"metadata": {"annotations": {TIMED_AT_ANNOTATION: format_time(now)}}}
+        assert await write(timed | {"spec": {"shutdownTime": format_time(now)}}, "test")
+        due, path = {"spec": {"shutdownTime": format_time(now + 3)}}, SANDBOXES.path(world.namespace, witness)
+        await world.kube.call("PATCH", path, due, query={"fieldManager": "test"}, content_type=MERGE_PATCH)
+        await world.wait_until_gone(SANDBOXES, witness)
+        assert await world.sandbox(sandbox.name)
+    finally:
+        await world.kube.call("DELETE", f"{hooks}/{world.namespace}")
+
+    await eventually(lambda: world.events("deadline_postponed"))
     await world.wait_for_state(sandbox.id, "ended", "expired")
 
 

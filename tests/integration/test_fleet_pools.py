@@ -9,7 +9,7 @@ import e2b
 import pytest
 from nats.errors import NoRespondersError
 
-from sandfleet.bus.streams import delete_stream
+from sandfleet.bus.streams import delete_stream, last_message, stream_info
 from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, SECRETS
 from sandfleet.resources.names import (
     OFFLOADINGS,
@@ -237,6 +237,28 @@ async def test_g2_a_lock_that_is_left_in_a_frozen_member_is_not_listed_as_a_seco
     assert code(await claiming) == "cancelled"
     fleet.signal("member-1", signal.SIGCONT)
     await eventually_equal(pool.locks, {})
+
+
+async def test_g10_a_sandbox_that_was_missed_in_a_silent_member_is_unavailable_and_no_other_id_is(
+    fleet, pool
+):
+    await pool.apply(0, "*=1")
+    await pool.wait_for_stock(0, 1, 1)
+    held = (await fleet.claim("job", clusters=["member-1"]))["sandbox"]["id"]
+    placed = (
+        (await stream_info(fleet.bus, "SANDFLEET_RECORDS")).subjects[0].replace(">", f"placed.{fleet.owner}")
+    )
+    note = await last_message(fleet.bus, "SANDFLEET_RECORDS", f"{placed}.{held}")
+    # As another claimer leaves NATS, when this one hears nothing of the sandbox.
+    await fleet.bus.store(f"{placed}.missed", note.body)
+    fleet.signal("member-1", signal.SIGSTOP)
+    await pool.wait_for_problem("member-1", "Unreachable")
+
+    for verb in ("get", "release"):
+        assert code(await fleet.ask(verb, {"sandbox": "missed"})) == "unavailable"
+        assert code(await fleet.ask(verb, {"sandbox": "never"})) == "not_found"
+    assert code(await fleet.ask("get", {"sandbox": "missed"}, f"{fleet.owner}-other")) == "not_found"
+    fleet.signal("member-1", signal.SIGCONT)
 
 
 async def test_g2_a_claimer_that_starts_with_nothing_learns_of_members_before_it_answers(fleet, pool):

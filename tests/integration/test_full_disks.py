@@ -144,3 +144,20 @@ async def test_a_claimer_that_cannot_load_its_caches_still_releases(world):
     assert "released those in the hub" in (await world.ask("release", {"batch": "batch"}))["error"]["message"]
     assert await world.locks() == {}
     assert code(await world.ask("release", {"sandbox": "a" * 20})) == "unavailable"
+
+
+async def test_a_cancellation_that_nats_could_not_store_outlives_every_claimer(world):
+    async with nats_on_a_small_disk(world) as fill_disk:
+        await world.full_pool(0)
+        await world.submit(world.claim_body("waits", timeoutSeconds=300))
+        await world.wait_until_waiting(1)
+        fill_disk()
+        records = (await stream_info(world.bus, "SANDFLEET_RECORDS")).subjects[0]
+        await world.bus.publish(records.replace(">", "filler"), bytes(1 << 16))
+        assert (await world.client.release(claim="waits")).cancelled == ["waits"]
+        await world.stop("claimer")
+
+    await world.start("claimer")
+
+    [failed] = await eventually(lambda: world.events("claim_failed"))
+    assert (failed["claim"], failed["reason"]) == ("waits", "cancelled")

@@ -27,6 +27,14 @@ def sandbox(at, name, claim=None, is_gone=False):
     return SandboxChange(at, "hub", name, "pool", claim, is_gone)
 
 
+def ending(*hours):
+    return {
+        "sandboxes": [
+            replace(sandbox(5, "one", "job"), shutdown_at=f"2030-01-01T{hour}:00:00Z") for hour in hours
+        ]
+    }
+
+
 def fault(kind, target="all", **more):
     return Fault(kind, target, 100, 130, 135, **more)
 
@@ -81,6 +89,8 @@ SHOWN = {
         ({"submissions": [Submission("bare", 140)], "faults": [fault("wipe-nats")]}, "G3"),
         ({"sandboxes": [sandbox(8, "one", "job", True)], "released_at": {"job": 9}}, "G4"),
         ({"sandboxes": [sandbox(10, "one", "job", True)], "released_at": {"job": 9}}, ""),
+        (ending(10, 10, 11), ""),
+        (ending(11, 10), "G15"),
         (OVERSHOOT, "G5"),
         (OVERSHOOT | {"faults": [fault("freeze", "pool-scaler-2")]}, ""),
         (

@@ -18,7 +18,7 @@ from sandfleet.claimer.policy import Policy
 from sandfleet.kube import clock
 from sandfleet.messages.base import format_time
 from sandfleet.pod_keeper.deadlines import next_deadline, postponement
-from sandfleet.pod_keeper.outages import E2B_API_SILENCE_SECONDS, Outages
+from sandfleet.pod_keeper.outages import E2B_API_SILENCE_SECONDS, MAX_POSTPONEMENTS, Outages
 from sandfleet.runtime.serving import Serving
 from tests.support.objects import NOW
 from tests.unit.test_terms import locked, merged, read
@@ -81,6 +81,31 @@ def test_g15_an_outage_of_a_member_or_of_the_e2b_api_counts_for_their_sandboxes(
     assert known.fair_deadline(agent, end, end + E2B_API_SILENCE_SECONDS) == end
 
 
+def test_g15_a_pod_keeper_that_never_heard_from_the_e2b_api_waits_for_it_for_its_sandboxes():
+    known, end = outages((-500, 9000)), NOW + 100
+    known.leading_since = NOW
+    made_there = replace(read(locked(OPEN)), features=("agent",), claim="e2b-via-0a-0b")
+
+    assert known.fair_deadline(made_there, end, end) is None
+    assert known.fair_deadline(replace(made_there, claim="job"), end, end) == end
+    assert known.fair_deadline(made_there, end, NOW + E2B_API_SILENCE_SECONDS) == end
+
+
+def test_g15_a_cluster_that_flaps_postpones_a_deadline_only_so_often():
+    def postponed(obj):
+        for count in range(100):
+            end = read(obj).shutdown_at
+            fair = outages((end - NOW - 1, end - NOW)).fair_deadline(read(obj), end, end)
+            if fair == end:
+                return obj, count
+            obj = merged(obj, postponement(read(obj), fair))
+        raise AssertionError("it never ends")
+
+    obj, count = postponed(locked(OPEN))
+    extended = merged(obj, extend_patch(read(obj), OPEN, DAY, NOW, shorten=False))
+    assert count == postponed(extended)[1] == MAX_POSTPONEMENTS
+
+
 def paused(obj, now, policy=OPEN, **options):
     return merged(obj, pause_patch(read(obj), policy, now, accept_loss=True, **options))
 
@@ -101,6 +126,20 @@ def test_a_retention_is_cut_to_the_owners_limit_or_to_what_the_pause_asks_for():
     limited = Policy(max_lifetime_seconds=DAY)
     assert read(paused(locked(limited), NOW, limited)).shutdown_at == NOW + DAY
     assert read(paused(locked(OPEN), NOW, keep_seconds=2 * DAY)).shutdown_at == NOW + 2 * DAY
+
+
+def test_a_timed_pause_keeps_a_sandbox_as_long_as_it_asked_and_no_other_pause_does():
+    def followed_up(obj, now):
+        obj = merged(obj, {"spec": {"paused": True, "pauseTime": None}, "status": {"phase": "Paused"}})
+        return merged(obj, follow_up_patch(read(obj), OPEN, now))
+
+    timed = paused(locked(OPEN), NOW, after_seconds=60, keep_seconds=DAY)
+    obj = followed_up(timed, NOW + 60)
+
+    assert read(obj).shutdown_at == NOW + 60 + DAY
+    for other in (resumed(obj, NOW + 70), resumed(timed, NOW), paused(timed, NOW, after_seconds=80)):
+        assert read(followed_up(other, NOW + 80)).shutdown_at == NOW + 80 + 30 * DAY
+    assert read(paused(timed, NOW)).shutdown_at == NOW + 30 * DAY
 
 
 def test_g15_a_resume_in_the_grace_after_a_retention_gets_a_whole_run():

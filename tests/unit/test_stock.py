@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 from contextlib import ExitStack
 
 import pytest
@@ -99,6 +100,16 @@ def test_the_waiting_room_is_bounded_by_size_too():
         assert room.claims == 2
     with room.seat("a", 1):
         assert room.claims == 1
+
+
+@pytest.mark.parametrize("limits", [(100, 1 << 40), (10_000, 100 << 18)])
+def test_g10_owners_that_flood_together_leave_room_to_wait_for_another(limits):
+    room = WaitingRoom(*limits, owner_share=0.5)
+    with contextlib.ExitStack() as seats:
+        for flooder in "abc" * 100:
+            with contextlib.suppress(SandfleetError):
+                seats.enter_context(room.seat(flooder, 1 << 18))
+        seats.enter_context(room.seat("modest", 1 << 18))
 
 
 def test_a_turn_that_comes_free_after_a_pool_was_deleted_harms_nobody():

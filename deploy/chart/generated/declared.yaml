@@ -128,6 +128,21 @@ services:
       verbs:
       - create
     - apiGroups:
+      - ''
+      resources:
+      - configmaps
+      verbs:
+      - get
+      - patch
+      resourceNames:
+      - sandfleet-unstored-releases
+    - apiGroups:
+      - ''
+      resources:
+      - configmaps
+      verbs:
+      - create
+    - apiGroups:
       - rbac.authorization.k8s.io
       resources:
       - roles

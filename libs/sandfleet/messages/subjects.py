@@ -34,6 +34,10 @@ ENDINGS = f"{INTERNAL}.endings"
 PEERS = f"{INTERNAL}.peers"
 INIT = f"{INTERNAL}.init"
 ENDED = f"{INTERNAL}.ended"
+E2B_REPLICAS = f"{INTERNAL}.e2b"
+# Of the ids of the E2B API's claims. One that only a single replica can ask for goes on with its name.
+E2B_CLAIM_PREFIX = "e2b-"
+E2B_REPLICA_CLAIM_PREFIX = f"{E2B_CLAIM_PREFIX}via-"
 
 # On a result: `request_tag` of the body that it answers.
 REQUEST_TAG_HEADER = "Sandfleet-Request"

@@ -58,6 +58,10 @@ TIMED_AT_ANNOTATION = "sandfleet.io/timed-at"
 # On a paused Sandbox: the shutdownTime that the pause has set, and the one that a resume goes back to.
 KEPT_UNTIL_ANNOTATION = "sandfleet.io/kept-until"
 RUN_ENDS_AT_ANNOTATION = "sandfleet.io/run-ends-at"
+# The retention that a timed pause has asked for.
+KEEP_SECONDS_ANNOTATION = "sandfleet.io/keep-seconds"
+# How often in a row outages have moved a deadline, and to when.
+POSTPONED_ANNOTATION = "sandfleet.io/postponed"
 # On a Sandbox: "pause" lets it pause without volumes, and "resume" lets it resume once with empty ones.
 # On an offloaded volume claim: "true" lets a lost copy be replaced once by an empty one.
 ACCEPT_LOSS_ANNOTATION = "sandfleet.io/accept-data-loss"

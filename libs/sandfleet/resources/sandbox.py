@@ -127,6 +127,8 @@ class Sandbox:
     kept_until: float | None = None
     """Set once its pause has a retention."""
     run_ends_at: float | None = None
+    keep_seconds: str | None = None
+    postponed: str = ""
     resume_failure: str | None = None
 
     @classmethod
@@ -170,6 +172,8 @@ class Sandbox:
             "accepts_loss_on": accepted,
             "kept_until": parse_time(annotations.get(names.KEPT_UNTIL_ANNOTATION)),
             "run_ends_at": parse_time(annotations.get(names.RUN_ENDS_AT_ANNOTATION)),
+            "keep_seconds": annotations.get(names.KEEP_SECONDS_ANNOTATION),
+            "postponed": annotations.get(names.POSTPONED_ANNOTATION, ""),
             "resume_failure": annotations.get(names.RESUME_FAILED_ANNOTATION),
             "images": images,
             "outdated": not _same_images(images, pod.get("images", ())),

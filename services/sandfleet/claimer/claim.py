@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 
 from sandfleet.bus import BusError, Mismatch
 from sandfleet.claimer import metrics
+from sandfleet.claimer.callers import check_caller
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.progress import Progress
@@ -107,6 +108,7 @@ class Claim:
             if sandbox is None:
                 return None
             await self._check_not_released()  # A release that came before the lock has not seen this sandbox.
+            await check_caller(self._parts, order)
         except OutOfTime:
             return await self._fail(record, self._timeout())
         except SandfleetError as error:

@@ -11,7 +11,7 @@ from sandfleet.claimer.lifetime import retained_until
 from sandfleet.claimer.locks import Claimable, read_claimable
 from sandfleet.claimer.owners import Owners
 from sandfleet.claimer.peers import Peers
-from sandfleet.claimer.records import ClaimKey, Record
+from sandfleet.claimer.records import ClaimKey, Record, Records
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.unstored import Endings, is_stored
 from sandfleet.kube import HUB, Conflict, Json, Key, KubeError, NotFound, clock
@@ -37,7 +37,10 @@ class Holdings:
     """A claimer tells its peers of a write before it answers, so the caller's next request, whichever
     claimer gets it, sees that write. The watcher brings the same news a little later."""
 
-    def __init__(self, runtime: Runtime[ClaimerSettings], peers: Peers, hosts: Hosts, owners: Owners) -> None:
+    def __init__(
+        self, runtime: Runtime[ClaimerSettings], peers: Peers, hosts: Hosts, owners: Owners, records: Records
+    ) -> None:
+        self._records = records
         self._owners = owners
         self._hosts = hosts
         self._runtime = runtime
@@ -83,10 +86,20 @@ class Holdings:
             except KubeError:
                 if not self.by_id.count(sandbox_id):
                     raise
+            await self._check_not_missed(owner, sandbox_id)
         sandbox = await self._locked(sandbox_id)
         if sandbox and owner in (None, sandbox.owner) and (sandbox.holder or also_unverified):
             return sandbox
         return ended or await self.ending(owner, sandbox_id)
+
+    async def _check_not_missed(self, owner: str | None, sandbox_id: str) -> None:
+        """A silent member spoils the answer only for an id that was handed out there."""
+        if self.by_id.count(sandbox_id) or not (silent := self._hosts.silent()):
+            return
+        if (member := await self._records.member_of(owner, sandbox_id)) in silent:
+            raise SandfleetError(
+                Code.UNAVAILABLE, f"sandbox {sandbox_id} is in {member}, which does not answer"
+            )
 
     async def _locked(self, sandbox_id: str) -> Claimable | None:
         sandbox = self.by_id.first(sandbox_id)

@@ -49,6 +49,9 @@ class Hosts:
     def reachable(self) -> list[str]:
         return [cluster for cluster in self._runtime.clusters if not self.is_unreachable(cluster)]
 
+    def silent(self) -> list[str]:
+        return [member.name for member in self._hosting() if self.is_unreachable(member.name)]
+
     def has_left(self, cluster: str) -> bool:
         """As opposed to a member that cannot be reached."""
         member = self._members.get(cluster)

@@ -4,6 +4,7 @@ A pause moves `shutdownTime` out to the end of its retention, and notes the end 
 """
 
 import math
+import re
 from typing import Any
 
 from sandfleet.claimer.locks import Claimable
@@ -23,6 +24,7 @@ _SPEC_FIELDS = {"pause_asked": "paused", "pause_at": "pauseTime", "shutdown_at":
 _ANNOTATIONS = {
     "run_ends_at": names.RUN_ENDS_AT_ANNOTATION,
     "kept_until": names.KEPT_UNTIL_ANNOTATION,
+    "keep_seconds": names.KEEP_SECONDS_ANNOTATION,
     "accepts_loss_on": names.ACCEPT_LOSS_ANNOTATION,
     "resume_failure": names.RESUME_FAILED_ANNOTATION,
 }
@@ -58,7 +60,7 @@ def pause_patch(
     keep_seconds: float | None = None,
     accept_loss: bool = False,
 ) -> Json:
-    wanted: _Fields = {}
+    wanted: _Fields = {"keep_seconds": None}
     if not (sandbox.has_volumes or sandbox.paused or _run_seconds(sandbox)):
         if not accept_loss:
             raise nothing_to_keep(f"sandbox {sandbox.id}")
@@ -66,7 +68,8 @@ def pause_patch(
     if after_seconds is not None and not sandbox.paused:
         pause_at = math.ceil(now + after_seconds)
         keep_until = _within_limit(sandbox, policy, pause_at + keep_seconds) if keep_seconds else 0
-        wanted |= {"pause_asked": False, "pause_at": pause_at}
+        asked = str(math.ceil(keep_seconds)) if keep_seconds else None
+        wanted |= {"pause_asked": False, "pause_at": pause_at, "keep_seconds": asked}
         return _changes(sandbox, now, wanted | {"shutdown_at": _later(sandbox.shutdown_at, keep_until)})
     if keep_seconds:
         keep_until = _within_limit(sandbox, policy, now + keep_seconds)
@@ -87,7 +90,10 @@ def resume_patch(
 ) -> Json:
     """It calls off a timed pause, unless that is the end of its run."""
     end = None if seconds is None else _permitted_end(sandbox, policy, seconds, now)
-    wanted = _next_run(sandbox, policy, end, now, shorten=shorten) | {"pause_asked": False}
+    wanted = _next_run(sandbox, policy, end, now, shorten=shorten) | {
+        "pause_asked": False,
+        "keep_seconds": None,
+    }
     if sandbox.paused or (accept_loss and sandbox.is_resuming):
         wanted |= {"accepts_loss_on": ON_RESUME if accept_loss else None, "resume_failure": None}
     return _changes(sandbox, now, wanted)
@@ -111,7 +117,9 @@ def follow_up_patch(sandbox: Claimable, policy: Policy, now: float) -> Json:
 
 def retained_until(sandbox: Claimable, policy: Policy, paused_at: float) -> float | None:
     """Never sooner than it was to be deleted anyway."""
-    return _later(sandbox.shutdown_at, _within_limit(sandbox, policy, paused_at + PAUSED_RETENTION_SECONDS))
+    asked = re.fullmatch(r"[0-9]{1,7}", sandbox.keep_seconds or "") if sandbox.awaits_retention else None
+    seconds = int(asked[0]) if asked else PAUSED_RETENTION_SECONDS
+    return _later(sandbox.shutdown_at, _within_limit(sandbox, policy, paused_at + seconds))
 
 
 def nothing_to_keep(what: str) -> SandfleetError:

@@ -30,12 +30,12 @@ class Parts:
         self.records = Records(runtime.bus, settings, has_caches=lambda: runtime.loaded(HUB))
         self.hosts = Hosts(runtime)
         self.owners = Owners(runtime)
-        self.holdings = Holdings(runtime, self.peers, self.hosts, self.owners)
+        self.holdings = Holdings(runtime, self.peers, self.hosts, self.owners, self.records)
         self.pools = Pools(runtime, self.holdings, self.hosts)
         self.cold = ColdStarts(runtime, self.holdings, self.pools)
         self.agents = AgentSteps(runtime, self.holdings, self.pools)
         self.restoring = Restoring(runtime, self.holdings, self.agents)
-        self.unstored_releases = UnstoredReleases(self.peers, self.nats_clock)
+        self.unstored_releases = UnstoredReleases(runtime, self.peers, self.nats_clock)
         self.results_trimmer = Trimmer(
             runtime.bus, subjects.RESULTS_STREAM, subjects.RESULT, settings.owner_share
         )

@@ -42,6 +42,12 @@ class ClaimKey(NamedTuple):
     id: str
 
 
+class Placement(Model):
+    """The member that has a sandbox, which its id does not tell."""
+
+    cluster: str
+
+
 class Intent(Model):
     """One guarded write. Whoever finds it repeats that write instead of choosing another sandbox."""
 
@@ -193,6 +199,10 @@ class Records:
         kept = record.intent.lock if record.intent else None
         abandoned = [lock for lock in known if lock != kept and lock not in never_landed]
         record.abandoned = abandoned[-MAX_ABANDONED:]
+        if record.sandbox and record.sandbox.cluster != HUB:
+            # It costs no round trip: the answer to the next write, to the same stream, stands for both.
+            subject = f"{self._prefix}.placed.{record.sandbox.owner}.{record.sandbox.id}"
+            await self._bus.publish(subject, Placement(cluster=record.sandbox.cluster).encode())
         if record.sandbox or (entry.record and entry.record.pending):
             return await self.write(entry, record)
         try:
@@ -222,6 +232,11 @@ class Records:
     async def batch_released_since(self, owner: str, batch: str, submitted_at: float) -> bool:
         marker = await self.read(Model, "batch", owner, batch)
         return marker.record is not None and submitted_at <= marker.stored_at + RELEASE_OVERLAP_SECONDS
+
+    async def member_of(self, owner: str | None, sandbox_id: str) -> str | None:
+        """None stands for any owner."""
+        placement = (await self.read(Placement, "placed", owner or "*", sandbox_id)).record
+        return placement.cluster if placement else None
 
     async def read(self, model: type[M], *tokens: str) -> Entry[M]:
         subject, opening = await self._subject(*tokens), self._opening

@@ -8,7 +8,10 @@ from sandfleet.messages.errors import Code, SandfleetError
 
 
 class WaitingRoom:
-    """Bounds the claims that wait, by number and by size, in all and for each owner."""
+    """Bounds the claims that wait, by number and by size, in all and for each owner.
+
+    An owner may take its share of what the others leave, so there is some left for the next.
+    """
 
     def __init__(self, max_claims: int, max_bytes: int, owner_share: float) -> None:
         self._max_claims = max_claims
@@ -25,8 +28,8 @@ class WaitingRoom:
             raise SandfleetError(Code.OVERLOADED, f"{self.claims} claims are waiting already")
         claims, size_so_far = self._claims_of[owner], self._bytes_of[owner]
         if (
-            claims >= self._max_claims * self._owner_share
-            or size_so_far >= self._max_bytes * self._owner_share
+            claims >= (self._max_claims - self.claims + claims) * self._owner_share
+            or size_so_far >= (self._max_bytes - self._bytes + size_so_far) * self._owner_share
         ):
             raise SandfleetError(Code.OVERLOADED, f"{claims} claims of {owner} are waiting already")
         self._count(owner, 1, size)

@@ -67,7 +67,11 @@ class Running:
             for key in self._claims:  # Each writes its record again, if that was lost.
                 self._wake(key)
 
-        await self._parts.records.keep(self._parts.holdings.learn_locks, opened)
+        async def learn() -> None:
+            await self._parts.holdings.learn_locks()
+            await self._parts.unstored_releases.load()
+
+        await self._parts.records.keep(learn, opened)
 
     def _all(self) -> Iterator[Claim]:
         return (claim for copies in self._claims.values() for claim in copies)

@@ -12,8 +12,9 @@ from sandfleet.claimer.revoker import Revoker
 from sandfleet.claimer.running import Running
 from sandfleet.claimer.sandbox_claims.controller import SandboxClaims
 from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.unstored import RELEASES_CONFIG_MAP
 from sandfleet.kube import HUB
-from sandfleet.kube.resource import EVENTS, NODES, SECRETS, VOLUMES
+from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NODES, SECRETS, VOLUMES
 from sandfleet.messages import subjects
 from sandfleet.resources import agent_keys
 from sandfleet.resources.names import (
@@ -87,6 +88,8 @@ SERVICE = Service(
     system_rights=(
         Rule(SECRETS, ("get",), names=(agent_keys.SECRET_NAME,)),
         Rule(SECRETS, ("create",)),
+        Rule(CONFIG_MAPS, ("get", "patch"), names=(RELEASES_CONFIG_MAP,)),
+        Rule(CONFIG_MAPS, ("create",)),
         keeping_role(VOLUME_SECRETS_ROLE),
     ),
     secret_verbs=("get", "create"),  # Claims' envVars.
@@ -98,6 +101,7 @@ SERVICE = Service(
             for prefix in (subjects.RESULT, subjects.FORWARDED_CLAIMS, subjects.RECORDS, subjects.PEERS)
         ),
         subjects.ENDED,
+        f"{subjects.E2B_REPLICAS}.*",
         serving.SUBJECT,
         *endings.PUBLISHES,
         *history.PUBLISHES,

@@ -1,18 +1,24 @@
 """What releases could not store in NATS, as when its disk is full. Every claimer remembers it instead."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections.abc import Awaitable
 from typing import Literal
 
+import structlog
+
 from sandfleet.bus import Bus, BusError, Mismatch
 from sandfleet.claimer.nats_clock import NatsClock
 from sandfleet.claimer.peers import Peers
-from sandfleet.claimer.records import RELEASE_OVERLAP_SECONDS, NoRoomForRecord
-from sandfleet.kube import Json
+from sandfleet.claimer.records import KEPT_SECONDS, RELEASE_OVERLAP_SECONDS, NoRoomForRecord
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.kube import HUB, Conflict, Json, KubeError, NotFound
+from sandfleet.kube.resource import CONFIG_MAPS
 from sandfleet.messages.replies import SandboxInfo
 from sandfleet.runtime.endings import find_ending, note_ending
+from sandfleet.runtime.runtime import Runtime
 
 # With its disk full, NATS does not answer a write at all.
 WRITE_SECONDS = 2
@@ -21,8 +27,11 @@ SKIP_SECONDS = 10
 MAX_ENDINGS = 50_000
 MAX_OWNERS = 1000
 MAX_RELEASES_PER_OWNER = 1000
+RELEASES_CONFIG_MAP = "sandfleet-unstored-releases"
 
 Target = Literal["claim", "batch"]
+
+log = structlog.get_logger()
 
 
 async def is_stored(write: Awaitable[object]) -> bool:
@@ -75,9 +84,14 @@ class Endings:
 
 
 class UnstoredReleases:
-    """Of claims that wait, and of batches. Each claim that one covers then cancels itself."""
+    """Of claims that wait, and of batches. Each claim that one covers then cancels itself.
 
-    def __init__(self, peers: Peers, nats_clock: NatsClock) -> None:
+    A ConfigMap has them too, since their claims stay in the queue and may outlive every claimer.
+    """
+
+    def __init__(self, runtime: Runtime[ClaimerSettings], peers: Peers, nats_clock: NatsClock) -> None:
+        self._runtime = runtime
+        self._place = runtime.settings.system_namespace, RELEASES_CONFIG_MAP
         self._peers = peers
         self._nats_clock = nats_clock
         self._times: dict[str, dict[tuple[str, str | None], float]] = {}
@@ -85,9 +99,39 @@ class UnstoredReleases:
         peers.on("unstored_release", self._remember)
 
     async def add(self, owner: str, target: Target, name: str) -> None:
-        await self._peers.tell_all("unstored_release", owner, target, name, self._nats_clock.now())
+        now = self._nats_clock.now()
+        await self._peers.tell_all("unstored_release", owner, target, name, now)
+        try:
+            async with asyncio.timeout(WRITE_SECONDS):
+                await self._write({f"{owner}.{target}.{name}": str(now)})
+        except (KubeError, TimeoutError) as error:
+            log.warning("a release is kept in memory only", owner=owner, why=str(error))
 
-    def covers(self, owner: str, target: Target, name: str | None, submitted_at: float) -> bool:
+    async def load(self) -> None:
+        """It also drops those that are as old as a record gets."""
+        found = await self._runtime.kube(HUB).get(CONFIG_MAPS, *self._place) or {}
+        old: Json = {}
+        for key, text in found.get("data", {}).items():
+            with contextlib.suppress(ValueError):
+                owner, target, name = key.split(".")
+                if float(text) < self._nats_clock.now() - KEPT_SECONDS:
+                    old[key] = None
+                elif not self.covers(owner, target, name, float(text)):
+                    self._remember(owner, target, name, float(text))
+        if old:
+            with contextlib.suppress(KubeError):
+                await self._write(old)
+
+    async def _write(self, data: Json) -> None:
+        hub, (namespace, name) = self._runtime.kube(HUB), self._place
+        try:
+            await hub.patch(CONFIG_MAPS, namespace, name, {"data": data})
+        except NotFound:
+            with contextlib.suppress(Conflict):
+                await hub.create(CONFIG_MAPS, {"metadata": {"namespace": namespace, "name": name}})
+            await hub.patch(CONFIG_MAPS, namespace, name, {"data": data})
+
+    def covers(self, owner: str, target: str, name: str | None, submitted_at: float) -> bool:
         released_at = self._times.get(owner, {}).get((target, name), -math.inf)
         return submitted_at <= released_at + RELEASE_OVERLAP_SECONDS
 

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import secrets
 
 from sandfleet.client import AsyncClient, AsyncSandbox, Code, SandfleetError, State
 from sandfleet.client.claiming import ClaimOptions
@@ -12,11 +13,18 @@ from sandfleet.e2b_api.kruise_metadata import with_kruise_options
 from sandfleet.e2b_api.views import METADATA_ANNOTATION, ON_TIMEOUT_ANNOTATION
 from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.messages.replies import Feature
+from sandfleet.messages.subjects import E2B_CLAIM_PREFIX, E2B_REPLICA_CLAIM_PREFIX
 
 # Escaped once more, it must still fit a claim's 256 KiB.
 MAX_METADATA_BYTES = 100 << 10
 # A cancelled claim's id stays spent, so each create that was dropped uses up one id of its key.
 MAX_DROPS_PER_KEY = 32
+REPLICA = secrets.token_hex(6)
+
+
+def keyless_claim_id() -> str:
+    """It names this process, so that a claimer can drop the claim once nobody is left to deliver it."""
+    return f"{E2B_REPLICA_CLAIM_PREFIX}{REPLICA}-{secrets.token_hex(8)}"
 
 
 def claim_options(new: NewSandbox, namespace: str, wait_seconds: float) -> ClaimOptions:
@@ -42,7 +50,7 @@ async def claim_once(client: AsyncClient, pool: str, options: ClaimOptions, key:
     """However often `key` comes, it gets one sandbox."""
     stem = hashlib.sha256(f"{options['namespace']}/{key}".encode(errors="surrogatepass")).hexdigest()[:32]
     for drops in range(MAX_DROPS_PER_KEY):
-        claim_id = f"e2b-{stem}-{drops}"
+        claim_id = f"{E2B_CLAIM_PREFIX}{stem}-{drops}"
         was_served = await _was_served(client, claim_id)
         claiming = client.claim(pool, **(options | {"id": claim_id}))
         try:

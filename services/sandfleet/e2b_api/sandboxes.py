@@ -10,7 +10,7 @@ from sandfleet.client import AsyncClient, AsyncSandbox, Code, SandfleetError, St
 from sandfleet.client.agent_link import AgentLink, Http
 from sandfleet.e2b_api import views
 from sandfleet.e2b_api.bodies import DEFAULT_TIMEOUT_SECONDS, Connect, KeepingNoMemory, NewSandbox, Timeout
-from sandfleet.e2b_api.creating import claim_once, claim_options
+from sandfleet.e2b_api.creating import claim_once, claim_options, keyless_claim_id
 from sandfleet.e2b_api.errors import ApiError, no_such_sandbox, unsupported
 from sandfleet.e2b_api.listing import Listing
 from sandfleet.e2b_api.settings import E2bApiSettings
@@ -47,7 +47,7 @@ class Sandboxes:
         if key := request.headers.get("Idempotency-Key"):
             sandbox = await claim_once(self._client, new.template_id, options, key)
         else:
-            sandbox = await self._client.claim(new.template_id, **options)
+            sandbox = await self._client.claim(new.template_id, **(options | {"id": keyless_claim_id()}))
         return web.json_response(views.connection(sandbox, self._settings.domain), status=201)
 
     async def connect(self, request: web.Request) -> web.Response:

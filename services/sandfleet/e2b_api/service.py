@@ -1,7 +1,10 @@
 import contextlib
 
+from nats.aio.msg import Msg
+
 from sandfleet.client.agent_link import Http
 from sandfleet.e2b_api.app import Api
+from sandfleet.e2b_api.creating import REPLICA
 from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import SECRETS
@@ -18,10 +21,16 @@ VERBS = ("get", "list", "explain", "release", "extend", "pause", "resume")
 
 
 async def run(runtime: Runtime[E2bApiSettings]) -> None:
+    async def answer_claimer(message: Msg) -> None:
+        await runtime.bus.tell(message.reply, b"")
+
     http = Http()
     api = Api(runtime, http)
     runner = public_runner(api.application(), max_open=runtime.settings.max_open, drain_seconds=DRAIN_SECONDS)
     async with contextlib.AsyncExitStack() as stack:
+        await stack.enter_async_context(
+            runtime.bus.subscription(f"{subjects.E2B_REPLICAS}.{REPLICA}", answer_claimer)
+        )
         stack.push_async_callback(http.close)
         stack.push_async_callback(api.wait_for_withdrawals)
         await stack.enter_async_context(listening(runner, runtime.settings.listen, "the E2B API"))
@@ -40,5 +49,5 @@ SERVICE = Service(
         f"{subjects.RELEASE}.*",
         *(f"{subjects.API}.{verb}.*" for verb in VERBS),
     ),
-    subscribes=(f"{subjects.RESULT}.*.*",),
+    subscribes=(f"{subjects.RESULT}.*.*", f"{subjects.E2B_REPLICAS}.*"),
 )

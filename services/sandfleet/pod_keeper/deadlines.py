@@ -8,10 +8,11 @@ from typing import NoReturn
 from nats.aio.msg import Msg
 
 from sandfleet.bus import Bus, BusError
-from sandfleet.kube import Json, Key, clock
+from sandfleet.kube import Json, Key, Kube, KubeError, NotFound, clock
+from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import format_time
-from sandfleet.pod_keeper.outages import Outages
+from sandfleet.pod_keeper.outages import Outages, postponements
 from sandfleet.pod_keeper.pauses import back_to_paused
 from sandfleet.pod_keeper.status import KeptSandbox
 from sandfleet.resources import names
@@ -21,6 +22,9 @@ from sandfleet.runtime import serving
 from sandfleet.runtime.cache import Cache
 from sandfleet.runtime.endings import note_ending
 from sandfleet.runtime.reconciler import earliest
+
+# A rule that refuses every write to a Sandbox must not keep it for ever.
+MAX_REFUSAL_SECONDS = 24 * 3600
 
 Emit = Callable[[KeptSandbox, str, str, str | None], None]
 
@@ -34,19 +38,32 @@ def next_deadline(sandbox: KeptSandbox) -> float | None:
 def postponement(sandbox: KeptSandbox, until: float) -> Json:
     times = {"pauseTime": sandbox.pause_at, "shutdownTime": sandbox.shutdown_at}
     spec = {field: format_time(until) for field, at in times.items() if at is not None and at < until}
+    count = postponements(sandbox, next_deadline(sandbox) or 0) + 1
+    annotations = {names.POSTPONED_ANNOTATION: f"{count} {format_time(until)}"}
     if "shutdownTime" in spec and sandbox.kept_until == sandbox.shutdown_at:
         # Or a resume would take this for an end that its owner has chosen.
-        return {"spec": spec, "metadata": {"annotations": {names.KEPT_UNTIL_ANNOTATION: format_time(until)}}}
-    return {"spec": spec}
+        annotations[names.KEPT_UNTIL_ANNOTATION] = format_time(until)
+    return {"spec": spec, "metadata": {"annotations": annotations}}
 
 
 class Deadlines:
-    def __init__(self, bus: Bus, sandboxes: Cache[KeptSandbox], grace_seconds: float, emit: Emit) -> None:
+    def __init__(
+        self,
+        bus: Bus,
+        kube: Callable[[str], Kube],
+        sandboxes: Cache[KeptSandbox],
+        grace_seconds: float,
+        emit: Emit,
+    ) -> None:
         self._bus = bus
+        self._kube = kube
         self._sandboxes = sandboxes
         self._emit = emit
         self._outages = Outages(grace_seconds)
         self._overdue: set[Key] = set()
+        self._refused: set[Key] = set()
+        """Those that took no write when they were due."""
+        sandboxes.on_change(self._on_change)
 
     def begin_term(self) -> None:
         self._outages.leading_since = clock.now()
@@ -70,6 +87,10 @@ class Deadlines:
         if fair is None:
             self._overdue.add(sandbox.key)
             return False
+        if is_extendable and fair <= now < deadline + MAX_REFUSAL_SECONDS:
+            await self._check_writable(sandbox.key)
+            if sandbox.key in self._refused:
+                fair = self._outages.after_outage(sandbox, deadline, now)
         if fair > now:
             await self._postpone(sandbox, fair)
         elif not sandbox.expired(now) or (is_extendable and deadline == sandbox.pause_at):
@@ -82,6 +103,23 @@ class Deadlines:
         else:
             await self._expire(sandbox)
         return True
+
+    def _on_change(self, old: KeptSandbox | None, new: KeptSandbox | None) -> None:
+        if old and not (new and next_deadline(new) == next_deadline(old)):
+            self._refused.discard(old.key)
+
+    async def _check_writable(self, key: Key) -> None:
+        """Admission may refuse every extend, and still let the delete pass."""
+        patch = {"metadata": {"annotations": {names.TIMED_AT_ANNOTATION: format_time(clock.now())}}}
+        path, query = names.SANDBOXES.path(key.namespace, key.name), {"dryRun": "All"}
+        try:
+            with contextlib.suppress(NotFound):
+                await self._kube(key.cluster).call(
+                    "PATCH", path, patch, query=query, content_type=MERGE_PATCH
+                )
+        except KubeError:
+            self._refused.add(key)
+            raise
 
     async def _postpone(self, sandbox: KeptSandbox, until: float) -> None:
         if await self._sandboxes.write(sandbox, postponement(sandbox, until)):

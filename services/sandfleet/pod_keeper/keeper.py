@@ -77,7 +77,7 @@ class PodKeeper:
         self._departures = Departures(runtime, self._pods, self._loop.enqueue)
         runtime.queues.append(self._marker.__len__)
         grace_seconds = runtime.settings.outage_grace_seconds
-        self._deadlines = Deadlines(runtime.bus, self._sandboxes, grace_seconds, self._emit)
+        self._deadlines = Deadlines(runtime.bus, runtime.kube, self._sandboxes, grace_seconds, self._emit)
         runtime.spawn(self._deadlines.follow_reports(self._loop.enqueue))
         self._sandboxes.on_change(self._on_sandbox_change)
         self._pods.on_change(self._on_pod_change)
