@@ -1,4 +1,4 @@
-"""`make chaos`: seeded faults under load, judged against G1-G10."""
+"""`make chaos`: seeded faults under load, judged against G1-G10 and G15."""
 
 import argparse
 import contextlib
