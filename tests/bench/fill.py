@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 
-from sandfleet.runtime.recorder import PAUSE_SECONDS
+from sandfleet.runtime.telemetry.kube_events import PAUSE_SECONDS
 from tests.bench.report import verdict
 from tests.support.waiting import eventually, eventually_equal
 

@@ -7,7 +7,7 @@ import time
 
 from sandfleet.kube import KubeError
 from sandfleet.kube.resource import NAMESPACES
-from sandfleet.resources.generated import read_secret
+from sandfleet.resources.keys.generated import read_secret
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.runtime.service import service_names
 from tests.chaos import checker, leaks, schedule

@@ -16,7 +16,7 @@ from sandfleet.envd import caller
 from sandfleet.envd.caller import AgentRefused, AgentUnavailable
 from sandfleet.envd.identity import Identity
 from sandfleet.envd.signing import SIGNATURE_HEADER, Signer
-from sandfleet.resources.signing import Keyring
+from sandfleet.resources.keys.signing import Keyring
 from tests.support.agents import (
     HOST,
     INIT,

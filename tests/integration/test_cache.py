@@ -6,7 +6,7 @@ import contextlib
 from sandfleet.kube import HUB, NotFound
 from sandfleet.kube.resource import PODS
 from sandfleet.pod_keeper.pods import Pod
-from sandfleet.runtime.cache import Cache
+from sandfleet.runtime.caching.cache import Cache
 from tests.support.world import UNSCHEDULABLE
 
 RACES = 100

@@ -15,11 +15,12 @@ from sandfleet.devstack import Stack, StackOptions
 from sandfleet.devstack.credentials import Context, write_kubeconfig
 from sandfleet.kube import HUB, Resource
 from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, NETWORK_POLICIES, PODS, SECRETS, SERVICE_ACCOUNTS
-from sandfleet.resources import generated, names
-from sandfleet.resources.generated import read_secret
-from sandfleet.resources.offloading import FINALIZER
+from sandfleet.resources import names
+from sandfleet.resources.fleet.offloading import FINALIZER
+from sandfleet.resources.keys import generated
+from sandfleet.resources.keys.generated import read_secret
+from sandfleet.runtime.caching.watch_client import Watch
 from sandfleet.runtime.service import service_names
-from sandfleet.runtime.watching import Watch
 from tests.support.backends import ProcessNats
 from tests.support.chart import DEPLOY, FLEET, HOME, container_of, environment, helm, render
 from tests.support.nats_servers import NatsServer

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 from sandfleet.bus.streams import last_message, stream_info
 from sandfleet.claimer.taking import LAST_CHANCE_SECONDS
+from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.names import CLAIM_LABEL, LOCK_ANNOTATION, OWNER_LABEL, SANDBOX_SETS, SANDBOXES
-from sandfleet.resources.sandbox import sandbox_id
-from sandfleet.resources.signing import Keyring
+from sandfleet.resources.sandboxes.sandbox import sandbox_id
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import pod_template
 

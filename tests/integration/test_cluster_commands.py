@@ -10,8 +10,8 @@ import yaml
 
 from sandfleet.kube import Denied, Kube, Resource
 from sandfleet.kube.resource import ACCESS_REVIEWS, NAMESPACES, PODS, SECRETS
+from sandfleet.resources.fleet.offloading import DESTINATION_LABEL, ORIGIN_LABEL
 from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS, SYSTEM_NAMESPACE
-from sandfleet.resources.offloading import DESTINATION_LABEL, ORIGIN_LABEL
 from sandfleet.resources.registration import (
     RegistrationError,
     Request,

@@ -19,8 +19,8 @@ from sandfleet.kube import Resource
 from sandfleet.kube.resource import CRDS
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import ServiceStatus
-from sandfleet.resources.api_keys import read_keys
-from sandfleet.resources.install import install_crds
+from sandfleet.resources.installation.install import install_crds
+from sandfleet.resources.keys.api_keys import read_keys
 from sandfleet.resources.names import MANAGED_BY_LABEL, SYSTEM_NAMESPACE
 from tests.support.backends import uses_containers
 from tests.support.nats_servers import free_ports

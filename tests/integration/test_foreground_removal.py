@@ -3,7 +3,7 @@
 import pytest
 
 from sandfleet.kube import Forbidden
-from sandfleet.resources.members import PODS_FINALIZER
+from sandfleet.resources.fleet.members import PODS_FINALIZER
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from tests.support.mirrors import MEMBER, until
 

@@ -12,7 +12,7 @@ from sandfleet.bus.streams import ensure_stream, stream_info, stream_names
 from sandfleet.devstack.state import State
 from sandfleet.kube.resource import PODS
 from sandfleet.resources.names import SANDBOXES
-from sandfleet.runtime.endings import find_ending
+from sandfleet.runtime.sandboxes.endings import find_ending
 from tests.integration.test_doctor import examine
 from tests.support.agent_pools import sdk_variables
 from tests.support.backends import uses_containers

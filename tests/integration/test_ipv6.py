@@ -19,7 +19,7 @@ DIAL_BOTH_FAMILIES = """
 import asyncio, sys
 from aiohttp import web
 from sandfleet.runtime import event_loop
-from sandfleet.runtime.health import listening
+from sandfleet.runtime.telemetry.health import listening
 
 async def main():
     for address in sys.argv[1:]:

@@ -10,7 +10,7 @@ import pytest
 from sandfleet.bus import Bus, BusError, Feed, StreamSpec, WorkQueue
 from sandfleet.bus.streams import ensure_stream
 from sandfleet.kube import Key
-from sandfleet.runtime import retries
+from sandfleet.runtime.controller import retries
 from tests.support.nats_cluster import SERVERS, NatsCluster
 from tests.support.waiting import eventually, eventually_equal
 

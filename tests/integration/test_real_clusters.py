@@ -19,7 +19,7 @@ from sandfleet.kube import HUB, CredentialsError, Kube, KubeError, Unavailable
 from sandfleet.kube.resource import LEASES, PODS
 from sandfleet.messages.base import format_time
 from sandfleet.resources.names import PEDIA_CLUSTERS
-from sandfleet.runtime.leadership import Leadership
+from sandfleet.runtime.election.leadership import Leadership
 from sandfleet.runtime.tasks import race
 from tests.support.clusters import ONLY_CONFIG_MAPS, b64, resource_states
 from tests.support.intermediaries import CONFIG_MAPS, ForwardProxy, load_balancer, silent_webhook

@@ -8,11 +8,11 @@ import pytest
 from sandfleet.kube import Rejected
 from sandfleet.kube.resource import CRDS
 from sandfleet.messages.base import format_time
-from sandfleet.resources.crds import definitions
-from sandfleet.resources.install import install_crds
+from sandfleet.resources.installation.crds import definitions
+from sandfleet.resources.installation.install import install_crds
 from sandfleet.resources.names import SANDBOX_CLAIMS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
-from sandfleet.resources.sandbox import controlled_by
-from sandfleet.resources.templates import sandbox_from, template_of
+from sandfleet.resources.sandboxes.sandbox import controlled_by
+from sandfleet.resources.sandboxes.templates import sandbox_from, template_of
 from tests.support.pools import events_about
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import condition, is_ready, pod_template

@@ -13,7 +13,7 @@ from sandfleet.client import SandfleetError, SetupFailed
 from sandfleet.envd.caller import AgentUnavailable, connect
 from sandfleet.kube.resource import SECRETS, VOLUMES
 from sandfleet.messages.requests import ClaimRequest
-from sandfleet.resources.agent_keys import SECRET_NAME
+from sandfleet.resources.keys.agent_keys import SECRET_NAME
 from sandfleet.resources.names import SANDBOX_CLAIMS, SANDBOXES, SYSTEM_NAMESPACE
 from tests.support.agent_pools import agent_spec, claim, container_of, pod_home
 from tests.support.waiting import eventually

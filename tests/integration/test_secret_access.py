@@ -8,7 +8,7 @@ import pytest
 
 from sandfleet.kube import Forbidden, Kube, Resource
 from sandfleet.kube.resource import ACCESS_REVIEWS, PODS, ROLE_BINDINGS, SECRETS, SERVICE_ACCOUNTS
-from sandfleet.resources.accounts import account_user
+from sandfleet.resources.keys.service_accounts import account_user
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.runtime.service import service_names
 from tests.support.chart import render

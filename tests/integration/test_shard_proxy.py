@@ -12,7 +12,7 @@ from sandfleet.kube import Resource
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, LEASES, NAMESPACES
 from sandfleet.messages.shards import Limit, RelatedResources, ShardSpec
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SHARDING_CONFIGS
-from sandfleet.resources.slices import BUCKETS, NAMESPACE_LABEL, bucket_of
+from sandfleet.resources.sharding.slices import BUCKETS, NAMESPACE_LABEL, bucket_of
 from sandfleet.shard_proxy.locks import LEADER_ANNOTATION, PROTOBUF
 from tests.support.protobuf import lock_in_protobuf
 from tests.support.shard_proxies import LOCK, LocalProxy

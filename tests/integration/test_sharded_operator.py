@@ -8,7 +8,7 @@ import pytest
 from sandfleet.kube import Resource
 from sandfleet.kube.resource import LEASES, NAMESPACES, PODS
 from sandfleet.resources.names import SHARDING_CONFIGS
-from sandfleet.resources.slices import BUCKETS, bucket_of
+from sandfleet.resources.sharding.slices import BUCKETS, bucket_of
 from tests.support.sharded_operator import (
     NAME,
     STATEFUL_SETS,

@@ -8,8 +8,8 @@ import pytest
 
 from sandfleet.kube import HUB, Resource
 from sandfleet.kube.resource import CONFIG_MAPS, LEASES, PODS
-from sandfleet.resources import ledger
 from sandfleet.resources.names import SANDBOXES, SHARDING_CONFIGS, SYSTEM_NAMESPACE
+from sandfleet.resources.sharding import ledger
 from tests.support.mirrors import MEMBER, Mirror, uid_of, until
 from tests.support.pools import Census
 from tests.support.proxy import Relay

@@ -6,9 +6,9 @@ import pytest
 
 from sandfleet.kube import Resource
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NAMESPACES, PODS
-from sandfleet.resources.ledger import Ledger, ledger_name
 from sandfleet.resources.names import SHARDING_CONFIGS, SYSTEM_NAMESPACE
-from sandfleet.resources.slices import BUCKET_LABEL, PROXY_LABEL, namespace_labels
+from sandfleet.resources.sharding.ledger import Ledger, ledger_name
+from sandfleet.resources.sharding.slices import BUCKET_LABEL, PROXY_LABEL, namespace_labels
 from tests.support.mirrors import until
 from tests.support.proxied_pods import LOCK, ProxiedPods
 from tests.support.shards import Sharding

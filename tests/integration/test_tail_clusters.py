@@ -4,7 +4,7 @@ import asyncio
 import itertools
 
 from sandfleet.resources.names import PEDIA_CLUSTERS
-from sandfleet.runtime.events import Events
+from sandfleet.runtime.telemetry.event_stream import Events
 from tests.support.waiting import eventually_equal
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from sandfleet.devstack.e2b import pool_manifest
-from sandfleet.resources.api_keys import ApiKey, new_key, store_key
+from sandfleet.resources.keys.api_keys import ApiKey, new_key, store_key
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 
 SERVER = Path(__file__).with_name("sandbox_server.py")

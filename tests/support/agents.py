@@ -19,7 +19,7 @@ from packaging.version import Version
 
 from sandfleet.envd import caller, frames, pod
 from sandfleet.envd.signing import Signer
-from sandfleet.resources.signing import Keyring
+from sandfleet.resources.keys.signing import Keyring
 from tests.support.waiting import MIN_POLL_SECONDS, eventually
 
 HOST = "127.0.0.1"

@@ -1,7 +1,7 @@
 """Kubernetes objects for tests of pure decisions."""
 
 from sandfleet.messages.base import format_time
-from sandfleet.resources.sandbox import Sandbox, controlled_by
+from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by
 
 NOW = 1_800_000_000
 

@@ -7,7 +7,7 @@ import secrets
 from sandfleet.kube import KubeError
 from sandfleet.kube.resource import LEASES, PODS
 from sandfleet.messages.shards import Report, shard_lock
-from sandfleet.runtime.reporting import Reporter
+from sandfleet.runtime.election.shard_reporter import Reporter
 from sandfleet.shard_proxy.membership import after_receiving
 
 LOCK = "operator"

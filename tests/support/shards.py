@@ -9,7 +9,7 @@ import secrets
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.labels import Selector
 from sandfleet.resources.names import SHARDING_CONFIGS, SYSTEM_NAMESPACE
-from sandfleet.resources.slices import Slice, bucket_of
+from sandfleet.resources.sharding.slices import Slice, bucket_of
 from tests.support.waiting import eventually
 from tests.support.world import condition
 

@@ -20,7 +20,6 @@ from sandfleet.client.observe import service_statuses
 from sandfleet.kube import Kube, Resource
 from sandfleet.kube.credentials import load_credentials
 from sandfleet.kube.resource import NAMESPACES, PODS, VOLUME_CLAIMS
-from sandfleet.resources.models import SandboxTemplateSpec
 from sandfleet.resources.names import (
     SANDBOX_CLAIMS,
     SANDBOX_OWNERS,
@@ -28,7 +27,8 @@ from sandfleet.resources.names import (
     SANDBOX_TEMPLATES,
     SANDBOXES,
 )
-from sandfleet.resources.templates import fetch_template
+from sandfleet.resources.sandboxes.templates import fetch_template
+from sandfleet.resources.schemas.sandbox_models import SandboxTemplateSpec
 from sandfleet.runtime.service import service_names
 from tests.support import fork_server
 from tests.support.proxy import ApiProxy

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandfleet.resources.confinement import changes_confinement
+from sandfleet.resources.sandboxes.confinement import changes_confinement
 
 
 def pod(container=None, **spec):

@@ -19,7 +19,7 @@ from sandfleet.kube import clock
 from sandfleet.messages.base import format_time
 from sandfleet.pod_keeper.deadlines import next_deadline, postponement
 from sandfleet.pod_keeper.outages import E2B_API_SILENCE_SECONDS, MAX_POSTPONEMENTS, Outages
-from sandfleet.runtime.serving import Serving
+from sandfleet.runtime.sandboxes.availability import Serving
 from tests.support.objects import NOW
 from tests.unit.test_terms import locked, merged, read
 

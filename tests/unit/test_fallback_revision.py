@@ -9,8 +9,8 @@ from sandfleet.pool_scaler.plan import PoolMembers, Target, plan
 from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero
 from sandfleet.reflector.kinds.sandbox_set import SandboxSets
 from sandfleet.reflector.references import Need
-from sandfleet.resources.last_good import MAX_BYTES, keeping, last_good
-from sandfleet.resources.templates import template_of
+from sandfleet.resources.sandboxes.last_good import MAX_BYTES, keeping, last_good
+from sandfleet.resources.sandboxes.templates import template_of
 from tests.support.objects import NOW, sandbox
 
 MEMBER = st.fixed_dictionaries(

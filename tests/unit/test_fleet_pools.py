@@ -9,7 +9,7 @@ from sandfleet.reflector.kinds.sandbox_set import parse_sizes
 from sandfleet.reflector.references import needs_in
 from sandfleet.resources.names import SANDBOX_CLAIMS, SANDBOX_OWNERS
 from sandfleet.resources.registration.account import offloading_rules, sandbox_rules
-from sandfleet.resources.sandbox import Sandbox, controlled_by
+from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by
 from sandfleet.runtime.service import load_services
 
 

@@ -4,9 +4,9 @@ from sandfleet.envd import pod
 from sandfleet.pod_keeper.errors import Blocked
 from sandfleet.pod_keeper.images import Applied, image_patch
 from sandfleet.pod_keeper.pods import pod_for
-from sandfleet.resources.sandbox import Sandbox
-from sandfleet.resources.templates import InvalidSpec, sandbox_from, template_of
-from sandfleet.resources.unhonoured import ignored_fields
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.resources.sandboxes.templates import InvalidSpec, sandbox_from, template_of
+from sandfleet.resources.sandboxes.unhonoured import ignored_fields
 from tests.support.objects import sandbox_object
 
 INJECT = [{"name": "agent-runtime"}]

@@ -10,7 +10,7 @@ from prometheus_client import REGISTRY
 from sandfleet.bus.connection import redacted
 from sandfleet.cli.common import parse_duration, printable
 from sandfleet.gateway.address import Address, Refusal, address_of
-from sandfleet.runtime.retries import delay_after
+from sandfleet.runtime.controller.retries import delay_after
 from sandfleet.runtime.service import load_services
 
 ID = "a" * 20

@@ -1,7 +1,7 @@
 import pytest
 
 from sandfleet.pod_keeper.marks import NO_EVICTION, Marks, missing_marks
-from sandfleet.resources.nodes import Node
+from sandfleet.resources.sandboxes.nodes import Node
 from tests.support.objects import sandbox
 
 CLAIMED = "agents.kruise.io/sandbox-claimed"

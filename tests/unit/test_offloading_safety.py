@@ -10,11 +10,11 @@ from sandfleet.pod_keeper.network import NetworkSettings, policy_spec
 from sandfleet.reflector.kinds import pod_spec
 from sandfleet.reflector.kinds.pod import Pods
 from sandfleet.reflector.offloading_status import Sighting, status_of
-from sandfleet.resources.confinement import lost_fields
-from sandfleet.resources.members import PODS_FINALIZER, SANDBOXES_FINALIZER, Member
+from sandfleet.resources.fleet.members import PODS_FINALIZER, SANDBOXES_FINALIZER, Member
+from sandfleet.resources.fleet.offloading import Offloading
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.resources.offloading import Offloading
 from sandfleet.resources.registration.register import Request, _sandboxes_label
+from sandfleet.resources.sandboxes.confinement import lost_fields
 from sandfleet.watcher.watches import Watches
 
 IDENTITY = {"uid": "uid-1", "resourceVersion": "1"}

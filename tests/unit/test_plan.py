@@ -9,9 +9,9 @@ from sandfleet.pool_scaler.backoff import Backoff
 from sandfleet.pool_scaler.history import History
 from sandfleet.pool_scaler.plan import PoolMembers, Target, plan
 from sandfleet.pool_scaler.status import judge
-from sandfleet.resources.pool import Pool
-from sandfleet.resources.templates import InvalidSpec, Template
-from sandfleet.runtime.reconciler import earliest
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.sandboxes.templates import InvalidSpec, Template
+from sandfleet.runtime.controller.reconciler import earliest
 from tests.support.objects import NOW, sandbox
 
 LOCK = {"agents.kruise.io/lock": "x"}

@@ -17,10 +17,10 @@ from sandfleet.reflector.node_status import status_fields
 from sandfleet.reflector.origin import Origin, marked, origin_of
 from sandfleet.reflector.placement import Placement
 from sandfleet.reflector.policy import Policy
-from sandfleet.resources.members import Member, parse_open_to
-from sandfleet.resources.offloading import matches_node_selector, with_suffix
+from sandfleet.resources.fleet.members import Member, parse_open_to
+from sandfleet.resources.fleet.offloading import matches_node_selector, with_suffix
 from sandfleet.resources.quantities import quantity, thousandths
-from sandfleet.runtime.lanes import FairQueue
+from sandfleet.runtime.controller.worker_groups import FairQueue
 from tests.support.clusters import b64
 
 ORIGIN = Origin("edge", "configmap", "team", "it", "uid-1")

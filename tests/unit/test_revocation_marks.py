@@ -1,7 +1,7 @@
 import pytest
 
 from sandfleet.claimer.policy import Policy
-from sandfleet.resources.revocation import CLOSED, Revocations
+from sandfleet.resources.keys.revocation import CLOSED, Revocations
 
 
 @pytest.mark.parametrize(

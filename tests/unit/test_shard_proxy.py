@@ -9,8 +9,8 @@ from sandfleet.kube import Resource
 from sandfleet.kube.refusals import Refusal
 from sandfleet.kube.resource import CONFIG_MAPS, LEASES, NAMESPACES, NODES, PODS
 from sandfleet.messages.shards import Limit, Order, RelatedResources, ShardSpec
-from sandfleet.resources.slices import NAMESPACE_LABEL
-from sandfleet.runtime.health import StartError
+from sandfleet.resources.sharding.slices import NAMESPACE_LABEL
+from sandfleet.runtime.telemetry.health import StartError
 from sandfleet.shard_proxy import filtering
 from sandfleet.shard_proxy.callers import check_caller
 from sandfleet.shard_proxy.calls import Call, read_call, read_query, write_query

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from sandfleet.kube import Key
 from sandfleet.messages.shards import Report, service_lock, shard_lock
 from sandfleet.resources import conditions
-from sandfleet.resources.ledger import Ledger
-from sandfleet.resources.slices import BUCKET_LABEL, IDLE, PROXY_LABEL, bucket_of, slice_for
+from sandfleet.resources.sharding.ledger import Ledger
+from sandfleet.resources.sharding.slices import BUCKET_LABEL, IDLE, PROXY_LABEL, bucket_of, slice_for
 from sandfleet.shard_proxy.membership import after_receiving
 from sandfleet.sharder.acceptance import accept
 from sandfleet.sharder.configs import POD_NAME_LABEL, Config, Invalid, shards_of

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from sandfleet.resources.sandbox import sandbox_id
-from sandfleet.resources.signing import Keyring
+from sandfleet.resources.keys.signing import Keyring
+from sandfleet.resources.sandboxes.sandbox import sandbox_id
 
 OLD, NEW = f"k1:{'a' * 32}", f"k2:{'b' * 32}"
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandfleet.kube import Key
-from sandfleet.runtime.store import Store
+from sandfleet.runtime.caching.store import Store
 
 KEY = Key("hub", "default", "a")
 

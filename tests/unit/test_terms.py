@@ -18,7 +18,7 @@ from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.messages.subjects import is_identifier
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.signing import Keyring
+from sandfleet.resources.keys.signing import Keyring
 from tests.support.objects import NOW, sandbox_object
 
 KEYS = Keyring("k1:" + "x" * 32)

@@ -1,6 +1,6 @@
 import pytest
 
-from sandfleet.resources.templates import InvalidSpec, sandbox_from, template_of
+from sandfleet.resources.sandboxes.templates import InvalidSpec, sandbox_from, template_of
 
 POD = {"spec": {"containers": [{"name": "main"}]}}
 VOLUME = {"metadata": {"name": "home"}, "spec": {}}

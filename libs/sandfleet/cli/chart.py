@@ -8,11 +8,11 @@ import typer
 
 from sandfleet.cli.schemas import as_yaml, write_or_check
 from sandfleet.kube import Json
-from sandfleet.resources import generated
-from sandfleet.resources.crds import definitions
-from sandfleet.resources.removal_policy import removal_policy_objects
-from sandfleet.resources.secret_policy import policy_objects
-from sandfleet.runtime import accounts
+from sandfleet.resources.installation.crds import definitions
+from sandfleet.resources.installation.removal_policy import removal_policy_objects
+from sandfleet.resources.installation.secret_policy import policy_objects
+from sandfleet.resources.keys import generated
+from sandfleet.runtime import nats_accounts
 from sandfleet.runtime.service import Service, load_services
 
 # Leases have a namespace, but those of Nodes and of operators are in none that is watched.
@@ -24,9 +24,9 @@ CLUSTER_WIDE = {
 
 
 def generate() -> dict[str, str]:
-    users = accounts.nats_users()
-    variables = {user: f"PASSWORD_{user.replace('-', '_')}" for user in (accounts.ADMIN_USER, *users)}
-    block = accounts.accounts_block(accounts.services_account(users, variables))
+    users = nats_accounts.nats_users()
+    variables = {user: f"PASSWORD_{user.replace('-', '_')}" for user in (nats_accounts.ADMIN_USER, *users)}
+    block = nats_accounts.accounts_block(nats_accounts.services_account(users, variables))
     declared = {
         "services": {name: _describe(service) for name, service in load_services().items()},
         "natsUsers": variables,

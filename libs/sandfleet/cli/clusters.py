@@ -11,7 +11,7 @@ from sandfleet.cli.losses import ask, confirm_closing
 from sandfleet.kube import HUB, Kube
 from sandfleet.messages.labels import quoted
 from sandfleet.resources import registration
-from sandfleet.resources.members import CORDONED_ANNOTATION, NO_NAMESPACE
+from sandfleet.resources.fleet.members import CORDONED_ANNOTATION, NO_NAMESPACE
 from sandfleet.resources.names import PEDIA_CLUSTERS, REPLICAS_ANNOTATION, SYSTEM_NAMESPACE
 from sandfleet.resources.registration import Registered, RegistrationError, Request, Summary
 from sandfleet.resources.registration.errors import suggestion

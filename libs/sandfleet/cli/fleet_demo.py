@@ -15,7 +15,8 @@ from sandfleet.client import AsyncClient, Code, SandfleetError
 from sandfleet.kube import Json, Kube
 from sandfleet.kube.resource import NAMESPACES
 from sandfleet.messages.replies import SandboxInfo
-from sandfleet.resources import names, offloading
+from sandfleet.resources import names
+from sandfleet.resources.fleet import offloading
 
 if TYPE_CHECKING:
     from sandfleet.devstack import Stack

@@ -8,7 +8,7 @@ import typer
 from sandfleet.cli import common
 from sandfleet.kube import Kube, KubeError, NotServed
 from sandfleet.resources import registration
-from sandfleet.resources.install import InstallError
+from sandfleet.resources.installation.install import InstallError
 from sandfleet.resources.registration import RegistrationError
 
 T = TypeVar("T")

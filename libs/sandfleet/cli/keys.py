@@ -13,10 +13,17 @@ from sandfleet.kube import CredentialsError, Json, Kube, KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.messages.subjects import IDENTIFIER_RULE, is_identifier
-from sandfleet.resources.api_keys import CACHED_SECONDS, ApiKey, new_key, read_keys, remove_keys, store_key
-from sandfleet.resources.generated import NATS_TENANTS, read_secret
+from sandfleet.resources.keys.api_keys import (
+    CACHED_SECONDS,
+    ApiKey,
+    new_key,
+    read_keys,
+    remove_keys,
+    store_key,
+)
+from sandfleet.resources.keys.generated import NATS_TENANTS, read_secret
 from sandfleet.resources.names import SYSTEM_NAMESPACE
-from sandfleet.runtime.accounts import TENANT_PREFIX
+from sandfleet.runtime.nats_accounts import TENANT_PREFIX
 
 app = typer.Typer(help="Create, list and revoke keys for the E2B API.", no_args_is_help=True)
 

@@ -10,11 +10,11 @@ from sandfleet.cli import common
 from sandfleet.cli.common import printable
 from sandfleet.kube import Denied, Json, Kube, NotServed
 from sandfleet.kube.resource import PODS, VOLUME_CLAIMS
-from sandfleet.resources.members import Member, is_among, parse_open_to
+from sandfleet.resources.fleet.members import Member, is_among, parse_open_to
+from sandfleet.resources.fleet.offloading import FOREIGN, KEPT, SELECTED_NODE, Offloading, node_name
+from sandfleet.resources.fleet.workloads import UNFINISHED
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.resources.offloading import FOREIGN, KEPT, SELECTED_NODE, Offloading, node_name
 from sandfleet.resources.registration import Request
-from sandfleet.resources.workloads import UNFINISHED
 
 NAMES_SHOWN = 10
 _THE_REST = "Claimed sandboxes there are waited for. In the hub, those pods fail and all else stays."

@@ -11,9 +11,9 @@ from sandfleet.cli.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
 from sandfleet.kube import Kube
 from sandfleet.kube.resource import SERVICES
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.resources.generated import NATS_SERVICE, NATS_USERS, read_secret
+from sandfleet.resources.keys.generated import NATS_SERVICE, NATS_USERS, read_secret
 from sandfleet.resources.names import SYSTEM_NAMESPACE
-from sandfleet.runtime.accounts import ADMIN_USER
+from sandfleet.runtime.nats_accounts import ADMIN_USER
 
 # On the bundled server's Service: the Secret whose ca.crt vouches for it.
 CA_SECRET_ANNOTATION = "sandfleet.io/ca-secret"

@@ -14,9 +14,8 @@ from sandfleet.cli.common import Format, Output, duration_option
 from sandfleet.cli.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
 from sandfleet.kube import Denied, Json, Kube, NotFound
 from sandfleet.messages.labels import Selector, is_subdomain, quoted
-from sandfleet.resources.members import Member
-from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS, SYSTEM_NAMESPACE
-from sandfleet.resources.offloading import (
+from sandfleet.resources.fleet.members import Member
+from sandfleet.resources.fleet.offloading import (
     CLUSTER_LABEL,
     DELETE_ANNOTATION,
     MAX_LABEL_CHARS,
@@ -26,6 +25,7 @@ from sandfleet.resources.offloading import (
     Offloading,
     is_system_namespace,
 )
+from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS, SYSTEM_NAMESPACE
 
 DEFAULT_TIMEOUT_SECONDS = 60
 POLL_SECONDS = 0.1

@@ -7,11 +7,16 @@ import typer
 from sandfleet.cli import common, tenancy
 from sandfleet.cli.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
 from sandfleet.kube import CredentialsError, Kube, KubeError
-from sandfleet.resources import generated
-from sandfleet.resources.install import InstallError, ensure_namespace, install_crds, refuse_sandboxes_in
+from sandfleet.resources.installation.install import (
+    InstallError,
+    ensure_namespace,
+    install_crds,
+    refuse_sandboxes_in,
+)
+from sandfleet.resources.installation.uninstall import remove_finalizers, wait_until_stopped
+from sandfleet.resources.keys import generated
 from sandfleet.resources.names import SYSTEM_NAMESPACE
-from sandfleet.resources.uninstall import remove_finalizers, wait_until_stopped
-from sandfleet.runtime import accounts
+from sandfleet.runtime import nats_accounts
 from sandfleet.runtime.service import load_service, load_sidecar, service_names, sidecar_names
 
 app = typer.Typer()
@@ -49,7 +54,7 @@ def install(
             await ensure_namespace(kube, system_namespace)
             if secrets:
                 await refuse_sandboxes_in(kube, system_namespace)
-            users = [accounts.ADMIN_USER, *accounts.nats_users()] if secrets else []
+            users = [nats_accounts.ADMIN_USER, *nats_accounts.nats_users()] if secrets else []
             made = await generated.ensure_secrets(kube, system_namespace, users) if secrets else []
             if secrets:  # The accounts' imports must be those of this release.
                 await tenancy.change_tenants(kube, system_namespace, dict)
@@ -85,11 +90,11 @@ def nats_config(
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
     """Print the accounts block for a NATS server of your own, with each service's user and password."""
-    users = accounts.nats_users()
+    users = nats_accounts.nats_users()
     passwords = with_hub(
         lambda hub: generated.read_secret(hub, system_namespace, generated.NATS_USERS), kubeconfig, context
     )
-    if missing := [user for user in (accounts.ADMIN_USER, *users) if user not in passwords]:
+    if missing := [user for user in (nats_accounts.ADMIN_USER, *users) if user not in passwords]:
         common.fail(f"there is no password for {missing[0]} yet: run `sandfleet install --secrets`")
     typer.echo("# Give your jetstream block a `key`: the streams hold claims' variables and tokens.")
-    typer.echo(accounts.accounts_block(accounts.services_account(users, passwords)), nl=False)
+    typer.echo(nats_accounts.accounts_block(nats_accounts.services_account(users, passwords)), nl=False)

@@ -8,8 +8,8 @@ import time
 from sandfleet.kube import Json, Kube
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
+from sandfleet.resources.keys.revocation import EVERY_NAMESPACE, Revocations
 from sandfleet.resources.names import SANDBOX_OWNERS, SANDBOXES
-from sandfleet.resources.revocation import EVERY_NAMESPACE, Revocations
 
 # For a new tenant or key, where neither it nor the default policy has a limit.
 FALLBACK_MAX_SANDBOXES = 100

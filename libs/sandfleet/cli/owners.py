@@ -19,10 +19,10 @@ from sandfleet.kube import Json, Kube
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import check_owner
-from sandfleet.resources.api_keys import read_keys, remove_keys
-from sandfleet.resources.generated import NATS_TENANTS, TENANTS_FILE, Values, new_password
+from sandfleet.resources.keys.api_keys import read_keys, remove_keys
+from sandfleet.resources.keys.generated import NATS_TENANTS, TENANTS_FILE, Values, new_password
 from sandfleet.resources.names import SYSTEM_NAMESPACE
-from sandfleet.runtime.accounts import TENANT_PREFIX
+from sandfleet.runtime.nats_accounts import TENANT_PREFIX
 
 ACCEPT_SECONDS = 120
 SERVE_SECONDS = 10

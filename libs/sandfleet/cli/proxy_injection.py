@@ -7,7 +7,7 @@ from typing import Any
 
 from sandfleet.kube import Json
 from sandfleet.kube.yaml_reading import is_true
-from sandfleet.resources.slices import PROXY_LABEL
+from sandfleet.resources.sharding.slices import PROXY_LABEL
 
 NAME = "shard-proxy"
 COMMAND = ("python3", "-m", "sandfleet.shard_proxy")

@@ -13,7 +13,7 @@ from sandfleet.kube import Json
 from sandfleet.messages import replies, requests, streams, subjects
 from sandfleet.messages.base import Model
 from sandfleet.messages.verbs import ADMIN_VERBS, VERBS, subject_of
-from sandfleet.resources.crds import definitions
+from sandfleet.resources.installation.crds import definitions
 
 # Name, subject, body, and whether Sandfleet sends or receives it.
 STREAMS: tuple[tuple[str, str, type[Model], str], ...] = (

@@ -15,8 +15,8 @@ from sandfleet.kube.resource import DEPLOYMENTS, PODS
 from sandfleet.messages.base import format_precise_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
-from sandfleet.resources.generated import SIGNING_KEYS, change_secret, new_signing_key, read_secret
-from sandfleet.resources.members import SANDBOXES_LABEL
+from sandfleet.resources.fleet.members import SANDBOXES_LABEL
+from sandfleet.resources.keys.generated import SIGNING_KEYS, change_secret, new_signing_key, read_secret
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 
 ROLLOUT_SECONDS = 600

@@ -11,8 +11,8 @@ from sandfleet.kube.errors import NotFound
 from sandfleet.kube.resource import PODS
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
-from sandfleet.resources.generated import NATS_TENANTS, TENANTS_FILE, Values, change_secret, read_secret
-from sandfleet.runtime.accounts import TENANT_PREFIX, tenants_file
+from sandfleet.resources.keys.generated import NATS_TENANTS, TENANTS_FILE, Values, change_secret, read_secret
+from sandfleet.runtime.nats_accounts import TENANT_PREFIX, tenants_file
 
 # A Secret holds 1 MiB.
 MAX_TENANTS = 500

@@ -18,16 +18,16 @@ from sandfleet.kube.resource import (
     STORAGE_CLASSES,
 )
 from sandfleet.resources import registration
-from sandfleet.resources.accounts import account_name
-from sandfleet.resources.cluster_models import parse_resource_list
 from sandfleet.resources.conditions import is_true
-from sandfleet.resources.generated import NATS_TENANTS, TENANTS_FILE, change_secret
-from sandfleet.resources.install import InstallError, install_crds
+from sandfleet.resources.fleet.offloading import node_name
+from sandfleet.resources.installation.install import InstallError, install_crds
+from sandfleet.resources.installation.removal_policy import removal_policy_objects
+from sandfleet.resources.installation.secret_policy import policy_objects
+from sandfleet.resources.keys.generated import NATS_TENANTS, TENANTS_FILE, change_secret
+from sandfleet.resources.keys.secret_access import secrets_role_name
+from sandfleet.resources.keys.service_accounts import account_name
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
-from sandfleet.resources.offloading import node_name
-from sandfleet.resources.removal_policy import removal_policy_objects
-from sandfleet.resources.secret_access import secrets_role_name
-from sandfleet.resources.secret_policy import policy_objects
+from sandfleet.resources.schemas.cluster_models import parse_resource_list
 from sandfleet.runtime.service import Service
 
 RBAC_GROUP = "rbac.authorization.k8s.io"

@@ -11,8 +11,8 @@ from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.nats_server import ADMIN_USER
 from sandfleet.devstack.services import SEARCH, search_address, search_certificate, search_key
 from sandfleet.devstack.state import HUB, State, write_private
-from sandfleet.resources.accounts import account_user
 from sandfleet.resources.certificates import new_key, pem_of, self_signed
+from sandfleet.resources.keys.service_accounts import account_user
 
 SEARCH_PATH = "/apis/clusterpedia.io/v1beta1/resources"
 

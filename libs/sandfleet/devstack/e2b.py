@@ -12,7 +12,7 @@ from sandfleet.devstack.programs import Progress
 from sandfleet.devstack.services import e2b_api_address, gateway_address, preview_domain
 from sandfleet.devstack.state import State
 from sandfleet.kube import Json, Kube
-from sandfleet.resources.api_keys import ApiKey, new_key, store_key
+from sandfleet.resources.keys.api_keys import ApiKey, new_key, store_key
 from sandfleet.resources.names import SANDBOX_SETS, SYSTEM_NAMESPACE
 
 INTERPRETER_POOL = "code-interpreter-v1"

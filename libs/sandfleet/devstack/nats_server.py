@@ -33,9 +33,9 @@ def nats_config(
     With `store_key`, the streams' files are encrypted.
     With `tenants`, it includes their file, which must be beside it.
     """
-    from sandfleet.runtime import accounts  # Late, so that the guard starts quickly.
+    from sandfleet.runtime import nats_accounts  # Late, so that the guard starts quickly.
 
-    account = accounts.services_account(services, passwords)
+    account = nats_accounts.services_account(services, passwords)
     encryption = {"cipher": "aes", "key": store_key} if store_key else {}
     config = {
         "listen": listen,
@@ -43,13 +43,13 @@ def nats_config(
         "jetstream": {"store_dir": store_dir, "max_file_store": MAX_STORE_BYTES, **encryption},
     }
     if not tenants:
-        return accounts.as_config(config | {"authorization": {"users": account["users"]}})
-    settings = "".join(f"{name}: {accounts.as_config(value)}" for name, value in config.items())
-    return settings + accounts.accounts_block(account)
+        return nats_accounts.as_config(config | {"authorization": {"users": account["users"]}})
+    settings = "".join(f"{name}: {nats_accounts.as_config(value)}" for name, value in config.items())
+    return settings + nats_accounts.accounts_block(account)
 
 
 def tenants_path(directory: Path) -> Path:
-    from sandfleet.resources.generated import TENANTS_FILE
+    from sandfleet.resources.keys.generated import TENANTS_FILE
 
     return directory / "config" / TENANTS_FILE
 

@@ -19,10 +19,10 @@ from sandfleet.kube import HUB, CredentialsError, Kube
 from sandfleet.kube.clock import HUB_CLOCK
 from sandfleet.messages import subjects
 from sandfleet.runtime import event_loop
-from sandfleet.runtime.health import StartError, serving_health
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service, Sidecar
 from sandfleet.runtime.settings import KubeSettings, Settings
+from sandfleet.runtime.telemetry.health import StartError, serving_health
 
 log = structlog.get_logger()
 

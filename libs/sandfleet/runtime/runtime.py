@@ -12,17 +12,17 @@ from sandfleet.bus import Bus, BusError, StreamSpec
 from sandfleet.bus.streams import ensure_stream, keep_limits, stream_info
 from sandfleet.kube import HUB, Json, Key, Kube, Resource, Unavailable
 from sandfleet.messages.internal import ServiceStatus
-from sandfleet.resources.offloading import source_by_name
-from sandfleet.resources.signing import Keyring
-from sandfleet.runtime.cache import Cache
-from sandfleet.runtime.events import Events
-from sandfleet.runtime.lanes import Lanes
-from sandfleet.runtime.membership import Membership
-from sandfleet.runtime.reconciler import Reconcile, Reconciler
-from sandfleet.runtime.retries import Retries
+from sandfleet.resources.fleet.offloading import source_by_name
+from sandfleet.resources.keys.signing import Keyring
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.caching.store import T
+from sandfleet.runtime.controller.reconciler import Reconcile, Reconciler
+from sandfleet.runtime.controller.retries import Retries
+from sandfleet.runtime.controller.worker_groups import Lanes
+from sandfleet.runtime.election.shard_replica import Membership
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.settings import KubeSettings, Settings
-from sandfleet.runtime.store import T
+from sandfleet.runtime.telemetry.event_stream import Events
 
 RETRY_SECONDS = 0.25
 STREAM_CHECK_SECONDS = 2

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from sandfleet.kube import Json, Resource
 from sandfleet.kube.resource import CLUSTER_ROLES, CONFIG_MAPS, LEASES, ROLE_BINDINGS, ROLES, SECRETS
 from sandfleet.messages import shards, subjects
-from sandfleet.resources.ledger import NAME as LEDGER_NAME
+from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE, secrets_role_name
 from sandfleet.resources.names import PEDIA_CLUSTERS
-from sandfleet.resources.secret_access import MEMBER_SECRETS_ROLE, secrets_role_name
+from sandfleet.resources.sharding.ledger import NAME as LEDGER_NAME
 
 if TYPE_CHECKING:
     from sandfleet.runtime.settings import Settings

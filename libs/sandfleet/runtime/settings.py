@@ -9,8 +9,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, SecretStr, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.names import SHARDING_NAME_PATTERN, SYSTEM_NAMESPACE
-from sandfleet.resources.signing import Keyring
 
 _NAMESPACE = r"\s*[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\s*"
 

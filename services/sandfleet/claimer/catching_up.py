@@ -13,7 +13,7 @@ from sandfleet.claimer.hosts import Hosts
 from sandfleet.claimer.locks import Claimable
 from sandfleet.kube import KubeError, Unavailable
 from sandfleet.resources.names import CLAIM_LABEL, OWNER_LABEL
-from sandfleet.runtime.cache import Cache
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.tasks import for_each
 
 

@@ -21,8 +21,8 @@ from sandfleet.messages.requests import (
     ResumeRequest,
     UpdateRequest,
 )
-from sandfleet.resources.readiness import why_not_ready
-from sandfleet.resources.sandbox import PAUSED, POD_REFUSED, START_FAILED, VOLUME_LOST
+from sandfleet.resources.sandboxes.readiness import why_not_ready
+from sandfleet.resources.sandboxes.sandbox import PAUSED, POD_REFUSED, START_FAILED, VOLUME_LOST
 from sandfleet.runtime.tasks import wait_for_event
 
 WRITE_ATTEMPTS = 10

@@ -18,7 +18,7 @@ from sandfleet.claimer.terms import Order, Terms, terms_of
 from sandfleet.kube import HUB, KubeError, clock
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult, Step
-from sandfleet.resources.pool import Pool
+from sandfleet.resources.sandboxes.pool import Pool
 
 RETRY_SECONDS = 0.25
 

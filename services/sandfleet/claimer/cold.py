@@ -11,8 +11,8 @@ from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import Conflict, Forbidden, Key, KubeError, NotFound, Rejected, clock
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
-from sandfleet.resources.pool import Pool
-from sandfleet.resources.templates import InvalidSpec, images_of, sandbox_from, with_image
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.sandboxes.templates import InvalidSpec, images_of, sandbox_from, with_image
 from sandfleet.runtime.runtime import Runtime
 
 CREATES_AT_ONCE = 8

@@ -4,7 +4,7 @@ from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.records import Record
 from sandfleet.messages.base import moment
 from sandfleet.messages.replies import ClaimResult, Explanation, Step
-from sandfleet.resources.readiness import why_not_ready
+from sandfleet.resources.sandboxes.readiness import why_not_ready
 
 _DOING: dict[str, str] = {
     Step.WAITING_FOR_STOCK: "waits for a warm sandbox",

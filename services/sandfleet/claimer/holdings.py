@@ -22,13 +22,13 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import SandboxInfo, State
 from sandfleet.resources import names
-from sandfleet.resources.features import agent_of
-from sandfleet.resources.revocation import CLOSED
-from sandfleet.resources.sandbox import as_ended
-from sandfleet.resources.signing import Keyring
-from sandfleet.resources.templates import containers_of
-from sandfleet.runtime.endings import doubt_ending
+from sandfleet.resources.keys.revocation import CLOSED
+from sandfleet.resources.keys.signing import Keyring
+from sandfleet.resources.sandboxes.features import agent_of
+from sandfleet.resources.sandboxes.sandbox import as_ended
+from sandfleet.resources.sandboxes.templates import containers_of
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.sandboxes.endings import doubt_ending
 
 LOOK_FOR_SECONDS = 10
 

@@ -12,9 +12,9 @@ from sandfleet.kube import HUB
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.requests import ClaimRequest
-from sandfleet.resources.members import Member
-from sandfleet.runtime.cache import Cache
-from sandfleet.runtime.members import serve_hosts
+from sandfleet.resources.fleet.members import Member
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.clusters.connections import serve_hosts
 from sandfleet.runtime.runtime import Runtime
 
 PROBE_SECONDS = 1

@@ -8,7 +8,7 @@ from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.records import ClaimKey
 from sandfleet.kube import HUB, Key, clock
-from sandfleet.runtime.endings import note_ending, presume_ending
+from sandfleet.runtime.sandboxes.endings import note_ending, presume_ending
 
 WORKERS = 4
 # By then nearly every record is settled, so one read is enough.

@@ -15,7 +15,7 @@ from sandfleet.messages.base import format_precise_time, format_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import DEFAULT_LIFETIME_SECONDS, PAUSED_RETENTION_SECONDS
 from sandfleet.resources import names
-from sandfleet.resources.sandbox import ON_PAUSE, ON_RESUME
+from sandfleet.resources.sandboxes.sandbox import ON_PAUSE, ON_RESUME
 
 # A run with less than this left would end about as soon as its Pod has started.
 SHORTEST_RUN_SECONDS = 60

@@ -9,8 +9,8 @@ from sandfleet.kube import Json
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import Size
 from sandfleet.resources import names
-from sandfleet.resources.sandbox import Sandbox
-from sandfleet.resources.signing import Keyring, Lock
+from sandfleet.resources.keys.signing import Keyring, Lock
+from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,9 @@ from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import Key
 from sandfleet.kube.resource import NODES
-from sandfleet.resources.nodes import Node, why_leaving
-from sandfleet.resources.sandbox import Sandbox
-from sandfleet.runtime.cache import Cache
+from sandfleet.resources.sandboxes.nodes import Node, why_leaving
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.runtime import Runtime
 
 

@@ -5,7 +5,7 @@ from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import HUB
 from sandfleet.resources import names
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.revocation import Revocations
+from sandfleet.resources.keys.revocation import Revocations
 from sandfleet.runtime.runtime import Runtime
 
 

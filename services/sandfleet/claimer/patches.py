@@ -9,7 +9,7 @@ from sandfleet.kube import Json
 from sandfleet.messages.base import format_precise_time, format_time
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
 from sandfleet.resources import names
-from sandfleet.resources.templates import images_of, with_image
+from sandfleet.resources.sandboxes.templates import images_of, with_image
 
 # If its claim is never finished, a sandbox shuts itself down this long after the claim's deadline.
 LINGER_SECONDS = 30

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from sandfleet.kube import Json
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.resources.revocation import Revocations
+from sandfleet.resources.keys.revocation import Revocations
 
 
 @dataclass(frozen=True, slots=True)

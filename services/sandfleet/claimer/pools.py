@@ -16,17 +16,17 @@ from sandfleet.kube import HUB, Key
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PoolInfo, State
 from sandfleet.resources import conditions, names
-from sandfleet.resources.features import agent_of, features_of
-from sandfleet.resources.last_good import (
+from sandfleet.resources.sandboxes.features import agent_of, features_of
+from sandfleet.resources.sandboxes.last_good import (
     INVALID_MEMBERS,
     INVALID_SPEC,
     ROLLOUT_STUCK,
     TEMPLATE_NOT_FOUND,
     last_good,
 )
-from sandfleet.resources.pool import Pool
-from sandfleet.resources.sandbox import Sandbox
-from sandfleet.resources.templates import InvalidSpec, Template, fetch_template, images_of
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.resources.sandboxes.templates import InvalidSpec, Template, fetch_template, images_of
 from sandfleet.runtime.runtime import Runtime
 
 LOOKUPS_AT_ONCE = 4

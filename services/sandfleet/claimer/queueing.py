@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from sandfleet.claimer.stock import Stock, Ticket
-from sandfleet.resources.sandbox import Sandbox
+from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 Place = tuple[Stock, str]
 """A cluster's stock, and the id of the pool there."""

@@ -3,8 +3,8 @@
 import re
 
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.resources.readiness import why_not_ready
-from sandfleet.resources.sandbox import Sandbox
+from sandfleet.resources.sandboxes.readiness import why_not_ready
+from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 
 def names_another_image(message: str, image: str) -> bool:

@@ -16,7 +16,8 @@ from sandfleet.claimer.unstored import RELEASES_CONFIG_MAP
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NODES, SECRETS, VOLUMES
 from sandfleet.messages import subjects
-from sandfleet.resources import agent_keys
+from sandfleet.resources.keys import agent_keys
+from sandfleet.resources.keys.secret_access import VOLUME_SECRETS_ROLE
 from sandfleet.resources.names import (
     SANDBOX_CLAIMS,
     SANDBOX_OWNERS,
@@ -24,9 +25,8 @@ from sandfleet.resources.names import (
     SANDBOX_TEMPLATES,
     SANDBOXES,
 )
-from sandfleet.resources.secret_access import VOLUME_SECRETS_ROLE
-from sandfleet.runtime import endings, serving
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.sandboxes import availability, endings
 from sandfleet.runtime.service import Rule, Service, keeping_role, owning, reading
 
 
@@ -62,7 +62,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     runtime.spawn(SandboxClaims(parts, running, releases).recorder.run())
     runtime.spawn(Api(parts, intake).run())
     runtime.spawn(
-        serving.report_serving(runtime, lambda: parts.hosts.reachable() if runtime.loaded(HUB) else ())
+        availability.report_serving(runtime, lambda: parts.hosts.reachable() if runtime.loaded(HUB) else ())
     )
     await intake.run()
 
@@ -102,7 +102,7 @@ SERVICE = Service(
         ),
         subjects.ENDED,
         f"{subjects.E2B_REPLICAS}.*",
-        serving.SUBJECT,
+        availability.SUBJECT,
         *endings.PUBLISHES,
         *history.PUBLISHES,
         # To count and trim the events of an owner that is over its share.

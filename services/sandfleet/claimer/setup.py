@@ -17,8 +17,8 @@ from sandfleet.envd.caller import AgentUnavailable
 from sandfleet.kube import KubeError, clock
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import State, Step
-from sandfleet.resources.readiness import why_not_ready
-from sandfleet.resources.sandbox import START_FAILED
+from sandfleet.resources.sandboxes.readiness import why_not_ready
+from sandfleet.resources.sandboxes.sandbox import START_FAILED
 
 # The first failure may be the sandbox's fault. A second is taken for the request's.
 MAX_SANDBOXES_SPENT = 2

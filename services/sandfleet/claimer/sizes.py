@@ -5,7 +5,7 @@ from contextlib import suppress
 from sandfleet.kube import Json
 from sandfleet.messages.replies import Size
 from sandfleet.resources.quantities import thousandths
-from sandfleet.resources.templates import agent_container
+from sandfleet.resources.sandboxes.templates import agent_container
 
 MAX_BYTES = 2**62
 

@@ -9,7 +9,7 @@ from itertools import islice, takewhile
 
 from sandfleet.kube import clock
 from sandfleet.messages.replies import State
-from sandfleet.resources.sandbox import Sandbox
+from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 # Picking at random among the oldest keeps several claimers from all reaching for the same one.
 CANDIDATES = 100

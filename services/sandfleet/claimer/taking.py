@@ -19,9 +19,9 @@ from sandfleet.claimer.terms import Terms
 from sandfleet.kube import Forbidden, Key, Rejected, clock
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Step
-from sandfleet.resources.pool import Pool
-from sandfleet.resources.sandbox import Sandbox
-from sandfleet.resources.templates import member_name
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.resources.sandboxes.templates import member_name
 
 # Stock that is there may still be taken this long after the deadline, so the shortest timeout gets its try.
 LAST_CHANCE_SECONDS = 5

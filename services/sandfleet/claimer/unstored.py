@@ -17,8 +17,8 @@ from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import HUB, Conflict, Json, KubeError, NotFound
 from sandfleet.kube.resource import CONFIG_MAPS
 from sandfleet.messages.replies import SandboxInfo
-from sandfleet.runtime.endings import find_ending, note_ending
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.sandboxes.endings import find_ending, note_ending
 
 # With its disk full, NATS does not answer a write at all.
 WRITE_SECONDS = 2

@@ -1,8 +1,8 @@
 """Keeps a member served, by finalizers, for as long as the hub has workloads there."""
 
 from sandfleet.kube import Json, Kube, KubeError
-from sandfleet.resources.members import ABANDON_ANNOTATION, WORKLOAD_FINALIZERS, Member
-from sandfleet.resources.workloads import count_workloads, in_words
+from sandfleet.resources.fleet.members import ABANDON_ANNOTATION, WORKLOAD_FINALIZERS, Member
+from sandfleet.resources.fleet.workloads import count_workloads, in_words
 
 RECHECK_SECONDS = 1
 

@@ -17,14 +17,14 @@ from sandfleet.inventory.model import InventoryError
 from sandfleet.kube import HUB, CredentialsError, Forbidden, Json, Key, KubeError
 from sandfleet.kube.inline import Connection
 from sandfleet.messages.labels import is_subdomain
-from sandfleet.resources.cluster_models import parse_resource_list
-from sandfleet.resources.connections import name_problem, read_connection, secret_names
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.members import Member, is_removed
+from sandfleet.resources.fleet.connections import name_problem, read_connection, secret_names
+from sandfleet.resources.fleet.members import Member, is_removed
+from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE, NamedSecrets
 from sandfleet.resources.names import CLUSTER_FINALIZER, PEDIA_CLUSTERS, SYNC_RESOURCES
-from sandfleet.resources.secret_access import MEMBER_SECRETS_ROLE, NamedSecrets
-from sandfleet.runtime.cluster_shards import RECHECK_SECONDS, ClusterShards
-from sandfleet.runtime.reconciler import NotYet
+from sandfleet.resources.schemas.cluster_models import parse_resource_list
+from sandfleet.runtime.clusters.sharding import RECHECK_SECONDS, ClusterShards
+from sandfleet.runtime.controller.reconciler import NotYet
 from sandfleet.runtime.runtime import Runtime
 
 if TYPE_CHECKING:

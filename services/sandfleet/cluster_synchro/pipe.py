@@ -14,8 +14,8 @@ from sandfleet.cluster_synchro import metrics
 from sandfleet.cluster_synchro.backlog import Backlog
 from sandfleet.inventory.model import InventoryError, ResourceType
 from sandfleet.messages.internal import WatchReport
+from sandfleet.runtime.caching.watch_client import HEARTBEAT_SECONDS, MAX_QUIET_SECONDS, Watch
 from sandfleet.runtime.tasks import race
-from sandfleet.runtime.watching import HEARTBEAT_SECONDS, MAX_QUIET_SECONDS, Watch
 
 if TYPE_CHECKING:
     from sandfleet.inventory.store import SourceWriter

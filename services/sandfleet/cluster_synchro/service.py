@@ -9,12 +9,12 @@ from sandfleet.cluster_synchro.settings import SynchroSettings
 from sandfleet.inventory.model import InventoryError
 from sandfleet.kube.resource import CRDS
 from sandfleet.messages import subjects
+from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYNC_RESOURCES
-from sandfleet.resources.secret_access import MEMBER_SECRETS_ROLE
-from sandfleet.runtime.health import StartError
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service, keeping_role, reading
 from sandfleet.runtime.tasks import race
+from sandfleet.runtime.telemetry.health import StartError
 
 if TYPE_CHECKING:
     from sandfleet.inventory.store import Inventory

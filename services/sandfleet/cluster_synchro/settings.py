@@ -1,6 +1,6 @@
 from pydantic import Field, SecretStr, field_validator
 
-from sandfleet.resources.cluster_models import parse_resource_list
+from sandfleet.resources.schemas.cluster_models import parse_resource_list
 from sandfleet.runtime.settings import ClusterShardSettings
 
 

@@ -11,7 +11,7 @@ from sandfleet.kube import Json, Resource
 from sandfleet.messages.base import format_time
 from sandfleet.resources import conditions
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.members import ABANDON_ANNOTATION
+from sandfleet.resources.fleet.members import ABANDON_ANNOTATION
 
 LAG_STEP_SECONDS = 5
 MAX_UNMET = 100

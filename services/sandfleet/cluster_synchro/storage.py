@@ -12,8 +12,8 @@ from sandfleet.inventory.model import ClusterRecord, InventoryError, ResourceTyp
 from sandfleet.kube import HUB, Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
+from sandfleet.runtime.caching.watch_client import PURGE_SECONDS, Watch
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.watching import PURGE_SECONDS, Watch
 
 if TYPE_CHECKING:
     from sandfleet.inventory.store import Inventory, SourceWriter

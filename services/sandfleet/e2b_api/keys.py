@@ -6,7 +6,7 @@ import time
 
 from sandfleet.e2b_api.errors import ApiError
 from sandfleet.kube import Kube, KubeError
-from sandfleet.resources.api_keys import CACHED_SECONDS, ApiKey, hash_of, read_keys
+from sandfleet.resources.keys.api_keys import CACHED_SECONDS, ApiKey, hash_of, read_keys
 
 RECHECK_SECONDS = 2
 

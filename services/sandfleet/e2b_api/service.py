@@ -9,12 +9,12 @@ from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
-from sandfleet.resources.api_keys import API_KEYS
-from sandfleet.runtime import serving
-from sandfleet.runtime.health import listening
-from sandfleet.runtime.http import public_runner
+from sandfleet.resources.keys.api_keys import API_KEYS
+from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.sandboxes import availability
 from sandfleet.runtime.service import Rule, Service
+from sandfleet.runtime.telemetry.health import listening
 
 DRAIN_SECONDS = 5
 VERBS = ("get", "list", "explain", "release", "extend", "pause", "resume")
@@ -34,7 +34,7 @@ async def run(runtime: Runtime[E2bApiSettings]) -> None:
         stack.push_async_callback(http.close)
         stack.push_async_callback(api.wait_for_withdrawals)
         await stack.enter_async_context(listening(runner, runtime.settings.listen, "the E2B API"))
-        await serving.report_serving(runtime, lambda: [HUB])
+        await availability.report_serving(runtime, lambda: [HUB])
 
 
 SERVICE = Service(
@@ -44,7 +44,7 @@ SERVICE = Service(
     run=run,
     system_rights=(Rule(SECRETS, ("get",), names=(API_KEYS,)),),
     publishes=(
-        serving.SUBJECT,
+        availability.SUBJECT,
         f"{subjects.SUBMIT}.*",
         f"{subjects.RELEASE}.*",
         *(f"{subjects.API}.{verb}.*" for verb in VERBS),

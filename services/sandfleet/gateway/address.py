@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
 from sandfleet.envd.pod import AGENT_PORT
 from sandfleet.messages.labels import quoted
-from sandfleet.resources.signing import sandbox_named_by
+from sandfleet.resources.keys.signing import sandbox_named_by
 
 ID_HEADER = "E2b-Sandbox-Id"
 PORT_HEADER = "E2b-Sandbox-Port"

@@ -16,8 +16,8 @@ from sandfleet.envd.signed_urls import SignedUrl
 from sandfleet.gateway.address import Address, Refusal
 from sandfleet.gateway.routes import ROUTE_WAIT_SECONDS, Routes
 from sandfleet.messages.replies import State
-from sandfleet.resources.revocation import CLOSED
-from sandfleet.resources.signing import Keyring
+from sandfleet.resources.keys.revocation import CLOSED
+from sandfleet.resources.keys.signing import Keyring
 
 MAX_SEARCHES = 256
 SANDBOXES_PER_TURN = 200

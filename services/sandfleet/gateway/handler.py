@@ -19,7 +19,7 @@ from sandfleet.gateway.routes import ROUTE_WAIT_SECONDS, Routes
 from sandfleet.kube import HUB
 from sandfleet.messages.internal import Route
 from sandfleet.messages.replies import State
-from sandfleet.resources.signing import Keyring
+from sandfleet.resources.keys.signing import Keyring
 from sandfleet.runtime import settings
 
 REDIAL_SECONDS = 0.1

@@ -14,8 +14,8 @@ from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
 from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, Address, Refusal
 from sandfleet.gateway.dialing import CheckingConnector, dialing
 from sandfleet.messages.internal import Route
-from sandfleet.runtime.http import MAX_HEADER_BYTES
-from sandfleet.runtime.relaying import PER_CONNECTION, end_to_end, header_names, unsendable
+from sandfleet.runtime.http.hardening import MAX_HEADER_BYTES
+from sandfleet.runtime.http.proxying import PER_CONNECTION, end_to_end, header_names, unsendable
 
 MAX_WEBSOCKET_MESSAGE_BYTES = 16 << 20
 CONNECT_SECONDS = 2

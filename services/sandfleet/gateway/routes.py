@@ -14,8 +14,8 @@ from sandfleet.messages import subjects
 from sandfleet.messages.internal import ROUTES_COMPLETE, Route
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import State
-from sandfleet.resources.offloading import source_by_name
-from sandfleet.resources.slices import Slice
+from sandfleet.resources.fleet.offloading import source_by_name
+from sandfleet.resources.sharding.slices import Slice
 from sandfleet.runtime.tasks import wait_for_event
 
 ROUTE_WAIT_SECONDS = 2

@@ -11,10 +11,10 @@ from sandfleet.gateway.handler import GatewaySettings, Handler
 from sandfleet.gateway.relay import Relay
 from sandfleet.gateway.routes import Routes
 from sandfleet.messages import subjects
-from sandfleet.runtime.health import listening
-from sandfleet.runtime.http import public_runner
+from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.runtime import RETRY_SECONDS, Runtime
 from sandfleet.runtime.service import Service, reading
+from sandfleet.runtime.telemetry.health import listening
 
 DRAIN_SECONDS = 5
 

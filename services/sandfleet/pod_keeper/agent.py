@@ -2,7 +2,7 @@
 
 from sandfleet.envd import pod
 from sandfleet.kube import Json
-from sandfleet.resources.templates import Template, agent_container
+from sandfleet.resources.sandboxes.templates import Template, agent_container
 
 
 def containers_with_agent(template: Template, public_keys: str) -> list[Json]:

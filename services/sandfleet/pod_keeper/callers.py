@@ -8,8 +8,8 @@ import structlog
 
 from sandfleet.kube import Kube, KubeError
 from sandfleet.kube.resource import PODS
+from sandfleet.resources.fleet.workloads import UNFINISHED
 from sandfleet.resources.names import pods_of
-from sandfleet.resources.workloads import UNFINISHED
 
 CALLERS = ("claimer", "gateway")
 REFRESH_SECONDS = 2

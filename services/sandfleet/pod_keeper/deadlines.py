@@ -16,12 +16,12 @@ from sandfleet.pod_keeper.outages import Outages, postponements
 from sandfleet.pod_keeper.pauses import back_to_paused
 from sandfleet.pod_keeper.status import KeptSandbox
 from sandfleet.resources import names
-from sandfleet.resources.readiness import why_not_ready
-from sandfleet.resources.sandbox import NOT_STARTED
-from sandfleet.runtime import serving
-from sandfleet.runtime.cache import Cache
-from sandfleet.runtime.endings import note_ending
-from sandfleet.runtime.reconciler import earliest
+from sandfleet.resources.sandboxes.readiness import why_not_ready
+from sandfleet.resources.sandboxes.sandbox import NOT_STARTED
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.controller.reconciler import earliest
+from sandfleet.runtime.sandboxes import availability
+from sandfleet.runtime.sandboxes.endings import note_ending
 
 # A rule that refuses every write to a Sandbox must not keep it for ever.
 MAX_REFUSAL_SECONDS = 24 * 3600
@@ -70,12 +70,12 @@ class Deadlines:
 
     async def follow_reports(self, enqueue: Callable[[Key], None]) -> NoReturn:
         async def receive(message: Msg) -> None:
-            self._outages.note(serving.Serving.model_validate_json(message.data))
+            self._outages.note(availability.Serving.model_validate_json(message.data))
             await self._bus.tell(message.reply, b"")
             while self._overdue:
                 enqueue(self._overdue.pop())
 
-        async with self._bus.subscription(serving.SUBJECT, receive):
+        async with self._bus.subscription(availability.SUBJECT, receive):
             while True:
                 await asyncio.Future()
 

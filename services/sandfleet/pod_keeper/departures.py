@@ -5,9 +5,9 @@ from collections.abc import Callable
 from sandfleet.kube import Key
 from sandfleet.kube.resource import NODES
 from sandfleet.pod_keeper.pods import Pod
-from sandfleet.resources.nodes import Node, why_leaving
-from sandfleet.resources.sandbox import Sandbox
-from sandfleet.runtime.cache import Cache
+from sandfleet.resources.sandboxes.nodes import Node, why_leaving
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import KubeSettings
 

@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError
 from sandfleet.kube import Json
 from sandfleet.messages.base import Model
 from sandfleet.resources import names
-from sandfleet.resources.templates import containers_of, digest
+from sandfleet.resources.sandboxes.templates import containers_of, digest
 
 
 class Replaced(Model):

@@ -7,9 +7,9 @@ a postStart hook starts the agent beside it.
 from sandfleet.envd import pod
 from sandfleet.kube import Json
 from sandfleet.pod_keeper.errors import Blocked
-from sandfleet.resources.models import AGENT_RUNTIME
-from sandfleet.resources.sandbox import POD_CREATE_FAILED
-from sandfleet.resources.templates import agent_container
+from sandfleet.resources.sandboxes.sandbox import POD_CREATE_FAILED
+from sandfleet.resources.sandboxes.templates import agent_container
+from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
 
 COPY_DIRECTORY = "/mnt/agent"
 COPYING_USER = 65532

@@ -29,8 +29,8 @@ from sandfleet.pod_keeper.status import (
 )
 from sandfleet.pod_keeper.volumes import ensure_claims
 from sandfleet.resources import names
-from sandfleet.resources.agent_keys import AgentKeys
-from sandfleet.resources.sandbox import (
+from sandfleet.resources.keys.agent_keys import AgentKeys
+from sandfleet.resources.sandboxes.sandbox import (
     ON_RESUME,
     PAUSED,
     POD_CREATE_FAILED,
@@ -38,7 +38,7 @@ from sandfleet.resources.sandbox import (
     START_FAILED,
     VOLUME_LOST,
 )
-from sandfleet.resources.templates import InvalidSpec, MissingTemplate, fetch_template
+from sandfleet.resources.sandboxes.templates import InvalidSpec, MissingTemplate, fetch_template
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import race
 

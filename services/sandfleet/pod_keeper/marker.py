@@ -12,7 +12,7 @@ from sandfleet.kube.resource import PODS
 from sandfleet.pod_keeper.marks import missing_marks
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.pod_keeper.status import KeptSandbox
-from sandfleet.runtime.cache import Cache
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import KubeSettings
 

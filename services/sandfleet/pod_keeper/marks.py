@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from sandfleet.kube import Json
 from sandfleet.resources import names
-from sandfleet.resources.sandbox import Sandbox
+from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 # As Cluster Autoscaler and Karpenter read it. Warm Pods have it too: a claim writes only to the Sandbox, so
 # a mark that waited for the claim would come after the hand-over.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.pod_keeper.status import AT_REST, PAUSE_REFUSED, UPDATING, Observation
-from sandfleet.resources.sandbox import NOTHING_TO_KEEP, PAUSED, Sandbox, end_reason_for
+from sandfleet.resources.sandboxes.sandbox import NOTHING_TO_KEEP, PAUSED, Sandbox, end_reason_for
 
 
 class News(NamedTuple):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from sandfleet.kube import HUB
 from sandfleet.messages.base import format_time
 from sandfleet.messages.subjects import E2B_CLAIM_PREFIX
-from sandfleet.resources.sandbox import Sandbox
-from sandfleet.runtime.serving import Serving
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.runtime.sandboxes.availability import Serving
 
 CLAIMER = "claimer"
 E2B_API = "e2b-api"

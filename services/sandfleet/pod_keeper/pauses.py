@@ -5,8 +5,8 @@ import re
 from sandfleet.kube import Json, Kube, KubeError
 from sandfleet.pod_keeper.status import KeptSandbox
 from sandfleet.resources import conditions, names
-from sandfleet.resources.sandbox import ON_PAUSE, ON_RESUME
-from sandfleet.resources.templates import InvalidSpec, fetch_template
+from sandfleet.resources.sandboxes.sandbox import ON_PAUSE, ON_RESUME
+from sandfleet.resources.sandboxes.templates import InvalidSpec, fetch_template
 
 _QUOTA = re.compile(r"(exceeded|failed|insufficient|unknown for) quota")
 

@@ -13,8 +13,8 @@ from sandfleet.pod_keeper.marks import Marks, missing_marks
 from sandfleet.pod_keeper.trouble import trouble_of
 from sandfleet.pod_keeper.volumes import pod_volumes
 from sandfleet.resources import conditions, names
-from sandfleet.resources.sandbox import Sandbox, controlled_by, controller_uid
-from sandfleet.resources.templates import Template
+from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by, controller_uid
+from sandfleet.resources.sandboxes.templates import Template
 
 # A shell or `sleep` as process 1 ignores SIGTERM, so each pause and image change would take Kubernetes' 30 s.
 GRACE_SECONDS = 5

@@ -9,11 +9,11 @@ from sandfleet.kube.resource import (
 )
 from sandfleet.pod_keeper import network, resolvers
 from sandfleet.pod_keeper.keeper import PodKeeper, PodKeeperSettings
-from sandfleet.resources import agent_keys
+from sandfleet.resources.keys import agent_keys
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
-from sandfleet.runtime import endings, serving
-from sandfleet.runtime.members import serve_hosts
+from sandfleet.runtime.clusters.connections import serve_hosts
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.sandboxes import availability, endings
 from sandfleet.runtime.service import Rule, Service
 
 
@@ -52,5 +52,5 @@ SERVICE = Service(
         Rule(SECRETS, ("create",)),
     ),
     publishes=endings.PUBLISHES,
-    subscribes=(serving.SUBJECT,),
+    subscribes=(availability.SUBJECT,),
 )

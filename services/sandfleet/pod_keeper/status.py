@@ -9,7 +9,7 @@ from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.pod_keeper.images import digest_without_images
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.resources import conditions, names
-from sandfleet.resources.sandbox import (
+from sandfleet.resources.sandboxes.sandbox import (
     NOTHING_TO_KEEP,
     ON_PAUSE,
     PAUSED,
@@ -17,8 +17,8 @@ from sandfleet.resources.sandbox import (
     Sandbox,
     end_reason_for,
 )
-from sandfleet.resources.templates import containers_of
-from sandfleet.resources.unhonoured import ignored_fields
+from sandfleet.resources.sandboxes.templates import containers_of
+from sandfleet.resources.sandboxes.unhonoured import ignored_fields
 
 NOT_READY = "PodNotReady"
 UPDATING = "InplaceUpdating"

@@ -2,7 +2,7 @@
 
 from sandfleet.kube import Json
 from sandfleet.resources import conditions
-from sandfleet.resources.sandbox import START_FAILED, UNSCHEDULABLE
+from sandfleet.resources.sandboxes.sandbox import START_FAILED, UNSCHEDULABLE
 
 # Every container passes through these, and writing them down would cost a write for each sandbox.
 _ROUTINE_WAITS = ("ContainerCreating", "PodInitializing")

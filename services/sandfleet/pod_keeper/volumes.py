@@ -5,8 +5,8 @@ from sandfleet.kube.resource import VOLUME_CLAIMS
 from sandfleet.messages.labels import without_reserved
 from sandfleet.pod_keeper.errors import Blocked, VolumeLost
 from sandfleet.resources import names
-from sandfleet.resources.sandbox import ON_RESUME, Sandbox, controlled_by, controller_uid
-from sandfleet.resources.templates import Template
+from sandfleet.resources.sandboxes.sandbox import ON_RESUME, Sandbox, controlled_by, controller_uid
+from sandfleet.resources.sandboxes.templates import Template
 
 
 def claim_name(sandbox: Sandbox, volume: Json) -> str:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from sandfleet.messages.replies import State
 from sandfleet.pool_scaler.plan import PoolMembers
-from sandfleet.resources.readiness import why_not_ready
-from sandfleet.resources.sandbox import Sandbox
+from sandfleet.resources.sandboxes.readiness import why_not_ready
+from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 MAX_PAUSE_SECONDS = 300
 # A member that ends later than this had started well, and says nothing against its template.

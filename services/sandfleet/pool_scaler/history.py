@@ -3,7 +3,7 @@
 from sandfleet.pool_scaler.backoff import Backoff
 from sandfleet.pool_scaler.plan import PoolMembers, waits_for_capacity
 from sandfleet.pool_scaler.trust import Trust
-from sandfleet.resources.sandbox import Sandbox
+from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 
 class History:

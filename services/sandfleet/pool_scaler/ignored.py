@@ -15,8 +15,8 @@ from sandfleet.pool_scaler.members import COMPONENT
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.resources import conditions, names
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.unhonoured import ignored_fields
-from sandfleet.runtime.cache import Cache
+from sandfleet.resources.sandboxes.unhonoured import ignored_fields
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.runtime import Runtime
 
 RETRY_SECONDS = 2

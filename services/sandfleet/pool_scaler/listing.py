@@ -3,8 +3,8 @@
 import asyncio
 
 from sandfleet.resources.names import POOL_LABEL
-from sandfleet.resources.sandbox import Sandbox
-from sandfleet.runtime.cache import Cache
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.runtime.caching.cache import Cache
 
 
 class NamespaceListing:

@@ -7,13 +7,13 @@ from typing import TypeVar
 from sandfleet.kube import Conflict, Key, KubeError
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.resources import names
-from sandfleet.resources.pool import Pool
-from sandfleet.resources.sandbox import Sandbox, controlled_by
-from sandfleet.resources.templates import Template, member_name, sandbox_from
-from sandfleet.runtime.cache import Cache
-from sandfleet.runtime.recorder import Recorder, Subject
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by
+from sandfleet.resources.sandboxes.templates import Template, member_name, sandbox_from
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each
+from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
 
 COMPONENT = "sandfleet-pool-scaler"
 WRITES_AT_ONCE = 16

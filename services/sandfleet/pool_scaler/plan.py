@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from sandfleet.kube import Json
 from sandfleet.messages.labels import quoted
 from sandfleet.messages.replies import State
-from sandfleet.resources.sandbox import POD_CREATE_FAILED, UNSCHEDULABLE, Sandbox
-from sandfleet.resources.templates import InvalidSpec
+from sandfleet.resources.sandboxes.sandbox import POD_CREATE_FAILED, UNSCHEDULABLE, Sandbox
+from sandfleet.resources.sandboxes.templates import InvalidSpec
 
 DEFAULT_UPDATE_BUDGET = "20%"
 

@@ -2,7 +2,7 @@
 
 from sandfleet.kube import Json
 from sandfleet.pool_scaler.plan import PoolMembers
-from sandfleet.resources.templates import Template
+from sandfleet.resources.sandboxes.templates import Template
 
 
 def was_edited_at_size_zero(status: Json, members: PoolMembers, revision: str) -> bool:

@@ -18,18 +18,18 @@ from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of, why_halted
 from sandfleet.resources import conditions, names
-from sandfleet.resources.confinement import changes_confinement
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.last_good import (
+from sandfleet.resources.sandboxes.confinement import changes_confinement
+from sandfleet.resources.sandboxes.last_good import (
     INVALID_MEMBERS,
     INVALID_SPEC,
     TEMPLATE_NOT_FOUND,
     keeping,
     last_good,
 )
-from sandfleet.resources.pool import Pool
-from sandfleet.resources.sandbox import Sandbox
-from sandfleet.resources.templates import (
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.resources.sandboxes.templates import (
     InvalidSpec,
     MissingTemplate,
     Template,
@@ -38,7 +38,7 @@ from sandfleet.resources.templates import (
     referenced_name,
     template_of,
 )
-from sandfleet.runtime.reconciler import earliest
+from sandfleet.runtime.controller.reconciler import earliest
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import race
 

@@ -2,7 +2,7 @@ from sandfleet.kube.resource import EVENTS
 from sandfleet.pool_scaler.scaler import PoolScaler
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
-from sandfleet.runtime.members import serve_hosts
+from sandfleet.runtime.clusters.connections import serve_hosts
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
 

@@ -6,10 +6,10 @@ from sandfleet.kube import Json
 from sandfleet.pool_scaler.backoff import Backoff
 from sandfleet.pool_scaler.plan import PoolMembers, waits_for_capacity
 from sandfleet.resources import conditions, names
-from sandfleet.resources.last_good import ROLLOUT_STUCK
-from sandfleet.resources.pool import Pool
-from sandfleet.resources.sandbox import Sandbox
-from sandfleet.resources.templates import Template
+from sandfleet.resources.sandboxes.last_good import ROLLOUT_STUCK
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.resources.sandboxes.templates import Template
 
 FULL = "Full"
 FILLING = "Filling"

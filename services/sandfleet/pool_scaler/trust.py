@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from sandfleet.pool_scaler.backoff import FORGOTTEN_SECONDS, YOUNG_SECONDS
 from sandfleet.pool_scaler.plan import PoolMembers
-from sandfleet.resources.sandbox import START_FAILED, Sandbox
+from sandfleet.resources.sandboxes.sandbox import START_FAILED, Sandbox
 
 CRASH_REASONS = (START_FAILED, "Exited", "OOMKilled")
 

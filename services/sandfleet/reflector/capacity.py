@@ -9,7 +9,7 @@ from sandfleet.kube import Json, Key
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.reflector.origin import origin_of
 from sandfleet.resources import conditions
-from sandfleet.resources.offloading import matches_node_selector
+from sandfleet.resources.fleet.offloading import matches_node_selector
 from sandfleet.resources.quantities import thousandths
 
 ARCH_LABEL = "kubernetes.io/arch"

@@ -12,9 +12,9 @@ from sandfleet.reflector.job import Job, Memory, Refused, Superseded
 from sandfleet.reflector.kinds.base import Kind
 from sandfleet.reflector.node_status import is_unreachable
 from sandfleet.reflector.view import View
-from sandfleet.resources.offloading import NODE_PREFIX
-from sandfleet.runtime.duties import Duty, Needed
-from sandfleet.runtime.reconciler import NotYet
+from sandfleet.resources.fleet.offloading import NODE_PREFIX
+from sandfleet.runtime.controller.duties import Duty, Needed
+from sandfleet.runtime.controller.reconciler import NotYet
 
 JOB_SECONDS = 60
 # A namespace that has just been made, or is on its way out.

@@ -6,7 +6,7 @@ from sandfleet.kube import Json, Kube, NotFound, clock
 from sandfleet.messages.replies import State
 from sandfleet.reflector.references import Need, needs_in
 from sandfleet.resources.names import CLAIM_LABEL, SANDBOX_SETS, SANDBOXES, WITHDRAWN_ANNOTATION
-from sandfleet.resources.sandbox import Sandbox
+from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 RECHECK_SECONDS = 2
 

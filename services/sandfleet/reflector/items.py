@@ -10,7 +10,7 @@ from sandfleet.kube import Json, Key, Resource
 from sandfleet.kube.resource import SECRETS
 from sandfleet.reflector.origin import Origin, origin_of
 from sandfleet.reflector.references import Need
-from sandfleet.runtime.cache import PARTIAL
+from sandfleet.runtime.caching.cache import PARTIAL
 
 # A larger object is read from the API server whenever it is needed.
 MAX_BODY_BYTES = 64 << 10

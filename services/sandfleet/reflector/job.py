@@ -15,8 +15,8 @@ from sandfleet.reflector.items import Item
 from sandfleet.reflector.links import Link
 from sandfleet.reflector.origin import Origin, marked, origin_of
 from sandfleet.reflector.view import View
-from sandfleet.runtime.cache import Cache
-from sandfleet.runtime.recorder import Subject
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.telemetry.kube_events import Subject
 
 if TYPE_CHECKING:
     from sandfleet.reflector.kinds.base import Kind

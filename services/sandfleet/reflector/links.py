@@ -9,12 +9,12 @@ from sandfleet.kube.resource import NAMESPACES, NODES
 from sandfleet.reflector.items import Item, Reader
 from sandfleet.reflector.placement import Placement
 from sandfleet.reflector.settings import CommonSettings
-from sandfleet.resources import offloading
-from sandfleet.resources.members import Member
+from sandfleet.resources.fleet import offloading
+from sandfleet.resources.fleet.members import Member
+from sandfleet.resources.fleet.offloading import Offloading
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.resources.offloading import Offloading
-from sandfleet.runtime.duties import Needed
-from sandfleet.runtime.members import Members
+from sandfleet.runtime.clusters.connections import Members
+from sandfleet.runtime.controller.duties import Needed
 from sandfleet.runtime.runtime import Runtime
 
 NAMESPACE = "namespace"

@@ -15,11 +15,11 @@ from sandfleet.reflector.origin import Origin, marked
 from sandfleet.reflector.placement import NAMES_ANNOTATION, Placement, allows_name
 from sandfleet.reflector.pod_security import HubNamespace
 from sandfleet.reflector.view import View
+from sandfleet.resources.fleet.offloading import CLUSTER_LABEL, KIND, ORIGINAL_NAME_ANNOTATION, Offloading
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.resources.offloading import CLUSTER_LABEL, KIND, ORIGINAL_NAME_ANNOTATION, Offloading
-from sandfleet.runtime.duties import Duty, Needed
-from sandfleet.runtime.reconciler import NotYet
-from sandfleet.runtime.recorder import Subject
+from sandfleet.runtime.controller.duties import Duty, Needed
+from sandfleet.runtime.controller.reconciler import NotYet
+from sandfleet.runtime.telemetry.kube_events import Subject
 
 
 class RemoteNamespaces(Duty):

@@ -13,7 +13,7 @@ from sandfleet.messages.labels import Selector
 from sandfleet.reflector.links import Links
 from sandfleet.reflector.settings import CommonSettings
 from sandfleet.resources import names
-from sandfleet.resources.offloading import IGNORE_POLICIES_ANNOTATION, Offloading
+from sandfleet.resources.fleet.offloading import IGNORE_POLICIES_ANNOTATION, Offloading
 from sandfleet.runtime.runtime import Runtime
 
 MAX_NAMED = 10

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from typing import Any
 
 from sandfleet.kube import HUB, Key
-from sandfleet.runtime.recorder import Recorder, Subject
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
 
 FAILED = "FailedReflection"
 DISABLED = "ReflectionDisabled"

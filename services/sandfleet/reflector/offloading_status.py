@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from sandfleet.kube import Json
 from sandfleet.resources import conditions
-from sandfleet.resources.members import OPEN_TO_ANNOTATION, Member
-from sandfleet.resources.offloading import FOREIGN, KEPT, SYSTEM_REFUSAL, Offloading, node_name
+from sandfleet.resources.fleet.members import OPEN_TO_ANNOTATION, Member
+from sandfleet.resources.fleet.offloading import FOREIGN, KEPT, SYSTEM_REFUSAL, Offloading, node_name
 
 CREATED = "NamespaceCreated"
 FAILING = "CreationLoopBackOff"

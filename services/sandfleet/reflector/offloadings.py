@@ -10,11 +10,11 @@ from sandfleet.reflector.namespaces import RemoteNamespaces
 from sandfleet.reflector.notices import FAILED
 from sandfleet.reflector.offloading_status import FAILING, status_of
 from sandfleet.reflector.view import View
-from sandfleet.resources.members import Member
+from sandfleet.resources.fleet.members import Member
+from sandfleet.resources.fleet.offloading import DELETE_ANNOTATION, FINALIZER, KEPT, KIND, NAME, Offloading
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.resources.offloading import DELETE_ANNOTATION, FINALIZER, KEPT, KIND, NAME, Offloading
-from sandfleet.runtime.duties import Duty, Needed
-from sandfleet.runtime.recorder import Subject
+from sandfleet.runtime.controller.duties import Duty, Needed
+from sandfleet.runtime.telemetry.kube_events import Subject
 
 
 class Offloadings(Duty):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from sandfleet.kube import HUB, Json
+from sandfleet.resources.fleet.offloading import DESTINATION_LABEL, ORIGIN_LABEL
 from sandfleet.resources.names import SOURCE_ANNOTATION
-from sandfleet.resources.offloading import DESTINATION_LABEL, ORIGIN_LABEL
 
 # So that a key is removed with its source's, while one that the member added stays.
 KEYS_ANNOTATION = "sandfleet.io/copied-keys"

@@ -10,7 +10,7 @@ from sandfleet.kube import Json
 from sandfleet.kube.yaml_reading import YamlError, read_yaml
 from sandfleet.messages.base import Model
 from sandfleet.reflector.pod_security import LEVELS
-from sandfleet.resources.members import Member, is_among
+from sandfleet.resources.fleet.members import Member, is_among
 
 PODS_ANNOTATION = "sandfleet.io/pod-placement"
 SECURITY_ANNOTATION = "sandfleet.io/pod-security"

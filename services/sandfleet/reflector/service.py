@@ -11,10 +11,10 @@ from sandfleet.reflector.settings import CommonSettings, settings_for
 from sandfleet.reflector.storage import Storage
 from sandfleet.reflector.view import View
 from sandfleet.reflector.virtual_nodes import VirtualNodes
+from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS
 from sandfleet.resources.registration.contexts import cluster_id
-from sandfleet.resources.secret_access import MEMBER_SECRETS_ROLE
-from sandfleet.runtime.duties import Duties, Duty
+from sandfleet.runtime.controller.duties import Duties, Duty
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
 from sandfleet.runtime.tasks import race

@@ -10,8 +10,9 @@ from sandfleet.reflector.fields import new_object
 from sandfleet.reflector.items import Item, Reader
 from sandfleet.reflector.origin import Origin, marked
 from sandfleet.reflector.view import View
-from sandfleet.resources import names, offloading
-from sandfleet.runtime.duties import Duty, Needed
+from sandfleet.resources import names
+from sandfleet.resources.fleet import offloading
+from sandfleet.runtime.controller.duties import Duty, Needed
 
 PROVISIONER = "liqo.io/storage"
 CLASS_CHECK_SECONDS = 60

@@ -12,10 +12,10 @@ from sandfleet.reflector.items import Item
 from sandfleet.reflector.links import NAMESPACE
 from sandfleet.reflector.origin import origin_of
 from sandfleet.reflector.view import View
-from sandfleet.resources.members import Member
+from sandfleet.resources.fleet.members import Member
+from sandfleet.resources.fleet.offloading import ORIGIN_LABEL, is_system_namespace
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES
-from sandfleet.resources.offloading import ORIGIN_LABEL, is_system_namespace
-from sandfleet.runtime.reconciler import NotYet
+from sandfleet.runtime.controller.reconciler import NotYet
 
 _REPLACEABLE = (PODS, SECRETS, INGRESSES, SERVICES, ENDPOINT_SLICES, CONFIG_MAPS)
 

@@ -9,11 +9,11 @@ from sandfleet.reflector.items import Collection, Item, Reader
 from sandfleet.reflector.links import Links
 from sandfleet.reflector.network_policies import NetworkPolicies
 from sandfleet.reflector.notices import Notices
+from sandfleet.resources.fleet.offloading import ORIGIN_LABEL
+from sandfleet.resources.keys.secret_access import NamespacedSecrets
 from sandfleet.resources.names import GROUP
-from sandfleet.resources.offloading import ORIGIN_LABEL
-from sandfleet.resources.secret_access import NamespacedSecrets
-from sandfleet.runtime.cache import Cache
-from sandfleet.runtime.duties import Needed
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.controller.duties import Needed
 from sandfleet.runtime.runtime import Runtime
 
 if TYPE_CHECKING:

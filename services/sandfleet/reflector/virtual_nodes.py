@@ -17,10 +17,10 @@ from sandfleet.reflector.origin import Origin, marked
 from sandfleet.reflector.placement import Placement
 from sandfleet.reflector.view import View
 from sandfleet.resources import conditions
-from sandfleet.resources.members import Member
+from sandfleet.resources.fleet.members import Member
+from sandfleet.resources.fleet.offloading import TAINT, node_labels, node_name
 from sandfleet.resources.names import PEDIA_CLUSTERS
-from sandfleet.resources.offloading import TAINT, node_labels, node_name
-from sandfleet.runtime.duties import Duty, Needed
+from sandfleet.runtime.controller.duties import Duty, Needed
 
 # One failed probe may be chance.
 FAILURES_TO_REPORT = 2

@@ -13,9 +13,9 @@ from sandfleet.messages import subjects
 from sandfleet.messages.internal import ROUTES_COMPLETE, Route
 from sandfleet.messages.replies import State
 from sandfleet.resources.names import SANDBOXES
-from sandfleet.resources.sandbox import Sandbox
-from sandfleet.runtime.lanes import Lanes
-from sandfleet.runtime.members import serve_hosts
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.runtime.clusters.connections import serve_hosts
+from sandfleet.runtime.controller.worker_groups import Lanes
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import ShardSettings
 from sandfleet.runtime.tasks import race, wait_for_event

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import structlog
 
-from sandfleet.runtime.health import StartError
+from sandfleet.runtime.telemetry.health import StartError
 
 CHECK_SECONDS = 1
 

@@ -4,10 +4,10 @@ from typing import NoReturn
 from sandfleet.inventory.model import InventoryError
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import ACCESS_REVIEWS, TOKEN_REVIEWS
-from sandfleet.runtime.health import StartError, listening
-from sandfleet.runtime.http import public_runner
+from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
+from sandfleet.runtime.telemetry.health import StartError, listening
 from sandfleet.search.certificate import Certificate
 from sandfleet.search.fleet import FleetCache
 from sandfleet.search.handler import Handler

@@ -9,7 +9,7 @@ import structlog
 from aiohttp import HttpVersion11, WSMsgType, web
 
 from sandfleet.kube.refusals import Refusal
-from sandfleet.runtime.relaying import PER_CONNECTION, end_to_end, header_names
+from sandfleet.runtime.http.proxying import PER_CONNECTION, end_to_end, header_names
 from sandfleet.runtime.tasks import race
 from sandfleet.shard_proxy.filtering import ListFilter, Unreadable, WatchFilter
 from sandfleet.shard_proxy.narrowing import JSON

@@ -9,7 +9,7 @@ from aiohttp import HttpVersion11, web
 from prometheus_client import Counter, Gauge
 
 from sandfleet.kube.refusals import Refusal
-from sandfleet.runtime.relaying import PER_CONNECTION, end_to_end, header_names, unsendable
+from sandfleet.runtime.http.proxying import PER_CONNECTION, end_to_end, header_names, unsendable
 from sandfleet.shard_proxy.answers import pass_on, pass_on_as_websocket
 from sandfleet.shard_proxy.callers import check_caller
 from sandfleet.shard_proxy.calls import Call, read_call, read_query, write_query

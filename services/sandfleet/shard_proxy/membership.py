@@ -6,7 +6,7 @@ import structlog
 
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.shards import Order, Report, ShardSpec
-from sandfleet.runtime.health import StartError
+from sandfleet.runtime.telemetry.health import StartError
 from sandfleet.shard_proxy.settings import ProxySettings
 from sandfleet.shard_proxy.state import StateDirectory
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sandfleet.kube import Json
 from sandfleet.kube.refusals import Refusal
 from sandfleet.messages.shards import ShardSpec
-from sandfleet.resources.slices import Slice, slice_for
+from sandfleet.resources.sharding.slices import Slice, slice_for
 from sandfleet.shard_proxy.calls import Call, Query, first
 
 JSON = "application/json"

@@ -5,11 +5,11 @@ from prometheus_client import Gauge
 
 from sandfleet.kube import Kube
 from sandfleet.messages import shards
-from sandfleet.runtime.health import StartError, listening
-from sandfleet.runtime.http import public_runner
-from sandfleet.runtime.reporting import Reporter
+from sandfleet.runtime.election.shard_reporter import Reporter
+from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Sidecar
+from sandfleet.runtime.telemetry.health import StartError, listening
 from sandfleet.shard_proxy.handler import Handler
 from sandfleet.shard_proxy.membership import Membership
 from sandfleet.shard_proxy.settings import ProxySettings

@@ -7,7 +7,7 @@ import orjson
 from pydantic import ValidationError
 
 from sandfleet.messages.shards import Report
-from sandfleet.runtime.health import StartError
+from sandfleet.runtime.telemetry.health import StartError
 
 
 class StateDirectory:

@@ -8,7 +8,7 @@ from yarl import URL
 
 from sandfleet.kube.credentials import Credentials
 from sandfleet.kube.refusals import Refusal
-from sandfleet.runtime.http import MAX_HEADER_BYTES
+from sandfleet.runtime.http.hardening import MAX_HEADER_BYTES
 from sandfleet.runtime.tasks import race
 from sandfleet.shard_proxy.upstream import CONNECT_SECONDS, Outgoing, unreachable
 

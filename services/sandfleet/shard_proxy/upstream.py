@@ -14,7 +14,7 @@ from sandfleet.kube import Kube
 from sandfleet.kube.client import explain_failure
 from sandfleet.kube.credentials import Credentials
 from sandfleet.kube.refusals import Refusal
-from sandfleet.runtime.http import MAX_HEADER_BYTES
+from sandfleet.runtime.http.hardening import MAX_HEADER_BYTES
 
 CONNECT_SECONDS = 10
 PROBE_SECONDS = 10

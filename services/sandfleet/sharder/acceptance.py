@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from sandfleet.resources.ledger import Shard
+from sandfleet.resources.sharding.ledger import Shard
 from sandfleet.sharder.configs import Config, Invalid, shards_of
 from sandfleet.sharder.overlap import overlap
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from sandfleet.kube import HUB, Json
 from sandfleet.kube.resource import CONFIG_MAPS
 from sandfleet.messages.base import parse_time
-from sandfleet.resources import ledger, names
-from sandfleet.resources.ledger import Ledger
-from sandfleet.runtime.reconciler import NotYet
+from sandfleet.resources import names
+from sandfleet.resources.sharding import ledger
+from sandfleet.resources.sharding.ledger import Ledger
+from sandfleet.runtime.controller.reconciler import NotYet
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import KubeSettings
 

@@ -6,9 +6,9 @@ from typing import Self
 
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.kube.resource import NAMESPACES
-from sandfleet.resources.slices import CONTROL_LABEL, namespace_labels
-from sandfleet.runtime.cache import Cache
-from sandfleet.runtime.duties import Duty, Needed
+from sandfleet.resources.sharding.slices import CONTROL_LABEL, namespace_labels
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.controller.duties import Duty, Needed
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import KubeSettings
 from sandfleet.sharder.configs import Config

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sandfleet.kube import HUB, Conflict, Json, Kube, NotFound
 from sandfleet.resources.names import SHARDING_CONFIGS
-from sandfleet.runtime.cache import Cache
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.sharder.configs import ROOT_HASH_ANNOTATION, ROOT_LABEL, Child, Config, children_of, root_hash
 
 # We add none, but a root that was exported from controller-mesh brings this one along.

@@ -11,10 +11,10 @@ import orjson
 from sandfleet.kube import Json
 from sandfleet.messages.labels import Selector, check_key, check_value, is_subdomain, quoted
 from sandfleet.messages.shards import Limit, RelatedResources, shard_lock
-from sandfleet.resources import slices
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.ledger import Shard
-from sandfleet.resources.slices import ANY, BUCKET_LABEL, BUCKETS, NAMESPACE_LABEL, Slice
+from sandfleet.resources.sharding import slices
+from sandfleet.resources.sharding.ledger import Shard
+from sandfleet.resources.sharding.slices import ANY, BUCKET_LABEL, BUCKETS, NAMESPACE_LABEL, Slice
 from sandfleet.sharder.overlap import example_in
 
 ROOT_LABEL = f"{slices.PREFIX}/auto-sharding-root"

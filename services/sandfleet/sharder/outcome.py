@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sandfleet.resources.ledger import Ledger
+from sandfleet.resources.sharding.ledger import Ledger
 from sandfleet.sharder.picture import Pod, Wish
 
 

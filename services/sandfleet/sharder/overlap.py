@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from sandfleet.messages.labels import Term
 from sandfleet.messages.shards import Limit, ShardSpec
-from sandfleet.resources import slices
-from sandfleet.resources.slices import ANY, BUCKET_LABEL, BUCKETS, NAMESPACE_LABEL, Slice
+from sandfleet.resources.sharding import slices
+from sandfleet.resources.sharding.slices import ANY, BUCKET_LABEL, BUCKETS, NAMESPACE_LABEL, Slice
 
 # Stands for every name that no selector mentions.
 _OTHER = "\0"

@@ -9,8 +9,8 @@ from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.shards import REPORT_SECONDS, Limit, Report, ShardSpec, service_lock, shard_lock
-from sandfleet.resources import slices
-from sandfleet.resources.ledger import Entry, Ledger, Shard
+from sandfleet.resources.sharding import slices
+from sandfleet.resources.sharding.ledger import Entry, Ledger, Shard
 
 SILENT_AFTER_SECONDS = 3 * REPORT_SECONDS
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sandfleet.resources.ledger import Entry, Ledger, Shard
+from sandfleet.resources.sharding.ledger import Entry, Ledger, Shard
 from sandfleet.sharder.outcome import Deletion, Outcome
 from sandfleet.sharder.picture import SILENT_AFTER_SECONDS, Picture, Pod, holdings, shards_with
 

@@ -4,9 +4,9 @@ A grant is made only if no other member of the operator may still be enforcing s
 """
 
 from sandfleet.messages.shards import REPORT_SECONDS, Limit, Report, ShardSpec, service_lock
-from sandfleet.resources import slices
-from sandfleet.resources.ledger import Entry, Ledger
-from sandfleet.resources.slices import IDLE, WHOLE
+from sandfleet.resources.sharding import slices
+from sandfleet.resources.sharding.ledger import Entry, Ledger
+from sandfleet.resources.sharding.slices import IDLE, WHOLE
 from sandfleet.sharder.outcome import Outcome, Step
 from sandfleet.sharder.overlap import example_in, overlap
 from sandfleet.sharder.picture import SILENT_AFTER_SECONDS, Picture, Wish, holdings, kept_by, wish_for

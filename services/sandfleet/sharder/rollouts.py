@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from sandfleet.kube import HUB, Conflict, Key, KubeError, NotFound
 from sandfleet.kube.resource import PODS
 from sandfleet.messages.shards import REPORT_SECONDS
-from sandfleet.resources.ledger import Ledger
 from sandfleet.resources.names import SHARDING_CONFIGS
-from sandfleet.resources.slices import PROXY_LABEL
-from sandfleet.runtime.duties import Duty, Needed
+from sandfleet.resources.sharding.ledger import Ledger
+from sandfleet.resources.sharding.slices import PROXY_LABEL
+from sandfleet.runtime.controller.duties import Duty, Needed
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.sharder.acceptance import Fault, accept, unrecorded_shards
 from sandfleet.sharder.books import Book, Books

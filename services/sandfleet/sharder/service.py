@@ -1,7 +1,7 @@
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, LEASES, NAMESPACES, PODS
 from sandfleet.messages import shards
 from sandfleet.resources.names import SHARDING_CONFIGS
-from sandfleet.runtime.duties import Duties
+from sandfleet.runtime.controller.duties import Duties
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service
 from sandfleet.runtime.tasks import race

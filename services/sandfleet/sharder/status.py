@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from sandfleet.kube import Json
 from sandfleet.resources import conditions
-from sandfleet.resources.ledger import Entry, Shard
-from sandfleet.resources.slices import IDLE, WHOLE
+from sandfleet.resources.sharding.ledger import Entry, Shard
+from sandfleet.resources.sharding.slices import IDLE, WHOLE
 from sandfleet.sharder.acceptance import Fault
 from sandfleet.sharder.configs import Config
 from sandfleet.sharder.outcome import Outcome

@@ -7,10 +7,10 @@ from prometheus_client import Counter
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.resources import conditions
 from sandfleet.resources.names import SHARDING_CONFIGS
-from sandfleet.runtime.cache import Cache
-from sandfleet.runtime.recorder import Recorder, Subject
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import KubeSettings
+from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
 from sandfleet.sharder.configs import Config
 from sandfleet.sharder.outcome import Step
 from sandfleet.sharder.status import ROLLED_OUT

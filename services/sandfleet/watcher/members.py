@@ -13,12 +13,12 @@ from sandfleet.kube import HUB, CredentialsError, Key, Kube
 from sandfleet.kube.inline import Connection
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
-from sandfleet.resources.connections import name_problem, read_connection
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.members import is_removed
+from sandfleet.resources.fleet.connections import name_problem, read_connection
+from sandfleet.resources.fleet.members import is_removed
 from sandfleet.resources.names import PEDIA_CLUSTERS
-from sandfleet.runtime.cluster_shards import RECHECK_SECONDS, ClusterShards
-from sandfleet.runtime.reconciler import NotYet
+from sandfleet.runtime.clusters.sharding import RECHECK_SECONDS, ClusterShards
+from sandfleet.runtime.controller.reconciler import NotYet
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.watcher.settings import WatcherSettings
 from sandfleet.watcher.watches import Watches

@@ -18,9 +18,9 @@ from sandfleet.kube import HUB, Expired, Json, Kube, KubeError, NotServed, Resou
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.messages.labels import Selector
+from sandfleet.runtime.caching.watch_client import WATCH_SECONDS
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each, one_ahead, race
-from sandfleet.runtime.watching import WATCH_SECONDS
 from sandfleet.watcher.identity import Identity, as_object, identity_of
 from sandfleet.watcher.redaction import encode
 from sandfleet.watcher.settings import WatcherSettings

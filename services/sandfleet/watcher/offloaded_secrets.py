@@ -10,9 +10,9 @@ import structlog
 from sandfleet.kube import HUB, Denied, Forbidden, Kube, NotFound
 from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
-from sandfleet.resources.secret_access import NamespacedSecrets
+from sandfleet.resources.keys.secret_access import NamespacedSecrets
+from sandfleet.runtime.caching.watch_client import WATCH_SECONDS
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.watching import WATCH_SECONDS
 from sandfleet.watcher.identity import as_object
 from sandfleet.watcher.mirror import TRIAL_WATCH_SECONDS, Mirror
 from sandfleet.watcher.settings import WatcherSettings

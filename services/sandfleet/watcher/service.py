@@ -3,7 +3,7 @@ from sandfleet.kube import HUB
 from sandfleet.kube.resource import NODES, PODS
 from sandfleet.messages import subjects
 from sandfleet.resources import names
-from sandfleet.resources.secret_access import MEMBER_SECRETS_ROLE
+from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Rule, Service, keeping_table
 from sandfleet.runtime.tasks import race

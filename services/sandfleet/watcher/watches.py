@@ -15,11 +15,11 @@ from sandfleet.kube import HUB, Kube, Resource
 from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchNeed, WatchReport
+from sandfleet.resources.fleet.offloading import is_system_namespace
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.resources.offloading import is_system_namespace
+from sandfleet.runtime.caching.watch_client import Watch
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import wait_for_event
-from sandfleet.runtime.watching import Watch
 from sandfleet.watcher.mirror import Mirror
 from sandfleet.watcher.offloaded_secrets import OffloadedSecrets
 from sandfleet.watcher.settings import WatcherSettings, parse_resources

@@ -4,10 +4,10 @@ from sandfleet.bus.server import Greeting
 from sandfleet.cli import owner_objects
 from sandfleet.cli.doctor.findings import Finding, ok, unchecked, warning
 from sandfleet.kube import Kube, NotServed
-from sandfleet.resources.api_keys import read_keys
-from sandfleet.resources.generated import NATS_TENANTS, read_secret
+from sandfleet.resources.keys.api_keys import read_keys
+from sandfleet.resources.keys.generated import NATS_TENANTS, read_secret
 from sandfleet.resources.names import SANDBOX_OWNERS
-from sandfleet.runtime.accounts import TENANT_PREFIX
+from sandfleet.runtime.nats_accounts import TENANT_PREFIX
 
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 SET_LIMITS = (

@@ -7,7 +7,7 @@ from sandfleet.cli.doctor.findings import Finding, failed, ok
 from sandfleet.kube import Json, Kube
 from sandfleet.kube.resource import CRDS
 from sandfleet.resources import conditions
-from sandfleet.resources.crds import definitions
+from sandfleet.resources.installation.crds import definitions
 from sandfleet.resources.names import MANAGED_BY_LABEL, MANAGER
 
 INSTALL = "Run `sandfleet install` from the release that the services run."

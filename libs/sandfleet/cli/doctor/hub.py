@@ -3,7 +3,7 @@
 from sandfleet.cli.doctor.findings import Finding, failed, ok, unchecked, version_numbers, warning
 from sandfleet.kube import Kube, NotServed
 from sandfleet.kube.resource import NAMESPACES, SERVICE_ACCOUNTS
-from sandfleet.resources.accounts import account_name
+from sandfleet.resources.keys.service_accounts import account_name
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.resources.registration import summarise
 from sandfleet.runtime.service import service_names

@@ -10,7 +10,7 @@ from sandfleet.cli.chart import by_scope
 from sandfleet.cli.doctor.findings import Finding, failed, ok, some, unchecked
 from sandfleet.kube import Denied, Json, Kube
 from sandfleet.kube.resource import ACCESS_REVIEWS, ROLE_BINDINGS
-from sandfleet.resources.accounts import account_name, account_user
+from sandfleet.resources.keys.service_accounts import account_name, account_user
 from sandfleet.runtime.service import Service, load_service, service_names
 
 REVIEWS_AT_ONCE = 8

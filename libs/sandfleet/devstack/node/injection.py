@@ -5,7 +5,7 @@ import pwd
 
 from sandfleet.envd import pod
 from sandfleet.kube import Json
-from sandfleet.resources.models import AGENT_RUNTIME
+from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
 
 LISTENING = {
     "tcpSocket": {"port": pod.AGENT_PORT},

@@ -21,7 +21,7 @@ from sandfleet.kube.resource import (
     SERVICES,
     VOLUME_CLAIMS,
 )
-from sandfleet.resources.install import ensure_namespace
+from sandfleet.resources.installation.install import ensure_namespace
 from sandfleet.resources.names import GROUP, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES, SYSTEM_NAMESPACE
 from sandfleet.resources.registration.errors import RegistrationError
 from sandfleet.resources.registration.owned import Owned

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from sandfleet.kube import HUB, Json, Kube
 from sandfleet.kube.resource import NAMESPACES
 from sandfleet.messages.labels import is_subdomain, quoted
-from sandfleet.resources.cluster_models import parse_resource_list
-from sandfleet.resources.install import InstallError, install_crds
-from sandfleet.resources.members import (
+from sandfleet.resources.fleet.members import (
     NO_NAMESPACE,
     OPEN_TO_ANNOTATION,
     PRIORITY_ANNOTATION,
@@ -15,6 +13,7 @@ from sandfleet.resources.members import (
     SANDBOXES_LABEL,
     parse_open_to,
 )
+from sandfleet.resources.installation.install import InstallError, install_crds
 from sandfleet.resources.names import MAX_CLUSTER_NAME_CHARS, SYSTEM_NAMESPACE
 from sandfleet.resources.registration import hub_objects
 from sandfleet.resources.registration.account import (
@@ -28,6 +27,7 @@ from sandfleet.resources.registration.addresses import overlapping_ranges
 from sandfleet.resources.registration.contexts import Endpoint, cluster_id, connect, endpoint_of
 from sandfleet.resources.registration.errors import RegistrationError, in_hub, in_member
 from sandfleet.resources.registration.sync_list import ANY, DEFAULT_RESOURCES, discover, names_in, resolve
+from sandfleet.resources.schemas.cluster_models import parse_resource_list
 
 EVERYTHING = [{"group": ANY, "resources": [ANY]}]
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from sandfleet.kube import HUB, CredentialsError, Json, Kube, KubeError, NotFound
 from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.resources import conditions
-from sandfleet.resources.connections import read_connection
-from sandfleet.resources.members import ABANDON_ANNOTATION, WORKLOAD_FINALIZERS, Member
+from sandfleet.resources.fleet.connections import read_connection
+from sandfleet.resources.fleet.members import ABANDON_ANNOTATION, WORKLOAD_FINALIZERS, Member
+from sandfleet.resources.fleet.workloads import count_workloads, in_words
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
 from sandfleet.resources.registration import hub_objects
 from sandfleet.resources.registration.account import Account
 from sandfleet.resources.registration.contexts import cluster_id, connect
 from sandfleet.resources.registration.errors import RegistrationError, in_hub, in_member, suggestion
 from sandfleet.resources.registration.status import POLL_SECONDS
-from sandfleet.resources.workloads import count_workloads, in_words
 
 
 @dataclass(frozen=True)

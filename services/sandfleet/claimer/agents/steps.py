@@ -17,9 +17,9 @@ from sandfleet.kube import HUB
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimMetrics
 from sandfleet.messages.requests import ClaimRequest, VolumeMount
-from sandfleet.resources.agent_keys import AgentKeys
-from sandfleet.resources.pool import Pool
-from sandfleet.resources.secret_access import NamespacedSecrets
+from sandfleet.resources.keys.agent_keys import AgentKeys
+from sandfleet.resources.keys.secret_access import NamespacedSecrets
+from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.runtime.runtime import Runtime
 
 FIRST_PAUSE_SECONDS = 0.02

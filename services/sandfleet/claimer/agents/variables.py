@@ -9,8 +9,8 @@ from sandfleet.claimer.agents.plan import SetupProblem
 from sandfleet.kube import HUB, Conflict, Forbidden, Kube, Rejected
 from sandfleet.kube.resource import SECRETS
 from sandfleet.resources import names
-from sandfleet.resources.sandbox import Sandbox, controlled_by, controller_uid
-from sandfleet.resources.secret_access import NamespacedSecrets
+from sandfleet.resources.keys.secret_access import NamespacedSecrets
+from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by, controller_uid
 
 FIELD = "envVars.json"
 

@@ -8,8 +8,8 @@ from sandfleet.envd.messages import Mount
 from sandfleet.kube import Forbidden, Json, Kube
 from sandfleet.kube.resource import SECRETS, VOLUMES
 from sandfleet.messages.requests import VolumeMount
+from sandfleet.resources.keys.secret_access import VOLUME_SECRETS_ROLE, NamedSecrets
 from sandfleet.resources.names import MOUNTABLE_IN_ANNOTATION
-from sandfleet.resources.secret_access import VOLUME_SECRETS_ROLE, NamedSecrets
 
 
 class VolumeClosed(SetupProblem):

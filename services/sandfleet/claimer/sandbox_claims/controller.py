@@ -19,9 +19,9 @@ from sandfleet.messages.base import parse_time
 from sandfleet.messages.errors import ErrorInfo, SandfleetError
 from sandfleet.resources import conditions, names
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.readiness import why_not_ready
-from sandfleet.runtime.recorder import Recorder, Subject
+from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.runtime.tasks import race, wait_for_event
+from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
 
 REPORT_SECONDS = 0.5
 RETRY_SECONDS = 1

@@ -22,7 +22,7 @@ from sandfleet.messages.requests import (
 )
 from sandfleet.resources import names
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.models import AGENT_RUNTIME
+from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
 
 DEFAULT_TTL_SECONDS = 3600
 MAX_NAME_CHARS = 63

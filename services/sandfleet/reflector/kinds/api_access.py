@@ -7,7 +7,7 @@ from typing import Any
 from sandfleet.kube import Json
 from sandfleet.reflector.kinds.base import annotations_of
 from sandfleet.reflector.kinds.config_map import ROOT_CA
-from sandfleet.resources.offloading import digest, with_suffix
+from sandfleet.resources.fleet.offloading import digest, with_suffix
 
 SUPPORT_ANNOTATION = "liqo.io/api-server-support"
 NAMESPACE_ANNOTATION = "sandfleet.io/hub-namespace"

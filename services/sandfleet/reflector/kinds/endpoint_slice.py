@@ -9,7 +9,7 @@ from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.kinds.service import API_SERVICE
 from sandfleet.reflector.policy import ALLOW_ANNOTATION, SKIP_ANNOTATION, Policy, is_set
 from sandfleet.reflector.view import View
-from sandfleet.resources.offloading import node_name
+from sandfleet.resources.fleet.offloading import node_name
 
 SERVICE_LABEL = "kubernetes.io/service-name"
 MANAGED_BY = {"endpointslice.kubernetes.io/managed-by": "endpointslice.reflection.liqo.io"}

@@ -7,7 +7,7 @@ from sandfleet.reflector.items import Collection, Item
 from sandfleet.reflector.job import Job
 from sandfleet.reflector.kinds.base import Kind
 from sandfleet.reflector.view import View
-from sandfleet.resources.offloading import digest, with_suffix
+from sandfleet.resources.fleet.offloading import digest, with_suffix
 
 _COPIED = (
     "reason",

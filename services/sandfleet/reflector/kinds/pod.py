@@ -15,8 +15,8 @@ from sandfleet.reflector.network_policies import describe_escape
 from sandfleet.reflector.node_status import UNREACHABLE, is_unreachable
 from sandfleet.reflector.references import Need, needs_in
 from sandfleet.reflector.view import View
-from sandfleet.resources import confinement
-from sandfleet.resources.offloading import NODE_PREFIX, node_name
+from sandfleet.resources.fleet.offloading import NODE_PREFIX, node_name
+from sandfleet.resources.sandboxes import confinement
 from sandfleet.runtime.settings import split_address
 
 OFFLOADED_LABEL = "liqo.io/shadowPod"

@@ -9,7 +9,7 @@ from sandfleet.reflector.kinds import api_access
 from sandfleet.reflector.kinds.base import annotations_of
 from sandfleet.reflector.kinds.config_map import root_ca_copy
 from sandfleet.reflector.policy import is_set
-from sandfleet.resources.offloading import TAINT
+from sandfleet.resources.fleet.offloading import TAINT
 
 EVICT_ANNOTATION = "sandfleet.io/evict-on-outage"
 PRESET_ANNOTATION = "liqo.io/anti-affinity-preset"

@@ -13,9 +13,9 @@ from sandfleet.reflector.policy import Policy
 from sandfleet.reflector.references import Need, needs_in
 from sandfleet.reflector.view import View
 from sandfleet.resources import names
-from sandfleet.resources.last_good import last_good
 from sandfleet.resources.registration.errors import suggestion
-from sandfleet.resources.templates import InvalidSpec, fetch_template
+from sandfleet.resources.sandboxes.last_good import last_good
+from sandfleet.resources.sandboxes.templates import InvalidSpec, fetch_template
 
 # An edit of a SandboxTemplate does not bring its pools' keys back.
 POLICY_RECHECK_SECONDS = 60

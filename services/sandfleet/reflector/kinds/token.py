@@ -10,7 +10,7 @@ from sandfleet.reflector.job import Job
 from sandfleet.reflector.kinds import api_access
 from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.kinds.pod_status import is_finished
-from sandfleet.resources.offloading import MAX_LABEL_CHARS, digest, node_name, with_suffix
+from sandfleet.resources.fleet.offloading import MAX_LABEL_CHARS, digest, node_name, with_suffix
 
 _PREFIX = "virtualkubelet.liqo.io"
 EXPIRATION = f"{_PREFIX}/service-account-expiration"

@@ -9,9 +9,9 @@ from sandfleet.reflector.items import Item
 from sandfleet.reflector.job import Job, Refused, Superseded
 from sandfleet.reflector.kinds.base import Kind, annotations_of
 from sandfleet.reflector.origin import Origin
+from sandfleet.resources.fleet.offloading import KIND, NODE_PREFIX, SELECTED_NODE, node_name
 from sandfleet.resources.names import ACCEPT_LOSS_ANNOTATION, OFFLOADINGS
-from sandfleet.resources.offloading import KIND, NODE_PREFIX, SELECTED_NODE, node_name
-from sandfleet.runtime.recorder import Subject
+from sandfleet.runtime.telemetry.kube_events import Subject
 
 # On a claim whose copy has gone: the member that had it.
 LOST_ANNOTATION = "sandfleet.io/volume-lost"

@@ -1,0 +1,1 @@
+"""Member clusters and offloaded namespaces as the services read them."""

@@ -1,0 +1,1 @@
+"""What an installation puts into a cluster: CRDs and admission policies."""

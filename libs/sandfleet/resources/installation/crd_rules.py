@@ -1,0 +1,81 @@
+"""What the API server itself refuses of our sandbox kinds, whatever field validation a client asks for."""
+
+from sandfleet.kube import Json
+from sandfleet.resources.names import SANDBOX_TEMPLATES
+from sandfleet.resources.sandboxes.confinement import POD_FIELDS
+from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
+
+_RULES = "x-kubernetes-validations"
+# For each field of a spec, a CEL test of the values that we honour, and what is said of any other.
+_SUPPORTED = {
+    "persistentContents": ("size(self) == 0", "Sandfleet does not support it: a pause keeps only volumes"),
+    "runtimes": (
+        f"self.all(r, has(r.name) && r.name == '{AGENT_RUNTIME}')",
+        f"Sandfleet supports no runtime but {AGENT_RUNTIME}",
+    ),
+    "pauseStrategy": ("!has(self.type) || self.type == 'Stop'", "Sandfleet supports no type but Stop"),
+    "templateRef": (
+        f"!has(self.apiVersion) || self.apiVersion == '{SANDBOX_TEMPLATES.api_version}'",
+        f"its apiVersion must be {SANDBOX_TEMPLATES.api_version}",
+    ),
+}
+_UNSUPPORTED = ("upgradePolicy", "lifecycle")
+_MISPLACED = "it belongs under spec.template.spec of a SandboxSet, SandboxTemplate or Sandbox"
+
+
+def add_template_rules(crd: Json) -> None:
+    """To a kind that holds a pod template."""
+    root = _root(crd)
+    spec = root["properties"]["spec"]
+    fields = spec["properties"]
+    for name, (test, message) in _SUPPORTED.items():
+        if name in fields:
+            fields[name][_RULES] = [
+                _rule(f"{test} || oldSelf.hasValue() && self == oldSelf.value()", message)
+            ]
+    for name in fields.keys() & _UNSUPPORTED:
+        fields[name][_RULES] = [_refusal("Sandfleet does not support it")]
+    for level in (root, spec, fields["template"]):
+        _refuse_pod_fields(level)
+
+
+def add_claim_rules(crd: Json) -> None:
+    spec = _root(crd)["properties"]["spec"]
+    spec[_RULES] = [
+        {
+            "rule": f"has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name} "
+            f": !has(oldSelf.{name})",
+            "fieldPath": f".{name}",
+            "message": f"{name} cannot be changed. A SandboxClaim runs once: delete it and create it again",
+        }
+        for name in spec["properties"]
+        if name != "ttlAfterCompleted"
+    ]
+    _refuse_pod_fields(spec)
+
+
+def _root(crd: Json) -> Json:
+    root: Json = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    return root
+
+
+def _refuse_pod_fields(level: Json) -> None:
+    """A field that the schema does not name is dropped before any rule sees it."""
+    for name, type_ in POD_FIELDS.items():
+        level.setdefault("properties", {})[name] = {
+            "type": type_,
+            "description": f"Refused here: {_MISPLACED}.",
+            # Nothing of a stored template may be pruned, or its revision would change.
+            "nullable": True,
+            **({"x-kubernetes-preserve-unknown-fields": True} if type_ == "object" else {}),
+            _RULES: [_refusal(_MISPLACED)],
+        }
+
+
+def _refusal(message: str) -> Json:
+    """An object that was stored with the field must stay writable, or it could not be scaled or released."""
+    return _rule("oldSelf.hasValue()", message)
+
+
+def _rule(rule: str, message: str) -> Json:
+    return {"rule": rule, "optionalOldSelf": True, "message": message}

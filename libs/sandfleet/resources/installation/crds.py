@@ -1,0 +1,243 @@
+"""CustomResourceDefinitions, generated from the models."""
+
+from typing import Any
+
+from sandfleet.kube import Json, Resource
+from sandfleet.messages.base import Model
+from sandfleet.resources import names
+from sandfleet.resources.fleet import offloading
+from sandfleet.resources.installation.crd_rules import add_claim_rules, add_template_rules
+from sandfleet.resources.schemas import cluster_models, offloading_models, sandbox_models, shard_models
+
+_AGE = ("Age", "date", ".metadata.creationTimestamp")
+
+
+def definitions() -> list[Json]:
+    sandbox = _definition(
+        names.SANDBOXES,
+        "Sandbox",
+        "sbx",
+        # The default lets a new Sandbox read as Pending without costing a write.
+        {
+            "spec": _schema(sandbox_models.SandboxSpec),
+            "status": _schema(sandbox_models.SandboxStatus) | {"default": {}},
+        },
+        {"status": {}},
+        [
+            ("Status", "string", ".status.phase"),
+            ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
+            ("Claimed", "string", _label_path(names.CLAIMED_LABEL)),
+            ("Owner", "string", _label_path(names.OWNER_LABEL)),
+            _AGE,
+            ("shutdown_time", "string", ".spec.shutdownTime"),
+            ("pause_time", "string", ".spec.pauseTime"),
+            ("Message", "string", ".status.message"),
+        ],
+    )
+    scale = {
+        "specReplicasPath": ".spec.replicas",
+        "statusReplicasPath": ".status.replicas",
+        "labelSelectorPath": ".status.selector",
+    }
+    sandbox_set = _definition(
+        names.SANDBOX_SETS,
+        "SandboxSet",
+        "sbs",
+        {"spec": _schema(sandbox_models.SandboxSetSpec), "status": _schema(sandbox_models.SandboxSetStatus)},
+        {"status": {}, "scale": scale},
+        [
+            ("Desired", "integer", ".spec.replicas"),
+            ("Replicas", "integer", ".status.replicas"),
+            ("Available", "integer", ".status.availableReplicas"),
+            ("UpdateRevision", "string", ".status.updateRevision"),
+            ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason'),
+            _AGE,
+        ],
+    )
+    template_parts = {"spec": _schema(sandbox_models.SandboxTemplateSpec)}
+    template = _definition(names.SANDBOX_TEMPLATES, "SandboxTemplate", "sbt", template_parts, {}, [_AGE])
+    claim = _definition(
+        names.SANDBOX_CLAIMS,
+        "SandboxClaim",
+        "sbc",
+        {
+            "spec": _schema(sandbox_models.SandboxClaimSpec),
+            "status": _schema(sandbox_models.SandboxClaimStatus),
+        },
+        {"status": {}},
+        [
+            ("Phase", "string", ".status.phase"),
+            ("Template", "string", ".spec.templateName"),
+            ("Desired", "integer", ".spec.replicas"),
+            ("Claimed", "integer", ".status.claimedReplicas"),
+            ("Reason", "string", '.status.conditions[?(@.type=="Completed")].reason'),
+            _AGE,
+        ],
+    )
+    for crd in (sandbox, sandbox_set, template):
+        add_template_rules(crd)
+    add_claim_rules(claim)
+    owner = _definition(
+        names.SANDBOX_OWNERS,
+        "SandboxOwner",
+        "sbo",
+        {"spec": _schema(sandbox_models.SandboxOwnerSpec)},
+        {},
+        [
+            ("Namespaces", "string", ".spec.namespaces"),
+            ("MaxSandboxes", "integer", ".spec.maxSandboxes"),
+            ("MaxLifetimeSeconds", "integer", ".spec.maxLifetimeSeconds"),
+            _AGE,
+        ],
+        scope="Cluster",
+    )
+    return [
+        sandbox,
+        sandbox_set,
+        template,
+        claim,
+        owner,
+        *_cluster_definitions(),
+        _offloading_definition(),
+        _sharding_definition(),
+    ]
+
+
+def _cluster_definitions() -> list[Json]:
+    wide = ("Validated", "SynchroRunning", "ClusterHealthy")
+    cluster = _definition(
+        names.PEDIA_CLUSTERS,
+        "PediaCluster",
+        None,
+        {
+            "spec": _schema(cluster_models.PediaClusterSpec),
+            "status": _schema(cluster_models.PediaClusterStatus),
+        },
+        {"status": {}},
+        [
+            ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
+            ("Version", "string", ".status.version"),
+            ("APIServer", "string", ".status.apiserver"),
+            *((type_, "string", f'.status.conditions[?(@.type=="{type_}")].reason') for type_ in wide),
+        ],
+        scope="Cluster",
+    )
+    for column in cluster["spec"]["versions"][0]["additionalPrinterColumns"][-len(wide) :]:
+        column["priority"] = 1
+    parts = {"spec": _schema(cluster_models.ClusterSyncResourcesSpec)}
+    resources = _definition(
+        names.SYNC_RESOURCES, "ClusterSyncResources", None, parts, {}, [_AGE], scope="Cluster"
+    )
+    return [cluster, resources]
+
+
+def _offloading_definition() -> Json:
+    crd = _definition(
+        names.OFFLOADINGS,
+        "NamespaceOffloading",
+        "nsof",
+        {
+            "spec": _schema(offloading_models.NamespaceOffloadingSpec)
+            | {"default": offloading_models.NamespaceOffloadingSpec().plain()},
+            "status": _schema(offloading_models.NamespaceOffloadingStatus),
+        },
+        {"status": {}},
+        [
+            ("Phase", "string", ".status.offloadingPhase"),
+            ("RemoteNamespace", "string", ".status.remoteNamespaceName"),
+            ("Pods", "string", ".spec.podOffloadingStrategy"),
+            _AGE,
+        ],
+    )
+    [current] = crd["spec"]["versions"]
+    current["schema"]["openAPIV3Schema"]["x-kubernetes-validations"] = [
+        {
+            "rule": f"self.metadata.name == '{offloading.NAME}'",
+            "message": f"a NamespaceOffloading must be named {offloading.NAME}",
+        }
+    ]
+    crd["spec"]["versions"].append(current | {"name": "v1alpha1", "storage": False})
+    return crd
+
+
+def _sharding_definition() -> Json:
+    return _definition(
+        names.SHARDING_CONFIGS,
+        "ShardingConfig",
+        "shard",
+        {
+            "spec": _schema(shard_models.ShardingConfigSpec),
+            "status": _schema(shard_models.ShardingConfigStatus),
+        },
+        {"status": {}},
+        [
+            ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
+            ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason'),
+            ("Hash", "string", ".status.hash"),
+            _AGE,
+        ],
+    )
+
+
+def _label_path(label: str) -> str:
+    return ".metadata.labels." + label.replace(".", r"\.")
+
+
+def _definition(
+    resource: Resource,
+    kind: str,
+    short_name: str | None,
+    parts: Json,
+    subresources: Json,
+    columns: list[tuple[str, str, str]],
+    scope: str = "Namespaced",
+) -> Json:
+    version = {
+        "name": resource.version,
+        "served": True,
+        "storage": True,
+        "subresources": subresources,
+        "additionalPrinterColumns": [
+            {"name": name, "type": type_, "jsonPath": path} for name, type_, path in columns
+        ],
+        "schema": {"openAPIV3Schema": {"type": "object", "required": ["spec"], "properties": parts}},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": str(resource), "labels": {names.MANAGED_BY_LABEL: names.MANAGER}},
+        "spec": {
+            "group": resource.group,
+            "scope": scope,
+            "names": {
+                "kind": kind,
+                "plural": resource.plural,
+                "singular": kind.lower(),
+            }
+            | ({"shortNames": [short_name]} if short_name else {}),
+            "versions": [version],
+        },
+    }
+
+
+def _schema(model: type[Model]) -> Json:
+    schema = model.model_json_schema()
+    return _structural(schema, schema.pop("$defs", {}))
+
+
+def _structural(schema: Json, shared: Json) -> Json:
+    """Kubernetes takes no references and no unions, so inline the one and drop null from the other."""
+    result: dict[str, Any] = {}
+    for keyword, value in schema.items():
+        if keyword == "$ref":
+            result |= _structural(shared[value.rpartition("/")[2]], shared)
+        elif keyword == "anyOf":
+            [not_null] = [choice for choice in value if choice.get("type") != "null"]
+            result |= _structural(not_null, shared)
+        elif keyword == "properties":
+            result[keyword] = {name: _structural(field, shared) for name, field in value.items()}
+        elif keyword in ("items", "additionalProperties") and isinstance(value, dict):
+            result[keyword] = _structural(value, shared)
+        elif keyword != "title" and value is not None:
+            result[keyword] = value
+    return result

@@ -1,0 +1,1 @@
+"""Keys, tokens and Secrets, and who may read them."""

@@ -1,0 +1,77 @@
+"""Keys for the E2B API. One Secret holds, under each key's hash, its name, owner and namespace.
+
+One, so that the service that faces the internet needs the right to read that Secret alone.
+"""
+
+import contextlib
+import hashlib
+import re
+import secrets
+import time
+
+from pydantic import ValidationError
+
+from sandfleet.kube import Kube
+from sandfleet.messages.base import Model, format_time
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.subjects import is_identifier
+from sandfleet.resources.keys.generated import Values, change_secret, read_secret
+
+API_KEYS = "sandfleet-api-keys"
+# A Secret holds 1 MiB.
+MAX_KEYS = 2000
+# How long the E2B API goes by what it has read.
+CACHED_SECONDS = 5
+# The form that every E2B SDK accepts.
+_KEY = re.compile(r"e2b_[0-9a-f]{40}")
+
+
+class ApiKey(Model):
+    name: str
+    owner: str
+    namespace: str
+    created_at: str | None = None
+
+
+def new_key() -> str:
+    return f"e2b_{secrets.token_hex(20)}"
+
+
+def hash_of(key: str) -> str | None:
+    """None for what cannot be a key. A key has 160 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(key.encode()).hexdigest() if _KEY.fullmatch(key) else None
+
+
+async def read_keys(hub: Kube, system_namespace: str) -> dict[str, ApiKey]:
+    """By hash."""
+    return _grants(await read_secret(hub, system_namespace, API_KEYS))
+
+
+async def store_key(hub: Kube, system_namespace: str, key: str, grant: ApiKey) -> None:
+    key_hash = hash_of(key)
+    assert key_hash
+    entry = grant.model_copy(update={"created_at": format_time(time.time())}).model_dump_json(by_alias=True)
+
+    def with_it(values: Values) -> Values:
+        if len(values) >= MAX_KEYS:
+            raise SandfleetError(Code.QUOTA_EXCEEDED, f"there are {MAX_KEYS} keys, which is the limit")
+        return values | {key_hash: entry}
+
+    await change_secret(hub, system_namespace, API_KEYS, with_it)
+
+
+async def remove_keys(hub: Kube, system_namespace: str, hashes: list[str]) -> None:
+    await change_secret(
+        hub, system_namespace, API_KEYS, lambda values: {k: v for k, v in values.items() if k not in hashes}
+    )
+
+
+def _grants(values: Values) -> dict[str, ApiKey]:
+    """An entry that was spoilt by hand admits nobody, and spoils no other."""
+    grants = {}
+    for key_hash, entry in values.items():
+        with contextlib.suppress(ValidationError):
+            grant = ApiKey.model_validate_json(entry)
+            if is_identifier(grant.owner) and grant.namespace:
+                grants[key_hash] = grant
+    return grants

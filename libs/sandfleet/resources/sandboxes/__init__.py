@@ -1,0 +1,1 @@
+"""Sandboxes, pools and templates as the services read them."""

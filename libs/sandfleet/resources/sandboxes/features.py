@@ -1,0 +1,21 @@
+"""Whether a template has the agent, and what that offers to a claim. Pure."""
+
+from sandfleet.kube import Json
+from sandfleet.messages.replies import Feature
+from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
+
+
+def injects_agent(spec: Json) -> bool:
+    return any(runtime.get("name") == AGENT_RUNTIME for runtime in spec.get("runtimes") or ())
+
+
+def agent_of(spec: Json) -> Json | None:
+    """Its `agent` field, which injection implies."""
+    agent: Json | None = spec.get("agent")
+    return {} if agent is None and injects_agent(spec) else agent
+
+
+def features_of(agent: Json | None) -> tuple[str, ...]:
+    if agent is None:
+        return ()
+    return (Feature.AGENT, Feature.DISK_ONLY_PAUSE) if agent.get("diskOnlyPause") else (Feature.AGENT,)

@@ -1,0 +1,23 @@
+"""Why a sandbox is not ready, in words."""
+
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+
+_ROUTINE = {
+    "Pending": "its Pod has not started yet",
+    "Resuming": "its new Pod is not ready yet",
+    "Paused": "its old Pod has not stopped yet",
+}
+
+
+def why_not_ready(sandbox: Sandbox) -> str:
+    if sandbox.deleting:
+        return "it was deleted"
+    if sandbox.message:
+        return f"{sandbox.reason}: {sandbox.message}" if sandbox.reason else sandbox.message
+    if sandbox.paused:
+        return "it is paused"
+    if sandbox.phase == "Running" and (sandbox.outdated or sandbox.reason == "InplaceUpdating"):
+        return "its container has yet to restart with the new image"
+    if sandbox.ready and sandbox.runs_agent:
+        return "its agent has yet to take its init or its volumes"
+    return _ROUTINE.get(sandbox.phase, "its Pod runs, but does not report Ready")

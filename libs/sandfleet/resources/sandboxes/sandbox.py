@@ -1,0 +1,282 @@
+"""A Sandbox as the services see it: the few fields that they read, and the state that follows from them."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from sandfleet.kube import HUB, Json, Key
+from sandfleet.kube.clock import PRECISION_SECONDS
+from sandfleet.kube.resource import FINAL_PHASES
+from sandfleet.messages.base import moment, parse_time
+from sandfleet.messages.replies import Feature, SandboxInfo, State
+from sandfleet.resources import conditions, names
+from sandfleet.resources.sandboxes.features import agent_of, features_of
+from sandfleet.resources.sandboxes.pool import pool_id
+from sandfleet.resources.sandboxes.templates import images_of
+
+# Reasons of the Ready condition for which a replacement would fare no better.
+UNSCHEDULABLE = "Unschedulable"
+POD_CREATE_FAILED = "PodCreateFailed"
+START_FAILED = "StartContainerFailed"
+# The Ready reason once a paused sandbox's Pod is gone.
+PAUSED = "Paused"
+# The reason of the SandboxPaused condition while a pause is refused.
+NOTHING_TO_KEEP = "NothingToKeep"
+# Why a resume failed.
+VOLUME_LOST = "VolumeLost"
+POD_REFUSED = "PodRefused"
+NOT_STARTED = "NotStarted"
+# When a loss of data is accepted.
+ON_PAUSE = "pause"
+ON_RESUME = "resume"
+
+_END_REASONS = {
+    "Exited": "exited",
+    "OOMKilled": "out_of_memory",
+    "PodLost": "pod_lost",
+    **dict.fromkeys(
+        ("Evicted", "EvictionByEvictionAPI", "PreemptionByScheduler", "TerminationByKubelet"), "evicted"
+    ),
+    **dict.fromkeys(("NodeLost", "NodeShutdown", "DeletionByPodGC", "DeletionByTaintManager"), "node_lost"),
+}
+
+
+def end_reason_for(ready_reason: str) -> str:
+    """The public word for the reason of a finished Sandbox's Ready condition."""
+    return _END_REASONS.get(ready_reason, "failed")
+
+
+def as_ended(info: SandboxInfo, reason: str, at: float | None, message: str | None = None) -> SandboxInfo:
+    gone = {"state": State.ENDED, "ip": None, "pauses_at": None}
+    return info.model_copy(update=gone | {"reason": reason, "message": message, "ended_at": moment(at)})
+
+
+def sandbox_id(cluster: str, uid: str) -> str:
+    """Derived, not stored, so that copying an object cannot copy its id. 100 bits, DNS-safe."""
+    return base64.b32encode(hashlib.sha256(f"{cluster}/{uid}".encode()).digest()[:15]).decode()[:20].lower()
+
+
+def _same_images(wanted: Sequence[str], applied: Sequence[str]) -> bool:
+    """Lists of different lengths count as the same: one is empty before the Pod runs."""
+    return len(wanted) != len(applied) or tuple(wanted) == tuple(applied)
+
+
+def controller_uid(obj: Json, kind: str) -> str | None:
+    """The UID of the object of our `kind` that controls `obj`."""
+    for owner in obj["metadata"].get("ownerReferences", ()):
+        if owner.get("controller") and (owner["kind"], owner["apiVersion"].split("/")[0]) == (
+            kind,
+            names.GROUP,
+        ):
+            return str(owner["uid"])
+    return None
+
+
+def controlled_by(kind: str, name: str, uid: str) -> list[Json]:
+    """Without blockOwnerDeletion, which would have the garbage collector read the pool after each claim."""
+    api_version = names.SANDBOXES.api_version
+    return [{"apiVersion": api_version, "kind": kind, "name": name, "uid": uid, "controller": True}]
+
+
+@dataclass(slots=True, kw_only=True)
+class Sandbox:
+    key: Key
+    uid: str
+    version: int
+    id: str
+    pool: str
+    member_of: str | None
+    """The id of its pool. A claim removes this."""
+    revision: str
+    locked: bool
+    owner: str | None
+    claim: str | None
+    batch: str | None
+    claimed_at: float | None
+    ready_by: float | None
+    """Set while it is locked but not yet handed out."""
+    created_at: float
+    shutdown_at: float | None
+    pause_at: float | None
+    paused: bool
+    """What its spec asks for, unless the pod keeper has refused that. The phase follows."""
+    images: tuple[str, ...]
+    outdated: bool
+    """Its status still speaks of other images."""
+    deleting: bool
+    phase: str
+    ready: bool
+    ready_changed_at: float | None
+    reason: str
+    message: str
+    ip: str | None
+    pod_uid: str | None
+    node: str | None = None
+    features: tuple[str, ...] = ()
+    previews: str | None = None
+    token_generation: str = ""
+    mirrors: str | None = None
+    """In a member: the hub's namespace that its own mirrors, if that has another name."""
+    timed_at: float | None = None
+    """When its owner last set its times."""
+    pause_asked: bool = False
+    has_volumes: bool = False
+    accepts_loss_on: str | None = None
+    kept_until: float | None = None
+    """Set once its pause has a retention."""
+    run_ends_at: float | None = None
+    keep_seconds: str | None = None
+    postponed: str = ""
+    resume_failure: str | None = None
+
+    @classmethod
+    def read(cls, cluster: str, obj: Json) -> Self:
+        return cls(**cls.common_fields(cluster, obj))
+
+    @staticmethod
+    def common_fields(cluster: str, obj: Json) -> Json:
+        meta, status = obj["metadata"], obj.get("status", {})
+        labels, pod = meta.get("labels", {}), status.get("podInfo", {})
+        key, set_uid = Key.of(cluster, obj), controller_uid(obj, "SandboxSet")
+        spec, annotations = obj.get("spec", {}), meta.get("annotations", {})
+        ready, images = conditions.find(status, "Ready"), images_of(spec.get("template"))
+        has_volumes, pause_asked = bool(spec.get("volumeClaimTemplates")), spec.get("paused", False)
+        accepted = annotations.get(names.ACCEPT_LOSS_ANNOTATION)
+        if not has_volumes and names.RUN_SECONDS_ANNOTATION in annotations:  # Its claim asked for pauses.
+            accepted = ON_PAUSE
+        is_refused = pause_asked and conditions.find(status, "SandboxPaused").get("reason") == NOTHING_TO_KEEP
+        claimed_at = parse_time(annotations.get(names.CLAIMED_AT_ANNOTATION))
+        return {
+            "key": key,
+            "uid": meta["uid"],
+            "version": int(meta["resourceVersion"]),
+            "id": sandbox_id(cluster, meta["uid"]),
+            "pool": labels.get(names.POOL_LABEL, ""),
+            "member_of": set_uid and pool_id(key, set_uid),
+            "revision": labels.get(names.REVISION_LABEL, ""),
+            "locked": names.LOCK_ANNOTATION in annotations or labels.get(names.CLAIMED_LABEL) == "true",
+            "owner": labels.get(names.OWNER_LABEL),
+            "claim": labels.get(names.CLAIM_LABEL),
+            "created_at": parse_time(meta["creationTimestamp"]),
+            "batch": labels.get(names.BATCH_LABEL),
+            "claimed_at": claimed_at,
+            "timed_at": parse_time(annotations.get(names.TIMED_AT_ANNOTATION)) or claimed_at,
+            "ready_by": parse_time(annotations.get(names.READY_BY_ANNOTATION)),
+            "shutdown_at": parse_time(spec.get("shutdownTime")),
+            "pause_at": parse_time(spec.get("pauseTime")),
+            "paused": pause_asked and (not is_refused or accepted == ON_PAUSE),
+            "pause_asked": pause_asked,
+            "has_volumes": has_volumes,
+            "accepts_loss_on": accepted,
+            "kept_until": parse_time(annotations.get(names.KEPT_UNTIL_ANNOTATION)),
+            "run_ends_at": parse_time(annotations.get(names.RUN_ENDS_AT_ANNOTATION)),
+            "keep_seconds": annotations.get(names.KEEP_SECONDS_ANNOTATION),
+            "postponed": annotations.get(names.POSTPONED_ANNOTATION, ""),
+            "resume_failure": annotations.get(names.RESUME_FAILED_ANNOTATION),
+            "images": images,
+            "outdated": not _same_images(images, pod.get("images", ())),
+            "deleting": "deletionTimestamp" in meta,
+            "phase": status.get("phase", "Pending"),
+            "ready": ready.get("status") == "True",
+            "ready_changed_at": parse_time(ready.get("lastTransitionTime")),
+            "reason": ready.get("reason", ""),
+            "message": status.get("message", ""),
+            "ip": pod.get("podIP"),
+            "pod_uid": pod.get("podUID"),
+            "node": pod.get("nodeName"),
+            "features": features_of(agent_of(spec)),
+            "previews": annotations.get(names.PREVIEWS_ANNOTATION),
+            "token_generation": annotations.get(names.TOKEN_GENERATION_ANNOTATION, ""),
+            "mirrors": None if cluster == HUB else annotations.get(names.HOME_ANNOTATION),
+        }
+
+    @property
+    def home_namespace(self) -> str:
+        """The one that its claim names."""
+        return self.mirrors or self.key.namespace
+
+    @property
+    def runs_agent(self) -> bool:
+        return Feature.AGENT in self.features
+
+    @property
+    def handed_out(self) -> bool:
+        return self.locked and self.owner is not None and self.ready_by is None
+
+    @property
+    def is_resuming(self) -> bool:
+        return not self.paused and self.phase in ("Paused", "Resuming")
+
+    @property
+    def awaits_retention(self) -> bool:
+        """It is paused, but its shutdownTime is still the end of its run, until a claimer moves that."""
+        is_unkept = self.shutdown_at is not None and self.kept_until is None
+        return self.paused and self.handed_out and is_unkept and self.phase not in FINAL_PHASES
+
+    def about(self) -> dict[str, str | None]:
+        """The fields by which an event about this sandbox is found."""
+        where = {"cluster": self.key.cluster, "namespace": self.home_namespace, "pool": self.pool or None}
+        return where | {"sandbox": self.id, "owner": self.owner, "claim": self.claim}
+
+    def expired(self, now: float) -> bool:
+        return self.shutdown_at is not None and self.shutdown_at <= now
+
+    def state(self, now: float) -> State:
+        """Only the pod keeper ends one that was handed out, since it knows of outages."""
+        if self.deleting or self.phase in FINAL_PHASES or (self.expired(now) and not self.handed_out):
+            return State.ENDED
+        if self.paused:
+            return State.PAUSED
+        if self.phase == "Running" and self.ready and self.ip and not self.outdated:
+            return State.RUNNING
+        # One that was handed out was ready once. A failing probe may pass again, so it has not ended.
+        was_ready = self.locked and self.ready_by is None and self.phase == "Running"
+        return State.UNREACHABLE if was_ready else State.STARTING
+
+    def available(self, now: float) -> bool:
+        return not self.locked and self.state(now) is State.RUNNING
+
+    def end_reason(self, now: float) -> str | None:
+        if self.phase in FINAL_PHASES:
+            return end_reason_for(self.reason)
+        if self.state(now) is not State.ENDED:
+            return None
+        return "expired" if self.expired(now) else "deleted"
+
+    def summary(self, now: float) -> SandboxInfo:
+        """Without the token, and without what a request can make large."""
+        state = self.state(now)
+        return SandboxInfo(
+            id=self.id,
+            cluster=self.key.cluster,
+            namespace=self.home_namespace,
+            remote_namespace=self.key.namespace if self.mirrors else None,
+            name=self.key.name,
+            pool=self.pool,
+            owner=self.owner or "",
+            claim=self.claim or "",
+            batch=self.batch,
+            state=state,
+            reason=self.end_reason(now),
+            message=(self.resume_failure if self.paused else None) or self.message or None,
+            image=self.images[0] if self.images else None,
+            ip=None if state is State.PAUSED else self.ip,
+            claimed_at=moment(self.claimed_at),
+            expires_at=moment(self.shutdown_at),
+            pauses_at=moment(self.pause_at),
+            previews=self.previews,
+            features=list(self.features) or None,
+        )
+
+    def ending(self, now: float, reason: str, message: str | None = None) -> SandboxInfo:
+        """`reason` and `message` count only if it had not ended already."""
+        summary = self.summary(now)
+        if self.phase in FINAL_PHASES:
+            return as_ended(summary, end_reason_for(self.reason), self.ready_changed_at, summary.message)
+        has_expired = self.expired(now) and not self.handed_out
+        # The pod keeper's time may be a little ahead of ours.
+        if has_expired or (reason in ("expired", "deleted") and self.expired(now + PRECISION_SECONDS)):
+            return as_ended(summary, "expired", self.shutdown_at)
+        return as_ended(summary, reason, now, message)

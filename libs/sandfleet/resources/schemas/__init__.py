@@ -1,0 +1,1 @@
+"""The fields of our kinds, from which their CRDs are generated."""

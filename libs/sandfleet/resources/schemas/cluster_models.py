@@ -1,0 +1,112 @@
+"""The fields of PediaCluster and ClusterSyncResources, which are Clusterpedia's."""
+
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from sandfleet.messages.base import Model
+from sandfleet.messages.labels import is_subdomain, quoted
+from sandfleet.resources.schemas.sandbox_models import Condition
+
+# Not the format `byte`, under which the API server refuses an empty field and quotes a bad one.
+Base64 = str
+Name = Annotated[str, Field(max_length=253)]
+
+
+class GroupResources(Model):
+    group: Name
+    """Empty for the core group. * is every resource of every group, if cluster-synchro allows that."""
+    resources: list[Name] = Field(min_length=1, max_length=1000)
+    """Singular or plural, in any case. * is the whole group."""
+    versions: list[Name] | None = Field(default=None, max_length=32)
+    """For custom resources: by default the first three that are served, and * for all."""
+    events_involved_resources: list[Name] | None = None
+    """Accepted, but not acted on."""
+
+
+class ClusterSyncResourcesSpec(Model):
+    sync_resources: list[GroupResources] = Field(max_length=1000)
+
+
+class SecretKey(Model):
+    name: Name
+    """Of a Secret in the hub's system namespace."""
+    key: Name
+
+
+class AuthenticationFrom(Model):
+    kubeconfig: SecretKey | None = None
+    ca: SecretKey | None = None
+    cert: SecretKey | None = None
+    key: SecretKey | None = None
+    token: SecretKey | None = None
+
+
+class PediaClusterSpec(ClusterSyncResourcesSpec):
+    kubeconfig: Base64 | None = None
+    """With inline credentials only. If it is given, the other connection fields are not read."""
+    apiserver: Annotated[str, Field(max_length=2048)] | None = None
+    ca_data: Base64 | None = None
+    """Without it, the system's certificate authorities are trusted."""
+    token_data: Base64 | None = None
+    cert_data: Base64 | None = None
+    key_data: Base64 | None = None
+    authentication_from: AuthenticationFrom | None = None
+    """Secrets for the fields above that are left out."""
+    insecure_skip_tls_verify: bool | None = Field(default=None, alias="insecureSkipTLSVerify")
+    """Trust any certificate, and allow http://."""
+    sync_resources_ref_name: Name | None = None
+    """A ClusterSyncResources, whose entries are added."""
+    sync_all_custom_resources: bool | None = None
+    sharding_name: str | None = None
+    """Gives it to the watchers and cluster-synchros with this --sharding-name, once one has run."""
+
+
+class SyncCondition(Model):
+    version: str
+    status: str
+    """Pending, Syncing, Error or Stop."""
+    reason: str | None = None
+    message: str | None = None
+    initial_list_phase: bool | None = None
+    """True until all of its objects have been stored once."""
+    lag_seconds: int | None = None
+    """At least this far behind the cluster: 0, or from 5 in steps that double."""
+    last_transition_time: datetime
+
+
+class ResourceStatus(Model):
+    name: str
+    kind: str
+    namespaced: bool
+    sync_conditions: list[SyncCondition]
+
+
+class GroupStatus(Model):
+    group: str
+    resources: list[ResourceStatus]
+
+
+class PediaClusterStatus(Model):
+    observed_generation: int | None = None
+    apiserver: str | None = None
+    version: str | None = None
+    sharding_name: str | None = None
+    """Of the cluster-synchro that wrote this."""
+    connection_revision: str | None = None
+    """Set while the credentials are usable. When it changes, the other services read them again."""
+    conditions: list[Condition] | None = None
+    sync_resources: list[GroupStatus] | None = None
+
+
+def parse_resource_list(text: str) -> list[dict[str, Any]]:
+    """`syncResources` from names as kubectl takes them: `pods,deployments.apps,*.batch`, or `*.*` for all."""
+    by_group: dict[str, list[str]] = {}
+    for entry in filter(None, (part.strip().lower() for part in text.split(","))):
+        resource, _, group = entry.partition(".")
+        if not all(part == "*" or is_subdomain(part) for part in (resource, group or "*")):
+            raise ValueError(f"{quoted(entry)} must be like pods, deployments.apps or *.batch")
+        if resource not in by_group.setdefault(group, []):
+            by_group[group].append(resource)
+    return [{"group": group, "resources": resources} for group, resources in by_group.items()]

@@ -1,0 +1,1 @@
+"""Which namespaces belong to which shard."""

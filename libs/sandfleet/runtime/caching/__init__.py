@@ -1,0 +1,1 @@
+"""A service's own copies of Kubernetes resources, fed by the watcher."""

@@ -1,0 +1,291 @@
+"""A service's own copy of one resource, fed from the watcher's streams, and how fresh it is."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import orjson
+import structlog
+
+from sandfleet.bus import Bus, BusError, Delivery, Feed
+from sandfleet.kube import HUB, Conflict, Json, Key, Kube, NotFound, Resource
+from sandfleet.kube.client import MERGE_PATCH
+from sandfleet.messages.internal import CacheStatus, WatchReport
+from sandfleet.messages.subjects import NOBODY
+from sandfleet.runtime.caching.store import Store, T
+from sandfleet.runtime.caching.watch_client import HEARTBEAT_SECONDS, Watch
+
+MAX_API_SILENCE_SECONDS = 150
+RETRY_SECONDS = 0.2
+# Set on an object that the watcher has cut down, for `read` to see.
+PARTIAL = "sandfleet.io/partial"
+
+log = structlog.get_logger()
+
+
+@dataclass
+class _Freshness:
+    """Times are this process's monotonic clock, taken before asking, so they never flatter."""
+
+    loaded: bool = False
+    has_last_known: bool = False
+    confirmed_at: float = -math.inf
+    heard_at: float = -math.inf
+    problem: str | None = None
+
+
+class Cache(Store[T]):
+    def __init__(
+        self,
+        bus: Bus,
+        kube: Callable[[str], Kube],
+        resource: Resource,
+        read: Callable[[str, Json], T],
+        *,
+        labels: str = "",
+        stale_seconds: float,
+    ) -> None:
+        super().__init__()
+        self.resource = resource
+        self.wants_last_states = False
+        """Whether listeners see an object's final state just before its deletion."""
+        self.shows_last_known = False
+        """Whether it takes what the stream has of a member that cannot be listed, and is still not loaded."""
+        self.hub_namespaces: list[str] = []
+        """The only ones that may be listed, if there are any."""
+        self.admits: Callable[[str, str], bool] | None = None
+        """By cluster and namespace. The others are dropped by their subject, unread."""
+        self.get_from_server: Callable[[Key], Awaitable[Json | None]] = lambda key: kube(key.cluster).get(
+            resource, key.namespace, key.name
+        )
+        self._bus = bus
+        self._kube = kube
+        self._read = read
+        self._labels = labels
+        self._stale_seconds = stale_seconds
+        self._heartbeat_seconds = min(HEARTBEAT_SECONDS, stale_seconds / 4)
+        self._clusters: dict[str, _Freshness] = {}
+
+    def loaded(self, cluster: str) -> bool:
+        """Whether it has ever been complete. It then keeps its last contents, however stale."""
+        return cluster in self._clusters and self._clusters[cluster].loaded
+
+    def fresh(self, cluster: str) -> bool:
+        state, now = self._clusters.get(cluster), time.monotonic()
+        return (
+            state is not None
+            and now - state.confirmed_at < self._stale_seconds
+            and now - state.heard_at < MAX_API_SILENCE_SECONDS
+        )
+
+    def statuses(self) -> list[CacheStatus]:
+        now = time.monotonic()
+        return [
+            CacheStatus(
+                cluster=cluster,
+                resource=str(self.resource),
+                fresh=self.fresh(cluster),
+                objects=sum(key.cluster == cluster for key in self.keys()),
+                heartbeat_seconds_ago=now - state.confirmed_at if state.loaded else None,
+                heard_seconds_ago=now - state.heard_at if state.loaded else None,
+                problem=state.problem,
+            )
+            for cluster, state in self._clusters.items()
+        ]
+
+    def remember(self, cluster: str, obj: Json) -> T:
+        """Take in an object as the API server returned it."""
+        item = self._read(cluster, obj)
+        if cluster in self._clusters:
+            self.overlay(item, time.monotonic())
+        return item
+
+    def forget(self, item: T) -> None:
+        """The API server has said that this object is gone."""
+        self.overlay(item, time.monotonic(), deleted=True)
+
+    async def fetch(self, key: Key) -> Json | None:
+        """Ask the API server, and correct the cache by its answer."""
+        cached = self.get(key)
+        obj = await self.get_from_server(key)
+        if obj:
+            self.remember(key.cluster, obj)
+        elif cached:
+            self.forget(cached)
+        return obj
+
+    async def confirm(self, key: Key) -> T | None:
+        obj = await self.fetch(key)
+        return self._read(key.cluster, obj) if obj else None
+
+    async def relist(self, cluster: str, namespace: str, labels: str, cached: Iterable[T] = ()) -> None:
+        """Take in a list from the API server. Those of `cached` that it lacks are looked up one by one."""
+        missing = {item.key for item in cached}
+        limited = self.hub_namespaces if cluster == HUB and not namespace else []
+        for each in limited or [namespace]:
+            async for obj in self._kube(cluster).items(self.resource, each, labels=labels):
+                missing.discard(self.remember(cluster, obj).key)
+        for key in missing:
+            await self.fetch(key)
+
+    async def write(
+        self, item: T, patch: Json, *, subresource: str = "", content_type: str = MERGE_PATCH
+    ) -> T | None:
+        """Patch the object if it is still as cached. None if it had changed or gone."""
+        cluster, namespace, name = item.key
+        guarded = patch | {"metadata": patch.get("metadata", {}) | {"resourceVersion": str(item.version)}}
+        try:
+            written = await self._kube(cluster).patch(
+                self.resource, namespace, name, guarded, subresource=subresource, content_type=content_type
+            )
+        except (Conflict, NotFound):
+            await self.fetch(item.key)
+            return None
+        return self.remember(cluster, written)
+
+    async def write_status(self, item: T, status: Json) -> bool:
+        return await self.write(item, {"status": status}, subresource="status") is not None
+
+    async def remove(self, item: T, *, unchanged: bool = True, grace_seconds: int | None = None) -> bool:
+        """Delete the object, by default only if it is still as cached. False if it had changed or gone."""
+        cluster, namespace, name = item.key
+        try:
+            answer = await self._kube(cluster).delete(
+                self.resource,
+                namespace,
+                name,
+                uid=item.uid,
+                version=item.version if unchanged else None,
+                grace_seconds=grace_seconds,
+            )
+        except NotFound:
+            self.forget(item)
+            return False
+        except Conflict:
+            await self.fetch(item.key)
+            return False
+        # A Pod comes back without a version if another's deletion overtook this one. It is gone then.
+        if {"deletionTimestamp", "resourceVersion"} <= answer["metadata"].keys():
+            self.remember(cluster, answer)
+        else:
+            self.forget(item)
+        return True
+
+    def follow(self, cluster: str) -> Coroutine[Any, Any, NoReturn]:
+        """It counts as followed, and as stale, before the coroutine has started."""
+        state = self._clusters[cluster] = _Freshness(problem="not loaded yet")
+        return self._follow(cluster, state)
+
+    def drop(self, cluster: str) -> None:
+        """Once `follow` has been cancelled. Listeners see the cluster's objects go."""
+        del self._clusters[cluster]
+        self.swap(cluster, {}, ())
+        self.drop_overlay(cluster, before=math.inf)
+
+    def problem(self, cluster: str) -> str | None:
+        return self._clusters[cluster].problem if cluster in self._clusters else "not followed"
+
+    async def _follow(self, cluster: str, state: _Freshness) -> NoReturn:
+        while True:
+            try:
+                await self._replay_and_follow(cluster, state)
+            except BusError as error:
+                if state.problem != str(error):
+                    log.info("cache is waiting", resource=str(self.resource), cluster=cluster, why=str(error))
+                state.problem = str(error)
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _replay_and_follow(self, cluster: str, state: _Freshness) -> None:
+        """Returns when the watcher starts a new epoch, which calls for a new replay."""
+        items: dict[Key, T] = {}
+        deletions: dict[Key, tuple[Key, str, int]] = {}
+        replaying = True
+
+        def receive(delivery: Delivery) -> None:
+            if self._clusters.get(cluster) is not state:
+                return None
+            if self.admits:
+                # A namespace's name needs no escape.
+                namespace = delivery.subject.rsplit(".", 2)[1]
+                if namespace != NOBODY and not self.admits(cluster, namespace):
+                    return None
+            change = self._decode(cluster, delivery)
+            if isinstance(change, tuple):
+                if not replaying:
+                    self._show_last_state(cluster, change[0], delivery)
+                    return self.delete(*change)
+                items.pop(change[0], None)
+                deletions[change[0]] = change
+            elif change is not None:
+                if not replaying:
+                    return self.put(change)
+                items[change.key] = change
+            return None
+
+        watch = self._watch(cluster)
+        try:
+            asked_at, report = await self._ask(cluster)
+        except BusError:
+            if self.shows_last_known and cluster != HUB and not (state.loaded or state.has_last_known):
+                async with Feed(self._bus, watch.stream, watch.subject_filter, receive) as feed:
+                    await feed.catch_up()
+                self.swap(cluster, items, deletions.values())
+                state.has_last_known = True
+            raise
+        async with Feed(self._bus, watch.stream, watch.subject_filter, receive) as feed:
+            if feed.stream_created != report.stream_created:
+                raise BusError(f"the watcher has yet to refill {watch.stream}")
+            await feed.catch_up()
+            self.swap(cluster, items, deletions.values())
+            items, deletions, replaying, epoch = {}, {}, False, report.epoch
+            while report.epoch == epoch:
+                if await feed.reach(report.sequence, self._stale_seconds):
+                    self.drop_overlay(cluster, before=asked_at - report.listed_seconds_ago)
+                    state.loaded, state.problem = True, report.error
+                    state.confirmed_at, state.heard_at = asked_at, asked_at - report.heard_seconds_ago
+                await feed.follow_for(self._heartbeat_seconds)
+                asked_at, report = await self._ask_until_answered(cluster, state, feed)
+
+    async def _ask_until_answered(
+        self, cluster: str, state: _Freshness, feed: Feed
+    ) -> tuple[float, WatchReport]:
+        while True:
+            try:
+                return await self._ask(cluster)
+            except BusError as error:
+                state.problem = str(error)
+                await feed.follow_for(RETRY_SECONDS)
+
+    async def _ask(self, cluster: str) -> tuple[float, WatchReport]:
+        asked_at = time.monotonic()
+        report = await self._watch(cluster).renew()
+        if not report.listed:
+            raise BusError(report.error or "the watcher is still listing")
+        return asked_at, report
+
+    def _watch(self, cluster: str) -> Watch:
+        return Watch(self._bus, cluster, self.resource, labels=self._labels)
+
+    def _show_last_state(self, cluster: str, key: Key, delivery: Delivery) -> None:
+        """The stream merges quick changes, so the tombstone alone may tell why the object went."""
+        if self.wants_last_states and self.get(key):
+            obj = orjson.loads(delivery.body)["object"]
+            if "status" in obj:  # A tombstone that a list has led to is bare.
+                self.put(self._read(cluster, obj))
+
+    def _decode(self, cluster: str, delivery: Delivery) -> T | tuple[Key, str, int] | None:
+        try:
+            message = orjson.loads(delivery.body)
+            obj = message["object"]
+            if message["type"] == "delete":
+                meta = obj["metadata"]
+                return Key.of(cluster, obj), meta["uid"], int(meta["resourceVersion"])
+            if message.get("partial"):
+                obj[PARTIAL] = True
+            return self._read(cluster, obj)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            log.warning("skipped an unreadable object", subject=delivery.subject, error=type(error).__name__)
+            return None

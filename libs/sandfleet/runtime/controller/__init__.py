@@ -1,0 +1,1 @@
+"""The reconcile loop, its queues and its retries."""

@@ -1,0 +1,1 @@
+"""Which replica of a service is active, and for which shard."""

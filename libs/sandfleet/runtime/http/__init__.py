@@ -1,0 +1,1 @@
+"""What the services that serve or relay HTTP share."""

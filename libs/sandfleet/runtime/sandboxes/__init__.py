@@ -1,0 +1,1 @@
+"""What several services tell each other about claimed sandboxes."""

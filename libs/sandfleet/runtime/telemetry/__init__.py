@@ -1,0 +1,1 @@
+"""What a service says about itself: health, metrics and events."""
