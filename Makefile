@@ -26,8 +26,7 @@ lint: install ## Run every static check
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m sandfleet.cli.schemas --check schemas
-	$(BIN)/python -m sandfleet.cli.chart --check deploy/chart/generated
+	$(BIN)/python -m sandfleet.cli.codegen --check
 	"$$($(WHICH) helm)" lint --strict --quiet deploy/chart
 	"$$($(WHICH) helm)" lint --strict --quiet deploy/chart --values deploy/examples/production-values.yaml
 	$(COMPOSE_CONFIG) --file docker-compose.yml config --quiet
@@ -59,9 +58,8 @@ pictures: install ## Draw the chart of the figures, and a run of the demo for th
 	$(BIN)/python -m tests.bench.chart
 	$(BIN)/python -m tests.pictures
 
-schemas: install ## Write schemas/ from the models, and the chart's rights from the services
-	$(BIN)/python -m sandfleet.cli.schemas schemas
-	$(BIN)/python -m sandfleet.cli.chart deploy/chart/generated
+schemas: install ## Write schemas/, the chart's rights and the generated reference pages
+	$(BIN)/python -m sandfleet.cli.codegen
 
 requirements: ## Pin the dependencies again, with uv; ARGS=--upgrade moves them on
 	$(COMPILE) $(ARGS) --extra dev --output-file requirements-dev.txt pyproject.toml

@@ -8,7 +8,7 @@ import shlex
 import pytest
 
 from sandfleet.bus import NatsSecurity
-from sandfleet.cli.doctor import permissions
+from sandfleet.cli.observe.doctor import permissions
 from sandfleet.client import SandfleetError
 from sandfleet.client.connection import connect
 from sandfleet.devstack import Stack, StackOptions

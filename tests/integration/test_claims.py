@@ -8,7 +8,7 @@ from datetime import datetime
 import jsonschema
 import pytest
 
-from sandfleet.cli.schemas import generate
+from sandfleet.cli.codegen.schemas import generate
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import UNSCHEDULABLE, code, name_of, pod_template

@@ -12,8 +12,8 @@ import yaml
 
 from sandfleet.bus import Bus, BusError, StreamSpec
 from sandfleet.bus.streams import ensure_stream
-from sandfleet.cli import owner_objects, tenancy
-from sandfleet.cli.doctor.examination import Examination
+from sandfleet.cli.access import owner_objects, tenant_store
+from sandfleet.cli.observe.doctor.examination import Examination
 from sandfleet.devstack.state import State
 from sandfleet.kube import Resource
 from sandfleet.kube.resource import CRDS
@@ -89,7 +89,10 @@ async def test_a_sound_stack_passes_every_check(world):
     await world.wait_until_healthy()
     # The tenants and keys of earlier tests have lost their limits.
     keys = (await read_keys(world.kube, SYSTEM_NAMESPACE)).values()
-    for owner in {*await tenancy.read_tenants(world.kube, SYSTEM_NAMESPACE), *(key.owner for key in keys)}:
+    for owner in {
+        *await tenant_store.read_tenants(world.kube, SYSTEM_NAMESPACE),
+        *(key.owner for key in keys),
+    }:
         await owner_objects.set_fields(world.kube, owner, {"revoked": True})
 
     report = json.loads(await world.run("sandfleet", "doctor", "-o", "json"))

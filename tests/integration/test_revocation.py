@@ -7,8 +7,8 @@ import aiohttp
 import pytest
 from e2b import AsyncSandbox
 
-from sandfleet.cli import owner_objects
-from sandfleet.cli.doctor.access import check_owners
+from sandfleet.cli.access import owner_objects
+from sandfleet.cli.observe.doctor.access import check_owners
 from sandfleet.client import AsyncClient, SandfleetError
 from sandfleet.kube import KubeError
 from sandfleet.resources.names import SANDBOX_OWNERS, SYSTEM_NAMESPACE

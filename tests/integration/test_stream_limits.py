@@ -10,7 +10,7 @@ from sandfleet.bus import Bus, Refused, StreamSpec
 from sandfleet.bus.streams import SPARE_BYTES, delete_stream, ensure_stream, purge, stream_info
 from sandfleet.claimer.records import Records
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.cli.doctor.limits import judge_storage
+from sandfleet.cli.observe.doctor.limits import judge_storage
 from sandfleet.messages.subjects import RECORDS_STREAM
 from tests.support.nats_servers import NatsServer
 from tests.support.waiting import eventually, eventually_equal

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from sandfleet.agent.failures import Failure
 from sandfleet.agent.files.watcher import is_network_mount
-from sandfleet.agent.usage import Usage, read_usage
-from sandfleet.agent.users import Users
+from sandfleet.agent.http.errors import Failure
+from sandfleet.agent.system.usage import Usage, read_usage
+from sandfleet.agent.system.users import Users
 
 ROOT = pwd.struct_passwd(("root", "", 0, 0, "", "/root", ""))
 USER = pwd.struct_passwd(("user", "", 1000, 1000, "", "/home/user", ""))

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from sandfleet.agent import users
-from sandfleet.cli.proxy_injection import Injection, inject_into
+from sandfleet.agent.system import users
+from sandfleet.cli.shards.sidecar import Injection, inject_into
 from sandfleet.pod_keeper.injection import with_injected_agent
 
 

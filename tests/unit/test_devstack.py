@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from sandfleet.cli.dev import app
+from sandfleet.cli.local.dev import app
 from sandfleet.devstack import Stack, StackError, StackOptions, addresses, programs
 from sandfleet.devstack.node.environment import ConfigError, expand
 from sandfleet.devstack.node.images import can_pull

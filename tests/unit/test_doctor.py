@@ -3,7 +3,7 @@
 import pytest
 
 from sandfleet.bus.server import Greeting
-from sandfleet.cli.doctor import access, hub, limits, services
+from sandfleet.cli.observe.doctor import access, hub, limits, services
 from sandfleet.messages.internal import CacheStatus, ServiceStatus
 
 

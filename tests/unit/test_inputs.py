@@ -8,7 +8,8 @@ import typer
 from prometheus_client import REGISTRY
 
 from sandfleet.bus.connection import redacted
-from sandfleet.cli.common import parse_duration, printable
+from sandfleet.cli.shared.options import parse_duration
+from sandfleet.cli.shared.output import printable
 from sandfleet.gateway.address import Address, Refusal, address_of
 from sandfleet.runtime.controller.retries import delay_after
 from sandfleet.runtime.service import load_services

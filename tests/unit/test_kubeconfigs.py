@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandfleet.cli.manifests import ManifestError, read_manifest
+from sandfleet.cli.shards.manifests import ManifestError, read_manifest
 from sandfleet.devstack.which import which
 from sandfleet.kube.credentials import CredentialsError, load_credentials
 from sandfleet.kube.inline import Connection, read_kubeconfig

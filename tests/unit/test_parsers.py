@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandfleet.agent.failures import Failure
-from sandfleet.agent.rpc import Stream
+from sandfleet.agent.http.connect import Stream
+from sandfleet.agent.http.errors import Failure
 from sandfleet.envd.frames import frame
 from sandfleet.inventory.query import Operator
 from sandfleet.messages.durations import parse_duration

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandfleet.cli.manifests import read_manifest
+from sandfleet.cli.shards.manifests import read_manifest
 from sandfleet.kube import CredentialsError
 from sandfleet.kube.credentials import load_credentials
 from sandfleet.kube.inline import read_kubeconfig

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 import pytest
 from typer.testing import CliRunner
 
-from sandfleet.cli import search_output, search_query
 from sandfleet.cli.main import app
+from sandfleet.cli.search import output as search_output
+from sandfleet.cli.search import query as search_query
 
 STEERING = "\x1b[2J\x9b\u202e\n"
 

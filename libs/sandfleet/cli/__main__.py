@@ -5,9 +5,11 @@ import sys
 
 def main() -> None:
     try:
-        from sandfleet.cli.main import app
+        from sandfleet.cli.registry import MODULES, build_app
 
-        app(prog_name="sandfleet")
+        # Importing every command takes a second, so only help and usage errors do that.
+        named = [word for word in sys.argv[1:2] if word in MODULES]
+        build_app(named or MODULES)(prog_name="sandfleet")
     except KeyboardInterrupt:
         sys.exit(130)
 

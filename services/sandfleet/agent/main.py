@@ -9,19 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NoReturn
 
-from sandfleet.agent.admission import Admission
-from sandfleet.agent.children import Child, Children
+from sandfleet.agent.auth import Admission
 from sandfleet.agent.csi.mounts import Mounts
-from sandfleet.agent.failures import Failure
-from sandfleet.agent.files.calls import FileCalls
+from sandfleet.agent.files.handlers import FileCalls
 from sandfleet.agent.files.transfers import Transfers
-from sandfleet.agent.interpreter.calls import InterpreterCalls
+from sandfleet.agent.http.errors import Failure
+from sandfleet.agent.interpreter.handlers import InterpreterCalls
 from sandfleet.agent.logs import configure_logs, log_event
 from sandfleet.agent.metrics import Metrics
-from sandfleet.agent.processes.calls import ProcessCalls
+from sandfleet.agent.processes.handlers import ProcessCalls
 from sandfleet.agent.server import serving
 from sandfleet.agent.settings import Settings, read_settings
-from sandfleet.agent.users import Users, container_environment
+from sandfleet.agent.system.children import Child, Children
+from sandfleet.agent.system.users import Users, container_environment
 from sandfleet.envd.pod import INJECTED_VARIABLE
 
 FILE_THREADS = 8

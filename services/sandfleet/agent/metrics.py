@@ -9,10 +9,10 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
-from sandfleet.agent.bodies import json_response
-from sandfleet.agent.failures import invalid
-from sandfleet.agent.usage import read_usage
-from sandfleet.agent.users import User
+from sandfleet.agent.http.bodies import json_response
+from sandfleet.agent.http.errors import invalid
+from sandfleet.agent.system.usage import read_usage
+from sandfleet.agent.system.users import User
 from sandfleet.envd.messages import Metric
 
 SAMPLE_SECONDS = 5

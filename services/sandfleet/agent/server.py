@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from sandfleet.agent.admission import OPEN_PATHS, Admission
-from sandfleet.agent.bodies import STALL_SECONDS, json_response
-from sandfleet.agent.failures import Failure, as_failure
+from sandfleet.agent.auth import OPEN_PATHS, Admission
+from sandfleet.agent.http.bodies import STALL_SECONDS, json_response
+from sandfleet.agent.http.connect import is_rpc
+from sandfleet.agent.http.errors import Failure, as_failure
 from sandfleet.agent.logs import log_event
-from sandfleet.agent.rpc import is_rpc
 from sandfleet.agent.settings import Settings
 from sandfleet.bounded.http import Limits, Runner
 

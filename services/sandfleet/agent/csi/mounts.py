@@ -14,14 +14,14 @@ from pathlib import Path
 import orjson
 from aiohttp import web
 
-from sandfleet.agent.admission import Admission
-from sandfleet.agent.children import Children
-from sandfleet.agent.extras import require_extra
-from sandfleet.agent.failures import Failure, invalid
-from sandfleet.agent.fields import Fields, Json
+from sandfleet.agent.auth import Admission
 from sandfleet.agent.files.changes import make_folders
+from sandfleet.agent.http.errors import Failure, invalid
+from sandfleet.agent.http.json_fields import Fields, Json
+from sandfleet.agent.http.optional import require_extra
 from sandfleet.agent.logs import log_event
-from sandfleet.agent.users import User
+from sandfleet.agent.system.children import Children
+from sandfleet.agent.system.users import User
 from sandfleet.envd.messages import MOUNT_SECONDS
 from sandfleet.envd.pod import CSI_SOCKET_NAME
 

@@ -10,9 +10,9 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from sandfleet.agent.failures import Failure, invalid
 from sandfleet.agent.files.drafts import MOVE, draft_in
-from sandfleet.agent.users import User
+from sandfleet.agent.http.errors import Failure, invalid
+from sandfleet.agent.system.users import User
 from sandfleet.bounded.trees import remove_tree
 
 

@@ -15,7 +15,7 @@ from io import BufferedIOBase
 from pathlib import Path
 
 from sandfleet.agent.files.entries import METADATA_PREFIX, replace_metadata, require_regular
-from sandfleet.agent.users import User
+from sandfleet.agent.system.users import User
 
 CHUNK_BYTES = 128 * 2**10
 # The ending tells a watcher what became of the file whose name the draft takes.

@@ -10,8 +10,8 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from sandfleet.agent.failures import Failure, invalid, valid_text
-from sandfleet.agent.fields import Json
+from sandfleet.agent.http.errors import Failure, invalid, valid_text
+from sandfleet.agent.http.json_fields import Json
 
 METADATA_PREFIX = "user.e2b."
 MAX_LISTED = 100_000

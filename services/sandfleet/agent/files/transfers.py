@@ -12,12 +12,19 @@ from urllib.parse import quote, unquote
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
-from sandfleet.agent.bodies import CHUNK_BYTES, STALL_SECONDS, Body, Download, is_compressed, json_response
-from sandfleet.agent.failures import Failure, invalid, valid_text
-from sandfleet.agent.fields import Json
 from sandfleet.agent.files.entries import require_regular
 from sandfleet.agent.files.uploads import Upload
-from sandfleet.agent.users import User, Users
+from sandfleet.agent.http.bodies import (
+    CHUNK_BYTES,
+    STALL_SECONDS,
+    Body,
+    Download,
+    is_compressed,
+    json_response,
+)
+from sandfleet.agent.http.errors import Failure, invalid, valid_text
+from sandfleet.agent.http.json_fields import Json
+from sandfleet.agent.system.users import User, Users
 
 MAX_FILES = 10_000
 METADATA_HEADER = "x-metadata-"

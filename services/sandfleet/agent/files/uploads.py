@@ -8,7 +8,7 @@ from typing import Self
 
 from sandfleet.agent.files.changes import make_folders
 from sandfleet.agent.files.drafts import Draft
-from sandfleet.agent.users import User
+from sandfleet.agent.system.users import User
 
 
 class Upload:

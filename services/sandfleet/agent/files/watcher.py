@@ -7,10 +7,10 @@ from pathlib import Path
 
 from asyncinotify import Event, Inotify, Mask, Watch
 
-from sandfleet.agent.failures import Failure, as_failure, invalid, valid_text
-from sandfleet.agent.fields import Json
 from sandfleet.agent.files import drafts
 from sandfleet.agent.files.entries import entry_if_present, require_directory
+from sandfleet.agent.http.errors import Failure, as_failure, invalid, valid_text
+from sandfleet.agent.http.json_fields import Json
 
 MAX_UNFETCHED_EVENTS = 10_000
 MAX_FOLDERS = 10_000

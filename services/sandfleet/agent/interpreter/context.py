@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from sandfleet.agent.failures import Failure
-from sandfleet.agent.fields import Json
+from sandfleet.agent.http.errors import Failure
+from sandfleet.agent.http.json_fields import Json
 from sandfleet.agent.interpreter import lines
 from sandfleet.agent.interpreter.kernel import Kernel
 

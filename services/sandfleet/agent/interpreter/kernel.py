@@ -7,12 +7,12 @@ from contextlib import suppress
 
 import orjson
 
-from sandfleet.agent.children import Children
-from sandfleet.agent.extras import require_extra
-from sandfleet.agent.failures import Failure
-from sandfleet.agent.fields import Json
+from sandfleet.agent.http.errors import Failure
+from sandfleet.agent.http.json_fields import Json
+from sandfleet.agent.http.optional import require_extra
 from sandfleet.agent.interpreter import lines
-from sandfleet.agent.users import User
+from sandfleet.agent.system.children import Children
+from sandfleet.agent.system.users import User
 
 START_SECONDS = 60
 INTERRUPTS = 10

@@ -7,8 +7,8 @@ from typing import Any
 
 from IPython.core.formatters import BaseFormatter
 
+from sandfleet.agent.interpreter.backpressure import PacedApp
 from sandfleet.agent.interpreter.lines import DATA_MIME_TYPE
-from sandfleet.agent.interpreter.pacing import PacedApp
 
 MAX_DATA_CELLS = 1_000_000
 MAX_JSON_ITEMS = 100_000

@@ -11,11 +11,11 @@ from pathlib import Path
 from subprocess import DEVNULL
 from typing import Any
 
-from sandfleet.agent.children import Child, Children
-from sandfleet.agent.descriptors import Descriptor
-from sandfleet.agent.failures import invalid
-from sandfleet.agent.fields import Fields
-from sandfleet.agent.users import User
+from sandfleet.agent.http.errors import invalid
+from sandfleet.agent.http.json_fields import Fields
+from sandfleet.agent.system.children import Child, Children
+from sandfleet.agent.system.descriptors import Descriptor
+from sandfleet.agent.system.users import User
 
 RESTORE_PATH = str(Path(__file__).with_name("restore_path.sh"))
 MAX_TERMINAL_CELLS = 65535

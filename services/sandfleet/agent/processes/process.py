@@ -7,10 +7,10 @@ import termios
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sandfleet.agent.descriptors import Descriptor
-from sandfleet.agent.failures import Failure
-from sandfleet.agent.fields import Json
+from sandfleet.agent.http.errors import Failure
+from sandfleet.agent.http.json_fields import Json
 from sandfleet.agent.processes.launch import Launched
+from sandfleet.agent.system.descriptors import Descriptor
 
 QUEUED_EVENTS = 2
 # What a command left in the background may hold its output open for ever.

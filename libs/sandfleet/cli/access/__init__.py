@@ -1,0 +1,1 @@
+"""The commands that manage tenants, API keys, signing keys and NATS credentials."""

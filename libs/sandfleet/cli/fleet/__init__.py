@@ -1,0 +1,1 @@
+"""The commands that register member clusters and offload namespaces to them."""

@@ -1,0 +1,1 @@
+"""The commands that install Sandfleet and run its services."""

@@ -1,0 +1,157 @@
+"""`sandfleet exec` and `sandfleet shell`."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator, Iterator
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from sandfleet.cli.shared.options import ClaimId, NatsUrl, Owner, SandboxId, duration_option, variables
+from sandfleet.cli.shared.output import Format
+from sandfleet.cli.shared.running import with_client
+from sandfleet.client import AsyncClient, SandfleetError
+from sandfleet.client.commands import INPUT_CHUNK_BYTES, Process, ProcessOptions, Window, attend, started
+
+KILLED = 137
+BROKEN_PIPE = 141
+STDIN = 0
+
+app = typer.Typer()
+
+Env = Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="For this alone.")]
+Cwd = Annotated[str | None, typer.Option(help="Where to start. By default the user's home.")]
+User = Annotated[str | None, typer.Option(help="Whom to run as, in the sandbox.")]
+
+
+class _ProgramLast(TyperCommand):
+    """Our options end where the program begins, so that the -i of `sed -i` is sed's even without `--`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.allow_interspersed_args = False
+        options, words, has_claim = self._split(ctx, args)
+        if words and not has_claim:  # More options may follow the sandbox.
+            options, program, _ = self._split(ctx, options + words[1:])
+            args = [*options, words[0], *program]
+        return super().parse_args(ctx, args)
+
+    def _split(self, ctx: Any, args: list[str]) -> tuple[list[str], list[str], bool]:
+        values = self.make_parser(ctx).parse_args(list(args))[0]
+        words = list(values["words"]) if isinstance(values.get("words"), tuple | list) else []
+        return args[: len(args) - len(words)], words, "claim" in values
+
+
+@app.command("exec", cls=_ProgramLast)
+def execute(
+    words: Annotated[list[str], typer.Argument(metavar="[SANDBOX] -- PROGRAM [ARGUMENT]...")],
+    claim: ClaimId = None,
+    stdin: Annotated[bool, typer.Option("--stdin", "-i", help="Pass standard input on.")] = False,
+    env: Env = None,
+    cwd: Cwd = None,
+    user: User = None,
+    timeout: Annotated[float | None, duration_option("When to kill it. By default never.")] = None,
+    owner: Owner = None,
+    nats_url: NatsUrl = None,
+) -> None:
+    """Run a program in a sandbox, with no shell between, and exit as it does. Ctrl-C kills it."""
+    sandbox, command = (None, words) if claim else (words[0], words[1:])
+    if not command:
+        raise typer.BadParameter("give a sandbox or --claim, and then a program", param_hint="PROGRAM")
+    options = ProcessOptions(env=variables(env), cwd=cwd, user=user, timeout_seconds=timeout or None)
+
+    async def work(client: AsyncClient) -> int:
+        agent = (await client.get(sandbox, claim=claim)).agent
+        async with started(agent, command, options, has_input=stdin) as process:
+            return await _attend(process, has_input=stdin)
+
+    raise typer.Exit(with_client(work, nats_url, owner, Format.TABLE))
+
+
+@app.command()
+def shell(
+    sandbox: SandboxId = None,
+    claim: ClaimId = None,
+    env: Env = None,
+    cwd: Cwd = None,
+    user: User = None,
+    owner: Owner = None,
+    nats_url: NatsUrl = None,
+) -> None:
+    """Open bash in a sandbox. If standard input is no terminal, it is run as a script."""
+    window = _window() if os.isatty(STDIN) else None
+    terminal = {"TERM": os.environ.get("TERM", "xterm-256color")} if window else {}
+    options = ProcessOptions(env=terminal | (variables(env) or {}), cwd=cwd, user=user, timeout_seconds=None)
+    # By -i, the agent knows how to give this shell the image's PATH.
+    bash = ["/bin/bash", "-i", "-l"] if window else ["/bin/bash", "-l"]
+
+    async def work(client: AsyncClient) -> int:
+        agent = (await client.get(sandbox, claim=claim)).agent
+        async with started(agent, bash, options, has_input=True, pty=window) as process:
+            with _terminal_given_to(process) if window else contextlib.nullcontext():
+                return await _attend(process, has_input=True)
+
+    raise typer.Exit(with_client(work, nats_url, owner, Format.TABLE))
+
+
+async def _attend(process: Process, *, has_input: bool) -> int:
+    def show(stream: str, data: bytes) -> None:
+        descriptor, rest = (sys.stderr if stream == "stderr" else sys.stdout).fileno(), memoryview(data)
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+
+    try:
+        exit_code = await attend(process, _standard_input() if has_input else None, show)
+    except BrokenPipeError:
+        return BROKEN_PIPE
+    return exit_code if exit_code >= 0 else KILLED
+
+
+async def _standard_input() -> AsyncIterator[bytes]:
+    """A read may block for ever, so it is on a thread that the exit does not wait for."""
+    loop, wanted = asyncio.get_running_loop(), threading.Semaphore()
+    chunks: asyncio.Queue[bytes] = asyncio.Queue()
+
+    def read() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            with contextlib.suppress(OSError):
+                while wanted.acquire() and (chunk := os.read(STDIN, INPUT_CHUNK_BYTES)):
+                    loop.call_soon_threadsafe(chunks.put_nowait, chunk)
+            loop.call_soon_threadsafe(chunks.put_nowait, b"")
+
+    threading.Thread(target=read, daemon=True).start()
+    while chunk := await chunks.get():
+        wanted.release()
+        yield chunk
+
+
+@contextlib.contextmanager
+def _terminal_given_to(process: Process) -> Iterator[None]:
+    """Every key, Ctrl-C too, and every change of size."""
+    import termios  # Late, since Windows has neither.
+    import tty
+
+    async def pass_sizes_on() -> None:
+        while await resized.wait():
+            resized.clear()
+            with contextlib.suppress(SandfleetError):
+                await process.resize(_window())
+
+    loop, resized, before = asyncio.get_running_loop(), asyncio.Event(), termios.tcgetattr(STDIN)
+    loop.add_signal_handler(signal.SIGWINCH, resized.set)
+    resizing = loop.create_task(pass_sizes_on())
+    try:
+        tty.setraw(STDIN, termios.TCSADRAIN)
+        yield
+    finally:
+        resizing.cancel()
+        with contextlib.suppress(termios.error):  # It has hung up.
+            termios.tcsetattr(STDIN, termios.TCSADRAIN, before)
+
+
+def _window() -> Window:
+    return Window(*os.get_terminal_size(STDIN))

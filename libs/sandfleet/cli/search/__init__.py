@@ -1,0 +1,1 @@
+"""`sandfleet search`, and its client of the search service."""

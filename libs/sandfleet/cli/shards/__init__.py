@@ -1,0 +1,1 @@
+"""`sandfleet shards`, which shows shards and adds the shard-proxy to manifests."""

@@ -1,0 +1,134 @@
+"""Sandboxes, releases and pools, for people and for programs."""
+
+import time
+from collections.abc import Sequence
+from datetime import datetime
+
+import typer
+
+from sandfleet.cli.shared.output import Format, print_json, print_table, short_duration
+from sandfleet.client import PoolInfo, ReleaseReply, SandboxInfo
+from sandfleet.kube import HUB
+from sandfleet.messages.replies import GetReply, ListReply, State
+
+Row = tuple[object, ...]
+
+
+def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -> None:
+    if output is Format.JSON:
+        print_json(GetReply(sandbox=sandbox).plain())
+        return
+    rows = [
+        ("id", sandbox.id),
+        ("claim", sandbox.claim),
+        ("batch", sandbox.batch),
+        ("state", state_of(sandbox)),
+        ("why", sandbox.message),
+        ("pool", sandbox.pool),
+        ("object", f"{sandbox.cluster}/{sandbox.remote_namespace or sandbox.namespace}/{sandbox.name}"),
+        ("image", sandbox.image),
+        ("ip", sandbox.ip),
+        ("pauses", time_until(sandbox.pauses_at)),
+        ("expires", "" if sandbox.reason else _time_left(sandbox)),
+        ("ended", sandbox.ended_at and f"{sandbox.ended_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"),
+        ("labels", _joined(sandbox.labels)),
+        ("url", sandbox.url),
+        ("token", sandbox.token),
+        ("previews", sandbox.previews),
+        ("preview token", sandbox.preview_token),
+        *more,
+    ]
+    print_table(row for row in rows if row[1])
+
+
+def show_sandboxes(sandboxes: Sequence[SandboxInfo], output: Format, *, with_owner: bool = False) -> None:
+    if output is Format.JSON:
+        print_json(ListReply(sandboxes=list(sandboxes)).plain())
+        return
+    ordered = sorted(sandboxes, key=lambda sandbox: (sandbox.owner, str(sandbox.claimed_at), sandbox.claim))
+    rows = [
+        (s.owner, s.name, s.id, s.claim, s.namespace, s.pool, state_of(s), _time_left(s), _joined(s.labels))
+        for s in ordered
+    ]
+    titles = ("OWNER", "NAME", "ID", "CLAIM", "NAMESPACE", "POOL", "STATE", "EXPIRES", "LABELS")
+    table = _with_clusters([titles, *rows], [sandbox.cluster for sandbox in ordered], position=6)
+    print_table(row if with_owner else row[2:] for row in table)
+
+
+def show_release(reply: ReleaseReply, output: Format) -> None:
+    if output is Format.JSON:
+        print_json(reply.plain())
+        return
+    lines = [f"released {id_}" for id_ in reply.released] + [f"cancelled {id_}" for id_ in reply.cancelled]
+    typer.echo("\n".join(lines) or "nothing left to release")
+
+
+def pools_in_order(found: list[PoolInfo]) -> list[PoolInfo]:
+    return sorted(found, key=lambda pool: (pool.namespace, pool.name, pool.cluster != HUB, pool.cluster))
+
+
+def print_pools(found: list[PoolInfo]) -> None:
+    found = pools_in_order(found)
+    titles = (
+        "NAMESPACE",
+        "POOL",
+        "DESIRED",
+        "AVAILABLE",
+        "UPDATED",
+        "STARTING",
+        "CLAIMED",
+        "WAITING",
+        "REVISION",
+        "PROBLEM",
+    )
+    rows = [
+        (
+            p.namespace,
+            p.name,
+            p.desired,
+            p.available,
+            p.updated,
+            p.starting,
+            p.claimed,
+            p.waiting,
+            _revision(p),
+            p.problem,
+        )
+        for p in found
+    ]
+    print_table(_with_clusters([titles, *rows], [pool.cluster for pool in found], position=2))
+
+
+def _revision(pool: PoolInfo) -> str | None:
+    """During a rollout, the last good one and the new one."""
+    return "->".join(dict.fromkeys(filter(None, (pool.last_good_revision, pool.revision)))) or None
+
+
+def _with_clusters(table: Sequence[Row], clusters: list[str], position: int) -> Sequence[Row]:
+    """Adds that column only if anything is in a member."""
+    if set(clusters) <= {HUB}:
+        return table
+    cells = zip(table, ["CLUSTER", *clusters], strict=True)
+    return [(*row[:position], cluster, *row[position:]) for row, cluster in cells]
+
+
+def state_of(sandbox: SandboxInfo) -> str:
+    return f"{sandbox.state} ({sandbox.reason})" if sandbox.reason else sandbox.state
+
+
+def time_until(moment: datetime | None) -> str:
+    return f"in {short_duration(moment.timestamp() - time.time())}" if moment else ""
+
+
+def _time_left(sandbox: SandboxInfo) -> str:
+    if sandbox.state == State.PAUSED and sandbox.expires_at:
+        return f"{sandbox.expires_at.astimezone():%Y-%m-%d %H:%M %Z} ({time_until(sandbox.expires_at)})"
+    return time_until(sandbox.expires_at)
+
+
+def _joined(labels: dict[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in sorted(labels.items()))
+
+
+def heading(text: str) -> None:
+    typer.secho(f"\n== {text}", bold=True)

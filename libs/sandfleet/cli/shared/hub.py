@@ -1,0 +1,42 @@
+"""What the commands that work on the hub's API server share."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
+
+import typer
+
+from sandfleet.cli.shared.output import fail
+from sandfleet.cli.shared.running import run
+from sandfleet.kube import Kube, KubeError, NotServed
+from sandfleet.resources import registration
+from sandfleet.resources.installation.install import InstallError
+from sandfleet.resources.registration import RegistrationError
+
+T = TypeVar("T")
+
+Kubeconfig = Annotated[
+    str | None,
+    typer.Option(envvar="SANDFLEET_KUBECONFIG", help="By default $KUBECONFIG, else ~/.kube/config."),
+]
+HubContext = Annotated[
+    str | None,
+    typer.Option(envvar="SANDFLEET_CONTEXT", help="The hub's context. By default the current one."),
+]
+SystemNamespace = Annotated[
+    str, typer.Option(envvar="SANDFLEET_SYSTEM_NAMESPACE", help="Where Sandfleet is installed.")
+]
+
+
+def with_hub(work: Callable[[Kube], Awaitable[T]], kubeconfig: str | None, context: str | None) -> T:
+    async def connected() -> T:
+        async with await registration.connect(kubeconfig, context) as hub:
+            return await work(hub)
+
+    try:
+        return run(connected())
+    except (RegistrationError, InstallError) as error:
+        fail(str(error))
+    except NotServed:
+        fail("the hub lacks our CRDs: run `sandfleet install`, or name the hub's context")
+    except KubeError as error:
+        fail(f"in the hub: {error}")

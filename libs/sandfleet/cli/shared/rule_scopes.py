@@ -1,0 +1,25 @@
+"""Sorts RBAC rules into those for a ClusterRole and those for a Role."""
+
+from sandfleet.kube import Json
+from sandfleet.resources.installation.crds import definitions
+
+# Leases have a namespace, but those of Nodes and of operators are in none that is watched.
+CLUSTER_WIDE = {
+    *("namespaces", "nodes", "persistentvolumes", "storageclasses", "customresourcedefinitions", "leases"),
+    *("tokenreviews", "subjectaccessreviews", "clusterroles"),
+    *(crd["spec"]["names"]["plural"] for crd in definitions() if crd["spec"]["scope"] == "Cluster"),
+}
+
+
+def by_scope(rules: list[Json]) -> Json:
+    def is_cluster_wide(rule: Json) -> bool:
+        plural = rule["resources"][0].partition("/")[0]
+        # The API server's and the resolver's addresses are in `default` and `kube-system`.
+        return plural in CLUSTER_WIDE or (
+            plural in ("endpointslices", "services") and "resourceNames" in rule
+        )
+
+    return {
+        "cluster": [rule for rule in rules if is_cluster_wide(rule)],
+        "namespaced": [rule for rule in rules if not is_cluster_wide(rule)],
+    }

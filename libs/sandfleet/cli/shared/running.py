@@ -1,0 +1,56 @@
+"""Runs a command's coroutine, and turns its errors and signals into exit codes."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+import typer
+
+from sandfleet.bus import BusError
+from sandfleet.cli.shared.output import Format, fail, print_json
+from sandfleet.client import AsyncClient
+from sandfleet.client.connection import as_sandfleet_error
+from sandfleet.messages.errors import SandfleetError
+
+INTERRUPTED = 130
+T = TypeVar("T")
+
+
+def with_client(
+    work: Callable[[AsyncClient], Awaitable[T]], nats_url: str | None, owner: str | None, output: Format
+) -> T:
+    async def connected() -> T:
+        client = AsyncClient(nats_url, owner=owner)
+        try:
+            return await work(client)
+        finally:
+            await client.close()
+
+    return run(connected(), output)
+
+
+def run(work: Coroutine[Any, Any, T], output: Format = Format.TABLE) -> T:
+    """Ctrl-C, SIGTERM and SIGHUP cancel the work, which lets a waiting claim withdraw itself."""
+
+    async def until_terminated() -> T:
+        task = asyncio.current_task()
+        assert task
+        if sys.platform != "win32":
+            for ending in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(ending) is not signal.SIG_IGN:  # As under nohup.
+                    asyncio.get_running_loop().add_signal_handler(ending, task.cancel)
+        try:
+            return await work
+        except BusError as error:
+            raise as_sandfleet_error(error) from None
+
+    try:
+        return asyncio.run(until_terminated())
+    except SandfleetError as error:
+        if output is Format.JSON:
+            print_json({"error": error.info.plain()})
+        fail(str(error))
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        raise typer.Exit(INTERRUPTED) from None

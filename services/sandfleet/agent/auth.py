@@ -1,0 +1,109 @@
+"""Init, and who may call what before and after it."""
+
+import asyncio
+import hmac
+import secrets
+import time
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from sandfleet.agent.http.bodies import json_response, read_body
+from sandfleet.agent.http.errors import Failure
+from sandfleet.agent.http.json_fields import Fields
+from sandfleet.agent.logs import log_event
+from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER, Identity
+from sandfleet.envd.messages import MAX_SIGNED_BODY_BYTES
+from sandfleet.envd.signed_urls import EXPIRED_MESSAGE, SignedUrl
+from sandfleet.envd.signing import SIGNATURE_HEADER, Verifier
+
+OPEN_PATHS = ("/health", "/init")
+
+
+@dataclass(frozen=True, repr=False)
+class _Init:
+    sandbox_id: str
+    access_token: str
+    traffic_token: str
+    variables: dict[str, str]
+
+
+class Admission:
+    def __init__(self, pod_uid: str, verifier: Verifier) -> None:
+        self._pod_uid = pod_uid
+        self._verifier = verifier
+        self._boot = secrets.token_hex(8)
+        self._init: _Init | None = None
+        self.initialised = asyncio.Event()
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", self._health),
+            web.post("/init", self._initialise),
+            web.get("/envs", self._envs),
+        ]
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self._pod_uid, self._boot, self._init is not None)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What init adds to the environment of commands and code."""
+        if not self._init:
+            return {}
+        return {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": self._init.sandbox_id, **self._init.variables}
+
+    def admit(self, request: web.Request) -> None:
+        """For any path but the open ones. Whatever is not named here needs the access token."""
+        if not (init := self._init):
+            raise Failure("unavailable", "the sandbox's agent is not initialised yet")
+        if request.path == "/mount":
+            return  # Its handler reads it through `signed_message`.
+        if _carries(request, ACCESS_TOKEN_HEADER, init.access_token):
+            return
+        is_about_contexts = request.path == "/contexts" or request.path.startswith("/contexts/")
+        if is_about_contexts and _carries(request, TRAFFIC_TOKEN_HEADER, init.traffic_token):
+            return
+        url = SignedUrl.from_request(request.method, request.query) if request.path == "/files" else None
+        if not url:
+            raise Failure("unauthenticated", f"{ACCESS_TOKEN_HEADER} is missing or is not this sandbox's")
+        if not url.is_signed_with(init.access_token):
+            raise Failure("unauthenticated", "invalid signature")
+        if url.is_expired(time.time()):
+            raise Failure("unauthenticated", EXPIRED_MESSAGE)
+
+    async def signed_message(self, request: web.Request) -> Fields:
+        signatures = request.headers.get(SIGNATURE_HEADER, "")
+        body = await read_body(request, MAX_SIGNED_BODY_BYTES) if signatures else b""
+        if not self._verifier.accepts(signatures, request.path, self._pod_uid, body):
+            keys = ", ".join(self._verifier.key_ids)
+            raise Failure("unauthenticated", f"not signed for Pod {self._pod_uid} by any of its keys: {keys}")
+        return Fields.parse(body)
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response(status=204)
+
+    async def _initialise(self, request: web.Request) -> web.Response:
+        message = await self.signed_message(request)
+        init = _Init(
+            message.text("sandboxId", required=True),
+            message.text("accessToken", required=True),
+            message.text("trafficToken"),
+            message.variables("envVars"),
+        )
+        if not self._init:
+            self._init = init
+            self.initialised.set()
+            log_event("Initialised", sandbox=init.sandbox_id, variables=len(init.variables))
+        elif init != self._init:
+            raise Failure("already_exists", "the agent has had a different init")
+        return web.Response(status=204)
+
+    async def _envs(self, _: web.Request) -> web.Response:
+        return json_response(self.variables)
+
+
+def _carries(request: web.Request, header: str, token: str) -> bool:
+    given = request.headers.get(header, "").encode(errors="surrogatepass")
+    return bool(token) and hmac.compare_digest(given, token.encode())

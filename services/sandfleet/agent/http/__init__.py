@@ -1,0 +1,1 @@
+"""What all handlers share: errors, request bodies and the Connect protocol."""

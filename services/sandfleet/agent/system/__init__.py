@@ -1,0 +1,1 @@
+"""The operating system: users, child processes, file descriptors and resource usage."""

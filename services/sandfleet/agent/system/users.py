@@ -1,0 +1,113 @@
+"""Whom a call acts for, and where that user's paths start."""
+
+import base64
+import os
+import pwd
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiohttp import web
+
+from sandfleet.agent.http.errors import Failure, invalid
+from sandfleet.agent.settings import VARIABLE_PREFIX
+
+SDK_USER = "user"
+SDK_HOME = "/home/user"
+MAX_PATH_BYTES = 4095
+FALLBACK_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class User:
+    name: str
+    uid: int
+    gid: int
+    home: Path
+
+    @property
+    def is_agent(self) -> bool:
+        return self.uid == os.geteuid()
+
+    def resolve(self, path: str) -> Path:
+        if "\0" in path:
+            raise invalid("a path must hold no NUL character")
+        if len(os.fsencode(path)) > MAX_PATH_BYTES:
+            raise invalid(f"a path may have at most {MAX_PATH_BYTES} bytes")
+        relative = "." + path[1:] if path == "~" or path.startswith("~/") else path
+        return Path("/" + os.path.normpath(self.home / relative).lstrip("/"))
+
+    def start_directory(self, path: str) -> Path:
+        """For a command or a context. System accounts have homes that do not exist."""
+        if not path:
+            return self.home if self.home.is_dir() else Path("/")
+        if not (directory := self.resolve(path)).is_dir():
+            raise invalid(f"cwd {directory} is not a directory")
+        return directory
+
+    def environment(self) -> dict[str, str]:
+        own = {"HOME": str(self.home), "USER": self.name, "LOGNAME": self.name}
+        return {"PATH": FALLBACK_PATH, **container_environment(), **own}
+
+    def take(self, created: Path | int) -> None:
+        if not self.is_agent:
+            os.chown(created, self.uid, self.gid, follow_symlinks=isinstance(created, int))
+
+
+def container_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(VARIABLE_PREFIX)}
+
+
+class Users:
+    def __init__(self, default_name: str | None) -> None:
+        self._agent = _agent_account()
+        if default_name:
+            self.default = self._account(default_name)
+            return
+        try:
+            self.default = self._account(SDK_USER)
+        except Failure:
+            self.default = self._agent
+
+    def named(self, name: str) -> User:
+        """Older SDKs say `user` when they mean the default, so that name works in every image."""
+        try:
+            return self._account(name) if name else self.default
+        except Failure:
+            if name == SDK_USER:
+                return self.default
+            raise
+
+    def of_call(self, request: web.Request) -> User:
+        scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "basic":
+            return self.default
+        try:
+            name = base64.b64decode(encoded, validate=True).decode().partition(":")[0]
+        except ValueError:
+            raise invalid("Authorization must be Basic, with a user's name in base64") from None
+        return self.named(name)
+
+    def _account(self, name: str) -> User:
+        if name == self._agent.name:
+            return self._agent
+        try:
+            account = pwd.getpwnam(name)
+        except (KeyError, ValueError):
+            raise Failure("unauthenticated", f"the sandbox has no user {name!r}") from None
+        if self._agent.uid != 0:
+            raise Failure("permission_denied", f"the agent is not root, so it cannot act as {name!r}")
+        return User(name, account.pw_uid, account.pw_gid, Path(account.pw_dir))
+
+
+def _agent_account() -> User:
+    uid = os.geteuid()
+    try:
+        account = pwd.getpwuid(uid)
+        name, home = account.pw_name, account.pw_dir
+    except KeyError:  # A Pod may run as any number.
+        name, home = SDK_USER, "/"
+    home = os.environ.get("HOME") or home
+    # A container runtime gives such a number / for its home, where it cannot write.
+    if home == "/" and uid != 0 and os.access(SDK_HOME, os.W_OK):
+        home = SDK_HOME
+    return User(name, uid, os.getegid(), Path(home).absolute())
