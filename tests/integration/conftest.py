@@ -26,13 +26,18 @@ STACKS = {
     "simulated_stack": {"simulated_stack", "world"},
 }
 IN_ONE_WORKER = ("fleet_stack", "process_stack")
+# Fixtures and parameters that make a test a system test. The last two repeat what another parameter runs.
+SYSTEM = {*STACKS["fleet_stack"], "own_fleet", "postgres_server", "postgresql", "ref"}
+
+
+def _used_by(item):
+    """A test may also name its world in a parameter, which no list of fixtures shows."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
 
 
 def _shared_stack(item):
-    """A test may also name its world in a parameter, which no list of fixtures shows."""
-    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    used = {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
-    return next((stack for stack, fixtures in STACKS.items() if used & fixtures), "")
+    return next((stack for stack, fixtures in STACKS.items() if _used_by(item) & fixtures), "")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -42,7 +47,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         stack = _shared_stack(item)
         item.add_marker(pytest.mark.xdist_group(stack if stack in IN_ONE_WORKER else item.path.stem + stack))
-        if stack == "fleet_stack":
+        if _used_by(item) & SYSTEM:
             item.add_marker(pytest.mark.system)
 
 

@@ -154,7 +154,10 @@ class Mirror:
 async def until(read, holds):
     async def probe():
         found = await read()
-        assert found and holds(found), found
+        try:
+            assert found and holds(found), found
+        except KeyError as error:  # A controller has yet to write that field.
+            raise AssertionError(f"no {error} in {found}") from error
         return found
 
     return await eventually(probe)

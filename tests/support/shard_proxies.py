@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import json
-import sys
+import os
+import signal
 
 import aiohttp
 
+from sandfleet.devstack.processes import Process
 from sandfleet.messages import shards
 from sandfleet.messages.shards import Order, Report
+from tests.support import fork_server
 from tests.support.nats_servers import free_ports
 from tests.support.waiting import eventually, until_nats_has_read
 
@@ -23,7 +26,7 @@ class LocalProxy:
         self._directory = directory
         self._log = directory / "proxy.log"
         self._ports = free_ports(2)
-        self._process = None
+        self._pid = None
         self.url, self.health_url = (f"http://127.0.0.1:{port}" for port in self._ports)
         self.kubeconfig = directory / "state" / "kubeconfig"
         self.order = Order(reason="the test has given none")
@@ -51,8 +54,9 @@ class LocalProxy:
         """Returns once it listens."""
         stack = self._world.stack
         with self._log.open("ab") as log:
-            self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "sandfleet.cli", "run", "shard-proxy"),
+            arguments = [
+                "run",
+                "shard-proxy",
                 f"--listen=127.0.0.1:{self._ports[0]}",
                 f"--health-address=127.0.0.1:{self._ports[1]}",
                 f"--state-dir={self.kubeconfig.parent}",
@@ -62,12 +66,13 @@ class LocalProxy:
                 "--shard-ordinal=0",
                 f"--nats-url={stack.env['SHARD_PROXY_NATS_URL']}",
                 *flags,
-                stdout=log,
-                stderr=log,
+            ]
+            self._pid, self._exit_code = await asyncio.to_thread(
+                fork_server.start, "sandfleet.cli", arguments, os.environ, self._directory, log, log
             )
 
         async def listens():
-            if self._process.returncode is not None:
+            if not Process.find(self._pid):
                 raise RuntimeError(self._log.read_text())
             with contextlib.suppress(aiohttp.ClientError):
                 return await self.call("GET", "/version")
@@ -75,9 +80,11 @@ class LocalProxy:
         await eventually(listens)
 
     async def stop(self, *, kill=False):
-        if self._process and self._process.returncode is None:
-            (self._process.kill if kill else self._process.terminate)()
-            assert await self._process.wait() == (-9 if kill else 0)
+        pid, self._pid = self._pid, None
+        if pid:
+            with self._exit_code, contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL if kill else signal.SIGTERM)
+                assert int(await asyncio.to_thread(self._exit_code.readline)) == (-9 if kill else 0)
 
     async def send(self, spec):
         """Returns the report that acknowledges it."""

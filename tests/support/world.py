@@ -21,6 +21,7 @@ from sandfleet.kube import Kube, Resource
 from sandfleet.kube.credentials import load_credentials
 from sandfleet.kube.resource import NAMESPACES, PODS, VOLUME_CLAIMS
 from sandfleet.resources.names import (
+    PEDIA_CLUSTERS,
     SANDBOX_CLAIMS,
     SANDBOX_OWNERS,
     SANDBOX_SETS,
@@ -41,7 +42,6 @@ QUOTAS = Resource("", "v1", "resourcequotas")
 LEFTOVERS = (SANDBOX_CLAIMS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES, PODS, VOLUME_CLAIMS)
 CLAIM = "sandfleet.io/claim"
 FLEET_MEMBERS = ("member-1", "member-2")
-SERVERS = ("hub", *FLEET_MEMBERS, "postgres")
 TEMPLATE_FORMS = ("inline", "ref")
 TEMPLATE_FIELDS = {field.alias or name for name, field in SandboxTemplateSpec.model_fields.items()}
 
@@ -82,6 +82,10 @@ def is_ready(obj):
     return condition(obj).get("status") == "True"
 
 
+def _is_further_replica(name):
+    return name.rpartition("-")[2].isdecimal() and name not in FLEET_MEMBERS
+
+
 async def _ignore(_):
     pass
 
@@ -93,6 +97,7 @@ class World:
         self._cleanup = contextlib.AsyncExitStack()
         self._namespaces = []
         self._disturbed = {}
+        self._was_restored = False
         self.owner = f"owner-{secrets.token_hex(3)}"
 
     async def __aenter__(self):
@@ -121,6 +126,8 @@ class World:
                     await self._delete_all(resource, namespace)
             for owner in [each async for each in self.kube.items(SANDBOX_OWNERS)]:
                 await self.delete_owner(owner["metadata"]["name"])
+            if self._was_restored:
+                await self.wait_until_settled()
         finally:
             await self.close()
 
@@ -169,7 +176,7 @@ class World:
             pools = await self.client.pools(namespace or self.namespace)
             return [pool.available for pool in pools if pool.name == name]
 
-        if "claimer" not in self._disturbed:
+        if "claimer" in self.stack.running():
             await eventually_equal(stock, [replicas])
 
     async def wait_until_full(self, replicas, name="pool", namespace=None):
@@ -194,10 +201,10 @@ class World:
     async def pool(self, name="pool", namespace=None):
         return await self.kube.get(SANDBOX_SETS, namespace or self.namespace, name)
 
-    async def wait_for_reason(self, reason, name="pool"):
+    async def wait_for_reason(self, reason, name="pool", *, saying=""):
         async def with_reason():
             ready = condition(await self.pool(name))
-            assert ready.get("reason") == reason, ready
+            assert ready.get("reason") == reason and saying in ready["message"], ready
             return ready
 
         return await eventually(with_reason)
@@ -231,11 +238,26 @@ class World:
         obj = {"apiVersion": SANDBOX_OWNERS.api_version, "kind": "SandboxOwner", "metadata": {"name": owner}}
         await self.kube.apply(SANDBOX_OWNERS, obj | {"spec": spec})
 
+        # NATS hands each request to a claimer of its choice.
+        claimers = sum(name.startswith("claimer") for name in self.stack.running())
+
         async def is_known_to_every_claimer():
-            replies = [await self.ask("pools", {"namespace": "elsewhere"}, owner) for _ in range(20)]
-            return all(marker in reply.get("error", {}).get("message", "") for reply in replies)
+            for _ in range(1 if claimers == 1 else 20):
+                reply = await self.ask("pools", {"namespace": "elsewhere"}, owner)
+                assert marker in reply.get("error", {}).get("message", ""), reply
+            return True
 
         await eventually(is_known_to_every_claimer)
+
+    async def apply_quota(self, name, hard, namespace=None):
+        """Returns once it has a status, without which the API server does not enforce it."""
+        await self.apply(QUOTAS, "ResourceQuota", name, namespace, spec={"hard": hard})
+
+        async def is_counted():
+            quota = await self.kube.get(QUOTAS, namespace or self.namespace, name)
+            return quota.get("status", {}).get("used", {}).keys() == hard.keys()
+
+        await eventually(is_counted)
 
     async def wait_until_gone(self, resource, name):
         await eventually_equal(lambda: self.kube.get(resource, self.namespace, name), None)
@@ -391,7 +413,22 @@ class World:
         return process
 
     async def run(self, *command, expect=0):
-        """Standard output, or standard error if it is expected to fail."""
+        """Standard output, and standard error too if it is expected to fail."""
+        out, err = await self.outputs(*command, expect=expect)
+        return out + err if expect else out
+
+    async def run_until(self, holds, *command, expect=0):
+        """For a command that shows what settles later, or that gives services only a second to answer."""
+
+        async def shown():
+            output = await self.run(*command, expect=expect)
+            assert holds(output), output
+            return output
+
+        return await eventually(shown)
+
+    async def outputs(self, *command, expect=0):
+        """Standard output and standard error."""
         env = self.command_env()
         if command[0] == "sandfleet" and fork_server.can_fork(env):
             exit_code, *streams = await fork_server.run("sandfleet.cli", command[1:], env)
@@ -400,7 +437,7 @@ class World:
             streams, exit_code = await process.communicate(), process.returncode
         out, err = (stream.decode() for stream in streams)
         assert exit_code == expect, out + err
-        return out + err if expect else out
+        return out, err
 
     # Faults. Everything is put back when the test ends.
 
@@ -457,18 +494,33 @@ class World:
         for service in service_names():
             await eventually(lambda service=service: self.is_ready(service), 90)
 
+    async def wait_until_settled(self):
+        """A standby is ready too, so this also waits until the stack's own replica of each service leads."""
+
+        async def is_active(service):
+            async with self.http.get(f"{self.stack.health_url(service)}/metrics") as response:
+                lines = (await response.text()).splitlines()
+            assert "sandfleet_ready 1.0" in lines, f"{service} is not ready"
+            assert "sandfleet_leader 0.0" not in lines, f"{service} does not lead"
+            return True
+
+        for service in service_names():
+            await eventually(lambda service=service: is_active(service), 90)
+
     async def restore(self):
         if not self._disturbed:
             return
         if "nats" in self._disturbed:
             await self.start_nats()
-        for name, how in self._disturbed.items():
-            is_replica = name.rpartition("-")[2].isdecimal() and name not in SERVERS
-            if how or is_replica:
-                await asyncio.to_thread(self.stack.stop, name)
-            if not is_replica:
-                await asyncio.to_thread(self.stack.start, name, wait=name in SERVERS)
+        replicas = {name for name in self._disturbed if _is_further_replica(name)}
+        # All stop before any starts, so that none finds its Lease held by one that is about to go.
+        stopping = [name for name, how in self._disturbed.items() if how or name in replicas]
+        await asyncio.gather(*(asyncio.to_thread(self.stack.stop, name) for name in stopping))
+        for name in self._disturbed:
+            if name not in replicas:
+                await asyncio.to_thread(self.stack.start, name, wait=name not in service_names())
         self._disturbed.clear()
+        self._was_restored = True
         await self.wait_until_healthy()
 
 
@@ -481,3 +533,11 @@ class Fleet(World):
         names = [name for name in FLEET_MEMBERS if (self.stack.directory / "clusters" / name).exists()]
         self.members = {name: await enter(await Kube.connect(kubeconfig, name)) for name in names}
         return self
+
+    async def wait_until_settled(self):
+        async def unready():
+            clusters = [each async for each in self.kube.items(PEDIA_CLUSTERS)]
+            return [each for each in clusters if name_of(each) in self.members and not is_ready(each)]
+
+        await super().wait_until_settled()
+        await eventually_equal(unready, [], 90)
