@@ -58,7 +58,7 @@ async def test_an_upload_that_breaks_off_changes_nothing(agent, old, name):
         await eventually(lambda: any(path.stat().st_size > 3 for path in old.parent.iterdir()))
         assert old.read_text() == "old"
 
-    await eventually_equal(lambda: contents(old.parent), {"file": "old"}, 10)
+    await eventually_equal(lambda: contents(old.parent), {"file": "old"})
 
 
 REFUSED = {
@@ -127,7 +127,7 @@ async def test_a_watcher_sees_an_upload_as_a_write_to_its_file(agent, old):
         await files.write(f"{old.parent}/{name}", "text")
 
     expected = [("file", "write"), ("new", "create"), ("new", "write")]
-    await eventually_equal(lambda: [(event.name, event.type.value) for event in events], expected, 10)
+    await eventually_equal(lambda: [(event.name, event.type.value) for event in events], expected)
     await handle.stop()
 
 
@@ -138,6 +138,7 @@ async def test_a_move_to_another_file_system_that_fails_changes_nothing(agent, o
     assert contents(old.parent) == {"file": "old"} and large.exists()
 
 
+@pytest.mark.system
 async def test_a_deep_folder_is_moved_and_removed(agent, tmp_path, other_file_system):
     files = agent.sdk().files
     try:
@@ -163,7 +164,7 @@ async def test_a_long_chain_of_links_is_listed_and_watched(agent, tmp_path):
     (tmp_path / "watched/link").symlink_to(tmp_path / "chain/0")
 
     [listed] = await files.list(f"{tmp_path}/watched")
-    assert listed.symlink_target == (await eventually(lambda: events, 10))[0].entry.symlink_target
+    assert listed.symlink_target == (await eventually(lambda: events))[0].entry.symlink_target
     await handle.stop()
 
 

@@ -91,6 +91,7 @@ async def test_a_timeout_interrupts_the_cell_and_keeps_the_state(sandbox):
     assert (after.text, after.error) == ("1", None)
 
 
+@pytest.mark.system
 async def test_a_late_reader_loses_no_output(agent):
     code = """
 for n in range(3000):
@@ -141,6 +142,7 @@ async def test_a_dead_kernel_is_reported_and_replaced(agent):
     assert (await sandbox.run_code("import os; os.environ['SECRET']")).text == SECRET
 
 
+@pytest.mark.system
 async def test_the_number_of_contexts_is_limited(tmp_path):
     with initialised_agent(tmp_path) as agent:
         assert [(await agent.call("contexts", {}))[0] for _ in range(32)] == [200] * 31 + [429]

@@ -222,6 +222,7 @@ async def test_commands_run_side_by_side_and_leave_no_file_open(tmp_path):
         await eventually(lambda: agent.open_files() <= before)
 
 
+@pytest.mark.system
 async def test_the_number_of_commands_is_limited(tmp_path):
     with initialised_agent(tmp_path) as agent:
         for _ in range(256):

@@ -169,6 +169,7 @@ async def test_a_signed_url_opens_one_path_one_way_for_a_time(agent, tmp_path):
         assert await expired.json() == {"code": 401, "message": "signature is already expired"}
 
 
+@pytest.mark.system
 async def test_a_large_file_passes_both_ways_in_little_memory(tmp_path):
     block, blocks = os.urandom(2**20), 200
 

@@ -4,6 +4,8 @@ import asyncio
 import json
 import time
 
+import pytest
+
 from sandfleet.bus.streams import last_message
 from sandfleet.kube.resource import PODS
 from sandfleet.messages.base import format_time
@@ -75,6 +77,7 @@ async def _route_state(world, sandbox):
     return route and json.loads(route.body)["state"]
 
 
+@pytest.mark.system
 async def test_an_expiry_is_remembered_though_no_claimer_saw_it(world):
     await world.full_pool(1)
     sandbox = (await world.claim("job"))["sandbox"]
@@ -136,6 +139,7 @@ async def test_pods_are_marked_against_eviction_also_after_a_resume(world):
     assert await marks(sandbox.name) == ["false", "true"]
 
 
+@pytest.mark.system
 async def test_a_release_that_failed_is_not_taken_for_the_reason_of_a_later_end(world):
     await world.full_pool(1)
     proxy = await world.start_behind_proxy("claimer")

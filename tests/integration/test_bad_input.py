@@ -70,6 +70,7 @@ async def test_a_stranger_costs_no_server_much(world):
         assert (answer.status, "Content-Encoding" in await answer.text()) == (415, True)
 
 
+@pytest.mark.system
 async def test_the_javascript_sdk_repeats_no_create_that_has_waited(world):
     await world.apply_pool(0, "base", **agent_spec(claimDefaults=None))
     await world.restart("e2b-api", create_seconds=1)
@@ -86,6 +87,7 @@ async def test_the_javascript_sdk_repeats_no_create_that_has_waited(world):
     assert (status, "claimer" in body["message"]) == (504, True)
 
 
+@pytest.mark.system
 async def test_a_create_that_a_shutdown_cuts_off_leaves_no_claim_beside_its_repeat(world):
     await world.apply_pool(0, "base", **agent_spec(claimDefaults=None))
     creating = asyncio.create_task(create_as_the_javascript_sdk_does(world))
@@ -110,7 +112,7 @@ async def test_a_transfer_that_breaks_leaves_the_old_file_at_either_end(world, s
     await sandbox.files.write("folder/file", "old")
     with pytest.raises(SandfleetError, match="lost touch"):
         await sandbox.agent.fetch("POST", "files", params={"path": "folder/file"}, data=breaking())
-    await eventually(lambda: succeeds('test "$(ls -A folder)$(cat folder/file)" = fileold'), 10)
+    await eventually(lambda: succeeds('test "$(ls -A folder)$(cat folder/file)" = fileold'))
 
     await sandbox.run("truncate -s 10G large")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
@@ -122,6 +124,7 @@ async def test_a_transfer_that_breaks_leaves_the_old_file_at_either_end(world, s
         assert [path.read_bytes()[:10] for path in here.parent.iterdir()] == [b"old"]
 
 
+@pytest.mark.system
 async def test_deep_folders_are_refused_by_cp_and_do_not_stop_the_node(world, sandbox, tmp_path):
     make_deep(tmp_path / "deep", 101)
     refusal = await world.run("sandfleet", "cp", str(tmp_path / "deep"), f"{sandbox.id}:", expect=1)
@@ -132,7 +135,7 @@ async def test_deep_folders_are_refused_by_cp_and_do_not_stop_the_node(world, sa
     assert (await sandbox.run(["python3", "-c", DEEP_FOLDER])).exit_code == 0
     try:
         await sandbox.release()
-        await eventually(lambda: not files.exists(), 30)
+        await eventually(lambda: not files.exists())
     finally:
         subprocess.run(["rm", "-rf", files], check=True)
 
@@ -142,6 +145,6 @@ async def test_deep_folders_are_refused_by_cp_and_do_not_stop_the_node(world, sa
     async def has_been_tried():
         return "containerStatuses" in (await world.pod("odd"))["status"]
 
-    await eventually_equal(has_been_tried, True, 30)
+    await eventually_equal(has_been_tried, True)
     assert (await (await claim(world)).run("true")).exit_code == 0
     assert world.stack.pid("hub-node") == node

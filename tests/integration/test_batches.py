@@ -34,6 +34,7 @@ async def test_results_come_as_they_arrive_and_one_call_releases_and_cancels_the
     assert (await world.claim("later", batch=batch.name, createOnNoStock=True))["status"] == "claimed"
 
 
+@pytest.mark.system
 async def test_a_release_that_is_so_slow_that_it_is_sent_again_names_all_that_it_released(world):
     await world.full_pool(3)
     proxy = await world.start_behind_proxy("claimer")
@@ -49,6 +50,7 @@ async def test_a_release_that_is_so_slow_that_it_is_sent_again_names_all_that_it
     assert sorted((await releasing).released) == sorted(held)
 
 
+@pytest.mark.system
 async def test_a_batch_that_is_released_while_its_claims_lock_leaves_no_sandbox(world):
     await world.full_pool(10)
     proxy = await world.start_behind_proxy("claimer")
@@ -64,6 +66,7 @@ async def test_a_batch_that_is_released_while_its_claims_lock_leaves_no_sandbox(
     await eventually_equal(world.locks, {})
 
 
+@pytest.mark.system
 async def test_a_batch_with_a_bad_image_spends_two_sandboxes_in_all(world):
     await world.full_pool(6, allowedImages=[BAD_IMAGE])
     await world.stop("pool-scaler")
@@ -107,6 +110,7 @@ async def test_the_sync_client_has_batches_and_every_other_verb(world):
     assert await world.locks() == {}
 
 
+@pytest.mark.system
 async def test_claim_count_is_safe_to_repeat_reports_failures_and_is_released_by_name(world):
     await world.full_pool(30)
     claim = ("sandfleet", "claim", "pool", "-n", world.namespace, "--batch", "run")
@@ -127,6 +131,7 @@ async def test_claim_count_is_safe_to_repeat_reports_failures_and_is_released_by
     assert [result.error.code async for result in spent] == ["wrong_state"] * 3
 
 
+@pytest.mark.system
 async def test_neither_a_closed_pipe_nor_an_interrupted_top_up_releases_a_batch(world):
     await world.full_pool(3)
     await world.stop("pool-scaler")

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 
+import pytest
+
 from sandfleet.kube import HUB, NotFound
 from sandfleet.kube.resource import PODS
 from sandfleet.pod_keeper.pods import Pod
@@ -12,6 +14,7 @@ from tests.support.world import UNSCHEDULABLE
 RACES = 100
 
 
+@pytest.mark.system
 async def test_removing_a_pod_that_another_deletes_at_the_same_moment(world):
     """The API server answers some of the losers with a Pod that has no version."""
     pods = Cache(world.bus, lambda _: world.kube, PODS, Pod.read, stale_seconds=60)

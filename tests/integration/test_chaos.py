@@ -6,6 +6,8 @@ from tests.chaos.checker import violations
 from tests.chaos.rig import Rig
 from tests.chaos.trial import run_seed
 
+pytestmark = pytest.mark.system
+
 # Its first round wipes NATS.
 SEED = 5
 # Without its guard a claimer goes wrong only when it races with the other.

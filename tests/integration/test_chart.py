@@ -1,6 +1,7 @@
 """The chart on a real API server. No image runs there, so services run beside it with the chart's rights."""
 
 import asyncio
+import functools
 import json
 import os
 import shlex
@@ -27,6 +28,8 @@ from tests.support.nats_servers import NatsServer
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import World, code
 
+pytestmark = pytest.mark.system
+
 WATCHED = ["agents", "more-agents"]
 VALUES = {
     "services": FLEET,
@@ -35,7 +38,15 @@ VALUES = {
 }
 
 
+@functools.cache
+def rendered():
+    return render(VALUES)
+
+
 class Installed(World):
+    release_values = None
+    """Those of the release on the module's stack, which spares most tests an upgrade."""
+
     async def as_account(self, name):
         """A kubeconfig with that ServiceAccount's token."""
         path = SERVICE_ACCOUNTS.path(HOME, f"sandfleet-{name}", "token")
@@ -48,7 +59,7 @@ class Installed(World):
         return str(kubeconfig)
 
     async def run_hook(self, name):
-        objects = render(VALUES)
+        objects = rendered()
         for (kind, object_name), obj in objects.items():
             if object_name == f"sandfleet-{name}":
                 group, _, version = obj["apiVersion"].rpartition("/")
@@ -59,7 +70,9 @@ class Installed(World):
 
     async def helm(self, *arguments, values=None):
         options = {"values": values, "kubeconfig": str(self.stack.kubeconfig)}
+        Installed.release_values = None
         await asyncio.to_thread(helm, *arguments, "--no-hooks", **options)
+        Installed.release_values = values
 
     async def secrets(self):
         found = await self.objects(SECRETS, f"{names.MANAGED_BY_LABEL}={names.MANAGER}", HOME)
@@ -81,6 +94,7 @@ class Installed(World):
 def bare_stack(tmp_path_factory):
     stack = Stack(tmp_path_factory.mktemp("chart"))
     stack.up(StackOptions(node="simulated", services=[], owner_pid=os.getpid()))
+    Installed.release_values = None
     yield stack
     stack.down()
 
@@ -104,7 +118,8 @@ async def installed(bare_stack):
         for name in WATCHED:
             await world.new_namespace(name)
         await world.run_hook("install")
-    await world.helm("upgrade", "--install", "sandfleet", DEPLOY / "chart", values=VALUES)
+    if Installed.release_values != VALUES:
+        await world.helm("upgrade", "--install", "sandfleet", DEPLOY / "chart", values=VALUES)
     yield world
     await world.close()
 
@@ -158,7 +173,7 @@ async def bundled_server(installed, directory):
     config = (await installed.kube.get(CONFIG_MAPS, HOME, "sandfleet-nats"))["data"]["nats.conf"]
     config = config.replace("/data", str(directory)).replace("/etc/nats", str(directory))
     config = "\n".join(line for line in config.splitlines() if "port: " not in line)
-    env = environment(render(VALUES)["StatefulSet", "sandfleet-nats"], lambda name, key: secrets[name][key])
+    env = environment(rendered()["StatefulSet", "sandfleet-nats"], lambda name, key: secrets[name][key])
     return NatsServer(directory, config, env=env)
 
 

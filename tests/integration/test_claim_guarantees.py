@@ -8,6 +8,8 @@ import time
 from collections import defaultdict
 from urllib.parse import urlsplit
 
+import pytest
+
 from sandfleet.bus.streams import last_message, stream_info
 from sandfleet.claimer.taking import LAST_CHANCE_SECONDS
 from sandfleet.resources.keys.signing import Keyring
@@ -27,6 +29,7 @@ async def _record(world, claim_id):
     return stored
 
 
+@pytest.mark.system
 async def test_g1_g2_500_claims_sent_three_times_with_one_claimer_killed_and_one_frozen(world):
     await world.full_pool(560)
     await world.stop("pool-scaler")
@@ -103,6 +106,7 @@ async def test_g2_a_lock_whose_reply_is_lost_is_not_taken_twice(world):
     assert {(await claim)["sandbox"]["name"]: "job"} == locks == await world.locks()
 
 
+@pytest.mark.system
 async def test_g2_a_lock_that_lands_after_its_claim_was_cancelled_and_its_claimer_died_is_removed(world):
     await world.full_pool(1)
     [warm] = await world.member_names()
@@ -110,6 +114,7 @@ async def test_g2_a_lock_that_lands_after_its_claim_was_cancelled_and_its_claime
     proxy.requests_flow.clear()
     results = await world.results()
     await world.submit(world.claim_body("job"))
+    await world.wait_for_step("job", "locking")  # What the proxy holds may be some other request.
     await eventually(lambda: proxy.held)
     world.signal("claimer", signal.SIGSTOP)
     assert (await _cancel_in_the_record(world, "job"))["intent"]["name"] == warm
@@ -136,12 +141,14 @@ async def _cancel_in_the_record(world, claim_id):
     return record
 
 
+@pytest.mark.system
 async def test_g2_a_claimer_that_sleeps_through_the_loss_of_nats_gives_up_its_own_lock(world):
     await world.full_pool(1, "slow")
     proxy = await world.start_behind_proxy("claimer")
     proxy.requests_flow.clear()
     body = world.claim_body("job", pool="slow")
     await world.submit(body)
+    await world.wait_for_step("job", "locking")  # What the proxy holds may be some other request.
     await eventually(lambda: proxy.held)
     world.signal("claimer", signal.SIGSTOP)
     [first] = await world.member_names("slow")
@@ -174,6 +181,7 @@ async def test_g2_a_claimer_that_sleeps_through_the_loss_of_nats_gives_up_its_ow
     await eventually_equal(lambda: {result["sandbox"]["name"] for result in results}, {"second"})
 
 
+@pytest.mark.system
 async def test_g3_requests_wait_in_the_queue_while_no_claimer_runs(world):
     await world.full_pool(2)
     await world.stop("claimer")
@@ -189,10 +197,12 @@ async def test_g3_requests_wait_in_the_queue_while_no_claimer_runs(world):
     outcomes = {"patient": None, "hasty": "timeout", "mistyped": "invalid"}
     await eventually_equal(lambda: {r["id"]: r.get("error", {}).get("code") for r in results}, outcomes)
     await eventually_equal(lambda: queue_length(world), 0)
-    unreadable = [
-        event for event in await world.events("claim_rejected", world.owner) if "claim" not in event
-    ]
-    assert [event["message"][:14] for event in unreadable] == ["body: not JSON"]
+
+    async def unreadable():
+        rejected = await world.events("claim_rejected", world.owner)
+        return [event["message"][:14] for event in rejected if "claim" not in event]
+
+    await eventually_equal(unreadable, ["body: not JSON"])
     assert list((await world.locks()).values()) == ["patient"]
 
 
@@ -215,6 +225,7 @@ async def test_g3_a_waiting_caller_is_answered_by_the_claimer_that_replaces_a_ki
 
 async def test_g3_the_client_sends_again_what_nats_has_lost(world):
     await world.full_pool(1)
+    await eventually_equal(lambda: queue_length(world), 0)  # An earlier test's claims may still be ending.
     await world.stop("claimer")
     claim = asyncio.create_task(world.client.claim("pool", namespace=world.namespace))
     await eventually_equal(lambda: queue_length(world), 1)
@@ -249,6 +260,7 @@ async def test_g4_scale_down_racing_claims_deletes_no_sandbox_that_was_handed_ou
     assert {sandbox.state for sandbox in await world.client.list()} == {"running"}
 
 
+@pytest.mark.system
 async def test_g10_2000_waiting_claims_of_one_owner_hold_up_no_other(world):
     await world.full_pool(0)
     await world.full_pool(1, "stocked")
@@ -307,6 +319,7 @@ async def test_g3_a_waiting_claim_can_be_cancelled_after_nats_has_lost_its_recor
     await world.wait_until_waiting(0)
 
 
+@pytest.mark.system
 async def test_g3_a_claim_that_is_redelivered_to_a_full_claimer_is_not_failed_for_that(world):
     await world.full_pool(0)
     claims = [asyncio.create_task(world.claim(f"job-{number}")) for number in range(2)]
@@ -338,7 +351,7 @@ async def test_g10_subjects_and_headers_that_are_not_text_stop_no_claimer(world)
 
     assert (await world.claim("job"))["status"] == "claimed"
     await eventually_equal(lambda: queue_length(world), 0)
-    assert [result["id"] for result in results].count("odd") == 2
+    await eventually_equal(lambda: [result["id"] for result in results].count("odd"), 2)
 
 
 async def test_g2_a_sandbox_that_is_released_before_its_claim_has_an_outcome_is_not_replaced(world):
@@ -380,6 +393,7 @@ async def test_a_claimer_that_has_missed_the_news_of_a_claim_still_finds_and_rel
     assert (await world.ask("release", {"sandbox": "a" * 20}))["error"]["code"] == "not_found"
 
 
+@pytest.mark.system
 async def test_an_id_is_not_called_unknown_while_kubernetes_does_not_answer(world):
     proxy = await world.start_behind_proxy("claimer")
     await eventually(lambda: world.is_ready("claimer"))

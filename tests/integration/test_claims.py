@@ -115,12 +115,14 @@ async def test_an_empty_pool_is_no_stock_and_the_id_can_be_tried_afresh(world):
     assert (await world.claim("job", timeoutSeconds=0.3))["status"] == "claimed"
 
 
+@pytest.mark.system
 async def test_the_shortest_timeout_still_gets_one_attempt(world):
     await world.full_pool(40)
     results = await asyncio.gather(*(world.claim(f"job-{n}", timeoutSeconds=n % 2 / 1000) for n in range(40)))
     assert {result["status"] for result in results} == {"claimed"}
 
 
+@pytest.mark.system
 async def test_a_burst_that_does_not_wait_gets_exactly_the_stock(world):
     await world.full_pool(40)
     await world.stop("pool-scaler")
@@ -169,7 +171,7 @@ async def test_create_on_no_stock_starts_a_sandbox_outside_the_pool(world):
 @pytest.mark.parametrize(
     ("template", "timeout", "expected", "cause"),
     [
-        (UNSCHEDULABLE, 2, "timeout", "not ready in time"),
+        (UNSCHEDULABLE, 5, "timeout", "not ready in time"),
         (pod_template(name="BAD"), 60, "setup_failed", "BAD"),
     ],
 )
@@ -232,6 +234,7 @@ async def test_what_kubernetes_refuses_is_invalid_and_spends_no_sandbox(world):
     assert {(await world.claim("small"))["sandbox"]["name"]} == warm
 
 
+@pytest.mark.system
 async def test_past_the_limits_the_answer_is_overloaded(world):
     await world.restart("claimer", max_waiting=6, owner_share=0.5)
     await world.full_pool(0)

@@ -6,6 +6,8 @@ import re
 import signal
 import sys
 
+import pytest
+
 from sandfleet.kube.resource import CRDS, LEASES
 from sandfleet.runtime.service import service_names
 from tests.support.waiting import eventually
@@ -64,14 +66,21 @@ async def test_an_interrupted_claim_is_cancelled(world):
 
 async def test_status_shows_every_service_and_watch(world):
     await world.wait_until_healthy()
-    status = json.loads(await world.run("sandfleet", "status", "-o", "json"))
-    assert [service["service"] for service in status["services"]] == service_names()
+
+    def names_every_service(shown):
+        return [service["service"] for service in json.loads(shown)["services"]] == service_names()
+
+    await world.run_until(names_every_service, "sandfleet", "status", "-o", "json")
 
     await world.stop("gateway")
 
-    shown = await world.run("sandfleet", "status", expect=1)
-    assert re.search(r"^gateway .* not answering$", shown, re.MULTILINE)
-    assert re.search(r"^hub +pods +\d+ +\ds ago .* fresh$", shown, re.MULTILINE)
+    lines = (r"^gateway .* not answering$", r"^hub +pods +\d+ +\ds ago .* fresh$")
+    await world.run_until(
+        lambda shown: all(re.search(line, shown, re.MULTILINE) for line in lines),
+        "sandfleet",
+        "status",
+        expect=1,
+    )
 
 
 async def test_tail_shows_the_past_filtered_and_safe_for_a_terminal(world):
@@ -87,7 +96,9 @@ async def test_tail_shows_the_past_filtered_and_safe_for_a_terminal(world):
         world.run(*tail, "--owner", world.owner, "--claim", "one", "-o", "json"),
         world.run(*tail, "--owner", world.owner),
         world.run(*tail, "-n", world.namespace, "--pool", "pool", "--service", "pool-scaler"),
-        world.run(*tail, "--objects", "--owner", world.owner),
+        world.run_until(
+            lambda shown: f"{world.owner}/two" in shown, *tail, "--objects", "--owner", world.owner
+        ),
     )
 
     events = [json.loads(line) for line in by_claim.splitlines()]
@@ -142,6 +153,7 @@ async def test_install_changes_nothing_if_another_system_owns_a_crd(world):
         await world.kube.patch(CRDS, "", name, {"metadata": {"labels": {label: "sandfleet"}}})
 
 
+@pytest.mark.system
 async def test_an_idle_stack_writes_nothing_to_kubernetes_but_leases(live_world):
     world = live_world
     await world.full_pool(2)
@@ -161,9 +173,10 @@ async def test_an_idle_stack_writes_nothing_to_kubernetes_but_leases(live_world)
         assert set(await world.api_writes() - before) == {"leases"}
         return True
 
-    await eventually(is_quiet_over_several_renewals, 15)
+    await eventually(is_quiet_over_several_renewals)
 
 
+@pytest.mark.system
 async def test_the_demo_runs_outside_the_checkout(tmp_path):
     pipe = asyncio.subprocess.PIPE
     demo = await asyncio.create_subprocess_exec(
@@ -180,6 +193,7 @@ async def test_the_demo_runs_outside_the_checkout(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.system
 async def test_the_fleet_demo_loses_a_member_and_no_claim(tmp_path):
     demo = await asyncio.create_subprocess_exec(
         sys.executable, "-m", "sandfleet.cli", "demo", "--fleet", cwd=tmp_path, stdout=asyncio.subprocess.PIPE

@@ -73,6 +73,7 @@ async def test_the_sync_client_does_the_same_from_any_thread(world):
     assert await world.locks() == {}
 
 
+@pytest.mark.system
 async def test_a_cancelled_wait_cancels_the_claim_at_whatever_moment(world):
     await world.full_pool(30)
 
@@ -135,13 +136,13 @@ async def test_clients_survive_a_fork_and_a_second_loop_and_release_at_exit(worl
 
 
 async def test_a_wait_that_is_cancelled_while_no_claimer_runs_keeps_no_sandbox(world):
-    await world.full_pool(1)
-    await world.stop("claimer")
-    claim = asyncio.create_task(world.client.claim("pool", namespace=world.namespace))
-
     async def queued():
         return (await stream_info(world.bus, "SANDFLEET_CLAIMS")).messages
 
+    await eventually_equal(queued, 0)  # An earlier test's claims may still be ending.
+    await world.full_pool(1)
+    await world.stop("claimer")
+    claim = asyncio.create_task(world.client.claim("pool", namespace=world.namespace))
     await eventually(queued)
     claim.cancel()
     await asyncio.wait([claim])

@@ -54,10 +54,11 @@ class Guest:
 
     async def command(self, *arguments, expect=0):
         """All that it printed."""
-        process = await self.fleet.spawn("sandfleet", "clusters", *arguments, "--kubeconfig", self.saved())
-        printed = b"".join(await process.communicate()).decode()
-        assert process.returncode == expect, printed
-        return printed
+        return "".join(
+            await self.fleet.outputs(
+                "sandfleet", "clusters", *arguments, "--kubeconfig", self.saved(), expect=expect
+            )
+        )
 
     async def pedia_cluster(self):
         return await self.fleet.kube.get(PEDIA_CLUSTERS, "", self.name)

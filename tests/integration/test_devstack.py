@@ -19,6 +19,8 @@ from sandfleet.devstack.processes import Process
 from sandfleet.kube import Denied, Kube
 from sandfleet.kube.resource import NODES, PODS
 
+pytestmark = pytest.mark.system
+
 WAIT_SECONDS = 60
 POLL_SECONDS = 0.05
 BARE = StackOptions(node="simulated", services=[], owner_pid=os.getpid())

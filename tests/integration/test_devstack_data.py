@@ -2,10 +2,14 @@
 
 import os
 
+import pytest
+
 from sandfleet.devstack import Stack, StackOptions
 from sandfleet.devstack.nats_server import tenants_path
 from sandfleet.resources.names import SANDBOX_SETS
 from tests.support.world import World
+
+pytestmark = pytest.mark.system
 
 SERVICES = ["watcher", "pool-scaler", "pod-keeper", "claimer", "route-keeper", "gateway"]
 TENANTS = "# Stands for the accounts that `sandfleet owners add` writes here.\n"

@@ -85,6 +85,7 @@ async def test_g11_pods_without_marks_get_them_in_place(world):
 
 
 @pytest.mark.parametrize("spec", [CORDON, SCALE_DOWN], ids=["cordon", "autoscaler"])
+@pytest.mark.system
 async def test_g4_stock_on_a_node_that_is_going_away_is_replaced_and_claimed_sandboxes_stay(world, spec):
     await world.full_pool(2)
     held = (await world.claim("before"))["sandbox"]["name"]
@@ -123,7 +124,7 @@ async def test_pods_that_tolerate_a_cordon_are_never_handed_out_there_and_the_po
     await world.full_pool(1, template=template)
 
     async with node_with(world.kube, CORDON):
-        assert "hub-node is cordoned" in (await world.wait_for_reason("MembersFailing"))["message"]
+        await world.wait_for_reason("MembersFailing", saying="hub-node is cordoned")
         reply = await world.claim("during", createOnNoStock=True)
 
     assert (code(reply), "hub-node is cordoned" in reply["error"]["message"]) == ("setup_failed", True)
@@ -158,7 +159,7 @@ async def test_stock_leaves_a_cordoned_node_of_a_member_and_claimed_pods_there_a
 
         async with node_with(member, CORDON, "member-1-node"):
             await pool.wait_for_problem("member-1", "WaitingForCapacity")
-            assert await member.get(SANDBOXES, pool.remote, old) is None
+            await eventually_equal(lambda: member.get(SANDBOXES, pool.remote, old), None)
 
         name = (await fleet.claim("job", createOnNoStock=False))["sandbox"]["name"]
 

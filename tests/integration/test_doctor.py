@@ -95,14 +95,17 @@ async def test_a_sound_stack_passes_every_check(world):
     }:
         await owner_objects.set_fields(world.kube, owner, {"revoked": True})
 
-    report = json.loads(await world.run("sandfleet", "doctor", "-o", "json"))
+    def is_all_ok(shown):
+        return {check["verdict"] for check in json.loads(shown)["checks"]} == {"ok"}
+
+    report = json.loads(await world.run_until(is_all_ok, "sandfleet", "doctor", "-o", "json"))
 
     assert report["healthy"]
-    assert [check for check in report["checks"] if check["verdict"] != "ok"] == []
     assert len({check["check"] for check in report["checks"]}) == 20
     Report(report["checks"]).has("nats storage", "ok", "the streams need 4.1")
 
 
+@pytest.mark.system
 async def test_many_faults_at_once_are_each_named_with_their_remedy(world):
     missing, foreign, outdated = (
         "clustersyncresources.cluster.clusterpedia.io",
@@ -218,6 +221,7 @@ async def test_nats_without_jetstream_or_room_is_told_what_to_set(own_nats, exam
     )
 
 
+@pytest.mark.system
 async def test_streams_that_a_server_refuses_are_traced_to_its_limits(world, own_nats, examine_nats):
     url, _ = await own_nats(store=100 << 20)
     await world.start("claimer-2", wait=False, nats_url=url)
@@ -234,6 +238,7 @@ async def test_streams_that_a_server_refuses_are_traced_to_its_limits(world, own
     await eventually(names_both)
 
 
+@pytest.mark.system
 async def test_a_clusters_size_is_set_beside_the_streams_copies(own_nats, examine_nats):
     ports = [free_ports(1)[0] for _ in range(3)]
     routes = [f"nats://127.0.0.1:{port}" for port in ports]

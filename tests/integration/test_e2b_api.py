@@ -43,6 +43,7 @@ async def ask(world, method, path, key=None, **options):
         return answer.status, await answer.json()
 
 
+@pytest.mark.system
 async def test_a_dropped_create_cancels_its_claim_and_its_key_then_gets_one_sandbox(world):
     for options in ({}, {"idempotency_key": "once"}):
         creating = asyncio.create_task(AsyncSandbox.create(**options))
@@ -83,6 +84,7 @@ async def test_a_create_whose_replica_was_killed_keeps_no_sandbox_beside_its_rep
     await eventually_equal(held, [sandbox.sandbox_id])
 
 
+@pytest.mark.system
 async def test_a_create_gives_up_with_the_reason_and_is_not_retried(world):
     await world.restart("e2b-api", create_seconds=1)
 
@@ -210,6 +212,7 @@ async def test_a_pool_without_volumes_refuses_a_pause_and_a_pause_on_timeout(wor
             await call
 
 
+@pytest.mark.system
 async def test_g10_a_key_that_worked_goes_on_working_while_kubernetes_is_silent(world):
     proxy = await world.start_behind_proxy("e2b-api")
     assert await ask(world, "GET", "/sandboxes") == (200, [])

@@ -151,6 +151,7 @@ async def test_commands_terminals_files_and_signed_urls_pass_the_gateway(world, 
 
 
 @pytest.mark.parametrize("kind", SDKS)
+@pytest.mark.system
 async def test_run_code_keeps_state_in_contexts(world, kind):
     await world.apply_pool(0, "code-interpreter-v1", **agent_spec("code-interpreter-v1"))
     sandbox = await done(SDKS[kind].create(envs={"KEY": "value"}))
@@ -168,6 +169,7 @@ async def test_run_code_keeps_state_in_contexts(world, kind):
     assert context.id not in [each.id for each in await done(sandbox.list_code_contexts())]
 
 
+@pytest.mark.system
 async def test_lists_filter_order_and_page_and_one_key_never_sees_anothers(world, sdk):
     await world.apply_pool(0, "other", **agent_spec())
     kinds = [("base", METADATA), ("other", {"a b": "c"}), ("base", {"a b": METADATA["a b"]})]
@@ -192,6 +194,7 @@ async def test_lists_filter_order_and_page_and_one_key_never_sees_anothers(world
     assert await listed(sdk) == [[third, second, first]]
 
 
+@pytest.mark.system
 async def test_what_sandfleet_cannot_do_is_refused_by_name(world, sdk):
     await world.apply_pool(0, "unpausable", **agent_spec(agent={}))
     await world.apply_pool(0, "agentless")
@@ -227,6 +230,7 @@ async def test_what_sandfleet_cannot_do_is_refused_by_name(world, sdk):
     assert len(await world.locks()) == 1
 
 
+@pytest.mark.system
 async def test_previews_are_public_or_private_and_their_token_runs_no_commands(world):
     public, private = await asyncio.gather(
         e2b.AsyncSandbox.create(), e2b.AsyncSandbox.create(network={"allow_public_traffic": False})
@@ -274,6 +278,7 @@ async def test_previews_are_public_or_private_and_their_token_runs_no_commands(w
     assert await status("/", headers(public)) == 502
 
 
+@pytest.mark.system
 async def test_a_sandbox_that_pauses_at_its_timeout_is_resumed_by_connect(world):
     sandbox = await e2b.AsyncSandbox.create(timeout=1, lifecycle={"on_timeout": "pause"})
 
@@ -285,6 +290,7 @@ async def test_a_sandbox_that_pauses_at_its_timeout_is_resumed_by_connect(world)
     assert 30 < await seconds_left(sandbox) <= 101
 
 
+@pytest.mark.system
 async def test_an_older_sdk_and_the_readmes_script_work(world, tmp_path):
     assert OLD_SDK.is_dir(), "`make test` installs it"
     await world.apply_pool(0, "code-interpreter-v1", **agent_spec("code-interpreter-v1"))

@@ -5,6 +5,8 @@ import contextlib
 import os
 import time
 
+import pytest
+
 from sandfleet.kube import KubeError
 from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.messages.base import format_time
@@ -28,6 +30,7 @@ async def restart_with_clock(world, directory, shifts):
     await asyncio.gather(*(restart(name, seconds) for name, seconds in shifts.items()))
 
 
+@pytest.mark.system
 async def test_g15_services_whose_clocks_are_wrong_go_by_the_api_servers(world, tmp_path):
     await world.full_pool(1)
     held = await world.client.claim("pool", namespace=world.namespace, lifetime_seconds=600)
@@ -43,6 +46,7 @@ async def test_g15_services_whose_clocks_are_wrong_go_by_the_api_servers(world, 
     await world.wait_for_state(held.id, "running")
 
 
+@pytest.mark.system
 async def test_g15_a_sandbox_that_was_due_during_an_outage_can_be_extended_after_it(world):
     await world.full_pool(1)
     await world.restart("pod-keeper", outage_grace_seconds=600)

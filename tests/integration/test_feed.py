@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 from sandfleet.bus import Feed, StreamSpec, pull
 from sandfleet.bus.feed import BATCH
 from sandfleet.bus.streams import delete_stream, last_message
@@ -25,6 +27,7 @@ async def test_a_replay_of_several_batches_is_whole_and_in_order(world):
     assert numbers(await world.stored("SANDFLEET_EVENTS", subject)) == list(range(3 * BATCH))
 
 
+@pytest.mark.system
 async def test_a_pull_that_expires_as_a_message_arrives_stalls_nothing(world, monkeypatch):
     monkeypatch.setattr(pull, "PULL_SECONDS", 0.01)
     subject, received = f"sandfleet.events.{world.owner}.test.count", []

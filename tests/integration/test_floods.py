@@ -28,8 +28,10 @@ async def fill(world, subject, body_of):
     raise AssertionError(f"{subject} has no limit")
 
 
+@pytest.mark.system
 async def test_g10_the_largest_requests_of_one_owner_leave_room_in_the_queue_for_another(world):
     await world.full_pool(1)
+    await eventually_equal(lambda: queue_length(world), 0)  # An earlier test's claims may still be ending.
     await world.restart("claimer", **SMALL)
     await world.stop("claimer")
     flooder, results = f"{world.owner}-flood", await world.results()
@@ -74,6 +76,7 @@ async def test_a_full_share_of_the_queue_slows_a_burst_and_refuses_only_what_can
     await eventually_equal(lambda: [result["id"] for result in results].count("job-0"), 4)
 
 
+@pytest.mark.system
 async def test_g2_a_flood_pushes_out_no_record_result_or_event_of_another_owner(world):
     await world.full_pool(2)
     for stream in ("RECORDS", "RESULTS", "EVENTS"):

@@ -18,12 +18,13 @@ from tests.support.agent_pools import sdk_variables
 from tests.support.backends import uses_containers
 from tests.support.nats_servers import NatsServer
 from tests.support.small_disk import nats_on_a_small_disk
-from tests.support.waiting import eventually, eventually_equal
+from tests.support.waiting import eventually
 from tests.support.world import code
 
 pytestmark = pytest.mark.skipif(uses_containers(), reason="it needs nats-server itself")
 
 
+@pytest.mark.system
 async def test_with_nats_disk_full_release_works_at_every_door_and_doctor_fails(world):
     async with nats_on_a_small_disk(world) as fill_disk:
         await world.full_pool(8, agent={})
@@ -112,7 +113,7 @@ async def test_doctor_fails_while_etcd_is_out_of_space(world):
         await ask("alarm", action="DEACTIVATE", **alarm)
 
     report.has("kubernetes writes", "failed", "database space exceeded", "defragment")
-    await eventually_equal(lambda: world.is_ready("claimer"), True)
+    await world.wait_until_settled()
 
 
 async def test_doctor_fails_for_signing_keys_that_differ(world):
@@ -124,9 +125,10 @@ async def test_doctor_fails_for_signing_keys_that_differ(world):
         assert secret[:8] not in json.dumps(report)
         return report.has("signing keys", "failed", f"{key_id} (", "the same --signing-keys")
 
-    await eventually(fails, 20)
+    await eventually(fails)
 
 
+@pytest.mark.system
 async def test_a_claimer_that_cannot_load_its_caches_still_releases(world):
     """As one that starts while NATS's disk is full."""
     await world.full_pool(3)
@@ -146,6 +148,7 @@ async def test_a_claimer_that_cannot_load_its_caches_still_releases(world):
     assert code(await world.ask("release", {"sandbox": "a" * 20})) == "unavailable"
 
 
+@pytest.mark.system
 async def test_a_cancellation_that_nats_could_not_store_outlives_every_claimer(world):
     async with nats_on_a_small_disk(world) as fill_disk:
         await world.full_pool(0)

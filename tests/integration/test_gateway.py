@@ -44,7 +44,7 @@ async def test_a_request_sent_the_instant_a_claim_returns_succeeds(world):
             assert await world.fetch(sandbox) == (200, sandbox.ip)
 
     await asyncio.gather(*(claim_and_fetch() for _ in range(5)), claim_and_fetch(create_on_no_stock=True))
-    await world.wait_until_full(2)
+    await world.full_pool(2, template=SERVING)  # The claimer must have heard of them too.
     await world.stop("watcher")
     await world.stop("route-keeper")
     await claim_and_fetch()
@@ -83,9 +83,10 @@ async def test_only_its_own_token_opens_a_sandbox_and_only_while_it_lasts(world,
     await sandbox.release()
     ended = (502, f"sandbox {sandbox.id} was not found: it has ended")
     await eventually_equal(lambda: world.fetch(sandbox), (502, None))
-    assert await refusal(world, url, sandbox.headers) == ended
+    await eventually_equal(lambda: refusal(world, url, sandbox.headers), ended)
 
 
+@pytest.mark.system
 async def test_bodies_stream_both_ways_in_bounded_memory(world, sandbox):
     def peak_megabytes():
         status = Path(f"/proc/{world.stack.pid('gateway')}/status").read_text()
@@ -171,6 +172,7 @@ async def test_websockets_carry_messages_pings_protocols_and_close_codes(world, 
     await eventually_equal(lambda: world.metric("gateway", "sandfleet_gateway_open_requests"), 0)
 
 
+@pytest.mark.system
 async def test_one_sandbox_cannot_take_all_of_a_gateways_connections(world, sandbox):
     await world.restart("gateway", max_open_per_sandbox=1)
     async with world.http.get(sandbox.url_for(8000, "/stream"), headers=sandbox.headers):
@@ -178,6 +180,7 @@ async def test_one_sandbox_cannot_take_all_of_a_gateways_connections(world, sand
     await eventually_equal(lambda: world.fetch(sandbox), (200, sandbox.ip))
 
 
+@pytest.mark.system
 async def test_routes_outlive_their_pool_and_are_repaired_in_both_directions(world, sandbox):
     await world.delete(SANDBOX_SETS, "pool")
     await world.restart("route-keeper", repair_seconds=1)

@@ -1,5 +1,7 @@
 """The runtime agent-runtime, as far as the local stack shows it. tests/e2e runs it in real containers."""
 
+import pytest
+
 from tests.support.agent_pools import claim
 from tests.support.waiting import eventually
 from tests.support.world import condition, pod_template
@@ -21,6 +23,7 @@ async def test_a_pool_that_only_names_the_runtime_runs_commands_beside_its_own(l
     assert not condition(await world.pool(), "FieldsIgnored")
 
 
+@pytest.mark.system
 async def test_g11_another_agent_image_replaces_no_member_and_reaches_new_ones(world, both_template_forms):
     async def agent_images():
         pods = [await world.pod(name) for name in await world.member_names()]
@@ -39,6 +42,7 @@ async def test_g11_another_agent_image_replaces_no_member_and_reaches_new_ones(w
     assert list(after.values()) == ["sandfleet-sandbox:next"]
 
 
+@pytest.mark.system
 async def test_a_pool_says_that_the_agent_image_is_not_set_and_fills_once_it_is(world):
     async def says_why():
         return "--agent-image" in (condition(await world.pool()) or {}).get("message", "")

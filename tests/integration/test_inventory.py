@@ -58,6 +58,7 @@ async def test_the_migrations_make_the_tables_that_the_code_uses(inventory, data
         assert compare_metadata(context, schema.metadata) == []
 
 
+@pytest.mark.system
 async def test_processes_may_migrate_at_once(database_url):
     program = "import asyncio, sys, sandfleet.inventory.store as s\n"
     program += "async def main():\n print(flush=True); input(); await s.Inventory(sys.argv[1]).migrate()\n"

@@ -157,6 +157,7 @@ def expected(objects, query):
     return found
 
 
+@pytest.mark.system
 async def test_any_query_in_any_pages_gives_what_a_plain_reading_gives(ends, monkeypatch):
     # Small enough for these few objects to take every path.
     monkeypatch.setattr(scan, "BATCH_ROWS", 25)

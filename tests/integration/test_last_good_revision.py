@@ -6,15 +6,13 @@ from sandfleet.resources.names import REVISION_LABEL, SANDBOXES
 from tests.support.waiting import eventually_equal
 from tests.support.world import UNPULLABLE, is_ready, pod_template
 
-PATIENCE = 30
-
 
 async def wait_for_stock(world, *revisions):
     async def stock():
         members = await world.pool_members()
         return [member["metadata"]["labels"][REVISION_LABEL] for member in members if is_ready(member)]
 
-    await eventually_equal(stock, list(revisions), PATIENCE)
+    await eventually_equal(stock, list(revisions))
 
 
 async def test_a_stuck_pool_refills_from_its_last_good_revision_with_no_member_or_leader_left(world):
@@ -27,7 +25,7 @@ async def test_a_stuck_pool_refills_from_its_last_good_revision_with_no_member_o
     for name in await world.member_names():
         await world.delete(SANDBOXES, name)
     await world.wait_until_waiting(0)
-    cold = await world.claim("cold", createOnNoStock=True, timeoutSeconds=PATIENCE)
+    cold = await world.claim("cold", createOnNoStock=True)
     await world.start("pool-scaler")
 
     await wait_for_stock(world, good, good)
@@ -35,8 +33,13 @@ async def test_a_stuck_pool_refills_from_its_last_good_revision_with_no_member_o
     for number in range(3):
         assert (await world.claim(f"job-{number}"))["sandbox"]["image"] == "example:1"
     await world.wait_for_reason("RolloutStuck")
-    shown = await world.run("sandfleet", "pools", "-n", world.namespace)
-    assert (f"refills use revision {good}" in shown, "ErrImagePull" in shown) == (True, True), shown
+    await world.run_until(
+        lambda shown: f"refills use revision {good}" in shown and "ErrImagePull" in shown,
+        "sandfleet",
+        "pools",
+        "-n",
+        world.namespace,
+    )
 
     await world.full_pool(3, template=pod_template(image="example:2"))
 
@@ -63,7 +66,7 @@ async def test_a_pool_with_no_usable_template_refills_from_its_last_good_revisio
     await world.claim("job")
 
     await wait_for_stock(world, good)
-    assert f"refills use revision {good}" in (await world.wait_for_reason(reason))["message"]
+    await world.wait_for_reason(reason, saying=f"refills use revision {good}")
 
 
 async def test_a_stuck_pool_does_not_refill_without_the_confinement_that_it_now_asks_for(world):

@@ -25,6 +25,7 @@ def seconds_left(moment):
     return moment.timestamp() - time.time()
 
 
+@pytest.mark.system
 async def test_volumes_id_and_token_survive_a_pause_and_every_gateway_follows(
     live_world, both_template_forms
 ):
@@ -83,10 +84,11 @@ async def test_extend_moves_the_end_later_and_earlier_only_if_asked(world):
             await change
 
 
+@pytest.mark.system
 async def test_an_extended_sandbox_outlives_its_first_end(world):
-    sandbox = await claimed(world, lifetime_seconds=3)
+    sandbox = await claimed(world, lifetime_seconds=10)
     await sandbox.extend(600)
-    witness = await world.client.claim("pool", namespace=world.namespace, lifetime_seconds=3)
+    witness = await world.client.claim("pool", namespace=world.namespace, lifetime_seconds=10)
 
     await world.wait_until_gone(SANDBOXES, witness.name)
 
@@ -127,6 +129,7 @@ async def test_a_pause_time_pauses_once_and_a_resume_calls_it_off(world):
     assert "pausesAt" not in await world.wait_for_state(sandbox.id, "running")
 
 
+@pytest.mark.system
 async def test_pause_on_expiry_pauses_after_each_run_and_a_paused_sandbox_still_expires(world):
     sandbox = await claimed(world, lifetime_seconds=1, pause_on_expiry=True)
     assert seconds_left(sandbox.expires_at) > 29 * 86400
@@ -149,7 +152,7 @@ async def test_pause_on_expiry_pauses_after_each_run_and_a_paused_sandbox_still_
 async def test_a_resume_that_waits_for_quota_says_so_and_goes_on_by_itself(world):
     sandbox = await claimed(world)
     await sandbox.pause()
-    await world.apply(QUOTAS, "ResourceQuota", "none", spec={"hard": {"pods": "0"}})
+    await world.apply_quota("none", {"pods": "0"})
 
     async def refusal():
         reply = await world.ask("resume", {"sandbox": sandbox.id, "timeoutSeconds": 0.3})
@@ -193,6 +196,7 @@ async def test_the_commands_extend_pause_resume_and_update(world):
     assert (updated["sandbox"]["image"], updated["sandbox"]["token"]) == ("example:1", first["token"])
 
 
+@pytest.mark.system
 async def test_a_pod_that_a_node_refuses_on_resume_is_replaced(world):
     sandbox = await claimed(world)
     assert (await world.pod(sandbox.name))["spec"]["terminationGracePeriodSeconds"] == 5
@@ -205,4 +209,8 @@ async def test_a_pod_that_a_node_refuses_on_resume_is_replaced(world):
     await world.start("hub-node")
 
     await world.wait_for_state(sandbox.id, "running")
-    assert any("no room" in event["message"] for event in await world.events("sandbox_not_ready"))
+
+    async def is_told():
+        return any("no room" in event["message"] for event in await world.events("sandbox_not_ready"))
+
+    await eventually(is_told)

@@ -35,6 +35,6 @@ async def test_every_query_fits_what_is_exported(fleet, mirror):
 
     try:
         assert len(queries) > 60
-        await eventually_equal(all_misfits, [], 20)
+        await eventually_equal(all_misfits, [])
     finally:
         await fleet.client.release(claim="waits")

@@ -2,10 +2,13 @@
 
 from ipaddress import ip_address
 
+import pytest
+
 from sandfleet.kube.resource import NETWORK_POLICIES, SERVICES
 from tests.support.waiting import eventually_equal
 
 
+@pytest.mark.system
 async def test_sandboxes_may_reach_port_53_of_a_resolver_that_is_no_pod(world, tmp_path):
     async def name_servers():
         policy = await world.kube.get(NETWORK_POLICIES, world.namespace, "sandfleet-sandboxes")

@@ -5,6 +5,7 @@ import contextlib
 import os
 
 import nkeys
+import pytest
 
 from sandfleet.bus import Bus
 from sandfleet.client import NatsSecurity, SandfleetError
@@ -110,6 +111,7 @@ async def test_an_nkey_seed_signs_in(tmp_path):
         assert "refused" in await outcome(f"127.0.0.1:{server.port}")
 
 
+@pytest.mark.system
 async def test_services_use_a_tls_cluster_with_replicated_streams_and_outlive_one_server(
     tmp_path, monkeypatch
 ):

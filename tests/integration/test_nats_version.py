@@ -4,8 +4,12 @@ import asyncio
 import os
 import sys
 
+import pytest
+
 from tests.support.nats_servers import NatsServer, free_ports, released_program
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.system
 
 
 async def test_a_service_refuses_an_old_server_by_name(tmp_path):

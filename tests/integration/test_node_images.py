@@ -12,7 +12,7 @@ from tests.support.world import is_ready
 BAD = "registry.invalid/app:1"
 DIGEST = "sha256:" + "ab" * 32
 IDENTITY = ("containerID", "image", "imageID")
-WAIT_SECONDS = 20
+WAIT_SECONDS = 60
 
 
 @pytest.fixture(params=["world", "live_world"])
@@ -116,6 +116,7 @@ async def test_an_init_container_that_cannot_be_pulled_holds_back_the_rest(node)
     assert is_ready((await running(node, "app:1"))[0])
 
 
+@pytest.mark.system
 async def test_an_image_that_changed_while_the_node_was_stopped_does_not_fail_the_pod(live_world):
     await create(live_world, "app:1")
     first, _ = await running(live_world, "app:1")

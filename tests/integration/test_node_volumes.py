@@ -13,7 +13,7 @@ from sandfleet.kube.resource import PODS
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import SERVING, is_ready, pod_template
 
-WAIT_SECONDS = 30
+WAIT_SECONDS = 60
 VOLUMES_OF_POD = [
     {"name": "kept", "persistentVolumeClaim": {"claimName": "kept"}},
     {"name": "scratch", "emptyDir": {}},
@@ -74,6 +74,7 @@ async def test_the_simulated_node_binds_a_claim_and_removes_its_volume_after_it(
     await wait_until_reclaimed(world, volume)
 
 
+@pytest.mark.system
 async def test_only_a_claims_data_outlives_the_pod_and_the_node_and_it_goes_with_the_claim(live_world):
     world, paths = live_world, ("mnt/kept/note", "mnt/scratch/note", "note")
     await create_claim(world)

@@ -63,8 +63,8 @@ async def test_the_commands_offload_narrow_and_unoffload(fleet):
         assert "no longer offloaded" in await fleet.run("sandfleet", "unoffload", namespace, "--yes")
         for member in fleet.members.values():
             assert await member.get(NAMESPACES, "", remote) is None
-        assert (
-            await fleet.metric("reflector", "sandfleet_reflection_items_total", namespace=namespace) is None
+        await eventually_equal(
+            lambda: fleet.metric("reflector", "sandfleet_reflection_items_total", namespace=namespace), None
         )
         await mirror.wait_until_told(f"Namespace/{namespace}", "reflection_deleted")
 

@@ -44,6 +44,7 @@ async def test_max_sandboxes_counts_paused_ones_and_frees_a_place_when_one_ends(
     assert [code(await world.claim(name)) for name in ("fourth", "fifth")] == [None, "quota_exceeded"]
 
 
+@pytest.mark.system
 async def test_max_sandboxes_is_exact_when_two_claimers_lock_at_once(world):
     await world.full_pool(60)
     await world.apply_owner(maxSandboxes=7)
@@ -90,6 +91,7 @@ async def test_max_lifetime_bounds_claims_extensions_and_pauses(world):
             await too_long
 
 
+@pytest.mark.system
 async def test_the_default_policy_is_a_setting_which_an_owners_fields_override(world):
     await world.full_pool(3)
     await world.restart(
@@ -154,6 +156,7 @@ async def test_gauges_count_held_and_waiting_by_owner_and_pool(world):
     await eventually_equal(gauges, (1, None))
 
 
+@pytest.mark.system
 async def test_a_burst_over_the_quota_creates_no_more_sandboxes_than_it_may_hold(world):
     await world.full_pool(0)
     await world.apply_pool(0, "broken", template={"spec": {}})

@@ -103,7 +103,7 @@ async def test_a_pod_whose_label_was_removed_is_not_taken_for_lost(world):
 
 
 async def test_a_sandbox_waits_for_its_template_and_for_quota(world):
-    await world.apply(QUOTAS, "ResourceQuota", "none", spec={"hard": {"pods": "0"}})
+    await world.apply_quota("none", {"pods": "0"})
     await apply_sandbox(world, templateRef={"name": "base"})
     await wait_for(world, "Pending", "TemplateNotFound")
 

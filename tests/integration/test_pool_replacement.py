@@ -1,5 +1,7 @@
 """The pool scaler: members that die, are paused or never get ready."""
 
+import pytest
+
 from sandfleet.resources.names import SANDBOXES
 from tests.support.pools import kubernetes_events
 from tests.support.waiting import eventually, eventually_equal
@@ -39,10 +41,11 @@ async def test_a_paused_member_is_replaced_and_counts_as_no_failure(world):
     assert not await world.events("pool_blocked")
 
 
+@pytest.mark.system
 async def test_a_member_that_never_gets_ready_is_replaced_unless_it_waits_for_a_node(world):
     await world.restart("pool-scaler", start_seconds=3)
     await world.apply_pool(1, "homeless", template=UNSCHEDULABLE)
-    assert "node" in (await world.wait_for_reason("WaitingForCapacity", "homeless"))["message"]
+    await world.wait_for_reason("WaitingForCapacity", "homeless", saying="node")
     homeless = await world.member_names("homeless")
     await world.stop("pod-keeper")
     await world.apply_pool(1, "stuck")
@@ -50,20 +53,16 @@ async def test_a_member_that_never_gets_ready_is_replaced_unless_it_waits_for_a_
 
     await world.wait_until_gone(SANDBOXES, stuck)
 
-    assert "not ready in time" in (await world.wait_for_reason("MembersFailing", "stuck"))["message"]
+    await world.wait_for_reason("MembersFailing", "stuck", saying="not ready in time")
     assert await world.member_names("homeless") == homeless
 
 
+@pytest.mark.system
 async def test_a_member_that_waited_for_quota_gets_its_whole_time_to_start(world):
     await world.restart("pool-scaler", start_seconds=5)
-    await world.apply(QUOTAS, "ResourceQuota", "none", spec={"hard": {"pods": "0"}})
-
-    async def is_enforced():
-        return (await world.kube.get(QUOTAS, world.namespace, "none")).get("status", {}).get("used")
-
-    await eventually(is_enforced)
+    await world.apply_quota("none", {"pods": "0"})
     await world.apply_pool(1)
-    assert "exceeded quota" in (await world.wait_for_reason("WaitingForCapacity"))["message"]
+    await world.wait_for_reason("WaitingForCapacity", saying="exceeded quota")
     waiting = await world.member_names()
     # A younger member that is given up shows that the deadline has passed.
     elsewhere = await world.new_namespace()
@@ -90,6 +89,7 @@ async def test_a_short_pool_gives_its_pods_reason_in_its_condition_and_in_sandfl
     await eventually(is_shown)
 
 
+@pytest.mark.system
 async def test_a_failing_template_is_tried_one_member_at_a_time_and_a_mended_one_at_once(world):
     await world.apply_pool(20, template=pod_template(name="UPPER"))
 
@@ -103,6 +103,7 @@ async def test_a_failing_template_is_tried_one_member_at_a_time_and_a_mended_one
     await world.full_pool(20)
 
 
+@pytest.mark.system
 async def test_a_crashing_template_causes_no_storm(live_world):
     world = live_world
     template = pod_template(command=["sh", "-c", "exit 3"])
@@ -119,4 +120,4 @@ async def test_a_crashing_template_causes_no_storm(live_world):
     sizes = await eventually(has_slowed_down)
 
     assert sum(sizes) <= 4 + 4 + 3
-    assert "exited with code 3" in (await world.wait_for_reason("MembersFailing"))["message"]
+    await world.wait_for_reason("MembersFailing", saying="exited with code 3")

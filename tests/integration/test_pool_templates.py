@@ -70,6 +70,7 @@ async def test_a_template_that_never_gets_ready_leaves_the_old_stock_in_service(
     assert await extremes(census) == (kept, most)
 
 
+@pytest.mark.system
 async def test_a_template_that_crashes_after_it_starts_leaves_the_old_stock_in_service(live_world):
     world = live_world
     await world.restart("pool-scaler", start_seconds=5, trust_seconds=10)
@@ -79,7 +80,7 @@ async def test_a_template_that_crashes_after_it_starts_leaves_the_old_stock_in_s
     await world.apply_pool(10, template=pod_template(command=["sh", "-c", "sleep 1; exit 1"]))
 
     await eventually(lambda: world.events("members_failed"))
-    assert "exited with code 1" in (await world.wait_for_reason("RolloutStuck"))["message"]
+    await world.wait_for_reason("RolloutStuck", saying="exited with code 1")
     assert len(old & await world.member_names()) == 9
     assert (await kubernetes_events(world))["SandboxCreated"] <= 10 + 3
 
@@ -101,6 +102,7 @@ async def begin_rollout(world, replicas):
     return old, claim_new
 
 
+@pytest.mark.system
 async def test_a_claimed_trial_that_crashes_halts_the_rollout_until_another_member_lasts(world):
     await world.restart("pool-scaler", trust_seconds=6)
     old, claim_new = await begin_rollout(world, 5)
@@ -116,6 +118,7 @@ async def test_a_claimed_trial_that_crashes_halts_the_rollout_until_another_memb
     await world.wait_until_full(5)
 
 
+@pytest.mark.system
 async def test_a_pool_whose_every_new_member_is_claimed_and_released_at_once_is_rolled(world):
     old, claim_new = await begin_rollout(world, 10)
 
@@ -129,6 +132,7 @@ async def test_a_pool_whose_every_new_member_is_claimed_and_released_at_once_is_
     assert not old & await world.member_names()
 
 
+@pytest.mark.system
 async def test_a_busy_pool_is_rolled_though_the_watcher_merges_each_claim_with_its_release(world):
     old, claim_new = await begin_rollout(world, 10)
 
@@ -148,6 +152,7 @@ async def test_a_busy_pool_is_rolled_though_the_watcher_merges_each_claim_with_i
     assert not old & await world.member_names()
 
 
+@pytest.mark.system
 async def test_the_old_stock_outlasts_failed_trials_and_a_change_of_leader(world):
     await world.full_pool(1)
     [old], census = await world.member_names(), await Census(world).begin()
@@ -160,7 +165,7 @@ async def test_the_old_stock_outlasts_failed_trials_and_a_change_of_leader(world
         return len(await world.events("members_failed")) >= 2
 
     await eventually(has_given_up_twice)
-    assert "not ready in time" in (await world.wait_for_reason("RolloutStuck"))["message"]
+    await world.wait_for_reason("RolloutStuck", saying="not ready in time")
     assert await extremes(census) == (1, 2)
     assert (await world.claim("job", wait=False))["sandbox"]["name"] == old
 

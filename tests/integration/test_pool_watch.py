@@ -8,6 +8,8 @@ import pty
 import re
 import signal
 
+import pytest
+
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import UNSCHEDULABLE
 
@@ -18,6 +20,7 @@ async def line_of(stream):
     return (await asyncio.wait_for(stream.readline(), 60)).decode()
 
 
+@pytest.mark.system
 async def test_a_pipe_gets_only_changes_also_after_restarts(world):
     await world.full_pool(1)
     command = ("sandfleet", "pools", "--watch", "-n", world.namespace)

@@ -5,6 +5,8 @@ import json
 import signal
 import time
 
+import pytest
+
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
 from tests.support.pools import Census, kubernetes_events
 from tests.support.waiting import eventually, eventually_equal
@@ -26,8 +28,11 @@ async def test_a_pool_fills_in_growing_batches_and_reports_it_everywhere(world, 
         "agents.kruise.io/template-hash": pool["status"]["updateRevision"],
     }
     assert len(await world.objects(SANDBOXES, pool["status"]["selector"])) == 60
-    batches = [event["message"].partition(" and ")[2] for event in await world.events("scaled_up")]
-    assert batches == ["13 more", "29 more", "9 more"]
+
+    async def batches():
+        return [event["message"].partition(" and ")[2] for event in await world.events("scaled_up")]
+
+    await eventually_equal(batches, ["13 more", "29 more", "9 more"])
     await eventually_equal(lambda: kubernetes_events(world), {"SandboxCreated": 60})
 
 
@@ -69,6 +74,7 @@ async def test_gauges_come_back_after_a_restart_and_go_with_their_pool(world):
     await eventually_equal(gauges, [None] * 3)
 
 
+@pytest.mark.system
 async def test_max_unavailable_bounds_the_members_that_start_at_once(world):
     census = await Census(world).begin()
     await world.full_pool(12, scaleStrategy={"maxUnavailable": "20%"})
@@ -113,16 +119,16 @@ async def test_g10_a_bad_pool_gets_a_condition_and_blocks_no_other(world, both_t
     await world.full_pool(3)
 
     for name, (_, reason, cause) in bad.items():
-        assert cause in (await world.wait_for_reason(reason, name))["message"]
+        await world.wait_for_reason(reason, name, saying=cause)
     assert "maxUnavailable" in (await world.claim("job", pool="zero", wait=False))["error"]["message"]
     await world.full_pool(3, "zero")
 
 
+@pytest.mark.system
 async def test_a_failed_key_is_retried_from_jetstream_and_keeps_its_attempts_over_a_restart(world):
-    quota = {"hard": {"count/sandboxes.agents.kruise.io": "2"}}
-    await world.apply(QUOTAS, "ResourceQuota", "few", spec=quota)
+    await world.apply_quota("few", {"count/sandboxes.agents.kruise.io": "2"})
     await world.apply_pool(4)
-    assert "quota" in (await world.wait_for_reason("WriteFailed"))["message"]
+    await world.wait_for_reason("WriteFailed", saying="quota")
 
     async def attempts():
         retries = [retry for status in await world.status("pool-scaler") for retry in status.retries]
@@ -134,7 +140,7 @@ async def test_a_failed_key_is_retried_from_jetstream_and_keeps_its_attempts_ove
     before = await eventually(at_least_four)
     await world.restart("pool-scaler")
     assert await eventually(attempts) >= before  # For an instant between two attempts, there is no message.
-    assert f"hub/{world.namespace}/pool" in await world.run("sandfleet", "status")
+    await world.run_until(lambda shown: f"hub/{world.namespace}/pool" in shown, "sandfleet", "status")
     assert (await kubernetes_events(world))["CreateSandboxFailed"]
 
     await world.delete(QUOTAS, "few")
@@ -162,11 +168,13 @@ async def test_a_pool_that_is_being_deleted_is_not_refilled(world):
     await world.kube.patch(SANDBOX_SETS, world.namespace, "pool", {"metadata": {"finalizers": None}})
 
 
+@pytest.mark.system
 async def test_g5_no_overshoot_when_the_cache_lags_and_the_leader_changes(world):
     await world.start("pool-scaler-2")
     await world.full_pool(0)
     census = await Census(world).begin()
     proxy = await world.start_behind_proxy("watcher", lease_seconds=120)
+    await _until_the_scaler_has_heard_of_every_list(world)
     await world.stop("pod-keeper")
     await world.scale(150)
     await eventually(world.pool_members)
@@ -188,8 +196,9 @@ async def _until_the_scaler_has_heard_of_every_list(world):
     since = time.monotonic()
 
     async def heard():
-        elapsed, [status] = time.monotonic() - since, await world.status("pool-scaler")
-        return all(cache.heartbeat_seconds_ago < elapsed for cache in status.caches)
+        elapsed, statuses = time.monotonic() - since, await world.status("pool-scaler")
+        ages = [cache.heartbeat_seconds_ago for each in statuses if each.leader for cache in each.caches]
+        return ages and all(age is not None and age < elapsed for age in ages)
 
     await eventually(heard)
 
@@ -221,6 +230,7 @@ async def test_g5_no_overshoot_when_replies_to_creates_are_lost(world):
     assert max(members for members, _ in await census.history()) == 25
 
 
+@pytest.mark.system
 async def test_the_name_of_an_unanswered_create_is_not_used_again_once_its_member_has_been_seen(world):
     await world.full_pool(1)
     proxy = await world.start_behind_proxy("pool-scaler", lease_seconds=120)
@@ -245,6 +255,7 @@ async def test_the_name_of_an_unanswered_create_is_not_used_again_once_its_membe
     assert (len(unanswered), unanswered & await world.member_names()) == (8, set())
 
 
+@pytest.mark.system
 async def test_a_new_leader_lists_a_namespace_once_for_all_its_pools(world):
     async def lists():
         return (await world.api_requests())["LIST", SANDBOXES.group, SANDBOXES.plural]
@@ -265,6 +276,7 @@ async def test_a_new_leader_lists_a_namespace_once_for_all_its_pools(world):
     assert 1 <= await lists() - before < len(pools) / 2
 
 
+@pytest.mark.system
 async def test_g5_a_leader_frozen_past_its_lease_adds_one_batch_at_most(world):
     await world.full_pool(1)
     proxy = await world.start_behind_proxy("pool-scaler")
@@ -292,6 +304,7 @@ async def _more_than(world, count):
     return await _size(world) > count
 
 
+@pytest.mark.system
 async def test_g6_nothing_is_created_while_the_watcher_is_stopped_and_the_pool_is_short(world):
     await world.full_pool(3)
     await world.stop("watcher")
@@ -312,7 +325,9 @@ async def test_g6_nothing_is_created_while_the_watcher_is_stopped_and_the_pool_i
         await world.metric("pool-scaler", "sandfleet_cache_heartbeat_age_seconds", resource=str(SANDBOXES))
         > 15
     )
-    assert "stale: no watcher is active" in await world.run("sandfleet", "status", expect=1)
+    await world.run_until(
+        lambda shown: "stale: no watcher is active" in shown, "sandfleet", "status", expect=1
+    )
     await world.start("watcher")
     await world.wait_until_full(6)
 
@@ -320,7 +335,7 @@ async def test_g6_nothing_is_created_while_the_watcher_is_stopped_and_the_pool_i
 async def test_g6_a_member_that_the_watcher_never_saw_leaves_no_phantom(world):
     await world.full_pool(1)
     proxy = await world.start_behind_proxy("watcher", lease_seconds=120)
-    await world.wait_until_healthy()
+    await _until_the_scaler_has_heard_of_every_list(world)
     await world.stop("pod-keeper")
     [first] = await world.member_names()
     proxy.replies_flow.clear()

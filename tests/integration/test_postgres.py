@@ -10,6 +10,8 @@ from sandfleet.devstack import Stack, StackOptions
 from sandfleet.devstack.processes import Process
 from tests.support.backends import psql
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture
 def stack(tmp_path):

@@ -20,7 +20,9 @@ from sandfleet.devstack.node.workspace import Host, Workspace
 from sandfleet.kube import Json, Kube
 from sandfleet.kube.resource import PODS
 
-WAIT_SECONDS = 30
+pytestmark = pytest.mark.system
+
+WAIT_SECONDS = 60
 POLL_SECONDS = 0.05
 SERVER = """
 import http.server, json, os

@@ -8,16 +8,12 @@ import pytest
 
 from sandfleet.kube import Conflict, Unavailable
 from sandfleet.kube.resource import CONFIG_MAPS
-from tests.support.waiting import eventually
 from tests.support.world import QUOTAS
 
 
 async def test_only_a_name_that_is_taken_makes_a_create_conflict(world):
     kube, namespace, numbers = world.kube, world.namespace, itertools.count()
-    await world.apply(QUOTAS, "ResourceQuota", "busy", spec={"hard": {"configmaps": "1000"}})
-
-    async def is_counted():
-        return (await kube.get(QUOTAS, namespace, "busy"))["status"].get("used")
+    await world.apply_quota("busy", {"configmaps": "1000"})
 
     async def keep_changing_the_quota():
         while True:
@@ -26,7 +22,6 @@ async def test_only_a_name_that_is_taken_makes_a_create_conflict(world):
     def create(name):
         return kube.create(CONFIG_MAPS, {"metadata": {"namespace": namespace, "name": name}})
 
-    await eventually(is_counted)
     await create("taken")
     async with asyncio.TaskGroup() as tasks:
         changing = [tasks.create_task(keep_changing_the_quota()) for _ in range(2)]

@@ -49,6 +49,7 @@ async def whoami(kube):
     return answer["status"]["userInfo"]["username"].rpartition("sandfleet-")[2]
 
 
+@pytest.mark.system
 async def test_a_webhook_that_takes_its_full_timeout_only_delays_a_pool(world, tmp_path):
     async with silent_webhook(
         world, world.namespace, tmp_path, PODS, seconds=WEBHOOK_SECONDS, policy="Ignore"
@@ -64,7 +65,7 @@ async def test_a_pool_names_the_webhook_that_keeps_its_pods_out_and_fills_once_i
         async def says_why():
             return "silent.sandfleet.io" in condition(await world.pool()).get("message", "")
 
-        await eventually(says_why, 30)
+        await eventually(says_why)
     await world.wait_until_full(1)
 
 
@@ -73,7 +74,7 @@ async def test_a_webhook_that_is_too_slow_for_the_lease_lengthens_it(world, tmp_
     async with silent_webhook(world, world.namespace, tmp_path, LEASES, seconds=1, policy="Ignore"):
 
         async def leads():
-            await eventually(lambda: leadership.held, 30)
+            await eventually(lambda: leadership.held)
             assert (await world.kube.get(LEASES, world.namespace, "lease"))["spec"][
                 "leaseDurationSeconds"
             ] > 2
@@ -81,6 +82,7 @@ async def test_a_webhook_that_is_too_slow_for_the_lease_lengthens_it(world, tmp_
         await race(leadership.lead(asyncio.Event().wait), leads())
 
 
+@pytest.mark.system
 async def test_an_api_server_on_ipv6_that_shuts_down_is_used_for_as_long_as_it_serves(world, tmp_path):
     part = Cluster(world.stack.directory, State.load(world.stack.directory), HUB).apiserver()
     [port] = free_ports(1)
@@ -180,7 +182,7 @@ async def test_a_refused_token_is_renewed_and_a_failure_of_that_is_told(world, p
             with contextlib.suppress(Unavailable):
                 return await whoami(kube)
 
-        await eventually_equal(identity, "watcher", 30)
+        await eventually_equal(identity, "watcher")
 
 
 async def test_a_plugin_that_hangs_holds_up_no_call_while_the_token_is_good(world, plugin, monkeypatch):
@@ -226,6 +228,7 @@ async def test_https_proxy_carries_a_services_calls_to_kubernetes_and_nothing_el
     assert set(proxy.asked_for) == {target}
 
 
+@pytest.mark.system
 async def test_a_members_stalled_watch_shows_as_lag_though_the_member_answers_its_probes(world):
     credentials, flowing, name = await world.kube.credentials(), asyncio.Event(), world.namespace
     flowing.set()

@@ -59,6 +59,7 @@ async def assert_unchanged_and_working(world, sandbox, members):
     assert await world.locks() == {sandbox.name: "job"}
 
 
+@pytest.mark.system
 async def test_g7_nats_restarted_with_an_empty_disk(world, sandbox):
     members = await world.member_names()
     await world.apply_pool(0, "empty", template=SERVING)
@@ -82,6 +83,7 @@ async def test_g7_nats_restarted_with_an_empty_disk(world, sandbox):
     await eventually(claims_told)
 
 
+@pytest.mark.system
 async def test_g7_every_service_killed_and_started_in_the_worst_order(world, sandbox):
     members = await world.member_names()
     for service in service_names():
@@ -97,6 +99,7 @@ async def test_g7_every_service_killed_and_started_in_the_worst_order(world, san
     await assert_unchanged_and_working(world, sandbox, members)
 
 
+@pytest.mark.system
 async def test_g10_while_the_hub_is_down_sandboxes_stay_reachable_and_claims_wait(world, sandbox):
     async with unbroken_traffic(world, sandbox):
         await world.kill("hub-apiserver")
@@ -116,6 +119,7 @@ async def test_g10_while_the_hub_is_down_sandboxes_stay_reachable_and_claims_wai
     await world.wait_until_full(1)
 
 
+@pytest.mark.system
 async def test_g11_a_key_rotation_breaks_no_claimed_sandbox(world, sandbox):
     members = await world.member_names()
     keys = f"k2:{'n' * 32},{world.stack.service_env('claimer')['SANDFLEET_SIGNING_KEYS']}"

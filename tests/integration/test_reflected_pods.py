@@ -395,7 +395,9 @@ async def test_g10_an_outage_fails_no_pod_deletes_no_copy_and_holds_up_no_other_
     await mirror.put(CONFIG_MAPS, "ConfigMap", "during")
     await eventually(lambda: fleet.members["member-2"].get(CONFIG_MAPS, mirror.remote, "during"))
     assert in_phase("Running")(await mirror.wait_until_ready(ready="False"))
-    assert condition(await mirror.hub.get(NODES, "", NODE))["reason"] == "MemberUnreachable"
+    await until(
+        lambda: mirror.hub.get(NODES, "", NODE), lambda node: condition(node)["reason"] == "MemberUnreachable"
+    )
     assert (await mirror.offloading())["status"]["offloadingPhase"] == "Ready"
     fleet.signal(MEMBER, signal.SIGCONT)
 

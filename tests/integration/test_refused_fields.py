@@ -19,7 +19,6 @@ from tests.support.world import condition, is_ready, pod_template
 
 KINDS = {SANDBOX_SETS: "SandboxSet", SANDBOX_TEMPLATES: "SandboxTemplate", SANDBOXES: "Sandbox"}
 GVISOR = {"runtimeClassName": "gvisor"}
-PATIENCE = 30
 
 
 async def create(world, resource, name, spec, **root):
@@ -81,7 +80,7 @@ async def test_a_template_with_a_field_that_no_pod_would_get_makes_no_pod(world)
     async def reasons():
         return [condition(obj).get("reason") for obj in (await world.pool(), await world.sandbox("pool"))]
 
-    await eventually_equal(reasons, ["InvalidSpec", "InvalidTemplate"], PATIENCE)
+    await eventually_equal(reasons, ["InvalidSpec", "InvalidTemplate"])
     cold = await world.claim("job", createOnNoStock=True)
     [event] = await eventually(lambda: events_about(world, "SandboxTemplate"))
     for said in (condition(await world.pool()), condition(await world.sandbox("pool")), cold["error"], event):
@@ -138,7 +137,7 @@ async def crds_that_refuse_nothing(world):
                 found.append(await refusal(call) != "accepted")
             return found
 
-        await eventually_equal(refused, [expected] * len(KINDS), PATIENCE)
+        await eventually_equal(refused, [expected] * len(KINDS))
 
     try:
         for crd in definitions():
@@ -162,6 +161,7 @@ async def store_with_a_member(world, name, spec):
     await world.kube.patch(SANDBOX_SETS, world.namespace, name, status, subresource="status")
 
 
+@pytest.mark.system
 async def test_g11_stored_pools_keep_their_members_but_hand_out_none_that_lacks_what_was_asked(world):
     await world.stop("pool-scaler")
     named = pod_template() | {"metadata": {"name": "worker"}}

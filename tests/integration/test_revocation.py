@@ -98,6 +98,7 @@ async def key_status(world, key):
         return response.status
 
 
+@pytest.mark.system
 async def test_revoking_a_key_revokes_what_it_could_see_and_its_successor_gets_new_tokens(e2b_world):
     world, create = e2b_world, ("sandfleet", "keys", "create", f"{e2b_world.owner}-leaked")
     sandbox, old = await sandbox_in_use(world)
@@ -121,6 +122,7 @@ async def test_revoking_a_key_revokes_what_it_could_see_and_its_successor_gets_n
     assert "sandfleet.io/token-generation" not in (await world.sandbox(name))["metadata"]["annotations"]
 
 
+@pytest.mark.system
 async def test_removing_a_tenant_revokes_its_keys_and_tokens_and_keeps_its_data(e2b_world):
     world = e2b_world
     sandbox, old = await sandbox_in_use(world)

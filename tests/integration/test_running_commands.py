@@ -67,6 +67,7 @@ async def test_the_client_runs_commands_and_moves_files(world, sandbox, kind, tm
             await done(box.run("true"))
 
 
+@pytest.mark.system
 async def test_exec_passes_streams_and_the_exit_code_and_an_interrupt_kills_the_command(world, sandbox):
     script = 'cat; echo "$A $1" >&2; exit 7'
     command = ("exec", "-i", "-e", "A=b", "--claim", "job", "--", "sh", "-c", script, "sh", "-x *")
@@ -86,6 +87,7 @@ async def test_exec_passes_streams_and_the_exit_code_and_an_interrupt_kills_the_
     await eventually(is_gone)
 
 
+@pytest.mark.system
 async def test_shell_has_the_terminals_size_and_the_images_path_and_gives_the_terminal_back(world, sandbox):
     ours, theirs = pty.openpty()
     try:

@@ -64,6 +64,7 @@ async def test_g8_variables_reach_a_warm_sandbox_and_are_kept_in_its_secret_alon
     await world.wait_until_gone(SECRETS, secret["metadata"]["name"])
 
 
+@pytest.mark.system
 async def test_the_agent_is_initialised_again_after_a_resume_and_after_a_restart(live_world):
     world = live_world
     await world.apply_pool(0, **agent_spec())
@@ -95,6 +96,7 @@ async def test_the_agent_is_initialised_again_after_a_resume_and_after_a_restart
     assert (await sandbox.run(SHOW)).stdout == VALUE
 
 
+@pytest.mark.system
 async def test_g2_another_claimer_finishes_the_init_with_the_same_sandbox(live_world):
     world, spec = live_world, agent_spec()
     container = container_of(spec)
@@ -114,6 +116,7 @@ async def test_g2_another_claimer_finishes_the_init_with_the_same_sandbox(live_w
     assert (await sandbox.run(SHOW)).stdout == VALUE
 
 
+@pytest.mark.system
 async def test_g11_warm_and_claimed_sandboxes_outlast_a_rotation_of_both_kinds_of_key(live_world):
     world, variables = live_world, {"KEY": VALUE}
     await world.full_pool(2, **agent_spec())
@@ -201,6 +204,7 @@ async def apply_volume(world, handle, secret_namespace=SYSTEM_NAMESPACE, key="ri
     return [{"pvName": name, "mountPath": "~/data"}]
 
 
+@pytest.mark.system
 async def test_a_volume_is_published_with_its_secret_before_the_claim_returns_and_after_a_resume(live_world):
     world, spec = live_world, agent_spec(allowedVolumes=["data-*"])
     main = container_of(spec)
@@ -242,12 +246,15 @@ async def test_a_volume_is_published_with_its_secret_before_the_claim_returns_an
     assert b"private" not in await sandbox.files.read(f"csi/{DRIVER}/calls.jsonl")
 
 
+@pytest.mark.system
 async def test_a_sandbox_claim_passes_its_variables_on_or_skips_the_init(live_world):
     world, owner = live_world, f"ns-{live_world.namespace}"
     await world.apply_pool(0, **agent_spec())
     for name, fields in {"given": {"envVars": {"KEY": VALUE}}, "skipped": {"skipInitRuntime": True}}.items():
         await world.apply(SANDBOX_CLAIMS, "SandboxClaim", name, spec={"templateName": "pool", **fields})
-    await world.run("kubectl", "-n", world.namespace, "wait", "sbc", "--all", "--for=condition=Ready")
+    await world.run(
+        "kubectl", "-n", world.namespace, "wait", "sbc", "--all", "--for=condition=Ready", "--timeout=2m"
+    )
 
     async def show(name, expect):
         found = await world.ask("list", {"selector": f"agents.kruise.io/claim-name={name}"}, owner)
@@ -259,6 +266,7 @@ async def test_a_sandbox_claim_passes_its_variables_on_or_skips_the_init(live_wo
     assert "it was claimed with skipInitRuntime" in skipped
 
 
+@pytest.mark.system
 async def test_a_route_that_leads_to_another_pod_carries_nothing_there(live_world):
     world = live_world
     await world.apply_pool(0, **agent_spec())

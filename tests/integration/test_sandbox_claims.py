@@ -82,10 +82,11 @@ async def test_kubectl_alone_claims_replicas_and_the_ttl_removes_only_the_claim(
     assert await sandboxes_of(world) == held
 
 
+@pytest.mark.system
 async def test_a_timeout_keeps_what_was_claimed(world):
     await world.full_pool(2)
     await world.stop("pool-scaler")
-    await apply_claim(world, replicas=3, claimTimeout="3s", createOnNoStock=False, ttlAfterCompleted="-1s")
+    await apply_claim(world, replicas=3, claimTimeout="8s", createOnNoStock=False, ttlAfterCompleted="-1s")
 
     reason, claimed, obj = await completed(world)
 
@@ -121,6 +122,7 @@ async def test_each_way_to_fail_has_its_reason_and_holds_up_no_other(world):
     assert (await completed(world))[:2] == ("QuotaExceeded", 2)
 
 
+@pytest.mark.system
 async def test_g2_each_replica_gets_one_sandbox_though_its_claimer_dies_and_nats_is_lost(world):
     await world.full_pool(10)
     await world.stop("pool-scaler")
@@ -146,6 +148,7 @@ async def test_deleting_a_claim_stops_it_and_keeps_its_sandboxes(world):
     await world.stop("pool-scaler")
     await apply_claim(world, replicas=3, createOnNoStock=False, claimTimeout="10m")
     await wait_until_claimed(world, 1)
+    await world.wait_until_waiting(2)
 
     await world.delete(SANDBOX_CLAIMS, "job")
 

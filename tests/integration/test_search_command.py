@@ -14,10 +14,7 @@ DEPLOYMENTS = Resource("apps", "v1", "deployments")
 
 
 async def search(fleet, *arguments, expect=0):
-    process = await fleet.spawn("sandfleet", "search", *arguments)
-    out, err = (stream.decode() for stream in await process.communicate())
-    assert process.returncode == expect, out + err
-    return out, err
+    return await fleet.outputs("sandfleet", "search", *arguments, expect=expect)
 
 
 def cells(table, *headings):

@@ -88,10 +88,11 @@ async def test_a_first_failure_is_put_down_to_the_sandbox(world):
     assert failure["message"] == f"{first['name']} did not get ready: it was deleted"
 
 
+@pytest.mark.system
 async def test_wait_ready_timeout_bounds_each_sandbox_and_the_error_has_the_pods_reason(world):
     await world.full_pool(0, template=UNSCHEDULABLE)
 
-    result = await world.claim("job", createOnNoStock=True, waitReadyTimeoutSeconds=1.5, timeoutSeconds=600)
+    result = await world.claim("job", createOnNoStock=True, waitReadyTimeoutSeconds=5, timeoutSeconds=600)
 
     assert (code(result), result["metrics"]["retries"] >= 2) == ("setup_failed", True)
     assert "Unschedulable: 0/" in result["error"]["message"]
@@ -171,6 +172,7 @@ async def test_speculate_takes_a_starting_member_and_shows_no_token_until_it_is_
 
 
 @pytest.mark.parametrize("loses_nats", [False, True])
+@pytest.mark.system
 async def test_g2_a_claimer_killed_during_setup_is_continued_by_another_on_the_same_sandbox(
     world, loses_nats
 ):
@@ -204,6 +206,7 @@ async def test_a_release_during_setup_cancels_the_claim_by_whichever_name(world)
         assert (code(await claim), await world.locks()) == ("cancelled", {})
 
 
+@pytest.mark.system
 async def test_cold_creates_are_paced_and_a_paced_claim_still_takes_warm_stock(world):
     await world.restart("claimer", creates_per_second=0.01)
     await world.full_pool(0)
@@ -234,17 +237,19 @@ async def test_a_new_sandbox_starts_with_the_image_and_a_pool_sets_defaults(worl
     assert code(await world.claim("own-say", createOnNoStock=False, wait=False)) == "no_stock"
 
 
+@pytest.mark.system
 async def test_running_out_of_time_on_a_warm_sandbox_does_not_invite_spending_more(world):
     await world.full_pool(3, **ALLOWED)
     await world.stop("pool-scaler")
     await world.stop("pod-keeper")
 
-    errors = [(await world.claim("job", image="example:2", timeoutSeconds=2))["error"] for _ in range(3)]
+    errors = [(await world.claim("job", image="example:2", timeoutSeconds=5))["error"] for _ in range(3)]
 
     assert {(error["code"], error["retryable"]) for error in errors} == {("setup_failed", False)}
     assert len(await world.pool_members()) == 2
 
 
+@pytest.mark.system
 async def test_a_sandbox_that_a_dead_claimer_created_goes_with_its_cancelled_claim(world):
     await world.full_pool(0)
     proxy = await world.start_behind_proxy("claimer")

@@ -94,6 +94,7 @@ async def test_every_form_of_list_shows_the_slice_alone(world, proxy, shard):
     assert name_of(await proxy.get(CONFIG_MAPS.path(shard.theirs, "b"))) == "b"
 
 
+@pytest.mark.system
 async def test_every_form_of_watch_shows_the_slice_alone(world, proxy, shard):
     path = CONFIG_MAPS.path()
     version = (await proxy.get(path))["metadata"]["resourceVersion"]
@@ -125,6 +126,7 @@ async def test_every_form_of_watch_shows_the_slice_alone(world, proxy, shard):
     await eventually(lambda: has_metric(proxy, "sandfleet_shard_proxy_open_requests 0.0"))
 
 
+@pytest.mark.system
 async def test_a_streaming_list_ends_with_its_bookmark(world, proxy, shard):
     """Of Events, since the server streams no cached resource from an etcd as old as the stack's."""
     for namespace in (shard.theirs, shard.mine):
@@ -144,6 +146,7 @@ async def has_metric(proxy, line):
     return line in (await proxy.health("/metrics"))[1].splitlines()
 
 
+@pytest.mark.system
 async def test_deleting_a_collection_takes_no_more_than_its_list_shows(world, proxy, shard):
     async def left(namespace):
         return [name_of(obj) for obj in await world.objects(CONFIG_MAPS, shard.labels, namespace)]
@@ -155,6 +158,7 @@ async def test_deleting_a_collection_takes_no_more_than_its_list_shows(world, pr
     assert (await left(shard.mine), await left(shard.theirs)) == (["a2", "b"], ["a1", "a2", "b"])
 
 
+@pytest.mark.system
 async def test_the_shard_has_its_own_lock_however_it_is_written(world, proxy, shard):
     async def write(method, resource, name, body, content_type, holder):
         data = body if isinstance(body, bytes) else json.dumps(body)
@@ -199,6 +203,7 @@ async def test_the_shard_has_its_own_lock_however_it_is_written(world, proxy, sh
         assert name_of(created) == name
 
 
+@pytest.mark.system
 async def test_requests_past_a_limit_are_refused_but_the_lock_is_still_served(world, proxy, shard):
     status, refusal = await proxy.call("GET", "/version", headers={"Host": "example.invalid"})
     assert (status, "Host" in refusal["message"]) == (403, True)
@@ -220,6 +225,7 @@ async def test_requests_past_a_limit_are_refused_but_the_lock_is_still_served(wo
     assert (await proxy.call("GET", "/version"))[0] == 200
 
 
+@pytest.mark.system
 async def test_it_serves_nothing_before_its_first_spec_and_then_keeps_that_spec(world, proxy):
     async def namespaces():
         return [name_of(obj) for obj in (await proxy.get(NAMESPACES.path()))["items"]]
@@ -255,6 +261,7 @@ async def test_it_serves_nothing_before_its_first_spec_and_then_keeps_that_spec(
     assert refused.incarnation == first.incarnation
 
 
+@pytest.mark.system
 async def test_an_upgrade_is_carried_both_ways_and_a_refused_one_opens_no_way_round(world, proxy, tmp_path):
     """The local stack has no kubelet to exec in, so a server that echoes stands for the far end."""
     heads = []

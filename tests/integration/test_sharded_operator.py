@@ -20,6 +20,8 @@ from tests.support.sharded_operator import (
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import condition, name_of, pod_template
 
+pytestmark = pytest.mark.system
+
 DEPLOYMENTS, REPLICA_SETS = (Resource("apps", "v1", plural) for plural in ("deployments", "replicasets"))
 POD_NAMES = [f"{NAME}-{ordinal}" for ordinal in range(4)]
 

@@ -41,6 +41,7 @@ def assert_never_two_owners(terms, namespaces):
             assert [name for name in namespaces if owned.holds(name) and other.holds(name)] == []
 
 
+@pytest.mark.system
 async def test_g4_g5_the_pool_scaler_goes_from_2_to_3_shards_under_claims(world, sharding):
     # One that stays with each of the two shards, and one that each gives up.
     namespaces = [await world.new_namespace(name_in(bucket)) for bucket in (3, 13, 18, 27)]
@@ -86,14 +87,14 @@ async def test_g4_g5_the_pool_scaler_goes_from_2_to_3_shards_under_claims(world,
     assert len(terms) >= 6
     assert_never_two_owners(terms, [name_in(bucket) for bucket in range(32)])
     pools = Resource(SANDBOXES.group, SANDBOXES.version, "sandboxsets")
-    assert await cached(world, "pool-scaler", pools) == {
-        "pool-scaler": 1,
-        "pool-scaler-1": 2,
-        "pool-scaler-2": 1,
-    }
-    assert f"leader of {sharding.name}-3-normal" in await world.run("sandfleet", "status")
+    await eventually_equal(
+        lambda: cached(world, "pool-scaler", pools),
+        {"pool-scaler": 1, "pool-scaler-1": 2, "pool-scaler-2": 1},
+    )
+    await world.run_until(lambda shown: f"leader of {sharding.name}-3-normal" in shown, "sandfleet", "status")
 
 
+@pytest.mark.system
 async def test_an_unsharded_or_frozen_replica_never_shares_a_namespace(world, sharding):
     async def leads():
         return [each.leader for each in await world.status("pool-scaler")]
@@ -145,6 +146,7 @@ async def test_an_unsharded_or_frozen_replica_never_shares_a_namespace(world, sh
     await eventually_equal(roles, [(False, ""), (False, ""), (True, "")])
 
 
+@pytest.mark.system
 async def test_a_leader_that_loses_nats_gives_way_and_a_sharder_that_does_blames_nobody(world, sharding):
     def relay_for(service):
         return Relay(world.stack.service_env(service)["SANDFLEET_NATS_URL"])
@@ -190,6 +192,7 @@ async def test_a_replica_that_the_sharder_refuses_says_why(world, sharding):
     await eventually(is_explained)
 
 
+@pytest.mark.system
 async def test_g7_the_pod_and_route_keepers_split_and_a_stopped_shard_costs_no_route(world, sharding):
     namespaces = [await world.new_namespace(name_in(bucket)) for bucket in (3, 27)]
     await sharding.resize(2)
@@ -202,8 +205,7 @@ async def test_g7_the_pod_and_route_keepers_split_and_a_stopped_shard_costs_no_r
 
     quotas = Resource("", "v1", "resourcequotas")
     for namespace in namespaces:
-        await world.apply(quotas, "ResourceQuota", "none", namespace, spec={"hard": {"pods": "0"}})
-        await until(lambda n=namespace: world.kube.get(quotas, n, "none"), lambda quota: quota.get("status"))
+        await world.apply_quota("none", {"pods": "0"}, namespace)
         await world.apply_pool(1, "blocked", namespace)
 
     async def attempts():

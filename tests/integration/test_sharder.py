@@ -92,6 +92,7 @@ async def test_a_root_keeps_its_children_and_an_invalid_one_changes_nothing(worl
     await eventually_equal(children, {})
 
 
+@pytest.mark.system
 async def test_a_rollout_keeps_its_order_with_a_silent_pod_and_a_killed_sharder(world, sharding):
     await world.restart("sharder", silent_pod_seconds=3600)  # It stays blocked while the test looks.
     async with ProxiedPods(world) as pods:
@@ -176,6 +177,7 @@ async def test_an_invalid_config_costs_no_pod_and_still_places_new_ones(world, s
         assert await world.events("pod_deleted") == []
 
 
+@pytest.mark.system
 async def test_the_pods_of_a_deleted_config_are_stopped_within_their_disruption_budget(world, sharding):
     async with ProxiedPods(world) as pods:
         await deploy(world, sharding, 1, 1)

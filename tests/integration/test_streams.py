@@ -43,6 +43,7 @@ async def until_missing(bus, spec):
 
 
 @pytest.mark.parametrize("make", [ensure_stream, create_if_missing])
+@pytest.mark.system
 async def test_a_stream_that_is_made_again_does_not_lose_its_files_to_the_deletion(server, buses, make):
     owner, administrator = buses
     specs = [StreamSpec(name=f"TEST_{number}", subjects=(f"test.{number}",)) for number in range(5)]

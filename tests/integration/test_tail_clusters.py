@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 
+import pytest
+
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.runtime.telemetry.event_stream import Events
 from tests.support.waiting import eventually_equal
@@ -45,6 +47,7 @@ async def test_tail_follows_clusters_as_they_come_and_go(fleet, clusters):
     assert "unknown cluster 'west'; the clusters are hub, member-1, member-2" in unknown
 
 
+@pytest.mark.system
 async def test_tail_names_an_events_cluster_and_knows_one_that_has_only_events(world):
     synchro, scaler = Events(world.bus, "cluster-synchro"), Events(world.bus, "pool-scaler")
     gone = f"gone-{world.namespace}"

@@ -129,6 +129,7 @@ async def _count(world, owner):
     return len(await world.events("claim_rejected", owner))
 
 
+@pytest.mark.system
 async def test_rotating_and_removing_a_tenant_disturb_no_claim_that_waits(world):
     await world.apply_pool(0)
     url = await add_tenant(world, world.owner, "--namespaces", world.namespace)

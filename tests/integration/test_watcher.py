@@ -5,6 +5,7 @@ import json
 import signal
 
 import aiohttp
+import pytest
 
 from sandfleet.bus.streams import last_message
 from sandfleet.kube import Resource
@@ -76,6 +77,7 @@ async def test_g7_after_a_restart_only_differences_are_published_and_a_missed_de
     await eventually_equal(answer, f"sandbox {sandbox['id']} was not found: it has ended")
 
 
+@pytest.mark.system
 async def test_a_watch_that_has_expired_is_listed_again(world):
     await apply_template(world, "deleted")
     proxy = await world.start_behind_proxy("watcher", lease_seconds=120)
@@ -97,6 +99,7 @@ async def test_a_watch_that_has_expired_is_listed_again(world):
     await world.full_pool(1)
 
 
+@pytest.mark.system
 async def test_a_purged_or_deleted_stream_is_refilled(world):
     await apply_template(world, "kept")
     for verb in ("PURGE", "DELETE"):
@@ -106,6 +109,7 @@ async def test_a_purged_or_deleted_stream_is_refilled(world):
     await world.full_pool(1)
 
 
+@pytest.mark.system
 async def test_old_tombstones_are_purged_but_not_an_object_made_again(world):
     await world.restart("watcher", tombstone_seconds=1)
     for name in ("again", "gone"):
@@ -121,6 +125,7 @@ async def test_old_tombstones_are_purged_but_not_an_object_made_again(world):
     await eventually_equal(lambda: published_type(world, "gone"), "put")
 
 
+@pytest.mark.system
 async def test_a_thawed_watcher_does_not_overwrite_its_successor(world):
     await world.start("watcher-2")
     world.signal("watcher", signal.SIGSTOP)
@@ -138,6 +143,7 @@ async def test_a_thawed_watcher_does_not_overwrite_its_successor(world):
     assert await published(world, "box") == tombstone
 
 
+@pytest.mark.system
 async def test_g8_g10_secret_odd_oversized_and_deep_objects_stop_nothing(world):
     also = "v1/secrets,v1/configmaps,rbac.authorization.k8s.io/v1/roles"
     await world.restart("watcher", also_watch=also, kubeconfig=world.stack.kubeconfig)
@@ -181,7 +187,7 @@ async def test_g8_g10_secret_odd_oversized_and_deep_objects_stop_nothing(world):
     stripped = await eventually(lambda: published(world, "secret", f"{core}.secrets"))
     assert stripped["partial"]
     assert secret not in json.dumps(stripped)
-    assert "nested too deeply" in (await world.wait_for_reason("InvalidSpec", "deep"))["message"]
+    await world.wait_for_reason("InvalidSpec", "deep", saying="nested too deeply")
 
 
 async def _post_raw(world, path, text):
@@ -191,6 +197,7 @@ async def _post_raw(world, path, text):
         await session.post(credentials.server + path, data=text, headers=headers, ssl=credentials.tls)
 
 
+@pytest.mark.system
 async def test_g6_a_list_that_works_does_not_hide_a_watch_that_fails(world):
     role = await world.kube.get(CLUSTER_ROLES, "", "sandfleet-watcher")
     await world.kube.patch(
@@ -210,6 +217,7 @@ async def test_g6_a_list_that_works_does_not_hide_a_watch_that_fails(world):
     await world.full_pool(1)
 
 
+@pytest.mark.system
 async def test_a_watch_that_fails_is_not_resumed_since_the_server_may_have_another_history_now(world):
     proxy = await world.start_behind_proxy("watcher", lease_seconds=120)
 
