@@ -1,30 +1,38 @@
-"""Across owners. It needs a NATS user that may publish to `sandfleet.admin.*`."""
+"""The administrator's calls."""
+
+from typing import Unpack
 
 from sandfleet.client.link import Link
+from sandfleet.client.options import (
+    AdminReleaseOptions,
+    documents_options,
+    request_fields,
+)
 from sandfleet.messages.replies import ReleaseReply, SandboxInfo
 from sandfleet.messages.requests import AdminListRequest, AdminReleaseRequest
 
 
+@documents_options
 class AsyncAdmin:
+    """Calls across owners. The NATS user must be allowed to publish to `sandfleet.admin.*`."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
 
     async def release(
-        self,
-        sandbox: str | None = None,
-        *,
-        owner: str | None = None,
-        claim: str | None = None,
-        selector: str | None = None,
-        batch: str | None = None,
+        self, sandbox: str | None = None, **options: Unpack[AdminReleaseOptions]
     ) -> ReleaseReply:
-        """Every target but a sandbox needs its `owner`."""
-        fields = {"sandbox": sandbox, "owner": owner, "claim": claim, "selector": selector, "batch": batch}
+        """Like the client's `release`, for any owner's `sandbox`. Raises `forbidden` without the right."""
+        fields = {"sandbox": sandbox, **request_fields(options, AdminReleaseOptions)}
         return await self._link.release_all("admin.release", AdminReleaseRequest.check(fields))
 
     async def list(
         self, selector: str = "", *, owner: str | None = None, batch: str | None = None
     ) -> list[SandboxInfo]:
-        """Without their tokens."""
+        """Returns the sandboxes of all owners, without their tokens.
+
+        A label `selector`, an `owner` and a `batch` each narrow the list. Raises `forbidden` without the
+        right.
+        """
         fields = {"selector": selector, "owner": owner, "batch": batch, "limit": 1000}
         return await self._link.list_all("admin.list", AdminListRequest.check(fields))

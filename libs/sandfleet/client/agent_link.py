@@ -65,7 +65,7 @@ class Http:
 
 
 class AgentLink:
-    """Every failure is a `SandfleetError`. The agent runs beside untrusted code, so answers are bounded."""
+    """HTTP and Connect calls to one agent. It runs beside untrusted code, so answers are bounded."""
 
     def __init__(self, http: Http, sandbox: ClaimedSandbox, max_answer_bytes: int = MAX_ANSWER_BYTES) -> None:
         self._http = http

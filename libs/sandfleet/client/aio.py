@@ -10,11 +10,21 @@ from sandfleet.bus import Bus, NatsSecurity
 from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.agent_link import AgentLink, Http
 from sandfleet.client.batch import AsyncBatch
-from sandfleet.client.claiming import ClaimedSandbox, ClaimOptions, claim_request
+from sandfleet.client.claiming import ClaimedSandbox, claim_request
 from sandfleet.client.commands import Command, CommandResult, RunOptions, run
 from sandfleet.client.connection import default_owner
 from sandfleet.client.files import AsyncFiles
 from sandfleet.client.link import Link
+from sandfleet.client.options import (
+    ClaimOptions,
+    ExtendOptions,
+    PauseOptions,
+    ReleaseOptions,
+    ResumeOptions,
+    WaitOptions,
+    documents_options,
+    request_fields,
+)
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import (
     Explanation,
@@ -36,66 +46,53 @@ from sandfleet.messages.requests import (
 from sandfleet.messages.verbs import VERBS
 
 
+@documents_options
 class AsyncSandbox(ClaimedSandbox):
-    """Each method brings its fields up to date."""
+    """A claimed sandbox. `async with` releases it on exit, and each change updates its fields."""
 
     _client: "AsyncClient" = PrivateAttr()
 
     @property
     def agent(self) -> AgentLink:
+        """The low-level connection to the sandbox's agent, which `run` and `files` use."""
         return AgentLink(self._client._http, self)
 
     @property
     def files(self) -> AsyncFiles:
+        """The calls that read and write the sandbox's files."""
         return AsyncFiles(self.agent)
 
     async def run(self, command: Command, **options: Unpack[RunOptions]) -> CommandResult:
-        """Text is a line for bash, and a list is a program and its arguments. Cancelling kills it."""
+        """Runs a `command`, which is a line for bash or a list of a program and its arguments.
+
+        An exit code other than 0 is no error. Cancelling the call, or Ctrl-C, kills the command. Raises
+        `timeout` once it is killed for its time limit, `invalid` for over 64 MiB of stdout or stderr in the
+        result, and `wrong_state` if the sandbox is not running or has no agent.
+        """
         return await run(self.agent, command, options)
 
     async def refresh(self) -> None:
+        """Reads the sandbox's fields again. Raises what the client's `get` raises."""
         self._become(await self._client.get(self.id))
 
-    async def extend(self, lifetime_seconds: float, *, shorten: bool = False) -> None:
-        self._become(await self._client.extend(self.id, lifetime_seconds=lifetime_seconds, shorten=shorten))
+    async def extend(self, lifetime_seconds: float, **options: Unpack[ExtendOptions]) -> None:
+        """Keeps the sandbox for `lifetime_seconds` from now. Raises what the client's `extend` raises."""
+        self._become(await self._client.extend(self.id, lifetime_seconds=lifetime_seconds, **options))
 
-    async def pause(
-        self,
-        *,
-        after_seconds: float | None = None,
-        accept_data_loss: bool | None = None,
-        timeout_seconds: float | None = None,
-    ) -> None:
-        self._become(
-            await self._client.pause(
-                self.id,
-                after_seconds=after_seconds,
-                accept_data_loss=accept_data_loss,
-                timeout_seconds=timeout_seconds,
-            )
-        )
+    async def pause(self, **options: Unpack[PauseOptions]) -> None:
+        """Stops the sandbox's Pod and keeps its volumes. Raises what the client's `pause` raises."""
+        self._become(await self._client.pause(self.id, **options))
 
-    async def resume(
-        self,
-        *,
-        lifetime_seconds: float | None = None,
-        accept_data_loss: bool | None = None,
-        timeout_seconds: float | None = None,
-    ) -> None:
-        self._become(
-            await self._client.resume(
-                self.id,
-                lifetime_seconds=lifetime_seconds,
-                accept_data_loss=accept_data_loss,
-                timeout_seconds=timeout_seconds,
-            )
-        )
+    async def resume(self, **options: Unpack[ResumeOptions]) -> None:
+        """Starts the paused sandbox again. Raises what the client's `resume` raises."""
+        self._become(await self._client.resume(self.id, **options))
 
-    async def update(self, *, image: str, timeout_seconds: float | None = None) -> None:
-        self._become(await self._client.update(self.id, image=image, timeout_seconds=timeout_seconds))
+    async def update(self, *, image: str, **options: Unpack[WaitOptions]) -> None:
+        """Changes the first container's `image`. Raises what the client's `update` raises."""
+        self._become(await self._client.update(self.id, image=image, **options))
 
     async def release(self) -> None:
-        """Harmless if it has ended already."""
+        """Deletes the sandbox and its volumes. Raises no error if the sandbox has ended already."""
         try:
             await self._client.release(self.id)
         except SandfleetError as error:
@@ -135,11 +132,13 @@ class PendingClaim(Coroutine[Any, Any, AsyncSandbox]):
         await self._sandbox.release()
 
 
+@documents_options
 class AsyncClient:
-    """Acts as `owner` ($SANDFLEET_OWNER) on `nats_url` ($NATS_URL). Every failure is a `SandfleetError`.
+    """Claims and manages the sandboxes of one owner.
 
-    A method that takes a sandbox's id takes the id of its `claim` instead. Clients of many owners can
-    share one `bus`, which stays its maker's to close.
+    Every failure is a `SandfleetError`, and each method names its own codes. Any call can also raise
+    `invalid` for a bad argument, `forbidden` if NATS refuses it, `overloaded`, or `unavailable` if NATS or
+    the claimers do not answer. Where a method takes both, give the id of either the `sandbox` or its `claim`.
     """
 
     def __init__(
@@ -150,6 +149,12 @@ class AsyncClient:
         bus: Bus | None = None,
         security: NatsSecurity | None = None,
     ) -> None:
+        """Makes a client, which connects on first use. Raises `invalid` for a malformed owner.
+
+        `nats_url` is by default $SANDFLEET_NATS_URL, else $NATS_URL, else this machine. `owner` is by default
+        $SANDFLEET_OWNER, else "default". `security` holds TLS files and credentials, by default from the
+        environment. Asyncio clients can share one `bus`, which they leave open.
+        """
         self.owner = default_owner() if owner is None else owner
         check_owner(self.owner)
         self._link = Link(nats_url, self.owner, bus, security)
@@ -165,7 +170,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        """Sandboxes stay claimed. A batch's claims that still wait are cancelled."""
+        """Closes the connections and cancels the waiting claims of batches. Sandboxes stay claimed."""
         batches = [batch for batch in self._batches if batch.get_loop() is asyncio.get_running_loop()]
         for batch in batches:
             batch.cancel()
@@ -175,10 +180,18 @@ class AsyncClient:
 
     @property
     def is_open(self) -> bool:
+        """Whether the client holds a connection that `close` would close."""
         return self._link.is_open or self._http.is_open
 
     def claim(self, pool: str, **options: Unpack[ClaimOptions]) -> PendingClaim:
-        """Cancelling the wait cancels the claim, or releases the sandbox that it got meanwhile."""
+        """Takes a sandbox from the SandboxSet named `pool`, which may set other defaults for the options.
+
+        Cancelling the wait, or Ctrl-C, cancels the claim or releases the sandbox that it got meanwhile. Each
+        volume to mount is a dict with pvName, mountPath and optionally readOnly. Raises `unknown_pool`,
+        `no_stock` if the pool is empty and `wait` is false, `timeout`, `cancelled`, `conflict` if the id was
+        used with other options, `forbidden` or `quota_exceeded` for the owner's limits, `data_loss`, and
+        `SetupFailed` if the sandbox does not get ready.
+        """
 
         async def claiming() -> AsyncSandbox:
             return await self._claim(claim_request(pool, options), options.get("id") is not None)
@@ -186,7 +199,10 @@ class AsyncClient:
         return PendingClaim(claiming())
 
     def claim_batch(self, pool: str, count: int, **options: Unpack[ClaimOptions]) -> AsyncBatch[AsyncSandbox]:
-        """`count` claims with the ids `<batch>-0` and up. Name the `batch` to make it safe to repeat."""
+        """Returns a batch of `count` claims on `pool`, from 1 to 100,000, with the ids `<batch>-0` and up.
+
+        Iterate over it for each claim's sandbox or error. Raises `invalid` if an `id` is given.
+        """
         is_named = options.get("batch") is not None
         return AsyncBatch(
             self._link,
@@ -198,6 +214,10 @@ class AsyncClient:
         )
 
     async def get(self, sandbox: str | None = None, *, claim: str | None = None) -> AsyncSandbox:
+        """Returns a sandbox as it is now, by its id or its `claim`.
+
+        Raises `not_found` if the owner has no such `sandbox`. One that ended recently is still returned.
+        """
         return await self._about("get", sandbox, claim)
 
     async def extend(
@@ -206,52 +226,34 @@ class AsyncClient:
         *,
         claim: str | None = None,
         lifetime_seconds: float,
-        shorten: bool = False,
+        **options: Unpack[ExtendOptions],
     ) -> AsyncSandbox:
-        """To `lifetime_seconds` from now. An end that is later stays, unless you `shorten` it."""
-        return await self._about("extend", sandbox, claim, lifetimeSeconds=lifetime_seconds, shorten=shorten)
+        """Keeps a `sandbox`, or that of a `claim`, for `lifetime_seconds` from now, and returns it.
+
+        Raises `not_found`, `wrong_state` if it has ended, and `forbidden` beyond the owner's limit.
+        """
+        fields = request_fields(options, ExtendOptions)
+        return await self._about("extend", sandbox, claim, lifetimeSeconds=lifetime_seconds, **fields)
 
     async def pause(
-        self,
-        sandbox: str | None = None,
-        *,
-        claim: str | None = None,
-        after_seconds: float | None = None,
-        keep_seconds: float | None = None,
-        accept_data_loss: bool | None = None,
-        timeout_seconds: float | None = None,
+        self, sandbox: str | None = None, *, claim: str | None = None, **options: Unpack[PauseOptions]
     ) -> AsyncSandbox:
-        """Returns once its Pod is gone. Only its volumes are kept, so without any it is refused."""
-        return await self._about(
-            "pause",
-            sandbox,
-            claim,
-            afterSeconds=after_seconds,
-            keepSeconds=keep_seconds,
-            acceptDataLoss=accept_data_loss,
-            timeoutSeconds=timeout_seconds,
-        )
+        """Stops the Pod of a `sandbox`, or that of a `claim`, and returns the sandbox once the Pod is gone.
+
+        Only its volumes are kept. Raises `data_loss` if it has none, `not_found`, `wrong_state` if it has
+        ended, and `timeout` if the wait ends first, in which case the pause goes on.
+        """
+        return await self._about("pause", sandbox, claim, **request_fields(options, PauseOptions))
 
     async def resume(
-        self,
-        sandbox: str | None = None,
-        *,
-        claim: str | None = None,
-        lifetime_seconds: float | None = None,
-        shorten: bool | None = None,
-        accept_data_loss: bool | None = None,
-        timeout_seconds: float | None = None,
+        self, sandbox: str | None = None, *, claim: str | None = None, **options: Unpack[ResumeOptions]
     ) -> AsyncSandbox:
-        """Returns once it runs again, with the same id, url and token."""
-        return await self._about(
-            "resume",
-            sandbox,
-            claim,
-            lifetimeSeconds=lifetime_seconds,
-            shorten=shorten,
-            acceptDataLoss=accept_data_loss,
-            timeoutSeconds=timeout_seconds,
-        )
+        """Starts a paused `sandbox`, or that of a `claim`, and returns it once it runs.
+
+        It keeps its id, URL and token. Raises `data_loss` if a volume has been deleted, `not_found`,
+        `wrong_state` if it has ended, and `timeout` if the wait ends first, in which case the start goes on.
+        """
+        return await self._about("resume", sandbox, claim, **request_fields(options, ResumeOptions))
 
     async def update(
         self,
@@ -259,26 +261,31 @@ class AsyncClient:
         *,
         claim: str | None = None,
         image: str,
-        timeout_seconds: float | None = None,
+        **options: Unpack[WaitOptions],
     ) -> AsyncSandbox:
-        """Returns once its first container runs that image."""
-        return await self._about("update", sandbox, claim, image=image, timeoutSeconds=timeout_seconds)
+        """Changes the first container's `image` in a `sandbox`, or that of a `claim`, and returns it.
+
+        Raises `forbidden` if the pool does not allow the image, `setup_failed` if the image does not start,
+        `not_found`, `wrong_state`, and `timeout` if the wait ends first.
+        """
+        fields = request_fields(options, WaitOptions)
+        return await self._about("update", sandbox, claim, image=image, **fields)
 
     async def explain(self, claim: str) -> Explanation:
+        """Returns what the `claim` with this id is doing or how it ended. Raises `not_found`."""
         return await self._link.ask("explain", ExplainRequest.check({"claim": claim}), Explanation)
 
-    async def release(
-        self,
-        sandbox: str | None = None,
-        *,
-        claim: str | None = None,
-        selector: str | None = None,
-        batch: str | None = None,
-    ) -> ReleaseReply:
-        fields = {"sandbox": sandbox, "claim": claim, "selector": selector, "batch": batch}
+    async def release(self, sandbox: str | None = None, **options: Unpack[ReleaseOptions]) -> ReleaseReply:
+        """Deletes the `sandbox` with this id, or else what exactly one of the options names.
+
+        Returns the ids of the `released` sandboxes and the `cancelled` claims. Raises `not_found` for an
+        unknown sandbox.
+        """
+        fields = {"sandbox": sandbox, **request_fields(options, ReleaseOptions)}
         return await self._link.release_all("release", ReleaseRequest.check(fields))
 
     async def pools(self, namespace: str | None = None) -> list[PoolInfo]:
+        """Returns the stock of each pool in a `namespace`, by default in all that the owner may use."""
         request, pools = PoolsRequest.check({"namespace": namespace}), []
         while True:
             page = await self._link.ask("pools", request, PoolsReply)
@@ -288,12 +295,12 @@ class AsyncClient:
             request.page_token = page.next_page_token
 
     async def list(self, selector: str = "", *, batch: str | None = None) -> list[AsyncSandbox]:
-        """All of the owner's sandboxes whose labels match, from however many pages."""
+        """Returns the owner's sandboxes: all by default, or those of a label `selector` or a `batch`."""
         request = ListRequest.check({"selector": selector, "batch": batch, "limit": 1000})
         return [self._handle(info) for info in await self._link.list_all("list", request)]
 
     async def scan(self) -> AsyncIterator[AsyncSandbox]:
-        """All of the owner's sandboxes, with one page in memory at a time."""
+        """Yields all of the owner's sandboxes, with one page of up to 1,000 in memory at a time."""
         request = ListRequest(limit=1000)
         while True:
             page = await self._link.ask("list", request, ListReply)

@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 
 class Background:
+    """An event loop on a daemon thread, which starts on first use and again after a fork."""
+
     def __init__(self) -> None:
         self._inherited: list[object] = []
         self._reset()

@@ -6,14 +6,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
-from sandfleet.client.claiming import ClaimedSandbox, ClaimOptions, claim_request
+from sandfleet.client.claiming import ClaimedSandbox, claim_request
 from sandfleet.client.link import Link
+from sandfleet.client.options import ClaimOptions
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ReleaseReply
 from sandfleet.messages.requests import ClaimRequest, ListRequest, ReleaseRequest
 
 MAX_COUNT = 100_000
-# Well within an owner's share of a claimer's waiting room.
+# Well within an owner's share of the claims that may wait at a claimer.
 IN_FLIGHT = 1000
 # Leaves room in a claim id for "-99999".
 MAX_NAME_CHARS = 57
@@ -82,7 +83,7 @@ class AsyncBatch(Generic[S]):
         return await self._results.get()
 
     async def release(self) -> ReleaseReply:
-        """Releases its sandboxes and cancels its claims that wait."""
+        """Releases the batch's sandboxes, cancels its waiting claims, and returns the ids of both."""
         self._failure = self._failure or _cancelled()
         try:
             return await self._link.release_all("release", ReleaseRequest(batch=self.name))

@@ -1,59 +1,34 @@
-"""What the async and the sync client share about a claim: its options, its request and its sandbox."""
+"""A claim's request and its resulting sandbox, as both clients share them."""
 
 import secrets
-from typing import Any, Self, TypedDict, cast
+from typing import Any, Self, cast
 
 from pydantic import Field
-from pydantic.alias_generators import to_camel
 
+from sandfleet.client.options import (
+    ClaimOptions,
+    request_fields,
+)
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimMetrics, ClaimResult, SandboxInfo, State
 from sandfleet.messages.requests import ClaimRequest
 
 
-class ClaimOptions(TypedDict, total=False):
-    id: str | None
-    """Random by default. Give one to make the claim safe to repeat from another process."""
-    namespace: str | None
-    timeout_seconds: float | None
-    lifetime_seconds: float | None
-    wait: bool | None
-    create_on_no_stock: bool | None
-    speculate: bool | None
-    image: str | None
-    wait_ready_timeout_seconds: float | None
-    reserve_failed_sandbox: bool | None
-    pause_on_expiry: bool | None
-    accept_data_loss: bool | None
-    batch: str | None
-    labels: dict[str, str] | None
-    annotations: dict[str, str] | None
-    env_vars: dict[str, str] | None
-    dynamic_volumes_mount: list[dict[str, Any]] | None
-    """Each with pvName, mountPath and perhaps readOnly."""
-    skip_init_runtime: bool | None
-    required_features: list[str] | None
-    previews: str | None
-    clusters: list[str] | None
-    cluster_selector: str | None
-
-
 def claim_request(pool: str, options: ClaimOptions) -> ClaimRequest:
-    if unknown := sorted(options.keys() - ClaimOptions.__annotations__.keys()):
-        known = ", ".join(ClaimOptions.__annotations__)
-        raise SandfleetError(Code.INVALID, f"{unknown[0]}: unknown option, the options are {known}")
-    fields: dict[str, Any] = {to_camel(name): value for name, value in options.items()}
+    fields = request_fields(options, ClaimOptions)
     if fields.get("id") is None:
         fields["id"] = f"c-{secrets.token_hex(8)}"
     return ClaimRequest.check(fields | {"pool": pool})
 
 
 class ClaimedSandbox(SandboxInfo):
+    """A sandbox's fields, with the `metrics` of its claim and the means to reach its ports."""
+
     metrics: ClaimMetrics = Field(default_factory=ClaimMetrics)
 
     @classmethod
     def from_result(cls, result: ClaimResult) -> Self:
-        """Raises the result's error."""
+        """Returns the sandbox in a claim's `result`, or raises the result's error."""
         fields: dict[str, Any] = dict(vars(result.sandbox)) if result.sandbox else {}
         metrics = result.metrics or ClaimMetrics()
         if error := result.error:
@@ -65,24 +40,25 @@ class ClaimedSandbox(SandboxInfo):
         return cast("Self", cls.model_construct(**fields, metrics=metrics))
 
     def url_for(self, port: int, path: str = "/") -> str:
+        """Returns the gateway's URL for `path` on a `port`. Raises `wrong_state` if the sandbox has ended."""
         self._check_reachable()
         return f"{self.url}/{port}/{path.removeprefix('/')}"
 
     @property
     def headers(self) -> dict[str, str]:
-        """What a request through the gateway must carry."""
+        """The headers for a request to `url_for`. Raises `wrong_state` if the sandbox has ended."""
         self._check_reachable()
         return {"X-Access-Token": self.token or ""}
 
     @property
     def preview_headers(self) -> dict[str, str]:
-        """For whoever may see its ports, but run no commands."""
+        """Headers that open its ports but run no commands. Raises `wrong_state` without previews."""
         if not self.preview_token:
             raise SandfleetError(Code.WRONG_STATE, f"sandbox {self.id} has ended, or has no previews")
         return {"E2B-Traffic-Access-Token": self.preview_token}
 
     def check_unspent(self, what: str) -> None:
-        """For the result of a claim, which has ended already only if the claim is a repeat."""
+        """Raises `wrong_state`, and advises a new `what`, if a repeated claim's sandbox has ended."""
         if self.state == State.ENDED:
             message = f"claim {self.claim} was served before, and its sandbox is ended ({self.reason})"
             raise SandfleetError(Code.WRONG_STATE, f"{message}; use a new {what}")

@@ -5,11 +5,14 @@ import base64
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypedDict
+from typing import Annotated, NamedTuple, TypedDict
 
 import aiohttp
 
 from sandfleet.client.agent_link import AgentLink, Message
+from sandfleet.client.options import (
+    check_known,
+)
 from sandfleet.messages.errors import Code, SandfleetError
 
 DEFAULT_TIMEOUT_SECONDS = 600
@@ -21,18 +24,16 @@ Command = str | Sequence[str]
 
 
 class ProcessOptions(TypedDict, total=False):
-    env: dict[str, str] | None
-    cwd: str | None
-    user: str | None
-    timeout_seconds: float | None
-    """It is killed then. None for no limit."""
+    env: Annotated[dict[str, str] | None, "Environment variables for this command."]
+    cwd: Annotated[str | None, "The working directory. By default the user's home."]
+    user: Annotated[str | None, "The user to run as. By default the sandbox's default user."]
+    timeout_seconds: Annotated[float | None, "When to kill it. By default 600 seconds; None for never."]
 
 
 class RunOptions(ProcessOptions, total=False):
-    stdin: str | bytes | None
-    on_stdout: Callable[[bytes], object] | None
-    """Gets the output as it comes, in place of the result."""
-    on_stderr: Callable[[bytes], object] | None
+    stdin: Annotated[str | bytes | None, "The command's standard input. By default it has none."]
+    on_stdout: Annotated[Callable[[bytes], object] | None, "Gets stdout as it comes, instead of the result."]
+    on_stderr: Annotated[Callable[[bytes], object] | None, "Gets stderr as it comes, instead of the result."]
 
 
 class Window(NamedTuple):
@@ -42,6 +43,8 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class CommandResult:
+    """A finished command's exit code and output."""
+
     exit_code: int
     """-1 if a signal ended it."""
     stdout: str
@@ -49,6 +52,8 @@ class CommandResult:
 
 
 class Process:
+    """A command that runs in a sandbox."""
+
     def __init__(self, agent: AgentLink, events: AsyncGenerator[Message], pid: int, has_pty: bool) -> None:
         self.pid = pid
         self.exit_code: int | None = None
@@ -115,10 +120,10 @@ async def started(
                     await asyncio.wait_for(process.kill(), KILL_SECONDS)
 
 
-async def attend(
+async def communicate(
     process: Process, source: AsyncIterator[bytes] | None, show: Callable[[str, bytes], object]
 ) -> int:
-    """Feeds it and shows its output side by side, so that neither waits for the other."""
+    """Feeds a process and shows its output concurrently, and returns its exit code."""
 
     async def feed(source: AsyncIterator[bytes]) -> None:
         try:
@@ -150,9 +155,7 @@ async def attend(
 
 
 async def run(agent: AgentLink, command: Command, options: RunOptions) -> CommandResult:
-    if unknown := sorted(options.keys() - RunOptions.__annotations__.keys()):
-        known = ", ".join(RunOptions.__annotations__)
-        raise SandfleetError(Code.INVALID, f"{unknown[0]}: unknown option, the options are {known}")
+    check_known(options, RunOptions)
     kept = {"stdout": bytearray(), "stderr": bytearray()}
     listeners = {"stdout": options.get("on_stdout"), "stderr": options.get("on_stderr")}
     stdin = options.get("stdin")
@@ -170,5 +173,5 @@ async def run(agent: AgentLink, command: Command, options: RunOptions) -> Comman
         yield data.encode() if isinstance(data, str) else data
 
     async with started(agent, command, options, has_input=stdin is not None) as process:
-        exit_code = await attend(process, None if stdin is None else source(stdin), show)
+        exit_code = await communicate(process, None if stdin is None else source(stdin), show)
     return CommandResult(exit_code, *(output.decode(errors="replace") for output in kept.values()))

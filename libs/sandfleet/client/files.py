@@ -23,6 +23,8 @@ LocalPath = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class FileInfo:
+    """A file or folder in a sandbox. Its `size` is in bytes."""
+
     name: str
     path: str
     is_directory: bool
@@ -47,18 +49,22 @@ class FileInfo:
 
 
 class AsyncFiles:
-    """A failure on this machine's side of `upload` or `download` is an OSError."""
+    """A sandbox's files. A relative path starts at the user's home.
+
+    Any call can raise a `SandfleetError`: `forbidden` if the user lacks the right, `wrong_state` if the
+    sandbox is not running or has no agent, and `unavailable` if the connection breaks.
+    """
 
     def __init__(self, agent: AgentLink) -> None:
         self._agent = agent
 
     async def read(self, path: str) -> bytes:
-        """Up to 256 MiB. `download` has no limit."""
+        """Returns the content at `path`. Raises `not_found`, or `invalid` over 256 MiB: use `download`."""
         async with self._agent.request("GET", "files", params=_query(path)) as response:
             return await read_all(response, MAX_READ_BYTES)
 
     async def write(self, path: str, content: str | bytes) -> None:
-        """Creates the folders that lead to it. If it fails, a file that was there stays as it was."""
+        """Writes `content` to `path` and creates missing folders. A failure leaves the old file whole."""
         whole = memoryview(content.encode() if isinstance(content, str) else content)
 
         async def chunks() -> AsyncIterator[bytes]:
@@ -68,6 +74,8 @@ class AsyncFiles:
         await self._send(path, chunks())
 
     async def upload(self, source: LocalPath, path: str) -> None:
+        """Like `write` to `path`, from a local `source` of any size. Raises OSError for a local failure."""
+
         async def chunks(file: BinaryIO) -> AsyncIterator[bytes]:
             while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
                 yield chunk
@@ -76,7 +84,10 @@ class AsyncFiles:
             await self._send(path, chunks(file))
 
     async def download(self, path: str, destination: LocalPath) -> None:
-        """A file that is there already is replaced only by a whole copy."""
+        """Copies `path` to a local `destination`, which only a whole copy replaces.
+
+        Raises `not_found`, or OSError for a local failure.
+        """
         target = Path(destination)
         if not target.parent.is_dir():
             raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
@@ -98,23 +109,27 @@ class AsyncFiles:
                     draft.unlink(missing_ok=True)
 
     async def stat(self, path: str) -> FileInfo:
+        """Describes the file or folder at `path`. Raises `not_found`."""
         return FileInfo.of((await self._call("Stat", path=path))["entry"])
 
     async def exists(self, path: str) -> bool:
+        """Returns whether there is a file or folder at `path`."""
         return await self._succeeds("Stat", path, unless=Code.NOT_FOUND)
 
     async def make_directory(self, path: str) -> bool:
-        """With those that lead to it. False if it was there."""
+        """Creates the folder `path` and its parents. Returns False if it existed."""
         return await self._succeeds("MakeDir", path, unless=Code.CONFLICT)
 
     async def move(self, source: str, destination: str) -> None:
+        """Renames `source` to `destination`. Raises `not_found` if there is no source."""
         await self._call("Move", source=source, destination=destination)
 
     async def remove(self, path: str) -> None:
-        """With all that is in it. Harmless if it is not there."""
+        """Deletes `path` with all that it holds. Raises no error if it does not exist."""
         await self._call("Remove", path=path)
 
     async def list(self, path: str = ".", *, depth: int = 1) -> list[FileInfo]:
+        """Lists the folder `path`, by default the home, `depth` levels down. Raises `not_found`."""
         answer = await self._call("ListDir", path=path, depth=depth)
         return [FileInfo.of(entry) for entry in answer.get("entries", ())]
 

@@ -1,4 +1,4 @@
-"""One owner's connection to NATS, and how requests and claims ride out restarts and losses."""
+"""One owner's connection to NATS."""
 
 import asyncio
 import contextlib
@@ -39,6 +39,8 @@ log = logging.getLogger("sandfleet.client")
 
 
 class Link:
+    """Sends an owner's requests and claims, and repeats them after a restart or a lost message."""
+
     def __init__(
         self,
         nats_url: str | None,

@@ -1,4 +1,4 @@
-"""Looking on: the services' status, and the event and object streams."""
+"""Reads the services' status, and the streams of events and objects."""
 
 import asyncio
 import contextlib

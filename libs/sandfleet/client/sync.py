@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Self, TypeVar, Unpack
 
 from pydantic import PrivateAttr
@@ -13,8 +13,18 @@ from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.aio import AsyncClient, AsyncSandbox
 from sandfleet.client.background import BACKGROUND
 from sandfleet.client.batch import AsyncBatch, BatchResult
-from sandfleet.client.claiming import ClaimedSandbox, ClaimOptions
+from sandfleet.client.claiming import ClaimedSandbox
 from sandfleet.client.commands import Command, CommandResult, RunOptions
+from sandfleet.client.options import (
+    AdminReleaseOptions,
+    ClaimOptions,
+    ExtendOptions,
+    PauseOptions,
+    ReleaseOptions,
+    ResumeOptions,
+    WaitOptions,
+    documented_like,
+)
 from sandfleet.client.sync_files import Files
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Explanation, PoolInfo, ReleaseReply, SandboxInfo
@@ -22,62 +32,39 @@ from sandfleet.messages.replies import Explanation, PoolInfo, ReleaseReply, Sand
 T = TypeVar("T")
 
 
+@documented_like(AsyncSandbox)
 class Sandbox(ClaimedSandbox):
-    """Like `AsyncSandbox`. `with` releases it on exit, or at the latest when the interpreter exits."""
+    """A claimed sandbox. `with` releases it on exit, or at the latest when the interpreter exits.
+
+    Each change updates its fields. `on_stdout` and `on_stderr` of `run` are called on the client's thread.
+    """
 
     _client: "Client" = PrivateAttr()
 
     @property
     def files(self) -> Files:
+        """The calls that read and write the sandbox's files."""
         return Files(self._client._async._handle(self).files, self._client._run)
 
     def run(self, command: Command, **options: Unpack[RunOptions]) -> CommandResult:
-        """An interrupt kills the command. `on_stdout` and `on_stderr` run on the client's thread."""
         return self._client._run(lambda: self._client._async._handle(self).run(command, **options))
 
     def refresh(self) -> None:
         self._become(self._client.get(self.id))
 
-    def extend(self, lifetime_seconds: float, *, shorten: bool = False) -> None:
-        self._become(self._client.extend(self.id, lifetime_seconds=lifetime_seconds, shorten=shorten))
+    def extend(self, lifetime_seconds: float, **options: Unpack[ExtendOptions]) -> None:
+        self._become(self._client.extend(self.id, lifetime_seconds=lifetime_seconds, **options))
 
-    def pause(
-        self,
-        *,
-        after_seconds: float | None = None,
-        accept_data_loss: bool | None = None,
-        timeout_seconds: float | None = None,
-    ) -> None:
-        self._become(
-            self._client.pause(
-                self.id,
-                after_seconds=after_seconds,
-                accept_data_loss=accept_data_loss,
-                timeout_seconds=timeout_seconds,
-            )
-        )
+    def pause(self, **options: Unpack[PauseOptions]) -> None:
+        self._become(self._client.pause(self.id, **options))
 
-    def resume(
-        self,
-        *,
-        lifetime_seconds: float | None = None,
-        accept_data_loss: bool | None = None,
-        timeout_seconds: float | None = None,
-    ) -> None:
-        self._become(
-            self._client.resume(
-                self.id,
-                lifetime_seconds=lifetime_seconds,
-                accept_data_loss=accept_data_loss,
-                timeout_seconds=timeout_seconds,
-            )
-        )
+    def resume(self, **options: Unpack[ResumeOptions]) -> None:
+        self._become(self._client.resume(self.id, **options))
 
-    def update(self, *, image: str, timeout_seconds: float | None = None) -> None:
-        self._become(self._client.update(self.id, image=image, timeout_seconds=timeout_seconds))
+    def update(self, *, image: str, **options: Unpack[WaitOptions]) -> None:
+        self._become(self._client.update(self.id, image=image, **options))
 
     def release(self) -> None:
-        """Harmless if it has ended already."""
         try:
             self._client.release(self.id)
         except SandfleetError as error:
@@ -94,6 +81,7 @@ class Sandbox(ClaimedSandbox):
             self.release()
 
 
+@documented_like(AsyncBatch)
 class Batch:
     """Like `AsyncBatch`. Its claims are sent when you first ask for a result."""
 
@@ -112,10 +100,7 @@ class Batch:
             self.release()
 
     def __iter__(self) -> Iterator[BatchResult[Sandbox]]:
-        async def following() -> BatchResult[AsyncSandbox] | None:
-            return await anext(self._batch, None)
-
-        while result := self._client._run(following):
+        for result in self._client._iterate(self._batch):
             sandbox = self._client._adopt(result.sandbox) if result.sandbox else None
             yield BatchResult(result.claim, sandbox, result.error)
 
@@ -123,6 +108,7 @@ class Batch:
         return self._client._run(self._batch.release)
 
 
+@documented_like(AsyncAdmin)
 class Admin:
     """Like `AsyncAdmin`."""
 
@@ -130,18 +116,8 @@ class Admin:
         self._run = client._run
         self._admin = admin
 
-    def release(
-        self,
-        sandbox: str | None = None,
-        *,
-        owner: str | None = None,
-        claim: str | None = None,
-        selector: str | None = None,
-        batch: str | None = None,
-    ) -> ReleaseReply:
-        return self._run(
-            lambda: self._admin.release(sandbox, owner=owner, claim=claim, selector=selector, batch=batch)
-        )
+    def release(self, sandbox: str | None = None, **options: Unpack[AdminReleaseOptions]) -> ReleaseReply:
+        return self._run(lambda: self._admin.release(sandbox, **options))
 
     def list(
         self, selector: str = "", *, owner: str | None = None, batch: str | None = None
@@ -149,6 +125,7 @@ class Admin:
         return self._run(lambda: self._admin.list(selector, owner=owner, batch=batch))
 
 
+@documented_like(AsyncClient)
 class Client:
     """Like `AsyncClient`, and safe to use from several threads and after a fork. It connects on first use."""
 
@@ -167,12 +144,11 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Claims that still wait are cancelled. Sandboxes stay claimed."""
+        """Closes the connections and cancels the claims that still wait. Sandboxes stay claimed."""
         if not BACKGROUND.exited:
             BACKGROUND.start(self._finish()).result()
 
     def claim(self, pool: str, **options: Unpack[ClaimOptions]) -> Sandbox:
-        """An interrupt during the wait cancels the claim, or releases the sandbox that it got meanwhile."""
         return self._adopt(self._run(lambda: self._async.claim(pool, **options), undo=AsyncSandbox.release))
 
     def claim_batch(self, pool: str, count: int, **options: Unpack[ClaimOptions]) -> Batch:
@@ -180,10 +156,11 @@ class Client:
 
     @property
     def admin(self) -> Admin:
+        """The calls that list and release the sandboxes of any owner."""
         return Admin(self, self._async.admin)
 
     def get(self, sandbox: str | None = None, *, claim: str | None = None) -> Sandbox:
-        return self._adopt(self._run(lambda: self._async.get(sandbox, claim=claim)))
+        return self._sandbox_from(lambda: self._async.get(sandbox, claim=claim))
 
     def extend(
         self,
@@ -191,61 +168,21 @@ class Client:
         *,
         claim: str | None = None,
         lifetime_seconds: float,
-        shorten: bool = False,
+        **options: Unpack[ExtendOptions],
     ) -> Sandbox:
-        return self._adopt(
-            self._run(
-                lambda: self._async.extend(
-                    sandbox, claim=claim, lifetime_seconds=lifetime_seconds, shorten=shorten
-                )
-            )
+        return self._sandbox_from(
+            lambda: self._async.extend(sandbox, claim=claim, lifetime_seconds=lifetime_seconds, **options)
         )
 
     def pause(
-        self,
-        sandbox: str | None = None,
-        *,
-        claim: str | None = None,
-        after_seconds: float | None = None,
-        keep_seconds: float | None = None,
-        accept_data_loss: bool | None = None,
-        timeout_seconds: float | None = None,
+        self, sandbox: str | None = None, *, claim: str | None = None, **options: Unpack[PauseOptions]
     ) -> Sandbox:
-        return self._adopt(
-            self._run(
-                lambda: self._async.pause(
-                    sandbox,
-                    claim=claim,
-                    after_seconds=after_seconds,
-                    keep_seconds=keep_seconds,
-                    accept_data_loss=accept_data_loss,
-                    timeout_seconds=timeout_seconds,
-                )
-            )
-        )
+        return self._sandbox_from(lambda: self._async.pause(sandbox, claim=claim, **options))
 
     def resume(
-        self,
-        sandbox: str | None = None,
-        *,
-        claim: str | None = None,
-        lifetime_seconds: float | None = None,
-        shorten: bool | None = None,
-        accept_data_loss: bool | None = None,
-        timeout_seconds: float | None = None,
+        self, sandbox: str | None = None, *, claim: str | None = None, **options: Unpack[ResumeOptions]
     ) -> Sandbox:
-        return self._adopt(
-            self._run(
-                lambda: self._async.resume(
-                    sandbox,
-                    claim=claim,
-                    lifetime_seconds=lifetime_seconds,
-                    shorten=shorten,
-                    accept_data_loss=accept_data_loss,
-                    timeout_seconds=timeout_seconds,
-                )
-            )
-        )
+        return self._sandbox_from(lambda: self._async.resume(sandbox, claim=claim, **options))
 
     def update(
         self,
@@ -253,32 +190,34 @@ class Client:
         *,
         claim: str | None = None,
         image: str,
-        timeout_seconds: float | None = None,
+        **options: Unpack[WaitOptions],
     ) -> Sandbox:
-        return self._adopt(
-            self._run(
-                lambda: self._async.update(sandbox, claim=claim, image=image, timeout_seconds=timeout_seconds)
-            )
-        )
+        return self._sandbox_from(lambda: self._async.update(sandbox, claim=claim, image=image, **options))
 
     def explain(self, claim: str) -> Explanation:
         return self._run(lambda: self._async.explain(claim))
 
-    def release(
-        self,
-        sandbox: str | None = None,
-        *,
-        claim: str | None = None,
-        selector: str | None = None,
-        batch: str | None = None,
-    ) -> ReleaseReply:
-        return self._run(lambda: self._async.release(sandbox, claim=claim, selector=selector, batch=batch))
+    def release(self, sandbox: str | None = None, **options: Unpack[ReleaseOptions]) -> ReleaseReply:
+        return self._run(lambda: self._async.release(sandbox, **options))
 
     def pools(self, namespace: str | None = None) -> list[PoolInfo]:
         return self._run(lambda: self._async.pools(namespace))
 
     def list(self, selector: str = "", *, batch: str | None = None) -> list[Sandbox]:
         return [self._adopt(found) for found in self._run(lambda: self._async.list(selector, batch=batch))]
+
+    def scan(self) -> Iterator[Sandbox]:
+        return map(self._adopt, self._iterate(self._async.scan()))
+
+    def _iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+        async def following() -> T | None:
+            return await anext(items, None)
+
+        while (item := self._run(following)) is not None:
+            yield item
+
+    def _sandbox_from(self, call: Callable[[], Coroutine[Any, Any, AsyncSandbox]]) -> Sandbox:
+        return self._adopt(self._run(call))
 
     def _adopt(self, claimed: AsyncSandbox) -> Sandbox:
         sandbox = Sandbox.model_construct(**vars(claimed))

@@ -4,6 +4,9 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
 from sandfleet.client.files import AsyncFiles, FileInfo, LocalPath
+from sandfleet.client.options import (
+    documented_like,
+)
 
 T = TypeVar("T")
 
@@ -12,6 +15,7 @@ class Runner(Protocol):
     def __call__(self, call: Callable[[], Coroutine[Any, Any, T]]) -> T: ...
 
 
+@documented_like(AsyncFiles)
 class Files:
     """Like `AsyncFiles`."""
 

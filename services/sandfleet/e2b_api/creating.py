@@ -6,7 +6,7 @@ import json
 import secrets
 
 from sandfleet.client import AsyncClient, AsyncSandbox, Code, SandfleetError, State
-from sandfleet.client.claiming import ClaimOptions
+from sandfleet.client.options import ClaimOptions
 from sandfleet.e2b_api.bodies import DEFAULT_TIMEOUT_SECONDS, NewSandbox
 from sandfleet.e2b_api.errors import ApiError
 from sandfleet.e2b_api.kruise_metadata import with_kruise_options

@@ -1,6 +1,6 @@
 """The keys of a create's metadata with which code that was written for OpenKruise Agents steers its claim."""
 
-from sandfleet.client.claiming import ClaimOptions
+from sandfleet.client.options import ClaimOptions
 from sandfleet.e2b_api.errors import ApiError, unsupported
 from sandfleet.messages.labels import quoted
 

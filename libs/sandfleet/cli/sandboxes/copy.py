@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
-from sandfleet.cli.shared.options import ClaimId, NatsUrl, Owner
-from sandfleet.cli.shared.output import Format, fail, printable
-from sandfleet.cli.shared.running import with_client
+from sandfleet.cli.shared.client_command import client_command
+from sandfleet.cli.shared.options import ClaimId
+from sandfleet.cli.shared.output import fail, printable
 from sandfleet.client import AsyncClient, AsyncSandbox, Code, FileInfo, SandfleetError
 from sandfleet.messages.labels import quoted
 from sandfleet.messages.subjects import is_identifier
@@ -24,12 +24,12 @@ app = typer.Typer()
 
 
 @app.command("cp")
-def copy(
+@client_command
+async def copy(
+    client: AsyncClient,
     source: Annotated[str, typer.Argument(help="A path here, or SANDBOX:PATH. With --claim, :PATH.")],
-    destination: Annotated[str, typer.Argument(help="The other kind. A folder that exists is copied into.")],
+    destination: Annotated[str, typer.Argument(help="A path on the other side, or a folder to copy into.")],
     claim: ClaimId = None,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
 ) -> None:
     """Copy a file or a folder into or out of a sandbox. Links inside a folder are named and left out."""
     far_source, far_destination = _in_sandbox(source), _in_sandbox(destination)
@@ -37,18 +37,14 @@ def copy(
     if far is None or (far_source and far_destination):
         raise typer.BadParameter("exactly one of the two must be SANDBOX:PATH", param_hint="SOURCE")
     name, path = far
-
-    async def work(client: AsyncClient) -> None:
-        sandbox = await client.get(name or None, claim=claim)
+    sandbox = await client.get(name or None, claim=claim)
+    try:
         if far_source:
             if destination.endswith("/"):
                 Path(destination).mkdir(exist_ok=True)
             await _copy_out(sandbox, path, Path(destination))
         else:
             await _copy_in(sandbox, Path(source), path)
-
-    try:
-        with_client(work, nats_url, owner, Format.TABLE)
     except OSError as error:
         fail(str(error))
 

@@ -12,11 +12,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from sandfleet.cli.shared.options import ClaimId, NatsUrl, Owner, SandboxId, duration_option, variables
-from sandfleet.cli.shared.output import Format
-from sandfleet.cli.shared.running import with_client
+from sandfleet.cli.shared.client_command import client_command
+from sandfleet.cli.shared.options import ClaimId, SandboxId, duration_option, variables
 from sandfleet.client import AsyncClient, SandfleetError
-from sandfleet.client.commands import INPUT_CHUNK_BYTES, Process, ProcessOptions, Window, attend, started
+from sandfleet.client.commands import INPUT_CHUNK_BYTES, Process, ProcessOptions, Window, communicate, started
 
 KILLED = 137
 BROKEN_PIPE = 141
@@ -24,7 +23,9 @@ STDIN = 0
 
 app = typer.Typer()
 
-Env = Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="For this alone.")]
+Env = Annotated[
+    list[str] | None, typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="A variable to set.")
+]
 Cwd = Annotated[str | None, typer.Option(help="Where to start. By default the user's home.")]
 User = Annotated[str | None, typer.Option(help="Whom to run as, in the sandbox.")]
 
@@ -47,40 +48,39 @@ class _ProgramLast(TyperCommand):
 
 
 @app.command("exec", cls=_ProgramLast)
-def execute(
-    words: Annotated[list[str], typer.Argument(metavar="[SANDBOX] -- PROGRAM [ARGUMENT]...")],
+@client_command
+async def execute(
+    client: AsyncClient,
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="[SANDBOX] -- PROGRAM [ARGUMENT]...", help="What to run, and where."),
+    ],
     claim: ClaimId = None,
     stdin: Annotated[bool, typer.Option("--stdin", "-i", help="Pass standard input on.")] = False,
     env: Env = None,
     cwd: Cwd = None,
     user: User = None,
     timeout: Annotated[float | None, duration_option("When to kill it. By default never.")] = None,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
 ) -> None:
     """Run a program in a sandbox, with no shell between, and exit as it does. Ctrl-C kills it."""
     sandbox, command = (None, words) if claim else (words[0], words[1:])
     if not command:
         raise typer.BadParameter("give a sandbox or --claim, and then a program", param_hint="PROGRAM")
     options = ProcessOptions(env=variables(env), cwd=cwd, user=user, timeout_seconds=timeout or None)
-
-    async def work(client: AsyncClient) -> int:
-        agent = (await client.get(sandbox, claim=claim)).agent
-        async with started(agent, command, options, has_input=stdin) as process:
-            return await _attend(process, has_input=stdin)
-
-    raise typer.Exit(with_client(work, nats_url, owner, Format.TABLE))
+    agent = (await client.get(sandbox, claim=claim)).agent
+    async with started(agent, command, options, has_input=stdin) as process:
+        raise typer.Exit(await _relay(process, has_input=stdin))
 
 
 @app.command()
-def shell(
+@client_command
+async def shell(
+    client: AsyncClient,
     sandbox: SandboxId = None,
     claim: ClaimId = None,
     env: Env = None,
     cwd: Cwd = None,
     user: User = None,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
 ) -> None:
     """Open bash in a sandbox. If standard input is no terminal, it is run as a script."""
     window = _window() if os.isatty(STDIN) else None
@@ -88,24 +88,20 @@ def shell(
     options = ProcessOptions(env=terminal | (variables(env) or {}), cwd=cwd, user=user, timeout_seconds=None)
     # By -i, the agent knows how to give this shell the image's PATH.
     bash = ["/bin/bash", "-i", "-l"] if window else ["/bin/bash", "-l"]
-
-    async def work(client: AsyncClient) -> int:
-        agent = (await client.get(sandbox, claim=claim)).agent
-        async with started(agent, bash, options, has_input=True, pty=window) as process:
-            with _terminal_given_to(process) if window else contextlib.nullcontext():
-                return await _attend(process, has_input=True)
-
-    raise typer.Exit(with_client(work, nats_url, owner, Format.TABLE))
+    agent = (await client.get(sandbox, claim=claim)).agent
+    async with started(agent, bash, options, has_input=True, pty=window) as process:
+        with _terminal_given_to(process) if window else contextlib.nullcontext():
+            raise typer.Exit(await _relay(process, has_input=True))
 
 
-async def _attend(process: Process, *, has_input: bool) -> int:
+async def _relay(process: Process, *, has_input: bool) -> int:
     def show(stream: str, data: bytes) -> None:
         descriptor, rest = (sys.stderr if stream == "stderr" else sys.stdout).fileno(), memoryview(data)
         while rest:
             rest = rest[os.write(descriptor, rest) :]
 
     try:
-        exit_code = await attend(process, _standard_input() if has_input else None, show)
+        exit_code = await communicate(process, _standard_input() if has_input else None, show)
     except BrokenPipeError:
         return BROKEN_PIPE
     return exit_code if exit_code >= 0 else KILLED

@@ -1,122 +1,82 @@
-"""extend, pause, resume and update."""
+"""`sandfleet extend`, `pause`, `resume` and `update`."""
 
 import time
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
+from sandfleet.cli.shared.client_command import client_command
 from sandfleet.cli.shared.display import show_sandbox
-from sandfleet.cli.shared.options import ClaimId, NatsUrl, Output, Owner, SandboxId, duration_option
+from sandfleet.cli.shared.options import ClaimId, Output, SandboxId, duration_option
 from sandfleet.cli.shared.output import Format
-from sandfleet.cli.shared.running import with_client
+from sandfleet.client import AsyncClient
+from sandfleet.client.options import (
+    ExtendOptions,
+    PauseOptions,
+    ResumeOptions,
+    WaitOptions,
+)
 
 app = typer.Typer()
 
-Timeout = Annotated[
-    float | None, duration_option("How long to wait for it. By default 60s; 0 does not wait.")
-]
+Lifetime = Annotated[float, duration_option("How long the sandbox lives from now.", "--lifetime")]
+Image = Annotated[str, typer.Option(help="An image that the pool allows, or the sandbox's original one.")]
 
 
 @app.command()
-def extend(
-    lifetime: Annotated[float, duration_option("How long from now it is to live.")],
+@client_command
+async def extend(
+    client: AsyncClient,
+    lifetime_seconds: Lifetime,
     sandbox: SandboxId = None,
     claim: ClaimId = None,
-    shorten: Annotated[bool, typer.Option("--shorten", help="Also move an end that was later.")] = False,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
+    **options: Unpack[ExtendOptions],
 ) -> None:
     """Keep a sandbox for longer."""
-    changed = with_client(
-        lambda client: client.extend(sandbox, claim=claim, lifetime_seconds=lifetime, shorten=shorten),
-        nats_url,
-        owner,
-        output,
-    )
+    changed = await client.extend(sandbox, claim=claim, lifetime_seconds=lifetime_seconds, **options)
     end = changed.pauses_at or changed.expires_at
-    if not shorten and changed.state != "paused" and end and end.timestamp() > time.time() + lifetime + 1:
+    is_later = end and end.timestamp() > time.time() + lifetime_seconds + 1
+    if is_later and not options["shorten"] and changed.state != "paused":
         typer.echo("Its end was later than that already, and stays. --shorten would move it.", err=True)
     show_sandbox(changed, output)
 
 
 @app.command()
-def pause(
+@client_command
+async def pause(
+    client: AsyncClient,
     sandbox: SandboxId = None,
     claim: ClaimId = None,
-    after: Annotated[float | None, duration_option("Pause it then, not now.")] = None,
-    keep: Annotated[
-        float | None, duration_option("How long to keep it after the pause. By default 30 days.")
-    ] = None,
-    accept_data_loss: Annotated[
-        bool, typer.Option("--accept-data-loss", help="Pause it although it has no volumes.")
-    ] = False,
-    timeout: Timeout = None,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
+    **options: Unpack[PauseOptions],
 ) -> None:
     """Stop a sandbox's Pod. Its volumes, id and token are kept; its memory and other files are not."""
-    changed = with_client(
-        lambda client: client.pause(
-            sandbox,
-            claim=claim,
-            after_seconds=after,
-            keep_seconds=keep,
-            accept_data_loss=accept_data_loss,
-            timeout_seconds=timeout,
-        ),
-        nats_url,
-        owner,
-        output,
-    )
-    show_sandbox(changed, output)
+    show_sandbox(await client.pause(sandbox, claim=claim, **options), output)
 
 
 @app.command()
-def resume(
+@client_command
+async def resume(
+    client: AsyncClient,
     sandbox: SandboxId = None,
     claim: ClaimId = None,
-    lifetime: Annotated[float | None, duration_option("Also extend it.")] = None,
-    accept_data_loss: Annotated[
-        bool, typer.Option("--accept-data-loss", help="Replace a deleted volume by an empty one.")
-    ] = False,
-    timeout: Timeout = None,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
+    **options: Unpack[ResumeOptions],
 ) -> None:
     """Start a paused sandbox again."""
-    changed = with_client(
-        lambda client: client.resume(
-            sandbox,
-            claim=claim,
-            lifetime_seconds=lifetime,
-            accept_data_loss=accept_data_loss,
-            timeout_seconds=timeout,
-        ),
-        nats_url,
-        owner,
-        output,
-    )
-    show_sandbox(changed, output)
+    show_sandbox(await client.resume(sandbox, claim=claim, **options), output)
 
 
 @app.command()
-def update(
-    image: Annotated[str, typer.Option(help="One that the pool allows, or the one that it began with.")],
+@client_command
+async def update(
+    client: AsyncClient,
+    image: Image,
     sandbox: SandboxId = None,
     claim: ClaimId = None,
-    timeout: Timeout = None,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
+    **options: Unpack[WaitOptions],
 ) -> None:
     """Change the image of a sandbox's first container in place."""
-    changed = with_client(
-        lambda client: client.update(sandbox, claim=claim, image=image, timeout_seconds=timeout),
-        nats_url,
-        owner,
-        output,
-    )
-    show_sandbox(changed, output)
+    show_sandbox(await client.update(sandbox, claim=claim, image=image, **options), output)

@@ -1,10 +1,11 @@
-"""get, list, explain, release and pools."""
+"""`sandfleet get`, `list`, `explain`, `release` and `pools`."""
 
-from typing import Annotated
+from typing import Annotated, Unpack
 
 import typer
 
 from sandfleet.cli.sandboxes.pool_watch import watch_pools
+from sandfleet.cli.shared.client_command import client_command
 from sandfleet.cli.shared.display import (
     print_pools,
     show_release,
@@ -13,52 +14,46 @@ from sandfleet.cli.shared.display import (
     state_of,
     time_until,
 )
-from sandfleet.cli.shared.options import BatchName, ClaimId, NatsUrl, Output, Owner, SandboxId, Selector
+from sandfleet.cli.shared.options import BatchName, ClaimId, Output, SandboxId, Selector
 from sandfleet.cli.shared.output import Format, print_json, print_table
-from sandfleet.cli.shared.running import with_client
+from sandfleet.client import AsyncClient
+from sandfleet.client.options import (
+    ReleaseOptions,
+)
 
 app = typer.Typer()
 
 
 @app.command()
-def get(
-    sandbox: SandboxId = None,
-    claim: ClaimId = None,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
-    output: Output = Format.TABLE,
+@client_command
+async def get(
+    client: AsyncClient, sandbox: SandboxId = None, claim: ClaimId = None, output: Output = Format.TABLE
 ) -> None:
     """Show one of your sandboxes, or when and why it ended."""
-    show_sandbox(
-        with_client(lambda client: client.get(sandbox, claim=claim), nats_url, owner, output), output
-    )
+    show_sandbox(await client.get(sandbox, claim=claim), output)
 
 
 @app.command("list")
-def list_sandboxes(
-    selector: Selector = None,
-    batch: BatchName = None,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
-    output: Output = Format.TABLE,
+@client_command
+async def list_sandboxes(
+    client: AsyncClient, selector: Selector = None, batch: BatchName = None, output: Output = Format.TABLE
 ) -> None:
     """List your sandboxes."""
-    found = with_client(lambda client: client.list(selector or "", batch=batch), nats_url, owner, output)
-    show_sandboxes(found, output)
+    show_sandboxes(await client.list(selector or "", batch=batch), output)
 
 
 @app.command()
-def explain(
+@client_command
+async def explain(
+    client: AsyncClient,
     claim: Annotated[str | None, typer.Argument(help="A claim's id.")] = None,
-    as_option: Annotated[str | None, typer.Option("--claim", help="The same.")] = None,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
+    as_option: Annotated[str | None, typer.Option("--claim", help="A claim's id, in place of CLAIM.")] = None,
     output: Output = Format.TABLE,
 ) -> None:
     """Show what a claim is doing and what holds it up, or how it ended."""
     if not (claim_id := claim or as_option):
         raise typer.BadParameter("give a claim's id", param_hint="CLAIM")
-    found = with_client(lambda client: client.explain(claim_id), nats_url, owner, output)
+    found = await client.explain(claim_id)
     if output is Format.JSON:
         print_json(found.plain())
         return
@@ -79,38 +74,30 @@ def explain(
 
 
 @app.command()
-def release(
+@client_command
+async def release(
+    client: AsyncClient,
     sandbox: SandboxId = None,
-    claim: ClaimId = None,
-    selector: Selector = None,
-    batch: BatchName = None,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
+    **options: Unpack[ReleaseOptions],
 ) -> None:
     """Delete your sandboxes, or cancel claims that wait."""
-    reply = with_client(
-        lambda client: client.release(sandbox, claim=claim, selector=selector, batch=batch),
-        nats_url,
-        owner,
-        output,
-    )
-    show_release(reply, output)
+    show_release(await client.release(sandbox, **options), output)
 
 
 @app.command()
-def pools(
-    namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="By default all.")] = None,
+@client_command
+async def pools(
+    client: AsyncClient,
+    namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="Only this namespace.")] = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on showing it as it changes.")] = False,
-    owner: Owner = None,
-    nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
 ) -> None:
     """Show each pool's stock, and why it is short."""
     if watch:
-        with_client(lambda client: watch_pools(client, namespace, output), nats_url, owner, output)
+        await watch_pools(client, namespace, output)
         return
-    found = with_client(lambda client: client.pools(namespace), nats_url, owner, output)
+    found = await client.pools(namespace)
     if output is Format.JSON:
         print_json({"pools": [pool.plain() for pool in found]})
     else:

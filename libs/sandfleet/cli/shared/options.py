@@ -26,13 +26,14 @@ def variables(entries: list[str] | None) -> dict[str, str] | None:
     return found or None
 
 
-def duration_option(help_: str) -> Any:
-    return typer.Option(parser=parse_duration, metavar="DURATION", help=help_)
+def duration_option(help_: str, *flags: str) -> Any:
+    return typer.Option(*flags, parser=parse_duration, metavar="DURATION", help=help_)
 
 
 Output = Annotated[Format, typer.Option("--output", "-o", help="A table for people, or JSON for programs.")]
 NatsUrl = Annotated[
-    str | None, typer.Option("--nats-url", help="By default $SANDFLEET_NATS_URL, else $NATS_URL.")
+    str | None,
+    typer.Option("--nats-url", help="The NATS servers. By default $SANDFLEET_NATS_URL, else $NATS_URL."),
 ]
 Owner = Annotated[
     str | None, typer.Option(help="Whom to act as. By default $SANDFLEET_OWNER, else 'default'.")

@@ -3,32 +3,18 @@
 import asyncio
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 import typer
 
 from sandfleet.bus import BusError
 from sandfleet.cli.shared.output import Format, fail, print_json
-from sandfleet.client import AsyncClient
 from sandfleet.client.connection import as_sandfleet_error
 from sandfleet.messages.errors import SandfleetError
 
 INTERRUPTED = 130
 T = TypeVar("T")
-
-
-def with_client(
-    work: Callable[[AsyncClient], Awaitable[T]], nats_url: str | None, owner: str | None, output: Format
-) -> T:
-    async def connected() -> T:
-        client = AsyncClient(nats_url, owner=owner)
-        try:
-            return await work(client)
-        finally:
-            await client.close()
-
-    return run(connected(), output)
 
 
 def run(work: Coroutine[Any, Any, T], output: Format = Format.TABLE) -> T:

@@ -1,0 +1,92 @@
+"""Turns a coroutine that uses the client into a command, with flags made from the client's options."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+import typer
+
+from sandfleet.cli.shared.options import NatsUrl, Owner, parse_duration, variables
+from sandfleet.cli.shared.output import Format
+from sandfleet.cli.shared.running import run
+from sandfleet.client import AsyncClient
+from sandfleet.client.options import options_of
+
+_SHORT_FLAGS = {"namespace": ["-n"], "labels": ["-l"], "selector": ["-l"], "env_vars": ["-e"]}
+
+
+def client_command(work: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+    """Passes `work` a client as its first argument, and closes the client afterwards.
+
+    The command has the other parameters of `work`, a flag for each of its `**options`, --nats-url and
+    --owner. If `work` takes an `owner` itself, the client acts as the default owner.
+    """
+    _, *declared = inspect.signature(work).parameters.values()
+    flags = {name: _flag(name, *declaration) for name, declaration in options_of(work).items()}
+    takes_owner = "owner" in {*flags, *work.__annotations__}
+    flags |= {"nats_url": NatsUrl} if takes_owner else {"owner": Owner, "nats_url": NatsUrl}
+    parameters = [each for each in declared if each.kind is not each.VAR_KEYWORD] + [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+        for name, flag in flags.items()
+    ]
+
+    async def with_client(nats_url: str | None, **given: Any) -> None:
+        client = AsyncClient(nats_url, owner=None if takes_owner else given.pop("owner"))
+        try:
+            await work(client, **given)
+        finally:
+            await client.close()
+
+    def command(**given: Any) -> None:
+        for name in given.keys() & _REPEATABLE:
+            given[name] = _REPEATABLE[name][2](given[name]) if given[name] else None
+        run(with_client(**given), given.get("output", Format.TABLE))
+
+    command.__name__, command.__doc__ = work.__name__, work.__doc__
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def _flag(name: str, type_: Any, description: str) -> Any:
+    """`after_seconds` becomes `--after DURATION`, and `wait` becomes `--wait/--no-wait`."""
+    flag, short = "--" + name.removesuffix("_seconds").replace("_", "-"), _SHORT_FLAGS.get(name, [])
+    if name in _REPEATABLE:
+        flag, metavar, _ = _REPEATABLE[name]
+        return Annotated[list[str] | None, typer.Option(flag, *short, metavar=metavar, help=description)]
+    if name.endswith("_seconds"):
+        return Annotated[
+            type_, typer.Option(flag, parser=parse_duration, metavar="DURATION", help=description)
+        ]
+    names = [flag, *short] if short else []
+    return Annotated[type_, typer.Option(*names, help=description)]
+
+
+def _split(texts: list[str]) -> list[str]:
+    return [entry.strip() for text in texts for entry in text.split(",")]
+
+
+def _pairs(flag: str, entries: list[str]) -> dict[str, str]:
+    for entry in entries:
+        if "=" not in entry:
+            raise typer.BadParameter(f"{entry!r} must be KEY=VALUE", param_hint=flag)
+    return {key: value for key, _, value in (entry.partition("=") for entry in entries)}
+
+
+def _mount(text: str) -> dict[str, object]:
+    name, colon, path = text.partition(":")
+    if not colon:
+        raise typer.BadParameter(f"{text!r} must be NAME:PATH or NAME:PATH:ro", param_hint="--volume")
+    return {"pvName": name, "mountPath": path.removesuffix(":ro"), "readOnly": path.endswith(":ro")}
+
+
+# For each option that holds several values: its flag, the form of one value, and the parser of all.
+_REPEATABLE: dict[str, tuple[str, str, Callable[[list[str]], object]]] = {
+    # A label's value cannot hold a comma, so a=b,c=d can only mean two, as it does for kubectl.
+    "labels": ("--label", "KEY=VALUE,...", lambda texts: _pairs("--label", _split(texts))),
+    "annotations": ("--annotation", "KEY=VALUE", lambda texts: _pairs("--annotation", texts)),
+    "env_vars": ("--env", "NAME[=VALUE]", variables),
+    "dynamic_volumes_mount": ("--volume", "NAME:PATH[:ro]", lambda texts: list(map(_mount, texts))),
+    "required_features": ("--required-feature", "NAME,...", _split),
+    "clusters": ("--cluster", "NAME,...", _split),
+}

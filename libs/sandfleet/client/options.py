@@ -1,0 +1,113 @@
+"""Each verb's options, declared once. The clients' docstrings and the command's flags are made from them.
+
+An option is a field of the verb's request, in snake case. None means the same as leaving it out.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypedDict, TypeVar, get_args
+
+from pydantic.alias_generators import to_camel
+
+from sandfleet.messages.errors import Code, SandfleetError
+
+T = TypeVar("T")
+Seconds = float | None
+Switch = bool | None
+Text = str | None
+Pairs = dict[str, str] | None
+
+
+class ClaimOptions(TypedDict, total=False):
+    id: Annotated[Text, "The claim's id, which makes it safe to repeat. Random by default."]
+    batch: Annotated[Text, "The batch that the claim belongs to. A named batch is safe to repeat."]
+    namespace: Annotated[Text, "The pool's namespace. By default 'default'."]
+    timeout_seconds: Annotated[Seconds, "How long to wait for a sandbox. By default 60 seconds."]
+    lifetime_seconds: Annotated[Seconds, "How long the sandbox lives. By default an hour."]
+    pause_on_expiry: Annotated[Switch, "Pause the sandbox when its lifetime ends, instead of deleting it."]
+    accept_data_loss: Annotated[Switch, "Allow a pause on expiry without volumes, which keeps no file."]
+    wait: Annotated[Switch, "Wait for a refill if the pool is empty. On by default."]
+    create_on_no_stock: Annotated[Switch, "Start a new sandbox if the pool is empty."]
+    speculate: Annotated[Switch, "Take a sandbox that is still starting if the pool is empty."]
+    image: Annotated[Text, "Change the first container to this image, which the pool must allow."]
+    wait_ready_timeout_seconds: Annotated[
+        Seconds, "How long a sandbox may take to get ready. By default half the timeout, at least 30 seconds."
+    ]
+    reserve_failed_sandbox: Annotated[Switch, "Keep a sandbox that does not get ready, and try no other."]
+    labels: Annotated[Pairs, "Labels to put on the sandbox."]
+    annotations: Annotated[Pairs, "Annotations to put on the sandbox."]
+    env_vars: Annotated[Pairs, "Environment variables for every command in the sandbox."]
+    dynamic_volumes_mount: Annotated[list[dict[str, Any]] | None, "PersistentVolumes to mount."]
+    previews: Annotated[Text, "Open its ports: 'public' to anybody, 'private' to its preview token."]
+    skip_init_runtime: Annotated[Switch, "Leave the agent uninitialised, so that it runs no command."]
+    required_features: Annotated[list[str] | None, "What the pool must offer: agent, diskOnlyPause."]
+    clusters: Annotated[list[str] | None, "Claim only in these clusters. The hub is named 'hub'."]
+    cluster_selector: Annotated[Text, "Claim only in clusters with these labels, written as for kubectl."]
+
+
+class ExtendOptions(TypedDict, total=False):
+    shorten: Annotated[Switch, "Also move an expiry that was later."]
+
+
+class WaitOptions(TypedDict, total=False):
+    timeout_seconds: Annotated[Seconds, "How long to wait. By default 60 seconds; 0 does not wait."]
+
+
+class PauseOptions(WaitOptions, total=False):
+    after_seconds: Annotated[Seconds, "Pause the sandbox after this long. By default now."]
+    keep_seconds: Annotated[Seconds, "How long to keep the sandbox after the pause. By default 30 days."]
+    accept_data_loss: Annotated[Switch, "Pause a sandbox without volumes, which keeps no file."]
+
+
+class ResumeOptions(WaitOptions, total=False):
+    lifetime_seconds: Annotated[Seconds, "Also extend the sandbox, to this long from now."]
+    shorten: Annotated[Switch, "Let the new lifetime of a paused sandbox move an expiry that was later."]
+    accept_data_loss: Annotated[Switch, "Replace each deleted volume with an empty one."]
+
+
+class ReleaseOptions(TypedDict, total=False):
+    claim: Annotated[Text, "Release this claim's sandbox, or cancel the claim if it still waits."]
+    selector: Annotated[Text, "Release the sandboxes with these labels, written as for kubectl."]
+    batch: Annotated[Text, "Release this batch's sandboxes, and cancel its waiting claims."]
+
+
+class AdminReleaseOptions(ReleaseOptions, total=False):
+    owner: Annotated[Text, "Whose sandboxes to release. Only a sandbox's id needs no owner."]
+
+
+def request_fields(options: Mapping[str, Any], declared: type) -> dict[str, Any]:
+    """Returns the options under their names on the wire. Raises `invalid` for an undeclared one."""
+    check_known(options, declared)
+    return {to_camel(name): value for name, value in options.items()}
+
+
+def check_known(options: Mapping[str, Any], declared: type) -> None:
+    if unknown := sorted(options.keys() - declared.__annotations__.keys()):
+        known = ", ".join(declared.__annotations__)
+        raise SandfleetError(Code.INVALID, f"{unknown[0]}: unknown option, the options are {known}")
+
+
+def options_of(function: Callable[..., object]) -> dict[str, tuple[Any, ...]]:
+    """Returns the type and description of each option that `**options: Unpack[...]` stands for."""
+    unpacked = get_args(function.__annotations__.get("options"))
+    return {name: get_args(hint) for each in unpacked for name, hint in each.__annotations__.items()}
+
+
+def documents_options(cls: type[T]) -> type[T]:
+    """Appends the description of each option to the docstrings of a class's methods."""
+    for method in filter(inspect.isfunction, vars(cls).values()):
+        if lines := [f"    {name}: {text}" for name, (_, text) in options_of(method).items()]:
+            method.__doc__ = "\n".join([inspect.getdoc(method) or "", "", "Options:", *lines])
+    return cls
+
+
+def documented_like(original: type) -> Callable[[type[T]], type[T]]:
+    """Gives each method of a blocking class the docstring of its asyncio counterpart."""
+
+    def copy_docstrings(cls: type[T]) -> type[T]:
+        for name, method in vars(cls).items():
+            if callable(method) and not method.__doc__ and name in vars(original):
+                method.__doc__ = vars(original)[name].__doc__
+        return cls
+
+    return copy_docstrings

@@ -1,0 +1,85 @@
+"""The clients and the command offer the options of each request, and document them."""
+
+import inspect
+import re
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+import sandfleet.client as client
+from sandfleet.cli.main import app
+from sandfleet.cli.registry import MODULES, build_app
+from sandfleet.client.admin import AsyncAdmin
+from sandfleet.client.files import AsyncFiles
+from sandfleet.client.options import options_of
+from sandfleet.client.sync import Admin
+from sandfleet.client.sync_files import Files
+from sandfleet.messages.verbs import ADMIN_VERBS, VERBS
+
+PAGING = {"limit", "page_token"}
+COMMANDS = typer.main.get_command(app).commands
+CLASSES = [
+    *(client.Client, client.Sandbox, client.Batch, Admin, Files),
+    *(client.AsyncClient, client.AsyncSandbox, client.AsyncBatch, AsyncAdmin, AsyncFiles),
+]
+
+
+def parameters_of(method):
+    return {*inspect.signature(method).parameters, *options_of(method)} - {"self", "options"}
+
+
+def public_members(cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("sandfleet.client")]
+    return {
+        name: member
+        for base in reversed(ours)
+        for name, member in vars(base).items()
+        if not name.startswith(("_", "model_"))
+        and (inspect.isfunction(member) or isinstance(member, property))
+    }
+
+
+@pytest.mark.parametrize("verb", [verb for verb in VERBS | ADMIN_VERBS if verb != "history"])
+def test_both_clients_and_the_command_take_exactly_the_fields_of_the_request(verb):
+    fields = set((VERBS | ADMIN_VERBS)[verb][0].model_fields) - PAGING
+    is_admin, name = verb in ADMIN_VERBS, verb.removeprefix("admin.")
+    for cls in (Admin, AsyncAdmin) if is_admin else (client.Client, client.AsyncClient):
+        assert parameters_of(getattr(cls, name)) == fields
+    command = (COMMANDS["admin"].commands if is_admin else COMMANDS)[name]
+    of_the_command_alone = {"nats_url", "output", "count", "watch", "as_option", "owner"} - fields
+    assert {parameter.name for parameter in command.params} - of_the_command_alone == fields
+
+
+@pytest.mark.parametrize("verb", ["extend", "pause", "resume", "update"])
+@pytest.mark.parametrize("cls", [client.Sandbox, client.AsyncSandbox])
+def test_a_sandbox_takes_every_field_of_the_request_but_the_target(cls, verb):
+    assert parameters_of(getattr(cls, verb)) == set(VERBS[verb][0].model_fields) - {"sandbox", "claim"}
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_every_public_call_documents_each_of_its_parameters(cls):
+    assert cls.__doc__
+    for name, member in public_members(cls).items():
+        assert member.__doc__, name
+        for parameter in parameters_of(member) if inspect.isfunction(member) else ():
+            assert re.search(rf"`{parameter}`|^ +{parameter}: ", member.__doc__, re.MULTILINE), (
+                name,
+                parameter,
+            )
+
+
+def test_the_blocking_client_has_every_call_of_the_asyncio_one():
+    assert public_members(client.AsyncClient).keys() - public_members(client.Client).keys() == {"is_open"}
+
+
+def test_the_help_lists_every_command_under_a_job():
+    assert COMMANDS.keys() == MODULES.keys()
+    shown = CliRunner().invoke(app, ["--help"]).output
+    assert "Work in a sandbox:\n  exec " in shown
+    assert all(f"\n  {name} " in shown for name in COMMANDS)
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_each_command_is_found_when_only_its_module_is_loaded(name):
+    assert name in typer.main.get_command(build_app([name])).commands
