@@ -30,6 +30,7 @@ spec:
           spec:
             properties:
               syncResources:
+                description: The resources to store in the inventory, by API group.
                 items:
                   properties:
                     group:

@@ -43,6 +43,7 @@ spec:
             properties:
               namespaceMappingStrategy:
                 default: DefaultName
+                description: How the namespace is named in members. It cannot be changed.
                 enum:
                 - DefaultName
                 - EnforceSameName
@@ -52,7 +53,7 @@ spec:
                 maxLength: 63
                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?)?$
                 type: string
-                description: With SelectedName.
+                description: The namespace's name in members, for SelectedName.
               podOffloadingStrategy:
                 default: LocalAndRemote
                 description: Pods opt in by a toleration, and Local refuses them.
@@ -76,9 +77,11 @@ spec:
                           items:
                             properties:
                               key:
+                                description: The label or field to test.
                                 maxLength: 317
                                 type: string
                               operator:
+                                description: How to compare it with `values`.
                                 enum:
                                 - In
                                 - NotIn
@@ -93,6 +96,8 @@ spec:
                                   type: string
                                 maxItems: 1000
                                 type: array
+                                description: The values. Exists and DoesNotExist take
+                                  none.
                             required:
                             - key
                             - operator
@@ -114,9 +119,11 @@ spec:
                           items:
                             properties:
                               key:
+                                description: The label or field to test.
                                 maxLength: 317
                                 type: string
                               operator:
+                                description: How to compare it with `values`.
                                 enum:
                                 - In
                                 - NotIn
@@ -131,6 +138,8 @@ spec:
                                   type: string
                                 maxItems: 1000
                                 type: array
+                                description: The values. Exists and DoesNotExist take
+                                  none.
                             required:
                             - key
                             - operator
@@ -154,6 +163,8 @@ spec:
                     description: A member must meet one of them. With none, every
                       member that is open to the namespace is used.
                 type: object
+                description: The members to offload to. By default all that are open
+                  to the namespace.
             type: object
             x-kubernetes-validations:
             - message: 'the remote namespace''s name cannot be changed: unoffload
@@ -182,28 +193,36 @@ spec:
                   InProgress.'
               remoteNamespaceName:
                 type: string
+                description: The namespace's name in members.
               remoteNamespacesConditions:
                 additionalProperties:
                   items:
                     properties:
                       type:
+                        description: What the condition is about, such as Ready.
                         type: string
                       status:
+                        description: Whether the condition holds.
                         enum:
                         - 'True'
                         - 'False'
                         - Unknown
                         type: string
                       reason:
+                        description: The cause, as one word for programs.
                         type: string
                       message:
                         default: ''
+                        description: The details, for people.
                         type: string
                       lastTransitionTime:
+                        description: When `status` last changed.
                         format: date-time
                         type: string
                       observedGeneration:
                         type: integer
+                        description: The `metadata.generation` that the condition
+                          describes.
                     required:
                     - type
                     - status
@@ -218,23 +237,29 @@ spec:
                 items:
                   properties:
                     type:
+                      description: What the condition is about, such as Ready.
                       type: string
                     status:
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: The cause, as one word for programs.
                       type: string
                     message:
                       default: ''
+                      description: The details, for people.
                       type: string
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     observedGeneration:
                       type: integer
+                      description: The `metadata.generation` that the condition describes.
                   required:
                   - type
                   - status
@@ -242,8 +267,10 @@ spec:
                   - lastTransitionTime
                   type: object
                 type: array
+                description: The latest observations of its state.
               observedGeneration:
                 type: integer
+                description: The `metadata.generation` that this status describes.
             type: object
         x-kubernetes-validations:
         - rule: self.metadata.name == 'offloading'
@@ -276,6 +303,7 @@ spec:
             properties:
               namespaceMappingStrategy:
                 default: DefaultName
+                description: How the namespace is named in members. It cannot be changed.
                 enum:
                 - DefaultName
                 - EnforceSameName
@@ -285,7 +313,7 @@ spec:
                 maxLength: 63
                 pattern: ^([a-z0-9]([a-z0-9-]*[a-z0-9])?)?$
                 type: string
-                description: With SelectedName.
+                description: The namespace's name in members, for SelectedName.
               podOffloadingStrategy:
                 default: LocalAndRemote
                 description: Pods opt in by a toleration, and Local refuses them.
@@ -309,9 +337,11 @@ spec:
                           items:
                             properties:
                               key:
+                                description: The label or field to test.
                                 maxLength: 317
                                 type: string
                               operator:
+                                description: How to compare it with `values`.
                                 enum:
                                 - In
                                 - NotIn
@@ -326,6 +356,8 @@ spec:
                                   type: string
                                 maxItems: 1000
                                 type: array
+                                description: The values. Exists and DoesNotExist take
+                                  none.
                             required:
                             - key
                             - operator
@@ -347,9 +379,11 @@ spec:
                           items:
                             properties:
                               key:
+                                description: The label or field to test.
                                 maxLength: 317
                                 type: string
                               operator:
+                                description: How to compare it with `values`.
                                 enum:
                                 - In
                                 - NotIn
@@ -364,6 +398,8 @@ spec:
                                   type: string
                                 maxItems: 1000
                                 type: array
+                                description: The values. Exists and DoesNotExist take
+                                  none.
                             required:
                             - key
                             - operator
@@ -387,6 +423,8 @@ spec:
                     description: A member must meet one of them. With none, every
                       member that is open to the namespace is used.
                 type: object
+                description: The members to offload to. By default all that are open
+                  to the namespace.
             type: object
             x-kubernetes-validations:
             - message: 'the remote namespace''s name cannot be changed: unoffload
@@ -415,28 +453,36 @@ spec:
                   InProgress.'
               remoteNamespaceName:
                 type: string
+                description: The namespace's name in members.
               remoteNamespacesConditions:
                 additionalProperties:
                   items:
                     properties:
                       type:
+                        description: What the condition is about, such as Ready.
                         type: string
                       status:
+                        description: Whether the condition holds.
                         enum:
                         - 'True'
                         - 'False'
                         - Unknown
                         type: string
                       reason:
+                        description: The cause, as one word for programs.
                         type: string
                       message:
                         default: ''
+                        description: The details, for people.
                         type: string
                       lastTransitionTime:
+                        description: When `status` last changed.
                         format: date-time
                         type: string
                       observedGeneration:
                         type: integer
+                        description: The `metadata.generation` that the condition
+                          describes.
                     required:
                     - type
                     - status
@@ -451,23 +497,29 @@ spec:
                 items:
                   properties:
                     type:
+                      description: What the condition is about, such as Ready.
                       type: string
                     status:
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: The cause, as one word for programs.
                       type: string
                     message:
                       default: ''
+                      description: The details, for people.
                       type: string
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     observedGeneration:
                       type: integer
+                      description: The `metadata.generation` that the condition describes.
                   required:
                   - type
                   - status
@@ -475,8 +527,10 @@ spec:
                   - lastTransitionTime
                   type: object
                 type: array
+                description: The latest observations of its state.
               observedGeneration:
                 type: integer
+                description: The `metadata.generation` that this status describes.
             type: object
         x-kubernetes-validations:
         - rule: self.metadata.name == 'offloading'

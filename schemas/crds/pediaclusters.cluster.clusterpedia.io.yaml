@@ -49,6 +49,7 @@ spec:
           spec:
             properties:
               syncResources:
+                description: The resources to store in the inventory, by API group.
                 items:
                   properties:
                     group:
@@ -92,83 +93,96 @@ spec:
               apiserver:
                 maxLength: 2048
                 type: string
+                description: The URL of the member's API server.
               caData:
                 type: string
-                description: Without it, the system's certificate authorities are
-                  trusted.
+                description: The authorities to trust, in base64. By default the system's.
               tokenData:
                 type: string
+                description: A bearer token, in base64.
               certData:
                 type: string
+                description: A client certificate, in base64.
               keyData:
                 type: string
+                description: The client certificate's key, in base64.
               authenticationFrom:
                 properties:
                   kubeconfig:
                     properties:
                       name:
-                        description: Of a Secret in the hub's system namespace.
+                        description: The name of a Secret in the hub's system namespace.
                         maxLength: 253
                         type: string
                       key:
+                        description: The key in that Secret.
                         maxLength: 253
                         type: string
                     required:
                     - name
                     - key
                     type: object
+                    description: Where to read `kubeconfig`.
                   ca:
                     properties:
                       name:
-                        description: Of a Secret in the hub's system namespace.
+                        description: The name of a Secret in the hub's system namespace.
                         maxLength: 253
                         type: string
                       key:
+                        description: The key in that Secret.
                         maxLength: 253
                         type: string
                     required:
                     - name
                     - key
                     type: object
+                    description: Where to read `caData`.
                   cert:
                     properties:
                       name:
-                        description: Of a Secret in the hub's system namespace.
+                        description: The name of a Secret in the hub's system namespace.
                         maxLength: 253
                         type: string
                       key:
+                        description: The key in that Secret.
                         maxLength: 253
                         type: string
                     required:
                     - name
                     - key
                     type: object
+                    description: Where to read `certData`.
                   key:
                     properties:
                       name:
-                        description: Of a Secret in the hub's system namespace.
+                        description: The name of a Secret in the hub's system namespace.
                         maxLength: 253
                         type: string
                       key:
+                        description: The key in that Secret.
                         maxLength: 253
                         type: string
                     required:
                     - name
                     - key
                     type: object
+                    description: Where to read `keyData`.
                   token:
                     properties:
                       name:
-                        description: Of a Secret in the hub's system namespace.
+                        description: The name of a Secret in the hub's system namespace.
                         maxLength: 253
                         type: string
                       key:
+                        description: The key in that Secret.
                         maxLength: 253
                         type: string
                     required:
                     - name
                     - key
                     type: object
+                    description: Where to read `tokenData`.
                 type: object
                 description: Secrets for the fields above that are left out.
               insecureSkipTLSVerify:
@@ -180,6 +194,7 @@ spec:
                 description: A ClusterSyncResources, whose entries are added.
               syncAllCustomResources:
                 type: boolean
+                description: Also sync every custom resource, in every version.
               shardingName:
                 type: string
                 description: Gives it to the watchers and cluster-synchros with this
@@ -191,10 +206,13 @@ spec:
             properties:
               observedGeneration:
                 type: integer
+                description: The `metadata.generation` that this status describes.
               apiserver:
                 type: string
+                description: The URL of the API server in use.
               version:
                 type: string
+                description: The member's Kubernetes version.
               shardingName:
                 type: string
                 description: Of the cluster-synchro that wrote this.
@@ -206,23 +224,29 @@ spec:
                 items:
                   properties:
                     type:
+                      description: What the condition is about, such as Ready.
                       type: string
                     status:
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: The cause, as one word for programs.
                       type: string
                     message:
                       default: ''
+                      description: The details, for people.
                       type: string
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     observedGeneration:
                       type: integer
+                      description: The `metadata.generation` that the condition describes.
                   required:
                   - type
                   - status
@@ -230,32 +254,42 @@ spec:
                   - lastTransitionTime
                   type: object
                 type: array
+                description: The latest observations of its state.
               syncResources:
                 items:
                   properties:
                     group:
+                      description: The API group. Empty for the core group.
                       type: string
                     resources:
+                      description: The group's synced resources.
                       items:
                         properties:
                           name:
+                            description: The resource's plural.
                             type: string
                           kind:
+                            description: The resource's kind.
                             type: string
                           namespaced:
+                            description: Whether its objects are in namespaces.
                             type: boolean
                           syncConditions:
+                            description: The state of each version.
                             items:
                               properties:
                                 version:
+                                  description: The API version that is synced.
                                   type: string
                                 status:
                                   description: Pending, Syncing, Error or Stop.
                                   type: string
                                 reason:
                                   type: string
+                                  description: The cause, as one word for programs.
                                 message:
                                   type: string
+                                  description: The details, for people.
                                 initialListPhase:
                                   type: boolean
                                   description: True until all of its objects have
@@ -265,6 +299,7 @@ spec:
                                   description: 'At least this far behind the cluster:
                                     0, or from 5 in steps that double.'
                                 lastTransitionTime:
+                                  description: When `status` last changed.
                                   format: date-time
                                   type: string
                               required:
@@ -285,4 +320,5 @@ spec:
                   - resources
                   type: object
                 type: array
+                description: The state of each synced resource, by API group.
             type: object

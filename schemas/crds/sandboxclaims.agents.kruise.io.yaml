@@ -53,6 +53,7 @@ spec:
                 type: string
               replicas:
                 default: 1
+                description: How many sandboxes to claim.
                 maximum: 10000
                 minimum: 1
                 type: integer
@@ -74,10 +75,12 @@ spec:
                 additionalProperties:
                   type: string
                 type: object
+                description: Labels to put on each Sandbox.
               annotations:
                 additionalProperties:
                   type: string
                 type: object
+                description: Annotations to put on each Sandbox.
               inplaceUpdate:
                 properties:
                   image:
@@ -91,13 +94,18 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     description: Refused.
                 type: object
+                description: A change to make to each sandbox as it is claimed.
               createOnNoStock:
                 type: boolean
-                description: By default the pool's default, else true.
+                description: Start new sandboxes if the pool is empty. By default
+                  the pool's default, else true.
               reserveFailedSandbox:
                 type: boolean
+                description: Keep a sandbox that does not get ready, and try no other.
               waitReadyTimeout:
                 type: string
+                description: How long each sandbox may take to get ready. By default
+                  half the time left, at least 30s.
               envVars:
                 additionalProperties:
                   type: string
@@ -112,6 +120,7 @@ spec:
                   properties:
                     name:
                       type: string
+                      description: 'The runtime''s name: agent-runtime.'
                   type: object
                 maxItems: 16
                 type: array
@@ -325,43 +334,54 @@ spec:
             properties:
               observedGeneration:
                 type: integer
+                description: The `metadata.generation` that this status describes.
               phase:
                 type: string
                 description: Claiming, then Completed.
               message:
                 type: string
+                description: The progress, or the cause of a failure.
               owner:
                 type: string
                 description: Who holds the sandboxes.
               claimedReplicas:
                 type: integer
+                description: How many sandboxes have been claimed.
               claimStartTime:
                 format: date-time
                 type: string
+                description: When claiming began.
               completionTime:
                 format: date-time
                 type: string
+                description: When claiming ended.
               conditions:
                 items:
                   properties:
                     type:
+                      description: What the condition is about, such as Ready.
                       type: string
                     status:
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: The cause, as one word for programs.
                       type: string
                     message:
                       default: ''
+                      description: The details, for people.
                       type: string
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     observedGeneration:
                       type: integer
+                      description: The `metadata.generation` that the condition describes.
                   required:
                   - type
                   - status
@@ -369,4 +389,5 @@ spec:
                   - lastTransitionTime
                   type: object
                 type: array
+                description: The latest observations of its state.
             type: object

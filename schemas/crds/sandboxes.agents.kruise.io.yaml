@@ -194,7 +194,8 @@ spec:
                   container:
                     maxLength: 63
                     type: string
-                    description: The one that runs the agent. By default the first.
+                    description: The container that runs the agent. By default the
+                      first.
                   diskOnlyPause:
                     type: boolean
                     description: Lets the E2B API pause a sandbox, although that keeps
@@ -216,6 +217,7 @@ spec:
                   properties:
                     name:
                       type: string
+                      description: 'The runtime''s name: agent-runtime.'
                   type: object
                 maxItems: 16
                 type: array
@@ -232,6 +234,7 @@ spec:
                     type: string
                     description: Stop. Any other is refused.
                 type: object
+                description: How a sandbox is paused.
                 x-kubernetes-validations:
                 - rule: '!has(self.type) || self.type == ''Stop'' || oldSelf.hasValue()
                     && self == oldSelf.value()'
@@ -240,11 +243,14 @@ spec:
               templateRef:
                 properties:
                   name:
+                    description: The SandboxTemplate's name.
                     type: string
                   kind:
                     type: string
+                    description: 'The kind that is referred to: SandboxTemplate.'
                   apiVersion:
                     type: string
+                    description: The API version of that kind.
                 required:
                 - name
                 type: object
@@ -416,27 +422,34 @@ spec:
                 type: string
               message:
                 type: string
+                description: Why the sandbox is not ready, or has ended.
               conditions:
                 items:
                   properties:
                     type:
+                      description: What the condition is about, such as Ready.
                       type: string
                     status:
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: The cause, as one word for programs.
                       type: string
                     message:
                       default: ''
+                      description: The details, for people.
                       type: string
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     observedGeneration:
                       type: integer
+                      description: The `metadata.generation` that the condition describes.
                   required:
                   - type
                   - status
@@ -444,18 +457,24 @@ spec:
                   - lastTransitionTime
                   type: object
                 type: array
+                description: The latest observations of its state.
               nodeName:
                 type: string
+                description: The node that runs the sandbox.
               sandboxIp:
                 type: string
+                description: The sandbox's address.
               podInfo:
                 properties:
                   podIP:
                     type: string
+                    description: The Pod's address.
                   podUID:
                     type: string
+                    description: The Pod's UID.
                   nodeName:
                     type: string
+                    description: The Pod's node.
                   images:
                     items:
                       type: string
@@ -463,6 +482,7 @@ spec:
                     description: What the Pod's containers have been told to run.
                       Ready speaks of these.
                 type: object
+                description: The sandbox's current Pod.
             type: object
             default: {}
           runtimeClassName:

@@ -192,7 +192,8 @@ spec:
                   container:
                     maxLength: 63
                     type: string
-                    description: The one that runs the agent. By default the first.
+                    description: The container that runs the agent. By default the
+                      first.
                   diskOnlyPause:
                     type: boolean
                     description: Lets the E2B API pause a sandbox, although that keeps
@@ -214,6 +215,7 @@ spec:
                   properties:
                     name:
                       type: string
+                      description: 'The runtime''s name: agent-runtime.'
                   type: object
                 maxItems: 16
                 type: array
@@ -230,6 +232,7 @@ spec:
                     type: string
                     description: Stop. Any other is refused.
                 type: object
+                description: How a sandbox is paused.
                 x-kubernetes-validations:
                 - rule: '!has(self.type) || self.type == ''Stop'' || oldSelf.hasValue()
                     && self == oldSelf.value()'
@@ -238,11 +241,14 @@ spec:
               templateRef:
                 properties:
                   name:
+                    description: The SandboxTemplate's name.
                     type: string
                   kind:
                     type: string
+                    description: 'The kind that is referred to: SandboxTemplate.'
                   apiVersion:
                     type: string
+                    description: The API version of that kind.
                 required:
                 - name
                 type: object
@@ -266,8 +272,8 @@ spec:
                     description: A count above 0, or a percentage of `replicas`, rounded
                       up.
                 type: object
-                description: How many members may be starting at once. No limit by
-                  default.
+                description: How many warm sandboxes may be starting at once. By default
+                  any number.
               updateStrategy:
                 properties:
                   maxUnavailable:
@@ -276,7 +282,7 @@ spec:
                       up.
                 type: object
                 description: How far a template change may take the stock below `replicas`.
-                  20% by default.
+                  By default 20%.
               allowedImages:
                 items:
                   maxLength: 512
@@ -299,22 +305,34 @@ spec:
                     maximum: 2592000
                     minimum: 1
                     type: number
+                    description: How long a claimed sandbox lives.
                   pauseOnExpiry:
                     type: boolean
+                    description: Pause a sandbox when its lifetime ends, instead of
+                      deleting it.
                   acceptDataLoss:
                     type: boolean
+                    description: Allow pauseOnExpiry without volumes, which keeps
+                      no file.
                   createOnNoStock:
                     type: boolean
+                    description: Start a new sandbox if the pool is empty.
                   speculate:
                     type: boolean
+                    description: Take a sandbox that is still starting if the pool
+                      is empty.
                   wait:
                     type: boolean
+                    description: Wait for a refill if the pool is empty.
                   waitReadyTimeoutSeconds:
                     maximum: 21600
                     minimum: 1
                     type: number
+                    description: How long each sandbox may take to get ready.
                   reserveFailedSandbox:
                     type: boolean
+                    description: Keep a sandbox that does not get ready, and try no
+                      other.
                 type: object
                 description: For the options that a claim leaves out.
               runtimeClassName:
@@ -448,17 +466,22 @@ spec:
             properties:
               observedGeneration:
                 type: integer
+                description: The `metadata.generation` that this status describes.
               replicas:
                 type: integer
-                description: Members that are starting or available.
+                description: How many warm sandboxes are starting or available.
               availableReplicas:
                 type: integer
+                description: How many warm sandboxes are ready to be claimed.
               updatedReplicas:
                 type: integer
+                description: How many of `replicas` are of `updateRevision`.
               updatedAvailableReplicas:
                 type: integer
+                description: How many of `availableReplicas` are of `updateRevision`.
               updateRevision:
                 type: string
+                description: The revision of the template in the spec.
               currentRevision:
                 type: string
                 description: The last good revision. Refills come from it while `updateRevision`
@@ -468,27 +491,34 @@ spec:
                 description: That revision's template, as JSON.
               selector:
                 type: string
+                description: The label selector of the pool's unclaimed sandboxes.
               conditions:
                 items:
                   properties:
                     type:
+                      description: What the condition is about, such as Ready.
                       type: string
                     status:
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: The cause, as one word for programs.
                       type: string
                     message:
                       default: ''
+                      description: The details, for people.
                       type: string
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     observedGeneration:
                       type: integer
+                      description: The `metadata.generation` that the condition describes.
                   required:
                   - type
                   - status
@@ -496,6 +526,7 @@ spec:
                   - lastTransitionTime
                   type: object
                 type: array
+                description: The latest observations of its state.
             type: object
           runtimeClassName:
             type: string

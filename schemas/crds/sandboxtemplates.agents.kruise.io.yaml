@@ -172,7 +172,8 @@ spec:
                   container:
                     maxLength: 63
                     type: string
-                    description: The one that runs the agent. By default the first.
+                    description: The container that runs the agent. By default the
+                      first.
                   diskOnlyPause:
                     type: boolean
                     description: Lets the E2B API pause a sandbox, although that keeps
@@ -194,6 +195,7 @@ spec:
                   properties:
                     name:
                       type: string
+                      description: 'The runtime''s name: agent-runtime.'
                   type: object
                 maxItems: 16
                 type: array
@@ -210,6 +212,7 @@ spec:
                     type: string
                     description: Stop. Any other is refused.
                 type: object
+                description: How a sandbox is paused.
                 x-kubernetes-validations:
                 - rule: '!has(self.type) || self.type == ''Stop'' || oldSelf.hasValue()
                     && self == oldSelf.value()'

@@ -48,13 +48,16 @@ spec:
                       maxLength: 317
                       type: string
                     type: object
+                    description: Labels that must have these values.
                   matchExpressions:
                     items:
                       properties:
                         key:
+                          description: The label to test.
                           maxLength: 317
                           type: string
                         operator:
+                          description: How to compare it with `values`.
                           enum:
                           - In
                           - NotIn
@@ -67,12 +70,14 @@ spec:
                             type: string
                           maxItems: 1000
                           type: array
+                          description: The values. Exists and DoesNotExist take none.
                       required:
                       - key
                       - operator
                       type: object
                     maxItems: 32
                     type: array
+                    description: Tests of labels, all of which must pass.
                 type: object
                 description: The operator's pods. Our own services need none.
               controller:
@@ -85,6 +90,7 @@ spec:
                 required:
                 - leaderElectionName
                 type: object
+                description: The operator's leader election.
               webhook:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
@@ -113,7 +119,8 @@ spec:
                         type: object
                       maxItems: 32
                       type: array
-                      description: With none, every resource.
+                      description: The resources that this entry covers. By default
+                        all.
                     selector:
                       properties:
                         matchLabels:
@@ -121,13 +128,16 @@ spec:
                             maxLength: 317
                             type: string
                           type: object
+                          description: Labels that must have these values.
                         matchExpressions:
                           items:
                             properties:
                               key:
+                                description: The label to test.
                                 maxLength: 317
                                 type: string
                               operator:
+                                description: How to compare it with `values`.
                                 enum:
                                 - In
                                 - NotIn
@@ -140,16 +150,21 @@ spec:
                                   type: string
                                 maxItems: 1000
                                 type: array
+                                description: The values. Exists and DoesNotExist take
+                                  none.
                             required:
                             - key
                             - operator
                             type: object
                           maxItems: 32
                           type: array
+                          description: Tests of labels, all of which must pass.
                       type: object
+                      description: The labels that their objects must have.
                   type: object
                 maxItems: 32
                 type: array
+                description: The objects that this shard sees.
               root:
                 properties:
                   prefix:
@@ -163,27 +178,33 @@ spec:
                     description: Whose pods are dealt out. Our own services need none.
                   disable:
                     type: boolean
+                    description: Remove the generated configs.
                   auto:
                     properties:
                       shardingSize:
-                        description: From 1 to 32.
+                        description: How many shards to make, from 1 to 32.
                         type: integer
                       everyShardReplicas:
+                        description: How many replicas each shard has.
                         type: integer
                     required:
                     - shardingSize
                     - everyShardReplicas
                     type: object
+                    description: Splits the namespaces into shards by their hash.
                   canary:
                     properties:
                       replicas:
                         type: integer
+                        description: How many replicas the canary shard has, from
+                          ordinal 0.
                       inNamespaces:
                         items:
                           maxLength: 317
                           type: string
                         maxItems: 1000
                         type: array
+                        description: The namespaces that the canary shard takes.
                       inShardHash:
                         items:
                           x-kubernetes-int-or-string: true
@@ -192,6 +213,7 @@ spec:
                         description: Buckets, from 0 to 31. With both lists, it takes
                           the listed namespaces that are in those buckets.
                     type: object
+                    description: An extra shard for chosen namespaces.
                   resourceSelector:
                     items:
                       properties:
@@ -216,7 +238,8 @@ spec:
                             type: object
                           maxItems: 32
                           type: array
-                          description: With none, every resource.
+                          description: The resources that this entry covers. By default
+                            all.
                         selector:
                           properties:
                             matchLabels:
@@ -224,13 +247,16 @@ spec:
                                 maxLength: 317
                                 type: string
                               type: object
+                              description: Labels that must have these values.
                             matchExpressions:
                               items:
                                 properties:
                                   key:
+                                    description: The label to test.
                                     maxLength: 317
                                     type: string
                                   operator:
+                                    description: How to compare it with `values`.
                                     enum:
                                     - In
                                     - NotIn
@@ -243,13 +269,17 @@ spec:
                                       type: string
                                     maxItems: 1000
                                     type: array
+                                    description: The values. Exists and DoesNotExist
+                                      take none.
                                 required:
                                 - key
                                 - operator
                                 type: object
                               maxItems: 32
                               type: array
+                              description: Tests of labels, all of which must pass.
                           type: object
+                          description: The labels that their objects must have.
                       type: object
                     maxItems: 32
                     type: array
@@ -261,23 +291,28 @@ spec:
             properties:
               observedGeneration:
                 type: integer
+                description: The `metadata.generation` that this status describes.
               hash:
                 type: string
-                description: What its members should enforce.
+                description: The hash of the spec that its replicas should enforce.
               root:
                 properties:
                   childShardingConfigs:
                     items:
                       type: string
                     type: array
+                    description: The names of the generated configs.
                 type: object
+                description: The state of a config that generates others.
               members:
                 items:
                   properties:
                     name:
+                      description: The replica's name.
                       type: string
                     shard:
                       type: string
+                      description: The shard that the replica belongs to.
                     role:
                       type: string
                       description: Leader or Follower.
@@ -287,13 +322,16 @@ spec:
                       type: string
                     expectedHash:
                       type: string
+                      description: The hash of the spec that the replica should enforce.
                     currentHash:
                       type: string
+                      description: The hash of the spec that the replica enforces.
                   required:
                   - name
                   - state
                   type: object
                 type: array
+                description: The state of each replica.
               blockers:
                 items:
                   type: string
@@ -303,23 +341,29 @@ spec:
                 items:
                   properties:
                     type:
+                      description: What the condition is about, such as Ready.
                       type: string
                     status:
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
                       - Unknown
                       type: string
                     reason:
+                      description: The cause, as one word for programs.
                       type: string
                     message:
                       default: ''
+                      description: The details, for people.
                       type: string
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       type: string
                     observedGeneration:
                       type: integer
+                      description: The `metadata.generation` that the condition describes.
                   required:
                   - type
                   - status
@@ -327,4 +371,5 @@ spec:
                   - lastTransitionTime
                   type: object
                 type: array
+                description: The latest observations of its state.
             type: object

@@ -31,7 +31,7 @@ RETRY_SECONDS = 0.2
 
 app = typer.Typer(help="Give tenants NATS accounts of their own.", no_args_is_help=True)
 
-Name = Annotated[str, typer.Argument(metavar="OWNER")]
+Name = Annotated[str, typer.Argument(metavar="OWNER", help="The owner's name.")]
 TenantsFile = Annotated[
     Path | None,
     typer.Option(

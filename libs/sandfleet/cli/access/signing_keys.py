@@ -61,7 +61,7 @@ def rotate(
 
 @app.command()
 def retire(
-    key_id: Annotated[str, typer.Argument(metavar="KEY")],
+    key_id: Annotated[str, typer.Argument(metavar="KEY", help="The key's id.")],
     force: Annotated[bool, typer.Option("--force", help="Even if that cuts sandboxes off.")] = False,
     kubeconfig: Kubeconfig = None,
     context: HubContext = None,

@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
-from sandfleet.cli.codegen import chart, schemas
+from sandfleet.cli.codegen import chart, reference, schemas
 
 
 def main(check: Annotated[bool, typer.Option("--check", help="Write nothing.")] = False) -> None:
-    wanted = {Path("schemas", name): text for name, text in schemas.generate().items()}
-    wanted |= {Path("deploy/chart/generated", name): text for name, text in chart.generate().items()}
+    generators = {"schemas": schemas, "deploy/chart/generated": chart, "docs/reference": reference}
+    wanted = {
+        Path(to, name): text for to, each in generators.items() for name, text in each.generate().items()
+    }
     paths = {*wanted, *Path("schemas").glob("*/*"), *Path("deploy/chart/generated").iterdir()}
     outdated = sorted(path for path in paths if not path.exists() or path.read_text() != wanted.get(path))
     if check and outdated:

@@ -41,9 +41,9 @@ def run(context: typer.Context, service: Annotated[str, typer.Argument(help=", "
 
 @app.command()
 def install(
-    kubeconfig: Annotated[str | None, typer.Option(envvar="SANDFLEET_KUBECONFIG")] = None,
-    context: Annotated[str | None, typer.Option(envvar="SANDFLEET_CONTEXT")] = None,
-    system_namespace: Annotated[str, typer.Option(envvar="SANDFLEET_SYSTEM_NAMESPACE")] = SYSTEM_NAMESPACE,
+    kubeconfig: Kubeconfig = None,
+    context: HubContext = None,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
     secrets: Annotated[
         bool, typer.Option("--secrets", help="Also make the keys and passwords that are missing.")
     ] = False,

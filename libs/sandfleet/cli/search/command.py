@@ -42,9 +42,11 @@ def search(
     namespace: Annotated[
         list[str] | None, typer.Option("--namespace", "-n", help="Only these namespaces.")
     ] = None,
-    _: Annotated[bool, typer.Option("--all-namespaces", "-A", help="As by default.")] = False,
+    _: Annotated[bool, typer.Option("--all-namespaces", "-A", help="Search all, as by default.")] = False,
     selector: Selector = None,
-    field_selector: Annotated[str, typer.Option(help="On any path: status.phase!=Running.")] = "",
+    field_selector: Annotated[
+        str, typer.Option(help="Fields to match, on any path: status.phase!=Running.")
+    ] = "",
     contains: Annotated[list[str] | None, typer.Option(help="Only names that contain this.")] = None,
     since: Annotated[str | None, _time_option("Created since a date, or a duration ago.")] = None,
     before: Annotated[str | None, _time_option("Created before a date, or a duration ago.")] = None,
@@ -59,9 +61,11 @@ def search(
         list[str] | None, typer.Option(help=f"{', '.join(search_query.SORT_KEYS)}; -name is descending.")
     ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="At most this many. By default all.")] = None,
-    kubeconfig: Annotated[str | None, typer.Option(help="By default $KUBECONFIG.")] = None,
+    kubeconfig: Annotated[str | None, typer.Option(help="The kubeconfig. By default $KUBECONFIG.")] = None,
     context: Annotated[str, typer.Option(help="The context that leads to the search service.")] = "search",
-    output: Annotated[SearchFormat, typer.Option("--output", "-o")] = SearchFormat.TABLE,
+    output: Annotated[
+        SearchFormat, typer.Option("--output", "-o", help="How to print.")
+    ] = SearchFormat.TABLE,
 ) -> None:
     """Find objects in all clusters and namespaces. Options for several values repeat, or take commas."""
     if seniority is not None and owned_by is None:

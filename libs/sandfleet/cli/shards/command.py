@@ -19,12 +19,12 @@ app.command()(inject)
 @app.callback(invoke_without_command=True)
 def shards(
     context: typer.Context,
-    namespace: Annotated[str, typer.Option("--namespace", "-n", help="By default every namespace.")] = "",
+    namespace: Annotated[str, typer.Option("--namespace", "-n", help="Only this namespace.")] = "",
     kubeconfig: Kubeconfig = None,
     hub_context: HubContext = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Show each ShardingConfig's members, with their hash and role, and what blocks a rollout."""
+    """Show each ShardingConfig's replicas, with their hash and role, and what blocks a rollout."""
     if context.invoked_subcommand:
         return
 
@@ -43,7 +43,7 @@ def shards(
         heading = (f"{config['namespace']}/{config['name']}", config["reason"], config["message"])
         typer.echo("\n" * bool(position) + printable(": ".join(filter(None, heading))))
         columns = ("name", "shard", "role", "state", "currentHash", "expectedHash")
-        if rows := [[member.get(column, "-") for column in columns] for member in config["members"]]:
+        if rows := [[replica.get(column, "-") for column in columns] for replica in config["members"]]:
             print_table([("MEMBER", "SHARD", "ROLE", "STATE", "CURRENT", "EXPECTED"), *rows])
         for blocker in config["blockers"]:
             typer.echo(printable(f"Blocked: {blocker}"))

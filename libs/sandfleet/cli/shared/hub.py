@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 Kubeconfig = Annotated[
     str | None,
-    typer.Option(envvar="SANDFLEET_KUBECONFIG", help="By default $KUBECONFIG, else ~/.kube/config."),
+    typer.Option(
+        envvar="SANDFLEET_KUBECONFIG",
+        help="The hub's kubeconfig. By default $KUBECONFIG, else ~/.kube/config.",
+    ),
 ]
 HubContext = Annotated[
     str | None,

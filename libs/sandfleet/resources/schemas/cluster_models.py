@@ -27,31 +27,42 @@ class GroupResources(Model):
 
 class ClusterSyncResourcesSpec(Model):
     sync_resources: list[GroupResources] = Field(max_length=1000)
+    """The resources to store in the inventory, by API group."""
 
 
 class SecretKey(Model):
     name: Name
-    """Of a Secret in the hub's system namespace."""
+    """The name of a Secret in the hub's system namespace."""
     key: Name
+    """The key in that Secret."""
 
 
 class AuthenticationFrom(Model):
     kubeconfig: SecretKey | None = None
+    """Where to read `kubeconfig`."""
     ca: SecretKey | None = None
+    """Where to read `caData`."""
     cert: SecretKey | None = None
+    """Where to read `certData`."""
     key: SecretKey | None = None
+    """Where to read `keyData`."""
     token: SecretKey | None = None
+    """Where to read `tokenData`."""
 
 
 class PediaClusterSpec(ClusterSyncResourcesSpec):
     kubeconfig: Base64 | None = None
     """With inline credentials only. If it is given, the other connection fields are not read."""
     apiserver: Annotated[str, Field(max_length=2048)] | None = None
+    """The URL of the member's API server."""
     ca_data: Base64 | None = None
-    """Without it, the system's certificate authorities are trusted."""
+    """The authorities to trust, in base64. By default the system's."""
     token_data: Base64 | None = None
+    """A bearer token, in base64."""
     cert_data: Base64 | None = None
+    """A client certificate, in base64."""
     key_data: Base64 | None = None
+    """The client certificate's key, in base64."""
     authentication_from: AuthenticationFrom | None = None
     """Secrets for the fields above that are left out."""
     insecure_skip_tls_verify: bool | None = Field(default=None, alias="insecureSkipTLSVerify")
@@ -59,45 +70,61 @@ class PediaClusterSpec(ClusterSyncResourcesSpec):
     sync_resources_ref_name: Name | None = None
     """A ClusterSyncResources, whose entries are added."""
     sync_all_custom_resources: bool | None = None
+    """Also sync every custom resource, in every version."""
     sharding_name: str | None = None
     """Gives it to the watchers and cluster-synchros with this --sharding-name, once one has run."""
 
 
 class SyncCondition(Model):
     version: str
+    """The API version that is synced."""
     status: str
     """Pending, Syncing, Error or Stop."""
     reason: str | None = None
+    """The cause, as one word for programs."""
     message: str | None = None
+    """The details, for people."""
     initial_list_phase: bool | None = None
     """True until all of its objects have been stored once."""
     lag_seconds: int | None = None
     """At least this far behind the cluster: 0, or from 5 in steps that double."""
     last_transition_time: datetime
+    """When `status` last changed."""
 
 
 class ResourceStatus(Model):
     name: str
+    """The resource's plural."""
     kind: str
+    """The resource's kind."""
     namespaced: bool
+    """Whether its objects are in namespaces."""
     sync_conditions: list[SyncCondition]
+    """The state of each version."""
 
 
 class GroupStatus(Model):
     group: str
+    """The API group. Empty for the core group."""
     resources: list[ResourceStatus]
+    """The group's synced resources."""
 
 
 class PediaClusterStatus(Model):
     observed_generation: int | None = None
+    """The `metadata.generation` that this status describes."""
     apiserver: str | None = None
+    """The URL of the API server in use."""
     version: str | None = None
+    """The member's Kubernetes version."""
     sharding_name: str | None = None
     """Of the cluster-synchro that wrote this."""
     connection_revision: str | None = None
     """Set while the credentials are usable. When it changes, the other services read them again."""
     conditions: list[Condition] | None = None
+    """The latest observations of its state."""
     sync_resources: list[GroupStatus] | None = None
+    """The state of each synced resource, by API group."""
 
 
 def parse_resource_list(text: str) -> list[dict[str, Any]]:

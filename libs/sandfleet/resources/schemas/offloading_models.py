@@ -30,8 +30,11 @@ class Requirement(Model):
     )
 
     key: _Text
+    """The label or field to test."""
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
+    """How to compare it with `values`."""
     values: list[_Text] | None = Field(default=None, max_length=1000)
+    """The values. Exists and DoesNotExist take none."""
 
 
 class SelectorTerm(Model):
@@ -73,10 +76,11 @@ class NamespaceOffloadingSpec(Model):
     )
 
     namespace_mapping_strategy: Literal["DefaultName", "EnforceSameName", "SelectedName"] = "DefaultName"
+    """How the namespace is named in members. It cannot be changed."""
     remote_namespace_name: (
         Annotated[str, Field(max_length=63, pattern=r"^([a-z0-9]([a-z0-9-]*[a-z0-9])?)?$")] | None
     ) = None
-    """With SelectedName."""
+    """The namespace's name in members, for SelectedName."""
     pod_offloading_strategy: Literal["LocalAndRemote", "Remote", "Local"] = Field(
         default="LocalAndRemote",
         json_schema_extra={
@@ -92,6 +96,7 @@ class NamespaceOffloadingSpec(Model):
     )
     """Pods opt in by a toleration, and Local refuses them. Remote is refused, unless it is stored."""
     cluster_selector: ClusterSelector | None = None
+    """The members to offload to. By default all that are open to the namespace."""
 
 
 class NamespaceOffloadingStatus(Model):
@@ -99,7 +104,10 @@ class NamespaceOffloadingStatus(Model):
     """The first that fits: Terminating, Refused, NoClusterSelected, Ready, AllFailed, SomeFailed or
     InProgress."""
     remote_namespace_name: str | None = None
+    """The namespace's name in members."""
     remote_namespaces_conditions: dict[str, list[Condition]] | None = None
     """For each member: OffloadingRequired, and Ready while it has or should have the namespace."""
     conditions: list[Condition] | None = None
+    """The latest observations of its state."""
     observed_generation: int | None = None
+    """The `metadata.generation` that this status describes."""

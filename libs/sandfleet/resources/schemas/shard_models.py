@@ -12,13 +12,18 @@ _Text = Annotated[str, Field(max_length=317)]
 
 class LabelRequirement(Model):
     key: _Text
+    """The label to test."""
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    """How to compare it with `values`."""
     values: list[_Text] | None = Field(default=None, max_length=1000)
+    """The values. Exists and DoesNotExist take none."""
 
 
 class LabelSelector(Model):
     match_labels: dict[str, _Text] | None = None
+    """Labels that must have these values."""
     match_expressions: list[LabelRequirement] | None = Field(default=None, max_length=32)
+    """Tests of labels, all of which must pass."""
 
 
 class RelatedResources(Model):
@@ -30,8 +35,9 @@ class RelatedResources(Model):
 
 class ObjectLimit(Model):
     relate_resources: list[RelatedResources] | None = Field(default=None, max_length=32)
-    """With none, every resource."""
+    """The resources that this entry covers. By default all."""
     selector: LabelSelector | None = None
+    """The labels that their objects must have."""
 
 
 class Controller(Model):
@@ -41,13 +47,16 @@ class Controller(Model):
 
 class Auto(Model):
     sharding_size: int
-    """From 1 to 32."""
+    """How many shards to make, from 1 to 32."""
     every_shard_replicas: int
+    """How many replicas each shard has."""
 
 
 class Canary(Model):
     replicas: int | None = None
+    """How many replicas the canary shard has, from ordinal 0."""
     in_namespaces: list[_Text] | None = Field(default=None, max_length=1000)
+    """The namespaces that the canary shard takes."""
     in_shard_hash: list[IntOrPercent] | None = Field(default=None, max_length=32)
     """Buckets, from 0 to 31. With both lists, it takes the listed namespaces that are in those buckets."""
 
@@ -58,8 +67,11 @@ class Root(Model):
     target_stateful_set: _Text | None = None
     """Whose pods are dealt out. Our own services need none."""
     disable: bool | None = None
+    """Remove the generated configs."""
     auto: Auto | None = None
+    """Splits the namespaces into shards by their hash."""
     canary: Canary | None = None
+    """An extra shard for chosen namespaces."""
     resource_selector: list[ObjectLimit] | None = Field(default=None, max_length=32)
     """What is split. By default every resource."""
 
@@ -68,34 +80,45 @@ class ShardingConfigSpec(Model):
     selector: LabelSelector | None = None
     """The operator's pods. Our own services need none."""
     controller: Controller | None = None
+    """The operator's leader election."""
     webhook: Embedded | None = None
     """Accepted, but not acted on."""
     limits: list[ObjectLimit] | None = Field(default=None, max_length=32)
+    """The objects that this shard sees."""
     root: Root | None = None
     """Makes this a config that only generates others."""
 
 
 class MemberStatus(Model):
     name: str
+    """The replica's name."""
     shard: str | None = None
+    """The shard that the replica belongs to."""
     role: str | None = None
     """Leader or Follower."""
     state: str
     """Current, Spare, Waiting, Loading, Narrowed, Outdated, Silent or Terminating."""
     expected_hash: str | None = None
+    """The hash of the spec that the replica should enforce."""
     current_hash: str | None = None
+    """The hash of the spec that the replica enforces."""
 
 
 class RootStatus(Model):
     child_sharding_configs: list[str] | None = None
+    """The names of the generated configs."""
 
 
 class ShardingConfigStatus(Model):
     observed_generation: int | None = None
+    """The `metadata.generation` that this status describes."""
     hash: str | None = None
-    """What its members should enforce."""
+    """The hash of the spec that its replicas should enforce."""
     root: RootStatus | None = None
+    """The state of a config that generates others."""
     members: list[MemberStatus] | None = None
+    """The state of each replica."""
     blockers: list[str] | None = None
     """What a rollout waits for."""
     conditions: list[Condition] | None = None
+    """The latest observations of its state."""
