@@ -5,7 +5,7 @@ import gc
 import itertools
 import statistics
 
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.bench.report import heap_megabytes, resident_megabytes, verdict
 from tests.bench.sides import WAYS, Sides, figure_of
 

@@ -14,7 +14,7 @@ from kubernetes.aio import client, config, watch
 from sandfleet.bus.streams import stream_info
 from sandfleet.kube.resource import PODS
 from sandfleet.messages.subjects import objects_stream
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.bench.report import timed, verdict
 from tests.bench.sides import Sides
 from tests.support.front import Front

@@ -12,7 +12,7 @@ from sandfleet.devstack.state import HUB, State
 from sandfleet.kube import Kube
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.resources.registration import wait_for_conditions
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.support.front import Front
 from tests.support.nats_cluster import NatsCluster
 from tests.support.waiting import eventually

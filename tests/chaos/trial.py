@@ -9,7 +9,7 @@ from sandfleet.kube import KubeError
 from sandfleet.kube.resource import NAMESPACES
 from sandfleet.resources.keys.generated import read_secret
 from sandfleet.resources.names import SYSTEM_NAMESPACE
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.chaos import checker, leaks, schedule
 from tests.chaos.callers import Callers
 from tests.chaos.evidence import Evidence, Pair

@@ -1,7 +1,7 @@
 import pytest
 
 from sandfleet.devstack.processes import ProcessTable
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.support import fork_server
 from tests.support.agent_pools import misleading_variables, sdk_variables
 from tests.support.backends import DATABASES, chosen, empty_database, running_postgres, running_stack

@@ -21,7 +21,7 @@ from sandfleet.resources.fleet.offloading import FINALIZER
 from sandfleet.resources.keys import generated
 from sandfleet.resources.keys.generated import read_secret
 from sandfleet.runtime.caching.watch_client import Watch
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.support.backends import ProcessNats
 from tests.support.chart import DEPLOY, FLEET, HOME, container_of, environment, helm, render
 from tests.support.nats_servers import NatsServer

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from sandfleet.kube.resource import CRDS, LEASES
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.support.waiting import eventually
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.support.queries import alert_queries, dashboard_queries, misfits
 from tests.support.waiting import eventually_equal
 from tests.support.world import SERVING

@@ -55,36 +55,46 @@ async def retrying(buses, monkeypatch):
     """A service's retries, and the keys that they bring up."""
     monkeypatch.setattr(retries, "delay_after", lambda attempts: 0)
     name, due = new_spec().name, asyncio.Queue()
-    waiting = retries.Retries(buses[0], name, name, SERVERS)
-    running = asyncio.create_task(waiting.run(due.put_nowait))
+    waiting = retries.Retries(buses[0], name, name, SERVERS, asyncio.get_running_loop())
 
     async def is_open():
         with contextlib.suppress(BusError):
             answer = await buses[0].request(f"$JS.API.CONSUMER.LIST.{name}", timeout=1)
             return any(consumer["num_waiting"] for consumer in json.loads(answer).get("consumers") or ())
 
-    await eventually(is_open)
-    yield waiting, due
-    running.cancel()
-    await asyncio.gather(running, return_exceptions=True)
+    with waiting.delivering("pod", retries.Receiver(due.put_nowait)):
+        await eventually(is_open)
+        yield waiting, due
 
 
 async def test_each_failure_of_a_key_is_counted_once(retrying):
     (waiting, due), key = retrying, Key("hub", "default", "failing")
     for attempts in range(1, 100):
-        assert await waiting.failed(key, "broken") == attempts
+        assert await waiting.failed("pod", key, "broken") == attempts
         assert await asyncio.wait_for(due.get(), 20) == key
 
-    await waiting.passed(key)
+    await waiting.passed("pod", key)
     await eventually_equal(waiting.backlog, (0, []))
+
+
+async def test_a_retry_for_a_reconciler_that_does_not_run_is_dropped(retrying):
+    (waiting, due), key = retrying, Key("hub", "default", "web")
+    await waiting.failed("", key._replace(name="pod/web"), "as the first release stored it")
+    await waiting.failed("secret", key, "another reconciler's")
+    assert await waiting.failed("pod", key, "broken") == 1
+    assert await asyncio.wait_for(due.get(), 20) == key
+
+    await waiting.passed("pod", key)
+    await eventually_equal(waiting.backlog, (0, []))
+    assert due.empty()
 
 
 async def test_a_key_that_fails_just_after_it_passed_is_retried_and_counted_anew(retrying):
     (waiting, due), key = retrying, Key("hub", "default", "flapping")
     for _ in range(100):
-        assert await waiting.failed(key, "broken") == 1
+        assert await waiting.failed("pod", key, "broken") == 1
         assert await asyncio.wait_for(due.get(), 20) == key
-        await waiting.passed(key)
+        await waiting.passed("pod", key)
 
 
 async def test_g6_a_feed_is_not_caught_up_by_a_replica_that_is_behind(cluster, buses):

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from sandfleet.bus import NobodyThere
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.support.backends import uses_containers
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import SECRETS, SERVING

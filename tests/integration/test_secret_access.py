@@ -10,7 +10,7 @@ from sandfleet.kube import Forbidden, Kube, Resource
 from sandfleet.kube.resource import ACCESS_REVIEWS, PODS, ROLE_BINDINGS, SECRETS, SERVICE_ACCOUNTS
 from sandfleet.resources.keys.service_accounts import account_user
 from sandfleet.resources.names import SYSTEM_NAMESPACE
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.support.chart import render
 from tests.support.nats_servers import NatsServer
 from tests.support.waiting import eventually

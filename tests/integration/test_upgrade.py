@@ -18,7 +18,7 @@ from sandfleet.bus.streams import stream_info
 from sandfleet.client import AsyncClient
 from sandfleet.devstack import Stack, StackOptions
 from sandfleet.devstack.processes import inherited_env
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.support.nats_servers import released_program
 from tests.support.waiting import eventually, eventually_equal
 

@@ -30,7 +30,7 @@ from sandfleet.resources.names import (
 )
 from sandfleet.resources.sandboxes.templates import fetch_template
 from sandfleet.resources.schemas.sandbox_models import SandboxTemplateSpec
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.support import fork_server
 from tests.support.proxy import ApiProxy
 from tests.support.waiting import eventually, eventually_equal, until_nats_has_read

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 from tests.chaos import checker, evidence, schedule
 from tests.chaos.evidence import (
     Answer,

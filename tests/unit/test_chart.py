@@ -5,7 +5,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandfleet.pod_keeper.network import NetworkSettings, policy_spec
+from sandfleet.pod_keeper.network import policy_spec
+from sandfleet.pod_keeper.settings import NetworkSettings
 from sandfleet.runtime.service import load_services
 from tests.support.chart import DEPLOY, FLEET, environment, render
 

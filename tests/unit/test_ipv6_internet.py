@@ -1,6 +1,7 @@
 import pytest
 
-from sandfleet.pod_keeper.network import NetworkSettings, policy_spec
+from sandfleet.pod_keeper.network import policy_spec
+from sandfleet.pod_keeper.settings import NetworkSettings
 from tests.unit.test_chart import reaches
 
 PUBLIC, THROUGH_NAT64 = "2001:db8:1::1", "64:ff9b::198.51.100.8"

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet.kube import HUB
-from sandfleet.pod_keeper.network import NetworkSettings, policy_spec
+from sandfleet.pod_keeper.network import policy_spec
+from sandfleet.pod_keeper.settings import NetworkSettings
 from sandfleet.reflector.kinds import pod_spec
 from sandfleet.reflector.kinds.pod import Pods
 from sandfleet.reflector.offloading_status import Sighting, status_of

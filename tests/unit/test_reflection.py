@@ -20,7 +20,7 @@ from sandfleet.reflector.policy import Policy
 from sandfleet.resources.fleet.members import Member, parse_open_to
 from sandfleet.resources.fleet.offloading import matches_node_selector, with_suffix
 from sandfleet.resources.quantities import quantity, thousandths
-from sandfleet.runtime.controller.worker_groups import FairQueue
+from sandfleet.runtime.round_robin import RoundRobin
 from tests.support.clusters import b64
 
 ORIGIN = Origin("edge", "configmap", "team", "it", "uid-1")
@@ -258,7 +258,7 @@ def test_g8_a_refusal_that_quotes_a_secret_is_cut_short():
 
 
 def test_namespaces_take_turns_in_a_queue():
-    queue = FairQueue()
+    queue = RoundRobin(lambda key: key.namespace)
     for namespace, name in ("a1", "a2", "a1", "a3", "b1", "c1", "b2"):
         queue.add(Key("hub", namespace, name))
     assert ["".join(queue.take()[1:]) for _ in range(len(queue))] == ["a1", "b1", "c1", "a2", "b2", "a3"]

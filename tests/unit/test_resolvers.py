@@ -2,8 +2,9 @@ from ipaddress import ip_address
 
 import pytest
 
-from sandfleet.pod_keeper.network import NetworkSettings, policy_spec
+from sandfleet.pod_keeper.network import policy_spec
 from sandfleet.pod_keeper.resolvers import in_resolv_conf, inferred
+from sandfleet.pod_keeper.settings import NetworkSettings
 
 OF_A_POD = "search system.svc.cluster.local svc.cluster.local cluster.local\noptions ndots:5\n"
 

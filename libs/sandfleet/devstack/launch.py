@@ -23,14 +23,8 @@ from sandfleet.devstack.services import (
     service_part,
 )
 from sandfleet.devstack.state import HUB, State, link_program, read_env, write_private
-from sandfleet.runtime.service import (
-    Service,
-    Sidecar,
-    load_service,
-    load_sidecar,
-    service_names,
-    sidecar_names,
-)
+from sandfleet.runtime.discovery import load_service, load_sidecar, service_names, sidecar_names
+from sandfleet.runtime.service import Service, Sidecar
 
 
 def launch(

@@ -74,7 +74,7 @@ class Stack:
         """
         # Late, so that the other commands and the guard start quickly.
         from sandfleet.devstack.launch import launch
-        from sandfleet.runtime.service import service_names
+        from sandfleet.runtime.discovery import service_names
 
         options = options or StackOptions()
         wanted = service_names() if options.services is None else list(dict.fromkeys(options.services))

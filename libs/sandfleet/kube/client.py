@@ -131,10 +131,13 @@ class Kube:
         name: str,
         patch: Json,
         *,
+        version: int | str | None = None,
         subresource: str = "",
         content_type: str = MERGE_PATCH,
     ) -> Json:
-        """A `metadata.resourceVersion` in the patch guards it: `Conflict` if the object has moved on."""
+        """With a `version`, raises `Conflict` if the object has left that version."""
+        if version is not None:
+            patch = patch | {"metadata": patch.get("metadata", {}) | {"resourceVersion": str(version)}}
         path = resource.path(namespace, name, subresource)
         return await self.call("PATCH", path, patch, content_type=content_type)
 

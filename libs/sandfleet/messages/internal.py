@@ -74,6 +74,10 @@ class CacheStatus(Model):
 
 
 class Retry(Model):
+    """A key whose reconcile failed."""
+
+    controller: str | None = None
+    """None for a service's unnamed reconciler."""
     key: tuple[str, str, str]
     attempts: int
     error: str

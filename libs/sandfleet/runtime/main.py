@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import contextlib
 import gc
-import logging
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,10 +14,12 @@ from nats.aio.msg import Msg
 from pydantic import ValidationError
 
 from sandfleet.bus import Bus, BusError, NatsSecurity
-from sandfleet.kube import HUB, CredentialsError, Kube
+from sandfleet.kube import CredentialsError, Kube
 from sandfleet.kube.clock import HUB_CLOCK
 from sandfleet.messages import subjects
 from sandfleet.runtime import event_loop
+from sandfleet.runtime.clusters.connections import Clusters
+from sandfleet.runtime.logs import log_as_json
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service, Sidecar
 from sandfleet.runtime.settings import KubeSettings, Settings
@@ -28,8 +29,9 @@ log = structlog.get_logger()
 
 
 def main(service: Service, arguments: Sequence[str] | None = None) -> NoReturn:
+    """Runs the service until a signal stops it, and exits. `arguments` are by default the command line."""
     settings = _read_settings(service, sys.argv[1:] if arguments is None else arguments)
-    _log_as_json(service, settings)
+    log_as_json(service.name, settings)
     try:
         event_loop.run(_run_until_signalled(service, settings))
     except Exception as failure:
@@ -64,28 +66,6 @@ def _read_settings(service: Service, arguments: Sequence[str]) -> Settings:
         sys.exit(2)
 
 
-def _log_as_json(service: Service, settings: Settings) -> None:
-    shared: list[structlog.typing.Processor] = [
-        structlog.contextvars.merge_contextvars,
-        structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="iso", key="time"),
-        structlog.processors.format_exc_info,
-    ]
-    structlog.configure(
-        processors=[*shared, structlog.processors.JSONRenderer()],
-        wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
-        cache_logger_on_first_use=True,
-    )
-    structlog.contextvars.bind_contextvars(service=service.name, instance=settings.instance)
-    from_libraries = logging.StreamHandler(sys.stdout)
-    from_libraries.setFormatter(
-        structlog.stdlib.ProcessorFormatter(
-            processor=structlog.processors.JSONRenderer(), foreign_pre_chain=shared
-        )
-    )
-    logging.basicConfig(handlers=[from_libraries], level=logging.WARNING)
-
-
 async def _run_until_signalled(service: Service, settings: Settings) -> None:
     serving = asyncio.create_task(_serve(service, settings))
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
@@ -96,11 +76,13 @@ async def _run_until_signalled(service: Service, settings: Settings) -> None:
 
 async def _serve(service: Service, settings: Settings) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        clusters = {}
+        hub, user_agent = None, f"sandfleet-{service.name}"
         if isinstance(settings, KubeSettings):
-            hub = await Kube.connect(settings.kubeconfig, settings.context, agent=f"sandfleet-{service.name}")
+            hub = await Kube.connect(settings.kubeconfig, settings.context, agent=user_agent)
             hub.clock = HUB_CLOCK
-            clusters[HUB] = await stack.enter_async_context(hub)
+        tasks = asyncio.TaskGroup()
+        clusters = Clusters(hub, user_agent, tasks)
+        stack.push_async_callback(clusters.close)
         url = settings.nats_url.get_secret_value() if settings.nats_url else None
         security = NatsSecurity(
             ca_file=settings.nats_ca_file,
@@ -110,17 +92,13 @@ async def _serve(service: Service, settings: Settings) -> None:
         )
         bus = Bus(url, lambda error: log.warning("NATS error", error=str(error)), security=security)
         stack.push_async_callback(bus.close)
-        tasks = await stack.enter_async_context(asyncio.TaskGroup())
+        await stack.enter_async_context(tasks)
         runtime = Runtime(service, settings, bus, clusters, tasks)
         await stack.enter_async_context(serving_health(settings.health_address, runtime.status))
 
         async def report_status(request: Msg) -> None:
             if request.reply:
                 await bus.tell(request.reply, (await runtime.status_with_retries()).encode())
-
-        async def start() -> None:
-            del runtime.waiting_for["start"]
-            await service.run(runtime)
 
         if isinstance(service, Sidecar):
             runtime.spawn(bus.connect(settings.instance, service.inbox_prefix))
@@ -131,7 +109,6 @@ async def _serve(service: Service, settings: Settings) -> None:
         # Imports and caches live long and hold no cycles, so scanning them often only stalls requests.
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
-        runtime.spawn(runtime.events.run())
-        runtime.spawn(start())
+        runtime.spawn(runtime.run())
         await asyncio.shield(bus.closed)
         raise BusError(f"NATS at {bus.address} closed the connection for good: {bus.last_error}")

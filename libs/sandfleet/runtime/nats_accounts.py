@@ -11,7 +11,8 @@ from sandfleet.kube import Json
 from sandfleet.messages import subjects
 from sandfleet.messages.requests import MAX_WAIT_SECONDS
 from sandfleet.resources.keys.generated import TENANTS_FILE
-from sandfleet.runtime.service import Service, Sidecar, load_services, load_sidecar, sidecar_names
+from sandfleet.runtime.discovery import load_sidecar, sidecar_names
+from sandfleet.runtime.service import Service, Sidecar, load_services
 
 ACCOUNT = "SANDFLEET"
 ADMIN_USER = "admin"

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from importlib.metadata import version
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -10,19 +10,23 @@ import structlog
 
 from sandfleet.bus import Bus, BusError, StreamSpec
 from sandfleet.bus.streams import ensure_stream, keep_limits, stream_info
-from sandfleet.kube import HUB, Json, Key, Kube, Resource, Unavailable
+from sandfleet.kube import HUB, Key, Kube
 from sandfleet.messages.internal import ServiceStatus
+from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import source_by_name
 from sandfleet.resources.keys.signing import Keyring
-from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.caching.store import T
-from sandfleet.runtime.controller.reconciler import Reconcile, Reconciler
+from sandfleet.runtime.caching.cache_set import CacheIn, CacheSet
+from sandfleet.runtime.clusters.connections import Clusters
+from sandfleet.runtime.clusters.members import MemberClusters
+from sandfleet.runtime.controller.reconciler import HUB_KEY, Reconcile, Reconciler
 from sandfleet.runtime.controller.retries import Retries
-from sandfleet.runtime.controller.worker_groups import Lanes
-from sandfleet.runtime.election.shard_replica import Membership
+from sandfleet.runtime.election.shard_replica import ShardReplica
 from sandfleet.runtime.service import Service
-from sandfleet.runtime.settings import KubeSettings, Settings
+from sandfleet.runtime.settings import ClusterShardSettings, KubeSettings, Settings
+from sandfleet.runtime.signals import KeyedEvents
 from sandfleet.runtime.telemetry.event_stream import Events
+from sandfleet.runtime.telemetry.kube_events import Recorder
+from sandfleet.runtime.telemetry.readiness import Readiness
 
 RETRY_SECONDS = 0.25
 STREAM_CHECK_SECONDS = 2
@@ -34,197 +38,210 @@ log = structlog.get_logger()
 
 
 class Runtime(Generic[S]):
+    """What a service's `run` function builds on: connections, caches, reconcilers, leadership and events."""
+
     def __init__(
-        self, service: Service, settings: S, bus: Bus, clusters: dict[str, Kube], tasks: asyncio.TaskGroup
+        self, service: Service, settings: S, bus: Bus, clusters: Clusters, tasks: asyncio.TaskGroup
     ) -> None:
         self.service = service
         self.settings = settings
         self.bus = bus
         self.clusters = clusters
+        self.caches = CacheSet(bus, settings, service.all_caches, self, tasks)
+        self.cache = self.caches.add
         self.events = Events(bus, service.name)
-        self.waiting_for: dict[str, str] = {"start": "the service to start"}
-        """Why the service is not ready, by the part that says so."""
-        self.queues: list[Callable[[], int]] = []
-        """Each counts work that waits."""
-        self.serves_without_nats = False
+        self.recorder = Recorder(clusters.kube, service.event_source or f"sandfleet-{service.name}")
+        self.readiness = Readiness()
+        self.replica: ShardReplica | None = None
+        self._started = self.readiness.gate("the service to start")
+        self._tasks = tasks
         self._version = version("sandfleet")
         keys = getattr(settings, "signing_keys", None)
         self._key_fingerprints = Keyring(keys.get_secret_value()).fingerprints() if keys else {}
-        self._tasks = tasks
-        self._caches: dict[Cache[Any], Callable[[str], bool]] = {}
-        """With the clusters in which each is wanted."""
-        self._following: dict[tuple[Cache[Any], str], asyncio.Task[NoReturn]] = {}
-        self._optional: set[Cache[Any]] = set()
-        self.unreachable: dict[str, str] = {}
-        """Why, for each connected member that does not answer."""
-        self._scoped: set[Cache[Any]] = set()
-        self.takes_retry: Callable[[Key], bool] = lambda key: self.owns(key.namespace)
-        self.owns_in_member: Callable[[str], bool] = self.owns
-        """For a service that knows which namespace of the hub a member's namespace mirrors."""
-        self.membership: Membership | None = None
+        self._queues: list[Callable[[], int]] = []
+        self._hosts: MemberClusters | None = None
         self._retries: Retries | None = None
-        if isinstance(settings, KubeSettings):
-            if service.elected:
-                self.membership = Membership(service, settings, clusters[HUB], bus, self.reload_caches)
-            if service.reconciles:
-                self._retries = Retries(
-                    bus,
-                    service.retry_stream,
-                    service.retry_subjects,
-                    settings.stream_replicas,
-                    lambda key: self.takes_retry(key),
-                )
+        self._waiters: KeyedEvents[None] = KeyedEvents()
+        clusters.changed.connect(self.caches.adjust)
+        clusters.health_changed.connect(lambda _: self._waiters.notify(None))
+        self.caches.changed.connect(lambda: self._waiters.notify(None))
+        if isinstance(settings, KubeSettings) and service.elected:
+            self.replica = ShardReplica(service, settings, clusters.kube(HUB), bus)
+            self.replica.slice_changed.connect(self.caches.reload)
+        if isinstance(settings, KubeSettings) and service.reconciles:
+            stream, prefix = service.retry_stream, service.retry_subjects
+            self._retries = Retries(bus, stream, prefix, settings.stream_replicas, tasks, self._takes_retry)
 
-    def kube(self, cluster: str) -> Kube:
-        if cluster not in self.clusters:
-            raise Unavailable(f"cluster {cluster} is not connected")
-        return self.clusters[cluster]
+    async def run(self) -> None:
+        """Starts what the service declares, and then the service's own work."""
+        self.spawn(self.events.run())
+        self.spawn(self.recorder.run())
+        if self.service.serves_hosts:
+            self._hosts = self.connect_members(
+                lambda member: member.has_sandboxes, self.service.host_probe_seconds, optional=True
+            )
+        self._started.open()
+        await self.service.run(self)
 
     def spawn(self, work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
         """Run `work` until the service stops. If it fails, so does the process."""
         return self._tasks.create_task(work)
 
-    def cache(
-        self,
-        resource: Resource,
-        read: Callable[[str, Json], T],
-        *,
-        labels: str = "",
-        where: Callable[[str], bool] = lambda _: True,
-        all_shards: bool = False,
-        optional: bool = False,
-    ) -> Cache[T]:
-        """`labels` spares the watcher other objects, but some may still come if another cache wants them.
+    def kube(self, cluster: str) -> Kube:
+        return self.clusters.kube(cluster)
 
-        `where` picks among the connected clusters. When its answers change, call `adjust_caches`.
-        It keeps only this shard's namespaces and what has no namespace, unless it is for `all_shards`.
-        The service is ready, and acts, without one that is `optional`.
-        """
+    @property
+    def hosts(self) -> MemberClusters:
+        """The members that host sandboxes."""
+        assert self._hosts, f"{self.service.name} does not declare that it serves hosts"
+        return self._hosts
+
+    def connect_members(
+        self, wanted: Callable[[Member], bool], probe_seconds: float, *, optional: bool = False
+    ) -> MemberClusters:
+        """Keeps the wanted members in `clusters`. `optional` applies to the cache of PediaClusters."""
         assert isinstance(self.settings, KubeSettings)
-        assert resource in self.service.all_caches, (
-            f"{self.service.name} does not declare a cache of {resource}"
+        members = MemberClusters(
+            self.clusters,
+            self.caches,
+            wanted,
+            system_namespace=self.settings.system_namespace,
+            probe_seconds=probe_seconds,
+            optional=optional,
         )
-        cache = Cache(
-            self.bus, self.kube, resource, read, labels=labels, stale_seconds=self.settings.stale_seconds
-        )
-        cache.hub_namespaces = self.settings.hub_namespaces
-        self._caches[cache] = where
-        if optional:
-            self._optional.add(cache)
-        if not all_shards:
-            self._scoped.add(cache)
-            cache.admits = self._admission()
-        self.adjust_caches()
-        return cache
+        self.spawn(members.run())
+        return members
 
-    def adjust_caches(self) -> None:
-        """Follows what is wanted now, and drops the rest."""
-        self._drop(self._following.keys() - self._wanted())
-        for cache, cluster in self._wanted() - self._following.keys():
-            self._following[cache, cluster] = self.spawn(cache.follow(cluster))
-
-    def reload_caches(self, *, members_only: bool = False) -> None:
-        """For when they should hold other namespaces. They are stale until they do."""
-        for cache in self._scoped:
-            cache.admits = self._admission()
-        scoped = {(cache, cluster) for cache, cluster in self._following if cache in self._scoped}
-        self._drop({place for place in scoped if not members_only or place[1] != HUB})
-        self.adjust_caches()
-
-    def _wanted(self) -> set[tuple[Cache[Any], str]]:
-        clusters = () if self.membership and self.membership.is_idle else self.clusters
-        return {(cache, name) for cache, where in self._caches.items() for name in clusters if where(name)}
-
-    def _drop(self, places: set[tuple[Cache[Any], str]]) -> None:
-        for cache, cluster in places:
-            # A listener may have had it dropped already.
-            if following := self._following.pop((cache, cluster), None):
-                following.cancel()
-                cache.drop(cluster)
-
-    def _admission(self) -> Callable[[str, str], bool] | None:
-        if self.membership is None or self.membership.is_whole:
-            return None
-        return lambda cluster, namespace: (self.owns if cluster == HUB else self.owns_in_member)(namespace)
+    def served_clusters(self) -> Iterable[str]:
+        """The connected clusters, or none while this replica has no shard."""
+        return () if self.replica and self.replica.is_idle else self.clusters
 
     def owns(self, namespace: str) -> bool:
-        """What has no namespace counts under the empty name, and a mirror under its source."""
-        return self.membership is None or self.membership.owns(source_by_name(namespace))
+        """Whether a namespace is this shard's. A mirror counts as its source, and "" as cluster scope."""
+        return self.replica is None or self.replica.owns(source_by_name(namespace))
+
+    @property
+    def owns_everything(self) -> bool:
+        return self.replica is None or self.replica.is_whole
 
     @property
     def leading(self) -> bool:
-        return self.membership is None or self.membership.leading
+        return self.replica is None or self.replica.leading
 
     def loaded(self, cluster: str) -> bool:
-        return cluster in self.clusters and all(cache.loaded(cluster) for cache in self._caches_of(cluster))
+        """Whether every required cache of the cluster has been complete at some time."""
+        return cluster in self.clusters and all(c.loaded(cluster) for c in self.caches.required_in(cluster))
 
-    def may_act(self, cluster: str) -> bool:
-        """Whether creating and deleting on the word of the caches is allowed right now."""
-        return (
-            self.leading
-            and cluster in self.clusters
-            and cluster not in self.unreachable
-            and all(cache.fresh(cluster) for cache in self._caches_of(cluster))
-        )
+    def can_write(self, cluster: str, needs: Iterable[CacheIn] | None = None) -> bool:
+        """Whether this replica leads, the cluster answers, and the caches are fresh enough to act on.
 
-    def _caches_of(self, cluster: str) -> Iterator[Cache[Any]]:
-        return (
-            cache
-            for cache in self._caches
-            if (cache, cluster) in self._following and cache not in self._optional
-        )
+        By default those are all of the cluster's required caches.
+        """
+        if not self.leading or self.clusters.why_unreachable(cluster) is not None:
+            return False
+        if needs is None:
+            return cluster in self.clusters and all(
+                c.fresh(cluster) for c in self.caches.required_in(cluster)
+            )
+        return all(cache.fresh(place) for cache, place in needs)
+
+    async def wait_until(self, is_met: Callable[[], bool]) -> None:
+        """For a condition on which clusters are connected, reachable and loaded."""
+        with self._waiters.watching(None) as changed:
+            while not is_met():
+                changed.clear()
+                await changed.wait()
 
     def reconciler(
         self,
         reconcile: Reconcile,
         *,
         keys: Callable[[], Iterable[Key]],
-        workers: int | Lanes,
-        otherwise: Reconcile | None = None,
+        workers: int = 1,
+        name: str = "",
+        clusters: Callable[[], Iterable[str]] | None = None,
+        needs: Callable[[str], Iterable[CacheIn] | None] = lambda _: None,
+        while_stale: Reconcile | None = None,
+        takes_retry: Callable[[Key], bool] | None = None,
         now: Callable[[], float] = time.time,
     ) -> Reconciler:
-        """A number of `workers` is for each cluster."""
+        """A controller's loop, which works while its `run` is awaited. It ignores other shards' keys.
+
+        - `keys` are all reconciled at the start, and whenever a cluster can be written to again.
+        - `workers` is how many keys are reconciled at once in each cluster.
+        - `name` tells a service's reconcilers apart, in retries, logs and metrics.
+        - `clusters` are the clusters whose keys count. By default they are the connected clusters.
+        - `needs` gives, for a cluster, the caches that `can_write` checks.
+        - `while_stale` gets the keys of a cluster that cannot be written to.
+        - `takes_retry` says whether a key is this shard's, in a service that is sharded by cluster.
+        - `now` is the clock of the times that `reconcile` returns.
+        """
         assert self._retries, f"{self.service.name} does not declare that it reconciles"
-        lanes = self._lane_for_each_cluster(workers) if isinstance(workers, int) else workers
         reconciler = Reconciler(
+            name,
             reconcile,
             keys=keys,
-            lanes=lanes,
-            retries=self._retries,
+            workers=workers,
+            clusters=clusters or (lambda: self.clusters),
+            can_write=lambda cluster: self.can_write(cluster, needs(cluster)),
             owns=self.owns,
-            otherwise=otherwise,
+            retries=self._retries,
+            takes_retry=takes_retry,
+            while_stale=while_stale,
             now=now,
         )
-        self.queues.append(lambda: reconciler.queued)
+        self.count_queue(lambda: reconciler.queued)
         return reconciler
 
-    def _lane_for_each_cluster(self, workers: int) -> Lanes:
-        return Lanes(
-            names=self.clusters.keys,
-            of=lambda key: key.cluster,
-            workers=lambda _: workers,
-            may_act=self.may_act,
+    def every(
+        self,
+        seconds: float,
+        work: Callable[[], Awaitable[object]],
+        *,
+        name: str,
+        needs: Callable[[str], Iterable[CacheIn] | None] = lambda _: None,
+    ) -> Reconciler:
+        """A reconciler that repeats `work`, and retries it when it fails. Its only key is `HUB_KEY`."""
+
+        async def reconcile(_: Key) -> float:
+            await work()
+            return time.time() + seconds
+
+        return self.reconciler(
+            reconcile, name=name, keys=lambda: [HUB_KEY], clusters=lambda: [HUB], needs=needs
         )
 
-    async def lead(self, work: Callable[[], Coroutine[Any, Any, object]]) -> NoReturn:
-        assert self.membership, f"{self.service.name} does not declare that it is elected"
-        await self.membership.lead(work)
+    def count_queue(self, length: Callable[[], int]) -> None:
+        """Adds a queue to the waiting work that the status and the metrics report."""
+        self._queues.append(length)
 
-    async def persist(self, part: str, work: Callable[[Callable[[], object]], Awaitable[object]]) -> NoReturn:
+    def _takes_retry(self, key: Key) -> bool:
+        # Of the shards by cluster, only the unnamed shard works on anything other than members.
+        is_named = isinstance(self.settings, ClusterShardSettings) and self.settings.sharding_name
+        return not is_named and self.owns(key.namespace)
+
+    async def lead(self, work: Callable[[], Coroutine[Any, Any, object]]) -> NoReturn:
+        """Runs `work` during each term of leadership, and cancels it when the term ends."""
+        assert self.replica, f"{self.service.name} does not declare that it is elected"
+        await self.replica.lead(work)
+
+    async def keep_running(
+        self, part: str, work: Callable[[Callable[[], object]], Awaitable[object]]
+    ) -> NoReturn:
         """Run `work` again whenever NATS fails it. The service is unready until it calls its argument."""
-        self.waiting_for[part] = part
+        gate = self.readiness.gate(part)
         try:
             while True:
                 try:
-                    await work(lambda: self.waiting_for.pop(part, None))
+                    await work(gate.open)
                 except BusError as error:
-                    problem = f"{part}: {error}"
-                    if self.waiting_for.get(part) != problem:
-                        log.info("waiting", what=problem)
-                    self.waiting_for[part] = problem
+                    before = gate.waiting_for
+                    gate.close(error)
+                    if gate.waiting_for != before:
+                        log.info("waiting", what=gate.waiting_for)
                     await asyncio.sleep(RETRY_SECONDS)
         finally:
-            self.waiting_for.pop(part, None)
+            gate.open()
 
     def own_stream(self, spec: StreamSpec) -> None:
         """Keep a stream in existence that needs no refilling."""
@@ -238,30 +255,29 @@ class Runtime(Generic[S]):
                 if spec.first_bytes and spec.first_bytes < spec.max_bytes:
                     await keep_limits(self.bus, spec, info)
 
-        self.spawn(self.persist(f"stream {spec.name}", keep))
+        self.spawn(self.keep_running(f"stream {spec.name}", keep))
 
     def status(self) -> ServiceStatus:
-        caches = [status for cache in self._caches for status in cache.statuses()]
-        waiting_for = list(self.waiting_for.values())
+        waiting_for = self.readiness.waiting_for()
         # A member's silence must not take a service out of rotation.
         waiting_for += [
             f"a fresh cache of {cache.resource}: {cache.problem(HUB) or 'it is behind the stream'}"
-            for cache in self._caches_of(HUB)
+            for cache in self.caches.required_in(HUB)
             if not cache.fresh(HUB)
         ]
-        if self.membership and self.membership.problem:
-            waiting_for.append(self.membership.problem)
-        if not self.bus.connected and not self.serves_without_nats:
+        if self.replica and self.replica.problem:
+            waiting_for.append(self.replica.problem)
+        if not self.bus.connected and self.readiness.requires_nats:
             waiting_for = [f"NATS at {self.bus.address}: {self.bus.last_error or 'connecting'}"]
         return ServiceStatus(
             service=self.service.name,
             instance=self.settings.instance,
             version=self._version,
             waiting_for=waiting_for,
-            leader=self.membership.leading if self.membership else None,
-            shard=(self.membership.shard or None) if self.membership else None,
-            caches=caches,
-            queued=sum(count() for count in self.queues),
+            leader=self.replica.leading if self.replica else None,
+            shard=(self.replica.shard or None) if self.replica else None,
+            caches=self.caches.statuses(),
+            queued=sum(count() for count in self._queues),
             retry_backlog=self._retries.failing if self._retries else 0,
             signing_keys=self._key_fingerprints,
             failing_writes=self.bus.failing_writes.errors(),

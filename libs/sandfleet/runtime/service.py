@@ -1,42 +1,31 @@
 """How a service declares itself: its settings, its work, and the rights that it needs."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from operator import attrgetter
+from typing import Any, Literal
 
+from sandfleet.bus.permissions import owning, reading
 from sandfleet.kube import Json, Resource
-from sandfleet.kube.resource import CLUSTER_ROLES, CONFIG_MAPS, LEASES, ROLE_BINDINGS, ROLES, SECRETS
+from sandfleet.kube.resource import CONFIG_MAPS, LEASES, SECRETS
 from sandfleet.messages import shards, subjects
-from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE, secrets_role_name
+from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.resources.sharding.ledger import NAME as LEDGER_NAME
-
-if TYPE_CHECKING:
-    from sandfleet.runtime.settings import Settings
+from sandfleet.runtime.rbac import Rule, binding_secrets_role
+from sandfleet.runtime.settings import Settings
 
 ENTRY_POINT_GROUP = "sandfleet.services"
-SIDECAR_GROUP = "sandfleet.sidecars"
-
-
-@dataclass(frozen=True)
-class Rule:
-    resource: Resource
-    verbs: tuple[str, ...]
-    subresource: str = ""
-    names: tuple[str, ...] = ()
-
-    def rbac(self) -> Json:
-        name = f"{self.resource.plural}/{self.subresource}".rstrip("/")
-        rule = {"apiGroups": [self.resource.group], "resources": [name], "verbs": list(self.verbs)}
-        return rule | ({"resourceNames": list(self.names)} if self.names else {})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Service:
+    """A service's declaration, from which its rights in Kubernetes and in NATS follow."""
+
     name: str
     summary: str
-    settings: "type[Settings]"
+    settings: type[Settings]
     run: Callable[[Any], Awaitable[None]]
     """Takes a `Runtime` with these settings and runs until cancelled."""
     rules: tuple[Rule, ...] = ()
@@ -51,7 +40,10 @@ class Service:
     sharded_by: Literal["namespace", "cluster"] | None = None
     """Its settings are then `ShardSettings` or `ClusterShardSettings`."""
     serves_hosts: bool = False
-    """It also works in members that host sandboxes, and so reads their PediaClusters and credentials."""
+    """Its caches and reconcilers also cover the members that host sandboxes. See `Runtime.hosts`."""
+    host_probe_seconds: float = 2
+    event_source: str = ""
+    """The component that its Kubernetes Events name. By default `sandfleet-` and the service's name."""
     caches: tuple[Resource, ...] = ()
     watcher_needs: tuple[Resource, ...] = ()
     """Those of its caches that the watcher may read only where this service is deployed."""
@@ -133,11 +125,6 @@ class Service:
 class Sidecar(Service):
     """A service in someone else's pod. It starts without NATS, and takes no part in `sandfleet status`."""
 
-    def __call__(self, arguments: Sequence[str] | None = None) -> NoReturn:
-        from sandfleet.runtime.main import main
-
-        main(self, arguments)
-
     def nats_permissions(self) -> Json:
         return {
             "publish": {"allow": list(self.publishes)},
@@ -145,61 +132,9 @@ class Sidecar(Service):
         }
 
 
-def binding_secrets_role(service: str) -> tuple[Rule, ...]:
-    """What `NamespacedSecrets` needs."""
-    role = secrets_role_name(service)
-    return Rule(CLUSTER_ROLES, ("get", "bind"), names=(role,)), Rule(ROLE_BINDINGS, ("create",))
-
-
-def keeping_role(role: str) -> Rule:
-    """What `NamedSecrets` needs."""
-    return Rule(ROLES, ("get", "create", "patch", "escalate"), names=(role,))
-
-
-def reading(stream: str, subject_filter: str) -> tuple[str, ...]:
-    """What a `Feed` of that filter publishes to."""
-    return (
-        f"$JS.API.STREAM.INFO.{stream}",
-        f"$JS.API.CONSUMER.CREATE.{stream}.*.{subject_filter}",
-        *(f"$JS.API.CONSUMER.{verb}.{stream}.*" for verb in ("INFO", "MSG.NEXT", "DELETE")),
-    )
-
-
-def owning(stream: str) -> tuple[str, ...]:
-    """What the service that creates, reads and prunes a stream publishes to."""
-    return (
-        *reading(stream, ">"),
-        *(f"$JS.API.STREAM.{verb}.{stream}" for verb in ("CREATE", "UPDATE", "PURGE", "MSG.GET")),
-        f"$JS.API.CONSUMER.DURABLE.CREATE.{stream}.*",
-        f"$JS.API.CONSUMER.NAMES.{stream}",
-        f"$JS.ACK.{stream}.>",
-        f"$JS.ACK.*.*.{stream}.>",
-    )
-
-
-def keeping_table(stream: str) -> tuple[str, ...]:
-    """As `owning`, for a `Table`, which deletes its old tombstones."""
-    return (*owning(stream), f"$JS.API.STREAM.MSG.DELETE.{stream}")
-
-
-def service_names() -> list[str]:
-    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
-
-
-def load_service(name: str) -> Service:
-    service: Service = entry_points(group=ENTRY_POINT_GROUP)[name].load()
-    return service
-
-
 def load_services() -> dict[str, Service]:
-    return {name: load_service(name) for name in service_names()}
-
-
-def sidecar_names() -> list[str]:
-    return sorted(entry_points(group=SIDECAR_GROUP).names)
-
-
-def load_sidecar(name: str) -> Callable[[Sequence[str]], object]:
-    """What runs it, given its arguments. One that is a `Sidecar` also declares NATS subjects."""
-    sidecar: Callable[[Sequence[str]], object] = entry_points(group=SIDECAR_GROUP)[name].load()
-    return sidecar
+    """Every installed service, by name."""
+    return {
+        point.name: point.load()
+        for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=attrgetter("name"))
+    }

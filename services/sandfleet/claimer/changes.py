@@ -133,7 +133,7 @@ class Changes:
         self, sandbox: Claimable, is_done: Callable[[Claimable], bool], seconds: float
     ) -> GetReply:
         give_up_at = time.monotonic() + seconds
-        with self._holdings.watching(sandbox.key) as changed:
+        with self._holdings.changes.watching(sandbox.key) as changed:
             while seconds and not is_done(sandbox := await self._still_usable(sandbox)):
                 if not await wait_for_event(changed, give_up_at - time.monotonic()):
                     await self._holdings.cache.fetch(sandbox.key)

@@ -1,8 +1,5 @@
 """The claimer's view of sandboxes: who holds which, including what other claimers have just written."""
 
-import asyncio
-import contextlib
-from collections.abc import Iterator
 from functools import partial
 
 from sandfleet.claimer.catching_up import CatchingUp
@@ -29,6 +26,7 @@ from sandfleet.resources.sandboxes.sandbox import as_ended
 from sandfleet.resources.sandboxes.templates import containers_of
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes.endings import doubt_ending
+from sandfleet.runtime.signals import KeyedEvents
 
 LOOK_FOR_SECONDS = 10
 
@@ -46,12 +44,14 @@ class Holdings:
         self._runtime = runtime
         self._peers = peers
         self._gateway_url = runtime.settings.gateway_url.rstrip("/")
-        self._watchers: dict[Key, set[asyncio.Event]] = {}
+        self.changes: KeyedEvents[Key] = KeyedEvents()
         self.strays: set[str] = set()
         """The ids of sandboxes whose lock is abandoned, but whose member does not answer."""
         self.endings = Endings(runtime.bus, peers)
         self.keys = Keyring(runtime.settings.signing_keys.get_secret_value())
-        self.cache = runtime.cache(names.SANDBOXES, partial(read_claimable, self.keys))
+        self.cache = runtime.cache(
+            names.SANDBOXES, partial(read_claimable, self.keys), serve_stale_members=True
+        )
         self.by_id = self.cache.index(lambda sandbox: sandbox.id)
         self.by_claim = self.cache.index(lambda sandbox: sandbox.holder and sandbox.holder.claim)
         self.by_owner = self.cache.index(lambda sandbox: sandbox.holder and sandbox.owner)
@@ -59,7 +59,6 @@ class Holdings:
             lambda s: s.key._replace(name=s.pool) if s.holder and s.phase not in FINAL_PHASES else None
         )
         self.catching_up = CatchingUp(self.cache, hosts)
-        self.cache.shows_last_known = True
         self.cache.on_change(self._on_change)
         hosts.watch_addresses(self.cache)
         peers.on("wrote", self.cache.remember)
@@ -170,9 +169,10 @@ class Holdings:
 
     async def write(self, key: Key, version: int, patch: Json) -> Claimable | None:
         """None if the sandbox has left that version. For a lock, this guard is what decides G1."""
-        guarded = patch | {"metadata": patch.get("metadata", {}) | {"resourceVersion": str(version)}}
         try:
-            written = await self._runtime.kube(key.cluster).patch(names.SANDBOXES, *key[1:], guarded)
+            written = await self._runtime.kube(key.cluster).patch(
+                names.SANDBOXES, *key[1:], patch, version=version
+            )
         except (Conflict, NotFound):
             return None
         await self._peers.tell("wrote", key.cluster, _slim(written))
@@ -199,24 +199,11 @@ class Holdings:
                 await self._runtime.bus.tell(subjects.ENDED, sandbox.id.encode())
         return deleted
 
-    @contextlib.contextmanager
-    def watching(self, key: Key) -> Iterator[asyncio.Event]:
-        """The event is set at each change."""
-        changed, watchers = asyncio.Event(), self._watchers.setdefault(key, set())
-        watchers.add(changed)
-        try:
-            yield changed
-        finally:
-            watchers.remove(changed)
-            if not watchers:
-                del self._watchers[key]
-
     def _on_change(self, old: Claimable | None, new: Claimable | None) -> None:
         if old and not (new and new.uid == old.uid):
             self.strays.discard(old.id)
         if sandbox := new or old:
-            for changed in self._watchers.get(sandbox.key, ()):
-                changed.set()
+            self.changes.notify(sandbox.key)
 
     def _forget(self, sandbox_id: str) -> None:
         if sandbox := self.by_id.first(sandbox_id):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 
 from prometheus_client import Gauge
 
@@ -14,12 +13,10 @@ from sandfleet.messages.labels import Selector
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.resources.fleet.members import Member
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.clusters.connections import serve_hosts
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.signals import Signal
 
-PROBE_SECONDS = 1
 CONNECT_SECONDS = 2
-POLL_SECONDS = 0.02
 # The reason with which its sandboxes end.
 CLUSTER_REMOVED = "cluster_removed"
 
@@ -29,13 +26,14 @@ USABLE = Gauge("sandfleet_cluster_takes_claims", "1 if this claimer serves new c
 class Hosts:
     def __init__(self, runtime: Runtime[ClaimerSettings]) -> None:
         self._runtime = runtime
-        self._members = serve_hosts(runtime, probe_seconds=PROBE_SECONDS)
+        self._members = runtime.hosts
         self._has_waited = False
         self._told: dict[str, str | None] = {}
         self._collisions: dict[str, set[str]] = {}
         """The clusters that have a sandbox at an address, where that is more than one."""
-        self.on_change: Callable[[], None] = lambda: None
-        self._members.on_health_change = self._review
+        self.changed: Signal[[]] = Signal()
+        """The clusters in which a claim may be served may have changed."""
+        runtime.clusters.health_changed.connect(self._review)
         self._members.cache.on_change(self._on_member_change)
 
     def problem(self, cluster: str) -> str | None:
@@ -44,7 +42,7 @@ class Hosts:
         return found and f"{found[0]}: {found[1]}"
 
     def is_unreachable(self, cluster: str) -> bool:
-        return cluster in self._runtime.unreachable or cluster not in self._runtime.clusters
+        return not self._runtime.clusters.is_reachable(cluster)
 
     def reachable(self) -> list[str]:
         return [cluster for cluster in self._runtime.clusters if not self.is_unreachable(cluster)]
@@ -54,12 +52,10 @@ class Hosts:
 
     def has_left(self, cluster: str) -> bool:
         """As opposed to a member that cannot be reached."""
-        member = self._members.get(cluster)
-        is_wanted = cluster in self._runtime.clusters or (member and member.has_sandboxes)
-        return not is_wanted and self._members.cache.loaded(HUB)
+        return self._members.has_left(cluster)
 
     def doubt(self, cluster: str, why: str) -> None:
-        self._members.doubt(cluster, why)
+        self._runtime.clusters.mark_unreachable(cluster, why)
 
     def unknown(self) -> list[str]:
         """Members whose sandboxes this claimer may not know of."""
@@ -85,15 +81,17 @@ class Hosts:
     async def wait_until_connected(self) -> None:
         """For a moment only, so that a silent member holds nothing up. That moment begins once the watcher
         answers, since it alone says which members there are."""
-        while not self._runtime.loaded(HUB):
-            await asyncio.sleep(POLL_SECONDS)
+        runtime = self._runtime
+
+        def has_heard_from_all() -> bool:
+            return self._members.cache.loaded(HUB) and all(
+                runtime.clusters.why_unreachable(name) is not None for name in self.unknown()
+            )
+
+        await runtime.wait_until(lambda: runtime.loaded(HUB))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(CONNECT_SECONDS):
-                while (
-                    not self._members.cache.loaded(HUB)
-                    or set(self.unknown()) - self._runtime.unreachable.keys()
-                ):
-                    await asyncio.sleep(POLL_SECONDS)
+                await runtime.wait_until(has_heard_from_all)
         self._has_waited = True
 
     async def wait_after_start(self) -> None:
@@ -124,7 +122,7 @@ class Hosts:
 
     def _trouble(self, cluster: str) -> tuple[str, str] | None:
         member = self._members.get(cluster)
-        if why := self._runtime.unreachable.get(cluster) or self._members.problems.get(cluster):
+        if why := self._runtime.clusters.why_unreachable(cluster) or self._members.problems.get(cluster):
             return "Unreachable", why
         if not member or not member.takes_pools:
             return "Draining", "the cluster hosts no new sandboxes"
@@ -141,7 +139,7 @@ class Hosts:
         )
         if (changed := new or old) and before != after:
             self._review(changed.name)
-            self.on_change()
+            self.changed.emit()
 
     def _review(self, cluster: str) -> None:
         member = self._members.get(cluster)
@@ -155,7 +153,7 @@ class Hosts:
             self._told[cluster] = reason
             type_ = "cluster_avoided" if reason else "cluster_usable"
             self._runtime.events.emit(type_, message, cluster=cluster, reason=reason)
-            self.on_change()
+            self.changed.emit()
 
 
 def _address_of(sandbox: Claimable) -> str | None:

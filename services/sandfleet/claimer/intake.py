@@ -80,7 +80,7 @@ class Intake:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_parked_messages())
-            tasks.create_task(self._runtime.persist(f"stream {subjects.CLAIMS_STREAM}", self._consume))
+            tasks.create_task(self._runtime.keep_running(f"stream {subjects.CLAIMS_STREAM}", self._consume))
 
     async def forward(self, owner: str, body: bytes, reply: str) -> None:
         """`api.claim` goes through the same queue, with its reply address, so any claimer can answer it."""

@@ -27,7 +27,7 @@ class Janitor:
         self._gone: dict[Key, tuple[Claimable, float, bool]] = {}
         """With the time, and whether it went with its cluster."""
         self.loop = parts.runtime.reconciler(
-            self._reconcile, keys=self._keys, workers=WORKERS, otherwise=self._hide_if_stray, now=clock.now
+            self._reconcile, keys=self._keys, workers=WORKERS, while_stale=self._hide_if_stray, now=clock.now
         )
         self._cache.on_change(self._on_change)
 

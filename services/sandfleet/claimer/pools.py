@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import difflib
 from collections import defaultdict
-from collections.abc import Callable
 
 from sandfleet.claimer.holdings import Holdings
 from sandfleet.claimer.hosts import Hosts
@@ -28,6 +27,7 @@ from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.resources.sandboxes.templates import InvalidSpec, Template, fetch_template, images_of
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.signals import Signal
 
 LOOKUPS_AT_ONCE = 4
 MAX_ALLOWED_CHARS = 500
@@ -40,8 +40,7 @@ class Pools:
         self._runtime = runtime
         self._holdings = holdings
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
-        self.cache = runtime.cache(names.SANDBOX_SETS, Pool.read)
-        self.cache.shows_last_known = True
+        self.cache = runtime.cache(names.SANDBOX_SETS, Pool.read, serve_stale_members=True)
         self._by_id = self.cache.index(lambda pool: pool.id)
         self._starting = holdings.cache.index(
             lambda member: member.member_of if _is_starting(member) else None
@@ -52,8 +51,8 @@ class Pools:
             lambda: Stock(runtime.settings.lock_concurrency, self._current_revision)
         )
         follow_offers(runtime, holdings.cache, self._on_sandbox_change)
-        self.on_places_change: Callable[[Key], None] = lambda _: None
-        """Called with a pool that has come to a cluster, or left one."""
+        self.places_changed: Signal[[Key]] = Signal()
+        """With a pool that has come to a cluster, or left one."""
         self.cache.on_change(self._on_change)
 
     async def find(self, key: Key) -> Pool:
@@ -184,7 +183,7 @@ class Pools:
             self.stocks[old.key.cluster].call_all(old.id)
         before, after = (pool and (pool.uid, pool.withdrawn, pool.deleting) for pool in (old, new))
         if (changed := new or old) and changed.home and before != after:
-            self.on_places_change(changed.home)
+            self.places_changed.emit(changed.home)
 
 
 def _is_stuck(pool: Pool) -> bool:

@@ -153,7 +153,7 @@ class Releases:
         reply = ReleaseReply(more=len(matching) > RELEASES_PER_REQUEST)
 
         async def release(cached: Claimable) -> None:
-            if not self._parts.runtime.may_act(cached.key.cluster):  # Its labels may be out of date.
+            if not self._parts.runtime.can_write(cached.key.cluster):  # Its labels may be out of date.
                 current = await self._holdings.cache.confirm(cached.key)
                 if not (current and current.uid == cached.uid and matches(current, selector, batch)):
                     return

@@ -25,8 +25,6 @@ class Running:
         self._claims: dict[ClaimKey, set[Claim]] = {}
         self.janitor = Janitor(parts, self._claims.__contains__)
         parts.holdings.cache.on_change(self._on_sandbox_change)
-        parts.hosts.on_change = lambda: self._wake_in(None)
-        parts.pools.on_places_change = self._wake_in
         parts.peers.on("cancelled", lambda owner, claim: self._wake(ClaimKey(owner, claim)))
         parts.peers.on("batch_released", self._wake_batch)
 
@@ -80,7 +78,7 @@ class Running:
         for claim in self._claims.get(key, ()):
             claim.progress.wake.set()
 
-    def _wake_in(self, pool: Key | None) -> None:
+    def wake_in(self, pool: Key | None) -> None:
         """Each then chooses its clusters again."""
         for claim in self._all():
             if pool in (None, claim.order.pool_key):

@@ -1,6 +1,7 @@
 from prometheus_client import REGISTRY
 
 from sandfleet.bus import StreamSpec
+from sandfleet.bus.permissions import owning, reading
 from sandfleet.claimer import history
 from sandfleet.claimer.api import Api
 from sandfleet.claimer.gauges import OwnerGauges
@@ -16,6 +17,7 @@ from sandfleet.claimer.unstored import RELEASES_CONFIG_MAP
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NODES, SECRETS, VOLUMES
 from sandfleet.messages import subjects
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.keys import agent_keys
 from sandfleet.resources.keys.secret_access import VOLUME_SECRETS_ROLE
 from sandfleet.resources.names import (
@@ -25,16 +27,21 @@ from sandfleet.resources.names import (
     SANDBOX_TEMPLATES,
     SANDBOXES,
 )
+from sandfleet.runtime.rbac import Rule, keeping_role
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes import availability, endings
-from sandfleet.runtime.service import Rule, Service, keeping_role, owning, reading
+from sandfleet.runtime.service import Service
 
 
 async def run(runtime: Runtime[ClaimerSettings]) -> None:
     settings, parts = runtime.settings, Parts(runtime)
     running, releases = Running(parts), Releases(parts)
     intake = Intake(parts, running, releases)
-    runtime.queues.append(lambda: parts.room.claims)
+    sandbox_claims = runtime.cache(SANDBOX_CLAIMS, Declared.read, where=HUB.__eq__)
+    sandbox_claims.on_change(SandboxClaims(parts, running, releases, sandbox_claims).on_change)
+    parts.hosts.changed.connect(lambda: running.wake_in(None))
+    parts.pools.places_changed.connect(running.wake_in)
+    runtime.count_queue(lambda: parts.room.claims)
     REGISTRY.register(OwnerGauges(parts.holdings, running))
     for name, prefix, max_bytes in (
         (subjects.RESULTS_STREAM, subjects.RESULT, settings.stream_bytes),
@@ -51,7 +58,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
                 first_bytes=settings.stream_bytes,
             )
         )
-    runtime.spawn(runtime.persist(f"stream {subjects.RECORDS_STREAM}", running.keep_records))
+    runtime.spawn(runtime.keep_running(f"stream {subjects.RECORDS_STREAM}", running.keep_records))
     runtime.spawn(running.janitor.loop.run())
     runtime.spawn(Revoker(parts).run())
     runtime.spawn(parts.peers.listen())
@@ -59,7 +66,6 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     runtime.spawn(parts.events_trimmer.run())
     runtime.spawn(parts.nats_clock.follow())
     runtime.spawn(parts.restoring.serve_gateways())
-    runtime.spawn(SandboxClaims(parts, running, releases).recorder.run())
     runtime.spawn(Api(parts, intake).run())
     runtime.spawn(
         availability.report_serving(runtime, lambda: parts.hosts.reachable() if runtime.loaded(HUB) else ())
@@ -73,6 +79,8 @@ SERVICE = Service(
     settings=ClaimerSettings,
     run=run,
     serves_hosts=True,
+    host_probe_seconds=1,
+    event_source="claimer",
     reconciles=True,
     caches=(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS, NODES),
     rules=(

@@ -5,11 +5,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import islice
 
 from sandfleet.kube import clock
 from sandfleet.messages.replies import State
 from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.runtime.round_robin import RoundRobin
 
 # Picking at random among the oldest keeps several claimers from all reaching for the same one.
 CANDIDATES = 100
@@ -34,7 +35,7 @@ class _Shelf:
     by_revision: dict[str, dict[str, Sandbox]] = field(default_factory=dict)
     starting: dict[str, Sandbox] = field(default_factory=dict)
     reserved: dict[str, Sandbox | None] = field(default_factory=dict)  # the latest copy, if still to be had
-    lines: OrderedDict[str, OrderedDict[Ticket, None]] = field(default_factory=OrderedDict)  # by owner
+    lines: RoundRobin[Ticket] = field(default_factory=lambda: RoundRobin(lambda ticket: ticket.owner))
     impatient: set[Ticket] = field(default_factory=set)
 
     @property
@@ -42,11 +43,7 @@ class _Shelf:
         """Only the ticket whose turn it is may speculate, or it would take what those before it wait for."""
         if not self.lines:
             return False
-        return bool(self.by_revision) or (bool(self.starting) and self.next_ticket.speculates)
-
-    @property
-    def next_ticket(self) -> Ticket:
-        return next(iter(next(iter(self.lines.values()))))
+        return bool(self.by_revision) or (bool(self.starting) and self.lines.peek().speculates)
 
     def add(self, sandbox: Sandbox) -> None:
         if sandbox.uid in self.reserved:
@@ -72,25 +69,11 @@ class _Shelf:
 
     def admit(self, ticket: Ticket) -> None:
         """By time of submission, so a claim that lost a race or read its record again keeps its place."""
-        line = self.lines.setdefault(ticket.owner, OrderedDict())
-        is_first = bool(line) and ticket.submitted_at < next(iter(line)).submitted_at
-        later = (
-            []
-            if is_first
-            else list(takewhile(lambda other: other.submitted_at > ticket.submitted_at, reversed(line)))
-        )
-        line[ticket] = None
-        line.move_to_end(ticket, last=not is_first)
-        for other in reversed(later):
-            line.move_to_end(other)
+        self.lines.insert(ticket, lambda each: each.submitted_at)
 
     def dismiss(self, ticket: Ticket) -> None:
         self.impatient.discard(ticket)
-        line = self.lines.get(ticket.owner)
-        if line and ticket in line:
-            del line[ticket]
-            if not line:
-                del self.lines[ticket.owner]
+        self.lines.discard(ticket)
 
 
 class Stock:
@@ -108,7 +91,7 @@ class Stock:
 
     def waiting(self, pool_id: str) -> int:
         shelf = self._shelves.get(pool_id)
-        return sum(map(len, shelf.lines.values())) if shelf else 0
+        return len(shelf.lines) if shelf else 0
 
     def on_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         if old and old.member_of in self._shelves:
@@ -145,7 +128,7 @@ class Stock:
     def call_all(self, pool_id: str) -> None:
         """Send everybody away without a candidate, as when the pool is deleted."""
         if shelf := self._shelves.get(pool_id):
-            for ticket in [ticket for line in shelf.lines.values() for ticket in line]:
+            for ticket in list(shelf.lines):
                 _call(shelf, ticket)
             self._review(pool_id)
 
@@ -160,8 +143,7 @@ class Stock:
             candidate = shelf.pick(self._current_revision(pool_id))
             shelf.remove(candidate)
             if _is_to_be_had(candidate):
-                ticket = shelf.next_ticket
-                shelf.lines.move_to_end(ticket.owner)
+                ticket = shelf.lines.take()
                 ticket.candidate = shelf.reserved[candidate.uid] = candidate
                 self._free_turns -= 1
                 _call(shelf, ticket)

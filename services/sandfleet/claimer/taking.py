@@ -101,7 +101,7 @@ class Taking:
         progress, pool_key = self._progress, self._order.pool_key
         usable = self._parts.pools.usable(pool_key, clusters)
         # A stale cache may hide stock, so nothing is created on its word.
-        first = next((pool.key for pool in usable if self._parts.runtime.may_act(pool.key.cluster)), None)
+        first = next((pool.key for pool in usable if self._parts.runtime.can_write(pool.key.cluster)), None)
         if terms.create_on_no_stock and not is_late and first:
             progress.take_seat(record)
             if self._permit is None:

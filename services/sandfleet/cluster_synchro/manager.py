@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from sandfleet.bus import BusError
@@ -24,8 +25,9 @@ from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE, NamedSec
 from sandfleet.resources.names import CLUSTER_FINALIZER, PEDIA_CLUSTERS, SYNC_RESOURCES
 from sandfleet.resources.schemas.cluster_models import parse_resource_list
 from sandfleet.runtime.clusters.sharding import RECHECK_SECONDS, ClusterShards
-from sandfleet.runtime.controller.reconciler import NotYet
+from sandfleet.runtime.controller.reconciler import HUB_KEY, NotYet
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.tasks import race
 
 if TYPE_CHECKING:
     from sandfleet.inventory.store import Inventory
@@ -36,9 +38,6 @@ SWEEP_SECONDS = 60
 GATHER_SECONDS = 0.05
 FAREWELL_SECONDS = 2
 WRITE_ATTEMPTS = 3
-# No object can have these names.
-SWEEP = Key(HUB, "", "_sweep")
-THE_HUB = Key(HUB, "", "_hub")
 
 
 class Manager:
@@ -46,24 +45,34 @@ class Manager:
         self.synchros: dict[str, Synchro] = {}
         self._runtime = runtime
         self._inventory = inventory
-        self._clusters = runtime.cache(PEDIA_CLUSTERS, Declared.read)
-        self._lists = runtime.cache(SYNC_RESOURCES, Declared.read)
-        self._shards = ClusterShards(runtime, self._clusters)
+        self._clusters = runtime.cache(PEDIA_CLUSTERS, Declared.read, where=HUB.__eq__)
+        self._lists = runtime.cache(SYNC_RESOURCES, Declared.read, where=HUB.__eq__)
+        self._shards = ClusterShards(
+            runtime.kube(HUB), runtime.settings, runtime.service.lock, self._clusters
+        )
         self._by_list = self._clusters.index(lambda cluster: cluster.spec.get("syncResourcesRefName"))
-        self._loop = runtime.reconciler(self._reconcile, keys=self._keys, workers=WORKERS)
+        self._loop = runtime.reconciler(
+            self._reconcile, name="member", keys=self._keys, workers=WORKERS, takes_retry=self._shards.is_ours
+        )
+        self._hub_loop = runtime.reconciler(self._index_hub, name="hub", keys=lambda: [HUB_KEY])
+        self._orphans_loop = runtime.every(SWEEP_SECONDS, self._look_for_orphans, name="orphans")
         self._clusters.on_change(self._on_cluster_change)
         self._lists.on_change(self._on_list_change)
 
     async def run_term(self) -> None:
         try:
-            await self._loop.run()
+            unnamed = [] if self._runtime.settings.sharding_name else [self._hub_loop, self._orphans_loop]
+            await race(*(loop.run() for loop in (self._loop, *unnamed)))
         finally:
             synchros, self.synchros = self.synchros, {}
             await asyncio.gather(*(self._leave(name, synchro) for name, synchro in synchros.items()))
 
     def _keys(self) -> set[Key]:
-        unnamed = [] if self._runtime.settings.sharding_name else [SWEEP, THE_HUB]
-        return {*unnamed, *self._clusters.keys(), *(_key_of(name) for name in self.synchros)}
+        return {*self._clusters.keys(), *(Key(HUB, "", name) for name in self.synchros if name != HUB)}
+
+    def _look_at(self, cluster: str) -> None:
+        loop, key = (self._hub_loop, HUB_KEY) if cluster == HUB else (self._loop, Key(HUB, "", cluster))
+        loop.enqueue_within(key, GATHER_SECONDS)
 
     def _on_cluster_change(self, old: Declared | None, new: Declared | None) -> None:
         is_only_status = (
@@ -83,32 +92,35 @@ class Manager:
             for cluster in self._by_list[changed.key.name]:
                 self._loop.enqueue(cluster.key)
 
-    async def _reconcile(self, key: Key) -> float | None:
+    @contextlib.contextmanager
+    def _reporting_failure(self, cluster: str) -> Iterator[None]:
         try:
-            if key == SWEEP:
-                return await self._look_for_orphans()
-            return await (self._index_hub() if key == THE_HUB else self._tend(key))
+            yield
         except (InventoryError, BusError, KubeError) as error:
-            cluster = HUB if key in (SWEEP, THE_HUB) else key.name
             self._runtime.events.emit("cluster_failed", f"will be tried again: {error}", cluster=cluster)
             raise NotYet(str(error)) from error
 
-    async def _look_for_orphans(self) -> float:
-        await self._inventory.migrate()
-        for name in (await self._inventory.catalog()).clusters.keys() - self.synchros.keys():
-            self._loop.enqueue(_key_of(name))
-        return time.time() + SWEEP_SECONDS
+    async def _reconcile(self, key: Key) -> float | None:
+        with self._reporting_failure(key.name):
+            return await self._tend(key)
 
-    async def _index_hub(self) -> float | None:
-        entries = parse_resource_list(self._runtime.settings.hub_resources)
-        if not entries:
-            await self._remove(HUB)
-            return None
-        if HUB not in self.synchros:
-            self._begin(HUB, "", {}).use(self._runtime.kube(HUB))
-        synchro = self.synchros[HUB]
-        await synchro.sync(Wanted(tuple(entries)))
-        return self._next_round(synchro)
+    async def _look_for_orphans(self) -> None:
+        with self._reporting_failure(HUB):
+            await self._inventory.migrate()
+            for name in (await self._inventory.catalog()).clusters.keys() - self.synchros.keys():
+                self._look_at(name)
+
+    async def _index_hub(self, _: Key) -> float | None:
+        with self._reporting_failure(HUB):
+            entries = parse_resource_list(self._runtime.settings.hub_resources)
+            if not entries:
+                await self._remove(HUB)
+                return None
+            if HUB not in self.synchros:
+                self._begin(HUB, "", {}).use(self._runtime.kube(HUB))
+            synchro = self.synchros[HUB]
+            await synchro.sync(Wanted(tuple(entries)))
+            return self._next_round(synchro)
 
     async def _tend(self, key: Key) -> float | None:
         """From the API server, since the cache has no credentials, and a purge follows from an absence."""
@@ -198,10 +210,9 @@ class Manager:
         return found.spec if found else None
 
     def _begin(self, name: str, uid: str, status: Json) -> Synchro:
-        def on_change() -> None:
-            self._loop.enqueue_within(_key_of(name), GATHER_SECONDS)
-
-        storage = Storage(self._runtime, self._inventory, name, uid, types_in(status), on_change)
+        storage = Storage(
+            self._runtime, self._inventory, name, uid, types_in(status), lambda: self._look_at(name)
+        )
         self.synchros[name] = Synchro(self._runtime, name, uid, storage, status)
         return self.synchros[name]
 
@@ -260,7 +271,3 @@ class Manager:
             with contextlib.suppress(KubeError, NotYet, TimeoutError):
                 async with asyncio.timeout(FAREWELL_SECONDS):
                     await self._report(cluster, synchro.shut_down())
-
-
-def _key_of(cluster: str) -> Key:
-    return THE_HUB if cluster == HUB else Key(HUB, "", cluster)

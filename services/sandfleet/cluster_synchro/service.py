@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import REGISTRY
 
+from sandfleet.bus.permissions import reading
 from sandfleet.cluster_synchro.gauges import ClusterGauges
 from sandfleet.cluster_synchro.manager import Manager
 from sandfleet.cluster_synchro.settings import SynchroSettings
@@ -11,10 +12,12 @@ from sandfleet.kube.resource import CRDS
 from sandfleet.messages import subjects
 from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYNC_RESOURCES
+from sandfleet.runtime.rbac import Rule, keeping_role
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service, keeping_role, reading
+from sandfleet.runtime.service import Service
 from sandfleet.runtime.tasks import race
 from sandfleet.runtime.telemetry.health import StartError
+from sandfleet.runtime.telemetry.readiness import Gate
 
 if TYPE_CHECKING:
     from sandfleet.inventory.store import Inventory
@@ -32,19 +35,19 @@ async def run(runtime: Runtime[SynchroSettings]) -> None:
     try:
         manager = Manager(runtime, inventory)
         REGISTRY.register(ClusterGauges(manager))
-        runtime.waiting_for["database"] = "the database"
-        await race(_keep_schema(runtime, inventory), runtime.lead(manager.run_term))
+        gate = runtime.readiness.gate("the database")
+        await race(_keep_schema(gate, inventory), runtime.lead(manager.run_term))
     finally:
         await inventory.close()
 
 
-async def _keep_schema(runtime: Runtime[SynchroSettings], inventory: "Inventory") -> None:
+async def _keep_schema(gate: Gate, inventory: "Inventory") -> None:
     while True:
         try:
             await inventory.migrate()
-            runtime.waiting_for.pop("database", None)
+            gate.open()
         except InventoryError as error:
-            runtime.waiting_for["database"] = f"the database: {error}"
+            gate.close(error)
         await asyncio.sleep(DATABASE_CHECK_SECONDS)
 
 

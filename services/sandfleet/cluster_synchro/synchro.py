@@ -68,7 +68,7 @@ class Synchro:
             self._was_reached = False
             self._emit("cluster_reconnected", "its credentials or address changed, so it is connected afresh")
         self.connection, self.findings.apiserver = connection, credentials.server
-        self._own_kube = Kube(credentials, None, "sandfleet-cluster-synchro")
+        self._own_kube = await self._runtime.clusters.connect(self._name, connection)
         self.use(self._own_kube)
 
     async def refuse(self, why: str) -> None:
@@ -139,7 +139,7 @@ class Synchro:
 
     async def _hang_up(self) -> None:
         if self._own_kube:
-            await self._own_kube.close()
+            await self._runtime.clusters.disconnect(self._name)
         self.connection = self._own_kube = self._health = None
 
     def _conclude(self) -> None:

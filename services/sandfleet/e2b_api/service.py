@@ -11,9 +11,10 @@ from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
 from sandfleet.resources.keys.api_keys import API_KEYS
 from sandfleet.runtime.http.hardening import public_runner
+from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes import availability
-from sandfleet.runtime.service import Rule, Service
+from sandfleet.runtime.service import Service
 from sandfleet.runtime.telemetry.health import listening
 
 DRAIN_SECONDS = 5

@@ -39,7 +39,6 @@ class Admission:
         self._searches = 0
         self._searching = asyncio.Lock()
         self._connections: dict[str, list[asyncio.Transport]] = {}
-        routes.on_revoked = self._disconnect
 
     async def admit(self, request: web.BaseRequest, address: Address, generation: str) -> Caller:
         """`generation` is that of the sandbox's tokens."""
@@ -118,7 +117,7 @@ class Admission:
             if not connections:
                 del self._connections[sandbox]
 
-    def _disconnect(self, sandbox: str) -> None:
+    def disconnect(self, sandbox: str) -> None:
         for transport in self._connections.get(sandbox, ()):
             transport.abort()
 

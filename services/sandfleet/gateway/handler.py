@@ -7,7 +7,6 @@ from collections import Counter as Tally
 import aiohttp
 from aiohttp import web
 from prometheus_client import Counter, Gauge
-from pydantic import Field
 
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER
 from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
@@ -16,11 +15,10 @@ from sandfleet.gateway.admission import Admission, Caller, no_token, signed_url_
 from sandfleet.gateway.dialing import NotThere
 from sandfleet.gateway.relay import Relay
 from sandfleet.gateway.routes import ROUTE_WAIT_SECONDS, Routes
+from sandfleet.gateway.settings import GatewaySettings
 from sandfleet.kube import HUB
 from sandfleet.messages.internal import Route
 from sandfleet.messages.replies import State
-from sandfleet.resources.keys.signing import Keyring
-from sandfleet.runtime import settings
 
 REDIAL_SECONDS = 0.1
 
@@ -31,22 +29,10 @@ REQUESTS.labels(
 )  # An alert watches its rate, which misses the step with which a series begins.
 
 
-class GatewaySettings(settings.Settings):
-    signing_keys: settings.SigningKeys
-    listen: settings.Address = "127.0.0.1:8080"
-    """Where to take traffic for sandboxes."""
-    max_open: int = Field(default=10_000, ge=1)
-    """Requests and WebSockets in progress, past which the answer is 503."""
-    max_open_per_sandbox: int = Field(default=1000, ge=1)
-    """The same for one sandbox, past which the answer is 429. Those without its token count apart."""
-    idle_seconds: float = Field(default=3600, gt=0)
-    """How long a response may stall before it is cut off."""
-
-
 class Handler:
-    def __init__(self, config: GatewaySettings, routes: Routes, relay: Relay) -> None:
+    def __init__(self, config: GatewaySettings, admission: Admission, routes: Routes, relay: Relay) -> None:
         self._config = config
-        self._admission = Admission(Keyring(config.signing_keys.get_secret_value()), routes)
+        self._admission = admission
         self._routes = routes
         self._relay = relay
         self._open: Tally[tuple[str, bool]] = Tally()

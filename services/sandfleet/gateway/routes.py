@@ -1,6 +1,5 @@
 """The gateway's copy of the route table. It keeps serving what it has while NATS is away."""
 
-import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import NoReturn
@@ -16,6 +15,7 @@ from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import State
 from sandfleet.resources.fleet.offloading import source_by_name
 from sandfleet.resources.sharding.slices import Slice
+from sandfleet.runtime.signals import KeyedEvents, Signal
 from sandfleet.runtime.tasks import wait_for_event
 
 ROUTE_WAIT_SECONDS = 2
@@ -32,8 +32,9 @@ class Routes:
         self._ended: OrderedDict[str, Route] = OrderedDict()
         self._deleted: set[str] = set()
         """Those of the ended that are known to be gone for good."""
-        self._watched: dict[str, set[asyncio.Event]] = {}
-        self.on_revoked: Callable[[str], None] = lambda _: None
+        self._changes: KeyedEvents[str] = KeyedEvents()
+        self.revoked: Signal[[str]] = Signal()
+        """With a sandbox whose tokens have been replaced."""
 
     def __len__(self) -> int:
         return len(self._live)
@@ -55,14 +56,8 @@ class Routes:
         self._deleted.add(sandbox)
 
     async def wait_for_change(self, sandbox: str, seconds: float) -> None:
-        changed, watchers = asyncio.Event(), self._watched.setdefault(sandbox, set())
-        watchers.add(changed)
-        try:
+        with self._changes.watching(sandbox) as changed:
             await wait_for_event(changed, seconds)
-        finally:
-            watchers.remove(changed)
-            if not watchers:
-                del self._watched[sandbox]
 
     async def follow(self, loaded: Callable[[], object]) -> NoReturn:
         """A route that the stream lacks is dropped only once its route keeper calls the stream complete."""
@@ -110,6 +105,5 @@ class Routes:
         elif route.name:
             self._live[route.id] = route
             if before and before.token_generation != route.token_generation:
-                self.on_revoked(route.id)
-        for watcher in self._watched.get(route.id, ()):
-            watcher.set()
+                self.revoked.emit(route.id)
+        self._changes.notify(route.id)

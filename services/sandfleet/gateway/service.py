@@ -7,13 +7,17 @@ from nats.aio.msg import Msg
 from prometheus_client import Gauge
 
 from sandfleet.bus import BusError
-from sandfleet.gateway.handler import GatewaySettings, Handler
+from sandfleet.bus.permissions import reading
+from sandfleet.gateway.admission import Admission
+from sandfleet.gateway.handler import Handler
 from sandfleet.gateway.relay import Relay
 from sandfleet.gateway.routes import Routes
+from sandfleet.gateway.settings import GatewaySettings
 from sandfleet.messages import subjects
+from sandfleet.resources.keys.signing import Keyring
 from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.runtime import RETRY_SECONDS, Runtime
-from sandfleet.runtime.service import Service, reading
+from sandfleet.runtime.service import Service
 from sandfleet.runtime.telemetry.health import listening
 
 DRAIN_SECONDS = 5
@@ -25,18 +29,20 @@ FOLLOWING = Gauge("sandfleet_gateway_following", "1 while the routes are kept up
 async def run(runtime: Runtime[GatewaySettings]) -> None:
     routes, relay = Routes(runtime.bus), Relay(runtime.bus, runtime.settings.idle_seconds)
     ROUTES.set_function(routes.__len__)
-    runtime.waiting_for["routes"] = f"stream {subjects.ROUTES_STREAM}, which the route-keeper makes"
+    gate = runtime.readiness.gate(f"stream {subjects.ROUTES_STREAM}, which the route-keeper makes")
 
     def loaded() -> None:
         # Ready from now on: without NATS it still carries traffic to every sandbox that it knows.
-        runtime.waiting_for.pop("routes", None)
-        runtime.serves_without_nats = True
+        gate.open()
+        runtime.readiness.stop_requiring_nats()
         FOLLOWING.set(1)
 
     async def note_ending(message: Msg) -> None:
         routes.end(message.data.decode(errors="replace"))
 
-    handler = Handler(runtime.settings, routes, relay)
+    admission = Admission(Keyring(runtime.settings.signing_keys.get_secret_value()), routes)
+    routes.revoked.connect(admission.disconnect)
+    handler = Handler(runtime.settings, admission, routes, relay)
     runner = public_runner(handler, max_open=runtime.settings.max_open, drain_seconds=DRAIN_SECONDS)
     async with (
         contextlib.aclosing(relay),

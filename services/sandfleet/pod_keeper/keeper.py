@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import NoReturn
 
-from pydantic import Field
-
 from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Rejected, WebhookFailed, clock
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import FINAL_PHASES, PODS
@@ -13,10 +11,11 @@ from sandfleet.pod_keeper.departures import NODE_LEAVING, Departures
 from sandfleet.pod_keeper.errors import Blocked, VolumeLost
 from sandfleet.pod_keeper.images import image_patch
 from sandfleet.pod_keeper.marker import Marker
-from sandfleet.pod_keeper.network import Fences, NetworkSettings
+from sandfleet.pod_keeper.network import Fences
 from sandfleet.pod_keeper.news import news_of
 from sandfleet.pod_keeper.pauses import after_resume, back_to_paused, is_out_of_quota, would_lose_everything
 from sandfleet.pod_keeper.pods import Pod, pod_for
+from sandfleet.pod_keeper.settings import PodKeeperSettings
 from sandfleet.pod_keeper.status import (
     AT_REST,
     PAUSING,
@@ -48,26 +47,16 @@ KRUISE_FINALIZER = f"{names.GROUP}/sandbox"
 REFUSED_POD_SECONDS = 5
 
 
-class PodKeeperSettings(NetworkSettings):
-    workers: int = Field(default=16, ge=1, le=512)
-    """Sandboxes that are reconciled at once, in each cluster."""
-    agent_image: str = Field(default="", pattern=r"^\S*$")
-    """Sandfleet's sandbox image, from which the runtime agent-runtime copies the agent into new Pods."""
-    outage_grace_seconds: float = Field(default=300, ge=0, le=86400)
-    """How long owners have, after an outage, to extend a sandbox that was due to end or pause."""
-
-
 class PodKeeper:
     def __init__(self, runtime: Runtime[PodKeeperSettings]) -> None:
         self._runtime = runtime
         self._sandboxes = runtime.cache(names.SANDBOXES, KeptSandbox.read)
-        self._pods = runtime.cache(PODS, Pod.read, labels=names.SANDBOX_ID_LABEL)
-        self._pods.wants_last_states = True
+        self._pods = runtime.cache(PODS, Pod.read, labels=names.SANDBOX_ID_LABEL, emit_final_state=True)
         self._last_seen: dict[Key, Pod] = {}
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
         self._agent_keys = AgentKeys(runtime.kube(HUB), runtime.settings.system_namespace)
         self._fences = Fences(runtime.settings, runtime.kube(HUB))
-        self._marker = Marker(runtime, self._sandboxes, self._pods)
+        self.marker = Marker(runtime, self._sandboxes, self._pods)
         self._loop = runtime.reconciler(
             self._reconcile,
             keys=lambda: {*self._sandboxes.keys(), *self._pods.keys()},
@@ -75,16 +64,18 @@ class PodKeeper:
             now=clock.now,
         )
         self._departures = Departures(runtime, self._pods, self._loop.enqueue)
-        runtime.queues.append(self._marker.__len__)
         grace_seconds = runtime.settings.outage_grace_seconds
         self._deadlines = Deadlines(runtime.bus, runtime.kube, self._sandboxes, grace_seconds, self._emit)
-        runtime.spawn(self._deadlines.follow_reports(self._loop.enqueue))
         self._sandboxes.on_change(self._on_sandbox_change)
         self._pods.on_change(self._on_pod_change)
 
+    async def follow_reports(self) -> None:
+        """Also on a standby, so that it knows of outages when it takes over."""
+        await self._deadlines.follow_reports(self._loop.enqueue)
+
     async def run_term(self) -> None:
         self._deadlines.begin_term()
-        await race(self._loop.run(), self._marker.run(), self._fences.follow_callers(self._check_members))
+        await race(self._loop.run(), self.marker.run(), self._fences.follow_callers(self._check_members))
 
     def _check_members(self) -> None:
         for sandbox in self._sandboxes.values():
@@ -243,8 +234,8 @@ class PodKeeper:
             self._pods.remember(cluster, obj)
         elif pod.sandbox_uid == sandbox.uid:
             # Without the label the watcher cannot see it.
-            meta = {"resourceVersion": str(pod.version), "labels": {names.SANDBOX_ID_LABEL: sandbox.id}}
-            await kube.patch(PODS, namespace, name, {"metadata": meta})
+            labelled = {"metadata": {"labels": {names.SANDBOX_ID_LABEL: sandbox.id}}}
+            await kube.patch(PODS, namespace, name, labelled, version=pod.version)
         return pod
 
     async def _create_pod(self, sandbox: KeptSandbox) -> Observation | None:

@@ -91,7 +91,7 @@ class Marker:
         due = self._due[lane]
         while due:
             key, _ = due.popitem(last=False)
-            if not self._runtime.may_act(key.cluster):
+            if not self._runtime.can_write(key.cluster):
                 self._retry(key, RETRY_SECONDS)
                 continue
             try:

@@ -5,18 +5,15 @@ import contextlib
 import ipaddress
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Annotated, NoReturn
-
-from pydantic import AfterValidator
+from typing import NoReturn
 
 from sandfleet.kube import HUB, Conflict, Forbidden, Json, Kube
 from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES
 from sandfleet.pod_keeper import resolvers
 from sandfleet.pod_keeper.callers import CALLERS, Callers
 from sandfleet.pod_keeper.ipv6_internet import ipv6_internet
+from sandfleet.pod_keeper.settings import Network, NetworkSettings, parse_ranges
 from sandfleet.resources import names
-from sandfleet.runtime.settings import ShardSettings
 
 NAME = "sandfleet-sandboxes"
 CHECK_SECONDS = 5
@@ -28,37 +25,6 @@ NOT_THE_INTERNET = (
     *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "168.63.129.16/32", "169.254.0.0/16"),
     *("172.16.0.0/12", "192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3"),
 )
-
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
-
-
-def parse_ranges(text: str) -> list[Network]:
-    return [ipaddress.ip_network(each.strip()) for each in text.split(",") if each.strip()]
-
-
-def _ranges(text: str) -> str:
-    parse_ranges(text)
-    return text
-
-
-Ranges = Annotated[str, AfterValidator(_ranges)]
-
-
-class NetworkSettings(ShardSettings):
-    network_policy: bool = True
-    """Whether each namespace with sandboxes gets a NetworkPolicy before its first Pod."""
-    blocked_ranges: Ranges = ""
-    """Public ranges that sandboxes must not reach either, comma-separated."""
-    allowed_ranges: Ranges = ""
-    """Ranges that they may reach besides the internet."""
-    dns_ranges: Ranges = "169.254.20.10/32"
-    """Name servers besides the cluster's own and the pods of kube-system."""
-    resolv_conf: Path = Path("/etc/resolv.conf")
-    """Names the hub's resolver, if a kubelet wrote it."""
-    gateway_ranges: Ranges = ""
-    """Where sandboxes see the gateway and the claimer come from, if those run outside Kubernetes."""
-    hub_ranges: Ranges = ""
-    """Where members see the gateway and the claimer come from. By default their Pods and nodes."""
 
 
 def policy_spec(

@@ -8,18 +8,21 @@ from sandfleet.kube.resource import (
     VOLUME_CLAIMS,
 )
 from sandfleet.pod_keeper import network, resolvers
-from sandfleet.pod_keeper.keeper import PodKeeper, PodKeeperSettings
+from sandfleet.pod_keeper.keeper import PodKeeper
+from sandfleet.pod_keeper.settings import PodKeeperSettings
 from sandfleet.resources.keys import agent_keys
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
-from sandfleet.runtime.clusters.connections import serve_hosts
+from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes import availability, endings
-from sandfleet.runtime.service import Rule, Service
+from sandfleet.runtime.service import Service
 
 
 async def run(runtime: Runtime[PodKeeperSettings]) -> None:
-    serve_hosts(runtime)
-    await runtime.lead(PodKeeper(runtime).run_term)
+    keeper = PodKeeper(runtime)
+    runtime.count_queue(keeper.marker.__len__)
+    runtime.spawn(keeper.follow_reports())
+    await runtime.lead(keeper.run_term)
 
 
 SERVICE = Service(

@@ -6,6 +6,7 @@ from sandfleet.messages.replies import State
 from sandfleet.pool_scaler.plan import PoolMembers
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.runtime.backoff import backoff_seconds
 
 MAX_PAUSE_SECONDS = 300
 # A member that ends later than this had started well, and says nothing against its template.
@@ -34,7 +35,7 @@ class Backoff:
         )
         if failed is None or now < self.until:
             return self
-        until = now + min(2 ** min(self.failures, 20), MAX_PAUSE_SECONDS)
+        until = now + backoff_seconds(self.failures, first=1, longest=MAX_PAUSE_SECONDS)
         return Backoff(revision, self.failures + 1, self.since or now, until, cause_of_death(failed, now))
 
     def is_ended_by(self, member: Sandbox, now: float, lasting_seconds: float) -> bool:

@@ -13,7 +13,7 @@ from sandfleet.resources.sandboxes.templates import Template, member_name, sandb
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each
-from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
+from sandfleet.runtime.telemetry.kube_events import Subject
 
 COMPONENT = "sandfleet-pool-scaler"
 WRITES_AT_ONCE = 16
@@ -36,7 +36,6 @@ class MemberWrites:
     def __init__(self, runtime: Runtime[PoolScalerSettings], sandboxes: Cache[Sandbox]) -> None:
         self._runtime = runtime
         self._sandboxes = sandboxes
-        self.recorder = Recorder(runtime.kube, COMPONENT)
 
     async def create(self, pool: Pool, template: Template, count: int, unsure: set[str]) -> None:
         """`unsure` holds the names that may or may not have been created. They go first."""
@@ -80,7 +79,7 @@ class MemberWrites:
         self, pool: Pool, reason: str, kind: str, message: str, *, count: int = 1, warning: bool = False
     ) -> None:
         subject = Subject(names.SANDBOX_SETS, "SandboxSet", pool.key, pool.uid)
-        self.recorder.record(subject, reason, message, count=count, warning=warning)
+        self._runtime.recorder.record(subject, reason, message, count=count, warning=warning)
         cluster, _, name = pool.key
         self._runtime.events.emit(
             kind, message, cluster=cluster, namespace=pool.home_namespace, pool=name, reason=reason
@@ -94,7 +93,7 @@ class MemberWrites:
 
         async def attempt(item: T) -> None:
             try:
-                if self._runtime.may_act(cluster) and await write(item):
+                if self._runtime.can_write(cluster) and await write(item):
                     done.append(item)
             except KubeError as error:
                 errors.append(error)

@@ -81,9 +81,8 @@ class PoolScaler:
         self._settings = runtime.settings
         self._pools = runtime.cache(names.SANDBOX_SETS, Pool.read)
         self._templates = runtime.cache(names.SANDBOX_TEMPLATES, Declared.read)
-        self._sandboxes = runtime.cache(names.SANDBOXES, Sandbox.read)
         # A trial that is claimed and released at once may show its claim only in its tombstone.
-        self._sandboxes.wants_last_states = True
+        self._sandboxes = runtime.cache(names.SANDBOXES, Sandbox.read, emit_final_state=True)
         self._by_set = self._sandboxes.index(lambda sandbox: sandbox.member_of)
         self._by_id = self._pools.index(lambda pool: pool.id)
         self._by_template = self._pools.index(_template_key)
@@ -95,13 +94,12 @@ class PoolScaler:
             self._reconcile,
             keys=self._pools.keys,
             workers=self._settings.workers,
-            otherwise=self._report_stale,
+            while_stale=self._report_stale,
             now=clock.now,
         )
         self._pools.on_change(self._on_pool_change)
         self._templates.on_change(self._on_template_change)
         self._sandboxes.on_change(self._on_sandbox_change)
-        runtime.spawn(self._writes.recorder.run())
 
     async def run_term(self) -> None:
         try:
@@ -256,7 +254,7 @@ class PoolScaler:
         """Decides afresh before each batch, from one snapshot that includes our own writes."""
         turn_ends = time.monotonic() + TURN_SECONDS
         history, earlier = memory.history, _earlier_revision(good, target.revision)
-        while time.monotonic() < turn_ends and self._runtime.may_act(pool.key.cluster):
+        while time.monotonic() < turn_ends and self._runtime.can_write(pool.key.cluster):
             if self._inputs(pool.key) != inputs:
                 return None  # That change has queued the key again.
             now, members = clock.now(), self._members(pool, memory)
@@ -335,7 +333,7 @@ class PoolScaler:
 
     async def _report_stale(self, key: Key) -> float | None:
         pool = self._pools.get(key)
-        can_write = self._runtime.leading and key.cluster not in self._runtime.unreachable
+        can_write = self._runtime.leading and self._runtime.clusters.is_reachable(key.cluster)
         if pool is None or not can_write or not self._runtime.loaded(key.cluster):
             return None
         status = stale_status(pool, clock.now())

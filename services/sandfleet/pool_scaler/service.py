@@ -2,13 +2,12 @@ from sandfleet.kube.resource import EVENTS
 from sandfleet.pool_scaler.scaler import PoolScaler
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
-from sandfleet.runtime.clusters.connections import serve_hosts
+from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service
+from sandfleet.runtime.service import Service
 
 
 async def run(runtime: Runtime[PoolScalerSettings]) -> None:
-    serve_hosts(runtime)
     await runtime.lead(PoolScaler(runtime).run_term)
 
 

@@ -13,7 +13,6 @@ from sandfleet.reflector.kinds.base import Kind
 from sandfleet.reflector.node_status import is_unreachable
 from sandfleet.reflector.view import View
 from sandfleet.resources.fleet.offloading import NODE_PREFIX
-from sandfleet.runtime.controller.duties import Duty, Needed
 from sandfleet.runtime.controller.reconciler import NotYet
 
 JOB_SECONDS = 60
@@ -21,35 +20,39 @@ JOB_SECONDS = 60
 _PASSING = re.compile('serviceaccount "default" not found|because it is being terminated')
 
 
-class Engine(Duty):
+class Engine:
     """Its keys have the member, the namespace in the hub and the source's name."""
 
     def __init__(self, view: View, kind: Kind) -> None:
         self.name = kind.name
-        self.workers = view.settings.workers_of(kind.name)
         self._view = view
         self._kind = kind
         self._links = view.links
         self._memory = Memory()
         self._heard_at: dict[Key, float] = {}
         self._deadlines: dict[Key, asyncio.Timeout] = {}
-        self.is_running = False
+        self.loop = view.runtime.reconciler(
+            self._reconcile,
+            name=kind.name,
+            keys=self._keys,
+            workers=view.settings.workers_of(kind.name),
+            clusters=self._clusters,
+            needs=lambda member: view.needs(kind, member),
+            while_stale=self._while_stale,
+        )
         view.caches[kind.sources].on_change(self._on_source_change)
         view.caches[kind.copies].on_change(self._on_copy_change)
-        view.links.on_change(self._on_link_change)
+        view.links.changed.connect(self._on_link_change)
         if kind.has_fallback or kind.is_for_one_member:
             self._by_node = view.caches[kind.sources].index(lambda item: item.node or None)
             view.links.nodes.on_change(self._on_node_change)
-        kind.follow_others(view, self.enqueue)
+        kind.follow_others(view, self.loop.enqueue)
 
-    def clusters(self) -> Iterable[str]:
+    def _clusters(self) -> Iterable[str]:
         members = [name for name in self._links.in_use() if self._view.is_served(self._kind.copies, name)]
         return members if self._kind.has_fallback else filter(self._links.is_held, members)
 
-    def needs(self, cluster: str) -> Iterable[Needed]:
-        return self._view.needs(self._kind, cluster)
-
-    def keys(self) -> Iterator[Key]:
+    def _keys(self) -> Iterator[Key]:
         for item in self._view.caches[self._kind.sources].values():
             yield from self._keys_of_source(item)
         for item in self._view.caches[self._kind.copies].values():
@@ -59,7 +62,7 @@ class Engine(Duty):
         self._memory = Memory()
         self._heard_at.clear()
 
-    async def reconcile(self, key: Key) -> float | None:
+    async def _reconcile(self, key: Key) -> float | None:
         job, heard_at = Job(self._view, self._kind, self._memory, key), self._heard_at.pop(key, None)
         self._memory.blocked.pop(job.copy_key, None)
         try:
@@ -87,7 +90,9 @@ class Engine(Duty):
             metrics.LAG.labels(key.cluster, self.name).observe(time.monotonic() - heard_at)
         return again_at
 
-    async def while_stale(self, key: Key) -> float | None:
+    async def _while_stale(self, key: Key) -> float | None:
+        if not self._view.runtime.leading:
+            return None
         try:
             await self._kind.while_stale(Job(self._view, self._kind, self._memory, key))
         except Superseded as superseded:
@@ -129,16 +134,16 @@ class Engine(Duty):
         if (node := new or old) and before != after:
             member = node.key.name.removeprefix(NODE_PREFIX)
             for item in self._by_node[node.key.name]:
-                self.enqueue(item.key._replace(cluster=member))
+                self.loop.enqueue(item.key._replace(cluster=member))
             for item in self._view.caches[self._kind.copies].values() if after else ():
                 if item.key.cluster == member:
                     self._hear_of(self._keys_of_copy(item))
 
     def _hear_of(self, keys: Iterable[Key]) -> None:
         for key in keys:
-            if self.is_running and key.cluster in self._view.runtime.clusters:
+            if self.loop.is_running and key.cluster in self._view.runtime.clusters:
                 self._heard_at.setdefault(key, time.monotonic())
-            self.enqueue(key)
+            self.loop.enqueue(key)
 
     def _on_link_change(self, member: str, namespace: str) -> None:
         """What runs on the old terms is cancelled, and everything is looked at again."""
@@ -153,10 +158,10 @@ class Engine(Duty):
         for item in self._view.by_namespace[self._kind.sources][place]:
             for key in self._keys_of_source(item):
                 if key.cluster == member:
-                    self.enqueue(key)
+                    self.loop.enqueue(key)
         for item in self._view.by_origin[self._kind.copies][member, self.name, namespace]:
             for key in self._keys_of_copy(item):
-                self.enqueue(key)
+                self.loop.enqueue(key)
 
     def _forget_namespace(self, member: str, namespace: str) -> None:
         memory, place = self._memory, (member, namespace)

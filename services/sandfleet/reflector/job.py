@@ -181,7 +181,7 @@ class Job:
             await self.delete(copy, f"its source {why}")
             message = f"{self.member}: it {why}, so its copy was deleted"
             if not self.kind.flows_back:
-                self.view.notices.recorder.record(self._subject(), notices.DISABLED, message)
+                self.view.runtime.recorder.record(self._subject(), notices.DISABLED, message)
         if self._is_news(why):
             self.tell("reflection_skipped", f"is not reflected: it {why}", notices.DISABLED)
 

@@ -1,6 +1,5 @@
 """Which namespaces are being reflected where. It all follows from the caches, so nothing can be missed."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,9 +12,9 @@ from sandfleet.resources.fleet import offloading
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import Offloading
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.runtime.clusters.connections import Members
-from sandfleet.runtime.controller.duties import Needed
+from sandfleet.runtime.caching.cache_set import CacheIn
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.signals import Signal
 
 NAMESPACE = "namespace"
 NODE = "node"
@@ -40,23 +39,19 @@ class Links:
         self._by_namespace: dict[str, dict[str, Link]] = {}
         self._by_remote: dict[tuple[str, str], Link] = {}
         self._holders: dict[str, set[str]] = {}
-        self._listeners: list[Callable[[str, str], None]] = []
+        self.changed: Signal[[str, str]] = Signal()
+        """With a member and a namespace, when their link or their offloading's terms have changed."""
         read = partial(Offloading.read, system_namespace=runtime.settings.system_namespace)
         self.offloadings = runtime.cache(OFFLOADINGS, read, where=HUB.__eq__, all_shards=True)
-        self.members = Members(runtime, self.is_in_use, probe_seconds=runtime.settings.probe_seconds)
+        self.members = runtime.connect_members(self.is_in_use, runtime.settings.probe_seconds)
         self.namespaces = runtime.cache(NAMESPACES, Reader(hub_id, NAMESPACES), where=HUB.__ne__)
         self.nodes = runtime.cache(
             NODES, Reader(hub_id, NODES), labels=f"{offloading.ORIGIN_LABEL}={hub_id}", where=HUB.__eq__
         )
         self.by_remote_name = self.offloadings.index(lambda found: found.remote_namespace(hub_id))
-        runtime.owns_in_member = self._owns_mirror
         self.offloadings.on_change(self._on_offloading_change)
         self.members.cache.on_change(self._on_member_change)
         self.namespaces.on_change(self._on_namespace_change)
-
-    def on_change(self, listener: Callable[[str, str], None]) -> None:
-        """Called with a member and a namespace, when their link or their offloading's terms have changed."""
-        self._listeners.append(listener)
 
     def get(self, member: str, namespace: str) -> Link | None:
         return self._by_namespace.get(namespace, {}).get(member)
@@ -93,8 +88,8 @@ class Links:
         node = self.nodes.get(Key(HUB, "", offloading.node_name(member)))
         return node if node and node.origin and node.origin[:2] == (member, NODE) else None
 
-    def needs(self, member: str | None = None) -> list[Needed]:
-        needs: list[Needed] = [(self.offloadings, HUB), (self.members.cache, HUB)]
+    def needs(self, member: str | None = None) -> list[CacheIn]:
+        needs: list[CacheIn] = [(self.offloadings, HUB), (self.members.cache, HUB)]
         return [*needs, (self.namespaces, member)] if member else needs
 
     def our_namespace(self, member: str, found: Offloading) -> Item | None:
@@ -102,7 +97,7 @@ class Links:
         is_ours = remote and remote.origin and remote.origin[1:3] == (NAMESPACE, found.key.namespace)
         return remote if is_ours else None
 
-    def _owns_mirror(self, remote_namespace: str) -> bool:
+    def owns_mirror(self, remote_namespace: str) -> bool:
         """The name tells for all but a chosen or a shortened one, so only those cost a reload."""
         return self._runtime.owns(remote_namespace) or any(
             self._runtime.owns(found.key.namespace) for found in self.by_remote_name[remote_namespace]
@@ -122,7 +117,7 @@ class Links:
             self.members.review()
         is_new = new and not (old and old.uid == new.uid) and self._runtime.owns(namespace)
         if is_new and not self._runtime.owns(changed.remote_namespace(self.hub_id)):
-            self._runtime.reload_caches(members_only=True)
+            self._runtime.caches.reload(members_only=True)
         has_new_terms = not (old and new and (old.uid, old.generation) == (new.uid, new.generation))
         for member in {*self.in_use(), *self.members_of(namespace)}:
             self._relink(member, namespace, always_tell=has_new_terms)
@@ -148,8 +143,7 @@ class Links:
             self._by_namespace.setdefault(namespace, {})[member] = new
             self._by_remote[member, new.remote_namespace] = new
         if old != new or (always_tell and not new):
-            for listener in self._listeners:
-                listener(member, namespace)
+            self.changed.emit(member, namespace)
 
     def _link(self, name: str, namespace: str) -> Link | None:
         found, member = self.offloading_of(namespace), self.members.get(name)

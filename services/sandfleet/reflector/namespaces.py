@@ -1,7 +1,7 @@
 """Makes, labels and removes the namespace that an offloading has in each member."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Json, Key, KubeError, Rejected
 from sandfleet.kube.resource import NAMESPACES
@@ -17,20 +17,21 @@ from sandfleet.reflector.pod_security import HubNamespace
 from sandfleet.reflector.view import View
 from sandfleet.resources.fleet.offloading import CLUSTER_LABEL, KIND, ORIGINAL_NAME_ANNOTATION, Offloading
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.runtime.controller.duties import Duty, Needed
 from sandfleet.runtime.controller.reconciler import NotYet
+from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.telemetry.kube_events import Subject
 
+WORKERS = 8
 
-class RemoteNamespaces(Duty):
+
+class RemoteNamespaces:
     """Its keys have a member and a namespace of the hub, and no name."""
 
     name = NAMESPACE
-    workers = 8
 
     def __init__(self, view: View) -> None:
-        self.on_news: Callable[[str], None] = lambda _: None
-        """Called with a namespace whose status may be out of date."""
+        self.status_changed: Signal[[str]] = Signal()
+        """With a namespace whose status may be out of date."""
         self._view = view
         self._links = links = view.links
         self._failures: dict[Key, str] = {}
@@ -40,21 +41,23 @@ class RemoteNamespaces(Duty):
         self._in_hub = view.runtime.cache(
             NAMESPACES, HubNamespace.read, where=lambda cluster: cluster == HUB and bool(links.in_use())
         )
+        self.loop = view.runtime.reconciler(
+            self._reconcile,
+            name=self.name,
+            keys=self._keys,
+            workers=WORKERS,
+            clusters=links.in_use,
+            needs=lambda member: [*links.needs(member), (self._in_hub, HUB)],
+        )
         self._in_hub.on_change(self._on_hub_namespace_change)
         self._ours = links.namespaces.index(
             lambda item: _key_of(item.origin) if item.origin and item.origin.kind == NAMESPACE else None
         )
         links.namespaces.on_change(self._on_namespace_change)
         links.offloadings.on_change(self._on_offloading_change)
-        links.on_change(lambda member, namespace: self.enqueue(Key(member, namespace, "")))
+        links.changed.connect(lambda member, namespace: self.loop.enqueue(Key(member, namespace, "")))
 
-    def clusters(self) -> Iterable[str]:
-        return self._links.in_use()
-
-    def needs(self, cluster: str) -> Iterable[Needed]:
-        return [*self._links.needs(cluster), (self._in_hub, HUB)]
-
-    def keys(self) -> Iterable[Key]:
+    def _keys(self) -> Iterable[Key]:
         made = {_key_of(item.origin) for item in self._links.namespaces.values() if item.origin}
         return made | {key for found in self._links.offloadings.values() for key in _held_by(found)}
 
@@ -79,9 +82,9 @@ class RemoteNamespaces(Duty):
     def _on_namespace_change(self, old: Item | None, new: Item | None) -> None:
         for item in filter(None, (old, new)):
             if item.origin:
-                self.enqueue(_key_of(item.origin))
+                self.loop.enqueue(_key_of(item.origin))
             for found in self._links.by_remote_name[item.key.name]:
-                self.enqueue(Key(item.key.cluster, found.key.namespace, ""))
+                self.loop.enqueue(Key(item.key.cluster, found.key.namespace, ""))
 
     def _on_hub_namespace_change(self, old: HubNamespace | None, new: HubNamespace | None) -> None:
         if new and not (old and old.labels == new.labels):
@@ -89,9 +92,9 @@ class RemoteNamespaces(Duty):
 
     def _on_offloading_change(self, old: Offloading | None, new: Offloading | None) -> None:
         for key in {key for found in (old, new) if found for key in _held_by(found)}:
-            self.enqueue(key)
+            self.loop.enqueue(key)
 
-    async def reconcile(self, key: Key) -> float | None:
+    async def _reconcile(self, key: Key) -> float | None:
         member, namespace, _ = key
         self._cleared.pop(key, None)
         again_at = None
@@ -113,7 +116,7 @@ class RemoteNamespaces(Duty):
         else:
             self._failures.pop(key, None)
         finally:
-            self.on_news(namespace)
+            self.status_changed.emit(namespace)
         return again_at
 
     def _strays(self, key: Key) -> list[Item]:

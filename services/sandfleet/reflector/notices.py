@@ -5,7 +5,7 @@ from typing import Any
 
 from sandfleet.kube import HUB, Key
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
+from sandfleet.runtime.telemetry.kube_events import Subject
 
 FAILED = "FailedReflection"
 DISABLED = "ReflectionDisabled"
@@ -15,7 +15,7 @@ class Notices:
     def __init__(self, runtime: Runtime[Any]) -> None:
         self._events = runtime.events
         self._standing: dict[tuple[str, Key], Hashable] = {}
-        self.recorder = Recorder(runtime.kube, "sandfleet-reflector")
+        self._recorder = runtime.recorder
 
     def tell(self, type_: str, kind: str, key: Key, message: str, reason: str | None = None) -> None:
         """`key` has the member, and the object's namespace and name in the hub."""
@@ -43,7 +43,7 @@ class Notices:
     def warn(self, subject: Subject, key: Key, message: str, reason: str = FAILED) -> None:
         self.tell("reflection_refused", subject.kind, key, message, reason)
         if subject.key.cluster == HUB and subject.key.namespace:
-            self.recorder.record(subject, reason, f"{key.cluster}: {message}", warning=True)
+            self._recorder.record(subject, reason, f"{key.cluster}: {message}", warning=True)
 
     def clear(self) -> None:
         self._standing.clear()

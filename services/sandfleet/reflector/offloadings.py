@@ -1,7 +1,6 @@
 """Keeps each NamespaceOffloading's finalizer and status. It never waits for a member."""
 
 import time
-from collections.abc import Iterable
 
 from sandfleet.kube import HUB, Conflict, Json, Key, NotFound
 from sandfleet.reflector.fields import differing
@@ -13,34 +12,36 @@ from sandfleet.reflector.view import View
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import DELETE_ANNOTATION, FINALIZER, KEPT, KIND, NAME, Offloading
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.runtime.controller.duties import Duty, Needed
 from sandfleet.runtime.telemetry.kube_events import Subject
 
+WORKERS = 8
 
-class Offloadings(Duty):
-    name = "offloading"
-    workers = 8
 
+class Offloadings:
     def __init__(self, view: View, namespaces: RemoteNamespaces) -> None:
         self._view = view
         self._cache = view.links.offloadings
         self._namespaces = namespaces
-        namespaces.on_news = lambda namespace: self.enqueue(Key(HUB, namespace, NAME))
-        self._cache.on_change(lambda _, new: self.enqueue(new.key) if new else None)
+        self.loop = view.runtime.reconciler(
+            self._reconcile,
+            name="offloading",
+            keys=self._cache.keys,
+            workers=WORKERS,
+            clusters=lambda: [HUB],
+            needs=lambda _: view.links.needs(),
+        )
+        self._cache.on_change(lambda _, new: self.loop.enqueue(new.key) if new else None)
         view.links.members.cache.on_change(self._on_member_change)
 
-    def needs(self, cluster: str) -> Iterable[Needed]:
-        return self._view.links.needs()
-
-    def keys(self) -> Iterable[Key]:
-        return self._cache.keys()
+    def look_at(self, namespace: str) -> None:
+        self.loop.enqueue(Key(HUB, namespace, NAME))
 
     def _on_member_change(self, old: Member | None, new: Member | None) -> None:
         if has_other_terms(old, new):
             for found in self._cache.values():
-                self.enqueue(found.key)
+                self.loop.enqueue(found.key)
 
-    async def reconcile(self, key: Key) -> float | None:
+    async def _reconcile(self, key: Key) -> float | None:
         found, members = self._cache.get(key), self._view.links.members
         if found is None:
             return None

@@ -14,9 +14,9 @@ from sandfleet.reflector.virtual_nodes import VirtualNodes
 from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS
 from sandfleet.resources.registration.contexts import cluster_id
-from sandfleet.runtime.controller.duties import Duties, Duty
+from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service
+from sandfleet.runtime.service import Service
 from sandfleet.runtime.tasks import race
 
 RETRY_SECONDS = 0.5
@@ -30,59 +30,49 @@ def _without_secrets(*resources: Resource) -> tuple[Resource, ...]:
     return tuple(resource for resource in resources if resource != core.SECRETS)
 
 
-class Reflector:
-    def __init__(self, runtime: Runtime[CommonSettings], hub_id: str) -> None:
-        self._view = view = View(runtime, hub_id, KINDS)
-        self._engines = [Engine(view, kind) for kind in view.kinds.values()]
-        self._namespaces, self._nodes = RemoteNamespaces(view), VirtualNodes(view)
-        duties: list[Duty] = [
-            *self._engines,
-            self._namespaces,
-            Offloadings(view, self._namespaces),
-            self._nodes,
-        ]
-        if "persistentvolumeclaim" in view.kinds:
-            duties.append(Storage(view))
-        self._duties = Duties(runtime, duties)
-        runtime.spawn(view.links.members.run())
+async def run(runtime: Runtime[CommonSettings]) -> None:
+    view = View(runtime, await _hub_id(runtime), KINDS)
+    engines = [Engine(view, kind) for kind in view.kinds.values()]
+    namespaces, nodes = RemoteNamespaces(view), VirtualNodes(view)
+    offloadings = Offloadings(view, namespaces)
+    namespaces.status_changed.connect(offloadings.look_at)
+    loops = [*(engine.loop for engine in engines), namespaces.loop, offloadings.loop, nodes.loop]
+    if "persistentvolumeclaim" in view.kinds:
+        storage = Storage(view)
+        loops += [storage.loop, storage.class_loop]
 
-    async def run_term(self) -> None:
-        try:
-            self._set_running(True)
-            await race(self._duties.run(), self._view.notices.recorder.run(), self._resync())
-        finally:
-            self._set_running(False)
-            for part in (self._namespaces, self._nodes):
-                part.forget()
-            self._view.notices.clear()
-
-    def _set_running(self, is_running: bool) -> None:
-        for engine in self._engines:
-            engine.is_running = is_running
-            engine.forget()
-
-    async def _resync(self) -> NoReturn:
+    async def resync() -> NoReturn:
         while True:
-            await asyncio.sleep(self._view.settings.resync_seconds)
-            for engine in self._engines:
+            await asyncio.sleep(runtime.settings.resync_seconds)
+            for engine in engines:
                 engine.forget()
-            self._duties.enqueue_all()
+            for loop in loops:
+                loop.enqueue_all()
+
+    async def run_term() -> None:
+        try:
+            await race(*(loop.run() for loop in loops), resync())
+        finally:
+            for engine in engines:
+                engine.forget()
+            namespaces.forget()
+            nodes.forget()
+            view.notices.clear()
+
+    await runtime.lead(run_term)
 
 
 async def _hub_id(runtime: Runtime[CommonSettings]) -> str:
+    gate = runtime.readiness.gate("the hub's id")
     while True:
         try:
-            return runtime.settings.hub_id or await cluster_id(runtime.kube(HUB))
+            hub_id = runtime.settings.hub_id or await cluster_id(runtime.kube(HUB))
         except KubeError as error:
-            runtime.waiting_for["id"] = f"the hub's id: {error}"
+            gate.close(error)
             await asyncio.sleep(RETRY_SECONDS)
-
-
-async def run(runtime: Runtime[CommonSettings]) -> None:
-    runtime.waiting_for["id"] = "the hub's id"
-    reflector = Reflector(runtime, await _hub_id(runtime))
-    del runtime.waiting_for["id"]
-    await runtime.lead(reflector.run_term)
+        else:
+            gate.open()
+            return hub_id
 
 
 SERVICE = Service(

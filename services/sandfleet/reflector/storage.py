@@ -12,7 +12,8 @@ from sandfleet.reflector.origin import Origin, marked
 from sandfleet.reflector.view import View
 from sandfleet.resources import names
 from sandfleet.resources.fleet import offloading
-from sandfleet.runtime.controller.duties import Duty, Needed
+from sandfleet.runtime.caching.cache_set import CacheIn
+from sandfleet.runtime.controller.reconciler import HUB_KEY
 
 PROVISIONER = "liqo.io/storage"
 CLASS_CHECK_SECONDS = 60
@@ -22,8 +23,6 @@ PLACEHOLDER_ANNOTATION = "sandfleet.io/placeholder"
 PLACEHOLDER_PREFIX = "pvc-"
 COPY_CHECK_SECONDS = 2
 KEPT_COPY_CHECK_SECONDS = 60
-# No object can have this name.
-_THE_CLASS = Key(HUB, "", "_class")
 
 
 def placeholder_name(claim: Json) -> str:
@@ -57,7 +56,7 @@ def placeholder_for(claim: Json, origin: Origin, hub_id: str) -> Json:
     return new_object(VOLUMES, "PersistentVolume", "", placeholder_name(claim), fields)
 
 
-class Storage(Duty):
+class Storage:
     name = "storage"
 
     def __init__(self, view: View) -> None:
@@ -68,22 +67,26 @@ class Storage(Duty):
             labels=f"{offloading.ORIGIN_LABEL}={view.hub_id}",
             where=HUB.__eq__,
         )
+        self.loop = view.runtime.reconciler(
+            self._reconcile, name=self.name, keys=self._keys, clusters=lambda: [HUB], needs=self._needs
+        )
+        self.class_loop = view.runtime.every(
+            CLASS_CHECK_SECONDS, self._keep_class, name="storage-class", needs=self._needs
+        )
         self._placeholders.on_change(self._on_change)
-        view.links.nodes.on_change(lambda old, _: None if old else self.enqueue(_THE_CLASS))
+        view.links.nodes.on_change(lambda old, _: None if old else self.class_loop.enqueue_all())
 
-    def needs(self, cluster: str) -> Iterable[Needed]:
+    def _needs(self, cluster: str) -> Iterable[CacheIn]:
         return [(self._placeholders, HUB), *self._view.links.needs()]
 
-    def keys(self) -> Iterable[Key]:
-        return [_THE_CLASS, *(item.key for item in self._placeholders.values() if item.origin)]
+    def _keys(self) -> Iterable[Key]:
+        return [item.key for item in self._placeholders.values() if item.origin]
 
     def _on_change(self, _: Item | None, new: Item | None) -> None:
         if new and new.origin:
-            self.enqueue(new.key)
+            self.loop.enqueue(new.key)
 
-    async def reconcile(self, key: Key) -> float | None:
-        if key == _THE_CLASS:
-            return await self._keep_class() if self._view.links.in_use() else None
+    async def _reconcile(self, key: Key) -> float | None:
         item = self._placeholders.get(key)
         volume = item and item.whole()
         if not (item and volume) or item.deleting or volume.get("status", {}).get("phase") != "Released":
@@ -99,13 +102,15 @@ class Storage(Duty):
         view, found = self._view, self._view.links.offloading_of(origin.namespace)
         if not (found and found.holds(origin.member)):
             return False
-        if origin.member not in view.runtime.clusters or origin.member in view.runtime.unreachable:
+        if not view.runtime.clusters.is_reachable(origin.member):
             return True
         remote = found.remote_namespace(view.hub_id)
         copy = await view.runtime.kube(origin.member).get(VOLUME_CLAIMS, remote, origin.name)
         return copy is not None and recorded_placeholder(copy) == identity_of(placeholder)
 
-    async def _keep_class(self) -> float:
+    async def _keep_class(self) -> None:
+        if not self._view.links.in_use():
+            return
         hub, name = self._view.runtime.kube(HUB), self._view.settings.virtual_storage_class
         present = await hub.get(STORAGE_CLASSES, "", name)
         if present is None:
@@ -118,11 +123,8 @@ class Storage(Duty):
             }
             with contextlib.suppress(Conflict):
                 await hub.create(STORAGE_CLASSES, storage_class)
-        elif present["provisioner"] != PROVISIONER and self._view.notices.is_news(
-            self.name, _THE_CLASS, name
-        ):
+        elif present["provisioner"] != PROVISIONER and self._view.notices.is_news(self.name, HUB_KEY, name):
             message = (
                 f"belongs to the provisioner {present['provisioner']}; choose another --virtual-storage-class"
             )
             self._view.notices.tell("reflection_refused", "StorageClass", Key(HUB, "", name), message)
-        return time.time() + CLASS_CHECK_SECONDS

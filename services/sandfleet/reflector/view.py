@@ -1,9 +1,9 @@
 """What all of the reflector's parts share: its settings, its caches and its voice."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
-from sandfleet.kube import HUB, Key
+from sandfleet.kube import HUB, Json, Key
 from sandfleet.kube.resource import SECRETS
 from sandfleet.reflector.items import Collection, Item, Reader
 from sandfleet.reflector.links import Links
@@ -13,7 +13,7 @@ from sandfleet.resources.fleet.offloading import ORIGIN_LABEL
 from sandfleet.resources.keys.secret_access import NamespacedSecrets
 from sandfleet.resources.names import GROUP
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.controller.duties import Needed
+from sandfleet.runtime.caching.cache_set import CacheIn
 from sandfleet.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class View:
     def read_by(self, kind: "Kind") -> list[Collection]:
         return [kind.sources, kind.copies, *kind.also_reads(self)]
 
-    def needs(self, kind: "Kind", member: str) -> list[Needed]:
+    def needs(self, kind: "Kind", member: str) -> list[CacheIn]:
         served = (each for each in self.read_by(kind) if self.is_served(each, member))
         own = [(self.caches[each], HUB if each.in_hub else member) for each in served]
         return [*self.links.needs(member), (self.links.nodes, HUB), *own]
@@ -78,9 +78,18 @@ class View:
             return bool(self.links.in_use()) if has_fallback else self.links.is_held(cluster)
 
         labels = f"{ORIGIN_LABEL}={self.hub_id}" if is_for_copies else ""
-        cache = self.runtime.cache(collection.resource, reader, labels=labels, where=is_needed)
-        if collection.in_hub and collection.resource == SECRETS:
-            hub, service = self.runtime.kube(HUB), self.runtime.service.name
-            secrets = NamespacedSecrets(hub, service, self.settings.system_namespace)
-            cache.get_from_server = lambda key: secrets.get(key.namespace, key.name)
-        return cache
+        return self.runtime.cache(
+            collection.resource,
+            reader,
+            labels=labels,
+            where=is_needed,
+            owns_in_member=self.links.owns_mirror,
+            get_from_server=self._get_secret()
+            if collection.in_hub and collection.resource == SECRETS
+            else None,
+        )
+
+    def _get_secret(self) -> Callable[[Key], Awaitable[Json | None]]:
+        hub, service = self.runtime.kube(HUB), self.runtime.service.name
+        secrets = NamespacedSecrets(hub, service, self.settings.system_namespace)
+        return lambda key: secrets.get(key.namespace, key.name)

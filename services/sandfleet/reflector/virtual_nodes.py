@@ -20,8 +20,8 @@ from sandfleet.resources import conditions
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import TAINT, node_labels, node_name
 from sandfleet.resources.names import PEDIA_CLUSTERS
-from sandfleet.runtime.controller.duties import Duty, Needed
 
+WORKERS = 8
 # One failed probe may be chance.
 FAILURES_TO_REPORT = 2
 RENEW_SECONDS = 10
@@ -31,11 +31,10 @@ WAITING = "WaitingForMember"
 CLOSED_TAINT = {"key": "sandfleet.io/closed", "effect": "NoSchedule"}
 
 
-class VirtualNodes(Duty):
+class VirtualNodes:
     """Its keys are the PediaClusters'."""
 
     name = NODE
-    workers = 8
 
     def __init__(self, view: View) -> None:
         self._view = view
@@ -46,16 +45,22 @@ class VirtualNodes(Duty):
         self._usage = view.runtime.cache(PODS, read_usage, where=self._is_shown_here, all_shards=True)
         self._real_in = self._real.index(lambda node: node.key.cluster)
         self._usage_in = self._usage.index(lambda pod: pod.key.cluster if pod.requests else None)
+        self.loop = view.runtime.reconciler(
+            self._reconcile,
+            name=self.name,
+            keys=self._keys,
+            workers=WORKERS,
+            clusters=lambda: [HUB],
+            needs=lambda _: [*view.links.needs(), (view.links.nodes, HUB)],
+            while_stale=self._while_stale,
+        )
         view.links.members.cache.on_change(self._on_member_change)
         view.links.nodes.on_change(self._on_node_change)
 
     def _is_shown_here(self, cluster: str) -> bool:
         return cluster != HUB and self._view.runtime.owns("")
 
-    def needs(self, cluster: str) -> Iterable[Needed]:
-        return [*self._links.needs(), (self._links.nodes, HUB)]
-
-    def keys(self) -> Iterable[Key]:
+    def _keys(self) -> Iterable[Key]:
         shown = (node.origin.member for node in self._links.nodes.values() if node.origin)
         return [Key(HUB, "", name) for name in {*self._links.in_use(), *shown}]
 
@@ -64,13 +69,13 @@ class VirtualNodes(Duty):
 
     def _on_member_change(self, old: Member | None, new: Member | None) -> None:
         if (changed := new or old) and has_other_terms(old, new):
-            self.enqueue(changed.key)
+            self.loop.enqueue(changed.key)
 
     def _on_node_change(self, old: Item | None, new: Item | None) -> None:
         if (changed := old or new) and changed.origin:
-            self.enqueue(Key(HUB, "", changed.origin.member))
+            self.loop.enqueue(Key(HUB, "", changed.origin.member))
 
-    async def reconcile(self, key: Key) -> float | None:
+    async def _reconcile(self, key: Key) -> float | None:
         member = self._links.members.get(key.name)
         if not member or not self._links.is_in_use(member):
             await self._remove(key)
@@ -82,8 +87,10 @@ class VirtualNodes(Duty):
         )
         return time.time() + pause
 
-    async def while_stale(self, key: Key) -> float | None:
+    async def _while_stale(self, key: Key) -> float | None:
         """Or the hub would take the member for lost whenever the watcher is away."""
+        if not self._view.runtime.leading:
+            return None
         await self._renew_lease(key.name)
         return time.time() + RENEW_SECONDS
 
@@ -96,11 +103,12 @@ class VirtualNodes(Duty):
         placement, room = Placement.of(member), None
         if self._real.fresh(name) and self._usage.fresh(name):
             room = room_in(self._real_in[name], self._usage_in[name], placement.pods)
-        members, trouble = self._links.members, None
-        unreachable = members.problems.get(name) or self._view.runtime.unreachable.get(name, "")
-        is_connected = name in self._view.runtime.clusters
+        clusters, trouble = self._view.runtime.clusters, None
+        unreachable = self._links.members.problems.get(name) or clusters.why_unreachable(name) or ""
         failures = (
-            members.failures(name) if is_connected else FAILURES_TO_REPORT * bool(unreachable and present)
+            clusters.failures(name)
+            if name in clusters
+            else FAILURES_TO_REPORT * bool(unreachable and present)
         )
         if failures >= FAILURES_TO_REPORT or (failures and was.get("reason") == UNREACHABLE):
             trouble = (UNREACHABLE, was["message"] if was.get("reason") == UNREACHABLE else unreachable)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from prometheus_client import Counter
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from sandfleet.bus import BusError, StreamSpec, Table
 from sandfleet.kube import HUB, Key, clock
@@ -14,10 +14,8 @@ from sandfleet.messages.internal import ROUTES_COMPLETE, Route
 from sandfleet.messages.replies import State
 from sandfleet.resources.names import SANDBOXES
 from sandfleet.resources.sandboxes.sandbox import Sandbox
-from sandfleet.runtime.clusters.connections import serve_hosts
-from sandfleet.runtime.controller.worker_groups import Lanes
+from sandfleet.route_keeper.settings import RouteKeeperSettings
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.settings import ShardSettings
 from sandfleet.runtime.tasks import race, wait_for_event
 
 WORKERS = 32
@@ -26,11 +24,6 @@ SETTLE_CHECK_SECONDS = 0.05
 NEW_CLUSTER_CHECK_SECONDS = 2
 
 WRITES = Counter("sandfleet_route_writes", "Routes published, by state.", ["state"])
-
-
-class RouteKeeperSettings(ShardSettings):
-    repair_seconds: float = Field(default=60, ge=1)
-    """How often the whole route stream is read and compared with the Sandboxes."""
 
 
 def route_of(sandbox: Sandbox, now: float) -> Route | None:
@@ -79,27 +72,28 @@ class RouteKeeper:
     """Its keys are (cluster, namespace, sandbox id): a Sandbox that is made again is another route."""
 
     def __init__(self, runtime: Runtime[RouteKeeperSettings]) -> None:
-        assert runtime.membership
+        assert runtime.replica
         self._runtime = runtime
-        self._membership = runtime.membership
-        self._members = serve_hosts(runtime)
+        self._replica = runtime.replica
+        self._members = runtime.hosts
         self._routed: set[str] = set()
         """The clusters that have had routes in this round."""
         self._sandboxes = runtime.cache(SANDBOXES, Sandbox.read)
         self._by_id = self._sandboxes.index(lambda sandbox: sandbox.id)
         self._table = self._new_table()
         self._outdated = asyncio.Event()
-        lanes = Lanes(
-            names=lambda: self._routed | runtime.clusters.keys(),
-            of=lambda key: key.cluster,
-            workers=lambda _: WORKERS,
-            may_act=lambda cluster: runtime.may_act(cluster) or self._has_left(cluster),
+        self._loop = runtime.reconciler(
+            self._reconcile,
+            keys=self._keys,
+            workers=WORKERS,
+            clusters=lambda: {*self._routed, *runtime.clusters},
+            # A member that has left has no caches, and its routes must still go.
+            needs=lambda cluster: [] if self._has_left(cluster) else None,
         )
-        self._loop = runtime.reconciler(self._reconcile, keys=self._keys, workers=lanes)
         self._sandboxes.on_change(self._on_change)
 
     async def run_term(self) -> NoReturn:
-        await self._runtime.persist(f"stream {subjects.ROUTES_STREAM}", self._load_and_keep)
+        await self._runtime.keep_running(f"stream {subjects.ROUTES_STREAM}", self._load_and_keep)
 
     def _new_table(self) -> Table[Route]:
         stream = StreamSpec(
@@ -115,7 +109,7 @@ class RouteKeeper:
         self._table.clear()
         self._table = self._new_table()
         self._outdated.clear()
-        await self._table.load(_summarize, None if self._membership.is_whole else self._is_mine)
+        await self._table.load(_summarize, None if self._replica.is_whole else self._is_mine)
         self._routed = {route.cluster for route in self._table.live.values() if route.id}
         ready()
         due = wait_for_event(self._outdated, self._runtime.settings.repair_seconds)
@@ -123,9 +117,7 @@ class RouteKeeper:
 
     def _has_left(self, cluster: str) -> bool:
         """As opposed to a member that cannot be reached, whose routes stay."""
-        member, runtime = self._members.get(cluster), self._runtime
-        is_unwanted = cluster not in runtime.clusters and not (member and member.has_sandboxes)
-        return is_unwanted and runtime.leading and self._members.cache.fresh(HUB)
+        return self._members.has_left(cluster) and self._runtime.leading and self._members.cache.fresh(HUB)
 
     def _is_mine(self, body: bytes) -> bool:
         """Markers, and tombstones that name no namespace, are every shard's."""
@@ -137,7 +129,7 @@ class RouteKeeper:
 
     async def _mark_complete(self) -> None:
         """Until they see this, gateways keep the routes that they knew before NATS lost them."""
-        selector = str(self._membership.slice.of_namespaces)
+        selector = str(self._replica.slice.of_namespaces)
         while True:
             due = [
                 name

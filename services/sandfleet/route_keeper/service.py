@@ -1,8 +1,11 @@
+from sandfleet.bus.permissions import keeping_table
 from sandfleet.messages import subjects
 from sandfleet.resources.names import SANDBOXES
-from sandfleet.route_keeper.keeper import RouteKeeper, RouteKeeperSettings
+from sandfleet.route_keeper.keeper import RouteKeeper
+from sandfleet.route_keeper.settings import RouteKeeperSettings
+from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service, keeping_table
+from sandfleet.runtime.service import Service
 
 
 async def run(runtime: Runtime[RouteKeeperSettings]) -> None:

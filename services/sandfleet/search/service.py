@@ -5,9 +5,11 @@ from sandfleet.inventory.model import InventoryError
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import ACCESS_REVIEWS, TOKEN_REVIEWS
 from sandfleet.runtime.http.hardening import public_runner
+from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service
+from sandfleet.runtime.service import Service
 from sandfleet.runtime.telemetry.health import StartError, listening
+from sandfleet.runtime.telemetry.readiness import Gate
 from sandfleet.search.certificate import Certificate
 from sandfleet.search.fleet import FleetCache
 from sandfleet.search.handler import Handler
@@ -28,8 +30,8 @@ async def run(runtime: Runtime[SearchSettings]) -> None:
         reader = InventoryReader(settings.database_url.get_secret_value())
     except InventoryError as error:
         raise StartError(f"--database-url: {error}") from None
-    runtime.serves_without_nats = True
-    runtime.waiting_for["inventory"] = "the inventory"
+    runtime.readiness.stop_requiring_nats()
+    gate = runtime.readiness.gate("the database")
     fleets = FleetCache(reader.catalog)
     handler = Handler(runtime.kube(HUB), reader, fleets, settings.max_open)
     runner = public_runner(
@@ -38,18 +40,18 @@ async def run(runtime: Runtime[SearchSettings]) -> None:
     runtime.spawn(certificate.follow())
     try:
         async with listening(runner, settings.listen, "queries", tls=certificate.context):
-            await _report_readiness(runtime, fleets)
+            await _report_readiness(gate, fleets)
     finally:
         await reader.close()
 
 
-async def _report_readiness(runtime: Runtime[SearchSettings], fleets: FleetCache) -> NoReturn:
+async def _report_readiness(gate: Gate, fleets: FleetCache) -> NoReturn:
     while True:
         try:
             await fleets.get()
-            runtime.waiting_for.pop("inventory", None)
+            gate.open()
         except InventoryError as error:
-            runtime.waiting_for["inventory"] = f"the database: {error}"
+            gate.close(error)
         await asyncio.sleep(CHECK_SECONDS)
 
 

@@ -1,3 +1,4 @@
+from sandfleet.runtime.main import main
 from sandfleet.shard_proxy.service import SERVICE
 
-SERVICE()
+main(SERVICE)

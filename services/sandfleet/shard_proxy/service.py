@@ -10,6 +10,7 @@ from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Sidecar
 from sandfleet.runtime.telemetry.health import StartError, listening
+from sandfleet.runtime.telemetry.readiness import Gate
 from sandfleet.shard_proxy.handler import Handler
 from sandfleet.shard_proxy.membership import Membership
 from sandfleet.shard_proxy.settings import ProxySettings
@@ -25,7 +26,7 @@ REPORTING = Gauge("sandfleet_shard_proxy_reporting", "1 if the sharder answered 
 
 async def run(runtime: Runtime[ProxySettings]) -> None:
     settings = runtime.settings
-    runtime.waiting_for["spec"] = "its first spec"
+    gate = runtime.readiness.gate("its first spec")
     directory = StateDirectory(settings.state_dir)
     try:
         membership = Membership(settings, directory)
@@ -45,20 +46,21 @@ async def run(runtime: Runtime[ProxySettings]) -> None:
         handler = Handler(settings, membership, upstream, reporter.changed)
         runner = public_runner(handler, max_open=settings.max_open, drain_seconds=DRAIN_SECONDS)
         async with listening(runner, settings.listen, "the API"):
-            runtime.spawn(_become_ready(runtime, membership, reporter))
+            runtime.spawn(_become_ready(runtime, gate, membership, reporter))
             while not runtime.bus.connected:
                 await asyncio.sleep(POLL_SECONDS)
             # It never says that it leaves, since the operator beside it may still run.
             await reporter.run()
 
 
-async def _become_ready(runtime: Runtime[ProxySettings], membership: Membership, reporter: Reporter) -> None:
+async def _become_ready(
+    runtime: Runtime[ProxySettings], gate: Gate, membership: Membership, reporter: Reporter
+) -> None:
     while not membership.spec:
-        cause = reporter.problem or membership.obstacle or "the sharder has none for it"
-        runtime.waiting_for["spec"] = f"its first spec: {cause}"
+        gate.close(reporter.problem or membership.obstacle or "the sharder has none for it")
         await asyncio.sleep(POLL_SECONDS)
-    del runtime.waiting_for["spec"]
-    runtime.serves_without_nats = True
+    gate.open()
+    runtime.readiness.stop_requiring_nats()
 
 
 SERVICE = Sidecar(

@@ -56,8 +56,9 @@ class Books:
         if book.meta and new == Ledger():
             await self._hub.delete(*place, uid=book.meta["uid"], version=int(book.meta["resourceVersion"]))
         elif book.meta:
-            patch = {"metadata": {"resourceVersion": book.meta["resourceVersion"]}, "data": data}
-            meta = (await self._hub.patch(*place, patch))["metadata"]
+            meta = (await self._hub.patch(*place, {"data": data}, version=book.meta["resourceVersion"]))[
+                "metadata"
+            ]
         else:
             labels = {ledger.LABEL: namespace, names.MANAGED_BY_LABEL: names.MANAGER}
             obj = {"metadata": {"namespace": place[1], "name": place[2], "labels": labels}, "data": data}

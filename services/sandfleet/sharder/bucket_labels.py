@@ -8,10 +8,11 @@ from sandfleet.kube import HUB, Json, Key
 from sandfleet.kube.resource import NAMESPACES
 from sandfleet.resources.sharding.slices import CONTROL_LABEL, namespace_labels
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.controller.duties import Duty, Needed
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import KubeSettings
 from sandfleet.sharder.configs import Config
+
+WORKERS = 4
 
 
 @dataclass(slots=True)
@@ -34,21 +35,22 @@ class Namespace:
         return cls(Key.of(cluster, obj), meta["uid"], int(meta["resourceVersion"]), missing)
 
 
-class BucketLabels(Duty):
-    name = "namespace"
-    workers = 4
-
+class BucketLabels:
     def __init__(self, runtime: Runtime[KubeSettings], configs: Cache[Config]) -> None:
         self._namespaces = runtime.cache(NAMESPACES, Namespace.read, where=lambda _: len(configs) > 0)
-        self._namespaces.on_change(lambda _, new: self.enqueue(new.key) if new and new.missing else None)
+        self.loop = runtime.reconciler(
+            self._reconcile,
+            name="namespace",
+            keys=self._keys,
+            workers=WORKERS,
+            needs=lambda _: [(self._namespaces, HUB)],
+        )
+        self._namespaces.on_change(lambda _, new: self.loop.enqueue(new.key) if new and new.missing else None)
 
-    def needs(self, cluster: str) -> Iterable[Needed]:
-        return [(self._namespaces, HUB)]
-
-    def keys(self) -> Iterable[Key]:
+    def _keys(self) -> Iterable[Key]:
         return [namespace.key for namespace in self._namespaces.values() if namespace.missing]
 
-    async def reconcile(self, key: Key) -> float | None:
+    async def _reconcile(self, key: Key) -> float | None:
         if (namespace := self._namespaces.get(key)) and namespace.missing:
             await self._namespaces.write(namespace, {"metadata": {"labels": namespace.missing}})
         return None

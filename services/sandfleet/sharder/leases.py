@@ -2,25 +2,24 @@
 
 import time
 
-from sandfleet.kube import Json, Kube
+from sandfleet.kube import Kube
 from sandfleet.kube.resource import LEASES
+from sandfleet.runtime.election.lease_observer import LeaseObserver
 
 
 class LeaseWatch:
     def __init__(self) -> None:
-        self._seen: dict[str, tuple[Json, float]] = {}
+        self._observers: dict[str, LeaseObserver] = {}
 
     async def holders(self, hub: Kube, namespace: str) -> dict[str, str]:
         asked_at = time.monotonic()
         specs = {obj["metadata"]["name"]: obj.get("spec", {}) async for obj in hub.items(LEASES, namespace)}
-        self._seen = {
-            name: before
-            if (before := self._seen.get(name)) and before[0] == spec
-            else (spec, time.monotonic())
-            for name, spec in specs.items()
-        }
+        self._observers = {name: self._observers.get(name) or LeaseObserver() for name in specs}
         return {
             name: spec["holderIdentity"]
-            for name, (spec, changed_at) in self._seen.items()
-            if spec.get("holderIdentity") and asked_at - changed_at <= spec.get("leaseDurationSeconds", 0)
+            for name, spec in specs.items()
+            if not self._observers[name].has_expired(
+                spec, spec.get("leaseDurationSeconds", 0), read_at=asked_at
+            )
+            and spec.get("holderIdentity")
         }

@@ -10,7 +10,8 @@ from sandfleet.messages.shards import REPORT_SECONDS
 from sandfleet.resources.names import SHARDING_CONFIGS
 from sandfleet.resources.sharding.ledger import Ledger
 from sandfleet.resources.sharding.slices import PROXY_LABEL
-from sandfleet.runtime.controller.duties import Duty, Needed
+from sandfleet.runtime.caching.cache_set import CacheIn
+from sandfleet.runtime.controller.reconciler import HUB_KEY
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.sharder.acceptance import Fault, accept, unrecorded_shards
 from sandfleet.sharder.books import Book, Books
@@ -26,14 +27,10 @@ from sandfleet.sharder.status import rows_of, status_of
 from sandfleet.sharder.voice import Voice
 
 MOVING_RECHECK_SECONDS = 0.5
-# No namespace has this key. It finds the ledgers whose configs have gone.
-_LEDGERS = Key(HUB, "", "")
+WORKERS = 8
 
 
-class Rollouts(Duty):
-    name = "configs"
-    workers = 8
-
+class Rollouts:
     def __init__(self, runtime: Runtime[SharderSettings]) -> None:
         self._runtime = runtime
         self._hub = runtime.kube(HUB)
@@ -47,16 +44,22 @@ class Rollouts(Duty):
         self._pods_in = self._pods.index(lambda pod: pod.key.namespace if pod.labels else None)
         self.desk = Desk(runtime, self._books, self._look_at)
         self.voice = Voice(runtime, self.configs)
+        self.loop = runtime.reconciler(
+            self._reconcile, name="configs", keys=self._keys, workers=WORKERS, needs=self._needs
+        )
+        self.ledgers_loop = runtime.reconciler(
+            self._find_ledgers, name="ledgers", keys=lambda: [HUB_KEY], needs=self._needs
+        )
         self.configs.on_change(self._on_config_change)
         self._pods.on_change(self._on_pod_change)
 
-    def needs(self, cluster: str) -> Iterable[Needed]:
-        needs: list[Needed] = [(self.configs, HUB)]
+    def _needs(self, cluster: str) -> Iterable[CacheIn]:
+        needs: list[CacheIn] = [(self.configs, HUB)]
         return [*needs, (self._pods, HUB)] if self._needs_pods() else needs
 
-    def keys(self) -> Iterable[Key]:
+    def _keys(self) -> Iterable[Key]:
         namespaces = {*(c.key.namespace for c in self.configs.values()), *self._books.open, *self.desk.heard}
-        return [_LEDGERS, *(Key(HUB, namespace, "") for namespace in namespaces)]
+        return [Key(HUB, namespace, "") for namespace in namespaces]
 
     def forget(self) -> None:
         for memory in (self._books.open, self._leases, self._listening_since):
@@ -67,12 +70,12 @@ class Rollouts(Duty):
         return self._with_pods.count(True) > 0
 
     def _look_at(self, namespace: str) -> None:
-        self.enqueue(Key(HUB, namespace, ""))
+        self.loop.enqueue(Key(HUB, namespace, ""))
 
     def _on_config_change(self, old: Config | None, new: Config | None) -> None:
         before, after = (c and (c.uid, c.generation, c.deleting, c.root_name) for c in (old, new))
         if (changed := new or old) and before != after:
-            self._runtime.adjust_caches()
+            self._runtime.caches.adjust()
             self._look_at(changed.key.namespace)
 
     def _on_pod_change(self, old: Pod | None, new: Pod | None) -> None:
@@ -80,11 +83,12 @@ class Rollouts(Duty):
             if pod.labels:
                 self._look_at(pod.key.namespace)
 
-    async def reconcile(self, key: Key) -> float | None:
-        if key == _LEDGERS:
-            for namespace in await self._books.namespaces():
-                self._look_at(namespace)
-            return None
+    async def _find_ledgers(self, _: Key) -> None:
+        """A ledger may have outlived its configs."""
+        for namespace in await self._books.namespaces():
+            self._look_at(namespace)
+
+    async def _reconcile(self, key: Key) -> float | None:
         namespace = key.namespace
         book = await self._books.read(namespace)
         await self._confirm_configs(namespace, book.ledger)

@@ -1,9 +1,9 @@
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, LEASES, NAMESPACES, PODS
 from sandfleet.messages import shards
 from sandfleet.resources.names import SHARDING_CONFIGS
-from sandfleet.runtime.controller.duties import Duties
+from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service
+from sandfleet.runtime.service import Service
 from sandfleet.runtime.tasks import race
 from sandfleet.sharder.bucket_labels import BucketLabels
 from sandfleet.sharder.rollouts import Rollouts
@@ -12,11 +12,13 @@ from sandfleet.sharder.settings import SharderSettings
 
 async def run(runtime: Runtime[SharderSettings]) -> None:
     rollouts = Rollouts(runtime)
-    duties = Duties(runtime, [rollouts, BucketLabels(runtime, rollouts.configs)])
+    labels = BucketLabels(runtime, rollouts.configs)
 
     async def run_term() -> None:
         try:
-            await race(duties.run(), rollouts.desk.run(), rollouts.voice.recorder.run())
+            await race(
+                rollouts.loop.run(), rollouts.ledgers_loop.run(), labels.loop.run(), rollouts.desk.run()
+            )
         finally:
             rollouts.forget()
 

@@ -10,7 +10,7 @@ from sandfleet.resources.names import SHARDING_CONFIGS
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import KubeSettings
-from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
+from sandfleet.runtime.telemetry.kube_events import Subject
 from sandfleet.sharder.configs import Config
 from sandfleet.sharder.outcome import Step
 from sandfleet.sharder.status import ROLLED_OUT
@@ -24,7 +24,7 @@ class Voice:
     def __init__(self, runtime: Runtime[KubeSettings], configs: Cache[Config]) -> None:
         self._events = runtime.events
         self._configs = configs
-        self.recorder = Recorder(runtime.kube, "sandfleet-sharder")
+        self._recorder = runtime.recorder
 
     def done(self, namespace: str, steps: Iterable[Step]) -> None:
         for step in steps:
@@ -50,13 +50,13 @@ class Voice:
             self._emit("rollout_done", namespace, about, ready["message"])
         elif not conditions.is_true(new, "Valid"):
             self._emit("config_refused", namespace, about, ready["message"], ready["reason"])
-            self.recorder.record(_subject(config), ready["reason"], ready["message"], warning=True)
+            self._recorder.record(_subject(config), ready["reason"], ready["message"], warning=True)
 
     def _record(self, namespace: str, step: Step, prefix: str, message: str) -> None:
         config = self._configs.get(Key(HUB, namespace, step.shard))
         if config and step.type in _DEEDS:
             reason, is_warning = prefix + _DEEDS[step.type], prefix == "FailedTo"
-            self.recorder.record(_subject(config), reason, f"{step.member}: {message}", warning=is_warning)
+            self._recorder.record(_subject(config), reason, f"{step.member}: {message}", warning=is_warning)
 
     def _emit(self, type_: str, namespace: str, about: str, message: str, reason: str | None = None) -> None:
         self._events.emit(type_, message, cluster=HUB, namespace=namespace, object=about, reason=reason)

@@ -3,14 +3,14 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from typing import NoReturn
 from weakref import WeakValueDictionary
 
 from nats.aio.msg import Msg
 
 from sandfleet.bus import BusError
 from sandfleet.bus.streams import delete_stream, stream_names
-from sandfleet.kube import HUB, CredentialsError, Key, Kube
-from sandfleet.kube.inline import Connection
+from sandfleet.kube import HUB, CredentialsError, Key
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.resources.declared import Declared
@@ -25,26 +25,28 @@ from sandfleet.watcher.watches import Watches
 
 WORKERS = 8
 SWEEP_SECONDS = 60
-# No object can have this name.
-SWEEP = Key(HUB, "", "_sweep")
 
 
 @dataclass
 class _Member:
     uid: str
     revision: str
-    connection: Connection
-    watching: asyncio.Task[None]
+    watching: asyncio.Task[NoReturn]
 
 
-class Members:
+class MemberWatches:
     def __init__(self, runtime: Runtime[WatcherSettings]) -> None:
         self._runtime = runtime
         self._members: dict[str, _Member] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._clusters = runtime.cache(PEDIA_CLUSTERS, Declared.read)
-        self._shards = ClusterShards(runtime, self._clusters)
-        self._loop = runtime.reconciler(self._reconcile, keys=self._keys, workers=WORKERS)
+        self._clusters = runtime.cache(PEDIA_CLUSTERS, Declared.read, where=HUB.__eq__)
+        self._shards = ClusterShards(
+            runtime.kube(HUB), runtime.settings, runtime.service.lock, self._clusters
+        )
+        self._loop = runtime.reconciler(
+            self._reconcile, name="member", keys=self._keys, workers=WORKERS, takes_retry=self._shards.is_ours
+        )
+        self.orphans_loop = runtime.every(SWEEP_SECONDS, self._look_for_orphans, name="orphans")
         self._clusters.on_change(self._on_change)
 
     async def run_term(self) -> None:
@@ -55,17 +57,13 @@ class Members:
             await asyncio.gather(*map(self._stop, list(self._members)))
 
     def _keys(self) -> set[Key]:
-        sweep = [] if self._runtime.settings.sharding_name else [SWEEP]
-        return {*sweep, *self._clusters.keys(), *(Key(HUB, "", name) for name in self._members)}
+        return {*self._clusters.keys(), *(Key(HUB, "", name) for name in self._members)}
 
     def _on_change(self, old: Declared | None, new: Declared | None) -> None:
         if changed := new or old:
             self._loop.enqueue(changed.key)
 
     async def _reconcile(self, key: Key) -> float | None:
-        if key == SWEEP:
-            await self._look_for_orphans()
-            return time.time() + SWEEP_SECONDS
         if name_problem(key.name):
             return None
         async with self._turns.setdefault(key.name, asyncio.Lock()):
@@ -93,25 +91,22 @@ class Members:
             return  # That news brings the key up again.
         try:
             connection, _ = await read_connection(self._runtime.kube(HUB), settings.system_namespace, whole)
-            if member and member.connection == connection:
+            if member and self._runtime.clusters.uses(name, connection):
                 member.revision = revision
                 return
-            credentials = connection.credentials()
+            await self._stop(name)
+            kube = await self._runtime.clusters.connect(name, connection)
         except CredentialsError as error:
             await self._stop(name)
             raise NotYet(str(error)) from None
-
-        async def watch() -> None:
-            async with Kube(credentials, None, "sandfleet-watcher") as kube:
-                await Watches(self._runtime, name, kube).run()
-
-        await self._stop(name)
-        self._members[name] = _Member(cluster.uid, revision, connection, self._runtime.spawn(watch()))
+        watching = self._runtime.spawn(Watches(self._runtime, name, kube).run())
+        self._members[name] = _Member(cluster.uid, revision, watching)
 
     async def _stop(self, name: str) -> None:
         if member := self._members.pop(name, None):
             member.watching.cancel()
             await asyncio.wait([member.watching])
+        await self._runtime.clusters.disconnect(name)
 
     async def _remove(self, name: str) -> None:
         await self._stop(name)

@@ -1,13 +1,15 @@
 from sandfleet.bus import StreamSpec
+from sandfleet.bus.permissions import keeping_table
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import NODES, PODS
 from sandfleet.messages import subjects
 from sandfleet.resources import names
 from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
+from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.service import Rule, Service, keeping_table
+from sandfleet.runtime.service import Service
 from sandfleet.runtime.tasks import race
-from sandfleet.watcher.members import Members
+from sandfleet.watcher.members import MemberWatches
 from sandfleet.watcher.settings import WatcherSettings
 from sandfleet.watcher.watches import Watches
 
@@ -36,10 +38,14 @@ async def run(runtime: Runtime[WatcherSettings]) -> None:
         )
     )
 
-    members = Members(runtime)
+    members = MemberWatches(runtime)
     if settings.sharding_name:
         await runtime.lead(members.run_term)
-    await runtime.lead(lambda: race(Watches(runtime, HUB, runtime.kube(HUB)).run(), members.run_term()))
+    await runtime.lead(
+        lambda: race(
+            Watches(runtime, HUB, runtime.kube(HUB)).run(), members.run_term(), members.orphans_loop.run()
+        )
+    )
 
 
 SERVICE = Service(

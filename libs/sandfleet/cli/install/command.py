@@ -19,7 +19,8 @@ from sandfleet.resources.installation.uninstall import remove_finalizers, wait_u
 from sandfleet.resources.keys import generated
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.runtime import nats_accounts
-from sandfleet.runtime.service import load_service, load_sidecar, service_names, sidecar_names
+from sandfleet.runtime.discovery import load_service, load_sidecar, service_names, sidecar_names
+from sandfleet.runtime.service import Service
 
 app = typer.Typer()
 
@@ -31,12 +32,13 @@ def run(context: typer.Context, service: Annotated[str, typer.Argument(help=", "
     """Run one service or sidecar. `sandfleet run SERVICE --help` lists its settings."""
     if service not in RUNNABLE:
         raise typer.BadParameter(f"must be one of {', '.join(RUNNABLE)}", param_hint="SERVICE")
-    if service in sidecar_names():
-        load_sidecar(service)(context.args)
+    found = load_sidecar(service) if service in sidecar_names() else load_service(service)
+    if not isinstance(found, Service):
+        found(context.args)
         return
     from sandfleet.runtime.main import main
 
-    main(load_service(service), context.args)
+    main(found, context.args)
 
 
 @app.command()

@@ -14,7 +14,7 @@ from sandfleet.client.observe import service_statuses
 from sandfleet.kube import Key
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import CacheStatus, ServiceStatus
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 
 app = typer.Typer()
 
@@ -81,7 +81,11 @@ def _print_watches(replicas: list[ServiceStatus]) -> None:
 
 
 def _print_retries(replicas: list[ServiceStatus]) -> None:
-    retries = {(replica.service, Key(*retry.key)): retry for replica in replicas for retry in replica.retries}
+    retries = {
+        (f"{replica.service} {retry.controller or ''}".strip(), Key(*retry.key)): retry
+        for replica in replicas
+        for retry in replica.retries
+    }
     rows = [
         (service, key, retry.attempts, f"in {short_duration(retry.due - time.time())}", retry.error)
         for (service, key), retry in retries.items()

@@ -27,7 +27,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import check_owner
 from sandfleet.messages.streams import Event, ObjectMessage
 from sandfleet.resources import conditions, names
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 
 SYNCHRO = "cluster-synchro"
 ALL_RESOURCES = "*.*.*"

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -17,6 +17,7 @@ from sandfleet.messages.internal import CacheStatus, WatchReport
 from sandfleet.messages.subjects import NOBODY
 from sandfleet.runtime.caching.store import Store, T
 from sandfleet.runtime.caching.watch_client import HEARTBEAT_SECONDS, Watch
+from sandfleet.runtime.signals import Signal
 
 MAX_API_SILENCE_SECONDS = 150
 RETRY_SECONDS = 0.2
@@ -27,9 +28,11 @@ log = structlog.get_logger()
 
 
 @dataclass
-class _Freshness:
+class _ClusterState:
     """Times are this process's monotonic clock, taken before asking, so they never flatter."""
 
+    owns: Callable[[str], bool] | None
+    """Other namespaces are dropped by their subject, unread."""
     loaded: bool = False
     has_last_known: bool = False
     confirmed_at: float = -math.inf
@@ -38,6 +41,8 @@ class _Freshness:
 
 
 class Cache(Store[T]):
+    """One resource in several clusters. `CacheSet.add` makes a cache, and explains the options."""
+
     def __init__(
         self,
         bus: Bus,
@@ -47,27 +52,25 @@ class Cache(Store[T]):
         *,
         labels: str = "",
         stale_seconds: float,
+        hub_namespaces: Sequence[str] = (),
+        serve_stale_members: bool = False,
+        emit_final_state: bool = False,
+        get_from_server: Callable[[Key], Awaitable[Json | None]] | None = None,
     ) -> None:
         super().__init__()
         self.resource = resource
-        self.wants_last_states = False
-        """Whether listeners see an object's final state just before its deletion."""
-        self.shows_last_known = False
-        """Whether it takes what the stream has of a member that cannot be listed, and is still not loaded."""
-        self.hub_namespaces: list[str] = []
-        """The only ones that may be listed, if there are any."""
-        self.admits: Callable[[str, str], bool] | None = None
-        """By cluster and namespace. The others are dropped by their subject, unread."""
-        self.get_from_server: Callable[[Key], Awaitable[Json | None]] = lambda key: kube(key.cluster).get(
-            resource, key.namespace, key.name
-        )
+        self.became_loaded: Signal[[]] = Signal()
+        self._hub_namespaces = hub_namespaces
+        self._serve_stale_members = serve_stale_members
+        self._emit_final_state = emit_final_state
+        self._get_from_server = get_from_server or (lambda key: kube(key.cluster).get(resource, *key[1:]))
         self._bus = bus
         self._kube = kube
         self._read = read
         self._labels = labels
         self._stale_seconds = stale_seconds
         self._heartbeat_seconds = min(HEARTBEAT_SECONDS, stale_seconds / 4)
-        self._clusters: dict[str, _Freshness] = {}
+        self._clusters: dict[str, _ClusterState] = {}
 
     def loaded(self, cluster: str) -> bool:
         """Whether it has ever been complete. It then keeps its last contents, however stale."""
@@ -110,7 +113,7 @@ class Cache(Store[T]):
     async def fetch(self, key: Key) -> Json | None:
         """Ask the API server, and correct the cache by its answer."""
         cached = self.get(key)
-        obj = await self.get_from_server(key)
+        obj = await self._get_from_server(key)
         if obj:
             self.remember(key.cluster, obj)
         elif cached:
@@ -124,7 +127,7 @@ class Cache(Store[T]):
     async def relist(self, cluster: str, namespace: str, labels: str, cached: Iterable[T] = ()) -> None:
         """Take in a list from the API server. Those of `cached` that it lacks are looked up one by one."""
         missing = {item.key for item in cached}
-        limited = self.hub_namespaces if cluster == HUB and not namespace else []
+        limited = self._hub_namespaces if cluster == HUB and not namespace else []
         for each in limited or [namespace]:
             async for obj in self._kube(cluster).items(self.resource, each, labels=labels):
                 missing.discard(self.remember(cluster, obj).key)
@@ -136,10 +139,15 @@ class Cache(Store[T]):
     ) -> T | None:
         """Patch the object if it is still as cached. None if it had changed or gone."""
         cluster, namespace, name = item.key
-        guarded = patch | {"metadata": patch.get("metadata", {}) | {"resourceVersion": str(item.version)}}
         try:
             written = await self._kube(cluster).patch(
-                self.resource, namespace, name, guarded, subresource=subresource, content_type=content_type
+                self.resource,
+                namespace,
+                name,
+                patch,
+                version=item.version,
+                subresource=subresource,
+                content_type=content_type,
             )
         except (Conflict, NotFound):
             await self.fetch(item.key)
@@ -174,9 +182,11 @@ class Cache(Store[T]):
             self.forget(item)
         return True
 
-    def follow(self, cluster: str) -> Coroutine[Any, Any, NoReturn]:
+    def follow(
+        self, cluster: str, owns: Callable[[str], bool] | None = None
+    ) -> Coroutine[Any, Any, NoReturn]:
         """It counts as followed, and as stale, before the coroutine has started."""
-        state = self._clusters[cluster] = _Freshness(problem="not loaded yet")
+        state = self._clusters[cluster] = _ClusterState(owns, problem="not loaded yet")
         return self._follow(cluster, state)
 
     def drop(self, cluster: str) -> None:
@@ -188,7 +198,7 @@ class Cache(Store[T]):
     def problem(self, cluster: str) -> str | None:
         return self._clusters[cluster].problem if cluster in self._clusters else "not followed"
 
-    async def _follow(self, cluster: str, state: _Freshness) -> NoReturn:
+    async def _follow(self, cluster: str, state: _ClusterState) -> NoReturn:
         while True:
             try:
                 await self._replay_and_follow(cluster, state)
@@ -198,7 +208,7 @@ class Cache(Store[T]):
                 state.problem = str(error)
                 await asyncio.sleep(RETRY_SECONDS)
 
-    async def _replay_and_follow(self, cluster: str, state: _Freshness) -> None:
+    async def _replay_and_follow(self, cluster: str, state: _ClusterState) -> None:
         """Returns when the watcher starts a new epoch, which calls for a new replay."""
         items: dict[Key, T] = {}
         deletions: dict[Key, tuple[Key, str, int]] = {}
@@ -207,10 +217,10 @@ class Cache(Store[T]):
         def receive(delivery: Delivery) -> None:
             if self._clusters.get(cluster) is not state:
                 return None
-            if self.admits:
+            if state.owns:
                 # A namespace's name needs no escape.
                 namespace = delivery.subject.rsplit(".", 2)[1]
-                if namespace != NOBODY and not self.admits(cluster, namespace):
+                if namespace != NOBODY and not state.owns(namespace):
                     return None
             change = self._decode(cluster, delivery)
             if isinstance(change, tuple):
@@ -229,7 +239,7 @@ class Cache(Store[T]):
         try:
             asked_at, report = await self._ask(cluster)
         except BusError:
-            if self.shows_last_known and cluster != HUB and not (state.loaded or state.has_last_known):
+            if self._serve_stale_members and cluster != HUB and not (state.loaded or state.has_last_known):
                 async with Feed(self._bus, watch.stream, watch.subject_filter, receive) as feed:
                     await feed.catch_up()
                 self.swap(cluster, items, deletions.values())
@@ -244,13 +254,15 @@ class Cache(Store[T]):
             while report.epoch == epoch:
                 if await feed.reach(report.sequence, self._stale_seconds):
                     self.drop_overlay(cluster, before=asked_at - report.listed_seconds_ago)
-                    state.loaded, state.problem = True, report.error
+                    was_loaded, state.loaded, state.problem = state.loaded, True, report.error
                     state.confirmed_at, state.heard_at = asked_at, asked_at - report.heard_seconds_ago
+                    if not was_loaded:
+                        self.became_loaded.emit()
                 await feed.follow_for(self._heartbeat_seconds)
                 asked_at, report = await self._ask_until_answered(cluster, state, feed)
 
     async def _ask_until_answered(
-        self, cluster: str, state: _Freshness, feed: Feed
+        self, cluster: str, state: _ClusterState, feed: Feed
     ) -> tuple[float, WatchReport]:
         while True:
             try:
@@ -271,7 +283,7 @@ class Cache(Store[T]):
 
     def _show_last_state(self, cluster: str, key: Key, delivery: Delivery) -> None:
         """The stream merges quick changes, so the tombstone alone may tell why the object went."""
-        if self.wants_last_states and self.get(key):
+        if self._emit_final_state and self.get(key):
             obj = orjson.loads(delivery.body)["object"]
             if "status" in obj:  # A tombstone that a list has led to is bare.
                 self.put(self._read(cluster, obj))

@@ -1,160 +1,120 @@
-"""Keeps a service connected to the member clusters that it works in, and knows which of them answer."""
+"""The one owner of a process's Kubernetes clients, and of what is known about their health."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
-import structlog
-
-from sandfleet.kube import HUB, CredentialsError, Key, Kube, KubeError
+from sandfleet.kube import HUB, Kube, KubeError, Unavailable
 from sandfleet.kube.inline import Connection
-from sandfleet.resources.fleet.connections import name_problem, read_connection
-from sandfleet.resources.fleet.members import Member
-from sandfleet.resources.names import PEDIA_CLUSTERS
-from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.settings import KubeSettings
-from sandfleet.runtime.tasks import wait_for_event
+from sandfleet.runtime.signals import Signal
 
-RETRY_SECONDS = 2
-PROBE_SECONDS = 2
 PROBE_TIMEOUT_SECONDS = 3
-
-log = structlog.get_logger()
 
 
 @dataclass
-class _Connected:
-    uid: str
-    revision: str | None
-    connection: Connection | None
-    """None once its credentials have been replaced by unusable ones."""
-    probing: asyncio.Task[NoReturn]
+class _Client:
+    kube: Kube
+    connection: Connection | None = None
+    revoked: str | None = None
+    """Why its credentials may no longer be used."""
+    probing: asyncio.Task[NoReturn] | None = None
     failures: int = 0
+    unreachable: str | None = None
 
 
-class Members:
-    """Puts them into `runtime.clusters`. Connecting asks the hub alone, so a silent member delays none."""
+class Clusters:
+    """The connected clusters: the hub, and any members. Iterating gives their names."""
 
-    def __init__(
-        self,
-        runtime: Runtime[KubeSettings],
-        wanted: Callable[[Member], bool],
-        *,
-        probe_seconds: float = PROBE_SECONDS,
-        optional: bool = False,
-    ) -> None:
-        """When the answers of `wanted` change for a reason other than the PediaCluster, call `review`."""
-        self._runtime = runtime
-        self._wanted = wanted
-        self._probe_seconds = probe_seconds
-        self._connected: dict[str, _Connected] = {}
-        self._due = asyncio.Event()
-        self.on_health_change: Callable[[str], None] = lambda _: None
-        self.problems: dict[str, str] = {}
-        """Why a wanted member cannot be connected to."""
-        self.cache = runtime.cache(PEDIA_CLUSTERS, Member.read, where=HUB.__eq__, optional=optional)
-        self.cache.on_change(lambda *_: self.review())
+    def __init__(self, hub: Kube | None, user_agent: str, tasks: asyncio.TaskGroup) -> None:
+        self._clients = {HUB: _Client(hub)} if hub else {}
+        self._user_agent = user_agent
+        self._tasks = tasks
+        self.changed: Signal[[]] = Signal()
+        """A member has been connected or disconnected."""
+        self.health_changed: Signal[[str]] = Signal()
+        """The named member has stopped answering, or answers again."""
 
-    def get(self, name: str) -> Member | None:
-        member = self.cache.get(Key(HUB, "", name))
-        return member if member and not member.deleting and not name_problem(name) else None
+    def __contains__(self, name: str) -> bool:
+        return name in self._clients
 
-    def all(self) -> list[Member]:
-        return [member for key in sorted(self.cache.keys()) if (member := self.get(key.name))]
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._clients)
+
+    def kube(self, name: str) -> Kube:
+        if name not in self._clients:
+            raise Unavailable(f"cluster {name} is not connected")
+        return self._clients[name].kube
+
+    def is_reachable(self, name: str) -> bool:
+        return name in self._clients and self._clients[name].unreachable is None
+
+    def why_unreachable(self, name: str) -> str | None:
+        """None unless the cluster is connected and does not answer."""
+        return self._clients[name].unreachable if name in self._clients else None
 
     def failures(self, name: str) -> int:
-        """Of its probes, in a row."""
-        return self._connected[name].failures if name in self._connected else 0
+        """How many probes in a row have failed."""
+        return self._clients[name].failures if name in self._clients else 0
 
-    def doubt(self, name: str, why: str) -> None:
-        """Takes it for unreachable until its next probe."""
-        if name in self._connected and name not in self._runtime.unreachable:
-            self._runtime.unreachable[name] = why
-            self.on_health_change(name)
+    def uses(self, name: str, connection: Connection) -> bool:
+        client = self._clients.get(name)
+        return client is not None and client.connection == connection and not client.revoked
 
-    def review(self) -> None:
-        self._due.set()
+    def mark_unreachable(self, name: str, why: str) -> None:
+        """Until the member's next probe succeeds."""
+        if (client := self._clients.get(name)) and client.probing and client.unreachable is None:
+            client.unreachable = why
+            self.health_changed.emit(name)
 
-    async def run(self) -> NoReturn:
-        try:
-            while True:
-                self._due.clear()
-                await self._adjust()
-                await (wait_for_event(self._due, RETRY_SECONDS) if self.problems else self._due.wait())
-        finally:
-            await asyncio.gather(*(self._runtime.clusters[name].close() for name in self._connected))
+    async def connect(self, name: str, connection: Connection, *, probe_seconds: float | None = None) -> Kube:
+        """Makes or replaces a member's client, without calling the member. Raises `CredentialsError`.
 
-    async def _adjust(self) -> None:
-        wanted = {member.name: member for member in self.all() if self._wanted(member)}
-        for name, connected in list(self._connected.items()):
-            if name not in wanted or wanted[name].uid != connected.uid:
-                await self._disconnect(name)
-        problems = {}
-        for name, member in wanted.items():
-            try:
-                await self._connect(member)
-            except (CredentialsError, KubeError) as error:
-                problems[name] = str(error)
-                if isinstance(error, CredentialsError) and name in self._connected:
-                    # The old ones are no longer ours to use, but what is known of the member stays.
-                    self._connected[name].connection = self._connected[name].revision = None
-                    await self._runtime.clusters[name].close()
-                if self.problems.get(name) != problems[name]:
-                    log.info("cannot connect", cluster=name, why=problems[name])
-        self.problems = problems
-        self._runtime.adjust_caches()
+        Without `probe_seconds` the member is not probed, and so always counts as reachable.
+        """
+        if not self.uses(name, connection):
+            kube = Kube(connection.credentials(), None, self._user_agent)
+            client = self._clients.setdefault(name, _Client(kube))
+            former, client.kube = client.kube, kube
+            client.connection, client.revoked, client.failures = connection, None, 0
+            if probe_seconds and not client.probing:
+                client.probing = self._tasks.create_task(self._probe(name, client, probe_seconds))
+            self.changed.emit()
+            if former is not kube:
+                await former.close()
+        return self.kube(name)
 
-    async def _connect(self, member: Member) -> None:
-        runtime, name, connected = self._runtime, member.name, self._connected.get(member.name)
-        if not member.connection_revision:
-            raise CredentialsError("cluster-synchro has not accepted its credentials")
-        if connected and connected.revision == member.connection_revision:
-            return
-        whole = await self.cache.fetch(member.key)
-        if whole is None or whole["metadata"]["uid"] != member.uid:
-            return  # That news brings another round.
-        connection, _ = await read_connection(runtime.kube(HUB), runtime.settings.system_namespace, whole)
-        former = None
-        if not connected or connected.connection != connection:
-            kube = Kube(connection.credentials(), None, f"sandfleet-{runtime.service.name}")
-            former, runtime.clusters[name] = runtime.clusters.get(name), kube
-        probing = connected.probing if connected else runtime.spawn(self._probe(name))
-        self._connected[name] = _Connected(member.uid, member.connection_revision, connection, probing)
-        runtime.adjust_caches()
-        if former:
-            await former.close()
+    async def revoke(self, name: str, why: str) -> None:
+        """Closes a member's client. The member stays connected, so that caches keep what they know."""
+        if client := self._clients.get(name):
+            client.revoked = why
+            await client.kube.close()
 
-    async def _disconnect(self, name: str) -> None:
-        self._connected.pop(name).probing.cancel()
-        self._runtime.unreachable.pop(name, None)
-        kube = self._runtime.clusters.pop(name)
-        self._runtime.adjust_caches()
-        await kube.close()
+    async def disconnect(self, name: str) -> None:
+        """Forgets a member. The hub stays."""
+        if name != HUB and (client := self._clients.pop(name, None)):
+            if client.probing:
+                client.probing.cancel()
+            self.changed.emit()
+            await client.kube.close()
 
-    async def _probe(self, name: str) -> NoReturn:
-        """While it fails, calls to the member fail at once, so that nothing queues behind them."""
+    async def close(self) -> None:
+        await asyncio.gather(*(client.kube.close() for client in self._clients.values()))
+
+    async def _probe(self, name: str, client: _Client, seconds: float) -> NoReturn:
+        """While the probe fails, calls to the member fail at once, so that nothing queues behind them."""
         while True:
-            kube = self._runtime.clusters[name]
+            kube = client.kube
             try:
                 await kube.check_ready(PROBE_TIMEOUT_SECONDS)
             except KubeError as error:
-                why = self.problems.get(name) or str(error).partition("\n")[0]
-                self._connected[name].failures += 1
+                why = client.revoked or str(error).partition("\n")[0]
+                client.failures += 1
                 kube.suspend(f"cluster {name} does not answer: {why}")
-                self.doubt(name, why)
+                self.mark_unreachable(name, why)
             else:
-                self._connected[name].failures = 0
+                was_unreachable, client.unreachable, client.failures = client.unreachable, None, 0
                 kube.resume()
-                if self._runtime.unreachable.pop(name, None):
-                    self.on_health_change(name)
-            await asyncio.sleep(self._probe_seconds)
-
-
-def serve_hosts(runtime: Runtime[KubeSettings], *, probe_seconds: float = PROBE_SECONDS) -> Members:
-    """Has the service's caches and reconciler cover the members that host sandboxes, beside the hub."""
-    members = Members(
-        runtime, lambda member: member.has_sandboxes, probe_seconds=probe_seconds, optional=True
-    )
-    runtime.spawn(members.run())
-    return members
+                if was_unreachable is not None:
+                    self.health_changed.emit(name)
+            await asyncio.sleep(seconds)

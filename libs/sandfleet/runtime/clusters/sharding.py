@@ -2,13 +2,12 @@
 
 import re
 
-from sandfleet.kube import HUB, Key
+from sandfleet.kube import Key, Kube
 from sandfleet.kube.resource import LEASES
 from sandfleet.messages.shards import shard_lock
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.names import SHARDING_NAME_PATTERN
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import ClusterShardSettings
 
 RECHECK_SECONDS = 2
@@ -17,20 +16,22 @@ RECHECK_SECONDS = 2
 class ClusterShards:
     """The unnamed shard stands in for one that has never run, which is known by its missing Lease."""
 
-    def __init__(self, runtime: Runtime[ClusterShardSettings], clusters: Cache[Declared]) -> None:
-        self._runtime = runtime
+    def __init__(
+        self, hub: Kube, settings: ClusterShardSettings, lock: str, clusters: Cache[Declared]
+    ) -> None:
+        self._hub = hub
+        self._namespace = settings.system_namespace
+        self._lock = lock
         self._clusters = clusters
-        self._name = runtime.settings.sharding_name
+        self._name = settings.sharding_name
         self._standing_in: set[str] = set()
-        runtime.takes_retry = self.is_ours
 
     async def serves(self, cluster: Declared) -> bool:
         wanted = _sharding_name(cluster)
         if self._name or not wanted:
             self._standing_in.discard(cluster.key.name)
             return wanted == self._name
-        namespace, lock = self._runtime.settings.system_namespace, self._runtime.service.lock
-        if await self._runtime.kube(HUB).get(LEASES, namespace, shard_lock(lock, wanted)):
+        if await self._hub.get(LEASES, self._namespace, shard_lock(self._lock, wanted)):
             self._standing_in.discard(cluster.key.name)
             return False
         self._standing_in.add(cluster.key.name)

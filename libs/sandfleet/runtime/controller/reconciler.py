@@ -11,17 +11,17 @@ import structlog
 from prometheus_client import Counter, Histogram
 
 from sandfleet.bus import BusError
-from sandfleet.kube import Key, KubeError
-from sandfleet.runtime.controller.retries import Retries
-from sandfleet.runtime.controller.worker_groups import FairQueue, Lanes
+from sandfleet.kube import HUB, Key, KubeError
+from sandfleet.runtime.controller.retries import Receiver, Retries
+from sandfleet.runtime.round_robin import RoundRobin
 
 FRESHNESS_CHECK_SECONDS = 0.1
 UNSTORED_RETRY_SECONDS = 2
 
-RECONCILES = Counter("sandfleet_reconciles", "Reconciles, by result.", ["result"])
-DURATION = Histogram("sandfleet_reconcile_seconds", "How long a reconcile takes.")
-for _result in ("passed", "failed", "stale"):
-    RECONCILES.labels(_result)  # A rate misses the step with which a series begins.
+RECONCILES = Counter("sandfleet_reconciles", "Reconciles, by result.", ["controller", "result"])
+DURATION = Histogram("sandfleet_reconcile_seconds", "How long a reconcile takes.", ["controller"])
+# The key of a reconciler that looks after the hub as a whole, and not after objects.
+HUB_KEY = Key(HUB, "", "")
 
 log = structlog.get_logger()
 
@@ -38,46 +38,63 @@ def earliest(*times: float | None) -> float | None:
 
 
 class Reconciler:
+    """One controller's loop. Each cluster has its own workers, in whose queue namespaces take turns.
+
+    `Runtime.reconciler` makes a reconciler, and explains the options.
+    """
+
     def __init__(
         self,
+        name: str,
         reconcile: Reconcile,
         *,
         keys: Callable[[], Iterable[Key]],
-        lanes: Lanes,
+        workers: int,
+        clusters: Callable[[], Iterable[str]],
+        can_write: Callable[[str], bool],
+        owns: Callable[[str], bool],
         retries: Retries,
-        owns: Callable[[str], bool] = lambda _: True,
-        otherwise: Reconcile | None = None,
-        now: Callable[[], float] = time.time,
+        takes_retry: Callable[[Key], bool] | None,
+        while_stale: Reconcile | None,
+        now: Callable[[], float],
     ) -> None:
-        """While a lane may not act, its keys go to `otherwise`, or nowhere.
-
-        Whenever that changes, all of the lane's `keys` are taken up again. Keys in a namespace
-        that it does not own are ignored.
-        """
+        self.name = name
         self._reconcile = reconcile
         self._keys = keys
-        self._lanes = lanes
+        self._workers = workers
+        self._clusters = clusters
+        self._can_write = can_write
         self._owns = owns
         self._retries = retries
-        self._otherwise = otherwise
+        self._takes_retry = takes_retry
+        self._while_stale = while_stale
         self._now = now
         self._tasks: asyncio.TaskGroup | None = None
-        self._queues: defaultdict[str, FairQueue] = defaultdict(FairQueue)
+        self._queues: defaultdict[str, RoundRobin[Key]] = defaultdict(
+            lambda: RoundRobin(lambda key: key.namespace)
+        )
         self._busy: Tally[str] = Tally()
         self._running: dict[Key, bool] = {}  # whether it must run again
         self._timers: dict[Key, asyncio.TimerHandle] = {}
-        self._acting: dict[str, bool] = {}
+        self._writable: dict[str, bool] = {}
         self._deferred: dict[str, set[Key]] = {}
         self._gathering: set[Key] = set()
+        for result in ("passed", "failed", "stale"):
+            RECONCILES.labels(name, result)  # A rate misses the step with which a series begins.
+        self._duration = DURATION.labels(name)
+
+    @property
+    def is_running(self) -> bool:
+        return self._tasks is not None
 
     @property
     def queued(self) -> int:
         waiting = sum(map(len, self._queues.values())) + sum(map(len, self._deferred.values()))
         return waiting + len(self._running)
 
-    def settled(self, lane: str) -> bool:
-        """Whether every key of the lane has had its turn."""
-        return self._acting.get(lane, False) and not self._busy[lane]
+    def settled(self, cluster: str) -> bool:
+        """Whether every key of the cluster has had its turn."""
+        return self._writable.get(cluster, False) and not self._busy[cluster]
 
     def enqueue(self, key: Key) -> None:
         if self._tasks is None or not self._owns(key.namespace):
@@ -85,11 +102,15 @@ class Reconciler:
         if key in self._running:
             self._running[key] = True
             return
-        lane = self._lanes.of(key)
-        self._queues[lane].add(key)
-        if self._busy[lane] < self._lanes.workers(lane):
-            self._busy[lane] += 1
-            self._tasks.create_task(self._work(lane))
+        cluster = key.cluster
+        self._queues[cluster].add(key)
+        if self._busy[cluster] < self._workers:
+            self._busy[cluster] += 1
+            self._tasks.create_task(self._work(cluster))
+
+    def enqueue_all(self) -> None:
+        for key in list(self._keys()):
+            self.enqueue(key)
 
     def enqueue_within(self, key: Key, seconds: float) -> None:
         """Lets a run of changes share one reconcile."""
@@ -104,16 +125,15 @@ class Reconciler:
 
     async def run(self) -> NoReturn:
         try:
-            async with asyncio.TaskGroup() as self._tasks:
-                try:
-                    self._tasks.create_task(self._retries.run(self.enqueue))
-                    while True:
-                        self._notice_changes_in_freshness()
-                        await asyncio.sleep(FRESHNESS_CHECK_SECONDS)
-                finally:
-                    self._tasks = None
+            with self._retries.delivering(self.name, Receiver(self.enqueue, self._takes_retry)):
+                async with asyncio.TaskGroup() as self._tasks:
+                    try:
+                        while True:  # Caches go stale by the clock, without any event.
+                            self._notice_changes_in_freshness()
+                            await asyncio.sleep(FRESHNESS_CHECK_SECONDS)
+                    finally:
+                        self._tasks = None
         finally:
-            self._retries.step_down()
             for timer in self._timers.values():
                 timer.cancel()
             for state in (
@@ -121,47 +141,55 @@ class Reconciler:
                 self._queues,
                 self._busy,
                 self._running,
-                self._acting,
+                self._writable,
                 self._deferred,
             ):
                 state.clear()
 
     def _notice_changes_in_freshness(self) -> None:
-        before, self._acting = self._acting, {lane: self._lanes.may_act(lane) for lane in self._lanes.names()}
-        due = {key for lane, acting in self._acting.items() if acting for key in self._deferred.pop(lane, ())}
-        for lane in self._deferred.keys() - self._acting.keys():
-            del self._deferred[lane]
+        before, self._writable = (
+            self._writable,
+            {cluster: self._can_write(cluster) for cluster in self._clusters()},
+        )
+        due = {
+            key
+            for cluster, can_write in self._writable.items()
+            if can_write
+            for key in self._deferred.pop(cluster, ())
+        }
+        for cluster in self._deferred.keys() - self._writable.keys():
+            del self._deferred[cluster]
         changed = {
-            lane
-            for lane, acting in self._acting.items()
-            if acting != before.get(lane) and (acting or self._otherwise)
+            cluster
+            for cluster, can_write in self._writable.items()
+            if can_write != before.get(cluster) and (can_write or self._while_stale)
         }
         if changed:
-            due.update(key for key in self._keys() if self._lanes.of(key) in changed)
+            due.update(key for key in self._keys() if key.cluster in changed)
         for key in due:
             self.enqueue(key)
 
-    async def _work(self, lane: str) -> None:
-        queue = self._queues[lane]
+    async def _work(self, cluster: str) -> None:
+        queue = self._queues[cluster]
         while queue:
             key = queue.take()
             self._running[key] = False
-            self._schedule(key, await self._attempt(key, lane))
+            self._schedule(key, await self._attempt(key, cluster))
             if self._running.pop(key):
                 queue.add(key)
             # A run of keys that need no I/O must not starve the lease and the feeds.
             await asyncio.sleep(0)
-        self._busy[lane] -= 1
+        self._busy[cluster] -= 1
 
-    async def _attempt(self, key: Key, lane: str) -> float | None:
+    async def _attempt(self, key: Key, cluster: str) -> float | None:
         """The one place where an outcome becomes a retry, a log line and a metric."""
-        if lane not in self._acting and lane not in self._lanes.names():
-            await self._retries.passed(key)  # Its cluster has gone. If it returns, so do its keys.
+        if cluster not in self._writable and cluster not in self._clusters():
+            await self._retries.passed(self.name, key)  # Its cluster has gone. If it returns, so do its keys.
             return None
-        acting = self._lanes.may_act(lane)
-        reconcile = self._reconcile if acting else self._otherwise
-        if not acting:
-            self._deferred.setdefault(lane, set()).add(key)
+        can_write = self._can_write(cluster)
+        reconcile = self._reconcile if can_write else self._while_stale
+        if not can_write:
+            self._deferred.setdefault(cluster, set()).add(key)
         if reconcile is None:
             return None
         started = time.monotonic()
@@ -169,19 +197,25 @@ class Reconciler:
             again_at = await reconcile(key)
         except Exception as error:
             # Unexpected errors too: one bad object must not stop the others.
-            RECONCILES.labels("failed").inc()
+            RECONCILES.labels(self.name, "failed").inc()
             expected = isinstance(error, KubeError | BusError | NotYet)
-            log.warning("reconcile failed", key=str(key), error=str(error), exc_info=not expected)
+            log.warning(
+                "reconcile failed",
+                controller=self.name,
+                key=str(key),
+                error=str(error),
+                exc_info=not expected,
+            )
             try:
-                await self._retries.failed(key, str(error))
+                await self._retries.failed(self.name, key, str(error))
             except BusError:
                 return self._now() + UNSTORED_RETRY_SECONDS
             return None
         finally:
-            DURATION.observe(time.monotonic() - started)
-        RECONCILES.labels("passed" if acting else "stale").inc()
-        if acting:
-            await self._retries.passed(key)
+            self._duration.observe(time.monotonic() - started)
+        RECONCILES.labels(self.name, "passed" if can_write else "stale").inc()
+        if can_write:
+            await self._retries.passed(self.name, key)
         return again_at
 
     def _schedule(self, key: Key, at: float | None) -> None:

@@ -13,6 +13,7 @@ import structlog
 
 from sandfleet.kube import Conflict, Json, Kube, KubeError
 from sandfleet.kube.resource import LEASES
+from sandfleet.runtime.election.lease_observer import LeaseObserver
 from sandfleet.runtime.tasks import race
 
 # A leader stops this far into its lease, leaving the rest for its last writes to land.
@@ -30,11 +31,13 @@ def new_identity(instance: str) -> str:
     return f"{instance}_{secrets.token_hex(4)}"
 
 
-class _Objection(Exception):
+class _Vetoed(Exception):
     pass
 
 
 class Leadership:
+    """Campaigns for one Lease, and runs the service's work while it holds the Lease."""
+
     def __init__(
         self,
         kube: Kube,
@@ -44,20 +47,22 @@ class Leadership:
         seconds: int,
         *,
         identity: str | None = None,
-        objection: Callable[[], Awaitable[str | None]] | None = None,
+        veto: Callable[[], Awaitable[str | None]] | None = None,
     ) -> None:
-        """`objection` can keep a term from starting. It is asked again once the Lease is ours."""
+        """`veto` can keep a term from starting. It is asked again once the Lease is ours."""
         self._kube = kube
         self._namespace = namespace
         self._name = name
         self._instance = instance
         self._identity = identity or new_identity(instance)
-        self._objection = objection
+        self._veto = veto
         self._seconds = self._least_seconds = seconds
         self._trusted_until = -math.inf
         self._lease: Json | None = None
-        self._lease_changed_at = 0.0
+        self._observer = LeaseObserver()
         self._acquired = asyncio.Event()
+        self._between_terms = asyncio.Event()
+        self._between_terms.set()
         self.problem: str | None = f"Lease {namespace}/{name}: not read yet"
 
     @property
@@ -83,6 +88,7 @@ class Leadership:
         finally:
             log.info("stopped work", lease=self._name)
         self._acquired.clear()
+        self._between_terms.set()
         log.warning("no longer leading", why=self.problem or "the lease ran out")
 
     async def _until_lost(self) -> None:
@@ -98,8 +104,8 @@ class Leadership:
                 self.problem = None
             except Conflict:
                 self._trusted_until = -math.inf
-            except _Objection as objection:
-                self.problem = str(objection)
+            except _Vetoed as veto:
+                self.problem = str(veto)
             except (KubeError, TimeoutError) as error:
                 self.problem = f"Lease {self._namespace}/{self._name}: {error or 'no answer'}"
             pause = self._least_seconds / RENEWALS_PER_LEASE / (1 if self.held else 2)
@@ -109,12 +115,9 @@ class Leadership:
         started, first_look, seconds = time.monotonic(), self._lease is None, self._seconds
         lease = await self._kube.get(LEASES, self._namespace, self._name)
         spec = lease.get("spec", {}) if lease else {}
-        # Expiry is timed on our own clock, from when we saw the lease change, so clocks need not agree.
-        if self._lease is None or spec != self._lease.get("spec", {}):
-            self._lease_changed_at = time.monotonic()
         self._lease = lease
         holder = spec.get("holderIdentity")
-        expired = time.monotonic() - self._lease_changed_at > spec.get("leaseDurationSeconds", 0)
+        expired = self._observer.has_expired(spec, spec.get("leaseDurationSeconds", 0))
         is_predecessor = first_look and holder and holder.rpartition("_")[0] == self._instance
         if holder and holder != self._identity and not expired and not is_predecessor:
             self._trusted_until = -math.inf
@@ -125,11 +128,12 @@ class Leadership:
             await self._renew(seconds)
         if not self.held:
             # A gap in the lease ends the term, even if nobody else took over meanwhile.
-            await self._term_ended()
-            await self._hear_objection()
+            await self._between_terms.wait()
+            await self._check_veto()
             await self._renew(seconds)
-            await self._hear_objection()
+            await self._check_veto()
         self._trusted_until = started + seconds * TRUSTED_SHARE
+        self._between_terms.clear()
         self._acquired.set()
 
     async def _renew(self, seconds: int) -> None:
@@ -141,13 +145,9 @@ class Leadership:
             needed = math.ceil((time.monotonic() - started) * WRITES_PER_LEASE)
             self._seconds = max(self._least_seconds, min(needed, MAX_STRETCHED_SECONDS))
 
-    async def _hear_objection(self) -> None:
-        if self._objection and (objection := await self._objection()):
-            raise _Objection(objection)
-
-    async def _term_ended(self) -> None:
-        while self._acquired.is_set():
-            await asyncio.sleep(0.05)
+    async def _check_veto(self) -> None:
+        if self._veto and (veto := await self._veto()):
+            raise _Vetoed(veto)
 
     async def _write(self, holder: str, seconds: int) -> None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
@@ -156,11 +156,10 @@ class Leadership:
             meta = {"namespace": self._namespace, "name": self._name}
             self._lease = await self._kube.create(LEASES, {"metadata": meta, "spec": spec})
         else:
-            patch = {
-                "metadata": {"resourceVersion": self._lease["metadata"]["resourceVersion"]},
-                "spec": spec,
-            }
-            self._lease = await self._kube.patch(LEASES, self._namespace, self._name, patch)
+            version = self._lease["metadata"]["resourceVersion"]
+            self._lease = await self._kube.patch(
+                LEASES, self._namespace, self._name, {"spec": spec}, version=version
+            )
 
     async def _release(self) -> None:
         if self.held:

@@ -19,6 +19,7 @@ from sandfleet.runtime.election.leadership import Leadership, new_identity
 from sandfleet.runtime.election.shard_reporter import Reporter
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.settings import ClusterShardSettings, KubeSettings, ShardSettings
+from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.tasks import race
 
 # For writes that were cancelled on their way to land, before another shard lists what they touch.
@@ -30,17 +31,15 @@ Work = Callable[[], Coroutine[Any, Any, object]]
 log = structlog.get_logger()
 
 
-class Membership:
-    """A new spec ends the term. So nothing is at work on the old slice when it reports the new one."""
+class ShardReplica:
+    """This replica's shard and Lease. A new spec ends the term, so no work on the old slice outlives it."""
 
-    def __init__(
-        self, service: Service, settings: KubeSettings, hub: Kube, bus: Bus, on_new_slice: Callable[[], None]
-    ) -> None:
+    def __init__(self, service: Service, settings: KubeSettings, hub: Kube, bus: Bus) -> None:
         self._service = service
         self._settings = settings
         self._hub = hub
         self._bus = bus
-        self._on_new_slice = on_new_slice
+        self.slice_changed: Signal[[]] = Signal()
         self._identity = new_identity(settings.instance)
         self._incarnation = secrets.token_hex(8)
         self._config = settings.sharding_config if isinstance(settings, ShardSettings) else None
@@ -101,7 +100,7 @@ class Membership:
             await self._changed.wait()
             self._changed.clear()
             self._load()
-            self._on_new_slice()
+            self.slice_changed.emit()
             log.info("loaded a spec", shard=self.shard, namespaces=str(self.slice.of_namespaces))
             if self._reporter:
                 self._reporter.changed()
@@ -136,7 +135,7 @@ class Membership:
                 settings.instance,
                 settings.lease_seconds,
                 identity=self._identity,
-                objection=self._objection if isinstance(settings, ShardSettings) else None,
+                veto=self._veto if isinstance(settings, ShardSettings) else None,
             )
 
     def _report(self) -> Report:
@@ -161,7 +160,7 @@ class Membership:
             self._expected = order.spec
             self._changed.set()
 
-    async def _objection(self) -> str | None:
+    async def _veto(self) -> str | None:
         """The sharder writes the ledger and reads the Lease, and we do the reverse, so one sees the other."""
         namespace = self._settings.system_namespace
         try:

@@ -1,4 +1,4 @@
-"""A shard member's side of its exchange with the sharder."""
+"""A shard replica's side of its exchange with the sharder."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ FAREWELL_SECONDS = 1
 
 
 class Reporter:
-    """Reports every few seconds and on each change. Every reply says what the member should enforce."""
+    """Reports every few seconds and on each change. Every reply says what the replica should enforce."""
 
     def __init__(self, bus: Bus, report: Callable[[], Report], obey: Callable[[Order], None]) -> None:
         self._bus = bus

@@ -20,6 +20,7 @@ from sandfleet.messages.requests import ClaimRequest, VolumeMount
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.resources.keys.secret_access import NamespacedSecrets
 from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.runtime.backoff import backoff_seconds
 from sandfleet.runtime.runtime import Runtime
 
 FIRST_PAUSE_SECONDS = 0.02
@@ -27,7 +28,7 @@ LONGEST_PAUSE_SECONDS = 0.5
 
 
 def pause_after(tries: int) -> float:
-    return min(FIRST_PAUSE_SECONDS * 2.0 ** min(tries, 10), LONGEST_PAUSE_SECONDS)
+    return backoff_seconds(tries, first=FIRST_PAUSE_SECONDS, longest=LONGEST_PAUSE_SECONDS)
 
 
 class AgentSteps:

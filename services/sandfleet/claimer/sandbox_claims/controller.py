@@ -20,8 +20,9 @@ from sandfleet.messages.errors import ErrorInfo, SandfleetError
 from sandfleet.resources import conditions, names
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.sandboxes.readiness import why_not_ready
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.tasks import race, wait_for_event
-from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
+from sandfleet.runtime.telemetry.kube_events import Subject
 
 REPORT_SECONDS = 0.5
 RETRY_SECONDS = 1
@@ -34,17 +35,15 @@ log = structlog.get_logger()
 class SandboxClaims:
     """A task for each object, because a claim waits for minutes where a reconcile must not."""
 
-    def __init__(self, parts: Parts, running: Running, releases: Releases) -> None:
+    def __init__(self, parts: Parts, running: Running, releases: Releases, cache: Cache[Declared]) -> None:
         self._parts = parts
         self._runtime = parts.runtime
         self._running = running
         self._releases = releases
         self._changed: dict[str, asyncio.Event] = {}  # by UID
-        self._cache = parts.runtime.cache(names.SANDBOX_CLAIMS, Declared.read, where=HUB.__eq__)
-        self._cache.on_change(self._on_change)
-        self.recorder = Recorder(parts.runtime.kube, parts.runtime.service.name)
+        self._cache = cache
 
-    def _on_change(self, old: Declared | None, new: Declared | None) -> None:
+    def on_change(self, old: Declared | None, new: Declared | None) -> None:
         for claim in filter(None, (old, new)):
             if claim.uid in self._changed:
                 self._changed[claim.uid].set()
@@ -63,7 +62,7 @@ class SandboxClaims:
             changed.clear()
             pause: float = RETRY_SECONDS
             try:
-                if not self._runtime.may_act(HUB):
+                if not self._runtime.can_write(HUB):
                     pass
                 elif claim.status.get("phase") == status.COMPLETED:
                     pause = await self._expire(claim)
@@ -119,7 +118,9 @@ class SandboxClaims:
         if claim := await self._report(known, lambda c: status.completed(c, claimed, failure, clock.now())):
             reason, message = conditions.find(claim.status, "Completed")["reason"], claim.status["message"]
             subject = Subject(names.SANDBOX_CLAIMS, "SandboxClaim", claim.key, claim.uid)
-            self.recorder.record(subject, "ClaimCompleted", message, warning=reason != status.ALL_CLAIMED)
+            self._runtime.recorder.record(
+                subject, "ClaimCompleted", message, warning=reason != status.ALL_CLAIMED
+            )
             self._emit(claim, "sandbox_claim_completed", message, reason)
 
     async def _report(self, known: Declared, status_of: Callable[[Declared], Json]) -> Declared | None:

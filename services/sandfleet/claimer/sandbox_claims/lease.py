@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import time
 
 from sandfleet.bus import Mismatch
-from sandfleet.claimer.records import Entry, Records
+from sandfleet.claimer.records import Records
 from sandfleet.messages.base import Model
+from sandfleet.runtime.election.lease_observer import LeaseObserver
 
 CHECKS_PER_TERM = 4
 
@@ -21,18 +21,15 @@ class Lease:
         self._name = name
         self._holder = Holder(instance=instance)
         self._seconds = seconds
-        self._entry: Entry[Holder] = Entry("")
-        self._changed_at = 0.0
-        """By this process's clock, so that no two clocks need agree."""
+        self._observer = LeaseObserver()
         self.check_seconds = seconds / CHECKS_PER_TERM
 
     async def take(self) -> bool:
         entry = await self._records.read(Holder, "lease", self._name)
-        if (entry.subject, entry.sequence) != (self._entry.subject, self._entry.sequence):
-            self._entry, self._changed_at = entry, time.monotonic()
-        if entry.record in (None, self._holder) or time.monotonic() - self._changed_at > self._seconds:
+        has_expired = self._observer.has_expired((entry.subject, entry.sequence), self._seconds)
+        if has_expired or entry.record in (None, self._holder):
             with contextlib.suppress(Mismatch):
-                self._entry = await self._records.write(entry, self._holder)
+                await self._records.write(entry, self._holder)
                 return True
         return False
 

@@ -6,7 +6,7 @@ from sandfleet.kube.resource import NAMESPACES, SERVICE_ACCOUNTS
 from sandfleet.resources.keys.service_accounts import account_name
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.resources.registration import summarise
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 
 OLDEST_KUBERNETES = (1, 30)
 

@@ -20,7 +20,7 @@ from sandfleet.cli.observe.doctor.findings import (
 from sandfleet.kube import Json
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import ServiceStatus
-from sandfleet.runtime.service import load_service
+from sandfleet.runtime.discovery import load_service
 
 LEAST_PAYLOAD_BYTES = 1 << 20
 WANTED_PAYLOAD_BYTES = 8 << 20

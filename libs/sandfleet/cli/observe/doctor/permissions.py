@@ -11,7 +11,8 @@ from sandfleet.cli.shared.rule_scopes import by_scope
 from sandfleet.kube import Denied, Json, Kube
 from sandfleet.kube.resource import ACCESS_REVIEWS, ROLE_BINDINGS
 from sandfleet.resources.keys.service_accounts import account_name, account_user
-from sandfleet.runtime.service import Service, load_service, service_names
+from sandfleet.runtime.discovery import load_service, service_names
+from sandfleet.runtime.service import Service
 
 REVIEWS_AT_ONCE = 8
 # The chart binds the same roles in each, and every one costs hundreds of reviews.

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from sandfleet.cli.observe.doctor.findings import Finding, failed, ok, some, warning
 from sandfleet.messages.internal import ServiceStatus
-from sandfleet.runtime.service import service_names
+from sandfleet.runtime.discovery import service_names
 
 FOR_CLAIMS = {"watcher", "pool-scaler", "pod-keeper", "claimer", "route-keeper", "gateway"}
 

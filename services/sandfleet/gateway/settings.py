@@ -1,0 +1,15 @@
+from pydantic import Field
+
+from sandfleet.runtime.settings import Address, Settings, SigningKeys
+
+
+class GatewaySettings(Settings):
+    signing_keys: SigningKeys
+    listen: Address = "127.0.0.1:8080"
+    """Where to take traffic for sandboxes."""
+    max_open: int = Field(default=10_000, ge=1)
+    """Requests and WebSockets in progress, past which the answer is 503."""
+    max_open_per_sandbox: int = Field(default=1000, ge=1)
+    """The same for one sandbox, past which the answer is 429. Those without its token count apart."""
+    idle_seconds: float = Field(default=3600, gt=0)
+    """How long a response may stall before it is cut off."""
