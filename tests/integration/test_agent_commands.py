@@ -122,7 +122,7 @@ async def test_kill_ends_a_command_with_all_that_it_started(agent, sandbox, kind
 
 
 async def test_the_timeout_kills_a_command(sandbox):
-    command = await done(sandbox.commands.run("sleep 600", background=True, timeout=1))
+    command = await done(sandbox.commands.run("sleep 600", background=True, timeout=3))
     with pytest.raises(TimeoutException):
         await done(command.wait())
     await eventually(lambda: not process_status(command.pid))

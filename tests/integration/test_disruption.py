@@ -36,6 +36,13 @@ async def marks(world, name):
     return {key: value for key, value in (meta["labels"] | meta["annotations"]).items() if key in keys}
 
 
+async def wait_until_claimer_has_no_stock(world):
+    async def available():
+        return [pool.available for pool in await world.client.pools(world.namespace)]
+
+    await eventually_equal(available, [0])
+
+
 def claimed_by(world, claim):
     return NO_EVICTION | {CLAIMED: "true", "sandfleet.io/owner": world.owner, "sandfleet.io/claim": claim}
 
@@ -94,6 +101,7 @@ async def test_g4_stock_on_a_node_that_is_going_away_is_replaced_and_claimed_san
 
     async with node_with(world.kube, spec):
         await world.wait_for_reason("WaitingForCapacity")
+        await wait_until_claimer_has_no_stock(world)
         assert code(await world.claim("during", wait=False, createOnNoStock=False)) == "no_stock"
         for name in stock:
             await world.wait_until_gone(SANDBOXES, name)
@@ -106,14 +114,11 @@ async def test_g4_stock_on_a_node_that_is_going_away_is_replaced_and_claimed_san
 
 
 async def test_claims_pass_over_stock_on_a_cordoned_node_before_it_is_replaced(world):
-    async def available():
-        return [pool.available for pool in await world.client.pools(world.namespace)]
-
     await world.full_pool(1)
     await world.stop("pod-keeper")
 
     async with node_with(world.kube, CORDON):
-        await eventually_equal(available, [0])
+        await wait_until_claimer_has_no_stock(world)
         assert code(await world.claim("during", wait=False, createOnNoStock=False)) == "no_stock"
 
     assert (await world.claim("after", createOnNoStock=False))["status"] == "claimed"
