@@ -14,6 +14,8 @@ from sandfleet.runtime.controller import retries
 from tests.support.nats_cluster import SERVERS, NatsCluster
 from tests.support.waiting import eventually, eventually_equal
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
