@@ -68,7 +68,7 @@ async def test_get_and_an_event_say_when_and_why_a_sandbox_ended_also_once_it_is
         for target in ({"sandbox": sandbox["id"]}, {"claim": reason}):
             assert (await world.ask("get", target))["sandbox"] == ended[reason]
         assert code(await world.ask("get", {"sandbox": sandbox["id"]}, "stranger")) == "not_found"
-    stream = await world.bus.call("$JS.API.STREAM.INFO.SANDFLEET_ENDINGS")
+    stream = await world.bus.jetstream_request("$JS.API.STREAM.INFO.SANDFLEET_ENDINGS")
     assert stream["config"]["max_age"] == 24 * 3600 * 10**9
 
 

@@ -132,7 +132,7 @@ async def _cancel_in_the_record(world, claim_id):
     """What a release does. A second claimer to do it would finish the claim first."""
     stored = await _record(world, claim_id)
     record, error = json.loads(stored.body), {"code": "cancelled", "message": "", "retryable": False}
-    await world.bus.store(
+    await world.bus.publish_acked(
         stored.subject,
         json.dumps(
             {"digest": record["digest"], "error": error, "abandoned": [record["intent"]["lock"]]}
@@ -294,7 +294,7 @@ async def test_g2_g4_a_sandbox_stays_handed_out_when_nats_loses_its_latest_write
     sandbox = (await claim)["sandbox"]
     await world.wait_until_full(1)
     await world.stop("claimer")
-    await world.bus.store(waiting.subject, waiting.body)
+    await world.bus.publish_acked(waiting.subject, waiting.body)
 
     await world.start("claimer")
 
@@ -360,7 +360,9 @@ async def test_g2_a_sandbox_that_is_released_before_its_claim_has_an_outcome_is_
     # As a claimer leaves it that dies between the lock and the outcome.
     stored = await _record(world, "job")
     pending = {field: value for field, value in json.loads(stored.body).items() if field != "sandbox"}
-    await world.bus.store(stored.subject, json.dumps(pending | {"deadline": time.time() + 60}).encode())
+    await world.bus.publish_acked(
+        stored.subject, json.dumps(pending | {"deadline": time.time() + 60}).encode()
+    )
 
     assert (await world.client.release(selector="run=42")).cancelled == ["job"]
 

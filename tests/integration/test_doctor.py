@@ -122,7 +122,7 @@ async def test_many_faults_at_once_are_each_named_with_their_remedy(world):
         await world.kube.patch(CRDS, "", foreign, {"metadata": {"labels": {MANAGED_BY_LABEL: value}}})
 
     async def answer(request):
-        await world.bus.tell(request.reply, newer.encode())
+        await world.bus.publish_best_effort(request.reply, newer.encode())
 
     await world.stop("gateway")
     try:
@@ -262,7 +262,7 @@ async def test_a_clusters_size_is_set_beside_the_streams_copies(own_nats, examin
         await eventually(lambda: says("ok", "3 servers seen in the cluster c, and 1 streams with 3"))
         await eventually(lambda: create("SANDFLEET_LONE", 1))
         await eventually(lambda: says("warning", "can stop SANDFLEET_LONE", "--stream-replicas 3"))
-        holder = (await bus.call("$JS.API.STREAM.INFO.SANDFLEET_LONE"))["cluster"]["leader"]
+        holder = (await bus.jetstream_request("$JS.API.STREAM.INFO.SANDFLEET_LONE"))["cluster"]["leader"]
         lost = int(holder.removeprefix("n"))
         url = servers[lost - 1][0]
         servers[lost][1].terminate()

@@ -250,7 +250,7 @@ async def test_g10_a_sandbox_that_was_missed_in_a_silent_member_is_unavailable_a
     )
     note = await last_message(fleet.bus, "SANDFLEET_RECORDS", f"{placed}.{held}")
     # As another claimer leaves NATS, when this one hears nothing of the sandbox.
-    await fleet.bus.store(f"{placed}.missed", note.body)
+    await fleet.bus.publish_acked(f"{placed}.missed", note.body)
     fleet.signal("member-1", signal.SIGSTOP)
     await pool.wait_for_problem("member-1", "Unreachable")
 

@@ -22,7 +22,7 @@ async def fill(world, subject, body_of):
     """Returns how many were accepted."""
     for number in range(100):
         try:
-            await world.bus.store(subject, body_of(number))
+            await world.bus.publish_acked(subject, body_of(number))
         except Refused:
             return number
     raise AssertionError(f"{subject} has no limit")
@@ -80,7 +80,7 @@ async def test_a_full_share_of_the_queue_slows_a_burst_and_refuses_only_what_can
 async def test_g2_a_flood_pushes_out_no_record_result_or_event_of_another_owner(world):
     await world.full_pool(2)
     for stream in ("RECORDS", "RESULTS", "EVENTS"):
-        await world.bus.call(f"$JS.API.STREAM.PURGE.SANDFLEET_{stream}")
+        await world.bus.jetstream_request(f"$JS.API.STREAM.PURGE.SANDFLEET_{stream}")
     await world.restart("watcher", event_megabytes=1)
     await world.restart("claimer", stream_megabytes=1, owner_share=0.1)
     flooder, answers = f"{world.owner}-flood".ljust(63, "d"), []

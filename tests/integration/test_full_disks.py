@@ -86,7 +86,7 @@ async def test_doctor_fails_once_nats_has_reached_its_max_file_store(world, tmp_
             await ensure_stream(bus, StreamSpec(name="OTHER", subjects=("other",)))
             with pytest.raises(Refused):
                 for _ in range(20):
-                    await bus.store("other", bytes(1 << 19))
+                    await bus.publish_acked("other", bytes(1 << 19))
 
             report = await examine(world, url, tmp_path / "no-kubeconfig")
 

@@ -197,10 +197,10 @@ async def test_routes_outlive_their_pool_and_are_repaired_in_both_directions(wor
         right | {"owner": "mallory"},
         right | {"id": "orphan"},
     ):
-        await world.bus.store(f"sandfleet.internal.routes.{wrong['id']}", json.dumps(wrong).encode())
+        await world.bus.publish_acked(f"sandfleet.internal.routes.{wrong['id']}", json.dumps(wrong).encode())
         await eventually_equal(lambda: route(sandbox.id), right)
     await eventually(lambda: _has_ended(route("orphan")))
-    await world.bus.call(
+    await world.bus.jetstream_request(
         "$JS.API.STREAM.PURGE.SANDFLEET_ROUTES",
         json.dumps({"filter": f"sandfleet.internal.routes.{sandbox.id}"}).encode(),
     )

@@ -22,8 +22,8 @@ async def test_a_lock_that_is_long_overdue_counts_until_its_claim_gives_it_up(wo
     record = Record(digest="digest", deadline=time.time() + 3600, intent=intent)
     ledger = Ledger(admissions=[Admission(claim="frozen", sandbox=place, until=time.time() - 600, **write)])
     prefix = (await stream_info(world.bus, "SANDFLEET_RECORDS")).subjects[0].removesuffix(">")
-    await world.bus.store(f"{prefix}claim.{world.owner}.frozen", record.encode())
-    await world.bus.store(f"{prefix}quota.{world.owner}", ledger.encode())
+    await world.bus.publish_acked(f"{prefix}claim.{world.owner}.frozen", record.encode())
+    await world.bus.publish_acked(f"{prefix}quota.{world.owner}", ledger.encode())
 
     assert code(await world.claim("second")) == "quota_exceeded"
 

@@ -7,7 +7,7 @@ import secrets
 
 import pytest
 
-from sandfleet.bus import Bus, BusError, Feed, StreamSpec, WorkQueue
+from sandfleet.bus import Bus, BusError, StreamReader, StreamSpec, WorkQueue
 from sandfleet.bus.streams import ensure_stream
 from sandfleet.kube import Key
 from sandfleet.runtime.controller import retries
@@ -49,7 +49,9 @@ async def test_replicas_that_start_together_share_one_consumer_of_a_work_queue(b
 
         await asyncio.gather(*(queue.open() for queue in queues))
 
-        assert len((await buses[0].call(f"$JS.API.CONSUMER.NAMES.{spec.name}"))["consumers"]) == 1
+        assert (
+            len((await buses[0].jetstream_request(f"$JS.API.CONSUMER.NAMES.{spec.name}"))["consumers"]) == 1
+        )
 
 
 @pytest.fixture
@@ -102,26 +104,28 @@ async def test_a_key_that_fails_just_after_it_passed_is_retried_and_counted_anew
 async def test_g6_a_feed_is_not_caught_up_by_a_replica_that_is_behind(cluster, buses):
     spec = new_spec(latest_only=True)
     await ensure_stream(buses[0], spec)
-    leader = (await buses[0].call(f"$JS.API.STREAM.INFO.{spec.name}"))["cluster"]["leader"]
+    leader = (await buses[0].jetstream_request(f"$JS.API.STREAM.INFO.{spec.name}"))["cluster"]["leader"]
     leading = int(leader.removeprefix("n")) - 1
     bus, behind = buses[leading], list(cluster.servers.values())[leading - 1]
     behind.kill()
     for start in range(0, 20_000, 500):
-        await bus.store_all([(f"{spec.name}.other.{n}", b"x" * 1000, 0) for n in range(start, start + 500)])
-    wanted = await bus.store(f"{spec.name}.wanted.object", b"{}")
+        await bus.publish_all_acked(
+            [(f"{spec.name}.other.{n}", b"x" * 1000, 0) for n in range(start, start + 500)]
+        )
+    wanted = await bus.publish_acked(f"{spec.name}.wanted.object", b"{}")
     behind.start()
     found = []
 
     async def replay():
         received = []
         with contextlib.suppress(BusError):
-            async with Feed(bus, spec.name, f"{spec.name}.wanted.>", received.append) as feed:
+            async with StreamReader(bus, spec.name, f"{spec.name}.wanted.>", received.append) as feed:
                 await feed.catch_up()
                 found.append((len(received), await feed.reach(wanted, 0)))
 
     async def has_caught_up():
         await asyncio.gather(*(replay() for _ in range(6)))
-        replicas = (await bus.call(f"$JS.API.STREAM.INFO.{spec.name}"))["cluster"]["replicas"]
+        replicas = (await bus.jetstream_request(f"$JS.API.STREAM.INFO.{spec.name}"))["cluster"]["replicas"]
         return all(replica["current"] for replica in replicas) and len(found) > 30
 
     await eventually(has_caught_up, 90)

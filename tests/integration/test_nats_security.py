@@ -146,9 +146,13 @@ async def test_services_use_a_tls_cluster_with_replicated_streams_and_outlive_on
         try:
             await world.full_pool(2)
             before = await world.client.claim("pool", namespace=world.namespace, id="before")
-            for name in (await world.bus.call("$JS.API.STREAM.NAMES"))["streams"]:
-                assert (await world.bus.call(f"$JS.API.STREAM.INFO.{name}"))["config"]["num_replicas"] == 3
-            leader = (await world.bus.call("$JS.API.STREAM.INFO.SANDFLEET_CLAIMS"))["cluster"]["leader"]
+            for name in (await world.bus.jetstream_request("$JS.API.STREAM.NAMES"))["streams"]:
+                assert (await world.bus.jetstream_request(f"$JS.API.STREAM.INFO.{name}"))["config"][
+                    "num_replicas"
+                ] == 3
+            leader = (await world.bus.jetstream_request("$JS.API.STREAM.INFO.SANDFLEET_CLAIMS"))["cluster"][
+                "leader"
+            ]
             servers[int(leader[1])].kill()
 
             after = await world.client.claim(

@@ -339,7 +339,7 @@ async def test_g6_a_member_that_the_watcher_never_saw_leaves_no_phantom(world):
     await world.stop("pod-keeper")
     [first] = await world.member_names()
     proxy.replies_flow.clear()
-    await world.bus.store(*await _as_the_watcher_would(world, await world.apply_pool(2)))
+    await world.bus.publish_acked(*await _as_the_watcher_would(world, await world.apply_pool(2)))
     await eventually_equal(lambda: _size(world), 2)
     [unseen] = await world.member_names() - {first}
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from sandfleet.bus import NobodyThere
+from sandfleet.bus import NoResponders
 from sandfleet.runtime.discovery import service_names
 from tests.support.backends import uses_containers
 from tests.support.waiting import eventually, eventually_equal
@@ -77,7 +77,7 @@ async def test_g7_nats_restarted_with_an_empty_disk(world, sandbox):
     await assert_unchanged_and_working(world, sandbox, members)
 
     async def claims_told():  # Events wait in an outbox until the watcher has made their stream again.
-        with contextlib.suppress(NobodyThere):
+        with contextlib.suppress(NoResponders):
             return await world.events("claimed")
 
     await eventually(claims_told)

@@ -284,7 +284,7 @@ async def test_a_route_that_leads_to_another_pod_carries_nothing_there(live_worl
     await world.stop("route-keeper")
     subject = f"sandfleet.internal.routes.{mine.id}"
     route = json.loads((await last_message(world.bus, "SANDFLEET_ROUTES", subject)).body)
-    await world.bus.store(subject, json.dumps(route | {"ip": other.ip}).encode())
+    await world.bus.publish_acked(subject, json.dumps(route | {"ip": other.ip}).encode())
 
     async def is_refused():
         answers = await asyncio.gather(status(mine, 8000, "/"), status(mine, 49983, "/envs"))

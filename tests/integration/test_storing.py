@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandfleet.bus import Mismatch, NobodyThere
+from sandfleet.bus import NoResponders, SequenceConflict
 from sandfleet.bus.streams import last_message
 
 STREAM = "SANDFLEET_EVENTS"
@@ -15,7 +15,7 @@ def event(world, number):
 async def test_each_message_gets_the_sequence_at_which_it_is_stored(world):
     events = [event(world, number) for number in range(64)]
 
-    sequences = await world.bus.store_all([(subject, body, 0) for subject, body in events])
+    sequences = await world.bus.publish_all_acked([(subject, body, 0) for subject, body in events])
 
     stored = [await last_message(world.bus, STREAM, subject) for subject, _ in events]
     assert [each.sequence for each in stored] == sequences
@@ -24,14 +24,14 @@ async def test_each_message_gets_the_sequence_at_which_it_is_stored(world):
 
 async def test_a_message_whose_subject_has_moved_on_fails_the_call_and_overwrites_nothing(world):
     subject, body = event(world, 1)
-    await world.bus.store(subject, body)
+    await world.bus.publish_acked(subject, body)
 
-    with pytest.raises(Mismatch, match=subject):
-        await world.bus.store_all([(*event(world, 0), 0), (subject, b"{}", 0), (*event(world, 2), 0)])
+    with pytest.raises(SequenceConflict, match=subject):
+        await world.bus.publish_all_acked([(*event(world, 0), 0), (subject, b"{}", 0), (*event(world, 2), 0)])
 
     assert (await last_message(world.bus, STREAM, subject)).body == body
 
 
 async def test_a_subject_that_no_stream_takes_is_named(world):
-    with pytest.raises(NobodyThere, match="nothing listens on nowhere"):
-        await world.bus.store_all([(*event(world, 0), 0), ("nowhere", b"{}", 0)])
+    with pytest.raises(NoResponders, match="nothing listens on nowhere"):
+        await world.bus.publish_all_acked([(*event(world, 0), 0), ("nowhere", b"{}", 0)])

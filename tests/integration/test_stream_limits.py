@@ -30,7 +30,7 @@ async def test_a_queue_keeps_all_that_it_holds_and_reaches_its_limits_as_it_drai
     limited = replace(unlimited, max_per_subject=3, max_bytes=1000, max_message_bytes=50)
     await ensure_stream(bus, unlimited)
     for _ in range(10):
-        await bus.store("q.flood", bytes(200))
+        await bus.publish_acked("q.flood", bytes(200))
 
     info = await ensure_stream(bus, limited)
 
@@ -38,31 +38,31 @@ async def test_a_queue_keeps_all_that_it_holds_and_reaches_its_limits_as_it_drai
     await purge(bus, "Q", "q.flood", 9)
     assert limited.describes(await ensure_stream(bus, limited))
     for _ in range(2):
-        await bus.store("q.flood", b"")
+        await bus.publish_acked("q.flood", b"")
     with pytest.raises(Refused, match="per subject"):
-        await bus.store("q.flood", b"")
-    await bus.store("q.other", b"")
+        await bus.publish_acked("q.flood", b"")
+    await bus.publish_acked("q.other", b"")
 
 
 async def test_records_that_dropped_their_oldest_keep_all_and_refuse_instead(bus):
     dropping = StreamSpec(name="R", subjects=("r.>",), latest_only=True, max_bytes=2000)
     await ensure_stream(bus, dropping)
     for number in range(20):
-        await bus.store(f"r.{number}", bytes(200))
+        await bus.publish_acked(f"r.{number}", bytes(200))
     held = (await ensure_stream(bus, dropping)).messages
 
     info = await ensure_stream(bus, replace(dropping, refuses_when_full=True, max_bytes=1000))
 
     assert info.messages == held
     with pytest.raises(Refused, match="maximum bytes"):
-        await bus.store("r.new", bytes(200))
+        await bus.publish_acked("r.new", bytes(200))
 
 
 async def test_a_stream_grows_only_once_that_leaves_room_for_others(bus):
     small = StreamSpec(name="R", subjects=("r.>",), latest_only=True, max_bytes=1 << 20)
     large = replace(small, refuses_when_full=True, first_bytes=1 << 20, max_bytes=1 << 30)
     await ensure_stream(bus, small)
-    await bus.store("r.kept", b"")
+    await bus.publish_acked("r.kept", b"")
     await ensure_stream(bus, StreamSpec(name="O", subjects=("o",), max_bytes=(3 << 30) - SPARE_BYTES + 1))
 
     info = await ensure_stream(bus, large)
@@ -83,15 +83,15 @@ async def test_records_open_on_a_small_nats_and_keep_their_limits_through_a_roll
     try:
         await eventually(ready.is_set)
         assert await limits() == (256, "new")
-        small = await bus.call(f"$JS.API.STREAM.INFO.{RECORDS_STREAM}")
-        finding = judge_storage(await bus.call("$JS.API.INFO"), [small], [], ["claimer"]).plain()
+        small = await bus.jetstream_request(f"$JS.API.STREAM.INFO.{RECORDS_STREAM}")
+        finding = judge_storage(await bus.jetstream_request("$JS.API.INFO"), [small], [], ["claimer"]).plain()
         assert (finding["verdict"], RECORDS_STREAM in finding["found"]) == ("warning", True)
 
         await delete_stream(bus, "O")
         await eventually_equal(limits, (1024, "new"))
 
         released = small["config"] | {"discard": "old"}
-        await bus.call(f"$JS.API.STREAM.UPDATE.{RECORDS_STREAM}", orjson.dumps(released))
+        await bus.jetstream_request(f"$JS.API.STREAM.UPDATE.{RECORDS_STREAM}", orjson.dumps(released))
         await eventually_equal(limits, (1024, "new"))
     finally:
         keeping.cancel()

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from sandfleet.bus import Bus, BusError, Feed, NobodyThere, StreamSpec, feed, streams
+from sandfleet.bus import Bus, BusError, NoResponders, StreamReader, StreamSpec, stream_reader, streams
 from sandfleet.bus.streams import create_if_missing, delete_stream, ensure_stream, stream_info
 from tests.support.nats_servers import NatsServer
 from tests.support.waiting import eventually, eventually_equal
@@ -37,7 +37,7 @@ def folder_of(server, spec):
 
 async def until_missing(bus, spec):
     """Without a pause, to notice while the deletion is still going on."""
-    with pytest.raises(NobodyThere):
+    with pytest.raises(NoResponders):
         while True:
             await stream_info(bus, spec.name)
 
@@ -59,7 +59,9 @@ async def test_a_stream_that_is_made_again_does_not_lose_its_files_to_the_deleti
             await stream_info(owner, spec.name)  # As a standby would, which has only read it.
             consumer = {"stream_name": spec.name, "config": {"mem_storage": True}}
             for _ in range(400):  # Each makes the deletion longer.
-                await owner.call(f"$JS.API.CONSUMER.CREATE.{spec.name}", json.dumps(consumer).encode())
+                await owner.jetstream_request(
+                    f"$JS.API.CONSUMER.CREATE.{spec.name}", json.dumps(consumer).encode()
+                )
             tasks.create_task(make_again(spec, noticed := asyncio.Event()))
             await delete_stream(administrator, spec.name)
             await noticed.wait()
@@ -89,7 +91,7 @@ async def test_a_stream_is_made_at_once_when_no_deletion_can_be_under_way(server
 async def test_a_stream_is_updated_only_when_its_configuration_differs(buses):
     owner, _ = buses
     await ensure_stream(owner, SPEC)
-    await owner.store("test.kept", b"{}")
+    await owner.publish_acked("test.kept", b"{}")
     bounded, sizes = replace(SPEC, max_bytes=1 << 20, max_age_seconds=600), []
 
     async def note(request):
@@ -106,22 +108,22 @@ async def test_a_stream_is_updated_only_when_its_configuration_differs(buses):
 async def test_a_limit_that_was_set_by_hand_is_taken_back(buses, limit):
     owner, administrator = buses
     limited = (await ensure_stream(owner, SPEC)).config | {limit: 5000}
-    await administrator.call(f"$JS.API.STREAM.UPDATE.{SPEC.name}", json.dumps(limited).encode())
+    await administrator.jetstream_request(f"$JS.API.STREAM.UPDATE.{SPEC.name}", json.dumps(limited).encode())
 
     assert (await ensure_stream(owner, SPEC)).config[limit] == -1
 
 
 async def test_a_stream_without_its_files_is_named_and_mended_by_deleting_it(server, buses, monkeypatch):
-    monkeypatch.setattr(feed, "STALL_SECONDS", 1)
+    monkeypatch.setattr(stream_reader, "STALL_SECONDS", 1)
     owner, administrator = buses
     await ensure_stream(owner, SPEC)
-    await owner.store("test.lost", b"{}")
+    await owner.publish_acked("test.lost", b"{}")
     shutil.rmtree(folder_of(server, SPEC))
 
     async def read():
         received = []
         try:
-            async with Feed(owner, SPEC.name, "test.>", received.append) as reading:
+            async with StreamReader(owner, SPEC.name, "test.>", received.append) as reading:
                 await reading.catch_up()
         except BusError as error:
             return str(error)
@@ -132,18 +134,18 @@ async def test_a_stream_without_its_files_is_named_and_mended_by_deleting_it(ser
 
     await delete_stream(administrator, SPEC.name)
     await ensure_stream(owner, SPEC)
-    await owner.store("test.new", b"{}")
+    await owner.publish_acked("test.new", b"{}")
     assert await read() == ["test.new"]
 
 
 async def test_a_reader_that_takes_its_time_is_not_stalled(buses, monkeypatch):
-    monkeypatch.setattr(feed, "STALL_SECONDS", 0)
+    monkeypatch.setattr(stream_reader, "STALL_SECONDS", 0)
     owner, _ = buses
     await ensure_stream(owner, SPEC)
-    await owner.store("test.waiting", b"{}")
+    await owner.publish_acked("test.waiting", b"{}")
     received, may_read = [], asyncio.Event()
 
-    async with Feed(owner, SPEC.name, "test.>", received.append, room=may_read.wait) as reading:
+    async with StreamReader(owner, SPEC.name, "test.>", received.append, room=may_read.wait) as reading:
         assert [await reading.is_caught_up() for _ in range(3)] == [False] * 3
         may_read.set()
         await reading.catch_up()

@@ -157,20 +157,20 @@ async def test_rotating_and_removing_a_tenant_disturb_no_claim_that_waits(world)
 async def test_history_pages_through_one_owners_events(world):
     for number in range(205):
         for owner in (world.owner, "somebody-else"):
-            await world.bus.store(f"sandfleet.events.{owner}.claimer.test", b'{"id": %d}' % number)
+            await world.bus.publish_acked(f"sandfleet.events.{owner}.claimer.test", b'{"id": %d}' % number)
     first = await world.ask("history", {"sinceSeconds": 3600})
     second = await world.ask("history", {"pageToken": first["nextPageToken"]})
     assert [event["id"] for event in first["events"] + second["events"]] == list(range(205))
     assert (first["more"], second["more"]) == (True, False)
 
     now = await world.ask("history", {})
-    await world.bus.store(f"sandfleet.events.{world.owner}.claimer.test", b'{"id": "later"}')
+    await world.bus.publish_acked(f"sandfleet.events.{world.owner}.claimer.test", b'{"id": "later"}')
     assert now["events"] == []
     for page in (now, second):
         assert (await world.ask("history", {"pageToken": page["nextPageToken"]}))["events"] == [
             {"id": "later"}
         ]
-    await world.bus.call(
+    await world.bus.jetstream_request(
         "$JS.API.STREAM.PURGE.SANDFLEET_EVENTS", b'{"filter": "sandfleet.events.*.claimer.test"}'
     )
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from sandfleet.bus import Bus, Feed
+from sandfleet.bus import Bus, StreamReader
 from sandfleet.bus.server import greeting
 from sandfleet.bus.streams import stream_info
 from sandfleet.client import AsyncClient
@@ -72,7 +72,7 @@ async def streams_of(url):
     bus, found = await Bus(url).connect("test"), {}
     try:
         for name in KEPT_STREAMS:
-            async with Feed(bus, name, ">", (held := []).append) as feed:
+            async with StreamReader(bus, name, ">", (held := []).append) as feed:
                 await feed.catch_up()
             found[name] = (await stream_info(bus, name)).created, {(d.sequence, d.body) for d in held}
         return greeting(bus).version, found

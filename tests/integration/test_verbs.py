@@ -168,7 +168,7 @@ async def test_a_queued_release_takes_a_sandbox_but_no_selector(world):
     first, second = [(await world.claim(f"job-{n}", labels={"run": "42"}))["sandbox"] for n in range(2)]
 
     for body in ({"selector": "run=42"}, {"sandbox": first["id"]}):
-        await world.bus.store(f"sandfleet.claims.release.{world.owner}", json.dumps(body).encode())
+        await world.bus.publish_acked(f"sandfleet.claims.release.{world.owner}", json.dumps(body).encode())
 
     [rejected] = await eventually(lambda: world.events("release_rejected", world.owner))
     assert rejected["message"].startswith("selector: unknown field")

@@ -104,7 +104,7 @@ async def test_a_purged_or_deleted_stream_is_refilled(world):
     await apply_template(world, "kept")
     for verb in ("PURGE", "DELETE"):
         await eventually(lambda: published(world, "kept"))
-        await world.bus.call(f"$JS.API.STREAM.{verb}.{STREAM}")
+        await world.bus.jetstream_request(f"$JS.API.STREAM.{verb}.{STREAM}")
     await eventually(lambda: published(world, "kept"))
     await world.full_pool(1)
 

@@ -7,8 +7,8 @@ import secrets
 from sandfleet.kube import KubeError
 from sandfleet.kube.resource import LEASES, PODS
 from sandfleet.messages.shards import Report, shard_lock
-from sandfleet.runtime.election.shard_reporter import Reporter
-from sandfleet.shard_proxy.membership import after_receiving
+from sandfleet.runtime.election.shard_reporter import ShardReporter
+from sandfleet.shard_proxy.replica import after_receiving
 
 LOCK = "operator"
 POLL_SECONDS = 0.1
@@ -60,7 +60,7 @@ class ProxiedPods:
             namespace=self._world.namespace, incarnation=secrets.token_hex(4), **identity
         )
         self._reporting[uid] = asyncio.create_task(
-            Reporter(self._world.bus, lambda: self.reports[uid], obey).run()
+            ShardReporter(self._world.bus, lambda: self.reports[uid], obey).run()
         )
 
     async def _elect(self):

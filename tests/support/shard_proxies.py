@@ -41,7 +41,7 @@ class LocalProxy:
             await message.respond(self.order.encode())
 
         await self._world.stop("sharder")
-        self._member = shards.member_tokens(self._world.namespace, "config-0")
+        self._member = shards.replica_tokens(self._world.namespace, "config-0")
         await self._world.nats.subscribe(f"{shards.REPORTS}.{self._member}", cb=answer)
         await until_nats_has_read(self._world.nats)
 

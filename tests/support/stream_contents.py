@@ -4,18 +4,18 @@ import base64
 import contextlib
 import json
 
-from sandfleet.bus import NobodyThere
+from sandfleet.bus import NoResponders
 
 
 async def all_stored(bus):
     """The subject, headers and body of every message of every stream, as one text."""
     parts = []
-    for stream in (await bus.call("$JS.API.STREAM.NAMES"))["streams"]:
+    for stream in (await bus.jetstream_request("$JS.API.STREAM.NAMES"))["streams"]:
         sequence = 0
-        with contextlib.suppress(NobodyThere):  # Past its last message.
+        with contextlib.suppress(NoResponders):  # Past its last message.
             while True:
                 asked = json.dumps({"seq": sequence + 1, "next_by_subj": ">"}).encode()
-                message = (await bus.call(f"$JS.API.STREAM.MSG.GET.{stream}", asked))["message"]
+                message = (await bus.jetstream_request(f"$JS.API.STREAM.MSG.GET.{stream}", asked))["message"]
                 sequence = message["seq"]
                 parts.append(message["subject"].encode())
                 parts += [base64.b64decode(message.get(field, "")) for field in ("hdrs", "data")]

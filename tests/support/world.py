@@ -14,7 +14,7 @@ import aiohttp
 import nats
 from prometheus_client.parser import text_string_to_metric_families
 
-from sandfleet.bus import Bus, Feed, NatsSecurity
+from sandfleet.bus import Bus, NatsSecurity, StreamReader
 from sandfleet.client import AsyncClient
 from sandfleet.client.observe import service_statuses
 from sandfleet.kube import Kube, Resource
@@ -335,7 +335,7 @@ class World:
 
     async def stored(self, stream, subject):
         deliveries = []
-        async with Feed(self.bus, stream, subject, deliveries.append) as feed:
+        async with StreamReader(self.bus, stream, subject, deliveries.append) as feed:
             await feed.catch_up()
         return deliveries
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandfleet.pool_scaler.history import History
-from sandfleet.pool_scaler.plan import PoolMembers, Target, plan
+from sandfleet.pool_scaler.plan import PoolSandboxes, Target, plan
 from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero
 from sandfleet.reflector.kinds.sandbox_set import SandboxSets
 from sandfleet.reflector.references import Need
@@ -19,7 +19,7 @@ MEMBER = st.fixed_dictionaries(
 
 
 def group(*members):
-    return PoolMembers.group(members, NOW, 300, {}, {})
+    return PoolSandboxes.group(members, NOW, 300, {}, {})
 
 
 def template(image, **spec):

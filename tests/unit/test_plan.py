@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sandfleet.pool_scaler.backoff import Backoff
 from sandfleet.pool_scaler.history import History
-from sandfleet.pool_scaler.plan import PoolMembers, Target, plan
+from sandfleet.pool_scaler.plan import PoolSandboxes, Target, plan
 from sandfleet.pool_scaler.status import judge
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.templates import InvalidSpec, Template
@@ -31,7 +31,7 @@ def target(replicas, scale="100%", update="20%"):
 
 
 def group(members, now=NOW, admitted_at=None, crashing_since=None):
-    return PoolMembers.group(members, now, 300, admitted_at or {}, crashing_since or {})
+    return PoolSandboxes.group(members, now, 300, admitted_at or {}, crashing_since or {})
 
 
 def names(sandboxes):

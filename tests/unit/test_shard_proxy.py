@@ -16,8 +16,8 @@ from sandfleet.shard_proxy.callers import check_caller
 from sandfleet.shard_proxy.calls import Call, read_call, read_query, write_query
 from sandfleet.shard_proxy.filtering import ListFilter, Unreadable, WatchFilter
 from sandfleet.shard_proxy.locks import LEADER_ANNOTATION, PROTOBUF, Lock
-from sandfleet.shard_proxy.membership import Membership
 from sandfleet.shard_proxy.narrowing import accepting_json, narrow
+from sandfleet.shard_proxy.replica import ProxyReplica
 from sandfleet.shard_proxy.service import SERVICE
 from sandfleet.shard_proxy.settings import ProxySettings
 from sandfleet.shard_proxy.state import StateDirectory
@@ -227,7 +227,7 @@ def settings_in(directory, **changes):
 
 
 def member_in(directory, **changes):
-    return Membership(settings_in(directory, **changes), StateDirectory(directory))
+    return ProxyReplica(settings_in(directory, **changes), StateDirectory(directory))
 
 
 @pytest.mark.parametrize(

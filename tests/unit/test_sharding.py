@@ -13,12 +13,12 @@ from sandfleet.messages.shards import Report, service_lock, shard_lock
 from sandfleet.resources import conditions
 from sandfleet.resources.sharding.ledger import Ledger
 from sandfleet.resources.sharding.slices import BUCKET_LABEL, IDLE, PROXY_LABEL, bucket_of, slice_for
-from sandfleet.shard_proxy.membership import after_receiving
+from sandfleet.shard_proxy.replica import after_receiving
 from sandfleet.sharder.acceptance import accept
 from sandfleet.sharder.configs import POD_NAME_LABEL, Config, Invalid, shards_of
 from sandfleet.sharder.overlap import overlap
-from sandfleet.sharder.picture import Heard, Picture, Pod, entry_id
 from sandfleet.sharder.rollout import plan
+from sandfleet.sharder.snapshot import Heard, Pod, RolloutSnapshot, entry_id
 from sandfleet.sharder.status import rows_of, status_of
 
 NAMESPACES = ["", *(f"ns-{number}" for number in range(200))]
@@ -149,7 +149,7 @@ def settled(configs, reports, ledger=None, pods=(), now=1000):
     ledger = (ledger or Ledger()).model_copy(update={"accepted": accept(configs, {})[0]})
     for _ in range(4):
         heard = {entry_id(report): Heard(report, now) for report in reports}
-        picture = Picture(now=now, heard=heard, pods={pod.uid: pod for pod in pods})
+        picture = RolloutSnapshot(now=now, heard=heard, pods={pod.uid: pod for pod in pods})
         outcome = plan(ledger, picture)
         ledger = outcome.ledger
         for report in reports:
@@ -277,7 +277,7 @@ class Simulation:
             for member in self.members
             if member.pod_uid
         }
-        picture = Picture(
+        picture = RolloutSnapshot(
             now=self.now,
             heard=self.heard,
             pods=pods,

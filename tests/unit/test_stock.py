@@ -87,7 +87,7 @@ def test_no_sandbox_is_held_twice_and_nobody_waits_beside_free_stock_and_a_free_
             waiter.close()
         held = [waiter.got for waiter in waiters if waiter.got]
         assert len(set(held)) == len(held) <= 2
-        free_in = {member.member_of for name, member in members.items() if name not in held}
+        free_in = {member.warm_pool_id for name, member in members.items() if name not in held}
         assert len(held) == 2 or not free_in & {waiter.ticket.pool_id for waiter in waiters if not waiter.got}
         assert sum(stock.available(f"hub/default/{pool}") for pool in "pq") == len(members.keys() - set(held))
 

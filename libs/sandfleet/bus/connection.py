@@ -13,7 +13,7 @@ import orjson
 from nats.aio.msg import Msg
 
 from sandfleet.bus.denials import Denials
-from sandfleet.bus.errors import BusError, Mismatch, NobodyThere, Refused
+from sandfleet.bus.errors import BusError, NoResponders, Refused, SequenceConflict
 from sandfleet.bus.failing_writes import FailingWrites
 from sandfleet.bus.security import NatsSecurity
 from sandfleet.bus.transport import TolerantClient
@@ -125,7 +125,9 @@ class Bus:
         with self._guard(subject, size=len(body)):
             await self._nats.publish(subject, body, reply, headers)
 
-    async def tell(self, subject: str, body: bytes, *, headers: dict[str, str] | None = None) -> None:
+    async def publish_best_effort(
+        self, subject: str, body: bytes, *, headers: dict[str, str] | None = None
+    ) -> None:
         """Publish something whose loss mends itself, such as an acknowledgement or a reply."""
         with contextlib.suppress(BusError):
             await self.publish(subject, body, headers=headers)
@@ -146,11 +148,13 @@ class Bus:
         """Around a publish and the wait for its answers, which then ends in `Denied` if it was."""
         return self._denials.raised("publish", subject)
 
-    async def call(self, subject: str, body: bytes = b"", headers: dict[str, str] | None = None) -> Any:
+    async def jetstream_request(
+        self, subject: str, body: bytes = b"", headers: dict[str, str] | None = None
+    ) -> Any:
         """A request that JetStream answers."""
         return _jetstream_answer(subject, await self.request(subject, body, headers=headers))
 
-    async def store(
+    async def publish_acked(
         self, subject: str, body: bytes, *, after: int | None = None, headers: dict[str, str] | None = None
     ) -> int:
         """Publish into a stream and return the sequence. `after` is the subject's last one, 0 for none."""
@@ -158,7 +162,7 @@ class Bus:
             headers = {**(headers or {}), _AFTER: str(after)}
         interrupted = self.interrupted
         try:
-            answer = await self.call(subject, body, headers)
+            answer = await self.jetstream_request(subject, body, headers)
         except BusError as error:
             if self.connected and not interrupted.done():
                 self.failing_writes.note_failure(subject, error)
@@ -166,14 +170,14 @@ class Bus:
         self.failing_writes.note_success(subject)
         return _sequence_in(subject, answer)
 
-    async def store_all(self, messages: Sequence[tuple[str, bytes, int]]) -> list[int]:
-        """`store` for each subject, body and `after`, sent at once. After a failure, any may be stored.
+    async def publish_all_acked(self, messages: Sequence[tuple[str, bytes, int]]) -> list[int]:
+        """`publish_acked` for each subject, body and `after`, at once. After a failure, any may be stored.
 
         It spares each its own task, timer and wake-up, which cost more than the sending.
         """
         first_subject, first_body, first_after = messages[0]
         if len(messages) == 1:
-            return [await self.store(first_subject, first_body, after=first_after)]
+            return [await self.publish_acked(first_subject, first_body, after=first_after)]
         inbox, answers, complete = self.new_inbox(), dict[str, Msg](), asyncio.Event()
         replies = [f"{inbox}.{index}" for index in range(len(messages))]
 
@@ -193,7 +197,7 @@ class Bus:
         sequences = []
         for (subject, _, _), reply in zip(messages, replies, strict=True):
             if (answers[reply].headers or {}).get("Status") == _NO_RESPONDERS:
-                raise NobodyThere(f"nothing listens on {subject}")
+                raise NoResponders(f"nothing listens on {subject}")
             sequences.append(_sequence_in(subject, _jetstream_answer(subject, answers[reply].data)))
         return sequences
 
@@ -225,7 +229,7 @@ class Bus:
         try:
             yield
         except nats.errors.NoRespondersError as error:
-            raise NobodyThere(f"nothing listens on {subject}") from error
+            raise NoResponders(f"nothing listens on {subject}") from error
         except (nats.errors.Error, OSError) as error:
             raise BusError(f"{subject}: {error}") from error
         finally:
@@ -285,8 +289,8 @@ def _jetstream_answer(subject: str, raw: bytes) -> dict[str, Any]:
     if isinstance(error := answer.get("error"), dict):
         code, message = error.get("err_code", 0), f"{subject}: {error.get('description')}"
         if code in _MISMATCH_CODES:
-            raise Mismatch(message)
-        raise NobodyThere(message) if code in _MISSING_CODES else Refused(message, code)
+            raise SequenceConflict(message)
+        raise NoResponders(message) if code in _MISSING_CODES else Refused(message, code)
     return answer
 
 

@@ -8,7 +8,7 @@ class BusError(Exception):
     """No usable answer came. A publish may or may not have been stored."""
 
 
-class NobodyThere(BusError):
+class NoResponders(BusError):
     """No service or stream listens on the subject, or the stream or consumer does not exist."""
 
 
@@ -16,7 +16,7 @@ class Denied(BusError):
     """The NATS user lacks the right, so nothing was sent."""
 
 
-class Mismatch(BusError):
+class SequenceConflict(BusError):
     """A compare-and-set lost: the subject's last sequence is not the expected one."""
 
 

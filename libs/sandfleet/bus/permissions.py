@@ -2,7 +2,7 @@
 
 
 def reading(stream: str, subject_filter: str) -> tuple[str, ...]:
-    """What a `Feed` of that filter publishes to."""
+    """What a `StreamReader` of that filter publishes to."""
     return (
         f"$JS.API.STREAM.INFO.{stream}",
         f"$JS.API.CONSUMER.CREATE.{stream}.*.{subject_filter}",
@@ -22,6 +22,6 @@ def owning(stream: str) -> tuple[str, ...]:
     )
 
 
-def keeping_table(stream: str) -> tuple[str, ...]:
-    """As `owning`, for a `Table`, which deletes its old tombstones."""
+def writing_latest_values(stream: str) -> tuple[str, ...]:
+    """As `owning`, for a `LatestValueWriter`, which deletes its old tombstones."""
     return (*owning(stream), f"$JS.API.STREAM.MSG.DELETE.{stream}")

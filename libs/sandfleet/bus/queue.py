@@ -28,7 +28,9 @@ class WorkQueue:
         # acknowledgement would remove somebody else's message. A work queue admits only one consumer, so
         # replicas that start together must arrive at the same name.
         name = f"workers-{hashlib.sha256(info.created.encode()).hexdigest()[:8]}"
-        existing = (await self._bus.call(f"$JS.API.CONSUMER.NAMES.{self._spec.name}"))["consumers"]
+        existing = (await self._bus.jetstream_request(f"$JS.API.CONSUMER.NAMES.{self._spec.name}"))[
+            "consumers"
+        ]
         self._consumer = existing[0] if existing else name
         config = {
             "durable_name": self._consumer,
@@ -37,7 +39,7 @@ class WorkQueue:
             # Parked and delayed messages each hold a slot, and the default of 1,000 would stall the rest.
             "max_ack_pending": -1,
         }
-        await self._bus.call(
+        await self._bus.jetstream_request(
             f"$JS.API.CONSUMER.DURABLE.CREATE.{self._spec.name}.{self._consumer}",
             orjson.dumps({"stream_name": self._spec.name, "config": config}),
         )
@@ -48,10 +50,12 @@ class WorkQueue:
         await pull(self._bus, self._spec.name, self._consumer, receive, batch=BATCH, room=room)
 
     async def finish(self, ack_subject: str) -> None:
-        await self._bus.tell(ack_subject, b"+ACK")
+        await self._bus.publish_best_effort(ack_subject, b"+ACK")
 
     async def keep(self, ack_subject: str) -> None:
-        await self._bus.tell(ack_subject, b"+WPI")
+        await self._bus.publish_best_effort(ack_subject, b"+WPI")
 
     async def give_back(self, ack_subject: str, delay_seconds: float = 0) -> None:
-        await self._bus.tell(ack_subject, b'-NAK {"delay": %d}' % int(delay_seconds * NANOSECONDS))
+        await self._bus.publish_best_effort(
+            ack_subject, b'-NAK {"delay": %d}' % int(delay_seconds * NANOSECONDS)
+        )

@@ -35,7 +35,7 @@ def greeting(bus: Bus) -> Greeting:
 
 
 async def account_info(bus: Bus) -> dict[str, Any]:
-    return dict(await bus.call("$JS.API.INFO"))
+    return dict(await bus.jetstream_request("$JS.API.INFO"))
 
 
 async def stream_details(bus: Bus) -> list[dict[str, Any]]:
@@ -44,7 +44,7 @@ async def stream_details(bus: Bus) -> list[dict[str, Any]]:
     # A cluster leaves a stream out of the list if no server answers for it.
     streams: dict[str, dict[str, Any]] = {name: {"config": {"name": name}} for name in names}
     while offset < len(names):
-        page = await bus.call("$JS.API.STREAM.LIST", orjson.dumps({"offset": offset}))
+        page = await bus.jetstream_request("$JS.API.STREAM.LIST", orjson.dumps({"offset": offset}))
         streams |= {stream["config"]["name"]: stream for stream in page["streams"] or ()}
         offset += page["limit"] or len(names)
     return list(streams.values())

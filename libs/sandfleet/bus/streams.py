@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from sandfleet.bus.connection import Bus
-from sandfleet.bus.errors import NobodyThere, Refused
+from sandfleet.bus.errors import NoResponders, Refused
 
 NANOSECONDS = 10**9
 # NATS frees a deleted stream's name before it removes the folder, and tells only the deleter when it is done.
@@ -91,7 +91,7 @@ class Stored:
 
 
 async def stream_info(bus: Bus, name: str) -> StreamInfo:
-    info = _info(await bus.call(f"$JS.API.STREAM.INFO.{name}"))
+    info = _info(await bus.jetstream_request(f"$JS.API.STREAM.INFO.{name}"))
     bus.streams_seen.add(name)
     return info
 
@@ -121,7 +121,7 @@ async def keep_limits(bus: Bus, spec: StreamSpec, info: StreamInfo) -> StreamInf
 
 
 async def _update(bus: Bus, spec: StreamSpec) -> None:
-    await bus.call(f"$JS.API.STREAM.UPDATE.{spec.name}", spec.config())
+    await bus.jetstream_request(f"$JS.API.STREAM.UPDATE.{spec.name}", spec.config())
 
 
 async def _with_room_for_what_is_held(bus: Bus, spec: StreamSpec, info: StreamInfo) -> StreamSpec:
@@ -134,7 +134,7 @@ async def _with_room_for_what_is_held(bus: Bus, spec: StreamSpec, info: StreamIn
 
     longest = 0
     if spec.max_per_subject > 0:
-        answer = await bus.call(f"$JS.API.STREAM.INFO.{spec.name}", b'{"subjects_filter": ">"}')
+        answer = await bus.jetstream_request(f"$JS.API.STREAM.INFO.{spec.name}", b'{"subjects_filter": ">"}')
         longest = max(answer["state"].get("subjects", {}).values(), default=0)
     return replace(
         spec,
@@ -145,13 +145,13 @@ async def _with_room_for_what_is_held(bus: Bus, spec: StreamSpec, info: StreamIn
 
 async def create_if_missing(bus: Bus, spec: StreamSpec) -> StreamInfo:
     """Leaves a stream that exists as it is, also when another process has just made it."""
-    with contextlib.suppress(NobodyThere):
+    with contextlib.suppress(NoResponders):
         return await stream_info(bus, spec.name)
     if spec.name in bus.streams_seen:
         await asyncio.sleep(DELETION_SECONDS)
     try:
         first = replace(spec, max_bytes=spec.first_bytes or spec.max_bytes)
-        await bus.call(f"$JS.API.STREAM.CREATE.{spec.name}", first.config())
+        await bus.jetstream_request(f"$JS.API.STREAM.CREATE.{spec.name}", first.config())
     except Refused as error:
         if error.code != _NAME_IN_USE:
             raise
@@ -159,15 +159,15 @@ async def create_if_missing(bus: Bus, spec: StreamSpec) -> StreamInfo:
 
 
 async def delete_stream(bus: Bus, name: str) -> None:
-    with contextlib.suppress(NobodyThere):
-        await bus.call(f"$JS.API.STREAM.DELETE.{name}")
+    with contextlib.suppress(NoResponders):
+        await bus.jetstream_request(f"$JS.API.STREAM.DELETE.{name}")
         bus.streams_seen.discard(name)
 
 
 async def stream_names(bus: Bus) -> list[str]:
     names: list[str] = []
     while True:
-        page = await bus.call("$JS.API.STREAM.NAMES", orjson.dumps({"offset": len(names)}))
+        page = await bus.jetstream_request("$JS.API.STREAM.NAMES", orjson.dumps({"offset": len(names)}))
         names += page["streams"] or []
         if not page["streams"] or len(names) >= page["total"]:
             return names
@@ -187,7 +187,7 @@ async def remove_message(bus: Bus, stream: str, subject: str, sequence: int) -> 
     if last and last.sequence == sequence:
         try:
             request = orjson.dumps({"seq": sequence, "no_erase": True})
-            await bus.call(f"$JS.API.STREAM.MSG.DELETE.{stream}", request)
+            await bus.jetstream_request(f"$JS.API.STREAM.MSG.DELETE.{stream}", request)
         except Refused as error:
             if error.code not in _ALREADY_REMOVED:
                 raise
@@ -195,18 +195,22 @@ async def remove_message(bus: Bus, stream: str, subject: str, sequence: int) -> 
 
 async def purge(bus: Bus, stream: str, subject: str, up_to: int) -> None:
     """Remove the subject's messages up to that sequence, sparing any that came since."""
-    await bus.call(f"$JS.API.STREAM.PURGE.{stream}", orjson.dumps({"filter": subject, "seq": up_to + 1}))
+    await bus.jetstream_request(
+        f"$JS.API.STREAM.PURGE.{stream}", orjson.dumps({"filter": subject, "seq": up_to + 1})
+    )
 
 
 async def keep_newest(bus: Bus, stream: str, subject_filter: str, count: int) -> None:
-    await bus.call(f"$JS.API.STREAM.PURGE.{stream}", orjson.dumps({"filter": subject_filter, "keep": count}))
+    await bus.jetstream_request(
+        f"$JS.API.STREAM.PURGE.{stream}", orjson.dumps({"filter": subject_filter, "keep": count})
+    )
 
 
 async def count_messages(bus: Bus, stream: str, subject_filter: str) -> int:
     """Through a consumer, since a stream's own description would list every subject that matches."""
     name = secrets.token_hex(10)
     config = {"name": name, "filter_subject": subject_filter, "mem_storage": True, "num_replicas": 1}
-    consumer = await bus.call(
+    consumer = await bus.jetstream_request(
         f"$JS.API.CONSUMER.CREATE.{stream}.{name}.{subject_filter}",
         orjson.dumps({"stream_name": stream, "config": config | {"ack_policy": "none"}}),
     )
@@ -216,8 +220,10 @@ async def count_messages(bus: Bus, stream: str, subject_filter: str) -> int:
 
 async def _get(bus: Bus, stream: str, query: dict[str, Any]) -> Stored | None:
     try:
-        message = (await bus.call(f"$JS.API.STREAM.MSG.GET.{stream}", orjson.dumps(query)))["message"]
-    except NobodyThere:
+        message = (await bus.jetstream_request(f"$JS.API.STREAM.MSG.GET.{stream}", orjson.dumps(query)))[
+            "message"
+        ]
+    except NoResponders:
         return None
     stored_at = datetime.fromisoformat(message["time"]).timestamp()
     return Stored(message["seq"], base64.b64decode(message.get("data", "")), stored_at)

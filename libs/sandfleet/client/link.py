@@ -9,7 +9,7 @@ from typing import TypeVar
 import orjson
 from nats.aio.msg import Msg
 
-from sandfleet.bus import Bus, BusError, Denied, NatsSecurity, NobodyThere, Refused
+from sandfleet.bus import Bus, BusError, Denied, NatsSecurity, NoResponders, Refused
 from sandfleet.client.connection import as_sandfleet_error, connect
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
@@ -150,7 +150,7 @@ class Link:
                 failure = error
             except Denied as error:
                 raise as_sandfleet_error(error) from None
-            except NobodyThere:
+            except NoResponders:
                 failure = SandfleetError(Code.UNAVAILABLE, "no claimer is running")
             except BusError as error:
                 failure = SandfleetError(Code.UNAVAILABLE, str(error))
@@ -179,7 +179,7 @@ class Link:
             while not answer.done():
                 interrupted, pause = bus.interrupted, float(RESEND_SECONDS)
                 try:
-                    await bus.store(f"{subjects.SUBMIT}.{self.owner}", body)
+                    await bus.publish_acked(f"{subjects.SUBMIT}.{self.owner}", body)
                     was_accepted = True
                     if deadline - time.monotonic() < RESEND_SECONDS + PATIENCE_SECONDS:
                         # A copy that crossed the claim's failure would be tried afresh, for nobody.
@@ -209,7 +209,7 @@ class Link:
                 if refusal is None or not refusal.retryable:
                     return
             try:
-                await bus.store(f"{subjects.RELEASE}.{self.owner}", body)
+                await bus.publish_acked(f"{subjects.RELEASE}.{self.owner}", body)
                 return
             except BusError as error:
                 if time.monotonic() > give_up_at:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from nats.aio.msg import Msg
 
-from sandfleet.bus import Bus, BusError, Delivery, Feed, NobodyThere
+from sandfleet.bus import Bus, BusError, Delivery, NoResponders, StreamReader
 from sandfleet.bus.streams import stream_info, stream_names
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
@@ -64,7 +64,7 @@ class _Reader:
 
         if (created := (await stream_info(self.bus, self.stream)).created) != self.created:
             self.created, self.since, self.after = created, None, None
-        feed = Feed(
+        feed = StreamReader(
             self.bus,
             self.stream,
             self.subject_filter,
@@ -91,7 +91,7 @@ async def tail(
     reader = _Reader(bus, stream, subject_filter)
     try:
         await reader.start_at(since)
-    except NobodyThere:
+    except NoResponders:
         raise SandfleetError(
             Code.UNAVAILABLE, f"there is no stream {stream}: is the watcher running?"
         ) from None
@@ -131,7 +131,7 @@ async def tail_objects(
     if not (first := await present()):
         raise SandfleetError(Code.UNAVAILABLE, "there is no stream of objects: is the watcher running?")
     for reader in first:
-        with contextlib.suppress(NobodyThere):
+        with contextlib.suppress(NoResponders):
             await reader.start_at(since)
     phases = [_in_order([_past(reader) for reader in first])] if since is not None else []
     for phase in [*phases, _live(present)] if follow else phases:

@@ -1,4 +1,4 @@
-"""What the sharder and the members of a shard tell each other. Not part of the contract."""
+"""What the sharder and the replicas of a shard tell each other. Not part of the contract."""
 
 from pydantic import Field
 
@@ -7,8 +7,8 @@ from sandfleet.messages.subjects import INTERNAL, token
 
 REPORTS = f"{INTERNAL}.shards.report"
 WAKES = f"{INTERNAL}.shards.wake"
-MEMBER_PUBLISHES = (f"{REPORTS}.>",)
-MEMBER_SUBSCRIBES = (f"{WAKES}.>",)
+REPLICA_PUBLISHES = (f"{REPORTS}.>",)
+REPLICA_SUBSCRIBES = (f"{WAKES}.>",)
 REPORT_SECONDS = 2
 
 
@@ -42,12 +42,13 @@ class Report(Model):
     namespace: str
     """Where its ShardingConfig is."""
     member: str
+    """The replica's name."""
     """The Pod's name, or `<config>-<ordinal>`."""
     incarnation: str
-    """Changes whenever the member has forgotten its spec."""
+    """Changes whenever the replica has forgotten its spec."""
     pod_uid: str | None = None
     config: str | None = None
-    """With `ordinal`, this places a member that has no Pod."""
+    """With `ordinal`, this places a replica that has no Pod."""
     ordinal: int | None = None
     service: str | None = None
     """Set by our own services, which change their spec as they run."""
@@ -65,15 +66,15 @@ class Report(Model):
 
 class Order(Model):
     spec: ShardSpec | None = None
-    """Without one, the member stays as it is."""
+    """Without one, the replica stays as it is."""
     reason: str | None = None
     """Why it has none to give."""
     refused: bool = False
     """The report was not taken in, so waiting will not help."""
 
 
-def member_tokens(namespace: str, member: str) -> str:
-    return f"{token(namespace)}.{token(member)}"
+def replica_tokens(namespace: str, replica: str) -> str:
+    return f"{token(namespace)}.{token(replica)}"
 
 
 def shard_lock(lock: str, shard: str) -> str:

@@ -98,7 +98,7 @@ async def _serve(service: Service, settings: Settings) -> None:
 
         async def report_status(request: Msg) -> None:
             if request.reply:
-                await bus.tell(request.reply, (await runtime.status_with_retries()).encode())
+                await bus.publish_best_effort(request.reply, (await runtime.status_with_retries()).encode())
 
         if isinstance(service, Sidecar):
             runtime.spawn(bus.connect(settings.instance, service.inbox_prefix))

@@ -114,8 +114,8 @@ class Service:
             publish += [f"{self.retry_subjects}.>", self.retry_subjects, *owning(self.retry_stream)]
             subscribe.append(self.retry_subjects)
         if self.sharded_by == "namespace":
-            publish += shards.MEMBER_PUBLISHES
-            subscribe += shards.MEMBER_SUBSCRIBES
+            publish += shards.REPLICA_PUBLISHES
+            subscribe += shards.REPLICA_SUBSCRIBES
         return {
             "publish": {"allow": sorted(set(publish))},
             "subscribe": {"allow": subscribe},

@@ -104,7 +104,7 @@ class Api:
             )
         REQUESTS.labels(verb, reply.error.code if reply and reply.error else "ok").inc()
         if reply and message.reply:
-            await self._runtime.bus.tell(message.reply, reply.encode())
+            await self._runtime.bus.publish_best_effort(message.reply, reply.encode())
 
     async def _handle(self, verb: str, owner: str, message: Msg) -> Reply | None:
         lane = self._lanes.get(owner) or _Lane()

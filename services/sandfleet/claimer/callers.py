@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 
-from sandfleet.bus import BusError, NobodyThere
+from sandfleet.bus import BusError, NoResponders
 from sandfleet.claimer.parts import Parts
 from sandfleet.claimer.terms import Order
 from sandfleet.messages import subjects
@@ -23,7 +23,7 @@ async def check_caller(parts: Parts, order: Order) -> None:
         return
     with contextlib.suppress(BusError):  # Silence is no proof that it has gone.
         for _ in range(ASKS):
-            with contextlib.suppress(NobodyThere):
+            with contextlib.suppress(NoResponders):
                 await parts.runtime.bus.request(f"{subjects.E2B_REPLICAS}.{named[1]}", timeout=ASK_SECONDS)
                 return
             await asyncio.sleep(ASK_SECONDS)

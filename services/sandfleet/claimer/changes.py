@@ -111,7 +111,7 @@ class Changes:
     ) -> tuple[Claimable, bool]:
         """Reads first, because a cache that lags could make a needed write look needless."""
         for _ in range(WRITE_ATTEMPTS):
-            whole = await self._holdings.cache.fetch(target.key)
+            whole = await self._holdings.cache.get_live_json(target.key)
             sandbox = await self._still_usable(target)
             if sandbox.in_setup:
                 raise SandfleetError(
@@ -136,7 +136,7 @@ class Changes:
         with self._holdings.changes.watching(sandbox.key) as changed:
             while seconds and not is_done(sandbox := await self._still_usable(sandbox)):
                 if not await wait_for_event(changed, give_up_at - time.monotonic()):
-                    await self._holdings.cache.fetch(sandbox.key)
+                    await self._holdings.cache.get_live_json(sandbox.key)
                     if is_done(sandbox := await self._still_usable(sandbox)):
                         break
                     why = "its Pod has not stopped yet" if sandbox.paused else why_not_ready(sandbox)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 
-from sandfleet.bus import BusError, Mismatch
+from sandfleet.bus import BusError, SequenceConflict
 from sandfleet.claimer import metrics
 from sandfleet.claimer.callers import check_caller
 from sandfleet.claimer.locks import Claimable
@@ -48,7 +48,7 @@ class Claim:
                     progress.wake.clear()
                     progress.entry, read = await read(self._key), records.load
                     result = await self._standing_result() or await self._advance()
-                except Mismatch:
+                except SequenceConflict:
                     continue
                 except BusError:
                     await asyncio.sleep(RETRY_SECONDS)

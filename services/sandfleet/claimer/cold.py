@@ -42,9 +42,11 @@ class ColdStarts:
                 if image:
                     obj["spec"]["template"] = with_image(template.pod, image)
                     obj["metadata"]["annotations"][names.FIRST_IMAGE_ANNOTATION] = images_of(template.pod)[0]
-                self._cache.remember(cluster, await self._runtime.kube(cluster).create(names.SANDBOXES, obj))
+                self._cache.apply_response(
+                    cluster, await self._runtime.kube(cluster).create(names.SANDBOXES, obj)
+                )
             except Conflict:
-                await self._cache.fetch(Key(cluster, namespace, name))
+                await self._cache.get_live_json(Key(cluster, namespace, name))
             except (InvalidSpec, Rejected, Forbidden, NotFound) as error:
                 raise SandfleetError(Code.SETUP_FAILED, f"cannot create a sandbox: {error}") from error
 

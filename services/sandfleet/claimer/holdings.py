@@ -61,7 +61,7 @@ class Holdings:
         self.catching_up = CatchingUp(self.cache, hosts)
         self.cache.on_change(self._on_change)
         hosts.watch_addresses(self.cache)
-        peers.on("wrote", self.cache.remember)
+        peers.on("wrote", self.cache.apply_response)
         peers.on("deleted", self._forget)
 
     async def learn_locks(self) -> None:
@@ -95,7 +95,7 @@ class Holdings:
         """A silent member spoils the answer only for an id that was handed out there."""
         if self.by_id.count(sandbox_id) or not (silent := self._hosts.silent()):
             return
-        if (member := await self._records.member_of(owner, sandbox_id)) in silent:
+        if (member := await self._records.cluster_of(owner, sandbox_id)) in silent:
             raise SandfleetError(
                 Code.UNAVAILABLE, f"sandbox {sandbox_id} is in {member}, which does not answer"
             )
@@ -103,7 +103,7 @@ class Holdings:
     async def _locked(self, sandbox_id: str) -> Claimable | None:
         sandbox = self.by_id.first(sandbox_id)
         if sandbox and not sandbox.locked:  # News of its claim may still be on the way.
-            sandbox = await self.cache.confirm(sandbox.key)
+            sandbox = await self.cache.get_live(sandbox.key)
         return sandbox if sandbox and sandbox.id == sandbox_id and sandbox.locked else None
 
     def no_such_sandbox(self, owner: str | None, name: str) -> SandfleetError:
@@ -147,7 +147,7 @@ class Holdings:
             return None
         sandbox = self.cache.get(record.intent.key)
         if not (sandbox and sandbox.locked_by(record.intent)) or (record.sandbox and sandbox.in_setup):
-            sandbox = await self.cache.confirm(record.intent.key)
+            sandbox = await self.cache.get_live(record.intent.key)
         return sandbox if sandbox and sandbox.locked_by(record.intent) else None
 
     async def describe_served(self, record: Record, *, with_token: bool = True) -> SandboxInfo:
@@ -176,7 +176,7 @@ class Holdings:
         except (Conflict, NotFound):
             return None
         await self._peers.tell("wrote", key.cluster, _slim(written))
-        return self.cache.remember(key.cluster, written)
+        return self.cache.apply_response(key.cluster, written)
 
     async def end(self, sandbox: Claimable, reason: str, message: str | None = None) -> bool:
         """Whether this call deleted it."""
@@ -196,7 +196,7 @@ class Holdings:
             await self._peers.tell("deleted", sandbox.id)
             # E2B's callers ask the gateway whether it runs, sooner than its route ends.
             if sandbox.runs_agent:
-                await self._runtime.bus.tell(subjects.ENDED, sandbox.id.encode())
+                await self._runtime.bus.publish_best_effort(subjects.ENDED, sandbox.id.encode())
         return deleted
 
     def _on_change(self, old: Claimable | None, new: Claimable | None) -> None:

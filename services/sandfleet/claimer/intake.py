@@ -87,7 +87,7 @@ class Intake:
         check_size(body)
         try:
             headers = {REPLY_HEADER: reply} if reply else None
-            await self._bus.store(f"{subjects.FORWARDED_CLAIMS}.{owner}", body, headers=headers)
+            await self._bus.publish_acked(f"{subjects.FORWARDED_CLAIMS}.{owner}", body, headers=headers)
         except Refused as error:
             raise queue_refusal(owner, error) from error
 
@@ -189,7 +189,7 @@ class Intake:
                 )
                 return
             if sent.reply:
-                await self._bus.tell(sent.reply, result.encode())
+                await self._bus.publish_best_effort(sent.reply, result.encode())
             await self._runtime.events.emit_now("claim_rejected", error.message, **about)
             await self._finish(sent)
         except BusError:
@@ -222,7 +222,7 @@ class Intake:
             error = SandfleetError(
                 Code.OVERLOADED, f"{MAX_REPEATS} copies of claim {key.id} are waiting already"
             )
-            await self._bus.tell(
+            await self._bus.publish_best_effort(
                 sent.reply, ClaimResult(id=key.id, status="failed", error=error.info).encode()
             )
         await self._finish(sent)
@@ -232,11 +232,11 @@ class Intake:
         body, subject = result.encode(), f"{subjects.RESULT}.{owner}.{result.id}"
         headers = {subjects.REQUEST_TAG_HEADER: sent.tag}
         if sent.reply:
-            await self._bus.tell(sent.reply, body)
+            await self._bus.publish_best_effort(sent.reply, body)
         with contextlib.suppress(BusError):  # Unfinished, it is delivered again, and the record answers.
             if stored:
                 self._parts.results_trimmer.note(owner, len(subject) + len(body))
-                await self._bus.store(subject, body, headers=headers)
+                await self._bus.publish_acked(subject, body, headers=headers)
             elif not sent.reply:
                 # Subscribers get it and the stream refuses it, so the claim's own result stands.
                 await self._bus.publish(subject, body, headers=headers | {"Nats-Expected-Stream": "none"})

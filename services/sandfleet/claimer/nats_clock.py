@@ -24,7 +24,9 @@ class NatsClock(clock.RemoteClock):
     async def read(self) -> None:
         """Of the server that leads the claim queue."""
         asked_at = time.monotonic()
-        if shown := parse_time((await self._bus.call(f"$JS.API.STREAM.INFO.{CLAIMS_STREAM}"))["ts"]):
+        if shown := parse_time(
+            (await self._bus.jetstream_request(f"$JS.API.STREAM.INFO.{CLAIMS_STREAM}"))["ts"]
+        ):
             self.correct(shown, asked_at)
 
     async def follow(self) -> NoReturn:

@@ -37,4 +37,4 @@ def follow_offers(
 
 
 def _node_of_member(sandbox: Sandbox) -> Key | None:
-    return Key(sandbox.key.cluster, "", sandbox.node) if sandbox.member_of and sandbox.node else None
+    return Key(sandbox.key.cluster, "", sandbox.node) if sandbox.warm_pool_id and sandbox.node else None

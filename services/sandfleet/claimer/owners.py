@@ -36,7 +36,7 @@ class Owners:
 
     async def confirm(self, owner: str) -> None:
         if declared := self._object_of(owner):
-            await self.cache.fetch(declared.key)
+            await self.cache.get_live_json(declared.key)
 
     def _object_of(self, owner: str) -> Declared | None:
         """Of several, the first by name counts, so that all claimers agree."""

@@ -21,7 +21,7 @@ class Peers:
         self._listeners[kind] = listener
 
     async def tell(self, kind: str, *details: object) -> None:
-        await self._bus.tell(self._own_subject, orjson.dumps({kind: details}))
+        await self._bus.publish_best_effort(self._own_subject, orjson.dumps({kind: details}))
 
     async def tell_all(self, kind: str, *details: object) -> None:
         """This claimer too."""

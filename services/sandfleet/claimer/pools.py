@@ -43,7 +43,7 @@ class Pools:
         self.cache = runtime.cache(names.SANDBOX_SETS, Pool.read, serve_stale_members=True)
         self._by_id = self.cache.index(lambda pool: pool.id)
         self._starting = holdings.cache.index(
-            lambda member: member.member_of if _is_starting(member) else None
+            lambda member: member.warm_pool_id if _is_starting(member) else None
         )
         self._by_home = self.cache.index(lambda pool: pool.home)
         # Each cluster has its own turns, so that a slow one holds up no other.
@@ -62,7 +62,7 @@ class Pools:
             raise SandfleetError(Code.UNKNOWN_POOL, f"namespace {key.namespace} is not a watched namespace")
         if pool is None:
             async with self._lookups:  # It may have been applied a moment ago.
-                pool = await self.cache.confirm(key)
+                pool = await self.cache.get_live(key)
         if pool is None:
             siblings = [other.key.name for other in self.cache.values() if other.key[:2] == key[:2]]
             hint = "".join(

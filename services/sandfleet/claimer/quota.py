@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from pydantic import Field
 
-from sandfleet.bus import Mismatch
+from sandfleet.bus import SequenceConflict
 from sandfleet.claimer.holdings import Holdings
 from sandfleet.claimer.records import ClaimKey, Records
 from sandfleet.kube import HUB, Key, KubeError, clock
@@ -87,7 +87,7 @@ class Quota:
                     if (other.claim, other.sandbox) != (key.id, sandbox)
                     and (position >= first_recent or not self._is_decided(other))
                 ]
-                with contextlib.suppress(Mismatch):
+                with contextlib.suppress(SequenceConflict):
                     await self._records.write(entry, Ledger(admissions=change(others)))
                     return
 
@@ -101,7 +101,7 @@ class Quota:
         if not (record and intent and (intent.uid, intent.version) == (admission.uid, admission.version)):
             return False
         try:
-            sandbox = await self._holdings.cache.confirm(intent.key)
+            sandbox = await self._holdings.cache.get_live(intent.key)
         except KubeError:
             return record.pending
         return sandbox is not None and (sandbox.uid, sandbox.version) == (intent.uid, intent.version)

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, NoReturn, TypeVar
 
 from pydantic import Field
 
-from sandfleet.bus import Bus, BusError, Mismatch, NobodyThere, Refused, StreamSpec
+from sandfleet.bus import Bus, BusError, NoResponders, Refused, SequenceConflict, StreamSpec
 from sandfleet.bus.errors import STREAM_FULL
 from sandfleet.bus.streams import create_if_missing, ensure_stream, keep_limits, last_message, stream_info
 from sandfleet.claimer.settings import ClaimerSettings
@@ -214,13 +214,13 @@ class Records:
             # A blank entry may hide a record that has the answer.
             found = await last_message(self._bus, subjects.RECORDS_STREAM, entry.subject)
             if found and found.sequence != entry.sequence:
-                raise Mismatch("the claim has a newer record") from None
+                raise SequenceConflict("the claim has a newer record") from None
             raise NoRoomForRecord(str(error)) from None
 
     async def mark_batch_released(self, owner: str, batch: str) -> None:
         subject = await self._subject("batch", owner, batch)
         await self._check_share(owner)
-        await self._bus.store(subject, b"{}")
+        await self._bus.publish_acked(subject, b"{}")
 
     async def _check_share(self, owner: str) -> None:
         if not await self._shares.admits(owner, f"{self._prefix}.*.{owner}.*"):
@@ -233,7 +233,7 @@ class Records:
         marker = await self.read(Model, "batch", owner, batch)
         return marker.record is not None and submitted_at <= marker.stored_at + RELEASE_OVERLAP_SECONDS
 
-    async def member_of(self, owner: str | None, sandbox_id: str) -> str | None:
+    async def cluster_of(self, owner: str | None, sandbox_id: str) -> str | None:
         """None stands for any owner."""
         placement = (await self.read(Placement, "placed", owner or "*", sandbox_id)).record
         return placement.cluster if placement else None
@@ -246,14 +246,14 @@ class Records:
         return Entry(subject, opening, model.model_validate_json(found.body), found.sequence, found.time)
 
     async def write(self, entry: Entry[M], record: M) -> Entry[M]:
-        """Raises `Mismatch` if `entry` is out of date."""
+        """Raises `SequenceConflict` if `entry` is out of date."""
         if not self._opening:
             raise BusError(f"{subjects.RECORDS_STREAM} is not ready")
         if entry.opening != self._opening or not self._open.is_set():
-            raise Mismatch("NATS has been away since the record was read")
+            raise SequenceConflict("NATS has been away since the record was read")
         try:
-            sequence = await self._bus.store(entry.subject, record.encode(), after=entry.sequence)
-        except NobodyThere:
+            sequence = await self._bus.publish_acked(entry.subject, record.encode(), after=entry.sequence)
+        except NoResponders:
             self._doubt.set()
             raise
         return Entry(entry.subject, entry.opening, record, sequence)

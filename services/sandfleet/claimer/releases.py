@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from sandfleet.bus import Mismatch
+from sandfleet.bus import SequenceConflict
 from sandfleet.claimer.locks import Claimable
 from sandfleet.claimer.metrics import CLAIMS
 from sandfleet.claimer.parts import Parts
@@ -52,7 +52,7 @@ class Releases:
                 return False
             if holding and not (record.intent and holding.locked_by(record.intent)):
                 return False
-            with contextlib.suppress(Mismatch):
+            with contextlib.suppress(SequenceConflict):
                 await self._cancel(key, entry, record)
                 return True
 
@@ -70,7 +70,7 @@ class Releases:
     async def _release_claim(self, key: ClaimKey) -> ReleaseReply:
         while True:
             entry, record = await self._parts.load_claim(key)
-            with contextlib.suppress(Mismatch):
+            with contextlib.suppress(SequenceConflict):
                 if record and record.sandbox:
                     sandbox, reply = await self._holdings.served_by(record), ReleaseReply()
                     if record is not entry.record:
@@ -98,7 +98,7 @@ class Releases:
             await asyncio.sleep(RELEASE_OVERLAP_SECONDS)
             since = await self._records.load(key)
             if since.sequence != entry.sequence and not (since.record and since.record.cancelled):
-                raise Mismatch("the claim has gone on meanwhile")
+                raise SequenceConflict("the claim has gone on meanwhile")
         await self._parts.peers.tell_all("cancelled", *key)
         for sandbox in self._holdings.by_claim[key]:  # Its claimer would too, if it is alive.
             if sandbox.in_setup and record.intent and sandbox.locked_by(record.intent):
@@ -154,7 +154,7 @@ class Releases:
 
         async def release(cached: Claimable) -> None:
             if not self._parts.runtime.can_write(cached.key.cluster):  # Its labels may be out of date.
-                current = await self._holdings.cache.confirm(cached.key)
+                current = await self._holdings.cache.get_live(cached.key)
                 if not (current and current.uid == cached.uid and matches(current, selector, batch)):
                     return
             await self._release(cached, reply)

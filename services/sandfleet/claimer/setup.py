@@ -63,7 +63,7 @@ class Setup:
             self._waited += waited
             progress.metrics.wait_ready_seconds += waited
             return None
-        current = await self._holdings.cache.confirm(sandbox.key)
+        current = await self._holdings.cache.get_live(sandbox.key)
         if current is None or current.version != sandbox.version:
             return None
         why = self._agent_problem if state is State.RUNNING else why_not_ready(sandbox)
@@ -117,7 +117,7 @@ class Setup:
         patch = hand_over_patch(terms, clock.now(), failed=failed, runs_agent=sandbox.runs_agent)
         written = await self._holdings.write(sandbox.key, sandbox.version, patch)
         if written is None:
-            await self._holdings.cache.fetch(sandbox.key)
+            await self._holdings.cache.get_live_json(sandbox.key)
         return written
 
 

@@ -94,11 +94,11 @@ class Stock:
         return len(shelf.lines) if shelf else 0
 
     def on_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
-        if old and old.member_of in self._shelves:
-            self._shelves[old.member_of].remove(old)
-        if new and new.member_of and _is_to_be_had(new):
-            self._shelf(new.member_of).add(new)
-        for pool_id in {sandbox.member_of for sandbox in (old, new) if sandbox and sandbox.member_of}:
+        if old and old.warm_pool_id in self._shelves:
+            self._shelves[old.warm_pool_id].remove(old)
+        if new and new.warm_pool_id and _is_to_be_had(new):
+            self._shelf(new.warm_pool_id).add(new)
+        for pool_id in {sandbox.warm_pool_id for sandbox in (old, new) if sandbox and sandbox.warm_pool_id}:
             self._serve(pool_id)
 
     @contextmanager

@@ -21,7 +21,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Step
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import Sandbox
-from sandfleet.resources.sandboxes.templates import member_name
+from sandfleet.resources.sandboxes.templates import warm_sandbox_name
 
 # Stock that is there may still be taken this long after the deadline, so the shortest timeout gets its try.
 LAST_CHANCE_SECONDS = 5
@@ -86,7 +86,7 @@ class Taking:
                 self._metrics.wait_seconds += await progress.wait_until(until)
                 record = progress.record
             if candidate := places.candidate:
-                there = usable[candidate.member_of or ""]
+                there = usable[candidate.warm_pool_id or ""]
                 if not (pools.is_current(pool) and pools.is_current(there)) or pools.why_avoided(there):
                     return None
                 lock_type = "update" if candidate.available(clock.now()) else "speculate"
@@ -108,7 +108,7 @@ class Taking:
                 queueing = self._parts.cold.pacer.queueing(self._order.owner, progress.wake.set)
                 self._permit = progress.cleanup.enter_context(queueing)
             if self._permit.granted:
-                name, place = member_name(pool_key.name), None if first == pool_key else first[:2]
+                name, place = warm_sandbox_name(pool_key.name), None if first == pool_key else first[:2]
                 await progress.save(record, cold_name=name, cold_place=place, step=Step.CREATING)
                 self._permit = None
         elif is_late and self._permit:
@@ -173,7 +173,7 @@ class Taking:
         in_time = clock.now() <= (last_chance if intent.ready_by is None else max(deadline, intent.ready_by))
         if in_time and (written := await self._write(intent, terms, deadline)):
             return written
-        sandbox = await cache.confirm(intent.key)
+        sandbox = await cache.get_live(intent.key)
         if sandbox and sandbox.locked_by(intent):
             return sandbox
         if not in_time:
@@ -186,7 +186,7 @@ class Taking:
         holdings, quota, order = self._parts.holdings, self._parts.quota, self._order
         image, whole = order.request.image, None
         if image and intent.ready_by is not None:
-            whole = await holdings.cache.fetch(intent.key)
+            whole = await holdings.cache.get_live_json(intent.key)
             if whole is None or int(whole["metadata"]["resourceVersion"]) != intent.version:
                 return None
         await quota.admit(order.key, terms.policy.max_sandboxes, intent.key, intent.uid, intent.version)

@@ -9,7 +9,7 @@ from typing import Literal
 
 import structlog
 
-from sandfleet.bus import Bus, BusError, Mismatch
+from sandfleet.bus import Bus, BusError, SequenceConflict
 from sandfleet.claimer.nats_clock import NatsClock
 from sandfleet.claimer.peers import Peers
 from sandfleet.claimer.records import KEPT_SECONDS, RELEASE_OVERLAP_SECONDS, NoRoomForRecord
@@ -35,11 +35,11 @@ log = structlog.get_logger()
 
 
 async def is_stored(write: Awaitable[object]) -> bool:
-    """False if NATS refuses it, or takes too long, in which case it may still land. Raises `Mismatch`."""
+    """False if NATS refuses it, or is slow, in which case it may still land. Raises `SequenceConflict`."""
     try:
         async with asyncio.timeout(WRITE_SECONDS):
             await write
-    except Mismatch:
+    except SequenceConflict:
         raise
     except (BusError, NoRoomForRecord, TimeoutError):
         return False

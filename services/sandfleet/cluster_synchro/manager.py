@@ -124,7 +124,7 @@ class Manager:
 
     async def _tend(self, key: Key) -> float | None:
         """From the API server, since the cache has no credentials, and a purge follows from an absence."""
-        whole = await self._clusters.fetch(key)
+        whole = await self._clusters.get_live_json(key)
         cluster, problem = whole and Declared.read(HUB, whole), name_problem(key.name)
         if cluster and not await self._shards.serves(cluster):
             await self._hand_over(key.name)
@@ -203,10 +203,10 @@ class Manager:
 
     async def _list_named(self, name: str) -> Json | None:
         key = Key(HUB, "", name)
-        found = self._lists.get(key) or (await self._lists.confirm(key) if is_subdomain(name) else None)
+        found = self._lists.get(key) or (await self._lists.get_live(key) if is_subdomain(name) else None)
         # One that was too large for NATS has lost its entries.
         if found and "syncResources" not in found.spec:
-            return (await self._lists.fetch(key) or {}).get("spec")
+            return (await self._lists.get_live_json(key) or {}).get("spec")
         return found.spec if found else None
 
     def _begin(self, name: str, uid: str, status: Json) -> Synchro:

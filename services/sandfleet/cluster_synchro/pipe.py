@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 import orjson
 import structlog
 
-from sandfleet.bus import Bus, BusError, Delivery, Feed
+from sandfleet.bus import Bus, BusError, Delivery, StreamReader
 from sandfleet.cluster_synchro import metrics
 from sandfleet.cluster_synchro.backlog import Backlog
 from sandfleet.inventory.model import InventoryError, ResourceType
@@ -95,7 +95,7 @@ class Pipe:
             return
         writer = await self._open_source(self.type)
         self._backlog, self._seen, watch = Backlog(), set(), self._watch
-        async with Feed(
+        async with StreamReader(
             self._bus, watch.stream, watch.subject_filter, self._receive, room=self._backlog.room
         ) as feed:
             await race(self._store(writer), self._supervise(feed, writer, report))
@@ -126,7 +126,7 @@ class Pipe:
             puts.inc(len(batch.puts))
             deletes.inc(len(batch.deletes))
 
-    async def _supervise(self, feed: Feed, writer: "SourceWriter", report: WatchReport) -> None:
+    async def _supervise(self, feed: StreamReader, writer: "SourceWriter", report: WatchReport) -> None:
         epoch, asked_at, started = report.epoch, time.monotonic(), time.monotonic()
         while report.epoch == epoch:
             if report.listed and await self._catch_up(feed, writer, report):
@@ -141,7 +141,7 @@ class Pipe:
             await feed.follow_for(HEARTBEAT_SECONDS if self.is_synced else min(soon, HEARTBEAT_SECONDS))
             asked_at, report = await self._renew_until_answered(feed)
 
-    async def _catch_up(self, feed: Feed, writer: "SourceWriter", report: WatchReport) -> bool:
+    async def _catch_up(self, feed: StreamReader, writer: "SourceWriter", report: WatchReport) -> bool:
         if report.stream_created != feed.stream_created:
             raise BusError(f"the watcher has yet to refill {self._watch.stream}")
         if self._seen is not None:
@@ -163,7 +163,7 @@ class Pipe:
         self._heard_at = time.monotonic()
         return report
 
-    async def _renew_until_answered(self, feed: Feed) -> tuple[float, WatchReport]:
+    async def _renew_until_answered(self, feed: StreamReader) -> tuple[float, WatchReport]:
         while True:
             try:
                 return time.monotonic(), await self._renew()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from sandfleet.bus import BusError, NobodyThere
+from sandfleet.bus import BusError, NoResponders
 from sandfleet.cluster_synchro.pipe import NEEDED_BY, Pipe
 from sandfleet.cluster_synchro.settings import SynchroSettings
 from sandfleet.inventory.model import ClusterRecord, InventoryError, ResourceType
@@ -106,7 +106,7 @@ class Storage:
         subject = f"{subjects.FORGET}.{subjects.token(self._name)}"
         try:
             answer = await self._runtime.bus.request(subject, self._name.encode(), timeout=PURGE_SECONDS)
-        except NobodyThere:
+        except NoResponders:
             raise BusError("no watcher is active to remove its stream") from None
         if error := WatchReport.model_validate_json(answer).error:
             raise BusError(error)

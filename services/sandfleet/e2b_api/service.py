@@ -23,7 +23,7 @@ VERBS = ("get", "list", "explain", "release", "extend", "pause", "resume")
 
 async def run(runtime: Runtime[E2bApiSettings]) -> None:
     async def answer_claimer(message: Msg) -> None:
-        await runtime.bus.tell(message.reply, b"")
+        await runtime.bus.publish_best_effort(message.reply, b"")
 
     http = Http()
     api = Api(runtime, http)

@@ -7,7 +7,7 @@ from typing import NoReturn
 import structlog
 from pydantic import ValidationError
 
-from sandfleet.bus import Bus, Delivery, Feed
+from sandfleet.bus import Bus, Delivery, StreamReader
 from sandfleet.kube import HUB
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import ROUTES_COMPLETE, Route
@@ -75,7 +75,7 @@ class Routes:
                 unconfirmed.discard(route.id)
                 self._set(route)
 
-        async with Feed(self._bus, subjects.ROUTES_STREAM, f"{subjects.ROUTES}.>", receive) as feed:
+        async with StreamReader(self._bus, subjects.ROUTES_STREAM, f"{subjects.ROUTES}.>", receive) as feed:
             await feed.catch_up()
             loaded()
             while unconfirmed:

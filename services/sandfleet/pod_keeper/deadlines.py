@@ -71,7 +71,7 @@ class Deadlines:
     async def follow_reports(self, enqueue: Callable[[Key], None]) -> NoReturn:
         async def receive(message: Msg) -> None:
             self._outages.note(availability.Serving.model_validate_json(message.data))
-            await self._bus.tell(message.reply, b"")
+            await self._bus.publish_best_effort(message.reply, b"")
             while self._overdue:
                 enqueue(self._overdue.pop())
 

@@ -26,13 +26,13 @@ class Departures:
 
     async def why_given_up(self, sandbox: Sandbox, pod: Pod) -> str | None:
         """Never for one that was handed out (G4), nor for one that somebody made for themselves."""
-        is_on_offer = sandbox.ready_by is not None if sandbox.locked else sandbox.member_of is not None
+        is_on_offer = sandbox.ready_by is not None if sandbox.locked else sandbox.warm_pool_id is not None
         if not is_on_offer or not pod.node or pod.deleting:
             return None
         key = Key(pod.key.cluster, "", pod.node)
         node = self._nodes.get(key)
         # The cache may not have heard of a new node, or that this one has been uncordoned.
-        why = why_leaving(node) and why_leaving(await self._nodes.confirm(key))
+        why = why_leaving(node) and why_leaving(await self._nodes.get_live(key))
         return why and f"its node {pod.node} {why}"
 
     def _on_node_change(self, old: Node | None, new: Node | None) -> None:

@@ -11,7 +11,7 @@ from sandfleet.pod_keeper.departures import NODE_LEAVING, Departures
 from sandfleet.pod_keeper.errors import Blocked, VolumeLost
 from sandfleet.pod_keeper.images import image_patch
 from sandfleet.pod_keeper.marker import Marker
-from sandfleet.pod_keeper.network import Fences
+from sandfleet.pod_keeper.network import NetworkPolicies
 from sandfleet.pod_keeper.news import news_of
 from sandfleet.pod_keeper.pauses import after_resume, back_to_paused, is_out_of_quota, would_lose_everything
 from sandfleet.pod_keeper.pods import Pod, pod_for
@@ -55,7 +55,7 @@ class PodKeeper:
         self._last_seen: dict[Key, Pod] = {}
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
         self._agent_keys = AgentKeys(runtime.kube(HUB), runtime.settings.system_namespace)
-        self._fences = Fences(runtime.settings, runtime.kube(HUB))
+        self._network_policies = NetworkPolicies(runtime.settings, runtime.kube(HUB))
         self.marker = Marker(runtime, self._sandboxes, self._pods)
         self._loop = runtime.reconciler(
             self._reconcile,
@@ -75,7 +75,9 @@ class PodKeeper:
 
     async def run_term(self) -> None:
         self._deadlines.begin_term()
-        await race(self._loop.run(), self.marker.run(), self._fences.follow_callers(self._check_members))
+        await race(
+            self._loop.run(), self.marker.run(), self._network_policies.follow_callers(self._check_members)
+        )
 
     def _check_members(self) -> None:
         for sandbox in self._sandboxes.values():
@@ -119,7 +121,7 @@ class PodKeeper:
             await self._report(sandbox, Observation(sandbox.starting_phase, blocked.reason, str(blocked)))
             raise
         # Mends a policy that was changed or came later than its Pods. Last, so that it holds no status up.
-        await self._fences.ensure(self._runtime.kube(key.cluster), key.cluster, key.namespace)
+        await self._network_policies.ensure(self._runtime.kube(key.cluster), key.cluster, key.namespace)
         return deadline
 
     async def _remove_pod_without_sandbox(self, key: Key) -> None:
@@ -134,7 +136,7 @@ class PodKeeper:
             return sandbox is not None and sandbox.uid == pod.sandbox_uid and not dying
 
         if not is_wanted_by(self._sandboxes.get(key)) and not is_wanted_by(
-            await self._sandboxes.confirm(key)
+            await self._sandboxes.get_live(key)
         ):
             await self._pods.remove(pod)
 
@@ -162,7 +164,7 @@ class PodKeeper:
         if pod is None or pod.sandbox_uid != sandbox.uid:
             return AT_REST if sandbox.paused else RESUMING
         if not pod.deleting:
-            current = await self._sandboxes.confirm(sandbox.key)
+            current = await self._sandboxes.get_live(sandbox.key)
             if current is None or current.version != sandbox.version:
                 return None  # This may be the Pod of a resume that the cache has yet to show.
             await self._pods.remove(pod, unchanged=False)
@@ -210,7 +212,7 @@ class PodKeeper:
 
     async def _change_images(self, sandbox: KeptSandbox, pod: Pod) -> Observation | None:
         # Our Sandbox may be older than the one that another leader has acted on.
-        current = await self._sandboxes.confirm(sandbox.key)
+        current = await self._sandboxes.get_live(sandbox.key)
         if current is None or current.version != sandbox.version:
             return None
         patch = image_patch(pod.applied, pod.container_ids, sandbox.wanted_images)
@@ -231,7 +233,7 @@ class PodKeeper:
             return None
         pod = Pod.read(cluster, obj)
         if pod.labelled:
-            self._pods.remember(cluster, obj)
+            self._pods.apply_response(cluster, obj)
         elif pod.sandbox_uid == sandbox.uid:
             # Without the label the watcher cannot see it.
             labelled = {"metadata": {"labels": {names.SANDBOX_ID_LABEL: sandbox.id}}}
@@ -242,11 +244,11 @@ class PodKeeper:
         """Reads the Sandbox first: the cache holds no templates, and may not know that a Pod has run."""
         cluster, namespace, _ = sandbox.key
         kube = self._runtime.kube(cluster)
-        whole = await self._sandboxes.fetch(sandbox.key)
+        whole = await self._sandboxes.get_live_json(sandbox.key)
         if whole is None or int(whole["metadata"]["resourceVersion"]) != sandbox.version:
             return None
         try:
-            await self._fences.ensure(kube, cluster, namespace)
+            await self._network_policies.ensure(kube, cluster, namespace)
         except (Forbidden, Denied, Rejected, WebhookFailed) as error:
             raise Blocked(POD_CREATE_FAILED, f"it needs its NetworkPolicy first: {error}") from error
         try:
@@ -272,7 +274,7 @@ class PodKeeper:
             if sandbox.phase == "Resuming" and isinstance(error, Forbidden) and not is_out_of_quota(error):
                 return await self._fail_resume(sandbox, POD_REFUSED, str(error))
             raise Blocked(POD_CREATE_FAILED, str(error)) from error
-        return observe(sandbox, self._pods.remember(cluster, pod))
+        return observe(sandbox, self._pods.apply_response(cluster, pod))
 
     async def _fail_resume(self, sandbox: KeptSandbox, reason: str, why: str) -> Observation | None:
         if not sandbox.handed_out:  # Its spec is its author's, so it waits for the cause to go.

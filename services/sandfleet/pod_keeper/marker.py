@@ -107,7 +107,7 @@ class Marker:
             # The news of its change brings it up again. Asking now could find it gone, without hearing why.
             with contextlib.suppress(Conflict, NotFound):
                 written = await self._runtime.kube(key.cluster).patch(PODS, key.namespace, key.name, patch)
-                self._pods.remember(key.cluster, written)
+                self._pods.apply_response(key.cluster, written)
 
     def _retry(self, key: Key, seconds: float) -> None:
         if key not in self._retries:

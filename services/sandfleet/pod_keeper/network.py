@@ -81,7 +81,7 @@ def _block(network: Network, without: Iterable[Network] = ()) -> Json:
     return {"ipBlock": {"cidr": str(network), **({"except": sorted(inside)} if inside else {})}}
 
 
-class Fences:
+class NetworkPolicies:
     def __init__(self, settings: NetworkSettings, hub: Kube) -> None:
         self._settings = settings
         self._callers = Callers(hub, settings.system_namespace)

@@ -13,7 +13,12 @@ _QUOTA = re.compile(r"(exceeded|failed|insufficient|unknown for) quota")
 
 async def would_lose_everything(kube: Kube, sandbox: KeptSandbox) -> bool:
     """Whether to refuse the pause that its spec asks for. Stock, and what has not run, hold nothing."""
-    if sandbox.has_volumes or sandbox.accepts_loss_on == ON_PAUSE or sandbox.member_of or not sandbox.pod_uid:
+    if (
+        sandbox.has_volumes
+        or sandbox.accepts_loss_on == ON_PAUSE
+        or sandbox.warm_pool_id
+        or not sandbox.pod_uid
+    ):
         return False
     if sandbox.phase == "Resuming" and sandbox.resume_failure:  # It only goes back to the pause that it left.
         return False

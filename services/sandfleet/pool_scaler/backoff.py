@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sandfleet.messages.replies import State
-from sandfleet.pool_scaler.plan import PoolMembers
+from sandfleet.pool_scaler.plan import PoolSandboxes
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.runtime.backoff import backoff_seconds
@@ -22,7 +22,7 @@ class Backoff:
     until: float = 0
     cause: str = ""
 
-    def after(self, members: PoolMembers, revision: str, now: float, lasting_seconds: float) -> "Backoff":
+    def after(self, members: PoolSandboxes, revision: str, now: float, lasting_seconds: float) -> "Backoff":
         """Members that fail within one pause count as one failure."""
         if self.failures and (
             revision != self.revision

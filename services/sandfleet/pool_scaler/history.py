@@ -1,7 +1,7 @@
 """What a pool's past says that a snapshot of its members does not. Pure."""
 
 from sandfleet.pool_scaler.backoff import Backoff
-from sandfleet.pool_scaler.plan import PoolMembers, waits_for_capacity
+from sandfleet.pool_scaler.plan import PoolSandboxes, waits_for_capacity
 from sandfleet.pool_scaler.trust import Trust
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 
@@ -22,7 +22,7 @@ class History:
         """Whether old stock may be given up for it."""
         return self.trust.holds and not self.backoff.failures
 
-    def review(self, members: PoolMembers, revision: str, now: float, good: str | None = None) -> None:
+    def review(self, members: PoolSandboxes, revision: str, now: float, good: str | None = None) -> None:
         """`good` is the last good revision, if that is another."""
         if revision != self.trust.revision:
             self.trust = Trust(revision, self.trust.seconds)

@@ -19,6 +19,6 @@ class NamespaceListing:
     async def once(self) -> None:
         async with self._turn:
             if not self._is_done:
-                cached = (s for s in self._sandboxes.values() if s.member_of and s.key[:2] == self._place)
+                cached = (s for s in self._sandboxes.values() if s.warm_pool_id and s.key[:2] == self._place)
                 await self._sandboxes.relist(*self._place, POOL_LABEL, cached)
                 self._is_done = True

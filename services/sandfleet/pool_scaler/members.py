@@ -9,7 +9,7 @@ from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by
-from sandfleet.resources.sandboxes.templates import Template, member_name, sandbox_from
+from sandfleet.resources.sandboxes.templates import Template, sandbox_from, warm_sandbox_name
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each
@@ -30,7 +30,7 @@ class Removal(Enum):
     DEAD = ("FailedSandboxDeleted", "members_failed", "dead")
 
 
-class MemberWrites:
+class SandboxWrites:
     """A batch always completes, and reports only what really happened. Then its first error is raised."""
 
     def __init__(self, runtime: Runtime[PoolScalerSettings], sandboxes: Cache[Sandbox]) -> None:
@@ -46,16 +46,16 @@ class MemberWrites:
             obj["metadata"]["ownerReferences"] = controlled_by("SandboxSet", pool_name, pool.uid)
             unsure.add(name)  # Beforehand, since the member may be seen before the request fails.
             try:
-                self._sandboxes.remember(
+                self._sandboxes.apply_response(
                     cluster, await self._runtime.kube(cluster).create(names.SANDBOXES, obj)
                 )
             except Conflict:
-                await self._sandboxes.fetch(Key(cluster, namespace, name))
+                await self._sandboxes.get_live_json(Key(cluster, namespace, name))
             unsure.discard(name)
             return True
 
         chosen = sorted(unsure)[:count]
-        chosen += [member_name(pool_name) for _ in range(count - len(chosen))]
+        chosen += [warm_sandbox_name(pool_name) for _ in range(count - len(chosen))]
         created, error = await self._batch(cluster, create_one, chosen)
         if created:
             self.report(

@@ -43,7 +43,7 @@ def _budget(spec: Json, strategy: str, default: str, replicas: int) -> int:
 
 
 @dataclass(frozen=True)
-class PoolMembers:
+class PoolSandboxes:
     """Two kinds are in no group. One that is being deleted is replaced at once, so the pool's Pods can
     briefly outnumber it. One that carries a lock is somebody's, so it is neither counted nor deleted."""
 
@@ -61,7 +61,7 @@ class PoolMembers:
         start_seconds: float,
         admitted_at: Mapping[str, float],
         crashing_since: Mapping[str, float],
-    ) -> "PoolMembers":
+    ) -> "PoolSandboxes":
         """`admitted_at` says, by UID, when a member's wait for capacity ended. That wait is not its fault.
         `crashing_since` says when it began to crash, since each restart resets its Ready condition's time."""
         available: list[Sandbox] = []
@@ -109,7 +109,7 @@ class Plan:
     """How many to create of the fallback revision."""
 
 
-def plan(target: Target, members: PoolMembers, *, trusted: bool, fallback: str | None = None) -> Plan:
+def plan(target: Target, members: PoolSandboxes, *, trusted: bool, fallback: str | None = None) -> Plan:
     """Until the revision is `trusted`, an update makes room for one trial member and no more.
     With a `fallback` revision the update stands still, and what is missing is made from that."""
 

@@ -12,8 +12,8 @@ from sandfleet.pool_scaler.backoff import cause_of_death
 from sandfleet.pool_scaler.history import History
 from sandfleet.pool_scaler.ignored import IgnoredFieldWarnings
 from sandfleet.pool_scaler.listing import NamespaceListing
-from sandfleet.pool_scaler.members import MemberWrites, Removal
-from sandfleet.pool_scaler.plan import PoolMembers, Target, plan
+from sandfleet.pool_scaler.members import Removal, SandboxWrites
+from sandfleet.pool_scaler.plan import PoolSandboxes, Target, plan
 from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of, why_halted
@@ -83,10 +83,10 @@ class PoolScaler:
         self._templates = runtime.cache(names.SANDBOX_TEMPLATES, Declared.read)
         # A trial that is claimed and released at once may show its claim only in its tombstone.
         self._sandboxes = runtime.cache(names.SANDBOXES, Sandbox.read, emit_final_state=True)
-        self._by_set = self._sandboxes.index(lambda sandbox: sandbox.member_of)
+        self._by_set = self._sandboxes.index(lambda sandbox: sandbox.warm_pool_id)
         self._by_id = self._pools.index(lambda pool: pool.id)
         self._by_template = self._pools.index(_template_key)
-        self._writes = MemberWrites(runtime, self._sandboxes)
+        self._writes = SandboxWrites(runtime, self._sandboxes)
         self._warnings = IgnoredFieldWarnings(runtime, self._templates)
         self._memories: dict[Key, _Memory] = {}
         self._listings: WeakValueDictionary[tuple[str, str], NamespaceListing] = WeakValueDictionary()
@@ -142,8 +142,8 @@ class PoolScaler:
 
     def _pool_concerned(self, sandbox: Sandbox) -> Pool | None:
         """The one that it is a member of, or whose rollout it was a trial for when it was claimed."""
-        if sandbox.member_of:
-            return self._by_id.first(sandbox.member_of)
+        if sandbox.warm_pool_id:
+            return self._by_id.first(sandbox.warm_pool_id)
         key = sandbox.key._replace(name=sandbox.pool)
         memory = self._memories.get(key)
         return self._pools.get(key) if memory and memory.history.trust.follows(sandbox) else None
@@ -211,7 +211,7 @@ class PoolScaler:
         # Its status names none, so the member that has been there longest tells.
         oldest = min(old_stock, key=lambda member: member.created_at)
         with contextlib.suppress(InvalidSpec):
-            whole = await self._sandboxes.fetch(oldest.key)
+            whole = await self._sandboxes.get_live_json(oldest.key)
             template = template_of(whole["spec"] if whole else {}, None)
             template.check_honoured(in_use=True)
             return template if template.revision == oldest.revision else None
@@ -238,7 +238,7 @@ class PoolScaler:
             return template_of(pool.spec, referenced.spec if referenced else None)
         except InvalidSpec:
             # The cached copy may be partial, or the SandboxTemplate too new for its cache.
-            whole = await self._pools.fetch(pool.key)
+            whole = await self._pools.get_live_json(pool.key)
             kube = self._runtime.kube(pool.key.cluster)
             return await fetch_template(kube, pool.key.namespace, whole["spec"] if whole else pool.spec)
 
@@ -292,15 +292,15 @@ class PoolScaler:
 
     async def _list(self, pool: Pool, memory: _Memory) -> None:
         await memory.listing.once()
-        await self._pools.fetch(pool.key)
+        await self._pools.get_live_json(pool.key)
         if referenced := _template_key(pool):
-            await self._templates.fetch(referenced)
+            await self._templates.get_live_json(referenced)
         memory.listed = True
 
-    def _members(self, pool: Pool, memory: _Memory) -> PoolMembers:
+    def _members(self, pool: Pool, memory: _Memory) -> PoolSandboxes:
         start_seconds, admitted_at = self._settings.start_seconds, memory.history.admitted_at
         crashing_since = memory.history.trust.crashing_since
-        return PoolMembers.group(
+        return PoolSandboxes.group(
             self._by_set[pool.id], clock.now(), start_seconds, admitted_at, crashing_since
         )
 
@@ -353,7 +353,7 @@ def _earlier_revision(good: Template | None, wanted: str) -> str | None:
     return None if revision == wanted else revision
 
 
-def _moves_on(history: History, members: PoolMembers, revision: str) -> bool:
+def _moves_on(history: History, members: PoolSandboxes, revision: str) -> bool:
     """Whether the revision is trusted, and nothing holds its new members up."""
     is_trusted = history.trust.revision == revision and history.trusts_revision
     return is_trusted and not why_halted(revision, members, history.backoff, history.trust.crash)

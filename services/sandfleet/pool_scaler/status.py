@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sandfleet.kube import Json
 from sandfleet.pool_scaler.backoff import Backoff
-from sandfleet.pool_scaler.plan import PoolMembers, waits_for_capacity
+from sandfleet.pool_scaler.plan import PoolSandboxes, waits_for_capacity
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.last_good import ROLLOUT_STUCK
 from sandfleet.resources.sandboxes.pool import Pool
@@ -30,7 +30,7 @@ STALE = Verdict("CacheStale", "nothing is created or deleted until the watcher i
 def judge(
     pool: Pool,
     revision: str,
-    members: PoolMembers,
+    members: PoolSandboxes,
     backoff: Backoff,
     crash: str = "",
     good: str | None = None,
@@ -48,7 +48,7 @@ def judge(
     return _trouble(members.starting, backoff, crash) or Verdict(FILLING)
 
 
-def why_halted(revision: str, members: PoolMembers, backoff: Backoff, crash: str) -> str | None:
+def why_halted(revision: str, members: PoolSandboxes, backoff: Backoff, crash: str) -> str | None:
     starting = members.starting_of(revision)
     trouble = _trouble(starting, backoff, crash)
     # While any member is starting in the ordinary way, the update may yet move on.
@@ -69,7 +69,7 @@ def _trouble(starting: list[Sandbox], backoff: Backoff, crash: str) -> Verdict |
 
 
 def status_of(
-    pool: Pool, template: Template | None, members: PoolMembers, verdict: Verdict, now: float
+    pool: Pool, template: Template | None, members: PoolSandboxes, verdict: Verdict, now: float
 ) -> Json:
     revision = template.revision if template else pool.status.get("updateRevision", "")
     updated_available = sum(member.revision == revision for member in members.available)

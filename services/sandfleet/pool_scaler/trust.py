@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from sandfleet.pool_scaler.backoff import FORGOTTEN_SECONDS, YOUNG_SECONDS
-from sandfleet.pool_scaler.plan import PoolMembers
+from sandfleet.pool_scaler.plan import PoolSandboxes
 from sandfleet.resources.sandboxes.sandbox import START_FAILED, Sandbox
 
 CRASH_REASONS = (START_FAILED, "Exited", "OOMKilled")
@@ -48,7 +48,7 @@ class Trust:
     def follows(self, sandbox: Sandbox) -> bool:
         return sandbox.uid in self._claimed
 
-    def review(self, members: PoolMembers, now: float, *, replaces_another: bool) -> None:
+    def review(self, members: PoolSandboxes, now: float, *, replaces_another: bool) -> None:
         self._rolling = replaces_another or bool(members.old_stock(self.revision))
         present = {member.uid for member in (*members.available, *members.starting, *members.dead)}
         self.crashing_since = {uid: at for uid, at in self.crashing_since.items() if uid in present}
@@ -67,7 +67,7 @@ class Trust:
                 self._ready_at.pop(uid, None)
             self._claimed.clear()
 
-    def next_change_at(self, members: PoolMembers, now: float) -> float | None:
+    def next_change_at(self, members: PoolSandboxes, now: float) -> float | None:
         """When time alone makes a run that matters a lasting one."""
         any_matters = self._rolling and not self._proven
         awaited = [each for each in self._running(members) if any_matters or each.uid in self.crashing_since]
@@ -124,7 +124,7 @@ class Trust:
         self._credited_at = now
         self._proven |= self._credit >= self.lasting_seconds
 
-    def _running(self, members: PoolMembers) -> list[Sandbox]:
+    def _running(self, members: PoolSandboxes) -> list[Sandbox]:
         candidates = (*members.available, *self._claimed.values())
         return [each for each in candidates if each.ready and each.revision == self.revision]
 

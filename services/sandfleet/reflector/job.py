@@ -97,20 +97,20 @@ class Job:
         """If there is none, its copy is deleted."""
         if source := self.source:
             return await self.whole(self.sources, source)
-        if (copy := self.copy) and await self.sources.fetch(self.source_key) is None:
+        if (copy := self.copy) and await self.sources.get_live_json(self.source_key) is None:
             await self.kind.wind_down(copy, self)
             await self.delete(copy, "its source was deleted")
         return None
 
     async def whole(self, cache: Cache[Item], item: Item) -> Json:
-        obj = item.whole() or await cache.fetch(item.key)
+        obj = item.whole() or await cache.get_live_json(item.key)
         if obj is None:
             raise Superseded
         return obj
 
     async def confirm_source(self, source: Json) -> None:
         """Before a step that cannot be undone: the API server must have it just as we do."""
-        current = await self.sources.fetch(self.source_key)
+        current = await self.sources.get_live_json(self.source_key)
         if current is None or current["metadata"]["resourceVersion"] != source["metadata"]["resourceVersion"]:
             raise Superseded
 
@@ -158,10 +158,10 @@ class Job:
                 cache.resource, *key[1:], version, fields, subresource=subresource
             )
         except (Conflict, NotFound):
-            await cache.fetch(key)
+            await cache.get_live_json(key)
             raise Superseded from None
         self.wrote = True
-        cache.remember(key.cluster, written)
+        cache.apply_response(key.cluster, written)
         return written
 
     async def delete(self, copy: Item, why: str, *, grace_seconds: int | None = None) -> None:
@@ -206,12 +206,12 @@ class Job:
         except Conflict:
             await self.yield_to_namesake()
         self.wrote = True
-        self.copies.remember(cluster, created)
+        self.copies.apply_response(cluster, created)
         self.tell("reflected", f"created {self._describe_copy()}", "Created")
         return created
 
     async def yield_to_namesake(self) -> NoReturn:
-        found = await self.copies.fetch(self.copy_key)
+        found = await self.copies.get_live_json(self.copy_key)
         if found is None or self._is_ours(origin_of(self.copy_key.cluster, found, self.view.hub_id)):
             raise Superseded
         self.memory.blocked[self.copy_key] = self.key

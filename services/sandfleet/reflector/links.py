@@ -71,8 +71,8 @@ class Links:
 
     async def confirm(self, member: str, namespace: str) -> None:
         """Brings the caches up to date from the API server, as must precede any harm."""
-        await self.offloadings.fetch(Key(HUB, namespace, offloading.NAME))
-        await self.members.cache.fetch(Key(HUB, "", member))
+        await self.offloadings.get_live_json(Key(HUB, namespace, offloading.NAME))
+        await self.members.cache.get_live_json(Key(HUB, "", member))
 
     def is_held(self, cluster: str) -> bool:
         """Whether any namespace is offloaded to that member, or from the hub."""

@@ -150,7 +150,7 @@ class RemoteNamespaces:
                 f"with the PediaCluster's annotation {NAMES_ANNOTATION}"
             )
         # With its labels from the start, so that no pod gets in before them.
-        in_hub = await self._in_hub.confirm(Key(HUB, "", key.namespace))
+        in_hub = await self._in_hub.get_live(Key(HUB, "", key.namespace))
         origin = Origin(key.cluster, NAMESPACE, key.namespace, key.namespace, "")
         fields = marked(
             origin, hub_id, {CLUSTER_LABEL: hub_id}, {ORIGINAL_NAME_ANNOTATION: key.namespace}, None
@@ -159,16 +159,18 @@ class RemoteNamespaces:
             fields[f"metadata/{part}"] |= entries
         try:
             obj = new_object(NAMESPACES, "Namespace", "", remote.name, fields)
-            cache.remember(key.cluster, await self._view.runtime.kube(key.cluster).create(NAMESPACES, obj))
+            cache.apply_response(
+                key.cluster, await self._view.runtime.kube(key.cluster).create(NAMESPACES, obj)
+            )
         except Conflict:
-            await cache.fetch(remote)
+            await cache.get_live_json(remote)
         else:
             self._tell("reflected", key, f"created the namespace {remote.name}", "Created")
 
     async def _relabel(self, key: Key, found: Offloading, ours: Item) -> float | None:
         cache, notices, source = self._links.namespaces, self._view.notices, Key(HUB, "", key.namespace)
-        present = None if ours.deleting else ours.whole() or await cache.fetch(ours.key)
-        in_hub = self._in_hub.get(source) or await self._in_hub.confirm(source)
+        present = None if ours.deleting else ours.whole() or await cache.get_live_json(ours.key)
+        in_hub = self._in_hub.get(source) or await self._in_hub.get_live(source)
         if not present or not self._security_changes(key, present["metadata"], in_hub):
             notices.withdraw(self.name, key)
             return None
@@ -177,7 +179,7 @@ class RemoteNamespaces:
             return due
         # A lagging cache must not loosen anything.
         await self._links.confirm(key.cluster, key.namespace)
-        changes = self._security_changes(key, present["metadata"], await self._in_hub.confirm(source))
+        changes = self._security_changes(key, present["metadata"], await self._in_hub.get_live(source))
         if not changes or not self._view.runtime.leading:
             return None
         self._labelled_at[key], what = (
@@ -203,7 +205,7 @@ class RemoteNamespaces:
     async def _clear(self, key: Key, found: Offloading) -> None:
         self._labelled_at.pop(key, None)
         if not self._links.our_namespace(key.cluster, found):
-            await self._links.namespaces.fetch(
+            await self._links.namespaces.get_live_json(
                 Key(key.cluster, "", found.remote_namespace(self._view.hub_id))
             )
             self._cleared[key] = found.uid

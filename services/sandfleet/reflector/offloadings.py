@@ -51,7 +51,7 @@ class Offloadings:
             )
         for name in filter(found.holds, found.conditions_by_member):
             if members.get(name) is None:  # It is about to be forgotten.
-                await members.cache.fetch(Key(HUB, "", name))
+                await members.cache.get_live_json(Key(HUB, "", name))
         if found.mirrors_to_delete and await self._use_up_deletions(found):
             return None
         remote = found.remote_namespace(self._view.hub_id)
@@ -66,7 +66,7 @@ class Offloadings:
         """Whether it wrote. A request that stayed would make the next mistyped selector delete data."""
         links, pending = self._view.links, set[str]()
         for name in filter(found.holds, found.mirrors_to_delete):
-            await links.members.cache.fetch(Key(HUB, "", name))
+            await links.members.cache.get_live_json(Key(HUB, "", name))
             if not links.is_wanted(name, found.key.namespace):
                 pending.add(name)
         if pending == found.mirrors_to_delete:
@@ -96,9 +96,9 @@ class Offloadings:
                 OFFLOADINGS, *key[1:], found.version, {"status": status}, subresource="status"
             )
         except (Conflict, NotFound):
-            await self._cache.fetch(key)
+            await self._cache.get_live_json(key)
             return None
-        written, notices = self._cache.remember(HUB, obj), self._view.notices
+        written, notices = self._cache.apply_response(HUB, obj), self._view.notices
         if status["offloadingPhase"] != found.status.get("offloadingPhase"):
             notices.tell(
                 "offloading_changed", KIND, key, f"is {status['offloadingPhase']}", status["offloadingPhase"]

@@ -97,7 +97,7 @@ class VirtualNodes:
     async def _show(self, member: Member) -> bool:
         """False while the member's figures are expected at any moment."""
         name, node = member.name, self._links.virtual_node(member.name)
-        present = (node.whole() or await self._links.nodes.fetch(node.key)) if node else None
+        present = (node.whole() or await self._links.nodes.get_live_json(node.key)) if node else None
         old = present["status"] if present else {}
         was = conditions.find(old, "Ready")
         placement, room = Placement.of(member), None
@@ -163,11 +163,11 @@ class VirtualNodes:
                         NODES, "", key.name, version, changes, subresource=subresource
                     )
         except (Conflict, NotFound):
-            is_foreign = await nodes.fetch(key) and not self._links.virtual_node(member.name)
+            is_foreign = await nodes.get_live_json(key) and not self._links.virtual_node(member.name)
             if is_foreign and self._view.notices.is_news(self.name, key, member.uid):
                 self._tell("reflection_refused", member.name, "is not ours, so the member takes no pods")
             return None
-        nodes.remember(HUB, present)
+        nodes.apply_response(HUB, present)
         return present
 
     async def _renew_lease(self, name: str) -> None:
@@ -192,7 +192,7 @@ class VirtualNodes:
         self._renewed_at.pop(key.name, None)
         metrics.forget_cluster(key.name)
         if node := self._links.virtual_node(key.name):
-            await self._links.members.cache.fetch(key)
+            await self._links.members.cache.get_live_json(key)
             member = self._links.members.get(key.name)
             if not (member and self._links.is_in_use(member)) and await self._links.nodes.remove(node):
                 self._tell("virtual_node_removed", key.name, "the member is open to no namespace")

@@ -7,7 +7,7 @@ from typing import NoReturn
 from prometheus_client import Counter
 from pydantic import ValidationError
 
-from sandfleet.bus import BusError, StreamSpec, Table
+from sandfleet.bus import BusError, LatestValueWriter, StreamSpec
 from sandfleet.kube import HUB, Key, clock
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import ROUTES_COMPLETE, Route
@@ -95,14 +95,14 @@ class RouteKeeper:
     async def run_term(self) -> NoReturn:
         await self._runtime.keep_running(f"stream {subjects.ROUTES_STREAM}", self._load_and_keep)
 
-    def _new_table(self) -> Table[Route]:
+    def _new_table(self) -> LatestValueWriter[Route]:
         stream = StreamSpec(
             name=subjects.ROUTES_STREAM,
             subjects=(f"{subjects.ROUTES}.>",),
             replicas=self._runtime.settings.stream_replicas,
             latest_only=True,
         )
-        return Table(self._runtime.bus, stream, f"{subjects.ROUTES}.>", TOMBSTONE_SECONDS)
+        return LatestValueWriter(self._runtime.bus, stream, f"{subjects.ROUTES}.>", TOMBSTONE_SECONDS)
 
     async def _load_and_keep(self, ready: Callable[[], object]) -> None:
         """Each round starts from what the stream really holds, which is the repair."""
@@ -158,7 +158,7 @@ class RouteKeeper:
         is_behind = published and (sandbox is None or sandbox.version < published.version)
         if published and is_behind and not self._has_left(key.cluster):
             # Our cache may be behind that of whoever published the route.
-            found = await self._sandboxes.confirm(Key(key.cluster, published.namespace, published.name))
+            found = await self._sandboxes.get_live(Key(key.cluster, published.namespace, published.name))
             sandbox = found if found and found.id == key.name else self._by_id.first(key.name)
         now = clock.now()
         wanted = route_of(sandbox, now) if sandbox else None

@@ -1,4 +1,4 @@
-from sandfleet.bus.permissions import keeping_table
+from sandfleet.bus.permissions import writing_latest_values
 from sandfleet.messages import subjects
 from sandfleet.resources.names import SANDBOXES
 from sandfleet.route_keeper.keeper import RouteKeeper
@@ -23,5 +23,5 @@ SERVICE = Service(
     reconciles=True,
     caches=(SANDBOXES,),
     rules=(Rule(SANDBOXES, ("get",)),),
-    publishes=(f"{subjects.ROUTES}.>", *keeping_table(subjects.ROUTES_STREAM)),
+    publishes=(f"{subjects.ROUTES}.>", *writing_latest_values(subjects.ROUTES_STREAM)),
 )

@@ -15,8 +15,8 @@ from sandfleet.shard_proxy.callers import check_caller
 from sandfleet.shard_proxy.calls import Call, read_call, read_query, write_query
 from sandfleet.shard_proxy.filtering import ListFilter, WatchFilter
 from sandfleet.shard_proxy.locks import Lock
-from sandfleet.shard_proxy.membership import Membership
 from sandfleet.shard_proxy.narrowing import JSON, Keeps, accepting_json, narrow
+from sandfleet.shard_proxy.replica import ProxyReplica
 from sandfleet.shard_proxy.settings import ProxySettings
 from sandfleet.shard_proxy.tunnel import tunnel, wants_tunnel
 from sandfleet.shard_proxy.upstream import Outgoing, Upstream
@@ -34,11 +34,15 @@ _CALLER_LEFT = 499
 
 class Handler:
     def __init__(
-        self, settings: ProxySettings, membership: Membership, upstream: Upstream, changed: Callable[[], None]
+        self,
+        settings: ProxySettings,
+        replica: ProxyReplica,
+        upstream: Upstream,
+        changed: Callable[[], None],
     ) -> None:
         """`changed` is called when there is news for the sharder."""
         self._settings = settings
-        self._membership = membership
+        self._replica = replica
         self._upstream = upstream
         self._changed = changed
         self._open = 0
@@ -58,7 +62,7 @@ class Handler:
 
     async def _serve(self, request: web.BaseRequest, labels: dict[str, str]) -> web.StreamResponse:
         check_caller(request.headers)
-        if not (spec := self._membership.spec):
+        if not (spec := self._replica.spec):
             raise Refusal(503, "the sharder has given this member no shard yet")
         path, raw_query = request.rel_url.raw_path, request.rel_url.raw_query_string
         query = read_query(raw_query)
@@ -97,7 +101,7 @@ class Handler:
         outgoing.body = write.body
         outgoing.headers.popall("Content-Length", None)
         # Before the write, which may take effect though its answer is lost.
-        if write.holder and self._membership.competes_as(write.holder):
+        if write.holder and self._replica.competes_as(write.holder):
             self._changed()
         return write.is_of_lock
 

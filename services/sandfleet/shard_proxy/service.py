@@ -5,14 +5,14 @@ from prometheus_client import Gauge
 
 from sandfleet.kube import Kube
 from sandfleet.messages import shards
-from sandfleet.runtime.election.shard_reporter import Reporter
+from sandfleet.runtime.election.shard_reporter import ShardReporter
 from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Sidecar
 from sandfleet.runtime.telemetry.health import StartError, listening
 from sandfleet.runtime.telemetry.readiness import Gate
 from sandfleet.shard_proxy.handler import Handler
-from sandfleet.shard_proxy.membership import Membership
+from sandfleet.shard_proxy.replica import ProxyReplica
 from sandfleet.shard_proxy.settings import ProxySettings
 from sandfleet.shard_proxy.state import StateDirectory
 from sandfleet.shard_proxy.upstream import Upstream
@@ -29,12 +29,12 @@ async def run(runtime: Runtime[ProxySettings]) -> None:
     gate = runtime.readiness.gate("its first spec")
     directory = StateDirectory(settings.state_dir)
     try:
-        membership = Membership(settings, directory)
+        replica = ProxyReplica(settings, directory)
         directory.write_kubeconfig(settings.url, settings.namespace)
     except OSError as error:
         raise StartError(f"cannot use --state-dir {settings.state_dir}: {error.strerror}") from None
-    reporter = Reporter(runtime.bus, lambda: membership.report, membership.obey)
-    OUTDATED.set_function(lambda: membership.report.unload_reason is not None)
+    reporter = ShardReporter(runtime.bus, lambda: replica.report, replica.obey)
+    OUTDATED.set_function(lambda: replica.report.unload_reason is not None)
     REPORTING.set_function(lambda: reporter.problem is None)
 
     async with (
@@ -43,10 +43,10 @@ async def run(runtime: Runtime[ProxySettings]) -> None:
     ):
         if (await kube.credentials()).server == settings.url:
             raise StartError("its kubeconfig names the proxy itself: give --kubeconfig the real API server's")
-        handler = Handler(settings, membership, upstream, reporter.changed)
+        handler = Handler(settings, replica, upstream, reporter.changed)
         runner = public_runner(handler, max_open=settings.max_open, drain_seconds=DRAIN_SECONDS)
         async with listening(runner, settings.listen, "the API"):
-            runtime.spawn(_become_ready(runtime, gate, membership, reporter))
+            runtime.spawn(_become_ready(runtime, gate, replica, reporter))
             while not runtime.bus.connected:
                 await asyncio.sleep(POLL_SECONDS)
             # It never says that it leaves, since the operator beside it may still run.
@@ -54,10 +54,10 @@ async def run(runtime: Runtime[ProxySettings]) -> None:
 
 
 async def _become_ready(
-    runtime: Runtime[ProxySettings], gate: Gate, membership: Membership, reporter: Reporter
+    runtime: Runtime[ProxySettings], gate: Gate, replica: ProxyReplica, reporter: ShardReporter
 ) -> None:
-    while not membership.spec:
-        gate.close(reporter.problem or membership.obstacle or "the sharder has none for it")
+    while not replica.spec:
+        gate.close(reporter.problem or replica.obstacle or "the sharder has none for it")
         await asyncio.sleep(POLL_SECONDS)
     gate.open()
     runtime.readiness.stop_requiring_nats()
@@ -68,6 +68,6 @@ SERVICE = Sidecar(
     summary="Shows an unmodified operator one shard of its cluster, and gives each shard its own lock.",
     settings=ProxySettings,
     run=run,
-    publishes=shards.MEMBER_PUBLISHES,
-    subscribes=shards.MEMBER_SUBSCRIBES,
+    publishes=shards.REPLICA_PUBLISHES,
+    subscribes=shards.REPLICA_SUBSCRIBES,
 )

@@ -30,9 +30,11 @@ async def keep_children(hub: Kube, cache: Cache[Config], configs: Sequence[Confi
         root, child = wanted[name]
         obj = {"apiVersion": SHARDING_CONFIGS.api_version, "kind": "ShardingConfig", "spec": child.spec}
         try:
-            cache.remember(HUB, await hub.create(SHARDING_CONFIGS, obj | {"metadata": _metadata(root, name)}))
+            cache.apply_response(
+                HUB, await hub.create(SHARDING_CONFIGS, obj | {"metadata": _metadata(root, name)})
+            )
         except Conflict:
-            await cache.fetch(root.key._replace(name=name))
+            await cache.get_live_json(root.key._replace(name=name))
 
 
 async def _update(hub: Kube, cache: Cache[Config], config: Config, root: Config, child: Child) -> None:
@@ -41,9 +43,9 @@ async def _update(hub: Kube, cache: Cache[Config], config: Config, root: Config,
             SHARDING_CONFIGS, *config.key[1:], config.version, {"spec": child.spec}
         )
     except (Conflict, NotFound):
-        await cache.fetch(config.key)
+        await cache.get_live_json(config.key)
     else:
-        await cache.write(cache.remember(HUB, written), {"metadata": _metadata(root, child.name)})
+        await cache.write(cache.apply_response(HUB, written), {"metadata": _metadata(root, child.name)})
 
 
 def _metadata(root: Config, name: str) -> Json:

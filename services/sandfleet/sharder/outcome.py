@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sandfleet.resources.sharding.ledger import Ledger
-from sandfleet.sharder.picture import Pod, Wish
+from sandfleet.sharder.snapshot import Pod, Wish
 
 
 class Step(NamedTuple):

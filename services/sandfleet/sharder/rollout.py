@@ -9,31 +9,38 @@ from sandfleet.resources.sharding.ledger import Entry, Ledger
 from sandfleet.resources.sharding.slices import IDLE, WHOLE
 from sandfleet.sharder.outcome import Outcome, Step
 from sandfleet.sharder.overlap import example_in, overlap
-from sandfleet.sharder.picture import SILENT_AFTER_SECONDS, Picture, Wish, holdings, kept_by, wish_for
 from sandfleet.sharder.replacement import replace_pods, strangers
+from sandfleet.sharder.snapshot import (
+    SILENT_AFTER_SECONDS,
+    RolloutSnapshot,
+    Wish,
+    holdings,
+    kept_by,
+    wish_for,
+)
 
 # Time for every member to report once, in case the ledger is new because the old one was deleted.
 SETTLE_SECONDS = 1.5 * REPORT_SECONDS
 
 
-def plan(stored: Ledger, picture: Picture) -> Outcome:
+def plan(stored: Ledger, snapshot: RolloutSnapshot) -> Outcome:
     """Nothing of the outcome may be acted on before its ledger is stored."""
-    outcome = _Planner(stored, picture).run()
-    replace_pods(outcome, picture)
+    outcome = _Planner(stored, snapshot).run()
+    replace_pods(outcome, snapshot)
     return outcome
 
 
 class _Planner:
-    def __init__(self, stored: Ledger, picture: Picture) -> None:
+    def __init__(self, stored: Ledger, snapshot: RolloutSnapshot) -> None:
         self._stored = stored
-        self._picture = picture
+        self._snapshot = snapshot
         self._entries = {id_: entry.model_copy() for id_, entry in stored.entries.items()}
         self._ledger = stored.model_copy(update={"entries": self._entries})
         self._outcome = Outcome(self._ledger)
 
     def run(self) -> Outcome:
-        for id_ in self._picture.heard:
-            if report := self._picture.report(id_):
+        for id_ in self._snapshot.heard:
+            if report := self._snapshot.report(id_):
                 self._take_in(id_, report)
         for id_, entry in list(self._entries.items()):
             if why := self._why_gone(id_, entry):
@@ -42,16 +49,16 @@ class _Planner:
                     self._note("member_gone", entry, why)
         wishes, sharded = self._outcome.wishes, set()
         for id_, entry in self._entries.items():
-            wishes[id_] = wish_for(entry, self._ledger, self._picture.pods)
+            wishes[id_] = wish_for(entry, self._ledger, self._snapshot.pods)
             if wishes[id_] in (Wish(), Wish(WHOLE)):
-                wishes[id_] = kept_by(entry, self._picture) or wishes[id_]
+                wishes[id_] = kept_by(entry, self._snapshot) or wishes[id_]
             if entry.service and any(spec != WHOLE for spec in (*holdings(entry), wishes[id_].spec)):
                 sharded.add(entry.service)
         self._ledger.sharded_services = sorted(sharded)
         for id_, entry in sorted(self._entries.items(), key=lambda pair: pair[1].member):
             if problem := wishes[id_].problem:
                 self._outcome.blockers[id_] = f"{entry.member}: {problem}"
-            elif report := self._picture.report(id_):
+            elif report := self._snapshot.report(id_):
                 (self._advance_service if entry.service else self._advance_proxy)(id_, entry, report)
         self._name_strays()
         return self._outcome
@@ -69,10 +76,10 @@ class _Planner:
 
     def _take_in(self, id_: str, report: Report) -> None:
         if id_ not in self._entries:
-            if report.leaving or (report.pod_uid and report.pod_uid not in self._picture.pods):
+            if report.leaving or (report.pod_uid and report.pod_uid not in self._snapshot.pods):
                 return
-            new = _entry_for(report, self._picture)
-            wish = wish_for(new, self._ledger, self._picture.pods)
+            new = _entry_for(report, self._snapshot)
+            wish = wish_for(new, self._ledger, self._snapshot.pods)
             if not report.current and wish == Wish():
                 return
             new.operator = new.operator or wish.operator or ""
@@ -87,18 +94,18 @@ class _Planner:
             entry.former_hash = None
 
     def _why_gone(self, id_: str, entry: Entry) -> str | None:
-        picture = self._picture
+        snapshot = self._snapshot
         if entry.pod_uid:
-            pod = picture.pods.get(id_)
+            pod = snapshot.pods.get(id_)
             return "its pod has stopped" if pod is None or pod.has_stopped else None
-        if id_ in picture.heard and picture.heard[id_].report.leaving:
+        if id_ in snapshot.heard and snapshot.heard[id_].report.leaving:
             return "has shut down"
-        others = filter(None, (picture.report(other) for other in picture.heard if other != id_))
+        others = filter(None, (snapshot.report(other) for other in snapshot.heard if other != id_))
         is_quick = entry.service or any(report.member == entry.member for report in others)
-        if picture.silence(id_) < (SILENT_AFTER_SECONDS if is_quick else picture.patience):
+        if snapshot.silence(id_) < (SILENT_AFTER_SECONDS if is_quick else snapshot.patience):
             return None
         # The Leases were read after the stored ledger was written.
-        if entry.revoked and not picture.leads(entry):
+        if entry.revoked and not snapshot.leads(entry):
             return "is silent, and holds no Lease"
         entry.revoked = True
         return None
@@ -121,7 +128,7 @@ class _Planner:
                 self._grant(entry, kept)
 
     def _advance_proxy(self, id_: str, entry: Entry, report: Report) -> None:
-        wish, pod = self._outcome.wishes[id_], self._picture.pods.get(id_)
+        wish, pod = self._outcome.wishes[id_], self._snapshot.pods.get(id_)
         if entry.current:
             # It loads no second spec, so this only tells it, and its refusal is the acknowledgement.
             offered = wish.spec if report.current else entry.current
@@ -141,7 +148,7 @@ class _Planner:
     def _grant(self, entry: Entry, spec: ShardSpec) -> None:
         type_ = "spec_updated" if entry.current and entry.current != spec else "spec_dispatched"
         entry.former_hash, entry.granted = entry.granted.hash if entry.granted else None, spec
-        entry.granted_at = self._picture.now
+        entry.granted_at = self._snapshot.now
         self._outcome.steps.append(Step(type_, entry.member, spec.shard, f"is sent {_describe(spec)}"))
 
     def _obstacle(self, id_: str, entry: Entry, spec: ShardSpec) -> str | None:
@@ -150,28 +157,28 @@ class _Planner:
         if unknown := self._unknown_owner(entry, spec):
             return unknown
         for other_id, other in self._entries.items():
-            is_rival = other_id != id_ and _are_rivals(entry, spec, other, self._picture)
+            is_rival = other_id != id_ and _are_rivals(entry, spec, other, self._snapshot)
             for held in holdings(other) if is_rival else ():
                 # Within a shard, our own services take turns by its Lease, and end a term on each change.
                 is_same_shard = held.shard == spec.shard
                 if held == spec or (entry.service and is_same_shard):
                     continue
                 if what := "the shard's old spec" if is_same_shard else overlap(held, spec):
-                    silent = ", which is silent," if self._picture.is_silent(other_id) else ""
+                    silent = ", which is silent," if self._snapshot.is_silent(other_id) else ""
                     return f"{other.member}{silent} to let go of {what}"
         return None
 
     def _unknown_owner(self, entry: Entry, spec: ShardSpec) -> str | None:
         """One that may hold a spec though it has no entry."""
-        if self._picture.now < self._picture.ledger_since + SETTLE_SECONDS:
+        if self._snapshot.now < self._snapshot.ledger_since + SETTLE_SECONDS:
             return "the other members to report"
         if not entry.service:
-            found = strangers(self._ledger, self._picture)
+            found = strangers(self._ledger, self._snapshot)
             names = (pod.key.name for pod, shard in found if shard.operator == entry.operator)
             return next((f"{name}, which runs and has not reported" for name in names), None)
         if spec == WHOLE:
             return None
-        holder = self._picture.holders.get(service_lock(entry.service))
+        holder = self._snapshot.holders.get(service_lock(entry.service))
         if holder and all(holder != other.identity for other in self._entries.values()):
             return f"{holder.rpartition('_')[0]} to stop, which leads without --sharding-config"
         return None if entry.service in self._stored.sharded_services else "unsharded replicas to be barred"
@@ -180,10 +187,10 @@ class _Planner:
         self._outcome.steps.append(Step(type_, entry.member, holdings(entry)[0].shard, message))
 
 
-def _entry_for(report: Report, picture: Picture) -> Entry:
+def _entry_for(report: Report, snapshot: RolloutSnapshot) -> Entry:
     lock = report.current and report.current.lock
     return Entry(
-        member=picture.pods[report.pod_uid].key.name if report.pod_uid else report.member,
+        member=snapshot.pods[report.pod_uid].key.name if report.pod_uid else report.member,
         operator=f"service {report.service}" if report.service else f"lock {lock}" if lock else "",
         pod_uid=report.pod_uid,
         service=report.service,
@@ -192,11 +199,11 @@ def _entry_for(report: Report, picture: Picture) -> Entry:
     )
 
 
-def _are_rivals(entry: Entry, spec: ShardSpec, other: Entry, picture: Picture) -> bool:
+def _are_rivals(entry: Entry, spec: ShardSpec, other: Entry, snapshot: RolloutSnapshot) -> bool:
     """A config or its lock can be renamed, so a shard's name and a StatefulSet's count too."""
     if entry.service or other.service or entry.operator == other.operator:
         return entry.operator == other.operator
-    ours, theirs = (picture.pods[e.pod_uid].workload if e.pod_uid else e.config for e in (entry, other))
+    ours, theirs = (snapshot.pods[e.pod_uid].workload if e.pod_uid else e.config for e in (entry, other))
     is_same_set = ours is not None and ours == theirs
     return is_same_set or any(held.shard == spec.shard for held in holdings(other))
 

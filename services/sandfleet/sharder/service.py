@@ -17,7 +17,10 @@ async def run(runtime: Runtime[SharderSettings]) -> None:
     async def run_term() -> None:
         try:
             await race(
-                rollouts.loop.run(), rollouts.ledgers_loop.run(), labels.loop.run(), rollouts.desk.run()
+                rollouts.loop.run(),
+                rollouts.ledgers_loop.run(),
+                labels.loop.run(),
+                rollouts.report_server.run(),
             )
         finally:
             rollouts.forget()
@@ -44,6 +47,6 @@ SERVICE = Service(
         Rule(EVENTS, ("create", "patch")),
     ),
     system_rights=(Rule(CONFIG_MAPS, ("get", "list", "create", "patch", "delete")),),
-    publishes=shards.MEMBER_SUBSCRIBES,
-    subscribes=shards.MEMBER_PUBLISHES,
+    publishes=shards.REPLICA_SUBSCRIBES,
+    subscribes=shards.REPLICA_PUBLISHES,
 )

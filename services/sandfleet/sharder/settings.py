@@ -1,7 +1,7 @@
 from pydantic import Field
 
 from sandfleet.runtime.settings import KubeSettings
-from sandfleet.sharder.picture import SILENT_AFTER_SECONDS
+from sandfleet.sharder.snapshot import SILENT_AFTER_SECONDS
 
 
 class SharderSettings(KubeSettings):

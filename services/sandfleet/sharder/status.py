@@ -10,7 +10,7 @@ from sandfleet.resources.sharding.slices import IDLE, WHOLE
 from sandfleet.sharder.acceptance import Fault
 from sandfleet.sharder.configs import Config
 from sandfleet.sharder.outcome import Outcome
-from sandfleet.sharder.picture import Picture, holdings, shards_with
+from sandfleet.sharder.snapshot import RolloutSnapshot, holdings, shards_with
 
 ROLLED_OUT = "RolledOut"
 MAX_BLOCKERS = 20
@@ -24,9 +24,9 @@ class Row(NamedTuple):
     service: str | None = None
 
 
-def rows_of(outcome: Outcome, picture: Picture) -> list[Row]:
-    rows = [_row(id_, entry, outcome, picture) for id_, entry in outcome.ledger.entries.items()]
-    rows += _unheard(outcome, picture)
+def rows_of(outcome: Outcome, snapshot: RolloutSnapshot) -> list[Row]:
+    rows = [_row(id_, entry, outcome, snapshot) for id_, entry in outcome.ledger.entries.items()]
+    rows += _unheard(outcome, snapshot)
     return sorted(rows, key=lambda row: _natural(row.member["name"]))
 
 
@@ -67,12 +67,12 @@ def _readiness(shards: list[str], rows: list[Row], blockers: list[str]) -> tuple
     return (True, ROLLED_OUT, "every member enforces its spec") if shards else (False, "Disabled", "")
 
 
-def _row(id_: str, entry: Entry, outcome: Outcome, picture: Picture) -> Row:
-    wanted, pod = outcome.wishes[id_].spec, picture.pods.get(id_)
+def _row(id_: str, entry: Entry, outcome: Outcome, snapshot: RolloutSnapshot) -> Row:
+    wanted, pod = outcome.wishes[id_].spec, snapshot.pods.get(id_)
     has_spec = entry.current not in (None, IDLE)
     if pod and pod.deleting:
         state = "Terminating"
-    elif picture.is_silent(id_):
+    elif snapshot.is_silent(id_):
         state = "Silent"
     elif entry.current == entry.granted == wanted:
         state = "Current" if has_spec else "Spare"
@@ -89,7 +89,7 @@ def _row(id_: str, entry: Entry, outcome: Outcome, picture: Picture) -> Row:
     member = {
         "name": entry.member,
         "shard": next((spec.shard for spec in (entry.current, wanted) if spec and spec.shard), None),
-        "role": ("Leader" if picture.leads(entry) else "Follower") if has_spec else None,
+        "role": ("Leader" if snapshot.leads(entry) else "Follower") if has_spec else None,
         "state": state,
         "expectedHash": entry.granted and entry.granted.hash,
         "currentHash": entry.current and entry.current.hash,
@@ -103,8 +103,8 @@ def _row(id_: str, entry: Entry, outcome: Outcome, picture: Picture) -> Row:
     return Row(shards, shown, outcome.blockers.get(id_), entry.service)
 
 
-def _unheard(outcome: Outcome, picture: Picture) -> Iterator[Row]:
-    for pod in picture.pods.values():
+def _unheard(outcome: Outcome, snapshot: RolloutSnapshot) -> Iterator[Row]:
+    for pod in snapshot.pods.values():
         if pod.uid not in outcome.ledger.entries and not pod.has_stopped:
             for shard in shards_with(outcome.ledger, pod)[:1]:
                 member = {"name": pod.key.name, "shard": shard.spec.shard, "state": "Silent"}

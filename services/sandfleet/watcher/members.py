@@ -67,7 +67,7 @@ class MemberWatches:
         if name_problem(key.name):
             return None
         async with self._turns.setdefault(key.name, asyncio.Lock()):
-            cluster = self._clusters.get(key) or await self._clusters.confirm(key)
+            cluster = self._clusters.get(key) or await self._clusters.get_live(key)
             if cluster and not await self._shards.serves(cluster):
                 await self._stop(key.name)
             elif cluster is None or is_removed(cluster.deleting, cluster.finalizers):
@@ -86,7 +86,7 @@ class MemberWatches:
             member = None
         if member and member.revision == revision:
             return
-        whole = await self._clusters.fetch(cluster.key)
+        whole = await self._clusters.get_live_json(cluster.key)
         if whole is None or whole["metadata"]["uid"] != cluster.uid:
             return  # That news brings the key up again.
         try:
@@ -130,4 +130,4 @@ class MemberWatches:
         except BusError as error:
             report.error = str(error)
         self._loop.enqueue(Key(HUB, "", name))
-        await self._runtime.bus.tell(request.reply, report.encode())
+        await self._runtime.bus.publish_best_effort(request.reply, report.encode())

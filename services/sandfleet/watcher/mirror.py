@@ -13,7 +13,7 @@ import orjson
 import structlog
 from prometheus_client import Counter
 
-from sandfleet.bus import BusError, StreamSpec, Table
+from sandfleet.bus import BusError, LatestValueWriter, StreamSpec
 from sandfleet.kube import HUB, Expired, Json, Kube, KubeError, NotServed, Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
@@ -117,7 +117,7 @@ class Mirror:
         except (ValueError, LookupError, TypeError, AttributeError):
             return None  # Not ours. As a tombstone it gets overwritten or purged.
 
-    def _new_table(self) -> Table[Identity]:
+    def _new_table(self) -> LatestValueWriter[Identity]:
         settings = self._runtime.settings
         stream = StreamSpec(
             name=subjects.objects_stream(self._cluster),
@@ -125,7 +125,7 @@ class Mirror:
             replicas=settings.stream_replicas,
             latest_only=True,
         )
-        return Table(self._runtime.bus, stream, f"{self._prefix}.>", settings.tombstone_seconds)
+        return LatestValueWriter(self._runtime.bus, stream, f"{self._prefix}.>", settings.tombstone_seconds)
 
     async def _track(self) -> NoReturn:
         while True:

@@ -1,5 +1,5 @@
 from sandfleet.bus import StreamSpec
-from sandfleet.bus.permissions import keeping_table
+from sandfleet.bus.permissions import writing_latest_values
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import NODES, PODS
 from sandfleet.messages import subjects
@@ -66,7 +66,7 @@ SERVICE = Service(
     # Streams are named for clusters, and a wildcard cannot stand for part of a token.
     publishes=(
         f"{subjects.OBJECTS}.>",
-        *keeping_table("*"),
+        *writing_latest_values("*"),
         "$JS.API.STREAM.DELETE.*",
         "$JS.API.STREAM.NAMES",
     ),

@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 
 from nats.aio.msg import Msg
 
-from sandfleet.bus import BusError, NobodyThere
+from sandfleet.bus import BusError, NoResponders
 from sandfleet.bus.streams import purge, stream_info
 from sandfleet.kube import HUB, Kube, Resource
 from sandfleet.kube.resource import SECRETS
@@ -92,7 +92,7 @@ class Watches:
             asked = WatchNeed.model_validate_json(request.data)
             resource, need = Resource(asked.group, asked.version, asked.plural), _Need(asked.by, asked.labels)
             report = await self._withdraw(resource, need) if asked.withdrawn else self._renew(resource, need)
-            await self._runtime.bus.tell(request.reply, report.encode())
+            await self._runtime.bus.publish_best_effort(request.reply, report.encode())
 
     def _renew(self, resource: Resource, need: _Need) -> WatchReport:
         if resource not in self._lapses and len(self._lapses) >= MAX_WATCHES:
@@ -118,7 +118,7 @@ class Watches:
         bus = self._runtime.bus
         watch = Watch(bus, self._cluster, resource)
         try:
-            with contextlib.suppress(NobodyThere):
+            with contextlib.suppress(NoResponders):
                 last = (await stream_info(bus, watch.stream)).last_sequence
                 await purge(bus, watch.stream, watch.subject_filter, last)
         except BusError as error:

@@ -4,7 +4,7 @@ import time
 
 import typer
 
-from sandfleet.bus import Bus, NobodyThere
+from sandfleet.bus import Bus, NoResponders
 from sandfleet.bus.streams import stream_info
 from sandfleet.cli.shared.options import NatsUrl, Output
 from sandfleet.cli.shared.output import Format, print_json, print_table, short_duration
@@ -47,7 +47,7 @@ async def _gather(nats_url: str | None) -> tuple[list[ServiceStatus], int | None
 async def _claims_in_queue(bus: Bus) -> int | None:
     try:
         return (await stream_info(bus, subjects.CLAIMS_STREAM)).messages
-    except NobodyThere:
+    except NoResponders:
         return None
 
 

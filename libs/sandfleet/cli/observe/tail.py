@@ -12,7 +12,7 @@ import orjson
 import typer
 from pydantic import ValidationError
 
-from sandfleet.bus import Bus, Delivery, Denied, NobodyThere
+from sandfleet.bus import Bus, Delivery, Denied, NoResponders
 from sandfleet.bus.streams import next_message, stream_info
 from sandfleet.cli.shared.options import NatsUrl, Output, duration_option
 from sandfleet.cli.shared.output import Format, printable
@@ -126,7 +126,7 @@ async def print_stream(
 
 async def _events(bus: Bus, filters: Filters, start: float | None, follow: bool) -> AsyncGenerator[Delivery]:
     try:
-        with contextlib.suppress(NobodyThere):
+        with contextlib.suppress(NoResponders):
             await stream_info(bus, subjects.EVENTS_STREAM)
     except Denied:
         return _tenant_events(bus, filters, start, follow)

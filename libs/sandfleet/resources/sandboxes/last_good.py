@@ -1,4 +1,4 @@
-"""A pool's last good template. Its status keeps that, so it outlives any member and any leader. Pure."""
+"""A pool's last good template. Its status keeps that, so it outlives any sandbox and any leader. Pure."""
 
 from dataclasses import replace
 

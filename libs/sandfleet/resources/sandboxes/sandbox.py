@@ -87,7 +87,7 @@ class Sandbox:
     version: int
     id: str
     pool: str
-    member_of: str | None
+    warm_pool_id: str | None
     """The id of its pool. A claim removes this."""
     revision: str
     locked: bool
@@ -154,7 +154,7 @@ class Sandbox:
             "version": int(meta["resourceVersion"]),
             "id": sandbox_id(cluster, meta["uid"]),
             "pool": labels.get(names.POOL_LABEL, ""),
-            "member_of": set_uid and pool_id(key, set_uid),
+            "warm_pool_id": set_uid and pool_id(key, set_uid),
             "revision": labels.get(names.REVISION_LABEL, ""),
             "locked": names.LOCK_ANNOTATION in annotations or labels.get(names.CLAIMED_LABEL) == "true",
             "owner": labels.get(names.OWNER_LABEL),

@@ -53,7 +53,7 @@ class Template:
 
     @property
     def revision(self) -> str:
-        """Stored on members: changing how it is computed would replace every pool."""
+        """Stored on sandboxes: changing how it is computed would replace every pool."""
         if self.injected:
             return digest([self.pod, self.volumes, self.agent, AGENT_RUNTIME])
         if self.agent is not None:
@@ -145,7 +145,7 @@ async def fetch_template(kube: Kube, namespace: str, spec: Json) -> Template:
     return template_of(spec, referenced["spec"] if referenced else None)
 
 
-def member_name(pool: str) -> str:
+def warm_sandbox_name(pool: str) -> str:
     return f"{pool}-{''.join(secrets.choice(_NAME_ALPHABET) for _ in range(_SUFFIX_CHARS))}"
 
 

@@ -1,6 +1,6 @@
-"""The sharder's record of one namespace's shards, and of what each member may be enforcing.
+"""The sharder's record of one namespace's shards, and of what each replica may be enforcing.
 
-It is a ConfigMap, because a silent member must still count as an owner after NATS has lost its data.
+It is a ConfigMap, because a silent replica must still count as an owner after NATS has lost its data.
 """
 
 from pydantic import Field
@@ -26,7 +26,7 @@ class Shard(Model):
     pods: str | None = None
     """Their selector, if it has pods."""
     ordinals: list[int] | None = None
-    """Those of a root's members that are its own."""
+    """Those of a root's replicas that are its own."""
 
 
 class Entry(Model):

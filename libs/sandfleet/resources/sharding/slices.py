@@ -74,6 +74,6 @@ def namespaces_of(spec: ShardSpec) -> Slice:
     return Slice(Slice.of(sorted(set(terms), key=str)).of_namespaces)
 
 
-# For our own services: while no ShardingConfig applies, and while a member may own nothing.
+# For our own services: while no ShardingConfig applies, and while a replica may own nothing.
 WHOLE = sealed("", [])
 IDLE = sealed("", [Limit(selector=f"!{CONTROL_LABEL}")])

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import orjson
 import structlog
 
-from sandfleet.bus import Bus, BusError, Delivery, Feed
+from sandfleet.bus import Bus, BusError, Delivery, StreamReader
 from sandfleet.kube import HUB, Conflict, Json, Key, Kube, NotFound, Resource
 from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.messages.internal import CacheStatus, WatchReport
@@ -99,7 +99,7 @@ class Cache(Store[T]):
             for cluster, state in self._clusters.items()
         ]
 
-    def remember(self, cluster: str, obj: Json) -> T:
+    def apply_response(self, cluster: str, obj: Json) -> T:
         """Take in an object as the API server returned it."""
         item = self._read(cluster, obj)
         if cluster in self._clusters:
@@ -110,18 +110,19 @@ class Cache(Store[T]):
         """The API server has said that this object is gone."""
         self.overlay(item, time.monotonic(), deleted=True)
 
-    async def fetch(self, key: Key) -> Json | None:
+    async def get_live_json(self, key: Key) -> Json | None:
         """Ask the API server, and correct the cache by its answer."""
         cached = self.get(key)
         obj = await self._get_from_server(key)
         if obj:
-            self.remember(key.cluster, obj)
+            self.apply_response(key.cluster, obj)
         elif cached:
             self.forget(cached)
         return obj
 
-    async def confirm(self, key: Key) -> T | None:
-        obj = await self.fetch(key)
+    async def get_live(self, key: Key) -> T | None:
+        """As `get_live_json`, but as an item."""
+        obj = await self.get_live_json(key)
         return self._read(key.cluster, obj) if obj else None
 
     async def relist(self, cluster: str, namespace: str, labels: str, cached: Iterable[T] = ()) -> None:
@@ -130,9 +131,9 @@ class Cache(Store[T]):
         limited = self._hub_namespaces if cluster == HUB and not namespace else []
         for each in limited or [namespace]:
             async for obj in self._kube(cluster).items(self.resource, each, labels=labels):
-                missing.discard(self.remember(cluster, obj).key)
+                missing.discard(self.apply_response(cluster, obj).key)
         for key in missing:
-            await self.fetch(key)
+            await self.get_live_json(key)
 
     async def write(
         self, item: T, patch: Json, *, subresource: str = "", content_type: str = MERGE_PATCH
@@ -150,9 +151,9 @@ class Cache(Store[T]):
                 content_type=content_type,
             )
         except (Conflict, NotFound):
-            await self.fetch(item.key)
+            await self.get_live_json(item.key)
             return None
-        return self.remember(cluster, written)
+        return self.apply_response(cluster, written)
 
     async def write_status(self, item: T, status: Json) -> bool:
         return await self.write(item, {"status": status}, subresource="status") is not None
@@ -173,11 +174,11 @@ class Cache(Store[T]):
             self.forget(item)
             return False
         except Conflict:
-            await self.fetch(item.key)
+            await self.get_live_json(item.key)
             return False
         # A Pod comes back without a version if another's deletion overtook this one. It is gone then.
         if {"deletionTimestamp", "resourceVersion"} <= answer["metadata"].keys():
-            self.remember(cluster, answer)
+            self.apply_response(cluster, answer)
         else:
             self.forget(item)
         return True
@@ -240,12 +241,12 @@ class Cache(Store[T]):
             asked_at, report = await self._ask(cluster)
         except BusError:
             if self._serve_stale_members and cluster != HUB and not (state.loaded or state.has_last_known):
-                async with Feed(self._bus, watch.stream, watch.subject_filter, receive) as feed:
+                async with StreamReader(self._bus, watch.stream, watch.subject_filter, receive) as feed:
                     await feed.catch_up()
                 self.swap(cluster, items, deletions.values())
                 state.has_last_known = True
             raise
-        async with Feed(self._bus, watch.stream, watch.subject_filter, receive) as feed:
+        async with StreamReader(self._bus, watch.stream, watch.subject_filter, receive) as feed:
             if feed.stream_created != report.stream_created:
                 raise BusError(f"the watcher has yet to refill {watch.stream}")
             await feed.catch_up()
@@ -262,7 +263,7 @@ class Cache(Store[T]):
                 asked_at, report = await self._ask_until_answered(cluster, state, feed)
 
     async def _ask_until_answered(
-        self, cluster: str, state: _ClusterState, feed: Feed
+        self, cluster: str, state: _ClusterState, feed: StreamReader
     ) -> tuple[float, WatchReport]:
         while True:
             try:

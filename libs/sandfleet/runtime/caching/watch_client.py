@@ -1,6 +1,6 @@
 """Asking the watcher for a watch, which is also how its heartbeat is heard."""
 
-from sandfleet.bus import Bus, BusError, NobodyThere
+from sandfleet.bus import Bus, BusError, NoResponders
 from sandfleet.kube import Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchNeed, WatchReport
@@ -40,5 +40,5 @@ class Watch:
             return WatchReport.model_validate_json(
                 await self._bus.request(self._subject, need.encode(), timeout=seconds)
             )
-        except NobodyThere:
+        except NoResponders:
             raise BusError(f"no watcher is active for cluster {need.cluster}") from None

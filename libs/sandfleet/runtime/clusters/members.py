@@ -96,7 +96,7 @@ class MemberClusters:
             raise CredentialsError("cluster-synchro has not accepted its credentials")
         if self._connected.get(member.name) == (member.uid, member.connection_revision):
             return
-        whole = await self.cache.fetch(member.key)
+        whole = await self.cache.get_live_json(member.key)
         if whole is None or whole["metadata"]["uid"] != member.uid:
             return  # That change brings another round.
         connection, _ = await read_connection(self._clusters.kube(HUB), self._system_namespace, whole)

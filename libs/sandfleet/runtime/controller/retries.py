@@ -111,7 +111,9 @@ class Retries:
             else:
                 # If its shard has no leader, the queue offers it again after ACK_SECONDS.
                 headers = {ACK_HEADER: delivery.ack_subject}
-                sends.put_nowait(partial(self._bus.tell, self._prefix, delivery.body, headers=headers))
+                sends.put_nowait(
+                    partial(self._bus.publish_best_effort, self._prefix, delivery.body, headers=headers)
+                )
 
         async def receive_passed_on(message: Msg) -> None:
             retry = _read(message.data)
@@ -146,7 +148,7 @@ class Retries:
             controller=controller or None, key=key, attempts=attempts, error=error[:MAX_ERROR_CHARS], due=due
         )
         await self._finish(controller, key)
-        await self._bus.store(subject, retry.encode())
+        await self._bus.publish_acked(subject, retry.encode())
         return attempts
 
     async def passed(self, controller: str, key: Key) -> None:

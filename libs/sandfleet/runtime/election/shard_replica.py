@@ -16,7 +16,7 @@ from sandfleet.messages.shards import REPORT_SECONDS, Order, Report, ShardSpec, 
 from sandfleet.resources.sharding import ledger
 from sandfleet.resources.sharding.slices import IDLE, WHOLE, Slice, namespaces_of
 from sandfleet.runtime.election.leadership import Leadership, new_identity
-from sandfleet.runtime.election.shard_reporter import Reporter
+from sandfleet.runtime.election.shard_reporter import ShardReporter
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.settings import ClusterShardSettings, KubeSettings, ShardSettings
 from sandfleet.runtime.signals import Signal
@@ -43,7 +43,7 @@ class ShardReplica:
         self._identity = new_identity(settings.instance)
         self._incarnation = secrets.token_hex(8)
         self._config = settings.sharding_config if isinstance(settings, ShardSettings) else None
-        self._reporter = Reporter(bus, self._report, self._obey) if self._config else None
+        self._reporter = ShardReporter(bus, self._report, self._obey) if self._config else None
         self._changed = asyncio.Event()
         self._expected: ShardSpec | None = None if self._config else WHOLE
         self._spec: ShardSpec | None = None
@@ -164,17 +164,17 @@ class ShardReplica:
         """The sharder writes the ledger and reads the Lease, and we do the reverse, so one sees the other."""
         namespace = self._settings.system_namespace
         try:
-            book = await self._read_ledger()
+            stored = await self._read_ledger()
         except (Denied, ValueError) as error:
             # Rights that were granted without sharding in mind must not stop an unsharded service.
             cause = error if isinstance(error, Denied) else "it is damaged"
             return f"the ConfigMap {namespace}/{ledger.NAME}: {cause}" if self._config else None
         if not self._config:
-            is_barred = self._service.name in book.sharded_services
+            is_barred = self._service.name in stored.sharded_services
             return (
                 "--sharding-config, since other replicas of this service are sharded" if is_barred else None
             )
-        entry = book.entries.get(self._incarnation)
+        entry = stored.entries.get(self._incarnation)
         return (
             None
             if entry and self._spec and entry.may_lead_with(self._spec)

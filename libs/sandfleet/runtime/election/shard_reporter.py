@@ -8,7 +8,7 @@ from typing import NoReturn
 from nats.aio.msg import Msg
 from pydantic import ValidationError
 
-from sandfleet.bus import Bus, BusError, NobodyThere
+from sandfleet.bus import Bus, BusError, NoResponders
 from sandfleet.messages import shards
 from sandfleet.messages.shards import Order, Report
 from sandfleet.runtime.tasks import wait_for_event
@@ -17,7 +17,7 @@ RETRY_SECONDS = 0.5
 FAREWELL_SECONDS = 1
 
 
-class Reporter:
+class ShardReporter:
     """Reports every few seconds and on each change. Every reply says what the replica should enforce."""
 
     def __init__(self, bus: Bus, report: Callable[[], Report], obey: Callable[[Order], None]) -> None:
@@ -36,7 +36,7 @@ class Reporter:
 
         first = self._report()
         async with self._bus.subscription(
-            f"{shards.WAKES}.{shards.member_tokens(first.namespace, first.member)}", wake
+            f"{shards.WAKES}.{shards.replica_tokens(first.namespace, first.member)}", wake
         ):
             while True:
                 self._due.clear()
@@ -44,7 +44,7 @@ class Reporter:
                 try:
                     order = await self._send(report, shards.REPORT_SECONDS)
                 except (BusError, ValidationError) as error:
-                    is_absent = isinstance(error, NobodyThere)
+                    is_absent = isinstance(error, NoResponders)
                     self.problem = "no sharder is active" if is_absent else f"the sharder: {error}"
                     await asyncio.sleep(RETRY_SECONDS)
                     continue
@@ -59,5 +59,5 @@ class Reporter:
             await self._send(self._report().model_copy(update={"leaving": True}), FAREWELL_SECONDS)
 
     async def _send(self, report: Report, seconds: float) -> Order:
-        subject = f"{shards.REPORTS}.{shards.member_tokens(report.namespace, report.member)}"
+        subject = f"{shards.REPORTS}.{shards.replica_tokens(report.namespace, report.member)}"
         return Order.model_validate_json(await self._bus.request(subject, report.encode(), timeout=seconds))

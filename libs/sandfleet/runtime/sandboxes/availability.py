@@ -9,7 +9,7 @@ from typing import NoReturn
 import structlog
 
 from sandfleet.bus import BusError
-from sandfleet.bus.errors import NobodyThere
+from sandfleet.bus.errors import NoResponders
 from sandfleet.kube import HUB, KubeError, clock
 from sandfleet.messages.base import Model
 from sandfleet.messages.subjects import INTERNAL
@@ -46,7 +46,7 @@ async def report_serving(runtime: Runtime[KubeSettings], clusters: Callable[[], 
             since = {cluster: since.get(cluster, now) for cluster in clusters()}
             report = Serving(service=runtime.service.name, since=since, until=now)
             # A request, because any answer shows that NATS works, even that nobody listens.
-            with contextlib.suppress(NobodyThere):
+            with contextlib.suppress(NoResponders):
                 await runtime.bus.request(SUBJECT, report.encode(), timeout=LONGEST_GAP_SECONDS)
             problem = ""
         except (KubeError, BusError) as error:

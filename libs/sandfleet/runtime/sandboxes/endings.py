@@ -2,7 +2,7 @@
 
 import contextlib
 
-from sandfleet.bus import Bus, Mismatch
+from sandfleet.bus import Bus, SequenceConflict
 from sandfleet.bus.streams import last_message
 from sandfleet.messages import subjects
 from sandfleet.messages.replies import SandboxInfo
@@ -20,29 +20,29 @@ class _Note(SandboxInfo):
 async def note_ending(bus: Bus, ended: SandboxInfo) -> bool:
     """The first word on a sandbox stands, unless it is in doubt. Returns whether this one does."""
     subject = _subject(ended.id)
-    with contextlib.suppress(Mismatch):
-        await bus.store(subject, ended.encode(), after=0)
+    with contextlib.suppress(SequenceConflict):
+        await bus.publish_acked(subject, ended.encode(), after=0)
         return True
     first = await last_message(bus, subjects.ENDINGS_STREAM, subject)
     # A deletion with no other cause is the one that was in doubt.
     if first and _Note.model_validate_json(first.body).in_doubt and ended.reason != "deleted":
-        with contextlib.suppress(Mismatch):
-            await bus.store(subject, ended.encode(), after=first.sequence)
+        with contextlib.suppress(SequenceConflict):
+            await bus.publish_acked(subject, ended.encode(), after=first.sequence)
             return True
     return False
 
 
 async def presume_ending(bus: Bus, ended: SandboxInfo) -> bool:
     """For one that may come back, so its real ending can replace this. Returns whether this is the first."""
-    with contextlib.suppress(Mismatch):
-        await bus.store(_subject(ended.id), _Note(**vars(ended), in_doubt=True).encode(), after=0)
+    with contextlib.suppress(SequenceConflict):
+        await bus.publish_acked(_subject(ended.id), _Note(**vars(ended), in_doubt=True).encode(), after=0)
         return True
     return False
 
 
 async def doubt_ending(bus: Bus, ended: SandboxInfo) -> None:
     """For one that was noted ahead of a delete that then got no answer."""
-    await bus.store(_subject(ended.id), _Note(**vars(ended), in_doubt=True).encode())
+    await bus.publish_acked(_subject(ended.id), _Note(**vars(ended), in_doubt=True).encode())
 
 
 async def find_ending(bus: Bus, sandbox_id: str) -> SandboxInfo | None:

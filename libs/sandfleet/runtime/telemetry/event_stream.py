@@ -45,7 +45,7 @@ class Events:
     async def emit_now(self, kind: str, message: str, **about: str | None) -> None:
         """Returns once the event is stored, for when it is the only trace of something."""
         subject, body, headers = self._build(kind, message, about)
-        await self._bus.store(subject, body, headers=headers)
+        await self._bus.publish_acked(subject, body, headers=headers)
 
     async def run(self) -> NoReturn:
         try:
@@ -66,7 +66,7 @@ class Events:
             # A batch that is sent again is deduplicated by id.
             batch = list(islice(self._outbox, BATCH))
             for position, (subject, body, headers) in enumerate(batch):
-                send = self._bus.store if position in (0, len(batch) - 1) else self._bus.publish
+                send = self._bus.publish_acked if position in (0, len(batch) - 1) else self._bus.publish
                 await send(subject, body, headers=headers)
             for _ in batch:
                 self._outbox.popleft()

@@ -73,7 +73,7 @@ class Restoring:
             await self.ensure(sandbox, TRYING_SECONDS)
         except SandfleetError as error:
             reply.error = error.info
-        await self._runtime.bus.tell(reply_to, reply.encode())
+        await self._runtime.bus.publish_best_effort(reply_to, reply.encode())
 
     def _on_change(self, old: Claimable | None, new: Claimable | None) -> None:
         if new and _is_to_be_restored(new) and (old is None or _run_of(old) != _run_of(new)):

@@ -79,7 +79,7 @@ class SandboxClaims:
         del self._changed[known.uid]
 
     async def _serve(self, known: Declared) -> None:
-        whole = await self._cache.fetch(known.key)  # Its last holder may have completed it.
+        whole = await self._cache.get_live_json(known.key)  # Its last holder may have completed it.
         # The start time is stored first, so that every claimer has the same deadline.
         claim = await self._report(
             known, lambda c: status.claiming(c, c.status.get("claimedReplicas", 0), clock.now())

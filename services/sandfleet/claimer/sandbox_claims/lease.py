@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from sandfleet.bus import Mismatch
+from sandfleet.bus import SequenceConflict
 from sandfleet.claimer.records import Records
 from sandfleet.messages.base import Model
 from sandfleet.runtime.election.lease_observer import LeaseObserver
@@ -28,7 +28,7 @@ class Lease:
         entry = await self._records.read(Holder, "lease", self._name)
         has_expired = self._observer.has_expired((entry.subject, entry.sequence), self._seconds)
         if has_expired or entry.record in (None, self._holder):
-            with contextlib.suppress(Mismatch):
+            with contextlib.suppress(SequenceConflict):
                 await self._records.write(entry, self._holder)
                 return True
         return False

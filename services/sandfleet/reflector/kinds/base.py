@@ -138,7 +138,7 @@ class Kind(ABC):
             if not secrets or need.kind != secrets.name or not is_subdomain(need.name):
                 continue
             ahead = Job(view, secrets, Memory(), job.key._replace(name=need.name))
-            if ahead.copy or await ahead.sources.fetch(ahead.source_key):
+            if ahead.copy or await ahead.sources.get_live_json(ahead.source_key):
                 if secrets._follows_users(view):
                     view.awaited[secrets.name, ahead.key] = time.time() + AWAIT_SECONDS
                 await _put_ahead(ahead)

@@ -79,7 +79,9 @@ class EndpointSlices(Kind):
         here = services.get(key)
         # A copy is never deleted just because the cache lacks the Service.
         whole = (
-            await job.whole(services, here) if here else service and job.copy and await services.fetch(key)
+            await job.whole(services, here)
+            if here
+            else service and job.copy and await services.get_live_json(key)
         )
         why = policy.exclusion(annotations_of(whole) if isinstance(whole, dict) else {})
         return why and (f"belongs to a Service that {why}" if here else why)

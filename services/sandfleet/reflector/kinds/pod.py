@@ -165,7 +165,7 @@ class Pods(Kind):
 
     async def _place(self, pod: Json, job: Job) -> Json:
         if pod_status.was_placed(pod):
-            if await job.copies.fetch(job.copy_key):
+            if await job.copies.get_live_json(job.copy_key):
                 raise Superseded
             if pod["spec"]["restartPolicy"] != "Always":
                 why = "its copy has been deleted, and may have finished, so it is not run again"
@@ -189,7 +189,7 @@ class Pods(Kind):
 
     async def _end(self, pod: Json, job: Job) -> None:
         if not job.copy:
-            await job.copies.fetch(job.copy_key)
+            await job.copies.get_live_json(job.copy_key)
         copy = await job.whole_copy(pod) if job.copy else None
         if not copy:
             await _let_go(pod, job)

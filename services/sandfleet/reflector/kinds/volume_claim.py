@@ -85,7 +85,7 @@ class VolumeClaims(Kind):
         """A claim that is absent, or has another UID, may have been deleted. Or the hub was restored."""
         if item.deleting:
             return
-        source = await job.sources.fetch(job.source_key)
+        source = await job.sources.get_live_json(job.source_key)
         if source and source["metadata"]["uid"] == origin.uid:
             raise Superseded
         copy = await job.whole(job.copies, item)
@@ -100,7 +100,7 @@ class VolumeClaims(Kind):
 
     async def _report_loss(self, source: Json, job: Job) -> None:
         if LOST_ANNOTATION not in annotations_of(source):
-            if await job.copies.fetch(job.copy_key):
+            if await job.copies.get_live_json(job.copy_key):
                 raise Superseded
             await _annotate(source, {LOST_ANNOTATION: job.member, ACCEPT_LOSS_ANNOTATION: None}, job)
         job.complain(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from sandfleet.bus import Bus, BusError, NobodyThere, Refused
+from sandfleet.bus import Bus, BusError, NoResponders, Refused
 from sandfleet.bus.connection import OLDEST_SERVER, UPGRADE_SERVER
 from sandfleet.bus.server import Greeting, greeting
 from sandfleet.bus.streams import SHORT_OF_ROOM
@@ -69,7 +69,7 @@ def _judge_payload(server: Greeting) -> Finding:
 
 
 def without_jetstream(error: BusError) -> Finding:
-    if isinstance(error, NobodyThere) or (isinstance(error, Refused) and error.code in _NO_JETSTREAM_CODES):
+    if isinstance(error, NoResponders) or (isinstance(error, Refused) and error.code in _NO_JETSTREAM_CODES):
         advice = (
             "Start NATS with --jetstream and a --store_dir, and enable JetStream in the services' account. "
             "A tenant's account has none: give the administrator's credentials."

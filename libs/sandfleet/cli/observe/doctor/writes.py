@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 
-from sandfleet.bus import Bus, BusError, Denied, NobodyThere, Refused, StreamSpec
+from sandfleet.bus import Bus, BusError, Denied, NoResponders, Refused, StreamSpec
 from sandfleet.bus.errors import STREAM_FULL
 from sandfleet.bus.streams import create_if_missing, delete_stream
 from sandfleet.cli.observe.doctor.findings import Finding, failed, ok, unchecked, warning
@@ -66,7 +66,7 @@ async def _write_to_new_stream(bus: Bus) -> None:
     subject = f"{subjects.INTERNAL}.doctor.{name}"
     try:
         await create_if_missing(bus, StreamSpec(name=name, subjects=(subject,), max_bytes=2 * PROBE_BYTES))
-        await bus.store(subject, bytes(min(PROBE_BYTES, bus.max_body_bytes)))
+        await bus.publish_acked(subject, bytes(min(PROBE_BYTES, bus.max_body_bytes)))
     finally:
         with contextlib.suppress(BusError):
             await delete_stream(bus, name)
@@ -75,8 +75,8 @@ async def _write_to_new_stream(bus: Bus) -> None:
 async def _write_to_claim_queue(bus: Bus) -> None:
     """Callers write to it directly, so no service would notice its failure. No sandbox has this id."""
     try:
-        await bus.store(f"{subjects.RELEASE}.{PROBE}", GetRequest(sandbox=PROBE).encode())
-    except NobodyThere:
+        await bus.publish_acked(f"{subjects.RELEASE}.{PROBE}", GetRequest(sandbox=PROBE).encode())
+    except NoResponders:
         pass
     except Refused as error:
         if error.code != STREAM_FULL:

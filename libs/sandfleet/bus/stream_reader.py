@@ -22,7 +22,7 @@ STALL_SECONDS = 10
 MAX_PLACEMENTS = 50
 
 
-class Feed:
+class StreamReader:
     """Never resumes: after any gap every wait raises `BusError`, and the reader opens a new one."""
 
     def __init__(
@@ -83,7 +83,7 @@ class Feed:
 
     async def is_caught_up(self) -> bool:
         """Only the consumer's own count shows this: a subject overwritten meanwhile moves to the end."""
-        info = await self._bus.call(f"$JS.API.CONSUMER.INFO.{self._stream}.{self._name}")
+        info = await self._bus.jetstream_request(f"$JS.API.CONSUMER.INFO.{self._stream}.{self._name}")
         delivered = info["delivered"]["consumer_seq"]
         self._check_stall(delivered, is_owed=bool(info["num_pending"] and info["num_waiting"]))
         expected = delivered + info["num_pending"]
@@ -112,7 +112,7 @@ class Feed:
             raise BusError(f"{self._stream} has no leader")
         for _ in range(MAX_PLACEMENTS):
             self._name = secrets.token_hex(10)
-            consumer = await self._bus.call(
+            consumer = await self._bus.jetstream_request(
                 f"$JS.API.CONSUMER.CREATE.{self._stream}.{self._name}.{self._config['filter_subject']}",
                 orjson.dumps({"stream_name": self._stream, "config": self._config | {"name": self._name}}),
             )

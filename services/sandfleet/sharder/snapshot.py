@@ -63,7 +63,7 @@ class Wish(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Picture:
+class RolloutSnapshot:
     now: float
     heard: dict[str, Heard] = field(default_factory=dict)
     """By the id of the member's entry."""
@@ -136,9 +136,9 @@ def wish_for(entry: Entry, ledger: Ledger, pods: dict[str, Pod]) -> Wish:
     return Wish(found[0].spec, found[0].operator) if found else Wish()
 
 
-def kept_by(entry: Entry, picture: Picture) -> Wish | None:
+def kept_by(entry: Entry, snapshot: RolloutSnapshot) -> Wish | None:
     """A refused config changes nothing, even if only its members remember what it gave."""
-    is_kept = entry.current and entry.current.shard in picture.unrecorded
+    is_kept = entry.current and entry.current.shard in snapshot.unrecorded
     return Wish(entry.current, entry.operator) if is_kept else None
 
 

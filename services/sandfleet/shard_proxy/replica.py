@@ -36,7 +36,7 @@ def _flaw_of(spec: ShardSpec) -> str | None:
     return None
 
 
-class Membership:
+class ProxyReplica:
     """Nothing is enforced or reported before it is on disk."""
 
     def __init__(self, settings: ProxySettings, directory: StateDirectory) -> None:

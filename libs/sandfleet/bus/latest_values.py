@@ -7,8 +7,8 @@ from typing import Generic, NoReturn, TypeVar
 
 from sandfleet.bus.connection import Bus
 from sandfleet.bus.errors import BusError
-from sandfleet.bus.feed import Feed
 from sandfleet.bus.pull import Delivery
+from sandfleet.bus.stream_reader import StreamReader
 from sandfleet.bus.streams import StreamSpec, ensure_stream, last_message, remove_message, stream_info
 
 VERIFY_SECONDS = 2
@@ -17,7 +17,7 @@ PURGES_PER_ROUND = 2000
 T = TypeVar("T")
 
 
-class Table(Generic[T]):
+class LatestValueWriter(Generic[T]):
     """Every write expects the subject's last known sequence, so an ex-leader cannot overwrite its successor.
 
     After any `BusError` this picture of the stream is unreliable: load a new one.
@@ -47,7 +47,7 @@ class Table(Generic[T]):
             self._note(delivery.subject, delivery.sequence, summarize(delivery.body), delivery.stored_at)
 
         await ensure_stream(self._bus, self._spec)
-        async with Feed(self._bus, self._spec.name, self._filter, receive) as feed:
+        async with StreamReader(self._bus, self._spec.name, self._filter, receive) as feed:
             await feed.catch_up()
         self.stream_created = feed.stream_created
 
@@ -93,7 +93,7 @@ class Table(Generic[T]):
         return await last_message(self._bus, self._spec.name, subject) is None and subject in self.live
 
     async def _store(self, messages: Mapping[str, tuple[bytes, T | None]]) -> None:
-        sequences = await self._bus.store_all(
+        sequences = await self._bus.publish_all_acked(
             [(subject, body, self._sequences.get(subject, 0)) for subject, (body, _) in messages.items()]
         )
         for (subject, (_, summary)), sequence in zip(messages.items(), sequences, strict=True):

@@ -15,7 +15,7 @@ from sandfleet.runtime.settings import KubeSettings
 
 
 @dataclass
-class Book:
+class StoredLedger:
     ledger: Ledger
     meta: Json | None
     """Of its ConfigMap, if it has one."""
@@ -26,23 +26,23 @@ class Book:
         return (parse_time(self.meta["creationTimestamp"]) or 0) + 1 if self.meta else math.inf
 
 
-class Books:
+class LedgerStore:
     def __init__(self, runtime: Runtime[KubeSettings]) -> None:
         self._hub = runtime.kube(HUB)
         self._namespace = runtime.settings.system_namespace
-        self.open: dict[str, Book] = {}
+        self.open: dict[str, StoredLedger] = {}
         """By the namespace of their configs. Each has been read or written in this term."""
 
     async def namespaces(self) -> list[str]:
         found = self._hub.items(CONFIG_MAPS, self._namespace, labels=ledger.LABEL)
         return [obj["metadata"]["labels"][ledger.LABEL] async for obj in found]
 
-    async def read(self, namespace: str) -> Book:
+    async def read(self, namespace: str) -> StoredLedger:
         """Each time, so that one that somebody has deleted or restored is noticed."""
         name = ledger.ledger_name(namespace, self._namespace)
         obj = await self._hub.get(CONFIG_MAPS, self._namespace, name)
         try:
-            self.open[namespace] = Book(Ledger.of(obj), obj["metadata"] if obj else None)
+            self.open[namespace] = StoredLedger(Ledger.of(obj), obj["metadata"] if obj else None)
         except ValueError:
             self.open.pop(namespace, None)
             raise NotYet(
@@ -50,17 +50,19 @@ class Books:
             ) from None
         return self.open[namespace]
 
-    async def write(self, namespace: str, book: Book, new: Ledger) -> None:
+    async def write(self, namespace: str, stored: StoredLedger, new: Ledger) -> None:
         place = (CONFIG_MAPS, self._namespace, ledger.ledger_name(namespace, self._namespace))
         data, meta = {ledger.KEY: new.encode().decode()}, None
-        if book.meta and new == Ledger():
-            await self._hub.delete(*place, uid=book.meta["uid"], version=int(book.meta["resourceVersion"]))
-        elif book.meta:
-            meta = (await self._hub.patch(*place, {"data": data}, version=book.meta["resourceVersion"]))[
+        if stored.meta and new == Ledger():
+            await self._hub.delete(
+                *place, uid=stored.meta["uid"], version=int(stored.meta["resourceVersion"])
+            )
+        elif stored.meta:
+            meta = (await self._hub.patch(*place, {"data": data}, version=stored.meta["resourceVersion"]))[
                 "metadata"
             ]
         else:
             labels = {ledger.LABEL: namespace, names.MANAGED_BY_LABEL: names.MANAGER}
             obj = {"metadata": {"namespace": place[1], "name": place[2], "labels": labels}, "data": data}
             meta = (await self._hub.create(CONFIG_MAPS, obj))["metadata"]
-        self.open[namespace] = Book(new, meta)
+        self.open[namespace] = StoredLedger(new, meta)

@@ -20,7 +20,7 @@ STEPS = Counter("sandfleet_sharder_steps", "Steps of rollouts, by the type of th
 _DEEDS = {"spec_dispatched": "DispatchProto", "spec_updated": "UpdateProto", "pod_deleted": "DeletePod"}
 
 
-class Voice:
+class RolloutEvents:
     def __init__(self, runtime: Runtime[KubeSettings], configs: Cache[Config]) -> None:
         self._events = runtime.events
         self._configs = configs

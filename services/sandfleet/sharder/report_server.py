@@ -14,8 +14,8 @@ from sandfleet.messages.labels import Selector, is_subdomain
 from sandfleet.messages.shards import Order, Report
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.settings import KubeSettings
-from sandfleet.sharder.books import Books
-from sandfleet.sharder.picture import Heard, entry_id
+from sandfleet.sharder.ledger_store import LedgerStore
+from sandfleet.sharder.snapshot import Heard, entry_id
 
 MAX_REPORT_BYTES = 128 << 10
 MAX_MEMBERS_IN_A_NAMESPACE = 1024
@@ -24,10 +24,12 @@ MAX_NAMESPACES = 1000
 ECHO_SECONDS = 1
 
 
-class Desk:
-    def __init__(self, runtime: Runtime[KubeSettings], books: Books, on_news: Callable[[str], None]) -> None:
+class ReportServer:
+    def __init__(
+        self, runtime: Runtime[KubeSettings], ledgers: LedgerStore, on_news: Callable[[str], None]
+    ) -> None:
         self._runtime = runtime
-        self._books = books
+        self._ledgers = ledgers
         self._on_news = on_news
         self.heard: dict[str, dict[str, Heard]] = {}
         """By namespace and entry."""
@@ -45,7 +47,9 @@ class Desk:
             self.reasons.clear()
 
     async def wake(self, namespace: str, member: str) -> None:
-        await self._runtime.bus.tell(f"{shards.WAKES}.{shards.member_tokens(namespace, member)}", b"")
+        await self._runtime.bus.publish_best_effort(
+            f"{shards.WAKES}.{shards.replica_tokens(namespace, member)}", b""
+        )
 
     def keep_only(self, namespace: str, is_kept: Callable[[str, Heard], bool]) -> None:
         if kept := {
@@ -61,7 +65,7 @@ class Desk:
         inbox = bus.new_inbox()
 
         async def echo(request: Msg) -> None:
-            await bus.tell(request.reply, b"")
+            await bus.publish_best_effort(request.reply, b"")
 
         async with bus.subscription(inbox, echo):
             while True:
@@ -77,7 +81,7 @@ class Desk:
                 order = self._order_for(self._read(request))
             except ValueError as error:
                 order = Order(reason=f"the sharder refuses its report: {error}", refused=True)
-            await self._runtime.bus.tell(request.reply, order.encode())
+            await self._runtime.bus.publish_best_effort(request.reply, order.encode())
 
     def _read(self, request: Msg) -> Report:
         if len(request.data) > MAX_REPORT_BYTES:
@@ -89,7 +93,7 @@ class Desk:
         if len(report.namespace) > 63 or not all(map(is_subdomain, (report.namespace, report.member))):
             raise ValueError("its namespace and name must be DNS names")
         # So that NATS permissions can hold a proxy to its own namespace.
-        if request.subject != f"{shards.REPORTS}.{shards.member_tokens(report.namespace, report.member)}":
+        if request.subject != f"{shards.REPORTS}.{shards.replica_tokens(report.namespace, report.member)}":
             raise ValueError("its subject is another member's")
         system = self._runtime.settings.system_namespace
         if report.service and (report.namespace != system or report.pod_uid):
@@ -110,8 +114,8 @@ class Desk:
         self.heard.setdefault(namespace, heard)[id_] = Heard(report, time.time())
         if before is None or before.report != report:
             self._on_news(namespace)
-        book = self._books.open.get(namespace)
-        entry = book.ledger.entries.get(id_) if book else None
+        stored = self._ledgers.open.get(namespace)
+        entry = stored.ledger.entries.get(id_) if stored else None
         if entry and entry.granted:
             return Order(spec=entry.granted)
         return Order(
