@@ -11,13 +11,14 @@ COMPILE := $(UV) pip compile --quiet --universal --generate-hashes --python-vers
 	--custom-compile-command "make requirements"
 # Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 COMPILE_SOURCE := $(BIN)/python -m compileall -q libs services
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 WHICH := $(BIN)/python -m sandfleet.devstack.which
 COMPOSE_CONFIG := SANDFLEET_SIGNING_KEYS=unused "$$($(WHICH) docker-compose)"
 
-.PHONY: help install lint format test demo bench chaos e2e pictures schemas requirements
+.PHONY: help install lint format test test-system demo bench chaos e2e pictures schemas requirements
 
 help: ## List the targets
-	@sed -n 's/^\([a-z0-9]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F '|' '{printf "make %-13s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F '|' '{printf "make %-13s %s\n", $$1, $$2}'
 
 install: $(INSTALLED) ## Create .venv, with .venv/bin/sandfleet
 
@@ -36,9 +37,13 @@ format: install ## Format the code and fix what ruff can
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-test: install $(OLD_E2B) ## Run the tests; ARGS="-k name" goes to pytest, and WORKERS=0 runs one at a time
+test: install $(OLD_E2B) ## Run the quick tests; ARGS="-k name" goes to pytest, and WORKERS=0 runs one at a time
 	@$(COMPILE_SOURCE)
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not system" $(ARGS)
+
+test-system: install $(OLD_E2B) ## Run the tests that boot whole systems, move large volumes or wait out timers
+	@$(COMPILE_SOURCE)
+	$(PYTEST) -m system $(ARGS)
 
 demo: install ## Start a local stack, show the main job, and stop
 	$(BIN)/sandfleet demo
