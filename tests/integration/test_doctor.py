@@ -13,7 +13,7 @@ import yaml
 from sandfleet.bus import Bus, BusError, StreamSpec
 from sandfleet.bus.streams import ensure_stream
 from sandfleet.cli.access import owner_objects, tenant_store
-from sandfleet.cli.observe.doctor.examination import Examination
+from sandfleet.cli.observe.doctor.runner import CheckRunner
 from sandfleet.devstack.state import State
 from sandfleet.kube import Resource
 from sandfleet.kube.resource import CRDS
@@ -48,7 +48,7 @@ class Report(list):
 
 async def examine(world, nats_url=None, kubeconfig=None, namespace=SYSTEM_NAMESPACE):
     """In this process, which spares each look the command's start."""
-    findings = await Examination(namespace).run(
+    findings = await CheckRunner(namespace).run(
         str(kubeconfig or world.stack.kubeconfig), None, nats_url or world.stack.nats_url
     )
     return Report(finding.plain() for finding in findings)

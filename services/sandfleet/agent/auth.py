@@ -1,4 +1,4 @@
-"""Init, and who may call what before and after it."""
+"""Initialisation, and the tokens that each request needs after it."""
 
 import asyncio
 import hmac
@@ -28,7 +28,9 @@ class _Init:
     variables: dict[str, str]
 
 
-class Admission:
+class Authenticator:
+    """Takes the claimer's signed /init, and checks each later request against its tokens."""
+
     def __init__(self, pod_uid: str, verifier: Verifier) -> None:
         self._pod_uid = pod_uid
         self._verifier = verifier

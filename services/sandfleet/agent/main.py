@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NoReturn
 
-from sandfleet.agent.auth import Admission
+from sandfleet.agent.auth import Authenticator
 from sandfleet.agent.csi.mounts import Mounts
-from sandfleet.agent.files.handlers import FileCalls
+from sandfleet.agent.files.handlers import FileHandlers
 from sandfleet.agent.files.transfers import Transfers
 from sandfleet.agent.http.errors import Failure
-from sandfleet.agent.interpreter.handlers import InterpreterCalls
+from sandfleet.agent.interpreter.handlers import InterpreterHandlers
 from sandfleet.agent.logs import configure_logs, log_event
 from sandfleet.agent.metrics import Metrics
-from sandfleet.agent.processes.handlers import ProcessCalls
+from sandfleet.agent.processes.handlers import ProcessHandlers
 from sandfleet.agent.server import serving
 from sandfleet.agent.settings import Settings, read_settings
 from sandfleet.agent.system.children import Child, Children
@@ -47,21 +47,21 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
         log_event("Standing by, since the Pod has an injected agent")
         return await _wait_for_the_end(settings.entrypoint, Children())
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(FILE_THREADS))
-    admission = Admission(settings.pod_uid, settings.public_keys)
+    auth = Authenticator(settings.pod_uid, settings.public_keys)
     users, children = Users(settings.user), Children()
-    mounts = Mounts(settings.csi_directory, admission, users.default, children)
+    mounts = Mounts(settings.csi_directory, auth, users.default, children)
     metrics = Metrics(users.default)
     code = 0
     try:
         async with asyncio.TaskGroup() as tasks:
-            interpreter = InterpreterCalls(admission, users.default, children, tasks)
-            processes = ProcessCalls(admission, users, children, tasks)
-            files, transfers = FileCalls(users, tasks), Transfers(users)
-            parts = (admission, metrics, mounts, interpreter, processes, files, transfers)
-            tasks.create_task(metrics.run(admission.initialised))
+            interpreter = InterpreterHandlers(auth, users.default, children, tasks)
+            processes = ProcessHandlers(auth, users, children, tasks)
+            files, transfers = FileHandlers(users, tasks), Transfers(users)
+            parts = (auth, metrics, mounts, interpreter, processes, files, transfers)
+            tasks.create_task(metrics.run(auth.initialised))
             if settings.warm_kernel:
                 await interpreter.warm_up()
-            async with serving(settings, admission, [route for part in parts for route in part.routes()]):
+            async with serving(settings, auth, [route for part in parts for route in part.routes()]):
                 on_listening()
                 code = await _wait_for_the_end(settings.entrypoint, children)
             raise _Stopped

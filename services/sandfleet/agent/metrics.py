@@ -29,7 +29,7 @@ class Metrics:
         return [web.get("/metrics", self._answer)]
 
     async def run(self, initialised: asyncio.Event) -> None:
-        await initialised.wait()  # A pool's idle members should not wake up.
+        await initialised.wait()  # A pool's warm sandboxes should not wake up.
         while True:
             self._sample()
             await asyncio.sleep(SAMPLE_SECONDS)

@@ -1,4 +1,4 @@
-"""The HTTP server: admits each request, and gives every answer and error its form."""
+"""The HTTP server: authenticates and limits requests, and turns errors into JSON."""
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from sandfleet.agent.auth import OPEN_PATHS, Admission
+from sandfleet.agent.auth import OPEN_PATHS, Authenticator
 from sandfleet.agent.http.bodies import STALL_SECONDS, json_response
 from sandfleet.agent.http.connect import is_rpc
 from sandfleet.agent.http.errors import Failure, as_failure
@@ -22,12 +22,12 @@ SHUTDOWN_SECONDS = 0.2  # Streams never end by themselves.
 
 @asynccontextmanager
 async def serving(
-    settings: Settings, admission: Admission, routes: Iterable[web.RouteDef]
+    settings: Settings, auth: Authenticator, routes: Iterable[web.RouteDef]
 ) -> AsyncIterator[None]:
     async def add_identity(_: web.Request, response: web.StreamResponse) -> None:
-        response.headers.update(admission.identity.headers())
+        response.headers.update(auth.identity.headers())
 
-    application = web.Application(middlewares=[_errors_as_json, _admitting(admission)])
+    application = web.Application(middlewares=[_errors_as_json, _admitting(auth)])
     application[STALL_SECONDS] = settings.stall_seconds
     application.add_routes(routes)
     application.on_response_prepare.append(add_identity)
@@ -41,7 +41,7 @@ async def serving(
         await runner.cleanup()
 
 
-def _admitting(admission: Admission) -> Middleware:
+def _admitting(auth: Authenticator) -> Middleware:
     in_progress = 0
 
     @web.middleware
@@ -49,7 +49,7 @@ def _admitting(admission: Admission) -> Middleware:
         nonlocal in_progress
         if request.path in OPEN_PATHS:
             return await handler(request)
-        admission.admit(request)
+        auth.admit(request)
         if in_progress >= MAX_REQUESTS:
             raise Failure("resource_exhausted", f"{MAX_REQUESTS} calls are in progress, which is the limit")
         in_progress += 1

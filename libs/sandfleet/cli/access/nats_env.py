@@ -45,7 +45,7 @@ def nats_env(
 
 
 async def bundled_ca(hub: Kube, namespace: str) -> str | None:
-    """In PEM. None without a bundled server."""
+    """Returns the bundled NATS server's authority in PEM, or None without a bundled server."""
     service = await hub.get(SERVICES, namespace, NATS_SERVICE)
     secret = service and service["metadata"].get("annotations", {}).get(CA_SECRET_ANNOTATION)
     return (await read_secret(hub, namespace, secret)).get("ca.crt") if secret else None

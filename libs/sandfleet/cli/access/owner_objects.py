@@ -18,7 +18,7 @@ POLL_SECONDS = 0.1
 
 
 async def read_all(hub: Kube) -> dict[str, Json]:
-    """By owner. Of several for one owner, the first by name counts."""
+    """Returns the SandboxOwners by owner. Of several for one owner, the first by name counts."""
     objects = sorted(
         [obj async for obj in hub.items(SANDBOX_OWNERS)], key=lambda obj: obj["metadata"]["name"]
     )

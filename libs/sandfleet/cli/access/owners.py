@@ -198,7 +198,7 @@ async def _tell_nats(hub: Kube, namespace: str, file: Path | None, pid_file: Pat
     """Whether the server will take the change up by itself."""
     if file:
         await tenant_store.write_for_server(hub, namespace, file, pid_file)
-    if (file and pid_file) or await tenant_store.hurry_bundled_server(hub, namespace, str(time.time())):
+    if (file and pid_file) or await tenant_store.refresh_bundled_server(hub, namespace, str(time.time())):
         return True
     source = file or f"{TENANTS_FILE} of the Secret {namespace}/{NATS_TENANTS}"
     typer.echo(f"This takes effect when your NATS servers have reloaded {source} twice.", err=True)

@@ -45,7 +45,7 @@ async def change_tenants(hub: Kube, namespace: str, change: Callable[[Values], V
     return _passwords(await change_secret(hub, namespace, NATS_TENANTS, with_file))
 
 
-async def hurry_bundled_server(hub: Kube, namespace: str, stamp: str) -> bool:
+async def refresh_bundled_server(hub: Kube, namespace: str, stamp: str) -> bool:
     """Whether there is one. A kubelet refreshes a pod's Secrets when the pod changes, else in a minute."""
     pods = [pod["metadata"]["name"] async for pod in hub.items(PODS, namespace, labels=names.pods_of("nats"))]
     for pod in pods:

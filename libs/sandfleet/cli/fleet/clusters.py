@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from sandfleet.cli.fleet.confirmation import ask, confirm_closing
+from sandfleet.cli.fleet.confirmation import ask_to_proceed, confirm_closing
 from sandfleet.cli.shared.hub import HubContext, Kubeconfig, with_hub
 from sandfleet.cli.shared.options import Output, duration_option
 from sandfleet.cli.shared.output import Format, fail, print_json, print_table, printable, short_duration
@@ -155,7 +155,7 @@ def remove(
         typer.echo("The hub ends such sandboxes and deletes such pods. Nothing in the member is deleted.")
         if not yes:
             typer.echo(f"To let them finish first:  kubectl delete pediacluster {name} --wait=false")
-            ask()
+            ask_to_proceed()
 
     done = with_hub(
         lambda hub: registration.unregister(

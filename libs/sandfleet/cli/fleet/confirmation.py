@@ -19,7 +19,7 @@ NAMES_SHOWN = 10
 _THE_REST = "Claimed sandboxes there are waited for. In the hub, those pods fail and all else stays."
 
 
-def holders(found: Offloading) -> list[str]:
+def members_with_mirror(found: Offloading) -> list[str]:
     return sorted(filter(found.holds, found.conditions_by_member))
 
 
@@ -28,7 +28,9 @@ async def confirm_narrowing(
 ) -> None:
     """A member that is no longer selected loses the namespace's pods."""
     after = replace(present, spec=present.spec | spec)
-    lost = [name for name in holders(present) if present.condition(name, "Ready")["reason"] != KEPT]
+    lost = [
+        name for name in members_with_mirror(present) if present.condition(name, "Ready")["reason"] != KEPT
+    ]
     if spec["clusterSelector"] == present.spec.get("clusterSelector"):
         return
     if members is not None:  # Whoever cannot see them is told of them all.
@@ -39,8 +41,8 @@ async def confirm_narrowing(
                 "to leave them all, use `sandfleet unoffload`"
             )
     if lost and not yes:
-        await say_what_stops(hub, present, lost)
-        ask()
+        await print_what_stops(hub, present, lost)
+        ask_to_proceed()
 
 
 async def confirm_closing(hub: Kube, request: Request) -> None:
@@ -55,9 +57,9 @@ async def confirm_closing(hub: Kube, request: Request) -> None:
         there = [found for found in offloadings if found.condition(name, "Ready").get("status") == "True"]
         lost = [found for found in there if not is_among(found.key.namespace, patterns)]
     for found in lost:
-        await say_what_stops(hub, found, [name])
+        await print_what_stops(hub, found, [name])
     if lost:
-        ask()
+        ask_to_proceed()
 
 
 def _some_of(names: list[str]) -> str:
@@ -65,17 +67,17 @@ def _some_of(names: list[str]) -> str:
     return ", ".join(names[:NAMES_SHOWN]) + more
 
 
-async def say_what_stops(hub: Kube, found: Offloading, members: list[str]) -> None:
+async def print_what_stops(hub: Kube, found: Offloading, members: list[str]) -> None:
     namespace, remote = found.key.namespace, found.status.get("remoteNamespaceName")
     for member in members:
         typer.echo(
             f"In {member}, this ends the offloading of {namespace}; {remote} and its volumes are kept."
         )
-        await _say_which_pods(hub, namespace, member)
+        await _print_pods(hub, namespace, member)
     typer.echo(_THE_REST)
 
 
-async def say_what_goes(hub: Kube, found: Offloading, members: list[str]) -> None:
+async def print_what_is_deleted(hub: Kube, found: Offloading, members: list[str]) -> None:
     namespace, remote = found.key.namespace, found.status.get("remoteNamespaceName")
     ours = [member for member in members if FOREIGN not in found.condition(member, "Ready")["message"]]
     if not ours:
@@ -89,19 +91,19 @@ async def say_what_goes(hub: Kube, found: Offloading, members: list[str]) -> Non
         typer.echo(
             f"In {member}, this deletes the namespace {remote} and all that is in it, whoever made it."
         )
-        await _say_which_pods(hub, namespace, member)
+        await _print_pods(hub, namespace, member)
         if names := [name for node, name in claims if node == node_name(member)]:
             typer.echo(printable(f"  Volumes whose data is lost: {_some_of(names)}"))
     typer.echo(_THE_REST)
 
 
-async def _say_which_pods(hub: Kube, namespace: str, member: str) -> None:
+async def _print_pods(hub: Kube, namespace: str, member: str) -> None:
     there = f"spec.nodeName={node_name(member)},{UNFINISHED}"
     if names := [pod["metadata"]["name"] async for pod in hub.items(PODS, namespace, fields=there)]:
         typer.echo(printable(f"  Pods that stop: {_some_of(names)}"))
 
 
-def ask() -> None:
+def ask_to_proceed() -> None:
     if not sys.stdin.isatty():
         fail("nothing was changed: add --yes to go ahead")
     typer.confirm("Go ahead?", abort=True)

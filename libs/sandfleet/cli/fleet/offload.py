@@ -145,7 +145,7 @@ def unoffload(
         if not found:
             fail(f"{namespace} is not offloaded")
         _check_kept(found, names)
-        await confirmation.say_what_goes(hub, found, names or confirmation.holders(found))
+        await confirmation.print_what_is_deleted(hub, found, names or confirmation.members_with_mirror(found))
         return found
 
     def is_done(now: Offloading) -> bool:
@@ -165,7 +165,7 @@ def unoffload(
     if dry_run:
         return
     if not yes and not found.deleting:
-        confirmation.ask()
+        confirmation.ask_to_proceed()
     left = with_hub(delete_and_wait, kubeconfig, hub_context)
     if left and not is_done(left) and timeout:
         _print_members(left)
@@ -176,7 +176,7 @@ def unoffload(
 def _check_kept(found: Offloading, names: list[str]) -> None:
     for name in names:
         if not found.holds(name):
-            there = ", ".join(confirmation.holders(found)) or "none"
+            there = ", ".join(confirmation.members_with_mirror(found)) or "none"
             fail(f"{found.key.namespace} has no mirror in {quoted(name)}; it has one in: {there}")
         if found.condition(name, "OffloadingRequired")["status"] == "True":
             fail(f"{name} is still selected: first leave it out with `sandfleet offload --cluster`")

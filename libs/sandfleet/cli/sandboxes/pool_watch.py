@@ -40,7 +40,7 @@ class _View:
 
 
 async def watch_pools(client: AsyncClient, namespace: str | None, output: Format) -> NoReturn:
-    """Only the first answer must come, so that a wrong address fails and a restart does not."""
+    """Shows the pools until interrupted. Only the first request must succeed, to catch a wrong address."""
 
     async def look() -> _View:
         return _View(pools_in_order(await client.pools(namespace)), datetime.now().astimezone())

@@ -1,4 +1,4 @@
-"""Asking the search service: where it is, what a resource's name stands for, and the pages of a result."""
+"""The search service's client: finds the service, resolves resource names and fetches pages."""
 
 import asyncio
 import contextlib
@@ -168,7 +168,7 @@ def entries(page: Json) -> list[Json]:
 
 
 def continue_token(page: Json) -> str:
-    """A collection has it at the top."""
+    """Returns the token for the next page, which a collection has at its top level."""
     return str(page.get("continue") or (page.get("metadata") or {}).get("continue") or "")
 
 

@@ -15,7 +15,7 @@ _NAME_PART = re.compile(r"[A-Za-z0-9._:-]+")
 
 
 def split(values: Iterable[str] | None, option: str) -> list[str]:
-    """Of an option that can be repeated, or given a list with commas."""
+    """Returns the values of a flag that can be repeated, or given a list with commas."""
     parts = [part.strip() for value in values or () for part in value.split(",")]
     if "" in parts:  # An unset shell variable must not widen a search.
         raise typer.BadParameter("has an empty value", param_hint=option)
@@ -23,7 +23,7 @@ def split(values: Iterable[str] | None, option: str) -> list[str]:
 
 
 def timestamp(text: str) -> str:
-    """From a date, which is local unless it says otherwise, or a duration ago."""
+    """Parses a date, which is local unless it says otherwise, or a duration ago."""
     try:
         if re.match(r"\d{4}-", text):
             moment = datetime.fromisoformat(text).astimezone(UTC)

@@ -31,7 +31,7 @@ class Unquoted(str):
 
 
 def read_manifest(raw: bytes) -> list[Any]:
-    """Its documents, less the empty ones. No two places in them share a value."""
+    """Returns a manifest's non-empty documents. No two places in them share a value."""
     if len(raw) > MAX_BYTES:
         raise ManifestError(f"it exceeds {MAX_BYTES >> 20} MiB")
     try:

@@ -31,6 +31,8 @@ class InjectionError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Injection:
+    """The options of `sandfleet shards inject`."""
+
     image: str
     nats_secret: str
     nats_secret_key: str

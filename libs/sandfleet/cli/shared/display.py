@@ -1,4 +1,4 @@
-"""Sandboxes, releases and pools, for people and for programs."""
+"""Prints sandboxes, releases and pools, as tables or as JSON."""
 
 import time
 from collections.abc import Sequence

@@ -31,6 +31,8 @@ SystemNamespace = Annotated[
 
 
 def with_hub(work: Callable[[Kube], Awaitable[T]], kubeconfig: str | None, context: str | None) -> T:
+    """Runs `work` with a connection to the hub, and turns its errors into a message and an exit."""
+
     async def connected() -> T:
         async with await registration.connect(kubeconfig, context) as hub:
             return await work(hub)

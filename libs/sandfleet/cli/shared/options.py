@@ -17,7 +17,7 @@ def parse_duration(text: str | float) -> float:
 
 
 def variables(entries: list[str] | None) -> dict[str, str] | None:
-    """A bare NAME takes its value from our own environment, which keeps it off the command line."""
+    """Parses --env. A bare NAME takes its value from our environment, off the command line."""
     found = {}
     for name, equals, value in (entry.partition("=") for entry in entries or ()):
         if not equals and name not in os.environ:

@@ -20,7 +20,7 @@ def fail(message: str) -> NoReturn:
 
 
 def printable(text: str) -> str:
-    """Others wrote much of what we show, and it must not steer the terminal."""
+    """Escapes control characters, since text that others wrote must not steer the terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def run(work: Coroutine[Any, Any, T], output: Format = Format.TABLE) -> T:
-    """Ctrl-C, SIGTERM and SIGHUP cancel the work, which lets a waiting claim withdraw itself."""
+    """Runs `work`. Ctrl-C, SIGTERM and SIGHUP cancel it, which lets a waiting claim withdraw."""
 
     async def until_terminated() -> T:
         task = asyncio.current_task()

@@ -14,7 +14,7 @@ from pathlib import Path
 import orjson
 from aiohttp import web
 
-from sandfleet.agent.auth import Admission
+from sandfleet.agent.auth import Authenticator
 from sandfleet.agent.files.changes import make_folders
 from sandfleet.agent.http.errors import Failure, invalid
 from sandfleet.agent.http.json_fields import Fields, Json
@@ -33,9 +33,11 @@ _DRIVER = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
 
 
 class Mounts:
-    def __init__(self, directory: str, admission: Admission, user: User, children: Children) -> None:
+    """Serves /mount, and unpublishes the volumes when the agent stops."""
+
+    def __init__(self, directory: str, auth: Authenticator, user: User, children: Children) -> None:
         self._directory = Path(directory) if directory.startswith("/") else Path.home() / directory
-        self._admission = admission
+        self._auth = auth
         self._user = user
         self._children = children
         self._turn = asyncio.Lock()
@@ -53,7 +55,7 @@ class Mounts:
         )
 
     async def _mount(self, request: web.Request) -> web.Response:
-        message = await self._admission.signed_message(request)
+        message = await self._auth.signed_message(request)
         driver, volume = message.text("driver"), message.text("volumeId", required=True)
         if not _DRIVER.fullmatch(driver):
             raise invalid("driver must be the name of a CSI driver")

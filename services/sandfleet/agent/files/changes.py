@@ -26,7 +26,7 @@ def make_folders(path: Path, user: User) -> None:
             if not folder.is_dir():  # Another call may have just made it.
                 raise invalid(f"{folder} exists and is not a directory") from None
         else:
-            user.take(folder)
+            user.take_ownership(folder)
 
 
 def make_new_folder(path: Path, user: User) -> None:

@@ -64,7 +64,7 @@ class Draft:
         with self._file as file:
             file.flush()
             if not self._old:
-                self._user.take(file.fileno())
+                self._user.take_ownership(file.fileno())
             replace_metadata(file.fileno(), self._metadata)
             if self._old and not self._is_copied:
                 os.fsync(file.fileno())  # Or a crash of the node could leave neither content.

@@ -10,7 +10,7 @@ from aiohttp import web
 from sandfleet.agent.files import changes, entries
 from sandfleet.agent.files.watcher import Watcher, check_watchable
 from sandfleet.agent.http import connect
-from sandfleet.agent.http.bodies import Download
+from sandfleet.agent.http.bodies import StreamedResponse
 from sandfleet.agent.http.errors import Failure
 from sandfleet.agent.http.json_fields import Fields, Json
 from sandfleet.agent.system.users import Users
@@ -19,7 +19,7 @@ MAX_WATCHERS = 64
 ENTRIES_AT_ONCE = 256
 
 
-class FileCalls:
+class FileHandlers:
     def __init__(self, users: Users, tasks: asyncio.TaskGroup) -> None:
         self._users = users
         self._tasks = tasks
@@ -47,7 +47,7 @@ class FileCalls:
         message = await connect.read_message(request)
         root = self._users.of_call(request).resolve(message.text("path"))
         paths = await asyncio.to_thread(entries.paths_below, root, message.number("depth") or 1)
-        async with Download(request, "application/json") as download:
+        async with StreamedResponse(request, "application/json") as download:
             await download.write(b'{"entries":[')
             separator = b""
             for start in range(0, len(paths), ENTRIES_AT_ONCE):
@@ -81,7 +81,7 @@ class FileCalls:
         try:
             await stream.send({"start": {}})
             while True:
-                await stream.wait(watcher.wait_for_news, keepalive={"keepalive": {}})
+                await stream.wait(watcher.wait_for_events, keepalive={"keepalive": {}})
                 for event in watcher.fetch():
                     await stream.send({"filesystem": event})
         finally:

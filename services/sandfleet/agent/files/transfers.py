@@ -18,7 +18,7 @@ from sandfleet.agent.http.bodies import (
     CHUNK_BYTES,
     STALL_SECONDS,
     Body,
-    Download,
+    StreamedResponse,
     is_compressed,
     json_response,
 )
@@ -41,7 +41,7 @@ class Transfers:
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
         path = self._user(request).resolve(_required_path(request))
-        download = Download(request, OCTET_STREAM)
+        download = StreamedResponse(request, OCTET_STREAM)
         # An attachment, because a page from one sandbox must not run on an origin that others share.
         name = quote(os.fsencode(path.name), safe="")
         download.response.headers["Content-Disposition"] = f"attachment; filename*=utf-8''{name}"

@@ -45,6 +45,8 @@ def is_network_mount(device: int, mountinfo: str) -> bool:
 
 
 class Watcher:
+    """Collects one folder's events until a caller fetches them."""
+
     def __init__(self, root: Path, *, recursive: bool, include_entry: bool) -> None:
         self._root = root
         self._recursive = recursive
@@ -77,7 +79,7 @@ class Watcher:
         if self._failure:
             raise self._failure
 
-    async def wait_for_news(self) -> None:
+    async def wait_for_events(self) -> None:
         await self._has_news.wait()
 
     def fetch(self) -> list[Json]:

@@ -70,7 +70,7 @@ def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(body=orjson.dumps(value), status=status, content_type="application/json")
 
 
-class Download:
+class StreamedResponse:
     """A streamed answer. Once it has begun, an error can only cut the connection.
 
     It begins with the first write and no sooner, because the SDK stops sending a request that is answered.

@@ -27,7 +27,9 @@ def timeout_seconds(request: web.Request) -> float | None:
 
 
 class Stream:
-    def __init__(self, request: web.Request, download: bodies.Download) -> None:
+    """One streaming call: the frames that arrive, and those that are sent back."""
+
+    def __init__(self, request: web.Request, download: bodies.StreamedResponse) -> None:
         self.request = request
         self._download = download
         self._keepalive = _number_header(request, "Keepalive-Ping-Interval") or DEFAULT_KEEPALIVE_SECONDS
@@ -83,7 +85,7 @@ async def read_message(request: web.Request) -> Fields:
 def streaming(method: Callable[[Stream], Awaitable[None]]) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         _require_content_type(request, frames.STREAM_CONTENT_TYPE)
-        download = bodies.Download(request, frames.STREAM_CONTENT_TYPE)
+        download = bodies.StreamedResponse(request, frames.STREAM_CONTENT_TYPE)
         stream, seconds = Stream(request, download), timeout_seconds(request)
         async with download:
             last = frames.end_frame()

@@ -27,6 +27,8 @@ MAX_MESSAGE_CHARS = 2000
 
 
 class Failure(Exception):
+    """An error for the caller, with a Connect code and an HTTP status."""
+
     def __init__(self, code: str, message: str, *, status: int | None = None) -> None:
         self.code = code
         self.message = valid_text(message[:MAX_MESSAGE_CHARS])

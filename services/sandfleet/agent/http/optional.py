@@ -1,4 +1,4 @@
-"""The optional libraries, without which a call is refused."""
+"""Refuses a call that needs an optional library which the image lacks."""
 
 import sys
 from importlib.util import find_spec

@@ -9,7 +9,7 @@ from sandfleet.agent.interpreter.lines import QUEUED_MESSAGES
 UNSENT_CHARS = 128 * 2**10
 
 
-class PacedStream(OutStream):
+class BackpressureStream(OutStream):
     """A flush waits its turn at the socket. IPython flushes before each result, which paces those too."""
 
     flush_timeout = None  # type: ignore[assignment]
@@ -27,7 +27,7 @@ class PacedStream(OutStream):
         return len(string)
 
 
-class PacedApp(IPKernelApp):
+class BackpressureApp(IPKernelApp):
     def init_iopub(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
         """Through the context, since a socket's queues get their length as it is bound."""
         options: dict[int, int] = {zmq.SNDHWM: QUEUED_MESSAGES, zmq.XPUB_NODROP: 1}
@@ -35,4 +35,4 @@ class PacedApp(IPKernelApp):
         super().init_iopub(context)  # type: ignore[no-untyped-call]
         for option in options:
             del context.sockopts[option]
-        self.outstream_class = f"{__name__}.{PacedStream.__name__}"
+        self.outstream_class = f"{__name__}.{BackpressureStream.__name__}"

@@ -6,8 +6,8 @@ from functools import partial
 
 from aiohttp import web
 
-from sandfleet.agent.auth import Admission
-from sandfleet.agent.http.bodies import Download, json_response, read_body
+from sandfleet.agent.auth import Authenticator
+from sandfleet.agent.http.bodies import StreamedResponse, json_response, read_body
 from sandfleet.agent.http.errors import Failure, invalid
 from sandfleet.agent.http.json_fields import Fields
 from sandfleet.agent.interpreter.context import LANGUAGE, Context
@@ -19,11 +19,9 @@ MAX_CONTEXTS = 32
 DEFAULT_CONTEXT = "default"
 
 
-class InterpreterCalls:
-    def __init__(
-        self, admission: Admission, user: User, children: Children, tasks: asyncio.TaskGroup
-    ) -> None:
-        self._admission = admission
+class InterpreterHandlers:
+    def __init__(self, auth: Authenticator, user: User, children: Children, tasks: asyncio.TaskGroup) -> None:
+        self._auth = auth
         self._user = user
         self._tasks = tasks
         self._new_kernel = partial(Kernel, children, user)
@@ -46,8 +44,8 @@ class InterpreterCalls:
         message = await _read_request(request)
         context = self._context(message.text("context_id") or DEFAULT_CONTEXT)
         code, cell_variables = message.text("code"), message.variables("env_vars")
-        async with Download(request, "application/x-ndjson") as download:
-            await context.run(code, self._admission.variables, cell_variables, download.write, self._tasks)
+        async with StreamedResponse(request, "application/x-ndjson") as download:
+            await context.run(code, self._auth.variables, cell_variables, download.write, self._tasks)
         return download.response
 
     async def _create(self, request: web.Request) -> web.Response:

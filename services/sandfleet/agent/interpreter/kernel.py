@@ -1,4 +1,4 @@
-"""The agent's end of a bridge, and so of one Jupyter kernel."""
+"""One Jupyter kernel, which the agent reaches through a bridge process."""
 
 import asyncio
 import signal

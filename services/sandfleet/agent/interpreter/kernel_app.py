@@ -7,7 +7,7 @@ from typing import Any
 
 from IPython.core.formatters import BaseFormatter
 
-from sandfleet.agent.interpreter.backpressure import PacedApp
+from sandfleet.agent.interpreter.backpressure import BackpressureApp
 from sandfleet.agent.interpreter.lines import DATA_MIME_TYPE
 
 MAX_DATA_CELLS = 1_000_000
@@ -78,7 +78,7 @@ def _add_formats(display: Any) -> None:
 
 
 def main() -> None:
-    app: Any = PacedApp.instance()
+    app: Any = BackpressureApp.instance()
     app.initialize()
     sys.path.append("")  # Cells import from their working directory.
     _add_formats(app.shell.display_formatter)

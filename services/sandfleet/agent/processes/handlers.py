@@ -5,7 +5,7 @@ import signal
 
 from aiohttp import web
 
-from sandfleet.agent.auth import Admission
+from sandfleet.agent.auth import Authenticator
 from sandfleet.agent.http import connect
 from sandfleet.agent.http.bodies import STALL_SECONDS
 from sandfleet.agent.http.errors import Failure, invalid
@@ -19,11 +19,11 @@ MAX_PROCESSES = 256
 SIGNALS = {"SIGNAL_SIGTERM": signal.SIGTERM, "SIGNAL_SIGKILL": signal.SIGKILL}
 
 
-class ProcessCalls:
+class ProcessHandlers:
     def __init__(
-        self, admission: Admission, users: Users, children: Children, tasks: asyncio.TaskGroup
+        self, auth: Authenticator, users: Users, children: Children, tasks: asyncio.TaskGroup
     ) -> None:
-        self._admission = admission
+        self._auth = auth
         self._users = users
         self._children = children
         self._tasks = tasks
@@ -48,7 +48,7 @@ class ProcessCalls:
             raise Failure("resource_exhausted", f"{MAX_PROCESSES} commands are running, which is the limit")
         config, tag = _config(message.part("process")), message.text("tag")
         user = self._users.of_call(stream.request)
-        process = Process(launch(self._children, message, user, self._admission.variables), config, tag)
+        process = Process(launch(self._children, message, user, self._auth.variables), config, tag)
         self._processes[process.pid] = process
         self._tasks.create_task(self._supervise(process, connect.timeout_seconds(stream.request)))
         await _follow(process, stream)

@@ -34,7 +34,7 @@ def terminal_size(message: Fields) -> tuple[int, int]:
 
 
 def launch(children: Children, message: Fields, user: User, variables: Mapping[str, str]) -> Launched:
-    """`message` is the request of `Start`."""
+    """Starts the command that a `Start` request describes."""
     config = message.part("process")
     command = [config.text("cmd", required=True), *config.texts("args")]
     env = _keeping_path(command, {**user.environment(), **variables, **config.variables("envs")})
@@ -63,11 +63,11 @@ def _pipes(has_stdin: bool, user: User, ours: ExitStack, theirs: ExitStack) -> _
     if has_stdin:
         reading, writing = Descriptor.pipe()
         options["stdin"], process_input = theirs.enter_context(reading), ours.enter_context(writing)
-        user.take(reading.fileno())
+        user.take_ownership(reading.fileno())
     for name in ("stdout", "stderr"):
         reading, writing = Descriptor.pipe()
         outputs[name], options[name] = ours.enter_context(reading), theirs.enter_context(writing)
-        user.take(writing.fileno())  # Or the user could not open /dev/stdout.
+        user.take_ownership(writing.fileno())  # Or the user could not open /dev/stdout.
     return process_input, outputs, options
 
 
@@ -77,7 +77,7 @@ def _terminal(size: tuple[int, int], user: User, ours: ExitStack, theirs: ExitSt
     theirs.callback(os.close, terminal)
     process_input = ours.enter_context(Descriptor(os.dup(controller)))
     termios.tcsetwinsize(controller, size)
-    user.take(terminal)
+    user.take_ownership(terminal)
     options = {"stdin": terminal, "stdout": terminal, "stderr": terminal, "preexec_fn": _control_terminal}
     return process_input, {"pty": output}, options
 

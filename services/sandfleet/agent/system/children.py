@@ -38,6 +38,8 @@ class Child:
 
 
 class Children:
+    """The agent's running child processes."""
+
     def __init__(self) -> None:
         self._running: dict[int, Child] = {}
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)

@@ -1,4 +1,4 @@
-"""One end of a pipe or terminal, with no buffer of ours, so that the kernel's holds back the faster side."""
+"""Unbuffered asyncio access to a pipe or terminal, so that the kernel holds back the faster side."""
 
 import asyncio
 import errno

@@ -1,4 +1,4 @@
-"""Whom a call acts for, and where that user's paths start."""
+"""The accounts that calls act as, and their home directories."""
 
 import base64
 import os
@@ -48,7 +48,7 @@ class User:
         own = {"HOME": str(self.home), "USER": self.name, "LOGNAME": self.name}
         return {"PATH": FALLBACK_PATH, **container_environment(), **own}
 
-    def take(self, created: Path | int) -> None:
+    def take_ownership(self, created: Path | int) -> None:
         if not self.is_agent:
             os.chown(created, self.uid, self.gid, follow_symlinks=isinstance(created, int))
 
@@ -58,6 +58,8 @@ def container_environment() -> dict[str, str]:
 
 
 class Users:
+    """Looks up the account that a request names, or else the default one."""
+
     def __init__(self, default_name: str | None) -> None:
         self._agent = _agent_account()
         if default_name:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from sandfleet.cli.observe.doctor.examination import Examination
 from sandfleet.cli.observe.doctor.findings import Finding, Verdict
+from sandfleet.cli.observe.doctor.runner import CheckRunner
 from sandfleet.cli.shared.hub import HubContext, Kubeconfig
 from sandfleet.cli.shared.options import NatsUrl, Output
 from sandfleet.cli.shared.output import Format, print_json, print_table, printable
@@ -27,7 +27,7 @@ def doctor(
     output: Output = Format.TABLE,
 ) -> None:
     """Check Kubernetes, NATS and the services, and say how to mend what is wrong."""
-    findings = run(Examination(system_namespace).run(kubeconfig, context, nats_url), output)
+    findings = run(CheckRunner(system_namespace).run(kubeconfig, context, nats_url), output)
     healthy = all(finding.verdict is not Verdict.FAILED for finding in findings)
     if output is Format.JSON:
         print_json({"healthy": healthy, "checks": [finding.plain() for finding in findings]})

@@ -45,6 +45,6 @@ def some(names: Sequence[str]) -> str:
 
 
 def version_numbers(version: str) -> tuple[int, ...]:
-    """Of `v1.30.2-eks-1` as of `2.15.1`. Empty if it is no version."""
+    """Returns the numbers in a version such as `v1.30.2-eks-1`, or none if it is no version."""
     match = re.match(r"v?(\d+(?:\.\d+)+)", version)
     return tuple(map(int, match[1].split("."))) if match else ()

@@ -23,7 +23,7 @@ def judge_version(version: str) -> Finding:
 
 
 async def check_namespace(kube: Kube, namespace: str) -> tuple[Finding, set[str]]:
-    """With the services that have a ServiceAccount in it."""
+    """Checks the system namespace, and also returns the services that have a ServiceAccount there."""
     names = {account["metadata"]["name"] async for account in kube.items(SERVICE_ACCOUNTS, namespace)}
     if not names and await kube.get(NAMESPACES, "", namespace) is None:
         advice = "Run `sandfleet install`, or name the services' namespace with --system-namespace."

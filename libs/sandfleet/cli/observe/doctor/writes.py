@@ -32,7 +32,7 @@ MORE_RECORDS = (
 
 
 async def check_kubernetes(kube: Kube, namespace: str) -> list[Finding]:
-    """With a Lease of its own, since a dry run does not reach etcd."""
+    """Writes a Lease of its own, since a dry run does not reach etcd."""
     check, name = "kubernetes writes", f"{PROBE}-{secrets.token_hex(4)}"
     try:
         lease = await kube.create(LEASES, {"metadata": {"namespace": namespace, "name": name}})

@@ -50,7 +50,9 @@ NEED_NATS = (
 T = TypeVar("T")
 
 
-class Examination:
+class CheckRunner:
+    """One run of `sandfleet doctor`, which collects the findings of all checks."""
+
     def __init__(self, system_namespace: str) -> None:
         self._namespace = system_namespace
         self._findings: list[Finding] = []
