@@ -101,6 +101,7 @@ async def test_the_sync_client_has_batches_and_every_other_verb(world):
             sandbox.extend(900)
             assert (states, sandbox.image) == (["paused", "running", "running"], "example:2")
             assert (sandbox.expires_at - sandbox.claimed_at).total_seconds() >= 900
+            assert {found.id for found in client.scan()} == {first.id, *(other.id for other in others)}
             assert client.explain(sandbox.claim).status == "claimed"
             assert client.admin.release(others[0].id).released == [others[0].id]
             assert len(client.admin.list(owner=world.owner, batch=batch.name)) == 2
