@@ -110,6 +110,10 @@ class Bus:
     def max_body_bytes(self) -> int:
         return self._nats.max_payload - HEADER_ROOM_BYTES
 
+    @property
+    def server_info(self) -> dict[str, Any]:
+        return self._nats.server_info
+
     def check_server_version(self) -> None:
         version = self._nats.connected_server_version
         if (version.major, version.minor) < OLDEST_SERVER:

@@ -12,6 +12,8 @@ _VIOLATION = re.compile(r'permissions violation for (publish|subscription) to "(
 
 
 class Denials:
+    """Matches the server's permission errors with the calls that wait."""
+
     def __init__(self) -> None:
         self.inbox_prefix = "_INBOX"
         self._has_no_inbox = False

@@ -20,6 +20,8 @@ PULL_BYTES = 16 << 20
 
 @dataclass(slots=True)
 class Delivery:
+    """A message from a stream, with its place in the stream."""
+
     subject: str
     body: bytes
     headers: dict[str, str]

@@ -22,7 +22,7 @@ class Greeting:
 
 
 def greeting(bus: Bus) -> Greeting:
-    info = bus._nats._server_info  # nats-py has no accessor for the cluster's part of it.
+    info = bus.server_info
     addresses = len(info.get("connect_urls") or ())
     return Greeting(
         info.get("version", ""),

@@ -85,6 +85,8 @@ class StreamInfo:
 
 @dataclass(frozen=True)
 class Stored:
+    """A message that was read from a stream by its subject."""
+
     sequence: int
     body: bytes
     time: float

@@ -2,6 +2,9 @@
 
 NATS stores any bytes as a subject or a header. nats-py stops reading at the first that it cannot parse, and
 a work queue would deliver that message again after each reconnect, so one publish could halt every claimer.
+
+This is the only module that touches nats-py's private parts. It has no hook between the socket and a parsed
+message, and its read loop ends on such an error without calling any callback or dropping the connection.
 """
 
 import logging
@@ -23,6 +26,11 @@ logging.getLogger("asyncio").addFilter(lambda record: "true from eof_received()"
 
 
 class TolerantClient(Client):
+    @property
+    def server_info(self) -> dict[str, Any]:
+        """The server's greeting, of which nats-py shows only the version and the largest payload."""
+        return self._server_info
+
     def _build_message(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: Any) -> Msg:
         message: Msg = super()._build_message(sid, _as_utf8(subject), _as_utf8(reply), data, headers)
         return message

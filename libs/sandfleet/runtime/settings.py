@@ -59,6 +59,8 @@ SigningKeys = Annotated[
 
 
 class Settings(BaseSettings):
+    """The flags of every service."""
+
     model_config = SettingsConfigDict(
         env_prefix="SANDFLEET_",
         env_ignore_empty=True,
@@ -84,6 +86,8 @@ class Settings(BaseSettings):
 
 
 class KubeSettings(Settings):
+    """The flags of a service that talks to the hub."""
+
     kubeconfig: str | None = None
     """The hub's kubeconfig. By default $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
     context: str | None = None

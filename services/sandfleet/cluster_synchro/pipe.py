@@ -14,6 +14,7 @@ from sandfleet.cluster_synchro import metrics
 from sandfleet.cluster_synchro.backlog import Backlog
 from sandfleet.inventory.model import InventoryError, ResourceType
 from sandfleet.messages.internal import WatchReport
+from sandfleet.runtime.backoff import backoff_seconds
 from sandfleet.runtime.caching.watch_client import HEARTBEAT_SECONDS, MAX_QUIET_SECONDS, Watch
 from sandfleet.runtime.tasks import race
 
@@ -57,7 +58,7 @@ class Pipe:
         self._open_source = open_source
         self._on_change = on_change
         self._current_at = self._heard_at = time.monotonic()
-        self._pause = FIRST_PAUSE_SECONDS
+        self._failures = 0
         self._writing = asyncio.Lock()
         self._backlog = Backlog()
         self._seen: set[int] | None = None
@@ -84,8 +85,9 @@ class Pipe:
                 )
                 self._set(False, Trouble("InternalError", type(error).__name__))
             self._set(False, self.trouble)
-            await asyncio.sleep(self._pause * random.uniform(0.5, 1))
-            self._pause = min(self._pause * 2, MAX_PAUSE_SECONDS)
+            pause = backoff_seconds(self._failures, first=FIRST_PAUSE_SECONDS, longest=MAX_PAUSE_SECONDS)
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            self._failures += 1
 
     async def _replay_and_follow(self) -> None:
         """Returns when the watcher starts a new epoch, in which it may have missed deletions."""
@@ -134,7 +136,7 @@ class Pipe:
                     # The watch has stalled, and may have missed anything since its last word.
                     self._current_at = asked_at - report.heard_seconds_ago
                 elif not report.error:
-                    self._current_at, self._pause = asked_at, FIRST_PAUSE_SECONDS
+                    self._current_at, self._failures = asked_at, 0
             self._note_report(report)
             # While the first list runs, look often enough that the wait adds little to it.
             soon = max((time.monotonic() - started) / 20, FIRST_PAUSE_SECONDS)

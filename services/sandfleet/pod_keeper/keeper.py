@@ -56,7 +56,7 @@ class PodKeeper:
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
         self._agent_keys = AgentKeys(runtime.kube(HUB), runtime.settings.system_namespace)
         self._network_policies = NetworkPolicies(runtime.settings, runtime.kube(HUB))
-        self.marker = Marker(runtime, self._sandboxes, self._pods)
+        self._marker = Marker(runtime, self._sandboxes, self._pods)
         self._loop = runtime.reconciler(
             self._reconcile,
             keys=lambda: {*self._sandboxes.keys(), *self._pods.keys()},
@@ -76,7 +76,7 @@ class PodKeeper:
     async def run_term(self) -> None:
         self._deadlines.begin_term()
         await race(
-            self._loop.run(), self.marker.run(), self._network_policies.follow_callers(self._check_members)
+            self._loop.run(), self._marker.run(), self._network_policies.follow_callers(self._check_members)
         )
 
     def _check_members(self) -> None:

@@ -20,7 +20,6 @@ from sandfleet.runtime.service import Service
 
 async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     keeper = PodKeeper(runtime)
-    runtime.count_queue(keeper.marker.__len__)
     runtime.spawn(keeper.follow_reports())
     await runtime.lead(keeper.run_term)
 

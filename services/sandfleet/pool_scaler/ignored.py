@@ -1,10 +1,8 @@
 """Names the fields that we do not act on in an Event on their SandboxTemplate, which has no status."""
 
-import asyncio
 import contextlib
 import hashlib
 import time
-from typing import NoReturn
 
 import structlog
 
@@ -28,36 +26,29 @@ class IgnoredFieldWarnings:
     def __init__(self, runtime: Runtime[PoolScalerSettings], templates: Cache[Declared]) -> None:
         self._runtime = runtime
         self._templates = templates
-        self._due: set[Key] = set()
-        self._pending = asyncio.Event()
+        self.loop = runtime.reconciler(self._warn, name="ignored-fields", keys=self._keys)
         templates.on_change(self._on_change)
 
     def _on_change(self, old: Declared | None, new: Declared | None) -> None:
         if new and (old is None or (old.uid, old.generation) != (new.uid, new.generation)):
-            self._due.add(new.key)
-            self._pending.set()
-        elif old and not new:
-            self._due.discard(old.key)
+            self.loop.enqueue(new.key)
 
-    async def run(self) -> NoReturn:
-        while True:
-            while self._due:
-                key = self._due.pop()
-                try:
-                    await self._warn(key)
-                except (Unavailable, Denied):
-                    self._due.add(key)
-                    await asyncio.sleep(RETRY_SECONDS)
-                except KubeError as error:
-                    log.info("dropped a Kubernetes Event", template=str(key), error=str(error))
-            self._pending.clear()
-            await self._pending.wait()
+    def _keys(self) -> list[Key]:
+        return [template.key for template in self._templates.values() if ignored_fields(template.spec)]
 
-    async def _warn(self, key: Key) -> None:
+    async def _warn(self, key: Key) -> float | None:
         template = self._templates.get(key)
         if template and (fields := ignored_fields(template.spec)):
-            with contextlib.suppress(Conflict):
-                await self._runtime.kube(key.cluster).create(EVENTS, _event(template, fields, time.time()))
+            try:
+                with contextlib.suppress(Conflict):
+                    await self._runtime.kube(key.cluster).create(
+                        EVENTS, _event(template, fields, time.time())
+                    )
+            except (Unavailable, Denied):
+                return time.time() + RETRY_SECONDS
+            except KubeError as error:
+                log.info("dropped a Kubernetes Event", template=str(key), error=str(error))
+        return None
 
 
 def _event(template: Declared, fields: tuple[str, ...], now: float) -> Json:

@@ -103,7 +103,7 @@ class PoolScaler:
 
     async def run_term(self) -> None:
         try:
-            await race(self._loop.run(), self._warnings.run())
+            await race(self._loop.run(), self._warnings.loop.run())
         finally:
             self._memories.clear()
             self._listings.clear()

@@ -18,6 +18,7 @@ from sandfleet.kube import HUB, Expired, Json, Kube, KubeError, NotServed, Resou
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.messages.labels import Selector
+from sandfleet.runtime.backoff import backoff_seconds
 from sandfleet.runtime.caching.watch_client import WATCH_SECONDS
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each, one_ahead, race
@@ -68,7 +69,7 @@ class Mirror:
         self._heard_at = 0.0
         self._expired_at = self._version_checked_at = -math.inf
         self._error: str | None = None
-        self._pause = FIRST_PAUSE_SECONDS
+        self._failures = 0
         ERRORS.labels(cluster, str(resource))  # A rate misses the step with which a series begins.
 
     def report(self) -> WatchReport:
@@ -253,12 +254,13 @@ class Mirror:
         return f"{self._prefix}.{subjects.token(meta.get('namespace', ''))}.{subjects.token(meta['name'])}"
 
     def _heard(self) -> None:
-        self._heard_at, self._error, self._pause = time.monotonic(), None, FIRST_PAUSE_SECONDS
+        self._heard_at, self._error, self._failures = time.monotonic(), None, 0
 
     async def _back_off(self, error: str) -> None:
         if error != self._error:
             log.warning("watch failed", cluster=self._cluster, resource=str(self._resource), error=error)
         ERRORS.labels(self._cluster, str(self._resource)).inc()
         self._error = error
-        await asyncio.sleep(self._pause * random.uniform(0.5, 1))
-        self._pause = min(self._pause * 2, MAX_PAUSE_SECONDS)
+        pause = backoff_seconds(self._failures, first=FIRST_PAUSE_SECONDS, longest=MAX_PAUSE_SECONDS)
+        await asyncio.sleep(pause * random.uniform(0.5, 1))
+        self._failures += 1

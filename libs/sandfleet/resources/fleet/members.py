@@ -41,6 +41,8 @@ def is_removed(deleting: bool, finalizers: list[str]) -> bool:
 
 @dataclass(slots=True)
 class Member:
+    """A member cluster, as its PediaCluster describes it."""
+
     key: Key
     uid: str
     version: int

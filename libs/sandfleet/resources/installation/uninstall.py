@@ -48,9 +48,14 @@ async def remove_finalizers(kube: Kube) -> list[str]:
 async def _remove(kube: Kube, resource: Resource, obj: Json | None, ours: tuple[str, ...]) -> bool:
     while obj and set(ours) & set((meta := obj["metadata"]).get("finalizers", ())):
         namespace, others = meta.get("namespace", ""), [f for f in meta["finalizers"] if f not in ours]
-        patch = {"metadata": {"resourceVersion": meta["resourceVersion"], "finalizers": others}}
         try:
-            await kube.patch(resource, namespace, meta["name"], patch)
+            await kube.patch(
+                resource,
+                namespace,
+                meta["name"],
+                {"metadata": {"finalizers": others}},
+                version=meta["resourceVersion"],
+            )
             return True
         except (Conflict, NotFound):
             obj = await kube.get(resource, namespace, meta["name"])

@@ -55,9 +55,9 @@ async def change_secret(kube: Kube, namespace: str, name: str, change: Callable[
                 }
                 await kube.create(SECRETS, {"metadata": meta, "data": data})
             elif new != old:
-                guard = {"resourceVersion": present["metadata"]["resourceVersion"]}
+                version = present["metadata"]["resourceVersion"]
                 await kube.patch(
-                    SECRETS, namespace, name, {"metadata": guard, "data": dict.fromkeys(old) | data}
+                    SECRETS, namespace, name, {"data": dict.fromkeys(old) | data}, version=version
                 )
             return new
         except Conflict:

@@ -46,9 +46,13 @@ class Owned:
         for _ in range(WRITE_TRIES):
             try:
                 if present := await self.read(kube):
-                    guarded = metadata | {"resourceVersion": present["metadata"]["resourceVersion"]}
+                    version = present["metadata"]["resourceVersion"]
                     return await kube.patch(
-                        self.resource, self.namespace, self.name, fields | {"metadata": guarded}
+                        self.resource,
+                        self.namespace,
+                        self.name,
+                        fields | {"metadata": metadata},
+                        version=version,
                     )
                 new = {"apiVersion": self.resource.api_version, "kind": self.kind, "metadata": metadata}
                 return await kube.call(

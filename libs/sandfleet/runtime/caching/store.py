@@ -62,6 +62,8 @@ class Index(Generic[T]):
 
 
 class Store(Generic[T]):
+    """Items by key, with indexes and listeners."""
+
     def __init__(self) -> None:
         self._streamed: dict[Key, T] = {}
         self._writes: dict[Key, _Write[T]] = {}

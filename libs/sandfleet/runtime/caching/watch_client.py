@@ -13,6 +13,8 @@ PURGE_SECONDS = 30
 
 
 class Watch:
+    """One reader's request to the watcher, for one resource of one cluster."""
+
     def __init__(self, bus: Bus, cluster: str, resource: Resource, *, labels: str = "", by: str = "") -> None:
         self._bus = bus
         self._need = WatchNeed(

@@ -23,6 +23,8 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Subject:
+    """The object that an Event is about."""
+
     resource: Resource
     kind: str
     key: Key
