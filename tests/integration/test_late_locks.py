@@ -3,8 +3,8 @@
 import time
 
 from sandfleet.bus.streams import stream_info
-from sandfleet.claimer.quota import Admission, Ledger
-from sandfleet.claimer.records import Intent, Record
+from sandfleet.claimer.state.quota import QuotaEntry, QuotaLedger
+from sandfleet.claimer.state.record_store import Intent, Record
 from tests.support.world import code
 
 
@@ -20,7 +20,9 @@ async def test_a_lock_that_is_long_overdue_counts_until_its_claim_gives_it_up(wo
         cluster="hub", namespace=place[1], name=place[2], lock="lock", lock_type="update", **write
     )
     record = Record(digest="digest", deadline=time.time() + 3600, intent=intent)
-    ledger = Ledger(admissions=[Admission(claim="frozen", sandbox=place, until=time.time() - 600, **write)])
+    ledger = QuotaLedger(
+        admissions=[QuotaEntry(claim="frozen", sandbox=place, until=time.time() - 600, **write)]
+    )
     prefix = (await stream_info(world.bus, "SANDFLEET_RECORDS")).subjects[0].removesuffix(">")
     await world.bus.publish_acked(f"{prefix}claim.{world.owner}.frozen", record.encode())
     await world.bus.publish_acked(f"{prefix}quota.{world.owner}", ledger.encode())

@@ -8,8 +8,8 @@ import pytest
 
 from sandfleet.bus import Bus, Refused, StreamSpec
 from sandfleet.bus.streams import SPARE_BYTES, delete_stream, ensure_stream, purge, stream_info
-from sandfleet.claimer.records import Records
 from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.cli.observe.doctor.limits import judge_storage
 from sandfleet.messages.subjects import RECORDS_STREAM
 from tests.support.nats_servers import NatsServer
@@ -78,7 +78,7 @@ async def test_records_open_on_a_small_nats_and_keep_their_limits_through_a_roll
         return config["max_bytes"] >> 20, config["discard"]
 
     await ensure_stream(bus, StreamSpec(name="O", subjects=("o",), max_bytes=3500 << 20))
-    records, ready = Records(bus, ClaimerSettings.model_construct(), lambda: True), asyncio.Event()
+    records, ready = RecordStore(bus, ClaimerSettings.model_construct(), lambda: True), asyncio.Event()
     keeping = asyncio.create_task(records.keep(lambda: asyncio.sleep(0), ready.set))
     try:
         await eventually(ready.is_set)

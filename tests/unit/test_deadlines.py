@@ -6,15 +6,15 @@ from email.utils import formatdate
 
 import pytest
 
-from sandfleet.claimer.lifetime import (
+from sandfleet.claimer.model.lifetime_patches import (
     extend_patch,
     follow_up_patch,
     needs_follow_up,
     pause_patch,
     resume_patch,
 )
-from sandfleet.claimer.nats_clock import NatsClock
-from sandfleet.claimer.policy import Policy
+from sandfleet.claimer.model.policy import OwnerPolicy
+from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.kube import clock
 from sandfleet.messages.base import format_time
 from sandfleet.pod_keeper.deadlines import next_deadline, postponement
@@ -24,7 +24,7 @@ from tests.support.objects import NOW
 from tests.unit.test_terms import locked, merged, read
 
 DAY = 86400
-OPEN = Policy()
+OPEN = OwnerPolicy()
 
 
 @pytest.mark.parametrize("lead", [-7200, 0, 7200])
@@ -123,7 +123,7 @@ def test_a_retention_restarts_with_each_pause_but_not_with_a_repeat():
 
 
 def test_a_retention_is_cut_to_the_owners_limit_or_to_what_the_pause_asks_for():
-    limited = Policy(max_lifetime_seconds=DAY)
+    limited = OwnerPolicy(max_lifetime_seconds=DAY)
     assert read(paused(locked(limited), NOW, limited)).shutdown_at == NOW + DAY
     assert read(paused(locked(OPEN), NOW, keep_seconds=2 * DAY)).shutdown_at == NOW + 2 * DAY
 

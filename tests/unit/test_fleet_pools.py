@@ -2,8 +2,8 @@
 
 import pytest
 
-from sandfleet.claimer.queueing import Places
-from sandfleet.claimer.stock import Stock, Ticket
+from sandfleet.claimer.scheduling.multi_cluster import MultiClusterTicket
+from sandfleet.claimer.scheduling.stock import Stock, Ticket
 from sandfleet.reflector.kinds import KINDS
 from sandfleet.reflector.kinds.sandbox_set import parse_sizes
 from sandfleet.reflector.references import needs_in
@@ -34,7 +34,9 @@ class Fleet:
 
     def places(self, name, patient=True):
         ticket = Ticket("owner", "", 0, patient, lambda: self.woken.append(name))
-        return Places([(stock, f"{cluster}/ns/id") for cluster, stock in self.stocks.items()], ticket)
+        return MultiClusterTicket(
+            [(stock, f"{cluster}/ns/id") for cluster, stock in self.stocks.items()], ticket
+        )
 
 
 def test_a_claim_waits_for_a_turn_in_the_hub_while_that_has_stock_for_it():
@@ -48,13 +50,13 @@ def test_a_claim_waits_for_a_turn_in_the_hub_while_that_has_stock_for_it():
                 None,
                 "edge",
             ]
-        assert not second.is_in_every_line
+        assert not second.is_in_every_queue
 
 
 def test_a_claim_in_every_line_takes_one_sandbox_and_leaves_the_other_lines():
     fleet = Fleet()
     with (places := fleet.places("it")).queueing():
-        assert not places.called
+        assert not places.woken
         fleet.add("edge", "a")
         fleet.add("hub", "b")
         assert (places.candidate.key.name, fleet.woken, fleet.stocks["hub"].available("hub/ns/id")) == (
@@ -71,12 +73,12 @@ def test_an_impatient_claim_is_sent_away_only_when_every_cluster_is_empty():
         impatient = fleet.places("impatient", patient=False)
         lines = impatient.queueing()
         lines.__enter__()
-        assert not impatient.called
+        assert not impatient.woken
     assert impatient.candidate.key.name == "a"
     fleet.stocks["edge"].on_change(impatient.candidate, None)
     lines.__exit__(None, None, None)
     with (last := fleet.places("last", patient=False)).queueing():
-        assert (last.called, last.candidate) == (True, None)
+        assert (last.woken, last.candidate) == (True, None)
 
 
 def test_sizes_as_people_type_them():

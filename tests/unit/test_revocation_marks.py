@@ -1,6 +1,6 @@
 import pytest
 
-from sandfleet.claimer.policy import Policy
+from sandfleet.claimer.model.policy import OwnerPolicy
 from sandfleet.resources.keys.revocation import CLOSED, Revocations
 
 
@@ -27,4 +27,4 @@ def test_a_sandbox_is_revoked_once_for_each_word_that_came_after_its_claim(spec,
 )
 def test_a_fallback_limit_never_raises_the_default_policys(default, own, limit):
     spec = {"fallbackMaxSandboxes": 100} | own
-    assert Policy(max_sandboxes=default).overridden_by(spec).max_sandboxes == limit
+    assert OwnerPolicy(max_sandboxes=default).overridden_by(spec).max_sandboxes == limit

@@ -1,6 +1,6 @@
 import pytest
 
-from sandfleet.claimer.sizes import size_of
+from sandfleet.claimer.model.sizes import size_of
 
 
 def size_with(**limits):

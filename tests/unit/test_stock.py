@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandfleet.claimer.pacing import Pacer
-from sandfleet.claimer.room import WaitingRoom
-from sandfleet.claimer.stock import Stock, Ticket
+from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
+from sandfleet.claimer.scheduling.stock import Stock, Ticket
+from sandfleet.claimer.scheduling.wait_limits import WaitLimits
 from sandfleet.messages.errors import SandfleetError
 from tests.support.objects import sandbox
 
@@ -57,10 +57,10 @@ def test_a_pool_is_not_empty_until_its_reserved_sandbox_is_really_taken():
     stock.on_change(None, member)
     first, second, third = Waiter(stock), Waiter(stock, patient=False), Waiter(stock, patient=False)
     first.close()
-    assert (second.got, third.ticket.called) == ("only", False)
+    assert (second.got, third.ticket.woken) == ("only", False)
     stock.on_change(member, None)
     second.close()
-    assert (third.got, third.ticket.called) == (None, True)
+    assert (third.got, third.ticket.woken) == (None, True)
 
 
 @given(
@@ -93,23 +93,23 @@ def test_no_sandbox_is_held_twice_and_nobody_waits_beside_free_stock_and_a_free_
 
 
 def test_the_waiting_room_is_bounded_by_size_too():
-    room = WaitingRoom(max_claims=100, max_bytes=1000, owner_share=0.5)
-    with room.seat("a", 500), room.seat("b", 1):
-        with pytest.raises(SandfleetError, match="overloaded: 1 claims of a"), room.seat("a", 1):
+    room = WaitLimits(max_claims=100, max_bytes=1000, owner_share=0.5)
+    with room.slot("a", 500), room.slot("b", 1):
+        with pytest.raises(SandfleetError, match="overloaded: 1 claims of a"), room.slot("a", 1):
             pass
         assert room.claims == 2
-    with room.seat("a", 1):
+    with room.slot("a", 1):
         assert room.claims == 1
 
 
 @pytest.mark.parametrize("limits", [(100, 1 << 40), (10_000, 100 << 18)])
 def test_g10_owners_that_flood_together_leave_room_to_wait_for_another(limits):
-    room = WaitingRoom(*limits, owner_share=0.5)
+    room = WaitLimits(*limits, owner_share=0.5)
     with contextlib.ExitStack() as seats:
         for flooder in "abc" * 100:
             with contextlib.suppress(SandfleetError):
-                seats.enter_context(room.seat(flooder, 1 << 18))
-        seats.enter_context(room.seat("modest", 1 << 18))
+                seats.enter_context(room.slot(flooder, 1 << 18))
+        seats.enter_context(room.slot("modest", 1 << 18))
 
 
 def test_a_turn_that_comes_free_after_a_pool_was_deleted_harms_nobody():
@@ -117,9 +117,9 @@ def test_a_turn_that_comes_free_after_a_pool_was_deleted_harms_nobody():
     for pool in "pq":
         stock.on_change(None, sandbox(pool, pool=pool))
     first, second = Waiter(stock, pool="p"), Waiter(stock, pool="q")
-    stock.call_all("hub/default/q")
+    stock.wake_all("hub/default/q")
     first.close()
-    assert (second.ticket.called, second.got) == (True, None)
+    assert (second.ticket.woken, second.got) == (True, None)
 
 
 @given(st.permutations(range(6)))
@@ -159,7 +159,7 @@ def test_a_speculator_prefers_a_warm_sandbox_and_an_unused_starting_one_stays_st
 
 
 async def test_the_pacer_grants_a_seconds_worth_at_once_and_then_owners_in_turn(monkeypatch):
-    loop, granted, pacer = asyncio.get_running_loop(), [], Pacer(2)
+    loop, granted, pacer = asyncio.get_running_loop(), [], FairRateLimiter(2)
     clock = loop.time()
     monkeypatch.setattr(loop, "time", lambda: clock)
     with ExitStack() as permits:

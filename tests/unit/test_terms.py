@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandfleet.claimer.lifetime import extend_patch, pause_patch, resume_patch
-from sandfleet.claimer.locks import intent_for, read_claimable
-from sandfleet.claimer.patches import hand_over_patch, lock_patch
-from sandfleet.claimer.policy import Policy, matches_any
-from sandfleet.claimer.readiness import names_another_image
-from sandfleet.claimer.records import Record
-from sandfleet.claimer.recovery import recovered_record
-from sandfleet.claimer.sandbox_claims.job import Job, owner_for, ttl_of
-from sandfleet.claimer.terms import Order, terms_of
+from sandfleet.claimer.frontends.sandbox_claims.spec import ClaimSpec, owner_for, ttl_of
+from sandfleet.claimer.model.claim_patches import hand_over_patch, lock_patch
+from sandfleet.claimer.model.failures import names_another_image
+from sandfleet.claimer.model.lifetime_patches import extend_patch, pause_patch, resume_patch
+from sandfleet.claimer.model.policy import OwnerPolicy, matches_any
+from sandfleet.claimer.model.recovery import recovered_record
+from sandfleet.claimer.model.request import SubmittedClaim, resolve_options
+from sandfleet.claimer.model.sandbox import intent_for, read_sandbox
+from sandfleet.claimer.state.record_store import Record
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.requests import ClaimRequest
@@ -25,7 +25,9 @@ KEYS = Keyring("k1:" + "x" * 32)
 
 
 def order(**fields):
-    return Order("alice", ClaimRequest.check({"id": "job", "pool": "pool", **fields}), "digest", 0, NOW)
+    return SubmittedClaim(
+        "alice", ClaimRequest.check({"id": "job", "pool": "pool", **fields}), "digest", 0, NOW
+    )
 
 
 def merged(obj, patch):
@@ -39,13 +41,13 @@ def merged(obj, patch):
 
 
 def read(obj):
-    return read_claimable(KEYS, "hub", obj)
+    return read_sandbox(KEYS, "hub", obj)
 
 
 def locked(policy, name="box", ready_by=None, now=NOW, **fields):
     obj, wanted = sandbox_object(name), order(**fields)
     intent = intent_for(read(obj), KEYS.lock(read(obj).id, "alice", "job", "digest"), "update", ready_by)
-    return merged(obj, lock_patch(wanted, terms_of(wanted, {}, policy), intent, NOW + 60, now))
+    return merged(obj, lock_patch(wanted, resolve_options(wanted, {}, policy), intent, NOW + 60, now))
 
 
 @pytest.mark.parametrize(
@@ -66,11 +68,13 @@ def test_a_star_is_the_only_wildcard_and_stops_at_a_slash(image, pattern, expect
 
 def test_the_request_comes_before_the_pool_even_where_it_says_the_default():
     defaults = {"wait": False, "speculate": True, "lifetimeSeconds": 99, "waitReadyTimeoutSeconds": 7}
-    by_pool = terms_of(order(), defaults, Policy())
-    own = terms_of(order(wait=True, speculate=False, lifetimeSeconds=3600), defaults, Policy())
+    by_pool = resolve_options(order(), defaults, OwnerPolicy())
+    own = resolve_options(order(wait=True, speculate=False, lifetimeSeconds=3600), defaults, OwnerPolicy())
     assert (by_pool.wait, by_pool.speculate, by_pool.lifetime_seconds) == (False, True, 99)
     assert (own.wait, own.speculate, own.lifetime_seconds, own.wait_ready_seconds) == (True, False, 3600, 7)
-    assert [terms_of(order(timeoutSeconds=t), {}, Policy()).wait_ready_seconds for t in (5, 600)] == [30, 300]
+    assert [
+        resolve_options(order(timeoutSeconds=t), {}, OwnerPolicy()).wait_ready_seconds for t in (5, 600)
+    ] == [30, 300]
 
 
 @given(
@@ -82,7 +86,7 @@ def test_the_request_comes_before_the_pool_even_where_it_says_the_default():
     ),
 )
 def test_no_run_of_requests_takes_a_sandbox_past_its_owners_limit(limit, pauses, start, steps):
-    policy, now = Policy(max_lifetime_seconds=limit), NOW + start
+    policy, now = OwnerPolicy(max_lifetime_seconds=limit), NOW + start
     obj = locked(policy, now=now, pauseOnExpiry=pauses)
     for verb, seconds, later in steps:
         now, before = now + later, read(obj)
@@ -104,16 +108,18 @@ def test_no_run_of_requests_takes_a_sandbox_past_its_owners_limit(limit, pauses,
 
 
 def test_a_repeated_resume_does_not_start_another_run():
-    obj = locked(Policy(), pauseOnExpiry=True, lifetimeSeconds=100)
-    obj = merged(obj, pause_patch(read(obj), Policy(), NOW + 10))
-    obj = merged(obj, resume_patch(read(obj), Policy(), None, NOW + 500))
+    obj = locked(OwnerPolicy(), pauseOnExpiry=True, lifetimeSeconds=100)
+    obj = merged(obj, pause_patch(read(obj), OwnerPolicy(), NOW + 10))
+    obj = merged(obj, resume_patch(read(obj), OwnerPolicy(), None, NOW + 500))
     assert read(obj).pause_at == NOW + 600
-    assert resume_patch(read(obj), Policy(), None, NOW + 550) == {}
+    assert resume_patch(read(obj), OwnerPolicy(), None, NOW + 550) == {}
 
 
 def test_a_lost_record_is_rebuilt_from_the_lock_and_a_sandbox_that_was_handed_out_comes_first():
-    in_setup, handed_out = locked(Policy(), "a", ready_by=NOW + 30), locked(Policy(), "b")
-    reserved = merged(in_setup, hand_over_patch(terms_of(order(), {}, Policy()), NOW, failed=True))
+    in_setup, handed_out = locked(OwnerPolicy(), "a", ready_by=NOW + 30), locked(OwnerPolicy(), "b")
+    reserved = merged(
+        in_setup, hand_over_patch(resolve_options(order(), {}, OwnerPolicy()), NOW, failed=True)
+    )
 
     pending = recovered_record([read(in_setup)], None)
 
@@ -124,7 +130,7 @@ def test_a_lost_record_is_rebuilt_from_the_lock_and_a_sandbox_that_was_handed_ou
 
 
 def test_g2_of_two_lost_locks_the_later_is_the_outcome_whatever_their_versions():
-    stray, handed_out = locked(Policy(), "a"), locked(Policy(), "b", now=NOW + 4)
+    stray, handed_out = locked(OwnerPolicy(), "a"), locked(OwnerPolicy(), "b", now=NOW + 4)
     stray["metadata"]["resourceVersion"] = "999999"
 
     assert recovered_record([read(stray), read(handed_out)], None).sandbox.name == "b"
@@ -136,11 +142,11 @@ def test_a_sandbox_claim_becomes_orders_that_share_its_deadline():
         "claimTimeout": "1m30s",
         "inplaceUpdate": {"image": "a:2", "timeout": "15s"},
     }
-    job = Job.read(Declared.read("hub", sandbox_object("pair") | {"spec": spec}), NOW, spec)
+    job = ClaimSpec.read(Declared.read("hub", sandbox_object("pair") | {"spec": spec}), NOW, spec)
 
     third = job.order(2, NOW + 50, NOW + 50)
 
-    terms = terms_of(third, {"wait": False}, Policy(max_lifetime_seconds=700))
+    terms = resolve_options(third, {"wait": False}, OwnerPolicy(max_lifetime_seconds=700))
     assert (third.key, third.request.timeout_seconds) == (("ns-default", "uid-pair-2"), 40)
     assert (terms.wait, terms.create_on_no_stock, terms.wait_ready_seconds) == (True, True, 15)
     assert terms.lifetime_seconds == 700
@@ -161,7 +167,8 @@ def test_every_namespace_has_an_owner_of_its_own():
 def test_a_sandbox_claim_gives_up_at_its_shutdown_time():
     spec = {"templateName": "pool", "shutdownTime": format_time(NOW + 3)}
     assert (
-        Job.read(Declared.read("hub", sandbox_object("pair") | {"spec": spec}), NOW, spec).deadline == NOW + 3
+        ClaimSpec.read(Declared.read("hub", sandbox_object("pair") | {"spec": spec}), NOW, spec).deadline
+        == NOW + 3
     )
 
 

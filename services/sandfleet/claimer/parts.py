@@ -1,21 +1,21 @@
 """What every claim and every verb of one claimer shares."""
 
-from sandfleet.claimer.agents.restoring import Restoring
-from sandfleet.claimer.agents.steps import AgentSteps
-from sandfleet.claimer.cold import ColdStarts
-from sandfleet.claimer.holdings import Holdings
-from sandfleet.claimer.hosts import Hosts
-from sandfleet.claimer.nats_clock import NatsClock
-from sandfleet.claimer.owners import Owners
-from sandfleet.claimer.peers import Peers
-from sandfleet.claimer.pools import Pools
-from sandfleet.claimer.quota import Quota
-from sandfleet.claimer.records import ClaimKey, Entry, Record, Records
-from sandfleet.claimer.recovery import recovered_record
-from sandfleet.claimer.room import WaitingRoom
+from sandfleet.claimer.agent_setup.initializer import AgentInitializer
+from sandfleet.claimer.agent_setup.reinitializer import AgentReinitializer
+from sandfleet.claimer.allocation.sources.new import ColdStarts
+from sandfleet.claimer.model.recovery import recovered_record
+from sandfleet.claimer.scheduling.wait_limits import WaitLimits
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.claimer.shares import Trimmer
-from sandfleet.claimer.unstored import UnstoredReleases
+from sandfleet.claimer.state.clusters import ClusterSelection
+from sandfleet.claimer.state.nats_clock import NatsClock
+from sandfleet.claimer.state.owners import Owners
+from sandfleet.claimer.state.peers import Peers
+from sandfleet.claimer.state.pools import Pools
+from sandfleet.claimer.state.quota import Quota
+from sandfleet.claimer.state.record_store import ClaimKey, Entry, Record, RecordStore
+from sandfleet.claimer.state.sandbox_index import Holdings
+from sandfleet.claimer.state.shares import Trimmer
+from sandfleet.claimer.state.unstored import UnstoredReleases
 from sandfleet.kube import HUB
 from sandfleet.messages import subjects
 from sandfleet.runtime.runtime import Runtime
@@ -27,14 +27,14 @@ class Parts:
         self.runtime = runtime
         self.nats_clock = NatsClock(runtime.bus)
         self.peers = Peers(runtime.bus)
-        self.records = Records(runtime.bus, settings, has_caches=lambda: runtime.loaded(HUB))
-        self.hosts = Hosts(runtime)
+        self.records = RecordStore(runtime.bus, settings, has_caches=lambda: runtime.loaded(HUB))
+        self.hosts = ClusterSelection(runtime)
         self.owners = Owners(runtime)
         self.holdings = Holdings(runtime, self.peers, self.hosts, self.owners, self.records)
         self.pools = Pools(runtime, self.holdings, self.hosts)
         self.cold = ColdStarts(runtime, self.holdings, self.pools)
-        self.agents = AgentSteps(runtime, self.holdings, self.pools)
-        self.restoring = Restoring(runtime, self.holdings, self.agents)
+        self.agents = AgentInitializer(runtime, self.holdings, self.pools)
+        self.restoring = AgentReinitializer(runtime, self.holdings, self.agents)
         self.unstored_releases = UnstoredReleases(runtime, self.peers, self.nats_clock)
         self.results_trimmer = Trimmer(
             runtime.bus, subjects.RESULTS_STREAM, subjects.RESULT, settings.owner_share
@@ -43,7 +43,7 @@ class Parts:
             runtime.bus, subjects.EVENTS_STREAM, subjects.EVENTS, settings.owner_share
         )
         self.quota = Quota(self.records, self.holdings)
-        self.room = WaitingRoom(
+        self.room = WaitLimits(
             settings.max_waiting, settings.max_waiting_megabytes << 20, settings.owner_share
         )
 

@@ -2,18 +2,18 @@ from prometheus_client import REGISTRY
 
 from sandfleet.bus import StreamSpec
 from sandfleet.bus.permissions import owning, reading
-from sandfleet.claimer import history
-from sandfleet.claimer.api import Api
-from sandfleet.claimer.gauges import OwnerGauges
-from sandfleet.claimer.intake import Intake
+from sandfleet.claimer.allocation.active_claims import ActiveClaims
+from sandfleet.claimer.frontends.claim_queue import ClaimQueueConsumer
+from sandfleet.claimer.frontends.nats_api import Api
+from sandfleet.claimer.frontends.owner_gauges import OwnerGauges
+from sandfleet.claimer.frontends.sandbox_claims.controller import SandboxClaims
+from sandfleet.claimer.operations import history
+from sandfleet.claimer.operations.release import Releases
+from sandfleet.claimer.operations.revoker import Revoker
 from sandfleet.claimer.parts import Parts
-from sandfleet.claimer.records import KEPT_SECONDS
-from sandfleet.claimer.releases import Releases
-from sandfleet.claimer.revoker import Revoker
-from sandfleet.claimer.running import Running
-from sandfleet.claimer.sandbox_claims.controller import SandboxClaims
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.claimer.unstored import RELEASES_CONFIG_MAP
+from sandfleet.claimer.state.record_store import KEPT_SECONDS
+from sandfleet.claimer.state.unstored import RELEASES_CONFIG_MAP
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NODES, SECRETS, VOLUMES
 from sandfleet.messages import subjects
@@ -35,8 +35,8 @@ from sandfleet.runtime.service import Service
 
 async def run(runtime: Runtime[ClaimerSettings]) -> None:
     settings, parts = runtime.settings, Parts(runtime)
-    running, releases = Running(parts), Releases(parts)
-    intake = Intake(parts, running, releases)
+    running, releases = ActiveClaims(parts), Releases(parts)
+    intake = ClaimQueueConsumer(parts, running, releases)
     sandbox_claims = runtime.cache(SANDBOX_CLAIMS, Declared.read, where=HUB.__eq__)
     sandbox_claims.on_change(SandboxClaims(parts, running, releases, sandbox_claims).on_change)
     parts.hosts.changed.connect(lambda: running.wake_in(None))

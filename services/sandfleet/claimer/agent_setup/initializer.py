@@ -1,0 +1,103 @@
+"""One try at runtime init and the volume mounts. Any number may run, here and on other claimers."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from sandfleet.claimer.agent_setup import env_secret, volumes
+from sandfleet.claimer.model.agent_plan import SetupProblem, lacking, needed_features
+from sandfleet.claimer.model.policy import matches_any
+from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.state.pools import Pools
+from sandfleet.claimer.state.sandbox_index import Holdings
+from sandfleet.envd.caller import AgentRefused, connect
+from sandfleet.envd.messages import Init, Mount
+from sandfleet.kube import HUB
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import ClaimMetrics
+from sandfleet.messages.requests import ClaimRequest, VolumeMount
+from sandfleet.resources.keys.agent_keys import AgentKeys
+from sandfleet.resources.keys.secret_access import NamespacedSecrets
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.runtime.backoff import backoff_seconds
+from sandfleet.runtime.runtime import Runtime
+
+FIRST_PAUSE_SECONDS = 0.02
+LONGEST_PAUSE_SECONDS = 0.5
+
+
+def pause_after(tries: int) -> float:
+    return backoff_seconds(tries, first=FIRST_PAUSE_SECONDS, longest=LONGEST_PAUSE_SECONDS)
+
+
+class AgentInitializer:
+    def __init__(self, runtime: Runtime[ClaimerSettings], holdings: Holdings, pools: Pools) -> None:
+        self._kube = runtime.kube
+        self._system_namespace = runtime.settings.system_namespace
+        self._tokens = holdings.keys
+        self._pools = pools
+        self._keys = AgentKeys(runtime.kube(HUB), self._system_namespace)
+        self._secrets = NamespacedSecrets(runtime.kube(HUB), runtime.service.name, self._system_namespace)
+
+    async def check(self, pool: Pool, request: ClaimRequest) -> None:
+        """Before a sandbox is spent."""
+        if needed_features(request) and (problem := lacking(request, await self._pools.features(pool))):
+            raise SandfleetError(Code.INVALID, problem)
+        for wanted in request.dynamic_volumes_mount:
+            if not matches_any(wanted.pv_name, pool.spec.get("allowedVolumes", ())):
+                raise SandfleetError(
+                    Code.FORBIDDEN,
+                    f"volume {wanted.pv_name} is not among the allowedVolumes of pool {pool.key.name}",
+                )
+            try:
+                await self._mount_for(wanted, pool.home_namespace)
+            except SetupProblem as problem:
+                code = Code.FORBIDDEN if isinstance(problem, volumes.VolumeClosed) else Code.INVALID
+                raise SandfleetError(code, f"dynamicVolumesMount: {problem}") from problem
+
+    async def keep_variables(self, sandbox: CachedSandbox, given: dict[str, str]) -> dict[str, str]:
+        """Returns the sandbox's variables. Without any, it costs no call."""
+        if not (sandbox.agent_plan and sandbox.agent_plan.has_variables):
+            return {}
+        return await env_secret.keep(self._kube(sandbox.key.cluster), self._secrets, sandbox, given)
+
+    async def run(self, sandbox: CachedSandbox, given: dict[str, str], metrics: ClaimMetrics) -> bool:
+        """Whether the agent had no token yet. After `AgentUnavailable` or `KubeError`, try again."""
+        assert sandbox.agent_plan and sandbox.ip and sandbox.pod_uid
+        try:
+            async with contextlib.AsyncExitStack() as connection:
+                with _timed(metrics, "init_runtime_seconds"):
+                    agent = await connection.enter_async_context(connect(sandbox.ip, sandbox.pod_uid))
+                    # In setup it is sent regardless, since only its answer shows whose token the agent has.
+                    if sandbox.in_setup or not agent.identity.initialised:
+                        await agent.init(await self._keys.signer(), await self._init_for(sandbox, given))
+                for wanted in sandbox.agent_plan.mounts:
+                    with _timed(metrics, "volume_mount_seconds"):
+                        mount = await self._mount_for(wanted, sandbox.home_namespace)
+                        await agent.mount(await self._keys.signer(), mount)
+                return not agent.identity.initialised
+        except AgentRefused as error:
+            raise SetupProblem(str(error)) from error
+
+    async def _mount_for(self, wanted: VolumeMount, namespace: str) -> Mount:
+        return await volumes.mount_for(self._kube(HUB), self._system_namespace, wanted, namespace)
+
+    async def _init_for(self, sandbox: CachedSandbox, given: dict[str, str]) -> Init:
+        assert sandbox.holder
+        key_id = sandbox.holder.lock.key_id
+        return Init(
+            sandboxId=sandbox.id,
+            accessToken=self._tokens.token(sandbox.id, key_id),
+            trafficToken=self._tokens.preview_token(sandbox.id, key_id),
+            envVars=await self.keep_variables(sandbox, given),
+        )
+
+
+@contextlib.contextmanager
+def _timed(metrics: ClaimMetrics, field: str) -> Iterator[None]:
+    started = time.monotonic()
+    try:
+        yield
+    finally:
+        setattr(metrics, field, getattr(metrics, field) + time.monotonic() - started)

@@ -1,0 +1,133 @@
+"""Sets an agent up again after a resume or a restart, since it keeps its init in memory only."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections import defaultdict
+
+import structlog
+from nats.aio.msg import Msg
+from pydantic import ValidationError
+
+from sandfleet.claimer.agent_setup.initializer import AgentInitializer, pause_after
+from sandfleet.claimer.model.agent_plan import SetupProblem
+from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.state.sandbox_index import Holdings
+from sandfleet.envd.caller import AgentUnavailable
+from sandfleet.kube import KubeError, clock
+from sandfleet.messages import subjects
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.internal import InitNeed
+from sandfleet.messages.replies import ClaimMetrics, Reply, State
+from sandfleet.runtime.runtime import Runtime
+
+TRYING_SECONDS = 60
+AT_ONCE_PER_OWNER = 16
+
+log = structlog.get_logger()
+
+
+class AgentReinitializer:
+    """It starts when a Sandbox turns ready. A restart may be too quick for that to show, and this may
+    give up, so a gateway that meets an agent without a token asks for it too."""
+
+    def __init__(
+        self, runtime: Runtime[ClaimerSettings], holdings: Holdings, steps: AgentInitializer
+    ) -> None:
+        self._runtime = runtime
+        self._holdings = holdings
+        self._steps = steps
+        self._under_way: dict[str, asyncio.Task[SandfleetError | None]] = {}
+        self._turns: defaultdict[str | None, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(AT_ONCE_PER_OWNER)
+        )
+        holdings.cache.on_change(self._on_change)
+
+    async def ensure(self, sandbox: CachedSandbox, seconds: float) -> None:
+        """Waits for at most `seconds`, while the work goes on."""
+        if not _is_to_be_restored(sandbox):
+            return
+        done, _ = await asyncio.wait([self._start(sandbox)], timeout=seconds)
+        if not done:
+            raise SandfleetError(Code.TIMEOUT, f"sandbox {sandbox.id} runs, but its agent is not set up yet")
+        if failure := done.pop().result():
+            raise SandfleetError(failure.code, failure.message)
+
+    async def serve_gateways(self) -> None:
+        async def receive(message: Msg) -> None:
+            with contextlib.suppress(ValidationError):
+                need = InitNeed.model_validate_json(message.data)
+                self._runtime.spawn(self._answer(need.sandbox, message.reply))
+
+        async with self._runtime.bus.subscription(subjects.INIT, receive, "claimers"):
+            await asyncio.Future()
+
+    async def _answer(self, sandbox_id: str, reply_to: str) -> None:
+        reply = Reply()
+        try:
+            sandbox = self._holdings.by_id.first(sandbox_id)
+            if sandbox and sandbox.holder and sandbox.runs_agent and not sandbox.agent_plan:
+                raise SandfleetError(Code.FORBIDDEN, "it was claimed with skipInitRuntime")
+            if sandbox is None or not _is_to_be_restored(sandbox):
+                raise SandfleetError(Code.UNAVAILABLE, "the claimer does not see it as running")
+            await self.ensure(sandbox, TRYING_SECONDS)
+        except SandfleetError as error:
+            reply.error = error.info
+        await self._runtime.bus.publish_best_effort(reply_to, reply.encode())
+
+    def _on_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
+        if new and _is_to_be_restored(new) and (old is None or _run_of(old) != _run_of(new)):
+            self._start(new)
+
+    def _start(self, sandbox: CachedSandbox) -> asyncio.Task[SandfleetError | None]:
+        if sandbox.id not in self._under_way:
+            self._under_way[sandbox.id] = self._runtime.spawn(self._restore(sandbox))
+        return self._under_way[sandbox.id]
+
+    async def _restore(self, sandbox: CachedSandbox) -> SandfleetError | None:
+        try:
+            await self._keep_trying(sandbox.id)
+        except Exception as error:  # Unexpected ones too: one bad sandbox must not stop the claimer.
+            is_passing = isinstance(error, AgentUnavailable | KubeError)
+            if not is_passing and not isinstance(error, SetupProblem):
+                log.exception("setting up an agent failed unexpectedly", sandbox=sandbox.id)
+            code = Code.TIMEOUT if is_passing else Code.SETUP_FAILED
+            message = f"the agent of {sandbox.key.name} could not be set up again: {error}"
+            self._runtime.events.emit("agent_restore_failed", message, reason=code, **sandbox.about())
+            return SandfleetError(code, message)
+        finally:
+            del self._under_way[sandbox.id]
+            if not self._under_way:
+                self._turns.clear()
+        return None
+
+    async def _keep_trying(self, sandbox_id: str) -> None:
+        give_up_at = time.monotonic() + TRYING_SECONDS
+        for tries in itertools.count():
+            sandbox = self._holdings.by_id.first(sandbox_id)
+            if sandbox is None or not _is_to_be_restored(sandbox):
+                return
+            try:
+                async with self._turns[sandbox.owner]:
+                    had_no_token = await self._steps.run(sandbox, {}, ClaimMetrics())
+            except (AgentUnavailable, KubeError):
+                if time.monotonic() > give_up_at:
+                    raise
+                await asyncio.sleep(pause_after(tries))
+                continue
+            if had_no_token:
+                message = f"the agent of {sandbox.key.name} was set up again"
+                self._runtime.events.emit("agent_restored", message, **sandbox.about())
+            if _run_of(self._holdings.by_id.first(sandbox_id) or sandbox) == _run_of(sandbox):
+                return
+
+
+def _is_to_be_restored(sandbox: CachedSandbox) -> bool:
+    return bool(sandbox.agent_plan) and not sandbox.in_setup and sandbox.state(clock.now()) is State.RUNNING
+
+
+def _run_of(sandbox: CachedSandbox) -> tuple[object, ...]:
+    """Differs between one run of its agent and the next, as far as the Sandbox tells."""
+    return sandbox.pod_uid, sandbox.ready, sandbox.ready_changed_at, sandbox.outdated, sandbox.paused

@@ -1,0 +1,1 @@
+"""The first half of the claimer: from a submitted claim to a sandbox that is handed out."""

@@ -1,0 +1,1 @@
+"""The ways in: NATS requests, the claim queue, SandboxClaim objects and Prometheus scrapes."""

@@ -1,0 +1,269 @@
+"""From the claim queue to results: every accepted request ends in a result or an event (G3)."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from sandfleet.bus import BusError, Delivery, Refused, StreamSpec, WorkQueue
+from sandfleet.bus.streams import keep_limits, stream_info
+from sandfleet.claimer.allocation.active_claims import ActiveClaims
+from sandfleet.claimer.metrics import CLAIMS
+from sandfleet.claimer.model.request import SubmittedClaim
+from sandfleet.claimer.operations.release import Releases
+from sandfleet.claimer.parts import Parts
+from sandfleet.claimer.settings import MAX_QUEUED_BYTES
+from sandfleet.claimer.state.record_store import ClaimKey
+from sandfleet.kube import HUB, KubeError
+from sandfleet.messages import subjects
+from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
+from sandfleet.messages.replies import ClaimResult
+from sandfleet.messages.requests import (
+    ClaimRequest,
+    GetRequest,
+    ReleaseRequest,
+    check_owner,
+    check_size,
+    claim_id_in,
+)
+from sandfleet.runtime.tasks import race
+
+REPLY_HEADER = "Sandfleet-Reply-To"
+MAX_REPEATS = 16
+# Requests in hand that are not waiting for stock. Past this, the queue holds the rest.
+MAX_BUSY = 512
+ROOM_CHECK_SECONDS = 0.005
+KEEPS_AT_ONCE = 500
+NO_ROOM_SECONDS = 2
+CHECK_LIMITS_SECONDS = 5
+
+
+@dataclass(slots=True)
+class _QueuedMessage:
+    """One message in the queue, without its body."""
+
+    ack_subject: str | None
+    """None for a copy that has left the queue already."""
+    identity: tuple[int, float]
+    submitted_at: float
+    size: int
+    tag: str
+    reply: str | None
+
+
+class ClaimQueueConsumer:
+    def __init__(self, parts: Parts, running: ActiveClaims, releases: Releases) -> None:
+        runtime, settings = parts.runtime, parts.runtime.settings
+        self._stream = StreamSpec(
+            name=subjects.CLAIMS_STREAM,
+            subjects=(f"{subjects.SUBMIT}.>", f"{subjects.RELEASE}.>", f"{subjects.FORWARDED_CLAIMS}.>"),
+            replicas=settings.stream_replicas,
+            work_queue=True,
+            refuses_when_full=True,
+            max_bytes=settings.queue_bytes,
+            first_bytes=settings.stream_bytes,
+            max_per_subject=settings.max_queued,
+            max_message_bytes=MAX_QUEUED_BYTES,
+        )
+        self._parts = parts
+        self._running = running
+        self._releases = releases
+        self._runtime = runtime
+        self._bus = runtime.bus
+        self._queue = WorkQueue(runtime.bus, self._stream, settings.redelivery_seconds)
+        self._open: dict[ClaimKey, dict[str, deque[_QueuedMessage]]] = {}
+        """By id and body. Repeats are answered in order, and share one place in line."""
+        self._in_hand = 0
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_parked_messages())
+            tasks.create_task(self._runtime.keep_running(f"stream {subjects.CLAIMS_STREAM}", self._consume))
+
+    async def forward(self, owner: str, body: bytes, reply: str) -> None:
+        """`api.claim` goes through the same queue, with its reply address, so any claimer can answer it."""
+        check_size(body)
+        try:
+            headers = {REPLY_HEADER: reply} if reply else None
+            await self._bus.publish_acked(f"{subjects.FORWARDED_CLAIMS}.{owner}", body, headers=headers)
+        except Refused as error:
+            raise queue_refusal(owner, error) from error
+
+    async def _consume(self, ready: Callable[[], object]) -> None:
+        await self._queue.open()
+        await self._parts.nats_clock.read()
+        ready()
+        await race(self._queue.consume(self._receive, self._room), self._keep_limits())
+
+    async def _keep_limits(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(CHECK_LIMITS_SECONDS)
+            with contextlib.suppress(BusError):  # A loss of the queue ends the consuming too.
+                await keep_limits(self._bus, self._stream, await stream_info(self._bus, self._stream.name))
+
+    async def _room(self) -> None:
+        # With no picture of the stock yet, every pool would look empty.
+        while self._in_hand - self._parts.room.claims >= MAX_BUSY or not self._runtime.loaded(HUB):
+            await asyncio.sleep(ROOM_CHECK_SECONDS)
+
+    def _receive(self, delivery: Delivery) -> None:
+        owner = delivery.subject.split(".", 3)[3]
+        if subjects.is_identifier(owner):
+            self._parts.events_trimmer.note(owner)
+        if delivery.subject.startswith(subjects.RELEASE):
+            self._in_hand += 1
+            self._runtime.spawn(self._release(owner, delivery))
+            return
+        # Only claimers may publish forwarded claims, so nobody else can aim a reply.
+        reply = delivery.headers.get(REPLY_HEADER) if delivery.subject.startswith(subjects.INTERNAL) else None
+        identity, tag = (delivery.sequence, delivery.stored_at), subjects.request_tag(delivery.body)
+        sent = _QueuedMessage(
+            delivery.ack_subject, identity, delivery.stored_at, len(delivery.body), tag, reply
+        )
+        try:
+            check_owner(owner)
+            request = ClaimRequest.parse(delivery.body)
+        except SandfleetError as error:
+            self._in_hand += 1
+            self._runtime.spawn(self._reject(owner, claim_id_in(delivery.body), sent, error))
+            return
+        key, digest = ClaimKey(owner, request.id), request.digest()
+        repeats = self._open.setdefault(key, {}).setdefault(digest, deque())
+        if held := next((other for other in repeats if other.identity == identity), None):
+            held.ack_subject = sent.ack_subject
+        elif len(repeats) >= MAX_REPEATS:
+            self._in_hand += 1
+            self._runtime.spawn(self._shed(key, sent))
+        else:
+            is_copy = bool(repeats and repeats[0].ack_subject and repeats[0].tag == tag)
+            if is_copy and not reply and self._running.is_waiting(key):
+                # If we die, the first is delivered again, and its result answers both. So the copies that a
+                # client sends while it waits need no place in its owner's share of the queue.
+                self._runtime.spawn(self._queue.finish(delivery.ack_subject))
+                sent.ack_subject = None
+            repeats.append(sent)
+            if len(repeats) == 1:
+                self._in_hand += 1
+                self._runtime.spawn(self._serve(key, request, digest, repeats))
+
+    async def _serve(
+        self, key: ClaimKey, request: ClaimRequest, digest: str, repeats: deque[_QueuedMessage]
+    ) -> None:
+        # The digest ends up on the Sandbox, where a plain one would let its readers guess at envVars.
+        own, *others = self._parts.holdings.keys.conceal(digest) if request.env_vars else [digest]
+        try:
+            while repeats:
+                sent = repeats[0]
+                order = SubmittedClaim(
+                    key.owner, request, own, sent.size, sent.submitted_at, other_digests=tuple(others)
+                )
+                result = await self._running.outcome(order)
+                if result is None:
+                    await self._give_back(repeats.popleft(), NO_ROOM_SECONDS)
+                    continue
+                is_conflict = result.error is not None and result.error.code == Code.CONFLICT
+                if result.error and is_conflict:
+                    CLAIMS.labels(Code.CONFLICT).inc()
+                    about = {"owner": key.owner, "claim": key.id, "reason": result.error.code}
+                    self._runtime.events.emit("claim_rejected", result.error.message, **about)
+                await self._answer(key.owner, sent, result, stored=not is_conflict)
+                repeats.popleft()
+        except asyncio.CancelledError:
+            for sent in repeats:  # Shutting down: let another claimer have them now.
+                await self._give_back(sent)
+            raise
+        finally:
+            self._in_hand -= 1
+            del self._open[key][digest]
+            if not self._open[key]:
+                del self._open[key]
+
+    async def _reject(
+        self, owner: str, claim_id: str | None, sent: _QueuedMessage, error: SandfleetError
+    ) -> None:
+        result = ClaimResult(id=claim_id, status="failed", error=error.info)
+        about = {"owner": owner[:63], "claim": claim_id, "reason": error.code}
+        CLAIMS.labels(error.code).inc()
+        try:
+            if claim_id and subjects.is_identifier(owner):
+                record = (await self._parts.records.load(ClaimKey(owner, claim_id))).record
+                self._runtime.events.emit("claim_rejected", error.message, **about)
+                await self._answer(
+                    owner, sent, result, stored=not (record and (record.pending or record.sandbox))
+                )
+                return
+            if sent.reply:
+                await self._bus.publish_best_effort(sent.reply, result.encode())
+            await self._runtime.events.emit_now("claim_rejected", error.message, **about)
+            await self._finish(sent)
+        except BusError:
+            pass  # It is delivered again.
+        finally:
+            self._in_hand -= 1
+
+    async def _release(self, owner: str, delivery: Delivery) -> None:
+        """Nobody waits for an answer, so only a bad request leaves word."""
+        try:
+            with contextlib.suppress(BusError, KubeError):  # It is delivered again.
+                try:
+                    check_owner(owner)
+                    # No selector: delivered again, it would match sandboxes that were claimed since.
+                    target = GetRequest.parse(delivery.body)
+                    await self._releases.release(
+                        owner, ReleaseRequest(sandbox=target.sandbox, claim=target.claim)
+                    )
+                except SandfleetError as error:
+                    if error.code == Code.INVALID:
+                        about = {"owner": owner[:63], "reason": error.code}
+                        await self._runtime.events.emit_now("release_rejected", error.message, **about)
+                await self._queue.finish(delivery.ack_subject)
+        finally:
+            self._in_hand -= 1
+
+    async def _shed(self, key: ClaimKey, sent: _QueuedMessage) -> None:
+        """The earlier copies will publish the result, so only a caller that awaits a reply must be told."""
+        if sent.reply:
+            error = SandfleetError(
+                Code.OVERLOADED, f"{MAX_REPEATS} copies of claim {key.id} are waiting already"
+            )
+            await self._bus.publish_best_effort(
+                sent.reply, ClaimResult(id=key.id, status="failed", error=error.info).encode()
+            )
+        await self._finish(sent)
+        self._in_hand -= 1
+
+    async def _answer(self, owner: str, sent: _QueuedMessage, result: ClaimResult, *, stored: bool) -> None:
+        body, subject = result.encode(), f"{subjects.RESULT}.{owner}.{result.id}"
+        headers = {subjects.REQUEST_TAG_HEADER: sent.tag}
+        if sent.reply:
+            await self._bus.publish_best_effort(sent.reply, body)
+        with contextlib.suppress(BusError):  # Unfinished, it is delivered again, and the record answers.
+            if stored:
+                self._parts.results_trimmer.note(owner, len(subject) + len(body))
+                await self._bus.publish_acked(subject, body, headers=headers)
+            elif not sent.reply:
+                # Subscribers get it and the stream refuses it, so the claim's own result stands.
+                await self._bus.publish(subject, body, headers=headers | {"Nats-Expected-Stream": "none"})
+            await self._finish(sent)
+
+    async def _finish(self, sent: _QueuedMessage) -> None:
+        if sent.ack_subject:
+            await self._queue.finish(sent.ack_subject)
+
+    async def _give_back(self, sent: _QueuedMessage, delay_seconds: float = 0) -> None:
+        if sent.ack_subject:
+            await self._queue.give_back(sent.ack_subject, delay_seconds)
+
+    async def _keep_parked_messages(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(self._runtime.settings.redelivery_seconds / 3)
+            parked = [
+                sent for bodies in self._open.values() for repeats in bodies.values() for sent in repeats
+            ]
+            for count, sent in enumerate(parked, 1):
+                if sent.ack_subject:
+                    await self._queue.keep(sent.ack_subject)
+                if count % KEEPS_AT_ONCE == 0:
+                    await asyncio.sleep(0.001)

@@ -1,0 +1,167 @@
+"""Request and reply on `sandfleet.api.<verb>.<owner>` and `sandfleet.admin.<verb>`."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import structlog
+from nats.aio.msg import Msg
+from prometheus_client import Counter
+
+from sandfleet.bus import BusError
+from sandfleet.claimer.frontends.claim_queue import ClaimQueueConsumer
+from sandfleet.claimer.operations.history import history
+from sandfleet.claimer.operations.lifecycle import LifecycleOperations, PendingReply
+from sandfleet.claimer.operations.queries import Queries
+from sandfleet.claimer.operations.release import Releases
+from sandfleet.claimer.parts import Parts
+from sandfleet.kube import HUB, KubeError
+from sandfleet.messages import subjects
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import ClaimResult, Reply
+from sandfleet.messages.requests import check_owner, claim_id_in
+from sandfleet.messages.verbs import ADMIN_VERBS, VERBS, subject_of
+
+QUEUE_GROUP = "claimers"
+MAX_REQUESTS = 20_000
+MAX_REQUESTS_PER_OWNER = 10_000
+RUNNING_PER_OWNER = 32
+MAX_REPLY_SUBJECT_CHARS = 1024
+# These can ask the hub's API server instead. Caches do not load while NATS's disk is full.
+WORK_WITHOUT_CACHES = ("get", "release", "admin.release")
+NO_CACHES = "the claimer has not loaded its caches yet"
+
+REQUESTS = Counter("sandfleet_requests", "Requests by verb: ok, or an error code.", ["verb", "result"])
+
+log = structlog.get_logger()
+
+
+@dataclass
+class _Lane:
+    requests: int = 0
+    running: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(RUNNING_PER_OWNER))
+
+
+class Api:
+    """Each owner's requests queue in a lane of their own, so a busy owner holds up no other."""
+
+    def __init__(self, parts: Parts, intake: ClaimQueueConsumer) -> None:
+        self._runtime = parts.runtime
+        self._hosts = parts.hosts
+        self._intake = intake
+        self._events_trimmer = parts.events_trimmer
+        queries = Queries(parts)
+        changes = LifecycleOperations(parts, queries)
+        self._handlers: dict[str, Callable[[str, Any], Awaitable[Reply | PendingReply]]] = {
+            "get": queries.get,
+            "list": queries.list_sandboxes,
+            "explain": queries.explain,
+            "pools": queries.pools,
+            "history": partial(history, parts.runtime.bus, parts.nats_clock),
+            "release": Releases(parts).release,
+            "extend": changes.extend,
+            "pause": changes.pause,
+            "resume": changes.resume,
+            "update": changes.update,
+            "admin.list": queries.list_for_admin,
+            "admin.release": Releases(parts, by_admin=True).force,
+        }
+        self._lanes: dict[str, _Lane] = {}
+        self._requests = 0
+        self._caches_due_at = time.monotonic() + parts.runtime.settings.stale_seconds
+
+    async def run(self) -> None:
+        async with contextlib.AsyncExitStack() as subscriptions:
+            for verb in VERBS | ADMIN_VERBS:
+                subject, receive = subject_of(verb, ">"), partial(self._receive, verb)
+                await subscriptions.enter_async_context(
+                    self._runtime.bus.subscription(subject, receive, QUEUE_GROUP)
+                )
+            await asyncio.Future()
+
+    async def _receive(self, verb: str, message: Msg) -> None:
+        # A caller picks its reply subject, and must not have us publish into our own streams.
+        if message.reply.startswith(("sandfleet.", "$")) or len(message.reply) > MAX_REPLY_SUBJECT_CHARS:
+            REQUESTS.labels(verb, Code.FORBIDDEN).inc()
+            return
+        self._runtime.spawn(self._answer(verb, message))
+
+    async def _answer(self, verb: str, message: Msg) -> None:
+        reply: Reply | None
+        try:
+            reply = await self._handle(verb, _owner_in(verb, message.subject), message)
+        except Exception as failure:
+            error = _as_error(failure).info
+            is_claim = verb == "claim"
+            reply = (
+                ClaimResult(id=claim_id_in(message.data), status="failed", error=error)
+                if is_claim
+                else Reply(error=error)
+            )
+        REQUESTS.labels(verb, reply.error.code if reply and reply.error else "ok").inc()
+        if reply and message.reply:
+            await self._runtime.bus.publish_best_effort(message.reply, reply.encode())
+
+    async def _handle(self, verb: str, owner: str, message: Msg) -> Reply | None:
+        lane = self._lanes.get(owner) or _Lane()
+        if self._requests >= MAX_REQUESTS or lane.requests >= MAX_REQUESTS_PER_OWNER:
+            raise SandfleetError(Code.OVERLOADED, "too many requests are in progress")
+        self._lanes[owner] = lane
+        lane.requests += 1
+        self._requests += 1
+        try:
+            if verb == "claim":
+                await self._intake.forward(owner, message.data, message.reply)
+                return None
+            self._events_trimmer.note(owner)
+            model, _ = VERBS.get(verb) or ADMIN_VERBS[verb]
+            request, message.data = model.parse(message.data), b""
+            if self._runtime.loaded(HUB):
+                await self._hosts.wait_after_start()
+                handle = self._handlers[verb]
+            else:
+                handle = partial(self._handle_without_caches, verb)
+            async with lane.running:
+                outcome = await handle(owner, request)
+            return outcome if isinstance(outcome, Reply) else await outcome()
+        finally:
+            self._requests -= 1
+            lane.requests -= 1
+            if not lane.requests:
+                del self._lanes[owner]
+
+    async def _handle_without_caches(self, verb: str, owner: str, request: Any) -> Reply | PendingReply:
+        """Only the caches know of member clusters, so no answer may say that there is nothing else."""
+        if verb not in WORK_WITHOUT_CACHES or time.monotonic() < self._caches_due_at:
+            raise SandfleetError(Code.UNAVAILABLE, NO_CACHES)
+        try:
+            reply = await self._handlers[verb](owner, request)
+        except SandfleetError as error:
+            if error.code == Code.NOT_FOUND:
+                raise SandfleetError(Code.UNAVAILABLE, NO_CACHES) from error
+            raise
+        if not (request.sandbox or request.claim):
+            message = f"released those in the hub, but {NO_CACHES}; send this again later for any in members"
+            raise SandfleetError(Code.UNAVAILABLE, message)
+        return reply
+
+
+def _owner_in(verb: str, subject: str) -> str:
+    if verb in ADMIN_VERBS:
+        return subjects.NOBODY
+    owner = subject.split(".", 3)[3]
+    check_owner(owner)
+    return owner
+
+
+def _as_error(failure: Exception) -> SandfleetError:
+    if isinstance(failure, SandfleetError):
+        return failure
+    if isinstance(failure, KubeError | BusError):
+        return SandfleetError(Code.UNAVAILABLE, str(failure))
+    log.error("request failed unexpectedly", exc_info=failure)
+    return SandfleetError(Code.UNAVAILABLE, f"internal error: {type(failure).__name__}")

@@ -1,0 +1,94 @@
+"""The writes that take a sandbox and hand it out. Pure."""
+
+import math
+
+from sandfleet.claimer.model.agent_plan import AgentPlan
+from sandfleet.claimer.model.request import ResolvedOptions, SubmittedClaim
+from sandfleet.claimer.state.record_store import Intent
+from sandfleet.kube import Json
+from sandfleet.messages.base import format_precise_time, format_time
+from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
+from sandfleet.resources import names
+from sandfleet.resources.sandboxes.templates import images_of, with_image
+
+# If its claim is never finished, a sandbox shuts itself down this long after the claim's deadline.
+SAFETY_SHUTDOWN_SECONDS = 30
+
+
+def lock_patch(
+    claim: SubmittedClaim, options: ResolvedOptions, intent: Intent, deadline: float, now: float
+) -> Json:
+    """Losing its owner makes the pool refill, and puts the sandbox beyond any scale-down."""
+    owner, request = claim.owner, claim.request
+    ours = {names.CLAIMED_LABEL: "true", names.OWNER_LABEL: owner, names.CLAIM_LABEL: request.id}
+    if request.batch:
+        ours[names.BATCH_LABEL] = request.batch
+    lock = {names.LOCK_ANNOTATION: intent.lock, names.OWNER_ANNOTATION: owner}
+    if revocation := options.policy.revocations.latest_in(request.namespace):
+        lock[names.REVOCATION_ANNOTATION] = revocation
+    if request.previews:
+        lock[names.PREVIEWS_ANNOTATION] = request.previews
+    if request.env_vars or request.dynamic_volumes_mount or request.skip_init_runtime:
+        lock[names.AGENT_SETUP_ANNOTATION] = AgentPlan.of(request).annotation()
+    if intent.ready_by is None:
+        times, spec = _lifetime(options, now)
+    else:
+        times = {
+            names.CLAIMED_AT_ANNOTATION: format_time(now),
+            names.READY_BY_ANNOTATION: format_time(math.ceil(intent.ready_by)),
+        }
+        spec = {"shutdownTime": safety_shutdown_time(deadline)}
+    return {
+        "metadata": {
+            "ownerReferences": None,
+            # Ends the tracking of field managers, which is much of what a write costs the API server.
+            "managedFields": [{}],
+            "labels": request.labels | ours,
+            "annotations": request.annotations | lock | times,
+        },
+        "spec": spec,
+    }
+
+
+def hand_over_patch(options: ResolvedOptions, now: float, *, failed: bool, runs_agent: bool = False) -> Json:
+    """Ends the setup. The lifetime counts from here."""
+    times, spec = _lifetime(options, now)
+    if runs_agent:  # The E2B API lists them in this claim, and many start within a second.
+        times[names.CLAIMED_AT_ANNOTATION] = format_precise_time(now)
+    labels = {names.RESERVED_LABEL: "true"} if failed else {}
+    return {
+        "metadata": {"labels": labels, "annotations": times | {names.READY_BY_ANNOTATION: None}},
+        "spec": spec,
+    }
+
+
+def add_image(patch: Json, whole: Json, image: str) -> Json:
+    """A merge patch replaces a list, so this needs the Sandbox as the API server has it."""
+    template, meta = whole["spec"].get("template"), patch.get("metadata", {})
+    if not (images := images_of(template)) or images[0] == image:
+        return patch
+    first = whole["metadata"].get("annotations", {}).get(names.FIRST_IMAGE_ANNOTATION, images[0])
+    containers = with_image(template, image)["spec"]["containers"]
+    return {
+        "metadata": meta
+        | {"annotations": meta.get("annotations", {}) | {names.FIRST_IMAGE_ANNOTATION: first}},
+        "spec": patch.get("spec", {}) | {"template": {"spec": {"containers": containers}}},
+    }
+
+
+def safety_shutdown_time(deadline: float) -> str:
+    return format_time(math.ceil(deadline + SAFETY_SHUTDOWN_SECONDS))
+
+
+def _lifetime(options: ResolvedOptions, now: float) -> tuple[Json, Json]:
+    """Annotations and spec fields."""
+    annotations = {names.CLAIMED_AT_ANNOTATION: format_time(now)}
+    end, limit = (
+        options.shutdown_at or math.ceil(now + options.lifetime_seconds),
+        options.policy.max_lifetime_seconds,
+    )
+    latest = math.floor(now) + limit if limit else max(end, math.floor(now) + MAX_LIFETIME_SECONDS)
+    if not options.pause_on_expiry:
+        return annotations, {"shutdownTime": format_time(min(end, latest))}
+    annotations[names.RUN_SECONDS_ANNOTATION] = str(math.ceil(options.lifetime_seconds))
+    return annotations, {"pauseTime": format_time(min(end, latest)), "shutdownTime": format_time(latest)}

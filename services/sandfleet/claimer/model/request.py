@@ -1,0 +1,89 @@
+"""What a claim asks for, and what that comes to under its pool's defaults and its owner's policy. Pure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sandfleet.claimer.model.policy import OwnerPolicy
+from sandfleet.claimer.state.record_store import ClaimKey
+from sandfleet.kube import HUB, Json, Key
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.requests import ClaimRequest
+
+MIN_DEFAULT_READY_SECONDS = 30
+
+_WIRE_NAMES = {name: info.alias or name for name, info in ClaimRequest.model_fields.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class SubmittedClaim:
+    owner: str
+    request: ClaimRequest
+    digest: str
+    size: int
+    submitted_at: float
+    """By NATS's clock."""
+    fallbacks: Mapping[str, Any] = field(default_factory=dict)
+    """In place of the request's own defaults."""
+    shutdown_at: float | None = None
+    """In place of a lifetime."""
+    seconds_to_shutdown: float = 0
+    other_digests: tuple[str, ...] = ()
+    """What `digest` is on a claimer that signs with another key."""
+
+    def has_digest(self, digest: str | None) -> bool:
+        return digest == self.digest or digest in self.other_digests
+
+    @property
+    def key(self) -> ClaimKey:
+        return ClaimKey(self.owner, self.request.id)
+
+    @property
+    def pool_key(self) -> Key:
+        return Key(HUB, self.request.namespace, self.request.pool)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ResolvedOptions:
+    wait: bool
+    create_on_no_stock: bool
+    speculate: bool
+    reserve_failed_sandbox: bool
+    wait_ready_seconds: float
+    pause_on_expiry: bool
+    needs_volumes: bool
+    lifetime_seconds: float
+    shutdown_at: float | None
+    policy: OwnerPolicy
+
+
+def resolve_options(claim: SubmittedClaim, pool_defaults: Json, policy: OwnerPolicy) -> ResolvedOptions:
+    """A lifetime that the caller chose is refused if it is over the limit; any other is cut to it."""
+    request, limit = claim.request, policy.max_lifetime_seconds
+    given = request.model_fields_set
+
+    def option(name: str) -> Any:
+        own = getattr(request, name)
+        return own if name in given else pool_defaults.get(_WIRE_NAMES[name], claim.fallbacks.get(name, own))
+
+    lifetime = claim.seconds_to_shutdown if claim.shutdown_at else option("lifetime_seconds")
+    if limit is not None and lifetime > limit:
+        if claim.shutdown_at or "lifetime_seconds" in given:
+            raise SandfleetError(
+                Code.FORBIDDEN, f"a lifetime of {lifetime:.0f} s is over {claim.owner}'s limit of {limit} s"
+            )
+        lifetime = limit
+    pauses = option("pause_on_expiry") and not claim.shutdown_at
+    return ResolvedOptions(
+        wait=option("wait"),
+        create_on_no_stock=option("create_on_no_stock"),
+        speculate=option("speculate"),
+        reserve_failed_sandbox=option("reserve_failed_sandbox"),
+        wait_ready_seconds=option("wait_ready_timeout_seconds")
+        or max(MIN_DEFAULT_READY_SECONDS, request.timeout_seconds / 2),
+        pause_on_expiry=pauses,
+        needs_volumes=pauses and not option("accept_data_loss"),
+        lifetime_seconds=lifetime,
+        shutdown_at=claim.shutdown_at,
+        policy=policy,
+    )

@@ -1,0 +1,75 @@
+"""A Sandbox with its lock read back. Pure."""
+
+from dataclasses import dataclass
+
+from sandfleet.claimer.model.agent_plan import AgentPlan
+from sandfleet.claimer.model.sizes import size_of
+from sandfleet.claimer.state.record_store import ClaimKey, Intent
+from sandfleet.kube import Json
+from sandfleet.messages.labels import without_reserved
+from sandfleet.messages.replies import Size
+from sandfleet.resources import names
+from sandfleet.resources.keys.signing import Keyring, Lock
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+
+
+@dataclass(frozen=True, slots=True)
+class VerifiedClaim:
+    claim: ClaimKey
+    lock: Lock
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    run_seconds: int | None
+    """Set if it pauses on expiry."""
+    first_image: str | None
+    revocation: str | None = None
+
+    @property
+    def reserved(self) -> bool:
+        """It failed its setup, and was kept."""
+        return names.RESERVED_LABEL in self.labels
+
+
+@dataclass(slots=True, kw_only=True)
+class CachedSandbox(Sandbox):
+    holder: VerifiedClaim | None
+    """Set only for a lock that one of our keys signed for this very sandbox, owner and claim."""
+    agent_plan: AgentPlan | None = None
+    """Set if it has a holder, and an agent that is to be initialised."""
+    size: Size | None = None
+
+    @property
+    def in_setup(self) -> bool:
+        """Locked, but not yet handed out."""
+        return self.ready_by is not None
+
+    def locked_by(self, intent: Intent) -> bool:
+        return self.holder is not None and self.holder.lock.text == intent.lock
+
+
+def intent_for(sandbox: Sandbox, lock: str, lock_type: str, ready_by: float | None) -> Intent:
+    where = sandbox.key._asdict()
+    return Intent(
+        **where, uid=sandbox.uid, version=sandbox.version, lock=lock, lock_type=lock_type, ready_by=ready_by
+    )
+
+
+def read_sandbox(keys: Keyring, cluster: str, obj: Json) -> CachedSandbox:
+    sandbox, meta = CachedSandbox(**Sandbox.common_fields(cluster, obj), holder=None), obj["metadata"]
+    if sandbox.owner and sandbox.claim:
+        annotations, claim = meta.get("annotations", {}), ClaimKey(sandbox.owner, sandbox.claim)
+        if lock := keys.read_lock(annotations.get(names.LOCK_ANNOTATION, ""), sandbox.id, *claim):
+            run = annotations.get(names.RUN_SECONDS_ANNOTATION, "")
+            sandbox.holder = VerifiedClaim(
+                claim,
+                lock,
+                meta["labels"],
+                without_reserved(annotations),
+                int(run) if run.isdecimal() and len(run) < 10 else None,
+                annotations.get(names.FIRST_IMAGE_ANNOTATION),
+                revocation=annotations.get(names.REVOCATION_ANNOTATION),
+            )
+            if sandbox.runs_agent:
+                plan = AgentPlan.read(annotations.get(names.AGENT_SETUP_ANNOTATION))
+                sandbox.agent_plan, sandbox.size = None if plan.skip else plan, size_of(obj["spec"])
+    return sandbox

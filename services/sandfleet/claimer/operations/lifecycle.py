@@ -1,0 +1,208 @@
+"""extend, pause, resume and update: one guarded write each, and then the wait for its effect."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from sandfleet.claimer.model.claim_patches import add_image
+from sandfleet.claimer.model.failures import names_another_image
+from sandfleet.claimer.model.lifetime_patches import extend_patch, pause_patch, resume_patch
+from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.operations.queries import Queries
+from sandfleet.claimer.parts import Parts
+from sandfleet.kube import HUB, Forbidden, Json, Key, Rejected, clock
+from sandfleet.messages.base import format_time
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import GetReply, SandboxInfo, State
+from sandfleet.messages.requests import (
+    ExtendRequest,
+    GetRequest,
+    PauseRequest,
+    ResumeRequest,
+    UpdateRequest,
+)
+from sandfleet.resources.sandboxes.readiness import why_not_ready
+from sandfleet.resources.sandboxes.sandbox import PAUSED, POD_REFUSED, START_FAILED, VOLUME_LOST
+from sandfleet.runtime.tasks import wait_for_event
+
+WRITE_ATTEMPTS = 10
+_RESUME_CODES = {VOLUME_LOST: Code.DATA_LOSS, POD_REFUSED: Code.FORBIDDEN}
+
+PendingReply = Callable[[], Awaitable[GetReply]]
+"""The part of a request that only waits."""
+
+
+class LifecycleOperations:
+    def __init__(self, parts: Parts, queries: Queries) -> None:
+        self._parts = parts
+        self._holdings = parts.holdings
+        self._queries = queries
+
+    async def extend(self, owner: str, request: ExtendRequest) -> GetReply:
+        policy, seconds = self._parts.owners.policy(owner), request.lifetime_seconds
+        sandbox, changed = await self._change(
+            await self._target(owner, request),
+            lambda sandbox, _: extend_patch(sandbox, policy, seconds, clock.now(), shorten=request.shorten),
+        )
+        if changed:
+            self._emit("extended", sandbox, _timers(sandbox))
+        return self._reply(sandbox)
+
+    async def pause(self, owner: str, request: PauseRequest) -> GetReply | PendingReply:
+        policy = self._parts.owners.policy(owner)
+        sandbox, changed = await self._change(
+            await self._target(owner, request),
+            lambda sandbox, _: pause_patch(
+                sandbox,
+                policy,
+                clock.now(),
+                after_seconds=request.after_seconds,
+                keep_seconds=request.keep_seconds,
+                accept_loss=request.accept_data_loss,
+            ),
+        )
+        if changed:
+            self._emit(
+                "pause_requested",
+                sandbox,
+                f"is to pause, and {_timers(sandbox)}" if sandbox.paused else _timers(sandbox),
+            )
+        if request.after_seconds is not None:
+            return self._reply(sandbox)
+        return partial(self._wait, sandbox, _has_paused, request.timeout_seconds)
+
+    async def resume(self, owner: str, request: ResumeRequest) -> PendingReply:
+        policy = self._parts.owners.policy(owner)
+        sandbox, changed = await self._change(
+            await self._target(owner, request),
+            lambda sandbox, _: resume_patch(
+                sandbox,
+                policy,
+                request.lifetime_seconds,
+                clock.now(),
+                shorten=request.shorten,
+                accept_loss=request.accept_data_loss,
+            ),
+        )
+        if changed:
+            self._emit("resume_requested", sandbox, f"is to run, and {_timers(sandbox)}")
+        return partial(self._wait, sandbox, _has_resumed, request.timeout_seconds)
+
+    async def update(self, owner: str, request: UpdateRequest) -> PendingReply:
+        before, image = await self._target(owner, request), request.image
+        if before.holder and image not in (before.holder.first_image, *before.images[:1]):
+            pool = await self._parts.pools.find(Key(HUB, before.home_namespace, before.pool))
+            await self._parts.pools.check_image(pool, image)
+        sandbox, changed = await self._change(before, lambda _, whole: add_image({}, whole, image))
+        if changed:
+            self._emit("update_requested", sandbox, f"is to run {image}")
+        is_done = partial(_runs_image, image, before if changed else None)
+        return partial(self._wait, sandbox, is_done, request.timeout_seconds)
+
+    async def _target(self, owner: str, request: GetRequest) -> CachedSandbox:
+        info = (await self._queries.get(owner, request)).sandbox
+        sandbox = await self._holdings.find(owner, info.id)
+        if not isinstance(sandbox, CachedSandbox):
+            raise _has_ended(info)
+        return sandbox
+
+    async def _change(
+        self, target: CachedSandbox, patch_for: Callable[[CachedSandbox, Json], Json]
+    ) -> tuple[CachedSandbox, bool]:
+        """Reads first, because a cache that lags could make a needed write look needless."""
+        for _ in range(WRITE_ATTEMPTS):
+            whole = await self._holdings.cache.get_live_json(target.key)
+            sandbox = await self._still_usable(target)
+            if sandbox.in_setup:
+                raise SandfleetError(
+                    Code.WRONG_STATE, f"sandbox {sandbox.id} has not been handed out yet", retryable=True
+                )
+            if whole is None or int(whole["metadata"]["resourceVersion"]) != sandbox.version:
+                continue
+            if not (patch := patch_for(sandbox, whole)):
+                return sandbox, False
+            try:
+                if written := await self._holdings.write(sandbox.key, sandbox.version, patch):
+                    return written, True
+            except (Rejected, Forbidden) as error:
+                code = Code.INVALID if isinstance(error, Rejected) else Code.FORBIDDEN
+                raise SandfleetError(code, f"Kubernetes refused the change: {error}") from error
+        raise SandfleetError(Code.UNAVAILABLE, f"sandbox {target.id} keeps being changed by somebody else")
+
+    async def _wait(
+        self, sandbox: CachedSandbox, is_done: Callable[[CachedSandbox], bool], seconds: float
+    ) -> GetReply:
+        give_up_at = time.monotonic() + seconds
+        with self._holdings.changes.watching(sandbox.key) as changed:
+            while seconds and not is_done(sandbox := await self._still_usable(sandbox)):
+                if not await wait_for_event(changed, give_up_at - time.monotonic()):
+                    await self._holdings.cache.get_live_json(sandbox.key)
+                    if is_done(sandbox := await self._still_usable(sandbox)):
+                        break
+                    why = "its Pod has not stopped yet" if sandbox.paused else why_not_ready(sandbox)
+                    raise SandfleetError(
+                        Code.TIMEOUT, f"sandbox {sandbox.id} is still changing after {seconds:g} s: {why}"
+                    )
+                changed.clear()
+        if seconds:
+            await self._parts.restoring.ensure(sandbox, give_up_at - time.monotonic())
+        return self._reply(sandbox)
+
+    async def _still_usable(self, known: CachedSandbox) -> CachedSandbox:
+        sandbox, now = self._holdings.by_id.first(known.id), clock.now()
+        if sandbox and sandbox.holder and sandbox.state(now) is not State.ENDED:
+            return sandbox
+        noted = await self._holdings.ending(known.owner, known.id)
+        raise _has_ended(noted or (sandbox or known).ending(now, "deleted"))
+
+    def _reply(self, sandbox: CachedSandbox) -> GetReply:
+        return GetReply(sandbox=self._holdings.describe(sandbox))
+
+    def _emit(self, kind: str, sandbox: CachedSandbox, what: str) -> None:
+        self._parts.runtime.events.emit(kind, f"{sandbox.key.name} {what}", **sandbox.about())
+
+
+def _has_paused(sandbox: CachedSandbox) -> bool:
+    if not sandbox.paused:
+        raise _overtaken(sandbox, "resumed")
+    return (sandbox.phase, sandbox.reason) == ("Paused", PAUSED)
+
+
+def _has_resumed(sandbox: CachedSandbox) -> bool:
+    if sandbox.paused and sandbox.resume_failure:
+        reason, _, why = sandbox.resume_failure.partition(": ")
+        raise SandfleetError(
+            _RESUME_CODES.get(reason, Code.TIMEOUT), f"sandbox {sandbox.id} stays paused: {why}"
+        )
+    if sandbox.paused:
+        raise _overtaken(sandbox, "paused again")
+    return sandbox.state(clock.now()) is State.RUNNING
+
+
+def _runs_image(image: str, before: CachedSandbox | None, sandbox: CachedSandbox) -> bool:
+    """A paused one counts, since it will start with that image. The old image's trouble may linger."""
+    if sandbox.images[:1] != (image,):
+        raise _overtaken(sandbox, "given another image")
+    is_old = (before and sandbox.message == before.message) or names_another_image(sandbox.message, image)
+    if sandbox.reason == START_FAILED and not is_old:
+        raise SandfleetError(
+            Code.SETUP_FAILED,
+            f"sandbox {sandbox.id} does not start with {image}, and keeps it until the next update: "
+            f"{sandbox.message}",
+        )
+    return sandbox.state(clock.now()) in (State.RUNNING, State.PAUSED)
+
+
+def _timers(sandbox: CachedSandbox) -> str:
+    timers = (("pauses", sandbox.pause_at), ("expires", sandbox.shutdown_at))
+    return " and ".join(f"{verb} at {format_time(at)}" for verb, at in timers if at) or "never expires"
+
+
+def _overtaken(sandbox: CachedSandbox, how: str) -> SandfleetError:
+    return SandfleetError(Code.WRONG_STATE, f"sandbox {sandbox.id} was {how} meanwhile")
+
+
+def _has_ended(info: SandboxInfo) -> SandfleetError:
+    if info.state == State.UNREACHABLE:
+        return SandfleetError(Code.UNAVAILABLE, f"the cluster of sandbox {info.id} does not answer")
+    return SandfleetError(Code.WRONG_STATE, f"sandbox {info.id} has ended ({info.reason})")

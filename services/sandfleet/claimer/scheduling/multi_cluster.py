@@ -1,0 +1,59 @@
+"""A claim's place in line for a pool that has stock in several clusters. No I/O."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from sandfleet.claimer.scheduling.stock import Stock, Ticket
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+
+Place = tuple[Stock, str]
+"""A cluster's stock, and the id of the pool there."""
+
+
+class MultiClusterTicket:
+    """It stands in the first line that will reach it. If none will, it stands in all, for whatever comes."""
+
+    def __init__(self, places: Sequence[Place], ticket: Ticket) -> None:
+        self._wake: Callable[[], None] = ticket.wake
+        spare = next(
+            ([each] for each in places if each[0].available(each[1]) > each[0].waiting(each[1])), None
+        )
+        self.is_in_every_queue = not spare or len(places) == 1
+        if not self.is_in_every_queue:  # If that line runs dry after all, it must look elsewhere.
+            ticket = replace(ticket, waits_for_refill=False, speculates=False)
+        self._tickets = [
+            (stock, replace(ticket, pool_id=pool_id, wake=self._on_wake))
+            for stock, pool_id in spare or places
+        ]
+        self._is_nowhere_to_wait = not places and not ticket.waits_for_refill
+
+    @property
+    def candidate(self) -> Sandbox | None:
+        return next((ticket.candidate for _, ticket in self._tickets if ticket.candidate), None)
+
+    @property
+    def woken(self) -> bool:
+        if not self._tickets:
+            return self._is_nowhere_to_wait
+        return self.candidate is not None or all(ticket.woken for _, ticket in self._tickets)
+
+    @property
+    def has_stock(self) -> bool:
+        return any(stock.available(ticket.pool_id) for stock, ticket in self._tickets)
+
+    @contextmanager
+    def queueing(self) -> Iterator[None]:
+        with ExitStack() as lines:
+            for stock, ticket in self._tickets:
+                if not self.candidate:
+                    lines.enter_context(stock.queueing(ticket))
+            yield
+
+    def _on_wake(self) -> None:
+        if self.candidate:
+            for stock, ticket in self._tickets:
+                if not ticket.woken:
+                    stock.withdraw(ticket)
+        if self.woken:
+            self._wake()

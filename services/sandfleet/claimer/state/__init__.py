@@ -1,0 +1,1 @@
+"""What this replica knows of records, sandboxes, pools, owners and clusters, and how it writes them."""

@@ -1,0 +1,160 @@
+"""The clusters in which a claim may be served, and the order in which it prefers them."""
+
+import asyncio
+import contextlib
+
+from prometheus_client import Gauge
+
+from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.kube import HUB
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.labels import Selector
+from sandfleet.messages.requests import ClaimRequest
+from sandfleet.resources.fleet.members import Member
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.signals import Signal
+
+CONNECT_SECONDS = 2
+# The reason with which its sandboxes end.
+CLUSTER_REMOVED = "cluster_removed"
+
+USABLE = Gauge("sandfleet_cluster_takes_claims", "1 if this claimer serves new claims there.", ["cluster"])
+
+
+class ClusterSelection:
+    def __init__(self, runtime: Runtime[ClaimerSettings]) -> None:
+        self._runtime = runtime
+        self._members = runtime.hosts
+        self._has_waited = False
+        self._told: dict[str, str | None] = {}
+        self._collisions: dict[str, set[str]] = {}
+        """The clusters that have a sandbox at an address, where that is more than one."""
+        self.changed: Signal[[]] = Signal()
+        """The clusters in which a claim may be served may have changed."""
+        runtime.clusters.health_changed.connect(self._review)
+        self._members.cache.on_change(self._on_member_change)
+
+    def problem(self, cluster: str) -> str | None:
+        """Why no new claim goes there."""
+        found = None if cluster == HUB else self._trouble(cluster)
+        return found and f"{found[0]}: {found[1]}"
+
+    def is_unreachable(self, cluster: str) -> bool:
+        return not self._runtime.clusters.is_reachable(cluster)
+
+    def reachable(self) -> list[str]:
+        return [cluster for cluster in self._runtime.clusters if not self.is_unreachable(cluster)]
+
+    def silent(self) -> list[str]:
+        return [member.name for member in self._hosting() if self.is_unreachable(member.name)]
+
+    def has_left(self, cluster: str) -> bool:
+        """As opposed to a member that cannot be reached."""
+        return self._members.has_left(cluster)
+
+    def doubt(self, cluster: str, why: str) -> None:
+        self._runtime.clusters.mark_unreachable(cluster, why)
+
+    def unknown(self) -> list[str]:
+        """Members whose sandboxes this claimer may not know of."""
+        return [member.name for member in self._hosting() if not self._runtime.loaded(member.name)]
+
+    def rank(self, cluster: str) -> tuple[bool, int, str]:
+        member = self._members.get(cluster)
+        return cluster != HUB, -member.priority if member else 0, cluster
+
+    def asked_for(self, request: ClaimRequest) -> set[str] | None:
+        """None if the claim leaves the choice to us."""
+        if request.clusters is None and not request.cluster_selector:
+            return None
+        labels: dict[str, dict[str, str]] = {HUB: {}} | {each.name: each.labels for each in self._hosting()}
+        known = f"sandboxes run in {', '.join(labels)}"
+        if wrong := sorted(set(request.clusters or ()) - labels.keys()):
+            raise SandfleetError(Code.INVALID, f"clusters: there is no {wrong[0]}; {known}")
+        selector = Selector.parse(request.cluster_selector or "")
+        if not (chosen := {name for name in request.clusters or labels if selector.matches(labels[name])}):
+            raise SandfleetError(Code.INVALID, f"clusterSelector: no cluster matches; {known}")
+        return chosen
+
+    async def wait_until_connected(self) -> None:
+        """For a moment only, so that a silent member holds nothing up. That moment begins once the watcher
+        answers, since it alone says which members there are."""
+        runtime = self._runtime
+
+        def has_heard_from_all() -> bool:
+            return self._members.cache.loaded(HUB) and all(
+                runtime.clusters.why_unreachable(name) is not None for name in self.unknown()
+            )
+
+        await runtime.wait_until(lambda: runtime.loaded(HUB))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(CONNECT_SECONDS):
+                await runtime.wait_until(has_heard_from_all)
+        self._has_waited = True
+
+    async def wait_after_start(self) -> None:
+        """Or the first answers would leave out what is in members."""
+        if not self._has_waited:
+            await self.wait_until_connected()
+
+    def watch_addresses(self, sandboxes: Cache[CachedSandbox]) -> None:
+        """The gateway dials an address alone, so two clusters must never have the same one."""
+        by_address = sandboxes.index(_address_of)
+
+        def on_change(old: CachedSandbox | None, new: CachedSandbox | None) -> None:
+            before, after = _address_of(old) if old else None, _address_of(new) if new else None
+            for address in filter(None, (before, after)) if before != after else ():
+                was, clusters = (
+                    self._collisions.pop(address, set()),
+                    {s.key.cluster for s in by_address[address]},
+                )
+                if len(clusters) > 1:
+                    self._collisions[address] = clusters
+                for cluster in was | self._collisions.get(address, set()):
+                    self._review(cluster)
+
+        sandboxes.on_change(on_change)
+
+    def _hosting(self) -> list[Member]:
+        return [member for member in self._members.all() if member.has_sandboxes]
+
+    def _trouble(self, cluster: str) -> tuple[str, str] | None:
+        member = self._members.get(cluster)
+        if why := self._runtime.clusters.why_unreachable(cluster) or self._members.problems.get(cluster):
+            return "Unreachable", why
+        if not member or not member.takes_pools:
+            return "Draining", "the cluster hosts no new sandboxes"
+        if member.is_cordoned:
+            return "Cordoned", "the cluster takes no new claims"
+        for address, clusters in self._collisions.items():
+            if cluster in clusters and (preferred := min(clusters, key=self.rank)) != cluster:
+                return "AddressOverlap", f"{preferred} has a sandbox at {address} too"
+        return None
+
+    def _on_member_change(self, old: Member | None, new: Member | None) -> None:
+        before, after = (
+            each and (each.labels, each.annotations, each.is_leaving, each.finalizers) for each in (old, new)
+        )
+        if (changed := new or old) and before != after:
+            self._review(changed.name)
+            self.changed.emit()
+
+    def _review(self, cluster: str) -> None:
+        member = self._members.get(cluster)
+        if not member or not member.has_sandboxes:
+            self._told.pop(cluster, None)
+            USABLE.remove_by_labels({"cluster": cluster})
+            return
+        reason, message = self._trouble(cluster) or (None, "takes claims again")
+        USABLE.labels(cluster).set(reason is None)
+        if reason != self._told.get(cluster):
+            self._told[cluster] = reason
+            type_ = "cluster_avoided" if reason else "cluster_usable"
+            self._runtime.events.emit(type_, message, cluster=cluster, reason=reason)
+            self.changed.emit()
+
+
+def _address_of(sandbox: CachedSandbox) -> str | None:
+    return sandbox.ip if sandbox.phase == "Running" and not sandbox.deleting else None

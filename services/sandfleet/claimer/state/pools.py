@@ -1,0 +1,198 @@
+"""The claimer's view of pools."""
+
+import asyncio
+import contextlib
+import difflib
+from collections import defaultdict
+
+from sandfleet.claimer.model.policy import matches_any
+from sandfleet.claimer.scheduling.stock import Stock
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.state.clusters import ClusterSelection
+from sandfleet.claimer.state.leaving_nodes import follow_offers
+from sandfleet.claimer.state.sandbox_index import Holdings
+from sandfleet.kube import HUB, Key
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import PoolInfo, State
+from sandfleet.resources import conditions, names
+from sandfleet.resources.sandboxes.features import agent_of, features_of
+from sandfleet.resources.sandboxes.last_good import (
+    INVALID_MEMBERS,
+    INVALID_SPEC,
+    ROLLOUT_STUCK,
+    TEMPLATE_NOT_FOUND,
+    last_good,
+)
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.resources.sandboxes.templates import InvalidSpec, Template, fetch_template, images_of
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.signals import Signal
+
+LOOKUPS_AT_ONCE = 4
+MAX_ALLOWED_CHARS = 500
+MAX_PROBLEM_CHARS = 2000
+
+
+class Pools:
+    def __init__(
+        self, runtime: Runtime[ClaimerSettings], holdings: Holdings, hosts: ClusterSelection
+    ) -> None:
+        self._hosts = hosts
+        self._runtime = runtime
+        self._holdings = holdings
+        self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
+        self.cache = runtime.cache(names.SANDBOX_SETS, Pool.read, serve_stale_members=True)
+        self._by_id = self.cache.index(lambda pool: pool.id)
+        self._starting = holdings.cache.index(
+            lambda member: member.warm_pool_id if _is_starting(member) else None
+        )
+        self._by_home = self.cache.index(lambda pool: pool.home)
+        # Each cluster has its own turns, so that a slow one holds up no other.
+        self.stocks: defaultdict[str, Stock] = defaultdict(
+            lambda: Stock(runtime.settings.lock_concurrency, self._current_revision)
+        )
+        follow_offers(runtime, holdings.cache, self._on_sandbox_change)
+        self.places_changed: Signal[[Key]] = Signal()
+        """With a pool that has come to a cluster, or left one."""
+        self.cache.on_change(self._on_change)
+
+    async def find(self, key: Key) -> Pool:
+        pool = self.cache.get(key)
+        served = self._runtime.settings.hub_namespaces
+        if served and key.cluster == HUB and key.namespace not in served:
+            raise SandfleetError(Code.UNKNOWN_POOL, f"namespace {key.namespace} is not a watched namespace")
+        if pool is None:
+            async with self._lookups:  # It may have been applied a moment ago.
+                pool = await self.cache.get_live(key)
+        if pool is None:
+            siblings = [other.key.name for other in self.cache.values() if other.key[:2] == key[:2]]
+            hint = "".join(
+                f"; did you mean {near}?" for near in difflib.get_close_matches(key.name, siblings, n=1)
+            )
+            raise SandfleetError(Code.UNKNOWN_POOL, f"namespace {key.namespace} has no pool {key.name}{hint}")
+        if pool.deleting:
+            raise SandfleetError(Code.UNKNOWN_POOL, f"pool {key.name} is being deleted")
+        return pool
+
+    async def template(self, pool: Pool) -> Template:
+        """What a sandbox of the pool is made from now."""
+        if _is_stuck(pool) and (good := last_good(pool.status)):
+            return good
+        (cluster, namespace, name), spec = pool.key, pool.spec
+        kube = self._runtime.kube(cluster)
+        if not spec.keys() & {"template", "templateRef"}:  # Too large for NATS, so cached without it.
+            spec = (await kube.get(names.SANDBOX_SETS, namespace, name) or {}).get("spec", spec)
+        template = await fetch_template(kube, namespace, spec)
+        template.check_for_pool(pool.status)
+        return template
+
+    def check_members(self, pool: Pool) -> None:
+        """The field that they lack may be the one that confines them."""
+        for each in self._by_home[pool.key]:
+            ready = conditions.find(each.status, "Ready")
+            if ready.get("reason") == INVALID_MEMBERS:
+                raise SandfleetError(Code.INVALID, f"pool {pool.key.name} is not usable: {ready['message']}")
+
+    async def check_image(self, pool: Pool, image: str) -> None:
+        patterns = pool.spec.get("allowedImages", [])
+        if matches_any(image, patterns):
+            return
+        own: tuple[str, ...] = ()
+        with contextlib.suppress(InvalidSpec):
+            async with self._lookups:
+                own = images_of((await self.template(pool)).pod)[:1]
+        if image not in own:
+            allowed = ", ".join([*own, *patterns])[:MAX_ALLOWED_CHARS] or "none"
+            allowed += " (a * does not match a /)" if "/" in image and "*" in allowed else ""
+            raise SandfleetError(
+                Code.FORBIDDEN,
+                f"image {image} is not among the allowedImages of pool {pool.key.name}, which has: {allowed}",
+            )
+
+    async def features(self, pool: Pool) -> tuple[str, ...]:
+        if "agent" in pool.spec or "templateRef" not in pool.spec:
+            return features_of(agent_of(pool.spec))
+        try:
+            async with self._lookups:
+                return features_of((await self.template(pool)).agent)
+        except InvalidSpec as error:
+            raise SandfleetError(Code.INVALID, f"pool {pool.key.name} is not usable: {error}") from error
+
+    def is_current(self, pool: Pool) -> bool:
+        now = self.cache.get(pool.key)
+        return now is not None and now.uid == pool.uid and not now.deleting
+
+    def usable(self, home: Key, clusters: set[str] | None) -> list[Pool]:
+        """The pool itself and its copies, in the order of preference."""
+        found = [pool for pool in self._everywhere(home, clusters) if not self.why_avoided(pool)]
+        return sorted(found, key=lambda pool: self._hosts.rank(pool.key.cluster)) if len(found) > 1 else found
+
+    def why_avoided(self, pool: Pool) -> str | None:
+        if pool.withdrawn or pool.deleting:
+            return "Withdrawn: it goes when its claimed sandboxes have ended"
+        return self._hosts.problem(pool.key.cluster)
+
+    def problem(self, home: Key, clusters: set[str] | None = None) -> str | None:
+        problems = {pool.key.cluster: self._problem_in(pool) for pool in self._everywhere(home, clusters)}
+        problems |= dict.fromkeys((clusters or set()) - problems.keys(), "it is not reflected there")
+        if problems.keys() <= {HUB}:
+            return problems.get(HUB)
+        return (
+            "; ".join(f"{name}: {why}" for name, why in sorted(problems.items()) if why)[:MAX_PROBLEM_CHARS]
+            or None
+        )
+
+    def _everywhere(self, home: Key, clusters: set[str] | None) -> list[Pool]:
+        return [pool for pool in self._by_home[home] if clusters is None or pool.key.cluster in clusters]
+
+    def _problem_in(self, pool: Pool) -> str | None:
+        ready = conditions.find(pool.status, "Ready")
+        return self.why_avoided(pool) or (
+            f"{ready['reason']}: {ready['message']}" if ready.get("message") else None
+        )
+
+    def describe(self, pool: Pool) -> PoolInfo:
+        stock = self.stocks[pool.key.cluster]
+        return PoolInfo(
+            cluster=pool.key.cluster,
+            namespace=pool.home_namespace,
+            name=pool.key.name,
+            desired=pool.replicas,
+            available=stock.available(pool.id),
+            updated=pool.status.get("updatedAvailableReplicas", 0),
+            revision=pool.status.get("updateRevision") or None,
+            last_good_revision=pool.status.get("currentRevision"),
+            starting=self._starting.count(pool.id),
+            claimed=self._holdings.by_pool.count(pool.key),
+            waiting=stock.waiting(pool.id),
+            problem=self._problem_in(pool),
+        )
+
+    def _current_revision(self, pool_id: str) -> str:
+        pool = self._by_id.first(pool_id)
+        if pool is None:
+            return ""
+        good = pool.status.get("currentRevision") if _is_stuck(pool) else None
+        return str(good or pool.status.get("updateRevision", ""))
+
+    def _on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
+        if changed := new or old:
+            self.stocks[changed.key.cluster].on_change(old, new)
+
+    def _on_change(self, old: Pool | None, new: Pool | None) -> None:
+        if old and not self.is_current(old):
+            self.stocks[old.key.cluster].wake_all(old.id)
+        before, after = (pool and (pool.uid, pool.withdrawn, pool.deleting) for pool in (old, new))
+        if (changed := new or old) and changed.home and before != after:
+            self.places_changed.emit(changed.home)
+
+
+def _is_stuck(pool: Pool) -> bool:
+    reason = conditions.find(pool.status, "Ready").get("reason")
+    return reason in (ROLLOUT_STUCK, INVALID_SPEC, TEMPLATE_NOT_FOUND)
+
+
+def _is_starting(member: Sandbox) -> bool:
+    # Judged as at its creation, because an index's value must not change with the clock.
+    return member.state(member.created_at) is State.STARTING

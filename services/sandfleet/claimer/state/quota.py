@@ -1,0 +1,125 @@
+"""Holds an owner to its maxSandboxes, also when several claimers lock for it at the same moment."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+from pydantic import Field
+
+from sandfleet.bus import SequenceConflict
+from sandfleet.claimer.state.record_store import ClaimKey, RecordStore
+from sandfleet.claimer.state.sandbox_index import Holdings
+from sandfleet.kube import HUB, Key, KubeError, clock
+from sandfleet.messages.base import Model
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import State
+from sandfleet.resources import names
+
+# Longer than a write may take, and than a fresh cache may lag.
+ADMISSION_SECONDS = 60
+# Kept although this claimer has seen their outcome, for a peer that has not.
+RECENT_ADMISSIONS = 64
+
+
+class QuotaEntry(Model):
+    claim: str
+    sandbox: tuple[str, str, str]
+    uid: str
+    version: int
+    until: float
+
+
+class QuotaLedger(Model):
+    """The owner's locks that may be on their way, which no cache can show."""
+
+    admissions: list[QuotaEntry] = Field(default_factory=list)
+
+
+class Quota:
+    def __init__(self, records: RecordStore, holdings: Holdings) -> None:
+        self._records = records
+        self._holdings = holdings
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def check(self, key: ClaimKey, limit: int | None) -> None:
+        """By the cache alone, so that a claim that is plainly over the limit does not wait for stock."""
+        if limit is not None and self._holdings.cache.fresh(HUB):
+            self._check(key, limit, [])
+
+    async def admit(
+        self, key: ClaimKey, limit: int | None, sandbox: Key, uid: str = "", version: int = 0
+    ) -> None:
+        """Call it right before the write that locks that version or, with none, creates the sandbox."""
+        if limit is None:
+            return
+        cache = self._holdings.cache
+        if not cache.fresh(HUB):
+            held = self._holdings.by_owner[key.owner]
+            await cache.relist(HUB, "", f"{names.OWNER_LABEL}={key.owner}", held)
+
+        def admitting(others: list[QuotaEntry]) -> list[QuotaEntry]:
+            self._check(key, limit, [other.claim for other in others if not self._is_decided(other)])
+            until = clock.now() + ADMISSION_SECONDS
+            return [*others, QuotaEntry(claim=key.id, sandbox=sandbox, uid=uid, version=version, until=until)]
+
+        await self._rewrite(key, sandbox, admitting)
+
+    async def withdraw(self, key: ClaimKey, limit: int | None, sandbox: Key) -> None:
+        """For a lock that was refused or never tried, which leaves no other trace."""
+        if limit is not None:
+            await self._rewrite(key, sandbox, lambda others: others)
+
+    async def _rewrite(
+        self, key: ClaimKey, sandbox: Key, change: Callable[[list[QuotaEntry]], list[QuotaEntry]]
+    ) -> None:
+        async with self._turns.setdefault(key.owner, asyncio.Lock()):
+            while True:
+                entry, now = await self._records.read(QuotaLedger, "quota", key.owner), clock.now()
+                admissions = entry.record.admissions if entry.record else []
+                admissions = [
+                    a for a in admissions if a.until > now or await self._may_yet_land(key.owner, a)
+                ]
+                first_recent = len(admissions) - RECENT_ADMISSIONS
+                others = [
+                    other
+                    for position, other in enumerate(admissions)
+                    if (other.claim, other.sandbox) != (key.id, sandbox)
+                    and (position >= first_recent or not self._is_decided(other))
+                ]
+                with contextlib.suppress(SequenceConflict):
+                    await self._records.write(entry, QuotaLedger(admissions=change(others)))
+                    return
+
+    async def _may_yet_land(self, owner: str, admission: QuotaEntry) -> bool:
+        """Past its time, as when its claimer is frozen. It counts for as long as its claim's record would
+        hand that lock out, and the sandbox is still at the version that the write expects."""
+        if not admission.uid or self._is_decided(admission):
+            return False
+        record = (await self._records.load(ClaimKey(owner, admission.claim))).record
+        intent = record.intent if record else None
+        if not (record and intent and (intent.uid, intent.version) == (admission.uid, admission.version)):
+            return False
+        try:
+            sandbox = await self._holdings.cache.get_live(intent.key)
+        except KubeError:
+            return record.pending
+        return sandbox is not None and (sandbox.uid, sandbox.version) == (intent.uid, intent.version)
+
+    def _is_decided(self, admission: QuotaEntry) -> bool:
+        """Whether the cache shows what became of that write."""
+        cache, key = self._holdings.cache, Key(*admission.sandbox)
+        sandbox = cache.get(key)
+        if sandbox is None:
+            return cache.is_gone(key, admission.uid)
+        return sandbox.version > admission.version if admission.uid else sandbox.locked
+
+    def _check(self, key: ClaimKey, limit: int, under_way: list[str]) -> None:
+        by_owner, now = self._holdings.by_owner, clock.now()
+        if by_owner.count(key.owner) + len(under_way) < limit:
+            return
+        held = {sandbox.claim for sandbox in by_owner[key.owner] if sandbox.state(now) is not State.ENDED}
+        if (count := len(held.union(under_way) - {key.id})) >= limit:
+            raise SandfleetError(
+                Code.QUOTA_EXCEEDED, f"{key.owner} may hold {limit} sandboxes at once, and holds {count}"
+            )

@@ -1,0 +1,60 @@
+"""Lists an owner's sandboxes afresh, where missing one would give a wrong answer that is final.
+
+A claimer that was frozen or cut off can get a request before the news of the claim that it follows.
+"""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.state.clusters import ClusterSelection
+from sandfleet.kube import KubeError, Unavailable
+from sandfleet.resources.names import CLAIM_LABEL, OWNER_LABEL
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.tasks import for_each
+
+
+@dataclass
+class _Listing:
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    began_at: float = -math.inf
+
+
+class Relister:
+    def __init__(self, sandboxes: Cache[CachedSandbox], hosts: ClusterSelection) -> None:
+        self._sandboxes = sandboxes
+        self._hosts = hosts
+        self._listings: WeakValueDictionary[str | None, _Listing] = WeakValueDictionary()
+
+    async def on(self, owner: str | None, seconds: float) -> None:
+        """None stands for every owner. An owner has one list at a time, which all who wait for it share.
+
+        After a `KubeError`, the cache has still taken in what the other clusters answered.
+        """
+        asked_at, listing = time.monotonic(), self._listings.setdefault(owner, _Listing())
+        try:
+            async with asyncio.timeout(seconds), listing.turn:
+                if listing.began_at <= asked_at:
+                    began_at = time.monotonic()
+                    labels = f"{OWNER_LABEL}={owner}" if owner else CLAIM_LABEL
+                    if errors := await self.list_in(self._hosts.reachable(), labels):
+                        raise next(iter(errors.values()))
+                    listing.began_at = began_at
+        except TimeoutError:
+            raise Unavailable(f"the sandboxes could not be listed within {seconds} s") from None
+
+    async def list_in(self, clusters: list[str], labels: str) -> dict[str, KubeError]:
+        """The errors, by cluster. No cluster's failure ends another's list."""
+        errors: dict[str, KubeError] = {}
+
+        async def relist(cluster: str) -> None:
+            try:
+                await self._sandboxes.relist(cluster, "", labels)
+            except KubeError as error:
+                errors[cluster] = error
+
+        await for_each(clusters, relist, at_once=len(clusters))
+        return errors
