@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 UV ?= uv
-WORKERS ?= 3
+WORKERS ?= 2
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check

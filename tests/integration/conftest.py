@@ -18,16 +18,18 @@ QUICK = {
 }
 
 
-# The longest work goes first, and the simulated stack last, since each worker keeps its own to the end.
+# In the order in which they run. The fleet's tests take longest, and those without a shared stack come last.
 STACKS = {
     "fleet_stack": {"fleet_stack", "fleet"},
-    "": set(),
     "process_stack": {"process_stack", "live_world", "e2b_world"},
     "simulated_stack": {"simulated_stack", "world"},
+    "": set(),
 }
 IN_ONE_WORKER = ("fleet_stack", "process_stack")
 # Fixtures and parameters that make a test a system test. The last two repeat what another parameter runs.
 SYSTEM = {*STACKS["fleet_stack"], "own_fleet", "postgres_server", "postgresql", "ref"}
+
+_running = {}
 
 
 def _used_by(item):
@@ -55,12 +57,19 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_teardown(item, nextitem):
     """A stack ends with its last test, since even an idle one takes a fifth of a core."""
     stack = _shared_stack(item)
-    handles = item.funcargs.get(stack) if stack in IN_ONE_WORKER else None
     try:
         return (yield)
     finally:
-        if handles and nextitem and _shared_stack(nextitem) != stack:
-            handles[0].down()
+        if stack in _running and nextitem and _shared_stack(nextitem) != stack:
+            _running.pop(stack).down()
+
+
+def _sharing(name, tmp_path_factory, **options):
+    with running_stack(
+        tmp_path_factory.mktemp(name.removesuffix("_stack")), settings=QUICK, **options
+    ) as handles:
+        _running[name] = handles[0]
+        yield handles
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -84,26 +93,20 @@ def forked_services():
 
 @pytest.fixture(scope="session")
 def simulated_stack(tmp_path_factory):
-    with running_stack(tmp_path_factory.mktemp("simulated"), node="simulated", settings=QUICK) as handles:
-        yield handles
+    yield from _sharing("simulated_stack", tmp_path_factory, node="simulated")
 
 
 @pytest.fixture(scope="session")
 def process_stack(tmp_path_factory):
-    with running_stack(tmp_path_factory.mktemp("process"), node="process", settings=QUICK) as handles:
-        yield handles
+    yield from _sharing("process_stack", tmp_path_factory, node="process")
 
 
 @pytest.fixture(scope="session")
 def fleet_stack(tmp_path_factory):
-    with running_stack(
-        tmp_path_factory.mktemp("fleet"),
-        node="process",
-        members=len(FLEET_MEMBERS),
-        postgres=chosen("SANDFLEET_TEST_DATABASE", DATABASES) == "postgresql",
-        settings=QUICK,
-    ) as handles:
-        yield handles
+    postgres = chosen("SANDFLEET_TEST_DATABASE", DATABASES) == "postgresql"
+    yield from _sharing(
+        "fleet_stack", tmp_path_factory, node="process", members=len(FLEET_MEMBERS), postgres=postgres
+    )
 
 
 @pytest.fixture(scope="session")

@@ -340,7 +340,9 @@ async def test_g10_subjects_and_headers_that_are_not_text_stop_no_claimer(world)
     for owner in (b"j\xf6rg", b"a\x0bb", b"a\x0cb"):
         lines += [b"PUB sandfleet.claims.submit.%s %d" % (owner, len(body)), body]
         lines += [b"PUB sandfleet.api.list.a _INBOX.%s 0" % owner, b""]
-    for header in (b"NATS/1.0 \xff\xff\xff \xff\r\n\r\n", b"NATS"):
+    headers = {"not-text": b"NATS/1.0 \xff\xff\xff \xff\r\n\r\n", "cut-short": b"NATS"}
+    for claim_id, header in headers.items():
+        body = world.claim_body(claim_id, pool="none")
         subject = f"sandfleet.claims.submit.{world.owner}".encode()
         lines += [b"HPUB %s %d %d" % (subject, len(header), len(header + body)), header + body]
     results = await world.results()
@@ -351,7 +353,7 @@ async def test_g10_subjects_and_headers_that_are_not_text_stop_no_claimer(world)
 
     assert (await world.claim("job"))["status"] == "claimed"
     await eventually_equal(lambda: queue_length(world), 0)
-    await eventually_equal(lambda: [result["id"] for result in results].count("odd"), 2)
+    await eventually_equal(lambda: {result["id"] for result in results}, {*headers, "job"})
 
 
 async def test_g2_a_sandbox_that_is_released_before_its_claim_has_an_outcome_is_not_replaced(world):
