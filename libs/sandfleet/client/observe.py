@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import heapq
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
@@ -16,24 +17,33 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.internal import ServiceStatus
 
 STATUS_SECONDS = 1
+MAX_STATUS_SECONDS = 5
 POLL_SECONDS = 0.05
 RECONNECT_SECONDS = 0.5
 DISCOVERY_SECONDS = 1
 MAX_UNREAD_MESSAGES = 256
 
 
-async def service_statuses(bus: Bus) -> list[ServiceStatus]:
-    """Of every replica that answers within a second."""
+async def service_statuses(
+    bus: Bus, is_any_missing: Callable[[list[ServiceStatus]], bool] = lambda _: False
+) -> list[ServiceStatus]:
+    """Returns the status of each replica that answers within a second, or 5 s while `is_any_missing`."""
     statuses: list[ServiceStatus] = []
+    has_listeners = True
 
     async def receive(message: Msg) -> None:
+        nonlocal has_listeners
         if message.data:
             statuses.append(ServiceStatus.model_validate_json(message.data))
+        else:  # NATS itself says that nobody subscribes.
+            has_listeners = False
 
-    inbox = bus.new_inbox()
+    inbox, deadline = bus.new_inbox(), time.monotonic() + MAX_STATUS_SECONDS
     async with bus.subscription(inbox, receive), bus.unless_denied(subjects.STATUS):
         await bus.publish(subjects.STATUS, b"", reply=inbox)
         await asyncio.sleep(STATUS_SECONDS)
+        while has_listeners and is_any_missing(statuses) and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_SECONDS)
     return sorted(statuses, key=lambda status: (status.service, status.instance))
 
 

@@ -23,7 +23,7 @@ app = typer.Typer()
 def status(nats_url: NatsUrl = None, output: Output = Format.TABLE) -> None:
     """Show each service, how fresh its watches are, and what is queued. Fails if one is absent or unready."""
     replicas, claims = run(_gather(nats_url), output)
-    absent = sorted(set(service_names()) - {replica.service for replica in replicas})
+    absent = _absent(replicas)
     healthy = not absent and not any(replica.waiting_for for replica in replicas)
     if output is Format.JSON:
         services = [replica.plain() for replica in replicas]
@@ -36,10 +36,14 @@ def status(nats_url: NatsUrl = None, output: Output = Format.TABLE) -> None:
     raise typer.Exit(0 if healthy else 1)
 
 
+def _absent(replicas: list[ServiceStatus]) -> list[str]:
+    return sorted(set(service_names()) - {replica.service for replica in replicas})
+
+
 async def _gather(nats_url: str | None) -> tuple[list[ServiceStatus], int | None]:
     bus = await connect(nats_url)
     try:
-        return await service_statuses(bus), await _claims_in_queue(bus)
+        return await service_statuses(bus, lambda found: bool(_absent(found))), await _claims_in_queue(bus)
     finally:
         await bus.close()
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import TypeVar
 
 from sandfleet.bus import Bus, BusError
@@ -63,28 +63,27 @@ class CheckRunner:
 
     async def run(self, kubeconfig: str | None, context: str | None, nats_url: str | None) -> list[Finding]:
         async with self._cleanup:
-            kube = await self._attempt("kubernetes", lambda: self._reach_kubernetes(kubeconfig, context))
+            kube = await self._attempt("kubernetes", self._reach_kubernetes(kubeconfig, context))
             if kube:
-                await self._check("kubernetes version", lambda: hub.check_version(kube))
-                await self._check("crds", lambda: crds.check(kube))
-                await self._check("namespace", lambda: self._check_namespace(kube))
-                await self._check("kubernetes writes", lambda: writes.check_kubernetes(kube, self._namespace))
-                await self._check("members", lambda: hub.check_members(kube))
-                await self._check("owners", lambda: access.check_owners(kube, self._namespace))
+                await self._check("kubernetes version", hub.check_version(kube))
+                await self._check("crds", crds.check(kube))
+                await self._check("namespace", self._check_namespace(kube))
+                await self._check("kubernetes writes", writes.check_kubernetes(kube, self._namespace))
+                await self._check("members", hub.check_members(kube))
+                await self._check("owners", access.check_owners(kube, self._namespace))
             else:
                 self._skip(NEED_KUBERNETES, "Kubernetes")
-            if bus := await self._attempt("nats", lambda: self._reach_nats(nats_url)):
-                await self._check("nats version", lambda: limits.check_server(bus))
+            if bus := await self._attempt("nats", self._reach_nats(nats_url)):
+                await self._check("nats version", limits.check_server(bus))
                 self._findings.append(access.judge_tls(greeting(bus)))
-                await self._check("services", lambda: self._check_services(bus))
+                await self._check("services", self._check_services(bus))
                 self._findings.append(signing_keys.judge(self._replicas))
-                await self._check("jetstream", lambda: self._check_jetstream(bus))
+                await self._check("jetstream", self._check_jetstream(bus))
             else:
                 self._skip(NEED_NATS, "NATS")
             if kube:  # Last, since NATS too tells which services are deployed.
                 await self._check(
-                    "permissions",
-                    lambda: permissions.check(kube, self._namespace, self._deployed, self._accounts),
+                    "permissions", permissions.check(kube, self._namespace, self._deployed, self._accounts)
                 )
         return self._findings
 
@@ -92,14 +91,14 @@ class CheckRunner:
     def _deployed(self) -> set[str]:
         return (self._accounts or set()) | {replica.service for replica in self._replicas}
 
-    async def _check(self, check: str, work: Callable[[], Awaitable[list[Finding]]]) -> None:
+    async def _check(self, check: str, work: Awaitable[list[Finding]]) -> None:
         findings = await self._attempt(check, work)
         self._findings += findings or ()
 
-    async def _attempt(self, check: str, work: Callable[[], Awaitable[T]]) -> T | None:
+    async def _attempt(self, check: str, work: Awaitable[T]) -> T | None:
         try:
             async with asyncio.timeout(CHECK_SECONDS):
-                return await work()
+                return await work
         except Exception as error:  # Whatever a server sends, the other checks must still run.
             self._findings.append(_unfinished(check, error))
             return None
@@ -144,7 +143,9 @@ class CheckRunner:
 
     async def _check_services(self, bus: Bus) -> list[Finding]:
         try:
-            self._replicas = await service_statuses(bus)
+            self._replicas = await service_statuses(
+                bus, lambda found: services.is_any_missing(found, self._accounts)
+            )
         except BusError:
             if not _was_denied(bus):
                 raise
@@ -168,10 +169,10 @@ class CheckRunner:
         async def copies() -> list[Finding]:
             return [limits.judge_replicas(greeting(bus), streams, self._replicas)]
 
-        await self._check("nats storage", storage)
-        await self._check("nats replicas", copies)
+        await self._check("nats storage", storage())
+        await self._check("nats replicas", copies())
         if allows_streams.verdict is Verdict.OK:
-            await self._check("nats writes", lambda: writes.check_nats(bus, self._replicas))
+            await self._check("nats writes", writes.check_nats(bus, self._replicas))
         else:
             self._skip(("nats writes",), "a stream of its own")
         return [writes.judge_records(streams)]

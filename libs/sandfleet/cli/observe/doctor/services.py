@@ -23,6 +23,12 @@ def check(replicas: list[ServiceStatus], accounts: set[str] | None, namespace: s
     return [*(faults or [ok("services", found)]), _judge_versions(replicas)]
 
 
+def is_any_missing(replicas: list[ServiceStatus], accounts: set[str] | None) -> bool:
+    """Whether `check` would report a service or a leader that a later answer could still supply."""
+    answering = {replica.service for replica in replicas}
+    return not replicas or any(_absences(answering, accounts, "")) or any(_vacancies(replicas))
+
+
 def _absences(answering: set[str], accounts: set[str] | None, namespace: str) -> Iterator[Finding]:
     for name in sorted(set(service_names()) - answering):
         if accounts and name in accounts:
