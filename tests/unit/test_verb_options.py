@@ -13,8 +13,7 @@ from sandfleet.cli.registry import MODULES, build_app
 from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.files import AsyncFiles
 from sandfleet.client.options import options_of
-from sandfleet.client.sync import Admin
-from sandfleet.client.sync_files import Files
+from sandfleet.client.sync import Admin, Files
 from sandfleet.messages.verbs import ADMIN_VERBS, VERBS
 
 PAGING = {"limit", "page_token"}

@@ -3,11 +3,7 @@
 from typing import Unpack
 
 from sandfleet.client.link import Link
-from sandfleet.client.options import (
-    AdminReleaseOptions,
-    documents_options,
-    request_fields,
-)
+from sandfleet.client.options import AdminReleaseOptions, documents_options, request_fields
 from sandfleet.messages.replies import ReleaseReply, SandboxInfo
 from sandfleet.messages.requests import AdminListRequest, AdminReleaseRequest
 

@@ -286,13 +286,8 @@ class AsyncClient:
 
     async def pools(self, namespace: str | None = None) -> list[PoolInfo]:
         """Returns the stock of each pool in a `namespace`, by default in all that the owner may use."""
-        request, pools = PoolsRequest.check({"namespace": namespace}), []
-        while True:
-            page = await self._link.ask("pools", request, PoolsReply)
-            pools += page.pools
-            if not page.next_page_token:
-                return pools
-            request.page_token = page.next_page_token
+        request = PoolsRequest.check({"namespace": namespace})
+        return [pool async for page in self._link.pages("pools", request, PoolsReply) for pool in page.pools]
 
     async def list(self, selector: str = "", *, batch: str | None = None) -> list[AsyncSandbox]:
         """Returns the owner's sandboxes: all by default, or those of a label `selector` or a `batch`."""
@@ -301,14 +296,9 @@ class AsyncClient:
 
     async def scan(self) -> AsyncIterator[AsyncSandbox]:
         """Yields all of the owner's sandboxes, with one page of up to 1,000 in memory at a time."""
-        request = ListRequest(limit=1000)
-        while True:
-            page = await self._link.ask("list", request, ListReply)
+        async for page in self._link.pages("list", ListRequest(limit=1000), ListReply):
             for info in page.sandboxes:
                 yield self._handle(info)
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
 
     async def _claim(
         self, request: ClaimRequest, is_repeatable: bool, was_served: bool = False

@@ -5,10 +5,7 @@ from typing import Any, Self, cast
 
 from pydantic import Field
 
-from sandfleet.client.options import (
-    ClaimOptions,
-    request_fields,
-)
+from sandfleet.client.options import ClaimOptions, request_fields
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimMetrics, ClaimResult, SandboxInfo, State
 from sandfleet.messages.requests import ClaimRequest

@@ -10,9 +10,7 @@ from typing import Annotated, NamedTuple, TypedDict
 import aiohttp
 
 from sandfleet.client.agent_link import AgentLink, Message
-from sandfleet.client.options import (
-    check_known,
-)
+from sandfleet.client.options import check_known
 from sandfleet.messages.errors import Code, SandfleetError
 
 DEFAULT_TIMEOUT_SECONDS = 600

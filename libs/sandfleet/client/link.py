@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import AsyncIterator
 from typing import TypeVar
 
 import orjson
@@ -13,10 +14,11 @@ from sandfleet.bus import Bus, BusError, Denied, NatsSecurity, NoResponders, Ref
 from sandfleet.client.connection import as_sandfleet_error, connect
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
-from sandfleet.messages.replies import ClaimResult, ListReply, ReleaseReply, Reply, SandboxInfo
+from sandfleet.messages.replies import ClaimResult, ListReply, PoolsReply, ReleaseReply, Reply, SandboxInfo
 from sandfleet.messages.requests import (
     ClaimRequest,
     ListRequest,
+    PoolsRequest,
     ReleaseRequest,
     Request,
     WaitingRequest,
@@ -34,6 +36,7 @@ FULL_QUEUE_SECONDS = 1
 REQUEST_SECONDS = (3, 10, 30)
 
 R = TypeVar("R", bound=Reply)
+P = TypeVar("P", bound=ListReply | PoolsReply)
 
 log = logging.getLogger("sandfleet.client")
 
@@ -97,14 +100,17 @@ class Link:
             message = f"claim {request.id} got no answer. Is a claimer ready? See `sandfleet status`."
             raise SandfleetError(Code.UNAVAILABLE, message) from None
 
-    async def list_all(self, verb: str, request: ListRequest) -> list[SandboxInfo]:
-        sandboxes = []
+    async def pages(
+        self, verb: str, request: ListRequest | PoolsRequest, reply_type: type[P]
+    ) -> AsyncIterator[P]:
         while True:
-            page = await self.ask(verb, request, ListReply)
-            sandboxes += page.sandboxes
+            yield (page := await self.ask(verb, request, reply_type))
             if not page.next_page_token:
-                return sandboxes
+                return
             request.page_token = page.next_page_token
+
+    async def list_all(self, verb: str, request: ListRequest) -> list[SandboxInfo]:
+        return [info async for page in self.pages(verb, request, ListReply) for info in page.sandboxes]
 
     async def release_all(self, verb: str, request: ReleaseRequest) -> ReleaseReply:
         """Each answer names only what its own request ended, so late answers count too."""

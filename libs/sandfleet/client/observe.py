@@ -43,7 +43,7 @@ async def service_statuses(
         await bus.publish(subjects.STATUS, b"", reply=inbox)
         await asyncio.sleep(STATUS_SECONDS)
         while has_listeners and is_any_missing(statuses) and time.monotonic() < deadline:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(STATUS_SECONDS / 5)
     return sorted(statuses, key=lambda status: (status.service, status.instance))
 
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
+import inspect
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from pydantic import PrivateAttr
 
@@ -15,21 +17,61 @@ from sandfleet.client.background import BACKGROUND
 from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import ClaimedSandbox
 from sandfleet.client.commands import Command, CommandResult, RunOptions
+from sandfleet.client.files import AsyncFiles
 from sandfleet.client.options import (
-    AdminReleaseOptions,
     ClaimOptions,
     ExtendOptions,
     PauseOptions,
-    ReleaseOptions,
     ResumeOptions,
     WaitOptions,
     documented_like,
 )
-from sandfleet.client.sync_files import Files
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.replies import Explanation, PoolInfo, ReleaseReply, SandboxInfo
+from sandfleet.messages.replies import ReleaseReply
 
+P = ParamSpec("P")
 T = TypeVar("T")
+_Method = Callable[Concatenate[Any, P], T]
+
+
+def _blocking(method: _Method[P, Coroutine[Any, Any, T]]) -> _Method[P, T]:
+    """Returns a method that calls `method` on `self._async` and waits, with its parameters and docstring."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return self._run(lambda: method(self._async, *args, **kwargs))
+
+    return call
+
+
+def _blocking_for_sandbox(method: _Method[P, Coroutine[Any, Any, AsyncSandbox]]) -> _Method[P, "Sandbox"]:
+    """Like `_blocking`, for a method of the client that returns a sandbox."""
+
+    @functools.wraps(method)
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> "Sandbox":
+        return self._adopt(self._run(lambda: method(self._async, *args, **kwargs)))
+
+    call.__signature__ = inspect.signature(method).replace(return_annotation=Sandbox)  # type: ignore[attr-defined]
+    return call
+
+
+class Files:
+    """Like `AsyncFiles`."""
+
+    def __init__(self, client: "Client", files: AsyncFiles) -> None:
+        self._run = client._run
+        self._async = files
+
+    read = _blocking(AsyncFiles.read)
+    write = _blocking(AsyncFiles.write)
+    upload = _blocking(AsyncFiles.upload)
+    download = _blocking(AsyncFiles.download)
+    stat = _blocking(AsyncFiles.stat)
+    exists = _blocking(AsyncFiles.exists)
+    make_directory = _blocking(AsyncFiles.make_directory)
+    move = _blocking(AsyncFiles.move)
+    remove = _blocking(AsyncFiles.remove)
+    list = _blocking(AsyncFiles.list)
 
 
 @documented_like(AsyncSandbox)
@@ -44,7 +86,7 @@ class Sandbox(ClaimedSandbox):
     @property
     def files(self) -> Files:
         """The calls that read and write the sandbox's files."""
-        return Files(self._client._async._handle(self).files, self._client._run)
+        return Files(self._client, self._client._async._handle(self).files)
 
     def run(self, command: Command, **options: Unpack[RunOptions]) -> CommandResult:
         return self._client._run(lambda: self._client._async._handle(self).run(command, **options))
@@ -108,21 +150,15 @@ class Batch:
         return self._client._run(self._batch.release)
 
 
-@documented_like(AsyncAdmin)
 class Admin:
     """Like `AsyncAdmin`."""
 
     def __init__(self, client: "Client", admin: AsyncAdmin) -> None:
         self._run = client._run
-        self._admin = admin
+        self._async = admin
 
-    def release(self, sandbox: str | None = None, **options: Unpack[AdminReleaseOptions]) -> ReleaseReply:
-        return self._run(lambda: self._admin.release(sandbox, **options))
-
-    def list(
-        self, selector: str = "", *, owner: str | None = None, batch: str | None = None
-    ) -> list[SandboxInfo]:
-        return self._run(lambda: self._admin.list(selector, owner=owner, batch=batch))
+    release = _blocking(AsyncAdmin.release)
+    list = _blocking(AsyncAdmin.list)
 
 
 @documented_like(AsyncClient)
@@ -159,49 +195,14 @@ class Client:
         """The calls that list and release the sandboxes of any owner."""
         return Admin(self, self._async.admin)
 
-    def get(self, sandbox: str | None = None, *, claim: str | None = None) -> Sandbox:
-        return self._sandbox_from(lambda: self._async.get(sandbox, claim=claim))
-
-    def extend(
-        self,
-        sandbox: str | None = None,
-        *,
-        claim: str | None = None,
-        lifetime_seconds: float,
-        **options: Unpack[ExtendOptions],
-    ) -> Sandbox:
-        return self._sandbox_from(
-            lambda: self._async.extend(sandbox, claim=claim, lifetime_seconds=lifetime_seconds, **options)
-        )
-
-    def pause(
-        self, sandbox: str | None = None, *, claim: str | None = None, **options: Unpack[PauseOptions]
-    ) -> Sandbox:
-        return self._sandbox_from(lambda: self._async.pause(sandbox, claim=claim, **options))
-
-    def resume(
-        self, sandbox: str | None = None, *, claim: str | None = None, **options: Unpack[ResumeOptions]
-    ) -> Sandbox:
-        return self._sandbox_from(lambda: self._async.resume(sandbox, claim=claim, **options))
-
-    def update(
-        self,
-        sandbox: str | None = None,
-        *,
-        claim: str | None = None,
-        image: str,
-        **options: Unpack[WaitOptions],
-    ) -> Sandbox:
-        return self._sandbox_from(lambda: self._async.update(sandbox, claim=claim, image=image, **options))
-
-    def explain(self, claim: str) -> Explanation:
-        return self._run(lambda: self._async.explain(claim))
-
-    def release(self, sandbox: str | None = None, **options: Unpack[ReleaseOptions]) -> ReleaseReply:
-        return self._run(lambda: self._async.release(sandbox, **options))
-
-    def pools(self, namespace: str | None = None) -> list[PoolInfo]:
-        return self._run(lambda: self._async.pools(namespace))
+    get = _blocking_for_sandbox(AsyncClient.get)
+    extend = _blocking_for_sandbox(AsyncClient.extend)
+    pause = _blocking_for_sandbox(AsyncClient.pause)
+    resume = _blocking_for_sandbox(AsyncClient.resume)
+    update = _blocking_for_sandbox(AsyncClient.update)
+    explain = _blocking(AsyncClient.explain)
+    release = _blocking(AsyncClient.release)
+    pools = _blocking(AsyncClient.pools)
 
     def list(self, selector: str = "", *, batch: str | None = None) -> list[Sandbox]:
         return [self._adopt(found) for found in self._run(lambda: self._async.list(selector, batch=batch))]
@@ -215,9 +216,6 @@ class Client:
 
         while (item := self._run(following)) is not None:
             yield item
-
-    def _sandbox_from(self, call: Callable[[], Coroutine[Any, Any, AsyncSandbox]]) -> Sandbox:
-        return self._adopt(self._run(call))
 
     def _adopt(self, claimed: AsyncSandbox) -> Sandbox:
         sandbox = Sandbox.model_construct(**vars(claimed))

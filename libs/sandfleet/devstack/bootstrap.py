@@ -124,7 +124,7 @@ def unregistered(hub: Cluster, members: Sequence[Cluster]) -> list[Cluster]:
 
 
 def register_members(hub: Cluster, members: Sequence[Cluster]) -> None:
-    async def step(_: Cluster, kube: Kube) -> None:
+    async def step(kube: Kube) -> None:
         for member in members:
             request = registration.Request(
                 context=member.name,
@@ -136,7 +136,7 @@ def register_members(hub: Cluster, members: Sequence[Cluster]) -> None:
             )
             await registration.register(kube, request)
 
-    _in_each([hub], step, "registering the members")
+    in_hub(hub, step, "registering the members")
 
 
 def wait_until_members_are_synced(hub: Cluster, members: Sequence[Cluster]) -> None:

@@ -50,7 +50,7 @@ class Cluster:
             f"--quota-backend-bytes={ETCD_QUOTA_BYTES}",
             # A stack that ends with its owner, as a test's does, need not survive a crash of the machine.
             *(["--unsafe-no-fsync"] if self._state.owner else []),
-            # The only member has to wait out one election before it serves.
+            # A lone etcd has to wait out one election before it serves.
             "--heartbeat-interval=20",
             "--election-timeout=100",
             "--logger=zap",

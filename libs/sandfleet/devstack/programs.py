@@ -66,26 +66,12 @@ PROMTOOL = Package("promtool", ("promtool",), (2, 42), debian_names=("promtool",
 PGBOUNCER = Package(
     "pgbouncer", ("pgbouncer",), (1, 16), debian_names=("pgbouncer",), debian_libraries="lib(event|c-?ares)"
 )
-PACKAGES = {
-    package.name: package
-    for package in (
-        KUBERNETES,
-        KUBECTL,
-        ETCD,
-        NATS,
-        BUBBLEWRAP,
-        POSTGRESQL,
-        HELM,
-        COMPOSE,
-        PROMTOOL,
-        PGBOUNCER,
-    )
-}
-
 # For the real node of `make e2e`.
 KUBELET = Package("kubernetes-node", ("kubelet", "kube-proxy"), (1, 34), "1.34")
 COREDNS = Package("coredns", ("coredns",), (1, 8, 4))
-PACKAGES |= {package.name: package for package in (KUBELET, COREDNS)}
+_FOR_STACKS = (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL)
+_FOR_TESTS = (HELM, COMPOSE, PROMTOOL, PGBOUNCER, KUBELET, COREDNS)
+PACKAGES = {package.name: package for package in (*_FOR_STACKS, *_FOR_TESTS)}
 
 
 def cache_directory() -> Path:

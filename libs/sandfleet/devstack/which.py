@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from sandfleet.devstack.errors import StackError
@@ -13,9 +14,8 @@ def which(program: str) -> str:
     if not packages:
         raise StackError(f"no known package has the program {program!r}")
     with tempfile.TemporaryDirectory() as scratch:
-        return find_programs(packages, Path(scratch, "fetch.log"), lambda line: print(line, file=sys.stderr))[
-            program
-        ]
+        found = find_programs(packages, Path(scratch, "fetch.log"), partial(print, file=sys.stderr))
+    return found[program]
 
 
 if __name__ == "__main__":

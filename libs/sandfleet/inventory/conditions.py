@@ -10,16 +10,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
 from sandfleet.inventory.matching import comparison_passes, field_passes
-from sandfleet.inventory.query import (
-    NAME,
-    NAMESPACE,
-    UID,
-    FieldTest,
-    LabelTest,
-    Operator,
-    Owner,
-    Query,
-)
+from sandfleet.inventory.query import NAME, NAMESPACE, UID, FieldTest, LabelTest, Operator, Owner, Query
 from sandfleet.inventory.rows import SHORTENED, dump, key_of, key_text, label_pattern, load, resource_key
 from sandfleet.kube import Json
 

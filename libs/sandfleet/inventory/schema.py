@@ -1,17 +1,6 @@
 """The tables as the newest migration leaves them."""
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    Double,
-    Index,
-    Integer,
-    MetaData,
-    Table,
-    Text,
-    text,
-)
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
 
 VERSION_TABLE = "inventory_version"
 IDS_PER_SOURCE = 1 << 36

@@ -57,10 +57,8 @@ class Renewal:
         try:
             # The same context, or a `kubectl config use-context` would send another cluster's token here.
             new = await load_credentials(kubeconfig, context or old.context)
-            self.credentials, self.problem = (
-                dataclasses.replace(new, server=old.server, proxy=old.proxy),
-                None,
-            )
+            self.credentials = dataclasses.replace(new, server=old.server, proxy=old.proxy)
+            self.problem = None
         except CredentialsError as error:
             self.problem = str(error)
         finally:

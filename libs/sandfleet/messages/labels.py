@@ -30,6 +30,11 @@ def is_subdomain(text: str) -> bool:
     return len(text) <= 253 and _SUBDOMAIN.fullmatch(text) is not None
 
 
+def is_dns_label(text: str) -> bool:
+    """Whether this may be the name of a namespace or of a volume."""
+    return len(text) <= 63 and "." not in text and is_subdomain(text)
+
+
 def is_reserved(key: str) -> bool:
     prefix = key.rpartition("/")[0].lower()
     return any(prefix == domain or prefix.endswith(f".{domain}") for domain in RESERVED_DOMAINS)

@@ -121,17 +121,17 @@ class Handler:
         self, fleet: Fleet, request: web.BaseRequest, target: Target, warnings: list[str]
     ) -> bytes:
         accept = request.headers.get("Accept", "")
+
+        def query() -> Inquiry:
+            return Inquiry(self._reader, fleet, _parameters(request), accept, warnings)
+
         match target:
             case Objects():
-                return await Inquiry(self._reader, fleet, _parameters(request), accept, warnings).objects(
-                    target
-                )
+                return await query().objects(target)
             case Collection(name):
                 if not name:
                     return dump(overview(fleet.sources, as_table=negotiate(accept) is Form.TABLE))
-                return await Inquiry(self._reader, fleet, _parameters(request), accept, warnings).collection(
-                    name
-                )
+                return await query().collection(name)
             case Discovery(cluster, segments):
                 clusters = fleet.choose([(Operator.IN, (cluster,))] if cluster else [])
                 types = [source.type for source in fleet.sources if source.cluster in clusters]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from sandfleet.inventory.matching import INTEGER
 from sandfleet.inventory.query import FieldTest, LabelTest, Operator, Path
 from sandfleet.messages.labels import is_key, is_value
 from sandfleet.search.status import BadRequest, quoted
@@ -33,7 +34,6 @@ _LISTED_VALUE = re.compile(r"((?:\\.|[^\\,])*+),", re.DOTALL)
 _STEP = re.compile(
     rf"""\.(?P<key>[^.\[\]'"]++)|\.(?P<dotted>{_QUOTED})|\.?\[(?:(?P<inner>{_QUOTED})|(?P<index>[0-9]{{1,9}})|\*?)\]"""
 )
-_INTEGER = re.compile(r"-?[0-9]{1,19}")
 
 
 def is_search_label(key: str) -> bool:
@@ -47,7 +47,7 @@ def parse_labels(selector: str) -> list[LabelTest]:
         if not is_key(key):
             raise BadRequest(f"label selector: {quoted(key)} is not a label key")
         is_comparison = operator in (Operator.GREATER, Operator.LESS)
-        fits, wanted = (_INTEGER.fullmatch, "an integer") if is_comparison else (is_value, "a label value")
+        fits, wanted = (INTEGER.fullmatch, "an integer") if is_comparison else (is_value, "a label value")
         for value in () if is_search_label(key) else values:
             if not fits(value):
                 raise BadRequest(f"label selector: {quoted(value)}, given for {key}, is not {wanted}")

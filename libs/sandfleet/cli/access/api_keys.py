@@ -1,19 +1,18 @@
 """`sandfleet keys`: who may use the E2B API."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Annotated, TypeVar
+from collections.abc import Iterable
+from typing import Annotated
 
 import typer
 
 from sandfleet.cli.access import owner_objects
-from sandfleet.cli.shared.hub import HubContext, Kubeconfig
+from sandfleet.cli.shared.hub import SystemNamespace, hub_command
 from sandfleet.cli.shared.options import Output
-from sandfleet.cli.shared.output import Format, fail, print_json, print_table, printable
-from sandfleet.cli.shared.running import run
-from sandfleet.kube import CredentialsError, Json, Kube, KubeError
+from sandfleet.cli.shared.output import Format, print_json, print_table, printable
+from sandfleet.kube import Json, Kube
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.labels import is_subdomain, quoted
+from sandfleet.messages.labels import is_dns_label, quoted
 from sandfleet.messages.subjects import IDENTIFIER_RULE, is_identifier
 from sandfleet.resources.keys.api_keys import (
     CACHED_SECONDS,
@@ -29,24 +28,20 @@ from sandfleet.runtime.nats_accounts import TENANT_PREFIX
 
 app = typer.Typer(help="Create, list and revoke keys for the E2B API.", no_args_is_help=True)
 
-T = TypeVar("T")
 
 Name = Annotated[str, typer.Argument(help="What you call the key.")]
-SystemNamespace = Annotated[
-    str, typer.Option(envvar="SANDFLEET_SYSTEM_NAMESPACE", help="Where the keys' hashes are kept.")
-]
 
 
 @app.command()
-def create(
+@hub_command
+async def create(
+    hub: Kube,
     name: Name,
     owner: Annotated[str | None, typer.Option(help="Whom it acts as. By default NAME.")] = None,
     namespace: Annotated[str, typer.Option("--namespace", "-n", help="Whose pools it uses.")] = "default",
     max_sandboxes: Annotated[
         int | None, typer.Option(min=0, help="How many its owner may hold at once.")
     ] = None,
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
     output: Output = Format.TABLE,
 ) -> None:
@@ -55,32 +50,27 @@ def create(
     for hint, value in (("NAME", name), ("--owner", grant.owner)):
         if not is_identifier(value):
             raise typer.BadParameter(f"{quoted(value)} must be {IDENTIFIER_RULE}", param_hint=hint)
-    if not is_subdomain(namespace) or "." in namespace or len(namespace) > 63:
+    if not is_dns_label(namespace):
         raise typer.BadParameter(f"{quoted(namespace)} is not a namespace's name", param_hint="--namespace")
 
-    async def work(hub: Kube) -> list[str]:
-        others = (await read_keys(hub, system_namespace)).values()
-        if any(other.name == name for other in others):
-            raise SandfleetError(
-                Code.CONFLICT, f"a key named {name} exists; revoke it, or choose another name"
-            )
-        sharing = [o.name for o in others if (o.owner, o.namespace) == (grant.owner, namespace)]
-        if sharing and owner is None:
-            message = f"the key {sharing[0]} acts as {name}; to share its sandboxes, give --owner {name}"
-            raise SandfleetError(Code.CONFLICT, message)
-        present = await owner_objects.read_spec(hub, grant.owner)
-        if present.get("revoked"):
-            message = f"{grant.owner} was removed; `sandfleet owners add` admits it again"
-            raise SandfleetError(Code.FORBIDDEN, message)
-        if max_sandboxes is not None:
-            await owner_objects.set_fields(hub, grant.owner, {"maxSandboxes": max_sandboxes})
-        elif await _is_unknown(hub, system_namespace, grant.owner, present, others):
-            limit = {"fallbackMaxSandboxes": owner_objects.FALLBACK_MAX_SANDBOXES}
-            await owner_objects.set_fields(hub, grant.owner, limit)
-        await store_key(hub, system_namespace, key, grant)
-        return sharing
+    others = (await read_keys(hub, system_namespace)).values()
+    if any(other.name == name for other in others):
+        raise SandfleetError(Code.CONFLICT, f"a key named {name} exists; revoke it, or choose another name")
+    sharing = [o.name for o in others if (o.owner, o.namespace) == (grant.owner, namespace)]
+    if sharing and owner is None:
+        message = f"the key {sharing[0]} acts as {name}; to share its sandboxes, give --owner {name}"
+        raise SandfleetError(Code.CONFLICT, message)
+    present = await owner_objects.read_spec(hub, grant.owner)
+    if present.get("revoked"):
+        message = f"{grant.owner} was removed; `sandfleet owners add` admits it again"
+        raise SandfleetError(Code.FORBIDDEN, message)
+    if max_sandboxes is not None:
+        await owner_objects.set_fields(hub, grant.owner, {"maxSandboxes": max_sandboxes})
+    elif await _is_unknown(hub, system_namespace, grant.owner, present, others):
+        limit = {"fallbackMaxSandboxes": owner_objects.FALLBACK_MAX_SANDBOXES}
+        await owner_objects.set_fields(hub, grant.owner, limit)
+    await store_key(hub, system_namespace, key, grant)
 
-    sharing = _in_hub(work, kubeconfig, context, output)
     if output is Format.JSON:
         print_json(grant.plain() | {"key": key})
         return
@@ -90,15 +80,12 @@ def create(
 
 
 @app.command("list")
-def list_keys(
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
-    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
-    output: Output = Format.TABLE,
+@hub_command
+async def list_keys(
+    hub: Kube, system_namespace: SystemNamespace = SYSTEM_NAMESPACE, output: Output = Format.TABLE
 ) -> None:
     """Show each key's name, owner and namespace."""
-    by_hash = _in_hub(lambda hub: read_keys(hub, system_namespace), kubeconfig, context, output)
-    keys = sorted(by_hash.values(), key=lambda key: key.name)
+    keys = sorted((await read_keys(hub, system_namespace)).values(), key=lambda key: key.name)
     if output is Format.JSON:
         print_json({"keys": [key.plain() for key in keys]})
     else:
@@ -107,34 +94,27 @@ def list_keys(
 
 
 @app.command()
-def revoke(
+@hub_command
+async def revoke(
+    hub: Kube,
     name: Name,
     keep_tokens: Annotated[
         bool, typer.Option("--keep-tokens", help="Leave its sandboxes' tokens valid, as when replacing it.")
     ] = False,
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
     """Delete a key, and revoke the tokens of the sandboxes that it could see. The sandboxes stay."""
-
-    async def work(hub: Kube) -> None:
-        named = {
-            each: key for each, key in (await read_keys(hub, system_namespace)).items() if key.name == name
-        }
-        if not named:
-            raise SandfleetError(Code.NOT_FOUND, f"there is no key named {quoted(name)}")
-        if keep_tokens:
-            await remove_keys(hub, system_namespace, list(named))
-            return
-        # Before the key goes, in case this is interrupted, and again once it can fetch no new token.
+    named = {each: key for each, key in (await read_keys(hub, system_namespace)).items() if key.name == name}
+    if not named:
+        raise SandfleetError(Code.NOT_FOUND, f"there is no key named {quoted(name)}")
+    # Before the key goes, in case this is interrupted, and again once it can fetch no new token.
+    if not keep_tokens:
         await _revoke_tokens(hub, named.values())
-        await remove_keys(hub, system_namespace, list(named))
+    await remove_keys(hub, system_namespace, list(named))
+    if not keep_tokens:
         await asyncio.sleep(CACHED_SECONDS)
         for owner, spec in (await _revoke_tokens(hub, named.values())).items():
             await owner_objects.wait_until_revoked(hub, owner, spec)
-
-    _in_hub(work, kubeconfig, context, Format.TABLE)
     typer.echo(f"revoked {printable(name)}")
 
 
@@ -152,16 +132,3 @@ async def _revoke_tokens(hub: Kube, keys: Iterable[ApiKey]) -> dict[str, Json]:
         key.owner: await owner_objects.set_fields(hub, key.owner, owner_objects.revoking(key.namespace))
         for key in keys
     }
-
-
-def _in_hub(
-    work: Callable[[Kube], Awaitable[T]], kubeconfig: str | None, context: str | None, output: Format
-) -> T:
-    async def connected() -> T:
-        async with await Kube.connect(kubeconfig, context) as hub:
-            return await work(hub)
-
-    try:
-        return run(connected(), output)
-    except (CredentialsError, KubeError) as error:
-        fail(str(error))

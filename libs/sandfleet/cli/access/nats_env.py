@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from sandfleet.bus.security import CA_DATA_VARIABLE
-from sandfleet.cli.shared.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
+from sandfleet.cli.shared.hub import SystemNamespace, hub_command
 from sandfleet.kube import Kube
 from sandfleet.kube.resource import SERVICES
 from sandfleet.messages.errors import Code, SandfleetError
@@ -22,26 +22,22 @@ app = typer.Typer()
 
 
 @app.command("nats-env")
-def nats_env(
+@hub_command
+async def nats_env(
+    hub: Kube,
     address: Annotated[str, typer.Option(help="Where you reach it, as HOST:PORT.")] = "127.0.0.1:4222",
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
     """Print the variables with which an administrator connects to the chart's NATS."""
-
-    async def work(hub: Kube) -> str:
-        ca = await bundled_ca(hub, system_namespace)
-        password = (await read_secret(hub, system_namespace, NATS_USERS)).get(ADMIN_USER)
-        if not ca or not password:
-            message = (
-                f"the chart has put no NATS server into {system_namespace}: "
-                "give Sandfleet's --system-namespace, or set NATS_URL to your own servers"
-            )
-            raise SandfleetError(Code.NOT_FOUND, message)
-        return exports(f"tls://{ADMIN_USER}:{password}@{address}", ca)
-
-    typer.echo(with_hub(work, kubeconfig, context))
+    ca = await bundled_ca(hub, system_namespace)
+    password = (await read_secret(hub, system_namespace, NATS_USERS)).get(ADMIN_USER)
+    if not ca or not password:
+        message = (
+            f"the chart has put no NATS server into {system_namespace}: "
+            "give Sandfleet's --system-namespace, or set NATS_URL to your own servers"
+        )
+        raise SandfleetError(Code.NOT_FOUND, message)
+    typer.echo(exports(f"tls://{ADMIN_USER}:{password}@{address}", ca))
 
 
 async def bundled_ca(hub: Kube, namespace: str) -> str | None:

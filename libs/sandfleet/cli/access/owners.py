@@ -12,7 +12,7 @@ from sandfleet.bus import Bus, BusError
 from sandfleet.bus.connection import configured_url, redacted
 from sandfleet.cli.access import owner_objects, tenant_store
 from sandfleet.cli.access.nats_env import bundled_ca, exports
-from sandfleet.cli.shared.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
+from sandfleet.cli.shared.hub import SystemNamespace, hub_command
 from sandfleet.cli.shared.options import NatsUrl, Output, duration_option
 from sandfleet.cli.shared.output import Format, print_json, print_table, short_duration
 from sandfleet.client.connection import connect
@@ -44,7 +44,9 @@ PidFile = Annotated[
 
 
 @app.command()
-def add(
+@hub_command
+async def add(
+    hub: Kube,
     owner: Name,
     namespaces: Annotated[
         str | None, typer.Option(help="Whose pools it may use, comma-separated. By default none.")
@@ -60,8 +62,6 @@ def add(
     nats_url: NatsUrl = None,
     tenants_file: TenantsFile = None,
     nats_pid_file: PidFile = None,
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
     output: Output = Format.TABLE,
 ) -> None:
@@ -77,32 +77,29 @@ def add(
     def with_owner(passwords: Values) -> Values:
         return passwords if owner in passwords and not rotate else passwords | {owner: new_password()}
 
-    async def work(hub: Kube) -> tuple[str, str | None]:
-        check_owner(owner)
-        fields = {field: value for field, value in limits.items() if value is not None}
-        if owner not in await tenant_store.read_tenants(hub, system_namespace):
-            fields = await _least_for_a_new_tenant(hub, system_namespace, owner) | fields
-        elif (await owner_objects.read_spec(hub, owner)).get("revoked"):
-            fields["revoked"] = False
-        # The limits first, so that it can never claim without them.
-        if fields and (await owner_objects.set_fields(hub, owner, fields)).get("namespaces") == []:
-            typer.echo(f"{owner} may use no pool yet: run this again with --namespaces.", err=True)
-        password = (await tenant_store.change_tenants(hub, system_namespace, with_owner))[owner]
-        url = _with_user(configured_url(nats_url), TENANT_PREFIX + owner, password)
-        will_reload = await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
-        if will_reload and (bus := await _connect_once_accepted(url)):
-            try:
-                # NATS serves a new account's requests only from the second reload on.
-                await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
-                await _wait_until_served(bus, owner)
-            finally:
-                await bus.close()
-        if rotate and not keep_tokens:  # Last, or the old password could fetch the new tokens.
-            spec = await owner_objects.set_fields(hub, owner, owner_objects.revoking())
-            await owner_objects.wait_until_revoked(hub, owner, spec)
-        return url, await bundled_ca(hub, system_namespace)
-
-    url, ca = with_hub(work, kubeconfig, context)
+    check_owner(owner)
+    fields = {field: value for field, value in limits.items() if value is not None}
+    if owner not in await tenant_store.read_tenants(hub, system_namespace):
+        fields = await _least_for_a_new_tenant(hub, system_namespace, owner) | fields
+    elif (await owner_objects.read_spec(hub, owner)).get("revoked"):
+        fields["revoked"] = False
+    # The limits first, so that it can never claim without them.
+    if fields and (await owner_objects.set_fields(hub, owner, fields)).get("namespaces") == []:
+        typer.echo(f"{owner} may use no pool yet: run this again with --namespaces.", err=True)
+    password = (await tenant_store.change_tenants(hub, system_namespace, with_owner))[owner]
+    url = _with_user(configured_url(nats_url), TENANT_PREFIX + owner, password)
+    will_reload = await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
+    if will_reload and (bus := await _connect_once_accepted(url)):
+        try:
+            # NATS serves a new account's requests only from the second reload on.
+            await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
+            await _wait_until_served(bus, owner)
+        finally:
+            await bus.close()
+    if rotate and not keep_tokens:  # Last, or the old password could fetch the new tokens.
+        spec = await owner_objects.set_fields(hub, owner, owner_objects.revoking())
+        await owner_objects.wait_until_revoked(hub, owner, spec)
+    ca = await bundled_ca(hub, system_namespace)
     if output is Format.JSON:
         print_json({"owner": owner, "natsUrl": url} | ({"natsCa": ca} if ca else {}))
         return
@@ -110,25 +107,17 @@ def add(
 
 
 @app.command("list")
-def list_owners(
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
-    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
-    output: Output = Format.TABLE,
+@hub_command
+async def list_owners(
+    hub: Kube, system_namespace: SystemNamespace = SYSTEM_NAMESPACE, output: Output = Format.TABLE
 ) -> None:
     """Show each owner that has an account or limits."""
-
-    async def work(hub: Kube) -> list[Json]:
-        tenants, objects = (
-            await tenant_store.read_tenants(hub, system_namespace),
-            await owner_objects.read_all(hub),
-        )
-        return [
-            objects.get(owner, {}).get("spec", {}) | {"owner": owner, "account": owner in tenants}
-            for owner in sorted(tenants.keys() | objects.keys())
-        ]
-
-    owners = with_hub(work, kubeconfig, context)
+    tenants = await tenant_store.read_tenants(hub, system_namespace)
+    objects = await owner_objects.read_all(hub)
+    owners = [
+        objects.get(owner, {}).get("spec", {}) | {"owner": owner, "account": owner in tenants}
+        for owner in sorted(tenants.keys() | objects.keys())
+    ]
     if output is Format.JSON:
         print_json({"owners": owners})
         return
@@ -146,36 +135,32 @@ def list_owners(
 
 
 @app.command()
-def remove(
+@hub_command
+async def remove(
+    hub: Kube,
     owner: Name,
     tenants_file: TenantsFile = None,
     nats_pid_file: PidFile = None,
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
     """Close a tenant's account, and revoke its E2B keys and its sandboxes' tokens. The sandboxes stay."""
-
-    async def work(hub: Kube) -> int:
-        keys = [each for each, key in (await read_keys(hub, system_namespace)).items() if key.owner == owner]
-        if owner not in await tenant_store.read_tenants(hub, system_namespace):
-            # An earlier try may have failed to.
-            await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
-            if not keys:
-                raise SandfleetError(Code.NOT_FOUND, f"there is no tenant {owner!r}")
-        # The account last, so that a repeat finishes what was interrupted.
-        spec = await owner_objects.set_fields(hub, owner, {"revoked": True} | owner_objects.revoking())
-        if keys:
-            await remove_keys(hub, system_namespace, keys)
-        await tenant_store.change_tenants(
-            hub, system_namespace, lambda all_: {name: p for name, p in all_.items() if name != owner}
-        )
+    keys = [each for each, key in (await read_keys(hub, system_namespace)).items() if key.owner == owner]
+    if owner not in await tenant_store.read_tenants(hub, system_namespace):
+        # An earlier try may have failed to.
         await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
-        await owner_objects.wait_until_revoked(hub, owner, spec)
-        return len(keys)
+        if not keys:
+            raise SandfleetError(Code.NOT_FOUND, f"there is no tenant {owner!r}")
+    # The account last, so that a repeat finishes what was interrupted.
+    spec = await owner_objects.set_fields(hub, owner, {"revoked": True} | owner_objects.revoking())
+    if keys:
+        await remove_keys(hub, system_namespace, keys)
+    await tenant_store.change_tenants(
+        hub, system_namespace, lambda all_: {name: p for name, p in all_.items() if name != owner}
+    )
+    await _tell_nats(hub, system_namespace, tenants_file, nats_pid_file)
+    await owner_objects.wait_until_revoked(hub, owner, spec)
 
-    revoked_keys = with_hub(work, kubeconfig, context)
-    typer.echo(f"closed the account of {owner}, and revoked {revoked_keys} keys and its sandboxes' tokens")
+    typer.echo(f"closed the account of {owner}, and revoked {len(keys)} keys and its sandboxes' tokens")
     hint = f"Its sandboxes stay until they expire: see `sandfleet admin list --owner {owner}`."
     typer.echo(hint, err=True)
 

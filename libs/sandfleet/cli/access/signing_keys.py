@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from sandfleet.cli.shared.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
+from sandfleet.cli.shared.hub import SystemNamespace, hub_command
 from sandfleet.cli.shared.output import print_table
 from sandfleet.kube import Kube
 from sandfleet.kube.resource import DEPLOYMENTS, PODS
@@ -27,44 +27,32 @@ app = typer.Typer(help="Rotate the keys that sign locks and tokens.", no_args_is
 
 
 @app.command("list")
-def list_keys(
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
-    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
-) -> None:
+@hub_command
+async def list_keys(hub: Kube, system_namespace: SystemNamespace = SYSTEM_NAMESPACE) -> None:
     """Show each key, and how many of the hub's sandboxes depend on it."""
-
-    async def work(hub: Kube) -> list[tuple[object, ...]]:
-        ids, uses = map(_id, await _keys(hub, system_namespace)), await _uses(hub)
-        return [(id_, "verifies" if place else "signs", uses[id_]) for place, id_ in enumerate(ids)]
-
-    print_table([("KEY", "ROLE", "SANDBOXES"), *with_hub(work, kubeconfig, context)])
+    ids, uses = map(_id, await _keys(hub, system_namespace)), await _uses(hub)
+    rows = [(id_, "verifies" if place else "signs", uses[id_]) for place, id_ in enumerate(ids)]
+    print_table([("KEY", "ROLE", "SANDBOXES"), *rows])
 
 
 @app.command()
-def rotate(
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
-    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
-) -> None:
+@hub_command
+async def rotate(hub: Kube, system_namespace: SystemNamespace = SYSTEM_NAMESPACE) -> None:
     """Sign with a new key. The old ones still verify. It is safe to interrupt, and to run again."""
     key = new_signing_key()
 
-    async def work(hub: Kube) -> None:
-        # Every replica must accept the key before any signs with it.
-        await _change(hub, system_namespace, lambda keys: [*keys, key], "gateway", "claimer")
-        await _change(hub, system_namespace, lambda keys: [key, *(k for k in keys if k != key)], "claimer")
-
-    with_hub(work, kubeconfig, context)
+    # Every replica must accept the key before any signs with it.
+    await _change(hub, system_namespace, lambda keys: [*keys, key], "gateway", "claimer")
+    await _change(hub, system_namespace, lambda keys: [key, *(k for k in keys if k != key)], "claimer")
     typer.echo(f"{_id(key)} signs. Retire the older keys once their sandboxes have ended.")
 
 
 @app.command()
-def retire(
+@hub_command
+async def retire(
+    hub: Kube,
     key_id: Annotated[str, typer.Argument(metavar="KEY", help="The key's id.")],
     force: Annotated[bool, typer.Option("--force", help="Even if that cuts sandboxes off.")] = False,
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
     """Remove a key. Sandboxes that were claimed with it can no longer be reached, listed or released."""
@@ -76,18 +64,13 @@ def retire(
             raise SandfleetError(Code.NOT_FOUND, f"the keys are {', '.join(map(_id, keys))}")
         return [key for key in keys if _id(key) != key_id]
 
-    async def work(hub: Kube) -> None:
-        without_it(await _keys(hub, system_namespace))
-        if not force and (count := (await _uses(hub))[key_id]):
-            raise SandfleetError(
-                Code.WRONG_STATE, f"{count} sandboxes depend on {key_id}: wait, or give --force"
-            )
-        if not force and [host async for host in hub.items(names.PEDIA_CLUSTERS, labels=SANDBOXES_LABEL)]:
-            message = "members' sandboxes are not counted: once none predates the rotation, give --force"
-            raise SandfleetError(Code.WRONG_STATE, message)
-        await _change(hub, system_namespace, without_it, "gateway", "claimer")
-
-    with_hub(work, kubeconfig, context)
+    without_it(await _keys(hub, system_namespace))
+    if not force and (count := (await _uses(hub))[key_id]):
+        raise SandfleetError(Code.WRONG_STATE, f"{count} sandboxes depend on {key_id}: wait, or give --force")
+    if not force and [host async for host in hub.items(names.PEDIA_CLUSTERS, labels=SANDBOXES_LABEL)]:
+        message = "members' sandboxes are not counted: once none predates the rotation, give --force"
+        raise SandfleetError(Code.WRONG_STATE, message)
+    await _change(hub, system_namespace, without_it, "gateway", "claimer")
     typer.echo(f"retired {key_id}")
 
 

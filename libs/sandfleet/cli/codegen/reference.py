@@ -41,9 +41,8 @@ def _commands() -> Iterator[str]:
         for name in names:
             context = typer.Context(root, info_name="sandfleet", help_option_names=[])
             page = get_docs_for_click(obj=root.commands[name], ctx=context, indent=2, call_prefix="sandfleet")
-            yield re.sub(
-                r"\*\*Commands\*\*:\n\n(\* .*\n)+\n", "", page
-            ).strip()  # That list cuts its lines short.
+            # That list cuts its lines short.
+            yield re.sub(r"\*\*Commands\*\*:\n\n(\* .*\n)+\n", "", page).strip()
 
 
 def _prepare_help(command: Any) -> None:

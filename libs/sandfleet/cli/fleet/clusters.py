@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from sandfleet.cli.fleet.confirmation import ask_to_proceed, confirm_closing
-from sandfleet.cli.shared.hub import HubContext, Kubeconfig, with_hub
+from sandfleet.cli.shared.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
 from sandfleet.cli.shared.options import Output, duration_option
 from sandfleet.cli.shared.output import Format, fail, print_json, print_table, printable, short_duration
 from sandfleet.kube import HUB, Kube
@@ -21,9 +21,6 @@ app = typer.Typer(help="Add, list, cordon and remove the hub's member clusters."
 DEFAULT_TIMEOUT_SECONDS = 60
 
 MemberName = Annotated[str, typer.Argument(help="The member's name in the hub.")]
-SystemNamespace = Annotated[
-    str, typer.Option(envvar="SANDFLEET_SYSTEM_NAMESPACE", help="Where the hub keeps members' credentials.")
-]
 
 
 @app.command()

@@ -14,7 +14,7 @@ from sandfleet.cli.shared.hub import HubContext, Kubeconfig, SystemNamespace, wi
 from sandfleet.cli.shared.options import Output, duration_option
 from sandfleet.cli.shared.output import Format, fail, print_json, print_table
 from sandfleet.kube import Denied, Json, Kube, NotFound
-from sandfleet.messages.labels import Selector, is_subdomain, quoted
+from sandfleet.messages.labels import Selector, is_dns_label, quoted
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import (
     CLUSTER_LABEL,
@@ -183,7 +183,7 @@ def _check_kept(found: Offloading, names: list[str]) -> None:
 
 
 def _check_name(namespace: str, hint: str = "NAMESPACE") -> None:
-    if not is_subdomain(namespace) or "." in namespace or len(namespace) > MAX_LABEL_CHARS:
+    if not is_dns_label(namespace):
         rule = f"up to {MAX_LABEL_CHARS} of a-z, 0-9 and -"
         raise typer.BadParameter(
             f"{quoted(namespace)} cannot be the name of a namespace: {rule}", param_hint=hint

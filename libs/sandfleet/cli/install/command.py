@@ -5,16 +5,10 @@ from typing import Annotated
 import typer
 
 from sandfleet.cli.access import tenant_store
-from sandfleet.cli.shared import running
-from sandfleet.cli.shared.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
+from sandfleet.cli.shared.hub import SystemNamespace, hub_command
 from sandfleet.cli.shared.output import fail
-from sandfleet.kube import CredentialsError, Kube, KubeError
-from sandfleet.resources.installation.install import (
-    InstallError,
-    ensure_namespace,
-    install_crds,
-    refuse_sandboxes_in,
-)
+from sandfleet.kube import Kube
+from sandfleet.resources.installation.install import ensure_namespace, install_crds, refuse_sandboxes_in
 from sandfleet.resources.installation.uninstall import remove_finalizers, wait_until_stopped
 from sandfleet.resources.keys import generated
 from sandfleet.resources.names import SYSTEM_NAMESPACE
@@ -28,7 +22,9 @@ RUNNABLE = [*service_names(), *sidecar_names()]
 
 
 @app.command(context_settings={"allow_extra_args": True, "allow_interspersed_args": False})
-def run(context: typer.Context, service: Annotated[str, typer.Argument(help=", ".join(RUNNABLE))]) -> None:
+def run(
+    context: typer.Context, service: Annotated[str, typer.Argument(help=f"One of {', '.join(RUNNABLE)}.")]
+) -> None:
     """Run one service or sidecar. `sandfleet run SERVICE --help` lists its settings."""
     if service not in RUNNABLE:
         raise typer.BadParameter(f"must be one of {', '.join(RUNNABLE)}", param_hint="SERVICE")
@@ -42,62 +38,43 @@ def run(context: typer.Context, service: Annotated[str, typer.Argument(help=", "
 
 
 @app.command()
-def install(
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
+@hub_command
+async def install(
+    hub: Kube,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
     secrets: Annotated[
         bool, typer.Option("--secrets", help="Also make the keys and passwords that are missing.")
     ] = False,
 ) -> None:
     """Put the CRDs, and the namespace for the services' Leases, into a cluster."""
-
-    async def put_in_place() -> list[str]:
-        async with await Kube.connect(kubeconfig, context) as kube:
-            crds = await install_crds(kube)
-            await ensure_namespace(kube, system_namespace)
-            if secrets:
-                await refuse_sandboxes_in(kube, system_namespace)
-            users = [nats_accounts.ADMIN_USER, *nats_accounts.nats_users()] if secrets else []
-            made = await generated.ensure_secrets(kube, system_namespace, users) if secrets else []
-            if secrets:  # The accounts' imports must be those of this release.
-                await tenant_store.change_tenants(kube, system_namespace, dict)
-            return [*crds, f"namespace {system_namespace}", *(f"secret {name}" for name in made)]
-
-    try:
-        installed = running.run(put_in_place())
-    except (CredentialsError, KubeError, InstallError) as error:
-        fail(str(error))
+    installed = [*await install_crds(hub), f"namespace {system_namespace}"]
+    await ensure_namespace(hub, system_namespace)
+    if secrets:
+        await refuse_sandboxes_in(hub, system_namespace)
+        users = [nats_accounts.ADMIN_USER, *nats_accounts.nats_users()]
+        installed += [
+            f"secret {name}" for name in await generated.ensure_secrets(hub, system_namespace, users)
+        ]
+        # The accounts' imports must be those of this release.
+        await tenant_store.change_tenants(hub, system_namespace, dict)
     typer.echo("\n".join(f"installed {what}" for what in installed))
 
 
 @app.command()
-def uninstall(
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
-    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
-) -> None:
+@hub_command
+async def uninstall(hub: Kube, system_namespace: SystemNamespace = SYSTEM_NAMESPACE) -> None:
     """Take Sandfleet's finalizers off, once its services have stopped. It deletes nothing."""
-
-    async def work(hub: Kube) -> list[str]:
-        await wait_until_stopped(hub, system_namespace)
-        return await remove_finalizers(hub)
-
-    freed = with_hub(work, kubeconfig, context)
+    await wait_until_stopped(hub, system_namespace)
+    freed = await remove_finalizers(hub)
     typer.echo("\n".join(f"took the finalizer off {name}" for name in freed) or "no finalizer is left")
 
 
 @app.command("nats-config")
-def nats_config(
-    kubeconfig: Kubeconfig = None,
-    context: HubContext = None,
-    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
-) -> None:
+@hub_command
+async def nats_config(hub: Kube, system_namespace: SystemNamespace = SYSTEM_NAMESPACE) -> None:
     """Print the accounts block for a NATS server of your own, with each service's user and password."""
     users = nats_accounts.nats_users()
-    passwords = with_hub(
-        lambda hub: generated.read_secret(hub, system_namespace, generated.NATS_USERS), kubeconfig, context
-    )
+    passwords = await generated.read_secret(hub, system_namespace, generated.NATS_USERS)
     if missing := [user for user in (nats_accounts.ADMIN_USER, *users) if user not in passwords]:
         fail(f"there is no password for {missing[0]} yet: run `sandfleet install --secrets`")
     typer.echo("# Give your jetstream block a `key`: the streams hold claims' variables and tokens.")

@@ -9,9 +9,7 @@ from sandfleet.cli.shared.display import show_release, show_sandboxes
 from sandfleet.cli.shared.options import BatchName, Output, SandboxId, Selector
 from sandfleet.cli.shared.output import Format
 from sandfleet.client import AsyncClient
-from sandfleet.client.options import (
-    AdminReleaseOptions,
-)
+from sandfleet.client.options import AdminReleaseOptions
 
 app = typer.Typer(help="List and release the sandboxes of any owner.", no_args_is_help=True)
 

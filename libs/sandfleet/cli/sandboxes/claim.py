@@ -15,16 +15,8 @@ from sandfleet.cli.shared.client_command import client_command
 from sandfleet.cli.shared.display import show_sandbox
 from sandfleet.cli.shared.options import Output
 from sandfleet.cli.shared.output import Format, fail, print_json, printable
-from sandfleet.client import (
-    AsyncBatch,
-    AsyncClient,
-    AsyncSandbox,
-    BatchResult,
-    SetupFailed,
-)
-from sandfleet.client.options import (
-    ClaimOptions,
-)
+from sandfleet.client import AsyncBatch, AsyncClient, AsyncSandbox, BatchResult, SetupFailed
+from sandfleet.client.options import ClaimOptions
 from sandfleet.messages.replies import ClaimResult
 
 QUIET_SECONDS = 1

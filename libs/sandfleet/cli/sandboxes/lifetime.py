@@ -10,12 +10,7 @@ from sandfleet.cli.shared.display import show_sandbox
 from sandfleet.cli.shared.options import ClaimId, Output, SandboxId, duration_option
 from sandfleet.cli.shared.output import Format
 from sandfleet.client import AsyncClient
-from sandfleet.client.options import (
-    ExtendOptions,
-    PauseOptions,
-    ResumeOptions,
-    WaitOptions,
-)
+from sandfleet.client.options import ExtendOptions, PauseOptions, ResumeOptions, WaitOptions
 
 app = typer.Typer()
 

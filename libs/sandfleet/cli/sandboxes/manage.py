@@ -17,9 +17,7 @@ from sandfleet.cli.shared.display import (
 from sandfleet.cli.shared.options import BatchName, ClaimId, Output, SandboxId, Selector
 from sandfleet.cli.shared.output import Format, print_json, print_table
 from sandfleet.client import AsyncClient
-from sandfleet.client.options import (
-    ReleaseOptions,
-)
+from sandfleet.client.options import ReleaseOptions
 
 app = typer.Typer()
 

@@ -1,6 +1,5 @@
 """Turns a coroutine that uses the client into a command, with flags made from the client's options."""
 
-import inspect
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
@@ -8,7 +7,7 @@ import typer
 
 from sandfleet.cli.shared.options import NatsUrl, Owner, parse_duration, variables
 from sandfleet.cli.shared.output import Format
-from sandfleet.cli.shared.running import run
+from sandfleet.cli.shared.running import run, with_flags
 from sandfleet.client import AsyncClient
 from sandfleet.client.options import options_of
 
@@ -21,14 +20,9 @@ def client_command(work: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     The command has the other parameters of `work`, a flag for each of its `**options`, --nats-url and
     --owner. If `work` takes an `owner` itself, the client acts as the default owner.
     """
-    _, *declared = inspect.signature(work).parameters.values()
     flags = {name: _flag(name, *declaration) for name, declaration in options_of(work).items()}
     takes_owner = "owner" in {*flags, *work.__annotations__}
     flags |= {"nats_url": NatsUrl} if takes_owner else {"owner": Owner, "nats_url": NatsUrl}
-    parameters = [each for each in declared if each.kind is not each.VAR_KEYWORD] + [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
-        for name, flag in flags.items()
-    ]
 
     async def with_client(nats_url: str | None, **given: Any) -> None:
         client = AsyncClient(nats_url, owner=None if takes_owner else given.pop("owner"))
@@ -42,10 +36,7 @@ def client_command(work: Callable[..., Awaitable[None]]) -> Callable[..., None]:
             given[name] = _REPEATABLE[name][2](given[name]) if given[name] else None
         run(with_client(**given), given.get("output", Format.TABLE))
 
-    command.__name__, command.__doc__ = work.__name__, work.__doc__
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
+    return with_flags(command, work, flags)
 
 
 def _flag(name: str, type_: Any, description: str) -> Any:

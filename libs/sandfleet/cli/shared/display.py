@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from datetime import datetime
+from operator import attrgetter
 
 import typer
 
@@ -69,33 +70,9 @@ def pools_in_order(found: list[PoolInfo]) -> list[PoolInfo]:
 
 def print_pools(found: list[PoolInfo]) -> None:
     found = pools_in_order(found)
-    titles = (
-        "NAMESPACE",
-        "POOL",
-        "DESIRED",
-        "AVAILABLE",
-        "UPDATED",
-        "STARTING",
-        "CLAIMED",
-        "WAITING",
-        "REVISION",
-        "PROBLEM",
-    )
-    rows = [
-        (
-            p.namespace,
-            p.name,
-            p.desired,
-            p.available,
-            p.updated,
-            p.starting,
-            p.claimed,
-            p.waiting,
-            _revision(p),
-            p.problem,
-        )
-        for p in found
-    ]
+    counts = ("desired", "available", "updated", "starting", "claimed", "waiting")
+    titles = ("NAMESPACE", "POOL", *map(str.upper, counts), "REVISION", "PROBLEM")
+    rows = [(p.namespace, p.name, *attrgetter(*counts)(p), _revision(p), p.problem) for p in found]
     print_table(_with_clusters([titles, *rows], [pool.cluster for pool in found], position=2))
 
 

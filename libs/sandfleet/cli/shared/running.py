@@ -1,9 +1,10 @@
 """Runs a command's coroutine, and turns its errors and signals into exit codes."""
 
 import asyncio
+import inspect
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import typer
@@ -40,3 +41,18 @@ def run(work: Coroutine[Any, Any, T], output: Format = Format.TABLE) -> T:
         fail(str(error))
     except (KeyboardInterrupt, asyncio.CancelledError):
         raise typer.Exit(INTERRUPTED) from None
+
+
+def with_flags(
+    command: Callable[..., None], work: Callable[..., object], flags: dict[str, Any]
+) -> Callable[..., None]:
+    """Shows Typer `command` as `work`, less its first parameter, and with these further optional flags."""
+    _, *declared = inspect.signature(work).parameters.values()
+    parameters = [each for each in declared if each.kind is not each.VAR_KEYWORD] + [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+        for name, flag in flags.items()
+    ]
+    command.__name__, command.__doc__ = work.__name__, work.__doc__
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

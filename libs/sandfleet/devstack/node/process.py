@@ -7,12 +7,7 @@ from pathlib import Path
 from sandfleet.devstack.node.container import Container, PodContext
 from sandfleet.devstack.node.environment import container_variables
 from sandfleet.devstack.node.pod_ips import PodIps
-from sandfleet.devstack.node.status import (
-    finish_deletion,
-    is_sidecar,
-    pod_status,
-    write_status,
-)
+from sandfleet.devstack.node.status import finish_deletion, is_sidecar, pod_status, write_status
 from sandfleet.devstack.node.volumes import PodVolumes
 from sandfleet.devstack.node.workspace import Host, Workspace
 from sandfleet.kube import Json, Kube, KubeError, Rejected

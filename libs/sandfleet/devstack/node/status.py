@@ -4,24 +4,23 @@ import hashlib
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 
 from sandfleet.devstack.addresses import LOOPBACK
 from sandfleet.devstack.node.images import image_id
 from sandfleet.kube import Conflict, Json, Kube, NotFound
 from sandfleet.kube.resource import PODS
-from sandfleet.messages.base import parse_time
+from sandfleet.messages.base import format_time, parse_time
+from sandfleet.resources import conditions
 
 OVERDUE_SECONDS = 2
 
 
 def timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return format_time(time.time())
 
 
 def condition_is_true(obj: Json, kind: str) -> bool:
-    conditions = obj.get("status", {}).get("conditions", ())
-    return any(condition["type"] == kind and condition["status"] == "True" for condition in conditions)
+    return conditions.is_true(obj.get("status", {}), kind)
 
 
 def is_sidecar(init_container: Json) -> bool:

@@ -94,9 +94,8 @@ class Workspace:
 
     def link(self, mounts: Sequence[Mount]) -> None:
         """Makes each volume reachable at its mount path below the home."""
-        if (
-            self._host.bwrap
-        ):  # The jail mounts a volume that is inside another, and a link would be in its way.
+        # The jail mounts a volume that is inside another, and a link would be in its way.
+        if self._host.bwrap:
             mounts = [mount for index, mount in enumerate(mounts) if not locate(mount.path, mounts[:index])]
         link_into(self._home, mounts)
 

@@ -1,5 +1,6 @@
 """CustomResourceDefinitions, generated from the models."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from sandfleet.kube import Json, Resource
@@ -13,19 +14,26 @@ _AGE = ("Age", "date", ".metadata.creationTimestamp")
 
 
 def definitions() -> list[Json]:
+    """Returns the CRD of each of our kinds."""
+    return [
+        *_sandbox_definitions(),
+        *_cluster_definitions(),
+        _offloading_definition(),
+        _sharding_definition(),
+    ]
+
+
+def _sandbox_definitions() -> list[Json]:
     sandbox = _definition(
         names.SANDBOXES,
         "Sandbox",
         "sbx",
+        spec=_schema(sandbox_models.SandboxSpec),
         # The default lets a new Sandbox read as Pending without costing a write.
-        {
-            "spec": _schema(sandbox_models.SandboxSpec),
-            "status": _schema(sandbox_models.SandboxStatus) | {"default": {}},
-        },
-        {"status": {}},
-        [
+        status=_schema(sandbox_models.SandboxStatus) | {"default": {}},
+        columns=[
             ("Status", "string", ".status.phase"),
-            ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
+            ("Ready", "string", _condition_path("Ready", "status")),
             ("Claimed", "string", _label_path(names.CLAIMED_LABEL)),
             ("Owner", "string", _label_path(names.OWNER_LABEL)),
             _AGE,
@@ -34,43 +42,41 @@ def definitions() -> list[Json]:
             ("Message", "string", ".status.message"),
         ],
     )
-    scale = {
-        "specReplicasPath": ".spec.replicas",
-        "statusReplicasPath": ".status.replicas",
-        "labelSelectorPath": ".status.selector",
-    }
     sandbox_set = _definition(
         names.SANDBOX_SETS,
         "SandboxSet",
         "sbs",
-        {"spec": _schema(sandbox_models.SandboxSetSpec), "status": _schema(sandbox_models.SandboxSetStatus)},
-        {"status": {}, "scale": scale},
-        [
+        spec=_schema(sandbox_models.SandboxSetSpec),
+        status=_schema(sandbox_models.SandboxSetStatus),
+        columns=[
             ("Desired", "integer", ".spec.replicas"),
             ("Replicas", "integer", ".status.replicas"),
             ("Available", "integer", ".status.availableReplicas"),
             ("UpdateRevision", "string", ".status.updateRevision"),
-            ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason'),
+            ("Reason", "string", _condition_path("Ready", "reason")),
             _AGE,
         ],
     )
-    template_parts = {"spec": _schema(sandbox_models.SandboxTemplateSpec)}
-    template = _definition(names.SANDBOX_TEMPLATES, "SandboxTemplate", "sbt", template_parts, {}, [_AGE])
+    sandbox_set["spec"]["versions"][0]["subresources"]["scale"] = {
+        "specReplicasPath": ".spec.replicas",
+        "statusReplicasPath": ".status.replicas",
+        "labelSelectorPath": ".status.selector",
+    }
+    template = _definition(
+        names.SANDBOX_TEMPLATES, "SandboxTemplate", "sbt", spec=_schema(sandbox_models.SandboxTemplateSpec)
+    )
     claim = _definition(
         names.SANDBOX_CLAIMS,
         "SandboxClaim",
         "sbc",
-        {
-            "spec": _schema(sandbox_models.SandboxClaimSpec),
-            "status": _schema(sandbox_models.SandboxClaimStatus),
-        },
-        {"status": {}},
-        [
+        spec=_schema(sandbox_models.SandboxClaimSpec),
+        status=_schema(sandbox_models.SandboxClaimStatus),
+        columns=[
             ("Phase", "string", ".status.phase"),
             ("Template", "string", ".spec.templateName"),
             ("Desired", "integer", ".spec.replicas"),
             ("Claimed", "integer", ".status.claimedReplicas"),
-            ("Reason", "string", '.status.conditions[?(@.type=="Completed")].reason'),
+            ("Reason", "string", _condition_path("Completed", "reason")),
             _AGE,
         ],
     )
@@ -81,9 +87,8 @@ def definitions() -> list[Json]:
         names.SANDBOX_OWNERS,
         "SandboxOwner",
         "sbo",
-        {"spec": _schema(sandbox_models.SandboxOwnerSpec)},
-        {},
-        [
+        spec=_schema(sandbox_models.SandboxOwnerSpec),
+        columns=[
             ("Namespaces", "string", ".spec.namespaces"),
             ("MaxSandboxes", "integer", ".spec.maxSandboxes"),
             ("MaxLifetimeSeconds", "integer", ".spec.maxLifetimeSeconds"),
@@ -91,16 +96,7 @@ def definitions() -> list[Json]:
         ],
         scope="Cluster",
     )
-    return [
-        sandbox,
-        sandbox_set,
-        template,
-        claim,
-        owner,
-        *_cluster_definitions(),
-        _offloading_definition(),
-        _sharding_definition(),
-    ]
+    return [sandbox, sandbox_set, template, claim, owner]
 
 
 def _cluster_definitions() -> list[Json]:
@@ -108,41 +104,31 @@ def _cluster_definitions() -> list[Json]:
     cluster = _definition(
         names.PEDIA_CLUSTERS,
         "PediaCluster",
-        None,
-        {
-            "spec": _schema(cluster_models.PediaClusterSpec),
-            "status": _schema(cluster_models.PediaClusterStatus),
-        },
-        {"status": {}},
-        [
-            ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
+        spec=_schema(cluster_models.PediaClusterSpec),
+        status=_schema(cluster_models.PediaClusterStatus),
+        columns=[
+            ("Ready", "string", _condition_path("Ready", "status")),
             ("Version", "string", ".status.version"),
             ("APIServer", "string", ".status.apiserver"),
-            *((type_, "string", f'.status.conditions[?(@.type=="{type_}")].reason') for type_ in wide),
+            *((type_, "string", _condition_path(type_, "reason")) for type_ in wide),
         ],
         scope="Cluster",
     )
     for column in cluster["spec"]["versions"][0]["additionalPrinterColumns"][-len(wide) :]:
         column["priority"] = 1
-    parts = {"spec": _schema(cluster_models.ClusterSyncResourcesSpec)}
-    resources = _definition(
-        names.SYNC_RESOURCES, "ClusterSyncResources", None, parts, {}, [_AGE], scope="Cluster"
-    )
-    return [cluster, resources]
+    spec = _schema(cluster_models.ClusterSyncResourcesSpec)
+    return [cluster, _definition(names.SYNC_RESOURCES, "ClusterSyncResources", spec=spec, scope="Cluster")]
 
 
 def _offloading_definition() -> Json:
+    model = offloading_models.NamespaceOffloadingSpec
     crd = _definition(
         names.OFFLOADINGS,
         "NamespaceOffloading",
         "nsof",
-        {
-            "spec": _schema(offloading_models.NamespaceOffloadingSpec)
-            | {"default": offloading_models.NamespaceOffloadingSpec().plain()},
-            "status": _schema(offloading_models.NamespaceOffloadingStatus),
-        },
-        {"status": {}},
-        [
+        spec=_schema(model) | {"default": model().plain()},
+        status=_schema(offloading_models.NamespaceOffloadingStatus),
+        columns=[
             ("Phase", "string", ".status.offloadingPhase"),
             ("RemoteNamespace", "string", ".status.remoteNamespaceName"),
             ("Pods", "string", ".spec.podOffloadingStrategy"),
@@ -165,18 +151,19 @@ def _sharding_definition() -> Json:
         names.SHARDING_CONFIGS,
         "ShardingConfig",
         "shard",
-        {
-            "spec": _schema(shard_models.ShardingConfigSpec),
-            "status": _schema(shard_models.ShardingConfigStatus),
-        },
-        {"status": {}},
-        [
-            ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
-            ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason'),
+        spec=_schema(shard_models.ShardingConfigSpec),
+        status=_schema(shard_models.ShardingConfigStatus),
+        columns=[
+            ("Ready", "string", _condition_path("Ready", "status")),
+            ("Reason", "string", _condition_path("Ready", "reason")),
             ("Hash", "string", ".status.hash"),
             _AGE,
         ],
     )
+
+
+def _condition_path(type_: str, field: str) -> str:
+    return f'.status.conditions[?(@.type=="{type_}")].{field}'
 
 
 def _label_path(label: str) -> str:
@@ -186,17 +173,20 @@ def _label_path(label: str) -> str:
 def _definition(
     resource: Resource,
     kind: str,
-    short_name: str | None,
-    parts: Json,
-    subresources: Json,
-    columns: list[tuple[str, str, str]],
+    short_name: str | None = None,
+    *,
+    spec: Json,
+    status: Json | None = None,
+    columns: Sequence[tuple[str, str, str]] = (_AGE,),
     scope: str = "Namespaced",
 ) -> Json:
+    parts = {"spec": spec, "status": status} if status else {"spec": spec}
+    kind_names = {"kind": kind, "plural": resource.plural, "singular": kind.lower()}
     version = {
         "name": resource.version,
         "served": True,
         "storage": True,
-        "subresources": subresources,
+        "subresources": {"status": {}} if status else {},
         "additionalPrinterColumns": [
             {"name": name, "type": type_, "jsonPath": path} for name, type_, path in columns
         ],
@@ -209,12 +199,7 @@ def _definition(
         "spec": {
             "group": resource.group,
             "scope": scope,
-            "names": {
-                "kind": kind,
-                "plural": resource.plural,
-                "singular": kind.lower(),
-            }
-            | ({"shortNames": [short_name]} if short_name else {}),
+            "names": kind_names | ({"shortNames": [short_name]} if short_name else {}),
             "versions": [version],
         },
     }

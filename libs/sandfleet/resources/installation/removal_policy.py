@@ -47,14 +47,14 @@ def _policy(name: str, resource: Resource, is_allowed: str, message: str) -> lis
         "operations": ["DELETE"],
     }
     refusal = {"expression": is_allowed, "message": message, "reason": "Forbidden"}
-    spec = {
-        "failurePolicy": "Fail",
-        "matchConstraints": {"resourceRules": [deletions]},
-        "validations": [refusal],
-    }
+    return bound_policy(name, {"matchConstraints": {"resourceRules": [deletions]}, "validations": [refusal]})
+
+
+def bound_policy(name: str, spec: Json) -> list[Json]:
+    """Returns a ValidatingAdmissionPolicy with this spec, and the binding that enforces it."""
     common = {"apiVersion": ADMISSION_POLICIES.api_version, "metadata": {"name": name}}
     binding = {"policyName": name, "validationActions": ["Deny"]}
     return [
-        common | {"kind": "ValidatingAdmissionPolicy", "spec": spec},
+        common | {"kind": "ValidatingAdmissionPolicy", "spec": {"failurePolicy": "Fail", **spec}},
         common | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding},
     ]

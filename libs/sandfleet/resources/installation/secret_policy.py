@@ -6,7 +6,8 @@ Their rights in all namespaces would otherwise reach those by a RoleBinding, a P
 from collections.abc import Iterable
 
 from sandfleet.kube import Json
-from sandfleet.kube.resource import ADMISSION_POLICIES, ROLES
+from sandfleet.kube.resource import ROLES
+from sandfleet.resources.installation.removal_policy import bound_policy
 from sandfleet.resources.keys import agent_keys, generated
 from sandfleet.resources.keys.api_keys import API_KEYS
 from sandfleet.resources.keys.service_accounts import account_user
@@ -31,18 +32,10 @@ def policy_objects(services: Iterable[str], namespace: str, also_own: Iterable[s
         "&& object.spec == oldObject.spec"
     )
     writes = {"apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"]}
+    guarded = {"key": "kubernetes.io/metadata.name", "operator": "In", "values": [namespace, "kube-system"]}
     spec = {
-        "failurePolicy": "Fail",
         "matchConstraints": {
-            "namespaceSelector": {
-                "matchExpressions": [
-                    {
-                        "key": "kubernetes.io/metadata.name",
-                        "operator": "In",
-                        "values": [namespace, "kube-system"],
-                    }
-                ]
-            },
+            "namespaceSelector": {"matchExpressions": [guarded]},
             "resourceRules": [
                 writes | {"apiGroups": [""], "resources": ["pods", "secrets", "serviceaccounts/token"]},
                 writes | {"apiGroups": [ROLES.group], "resources": ["roles", "rolebindings"]},
@@ -62,9 +55,4 @@ def policy_objects(services: Iterable[str], namespace: str, also_own: Iterable[s
             },
         ],
     }
-    common = {"apiVersion": ADMISSION_POLICIES.api_version, "metadata": {"name": NAME}}
-    binding = {"policyName": NAME, "validationActions": ["Deny"]}
-    return [
-        common | {"kind": "ValidatingAdmissionPolicy", "spec": spec},
-        common | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding},
-    ]
+    return bound_policy(NAME, spec)

@@ -47,15 +47,10 @@ async def remove_finalizers(kube: Kube) -> list[str]:
 
 async def _remove(kube: Kube, resource: Resource, obj: Json | None, ours: tuple[str, ...]) -> bool:
     while obj and set(ours) & set((meta := obj["metadata"]).get("finalizers", ())):
-        namespace, others = meta.get("namespace", ""), [f for f in meta["finalizers"] if f not in ours]
+        namespace = meta.get("namespace", "")
+        patch = {"metadata": {"finalizers": [each for each in meta["finalizers"] if each not in ours]}}
         try:
-            await kube.patch(
-                resource,
-                namespace,
-                meta["name"],
-                {"metadata": {"finalizers": others}},
-                version=meta["resourceVersion"],
-            )
+            await kube.patch(resource, namespace, meta["name"], patch, version=meta["resourceVersion"])
             return True
         except (Conflict, NotFound):
             obj = await kube.get(resource, namespace, meta["name"])

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from sandfleet.kube import Conflict, Json, Kube, Resource
 from sandfleet.kube.resource import (
+    CLUSTER_ROLES,
     CONFIG_MAPS,
     CRDS,
     ENDPOINT_SLICES,
@@ -27,9 +28,7 @@ from sandfleet.resources.registration.errors import RegistrationError
 from sandfleet.resources.registration.owned import Owned
 from sandfleet.resources.registration.sync_list import ANY, Catalogue
 
-RBAC_GROUP = "rbac.authorization.k8s.io"
-CLUSTER_ROLES = Resource(RBAC_GROUP, "v1", "clusterroles")
-CLUSTER_ROLE_BINDINGS = Resource(RBAC_GROUP, "v1", "clusterrolebindings")
+CLUSTER_ROLE_BINDINGS = Resource(CLUSTER_ROLES.group, "v1", "clusterrolebindings")
 HOSTED = (SANDBOXES, SANDBOX_SETS, SANDBOX_TEMPLATES)
 HUB_ID_CHARS = 8
 TOKEN_SECONDS = 30
@@ -98,7 +97,7 @@ class Account:
         await self._role.write(member, {"rules": rules})
         await self.service_account.write(member, {"automountServiceAccountToken": False})
         binding = {
-            "roleRef": {"apiGroup": RBAC_GROUP, "kind": "ClusterRole", "name": self.name},
+            "roleRef": {"apiGroup": CLUSTER_ROLES.group, "kind": "ClusterRole", "name": self.name},
             "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM_NAMESPACE, "name": self.name}],
         }
         await self._binding.write(member, binding)

@@ -46,14 +46,8 @@ class Owned:
         for _ in range(WRITE_TRIES):
             try:
                 if present := await self.read(kube):
-                    version = present["metadata"]["resourceVersion"]
-                    return await kube.patch(
-                        self.resource,
-                        self.namespace,
-                        self.name,
-                        fields | {"metadata": metadata},
-                        version=version,
-                    )
+                    patch, version = fields | {"metadata": metadata}, present["metadata"]["resourceVersion"]
+                    return await kube.patch(self.resource, self.namespace, self.name, patch, version=version)
                 new = {"apiVersion": self.resource.api_version, "kind": self.kind, "metadata": metadata}
                 return await kube.call(
                     "POST", self.resource.path(self.namespace), _without_none(new | fields)

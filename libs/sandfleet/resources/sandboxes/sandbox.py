@@ -66,10 +66,8 @@ def _same_images(wanted: Sequence[str], applied: Sequence[str]) -> bool:
 def controller_uid(obj: Json, kind: str) -> str | None:
     """The UID of the object of our `kind` that controls `obj`."""
     for owner in obj["metadata"].get("ownerReferences", ()):
-        if owner.get("controller") and (owner["kind"], owner["apiVersion"].split("/")[0]) == (
-            kind,
-            names.GROUP,
-        ):
+        is_ours = owner.get("controller") and owner["apiVersion"].partition("/")[0] == names.GROUP
+        if is_ours and owner["kind"] == kind:
             return str(owner["uid"])
     return None
 

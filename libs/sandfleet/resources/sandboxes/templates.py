@@ -11,7 +11,14 @@ import orjson
 
 from sandfleet.envd.pod import BUNDLE_DIRECTORY
 from sandfleet.kube import Json, Kube
-from sandfleet.messages.labels import check_key, check_value, is_subdomain, quoted, without_reserved
+from sandfleet.messages.labels import (
+    check_key,
+    check_value,
+    is_dns_label,
+    is_subdomain,
+    quoted,
+    without_reserved,
+)
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.features import agent_of, injects_agent
 from sandfleet.resources.sandboxes.unhonoured import ignored_fields, reserved_fields, unknown_fields
@@ -224,7 +231,7 @@ def _checked_volumes(volumes: list[Json]) -> list[Json]:
         path = f"spec.volumeClaimTemplates[{position}]"
         _check_embedded(volume, path)
         name = (volume.get("metadata") or {}).get("name")
-        if not isinstance(name, str) or not is_subdomain(name) or "." in name or len(name) > 63:
+        if not isinstance(name, str) or not is_dns_label(name):
             raise InvalidSpec(f"{path}.metadata.name must be 1-63 lower-case letters, digits and -")
         if name in seen:
             raise InvalidSpec(f"{path}.metadata.name {name} is used twice")

@@ -1,13 +1,12 @@
 """`sandfleet doctor`."""
 
 from collections import Counter
-from typing import Annotated
 
 import typer
 
 from sandfleet.cli.observe.doctor.findings import Finding, Verdict
 from sandfleet.cli.observe.doctor.runner import CheckRunner
-from sandfleet.cli.shared.hub import HubContext, Kubeconfig
+from sandfleet.cli.shared.hub import HubContext, Kubeconfig, SystemNamespace
 from sandfleet.cli.shared.options import NatsUrl, Output
 from sandfleet.cli.shared.output import Format, print_json, print_table, printable
 from sandfleet.cli.shared.running import run
@@ -20,9 +19,7 @@ app = typer.Typer()
 def doctor(
     kubeconfig: Kubeconfig = None,
     context: HubContext = None,
-    system_namespace: Annotated[
-        str, typer.Option(envvar="SANDFLEET_SYSTEM_NAMESPACE", help="Where the ServiceAccounts are.")
-    ] = SYSTEM_NAMESPACE,
+    system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
     nats_url: NatsUrl = None,
     output: Output = Format.TABLE,
 ) -> None:
