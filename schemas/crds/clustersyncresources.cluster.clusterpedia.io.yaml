@@ -34,13 +34,13 @@ spec:
                 items:
                   properties:
                     group:
-                      description: Empty for the core group. * is every resource of
-                        every group, if cluster-synchro allows that.
+                      description: 'The API group: empty for the core group, or *
+                        for everything if cluster-synchro allows that.'
                       maxLength: 253
                       type: string
                     resources:
-                      description: Singular or plural, in any case. * is the whole
-                        group.
+                      description: The resources' singular or plural names, in any
+                        case, or * for the whole group.
                       items:
                         maxLength: 253
                         type: string
@@ -53,14 +53,15 @@ spec:
                         type: string
                       maxItems: 32
                       type: array
-                      description: 'For custom resources: by default the first three
-                        that are served, and * for all.'
+                      description: The versions of a custom resource to sync, or *
+                        for all. By default the first three served.
                     eventsInvolvedResources:
                       items:
                         maxLength: 253
                         type: string
                       type: array
-                      description: Accepted, but not acted on.
+                      description: A field of Clusterpedia that Sandfleet accepts
+                        and ignores.
                   required:
                   - group
                   - resources

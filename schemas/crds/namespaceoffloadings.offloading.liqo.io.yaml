@@ -56,8 +56,8 @@ spec:
                 description: The namespace's name in members, for SelectedName.
               podOffloadingStrategy:
                 default: LocalAndRemote
-                description: Pods opt in by a toleration, and Local refuses them.
-                  Remote is refused, unless it is stored.
+                description: Whether pods with the toleration may run in members (LocalAndRemote)
+                  or not. Remote is refused.
                 enum:
                 - LocalAndRemote
                 - Remote
@@ -113,8 +113,8 @@ spec:
                                 && size(self.values) == 1 && self.values[0].matches(''^-?[0-9]{1,18}$'')'
                           maxItems: 32
                           type: array
-                          description: On the labels of the PediaCluster and the fixed
-                            ones of its virtual Node, so not on its arch.
+                          description: Tests of the PediaCluster's labels and its
+                            virtual Node's fixed labels, which omit the architecture.
                         matchFields:
                           items:
                             properties:
@@ -155,13 +155,13 @@ spec:
                                 && size(self.values) == 1 && self.values[0].matches(''^-?[0-9]{1,18}$'')'
                           maxItems: 32
                           type: array
-                          description: On metadata.name, which is that of the virtual
-                            Node.
+                          description: Tests of metadata.name, which is the name of
+                            the member's virtual Node.
                       type: object
                     maxItems: 100
                     type: array
-                    description: A member must meet one of them. With none, every
-                      member that is open to the namespace is used.
+                    description: Alternatives, of which a member must match one. By
+                      default every member matches.
                 type: object
                 description: The members to offload to. By default all that are open
                   to the namespace.
@@ -316,8 +316,8 @@ spec:
                 description: The namespace's name in members, for SelectedName.
               podOffloadingStrategy:
                 default: LocalAndRemote
-                description: Pods opt in by a toleration, and Local refuses them.
-                  Remote is refused, unless it is stored.
+                description: Whether pods with the toleration may run in members (LocalAndRemote)
+                  or not. Remote is refused.
                 enum:
                 - LocalAndRemote
                 - Remote
@@ -373,8 +373,8 @@ spec:
                                 && size(self.values) == 1 && self.values[0].matches(''^-?[0-9]{1,18}$'')'
                           maxItems: 32
                           type: array
-                          description: On the labels of the PediaCluster and the fixed
-                            ones of its virtual Node, so not on its arch.
+                          description: Tests of the PediaCluster's labels and its
+                            virtual Node's fixed labels, which omit the architecture.
                         matchFields:
                           items:
                             properties:
@@ -415,13 +415,13 @@ spec:
                                 && size(self.values) == 1 && self.values[0].matches(''^-?[0-9]{1,18}$'')'
                           maxItems: 32
                           type: array
-                          description: On metadata.name, which is that of the virtual
-                            Node.
+                          description: Tests of metadata.name, which is the name of
+                            the member's virtual Node.
                       type: object
                     maxItems: 100
                     type: array
-                    description: A member must meet one of them. With none, every
-                      member that is open to the namespace is used.
+                    description: Alternatives, of which a member must match one. By
+                      default every member matches.
                 type: object
                 description: The members to offload to. By default all that are open
                   to the namespace.

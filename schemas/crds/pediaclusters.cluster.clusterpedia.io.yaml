@@ -53,13 +53,13 @@ spec:
                 items:
                   properties:
                     group:
-                      description: Empty for the core group. * is every resource of
-                        every group, if cluster-synchro allows that.
+                      description: 'The API group: empty for the core group, or *
+                        for everything if cluster-synchro allows that.'
                       maxLength: 253
                       type: string
                     resources:
-                      description: Singular or plural, in any case. * is the whole
-                        group.
+                      description: The resources' singular or plural names, in any
+                        case, or * for the whole group.
                       items:
                         maxLength: 253
                         type: string
@@ -72,14 +72,15 @@ spec:
                         type: string
                       maxItems: 32
                       type: array
-                      description: 'For custom resources: by default the first three
-                        that are served, and * for all.'
+                      description: The versions of a custom resource to sync, or *
+                        for all. By default the first three served.
                     eventsInvolvedResources:
                       items:
                         maxLength: 253
                         type: string
                       type: array
-                      description: Accepted, but not acted on.
+                      description: A field of Clusterpedia that Sandfleet accepts
+                        and ignores.
                   required:
                   - group
                   - resources
@@ -88,8 +89,8 @@ spec:
                 type: array
               kubeconfig:
                 type: string
-                description: With inline credentials only. If it is given, the other
-                  connection fields are not read.
+                description: A kubeconfig with inline credentials, in base64, in place
+                  of the other connection fields.
               apiserver:
                 maxLength: 2048
                 type: string
@@ -184,21 +185,23 @@ spec:
                     type: object
                     description: Where to read `tokenData`.
                 type: object
-                description: Secrets for the fields above that are left out.
+                description: The Secrets from which to read the credentials that are
+                  not given inline.
               insecureSkipTLSVerify:
                 type: boolean
                 description: Trust any certificate, and allow http://.
               syncResourcesRefName:
                 maxLength: 253
                 type: string
-                description: A ClusterSyncResources, whose entries are added.
+                description: The name of a ClusterSyncResources whose entries are
+                  added to `syncResources`.
               syncAllCustomResources:
                 type: boolean
                 description: Also sync every custom resource, in every version.
               shardingName:
                 type: string
-                description: Gives it to the watchers and cluster-synchros with this
-                  --sharding-name, once one has run.
+                description: Assigns the member to the watcher and cluster-synchro
+                  with this --sharding-name, once they have run.
             required:
             - syncResources
             type: object
@@ -215,11 +218,12 @@ spec:
                 description: The member's Kubernetes version.
               shardingName:
                 type: string
-                description: Of the cluster-synchro that wrote this.
+                description: The --sharding-name of the cluster-synchro that wrote
+                  this status.
               connectionRevision:
                 type: string
-                description: Set while the credentials are usable. When it changes,
-                  the other services read them again.
+                description: The revision of the credentials, if they are usable.
+                  A change makes services read them again.
               conditions:
                 items:
                   properties:
@@ -296,8 +300,8 @@ spec:
                                     been stored once.
                                 lagSeconds:
                                   type: integer
-                                  description: 'At least this far behind the cluster:
-                                    0, or from 5 in steps that double.'
+                                  description: How far the inventory is behind the
+                                    cluster, rounded down to 0, 5, 10, 20 and so on.
                                 lastTransitionTime:
                                   description: When `status` last changed.
                                   format: date-time

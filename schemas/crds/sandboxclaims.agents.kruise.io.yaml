@@ -59,17 +59,18 @@ spec:
                 type: integer
               claimTimeout:
                 default: 1m
-                description: How long to try. What has been claimed by then is kept.
+                description: How long to keep claiming. The sandboxes claimed by then
+                  are kept.
                 type: string
               ttlAfterCompleted:
                 default: 60m
-                description: When this object, but none of its sandboxes, is deleted.
-                  A negative duration keeps it.
+                description: How long after completion this object, but no sandbox,
+                  is deleted. A negative duration means never.
                 type: string
               shutdownTime:
                 format: date-time
                 type: string
-                description: When the sandboxes go. By default after the pool's default
+                description: When the sandboxes end. By default after the pool's default
                   lifetime, else at the owner's limit.
               labels:
                 additionalProperties:
@@ -85,14 +86,15 @@ spec:
                 properties:
                   image:
                     type: string
-                    description: For the first container. The pool must allow it.
+                    description: The first container's new image, which the pool must
+                      allow.
                   timeout:
                     type: string
                     description: The older name of `waitReadyTimeout`.
                   resources:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
-                    description: Refused.
+                    description: A field of OpenKruise that Sandfleet refuses.
                 type: object
                 description: A change to make to each sandbox as it is claimed.
               createOnNoStock:
@@ -110,7 +112,8 @@ spec:
                 additionalProperties:
                   type: string
                 type: object
-                description: For every command that a sandbox's agent runs.
+                description: Environment variables for every command that a sandbox's
+                  agent runs.
               skipInitRuntime:
                 type: boolean
                 description: Leave the agent uninitialised, so that it never runs
@@ -124,14 +127,15 @@ spec:
                   type: object
                 maxItems: 16
                 type: array
-                description: The name agent-runtime asks for a pool that runs the
-                  agent. Any other is refused.
+                description: Runtimes that the pool must have. Only agent-runtime,
+                  the agent, is supported.
               dynamicVolumesMount:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: Each has a pvName, a mountPath and perhaps readOnly.
+                description: PersistentVolumes to mount, each with pvName, mountPath
+                  and optionally readOnly.
               runtimeClassName:
                 type: string
                 description: 'Refused here: it belongs under spec.template.spec of

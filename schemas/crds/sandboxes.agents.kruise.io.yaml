@@ -56,7 +56,7 @@ spec:
               template:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: A PodTemplateSpec.
+                description: The template of each sandbox's Pod, as a Kubernetes PodTemplateSpec.
                 properties:
                   runtimeClassName:
                     type: string
@@ -187,8 +187,8 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: Each gives a sandbox a PersistentVolumeClaim, and its
-                  Pod a volume of the template's name.
+                description: Templates of each sandbox's PersistentVolumeClaims. The
+                  Pod gets a volume named after each.
               agent:
                 properties:
                   container:
@@ -207,7 +207,8 @@ spec:
                 items:
                   type: string
                 type: array
-                description: 'Refused: a pause keeps only volumes.'
+                description: A field of OpenKruise that Sandfleet refuses, because
+                  a pause keeps only volumes.
                 x-kubernetes-validations:
                 - rule: size(self) == 0 || oldSelf.hasValue() && self == oldSelf.value()
                   optionalOldSelf: true
@@ -221,8 +222,8 @@ spec:
                   type: object
                 maxItems: 16
                 type: array
-                description: The name agent-runtime injects the agent into an image
-                  that lacks it. Any other is refused.
+                description: Runtimes to inject. Only agent-runtime is supported,
+                  which adds the agent to any image.
                 x-kubernetes-validations:
                 - rule: self.all(r, has(r.name) && r.name == 'agent-runtime') || oldSelf.hasValue()
                     && self == oldSelf.value()
@@ -232,7 +233,8 @@ spec:
                 properties:
                   type:
                     type: string
-                    description: Stop. Any other is refused.
+                    description: How to pause. Only Stop, which deletes the Pod, is
+                      supported.
                 type: object
                 description: How a sandbox is paused.
                 x-kubernetes-validations:
@@ -267,7 +269,7 @@ spec:
                 description: The Sandbox is deleted at this time.
               paused:
                 type: boolean
-                description: While true, it has no Pod and keeps its volumes.
+                description: While true, the sandbox has no Pod and keeps its volumes.
               pauseTime:
                 format: date-time
                 type: string
@@ -275,7 +277,7 @@ spec:
               upgradePolicy:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: Refused.
+                description: A field of OpenKruise that Sandfleet refuses.
                 x-kubernetes-validations:
                 - rule: oldSelf.hasValue()
                   optionalOldSelf: true
@@ -283,7 +285,7 @@ spec:
               lifecycle:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: Refused.
+                description: A field of OpenKruise that Sandfleet refuses.
                 x-kubernetes-validations:
                 - rule: oldSelf.hasValue()
                   optionalOldSelf: true
@@ -479,8 +481,8 @@ spec:
                     items:
                       type: string
                     type: array
-                    description: What the Pod's containers have been told to run.
-                      Ready speaks of these.
+                    description: The images in the Pod's spec, to which the Ready
+                      condition refers.
                 type: object
                 description: The sandbox's current Pod.
             type: object

@@ -44,37 +44,39 @@ spec:
               owner:
                 pattern: ^[A-Za-z0-9]([A-Za-z0-9_-]{0,61}[A-Za-z0-9])?$
                 type: string
-                description: By default the object's name. For an owner with capitals
-                  or _, which a name cannot have.
+                description: The owner's name, needed if it has capitals or _. By
+                  default the object's name.
               namespaces:
                 items:
                   pattern: ^[a-z0-9*-]{1,63}$
                   type: string
                 maxItems: 256
                 type: array
-                description: Whose pools it may claim from. * stands for any text.
+                description: The namespaces whose pools the owner may claim from.
+                  * stands for any text.
               maxSandboxes:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
-                description: How many it may hold at once, paused ones included.
+                description: How many sandboxes the owner may hold at once, paused
+                  ones included.
               fallbackMaxSandboxes:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
-                description: The same, for when neither maxSandboxes nor the default
-                  policy sets a limit.
+                description: The limit on sandboxes if neither `maxSandboxes` nor
+                  the default policy sets one.
               revoked:
                 type: boolean
-                description: It may not claim, and nobody can reach its sandboxes,
-                  which stay.
+                description: 'Shuts the owner out: it may not claim, and its sandboxes
+                  stay but cannot be reached.'
               revocations:
                 additionalProperties:
                   pattern: ^[0-9a-f]{1,32}$
                   type: string
                 type: object
-                description: By namespace, or * for all. A new value, in hex, gives
-                  the sandboxes that it holds there new tokens.
+                description: A hex value for each namespace, or * for all. Changing
+                  one replaces the owner's tokens there.
               maxLifetimeSeconds:
                 maximum: 2592000
                 minimum: 1

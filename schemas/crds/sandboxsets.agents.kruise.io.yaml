@@ -54,7 +54,7 @@ spec:
               template:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: A PodTemplateSpec.
+                description: The template of each sandbox's Pod, as a Kubernetes PodTemplateSpec.
                 properties:
                   runtimeClassName:
                     type: string
@@ -185,8 +185,8 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: Each gives a sandbox a PersistentVolumeClaim, and its
-                  Pod a volume of the template's name.
+                description: Templates of each sandbox's PersistentVolumeClaims. The
+                  Pod gets a volume named after each.
               agent:
                 properties:
                   container:
@@ -205,7 +205,8 @@ spec:
                 items:
                   type: string
                 type: array
-                description: 'Refused: a pause keeps only volumes.'
+                description: A field of OpenKruise that Sandfleet refuses, because
+                  a pause keeps only volumes.
                 x-kubernetes-validations:
                 - rule: size(self) == 0 || oldSelf.hasValue() && self == oldSelf.value()
                   optionalOldSelf: true
@@ -219,8 +220,8 @@ spec:
                   type: object
                 maxItems: 16
                 type: array
-                description: The name agent-runtime injects the agent into an image
-                  that lacks it. Any other is refused.
+                description: Runtimes to inject. Only agent-runtime is supported,
+                  which adds the agent to any image.
                 x-kubernetes-validations:
                 - rule: self.all(r, has(r.name) && r.name == 'agent-runtime') || oldSelf.hasValue()
                     && self == oldSelf.value()
@@ -230,7 +231,8 @@ spec:
                 properties:
                   type:
                     type: string
-                    description: Stop. Any other is refused.
+                    description: How to pause. Only Stop, which deletes the Pod, is
+                      supported.
                 type: object
                 description: How a sandbox is paused.
                 x-kubernetes-validations:
@@ -266,23 +268,23 @@ spec:
                 minimum: 0
                 type: integer
               scaleStrategy:
-                properties:
-                  maxUnavailable:
-                    x-kubernetes-int-or-string: true
-                    description: A count above 0, or a percentage of `replicas`, rounded
-                      up.
-                type: object
                 description: How many warm sandboxes may be starting at once. By default
                   any number.
-              updateStrategy:
                 properties:
                   maxUnavailable:
                     x-kubernetes-int-or-string: true
                     description: A count above 0, or a percentage of `replicas`, rounded
                       up.
                 type: object
+              updateStrategy:
                 description: How far a template change may take the stock below `replicas`.
                   By default 20%.
+                properties:
+                  maxUnavailable:
+                    x-kubernetes-int-or-string: true
+                    description: A count above 0, or a percentage of `replicas`, rounded
+                      up.
+                type: object
               allowedImages:
                 items:
                   maxLength: 512
@@ -334,7 +336,7 @@ spec:
                     description: Keep a sandbox that does not get ready, and try no
                       other.
                 type: object
-                description: For the options that a claim leaves out.
+                description: Defaults for the options that a claim leaves out.
               runtimeClassName:
                 type: string
                 description: 'Refused here: it belongs under spec.template.spec of

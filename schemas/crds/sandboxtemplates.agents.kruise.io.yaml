@@ -34,7 +34,7 @@ spec:
               template:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: A PodTemplateSpec.
+                description: The template of each sandbox's Pod, as a Kubernetes PodTemplateSpec.
                 properties:
                   runtimeClassName:
                     type: string
@@ -165,8 +165,8 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
-                description: Each gives a sandbox a PersistentVolumeClaim, and its
-                  Pod a volume of the template's name.
+                description: Templates of each sandbox's PersistentVolumeClaims. The
+                  Pod gets a volume named after each.
               agent:
                 properties:
                   container:
@@ -185,7 +185,8 @@ spec:
                 items:
                   type: string
                 type: array
-                description: 'Refused: a pause keeps only volumes.'
+                description: A field of OpenKruise that Sandfleet refuses, because
+                  a pause keeps only volumes.
                 x-kubernetes-validations:
                 - rule: size(self) == 0 || oldSelf.hasValue() && self == oldSelf.value()
                   optionalOldSelf: true
@@ -199,8 +200,8 @@ spec:
                   type: object
                 maxItems: 16
                 type: array
-                description: The name agent-runtime injects the agent into an image
-                  that lacks it. Any other is refused.
+                description: Runtimes to inject. Only agent-runtime is supported,
+                  which adds the agent to any image.
                 x-kubernetes-validations:
                 - rule: self.all(r, has(r.name) && r.name == 'agent-runtime') || oldSelf.hasValue()
                     && self == oldSelf.value()
@@ -210,7 +211,8 @@ spec:
                 properties:
                   type:
                     type: string
-                    description: Stop. Any other is refused.
+                    description: How to pause. Only Stop, which deletes the Pod, is
+                      supported.
                 type: object
                 description: How a sandbox is paused.
                 x-kubernetes-validations:

@@ -79,22 +79,25 @@ spec:
                     type: array
                     description: Tests of labels, all of which must pass.
                 type: object
-                description: The operator's pods. Our own services need none.
+                description: Selects the operator's pods. Sandfleet's services need
+                  no selector.
               controller:
                 properties:
                   leaderElectionName:
-                    description: The operator's lock. Each shard gets its own, and
-                      configs that share one must not overlap.
+                    description: The name of the operator's leader lock, of which
+                      each shard gets a copy.
                     maxLength: 317
                     type: string
                 required:
                 - leaderElectionName
                 type: object
-                description: The operator's leader election.
+                description: The operator's leader election. Configs that name the
+                  same lock must not overlap.
               webhook:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: Accepted, but not acted on.
+                description: A field of controller-mesh that Sandfleet accepts and
+                  ignores.
               limits:
                 items:
                   properties:
@@ -107,15 +110,15 @@ spec:
                               type: string
                             maxItems: 100
                             type: array
-                            description: Empty text is the core group, and * every
-                              group.
+                            description: The API groups. Empty text is the core group,
+                              and * is every group.
                           resources:
                             items:
                               maxLength: 317
                               type: string
                             maxItems: 100
                             type: array
-                            description: Plurals, or *.
+                            description: The resources' plural names, or * for all.
                         type: object
                       maxItems: 32
                       type: array
@@ -166,16 +169,18 @@ spec:
                 type: array
                 description: The objects that this shard sees.
               root:
+                description: Makes this a config that only generates others.
                 properties:
                   prefix:
                     maxLength: 317
                     type: string
-                    description: Of the children's names. By default this config's
-                      name.
+                    description: The prefix of the generated configs' names. By default
+                      this config's name.
                   targetStatefulSet:
                     maxLength: 317
                     type: string
-                    description: Whose pods are dealt out. Our own services need none.
+                    description: The StatefulSet whose pods are assigned to the shards.
+                      Sandfleet's services need none.
                   disable:
                     type: boolean
                     description: Remove the generated configs.
@@ -210,10 +215,11 @@ spec:
                           x-kubernetes-int-or-string: true
                         maxItems: 32
                         type: array
-                        description: Buckets, from 0 to 31. With both lists, it takes
-                          the listed namespaces that are in those buckets.
+                        description: The hash buckets that the canary shard takes,
+                          from 0 to 31.
                     type: object
-                    description: An extra shard for chosen namespaces.
+                    description: An extra shard for chosen namespaces. With both lists,
+                      a namespace must match both.
                   resourceSelector:
                     items:
                       properties:
@@ -226,15 +232,16 @@ spec:
                                   type: string
                                 maxItems: 100
                                 type: array
-                                description: Empty text is the core group, and * every
-                                  group.
+                                description: The API groups. Empty text is the core
+                                  group, and * is every group.
                               resources:
                                 items:
                                   maxLength: 317
                                   type: string
                                 maxItems: 100
                                 type: array
-                                description: Plurals, or *.
+                                description: The resources' plural names, or * for
+                                  all.
                             type: object
                           maxItems: 32
                           type: array
@@ -283,9 +290,9 @@ spec:
                       type: object
                     maxItems: 32
                     type: array
-                    description: What is split. By default every resource.
+                    description: The resources that are split among the shards. By
+                      default every resource.
                 type: object
-                description: Makes this a config that only generates others.
             type: object
           status:
             properties:

@@ -21,7 +21,7 @@ from tests.support.waiting import eventually
 async def nats_url(tmp_path, monkeypatch):
     """A NATS server on which every service answers at once, except the gateway."""
     monkeypatch.setattr(observe, "STATUS_SECONDS", 0.1)
-    monkeypatch.setattr(observe, "MAX_STATUS_SECONDS", 30, raising=False)
+    monkeypatch.setattr(observe, "MAX_STATUS_SECONDS", 30)
     # The command runs on a thread, where it can handle no signal.
     monkeypatch.setattr(signal, "getsignal", lambda _: signal.SIG_IGN)
 

@@ -138,7 +138,7 @@ class Link:
         reply_type: type[R],
         overdue: list[asyncio.Task[bytes]] | None = None,
     ) -> R:
-        """Every verb is safe to repeat, so a restart or a frozen claimer is ridden out."""
+        """Sends a request and returns its reply. Every verb is safe to repeat, so it retries on silence."""
         bus, body = await self.connected(), _encode(request)
         waits = request.timeout_seconds if isinstance(request, WaitingRequest) else 0
         give_up_at, timeouts = time.monotonic() + PATIENCE_SECONDS, (waits + s for s in REQUEST_SECONDS)

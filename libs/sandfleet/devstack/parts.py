@@ -20,6 +20,8 @@ MAX_ANSWER_BYTES = 8192
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
+    """One process of a stack: how to start it, and how to tell that it is ready."""
+
     name: str
     command: Sequence[str]
     env: Mapping[str, str] = field(repr=False)

@@ -28,6 +28,8 @@ PUBLIC_CACHE = Path("/var/cache/sandfleet")
 
 @dataclass(frozen=True)
 class Package:
+    """Programs that are found or fetched together."""
+
     name: str
     programs: tuple[str, ...]
     oldest: Version

@@ -48,6 +48,8 @@ class StackOptions:
 
 @dataclass(kw_only=True)
 class State:
+    """The content of a stack's state file."""
+
     slot: int
     node: str
     clusters: list[str]

@@ -51,7 +51,7 @@ class Backend(ABC):
 
     @abstractmethod
     def values(self, parameter: str, type_: TypeEngine[Any]) -> Select[Any]:
-        """The members of a JSON list."""
+        """The elements of a JSON list."""
 
     @abstractmethod
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:

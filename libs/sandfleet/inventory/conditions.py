@@ -25,6 +25,8 @@ _VERBATIM = re.compile(r"(?!-?[0-9]+(\.[0-9]+|(\.[0-9]+)?e-?[0-9]+)\Z)[\w.:/-]+"
 
 
 class Condition(NamedTuple):
+    """One test in a WHERE clause, with the names of its parameters."""
+
     test: Test
     column: str
     parameters: tuple[str, ...]

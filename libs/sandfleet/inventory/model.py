@@ -53,5 +53,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Catalog:
+    """The clusters in the inventory, and the resources that each one syncs."""
+
     clusters: dict[str, ClusterRecord]
     sources: list[Source]

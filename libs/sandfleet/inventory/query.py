@@ -81,6 +81,8 @@ class Position(NamedTuple):
 
 
 class Cursor(NamedTuple):
+    """Where a page starts."""
+
     after: Position | None = None
     skip: int = 0
     """Matches to pass over from there."""

@@ -22,6 +22,8 @@ Result = Literal["rows", "few_rows_of_many", "position", "ids", "count", "body"]
 
 
 class Shape(NamedTuple):
+    """All that decides a statement's text, and so the key under which it is cached."""
+
     result: Result
     indexed: tuple[str, ...]
     """The only columns that the planner may find an index for. It need not know the table to choose well."""

@@ -43,7 +43,7 @@ _WARNING = re.compile(r'\d{3} \S+ "((?:[^"\\]|\\.)*)"')
 
 
 class Kube:
-    """Callers bound their own concurrency, so that a lease renewal never queues behind bulk work."""
+    """A client of one API server. Callers limit their concurrency, so no lease renewal waits in a queue."""
 
     def __init__(
         self,

@@ -10,6 +10,8 @@ class CredentialsError(Exception):
 
 
 class KubeError(Exception):
+    """A failed call. `status` is the HTTP status, or 0 if no answer came."""
+
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status

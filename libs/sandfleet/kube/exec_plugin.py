@@ -24,7 +24,7 @@ MAX_COMPLAINT_CHARS = 300
 
 @dataclass(frozen=True, repr=False)
 class Proof:
-    """Of who we are."""
+    """A token or a client certificate that proves who we are."""
 
     authorization: str | None = None
     cert: bytes | None = None

@@ -23,6 +23,8 @@ _REASONS = {
 
 
 class Refusal(Exception):
+    """An error that one of our servers sends as a Kubernetes Status."""
+
     def __init__(self, code: int, message: str, details: Json | None = None) -> None:
         super().__init__(message[:MAX_MESSAGE_CHARS])
         self.code = code

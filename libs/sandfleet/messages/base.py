@@ -37,6 +37,7 @@ def format_precise_time(seconds: float) -> str:
 
 
 def moment(seconds: float | None) -> datetime | None:
+    """Returns the time in UTC for seconds since the epoch."""
     return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
 
 

@@ -6,6 +6,8 @@ from sandfleet.messages.base import Model
 
 
 class Code(StrEnum):
+    """Why a request failed."""
+
     INVALID = "invalid"
     UNKNOWN_POOL = "unknown_pool"
     NO_STOCK = "no_stock"
@@ -26,6 +28,8 @@ RETRYABLE = frozenset({Code.NO_STOCK, Code.TIMEOUT, Code.QUOTA_EXCEEDED, Code.OV
 
 
 class ErrorInfo(Model):
+    """A `SandfleetError` as a reply carries it."""
+
     code: str
     """Why the request failed. Later releases may add codes."""
     message: str

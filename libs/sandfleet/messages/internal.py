@@ -25,6 +25,8 @@ class WatchNeed(Model):
 
 
 class WatchReport(Model):
+    """The watcher's answer to a `WatchNeed`: how current its stream of that resource is."""
+
     epoch: str = ""
     """Changes whenever the watcher has had to rebuild its picture of the stream."""
     stream_created: str = ""
@@ -38,6 +40,8 @@ class WatchReport(Model):
 
 
 class Route(Model):
+    """Where the gateway finds one sandbox."""
+
     id: str
     state: str
     version: int = 0
@@ -58,7 +62,7 @@ class Route(Model):
 
 
 class InitNeed(Model):
-    """A gateway's word to the claimers that an agent has lost its token. A `Reply` follows."""
+    """A gateway's request that a claimer initialise a restarted agent again. A `Reply` follows."""
 
     sandbox: str
 
@@ -85,6 +89,8 @@ class Retry(Model):
 
 
 class ServiceStatus(Model):
+    """One replica's answer to `sandfleet status`."""
+
     service: str
     instance: str
     version: str

@@ -68,6 +68,8 @@ def check_value(key: str, value: str) -> None:
 
 @dataclass(frozen=True)
 class Term:
+    """One test of a label, such as `a in (b,c)` or `!a`."""
+
     key: str
     values: frozenset[str] | None  # None asks only whether the key is there
     negated: bool
@@ -84,6 +86,8 @@ class Term:
 
 @dataclass(frozen=True)
 class Selector:
+    """A label selector, which matches if all of its terms do."""
+
     terms: tuple[Term, ...]
 
     @classmethod

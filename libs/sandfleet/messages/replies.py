@@ -11,6 +11,8 @@ from sandfleet.messages.errors import ErrorInfo
 
 
 class State(StrEnum):
+    """What a claimed sandbox is doing."""
+
     STARTING = "starting"
     RUNNING = "running"
     PAUSED = "paused"
@@ -19,6 +21,8 @@ class State(StrEnum):
 
 
 class Step(StrEnum):
+    """What a claim is doing, as `explain` reports it."""
+
     WAITING_FOR_STOCK = "waiting_for_stock"
     WAITING_TO_CREATE = "waiting_to_create"
     CREATING = "creating"
@@ -28,6 +32,8 @@ class Step(StrEnum):
 
 
 class Feature(StrEnum):
+    """Something that a pool offers, and that a claim can require."""
+
     AGENT = "agent"
     DISK_ONLY_PAUSE = "diskOnlyPause"
 
@@ -38,14 +44,16 @@ class Size(Model):
     cpus: float = 0
     memory_bytes: int = 0
     disk_bytes: int = 0
-    """Of its volumeClaimTemplates."""
+    """The total size of its volumeClaimTemplates."""
 
 
 class SandboxInfo(Model):
+    """A sandbox as its owner sees it."""
+
     id: str
     cluster: str
     namespace: str
-    """In the hub, as its claim named it."""
+    """The hub's namespace that its claim named."""
     remote_namespace: str | None = None
     """Where its object is in a member, if that has another name."""
     name: str
@@ -61,7 +69,7 @@ class SandboxInfo(Model):
     message: str | None = None
     """Why it is not ready or has ended, in its Pod's words."""
     image: str | None = None
-    """Of its first container."""
+    """The image of its first container."""
     ip: str | None = None
     claimed_at: datetime | None = None
     expires_at: datetime | None = None
@@ -69,7 +77,7 @@ class SandboxInfo(Model):
     pauses_at: datetime | None = None
     ended_at: datetime | None = None
     url: str | None = None
-    """Append /<port>/<path>."""
+    """The sandbox's address at the gateway. Append /<port>/<path>."""
     token: str | None = Field(default=None, repr=False)
     """Send it to the gateway in X-Access-Token. One that has ended or is yet to be handed out has none."""
     previews: str | None = None
@@ -85,6 +93,8 @@ class SandboxInfo(Model):
 
 
 class ClaimMetrics(Model):
+    """Where a claim's time went."""
+
     retries: int = 0
     """Attempts that ended in no lock, or in a sandbox that did not get ready."""
     wait_seconds: float = 0
@@ -104,6 +114,8 @@ class ClaimMetrics(Model):
 
 
 class Reply(Model):
+    """The base of every reply. A request that failed gets only `error`."""
+
     error: ErrorInfo | None = None
 
 
@@ -118,10 +130,14 @@ class ClaimResult(Reply):
 
 
 class GetReply(Reply):
+    """The reply to get, extend, pause, resume and update."""
+
     sandbox: SandboxInfo
 
 
 class Explanation(Reply):
+    """What a claim is doing, or how it ended."""
+
     claim: str
     status: str
     """waiting, claimed or failed."""
@@ -171,9 +187,9 @@ class PoolInfo(Model):
     desired: int
     available: int
     updated: int = 0
-    """Of the available, those with the current template."""
+    """How many of the available sandboxes have the current template."""
     revision: str | None = None
-    """Of the current template."""
+    """The revision of the current template."""
     last_good_revision: str | None = None
     """Refills come from it while `revision` is on trial or stuck."""
     starting: int

@@ -71,6 +71,8 @@ SelectorText = Annotated[str, Field(max_length=4096), AfterValidator(_selector)]
 
 
 class Request(Model):
+    """The base of every request."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     @classmethod
@@ -108,6 +110,8 @@ class VolumeMount(Request):
 
 
 class ClaimRequest(Request):
+    """Asks for one sandbox from a pool."""
+
     id: Identifier
     """Chosen by the caller. However often it is sent, it gets one sandbox."""
     pool: ObjectName
@@ -126,9 +130,9 @@ class ClaimRequest(Request):
     create_on_no_stock: bool = False
     """Start a new sandbox from the pool's template if the pool is empty."""
     speculate: bool = False
-    """If the pool is empty, take a member that is still starting, and wait for it."""
+    """If the pool is empty, take a sandbox that is still starting, and wait for it."""
     image: Image | None = None
-    """For the first container, changed in place. The pool must allow it."""
+    """Change the first container to this image, which the pool must allow."""
     wait_ready_timeout_seconds: float | None = Field(default=None, gt=0, le=MAX_WAIT_SECONDS)
     """How long each sandbox may take to get ready. By default half of timeoutSeconds, and at least 30."""
     reserve_failed_sandbox: bool = False
@@ -149,7 +153,7 @@ class ClaimRequest(Request):
     """Opens its ports, except the agent's, to its previewToken; public opens them to anybody."""
 
     clusters: Annotated[list[ObjectName], Field(min_length=1, max_length=MAX_CLUSTERS)] | None = None
-    """Only these, where the pool is in several. The hub is named hub."""
+    """Claim only in these clusters. The hub is named hub."""
     cluster_selector: SelectorText | None = None
     """Only clusters whose PediaCluster has these labels, as for kubectl. The hub has none."""
 
@@ -213,6 +217,8 @@ class ClaimRequest(Request):
 
 
 class GetRequest(Request):
+    """Names one sandbox, by its own id or by its claim's."""
+
     targets: ClassVar[tuple[str, ...]] = ("sandbox", "claim")
 
     sandbox: Identifier | None = None
@@ -249,13 +255,15 @@ class ExtendRequest(GetRequest):
 
 
 class WaitingRequest(GetRequest):
+    """The base of the requests whose reply waits until the sandbox has changed."""
+
     timeout_seconds: float = Field(default=60, ge=0, le=600)
     """How long to wait for the change, which goes on regardless. With 0, the reply comes at once."""
 
 
 class PauseRequest(WaitingRequest):
     after_seconds: Lifetime | None = None
-    """Pause it then, not now."""
+    """Pause the sandbox after this long, instead of now."""
     keep_seconds: Lifetime | None = None
     """Keep it for this long after the pause, resumed or not. An end that is later stays."""
     accept_data_loss: bool = False
@@ -264,7 +272,7 @@ class PauseRequest(WaitingRequest):
 
 class ResumeRequest(WaitingRequest):
     lifetime_seconds: Lifetime | None = None
-    """Also extend it."""
+    """Also extend the sandbox, to this long from now."""
     shorten: bool = False
     """If it was paused, lifetimeSeconds also moves an end that was later than that."""
     accept_data_loss: bool = False
@@ -273,7 +281,7 @@ class ResumeRequest(WaitingRequest):
 
 class UpdateRequest(WaitingRequest):
     image: Image
-    """For the first container, changed in place. The pool must allow it."""
+    """The first container's new image, which the pool must allow."""
 
 
 class ExplainRequest(Request):
@@ -311,6 +319,8 @@ class PoolsRequest(Request):
 
 
 class HistoryRequest(Request):
+    """Asks for one page of the owner's events."""
+
     since_seconds: float = Field(default=0, ge=0, le=10**10)
     """How far back the first page starts."""
     page_token: Annotated[str, Field(pattern=r"^([0-9a-f]{8}-[0-9]{1,18})?$")] = ""

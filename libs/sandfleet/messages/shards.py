@@ -20,6 +20,8 @@ class RelatedResources(Model):
 
 
 class Limit(Model):
+    """Restricts a shard to the objects that match a selector."""
+
     resources: list[RelatedResources] = Field(default_factory=list)
     """With none, the limit is on every resource."""
     selector: str = ""
@@ -27,6 +29,8 @@ class Limit(Model):
 
 
 class ShardSpec(Model):
+    """The objects that one shard sees, and its leader lock."""
+
     shard: str
     """The name of the ShardingConfig that it comes from."""
     hash: str
@@ -37,13 +41,12 @@ class ShardSpec(Model):
 
 
 class Report(Model):
-    """A request. The reply is an `Order`."""
+    """A replica's regular request to the sharder. The reply is an `Order`."""
 
     namespace: str
     """Where its ShardingConfig is."""
     member: str
-    """The replica's name."""
-    """The Pod's name, or `<config>-<ordinal>`."""
+    """The replica's name: that of its Pod, or `<config>-<ordinal>`."""
     incarnation: str
     """Changes whenever the replica has forgotten its spec."""
     pod_uid: str | None = None
@@ -65,6 +68,8 @@ class Report(Model):
 
 
 class Order(Model):
+    """The sharder's reply to a `Report`: the spec that the replica must enforce."""
+
     spec: ShardSpec | None = None
     """Without one, the replica stays as it is."""
     reason: str | None = None

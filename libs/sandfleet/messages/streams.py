@@ -9,6 +9,8 @@ from sandfleet.messages.base import Model
 
 
 class ObjectMessage(Model):
+    """One change to a Kubernetes object, as the watcher publishes it."""
+
     type: str
     """put, or delete with the object's last known state."""
     cluster: str

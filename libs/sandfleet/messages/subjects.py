@@ -75,4 +75,5 @@ def resource_tokens(group: str, version: str, plural: str) -> str:
 
 
 def request_tag(body: bytes) -> str:
+    """Returns a short hash of a request's body, by which a result names its request."""
     return hashlib.sha256(body).hexdigest()[:16]

@@ -8,6 +8,8 @@ from sandfleet.kube import Json, Key
 
 @dataclass(slots=True)
 class Declared:
+    """A cached object with its whole spec and status."""
+
     key: Key
     uid: str
     version: int

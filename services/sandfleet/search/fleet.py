@@ -19,6 +19,8 @@ _VERSION = re.compile(r"v([0-9]{1,9})(?:(alpha|beta)([0-9]{1,9}))?")
 
 
 class Fleet:
+    """One reading of the catalog, indexed by resource."""
+
     def __init__(self, catalog: Catalog) -> None:
         self.clusters = catalog.clusters
         self.sources = catalog.sources

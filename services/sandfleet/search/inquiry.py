@@ -29,6 +29,8 @@ RENDER_IN_PLACE_BYTES = 256 << 10
 
 
 class Inquiry:
+    """Answers one request for objects or for a collection."""
+
     def __init__(
         self,
         reader: "InventoryReader",

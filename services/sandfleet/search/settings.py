@@ -11,6 +11,6 @@ class SearchSettings(KubeSettings):
     tls_cert_file: str
     """The serving certificate and its chain, in PEM. Read again when it changes."""
     tls_key_file: str
-    """Its private key, in PEM and not encrypted."""
+    """The certificate's private key, in PEM and not encrypted."""
     max_open: int = Field(default=64, ge=1)
-    """Queries in progress, past which the answer is 429."""
+    """How many queries may be in progress. Further ones get status 429."""

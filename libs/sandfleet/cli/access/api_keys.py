@@ -29,7 +29,7 @@ from sandfleet.runtime.nats_accounts import TENANT_PREFIX
 app = typer.Typer(help="Create, list and revoke keys for the E2B API.", no_args_is_help=True)
 
 
-Name = Annotated[str, typer.Argument(help="What you call the key.")]
+Name = Annotated[str, typer.Argument(help="The key's name.")]
 
 
 @app.command()
@@ -37,10 +37,12 @@ Name = Annotated[str, typer.Argument(help="What you call the key.")]
 async def create(
     hub: Kube,
     name: Name,
-    owner: Annotated[str | None, typer.Option(help="Whom it acts as. By default NAME.")] = None,
-    namespace: Annotated[str, typer.Option("--namespace", "-n", help="Whose pools it uses.")] = "default",
+    owner: Annotated[
+        str | None, typer.Option(help="The owner that the key acts as. By default NAME.")
+    ] = None,
+    namespace: Annotated[str, typer.Option("--namespace", "-n", help="Its pools' namespace.")] = "default",
     max_sandboxes: Annotated[
-        int | None, typer.Option(min=0, help="How many its owner may hold at once.")
+        int | None, typer.Option(min=0, help="How many sandboxes the key's owner may hold at once.")
     ] = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
     output: Output = Format.TABLE,

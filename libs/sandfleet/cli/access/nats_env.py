@@ -25,7 +25,7 @@ app = typer.Typer()
 @hub_command
 async def nats_env(
     hub: Kube,
-    address: Annotated[str, typer.Option(help="Where you reach it, as HOST:PORT.")] = "127.0.0.1:4222",
+    address: Annotated[str, typer.Option(help="Where you reach NATS, as HOST:PORT.")] = "127.0.0.1:4222",
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
     """Print the variables with which an administrator connects to the chart's NATS."""

@@ -39,7 +39,8 @@ TenantsFile = Annotated[
     ),
 ]
 PidFile = Annotated[
-    Path | None, typer.Option(envvar="SANDFLEET_NATS_PID_FILE", help="That server's, to have it reload.")
+    Path | None,
+    typer.Option(envvar="SANDFLEET_NATS_PID_FILE", help="That server's PID file, to make it reload."),
 ]
 
 
@@ -49,10 +50,11 @@ async def add(
     hub: Kube,
     owner: Name,
     namespaces: Annotated[
-        str | None, typer.Option(help="Whose pools it may use, comma-separated. By default none.")
+        str | None,
+        typer.Option(help="The namespaces whose pools the owner may use, comma-separated. By default none."),
     ] = None,
-    max_sandboxes: Annotated[int | None, typer.Option(min=0, help="How many it may hold at once.")] = None,
-    max_lifetime: Annotated[float | None, duration_option("How long it may keep one.")] = None,
+    max_sandboxes: Annotated[int | None, typer.Option(min=0, help="The owner's limit on sandboxes.")] = None,
+    max_lifetime: Annotated[float | None, duration_option("How long the owner may keep a sandbox.")] = None,
     rotate: Annotated[
         bool, typer.Option("--rotate", help="Replace its password, and its sandboxes' tokens.")
     ] = False,

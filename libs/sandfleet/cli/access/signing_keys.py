@@ -52,7 +52,7 @@ async def rotate(hub: Kube, system_namespace: SystemNamespace = SYSTEM_NAMESPACE
 async def retire(
     hub: Kube,
     key_id: Annotated[str, typer.Argument(metavar="KEY", help="The key's id.")],
-    force: Annotated[bool, typer.Option("--force", help="Even if that cuts sandboxes off.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Retire a key that is still in use.")] = False,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
     """Remove a key. Sandboxes that were claimed with it can no longer be reached, listed or released."""

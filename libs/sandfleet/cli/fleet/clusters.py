@@ -58,7 +58,7 @@ def add(
         ),
     ] = None,
     yes: Annotated[
-        bool, typer.Option("--yes", "-y", help="Also if --open-to stops a namespace's pods there.")
+        bool, typer.Option("--yes", "-y", help="Do not ask before --open-to stops pods in the member.")
     ] = False,
     sandboxes: Annotated[
         bool | None,
@@ -70,7 +70,9 @@ def add(
     priority: Annotated[
         int | None,
         typer.Option(
-            min=-(10**6), max=10**6, help="Claims prefer a higher one, after the hub. By default 0."
+            min=-(10**6),
+            max=10**6,
+            help="After the hub, claims prefer members of higher priority. By default 0.",
         ),
     ] = None,
     server: Annotated[
@@ -78,7 +80,7 @@ def add(
         typer.Option(metavar="URL", help="The member's address from the hub. By default the context's."),
     ] = None,
     timeout: Annotated[
-        float, duration_option("How long to wait until it is Ready; 0 for not at all.")
+        float, duration_option("How long to wait until the member is Ready; 0 does not wait.")
     ] = DEFAULT_TIMEOUT_SECONDS,
     kubeconfig: Kubeconfig = None,
     hub_context: HubContext = None,
@@ -136,10 +138,10 @@ def remove(
         str | None, typer.Option(help="The member's context, to remove the account there too.")
     ] = None,
     yes: Annotated[
-        bool, typer.Option("--yes", "-y", help="Also if that ends claimed sandboxes or offloaded pods.")
+        bool, typer.Option("--yes", "-y", help="Do not ask before ending sandboxes or offloaded pods.")
     ] = False,
     timeout: Annotated[
-        float, duration_option("How long to wait until it is gone; 0 for not at all.")
+        float, duration_option("How long to wait until the member is removed; 0 does not wait.")
     ] = DEFAULT_TIMEOUT_SECONDS,
     kubeconfig: Kubeconfig = None,
     hub_context: HubContext = None,

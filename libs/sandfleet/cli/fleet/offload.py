@@ -58,13 +58,13 @@ def offload(
         typer.Option(help="The namespace's name in the members. By default its own with the hub's suffix."),
     ] = None,
     pods: Annotated[
-        Pods | None, typer.Option(case_sensitive=False, help="Local reflects everything but pods.")
+        Pods | None, typer.Option(case_sensitive=False, help="Whether pods may run in members too.")
     ] = None,
     timeout: Annotated[
-        float, duration_option("How long to wait until it is Ready; 0 for not at all.")
+        float, duration_option("How long to wait until the offloading is Ready; 0 does not wait.")
     ] = DEFAULT_TIMEOUT_SECONDS,
     yes: Annotated[
-        bool, typer.Option("--yes", "-y", help="Also if that stops its pods in a member.")
+        bool, typer.Option("--yes", "-y", help="Do not ask before stopping pods in a member.")
     ] = False,
     kubeconfig: Kubeconfig = None,
     hub_context: HubContext = None,
@@ -125,17 +125,17 @@ def offload(
 def unoffload(
     namespace: Namespace,
     cluster: Annotated[
-        list[str] | None, typer.Option(help="Only the mirror that was kept in these members; the rest stays.")
+        list[str] | None, typer.Option(help="Delete only the mirrors left in these deselected members.")
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
     timeout: Annotated[
-        float, duration_option("How long to wait until it is gone; 0 for not at all.")
+        float, duration_option("How long to wait until the mirrors are gone; 0 does not wait.")
     ] = DEFAULT_TIMEOUT_SECONDS,
     kubeconfig: Kubeconfig = None,
     hub_context: HubContext = None,
 ) -> None:
-    """Delete a namespace's mirror in every member, with its pods and volumes. It says what, and asks."""
+    """Delete a namespace's mirror in every member, with its pods and volumes, after asking."""
     _check_name(namespace)
     names = _member_names(cluster or [])
     where = f" in {', '.join(names)}" if names else ""

@@ -47,9 +47,7 @@ def up(
     ] = False,
     members: Annotated[
         int | None,
-        typer.Option(
-            help="How many clusters to start and register with the hub. By default as before, or 0."
-        ),
+        typer.Option(help="How many member clusters to start. By default as before, or 0."),
     ] = None,
     node: Annotated[
         NodeKind | None,

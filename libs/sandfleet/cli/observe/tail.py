@@ -53,8 +53,8 @@ class Filters:
 
 @app.command()
 def tail(
-    since: Annotated[float | None, duration_option("Show what happened in this long, and exit.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="With --since, go on live.")] = False,
+    since: Annotated[float | None, duration_option("Start this long ago, and exit at the end.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="With --since, keep following.")] = False,
     service: Annotated[str | None, typer.Option(help="Only this service's events.")] = None,
     namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="Only this namespace.")] = None,
     pool: Annotated[str | None, typer.Option(help="Only this pool.")] = None,

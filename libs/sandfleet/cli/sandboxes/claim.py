@@ -29,7 +29,7 @@ app = typer.Typer()
 async def claim(
     client: AsyncClient,
     pool: Annotated[str, typer.Argument(help="The name of a SandboxSet.")],
-    count: Annotated[int | None, typer.Option(help="Claim this many as a batch, a line for each.")] = None,
+    count: Annotated[int | None, typer.Option(help="Claim this many sandboxes as a batch.")] = None,
     output: Output = Format.TABLE,
     **options: Unpack[ClaimOptions],
 ) -> None:

@@ -26,8 +26,8 @@ app = typer.Typer()
 Env = Annotated[
     list[str] | None, typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="A variable to set.")
 ]
-Cwd = Annotated[str | None, typer.Option(help="Where to start. By default the user's home.")]
-User = Annotated[str | None, typer.Option(help="Whom to run as, in the sandbox.")]
+Cwd = Annotated[str | None, typer.Option(help="The working directory. By default the user's home.")]
+User = Annotated[str | None, typer.Option(help="The sandbox's user to run as.")]
 
 
 class _ProgramLast(TyperCommand):
@@ -60,7 +60,7 @@ async def execute(
     env: Env = None,
     cwd: Cwd = None,
     user: User = None,
-    timeout: Annotated[float | None, duration_option("When to kill it. By default never.")] = None,
+    timeout: Annotated[float | None, duration_option("When to kill the program. By default never.")] = None,
 ) -> None:
     """Run a program in a sandbox, with no shell between, and exit as it does. Ctrl-C kills it."""
     sandbox, command = (None, words) if claim else (words[0], words[1:])

@@ -88,7 +88,7 @@ async def release(
 async def pools(
     client: AsyncClient,
     namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="Only this namespace.")] = None,
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on showing it as it changes.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep the table up to date.")] = False,
     output: Output = Format.TABLE,
 ) -> None:
     """Show each pool's stock, and why it is short."""

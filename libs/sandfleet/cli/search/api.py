@@ -91,8 +91,8 @@ class SearchApi:
         name = name.lower()
         if named := [each for each in served if name in each.spellings()]:
             return named[:1]
-        if members := _one_version_each(each for each in served if name in each.categories):
-            return members
+        if category := _one_version_each(each for each in served if name in each.categories):
+            return category
         known = [*COLLECTIONS, *(spelling for each in served for spelling in each.spellings())]
         if close := difflib.get_close_matches(name, known, n=1, cutoff=0.7):
             raise SearchError(f"the inventory has no resource {name!r}. Did you mean {close[0]!r}?")

@@ -55,16 +55,20 @@ def search(
     ] = None,
     seniority: Annotated[
         int | None,
-        typer.Option(min=0, help="How many owners lie between. By default the fewest that finds anything."),
+        typer.Option(
+            min=0,
+            help="How many owners lie between --owned-by and the objects. By default the fewest possible.",
+        ),
     ] = None,
     sort_by: Annotated[
-        list[str] | None, typer.Option(help=f"{', '.join(search_query.SORT_KEYS)}; -name is descending.")
+        list[str] | None,
+        typer.Option(help=f"Sort by {', '.join(search_query.SORT_KEYS)}. A leading - reverses."),
     ] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="At most this many. By default all.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Show at most this many objects.")] = None,
     kubeconfig: Annotated[str | None, typer.Option(help="The kubeconfig. By default $KUBECONFIG.")] = None,
     context: Annotated[str, typer.Option(help="The context that leads to the search service.")] = "search",
     output: Annotated[
-        SearchFormat, typer.Option("--output", "-o", help="How to print.")
+        SearchFormat, typer.Option("--output", "-o", help="The output format.")
     ] = SearchFormat.TABLE,
 ) -> None:
     """Find objects in all clusters and namespaces. Options for several values repeat, or take commas."""

@@ -40,6 +40,8 @@ async def by_owner(
 
 
 class Result:
+    """The pages of several queries, joined and cut off at one limit."""
+
     def __init__(self, api: SearchApi, target: Target, limit: int | None, as_table: bool) -> None:
         self._api = api
         self._target = target

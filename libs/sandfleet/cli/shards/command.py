@@ -44,7 +44,7 @@ def shards(
         typer.echo("\n" * bool(position) + printable(": ".join(filter(None, heading))))
         columns = ("name", "shard", "role", "state", "currentHash", "expectedHash")
         if rows := [[replica.get(column, "-") for column in columns] for replica in config["members"]]:
-            print_table([("MEMBER", "SHARD", "ROLE", "STATE", "CURRENT", "EXPECTED"), *rows])
+            print_table([("REPLICA", "SHARD", "ROLE", "STATE", "CURRENT", "EXPECTED"), *rows])
         for blocker in config["blockers"]:
             typer.echo(printable(f"Blocked: {blocker}"))
 

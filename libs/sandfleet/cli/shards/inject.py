@@ -27,16 +27,17 @@ def inject(
         typer.Option(help="A container to send through the proxy. Repeatable. By default all."),
     ] = None,
     kubeconfig_flag: Annotated[
-        bool, typer.Option("--kubeconfig-flag", help="Also pass --kubeconfig, if it ignores $KUBECONFIG.")
+        bool,
+        typer.Option("--kubeconfig-flag", help="Pass --kubeconfig to an operator that ignores $KUBECONFIG."),
     ] = False,
     nats_secret: Annotated[
         str, typer.Option(help="The Secret beside the pod that holds the NATS URL.")
     ] = "shard-proxy",
-    nats_secret_key: Annotated[str, typer.Option(help="The URL's key in that Secret.")] = "nats-url",
-    nats_ca_key: Annotated[str, typer.Option(help="The key there of the authorities that sign NATS.")] = "",
-    nats_credentials_key: Annotated[str, typer.Option(help="The key there of a .creds file.")] = "",
-    port: Annotated[int, typer.Option(min=1024, max=65535, help="The proxy's, on loopback.")] = 5443,
-    health_port: Annotated[int, typer.Option(min=1024, max=65535, help="For probes and metrics.")] = 5441,
+    nats_secret_key: Annotated[str, typer.Option(help="The Secret's key for the NATS URL.")] = "nats-url",
+    nats_ca_key: Annotated[str, typer.Option(help="The Secret's key for the CA certificate of NATS.")] = "",
+    nats_credentials_key: Annotated[str, typer.Option(help="The Secret's key for a .creds file.")] = "",
+    port: Annotated[int, typer.Option(min=1024, max=65535, help="The proxy's port on loopback.")] = 5443,
+    health_port: Annotated[int, typer.Option(min=1024, max=65535, help="Its probe and metrics port.")] = 5441,
 ) -> None:
     """Print an operator's manifest with the shard-proxy added to its pods."""
     files = {"SANDFLEET_NATS_CA_FILE": nats_ca_key, "SANDFLEET_NATS_CREDENTIALS_FILE": nats_credentials_key}

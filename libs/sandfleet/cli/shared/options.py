@@ -36,7 +36,7 @@ NatsUrl = Annotated[
     typer.Option("--nats-url", help="The NATS servers. By default $SANDFLEET_NATS_URL, else $NATS_URL."),
 ]
 Owner = Annotated[
-    str | None, typer.Option(help="Whom to act as. By default $SANDFLEET_OWNER, else 'default'.")
+    str | None, typer.Option(help="The owner to act as. By default $SANDFLEET_OWNER, else 'default'.")
 ]
 SandboxId = Annotated[str | None, typer.Argument(metavar="[SANDBOX]", help="A sandbox's id.")]
 ClaimId = Annotated[str | None, typer.Option("--claim", help="A claim's id, in place of SANDBOX.")]

@@ -65,6 +65,8 @@ class Host:
 
 @dataclass(frozen=True)
 class Launch:
+    """A command with all that is needed to start it in a pod."""
+
     command: list[str]
     env: Mapping[str, str]
     directory: Path

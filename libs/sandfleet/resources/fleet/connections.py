@@ -18,7 +18,7 @@ def name_problem(name: str) -> str | None:
 
 
 def secret_names(spec: Json) -> set[str]:
-    """Of the Secrets that a PediaCluster refers to."""
+    """Returns the names of the Secrets that a PediaCluster refers to."""
     named = (reference["name"] for reference in spec.get("authenticationFrom", {}).values() if reference)
     return set(filter(is_subdomain, named))
 

@@ -35,7 +35,7 @@ def is_among(namespace: str, patterns: Iterable[str]) -> bool:
 
 
 def is_removed(deleting: bool, finalizers: list[str]) -> bool:
-    """Of a PediaCluster."""
+    """Whether a PediaCluster is deleted and no longer waits for any workload."""
     return deleting and not any(each in finalizers for each in WORKLOAD_FINALIZERS)
 
 
@@ -83,7 +83,7 @@ class Member:
 
     @property
     def deleting(self) -> bool:
-        """And no longer served."""
+        """Whether its PediaCluster is deleted and the member is no longer served."""
         return is_removed(self.is_leaving, self.finalizers)
 
     @property

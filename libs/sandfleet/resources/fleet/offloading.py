@@ -114,6 +114,8 @@ def _named_in(obj: Json, annotation: str) -> frozenset[str]:
 
 @dataclass(slots=True)
 class Offloading(Declared):
+    """A NamespaceOffloading: the request to mirror one namespace of the hub in members."""
+
     is_refused: bool = False
     """It is in a system namespace."""
     mirrors_to_delete: frozenset[str] = frozenset()
@@ -149,7 +151,7 @@ class Offloading(Declared):
         return is_open and not self.deleting and not self.is_refused and self.selects(member)
 
     def asks_to_delete(self, member: str) -> bool:
-        """Its mirror there, if that is not wanted."""
+        """Whether the mirror in that member is to be deleted once it is no longer wanted."""
         return self.deleting or member in self.mirrors_to_delete
 
     def condition(self, member: str, type_: str) -> Json:

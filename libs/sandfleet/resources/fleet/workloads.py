@@ -19,7 +19,7 @@ _NOUNS = {
 
 
 async def count_workloads(kube: Kube, member: str, finalizers: Collection[str]) -> dict[str, int]:
-    """For each of those finalizers that has any left. `kube` is the member's. Raises `KubeError`."""
+    """Counts what holds each finalizer, through the member's `kube`, omitting zeros. Raises `KubeError`."""
     counts = dict.fromkeys(_NOUNS, 0)
     try:
         async with asyncio.timeout(COUNT_SECONDS):

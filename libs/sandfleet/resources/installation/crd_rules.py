@@ -24,7 +24,7 @@ _MISPLACED = "it belongs under spec.template.spec of a SandboxSet, SandboxTempla
 
 
 def add_template_rules(crd: Json) -> None:
-    """To a kind that holds a pod template."""
+    """Adds the validation rules to the CRD of a kind that holds a pod template."""
     root = _root(crd)
     spec = root["properties"]["spec"]
     fields = spec["properties"]

@@ -14,7 +14,7 @@ POLL_SECONDS = 0.05
 
 
 class InstallError(Exception):
-    pass
+    """The cluster's state rules out installing or uninstalling."""
 
 
 async def install_crds(kube: Kube, only: Collection[Resource] | None = None) -> list[str]:

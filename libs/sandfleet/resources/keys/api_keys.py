@@ -27,6 +27,8 @@ _KEY = re.compile(r"e2b_[0-9a-f]{40}")
 
 
 class ApiKey(Model):
+    """What is stored about a key: its name, and the owner and namespace that it acts for."""
+
     name: str
     owner: str
     namespace: str
@@ -43,7 +45,7 @@ def hash_of(key: str) -> str | None:
 
 
 async def read_keys(hub: Kube, system_namespace: str) -> dict[str, ApiKey]:
-    """By hash."""
+    """Returns the stored keys by their hashes."""
     return _grants(await read_secret(hub, system_namespace, API_KEYS))
 
 

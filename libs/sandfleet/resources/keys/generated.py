@@ -34,12 +34,12 @@ def new_signing_key() -> str:
 
 
 async def read_secret(kube: Kube, namespace: str, name: str) -> Values:
-    """Empty if there is none."""
+    """Returns a Secret's decoded values, or none if the Secret is missing."""
     return _values((await kube.get(SECRETS, namespace, name) or {}).get("data") or {})
 
 
 async def change_secret(kube: Kube, namespace: str, name: str, change: Callable[[Values], Values]) -> Values:
-    """Makes it if need be. `change` is asked again if somebody else wrote first."""
+    """Stores `change` of a Secret's values, creating it if need be, and retries after a conflict."""
     tries_left = TRIES
     while True:
         present = await kube.get(SECRETS, namespace, name)

@@ -70,7 +70,7 @@ class Keyring:
         return f"{sandbox_id}.{key_id}.{self._mac(key_id, kind, *bound)}"
 
     def conceal(self, digest: str) -> list[str]:
-        """Under each key, the signing one first. Nobody can test a guess at the request against these."""
+        """Returns a request digest's MAC under each key, signing key first, so nobody can test a guess."""
         return [self._mac(key_id, "digest", digest)[: len(digest)] for key_id in self._secrets]
 
     def key_id_in(self, token: str) -> str | None:
@@ -83,7 +83,7 @@ class Keyring:
         return {key_id: hmac.digest(secret, message, "sha256") for key_id, secret in self._secrets.items()}
 
     def fingerprints(self) -> dict[str, str]:
-        """By which two services' keys can be compared in the open."""
+        """Returns a hash of each key, by which services can compare keys without revealing them."""
         return {key_id: derived[:4].hex() for key_id, derived in self.derive("fingerprint").items()}
 
     def _mac(self, key_id: str, *parts: str) -> str:
@@ -91,7 +91,7 @@ class Keyring:
 
 
 def sandbox_named_by(token: str) -> str:
-    """Which says nothing of whether the token is genuine."""
+    """Returns the sandbox id in a token, without checking that the token is genuine."""
     return token.partition(".")[0]
 
 

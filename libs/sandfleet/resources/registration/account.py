@@ -62,7 +62,7 @@ def offloading_rules() -> list[Json]:
 
 
 def sandbox_rules() -> list[Json]:
-    """On top of those for offloading, which brings the pools."""
+    """Returns the rights for hosting pools, which are needed in addition to those for offloading."""
     writing = ("get", "list", "watch", "create", "patch", "delete")
     return [
         _rule(GROUP, [resource.plural for resource in HOSTED], *writing),
@@ -78,6 +78,8 @@ def _rule(group: str, resources: list[str], *verbs: str) -> Json:
 
 
 class Account:
+    """The ServiceAccount, token, role and binding that one hub has in a member."""
+
     def __init__(self, cluster: str, hub_id: str) -> None:
         # Named for the hub too, so that two hubs never change or remove each other's.
         self.name = name = f"sandfleet-{cluster}-{hub_id[:HUB_ID_CHARS]}"

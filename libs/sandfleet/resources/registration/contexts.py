@@ -14,6 +14,8 @@ from sandfleet.resources.registration.errors import RegistrationError, suggestio
 
 @dataclass(frozen=True, kw_only=True)
 class Endpoint:
+    """How the hub reaches a member's API server."""
+
     server: str
     ca: bytes | None
     insecure: bool
@@ -32,7 +34,7 @@ async def connect(kubeconfig: str | None, context: str | None) -> Kube:
 
 
 async def cluster_id(kube: Kube) -> str:
-    """The same through any address and as any user."""
+    """Returns the UID of kube-system, which is the same through any address and as any user."""
     namespace = await kube.call("GET", NAMESPACES.path("", "kube-system"))
     return str(namespace["metadata"]["uid"])
 

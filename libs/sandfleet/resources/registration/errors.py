@@ -12,7 +12,7 @@ class RegistrationError(Exception):
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:
-    """The end of a sentence."""
+    """Returns "; did you mean ...?" with the nearest known name, or nothing."""
     nearest = difflib.get_close_matches(wrong, list(known), n=1)
     return f"; did you mean {nearest[0]}?" if nearest else ""
 

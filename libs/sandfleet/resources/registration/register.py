@@ -34,6 +34,8 @@ EVERYTHING = [{"group": ANY, "resources": [ANY]}]
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """The options of `sandfleet clusters add`."""
+
     context: str
     kubeconfig: str | None = None
     name: str | None = None
@@ -53,6 +55,8 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Registered:
+    """What a registration has set up."""
+
     name: str
     endpoint: Endpoint
     account: str

@@ -18,6 +18,8 @@ POLL_SECONDS = 0.1
 
 
 class Summary(Model):
+    """One member's row in `sandfleet clusters list`."""
+
     name: str
     ready: bool
     version: str | None

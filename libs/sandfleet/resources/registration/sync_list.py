@@ -17,6 +17,8 @@ DISCOVERY_CALLS_AT_ONCE = 16
 
 @dataclass(frozen=True)
 class Served:
+    """A resource that a member's API server offers."""
+
     group: str
     plural: str
     aliases: frozenset[str]
@@ -28,6 +30,8 @@ class Served:
 
 @dataclass
 class Catalogue:
+    """All resources that a member's API server offers."""
+
     resources: list[Served] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
     """Why a group did not answer. An aggregated API that is down matters only to who asks for it."""

@@ -16,7 +16,7 @@ _OPENINGS = ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace", "serv
 
 
 def changes_confinement(new: object, old: object) -> bool:
-    """Of two pod templates, which may be invalid. Nothing tells which of two values is the stricter."""
+    """Whether two pod templates, valid or not, confine a Pod differently, in either direction."""
     specs = [_field(pod, "spec") for pod in (new, old)]
     if _settings(specs[0]) != _settings(specs[1]):
         return True
@@ -25,7 +25,7 @@ def changes_confinement(new: object, old: object) -> bool:
 
 
 def gated_fields(spec: Json) -> dict[str, object]:
-    """Those that a cluster drops in silence if a feature gate is off."""
+    """Returns the confining fields of a Pod's spec that a cluster drops if a feature gate is off."""
     fields: dict[str, object] = {}
     if runtime_class := spec.get("runtimeClassName"):
         fields["spec.runtimeClassName"] = runtime_class

@@ -12,7 +12,7 @@ MAX_BYTES = 256 << 10
 ROLLOUT_STUCK = "RolloutStuck"
 INVALID_SPEC = "InvalidSpec"
 TEMPLATE_NOT_FOUND = "TemplateNotFound"
-INVALID_MEMBERS = "InvalidMembers"
+INVALID_MEMBERS = "InvalidMembers"  # A stored name, in which members are warm sandboxes.
 
 
 def last_good(status: Json) -> Template | None:

@@ -15,6 +15,8 @@ def pool_id(place: Key, uid: str) -> str:
 
 @dataclass(slots=True)
 class Pool(Declared):
+    """A SandboxSet or a SandboxTemplate, in the hub or as a copy in a member."""
+
     home: Key | None = None
     """The pool that claims name: itself in the hub, and its source if it is a copy in a member."""
     withdrawn: bool = False

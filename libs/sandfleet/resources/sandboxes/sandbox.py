@@ -222,7 +222,7 @@ class Sandbox:
         return self.shutdown_at is not None and self.shutdown_at <= now
 
     def state(self, now: float) -> State:
-        """Only the pod keeper ends one that was handed out, since it knows of outages."""
+        """Returns the state. Only the pod keeper, which knows of outages, expires a handed-out sandbox."""
         if self.deleting or self.phase in FINAL_PHASES or (self.expired(now) and not self.handed_out):
             return State.ENDED
         if self.paused:
@@ -244,7 +244,7 @@ class Sandbox:
         return "expired" if self.expired(now) else "deleted"
 
     def summary(self, now: float) -> SandboxInfo:
-        """Without the token, and without what a request can make large."""
+        """Returns what an owner sees, without the token, the labels and the annotations."""
         state = self.state(now)
         return SandboxInfo(
             id=self.id,

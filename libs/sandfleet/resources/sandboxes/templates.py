@@ -49,6 +49,8 @@ class UnknownField(InvalidSpec):
 
 @dataclass(frozen=True)
 class Template:
+    """A checked template, from which sandboxes are made."""
+
     pod: Json
     reference: str | None = None
     ignored: tuple[str, ...] = ()

@@ -17,7 +17,7 @@ _OUR_METADATA = (
 
 
 def unsupported_fields(spec: Json) -> list[str]:
-    """Those of OpenKruise Agents. The CRDs refuse them, so only an object from before that has any."""
+    """Returns the OpenKruise fields that we ignore. Only objects older than the CRDs' rules have any."""
     found = [name for name in ("persistentContents", "upgradePolicy", "lifecycle") if spec.get(name)]
     if any(runtime.get("name") != AGENT_RUNTIME for runtime in spec.get("runtimes") or ()):
         found.append("runtimes")
@@ -30,7 +30,7 @@ def unsupported_fields(spec: Json) -> list[str]:
 
 
 def unknown_fields(spec: Json) -> list[str]:
-    """Those that a template cannot have there. The API server judges what is inside its `spec`."""
+    """Returns the misplaced fields of a template. The API server judges what is inside its `spec`."""
     found = []
     for path, kind, embedded in _embedded(spec):
         known = {"apiVersion": "v1", "kind": kind}

@@ -16,13 +16,13 @@ Name = Annotated[str, Field(max_length=253)]
 
 class GroupResources(Model):
     group: Name
-    """Empty for the core group. * is every resource of every group, if cluster-synchro allows that."""
+    """The API group: empty for the core group, or * for everything if cluster-synchro allows that."""
     resources: list[Name] = Field(min_length=1, max_length=1000)
-    """Singular or plural, in any case. * is the whole group."""
+    """The resources' singular or plural names, in any case, or * for the whole group."""
     versions: list[Name] | None = Field(default=None, max_length=32)
-    """For custom resources: by default the first three that are served, and * for all."""
+    """The versions of a custom resource to sync, or * for all. By default the first three served."""
     events_involved_resources: list[Name] | None = None
-    """Accepted, but not acted on."""
+    """A field of Clusterpedia that Sandfleet accepts and ignores."""
 
 
 class ClusterSyncResourcesSpec(Model):
@@ -52,7 +52,7 @@ class AuthenticationFrom(Model):
 
 class PediaClusterSpec(ClusterSyncResourcesSpec):
     kubeconfig: Base64 | None = None
-    """With inline credentials only. If it is given, the other connection fields are not read."""
+    """A kubeconfig with inline credentials, in base64, in place of the other connection fields."""
     apiserver: Annotated[str, Field(max_length=2048)] | None = None
     """The URL of the member's API server."""
     ca_data: Base64 | None = None
@@ -64,15 +64,15 @@ class PediaClusterSpec(ClusterSyncResourcesSpec):
     key_data: Base64 | None = None
     """The client certificate's key, in base64."""
     authentication_from: AuthenticationFrom | None = None
-    """Secrets for the fields above that are left out."""
+    """The Secrets from which to read the credentials that are not given inline."""
     insecure_skip_tls_verify: bool | None = Field(default=None, alias="insecureSkipTLSVerify")
     """Trust any certificate, and allow http://."""
     sync_resources_ref_name: Name | None = None
-    """A ClusterSyncResources, whose entries are added."""
+    """The name of a ClusterSyncResources whose entries are added to `syncResources`."""
     sync_all_custom_resources: bool | None = None
     """Also sync every custom resource, in every version."""
     sharding_name: str | None = None
-    """Gives it to the watchers and cluster-synchros with this --sharding-name, once one has run."""
+    """Assigns the member to the watcher and cluster-synchro with this --sharding-name, once they have run."""
 
 
 class SyncCondition(Model):
@@ -87,7 +87,7 @@ class SyncCondition(Model):
     initial_list_phase: bool | None = None
     """True until all of its objects have been stored once."""
     lag_seconds: int | None = None
-    """At least this far behind the cluster: 0, or from 5 in steps that double."""
+    """How far the inventory is behind the cluster, rounded down to 0, 5, 10, 20 and so on."""
     last_transition_time: datetime
     """When `status` last changed."""
 
@@ -118,9 +118,9 @@ class PediaClusterStatus(Model):
     version: str | None = None
     """The member's Kubernetes version."""
     sharding_name: str | None = None
-    """Of the cluster-synchro that wrote this."""
+    """The --sharding-name of the cluster-synchro that wrote this status."""
     connection_revision: str | None = None
-    """Set while the credentials are usable. When it changes, the other services read them again."""
+    """The revision of the credentials, if they are usable. A change makes services read them again."""
     conditions: list[Condition] | None = None
     """The latest observations of its state."""
     sync_resources: list[GroupStatus] | None = None

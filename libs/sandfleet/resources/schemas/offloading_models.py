@@ -39,14 +39,14 @@ class Requirement(Model):
 
 class SelectorTerm(Model):
     match_expressions: list[Requirement] | None = Field(default=None, max_length=32)
-    """On the labels of the PediaCluster and the fixed ones of its virtual Node, so not on its arch."""
+    """Tests of the PediaCluster's labels and its virtual Node's fixed labels, which omit the architecture."""
     match_fields: list[Requirement] | None = Field(default=None, max_length=32)
-    """On metadata.name, which is that of the virtual Node."""
+    """Tests of metadata.name, which is the name of the member's virtual Node."""
 
 
 class ClusterSelector(Model):
     node_selector_terms: list[SelectorTerm] | None = Field(default=None, max_length=100)
-    """A member must meet one of them. With none, every member that is open to the namespace is used."""
+    """Alternatives, of which a member must match one. By default every member matches."""
 
 
 class NamespaceOffloadingSpec(Model):
@@ -94,7 +94,7 @@ class NamespaceOffloadingSpec(Model):
             ]
         },
     )
-    """Pods opt in by a toleration, and Local refuses them. Remote is refused, unless it is stored."""
+    """Whether pods with the toleration may run in members (LocalAndRemote) or not. Remote is refused."""
     cluster_selector: ClusterSelector | None = None
     """The members to offload to. By default all that are open to the namespace."""
 

@@ -58,25 +58,27 @@ class RuntimeRef(Model):
 
 class PauseStrategy(Model):
     type: str | None = None
-    """Stop. Any other is refused."""
+    """How to pause. Only Stop, which deletes the Pod, is supported."""
 
 
 class SandboxTemplateSpec(Model):
     template: Embedded | None = None
-    """A PodTemplateSpec."""
+    """The template of each sandbox's Pod, as a Kubernetes PodTemplateSpec."""
     volume_claim_templates: list[Embedded] | None = None
-    """Each gives a sandbox a PersistentVolumeClaim, and its Pod a volume of the template's name."""
+    """Templates of each sandbox's PersistentVolumeClaims. The Pod gets a volume named after each."""
     agent: AgentSpec | None = None
     """Says that the template runs Sandfleet's agent, which each claim then initialises."""
     persistent_contents: list[str] | None = None
-    """Refused: a pause keeps only volumes."""
+    """A field of OpenKruise that Sandfleet refuses, because a pause keeps only volumes."""
     runtimes: list[RuntimeRef] | None = Field(default=None, max_length=16)
-    """The name agent-runtime injects the agent into an image that lacks it. Any other is refused."""
+    """Runtimes to inject. Only agent-runtime is supported, which adds the agent to any image."""
     pause_strategy: PauseStrategy | None = None
     """How a sandbox is paused."""
 
 
 class TemplatedSpec(SandboxTemplateSpec):
+    """A spec that holds a template, or refers to one."""
+
     template_ref: TemplateRef | None = None
     """A SandboxTemplate in the same namespace, in place of `template`."""
 
@@ -85,13 +87,13 @@ class SandboxSpec(TemplatedSpec):
     shutdown_time: datetime | None = None
     """The Sandbox is deleted at this time."""
     paused: bool | None = None
-    """While true, it has no Pod and keeps its volumes."""
+    """While true, the sandbox has no Pod and keeps its volumes."""
     pause_time: datetime | None = None
     """At this time `paused` is set, and this field cleared."""
     upgrade_policy: Embedded | None = None
-    """Refused."""
+    """A field of OpenKruise that Sandfleet refuses."""
     lifecycle: Embedded | None = None
-    """Refused."""
+    """A field of OpenKruise that Sandfleet refuses."""
 
 
 class PodInfo(Model):
@@ -102,7 +104,7 @@ class PodInfo(Model):
     node_name: str | None = None
     """The Pod's node."""
     images: list[str] | None = None
-    """What the Pod's containers have been told to run. Ready speaks of these."""
+    """The images in the Pod's spec, to which the Ready condition refers."""
 
 
 class SandboxStatus(Model):
@@ -121,6 +123,8 @@ class SandboxStatus(Model):
 
 
 class Budget(Model):
+    """A limit on how many of a pool's warm sandboxes may be unavailable at once."""
+
     max_unavailable: IntOrPercent | None = None
     """A count above 0, or a percentage of `replicas`, rounded up."""
 
@@ -156,7 +160,7 @@ class SandboxSetSpec(TemplatedSpec):
     allowed_volumes: list[Annotated[str, Field(max_length=253)]] | None = Field(default=None, max_length=256)
     """PersistentVolumes that a claim may have the agent mount. * stands for any text."""
     claim_defaults: ClaimDefaults | None = None
-    """For the options that a claim leaves out."""
+    """Defaults for the options that a claim leaves out."""
 
 
 class SandboxSetStatus(Model):
@@ -184,11 +188,11 @@ class SandboxSetStatus(Model):
 
 class InplaceUpdate(Model):
     image: str | None = None
-    """For the first container. The pool must allow it."""
+    """The first container's new image, which the pool must allow."""
     timeout: str | None = None
     """The older name of `waitReadyTimeout`."""
     resources: Embedded | None = None
-    """Refused."""
+    """A field of OpenKruise that Sandfleet refuses."""
 
 
 class SandboxClaimSpec(Model):
@@ -197,11 +201,11 @@ class SandboxClaimSpec(Model):
     replicas: int = Field(default=1, ge=1, le=MAX_CLAIM_REPLICAS)
     """How many sandboxes to claim."""
     claim_timeout: str = "1m"
-    """How long to try. What has been claimed by then is kept."""
+    """How long to keep claiming. The sandboxes claimed by then are kept."""
     ttl_after_completed: str = "60m"
-    """When this object, but none of its sandboxes, is deleted. A negative duration keeps it."""
+    """How long after completion this object, but no sandbox, is deleted. A negative duration means never."""
     shutdown_time: datetime | None = None
-    """When the sandboxes go. By default after the pool's default lifetime, else at the owner's limit."""
+    """When the sandboxes end. By default after the pool's default lifetime, else at the owner's limit."""
     labels: dict[str, str] | None = None
     """Labels to put on each Sandbox."""
     annotations: dict[str, str] | None = None
@@ -215,13 +219,13 @@ class SandboxClaimSpec(Model):
     wait_ready_timeout: str | None = None
     """How long each sandbox may take to get ready. By default half the time left, at least 30s."""
     env_vars: dict[str, str] | None = None
-    """For every command that a sandbox's agent runs."""
+    """Environment variables for every command that a sandbox's agent runs."""
     skip_init_runtime: bool | None = None
     """Leave the agent uninitialised, so that it never runs a command."""
     runtimes: list[RuntimeRef] | None = Field(default=None, max_length=16)
-    """The name agent-runtime asks for a pool that runs the agent. Any other is refused."""
+    """Runtimes that the pool must have. Only agent-runtime, the agent, is supported."""
     dynamic_volumes_mount: list[Embedded] | None = None
-    """Each has a pvName, a mountPath and perhaps readOnly."""
+    """PersistentVolumes to mount, each with pvName, mountPath and optionally readOnly."""
 
 
 class SandboxClaimStatus(Model):
@@ -247,18 +251,18 @@ class SandboxOwnerSpec(Model):
     """A field that is left out follows the claimer's default policy."""
 
     owner: str | None = Field(default=None, pattern=IDENTIFIER_PATTERN)
-    """By default the object's name. For an owner with capitals or _, which a name cannot have."""
+    """The owner's name, needed if it has capitals or _. By default the object's name."""
     namespaces: list[Annotated[str, Field(pattern=NAMESPACE_PATTERN)]] | None = Field(
         default=None, max_length=256
     )
-    """Whose pools it may claim from. * stands for any text."""
+    """The namespaces whose pools the owner may claim from. * stands for any text."""
     max_sandboxes: int | None = Field(default=None, ge=0, le=2**31 - 1)
-    """How many it may hold at once, paused ones included."""
+    """How many sandboxes the owner may hold at once, paused ones included."""
     fallback_max_sandboxes: int | None = Field(default=None, ge=0, le=2**31 - 1)
-    """The same, for when neither maxSandboxes nor the default policy sets a limit."""
+    """The limit on sandboxes if neither `maxSandboxes` nor the default policy sets one."""
     revoked: bool | None = None
-    """It may not claim, and nobody can reach its sandboxes, which stay."""
+    """Shuts the owner out: it may not claim, and its sandboxes stay but cannot be reached."""
     revocations: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}$")]] | None = None
-    """By namespace, or * for all. A new value, in hex, gives the sandboxes that it holds there new tokens."""
+    """A hex value for each namespace, or * for all. Changing one replaces the owner's tokens there."""
     max_lifetime_seconds: int | None = Field(default=None, ge=1, le=MAX_LIFETIME_SECONDS)
     """How long after its claim a sandbox is deleted at the latest, however it is extended or paused."""

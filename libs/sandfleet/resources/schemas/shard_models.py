@@ -28,9 +28,9 @@ class LabelSelector(Model):
 
 class RelatedResources(Model):
     api_groups: list[_Text] | None = Field(default=None, max_length=100)
-    """Empty text is the core group, and * every group."""
+    """The API groups. Empty text is the core group, and * is every group."""
     resources: list[_Text] | None = Field(default=None, max_length=100)
-    """Plurals, or *."""
+    """The resources' plural names, or * for all."""
 
 
 class ObjectLimit(Model):
@@ -42,7 +42,7 @@ class ObjectLimit(Model):
 
 class Controller(Model):
     leader_election_name: _Text
-    """The operator's lock. Each shard gets its own, and configs that share one must not overlap."""
+    """The name of the operator's leader lock, of which each shard gets a copy."""
 
 
 class Auto(Model):
@@ -58,38 +58,40 @@ class Canary(Model):
     in_namespaces: list[_Text] | None = Field(default=None, max_length=1000)
     """The namespaces that the canary shard takes."""
     in_shard_hash: list[IntOrPercent] | None = Field(default=None, max_length=32)
-    """Buckets, from 0 to 31. With both lists, it takes the listed namespaces that are in those buckets."""
+    """The hash buckets that the canary shard takes, from 0 to 31."""
 
 
 class Root(Model):
+    """The settings of a config that generates one config for each shard."""
+
     prefix: _Text | None = None
-    """Of the children's names. By default this config's name."""
+    """The prefix of the generated configs' names. By default this config's name."""
     target_stateful_set: _Text | None = None
-    """Whose pods are dealt out. Our own services need none."""
+    """The StatefulSet whose pods are assigned to the shards. Sandfleet's services need none."""
     disable: bool | None = None
     """Remove the generated configs."""
     auto: Auto | None = None
     """Splits the namespaces into shards by their hash."""
     canary: Canary | None = None
-    """An extra shard for chosen namespaces."""
+    """An extra shard for chosen namespaces. With both lists, a namespace must match both."""
     resource_selector: list[ObjectLimit] | None = Field(default=None, max_length=32)
-    """What is split. By default every resource."""
+    """The resources that are split among the shards. By default every resource."""
 
 
 class ShardingConfigSpec(Model):
     selector: LabelSelector | None = None
-    """The operator's pods. Our own services need none."""
+    """Selects the operator's pods. Sandfleet's services need no selector."""
     controller: Controller | None = None
-    """The operator's leader election."""
+    """The operator's leader election. Configs that name the same lock must not overlap."""
     webhook: Embedded | None = None
-    """Accepted, but not acted on."""
+    """A field of controller-mesh that Sandfleet accepts and ignores."""
     limits: list[ObjectLimit] | None = Field(default=None, max_length=32)
     """The objects that this shard sees."""
     root: Root | None = None
     """Makes this a config that only generates others."""
 
 
-class MemberStatus(Model):
+class ReplicaStatus(Model):
     name: str
     """The replica's name."""
     shard: str | None = None
@@ -116,7 +118,7 @@ class ShardingConfigStatus(Model):
     """The hash of the spec that its replicas should enforce."""
     root: RootStatus | None = None
     """The state of a config that generates others."""
-    members: list[MemberStatus] | None = None
+    members: list[ReplicaStatus] | None = None
     """The state of each replica."""
     blockers: list[str] | None = None
     """What a rollout waits for."""

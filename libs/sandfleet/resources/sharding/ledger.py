@@ -20,6 +20,8 @@ def ledger_name(namespace: str, system_namespace: str) -> str:
 
 
 class Shard(Model):
+    """A shard that the sharder has accepted."""
+
     spec: ShardSpec
     operator: str
     """Shards of one operator must not overlap."""
@@ -30,6 +32,8 @@ class Shard(Model):
 
 
 class Entry(Model):
+    """What the sharder knows of one replica. `member` is the replica's name."""
+
     member: str
     operator: str
     pod_uid: str | None = None

@@ -23,6 +23,8 @@ MAX_TERMINAL_CELLS = 65535
 
 @dataclass(frozen=True)
 class Launched:
+    """A command that has started, with our ends of its input and output."""
+
     child: Child
     input: Descriptor | None
     outputs: dict[str, Descriptor]  # By their names on the wire: stdout and stderr, or pty.

@@ -17,6 +17,8 @@ class Verdict(StrEnum):
 
 
 class Finding(Model):
+    """One row of `sandfleet doctor`."""
+
     check: str
     verdict: Verdict
     found: str
