@@ -8,7 +8,7 @@ from sandfleet.pool_scaler.history import History
 from sandfleet.pool_scaler.plan import PoolSandboxes, Target, plan
 from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero
 from sandfleet.reflector.kinds.sandbox_set import SandboxSets
-from sandfleet.reflector.references import Need
+from sandfleet.reflector.model.references import Reference
 from sandfleet.resources.sandboxes.last_good import MAX_BYTES, keeping, last_good
 from sandfleet.resources.sandboxes.templates import template_of
 from tests.support.objects import NOW, sandbox
@@ -75,7 +75,7 @@ def test_the_status_gives_the_template_back_whole_up_to_its_limit():
 def test_a_member_cluster_keeps_the_secrets_of_the_last_good_revision():
     pod = {"spec": {"containers": [{"envFrom": [{"secretRef": {"name": "earlier"}}]}]}}
     copy = {"spec": {}, "status": keeping({}, template_of({"template": pod}, None))}
-    assert list(SandboxSets().needs_of(copy)) == [Need("secret", "earlier")]
+    assert list(SandboxSets().references_of(copy)) == [Reference("secret", "earlier")]
 
 
 def test_a_revision_becomes_the_last_good_one_when_its_rollout_is_complete():

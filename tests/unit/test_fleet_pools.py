@@ -6,7 +6,7 @@ from sandfleet.claimer.scheduling.multi_cluster import MultiClusterTicket
 from sandfleet.claimer.scheduling.stock import Stock, Ticket
 from sandfleet.reflector.kinds import KINDS
 from sandfleet.reflector.kinds.sandbox_set import parse_sizes
-from sandfleet.reflector.references import needs_in
+from sandfleet.reflector.model.references import references_in
 from sandfleet.resources.names import SANDBOX_CLAIMS, SANDBOX_OWNERS
 from sandfleet.resources.registration.account import offloading_rules, sandbox_rules
 from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by
@@ -99,7 +99,7 @@ def test_what_a_pool_uses_is_found_in_a_template_of_any_shape():
             {"env": [{"valueFrom": {"secretKeyRef": {"name": 5}}}, {"valueFrom": {"configMapKeyRef": None}}]}
         ],
     }
-    assert set(needs_in({"template": {"spec": pod}, "templateRef": {"name": "t"}})) == {
+    assert set(references_in({"template": {"spec": pod}, "templateRef": {"name": "t"}})) == {
         ("secret", "pull"),
         ("secret", "files"),
         ("configmap", "a"),

@@ -11,7 +11,7 @@ from sandfleet.cli.shards.manifests import ManifestError, read_manifest
 from sandfleet.devstack.which import which
 from sandfleet.kube.credentials import CredentialsError, load_credentials
 from sandfleet.kube.inline import Connection, read_kubeconfig
-from sandfleet.reflector.placement import PODS_ANNOTATION, Placement
+from sandfleet.reflector.model.member_options import PODS_ANNOTATION, MemberOptions
 from sandfleet.resources.registration.contexts import endpoint_of
 from tests.unit.test_saved_files import KUBECONFIG, MANIFEST
 from tests.unit.test_shard_proxy import lock_for
@@ -74,7 +74,7 @@ async def test_of_several_files_the_first_that_names_a_thing_decides(tmp_path):
 def test_tabs_change_nothing_in_other_yaml_either(add):
     assert read_manifest(add(MANIFEST).encode()) == read_manifest(MANIFEST.encode())
     member = SimpleNamespace(annotations={PODS_ANNOTATION: add("nodeSelector:\n  built: 2024-01-31\n")})
-    assert Placement.of(member).pods == {"nodeSelector": {"built": "2024-01-31"}}
+    assert MemberOptions.of(member).pods == {"nodeSelector": {"built": "2024-01-31"}}
     lease = add("# é\nmetadata:\n  name: lock\nspec:\n  holderIdentity: me\n")
     write = lock_for("create").rewrite(lease.encode(), "application/yaml")
     assert write == (lease.replace("lock", "lock---one").encode(), True, "me")

@@ -1,6 +1,6 @@
 import pytest
 
-from sandfleet.reflector.network_policies import NetworkPolicy
+from sandfleet.reflector.state.network_policies import NetworkPolicy
 from sandfleet.resources.names import CLAIMED_LABEL, POOL_LABEL
 
 

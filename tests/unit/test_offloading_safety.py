@@ -8,9 +8,9 @@ import pytest
 from sandfleet.kube import HUB
 from sandfleet.pod_keeper.network import policy_spec
 from sandfleet.pod_keeper.settings import NetworkSettings
-from sandfleet.reflector.kinds import pod_spec
-from sandfleet.reflector.kinds.pod import Pods
-from sandfleet.reflector.offloading_status import Sighting, status_of
+from sandfleet.reflector.kinds.pod import pod_spec
+from sandfleet.reflector.kinds.pod.kind import Pods
+from sandfleet.reflector.model.offloading_status import MirrorState, status_of
 from sandfleet.resources.fleet.members import PODS_FINALIZER, SANDBOXES_FINALIZER, Member
 from sandfleet.resources.fleet.offloading import Offloading
 from sandfleet.resources.names import OFFLOADINGS
@@ -41,7 +41,7 @@ def offloading(namespace="shop", **metadata):
 
 
 def reasons(found, edge, **seen):
-    status = status_of(found, [edge], lambda _: Sighting(**{"is_ours": True} | seen), "remote", 0)
+    status = status_of(found, [edge], lambda _: MirrorState(**{"is_ours": True} | seen), "remote", 0)
     return [each["reason"] for each in status["remoteNamespacesConditions"]["edge"]]
 
 
@@ -114,7 +114,7 @@ def test_a_pod_uses_the_secrets_that_it_names_and_not_the_namesake_of_its_token(
     }
     pod = {"metadata": {"name": "web"}, "spec": spec}
     copy = pod | {"spec": pod_spec.spec_for(pod, {}, "hub-1", ("hub.example", 443))}
-    used = {need.name for need in Pods().needs_of(copy)}
+    used = {need.name for need in Pods().references_of(copy)}
     assert used == {"pull", "all", "one", "files", "projected", "csi", "share"}
 
 

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from sandfleet.kube import Key
 from sandfleet.messages.labels import is_subdomain
-from sandfleet.reflector import pod_security
-from sandfleet.reflector.capacity import RealNode, Usage, room_in
+from sandfleet.reflector.copying.errors import without_secret_values
 from sandfleet.reflector.fields import differing
-from sandfleet.reflector.job import _without_values
-from sandfleet.reflector.kinds import pod_spec, pod_status
-from sandfleet.reflector.node_status import status_fields
-from sandfleet.reflector.origin import Origin, marked, origin_of
-from sandfleet.reflector.placement import Placement
+from sandfleet.reflector.kinds.pod import pod_spec, pod_status
+from sandfleet.reflector.model import pod_security
+from sandfleet.reflector.model.capacity import RealNode, Usage, capacity_of
+from sandfleet.reflector.model.member_options import MemberOptions
+from sandfleet.reflector.model.node_status import status_fields
+from sandfleet.reflector.model.origin import Origin, marked, origin_of
 from sandfleet.reflector.policy import Policy
 from sandfleet.resources.fleet.members import Member, parse_open_to
 from sandfleet.resources.fleet.offloading import matches_node_selector, with_suffix
@@ -97,13 +97,13 @@ def test_settings_as_people_type_them():
 
     def placement(text):
         metadata = IDENTITY | {"annotations": {"sandfleet.io/pod-placement": text}}
-        return Placement.of(Member.read("hub", {"metadata": metadata}))
+        return MemberOptions.of(Member.read("hub", {"metadata": metadata}))
 
     assert placement("nodeSelector: {a: b}").pods == placement('{"nodeSelector": {"a": "b"}}').pods != {}
     assert "nodeSelecter: Extra inputs" in placement("nodeSelecter: {}").problem
     assert "neither JSON nor YAML" in placement("{").problem
     mistyped = IDENTITY | {"annotations": {"sandfleet.io/pod-security": "basline"}}
-    strict = Placement.of(Member.read("hub", {"metadata": mistyped}))
+    strict = MemberOptions.of(Member.read("hub", {"metadata": mistyped}))
     assert (strict.pod_security, "must be one of" in strict.problem) == ("restricted", True)
 
 
@@ -178,14 +178,14 @@ def test_room_counts_usable_nodes_less_the_members_own_pods():
         pod(nodeName="b", containers=[asking("1")]),
     ]
     usage = [Usage.read("hub-1", "edge", each) for each in pods]
-    assert room_in(nodes, usage, {}).allocatable == Counter(cpu=1500, pods=9000)
+    assert capacity_of(nodes, usage, {}).allocatable == Counter(cpu=1500, pods=9000)
     tolerant = {"tolerations": [{"key": "gpu", "operator": "Exists"}]}
-    assert room_in(nodes, usage, tolerant).capacity == Counter(cpu=8000, pods=20_000)
+    assert capacity_of(nodes, usage, tolerant).capacity == Counter(cpu=8000, pods=20_000)
 
-    fields = status_fields({}, room_in([], [], {}), None, 0)
+    fields = status_fields({}, capacity_of([], [], {}), None, 0)
     assert fields["status/conditions"][0]["reason"] == "NoCapacity"
     status = {path.removeprefix("status/"): value for path, value in fields.items()}
-    assert differing({"status": status}, status_fields(status, room_in([], [], {}), None, 99)) == {}
+    assert differing({"status": status}, status_fields(status, capacity_of([], [], {}), None, 99)) == {}
 
 
 def test_a_copys_spec_leaves_the_hubs_scheduling_behind():
@@ -253,8 +253,8 @@ def test_status_keeps_the_hubs_own_parts_and_its_restarts_through_a_lost_copy():
 def test_g8_a_refusal_that_quotes_a_secret_is_cut_short():
     fields = {"data": {"key": b64("swordfish-and-more"), "empty": ""}}
     for quoted in ("swordfish-and-more", "swordfish-", b64("swordfish-and-more")):
-        assert _without_values(f"denied: {quoted}", fields) == "denied: [the rest may quote the Secret]"
-    assert _without_values("exceeded quota", fields) == "exceeded quota"
+        assert without_secret_values(f"denied: {quoted}", fields) == "denied: [the rest may quote the Secret]"
+    assert without_secret_values("exceeded quota", fields) == "exceeded quota"
 
 
 def test_namespaces_take_turns_in_a_queue():

@@ -1,6 +1,6 @@
 """The edits of an offloaded pod that its running copy does not get."""
 
-from sandfleet.reflector.kinds.pod_spec import unsent_changes
+from sandfleet.reflector.kinds.pod.pod_spec import unsent_changes
 
 
 def pod(limits, **spec):

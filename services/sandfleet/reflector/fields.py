@@ -12,6 +12,11 @@ def value_at(obj: Json, path: str) -> Any:
     return value
 
 
+def annotations_of(obj: Json) -> dict[str, str]:
+    annotations: dict[str, str] = obj["metadata"].get("annotations", {})
+    return annotations
+
+
 def copied(source: Json, *paths: str) -> Json:
     return {path: value_at(source, path) for path in paths}
 

@@ -1,16 +1,19 @@
 import asyncio
+from functools import partial
 from typing import NoReturn
 
 from sandfleet.kube import HUB, KubeError, Resource
 from sandfleet.kube import resource as core
-from sandfleet.reflector.engine import Engine
+from sandfleet.reflector.controllers.namespaces import NamespaceController
+from sandfleet.reflector.controllers.objects import KindController
+from sandfleet.reflector.controllers.offloadings import OffloadingController
+from sandfleet.reflector.controllers.storage import StorageController
+from sandfleet.reflector.controllers.virtual_nodes import VirtualNodeController
 from sandfleet.reflector.kinds import KINDS
-from sandfleet.reflector.namespaces import RemoteNamespaces
-from sandfleet.reflector.offloadings import Offloadings
-from sandfleet.reflector.settings import CommonSettings, settings_for
-from sandfleet.reflector.storage import Storage
-from sandfleet.reflector.view import View
-from sandfleet.reflector.virtual_nodes import VirtualNodes
+from sandfleet.reflector.kinds.base import Kind
+from sandfleet.reflector.model.kind_spec import settings_for
+from sandfleet.reflector.settings import CommonSettings
+from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS
 from sandfleet.resources.registration.contexts import cluster_id
@@ -26,26 +29,49 @@ _IN_HUB = (OFFLOADINGS, core.NAMESPACES, core.NODES, core.VOLUMES, core.NETWORK_
 
 
 def _without_secrets(*resources: Resource) -> tuple[Resource, ...]:
-    """It and the watcher get those in offloaded namespaces alone."""
+    """The reflector and the watcher may read Secrets only in offloaded namespaces."""
     return tuple(resource for resource in resources if resource != core.SECRETS)
 
 
 async def run(runtime: Runtime[CommonSettings]) -> None:
-    view = View(runtime, await _hub_id(runtime), KINDS)
-    engines = [Engine(view, kind) for kind in view.kinds.values()]
-    namespaces, nodes = RemoteNamespaces(view), VirtualNodes(view)
-    offloadings = Offloadings(view, namespaces)
-    namespaces.status_changed.connect(offloadings.look_at)
-    loops = [*(engine.loop for engine in engines), namespaces.loop, offloadings.loop, nodes.loop]
-    if "persistentvolumeclaim" in view.kinds:
-        storage = Storage(view)
+    state = ReflectorState(runtime, await _hub_id(runtime), KINDS)
+    links, policies = state.links, state.network_policies
+    # First, so that the links are up to date when a controller hears of the same change.
+    links.offloadings.on_change(links.on_offloading_change)
+    links.members.cache.on_change(links.on_member_change)
+    links.namespaces.on_change(links.on_namespace_change)
+    links.offloadings.on_change(policies.on_offloading_change)
+    policies.cache.on_change(policies.on_policy_change)
+
+    controllers = [_kind_controller(state, kind) for kind in KINDS if kind.name in state.kinds]
+
+    namespaces = NamespaceController(state)
+    namespaces.in_hub.on_change(namespaces.on_hub_namespace_change)
+    links.namespaces.on_change(namespaces.on_namespace_change)
+    links.offloadings.on_change(namespaces.on_offloading_change)
+    links.changed.connect(namespaces.on_link_change)
+
+    nodes = VirtualNodeController(state)
+    links.member_changed.connect(nodes.loop.enqueue)
+    links.nodes.on_change(nodes.on_node_change)
+
+    offloadings = OffloadingController(state, namespaces)
+    links.offloadings.on_change(offloadings.on_offloading_change)
+    links.member_changed.connect(offloadings.on_member_change)
+    namespaces.status_changed.connect(offloadings.enqueue_namespace)
+
+    loops = [*(controller.loop for controller in controllers), namespaces.loop, offloadings.loop, nodes.loop]
+    if "persistentvolumeclaim" in state.kinds:
+        storage = StorageController(state)
+        storage.placeholders.on_change(storage.on_placeholder_change)
+        links.nodes.on_change(storage.on_node_change)
         loops += [storage.loop, storage.class_loop]
 
     async def resync() -> NoReturn:
         while True:
             await asyncio.sleep(runtime.settings.resync_seconds)
-            for engine in engines:
-                engine.forget()
+            for controller in controllers:
+                controller.forget()
             for loop in loops:
                 loop.enqueue_all()
 
@@ -53,13 +79,27 @@ async def run(runtime: Runtime[CommonSettings]) -> None:
         try:
             await race(*(loop.run() for loop in loops), resync())
         finally:
-            for engine in engines:
-                engine.forget()
+            for controller in controllers:
+                controller.forget()
             namespaces.forget()
             nodes.forget()
-            view.notices.clear()
+            state.notices.clear()
 
     await runtime.lead(run_term)
+
+
+def _kind_controller(state: ReflectorState, kind: Kind) -> KindController:
+    controller = KindController(state, kind)
+    state.caches[kind.sources].on_change(controller.on_source_change)
+    state.caches[kind.copies].on_change(controller.on_copy_change)
+    state.links.changed.connect(controller.on_link_change)
+    if kind.has_fallback or kind.is_for_one_member:
+        state.links.nodes.on_change(controller.on_node_change)
+    if kind.obeys_network_policies:
+        state.network_policies.changed.connect(controller.on_network_policy_change)
+    for collection, trigger in kind.triggers(state):
+        state.caches[collection].on_change(partial(controller.on_related_change, trigger))
+    return controller
 
 
 async def _hub_id(runtime: Runtime[CommonSettings]) -> str:

@@ -1,14 +1,9 @@
-from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, create_model
+from pydantic import Field
 
 from sandfleet.reflector.policy import Policy
 from sandfleet.runtime.settings import RemoteAddress, ShardSettings
-
-if TYPE_CHECKING:
-    from sandfleet.reflector.kinds.base import Kind
 
 # Cloud controllers keep their state in these, which means nothing in another cluster.
 CLUSTER_SPECIFIC_ANNOTATIONS = (
@@ -52,18 +47,3 @@ class CommonSettings(ShardSettings):
 
     def policy_of(self, kind: str) -> Policy | None:
         return getattr(self, f"{kind}_reflection_type", None)
-
-
-def settings_for(kinds: Iterable["Kind"]) -> type[CommonSettings]:
-    """Each kind brings its own flags."""
-    fields: dict[str, Any] = {}
-    for kind in kinds:
-        about = f"{kind.name.capitalize()} keys that are handled at once, for each member. 0 switches it off."
-        fields[f"{kind.name}_reflection_workers"] = (
-            int,
-            Field(kind.workers, ge=0, le=512, description=about),
-        )
-        if kind.has_policy:
-            about = "DenyList or AllowList." + ("" if kind.policy else " By default that of Services.")
-            fields[f"{kind.name}_reflection_type"] = (Policy | None, Field(kind.policy, description=about))
-    return create_model("ReflectorSettings", __base__=CommonSettings, **fields)

@@ -5,12 +5,12 @@ from sandfleet.reflector.kinds.config_map import ConfigMaps
 from sandfleet.reflector.kinds.endpoint_slice import EndpointSlices
 from sandfleet.reflector.kinds.event import Events
 from sandfleet.reflector.kinds.ingress import Ingresses
-from sandfleet.reflector.kinds.pod import Pods
+from sandfleet.reflector.kinds.pod.kind import Pods
+from sandfleet.reflector.kinds.pod.token import Tokens
 from sandfleet.reflector.kinds.sandbox_set import SandboxSets
 from sandfleet.reflector.kinds.sandbox_template import SandboxTemplates
 from sandfleet.reflector.kinds.secret import Secrets
 from sandfleet.reflector.kinds.service import Services
-from sandfleet.reflector.kinds.token import Tokens
 from sandfleet.reflector.kinds.volume_claim import VolumeClaims
 
 KINDS: tuple[Kind, ...] = (

@@ -1,90 +1,37 @@
-"""What a reflected kind declares, and the course that most kinds take."""
-
-import contextlib
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from typing import Any
 
-from sandfleet.kube import Json, Key, Resource
-from sandfleet.kube.resource import FINAL_PHASES, PODS
-from sandfleet.messages.labels import is_subdomain
-from sandfleet.reflector import hosting, needs, notices
-from sandfleet.reflector.items import Collection, Item
-from sandfleet.reflector.job import Job, Memory, Refused, Superseded
-from sandfleet.reflector.policy import ALLOW_ANNOTATION, Policy
-from sandfleet.reflector.references import Need, needs_in
-from sandfleet.reflector.view import View
-from sandfleet.resources.names import REPEATING_ANNOTATIONS, SANDBOX_ID_LABEL, SANDBOXES
+from sandfleet.kube import Json, Key
+from sandfleet.reflector.fields import annotations_of
+from sandfleet.reflector.job import Job
+from sandfleet.reflector.model.items import Collection, Item
+from sandfleet.reflector.model.kind_spec import KindSpec
+from sandfleet.reflector.state.reflector_state import ReflectorState
+from sandfleet.resources.names import REPEATING_ANNOTATIONS
 
-# Longer than the pause between two tries of a user that the member refuses.
-AWAIT_SECONDS = 120
-MEMBERS_POD_RECHECK_SECONDS = 30
+Trigger = Callable[[Item | None, Item | None], Iterable[Key]]
+"""From the old and the new state of a related object, the keys to reconcile."""
 
 
-class Kind(ABC):
-    name: str
-    """As in its flags."""
-    resource: Resource
-    source_kind: str
-    workers = 16
-    has_policy = True
-    policy: Policy | None = Policy.DENY_LIST
-    dropped_labels: tuple[str, ...] = ()
-    dropped_annotations: tuple[str, ...] = ()
-    flows_back = False
-    """Its source is in the member, and its copy in the hub."""
-    is_for_one_member = False
-    """It goes only where `node_of` says."""
-    has_fallback = False
-    uses_others = False
-    """Its spec may name Secrets, ConfigMaps and templates."""
-    follows_users = False
-    """Under an allow-list, it also goes wherever something that uses it goes."""
-    may_be_replaced = True
-    """Whether a copy that cannot be updated is deleted and made again."""
-    failure_reason = notices.FAILED
+class Kind(KindSpec, ABC):
+    """The behaviour of a reflected kind. Most kinds only fill in `KindSpec` and write `translate`."""
 
-    @property
-    def copy_kind(self) -> str:
-        return self.source_kind
-
-    @property
-    def sources(self) -> Collection:
-        return Collection(self.resource, in_hub=not self.flows_back)
-
-    @property
-    def copies(self) -> Collection:
-        return Collection(self.resource, in_hub=self.flows_back)
+    def __init__(self) -> None:
+        self.memory: dict[Key, Any] = {}
+        """A kind that uses this declares its type. An entry goes with its source, its link or the term."""
 
     @abstractmethod
     def translate(self, source: Json, copy: Json | None, job: Job) -> Json:
         """The copy's fields by path, apart from its metadata. Those left out are the member's business."""
 
-    def copy_name(self, key: Key, hub_id: str) -> str:
-        return key.name
-
     def exclusion(self, source: Json, job: Job) -> str | None:
-        """Why it is not reflected, going on from "it"."""
-        policy = job.view.settings.policy_of(self.name)
-        if not self._follows_users(job.view):
-            return policy.exclusion(annotations_of(source)) if policy else None
-        if skipped := Policy.DENY_LIST.exclusion(annotations_of(source)):
-            return skipped
-        if Policy.ALLOW_LIST.exclusion(annotations_of(source)) and not self.is_used(job):
-            return f"is not annotated {ALLOW_ANNOTATION}, and nothing that is reflected there uses it"
-        return None
-
-    def is_used(self, job: Job) -> bool:
-        return self._follows_users(job.view) and needs.is_needed(job.view, self.name, job.key)
-
-    def _follows_users(self, view: View) -> bool:
-        return self.follows_users and view.settings.policy_of(self.name) is Policy.ALLOW_LIST
-
-    def needs_of(self, copy: Json) -> Iterable[Need]:
-        return needs_in(copy.get("spec", {}))
+        """Why the source is not reflected, as the rest of a sentence that starts with "it"."""
+        policy = job.state.settings.policy_of(self.name)
+        return policy.exclusion(annotations_of(source)) if policy else None
 
     def metadata(self, source: Json, job: Job) -> Json:
-        settings = job.view.settings
+        settings = job.state.settings
         unwanted = (*self.dropped_annotations, *REPEATING_ANNOTATIONS)
         return {
             "metadata/labels": {
@@ -99,93 +46,48 @@ class Kind(ABC):
             },
         }
 
-    def is_source(self, obj: Json) -> bool:
-        """Whether the cache keeps more of it than its identity."""
-        return True
-
-    def node_of(self, obj: Json) -> str:
-        """The virtual Node that it is bound to, if any."""
-        return ""
-
-    def also_reads(self, view: View) -> Iterable[Collection]:
-        return needs.users(view) if self._follows_users(view) else ()
-
-    def follow_others(self, view: View, enqueue: Callable[[Key], None]) -> None:
-        """Listens for the changes in those that concern it."""
-        if self._follows_users(view):
-            needs.follow_needs(view, self.name, enqueue)
+    def triggers(self, state: ReflectorState) -> Iterable[tuple[Collection, Trigger]]:
+        """Those of `also_reads` whose changes concern this kind."""
+        return ()
 
     async def reflect(self, job: Job) -> float | None:
-        """Returns when to run again."""
-        if source := await job.whole_source():
-            if why := self.exclusion(source, job):
-                await job.exclude(source, why)
-            else:
-                await self.put(source, await job.whole_copy(source), job)
+        """Reconciles one key, and returns when to run again."""
+        if source := await self.source_or_clean_up(job):
+            await self.put_unless(self.exclusion(source, job), source, job)
         return None
 
+    async def source_or_clean_up(self, job: Job) -> Json | None:
+        """Reads the source. If the source has been deleted, deletes the copy."""
+        if job.source:
+            return await job.read_source()
+        if (copy := job.copy) and await job.sources.get_live_json(job.source_key) is None:
+            await self.before_delete(copy, job)
+            await job.writer.delete(copy, "its source was deleted")
+        return None
+
+    async def put_unless(self, exclusion: str | None, source: Json, job: Job) -> None:
+        """Writes the copy, or deletes it if the source is excluded."""
+        if not exclusion:
+            await self.put(source, await job.read_copy(source), job)
+            return
+        if copy := job.copy:
+            await job.confirm_source(source)
+            await self.before_delete(copy, job)
+            await job.writer.delete(copy, f"its source {exclusion}")
+        job.report.excluded(exclusion, had_copy=copy is not None)
+
     async def put(self, source: Json, copy: Json | None, job: Job) -> Json:
-        fields = self.metadata(source, job) | self.translate(source, copy, job)
-        if self.uses_others:
-            await self.send_secrets_ahead(source, job)
-        return await job.write(source, copy, fields)
+        """Creates or updates the copy."""
+        return await job.writer.write(
+            source, copy, self.metadata(source, job) | self.translate(source, copy, job)
+        )
 
-    async def send_secrets_ahead(self, source: Json, job: Job) -> None:
-        """A container that starts before an optional Secret is there runs without it."""
-        view, secrets = job.view, job.view.kinds.get("secret")
-        known = job.copy.needs if job.copy else frozenset()
-        for need in set(needs_in(source.get("spec", {}))) - known:
-            if not secrets or need.kind != secrets.name or not is_subdomain(need.name):
-                continue
-            ahead = Job(view, secrets, Memory(), job.key._replace(name=need.name))
-            if ahead.copy or await ahead.sources.get_live_json(ahead.source_key):
-                if secrets._follows_users(view):
-                    view.awaited[secrets.name, ahead.key] = time.time() + AWAIT_SECONDS
-                await _put_ahead(ahead)
-
-    async def wind_down(self, copy: Item, job: Job) -> None:
-        """Comes before the deletion of a copy that is no longer wanted, and may put that off."""
-        # What was deleted or is to be skipped goes, whoever uses it.
-        if not (self._follows_users(job.view) and job.source):
-            return
-        if Policy.DENY_LIST.exclusion(annotations_of(await job.whole(job.sources, job.source))):
-            return
-        kube, need = job.view.runtime.kube(job.member), Need(self.name, job.name)
-        # A sandbox outlives its pool's template.
-        has_sandboxes = job.view.is_served(Collection(SANDBOXES, in_hub=False), job.member)
-        if has_sandboxes and await hosting.is_in_use(kube, copy.key.namespace, need):
-            raise Superseded(time.time() + hosting.RECHECK_SECONDS)
-        pods = [pod async for pod in kube.items(PODS, copy.key.namespace, labels=f"!{SANDBOX_ID_LABEL}")]
-        if self.is_used(job):  # By now.
-            raise Superseded
-        for pod in pods:
-            if pod["status"].get("phase") not in FINAL_PHASES and need in needs_in(pod["spec"]):
-                job.complain(
-                    f"only the member's pod {pod['metadata']['name']} uses it, so its copy gets no updates "
-                    f"and goes with that pod, unless it is annotated {ALLOW_ANNOTATION}"
-                )
-                raise Superseded(time.time() + MEMBERS_POD_RECHECK_SECONDS)
+    async def before_delete(self, copy: Item, job: Job) -> None:
+        """May put off the deletion of an unwanted copy, by raising `Superseded`."""
 
     async def fall_back(self, job: Job) -> float | None:
-        """For a key whose namespace is not being reflected to that member."""
+        """Takes the place of `reflect` while the key's namespace is not reflected to the member."""
         return None
 
     async def while_stale(self, job: Job) -> None:
-        return
-
-
-async def _put_ahead(job: Job) -> None:
-    """The Secret's own turn may be doing the same, and it reports a refusal."""
-    if job.copy:
-        return
-    try:
-        with contextlib.suppress(Refused):
-            await job.kind.reflect(job)
-    except Superseded:
-        if not job.copy:
-            raise
-
-
-def annotations_of(obj: Json) -> dict[str, str]:
-    annotations: dict[str, str] = obj["metadata"].get("annotations", {})
-    return annotations
+        """Takes the place of `reflect` while the caches are out of date."""

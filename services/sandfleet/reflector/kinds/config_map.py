@@ -1,8 +1,8 @@
 from sandfleet.kube import Json, Key
 from sandfleet.kube.resource import CONFIG_MAPS
-from sandfleet.reflector.fields import copied
+from sandfleet.reflector.fields import annotations_of, copied
 from sandfleet.reflector.job import Job
-from sandfleet.reflector.kinds.base import Kind, annotations_of
+from sandfleet.reflector.kinds.dependency import Dependency
 from sandfleet.reflector.policy import Policy
 
 ROOT_CA = "kube-root-ca.crt"
@@ -13,11 +13,10 @@ def root_ca_copy(hub_id: str) -> str:
     return f"{ROOT_CA}.{hub_id[:5].rstrip('-')}"
 
 
-class ConfigMaps(Kind):
+class ConfigMaps(Dependency):
     name = "configmap"
     resource = CONFIG_MAPS
     source_kind = "ConfigMap"
-    follows_users = True
 
     def copy_name(self, key: Key, hub_id: str) -> str:
         return root_ca_copy(hub_id) if key.name == ROOT_CA else key.name

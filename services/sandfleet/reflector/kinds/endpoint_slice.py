@@ -1,14 +1,17 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.kube.resource import ENDPOINT_SLICES, NODES, SERVICES
-from sandfleet.reflector.fields import copied
-from sandfleet.reflector.items import Collection, Item
-from sandfleet.reflector.job import Job, Refused
-from sandfleet.reflector.kinds.base import Kind, annotations_of
+from sandfleet.reflector.copying.errors import Refused
+from sandfleet.reflector.fields import annotations_of, copied
+from sandfleet.reflector.job import Job
+from sandfleet.reflector.kinds.base import Kind, Trigger
 from sandfleet.reflector.kinds.service import API_SERVICE
+from sandfleet.reflector.model.items import Collection, Item
+from sandfleet.reflector.model.kind_spec import KindSpec
 from sandfleet.reflector.policy import ALLOW_ANNOTATION, SKIP_ANNOTATION, Policy, is_set
-from sandfleet.reflector.view import View
+from sandfleet.reflector.settings import CommonSettings
+from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources.fleet.offloading import node_name
 
 SERVICE_LABEL = "kubernetes.io/service-name"
@@ -26,45 +29,34 @@ class EndpointSlices(Kind):
     source_kind = "EndpointSlice"
     policy = None
 
-    def also_reads(self, view: View) -> Iterable[Collection]:
+    def also_reads(self, settings: CommonSettings, enabled: Iterable[KindSpec]) -> Iterable[Collection]:
         return _HUB_SERVICES, _MEMBER_SERVICES, _HUB_NODES
 
-    def follow_others(self, view: View, enqueue: Callable[[Key], None]) -> None:
-        def look_again(slices: Iterable[Item]) -> None:
-            for item in slices:
-                for member in view.links.members_of(item.key.namespace):
-                    enqueue(item.key._replace(cluster=member))
-
-        def on_service_change(old: Item | None, new: Item | None) -> None:
+    def triggers(self, state: ReflectorState) -> Iterable[tuple[Collection, Trigger]]:
+        def on_service(old: Item | None, new: Item | None) -> Iterable[Key]:
             changed = new or old
             assert changed
             cluster, namespace, _ = changed.key
-            link = view.links.into(cluster, namespace)
-            if cluster == HUB or link:
-                look_again(view.by_namespace[self.sources][HUB, link.namespace if link else namespace])
+            link = state.links.into(cluster, namespace)
+            return (
+                state.keys_in(self, link.namespace if link else namespace) if link or cluster == HUB else ()
+            )
 
-        def on_node_change(old: Item | None, new: Item | None) -> None:
-            if not (old and new):
-                look_again(view.caches[self.sources].values())
+        def on_node(old: Item | None, new: Item | None) -> Iterable[Key]:
+            return () if old and new else state.keys_of_sources(self, state.caches[self.sources].values())
 
-        view.caches[_HUB_SERVICES].on_change(on_service_change)
-        view.caches[_MEMBER_SERVICES].on_change(on_service_change)
-        view.caches[_HUB_NODES].on_change(on_node_change)
+        return (_HUB_SERVICES, on_service), (_MEMBER_SERVICES, on_service), (_HUB_NODES, on_node)
 
     async def reflect(self, job: Job) -> float | None:
-        if not (source := await job.whole_source()):
-            return None
-        service = source["metadata"].get("labels", {}).get(SERVICE_LABEL, "")
-        if why := await self._exclusion(source, service, job):
-            await job.exclude(source, why)
-        else:
-            await self.put(source, await job.whole_copy(source), job)
+        if source := await self.source_or_clean_up(job):
+            service = source["metadata"].get("labels", {}).get(SERVICE_LABEL, "")
+            await self.put_unless(await self._exclusion(source, service, job), source, job)
         return None
 
     async def _exclusion(self, source: Json, service: str, job: Job) -> str | None:
         if (job.namespace, service) == API_SERVICE:
             return "leads to the hub's own API server"
-        there = job.view.caches[_MEMBER_SERVICES].get(job.copy_key._replace(name=service))
+        there = job.state.caches[_MEMBER_SERVICES].get(job.copy_key._replace(name=service))
         if there and not there.origin:
             return f"would add endpoints to the member's own Service {service}"
         own = annotations_of(source)
@@ -72,14 +64,14 @@ class EndpointSlices(Kind):
             raise Refused(f"it is annotated both {SKIP_ANNOTATION} and {ALLOW_ANNOTATION}")
         if is_set(own, SKIP_ANNOTATION) or is_set(own, ALLOW_ANNOTATION):
             return Policy.DENY_LIST.exclusion(own)
-        settings, services = job.view.settings, job.view.caches[_HUB_SERVICES]
+        settings, services = job.state.settings, job.state.caches[_HUB_SERVICES]
         policy = settings.policy_of(self.name) or settings.policy_of("service")
         assert policy
         key = job.source_key._replace(name=service)
         here = services.get(key)
         # A copy is never deleted just because the cache lacks the Service.
         whole = (
-            await job.whole(services, here)
+            await job.read(services, here)
             if here
             else service and job.copy and await services.get_live_json(key)
         )
@@ -93,7 +85,7 @@ class EndpointSlices(Kind):
 
     def translate(self, source: Json, copy: Json | None, job: Job) -> Json:
         def is_elsewhere(node: str | None) -> bool:
-            is_known = node is None or job.view.caches[_HUB_NODES].get(Key(HUB, "", node))
+            is_known = node is None or job.state.caches[_HUB_NODES].get(Key(HUB, "", node))
             return bool(is_known) and node != node_name(job.member)
 
         endpoints = [each for each in source.get("endpoints") or () if is_elsewhere(each.get("nodeName"))]

@@ -1,12 +1,14 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.kube.resource import EVENTS
 from sandfleet.reflector.fields import copied
-from sandfleet.reflector.items import Collection, Item
 from sandfleet.reflector.job import Job
-from sandfleet.reflector.kinds.base import Kind
-from sandfleet.reflector.view import View
+from sandfleet.reflector.kinds.base import Kind, Trigger
+from sandfleet.reflector.model.items import Collection, Item
+from sandfleet.reflector.model.kind_spec import KindSpec
+from sandfleet.reflector.settings import CommonSettings
+from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources.fleet.offloading import digest, with_suffix
 
 _COPIED = (
@@ -37,29 +39,23 @@ class Events(Kind):
         """Two members may use the same name."""
         return with_suffix(key.name, f".{digest(key.cluster, 6)}", 253)
 
-    def also_reads(self, view: View) -> Iterable[Collection]:
-        return (each for kind in _plain_kinds(view.kinds.values()) for each in (kind.sources, kind.copies))
+    def also_reads(self, settings: CommonSettings, enabled: Iterable[KindSpec]) -> Iterable[Collection]:
+        return (each for kind in _plain_kinds(enabled) for each in (kind.sources, kind.copies))
 
-    def follow_others(self, view: View, enqueue: Callable[[Key], None]) -> None:
-        about = view.caches[self.sources].index(_subject_of)
+    def triggers(self, state: ReflectorState) -> Iterable[tuple[Collection, Trigger]]:
+        about = state.caches[self.sources].index(_subject_of)
 
-        def on_new_copy(old: Item | None, new: Item | None) -> None:
-            """News of an Event can overtake that of its subject."""
+        def on_new_copy(old: Item | None, new: Item | None) -> Iterable[Key]:
+            """An Event can arrive before its subject."""
             if new and new.origin and not (old and old.uid == new.uid):
-                for event in about[new.key]:
-                    enqueue(event.key._replace(namespace=new.origin.namespace))
+                yield from (event.key._replace(namespace=new.origin.namespace) for event in about[new.key])
 
-        for kind in _plain_kinds(view.kinds.values()):
-            view.caches[kind.copies].on_change(on_new_copy)
+        return [(kind.copies, on_new_copy) for kind in _plain_kinds(state.kinds.values())]
 
     async def reflect(self, job: Job) -> float | None:
-        source = await job.whole_source()
-        if not source or not (job.copy or _subject_in_hub(source, job)):
-            return None
-        if why := self.exclusion(source, job):
-            await job.exclude(source, why)
-        else:
-            await self.put(source, await job.whole_copy(source), job)
+        source = await self.source_or_clean_up(job)
+        if source and (job.copy or _subject_in_hub(source, job)):
+            await self.put_unless(self.exclusion(source, job), source, job)
         return None
 
     def translate(self, source: Json, copy: Json | None, job: Job) -> Json:
@@ -78,20 +74,20 @@ class Events(Kind):
 
 
 def _subject_of(event: Item) -> Key:
-    return event.key._replace(name=(event.whole() or {}).get("involvedObject", {}).get("name", ""))
+    return event.key._replace(name=(event.parsed() or {}).get("involvedObject", {}).get("name", ""))
 
 
-def _plain_kinds(enabled: Iterable[Kind]) -> list[Kind]:
+def _plain_kinds(enabled: Iterable[KindSpec]) -> list[KindSpec]:
     return [kind for kind in enabled if not kind.flows_back and kind.source_kind == kind.copy_kind]
 
 
 def _subject_in_hub(event: Json, job: Job) -> Item | None:
     about = event.get("involvedObject", {})
-    for kind in _plain_kinds(job.view.kinds.values()):
+    for kind in _plain_kinds(job.state.kinds.values()):
         if about.get("kind") == kind.source_kind:
             name = about.get("name", "")
-            here = job.view.caches[kind.sources].get(Key(HUB, job.namespace, name))
-            there = job.view.caches[kind.copies].get(job.source_key._replace(name=name))
+            here = job.state.caches[kind.sources].get(Key(HUB, job.namespace, name))
+            there = job.state.caches[kind.copies].get(job.source_key._replace(name=name))
             if here and there is None:
                 # The last words about a pod can come after it has gone.
                 return here if here.node and here.deleting else None

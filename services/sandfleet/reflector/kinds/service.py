@@ -1,8 +1,9 @@
 from sandfleet.kube import Json
 from sandfleet.kube.resource import SERVICES
-from sandfleet.reflector.fields import copied
-from sandfleet.reflector.job import Job, Superseded
-from sandfleet.reflector.kinds.base import Kind, annotations_of
+from sandfleet.reflector.copying.errors import Superseded
+from sandfleet.reflector.fields import annotations_of, copied
+from sandfleet.reflector.job import Job
+from sandfleet.reflector.kinds.base import Kind
 
 FORCE_NODE_PORT_ANNOTATION = "liqo.io/force-remote-node-port"
 API_SERVICE = ("default", "kubernetes")
@@ -41,7 +42,7 @@ class Services(Kind):
             fields["spec/externalTrafficPolicy"] = None
         if spec.get("clusterIP") == HEADLESS:
             fields["spec/clusterIP"] = HEADLESS
-        if spec["type"] == "LoadBalancer" and (balancer_class := job.link.placement.load_balancer_class):
+        if spec["type"] == "LoadBalancer" and (balancer_class := job.link.options.load_balancer_class):
             fields["spec/loadBalancerClass"] = balancer_class
         return fields
 
@@ -49,7 +50,7 @@ class Services(Kind):
         # The API server would take the request for an address, and ignore it.
         needs_address = source["spec"].get("clusterIP") not in (None, HEADLESS)
         if needs_address and copy and copy["spec"].get("clusterIP") == HEADLESS and job.copy:
-            await job.delete(job.copy, "it is headless, unlike its source, and is made again")
+            await job.writer.delete(job.copy, "it is headless, unlike its source, and is made again")
             raise Superseded
         return await super().put(source, copy, job)
 

@@ -1,0 +1,1 @@
+"""The reconcilers: one for each kind, and those of namespaces, offloadings, virtual Nodes and storage."""

@@ -1,0 +1,1 @@
+"""Pods that run in a member, and the ServiceAccount tokens that those pods get."""

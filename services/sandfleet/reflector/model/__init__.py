@@ -1,0 +1,1 @@
+"""Data types and pure decisions. Nothing here does I/O."""
