@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from sandfleet.bus import BusError
@@ -14,67 +14,66 @@ from sandfleet.cluster_synchro.status import Findings, Verdict, status_patch, ty
 from sandfleet.cluster_synchro.storage import Storage
 from sandfleet.cluster_synchro.synchro import Synchro
 from sandfleet.cluster_synchro.validation import ignored_fields, read_wanted
-from sandfleet.inventory.model import InventoryError
-from sandfleet.kube import HUB, CredentialsError, Forbidden, Json, Key, KubeError
+from sandfleet.inventory.model import InventoryError, ResourceType
+from sandfleet.kube import HUB, CredentialsError, Forbidden, Json, Key, KubeError, Resource
 from sandfleet.kube.inline import Connection
 from sandfleet.messages.labels import is_subdomain
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.fleet.connections import name_problem, read_connection, secret_names
 from sandfleet.resources.fleet.members import Member, is_removed
 from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE, NamedSecrets
-from sandfleet.resources.names import CLUSTER_FINALIZER, PEDIA_CLUSTERS, SYNC_RESOURCES
+from sandfleet.resources.names import CLUSTER_FINALIZER
 from sandfleet.resources.schemas.cluster_models import parse_resource_list
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.clusters.connections import Clusters
 from sandfleet.runtime.clusters.sharding import RECHECK_SECONDS, ClusterShards
-from sandfleet.runtime.controller.reconciler import HUB_KEY, NotYet
-from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.tasks import race
+from sandfleet.runtime.controller.reconciler import NotYet
+from sandfleet.runtime.signals import Signal
+from sandfleet.runtime.telemetry.event_stream import Events
 
 if TYPE_CHECKING:
     from sandfleet.inventory.store import Inventory
 
-# A silent member holds one for the length of its probe, and must hold up no other.
-WORKERS = 1000
-SWEEP_SECONDS = 60
-GATHER_SECONDS = 0.05
 FAREWELL_SECONDS = 2
 WRITE_ATTEMPTS = 3
 
 
 class Manager:
-    def __init__(self, runtime: Runtime[SynchroSettings], inventory: "Inventory") -> None:
-        self.synchros: dict[str, Synchro] = {}
-        self._runtime = runtime
+    def __init__(
+        self,
+        settings: SynchroSettings,
+        clusters: Clusters,
+        pedia_clusters: Cache[Declared],
+        lists: Cache[Declared],
+        shards: ClusterShards,
+        inventory: "Inventory",
+        new_storage: Callable[[str, str, dict[Resource, ResourceType], Callable[[], None]], Storage],
+        events: Events,
+        is_leading: Callable[[], bool],
+    ) -> None:
+        self._settings = settings
+        self._clusters = clusters
+        self._pedia_clusters = pedia_clusters
+        self._lists = lists
+        self._shards = shards
         self._inventory = inventory
-        self._clusters = runtime.cache(PEDIA_CLUSTERS, Declared.read, where=HUB.__eq__)
-        self._lists = runtime.cache(SYNC_RESOURCES, Declared.read, where=HUB.__eq__)
-        self._shards = ClusterShards(
-            runtime.kube(HUB), runtime.settings, runtime.service.lock, self._clusters
-        )
-        self._by_list = self._clusters.index(lambda cluster: cluster.spec.get("syncResourcesRefName"))
-        self._loop = runtime.reconciler(
-            self._reconcile, name="member", keys=self._keys, workers=WORKERS, takes_retry=self._shards.is_ours
-        )
-        self._hub_loop = runtime.reconciler(self._index_hub, name="hub", keys=lambda: [HUB_KEY])
-        self._orphans_loop = runtime.every(SWEEP_SECONDS, self._look_for_orphans, name="orphans")
-        self._clusters.on_change(self._on_cluster_change)
-        self._lists.on_change(self._on_list_change)
+        self._new_storage = new_storage
+        self._events = events
+        self._is_leading = is_leading
+        self.due: Signal[[Key]] = Signal()
+        self.storage_changed: Signal[[str]] = Signal()
+        """With a cluster's name, which may be the hub's."""
+        self.synchros: dict[str, Synchro] = {}
+        self._by_list = pedia_clusters.index(lambda cluster: cluster.spec.get("syncResourcesRefName"))
 
-    async def run_term(self) -> None:
-        try:
-            unnamed = [] if self._runtime.settings.sharding_name else [self._hub_loop, self._orphans_loop]
-            await race(*(loop.run() for loop in (self._loop, *unnamed)))
-        finally:
-            synchros, self.synchros = self.synchros, {}
-            await asyncio.gather(*(self._leave(name, synchro) for name, synchro in synchros.items()))
+    async def end_term(self) -> None:
+        synchros, self.synchros = self.synchros, {}
+        await asyncio.gather(*(self._leave(name, synchro) for name, synchro in synchros.items()))
 
-    def _keys(self) -> set[Key]:
-        return {*self._clusters.keys(), *(Key(HUB, "", name) for name in self.synchros if name != HUB)}
+    def keys(self) -> set[Key]:
+        return {*self._pedia_clusters.keys(), *(Key(HUB, "", name) for name in self.synchros if name != HUB)}
 
-    def _look_at(self, cluster: str) -> None:
-        loop, key = (self._hub_loop, HUB_KEY) if cluster == HUB else (self._loop, Key(HUB, "", cluster))
-        loop.enqueue_within(key, GATHER_SECONDS)
-
-    def _on_cluster_change(self, old: Declared | None, new: Declared | None) -> None:
+    def on_cluster_change(self, old: Declared | None, new: Declared | None) -> None:
         is_only_status = (
             old
             and new
@@ -85,46 +84,46 @@ class Manager:
         if (changed := new or old) and (
             is_removed(changed.deleting, changed.finalizers) or not is_only_status
         ):
-            self._loop.enqueue(changed.key)
+            self.due.emit(changed.key)
 
-    def _on_list_change(self, old: Declared | None, new: Declared | None) -> None:
+    def on_list_change(self, old: Declared | None, new: Declared | None) -> None:
         if changed := new or old:
             for cluster in self._by_list[changed.key.name]:
-                self._loop.enqueue(cluster.key)
+                self.due.emit(cluster.key)
 
     @contextlib.contextmanager
     def _reporting_failure(self, cluster: str) -> Iterator[None]:
         try:
             yield
         except (InventoryError, BusError, KubeError) as error:
-            self._runtime.events.emit("cluster_failed", f"will be tried again: {error}", cluster=cluster)
+            self._events.emit("cluster_failed", f"will be tried again: {error}", cluster=cluster)
             raise NotYet(str(error)) from error
 
-    async def _reconcile(self, key: Key) -> float | None:
+    async def reconcile(self, key: Key) -> float | None:
         with self._reporting_failure(key.name):
             return await self._tend(key)
 
-    async def _look_for_orphans(self) -> None:
+    async def look_for_orphans(self) -> None:
         with self._reporting_failure(HUB):
             await self._inventory.migrate()
             for name in (await self._inventory.catalog()).clusters.keys() - self.synchros.keys():
-                self._look_at(name)
+                self.storage_changed.emit(name)
 
-    async def _index_hub(self, _: Key) -> float | None:
+    async def index_hub(self, _: Key) -> float | None:
         with self._reporting_failure(HUB):
-            entries = parse_resource_list(self._runtime.settings.hub_resources)
+            entries = parse_resource_list(self._settings.hub_resources)
             if not entries:
                 await self._remove(HUB)
                 return None
             if HUB not in self.synchros:
-                self._begin(HUB, "", {}).use(self._runtime.kube(HUB))
+                self._begin(HUB, "", {}).use(self._clusters.kube(HUB))
             synchro = self.synchros[HUB]
             await synchro.sync(Wanted(tuple(entries)))
             return self._next_round(synchro)
 
     async def _tend(self, key: Key) -> float | None:
         """From the API server, since the cache has no credentials, and a purge follows from an absence."""
-        whole = await self._clusters.get_live_json(key)
+        whole = await self._pedia_clusters.get_live_json(key)
         cluster, problem = whole and Declared.read(HUB, whole), name_problem(key.name)
         if cluster and not await self._shards.serves(cluster):
             await self._hand_over(key.name)
@@ -138,7 +137,7 @@ class Manager:
         if problem:
             invalid = Verdict(False, "InvalidConfig", problem)
             if await self._report(cluster, Findings(validated=invalid, running=invalid)):
-                self._runtime.events.emit(
+                self._events.emit(
                     "cluster_refused", f"PediaCluster {key.name}: {problem}", reason=invalid.reason
                 )
             return None
@@ -148,7 +147,7 @@ class Manager:
         if synchro and synchro.uid != cluster.uid:
             await self._remove(key.name)
         synchro = self.synchros.get(key.name) or self._begin(key.name, cluster.uid, cluster.status)
-        synchro.findings.sharding_name = self._runtime.settings.sharding_name or None
+        synchro.findings.sharding_name = self._settings.sharding_name or None
         await self._sync(synchro, cluster, whole)
         await self._guard_workloads(synchro, whole)
         await self._report(cluster, synchro.findings)
@@ -159,8 +158,8 @@ class Manager:
     async def _guard_workloads(self, synchro: Synchro, whole: Json) -> None:
         """If the object has changed during the round, the write fails and the next round repeats it."""
         if changes := await synchro.draining.changes(Member.read(HUB, whole), synchro.healthy_kube):
-            await self._clusters.write(Declared.read(HUB, whole), {"metadata": changes})
-            self._loop.enqueue(Key.of(HUB, whole))
+            await self._pedia_clusters.write(Declared.read(HUB, whole), {"metadata": changes})
+            self.due.emit(Key.of(HUB, whole))
         synchro.findings.draining = synchro.draining.waits_for
 
     async def _hand_over(self, name: str) -> None:
@@ -169,7 +168,7 @@ class Manager:
             await self._leave(name, synchro, "it has passed to another shard")
 
     async def _sync(self, synchro: Synchro, cluster: Declared, whole: Json) -> None:
-        settings, found = self._runtime.settings, synchro.findings
+        settings, found = self._settings, synchro.findings
         try:
             connection, revision = await self._read_connection(whole)
             await synchro.connect(connection)
@@ -188,10 +187,10 @@ class Manager:
 
     async def _read_connection(self, whole: Json) -> tuple[Connection, str]:
         """This is what lets the other services read the member's Secrets too."""
-        hub, namespace = self._runtime.kube(HUB), self._runtime.settings.system_namespace
+        hub, namespace = self._clusters.kube(HUB), self._settings.system_namespace
 
         def is_in_use(secret: str) -> bool:
-            clusters = filter(None, map(self._clusters.get, self._clusters.keys()))
+            clusters = filter(None, map(self._pedia_clusters.get, self._pedia_clusters.keys()))
             return any(secret in secret_names(cluster.spec) for cluster in clusters)
 
         try:
@@ -210,16 +209,16 @@ class Manager:
         return found.spec if found else None
 
     def _begin(self, name: str, uid: str, status: Json) -> Synchro:
-        storage = Storage(
-            self._runtime, self._inventory, name, uid, types_in(status), lambda: self._look_at(name)
+        storage = self._new_storage(name, uid, types_in(status), lambda: self.storage_changed.emit(name))
+        self.synchros[name] = Synchro(
+            self._clusters, self._events, self._settings.probe_seconds, name, uid, storage, status
         )
-        self.synchros[name] = Synchro(self._runtime, name, uid, storage, status)
         return self.synchros[name]
 
     def _next_round(self, synchro: Synchro) -> float:
         if synchro.retry:
             raise NotYet(synchro.retry)
-        return synchro.due_at or time.time() + self._runtime.settings.probe_seconds
+        return synchro.due_at or time.time() + self._settings.probe_seconds
 
     async def _remove(self, name: str) -> None:
         if synchro := self.synchros.pop(name, None):
@@ -227,14 +226,10 @@ class Manager:
         await self._inventory.migrate()
         record = (await self._inventory.catalog()).clusters.get(name)
         if synchro or record:
-            storage = Storage(
-                self._runtime, self._inventory, name, record.uid if record else "", {}, lambda: None
-            )
+            storage = self._new_storage(name, record.uid if record else "", {}, lambda: None)
             await storage.load()
             await storage.purge()
-            self._runtime.events.emit(
-                "cluster_removed", "was removed, with all that was stored", cluster=name
-            )
+            self._events.emit("cluster_removed", "was removed, with all that was stored", cluster=name)
 
     async def _set_finalizer(self, whole: Json, *, present: bool) -> bool:
         """False if the object has changed meanwhile."""
@@ -245,29 +240,29 @@ class Manager:
             [*finalizers, CLUSTER_FINALIZER] if present else [f for f in finalizers if f != CLUSTER_FINALIZER]
         )
         cluster = Declared.read(HUB, whole)
-        written = await self._clusters.write(cluster, {"metadata": {"finalizers": wanted}})
+        written = await self._pedia_clusters.write(cluster, {"metadata": {"finalizers": wanted}})
         if written and present:
-            self._runtime.events.emit("cluster_added", "is now followed", cluster=cluster.key.name)
+            self._events.emit("cluster_added", "is now followed", cluster=cluster.key.name)
         return written is not None
 
     async def _report(self, known: Declared, found: Findings) -> bool:
         """Whether it wrote. Findings are never put on a spec other than the one that they came from."""
         for _ in range(WRITE_ATTEMPTS):
-            cluster = self._clusters.get(known.key)
+            cluster = self._pedia_clusters.get(known.key)
             if cluster is None or (cluster.uid, cluster.generation) != (known.uid, known.generation):
                 return False
             if (patch := status_patch(cluster, found, time.time())) is None:
                 return False
-            if await self._clusters.write_status(cluster, patch):
+            if await self._pedia_clusters.write_status(cluster, patch):
                 return True
         raise NotYet("its status keeps being changed by somebody else")
 
     async def _leave(self, name: str, synchro: Synchro, why: str = "cluster-synchro stops") -> None:
         """A replica that has lost its lease says nothing, since another may lead already."""
         await synchro.close()
-        cluster = self._clusters.get(Key(HUB, "", name))
-        if self._runtime.leading and cluster and cluster.uid == synchro.uid:
-            self._runtime.events.emit("cluster_not_ready", why, cluster=name, reason="Shutdown")
+        cluster = self._pedia_clusters.get(Key(HUB, "", name))
+        if self._is_leading() and cluster and cluster.uid == synchro.uid:
+            self._events.emit("cluster_not_ready", why, cluster=name, reason="Shutdown")
             with contextlib.suppress(KubeError, NotYet, TimeoutError):
                 async with asyncio.timeout(FAREWELL_SECONDS):
                     await self._report(cluster, synchro.shut_down())

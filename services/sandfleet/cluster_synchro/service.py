@@ -1,4 +1,5 @@
 import asyncio
+import functools
 from typing import TYPE_CHECKING
 
 from prometheus_client import REGISTRY
@@ -7,11 +8,16 @@ from sandfleet.bus.permissions import reading
 from sandfleet.cluster_synchro.gauges import ClusterGauges
 from sandfleet.cluster_synchro.manager import Manager
 from sandfleet.cluster_synchro.settings import SynchroSettings
+from sandfleet.cluster_synchro.storage import Storage
 from sandfleet.inventory.model import InventoryError
+from sandfleet.kube import HUB, Key
 from sandfleet.kube.resource import CRDS
 from sandfleet.messages import subjects
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYNC_RESOURCES
+from sandfleet.runtime.clusters.sharding import ClusterShards
+from sandfleet.runtime.controller.reconciler import HUB_KEY
 from sandfleet.runtime.rbac import Rule, keeping_role
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service
@@ -22,6 +28,10 @@ from sandfleet.runtime.telemetry.readiness import Gate
 if TYPE_CHECKING:
     from sandfleet.inventory.store import Inventory
 
+# A silent member holds one for the length of its probe, and must hold up no other.
+WORKERS = 1000
+SWEEP_SECONDS = 60
+GATHER_SECONDS = 0.05
 DATABASE_CHECK_SECONDS = 2
 
 
@@ -33,12 +43,56 @@ async def run(runtime: Runtime[SynchroSettings]) -> None:
     except InventoryError as error:
         raise StartError(f"--database-url: {error}") from None
     try:
-        manager = Manager(runtime, inventory)
-        REGISTRY.register(ClusterGauges(manager))
         gate = runtime.readiness.gate("the database")
-        await race(_keep_schema(gate, inventory), runtime.lead(manager.run_term))
+        await race(_keep_schema(gate, inventory), _follow_clusters(runtime, inventory))
     finally:
         await inventory.close()
+
+
+async def _follow_clusters(runtime: Runtime[SynchroSettings], inventory: "Inventory") -> None:
+    settings = runtime.settings
+    pedia_clusters = runtime.cache(PEDIA_CLUSTERS, Declared.read, where=HUB.__eq__)
+    lists = runtime.cache(SYNC_RESOURCES, Declared.read, where=HUB.__eq__)
+    shards = ClusterShards(runtime.kube(HUB), settings, runtime.service.lock, pedia_clusters)
+    new_storage = functools.partial(
+        Storage, runtime.bus, runtime.events, runtime.spawn, lambda: runtime.leading, inventory
+    )
+    manager = Manager(
+        settings,
+        runtime.clusters,
+        pedia_clusters,
+        lists,
+        shards,
+        inventory,
+        new_storage,
+        runtime.events,
+        lambda: runtime.leading,
+    )
+    REGISTRY.register(ClusterGauges(manager))
+
+    members = runtime.reconciler(
+        manager.reconcile, name="member", keys=manager.keys, workers=WORKERS, takes_retry=shards.is_ours
+    )
+    hub = runtime.reconciler(manager.index_hub, name="hub", keys=lambda: [HUB_KEY])
+    orphans = runtime.every(SWEEP_SECONDS, manager.look_for_orphans, name="orphans")
+
+    def enqueue_soon(cluster: str) -> None:
+        loop, key = (hub, HUB_KEY) if cluster == HUB else (members, Key(HUB, "", cluster))
+        loop.enqueue_within(key, GATHER_SECONDS)
+
+    pedia_clusters.on_change(manager.on_cluster_change)
+    lists.on_change(manager.on_list_change)
+    manager.due.connect(members.enqueue)
+    manager.storage_changed.connect(enqueue_soon)
+
+    async def run_term() -> None:
+        loops = [members] if settings.sharding_name else [members, hub, orphans]
+        try:
+            await race(*(loop.run() for loop in loops))
+        finally:
+            await manager.end_term()
+
+    await runtime.lead(run_term)
 
 
 async def _keep_schema(gate: Gate, inventory: "Inventory") -> None:

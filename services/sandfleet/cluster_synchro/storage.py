@@ -2,18 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Coroutine, Mapping
+from typing import TYPE_CHECKING, Any
 
-from sandfleet.bus import BusError, NoResponders
+from sandfleet.bus import Bus, BusError, NoResponders
 from sandfleet.cluster_synchro.pipe import NEEDED_BY, Pipe
-from sandfleet.cluster_synchro.settings import SynchroSettings
 from sandfleet.inventory.model import ClusterRecord, InventoryError, ResourceType
 from sandfleet.kube import HUB, Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.runtime.caching.watch_client import PURGE_SECONDS, Watch
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.telemetry.event_stream import Events
 
 if TYPE_CHECKING:
     from sandfleet.inventory.store import Inventory, SourceWriter
@@ -24,7 +23,10 @@ STOP_SECONDS = 10
 class Storage:
     def __init__(
         self,
-        runtime: Runtime[SynchroSettings],
+        bus: Bus,
+        events: Events,
+        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+        is_leading: Callable[[], bool],
         inventory: "Inventory",
         name: str,
         uid: str,
@@ -35,7 +37,10 @@ class Storage:
         """All that may have rows or messages."""
         self.complete: set[Resource] = set()
         self.pipes: dict[Resource, Pipe] = {}
-        self._runtime = runtime
+        self._bus = bus
+        self._events = events
+        self._spawn = spawn
+        self._is_leading = is_leading
         self._inventory = inventory
         self._name = name
         self._uid = uid
@@ -78,12 +83,10 @@ class Storage:
             [resource for resource, pipe in self.pipes.items() if types.get(resource) != pipe.type]
         )
         for resource in types.keys() - self.pipes.keys():
-            pipe = Pipe(
-                self._runtime.bus, self._name, types[resource], self._open_source, self._on_pipe_change
-            )
-            self.pipes[resource], self._tasks[resource] = pipe, self._runtime.spawn(pipe.run())
+            pipe = Pipe(self._bus, self._name, types[resource], self._open_source, self._on_pipe_change)
+            self.pipes[resource], self._tasks[resource] = pipe, self._spawn(pipe.run())
         for resource in self.known.keys() - types.keys():
-            await Watch(self._runtime.bus, self._name, resource, by=NEEDED_BY).withdraw()
+            await Watch(self._bus, self._name, resource, by=NEEDED_BY).withdraw()
             await self._inventory.remove_source(self._name, resource)
             del self.known[resource]
             self.complete.discard(resource)
@@ -105,7 +108,7 @@ class Storage:
     async def _have_stream_removed(self) -> None:
         subject = f"{subjects.FORGET}.{subjects.token(self._name)}"
         try:
-            answer = await self._runtime.bus.request(subject, self._name.encode(), timeout=PURGE_SECONDS)
+            answer = await self._bus.request(subject, self._name.encode(), timeout=PURGE_SECONDS)
         except NoResponders:
             raise BusError("no watcher is active to remove its stream") from None
         if error := WatchReport.model_validate_json(answer).error:
@@ -120,7 +123,7 @@ class Storage:
             await asyncio.wait(tasks, timeout=STOP_SECONDS)
 
     async def _open_source(self, type_: ResourceType) -> "SourceWriter":
-        if not self._runtime.leading:
+        if not self._is_leading():
             raise BusError("this replica no longer leads")
         try:
             writer = await self._inventory.open_source(self._name, type_)
@@ -152,7 +155,7 @@ class Storage:
         self._on_change()
 
     def _emit(self, kind: str, message: str, reason: str | None) -> None:
-        self._runtime.events.emit(kind, message, cluster=self._name, reason=reason)
+        self._events.emit(kind, message, cluster=self._name, reason=reason)
 
 
 def _shown(resource: Resource) -> str:

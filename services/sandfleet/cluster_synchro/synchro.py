@@ -6,7 +6,6 @@ from sandfleet.bus import BusError
 from sandfleet.cluster_synchro.draining import Draining
 from sandfleet.cluster_synchro.health import Health
 from sandfleet.cluster_synchro.negotiation import Unmet, Wanted, negotiate
-from sandfleet.cluster_synchro.settings import SynchroSettings
 from sandfleet.cluster_synchro.status import (
     HEALTHY,
     NOT_MONITORED,
@@ -21,7 +20,8 @@ from sandfleet.inventory.model import InventoryError, ResourceType
 from sandfleet.kube import Json, Kube
 from sandfleet.kube.inline import Connection
 from sandfleet.resources import conditions
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.clusters.connections import Clusters
+from sandfleet.runtime.telemetry.event_stream import Events
 
 # One failed probe may be chance.
 FAILURES_TO_PAUSE = 2
@@ -29,7 +29,14 @@ FAILURES_TO_PAUSE = 2
 
 class Synchro:
     def __init__(
-        self, runtime: Runtime[SynchroSettings], name: str, uid: str, storage: Storage, status: Json
+        self,
+        clusters: Clusters,
+        events: Events,
+        probe_seconds: float,
+        name: str,
+        uid: str,
+        storage: Storage,
+        status: Json,
     ) -> None:
         """`status` is what an earlier leader found."""
         self.uid = uid
@@ -39,7 +46,9 @@ class Synchro:
         self.connection: Connection | None = None
         self.retry: str | None = None
         """Why the last round should be tried again soon."""
-        self._runtime = runtime
+        self._clusters = clusters
+        self._events = events
+        self._probe_seconds = probe_seconds
         self._name = name
         self._was_reached = conditions.find(status, "SynchroRunning").get("reason") in ("Running", "Shutdown")
         self._own_kube: Kube | None = None
@@ -56,7 +65,7 @@ class Synchro:
         return self._own_kube if self.findings.healthy.holds else None
 
     def use(self, kube: Kube) -> None:
-        self._health = Health(kube, self._runtime.settings.probe_seconds)
+        self._health = Health(kube, self._probe_seconds)
 
     async def connect(self, connection: Connection) -> None:
         """Raises `CredentialsError`. The rows stay, and the watcher's new list corrects them."""
@@ -68,7 +77,7 @@ class Synchro:
             self._was_reached = False
             self._emit("cluster_reconnected", "its credentials or address changed, so it is connected afresh")
         self.connection, self.findings.apiserver = connection, credentials.server
-        self._own_kube = await self._runtime.clusters.connect(self._name, connection)
+        self._own_kube = await self._clusters.connect(self._name, connection)
         self.use(self._own_kube)
 
     async def refuse(self, why: str) -> None:
@@ -139,7 +148,7 @@ class Synchro:
 
     async def _hang_up(self) -> None:
         if self._own_kube:
-            await self._runtime.clusters.disconnect(self._name)
+            await self._clusters.disconnect(self._name)
         self.connection = self._own_kube = self._health = None
 
     def _conclude(self) -> None:
@@ -159,4 +168,4 @@ class Synchro:
         self._told, self._told_unmet = state, found.unmet
 
     def _emit(self, kind: str, message: str, reason: str | None = None) -> None:
-        self._runtime.events.emit(kind, message, cluster=self._name, reason=reason)
+        self._events.emit(kind, message, cluster=self._name, reason=reason)

@@ -9,15 +9,14 @@ from functools import partial
 from aiohttp import web
 from prometheus_client import Counter
 
+from sandfleet.bus import Bus
 from sandfleet.client import AsyncClient, SandfleetError
 from sandfleet.client.agent_link import Http
 from sandfleet.e2b_api.errors import ApiError, unsupported
 from sandfleet.e2b_api.keys import Keys
 from sandfleet.e2b_api.sandboxes import Sandboxes, Wait
 from sandfleet.e2b_api.settings import E2bApiSettings
-from sandfleet.kube import HUB
 from sandfleet.messages.labels import quoted
-from sandfleet.runtime.runtime import Runtime
 
 MAX_BODY_BYTES = 1 << 20
 # Past the longest wait: time for its own, better, error to arrive.
@@ -59,11 +58,11 @@ _LACKING = {
 
 
 class Api:
-    def __init__(self, runtime: Runtime[E2bApiSettings], http: Http) -> None:
-        self._settings = runtime.settings
-        self._bus = runtime.bus
+    def __init__(self, settings: E2bApiSettings, bus: Bus, keys: Keys, http: Http) -> None:
+        self._settings = settings
+        self._bus = bus
         self._http = http
-        self._keys = Keys(runtime.kube(HUB), runtime.settings.system_namespace)
+        self._keys = keys
         self._open: Tally[str] = Tally()
         self._serving: set[asyncio.Task[web.Response]] = set()
 

@@ -5,6 +5,7 @@ from nats.aio.msg import Msg
 from sandfleet.client.agent_link import Http
 from sandfleet.e2b_api.app import Api
 from sandfleet.e2b_api.creating import REPLICA
+from sandfleet.e2b_api.keys import Keys
 from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import SECRETS
@@ -26,7 +27,7 @@ async def run(runtime: Runtime[E2bApiSettings]) -> None:
         await runtime.bus.publish_best_effort(message.reply, b"")
 
     http = Http()
-    api = Api(runtime, http)
+    api = Api(runtime.settings, runtime.bus, Keys(runtime.kube(HUB), runtime.settings.system_namespace), http)
     runner = public_runner(api.application(), max_open=runtime.settings.max_open, drain_seconds=DRAIN_SECONDS)
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(

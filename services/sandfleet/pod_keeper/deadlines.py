@@ -1,9 +1,7 @@
 """Pauses or deletes a Sandbox whose time has come, unless an outage kept its owner from extending it."""
 
-import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import NoReturn
 
 from nats.aio.msg import Msg
 
@@ -22,6 +20,7 @@ from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.controller.reconciler import earliest
 from sandfleet.runtime.sandboxes import availability
 from sandfleet.runtime.sandboxes.endings import note_ending
+from sandfleet.runtime.signals import Signal
 
 # A rule that refuses every write to a Sandbox must not keep it for ever.
 MAX_REFUSAL_SECONDS = 24 * 3600
@@ -63,21 +62,17 @@ class Deadlines:
         self._overdue: set[Key] = set()
         self._refused: set[Key] = set()
         """Those that took no write when they were due."""
-        sandboxes.on_change(self._on_change)
+        self.due: Signal[[Key]] = Signal()
 
     def begin_term(self) -> None:
         self._outages.leading_since = clock.now()
 
-    async def follow_reports(self, enqueue: Callable[[Key], None]) -> NoReturn:
-        async def receive(message: Msg) -> None:
-            self._outages.note(availability.Serving.model_validate_json(message.data))
-            await self._bus.publish_best_effort(message.reply, b"")
-            while self._overdue:
-                enqueue(self._overdue.pop())
-
-        async with self._bus.subscription(availability.SUBJECT, receive):
-            while True:
-                await asyncio.Future()
+    async def note_report(self, message: Msg) -> None:
+        """Takes a service's report that it serves, and queues the deadlines that waited for one."""
+        self._outages.note(availability.Serving.model_validate_json(message.data))
+        await self._bus.publish_best_effort(message.reply, b"")
+        while self._overdue:
+            self.due.emit(self._overdue.pop())
 
     async def enforce(self, sandbox: KeptSandbox, deadline: float) -> bool:
         """For a deadline that has passed. False if it must wait: the next report queues its key again."""
@@ -104,7 +99,7 @@ class Deadlines:
             await self._expire(sandbox)
         return True
 
-    def _on_change(self, old: KeptSandbox | None, new: KeptSandbox | None) -> None:
+    def on_change(self, old: KeptSandbox | None, new: KeptSandbox | None) -> None:
         if old and not (new and next_deadline(new) == next_deadline(old)):
             self._refused.discard(old.key)
 

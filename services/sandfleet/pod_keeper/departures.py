@@ -1,28 +1,20 @@
 """Finds the sandboxes that are yet to be handed out, and whose node is going away."""
 
-from collections.abc import Callable
-
 from sandfleet.kube import Key
-from sandfleet.kube.resource import NODES
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.resources.sandboxes.nodes import Node, why_leaving
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.settings import KubeSettings
+from sandfleet.runtime.signals import Signal
 
 NODE_LEAVING = "NodeLeaving"
 
 
 class Departures:
-    def __init__(
-        self, runtime: Runtime[KubeSettings], pods: Cache[Pod], enqueue: Callable[[Key], None]
-    ) -> None:
-        """`enqueue` is called with each Pod of a node that begins to go away."""
-        self._enqueue = enqueue
+    def __init__(self, nodes: Cache[Node], pods: Cache[Pod]) -> None:
+        self._nodes = nodes
+        self.due: Signal[[Key]] = Signal()
         self._by_node = pods.index(lambda pod: pod.node and Key(pod.key.cluster, "", pod.node))
-        self._nodes = runtime.cache(NODES, Node.read, all_shards=True)
-        self._nodes.on_change(self._on_node_change)
 
     async def why_given_up(self, sandbox: Sandbox, pod: Pod) -> str | None:
         """Never for one that was handed out (G4), nor for one that somebody made for themselves."""
@@ -35,7 +27,7 @@ class Departures:
         why = why_leaving(node) and why_leaving(await self._nodes.get_live(key))
         return why and f"its node {pod.node} {why}"
 
-    def _on_node_change(self, old: Node | None, new: Node | None) -> None:
+    def on_node_change(self, old: Node | None, new: Node | None) -> None:
         if (changed := new or old) and why_leaving(new) and (old is None or not old.leaving):
             for pod in self._by_node[changed.key]:
-                self._enqueue(pod.key)
+                self.due.emit(pod.key)

@@ -1,21 +1,20 @@
 """Reconciles one Sandbox with the Pod of the same name."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
-from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Rejected, WebhookFailed, clock
+from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Kube, Rejected, WebhookFailed, clock
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import FINAL_PHASES, PODS
-from sandfleet.pod_keeper.deadlines import Deadlines, next_deadline
+from sandfleet.pod_keeper.deadlines import Deadlines, Emit, next_deadline
 from sandfleet.pod_keeper.departures import NODE_LEAVING, Departures
 from sandfleet.pod_keeper.errors import Blocked, VolumeLost
 from sandfleet.pod_keeper.images import image_patch
-from sandfleet.pod_keeper.marker import Marker
 from sandfleet.pod_keeper.network import NetworkPolicies
 from sandfleet.pod_keeper.news import news_of
 from sandfleet.pod_keeper.pauses import after_resume, back_to_paused, is_out_of_quota, would_lose_everything
 from sandfleet.pod_keeper.pods import Pod, pod_for
-from sandfleet.pod_keeper.settings import PodKeeperSettings
 from sandfleet.pod_keeper.status import (
     AT_REST,
     PAUSING,
@@ -38,8 +37,8 @@ from sandfleet.resources.sandboxes.sandbox import (
     VOLUME_LOST,
 )
 from sandfleet.resources.sandboxes.templates import InvalidSpec, MissingTemplate, fetch_template
-from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.tasks import race
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.signals import Signal
 
 # We add none, but an object exported from OpenKruise Agents brings this one along.
 KRUISE_FINALIZER = f"{names.GROUP}/sandbox"
@@ -48,56 +47,50 @@ REFUSED_POD_SECONDS = 5
 
 
 class PodKeeper:
-    def __init__(self, runtime: Runtime[PodKeeperSettings]) -> None:
-        self._runtime = runtime
-        self._sandboxes = runtime.cache(names.SANDBOXES, KeptSandbox.read)
-        self._pods = runtime.cache(PODS, Pod.read, labels=names.SANDBOX_ID_LABEL, emit_final_state=True)
+    def __init__(
+        self,
+        kube: Callable[[str], Kube],
+        sandboxes: Cache[KeptSandbox],
+        pods: Cache[Pod],
+        deadlines: Deadlines,
+        departures: Departures,
+        network_policies: NetworkPolicies,
+        agent_keys: AgentKeys,
+        agent_image: str,
+        emit: Emit,
+    ) -> None:
+        self._kube = kube
+        self._sandboxes = sandboxes
+        self._pods = pods
+        self._deadlines = deadlines
+        self._departures = departures
+        self._network_policies = network_policies
+        self._agent_keys = agent_keys
+        self._agent_image = agent_image
+        self._emit = emit
+        self.due: Signal[[Key]] = Signal()
         self._last_seen: dict[Key, Pod] = {}
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
-        self._agent_keys = AgentKeys(runtime.kube(HUB), runtime.settings.system_namespace)
-        self._network_policies = NetworkPolicies(runtime.settings, runtime.kube(HUB))
-        self._marker = Marker(runtime, self._sandboxes, self._pods)
-        self._loop = runtime.reconciler(
-            self._reconcile,
-            keys=lambda: {*self._sandboxes.keys(), *self._pods.keys()},
-            workers=runtime.settings.workers,
-            now=clock.now,
-        )
-        self._departures = Departures(runtime, self._pods, self._loop.enqueue)
-        grace_seconds = runtime.settings.outage_grace_seconds
-        self._deadlines = Deadlines(runtime.bus, runtime.kube, self._sandboxes, grace_seconds, self._emit)
-        self._sandboxes.on_change(self._on_sandbox_change)
-        self._pods.on_change(self._on_pod_change)
 
-    async def follow_reports(self) -> None:
-        """Also on a standby, so that it knows of outages when it takes over."""
-        await self._deadlines.follow_reports(self._loop.enqueue)
-
-    async def run_term(self) -> None:
-        self._deadlines.begin_term()
-        await race(
-            self._loop.run(), self._marker.run(), self._network_policies.follow_callers(self._check_members)
-        )
-
-    def _check_members(self) -> None:
+    def check_members(self) -> None:
         for sandbox in self._sandboxes.values():
             if sandbox.key.cluster != HUB:
-                self._loop.enqueue(sandbox.key)
+                self.due.emit(sandbox.key)
 
-    def _on_sandbox_change(self, old: KeptSandbox | None, new: KeptSandbox | None) -> None:
+    def on_sandbox_change(self, old: KeptSandbox | None, new: KeptSandbox | None) -> None:
         if changed := new or old:
             if new is None or new.pod_uid is None:
                 self._last_seen.pop(changed.key, None)
-            self._loop.enqueue(changed.key)
+            self.due.emit(changed.key)
 
-    def _on_pod_change(self, old: Pod | None, new: Pod | None) -> None:
+    def on_pod_change(self, old: Pod | None, new: Pod | None) -> None:
         if changed := new or old:
             sandbox = self._sandboxes.get(changed.key)
             if new is None and sandbox and sandbox.pod_uid == changed.uid:
                 self._last_seen[changed.key] = changed
-            self._loop.enqueue(changed.key)
+            self.due.emit(changed.key)
 
-    async def _reconcile(self, key: Key) -> float | None:
+    async def reconcile(self, key: Key) -> float | None:
         sandbox = self._sandboxes.get(key)
         await self._remove_pod_without_sandbox(key)
         if sandbox is None or sandbox is not self._sandboxes.get(key):
@@ -121,7 +114,7 @@ class PodKeeper:
             await self._report(sandbox, Observation(sandbox.starting_phase, blocked.reason, str(blocked)))
             raise
         # Mends a policy that was changed or came later than its Pods. Last, so that it holds no status up.
-        await self._network_policies.ensure(self._runtime.kube(key.cluster), key.cluster, key.namespace)
+        await self._network_policies.ensure(self._kube(key.cluster), key.cluster, key.namespace)
         return deadline
 
     async def _remove_pod_without_sandbox(self, key: Key) -> None:
@@ -151,7 +144,7 @@ class PodKeeper:
             return await self._stop(sandbox)
         if not sandbox.pause_asked:
             return await self._run(sandbox)
-        if await would_lose_everything(self._runtime.kube(sandbox.key.cluster), sandbox):
+        if await would_lose_everything(self._kube(sandbox.key.cluster), sandbox):
             seen = await self._run(sandbox)
             return seen and replace(seen, pause_refused=seen.phase not in FINAL_PHASES)
         return PAUSING  # The status lets go of the Pod first, so that its end is not taken for a loss.
@@ -227,7 +220,7 @@ class PodKeeper:
 
     async def _fetch_pod(self, sandbox: KeptSandbox) -> Pod | None:
         cluster, namespace, name = sandbox.key
-        kube = self._runtime.kube(cluster)
+        kube = self._kube(cluster)
         obj = await kube.get(PODS, namespace, name)
         if obj is None:
             return None
@@ -243,7 +236,7 @@ class PodKeeper:
     async def _create_pod(self, sandbox: KeptSandbox) -> Observation | None:
         """Reads the Sandbox first: the cache holds no templates, and may not know that a Pod has run."""
         cluster, namespace, _ = sandbox.key
-        kube = self._runtime.kube(cluster)
+        kube = self._kube(cluster)
         whole = await self._sandboxes.get_live_json(sandbox.key)
         if whole is None or int(whole["metadata"]["resourceVersion"]) != sandbox.version:
             return None
@@ -260,7 +253,7 @@ class PodKeeper:
             if created and sandbox.may_have_data:
                 self._emit(sandbox, "volume_created", f"resumes with a new, empty {', '.join(created)}", None)
             keys = "" if template.agent is None else (await self._agent_keys.signer()).public_keys
-            wanted = pod_for(sandbox, template, keys, self._runtime.settings.agent_image)
+            wanted = pod_for(sandbox, template, keys, self._agent_image)
             pod = await kube.create(PODS, wanted, strict=True)
         except MissingTemplate as error:
             raise Blocked("TemplateNotFound", str(error)) from error
@@ -292,9 +285,6 @@ class PodKeeper:
             and (news := news_of(sandbox, seen))
         ):
             self._emit(sandbox, *news)
-
-    def _emit(self, sandbox: KeptSandbox, kind: str, what: str, reason: str | None) -> None:
-        self._runtime.events.emit(kind, f"{sandbox.key.name} {what}", reason=reason, **sandbox.about())
 
 
 def _needs_new_images(sandbox: KeptSandbox, pod: Pod) -> bool:

@@ -1,20 +1,18 @@
 """Writes the marks that a Pod lacks: after its claim, or if somebody has taken them off."""
 
 import time
+from collections.abc import Callable
 
 import structlog
 
-from sandfleet.kube import Conflict, Forbidden, Json, Key, KubeError, NotFound, Rejected
+from sandfleet.kube import Conflict, Forbidden, Json, Key, Kube, KubeError, NotFound, Rejected
 from sandfleet.kube.resource import PODS
 from sandfleet.pod_keeper.marks import missing_marks
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.pod_keeper.status import KeptSandbox
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.settings import KubeSettings
-from sandfleet.runtime.tasks import race
+from sandfleet.runtime.signals import Signal
 
-WRITES_AT_ONCE = 16
 RETRY_SECONDS = 1
 REFUSED_RETRY_SECONDS = 60
 
@@ -22,36 +20,25 @@ log = structlog.get_logger()
 
 
 class Marker:
-    """It has reconcilers of its own, so that a claim's labels wait for no refill."""
+    """Patches Pods' marks. It has reconcilers of its own, so that a claim's labels wait for no refill."""
 
-    def __init__(
-        self, runtime: Runtime[KubeSettings], sandboxes: Cache[KeptSandbox], pods: Cache[Pod]
-    ) -> None:
-        self._runtime = runtime
+    def __init__(self, kube: Callable[[str], Kube], sandboxes: Cache[KeptSandbox], pods: Cache[Pod]) -> None:
+        self._kube = kube
         self._sandboxes = sandboxes
         self._pods = pods
-        self._claimed_loop = runtime.reconciler(
-            self._mark, name="claimed-marks", keys=lambda: self._keys(locked=True), workers=WRITES_AT_ONCE
-        )
-        self._warm_loop = runtime.reconciler(
-            self._mark, name="warm-marks", keys=lambda: self._keys(locked=False)
-        )
-        sandboxes.on_change(self._on_change)
-        pods.on_change(self._on_change)
+        self.claimed_due: Signal[[Key]] = Signal()
+        self.warm_due: Signal[[Key]] = Signal()
 
-    async def run(self) -> None:
-        await race(self._claimed_loop.run(), self._warm_loop.run())
-
-    def _keys(self, *, locked: bool) -> list[Key]:
+    def keys(self, *, locked: bool) -> list[Key]:
         return [
             each.key
             for each in self._sandboxes.values()
             if each.locked == locked and self._patch_for(each.key)
         ]
 
-    def _on_change(self, old: KeptSandbox | Pod | None, new: KeptSandbox | Pod | None) -> None:
+    def on_change(self, old: KeptSandbox | Pod | None, new: KeptSandbox | Pod | None) -> None:
         if new and (sandbox := self._sandboxes.get(new.key)) and self._patch_for(new.key):
-            (self._claimed_loop if sandbox.locked else self._warm_loop).enqueue(new.key)
+            (self.claimed_due if sandbox.locked else self.warm_due).emit(new.key)
 
     def _patch_for(self, key: Key) -> Json | None:
         sandbox, pod = self._sandboxes.get(key), self._pods.get(key)
@@ -60,12 +47,10 @@ class Marker:
         missing = missing_marks(sandbox, pod.marks)
         return {"metadata": missing} if any(missing.values()) else None
 
-    async def _mark(self, key: Key) -> float | None:
+    async def mark(self, key: Key) -> float | None:
         if (pod := self._pods.get(key)) and (patch := self._patch_for(key)):
             try:
-                written = await self._runtime.kube(key.cluster).patch(
-                    PODS, *key[1:], patch, version=pod.version
-                )
+                written = await self._kube(key.cluster).patch(PODS, *key[1:], patch, version=pod.version)
                 self._pods.apply_response(key.cluster, written)
             except (Conflict, NotFound):
                 # Its change brings it up again. Asking now could find it gone, without hearing why.

@@ -1,3 +1,4 @@
+from sandfleet.kube import HUB, clock
 from sandfleet.kube.resource import (
     ENDPOINT_SLICES,
     NETWORK_POLICIES,
@@ -8,20 +9,71 @@ from sandfleet.kube.resource import (
     VOLUME_CLAIMS,
 )
 from sandfleet.pod_keeper import network, resolvers
+from sandfleet.pod_keeper.deadlines import Deadlines
+from sandfleet.pod_keeper.departures import Departures
 from sandfleet.pod_keeper.keeper import PodKeeper
+from sandfleet.pod_keeper.marker import Marker
+from sandfleet.pod_keeper.pods import Pod
 from sandfleet.pod_keeper.settings import PodKeeperSettings
+from sandfleet.pod_keeper.status import KeptSandbox
 from sandfleet.resources.keys import agent_keys
-from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
+from sandfleet.resources.names import SANDBOX_ID_LABEL, SANDBOX_TEMPLATES, SANDBOXES
+from sandfleet.resources.sandboxes.nodes import Node
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes import availability, endings
 from sandfleet.runtime.service import Service
+from sandfleet.runtime.tasks import race
+
+CLAIMED_MARK_WORKERS = 16
 
 
 async def run(runtime: Runtime[PodKeeperSettings]) -> None:
-    keeper = PodKeeper(runtime)
-    runtime.spawn(keeper.follow_reports())
-    await runtime.lead(keeper.run_term)
+    def emit(sandbox: KeptSandbox, kind: str, what: str, reason: str | None) -> None:
+        runtime.events.emit(kind, f"{sandbox.key.name} {what}", reason=reason, **sandbox.about())
+
+    settings, kube = runtime.settings, runtime.kube
+    sandboxes = runtime.cache(SANDBOXES, KeptSandbox.read)
+    pods = runtime.cache(PODS, Pod.read, labels=SANDBOX_ID_LABEL, emit_final_state=True)
+    nodes = runtime.cache(NODES, Node.read, all_shards=True)
+    deadlines = Deadlines(runtime.bus, kube, sandboxes, settings.outage_grace_seconds, emit)
+    departures = Departures(nodes, pods)
+    policies = network.NetworkPolicies(settings, kube(HUB))
+    keys = agent_keys.AgentKeys(kube(HUB), settings.system_namespace)
+    keeper = PodKeeper(
+        kube, sandboxes, pods, deadlines, departures, policies, keys, settings.agent_image, emit
+    )
+    marker = Marker(kube, sandboxes, pods)
+
+    loop = runtime.reconciler(
+        keeper.reconcile,
+        keys=lambda: {*sandboxes.keys(), *pods.keys()},
+        workers=settings.workers,
+        now=clock.now,
+    )
+    claimed_marks = runtime.reconciler(
+        marker.mark, name="claimed-marks", keys=lambda: marker.keys(locked=True), workers=CLAIMED_MARK_WORKERS
+    )
+    warm_marks = runtime.reconciler(marker.mark, name="warm-marks", keys=lambda: marker.keys(locked=False))
+    for listener in (marker.on_change, deadlines.on_change, keeper.on_sandbox_change):
+        sandboxes.on_change(listener)
+    pods.on_change(marker.on_change)
+    pods.on_change(keeper.on_pod_change)
+    nodes.on_change(departures.on_node_change)
+    for due in (keeper.due, deadlines.due, departures.due):
+        due.connect(loop.enqueue)
+    marker.claimed_due.connect(claimed_marks.enqueue)
+    marker.warm_due.connect(warm_marks.enqueue)
+
+    async def run_term() -> None:
+        deadlines.begin_term()
+        await race(
+            loop.run(), claimed_marks.run(), warm_marks.run(), policies.follow_callers(keeper.check_members)
+        )
+
+    # Also on a standby, so that it knows of outages when it takes over.
+    async with runtime.bus.subscription(availability.SUBJECT, deadlines.note_report):
+        await runtime.lead(run_term)
 
 
 SERVICE = Service(

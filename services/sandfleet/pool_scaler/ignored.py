@@ -3,19 +3,18 @@
 import contextlib
 import hashlib
 import time
+from collections.abc import Callable
 
 import structlog
 
-from sandfleet.kube import Conflict, Denied, Json, Key, KubeError, Unavailable
+from sandfleet.kube import Conflict, Denied, Json, Key, Kube, KubeError, Unavailable
 from sandfleet.kube.resource import EVENTS
 from sandfleet.messages.base import format_time
-from sandfleet.pool_scaler.members import COMPONENT
-from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.resources import conditions, names
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.sandboxes.unhonoured import ignored_fields
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.signals import Signal
 
 RETRY_SECONDS = 2
 
@@ -23,27 +22,24 @@ log = structlog.get_logger()
 
 
 class IgnoredFieldWarnings:
-    def __init__(self, runtime: Runtime[PoolScalerSettings], templates: Cache[Declared]) -> None:
-        self._runtime = runtime
+    def __init__(self, templates: Cache[Declared], kube: Callable[[str], Kube]) -> None:
         self._templates = templates
-        self.loop = runtime.reconciler(self._warn, name="ignored-fields", keys=self._keys)
-        templates.on_change(self._on_change)
+        self._kube = kube
+        self.due: Signal[[Key]] = Signal()
 
-    def _on_change(self, old: Declared | None, new: Declared | None) -> None:
+    def on_change(self, old: Declared | None, new: Declared | None) -> None:
         if new and (old is None or (old.uid, old.generation) != (new.uid, new.generation)):
-            self.loop.enqueue(new.key)
+            self.due.emit(new.key)
 
-    def _keys(self) -> list[Key]:
+    def keys(self) -> list[Key]:
         return [template.key for template in self._templates.values() if ignored_fields(template.spec)]
 
-    async def _warn(self, key: Key) -> float | None:
+    async def warn(self, key: Key) -> float | None:
         template = self._templates.get(key)
         if template and (fields := ignored_fields(template.spec)):
             try:
                 with contextlib.suppress(Conflict):
-                    await self._runtime.kube(key.cluster).create(
-                        EVENTS, _event(template, fields, time.time())
-                    )
+                    await self._kube(key.cluster).create(EVENTS, _event(template, fields, time.time()))
             except (Unavailable, Denied):
                 return time.time() + RETRY_SECONDS
             except KubeError as error:
@@ -74,5 +70,5 @@ def _event(template: Declared, fields: tuple[str, ...], now: float) -> Json:
         "count": 1,
         "firstTimestamp": format_time(now),
         "lastTimestamp": format_time(now),
-        "source": {"component": COMPONENT},
+        "source": {"component": "sandfleet-pool-scaler"},
     }

@@ -4,18 +4,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum
 from typing import TypeVar
 
-from sandfleet.kube import Conflict, Key, KubeError
-from sandfleet.pool_scaler.settings import PoolScalerSettings
+from sandfleet.kube import Conflict, Key, Kube, KubeError
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by
 from sandfleet.resources.sandboxes.templates import Template, sandbox_from, warm_sandbox_name
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each
-from sandfleet.runtime.telemetry.kube_events import Subject
+from sandfleet.runtime.telemetry.event_stream import Events
+from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
 
-COMPONENT = "sandfleet-pool-scaler"
 WRITES_AT_ONCE = 16
 NAMES_SHOWN = 3
 
@@ -33,9 +31,19 @@ class Removal(Enum):
 class SandboxWrites:
     """A batch always completes, and reports only what really happened. Then its first error is raised."""
 
-    def __init__(self, runtime: Runtime[PoolScalerSettings], sandboxes: Cache[Sandbox]) -> None:
-        self._runtime = runtime
+    def __init__(
+        self,
+        sandboxes: Cache[Sandbox],
+        kube: Callable[[str], Kube],
+        can_write: Callable[[str], bool],
+        events: Events,
+        recorder: Recorder,
+    ) -> None:
         self._sandboxes = sandboxes
+        self._kube = kube
+        self._can_write = can_write
+        self._events = events
+        self._recorder = recorder
 
     async def create(self, pool: Pool, template: Template, count: int, unsure: set[str]) -> None:
         """`unsure` holds the names that may or may not have been created. They go first."""
@@ -47,7 +55,7 @@ class SandboxWrites:
             unsure.add(name)  # Beforehand, since the member may be seen before the request fails.
             try:
                 self._sandboxes.apply_response(
-                    cluster, await self._runtime.kube(cluster).create(names.SANDBOXES, obj)
+                    cluster, await self._kube(cluster).create(names.SANDBOXES, obj)
                 )
             except Conflict:
                 await self._sandboxes.get_live_json(Key(cluster, namespace, name))
@@ -79,9 +87,9 @@ class SandboxWrites:
         self, pool: Pool, reason: str, kind: str, message: str, *, count: int = 1, warning: bool = False
     ) -> None:
         subject = Subject(names.SANDBOX_SETS, "SandboxSet", pool.key, pool.uid)
-        self._runtime.recorder.record(subject, reason, message, count=count, warning=warning)
+        self._recorder.record(subject, reason, message, count=count, warning=warning)
         cluster, _, name = pool.key
-        self._runtime.events.emit(
+        self._events.emit(
             kind, message, cluster=cluster, namespace=pool.home_namespace, pool=name, reason=reason
         )
 
@@ -93,7 +101,7 @@ class SandboxWrites:
 
         async def attempt(item: T) -> None:
             try:
-                if self._runtime.can_write(cluster) and await write(item):
+                if self._can_write(cluster) and await write(item):
                     done.append(item)
             except KubeError as error:
                 errors.append(error)

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
@@ -10,14 +11,13 @@ from prometheus_client import Gauge
 from sandfleet.kube import HUB, Json, Key, KubeError, clock
 from sandfleet.pool_scaler.backoff import cause_of_death
 from sandfleet.pool_scaler.history import History
-from sandfleet.pool_scaler.ignored import IgnoredFieldWarnings
 from sandfleet.pool_scaler.listing import NamespaceListing
 from sandfleet.pool_scaler.members import Removal, SandboxWrites
 from sandfleet.pool_scaler.plan import PoolSandboxes, Target, plan
 from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of, why_halted
-from sandfleet.resources import conditions, names
+from sandfleet.resources import conditions
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.sandboxes.confinement import changes_confinement
 from sandfleet.resources.sandboxes.last_good import (
@@ -38,9 +38,10 @@ from sandfleet.resources.sandboxes.templates import (
     referenced_name,
     template_of,
 )
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.clusters.connections import Clusters
 from sandfleet.runtime.controller.reconciler import earliest
-from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.tasks import race
+from sandfleet.runtime.signals import Signal
 
 MAX_BATCH = 256
 # A pool gives up its worker after this long, so that one large pool holds up no other.
@@ -76,59 +77,56 @@ class _Memory:
 
 
 class PoolScaler:
-    def __init__(self, runtime: Runtime[PoolScalerSettings]) -> None:
-        self._runtime = runtime
-        self._settings = runtime.settings
-        self._pools = runtime.cache(names.SANDBOX_SETS, Pool.read)
-        self._templates = runtime.cache(names.SANDBOX_TEMPLATES, Declared.read)
-        # A trial that is claimed and released at once may show its claim only in its tombstone.
-        self._sandboxes = runtime.cache(names.SANDBOXES, Sandbox.read, emit_final_state=True)
-        self._by_set = self._sandboxes.index(lambda sandbox: sandbox.warm_pool_id)
-        self._by_id = self._pools.index(lambda pool: pool.id)
-        self._by_template = self._pools.index(_template_key)
-        self._writes = SandboxWrites(runtime, self._sandboxes)
-        self._warnings = IgnoredFieldWarnings(runtime, self._templates)
+    def __init__(
+        self,
+        settings: PoolScalerSettings,
+        clusters: Clusters,
+        pools: Cache[Pool],
+        templates: Cache[Declared],
+        sandboxes: Cache[Sandbox],
+        writes: SandboxWrites,
+        can_write: Callable[[str], bool],
+    ) -> None:
+        self._settings = settings
+        self._clusters = clusters
+        self._pools = pools
+        self._templates = templates
+        self._sandboxes = sandboxes
+        self._writes = writes
+        self._can_write = can_write
+        self.due: Signal[[Key]] = Signal()
+        self.due_within: Signal[[Key, float]] = Signal()
+        self._by_set = sandboxes.index(lambda sandbox: sandbox.warm_pool_id)
+        self._by_id = pools.index(lambda pool: pool.id)
+        self._by_template = pools.index(_template_key)
         self._memories: dict[Key, _Memory] = {}
         self._listings: WeakValueDictionary[tuple[str, str], NamespaceListing] = WeakValueDictionary()
-        self._loop = runtime.reconciler(
-            self._reconcile,
-            keys=self._pools.keys,
-            workers=self._settings.workers,
-            while_stale=self._report_stale,
-            now=clock.now,
-        )
-        self._pools.on_change(self._on_pool_change)
-        self._templates.on_change(self._on_template_change)
-        self._sandboxes.on_change(self._on_sandbox_change)
 
-    async def run_term(self) -> None:
-        try:
-            await race(self._loop.run(), self._warnings.loop.run())
-        finally:
-            self._memories.clear()
-            self._listings.clear()
-            for gauge in GAUGES:
-                gauge.clear()
+    def end_term(self) -> None:
+        self._memories.clear()
+        self._listings.clear()
+        for gauge in GAUGES:
+            gauge.clear()
 
-    def _on_pool_change(self, old: Pool | None, new: Pool | None) -> None:
+    def on_pool_change(self, old: Pool | None, new: Pool | None) -> None:
         if old and (new is None or new.deleting):
             for gauge in GAUGES:
                 gauge.remove(*_labels_of(old))
-            if old.key.cluster not in self._runtime.clusters:
+            if old.key.cluster not in self._clusters:
                 self._memories.pop(old.key, None)
         # Not for our own status writes: a failure's message differs each time, and would retry it at once.
         before, after = (
             each and (each.uid, each.generation, each.deleting, each.withdrawn) for each in (old, new)
         )
         if before != after and (pool := new or old):
-            self._loop.enqueue(pool.key)
+            self.due.emit(pool.key)
 
-    def _on_template_change(self, old: Declared | None, new: Declared | None) -> None:
+    def on_template_change(self, old: Declared | None, new: Declared | None) -> None:
         if template := new or old:
             for pool in self._by_template[template.key]:
-                self._loop.enqueue(pool.key)
+                self.due.emit(pool.key)
 
-    def _on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
+    def on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         # Its create has landed, and another by that name would bring it back after its end.
         if new and (memory := self._memories.get(new.key._replace(name=new.pool))):
             memory.unsure.discard(new.key.name)
@@ -136,7 +134,7 @@ class PoolScaler:
         for key, pool in pools.items():
             can_wait = new and new.locked and new.runs_agent and pool.status.get("availableReplicas", 0) > 1
             gather = self._by_set.count(pool.id) * GATHER_SECONDS_PER_MEMBER
-            self._loop.enqueue_within(key, max(gather, HEAD_START_SECONDS if can_wait else 0))
+            self.due_within.emit(key, max(gather, HEAD_START_SECONDS if can_wait else 0))
             if memory := self._memories.get(key):
                 memory.history.note_change(old, new, clock.now())
 
@@ -148,7 +146,7 @@ class PoolScaler:
         memory = self._memories.get(key)
         return self._pools.get(key) if memory and memory.history.trust.follows(sandbox) else None
 
-    async def _reconcile(self, key: Key) -> float | None:
+    async def reconcile(self, key: Key) -> float | None:
         pool = self._pools.get(key)
         if pool is None or pool.deleting:
             self._memories.pop(key, None)
@@ -239,7 +237,7 @@ class PoolScaler:
         except InvalidSpec:
             # The cached copy may be partial, or the SandboxTemplate too new for its cache.
             whole = await self._pools.get_live_json(pool.key)
-            kube = self._runtime.kube(pool.key.cluster)
+            kube = self._clusters.kube(pool.key.cluster)
             return await fetch_template(kube, pool.key.namespace, whole["spec"] if whole else pool.spec)
 
     async def _scale(
@@ -254,7 +252,7 @@ class PoolScaler:
         """Decides afresh before each batch, from one snapshot that includes our own writes."""
         turn_ends = time.monotonic() + TURN_SECONDS
         history, earlier = memory.history, _earlier_revision(good, target.revision)
-        while time.monotonic() < turn_ends and self._runtime.can_write(pool.key.cluster):
+        while time.monotonic() < turn_ends and self._can_write(pool.key.cluster):
             if self._inputs(pool.key) != inputs:
                 return None  # That change has queued the key again.
             now, members = clock.now(), self._members(pool, memory)
@@ -331,10 +329,9 @@ class PoolScaler:
         memory.status_written_at = now
         return await self._write_status(pool, status)
 
-    async def _report_stale(self, key: Key) -> float | None:
-        pool = self._pools.get(key)
-        can_write = self._runtime.leading and self._runtime.clusters.is_reachable(key.cluster)
-        if pool is None or not can_write or not self._runtime.loaded(key.cluster):
+    async def report_stale(self, key: Key) -> float | None:
+        """Says in the pool's status that nothing is done while the caches are stale."""
+        if (pool := self._pools.get(key)) is None:
             return None
         status = stale_status(pool, clock.now())
         return None if status == pool.status else await self._write_status(pool, status)

@@ -2,23 +2,26 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import NoReturn
 
 from prometheus_client import Counter
 from pydantic import ValidationError
 
-from sandfleet.bus import BusError, LatestValueWriter, StreamSpec
+from sandfleet.bus import Bus, BusError, LatestValueWriter, StreamSpec
 from sandfleet.kube import HUB, Key, clock
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import ROUTES_COMPLETE, Route
 from sandfleet.messages.replies import State
-from sandfleet.resources.names import SANDBOXES
+from sandfleet.resources.fleet.offloading import source_by_name
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.route_keeper.settings import RouteKeeperSettings
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.clusters.connections import Clusters
+from sandfleet.runtime.clusters.members import MemberClusters
+from sandfleet.runtime.controller.reconciler import Reconciler
+from sandfleet.runtime.election.shard_replica import ShardReplica
+from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.tasks import race, wait_for_event
 
-WORKERS = 32
 TOMBSTONE_SECONDS = 600
 SETTLE_CHECK_SECONDS = 0.05
 NEW_CLUSTER_CHECK_SECONDS = 2
@@ -71,40 +74,41 @@ def _marker_subject(cluster: str, selector: str) -> str:
 class RouteKeeper:
     """Its keys are (cluster, namespace, sandbox id): a Sandbox that is made again is another route."""
 
-    def __init__(self, runtime: Runtime[RouteKeeperSettings]) -> None:
-        assert runtime.replica
-        self._runtime = runtime
-        self._replica = runtime.replica
-        self._members = runtime.hosts
+    def __init__(
+        self,
+        settings: RouteKeeperSettings,
+        bus: Bus,
+        replica: ShardReplica,
+        clusters: Clusters,
+        members: MemberClusters,
+        sandboxes: Cache[Sandbox],
+    ) -> None:
+        self._settings = settings
+        self._bus = bus
+        self._replica = replica
+        self._clusters = clusters
+        self._members = members
+        self._sandboxes = sandboxes
+        self.due: Signal[[Key]] = Signal()
         self._routed: set[str] = set()
         """The clusters that have had routes in this round."""
-        self._sandboxes = runtime.cache(SANDBOXES, Sandbox.read)
-        self._by_id = self._sandboxes.index(lambda sandbox: sandbox.id)
+        self._by_id = sandboxes.index(lambda sandbox: sandbox.id)
         self._table = self._new_table()
         self._outdated = asyncio.Event()
-        self._loop = runtime.reconciler(
-            self._reconcile,
-            keys=self._keys,
-            workers=WORKERS,
-            clusters=lambda: {*self._routed, *runtime.clusters},
-            # A member that has left has no caches, and its routes must still go.
-            needs=lambda cluster: [] if self._has_left(cluster) else None,
-        )
-        self._sandboxes.on_change(self._on_change)
 
-    async def run_term(self) -> NoReturn:
-        await self._runtime.keep_running(f"stream {subjects.ROUTES_STREAM}", self._load_and_keep)
+    def clusters(self) -> set[str]:
+        return {*self._routed, *self._clusters}
 
     def _new_table(self) -> LatestValueWriter[Route]:
         stream = StreamSpec(
             name=subjects.ROUTES_STREAM,
             subjects=(f"{subjects.ROUTES}.>",),
-            replicas=self._runtime.settings.stream_replicas,
+            replicas=self._settings.stream_replicas,
             latest_only=True,
         )
-        return LatestValueWriter(self._runtime.bus, stream, f"{subjects.ROUTES}.>", TOMBSTONE_SECONDS)
+        return LatestValueWriter(self._bus, stream, f"{subjects.ROUTES}.>", TOMBSTONE_SECONDS)
 
-    async def _load_and_keep(self, ready: Callable[[], object]) -> None:
+    async def load_and_keep(self, loop: Reconciler, ready: Callable[[], object]) -> None:
         """Each round starts from what the stream really holds, which is the repair."""
         self._table.clear()
         self._table = self._new_table()
@@ -112,12 +116,12 @@ class RouteKeeper:
         await self._table.load(_summarize, None if self._replica.is_whole else self._is_mine)
         self._routed = {route.cluster for route in self._table.live.values() if route.id}
         ready()
-        due = wait_for_event(self._outdated, self._runtime.settings.repair_seconds)
-        await race(due, self._loop.run(), self._table.maintain(), self._mark_complete())
+        due = wait_for_event(self._outdated, self._settings.repair_seconds)
+        await race(due, loop.run(), self._table.maintain(), self._mark_complete(loop))
 
-    def _has_left(self, cluster: str) -> bool:
+    def has_left(self, cluster: str) -> bool:
         """As opposed to a member that cannot be reached, whose routes stay."""
-        return self._members.has_left(cluster) and self._runtime.leading and self._members.cache.fresh(HUB)
+        return self._members.has_left(cluster) and self._replica.leading and self._members.cache.fresh(HUB)
 
     def _is_mine(self, body: bytes) -> bool:
         """Markers, and tombstones that name no namespace, are every shard's."""
@@ -125,38 +129,34 @@ class RouteKeeper:
             namespace = Route.model_validate_json(body).namespace
         except ValidationError:
             return True
-        return not namespace or self._runtime.owns(namespace)
+        return not namespace or self._replica.owns(source_by_name(namespace))
 
-    async def _mark_complete(self) -> None:
+    async def _mark_complete(self, loop: Reconciler) -> None:
         """Until they see this, gateways keep the routes that they knew before NATS lost them."""
         selector = str(self._replica.slice.of_namespaces)
         while True:
-            due = [
-                name
-                for name in self._runtime.clusters
-                if _marker_subject(name, selector) not in self._table.live
-            ]
+            due = [name for name in self._clusters if _marker_subject(name, selector) not in self._table.live]
             await asyncio.sleep(SETTLE_CHECK_SECONDS if due else NEW_CLUSTER_CHECK_SECONDS)
             for cluster in due:
-                if self._loop.settled(cluster) and not self._outdated.is_set():
+                if loop.settled(cluster) and not self._outdated.is_set():
                     marker = Route(id="", state="complete", cluster=cluster, complete_for=selector or None)
                     await self._table.write(_marker_subject(cluster, selector), marker.encode(), marker)
 
-    def _keys(self) -> set[Key]:
+    def keys(self) -> set[Key]:
         published = {
             Key(route.cluster, route.namespace, route.id) for route in self._table.live.values() if route.id
         }
         return published | {sandbox.key._replace(name=sandbox.id) for sandbox in self._sandboxes.values()}
 
-    def _on_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
+    def on_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         for sandbox in filter(None, (old, new)):
-            self._loop.enqueue(sandbox.key._replace(name=sandbox.id))
+            self.due.emit(sandbox.key._replace(name=sandbox.id))
 
-    async def _reconcile(self, key: Key) -> None:
+    async def reconcile(self, key: Key) -> None:
         subject = f"{subjects.ROUTES}.{subjects.token(key.name)}"
         published, sandbox = self._table.live.get(subject), self._by_id.first(key.name)
         is_behind = published and (sandbox is None or sandbox.version < published.version)
-        if published and is_behind and not self._has_left(key.cluster):
+        if published and is_behind and not self.has_left(key.cluster):
             # Our cache may be behind that of whoever published the route.
             found = await self._sandboxes.get_live(Key(key.cluster, published.namespace, published.name))
             sandbox = found if found and found.id == key.name else self._by_id.first(key.name)

@@ -3,15 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from sandfleet.kube import HUB, Json
+from sandfleet.kube import Json, Kube
 from sandfleet.kube.resource import CONFIG_MAPS
 from sandfleet.messages.base import parse_time
 from sandfleet.resources import names
 from sandfleet.resources.sharding import ledger
 from sandfleet.resources.sharding.ledger import Ledger
 from sandfleet.runtime.controller.reconciler import NotYet
-from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.settings import KubeSettings
 
 
 @dataclass
@@ -27,9 +25,9 @@ class StoredLedger:
 
 
 class LedgerStore:
-    def __init__(self, runtime: Runtime[KubeSettings]) -> None:
-        self._hub = runtime.kube(HUB)
-        self._namespace = runtime.settings.system_namespace
+    def __init__(self, hub: Kube, system_namespace: str) -> None:
+        self._hub = hub
+        self._namespace = system_namespace
         self.open: dict[str, StoredLedger] = {}
         """By the namespace of their configs. Each has been read or written in this term."""
 

@@ -8,12 +8,11 @@ from typing import NoReturn
 from nats.aio.msg import Msg
 from pydantic import ValidationError
 
-from sandfleet.bus import BusError
+from sandfleet.bus import Bus, BusError
 from sandfleet.messages import shards
 from sandfleet.messages.labels import Selector, is_subdomain
 from sandfleet.messages.shards import Order, Report
-from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.settings import KubeSettings
+from sandfleet.runtime.signals import Signal
 from sandfleet.sharder.ledger_store import LedgerStore
 from sandfleet.sharder.snapshot import Heard, entry_id
 
@@ -26,11 +25,14 @@ ECHO_SECONDS = 1
 
 class ReportServer:
     def __init__(
-        self, runtime: Runtime[KubeSettings], ledgers: LedgerStore, on_news: Callable[[str], None]
+        self, bus: Bus, ledgers: LedgerStore, is_leading: Callable[[], bool], system_namespace: str
     ) -> None:
-        self._runtime = runtime
+        self._bus = bus
         self._ledgers = ledgers
-        self._on_news = on_news
+        self._is_leading = is_leading
+        self._system_namespace = system_namespace
+        self.report_changed: Signal[[str]] = Signal()
+        """With the replica's namespace."""
         self.heard: dict[str, dict[str, Heard]] = {}
         """By namespace and entry."""
         self.reasons: dict[str, dict[str, str]] = {}
@@ -40,16 +42,14 @@ class ReportServer:
 
     async def run(self) -> None:
         try:
-            async with self._runtime.bus.subscription(f"{shards.REPORTS}.>", self._answer):
+            async with self._bus.subscription(f"{shards.REPORTS}.>", self._answer):
                 await self._check_hearing()
         finally:
             self.heard.clear()
             self.reasons.clear()
 
     async def wake(self, namespace: str, member: str) -> None:
-        await self._runtime.bus.publish_best_effort(
-            f"{shards.WAKES}.{shards.replica_tokens(namespace, member)}", b""
-        )
+        await self._bus.publish_best_effort(f"{shards.WAKES}.{shards.replica_tokens(namespace, member)}", b"")
 
     def keep_only(self, namespace: str, is_kept: Callable[[str, Heard], bool]) -> None:
         if kept := {
@@ -61,7 +61,7 @@ class ReportServer:
 
     async def _check_hearing(self) -> NoReturn:
         """By an echo, since a connection can be dead for a long time before it shows."""
-        bus = self._runtime.bus
+        bus = self._bus
         inbox = bus.new_inbox()
 
         async def echo(request: Msg) -> None:
@@ -76,12 +76,12 @@ class ReportServer:
                 await asyncio.sleep(ECHO_SECONDS)
 
     async def _answer(self, request: Msg) -> None:
-        if request.reply and self._runtime.leading:
+        if request.reply and self._is_leading():
             try:
                 order = self._order_for(self._read(request))
             except ValueError as error:
                 order = Order(reason=f"the sharder refuses its report: {error}", refused=True)
-            await self._runtime.bus.publish_best_effort(request.reply, order.encode())
+            await self._bus.publish_best_effort(request.reply, order.encode())
 
     def _read(self, request: Msg) -> Report:
         if len(request.data) > MAX_REPORT_BYTES:
@@ -95,7 +95,7 @@ class ReportServer:
         # So that NATS permissions can hold a proxy to its own namespace.
         if request.subject != f"{shards.REPORTS}.{shards.replica_tokens(report.namespace, report.member)}":
             raise ValueError("its subject is another member's")
-        system = self._runtime.settings.system_namespace
+        system = self._system_namespace
         if report.service and (report.namespace != system or report.pod_uid):
             raise ValueError(f"a service reports without a Pod, in the sharder's system namespace {system}")
         for limit in report.current.limits if report.current else ():
@@ -113,7 +113,7 @@ class ReportServer:
         before = heard.get(id_)
         self.heard.setdefault(namespace, heard)[id_] = Heard(report, time.time())
         if before is None or before.report != report:
-            self._on_news(namespace)
+            self.report_changed.emit(namespace)
         stored = self._ledgers.open.get(namespace)
         entry = stored.ledger.entries.get(id_) if stored else None
         if entry and entry.granted:

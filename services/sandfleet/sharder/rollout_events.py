@@ -8,9 +8,8 @@ from sandfleet.kube import HUB, Json, Key
 from sandfleet.resources import conditions
 from sandfleet.resources.names import SHARDING_CONFIGS
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.settings import KubeSettings
-from sandfleet.runtime.telemetry.kube_events import Subject
+from sandfleet.runtime.telemetry.event_stream import Events
+from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
 from sandfleet.sharder.configs import Config
 from sandfleet.sharder.outcome import Step
 from sandfleet.sharder.status import ROLLED_OUT
@@ -21,10 +20,10 @@ _DEEDS = {"spec_dispatched": "DispatchProto", "spec_updated": "UpdateProto", "po
 
 
 class RolloutEvents:
-    def __init__(self, runtime: Runtime[KubeSettings], configs: Cache[Config]) -> None:
-        self._events = runtime.events
+    def __init__(self, events: Events, recorder: Recorder, configs: Cache[Config]) -> None:
+        self._events = events
         self._configs = configs
-        self._recorder = runtime.recorder
+        self._recorder = recorder
 
     def done(self, namespace: str, steps: Iterable[Step]) -> None:
         for step in steps:

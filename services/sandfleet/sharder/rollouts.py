@@ -2,17 +2,14 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from sandfleet.kube import HUB, Conflict, Key, KubeError, NotFound
+from sandfleet.kube import HUB, Conflict, Key, Kube, KubeError, NotFound
 from sandfleet.kube.resource import PODS
 from sandfleet.messages.shards import REPORT_SECONDS
-from sandfleet.resources.names import SHARDING_CONFIGS
 from sandfleet.resources.sharding.ledger import Ledger
-from sandfleet.resources.sharding.slices import PROXY_LABEL
-from sandfleet.runtime.caching.cache_set import CacheIn
-from sandfleet.runtime.controller.reconciler import HUB_KEY
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.signals import Signal
 from sandfleet.sharder.acceptance import Fault, accept, unrecorded_shards
 from sandfleet.sharder.children import keep_children
 from sandfleet.sharder.configs import Config
@@ -27,72 +24,67 @@ from sandfleet.sharder.snapshot import Pod, RolloutSnapshot
 from sandfleet.sharder.status import rows_of, status_of
 
 MOVING_RECHECK_SECONDS = 0.5
-WORKERS = 8
 
 
 class Rollouts:
-    def __init__(self, runtime: Runtime[SharderSettings]) -> None:
-        self._runtime = runtime
-        self._hub = runtime.kube(HUB)
-        self._ledgers = LedgerStore(runtime)
+    def __init__(
+        self,
+        settings: SharderSettings,
+        hub: Kube,
+        configs: Cache[Config],
+        pods: Cache[Pod],
+        ledgers: LedgerStore,
+        report_server: ReportServer,
+        events: RolloutEvents,
+        needs_pods: Callable[[], bool],
+        is_leading: Callable[[], bool],
+    ) -> None:
+        self._settings = settings
+        self._hub = hub
+        self._configs = configs
+        self._pods = pods
+        self._ledgers = ledgers
+        self._report_server = report_server
+        self._events = events
+        self._needs_pods = needs_pods
+        self._is_leading = is_leading
+        self.due: Signal[[Key]] = Signal()
         self._leases: defaultdict[str, LeaseWatch] = defaultdict(LeaseWatch)
         self._listening_since: dict[str, float] = {}
-        self.configs = runtime.cache(SHARDING_CONFIGS, Config.read)
-        self._with_pods = self.configs.index(lambda config: config.has_pods or None)
-        self._configs_in = self.configs.index(lambda config: config.key.namespace)
-        self._pods = runtime.cache(PODS, Pod.read, labels=PROXY_LABEL, where=lambda _: self._needs_pods())
-        self._pods_in = self._pods.index(lambda pod: pod.key.namespace if pod.labels else None)
-        self.report_server = ReportServer(runtime, self._ledgers, self._look_at)
-        self.events = RolloutEvents(runtime, self.configs)
-        self.loop = runtime.reconciler(
-            self._reconcile, name="configs", keys=self._keys, workers=WORKERS, needs=self._needs
-        )
-        self.ledgers_loop = runtime.reconciler(
-            self._find_ledgers, name="ledgers", keys=lambda: [HUB_KEY], needs=self._needs
-        )
-        self.configs.on_change(self._on_config_change)
-        self._pods.on_change(self._on_pod_change)
+        self._configs_in = configs.index(lambda config: config.key.namespace)
+        self._pods_in = pods.index(lambda pod: pod.key.namespace if pod.labels else None)
 
-    def _needs(self, cluster: str) -> Iterable[CacheIn]:
-        needs: list[CacheIn] = [(self.configs, HUB)]
-        return [*needs, (self._pods, HUB)] if self._needs_pods() else needs
-
-    def _keys(self) -> Iterable[Key]:
+    def keys(self) -> Iterable[Key]:
         namespaces = {
-            *(c.key.namespace for c in self.configs.values()),
+            *(c.key.namespace for c in self._configs.values()),
             *self._ledgers.open,
-            *self.report_server.heard,
+            *self._report_server.heard,
         }
         return [Key(HUB, namespace, "") for namespace in namespaces]
 
-    def forget(self) -> None:
+    def end_term(self) -> None:
         for memory in (self._ledgers.open, self._leases, self._listening_since):
             memory.clear()
 
-    def _needs_pods(self) -> bool:
-        """Pods other than sandboxes' are watched only for a config that has some."""
-        return self._with_pods.count(True) > 0
+    def look_at(self, namespace: str) -> None:
+        self.due.emit(Key(HUB, namespace, ""))
 
-    def _look_at(self, namespace: str) -> None:
-        self.loop.enqueue(Key(HUB, namespace, ""))
-
-    def _on_config_change(self, old: Config | None, new: Config | None) -> None:
+    def on_config_change(self, old: Config | None, new: Config | None) -> None:
         before, after = (c and (c.uid, c.generation, c.deleting, c.root_name) for c in (old, new))
         if (changed := new or old) and before != after:
-            self._runtime.caches.adjust()
-            self._look_at(changed.key.namespace)
+            self.look_at(changed.key.namespace)
 
-    def _on_pod_change(self, old: Pod | None, new: Pod | None) -> None:
+    def on_pod_change(self, old: Pod | None, new: Pod | None) -> None:
         for pod in filter(None, (old, new)):
             if pod.labels:
-                self._look_at(pod.key.namespace)
+                self.look_at(pod.key.namespace)
 
-    async def _find_ledgers(self, _: Key) -> None:
+    async def find_ledgers(self, _: Key) -> None:
         """A ledger may have outlived its configs."""
         for namespace in await self._ledgers.namespaces():
-            self._look_at(namespace)
+            self.look_at(namespace)
 
-    async def _reconcile(self, key: Key) -> float | None:
+    async def reconcile(self, key: Key) -> float | None:
         namespace = key.namespace
         stored = await self._ledgers.read(namespace)
         await self._confirm_configs(namespace, stored.ledger)
@@ -105,16 +97,16 @@ class Rollouts:
             await self._commit(namespace, stored, outcome)
         for deletion in outcome.deletions:
             await self._evict(deletion, outcome)
-        self.report_server.reasons[namespace] = outcome.blockers
-        self.report_server.keep_only(
+        self._report_server.reasons[namespace] = outcome.blockers
+        self._report_server.keep_only(
             namespace,
             lambda id_, heard: id_ in outcome.ledger.entries or heard.at > snapshot.now - snapshot.patience,
         )
         try:
-            await keep_children(self._hub, self.configs, configs, set(faults))
+            await keep_children(self._hub, self._configs, configs, set(faults))
         finally:
             await self._report(configs, faults, outcome, snapshot)
-        if outcome.ledger == Ledger() and namespace not in self.report_server.heard:
+        if outcome.ledger == Ledger() and namespace not in self._report_server.heard:
             for memory in (self._ledgers.open, self._leases, self._listening_since):
                 memory.pop(namespace, None)
             return None
@@ -124,11 +116,11 @@ class Rollouts:
     async def _confirm_configs(self, namespace: str, ledger: Ledger) -> None:
         """A new leader's cache may be behind the ledger, and an absence stops pods."""
         if namespace not in self._listening_since:
-            await self.configs.relist(HUB, namespace, "", self._configs_in[namespace])
+            await self._configs.relist(HUB, namespace, "", self._configs_in[namespace])
             self._listening_since[namespace] = time.time()
         for name in ledger.accepted:
-            if not self.configs.get(Key(HUB, namespace, name)):
-                await self.configs.get_live_json(Key(HUB, namespace, name))
+            if not self._configs.get(Key(HUB, namespace, name)):
+                await self._configs.get_live_json(Key(HUB, namespace, name))
 
     async def _snapshot(self, namespace: str, stored: StoredLedger) -> RolloutSnapshot:
         pods = {pod.uid: pod for pod in self._pods_in[namespace]}
@@ -136,34 +128,34 @@ class Rollouts:
         has_pods = any(shard.pods for shards in stored.ledger.accepted.values() for shard in shards)
         if has_pods and not self._needs_pods():
             # An invalid edit has dropped the selector, and its last valid version still takes new pods.
-            reports = (heard.report for heard in self.report_server.heard.get(namespace, {}).values())
+            reports = (heard.report for heard in self._report_server.heard.get(namespace, {}).values())
             members = {report.pod_uid: report.member for report in reports} | members
         for uid, name in members.items():
             if uid and uid not in pods:
                 pod = await self._pods.get_live(Key(HUB, namespace, name))
                 pods |= {uid: pod} if pod and pod.uid == uid else {}
-        has_members = stored.ledger.entries or namespace in self.report_server.heard
+        has_members = stored.ledger.entries or namespace in self._report_server.heard
         return RolloutSnapshot(
             holders=await self._leases[namespace].holders(self._hub, namespace) if has_members else {},
             now=time.time(),
-            heard=dict(self.report_server.heard.get(namespace, {})),
+            heard=dict(self._report_server.heard.get(namespace, {})),
             pods=pods,
-            listening_since=max(self._listening_since[namespace], self.report_server.deaf_at),
+            listening_since=max(self._listening_since[namespace], self._report_server.deaf_at),
             ledger_since=stored.since,
-            patience=self._runtime.settings.silent_pod_seconds,
+            patience=self._settings.silent_pod_seconds,
         )
 
     async def _commit(self, namespace: str, stored: StoredLedger, outcome: Outcome) -> None:
         try:
             await self._ledgers.write(namespace, stored, outcome.ledger)
         except KubeError as error:
-            self.events.failed(namespace, outcome.steps, str(error))
+            self._events.failed(namespace, outcome.steps, str(error))
             raise
-        self.events.done(namespace, outcome.steps)
+        self._events.done(namespace, outcome.steps)
         for id_, entry in outcome.ledger.entries.items():
             before = stored.ledger.entries.get(id_)
             if entry.granted != (before.granted if before else None):
-                await self.report_server.wake(namespace, entry.member)
+                await self._report_server.wake(namespace, entry.member)
 
     async def _evict(self, deletion: Deletion, outcome: Outcome) -> None:
         """So that disruption budgets hold. A failure is a blocker, and holds up no other pod."""
@@ -178,22 +170,22 @@ class Rollouts:
         }
         try:
             current = await self._pods.get_live(pod.key)
-            if self._runtime.leading and current and current.uid == pod.uid and not current.deleting:
+            if self._is_leading() and current and current.uid == pod.uid and not current.deleting:
                 await self._hub.call("POST", PODS.path(namespace, name, "eviction"), eviction)
-                self.events.done(namespace, [step])
+                self._events.done(namespace, [step])
                 await self._pods.get_live_json(pod.key)
         except (NotFound, Conflict):
             await self._pods.get_live_json(pod.key)
         except KubeError as error:
             outcome.blockers[pod.uid] = f"{name} cannot be deleted: {error}"
-            self.events.failed(namespace, [step], str(error))
+            self._events.failed(namespace, [step], str(error))
 
     async def _report(
         self, configs: list[Config], faults: dict[str, Fault], outcome: Outcome, snapshot: RolloutSnapshot
     ) -> None:
         rows = rows_of(outcome, snapshot)
         for planned in configs:
-            config = self.configs.get(planned.key)
+            config = self._configs.get(planned.key)
             if not config or config.deleting or (config.uid, config.spec) != (planned.uid, planned.spec):
                 continue
             shards = outcome.ledger.accepted.get(config.root_name or config.name, [])
@@ -201,5 +193,5 @@ class Rollouts:
                 shards = [shard for shard in shards if shard.spec.shard == config.name]
             status = status_of(config, shards, rows, faults.get(config.name), snapshot.now)
             patch = dict.fromkeys(config.status) | status
-            if status != config.status and await self.configs.write_status(config, patch):
-                self.events.status_changed(config, status)
+            if status != config.status and await self._configs.write_status(config, patch):
+                self._events.status_changed(config, status)

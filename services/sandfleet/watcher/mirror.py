@@ -6,6 +6,7 @@ import math
 import random
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import aclosing
 from typing import NoReturn
 
@@ -13,14 +14,13 @@ import orjson
 import structlog
 from prometheus_client import Counter
 
-from sandfleet.bus import BusError, LatestValueWriter, StreamSpec
+from sandfleet.bus import Bus, BusError, LatestValueWriter, StreamSpec
 from sandfleet.kube import HUB, Expired, Json, Kube, KubeError, NotServed, Resource
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import WatchReport
 from sandfleet.messages.labels import Selector
 from sandfleet.runtime.backoff import backoff_seconds
 from sandfleet.runtime.caching.watch_client import WATCH_SECONDS
-from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each, one_ahead, race
 from sandfleet.watcher.identity import Identity, as_object, identity_of
 from sandfleet.watcher.redaction import encode
@@ -49,10 +49,19 @@ class _CutShort(Exception):
 
 class Mirror:
     def __init__(
-        self, runtime: Runtime[WatcherSettings], cluster: str, kube: Kube, resource: Resource, labels: str
+        self,
+        bus: Bus,
+        settings: WatcherSettings,
+        is_leading: Callable[[], bool],
+        cluster: str,
+        kube: Kube,
+        resource: Resource,
+        labels: str,
     ) -> None:
         self.labels = labels
-        self._runtime = runtime
+        self._bus = bus
+        self._settings = settings
+        self._is_leading = is_leading
         self._kube = kube
         self._cluster = cluster
         self._resource = resource
@@ -119,14 +128,13 @@ class Mirror:
             return None  # Not ours. As a tombstone it gets overwritten or purged.
 
     def _new_table(self) -> LatestValueWriter[Identity]:
-        settings = self._runtime.settings
         stream = StreamSpec(
             name=subjects.objects_stream(self._cluster),
             subjects=(f"{subjects.OBJECTS}.{subjects.token(self._cluster)}.>",),
-            replicas=settings.stream_replicas,
+            replicas=self._settings.stream_replicas,
             latest_only=True,
         )
-        return LatestValueWriter(self._runtime.bus, stream, f"{self._prefix}.>", settings.tombstone_seconds)
+        return LatestValueWriter(self._bus, stream, f"{self._prefix}.>", self._settings.tombstone_seconds)
 
     async def _track(self) -> NoReturn:
         while True:
@@ -170,7 +178,7 @@ class Mirror:
         return (len(newest), newest) >= (len(ours), ours)
 
     async def _namespaces(self) -> list[str]:
-        chosen = self._runtime.settings.hub_namespaces if self._cluster == HUB else []
+        chosen = self._settings.hub_namespaces if self._cluster == HUB else []
         return chosen if chosen and await self._kube.is_namespaced(self._resource) else [""]
 
     async def _list(self) -> None:
@@ -237,9 +245,9 @@ class Mirror:
             await self._write(pending[start : start + CONCURRENT_PUBLISHES])
 
     async def _write(self, changes: list[tuple[str, tuple[str, Json]]]) -> None:
-        if not self._runtime.leading:
+        if not self._is_leading():
             raise BusError("this watcher no longer leads")
-        max_bytes = min(self._runtime.bus.max_body_bytes, MAX_MESSAGE_BYTES)
+        max_bytes = min(self._bus.max_body_bytes, MAX_MESSAGE_BYTES)
         messages = {}
         for subject, (type_, obj) in changes:
             identity = identity_of(obj) if type_ == "put" else None

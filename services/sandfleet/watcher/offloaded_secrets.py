@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import structlog
 
+from sandfleet.bus import Bus
 from sandfleet.kube import HUB, Denied, Forbidden, Kube, NotFound
 from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
 from sandfleet.resources.keys.secret_access import NamespacedSecrets
 from sandfleet.runtime.caching.watch_client import WATCH_SECONDS
-from sandfleet.runtime.runtime import Runtime
 from sandfleet.watcher.identity import as_object
 from sandfleet.watcher.mirror import TRIAL_WATCH_SECONDS, Mirror
 from sandfleet.watcher.settings import WatcherSettings
@@ -27,15 +27,17 @@ class OffloadedSecrets(Mirror):
 
     def __init__(
         self,
-        runtime: Runtime[WatcherSettings],
+        bus: Bus,
+        settings: WatcherSettings,
+        is_leading: Callable[[], bool],
         kube: Kube,
         labels: str,
         offloaded: Callable[[], set[str] | None],
     ) -> None:
         """`offloaded` gives None while they are not known."""
-        super().__init__(runtime, HUB, kube, SECRETS, labels)
+        super().__init__(bus, settings, is_leading, HUB, kube, SECRETS, labels)
         self._offloaded = offloaded
-        self._access = NamespacedSecrets(kube, runtime.service.name, runtime.settings.system_namespace)
+        self._access = NamespacedSecrets(kube, "watcher", settings.system_namespace)
         self._closed: set[str] = set()
         """Namespaces whose Secrets it may not have, such as one being deleted. Each round asks again."""
 

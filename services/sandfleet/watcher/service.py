@@ -1,10 +1,14 @@
+import functools
+
 from sandfleet.bus import StreamSpec
 from sandfleet.bus.permissions import writing_latest_values
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import NODES, PODS
 from sandfleet.messages import subjects
 from sandfleet.resources import names
+from sandfleet.resources.declared import Declared
 from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
+from sandfleet.runtime.clusters.sharding import ClusterShards
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service
@@ -13,6 +17,8 @@ from sandfleet.watcher.members import MemberWatches
 from sandfleet.watcher.settings import WatcherSettings
 from sandfleet.watcher.watches import Watches
 
+WORKERS = 8
+SWEEP_SECONDS = 60
 WATCHED = (
     names.SANDBOXES,
     names.SANDBOX_SETS,
@@ -27,7 +33,7 @@ WATCHED = (
 
 
 async def run(runtime: Runtime[WatcherSettings]) -> None:
-    settings = runtime.settings
+    settings, bus, hub = runtime.settings, runtime.bus, runtime.kube(HUB)
     runtime.own_stream(
         StreamSpec(
             name=subjects.EVENTS_STREAM,
@@ -38,14 +44,35 @@ async def run(runtime: Runtime[WatcherSettings]) -> None:
         )
     )
 
-    members = MemberWatches(runtime)
-    if settings.sharding_name:
-        await runtime.lead(members.run_term)
-    await runtime.lead(
-        lambda: race(
-            Watches(runtime, HUB, runtime.kube(HUB)).run(), members.run_term(), members.orphans_loop.run()
-        )
+    pedia_clusters = runtime.cache(names.PEDIA_CLUSTERS, Declared.read, where=HUB.__eq__)
+    shards = ClusterShards(hub, settings, runtime.service.lock, pedia_clusters)
+    watches = functools.partial(Watches, bus, settings, lambda: runtime.leading)
+    members = MemberWatches(
+        bus,
+        runtime.clusters,
+        pedia_clusters,
+        shards,
+        start_watches=lambda name, kube: runtime.spawn(watches(name, kube).run()),
+        is_leading=lambda: runtime.leading,
+        system_namespace=settings.system_namespace,
     )
+    loop = runtime.reconciler(
+        members.reconcile, name="member", keys=members.keys, workers=WORKERS, takes_retry=shards.is_ours
+    )
+    orphans = runtime.every(SWEEP_SECONDS, members.look_for_orphans, name="orphans")
+    pedia_clusters.on_change(lambda old, new: loop.enqueue(each.key) if (each := new or old) else None)
+    members.due.connect(loop.enqueue)
+
+    async def watch_members() -> None:
+        try:
+            async with bus.subscription(f"{subjects.FORGET}.*", members.forget):
+                await loop.run()
+        finally:
+            await members.stop_all()
+
+    if settings.sharding_name:
+        await runtime.lead(watch_members)
+    await runtime.lead(lambda: race(watches(HUB, hub).run(), watch_members(), orphans.run()))
 
 
 SERVICE = Service(

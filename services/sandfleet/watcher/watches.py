@@ -5,11 +5,12 @@ import contextlib
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from nats.aio.msg import Msg
 
-from sandfleet.bus import BusError, NoResponders
+from sandfleet.bus import Bus, BusError, NoResponders
 from sandfleet.bus.streams import purge, stream_info
 from sandfleet.kube import HUB, Kube, Resource
 from sandfleet.kube.resource import SECRETS
@@ -18,7 +19,6 @@ from sandfleet.messages.internal import WatchNeed, WatchReport
 from sandfleet.resources.fleet.offloading import is_system_namespace
 from sandfleet.resources.names import OFFLOADINGS
 from sandfleet.runtime.caching.watch_client import Watch
-from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import wait_for_event
 from sandfleet.watcher.mirror import Mirror
 from sandfleet.watcher.offloaded_secrets import OffloadedSecrets
@@ -35,19 +35,23 @@ class _Need(NamedTuple):
 
 
 class Watches:
-    def __init__(self, runtime: Runtime[WatcherSettings], cluster: str, kube: Kube) -> None:
-        self._runtime = runtime
+    def __init__(
+        self, bus: Bus, settings: WatcherSettings, is_leading: Callable[[], bool], cluster: str, kube: Kube
+    ) -> None:
+        self._bus = bus
+        self._settings = settings
+        self._is_leading = is_leading
         self._cluster = cluster
         self._kube = kube
         self._lapses: defaultdict[Resource, dict[_Need, float]] = defaultdict(dict)
         self._mirrors: dict[Resource, tuple[Mirror, asyncio.Task[NoReturn]]] = {}
         self._needs_changed = asyncio.Event()
-        for resource in parse_resources(runtime.settings.also_watch if cluster == HUB else ""):
+        for resource in parse_resources(settings.also_watch if cluster == HUB else ""):
             self._lapses[resource][_Need("", "")] = math.inf
 
     async def run(self) -> NoReturn:
         needs = f"{subjects.WATCH}.{subjects.token(self._cluster)}.>"
-        async with asyncio.TaskGroup() as tasks, self._runtime.bus.subscription(needs, self._answer):
+        async with asyncio.TaskGroup() as tasks, self._bus.subscription(needs, self._answer):
             while True:
                 self._needs_changed.clear()
                 self._adjust(tasks)
@@ -68,10 +72,11 @@ class Watches:
             if wanted is None:
                 del self._lapses[resource]
             elif resource not in self._mirrors:
+                common = self._bus, self._settings, self._is_leading
                 mirror = (
-                    OffloadedSecrets(self._runtime, self._kube, wanted, self._offloaded_namespaces)
+                    OffloadedSecrets(*common, self._kube, wanted, self._offloaded_namespaces)
                     if is_narrow
-                    else Mirror(self._runtime, self._cluster, self._kube, resource, wanted)
+                    else Mirror(*common, self._cluster, self._kube, resource, wanted)
                 )
                 self._mirrors[resource] = (mirror, tasks.create_task(mirror.run()))
 
@@ -84,15 +89,15 @@ class Watches:
     def _offloaded_namespaces(self) -> set[str] | None:
         running = self._mirrors.get(OFFLOADINGS)
         occupied = running[0].occupied_namespaces() if running else None
-        ours = self._runtime.settings.system_namespace
+        ours = self._settings.system_namespace
         return occupied and {name for name in occupied if not is_system_namespace(name, ours)}
 
     async def _answer(self, request: Msg) -> None:
-        if request.reply and self._runtime.leading:
+        if request.reply and self._is_leading():
             asked = WatchNeed.model_validate_json(request.data)
             resource, need = Resource(asked.group, asked.version, asked.plural), _Need(asked.by, asked.labels)
             report = await self._withdraw(resource, need) if asked.withdrawn else self._renew(resource, need)
-            await self._runtime.bus.publish_best_effort(request.reply, report.encode())
+            await self._bus.publish_best_effort(request.reply, report.encode())
 
     def _renew(self, resource: Resource, need: _Need) -> WatchReport:
         if resource not in self._lapses and len(self._lapses) >= MAX_WATCHES:
@@ -115,12 +120,11 @@ class Watches:
         if running := self._mirrors.pop(resource, None):
             running[1].cancel()
             await asyncio.wait([running[1]])
-        bus = self._runtime.bus
-        watch = Watch(bus, self._cluster, resource)
+        watch = Watch(self._bus, self._cluster, resource)
         try:
             with contextlib.suppress(NoResponders):
-                last = (await stream_info(bus, watch.stream)).last_sequence
-                await purge(bus, watch.stream, watch.subject_filter, last)
+                last = (await stream_info(self._bus, watch.stream)).last_sequence
+                await purge(self._bus, watch.stream, watch.subject_filter, last)
         except BusError as error:
             return WatchReport(error=str(error))
         return WatchReport()
