@@ -102,7 +102,7 @@ async def test_an_api_server_on_ipv6_that_shuts_down_is_used_for_as_long_as_it_s
                 async def trouble():
                     health = Health(kube, 1)
                     await health.probe_if_due(Wanted())
-                    return health.trouble
+                    return health.fault
 
                 async def is_shutting_down():
                     return "shutting down" in await readiness()

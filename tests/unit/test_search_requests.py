@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from sandfleet.inventory.query import Cursor, Operator, Position, SortKey
 from sandfleet.kube import Resource
-from sandfleet.search.caveats import MAX_WARNINGS, warning_headers
 from sandfleet.search.fleet import version_rank
 from sandfleet.search.options import parse_options
 from sandfleet.search.paths import Objects, attributes_of, segments_of, target_of
+from sandfleet.search.result_warnings import MAX_WARNINGS, warning_headers
 from sandfleet.search.selectors import parse_fields, parse_labels
 from sandfleet.search.status import BadRequest
 from sandfleet.search.tokens import Progress, progress_of, token_for

@@ -282,7 +282,7 @@ def test_a_spec_that_cannot_be_saved_is_not_loaded(tmp_path):
 
 def test_a_damaged_or_foreign_spec_file_stops_the_proxy(tmp_path):
     member_in(tmp_path)
-    with pytest.raises(StartError, match="another member"):
+    with pytest.raises(StartError, match="another replica"):
         member_in(tmp_path, pod_uid="2")
     (tmp_path / "spec.json").write_text("{")
     with pytest.raises(StartError, match="damaged"):

@@ -92,7 +92,7 @@ def test_every_namespace_and_every_ordinal_has_exactly_one_shard(size, replicas,
     [
         ({}, "give spec.limits"),
         ({"root": {}}, "shardingSize from 1 to 32"),
-        ({"root": {"auto": {"shardingSize": 32, "everyShardReplicas": 9}}}, "256 members"),
+        ({"root": {"auto": {"shardingSize": 32, "everyShardReplicas": 9}}}, "256 replicas"),
         ({"limits": limits(32)}, "nothing can match"),
         (root(2, resourceSelector=limits(32)).spec, "resourceSelector has a selector that nothing can match"),
         (root(2, targetStatefulSet="My Op").spec, "targetStatefulSet: 'My Op'"),
@@ -176,7 +176,7 @@ def proxied(name, workload=None):
 @pytest.mark.parametrize(
     ("others", "message"),
     [
-        ([replica("a", 1)], "every member enforces its spec"),
+        ([replica("a", 1)], "every replica enforces its spec"),
         ([replica("a", 1), replica("b", 0)], "no b runs for it-2-normal"),
         ([replica("a", 1, "typo")], "a-1 has --sharding-config typo, which gives no shards"),
     ],
@@ -209,7 +209,7 @@ def test_pods_of_two_operators_wait_for_each_other_only_within_one_workload(work
 
 
 class Simulation:
-    """Members that act in any order, some of them frozen, around a sharder that keeps only its ledger."""
+    """Replicas that act in any order, some of them frozen, around a sharder that keeps only its ledger."""
 
     def __init__(self, seed, service):
         self.random, self.service, self.now = random.Random(seed), service, 1000.0

@@ -11,6 +11,8 @@ from sandfleet.bus.streams import stream_names
 
 @dataclass(frozen=True)
 class Greeting:
+    """The server's INFO message."""
+
     version: str
     max_payload: int
     cluster: str | None

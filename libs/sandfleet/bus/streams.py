@@ -26,6 +26,8 @@ _ALREADY_REMOVED = (10043, 10057)
 
 @dataclass(frozen=True, kw_only=True)
 class StreamSpec:
+    """The configuration that a stream should have."""
+
     name: str
     subjects: tuple[str, ...]
     replicas: int = 1
@@ -68,6 +70,8 @@ class StreamSpec:
 
 @dataclass(frozen=True)
 class StreamInfo:
+    """A stream's configuration and state, as NATS reports them."""
+
     created: str
     """Tells a stream from an earlier one of the same name, whose sequences mean nothing in it."""
     subjects: list[str]

@@ -5,6 +5,7 @@ a work queue would deliver that message again after each reconnect, so one publi
 
 This is the only module that touches nats-py's private parts. It has no hook between the socket and a parsed
 message, and its read loop ends on such an error without calling any callback or dropping the connection.
+tests/unit/test_nats_internals.py fails when nats-py changes one of these parts.
 """
 
 import logging
@@ -26,6 +27,8 @@ logging.getLogger("asyncio").addFilter(lambda record: "true from eof_received()"
 
 
 class TolerantClient(Client):
+    """Replaces bytes that are not UTF-8 in subjects, and drops headers that cannot be read."""
+
     @property
     def server_info(self) -> dict[str, Any]:
         """The server's greeting, of which nats-py shows only the version and the largest payload."""

@@ -24,7 +24,7 @@ class Signal(Generic[P]):
 
 
 class KeyedEvents(Generic[K]):
-    """Wakes the tasks that wait for news of one key."""
+    """Wakes the tasks that wait for a change of one key."""
 
     def __init__(self) -> None:
         self._events: dict[K, set[asyncio.Event]] = {}

@@ -15,6 +15,8 @@ Place = tuple[str, str]
 
 @dataclass
 class Batch:
+    """The changes that one transaction stores."""
+
     puts: list[Json] = field(default_factory=list)
     deletes: list[Place] = field(default_factory=list)
     position: int = 0

@@ -39,6 +39,8 @@ class Offer:
 
 @dataclass
 class Discovery:
+    """A cluster's API groups, resources and CRDs at one moment."""
+
     groups: dict[str, dict[str, Offer]]
     stale_groups: set[str]
     """Their aggregated server does not answer, so they may have more than is shown."""
@@ -87,13 +89,15 @@ def read_discovery(groups: list[Json], definitions: dict[str, Definition] | None
 
 
 class Discoverer:
+    """Reads a cluster's `Discovery`."""
+
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
         self._groups: list[Json] = []
         self._definitions: dict[str, Definition] | None = None
         self._checked_at = 0.0
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         """Makes the next look a thorough one."""
         self._groups = []
 

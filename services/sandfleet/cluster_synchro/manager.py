@@ -34,7 +34,7 @@ from sandfleet.runtime.telemetry.event_stream import Events
 if TYPE_CHECKING:
     from sandfleet.inventory.store import Inventory
 
-FAREWELL_SECONDS = 2
+LAST_STATUS_SECONDS = 2
 WRITE_ATTEMPTS = 3
 
 
@@ -101,7 +101,7 @@ class Manager:
 
     async def reconcile(self, key: Key) -> float | None:
         with self._reporting_failure(key.name):
-            return await self._tend(key)
+            return await self._reconcile_member(key)
 
     async def look_for_orphans(self) -> None:
         with self._reporting_failure(HUB):
@@ -121,7 +121,7 @@ class Manager:
             await synchro.sync(Wanted(tuple(entries)))
             return self._next_round(synchro)
 
-    async def _tend(self, key: Key) -> float | None:
+    async def _reconcile_member(self, key: Key) -> float | None:
         """From the API server, since the cache has no credentials, and a purge follows from an absence."""
         whole = await self._pedia_clusters.get_live_json(key)
         cluster, problem = whole and Declared.read(HUB, whole), name_problem(key.name)
@@ -264,5 +264,5 @@ class Manager:
         if self._is_leading() and cluster and cluster.uid == synchro.uid:
             self._events.emit("cluster_not_ready", why, cluster=name, reason="Shutdown")
             with contextlib.suppress(KubeError, NotYet, TimeoutError):
-                async with asyncio.timeout(FAREWELL_SECONDS):
+                async with asyncio.timeout(LAST_STATUS_SECONDS):
                     await self._report(cluster, synchro.shut_down())

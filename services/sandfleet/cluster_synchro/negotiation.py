@@ -14,6 +14,8 @@ DEFAULT_VERSIONS = 3
 
 @dataclass(frozen=True)
 class Wanted:
+    """The resources that a PediaCluster asks to have synced."""
+
     entries: tuple[Json, ...] = ()
     all_custom: bool = False
     incomplete: bool = False
@@ -25,6 +27,8 @@ class Wanted:
 
 
 class Unmet(NamedTuple):
+    """A wanted resource that cannot be synced, and why."""
+
     group: str
     name: str
     reason: str
@@ -33,6 +37,8 @@ class Unmet(NamedTuple):
 
 @dataclass
 class Plan:
+    """The resources to sync, and the wanted ones that cannot be."""
+
     types: dict[Resource, ResourceType] = field(default_factory=dict)
     unmet: list[Unmet] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)

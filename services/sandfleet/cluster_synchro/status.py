@@ -15,11 +15,13 @@ from sandfleet.resources.fleet.members import ABANDON_ANNOTATION
 
 LAG_STEP_SECONDS = 5
 MAX_UNMET = 100
-# With a thousand resources in trouble, the object still fits.
+# With a thousand failing resources, the object still fits.
 MAX_RESOURCE_MESSAGE_CHARS = 300
 
 
 class Verdict(NamedTuple):
+    """The status, reason and message of one condition."""
+
     holds: bool | None
     reason: str
     message: str = ""
@@ -35,6 +37,8 @@ NOT_MONITORED = Verdict(None, "MonitorStop", "it is not being probed")
 
 @dataclass(frozen=True)
 class ResourceState:
+    """How far one resource is synced."""
+
     type: ResourceType
     status: str
     reason: str | None = None
@@ -45,6 +49,8 @@ class ResourceState:
 
 @dataclass(kw_only=True)
 class Findings:
+    """All that a PediaCluster's status is made from."""
+
     validated: Verdict = VALIDATED
     running: Verdict = WAIT_INIT
     healthy: Verdict = NOT_MONITORED

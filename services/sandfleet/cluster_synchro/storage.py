@@ -1,4 +1,4 @@
-"""One cluster's part of the inventory: its record, its sources, and the pipes that fill them."""
+"""One cluster's part of the inventory: its record, its sources, and the syncs that fill them."""
 
 import asyncio
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from sandfleet.bus import Bus, BusError, NoResponders
-from sandfleet.cluster_synchro.pipe import NEEDED_BY, Pipe
+from sandfleet.cluster_synchro.resource_sync import NEEDED_BY, ResourceSync
 from sandfleet.inventory.model import ClusterRecord, InventoryError, ResourceType
 from sandfleet.kube import HUB, Resource
 from sandfleet.messages import subjects
@@ -36,7 +36,7 @@ class Storage:
         self.known = dict(in_status)
         """All that may have rows or messages."""
         self.complete: set[Resource] = set()
-        self.pipes: dict[Resource, Pipe] = {}
+        self.syncs: dict[Resource, ResourceSync] = {}
         self._bus = bus
         self._events = events
         self._spawn = spawn
@@ -47,8 +47,8 @@ class Storage:
         self._on_change = on_change
         self._is_loaded = False
         self._problem: str | None = None
-        self._told: dict[Resource, str | None] = {}
-        """The last event about each: a trouble's reason, or None for being in sync."""
+        self._emitted: dict[Resource, str | None] = {}
+        """The last event about each: a fault's reason, or None for being in sync."""
         self._noted: dict[Resource, str | None] = {}
         """The problem that the database has for each."""
         self._tasks: dict[Resource, asyncio.Task[None]] = {}
@@ -67,12 +67,12 @@ class Storage:
         self.complete = {source.type.resource for source in sources if source.complete}
         self._is_loaded = True
 
-    async def vouch(self, problem: str | None) -> None:
+    async def record_problem(self, problem: str | None) -> None:
         """Tells search how far the cluster's objects can be trusted."""
         self._problem = problem
         await self._put_record()
-        for resource, pipe in list(self.pipes.items()):
-            if self._noted.get(resource, "") != (message := pipe.trouble.message if pipe.trouble else None):
+        for resource, sync in list(self.syncs.items()):
+            if self._noted.get(resource, "") != (message := sync.fault.message if sync.fault else None):
                 await self._inventory.set_problem(self._name, resource, message)
                 self._noted[resource] = message
 
@@ -80,21 +80,23 @@ class Storage:
         """Exactly these. New ones start first, so that a purge that fails holds up none."""
         self.known |= types
         await self._stop(
-            [resource for resource, pipe in self.pipes.items() if types.get(resource) != pipe.type]
+            [resource for resource, sync in self.syncs.items() if types.get(resource) != sync.type]
         )
-        for resource in types.keys() - self.pipes.keys():
-            pipe = Pipe(self._bus, self._name, types[resource], self._open_source, self._on_pipe_change)
-            self.pipes[resource], self._tasks[resource] = pipe, self._spawn(pipe.run())
+        for resource in types.keys() - self.syncs.keys():
+            sync = ResourceSync(
+                self._bus, self._name, types[resource], self._open_source, self._on_sync_change
+            )
+            self.syncs[resource], self._tasks[resource] = sync, self._spawn(sync.run())
         for resource in self.known.keys() - types.keys():
             await Watch(self._bus, self._name, resource, by=NEEDED_BY).withdraw()
             await self._inventory.remove_source(self._name, resource)
             del self.known[resource]
             self.complete.discard(resource)
-            self._told.pop(resource, None)
+            self._emitted.pop(resource, None)
             self._emit("resource_removed", f"{_shown(resource)} is no longer synced, and was purged", None)
 
     async def stop(self) -> None:
-        await self._stop(list(self.pipes))
+        await self._stop(list(self.syncs))
 
     async def purge(self) -> None:
         """The rows go last, since they are what a later sweep would find."""
@@ -117,7 +119,7 @@ class Storage:
     async def _stop(self, resources: list[Resource]) -> None:
         tasks = [self._tasks.pop(resource) for resource in resources]
         for resource, task in zip(resources, tasks, strict=True):
-            del self.pipes[resource]
+            del self.syncs[resource]
             task.cancel()
         if tasks:  # A write that outlasts this is fenced by whatever comes next.
             await asyncio.wait(tasks, timeout=STOP_SECONDS)
@@ -139,18 +141,18 @@ class Storage:
         record = ClusterRecord(name=self._name, uid=self._uid, problem=self._problem, checked_at=time.time())
         await self._inventory.put_cluster(record)
 
-    def _on_pipe_change(self, pipe: Pipe) -> None:
-        resource, trouble = pipe.type.resource, pipe.trouble
-        if pipe.is_synced:
+    def _on_sync_change(self, sync: ResourceSync) -> None:
+        resource, fault = sync.type.resource, sync.fault
+        if sync.is_synced:
             self.complete.add(resource)
-        state = trouble.reason if trouble else None
-        if (trouble or pipe.is_synced) and self._told.get(resource, "") != state:
-            self._told[resource] = state
+        state = fault.reason if fault else None
+        if (fault or sync.is_synced) and self._emitted.get(resource, "") != state:
+            self._emitted[resource] = state
             # One outage meets every resource, and is told once.
-            is_shared = any(other is not pipe and other.trouble == trouble for other in self.pipes.values())
-            if trouble and not is_shared:
-                self._emit("sync_failed", f"{_shown(resource)}: {trouble.message}", trouble.reason)
-            elif not trouble:
+            is_shared = any(other is not sync and other.fault == fault for other in self.syncs.values())
+            if fault and not is_shared:
+                self._emit("sync_failed", f"{_shown(resource)}: {fault.message}", fault.reason)
+            elif not fault:
                 self._emit("resource_synced", f"{_shown(resource)} is in sync", None)
         self._on_change()
 

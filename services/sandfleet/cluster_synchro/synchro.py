@@ -53,8 +53,8 @@ class Synchro:
         self._was_reached = conditions.find(status, "SynchroRunning").get("reason") in ("Running", "Shutdown")
         self._own_kube: Kube | None = None
         self._health: Health | None = None
-        self._told: list[tuple[bool | None, str]] = []
-        self._told_unmet: list[Unmet] = []
+        self._emitted: list[tuple[bool | None, str]] = []
+        self._emitted_unmet: list[Unmet] = []
 
     @property
     def due_at(self) -> float | None:
@@ -72,7 +72,7 @@ class Synchro:
         if connection == self.connection:
             return
         credentials, is_change = connection.credentials(), self.connection is not None
-        await self._hang_up()
+        await self._disconnect()
         if is_change:
             self._was_reached = False
             self._emit("cluster_reconnected", "its credentials or address changed, so it is connected afresh")
@@ -88,7 +88,7 @@ class Synchro:
         self.findings.healthy, self.findings.connection_revision, self.retry = NOT_MONITORED, None, None
         try:
             await self.storage.load()
-            await self.storage.vouch(f"its PediaCluster is invalid: {why}")
+            await self.storage.record_problem(f"its PediaCluster is invalid: {why}")
         except (InventoryError, BusError) as error:
             self.retry = str(error)
         self._conclude()
@@ -99,20 +99,20 @@ class Synchro:
         if not self._was_reached:
             health.due_at = 0  # The retries set the pace.
         await health.probe_if_due(wanted)
-        trouble = health.trouble
-        self._was_reached |= trouble is None
+        fault = health.fault
+        self._was_reached |= fault is None
         found.version = health.version or found.version
-        found.healthy = Verdict(False, *trouble) if trouble else HEALTHY
+        found.healthy = Verdict(False, *fault) if fault else HEALTHY
         found.running, self.retry = RUNNING, None
-        if trouble and not self._was_reached:
-            found.running, self.retry = Verdict(False, "InitialFailed", trouble.message), trouble.message
+        if fault and not self._was_reached:
+            found.running, self.retry = Verdict(False, "InitialFailed", fault.message), fault.message
         try:
             await self.storage.load()
-            await self.storage.vouch(trouble and f"{trouble.reason}: {trouble.message}")
+            await self.storage.record_problem(fault and f"{fault.reason}: {fault.message}")
             plan = negotiate(wanted, health.discovery, self.storage.known)
             found.unmet, found.ignored = plan.unmet, tuple(dict.fromkeys([*found.ignored, *plan.ignored]))
             if plan.has_doubts:
-                health.discoverer.doubt()
+                health.discoverer.invalidate()
             await self.storage.follow(plan.types)
         except (InventoryError, BusError) as error:
             reason = "StorageFailed" if isinstance(error, InventoryError) else "CleanResourceFailed"
@@ -121,7 +121,7 @@ class Synchro:
 
     async def close(self) -> None:
         await self.storage.stop()
-        await self._hang_up()
+        await self._disconnect()
 
     def shut_down(self) -> Findings:
         stopped = [
@@ -134,19 +134,19 @@ class Synchro:
         return [self._state_of(type_) for type_ in self.storage.known.values()]
 
     def _state_of(self, type_: ResourceType) -> ResourceState:
-        pipe, health = self.storage.pipes.get(type_.resource), self._health
+        sync, health = self.storage.syncs.get(type_.resource), self._health
         initial = type_.resource not in self.storage.complete
-        if pipe is None or health is None:
+        if sync is None or health is None:
             return ResourceState(type_, "Stop", self.findings.running.reason, initial=initial)
-        lag = max(pipe.lag_seconds, health.silent_seconds)
-        if health.failures >= FAILURES_TO_PAUSE:
+        lag = max(sync.lag_seconds, health.probe.silent_seconds)
+        if health.probe.failures >= FAILURES_TO_PAUSE:
             return ResourceState(type_, "Stop", "Pause", "the cluster is not healthy", initial, lag)
-        if pipe.trouble:
-            return ResourceState(type_, "Error", pipe.trouble.reason, pipe.trouble.message, initial, lag)
-        status = "Syncing" if pipe.is_synced or initial else "Pending"
+        if sync.fault:
+            return ResourceState(type_, "Error", sync.fault.reason, sync.fault.message, initial, lag)
+        status = "Syncing" if sync.is_synced or initial else "Pending"
         return ResourceState(type_, status, initial=initial, lag_seconds=lag)
 
-    async def _hang_up(self) -> None:
+    async def _disconnect(self) -> None:
         if self._own_kube:
             await self._clusters.disconnect(self._name)
         self.connection = self._own_kube = self._health = None
@@ -155,7 +155,7 @@ class Synchro:
         found = self.findings
         found.resources = self.states()
         state = [verdict[:2] for verdict in found.verdicts.values()]
-        if state != self._told:
+        if state != self._emitted:
             failing = list(dict.fromkeys(v for v in found.verdicts.values() if v.holds is False))
             if failing:
                 why = "; ".join(dict.fromkeys(verdict.message for verdict in failing))
@@ -163,9 +163,9 @@ class Synchro:
             else:
                 self._emit("cluster_ready", f"is ready, at {found.version}")
         for unmet in found.unmet:
-            if unmet not in self._told_unmet:
+            if unmet not in self._emitted_unmet:
                 self._emit("sync_failed", unmet.message, unmet.reason)
-        self._told, self._told_unmet = state, found.unmet
+        self._emitted, self._emitted_unmet = state, found.unmet
 
     def _emit(self, kind: str, message: str, reason: str | None = None) -> None:
         self._events.emit(kind, message, cluster=self._name, reason=reason)

@@ -94,6 +94,8 @@ class NewSandbox(Body):
 
 
 class KeepingNoMemory(Body):
+    """A body whose `memory` field must not ask for memory to be kept."""
+
     memory: bool | None = None
 
     def refuse_what_we_lack(self, prefix: str) -> None:

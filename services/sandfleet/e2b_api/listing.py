@@ -23,6 +23,8 @@ Place = tuple[float, str]
 
 @dataclass(frozen=True, kw_only=True)
 class Listing:
+    """The query of one list request."""
+
     states: frozenset[str]
     template: str | None
     metadata: dict[str, str]

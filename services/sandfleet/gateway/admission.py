@@ -24,6 +24,8 @@ SANDBOXES_PER_TURN = 200
 
 
 class Caller(Enum):
+    """Who an admitted request comes from."""
+
     OWNER = auto()
     SIGNER = auto()
     """Has a signed URL, which only an agent can hold to its path and its expiry."""

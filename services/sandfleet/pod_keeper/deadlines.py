@@ -35,6 +35,7 @@ def next_deadline(sandbox: KeptSandbox) -> float | None:
 
 
 def postponement(sandbox: KeptSandbox, until: float) -> Json:
+    """The patch that moves a Sandbox's deadlines to `until`."""
     times = {"pauseTime": sandbox.pause_at, "shutdownTime": sandbox.shutdown_at}
     spec = {field: format_time(until) for field, at in times.items() if at is not None and at < until}
     count = postponements(sandbox, next_deadline(sandbox) or 0) + 1

@@ -8,11 +8,10 @@ from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Kube, Rejected
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import FINAL_PHASES, PODS
 from sandfleet.pod_keeper.deadlines import Deadlines, Emit, next_deadline
-from sandfleet.pod_keeper.departures import NODE_LEAVING, Departures
 from sandfleet.pod_keeper.errors import Blocked, VolumeLost
 from sandfleet.pod_keeper.images import image_patch
+from sandfleet.pod_keeper.leaving_nodes import NODE_LEAVING, LeavingNodes
 from sandfleet.pod_keeper.network import NetworkPolicies
-from sandfleet.pod_keeper.news import news_of
 from sandfleet.pod_keeper.pauses import after_resume, back_to_paused, is_out_of_quota, would_lose_everything
 from sandfleet.pod_keeper.pods import Pod, pod_for
 from sandfleet.pod_keeper.status import (
@@ -25,6 +24,7 @@ from sandfleet.pod_keeper.status import (
     observe,
     status_patch,
 )
+from sandfleet.pod_keeper.status_events import event_for
 from sandfleet.pod_keeper.volumes import ensure_claims
 from sandfleet.resources import names
 from sandfleet.resources.keys.agent_keys import AgentKeys
@@ -53,7 +53,7 @@ class PodKeeper:
         sandboxes: Cache[KeptSandbox],
         pods: Cache[Pod],
         deadlines: Deadlines,
-        departures: Departures,
+        leaving_nodes: LeavingNodes,
         network_policies: NetworkPolicies,
         agent_keys: AgentKeys,
         agent_image: str,
@@ -63,7 +63,7 @@ class PodKeeper:
         self._sandboxes = sandboxes
         self._pods = pods
         self._deadlines = deadlines
-        self._departures = departures
+        self._leaving_nodes = leaving_nodes
         self._network_policies = network_policies
         self._agent_keys = agent_keys
         self._agent_image = agent_image
@@ -177,7 +177,7 @@ class PodKeeper:
         if pod and pod.sandbox_uid == sandbox.uid:
             if sandbox.phase == "Resuming" and sandbox.pod_uid is None and _never_ran(pod):
                 await self._try_another_pod(pod)
-            if why := await self._departures.why_given_up(sandbox, pod):
+            if why := await self._leaving_nodes.why_given_up(sandbox, pod):
                 return await self._give_up(sandbox, why)
             if _needs_new_images(sandbox, pod):
                 return await self._change_images(sandbox, pod)
@@ -282,9 +282,9 @@ class PodKeeper:
             seen
             and patch
             and await self._sandboxes.write_status(sandbox, patch)
-            and (news := news_of(sandbox, seen))
+            and (event := event_for(sandbox, seen))
         ):
-            self._emit(sandbox, *news)
+            self._emit(sandbox, *event)
 
 
 def _needs_new_images(sandbox: KeptSandbox, pod: Pod) -> bool:

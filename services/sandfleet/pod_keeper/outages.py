@@ -29,6 +29,8 @@ class _Span(NamedTuple):
 
 
 class Outages:
+    """The times at which services could not serve, from their reports."""
+
     def __init__(self, grace_seconds: float) -> None:
         self._grace_seconds = grace_seconds
         self._served: dict[tuple[str, str], _Span] = {}

@@ -10,7 +10,7 @@ from sandfleet.pod_keeper.agent import containers_with_agent
 from sandfleet.pod_keeper.images import Applied, digest_without_images
 from sandfleet.pod_keeper.injection import with_injected_agent
 from sandfleet.pod_keeper.marks import Marks, missing_marks
-from sandfleet.pod_keeper.trouble import trouble_of
+from sandfleet.pod_keeper.pod_faults import fault_of
 from sandfleet.pod_keeper.volumes import pod_volumes
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by, controller_uid
@@ -64,6 +64,8 @@ def _reporting_output(container: object) -> object:
 
 @dataclass(slots=True, kw_only=True)
 class Pod:
+    """What the cache keeps of a Pod."""
+
     key: Key
     uid: str
     version: int
@@ -85,7 +87,7 @@ class Pod:
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
         meta, status = obj["metadata"], obj.get("status", {})
-        reason, message = trouble_of(status)
+        reason, message = fault_of(status)
         return cls(
             key=Key.of(cluster, obj),
             uid=meta["uid"],

@@ -10,8 +10,8 @@ from sandfleet.kube.resource import (
 )
 from sandfleet.pod_keeper import network, resolvers
 from sandfleet.pod_keeper.deadlines import Deadlines
-from sandfleet.pod_keeper.departures import Departures
 from sandfleet.pod_keeper.keeper import PodKeeper
+from sandfleet.pod_keeper.leaving_nodes import LeavingNodes
 from sandfleet.pod_keeper.marker import Marker
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.pod_keeper.settings import PodKeeperSettings
@@ -37,11 +37,11 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     pods = runtime.cache(PODS, Pod.read, labels=SANDBOX_ID_LABEL, emit_final_state=True)
     nodes = runtime.cache(NODES, Node.read, all_shards=True)
     deadlines = Deadlines(runtime.bus, kube, sandboxes, settings.outage_grace_seconds, emit)
-    departures = Departures(nodes, pods)
+    leaving_nodes = LeavingNodes(nodes, pods)
     policies = network.NetworkPolicies(settings, kube(HUB))
     keys = agent_keys.AgentKeys(kube(HUB), settings.system_namespace)
     keeper = PodKeeper(
-        kube, sandboxes, pods, deadlines, departures, policies, keys, settings.agent_image, emit
+        kube, sandboxes, pods, deadlines, leaving_nodes, policies, keys, settings.agent_image, emit
     )
     marker = Marker(kube, sandboxes, pods)
 
@@ -59,8 +59,8 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
         sandboxes.on_change(listener)
     pods.on_change(marker.on_change)
     pods.on_change(keeper.on_pod_change)
-    nodes.on_change(departures.on_node_change)
-    for due in (keeper.due, deadlines.due, departures.due):
+    nodes.on_change(leaving_nodes.on_node_change)
+    for due in (keeper.due, deadlines.due, leaving_nodes.due):
         due.connect(loop.enqueue)
     marker.claimed_due.connect(claimed_marks.enqueue)
     marker.warm_due.connect(warm_marks.enqueue)

@@ -32,6 +32,8 @@ TEMPLATE_EDITS = "changes to spec.template other than images, until the next res
 
 @dataclass(slots=True, kw_only=True)
 class KeptSandbox(Sandbox):
+    """A cached Sandbox, with the further fields that the pod keeper reads."""
+
     status: Json
     ignored: tuple[str, ...]
     finalizers: tuple[str, ...]
@@ -69,6 +71,8 @@ class KeptSandbox(Sandbox):
 
 @dataclass(frozen=True)
 class Observation:
+    """The state that a Sandbox's status should show."""
+
     phase: str
     reason: str
     message: str = ""

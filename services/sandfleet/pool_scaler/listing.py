@@ -1,4 +1,4 @@
-"""Lists a namespace's members once in a term: the last leader's final writes may not be in our cache."""
+"""Lists a namespace's sandboxes once in a term: the last leader's final writes may not be in our cache."""
 
 import asyncio
 

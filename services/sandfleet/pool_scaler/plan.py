@@ -16,6 +16,8 @@ DEFAULT_UPDATE_BUDGET = "20%"
 
 @dataclass(frozen=True)
 class Target:
+    """The size, revision and budgets that a pool's spec asks for."""
+
     replicas: int
     revision: str
     max_starting: int
@@ -51,57 +53,59 @@ class PoolSandboxes:
     starting: list[Sandbox]
     dead: list[Sandbox]
     next_change_at: float | None
-    """When time alone moves a member to another group."""
+    """When time alone moves a sandbox to another group."""
 
     @classmethod
     def group(
         cls,
-        members: Iterable[Sandbox],
+        sandboxes: Iterable[Sandbox],
         now: float,
         start_seconds: float,
         admitted_at: Mapping[str, float],
         crashing_since: Mapping[str, float],
     ) -> "PoolSandboxes":
-        """`admitted_at` says, by UID, when a member's wait for capacity ended. That wait is not its fault.
+        """`admitted_at` says, by UID, when a sandbox's wait for capacity ended. That wait is not its fault.
         `crashing_since` says when it began to crash, since each restart resets its Ready condition's time."""
         available: list[Sandbox] = []
         starting: list[Sandbox] = []
         dead, changes = [], []
-        for member in members:
-            if member.deleting or member.locked:
+        for sandbox in sandboxes:
+            if sandbox.deleting or sandbox.locked:
                 continue
-            state = member.state(now)
+            state = sandbox.state(now)
             give_up_at = None
-            if state is State.STARTING and not waits_for_capacity(member):
-                unready_since = member.ready_changed_at or member.created_at
-                unready_since = min(unready_since, crashing_since.get(member.uid, unready_since))
-                give_up_at = max(unready_since, admitted_at.get(member.uid, 0)) + start_seconds
+            if state is State.STARTING and not waits_for_capacity(sandbox):
+                unready_since = sandbox.ready_changed_at or sandbox.created_at
+                unready_since = min(unready_since, crashing_since.get(sandbox.uid, unready_since))
+                give_up_at = max(unready_since, admitted_at.get(sandbox.uid, 0)) + start_seconds
             if state in (State.ENDED, State.PAUSED) or (give_up_at is not None and give_up_at <= now):
-                dead.append(member)
+                dead.append(sandbox)
                 continue
-            (available if state is State.RUNNING else starting).append(member)
-            changes += [at for at in (give_up_at, member.shutdown_at) if at is not None]
+            (available if state is State.RUNNING else starting).append(sandbox)
+            changes += [at for at in (give_up_at, sandbox.shutdown_at) if at is not None]
         return cls(available, starting, dead, min(changes, default=None))
 
     def __len__(self) -> int:
         return len(self.available) + len(self.starting)
 
     def old_stock(self, revision: str) -> list[Sandbox]:
-        return [member for member in self.available if member.revision != revision]
+        return [sandbox for sandbox in self.available if sandbox.revision != revision]
 
     def of_other_revisions(self, revision: str) -> list[Sandbox]:
-        return [member for member in (*self.available, *self.starting) if member.revision != revision]
+        return [sandbox for sandbox in (*self.available, *self.starting) if sandbox.revision != revision]
 
     def starting_of(self, revision: str | None) -> list[Sandbox]:
-        return [member for member in self.starting if member.revision == revision]
+        return [sandbox for sandbox in self.starting if sandbox.revision == revision]
 
 
-def waits_for_capacity(member: Sandbox) -> bool:
-    return member.reason in (UNSCHEDULABLE, POD_CREATE_FAILED)
+def waits_for_capacity(sandbox: Sandbox) -> bool:
+    return sandbox.reason in (UNSCHEDULABLE, POD_CREATE_FAILED)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The next writes in a pool."""
+
     create: int
     surplus: list[Sandbox]
     outdated: list[Sandbox]
@@ -109,41 +113,43 @@ class Plan:
     """How many to create of the fallback revision."""
 
 
-def plan(target: Target, members: PoolSandboxes, *, trusted: bool, fallback: str | None = None) -> Plan:
-    """Until the revision is `trusted`, an update makes room for one trial member and no more.
+def plan(target: Target, sandboxes: PoolSandboxes, *, trusted: bool, fallback: str | None = None) -> Plan:
+    """Until the revision is `trusted`, an update makes room for one trial sandbox and no more.
     With a `fallback` revision the update stands still, and what is missing is made from that."""
 
     def least_useful_first(group: list[Sandbox]) -> list[Sandbox]:
-        return sorted(group, key=lambda m: (m.revision == target.revision, -m.created_at, m.key.name))
+        return sorted(group, key=lambda s: (s.revision == target.revision, -s.created_at, s.key.name))
 
-    old_stock = least_useful_first(members.old_stock(target.revision))
+    old_stock = least_useful_first(sandboxes.old_stock(target.revision))
     if not trusted:
         spare = len(old_stock) - max(target.replicas - 1, 1)
     elif fallback:
         spare = 0
     else:
-        spare = len(members.available) - (target.replicas - target.max_unavailable_in_update)
+        spare = len(sandboxes.available) - (target.replicas - target.max_unavailable_in_update)
     # The only surge: in a pool of one, room for the trial would cost the whole stock.
     size = 2 if target.replicas == 1 and (old_stock or fallback) and not trusted else target.replicas
-    excess = len(members) - size
+    excess = len(sandboxes) - size
     if excess > 0:
-        stock = least_useful_first(members.available)
-        if not trusted:  # Its members may be ready only between two crashes.
-            stock.sort(key=lambda member: member.revision != target.revision)
-        in_order = least_useful_first(members.starting) + stock
+        stock = least_useful_first(sandboxes.available)
+        if not trusted:  # Its sandboxes may be ready only between two crashes.
+            stock.sort(key=lambda sandbox: sandbox.revision != target.revision)
+        in_order = least_useful_first(sandboxes.starting) + stock
         return Plan(0, in_order[:excess], [])
     # An update deletes, and ordinary refilling replaces.
-    outdated = [member for member in members.starting if member.revision not in (target.revision, fallback)]
+    outdated = [
+        sandbox for sandbox in sandboxes.starting if sandbox.revision not in (target.revision, fallback)
+    ]
     outdated += old_stock[: max(spare, 0)]
     if fallback and not trusted:
-        # Neither revision may take the other's room with members that might never get ready.
-        outdated += least_useful_first(members.starting_of(target.revision))[:-1]
-        outdated += least_useful_first(members.starting_of(fallback))[::-1][max(-spare, 0) :]
+        # Neither revision may take the other's room with sandboxes that might never get ready.
+        outdated += least_useful_first(sandboxes.starting_of(target.revision))[:-1]
+        outdated += least_useful_first(sandboxes.starting_of(fallback))[::-1][max(-spare, 0) :]
     if outdated:
         return Plan(0, [], outdated)
     if not fallback:
-        return Plan(max(0, min(-excess, target.max_starting - len(members.starting))), [], [])
+        return Plan(max(0, min(-excess, target.max_starting - len(sandboxes.starting))), [], [])
     # A trial that hangs must not use up the budget of the refills, nor they its.
-    trial = int(excess < 0 and len(members.of_other_revisions(target.revision)) == len(members))
-    may_start = target.max_starting - len(members.starting_of(fallback))
+    trial = int(excess < 0 and len(sandboxes.of_other_revisions(target.revision)) == len(sandboxes))
+    may_start = target.max_starting - len(sandboxes.starting_of(fallback))
     return Plan(trial, [], [], max(0, min(-excess - trial, may_start)))

@@ -12,11 +12,11 @@ from sandfleet.kube import HUB, Json, Key, KubeError, clock
 from sandfleet.pool_scaler.backoff import cause_of_death
 from sandfleet.pool_scaler.history import History
 from sandfleet.pool_scaler.listing import NamespaceListing
-from sandfleet.pool_scaler.members import Removal, SandboxWrites
 from sandfleet.pool_scaler.plan import PoolSandboxes, Target, plan
 from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of, why_halted
+from sandfleet.pool_scaler.writes import Removal, SandboxWrites
 from sandfleet.resources import conditions
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.sandboxes.confinement import changes_confinement
@@ -47,16 +47,16 @@ MAX_BATCH = 256
 # A pool gives up its worker after this long, so that one large pool holds up no other.
 TURN_SECONDS = 1
 STATUS_PAUSE_SECONDS = 0.25
-# A pass costs time for each member, so the larger the pool, the longer its changes are gathered.
-GATHER_SECONDS_PER_MEMBER = 0.00005
+# A pass costs time for each sandbox, so the larger the pool, the longer its changes are gathered.
+GATHER_SECONDS_PER_SANDBOX = 0.00005
 # A refill competes with the claim's init and first command, for the API server and often for the node.
 HEAD_START_SECONDS = 0.1
 
 # The cluster is empty for the hub.
 _LABELS = ["namespace", "name", "cluster"]
 DESIRED = Gauge("sandboxset_desired_replicas", "The pool's spec.replicas.", _LABELS)
-REPLICAS = Gauge("sandboxset_replicas", "Members that are starting or available.", _LABELS)
-AVAILABLE = Gauge("sandboxset_available_replicas", "Members that can be claimed.", _LABELS)
+REPLICAS = Gauge("sandboxset_replicas", "Warm sandboxes that are starting or available.", _LABELS)
+AVAILABLE = Gauge("sandboxset_available_replicas", "Warm sandboxes that can be claimed.", _LABELS)
 GAUGES = (DESIRED, REPLICAS, AVAILABLE)
 
 _Inputs = list[tuple[str, int]]
@@ -64,7 +64,7 @@ _Inputs = list[tuple[str, int]]
 
 
 @dataclass
-class _Memory:
+class _PoolState:
     """What a leader knows of one pool beyond the caches. It goes with the pool's UID and with the term."""
 
     uid: str
@@ -99,11 +99,11 @@ class PoolScaler:
         self._by_set = sandboxes.index(lambda sandbox: sandbox.warm_pool_id)
         self._by_id = pools.index(lambda pool: pool.id)
         self._by_template = pools.index(_template_key)
-        self._memories: dict[Key, _Memory] = {}
+        self._states: dict[Key, _PoolState] = {}
         self._listings: WeakValueDictionary[tuple[str, str], NamespaceListing] = WeakValueDictionary()
 
     def end_term(self) -> None:
-        self._memories.clear()
+        self._states.clear()
         self._listings.clear()
         for gauge in GAUGES:
             gauge.clear()
@@ -113,7 +113,7 @@ class PoolScaler:
             for gauge in GAUGES:
                 gauge.remove(*_labels_of(old))
             if old.key.cluster not in self._clusters:
-                self._memories.pop(old.key, None)
+                self._states.pop(old.key, None)
         # Not for our own status writes: a failure's message differs each time, and would retry it at once.
         before, after = (
             each and (each.uid, each.generation, each.deleting, each.withdrawn) for each in (old, new)
@@ -128,86 +128,86 @@ class PoolScaler:
 
     def on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         # Its create has landed, and another by that name would bring it back after its end.
-        if new and (memory := self._memories.get(new.key._replace(name=new.pool))):
-            memory.unsure.discard(new.key.name)
+        if new and (state := self._states.get(new.key._replace(name=new.pool))):
+            state.unsure.discard(new.key.name)
         pools = {pool.key: pool for each in (old, new) if each and (pool := self._pool_concerned(each))}
         for key, pool in pools.items():
             can_wait = new and new.locked and new.runs_agent and pool.status.get("availableReplicas", 0) > 1
-            gather = self._by_set.count(pool.id) * GATHER_SECONDS_PER_MEMBER
+            gather = self._by_set.count(pool.id) * GATHER_SECONDS_PER_SANDBOX
             self.due_within.emit(key, max(gather, HEAD_START_SECONDS if can_wait else 0))
-            if memory := self._memories.get(key):
-                memory.history.note_change(old, new, clock.now())
+            if state := self._states.get(key):
+                state.history.note_change(old, new, clock.now())
 
     def _pool_concerned(self, sandbox: Sandbox) -> Pool | None:
-        """The one that it is a member of, or whose rollout it was a trial for when it was claimed."""
+        """The sandbox's pool, or the pool whose rollout it was a trial for when it was claimed."""
         if sandbox.warm_pool_id:
             return self._by_id.first(sandbox.warm_pool_id)
         key = sandbox.key._replace(name=sandbox.pool)
-        memory = self._memories.get(key)
-        return self._pools.get(key) if memory and memory.history.trust.follows(sandbox) else None
+        state = self._states.get(key)
+        return self._pools.get(key) if state and state.history.trust.follows(sandbox) else None
 
     async def reconcile(self, key: Key) -> float | None:
         pool = self._pools.get(key)
         if pool is None or pool.deleting:
-            self._memories.pop(key, None)
+            self._states.pop(key, None)
             return None
-        memory = self._memories.get(key)
-        if memory is None or memory.uid != pool.uid:
+        state = self._states.get(key)
+        if state is None or state.uid != pool.uid:
             history = History(self._settings.trust_seconds)
             listing = self._listings.setdefault(key[:2], NamespaceListing(self._sandboxes, *key[:2]))
-            memory = _Memory(pool.uid, self._settings.initial_batch_size, history, listing)
-            self._memories[key] = memory
+            state = _PoolState(pool.uid, self._settings.initial_batch_size, history, listing)
+            self._states[key] = state
         inputs = self._inputs(key)
         try:
             template = await self._template(pool)
             template.check_for_pool(pool.status)
             target = Target.of(pool.spec, template.revision)
         except InvalidSpec as error:
-            return await self._reconcile_invalid(pool, memory, error, inputs)
+            return await self._reconcile_invalid(pool, state, error, inputs)
         is_settled = pool.status.get("currentRevision") == target.revision
-        good = template if is_settled else await self._last_good(pool, memory, target.revision)
+        good = template if is_settled else await self._last_good(pool, state, target.revision)
         if good and changes_confinement(template.pod, good.pod):
             good = None
         try:
-            again_at = await self._scale(pool, memory, template, good, target, inputs)
+            again_at = await self._scale(pool, state, template, good, target, inputs)
         except KubeError as error:
-            memory.batch_size, memory.status_written_at = self._settings.initial_batch_size, 0
-            await self._report(pool, memory, template, good, Verdict("WriteFailed", str(error)))
+            state.batch_size, state.status_written_at = self._settings.initial_batch_size, 0
+            await self._report(pool, state, template, good, Verdict("WriteFailed", str(error)))
             raise
-        return earliest(again_at, await self._report(pool, memory, template, good))
+        return earliest(again_at, await self._report(pool, state, template, good))
 
     async def _reconcile_invalid(
-        self, pool: Pool, memory: _Memory, error: InvalidSpec, inputs: _Inputs
+        self, pool: Pool, state: _PoolState, error: InvalidSpec, inputs: _Inputs
     ) -> float | None:
         # Its template may have been withdrawn with it, and it cannot go while it has stock.
         stock = [each for each in self._by_set[pool.id] if not each.locked and not each.deleting]
         if pool.withdrawn and stock:
             await self._writes.remove(pool, stock[:MAX_BATCH], Removal.SURPLUS)
-        good, target = await self._last_good(pool, memory, None), None
+        good, target = await self._last_good(pool, state, None), None
         if good and any(changes_confinement(pod, good.pod) for pod in self._written_templates(pool)):
             good = None
         reason = TEMPLATE_NOT_FOUND if isinstance(error, MissingTemplate) else INVALID_SPEC
         verdict = Verdict(reason, str(error))
         if isinstance(error, UnknownField) and any(each.revision == error.revision for each in stock):
-            verdict = Verdict(INVALID_MEMBERS, f"its members were made without {error}")
+            verdict = Verdict(INVALID_MEMBERS, f"its sandboxes were made without {error}")
         elif good:
             with contextlib.suppress(InvalidSpec):  # The fault may be in its budgets.
                 target = Target.of(pool.spec, good.revision)
                 verdict = Verdict(reason, f"{error}; refills use revision {good.revision}")
-        again_at = await self._report(pool, memory, None, good, verdict)
+        again_at = await self._report(pool, state, None, good, verdict)
         if good and target:
-            return earliest(again_at, await self._scale(pool, memory, good, good, target, inputs))
+            return earliest(again_at, await self._scale(pool, state, good, good, target, inputs))
         return again_at
 
-    async def _last_good(self, pool: Pool, memory: _Memory, wanted: str | None) -> Template | None:
-        members = self._members(pool, memory)
-        if wanted and was_edited_at_size_zero(pool.status, members, wanted):
+    async def _last_good(self, pool: Pool, state: _PoolState, wanted: str | None) -> Template | None:
+        sandboxes = self._grouped(pool, state)
+        if wanted and was_edited_at_size_zero(pool.status, sandboxes, wanted):
             return None
-        old_stock = members.old_stock(wanted or "")
+        old_stock = sandboxes.old_stock(wanted or "")
         if (kept := last_good(pool.status)) or not old_stock:
             return kept
-        # Its status names none, so the member that has been there longest tells.
-        oldest = min(old_stock, key=lambda member: member.created_at)
+        # Its status names none, so the sandbox that has been there longest tells.
+        oldest = min(old_stock, key=lambda sandbox: sandbox.created_at)
         with contextlib.suppress(InvalidSpec):
             whole = await self._sandboxes.get_live_json(oldest.key)
             template = template_of(whole["spec"] if whole else {}, None)
@@ -243,7 +243,7 @@ class PoolScaler:
     async def _scale(
         self,
         pool: Pool,
-        memory: _Memory,
+        state: _PoolState,
         template: Template,
         good: Template | None,
         target: Target,
@@ -251,53 +251,57 @@ class PoolScaler:
     ) -> float | None:
         """Decides afresh before each batch, from one snapshot that includes our own writes."""
         turn_ends = time.monotonic() + TURN_SECONDS
-        history, earlier = memory.history, _earlier_revision(good, target.revision)
+        history, earlier = state.history, _earlier_revision(good, target.revision)
         while time.monotonic() < turn_ends and self._can_write(pool.key.cluster):
             if self._inputs(pool.key) != inputs:
                 return None  # That change has queued the key again.
-            now, members = clock.now(), self._members(pool, memory)
-            history.review(members, target.revision, now, earlier)
-            fallback = None if _moves_on(history, members, target.revision) else earlier
-            decided = plan(target, members, trusted=history.trusts_revision, fallback=fallback)
-            starting = members.starting_of(target.revision)
+            now, sandboxes = clock.now(), self._grouped(pool, state)
+            history.review(sandboxes, target.revision, now, earlier)
+            fallback = None if _moves_on(history, sandboxes, target.revision) else earlier
+            decided = plan(target, sandboxes, trusted=history.trusts_revision, fallback=fallback)
+            starting = sandboxes.starting_of(target.revision)
             creates = history.backoff.allowed(decided.create, len(starting), now)
-            refills = history.fallback_backoff.allowed(decided.refill, len(members.starting_of(earlier)), now)
-            if not (members.dead or decided.surplus or decided.outdated or creates or refills):
-                memory.batch_size = self._settings.initial_batch_size
+            refills = history.fallback_backoff.allowed(
+                decided.refill, len(sandboxes.starting_of(earlier)), now
+            )
+            if not (sandboxes.dead or decided.surplus or decided.outdated or creates or refills):
+                state.batch_size = self._settings.initial_batch_size
                 backoffs = (history.backoff, history.fallback_backoff)
                 rechecks = (max(backoff.until, now + 1) for backoff in backoffs if backoff.failures)
-                return earliest(members.next_change_at, history.trust.next_change_at(members, now), *rechecks)
-            if not memory.listed:
-                await self._list(pool, memory)
+                return earliest(
+                    sandboxes.next_change_at, history.trust.next_change_at(sandboxes, now), *rechecks
+                )
+            if not state.listed:
+                await self._list(pool, state)
                 continue
-            size = memory.batch_size
-            if members.dead:
+            size = state.batch_size
+            if sandboxes.dead:
                 await self._writes.remove(
-                    pool, members.dead[:size], Removal.DEAD, cause_of_death(members.dead[0], now)
+                    pool, sandboxes.dead[:size], Removal.DEAD, cause_of_death(sandboxes.dead[0], now)
                 )
             elif decided.surplus:
-                ends_surge = target.replicas == 1 and decided.surplus == members.old_stock(target.revision)
+                ends_surge = target.replicas == 1 and decided.surplus == sandboxes.old_stock(target.revision)
                 why = Removal.OUTDATED if ends_surge else Removal.SURPLUS
                 await self._writes.remove(pool, decided.surplus[:size], why)
             elif decided.outdated:
                 await self._writes.remove(pool, decided.outdated[:size], Removal.OUTDATED)
             elif good and refills:
-                await self._writes.create(pool, good, min(refills, size), memory.unsure)
+                await self._writes.create(pool, good, min(refills, size), state.unsure)
             else:
-                await self._writes.create(pool, template, min(creates, size), memory.unsure)
-            memory.batch_size = min(size * 2, MAX_BATCH)
+                await self._writes.create(pool, template, min(creates, size), state.unsure)
+            state.batch_size = min(size * 2, MAX_BATCH)
         return clock.now()
 
-    async def _list(self, pool: Pool, memory: _Memory) -> None:
-        await memory.listing.once()
+    async def _list(self, pool: Pool, state: _PoolState) -> None:
+        await state.listing.once()
         await self._pools.get_live_json(pool.key)
         if referenced := _template_key(pool):
             await self._templates.get_live_json(referenced)
-        memory.listed = True
+        state.listed = True
 
-    def _members(self, pool: Pool, memory: _Memory) -> PoolSandboxes:
-        start_seconds, admitted_at = self._settings.start_seconds, memory.history.admitted_at
-        crashing_since = memory.history.trust.crashing_since
+    def _grouped(self, pool: Pool, state: _PoolState) -> PoolSandboxes:
+        start_seconds, admitted_at = self._settings.start_seconds, state.history.admitted_at
+        crashing_since = state.history.trust.crashing_since
         return PoolSandboxes.group(
             self._by_set[pool.id], clock.now(), start_seconds, admitted_at, crashing_since
         )
@@ -305,28 +309,28 @@ class PoolScaler:
     async def _report(
         self,
         pool: Pool,
-        memory: _Memory,
+        state: _PoolState,
         template: Template | None,
         good: Template | None,
         verdict: Verdict | None = None,
     ) -> float | None:
-        now, members = clock.now(), self._members(pool, memory)
+        now, sandboxes = clock.now(), self._grouped(pool, state)
         if (current := self._pools.get(pool.key)) and not current.deleting:
-            counts = (pool.replicas, len(members), len(members.available))
+            counts = (pool.replicas, len(sandboxes), len(sandboxes.available))
             for gauge, count in zip(GAUGES, counts, strict=True):
                 gauge.labels(*_labels_of(pool)).set(count)
-        history, revision = memory.history, template.revision if template else ""
+        history, revision = state.history, template.revision if template else ""
         if template:
-            good = good_after(good, template, members, proven=_moves_on(history, members, revision))
+            good = good_after(good, template, sandboxes, proven=_moves_on(history, sandboxes, revision))
         verdict = verdict or judge(
-            pool, revision, members, history.backoff, history.trust.crash, _earlier_revision(good, revision)
+            pool, revision, sandboxes, history.backoff, history.trust.crash, _earlier_revision(good, revision)
         )
-        status = status_of(pool, template, members, verdict, now) | keeping(pool.status, good)
+        status = status_of(pool, template, sandboxes, verdict, now) | keeping(pool.status, good)
         if pool.status | status == pool.status:
             return None
-        if now < memory.status_written_at + STATUS_PAUSE_SECONDS:
-            return memory.status_written_at + STATUS_PAUSE_SECONDS
-        memory.status_written_at = now
+        if now < state.status_written_at + STATUS_PAUSE_SECONDS:
+            return state.status_written_at + STATUS_PAUSE_SECONDS
+        state.status_written_at = now
         return await self._write_status(pool, status)
 
     async def report_stale(self, key: Key) -> float | None:
@@ -350,10 +354,10 @@ def _earlier_revision(good: Template | None, wanted: str) -> str | None:
     return None if revision == wanted else revision
 
 
-def _moves_on(history: History, members: PoolSandboxes, revision: str) -> bool:
-    """Whether the revision is trusted, and nothing holds its new members up."""
+def _moves_on(history: History, sandboxes: PoolSandboxes, revision: str) -> bool:
+    """Whether the revision is trusted, and nothing holds its new sandboxes up."""
     is_trusted = history.trust.revision == revision and history.trusts_revision
-    return is_trusted and not why_halted(revision, members, history.backoff, history.trust.crash)
+    return is_trusted and not why_halted(revision, sandboxes, history.backoff, history.trust.crash)
 
 
 def _labels_of(pool: Pool) -> tuple[str, str, str]:

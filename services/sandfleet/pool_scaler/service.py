@@ -1,9 +1,9 @@
 from sandfleet.kube import Key, clock
 from sandfleet.kube.resource import EVENTS
 from sandfleet.pool_scaler.ignored import IgnoredFieldWarnings
-from sandfleet.pool_scaler.members import SandboxWrites
 from sandfleet.pool_scaler.scaler import PoolScaler
 from sandfleet.pool_scaler.settings import PoolScalerSettings
+from sandfleet.pool_scaler.writes import SandboxWrites
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
 from sandfleet.resources.sandboxes.pool import Pool

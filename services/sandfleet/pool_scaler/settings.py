@@ -9,6 +9,6 @@ class PoolScalerSettings(ShardSettings):
     initial_batch_size: int = Field(default=16, ge=1, le=256)
     """Creates or deletes in a pool's first batch. Each batch that succeeds doubles the next."""
     start_seconds: float = Field(default=300, ge=1)
-    """A member that is not ready for this long is replaced. Waiting for quota or a node does not count."""
+    """A sandbox that is not ready for this long is replaced. Waiting for quota or a node does not count."""
     trust_seconds: float = Field(default=10, ge=1)
-    """A rollout goes on once a member of the new revision has stayed ready for this long."""
+    """A rollout goes on once a sandbox of the new revision has stayed ready for this long."""

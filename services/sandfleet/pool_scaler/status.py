@@ -30,56 +30,56 @@ STALE = Verdict("CacheStale", "nothing is created or deleted until the watcher i
 def judge(
     pool: Pool,
     revision: str,
-    members: PoolSandboxes,
+    sandboxes: PoolSandboxes,
     backoff: Backoff,
     crash: str = "",
     good: str | None = None,
 ) -> Verdict:
-    """`crash` is remembered, since a member that crashes in a loop reports nothing while it is up.
+    """`crash` is remembered, since a sandbox that crashes in a loop reports nothing while it is up.
     `good` is the last good revision, if that is another."""
-    is_full = len(members.available) >= pool.replicas
-    old_stock = members.old_stock(revision)
-    if (good or old_stock) and (cause := why_halted(revision, members, backoff, crash)):
+    is_full = len(sandboxes.available) >= pool.replicas
+    old_stock = sandboxes.old_stock(revision)
+    if (good or old_stock) and (cause := why_halted(revision, sandboxes, backoff, crash)):
         outlook = f"refills use revision {good}" if good else f"the old stock of {len(old_stock)} stays"
         message = f"revision {revision} does not get or stay ready, so {outlook}: {cause}"
         return Verdict(ROLLOUT_STUCK, message, is_full)
     if is_full:
         return Verdict(FULL, holds=True)
-    return _trouble(members.starting, backoff, crash) or Verdict(FILLING)
+    return _fault(sandboxes.starting, backoff, crash) or Verdict(FILLING)
 
 
-def why_halted(revision: str, members: PoolSandboxes, backoff: Backoff, crash: str) -> str | None:
-    starting = members.starting_of(revision)
-    trouble = _trouble(starting, backoff, crash)
-    # While any member is starting in the ordinary way, the update may yet move on.
-    is_halted = backoff.failures or crash or all(member.message for member in starting)
-    return trouble.message if trouble and is_halted else None
+def why_halted(revision: str, sandboxes: PoolSandboxes, backoff: Backoff, crash: str) -> str | None:
+    starting = sandboxes.starting_of(revision)
+    fault = _fault(starting, backoff, crash)
+    # While any sandbox is starting in the ordinary way, the update may yet move on.
+    is_halted = backoff.failures or crash or all(sandbox.message for sandbox in starting)
+    return fault.message if fault and is_halted else None
 
 
-def _trouble(starting: list[Sandbox], backoff: Backoff, crash: str) -> Verdict | None:
+def _fault(starting: list[Sandbox], backoff: Backoff, crash: str) -> Verdict | None:
     if backoff.failures:
         return Verdict(MEMBERS_FAILING, backoff.cause)
-    troubled = [member for member in starting if member.message or waits_for_capacity(member)]
-    if not troubled:
+    faulty = [sandbox for sandbox in starting if sandbox.message or waits_for_capacity(sandbox)]
+    if not faulty:
         return Verdict(MEMBERS_FAILING, crash) if crash else None
     # Always the same one, or the status would be rewritten for nothing.
-    shown = min(troubled, key=lambda m: (not waits_for_capacity(m), m.created_at, m.key.name))
+    shown = min(faulty, key=lambda s: (not waits_for_capacity(s), s.created_at, s.key.name))
     reason = "WaitingForCapacity" if waits_for_capacity(shown) else MEMBERS_FAILING
     return Verdict(reason, f"{shown.key.name}: {shown.message}")
 
 
 def status_of(
-    pool: Pool, template: Template | None, members: PoolSandboxes, verdict: Verdict, now: float
+    pool: Pool, template: Template | None, sandboxes: PoolSandboxes, verdict: Verdict, now: float
 ) -> Json:
     revision = template.revision if template else pool.status.get("updateRevision", "")
-    updated_available = sum(member.revision == revision for member in members.available)
+    updated_available = sum(sandbox.revision == revision for sandbox in sandboxes.available)
     ignored = template.ignored if template else ()
     return {
         "observedGeneration": pool.generation,
-        "replicas": len(members),
-        "availableReplicas": len(members.available),
+        "replicas": len(sandboxes),
+        "availableReplicas": len(sandboxes.available),
         "updatedReplicas": updated_available
-        + sum(member.revision == revision for member in members.starting),
+        + sum(sandbox.revision == revision for sandbox in sandboxes.starting),
         "updatedAvailableReplicas": updated_available,
         "updateRevision": revision,
         "selector": f"{names.POOL_LABEL}={pool.key.name},{names.CLAIMED_LABEL}=false",

@@ -1,4 +1,4 @@
-"""Whether the members of one revision stay up. Pure."""
+"""Whether the sandboxes of one revision stay up. Pure."""
 
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ class Trust:
     revision: str
     seconds: float
     crashing_since: dict[str, float] = field(default_factory=dict)
-    """By UID, the first crash of each member that has had no lasting run since."""
+    """By UID, the first crash of each sandbox that has had no lasting run since."""
     _proven: bool = False
     _rolling: bool = False
     _cause: str = ""
@@ -48,14 +48,14 @@ class Trust:
     def follows(self, sandbox: Sandbox) -> bool:
         return sandbox.uid in self._claimed
 
-    def review(self, members: PoolSandboxes, now: float, *, replaces_another: bool) -> None:
-        self._rolling = replaces_another or bool(members.old_stock(self.revision))
-        present = {member.uid for member in (*members.available, *members.starting, *members.dead)}
+    def review(self, sandboxes: PoolSandboxes, now: float, *, replaces_another: bool) -> None:
+        self._rolling = replaces_another or bool(sandboxes.old_stock(self.revision))
+        present = {sandbox.uid for sandbox in (*sandboxes.available, *sandboxes.starting, *sandboxes.dead)}
         self.crashing_since = {uid: at for uid, at in self.crashing_since.items() if uid in present}
-        for member in members.starting:
-            if member.revision == self.revision and member.reason in CRASH_REASONS:
-                self._note_crash(member, now)
-        for sandbox in self._running(members):
+        for sandbox in sandboxes.starting:
+            if sandbox.revision == self.revision and sandbox.reason in CRASH_REASONS:
+                self._note_crash(sandbox, now)
+        for sandbox in self._running(sandboxes):
             if self._lasts_at(sandbox, now) <= now:
                 self._proven = True
                 self.crashing_since.pop(sandbox.uid, None)
@@ -67,10 +67,12 @@ class Trust:
                 self._ready_at.pop(uid, None)
             self._claimed.clear()
 
-    def next_change_at(self, members: PoolSandboxes, now: float) -> float | None:
+    def next_change_at(self, sandboxes: PoolSandboxes, now: float) -> float | None:
         """When time alone makes a run that matters a lasting one."""
         any_matters = self._rolling and not self._proven
-        awaited = [each for each in self._running(members) if any_matters or each.uid in self.crashing_since]
+        awaited = [
+            each for each in self._running(sandboxes) if any_matters or each.uid in self.crashing_since
+        ]
         return min((self._lasts_at(sandbox, now) for sandbox in awaited), default=None)
 
     def note_change(self, old: Sandbox | None, new: Sandbox | None, now: float) -> None:
@@ -124,8 +126,8 @@ class Trust:
         self._credited_at = now
         self._proven |= self._credit >= self.lasting_seconds
 
-    def _running(self, members: PoolSandboxes) -> list[Sandbox]:
-        candidates = (*members.available, *self._claimed.values())
+    def _running(self, sandboxes: PoolSandboxes) -> list[Sandbox]:
+        candidates = (*sandboxes.available, *self._claimed.values())
         return [each for each in candidates if each.ready and each.revision == self.revision]
 
     def _ready_since(self, sandbox: Sandbox, now: float) -> float:

@@ -15,7 +15,6 @@ from sandfleet.inventory.query import Operator
 from sandfleet.inventory.rows import dump
 from sandfleet.kube import Kube, KubeError
 from sandfleet.search.access import Access
-from sandfleet.search.caveats import warning_headers
 from sandfleet.search.collection import overview
 from sandfleet.search.discovery import COLLECTION_TYPE, OWN_TYPES, discovery
 from sandfleet.search.fleet import MAX_AGE_SECONDS, Fleet, FleetCache
@@ -33,6 +32,7 @@ from sandfleet.search.paths import (
     watch_refusal,
 )
 from sandfleet.search.rendering import Form, negotiate
+from sandfleet.search.result_warnings import warning_headers
 from sandfleet.search.status import BadRequest, NotInCatalog, Refusal, quoted
 
 if TYPE_CHECKING:

@@ -10,12 +10,12 @@ from sandfleet.inventory.query import NAME, NAMESPACE, Cursor, FieldTest, Operat
 from sandfleet.inventory.rows import load
 from sandfleet.kube import Json
 from sandfleet.kube.resource import NAMESPACES
-from sandfleet.search.caveats import caveats
 from sandfleet.search.collection import described, sources_in
 from sandfleet.search.fleet import Fleet
 from sandfleet.search.options import parse_options
 from sandfleet.search.paths import BASE, Objects
 from sandfleet.search.rendering import Renderer
+from sandfleet.search.result_warnings import freshness_warnings
 from sandfleet.search.status import BadRequest, NotInCatalog, Refusal, quoted
 from sandfleet.search.tokens import Progress, progress_of, token_for
 
@@ -89,7 +89,7 @@ class Inquiry:
     def _in_scope(self, sources: Sequence[Source], clusters: set[str]) -> list[Source]:
         sources = [source for source in sources if source.cluster in clusters]
         records = (self._fleet.clusters[name] for name in sorted(clusters))
-        self._warnings += caveats(records, sources, time.time())
+        self._warnings += freshness_warnings(records, sources, time.time())
         return sources
 
     def _query(

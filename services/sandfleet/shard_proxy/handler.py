@@ -63,7 +63,7 @@ class Handler:
     async def _serve(self, request: web.BaseRequest, labels: dict[str, str]) -> web.StreamResponse:
         check_caller(request.headers)
         if not (spec := self._replica.spec):
-            raise Refusal(503, "the sharder has given this member no shard yet")
+            raise Refusal(503, "the sharder has given this replica no shard yet")
         path, raw_query = request.rel_url.raw_path, request.rel_url.raw_query_string
         query = read_query(raw_query)
         call = read_call(request.method, path, query)

@@ -27,6 +27,8 @@ _ENTRY_KEY, _ENTRY_VALUE = (1,), (2,)
 
 
 class Write(NamedTuple):
+    """A request's body after rewriting, and the lock's holder that it names."""
+
     body: bytes
     is_of_lock: bool = False
     holder: str | None = None
@@ -34,6 +36,8 @@ class Write(NamedTuple):
 
 @dataclass(frozen=True)
 class Lock:
+    """The operator's leader lock, and the shard's copy of it."""
+
     name: str
     copy: str
     call: Call

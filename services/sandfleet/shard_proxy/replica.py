@@ -43,7 +43,7 @@ class ProxyReplica:
         self._directory = directory
         fresh = Report(
             namespace=settings.namespace,
-            member=settings.member,
+            member=settings.replica,
             incarnation=secrets.token_hex(8),
             pod_uid=settings.pod_uid,
             config=settings.sharding_config,
@@ -52,7 +52,7 @@ class ProxyReplica:
         kept = directory.load() or fresh
         if (kept.namespace, kept.member, kept.pod_uid) != (fresh.namespace, fresh.member, fresh.pod_uid):
             raise StartError(
-                f"{settings.state_dir} holds the spec of another member, {kept.namespace}/{kept.member}"
+                f"{settings.state_dir} holds the spec of another replica, {kept.namespace}/{kept.member}"
             )
         directory.save(kept)
         self.report = kept

@@ -32,7 +32,7 @@ class ProxySettings(Settings):
     pod_uid: str | None = None
     """That pod's UID."""
     sharding_config: ObjectName | None = None
-    """Without a pod: the ShardingConfig that it is a member of."""
+    """Without a pod: the ShardingConfig that it belongs to."""
     shard_ordinal: int | None = Field(default=None, ge=0)
     """Without a pod: the ordinal that it would have in the StatefulSet."""
     max_open: int = Field(default=1000, ge=1)
@@ -62,7 +62,7 @@ class ProxySettings(Settings):
         return ordinal
 
     @property
-    def member(self) -> str:
+    def replica(self) -> str:
         return self.pod_name or f"{self.sharding_config}-{self.shard_ordinal}"
 
     @property

@@ -23,6 +23,8 @@ UNANSWERED_PROBES = 3
 
 @dataclass
 class Outgoing:
+    """A request to send to the API server."""
+
     method: str
     target: str
     """The path and query, encoded."""

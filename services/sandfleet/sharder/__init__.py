@@ -1,1 +1,1 @@
-"""Rolls ShardingConfigs out to their members, so that no namespace ever has two owners."""
+"""Rolls ShardingConfigs out to their replicas, so that no namespace ever has two owners."""

@@ -12,6 +12,8 @@ Accepted = dict[str, list[Shard]]
 
 
 class Fault(NamedTuple):
+    """Why a ShardingConfig is refused."""
+
     reason: str
     message: str
 

@@ -11,6 +11,8 @@ from sandfleet.runtime.caching.cache import Cache
 
 @dataclass(slots=True)
 class Namespace:
+    """A cached namespace, and the labels that it lacks."""
+
     key: Key
     uid: str
     version: int

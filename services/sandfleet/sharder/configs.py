@@ -20,10 +20,10 @@ from sandfleet.sharder.overlap import example_in
 ROOT_LABEL = f"{slices.PREFIX}/auto-sharding-root"
 ROOT_HASH_ANNOTATION = f"{slices.PREFIX}/auto-sharding-hash"
 POD_NAME_LABEL = "statefulset.kubernetes.io/pod-name"
-MAX_MEMBERS = 256
+MAX_REPLICAS = 256
 MAX_NAME_CHARS = 63
 MAX_RESOURCES = 64
-# The ledger, a ConfigMap of at most 1 MiB, holds each spec once and twice more for each member.
+# The ledger, a ConfigMap of at most 1 MiB, holds each spec once and twice more for each replica.
 MAX_SPECS_BYTES = 512 << 10
 
 
@@ -33,6 +33,8 @@ class Invalid(Exception):
 
 @dataclass(slots=True)
 class Config(Declared):
+    """A cached ShardingConfig."""
+
     root_name: str | None = None
     """Set on a child that we generated."""
 
@@ -58,6 +60,8 @@ class Config(Declared):
 
 @dataclass(frozen=True)
 class Child:
+    """A ShardingConfig that a root generates."""
+
     name: str
     spec: Json
     ordinals: list[int]
@@ -75,7 +79,9 @@ def shards_of(config: Config) -> list[Shard]:
             [_limit(each, field) for each in config.spec["root"].get("resourceSelector", ())], field
         )
     if sum(len(each.spec.encode()) * (1 + 2 * len(each.ordinals or ())) for each in shards) > MAX_SPECS_BYTES:
-        raise Invalid("its selectors are too long for so many members: list fewer namespaces, or use buckets")
+        raise Invalid(
+            "its selectors are too long for so many replicas: list fewer namespaces, or use buckets"
+        )
     return shards
 
 
@@ -96,8 +102,8 @@ def children_of(config: Config) -> list[Child]:
     if (stateful_set := root.get("targetStatefulSet")) and not is_subdomain(stateful_set):
         raise Invalid(f"spec.root.targetStatefulSet: {quoted(stateful_set)} cannot be a StatefulSet's name")
     first, taken = _canary(root.get("canary", {}))
-    if first + size * replicas > MAX_MEMBERS:
-        raise Invalid(f"a root may have {MAX_MEMBERS} members at most")
+    if first + size * replicas > MAX_REPLICAS:
+        raise Invalid(f"a root may have {MAX_REPLICAS} replicas at most")
     children = [_child(config, f"{prefix}-0-canary", range(first), [taken])] if taken else []
     left_out = [taken | {"operator": "NotIn"}] if taken else []
     for index in range(size):

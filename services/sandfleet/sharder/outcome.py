@@ -8,13 +8,17 @@ from sandfleet.sharder.snapshot import Pod, Wish
 
 
 class Step(NamedTuple):
+    """One thing done to a replica, which becomes an event."""
+
     type: str
-    member: str
+    replica: str
     shard: str
     message: str
 
 
 class Deletion(NamedTuple):
+    """A pod to evict."""
+
     pod: Pod
     shard: str
     why: str

@@ -8,7 +8,7 @@ from sandfleet.sharder.outcome import Deletion, Outcome
 from sandfleet.sharder.snapshot import SILENT_AFTER_SECONDS, Pod, RolloutSnapshot, holdings, shards_with
 
 
-def strangers(ledger: Ledger, snapshot: RolloutSnapshot) -> Iterator[tuple[Pod, Shard]]:
+def unreported_pods(ledger: Ledger, snapshot: RolloutSnapshot) -> Iterator[tuple[Pod, Shard]]:
     """Pods that have not reported, and may have been given a spec under an earlier ledger."""
     for pod in snapshot.pods.values():
         if (
@@ -21,7 +21,7 @@ def strangers(ledger: Ledger, snapshot: RolloutSnapshot) -> Iterator[tuple[Pod, 
 
 
 def replace_pods(outcome: Outcome, snapshot: RolloutSnapshot) -> None:
-    for pod, shard in strangers(outcome.ledger, snapshot):
+    for pod, shard in unreported_pods(outcome.ledger, snapshot):
         if snapshot.silence(pod.uid) < snapshot.patience:
             outcome.blockers[pod.uid] = f"{pod.key.name} runs and has not reported; {_deadline(snapshot)}"
         elif not pod.deleting:
@@ -31,11 +31,11 @@ def replace_pods(outcome: Outcome, snapshot: RolloutSnapshot) -> None:
         wish = outcome.wishes[id_]
         if not entry.service and not wish.problem and any(held != wish.spec for held in holdings(entry)):
             outdated[entry.operator][id_] = entry
-    for members in outdated.values():
+    for replicas in outdated.values():
         # Each is checked, so that all are named. Until all are ready, the old shards go on working.
-        are_ready = [_is_ready_to_go(id_, entry, outcome, snapshot) for id_, entry in members.items()]
+        are_ready = [_is_ready_to_go(id_, entry, outcome, snapshot) for id_, entry in replicas.items()]
         if all(are_ready):
-            pods = [(snapshot.pods[id_], entry) for id_, entry in members.items() if entry.pod_uid]
+            pods = [(snapshot.pods[id_], entry) for id_, entry in replicas.items() if entry.pod_uid]
             outcome.deletions += _next_to_go(pods, outcome, snapshot)
 
 
@@ -59,12 +59,12 @@ def _is_ready_to_go(id_: str, entry: Entry, outcome: Outcome, snapshot: RolloutS
 
 
 def _next_to_go(
-    members: list[tuple[Pod, Entry]], outcome: Outcome, snapshot: RolloutSnapshot
+    replicas: list[tuple[Pod, Entry]], outcome: Outcome, snapshot: RolloutSnapshot
 ) -> Iterator[Deletion]:
     """One follower of a shard at a time, and the leaders only when no follower is left to take over."""
-    followers = [(pod, entry) for pod, entry in members if not snapshot.leads(entry)]
-    busy = {holdings(entry)[0].shard for pod, entry in members if pod.deleting}
-    for pod, entry in followers or members:
+    followers = [(pod, entry) for pod, entry in replicas if not snapshot.leads(entry)]
+    busy = {holdings(entry)[0].shard for pod, entry in replicas if pod.deleting}
+    for pod, entry in followers or replicas:
         shard = holdings(entry)[0].shard
         if shard not in busy:
             busy.add(shard)

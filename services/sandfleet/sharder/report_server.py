@@ -1,4 +1,4 @@
-"""Takes the members' reports, and answers each with what the stored ledger grants it."""
+"""Takes the replicas' reports, and answers each with what the stored ledger grants it."""
 
 import asyncio
 import time
@@ -17,9 +17,9 @@ from sandfleet.sharder.ledger_store import LedgerStore
 from sandfleet.sharder.snapshot import Heard, entry_id
 
 MAX_REPORT_BYTES = 128 << 10
-MAX_MEMBERS_IN_A_NAMESPACE = 1024
+MAX_REPLICAS_IN_A_NAMESPACE = 1024
 MAX_NAMESPACES = 1000
-# A pause and a lost echo together must be over before a member counts as silent.
+# A pause and a lost echo together must be over before a replica counts as silent.
 ECHO_SECONDS = 1
 
 
@@ -36,20 +36,22 @@ class ReportServer:
         self.heard: dict[str, dict[str, Heard]] = {}
         """By namespace and entry."""
         self.reasons: dict[str, dict[str, str]] = {}
-        """The same, for what holds a member back."""
-        self.deaf_at = 0.0
-        """When NATS last failed us. Until then, the members' silence was not their own."""
+        """The same, for what holds a replica back."""
+        self.nats_failed_at = 0.0
+        """When NATS last failed us. Until then, the replicas' silence was not their own."""
 
     async def run(self) -> None:
         try:
             async with self._bus.subscription(f"{shards.REPORTS}.>", self._answer):
-                await self._check_hearing()
+                await self._check_nats()
         finally:
             self.heard.clear()
             self.reasons.clear()
 
-    async def wake(self, namespace: str, member: str) -> None:
-        await self._bus.publish_best_effort(f"{shards.WAKES}.{shards.replica_tokens(namespace, member)}", b"")
+    async def wake(self, namespace: str, replica: str) -> None:
+        await self._bus.publish_best_effort(
+            f"{shards.WAKES}.{shards.replica_tokens(namespace, replica)}", b""
+        )
 
     def keep_only(self, namespace: str, is_kept: Callable[[str, Heard], bool]) -> None:
         if kept := {
@@ -59,7 +61,7 @@ class ReportServer:
         else:
             self.reasons.pop(namespace, None)
 
-    async def _check_hearing(self) -> NoReturn:
+    async def _check_nats(self) -> NoReturn:
         """By an echo, since a connection can be dead for a long time before it shows."""
         bus = self._bus
         inbox = bus.new_inbox()
@@ -72,7 +74,7 @@ class ReportServer:
                 try:
                     await bus.request(inbox, timeout=ECHO_SECONDS)
                 except BusError:
-                    self.deaf_at = time.time()
+                    self.nats_failed_at = time.time()
                 await asyncio.sleep(ECHO_SECONDS)
 
     async def _answer(self, request: Msg) -> None:
@@ -94,7 +96,7 @@ class ReportServer:
             raise ValueError("its namespace and name must be DNS names")
         # So that NATS permissions can hold a proxy to its own namespace.
         if request.subject != f"{shards.REPORTS}.{shards.replica_tokens(report.namespace, report.member)}":
-            raise ValueError("its subject is another member's")
+            raise ValueError("its subject is another replica's")
         system = self._system_namespace
         if report.service and (report.namespace != system or report.pod_uid):
             raise ValueError(f"a service reports without a Pod, in the sharder's system namespace {system}")
@@ -105,11 +107,11 @@ class ReportServer:
     def _order_for(self, report: Report) -> Order:
         namespace, id_ = report.namespace, entry_id(report)
         heard = self.heard.get(namespace, {})
-        is_full = len(heard) >= MAX_MEMBERS_IN_A_NAMESPACE or (
+        is_full = len(heard) >= MAX_REPLICAS_IN_A_NAMESPACE or (
             not heard and len(self.heard) >= MAX_NAMESPACES
         )
         if id_ not in heard and is_full:
-            raise ValueError("it has too many members already")
+            raise ValueError("it has too many replicas already")
         before = heard.get(id_)
         self.heard.setdefault(namespace, heard)[id_] = Heard(report, time.time())
         if before is None or before.report != report:

@@ -1,6 +1,6 @@
 """One step of a rollout: who is granted what, and which pods go. Pure.
 
-A grant is made only if no other member of the operator may still be enforcing something that overlaps it.
+A grant is made only if no other replica of the operator may still be enforcing something that overlaps it.
 """
 
 from sandfleet.messages.shards import REPORT_SECONDS, Limit, Report, ShardSpec, service_lock
@@ -9,7 +9,7 @@ from sandfleet.resources.sharding.ledger import Entry, Ledger
 from sandfleet.resources.sharding.slices import IDLE, WHOLE
 from sandfleet.sharder.outcome import Outcome, Step
 from sandfleet.sharder.overlap import example_in, overlap
-from sandfleet.sharder.replacement import replace_pods, strangers
+from sandfleet.sharder.replacement import replace_pods, unreported_pods
 from sandfleet.sharder.snapshot import (
     SILENT_AFTER_SECONDS,
     RolloutSnapshot,
@@ -19,7 +19,7 @@ from sandfleet.sharder.snapshot import (
     wish_for,
 )
 
-# Time for every member to report once, in case the ledger is new because the old one was deleted.
+# Time for every replica to report once, in case the ledger is new because the old one was deleted.
 SETTLE_SECONDS = 1.5 * REPORT_SECONDS
 
 
@@ -64,7 +64,7 @@ class _Planner:
         return self._outcome
 
     def _name_strays(self) -> None:
-        """Most likely a typo. It can have everything or nothing, so it and its fellows block each other."""
+        """Most likely a typo. It can have everything or nothing, so it and its peers block each other."""
         wishes = self._outcome.wishes
         split = {entry.service for id_, entry in self._entries.items() if wishes[id_].spec != WHOLE}
         for id_, entry in self._entries.items():
@@ -171,9 +171,9 @@ class _Planner:
     def _unknown_owner(self, entry: Entry, spec: ShardSpec) -> str | None:
         """One that may hold a spec though it has no entry."""
         if self._snapshot.now < self._snapshot.ledger_since + SETTLE_SECONDS:
-            return "the other members to report"
+            return "the other replicas to report"
         if not entry.service:
-            found = strangers(self._ledger, self._snapshot)
+            found = unreported_pods(self._ledger, self._snapshot)
             names = (pod.key.name for pod, shard in found if shard.operator == entry.operator)
             return next((f"{name}, which runs and has not reported" for name in names), None)
         if spec == WHOLE:

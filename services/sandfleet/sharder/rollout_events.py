@@ -16,7 +16,7 @@ from sandfleet.sharder.status import ROLLED_OUT
 
 STEPS = Counter("sandfleet_sharder_steps", "Steps of rollouts, by the type of their event.", ["type"])
 
-_DEEDS = {"spec_dispatched": "DispatchProto", "spec_updated": "UpdateProto", "pod_deleted": "DeletePod"}
+_REASONS = {"spec_dispatched": "DispatchProto", "spec_updated": "UpdateProto", "pod_deleted": "DeletePod"}
 
 
 class RolloutEvents:
@@ -28,7 +28,7 @@ class RolloutEvents:
     def done(self, namespace: str, steps: Iterable[Step]) -> None:
         for step in steps:
             STEPS.labels(step.type).inc()
-            self._emit(step.type, namespace, f"Member/{step.member}", step.message)
+            self._emit(step.type, namespace, f"Member/{step.replica}", step.message)
             self._record(namespace, step, "Successfully", step.message)
 
     def failed(self, namespace: str, steps: Iterable[Step], why: str) -> None:
@@ -53,9 +53,9 @@ class RolloutEvents:
 
     def _record(self, namespace: str, step: Step, prefix: str, message: str) -> None:
         config = self._configs.get(Key(HUB, namespace, step.shard))
-        if config and step.type in _DEEDS:
-            reason, is_warning = prefix + _DEEDS[step.type], prefix == "FailedTo"
-            self._recorder.record(_subject(config), reason, f"{step.member}: {message}", warning=is_warning)
+        if config and step.type in _REASONS:
+            reason, is_warning = prefix + _REASONS[step.type], prefix == "FailedTo"
+            self._recorder.record(_subject(config), reason, f"{step.replica}: {message}", warning=is_warning)
 
     def _emit(self, type_: str, namespace: str, about: str, message: str, reason: str | None = None) -> None:
         self._events.emit(type_, message, cluster=HUB, namespace=namespace, object=about, reason=reason)

@@ -124,23 +124,23 @@ class Rollouts:
 
     async def _snapshot(self, namespace: str, stored: StoredLedger) -> RolloutSnapshot:
         pods = {pod.uid: pod for pod in self._pods_in[namespace]}
-        members = {entry.pod_uid: entry.member for entry in stored.ledger.entries.values()}
+        replicas = {entry.pod_uid: entry.member for entry in stored.ledger.entries.values()}
         has_pods = any(shard.pods for shards in stored.ledger.accepted.values() for shard in shards)
         if has_pods and not self._needs_pods():
             # An invalid edit has dropped the selector, and its last valid version still takes new pods.
             reports = (heard.report for heard in self._report_server.heard.get(namespace, {}).values())
-            members = {report.pod_uid: report.member for report in reports} | members
-        for uid, name in members.items():
+            replicas = {report.pod_uid: report.member for report in reports} | replicas
+        for uid, name in replicas.items():
             if uid and uid not in pods:
                 pod = await self._pods.get_live(Key(HUB, namespace, name))
                 pods |= {uid: pod} if pod and pod.uid == uid else {}
-        has_members = stored.ledger.entries or namespace in self._report_server.heard
+        has_replicas = stored.ledger.entries or namespace in self._report_server.heard
         return RolloutSnapshot(
-            holders=await self._leases[namespace].holders(self._hub, namespace) if has_members else {},
+            holders=await self._leases[namespace].holders(self._hub, namespace) if has_replicas else {},
             now=time.time(),
             heard=dict(self._report_server.heard.get(namespace, {})),
             pods=pods,
-            listening_since=max(self._listening_since[namespace], self._report_server.deaf_at),
+            listening_since=max(self._listening_since[namespace], self._report_server.nats_failed_at),
             ledger_since=stored.since,
             patience=self._settings.silent_pod_seconds,
         )

@@ -1,4 +1,4 @@
-"""All that is known of one namespace's members when a rollout is planned. Pure."""
+"""All that is known of one namespace's replicas when a rollout is planned. Pure."""
 
 import math
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ SILENT_AFTER_SECONDS = 3 * REPORT_SECONDS
 
 @dataclass(slots=True)
 class Pod:
+    """What the cache keeps of an operator's Pod."""
+
     key: Key
     uid: str
     version: int
@@ -49,12 +51,14 @@ class Pod:
 
 
 class Heard(NamedTuple):
+    """A replica's latest report, and when it came."""
+
     report: Report
     at: float
 
 
 class Wish(NamedTuple):
-    """What a member should enforce."""
+    """What a replica should enforce."""
 
     spec: ShardSpec | None = None
     operator: str | None = None
@@ -66,7 +70,7 @@ class Wish(NamedTuple):
 class RolloutSnapshot:
     now: float
     heard: dict[str, Heard] = field(default_factory=dict)
-    """By the id of the member's entry."""
+    """By the id of the replica's entry."""
     pods: dict[str, Pod] = field(default_factory=dict)
     """By UID: those with the proxy, and any other that has an entry."""
     holders: dict[str, str] = field(default_factory=dict)
@@ -137,7 +141,7 @@ def wish_for(entry: Entry, ledger: Ledger, pods: dict[str, Pod]) -> Wish:
 
 
 def kept_by(entry: Entry, snapshot: RolloutSnapshot) -> Wish | None:
-    """A refused config changes nothing, even if only its members remember what it gave."""
+    """A refused config changes nothing, even if only its replicas remember what it gave."""
     is_kept = entry.current and entry.current.shard in snapshot.unrecorded
     return Wish(entry.current, entry.operator) if is_kept else None
 

@@ -17,9 +17,11 @@ MAX_BLOCKERS = 20
 
 
 class Row(NamedTuple):
+    """One replica's entry in the status of its configs."""
+
     shards: set[str]
     """Those that it has or should have, and the config that it named."""
-    member: Json
+    replica: Json
     blocker: str | None
     service: str | None = None
 
@@ -27,13 +29,13 @@ class Row(NamedTuple):
 def rows_of(outcome: Outcome, snapshot: RolloutSnapshot) -> list[Row]:
     rows = [_row(id_, entry, outcome, snapshot) for id_, entry in outcome.ledger.entries.items()]
     rows += _unheard(outcome, snapshot)
-    return sorted(rows, key=lambda row: _natural(row.member["name"]))
+    return sorted(rows, key=lambda row: _natural(row.replica["name"]))
 
 
 def status_of(config: Config, shards: list[Shard], rows: list[Row], fault: Fault | None, now: float) -> Json:
     names = [shard.spec.shard for shard in shards]
     own = [row for row in rows if row.shards & {config.name, *names}]
-    members, blockers = [row.member for row in own], [row.blocker for row in own if row.blocker]
+    replicas, blockers = [row.replica for row in own], [row.blocker for row in own if row.blocker]
     valid = (False, *fault) if fault else (True, "Valid", "")
     ready = (False, *fault) if fault else _readiness(names, own, blockers)
     ignored = ("spec.webhook",) if "webhook" in config.spec else ()
@@ -42,7 +44,7 @@ def status_of(config: Config, shards: list[Shard], rows: list[Row], fault: Fault
         "observedGeneration": config.generation,
         "hash": shards[0].spec.hash if shards and not is_root else None,
         "root": {"childShardingConfigs": names} if is_root and names else None,
-        "members": members,
+        "members": replicas,
         "blockers": blockers[:MAX_BLOCKERS],
         "conditions": [
             conditions.condition(config.status, "Valid", *valid, now),
@@ -54,17 +56,17 @@ def status_of(config: Config, shards: list[Shard], rows: list[Row], fault: Fault
 
 
 def _readiness(shards: list[str], rows: list[Row], blockers: list[str]) -> tuple[bool, str, str]:
-    unsettled = [row.member for row in rows if row.member["state"] not in ("Current", "Spare")]
-    if blockers or any(member["state"] != "Silent" for member in unsettled):
+    unsettled = [row.replica for row in rows if row.replica["state"] not in ("Current", "Spare")]
+    if blockers or any(replica["state"] != "Silent" for replica in unsettled):
         return False, "RollingOut", blockers[0] if blockers else f"{unsettled[0]['name']} is not current yet"
     if unsettled:
         return False, "MemberSilent", f"{unsettled[0]['name']} does not report"
     # Each service needs every shard. Another's replica does not do its work.
     for service in dict.fromkeys(row.service for row in rows) or [None]:
-        served = {row.member.get("shard") for row in rows if row.service == service}
+        served = {row.replica.get("shard") for row in rows if row.service == service}
         if empty := [shard for shard in shards if shard not in served]:
-            return False, "NoMembers", f"no {service or 'member'} runs for {', '.join(empty)}"
-    return (True, ROLLED_OUT, "every member enforces its spec") if shards else (False, "Disabled", "")
+            return False, "NoMembers", f"no {service or 'replica'} runs for {', '.join(empty)}"
+    return (True, ROLLED_OUT, "every replica enforces its spec") if shards else (False, "Disabled", "")
 
 
 def _row(id_: str, entry: Entry, outcome: Outcome, snapshot: RolloutSnapshot) -> Row:
@@ -86,7 +88,7 @@ def _row(id_: str, entry: Entry, outcome: Outcome, snapshot: RolloutSnapshot) ->
             if entry.service and entry.current and wanted and entry.current.shard == wanted.shard
             else "Outdated"
         )
-    member = {
+    replica = {
         "name": entry.member,
         "shard": next((spec.shard for spec in (entry.current, wanted) if spec and spec.shard), None),
         "role": ("Leader" if snapshot.leads(entry) else "Follower") if has_spec else None,
@@ -97,9 +99,9 @@ def _row(id_: str, entry: Entry, outcome: Outcome, snapshot: RolloutSnapshot) ->
     shards = {spec.shard for spec in (*holdings(entry), wanted) if spec} | {entry.config or ""}
     shards |= {each.spec.shard for each in shards_with(outcome.ledger, pod)} if pod else set()
     if wanted == WHOLE:
-        # Its own config may not exist, so it is shown with those of its fellows.
+        # Its own config may not exist, so it is shown with those of its service's other replicas.
         shards |= {e.config or "" for e in outcome.ledger.entries.values() if e.service == entry.service}
-    shown = {field: value for field, value in member.items() if value}
+    shown = {field: value for field, value in replica.items() if value}
     return Row(shards, shown, outcome.blockers.get(id_), entry.service)
 
 
@@ -107,8 +109,8 @@ def _unheard(outcome: Outcome, snapshot: RolloutSnapshot) -> Iterator[Row]:
     for pod in snapshot.pods.values():
         if pod.uid not in outcome.ledger.entries and not pod.has_stopped:
             for shard in shards_with(outcome.ledger, pod)[:1]:
-                member = {"name": pod.key.name, "shard": shard.spec.shard, "state": "Silent"}
-                yield Row({shard.spec.shard}, member, outcome.blockers.get(pod.uid))
+                replica = {"name": pod.key.name, "shard": shard.spec.shard, "state": "Silent"}
+                yield Row({shard.spec.shard}, replica, outcome.blockers.get(pod.uid))
 
 
 def _natural(name: str) -> tuple[str, int, str]:

@@ -84,7 +84,7 @@ class MemberWatches:
             return
         whole = await self._pedia_clusters.get_live_json(cluster.key)
         if whole is None or whole["metadata"]["uid"] != cluster.uid:
-            return  # That news brings the key up again.
+            return  # That change brings the key up again.
         try:
             connection, _ = await read_connection(self._clusters.kube(HUB), self._system_namespace, whole)
             if member and self._clusters.uses(name, connection):

@@ -14,7 +14,7 @@ from sandfleet.messages import subjects
 from sandfleet.resources.keys.secret_access import NamespacedSecrets
 from sandfleet.runtime.caching.watch_client import WATCH_SECONDS
 from sandfleet.watcher.identity import as_object
-from sandfleet.watcher.mirror import TRIAL_WATCH_SECONDS, Mirror
+from sandfleet.watcher.publisher import TRIAL_WATCH_SECONDS, Publisher
 from sandfleet.watcher.settings import WatcherSettings
 
 CHECK_SECONDS = 0.1
@@ -22,7 +22,7 @@ CHECK_SECONDS = 0.1
 log = structlog.get_logger()
 
 
-class OffloadedSecrets(Mirror):
+class OffloadedSecrets(Publisher):
     """Watches each offloaded namespace by itself, and takes a new one up without listing the others."""
 
     def __init__(

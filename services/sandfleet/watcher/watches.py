@@ -1,4 +1,4 @@
-"""Runs one mirror for each resource that some service needs in a cluster."""
+"""Runs one publisher for each resource that some service needs in a cluster."""
 
 import asyncio
 import contextlib
@@ -20,8 +20,8 @@ from sandfleet.resources.fleet.offloading import is_system_namespace
 from sandfleet.resources.names import OFFLOADINGS
 from sandfleet.runtime.caching.watch_client import Watch
 from sandfleet.runtime.tasks import wait_for_event
-from sandfleet.watcher.mirror import Mirror
 from sandfleet.watcher.offloaded_secrets import OffloadedSecrets
+from sandfleet.watcher.publisher import Publisher
 from sandfleet.watcher.settings import WatcherSettings, parse_resources
 
 # Long enough for a service to be restarted without its watch having to list again.
@@ -44,7 +44,7 @@ class Watches:
         self._cluster = cluster
         self._kube = kube
         self._lapses: defaultdict[Resource, dict[_Need, float]] = defaultdict(dict)
-        self._mirrors: dict[Resource, tuple[Mirror, asyncio.Task[NoReturn]]] = {}
+        self._publishers: dict[Resource, tuple[Publisher, asyncio.Task[NoReturn]]] = {}
         self._needs_changed = asyncio.Event()
         for resource in parse_resources(settings.also_watch if cluster == HUB else ""):
             self._lapses[resource][_Need("", "")] = math.inf
@@ -58,7 +58,7 @@ class Watches:
                 await wait_for_event(self._needs_changed, LAPSE_SECONDS / 10)
 
     def _adjust(self, tasks: asyncio.TaskGroup) -> None:
-        """A mirror that stops leaves its messages in the stream."""
+        """A publisher that stops leaves its messages in the stream."""
         now = time.monotonic()
         for resource, lapses in list(self._lapses.items()):
             self._lapses[resource] = {need: at for need, at in lapses.items() if at > now}
@@ -66,19 +66,19 @@ class Watches:
             # One watch serves all, so selectors that differ mean watching everything.
             wanted = None if not selectors else next(iter(selectors)) if len(selectors) == 1 else ""
             is_narrow = self._is_for_the_reflector_alone(resource)
-            present, _ = self._mirrors.get(resource, (None, None))
+            present, _ = self._publishers.get(resource, (None, None))
             if present and (present.labels, isinstance(present, OffloadedSecrets)) != (wanted, is_narrow):
-                self._mirrors.pop(resource)[1].cancel()
+                self._publishers.pop(resource)[1].cancel()
             if wanted is None:
                 del self._lapses[resource]
-            elif resource not in self._mirrors:
+            elif resource not in self._publishers:
                 common = self._bus, self._settings, self._is_leading
-                mirror = (
+                publisher = (
                     OffloadedSecrets(*common, self._kube, wanted, self._offloaded_namespaces)
                     if is_narrow
-                    else Mirror(*common, self._cluster, self._kube, resource, wanted)
+                    else Publisher(*common, self._cluster, self._kube, resource, wanted)
                 )
-                self._mirrors[resource] = (mirror, tasks.create_task(mirror.run()))
+                self._publishers[resource] = (publisher, tasks.create_task(publisher.run()))
 
     def _is_for_the_reflector_alone(self, resource: Resource) -> bool:
         """The inventory names itself in its needs, and those of --also-watch never lapse."""
@@ -87,7 +87,7 @@ class Watches:
         )
 
     def _offloaded_namespaces(self) -> set[str] | None:
-        running = self._mirrors.get(OFFLOADINGS)
+        running = self._publishers.get(OFFLOADINGS)
         occupied = running[0].occupied_namespaces() if running else None
         ours = self._settings.system_namespace
         return occupied and {name for name in occupied if not is_system_namespace(name, ours)}
@@ -106,18 +106,18 @@ class Watches:
         if need not in lapses:
             self._needs_changed.set()
         lapses[need] = max(lapses.get(need, 0), time.monotonic() + LAPSE_SECONDS)
-        running = self._mirrors.get(resource)
+        running = self._publishers.get(resource)
         if running and need.by and isinstance(running[0], OffloadedSecrets):
             return WatchReport()  # A watch of all namespaces is about to replace it.
         return running[0].report() if running and running[0].labels in ("", need.labels) else WatchReport()
 
     async def _withdraw(self, resource: Resource, need: _Need) -> WatchReport:
-        """Requests are answered one at a time, so no new mirror starts before the purge is done."""
+        """Requests are answered one at a time, so no new publisher starts before the purge is done."""
         self._lapses[resource].pop(need, None)
         self._needs_changed.set()
         if self._lapses[resource]:
             return WatchReport()
-        if running := self._mirrors.pop(resource, None):
+        if running := self._publishers.pop(resource, None):
             running[1].cancel()
             await asyncio.wait([running[1]])
         watch = Watch(self._bus, self._cluster, resource)

@@ -12,6 +12,8 @@ REMEMBERED_DELETIONS = 10_000
 
 
 class Versioned(Protocol):
+    """What a cache needs of each item."""
+
     @property
     def key(self) -> Key: ...
     @property

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from sandfleet.kube import HUB, Kube, KubeError, Unavailable
 from sandfleet.kube.inline import Connection
+from sandfleet.runtime.clusters.probe import Probe
 from sandfleet.runtime.signals import Signal
 
 PROBE_TIMEOUT_SECONDS = 3
@@ -14,12 +15,11 @@ PROBE_TIMEOUT_SECONDS = 3
 
 @dataclass
 class _Client:
-    kube: Kube
+    probe: Probe
     connection: Connection | None = None
     revoked: str | None = None
     """Why its credentials may no longer be used."""
     probing: asyncio.Task[NoReturn] | None = None
-    failures: int = 0
     unreachable: str | None = None
 
 
@@ -27,7 +27,7 @@ class Clusters:
     """The connected clusters: the hub, and any members. Iterating gives their names."""
 
     def __init__(self, hub: Kube | None, user_agent: str, tasks: asyncio.TaskGroup) -> None:
-        self._clients = {HUB: _Client(hub)} if hub else {}
+        self._clients = {HUB: _Client(Probe(hub, PROBE_TIMEOUT_SECONDS))} if hub else {}
         self._user_agent = user_agent
         self._tasks = tasks
         self.changed: Signal[[]] = Signal()
@@ -44,7 +44,7 @@ class Clusters:
     def kube(self, name: str) -> Kube:
         if name not in self._clients:
             raise Unavailable(f"cluster {name} is not connected")
-        return self._clients[name].kube
+        return self._clients[name].probe.kube
 
     def is_reachable(self, name: str) -> bool:
         return name in self._clients and self._clients[name].unreachable is None
@@ -55,7 +55,7 @@ class Clusters:
 
     def failures(self, name: str) -> int:
         """How many probes in a row have failed."""
-        return self._clients[name].failures if name in self._clients else 0
+        return self._clients[name].probe.failures if name in self._clients else 0
 
     def uses(self, name: str, connection: Connection) -> bool:
         client = self._clients.get(name)
@@ -73,22 +73,22 @@ class Clusters:
         Without `probe_seconds` the member is not probed, and so always counts as reachable.
         """
         if not self.uses(name, connection):
-            kube = Kube(connection.credentials(), None, self._user_agent)
-            client = self._clients.setdefault(name, _Client(kube))
-            former, client.kube = client.kube, kube
-            client.connection, client.revoked, client.failures = connection, None, 0
+            probe = Probe(Kube(connection.credentials(), None, self._user_agent), PROBE_TIMEOUT_SECONDS)
+            client = self._clients.setdefault(name, _Client(probe))
+            former, client.probe = client.probe, probe
+            client.connection, client.revoked = connection, None
             if probe_seconds and not client.probing:
                 client.probing = self._tasks.create_task(self._probe(name, client, probe_seconds))
             self.changed.emit()
-            if former is not kube:
-                await former.close()
+            if former is not probe:
+                await former.kube.close()
         return self.kube(name)
 
     async def revoke(self, name: str, why: str) -> None:
         """Closes a member's client. The member stays connected, so that caches keep what they know."""
         if client := self._clients.get(name):
             client.revoked = why
-            await client.kube.close()
+            await client.probe.kube.close()
 
     async def disconnect(self, name: str) -> None:
         """Forgets a member. The hub stays."""
@@ -96,24 +96,23 @@ class Clusters:
             if client.probing:
                 client.probing.cancel()
             self.changed.emit()
-            await client.kube.close()
+            await client.probe.kube.close()
 
     async def close(self) -> None:
-        await asyncio.gather(*(client.kube.close() for client in self._clients.values()))
+        await asyncio.gather(*(client.probe.kube.close() for client in self._clients.values()))
 
     async def _probe(self, name: str, client: _Client, seconds: float) -> NoReturn:
         """While the probe fails, calls to the member fail at once, so that nothing queues behind them."""
         while True:
-            kube = client.kube
+            probe, kube = client.probe, client.probe.kube
             try:
-                await kube.check_ready(PROBE_TIMEOUT_SECONDS)
+                await probe.check()
             except KubeError as error:
                 why = client.revoked or str(error).partition("\n")[0]
-                client.failures += 1
                 kube.suspend(f"cluster {name} does not answer: {why}")
                 self.mark_unreachable(name, why)
             else:
-                was_unreachable, client.unreachable, client.failures = client.unreachable, None, 0
+                was_unreachable, client.unreachable = client.unreachable, None
                 kube.resume()
                 if was_unreachable is not None:
                     self.health_changed.emit(name)

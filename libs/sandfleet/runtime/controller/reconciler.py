@@ -34,6 +34,7 @@ class NotYet(Exception):
 
 
 def earliest(*times: float | None) -> float | None:
+    """The first of the times that are not None."""
     return min((at for at in times if at is not None), default=None)
 
 

@@ -14,7 +14,7 @@ from sandfleet.messages.shards import Order, Report
 from sandfleet.runtime.tasks import wait_for_event
 
 RETRY_SECONDS = 0.5
-FAREWELL_SECONDS = 1
+LEAVE_SECONDS = 1
 
 
 class ShardReporter:
@@ -56,7 +56,7 @@ class ShardReporter:
     async def leave(self) -> None:
         """Only once all work on the slice has stopped, since the sharder may now give it to another."""
         with contextlib.suppress(BusError, ValidationError):
-            await self._send(self._report().model_copy(update={"leaving": True}), FAREWELL_SECONDS)
+            await self._send(self._report().model_copy(update={"leaving": True}), LEAVE_SECONDS)
 
     async def _send(self, report: Report, seconds: float) -> Order:
         subject = f"{shards.REPORTS}.{shards.replica_tokens(report.namespace, report.member)}"

@@ -34,6 +34,7 @@ def unsendable(headers: CIMultiDict[str]) -> str | None:
 
 
 def end_to_end(headers: CIMultiDictProxy[str], dropped: frozenset[str] = PER_CONNECTION) -> CIMultiDict[str]:
+    """The headers that a proxy passes on."""
     if "Connection" in headers:
         dropped |= header_names(*",".join(headers.getall("Connection")).split(","))
     return CIMultiDict([pair for pair in headers.items() if pair[0].lower() not in dropped])

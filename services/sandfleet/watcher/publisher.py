@@ -47,7 +47,7 @@ class _CutShort(Exception):
     """The server ended a watch early, but in good order."""
 
 
-class Mirror:
+class Publisher:
     def __init__(
         self,
         bus: Bus,

@@ -11,7 +11,7 @@ MAX_WARNINGS = 20
 MAX_WARNING_CHARS = 300
 
 
-def caveats(clusters: Iterable[ClusterRecord], sources: Iterable[Source], now: float) -> list[str]:
+def freshness_warnings(clusters: Iterable[ClusterRecord], sources: Iterable[Source], now: float) -> list[str]:
     """The same words on every page, so that kubectl prints each once."""
     found, troubled = [], set()
     for cluster in clusters:

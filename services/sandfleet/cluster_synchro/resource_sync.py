@@ -31,12 +31,14 @@ WATCHER_GRACE_SECONDS = 5
 log = structlog.get_logger()
 
 
-class Trouble(NamedTuple):
+class Fault(NamedTuple):
+    """Why a cluster or a resource is not being synced."""
+
     reason: str
     message: str
 
 
-class Pipe:
+class ResourceSync:
     """It never resumes. Each start replays the stream, stores what differs and removes what was not there,
     so it converges whatever the stream or the database has lost, and however long it was away."""
 
@@ -46,12 +48,12 @@ class Pipe:
         cluster: str,
         type_: ResourceType,
         open_source: Callable[[ResourceType], Awaitable["SourceWriter"]],
-        on_change: Callable[["Pipe"], None],
+        on_change: Callable[["ResourceSync"], None],
     ) -> None:
         self.type = type_
         self.is_synced = False
         """The replay is complete, and from here on it follows."""
-        self.trouble: Trouble | None = None
+        self.fault: Fault | None = None
         self._bus = bus
         self._cluster = cluster
         self._watch = Watch(bus, cluster, type_.resource, by=NEEDED_BY)
@@ -78,13 +80,13 @@ class Pipe:
                 self._note_silence(error)
             except InventoryError as error:
                 metrics.FAILURES.labels(self._cluster).inc()
-                self._set(False, Trouble("StorageFailed", str(error)))
+                self._set(False, Fault("StorageFailed", str(error)))
             except Exception as error:  # One resource must not stop the others.
                 log.exception(
                     "sync failed unexpectedly", cluster=self._cluster, resource=str(self.type.resource)
                 )
-                self._set(False, Trouble("InternalError", type(error).__name__))
-            self._set(False, self.trouble)
+                self._set(False, Fault("InternalError", type(error).__name__))
+            self._set(False, self.fault)
             pause = backoff_seconds(self._failures, first=FIRST_PAUSE_SECONDS, longest=MAX_PAUSE_SECONDS)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             self._failures += 1
@@ -176,17 +178,17 @@ class Pipe:
     def _note_report(self, report: WatchReport) -> None:
         is_synced = report.listed and self._seen is None
         if report.error:
-            self._set(is_synced, Trouble("ResourceWatchFailed", report.error))
+            self._set(is_synced, Fault("ResourceWatchFailed", report.error))
         elif is_synced:
             self._set(True, None)
 
     def _note_silence(self, error: BusError) -> None:
         if time.monotonic() - self._heard_at > WATCHER_GRACE_SECONDS:
-            self._set(self.is_synced, Trouble("WatcherUnavailable", str(error)))
+            self._set(self.is_synced, Fault("WatcherUnavailable", str(error)))
 
-    def _set(self, is_synced: bool, trouble: Trouble | None) -> None:
-        if trouble and self.trouble and trouble.reason == self.trouble.reason:
-            trouble = self.trouble  # The first message stands, or each new wording would cost a write.
-        if (is_synced, trouble) != (self.is_synced, self.trouble):
-            self.is_synced, self.trouble = is_synced, trouble
+    def _set(self, is_synced: bool, fault: Fault | None) -> None:
+        if fault and self.fault and fault.reason == self.fault.reason:
+            fault = self.fault  # The first message stands, or each new wording would cost a write.
+        if (is_synced, fault) != (self.is_synced, self.fault):
+            self.is_synced, self.fault = is_synced, fault
             self._on_change(self)

@@ -12,7 +12,7 @@ MAX_OUTPUT_CHARS = 500
 _ROUTINE_EXITS = (0, 137, 143)
 
 
-def trouble_of(status: Json) -> tuple[str, str]:
+def fault_of(status: Json) -> tuple[str, str]:
     """A reason and a message. Both are empty if all is routine."""
     # First, because the containers of an evicted Pod exit too.
     disruption = conditions.find(status, "DisruptionTarget")

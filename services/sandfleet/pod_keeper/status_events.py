@@ -7,25 +7,27 @@ from sandfleet.pod_keeper.status import AT_REST, PAUSE_REFUSED, UPDATING, Observ
 from sandfleet.resources.sandboxes.sandbox import NOTHING_TO_KEEP, PAUSED, Sandbox, end_reason_for
 
 
-class News(NamedTuple):
+class StatusEvent(NamedTuple):
     kind: str
     what: str
     reason: str | None
 
 
-def news_of(before: Sandbox, seen: Observation) -> News | None:
+def event_for(before: Sandbox, seen: Observation) -> StatusEvent | None:
     if seen.phase in FINAL_PHASES:
-        return News("sandbox_ended", f"ended: {seen.message}", end_reason_for(seen.reason))
+        return StatusEvent("sandbox_ended", f"ended: {seen.message}", end_reason_for(seen.reason))
     if seen.pause_refused and before.paused:
-        return News("pause_refused", f"runs on: {PAUSE_REFUSED}", NOTHING_TO_KEEP)
+        return StatusEvent("pause_refused", f"runs on: {PAUSE_REFUSED}", NOTHING_TO_KEEP)
     if seen.phase == "Paused":
         return (
-            News("sandbox_paused", "is paused", None) if seen == AT_REST and before.reason != PAUSED else None
+            StatusEvent("sandbox_paused", "is paused", None)
+            if seen == AT_REST and before.reason != PAUSED
+            else None
         )
     if seen.ready and before.phase == "Resuming":
-        return News("sandbox_resumed", "is ready again", None)
+        return StatusEvent("sandbox_resumed", "is ready again", None)
     if seen.ready:
-        return None if before.ready else News("sandbox_ready", "is ready", seen.reason)
+        return None if before.ready else StatusEvent("sandbox_ready", "is ready", seen.reason)
     if seen.reason != UPDATING and (before.ready or (seen.message and seen.reason != before.reason)):
-        return News("sandbox_not_ready", f"is not ready: {seen.message or seen.reason}", seen.reason)
+        return StatusEvent("sandbox_not_ready", f"is not ready: {seen.message or seen.reason}", seen.reason)
     return None

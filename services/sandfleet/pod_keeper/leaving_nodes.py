@@ -10,7 +10,7 @@ from sandfleet.runtime.signals import Signal
 NODE_LEAVING = "NodeLeaving"
 
 
-class Departures:
+class LeavingNodes:
     def __init__(self, nodes: Cache[Node], pods: Cache[Pod]) -> None:
         self._nodes = nodes
         self.due: Signal[[Key]] = Signal()

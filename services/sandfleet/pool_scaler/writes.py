@@ -1,4 +1,4 @@
-"""The writes that add members to a pool and remove them, a batch at a time."""
+"""The writes that add sandboxes to a pool and remove them, a batch at a time."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from enum import Enum
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Removal(Enum):
-    """The Kubernetes Event's reason, our event's type, and the word for such members."""
+    """The Kubernetes Event's reason, our event's type, and the word for such sandboxes."""
 
     SURPLUS = ("SandboxScaledDown", "scaled_down", "surplus")
     OUTDATED = ("RollingUpdate", "members_replaced", "outdated")
@@ -52,7 +52,7 @@ class SandboxWrites:
         async def create_one(name: str) -> bool:
             obj = sandbox_from(template, namespace, pool_name, name, pool.home_namespace)
             obj["metadata"]["ownerReferences"] = controlled_by("SandboxSet", pool_name, pool.uid)
-            unsure.add(name)  # Beforehand, since the member may be seen before the request fails.
+            unsure.add(name)  # Beforehand, since the sandbox may be seen before the request fails.
             try:
                 self._sandboxes.apply_response(
                     cluster, await self._kube(cluster).create(names.SANDBOXES, obj)
@@ -73,12 +73,12 @@ class SandboxWrites:
             self.report(pool, "CreateSandboxFailed", "create_failed", str(error), warning=True)
             raise error
 
-    async def remove(self, pool: Pool, members: Sequence[Sandbox], why: Removal, cause: str = "") -> None:
-        """A member that changed meanwhile, as by a claim, is skipped, and the cache corrected."""
-        removed, error = await self._batch(pool.key.cluster, self._sandboxes.remove, members)
+    async def remove(self, pool: Pool, sandboxes: Sequence[Sandbox], why: Removal, cause: str = "") -> None:
+        """A sandbox that changed meanwhile, as by a claim, is skipped, and the cache corrected."""
+        removed, error = await self._batch(pool.key.cluster, self._sandboxes.remove, sandboxes)
         if removed:
             reason, kind, adjective = why.value
-            message = f"deleted {_listed([member.key.name for member in removed])} as {adjective}"
+            message = f"deleted {_listed([sandbox.key.name for sandbox in removed])} as {adjective}"
             self.report(pool, reason, kind, f"{message}: {cause}" if cause else message, count=len(removed))
         if error:
             raise error
@@ -110,6 +110,6 @@ class SandboxWrites:
         return done, errors[0] if errors else None
 
 
-def _listed(members: list[str]) -> str:
-    more = len(members) - NAMES_SHOWN
-    return ", ".join(members[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+def _listed(sandboxes: list[str]) -> str:
+    more = len(sandboxes) - NAMES_SHOWN
+    return ", ".join(sandboxes[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

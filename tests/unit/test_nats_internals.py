@@ -1,0 +1,50 @@
+"""bus/transport.py relies on private parts of nats-py. These tests fail when a new release changes them."""
+
+import asyncio
+import inspect
+
+import pytest
+from nats.aio.client import Client
+from nats.aio.subscription import Subscription
+
+from sandfleet.bus.transport import TolerantClient
+
+ODD_TEXT = [
+    (b"MSG a.j\xf6rg 1 0\r\n\r\n", "a.j\ufffdrg", ""),
+    (b"MSG a 1 j\xf6rg 0\r\n\r\n", "a", "j\ufffdrg"),
+    (b"HMSG a 1 4 4\r\nNATS\r\n", "a", ""),
+    (b"HMSG a 1 18 18\r\nNATS/1.0 \xff\xff\xff \xff\r\n\r\n\r\n", "a", ""),
+]
+ODD_SPACES = [
+    (b"MSG a\x0bb\x0bc 1 0\r\n\r\n", "a\x0bb\x0bc", ""),
+    (b"HMSG a\x0cb 1 c\x0cd 12 12\r\nNATS/1.0\r\n\r\n\r\n", "a\x0cb", "c\x0cd"),
+]
+
+
+async def parsed(client, wire):
+    """Gives the bytes to the client's parser, as its read loop does."""
+    subscription = client._subs[1] = Subscription(client, 1, ">")
+    await client._ps.parse(wire)
+    return await asyncio.wait_for(subscription.next_msg(timeout=None), 10)
+
+
+@pytest.mark.parametrize(("wire", "subject", "reply"), ODD_TEXT + ODD_SPACES)
+async def test_whatever_a_server_passes_on_becomes_a_message(wire, subject, reply):
+    message = await parsed(TolerantClient(), wire)
+    assert (message.subject, message.reply) == (subject, reply)
+
+
+@pytest.mark.parametrize("wire", [wire for wire, _, _ in ODD_TEXT])
+async def test_the_overrides_are_still_needed(wire):
+    with pytest.raises((UnicodeDecodeError, IndexError)):
+        await parsed(Client(), wire)
+
+
+@pytest.mark.parametrize("method", ["_build_message", "_process_headers"])
+def test_an_override_has_the_parameters_of_its_original(method):
+    ours, theirs = (inspect.signature(vars(each)[method]) for each in (TolerantClient, Client))
+    assert list(ours.parameters) == list(theirs.parameters)
+
+
+def test_the_greeting_is_still_where_we_read_it():
+    assert TolerantClient().server_info == {}
