@@ -67,7 +67,7 @@ async def measure(world, rounds):
     print("Filling the pools", flush=True)
     await sides.fill({"pool": stock, "patched": BURST})
     await world.stop("pool-scaler")
-    warm = sides.note_versions(await world.pool_members("patched"))
+    warm = sides.note_versions(await world.warm_sandboxes("patched"))
     gc.freeze()
     await sides.settle()
     print(f"{os.cpu_count()} cores, {stock + BURST} sandboxes")

@@ -16,7 +16,7 @@ MOST = 2
 async def measure(world):
     sides, stock = Sides(world), stock_for(SINGLES)
     await sides.fill({"pool": stock, "patched": PATCHED})
-    warm = sides.note_versions(await world.pool_members("patched"))
+    warm = sides.note_versions(await world.warm_sandboxes("patched"))
     gc.freeze()
 
     async def pods_made():

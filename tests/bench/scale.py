@@ -21,7 +21,7 @@ async def medians(sides):
     """With the pool scaler stopped. Afterwards the claimed sandboxes are released."""
     world = sides.world
     await world.stop("pool-scaler")
-    warm = sides.note_versions(await world.pool_members("patched"))
+    warm = sides.note_versions(await world.warm_sandboxes("patched"))
     gc.freeze()
     await sides.settle()
     found = [figure_of(times, statistics.median).landed for times in await sides.singles(warm, SINGLES)]

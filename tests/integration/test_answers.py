@@ -129,7 +129,7 @@ async def test_pods_are_marked_against_eviction_also_after_a_resume(world):
         return [annotations.get(key) for key in keys]
 
     await world.full_pool(2)
-    warm = await world.member_names()
+    warm = await world.warm_names()
     sandbox = await world.client.claim("pool", namespace=world.namespace)
 
     await eventually_equal(lambda: marks(sandbox.name), ["false", "true"])

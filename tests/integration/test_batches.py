@@ -74,7 +74,7 @@ async def test_a_batch_with_a_bad_image_spends_two_sandboxes_in_all(world):
     async with world.client.claim_batch("pool", 6, namespace=world.namespace, image=BAD_IMAGE) as batch:
         assert [result.error.code async for result in batch] == ["setup_failed"] * 6
 
-    assert len(await world.pool_members()) == 4
+    assert len(await world.warm_sandboxes()) == 4
     for count, options in ((0, {}), (2, {"id": "a"}), (2, {"batch": "x" * 58})):
         with pytest.raises(SandfleetError, match=r"invalid: (count|id|batch): "):
             world.client.claim_batch("pool", count, **options)

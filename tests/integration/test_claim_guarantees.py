@@ -78,7 +78,7 @@ async def test_g1_g2_500_claims_sent_three_times_with_one_claimer_killed_and_one
     assert {len(claims) for claims in claims_of.values()} == {1}, "G1"
     assert {len(sandboxes) for sandboxes in sandboxes_of.values()} == {1}, "G2"
     assert await world.locks() == {name: min(claims) for name, claims in claims_of.items()}
-    assert len(await world.pool_members()) == 60
+    assert len(await world.warm_sandboxes()) == 60
 
 
 async def test_g1_claimers_that_reach_for_the_same_sandboxes_never_share_one(world):
@@ -109,7 +109,7 @@ async def test_g2_a_lock_whose_reply_is_lost_is_not_taken_twice(world):
 @pytest.mark.system
 async def test_g2_a_lock_that_lands_after_its_claim_was_cancelled_and_its_claimer_died_is_removed(world):
     await world.full_pool(1)
-    [warm] = await world.member_names()
+    [warm] = await world.warm_names()
     proxy = await world.start_behind_proxy("claimer")
     proxy.requests_flow.clear()
     results = await world.results()
@@ -151,7 +151,7 @@ async def test_g2_a_claimer_that_sleeps_through_the_loss_of_nats_gives_up_its_ow
     await world.wait_for_step("job", "locking")  # What the proxy holds may be some other request.
     await eventually(lambda: proxy.held)
     world.signal("claimer", signal.SIGSTOP)
-    [first] = await world.member_names("slow")
+    [first] = await world.warm_names("slow")
     await world.wipe_nats()
     # Only a newer revision is preferred to the sandbox that the frozen claimer has picked.
     await world.stop("pool-scaler")

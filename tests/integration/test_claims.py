@@ -21,7 +21,7 @@ async def stored_result(world, claim_id):
 
 async def test_a_claim_takes_a_warm_sandbox_and_the_pool_refills(world):
     await world.full_pool(2)
-    warm = await world.member_names()
+    warm = await world.warm_names()
 
     result = await world.claim(
         "job-17", labels={"run": "42"}, annotations={"note": "a b"}, lifetimeSeconds=500
@@ -202,7 +202,7 @@ async def test_a_sandbox_ends_with_its_lifetime(world):
 
 async def test_bad_requests_name_their_field_and_spend_no_sandbox(world):
     await world.full_pool(1)
-    warm = await world.member_names()
+    warm = await world.warm_names()
     cases = {
         b"{not json": "body: not JSON",
         b"\xff\xfe": "body: not JSON",
@@ -220,12 +220,12 @@ async def test_bad_requests_name_their_field_and_spend_no_sandbox(world):
         assert (result["status"], code(result), result["error"]["retryable"]) == ("failed", "invalid", False)
         assert expected in result["error"]["message"]
     assert "owner: " in (await world.claim("a", owner="two.tokens"))["error"]["message"]
-    assert await world.member_names() == warm
+    assert await world.warm_names() == warm
 
 
 async def test_what_kubernetes_refuses_is_invalid_and_spends_no_sandbox(world):
     await world.full_pool(1, template=pod_template() | {"metadata": {"annotations": {"a": "x" * 200_000}}})
-    warm = await world.member_names()
+    warm = await world.warm_names()
 
     error = (await world.claim("big", annotations={"b": "y" * 100_000}))["error"]
 

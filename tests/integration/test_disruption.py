@@ -49,7 +49,7 @@ def claimed_by(world, claim):
 
 async def test_a_pod_is_protected_before_its_claim_and_a_budget_can_select_it_by_owner(world):
     await world.full_pool(1)
-    [name] = await world.member_names()
+    [name] = await world.warm_names()
     assert await marks(world, name) == NO_EVICTION | {CLAIMED: "false"}
 
     await world.claim("job", batch="run", labels={"app": "trusted"})
@@ -97,7 +97,7 @@ async def test_g4_stock_on_a_node_that_is_going_away_is_replaced_and_claimed_san
     await world.full_pool(2)
     held = (await world.claim("before"))["sandbox"]["name"]
     await world.wait_until_full(2)
-    stock = await world.member_names()
+    stock = await world.warm_names()
 
     async with node_with(world.kube, spec):
         await world.wait_for_reason("WaitingForCapacity")

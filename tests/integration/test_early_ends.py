@@ -51,7 +51,7 @@ async def test_g15_a_sandbox_that_was_due_during_an_outage_can_be_extended_after
     await world.full_pool(1)
     await world.restart("pod-keeper", outage_grace_seconds=600)
     sandbox = await world.client.claim("pool", namespace=world.namespace)
-    witness = (await eventually(world.member_names)).pop()
+    witness = (await eventually(world.warm_names)).pop()
     await world.stop("claimer")
 
     # Nobody holds the witness, so nothing delays its end.
@@ -98,7 +98,7 @@ async def test_g15_a_sandbox_that_admission_lets_nobody_extend_is_kept_until_aft
     await world.kube.call("POST", hooks, {"metadata": {"name": world.namespace}, "webhooks": [hook]})
     try:
         await eventually(is_refused)
-        witness, now = (await eventually(world.member_names)).pop(), time.time()
+        witness, now = (await eventually(world.warm_names)).pop(), time.time()
         timed = {"metadata": {"annotations": {TIMED_AT_ANNOTATION: format_time(now)}}}
         assert await write(timed | {"spec": {"shutdownTime": format_time(now)}}, "test")
         due, path = {"spec": {"shutdownTime": format_time(now + 3)}}, SANDBOXES.path(world.namespace, witness)

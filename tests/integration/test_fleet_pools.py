@@ -335,7 +335,7 @@ async def test_a_member_whose_addresses_overlap_is_reported_and_avoided(fleet, p
     await pool.apply(1)
     await pool.wait_for_stock(1, 1, 1)
     await fleet.stop("pod-keeper")
-    [ours] = await fleet.pool_members()
+    [ours] = await fleet.warm_sandboxes()
     [theirs] = [each async for each in pool.member.items(SANDBOXES, pool.remote)]
     address = {"status": {"podInfo": {"podIP": ours["status"]["podInfo"]["podIP"]}}}
     await pool.member.patch(SANDBOXES, pool.remote, theirs["metadata"]["name"], address, subresource="status")

@@ -26,7 +26,7 @@ async def test_a_pool_that_only_names_the_runtime_runs_commands_beside_its_own(l
 @pytest.mark.system
 async def test_g11_another_agent_image_replaces_no_member_and_reaches_new_ones(world, both_template_forms):
     async def agent_images():
-        pods = [await world.pod(name) for name in await world.member_names()]
+        pods = [await world.pod(name) for name in await world.warm_names()]
         return {pod["metadata"]["uid"]: pod["spec"]["initContainers"][0]["image"] for pod in pods}
 
     await world.full_pool(2, runtimes=INJECT)

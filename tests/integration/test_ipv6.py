@@ -49,7 +49,7 @@ def test_the_charts_services_listen_in_both_families():
 
 async def test_the_gateway_reaches_a_pod_at_its_ipv6_address(world):
     await world.full_pool(1)
-    [member] = await world.pool_members()
+    [member] = await world.warm_sandboxes()
     await world.set_pod_status(name_of(member), podIP="::1", podIPs=[{"ip": "::1"}])
 
     async def address():

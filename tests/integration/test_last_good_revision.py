@@ -9,7 +9,7 @@ from tests.support.world import UNPULLABLE, is_ready, pod_template
 
 async def wait_for_stock(world, *revisions):
     async def stock():
-        members = await world.pool_members()
+        members = await world.warm_sandboxes()
         return [member["metadata"]["labels"][REVISION_LABEL] for member in members if is_ready(member)]
 
     await eventually_equal(stock, list(revisions))
@@ -22,7 +22,7 @@ async def test_a_stuck_pool_refills_from_its_last_good_revision_with_no_member_o
     await world.wait_for_reason("RolloutStuck")
 
     await world.stop("pool-scaler")
-    for name in await world.member_names():
+    for name in await world.warm_names():
         await world.delete(SANDBOXES, name)
     await world.wait_until_waiting(0)
     cold = await world.claim("cold", createOnNoStock=True)

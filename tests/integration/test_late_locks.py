@@ -12,7 +12,7 @@ async def test_a_lock_that_is_long_overdue_counts_until_its_claim_gives_it_up(wo
     await world.full_pool(1)
     await world.full_pool(1, "other")
     await world.apply_owner(maxSandboxes=1)
-    [wanted] = [member["metadata"] for member in await world.pool_members("other")]
+    [wanted] = [member["metadata"] for member in await world.warm_sandboxes("other")]
     place, write = ("hub", world.namespace, wanted["name"]), {"uid": wanted["uid"]}
     write["version"] = int(wanted["resourceVersion"])
     # As that claimer leaves NATS.

@@ -9,12 +9,12 @@ from tests.support.world import QUOTAS, UNPULLABLE, UNSCHEDULABLE, pod_template
 
 
 async def _has_members(world, count):
-    return len(await world.pool_members()) == count
+    return len(await world.warm_sandboxes()) == count
 
 
 async def test_a_dead_member_is_replaced_and_one_that_somebody_locked_is_left(world):
     await world.full_pool(2)
-    dead, locked = await world.member_names()
+    dead, locked = await world.warm_names()
 
     await world.set_pod_status(dead, phase="Failed")
     lock = {"metadata": {"annotations": {"agents.kruise.io/lock": "theirs"}}}
@@ -23,19 +23,19 @@ async def test_a_dead_member_is_replaced_and_one_that_somebody_locked_is_left(wo
     await world.wait_until_gone(SANDBOXES, dead)
     await eventually(lambda: _has_members(world, 3))
     await world.scale(0)
-    await eventually_equal(world.member_names, {locked})
+    await eventually_equal(world.warm_names, {locked})
     await eventually(lambda: world.events("members_failed"))
 
 
 async def test_a_paused_member_is_replaced_and_counts_as_no_failure(world):
     await world.full_pool(2)
-    paused, other = await world.member_names()
+    paused, other = await world.warm_names()
 
     await world.kube.patch(SANDBOXES, world.namespace, paused, {"spec": {"paused": True}})
 
     await world.wait_until_gone(SANDBOXES, paused)
     await world.wait_until_full(2)
-    assert other in await world.member_names()
+    assert other in await world.warm_names()
     [event] = await eventually(lambda: world.events("members_failed"))
     assert f"{paused} was paused" in event["message"]
     assert not await world.events("pool_blocked")
@@ -46,15 +46,15 @@ async def test_a_member_that_never_gets_ready_is_replaced_unless_it_waits_for_a_
     await world.restart("pool-scaler", start_seconds=3)
     await world.apply_pool(1, "homeless", template=UNSCHEDULABLE)
     await world.wait_for_reason("WaitingForCapacity", "homeless", saying="node")
-    homeless = await world.member_names("homeless")
+    homeless = await world.warm_names("homeless")
     await world.stop("pod-keeper")
     await world.apply_pool(1, "stuck")
-    [stuck] = await eventually(lambda: world.member_names("stuck"))
+    [stuck] = await eventually(lambda: world.warm_names("stuck"))
 
     await world.wait_until_gone(SANDBOXES, stuck)
 
     await world.wait_for_reason("MembersFailing", "stuck", saying="not ready in time")
-    assert await world.member_names("homeless") == homeless
+    assert await world.warm_names("homeless") == homeless
 
 
 @pytest.mark.system
@@ -63,7 +63,7 @@ async def test_a_member_that_waited_for_quota_gets_its_whole_time_to_start(world
     await world.apply_quota("none", {"pods": "0"})
     await world.apply_pool(1)
     await world.wait_for_reason("WaitingForCapacity", saying="exceeded quota")
-    waiting = await world.member_names()
+    waiting = await world.warm_names()
     # A younger member that is given up shows that the deadline has passed.
     elsewhere = await world.new_namespace()
     await world.apply_pool(1, "clock", elsewhere, template=UNPULLABLE)
@@ -72,7 +72,7 @@ async def test_a_member_that_waited_for_quota_gets_its_whole_time_to_start(world
     await world.delete(QUOTAS, "none")
 
     await world.wait_until_full(1)
-    assert await world.member_names() == waiting
+    assert await world.warm_names() == waiting
 
 
 async def test_a_short_pool_gives_its_pods_reason_in_its_condition_and_in_sandfleet_pools(world):

@@ -27,11 +27,11 @@ async def test_g4_rolling_10_at_20_percent_leaves_8_available_and_spares_claimed
     await world.full_pool(10, **budget)
     claimed = (await world.claim("job"))["sandbox"]["name"]
     await world.wait_until_full(10)
-    old, census = await world.member_names(), await Census(world).begin()
+    old, census = await world.warm_names(), await Census(world).begin()
 
     await world.full_pool(10, template=NEWER, **budget)
 
-    assert not old & await world.member_names()
+    assert not old & await world.warm_names()
     assert await extremes(census) == (8, 10)
     assert await world.locks() == {claimed: "job"}
     await eventually_equal(lambda: kubernetes_events(world), {"SandboxCreated": 21, "RollingUpdate": 10})
@@ -53,7 +53,7 @@ async def test_a_template_that_never_gets_ready_leaves_the_old_stock_in_service(
 ):
     budget = {"updateStrategy": {"maxUnavailable": "100%"}}
     await world.full_pool(replicas, **budget)
-    old, census = await world.member_names(), await Census(world).begin()
+    old, census = await world.warm_names(), await Census(world).begin()
 
     await world.apply_pool(replicas, template=UNPULLABLE, **budget)
 
@@ -66,7 +66,7 @@ async def test_a_template_that_never_gets_ready_leaves_the_old_stock_in_service(
 
     await eventually_equal(problem, f"RolloutStuck: {ready['message']}")
     await world.full_pool(replicas, **budget)
-    assert len(old & await world.member_names()) == kept
+    assert len(old & await world.warm_names()) == kept
     assert await extremes(census) == (kept, most)
 
 
@@ -75,20 +75,20 @@ async def test_a_template_that_crashes_after_it_starts_leaves_the_old_stock_in_s
     world = live_world
     await world.restart("pool-scaler", start_seconds=5, trust_seconds=10)
     await world.full_pool(10)
-    old = await world.member_names()
+    old = await world.warm_names()
 
     await world.apply_pool(10, template=pod_template(command=["sh", "-c", "sleep 1; exit 1"]))
 
     await eventually(lambda: world.events("members_failed"))
     await world.wait_for_reason("RolloutStuck", saying="exited with code 1")
-    assert len(old & await world.member_names()) == 9
+    assert len(old & await world.warm_names()) == 9
     assert (await kubernetes_events(world))["SandboxCreated"] <= 10 + 3
 
 
 async def begin_rollout(world, replicas):
     """The old members, and a probe that claims a new one as soon as it is ready."""
     await world.full_pool(replicas)
-    old, ids = await world.member_names(), itertools.count()
+    old, ids = await world.warm_names(), itertools.count()
     await world.apply_pool(replicas, template=NEWER)
 
     async def claim_new():
@@ -107,14 +107,14 @@ async def test_a_claimed_trial_that_crashes_halts_the_rollout_until_another_memb
     await world.restart("pool-scaler", trust_seconds=6)
     old, claim_new = await begin_rollout(world, 5)
     trial = (await eventually(claim_new))["name"]
-    kept = old & await world.member_names()
+    kept = old & await world.warm_names()
 
     await world.set_pod_status(trial, phase="Failed", reason="OOMKilled", message="out of memory")
 
     message = (await world.wait_for_reason("RolloutStuck"))["message"]
     assert f"{trial}: OOMKilled, after its claim" in message
     assert "out of memory" not in message  # Its output is its owner's, and others read the pool.
-    assert old & await world.member_names() == kept
+    assert old & await world.warm_names() == kept
     await world.wait_until_full(5)
 
 
@@ -129,7 +129,7 @@ async def test_a_pool_whose_every_new_member_is_claimed_and_released_at_once_is_
     await eventually(has_gone_past_the_trial)
 
     await world.wait_until_full(10)
-    assert not old & await world.member_names()
+    assert not old & await world.warm_names()
 
 
 @pytest.mark.system
@@ -149,13 +149,13 @@ async def test_a_busy_pool_is_rolled_though_the_watcher_merges_each_claim_with_i
     await eventually(has_gone_past_the_trial)
 
     await world.wait_until_full(10)
-    assert not old & await world.member_names()
+    assert not old & await world.warm_names()
 
 
 @pytest.mark.system
 async def test_the_old_stock_outlasts_failed_trials_and_a_change_of_leader(world):
     await world.full_pool(1)
-    [old], census = await world.member_names(), await Census(world).begin()
+    [old], census = await world.warm_names(), await Census(world).begin()
     await world.apply_pool(1, template=UNPULLABLE)
     await world.wait_for_reason("RolloutStuck")
 
@@ -172,13 +172,13 @@ async def test_the_old_stock_outlasts_failed_trials_and_a_change_of_leader(world
 
 async def test_claims_prefer_the_new_revision_unless_its_rollout_is_stuck(world):
     await world.full_pool(10)
-    old = await world.member_names()
+    old = await world.warm_names()
     # The gate holds the trial member back until the update has been halted.
     gated = {"spec": NEWER["spec"] | {"schedulingGates": [{"name": "example.com/hold"}]}}
     await world.apply_pool(10, template=gated)
     await world.wait_for_reason("RolloutStuck")
     await world.stop("pool-scaler")
-    [trial] = await world.member_names() - old
+    [trial] = await world.warm_names() - old
     await world.kube.patch(PODS, world.namespace, trial, {"spec": {"schedulingGates": None}})
 
     async def stock():
@@ -200,7 +200,9 @@ async def test_editing_a_sandbox_template_rolls_every_pool_that_names_it(world):
         await world.apply(SANDBOX_TEMPLATES, "SandboxTemplate", "base", spec={"template": template})
         for name in pools:
             await world.full_pool(2, name, template=None, templateRef={"name": "base"})
-            assert [member["spec"]["template"] for member in await world.pool_members(name)] == [template] * 2
+            assert [member["spec"]["template"] for member in await world.warm_sandboxes(name)] == [
+                template
+            ] * 2
 
 
 async def test_moving_a_template_into_a_sandbox_template_replaces_no_member(world, monkeypatch):
@@ -208,7 +210,7 @@ async def test_moving_a_template_into_a_sandbox_template_replaces_no_member(worl
     for form in ("inline", "ref"):
         monkeypatch.setenv("SANDFLEET_TEST_TEMPLATES", form)
         await world.full_pool(2)
-        members.append(await world.member_names())
+        members.append(await world.warm_names())
 
     assert members[0] == members[1]
 

@@ -17,7 +17,7 @@ async def test_a_pool_fills_in_growing_batches_and_reports_it_everywhere(world, 
     labels = {"team": "a"}
     await world.full_pool(60, template=pod_template() | {"metadata": {"labels": labels}})
 
-    pool, member = await world.pool(), (await world.pool_members())[0]
+    pool, member = await world.pool(), (await world.warm_sandboxes())[0]
     assert ("templateRef" in pool["spec"]) == (both_template_forms == "ref")
     assert (condition(pool)["status"], pool["status"]["availableReplicas"]) == ("True", 60)
     assert member["metadata"]["labels"] == {
@@ -83,19 +83,19 @@ async def test_max_unavailable_bounds_the_members_that_start_at_once(world):
 
 async def test_scale_down_takes_starting_members_before_available_ones(world):
     await world.full_pool(2)
-    available = await world.member_names()
+    available = await world.warm_names()
     await world.stop("pod-keeper")
     await world.scale(5)
     await eventually_equal(lambda: _size(world), 5)
 
     await world.scale(2)
 
-    await eventually_equal(world.member_names, available)
+    await eventually_equal(world.warm_names, available)
     await eventually_equal(lambda: kubernetes_events(world), {"SandboxCreated": 5, "SandboxScaledDown": 3})
 
 
 async def _size(world, pool="pool"):
-    return len(await world.pool_members(pool))
+    return len(await world.warm_sandboxes(pool))
 
 
 async def test_g10_a_bad_pool_gets_a_condition_and_blocks_no_other(world, both_template_forms):
@@ -154,7 +154,7 @@ async def test_a_pool_that_is_being_deleted_is_not_refilled(world):
         SANDBOX_SETS, world.namespace, "pool", {"metadata": {"finalizers": ["example.com/hold"]}}
     )
     await world.delete(SANDBOX_SETS, "pool")
-    first, second = await world.member_names()
+    first, second = await world.warm_names()
     # News of a pool and news of its members come in no fixed order.
     await eventually_equal(
         lambda: world.metric("pool-scaler", "sandboxset_replicas", namespace=world.namespace), None
@@ -163,7 +163,7 @@ async def test_a_pool_that_is_being_deleted_is_not_refilled(world):
     await world.delete(SANDBOXES, first)
     await world.full_pool(1, "later")
 
-    assert await world.member_names() == {second}
+    assert await world.warm_names() == {second}
     assert (await world.claim("job"))["error"]["code"] == "unknown_pool"
     await world.kube.patch(SANDBOX_SETS, world.namespace, "pool", {"metadata": {"finalizers": None}})
 
@@ -177,7 +177,7 @@ async def test_g5_no_overshoot_when_the_cache_lags_and_the_leader_changes(world)
     await _until_the_scaler_has_heard_of_every_list(world)
     await world.stop("pod-keeper")
     await world.scale(150)
-    await eventually(world.pool_members)
+    await eventually(world.warm_sandboxes)
 
     proxy.replies_flow.clear()  # The watcher's heartbeat goes on, but it learns nothing.
     await world.stop("pool-scaler")
@@ -236,7 +236,7 @@ async def test_the_name_of_an_unanswered_create_is_not_used_again_once_its_membe
     proxy = await world.start_behind_proxy("pool-scaler", lease_seconds=120)
     await world.scale(17)
     await world.wait_until_full(17)
-    answered = await world.member_names()
+    answered = await world.warm_names()
     proxy.requests_flow.clear()
     await world.scale(25)
     await eventually(lambda: proxy.held >= 8)
@@ -246,13 +246,13 @@ async def test_the_name_of_an_unanswered_create_is_not_used_again_once_its_membe
     proxy.drop_connections()
     proxy.replies_flow.set()
     await world.wait_until_full(25)
-    unanswered = await world.member_names() - answered
+    unanswered = await world.warm_names() - answered
 
     for name in unanswered:
         await world.delete(SANDBOXES, name)
 
     await eventually_equal(lambda: _size(world), 25)
-    assert (len(unanswered), unanswered & await world.member_names()) == (8, set())
+    assert (len(unanswered), unanswered & await world.warm_names()) == (8, set())
 
 
 @pytest.mark.system
@@ -337,11 +337,11 @@ async def test_g6_a_member_that_the_watcher_never_saw_leaves_no_phantom(world):
     proxy = await world.start_behind_proxy("watcher", lease_seconds=120)
     await _until_the_scaler_has_heard_of_every_list(world)
     await world.stop("pod-keeper")
-    [first] = await world.member_names()
+    [first] = await world.warm_names()
     proxy.replies_flow.clear()
     await world.bus.publish_acked(*await _as_the_watcher_would(world, await world.apply_pool(2)))
     await eventually_equal(lambda: _size(world), 2)
-    [unseen] = await world.member_names() - {first}
+    [unseen] = await world.warm_names() - {first}
 
     await world.delete(SANDBOXES, unseen)
     await world.kill("watcher")

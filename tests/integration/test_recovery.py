@@ -52,7 +52,7 @@ async def assert_unchanged_and_working(world, sandbox, members):
     repeated = await world.client.claim("pool", namespace=world.namespace, id="job")
     assert (repeated.id, repeated.token, repeated.url) == (sandbox.id, sandbox.token, sandbox.url)
     assert await world.fetch(sandbox) == (200, sandbox.ip)
-    assert await world.member_names() == members
+    assert await world.warm_names() == members
     async with world.client.claim("pool", namespace=world.namespace) as new:
         assert await world.fetch(new) == (200, new.ip)
     await world.wait_until_full(1)
@@ -61,7 +61,7 @@ async def assert_unchanged_and_working(world, sandbox, members):
 
 @pytest.mark.system
 async def test_g7_nats_restarted_with_an_empty_disk(world, sandbox):
-    members = await world.member_names()
+    members = await world.warm_names()
     await world.apply_pool(0, "empty", template=SERVING)
     waiting = asyncio.create_task(world.client.claim("empty", namespace=world.namespace))
     await world.wait_until_waiting(1, "empty")
@@ -85,7 +85,7 @@ async def test_g7_nats_restarted_with_an_empty_disk(world, sandbox):
 
 @pytest.mark.system
 async def test_g7_every_service_killed_and_started_in_the_worst_order(world, sandbox):
-    members = await world.member_names()
+    members = await world.warm_names()
     for service in service_names():
         await world.kill(service)
     await world.wipe_nats()
@@ -121,7 +121,7 @@ async def test_g10_while_the_hub_is_down_sandboxes_stay_reachable_and_claims_wai
 
 @pytest.mark.system
 async def test_g11_a_key_rotation_breaks_no_claimed_sandbox(world, sandbox):
-    members = await world.member_names()
+    members = await world.warm_names()
     keys = f"k2:{'n' * 32},{world.stack.service_env('claimer')['SANDFLEET_SIGNING_KEYS']}"
 
     await asyncio.gather(*(world.restart(service, signing_keys=keys) for service in ("gateway", "claimer")))

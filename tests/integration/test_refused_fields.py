@@ -85,7 +85,7 @@ async def test_a_template_with_a_field_that_no_pod_would_get_makes_no_pod(world)
     [event] = await eventually(lambda: events_about(world, "SandboxTemplate"))
     for said in (condition(await world.pool()), condition(await world.sandbox("pool")), cold["error"], event):
         assert "spec.template.runtimeClass" in said["message"]
-    assert (await world.pool_members(), await world.pod("pool")) == ([], None)
+    assert (await world.warm_sandboxes(), await world.pod("pool")) == ([], None)
 
 
 async def test_a_sandbox_claim_is_refused_what_a_request_is_refused(world):
@@ -174,7 +174,7 @@ async def test_g11_stored_pools_keep_their_members_but_hand_out_none_that_lacks_
     await world.wait_until_full(2)
     ready = await world.wait_for_reason("InvalidMembers", "unconfined")
 
-    assert "pool-member" in await world.member_names()
+    assert "pool-member" in await world.warm_names()
     ignored = condition(await world.pool(), "FieldsIgnored")["message"]
     assert ignored.endswith("spec.persistentContents, spec.template.metadata.name")
     assert is_ready(await world.sandbox((await world.claim("job"))["sandbox"]["name"]))
@@ -185,4 +185,4 @@ async def test_g11_stored_pools_keep_their_members_but_hand_out_none_that_lacks_
 
     await eventually(is_refused)
     assert "spec.template.runtimeClassName" in ready["message"]
-    assert await world.member_names("unconfined") == {"unconfined-member"}
+    assert await world.warm_names("unconfined") == {"unconfined-member"}

@@ -120,7 +120,7 @@ async def test_g2_another_claimer_finishes_the_init_with_the_same_sandbox(live_w
 async def test_g11_warm_and_claimed_sandboxes_outlast_a_rotation_of_both_kinds_of_key(live_world):
     world, variables = live_world, {"KEY": VALUE}
     await world.full_pool(2, **agent_spec())
-    warm, held = await world.member_names(), await claim(world, id="job", env_vars=variables)
+    warm, held = await world.warm_names(), await claim(world, id="job", env_vars=variables)
     await world.stop("pool-scaler")
     old = (await world.kube.get(SECRETS, SYSTEM_NAMESPACE, SECRET_NAME))["data"]["keys"]
     both = f"{secrets.token_hex(3)}:{secrets.token_hex(32)},{base64.b64decode(old).decode()}"
@@ -133,9 +133,7 @@ async def test_g11_warm_and_claimed_sandboxes_outlast_a_rotation_of_both_kinds_o
     async def sign_with(keys):
         await asyncio.gather(*(world.restart(name, signing_keys=keys) for name in ("claimer", "gateway")))
 
-    await asyncio.gather(
-        held.pause(), *(world.delete(SANDBOXES, n) for n in await world.member_names() - warm)
-    )
+    await asyncio.gather(held.pause(), *(world.delete(SANDBOXES, n) for n in await world.warm_names() - warm))
     await sign_with(f"{second},{first}")
     assert (await claim(world, id="job", env_vars=variables)).token == held.token
     await held.resume()

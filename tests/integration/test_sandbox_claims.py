@@ -46,7 +46,7 @@ async def sandboxes_of(world, name="job"):
 
 async def test_kubectl_alone_claims_replicas_and_the_ttl_removes_only_the_claim(world):
     await world.full_pool(2)
-    warm, shutdown = await world.member_names(), format_time(time.time() + 5000)
+    warm, shutdown = await world.warm_names(), format_time(time.time() + 5000)
     await apply_claim(
         world, replicas=3, labels={"run": "42"}, annotations={"a": "b c"}, shutdownTime=shutdown
     )
@@ -116,7 +116,7 @@ async def test_each_way_to_fail_has_its_reason_and_holds_up_no_other(world):
     for name, (_, expected, cause) in cases.items():
         reason, claimed, obj = await completed(world, name)
         assert (reason, claimed, cause in obj["status"]["message"]) == (expected, 0, True), obj["status"]
-    assert (len(await world.pool_members()), await world.locks()) == (4, {})
+    assert (len(await world.warm_sandboxes()), await world.locks()) == (4, {})
     await world.apply_owner(f"ns-{world.namespace}", maxSandboxes=2)
     await apply_claim(world, replicas=4)
     assert (await completed(world))[:2] == ("QuotaExceeded", 2)

@@ -23,7 +23,7 @@ async def container(world, name):
 )
 async def test_an_image_is_changed_in_place_and_awaited_also_for_the_same_digest(world, first, second):
     await world.full_pool(1, template=pod_template(image=first, args=["kept"]), **ALLOWED)
-    [warm] = await world.member_names()
+    [warm] = await world.warm_names()
     pod_before, before = await world.pod(warm), await container(world, warm)
 
     result = await world.claim("job", image=second, lifetimeSeconds=500)
@@ -44,14 +44,14 @@ async def test_an_image_is_changed_in_place_and_awaited_also_for_the_same_digest
 async def test_only_the_pools_own_image_and_those_that_it_names_may_be_asked_for(world, both_template_forms):
     await world.full_pool(1)
     await world.full_pool(1, "open", allowedImages=["example:*"])
-    warm = await world.member_names() | await world.member_names("open")
+    warm = await world.warm_names() | await world.warm_names("open")
 
     for pool, image in (("pool", "example:2"), ("open", "other:1"), ("open", "example:5000/evil")):
         error = (await world.claim("job", pool=pool, image=image))["error"]
         assert (error["code"], "allowedImages" in error["message"]) == ("forbidden", True)
 
     assert code(await world.claim("job", pool="open", image="example:")) == "invalid"
-    assert warm == await world.member_names() | await world.member_names("open")
+    assert warm == await world.warm_names() | await world.warm_names("open")
     assert (await world.claim("job", image="example:1"))["metrics"]["waitReadySeconds"] == 0
 
 
@@ -68,7 +68,7 @@ async def test_a_bad_image_spends_two_sandboxes_however_often_it_is_sent(world):
         False,
         True,
     )
-    assert (len(await world.pool_members()), await world.locks()) == (3, {})
+    assert (len(await world.warm_sandboxes()), await world.locks()) == (3, {})
     assert len((await world.client.explain("job")).failures) == 2
     assert (await world.claim("job", image="example:2"))["status"] == "claimed"
 
@@ -101,10 +101,10 @@ async def test_wait_ready_timeout_bounds_each_sandbox_and_the_error_has_the_pods
 
 async def test_a_claim_with_no_time_for_its_setup_spends_nothing(world):
     await world.full_pool(1, **ALLOWED)
-    warm = await world.member_names()
+    warm = await world.warm_names()
 
     assert code(await world.claim("job", image="example:2", timeoutSeconds=0)) == "timeout"
-    assert await world.member_names() == warm
+    assert await world.warm_names() == warm
 
 
 async def test_a_failed_sandbox_can_be_reserved_and_its_bad_image_reverted(world):
@@ -116,7 +116,7 @@ async def test_a_failed_sandbox_can_be_reserved_and_its_bad_image_reverted(world
         await world.client.claim("pool", **options)
 
     kept = failure.value.sandbox
-    assert (await world.locks(), len(await world.pool_members())) == ({kept.name: "job"}, 2)
+    assert (await world.locks(), len(await world.warm_sandboxes())) == ({kept.name: "job"}, 2)
     labels = (await world.sandbox(kept.name))["metadata"]["labels"]
     assert labels["agents.kruise.io/reserved-failed-sandbox"] == "true"
     assert code(await world.claim("job")) == "conflict"
@@ -150,7 +150,7 @@ async def _count(items):
 async def test_speculate_takes_a_starting_member_and_shows_no_token_until_it_is_ready(world):
     await world.stop("pod-keeper")
     await world.apply_pool(1)
-    [starting] = await eventually(world.member_names)
+    [starting] = await eventually(world.warm_names)
     assert code(await world.claim("plain", wait=False)) == "no_stock"
     claim = asyncio.create_task(world.claim("job", speculate=True))
 
@@ -246,7 +246,7 @@ async def test_running_out_of_time_on_a_warm_sandbox_does_not_invite_spending_mo
     errors = [(await world.claim("job", image="example:2", timeoutSeconds=5))["error"] for _ in range(3)]
 
     assert {(error["code"], error["retryable"]) for error in errors} == {("setup_failed", False)}
-    assert len(await world.pool_members()) == 2
+    assert len(await world.warm_sandboxes()) == 2
 
 
 @pytest.mark.system

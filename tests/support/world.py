@@ -190,7 +190,7 @@ class World:
             return is_current, status.get("replicas"), status.get("updatedAvailableReplicas")
 
         async def readiness():
-            return [is_ready(member) for member in await self.pool_members(name, namespace)]
+            return [is_ready(each) for each in await self.warm_sandboxes(name, namespace)]
 
         await eventually_equal(counts, (True, replicas, replicas), 120)
         await eventually_equal(readiness, [True] * replicas)
@@ -212,12 +212,12 @@ class World:
     async def objects(self, resource, labels="", namespace=None):
         return [obj async for obj in self.kube.items(resource, namespace or self.namespace, labels=labels)]
 
-    async def pool_members(self, pool="pool", namespace=None):
+    async def warm_sandboxes(self, pool="pool", namespace=None):
         labels = f"agents.kruise.io/sandbox-pool={pool},agents.kruise.io/sandbox-claimed=false"
         return await self.objects(SANDBOXES, labels, namespace)
 
-    async def member_names(self, pool="pool"):
-        return {name_of(member) for member in await self.pool_members(pool)}
+    async def warm_names(self, pool="pool"):
+        return {name_of(each) for each in await self.warm_sandboxes(pool)}
 
     async def locks(self):
         """Sandbox name to claim id, as Kubernetes has it."""
@@ -525,7 +525,7 @@ class World:
 
 
 class Fleet(World):
-    """`members` maps each member cluster's name to its admin's `Kube`. For a pool's, see `pool_members`."""
+    """`members` maps each member cluster's name to its admin's `Kube`."""
 
     async def __aenter__(self):
         await super().__aenter__()
