@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from sandfleet.bus.streams import last_message, stream_info
-from sandfleet.claimer.allocation.locker import LAST_CHANCE_SECONDS
+from sandfleet.claimer.model.state_machine import LAST_CHANCE_SECONDS
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.names import CLAIM_LABEL, LOCK_ANNOTATION, OWNER_LABEL, SANDBOX_SETS, SANDBOXES
 from sandfleet.resources.sandboxes.sandbox import sandbox_id

@@ -3,8 +3,8 @@
 import time
 
 from sandfleet.bus.streams import stream_info
+from sandfleet.claimer.model.record import Intent, Record
 from sandfleet.claimer.state.quota import QuotaEntry, QuotaLedger
-from sandfleet.claimer.state.record_store import Intent, Record
 from tests.support.world import code
 
 

@@ -1,5 +1,7 @@
 """Standing in line in several clusters, pools' sizes and needs, and the rights in a member."""
 
+import time
+
 import pytest
 
 from sandfleet.claimer.scheduling.multi_cluster import MultiClusterTicket
@@ -26,7 +28,7 @@ def warm(cluster, name):
 
 class Fleet:
     def __init__(self, turns=4):
-        self.stocks = {cluster: Stock(turns, lambda _: "") for cluster in ("hub", "edge")}
+        self.stocks = {cluster: Stock(turns, lambda _: "", time.time) for cluster in ("hub", "edge")}
         self.woken = []
 
     def add(self, cluster, name):

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -25,7 +26,7 @@ class Waiter(ExitStack):
 
 
 def stock_of(turns=8):
-    return Stock(turns, lambda _: "new")
+    return Stock(turns, lambda _: "new", time.time)
 
 
 def test_owners_take_turns_and_a_claim_that_lost_a_race_keeps_its_place():

@@ -9,10 +9,10 @@ from sandfleet.claimer.model.claim_patches import hand_over_patch, lock_patch
 from sandfleet.claimer.model.failures import names_another_image
 from sandfleet.claimer.model.lifetime_patches import extend_patch, pause_patch, resume_patch
 from sandfleet.claimer.model.policy import OwnerPolicy, matches_any
+from sandfleet.claimer.model.record import Record
 from sandfleet.claimer.model.recovery import recovered_record
 from sandfleet.claimer.model.request import SubmittedClaim, resolve_options
 from sandfleet.claimer.model.sandbox import intent_for, read_sandbox
-from sandfleet.claimer.state.record_store import Record
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.requests import ClaimRequest
@@ -121,19 +121,19 @@ def test_a_lost_record_is_rebuilt_from_the_lock_and_a_sandbox_that_was_handed_ou
         in_setup, hand_over_patch(resolve_options(order(), {}, OwnerPolicy()), NOW, failed=True)
     )
 
-    pending = recovered_record([read(in_setup)], None)
+    pending = recovered_record([read(in_setup)], None, NOW)
 
     assert (pending.pending, pending.deadline, pending.intent.ready_by) == (True, NOW + 60, NOW + 30)
-    assert recovered_record([read(handed_out), read(in_setup)], None).sandbox.name == "b"
-    assert recovered_record([read(reserved)], None).error.code == "setup_failed"
-    assert recovered_record([read(in_setup)], Record(abandoned=[pending.intent.lock])) is None
+    assert recovered_record([read(handed_out), read(in_setup)], None, NOW).sandbox.name == "b"
+    assert recovered_record([read(reserved)], None, NOW).error.code == "setup_failed"
+    assert recovered_record([read(in_setup)], Record(abandoned=[pending.intent.lock]), NOW) is None
 
 
 def test_g2_of_two_lost_locks_the_later_is_the_outcome_whatever_their_versions():
     stray, handed_out = locked(OwnerPolicy(), "a"), locked(OwnerPolicy(), "b", now=NOW + 4)
     stray["metadata"]["resourceVersion"] = "999999"
 
-    assert recovered_record([read(stray), read(handed_out)], None).sandbox.name == "b"
+    assert recovered_record([read(stray), read(handed_out)], None, NOW).sandbox.name == "b"
 
 
 def test_a_sandbox_claim_becomes_orders_that_share_its_deadline():
@@ -144,7 +144,7 @@ def test_a_sandbox_claim_becomes_orders_that_share_its_deadline():
     }
     job = ClaimSpec.read(Declared.read("hub", sandbox_object("pair") | {"spec": spec}), NOW, spec)
 
-    third = job.order(2, NOW + 50, NOW + 50)
+    third = job.replica(2, NOW + 50, NOW + 50)
 
     terms = resolve_options(third, {"wait": False}, OwnerPolicy(max_lifetime_seconds=700))
     assert (third.key, third.request.timeout_seconds) == (("ns-default", "uid-pair-2"), 40)

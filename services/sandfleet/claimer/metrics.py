@@ -1,5 +1,9 @@
 """Each claim's own metrics, summed up for Prometheus."""
 
+import contextlib
+import time
+from collections.abc import Iterator
+
 from prometheus_client import Counter, Histogram
 
 from sandfleet.messages.errors import Code
@@ -36,3 +40,13 @@ def observe(result: str, metrics: ClaimMetrics) -> None:
         INIT_RUNTIME.observe(metrics.init_runtime_seconds)
     if metrics.volume_mount_seconds:
         VOLUME_MOUNT.observe(metrics.volume_mount_seconds)
+
+
+@contextlib.contextmanager
+def timed(metrics: ClaimMetrics, field: str) -> Iterator[None]:
+    """Adds the time that the block takes to one of a claim's metrics."""
+    started = time.monotonic()
+    try:
+        yield
+    finally:
+        setattr(metrics, field, getattr(metrics, field) + time.monotonic() - started)

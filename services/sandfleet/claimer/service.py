@@ -1,25 +1,73 @@
+"""The claimer's declaration, and all of its wiring."""
+
+from dataclasses import replace
+from functools import partial
+
 from prometheus_client import REGISTRY
 
 from sandfleet.bus import StreamSpec
 from sandfleet.bus.permissions import owning, reading
+from sandfleet.claimer.agent_setup.initializer import AgentInitializer
+from sandfleet.claimer.agent_setup.reinitializer import AgentReinitializer
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
+from sandfleet.claimer.allocation.checks import ClaimChecks
+from sandfleet.claimer.allocation.claim_run import ClaimRun
+from sandfleet.claimer.allocation.lock_collector import LockCollector
+from sandfleet.claimer.allocation.locker import Locker
+from sandfleet.claimer.allocation.outcomes import Outcomes
+from sandfleet.claimer.allocation.runner import ClaimRunner
+from sandfleet.claimer.allocation.setup import Setup
+from sandfleet.claimer.allocation.sources.new import NewSource
+from sandfleet.claimer.allocation.sources.source import SandboxSource
+from sandfleet.claimer.allocation.sources.warm import WarmSource
 from sandfleet.claimer.frontends.claim_queue import ClaimQueueConsumer
-from sandfleet.claimer.frontends.nats_api import Api
+from sandfleet.claimer.frontends.nats_api import Handler, NatsApi
 from sandfleet.claimer.frontends.owner_gauges import OwnerGauges
 from sandfleet.claimer.frontends.sandbox_claims.controller import SandboxClaims
-from sandfleet.claimer.operations import history
+from sandfleet.claimer.model.record import KEPT_SECONDS, ClaimKey
+from sandfleet.claimer.model.sandbox import read_sandbox
+from sandfleet.claimer.model.steps import Source
+from sandfleet.claimer.operations.ending_recorder import EndingRecorder
+from sandfleet.claimer.operations.history import HISTORY_PUBLISHES, history
+from sandfleet.claimer.operations.lifecycle import LifecycleOperations
+from sandfleet.claimer.operations.pause_timer import PauseTimer
+from sandfleet.claimer.operations.queries import Queries
 from sandfleet.claimer.operations.release import Releases
 from sandfleet.claimer.operations.revoker import Revoker
-from sandfleet.claimer.parts import Parts
+from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
+from sandfleet.claimer.scheduling.stock import Stock
+from sandfleet.claimer.scheduling.wait_limits import WaitLimits
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.claimer.state.record_store import KEPT_SECONDS
-from sandfleet.claimer.state.unstored import RELEASES_CONFIG_MAP
-from sandfleet.kube import HUB
+from sandfleet.claimer.state.clusters import ClusterSelection
+from sandfleet.claimer.state.nats_clock import NatsClock
+from sandfleet.claimer.state.owners import Owners
+from sandfleet.claimer.state.peers import (
+    BatchReleased,
+    ClaimCancelled,
+    Peers,
+    SandboxDeleted,
+    SandboxWritten,
+    UnstoredEnding,
+    UnstoredRelease,
+)
+from sandfleet.claimer.state.pools import Pools
+from sandfleet.claimer.state.presenter import SandboxPresenter
+from sandfleet.claimer.state.quota import Quota
+from sandfleet.claimer.state.record_store import RecordStore
+from sandfleet.claimer.state.relist import Relister
+from sandfleet.claimer.state.sandbox_finder import SandboxFinder
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
+from sandfleet.claimer.state.sandbox_writer import SandboxWriter
+from sandfleet.claimer.state.shares import Trimmer
+from sandfleet.claimer.state.unstored import RELEASES_CONFIG_MAP, Endings, UnstoredReleases
+from sandfleet.claimer.state.warm_stock import WarmStock
+from sandfleet.kube import HUB, clock
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NODES, SECRETS, VOLUMES
 from sandfleet.messages import subjects
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.keys import agent_keys
 from sandfleet.resources.keys.secret_access import VOLUME_SECRETS_ROLE
+from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.names import (
     SANDBOX_CLAIMS,
     SANDBOX_OWNERS,
@@ -27,6 +75,8 @@ from sandfleet.resources.names import (
     SANDBOX_TEMPLATES,
     SANDBOXES,
 )
+from sandfleet.resources.sandboxes.nodes import Node
+from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.runtime.rbac import Rule, keeping_role
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes import availability, endings
@@ -34,15 +84,133 @@ from sandfleet.runtime.service import Service
 
 
 async def run(runtime: Runtime[ClaimerSettings]) -> None:
-    settings, parts = runtime.settings, Parts(runtime)
-    running, releases = ActiveClaims(parts), Releases(parts)
-    intake = ClaimQueueConsumer(parts, running, releases)
-    sandbox_claims = runtime.cache(SANDBOX_CLAIMS, Declared.read, where=HUB.__eq__)
-    sandbox_claims.on_change(SandboxClaims(parts, running, releases, sandbox_claims).on_change)
-    parts.hosts.changed.connect(lambda: running.wake_in(None))
-    parts.pools.places_changed.connect(running.wake_in)
-    runtime.count_queue(lambda: parts.room.claims)
-    REGISTRY.register(OwnerGauges(parts.holdings, running))
+    settings, bus, events, now = runtime.settings, runtime.bus, runtime.events, clock.now
+
+    # State, which both halves share.
+    keys, nats_clock, peers = Keyring(settings.signing_keys.get_secret_value()), NatsClock(bus), Peers(bus)
+    sandboxes = runtime.cache(SANDBOXES, partial(read_sandbox, keys), serve_stale_members=True)
+    nodes = runtime.cache(NODES, Node.read)
+    claim_objects = runtime.cache(SANDBOX_CLAIMS, Declared.read, where=HUB.__eq__)
+    owners = Owners(settings, runtime.cache(SANDBOX_OWNERS, Declared.read, where=HUB.__eq__))
+    index, clusters = SandboxIndex(sandboxes, runtime.spawn), ClusterSelection(runtime, sandboxes)
+    pools = Pools(runtime, runtime.cache(SANDBOX_SETS, Pool.read, serve_stale_members=True), index, clusters)
+    stock = WarmStock(
+        sandboxes, nodes, partial(Stock, settings.lock_concurrency, pools.current_revision, now)
+    )
+    records = RecordStore(bus, settings, has_caches=lambda: runtime.loaded(HUB))
+    ended, relister = Endings(bus, peers), Relister(sandboxes, clusters)
+    unstored = UnstoredReleases(runtime.kube(HUB), settings.system_namespace, peers, nats_clock)
+    finder = SandboxFinder(index, relister, clusters, records, ended)
+    writer = SandboxWriter(runtime.kube, bus, sandboxes, peers, ended)
+    presenter = SandboxPresenter(keys, settings.gateway_url.rstrip("/"), owners, clusters, finder)
+    agents = AgentInitializer(runtime, keys, pools)
+
+    # Allocation.
+    quota, create_limit = Quota(records, index, now), FairRateLimiter(settings.creates_per_second)
+    limits = WaitLimits(settings.max_waiting, settings.max_waiting_megabytes << 20, settings.owner_share)
+    sources: dict[Source, SandboxSource] = {
+        Source.WARM: WarmSource(pools, stock.by_cluster, clusters),
+        Source.NEW: NewSource(runtime.kube, sandboxes, pools, clusters, owners, quota, create_limit),
+    }
+    checks = ClaimChecks(owners, pools, agents, quota, records, unstored, bus, nats_clock)
+    locker, setup = Locker(keys, sandboxes, writer, quota), Setup(index, writer, agents)
+    outcomes = Outcomes(presenter, nats_clock)
+    runner = ClaimRunner(index, clusters, checks, sources, locker, setup, outcomes, nats_clock)
+    claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))
+    collector = LockCollector(runtime, index, records, writer, claims.is_running, now)
+
+    # Operations on sandboxes that were handed out.
+    reinitializer, revoker = (
+        AgentReinitializer(runtime, index, agents),
+        Revoker(owners, index, writer, events),
+    )
+    ending_recorder, pause_timer = EndingRecorder(runtime, ended), PauseTimer(runtime, sandboxes, owners)
+    queries = Queries(index, finder, presenter, pools, stock.by_cluster, owners, bus)
+    releases = Releases(runtime, index, finder, writer, relister, records, unstored, peers)
+    lifecycle = LifecycleOperations(
+        queries.get, index, finder, writer, presenter, owners, pools, reinitializer, events
+    )
+    handlers: dict[str, Handler] = {
+        "get": queries.get,
+        "list": queries.list_sandboxes,
+        "explain": queries.explain,
+        "pools": queries.list_pools,
+        "history": partial(history, bus, nats_clock),
+        "release": releases.release,
+        "extend": lifecycle.extend,
+        "pause": lifecycle.pause,
+        "resume": lifecycle.resume,
+        "update": lifecycle.update,
+        "admin.list": queries.list_for_admin,
+        "admin.release": replace(releases, by_whom=" by an administrator").force,
+    }
+
+    # Frontends.
+    results_trimmer = Trimmer(bus, subjects.RESULTS_STREAM, subjects.RESULT, settings.owner_share)
+    events_trimmer = Trimmer(bus, subjects.EVENTS_STREAM, subjects.EVENTS, settings.owner_share)
+    queue = ClaimQueueConsumer(
+        runtime, claims, releases, records, limits, keys, nats_clock, results_trimmer, events_trimmer
+    )
+    api = NatsApi(runtime, handlers, queue, clusters, events_trimmer)
+    controller = SandboxClaims(runtime, claim_objects, claims, releases, records, index, pools, nats_clock)
+    REGISTRY.register(OwnerGauges(index, claims))
+    runtime.count_queue(lambda: limits.claims)
+
+    # Who hears of what.
+    for part in (
+        index,
+        clusters,
+        stock,
+        reinitializer,
+        ending_recorder,
+        collector,
+        pause_timer,
+        claims,
+        revoker,
+    ):
+        sandboxes.on_change(part.on_sandbox_change)
+    nodes.on_change(stock.on_node_change)
+    claim_objects.on_change(controller.on_change)
+    owners.cache.on_change(revoker.on_owner_change)
+    pools.cache.on_change(pools.on_pool_change)
+    pools.gone.connect(stock.on_pool_gone)
+    pools.places_changed.connect(claims.wake_all)
+    runtime.clusters.health_changed.connect(clusters.review)
+    runtime.hosts.cache.on_change(clusters.on_member_change)
+    clusters.changed.connect(claims.wake_all)
+    records.opened.connect(claims.wake_all)  # Each writes its record again, if that was lost.
+    claims.finished.connect(collector.on_claim_finished)
+    limits.slot_taken.connect(queue.review_room)
+    peers.on(SandboxWritten, index.on_written_by_peer)
+    peers.on(SandboxDeleted, index.on_deleted_by_peer)
+    peers.on(ClaimCancelled, lambda news: claims.wake(ClaimKey(news.owner, news.claim)))
+    peers.on(BatchReleased, claims.on_batch_released)
+    peers.on(UnstoredEnding, ended.remember)
+    peers.on(UnstoredRelease, unstored.remember)
+
+    async def learn_what_nats_may_have_lost() -> None:
+        await relister.relist_claimed()
+        await unstored.load()
+
+    _own_streams(runtime)
+    keep_records = partial(records.keep, learn_what_nats_may_have_lost)
+    runtime.spawn(runtime.keep_running(f"stream {subjects.RECORDS_STREAM}", keep_records))
+    for loop in collector.loop, ending_recorder.loop, pause_timer.loop, controller.loop:
+        runtime.spawn(loop.run())
+    for worker in revoker, results_trimmer, events_trimmer:
+        runtime.spawn(worker.run())
+    runtime.spawn(peers.listen())
+    runtime.spawn(nats_clock.follow())
+    runtime.spawn(reinitializer.serve_gateways())
+    runtime.spawn(api.run())
+    runtime.spawn(
+        availability.report_serving(runtime, lambda: clusters.reachable() if runtime.loaded(HUB) else ())
+    )
+    await queue.run()
+
+
+def _own_streams(runtime: Runtime[ClaimerSettings]) -> None:
+    settings = runtime.settings
     for name, prefix, max_bytes in (
         (subjects.RESULTS_STREAM, subjects.RESULT, settings.stream_bytes),
         (subjects.ENDINGS_STREAM, subjects.ENDINGS, settings.endings_bytes),
@@ -58,19 +226,6 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
                 first_bytes=settings.stream_bytes,
             )
         )
-    runtime.spawn(runtime.keep_running(f"stream {subjects.RECORDS_STREAM}", running.keep_records))
-    runtime.spawn(running.janitor.loop.run())
-    runtime.spawn(Revoker(parts).run())
-    runtime.spawn(parts.peers.listen())
-    runtime.spawn(parts.results_trimmer.run())
-    runtime.spawn(parts.events_trimmer.run())
-    runtime.spawn(parts.nats_clock.follow())
-    runtime.spawn(parts.restoring.serve_gateways())
-    runtime.spawn(Api(parts, intake).run())
-    runtime.spawn(
-        availability.report_serving(runtime, lambda: parts.hosts.reachable() if runtime.loaded(HUB) else ())
-    )
-    await intake.run()
 
 
 SERVICE = Service(
@@ -112,7 +267,7 @@ SERVICE = Service(
         f"{subjects.E2B_REPLICAS}.*",
         availability.SUBJECT,
         *endings.PUBLISHES,
-        *history.PUBLISHES,
+        *HISTORY_PUBLISHES,
         # To count and trim the events of an owner that is over its share.
         *reading(subjects.EVENTS_STREAM, f"{subjects.EVENTS}.>"),
         f"$JS.API.STREAM.PURGE.{subjects.EVENTS_STREAM}",

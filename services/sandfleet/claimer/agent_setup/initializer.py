@@ -1,16 +1,14 @@
 """One try at runtime init and the volume mounts. Any number may run, here and on other claimers."""
 
 import contextlib
-import time
-from collections.abc import Iterator
 
 from sandfleet.claimer.agent_setup import env_secret, volumes
+from sandfleet.claimer.metrics import timed
 from sandfleet.claimer.model.agent_plan import SetupProblem, lacking, needed_features
 from sandfleet.claimer.model.policy import matches_any
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.pools import Pools
-from sandfleet.claimer.state.sandbox_index import Holdings
 from sandfleet.envd.caller import AgentRefused, connect
 from sandfleet.envd.messages import Init, Mount
 from sandfleet.kube import HUB
@@ -19,6 +17,7 @@ from sandfleet.messages.replies import ClaimMetrics
 from sandfleet.messages.requests import ClaimRequest, VolumeMount
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.resources.keys.secret_access import NamespacedSecrets
+from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.runtime.backoff import backoff_seconds
 from sandfleet.runtime.runtime import Runtime
@@ -32,10 +31,12 @@ def pause_after(tries: int) -> float:
 
 
 class AgentInitializer:
-    def __init__(self, runtime: Runtime[ClaimerSettings], holdings: Holdings, pools: Pools) -> None:
+    """Gives a sandbox's agent its token, its variables and its volumes."""
+
+    def __init__(self, runtime: Runtime[ClaimerSettings], tokens: Keyring, pools: Pools) -> None:
         self._kube = runtime.kube
         self._system_namespace = runtime.settings.system_namespace
-        self._tokens = holdings.keys
+        self._tokens = tokens
         self._pools = pools
         self._keys = AgentKeys(runtime.kube(HUB), self._system_namespace)
         self._secrets = NamespacedSecrets(runtime.kube(HUB), runtime.service.name, self._system_namespace)
@@ -67,13 +68,13 @@ class AgentInitializer:
         assert sandbox.agent_plan and sandbox.ip and sandbox.pod_uid
         try:
             async with contextlib.AsyncExitStack() as connection:
-                with _timed(metrics, "init_runtime_seconds"):
+                with timed(metrics, "init_runtime_seconds"):
                     agent = await connection.enter_async_context(connect(sandbox.ip, sandbox.pod_uid))
                     # In setup it is sent regardless, since only its answer shows whose token the agent has.
                     if sandbox.in_setup or not agent.identity.initialised:
                         await agent.init(await self._keys.signer(), await self._init_for(sandbox, given))
                 for wanted in sandbox.agent_plan.mounts:
-                    with _timed(metrics, "volume_mount_seconds"):
+                    with timed(metrics, "volume_mount_seconds"):
                         mount = await self._mount_for(wanted, sandbox.home_namespace)
                         await agent.mount(await self._keys.signer(), mount)
                 return not agent.identity.initialised
@@ -92,12 +93,3 @@ class AgentInitializer:
             trafficToken=self._tokens.preview_token(sandbox.id, key_id),
             envVars=await self.keep_variables(sandbox, given),
         )
-
-
-@contextlib.contextmanager
-def _timed(metrics: ClaimMetrics, field: str) -> Iterator[None]:
-    started = time.monotonic()
-    try:
-        yield
-    finally:
-        setattr(metrics, field, getattr(metrics, field) + time.monotonic() - started)

@@ -14,7 +14,7 @@ from sandfleet.claimer.agent_setup.initializer import AgentInitializer, pause_af
 from sandfleet.claimer.model.agent_plan import SetupProblem
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.claimer.state.sandbox_index import Holdings
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.envd.caller import AgentUnavailable
 from sandfleet.kube import KubeError, clock
 from sandfleet.messages import subjects
@@ -34,16 +34,15 @@ class AgentReinitializer:
     give up, so a gateway that meets an agent without a token asks for it too."""
 
     def __init__(
-        self, runtime: Runtime[ClaimerSettings], holdings: Holdings, steps: AgentInitializer
+        self, runtime: Runtime[ClaimerSettings], index: SandboxIndex, initializer: AgentInitializer
     ) -> None:
         self._runtime = runtime
-        self._holdings = holdings
-        self._steps = steps
+        self._index = index
+        self._initializer = initializer
         self._under_way: dict[str, asyncio.Task[SandfleetError | None]] = {}
         self._turns: defaultdict[str | None, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(AT_ONCE_PER_OWNER)
         )
-        holdings.cache.on_change(self._on_change)
 
     async def ensure(self, sandbox: CachedSandbox, seconds: float) -> None:
         """Waits for at most `seconds`, while the work goes on."""
@@ -67,7 +66,7 @@ class AgentReinitializer:
     async def _answer(self, sandbox_id: str, reply_to: str) -> None:
         reply = Reply()
         try:
-            sandbox = self._holdings.by_id.first(sandbox_id)
+            sandbox = self._index.by_id.first(sandbox_id)
             if sandbox and sandbox.holder and sandbox.runs_agent and not sandbox.agent_plan:
                 raise SandfleetError(Code.FORBIDDEN, "it was claimed with skipInitRuntime")
             if sandbox is None or not _is_to_be_restored(sandbox):
@@ -77,7 +76,7 @@ class AgentReinitializer:
             reply.error = error.info
         await self._runtime.bus.publish_best_effort(reply_to, reply.encode())
 
-    def _on_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
+    def on_sandbox_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
         if new and _is_to_be_restored(new) and (old is None or _run_of(old) != _run_of(new)):
             self._start(new)
 
@@ -106,12 +105,12 @@ class AgentReinitializer:
     async def _keep_trying(self, sandbox_id: str) -> None:
         give_up_at = time.monotonic() + TRYING_SECONDS
         for tries in itertools.count():
-            sandbox = self._holdings.by_id.first(sandbox_id)
+            sandbox = self._index.by_id.first(sandbox_id)
             if sandbox is None or not _is_to_be_restored(sandbox):
                 return
             try:
                 async with self._turns[sandbox.owner]:
-                    had_no_token = await self._steps.run(sandbox, {}, ClaimMetrics())
+                    had_no_token = await self._initializer.run(sandbox, {}, ClaimMetrics())
             except (AgentUnavailable, KubeError):
                 if time.monotonic() > give_up_at:
                     raise
@@ -120,7 +119,7 @@ class AgentReinitializer:
             if had_no_token:
                 message = f"the agent of {sandbox.key.name} was set up again"
                 self._runtime.events.emit("agent_restored", message, **sandbox.about())
-            if _run_of(self._holdings.by_id.first(sandbox_id) or sandbox) == _run_of(sandbox):
+            if _run_of(self._index.by_id.first(sandbox_id) or sandbox) == _run_of(sandbox):
                 return
 
 

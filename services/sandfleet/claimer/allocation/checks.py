@@ -1,30 +1,94 @@
-"""Drops the claim of an e2b-api that has died, since the SDK repeats that create on another replica."""
+"""Whether a claim may have a sandbox, and whether it still wants one."""
 
 import asyncio
 import contextlib
 import re
+from dataclasses import dataclass
 
-from sandfleet.bus import BusError, NoResponders
-from sandfleet.claimer.model.request import SubmittedClaim
-from sandfleet.claimer.parts import Parts
+from sandfleet.bus import Bus, BusError, NoResponders
+from sandfleet.claimer.agent_setup.initializer import AgentInitializer
+from sandfleet.claimer.model.lifetime_patches import nothing_to_keep
+from sandfleet.claimer.model.record import CANCELLED
+from sandfleet.claimer.model.request import ResolvedOptions, SubmittedClaim, resolve_options
+from sandfleet.claimer.state.nats_clock import NatsClock
+from sandfleet.claimer.state.owners import Owners
+from sandfleet.claimer.state.pools import Pools
+from sandfleet.claimer.state.quota import Quota
+from sandfleet.claimer.state.record_store import RecordStore
+from sandfleet.claimer.state.unstored import UnstoredReleases
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.resources.sandboxes.pool import Pool
 
-# A claim that is quicker, as a warm one is, is spared the round trip.
+# A claim that is quicker, as a warm one is, is spared the question whether its caller lives.
 QUICK_SECONDS = 1
-# One that lives may be reconnecting to NATS.
+# An e2b-api that lives may be reconnecting to NATS.
 ASKS = 4
 ASK_SECONDS = 1
+_E2B_CLAIM = re.compile(rf"{subjects.E2B_REPLICA_CLAIM_PREFIX}([0-9a-f]+)-")
 
 
-async def check_caller(parts: Parts, order: SubmittedClaim) -> None:
-    named = re.match(rf"{subjects.E2B_REPLICA_CLAIM_PREFIX}([0-9a-f]+)-", order.key.id)
-    if not named or parts.nats_clock.now() - order.submitted_at < QUICK_SECONDS:
-        return
-    with contextlib.suppress(BusError):  # Silence is no proof that it has gone.
-        for _ in range(ASKS):
-            with contextlib.suppress(NoResponders):
-                await parts.runtime.bus.request(f"{subjects.E2B_REPLICAS}.{named[1]}", timeout=ASK_SECONDS)
-                return
-            await asyncio.sleep(ASK_SECONDS)
-        raise SandfleetError(Code.CANCELLED, "the e2b-api that made this claim has gone")
+@dataclass(frozen=True)
+class ClaimChecks:
+    owners: Owners
+    pools: Pools
+    agents: AgentInitializer
+    quota: Quota
+    records: RecordStore
+    unstored: UnstoredReleases
+    bus: Bus
+    nats_clock: NatsClock
+
+    async def admit(self, claim: SubmittedClaim) -> tuple[Pool, ResolvedOptions]:
+        """The hub's pool and the claim's options. Raises `SandfleetError` before any sandbox is spent."""
+        policy, request = self.owners.policy(claim.owner), claim.request
+        # First, so that an owner learns nothing of the pools in other namespaces.
+        policy.check_namespace(claim.owner, request.namespace)
+        pool = await self.pools.find(claim.pool_key)
+        self.pools.check_sandboxes_valid(pool)
+        options = resolve_options(claim, pool.spec.get("claimDefaults", {}), policy)
+        if request.image:
+            await self.pools.check_image(pool, request.image)
+        await self.agents.check(pool, request)
+        self.quota.check(claim.key, policy.max_sandboxes)
+        if options.needs_volumes and "template" in pool.spec and not pool.spec.get("volumeClaimTemplates"):
+            raise nothing_to_keep(f"pauseOnExpiry: pool {pool.key.name}")
+        return pool, options
+
+    def options(self, claim: SubmittedClaim) -> ResolvedOptions:
+        """For a claim that has an intent already, and whose pool may have gone since."""
+        pool = self.pools.cache.get(claim.pool_key)
+        defaults = pool.spec.get("claimDefaults", {}) if pool else {}
+        return resolve_options(claim, defaults, self.owners.policy(claim.owner))
+
+    async def released(self, claim: SubmittedClaim) -> SandfleetError | None:
+        """The error for a claim that was released in a way that its record does not show."""
+        owner, batch, submitted_at = claim.owner, claim.request.batch, claim.submitted_at
+        if self.unstored.covers(owner, "claim", claim.key.id, submitted_at):
+            return SandfleetError(Code.CANCELLED, CANCELLED.message)
+        if batch and (
+            self.unstored.covers(owner, "batch", batch, submitted_at)
+            or await self.records.batch_released_since(owner, batch, submitted_at)
+        ):
+            return SandfleetError(
+                Code.CANCELLED, f"batch {batch} was released before this claim got a sandbox"
+            )
+        return None
+
+    async def still_wanted(self, claim: SubmittedClaim) -> None:
+        """Raises `cancelled` after a release, which may have come before the lock and so not have seen it.
+
+        So too if the claim's e2b-api has died, since the SDK repeats that create on another replica.
+        """
+        if error := await self.released(claim):
+            raise error
+        named = _E2B_CLAIM.match(claim.key.id)
+        if not named or self.nats_clock.now() - claim.submitted_at < QUICK_SECONDS:
+            return
+        with contextlib.suppress(BusError):  # Silence is no proof that it has gone.
+            for _ in range(ASKS):
+                with contextlib.suppress(NoResponders):
+                    await self.bus.request(f"{subjects.E2B_REPLICAS}.{named[1]}", timeout=ASK_SECONDS)
+                    return
+                await asyncio.sleep(ASK_SECONDS)
+            raise SandfleetError(Code.CANCELLED, "the e2b-api that made this claim has gone")

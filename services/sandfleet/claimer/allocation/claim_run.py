@@ -1,54 +1,97 @@
-"""One run of one claim: its record as last read, the locks that it has tried, and its metrics."""
+"""One run of one claim on this claimer: its state, and the waits and writes that every step shares."""
 
 import asyncio
-import contextlib
-import time
+from collections.abc import Callable
+from contextlib import ExitStack
 
+from sandfleet.claimer.allocation.stopwatch import Stopwatch
+from sandfleet.claimer.metrics import timed
+from sandfleet.claimer.model.claim_state import ClaimState, Observations
+from sandfleet.claimer.model.record import Record
 from sandfleet.claimer.model.request import SubmittedClaim
-from sandfleet.claimer.parts import Parts
-from sandfleet.claimer.state.record_store import Entry, Record
-from sandfleet.kube import clock
-from sandfleet.messages.replies import ClaimMetrics
+from sandfleet.claimer.scheduling.rate_limit import Grant
+from sandfleet.claimer.scheduling.wait_limits import WaitLimits
+from sandfleet.claimer.state.record_store import RecordStore
+from sandfleet.kube import Key
+from sandfleet.messages.replies import Step
 from sandfleet.runtime.tasks import wait_for_event
+from sandfleet.runtime.telemetry.event_stream import Events
 
 
-class Progress:
-    def __init__(self, parts: Parts, order: SubmittedClaim) -> None:
-        self.parts = parts
-        self.order = order
-        self.entry: Entry[Record] = Entry("")
-        self.metrics = ClaimMetrics()
-        self.tried: set[str] = set()
-        self.lost: set[str] = set()
-        """Locks that are known not to be on any sandbox, now or later."""
-        self.seated = False
-        self.cleanup = contextlib.ExitStack()
+class ClaimRun(ClaimState):
+    """Any number of runs may exist for one claim, here and on other claimers. The record decides."""
+
+    def __init__(
+        self,
+        claim: SubmittedClaim,
+        records: RecordStore,
+        limits: WaitLimits,
+        events: Events,
+        now: Callable[[], float],
+    ) -> None:
+        super().__init__(claim)
+        self._records = records
+        self._limits = limits
+        self._events = events
+        self.now = now
+        self.stopwatch = Stopwatch()
+        self.must_read = True
         self.wake = asyncio.Event()
-        """Set it to make the claim read its record again."""
+        """Set on any news that may concern the claim, to end its wait."""
+        self.has_wait_slot = False
+        self.held = ExitStack()
+        """What is given back when the run ends."""
+        self.reservation = ExitStack()
+        """Keeps the candidate from this claimer's other claims, until its lock is decided."""
+        self.create_grant: Grant | None = None
+        self.created: set[Key] = set()
+        self.agent_tries = 0
 
-    @property
-    def record(self) -> Record:
-        assert self.entry.record
-        return self.entry.record
+    async def read(self) -> None:
+        """The first read assumes that there is no record, which saves the warm claim a round trip."""
+        self.wake.clear()
+        self.entry = await (self._records.load if self.entry.subject else self._records.blank)(self.claim.key)
+        self.must_read, self.just_read = False, True
 
-    async def save(self, record: Record, **changes: object) -> None:
-        record = record.model_copy(update=changes | {"abandoned": [*record.abandoned, *self.tried]})
-        self.entry = await self.parts.records.save(self.entry, record, never_landed=self.lost)
+    def read_again(self) -> None:
+        """Drops all that was observed, so that the next step follows from the stored record alone."""
+        self.reservation.close()
+        self.must_read, self.seen = True, Observations()
 
-    def take_seat(self, record: Record) -> None:
-        if not self.seated:
-            self.cleanup.enter_context(self.parts.room.slot(self.order.owner, self.order.size))
-            self.seated = True
-        record.admitted = True
+    def begin(self, deadline: float) -> None:
+        request = self.claim.request
+        begun = self.record.begun(self.claim.digest, request.namespace, request.pool, deadline)
+        self.entry = self.entry._replace(record=begun)
 
-    async def wait_until(self, moment: float) -> float:
-        """Or until it is woken. Returns the seconds that it waited."""
-        started = time.monotonic()
-        await wait_for_event(self.wake, max(moment - clock.now(), 0.001))
-        return time.monotonic() - started
+    async def save(self, record: Record) -> None:
+        """Raises `SequenceConflict` if another run has changed the record."""
+        self.entry = await self._records.save(self.entry, record, self.locks)
 
-    def emit(self, kind: str, message: str, **about: str) -> None:
-        (cluster, namespace, pool), (owner, claim) = self.order.pool_key, self.order.key
-        intent = self.entry.record.intent if self.entry.record else None
-        where = {"cluster": intent.cluster if intent else cluster, "namespace": namespace, "pool": pool}
-        self.parts.runtime.events.emit(kind, message, owner=owner, claim=claim, **where, **about)
+    def reserve_wait_slot(self) -> None:
+        """Raises `overloaded` if too many claims wait already."""
+        if not self.has_wait_slot:
+            self.held.enter_context(self._limits.slot(self.claim.owner, self.claim.size))
+            self.has_wait_slot = True
+
+    async def wait_for_stock(self, step: Step, until: float, *, announce: bool = True) -> None:
+        """A claim that waits has a record, so that any claimer can cancel it or spot a conflict."""
+        self.reserve_wait_slot()
+        if (before := self.record.step) != step:
+            await self.save(self.record.waiting(step))
+            if announce and before != Step.LOCKING:
+                what = "stock" if step is Step.WAITING_FOR_STOCK else "stock, or its turn to create one,"
+                self.emit("claim_waiting", f"waits for {what} in pool {self.record.pool}", reason=step)
+        with timed(self.stopwatch.metrics, "wait_seconds"):
+            await self.wait(until)
+
+    async def wait(self, until: float) -> None:
+        await wait_for_event(self.wake, max(until - self.now(), 0.001))
+
+    def emit(self, kind: str, message: str, **about: str | None) -> None:
+        (hub, namespace, pool), (owner, claim), intent = (
+            self.claim.pool_key,
+            self.claim.key,
+            self.record.intent,
+        )
+        where = {"cluster": intent.cluster if intent else hub, "namespace": namespace, "pool": pool}
+        self._events.emit(kind, message, owner=owner, claim=claim, **where, **about)

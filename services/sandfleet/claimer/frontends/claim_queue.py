@@ -3,19 +3,22 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from sandfleet.bus import BusError, Delivery, Refused, StreamSpec, WorkQueue
 from sandfleet.bus.streams import keep_limits, stream_info
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
 from sandfleet.claimer.metrics import CLAIMS
+from sandfleet.claimer.model.record import ClaimKey
 from sandfleet.claimer.model.request import SubmittedClaim
 from sandfleet.claimer.operations.release import Releases
-from sandfleet.claimer.parts import Parts
-from sandfleet.claimer.settings import MAX_QUEUED_BYTES
-from sandfleet.claimer.state.record_store import ClaimKey
+from sandfleet.claimer.scheduling.wait_limits import WaitLimits
+from sandfleet.claimer.settings import MAX_QUEUED_BYTES, ClaimerSettings
+from sandfleet.claimer.state.nats_clock import NatsClock
+from sandfleet.claimer.state.record_store import RecordStore
+from sandfleet.claimer.state.shares import Trimmer
 from sandfleet.kube import HUB, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
@@ -28,13 +31,14 @@ from sandfleet.messages.requests import (
     check_size,
     claim_id_in,
 )
+from sandfleet.resources.keys.signing import Keyring
+from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import race
 
 REPLY_HEADER = "Sandfleet-Reply-To"
 MAX_REPEATS = 16
 # Requests in hand that are not waiting for stock. Past this, the queue holds the rest.
 MAX_BUSY = 512
-ROOM_CHECK_SECONDS = 0.005
 KEEPS_AT_ONCE = 500
 NO_ROOM_SECONDS = 2
 CHECK_LIMITS_SECONDS = 5
@@ -54,8 +58,30 @@ class _QueuedMessage:
 
 
 class ClaimQueueConsumer:
-    def __init__(self, parts: Parts, running: ActiveClaims, releases: Releases) -> None:
-        runtime, settings = parts.runtime, parts.runtime.settings
+    """Takes claims and releases from the work queue, merges repeats, and publishes the results."""
+
+    def __init__(
+        self,
+        runtime: Runtime[ClaimerSettings],
+        claims: ActiveClaims,
+        releases: Releases,
+        records: RecordStore,
+        limits: WaitLimits,
+        keys: Keyring,
+        nats_clock: NatsClock,
+        results_trimmer: Trimmer,
+        events_trimmer: Trimmer,
+    ) -> None:
+        self._runtime = runtime
+        self._claims = claims
+        self._releases = releases
+        self._records = records
+        self._limits = limits
+        self._keys = keys
+        self._nats_clock = nats_clock
+        self._results_trimmer = results_trimmer
+        self._events_trimmer = events_trimmer
+        settings = runtime.settings
         self._stream = StreamSpec(
             name=subjects.CLAIMS_STREAM,
             subjects=(f"{subjects.SUBMIT}.>", f"{subjects.RELEASE}.>", f"{subjects.FORWARDED_CLAIMS}.>"),
@@ -67,15 +93,12 @@ class ClaimQueueConsumer:
             max_per_subject=settings.max_queued,
             max_message_bytes=MAX_QUEUED_BYTES,
         )
-        self._parts = parts
-        self._running = running
-        self._releases = releases
-        self._runtime = runtime
         self._bus = runtime.bus
         self._queue = WorkQueue(runtime.bus, self._stream, settings.redelivery_seconds)
         self._open: dict[ClaimKey, dict[str, deque[_QueuedMessage]]] = {}
-        """By id and body. Repeats are answered in order, and share one place in line."""
+        """By id and body. Repeats are answered in order, and share one place in the pool's queue."""
         self._in_hand = 0
+        self._has_room = asyncio.Event()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -93,7 +116,7 @@ class ClaimQueueConsumer:
 
     async def _consume(self, ready: Callable[[], object]) -> None:
         await self._queue.open()
-        await self._parts.nats_clock.read()
+        await self._nats_clock.read()
         ready()
         await race(self._queue.consume(self._receive, self._room), self._keep_limits())
 
@@ -105,16 +128,32 @@ class ClaimQueueConsumer:
 
     async def _room(self) -> None:
         # With no picture of the stock yet, every pool would look empty.
-        while self._in_hand - self._parts.room.claims >= MAX_BUSY or not self._runtime.loaded(HUB):
-            await asyncio.sleep(ROOM_CHECK_SECONDS)
+        await self._runtime.wait_until(lambda: self._runtime.loaded(HUB))
+        while self._in_hand - self._limits.claims >= MAX_BUSY:
+            self._has_room.clear()
+            await self._has_room.wait()
+
+    def review_room(self) -> None:
+        """Call this when a request has finished, or has begun to wait."""
+        self._has_room.set()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        async def counted() -> None:
+            try:
+                await work
+            finally:
+                self._in_hand -= 1
+                self.review_room()
+
+        self._in_hand += 1
+        self._runtime.spawn(counted())
 
     def _receive(self, delivery: Delivery) -> None:
         owner = delivery.subject.split(".", 3)[3]
         if subjects.is_identifier(owner):
-            self._parts.events_trimmer.note(owner)
+            self._events_trimmer.note(owner)
         if delivery.subject.startswith(subjects.RELEASE):
-            self._in_hand += 1
-            self._runtime.spawn(self._release(owner, delivery))
+            self._start(self._release(owner, delivery))
             return
         # Only claimers may publish forwarded claims, so nobody else can aim a reply.
         reply = delivery.headers.get(REPLY_HEADER) if delivery.subject.startswith(subjects.INTERNAL) else None
@@ -126,40 +165,37 @@ class ClaimQueueConsumer:
             check_owner(owner)
             request = ClaimRequest.parse(delivery.body)
         except SandfleetError as error:
-            self._in_hand += 1
-            self._runtime.spawn(self._reject(owner, claim_id_in(delivery.body), sent, error))
+            self._start(self._reject(owner, claim_id_in(delivery.body), sent, error))
             return
         key, digest = ClaimKey(owner, request.id), request.digest()
         repeats = self._open.setdefault(key, {}).setdefault(digest, deque())
         if held := next((other for other in repeats if other.identity == identity), None):
             held.ack_subject = sent.ack_subject
         elif len(repeats) >= MAX_REPEATS:
-            self._in_hand += 1
-            self._runtime.spawn(self._shed(key, sent))
+            self._start(self._shed(key, sent))
         else:
             is_copy = bool(repeats and repeats[0].ack_subject and repeats[0].tag == tag)
-            if is_copy and not reply and self._running.is_waiting(key):
+            if is_copy and not reply and self._claims.is_waiting(key):
                 # If we die, the first is delivered again, and its result answers both. So the copies that a
                 # client sends while it waits need no place in its owner's share of the queue.
                 self._runtime.spawn(self._queue.finish(delivery.ack_subject))
                 sent.ack_subject = None
             repeats.append(sent)
             if len(repeats) == 1:
-                self._in_hand += 1
-                self._runtime.spawn(self._serve(key, request, digest, repeats))
+                self._start(self._serve(key, request, digest, repeats))
 
     async def _serve(
         self, key: ClaimKey, request: ClaimRequest, digest: str, repeats: deque[_QueuedMessage]
     ) -> None:
         # The digest ends up on the Sandbox, where a plain one would let its readers guess at envVars.
-        own, *others = self._parts.holdings.keys.conceal(digest) if request.env_vars else [digest]
+        own, *others = self._keys.conceal(digest) if request.env_vars else [digest]
         try:
             while repeats:
                 sent = repeats[0]
-                order = SubmittedClaim(
+                claim = SubmittedClaim(
                     key.owner, request, own, sent.size, sent.submitted_at, other_digests=tuple(others)
                 )
-                result = await self._running.outcome(order)
+                result = await self._claims.outcome(claim)
                 if result is None:
                     await self._give_back(repeats.popleft(), NO_ROOM_SECONDS)
                     continue
@@ -175,7 +211,6 @@ class ClaimQueueConsumer:
                 await self._give_back(sent)
             raise
         finally:
-            self._in_hand -= 1
             del self._open[key][digest]
             if not self._open[key]:
                 del self._open[key]
@@ -188,7 +223,7 @@ class ClaimQueueConsumer:
         CLAIMS.labels(error.code).inc()
         try:
             if claim_id and subjects.is_identifier(owner):
-                record = (await self._parts.records.load(ClaimKey(owner, claim_id))).record
+                record = (await self._records.load(ClaimKey(owner, claim_id))).record
                 self._runtime.events.emit("claim_rejected", error.message, **about)
                 await self._answer(
                     owner, sent, result, stored=not (record and (record.pending or record.sandbox))
@@ -200,27 +235,22 @@ class ClaimQueueConsumer:
             await self._finish(sent)
         except BusError:
             pass  # It is delivered again.
-        finally:
-            self._in_hand -= 1
 
     async def _release(self, owner: str, delivery: Delivery) -> None:
         """Nobody waits for an answer, so only a bad request leaves word."""
-        try:
-            with contextlib.suppress(BusError, KubeError):  # It is delivered again.
-                try:
-                    check_owner(owner)
-                    # No selector: delivered again, it would match sandboxes that were claimed since.
-                    target = GetRequest.parse(delivery.body)
-                    await self._releases.release(
-                        owner, ReleaseRequest(sandbox=target.sandbox, claim=target.claim)
-                    )
-                except SandfleetError as error:
-                    if error.code == Code.INVALID:
-                        about = {"owner": owner[:63], "reason": error.code}
-                        await self._runtime.events.emit_now("release_rejected", error.message, **about)
-                await self._queue.finish(delivery.ack_subject)
-        finally:
-            self._in_hand -= 1
+        with contextlib.suppress(BusError, KubeError):  # It is delivered again.
+            try:
+                check_owner(owner)
+                # No selector: delivered again, it would match sandboxes that were claimed since.
+                target = GetRequest.parse(delivery.body)
+                await self._releases.release(
+                    owner, ReleaseRequest(sandbox=target.sandbox, claim=target.claim)
+                )
+            except SandfleetError as error:
+                if error.code == Code.INVALID:
+                    about = {"owner": owner[:63], "reason": error.code}
+                    await self._runtime.events.emit_now("release_rejected", error.message, **about)
+            await self._queue.finish(delivery.ack_subject)
 
     async def _shed(self, key: ClaimKey, sent: _QueuedMessage) -> None:
         """The earlier copies will publish the result, so only a caller that awaits a reply must be told."""
@@ -232,7 +262,6 @@ class ClaimQueueConsumer:
                 sent.reply, ClaimResult(id=key.id, status="failed", error=error.info).encode()
             )
         await self._finish(sent)
-        self._in_hand -= 1
 
     async def _answer(self, owner: str, sent: _QueuedMessage, result: ClaimResult, *, stored: bool) -> None:
         body, subject = result.encode(), f"{subjects.RESULT}.{owner}.{result.id}"
@@ -241,7 +270,7 @@ class ClaimQueueConsumer:
             await self._bus.publish_best_effort(sent.reply, body)
         with contextlib.suppress(BusError):  # Unfinished, it is delivered again, and the record answers.
             if stored:
-                self._parts.results_trimmer.note(owner, len(subject) + len(body))
+                self._results_trimmer.note(owner, len(subject) + len(body))
                 await self._bus.publish_acked(subject, body, headers=headers)
             elif not sent.reply:
                 # Subscribers get it and the stream refuses it, so the claim's own result stands.

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,17 +14,17 @@ from prometheus_client import Counter
 
 from sandfleet.bus import BusError
 from sandfleet.claimer.frontends.claim_queue import ClaimQueueConsumer
-from sandfleet.claimer.operations.history import history
-from sandfleet.claimer.operations.lifecycle import LifecycleOperations, PendingReply
-from sandfleet.claimer.operations.queries import Queries
-from sandfleet.claimer.operations.release import Releases
-from sandfleet.claimer.parts import Parts
+from sandfleet.claimer.operations.lifecycle import PendingReply
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.state.clusters import ClusterSelection
+from sandfleet.claimer.state.shares import Trimmer
 from sandfleet.kube import HUB, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult, Reply
 from sandfleet.messages.requests import check_owner, claim_id_in
 from sandfleet.messages.verbs import ADMIN_VERBS, VERBS, subject_of
+from sandfleet.runtime.runtime import Runtime
 
 QUEUE_GROUP = "claimers"
 MAX_REQUESTS = 20_000
@@ -37,42 +37,37 @@ NO_CACHES = "the claimer has not loaded its caches yet"
 
 REQUESTS = Counter("sandfleet_requests", "Requests by verb: ok, or an error code.", ["verb", "result"])
 
+Handler = Callable[[str, Any], Awaitable[Reply | PendingReply]]
+"""Answers one verb, given the owner and the request."""
+
 log = structlog.get_logger()
 
 
 @dataclass
-class _Lane:
+class _OwnerQueue:
     requests: int = 0
     running: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(RUNNING_PER_OWNER))
 
 
-class Api:
-    """Each owner's requests queue in a lane of their own, so a busy owner holds up no other."""
+class NatsApi:
+    """Hands each request to its verb's handler. Each owner has its own queue, so none holds up another."""
 
-    def __init__(self, parts: Parts, intake: ClaimQueueConsumer) -> None:
-        self._runtime = parts.runtime
-        self._hosts = parts.hosts
-        self._intake = intake
-        self._events_trimmer = parts.events_trimmer
-        queries = Queries(parts)
-        changes = LifecycleOperations(parts, queries)
-        self._handlers: dict[str, Callable[[str, Any], Awaitable[Reply | PendingReply]]] = {
-            "get": queries.get,
-            "list": queries.list_sandboxes,
-            "explain": queries.explain,
-            "pools": queries.pools,
-            "history": partial(history, parts.runtime.bus, parts.nats_clock),
-            "release": Releases(parts).release,
-            "extend": changes.extend,
-            "pause": changes.pause,
-            "resume": changes.resume,
-            "update": changes.update,
-            "admin.list": queries.list_for_admin,
-            "admin.release": Releases(parts, by_admin=True).force,
-        }
-        self._lanes: dict[str, _Lane] = {}
+    def __init__(
+        self,
+        runtime: Runtime[ClaimerSettings],
+        handlers: Mapping[str, Handler],
+        queue: ClaimQueueConsumer,
+        clusters: ClusterSelection,
+        events_trimmer: Trimmer,
+    ) -> None:
+        self._runtime = runtime
+        self._handlers = handlers
+        self._queue = queue
+        self._clusters = clusters
+        self._events_trimmer = events_trimmer
+        self._by_owner: dict[str, _OwnerQueue] = {}
         self._requests = 0
-        self._caches_due_at = time.monotonic() + parts.runtime.settings.stale_seconds
+        self._caches_due_at = time.monotonic() + runtime.settings.stale_seconds
 
     async def run(self) -> None:
         async with contextlib.AsyncExitStack() as subscriptions:
@@ -107,32 +102,32 @@ class Api:
             await self._runtime.bus.publish_best_effort(message.reply, reply.encode())
 
     async def _handle(self, verb: str, owner: str, message: Msg) -> Reply | None:
-        lane = self._lanes.get(owner) or _Lane()
-        if self._requests >= MAX_REQUESTS or lane.requests >= MAX_REQUESTS_PER_OWNER:
+        queue = self._by_owner.get(owner) or _OwnerQueue()
+        if self._requests >= MAX_REQUESTS or queue.requests >= MAX_REQUESTS_PER_OWNER:
             raise SandfleetError(Code.OVERLOADED, "too many requests are in progress")
-        self._lanes[owner] = lane
-        lane.requests += 1
+        self._by_owner[owner] = queue
+        queue.requests += 1
         self._requests += 1
         try:
             if verb == "claim":
-                await self._intake.forward(owner, message.data, message.reply)
+                await self._queue.forward(owner, message.data, message.reply)
                 return None
             self._events_trimmer.note(owner)
             model, _ = VERBS.get(verb) or ADMIN_VERBS[verb]
             request, message.data = model.parse(message.data), b""
             if self._runtime.loaded(HUB):
-                await self._hosts.wait_after_start()
+                await self._clusters.wait_after_start()
                 handle = self._handlers[verb]
             else:
                 handle = partial(self._handle_without_caches, verb)
-            async with lane.running:
+            async with queue.running:
                 outcome = await handle(owner, request)
             return outcome if isinstance(outcome, Reply) else await outcome()
         finally:
             self._requests -= 1
-            lane.requests -= 1
-            if not lane.requests:
-                del self._lanes[owner]
+            queue.requests -= 1
+            if not queue.requests:
+                del self._by_owner[owner]
 
     async def _handle_without_caches(self, verb: str, owner: str, request: Any) -> Reply | PendingReply:
         """Only the caches know of member clusters, so no answer may say that there is nothing else."""

@@ -7,7 +7,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
-from sandfleet.claimer.state.sandbox_index import Holdings
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.kube import clock
 from sandfleet.messages.replies import State
 
@@ -17,18 +17,18 @@ OTHERS = "_others"
 
 
 class OwnerGauges(Collector):
-    def __init__(self, holdings: Holdings, running: ActiveClaims) -> None:
-        self._holdings = holdings
-        self._running = running
+    def __init__(self, index: SandboxIndex, claims: ActiveClaims) -> None:
+        self._index = index
+        self._claims = claims
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         now = clock.now()
         held = Counter(
             (sandbox.holder.claim.owner, sandbox.home_namespace, sandbox.pool)
-            for sandbox in self._holdings.cache.values()
+            for sandbox in self._index.cache.values()
             if sandbox.holder and not sandbox.in_setup and sandbox.state(now) is not State.ENDED
         )
-        waiting = Counter((o.owner, o.request.namespace, o.request.pool) for o in self._running.waiting())
+        waiting = Counter((o.owner, o.request.namespace, o.request.pool) for o in self._claims.waiting())
         yield _family("sandfleet_sandboxes_held", "Handed out and not ended. The same on each claimer.", held)
         yield _family("sandfleet_claims_waiting", "Claims that wait on this claimer.", waiting)
 

@@ -1,4 +1,4 @@
-"""What a claim asks of its sandbox's agent. Pure."""
+"""What a claim asks of its sandbox's agent."""
 
 from typing import Self
 

@@ -1,10 +1,10 @@
-"""The writes that take a sandbox and hand it out. Pure."""
+"""The writes that take a sandbox and hand it out."""
 
 import math
 
 from sandfleet.claimer.model.agent_plan import AgentPlan
+from sandfleet.claimer.model.record import Intent
 from sandfleet.claimer.model.request import ResolvedOptions, SubmittedClaim
-from sandfleet.claimer.state.record_store import Intent
 from sandfleet.kube import Json
 from sandfleet.messages.base import format_precise_time, format_time
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS

@@ -1,7 +1,7 @@
-"""What a claim is doing, and what holds it up. Pure."""
+"""What a claim is doing, and what holds it up."""
 
+from sandfleet.claimer.model.record import Record
 from sandfleet.claimer.model.sandbox import CachedSandbox
-from sandfleet.claimer.state.record_store import Record
 from sandfleet.messages.base import moment
 from sandfleet.messages.replies import ClaimResult, Explanation, Step
 from sandfleet.resources.sandboxes.readiness import why_not_ready
@@ -36,7 +36,7 @@ def explain_record(
         namespace=record.namespace,
         pool=record.pool,
         deadline=moment(record.deadline) if record.pending else None,
-        failures=record.failures,
+        failures=list(record.failures),
     )
 
 

@@ -1,6 +1,7 @@
-"""How a failed setup or update is judged and worded. Pure."""
+"""How a failed setup or update is judged and worded."""
 
 import re
+from collections.abc import Sequence
 
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.sandboxes.readiness import why_not_ready
@@ -21,6 +22,10 @@ def failure_of(sandbox: Sandbox, why: str | None = None) -> str:
     return f"{sandbox.key.name} did not get ready: {why or why_not_ready(sandbox)}"
 
 
-def setup_failed(failures: list[str]) -> SandfleetError:
+def setup_failed(failures: Sequence[str]) -> SandfleetError:
     spent = f" ({len(failures)} sandboxes were tried)" if len(failures) > 1 else ""
     return SandfleetError(Code.SETUP_FAILED, failures[-1] + spent)
+
+
+def too_many_creates() -> SandfleetError:
+    return SandfleetError(Code.TIMEOUT, "too many sandboxes were being created to start this one in time")

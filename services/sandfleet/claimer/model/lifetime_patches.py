@@ -1,4 +1,4 @@
-"""The writes that extend, pause and resume a sandbox. Pure. Each is empty if there is nothing to change.
+"""The writes that extend, pause and resume a sandbox. Each is empty if there is nothing to change.
 
 A pause moves `shutdownTime` out to the end of its retention, and notes the end of the run for the resume.
 """

@@ -1,4 +1,4 @@
-"""What an owner may do. Pure."""
+"""What an owner may do."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from sandfleet.resources.keys.revocation import Revocations
 
 @dataclass(frozen=True, slots=True)
 class OwnerPolicy:
+    """Where an owner may claim, how many sandboxes it may hold, and for how long."""
+
     namespaces: tuple[str, ...] = ("*",)
     max_sandboxes: int | None = None
     max_lifetime_seconds: int | None = None

@@ -1,11 +1,12 @@
-"""What a claim asks for, and what that comes to under its pool's defaults and its owner's policy. Pure."""
+"""What a claim asks for, and what that comes to under its pool's defaults and its owner's policy."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from sandfleet.claimer.model.policy import OwnerPolicy
-from sandfleet.claimer.state.record_store import ClaimKey
+from sandfleet.claimer.model.record import ClaimKey
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import ClaimRequest
@@ -15,8 +16,10 @@ MIN_DEFAULT_READY_SECONDS = 30
 _WIRE_NAMES = {name: info.alias or name for name, info in ClaimRequest.model_fields.items()}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class SubmittedClaim:
+    """One copy of an owner's request, as a frontend received it."""
+
     owner: str
     request: ClaimRequest
     digest: str
@@ -34,17 +37,19 @@ class SubmittedClaim:
     def has_digest(self, digest: str | None) -> bool:
         return digest == self.digest or digest in self.other_digests
 
-    @property
+    @cached_property
     def key(self) -> ClaimKey:
         return ClaimKey(self.owner, self.request.id)
 
-    @property
+    @cached_property
     def pool_key(self) -> Key:
         return Key(HUB, self.request.namespace, self.request.pool)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ResolvedOptions:
+    """The options that apply to a claim: its own, else its pool's defaults, within its owner's policy."""
+
     wait: bool
     create_on_no_stock: bool
     speculate: bool

@@ -1,10 +1,10 @@
-"""A Sandbox with its lock read back. Pure."""
+"""A Sandbox with its lock read back."""
 
 from dataclasses import dataclass
 
 from sandfleet.claimer.model.agent_plan import AgentPlan
+from sandfleet.claimer.model.record import ClaimKey, Intent
 from sandfleet.claimer.model.sizes import size_of
-from sandfleet.claimer.state.record_store import ClaimKey, Intent
 from sandfleet.kube import Json
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import Size
@@ -15,6 +15,8 @@ from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 @dataclass(frozen=True, slots=True)
 class VerifiedClaim:
+    """The claim whose lock is on a sandbox, with what that claim wrote there."""
+
     claim: ClaimKey
     lock: Lock
     labels: dict[str, str]
@@ -32,6 +34,8 @@ class VerifiedClaim:
 
 @dataclass(slots=True, kw_only=True)
 class CachedSandbox(Sandbox):
+    """A Sandbox, warm or claimed, as the claimer's cache keeps it."""
+
     holder: VerifiedClaim | None
     """Set only for a lock that one of our keys signed for this very sandbox, owner and claim."""
     agent_plan: AgentPlan | None = None

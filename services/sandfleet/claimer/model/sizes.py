@@ -1,4 +1,4 @@
-"""How large a sandbox is, by its template, which is schemaless and so may hold anything. Pure."""
+"""How large a sandbox is, by its template, which is schemaless and so may hold anything."""
 
 from contextlib import suppress
 

@@ -14,7 +14,7 @@ from sandfleet.messages.subjects import EVENTS, EVENTS_STREAM
 
 PAGE_EVENTS = 200
 PAGE_BYTES = 512 << 10
-PUBLISHES = (f"$JS.API.STREAM.INFO.{EVENTS_STREAM}", f"$JS.API.STREAM.MSG.GET.{EVENTS_STREAM}")
+HISTORY_PUBLISHES = (f"$JS.API.STREAM.INFO.{EVENTS_STREAM}", f"$JS.API.STREAM.MSG.GET.{EVENTS_STREAM}")
 
 
 async def history(bus: Bus, nats_clock: NatsClock, owner: str, request: HistoryRequest) -> HistoryReply:

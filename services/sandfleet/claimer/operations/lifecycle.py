@@ -2,28 +2,29 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 
+from sandfleet.claimer.agent_setup.reinitializer import AgentReinitializer
 from sandfleet.claimer.model.claim_patches import add_image
 from sandfleet.claimer.model.failures import names_another_image
 from sandfleet.claimer.model.lifetime_patches import extend_patch, pause_patch, resume_patch
 from sandfleet.claimer.model.sandbox import CachedSandbox
-from sandfleet.claimer.operations.queries import Queries
-from sandfleet.claimer.parts import Parts
+from sandfleet.claimer.state.owners import Owners
+from sandfleet.claimer.state.pools import Pools
+from sandfleet.claimer.state.presenter import SandboxPresenter
+from sandfleet.claimer.state.sandbox_finder import SandboxFinder
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
+from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.kube import HUB, Forbidden, Json, Key, Rejected, clock
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import GetReply, SandboxInfo, State
-from sandfleet.messages.requests import (
-    ExtendRequest,
-    GetRequest,
-    PauseRequest,
-    ResumeRequest,
-    UpdateRequest,
-)
+from sandfleet.messages.requests import ExtendRequest, GetRequest, PauseRequest, ResumeRequest, UpdateRequest
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.resources.sandboxes.sandbox import PAUSED, POD_REFUSED, START_FAILED, VOLUME_LOST
 from sandfleet.runtime.tasks import wait_for_event
+from sandfleet.runtime.telemetry.event_stream import Events
 
 WRITE_ATTEMPTS = 10
 _RESUME_CODES = {VOLUME_LOST: Code.DATA_LOSS, POD_REFUSED: Code.FORBIDDEN}
@@ -32,14 +33,22 @@ PendingReply = Callable[[], Awaitable[GetReply]]
 """The part of a request that only waits."""
 
 
+@dataclass(frozen=True)
 class LifecycleOperations:
-    def __init__(self, parts: Parts, queries: Queries) -> None:
-        self._parts = parts
-        self._holdings = parts.holdings
-        self._queries = queries
+    """The verbs that change a sandbox without ending it."""
+
+    get: Callable[[str, GetRequest], Awaitable[GetReply]]
+    index: SandboxIndex
+    finder: SandboxFinder
+    writer: SandboxWriter
+    presenter: SandboxPresenter
+    owners: Owners
+    pools: Pools
+    reinitializer: AgentReinitializer
+    events: Events
 
     async def extend(self, owner: str, request: ExtendRequest) -> GetReply:
-        policy, seconds = self._parts.owners.policy(owner), request.lifetime_seconds
+        policy, seconds = self.owners.policy(owner), request.lifetime_seconds
         sandbox, changed = await self._change(
             await self._target(owner, request),
             lambda sandbox, _: extend_patch(sandbox, policy, seconds, clock.now(), shorten=request.shorten),
@@ -49,7 +58,7 @@ class LifecycleOperations:
         return self._reply(sandbox)
 
     async def pause(self, owner: str, request: PauseRequest) -> GetReply | PendingReply:
-        policy = self._parts.owners.policy(owner)
+        policy = self.owners.policy(owner)
         sandbox, changed = await self._change(
             await self._target(owner, request),
             lambda sandbox, _: pause_patch(
@@ -72,7 +81,7 @@ class LifecycleOperations:
         return partial(self._wait, sandbox, _has_paused, request.timeout_seconds)
 
     async def resume(self, owner: str, request: ResumeRequest) -> PendingReply:
-        policy = self._parts.owners.policy(owner)
+        policy = self.owners.policy(owner)
         sandbox, changed = await self._change(
             await self._target(owner, request),
             lambda sandbox, _: resume_patch(
@@ -91,8 +100,8 @@ class LifecycleOperations:
     async def update(self, owner: str, request: UpdateRequest) -> PendingReply:
         before, image = await self._target(owner, request), request.image
         if before.holder and image not in (before.holder.first_image, *before.images[:1]):
-            pool = await self._parts.pools.find(Key(HUB, before.home_namespace, before.pool))
-            await self._parts.pools.check_image(pool, image)
+            pool = await self.pools.find(Key(HUB, before.home_namespace, before.pool))
+            await self.pools.check_image(pool, image)
         sandbox, changed = await self._change(before, lambda _, whole: add_image({}, whole, image))
         if changed:
             self._emit("update_requested", sandbox, f"is to run {image}")
@@ -100,8 +109,8 @@ class LifecycleOperations:
         return partial(self._wait, sandbox, is_done, request.timeout_seconds)
 
     async def _target(self, owner: str, request: GetRequest) -> CachedSandbox:
-        info = (await self._queries.get(owner, request)).sandbox
-        sandbox = await self._holdings.find(owner, info.id)
+        info = (await self.get(owner, request)).sandbox
+        sandbox = await self.finder.find(owner, info.id)
         if not isinstance(sandbox, CachedSandbox):
             raise _has_ended(info)
         return sandbox
@@ -111,7 +120,7 @@ class LifecycleOperations:
     ) -> tuple[CachedSandbox, bool]:
         """Reads first, because a cache that lags could make a needed write look needless."""
         for _ in range(WRITE_ATTEMPTS):
-            whole = await self._holdings.cache.get_live_json(target.key)
+            whole = await self.index.cache.get_live_json(target.key)
             sandbox = await self._still_usable(target)
             if sandbox.in_setup:
                 raise SandfleetError(
@@ -122,7 +131,7 @@ class LifecycleOperations:
             if not (patch := patch_for(sandbox, whole)):
                 return sandbox, False
             try:
-                if written := await self._holdings.write(sandbox.key, sandbox.version, patch):
+                if written := await self.writer.write(sandbox.key, sandbox.version, patch):
                     return written, True
             except (Rejected, Forbidden) as error:
                 code = Code.INVALID if isinstance(error, Rejected) else Code.FORBIDDEN
@@ -133,10 +142,10 @@ class LifecycleOperations:
         self, sandbox: CachedSandbox, is_done: Callable[[CachedSandbox], bool], seconds: float
     ) -> GetReply:
         give_up_at = time.monotonic() + seconds
-        with self._holdings.changes.watching(sandbox.key) as changed:
+        with self.index.changes.watching(sandbox.key) as changed:
             while seconds and not is_done(sandbox := await self._still_usable(sandbox)):
                 if not await wait_for_event(changed, give_up_at - time.monotonic()):
-                    await self._holdings.cache.get_live_json(sandbox.key)
+                    await self.index.cache.get_live_json(sandbox.key)
                     if is_done(sandbox := await self._still_usable(sandbox)):
                         break
                     why = "its Pod has not stopped yet" if sandbox.paused else why_not_ready(sandbox)
@@ -145,21 +154,21 @@ class LifecycleOperations:
                     )
                 changed.clear()
         if seconds:
-            await self._parts.restoring.ensure(sandbox, give_up_at - time.monotonic())
+            await self.reinitializer.ensure(sandbox, give_up_at - time.monotonic())
         return self._reply(sandbox)
 
     async def _still_usable(self, known: CachedSandbox) -> CachedSandbox:
-        sandbox, now = self._holdings.by_id.first(known.id), clock.now()
+        sandbox, now = self.index.by_id.first(known.id), clock.now()
         if sandbox and sandbox.holder and sandbox.state(now) is not State.ENDED:
             return sandbox
-        noted = await self._holdings.ending(known.owner, known.id)
+        noted = await self.finder.ending(known.owner, known.id)
         raise _has_ended(noted or (sandbox or known).ending(now, "deleted"))
 
     def _reply(self, sandbox: CachedSandbox) -> GetReply:
-        return GetReply(sandbox=self._holdings.describe(sandbox))
+        return GetReply(sandbox=self.presenter.describe(sandbox))
 
     def _emit(self, kind: str, sandbox: CachedSandbox, what: str) -> None:
-        self._parts.runtime.events.emit(kind, f"{sandbox.key.name} {what}", **sandbox.about())
+        self.events.emit(kind, f"{sandbox.key.name} {what}", **sandbox.about())
 
 
 def _has_paused(sandbox: CachedSandbox) -> bool:

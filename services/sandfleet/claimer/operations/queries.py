@@ -1,13 +1,20 @@
 """get, list, explain and pools, and the administrator's list."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
+from sandfleet.bus import Bus
 from sandfleet.bus.streams import last_message
 from sandfleet.claimer.model.explain import explain_record, explain_rejection
+from sandfleet.claimer.model.record import ClaimKey, Record
 from sandfleet.claimer.model.sandbox import CachedSandbox
-from sandfleet.claimer.parts import Parts
-from sandfleet.claimer.state.record_store import ClaimKey, Record
+from sandfleet.claimer.scheduling.stock import Stock
+from sandfleet.claimer.state.owners import Owners
+from sandfleet.claimer.state.pools import Pools
+from sandfleet.claimer.state.presenter import SandboxPresenter
+from sandfleet.claimer.state.sandbox_finder import SandboxFinder
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.kube import HUB, Key
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
@@ -26,26 +33,33 @@ PAGE_BYTES = 512 << 10
 POOLS_PER_PAGE = 500
 
 
+@dataclass(frozen=True)
 class Queries:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._holdings = parts.holdings
+    """The verbs that change nothing."""
+
+    index: SandboxIndex
+    finder: SandboxFinder
+    presenter: SandboxPresenter
+    pools: Pools
+    stocks: Mapping[str, Stock]
+    owners: Owners
+    bus: Bus
 
     async def get(self, owner: str, request: GetRequest) -> GetReply:
         if request.claim:
             record = await self._served_record(ClaimKey(owner, request.claim))
-            return GetReply(sandbox=await self._holdings.describe_served(record))
+            return GetReply(sandbox=await self.presenter.describe_served(record))
         assert request.sandbox
-        found = await self._holdings.find(owner, request.sandbox)
+        found = await self.finder.find(owner, request.sandbox)
         if found is None:
-            raise self._holdings.no_such_sandbox(owner, request.sandbox)
+            raise self.finder.no_such_sandbox(owner, request.sandbox)
         if isinstance(found, SandboxInfo):
             return GetReply(sandbox=found)
-        ended = await self._holdings.ending(owner, found.id) if found.deleting else None
-        return GetReply(sandbox=ended or self._holdings.describe(found))
+        ended = await self.finder.ending(owner, found.id) if found.deleting else None
+        return GetReply(sandbox=ended or self.presenter.describe(found))
 
     async def _served_record(self, key: ClaimKey) -> Record:
-        _, record = await self._parts.load_claim(key)
+        record = (await self.finder.load_claim(key))[0].record
         if record and record.sandbox:
             return record
         if record and record.pending:
@@ -58,39 +72,42 @@ class Queries:
 
     async def explain(self, owner: str, request: ExplainRequest) -> Explanation:
         key = ClaimKey(owner, request.claim)
-        _, record = await self._parts.load_claim(key)
+        record = (await self.finder.load_claim(key))[0].record
         if record is None or record.digest is None:
             subject = f"{subjects.RESULT}.{owner}.{key.id}"
-            if stored := await last_message(self._parts.runtime.bus, subjects.RESULTS_STREAM, subject):
+            if stored := await last_message(self.bus, subjects.RESULTS_STREAM, subject):
                 return explain_rejection(key.id, ClaimResult.model_validate_json(stored.body))
             raise SandfleetError(Code.NOT_FOUND, f"{owner} has no claim {key.id} that a claimer has read")
-        locked = self._holdings.cache.get(record.intent.key) if record.intent else None
+        locked = self.index.cache.get(record.intent.key) if record.intent else None
         locked = locked if locked and record.intent and locked.locked_by(record.intent) else None
-        problem = self._parts.pools.problem(Key(HUB, record.namespace or "", record.pool or ""))
+        problem = self.pools.problem(Key(HUB, record.namespace or "", record.pool or ""))
         explanation = explain_record(key.id, record, locked, problem)
         if record.sandbox:
-            explanation.sandbox = await self._holdings.describe_served(record, with_token=False)
+            explanation.sandbox = await self.presenter.describe_served(record, with_token=False)
         elif locked:
-            explanation.sandbox = self._holdings.describe(locked, with_token=False)
+            explanation.sandbox = self.presenter.describe(locked, with_token=False)
         return explanation
 
     async def list_sandboxes(self, owner: str, request: ListRequest) -> ListReply:
-        return self._page(self._holdings.all_held(owner), request, with_token=True)
+        return self._page(self.index.all_held(owner), request, with_token=True)
 
     async def list_for_admin(self, _: str, request: AdminListRequest) -> ListReply:
         """Also locks that no key of ours verifies, which their owners cannot see."""
-        locked = (s for s in self._holdings.cache.values() if s.locked and request.owner in (None, s.owner))
+        locked = (s for s in self.index.cache.values() if s.locked and request.owner in (None, s.owner))
         return self._page(locked, request, with_token=False)
 
-    async def pools(self, owner: str, request: PoolsRequest) -> PoolsReply:
-        pools, policy = self._parts.pools, self._parts.owners.policy(owner)
+    async def list_pools(self, owner: str, request: PoolsRequest) -> PoolsReply:
+        pools, policy = self.pools, self.owners.policy(owner)
         if request.namespace:
             policy.check_namespace(owner, request.namespace)
         wanted = (p for p in pools.cache.values() if p.home and request.namespace in (None, p.home_namespace))
         later = (p for p in wanted if str(p.key) > request.page_token and policy.allows(p.home_namespace))
         page = heapq.nsmallest(POOLS_PER_PAGE, later, key=lambda pool: str(pool.key))
         next_page_token = str(page[-1].key) if len(page) == POOLS_PER_PAGE else None
-        return PoolsReply(pools=[pools.describe(pool) for pool in page], next_page_token=next_page_token)
+        return PoolsReply(
+            pools=[pools.describe(pool, self.stocks[pool.key.cluster]) for pool in page],
+            next_page_token=next_page_token,
+        )
 
     def _page(
         self, sandboxes: Iterable[CachedSandbox], request: ListRequest, *, with_token: bool
@@ -101,7 +118,7 @@ class Queries:
         found = heapq.nsmallest(request.limit + 1, later, key=lambda sandbox: sandbox.id)
         page, size = [], 0
         for sandbox in found[: request.limit]:
-            page.append(self._holdings.describe(sandbox, with_token=with_token))
+            page.append(self.presenter.describe(sandbox, with_token=with_token))
             size += len(page[-1].encode())
             if size > PAGE_BYTES:
                 break

@@ -2,19 +2,34 @@
 
 import asyncio
 import contextlib
+from dataclasses import dataclass
 
 from sandfleet.bus import SequenceConflict
 from sandfleet.claimer.metrics import CLAIMS
+from sandfleet.claimer.model.record import (
+    CANCELLED,
+    NO_RECORD,
+    RELEASE_OVERLAP_SECONDS,
+    ClaimKey,
+    Entry,
+    Record,
+)
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.operations.queries import matches
-from sandfleet.claimer.parts import Parts
-from sandfleet.claimer.state.record_store import CANCELLED, RELEASE_OVERLAP_SECONDS, ClaimKey, Entry, Record
-from sandfleet.claimer.state.unstored import is_stored
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.state.peers import BatchReleased, ClaimCancelled, Peers
+from sandfleet.claimer.state.record_store import RecordStore
+from sandfleet.claimer.state.relist import Relister
+from sandfleet.claimer.state.sandbox_finder import SandboxFinder
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
+from sandfleet.claimer.state.sandbox_writer import SandboxWriter
+from sandfleet.claimer.state.unstored import UnstoredReleases, is_stored
 from sandfleet.kube import KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import ReleaseReply
 from sandfleet.messages.requests import AdminReleaseRequest, ReleaseRequest
+from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import for_each
 
 RELEASES_PER_REQUEST = 1000
@@ -22,12 +37,20 @@ RELEASES_AT_ONCE = 8
 CATCH_UP_SECONDS = 2
 
 
+@dataclass(frozen=True)
 class Releases:
-    def __init__(self, parts: Parts, *, by_admin: bool = False) -> None:
-        self._parts = parts
-        self._holdings = parts.holdings
-        self._records = parts.records
-        self._by_whom = " by an administrator" if by_admin else ""
+    """The verb release: it ends sandboxes, and cancels the claims that have none yet."""
+
+    runtime: Runtime[ClaimerSettings]
+    index: SandboxIndex
+    finder: SandboxFinder
+    writer: SandboxWriter
+    relister: Relister
+    records: RecordStore
+    unstored: UnstoredReleases
+    peers: Peers
+    by_whom: str = ""
+    """For messages, such as " by an administrator"."""
 
     async def release(self, owner: str, request: ReleaseRequest) -> ReleaseReply:
         if request.batch:
@@ -47,7 +70,8 @@ class Releases:
 
     async def cancel_if_pending(self, key: ClaimKey, holding: CachedSandbox | None = None) -> bool:
         while True:
-            entry, record = await self._parts.load_claim(key)
+            entry, _ = await self.finder.load_claim(key)
+            record = entry.record
             if record is None or not record.pending:
                 return False
             if holding and not (record.intent and holding.locked_by(record.intent)):
@@ -59,9 +83,9 @@ class Releases:
     async def _release_one(
         self, owner: str | None, sandbox_id: str, *, also_unverified: bool = False
     ) -> ReleaseReply:
-        found = await self._holdings.find(owner, sandbox_id, also_unverified=also_unverified)
+        found = await self.finder.find(owner, sandbox_id, also_unverified=also_unverified)
         if found is None:
-            raise self._holdings.no_such_sandbox(owner, sandbox_id)
+            raise self.finder.no_such_sandbox(owner, sandbox_id)
         reply = ReleaseReply()
         if isinstance(found, CachedSandbox):
             await self._release(found, reply)
@@ -69,13 +93,14 @@ class Releases:
 
     async def _release_claim(self, key: ClaimKey) -> ReleaseReply:
         while True:
-            entry, record = await self._parts.load_claim(key)
+            entry, is_recovered = await self.finder.load_claim(key)
+            record = entry.record
             with contextlib.suppress(SequenceConflict):
                 if record and record.sandbox:
-                    sandbox, reply = await self._holdings.served_by(record), ReleaseReply()
-                    if record is not entry.record:
+                    sandbox, reply = await self.finder.served_by(record), ReleaseReply()
+                    if is_recovered:
                         # So that the id stays spent, and a second release finds it.
-                        await is_stored(self._records.save(entry, record))
+                        await is_stored(self.records.save(entry, record))
                     if sandbox:
                         await self._release(sandbox, reply)
                     return reply
@@ -85,42 +110,40 @@ class Releases:
                     if not await self._cancel(key, entry, record):
                         await self._end_locked(key, record)
                     return ReleaseReply(cancelled=[key.id])
-                return await self._cancel_if_queued(key, entry, record or Record())
+                return await self._cancel_if_queued(key, entry, record or NO_RECORD)
 
     async def _cancel(self, key: ClaimKey, entry: Entry[Record], record: Record) -> bool:
         """Whether that is stored. If not, the claim cancels itself, and stores that once it can."""
-        if stored := await is_stored(self._records.save(entry, record.outcome(error=CANCELLED))):
+        if stored := await is_stored(self.records.save(entry, record.failed(CANCELLED))):
             CLAIMS.labels(Code.CANCELLED).inc()
             about = {"owner": key.owner, "claim": key.id, "namespace": record.namespace, "pool": record.pool}
-            self._parts.runtime.events.emit("claim_failed", CANCELLED.message, reason=CANCELLED.code, **about)
+            self.runtime.events.emit("claim_failed", CANCELLED.message, reason=CANCELLED.code, **about)
         else:
-            await self._parts.unstored_releases.add(key.owner, "claim", key.id)
+            await self.unstored.add(key.owner, "claim", key.id)
             await asyncio.sleep(RELEASE_OVERLAP_SECONDS)
-            since = await self._records.load(key)
+            since = await self.records.load(key)
             if since.sequence != entry.sequence and not (since.record and since.record.cancelled):
                 raise SequenceConflict("the claim has gone on meanwhile")
-        await self._parts.peers.tell_all("cancelled", *key)
-        for sandbox in self._holdings.by_claim[key]:  # Its claimer would too, if it is alive.
+        await self.peers.tell_all(ClaimCancelled(owner=key.owner, claim=key.id))
+        for sandbox in self.index.by_claim[key]:  # Its claimer would too, if it is alive.
             if sandbox.in_setup and record.intent and sandbox.locked_by(record.intent):
-                await self._holdings.end(sandbox, "abandoned", CANCELLED.message)
+                await self.writer.end(sandbox, "abandoned", CANCELLED.message)
         return stored
 
     async def _end_locked(self, key: ClaimKey, record: Record) -> None:
-        """The janitor removes only a lock that a stored record abandons."""
-        for sandbox in self._holdings.by_claim[key]:
+        """`LockCollector` removes only a lock that a stored record abandons."""
+        for sandbox in self.index.by_claim[key]:
             if record.intent and sandbox.locked_by(record.intent):
-                await self._holdings.end(sandbox, "abandoned", CANCELLED.message)
+                await self.writer.end(sandbox, "abandoned", CANCELLED.message)
 
     async def _cancel_if_queued(self, key: ClaimKey, entry: Entry[Record], record: Record) -> ReleaseReply:
         """A release can overtake its claim. It leaves word, and answers only once that word has stopped
         applying to new requests, so that a claim sent after the answer is served."""
-        if not await is_stored(
-            self._records.save(entry, record.model_copy(update={"release_requested": True}))
-        ):
-            await self._parts.unstored_releases.add(key.owner, "claim", key.id)
-        await self._parts.peers.tell_all("cancelled", *key)
+        if not await is_stored(self.records.save(entry, record.released_early())):
+            await self.unstored.add(key.owner, "claim", key.id)
+        await self.peers.tell_all(ClaimCancelled(owner=key.owner, claim=key.id))
         await asyncio.sleep(RELEASE_OVERLAP_SECONDS)
-        since = (await self._records.load(key)).record
+        since = (await self.records.load(key)).record
         if since and since.cancelled:
             return ReleaseReply(cancelled=[key.id])
         if record.digest is None:
@@ -130,31 +153,31 @@ class Releases:
 
     async def _release_batch(self, owner: str, batch: str) -> ReleaseReply:
         """A claim looks for the mark after its lock too, so either it cancels itself or we see that lock."""
-        if not await is_stored(self._records.mark_batch_released(owner, batch)):
-            await self._parts.unstored_releases.add(owner, "batch", batch)
-        await self._parts.peers.tell_all("batch_released", owner, batch)
+        if not await is_stored(self.records.mark_batch_released(owner, batch)):
+            await self.unstored.add(owner, "batch", batch)
+        await self.peers.tell_all(BatchReleased(owner=owner, batch=batch))
         # Also time for word of a lock that was written just before the mark.
         await asyncio.sleep(RELEASE_OVERLAP_SECONDS)
         reply = await self._release_matching(owner, Selector(()), batch)
-        message = f"batch {batch} was released{self._by_whom}, with {len(reply.released)} sandboxes"
-        self._parts.runtime.events.emit("batch_released", message, owner=owner)
+        message = f"batch {batch} was released{self.by_whom}, with {len(reply.released)} sandboxes"
+        self.runtime.events.emit("batch_released", message, owner=owner)
         return reply
 
     async def _release_matching(self, owner: str, selector: Selector, batch: str | None) -> ReleaseReply:
         # What is known already must be released even so.
         with contextlib.suppress(KubeError):
-            await self._holdings.catching_up.on(owner, CATCH_UP_SECONDS)
+            await self.relister.relist_owner(owner, CATCH_UP_SECONDS)
         matching, cut_off = list[CachedSandbox](), list[CachedSandbox]()
-        for sandbox in self._holdings.all_held(owner):
+        for sandbox in self.index.all_held(owner):
             if matches(sandbox, selector, batch):
-                (cut_off if self._parts.hosts.is_unreachable(sandbox.key.cluster) else matching).append(
+                (matching if self.runtime.clusters.is_reachable(sandbox.key.cluster) else cut_off).append(
                     sandbox
                 )
         reply = ReleaseReply(more=len(matching) > RELEASES_PER_REQUEST)
 
         async def release(cached: CachedSandbox) -> None:
-            if not self._parts.runtime.can_write(cached.key.cluster):  # Its labels may be out of date.
-                current = await self._holdings.cache.get_live(cached.key)
+            if not self.runtime.can_write(cached.key.cluster):  # Its labels may be out of date.
+                current = await self.index.cache.get_live(cached.key)
                 if not (current and current.uid == cached.uid and matches(current, selector, batch)):
                     return
             await self._release(cached, reply)
@@ -172,9 +195,7 @@ class Releases:
             reply.cancelled.append(sandbox.holder.claim.id)
             if sandbox.in_setup:
                 return
-        if await self._holdings.end(
-            sandbox, "released", f"released{self._by_whom}" if self._by_whom else None
-        ):
+        if await self.writer.end(sandbox, "released", f"released{self.by_whom}" if self.by_whom else None):
             reply.released.append(sandbox.id)
-            message = f"released {sandbox.key.name}" + (self._by_whom and f", forced{self._by_whom}")
-            self._parts.runtime.events.emit("released", message, reason="released", **sandbox.about())
+            message = f"released {sandbox.key.name}" + (self.by_whom and f", forced{self.by_whom}")
+            self.runtime.events.emit("released", message, reason="released", **sandbox.about())

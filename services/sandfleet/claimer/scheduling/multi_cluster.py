@@ -1,8 +1,7 @@
-"""A claim's place in line for a pool that has stock in several clusters. No I/O."""
+"""A claim's place in the queues of a pool that has stock in several clusters. No I/O."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 from sandfleet.claimer.scheduling.stock import Stock, Ticket
 from sandfleet.resources.sandboxes.sandbox import Sandbox
@@ -12,7 +11,7 @@ Place = tuple[Stock, str]
 
 
 class MultiClusterTicket:
-    """It stands in the first line that will reach it. If none will, it stands in all, for whatever comes."""
+    """Queues in the first cluster that has more warm sandboxes than waiting claims, or else in all."""
 
     def __init__(self, places: Sequence[Place], ticket: Ticket) -> None:
         self._wake: Callable[[], None] = ticket.wake
@@ -20,10 +19,12 @@ class MultiClusterTicket:
             ([each] for each in places if each[0].available(each[1]) > each[0].waiting(each[1])), None
         )
         self.is_in_every_queue = not spare or len(places) == 1
-        if not self.is_in_every_queue:  # If that line runs dry after all, it must look elsewhere.
-            ticket = replace(ticket, waits_for_refill=False, speculates=False)
+        # If its one cluster runs out after all, the claim must look elsewhere.
+        waits, speculates = (
+            self.is_in_every_queue and each for each in (ticket.waits_for_refill, ticket.speculates)
+        )
         self._tickets = [
-            (stock, replace(ticket, pool_id=pool_id, wake=self._on_wake))
+            (stock, Ticket(ticket.owner, pool_id, ticket.submitted_at, waits, self._on_wake, speculates))
             for stock, pool_id in spare or places
         ]
         self._is_nowhere_to_wait = not places and not ticket.waits_for_refill
@@ -44,10 +45,10 @@ class MultiClusterTicket:
 
     @contextmanager
     def queueing(self) -> Iterator[None]:
-        with ExitStack() as lines:
+        with ExitStack() as queues:
             for stock, ticket in self._tickets:
                 if not self.candidate:
-                    lines.enter_context(stock.queueing(ticket))
+                    queues.enter_context(stock.queueing(ticket))
             yield
 
     def _on_wake(self) -> None:

@@ -10,6 +10,8 @@ from sandfleet.runtime.round_robin import RoundRobin
 
 @dataclass(eq=False, slots=True)
 class Grant:
+    """An owner's request for one token, which is `granted` when its turn comes."""
+
     owner: str
     on_grant: Callable[[], None]
     granted: bool = False

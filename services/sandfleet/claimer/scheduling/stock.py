@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 
-from sandfleet.kube import clock
 from sandfleet.messages.replies import State
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.runtime.round_robin import RoundRobin
@@ -18,11 +17,13 @@ CANDIDATES = 100
 
 @dataclass(eq=False, slots=True)
 class Ticket:
+    """A claim's place in the queue of one pool in one cluster."""
+
     owner: str
     pool_id: str
     submitted_at: float
     waits_for_refill: bool
-    """An not_waiting ticket is called as soon as the pool is empty."""
+    """If False, the ticket is woken as soon as the pool is empty."""
     wake: Callable[[], None]
     speculates: bool = False
     """Failing a warm sandbox, it takes one that is starting."""
@@ -34,7 +35,7 @@ class Ticket:
 class _PoolQueue:
     by_revision: dict[str, dict[str, Sandbox]] = field(default_factory=dict)
     starting: dict[str, Sandbox] = field(default_factory=dict)
-    reserved: dict[str, Sandbox | None] = field(default_factory=dict)  # the latest copy, if still to be had
+    reserved: dict[str, Sandbox | None] = field(default_factory=dict)  # the latest copy, if still on offer
     tickets: RoundRobin[Ticket] = field(default_factory=lambda: RoundRobin(lambda ticket: ticket.owner))
     not_waiting: set[Ticket] = field(default_factory=set)
 
@@ -45,10 +46,10 @@ class _PoolQueue:
             return False
         return bool(self.by_revision) or (bool(self.starting) and self.tickets.peek().speculates)
 
-    def add(self, sandbox: Sandbox) -> None:
+    def add(self, sandbox: Sandbox, now: float) -> None:
         if sandbox.uid in self.reserved:
             self.reserved[sandbox.uid] = sandbox
-        elif sandbox.available(clock.now()):
+        elif sandbox.available(now):
             self.by_revision.setdefault(sandbox.revision, {})[sandbox.uid] = sandbox
         else:
             self.starting[sandbox.uid] = sandbox
@@ -79,7 +80,8 @@ class _PoolQueue:
 class Stock:
     """Pools take turns, owners take turns within a pool, and each owner's claims go in order."""
 
-    def __init__(self, turns: int, current_revision: Callable[[str], str]) -> None:
+    def __init__(self, turns: int, current_revision: Callable[[str], str], now: Callable[[], float]) -> None:
+        self._now = now
         self._free_turns = turns
         self._current_revision = current_revision
         self._queues: dict[str, _PoolQueue] = {}
@@ -96,14 +98,14 @@ class Stock:
     def on_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         if old and old.warm_pool_id in self._queues:
             self._queues[old.warm_pool_id].remove(old)
-        if new and new.warm_pool_id and _is_on_offer(new):
-            self._queue(new.warm_pool_id).add(new)
+        if new and new.warm_pool_id and _is_on_offer(new, self._now()):
+            self._queue(new.warm_pool_id).add(new, self._now())
         for pool_id in {sandbox.warm_pool_id for sandbox in (old, new) if sandbox and sandbox.warm_pool_id}:
             self._serve(pool_id)
 
     @contextmanager
     def queueing(self, ticket: Ticket) -> Iterator[None]:
-        """Once called with a candidate, the ticket holds it and a turn until the block ends."""
+        """Once woken with a candidate, the ticket holds it and a turn until the block ends."""
         queue = self._queue(ticket.pool_id)
         queue.admit(ticket)
         if not ticket.waits_for_refill:
@@ -116,11 +118,11 @@ class Stock:
             if ticket.candidate:
                 self._free_turns += 1
                 if unused := queue.reserved.pop(ticket.candidate.uid):
-                    queue.add(unused)
+                    queue.add(unused, self._now())
             self._serve(ticket.pool_id)
 
     def withdraw(self, ticket: Ticket) -> None:
-        """Out of its line, before its block ends."""
+        """Takes the ticket out of its queue, before its block ends."""
         if queue := self._queues.get(ticket.pool_id):
             queue.dismiss(ticket)
             self._review(ticket.pool_id)
@@ -142,7 +144,7 @@ class Stock:
             queue = self._queues[pool_id]
             candidate = queue.pick(self._current_revision(pool_id))
             queue.remove(candidate)
-            if _is_on_offer(candidate):
+            if _is_on_offer(candidate, self._now()):
                 ticket = queue.tickets.take()
                 ticket.candidate = queue.reserved[candidate.uid] = candidate
                 self._free_turns -= 1
@@ -166,9 +168,9 @@ class Stock:
             self._servable.pop(pool_id, None)
 
 
-def _is_on_offer(sandbox: Sandbox) -> bool:
+def _is_on_offer(sandbox: Sandbox, now: float) -> bool:
     """Ready, or starting with no sign of trouble."""
-    state = sandbox.state(clock.now())
+    state = sandbox.state(now)
     return not sandbox.locked and (
         state is State.RUNNING or (state is State.STARTING and not sandbox.message)
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.runtime.signals import Signal
 
 
 class WaitLimits:
@@ -21,6 +22,7 @@ class WaitLimits:
         self._bytes_of: Counter[str] = Counter()
         self._bytes = 0
         self.claims = 0
+        self.slot_taken: Signal[[]] = Signal()
 
     @contextmanager
     def slot(self, owner: str, size: int) -> Iterator[None]:
@@ -33,6 +35,7 @@ class WaitLimits:
         ):
             raise SandfleetError(Code.OVERLOADED, f"{claims} claims of {owner} are waiting already")
         self._count(owner, 1, size)
+        self.slot_taken.emit()
         try:
             yield
         finally:

@@ -24,7 +24,9 @@ USABLE = Gauge("sandfleet_cluster_takes_claims", "1 if this claimer serves new c
 
 
 class ClusterSelection:
-    def __init__(self, runtime: Runtime[ClaimerSettings]) -> None:
+    """Knows which clusters answer, which take new claims, and which a claim prefers."""
+
+    def __init__(self, runtime: Runtime[ClaimerSettings], sandboxes: Cache[CachedSandbox]) -> None:
         self._runtime = runtime
         self._members = runtime.hosts
         self._has_waited = False
@@ -33,8 +35,7 @@ class ClusterSelection:
         """The clusters that have a sandbox at an address, where that is more than one."""
         self.changed: Signal[[]] = Signal()
         """The clusters in which a claim may be served may have changed."""
-        runtime.clusters.health_changed.connect(self._review)
-        self._members.cache.on_change(self._on_member_change)
+        self._by_address = sandboxes.index(_address_of)
 
     def problem(self, cluster: str) -> str | None:
         """Why no new claim goes there."""
@@ -43,6 +44,9 @@ class ClusterSelection:
 
     def is_unreachable(self, cluster: str) -> bool:
         return not self._runtime.clusters.is_reachable(cluster)
+
+    def connected(self) -> list[str]:
+        return list(self._runtime.clusters)
 
     def reachable(self) -> list[str]:
         return [cluster for cluster in self._runtime.clusters if not self.is_unreachable(cluster)]
@@ -99,23 +103,15 @@ class ClusterSelection:
         if not self._has_waited:
             await self.wait_until_connected()
 
-    def watch_addresses(self, sandboxes: Cache[CachedSandbox]) -> None:
+    def on_sandbox_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
         """The gateway dials an address alone, so two clusters must never have the same one."""
-        by_address = sandboxes.index(_address_of)
-
-        def on_change(old: CachedSandbox | None, new: CachedSandbox | None) -> None:
-            before, after = _address_of(old) if old else None, _address_of(new) if new else None
-            for address in filter(None, (before, after)) if before != after else ():
-                was, clusters = (
-                    self._collisions.pop(address, set()),
-                    {s.key.cluster for s in by_address[address]},
-                )
-                if len(clusters) > 1:
-                    self._collisions[address] = clusters
-                for cluster in was | self._collisions.get(address, set()):
-                    self._review(cluster)
-
-        sandboxes.on_change(on_change)
+        before, after = _address_of(old) if old else None, _address_of(new) if new else None
+        for address in filter(None, (before, after)) if before != after else ():
+            was = self._collisions.pop(address, set())
+            if len(clusters := {sandbox.key.cluster for sandbox in self._by_address[address]}) > 1:
+                self._collisions[address] = clusters
+            for cluster in was | self._collisions.get(address, set()):
+                self.review(cluster)
 
     def _hosting(self) -> list[Member]:
         return [member for member in self._members.all() if member.has_sandboxes]
@@ -133,15 +129,16 @@ class ClusterSelection:
                 return "AddressOverlap", f"{preferred} has a sandbox at {address} too"
         return None
 
-    def _on_member_change(self, old: Member | None, new: Member | None) -> None:
+    def on_member_change(self, old: Member | None, new: Member | None) -> None:
         before, after = (
             each and (each.labels, each.annotations, each.is_leaving, each.finalizers) for each in (old, new)
         )
         if (changed := new or old) and before != after:
-            self._review(changed.name)
+            self.review(changed.name)
             self.changed.emit()
 
-    def _review(self, cluster: str) -> None:
+    def review(self, cluster: str) -> None:
+        """Updates the gauge, and announces it if claims now avoid the cluster or use it again."""
         member = self._members.get(cluster)
         if not member or not member.has_sandboxes:
             self._told.pop(cluster, None)

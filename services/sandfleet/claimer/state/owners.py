@@ -2,22 +2,19 @@
 
 from sandfleet.claimer.model.policy import OwnerPolicy
 from sandfleet.claimer.settings import ClaimerSettings
-from sandfleet.kube import HUB
-from sandfleet.resources import names
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.keys.revocation import Revocations
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.caching.cache import Cache
 
 
 class Owners:
-    def __init__(self, runtime: Runtime[ClaimerSettings]) -> None:
-        settings = runtime.settings
+    def __init__(self, settings: ClaimerSettings, cache: Cache[Declared]) -> None:
         self._default = OwnerPolicy(
             tuple(settings.default_namespaces.split(",")),
             settings.default_max_sandboxes,
             settings.default_max_lifetime_seconds,
         )
-        self.cache = runtime.cache(names.SANDBOX_OWNERS, Declared.read, where=HUB.__eq__)
+        self.cache = cache
         self._by_owner = self.cache.index(_owner_of)
 
     def policy(self, owner: str) -> OwnerPolicy:

@@ -2,38 +2,99 @@
 
 import asyncio
 import secrets
+from collections import defaultdict
 from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
 
 import orjson
 from nats.aio.msg import Msg
 
 from sandfleet.bus import Bus
+from sandfleet.kube import Json
 from sandfleet.messages import subjects
+from sandfleet.messages.base import Model
+from sandfleet.messages.replies import SandboxInfo
+from sandfleet.runtime.signals import Signal
+
+
+class PeerMessage(Model):
+    """Sent as `{kind: [each field, in order]}`. Unknown kinds and surplus fields are ignored."""
+
+    kind: ClassVar[str]
+
+
+class SandboxWritten(PeerMessage):
+    kind = "wrote"
+    cluster: str
+    obj: Json
+    """The whole Sandbox, without managedFields. A copy that lacks its `kind` has been cut down."""
+
+
+class SandboxDeleted(PeerMessage):
+    kind = "deleted"
+    sandbox_id: str
+
+
+class ClaimCancelled(PeerMessage):
+    kind = "cancelled"
+    owner: str
+    claim: str
+
+
+class BatchReleased(PeerMessage):
+    kind = "batch_released"
+    owner: str
+    batch: str
+
+
+class UnstoredEnding(PeerMessage):
+    kind = "unstored_ending"
+    sandbox_id: str
+    ended: SandboxInfo | None
+    """None withdraws an earlier message."""
+
+
+class UnstoredRelease(PeerMessage):
+    kind = "unstored_release"
+    owner: str
+    target: str
+    name: str
+    released_at: float
+
+
+P = TypeVar("P", bound=PeerMessage)
 
 
 class Peers:
+    """Sends messages to the other claimers, and hands theirs to listeners."""
+
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._own_subject = f"{subjects.PEERS}.{secrets.token_hex(6)}"
-        self._listeners: dict[str, Callable[..., object]] = {}
+        self._models: dict[str, type[PeerMessage]] = {}
+        self._signals: defaultdict[str, Signal[[Any]]] = defaultdict(Signal)
 
-    def on(self, kind: str, listener: Callable[..., object]) -> None:
-        self._listeners[kind] = listener
+    def on(self, model: type[P], listener: Callable[[P], object]) -> None:
+        self._models[model.kind] = model
+        self._signals[model.kind].connect(listener)
 
-    async def tell(self, kind: str, *details: object) -> None:
-        await self._bus.publish_best_effort(self._own_subject, orjson.dumps({kind: details}))
+    async def tell(self, message: PeerMessage) -> None:
+        body = orjson.dumps({message.kind: list(vars(message).values())}, default=Model.plain)
+        await self._bus.publish_best_effort(self._own_subject, body)
 
-    async def tell_all(self, kind: str, *details: object) -> None:
-        """This claimer too."""
-        self._listeners[kind](*details)
-        await self.tell(kind, *details)
+    async def tell_all(self, message: PeerMessage) -> None:
+        """Tells this claimer's listeners too."""
+        self._signals[message.kind].emit(message)
+        await self.tell(message)
 
     async def listen(self) -> None:
-        async def receive(message: Msg) -> None:
-            if message.subject != self._own_subject:
-                for kind, details in orjson.loads(message.data).items():
-                    if listener := self._listeners.get(kind):
-                        listener(*details)
-
-        async with self._bus.subscription(f"{subjects.PEERS}.*", receive):
+        async with self._bus.subscription(f"{subjects.PEERS}.*", self.receive):
             await asyncio.Future()
+
+    async def receive(self, message: Msg) -> None:
+        if message.subject != self._own_subject:
+            for kind, values in orjson.loads(message.data).items():
+                if model := self._models.get(kind):
+                    self._signals[kind].emit(
+                        model.model_validate(dict(zip(model.model_fields, values, strict=False)))
+                    )

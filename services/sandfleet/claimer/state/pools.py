@@ -3,14 +3,12 @@
 import asyncio
 import contextlib
 import difflib
-from collections import defaultdict
 
 from sandfleet.claimer.model.policy import matches_any
 from sandfleet.claimer.scheduling.stock import Stock
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.clusters import ClusterSelection
-from sandfleet.claimer.state.leaving_nodes import follow_offers
-from sandfleet.claimer.state.sandbox_index import Holdings
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.kube import HUB, Key
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PoolInfo, State
@@ -26,6 +24,7 @@ from sandfleet.resources.sandboxes.last_good import (
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.resources.sandboxes.templates import InvalidSpec, Template, fetch_template, images_of
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.signals import Signal
 
@@ -35,27 +34,26 @@ MAX_PROBLEM_CHARS = 2000
 
 
 class Pools:
+    """Finds pools and their copies in member clusters, and says which of them a claim can use."""
+
     def __init__(
-        self, runtime: Runtime[ClaimerSettings], holdings: Holdings, hosts: ClusterSelection
+        self,
+        runtime: Runtime[ClaimerSettings],
+        cache: Cache[Pool],
+        index: SandboxIndex,
+        clusters: ClusterSelection,
     ) -> None:
-        self._hosts = hosts
         self._runtime = runtime
-        self._holdings = holdings
+        self.cache = cache
+        self._index = index
+        self._clusters = clusters
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
-        self.cache = runtime.cache(names.SANDBOX_SETS, Pool.read, serve_stale_members=True)
-        self._by_id = self.cache.index(lambda pool: pool.id)
-        self._starting = holdings.cache.index(
-            lambda member: member.warm_pool_id if _is_starting(member) else None
-        )
-        self._by_home = self.cache.index(lambda pool: pool.home)
-        # Each cluster has its own turns, so that a slow one holds up no other.
-        self.stocks: defaultdict[str, Stock] = defaultdict(
-            lambda: Stock(runtime.settings.lock_concurrency, self._current_revision)
-        )
-        follow_offers(runtime, holdings.cache, self._on_sandbox_change)
+        self._by_id = cache.index(lambda pool: pool.id)
+        self._by_home = cache.index(lambda pool: pool.home)
+        self._starting = index.cache.index(_pool_if_starting)
+        self.gone: Signal[[Pool]] = Signal()
         self.places_changed: Signal[[Key]] = Signal()
         """With a pool that has come to a cluster, or left one."""
-        self.cache.on_change(self._on_change)
 
     async def find(self, key: Key) -> Pool:
         pool = self.cache.get(key)
@@ -87,8 +85,8 @@ class Pools:
         template.check_for_pool(pool.status)
         return template
 
-    def check_members(self, pool: Pool) -> None:
-        """The field that they lack may be the one that confines them."""
+    def check_sandboxes_valid(self, pool: Pool) -> None:
+        """The field that a pool's warm sandboxes lack may be the one that confines them."""
         for each in self._by_home[pool.key]:
             ready = conditions.find(each.status, "Ready")
             if ready.get("reason") == INVALID_MEMBERS:
@@ -126,12 +124,18 @@ class Pools:
     def usable(self, home: Key, clusters: set[str] | None) -> list[Pool]:
         """The pool itself and its copies, in the order of preference."""
         found = [pool for pool in self._everywhere(home, clusters) if not self.why_avoided(pool)]
-        return sorted(found, key=lambda pool: self._hosts.rank(pool.key.cluster)) if len(found) > 1 else found
+        return (
+            sorted(found, key=lambda pool: self._clusters.rank(pool.key.cluster)) if len(found) > 1 else found
+        )
+
+    def first_writable(self, home: Key, clusters: set[str] | None) -> Pool | None:
+        """Where to create a sandbox. A stale cache may hide stock, so nothing is created on its word."""
+        return next((p for p in self.usable(home, clusters) if self._runtime.can_write(p.key.cluster)), None)
 
     def why_avoided(self, pool: Pool) -> str | None:
         if pool.withdrawn or pool.deleting:
             return "Withdrawn: it goes when its claimed sandboxes have ended"
-        return self._hosts.problem(pool.key.cluster)
+        return self._clusters.problem(pool.key.cluster)
 
     def problem(self, home: Key, clusters: set[str] | None = None) -> str | None:
         problems = {pool.key.cluster: self._problem_in(pool) for pool in self._everywhere(home, clusters)}
@@ -152,8 +156,7 @@ class Pools:
             f"{ready['reason']}: {ready['message']}" if ready.get("message") else None
         )
 
-    def describe(self, pool: Pool) -> PoolInfo:
-        stock = self.stocks[pool.key.cluster]
+    def describe(self, pool: Pool, stock: Stock) -> PoolInfo:
         return PoolInfo(
             cluster=pool.key.cluster,
             namespace=pool.home_namespace,
@@ -164,25 +167,21 @@ class Pools:
             revision=pool.status.get("updateRevision") or None,
             last_good_revision=pool.status.get("currentRevision"),
             starting=self._starting.count(pool.id),
-            claimed=self._holdings.by_pool.count(pool.key),
+            claimed=self._index.by_pool.count(pool.key),
             waiting=stock.waiting(pool.id),
             problem=self._problem_in(pool),
         )
 
-    def _current_revision(self, pool_id: str) -> str:
+    def current_revision(self, pool_id: str) -> str:
         pool = self._by_id.first(pool_id)
         if pool is None:
             return ""
         good = pool.status.get("currentRevision") if _is_stuck(pool) else None
         return str(good or pool.status.get("updateRevision", ""))
 
-    def _on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
-        if changed := new or old:
-            self.stocks[changed.key.cluster].on_change(old, new)
-
-    def _on_change(self, old: Pool | None, new: Pool | None) -> None:
+    def on_pool_change(self, old: Pool | None, new: Pool | None) -> None:
         if old and not self.is_current(old):
-            self.stocks[old.key.cluster].wake_all(old.id)
+            self.gone.emit(old)
         before, after = (pool and (pool.uid, pool.withdrawn, pool.deleting) for pool in (old, new))
         if (changed := new or old) and changed.home and before != after:
             self.places_changed.emit(changed.home)
@@ -193,6 +192,10 @@ def _is_stuck(pool: Pool) -> bool:
     return reason in (ROLLOUT_STUCK, INVALID_SPEC, TEMPLATE_NOT_FOUND)
 
 
-def _is_starting(member: Sandbox) -> bool:
+def _pool_if_starting(sandbox: Sandbox) -> str | None:
     # Judged as at its creation, because an index's value must not change with the clock.
-    return member.state(member.created_at) is State.STARTING
+    return (
+        sandbox.warm_pool_id
+        if sandbox.warm_pool_id and sandbox.state(sandbox.created_at) is State.STARTING
+        else None
+    )

@@ -8,9 +8,10 @@ from weakref import WeakValueDictionary
 from pydantic import Field
 
 from sandfleet.bus import SequenceConflict
-from sandfleet.claimer.state.record_store import ClaimKey, RecordStore
-from sandfleet.claimer.state.sandbox_index import Holdings
-from sandfleet.kube import HUB, Key, KubeError, clock
+from sandfleet.claimer.model.record import ClaimKey
+from sandfleet.claimer.state.record_store import RecordStore
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
+from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import State
@@ -23,6 +24,8 @@ RECENT_ADMISSIONS = 64
 
 
 class QuotaEntry(Model):
+    """One write that locks or creates a sandbox."""
+
     claim: str
     sandbox: tuple[str, str, str]
     uid: str
@@ -37,14 +40,17 @@ class QuotaLedger(Model):
 
 
 class Quota:
-    def __init__(self, records: RecordStore, holdings: Holdings) -> None:
+    """Counts an owner's cached sandboxes together with the writes in its ledger."""
+
+    def __init__(self, records: RecordStore, index: SandboxIndex, now: Callable[[], float]) -> None:
         self._records = records
-        self._holdings = holdings
+        self._index = index
+        self._now = now
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def check(self, key: ClaimKey, limit: int | None) -> None:
         """By the cache alone, so that a claim that is plainly over the limit does not wait for stock."""
-        if limit is not None and self._holdings.cache.fresh(HUB):
+        if limit is not None and self._index.cache.fresh(HUB):
             self._check(key, limit, [])
 
     async def admit(
@@ -53,14 +59,14 @@ class Quota:
         """Call it right before the write that locks that version or, with none, creates the sandbox."""
         if limit is None:
             return
-        cache = self._holdings.cache
+        cache = self._index.cache
         if not cache.fresh(HUB):
-            held = self._holdings.by_owner[key.owner]
+            held = self._index.by_owner[key.owner]
             await cache.relist(HUB, "", f"{names.OWNER_LABEL}={key.owner}", held)
 
         def admitting(others: list[QuotaEntry]) -> list[QuotaEntry]:
             self._check(key, limit, [other.claim for other in others if not self._is_decided(other)])
-            until = clock.now() + ADMISSION_SECONDS
+            until = self._now() + ADMISSION_SECONDS
             return [*others, QuotaEntry(claim=key.id, sandbox=sandbox, uid=uid, version=version, until=until)]
 
         await self._rewrite(key, sandbox, admitting)
@@ -75,7 +81,7 @@ class Quota:
     ) -> None:
         async with self._turns.setdefault(key.owner, asyncio.Lock()):
             while True:
-                entry, now = await self._records.read(QuotaLedger, "quota", key.owner), clock.now()
+                entry, now = await self._records.read(QuotaLedger, "quota", key.owner), self._now()
                 admissions = entry.record.admissions if entry.record else []
                 admissions = [
                     a for a in admissions if a.until > now or await self._may_yet_land(key.owner, a)
@@ -101,21 +107,21 @@ class Quota:
         if not (record and intent and (intent.uid, intent.version) == (admission.uid, admission.version)):
             return False
         try:
-            sandbox = await self._holdings.cache.get_live(intent.key)
+            sandbox = await self._index.cache.get_live(intent.key)
         except KubeError:
             return record.pending
         return sandbox is not None and (sandbox.uid, sandbox.version) == (intent.uid, intent.version)
 
     def _is_decided(self, admission: QuotaEntry) -> bool:
         """Whether the cache shows what became of that write."""
-        cache, key = self._holdings.cache, Key(*admission.sandbox)
+        cache, key = self._index.cache, Key(*admission.sandbox)
         sandbox = cache.get(key)
         if sandbox is None:
             return cache.is_gone(key, admission.uid)
         return sandbox.version > admission.version if admission.uid else sandbox.locked
 
     def _check(self, key: ClaimKey, limit: int, under_way: list[str]) -> None:
-        by_owner, now = self._holdings.by_owner, clock.now()
+        by_owner, now = self._index.by_owner, self._now()
         if by_owner.count(key.owner) + len(under_way) < limit:
             return
         held = {sandbox.claim for sandbox in by_owner[key.owner] if sandbox.state(now) is not State.ENDED}

@@ -1,45 +1,29 @@
-"""What claimers have decided about each claim. Every change is a compare-and-set, which is what gives G2."""
+"""The stream that holds claims' records. Every change is a compare-and-set, on which G2 rests."""
 
 import asyncio
-import dataclasses
-import math
 import secrets
-from collections.abc import Awaitable, Callable, Collection
-from typing import Generic, NamedTuple, NoReturn, TypeVar
-
-from pydantic import Field
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
 
 from sandfleet.bus import Bus, BusError, NoResponders, Refused, SequenceConflict, StreamSpec
 from sandfleet.bus.errors import STREAM_FULL
 from sandfleet.bus.streams import create_if_missing, ensure_stream, keep_limits, last_message, stream_info
+from sandfleet.claimer.model.locks import LockHistory
+from sandfleet.claimer.model.record import KEPT_SECONDS, RELEASE_OVERLAP_SECONDS, ClaimKey, Entry, M, Record
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.shares import RecordShares
-from sandfleet.kube import HUB, Key, KubeError
+from sandfleet.kube import HUB, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.base import Model
-from sandfleet.messages.errors import Code, ErrorInfo, SandfleetError
-from sandfleet.messages.replies import ClaimMetrics, SandboxInfo
+from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.tasks import wait_for_event
 
-KEPT_SECONDS = 24 * 3600
 CHECK_SECONDS = 2
 OPEN_SECONDS = 5
-MAX_ABANDONED = 32
-# A request that was stored this long after a release of its id or batch may have been sent before it.
-RELEASE_OVERLAP_SECONDS = 0.25
-
-CANCELLED = SandfleetError(Code.CANCELLED, "the claim was released before it got a sandbox").info
-
-M = TypeVar("M", bound=Model)
 
 
 class NoRoomForRecord(Exception):
     """No record is dropped to make room (G2), so the claim that needs a new one is refused."""
-
-
-class ClaimKey(NamedTuple):
-    owner: str
-    id: str
 
 
 class Placement(Model):
@@ -48,98 +32,12 @@ class Placement(Model):
     cluster: str
 
 
-class Intent(Model):
-    """One guarded write. Whoever finds it repeats that write instead of choosing another sandbox."""
-
-    cluster: str
-    namespace: str
-    name: str
-    uid: str
-    version: int
-    lock: str
-    lock_type: str
-    ready_by: float | None = None
-    """Set if the sandbox cannot be handed out until it has started, or has changed its image."""
-
-    @property
-    def key(self) -> Key:
-        return Key(self.cluster, self.namespace, self.name)
-
-
-class Record(Model):
-    """Pending until it has a `sandbox` or an `error`. It never holds a token."""
-
-    digest: str | None = None
-    """None if only a release has been seen for this id."""
-    namespace: str | None = None
-    pool: str | None = None
-    deadline: float = 0
-    step: str | None = None
-    """What a pending claim is doing."""
-    failures: list[str] = Field(default_factory=list)
-    """Why each sandbox that it has spent did not get ready."""
-    admitted: bool = False
-    """Some claimer has had room for it to wait."""
-    cold_name: str | None = None
-    """The name chosen for a sandbox that is created for this claim."""
-    cold_place: tuple[str, str] | None = None
-    """Its cluster and namespace, if it is not beside the hub's pool."""
-    intent: Intent | None = None
-    sandbox: SandboxInfo | None = None
-    error: ErrorInfo | None = None
-    metrics: ClaimMetrics | None = None
-    release_requested: bool = False
-    """A release came while nothing was pending. It cancels a request that was still in the queue."""
-    abandoned: list[str] = Field(default_factory=list)
-    """Locks that this claim may have written but will never hand out. No other lock is ever removed."""
-
-    @property
-    def pending(self) -> bool:
-        return self.digest is not None and self.sandbox is None and self.error is None
-
-    @property
-    def cold_key(self) -> Key | None:
-        place = self.cold_place or (HUB, self.namespace or "")
-        return Key(*place, self.cold_name) if self.cold_name else None
-
-    @property
-    def cancelled(self) -> bool:
-        return self.error is not None and self.error.code == Code.CANCELLED
-
-    def outcome(self, *, error: ErrorInfo | None = None, sandbox: SandboxInfo | None = None) -> "Record":
-        """Without a sandbox, it abandons the lock."""
-        return Record(
-            digest=self.digest,
-            namespace=self.namespace,
-            pool=self.pool,
-            failures=self.failures,
-            cold_name=None if sandbox else self.cold_name,
-            cold_place=None if sandbox else self.cold_place,
-            intent=self.intent if sandbox else None,
-            sandbox=sandbox,
-            error=error,
-            abandoned=self.locks,
-        )
-
-    @property
-    def locks(self) -> list[str]:
-        """Every lock that this record knows of."""
-        return [*self.abandoned, self.intent.lock] if self.intent else self.abandoned
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Entry(Generic[M]):
-    subject: str
-    generation: int = 0
-    record: M | None = None
-    sequence: int = 0
-    stored_at: float = math.inf
-    """By NATS's clock, if it was read from there."""
-
-
 class RecordStore:
-    """The stream's subjects carry a random epoch. After a loss, a write meant for the old stream finds
-    nobody, although sequences have restarted and its expectation might happen to match."""
+    """Reads and writes records.
+
+    The stream's subjects carry a random epoch. After a loss, a write meant for the old stream finds
+    nobody, although sequences have restarted and its expectation might happen to match.
+    """
 
     def __init__(self, bus: Bus, settings: ClaimerSettings, has_caches: Callable[[], bool]) -> None:
         self._bus = bus
@@ -150,6 +48,7 @@ class RecordStore:
         self._generation = 0
         self._open = asyncio.Event()
         self._doubt = asyncio.Event()
+        self.opened: Signal[[]] = Signal()
 
     async def keep(self, learn_locks: Callable[[], Awaitable[None]], ready: Callable[[], object]) -> NoReturn:
         """`learn_locks` runs after each absence of NATS, which may have lost all records or the latest."""
@@ -167,6 +66,7 @@ class RecordStore:
                     self._generation += 1
                     self._open.set()
                     ready()
+                    self.opened.emit()
                 await wait_for_event(self._doubt, CHECK_SECONDS)
                 self._doubt.clear()
                 latest = await stream_info(self._bus, subjects.RECORDS_STREAM)
@@ -189,21 +89,19 @@ class RecordStore:
         return Entry(await self._subject("claim", *key), self._generation)
 
     async def load(self, key: ClaimKey) -> Entry[Record]:
-        return await self.read(Record, "claim", *key)
+        entry = await self.read(Record, "claim", *key)
+        return entry._replace(was_pending=bool(entry.record and entry.record.pending))
 
     async def save(
-        self, entry: Entry[Record], record: Record, *, never_landed: Collection[str] = ()
+        self, entry: Entry[Record], record: Record, locks: LockHistory | None = None
     ) -> Entry[Record]:
         """Any intent that `record` leaves is abandoned. Raises `NoRoomForRecord` only as a try begins."""
-        known = dict.fromkeys([*(entry.record.locks if entry.record else ()), *record.abandoned])
-        kept = record.intent.lock if record.intent else None
-        abandoned = [lock for lock in known if lock != kept and lock not in never_landed]
-        record.abandoned = abandoned[-MAX_ABANDONED:]
+        record = (locks or LockHistory()).account(entry.record, record)
         if record.sandbox and record.sandbox.cluster != HUB:
             # It costs no round trip: the answer to the next write, to the same stream, stands for both.
             subject = f"{self._prefix}.placed.{record.sandbox.owner}.{record.sandbox.id}"
             await self._bus.publish(subject, Placement(cluster=record.sandbox.cluster).encode())
-        if record.sandbox or (entry.record and entry.record.pending):
+        if record.sandbox or entry.was_pending:
             return await self.write(entry, record)
         try:
             await self._check_share(owner=entry.subject.split(".")[-2])
@@ -256,7 +154,8 @@ class RecordStore:
         except NoResponders:
             self._doubt.set()
             raise
-        return Entry(entry.subject, entry.generation, record, sequence)
+        is_pending = isinstance(record, Record) and record.pending
+        return Entry(entry.subject, entry.generation, record, sequence, was_pending=is_pending)
 
     async def _subject(self, *tokens: str) -> str:
         # Without caches it never opens, and only releases run, for which reading is enough.

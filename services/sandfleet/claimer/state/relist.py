@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.clusters import ClusterSelection
-from sandfleet.kube import KubeError, Unavailable
+from sandfleet.kube import HUB, KubeError, Unavailable
 from sandfleet.resources.names import CLAIM_LABEL, OWNER_LABEL
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.tasks import for_each
@@ -24,12 +24,14 @@ class _Listing:
 
 
 class Relister:
-    def __init__(self, sandboxes: Cache[CachedSandbox], hosts: ClusterSelection) -> None:
+    """Lists claimed sandboxes from the API servers into the cache."""
+
+    def __init__(self, sandboxes: Cache[CachedSandbox], clusters: ClusterSelection) -> None:
         self._sandboxes = sandboxes
-        self._hosts = hosts
+        self._clusters = clusters
         self._listings: WeakValueDictionary[str | None, _Listing] = WeakValueDictionary()
 
-    async def on(self, owner: str | None, seconds: float) -> None:
+    async def relist_owner(self, owner: str | None, seconds: float) -> None:
         """None stands for every owner. An owner has one list at a time, which all who wait for it share.
 
         After a `KubeError`, the cache has still taken in what the other clusters answered.
@@ -40,13 +42,19 @@ class Relister:
                 if listing.began_at <= asked_at:
                     began_at = time.monotonic()
                     labels = f"{OWNER_LABEL}={owner}" if owner else CLAIM_LABEL
-                    if errors := await self.list_in(self._hosts.reachable(), labels):
+                    if errors := await self._list_in(self._clusters.reachable(), labels):
                         raise next(iter(errors.values()))
                     listing.began_at = began_at
         except TimeoutError:
             raise Unavailable(f"the sandboxes could not be listed within {seconds} s") from None
 
-    async def list_in(self, clusters: list[str], labels: str) -> dict[str, KubeError]:
+    async def relist_claimed(self) -> None:
+        """Claims must not wait for a member, so only the hub's error is raised."""
+        await self._clusters.wait_until_connected()
+        if error := (await self._list_in(self._clusters.connected(), CLAIM_LABEL)).get(HUB):
+            raise error
+
+    async def _list_in(self, clusters: list[str], labels: str) -> dict[str, KubeError]:
         """The errors, by cluster. No cluster's failure ends another's list."""
         errors: dict[str, KubeError] = {}
 

@@ -10,14 +10,13 @@ from typing import Literal
 import structlog
 
 from sandfleet.bus import Bus, BusError, SequenceConflict
-from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.model.record import KEPT_SECONDS, RELEASE_OVERLAP_SECONDS
 from sandfleet.claimer.state.nats_clock import NatsClock
-from sandfleet.claimer.state.peers import Peers
-from sandfleet.claimer.state.record_store import KEPT_SECONDS, RELEASE_OVERLAP_SECONDS, NoRoomForRecord
-from sandfleet.kube import HUB, Conflict, Json, KubeError, NotFound
+from sandfleet.claimer.state.peers import Peers, UnstoredEnding, UnstoredRelease
+from sandfleet.claimer.state.record_store import NoRoomForRecord
+from sandfleet.kube import Conflict, Json, Kube, KubeError, NotFound
 from sandfleet.kube.resource import CONFIG_MAPS
 from sandfleet.messages.replies import SandboxInfo
-from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes.endings import find_ending, note_ending
 
 # With its disk full, NATS does not answer a write at all.
@@ -47,14 +46,13 @@ async def is_stored(write: Awaitable[object]) -> bool:
 
 
 class Endings:
-    """Why sandboxes ended. The janitor stores those that are only remembered, once it can."""
+    """Why sandboxes ended. `EndingRecorder` stores those that are only remembered, once it can."""
 
     def __init__(self, bus: Bus, peers: Peers) -> None:
         self._bus = bus
         self._peers = peers
         self._skip_until = -math.inf
         self.unstored: dict[str, SandboxInfo] = {}
-        peers.on("unstored_ending", self._remember)
 
     async def note(self, ended: SandboxInfo) -> bool:
         """Whether this word on the sandbox stands."""
@@ -64,21 +62,21 @@ class Endings:
                     return await note_ending(self._bus, ended)
             except (BusError, TimeoutError):
                 self._skip_until = time.monotonic() + SKIP_SECONDS
-        await self._peers.tell_all("unstored_ending", ended.id, ended.plain())
+        await self._peers.tell_all(UnstoredEnding(sandbox_id=ended.id, ended=ended))
         return True
 
     async def withdraw(self, sandbox_id: str) -> None:
         if sandbox_id in self.unstored:
-            await self._peers.tell_all("unstored_ending", sandbox_id, None)
+            await self._peers.tell_all(UnstoredEnding(sandbox_id=sandbox_id, ended=None))
 
     async def find(self, sandbox_id: str) -> SandboxInfo | None:
         return await find_ending(self._bus, sandbox_id) or self.unstored.get(sandbox_id)
 
-    def _remember(self, sandbox_id: str, ended: Json | None) -> None:
-        if ended is None:
-            self.unstored.pop(sandbox_id, None)
+    def remember(self, news: UnstoredEnding) -> None:
+        if news.ended is None:
+            self.unstored.pop(news.sandbox_id, None)
             return
-        self.unstored.setdefault(sandbox_id, SandboxInfo.model_validate(ended))
+        self.unstored.setdefault(news.sandbox_id, news.ended)
         if len(self.unstored) > MAX_ENDINGS:
             del self.unstored[next(iter(self.unstored))]
 
@@ -89,18 +87,17 @@ class UnstoredReleases:
     A ConfigMap has them too, since their claims stay in the queue and may outlive every claimer.
     """
 
-    def __init__(self, runtime: Runtime[ClaimerSettings], peers: Peers, nats_clock: NatsClock) -> None:
-        self._runtime = runtime
-        self._place = runtime.settings.system_namespace, RELEASES_CONFIG_MAP
+    def __init__(self, hub: Kube, namespace: str, peers: Peers, nats_clock: NatsClock) -> None:
+        self._hub = hub
+        self._place = namespace, RELEASES_CONFIG_MAP
         self._peers = peers
         self._nats_clock = nats_clock
         self._times: dict[str, dict[tuple[str, str | None], float]] = {}
         """By owner, oldest first."""
-        peers.on("unstored_release", self._remember)
 
     async def add(self, owner: str, target: Target, name: str) -> None:
         now = self._nats_clock.now()
-        await self._peers.tell_all("unstored_release", owner, target, name, now)
+        await self._peers.tell_all(UnstoredRelease(owner=owner, target=target, name=name, released_at=now))
         try:
             async with asyncio.timeout(WRITE_SECONDS):
                 await self._write({f"{owner}.{target}.{name}": str(now)})
@@ -109,7 +106,7 @@ class UnstoredReleases:
 
     async def load(self) -> None:
         """It also drops those that are as old as a record gets."""
-        found = await self._runtime.kube(HUB).get(CONFIG_MAPS, *self._place) or {}
+        found = await self._hub.get(CONFIG_MAPS, *self._place) or {}
         old: Json = {}
         for key, text in found.get("data", {}).items():
             with contextlib.suppress(ValueError):
@@ -117,13 +114,15 @@ class UnstoredReleases:
                 if float(text) < self._nats_clock.now() - KEPT_SECONDS:
                     old[key] = None
                 elif not self.covers(owner, target, name, float(text)):
-                    self._remember(owner, target, name, float(text))
+                    self.remember(
+                        UnstoredRelease(owner=owner, target=target, name=name, released_at=float(text))
+                    )
         if old:
             with contextlib.suppress(KubeError):
                 await self._write(old)
 
     async def _write(self, data: Json) -> None:
-        hub, (namespace, name) = self._runtime.kube(HUB), self._place
+        hub, (namespace, name) = self._hub, self._place
         try:
             await hub.patch(CONFIG_MAPS, namespace, name, {"data": data})
         except NotFound:
@@ -135,10 +134,10 @@ class UnstoredReleases:
         released_at = self._times.get(owner, {}).get((target, name), -math.inf)
         return submitted_at <= released_at + RELEASE_OVERLAP_SECONDS
 
-    def _remember(self, owner: str, target: str, name: str, released_at: float) -> None:
-        times = self._times[owner] = self._times.pop(owner, {})
-        times.pop((target, name), None)
-        times[target, name] = released_at
+    def remember(self, news: UnstoredRelease) -> None:
+        times = self._times[news.owner] = self._times.pop(news.owner, {})
+        times.pop((news.target, news.name), None)
+        times[news.target, news.name] = news.released_at
         if len(times) > MAX_RELEASES_PER_OWNER:
             del times[next(iter(times))]
         if len(self._times) > MAX_OWNERS:

@@ -11,74 +11,85 @@ from sandfleet.claimer.frontends.sandbox_claims import status
 from sandfleet.claimer.frontends.sandbox_claims.lease import Lease
 from sandfleet.claimer.frontends.sandbox_claims.replicas import Replicas
 from sandfleet.claimer.frontends.sandbox_claims.spec import ClaimSpec, owner_for, ttl_of
+from sandfleet.claimer.model.record import CANCELLED
 from sandfleet.claimer.operations.release import Releases
-from sandfleet.claimer.parts import Parts
-from sandfleet.claimer.state.record_store import CANCELLED
-from sandfleet.kube import HUB, Json, KubeError, clock
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.state.nats_clock import NatsClock
+from sandfleet.claimer.state.pools import Pools
+from sandfleet.claimer.state.record_store import RecordStore
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
+from sandfleet.kube import Json, Key, KubeError, clock
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.errors import ErrorInfo, SandfleetError
 from sandfleet.resources import conditions, names
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.tasks import race, wait_for_event
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.tasks import race
 from sandfleet.runtime.telemetry.kube_events import Subject
 
 REPORT_SECONDS = 0.5
 RETRY_SECONDS = 1
-# The wall clock may be set meanwhile.
-LONGEST_SLEEP_SECONDS = 3600
+# A reconcile lasts for as long as its claims wait, which may be minutes.
+WORKERS = 10_000
 
 log = structlog.get_logger()
 
 
 class SandboxClaims:
-    """A task for each object, because a claim waits for minutes where a reconcile must not."""
+    """The controller of SandboxClaims. Every claimer runs one, and a lease gives each object to one."""
 
     def __init__(
-        self, parts: Parts, running: ActiveClaims, releases: Releases, cache: Cache[Declared]
+        self,
+        runtime: Runtime[ClaimerSettings],
+        cache: Cache[Declared],
+        claims: ActiveClaims,
+        releases: Releases,
+        records: RecordStore,
+        index: SandboxIndex,
+        pools: Pools,
+        nats_clock: NatsClock,
     ) -> None:
-        self._parts = parts
-        self._runtime = parts.runtime
-        self._running = running
-        self._releases = releases
-        self._changed: dict[str, asyncio.Event] = {}  # by UID
+        self._runtime = runtime
         self._cache = cache
+        self._claims = claims
+        self._releases = releases
+        self._records = records
+        self._index = index
+        self._pools = pools
+        self._nats_clock = nats_clock
+        self._leases: dict[str, Lease] = {}  # by UID
+        self.loop = runtime.reconciler(
+            self._reconcile, name="sandbox-claims", keys=cache.keys, workers=WORKERS, now=clock.now
+        )
 
     def on_change(self, old: Declared | None, new: Declared | None) -> None:
-        for claim in filter(None, (old, new)):
-            if claim.uid in self._changed:
-                self._changed[claim.uid].set()
-        if new and new.uid not in self._changed:
-            self._changed[new.uid] = asyncio.Event()
-            self._runtime.spawn(self._tend(new, self._changed[new.uid]))
+        if old and not self._current(old):
+            self._leases.pop(old.uid, None)
+        if new:
+            self.loop.enqueue(new.key)
 
     def _current(self, known: Declared) -> Declared | None:
         claim = self._cache.get(known.key)
         return claim if claim and claim.uid == known.uid and not claim.deleting else None
 
-    async def _tend(self, known: Declared, changed: asyncio.Event) -> None:
-        settings = self._runtime.settings
-        lease = Lease(self._parts.records, known.uid, settings.instance, settings.redelivery_seconds)
-        while claim := self._current(known):
-            changed.clear()
-            pause: float = RETRY_SECONDS
-            try:
-                if not self._runtime.can_write(HUB):
-                    pass
-                elif claim.status.get("phase") == status.COMPLETED:
-                    pause = await self._expire(claim)
-                elif await lease.take():
-                    await race(lease.keep(), self._serve(claim))
-                else:
-                    pause = lease.check_seconds
-            except Exception as error:  # Unexpected ones too: one bad object must not stop the others.
-                expected = isinstance(error, KubeError | BusError)
-                log.warning(
-                    "SandboxClaim failed", key=str(claim.key), error=str(error), exc_info=not expected
-                )
-            await wait_for_event(changed, pause)
-        del self._changed[known.uid]
+    async def _reconcile(self, key: Key) -> float | None:
+        claim, settings = self._cache.get(key), self._runtime.settings
+        if claim is None or claim.deleting:
+            return None
+        if claim.status.get("phase") == status.COMPLETED:
+            return await self._expire(claim)
+        new = Lease(self._records, claim.uid, settings.instance, settings.redelivery_seconds)
+        lease = self._leases.setdefault(claim.uid, new)
+        try:
+            if not await lease.take():
+                return clock.now() + lease.check_seconds
+            await race(lease.keep(), self._serve(claim))
+        except (KubeError, BusError) as error:
+            # The retry queue might hand the key to another claimer, which would have to wait out the lease.
+            log.warning("SandboxClaim failed", key=str(key), error=str(error))
+        return clock.now() + RETRY_SECONDS
 
     async def _serve(self, known: Declared) -> None:
         whole = await self._cache.get_live_json(known.key)  # Its last holder may have completed it.
@@ -89,11 +100,11 @@ class SandboxClaims:
         if claim is None or whole is None:
             return
         try:
-            job = ClaimSpec.read(claim, parse_time(claim.status["claimStartTime"]) or 0, whole["spec"])
+            spec = ClaimSpec.read(claim, parse_time(claim.status["claimStartTime"]) or 0, whole["spec"])
         except SandfleetError as error:
             await self._complete(claim, claim.status["claimedReplicas"], error.info)
             return
-        replicas = Replicas(job, self._running, self._parts.holdings, self._parts.nats_clock)
+        replicas = Replicas(spec, self._claims, self._index, self._nats_clock)
         await race(replicas.run(), self._follow(claim, replicas))
         await self._complete(claim, replicas.claimed, replicas.failure)
 
@@ -109,12 +120,10 @@ class SandboxClaims:
                     await self._releases.cancel_if_pending(key)
 
     def _hold_up(self, claim: Declared, replicas: Replicas) -> str | None:
-        locked = (
-            sandbox for key in sorted(replicas.under_way) for sandbox in self._parts.holdings.by_claim[key]
-        )
+        locked = (sandbox for key in sorted(replicas.under_way) for sandbox in self._index.by_claim[key])
         if troubled := next((sandbox for sandbox in locked if sandbox.message), None):
             return why_not_ready(troubled)
-        return self._parts.pools.problem(claim.key._replace(name=claim.spec["templateName"]))
+        return self._pools.problem(claim.key._replace(name=claim.spec["templateName"]))
 
     async def _complete(self, known: Declared, claimed: int, failure: ErrorInfo | None) -> None:
         if claim := await self._report(known, lambda c: status.completed(c, claimed, failure, clock.now())):
@@ -135,16 +144,15 @@ class SandboxClaims:
                 return written
         return None
 
-    async def _expire(self, claim: Declared) -> float:
-        """Returns the seconds until it is due."""
-        ttl = ttl_of(claim.spec)
-        if ttl is None:
-            return LONGEST_SLEEP_SECONDS
+    async def _expire(self, claim: Declared) -> float | None:
+        """Returns when the object is due for deletion."""
+        if (ttl := ttl_of(claim.spec)) is None:
+            return None
         # The time is rounded down, and `kubectl wait` needs a moment to see the condition.
-        left = (parse_time(claim.status.get("completionTime")) or 0) + 1 + ttl - clock.now()
-        if left <= 0 and await self._cache.remove(claim):
+        due = (parse_time(claim.status.get("completionTime")) or 0) + 1 + ttl
+        if due <= clock.now() and await self._cache.remove(claim):
             self._emit(claim, "sandbox_claim_expired", "was deleted after its TTL; its sandboxes stay", None)
-        return min(max(left, 0), LONGEST_SLEEP_SECONDS)
+        return due
 
     def _emit(self, claim: Declared, kind: str, what: str, reason: str | None) -> None:
         (cluster, namespace, name), pool = claim.key, claim.spec.get("templateName", "")[:253]

@@ -16,6 +16,8 @@ class LeaseHolder(Model):
 
 
 class Lease:
+    """A lease among the records, which expires by this replica's own clock."""
+
     def __init__(self, records: RecordStore, name: str, instance: str, seconds: float) -> None:
         self._records = records
         self._name = name

@@ -1,4 +1,4 @@
-"""What a SandboxClaim asks for, as orders. Pure."""
+"""What a SandboxClaim asks for, as one claim for each replica."""
 
 import hashlib
 import math
@@ -7,8 +7,8 @@ from typing import Self
 
 import orjson
 
+from sandfleet.claimer.model.record import ClaimKey
 from sandfleet.claimer.model.request import SubmittedClaim
-from sandfleet.claimer.state.record_store import ClaimKey
 from sandfleet.kube import Json
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.durations import parse_duration
@@ -60,6 +60,8 @@ def ttl_of(spec: Json) -> float | None:
 
 @dataclass(frozen=True)
 class ClaimSpec:
+    """A SandboxClaim's spec, checked and turned into a request."""
+
     claim: Declared
     request: ClaimRequest
     deadline: float
@@ -100,7 +102,7 @@ class ClaimSpec:
     def replicas(self) -> int:
         return int(self.claim.spec.get("replicas", 1))
 
-    def order(self, index: int, now: float, now_in_nats: float) -> SubmittedClaim:
+    def replica(self, index: int, now: float, now_in_nats: float) -> SubmittedClaim:
         key = replica_key(self.claim, index)
         request = self.request.model_copy(
             update={"id": key.id, "timeout_seconds": max(self.deadline - now, 0)}

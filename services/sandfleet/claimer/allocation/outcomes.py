@@ -1,0 +1,45 @@
+"""Stores a claim's outcome, and turns it into a result."""
+
+from dataclasses import dataclass
+
+from sandfleet.claimer import metrics
+from sandfleet.claimer.allocation.claim_run import ClaimRun
+from sandfleet.claimer.model.record import Record
+from sandfleet.claimer.state.nats_clock import NatsClock
+from sandfleet.claimer.state.presenter import SandboxPresenter
+from sandfleet.messages.replies import ClaimResult
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    presenter: SandboxPresenter
+    nats_clock: NatsClock
+
+    async def settle(self, run: ClaimRun, outcome: Record) -> None:
+        """Only the claimer that wins this write counts the outcome and announces it."""
+        measured = run.stopwatch.metrics
+        measured.total_seconds = max(self.nats_clock.now() - run.claim.submitted_at, 0)
+        measured.lock_type = outcome.intent.lock_type if outcome.intent else None
+        await run.save(outcome.measured(measured))
+        error, sandbox = outcome.error, outcome.sandbox
+        metrics.observe(error.code if error else "claimed", measured)
+        if error:
+            run.emit(
+                "claim_failed", error.message, reason=error.code, sandbox=sandbox.id if sandbox else None
+            )
+        elif sandbox:
+            run.emit(
+                "claimed", f"got {sandbox.name} in {measured.total_seconds * 1000:.0f} ms", sandbox=sandbox.id
+            )
+
+    async def answer(self, run: ClaimRun, record: Record) -> ClaimResult:
+        """The result shows the sandbox as it is now, and with its token."""
+        sandbox, locked = None, run.seen.sandbox
+        if record.sandbox:
+            sandbox = (
+                self.presenter.describe(locked) if locked else await self.presenter.describe_served(record)
+            )
+        status = "failed" if record.error else "claimed"
+        return ClaimResult(
+            id=run.claim.key.id, status=status, sandbox=sandbox, error=record.error, metrics=record.metrics
+        )

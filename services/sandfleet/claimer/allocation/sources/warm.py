@@ -1,0 +1,65 @@
+"""The source that takes a sandbox from a pool's stock."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sandfleet.claimer.allocation.claim_run import ClaimRun
+from sandfleet.claimer.model.claim_state import Candidate, EmptyPool
+from sandfleet.claimer.model.state_machine import LAST_CHANCE_SECONDS
+from sandfleet.claimer.scheduling.multi_cluster import MultiClusterTicket
+from sandfleet.claimer.scheduling.stock import Stock, Ticket
+from sandfleet.claimer.state.clusters import ClusterSelection
+from sandfleet.claimer.state.pools import Pools
+from sandfleet.messages.replies import Step
+
+
+@dataclass(frozen=True)
+class WarmSource:
+    """Queues for a warm sandbox or, with `speculate`, for one that is still starting."""
+
+    pools: Pools
+    stocks: Mapping[str, Stock]
+    clusters: ClusterSelection
+
+    async def acquire(self, run: ClaimRun) -> None:
+        assert run.seen.pool
+        pools, pool, claim, options, deadline = (
+            self.pools,
+            run.seen.pool,
+            run.claim,
+            run.options,
+            run.record.deadline,
+        )
+        is_late = run.now() >= deadline
+        # A claim that waits for its turn to create a sandbox takes any warm one that comes sooner.
+        awaits_turn = run.create_grant is not None and not run.create_grant.granted
+        waits = not is_late and (awaits_turn or (options.wait and not options.create_on_no_stock))
+        wanted = Ticket(
+            claim.owner, pool.id, claim.submitted_at, waits, run.wake.set, options.speculate and not is_late
+        )
+        clusters = self.clusters.asked_for(claim.request)
+        usable = {each.id: each for each in pools.usable(pool.key, clusters)}
+        ticket = MultiClusterTicket(
+            [(self.stocks[each.key.cluster], id_) for id_, each in usable.items()], wanted
+        )
+        run.reservation.enter_context(ticket.queueing())
+        if not ticket.woken:
+            step = Step.WAITING_TO_CREATE if awaits_turn else Step.WAITING_FOR_STOCK
+            until = deadline + (LAST_CHANCE_SECONDS if is_late else 0)
+            await run.wait_for_stock(step, until, announce=not ticket.has_stock)
+        if sandbox := ticket.candidate:
+            there = usable[sandbox.warm_pool_id or ""]
+            if pools.is_current(pool) and pools.is_current(there) and not pools.why_avoided(there):
+                run.seen.candidate = Candidate(
+                    sandbox, "update" if sandbox.available(run.now()) else "speculate"
+                )
+                return
+        elif ticket.woken and ticket.is_in_every_queue and pools.is_current(pool):
+            run.reservation.close()
+            can_create = pools.first_writable(pool.key, clusters) is not None
+            run.seen.empty_pool = EmptyPool(is_late, can_create, pools.problem(pool.key, clusters))
+            return
+        run.read_again()
+
+    async def clean_up(self, run: ClaimRun) -> None:
+        """A warm sandbox that was not locked is still its pool's."""

@@ -1,0 +1,178 @@
+"""A claim's state machine: `next_step` says what comes next.
+
+A warm claim takes Begin, Check, Acquire, StoreIntent, Lock, HandOut and Answer.
+"""
+
+from collections.abc import Sequence
+
+from sandfleet.claimer.model import steps
+from sandfleet.claimer.model.agent_plan import lacking
+from sandfleet.claimer.model.claim_state import Candidate, ClaimState, EmptyPool
+from sandfleet.claimer.model.failures import failure_of, setup_failed, too_many_creates
+from sandfleet.claimer.model.lifetime_patches import nothing_to_keep
+from sandfleet.claimer.model.record import CANCELLED, NO_RECORD, RELEASE_OVERLAP_SECONDS, Intent, Record
+from sandfleet.claimer.model.recovery import recovered_record
+from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import State, Step
+from sandfleet.resources.sandboxes.readiness import why_not_ready
+from sandfleet.resources.sandboxes.sandbox import START_FAILED
+
+# Stock that is there may still be taken this long after the deadline, so the shortest timeout gets its try.
+LAST_CHANCE_SECONDS = 5
+STALE_RECHECK_SECONDS = 1
+# The first failure may be the sandbox's fault. A second is taken for the request's.
+MAX_SANDBOXES_SPENT = 2
+
+
+def next_step(
+    state: ClaimState, locked: Sequence[CachedSandbox], now: float, *, silent_member: str | None = None
+) -> steps.Work | steps.Answer | steps.HandBack:
+    """What a claimer does next for a claim, whether it began that claim or took over from a dead claimer.
+
+    `locked` are the cached sandboxes that carry a lock of this claim. `silent_member` is the member cluster
+    that the record uses, if that cluster does not answer.
+    """
+    record, seen = state.record, state.seen
+    if state.just_read and (repaired := _repaired(state, locked, now)):
+        return steps.Repair(repaired)
+    if not record.pending:
+        return _when_not_pending(state)
+    if not state.claim.has_digest(record.digest):
+        return _conflict(state)
+    if seen.refusal:
+        is_admitted_elsewhere = seen.refusal.code == Code.OVERLOADED and record.admitted
+        return steps.HandBack() if is_admitted_elsewhere else _fail(record, seen.refusal)
+    if silent_member and (seen.kubernetes_failed or not seen.sandbox):
+        return steps.LeaveMember(silent_member)
+    if seen.kubernetes_failed:
+        return _fail(record, state.timeout()) if now >= record.deadline else steps.Retry()
+    if not (intent := record.intent):
+        return _towards_intent(state, now)
+    if seen.sandbox:
+        return (
+            _in_setup(state, seen.sandbox, intent, now)
+            if seen.sandbox.in_setup
+            else steps.HandOut(seen.sandbox)
+        )
+    if not state.locks.is_lost(intent):
+        # The intent's author may have died before its write, or after it. Either way the same write is
+        # repeated: it is guarded by the sandbox's version, so at most one copy lands.
+        last = (
+            max(record.deadline, intent.ready_by)
+            if intent.ready_by
+            else record.deadline + LAST_CHANCE_SECONDS
+        )
+        return steps.Lock(intent, may_write=now <= last)
+    if record.step == Step.WAITING_READY:
+        return steps.Abandon(f"{intent.name} did not get ready: it was deleted")
+    return _towards_intent(state, now)
+
+
+def _repaired(state: ClaimState, locked: Sequence[CachedSandbox], now: float) -> Record | None:
+    """The record to store, if NATS has lost a lock that Kubernetes shows or that this run has tried."""
+    stored = state.entry.record
+    if recovered := recovered_record(locked, stored, now):
+        return recovered
+    return stored if stored and state.locks.is_missing_from(stored) else None
+
+
+def _when_not_pending(state: ClaimState) -> steps.Answer | steps.Fail | steps.Begin:
+    claim, record, stored_at = state.claim, state.record, state.entry.stored_at
+    if record.cancelled:
+        return steps.Answer(record)
+    if record.release_requested and claim.submitted_at <= stored_at + RELEASE_OVERLAP_SECONDS:
+        return steps.Fail(record.begun(claim.digest, None, None, 0).failed(CANCELLED))
+    if record.sandbox:
+        return steps.Answer(record) if claim.has_digest(record.digest) else _conflict(state)
+    # A request that was sent after a failure is tried afresh; a redelivered one is not. Nor is one that has
+    # used up its sandboxes.
+    if (
+        record.error
+        and claim.has_digest(record.digest)
+        and (claim.submitted_at <= stored_at or record.failures)
+    ):
+        return steps.Answer(record)
+    return steps.Begin()
+
+
+def _towards_intent(state: ClaimState, now: float) -> steps.Work:
+    record, seen = state.record, state.seen
+    if not seen.pool:
+        return (
+            _fail(record, state.timeout()) if now > record.deadline + LAST_CHANCE_SECONDS else steps.Check()
+        )
+    if len(record.failures) >= (1 if state.options.reserve_failed_sandbox else MAX_SANDBOXES_SPENT):
+        return _fail(record, setup_failed(record.failures))
+    if seen.candidate:
+        return _with_candidate(state, seen.candidate, now)
+    if seen.empty_pool:
+        return _on_empty_pool(state, seen.empty_pool, now)
+    return steps.Acquire(steps.Source.NEW if record.cold_name else steps.Source.WARM)
+
+
+def _on_empty_pool(state: ClaimState, empty: EmptyPool, now: float) -> steps.Work:
+    record, options = state.record, state.options
+    if options.create_on_no_stock and empty.can_create and not empty.was_late:
+        return steps.Acquire(steps.Source.NEW)
+    if empty.was_late and state.is_queued_to_create:
+        return _fail(record, too_many_creates())
+    if empty.was_late or not options.wait:
+        message = f"pool {state.claim.request.pool} is empty" + (
+            f" ({empty.problem})" if empty.problem else ""
+        )
+        return _fail(record, SandfleetError(Code.NO_STOCK, message))
+    return steps.AwaitFreshCache(min(record.deadline, now + STALE_RECHECK_SECONDS))
+
+
+def _with_candidate(state: ClaimState, candidate: Candidate, now: float) -> steps.StoreIntent | steps.Fail:
+    record, options, request, sandbox = state.record, state.options, state.claim.request, candidate.sandbox
+    if problem := lacking(request, sandbox.features):
+        message = f"the stock is still of an older template, in which {problem}"
+        return _fail(record, SandfleetError(Code.NO_STOCK, message))
+    if options.needs_volumes and not sandbox.has_volumes:
+        return _fail(record, nothing_to_keep(f"pauseOnExpiry: the stock of pool {sandbox.pool}"))
+    ready_by = now + options.wait_ready_seconds
+    if not sandbox.available(now) or (request.image and sandbox.images[:1] != (request.image,)):
+        if now >= record.deadline:  # The claim would spend a sandbox that it has no time to wait for.
+            return _fail(record, state.timeout())
+        return steps.StoreIntent(candidate, min(ready_by, record.deadline))
+    if sandbox.runs_agent and not request.skip_init_runtime:
+        return steps.StoreIntent(candidate, min(ready_by, max(record.deadline, now + LAST_CHANCE_SECONDS)))
+    return steps.StoreIntent(candidate, ready_by=None)
+
+
+def _in_setup(state: ClaimState, sandbox: CachedSandbox, intent: Intent, now: float) -> steps.Work:
+    record, agent, health = state.record, state.seen.agent_failure, sandbox.state(now)
+    ready_by = intent.ready_by or sandbox.ready_by or 0
+    if health is State.RUNNING and not agent:
+        return steps.SetUp(sandbox, ready_by)
+    if record.step != Step.WAITING_READY:
+        return steps.AnnounceSetup(sandbox, intent.lock_type)
+    is_hopeless = agent.retry_at is None if agent else health is State.ENDED or sandbox.reason == START_FAILED
+    if not is_hopeless and now < ready_by:
+        return steps.AwaitReady(min(agent.retry_at, ready_by) if agent and agent.retry_at else ready_by)
+    if state.options.reserve_failed_sandbox and not sandbox.deleting:
+        return steps.IfUnchanged(sandbox, steps.KeepFailed(sandbox))
+    why = agent.message if agent else why_not_ready(sandbox)
+    if (
+        intent.lock_type == "create"
+        and not is_hopeless
+        and ready_by >= record.deadline
+        and not record.failures
+    ):
+        # A sandbox that was created for the claim has cost the pool nothing, so the caller may try again.
+        timeout = SandfleetError(Code.TIMEOUT, f"{sandbox.key.name} was not ready in time: {why}")
+        return steps.IfUnchanged(sandbox, _fail(record, timeout))
+    return steps.IfUnchanged(sandbox, steps.Abandon(failure_of(sandbox, why), sandbox.id))
+
+
+def _fail(record: Record, error: SandfleetError) -> steps.Fail:
+    if record.failures and error.retryable:  # A retry would spend more sandboxes on the same request.
+        error = setup_failed(record.failures)
+    return steps.Fail(record.failed(error.info))
+
+
+def _conflict(state: ClaimState) -> steps.Answer:
+    error = SandfleetError(Code.CONFLICT, f"claim {state.claim.key.id} was made before with another body")
+    return steps.Answer(NO_RECORD.failed(error.info))

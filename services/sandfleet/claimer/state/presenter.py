@@ -1,0 +1,63 @@
+"""A sandbox as replies show it."""
+
+from dataclasses import dataclass
+
+from sandfleet.claimer.model.lifetime_patches import retained_until
+from sandfleet.claimer.model.record import Record
+from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.state.clusters import CLUSTER_REMOVED, ClusterSelection
+from sandfleet.claimer.state.owners import Owners
+from sandfleet.claimer.state.sandbox_finder import SandboxFinder
+from sandfleet.kube import KubeError, clock
+from sandfleet.messages.base import moment
+from sandfleet.messages.labels import without_reserved
+from sandfleet.messages.replies import SandboxInfo, State
+from sandfleet.resources.keys.revocation import CLOSED
+from sandfleet.resources.keys.signing import Keyring
+from sandfleet.resources.sandboxes.sandbox import as_ended
+
+
+@dataclass(frozen=True)
+class SandboxPresenter:
+    """Describes sandboxes, with their URLs and tokens."""
+
+    keys: Keyring
+    gateway_url: str
+    owners: Owners
+    clusters: ClusterSelection
+    finder: SandboxFinder
+
+    def describe(self, sandbox: CachedSandbox, *, with_token: bool = True) -> SandboxInfo:
+        """With the token, for its owner's eyes only."""
+        now, holder = clock.now(), sandbox.holder
+        info = sandbox.ending(now, "deleted") if sandbox.state(now) is State.ENDED else sandbox.summary(now)
+        if info.state != State.ENDED:
+            if sandbox.awaits_retention:  # What `PauseTimer` is about to write.
+                info.expires_at = moment(retained_until(sandbox, self.owners.policy(info.owner), now))
+            if sandbox.in_setup:
+                info.state, info.ip, info.expires_at = State.STARTING, None, None
+            elif holder and with_token and (generation := sandbox.token_generation) != CLOSED:
+                info.url = f"{self.gateway_url}/sandboxes/{sandbox.id}"
+                info.token = self.keys.token(sandbox.id, holder.lock.key_id, generation)
+                if sandbox.previews:
+                    info.preview_token = self.keys.preview_token(sandbox.id, holder.lock.key_id, generation)
+            if self.clusters.is_unreachable(sandbox.key.cluster):
+                info.message = f"its cluster {sandbox.key.cluster} does not answer"
+                if info.state != State.PAUSED:  # It has no Pod to reach, and none comes without a resume.
+                    info.state = State.UNREACHABLE
+        if holder:
+            info.labels, info.annotations = without_reserved(holder.labels), holder.annotations
+            info.size = sandbox.size
+        return info
+
+    async def describe_served(self, record: Record, *, with_token: bool = True) -> SandboxInfo:
+        assert record.sandbox
+        try:
+            sandbox = await self.finder.served_by(record)
+            if sandbox and not sandbox.deleting:
+                return self.describe(sandbox, with_token=with_token)
+            reason = CLUSTER_REMOVED if self.clusters.has_left(record.sandbox.cluster) else "deleted"
+            unknown = as_ended(record.sandbox, reason, None)
+        except KubeError:
+            unknown = record.sandbox.model_copy(update={"state": State.UNREACHABLE})
+        return await self.finder.ending(None, record.sandbox.id) or unknown

@@ -1,0 +1,57 @@
+"""The claimer's writes to Sandboxes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sandfleet.bus import Bus
+from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.state.peers import Peers, SandboxDeleted, SandboxWritten
+from sandfleet.claimer.state.unstored import Endings, is_stored
+from sandfleet.kube import Conflict, Json, Key, Kube, KubeError, NotFound, clock
+from sandfleet.messages import subjects
+from sandfleet.resources import names
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.sandboxes.endings import doubt_ending
+
+
+@dataclass(frozen=True)
+class SandboxWriter:
+    """Tells the other claimers of each write before it returns, so that the caller's next request sees the
+    write on whichever claimer it lands. The watcher brings the same news a little later."""
+
+    kube: Callable[[str], Kube]
+    bus: Bus
+    cache: Cache[CachedSandbox]
+    peers: Peers
+    endings: Endings
+
+    async def write(self, key: Key, version: int, patch: Json) -> CachedSandbox | None:
+        """None if the sandbox has left that version. For a lock, this guard is what decides G1."""
+        try:
+            written = await self.kube(key.cluster).patch(names.SANDBOXES, *key[1:], patch, version=version)
+        except (Conflict, NotFound):
+            return None
+        written["metadata"].pop("managedFields", None)
+        await self.peers.tell(SandboxWritten(cluster=key.cluster, obj=written))
+        return self.cache.apply_response(key.cluster, written)
+
+    async def end(self, sandbox: CachedSandbox, reason: str, message: str | None = None) -> bool:
+        """Whether this call deleted it."""
+        if sandbox.deleting:
+            return False
+        # First, or a claimer that sees the deletion would note it as one that nobody asked for.
+        ended = sandbox.ending(clock.now(), reason, message)
+        is_noted = await self.endings.note(ended)
+        try:
+            deleted = await self.cache.remove(sandbox, unchanged=False)
+        except KubeError:
+            await self.endings.withdraw(ended.id)
+            if is_noted:
+                await is_stored(doubt_ending(self.bus, ended))
+            raise
+        if deleted:
+            await self.peers.tell(SandboxDeleted(sandbox_id=sandbox.id))
+            # E2B's callers ask the gateway whether it runs, sooner than its route ends.
+            if sandbox.runs_agent:
+                await self.bus.publish_best_effort(subjects.ENDED, sandbox.id.encode())
+        return deleted
