@@ -1,0 +1,219 @@
+"""The real claim loop, locker, sources and lock collector, over a NATS and a Kubernetes in memory."""
+
+import asyncio
+import copy
+import selectors
+from functools import partial
+from types import SimpleNamespace
+
+from sandfleet.bus import BusError, SequenceConflict
+from sandfleet.claimer.allocation.active_claims import ActiveClaims
+from sandfleet.claimer.allocation.claim_run import ClaimRun
+from sandfleet.claimer.allocation.lock_collector import LockCollector
+from sandfleet.claimer.allocation.locker import Locker
+from sandfleet.claimer.allocation.outcomes import Outcomes
+from sandfleet.claimer.allocation.runner import ClaimRunner
+from sandfleet.claimer.allocation.setup import Setup
+from sandfleet.claimer.allocation.sources.warm import WarmSource
+from sandfleet.claimer.model.policy import OwnerPolicy
+from sandfleet.claimer.model.record import Entry
+from sandfleet.claimer.model.request import resolve_options
+from sandfleet.claimer.model.sandbox import read_sandbox
+from sandfleet.claimer.model.steps import Source
+from sandfleet.claimer.scheduling.stock import Stock
+from sandfleet.claimer.scheduling.wait_limits import WaitLimits
+from sandfleet.claimer.state.quota import Quota
+from sandfleet.claimer.state.record_store import RecordStore
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
+from sandfleet.claimer.state.sandbox_writer import SandboxWriter
+from sandfleet.kube import HUB, Conflict, NotFound, Unavailable
+from sandfleet.resources.keys.signing import Keyring
+from sandfleet.resources.names import SANDBOXES
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.runtime.caching.cache import Cache
+from tests.support.objects import NOW, sandbox_object
+
+KEYS = Keyring("k1:" + "x" * 32)
+POOL = Pool.read(HUB, sandbox_object("pool", uid="pool"))
+
+
+class VirtualTimeLoop(asyncio.SelectorEventLoop):
+    """Jumps to its next timer instead of waiting for it."""
+
+    def __init__(self):
+        self.elapsed, loop = 0.0, self
+
+        class Jumping(selectors.SelectSelector):
+            def select(self, timeout=None):
+                assert timeout is not None, "every task waits for ever"
+                loop.elapsed += timeout
+                return []
+
+        super().__init__(Jumping())
+
+    def time(self):
+        return self.elapsed
+
+
+def now():
+    return NOW + asyncio.get_running_loop().time()
+
+
+async def nothing(*_):
+    return None
+
+
+def merged(obj, patch):
+    if not isinstance(patch, dict):
+        return patch
+    result = dict(obj or {}) | {key: merged((obj or {}).get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in result.items() if value is not None}
+
+
+class Servers:
+    """Both stores, behind a network that delays requests, loses replies and lets a write land late."""
+
+    def __init__(self, random, *, sandboxes, fault_rate):
+        self.random, self.fault_rate = random, fault_rate
+        self.objects = {f"s{n}": {"kind": "Sandbox", **sandbox_object(f"s{n}")} for n in range(sandboxes)}
+        self.records, self.version, self.caches, self.calls = {}, 1, [], []
+
+    async def call(self, name, effect, no_answer):
+        """The effect happens even if its caller has given up or died by then."""
+        self.calls.append(name)
+        loop, is_faulty = asyncio.get_running_loop(), self.random.random() < self.fault_rate
+        answer = loop.create_future()
+
+        def land():
+            try:
+                answer.set_result((effect(), None))
+            except (Conflict, NotFound, SequenceConflict) as error:
+                answer.set_result((None, error))
+
+        loop.call_later(self.random.uniform(0, self.random.choice((0.01, 12)) if is_faulty else 0.01), land)
+        await asyncio.sleep(self.random.uniform(0.01, 0.02))
+        if is_faulty:
+            raise no_answer
+        result, error = answer.result()
+        if error:
+            raise error
+        return result
+
+    def compare_and_set(self, subject, body, after):
+        if self.records.get(subject, (None, 0))[1] != after:
+            raise SequenceConflict(subject)
+        self.records[subject] = body, after + 1, now()
+        return after + 1
+
+    def guarded_patch(self, name, patch, version):
+        if name not in self.objects:
+            raise NotFound(name)
+        if version is not None and self.objects[name]["metadata"]["resourceVersion"] != str(version):
+            raise Conflict(name)
+        self.version += 1
+        patched = merged(
+            merged(self.objects[name], patch), {"metadata": {"resourceVersion": str(self.version)}}
+        )
+        self.objects[name] = patched
+        for cache in self.caches:
+            asyncio.get_running_loop().call_later(self.random.uniform(0, 1), self._tell, cache, name)
+        return copy.deepcopy(patched)
+
+    def _tell(self, cache, name):
+        if name in self.objects:
+            cache.put(read_sandbox(KEYS, HUB, self.objects[name]))
+
+    async def patch(self, _, __, name, patch, *, version):
+        return await self.call(
+            "patch", partial(self.guarded_patch, name, patch, version), Unavailable("lost")
+        )
+
+    async def get(self, _, __, name):
+        return await self.call("get", partial(self.objects.get, name), Unavailable("lost"))
+
+    async def delete(self, _, __, name, **___):
+        return await self.call(
+            "delete", partial(self.objects.pop, name, {"metadata": {}}), Unavailable("lost")
+        )
+
+
+class MemoryRecords(RecordStore):
+    """The real `load`, `save` and `write`, without the upkeep of a stream."""
+
+    def __init__(self, servers):
+        async def publish_acked(subject, body, after):
+            effect = partial(servers.compare_and_set, subject, body, after)
+            return await servers.call("store", effect, BusError("lost"))
+
+        super().__init__(SimpleNamespace(publish_acked=publish_acked), SimpleNamespace(owner_share=1), bool)
+        self._servers, self._generation, self._prefix = servers, 1, "records"
+        self._open.set()
+
+    async def read(self, model, *tokens):
+        subject = await self._subject(*tokens)
+        found = await self._servers.call(
+            "load", partial(self._servers.records.get, subject), BusError("lost")
+        )
+        return (
+            Entry(subject, 1, model.model_validate_json(found[0]), *found[1:]) if found else Entry(subject, 1)
+        )
+
+
+class Claimer:
+    """One replica, wired as in the service. Pools, checks and replies are reduced to one plain pool."""
+
+    def __init__(self, servers):
+        ignore, options = (
+            lambda *_, **__: None,
+            partial(resolve_options, pool_defaults={}, policy=OwnerPolicy()),
+        )
+
+        async def admit(claim):
+            return POOL, options(claim)
+
+        async def describe_served(record):
+            return record.sandbox
+
+        self.cache = cache = Cache(
+            None, lambda _: servers, SANDBOXES, partial(read_sandbox, KEYS), stale_seconds=1
+        )
+        cache.follow(HUB).close()
+        index, records, events = (
+            SandboxIndex(cache, asyncio.create_task),
+            MemoryRecords(servers),
+            SimpleNamespace(emit=ignore),
+        )
+        endings = SimpleNamespace(note=nothing, withdraw=nothing)
+        writer = SandboxWriter(lambda _: servers, None, cache, SimpleNamespace(tell=nothing), endings)
+        stock, limits = Stock(4, lambda _: "new", now), WaitLimits(100, 1 << 20, 1)
+        nats_clock = SimpleNamespace(now=now, as_hub_time=lambda stamp: stamp)
+        clusters = SimpleNamespace(asked_for=ignore)
+        pools = SimpleNamespace(
+            usable=lambda *_: [POOL],
+            is_current=bool,
+            why_avoided=ignore,
+            first_writable=ignore,
+            problem=ignore,
+        )
+        presenter = SimpleNamespace(
+            describe=lambda sandbox: sandbox.summary(now()), describe_served=describe_served
+        )
+        runner = ClaimRunner(
+            index,
+            clusters,
+            SimpleNamespace(admit=admit, options=options, released=nothing, still_wanted=nothing),
+            {Source.WARM: WarmSource(pools, {HUB: stock}, clusters)},
+            Locker(KEYS, cache, writer, Quota(records, index, now)),
+            Setup(index, writer, None),
+            Outcomes(presenter, nats_clock),
+            nats_clock,
+        )
+        self.claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))
+        runtime = SimpleNamespace(reconciler=ignore, events=events)
+        self.collector = LockCollector(runtime, index, records, writer, self.claims.is_running, now)
+        self.index = index
+        cache.on_change(stock.on_change)
+        cache.on_change(self.claims.on_sandbox_change)
+        for obj in servers.objects.values():
+            cache.put(read_sandbox(KEYS, HUB, obj))
+        servers.caches.append(cache)
