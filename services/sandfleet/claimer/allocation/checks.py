@@ -30,6 +30,8 @@ _E2B_CLAIM = re.compile(rf"{subjects.E2B_REPLICA_CLAIM_PREFIX}([0-9a-f]+)-")
 
 @dataclass(frozen=True)
 class ClaimChecks:
+    """Checks a claim against its owner's policy, its pool, and releases that its record does not show."""
+
     owners: Owners
     pools: Pools
     agents: AgentInitializer

@@ -17,6 +17,8 @@ from sandfleet.runtime.caching.cache import Cache
 
 @dataclass(frozen=True)
 class Locker:
+    """Takes the steps StoreIntent and Lock. `LockHistory` has the rule that these follow."""
+
     keys: Keyring
     cache: Cache[CachedSandbox]
     writer: SandboxWriter

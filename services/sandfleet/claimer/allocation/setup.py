@@ -25,6 +25,8 @@ LAST_TRY_SECONDS = 2
 
 @dataclass(frozen=True)
 class Setup:
+    """All that a setup goes by is in the record and on the Sandbox, so any claimer can carry it on."""
+
     index: SandboxIndex
     writer: SandboxWriter
     agents: AgentInitializer
@@ -58,7 +60,6 @@ class Setup:
 
     async def abandon(self, run: ClaimRun, failure: str, sandbox_id: str | None) -> None:
         await run.save(run.record.abandoning(failure))
-        run.stopwatch.note_failed_setup()
         run.agent_tries = 0
         run.emit("sandbox_setup_failed", failure, reason=Code.SETUP_FAILED, sandbox=sandbox_id)
         await self.remove_abandoned(run, failure)

@@ -34,8 +34,10 @@ class Stopwatch:
                 self._this_lock = 0
         elif isinstance(step, steps.AwaitReady):
             metrics.wait_ready_seconds += seconds
+        elif isinstance(getattr(step, "then", step), steps.Abandon) and not state.record.intent:
+            self._note_failed_setup()
 
-    def note_failed_setup(self) -> None:
+    def _note_failed_setup(self) -> None:
         metrics = self.metrics
         setups = metrics.wait_ready_seconds + metrics.init_runtime_seconds + metrics.volume_mount_seconds
         metrics.retries += 1
