@@ -45,6 +45,7 @@ def _shared_stack(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Each worker starts its own stacks, so the tests of one stack run in a row."""
+    items.sort(key=lambda item: item.path.stem != "test_clean_start")  # They need an unused stack.
     items.sort(key=lambda item: list(STACKS).index(_shared_stack(item)))
     for item in items:
         stack = _shared_stack(item)

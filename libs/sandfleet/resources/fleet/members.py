@@ -53,6 +53,8 @@ class Member:
     annotations: dict[str, str]
     connection_revision: str | None
     kubernetes_version: str
+    is_new: bool = False
+    """cluster-synchro has yet to write its first status."""
     open_to: tuple[str, ...] = ()
     open_to_problem: str | None = None
     """While there is one, it is open to nothing new and closed to nothing that is there."""
@@ -70,6 +72,7 @@ class Member:
             annotations=meta.get("annotations", {}),
             connection_revision=status.get("connectionRevision"),
             kubernetes_version=status.get("version", ""),
+            is_new=not status,
         )
         try:
             member.open_to = parse_open_to(member.annotations.get(OPEN_TO_ANNOTATION, ""))

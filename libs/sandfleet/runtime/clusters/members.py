@@ -92,6 +92,8 @@ class MemberClusters:
         self._caches.adjust()
 
     async def _connect(self, member: Member) -> None:
+        if member.is_new and member.name not in self._connected:
+            return  # It is joining, which is no problem. Its first status brings another round.
         if not member.connection_revision:
             raise CredentialsError("cluster-synchro has not accepted its credentials")
         if self._connected.get(member.name) == (member.uid, member.connection_revision):
