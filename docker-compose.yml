@@ -1,4 +1,4 @@
-# NATS, PostgreSQL and one container for each service, against a cluster of your own. See docs/compose.md.
+# NATS, PostgreSQL and one container for each service, against a cluster of your own. See docs/how-to/run-with-compose.md.
 #
 #   kubectl config view --minify --flatten > ~/sandfleet.kubeconfig
 #   export KUBECONFIG_FILE=~/sandfleet.kubeconfig RUN_AS="$(id -u):$(id -g)"

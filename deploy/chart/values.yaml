@@ -1,4 +1,4 @@
-# See docs/deploy.md. No image is published: build the two, and push them to your registry.
+# See docs/how-to/install-with-helm.md. No image is published: build the two, and push them to your registry.
 image:
   registry: ""
   repository: sandfleet
@@ -21,7 +21,7 @@ defaults:
   enabled: true
   replicas: 1
   imageTag: ""  # Upgrades one service by itself.
-  # Flags of docs/configuration.md, without the dashes in front, such as log-level: debug.
+  # Flags of docs/reference/settings.md, without the dashes in front, such as log-level: debug.
   settings: {}
   env: []
   resources:

@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGE, CHART = DOCS / "figures.md", DOCS / "images/targets.svg"
+PAGE, CHART = DOCS / "reference/figures.md", DOCS / "images/targets.svg"
 HEADING = "## Against the targets"
 LABEL_WIDTH, TARGET_WIDTH, NOTE_WIDTH, ROW_HEIGHT = 400, 220, 220, 28
 MET, MISSED = "#2b6cb0", "#c05621"

@@ -103,7 +103,9 @@ def _register_entry_points():
     project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
     folder = Path(f".venv/site/sandfleet-{project['version']}.dist-info")
     folder.mkdir(exist_ok=True)
-    (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: sandfleet\nVersion: {project['version']}\n")
+    (folder / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: sandfleet\nVersion: {project['version']}\n"
+    )
     with (folder / "entry_points.txt").open("w") as file:
         for group, points in project["entry-points"].items():
             print(f"[{group}]", *(f"{name} = {value}" for name, value in points.items()), sep="\n", file=file)

@@ -89,7 +89,7 @@ def promtool(*arguments, given, directory):
 
 def test_every_alert_has_a_case_and_is_in_the_docs():
     names = {rule["alert"] for rule in alert_rules()}
-    page = (FILES.parents[2] / "docs" / "metrics.md").read_text()
+    page = (FILES.parents[2] / "docs/reference/metrics.md").read_text()
     assert {f"Sandfleet{name}" for _, firing in CASES for name in firing} == names
     assert set(re.findall(r"^\| `(Sandfleet\w+)`", page, re.MULTILINE)) == names
 

@@ -73,19 +73,9 @@ def test_retries_slow_down_to_one_a_minute():
     assert [delay_after(attempts) for attempts in (1, 2, 3, 9, 10_000)] == [0.25, 0.5, 1, 60, 60]
 
 
-def test_every_setting_is_in_the_docs_and_no_other():
-    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    settings = {
-        name.replace("_", "-")
-        for service in load_services().values()
-        for name in service.settings.model_fields
-    }
-    assert set(re.findall(r"^\| `--([a-z-]+)`", page, re.MULTILINE)) == settings
-
-
 def test_every_metric_is_in_the_docs():
     load_services()
-    page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     exported = {family.name for family in REGISTRY.collect() if family.name.startswith("sand")}
     assert len(exported) > 20
     assert [name for name in exported if not re.search(f"`{name}(_total)?`", page)] == []

@@ -1,4 +1,5 @@
-# Prometheus alert rules. Scrape each replica as its own target, with honor_labels: see docs/metrics.md.
+# Prometheus alert rules. Scrape each replica as its own target, with honor_labels.
+# See docs/reference/metrics.md.
 groups:
   - name: sandfleet-claims
     rules:

@@ -22,7 +22,7 @@
   {{- $_ := set $known (printf "services.%s.settings" $name) $flags }}
   {{- $own := get $.Values.services $name | default dict }}
   {{- if or (and $own.shardingConfig (ne $service.shardedBy "namespace")) (and $own.shardingNames (ne $service.shardedBy "cluster")) }}
-    {{- fail (printf "services.%s cannot be sharded in that way: see docs/sharding.md" $name) }}
+    {{- fail (printf "services.%s cannot be sharded in that way: see docs/how-to/shard-a-service.md" $name) }}
   {{- end }}
 {{- end }}
 {{- $_ := set $known "defaults.settings" $anyFlag }}
