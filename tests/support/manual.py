@@ -15,7 +15,13 @@ FENCED = re.compile(r"^```(?P<language>\w*)\n(?P<text>.*?)^```$", re.DOTALL | re
 STEP_SECONDS = 200
 SETTLE_SECONDS = 60
 # These only look, and at something that settles later, so a reader would try again.
-REPEATABLE = ("sandfleet pools", "sandfleet tail", "sandfleet search", "kubectl --context search get")
+REPEATABLE = (
+    "sandfleet pools",
+    "sandfleet tail",
+    "sandfleet search",
+    "sandfleet clusters list",
+    "kubectl --context search get",
+)
 
 
 @dataclass

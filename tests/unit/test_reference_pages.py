@@ -16,6 +16,10 @@ def test_the_pages_hold_flags_settings_and_fields_and_nothing_of_this_machine():
     assert "| `claimDefaults.wait` | boolean |" in pages["resources.md"]
 
 
+def test_no_page_has_an_empty_table():
+    assert [name for name, page in reference.generate().items() if "--- |\n\n" in page + "\n"] == []
+
+
 def test_a_setting_or_field_without_a_description_stops_the_generator():
     with pytest.raises(SystemExit, match="workers has no description"):
         reference._setting_row("workers", Field(default=1))

@@ -74,15 +74,15 @@ class Settings(BaseSettings):
     nats_cert_file: str | None = None
     """A client certificate for NATS. By default $NATS_CERT."""
     nats_key_file: str | None = None
-    """Its key. By default $NATS_KEY."""
+    """The private key of the client certificate for NATS. By default $NATS_KEY."""
     nats_credentials_file: str | None = None
-    """A .creds file, or an NKey seed. By default $NATS_CREDS."""
+    """A file with which to log in to NATS: a .creds file or an NKey seed. By default $NATS_CREDS."""
     health_address: Address = "127.0.0.1:0"
     """Where to serve /healthz, /readyz and /metrics. Port 0 takes a free one, which the log names."""
     instance: str = f"{socket.gethostname()}-{secrets.token_hex(3)}"
     """This replica's unique name. If it is the same after a restart, leadership resumes at once."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least level that is logged."""
+    """The lowest level to log: debug, info, warning or error."""
 
 
 class KubeSettings(Settings):
@@ -93,7 +93,7 @@ class KubeSettings(Settings):
     context: str | None = None
     """The kubeconfig's context. By default its current one."""
     system_namespace: str = SYSTEM_NAMESPACE
-    """Where the Leases are."""
+    """The hub's namespace for Sandfleet's own objects, such as its Leases and Secrets."""
     watched_namespaces: str = Field(default="", pattern=rf"^({_NAMESPACE}(,{_NAMESPACE})*)?$")
     """The hub's namespaces that are served, comma-separated, the same for all services. By default all."""
     lease_seconds: int = Field(default=10, ge=2, le=300)
@@ -113,9 +113,9 @@ class ShardSettings(KubeSettings):
     """For a service that can be split by namespace."""
 
     sharding_config: str | None = Field(default=None, pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$")
-    """A ShardingConfig in the system namespace. Until it exists, there is one shard."""
+    """The name of a ShardingConfig in the system namespace. Until it exists, there is one shard."""
     shard_ordinal: int | None = Field(default=None, ge=0, validate_default=True)
-    """This replica's number, from 0, by which that config places it."""
+    """This replica's number, from 0, by which --sharding-config assigns it to a shard."""
 
     @field_validator("shard_ordinal")
     @classmethod
@@ -129,4 +129,5 @@ class ClusterShardSettings(KubeSettings):
     """For a service that can be split by member cluster."""
 
     sharding_name: str = Field(default="", pattern=SHARDING_NAME_PATTERN)
-    """Serve only the PediaClusters with this spec.shardingName. Without one: the hub and all the others."""
+    """Serve only the members with this spec.shardingName.
+    A replica without a name serves the hub and the remaining members."""

@@ -16,27 +16,33 @@ class ClaimerSettings(KubeSettings):
     gateway_url: str = Field(default="http://127.0.0.1:8080", pattern=r"^https?://\S+$")
     """The gateway as callers reach it. Each sandbox's url starts with this."""
     lock_concurrency: int = Field(default=16, ge=1, le=512)
-    """Lock writes in flight at once, in each cluster."""
+    """How many sandboxes this claimer may be locking at once, in each cluster."""
     creates_per_second: float = Field(default=50, ge=0.01, le=10_000)
-    """Sandboxes that this claimer starts for createOnNoStock. A second's worth may go at once."""
+    """How many sandboxes this claimer may create each second for createOnNoStock.
+    A whole second's allowance may be used at once."""
     max_waiting: int = Field(default=10_000, ge=1)
-    """Claims that may wait on this claimer, past which the answer is overloaded."""
+    """How many claims may wait on this claimer. Further claims fail with overloaded."""
     max_waiting_megabytes: int = Field(default=256, ge=1)
-    """The same limit, for the size of their requests."""
+    """The most that the waiting claims' requests may take in all. Further claims fail with overloaded."""
     owner_share: float = Field(default=0.5, gt=0, le=1)
-    """The part of those two limits, and of the records, results and events, that one owner may use."""
+    """The fraction that one owner may use of --max-waiting, --max-waiting-megabytes,
+    and the streams of records, results and events."""
     max_queued: int = Field(default=2500, ge=1)
-    """An owner's requests in the queue, for each way in. Each reserves 0.76 MiB in NATS."""
+    """How many requests one owner may queue on each of api.claim, claims.submit and claims.release.
+    NATS reserves 0.76 MiB for each unit of this limit."""
     redelivery_seconds: float = Field(default=10, ge=1)
     """How long after a claimer falls silent its claims go to another."""
     stream_megabytes: int = Field(default=256, ge=1)
-    """The size of the results. Endings get twice this, records four times, and the queue this much extra."""
+    """The size of the stream of results. The stream of ended sandboxes gets twice this size, and that of
+    records four times. The queue gets this much on top of what --max-queued reserves."""
     default_namespaces: str = "*"
-    """Where an owner without a SandboxOwner may claim, comma-separated. * is any text; a lone - is none."""
+    """The namespaces in which an owner may claim, unless its SandboxOwner says. They are comma-separated.
+    * stands for any text, and a lone - for no namespace."""
     default_max_sandboxes: int | None = Field(default=None, ge=0)
-    """How many sandboxes such an owner may hold. No limit by default."""
+    """How many sandboxes an owner may hold, unless its SandboxOwner says. By default no limit."""
     default_max_lifetime_seconds: int | None = Field(default=None, ge=1, le=MAX_LIFETIME_SECONDS)
-    """How long after its claim such an owner's sandbox is deleted at the latest. No limit by default."""
+    """How long after its claim a sandbox may exist, unless its owner's SandboxOwner says.
+    By default no limit."""
 
     @field_validator("default_namespaces")
     @classmethod

@@ -6,11 +6,11 @@ from sandfleet.runtime.settings import ClusterShardSettings
 
 class SynchroSettings(ClusterShardSettings):
     database_url: SecretStr
-    """The inventory: sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME."""
+    """The inventory's database: sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME."""
     hub_resources: str = ""
-    """What to index of the hub itself, such as pods,deployments.apps,*.batch. Nothing by default."""
+    """The hub's own resources to sync, such as pods,deployments.apps,*.batch. By default none."""
     allow_sync_all_resources: bool = False
-    """Whether a PediaCluster may ask for the group *."""
+    """Whether a PediaCluster may sync every resource, by naming the API group *."""
     probe_seconds: float = Field(default=5, ge=0.1, le=30)
     """How often each cluster's health, resources and Secrets are looked at."""
 

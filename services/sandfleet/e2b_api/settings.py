@@ -7,10 +7,10 @@ class E2bApiSettings(KubeSettings):
     listen: Address = "127.0.0.1:3000"
     """Where to serve the API."""
     domain: str = Field(default="localhost:8080", pattern=r"^[A-Za-z0-9.-]+(:[0-9]+)?$")
-    """Previews are at <port>-<id>.<this>, which must lead to the gateway."""
+    """The domain of previews. Each host <port>-<id>.<domain> must lead to the gateway."""
     gateway_url: str | None = Field(default=None, pattern=r"^https?://\S+$")
-    """The gateway as this service reaches it, for metrics. By default as the claimer names it."""
+    """The gateway's URL, for reading sandboxes' metrics. By default the claimer's --gateway-url."""
     create_seconds: float = Field(default=50, ge=1, le=55)
     """How long a create, a pause or a resume may wait. The SDKs give up after 60 s."""
     max_open: int = Field(default=2000, ge=2)
-    """Requests in progress, past which the answer is 503. One owner may have half of them."""
+    """How many requests may be in progress. Further requests get 503. One owner may have half of them."""

@@ -25,22 +25,23 @@ class NetworkSettings(ShardSettings):
     network_policy: bool = True
     """Whether each namespace with sandboxes gets a NetworkPolicy before its first Pod."""
     blocked_ranges: Ranges = ""
-    """Public ranges that sandboxes must not reach either, comma-separated."""
+    """Public address ranges that sandboxes must not reach, comma-separated."""
     allowed_ranges: Ranges = ""
-    """Ranges that they may reach besides the internet."""
+    """Address ranges that sandboxes may reach besides the internet, comma-separated."""
     dns_ranges: Ranges = "169.254.20.10/32"
-    """Name servers besides the cluster's own and the pods of kube-system."""
+    """Address ranges of name servers that sandboxes may use, besides the cluster's own and kube-system."""
     resolv_conf: Path = Path("/etc/resolv.conf")
-    """Names the hub's resolver, if a kubelet wrote it."""
+    """The file from which to learn the hub's name server. It is used only if a kubelet wrote it."""
     gateway_ranges: Ranges = ""
-    """Where sandboxes see the gateway and the claimer come from, if those run outside Kubernetes."""
+    """The address ranges from which the gateway and the claimer connect, if they run outside Kubernetes."""
     hub_ranges: Ranges = ""
-    """Where members see the gateway and the claimer come from. By default their Pods and nodes."""
+    """The address ranges from which the gateway and the claimer connect, as members see them.
+    By default --gateway-ranges, else the addresses of their Pods and nodes."""
 
 
 class PodKeeperSettings(NetworkSettings):
     workers: int = Field(default=16, ge=1, le=512)
-    """Sandboxes that are reconciled at once, in each cluster."""
+    """How many sandboxes are reconciled at once, in each cluster."""
     agent_image: str = Field(default="", pattern=r"^\S*$")
     """Sandfleet's sandbox image, from which the runtime agent-runtime copies the agent into new Pods."""
     outage_grace_seconds: float = Field(default=300, ge=0, le=86400)

@@ -18,17 +18,18 @@ CLUSTER_SPECIFIC_ANNOTATIONS = (
 
 class CommonSettings(ShardSettings):
     hub_id: str = Field(default="", pattern=r"^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$")
-    """Marks the copies as this hub's. By default the UID of its namespace kube-system."""
+    """The id that marks copies as this hub's. By default the UID of the hub's namespace kube-system."""
     hub_address: RemoteAddress | None = None
-    """The hub's API server, host:port, as pods in members reach it. By default as the reflector does."""
+    """The host:port at which Pods in members reach the hub's API server.
+    By default the address that the reflector uses."""
     labels_not_reflected: str = ""
-    """Keys that copies do not get, comma-separated."""
+    """The keys of labels that are not copied, comma-separated."""
     annotations_not_reflected: str = ",".join(CLUSTER_SPECIFIC_ANNOTATIONS)
-    """The same for annotations."""
+    """The keys of annotations that are not copied, comma-separated."""
     virtual_storage_class: str = Field(default="liqo", pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$")
     """The hub's StorageClass for volumes that live in a member."""
     token_renewal_share: float = Field(default=0.8, gt=0, le=0.9)
-    """How far into its life a pod's token is renewed."""
+    """The fraction of its life after which an offloaded Pod's token is renewed."""
     probe_seconds: float = Field(default=5, ge=0.1, le=30)
     """How often each member's health and capacity are looked at."""
     resync_seconds: float = Field(default=36_000, ge=1)

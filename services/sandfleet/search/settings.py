@@ -5,7 +5,7 @@ from sandfleet.runtime.settings import Address, KubeSettings
 
 class SearchSettings(KubeSettings):
     database_url: SecretStr
-    """The inventory: sqlite:///<path> or postgresql://<user>:<password>@<host>/<database>."""
+    """The inventory's database, which must be the same as cluster-synchro's --database-url."""
     listen: Address = "127.0.0.1:8443"
     """Where to serve HTTPS."""
     tls_cert_file: str

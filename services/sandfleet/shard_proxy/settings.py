@@ -20,23 +20,25 @@ class ProxySettings(Settings):
     listen: Annotated[Address, AfterValidator(_on_loopback)] = "127.0.0.1:5443"
     """Where the operator finds its API server. Loopback only."""
     state_dir: Path
-    """Holds the spec across restarts, and the operator's kubeconfig. It must last as long as the operator."""
+    """The folder for the proxy's spec and the operator's kubeconfig.
+    It must last as long as the operator, across restarts of the proxy."""
     kubeconfig: str | None = None
     """The real API server. By default $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
     context: str | None = None
     """The kubeconfig's context. By default its current one."""
     namespace: ObjectName
-    """Where the pod, its ShardingConfig and the operator's lock are."""
+    """The namespace of the proxy's Pod, its ShardingConfig and the operator's lock."""
     pod_name: ObjectName | None = None
-    """The name of the pod that it runs in."""
+    """The name of the proxy's Pod."""
     pod_uid: str | None = None
-    """That pod's UID."""
+    """The UID of the proxy's Pod."""
     sharding_config: ObjectName | None = None
-    """Without a pod: the ShardingConfig that it belongs to."""
+    """The ShardingConfig that the proxy belongs to, if it runs outside a Pod."""
     shard_ordinal: int | None = Field(default=None, ge=0)
-    """Without a pod: the ordinal that it would have in the StatefulSet."""
+    """The proxy's number in place of a StatefulSet's ordinal, if it runs outside a Pod."""
     max_open: int = Field(default=1000, ge=1)
-    """Requests in progress, watches included, past which the answer is 429. The lock gets 16 more."""
+    """How many requests and watches may be in progress. Further requests get 429.
+    Requests for the operator's lock may take 16 more."""
     idle_seconds: float = Field(default=3900, gt=0, allow_inf_nan=False)
     """How long an answer may stall before it is cut off. A quiet watch can last an hour."""
 

@@ -75,7 +75,7 @@ async def run(runtime: Runtime[SharderSettings]) -> None:
 
 SERVICE = Service(
     name="sharder",
-    summary="Rolls ShardingConfigs out to our own services and to operators behind the shard-proxy.",
+    summary="Rolls ShardingConfigs out to Sandfleet's services and to operators behind the shard-proxy.",
     settings=SharderSettings,
     run=run,
     elected=True,

@@ -91,9 +91,11 @@ def _resources() -> Iterator[str]:
         yield f"## {names['kind']}"
         about = f"`{crd['group']}/{version['name']}`", crd["scope"], ", ".join(names.get("shortNames", ()))
         yield _table(("API version", "Scope", "Short name"), [about])
-        for part, schema in version["schema"]["openAPIV3Schema"]["properties"].items():
-            yield f"### {names['kind']} {part}"
-            yield _table(_FIELD_COLUMNS, _field_rows(schema))
+        parts = version["schema"]["openAPIV3Schema"]["properties"]
+        for part in ("spec", "status"):
+            if part in parts:
+                yield f"### {names['kind']} {part}"
+                yield _table(_FIELD_COLUMNS, _field_rows(parts[part]))
     yield "## Condition\n\nEach entry of a `conditions` list has these fields."
     yield _table(_FIELD_COLUMNS, _field_rows(Condition.model_json_schema()))
 

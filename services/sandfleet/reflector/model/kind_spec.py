@@ -78,10 +78,11 @@ def settings_for(kinds: Iterable[KindSpec]) -> type[CommonSettings]:
     """The reflector's settings: the common ones, and the flags of each kind."""
     fields: dict[str, Any] = {}
     for kind in kinds:
-        about = f"{kind.name.capitalize()} keys that are handled at once, for each member. 0 switches it off."
+        about = "How many objects of this kind are handled at once, in each member. 0 switches the kind off."
         workers = Field(kind.workers, ge=0, le=512, description=about)
         fields[f"{kind.name}_reflection_workers"] = (int, workers)
         if kind.has_policy:
-            about = "DenyList or AllowList." + ("" if kind.policy else " By default that of Services.")
+            about = "DenyList copies objects unless they opt out. AllowList copies those that opt in."
+            about += "" if kind.policy else " By default that of Services."
             fields[f"{kind.name}_reflection_type"] = (Policy | None, Field(kind.policy, description=about))
     return create_model("ReflectorSettings", __base__=CommonSettings, **fields)
