@@ -53,7 +53,7 @@ def lock_patch(
 def hand_over_patch(options: ResolvedOptions, now: float, *, failed: bool, runs_agent: bool = False) -> Json:
     """Ends the setup. The lifetime counts from here."""
     times, spec = _lifetime(options, now)
-    if runs_agent:  # The E2B API lists them in this claim, and many start within a second.
+    if runs_agent:  # The E2B API lists them in this order, and many start within a second.
         times[names.CLAIMED_AT_ANNOTATION] = format_precise_time(now)
     labels = {names.RESERVED_LABEL: "true"} if failed else {}
     return {

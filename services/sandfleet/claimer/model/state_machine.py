@@ -30,6 +30,9 @@ def next_step(
 ) -> steps.Work | steps.Answer | steps.HandBack:
     """What a claimer does next for a claim, whether it began that claim or took over from a dead claimer.
 
+    The runner takes the step, notes what it found in `state.seen`, and asks again. A claimer that takes over
+    starts with only `state.record`: it has seen nothing, and knows of no lock that is lost.
+
     `locked` are the cached sandboxes that carry a lock of this claim. `silent_member` is the member cluster
     that the record uses, if that cluster does not answer.
     """
@@ -57,7 +60,9 @@ def next_step(
         )
     if not state.locks.is_lost(intent):
         # The intent's author may have died before its write, or after it. Either way the same write is
-        # repeated: it is guarded by the sandbox's version, so at most one copy lands.
+        # repeated: it is guarded by the sandbox's version, so at most one copy lands. Lock then sets
+        # `seen.sandbox`, or proves the lock lost. Once it is too late to write, Lock only looks: if the lock
+        # is not there, the claim fails with `timeout`, and storing that abandons the lock.
         last = (
             max(record.deadline, intent.ready_by)
             if intent.ready_by

@@ -68,7 +68,10 @@ class StoreIntent:
 
 @dataclass(slots=True)
 class Lock:
-    """Finds out whether the intent's lock is on its sandbox, and writes the lock if not."""
+    """Finds out whether the intent's lock is on its sandbox, and writes the lock if not.
+
+    Without `may_write`, a lock that is not there ends the claim with `timeout`.
+    """
 
     intent: Intent
     may_write: bool
