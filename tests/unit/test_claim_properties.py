@@ -70,6 +70,7 @@ async def check_guarantees(seed):
     assert len({job for _, job in handed_out}) == len(handed_out), "G2: a claim got two sandboxes"
     assert handed_out <= locked, "G1: a sandbox that was handed out was taken or deleted"
     assert len({job for _, job in locked}) == len(locked), "G2: a claim keeps a second sandbox locked"
+    assert locked == handed_out, "G2: a sandbox stays locked for a claim that never got it"
 
 
 def test_g1_g2_hold_through_crashes_late_writes_and_lost_replies():
@@ -90,12 +91,17 @@ def _never_abandoned(*_):
     return False
 
 
+def _never_accounted(_, __, ___, after):
+    return after
+
+
 @pytest.mark.parametrize(
     ("owner", "guard", "without", "broken"),
     [
         (Servers, "guarded_patch", _unguarded_patch, "G1"),
         (Servers, "compare_and_set", _unguarded_store, "G2"),
         (LockHistory, "is_abandoned", _never_abandoned, "G2"),
+        (LockHistory, "account", _never_accounted, "G2"),
     ],
 )
 def test_the_check_fails_once_a_guard_is_taken_away(monkeypatch, owner, guard, without, broken):
