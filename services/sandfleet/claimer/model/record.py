@@ -25,29 +25,29 @@ class ClaimKey(NamedTuple):
     id: str
 
 
-class _Stored(Model):
+class StoredModel(Model):
     """Keeps the fields that a newer release has added, so that they survive a rewrite by this one."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
 
-class _StoredSize(Size, _Stored):
+class _StoredSize(Size, StoredModel):
     pass
 
 
-class _StoredSandbox(SandboxInfo, _Stored):
+class _StoredSandbox(SandboxInfo, StoredModel):
     size: _StoredSize | None = None
 
 
-class _StoredError(ErrorInfo, _Stored):
+class _StoredError(ErrorInfo, StoredModel):
     pass
 
 
-class _StoredMetrics(ClaimMetrics, _Stored):
+class _StoredMetrics(ClaimMetrics, StoredModel):
     pass
 
 
-class Intent(_Stored):
+class Intent(StoredModel):
     """One guarded write. Whoever finds an intent repeats that write instead of choosing another sandbox."""
 
     cluster: str
@@ -65,7 +65,7 @@ class Intent(_Stored):
         return Key(self.cluster, self.namespace, self.name)
 
 
-class Record(_Stored):
+class Record(StoredModel):
     """A claim's record, which is pending until it has a `sandbox` or an `error`. It never holds a token."""
 
     digest: str | None = None

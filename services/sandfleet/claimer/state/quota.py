@@ -8,11 +8,10 @@ from weakref import WeakValueDictionary
 from pydantic import Field
 
 from sandfleet.bus import SequenceConflict
-from sandfleet.claimer.model.record import ClaimKey
+from sandfleet.claimer.model.record import ClaimKey, StoredModel
 from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.kube import HUB, Key, KubeError
-from sandfleet.messages.base import Model
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import State
 from sandfleet.resources import names
@@ -23,7 +22,7 @@ ADMISSION_SECONDS = 60
 RECENT_ADMISSIONS = 64
 
 
-class QuotaEntry(Model):
+class QuotaEntry(StoredModel):
     """One write that locks or creates a sandbox."""
 
     claim: str
@@ -33,7 +32,7 @@ class QuotaEntry(Model):
     until: float
 
 
-class QuotaLedger(Model):
+class QuotaLedger(StoredModel):
     """The owner's locks that may be on their way, which no cache can show."""
 
     admissions: list[QuotaEntry] = Field(default_factory=list)
@@ -93,8 +92,9 @@ class Quota:
                     if (other.claim, other.sandbox) != (key.id, sandbox)
                     and (position >= first_recent or not self._is_decided(other))
                 ]
+                ledger = (entry.record or QuotaLedger()).model_copy(update={"admissions": change(others)})
                 with contextlib.suppress(SequenceConflict):
-                    await self._records.write(entry, QuotaLedger(admissions=change(others)))
+                    await self._records.write(entry, ledger)
                     return
 
     async def _may_yet_land(self, owner: str, admission: QuotaEntry) -> bool:

@@ -14,7 +14,7 @@ from sandfleet.claimer.model.record import KEPT_SECONDS, RELEASE_OVERLAP_SECONDS
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.peers import Peers, UnstoredEnding, UnstoredRelease
 from sandfleet.claimer.state.record_store import NoRoomForRecord
-from sandfleet.kube import Conflict, Json, Kube, KubeError, NotFound
+from sandfleet.kube import Conflict, Json, Kube, KubeError, NotFound, Rejected
 from sandfleet.kube.resource import CONFIG_MAPS
 from sandfleet.messages.replies import SandboxInfo
 from sandfleet.runtime.sandboxes.endings import find_ending, note_ending
@@ -96,11 +96,19 @@ class UnstoredReleases:
         """By owner, oldest first."""
 
     async def add(self, owner: str, target: Target, name: str) -> None:
-        now = self._nats_clock.now()
+        now, known = self._nats_clock.now(), self._times.get(owner, {})
+        data: Json = {f"{owner}.{target}.{name}": str(now)}
+        if len(known) >= MAX_RELEASES_PER_OWNER and (target, name) not in known:
+            oldest_target, oldest_name = next(iter(known))  # Or one owner could fill the ConfigMap.
+            data[f"{owner}.{oldest_target}.{oldest_name}"] = None
         await self._peers.tell_all(UnstoredRelease(owner=owner, target=target, name=name, released_at=now))
         try:
             async with asyncio.timeout(WRITE_SECONDS):
-                await self._write({f"{owner}.{target}.{name}": str(now)})
+                try:
+                    await self._write(data)
+                except Rejected:  # It is full, perhaps of releases that have expired.
+                    await self.load()
+                    await self._write(data)
         except (KubeError, TimeoutError) as error:
             log.warning("a release is kept in memory only", owner=owner, why=str(error))
 
@@ -108,15 +116,18 @@ class UnstoredReleases:
         """It also drops those that are as old as a record gets."""
         found = await self._hub.get(CONFIG_MAPS, *self._place) or {}
         old: Json = {}
+        kept: list[UnstoredRelease] = []
         for key, text in found.get("data", {}).items():
             with contextlib.suppress(ValueError):
                 owner, target, name = key.split(".")
                 if float(text) < self._nats_clock.now() - KEPT_SECONDS:
                     old[key] = None
                 elif not self.covers(owner, target, name, float(text)):
-                    self.remember(
+                    kept.append(
                         UnstoredRelease(owner=owner, target=target, name=name, released_at=float(text))
                     )
+        for release in sorted(kept, key=lambda release: release.released_at):
+            self.remember(release)
         if old:
             with contextlib.suppress(KubeError):
                 await self._write(old)
