@@ -18,40 +18,30 @@ from sandfleet.reflector.state import member_sandboxes
 from sandfleet.reflector.state.links import NAMESPACE, held_members
 from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources.fleet.offloading import CLUSTER_LABEL, ORIGINAL_NAME_ANNOTATION, Offloading
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.controller.reconciler import NotYet
 from sandfleet.runtime.signals import Signal
-
-WORKERS = 8
 
 
 class NamespaceController:
     """Each key has a member and a namespace of the hub, and no name."""
 
-    def __init__(self, state: ReflectorState) -> None:
+    def __init__(self, state: ReflectorState, in_hub: Cache[HubNamespace]) -> None:
+        self.due: Signal[[Key]] = Signal()
         self.status_changed: Signal[[str]] = Signal()
         """With a namespace whose status may be out of date."""
         self._state = state
-        self._links = links = state.links
+        self._links = state.links
+        self._in_hub = in_hub
         self._failures: dict[Key, str] = {}
         self._cleared: dict[Key, str] = {}
         """The UID of the offloading, once the member itself has said that it has no namespace of ours."""
         self._labelled_at: dict[Key, float] = {}
-        self.in_hub = state.runtime.cache(
-            NAMESPACES, HubNamespace.read, where=lambda cluster: cluster == HUB and bool(links.in_use())
-        )
-        self.loop = state.runtime.reconciler(
-            self._reconcile,
-            name=NAMESPACE,
-            keys=self._keys,
-            workers=WORKERS,
-            clusters=links.in_use,
-            needs=lambda member: [*links.needs(member), (self.in_hub, HUB)],
-        )
-        self._ours = links.namespaces.index(
+        self._ours = state.links.namespaces.index(
             lambda item: _key_of(item.origin) if item.origin and item.origin.kind == NAMESPACE else None
         )
 
-    def _keys(self) -> Iterable[Key]:
+    def keys(self) -> Iterable[Key]:
         made = {_key_of(item.origin) for item in self._links.namespaces.values() if item.origin}
         return made | {key for found in self._links.offloadings.values() for key in _held_by(found)}
 
@@ -74,14 +64,14 @@ class NamespaceController:
         )
 
     def on_link_change(self, member: str, namespace: str) -> None:
-        self.loop.enqueue(Key(member, namespace, ""))
+        self.due.emit(Key(member, namespace, ""))
 
     def on_namespace_change(self, old: Item | None, new: Item | None) -> None:
         for item in filter(None, (old, new)):
             if item.origin:
-                self.loop.enqueue(_key_of(item.origin))
+                self.due.emit(_key_of(item.origin))
             for found in self._links.by_remote_name[item.key.name]:
-                self.loop.enqueue(Key(item.key.cluster, found.key.namespace, ""))
+                self.due.emit(Key(item.key.cluster, found.key.namespace, ""))
 
     def on_hub_namespace_change(self, old: HubNamespace | None, new: HubNamespace | None) -> None:
         if new and not (old and old.labels == new.labels):
@@ -89,9 +79,9 @@ class NamespaceController:
 
     def on_offloading_change(self, old: Offloading | None, new: Offloading | None) -> None:
         for key in {key for found in (old, new) if found for key in _held_by(found)}:
-            self.loop.enqueue(key)
+            self.due.emit(key)
 
-    async def _reconcile(self, key: Key) -> float | None:
+    async def reconcile(self, key: Key) -> float | None:
         member, namespace, _ = key
         self._cleared.pop(key, None)
         again_at = None
@@ -146,7 +136,7 @@ class NamespaceController:
                 f"with the PediaCluster's annotation {NAMES_ANNOTATION}"
             )
         # With its labels from the start, so that no pod gets in before them.
-        in_hub = await self.in_hub.get_live(Key(HUB, "", key.namespace))
+        in_hub = await self._in_hub.get_live(Key(HUB, "", key.namespace))
         origin = Origin(key.cluster, NAMESPACE, key.namespace, key.namespace, "")
         labels, annotations = {CLUSTER_LABEL: hub_id}, {ORIGINAL_NAME_ANNOTATION: key.namespace}
         fields = marked(origin, hub_id, labels, annotations, None)
@@ -154,7 +144,7 @@ class NamespaceController:
             fields[f"metadata/{part}"] |= entries
         try:
             obj = new_object(NAMESPACES, "Namespace", "", remote.name, fields)
-            created = await self._state.runtime.kube(key.cluster).create(NAMESPACES, obj)
+            created = await self._state.clusters.kube(key.cluster).create(NAMESPACES, obj)
             cache.apply_response(key.cluster, created)
         except Conflict:
             await cache.get_live_json(remote)
@@ -164,7 +154,7 @@ class NamespaceController:
     async def _relabel(self, key: Key, found: Offloading, ours: Item) -> float | None:
         cache, notices, source = self._links.namespaces, self._state.notices, Key(HUB, "", key.namespace)
         present = None if ours.deleting else ours.parsed() or await cache.get_live_json(ours.key)
-        in_hub = self.in_hub.get(source) or await self.in_hub.get_live(source)
+        in_hub = self._in_hub.get(source) or await self._in_hub.get_live(source)
         if not present or not self._security_changes(key, present["metadata"], in_hub):
             notices.withdraw(NAMESPACE, key)
             return None
@@ -173,8 +163,8 @@ class NamespaceController:
             return due
         # A lagging cache must not loosen anything.
         await self._links.confirm(key.cluster, key.namespace)
-        changes = self._security_changes(key, present["metadata"], await self.in_hub.get_live(source))
-        if not changes or not self._state.runtime.leading:
+        changes = self._security_changes(key, present["metadata"], await self._in_hub.get_live(source))
+        if not changes or not self._state.is_leading():
             return None
         self._labelled_at[key] = time.time()
         what = f"the Pod Security labels of the namespace {ours.key.name}"

@@ -1,7 +1,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from sandfleet.kube import HUB, Denied, Forbidden, Key, KubeError, Rejected
 from sandfleet.reflector import metrics
@@ -14,6 +14,7 @@ from sandfleet.reflector.model.node_status import is_unreachable
 from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources.fleet.offloading import NODE_PREFIX
 from sandfleet.runtime.controller.reconciler import NotYet
+from sandfleet.runtime.signals import Signal
 
 JOB_SECONDS = 60
 # A namespace that has just been made, or is on its way out.
@@ -23,40 +24,33 @@ _TRANSIENT = re.compile('serviceaccount "default" not found|because it is being 
 class KindController:
     """Runs one kind: turns changes into keys, and each job's outcome into metrics and notices."""
 
-    def __init__(self, state: ReflectorState, kind: Kind) -> None:
+    def __init__(self, state: ReflectorState, kind: Kind, is_running: Callable[[], bool]) -> None:
+        self.due: Signal[[Key]] = Signal()
         self._state = state
         self._kind = kind
+        self._is_running = is_running
         self._links = state.links
         self._contention = Contention()
         self._changed_at: dict[Key, float] = {}
         self._deadlines: dict[Key, asyncio.Timeout] = {}
         self._cancelled: set[Key] = set()
-        self.loop = state.runtime.reconciler(
-            self._reconcile,
-            name=kind.name,
-            keys=self._keys,
-            workers=state.settings.workers_of(kind.name),
-            clusters=self._clusters,
-            needs=lambda member: state.needs(kind, member),
-            while_stale=self._while_stale,
-        )
         self._by_node = state.caches[kind.sources].index(lambda item: item.node or None)
 
-    def _clusters(self) -> Iterable[str]:
-        members = [name for name in self._links.in_use() if self._state.is_served(self._kind.copies, name)]
+    def clusters(self) -> Iterable[str]:
+        members = [name for name in self._links.in_use() if self._links.is_served(self._kind.copies, name)]
         return members if self._kind.has_fallback else filter(self._links.is_held, members)
 
-    def _keys(self) -> Iterator[Key]:
+    def keys(self) -> Iterator[Key]:
         yield from self._state.keys_of_sources(self._kind, self._state.caches[self._kind.sources].values())
         yield from self._keys_of_copies(self._state.caches[self._kind.copies].values())
 
     def forget(self) -> None:
         """Drops what is known beyond the caches, which costs only reads."""
         self._contention = Contention()
-        self._kind.memory.clear()
+        self._kind.forget_all()
         self._changed_at.clear()
 
-    async def _reconcile(self, key: Key) -> float | None:
+    async def reconcile(self, key: Key) -> float | None:
         job, changed_at = Job(self._state, self._kind, key, self._contention), self._changed_at.pop(key, None)
         self._contention.blocked.pop(job.copy_key, None)
         try:
@@ -78,14 +72,14 @@ class KindController:
         if not job.report.has_problem:
             self._state.notices.withdraw(self._kind.name, key)
         if not (job.is_linked and job.source):
-            self._kind.memory.pop(key, None)
+            self._kind.forget(key)
         self._count(job, "written" if job.writer.wrote else "unchanged")
         if job.writer.wrote and changed_at is not None:
             metrics.LAG.labels(key.cluster, self._kind.name).observe(time.monotonic() - changed_at)
         return again_at
 
-    async def _while_stale(self, key: Key) -> float | None:
-        if not self._state.runtime.leading:
+    async def while_stale(self, key: Key) -> float | None:
+        if not self._state.is_leading():
             return None
         try:
             await self._kind.while_stale(Job(self._state, self._kind, key, self._contention))
@@ -152,20 +146,20 @@ class KindController:
 
     def _enqueue(self, keys: Iterable[Key]) -> None:
         for key in keys:
-            self.loop.enqueue(key)
+            self.due.emit(key)
 
     def _enqueue_timed(self, keys: Iterable[Key]) -> None:
         """Queues the keys, and starts the clock of the lag metric."""
         for key in keys:
-            if self.loop.is_running and key.cluster in self._state.runtime.clusters:
+            if self._is_running() and key.cluster in self._state.clusters:
                 self._changed_at.setdefault(key, time.monotonic())
-            self.loop.enqueue(key)
+            self.due.emit(key)
 
     def _forget_namespace(self, member: str, namespace: str) -> None:
         metrics.forget_namespace(member, namespace)
-        for by_key in (self._kind.memory, self._changed_at):
-            for key in [key for key in by_key if key[:2] == (member, namespace)]:
-                del by_key[key]
+        for key in [key for key in self._changed_at if key[:2] == (member, namespace)]:
+            del self._changed_at[key]
+        self._kind.forget_namespace(member, namespace)
         self._contention.forget_namespace(member, namespace)
         self._state.notices.withdraw_all(self._kind.name, member, namespace)
 

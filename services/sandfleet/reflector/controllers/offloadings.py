@@ -10,10 +10,8 @@ from sandfleet.reflector.model.kind_spec import FAILED
 from sandfleet.reflector.model.offloading_status import FAILING, status_of
 from sandfleet.reflector.state.links import held_members
 from sandfleet.reflector.state.reflector_state import ReflectorState
-from sandfleet.resources.fleet.offloading import DELETE_ANNOTATION, FINALIZER, KEPT, KIND, NAME, Offloading
+from sandfleet.resources.fleet.offloading import DELETE_ANNOTATION, FINALIZER, KEPT, KIND, Offloading
 from sandfleet.resources.names import OFFLOADINGS
-
-WORKERS = 8
 
 
 class OffloadingController:
@@ -21,27 +19,8 @@ class OffloadingController:
         self._state = state
         self._cache = state.links.offloadings
         self._namespaces = namespaces
-        self.loop = state.runtime.reconciler(
-            self._reconcile,
-            name="offloading",
-            keys=self._cache.keys,
-            workers=WORKERS,
-            clusters=lambda: [HUB],
-            needs=lambda _: state.links.needs(),
-        )
 
-    def enqueue_namespace(self, namespace: str) -> None:
-        self.loop.enqueue(Key(HUB, namespace, NAME))
-
-    def on_offloading_change(self, _: Offloading | None, new: Offloading | None) -> None:
-        if new:
-            self.loop.enqueue(new.key)
-
-    def on_member_change(self, _: Key) -> None:
-        for found in self._cache.values():
-            self.loop.enqueue(found.key)
-
-    async def _reconcile(self, key: Key) -> None:
+    async def reconcile(self, key: Key) -> None:
         found, members = self._cache.get(key), self._state.links.members
         if found is None or (found.deleting and FINALIZER not in found.finalizers):
             return None
@@ -83,7 +62,7 @@ class OffloadingController:
             self._state.notices.emit("unoffloaded", KIND, found.key, "is gone from every member")
 
     async def _report(self, found: Offloading, status: Json) -> None:
-        hub, key = self._state.runtime.kube(HUB), found.key
+        hub, key = self._state.clusters.kube(HUB), found.key
         try:
             obj = await hub.set_fields(
                 OFFLOADINGS, *key[1:], found.version, {"status": status}, subresource="status"

@@ -5,17 +5,16 @@ import time
 from collections.abc import Iterable
 
 from sandfleet.kube import HUB, Conflict, Json, Key
-from sandfleet.kube.resource import STORAGE_CLASSES, VOLUME_CLAIMS, VOLUMES
-from sandfleet.reflector.model.items import Item, Reader
+from sandfleet.kube.resource import STORAGE_CLASSES, VOLUME_CLAIMS
+from sandfleet.reflector.model.items import Item
 from sandfleet.reflector.model.origin import Origin
 from sandfleet.reflector.model.placeholders import PROVISIONER, identity_of, recorded_on
 from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources import names
 from sandfleet.resources.fleet import offloading
-from sandfleet.runtime.caching.cache_set import CacheIn
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.controller.reconciler import HUB_KEY
 
-CLASS_CHECK_SECONDS = 60
 COPY_CHECK_SECONDS = 2
 KEPT_COPY_CHECK_SECONDS = 60
 
@@ -23,44 +22,22 @@ KEPT_COPY_CHECK_SECONDS = 60
 class StorageController:
     name = "storage"
 
-    def __init__(self, state: ReflectorState) -> None:
+    def __init__(self, state: ReflectorState, placeholders: Cache[Item]) -> None:
         self._state = state
-        self.placeholders = state.runtime.cache(
-            VOLUMES,
-            Reader(state.hub_id, VOLUMES),
-            labels=f"{offloading.ORIGIN_LABEL}={state.hub_id}",
-            where=HUB.__eq__,
-        )
-        self.loop = state.runtime.reconciler(
-            self._reconcile, name=self.name, keys=self._keys, clusters=lambda: [HUB], needs=self._needs
-        )
-        self.class_loop = state.runtime.every(
-            CLASS_CHECK_SECONDS, self._keep_class, name="storage-class", needs=self._needs
-        )
+        self._placeholders = placeholders
 
-    def _needs(self, cluster: str) -> Iterable[CacheIn]:
-        return [(self.placeholders, HUB), *self._state.links.needs()]
+    def keys(self) -> Iterable[Key]:
+        return [item.key for item in self._placeholders.values() if item.origin]
 
-    def _keys(self) -> Iterable[Key]:
-        return [item.key for item in self.placeholders.values() if item.origin]
-
-    def on_node_change(self, old: Item | None, _: Item | None) -> None:
-        if not old:
-            self.class_loop.enqueue_all()
-
-    def on_placeholder_change(self, _: Item | None, new: Item | None) -> None:
-        if new and new.origin:
-            self.loop.enqueue(new.key)
-
-    async def _reconcile(self, key: Key) -> float | None:
-        item = self.placeholders.get(key)
+    async def reconcile(self, key: Key) -> float | None:
+        item = self._placeholders.get(key)
         volume = item and item.parsed()
         if not (item and volume) or item.deleting or volume.get("status", {}).get("phase") != "Released":
             return None
         if item.origin and await self._may_have_copy(item.origin, volume):
             is_due = self._state.links.is_wanted(item.origin.member, item.origin.namespace)
             return time.time() + (COPY_CHECK_SECONDS if is_due else KEPT_COPY_CHECK_SECONDS)
-        await self.placeholders.remove(item)
+        await self._placeholders.remove(item)
         return None
 
     async def _may_have_copy(self, origin: Origin, placeholder: Json) -> bool:
@@ -68,16 +45,16 @@ class StorageController:
         state, found = self._state, self._state.links.offloading_of(origin.namespace)
         if not (found and found.holds(origin.member)):
             return False
-        if not state.runtime.clusters.is_reachable(origin.member):
+        if not state.clusters.is_reachable(origin.member):
             return True
         remote = found.remote_namespace(state.hub_id)
-        copy = await state.runtime.kube(origin.member).get(VOLUME_CLAIMS, remote, origin.name)
+        copy = await state.clusters.kube(origin.member).get(VOLUME_CLAIMS, remote, origin.name)
         return copy is not None and recorded_on(copy) == identity_of(placeholder)
 
-    async def _keep_class(self) -> None:
+    async def keep_class(self) -> None:
         if not self._state.links.in_use():
             return
-        hub, name = self._state.runtime.kube(HUB), self._state.settings.virtual_storage_class
+        hub, name = self._state.clusters.kube(HUB), self._state.settings.virtual_storage_class
         present = await hub.get(STORAGE_CLASSES, "", name)
         if present is None:
             virtual_nodes = {"key": offloading.NODE_TYPE_LABEL, "values": [offloading.NODE_TYPE]}

@@ -28,13 +28,13 @@ async def withdraw(state: ReflectorState, member: Member, key: Key, mirror: Item
     left = 0
     with _unless_it_never_hosted(member):
         left = await member_sandboxes.drain(
-            state.runtime.kube(member.name), remote, is_served=member.has_sandboxes
+            state.clusters.kube(member.name), remote, is_served=member.has_sandboxes
         )
     if left:
         return left
     found = state.links.offloading_of(key.namespace)
     if found and found.remote_namespace(state.hub_id) == remote and found.asks_to_delete(member.name):
-        if state.runtime.leading and await state.links.namespaces.remove(mirror):
+        if state.is_leading() and await state.links.namespaces.remove(mirror):
             state.notices.withdraw(_topic(mirror), key)
             message = f"deleted the namespace {remote}, with all in it"
             state.notices.emit("reflection_deleted", "Namespace", about, message)
@@ -60,10 +60,10 @@ def _unless_it_never_hosted(member: Member) -> contextlib.suppress:
 async def _delete_copies(state: ReflectorState, mirror: Item, *resources: Resource) -> None:
     """Asks the member, since a kind that is switched off has no cache."""
     cluster, _, remote = mirror.key
-    kube = state.runtime.kube(cluster)
+    kube = state.clusters.kube(cluster)
     for resource in resources:
         async for obj in kube.items(resource, remote, labels=f"{ORIGIN_LABEL}={state.hub_id}"):
-            if not state.runtime.leading or state.links.into(cluster, remote):
+            if not state.is_leading() or state.links.into(cluster, remote):
                 raise NotYet("the namespace is wanted again, or another replica leads")
             meta = obj["metadata"]
             if origin_of(cluster, obj, state.hub_id) and "deletionTimestamp" not in meta:

@@ -3,10 +3,9 @@
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from functools import partial
 
 from sandfleet.kube import HUB, Conflict, Json, Key, NotFound
-from sandfleet.kube.resource import LEASES, NODES, PODS
+from sandfleet.kube.resource import LEASES, NODES
 from sandfleet.reflector import metrics
 from sandfleet.reflector.fields import differing, new_object
 from sandfleet.reflector.model.capacity import ARCH_LABEL, Capacity, RealNode, Usage, capacity_of
@@ -20,8 +19,9 @@ from sandfleet.resources import conditions
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import TAINT, node_labels, node_name
 from sandfleet.resources.names import PEDIA_CLUSTERS
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.signals import Signal
 
-WORKERS = 8
 # One failed probe may be chance.
 FAILURES_TO_REPORT = 2
 RENEW_SECONDS = 10
@@ -34,29 +34,17 @@ CLOSED_TAINT = {"key": "sandfleet.io/closed", "effect": "NoSchedule"}
 class VirtualNodeController:
     """Each key is that of a PediaCluster."""
 
-    def __init__(self, state: ReflectorState) -> None:
+    def __init__(self, state: ReflectorState, real: Cache[RealNode], usage: Cache[Usage]) -> None:
+        self.due: Signal[[Key]] = Signal()
         self._state = state
         self._links = state.links
         self._renewed_at: dict[str, float] = {}
-        self._real = state.runtime.cache(NODES, RealNode.read, where=self._tracks_capacity)
-        read_usage = partial(Usage.read, state.hub_id)
-        self._usage = state.runtime.cache(PODS, read_usage, where=self._tracks_capacity, all_shards=True)
-        self._real_in = self._real.index(lambda node: node.key.cluster)
-        self._usage_in = self._usage.index(lambda pod: pod.key.cluster if pod.requests else None)
-        self.loop = state.runtime.reconciler(
-            self._reconcile,
-            name=NODE,
-            keys=self._keys,
-            workers=WORKERS,
-            clusters=lambda: [HUB],
-            needs=lambda _: [*state.links.needs(), (state.links.nodes, HUB)],
-            while_stale=self._while_stale,
-        )
+        self._real = real
+        self._usage = usage
+        self._real_in = real.index(lambda node: node.key.cluster)
+        self._usage_in = usage.index(lambda pod: pod.key.cluster if pod.requests else None)
 
-    def _tracks_capacity(self, cluster: str) -> bool:
-        return cluster != HUB and self._state.runtime.owns("")
-
-    def _keys(self) -> Iterable[Key]:
+    def keys(self) -> Iterable[Key]:
         shown = (node.origin.member for node in self._links.nodes.values() if node.origin)
         return [Key(HUB, "", name) for name in {*self._links.in_use(), *shown}]
 
@@ -65,9 +53,9 @@ class VirtualNodeController:
 
     def on_node_change(self, old: Item | None, new: Item | None) -> None:
         if (changed := old or new) and changed.origin:
-            self.loop.enqueue(Key(HUB, "", changed.origin.member))
+            self.due.emit(Key(HUB, "", changed.origin.member))
 
-    async def _reconcile(self, key: Key) -> float | None:
+    async def reconcile(self, key: Key) -> float | None:
         member = self._links.members.get(key.name)
         if not member or not self._links.is_in_use(member):
             await self._remove(key)
@@ -77,9 +65,9 @@ class VirtualNodeController:
         pause = min(self._state.settings.probe_seconds, RENEW_SECONDS)
         return time.time() + (pause if is_settled else LOADING_RECHECK_SECONDS)
 
-    async def _while_stale(self, key: Key) -> float | None:
+    async def while_stale(self, key: Key) -> float | None:
         """Renews the lease, or the hub would take the member for lost whenever the watcher is away."""
-        if not self._state.runtime.leading:
+        if not self._state.is_leading():
             return None
         await self._renew_lease(key.name)
         return time.time() + RENEW_SECONDS
@@ -93,7 +81,7 @@ class VirtualNodeController:
         options, room = MemberOptions.of(member), None
         if self._real.fresh(name) and self._usage.fresh(name):
             room = capacity_of(self._real_in[name], self._usage_in[name], options.pods)
-        clusters, trouble = self._state.runtime.clusters, None
+        clusters, trouble = self._state.clusters, None
         unreachable = self._links.members.problems.get(name) or clusters.why_unreachable(name) or ""
         failures = FAILURES_TO_REPORT if unreachable and present else 0
         if name in clusters:
@@ -131,7 +119,7 @@ class VirtualNodeController:
         }
 
     async def _write(self, member: Member, present: Json | None, identity: Json, status: Json) -> Json | None:
-        hub, nodes = self._state.runtime.kube(HUB), self._links.nodes
+        hub, nodes = self._state.clusters.kube(HUB), self._links.nodes
         key = Key(HUB, "", node_name(member.name))
         try:
             if not present:
@@ -166,7 +154,7 @@ class VirtualNodeController:
             "spec/renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
         }
         lease = new_object(LEASES, "Lease", "kube-node-lease", node.key.name, fields)
-        await self._state.runtime.kube(HUB).apply(LEASES, lease)
+        await self._state.clusters.kube(HUB).apply(LEASES, lease)
         self._renewed_at[name] = time.time()
 
     async def _remove(self, key: Key) -> None:

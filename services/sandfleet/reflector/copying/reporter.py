@@ -29,7 +29,7 @@ class Reporter:
         pair = self._pair
         if had_copy and not pair.kind.flows_back:
             message = f"{pair.member}: it {why}, so its copy was deleted"
-            pair.state.runtime.recorder.record(self._subject(), DISABLED, message)
+            self._notices.recorder.record(self._subject(), DISABLED, message)
         if self.is_new_problem((pair.source and pair.source.uid, why)):
             self.emit("reflection_skipped", f"is not reflected: it {why}", DISABLED)
 

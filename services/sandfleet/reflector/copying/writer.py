@@ -48,7 +48,7 @@ class Writer:
     async def set_fields(self, cache: Cache[Item], obj: Json, fields: Json, *, subresource: str = "") -> Json:
         """Updates the source or the copy. Raises `Superseded` if the object has changed meanwhile."""
         key = Key.of((self._copy_key if cache is self._copies else self._pair.source_key).cluster, obj)
-        version, kube = int(obj["metadata"]["resourceVersion"]), self._state.runtime.kube(key.cluster)
+        version, kube = int(obj["metadata"]["resourceVersion"]), self._state.clusters.kube(key.cluster)
         self._require_leadership()
         try:
             written = await kube.set_fields(
@@ -75,7 +75,7 @@ class Writer:
         obj = new_object(self._copies.resource, self._pair.kind.copy_kind, namespace, name, fields)
         self._require_leadership()
         try:
-            created = await self._state.runtime.kube(cluster).create(self._copies.resource, obj)
+            created = await self._state.clusters.kube(cluster).create(self._copies.resource, obj)
         except Conflict:
             await self.raise_name_conflict()
         self.wrote = True
@@ -108,7 +108,7 @@ class Writer:
         return written
 
     def _require_leadership(self) -> None:
-        if not self._state.runtime.leading:
+        if not self._state.is_leading():
             raise Superseded
 
     def _describe_copy(self, key: Key | None = None) -> str:

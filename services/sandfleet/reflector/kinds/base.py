@@ -91,3 +91,13 @@ class Kind(KindSpec, ABC):
 
     async def while_stale(self, job: Job) -> None:
         """Takes the place of `reflect` while the caches are out of date."""
+
+    def forget(self, key: Key) -> None:
+        self.memory.pop(key, None)
+
+    def forget_namespace(self, member: str, namespace: str) -> None:
+        for key in [key for key in self.memory if key[:2] == (member, namespace)]:
+            self.forget(key)
+
+    def forget_all(self) -> None:
+        self.memory.clear()

@@ -72,9 +72,9 @@ class Dependency(Kind):
         source = await job.read_source() if self._follows_users(job.state.settings) else None
         if not source or Policy.DENY_LIST.exclusion(annotations_of(source)):
             return
-        kube, reference = job.state.runtime.kube(job.member), Reference(self.name, job.name)
+        kube, reference = job.state.clusters.kube(job.member), Reference(self.name, job.name)
         # A sandbox outlives its pool's template.
-        has_sandboxes = job.state.is_served(Collection(SANDBOXES, in_hub=False), job.member)
+        has_sandboxes = job.state.links.is_served(Collection(SANDBOXES, in_hub=False), job.member)
         if has_sandboxes and await member_sandboxes.is_in_use(kube, copy.key.namespace, reference):
             raise Superseded(time.time() + member_sandboxes.RECHECK_SECONDS)
         pods = [pod async for pod in kube.items(PODS, copy.key.namespace, labels=f"!{SANDBOX_ID_LABEL}")]

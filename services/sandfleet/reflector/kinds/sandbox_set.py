@@ -75,7 +75,7 @@ class SandboxSets(Dependent):
                     "pool_withdrawn", "takes no more claims there, and goes when its sandboxes have ended"
                 )
             raise Superseded
-        kube = job.state.runtime.kube(job.member)
+        kube = job.state.clusters.kube(job.member)
         if await live_sandboxes(kube, copy.key.namespace, f"{names.POOL_LABEL}={job.name}"):
             raise Superseded(time.time() + RECHECK_SECONDS)
 
@@ -86,7 +86,7 @@ async def _escaped_policies(pool: Json, job: Job, *, confirm: bool) -> list[Netw
     if not policies or any(policy.is_ours for policy in policies):
         return []
     try:
-        template = await fetch_template(job.state.runtime.kube(HUB), job.namespace, pool["spec"])
+        template = await fetch_template(job.state.clusters.kube(HUB), job.namespace, pool["spec"])
     except InvalidSpec:
         return policies
     labels = (template.pod.get("metadata") or {}).get("labels") or {}

@@ -125,7 +125,7 @@ class VolumeClaims(Kind):
 
     async def _ensure_placeholder(self, source: Json, copy: Json, job: Job) -> float | None:
         """Gives the claim a placeholder, and records that on the copy."""
-        hub, uid = job.state.runtime.kube(HUB), source["metadata"]["uid"]
+        hub, uid = job.state.clusters.kube(HUB), source["metadata"]["uid"]
         if not _is_virtual(source, job):
             return None
         placeholder = await hub.get(VOLUMES, "", placeholders.name_for(source))
@@ -153,7 +153,7 @@ async def _was_deleted(copy: Json, job: Job) -> bool:
     """Of the claim that the copy was made for, which is not in the hub."""
     recorded = placeholders.recorded_on(copy)
     name = recorded.partition("/")[0]
-    placeholder = await job.state.runtime.kube(HUB).get(VOLUMES, "", name) if is_subdomain(name) else None
+    placeholder = await job.state.clusters.kube(HUB).get(VOLUMES, "", name) if is_subdomain(name) else None
     return placeholder is not None and placeholders.identity_of(placeholder) == recorded
 
 

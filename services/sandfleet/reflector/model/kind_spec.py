@@ -73,6 +73,9 @@ class KindSpec:
         """What must be cached besides its sources and copies."""
         return ()
 
+    def reads(self, settings: CommonSettings, enabled: Iterable["KindSpec"]) -> list[Collection]:
+        return [self.sources, self.copies, *self.also_reads(settings, enabled)]
+
 
 def settings_for(kinds: Iterable[KindSpec]) -> type[CommonSettings]:
     """The reflector's settings: the common ones, and the flags of each kind."""

@@ -1,19 +1,18 @@
 """Which namespaces are being reflected to which members, as derived from the caches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from sandfleet.kube import HUB, Key
-from sandfleet.kube.resource import NAMESPACES, NODES
-from sandfleet.reflector.model.items import Item, Reader
+from sandfleet.reflector.model.items import Collection, Item
 from sandfleet.reflector.model.member_options import MemberOptions
-from sandfleet.reflector.settings import CommonSettings
 from sandfleet.resources.fleet import offloading
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import Offloading
-from sandfleet.resources.names import OFFLOADINGS
+from sandfleet.resources.names import GROUP
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.caching.cache_set import CacheIn
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.clusters.members import MemberClusters
 from sandfleet.runtime.signals import Signal
 
 NAMESPACE = "namespace"
@@ -33,11 +32,27 @@ class Link:
 
 
 class Links:
-    """A link exists while an offloading wants a member, and our namespace stands there."""
+    """A link exists while an offloading wants a member, and our namespace stands there.
 
-    def __init__(self, runtime: Runtime[CommonSettings], hub_id: str) -> None:
+    The signals pass on the caches' changes once the links are up to date, so listen to them instead.
+    """
+
+    def __init__(
+        self,
+        hub_id: str,
+        offloadings: Cache[Offloading],
+        members: MemberClusters,
+        namespaces: Cache[Item],
+        nodes: Cache[Item],
+        owns: Callable[[str], bool],
+    ) -> None:
         self.hub_id = hub_id
-        self._runtime = runtime
+        self.offloadings = offloadings
+        self.members = members
+        self.namespaces = namespaces
+        self.nodes = nodes
+        self._owns = owns
+        self.by_remote_name = offloadings.index(lambda found: found.remote_namespace(hub_id))
         self._by_namespace: dict[str, dict[str, Link]] = {}
         self._by_remote: dict[tuple[str, str], Link] = {}
         self._holders: dict[str, set[str]] = {}
@@ -46,14 +61,10 @@ class Links:
         """With a member and a namespace, when their link or their offloading's terms have changed."""
         self.member_changed: Signal[[Key]] = Signal()
         """With a PediaCluster's key, when more than its status has changed."""
-        read = partial(Offloading.read, system_namespace=runtime.settings.system_namespace)
-        self.offloadings = runtime.cache(OFFLOADINGS, read, where=HUB.__eq__, all_shards=True)
-        self.members = runtime.connect_members(self.is_in_use, runtime.settings.probe_seconds)
-        self.namespaces = runtime.cache(NAMESPACES, Reader(hub_id, NAMESPACES), where=HUB.__ne__)
-        self.nodes = runtime.cache(
-            NODES, Reader(hub_id, NODES), labels=f"{offloading.ORIGIN_LABEL}={hub_id}", where=HUB.__eq__
-        )
-        self.by_remote_name = self.offloadings.index(lambda found: found.remote_namespace(hub_id))
+        self.offloading_changed: Signal[[Offloading | None, Offloading | None]] = Signal()
+        self.namespace_changed: Signal[[Item | None, Item | None]] = Signal()
+        self.mirror_gained: Signal[[]] = Signal()
+        """This shard now owns a mirror that its caches of the members have left out."""
 
     def get(self, member: str, namespace: str) -> Link | None:
         return self._by_namespace.get(namespace, {}).get(member)
@@ -86,6 +97,13 @@ class Links:
     def in_use(self) -> list[str]:
         return [member.name for member in self.members.all() if self.is_in_use(member)]
 
+    def is_served(self, collection: Collection, cluster: str) -> bool:
+        """Only a member that hosts sandboxes has their kinds."""
+        if collection.resource.group != GROUP or cluster == HUB:
+            return True
+        member = self.members.get(cluster)
+        return member is not None and member.has_sandboxes
+
     def virtual_node(self, member: str) -> Item | None:
         node = self.nodes.get(Key(HUB, "", offloading.node_name(member)))
         return node if node and node.origin and node.origin[:2] == (member, NODE) else None
@@ -104,8 +122,8 @@ class Links:
 
     def owns_mirror(self, remote_namespace: str) -> bool:
         """The name tells for all but a chosen or a shortened one, so only those cost a reload."""
-        return self._runtime.owns(remote_namespace) or any(
-            self._runtime.owns(found.key.namespace) for found in self.by_remote_name[remote_namespace]
+        return self._owns(remote_namespace) or any(
+            self._owns(found.key.namespace) for found in self.by_remote_name[remote_namespace]
         )
 
     def on_offloading_change(self, old: Offloading | None, new: Offloading | None) -> None:
@@ -120,12 +138,13 @@ class Links:
             self._holders.setdefault(member, set()).add(namespace)
         if was_held != self._holders.keys():
             self.members.review()
-        is_new = new and not (old and old.uid == new.uid) and self._runtime.owns(namespace)
-        if is_new and not self._runtime.owns(changed.remote_namespace(self.hub_id)):
-            self._runtime.caches.reload(members_only=True)
+        is_new = new and not (old and old.uid == new.uid) and self._owns(namespace)
+        if is_new and not self._owns(changed.remote_namespace(self.hub_id)):
+            self.mirror_gained.emit()
         has_new_terms = not (old and new and (old.uid, old.generation) == (new.uid, new.generation))
         for member in {*self.in_use(), *self.members_of(namespace)}:
             self._relink(member, namespace, always_emit=has_new_terms)
+        self.offloading_changed.emit(old, new)
 
     def on_member_change(self, old: Member | None, new: Member | None) -> None:
         if (changed := new or old) and _terms(old) != _terms(new):
@@ -136,6 +155,7 @@ class Links:
     def on_namespace_change(self, old: Item | None, new: Item | None) -> None:
         for origin in {item.origin for item in (old, new) if item and item.origin}:
             self._relink(origin.member, origin.namespace)
+        self.namespace_changed.emit(old, new)
 
     def _relink(self, member: str, namespace: str, *, always_emit: bool = False) -> None:
         old, new = self.get(member, namespace), self._link(member, namespace)
@@ -154,7 +174,7 @@ class Links:
     def _link(self, name: str, namespace: str) -> Link | None:
         found, member = self.offloading_of(namespace), self.members.get(name)
         remote = self.our_namespace(name, found) if found and member and found.wants(member) else None
-        if not (found and member and remote) or remote.deleting or not self._runtime.owns(namespace):
+        if not (found and member and remote) or remote.deleting or not self._owns(namespace):
             return None
         options = MemberOptions.of(member)
         return Link(name, namespace, remote.key.name, found.takes_pods, member.takes_pools, options)

@@ -7,15 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from sandfleet.kube import HUB, Json
+from sandfleet.kube import HUB, Json, Kube
 from sandfleet.kube.resource import NETWORK_POLICIES
 from sandfleet.messages.labels import Selector
 from sandfleet.reflector.model.items import Identity, identity
-from sandfleet.reflector.settings import CommonSettings
 from sandfleet.reflector.state.links import Links
 from sandfleet.resources import names
 from sandfleet.resources.fleet.offloading import IGNORE_POLICIES_ANNOTATION, Offloading
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.signals import Signal
 
 MAX_NAMED = 10
@@ -46,15 +45,12 @@ class NetworkPolicy(Identity):
 
 
 class NetworkPolicies:
-    def __init__(self, runtime: Runtime[CommonSettings], links: Links) -> None:
-        self._runtime = runtime
+    def __init__(self, hub: Kube, cache: Cache[NetworkPolicy], links: Links) -> None:
+        self._hub = hub
         self._links = links
         self.changed: Signal[[str]] = Signal()
         """With a namespace whose policies, or the list of those to ignore, have changed."""
-        self.cache = runtime.cache(
-            NETWORK_POLICIES, NetworkPolicy.read, where=lambda cluster: cluster == HUB and links.is_held(HUB)
-        )
-        self._by_namespace = self.cache.index(lambda policy: policy.key.namespace)
+        self._by_namespace = cache.index(lambda policy: policy.key.namespace)
 
     def on_policy_change(self, old: NetworkPolicy | None, new: NetworkPolicy | None) -> None:
         if (changed := new or old) and not (old and new and old.version == new.version):
@@ -72,7 +68,7 @@ class NetworkPolicies:
             return []
         policies = list(self._by_namespace[namespace])
         if confirm:
-            listed = self._runtime.kube(HUB).items(NETWORK_POLICIES, namespace)
+            listed = self._hub.items(NETWORK_POLICIES, namespace)
             policies = [NetworkPolicy.read(HUB, each) async for each in listed]
         return [policy for policy in policies if policy.key.name not in ignored]
 

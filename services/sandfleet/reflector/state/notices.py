@@ -1,23 +1,22 @@
 """Reports what the reflector did, as events on NATS. Refusals also become Kubernetes Events."""
 
 from collections.abc import Hashable
-from typing import Any
 
 from sandfleet.kube import HUB, Key
 from sandfleet.reflector.model.kind_spec import FAILED
 from sandfleet.resources.fleet.offloading import KIND, Offloading
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.telemetry.kube_events import Subject
+from sandfleet.runtime.telemetry.event_stream import Events
+from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
 
 DISABLED = "ReflectionDisabled"
 
 
 class Notices:
-    def __init__(self, runtime: Runtime[Any]) -> None:
-        self._events = runtime.events
+    def __init__(self, events: Events, recorder: Recorder) -> None:
+        self._events = events
+        self.recorder = recorder
         self._standing: dict[tuple[str, Key], Hashable] = {}
-        self._recorder = runtime.recorder
 
     def emit(self, type_: str, kind: str, key: Key, message: str, reason: str | None = None) -> None:
         """`key` has the member, and the object's namespace and name in the hub."""
@@ -45,7 +44,7 @@ class Notices:
     def warn(self, subject: Subject, key: Key, message: str, reason: str = FAILED) -> None:
         self.emit("reflection_refused", subject.kind, key, message, reason)
         if subject.key.cluster == HUB and subject.key.namespace:
-            self._recorder.record(subject, reason, f"{key.cluster}: {message}", warning=True)
+            self.recorder.record(subject, reason, f"{key.cluster}: {message}", warning=True)
 
     def warn_offloading(self, found: Offloading, member: str, message: str, reason: str = FAILED) -> None:
         subject = Subject(OFFLOADINGS, KIND, found.key, found.uid)

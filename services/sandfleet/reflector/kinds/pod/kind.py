@@ -204,7 +204,7 @@ async def _check_confinement(fields: Json, job: Job) -> None:
     if not confinement.gated_fields(fields["spec"]):
         return
     cluster, namespace, name = job.copy_key
-    trial, kube = new_object(PODS, "Pod", namespace, name, fields), job.state.runtime.kube(cluster)
+    trial, kube = new_object(PODS, "Pod", namespace, name, fields), job.state.clusters.kube(cluster)
     try:
         stored = await kube.call("POST", PODS.path(namespace), trial, query={"dryRun": "All"})
     except Conflict:
@@ -243,5 +243,5 @@ async def _finish_deletion(pod: Json, job: Job) -> None:
 def _hub_address(state: ReflectorState) -> tuple[str, int]:
     if state.settings.hub_address:
         return split_address(state.settings.hub_address)
-    url = urlsplit(state.runtime.kube(HUB).server)
+    url = urlsplit(state.clusters.kube(HUB).server)
     return url.hostname or "", url.port or 443

@@ -96,7 +96,7 @@ async def _issue(pod: Json, job: Job) -> Json:
             "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": meta["name"], "uid": meta["uid"]},
         }
         request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": spec}
-        granted = (await job.state.runtime.kube(HUB).call("POST", path, request))["status"]
+        granted = (await job.state.clusters.kube(HUB).call("POST", path, request))["status"]
         data[key] = base64.b64encode(granted["token"].encode()).decode()
         expires_at = min(expires_at, parse_time(granted["expirationTimestamp"]) or issued_at)
     annotations = {
