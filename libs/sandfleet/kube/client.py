@@ -52,13 +52,14 @@ class Kube:
         agent: str,
         *,
         on_warning: Callable[[str], None] | None = None,
+        clock: RemoteClock | None = None,
     ) -> None:
         """`source` is the kubeconfig and context from which the credentials are renewed, if any."""
         self._renewal = Renewal(credentials, source)
         self._agent = agent
         self._on_warning = on_warning
-        self.clock = RemoteClock()
-        """The server's."""
+        self._clock = clock or RemoteClock()
+        """The server's, which each answer corrects."""
         self._outage: str | None = None
         self._under_way: set[asyncio.Timeout] = set()
         self._slow_writes = SlowWrites(self._answers, CALL_SECONDS)
@@ -71,9 +72,14 @@ class Kube:
 
     @classmethod
     async def connect(
-        cls, kubeconfig: str | None = None, context: str | None = None, *, agent: str = "sandfleet"
+        cls,
+        kubeconfig: str | None = None,
+        context: str | None = None,
+        *,
+        agent: str = "sandfleet",
+        clock: RemoteClock | None = None,
     ) -> Self:
-        return cls(await load_credentials(kubeconfig, context), (kubeconfig, context), agent)
+        return cls(await load_credentials(kubeconfig, context), (kubeconfig, context), agent, clock=clock)
 
     @property
     def server(self) -> str:
@@ -332,7 +338,7 @@ class Kube:
                 ) as response:
                     self._report_warnings(response)
                     if response.status < 300:
-                        self.clock.read_date(response.headers.get("Date", ""), asked_at)
+                        self._clock.read_date(response.headers.get("Date", ""), asked_at)
                         yield response
                         return
                     refusal = error_for(response.status, await response.read())

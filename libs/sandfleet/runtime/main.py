@@ -78,8 +78,7 @@ async def _serve(service: Service, settings: Settings) -> None:
     async with contextlib.AsyncExitStack() as stack:
         hub, user_agent = None, f"sandfleet-{service.name}"
         if isinstance(settings, KubeSettings):
-            hub = await Kube.connect(settings.kubeconfig, settings.context, agent=user_agent)
-            hub.clock = HUB_CLOCK
+            hub = await Kube.connect(settings.kubeconfig, settings.context, agent=user_agent, clock=HUB_CLOCK)
         tasks = asyncio.TaskGroup()
         clusters = Clusters(hub, user_agent, tasks)
         stack.push_async_callback(clusters.close)

@@ -31,6 +31,9 @@ class LedgerStore:
         self.open: dict[str, StoredLedger] = {}
         """By the namespace of their configs. Each has been read or written in this term."""
 
+    def forget(self, namespace: str) -> None:
+        self.open.pop(namespace, None)
+
     async def namespaces(self) -> list[str]:
         found = self._hub.items(CONFIG_MAPS, self._namespace, labels=ledger.LABEL)
         return [obj["metadata"]["labels"][ledger.LABEL] async for obj in found]
@@ -42,7 +45,7 @@ class LedgerStore:
         try:
             self.open[namespace] = StoredLedger(Ledger.of(obj), obj["metadata"] if obj else None)
         except ValueError:
-            self.open.pop(namespace, None)
+            self.forget(namespace)
             raise NotYet(
                 f"the ConfigMap {self._namespace}/{name} is damaged; if deleted, it is rebuilt"
             ) from None

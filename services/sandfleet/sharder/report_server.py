@@ -35,7 +35,7 @@ class ReportServer:
         """With the replica's namespace."""
         self.heard: dict[str, dict[str, Heard]] = {}
         """By namespace and entry."""
-        self.reasons: dict[str, dict[str, str]] = {}
+        self._reasons: dict[str, dict[str, str]] = {}
         """The same, for what holds a replica back."""
         self.nats_failed_at = 0.0
         """When NATS last failed us. Until then, the replicas' silence was not their own."""
@@ -46,20 +46,23 @@ class ReportServer:
                 await self._check_nats()
         finally:
             self.heard.clear()
-            self.reasons.clear()
+            self._reasons.clear()
 
     async def wake(self, namespace: str, replica: str) -> None:
         await self._bus.publish_best_effort(
             f"{shards.WAKES}.{shards.replica_tokens(namespace, replica)}", b""
         )
 
-    def keep_only(self, namespace: str, is_kept: Callable[[str, Heard], bool]) -> None:
+    def note_plan(
+        self, namespace: str, reasons: dict[str, str], is_kept: Callable[[str, Heard], bool]
+    ) -> None:
+        """Takes what holds each replica back, and forgets the replicas that are not kept."""
         if kept := {
             id_: heard for id_, heard in self.heard.pop(namespace, {}).items() if is_kept(id_, heard)
         }:
-            self.heard[namespace] = kept
+            self.heard[namespace], self._reasons[namespace] = kept, reasons
         else:
-            self.reasons.pop(namespace, None)
+            self._reasons.pop(namespace, None)
 
     async def _check_nats(self) -> NoReturn:
         """By an echo, since a connection can be dead for a long time before it shows."""
@@ -121,5 +124,5 @@ class ReportServer:
         if entry and entry.granted:
             return Order(spec=entry.granted)
         return Order(
-            reason=self.reasons.get(namespace, {}).get(id_, "no valid ShardingConfig has placed it yet")
+            reason=self._reasons.get(namespace, {}).get(id_, "no valid ShardingConfig has placed it yet")
         )

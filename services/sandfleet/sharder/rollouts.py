@@ -63,8 +63,13 @@ class Rollouts:
         return [Key(HUB, namespace, "") for namespace in namespaces]
 
     def end_term(self) -> None:
-        for memory in (self._ledgers.open, self._leases, self._listening_since):
-            memory.clear()
+        for namespace in {*self._ledgers.open, *self._leases, *self._listening_since}:
+            self._forget(namespace)
+
+    def _forget(self, namespace: str) -> None:
+        self._ledgers.forget(namespace)
+        self._leases.pop(namespace, None)
+        self._listening_since.pop(namespace, None)
 
     def look_at(self, namespace: str) -> None:
         self.due.emit(Key(HUB, namespace, ""))
@@ -97,9 +102,9 @@ class Rollouts:
             await self._commit(namespace, stored, outcome)
         for deletion in outcome.deletions:
             await self._evict(deletion, outcome)
-        self._report_server.reasons[namespace] = outcome.blockers
-        self._report_server.keep_only(
+        self._report_server.note_plan(
             namespace,
+            outcome.blockers,
             lambda id_, heard: id_ in outcome.ledger.entries or heard.at > snapshot.now - snapshot.patience,
         )
         try:
@@ -107,8 +112,7 @@ class Rollouts:
         finally:
             await self._report(configs, faults, outcome, snapshot)
         if outcome.ledger == Ledger() and namespace not in self._report_server.heard:
-            for memory in (self._ledgers.open, self._leases, self._listening_since):
-                memory.pop(namespace, None)
+            self._forget(namespace)
             return None
         is_moving = outcome.blockers or outcome.ledger != stored.ledger
         return time.time() + (MOVING_RECHECK_SECONDS if is_moving else REPORT_SECONDS)
