@@ -7,7 +7,7 @@ import typer
 from sandfleet.cli.access import tenant_store
 from sandfleet.cli.shared.hub import SystemNamespace, hub_command
 from sandfleet.cli.shared.output import fail
-from sandfleet.kube import Kube
+from sandfleet.kube import Kube, KubeError
 from sandfleet.resources.installation.install import ensure_namespace, install_crds, refuse_sandboxes_in
 from sandfleet.resources.installation.uninstall import remove_finalizers, wait_until_stopped
 from sandfleet.resources.keys import generated
@@ -47,16 +47,19 @@ async def install(
     ] = False,
 ) -> None:
     """Put the CRDs, and the namespace for the services' Leases, into a cluster."""
-    installed = [*await install_crds(hub), f"namespace {system_namespace}"]
-    await ensure_namespace(hub, system_namespace)
-    if secrets:
-        await refuse_sandboxes_in(hub, system_namespace)
-        users = [nats_accounts.ADMIN_USER, *nats_accounts.nats_users()]
-        installed += [
-            f"secret {name}" for name in await generated.ensure_secrets(hub, system_namespace, users)
-        ]
-        # The accounts' imports must be those of this release.
-        await tenant_store.change_tenants(hub, system_namespace, dict)
+    try:
+        installed = [*await install_crds(hub), f"namespace {system_namespace}"]
+        await ensure_namespace(hub, system_namespace)
+        if secrets:
+            await refuse_sandboxes_in(hub, system_namespace)
+            users = [nats_accounts.ADMIN_USER, *nats_accounts.nats_users()]
+            installed += [
+                f"secret {name}" for name in await generated.ensure_secrets(hub, system_namespace, users)
+            ]
+            # The accounts' imports must be those of this release.
+            await tenant_store.change_tenants(hub, system_namespace, dict)
+    except KubeError as error:
+        fail(str(error))  # The cluster may be a member, so the message does not name the hub.
     typer.echo("\n".join(f"installed {what}" for what in installed))
 
 
