@@ -65,6 +65,7 @@ class AsyncSandbox(ClaimedSandbox):
     async def run(self, command: Command, **options: Unpack[RunOptions]) -> CommandResult:
         """Runs a `command`, which is a line for bash or a list of a program and its arguments.
 
+        `env` maps each variable's name to its value, and `user` is by default the sandbox's default user.
         An exit code other than 0 is no error. Cancelling the call, or Ctrl-C, kills the command. Raises
         `timeout` once it is killed for its time limit, `invalid` for over 64 MiB of stdout or stderr in the
         result, and `wrong_state` if the sandbox is not running or has no agent.

@@ -21,10 +21,13 @@ KILL_SECONDS = 5
 Command = str | Sequence[str]
 
 
-class ProcessOptions(TypedDict, total=False):
-    env: Annotated[dict[str, str] | None, "Environment variables for this command."]
+class ShellOptions(TypedDict, total=False):
+    env: Annotated[dict[str, str] | None, "A variable to set."]
     cwd: Annotated[str | None, "The working directory. By default the user's home."]
-    user: Annotated[str | None, "The user to run as. By default the sandbox's default user."]
+    user: Annotated[str | None, "The sandbox's user to run as."]
+
+
+class ProcessOptions(ShellOptions, total=False):
     timeout_seconds: Annotated[float | None, "When to kill it. By default 600 seconds; None for never."]
 
 

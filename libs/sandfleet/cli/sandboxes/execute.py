@@ -7,15 +7,15 @@ import signal
 import sys
 import threading
 from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 import typer
 from typer.core import TyperCommand
 
 from sandfleet.cli.shared.client_command import client_command
-from sandfleet.cli.shared.options import ClaimId, SandboxId, duration_option, variables
+from sandfleet.cli.shared.options import ClaimId, SandboxId
 from sandfleet.client import AsyncClient, SandfleetError
-from sandfleet.client.commands import INPUT_CHUNK_BYTES, Process, ProcessOptions, Window, communicate, started
+from sandfleet.client.commands import INPUT_CHUNK_BYTES, Process, ShellOptions, Window, communicate, started
 
 KILLED = 137
 BROKEN_PIPE = 141
@@ -23,11 +23,10 @@ STDIN = 0
 
 app = typer.Typer()
 
-Env = Annotated[
-    list[str] | None, typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="A variable to set.")
-]
-Cwd = Annotated[str | None, typer.Option(help="The working directory. By default the user's home.")]
-User = Annotated[str | None, typer.Option(help="The sandbox's user to run as.")]
+
+class ExecOptions(ShellOptions, total=False):
+    # Unlike the client's `run`, the command has no time limit by default.
+    timeout_seconds: Annotated[float | None, "When to kill the program. By default never."]
 
 
 class _ProgramLast(TyperCommand):
@@ -57,16 +56,13 @@ async def execute(
     ],
     claim: ClaimId = None,
     stdin: Annotated[bool, typer.Option("--stdin", "-i", help="Pass standard input on.")] = False,
-    env: Env = None,
-    cwd: Cwd = None,
-    user: User = None,
-    timeout: Annotated[float | None, duration_option("When to kill the program. By default never.")] = None,
+    **options: Unpack[ExecOptions],
 ) -> None:
     """Run a program in a sandbox, with no shell between, and exit as it does. Ctrl-C kills it."""
     sandbox, command = (None, words) if claim else (words[0], words[1:])
     if not command:
         raise typer.BadParameter("give a sandbox or --claim, and then a program", param_hint="PROGRAM")
-    options = ProcessOptions(env=variables(env), cwd=cwd, user=user, timeout_seconds=timeout or None)
+    options["timeout_seconds"] = options["timeout_seconds"] or None
     agent = (await client.get(sandbox, claim=claim)).agent
     async with started(agent, command, options, has_input=stdin) as process:
         raise typer.Exit(await _relay(process, has_input=stdin))
@@ -75,21 +71,16 @@ async def execute(
 @app.command()
 @client_command
 async def shell(
-    client: AsyncClient,
-    sandbox: SandboxId = None,
-    claim: ClaimId = None,
-    env: Env = None,
-    cwd: Cwd = None,
-    user: User = None,
+    client: AsyncClient, sandbox: SandboxId = None, claim: ClaimId = None, **options: Unpack[ShellOptions]
 ) -> None:
     """Open bash in a sandbox. If standard input is no terminal, it is run as a script."""
     window = _window() if os.isatty(STDIN) else None
     terminal = {"TERM": os.environ.get("TERM", "xterm-256color")} if window else {}
-    options = ProcessOptions(env=terminal | (variables(env) or {}), cwd=cwd, user=user, timeout_seconds=None)
+    given: ExecOptions = {**options, "env": terminal | (options["env"] or {}), "timeout_seconds": None}
     # By -i, the agent knows how to give this shell the image's PATH.
     bash = ["/bin/bash", "-i", "-l"] if window else ["/bin/bash", "-l"]
     agent = (await client.get(sandbox, claim=claim)).agent
-    async with started(agent, bash, options, has_input=True, pty=window) as process:
+    async with started(agent, bash, given, has_input=True, pty=window) as process:
         with _terminal_given_to(process) if window else contextlib.nullcontext():
             raise typer.Exit(await _relay(process, has_input=True))
 

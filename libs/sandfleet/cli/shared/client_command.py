@@ -11,7 +11,7 @@ from sandfleet.cli.shared.running import run, with_flags
 from sandfleet.client import AsyncClient
 from sandfleet.client.options import options_of
 
-_SHORT_FLAGS = {"namespace": ["-n"], "labels": ["-l"], "selector": ["-l"], "env_vars": ["-e"]}
+_SHORT_FLAGS = {"namespace": ["-n"], "labels": ["-l"], "selector": ["-l"], "env_vars": ["-e"], "env": ["-e"]}
 
 
 def client_command(work: Callable[..., Awaitable[None]]) -> Callable[..., None]:
@@ -76,7 +76,7 @@ _REPEATABLE: dict[str, tuple[str, str, Callable[[list[str]], object]]] = {
     # A label's value cannot hold a comma, so a=b,c=d can only mean two, as it does for kubectl.
     "labels": ("--label", "KEY=VALUE,...", lambda texts: _pairs("--label", _split(texts))),
     "annotations": ("--annotation", "KEY=VALUE", lambda texts: _pairs("--annotation", texts)),
-    "env_vars": ("--env", "NAME[=VALUE]", variables),
+    **dict.fromkeys(("env", "env_vars"), ("--env", "NAME[=VALUE]", variables)),
     "dynamic_volumes_mount": ("--volume", "NAME:PATH[:ro]", lambda texts: list(map(_mount, texts))),
     "required_features": ("--required-feature", "NAME,...", _split),
     "clusters": ("--cluster", "NAME,...", _split),
