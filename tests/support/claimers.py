@@ -8,33 +8,40 @@ from types import SimpleNamespace
 
 from sandfleet.bus import BusError, SequenceConflict
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
+from sandfleet.claimer.allocation.checks import ClaimChecks
 from sandfleet.claimer.allocation.claim_run import ClaimRun
 from sandfleet.claimer.allocation.lock_collector import LockCollector
 from sandfleet.claimer.allocation.locker import Locker
 from sandfleet.claimer.allocation.outcomes import Outcomes
 from sandfleet.claimer.allocation.runner import ClaimRunner
 from sandfleet.claimer.allocation.setup import Setup
+from sandfleet.claimer.allocation.sources.new import NewSource
 from sandfleet.claimer.allocation.sources.warm import WarmSource
 from sandfleet.claimer.model.policy import OwnerPolicy
 from sandfleet.claimer.model.record import Entry
-from sandfleet.claimer.model.request import resolve_options
 from sandfleet.claimer.model.sandbox import read_sandbox
 from sandfleet.claimer.model.steps import Source
+from sandfleet.claimer.operations.release import Releases
+from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
 from sandfleet.claimer.scheduling.stock import Stock
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
 from sandfleet.claimer.state.quota import Quota
 from sandfleet.claimer.state.record_store import RecordStore
+from sandfleet.claimer.state.sandbox_finder import SandboxFinder
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
-from sandfleet.kube import HUB, Conflict, NotFound, Unavailable
+from sandfleet.kube import HUB, Conflict, Key, NotFound, Unavailable
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.names import SANDBOXES
 from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.sandboxes.sandbox import START_FAILED
+from sandfleet.resources.sandboxes.templates import Template
 from sandfleet.runtime.caching.cache import Cache
 from tests.support.objects import NOW, sandbox_object
 
 KEYS = Keyring("k1:" + "x" * 32)
 POOL = Pool.read(HUB, sandbox_object("pool", uid="pool"))
+TEMPLATE = Template({"spec": {"containers": [{"name": "main", "image": "box"}]}})
 
 
 class VirtualTimeLoop(asyncio.SelectorEventLoop):
@@ -63,6 +70,10 @@ async def nothing(*_):
     return None
 
 
+async def returning(value, *_):
+    return value
+
+
 def merged(obj, patch):
     if not isinstance(patch, dict):
         return patch
@@ -73,10 +84,26 @@ def merged(obj, patch):
 class Servers:
     """Both stores, behind a network that delays requests, loses replies and lets a write land late."""
 
-    def __init__(self, random, *, sandboxes, fault_rate):
+    def __init__(self, random, *, sandboxes, fault_rate, starting=0):
         self.random, self.fault_rate = random, fault_rate
         self.objects = {f"s{n}": {"kind": "Sandbox", **sandbox_object(f"s{n}")} for n in range(sandboxes)}
         self.records, self.version, self.caches, self.calls = {}, 1, [], []
+        self.prefix, self.unstored_releases = "records", set()
+        for number in range(starting):
+            self._start(sandbox_object(f"starting{number}", ready=False))
+
+    def _start(self, obj):
+        """The sandbox gets ready, fails to start, or hangs."""
+        name, self.version = obj["metadata"]["name"], self.version + 1
+        identity = {"uid": f"uid-{self.version}", "resourceVersion": str(self.version)}
+        self.objects[name] = merged(obj, {"kind": "Sandbox", "metadata": identity})
+        self._announce(name)
+        fate = self.random.choice(({}, {}, {"ready": False, "reason": START_FAILED}, {"ready": False}))
+        change = {"status": sandbox_object(name, **fate)["status"]}
+        asyncio.get_running_loop().call_later(
+            self.random.uniform(1, 4), lambda: name in self.objects and self.guarded_patch(name, change, None)
+        )
+        return copy.deepcopy(self.objects[name])
 
     async def call(self, name, effect, no_answer):
         """The effect happens even if its caller has given up or died by then."""
@@ -115,13 +142,18 @@ class Servers:
             merged(self.objects[name], patch), {"metadata": {"resourceVersion": str(self.version)}}
         )
         self.objects[name] = patched
+        self._announce(name)
+        return copy.deepcopy(patched)
+
+    def _announce(self, name):
         for cache in self.caches:
             asyncio.get_running_loop().call_later(self.random.uniform(0, 1), self._tell, cache, name)
-        return copy.deepcopy(patched)
 
     def _tell(self, cache, name):
         if name in self.objects:
             cache.put(read_sandbox(KEYS, HUB, self.objects[name]))
+        elif gone := cache.get(Key(HUB, "default", name)):
+            cache.delete(gone.key, gone.uid, self.version)
 
     async def patch(self, _, __, name, patch, *, version):
         return await self.call(
@@ -131,10 +163,22 @@ class Servers:
     async def get(self, _, __, name):
         return await self.call("get", partial(self.objects.get, name), Unavailable("lost"))
 
-    async def delete(self, _, __, name, **___):
-        return await self.call(
-            "delete", partial(self.objects.pop, name, {"metadata": {}}), Unavailable("lost")
-        )
+    async def create(self, _, obj):
+        def effect():
+            if (name := obj["metadata"]["name"]) in self.objects:
+                raise Conflict(name)
+            return self._start(merged(sandbox_object(name, ready=False, ownerReferences=[]), obj))
+
+        return await self.call("create", effect, Unavailable("lost"))
+
+    async def delete(self, _, __, name, *, uid, version, grace_seconds):
+        def effect():
+            if name in self.objects and self.objects[name]["metadata"]["uid"] != uid:
+                raise Conflict(name)
+            self.guarded_patch(name, {}, version)
+            return self.objects.pop(name)
+
+        return await self.call("delete", effect, Unavailable("lost"))
 
 
 class MemoryRecords(RecordStore):
@@ -143,33 +187,43 @@ class MemoryRecords(RecordStore):
     def __init__(self, servers):
         async def publish_acked(subject, body, after):
             effect = partial(servers.compare_and_set, subject, body, after)
-            return await servers.call("store", effect, BusError("lost"))
+            sequence = await servers.call("store", effect, BusError("lost"))
+            if not subject.startswith(f"{servers.prefix}."):
+                raise BusError("its stream has gone")
+            return sequence
 
         super().__init__(SimpleNamespace(publish_acked=publish_acked), SimpleNamespace(owner_share=1), bool)
-        self._servers, self._generation, self._prefix = servers, 1, "records"
+        self._servers, self._generation, self._prefix = servers, 0, ""
+        self.reopen()
+
+    def close(self):
+        self._open.clear()
+
+    def reopen(self):
+        self._generation, self._prefix = self._generation + 1, self._servers.prefix
         self._open.set()
 
     async def read(self, model, *tokens):
-        subject = await self._subject(*tokens)
+        subject, generation = await self._subject(*tokens), self._generation
         found = await self._servers.call(
             "load", partial(self._servers.records.get, subject), BusError("lost")
         )
         return (
-            Entry(subject, 1, model.model_validate_json(found[0]), *found[1:]) if found else Entry(subject, 1)
+            Entry(subject, generation, model.model_validate_json(found[0]), *found[1:])
+            if found
+            else Entry(subject, generation)
         )
 
 
 class Claimer:
-    """One replica, wired as in the service. Pools, checks and replies are reduced to one plain pool."""
+    """One replica, wired as in the service. Pools and replies are reduced to one plain pool."""
 
     def __init__(self, servers):
-        ignore, options = (
-            lambda *_, **__: None,
-            partial(resolve_options, pool_defaults={}, policy=OwnerPolicy()),
-        )
+        def ignore(*_, **__):
+            return None
 
-        async def admit(claim):
-            return POOL, options(claim)
+        async def add_unstored(*release):
+            servers.unstored_releases.add(release)
 
         async def describe_served(record):
             return record.sandbox
@@ -183,8 +237,9 @@ class Claimer:
             MemoryRecords(servers),
             SimpleNamespace(emit=ignore),
         )
+        peers = SimpleNamespace(tell=nothing, tell_all=nothing)
         endings = SimpleNamespace(note=nothing, withdraw=nothing)
-        writer = SandboxWriter(lambda _: servers, None, cache, SimpleNamespace(tell=nothing), endings)
+        writer = SandboxWriter(lambda _: servers, None, cache, peers, endings, now)
         stock, limits = Stock(4, lambda _: "new", now), WaitLimits(100, 1 << 20, 1)
         nats_clock = SimpleNamespace(now=now, as_hub_time=lambda stamp: stamp)
         clusters = SimpleNamespace(asked_for=ignore)
@@ -192,28 +247,49 @@ class Claimer:
             usable=lambda *_: [POOL],
             is_current=bool,
             why_avoided=ignore,
-            first_writable=ignore,
+            first_writable=lambda *_: POOL,
+            cache={POOL.key: POOL},
+            find=partial(returning, POOL),
+            check_sandboxes_valid=ignore,
+            template=partial(returning, TEMPLATE),
             problem=ignore,
         )
         presenter = SimpleNamespace(
             describe=lambda sandbox: sandbox.summary(now()), describe_served=describe_served
         )
+        owners, quota = SimpleNamespace(policy=lambda _: OwnerPolicy()), Quota(records, index, now)
+        unstored = SimpleNamespace(
+            add=add_unstored, covers=lambda *release: release[:3] in servers.unstored_releases
+        )
+        new = NewSource(lambda _: servers, cache, pools, clusters, owners, quota, FairRateLimiter(2))
         runner = ClaimRunner(
             index,
             clusters,
-            SimpleNamespace(admit=admit, options=options, released=nothing, still_wanted=nothing),
-            {Source.WARM: WarmSource(pools, {HUB: stock}, clusters)},
-            Locker(KEYS, cache, writer, Quota(records, index, now)),
+            ClaimChecks(
+                owners, pools, SimpleNamespace(check=nothing), quota, records, unstored, None, nats_clock
+            ),
+            {Source.WARM: WarmSource(pools, {HUB: stock}, clusters), Source.NEW: new},
+            Locker(KEYS, cache, writer, quota),
             Setup(index, writer, None),
             Outcomes(presenter, nats_clock),
             nats_clock,
         )
         self.claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))
-        runtime = SimpleNamespace(reconciler=ignore, events=events)
-        self.collector = LockCollector(runtime, index, records, writer, self.claims.is_running, now)
-        self.index = index
+        finder = SandboxFinder(index, None, None, records, None, now)
+        self.releases = Releases(None, None, events, index, finder, writer, None, records, unstored, peers)
+        self.collector = LockCollector(None, events, index, records, writer, self.claims.is_running, now)
+        self.index, self.records, self._servers = index, records, servers
         cache.on_change(stock.on_change)
         cache.on_change(self.claims.on_sandbox_change)
-        for obj in servers.objects.values():
-            cache.put(read_sandbox(KEYS, HUB, obj))
+        self._relist()
         servers.caches.append(cache)
+
+    def reconnect(self):
+        """What `RecordStore.keep` does once NATS is back."""
+        self._relist()
+        self.records.reopen()
+        self.claims.wake_all()
+
+    def _relist(self):
+        for obj in self._servers.objects.values():
+            self.cache.put(read_sandbox(KEYS, HUB, obj))

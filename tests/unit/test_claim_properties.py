@@ -1,20 +1,24 @@
-"""G1 and G2 for several claimers, through crashes, late writes and lost replies. A seed repeats a run."""
+"""G1 and G2 for several claimers through crashes, lost replies, cancellations and the loss of NATS's data."""
 
 import asyncio
+import contextlib
 import random
 from collections import defaultdict
 
 import pytest
 
+from sandfleet.bus import BusError
 from sandfleet.claimer.model.locks import LockHistory
 from sandfleet.claimer.model.request import SubmittedClaim
 from sandfleet.claimer.state.peers import SandboxWritten
-from sandfleet.kube import HUB, Key
+from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.resources.names import CLAIM_LABEL
 from tests.support.claimers import Claimer, Servers, VirtualTimeLoop, merged, now
 
-SEEDS = range(40)
+CRASH_SEEDS, LOSS_SEEDS = range(1, 60, 2), range(0, 30, 2)
+# Warm stock only, a sandbox that needs setup, or a new sandbox.
+OPTIONS = ({}, {"speculate": True}, {"createOnNoStock": True})
 
 
 def in_virtual_time(work):
@@ -22,20 +26,29 @@ def in_virtual_time(work):
         return runner.run(asyncio.wait_for(work, 1000))
 
 
-def claim(name, timeout=30):
-    request = ClaimRequest.check({"id": name, "pool": "pool", "timeoutSeconds": timeout})
+def claim(name, **options):
+    request = ClaimRequest.check({"id": name, "pool": "pool", "timeoutSeconds": 30, **options})
     return SubmittedClaim("alice", request, "digest", 0, now())
 
 
-async def check_guarantees(seed):
-    dice = random.Random(seed)
+async def check_guarantees(seed, options=OPTIONS):
+    """A seed repeats a run. An even one loses NATS's data, and an odd one crashes claimers and cancels.
+
+    They are kept apart because a lock that NATS has lost is known only to the run that sent it.
+    """
+    dice, loses_data = random.Random(seed), seed % 2 == 0
     random.seed(seed)  # The stock picks at random.
-    servers = Servers(dice, sandboxes=dice.choice((3, 8)), fault_rate=dice.choice((0.1, 0.4, 0.7)))
+    servers = Servers(
+        dice,
+        sandboxes=dice.choice((0, 3, 8)),
+        starting=dice.choice((0, 4)),
+        fault_rate=dice.choice((0.1, 0.4, 0.7)),
+    )
     claimers, tasks, results = [Claimer(servers) for _ in range(3)], defaultdict(list), []
 
-    async def send(name, timeout):
+    async def send(name):
         await asyncio.sleep(dice.choice((0, 0, 0.03, 8)))
-        submitted = claim(name, timeout)
+        submitted = claim(name, **jobs[name])
         while True:  # The queue delivers it again until a claimer has answered.
             claimer = dice.choice(claimers)
             tasks[claimer].append(task := asyncio.create_task(claimer.claims.outcome(submitted)))
@@ -51,30 +64,52 @@ async def check_guarantees(seed):
         for task in tasks[dead]:
             task.cancel()
 
-    timeouts = {f"job-{number}": dice.choice((0, 1, 30)) for number in range(4)}
-    await asyncio.gather(*(send(*each) for each in [*timeouts.items()] * 3), *(crash() for _ in range(4)))
+    async def cancel(name):
+        await asyncio.sleep(dice.uniform(0, dice.choice((0.1, 3))))
+        with contextlib.suppress(BusError, KubeError):
+            await dice.choice(claimers).releases.cancel_if_pending(claim(name).key)
+
+    async def lose_data():
+        await asyncio.sleep(dice.uniform(0, 0.3))
+        servers.records.clear()
+        servers.prefix += "-new"
+        for claimer in claimers:
+            claimer.records.close()
+            asyncio.get_running_loop().call_later(dice.uniform(0.02, 0.5), claimer.reconnect)
+
+    timeouts = (30,) if loses_data else (0, 1, 30)
+    jobs = {f"job-{n}": dice.choice(options) | {"timeoutSeconds": dice.choice(timeouts)} for n in range(4)}
+    cancelled = [] if loses_data else dice.sample(list(jobs), dice.choice((0, 2)))
+    faults = [lose_data()] if loses_data else [*(crash() for _ in range(4)), *map(cancel, cancelled)]
+    await asyncio.gather(*map(send, list(jobs) * 3), *faults)
     servers.fault_rate = 0
     await asyncio.sleep(60)
     survivor = Claimer(servers)
     # A write that landed after its caller gave up may have left a claim pending.
-    results += [await survivor.claims.outcome(claim(name, timeouts[name])) for name in list(timeouts)[:2]]
+    results += [await survivor.claims.outcome(claim(name, **jobs[name])) for name in list(jobs)[:2]]
     await asyncio.sleep(60)
     for key in survivor.cache.keys():  # noqa: SIM118
         await survivor.collector.reconcile(key)
 
-    assert {result.error.code for result in results if result.error} <= {"timeout", "no_stock"}
+    assert {result.error.code for result in results if result.error} <= {
+        "timeout",
+        "no_stock",
+        "setup_failed",
+        "cancelled",
+    }
     handed_out = {(result.sandbox.name, result.id) for result in results if result.sandbox}
     labels = {name: obj["metadata"]["labels"] for name, obj in servers.objects.items()}
     locked = {(name, each[CLAIM_LABEL]) for name, each in labels.items() if CLAIM_LABEL in each}
     assert len({name for name, _ in handed_out}) == len(handed_out), "G1: a sandbox went to two claims"
     assert len({job for _, job in handed_out}) == len(handed_out), "G2: a claim got two sandboxes"
-    assert handed_out <= locked, "G1: a sandbox that was handed out was taken or deleted"
+    kept = {(name, job) for name, job in handed_out if job not in cancelled}
+    assert kept <= locked, "G1: a sandbox that was handed out was taken or deleted"
     assert len({job for _, job in locked}) == len(locked), "G2: a claim keeps a second sandbox locked"
-    assert locked == handed_out, "G2: a sandbox stays locked for a claim that never got it"
+    assert locked <= handed_out, "G2: a sandbox stays locked for a claim that never got it"
 
 
-def test_g1_g2_hold_through_crashes_late_writes_and_lost_replies():
-    for seed in SEEDS:
+def test_g1_g2_hold_through_crashes_lost_replies_cancellations_and_loss_of_data():
+    for seed in *CRASH_SEEDS, *LOSS_SEEDS:
         print("seed", seed)
         in_virtual_time(check_guarantees(seed))
 
@@ -91,25 +126,31 @@ def _never_abandoned(*_):
     return False
 
 
-def _never_accounted(_, __, ___, after):
+def _never_noted(*_):
+    pass
+
+
+def _never_accounted(_, locks, __, after):
+    locks._tried.clear()  # Or the runs would repair the record for ever.
     return after
 
 
 @pytest.mark.parametrize(
-    ("owner", "guard", "without", "broken"),
+    ("owner", "guard", "without", "broken", "seeds"),
     [
-        (Servers, "guarded_patch", _unguarded_patch, "G1"),
-        (Servers, "compare_and_set", _unguarded_store, "G2"),
-        (LockHistory, "is_abandoned", _never_abandoned, "G2"),
-        (LockHistory, "account", _never_accounted, "G2"),
+        (Servers, "guarded_patch", _unguarded_patch, "G1", CRASH_SEEDS),
+        (Servers, "compare_and_set", _unguarded_store, "G2", CRASH_SEEDS),
+        (LockHistory, "is_abandoned", _never_abandoned, "G2", CRASH_SEEDS),
+        (LockHistory, "account", _never_accounted, "G2", CRASH_SEEDS),
+        (LockHistory, "note_tried", _never_noted, "G2", LOSS_SEEDS),
     ],
 )
-def test_the_check_fails_once_a_guard_is_taken_away(monkeypatch, owner, guard, without, broken):
+def test_the_check_fails_once_a_guard_is_taken_away(monkeypatch, owner, guard, without, broken, seeds):
     real = getattr(owner, guard)
     monkeypatch.setattr(owner, guard, lambda *args: without(real, *args))
     with pytest.raises(AssertionError, match=broken):
-        for seed in SEEDS:
-            in_virtual_time(check_guarantees(seed))
+        for seed in seeds:  # Warm only, since a failed setup that is never abandoned is resumed for ever.
+            in_virtual_time(check_guarantees(seed, OPTIONS[:1]))
 
 
 def test_a_warm_claim_takes_three_round_trips():

@@ -64,7 +64,8 @@ def decide(
     **seen,
 ):
     claim = replace(submitted(**ask or {}), digest=digest)
-    observed = Observations(options=resolve_options(claim, {}, OwnerPolicy()), **seen)
+    facts = {"is_checked": "pool" in seen} | seen
+    observed = Observations(options=resolve_options(claim, {}, OwnerPolicy()), **facts)
     state = ClaimState(
         claim, Entry("s", 1, record, 1, stored_at), not seen, seen=observed, is_queued_to_create=queued
     )
@@ -114,7 +115,7 @@ TABLE = {
     "NATS lost a lock that was handed out": (None, {"locked": [HELD]}, "Repair served"),
     "NATS lost a lock in setup": (None, {"locked": [STARTING]}, "Repair pending"),
     "a new record lacks a tried lock": (BEGUN, {"tried": INTENT}, "Repair pending"),
-    "a tried lock that is lost needs no record": (BEGUN, {"tried": INTENT, "lost": INTENT}, "Check"),
+    "a tried lock that is lost needs no record": (BEGUN, {"tried": INTENT, "lost": INTENT}, "FindPool"),
     "cancelled, whatever the body": (BEGUN.failed(CANCELLED), {"digest": "x"}, "Answer cancelled"),
     "its release overtook it": (NO_RECORD.released_early(), {}, "Fail cancelled"),
     "sent well after a release": (NO_RECORD.released_early(), {"stored_at": NOW - 1}, "Begin"),
@@ -144,10 +145,16 @@ TABLE = {
     "too late to lock": (LOCKING, {"at": DEADLINE + 6}, "Lock look"),
     "too late to lock for setup": (IN_SETUP, {"at": DEADLINE + 1}, "Lock look"),
     "locked": (LOCKING, {"sandbox": HELD}, "HandOut"),
-    "lost the lock": (LOCKING, {"lost": INTENT}, "Check"),
+    "lost the lock": (LOCKING, {"lost": INTENT}, "FindPool"),
     "deleted in setup": (IN_SETUP, {"lost": SLOW}, "Abandon"),
-    "begun": (BEGUN, {"at": DEADLINE + 5}, "Check"),
+    "begun": (BEGUN, {"at": DEADLINE + 5}, "FindPool"),
     "begun too late": (BEGUN, {"at": DEADLINE + 6}, "Fail timeout"),
+    "has its pool": (SPENT, {"pool": POOL, "is_checked": False}, "Check"),
+    "has spent two, so no check can give another error": (
+        SPENT.abandoning("bad"),
+        {"pool": POOL, "is_checked": False},
+        "Fail setup_failed",
+    ),
     "checked": (SPENT, {"pool": POOL}, "Acquire warm"),
     "has named a new sandbox": (BEGUN.creating(Key(HUB, "default", "x")), {"pool": POOL}, "Acquire new"),
     "has spent two": (SPENT.abandoning("bad"), {"pool": POOL}, "Fail setup_failed"),

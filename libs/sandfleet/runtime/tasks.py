@@ -10,6 +10,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+Spawn = Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
+"""The type of `Runtime.spawn`."""
+
 
 async def race(*works: Coroutine[Any, Any, object]) -> None:
     """Until the first ends, whose error is raised. The others are cancelled."""

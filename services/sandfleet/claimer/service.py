@@ -65,8 +65,8 @@ from sandfleet.kube import HUB, clock
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NODES, SECRETS, VOLUMES
 from sandfleet.messages import subjects
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.keys import agent_keys
-from sandfleet.resources.keys.secret_access import VOLUME_SECRETS_ROLE
+from sandfleet.resources.keys.agent_keys import SECRET_NAME, AgentKeys
+from sandfleet.resources.keys.secret_access import VOLUME_SECRETS_ROLE, NamespacedSecrets
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.names import (
     SANDBOX_CLAIMS,
@@ -82,9 +82,15 @@ from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes import availability, endings
 from sandfleet.runtime.service import Service
 
+WORKERS = 4
+# A SandboxClaim's reconcile lasts for as long as its claims wait, which may be minutes.
+CLAIM_WORKERS = 10_000
+
 
 async def run(runtime: Runtime[ClaimerSettings]) -> None:
     settings, bus, events, now = runtime.settings, runtime.bus, runtime.events, clock.now
+    kube, connections, spawn = runtime.kube, runtime.clusters, runtime.spawn
+    has_caches = partial(runtime.loaded, HUB)
 
     # State, which both halves share.
     keys, nats_clock, peers = Keyring(settings.signing_keys.get_secret_value()), NatsClock(bus), Peers(bus)
@@ -92,43 +98,49 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     nodes = runtime.cache(NODES, Node.read)
     claim_objects = runtime.cache(SANDBOX_CLAIMS, Declared.read, where=HUB.__eq__)
     owners = Owners(settings, runtime.cache(SANDBOX_OWNERS, Declared.read, where=HUB.__eq__))
-    index, clusters = SandboxIndex(sandboxes, runtime.spawn), ClusterSelection(runtime, sandboxes)
-    pools = Pools(runtime, runtime.cache(SANDBOX_SETS, Pool.read, serve_stale_members=True), index, clusters)
+    pool_objects = runtime.cache(SANDBOX_SETS, Pool.read, serve_stale_members=True)
+    index = SandboxIndex(sandboxes, spawn)
+    clusters = ClusterSelection(
+        connections, runtime.hosts, runtime.loaded, runtime.wait_until, events, sandboxes
+    )
+    pools = Pools(kube, runtime.can_write, settings.hub_namespaces, pool_objects, index, clusters)
     stock = WarmStock(
         sandboxes, nodes, partial(Stock, settings.lock_concurrency, pools.current_revision, now)
     )
-    records = RecordStore(bus, settings, has_caches=lambda: runtime.loaded(HUB))
+    records = RecordStore(bus, settings, has_caches)
     ended, relister = Endings(bus, peers), Relister(sandboxes, clusters)
-    unstored = UnstoredReleases(runtime.kube(HUB), settings.system_namespace, peers, nats_clock)
-    finder = SandboxFinder(index, relister, clusters, records, ended)
-    writer = SandboxWriter(runtime.kube, bus, sandboxes, peers, ended)
-    presenter = SandboxPresenter(keys, settings.gateway_url.rstrip("/"), owners, clusters, finder)
-    agents = AgentInitializer(runtime, keys, pools)
+    unstored = UnstoredReleases(kube(HUB), settings.system_namespace, peers, nats_clock)
+    finder = SandboxFinder(index, relister, clusters, records, ended, now)
+    writer = SandboxWriter(kube, bus, sandboxes, peers, ended, now)
+    presenter = SandboxPresenter(keys, settings.gateway_url.rstrip("/"), owners, clusters, finder, now)
+    signer = AgentKeys(kube(HUB), settings.system_namespace)
+    secrets = NamespacedSecrets(kube(HUB), runtime.service.name, settings.system_namespace)
+    agents = AgentInitializer(kube, settings.system_namespace, keys, pools, signer, secrets)
 
     # Allocation.
     quota, create_limit = Quota(records, index, now), FairRateLimiter(settings.creates_per_second)
     limits = WaitLimits(settings.max_waiting, settings.max_waiting_megabytes << 20, settings.owner_share)
     sources: dict[Source, SandboxSource] = {
         Source.WARM: WarmSource(pools, stock.by_cluster, clusters),
-        Source.NEW: NewSource(runtime.kube, sandboxes, pools, clusters, owners, quota, create_limit),
+        Source.NEW: NewSource(kube, sandboxes, pools, clusters, owners, quota, create_limit),
     }
     checks = ClaimChecks(owners, pools, agents, quota, records, unstored, bus, nats_clock)
     locker, setup = Locker(keys, sandboxes, writer, quota), Setup(index, writer, agents)
     outcomes = Outcomes(presenter, nats_clock)
     runner = ClaimRunner(index, clusters, checks, sources, locker, setup, outcomes, nats_clock)
     claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))
-    collector = LockCollector(runtime, index, records, writer, claims.is_running, now)
+    collector = LockCollector(connections, events, index, records, writer, claims.is_running, now)
 
     # Operations on sandboxes that were handed out.
-    reinitializer, revoker = (
-        AgentReinitializer(runtime, index, agents),
-        Revoker(owners, index, writer, events),
-    )
-    ending_recorder, pause_timer = EndingRecorder(runtime, ended), PauseTimer(runtime, sandboxes, owners)
+    reinitializer = AgentReinitializer(bus, events, spawn, index, agents, now)
+    revoker, pause_timer = Revoker(owners, index, writer, events), PauseTimer(sandboxes, owners, now)
+    ending_recorder = EndingRecorder(bus, connections, events, ended, now)
     queries = Queries(index, finder, presenter, pools, stock.by_cluster, owners, bus)
-    releases = Releases(runtime, index, finder, writer, relister, records, unstored, peers)
+    releases = Releases(
+        connections, runtime.can_write, events, index, finder, writer, relister, records, unstored, peers
+    )
     lifecycle = LifecycleOperations(
-        queries.get, index, finder, writer, presenter, owners, pools, reinitializer, events
+        queries.get, index, finder, writer, presenter, owners, pools, reinitializer, events, now
     )
     handlers: dict[str, Handler] = {
         "get": queries.get,
@@ -149,12 +161,49 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     results_trimmer = Trimmer(bus, subjects.RESULTS_STREAM, subjects.RESULT, settings.owner_share)
     events_trimmer = Trimmer(bus, subjects.EVENTS_STREAM, subjects.EVENTS, settings.owner_share)
     queue = ClaimQueueConsumer(
-        runtime, claims, releases, records, limits, keys, nats_clock, results_trimmer, events_trimmer
+        settings,
+        bus,
+        events,
+        spawn,
+        partial(runtime.wait_until, has_caches),
+        claims,
+        releases,
+        records,
+        limits,
+        keys,
+        nats_clock,
+        results_trimmer,
+        events_trimmer,
     )
-    api = NatsApi(runtime, handlers, queue, clusters, events_trimmer)
-    controller = SandboxClaims(runtime, claim_objects, claims, releases, records, index, pools, nats_clock)
-    REGISTRY.register(OwnerGauges(index, claims))
+    api = NatsApi(bus, spawn, has_caches, settings.stale_seconds, handlers, queue, clusters, events_trimmer)
+    controller = SandboxClaims(
+        settings,
+        events,
+        runtime.recorder,
+        claim_objects,
+        claims,
+        releases,
+        records,
+        index,
+        pools,
+        nats_clock,
+        now,
+    )
+    REGISTRY.register(OwnerGauges(index, claims, now))
     runtime.count_queue(lambda: limits.claims)
+
+    # Each reconciler, by the signal that brings its keys.
+    reconciler = partial(runtime.reconciler, workers=WORKERS, now=now)
+    loops = {
+        collector.due: reconciler(
+            collector.reconcile, keys=collector.keys, while_stale=collector.hide_if_unreachable
+        ),
+        ending_recorder.due: reconciler(ending_recorder.reconcile, name="endings", keys=ending_recorder.keys),
+        pause_timer.due: reconciler(pause_timer.reconcile, name="pauses", keys=pause_timer.keys),
+        controller.due: reconciler(
+            controller.reconcile, name="sandbox-claims", keys=claim_objects.keys, workers=CLAIM_WORKERS
+        ),
+    }
 
     # Who hears of what.
     for part in (
@@ -175,7 +224,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     pools.cache.on_change(pools.on_pool_change)
     pools.gone.connect(stock.on_pool_gone)
     pools.places_changed.connect(claims.wake_all)
-    runtime.clusters.health_changed.connect(clusters.review)
+    connections.health_changed.connect(clusters.review)
     runtime.hosts.cache.on_change(clusters.on_member_change)
     clusters.changed.connect(claims.wake_all)
     records.opened.connect(claims.wake_all)  # Each writes its record again, if that was lost.
@@ -194,19 +243,19 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
 
     _own_streams(runtime)
     keep_records = partial(records.keep, learn_what_nats_may_have_lost)
-    runtime.spawn(runtime.keep_running(f"stream {subjects.RECORDS_STREAM}", keep_records))
-    for loop in collector.loop, ending_recorder.loop, pause_timer.loop, controller.loop:
-        runtime.spawn(loop.run())
+    spawn(runtime.keep_running(f"stream {subjects.RECORDS_STREAM}", keep_records))
+    for due, loop in loops.items():
+        due.connect(loop.enqueue)
+        spawn(loop.run())
     for worker in revoker, results_trimmer, events_trimmer:
-        runtime.spawn(worker.run())
-    runtime.spawn(peers.listen())
-    runtime.spawn(nats_clock.follow())
-    runtime.spawn(reinitializer.serve_gateways())
-    runtime.spawn(api.run())
-    runtime.spawn(
-        availability.report_serving(runtime, lambda: clusters.reachable() if runtime.loaded(HUB) else ())
-    )
-    await queue.run()
+        spawn(worker.run())
+    spawn(peers.listen())
+    spawn(nats_clock.follow())
+    spawn(reinitializer.serve_gateways())
+    spawn(api.run())
+    spawn(availability.report_serving(runtime, lambda: clusters.reachable() if has_caches() else ()))
+    spawn(queue.keep_parked_messages())
+    await runtime.keep_running(f"stream {subjects.CLAIMS_STREAM}", queue.consume)
 
 
 def _own_streams(runtime: Runtime[ClaimerSettings]) -> None:
@@ -249,7 +298,7 @@ SERVICE = Service(
         Rule(SANDBOX_OWNERS, ("get",)),
     ),
     system_rights=(
-        Rule(SECRETS, ("get",), names=(agent_keys.SECRET_NAME,)),
+        Rule(SECRETS, ("get",), names=(SECRET_NAME,)),
         Rule(SECRETS, ("create",)),
         Rule(CONFIG_MAPS, ("get", "patch"), names=(RELEASES_CONFIG_MAP,)),
         Rule(CONFIG_MAPS, ("create",)),

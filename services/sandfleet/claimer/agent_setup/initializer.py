@@ -1,17 +1,18 @@
 """One try at runtime init and the volume mounts. Any number may run, here and on other claimers."""
 
 import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from sandfleet.claimer.agent_setup import env_secret, volumes
 from sandfleet.claimer.metrics import timed
 from sandfleet.claimer.model.agent_plan import SetupProblem, lacking, needed_features
 from sandfleet.claimer.model.policy import matches_any
 from sandfleet.claimer.model.sandbox import CachedSandbox
-from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.pools import Pools
 from sandfleet.envd.caller import AgentRefused, connect
 from sandfleet.envd.messages import Init, Mount
-from sandfleet.kube import HUB
+from sandfleet.kube import HUB, Kube
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimMetrics
 from sandfleet.messages.requests import ClaimRequest, VolumeMount
@@ -20,7 +21,6 @@ from sandfleet.resources.keys.secret_access import NamespacedSecrets
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.runtime.backoff import backoff_seconds
-from sandfleet.runtime.runtime import Runtime
 
 FIRST_PAUSE_SECONDS = 0.02
 LONGEST_PAUSE_SECONDS = 0.5
@@ -30,20 +30,20 @@ def pause_after(tries: int) -> float:
     return backoff_seconds(tries, first=FIRST_PAUSE_SECONDS, longest=LONGEST_PAUSE_SECONDS)
 
 
+@dataclass(frozen=True)
 class AgentInitializer:
     """Gives a sandbox's agent its token, its variables and its volumes."""
 
-    def __init__(self, runtime: Runtime[ClaimerSettings], tokens: Keyring, pools: Pools) -> None:
-        self._kube = runtime.kube
-        self._system_namespace = runtime.settings.system_namespace
-        self._tokens = tokens
-        self._pools = pools
-        self._keys = AgentKeys(runtime.kube(HUB), self._system_namespace)
-        self._secrets = NamespacedSecrets(runtime.kube(HUB), runtime.service.name, self._system_namespace)
+    kube: Callable[[str], Kube]
+    system_namespace: str
+    tokens: Keyring
+    pools: Pools
+    keys: AgentKeys
+    secrets: NamespacedSecrets
 
     async def check(self, pool: Pool, request: ClaimRequest) -> None:
         """Before a sandbox is spent."""
-        if needed_features(request) and (problem := lacking(request, await self._pools.features(pool))):
+        if needed_features(request) and (problem := lacking(request, await self.pools.features(pool))):
             raise SandfleetError(Code.INVALID, problem)
         for wanted in request.dynamic_volumes_mount:
             if not matches_any(wanted.pv_name, pool.spec.get("allowedVolumes", ())):
@@ -61,7 +61,7 @@ class AgentInitializer:
         """Returns the sandbox's variables. Without any, it costs no call."""
         if not (sandbox.agent_plan and sandbox.agent_plan.has_variables):
             return {}
-        return await env_secret.keep(self._kube(sandbox.key.cluster), self._secrets, sandbox, given)
+        return await env_secret.keep(self.kube(sandbox.key.cluster), self.secrets, sandbox, given)
 
     async def run(self, sandbox: CachedSandbox, given: dict[str, str], metrics: ClaimMetrics) -> bool:
         """Whether the agent had no token yet. After `AgentUnavailable` or `KubeError`, try again."""
@@ -72,24 +72,24 @@ class AgentInitializer:
                     agent = await connection.enter_async_context(connect(sandbox.ip, sandbox.pod_uid))
                     # In setup it is sent regardless, since only its answer shows whose token the agent has.
                     if sandbox.in_setup or not agent.identity.initialised:
-                        await agent.init(await self._keys.signer(), await self._init_for(sandbox, given))
+                        await agent.init(await self.keys.signer(), await self._init_for(sandbox, given))
                 for wanted in sandbox.agent_plan.mounts:
                     with timed(metrics, "volume_mount_seconds"):
                         mount = await self._mount_for(wanted, sandbox.home_namespace)
-                        await agent.mount(await self._keys.signer(), mount)
+                        await agent.mount(await self.keys.signer(), mount)
                 return not agent.identity.initialised
         except AgentRefused as error:
             raise SetupProblem(str(error)) from error
 
     async def _mount_for(self, wanted: VolumeMount, namespace: str) -> Mount:
-        return await volumes.mount_for(self._kube(HUB), self._system_namespace, wanted, namespace)
+        return await volumes.mount_for(self.kube(HUB), self.system_namespace, wanted, namespace)
 
     async def _init_for(self, sandbox: CachedSandbox, given: dict[str, str]) -> Init:
         assert sandbox.holder
         key_id = sandbox.holder.lock.key_id
         return Init(
             sandboxId=sandbox.id,
-            accessToken=self._tokens.token(sandbox.id, key_id),
-            trafficToken=self._tokens.preview_token(sandbox.id, key_id),
+            accessToken=self.tokens.token(sandbox.id, key_id),
+            trafficToken=self.tokens.preview_token(sandbox.id, key_id),
             envVars=await self.keep_variables(sandbox, given),
         )

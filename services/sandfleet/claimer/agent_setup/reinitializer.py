@@ -5,23 +5,26 @@ import contextlib
 import itertools
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import structlog
 from nats.aio.msg import Msg
 from pydantic import ValidationError
 
+from sandfleet.bus import Bus
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer, pause_after
 from sandfleet.claimer.model.agent_plan import SetupProblem
 from sandfleet.claimer.model.sandbox import CachedSandbox
-from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.envd.caller import AgentUnavailable
-from sandfleet.kube import KubeError, clock
+from sandfleet.kube import KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.internal import InitNeed
 from sandfleet.messages.replies import ClaimMetrics, Reply, State
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.tasks import Spawn
+from sandfleet.runtime.telemetry.event_stream import Events
 
 TRYING_SECONDS = 60
 AT_ONCE_PER_OWNER = 16
@@ -29,16 +32,19 @@ AT_ONCE_PER_OWNER = 16
 log = structlog.get_logger()
 
 
+@dataclass(eq=False)
 class AgentReinitializer:
     """It starts when a Sandbox turns ready. A restart may be too quick for that to show, and this may
     give up, so a gateway that meets an agent without a token asks for it too."""
 
-    def __init__(
-        self, runtime: Runtime[ClaimerSettings], index: SandboxIndex, initializer: AgentInitializer
-    ) -> None:
-        self._runtime = runtime
-        self._index = index
-        self._initializer = initializer
+    bus: Bus
+    events: Events
+    spawn: Spawn
+    index: SandboxIndex
+    initializer: AgentInitializer
+    now: Callable[[], float]
+
+    def __post_init__(self) -> None:
         self._under_way: dict[str, asyncio.Task[SandfleetError | None]] = {}
         self._turns: defaultdict[str | None, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(AT_ONCE_PER_OWNER)
@@ -46,7 +52,7 @@ class AgentReinitializer:
 
     async def ensure(self, sandbox: CachedSandbox, seconds: float) -> None:
         """Waits for at most `seconds`, while the work goes on."""
-        if not _is_to_be_restored(sandbox):
+        if not _is_to_be_restored(sandbox, self.now()):
             return
         done, _ = await asyncio.wait([self._start(sandbox)], timeout=seconds)
         if not done:
@@ -58,31 +64,31 @@ class AgentReinitializer:
         async def receive(message: Msg) -> None:
             with contextlib.suppress(ValidationError):
                 need = InitNeed.model_validate_json(message.data)
-                self._runtime.spawn(self._answer(need.sandbox, message.reply))
+                self.spawn(self._answer(need.sandbox, message.reply))
 
-        async with self._runtime.bus.subscription(subjects.INIT, receive, "claimers"):
+        async with self.bus.subscription(subjects.INIT, receive, "claimers"):
             await asyncio.Future()
 
     async def _answer(self, sandbox_id: str, reply_to: str) -> None:
         reply = Reply()
         try:
-            sandbox = self._index.by_id.first(sandbox_id)
+            sandbox = self.index.by_id.first(sandbox_id)
             if sandbox and sandbox.holder and sandbox.runs_agent and not sandbox.agent_plan:
                 raise SandfleetError(Code.FORBIDDEN, "it was claimed with skipInitRuntime")
-            if sandbox is None or not _is_to_be_restored(sandbox):
+            if sandbox is None or not _is_to_be_restored(sandbox, self.now()):
                 raise SandfleetError(Code.UNAVAILABLE, "the claimer does not see it as running")
             await self.ensure(sandbox, TRYING_SECONDS)
         except SandfleetError as error:
             reply.error = error.info
-        await self._runtime.bus.publish_best_effort(reply_to, reply.encode())
+        await self.bus.publish_best_effort(reply_to, reply.encode())
 
     def on_sandbox_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
-        if new and _is_to_be_restored(new) and (old is None or _run_of(old) != _run_of(new)):
+        if new and _is_to_be_restored(new, self.now()) and (old is None or _run_of(old) != _run_of(new)):
             self._start(new)
 
     def _start(self, sandbox: CachedSandbox) -> asyncio.Task[SandfleetError | None]:
         if sandbox.id not in self._under_way:
-            self._under_way[sandbox.id] = self._runtime.spawn(self._restore(sandbox))
+            self._under_way[sandbox.id] = self.spawn(self._restore(sandbox))
         return self._under_way[sandbox.id]
 
     async def _restore(self, sandbox: CachedSandbox) -> SandfleetError | None:
@@ -94,7 +100,7 @@ class AgentReinitializer:
                 log.exception("setting up an agent failed unexpectedly", sandbox=sandbox.id)
             code = Code.TIMEOUT if is_passing else Code.SETUP_FAILED
             message = f"the agent of {sandbox.key.name} could not be set up again: {error}"
-            self._runtime.events.emit("agent_restore_failed", message, reason=code, **sandbox.about())
+            self.events.emit("agent_restore_failed", message, reason=code, **sandbox.about())
             return SandfleetError(code, message)
         finally:
             del self._under_way[sandbox.id]
@@ -105,12 +111,12 @@ class AgentReinitializer:
     async def _keep_trying(self, sandbox_id: str) -> None:
         give_up_at = time.monotonic() + TRYING_SECONDS
         for tries in itertools.count():
-            sandbox = self._index.by_id.first(sandbox_id)
-            if sandbox is None or not _is_to_be_restored(sandbox):
+            sandbox = self.index.by_id.first(sandbox_id)
+            if sandbox is None or not _is_to_be_restored(sandbox, self.now()):
                 return
             try:
                 async with self._turns[sandbox.owner]:
-                    had_no_token = await self._initializer.run(sandbox, {}, ClaimMetrics())
+                    had_no_token = await self.initializer.run(sandbox, {}, ClaimMetrics())
             except (AgentUnavailable, KubeError):
                 if time.monotonic() > give_up_at:
                     raise
@@ -118,13 +124,13 @@ class AgentReinitializer:
                 continue
             if had_no_token:
                 message = f"the agent of {sandbox.key.name} was set up again"
-                self._runtime.events.emit("agent_restored", message, **sandbox.about())
-            if _run_of(self._index.by_id.first(sandbox_id) or sandbox) == _run_of(sandbox):
+                self.events.emit("agent_restored", message, **sandbox.about())
+            if _run_of(self.index.by_id.first(sandbox_id) or sandbox) == _run_of(sandbox):
                 return
 
 
-def _is_to_be_restored(sandbox: CachedSandbox) -> bool:
-    return bool(sandbox.agent_plan) and not sandbox.in_setup and sandbox.state(clock.now()) is State.RUNNING
+def _is_to_be_restored(sandbox: CachedSandbox, now: float) -> bool:
+    return bool(sandbox.agent_plan) and not sandbox.in_setup and sandbox.state(now) is State.RUNNING
 
 
 def _run_of(sandbox: CachedSandbox) -> tuple[object, ...]:

@@ -41,21 +41,24 @@ class ClaimChecks:
     bus: Bus
     nats_clock: NatsClock
 
-    async def admit(self, claim: SubmittedClaim) -> tuple[Pool, ResolvedOptions]:
-        """The hub's pool and the claim's options. Raises `SandfleetError` before any sandbox is spent."""
+    async def find_pool(self, claim: SubmittedClaim) -> tuple[Pool, ResolvedOptions]:
+        """The hub's pool and the claim's options."""
         policy, request = self.owners.policy(claim.owner), claim.request
         # First, so that an owner learns nothing of the pools in other namespaces.
         policy.check_namespace(claim.owner, request.namespace)
         pool = await self.pools.find(claim.pool_key)
         self.pools.check_sandboxes_valid(pool)
-        options = resolve_options(claim, pool.spec.get("claimDefaults", {}), policy)
+        return pool, resolve_options(claim, pool.spec.get("claimDefaults", {}), policy)
+
+    async def check(self, claim: SubmittedClaim, pool: Pool, options: ResolvedOptions) -> None:
+        """Raises `SandfleetError` before any sandbox is spent."""
+        request = claim.request
         if request.image:
             await self.pools.check_image(pool, request.image)
         await self.agents.check(pool, request)
-        self.quota.check(claim.key, policy.max_sandboxes)
+        self.quota.check(claim.key, options.policy.max_sandboxes)
         if options.needs_volumes and "template" in pool.spec and not pool.spec.get("volumeClaimTemplates"):
             raise nothing_to_keep(f"pauseOnExpiry: pool {pool.key.name}")
-        return pool, options
 
     def options(self, claim: SubmittedClaim) -> ResolvedOptions:
         """For a claim that has an intent already, and whose pool may have gone since."""

@@ -88,10 +88,7 @@ class ClaimRun(ClaimState):
         await wait_for_event(self.wake, max(until - self.now(), 0.001))
 
     def emit(self, kind: str, message: str, **about: str | None) -> None:
-        (hub, namespace, pool), (owner, claim), intent = (
-            self.claim.pool_key,
-            self.claim.key,
-            self.record.intent,
-        )
+        hub, namespace, pool = self.claim.pool_key
+        (owner, claim), intent = self.claim.key, self.record.intent
         where = {"cluster": intent.cluster if intent else hub, "namespace": namespace, "pool": pool}
         self._events.emit(kind, message, owner=owner, claim=claim, **where, **about)

@@ -46,12 +46,8 @@ class Locker:
 
     async def _write(self, run: ClaimRun, intent: Intent) -> CachedSandbox | None:
         """None if the sandbox has left the intent's version."""
-        claim, limit, image, whole = (
-            run.claim,
-            run.options.policy.max_sandboxes,
-            run.claim.request.image,
-            None,
-        )
+        claim, limit = run.claim, run.options.policy.max_sandboxes
+        image, whole = claim.request.image, None
         if image and intent.ready_by is not None:
             whole = await self.cache.get_live_json(intent.key)
             if whole is None or int(whole["metadata"]["resourceVersion"]) != intent.version:

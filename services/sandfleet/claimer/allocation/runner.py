@@ -93,8 +93,12 @@ class ClaimRunner:
                 run.begin(
                     self.nats_clock.as_hub_time(run.claim.submitted_at) + run.claim.request.timeout_seconds
                 )
+            case steps.FindPool():
+                run.seen.pool, run.seen.options = await self.checks.find_pool(run.claim)
             case steps.Check():
-                run.seen.pool, run.seen.options = await self.checks.admit(run.claim)
+                assert run.seen.pool
+                await self.checks.check(run.claim, run.seen.pool, run.options)
+                run.seen.is_checked = True
             case steps.Acquire():
                 await self.sources[step.source].acquire(run)
             case steps.StoreIntent():

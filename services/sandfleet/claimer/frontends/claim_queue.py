@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from sandfleet.bus import BusError, Delivery, Refused, StreamSpec, WorkQueue
+from sandfleet.bus import Bus, BusError, Delivery, Refused, StreamSpec, WorkQueue
 from sandfleet.bus.streams import keep_limits, stream_info
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
 from sandfleet.claimer.metrics import CLAIMS
@@ -19,7 +19,7 @@ from sandfleet.claimer.settings import MAX_QUEUED_BYTES, ClaimerSettings
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.shares import Trimmer
-from sandfleet.kube import HUB, KubeError
+from sandfleet.kube import KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
 from sandfleet.messages.replies import ClaimResult
@@ -32,8 +32,8 @@ from sandfleet.messages.requests import (
     claim_id_in,
 )
 from sandfleet.resources.keys.signing import Keyring
-from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.tasks import race
+from sandfleet.runtime.tasks import Spawn, race
+from sandfleet.runtime.telemetry.event_stream import Events
 
 REPLY_HEADER = "Sandfleet-Reply-To"
 MAX_REPEATS = 16
@@ -57,31 +57,26 @@ class _QueuedMessage:
     reply: str | None
 
 
+@dataclass(eq=False)
 class ClaimQueueConsumer:
     """Takes claims and releases from the work queue, merges repeats, and publishes the results."""
 
-    def __init__(
-        self,
-        runtime: Runtime[ClaimerSettings],
-        claims: ActiveClaims,
-        releases: Releases,
-        records: RecordStore,
-        limits: WaitLimits,
-        keys: Keyring,
-        nats_clock: NatsClock,
-        results_trimmer: Trimmer,
-        events_trimmer: Trimmer,
-    ) -> None:
-        self._runtime = runtime
-        self._claims = claims
-        self._releases = releases
-        self._records = records
-        self._limits = limits
-        self._keys = keys
-        self._nats_clock = nats_clock
-        self._results_trimmer = results_trimmer
-        self._events_trimmer = events_trimmer
-        settings = runtime.settings
+    settings: ClaimerSettings
+    bus: Bus
+    events: Events
+    spawn: Spawn
+    wait_for_caches: Callable[[], Awaitable[None]]
+    claims: ActiveClaims
+    releases: Releases
+    records: RecordStore
+    limits: WaitLimits
+    keys: Keyring
+    nats_clock: NatsClock
+    results_trimmer: Trimmer
+    events_trimmer: Trimmer
+
+    def __post_init__(self) -> None:
+        settings = self.settings
         self._stream = StreamSpec(
             name=subjects.CLAIMS_STREAM,
             subjects=(f"{subjects.SUBMIT}.>", f"{subjects.RELEASE}.>", f"{subjects.FORWARDED_CLAIMS}.>"),
@@ -93,30 +88,24 @@ class ClaimQueueConsumer:
             max_per_subject=settings.max_queued,
             max_message_bytes=MAX_QUEUED_BYTES,
         )
-        self._bus = runtime.bus
-        self._queue = WorkQueue(runtime.bus, self._stream, settings.redelivery_seconds)
+        self._queue = WorkQueue(self.bus, self._stream, settings.redelivery_seconds)
         self._open: dict[ClaimKey, dict[str, deque[_QueuedMessage]]] = {}
         """By id and body. Repeats are answered in order, and share one place in the pool's queue."""
         self._in_hand = 0
         self._has_room = asyncio.Event()
-
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_parked_messages())
-            tasks.create_task(self._runtime.keep_running(f"stream {subjects.CLAIMS_STREAM}", self._consume))
 
     async def forward(self, owner: str, body: bytes, reply: str) -> None:
         """`api.claim` goes through the same queue, with its reply address, so any claimer can answer it."""
         check_size(body)
         try:
             headers = {REPLY_HEADER: reply} if reply else None
-            await self._bus.publish_acked(f"{subjects.FORWARDED_CLAIMS}.{owner}", body, headers=headers)
+            await self.bus.publish_acked(f"{subjects.FORWARDED_CLAIMS}.{owner}", body, headers=headers)
         except Refused as error:
             raise queue_refusal(owner, error) from error
 
-    async def _consume(self, ready: Callable[[], object]) -> None:
+    async def consume(self, ready: Callable[[], object]) -> None:
         await self._queue.open()
-        await self._nats_clock.read()
+        await self.nats_clock.read()
         ready()
         await race(self._queue.consume(self._receive, self._room), self._keep_limits())
 
@@ -124,12 +113,12 @@ class ClaimQueueConsumer:
         while True:
             await asyncio.sleep(CHECK_LIMITS_SECONDS)
             with contextlib.suppress(BusError):  # A loss of the queue ends the consuming too.
-                await keep_limits(self._bus, self._stream, await stream_info(self._bus, self._stream.name))
+                await keep_limits(self.bus, self._stream, await stream_info(self.bus, self._stream.name))
 
     async def _room(self) -> None:
         # With no picture of the stock yet, every pool would look empty.
-        await self._runtime.wait_until(lambda: self._runtime.loaded(HUB))
-        while self._in_hand - self._limits.claims >= MAX_BUSY:
+        await self.wait_for_caches()
+        while self._in_hand - self.limits.claims >= MAX_BUSY:
             self._has_room.clear()
             await self._has_room.wait()
 
@@ -146,12 +135,12 @@ class ClaimQueueConsumer:
                 self.review_room()
 
         self._in_hand += 1
-        self._runtime.spawn(counted())
+        self.spawn(counted())
 
     def _receive(self, delivery: Delivery) -> None:
         owner = delivery.subject.split(".", 3)[3]
         if subjects.is_identifier(owner):
-            self._events_trimmer.note(owner)
+            self.events_trimmer.note(owner)
         if delivery.subject.startswith(subjects.RELEASE):
             self._start(self._release(owner, delivery))
             return
@@ -175,10 +164,10 @@ class ClaimQueueConsumer:
             self._start(self._shed(key, sent))
         else:
             is_copy = bool(repeats and repeats[0].ack_subject and repeats[0].tag == tag)
-            if is_copy and not reply and self._claims.is_waiting(key):
+            if is_copy and not reply and self.claims.is_waiting(key):
                 # If we die, the first is delivered again, and its result answers both. So the copies that a
                 # client sends while it waits need no place in its owner's share of the queue.
-                self._runtime.spawn(self._queue.finish(delivery.ack_subject))
+                self.spawn(self._queue.finish(delivery.ack_subject))
                 sent.ack_subject = None
             repeats.append(sent)
             if len(repeats) == 1:
@@ -188,14 +177,14 @@ class ClaimQueueConsumer:
         self, key: ClaimKey, request: ClaimRequest, digest: str, repeats: deque[_QueuedMessage]
     ) -> None:
         # The digest ends up on the Sandbox, where a plain one would let its readers guess at envVars.
-        own, *others = self._keys.conceal(digest) if request.env_vars else [digest]
+        own, *others = self.keys.conceal(digest) if request.env_vars else [digest]
         try:
             while repeats:
                 sent = repeats[0]
                 claim = SubmittedClaim(
                     key.owner, request, own, sent.size, sent.submitted_at, other_digests=tuple(others)
                 )
-                result = await self._claims.outcome(claim)
+                result = await self.claims.outcome(claim)
                 if result is None:
                     await self._give_back(repeats.popleft(), NO_ROOM_SECONDS)
                     continue
@@ -203,7 +192,7 @@ class ClaimQueueConsumer:
                 if result.error and is_conflict:
                     CLAIMS.labels(Code.CONFLICT).inc()
                     about = {"owner": key.owner, "claim": key.id, "reason": result.error.code}
-                    self._runtime.events.emit("claim_rejected", result.error.message, **about)
+                    self.events.emit("claim_rejected", result.error.message, **about)
                 await self._answer(key.owner, sent, result, stored=not is_conflict)
                 repeats.popleft()
         except asyncio.CancelledError:
@@ -223,15 +212,15 @@ class ClaimQueueConsumer:
         CLAIMS.labels(error.code).inc()
         try:
             if claim_id and subjects.is_identifier(owner):
-                record = (await self._records.load(ClaimKey(owner, claim_id))).record
-                self._runtime.events.emit("claim_rejected", error.message, **about)
+                record = (await self.records.load(ClaimKey(owner, claim_id))).record
+                self.events.emit("claim_rejected", error.message, **about)
                 await self._answer(
                     owner, sent, result, stored=not (record and (record.pending or record.sandbox))
                 )
                 return
             if sent.reply:
-                await self._bus.publish_best_effort(sent.reply, result.encode())
-            await self._runtime.events.emit_now("claim_rejected", error.message, **about)
+                await self.bus.publish_best_effort(sent.reply, result.encode())
+            await self.events.emit_now("claim_rejected", error.message, **about)
             await self._finish(sent)
         except BusError:
             pass  # It is delivered again.
@@ -243,13 +232,11 @@ class ClaimQueueConsumer:
                 check_owner(owner)
                 # No selector: delivered again, it would match sandboxes that were claimed since.
                 target = GetRequest.parse(delivery.body)
-                await self._releases.release(
-                    owner, ReleaseRequest(sandbox=target.sandbox, claim=target.claim)
-                )
+                await self.releases.release(owner, ReleaseRequest(sandbox=target.sandbox, claim=target.claim))
             except SandfleetError as error:
                 if error.code == Code.INVALID:
                     about = {"owner": owner[:63], "reason": error.code}
-                    await self._runtime.events.emit_now("release_rejected", error.message, **about)
+                    await self.events.emit_now("release_rejected", error.message, **about)
             await self._queue.finish(delivery.ack_subject)
 
     async def _shed(self, key: ClaimKey, sent: _QueuedMessage) -> None:
@@ -258,7 +245,7 @@ class ClaimQueueConsumer:
             error = SandfleetError(
                 Code.OVERLOADED, f"{MAX_REPEATS} copies of claim {key.id} are waiting already"
             )
-            await self._bus.publish_best_effort(
+            await self.bus.publish_best_effort(
                 sent.reply, ClaimResult(id=key.id, status="failed", error=error.info).encode()
             )
         await self._finish(sent)
@@ -267,14 +254,14 @@ class ClaimQueueConsumer:
         body, subject = result.encode(), f"{subjects.RESULT}.{owner}.{result.id}"
         headers = {subjects.REQUEST_TAG_HEADER: sent.tag}
         if sent.reply:
-            await self._bus.publish_best_effort(sent.reply, body)
+            await self.bus.publish_best_effort(sent.reply, body)
         with contextlib.suppress(BusError):  # Unfinished, it is delivered again, and the record answers.
             if stored:
-                self._results_trimmer.note(owner, len(subject) + len(body))
-                await self._bus.publish_acked(subject, body, headers=headers)
+                self.results_trimmer.note(owner, len(subject) + len(body))
+                await self.bus.publish_acked(subject, body, headers=headers)
             elif not sent.reply:
                 # Subscribers get it and the stream refuses it, so the claim's own result stands.
-                await self._bus.publish(subject, body, headers=headers | {"Nats-Expected-Stream": "none"})
+                await self.bus.publish(subject, body, headers=headers | {"Nats-Expected-Stream": "none"})
             await self._finish(sent)
 
     async def _finish(self, sent: _QueuedMessage) -> None:
@@ -285,9 +272,9 @@ class ClaimQueueConsumer:
         if sent.ack_subject:
             await self._queue.give_back(sent.ack_subject, delay_seconds)
 
-    async def _keep_parked_messages(self) -> NoReturn:
+    async def keep_parked_messages(self) -> NoReturn:
         while True:
-            await asyncio.sleep(self._runtime.settings.redelivery_seconds / 3)
+            await asyncio.sleep(self.settings.redelivery_seconds / 3)
             parked = [
                 sent for bodies in self._open.values() for repeats in bodies.values() for sent in repeats
             ]

@@ -12,19 +12,18 @@ import structlog
 from nats.aio.msg import Msg
 from prometheus_client import Counter
 
-from sandfleet.bus import BusError
+from sandfleet.bus import Bus, BusError
 from sandfleet.claimer.frontends.claim_queue import ClaimQueueConsumer
 from sandfleet.claimer.operations.lifecycle import PendingReply
-from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.clusters import ClusterSelection
 from sandfleet.claimer.state.shares import Trimmer
-from sandfleet.kube import HUB, KubeError
+from sandfleet.kube import KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult, Reply
 from sandfleet.messages.requests import check_owner, claim_id_in
 from sandfleet.messages.verbs import ADMIN_VERBS, VERBS, subject_of
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.tasks import Spawn
 
 QUEUE_GROUP = "claimers"
 MAX_REQUESTS = 20_000
@@ -49,33 +48,29 @@ class _OwnerQueue:
     running: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(RUNNING_PER_OWNER))
 
 
+@dataclass(eq=False)
 class NatsApi:
     """Hands each request to its verb's handler. Each owner has its own queue, so none holds up another."""
 
-    def __init__(
-        self,
-        runtime: Runtime[ClaimerSettings],
-        handlers: Mapping[str, Handler],
-        queue: ClaimQueueConsumer,
-        clusters: ClusterSelection,
-        events_trimmer: Trimmer,
-    ) -> None:
-        self._runtime = runtime
-        self._handlers = handlers
-        self._queue = queue
-        self._clusters = clusters
-        self._events_trimmer = events_trimmer
+    bus: Bus
+    spawn: Spawn
+    has_caches: Callable[[], bool]
+    stale_seconds: float
+    handlers: Mapping[str, Handler]
+    queue: ClaimQueueConsumer
+    clusters: ClusterSelection
+    events_trimmer: Trimmer
+
+    def __post_init__(self) -> None:
         self._by_owner: dict[str, _OwnerQueue] = {}
         self._requests = 0
-        self._caches_due_at = time.monotonic() + runtime.settings.stale_seconds
+        self._caches_due_at = time.monotonic() + self.stale_seconds
 
     async def run(self) -> None:
         async with contextlib.AsyncExitStack() as subscriptions:
             for verb in VERBS | ADMIN_VERBS:
                 subject, receive = subject_of(verb, ">"), partial(self._receive, verb)
-                await subscriptions.enter_async_context(
-                    self._runtime.bus.subscription(subject, receive, QUEUE_GROUP)
-                )
+                await subscriptions.enter_async_context(self.bus.subscription(subject, receive, QUEUE_GROUP))
             await asyncio.Future()
 
     async def _receive(self, verb: str, message: Msg) -> None:
@@ -83,7 +78,7 @@ class NatsApi:
         if message.reply.startswith(("sandfleet.", "$")) or len(message.reply) > MAX_REPLY_SUBJECT_CHARS:
             REQUESTS.labels(verb, Code.FORBIDDEN).inc()
             return
-        self._runtime.spawn(self._answer(verb, message))
+        self.spawn(self._answer(verb, message))
 
     async def _answer(self, verb: str, message: Msg) -> None:
         reply: Reply | None
@@ -91,15 +86,13 @@ class NatsApi:
             reply = await self._handle(verb, _owner_in(verb, message.subject), message)
         except Exception as failure:
             error = _as_error(failure).info
-            is_claim = verb == "claim"
-            reply = (
-                ClaimResult(id=claim_id_in(message.data), status="failed", error=error)
-                if is_claim
-                else Reply(error=error)
-            )
+            if verb == "claim":
+                reply = ClaimResult(id=claim_id_in(message.data), status="failed", error=error)
+            else:
+                reply = Reply(error=error)
         REQUESTS.labels(verb, reply.error.code if reply and reply.error else "ok").inc()
         if reply and message.reply:
-            await self._runtime.bus.publish_best_effort(message.reply, reply.encode())
+            await self.bus.publish_best_effort(message.reply, reply.encode())
 
     async def _handle(self, verb: str, owner: str, message: Msg) -> Reply | None:
         queue = self._by_owner.get(owner) or _OwnerQueue()
@@ -110,14 +103,14 @@ class NatsApi:
         self._requests += 1
         try:
             if verb == "claim":
-                await self._queue.forward(owner, message.data, message.reply)
+                await self.queue.forward(owner, message.data, message.reply)
                 return None
-            self._events_trimmer.note(owner)
+            self.events_trimmer.note(owner)
             model, _ = VERBS.get(verb) or ADMIN_VERBS[verb]
             request, message.data = model.parse(message.data), b""
-            if self._runtime.loaded(HUB):
-                await self._clusters.wait_after_start()
-                handle = self._handlers[verb]
+            if self.has_caches():
+                await self.clusters.wait_after_start()
+                handle = self.handlers[verb]
             else:
                 handle = partial(self._handle_without_caches, verb)
             async with queue.running:
@@ -134,7 +127,7 @@ class NatsApi:
         if verb not in WORK_WITHOUT_CACHES or time.monotonic() < self._caches_due_at:
             raise SandfleetError(Code.UNAVAILABLE, NO_CACHES)
         try:
-            reply = await self._handlers[verb](owner, request)
+            reply = await self.handlers[verb](owner, request)
         except SandfleetError as error:
             if error.code == Code.NOT_FOUND:
                 raise SandfleetError(Code.UNAVAILABLE, NO_CACHES) from error

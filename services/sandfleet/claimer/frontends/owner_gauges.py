@@ -1,14 +1,14 @@
 """Who holds how many sandboxes and who waits, counted at each scrape."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
-from sandfleet.kube import clock
 from sandfleet.messages.replies import State
 
 MAX_SERIES = 1000
@@ -16,19 +16,20 @@ MAX_SERIES = 1000
 OTHERS = "_others"
 
 
+@dataclass(eq=False)
 class OwnerGauges(Collector):
-    def __init__(self, index: SandboxIndex, claims: ActiveClaims) -> None:
-        self._index = index
-        self._claims = claims
+    index: SandboxIndex
+    claims: ActiveClaims
+    now: Callable[[], float]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        now = clock.now()
+        now = self.now()
         held = Counter(
             (sandbox.holder.claim.owner, sandbox.home_namespace, sandbox.pool)
-            for sandbox in self._index.cache.values()
+            for sandbox in self.index.cache.values()
             if sandbox.holder and not sandbox.in_setup and sandbox.state(now) is not State.ENDED
         )
-        waiting = Counter((o.owner, o.request.namespace, o.request.pool) for o in self._claims.waiting())
+        waiting = Counter((o.owner, o.request.namespace, o.request.pool) for o in self.claims.waiting())
         yield _family("sandfleet_sandboxes_held", "Handed out and not ended. The same on each claimer.", held)
         yield _family("sandfleet_claims_waiting", "Claims that wait on this claimer.", waiting)
 

@@ -83,10 +83,8 @@ def safety_shutdown_time(deadline: float) -> str:
 def _lifetime(options: ResolvedOptions, now: float) -> tuple[Json, Json]:
     """Annotations and spec fields."""
     annotations = {names.CLAIMED_AT_ANNOTATION: format_time(now)}
-    end, limit = (
-        options.shutdown_at or math.ceil(now + options.lifetime_seconds),
-        options.policy.max_lifetime_seconds,
-    )
+    end = options.shutdown_at or math.ceil(now + options.lifetime_seconds)
+    limit = options.policy.max_lifetime_seconds
     latest = math.floor(now) + limit if limit else max(end, math.floor(now) + MAX_LIFETIME_SECONDS)
     if not options.pause_on_expiry:
         return annotations, {"shutdownTime": format_time(min(end, latest))}

@@ -45,8 +45,9 @@ class Observations:
     """Why the claim cannot go on: a release, a failed check, or an error of a step."""
     kubernetes_failed: bool = False
     pool: Pool | None = None
-    """The hub's pool, once the claim has passed its checks."""
+    """The hub's pool."""
     options: ResolvedOptions | None = None
+    is_checked: bool = False
     empty_pool: EmptyPool | None = None
     candidate: Candidate | None = None
     sandbox: CachedSandbox | None = None
@@ -73,7 +74,7 @@ class ClaimState:
 
     @property
     def options(self) -> ResolvedOptions:
-        assert self.seen.options, "the steps Check and Lock resolve the options"
+        assert self.seen.options, "the steps FindPool and Lock resolve the options"
         return self.seen.options
 
     def timeout(self) -> SandfleetError:

@@ -1,6 +1,6 @@
 """A claim's state machine: `next_step` says what comes next.
 
-A warm claim takes Begin, Check, Acquire, StoreIntent, Lock, HandOut and Answer.
+A warm claim takes Begin, FindPool, Check, Acquire, StoreIntent, Lock, HandOut and Answer.
 """
 
 from collections.abc import Sequence
@@ -52,12 +52,8 @@ def next_step(
         return _fail(record, state.timeout()) if now >= record.deadline else steps.Retry()
     if not (intent := record.intent):
         return _towards_intent(state, now)
-    if seen.sandbox:
-        return (
-            _in_setup(state, seen.sandbox, intent, now)
-            if seen.sandbox.in_setup
-            else steps.HandOut(seen.sandbox)
-        )
+    if sandbox := seen.sandbox:
+        return _in_setup(state, sandbox, intent, now) if sandbox.in_setup else steps.HandOut(sandbox)
     if not state.locks.is_lost(intent):
         # The intent's author may have died before its write, or after it. Either way the same write is
         # repeated: it is guarded by the sandbox's version, so at most one copy lands. Lock then sets
@@ -104,11 +100,12 @@ def _when_not_pending(state: ClaimState) -> steps.Answer | steps.Fail | steps.Be
 def _towards_intent(state: ClaimState, now: float) -> steps.Work:
     record, seen = state.record, state.seen
     if not seen.pool:
-        return (
-            _fail(record, state.timeout()) if now > record.deadline + LAST_CHANCE_SECONDS else steps.Check()
-        )
+        is_too_late = now > record.deadline + LAST_CHANCE_SECONDS
+        return _fail(record, state.timeout()) if is_too_late else steps.FindPool()
     if len(record.failures) >= (1 if state.options.reserve_failed_sandbox else MAX_SANDBOXES_SPENT):
         return _fail(record, setup_failed(record.failures))
+    if not seen.is_checked:
+        return steps.Check()
     if seen.candidate:
         return _with_candidate(state, seen.candidate, now)
     if seen.empty_pool:
@@ -123,10 +120,8 @@ def _on_empty_pool(state: ClaimState, empty: EmptyPool, now: float) -> steps.Wor
     if empty.was_late and state.is_queued_to_create:
         return _fail(record, too_many_creates())
     if empty.was_late or not options.wait:
-        message = f"pool {state.claim.request.pool} is empty" + (
-            f" ({empty.problem})" if empty.problem else ""
-        )
-        return _fail(record, SandfleetError(Code.NO_STOCK, message))
+        why = f" ({empty.problem})" if empty.problem else ""
+        return _fail(record, SandfleetError(Code.NO_STOCK, f"pool {state.claim.request.pool} is empty{why}"))
     return steps.AwaitFreshCache(min(record.deadline, now + STALE_RECHECK_SECONDS))
 
 
@@ -160,12 +155,8 @@ def _in_setup(state: ClaimState, sandbox: CachedSandbox, intent: Intent, now: fl
     if state.options.reserve_failed_sandbox and not sandbox.deleting:
         return steps.IfUnchanged(sandbox, steps.KeepFailed(sandbox))
     why = agent.message if agent else why_not_ready(sandbox)
-    if (
-        intent.lock_type == "create"
-        and not is_hopeless
-        and ready_by >= record.deadline
-        and not record.failures
-    ):
+    is_out_of_time = not is_hopeless and ready_by >= record.deadline
+    if intent.lock_type == "create" and is_out_of_time and not record.failures:
         # A sandbox that was created for the claim has cost the pool nothing, so the caller may try again.
         timeout = SandfleetError(Code.TIMEOUT, f"{sandbox.key.name} was not ready in time: {why}")
         return steps.IfUnchanged(sandbox, _fail(record, timeout))

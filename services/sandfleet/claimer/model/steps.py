@@ -40,8 +40,13 @@ class Begin:
 
 
 @dataclass(slots=True)
+class FindPool:
+    """Finds the pool, if the owner may claim in its namespace, and resolves the options."""
+
+
+@dataclass(slots=True)
 class Check:
-    """Finds the pool, resolves the options, and checks the owner's policy and quota."""
+    """Checks the claim's image, agent and volumes against the pool, and the owner's quota."""
 
 
 @dataclass(slots=True)
@@ -149,7 +154,8 @@ class IfUnchanged:
     then: KeepFailed | Abandon | Fail
 
 
-_Acquiring = Repair | Begin | Check | Acquire | AwaitFreshCache | StoreIntent | Lock | LeaveMember | Retry
+_Starting = Repair | Begin | FindPool | Check
+_Acquiring = Acquire | AwaitFreshCache | StoreIntent | Lock | LeaveMember | Retry
 _SettingUp = SetUp | AnnounceSetup | AwaitReady | IfUnchanged | KeepFailed | Abandon
-Work = _Acquiring | _SettingUp | HandOut | Fail
+Work = _Starting | _Acquiring | _SettingUp | HandOut | Fail
 """Every step that does not end the run."""

@@ -16,7 +16,7 @@ from sandfleet.claimer.state.presenter import SandboxPresenter
 from sandfleet.claimer.state.sandbox_finder import SandboxFinder
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
-from sandfleet.kube import HUB, Forbidden, Json, Key, Rejected, clock
+from sandfleet.kube import HUB, Forbidden, Json, Key, Rejected
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import GetReply, SandboxInfo, State
@@ -46,12 +46,13 @@ class LifecycleOperations:
     pools: Pools
     reinitializer: AgentReinitializer
     events: Events
+    now: Callable[[], float]
 
     async def extend(self, owner: str, request: ExtendRequest) -> GetReply:
         policy, seconds = self.owners.policy(owner), request.lifetime_seconds
         sandbox, changed = await self._change(
             await self._target(owner, request),
-            lambda sandbox, _: extend_patch(sandbox, policy, seconds, clock.now(), shorten=request.shorten),
+            lambda sandbox, _: extend_patch(sandbox, policy, seconds, self.now(), shorten=request.shorten),
         )
         if changed:
             self._emit("extended", sandbox, _timers(sandbox))
@@ -64,18 +65,15 @@ class LifecycleOperations:
             lambda sandbox, _: pause_patch(
                 sandbox,
                 policy,
-                clock.now(),
+                self.now(),
                 after_seconds=request.after_seconds,
                 keep_seconds=request.keep_seconds,
                 accept_loss=request.accept_data_loss,
             ),
         )
         if changed:
-            self._emit(
-                "pause_requested",
-                sandbox,
-                f"is to pause, and {_timers(sandbox)}" if sandbox.paused else _timers(sandbox),
-            )
+            pausing = "is to pause, and " if sandbox.paused else ""
+            self._emit("pause_requested", sandbox, pausing + _timers(sandbox))
         if request.after_seconds is not None:
             return self._reply(sandbox)
         return partial(self._wait, sandbox, _has_paused, request.timeout_seconds)
@@ -88,7 +86,7 @@ class LifecycleOperations:
                 sandbox,
                 policy,
                 request.lifetime_seconds,
-                clock.now(),
+                self.now(),
                 shorten=request.shorten,
                 accept_loss=request.accept_data_loss,
             ),
@@ -139,14 +137,14 @@ class LifecycleOperations:
         raise SandfleetError(Code.UNAVAILABLE, f"sandbox {target.id} keeps being changed by somebody else")
 
     async def _wait(
-        self, sandbox: CachedSandbox, is_done: Callable[[CachedSandbox], bool], seconds: float
+        self, sandbox: CachedSandbox, is_done: Callable[[CachedSandbox, float], bool], seconds: float
     ) -> GetReply:
         give_up_at = time.monotonic() + seconds
         with self.index.changes.watching(sandbox.key) as changed:
-            while seconds and not is_done(sandbox := await self._still_usable(sandbox)):
+            while seconds and not is_done(sandbox := await self._still_usable(sandbox), self.now()):
                 if not await wait_for_event(changed, give_up_at - time.monotonic()):
                     await self.index.cache.get_live_json(sandbox.key)
-                    if is_done(sandbox := await self._still_usable(sandbox)):
+                    if is_done(sandbox := await self._still_usable(sandbox), self.now()):
                         break
                     why = "its Pod has not stopped yet" if sandbox.paused else why_not_ready(sandbox)
                     raise SandfleetError(
@@ -158,7 +156,7 @@ class LifecycleOperations:
         return self._reply(sandbox)
 
     async def _still_usable(self, known: CachedSandbox) -> CachedSandbox:
-        sandbox, now = self.index.by_id.first(known.id), clock.now()
+        sandbox, now = self.index.by_id.first(known.id), self.now()
         if sandbox and sandbox.holder and sandbox.state(now) is not State.ENDED:
             return sandbox
         noted = await self.finder.ending(known.owner, known.id)
@@ -171,13 +169,13 @@ class LifecycleOperations:
         self.events.emit(kind, f"{sandbox.key.name} {what}", **sandbox.about())
 
 
-def _has_paused(sandbox: CachedSandbox) -> bool:
+def _has_paused(sandbox: CachedSandbox, _: float) -> bool:
     if not sandbox.paused:
         raise _overtaken(sandbox, "resumed")
     return (sandbox.phase, sandbox.reason) == ("Paused", PAUSED)
 
 
-def _has_resumed(sandbox: CachedSandbox) -> bool:
+def _has_resumed(sandbox: CachedSandbox, now: float) -> bool:
     if sandbox.paused and sandbox.resume_failure:
         reason, _, why = sandbox.resume_failure.partition(": ")
         raise SandfleetError(
@@ -185,10 +183,10 @@ def _has_resumed(sandbox: CachedSandbox) -> bool:
         )
     if sandbox.paused:
         raise _overtaken(sandbox, "paused again")
-    return sandbox.state(clock.now()) is State.RUNNING
+    return sandbox.state(now) is State.RUNNING
 
 
-def _runs_image(image: str, before: CachedSandbox | None, sandbox: CachedSandbox) -> bool:
+def _runs_image(image: str, before: CachedSandbox | None, sandbox: CachedSandbox, now: float) -> bool:
     """A paused one counts, since it will start with that image. The old image's trouble may linger."""
     if sandbox.images[:1] != (image,):
         raise _overtaken(sandbox, "given another image")
@@ -199,7 +197,7 @@ def _runs_image(image: str, before: CachedSandbox | None, sandbox: CachedSandbox
             f"sandbox {sandbox.id} does not start with {image}, and keeps it until the next update: "
             f"{sandbox.message}",
         )
-    return sandbox.state(clock.now()) in (State.RUNNING, State.PAUSED)
+    return sandbox.state(now) in (State.RUNNING, State.PAUSED)
 
 
 def _timers(sandbox: CachedSandbox) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sandfleet.bus import SequenceConflict
@@ -16,7 +17,6 @@ from sandfleet.claimer.model.record import (
 )
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.operations.queries import matches
-from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.peers import BatchReleased, ClaimCancelled, Peers
 from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.relist import Relister
@@ -29,8 +29,9 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import ReleaseReply
 from sandfleet.messages.requests import AdminReleaseRequest, ReleaseRequest
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.clusters.connections import Clusters
 from sandfleet.runtime.tasks import for_each
+from sandfleet.runtime.telemetry.event_stream import Events
 
 RELEASES_PER_REQUEST = 1000
 RELEASES_AT_ONCE = 8
@@ -41,7 +42,9 @@ CATCH_UP_SECONDS = 2
 class Releases:
     """The verb release: it ends sandboxes, and cancels the claims that have none yet."""
 
-    runtime: Runtime[ClaimerSettings]
+    clusters: Clusters
+    can_write: Callable[[str], bool]
+    events: Events
     index: SandboxIndex
     finder: SandboxFinder
     writer: SandboxWriter
@@ -117,7 +120,7 @@ class Releases:
         if stored := await is_stored(self.records.save(entry, record.failed(CANCELLED))):
             CLAIMS.labels(Code.CANCELLED).inc()
             about = {"owner": key.owner, "claim": key.id, "namespace": record.namespace, "pool": record.pool}
-            self.runtime.events.emit("claim_failed", CANCELLED.message, reason=CANCELLED.code, **about)
+            self.events.emit("claim_failed", CANCELLED.message, reason=CANCELLED.code, **about)
         else:
             await self.unstored.add(key.owner, "claim", key.id)
             await asyncio.sleep(RELEASE_OVERLAP_SECONDS)
@@ -160,7 +163,7 @@ class Releases:
         await asyncio.sleep(RELEASE_OVERLAP_SECONDS)
         reply = await self._release_matching(owner, Selector(()), batch)
         message = f"batch {batch} was released{self.by_whom}, with {len(reply.released)} sandboxes"
-        self.runtime.events.emit("batch_released", message, owner=owner)
+        self.events.emit("batch_released", message, owner=owner)
         return reply
 
     async def _release_matching(self, owner: str, selector: Selector, batch: str | None) -> ReleaseReply:
@@ -170,13 +173,11 @@ class Releases:
         matching, cut_off = list[CachedSandbox](), list[CachedSandbox]()
         for sandbox in self.index.all_held(owner):
             if matches(sandbox, selector, batch):
-                (matching if self.runtime.clusters.is_reachable(sandbox.key.cluster) else cut_off).append(
-                    sandbox
-                )
+                (matching if self.clusters.is_reachable(sandbox.key.cluster) else cut_off).append(sandbox)
         reply = ReleaseReply(more=len(matching) > RELEASES_PER_REQUEST)
 
         async def release(cached: CachedSandbox) -> None:
-            if not self.runtime.can_write(cached.key.cluster):  # Its labels may be out of date.
+            if not self.can_write(cached.key.cluster):  # Its labels may be out of date.
                 current = await self.index.cache.get_live(cached.key)
                 if not (current and current.uid == cached.uid and matches(current, selector, batch)):
                     return
@@ -198,4 +199,4 @@ class Releases:
         if await self.writer.end(sandbox, "released", f"released{self.by_whom}" if self.by_whom else None):
             reply.released.append(sandbox.id)
             message = f"released {sandbox.key.name}" + (self.by_whom and f", forced{self.by_whom}")
-            self.runtime.events.emit("released", message, reason="released", **sandbox.about())
+            self.events.emit("released", message, reason="released", **sandbox.about())

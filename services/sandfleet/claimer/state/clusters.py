@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from prometheus_client import Gauge
 
 from sandfleet.claimer.model.sandbox import CachedSandbox
-from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import HUB
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.resources.fleet.members import Member
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.clusters.connections import Clusters
+from sandfleet.runtime.clusters.members import MemberClusters
 from sandfleet.runtime.signals import Signal
+from sandfleet.runtime.telemetry.event_stream import Events
 
 CONNECT_SECONDS = 2
 # The reason with which its sandboxes end.
@@ -23,19 +26,25 @@ CLUSTER_REMOVED = "cluster_removed"
 USABLE = Gauge("sandfleet_cluster_takes_claims", "1 if this claimer serves new claims there.", ["cluster"])
 
 
+@dataclass(eq=False)
 class ClusterSelection:
     """Knows which clusters answer, which take new claims, and which a claim prefers."""
 
-    def __init__(self, runtime: Runtime[ClaimerSettings], sandboxes: Cache[CachedSandbox]) -> None:
-        self._runtime = runtime
-        self._members = runtime.hosts
+    connections: Clusters
+    members: MemberClusters
+    loaded: Callable[[str], bool]
+    wait_until: Callable[[Callable[[], bool]], Awaitable[None]]
+    events: Events
+    sandboxes: Cache[CachedSandbox]
+
+    def __post_init__(self) -> None:
         self._has_waited = False
         self._told: dict[str, str | None] = {}
         self._collisions: dict[str, set[str]] = {}
         """The clusters that have a sandbox at an address, where that is more than one."""
         self.changed: Signal[[]] = Signal()
         """The clusters in which a claim may be served may have changed."""
-        self._by_address = sandboxes.index(_address_of)
+        self._by_address = self.sandboxes.index(_address_of)
 
     def problem(self, cluster: str) -> str | None:
         """Why no new claim goes there."""
@@ -43,30 +52,30 @@ class ClusterSelection:
         return found and f"{found[0]}: {found[1]}"
 
     def is_unreachable(self, cluster: str) -> bool:
-        return not self._runtime.clusters.is_reachable(cluster)
+        return not self.connections.is_reachable(cluster)
 
     def connected(self) -> list[str]:
-        return list(self._runtime.clusters)
+        return list(self.connections)
 
     def reachable(self) -> list[str]:
-        return [cluster for cluster in self._runtime.clusters if not self.is_unreachable(cluster)]
+        return [cluster for cluster in self.connections if not self.is_unreachable(cluster)]
 
     def silent(self) -> list[str]:
         return [member.name for member in self._hosting() if self.is_unreachable(member.name)]
 
     def has_left(self, cluster: str) -> bool:
         """As opposed to a member that cannot be reached."""
-        return self._members.has_left(cluster)
+        return self.members.has_left(cluster)
 
     def doubt(self, cluster: str, why: str) -> None:
-        self._runtime.clusters.mark_unreachable(cluster, why)
+        self.connections.mark_unreachable(cluster, why)
 
     def unknown(self) -> list[str]:
         """Members whose sandboxes this claimer may not know of."""
-        return [member.name for member in self._hosting() if not self._runtime.loaded(member.name)]
+        return [member.name for member in self._hosting() if not self.loaded(member.name)]
 
     def rank(self, cluster: str) -> tuple[bool, int, str]:
-        member = self._members.get(cluster)
+        member = self.members.get(cluster)
         return cluster != HUB, -member.priority if member else 0, cluster
 
     def asked_for(self, request: ClaimRequest) -> set[str] | None:
@@ -85,17 +94,16 @@ class ClusterSelection:
     async def wait_until_connected(self) -> None:
         """For a moment only, so that a silent member holds nothing up. That moment begins once the watcher
         answers, since it alone says which members there are."""
-        runtime = self._runtime
 
         def has_heard_from_all() -> bool:
-            return self._members.cache.loaded(HUB) and all(
-                runtime.clusters.why_unreachable(name) is not None for name in self.unknown()
+            return self.members.cache.loaded(HUB) and all(
+                self.connections.why_unreachable(name) is not None for name in self.unknown()
             )
 
-        await runtime.wait_until(lambda: runtime.loaded(HUB))
+        await self.wait_until(lambda: self.loaded(HUB))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(CONNECT_SECONDS):
-                await runtime.wait_until(has_heard_from_all)
+                await self.wait_until(has_heard_from_all)
         self._has_waited = True
 
     async def wait_after_start(self) -> None:
@@ -114,11 +122,11 @@ class ClusterSelection:
                 self.review(cluster)
 
     def _hosting(self) -> list[Member]:
-        return [member for member in self._members.all() if member.has_sandboxes]
+        return [member for member in self.members.all() if member.has_sandboxes]
 
     def _trouble(self, cluster: str) -> tuple[str, str] | None:
-        member = self._members.get(cluster)
-        if why := self._runtime.clusters.why_unreachable(cluster) or self._members.problems.get(cluster):
+        member = self.members.get(cluster)
+        if why := self.connections.why_unreachable(cluster) or self.members.problems.get(cluster):
             return "Unreachable", why
         if not member or not member.takes_pools:
             return "Draining", "the cluster hosts no new sandboxes"
@@ -139,7 +147,7 @@ class ClusterSelection:
 
     def review(self, cluster: str) -> None:
         """Updates the gauge, and announces it if claims now avoid the cluster or use it again."""
-        member = self._members.get(cluster)
+        member = self.members.get(cluster)
         if not member or not member.has_sandboxes:
             self._told.pop(cluster, None)
             USABLE.remove_by_labels({"cluster": cluster})
@@ -149,7 +157,7 @@ class ClusterSelection:
         if reason != self._told.get(cluster):
             self._told[cluster] = reason
             type_ = "cluster_avoided" if reason else "cluster_usable"
-            self._runtime.events.emit(type_, message, cluster=cluster, reason=reason)
+            self.events.emit(type_, message, cluster=cluster, reason=reason)
             self.changed.emit()
 
 

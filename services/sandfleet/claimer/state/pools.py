@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import difflib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from sandfleet.claimer.model.policy import matches_any
 from sandfleet.claimer.scheduling.stock import Stock
-from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.clusters import ClusterSelection
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
-from sandfleet.kube import HUB, Key
+from sandfleet.kube import HUB, Key, Kube
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PoolInfo, State
 from sandfleet.resources import conditions, names
@@ -25,7 +26,6 @@ from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.resources.sandboxes.templates import InvalidSpec, Template, fetch_template, images_of
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.signals import Signal
 
 LOOKUPS_AT_ONCE = 4
@@ -33,31 +33,29 @@ MAX_ALLOWED_CHARS = 500
 MAX_PROBLEM_CHARS = 2000
 
 
+@dataclass(eq=False)
 class Pools:
     """Finds pools and their copies in member clusters, and says which of them a claim can use."""
 
-    def __init__(
-        self,
-        runtime: Runtime[ClaimerSettings],
-        cache: Cache[Pool],
-        index: SandboxIndex,
-        clusters: ClusterSelection,
-    ) -> None:
-        self._runtime = runtime
-        self.cache = cache
-        self._index = index
-        self._clusters = clusters
+    kube: Callable[[str], Kube]
+    can_write: Callable[[str], bool]
+    hub_namespaces: Sequence[str]
+    cache: Cache[Pool]
+    index: SandboxIndex
+    clusters: ClusterSelection
+
+    def __post_init__(self) -> None:
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
-        self._by_id = cache.index(lambda pool: pool.id)
-        self._by_home = cache.index(lambda pool: pool.home)
-        self._starting = index.cache.index(_pool_if_starting)
+        self._by_id = self.cache.index(lambda pool: pool.id)
+        self._by_home = self.cache.index(lambda pool: pool.home)
+        self._starting = self.index.cache.index(_pool_if_starting)
         self.gone: Signal[[Pool]] = Signal()
         self.places_changed: Signal[[Key]] = Signal()
         """With a pool that has come to a cluster, or left one."""
 
     async def find(self, key: Key) -> Pool:
         pool = self.cache.get(key)
-        served = self._runtime.settings.hub_namespaces
+        served = self.hub_namespaces
         if served and key.cluster == HUB and key.namespace not in served:
             raise SandfleetError(Code.UNKNOWN_POOL, f"namespace {key.namespace} is not a watched namespace")
         if pool is None:
@@ -78,7 +76,7 @@ class Pools:
         if _is_stuck(pool) and (good := last_good(pool.status)):
             return good
         (cluster, namespace, name), spec = pool.key, pool.spec
-        kube = self._runtime.kube(cluster)
+        kube = self.kube(cluster)
         if not spec.keys() & {"template", "templateRef"}:  # Too large for NATS, so cached without it.
             spec = (await kube.get(names.SANDBOX_SETS, namespace, name) or {}).get("spec", spec)
         template = await fetch_template(kube, namespace, spec)
@@ -125,17 +123,17 @@ class Pools:
         """The pool itself and its copies, in the order of preference."""
         found = [pool for pool in self._everywhere(home, clusters) if not self.why_avoided(pool)]
         return (
-            sorted(found, key=lambda pool: self._clusters.rank(pool.key.cluster)) if len(found) > 1 else found
+            sorted(found, key=lambda pool: self.clusters.rank(pool.key.cluster)) if len(found) > 1 else found
         )
 
     def first_writable(self, home: Key, clusters: set[str] | None) -> Pool | None:
         """Where to create a sandbox. A stale cache may hide stock, so nothing is created on its word."""
-        return next((p for p in self.usable(home, clusters) if self._runtime.can_write(p.key.cluster)), None)
+        return next((p for p in self.usable(home, clusters) if self.can_write(p.key.cluster)), None)
 
     def why_avoided(self, pool: Pool) -> str | None:
         if pool.withdrawn or pool.deleting:
             return "Withdrawn: it goes when its claimed sandboxes have ended"
-        return self._clusters.problem(pool.key.cluster)
+        return self.clusters.problem(pool.key.cluster)
 
     def problem(self, home: Key, clusters: set[str] | None = None) -> str | None:
         problems = {pool.key.cluster: self._problem_in(pool) for pool in self._everywhere(home, clusters)}
@@ -167,7 +165,7 @@ class Pools:
             revision=pool.status.get("updateRevision") or None,
             last_good_revision=pool.status.get("currentRevision"),
             starting=self._starting.count(pool.id),
-            claimed=self._index.by_pool.count(pool.key),
+            claimed=self.index.by_pool.count(pool.key),
             waiting=stock.waiting(pool.id),
             problem=self._problem_in(pool),
         )
@@ -194,8 +192,5 @@ def _is_stuck(pool: Pool) -> bool:
 
 def _pool_if_starting(sandbox: Sandbox) -> str | None:
     # Judged as at its creation, because an index's value must not change with the clock.
-    return (
-        sandbox.warm_pool_id
-        if sandbox.warm_pool_id and sandbox.state(sandbox.created_at) is State.STARTING
-        else None
-    )
+    is_starting = sandbox.warm_pool_id and sandbox.state(sandbox.created_at) is State.STARTING
+    return sandbox.warm_pool_id if is_starting else None

@@ -1,5 +1,6 @@
 """A sandbox as replies show it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sandfleet.claimer.model.lifetime_patches import retained_until
@@ -8,7 +9,7 @@ from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.clusters import CLUSTER_REMOVED, ClusterSelection
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.sandbox_finder import SandboxFinder
-from sandfleet.kube import KubeError, clock
+from sandfleet.kube import KubeError
 from sandfleet.messages.base import moment
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import SandboxInfo, State
@@ -26,10 +27,11 @@ class SandboxPresenter:
     owners: Owners
     clusters: ClusterSelection
     finder: SandboxFinder
+    now: Callable[[], float]
 
     def describe(self, sandbox: CachedSandbox, *, with_token: bool = True) -> SandboxInfo:
         """With the token, for its owner's eyes only."""
-        now, holder = clock.now(), sandbox.holder
+        now, holder = self.now(), sandbox.holder
         info = sandbox.ending(now, "deleted") if sandbox.state(now) is State.ENDED else sandbox.summary(now)
         if info.state != State.ENDED:
             if sandbox.awaits_retention:  # What `PauseTimer` is about to write.

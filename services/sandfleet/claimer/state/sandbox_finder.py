@@ -1,5 +1,6 @@
 """Finds a claimed sandbox, also when the cache lags or the sandbox has ended."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sandfleet.claimer.model.locks import LockHistory
@@ -11,7 +12,7 @@ from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.relist import Relister
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.unstored import Endings
-from sandfleet.kube import KubeError, clock
+from sandfleet.kube import KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import SandboxInfo
 
@@ -27,6 +28,7 @@ class SandboxFinder:
     clusters: ClusterSelection
     records: RecordStore
     endings: Endings
+    now: Callable[[], float]
 
     async def find(
         self, owner: str | None, sandbox_id: str, *, also_unverified: bool = False
@@ -89,6 +91,6 @@ class SandboxFinder:
     async def load_claim(self, key: ClaimKey) -> tuple[Entry[Record], bool]:
         """The claim's record, and whether it had to be recovered from a lock that NATS has lost."""
         entry = await self.records.load(key)
-        if recovered := recovered_record(self.index.by_claim[key], entry.record, clock.now()):
+        if recovered := recovered_record(self.index.by_claim[key], entry.record, self.now()):
             return entry._replace(record=LockHistory().account(entry.record, recovered)), True
         return entry, False

@@ -1,8 +1,6 @@
 """The cached sandboxes, by id, claim, owner and pool."""
 
 import contextlib
-from collections.abc import Callable, Coroutine
-from typing import Any
 
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.peers import SandboxDeleted, SandboxWritten
@@ -10,14 +8,13 @@ from sandfleet.kube import Key, KubeError
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.signals import KeyedEvents
+from sandfleet.runtime.tasks import Spawn
 
 
 class SandboxIndex:
     """Looks sandboxes up in the cache, which includes what other claimers have just written."""
 
-    def __init__(
-        self, cache: Cache[CachedSandbox], spawn: Callable[[Coroutine[Any, Any, None]], object]
-    ) -> None:
+    def __init__(self, cache: Cache[CachedSandbox], spawn: Spawn) -> None:
         self._spawn = spawn
         self.cache = cache
         self.changes: KeyedEvents[Key] = KeyedEvents()

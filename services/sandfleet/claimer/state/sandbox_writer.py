@@ -7,7 +7,7 @@ from sandfleet.bus import Bus
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.peers import Peers, SandboxDeleted, SandboxWritten
 from sandfleet.claimer.state.unstored import Endings, is_stored
-from sandfleet.kube import Conflict, Json, Key, Kube, KubeError, NotFound, clock
+from sandfleet.kube import Conflict, Json, Key, Kube, KubeError, NotFound
 from sandfleet.messages import subjects
 from sandfleet.resources import names
 from sandfleet.runtime.caching.cache import Cache
@@ -24,6 +24,7 @@ class SandboxWriter:
     cache: Cache[CachedSandbox]
     peers: Peers
     endings: Endings
+    now: Callable[[], float]
 
     async def write(self, key: Key, version: int, patch: Json) -> CachedSandbox | None:
         """None if the sandbox has left that version. For a lock, this guard is what decides G1."""
@@ -40,7 +41,7 @@ class SandboxWriter:
         if sandbox.deleting:
             return False
         # First, or a claimer that sees the deletion would note it as one that nobody asked for.
-        ended = sandbox.ending(clock.now(), reason, message)
+        ended = sandbox.ending(self.now(), reason, message)
         is_noted = await self.endings.note(ended)
         try:
             deleted = await self.cache.remove(sandbox, unchanged=False)

@@ -23,13 +23,8 @@ class WarmSource:
 
     async def acquire(self, run: ClaimRun) -> None:
         assert run.seen.pool
-        pools, pool, claim, options, deadline = (
-            self.pools,
-            run.seen.pool,
-            run.claim,
-            run.options,
-            run.record.deadline,
-        )
+        pools, pool = self.pools, run.seen.pool
+        claim, options, deadline = run.claim, run.options, run.record.deadline
         is_late = run.now() >= deadline
         # A claim that waits for its turn to create a sandbox takes any warm one that comes sooner.
         awaits_turn = run.create_grant is not None and not run.create_grant.granted

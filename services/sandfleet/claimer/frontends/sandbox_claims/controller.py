@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import structlog
 
@@ -18,84 +19,76 @@ from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.pools import Pools
 from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
-from sandfleet.kube import Json, Key, KubeError, clock
+from sandfleet.kube import Json, Key, KubeError
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.errors import ErrorInfo, SandfleetError
 from sandfleet.resources import conditions, names
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.tasks import race
-from sandfleet.runtime.telemetry.kube_events import Subject
+from sandfleet.runtime.telemetry.event_stream import Events
+from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
 
 REPORT_SECONDS = 0.5
 RETRY_SECONDS = 1
-# A reconcile lasts for as long as its claims wait, which may be minutes.
-WORKERS = 10_000
 
 log = structlog.get_logger()
 
 
+@dataclass(eq=False)
 class SandboxClaims:
     """The controller of SandboxClaims. Every claimer runs one, and a lease gives each object to one."""
 
-    def __init__(
-        self,
-        runtime: Runtime[ClaimerSettings],
-        cache: Cache[Declared],
-        claims: ActiveClaims,
-        releases: Releases,
-        records: RecordStore,
-        index: SandboxIndex,
-        pools: Pools,
-        nats_clock: NatsClock,
-    ) -> None:
-        self._runtime = runtime
-        self._cache = cache
-        self._claims = claims
-        self._releases = releases
-        self._records = records
-        self._index = index
-        self._pools = pools
-        self._nats_clock = nats_clock
+    settings: ClaimerSettings
+    events: Events
+    recorder: Recorder
+    cache: Cache[Declared]
+    claims: ActiveClaims
+    releases: Releases
+    records: RecordStore
+    index: SandboxIndex
+    pools: Pools
+    nats_clock: NatsClock
+    now: Callable[[], float]
+
+    def __post_init__(self) -> None:
         self._leases: dict[str, Lease] = {}  # by UID
-        self.loop = runtime.reconciler(
-            self._reconcile, name="sandbox-claims", keys=cache.keys, workers=WORKERS, now=clock.now
-        )
+        self.due: Signal[[Key]] = Signal()
 
     def on_change(self, old: Declared | None, new: Declared | None) -> None:
         if old and not self._current(old):
             self._leases.pop(old.uid, None)
         if new:
-            self.loop.enqueue(new.key)
+            self.due.emit(new.key)
 
     def _current(self, known: Declared) -> Declared | None:
-        claim = self._cache.get(known.key)
+        claim = self.cache.get(known.key)
         return claim if claim and claim.uid == known.uid and not claim.deleting else None
 
-    async def _reconcile(self, key: Key) -> float | None:
-        claim, settings = self._cache.get(key), self._runtime.settings
+    async def reconcile(self, key: Key) -> float | None:
+        claim, settings = self.cache.get(key), self.settings
         if claim is None or claim.deleting:
             return None
         if claim.status.get("phase") == status.COMPLETED:
             return await self._expire(claim)
-        new = Lease(self._records, claim.uid, settings.instance, settings.redelivery_seconds)
+        new = Lease(self.records, claim.uid, settings.instance, settings.redelivery_seconds)
         lease = self._leases.setdefault(claim.uid, new)
         try:
             if not await lease.take():
-                return clock.now() + lease.check_seconds
+                return self.now() + lease.check_seconds
             await race(lease.keep(), self._serve(claim))
         except (KubeError, BusError) as error:
             # The retry queue might hand the key to another claimer, which would have to wait out the lease.
             log.warning("SandboxClaim failed", key=str(key), error=str(error))
-        return clock.now() + RETRY_SECONDS
+        return self.now() + RETRY_SECONDS
 
     async def _serve(self, known: Declared) -> None:
-        whole = await self._cache.get_live_json(known.key)  # Its last holder may have completed it.
+        whole = await self.cache.get_live_json(known.key)  # Its last holder may have completed it.
         # The start time is stored first, so that every claimer has the same deadline.
         claim = await self._report(
-            known, lambda c: status.claiming(c, c.status.get("claimedReplicas", 0), clock.now())
+            known, lambda c: status.claiming(c, c.status.get("claimedReplicas", 0), self.now())
         )
         if claim is None or whole is None:
             return
@@ -104,7 +97,7 @@ class SandboxClaims:
         except SandfleetError as error:
             await self._complete(claim, claim.status["claimedReplicas"], error.info)
             return
-        replicas = Replicas(spec, self._claims, self._index, self._nats_clock)
+        replicas = Replicas(spec, self.claims, self.index, self.nats_clock, self.now)
         await race(replicas.run(), self._follow(claim, replicas))
         await self._complete(claim, replicas.claimed, replicas.failure)
 
@@ -113,25 +106,23 @@ class SandboxClaims:
         while True:
             await asyncio.sleep(REPORT_SECONDS)
             if not await self._report(
-                claim, lambda c: status.claiming(c, replicas.claimed, clock.now(), self._hold_up(c, replicas))
+                claim, lambda c: status.claiming(c, replicas.claimed, self.now(), self._hold_up(c, replicas))
             ):
                 replicas.failure = CANCELLED
                 for key in list(replicas.under_way):
-                    await self._releases.cancel_if_pending(key)
+                    await self.releases.cancel_if_pending(key)
 
     def _hold_up(self, claim: Declared, replicas: Replicas) -> str | None:
-        locked = (sandbox for key in sorted(replicas.under_way) for sandbox in self._index.by_claim[key])
+        locked = (sandbox for key in sorted(replicas.under_way) for sandbox in self.index.by_claim[key])
         if troubled := next((sandbox for sandbox in locked if sandbox.message), None):
             return why_not_ready(troubled)
-        return self._pools.problem(claim.key._replace(name=claim.spec["templateName"]))
+        return self.pools.problem(claim.key._replace(name=claim.spec["templateName"]))
 
     async def _complete(self, known: Declared, claimed: int, failure: ErrorInfo | None) -> None:
-        if claim := await self._report(known, lambda c: status.completed(c, claimed, failure, clock.now())):
+        if claim := await self._report(known, lambda c: status.completed(c, claimed, failure, self.now())):
             reason, message = conditions.find(claim.status, "Completed")["reason"], claim.status["message"]
             subject = Subject(names.SANDBOX_CLAIMS, "SandboxClaim", claim.key, claim.uid)
-            self._runtime.recorder.record(
-                subject, "ClaimCompleted", message, warning=reason != status.ALL_CLAIMED
-            )
+            self.recorder.record(subject, "ClaimCompleted", message, warning=reason != status.ALL_CLAIMED)
             self._emit(claim, "sandbox_claim_completed", message, reason)
 
     async def _report(self, known: Declared, status_of: Callable[[Declared], Json]) -> Declared | None:
@@ -140,7 +131,7 @@ class SandboxClaims:
             wanted = status_of(claim)
             if wanted == claim.status:
                 return claim
-            if written := await self._cache.write(claim, {"status": wanted}, subresource="status"):
+            if written := await self.cache.write(claim, {"status": wanted}, subresource="status"):
                 return written
         return None
 
@@ -150,11 +141,11 @@ class SandboxClaims:
             return None
         # The time is rounded down, and `kubectl wait` needs a moment to see the condition.
         due = (parse_time(claim.status.get("completionTime")) or 0) + 1 + ttl
-        if due <= clock.now() and await self._cache.remove(claim):
+        if due <= self.now() and await self.cache.remove(claim):
             self._emit(claim, "sandbox_claim_expired", "was deleted after its TTL; its sandboxes stay", None)
         return due
 
     def _emit(self, claim: Declared, kind: str, what: str, reason: str | None) -> None:
         (cluster, namespace, name), pool = claim.key, claim.spec.get("templateName", "")[:253]
         where = {"cluster": cluster, "namespace": namespace, "pool": pool, "owner": owner_for(namespace)}
-        self._runtime.events.emit(kind, f"SandboxClaim {name} {what}", reason=reason, **where)
+        self.events.emit(kind, f"SandboxClaim {name} {what}", reason=reason, **where)

@@ -1,13 +1,14 @@
 """Claims the replicas of one SandboxClaim."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
 from sandfleet.claimer.frontends.sandbox_claims.spec import ClaimSpec, replica_key
 from sandfleet.claimer.model.record import ClaimKey
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
-from sandfleet.kube import clock
 from sandfleet.messages.errors import Code, ErrorInfo
 from sandfleet.runtime.tasks import for_each
 
@@ -15,16 +16,17 @@ AT_ONCE = 64
 NO_ROOM_SECONDS = 1
 
 
+@dataclass(eq=False)
 class Replicas:
     """A claimer that takes over runs them all again, and each that was served answers from its record."""
 
-    def __init__(
-        self, spec: ClaimSpec, claims: ActiveClaims, index: SandboxIndex, nats_clock: NatsClock
-    ) -> None:
-        self._spec = spec
-        self._claims = claims
-        self._index = index
-        self._nats_clock = nats_clock
+    spec: ClaimSpec
+    claims: ActiveClaims
+    index: SandboxIndex
+    nats_clock: NatsClock
+    now: Callable[[], float]
+
+    def __post_init__(self) -> None:
         self._served = 0
         self.failure: ErrorInfo | None = None
         """The first. No more are begun after it."""
@@ -32,22 +34,22 @@ class Replicas:
 
     @property
     def claimed(self) -> int:
-        return max(self._served, int(self._spec.claim.status.get("claimedReplicas", 0)))
+        return max(self._served, int(self.spec.claim.status.get("claimedReplicas", 0)))
 
     async def run(self) -> None:
         # Alone, so that a bad image or volume spends two sandboxes and not two for each replica.
-        alone = 1 if self._spec.request.may_spend_sandboxes else 0
+        alone = 1 if self.spec.request.may_spend_sandboxes else 0
         await for_each(range(alone), self._claim, at_once=1)
-        await for_each(range(alone, self._spec.replicas), self._claim, at_once=AT_ONCE)
+        await for_each(range(alone, self.spec.replicas), self._claim, at_once=AT_ONCE)
 
     async def _claim(self, index: int) -> None:
-        spec, key = self._spec, replica_key(self._spec.claim, index)
+        spec, key = self.spec, replica_key(self.spec.claim, index)
         # The first always has its try, since the start time is rounded down to a second.
-        has_begun = self._index.by_claim.count(key) > 0 or (index == 0 and not self.failure)
-        while has_begun or (self.failure is None and clock.now() < spec.deadline):
+        has_begun = self.index.by_claim.count(key) > 0 or (index == 0 and not self.failure)
+        while has_begun or (self.failure is None and self.now() < spec.deadline):
             has_begun = False
             self.under_way.add(key)
-            result = await self._claims.outcome(spec.replica(index, clock.now(), self._nats_clock.now()))
+            result = await self.claims.outcome(spec.replica(index, self.now(), self.nats_clock.now()))
             self.under_way.remove(key)
             if result and not result.error:
                 self._served += 1
