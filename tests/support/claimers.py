@@ -26,6 +26,7 @@ from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
 from sandfleet.claimer.scheduling.stock import Stock
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
 from sandfleet.claimer.state.quota import Quota
+from sandfleet.claimer.state.recent_releases import RecentReleases
 from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.sandbox_finder import SandboxFinder
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
@@ -88,7 +89,7 @@ class Servers:
         self.random, self.fault_rate = random, fault_rate
         self.objects = {f"s{n}": {"kind": "Sandbox", **sandbox_object(f"s{n}")} for n in range(sandboxes)}
         self.records, self.version, self.caches, self.calls = {}, 1, [], []
-        self.prefix, self.unstored_releases = "records", set()
+        self.prefix, self.unstored_releases, self.recent_releases = "records", set(), []
         for number in range(starting):
             self._start(sandbox_object(f"starting{number}", ready=False))
 
@@ -242,7 +243,7 @@ class Claimer:
         writer = SandboxWriter(lambda _: servers, None, cache, peers, endings, now)
         stock, limits = Stock(4, lambda _: "new", now), WaitLimits(100, 1 << 20, 1)
         nats_clock = SimpleNamespace(now=now, as_hub_time=lambda stamp: stamp)
-        clusters = SimpleNamespace(asked_for=ignore)
+        clusters = SimpleNamespace(asked_for=ignore, has_left=ignore)
         pools = SimpleNamespace(
             usable=lambda *_: [POOL],
             is_current=bool,
@@ -261,12 +262,27 @@ class Claimer:
         unstored = SimpleNamespace(
             add=add_unstored, covers=lambda *release: release[:3] in servers.unstored_releases
         )
+
+        async def tell_every_claimer(news):
+            for each in servers.recent_releases:
+                each.remember(news)
+
+        recent = RecentReleases(SimpleNamespace(tell_all=tell_every_claimer), nats_clock)
+        servers.recent_releases.append(recent)
         new = NewSource(lambda _: servers, cache, pools, clusters, owners, quota, FairRateLimiter(2))
         runner = ClaimRunner(
             index,
             clusters,
             ClaimChecks(
-                owners, pools, SimpleNamespace(check=nothing), quota, records, unstored, None, nats_clock
+                owners,
+                pools,
+                SimpleNamespace(check=nothing),
+                quota,
+                records,
+                unstored,
+                recent,
+                None,
+                nats_clock,
             ),
             {Source.WARM: WarmSource(pools, {HUB: stock}, clusters), Source.NEW: new},
             Locker(KEYS, cache, writer, quota),
@@ -275,8 +291,10 @@ class Claimer:
             nats_clock,
         )
         self.claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))
-        finder = SandboxFinder(index, None, None, records, None, now)
-        self.releases = Releases(None, None, events, index, finder, writer, None, records, unstored, peers)
+        finder = SandboxFinder(index, None, clusters, records, None, now)
+        self.releases = Releases(
+            None, None, events, index, finder, writer, None, records, unstored, recent, peers
+        )
         self.collector = LockCollector(None, events, index, records, writer, self.claims.is_running, now)
         self.index, self.records, self._servers = index, records, servers
         cache.on_change(stock.on_change)

@@ -12,7 +12,7 @@ from sandfleet.claimer.model.locks import LockHistory
 from sandfleet.claimer.model.request import SubmittedClaim
 from sandfleet.claimer.state.peers import SandboxWritten
 from sandfleet.kube import HUB, Key, KubeError
-from sandfleet.messages.requests import ClaimRequest
+from sandfleet.messages.requests import ClaimRequest, ReleaseRequest
 from sandfleet.resources.names import CLAIM_LABEL
 from tests.support.claimers import Claimer, Servers, VirtualTimeLoop, merged, now
 
@@ -151,6 +151,24 @@ def test_the_check_fails_once_a_guard_is_taken_away(monkeypatch, owner, guard, w
     with pytest.raises(AssertionError, match=broken):
         for seed in seeds:  # Warm only, since a failed setup that is never abandoned is resumed for ever.
             in_virtual_time(check_guarantees(seed, OPTIONS[:1]))
+
+
+@pytest.mark.parametrize(("sent_again", "outcome"), [(False, ("cancelled", 0)), (True, (None, 1))])
+def test_g2_a_slow_copy_that_outlasts_its_sandbox_and_its_record_takes_no_other(sent_again, outcome):
+    async def error_and_locks():
+        servers = Servers(random.Random(0), sandboxes=2, fault_rate=0)
+        quick, slow, submitted = Claimer(servers), Claimer(servers), claim("job")
+        await quick.claims.outcome(submitted)
+        await quick.releases.release("alice", ReleaseRequest(claim="job"))
+        await asyncio.sleep(5)
+        servers.records.clear()
+
+        result = await slow.claims.outcome(claim("job") if sent_again else submitted)
+
+        locks = sum(CLAIM_LABEL in obj["metadata"]["labels"] for obj in servers.objects.values())
+        return result.error and result.error.code, locks
+
+    assert in_virtual_time(error_and_locks()) == outcome
 
 
 def test_a_warm_claim_takes_three_round_trips():

@@ -44,6 +44,7 @@ from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.peers import (
     BatchReleased,
     ClaimCancelled,
+    ClaimReleased,
     Peers,
     SandboxDeleted,
     SandboxWritten,
@@ -53,6 +54,7 @@ from sandfleet.claimer.state.peers import (
 from sandfleet.claimer.state.pools import Pools
 from sandfleet.claimer.state.presenter import SandboxPresenter
 from sandfleet.claimer.state.quota import Quota
+from sandfleet.claimer.state.recent_releases import RecentReleases
 from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.relist import Relister
 from sandfleet.claimer.state.sandbox_finder import SandboxFinder
@@ -110,6 +112,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     records = RecordStore(bus, settings, has_caches)
     ended, relister = Endings(bus, peers), Relister(sandboxes, clusters)
     unstored = UnstoredReleases(kube(HUB), settings.system_namespace, peers, nats_clock)
+    recent = RecentReleases(peers, nats_clock)
     finder = SandboxFinder(index, relister, clusters, records, ended, now)
     writer = SandboxWriter(kube, bus, sandboxes, peers, ended, now)
     presenter = SandboxPresenter(keys, settings.gateway_url.rstrip("/"), owners, clusters, finder, now)
@@ -124,7 +127,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         Source.WARM: WarmSource(pools, stock.by_cluster, clusters),
         Source.NEW: NewSource(kube, sandboxes, pools, clusters, owners, quota, create_limit),
     }
-    checks = ClaimChecks(owners, pools, agents, quota, records, unstored, bus, nats_clock)
+    checks = ClaimChecks(owners, pools, agents, quota, records, unstored, recent, bus, nats_clock)
     locker, setup = Locker(keys, sandboxes, writer, quota), Setup(index, writer, agents)
     outcomes = Outcomes(presenter, nats_clock)
     runner = ClaimRunner(index, clusters, checks, sources, locker, setup, outcomes, nats_clock)
@@ -137,7 +140,17 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     ending_recorder = EndingRecorder(bus, connections, events, ended, now)
     queries = Queries(index, finder, presenter, pools, stock.by_cluster, owners, bus)
     releases = Releases(
-        connections, runtime.can_write, events, index, finder, writer, relister, records, unstored, peers
+        connections,
+        runtime.can_write,
+        events,
+        index,
+        finder,
+        writer,
+        relister,
+        records,
+        unstored,
+        recent,
+        peers,
     )
     lifecycle = LifecycleOperations(
         queries.get, index, finder, writer, presenter, owners, pools, reinitializer, events, now
@@ -233,6 +246,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     peers.on(SandboxWritten, index.on_written_by_peer)
     peers.on(SandboxDeleted, index.on_deleted_by_peer)
     peers.on(ClaimCancelled, lambda news: claims.wake(ClaimKey(news.owner, news.claim)))
+    peers.on(ClaimReleased, recent.remember)
     peers.on(BatchReleased, claims.on_batch_released)
     peers.on(UnstoredEnding, ended.remember)
     peers.on(UnstoredRelease, unstored.remember)

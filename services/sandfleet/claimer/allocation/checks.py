@@ -14,6 +14,7 @@ from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.pools import Pools
 from sandfleet.claimer.state.quota import Quota
+from sandfleet.claimer.state.recent_releases import RecentReleases
 from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.unstored import UnstoredReleases
 from sandfleet.messages import subjects
@@ -38,6 +39,7 @@ class ClaimChecks:
     quota: Quota
     records: RecordStore
     unstored: UnstoredReleases
+    recent: RecentReleases
     bus: Bus
     nats_clock: NatsClock
 
@@ -66,10 +68,11 @@ class ClaimChecks:
         defaults = pool.spec.get("claimDefaults", {}) if pool else {}
         return resolve_options(claim, defaults, self.owners.policy(claim.owner))
 
-    async def released(self, claim: SubmittedClaim) -> SandfleetError | None:
+    async def released(self, claim: SubmittedClaim, *, has_record: bool = True) -> SandfleetError | None:
         """The error for a claim that was released in a way that its record does not show."""
         owner, batch, submitted_at = claim.owner, claim.request.batch, claim.submitted_at
-        if self.unstored.covers(owner, "claim", claim.key.id, submitted_at):
+        outlived_its_sandbox = not has_record and self.recent.covers(claim)
+        if outlived_its_sandbox or self.unstored.covers(owner, "claim", claim.key.id, submitted_at):
             return SandfleetError(Code.CANCELLED, CANCELLED.message)
         if batch and (
             self.unstored.covers(owner, "batch", batch, submitted_at)

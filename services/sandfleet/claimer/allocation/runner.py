@@ -54,7 +54,9 @@ class ClaimRunner:
             try:
                 if run.must_read:
                     await run.read()
-                    run.seen.refusal = None if run.record.sandbox else await self.checks.released(run.claim)
+                    if not run.record.sandbox:
+                        has_record = run.entry.record is not None
+                        run.seen.refusal = await self.checks.released(run.claim, has_record=has_record)
                 member = run.record.member_in_use
                 silent = member if member and self.clusters.is_unreachable(member) else None
                 step = next_step(run, self.index.by_claim[run.claim.key], run.now(), silent_member=silent)

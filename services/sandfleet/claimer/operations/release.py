@@ -18,6 +18,7 @@ from sandfleet.claimer.model.record import (
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.operations.queries import matches
 from sandfleet.claimer.state.peers import BatchReleased, ClaimCancelled, Peers
+from sandfleet.claimer.state.recent_releases import RecentReleases
 from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.relist import Relister
 from sandfleet.claimer.state.sandbox_finder import SandboxFinder
@@ -51,6 +52,7 @@ class Releases:
     relister: Relister
     records: RecordStore
     unstored: UnstoredReleases
+    recent: RecentReleases
     peers: Peers
     by_whom: str = ""
     """For messages, such as " by an administrator"."""
@@ -198,5 +200,7 @@ class Releases:
                 return
         if await self.writer.end(sandbox, "released", f"released{self.by_whom}" if self.by_whom else None):
             reply.released.append(sandbox.id)
+            if sandbox.holder:
+                await self.recent.add(sandbox.holder.claim)
             message = f"released {sandbox.key.name}" + (self.by_whom and f", forced{self.by_whom}")
             self.events.emit("released", message, reason="released", **sandbox.about())

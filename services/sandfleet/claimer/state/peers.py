@@ -41,6 +41,14 @@ class ClaimCancelled(PeerMessage):
     claim: str
 
 
+class ClaimReleased(PeerMessage):
+    kind = "claim_released"
+    owner: str
+    claim: str
+    released_at: float
+    """By NATS's clock."""
+
+
 class BatchReleased(PeerMessage):
     kind = "batch_released"
     owner: str
