@@ -149,6 +149,7 @@ async def test_neither_a_closed_pipe_nor_an_interrupted_top_up_releases_a_batch(
     assert (len(held), await world.locks()) == (3, held)
 
 
+@pytest.mark.system
 async def test_on_a_terminal_a_bar_shows_progress_and_an_interrupt_releases_the_batch(world):
     await world.full_pool(3)
     await world.stop("pool-scaler")

@@ -117,6 +117,7 @@ async def test_tail_shows_the_past_filtered_and_safe_for_a_terminal(world):
     assert re.search(rf"put +Sandbox .* Running, ready, claimed by {world.owner}/two$", objects, re.MULTILINE)
 
 
+@pytest.mark.system
 async def test_a_live_tail_goes_on_after_nats_has_lost_its_disk(world):
     await world.full_pool(0)
     await world.claim("before", wait=False)

@@ -63,6 +63,7 @@ async def test_a_dropped_create_cancels_its_claim_and_its_key_then_gets_one_sand
         await AsyncSandbox.create(idempotency_key="once")
 
 
+@pytest.mark.system
 async def test_a_create_whose_replica_was_killed_keeps_no_sandbox_beside_its_repeat(world):
     cut_off = asyncio.create_task(ask(world, "POST", "/sandboxes", json={"templateID": "base"}))
     await world.wait_until_waiting(1, "base")

@@ -69,6 +69,7 @@ async def test_g15_a_sandbox_that_was_due_during_an_outage_can_be_extended_after
     await world.wait_for_state(sandbox.id, "ended", "expired")
 
 
+@pytest.mark.system
 async def test_g15_a_sandbox_that_admission_lets_nobody_extend_is_kept_until_after_that(world):
     await world.full_pool(1)
     sandbox = await world.client.claim("pool", namespace=world.namespace)

@@ -36,6 +36,7 @@ async def refusal(world, url, headers):
         return response.status, body["message"]
 
 
+@pytest.mark.system
 async def test_a_request_sent_the_instant_a_claim_returns_succeeds(world):
     await world.apply_pool(2, template=SERVING)
 

@@ -15,6 +15,7 @@ async def wait_for_stock(world, *revisions):
     await eventually_equal(stock, list(revisions))
 
 
+@pytest.mark.system
 async def test_a_stuck_pool_refills_from_its_last_good_revision_with_no_member_or_leader_left(world):
     await world.full_pool(3)
     good = (await world.pool())["status"]["updateRevision"]

@@ -37,6 +37,7 @@ async def test_g4_rolling_10_at_20_percent_leaves_8_available_and_spares_claimed
     await eventually_equal(lambda: kubernetes_events(world), {"SandboxCreated": 21, "RollingUpdate": 10})
 
 
+@pytest.mark.system
 async def test_a_pool_of_one_is_rolled_without_ever_being_empty(world, both_template_forms):
     await world.full_pool(1)
     census = await Census(world).begin()
@@ -194,6 +195,7 @@ async def test_claims_prefer_the_new_revision_unless_its_rollout_is_stuck(world)
     assert (await world.claim("second"))["sandbox"]["name"] in old
 
 
+@pytest.mark.system
 async def test_editing_a_sandbox_template_rolls_every_pool_that_names_it(world):
     pools = ("left", "right")
     for template in (pod_template(), NEWER):

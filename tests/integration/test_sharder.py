@@ -154,6 +154,7 @@ async def test_a_rollout_keeps_its_order_with_a_silent_pod_and_a_killed_sharder(
     )
 
 
+@pytest.mark.system
 async def test_an_invalid_config_costs_no_pod_and_still_places_new_ones(world, sharding):
     async with ProxiedPods(world) as pods:
         await deploy(world, sharding, 1, 1)

@@ -3,12 +3,15 @@
 import asyncio
 import json
 
+import pytest
+
 from sandfleet.kube.resource import PODS
 from sandfleet.resources.names import SANDBOXES
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import is_ready
 
 
+@pytest.mark.system
 async def test_get_and_list_see_a_write_at_once_on_any_claimer_without_the_watcher(world):
     await world.full_pool(12)
     await world.start("claimer-2")

@@ -94,6 +94,7 @@ def test_every_alert_has_a_case_and_is_in_the_docs():
     assert set(re.findall(r"^\| `(Sandfleet\w+)`", page, re.MULTILINE)) == names
 
 
+@pytest.mark.system
 def test_each_alert_fires_for_its_fault_and_for_no_other(tmp_path):
     tests = [
         {

@@ -10,6 +10,8 @@ from sandfleet.pod_keeper.settings import NetworkSettings
 from sandfleet.runtime.service import load_services
 from tests.support.chart import DEPLOY, FLEET, environment, render
 
+pytestmark = pytest.mark.system
+
 PRODUCTION = yaml.safe_load((DEPLOY / "examples" / "production-values.yaml").read_text())
 WORKLOADS = ("Deployment", "StatefulSet")
 
