@@ -7,20 +7,29 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLD_E2B := .venv/e2b-2.25/.installed
+# Each folder of tests/clients has an environment of the same name, since their pins conflict.
+CLIENTS := .venv/clients
+PYTHON_CLIENTS := $(patsubst tests/clients/%/requirements.in,%,$(wildcard tests/clients/*/requirements.in))
+CLIENTS_INSTALLED := $(patsubst %,$(CLIENTS)/%/.installed,$(PYTHON_CLIENTS) javascript)
+# uv reads none of pip's settings, so it is told pip's index, if there is one.
+PIPS_INDEX := $(BIN)/python -m pip config list | sed -n "s/^.*\.index-url='\(.*\)'/--default-index=\1/p" | head -n 1
 COMPILE := $(UV) pip compile --quiet --universal --generate-hashes --python-version 3.11 \
 	--custom-compile-command "make requirements"
 # Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 COMPILE_SOURCE := $(BIN)/python -m compileall -q libs services
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 WHICH := $(BIN)/python -m sandfleet.devstack.which
+NPM := PATH="$$(dirname "$$($(WHICH) node)"):$$PATH" npm --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel error
 COMPOSE_CONFIG := SANDFLEET_SIGNING_KEYS=unused "$$($(WHICH) docker-compose)"
 
-.PHONY: help install lint format test test-system demo bench chaos e2e pictures schemas requirements
+.PHONY: help install clients lint format test test-system demo bench chaos e2e pictures schemas requirements
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F '|' '{printf "make %-13s %s\n", $$1, $$2}'
 
 install: $(INSTALLED) ## Create .venv, with .venv/bin/sandfleet
+
+clients: $(CLIENTS_INSTALLED) ## Install the SDKs and frameworks that test-system runs, into .venv/clients
 
 lint: install ## Run every static check
 	$(BIN)/ruff check .
@@ -41,7 +50,7 @@ test: install $(OLD_E2B) ## Run the quick tests; ARGS="-k name" goes to pytest, 
 	@$(COMPILE_SOURCE)
 	$(PYTEST) -m "not system" $(ARGS)
 
-test-system: install $(OLD_E2B) ## Run the tests that boot whole systems, move large volumes or wait out timers
+test-system: install clients $(OLD_E2B) ## Run the tests that boot whole systems, move large volumes or wait out timers
 	@$(COMPILE_SOURCE)
 	$(PYTEST) -m system $(ARGS)
 
@@ -73,6 +82,10 @@ requirements: ## Pin the dependencies again, with uv; ARGS=--upgrade moves them 
 	echo hatchling | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file requirements-build.txt -
 	printf '%s\n' aiohttp asyncinotify cryptography orjson | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-agent.txt -
 	printf '%s\n' grpcio ipykernel jupyter-client protobuf | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-agent-extras.txt -
+	for client in $(PYTHON_CLIENTS:%=tests/clients/%); do \
+		$(COMPILE) $(ARGS) --no-annotate --output-file $$client/requirements.txt $$client/requirements.in || exit; \
+	done
+	$(NPM) $(if $(filter --upgrade,$(ARGS)),update,install) --prefix tests/clients/javascript --package-lock-only --omit-lockfile-registry-resolved
 
 $(INSTALLED): pyproject.toml requirements-dev.txt | $(BIN)/pip
 	@echo "Installing Sandfleet and its dependencies into .venv"
@@ -84,6 +97,21 @@ $(INSTALLED): pyproject.toml requirements-dev.txt | $(BIN)/pip
 $(OLD_E2B): tests/support/requirements-e2b-2.25.txt | $(INSTALLED)
 	@rm -rf $(@D)
 	@$(PIP_INSTALL) --no-deps --no-warn-conflicts --require-hashes --target $(@D) --requirement $<
+	@touch $@
+
+# Nothing is byte-compiled here, because a test imports only a small part of each framework.
+$(CLIENTS)/%/.installed: tests/clients/%/requirements.txt | $(INSTALLED)
+	@echo "Installing $* into $(@D)"
+	@rm -rf $(@D)
+	@$(BIN)/python -m venv --without-pip $(@D)
+	@$(BIN)/uv pip install --quiet --system-certs $$($(PIPS_INDEX)) --python $(@D) --require-hashes --requirements $<
+	@touch $@
+
+$(CLIENTS)/javascript/.installed: tests/clients/javascript/package-lock.json | $(INSTALLED)
+	@echo "Installing E2B's JavaScript SDKs and its CLI into $(@D)"
+	@mkdir -p $(@D)
+	@cp $< $(<D)/package.json $(@D)
+	@$(NPM) ci --prefix $(@D)
 	@touch $@
 
 $(BIN)/pip:

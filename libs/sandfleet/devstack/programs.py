@@ -37,6 +37,8 @@ class Package:
     series: str = ""
     """The version to fetch; the newest if empty."""
     version_arguments: tuple[str, ...] = ("--version",)
+    own_versions: tuple[str, ...] = ()
+    """Those of its programs whose version is not the package's."""
     refuses_root: bool = False
     debian_names: tuple[str, ...] = ()
     """Where conda-forge lacks it, the first of these that apt knows is unpacked."""
@@ -68,11 +70,12 @@ PROMTOOL = Package("promtool", ("promtool",), (2, 42), debian_names=("promtool",
 PGBOUNCER = Package(
     "pgbouncer", ("pgbouncer",), (1, 16), debian_names=("pgbouncer",), debian_libraries="lib(event|c-?ares)"
 )
+NODEJS = Package("nodejs", ("node", "npm"), (22, 19), "22", own_versions=("npm",))
 # For the real node of `make e2e`.
 KUBELET = Package("kubernetes-node", ("kubelet", "kube-proxy"), (1, 34), "1.34")
 COREDNS = Package("coredns", ("coredns",), (1, 8, 4))
 _FOR_STACKS = (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL)
-_FOR_TESTS = (HELM, COMPOSE, PROMTOOL, PGBOUNCER, KUBELET, COREDNS)
+_FOR_TESTS = (HELM, COMPOSE, PROMTOOL, PGBOUNCER, NODEJS, KUBELET, COREDNS)
 PACKAGES = {package.name: package for package in (*_FOR_STACKS, *_FOR_TESTS)}
 
 
@@ -129,7 +132,7 @@ def on_path(package: Package) -> dict[str, str]:
     paths = {name: str(Path(path).absolute()) for name in package.programs if (path := shutil.which(name))}
     if len(paths) < len(package.programs):
         return {}
-    versions = {_version(path, package) for path in paths.values()}
+    versions = {_version(path, package) for name, path in paths.items() if name not in package.own_versions}
     return paths if len(versions) == 1 and versions.pop() >= package.oldest else {}
 
 
