@@ -14,10 +14,12 @@ The agent listens on one port, `pod.AGENT_PORT`, and answers:
     POST /process.Process/*, /filesystem.Filesystem/*    Access token. Connect RPC in JSON (`frames`).
     POST /execute       Access token. Runs code in a context.
     /contexts...        Access token or traffic token.
+    GET  /tunnel        The gateway, also before init. Carries bytes to another port (`tunnel`).
+    GET  /forward       Access token. The same over a WebSocket.
 
 An error is `{"code": <HTTP status>, "message": ...}`; on the RPC routes `code` is Connect's name for it.
-Until it is initialised, the agent answers all but /health and /init with 503 and does nothing else, so such
-a request may be sent again. A missing or wrong token gets 401.
+Until it is initialised, the agent answers all but /health, /init and /tunnel with 503 and does nothing else,
+so such a request may be sent again. A missing or wrong token gets 401.
 
 **The interpreter.** The SDK addresses /execute and /contexts to `pod.INTERPRETER_PORT`. Nothing listens
 there: for a sandbox that runs the agent, the gateway sends that port's requests to `pod.AGENT_PORT`, with

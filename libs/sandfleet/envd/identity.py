@@ -10,6 +10,7 @@ TRAFFIC_TOKEN_HEADER = "E2B-Traffic-Access-Token"
 POD_UID_HEADER = "Sandfleet-Pod-Uid"
 BOOT_HEADER = "Sandfleet-Boot"
 INITIALISED_HEADER = "Sandfleet-Initialised"
+TUNNELS_HEADER = "Sandfleet-Tunnels"
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,12 +20,14 @@ class Identity:
     pod_uid: str
     boot: str  # Random, and new each time that the agent starts.
     initialised: bool
+    tunnels: bool = False  # Whether it has the routes of `tunnel`.
 
     def headers(self) -> dict[str, str]:
         return {
             POD_UID_HEADER: self.pod_uid,
             BOOT_HEADER: self.boot,
             INITIALISED_HEADER: "true" if self.initialised else "false",
+            TUNNELS_HEADER: "true" if self.tunnels else "false",
         }
 
     @classmethod
@@ -32,4 +35,5 @@ class Identity:
         """None if whatever answered is no agent."""
         if POD_UID_HEADER not in headers or BOOT_HEADER not in headers:
             return None
-        return cls(headers[POD_UID_HEADER], headers[BOOT_HEADER], headers.get(INITIALISED_HEADER) == "true")
+        initialised, tunnels = (headers.get(name) == "true" for name in (INITIALISED_HEADER, TUNNELS_HEADER))
+        return cls(headers[POD_UID_HEADER], headers[BOOT_HEADER], initialised, tunnels)

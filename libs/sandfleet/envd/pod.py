@@ -10,6 +10,8 @@ PUBLIC_KEYS_VARIABLE = "SANDFLEET_AGENT_PUBLIC_KEYS"  # `Signer.public_keys`. Re
 # From `status.podIP`, since pods of the local stack share one network. Default: $POD_IP, else 127.0.0.1.
 HOST_VARIABLE = "SANDFLEET_AGENT_HOST"
 PORT_VARIABLE = "SANDFLEET_AGENT_PORT"
+# "false" says that 127.0.0.1 and ::1 are the node's, so that no tunnel leads there.
+OWN_LOOPBACK_VARIABLE = "SANDFLEET_AGENT_OWN_LOOPBACK"
 # "true" starts the default context's kernel at once, so that a pool keeps it warm.
 WARM_KERNEL_VARIABLE = "SANDFLEET_AGENT_WARM_KERNEL"
 

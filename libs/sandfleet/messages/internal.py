@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from sandfleet.messages.base import Model
+from sandfleet.messages.replies import Reply
 from sandfleet.messages.subjects import ROUTES
 
 # Follows the routes of a refilled stream, or with a suffix a member's or a shard's.
@@ -62,9 +63,15 @@ class Route(Model):
 
 
 class InitNeed(Model):
-    """A gateway's request that a claimer initialise a restarted agent again. A `Reply` follows."""
+    """A gateway's request that a claimer initialise a restarted agent again. An `InitReply` follows."""
 
     sandbox: str
+    ticket_for: str | None = None
+    """Asks instead for a ticket to the tunnel of the agent that has this boot."""
+
+
+class InitReply(Reply):
+    ticket: str | None = Field(default=None, repr=False)
 
 
 class CacheStatus(Model):

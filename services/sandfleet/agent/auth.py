@@ -12,12 +12,13 @@ from sandfleet.agent.http.bodies import json_response, read_body
 from sandfleet.agent.http.errors import Failure
 from sandfleet.agent.http.json_fields import Fields
 from sandfleet.agent.logs import log_event
+from sandfleet.envd import tunnel
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER, Identity
 from sandfleet.envd.messages import MAX_SIGNED_BODY_BYTES
 from sandfleet.envd.signed_urls import EXPIRED_MESSAGE, SignedUrl
 from sandfleet.envd.signing import SIGNATURE_HEADER, Verifier
 
-OPEN_PATHS = ("/health", "/init")
+OPEN_PATHS = ("/health", "/init", tunnel.TUNNEL_PATH)
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +48,7 @@ class Authenticator:
 
     @property
     def identity(self) -> Identity:
-        return Identity(self._pod_uid, self._boot, self._init is not None)
+        return Identity(self._pod_uid, self._boot, self._init is not None, tunnels=True)
 
     @property
     def variables(self) -> dict[str, str]:
@@ -74,6 +75,17 @@ class Authenticator:
             raise Failure("unauthenticated", "invalid signature")
         if url.is_expired(time.time()):
             raise Failure("unauthenticated", EXPIRED_MESSAGE)
+
+    def admit_gateway(self, request: web.Request) -> None:
+        """For a tunnel, which a preview needs whether or not the agent has a token."""
+        if self._init:
+            expected = tunnel.proof(self._init.access_token, self.identity).encode()
+            proofs = request.headers.get(tunnel.PROOF_HEADER, "").encode(errors="surrogatepass").split(b",")
+            if any(hmac.compare_digest(proof, expected) for proof in proofs):
+                return
+        ticket = request.headers.get(SIGNATURE_HEADER, "")
+        if not self._verifier.accepts(ticket, tunnel.TUNNEL_PATH, self._pod_uid, self._boot.encode()):
+            raise Failure("unauthenticated", "only the gateway may open a tunnel")
 
     async def signed_message(self, request: web.Request) -> Fields:
         signatures = request.headers.get(SIGNATURE_HEADER, "")

@@ -22,6 +22,7 @@ from sandfleet.agent.server import serving
 from sandfleet.agent.settings import Settings, read_settings
 from sandfleet.agent.system.children import Child, Children
 from sandfleet.agent.system.users import Users, container_environment
+from sandfleet.agent.tunnels.handlers import TunnelHandlers
 from sandfleet.envd.pod import INJECTED_VARIABLE
 
 FILE_THREADS = 8
@@ -57,7 +58,8 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
             interpreter = InterpreterHandlers(auth, users.default, children, tasks)
             processes = ProcessHandlers(auth, users, children, tasks)
             files, transfers = FileHandlers(users, tasks), Transfers(users)
-            parts = (auth, metrics, mounts, interpreter, processes, files, transfers)
+            tunnels = TunnelHandlers(auth, own_loopback=settings.own_loopback)
+            parts = (auth, metrics, mounts, interpreter, processes, files, transfers, tunnels)
             tasks.create_task(metrics.run(auth.initialised))
             if settings.warm_kernel:
                 await interpreter.warm_up()

@@ -18,6 +18,7 @@ class Settings:
     public_keys: Verifier
     host: str
     port: int
+    own_loopback: bool
     user: str | None
     warm_kernel: bool
     csi_directory: str
@@ -45,6 +46,7 @@ def read_settings(arguments: Sequence[str]) -> Settings:
     option(pod.PUBLIC_KEYS_VARIABLE, Verifier, "", "The keys that may sign init")
     option(pod.HOST_VARIABLE, str, os.environ.get("POD_IP") or "127.0.0.1", "The address to listen on")
     option(pod.PORT_VARIABLE, _port, str(pod.AGENT_PORT), "The port to listen on; 0 takes a free one")
+    option(pod.OWN_LOOPBACK_VARIABLE, _boolean, "true", "The sandbox has a network of its own")
     option(f"{VARIABLE_PREFIX}USER", str, None, "The default user")
     option(pod.WARM_KERNEL_VARIABLE, _boolean, "false", "Start the default context's kernel at once")
     option(pod.CSI_DIRECTORY_VARIABLE, str, pod.DEFAULT_CSI_DIRECTORY, "The volume shared with CSI drivers")

@@ -1,89 +1,141 @@
-"""Connections to Pods that run the agent. Addresses get reused, so each new one is checked before use."""
+"""Opens a connection to a port of a sandbox: directly, or through its agent's tunnel."""
 
+import asyncio
 import contextlib
+import errno
+import ipaddress
+import socket
 from collections.abc import Iterator
-from contextvars import ContextVar
-from typing import Any
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass
 
-import aiohttp
-import structlog
-from aiohttp.connector import Connection
-
-from sandfleet.bus import Bus, BusError
-from sandfleet.envd.caller import AgentError, connect
+from sandfleet.envd import tunnel
+from sandfleet.envd.identity import Identity
 from sandfleet.envd.pod import AGENT_PORT
+from sandfleet.envd.signing import SIGNATURE_HEADER
 from sandfleet.gateway.address import Refusal
-from sandfleet.messages import subjects
-from sandfleet.messages.internal import InitNeed, Route
-from sandfleet.messages.replies import Reply
+from sandfleet.gateway.agent_socket import AgentSocket, NotThere, no_agent
+from sandfleet.gateway.claimers import Claimers
+from sandfleet.kube import HUB
+from sandfleet.messages.internal import Route
+from sandfleet.resources.keys.signing import Keyring
 
-INIT_SECONDS = 10
-
-_ROUTE: ContextVar[Route | None] = ContextVar("route", default=None)
-
-log = structlog.get_logger()
+CONNECT_SECONDS = 2
 
 
-class NotThere(Exception):
-    """Nothing was sent, and a moment later or a newer route may do."""
+class PortClosed(NotThere):
+    def __init__(self, port: int) -> None:
+        super().__init__(f"the port is not open: {port}")
+
+
+class Unroutable(NotThere):
+    def __init__(self, route: Route) -> None:
+        super().__init__(
+            f"the gateway cannot reach its address {route.ip}: are the pods of {route.cluster} routable?"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    route: Route
+    port: int
+    for_viewer: bool = False
+    loopback: bool = False
+    """Whether a server that listens only on the sandbox's loopback will do."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dialed:
+    connection: socket.socket
+    on_loopback: bool = False
+
+
+class Dialer:
+    """Raises `NotThere` or `Refusal`."""
+
+    def __init__(self, keys: Keyring, claimers: Claimers) -> None:
+        self._keys = keys
+        self._claimers = claimers
+
+    async def dial(self, to: Destination) -> Dialed:
+        route = to.route
+        if not route.agent:
+            return Dialed(await _connect(route, to.port))
+        try:
+            connection = await _connect(route, AGENT_PORT)
+        except PortClosed as error:
+            raise no_agent(route, str(error)) from None
+        with _closing_on_error(connection):
+            agent = AgentSocket(connection, route)
+            identity = await agent.identify()
+            if to.port == AGENT_PORT:
+                if not identity.initialised:
+                    await self._claimers.initialise(route.id)
+                    if not (await agent.identify()).initialised:
+                        raise NotThere("its agent is not initialised: it has restarted again")
+                return Dialed(connection)
+            if not identity.tunnels or has_own_address(route):
+                try:
+                    direct = await _connect_checked(agent, to)
+                except PortClosed:
+                    if not (identity.tunnels and to.loopback):
+                        raise
+                else:
+                    connection.close()
+                    return Dialed(direct)
+            return Dialed(connection, await self._open_tunnel(agent, identity, to))
+
+    async def _open_tunnel(self, agent: AgentSocket, identity: Identity, to: Destination) -> bool:
+        """Returns whether the server listens on loopback alone."""
+        sandbox, headers = to.route.id, {"Connection": "Upgrade", "Upgrade": tunnel.PROTOCOL}
+        if identity.initialised:  # With its first token, whatever has been revoked since, under any key.
+            tokens = (self._keys.token(sandbox, key_id) for key_id in self._keys.key_ids)
+            headers[tunnel.PROOF_HEADER] = ",".join(tunnel.proof(token, identity) for token in tokens)
+        else:
+            headers[SIGNATURE_HEADER] = await self._claimers.tunnel_ticket(sandbox, identity)
+        query = f"port={to.port}&loopback={to.loopback}&viewer={to.for_viewer}".lower()
+        head = await agent.get(f"{tunnel.TUNNEL_PATH}?{query}", headers)
+        if head.status == 101:
+            return tunnel.LOOPBACK_HEADER in head.headers
+        if head.status == 502:
+            raise PortClosed(to.port)
+        if head.status == 429:
+            raise Refusal(429, f"sandbox {sandbox} has as many connections open as its agent allows")
+        self._claimers.forget_ticket(sandbox)
+        raise NotThere(f"its agent refused the tunnel with HTTP {head.status}")
+
+
+def has_own_address(route: Route) -> bool:
+    """A local stack's Pods have addresses of the machine's loopback, where its own servers answer too."""
+    return not ipaddress.ip_address(route.ip or "").is_loopback
+
+
+async def _connect_checked(agent: AgentSocket, to: Destination) -> socket.socket:
+    """If the agent answers both before and after, no other Pod can have had the address in between."""
+    connection = await _connect(to.route, to.port)
+    with _closing_on_error(connection):
+        await agent.identify()
+    return connection
+
+
+async def _connect(route: Route, port: int) -> socket.socket:
+    assert route.ip
+    connection = socket.socket(socket.AF_INET6 if ":" in route.ip else socket.AF_INET)
+    with _closing_on_error(connection):
+        connection.setblocking(False)
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                await asyncio.get_running_loop().sock_connect(connection, (route.ip, port))
+        except OSError as error:
+            if route.cluster == HUB or error.errno == errno.ECONNREFUSED:
+                raise PortClosed(port) from None
+            raise Unroutable(route) from None
+    return connection
 
 
 @contextlib.contextmanager
-def dialing(route: Route) -> Iterator[None]:
-    """aiohttp has no way to pass a request's own data to its connector."""
-    before = _ROUTE.set(route)
+def _closing_on_error(connection: socket.socket) -> Iterator[None]:
     try:
         yield
-    finally:
-        _ROUTE.reset(before)
-
-
-class CheckingConnector(aiohttp.TCPConnector):
-    """The check follows the connecting: if the route's Pod has the address then, no other can answer."""
-
-    def __init__(self, bus: Bus, keepalive_seconds: float) -> None:
-        super().__init__(limit=0, keepalive_timeout=keepalive_seconds)
-        self._bus = bus
-        self._pod_uids: WeakKeyDictionary[object, str | None] = WeakKeyDictionary()
-
-    async def connect(self, req: aiohttp.ClientRequest, *args: Any, **options: Any) -> Connection:
-        connection, route = await super().connect(req, *args, **options), _ROUTE.get()
-        if route and route.agent and self._pod_uids.get(connection.protocol, "") != route.pod_uid:
-            try:
-                await self._check(route, needs_init=req.port == AGENT_PORT)
-                if connection.closed:
-                    raise NotThere("its agent has restarted")
-            except BaseException:
-                connection.close()
-                raise
-            self._pod_uids[connection.protocol] = route.pod_uid
-        return connection
-
-    async def _check(self, route: Route, *, needs_init: bool) -> None:
-        if not await _is_initialised(route) and needs_init:
-            problem = await self._ask_for_init(route.id)
-            if not await _is_initialised(route):
-                raise NotThere(f"its agent is not initialised: {problem}")
-
-    async def _ask_for_init(self, sandbox: str) -> str:
-        """Returns why it may still not be."""
-        try:
-            need = InitNeed(sandbox=sandbox).encode()
-            answer = await self._bus.request(subjects.INIT, need, timeout=INIT_SECONDS)
-        except BusError:
-            return "no claimer has done that in time"
-        error = Reply.model_validate_json(answer).error
-        if error and not error.retryable:
-            raise Refusal(502, f"the agent of sandbox {sandbox} is not initialised: {error.message}")
-        return error.message if error else "it has restarted again"
-
-
-async def _is_initialised(route: Route) -> bool:
-    try:
-        async with connect(route.ip or "", route.pod_uid or "") as agent:
-            return agent.identity.initialised
-    except AgentError as error:
-        # Not for the caller, who may be a preview's viewer: it can name another Pod, or quote its answer.
-        log.info("an agent does not answer", sandbox=route.id, error=str(error))
-        raise NotThere("its own agent does not answer at its address") from None
+    except BaseException:
+        connection.close()
+        raise

@@ -1,6 +1,5 @@
 """Admits a request, finds its route and hands it to the relay."""
 
-import errno
 import time
 from collections import Counter as Tally
 
@@ -12,12 +11,10 @@ from sandfleet.envd.identity import ACCESS_TOKEN_HEADER
 from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
 from sandfleet.gateway.address import Address, NoAddress, Refusal, address_of, first_segment_of
 from sandfleet.gateway.admission import Admission, Caller, no_token, signed_url_in
-from sandfleet.gateway.dialing import NotThere
+from sandfleet.gateway.agent_socket import NotThere
 from sandfleet.gateway.relay import Relay
 from sandfleet.gateway.routes import ROUTE_WAIT_SECONDS, Routes
 from sandfleet.gateway.settings import GatewaySettings
-from sandfleet.kube import HUB
-from sandfleet.messages.internal import Route
 from sandfleet.messages.replies import State
 
 REDIAL_SECONDS = 0.1
@@ -106,15 +103,9 @@ class Handler:
                 problem = f"sandbox {sandbox} is {route.state}"
             else:
                 try:
-                    return await self._relay.carry(request, address, route)
-                except NotThere as error:
+                    return await self._relay.carry(request, address, route, is_owner=caller is Caller.OWNER)
+                except NotThere as error:  # The route may be old, or the server a moment from listening.
                     problem, pause = f"sandbox {sandbox} runs, but {error}", REDIAL_SECONDS
-                except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-                    # Nothing was sent. The route may be old, or the server may be a moment from listening.
-                    problem, pause = (
-                        f"sandbox {sandbox} runs, but {_why_closed(route, address, error)}",
-                        REDIAL_SECONDS,
-                    )
                 except aiohttp.WSServerHandshakeError as error:
                     status = error.status if error.status >= 400 else 502
                     raise Refusal(
@@ -141,9 +132,3 @@ def _is_probe(request: web.BaseRequest) -> bool:
     except Refusal as refusal:
         return isinstance(refusal, NoAddress) and ACCESS_TOKEN_HEADER not in request.headers
     return False
-
-
-def _why_closed(route: Route, address: Address, error: Exception) -> str:
-    if route.cluster == HUB or getattr(error, "errno", None) == errno.ECONNREFUSED:
-        return f"the port is not open: {address.port}"
-    return f"the gateway cannot reach its address {route.ip}: are the pods of {route.cluster} routable?"

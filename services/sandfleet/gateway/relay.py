@@ -8,20 +8,18 @@ from aiohttp import HttpVersion11, WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
-from sandfleet.bus import Bus
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
 from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
 from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, Address, Refusal
-from sandfleet.gateway.dialing import CheckingConnector, dialing
+from sandfleet.gateway.connector import Connector, sending_to
+from sandfleet.gateway.dialing import Destination, Dialer
+from sandfleet.gateway.hosts import LocalView
 from sandfleet.messages.internal import Route
 from sandfleet.runtime.http.hardening import MAX_HEADER_BYTES
 from sandfleet.runtime.http.proxying import PER_CONNECTION, end_to_end, header_names, unsendable
 
 MAX_WEBSOCKET_MESSAGE_BYTES = 16 << 20
-CONNECT_SECONDS = 2
 EARLY_ANSWER_SECONDS = 0.1
-# Below the 5 s after which many servers close an idle connection, so that we rarely pick a closing one.
-KEEPALIVE_SECONDS = 2
 
 _NOT_FOR_THE_AGENT = PER_CONNECTION | header_names(ID_HEADER, PORT_HEADER, "Expect", "X-Forwarded-Prefix")
 _NOT_FOR_OTHER_PORTS = _NOT_FOR_THE_AGENT | header_names(ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER)
@@ -31,13 +29,13 @@ _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
 class Relay:
-    """Raises `Refusal`, `aiohttp.ClientError` or `TimeoutError` only before the caller is answered."""
+    """Raises only before the caller is answered: `Refusal`, `NotThere`, `ClientError` or `TimeoutError`."""
 
-    def __init__(self, bus: Bus, idle_seconds: float) -> None:
+    def __init__(self, dialer: Dialer, idle_seconds: float) -> None:
         self._idle_seconds = idle_seconds
         self._session = aiohttp.ClientSession(
-            connector=CheckingConnector(bus, KEEPALIVE_SECONDS),
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=idle_seconds),
+            connector=Connector(dialer),
+            timeout=aiohttp.ClientTimeout(sock_read=idle_seconds),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
             max_line_size=MAX_HEADER_BYTES,
@@ -49,13 +47,12 @@ class Relay:
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def carry(self, request: web.BaseRequest, address: Address, route: Route) -> web.StreamResponse:
+    async def carry(
+        self, request: web.BaseRequest, address: Address, route: Route, *, is_owner: bool
+    ) -> web.StreamResponse:
         assert route.ip
         is_for_agent = route.agent and address.port in (AGENT_PORT, INTERPRETER_PORT)
-        host = f"[{route.ip}]" if ":" in route.ip else route.ip
-        url = URL(
-            f"http://{host}:{AGENT_PORT if is_for_agent else address.port}{address.target}", encoded=True
-        )
+        port = AGENT_PORT if is_for_agent else address.port
         headers = end_to_end(request.headers, _NOT_FOR_THE_AGENT if is_for_agent else _NOT_FOR_OTHER_PORTS)
         if problem := unsendable(headers):
             raise Refusal(400, problem)
@@ -65,13 +62,18 @@ class Relay:
         headers.setdefault("X-Forwarded-Proto", request.scheme)
         if address.prefix:
             headers["X-Forwarded-Prefix"] = address.prefix
-        with dialing(route):
+        if "Host" not in headers:
+            headers["Host"] = f"[{route.ip}]:{port}" if ":" in route.ip else f"{route.ip}:{port}"
+        to = Destination(route, port, for_viewer=not is_owner, loopback=not is_for_agent)
+        view = LocalView("http", port, address.prefix)
+        with sending_to(to, on_loopback=view.rewrite_request) as host:
+            url = URL(f"http://{host}:{port}{address.target}", encoded=True)
             if "Upgrade" in request.headers and web.WebSocketResponse().can_prepare(request).ok:
                 return await self._carry_websocket(request, url, headers)
-            return await self._carry_http(request, url, headers)
+            return await self._carry_http(request, url, headers, view)
 
     async def _carry_http(
-        self, request: web.BaseRequest, url: URL, headers: CIMultiDict[str]
+        self, request: web.BaseRequest, url: URL, headers: CIMultiDict[str], view: LocalView
     ) -> web.StreamResponse:
         upload = _Upload(request)
         async with self._session.request(
@@ -80,6 +82,7 @@ class Relay:
             answered = end_to_end(upstream.headers)
             if problem := unsendable(answered):
                 raise Refusal(502, f"in the sandbox's answer, {problem}")
+            view.rewrite_answer(answered)
             upload.decide(wanted=upstream.status < 300)
             response = web.StreamResponse(status=upstream.status, headers=answered)
             if request.version < HttpVersion11 or not request.content.at_eof():

@@ -9,6 +9,8 @@ from prometheus_client import Gauge
 from sandfleet.bus import BusError
 from sandfleet.bus.permissions import reading
 from sandfleet.gateway.admission import Admission
+from sandfleet.gateway.claimers import Claimers
+from sandfleet.gateway.dialing import Dialer
 from sandfleet.gateway.handler import Handler
 from sandfleet.gateway.relay import Relay
 from sandfleet.gateway.routes import Routes
@@ -27,7 +29,8 @@ FOLLOWING = Gauge("sandfleet_gateway_following", "1 while the routes are kept up
 
 
 async def run(runtime: Runtime[GatewaySettings]) -> None:
-    routes, relay = Routes(runtime.bus), Relay(runtime.bus, runtime.settings.idle_seconds)
+    keys, routes = Keyring(runtime.settings.signing_keys.get_secret_value()), Routes(runtime.bus)
+    relay = Relay(Dialer(keys, Claimers(runtime.bus)), runtime.settings.idle_seconds)
     ROUTES.set_function(routes.__len__)
     gate = runtime.readiness.gate(f"stream {subjects.ROUTES_STREAM}, which the route-keeper makes")
 
@@ -40,7 +43,7 @@ async def run(runtime: Runtime[GatewaySettings]) -> None:
     async def note_ending(message: Msg) -> None:
         routes.end(message.data.decode(errors="replace"))
 
-    admission = Admission(Keyring(runtime.settings.signing_keys.get_secret_value()), routes)
+    admission = Admission(keys, routes)
     routes.revoked.connect(admission.disconnect)
     handler = Handler(runtime.settings, admission, routes, relay)
     runner = public_runner(handler, max_open=runtime.settings.max_open, drain_seconds=DRAIN_SECONDS)

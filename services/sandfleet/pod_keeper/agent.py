@@ -10,10 +10,11 @@ def containers_with_agent(template: Template, public_keys: str) -> list[Json]:
     chosen = agent_container(template.pod, template.agent)
     assert chosen is not None
     containers: list[Json] = template.pod["spec"]["containers"]
-    return [each if each is not chosen else _told(each, public_keys) for each in containers]
+    on_node = bool(template.pod["spec"].get("hostNetwork"))
+    return [each if each is not chosen else _told(each, public_keys, on_node) for each in containers]
 
 
-def _told(container: Json, public_keys: str) -> Json:
+def _told(container: Json, public_keys: str, on_nodes_network: bool) -> Json:
     """Of two variables with one name the later counts, so a template may choose the address alone."""
     env = [
         _from_field(pod.HOST_VARIABLE, "status.podIP"),
@@ -21,6 +22,8 @@ def _told(container: Json, public_keys: str) -> Json:
         _from_field(pod.POD_UID_VARIABLE, "metadata.uid"),
         {"name": pod.PUBLIC_KEYS_VARIABLE, "value": public_keys},
     ]
+    if on_nodes_network:
+        env.append({"name": pod.OWN_LOOPBACK_VARIABLE, "value": "false"})
     return container | {"env": env}
 
 

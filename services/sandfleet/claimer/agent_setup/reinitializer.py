@@ -18,11 +18,12 @@ from sandfleet.claimer.model.agent_plan import SetupProblem
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.envd.caller import AgentUnavailable
+from sandfleet.envd.tunnel import TUNNEL_PATH
 from sandfleet.kube import KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.internal import InitNeed
-from sandfleet.messages.replies import ClaimMetrics, Reply, State
+from sandfleet.messages.internal import InitNeed, InitReply
+from sandfleet.messages.replies import ClaimMetrics, State
 from sandfleet.runtime.tasks import Spawn
 from sandfleet.runtime.telemetry.event_stream import Events
 
@@ -64,23 +65,37 @@ class AgentReinitializer:
         async def receive(message: Msg) -> None:
             with contextlib.suppress(ValidationError):
                 need = InitNeed.model_validate_json(message.data)
-                self.spawn(self._answer(need.sandbox, message.reply))
+                self.spawn(self._answer(need, message.reply))
 
         async with self.bus.subscription(subjects.INIT, receive, "claimers"):
             await asyncio.Future()
 
-    async def _answer(self, sandbox_id: str, reply_to: str) -> None:
-        reply = Reply()
+    async def _answer(self, need: InitNeed, reply_to: str) -> None:
+        reply, sandbox = InitReply(), self.index.by_id.first(need.sandbox)
         try:
-            sandbox = self.index.by_id.first(sandbox_id)
-            if sandbox and sandbox.holder and sandbox.runs_agent and not sandbox.agent_plan:
-                raise SandfleetError(Code.FORBIDDEN, "it was claimed with skipInitRuntime")
-            if sandbox is None or not _is_to_be_restored(sandbox, self.now()):
-                raise SandfleetError(Code.UNAVAILABLE, "the claimer does not see it as running")
-            await self.ensure(sandbox, TRYING_SECONDS)
+            if need.ticket_for is None:
+                await self._initialise(sandbox)
+            else:
+                reply.ticket = await self._ticket(sandbox, need.ticket_for)
         except SandfleetError as error:
             reply.error = error.info
         await self.bus.publish_best_effort(reply_to, reply.encode())
+
+    async def _initialise(self, sandbox: CachedSandbox | None) -> None:
+        if sandbox and sandbox.holder and sandbox.runs_agent and not sandbox.agent_plan:
+            raise SandfleetError(Code.FORBIDDEN, "it was claimed with skipInitRuntime")
+        if sandbox is None or not _is_to_be_restored(sandbox, self.now()):
+            raise SandfleetError(Code.UNAVAILABLE, "the claimer does not see it as running")
+        await self.ensure(sandbox, TRYING_SECONDS)
+
+    async def _ticket(self, sandbox: CachedSandbox | None, boot: str) -> str:
+        if sandbox is None or not sandbox.pod_uid:
+            raise SandfleetError(Code.UNAVAILABLE, "the claimer does not see it as running")
+        try:
+            signer = await self.initializer.keys.signer()
+        except KubeError as error:
+            raise SandfleetError(Code.UNAVAILABLE, "the claimer cannot read the agent keys") from error
+        return signer.sign(TUNNEL_PATH, sandbox.pod_uid, boot.encode())
 
     def on_sandbox_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
         if new and _is_to_be_restored(new, self.now()) and (old is None or _run_of(old) != _run_of(new)):

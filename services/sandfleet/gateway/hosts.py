@@ -1,0 +1,44 @@
+"""The host that a sandbox's server is asked for. Pure."""
+
+import re
+
+from multidict import CIMultiDict
+
+ORIGINAL_HOST_HEADER = "X-Original-Host"
+
+_URL = re.compile(r"https?://([^/?#]*)(.*)", re.IGNORECASE | re.DOTALL)
+
+
+class LocalView:
+    """Makes a request look as if a browser in the sandbox had sent it, and turns the answer back.
+
+    A server on loopback expects no other: Vite and Jupyter refuse a foreign Host, and an Origin that differs
+    from the Host. Another site's Origin is left alone, so that the server can still refuse it.
+    """
+
+    def __init__(self, scheme: str, port: int, prefix: str) -> None:
+        self._scheme = scheme
+        self._port = port
+        self._prefix = prefix
+        self._public_origin: str | None = None
+
+    def rewrite_request(self, headers: CIMultiDict[str]) -> None:
+        public, local = headers["Host"], f"localhost:{self._port}"
+        public_scheme = headers.get("X-Forwarded-Proto", "http").partition(",")[0]
+        self._public_origin = f"{public_scheme}://{public}"
+        for name in ("Origin", "Referer"):
+            if (url := _URL.fullmatch(headers.get(name, ""))) and url[1].lower() == public.lower():
+                headers[name] = f"{self._scheme}://{local}{url[2].removeprefix(self._prefix)}"
+        # Next.js and Rails compare the Origin with these, where they are present.
+        for name in ("X-Forwarded-Host", "X-Forwarded-Port", "Forwarded"):
+            headers.popall(name, None)
+        headers.update({"Host": local, "X-Forwarded-Proto": self._scheme, ORIGINAL_HOST_HEADER: public})
+
+    def rewrite_answer(self, headers: CIMultiDict[str]) -> None:
+        """Changes nothing unless the request was rewritten."""
+        if not self._public_origin:
+            return
+        for name, prefix in (("Location", self._prefix), ("Access-Control-Allow-Origin", "")):
+            url = _URL.fullmatch(headers.get(name, ""))
+            if url and url[1] == f"localhost:{self._port}":
+                headers[name] = f"{self._public_origin}{prefix}{url[2]}"
