@@ -82,6 +82,7 @@ requirements: ## Pin the dependencies again, with uv; ARGS=--upgrade moves them 
 	echo hatchling | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file requirements-build.txt -
 	printf '%s\n' aiohttp asyncinotify cryptography orjson | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-agent.txt -
 	printf '%s\n' grpcio ipykernel jupyter-client protobuf | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-agent-extras.txt -
+	$(COMPILE) $(ARGS) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-interpreter.txt deploy/requirements-interpreter.in
 	for client in $(PYTHON_CLIENTS:%=tests/clients/%); do \
 		$(COMPILE) $(ARGS) --no-annotate --output-file $$client/requirements.txt $$client/requirements.in || exit; \
 	done
