@@ -17,15 +17,18 @@ FLOODING_AGENT = """
 import os
 from aiohttp import web
 from sandfleet.envd.identity import Identity
+from sandfleet.envd.listener import listener_from_node
 
 async def answer(request):
     headers = Identity(os.environ["SANDFLEET_AGENT_POD_UID"], "boot", True).headers()
+    if request.path == "/health":
+        return web.Response(status=204, headers=headers)
     body = [0] * 500_000 if request.path == "/metrics" else []
     return web.json_response(body, status=int(request.query.get("start", 200)), headers=headers)
 
 app = web.Application()
 app.router.add_route("*", "/{path}", answer)
-web.run_app(app, host=os.environ["POD_IP"], port=49983)
+web.run_app(app, host=os.environ["POD_IP"], port=49983, sock=listener_from_node())
 """
 
 

@@ -26,6 +26,7 @@ class Cluster:
         self.service_account_key = self.home / "service-accounts.key"
         self.tokens = self.home / "tokens.csv"
         self.kubeconfig = self.home / "kubeconfig"
+        self.node_warnings = self.home / "node-warnings.txt"
 
     @property
     def url(self) -> str:
@@ -117,7 +118,11 @@ class Cluster:
             f"--homes={self.home / 'pods'}",
             f"--volumes={self.home / 'volumes'}",
             f"--logs={self._directory / 'logs' / 'pods' / self.name}",
-            f"--bwrap={self._state.programs.get('bwrap', '')}",
+            f"--warnings={self.node_warnings}",
+            *(
+                f"--{program}={self._state.programs.get(program, '')}"
+                for program in ("bwrap", "pasta", "node")
+            ),
         ]
         return Part(name=name, command=command, env=inherited_env(), port=self._state.port(name))
 

@@ -44,6 +44,8 @@ def launch(
         return parts
 
     state.programs = programs.find_programs(_packages(state), processes.log_path("fetch"), progress)
+    if state.node == "process":
+        state.programs |= _programs_for_sandboxes(processes.log_path("fetch"), progress)
     link_program(directory, state, "kubectl")
     tokens = create_credentials(directory, state, service_names(), sidecar_names())
     clusters = [Cluster(directory, state, name) for name in state.clusters]
@@ -79,6 +81,8 @@ def launch(
     controllers = spawn([part for cluster in clusters for part in cluster.stages()[-1]])
     ours = spawn([service_part(directory, state, name, name, {}) for name in wanted])
     wait_until_ready(controllers, processes)
+    for warning in hub.node_warnings.read_text().splitlines() if state.node == "process" else ():
+        progress(f"Warning: {warning}")
     bootstrap.wait_until_pods_are_admitted(clusters)
     key = read_env(directory).get("E2B_API_KEY") if (directory / "env").exists() else None
     e2b_variables = e2b.install(hub, state, key, pools, progress)
@@ -102,6 +106,17 @@ def _packages(state: State) -> list[programs.Package]:
     if state.node == "process":
         packages.append(programs.BUBBLEWRAP)
     return packages
+
+
+def _programs_for_sandboxes(log: Path, progress: programs.Progress) -> dict[str, str]:
+    """conda-forge lacks them for some machines, where the stack is still of use."""
+    found: dict[str, str] = {}
+    for package in (programs.PASST, programs.NODEJS):
+        try:
+            found |= programs.find_programs([package], log, progress)
+        except StackError:
+            progress(f"Warning: Sandboxes have to do without {package.name}. {log} says why.")
+    return found
 
 
 def _load_services(wanted: Sequence[str], progress: programs.Progress) -> dict[str, Service]:

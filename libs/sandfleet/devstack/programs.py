@@ -63,6 +63,8 @@ KUBECTL = Package("kubernetes-client", ("kubectl",), (1, 33), "1.34", ("version"
 ETCD = Package("etcd", ("etcd",), (3, 4, 16))
 NATS = Package("nats-server", ("nats-server",), (2, 11), debian_names=("nats-server",), debian_suite="forky")
 BUBBLEWRAP = Package("bubblewrap", ("bwrap",), (0, 5))
+# From this version on, it starts on a machine that has no default route.
+PASST = Package("passt", ("pasta",), (2024, 11, 27))
 POSTGRESQL = Package("postgresql", ("postgres", "initdb", "psql"), (14,), "17", refuses_root=True)
 HELM = Package("kubernetes-helm", ("helm",), (3, 14), version_arguments=("version", "--short"))
 COMPOSE = Package("docker-compose", ("docker-compose",), (2, 24, 4), version_arguments=("version",))
@@ -74,8 +76,8 @@ NODEJS = Package("nodejs", ("node", "npm"), (22, 19), "22", own_versions=("npm",
 # For the real node of `make e2e`.
 KUBELET = Package("kubernetes-node", ("kubelet", "kube-proxy"), (1, 34), "1.34")
 COREDNS = Package("coredns", ("coredns",), (1, 8, 4))
-_FOR_STACKS = (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, POSTGRESQL)
-_FOR_TESTS = (HELM, COMPOSE, PROMTOOL, PGBOUNCER, NODEJS, KUBELET, COREDNS)
+_FOR_STACKS = (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, PASST, NODEJS, POSTGRESQL)
+_FOR_TESTS = (HELM, COMPOSE, PROMTOOL, PGBOUNCER, KUBELET, COREDNS)
 PACKAGES = {package.name: package for package in (*_FOR_STACKS, *_FOR_TESTS)}
 
 
@@ -138,6 +140,8 @@ def on_path(package: Package) -> dict[str, str]:
 
 def parse_version(output: str) -> Version:
     """Empty if there is none, or for gcloud's dispatcher, which picks another kubectl at each call."""
+    if date := re.match(r"pasta \S*?(20\d\d)_?(\d\d)_?(\d\d)", output):
+        return tuple(map(int, date.groups()))
     match = re.search(r"\d+\.\d+(\.\d+)?", output)
     return tuple(map(int, match[0].split("."))) if match and "dispatcher" not in output else ()
 

@@ -4,7 +4,7 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.earlier import earlier_stack, take_slot_again
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.guard import GUARD, end_everything, spawn_guard
+from sandfleet.devstack.host_ports import checked_host_ports, read_host_ports, write_host_ports
 from sandfleet.devstack.interrupts import undone_on_failure
 from sandfleet.devstack.nats_server import nats_part, nats_url
 from sandfleet.devstack.parts import Part, wait_until_ready
@@ -94,6 +95,9 @@ class Stack:
                         state = self._carry_on(earlier, options, owner, report)
                     else:
                         state = self._begin(options, owner)
+                    if closed := sorted({*read_host_ports(self.directory)} - {*options.host_ports}):
+                        report(f"No longer open to sandboxes: {', '.join(map(str, closed))}")
+                    write_host_ports(self.directory, options.host_ports)
                     postgres = options.postgres or bool(state.postgres_password)
                     launch(self.directory, state, wanted, report, postgres=postgres, pools=options.pools)
                     state.is_up = True
@@ -141,6 +145,11 @@ class Stack:
         if not wait:
             return []
         return wait_until_ready(last, self._processes, patience_seconds=self._patience_seconds(state, name))
+
+    def open_host_ports(self, ports: Iterable[int]) -> None:
+        """Sets the ports of this machine's loopback that Pods which start from now on may reach."""
+        with self._updating():
+            write_host_ports(self.directory, ports)
 
     def running(self) -> list[str]:
         return [name for name in self._processes.running() if name != GUARD]
@@ -301,6 +310,7 @@ def _cluster_names(members: int) -> list[str]:
 
 
 def _check(options: StackOptions, wanted: list[str], installed: list[str]) -> None:
+    checked_host_ports(options.host_ports)
     if unknown := [name for name in options.pools if name not in POOLS]:
         raise StackError(f"there is no pool {unknown[0]!r}. The pools are {', '.join(POOLS)}.")
     if options.node not in (None, "process", "simulated"):

@@ -40,6 +40,8 @@ class StackOptions:
     """Those to start; None for all. The others can be started later."""
     settings: Mapping[str, str] = field(default_factory=dict)
     """Further environment variables for every service."""
+    host_ports: Sequence[int] = ()
+    """The TCP ports of this machine's loopback that sandboxes may reach."""
     nats_url: str | None = None
     """A NATS server to use instead of starting one. Every service then connects with this URL."""
     owner_pid: int | None = None

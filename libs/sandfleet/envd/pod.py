@@ -15,6 +15,11 @@ OWN_LOOPBACK_VARIABLE = "SANDFLEET_AGENT_OWN_LOOPBACK"
 # "true" starts the default context's kernel at once, so that a pool keeps it warm.
 WARM_KERNEL_VARIABLE = "SANDFLEET_AGENT_WARM_KERNEL"
 
+# Only the local stack's node sets these three.
+LISTENER_VARIABLE = "SANDFLEET_AGENT_LISTENER"  # The abstract Unix socket that `listener` asks.
+AS_ROOT_VARIABLE = "SANDFLEET_AGENT_AS_ROOT"  # A command that runs its arguments as the sandbox's root.
+HOME_VARIABLE = "SANDFLEET_AGENT_HOME"  # The home of the agent's own user, in place of $HOME.
+
 # A volume that the agent and the drivers' sidecars mount at the same path. A driver listens on
 # `<directory>/<driver>/csi.sock` and is asked to publish below `<directory>/<driver>/volumes/`.
 # A relative path starts at $HOME.

@@ -13,6 +13,7 @@ from sandfleet.agent.http.errors import Failure, as_failure
 from sandfleet.agent.logs import log_event
 from sandfleet.agent.settings import Settings
 from sandfleet.bounded.http import Limits, Runner
+from sandfleet.envd.listener import listener_from_node
 
 MAX_REQUESTS = 512
 LIMITS = Limits(connections=2048, unfinished_bytes=2 * 2**20)
@@ -34,8 +35,10 @@ async def serving(
     runner = Runner(application, LIMITS, drain_seconds=SHUTDOWN_SECONDS, read_bufsize=READ_BUFFER_BYTES)
     await runner.setup()
     try:
+        if listener := listener_from_node():  # First, since a probe of the other port makes the Pod ready.
+            await web.SockSite(runner, listener).start()
         await web.TCPSite(runner, settings.host, settings.port).start()
-        log_event("Listening", host=settings.host, port=runner.addresses[0][1])
+        log_event("Listening", host=settings.host, port=runner.addresses[-1][1])
         yield
     finally:
         await runner.cleanup()

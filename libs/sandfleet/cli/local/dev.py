@@ -61,6 +61,15 @@ def up(
     pools: Annotated[
         bool, typer.Option(help="On the process node, apply the pools base and code-interpreter-v1.")
     ] = True,
+    host_ports: Annotated[
+        list[int] | None,
+        typer.Option(
+            "--host-port",
+            metavar="PORT",
+            help="Let sandboxes reach this TCP port of the machine's loopback, at host.sandfleet.internal. "
+            "May be repeated.",
+        ),
+    ] = None,
     settings: Settings = None,
 ) -> None:
     """Start the stack with the data that it had before, return when it is ready, and leave it running."""
@@ -76,6 +85,7 @@ def up(
             members=members,
             postgres=postgres,
             pools=POOLS if pools and kind == NodeKind.PROCESS else (),
+            host_ports=host_ports or (),
             settings=_parse(settings),
         )
         stack.up(options, progress=lambda line: typer.echo(line, err=True))

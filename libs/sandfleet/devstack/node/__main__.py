@@ -17,6 +17,7 @@ from sandfleet.devstack.node.pod_watch import PodRunner, PodWatch
 from sandfleet.devstack.node.process import ProcessPods
 from sandfleet.devstack.node.provisioner import Provisioner
 from sandfleet.devstack.node.registration import Registration
+from sandfleet.devstack.node.sandbox.trial import prepare_for_sandboxes
 from sandfleet.devstack.node.simulated import SimulatedPods
 from sandfleet.devstack.node.workspace import Host
 from sandfleet.kube import Kube
@@ -30,7 +31,16 @@ async def run(arguments: argparse.Namespace) -> None:
         if arguments.kind == "simulated":
             runner = SimulatedPods(kube, ips)
         else:
-            host = Host(arguments.stack, arguments.homes, arguments.logs, arguments.bwrap)
+            host = Host(
+                arguments.stack,
+                arguments.homes,
+                arguments.logs,
+                arguments.bwrap,
+                arguments.pasta,
+                arguments.node,
+            )
+            missing = await prepare_for_sandboxes(host)
+            arguments.warnings.write_text("".join(f"{' '.join(line.split())}\n" for line in missing))
             runner = ProcessPods(kube, ips, host, arguments.volumes)
         pods = PodWatch(kube, arguments.name, runner, ips)
         registration = Registration(kube, arguments.name, arguments.network, on_recovery=runner.reassert)
@@ -68,7 +78,9 @@ def main() -> None:
     parser.add_argument("--homes", type=Path, required=True)
     parser.add_argument("--volumes", type=Path, required=True, help="where PersistentVolumes keep their data")
     parser.add_argument("--logs", type=Path, required=True)
-    parser.add_argument("--bwrap", default="")
+    parser.add_argument("--warnings", type=Path, required=True, help="where to write what sandboxes lack")
+    for program in ("bwrap", "pasta", "node"):
+        parser.add_argument(f"--{program}", default="")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     event_loop.run(run_until_signalled(parser.parse_args()))
 

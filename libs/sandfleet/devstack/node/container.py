@@ -121,7 +121,10 @@ class Container:
             self._child.terminate(0)
         self._set_running(ready="readinessProbe" not in self._spec)
         async with asyncio.TaskGroup() as tasks:
-            prober = tasks.create_task(follow_readiness(self._spec, self._pod.ip, launch, self._set_ready))
+            new_socket = self._pod.workspace.new_socket
+            prober = tasks.create_task(
+                follow_readiness(self._spec, self._pod.ip, new_socket, launch, self._set_ready)
+            )
             exit_code = await self._child.wait()
             prober.cancel()
         self._child = None
@@ -137,6 +140,7 @@ class Container:
         if not spec.get("command"):
             return None
         command = [expand(word, variables) for word in (*spec["command"], *spec.get("args", ()))]
+        await self._pod.workspace.start()
         return self._pod.workspace.prepare(command, variables, spec.get("workingDir", ""), mounts)
 
     def _interrupt(self, grace_seconds: float) -> None:

@@ -1,12 +1,11 @@
 """Stands in for an injected agent, on a node that has no image to copy it from and runs no hooks."""
 
-import os
-import pwd
-
 from sandfleet.envd import pod
 from sandfleet.kube import Json
 from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
 
+# The user is named, since a plain process could otherwise take the machine's account `user`.
+AGENT = 'exec python3 -P -m sandfleet.agent --user "$(id -un)" -- "$@"'
 LISTENING = {
     "tcpSocket": {"port": pod.AGENT_PORT},
     "periodSeconds": 10,
@@ -27,11 +26,10 @@ def with_local_agent(container: Json) -> Json:
     if all(entry["name"] != pod.INJECTED_VARIABLE for entry in env):
         return container
     own = [*container["command"], *container.get("args", ())] if container.get("command") else []
-    user = pwd.getpwuid(os.geteuid()).pw_name  # The machine may have an account named `user`.
     return {
         "readinessProbe": LISTENING,
         **container,
-        "command": ["python3", "-P", "-m", "sandfleet.agent", "--user", user, "--"],
+        "command": ["sh", "-c", AGENT, "agent"],
         "args": own,
         "env": [entry for entry in env if entry["name"] != pod.INJECTED_VARIABLE],
     }

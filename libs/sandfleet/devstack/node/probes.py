@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+import socket
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
@@ -17,13 +18,17 @@ from sandfleet.kube import Json
 FIRST_PAUSE_SECONDS = 0.05
 PAUSE_GROWTH = 1.3
 
+NewSocket = Callable[[], Awaitable[socket.socket]]
+
 
 def port_number(container: Json, port: int | str) -> int:
     named = {each.get("name"): each["containerPort"] for each in container.get("ports", ())}
     return int(named.get(port, port))
 
 
-async def follow_readiness(container: Json, ip: str, launch: Launch, report: Callable[[bool], None]) -> None:
+async def follow_readiness(
+    container: Json, ip: str, new_socket: NewSocket, launch: Launch, report: Callable[[bool], None]
+) -> None:
     """Probe until cancelled, if there is a probe. The API server has filled in its defaults."""
     if not (probe := container.get("readinessProbe")):
         return
@@ -32,7 +37,7 @@ async def follow_readiness(container: Json, ip: str, launch: Launch, report: Cal
     pause = FIRST_PAUSE_SECONDS
     last, streak = False, 0
     while True:
-        passed = await _passes(container, ip, launch)
+        passed = await _passes(container, ip, new_socket, launch)
         last, streak = passed, streak + 1 if passed == last else 1
         if streak == probe["successThreshold" if passed else "failureThreshold"]:
             report(passed)
@@ -40,7 +45,7 @@ async def follow_readiness(container: Json, ip: str, launch: Launch, report: Cal
         await asyncio.sleep(pause)
 
 
-async def _passes(container: Json, ip: str, launch: Launch) -> bool:
+async def _passes(container: Json, ip: str, new_socket: NewSocket, launch: Launch) -> bool:
     probe = container["readinessProbe"]
     try:
         async with asyncio.timeout(probe["timeoutSeconds"]):
@@ -48,23 +53,24 @@ async def _passes(container: Json, ip: str, launch: Launch) -> bool:
                 command = [expand(word, launch.env) for word in probe["exec"]["command"]]
                 child = await Child.start(replace(launch, command=command), Path(os.devnull))
                 return await child.wait() == 0
-            if "httpGet" in probe:
-                return await _http_passes(
-                    probe["httpGet"], ip, port_number(container, probe["httpGet"]["port"])
-                )
-            port = port_number(container, (probe.get("tcpSocket") or probe["grpc"])["port"])
-            _, writer = await asyncio.open_connection(ip, port)
-            writer.close()
-            return True
+            request = probe.get("httpGet") or probe.get("tcpSocket") or probe["grpc"]
+            port = port_number(container, request["port"])
+            with await new_socket() as connection:
+                if "httpGet" in probe:
+                    return await _http_passes(request, connection, ip, port)
+                await asyncio.get_running_loop().sock_connect(connection, (ip, port))
+                return True
     except (OSError, ValueError, aiohttp.ClientError):
         return False
 
 
-async def _http_passes(request: Json, ip: str, port: int) -> bool:
+async def _http_passes(request: Json, connection: socket.socket, ip: str, port: int) -> bool:
     url = f"{request['scheme'].lower()}://{ip}:{port}/{request['path'].removeprefix('/')}"
     headers = [(header["name"], header["value"]) for header in request.get("httpHeaders", ())]
     async with (
-        aiohttp.ClientSession() as session,
+        aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(socket_factory=lambda _: connection.dup())
+        ) as session,
         session.get(url, headers=headers, ssl=False, allow_redirects=False) as response,
     ):
         return HTTPStatus.OK <= response.status < HTTPStatus.BAD_REQUEST

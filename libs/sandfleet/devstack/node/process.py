@@ -7,6 +7,7 @@ from pathlib import Path
 from sandfleet.devstack.node.container import Container, PodContext
 from sandfleet.devstack.node.environment import container_variables
 from sandfleet.devstack.node.pod_ips import PodIps
+from sandfleet.devstack.node.sandbox.workspace import SandboxWorkspace, is_sandbox
 from sandfleet.devstack.node.status import finish_deletion, is_sidecar, pod_status, write_status
 from sandfleet.devstack.node.volumes import PodVolumes
 from sandfleet.devstack.node.workspace import Host, Workspace
@@ -99,13 +100,16 @@ class LocalPod:
                 container.stop(grace_seconds)
 
     async def _run_containers(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for container in self._init + self._main:
-                task = tasks.create_task(container.run())
-                if container.is_step:
-                    await task
-                    if container.exit_code != 0:
-                        break
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for container in self._init + self._main:
+                    task = tasks.create_task(container.run())
+                    if container.is_step:
+                        await task
+                        if container.exit_code != 0:
+                            break
+        finally:
+            await self._workspace.stop()
         self._ended = True
         self._changed.set()
 
@@ -159,7 +163,9 @@ class ProcessPods:
             if not (ip := self._ips.assign(uid)):
                 log.error("No address is left for pod %s", pod["metadata"]["name"])
                 return
-            workspace = Workspace(self._host, pod)
+            workspace = (
+                SandboxWorkspace(self._host, pod, ip) if is_sandbox(pod) else Workspace(self._host, pod)
+            )
             self._pods[uid] = LocalPod(self._kube, self._writes, pod, ip, workspace, self._volumes)
             self._new.put_nowait((uid, self._pods[uid]))
         self._pods[uid].update(pod)

@@ -4,6 +4,7 @@ import logging
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandfleet.bounded.trees import remove_tree
-from sandfleet.devstack.node.jail import TMP, file_system
+from sandfleet.devstack.node.jail import TMP, WritableRoot, file_system
 from sandfleet.devstack.node.volumes import Mount, link_into, locate
 from sandfleet.devstack.processes import MARKER_VARIABLE
 from sandfleet.kube import Json
@@ -27,17 +28,26 @@ log = logging.getLogger(__name__)
 class Host:
     """What all pods of a node share."""
 
-    def __init__(self, stack_directory: Path, homes: Path, logs: Path, bwrap: str) -> None:
+    def __init__(
+        self, stack_directory: Path, homes: Path, logs: Path, bwrap: str, pasta: str = "", node: str = ""
+    ) -> None:
         self.stack_directory = stack_directory
         self.homes = homes
         self.logs = logs
         self.shims = homes / "bin"
+        self.sandbox_programs = homes / "sandbox-bin"
+        self.base_layer = homes / "base-layer"
+        self.pasta = pasta
+        self.node = node
+        self.has_namespaces = False
+        """Whether sandboxes get their own. `prepare_for_sandboxes` finds out."""
         self.hidden = (TMP, stack_directory)
         self.shims.mkdir(parents=True, exist_ok=True)
         logs.mkdir(parents=True, exist_ok=True)
         self._write_python_shims()
         self.bwrap: str | None = bwrap
-        if problem := self._try_bubblewrap():
+        self.bwrap_problem = self._try_bubblewrap()
+        if problem := self.bwrap_problem:
             log.warning("Running pods as plain processes, because bubblewrap does not work here: %s", problem)
             self.bwrap = None
 
@@ -90,6 +100,18 @@ class Workspace:
     def log_path(self, container: str) -> Path:
         return self._host.logs / f"{self._log_stem}_{container}.log"
 
+    async def start(self) -> None:
+        """Before each start of a container."""
+
+    async def stop(self) -> None:
+        """After the last container has ended."""
+
+    async def new_socket(self) -> socket.socket:
+        """A socket of the pod's network."""
+        made = socket.socket()
+        made.setblocking(False)
+        return made
+
     def remove(self) -> None:
         if self._root.exists():
             remove_tree(self._root, force=True)
@@ -109,7 +131,12 @@ class Workspace:
         directory = self._working_directory(wanted, mounts) if wanted else self._home
         for needed in (self._home, self._tmp, directory):
             needed.mkdir(parents=True, exist_ok=True)
-        env = {
+        env = self._variables(variables, mounts)
+        self._require_program(command[0], env["PATH"], directory, mounts)
+        return Launch(command, env, directory, self._jail(directory, wanted, mounts))
+
+    def _variables(self, variables: Mapping[str, str], mounts: Sequence[Mount]) -> dict[str, str]:
+        return {
             "HOME": str(self._home),
             "HOSTNAME": self._hostname,
             "LANG": "C.UTF-8",
@@ -118,8 +145,6 @@ class Workspace:
             "PATH": f"{self._host.shims}:{variables.get('PATH', SYSTEM_PATH)}",
             MARKER_VARIABLE: os.environ.get(MARKER_VARIABLE, ""),
         }
-        self._require_program(command[0], env["PATH"], directory, mounts)
-        return Launch(command, env, directory, self._jail(directory, wanted, mounts))
 
     def _require_program(self, program: str, path: str, directory: Path, mounts: Sequence[Mount]) -> None:
         # It may be a file that only the pod sees: in its own /tmp, its working directory or a volume.
@@ -127,8 +152,12 @@ class Workspace:
             candidates = [directory / program, self._private(Path(program))]
         else:
             candidates = [Path(entry, program) for entry in path.split(os.pathsep)]
-        if not any(shutil.which(locate(candidate, mounts) or candidate) for candidate in candidates):
+        if not any(shutil.which(place) for each in candidates for place in self._places(each, mounts)):
             raise FileNotFoundError(f"{program}: no such executable on this machine (the image is not used)")
+
+    def _places(self, path: Path, mounts: Sequence[Mount]) -> list[Path]:
+        """Where on this machine a container's file may be."""
+        return [locate(path, mounts) or path]
 
     def _working_directory(self, wanted: Path, mounts: Sequence[Mount]) -> Path:
         if in_volume := locate(wanted, mounts):
@@ -143,14 +172,22 @@ class Workspace:
         return self._root / "files" / str(path).lstrip("/")
 
     def _jail(self, directory: Path, working_dir: Path | None, mounts: Sequence[Mount]) -> list[str]:
-        """The machine's files read-only, less /tmp and the stack's credentials. The network is shared."""
+        """The machine's files read-only, less /tmp and the stack's credentials."""
         if self._host.bwrap is None:
             return []
-        shims = self._host.shims
-        own = [Mount(self._tmp, TMP), Mount(shims, shims, read_only=True), Mount(self._root, self._root)]
+        own = self._own_mounts(mounts)
         if working_dir and directory == self._private(working_dir):
             own.append(Mount(directory, working_dir))
         jail: list[str | Path] = [self._host.bwrap, "--die-with-parent", "--new-session"]
         jail += ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--hostname", self._hostname]
-        jail += file_system(hidden=self._host.stack_directory, own=own, volumes=mounts)
+        jail += file_system(
+            hidden=self._host.stack_directory, own=own, volumes=mounts, root=self._writable_root()
+        )
         return [str(word) for word in (*jail, "--chdir", working_dir or directory)]
+
+    def _own_mounts(self, mounts: Sequence[Mount]) -> list[Mount]:
+        shims = self._host.shims
+        return [Mount(self._tmp, TMP), Mount(shims, shims, read_only=True), Mount(self._root, self._root)]
+
+    def _writable_root(self) -> WritableRoot | None:
+        return None

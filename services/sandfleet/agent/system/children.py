@@ -50,6 +50,7 @@ class Children:
         if user and not user.is_agent:
             groups = os.getgrouplist(user.name, user.gid)
             options |= {"user": user.uid, "group": user.gid, "extra_groups": groups}
+        command = [*user.launcher, *command] if user else command
         child = Child(subprocess.Popen(command, start_new_session=True, **options))
         self._running[child.pid] = child
         return child

@@ -3,6 +3,7 @@
 import base64
 import os
 import pwd
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from aiohttp import web
 
 from sandfleet.agent.http.errors import Failure, invalid
 from sandfleet.agent.settings import VARIABLE_PREFIX
+from sandfleet.envd.pod import AS_ROOT_VARIABLE, HOME_VARIABLE
 
 SDK_USER = "user"
 SDK_HOME = "/home/user"
@@ -23,6 +25,8 @@ class User:
     uid: int
     gid: int
     home: Path
+    launcher: tuple[str, ...] = ()
+    """A command that runs another as this user, where the agent cannot change its id."""
 
     @property
     def is_agent(self) -> bool:
@@ -96,7 +100,11 @@ class Users:
             account = pwd.getpwnam(name)
         except (KeyError, ValueError):
             raise Failure("unauthenticated", f"the sandbox has no user {name!r}") from None
-        if self._agent.uid != 0:
+        if account.pw_uid == 0 and (launcher := os.environ.get(AS_ROOT_VARIABLE)):
+            return User(
+                name, self._agent.uid, self._agent.gid, Path(account.pw_dir), (*shlex.split(launcher),)
+            )
+        if self._agent.uid not in (0, account.pw_uid):
             raise Failure("permission_denied", f"the agent is not root, so it cannot act as {name!r}")
         return User(name, account.pw_uid, account.pw_gid, Path(account.pw_dir))
 
@@ -108,7 +116,7 @@ def _agent_account() -> User:
         name, home = account.pw_name, account.pw_dir
     except KeyError:  # A Pod may run as any number.
         name, home = SDK_USER, "/"
-    home = os.environ.get("HOME") or home
+    home = os.environ.get(HOME_VARIABLE) or os.environ.get("HOME") or home
     # A container runtime gives such a number / for its home, where it cannot write.
     if home == "/" and uid != 0 and os.access(SDK_HOME, os.W_OK):
         home = SDK_HOME

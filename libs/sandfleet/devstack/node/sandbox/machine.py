@@ -1,0 +1,108 @@
+"""One sandbox's root and network, from the start of its first container to the end of its last."""
+
+import asyncio
+import os
+import shlex
+import shutil
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandfleet.devstack.addresses import LOOPBACK
+from sandfleet.devstack.host_ports import HOST_NAME, read_host_ports
+from sandfleet.devstack.node.sandbox import network
+from sandfleet.devstack.node.sandbox.base_layer import ETC, below, copy_public, overlays, replace_file
+from sandfleet.devstack.node.sandbox.namespaces import Namespaces, new_namespaces
+from sandfleet.devstack.state import remove
+from sandfleet.envd import pod
+
+OWN_DIRECTORIES = ("etc", "home/user", "opt", "root", "run/lock", "usr/local/bin", "var/tmp")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSpec:
+    directory: Path
+    """The Pod's."""
+    base: Path
+    stack_directory: Path
+    hostname: str
+    ip: str | None
+    """None to share the machine's network."""
+    pasta: str
+    """Empty for a network with no way out."""
+    mount_points: Sequence[Path]
+
+
+class Machine:
+    def __init__(self, spec: MachineSpec) -> None:
+        self._spec = spec
+        self._parts = AsyncExitStack()
+        self._starting = asyncio.Lock()
+        self.root = spec.directory / "root"
+        self.namespaces: Namespaces | None = None
+
+    def variables(self) -> dict[str, str]:
+        """For the agent."""
+        as_root = shlex.join([shutil.which("unshare") or "unshare", "--map-root-user", "--"])
+        listener = {pod.LISTENER_VARIABLE: network.LISTENER_NAME} if self._spec.ip else {}
+        return {pod.AS_ROOT_VARIABLE: as_root, **listener}
+
+    async def start(self) -> None:
+        """Does nothing if it runs."""
+        async with self._starting:
+            if not self.namespaces or self.namespaces.have_ended:
+                await self.stop()
+                async with AsyncExitStack() as parts:
+                    self.namespaces = await self._start(parts)
+                    self._parts = parts.pop_all()
+
+    async def stop(self) -> None:
+        self.namespaces = None
+        await self._parts.aclose()
+
+    async def _start(self, parts: AsyncExitStack) -> Namespaces:
+        spec, work = self._spec, self._spec.directory / "overlay-work"
+        remove(work)  # The kernel would not mount over a volatile overlay's.
+        self._fill_root()
+        addresses = [spec.ip, *network.machine_addresses()] if spec.ip else []
+        namespaces = await parts.enter_async_context(
+            new_namespaces(self.root, spec.base, work, overlays(), addresses)
+        )
+        if ETC not in namespaces.overlaid:
+            await asyncio.to_thread(copy_public, below(spec.base, ETC), self._make_directory(ETC))
+        if spec.ip:
+            await parts.enter_async_context(network.way_in(namespaces, spec.ip))
+            ports = read_host_ports(spec.stack_directory)
+            await parts.enter_async_context(network.host_ports(namespaces, ports))
+            if spec.pasta:
+                await parts.enter_async_context(network.way_out(namespaces, spec.pasta))
+        return namespaces
+
+    def _fill_root(self) -> None:
+        spec = self._spec
+        for name in OWN_DIRECTORIES:
+            self._make_directory(Path("/", name))
+        for (
+            point
+        ) in spec.mount_points:  # Through an overlay, we could not add to the real root's directories.
+            with suppress(OSError):
+                self._make_directory(point.parent)
+        etc = self._make_directory(ETC)
+        resolvers = _read(ETC / "resolv.conf")
+        replace_file(etc / "resolv.conf", network.resolver_config(resolvers) if spec.ip else resolvers)
+        host = network.HOST_ADDRESS if spec.ip else LOOPBACK
+        own = f"{spec.ip or LOOPBACK} {spec.hostname}\n{host} {HOST_NAME}\n"
+        replace_file(etc / "hosts", f"{_read(ETC / 'hosts')}\n{own}")
+        replace_file(etc / "hostname", f"{spec.hostname}\n")
+
+    def _make_directory(self, path: Path) -> Path:
+        directory = below(self.root, path)
+        if Path(os.path.realpath(directory)) != directory:
+            raise OSError(f"the sandbox has replaced its {path} with a link")
+        directory.mkdir(parents=True, exist_ok=True)
+        return directory
+
+
+def _read(path: Path) -> str:
+    return path.read_text(errors="replace") if path.exists() else ""

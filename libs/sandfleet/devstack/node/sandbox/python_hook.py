@@ -1,0 +1,20 @@
+"""Puts the stack's packages behind a sandbox's own. Each start of the sandbox's Python imports a copy."""
+
+import site
+import sys
+
+AGENT_MODULES = ("sandfleet.agent", "sandfleet.agent.csi.call", "sandfleet.cli")
+
+
+def add(own: str, site_directories: list[str], paths: list[str]) -> None:
+    site.PREFIXES.clear()  # The machine's packages are let in only so that pip allows --user.
+    options = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    if sys.argv[0] == "-m" and options[-1] in AGENT_MODULES:
+        # The agent sees nothing that the sandbox installs, so no install can break it.
+        sys.path.remove(own)
+        site.ENABLE_USER_SITE = False
+    else:
+        site.addsitedir(site.getusersitepackages())
+    for directory in site_directories:
+        site.addsitedir(directory)
+    sys.path += [path for path in paths if path not in sys.path]

@@ -1,0 +1,132 @@
+"""What a sandbox's processes see of the machine, where it differs from what other Pods see."""
+
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from sandfleet.devstack.node.jail import WritableRoot, destination
+from sandfleet.devstack.node.sandbox.base_layer import USER, USER_HOME, USER_ID, below
+from sandfleet.devstack.node.sandbox.installs import make_environment, node_programs
+from sandfleet.devstack.node.sandbox.machine import Machine, MachineSpec
+from sandfleet.devstack.node.volumes import Mount, link_into, locate
+from sandfleet.devstack.node.workspace import SYSTEM_PATH, Host, Workspace
+from sandfleet.envd.pod import HOME_VARIABLE, LISTENER_VARIABLE, OWN_LOOPBACK_VARIABLE, POD_UID_VARIABLE
+from sandfleet.kube import Json
+from sandfleet.resources.names import SANDBOX_ID_LABEL
+
+
+def is_sandbox(pod: Json) -> bool:
+    return SANDBOX_ID_LABEL in pod["metadata"].get("labels", ())
+
+
+def has_own_network(pod: Json) -> bool:
+    """Only through an agent can the gateway reach the ports of such a network."""
+    names = {entry["name"] for each in pod["spec"]["containers"] for entry in each.get("env", ())}
+    return POD_UID_VARIABLE in names and not pod["spec"].get("hostNetwork")
+
+
+class SandboxWorkspace(Workspace):
+    def __init__(self, host: Host, pod: Json, ip: str) -> None:
+        super().__init__(host, pod)
+        self._installs = self._root / "installs"
+        self._has_environment = False
+        # A Pod that has already run with another $HOME keeps it, since its files are there.
+        self._home_mark = self._root / "at-user-home"
+        self._is_new = not self._root.exists()
+        containers = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
+        paths = [mount["mountPath"] for each in containers for mount in each.get("volumeMounts", ())]
+        paths += [each["workingDir"] for each in containers if each.get("workingDir")]
+        spec = MachineSpec(
+            directory=self._root,
+            base=host.base_layer,
+            stack_directory=host.stack_directory,
+            hostname=self._hostname,
+            ip=ip if has_own_network(pod) else None,
+            pasta=host.pasta,
+            mount_points=[destination(Path(os.path.normpath("/" + path.lstrip("/")))) for path in paths],
+        )
+        self._machine = Machine(spec)
+
+    @property
+    def overlaid(self) -> list[Path]:
+        return self._machine.namespaces.overlaid if self._machine.namespaces else []
+
+    async def start(self) -> None:
+        if not self._has_environment:
+            make_environment(self._installs)
+            self._has_environment = True
+        if self._host.has_namespaces:
+            if self._is_new:
+                self._home_mark.touch()
+            await self._machine.start()
+
+    async def stop(self) -> None:
+        await self._machine.stop()
+
+    async def new_socket(self) -> socket.socket:
+        if namespaces := self._machine.namespaces:
+            return await namespaces.new_socket(socket.AF_INET)
+        return await super().new_socket()
+
+    @property
+    def _is_at_user_home(self) -> bool:
+        return self._host.has_namespaces and self._home_mark.exists()
+
+    def _home_mounts(self, mounts: Sequence[Mount]) -> list[Mount]:
+        return (
+            [Mount(self._home, USER_HOME)] if self._is_at_user_home and not locate(USER_HOME, mounts) else []
+        )
+
+    def _variables(self, variables: Mapping[str, str], mounts: Sequence[Mount]) -> dict[str, str]:
+        ours = {"NPM_CONFIG_PREFIX": str(self._installs)}
+        if libraries := os.environ.get("LD_LIBRARY_PATH"):
+            ours["LD_LIBRARY_PATH"] = libraries
+        if self._machine.namespaces:
+            ours |= {"USER": USER, "LOGNAME": USER, **self._machine.variables()}
+        if LISTENER_VARIABLE not in ours:
+            ours[OWN_LOOPBACK_VARIABLE] = "false"
+        if self._home_mounts(mounts):
+            ours["HOME"] = str(USER_HOME)
+        elif self._is_at_user_home and POD_UID_VARIABLE in variables and "HOME" not in variables:
+            # The container's command finds that volume at $HOME/home/user. The agent's user lives in it.
+            ours[HOME_VARIABLE] = str(USER_HOME)
+            self._link_into_home_volume(mounts)
+        env = super()._variables({**ours, **variables}, mounts)
+        user_programs = Path(env.get(HOME_VARIABLE, env["HOME"]), ".local", "bin")
+        path = (self._installs / "bin", user_programs, self._host.sandbox_programs)
+        return env | {"PATH": ":".join([*map(str, path), variables.get("PATH", SYSTEM_PATH)])}
+
+    def _link_into_home_volume(self, mounts: Sequence[Mount]) -> None:
+        home = locate(USER_HOME, mounts)
+        assert home
+        home.mkdir(parents=True, exist_ok=True)
+        outer = [mount for index, mount in enumerate(mounts) if not locate(mount.path, mounts[:index])]
+        link_into(home, [mount for mount in outer if not USER_HOME.is_relative_to(mount.path)])
+
+    def _places(self, path: Path, mounts: Sequence[Mount]) -> list[Path]:
+        places = super()._places(path, [*self._home_mounts(mounts), *mounts])
+        return [*places, below(self._machine.root, path)] if path.is_absolute() else places
+
+    def _working_directory(self, wanted: Path, mounts: Sequence[Mount]) -> Path:
+        return super()._working_directory(wanted, [*self._home_mounts(mounts), *mounts])
+
+    def _jail(self, directory: Path, working_dir: Path | None, mounts: Sequence[Mount]) -> list[str]:
+        home = self._home_mounts(mounts)
+        jail = super()._jail(directory, working_dir or (USER_HOME if home else None), mounts)
+        if not (namespaces := self._machine.namespaces):
+            return jail
+        as_user = ["--unshare-user", "--uid", str(USER_ID), "--gid", str(USER_ID), "--cap-drop", "ALL"]
+        return [*namespaces.enter, *jail, *as_user]
+
+    def _own_mounts(self, mounts: Sequence[Mount]) -> list[Mount]:
+        programs = self._host.sandbox_programs
+        own = [*super()._own_mounts(mounts), Mount(programs, programs, read_only=True)]
+        if node := node_programs(self._host.node).get("node"):  # It may be in a directory that is covered.
+            prefix = node.parents[1]
+            if any(prefix.is_relative_to(covered) for covered in (USER_HOME, *self._host.hidden)):
+                own.append(Mount(prefix, prefix, read_only=True))
+        return [*own, *self._home_mounts(mounts)]
+
+    def _writable_root(self) -> WritableRoot | None:
+        return WritableRoot(self._machine.root, self.overlaid) if self._machine.namespaces else None
