@@ -4,7 +4,7 @@ import base64
 import json
 
 import pytest
-from e2b import NotFoundException, SandboxException, TimeoutException
+from e2b import NotFoundException, TimeoutException
 
 from tests.support.agents import SDKS, SECRET, done, initialised_agent, process_status, standstill
 from tests.support.waiting import eventually
@@ -44,8 +44,6 @@ async def test_an_error_is_returned(sandbox):
     assert (error.name, error.value) == ("ZeroDivisionError", "division by zero")
     assert "in fail" in error.traceback and "\x1b" not in error.traceback
     assert (await done(sandbox.run_code("input()"))).error.name == "StdinNotImplementedError"
-    with pytest.raises(SandboxException, match="language 'r' is not supported"):
-        await done(sandbox.run_code("1", language="r"))
 
 
 async def test_data_frames_and_plots_are_results(sandbox):
@@ -68,7 +66,8 @@ async def test_what_json_cannot_hold_costs_a_cell_nothing_else(agent):
 async def test_a_context_has_its_own_state_and_folder_until_restarted_or_removed(sandbox, tmp_path):
     (tmp_path / "local_module.py").write_text("NAME = 'local'")
     context = await done(sandbox.create_code_context(cwd=str(tmp_path)))
-    assert [each.id for each in await done(sandbox.list_code_contexts())] == ["default", context.id]
+    first, *_, last = await done(sandbox.list_code_contexts())
+    assert (first.id, last.id) == ("default", context.id)
     await done(sandbox.run_code("import os, local_module; mine = local_module.NAME", context=context))
     result = await done(sandbox.run_code("[mine, os.getpid()]", context=context))
     name, pid = result.results[0].json
@@ -145,4 +144,4 @@ async def test_a_dead_kernel_is_reported_and_replaced(agent):
 @pytest.mark.system
 async def test_the_number_of_contexts_is_limited(tmp_path):
     with initialised_agent(tmp_path) as agent:
-        assert [(await agent.call("contexts", {}))[0] for _ in range(32)] == [200] * 31 + [429]
+        assert [(await agent.call("contexts", {}))[0] for _ in range(33)] == [200] * 32 + [429]

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from sandfleet.agent.http.errors import Failure
 from sandfleet.agent.http.json_fields import Json
-from sandfleet.agent.interpreter import lines
 from sandfleet.agent.interpreter.kernel import Kernel
-
-LANGUAGE = "python"
+from sandfleet.agent.interpreter.kernels import lines
+from sandfleet.agent.interpreter.kernels.bridge import Cell
 
 
 class Context:
-    def __init__(self, context_id: str, cwd: Path, new_kernel: Callable[[], Kernel]) -> None:
+    def __init__(self, context_id: str, language: str, cwd: Path, new_kernel: Callable[[], Kernel]) -> None:
         self.id = context_id
+        self.language = language
         self._cwd = cwd
         self._new_kernel = new_kernel
         self._kernel: Kernel | None = None
@@ -22,7 +22,7 @@ class Context:
         self._is_removed = False
 
     def description(self) -> Json:
-        return {"id": self.id, "language": LANGUAGE, "cwd": str(self._cwd)}
+        return {"id": self.id, "language": self.language, "cwd": str(self._cwd)}
 
     async def ready_kernel(self) -> Kernel:
         if self._is_removed:
@@ -35,20 +35,14 @@ class Context:
         return kernel
 
     async def run(
-        self,
-        code: str,
-        variables: dict[str, str],
-        cell_variables: dict[str, str],
-        write: Callable[[bytes], Awaitable[None]],
-        tasks: asyncio.TaskGroup,
+        self, cell: Cell, write: Callable[[bytes], Awaitable[None]], tasks: asyncio.TaskGroup
     ) -> None:
         """If this is cancelled or `write` fails, the cell is interrupted, and the next waits for that."""
         await self._turn.acquire()
         running = None
         try:
             running = await self.ready_kernel()
-            settings = {"cwd": str(self._cwd), "variables": variables, "cell_variables": cell_variables}
-            await running.submit(code, settings)
+            await running.submit(cell)
             await _copy_output(running, write)
         finally:
             if running and running.is_busy and not running.has_ended:

@@ -2,7 +2,6 @@
 
 import asyncio
 import uuid
-from functools import partial
 
 from aiohttp import web
 
@@ -10,23 +9,31 @@ from sandfleet.agent.auth import Authenticator
 from sandfleet.agent.http.bodies import StreamedResponse, json_response, read_body
 from sandfleet.agent.http.errors import Failure, invalid
 from sandfleet.agent.http.json_fields import Fields
-from sandfleet.agent.interpreter.context import LANGUAGE, Context
-from sandfleet.agent.interpreter.kernel import Kernel, require_jupyter
+from sandfleet.agent.interpreter.context import Context
+from sandfleet.agent.interpreter.kernel import Kernel
+from sandfleet.agent.interpreter.kernels.bridge import Cell
+from sandfleet.agent.interpreter.languages import (
+    PYTHON,
+    Language,
+    built_in_languages,
+    find_language,
+    normal_name,
+)
 from sandfleet.agent.system.children import Children
 from sandfleet.agent.system.users import User
 
-MAX_CONTEXTS = 32
-DEFAULT_CONTEXT = "default"
+MAX_CONTEXTS = 32  # Besides the default ones.
 
 
 class InterpreterHandlers:
     def __init__(self, auth: Authenticator, user: User, children: Children, tasks: asyncio.TaskGroup) -> None:
         self._auth = auth
         self._user = user
+        self._children = children
         self._tasks = tasks
-        self._new_kernel = partial(Kernel, children, user)
-        self._contexts: dict[str, Context] = {}
-        self._add(DEFAULT_CONTEXT, "")
+        self._defaults: dict[str, Context] = {}  # By language.
+        self._created: dict[str, Context] = {}  # By id.
+        self._default_for(PYTHON)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -38,24 +45,27 @@ class InterpreterHandlers:
         ]
 
     async def warm_up(self) -> None:
-        await self._contexts[DEFAULT_CONTEXT].ready_kernel()
+        await self._default_for(PYTHON).ready_kernel()
 
     async def _execute(self, request: web.Request) -> web.StreamResponse:
-        message = await _read_request(request)
-        context = self._context(message.text("context_id") or DEFAULT_CONTEXT)
-        code, cell_variables = message.text("code"), message.variables("env_vars")
+        message = Fields.parse(await read_body(request))
+        cell = Cell(message.text("code"), self._auth.variables, message.variables("env_vars"))
+        context = await self._context_for(message.text("context_id"), message.text("language"))
         async with StreamedResponse(request, "application/x-ndjson") as download:
-            await context.run(code, self._auth.variables, cell_variables, download.write, self._tasks)
+            await context.run(cell, download.write, self._tasks)
         return download.response
 
     async def _create(self, request: web.Request) -> web.Response:
-        message = await _read_request(request)
-        if len(self._contexts) >= MAX_CONTEXTS:
+        message = Fields.parse(await read_body(request))
+        language = await self._language(message.text("language"))
+        if len(self._created) >= MAX_CONTEXTS:
             raise Failure("resource_exhausted", f"{MAX_CONTEXTS} contexts exist, which is the limit")
-        return json_response(self._add(str(uuid.uuid4()), message.text("cwd")).description())
+        context = self._new_context(str(uuid.uuid4()), language, message.text("cwd"))
+        self._created[context.id] = context
+        return json_response(context.description())
 
     async def _list(self, _: web.Request) -> web.Response:
-        return json_response([context.description() for context in self._contexts.values()])
+        return json_response([context.description() for context in self._contexts()])
 
     async def _restart(self, request: web.Request) -> web.Response:
         self._context(request.match_info["id"]).stop_kernel()
@@ -63,25 +73,54 @@ class InterpreterHandlers:
 
     async def _remove(self, request: web.Request) -> web.Response:
         context = self._context(request.match_info["id"])
-        self._contexts.pop(context.id).remove()
-        if context.id == DEFAULT_CONTEXT:
-            self._add(DEFAULT_CONTEXT, "")
+        if not self._created.pop(context.id, None):
+            del self._defaults[context.language]
+        context.remove()
         return web.Response(status=204)
 
-    def _add(self, context_id: str, cwd: str) -> Context:
-        context = Context(context_id, self._user.start_directory(cwd), self._new_kernel)
-        self._contexts[context_id] = context
+    async def _context_for(self, context_id: str, language: str) -> Context:
+        if not context_id:
+            return self._defaults.get(normal_name(language)) or self._default_for(
+                await self._language(language)
+            )
+        context = self._context(context_id)
+        if language and normal_name(language) != context.language:
+            raise invalid(
+                f"Only one of context_id or language can be given: the context runs {context.language}"
+            )
         return context
 
+    async def _language(self, name: str) -> Language:
+        return await asyncio.to_thread(find_language, name, self._environment())
+
+    def _environment(self) -> dict[str, str]:
+        return self._user.environment() | self._auth.variables
+
+    def _default_for(self, language: Language) -> Context:
+        if language.name not in self._defaults:
+            context_id = (
+                "default" if language == PYTHON else f"default-{language.kernelspec or language.name}"
+            )
+            self._defaults[language.name] = self._new_context(context_id, language, "")
+        return self._defaults[language.name]
+
+    def _new_context(self, context_id: str, language: Language, cwd: str) -> Context:
+        directory = self._user.start_directory(cwd)
+
+        def new_kernel() -> Kernel:
+            if not directory.is_dir():
+                raise invalid(f"the context's cwd {directory} is no longer a directory")
+            return Kernel(self._children, self._user, language, directory, self._auth.variables)
+
+        return Context(context_id, language.name, directory, new_kernel)
+
+    def _contexts(self) -> list[Context]:
+        for language in built_in_languages(self._environment()):
+            self._default_for(language)
+        return [*self._defaults.values(), *self._created.values()]
+
     def _context(self, context_id: str) -> Context:
-        if context_id not in self._contexts:
-            raise Failure("not_found", f"context {context_id!r} not found")
-        return self._contexts[context_id]
-
-
-async def _read_request(request: web.Request) -> Fields:
-    require_jupyter()
-    message = Fields.parse(await read_body(request))
-    if (language := message.text("language") or LANGUAGE).lower() != LANGUAGE:
-        raise invalid(f"language {language!r} is not supported; only {LANGUAGE} is")
-    return message
+        for context in self._contexts():
+            if context.id == context_id:
+                return context
+        raise Failure("not_found", f"context {context_id!r} not found")

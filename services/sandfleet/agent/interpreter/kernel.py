@@ -1,16 +1,19 @@
-"""One Jupyter kernel, which the agent reaches through a bridge process."""
+"""One kernel, which the agent reaches through a bridge process."""
 
 import asyncio
+import os
+import shutil
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import orjson
 
-from sandfleet.agent.http.errors import Failure
-from sandfleet.agent.http.json_fields import Json
-from sandfleet.agent.http.optional import require_extra
-from sandfleet.agent.interpreter import lines
+from sandfleet.agent.http.errors import MAX_MESSAGE_CHARS, Failure
+from sandfleet.agent.interpreter.kernels import launch, lines
+from sandfleet.agent.interpreter.kernels.bridge import INTERRUPT, Cell, Start
+from sandfleet.agent.interpreter.languages import JUPYTER_BRIDGE, Language
 from sandfleet.agent.system.children import Children
 from sandfleet.agent.system.users import User
 
@@ -19,18 +22,20 @@ INTERRUPTS = 10
 SECONDS_BETWEEN_INTERRUPTS = 1
 
 
-def require_jupyter() -> None:
-    require_extra("interpreter", "to run code", "ipykernel", "jupyter_client")
-
-
 class Kernel:
-    def __init__(self, children: Children, user: User) -> None:
-        require_jupyter()
+    def __init__(
+        self, children: Children, user: User, language: Language, cwd: Path, variables: dict[str, str]
+    ) -> None:
+        environment = user.environment()
+        self._name = language.name
         self._child, self._requests, self._answers = children.start_piped(
-            [sys.executable, "-P", "-m", "sandfleet.agent.interpreter.bridge"],
-            user,
-            env=user.environment(),
-            cwd=user.start_directory(""),
+            _bridge_command(language.bridge, environment["PATH"]), user, env=environment, cwd=cwd
+        )
+        self._start: Start | None = Start(
+            language.syntax,
+            list(language.argv),
+            language.variables | variables,
+            language.interrupts_by_message,
         )
         self._tail = b""
 
@@ -44,18 +49,25 @@ class Kernel:
         return self._tail != lines.END
 
     async def wait_ready(self) -> None:
+        said = b""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._discard_output(), START_SECONDS)
+            async with asyncio.timeout(START_SECONDS):
+                if start := self._start:
+                    self._start = None
+                    await self._send(start)
+                while chunk := await self.read():
+                    said = (said + chunk)[:MAX_MESSAGE_CHARS]
         if self.is_busy:
             self.stop()
-            raise Failure("internal", f"the kernel ended or took over {START_SECONDS} s to start")
+            with suppress(orjson.JSONDecodeError):
+                raise Failure("unimplemented", orjson.loads(said)["value"])
+            raise Failure(
+                "internal", f"the kernel for {self._name} ended or took over {START_SECONDS} s to start"
+            )
 
-    async def submit(self, code: str, settings: Json) -> None:
+    async def submit(self, cell: Cell) -> None:
         self._tail = b""
-        try:
-            await self._requests.write(orjson.dumps({"code": code, "settings": settings}) + b"\n")
-        except BrokenPipeError:
-            self.stop()
+        await self._send(cell)
 
     async def read(self) -> bytes:
         """More of the cell's output. Empty at its end, or if the kernel has ended."""
@@ -69,7 +81,8 @@ class Kernel:
     async def interrupt(self) -> None:
         """Several times, since a kernel ignores an interrupt that comes just before the cell begins."""
         for _ in range(INTERRUPTS):
-            self._child.signal_group(signal.SIGINT)
+            if not self.has_ended:
+                os.kill(self._child.pid, INTERRUPT)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._discard_output(), SECONDS_BETWEEN_INTERRUPTS)
                 return
@@ -81,6 +94,22 @@ class Kernel:
             self._requests.close()
             self._answers.close()
 
+    async def _send(self, message: Start | Cell) -> None:
+        try:
+            await self._requests.write(orjson.dumps(message._asdict()) + b"\n")
+        except BrokenPipeError:
+            pass  # Reading finds that the bridge has ended, and why.
+        except asyncio.CancelledError:  # Half a line would spoil the next.
+            self.stop()
+            raise
+
     async def _discard_output(self) -> None:
         while await self.read():
             pass
+
+
+def _bridge_command(bridge: str, path: str) -> list[str]:
+    """Jupyter runs on the Python that `pip` installs for, and on ours only if that one cannot run it."""
+    if bridge == JUPYTER_BRIDGE and (python := shutil.which("python3", path=path)):
+        return launch.command(python, bridge, sys.executable)
+    return launch.command(sys.executable, bridge)

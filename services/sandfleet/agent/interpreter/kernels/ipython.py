@@ -5,17 +5,21 @@ import os
 import sys
 from typing import Any
 
+from ipykernel import kernelapp
 from IPython.core.formatters import BaseFormatter
 
-from sandfleet.agent.interpreter.backpressure import BackpressureApp
-from sandfleet.agent.interpreter.lines import DATA_MIME_TYPE
+from .backpressure import BackpressureApp
+from .forked_output import UnixIOPubThread
+from .installs import Installs
+from .lines import DATA_MIME_TYPE
+from .saved_images import SavedImages
 
 MAX_DATA_CELLS = 1_000_000
 MAX_JSON_ITEMS = 100_000
 
 
 class CellSettings:
-    """Applies a request's metadata: `cwd` and `variables` once, and `cell_variables` for that cell.
+    """Applies a request's metadata: `variables` once, and `cell_variables` for that cell.
 
     They cannot come from the command line, because a warm kernel is older than init.
     """
@@ -30,7 +34,6 @@ class CellSettings:
         if not self._is_set_up:
             self._is_set_up = True
             os.environ.update(settings["variables"])
-            os.chdir(settings["cwd"])
         for name, value in settings.pop("cell_variables", {}).items():
             self._replaced[name] = os.environ.get(name)
             os.environ[name] = value
@@ -78,6 +81,7 @@ def _add_formats(display: Any) -> None:
 
 
 def main() -> None:
+    kernelapp.IOPubThread = UnixIOPubThread  # type: ignore[attr-defined]
     app: Any = BackpressureApp.instance()
     app.initialize()
     sys.path.append("")  # Cells import from their working directory.
@@ -85,8 +89,8 @@ def main() -> None:
     settings = CellSettings(app.kernel)
     app.shell.events.register("pre_run_cell", settings.apply)
     app.shell.events.register("post_run_cell", settings.restore)
+    app.shell.events.register("pre_run_cell", Installs().notice)
+    images = SavedImages(app.shell)
+    sys.meta_path.insert(0, images)
+    app.shell.events.register("pre_run_cell", images.begin_cell)
     app.start()
-
-
-if __name__ == "__main__":
-    main()

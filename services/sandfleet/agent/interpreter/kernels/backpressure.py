@@ -4,7 +4,7 @@ import zmq
 from ipykernel.iostream import OutStream
 from ipykernel.kernelapp import IPKernelApp
 
-from sandfleet.agent.interpreter.lines import QUEUED_MESSAGES
+from .lines import QUEUED_MESSAGES
 
 UNSENT_CHARS = 128 * 2**10
 

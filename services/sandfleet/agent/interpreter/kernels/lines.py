@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 DATA_MIME_TYPE = "application/vnd.sandfleet.data+json"
+CHART_MIME_TYPE = "application/vnd.sandfleet.chart+json"
 QUEUED_MESSAGES = 16  # At each end of a kernel's output.
 _FORMATS = {
     "text/plain": "text",
@@ -19,6 +20,7 @@ _FORMATS = {
     "application/json": "json",
     "application/javascript": "javascript",
     DATA_MIME_TYPE: "data",
+    CHART_MIME_TYPE: "chart",
 }
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -40,13 +42,13 @@ def line_for(kind: str, content: dict[str, Any]) -> bytes:
     """Empty for a message that the SDKs have no use for."""
     match kind:
         case "execute_input":
-            return line("number_of_executions", execution_count=content["execution_count"])
+            return line("number_of_executions", execution_count=content.get("execution_count"))
         case "stream":
             return line(content["name"], text=content["text"], timestamp=time.time_ns())
         case "error":
-            traceback = _COLOUR.sub("", "\n".join(content["traceback"]))
-            return error_line(content["ename"], content["evalue"], traceback)
-        case "execute_result" | "display_data" | "update_display_data":
+            traceback = _COLOUR.sub("", "\n".join(content.get("traceback") or ()))
+            return error_line(content.get("ename", "Error"), content.get("evalue", ""), traceback)
+        case "execute_result" | "display_data" | "update_display_data" if content.get("data"):
             return line("result", is_main_result=kind == "execute_result", **_formats(content["data"]))
     return b""
 
