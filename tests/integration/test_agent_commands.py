@@ -5,6 +5,7 @@ import base64
 import os
 import pwd
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -98,7 +99,7 @@ async def test_a_background_command_is_listed_reconnected_to_and_fed(sandbox, ki
     assert (await done(second.wait())).stdout == "one two three"
     assert int(await done(sandbox.files.read("pid"))) == first.pid
     with pytest.raises(NotFoundException):
-        await done(sandbox.commands.connect(first.pid))
+        await done(sandbox.commands.connect(2**22 + 1))
 
 
 async def test_a_command_without_stdin_reads_nothing_and_takes_no_input(sandbox):
@@ -109,7 +110,7 @@ async def test_a_command_without_stdin_reads_nothing_and_takes_no_input(sandbox)
     await done(command.kill())
 
 
-async def test_kill_ends_a_command_with_all_that_it_started(agent, sandbox, kind):
+async def test_kill_ends_a_command_and_spares_what_it_started_as_envd_does(agent, sandbox, kind):
     pid_file = agent.home / f"child-{kind}"
     command = await done(sandbox.commands.run(f"sleep 60 & echo $! > {pid_file}; wait", background=True))
     child = int(await eventually(lambda: pid_file.exists() and pid_file.read_text()))
@@ -117,7 +118,8 @@ async def test_kill_ends_a_command_with_all_that_it_started(agent, sandbox, kind
     with pytest.raises(CommandExitException) as raised:
         await done(command.wait())
     assert raised.value.exit_code == -1
-    await eventually(lambda: not process_status(child))
+    assert process_status(child)["State"][0] in "RSD"
+    os.kill(child, signal.SIGKILL)
     assert not await done(sandbox.commands.kill(command.pid))
 
 
@@ -161,8 +163,8 @@ async def test_a_tag_selects_a_process_for_sigterm_and_an_idle_stream_is_kept_al
     async with agent.stream(START, message, **{"Keepalive-Ping-Interval": "1"}) as next_frame:
         assert "start" in (await next_frame())["event"]
         assert await next_frame() == {"event": {"keepalive": {}}}
-        signal = {"process": {"tag": "mine"}, "signal": "SIGNAL_SIGTERM"}
-        assert await agent.call("process.Process/SendSignal", signal) == (200, {})
+        request = {"process": {"tag": "mine"}, "signal": "SIGNAL_SIGTERM"}
+        assert await agent.call("process.Process/SendSignal", request) == (200, {})
         while "end" not in (event := (await next_frame())["event"]):
             pass
         assert (event["end"]["exitCode"], event["end"]["status"]) == (-1, "signal: terminated")

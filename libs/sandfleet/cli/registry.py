@@ -16,7 +16,12 @@ COMMANDS_BY_JOB = {
         **dict.fromkeys(("extend", "pause", "resume", "update"), "sandboxes.lifetime"),
         "admin": "sandboxes.admin",
     },
-    "Work in a sandbox": {"exec": "sandboxes.execute", "shell": "sandboxes.execute", "cp": "sandboxes.copy"},
+    "Work in a sandbox": {
+        "exec": "sandboxes.execute",
+        "shell": "sandboxes.execute",
+        **dict.fromkeys(("ps", "logs"), "sandboxes.activity"),
+        "cp": "sandboxes.copy",
+    },
     "Watch and troubleshoot": {
         "status": "observe.status",
         "tail": "observe.tail",

@@ -8,9 +8,11 @@ from sandfleet.bus import NatsSecurity
 from sandfleet.client.aio import AsyncClient, AsyncSandbox
 from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import SetupFailed
-from sandfleet.client.commands import CommandResult
+from sandfleet.client.commands import CommandInfo
 from sandfleet.client.files import FileInfo
-from sandfleet.client.sync import Batch, Client, Sandbox
+from sandfleet.client.monitoring import LogEntry, Usage
+from sandfleet.client.process import AsyncProcess, CommandResult, Output, OutputLost
+from sandfleet.client.sync import Batch, Client, Process, Sandbox
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import (
     ClaimMetrics,
@@ -25,17 +27,23 @@ from sandfleet.messages.replies import (
 __all__ = [
     "AsyncBatch",
     "AsyncClient",
+    "AsyncProcess",
     "AsyncSandbox",
     "Batch",
     "BatchResult",
     "ClaimMetrics",
     "Client",
     "Code",
+    "CommandInfo",
     "CommandResult",
     "Explanation",
     "FileInfo",
+    "LogEntry",
     "NatsSecurity",
+    "Output",
+    "OutputLost",
     "PoolInfo",
+    "Process",
     "ReleaseReply",
     "Sandbox",
     "SandboxInfo",
@@ -43,4 +51,5 @@ __all__ = [
     "SetupFailed",
     "State",
     "Step",
+    "Usage",
 ]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Generator
+from datetime import datetime
 from typing import Any, Self, Unpack
 
 from pydantic import PrivateAttr
@@ -11,10 +12,19 @@ from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.agent_link import AgentLink, Http
 from sandfleet.client.batch import AsyncBatch
 from sandfleet.client.claiming import ClaimedSandbox, claim_request
-from sandfleet.client.commands import Command, CommandResult, RunOptions, run
+from sandfleet.client.commands import Command, CommandInfo, Commands, RunOptions, StartOptions
 from sandfleet.client.connection import default_owner
 from sandfleet.client.files import AsyncFiles
 from sandfleet.client.link import Link
+from sandfleet.client.monitoring import (
+    LogEntry,
+    LogOptions,
+    Usage,
+    log_query,
+    read_logs,
+    read_usage,
+    usage_query,
+)
 from sandfleet.client.options import (
     ClaimOptions,
     ExtendOptions,
@@ -25,6 +35,7 @@ from sandfleet.client.options import (
     documents_options,
     request_fields,
 )
+from sandfleet.client.process import AsyncProcess, CommandResult
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import (
     Explanation,
@@ -62,6 +73,10 @@ class AsyncSandbox(ClaimedSandbox):
         """The calls that read and write the sandbox's files."""
         return AsyncFiles(self.agent)
 
+    @property
+    def _commands(self) -> Commands:
+        return Commands(self.agent, self.id, self._client._epochs)
+
     async def run(self, command: Command, **options: Unpack[RunOptions]) -> CommandResult:
         """Runs a `command`, which is a line for bash or a list of a program and its arguments.
 
@@ -69,8 +84,35 @@ class AsyncSandbox(ClaimedSandbox):
         An exit code other than 0 is no error. Cancelling the call, or Ctrl-C, kills the command. Raises
         `timeout` once it is killed for its time limit, `invalid` for over 64 MiB of stdout or stderr in the
         result, and `wrong_state` if the sandbox is not running or has no agent.
+
+        The call outlasts a broken connection, and raises `unavailable` only after 120 seconds without one.
+        Raises `OutputLost` if more was written meanwhile than the agent keeps, `data_loss` if the agent has
+        restarted or no longer has the result of this id, and `conflict` if the id is another command's.
         """
-        return await run(self.agent, command, options)
+        return await self._commands.run(command, options)
+
+    async def start(self, command: Command, **options: Unpack[StartOptions]) -> AsyncProcess:
+        """Starts a `command` as `run` does, and returns a handle on it without waiting for its end."""
+        return await self._commands.start(command, options)
+
+    async def connect(self, command: str | int) -> AsyncProcess:
+        """Returns a handle on the `command` with this id or pid, which may have ended. Raises `not_found`.
+
+        The handle reads the kept output from its beginning.
+        """
+        return await self._commands.connect(command)
+
+    async def commands(self) -> list[CommandInfo]:
+        """Returns the commands that run and the ended ones that are kept, in the order of their starts."""
+        return await self._commands.list()
+
+    async def logs(self, **options: Unpack[LogOptions]) -> list[LogEntry]:
+        """Returns the last 1,000 entries of the log of commands' starts and ends, oldest first."""
+        return await read_logs(self.agent, log_query(options))
+
+    async def usage(self, *, since: datetime | None = None, until: datetime | None = None) -> list[Usage]:
+        """Returns samples of CPU, memory and disk from `since` to `until`, by default of the last hour."""
+        return await read_usage(self.agent, usage_query(since, until))
 
     async def refresh(self) -> None:
         """Reads the sandbox's fields again. Raises what the client's `get` raises."""
@@ -160,6 +202,7 @@ class AsyncClient:
         check_owner(self.owner)
         self._link = Link(nats_url, self.owner, bus, security)
         self._http = Http()
+        self._epochs: dict[str, str] = {}
         self._batches: set[asyncio.Task[None]] = set()
         self.admin = AsyncAdmin(self._link)
 

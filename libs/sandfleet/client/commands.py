@@ -1,22 +1,27 @@
-"""Running a command in a sandbox."""
+"""Starting, finding and listing the commands of a sandbox."""
 
 import asyncio
-import base64
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, NamedTuple, TypedDict
-
-import aiohttp
+import hashlib
+import secrets
+import shlex
+from collections.abc import AsyncIterator, Callable, Sequence
+from datetime import datetime
+from typing import Annotated, TypedDict
 
 from sandfleet.client.agent_link import AgentLink, Message
+from sandfleet.client.monitoring import parse_list
 from sandfleet.client.options import check_known
+from sandfleet.client.process import AsyncProcess, CommandResult, Listener, Window, read_start, too_old
+from sandfleet.client.retries import Retries
+from sandfleet.messages.base import Model
 from sandfleet.messages.errors import Code, SandfleetError
 
 DEFAULT_TIMEOUT_SECONDS = 600
-MAX_OUTPUT_BYTES = 64 << 20
-INPUT_CHUNK_BYTES = 256 << 10
+FIRST_CONTACT_SECONDS = 5
 KILL_SECONDS = 5
+KEPT_EPOCHS = 10_000
+DEFAULT_TERM = "xterm-256color"
 
 Command = str | Sequence[str]
 
@@ -27,104 +32,179 @@ class ShellOptions(TypedDict, total=False):
     user: Annotated[str | None, "The sandbox's user to run as."]
 
 
-class ProcessOptions(ShellOptions, total=False):
+class NamedOptions(ShellOptions, total=False):
+    id: Annotated[str | None, "The command's id. A repeat joins the first run, and never starts another."]
+
+
+class RunOptions(NamedOptions, total=False):
     timeout_seconds: Annotated[float | None, "When to kill it. By default 600 seconds; None for never."]
-
-
-class RunOptions(ProcessOptions, total=False):
     stdin: Annotated[str | bytes | None, "The command's standard input. By default it has none."]
     on_stdout: Annotated[Callable[[bytes], object] | None, "Gets stdout as it comes, instead of the result."]
     on_stderr: Annotated[Callable[[bytes], object] | None, "Gets stderr as it comes, instead of the result."]
 
 
-class Window(NamedTuple):
-    cols: int
-    rows: int
+class StartOptions(NamedOptions, total=False):
+    timeout_seconds: Annotated[float | None, "When to kill it. By default never."]
+    open_input: Annotated[bool | None, "Give it a standard input to write to. By default it has none."]
+    terminal: Annotated[tuple[int, int] | None, "Run it on a terminal of so many columns and rows."]
 
 
-@dataclass(frozen=True)
-class CommandResult:
-    """A finished command's exit code and output."""
+class CommandInfo(Model):
+    """A command that runs in a sandbox, or that has ended and is still kept."""
 
-    exit_code: int
-    """-1 if a signal ended it."""
-    stdout: str
-    stderr: str
+    pid: int
+    command: str
+    """Cut to 300 characters."""
+    id: str | None = None
+    user: str | None = None
+    has_terminal: bool = False
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    exit_code: int | None = None
+    """None while it runs, and -1 if a signal ended it."""
+    timed_out: bool = False
+    output_bytes: int = 0
 
 
-class Process:
-    """A command that runs in a sandbox."""
+class Commands:
+    """The commands of one sandbox.
 
-    def __init__(self, agent: AgentLink, events: AsyncGenerator[Message], pid: int, has_pty: bool) -> None:
-        self.pid = pid
-        self.exit_code: int | None = None
+    A start carries an id, and the agent's latest epoch that we know of. From these the agent can tell whether
+    a start that is sent again has run, or that it cannot know. `epochs` holds them, by sandbox.
+    """
+
+    def __init__(self, agent: AgentLink, sandbox_id: str, epochs: dict[str, str]) -> None:
         self._agent = agent
-        self._events = events
-        self._input = "pty" if has_pty else "stdin"
+        self._sandbox_id = sandbox_id
+        self._epochs = epochs
 
-    async def output(self) -> AsyncIterator[tuple[str, bytes]]:
-        """Chunks of stdout, stderr or pty, until it has ended."""
-        async for message in self._events:
-            event = message.get("event", {})
-            for stream, data in event.get("data", {}).items():
-                yield stream, base64.b64decode(data)
-            if "end" in event:
-                self.exit_code = event["end"].get("exitCode", 0)
-        if self.exit_code is None:
-            raise SandfleetError(Code.UNAVAILABLE, "the agent did not say how the command ended")
+    async def run(self, command: Command, options: RunOptions) -> CommandResult:
+        check_known(options, RunOptions)
+        stdin = options.get("stdin")
+        data = stdin.encode() if isinstance(stdin, str) else stdin
+        seconds = options.get("timeout_seconds", DEFAULT_TIMEOUT_SECONDS)
+        request = _request(command, options, has_input=data is not None)
+        if data and options.get("id"):
+            request["inputDigest"] = hashlib.sha256(data).hexdigest()
 
-    async def write(self, data: bytes) -> None:
-        """Waits for as long as the command does not read."""
-        for start in range(0, len(data), INPUT_CHUNK_BYTES):
-            chunk = base64.b64encode(data[start : start + INPUT_CHUNK_BYTES]).decode()
-            message = {"process": {"pid": self.pid}, "input": {self._input: chunk}}
-            await self._agent.call("process.Process/SendInput", message, timeout=aiohttp.ClientTimeout())
+        async def source(data: bytes) -> AsyncIterator[bytes]:
+            yield data
 
-    async def close_input(self) -> None:
-        await self._tell("CloseStdin")
+        async with self._killed_on_exit(request, options, seconds) as process:
+            listeners = options.get("on_stdout"), options.get("on_stderr")
+            return await communicate(process, None if data is None else source(data), *listeners)
 
-    async def resize(self, window: Window) -> None:
-        await self._tell("Update", pty={"size": window._asdict()})
+    def foreground(
+        self, command: Command, options: StartOptions
+    ) -> contextlib.AbstractAsyncContextManager[AsyncProcess]:
+        """Leaving the block before the command has ended kills it."""
+        return self._killed_on_exit(_start_request(command, options), options, options.get("timeout_seconds"))
 
-    async def kill(self) -> None:
-        await self._tell("SendSignal", signal="SIGNAL_SIGKILL")
+    async def start(self, command: Command, options: StartOptions) -> AsyncProcess:
+        check_known(options, StartOptions)
+        request = _start_request(command, options) | {"until": "start"}
+        return await self._start(request, options, options.get("timeout_seconds"))
 
-    async def _tell(self, method: str, **fields: object) -> None:
-        await self._agent.call(f"process.Process/{method}", {"process": {"pid": self.pid}, **fields})
+    async def connect(self, command: str | int) -> AsyncProcess:
+        request = {"process": {"pid" if isinstance(command, int) else "id": command}, "until": "start"}
+        return await Retries(FIRST_CONTACT_SECONDS).call(lambda: self._open("Connect", request))
 
+    async def list(self) -> list[CommandInfo]:
+        try:
+            return parse_list(CommandInfo, await self._agent.fetch("GET", "commands"))
+        except SandfleetError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+        running = (await self._agent.call("process.Process/List", {})).get("processes", [])  # Release 0.1.0.
+        return [
+            CommandInfo(pid=each["pid"], command=shlex.join([each["config"]["cmd"], *each["config"]["args"]]))
+            for each in running
+        ]
 
-@contextlib.asynccontextmanager
-async def started(
-    agent: AgentLink, command: Command, options: ProcessOptions, *, has_input: bool, pty: Window | None = None
-) -> AsyncIterator[Process]:
-    """Leaving the block before the command has ended kills it."""
-    words = ["/bin/bash", "-l", "-c", command] if isinstance(command, str) else list(command)
-    if not words:
-        raise SandfleetError(Code.INVALID, "command: must not be empty")
-    config = {"cmd": words[0], "args": words[1:], "envs": options.get("env") or {}}
-    request: Message = {"process": config | ({"cwd": cwd} if (cwd := options.get("cwd")) else {})}
-    request |= {"stdin": has_input} | ({"pty": {"size": pty._asdict()}} if pty else {})
-    timeout = options.get("timeout_seconds", DEFAULT_TIMEOUT_SECONDS)
-    if timeout is not None and not 0 < timeout < 10**7:
-        raise SandfleetError(Code.INVALID, "timeout_seconds: must be above 0 and under 115 days, or None")
-    events = agent.stream("process.Process/Start", request, options.get("user"), timeout)
-    async with contextlib.aclosing(events):
-        first: Message = await anext(events, {})
-        if not (pid := first.get("event", {}).get("start", {}).get("pid")):
-            raise SandfleetError(Code.UNAVAILABLE, "the agent did not say that the command started")
-        process = Process(agent, events, pid, pty is not None)
+    @contextlib.asynccontextmanager
+    async def _killed_on_exit(
+        self, request: Message, options: NamedOptions, seconds: float | None
+    ) -> AsyncIterator[AsyncProcess]:
+        # A repeat brings the same input from its beginning, unless it is typed.
+        process = await self._start(request, options, seconds, writer=None if "pty" in request else "first")
         try:
             yield process
         finally:
             if process.exit_code is None:
-                with contextlib.suppress(SandfleetError, TimeoutError):
-                    await asyncio.wait_for(process.kill(), KILL_SECONDS)
+                await _try_to_kill(process)
+            await process._detach()
+
+    async def _start(
+        self, request: Message, options: NamedOptions, seconds: float | None, writer: str | None = None
+    ) -> AsyncProcess:
+        if seconds is not None and not 0 < seconds < 10**7:
+            raise SandfleetError(Code.INVALID, "timeout_seconds: must be above 0 and under 115 days, or None")
+        if (chosen := options.get("id")) == "":
+            raise SandfleetError(Code.INVALID, "id: must not be empty")
+        remembered = None if chosen else self._epochs.get(self._sandbox_id)
+        epoch = remembered or await Retries(FIRST_CONTACT_SECONDS).call(self._ask_epoch)
+        if chosen and not epoch:
+            raise too_old("knows no ids of commands")
+        request |= {"id": chosen or f"r-{secrets.token_hex(8)}", "generatedId": not chosen, "offset": 0}
+        retries = Retries()
+        try:
+            while True:
+                try:
+                    message = request | {"epoch": epoch}
+                    return await self._open("Start", message, options.get("user"), seconds, writer)
+                except SandfleetError as error:
+                    if remembered and error.code == Code.DATA_LOSS:  # Stale, but this was the first sending.
+                        epoch = await retries.call(self._ask_epoch)
+                    elif not epoch:
+                        raise
+                    else:
+                        await retries.pause_after(error)
+                        if not await retries.call(self._ask_epoch):  # A new image has brought an old agent.
+                            raise
+                    remembered = None
+        except asyncio.CancelledError:
+            await _try_to_kill(AsyncProcess(self._agent, {"pid": 0, "id": request["id"]}, None))
+            raise
+
+    async def _open(
+        self,
+        method: str,
+        request: Message,
+        user: str | None = None,
+        seconds: float | None = None,
+        writer: str | None = None,
+    ) -> AsyncProcess:
+        events = self._agent.stream(f"process.Process/{method}", request, user, seconds)
+        start = await read_start(events)
+        self._remember(start.get("epoch"))
+        if "id" in start and request.get("until") == "start":
+            with contextlib.suppress(SandfleetError):
+                await anext(events, None)  # To its end, so that the connection can be used again.
+            await events.aclose()
+            return AsyncProcess(self._agent, start, None)
+        return AsyncProcess(self._agent, start, events, has_terminal="pty" in request, writer=writer)
+
+    async def _ask_epoch(self) -> str | None:
+        """None for an agent of release 0.1.0, which would run a command again."""
+        try:
+            return str((await self._agent.fetch("GET", "commands/epoch"))["epoch"])
+        except SandfleetError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+            return None
+
+    def _remember(self, epoch: str | None) -> None:
+        self._epochs.pop(self._sandbox_id, None)
+        if epoch:
+            self._epochs[self._sandbox_id] = epoch
+        if len(self._epochs) > KEPT_EPOCHS:
+            del self._epochs[next(iter(self._epochs))]
 
 
 async def communicate(
-    process: Process, source: AsyncIterator[bytes] | None, show: Callable[[str, bytes], object]
-) -> int:
-    """Feeds a process and shows its output concurrently, and returns its exit code."""
+    process: AsyncProcess, source: AsyncIterator[bytes] | None, on_stdout: Listener, on_stderr: Listener
+) -> CommandResult:
+    """Feeds a process while it waits for its end."""
 
     async def feed(source: AsyncIterator[bytes]) -> None:
         try:
@@ -135,44 +215,40 @@ async def communicate(
             if error.retryable:  # Any other means that it has ended or reads no more, which is its right.
                 raise
 
-    async def follow() -> None:
-        async for stream, data in process.output():
-            show(stream, data)
-
-    following = asyncio.create_task(follow())
-    tasks = [following, asyncio.create_task(feed(source))] if source else [following]
+    if not source:
+        return await process.wait(on_stdout=on_stdout, on_stderr=on_stderr)
+    waiting = asyncio.create_task(process.wait(on_stdout=on_stdout, on_stderr=on_stderr))
+    feeding = asyncio.create_task(feed(source))
     try:
-        for next_done in asyncio.as_completed(tasks):
-            await next_done
-            if following.done():
-                following.result()
-                break
+        await asyncio.wait([waiting, feeding], return_when=asyncio.FIRST_COMPLETED)
+        if not waiting.done():
+            feeding.result()
+        return await waiting
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    assert process.exit_code is not None
-    return process.exit_code
+        waiting.cancel()
+        feeding.cancel()
+        await asyncio.gather(waiting, feeding, return_exceptions=True)
 
 
-async def run(agent: AgentLink, command: Command, options: RunOptions) -> CommandResult:
-    check_known(options, RunOptions)
-    kept = {"stdout": bytearray(), "stderr": bytearray()}
-    listeners = {"stdout": options.get("on_stdout"), "stderr": options.get("on_stderr")}
-    stdin = options.get("stdin")
+async def _try_to_kill(process: AsyncProcess) -> None:
+    with contextlib.suppress(SandfleetError, TimeoutError):
+        await asyncio.wait_for(process.kill(), KILL_SECONDS)
 
-    def show(stream: str, data: bytes) -> None:
-        if listener := listeners[stream]:
-            listener(data)
-        elif len(kept[stream]) + len(data) <= MAX_OUTPUT_BYTES:
-            kept[stream] += data
-        else:
-            message = f"the command's {stream} is over {MAX_OUTPUT_BYTES >> 20} MiB; take it with on_{stream}"
-            raise SandfleetError(Code.INVALID, message)
 
-    async def source(data: str | bytes) -> AsyncIterator[bytes]:
-        yield data.encode() if isinstance(data, str) else data
+def _request(command: Command, options: ShellOptions, *, has_input: bool) -> Message:
+    words = ["/bin/bash", "-l", "-c", command] if isinstance(command, str) else list(command)
+    if not words:
+        raise SandfleetError(Code.INVALID, "command: must not be empty")
+    config = {"cmd": words[0], "args": words[1:], "envs": options.get("env") or {}}
+    config |= {"cwd": cwd} if (cwd := options.get("cwd")) else {}
+    return {"process": config, "stdin": has_input, "descendants": True}
 
-    async with started(agent, command, options, has_input=stdin is not None) as process:
-        exit_code = await communicate(process, None if stdin is None else source(stdin), show)
-    return CommandResult(exit_code, *(output.decode(errors="replace") for output in kept.values()))
+
+def _start_request(command: Command, options: StartOptions) -> Message:
+    if (size := options.get("terminal")) is None:
+        return _request(command, options, has_input=bool(options.get("open_input")))
+    if not isinstance(size, Sequence) or len(size) != len(Window._fields):
+        raise SandfleetError(Code.INVALID, "terminal: must be a pair of columns and rows")
+    request = _request(command, options, has_input=True)
+    request["process"]["envs"] = {"TERM": DEFAULT_TERM, **request["process"]["envs"]}
+    return request | {"pty": {"size": Window(*size)._asdict()}}

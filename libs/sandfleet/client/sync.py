@@ -6,6 +6,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from pydantic import PrivateAttr
@@ -16,8 +17,9 @@ from sandfleet.client.aio import AsyncClient, AsyncSandbox
 from sandfleet.client.background import BACKGROUND
 from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import ClaimedSandbox
-from sandfleet.client.commands import Command, CommandResult, RunOptions
+from sandfleet.client.commands import Command, CommandInfo, RunOptions, StartOptions
 from sandfleet.client.files import AsyncFiles
+from sandfleet.client.monitoring import LogEntry, LogOptions, Usage
 from sandfleet.client.options import (
     ClaimOptions,
     ExtendOptions,
@@ -26,6 +28,7 @@ from sandfleet.client.options import (
     WaitOptions,
     documented_like,
 )
+from sandfleet.client.process import AsyncProcess, CommandResult, Output
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ReleaseReply
 
@@ -74,6 +77,37 @@ class Files:
     list = _blocking(AsyncFiles.list)
 
 
+@documented_like(AsyncProcess)
+class Process:
+    """Like `AsyncProcess`. `on_stdout` and `on_stderr` of `wait` are called on the client's thread."""
+
+    def __init__(self, client: "Client", process: AsyncProcess) -> None:
+        self.id, self.pid, self.has_terminal = process.id, process.pid, process.has_terminal
+        self._client = client
+        self._run = client._run
+        self._async = process
+
+    @property
+    def exit_code(self) -> int | None:
+        """None until this handle has read to the end."""
+        return self._async.exit_code
+
+    @property
+    def lost_bytes(self) -> int:
+        """How much output was no longer kept when this handle came to read it."""
+        return self._async.lost_bytes
+
+    def output(self, *, follow: bool = True) -> Iterator[Output]:
+        return self._client._iterate(self._async.output(follow=follow))
+
+    wait = _blocking(AsyncProcess.wait)
+    write = _blocking(AsyncProcess.write)
+    close_input = _blocking(AsyncProcess.close_input)
+    resize = _blocking(AsyncProcess.resize)
+    send_signal = _blocking(AsyncProcess.send_signal)
+    kill = _blocking(AsyncProcess.kill)
+
+
 @documented_like(AsyncSandbox)
 class Sandbox(ClaimedSandbox):
     """A claimed sandbox. `with` releases it on exit, or at the latest when the interpreter exits.
@@ -90,6 +124,23 @@ class Sandbox(ClaimedSandbox):
 
     def run(self, command: Command, **options: Unpack[RunOptions]) -> CommandResult:
         return self._client._run(lambda: self._client._async._handle(self).run(command, **options))
+
+    def start(self, command: Command, **options: Unpack[StartOptions]) -> Process:
+        sandbox = self._client._async._handle(self)
+        return Process(self._client, self._client._run(lambda: sandbox.start(command, **options)))
+
+    def connect(self, command: str | int) -> Process:
+        sandbox = self._client._async._handle(self)
+        return Process(self._client, self._client._run(lambda: sandbox.connect(command)))
+
+    def commands(self) -> list[CommandInfo]:
+        return self._client._run(self._client._async._handle(self).commands)
+
+    def logs(self, **options: Unpack[LogOptions]) -> list[LogEntry]:
+        return self._client._run(lambda: self._client._async._handle(self).logs(**options))
+
+    def usage(self, *, since: datetime | None = None, until: datetime | None = None) -> list[Usage]:
+        return self._client._run(lambda: self._client._async._handle(self).usage(since=since, until=until))
 
     def refresh(self) -> None:
         self._become(self._client.get(self.id))

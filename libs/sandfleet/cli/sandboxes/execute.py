@@ -3,19 +3,23 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 import sys
 import threading
 from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any, Unpack
+from functools import partial
+from typing import Annotated, Any, Unpack, cast
 
 import typer
 from typer.core import TyperCommand
 
 from sandfleet.cli.shared.client_command import client_command
 from sandfleet.cli.shared.options import ClaimId, SandboxId
-from sandfleet.client import AsyncClient, SandfleetError
-from sandfleet.client.commands import INPUT_CHUNK_BYTES, Process, ShellOptions, Window, communicate, started
+from sandfleet.cli.shared.output import printable, write_all
+from sandfleet.client import AsyncClient, AsyncProcess, AsyncSandbox, SandfleetError
+from sandfleet.client.commands import DEFAULT_TERM, NamedOptions, ShellOptions, StartOptions, communicate
+from sandfleet.client.process import INPUT_CHUNK_BYTES, Window
 
 KILLED = 137
 BROKEN_PIPE = 141
@@ -24,7 +28,7 @@ STDIN = 0
 app = typer.Typer()
 
 
-class ExecOptions(ShellOptions, total=False):
+class ExecOptions(NamedOptions, total=False):
     # Unlike the client's `run`, the command has no time limit by default.
     timeout_seconds: Annotated[float | None, "When to kill the program. By default never."]
 
@@ -56,16 +60,28 @@ async def execute(
     ],
     claim: ClaimId = None,
     stdin: Annotated[bool, typer.Option("--stdin", "-i", help="Pass standard input on.")] = False,
+    tty: Annotated[bool, typer.Option("--tty", "-t", help="Run it on a terminal. Type with -it.")] = False,
+    background: Annotated[
+        bool, typer.Option("--background", "-d", help="Print the command's id, and leave it running.")
+    ] = False,
     **options: Unpack[ExecOptions],
 ) -> None:
     """Run a program in a sandbox, with no shell between, and exit as it does. Ctrl-C kills it."""
-    sandbox, command = (None, words) if claim else (words[0], words[1:])
+    sandbox_id, command = (None, words) if claim else (words[0], words[1:])
     if not command:
         raise typer.BadParameter("give a sandbox or --claim, and then a program", param_hint="PROGRAM")
-    options["timeout_seconds"] = options["timeout_seconds"] or None
-    agent = (await client.get(sandbox, claim=claim)).agent
-    async with started(agent, command, options, has_input=stdin) as process:
-        raise typer.Exit(await _relay(process, has_input=stdin))
+    if background and stdin:
+        raise typer.BadParameter("a command in the background cannot have our input", param_hint="--stdin")
+    if tty and stdin and not os.isatty(STDIN):
+        raise typer.BadParameter("standard input is no terminal, so leave out -t", param_hint="--tty")
+    given = cast("StartOptions", options) | {"timeout_seconds": options["timeout_seconds"] or None}
+    given = _on_terminal(given) if tty else given
+    sandbox = await client.get(sandbox_id, claim=claim)
+    if background:
+        process = await sandbox.start(command, **given)
+        typer.echo(printable(process.id or str(process.pid)))
+    else:
+        await _run_in_foreground(sandbox, command, given | {"open_input": stdin})
 
 
 @app.command()
@@ -74,28 +90,33 @@ async def shell(
     client: AsyncClient, sandbox: SandboxId = None, claim: ClaimId = None, **options: Unpack[ShellOptions]
 ) -> None:
     """Open bash in a sandbox. If standard input is no terminal, it is run as a script."""
-    window = _window() if os.isatty(STDIN) else None
-    terminal = {"TERM": os.environ.get("TERM", "xterm-256color")} if window else {}
-    given: ExecOptions = {**options, "env": terminal | (options["env"] or {}), "timeout_seconds": None}
-    # By -i, the agent knows how to give this shell the image's PATH.
-    bash = ["/bin/bash", "-i", "-l"] if window else ["/bin/bash", "-l"]
-    agent = (await client.get(sandbox, claim=claim)).agent
-    async with started(agent, bash, given, has_input=True, pty=window) as process:
-        with _terminal_given_to(process) if window else contextlib.nullcontext():
-            raise typer.Exit(await _relay(process, has_input=True))
+    given = cast("StartOptions", options) | {"open_input": True}
+    found = await client.get(sandbox, claim=claim)
+    if os.isatty(STDIN):  # By -i, the agent knows how to give this shell the image's PATH.
+        await _run_in_foreground(found, ["/bin/bash", "-i", "-l"], _on_terminal(given))
+    else:
+        await _run_in_foreground(found, ["/bin/bash", "-l"], given)
 
 
-async def _relay(process: Process, *, has_input: bool) -> int:
-    def show(stream: str, data: bytes) -> None:
-        descriptor, rest = (sys.stderr if stream == "stderr" else sys.stdout).fileno(), memoryview(data)
-        while rest:
-            rest = rest[os.write(descriptor, rest) :]
+def _on_terminal(options: StartOptions) -> StartOptions:
+    env = {"TERM": os.environ.get("TERM", DEFAULT_TERM), **(options.get("env") or {})}
+    return options | {"env": env, "terminal": _window()}
 
+
+async def _run_in_foreground(sandbox: AsyncSandbox, command: list[str], options: StartOptions) -> None:
+    has_input = options.get("open_input")
     try:
-        exit_code = await communicate(process, _standard_input() if has_input else None, show)
+        async with sandbox._commands.foreground(command, options) as process:
+            with (
+                _terminal_given_to(process)
+                if has_input and process.has_terminal
+                else contextlib.nullcontext()
+            ):
+                listeners = partial(write_all, sys.stdout), partial(write_all, sys.stderr)
+                result = await communicate(process, _standard_input() if has_input else None, *listeners)
     except BrokenPipeError:
-        return BROKEN_PIPE
-    return exit_code if exit_code >= 0 else KILLED
+        raise typer.Exit(BROKEN_PIPE) from None
+    raise typer.Exit(result.exit_code if result.exit_code >= 0 else KILLED)
 
 
 async def _standard_input() -> AsyncIterator[bytes]:
@@ -117,7 +138,7 @@ async def _standard_input() -> AsyncIterator[bytes]:
 
 
 @contextlib.contextmanager
-def _terminal_given_to(process: Process) -> Iterator[None]:
+def _terminal_given_to(process: AsyncProcess) -> Iterator[None]:
     """Every key, Ctrl-C too, and every change of size."""
     import termios  # Late, since Windows has neither.
     import tty
@@ -126,7 +147,7 @@ def _terminal_given_to(process: Process) -> Iterator[None]:
         while await resized.wait():
             resized.clear()
             with contextlib.suppress(SandfleetError):
-                await process.resize(_window())
+                await process.resize(*_window())
 
     loop, resized, before = asyncio.get_running_loop(), asyncio.Event(), termios.tcgetattr(STDIN)
     loop.add_signal_handler(signal.SIGWINCH, resized.set)
@@ -141,4 +162,4 @@ def _terminal_given_to(process: Process) -> Iterator[None]:
 
 
 def _window() -> Window:
-    return Window(*os.get_terminal_size(STDIN))
+    return Window(*(os.get_terminal_size(STDIN) if os.isatty(STDIN) else shutil.get_terminal_size()))

@@ -1,12 +1,16 @@
 """Prints tables, JSON and errors."""
 
+import os
+import re
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import orjson
 import typer
 from rich.cells import cell_len
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Format(StrEnum):
@@ -24,6 +28,18 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def printable_lines(text: str) -> str:
+    """Like `printable` for a program's output. Lines and tabs stay, and colours are left out."""
+    parts = re.split(r"(\r*\n|\t)", _COLOUR.sub("", text))
+    return "".join(part if index % 2 else printable(part) for index, part in enumerate(parts))
+
+
+def write_all(file: TextIO, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(file.fileno(), rest) :]
 
 
 def print_json(value: object) -> None:

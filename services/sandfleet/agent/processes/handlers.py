@@ -1,33 +1,40 @@
-"""The methods of `process.Process`."""
+"""The methods of `process.Process`, and our own routes about commands.
+
+docs/reference/agent.md lists the fields that we add to envd's messages.
+"""
 
 import asyncio
+import base64
+import math
 import signal
 
 from aiohttp import web
 
 from sandfleet.agent.auth import Authenticator
 from sandfleet.agent.http import connect
-from sandfleet.agent.http.bodies import STALL_SECONDS
-from sandfleet.agent.http.errors import Failure, invalid
+from sandfleet.agent.http.bodies import STALL_SECONDS, json_response
+from sandfleet.agent.http.errors import invalid
 from sandfleet.agent.http.json_fields import Fields, Json
-from sandfleet.agent.processes.launch import launch, terminal_size
-from sandfleet.agent.processes.process import Process
+from sandfleet.agent.processes.command import Command
+from sandfleet.agent.processes.launch import terminal_size
+from sandfleet.agent.processes.sandbox_log import SandboxLog
+from sandfleet.agent.processes.table import CommandTable
 from sandfleet.agent.system.children import Children
 from sandfleet.agent.system.users import Users
 
-MAX_PROCESSES = 256
-SIGNALS = {"SIGNAL_SIGTERM": signal.SIGTERM, "SIGNAL_SIGKILL": signal.SIGKILL}
+SIGNALS = {f"SIGNAL_{each.name}": each for each in signal.Signals}
+UNTIL = ("start", "now", "end")
+MAX_OFFSET = 2**63 - 1
+MAX_WRITER_CHARS = 32
 
 
 class ProcessHandlers:
     def __init__(
         self, auth: Authenticator, users: Users, children: Children, tasks: asyncio.TaskGroup
     ) -> None:
-        self._auth = auth
         self._users = users
-        self._children = children
-        self._tasks = tasks
-        self._processes: dict[int, Process] = {}
+        self._log = SandboxLog()
+        self._table = CommandTable(auth, users.default.home, children, tasks, self._log)
 
     def routes(self) -> list[web.RouteDef]:
         methods = {
@@ -40,97 +47,119 @@ class ProcessHandlers:
             "SendSignal": connect.unary(self._send_signal),
             "Update": connect.unary(self._update),
         }
-        return [web.post(f"/process.Process/{name}", handler) for name, handler in methods.items()]
+        return [
+            *(web.post(f"/process.Process/{name}", handler) for name, handler in methods.items()),
+            web.get("/commands", self._summaries),
+            web.get("/commands/epoch", self._epoch),
+            web.get("/logs", self._log.answer),
+        ]
 
     async def _start(self, stream: connect.Stream) -> None:
-        message = await stream.only_message()
-        if len(self._processes) >= MAX_PROCESSES:
-            raise Failure("resource_exhausted", f"{MAX_PROCESSES} commands are running, which is the limit")
-        config, tag = _config(message.part("process")), message.text("tag")
-        user = self._users.of_call(stream.request)
-        process = Process(launch(self._children, message, user, self._auth.variables), config, tag)
-        self._processes[process.pid] = process
-        self._tasks.create_task(self._supervise(process, connect.timeout_seconds(stream.request)))
-        await _follow(process, stream)
-
-    async def _supervise(self, process: Process, seconds: float | None) -> None:
-        last_event = await process.run(seconds)
-        if self._processes.get(process.pid) is process:  # A slow reader can outlast the reuse of a PID.
-            del self._processes[process.pid]  # First, so that nobody attaches too late for the last event.
-        await process.publish(last_event)
+        message, request = await stream.only_message(), stream.request
+        offset, until = _reading(message)
+        command = self._table.start(message, self._users.of_call(request), connect.timeout_seconds(request))
+        await self._follow(command, stream, offset, until)
 
     async def _connect(self, stream: connect.Stream) -> None:
-        await _follow(self._selected(await stream.only_message()), stream)
+        message = await stream.only_message()
+        await self._follow(self._selected(message), stream, *_reading(message))
+
+    async def _follow(self, command: Command, stream: connect.Stream, offset: int | None, until: str) -> None:
+        """A reader with no offset gets all that is kept, since what an earlier one was sent may be lost."""
+        output = command.output
+        if (offset or 0) > output.end:
+            raise invalid(f"offset {offset} is beyond the {output.end} bytes that the command has written")
+        stop = output.end if until == "now" and not output.has_ended else math.inf
+        start = {"pid": command.pid, "id": command.id, "hasTerminal": command.has_terminal}
+        start |= {"epoch": self._table.generated_ids.epoch}
+        if until == "start":
+            await stream.send({"event": {"start": start}})
+            return
+        with output.attach(offset or 0) as reader:
+            await stream.send({"event": {"start": start | {"offset": reader.offset}}})
+            if offset is None and reader.offset:  # The SDKs can be told in no other way.
+                notice = f"[sandfleet: the first {reader.offset} bytes of output are no longer kept]"
+                name, line_end = ("pty", "\r\n") if command.has_terminal else ("stderr", "\n")
+                await stream.send(_data(name, (notice + line_end).encode()))
+            while reader.offset < stop:
+                if reader.offset < output.end:
+                    await stream.send(_data(*reader.read()))
+                elif command.ending:
+                    await stream.send({"event": {"end": command.ending}})
+                    return
+                else:
+                    await stream.wait(reader.wait, keepalive={"event": {"keepalive": {}}})
 
     async def _list(self, _: web.Request, __: Fields) -> Json:
         return {
             "processes": [
-                {
-                    "pid": process.pid,
-                    "config": process.config,
-                    **({"tag": process.tag} if process.tag else {}),
-                }
-                for process in self._processes.values()
+                {"pid": each.pid, "config": each.process.config, **({"tag": each.tag} if each.tag else {})}
+                for each in self._table.commands.values()
+                if each.process
             ]
         }
 
+    async def _summaries(self, _: web.Request) -> web.Response:
+        return json_response([command.summary() for command in self._table.commands.values()])
+
+    async def _epoch(self, _: web.Request) -> web.Response:
+        return json_response({"epoch": self._table.generated_ids.epoch})
+
     async def _send_input(self, request: web.Request, message: Fields) -> Json:
-        await _give_input(self._selected(message), message.part("input"), request)
+        await _give_input(self._selected(message), message, request)
         return {}
 
     async def _stream_input(self, stream: connect.Stream) -> None:
-        process = None
+        command = None
         async for message in stream.messages():
             if message.has("start"):
-                process = self._selected(message.part("start"))
+                command = self._selected(message.part("start"))
+                command.running()
             elif message.has("data"):
-                if not process:
+                if not command:
                     raise invalid("start must come before data")
-                await _give_input(process, message.part("data").part("input"), stream.request)
+                await _give_input(command, message.part("data"), stream.request)
         await stream.send({})
 
     async def _close_stdin(self, _: web.Request, message: Fields) -> Json:
-        await self._selected(message).close_stdin()
+        await self._selected(message).running().close_stdin()
         return {}
 
     async def _send_signal(self, _: web.Request, message: Fields) -> Json:
         if not (number := SIGNALS.get(message.text("signal"))):
-            raise invalid(f"signal must be {' or '.join(SIGNALS)}")
-        self._selected(message).send_signal(number)
+            raise invalid("signal must be the name of one, such as SIGNAL_SIGTERM or SIGNAL_SIGKILL")
+        self._selected(message).running().send_signal(number, descendants=message.flag("descendants"))
         return {}
 
     async def _update(self, _: web.Request, message: Fields) -> Json:
-        process = self._selected(message)
+        process = self._selected(message).running()
         if message.has("pty"):
             process.resize(terminal_size(message))
         return {}
 
-    def _selected(self, message: Fields) -> Process:
-        selector = message.part("process")
-        if tag := selector.text("tag"):
-            found = next((process for process in self._processes.values() if process.tag == tag), None)
-        else:
-            found = self._processes.get(selector.number("pid"))
-        if not found:
-            wanted = f"tag {tag!r}" if tag else f"pid {selector.number('pid')}"
-            raise Failure("not_found", f"process with {wanted} not found")
-        return found
+    def _selected(self, message: Fields) -> Command:
+        return self._table.select(message.part("process"))
 
 
-def _config(process: Fields) -> Json:
-    config = {"cmd": process.text("cmd"), "args": process.texts("args"), "envs": process.variables("envs")}
-    return config | {"cwd": cwd} if (cwd := process.text("cwd")) else config
+def _reading(message: Fields) -> tuple[int | None, str]:
+    """From which offset the caller reads, and until when."""
+    if (until := message.text("until") or "end") not in UNTIL:
+        raise invalid(f"until must be one of {', '.join(UNTIL)}")
+    return message.number("offset", MAX_OFFSET) if message.has("offset") else None, until
 
 
-async def _follow(process: Process, stream: connect.Stream) -> None:
-    with process.attach() as events:
-        event: Json = {"start": {"pid": process.pid}}
-        await stream.send({"event": event})
-        while "end" not in event:
-            event = await stream.wait(events.get, keepalive={"event": {"keepalive": {}}})
-            await stream.send({"event": event})
+def _data(name: str, data: bytes) -> Json:
+    return {"event": {"data": {name: base64.b64encode(data).decode()}}}
 
 
-async def _give_input(process: Process, given: Fields, request: web.Request) -> None:
+async def _give_input(command: Command, message: Fields, request: web.Request) -> None:
+    given, seconds = message.part("input"), request.app[STALL_SECONDS]
     kind = "pty" if given.has("pty") else "stdin"
-    await process.send_input(kind, given.binary(kind), request.app[STALL_SECONDS])
+    data, writer = given.binary(kind), message.text("writer")
+    if len(writer) > MAX_WRITER_CHARS:
+        raise invalid(f"writer may have at most {MAX_WRITER_CHARS} characters")
+    if writer:
+        await command.send_input_once(kind, data, seconds, writer, message.number("offset", MAX_OFFSET))
+        return
+    async with command.running().input_turn(kind, seconds) as process_input:
+        await process_input.write(data)

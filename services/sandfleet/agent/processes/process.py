@@ -1,79 +1,75 @@
-"""A running command: its input, and its output on the way to whoever is attached."""
+"""A running command's process: its input, its signals, and the copying of its output."""
 
 import asyncio
-import base64
+import os
 import signal
 import termios
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from sandfleet.agent.http.errors import Failure
 from sandfleet.agent.http.json_fields import Json
 from sandfleet.agent.processes.launch import Launched
+from sandfleet.agent.processes.output import Output
 from sandfleet.agent.system.descriptors import Descriptor
 
-QUEUED_EVENTS = 2
 # What a command left in the background may hold its output open for ever.
 LATE_OUTPUT_SECONDS = 0.5
 MAX_PIPE_BYTES = 2**20
+NO_MEMORY_SECONDS = 1
 
 
 class Process:
-    def __init__(self, launched: Launched, config: Json, tag: str) -> None:
+    def __init__(self, launched: Launched, config: Json) -> None:
         self._child = launched.child
         self._input = launched.input
         self._outputs = launched.outputs
         self._input_turn = asyncio.Lock()
-        self._readers: list[asyncio.Queue[Json]] = []
         self._is_overdue = False
+        self.is_timed_out = False
         self.pid = launched.child.pid
         self.config = config
-        self.tag = tag
 
-    @contextmanager
-    def attach(self) -> Iterator[asyncio.Queue[Json]]:
-        """The events from now on. The slowest reader sets the pace; with none, output is dropped."""
-        events: asyncio.Queue[Json] = asyncio.Queue(QUEUED_EVENTS)
-        self._readers.append(events)
-        try:
-            yield events
-        finally:
-            self._readers.remove(events)
-            while not events.empty():  # Frees whoever waits to put one.
-                events.get_nowait()
-
-    async def run(self, seconds: float | None) -> Json:
-        """Until it has ended and its output is passed on. Returns the last event."""
+    async def run(self, output: Output, seconds: float | None, *, descendants: bool) -> int:
+        """Until it has ended and `output` has all that it wrote. Returns the code, as `Child.wait` does."""
         loop = asyncio.get_running_loop()
         async with asyncio.TaskGroup() as tasks:
-            for name, output in self._outputs.items():
-                tasks.create_task(self._copy(name, output))
+            for name, source in self._outputs.items():
+                tasks.create_task(self._copy(name, source, output))
             try:
                 async with asyncio.timeout(seconds):
                     code = await self._child.wait()
             except TimeoutError:
-                self.send_signal(signal.SIGKILL)
+                self.send_signal(signal.SIGKILL, descendants=descendants)
                 code = await self._child.wait()
+                self.is_timed_out = code == -signal.SIGKILL
             if self._input:
                 self._input.close()
             cut_off = loop.call_later(LATE_OUTPUT_SECONDS, self._stop_waiting_for_output)
         cut_off.cancel()
-        return {"end": _ending(code)}
+        return code
 
-    async def publish(self, event: Json) -> None:
-        for events in list(self._readers):
-            if events in self._readers:
-                await events.put(event)
+    def send_signal(self, number: int, *, descendants: bool) -> None:
+        """envd signals the process alone, and so a server that `npm run dev` started outlives its timeout."""
+        is_reaped = self._child.exited.is_set()
+        if not descendants:
+            if not is_reaped:
+                with suppress(PermissionError):  # It has become another user.
+                    os.kill(self.pid, number)
+        elif not (is_reaped and _group_in_session(self.pid, self.pid)):  # Or the pid is another's by now.
+            # A shell with job control, and programs such as `timeout`, make groups of their own.
+            pids = (int(name) for name in os.listdir("/proc") if name.isdecimal())  # noqa: PTH208
+            for group in {self.pid, *filter(None, (_group_in_session(pid, self.pid) for pid in pids))}:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(group, number)
 
-    def send_signal(self, number: int) -> None:
-        self._child.signal_group(number)
-
-    async def send_input(self, kind: str, data: bytes, seconds: float) -> None:
-        """`kind` is stdin or pty."""
+    @asynccontextmanager
+    async def input_turn(self, kind: str, seconds: float) -> AsyncIterator[Descriptor]:
+        """Its input, for one writer at a time. `kind` is stdin or pty."""
         process_input = self._input_of(kind)
         try:
             async with asyncio.timeout(seconds), self._input_turn:
-                await process_input.write(data)
+                yield process_input
         except TimeoutError:
             message = f"process {self.pid} did not take its input within {seconds:g} s"
             raise Failure("deadline_exceeded", message) from None
@@ -97,27 +93,35 @@ class Process:
             raise Failure("failed_precondition", f"process {self.pid} was started without stdin")
         return self._input
 
-    async def _copy(self, name: str, output: Descriptor) -> None:
+    async def _copy(self, name: str, source: Descriptor, output: Output) -> None:
         allowance = MAX_PIPE_BYTES  # All that the command itself can have left unread.
         while allowance > 0:
+            await output.wait_for_readers()
             if not self._is_overdue:
-                await output.wait_readable()
-            chunk = output.read_now()
+                await source.wait_readable()
+            chunk = source.read_now()
             if chunk == b"" or (chunk is None and self._is_overdue):
                 break
             if chunk and self._is_overdue:
                 allowance -= len(chunk)
-            if chunk and self._readers:
-                await self.publish({"data": {name: base64.b64encode(chunk).decode()}})
-        output.discard_to_end()
+            while chunk:
+                before = output.end
+                try:
+                    output.append(name, chunk)
+                    break
+                except OSError:  # The sandbox is out of memory, which must not end the agent.
+                    chunk = chunk[output.end - before :]
+                    await asyncio.sleep(NO_MEMORY_SECONDS)
+        source.discard_to_end()
 
     def _stop_waiting_for_output(self) -> None:
         self._is_overdue = True
-        for output in self._outputs.values():
-            output.wake()
+        for source in self._outputs.values():
+            source.wake()
 
 
-def _ending(code: int) -> Json:
-    status = f"exit status {code}" if code >= 0 else f"signal: {str(signal.strsignal(-code)).lower()}"
-    ending = {"exitCode": max(code, -1), "exited": code >= 0, "status": status}
-    return ending | {"error": status} if code else ending
+def _group_in_session(pid: int, session: int) -> int | None:
+    with suppress(ProcessLookupError, PermissionError):
+        if os.getsid(pid) == session:
+            return os.getpgid(pid)
+    return None

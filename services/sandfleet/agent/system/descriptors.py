@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
@@ -57,14 +58,16 @@ class Descriptor:
             self._loop.add_reader(self._number, self._ready.set)
             await self._wait()
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, data: bytes, on_written: Callable[[int], None] = lambda _: None) -> None:
+        """`on_written` is told of each part, since a write that is cancelled may be partly done."""
         rest = memoryview(data)
         while rest:
             if self.closed:
                 raise BrokenPipeError(errno.EPIPE, "closed")
             os.set_blocking(self._number, False)
             with suppress(BlockingIOError):
-                rest = rest[os.write(self._number, rest) :]
+                on_written(size := os.write(self._number, rest))
+                rest = rest[size:]
             if rest:
                 self._loop.add_writer(self._number, self._ready.set)
                 await self._wait()
