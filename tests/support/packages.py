@@ -6,11 +6,11 @@ import tarfile
 import zipfile
 
 
-def write_wheel(directory, name, version="99"):
-    """Its module has `WHERE`, and its command, of the same name, prints that."""
+def write_wheel(directory, name, version="99", module=""):
+    """Its module has `WHERE`, and then `module`. Its command, of the same name, prints `WHERE`."""
     info = f"{name}-{version}.dist-info"
     files = {
-        f"{name}.py": "WHERE = 'installed'\ndef main(): print(WHERE)\n",
+        f"{name}.py": "WHERE = 'installed'\ndef main(): print(WHERE)\n" + module,
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",

@@ -6,12 +6,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-import zipfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from tests.support.packages import write_wheel
 
 SCRIPT = Path(__file__).parents[2] / "deploy" / "examples" / "coding_session.py"
 PACKAGE = "sample_words"
@@ -39,12 +40,6 @@ class Headline(unittest.TestCase):
     def test_takes_the_first_word(self):
         self.assertEqual(headline("warm sandboxes"), "Warm")
 """,
-}
-WHEEL = {
-    f"{PACKAGE}.py": "def words(text):\n    return text.split()\n",
-    f"{PACKAGE}-1.0.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {PACKAGE}\nVersion: 1.0\n",
-    f"{PACKAGE}-1.0.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-    f"{PACKAGE}-1.0.dist-info/RECORD": "",
 }
 EXPECTED = (
     r"Cloned: Start the project",
@@ -111,6 +106,4 @@ def _write_index(root):
     """The server's listing of a folder is a page that pip can read."""
     folder = root / "simple" / PACKAGE.replace("_", "-")
     folder.mkdir(parents=True)
-    with zipfile.ZipFile(folder / f"{PACKAGE}-1.0-py3-none-any.whl", "w") as wheel:
-        for name, text in WHEEL.items():
-            wheel.writestr(name, text)
+    write_wheel(folder, PACKAGE, "1.0", module="def words(text):\n    return text.split()\n")
