@@ -125,6 +125,7 @@ services:
     environment:
       <<: [*kube-environment, *signing-keys]
       SANDFLEET_GATEWAY_URL: http://127.0.0.1:8080
+      SANDFLEET_DOMAIN: localhost:8080
 
   gateway:
     <<: *service
@@ -133,6 +134,9 @@ services:
     environment:
       <<: [*environment, *signing-keys]
       SANDFLEET_LISTEN: 0.0.0.0:8080
+      SANDFLEET_DRAIN_SECONDS: ${SANDFLEET_DRAIN_SECONDS:-3600}
+      SANDFLEET_DRAIN_DELAY_SECONDS: "0"  # There is no load balancer to wait for.
+    stop_grace_period: ${SANDFLEET_DRAIN_SECONDS:-3600}s  # It ends with its last stream.
     ports: ["127.0.0.1:8080:8080"]
 
   e2b-api:

@@ -118,6 +118,24 @@ spec:
                 type: boolean
                 description: Leave the agent uninitialised, so that it never runs
                   a command.
+              previews:
+                type: string
+                description: '`private` opens each sandbox''s ports to its preview
+                  token, and `public` to anybody.'
+              exposeLocalhostPorts:
+                type: boolean
+                description: Whether the gateway reaches servers that listen only
+                  on loopback. By default true, with the agent.
+              maskRequestHost:
+                type: string
+                description: The Host that a sandbox's servers are sent. `${PORT}`
+                  stands for the port.
+              httpsPorts:
+                items:
+                  type: integer
+                type: array
+                description: The ports that speak TLS. Their certificates are not
+                  checked.
               runtimes:
                 items:
                   properties:
@@ -324,6 +342,26 @@ spec:
               fieldPath: .skipInitRuntime
               message: 'skipInitRuntime cannot be changed. A SandboxClaim runs once:
                 delete it and create it again'
+            - rule: 'has(self.previews) ? has(oldSelf.previews) && self.previews ==
+                oldSelf.previews : !has(oldSelf.previews)'
+              fieldPath: .previews
+              message: 'previews cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
+            - rule: 'has(self.exposeLocalhostPorts) ? has(oldSelf.exposeLocalhostPorts)
+                && self.exposeLocalhostPorts == oldSelf.exposeLocalhostPorts : !has(oldSelf.exposeLocalhostPorts)'
+              fieldPath: .exposeLocalhostPorts
+              message: 'exposeLocalhostPorts cannot be changed. A SandboxClaim runs
+                once: delete it and create it again'
+            - rule: 'has(self.maskRequestHost) ? has(oldSelf.maskRequestHost) && self.maskRequestHost
+                == oldSelf.maskRequestHost : !has(oldSelf.maskRequestHost)'
+              fieldPath: .maskRequestHost
+              message: 'maskRequestHost cannot be changed. A SandboxClaim runs once:
+                delete it and create it again'
+            - rule: 'has(self.httpsPorts) ? has(oldSelf.httpsPorts) && self.httpsPorts
+                == oldSelf.httpsPorts : !has(oldSelf.httpsPorts)'
+              fieldPath: .httpsPorts
+              message: 'httpsPorts cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
             - rule: 'has(self.runtimes) ? has(oldSelf.runtimes) && self.runtimes ==
                 oldSelf.runtimes : !has(oldSelf.runtimes)'
               fieldPath: .runtimes

@@ -39,10 +39,7 @@ async def test_a_server_on_loopback_is_previewed_and_sees_a_local_browser(world)
         assert headers["Location"] == f"http://{public}/folder/"
 
     status, _, refusal = await view(world, sandbox.id, 18703)
-    assert (status, refusal["message"]) == (
-        502,
-        f"sandbox {sandbox.id} runs, but the port is not open: 18703",
-    )
+    assert (status, refusal["message"]) == (502, "The sandbox is running but port is not open")
     for path in ("/tunnel?port=18700", "/forward?port=18700", "/envs"):
         assert (await view(world, sandbox.id, 49983, path))[0] == 401
 

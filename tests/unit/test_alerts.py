@@ -66,6 +66,7 @@ CASES = [
     ({GATEWAY: GONE}, ["ServiceDown"]),
     ({STANDBY: GONE, 'up{instance="b"}': ZERO}, ["ReplicaDown"]),
     ({'sandfleet_ready{instance="a"}': ZERO}, ["ReplicaNotReady"]),
+    ({'sandfleet_ready{instance="g"}': ZERO, 'sandfleet_gateway_draining{instance="g"}': ONE}, []),
     ({'sandfleet_leader{instance="a"}': ZERO}, ["NoLeader"]),
     ({'sandfleet_cache_fresh{instance="b",cluster="hub",resource="pods"}': ZERO}, ["WatchStale"]),
     ({'sandfleet_cache_fresh{instance="a",cluster="m",resource="pods"}': ZERO}, ["MemberWatchStale"]),

@@ -67,7 +67,9 @@ groups:
           summary: "{{ $labels.service }} at {{ $labels.instance }} does not answer"
           description: Read its log and its pod's events. If it was a shard's only replica, that shard stands still.
       - alert: SandfleetReplicaNotReady
-        expr: group by (job, instance, service) (sandfleet_info) and on (job, instance) sandfleet_ready == 0
+        expr: |
+          group by (job, instance, service) (sandfleet_info) and on (job, instance) sandfleet_ready == 0
+          unless on (job, instance) sandfleet_gateway_draining == 1
         for: 5m
         labels: {severity: warning}
         annotations:

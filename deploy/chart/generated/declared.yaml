@@ -20,6 +20,7 @@ services:
     - stream_replicas
     - signing_keys
     - gateway_url
+    - domain
     - lock_concurrency
     - creates_per_second
     - max_waiting
@@ -303,6 +304,8 @@ services:
     - max_open
     - max_open_per_sandbox
     - idle_seconds
+    - drain_seconds
+    - drain_delay_seconds
     rules:
       cluster: []
       namespaced: []

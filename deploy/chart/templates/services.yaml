@@ -37,6 +37,10 @@ spec:
       automountServiceAccountToken: {{ has "kubeconfig" $declared.settings }}
       {{- include "sandfleet.podBasics" (list $ 65532) | nindent 6 }}
       {{- include "sandfleet.placement" $service | indent 6 }}
+      {{- if eq $name "gateway" }}
+      # Its drain, with time for the preStop hook before and for closing after.
+      terminationGracePeriodSeconds: {{ dig "drain-seconds" 3600 $service.settings | float64 | ceil | int | add 30 }}
+      {{- end }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname

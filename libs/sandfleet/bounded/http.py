@@ -44,6 +44,18 @@ class Runner(web.BaseRunner):
         self._limits = limits
         self._options = options
 
+    @property
+    def connections(self) -> list[web.RequestHandler]:
+        return list(cast("_Server", self.server).open)
+
+    def close_idle_connections(self, *, after_seconds: float) -> None:
+        """From now on, a connection is closed once it has been idle for this long and has sent everything."""
+        cast("_Server", self.server).close_idle_connections(after_seconds)
+
+    async def stop_listening(self) -> None:
+        for site in self.sites:
+            await site.stop()
+
     async def shutdown(self) -> None:
         """Our applications have no hooks."""
 
@@ -72,10 +84,11 @@ class _Server(web.Server):
         self._capacity = min(
             limits.connections, open_files * 3 // 4 if open_files > 0 else limits.connections
         )
-        self._open: dict[web.RequestHandler, asyncio.Transport] = {}
+        self.open: dict[web.RequestHandler, asyncio.Transport] = {}
         self._idle: dict[web.RequestHandler, asyncio.TimerHandle] = {}  # The longest idle first.
         self._unfinished: dict[web.RequestHandler, int] = {}
         self._unfinished_bytes = 0
+        self._linger_seconds: float | None = None
 
     def __call__(self) -> web.RequestHandler:
         return _Connection(
@@ -89,15 +102,21 @@ class _Server(web.Server):
 
     def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
-        self._open[handler] = transport
+        self.open[handler] = transport
         self._set_idle(handler, self._limits.first_request_seconds)
-        if len(self._open) > self._capacity:
+        if len(self.open) > self._capacity:
             self._drop(next(iter(self._idle)))
 
     def connection_lost(self, handler: web.RequestHandler, exc: BaseException | None = None) -> None:
         super().connection_lost(handler, exc)
-        self._open.pop(handler, None)
+        self.open.pop(handler, None)
         self._end_idle(handler)
+
+    def close_idle_connections(self, after_seconds: float) -> None:
+        self._linger_seconds = after_seconds
+        for connection, timer in list(self._idle.items()):
+            timer.cancel()
+            self._set_idle(connection, after_seconds)
 
     def count_unfinished(self, connection: web.RequestHandler, size: int) -> None:
         self._unfinished[connection] = self._unfinished.get(connection, 0) + size
@@ -113,11 +132,15 @@ class _Server(web.Server):
         try:
             return await self._handler(request)
         finally:
-            if connection in self._open:
+            if connection in self.open:
                 self._set_idle(connection, self._limits.idle_seconds)
 
     def _set_idle(self, connection: web.RequestHandler, seconds: float) -> None:
-        self._idle[connection] = asyncio.get_running_loop().call_later(seconds, self._drop, connection)
+        loop = asyncio.get_running_loop()
+        if self._linger_seconds is None:
+            self._idle[connection] = loop.call_later(seconds, self._drop, connection)
+        else:
+            self._idle[connection] = loop.call_later(self._linger_seconds, self.open[connection].close)
 
     def _end_idle(self, connection: web.RequestHandler) -> None:
         self._unfinished_bytes -= self._unfinished.pop(connection, 0)
@@ -126,7 +149,7 @@ class _Server(web.Server):
 
     def _drop(self, connection: web.RequestHandler) -> None:
         self._end_idle(connection)
-        if transport := self._open.pop(connection, None):
+        if transport := self.open.pop(connection, None):
             transport.abort()  # Closing would wait for a caller who does not read.
 
 

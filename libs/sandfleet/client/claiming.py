@@ -2,11 +2,13 @@
 
 import secrets
 from typing import Any, Self, cast
+from urllib.parse import urlsplit
 
 from pydantic import Field
 
 from sandfleet.client.options import ClaimOptions, request_fields
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.ports import AGENT_PORTS
 from sandfleet.messages.replies import ClaimMetrics, ClaimResult, SandboxInfo, State
 from sandfleet.messages.requests import ClaimRequest
 
@@ -16,6 +18,11 @@ def claim_request(pool: str, options: ClaimOptions) -> ClaimRequest:
     if fields.get("id") is None:
         fields["id"] = f"c-{secrets.token_hex(8)}"
     return ClaimRequest.check(fields | {"pool": pool})
+
+
+def check_port(port: int, *, lowest: int = 1) -> None:
+    if type(port) is not int or not lowest <= port < 65536:
+        raise SandfleetError(Code.INVALID, f"a port must be a number from {lowest} to 65535, not {port!r}")
 
 
 class ClaimedSandbox(SandboxInfo):
@@ -53,6 +60,28 @@ class ClaimedSandbox(SandboxInfo):
         if not self.preview_token:
             raise SandfleetError(Code.WRONG_STATE, f"sandbox {self.id} has ended, or has no previews")
         return {"E2B-Traffic-Access-Token": self.preview_token}
+
+    def preview_host(self, port: int) -> str:
+        """Returns the host that leads to a `port`. Raises `wrong_state` without previews or their domain."""
+        self._check_previewed(port)
+        if not self.preview_domain:
+            raise SandfleetError(Code.WRONG_STATE, "previews have no domain: give the claimer --domain")
+        return f"{port}-{self.id}.{self.preview_domain}"
+
+    def preview_url(self, port: int, path: str = "/") -> str:
+        """Returns the URL to give others for `path` on a `port`. Raises `wrong_state` without previews."""
+        self._check_previewed(port)
+        if not self.preview_domain:
+            return self.url_for(port, path)
+        return f"{urlsplit(self.url or '').scheme}://{self.preview_host(port)}/{path.removeprefix('/')}"
+
+    def _check_previewed(self, port: int) -> None:
+        check_port(port)
+        if port in AGENT_PORTS:
+            raise SandfleetError(Code.INVALID, f"{port} is the agent's port, which has no preview")
+        self._check_reachable()
+        if not self.previews:
+            raise SandfleetError(Code.WRONG_STATE, f"sandbox {self.id} was claimed without previews")
 
     def check_unspent(self, what: str) -> None:
         """Raises `wrong_state`, and advises a new `what`, if a repeated claim's sandbox has ended."""

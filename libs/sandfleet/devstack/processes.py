@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -29,6 +29,8 @@ FOREIGN_PREFIXES = (
     MARKER_VARIABLE,
 )
 KILL_SECONDS = 10
+# A process with no work left has ended by then, and none keeps an idle connection.
+HAND_OVER_SECONDS = 1.5
 POLL_SECONDS = 0.01
 
 
@@ -138,9 +140,24 @@ class ProcessTable:
             process.send(first_signal)
             process.send(signal.SIGCONT)
         _wait_until_gone(processes, grace_seconds)
-        self._kill(processes, [f"{name}\0" for name in names])
+        self._kill(processes, [f"{name}\0" for name in names], spared=self._draining())
         for name in names:
             self._forget(name)
+
+    def hand_over(
+        self, name: str, number: int, is_released: Callable[[], bool], grace_seconds: float
+    ) -> None:
+        """Signals a process to free its ports. Once it has, it finishes its work and its name is free."""
+        if process := self.find(name):
+            process.send(number)
+            process.send(signal.SIGCONT)
+            deadline = time.monotonic() + grace_seconds
+            while process.alive and not is_released() and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+            _wait_until_gone([process], HAND_OVER_SECONDS)
+            if process.alive and is_released():
+                self._pid_file(name, "identity").replace(self._pid_file(str(process.pid), "draining"))
+        self.stop([name], grace_seconds=0)
 
     def kill_all(self) -> None:
         """Everything of this stack but the caller, even if the directory is gone."""
@@ -148,21 +165,32 @@ class ProcessTable:
         known = [
             process for name in names if (process := self._recorded(name)) and process.pid != os.getpid()
         ]
-        self._kill(known, [""])
+        self._kill([*known, *self._draining()], [""])
         for name in names:
             self._forget(name)
 
-    def _kill(self, known: list[Process], name_prefixes: list[str]) -> None:
+    def _kill(self, known: list[Process], name_prefixes: list[str], spared: Iterable[Process] = ()) -> None:
         markers = [f"\0{MARKER_VARIABLE}={self.stack_id}/{prefix}".encode() for prefix in name_prefixes]
         deadline = time.monotonic() + KILL_SECONDS
         # Repeated, because a process may fork between being found and being killed.
-        while victims := {*(process for process in known if process.alive), *_marked(markers)}:
+        while victims := {*(process for process in known if process.alive), *_marked(markers)} - {*spared}:
             if time.monotonic() > deadline:
                 pids = ", ".join(str(process.pid) for process in victims)
                 raise StackError(f"processes {pids} still run {KILL_SECONDS} s after SIGKILL")
             for process in victims:
                 process.send(signal.SIGKILL)
             _wait_until_gone(victims, deadline - time.monotonic())
+
+    def _draining(self) -> list[Process]:
+        """Those that have handed over, and still run. The others are forgotten."""
+        found = []
+        for path in (self.directory / "pids").glob("*.draining"):
+            with suppress(FileNotFoundError):
+                if (process := Process.parse(path.read_text())).alive:
+                    found.append(process)
+                else:
+                    path.unlink()
+        return found
 
     def _recorded(self, name: str) -> Process | None:
         try:

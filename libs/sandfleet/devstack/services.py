@@ -77,9 +77,11 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
         env["SANDFLEET_AGENT_IMAGE"] = "sandfleet-sandbox"  # The stack's nodes ignore images.
         env["SANDFLEET_GATEWAY_RANGES"] = "127.0.0.0/8"
     if service == CLAIMER:
+        env["SANDFLEET_DOMAIN"] = preview_domain(state)
         env["SANDFLEET_GATEWAY_URL"] = f"http://{gateway_address(state)}"
     if service == GATEWAY:
         env["SANDFLEET_LISTEN"] = gateway_address(state, name)
+        env["SANDFLEET_DRAIN_DELAY_SECONDS"] = "0"  # There is no load balancer to wait for.
     if service == E2B_API:
         env["SANDFLEET_LISTEN"] = e2b_api_address(state, name)
         env["SANDFLEET_DOMAIN"] = preview_domain(state)

@@ -8,7 +8,8 @@ The request carries a *proof*, which is made from the access token. An agent wit
 instead, which a claimer has signed (`signing`). Each is good for one run of one Pod's agent and nothing else.
 
 **An owner's forward.** `GET /forward?port=` with the access token is a WebSocket whose binary messages are
-the port's bytes. The text message `END_OF_STREAM` says that its sender will send no more.
+the port's bytes. The text message `END_OF_STREAM` says that its sender will send no more. The agent
+closes once both have said so.
 """
 
 import hmac

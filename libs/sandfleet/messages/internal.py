@@ -58,6 +58,9 @@ class Route(Model):
     agent: bool | None = None
     """Whether its Pod runs the agent, which can say whose address this is."""
     previews: str | None = None
+    expose_localhost_ports: bool | None = None
+    mask_request_host: str | None = None
+    https_ports: list[int] | None = None
     token_generation: str | None = None
     """Set once its first tokens have been revoked."""
 

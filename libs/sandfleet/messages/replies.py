@@ -84,6 +84,12 @@ class SandboxInfo(Model):
     """public or private, if its claim asked for either."""
     preview_token: str | None = Field(default=None, repr=False)
     """Send it to the gateway in E2B-Traffic-Access-Token. It runs no commands."""
+    preview_domain: str | None = None
+    """With previews, a port's host is <port>-<id>.<previewDomain>. Missing if the claimer knows no domain."""
+    expose_localhost_ports: bool | None = None
+    """Whether the gateway reaches servers that listen only on loopback. With the agent, true if missing."""
+    mask_request_host: str | None = None
+    https_ports: list[int] | None = None
     features: list[str] | None = None
     """agent, if it runs the agent, and diskOnlyPause, if its pool opts into that. More may come."""
     size: Size | None = None

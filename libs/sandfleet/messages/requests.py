@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector, check_key, check_value, is_reserved, is_subdomain, quoted
+from sandfleet.messages.ports import HostMask, HttpsPorts
 from sandfleet.messages.subjects import IDENTIFIER_PATTERN, IDENTIFIER_RULE, is_identifier
 
 MAX_REQUEST_BYTES = 256 << 10
@@ -151,6 +152,12 @@ class ClaimRequest(Request):
     """A pool that lacks one refuses the claim."""
     previews: Literal["public", "private"] | None = None
     """Opens its ports, except the agent's, to its previewToken; public opens them to anybody."""
+    expose_localhost_ports: bool | None = None
+    """Whether the gateway reaches servers that listen only on loopback. By default true, with the agent."""
+    mask_request_host: HostMask | None = None
+    """The Host that its servers are sent. ${PORT} stands for the port."""
+    https_ports: HttpsPorts | None = None
+    """Its ports that speak TLS. Their certificates are not checked."""
 
     clusters: Annotated[list[ObjectName], Field(min_length=1, max_length=MAX_CLUSTERS)] | None = None
     """Claim only in these clusters. The hub is named hub."""

@@ -34,6 +34,7 @@ ENDINGS = f"{INTERNAL}.endings"
 PEERS = f"{INTERNAL}.peers"
 INIT = f"{INTERNAL}.init"
 ENDED = f"{INTERNAL}.ended"
+PORT_OPTIONS = f"{INTERNAL}.port-options"
 E2B_REPLICAS = f"{INTERNAL}.e2b"
 # Of the ids of the E2B API's claims. One that only a single replica can ask for goes on with its name.
 E2B_CLAIM_PREFIX = "e2b-"

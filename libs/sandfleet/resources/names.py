@@ -72,6 +72,9 @@ FIRST_IMAGE_ANNOTATION = "sandfleet.io/first-image"
 # On a Sandbox: what its claim asked of the agent, less the values of its variables.
 AGENT_SETUP_ANNOTATION = "sandfleet.io/agent-setup"
 PREVIEWS_ANNOTATION = "sandfleet.io/previews"
+LOCALHOST_ANNOTATION = "sandfleet.io/expose-localhost-ports"
+MASK_HOST_ANNOTATION = "sandfleet.io/mask-request-host"
+HTTPS_PORTS_ANNOTATION = "sandfleet.io/https-ports"
 # On a Sandbox: the last of its owner's revocations that it has had, or that came before its claim.
 REVOCATION_ANNOTATION = "sandfleet.io/revocation"
 # On a Sandbox whose first tokens were revoked: what its present ones are derived from.

@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import contextlib
 import gc
-import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -23,6 +22,7 @@ from sandfleet.runtime.logs import log_as_json
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service, Sidecar
 from sandfleet.runtime.settings import KubeSettings, Settings
+from sandfleet.runtime.stopping import Stopping
 from sandfleet.runtime.telemetry.health import StartError, serving_health
 
 log = structlog.get_logger()
@@ -67,14 +67,17 @@ def _read_settings(service: Service, arguments: Sequence[str]) -> Settings:
 
 
 async def _run_until_signalled(service: Service, settings: Settings) -> None:
-    serving = asyncio.create_task(_serve(service, settings))
-    for stop_signal in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(stop_signal, serving.cancel)
+    def stop() -> None:
+        serving.cancel()
+
+    stopping = Stopping(stop)
+    serving = asyncio.create_task(_serve(service, settings, stopping))
+    stopping.handle_signals()
     with contextlib.suppress(asyncio.CancelledError):
         await serving
 
 
-async def _serve(service: Service, settings: Settings) -> None:
+async def _serve(service: Service, settings: Settings, stopping: Stopping) -> None:
     async with contextlib.AsyncExitStack() as stack:
         hub, user_agent = None, f"sandfleet-{service.name}"
         if isinstance(settings, KubeSettings):
@@ -92,11 +95,16 @@ async def _serve(service: Service, settings: Settings) -> None:
         bus = Bus(url, lambda error: log.warning("NATS error", error=str(error)), security=security)
         stack.push_async_callback(bus.close)
         await stack.enter_async_context(tasks)
-        runtime = Runtime(service, settings, bus, clusters, tasks)
-        await stack.enter_async_context(serving_health(settings.health_address, runtime.status))
+        runtime = Runtime(service, settings, bus, clusters, tasks, stopping)
+        health = await stack.enter_async_context(contextlib.AsyncExitStack())
+        await health.enter_async_context(serving_health(settings.health_address, runtime.status))
+
+        async def free_health_port() -> None:
+            await stopping.handing_over.wait()
+            await health.aclose()
 
         async def report_status(request: Msg) -> None:
-            if request.reply:
+            if request.reply and not stopping.asked.is_set():  # One that drains is no longer a replica.
                 await bus.publish_best_effort(request.reply, (await runtime.status_with_retries()).encode())
 
         if isinstance(service, Sidecar):
@@ -108,6 +116,7 @@ async def _serve(service: Service, settings: Settings) -> None:
         # Imports and caches live long and hold no cycles, so scanning them often only stalls requests.
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
+        runtime.spawn(free_health_port())
         runtime.spawn(runtime.run())
         await asyncio.shield(bus.closed)
         raise BusError(f"NATS at {bus.address} closed the connection for good: {bus.last_error}")

@@ -24,6 +24,7 @@ from sandfleet.runtime.election.shard_replica import ShardReplica
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.settings import ClusterShardSettings, KubeSettings, Settings
 from sandfleet.runtime.signals import KeyedEvents
+from sandfleet.runtime.stopping import Stopping
 from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.runtime.telemetry.kube_events import Recorder
 from sandfleet.runtime.telemetry.readiness import Readiness
@@ -41,7 +42,13 @@ class Runtime(Generic[S]):
     """What a service's `run` function builds on: connections, caches, reconcilers, leadership and events."""
 
     def __init__(
-        self, service: Service, settings: S, bus: Bus, clusters: Clusters, tasks: asyncio.TaskGroup
+        self,
+        service: Service,
+        settings: S,
+        bus: Bus,
+        clusters: Clusters,
+        tasks: asyncio.TaskGroup,
+        stopping: Stopping,
     ) -> None:
         self.service = service
         self.settings = settings
@@ -52,6 +59,7 @@ class Runtime(Generic[S]):
         self.events = Events(bus, service.name)
         self.recorder = Recorder(clusters.kube, service.event_source or f"sandfleet-{service.name}")
         self.readiness = Readiness()
+        self.stopping = stopping
         self.replica: ShardReplica | None = None
         self._started = self.readiness.gate("the service to start")
         self._tasks = tasks

@@ -49,6 +49,7 @@ def _signing_keys(keys: SecretStr) -> SecretStr:
     return keys
 
 
+Domain = Annotated[str, Field(pattern=r"^[A-Za-z0-9.-]+(:[0-9]+)?$")]
 Address = Annotated[str, AfterValidator(_address)]
 RemoteAddress = Annotated[str, AfterValidator(_with_host)]
 SigningKeys = Annotated[

@@ -115,7 +115,9 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     recent = RecentReleases(peers, nats_clock)
     finder = SandboxFinder(index, relister, clusters, records, ended, now)
     writer = SandboxWriter(kube, bus, sandboxes, peers, ended, now)
-    presenter = SandboxPresenter(keys, settings.gateway_url.rstrip("/"), owners, clusters, finder, now)
+    presenter = SandboxPresenter(
+        keys, settings.gateway_url.rstrip("/"), settings.domain, owners, clusters, finder, now
+    )
     signer = AgentKeys(kube(HUB), settings.system_namespace)
     secrets = NamespacedSecrets(kube(HUB), runtime.service.name, settings.system_namespace)
     agents = AgentInitializer(kube, settings.system_namespace, keys, pools, signer, secrets)
@@ -327,6 +329,7 @@ SERVICE = Service(
             for prefix in (subjects.RESULT, subjects.FORWARDED_CLAIMS, subjects.RECORDS, subjects.PEERS)
         ),
         subjects.ENDED,
+        subjects.PORT_OPTIONS,
         f"{subjects.E2B_REPLICAS}.*",
         availability.SUBJECT,
         *endings.PUBLISHES,

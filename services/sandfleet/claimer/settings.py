@@ -4,7 +4,7 @@ from pydantic import Field, field_validator
 
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_REQUEST_BYTES
 from sandfleet.resources.schemas.sandbox_models import NAMESPACE_PATTERN
-from sandfleet.runtime.settings import KubeSettings, SigningKeys
+from sandfleet.runtime.settings import Domain, KubeSettings, SigningKeys
 
 MAX_QUEUED_BYTES = MAX_REQUEST_BYTES + 4096  # with its headers
 STORED_OVERHEAD_BYTES = 256
@@ -15,6 +15,8 @@ class ClaimerSettings(KubeSettings):
     signing_keys: SigningKeys
     gateway_url: str = Field(default="http://127.0.0.1:8080", pattern=r"^https?://\S+$")
     """The gateway as callers reach it. Each sandbox's url starts with this."""
+    domain: Domain | None = None
+    """The domain of previews, as for e2b-api. Without one, a sandbox has no previewDomain."""
     lock_concurrency: int = Field(default=16, ge=1, le=512)
     """How many sandboxes this claimer may be locking at once, in each cluster."""
     creates_per_second: float = Field(default=50, ge=0.01, le=10_000)

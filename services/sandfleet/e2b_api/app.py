@@ -17,6 +17,7 @@ from sandfleet.e2b_api.keys import Keys
 from sandfleet.e2b_api.sandboxes import Sandboxes, Wait
 from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.messages.labels import quoted
+from sandfleet.runtime.http import cors
 
 MAX_BODY_BYTES = 1 << 20
 # Past the longest wait: time for its own, better, error to arrive.
@@ -71,6 +72,7 @@ class Api:
         app.router.add_get("/", _answer_probe)
         for method, path, call in (*_CALLS, ("*", "/{path:.*}", refuse)):
             app.router.add_route(method, path, partial(self._answer, call))
+        app.on_response_prepare.append(_allow_any_origin)
         return app
 
     async def wait_for_withdrawals(self) -> None:
@@ -79,6 +81,8 @@ class Api:
             await asyncio.wait(self._serving, timeout=WITHDRAWAL_SECONDS)
 
     async def _answer(self, call: Call, request: web.Request) -> web.Response:
+        if cors.is_preflight(request):  # It carries no key.
+            return cors.answer_preflight(request)
         wait, began = Wait(self._settings.create_seconds), time.monotonic()
         serving = asyncio.create_task(self._serve(call, request, wait))
         self._serving.add(serving)
@@ -126,6 +130,10 @@ class Api:
             self._open[owner] -= 1
             if not self._open[owner]:
                 del self._open[owner]
+
+
+async def _allow_any_origin(_: web.Request, response: web.StreamResponse) -> None:
+    cors.allow_any_origin(response)
 
 
 async def _answer_probe(_: web.Request) -> web.Response:

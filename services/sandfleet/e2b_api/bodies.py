@@ -60,6 +60,9 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 class Network(Body):
     allow_public_traffic: bool = True
+    expose_localhost_ports: bool = True
+    mask_request_host: str = ""
+    https_ports: list[int] = Field(default_factory=list)
 
 
 class AutoResume(Body):

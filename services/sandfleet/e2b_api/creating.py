@@ -42,6 +42,9 @@ def claim_options(new: NewSandbox, namespace: str, wait_seconds: float) -> Claim
         dynamic_volumes_mount=[{"pvName": each.name, "mountPath": each.path} for each in new.volume_mounts],
         required_features=[Feature.DISK_ONLY_PAUSE.value if new.auto_pause else Feature.AGENT.value],
         previews="public" if new.network.allow_public_traffic else "private",
+        expose_localhost_ports=None if new.network.expose_localhost_ports else False,
+        mask_request_host=new.network.mask_request_host or None,
+        https_ports=new.network.https_ports or None,
     )
     return with_kruise_options(options, new.metadata)
 

@@ -1,12 +1,12 @@
 from pydantic import Field
 
-from sandfleet.runtime.settings import Address, KubeSettings
+from sandfleet.runtime.settings import Address, Domain, KubeSettings
 
 
 class E2bApiSettings(KubeSettings):
     listen: Address = "127.0.0.1:3000"
     """Where to serve the API."""
-    domain: str = Field(default="localhost:8080", pattern=r"^[A-Za-z0-9.-]+(:[0-9]+)?$")
+    domain: Domain = "localhost:8080"
     """The domain of previews. Each host <port>-<id>.<domain> must lead to the gateway."""
     gateway_url: str | None = Field(default=None, pattern=r"^https?://\S+$")
     """The gateway's URL, for reading sandboxes' metrics. By default the claimer's --gateway-url."""

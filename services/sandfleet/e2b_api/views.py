@@ -69,10 +69,20 @@ def detail(sandbox: SandboxInfo, domain: str) -> Json:
     return listed(sandbox) | {
         "envdAccessToken": sandbox.token,
         "domain": domain,
-        "network": {"allowPublicTraffic": sandbox.previews == "public"},
+        "network": _network(sandbox),
         "lifecycle": {"autoResume": False, "onTimeout": "pause" if pauses else "kill"},
         **({"pauseMode": "filesystem"} if sandbox.state == State.PAUSED else {}),
     }
+
+
+def _network(sandbox: SandboxInfo) -> Json:
+    network = {
+        "allowPublicTraffic": sandbox.previews == "public",
+        "exposeLocalhostPorts": sandbox.expose_localhost_ports is not False,
+        "maskRequestHost": sandbox.mask_request_host,
+        "httpsPorts": sandbox.https_ports,
+    }
+    return {name: value for name, value in network.items() if value is not None}
 
 
 def _names(sandbox: SandboxInfo) -> Json:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
-from sandfleet.envd.pod import AGENT_PORT
+from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
 from sandfleet.messages.labels import quoted
 from sandfleet.resources.keys.signing import sandbox_named_by
 
@@ -23,8 +23,9 @@ _AGENT_SEGMENTS = frozenset(
 class Refusal(Exception):
     """The gateway answers the request itself, with this status."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, **fields: object) -> None:
         super().__init__(message)
+        self.fields = fields
         self.status = status
 
 
@@ -47,6 +48,14 @@ class Address:
     def first_segment(self) -> str:
         return first_segment_of(self.target)
 
+    @property
+    def is_agents(self) -> bool:
+        return self.port in (AGENT_PORT, INTERPRETER_PORT)
+
+
+def is_agents_path(target: str) -> bool:
+    return first_segment_of(target) in _AGENT_SEGMENTS
+
 
 def first_segment_of(target: str) -> str:
     found = _FIRST_SEGMENT.match(target)
@@ -63,7 +72,7 @@ def address_of(raw_target: str, headers: Mapping[str, str]) -> Address:
         port = _port(found[2], "the port in /sandboxes/<id>/<port>/")
         return Address(found[1], port, "/" + raw_target[found.end() :], found[0].rstrip("/"))
     token = headers.get(ACCESS_TOKEN_HEADER) or headers.get(TRAFFIC_TOKEN_HEADER)
-    if token and first_segment_of(raw_target) in _AGENT_SEGMENTS:  # Older E2B SDKs, after a connect.
+    if token and is_agents_path(raw_target):  # Older E2B SDKs, after a connect.
         return Address(sandbox_named_by(token), AGENT_PORT, raw_target)
     raise NoAddress(
         400,

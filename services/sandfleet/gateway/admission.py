@@ -11,7 +11,6 @@ from aiohttp import web
 from yarl import URL
 
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
-from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
 from sandfleet.envd.signed_urls import SignedUrl
 from sandfleet.gateway.address import Address, Refusal
 from sandfleet.gateway.routes import ROUTE_WAIT_SECONDS, Routes
@@ -50,7 +49,7 @@ class Admission:
         if self._keys.admits(request.headers.get(ACCESS_TOKEN_HEADER, ""), sandbox, generation):
             return Caller.OWNER
         has_preview_token = self._keys.admits_preview(traffic_token or "", sandbox, generation)
-        if address.port in (AGENT_PORT, INTERPRETER_PORT):
+        if address.is_agents:
             # The SDKs send /contexts no other token, and the agent starts nothing for it.
             if has_preview_token and address.first_segment == "contexts":
                 return Caller.VIEWER
@@ -59,7 +58,7 @@ class Admission:
             ):
                 return Caller.SIGNER
             raise no_token()
-        previews = None if has_preview_token else await self._previews_of(sandbox)
+        previews = await self._previews_of(sandbox)  # Which also says whether viewers reach loopback.
         if has_preview_token or previews == "public":
             return Caller.VIEWER
         if previews or traffic_token is not None:
@@ -98,7 +97,7 @@ class Admission:
                 (header, first(sandbox, key_id) if key_id and admits(given, sandbox, generation) else "")
             )
         target, signed = address.target, signed_url_in(request, address.first_segment)
-        if signed and address.port in (AGENT_PORT, INTERPRETER_PORT):
+        if signed and address.is_agents:
             key_id = self._key_that_signed(signed, sandbox)
             signature = signed.signature_for(keys.token(sandbox, key_id)) if key_id else ""
             target = URL(target, encoded=True).update_query(signature=signature).raw_path_qs

@@ -20,7 +20,7 @@ from sandfleet.gateway.dialing import Destination, Dialer
 KEEPALIVE_SECONDS = 2
 HANDSHAKE_SECONDS = 10
 
-Rewrite = Callable[[CIMultiDict[str]], None]
+Rewrite = Callable[[CIMultiDict[str]], None] | None
 
 _CURRENT: ContextVar[tuple[Destination, Rewrite]] = ContextVar("destination")
 
@@ -53,8 +53,8 @@ class Connector(aiohttp.BaseConnector):
 
     async def connect(self, req: aiohttp.ClientRequest, *args: Any, **options: Any) -> Connection:
         connection = await super().connect(req, *args, **options)
-        if connection.protocol in self._on_loopback:
-            _, rewrite = _CURRENT.get()
+        _, rewrite = _CURRENT.get()
+        if rewrite and connection.protocol in self._on_loopback:
             rewrite(req.headers)
         return connection
 

@@ -9,6 +9,11 @@ ORIGINAL_HOST_HEADER = "X-Original-Host"
 _URL = re.compile(r"https?://([^/?#]*)(.*)", re.IGNORECASE | re.DOTALL)
 
 
+def mask_host(headers: CIMultiDict[str], host: str) -> None:
+    """As E2B does."""
+    headers.update({"X-Forwarded-Host": headers["Host"], "Host": host})
+
+
 class LocalView:
     """Makes a request look as if a browser in the sandbox had sent it, and turns the answer back.
 

@@ -1,7 +1,7 @@
 """Carries one HTTP exchange or WebSocket between a caller and a sandbox, without holding it in memory."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 
 import aiohttp
 from aiohttp import HttpVersion11, WSCloseCode, WSMsgType, web
@@ -9,12 +9,13 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
-from sandfleet.envd.pod import AGENT_PORT, INTERPRETER_PORT
+from sandfleet.envd.pod import AGENT_PORT
 from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, Address, Refusal
 from sandfleet.gateway.connector import Connector, sending_to
 from sandfleet.gateway.dialing import Destination, Dialer
-from sandfleet.gateway.hosts import LocalView
+from sandfleet.gateway.hosts import LocalView, mask_host
 from sandfleet.messages.internal import Route
+from sandfleet.messages.ports import masked_host
 from sandfleet.runtime.http.hardening import MAX_HEADER_BYTES
 from sandfleet.runtime.http.proxying import PER_CONNECTION, end_to_end, header_names, unsendable
 
@@ -25,6 +26,7 @@ _NOT_FOR_THE_AGENT = PER_CONNECTION | header_names(ID_HEADER, PORT_HEADER, "Expe
 _NOT_FOR_OTHER_PORTS = _NOT_FOR_THE_AGENT | header_names(ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER)
 _HANDSHAKE = tuple(f"Sec-WebSocket-{part}" for part in ("Key", "Version", "Extensions", "Protocol", "Accept"))
 
+Amend = Callable[[web.StreamResponse], None]
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
@@ -48,10 +50,11 @@ class Relay:
         await self._session.close()
 
     async def carry(
-        self, request: web.BaseRequest, address: Address, route: Route, *, is_owner: bool
+        self, request: web.BaseRequest, address: Address, route: Route, amend: Amend, *, is_owner: bool
     ) -> web.StreamResponse:
+        """`amend` gets an HTTP answer before its headers are sent."""
         assert route.ip
-        is_for_agent = route.agent and address.port in (AGENT_PORT, INTERPRETER_PORT)
+        is_for_agent = route.agent and address.is_agents
         port = AGENT_PORT if is_for_agent else address.port
         headers = end_to_end(request.headers, _NOT_FOR_THE_AGENT if is_for_agent else _NOT_FOR_OTHER_PORTS)
         if problem := unsendable(headers):
@@ -64,16 +67,21 @@ class Relay:
             headers["X-Forwarded-Prefix"] = address.prefix
         if "Host" not in headers:
             headers["Host"] = f"[{route.ip}]:{port}" if ":" in route.ip else f"{route.ip}:{port}"
-        to = Destination(route, port, for_viewer=not is_owner, loopback=not is_for_agent)
-        view = LocalView("http", port, address.prefix)
-        with sending_to(to, on_loopback=view.rewrite_request) as host:
-            url = URL(f"http://{host}:{port}{address.target}", encoded=True)
+        scheme = "https" if port in (route.https_ports or ()) and not is_for_agent else "http"
+        view = LocalView(scheme, port, address.prefix)
+        mask = None if is_for_agent else route.mask_request_host
+        if mask:
+            mask_host(headers, masked_host(mask, port))
+        exposed = route.expose_localhost_ports
+        to = Destination(route, port, not is_owner, loopback=is_owner if exposed is None else exposed)
+        with sending_to(to, on_loopback=None if mask else view.rewrite_request) as host:
+            url = URL(f"{scheme}://{host}:{port}{address.target}", encoded=True)
             if "Upgrade" in request.headers and web.WebSocketResponse().can_prepare(request).ok:
                 return await self._carry_websocket(request, url, headers)
-            return await self._carry_http(request, url, headers, view)
+            return await self._carry_http(request, url, headers, view, amend)
 
     async def _carry_http(
-        self, request: web.BaseRequest, url: URL, headers: CIMultiDict[str], view: LocalView
+        self, request: web.BaseRequest, url: URL, headers: CIMultiDict[str], view: LocalView, amend: Amend
     ) -> web.StreamResponse:
         upload = _Upload(request)
         async with self._session.request(
@@ -85,6 +93,7 @@ class Relay:
             view.rewrite_answer(answered)
             upload.decide(wanted=upstream.status < 300)
             response = web.StreamResponse(status=upstream.status, headers=answered)
+            amend(response)
             if request.version < HttpVersion11 or not request.content.at_eof():
                 response.force_close()  # The body may have no length, or the caller's may be unread.
             try:

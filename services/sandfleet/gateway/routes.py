@@ -20,6 +20,7 @@ from sandfleet.runtime.tasks import wait_for_event
 
 ROUTE_WAIT_SECONDS = 2
 REMEMBERED_ENDINGS = 10_000
+REMEMBERED_CLAIMS = 10_000
 COMPLETENESS_CHECK_SECONDS = 0.1
 
 log = structlog.get_logger()
@@ -32,6 +33,7 @@ class Routes:
         self._ended: OrderedDict[str, Route] = OrderedDict()
         self._deleted: set[str] = set()
         """Those of the ended that are known to be gone for good."""
+        self._expecting_options: OrderedDict[str, None] = OrderedDict()
         self._changes: KeyedEvents[str] = KeyedEvents()
         self.revoked: Signal[[str]] = Signal()
         """With a sandbox whose tokens have been replaced."""
@@ -54,6 +56,16 @@ class Routes:
         """On a claimer's word, which overtakes the route keeper's and any route on its way."""
         self._set(Route(id=sandbox, state=State.ENDED))
         self._deleted.add(sandbox)
+
+    def expect_port_options(self, sandbox: str) -> None:
+        """On a claimer's word, which comes before the claim's result."""
+        self._expecting_options[sandbox] = None
+        if len(self._expecting_options) > REMEMBERED_CLAIMS:
+            self._expecting_options.popitem(last=False)
+
+    def lacks_port_options(self, route: Route) -> bool:
+        """Whether the route is still that of the warm sandbox, though its claim has set options."""
+        return route.owner is None and route.id in self._expecting_options
 
     async def wait_for_change(self, sandbox: str, seconds: float) -> None:
         with self._changes.watching(sandbox) as changed:

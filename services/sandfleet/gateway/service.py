@@ -11,6 +11,7 @@ from sandfleet.bus.permissions import reading
 from sandfleet.gateway.admission import Admission
 from sandfleet.gateway.claimers import Claimers
 from sandfleet.gateway.dialing import Dialer
+from sandfleet.gateway.drain import Drain
 from sandfleet.gateway.handler import Handler
 from sandfleet.gateway.relay import Relay
 from sandfleet.gateway.routes import Routes
@@ -22,9 +23,10 @@ from sandfleet.runtime.runtime import RETRY_SECONDS, Runtime
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.telemetry.health import listening
 
-DRAIN_SECONDS = 5
+LAST_SECONDS = 5  # For what is still open after SIGINT, or after the drain.
 
 ROUTES = Gauge("sandfleet_gateway_routes", "Routes that this gateway knows.")
+DRAINING = Gauge("sandfleet_gateway_draining", "1 once the gateway has been told to stop.")
 FOLLOWING = Gauge("sandfleet_gateway_following", "1 while the routes are kept up to date from NATS.")
 
 
@@ -43,16 +45,27 @@ async def run(runtime: Runtime[GatewaySettings]) -> None:
     async def note_ending(message: Msg) -> None:
         routes.end(message.data.decode(errors="replace"))
 
+    async def note_port_options(message: Msg) -> None:
+        routes.expect_port_options(message.data.decode(errors="replace"))
+
     admission = Admission(keys, routes)
     routes.revoked.connect(admission.disconnect)
-    handler = Handler(runtime.settings, admission, routes, relay)
-    runner = public_runner(handler, max_open=runtime.settings.max_open, drain_seconds=DRAIN_SECONDS)
+    drain = Drain(runtime.settings)
+    handler = Handler(runtime.settings, admission, routes, relay, drain)
+    runner = public_runner(handler, max_open=runtime.settings.max_open, drain_seconds=LAST_SECONDS)
     async with (
         contextlib.aclosing(relay),
         runtime.bus.subscription(subjects.ENDED, note_ending),
+        runtime.bus.subscription(subjects.PORT_OPTIONS, note_port_options),
         listening(runner, runtime.settings.listen, "traffic"),
     ):
-        await _follow(routes, loaded)
+        runtime.spawn(_follow(routes, loaded))  # Also in a drain, so that a revocation still ends streams.
+        with runtime.stopping.deferred():
+            await runtime.stopping.asked.wait()
+            runtime.readiness.gate("its last requests to end, since it is stopping")
+            DRAINING.set(1)
+            await drain.run(runner, lambda: handler.open_requests, runtime.stopping.handing_over)
+        await asyncio.Future()  # The stop cancels this, so that nothing interrupts the closing.
 
 
 async def _follow(routes: Routes, loaded: Callable[[], None]) -> NoReturn:
@@ -70,5 +83,5 @@ SERVICE = Service(
     settings=GatewaySettings,
     run=run,
     publishes=(subjects.INIT, *reading(subjects.ROUTES_STREAM, f"{subjects.ROUTES}.>")),
-    subscribes=(subjects.ENDED,),
+    subscribes=(subjects.ENDED, subjects.PORT_OPTIONS),
 )

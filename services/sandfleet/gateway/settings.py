@@ -14,3 +14,7 @@ class GatewaySettings(Settings):
     Requests without the sandbox's token are counted separately."""
     idle_seconds: float = Field(default=3600, gt=0)
     """How long a response may stall before it is cut off."""
+    drain_seconds: float = Field(default=3600, ge=0, le=86400)
+    """How long after SIGTERM open requests and WebSockets may go on. The gateway ends with the last."""
+    drain_delay_seconds: float = Field(default=5, ge=0, le=3600)
+    """How long after SIGTERM the gateway still takes new work, until load balancers see it as unready."""

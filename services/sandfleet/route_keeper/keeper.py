@@ -46,6 +46,9 @@ def route_of(sandbox: Sandbox, now: float) -> Route | None:
         owner=sandbox.owner,
         agent=sandbox.runs_agent or None,
         previews=sandbox.previews,
+        expose_localhost_ports=sandbox.ports.expose_localhost_ports,
+        mask_request_host=sandbox.ports.mask_request_host,
+        https_ports=sandbox.ports.https_ports,
         token_generation=sandbox.token_generation or None,
     )
 

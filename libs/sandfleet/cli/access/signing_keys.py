@@ -10,7 +10,7 @@ import typer
 
 from sandfleet.cli.shared.hub import SystemNamespace, hub_command
 from sandfleet.cli.shared.output import print_table
-from sandfleet.kube import Kube
+from sandfleet.kube import Json, Kube
 from sandfleet.kube.resource import DEPLOYMENTS, PODS
 from sandfleet.messages.base import format_precise_time
 from sandfleet.messages.errors import Code, SandfleetError
@@ -21,6 +21,8 @@ from sandfleet.resources.names import SYSTEM_NAMESPACE
 
 ROLLOUT_SECONDS = 600
 POLL_SECONDS = 0.5
+# A gateway takes no new work this long after its deletion, though its streams may keep it for an hour.
+LEAVING_SECONDS = 20
 RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 
 app = typer.Typer(help="Rotate the keys that sign locks and tokens.", no_args_is_help=True)
@@ -116,13 +118,20 @@ async def _change(
         patch = {"spec": {"template": {"metadata": {"annotations": {RESTARTED_AT: stamp}}}}}
         await hub.patch(DEPLOYMENTS, namespace, each["metadata"]["name"], patch)
     deadline = time.monotonic() + ROLLOUT_SECONDS
+    leaving_since: dict[str, float] = {}
+
+    def only_drains(pod: Json) -> bool:
+        meta, now = pod["metadata"], time.monotonic()
+        is_leaving = "deletionTimestamp" in meta and meta["labels"][names.COMPONENT_LABEL] == "gateway"
+        return is_leaving and now - leaving_since.setdefault(meta["uid"], now) > LEAVING_SECONDS
+
     # By pod, since a Deployment counts as rolled out while its old pods still serve what they hold.
     while old := [
         pod["metadata"]["name"]
         async for pod in hub.items(
             PODS, namespace, labels=labels, fields="status.phase!=Failed,status.phase!=Succeeded"
         )
-        if pod["metadata"].get("annotations", {}).get(RESTARTED_AT) != stamp
+        if pod["metadata"].get("annotations", {}).get(RESTARTED_AT) != stamp and not only_drains(pod)
     ]:
         if time.monotonic() > deadline:
             raise SandfleetError(

@@ -64,6 +64,13 @@ def _pairs(flag: str, entries: list[str]) -> dict[str, str]:
     return {key: value for key, _, value in (entry.partition("=") for entry in entries)}
 
 
+def _ports(texts: list[str]) -> list[int]:
+    try:
+        return [int(entry) for entry in _split(texts)]
+    except ValueError:
+        raise typer.BadParameter("each port must be a number", param_hint="--https-port") from None
+
+
 def _mount(text: str) -> dict[str, object]:
     name, colon, path = text.partition(":")
     if not colon:
@@ -79,5 +86,6 @@ _REPEATABLE: dict[str, tuple[str, str, Callable[[list[str]], object]]] = {
     **dict.fromkeys(("env", "env_vars"), ("--env", "NAME[=VALUE]", variables)),
     "dynamic_volumes_mount": ("--volume", "NAME:PATH[:ro]", lambda texts: list(map(_mount, texts))),
     "required_features": ("--required-feature", "NAME,...", _split),
+    "https_ports": ("--https-port", "PORT,...", _ports),
     "clusters": ("--cluster", "NAME,...", _split),
 }

@@ -36,6 +36,10 @@ def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -
         ("url", sandbox.url),
         ("token", sandbox.token),
         ("previews", sandbox.previews),
+        ("preview host", sandbox.preview_domain and f"PORT-{sandbox.id}.{sandbox.preview_domain}"),
+        ("localhost ports", "hidden" if sandbox.expose_localhost_ports is False else ""),
+        ("host mask", sandbox.mask_request_host),
+        ("https ports", ",".join(map(str, sandbox.https_ports or ()))),
         ("preview token", sandbox.preview_token),
         *more,
     ]

@@ -14,6 +14,7 @@ from sandfleet.messages.replies import Feature, SandboxInfo, State
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.features import agent_of, features_of
 from sandfleet.resources.sandboxes.pool import pool_id
+from sandfleet.resources.sandboxes.ports import NO_OPTIONS, PortOptions, read_port_options
 from sandfleet.resources.sandboxes.templates import images_of
 
 # Reasons of the Ready condition for which a replacement would fare no better.
@@ -114,6 +115,7 @@ class Sandbox:
     node: str | None = None
     features: tuple[str, ...] = ()
     previews: str | None = None
+    ports: PortOptions = NO_OPTIONS
     token_generation: str = ""
     mirrors: str | None = None
     """In a member: the hub's namespace that its own mirrors, if that has another name."""
@@ -186,6 +188,7 @@ class Sandbox:
             "node": pod.get("nodeName"),
             "features": features_of(agent_of(spec)),
             "previews": annotations.get(names.PREVIEWS_ANNOTATION),
+            "ports": read_port_options(annotations),
             "token_generation": annotations.get(names.TOKEN_GENERATION_ANNOTATION, ""),
             "mirrors": None if cluster == HUB else annotations.get(names.HOME_ANNOTATION),
         }
@@ -265,6 +268,9 @@ class Sandbox:
             expires_at=moment(self.shutdown_at),
             pauses_at=moment(self.pause_at),
             previews=self.previews,
+            expose_localhost_ports=self.ports.expose_localhost_ports,
+            mask_request_host=self.ports.mask_request_host,
+            https_ports=self.ports.https_ports,
             features=list(self.features) or None,
         )
 

@@ -222,6 +222,14 @@ class SandboxClaimSpec(Model):
     """Environment variables for every command that a sandbox's agent runs."""
     skip_init_runtime: bool | None = None
     """Leave the agent uninitialised, so that it never runs a command."""
+    previews: str | None = None
+    """`private` opens each sandbox's ports to its preview token, and `public` to anybody."""
+    expose_localhost_ports: bool | None = None
+    """Whether the gateway reaches servers that listen only on loopback. By default true, with the agent."""
+    mask_request_host: str | None = None
+    """The Host that a sandbox's servers are sent. `${PORT}` stands for the port."""
+    https_ports: list[int] | None = None
+    """The ports that speak TLS. Their certificates are not checked."""
     runtimes: list[RuntimeRef] | None = Field(default=None, max_length=16)
     """Runtimes that the pool must have. Only agent-runtime, the agent, is supported."""
     dynamic_volumes_mount: list[Embedded] | None = None

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from contextlib import suppress
 
-from aiohttp import WSCloseCode, WSMsgType, web
+from aiohttp import WSMsgType, web
 
 from sandfleet.envd.tunnel import END_OF_STREAM
 
@@ -15,31 +15,35 @@ MAX_MESSAGE_BYTES = 2**20
 async def forward(request: web.Request, server: socket.socket) -> web.WebSocketResponse:
     caller = web.WebSocketResponse(compress=False, max_msg_size=MAX_MESSAGE_BYTES)
     await caller.prepare(request)
-    answering = asyncio.create_task(_to_caller(server, caller))
+    has_all_input = asyncio.Event()
+    answering = asyncio.create_task(_to_caller(server, caller, has_all_input))
     try:
-        await _to_server(caller, server)
+        with suppress(OSError):  # A server may answer and close before it has read everything.
+            await _to_server(caller, server, has_all_input)
         if not caller.closed:
-            await answering  # A server may answer and close before it has read everything.
+            has_all_input.set()
+            await answering
     finally:
         answering.cancel()
         await asyncio.wait([answering])  # The loop must let go of the socket before it is closed.
     return caller
 
 
-async def _to_server(caller: web.WebSocketResponse, server: socket.socket) -> None:
-    """Returns when the caller has closed, or the server takes no more."""
-    with suppress(OSError):
-        async for message in caller:
-            if message.type is WSMsgType.BINARY:
-                await asyncio.get_running_loop().sock_sendall(server, message.data)
-            elif message.data == END_OF_STREAM:
-                server.shutdown(socket.SHUT_WR)
+async def _to_server(caller: web.WebSocketResponse, server: socket.socket, ended: asyncio.Event) -> None:
+    async for message in caller:
+        if message.type is WSMsgType.BINARY:
+            await asyncio.get_running_loop().sock_sendall(server, message.data)
+        elif message.data == END_OF_STREAM:
+            server.shutdown(socket.SHUT_WR)
+            ended.set()
 
 
-async def _to_caller(server: socket.socket, caller: web.WebSocketResponse) -> None:
-    try:
+async def _to_caller(
+    server: socket.socket, caller: web.WebSocketResponse, has_all_input: asyncio.Event
+) -> None:
+    with suppress(OSError):  # A close that no END_OF_STREAM came before tells the caller of a break.
         while chunk := await asyncio.get_running_loop().sock_recv(server, CHUNK_BYTES):
             await caller.send_bytes(chunk)
         await caller.send_str(END_OF_STREAM)
-    except OSError:
-        await caller.close(code=WSCloseCode.GOING_AWAY)
+        await has_all_input.wait()
+    await caller.close()

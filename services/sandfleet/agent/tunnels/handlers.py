@@ -45,9 +45,10 @@ class TunnelHandlers:
             await pipe.join(_transport(request), server, "\r\n".join([*lines, "", ""]).encode())
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
-        if not web.WebSocketResponse().can_prepare(request).ok:
-            raise invalid(f"{tunnel.FORWARD_PATH} is a WebSocket")
         async with self._connected(request, self._loopback, "forwards", MAX_FORWARDS) as (server, _):
+            # Last, so that a plain request can learn why a handshake was refused.
+            if not web.WebSocketResponse().can_prepare(request).ok:
+                raise invalid(f"{tunnel.FORWARD_PATH} is a WebSocket")
             return await forward(request, server)
 
     @asynccontextmanager

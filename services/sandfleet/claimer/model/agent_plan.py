@@ -42,6 +42,8 @@ class AgentPlan(Model):
 def needed_features(request: ClaimRequest) -> dict[str, str]:
     """Each with the field that needs it."""
     needed: dict[str, str] = dict.fromkeys(request.required_features, "requiredFeatures")
+    if request.expose_localhost_ports:
+        needed[Feature.AGENT] = "exposeLocalhostPorts"
     if request.dynamic_volumes_mount:
         needed[Feature.AGENT] = "dynamicVolumesMount"
     if request.env_vars:

@@ -9,6 +9,7 @@ from sandfleet.kube import Json
 from sandfleet.messages.base import format_precise_time, format_time
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
 from sandfleet.resources import names
+from sandfleet.resources.sandboxes.ports import port_annotations
 from sandfleet.resources.sandboxes.templates import images_of, with_image
 
 # If its claim is never finished, a sandbox shuts itself down this long after the claim's deadline.
@@ -28,6 +29,7 @@ def lock_patch(
         lock[names.REVOCATION_ANNOTATION] = revocation
     if request.previews:
         lock[names.PREVIEWS_ANNOTATION] = request.previews
+    lock |= port_annotations(request)
     if request.env_vars or request.dynamic_volumes_mount or request.skip_init_runtime:
         lock[names.AGENT_SETUP_ANNOTATION] = AgentPlan.of(request).annotation()
     if intent.ready_by is None:

@@ -24,6 +24,7 @@ class SandboxPresenter:
 
     keys: Keyring
     gateway_url: str
+    preview_domain: str | None
     owners: Owners
     clusters: ClusterSelection
     finder: SandboxFinder
@@ -42,6 +43,7 @@ class SandboxPresenter:
                 info.url = f"{self.gateway_url}/sandboxes/{sandbox.id}"
                 info.token = self.keys.token(sandbox.id, holder.lock.key_id, generation)
                 if sandbox.previews:
+                    info.preview_domain = self.preview_domain
                     info.preview_token = self.keys.preview_token(sandbox.id, holder.lock.key_id, generation)
             if self.clusters.is_unreachable(sandbox.key.cluster):
                 info.message = f"its cluster {sandbox.key.cluster} does not answer"

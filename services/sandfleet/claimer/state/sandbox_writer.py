@@ -10,6 +10,8 @@ from sandfleet.claimer.state.unstored import Endings, is_stored
 from sandfleet.kube import Conflict, Json, Key, Kube, KubeError, NotFound
 from sandfleet.messages import subjects
 from sandfleet.resources import names
+from sandfleet.resources.sandboxes.ports import has_port_options
+from sandfleet.resources.sandboxes.sandbox import sandbox_id
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.sandboxes.endings import doubt_ending
 
@@ -34,6 +36,10 @@ class SandboxWriter:
             return None
         written["metadata"].pop("managedFields", None)
         await self.peers.tell(SandboxWritten(cluster=key.cluster, obj=written))
+        if has_port_options(patch.get("metadata", {}).get("annotations", {})):
+            # The owner's first request may reach a gateway before the route that holds these does.
+            locked = sandbox_id(key.cluster, written["metadata"]["uid"])
+            await self.bus.publish_best_effort(subjects.PORT_OPTIONS, locked.encode())
         return self.cache.apply_response(key.cluster, written)
 
     async def end(self, sandbox: CachedSandbox, reason: str, message: str | None = None) -> bool:

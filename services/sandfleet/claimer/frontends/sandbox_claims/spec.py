@@ -37,6 +37,10 @@ _PASSED_ON = (
     "createOnNoStock",
     "reserveFailedSandbox",
     "skipInitRuntime",
+    "previews",
+    "exposeLocalhostPorts",
+    "maskRequestHost",
+    "httpsPorts",
 )
 
 
