@@ -54,6 +54,13 @@ async def test_data_frames_and_plots_are_results(sandbox):
     code = "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show()"
     (plot,) = (await done(sandbox.run_code(code))).results
     assert not plot.is_main_result and base64.b64decode(plot.png).startswith(b"\x89PNG")
+    assert (plot.chart.type, plot.chart.elements[0].points) == ("line", [(0, 1), (1, 2)])
+
+
+async def test_a_chart_that_cannot_be_read_costs_no_picture(agent):
+    code = "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.gcf().get_suptitle = None"
+    ran = await agent.sdk().run_code(code)
+    assert (ran.error, ran.logs.stderr, ran.results[0].formats()) == (None, [], ["text", "png"])
 
 
 async def test_what_json_cannot_hold_costs_a_cell_nothing_else(agent):

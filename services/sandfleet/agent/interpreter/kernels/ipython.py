@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 from ipykernel import kernelapp
@@ -11,7 +12,7 @@ from IPython.core.formatters import BaseFormatter
 from .backpressure import BackpressureApp
 from .forked_output import UnixIOPubThread
 from .installs import Installs
-from .lines import DATA_MIME_TYPE
+from .lines import CHART_MIME_TYPE, DATA_MIME_TYPE
 from .saved_images import SavedImages
 
 MAX_DATA_CELLS = 1_000_000
@@ -47,6 +48,19 @@ class CellSettings:
                 os.environ[name] = value
 
 
+class ChartFormatter(BaseFormatter):
+    """It looks at each value itself, since matplotlib's backend removes what is registered for figures."""
+
+    def __call__(self, value: object) -> dict[str, Any] | None:
+        if not isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
+            return None
+        with suppress(Exception):  # The picture must not go with it.
+            from .charts.figures import chart_of
+
+            return json.loads(json.dumps(chart_of(value), allow_nan=False))  # type: ignore[no-any-return]
+        return None
+
+
 def _columns(frame: Any) -> dict[str, Any] | None:
     if frame.size > MAX_DATA_CELLS:
         return None
@@ -74,7 +88,8 @@ def _add_formats(display: Any) -> None:
     for module in ("pandas", "pandas.core.frame"):  # By name, so that pandas is not imported.
         data.for_type_by_name(module, "DataFrame", _columns)
     display.formatters[DATA_MIME_TYPE] = data
-    display.active_types = [*display.active_types, DATA_MIME_TYPE]
+    display.formatters[CHART_MIME_TYPE] = ChartFormatter(parent=display)
+    display.active_types = [*display.active_types, DATA_MIME_TYPE, CHART_MIME_TYPE]
     for kind in (dict, list):
         display.formatters["application/json"].for_type(kind, _as_json)
     display.formatters["text/plain"].for_type(str, _print_text)

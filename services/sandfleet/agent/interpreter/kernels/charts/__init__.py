@@ -1,0 +1,1 @@
+"""What a matplotlib figure shows, as the E2B SDKs' `chart`. It is imported with the first figure."""
