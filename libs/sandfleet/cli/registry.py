@@ -20,6 +20,7 @@ COMMANDS_BY_JOB = {
         "exec": "sandboxes.execute",
         "shell": "sandboxes.execute",
         **dict.fromkeys(("ps", "logs"), "sandboxes.activity"),
+        "port-forward": "sandboxes.forward",
         "cp": "sandboxes.copy",
     },
     "Watch and troubleshoot": {

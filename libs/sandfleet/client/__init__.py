@@ -10,6 +10,7 @@ from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import SetupFailed
 from sandfleet.client.commands import CommandInfo
 from sandfleet.client.files import FileInfo
+from sandfleet.client.forwarding import PortForward
 from sandfleet.client.monitoring import LogEntry, Usage
 from sandfleet.client.process import AsyncProcess, CommandResult, Output, OutputLost
 from sandfleet.client.sync import Batch, Client, Process, Sandbox
@@ -43,6 +44,7 @@ __all__ = [
     "Output",
     "OutputLost",
     "PoolInfo",
+    "PortForward",
     "Process",
     "ReleaseReply",
     "Sandbox",

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Generator
+from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from typing import Any, Self, Unpack
 
@@ -15,6 +16,7 @@ from sandfleet.client.claiming import ClaimedSandbox, claim_request
 from sandfleet.client.commands import Command, CommandInfo, Commands, RunOptions, StartOptions
 from sandfleet.client.connection import default_owner
 from sandfleet.client.files import AsyncFiles
+from sandfleet.client.forwarding import ForwardOptions, PortForward, forwarding
 from sandfleet.client.link import Link
 from sandfleet.client.monitoring import (
     LogEntry,
@@ -113,6 +115,15 @@ class AsyncSandbox(ClaimedSandbox):
     async def usage(self, *, since: datetime | None = None, until: datetime | None = None) -> list[Usage]:
         """Returns samples of CPU, memory and disk from `since` to `until`, by default of the last hour."""
         return await read_usage(self.agent, usage_query(since, until))
+
+    def forward_port(
+        self, port: int, **options: Unpack[ForwardOptions]
+    ) -> AbstractAsyncContextManager[PortForward]:
+        """Carries TCP from this machine to the sandbox's `port`, for as long as the `with` block lasts.
+
+        Raises `invalid` if it cannot listen, and `wrong_state` if the sandbox is not running or has no agent.
+        """
+        return forwarding(self._client._http, self, port, options)
 
     async def refresh(self) -> None:
         """Reads the sandbox's fields again. Raises what the client's `get` raises."""

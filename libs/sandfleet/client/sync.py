@@ -19,6 +19,7 @@ from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import ClaimedSandbox
 from sandfleet.client.commands import Command, CommandInfo, RunOptions, StartOptions
 from sandfleet.client.files import AsyncFiles
+from sandfleet.client.forwarding import ForwardOptions, PortForward
 from sandfleet.client.monitoring import LogEntry, LogOptions, Usage
 from sandfleet.client.options import (
     ClaimOptions,
@@ -141,6 +142,15 @@ class Sandbox(ClaimedSandbox):
 
     def usage(self, *, since: datetime | None = None, until: datetime | None = None) -> list[Usage]:
         return self._client._run(lambda: self._client._async._handle(self).usage(since=since, until=until))
+
+    @contextlib.contextmanager
+    def forward_port(self, port: int, **options: Unpack[ForwardOptions]) -> Iterator[PortForward]:
+        forwarding = self._client._async._handle(self).forward_port(port, **options)
+        forward = self._client._run(forwarding.__aenter__)
+        try:
+            yield forward
+        finally:
+            self._client._run(lambda: forwarding.__aexit__(None, None, None))
 
     def refresh(self) -> None:
         self._become(self._client.get(self.id))

@@ -45,6 +45,7 @@ from sandfleet.devstack.state import (
     refuse_foreign_files,
     reset_directory,
 )
+from sandfleet.runtime.stopping import HAND_OVER_SIGNAL
 
 STOP_GRACE_SECONDS = 10
 DOWN_GRACE_SECONDS = 3
@@ -117,8 +118,18 @@ class Stack:
         return bool(running)
 
     def stop(self, name: str) -> None:
-        """Stopping a cluster stops its control plane. Its node runs on, and so do the pods."""
+        """Stopping a cluster stops its control plane. Its node runs on, and so do the pods.
+
+        A gateway frees its ports, and finishes its open streams in the background.
+        """
         state = self._state()
+        if service_of(state, name) == GATEWAY:
+            with self._updating() as state:
+                ports = (state.port(name), state.port(f"{name}/traffic"))
+            self._processes.hand_over(
+                name, HAND_OVER_SIGNAL, lambda: all(map(is_free, ports)), STOP_GRACE_SECONDS
+            )
+            return
         for stage in reversed(self._stages(state, name, {})):
             names = [part.name for part in stage if part.name != f"{name}-node"]
             self._processes.stop(names, grace_seconds=STOP_GRACE_SECONDS, first_signal=stage[0].stop_signal)
