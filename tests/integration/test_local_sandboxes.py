@@ -139,6 +139,12 @@ async def test_installs_reach_the_next_cell_and_nobody_else_and_outlast_the_node
     await run(f"{PIP_INSTALL} {mine} && python -m {PIP_INSTALL} {breaking}")
     await run(f"{NPM_INSTALL} {tool} && {NPM_INSTALL} -g {tool}")
     assert (await sandbox.run_code("import mine; mine.WHERE")).text == "installed"
+    for language, code in {
+        "bash": "tool",
+        "js": "require('tool')",
+        "ts": "console.log('installed' as string)",
+    }.items():
+        assert (await sandbox.run_code(code, language=language)).logs.stdout == ["installed\n"]
     assert not importlib.util.find_spec("mine")
     await output(other, "! python -c 'import mine' && ! which tool && python -c 'import aiohttp.web'")
 
@@ -216,7 +222,8 @@ def test_names_resolve_through_a_loopback_resolver_with_no_default_route(tmp_pat
             if timeout 5 bash -c ": </dev/tcp/$address/8000"; then exit 1; fi
         done
     """
-    under = [*machine, sys.executable, "-c", MACHINE_WITH_A_LOCAL_RESOLVER]
+    developer = ["unshare", "--map-user=1234", "--map-group=1234"]
+    under = [*machine, sys.executable, "-c", MACHINE_WITH_A_LOCAL_RESOLVER, *developer]
     assert not run_lone_sandbox(tmp_path, script, under=under).strip()
 
 

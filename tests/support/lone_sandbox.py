@@ -3,6 +3,7 @@
 It prints what the node would warn of. Then it runs each script as a new node would, and removes the sandbox.
 """
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -24,6 +25,8 @@ async def main(directory, bwrap, pasta, node, *scripts):
         code = await (await Child.start(workspace.prepare(["bash", "-exc", script], {}, ""), log)).wait()
         await workspace.stop()
         assert code == 0, log.read_text()
+    closed = subprocess.check_output(["find", host.homes, "-type", "d", "!", "-perm", "-700"])
+    assert not closed, "`rm -r` could not remove the stack's directory"
     workspace.remove()
     assert not (host.homes / "lone").exists()
 

@@ -104,7 +104,9 @@ class Users:
             return User(
                 name, self._agent.uid, self._agent.gid, Path(account.pw_dir), (*shlex.split(launcher),)
             )
-        if self._agent.uid not in (0, account.pw_uid):
+        if account.pw_uid == self._agent.uid != 0:  # Another name for the same account.
+            return self._agent
+        if self._agent.uid != 0:
             raise Failure("permission_denied", f"the agent is not root, so it cannot act as {name!r}")
         return User(name, account.pw_uid, account.pw_gid, Path(account.pw_dir))
 

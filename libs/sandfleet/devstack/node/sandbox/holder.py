@@ -6,7 +6,7 @@ with the directories that it has overlaid. Then it answers each byte, an address
 the Pod's network. It ends with its input. Every sandbox waits for it, so it imports little.
 """
 
-# ruff: noqa: PTH103, PTH112, PTH123
+# ruff: noqa: PTH101, PTH103, PTH112, PTH123
 
 import ctypes
 import fcntl
@@ -42,6 +42,9 @@ def overlay(directory: str, root: str, base: str, work: str) -> bool:
     failed = ctypes.CDLL(None).mount(b"overlay", os.fsencode(upper), b"overlay", 0, options.encode())
     for descriptor in descriptors:
         os.close(descriptor)
+    for parent, names, _ in os.walk(work):  # The kernel gives them mode 000, at which `rm -r` would stop.
+        for name in names:
+            os.chmod(f"{parent}/{name}", 0o700)
     return not failed
 
 

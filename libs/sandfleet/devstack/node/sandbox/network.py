@@ -45,7 +45,7 @@ def resolver_config(machines: str) -> str:
 
 @asynccontextmanager
 async def way_out(namespaces: Namespaces, pasta: str) -> AsyncIterator[None]:
-    """pasta turns the Pod's packets into ordinary connections. It also ends when the namespaces do."""
+    """pasta turns the Pod's packets into ordinary connections. It ends even if the node is killed."""
     async with AsyncExitStack() as undo:
         # It opens /dev/stdout, which the event loop's own pipes, being sockets, do not allow.
         reading, writing = os.pipe()
@@ -56,7 +56,9 @@ async def way_out(namespaces: Namespaces, pasta: str) -> AsyncIterator[None]:
             )
             undo.callback(transport.close)
             process = await asyncio.create_subprocess_exec(
-                *(pasta, "--foreground", "--quiet", "--config-net", "--runas=0", "--pid=/dev/stdout"),
+                *("setpriv", "--pdeathsig=KILL"),
+                *(pasta, "--foreground", "--quiet", "--config-net", "--pid=/dev/stdout"),
+                f"--runas={os.geteuid()}:{os.getegid()}",  # Root's would otherwise become `nobody`.
                 *(*NO_FORWARDING, f"--dns-forward={DNS_ADDRESS}", str(namespaces.pid)),
                 stdin=subprocess.DEVNULL,
                 stdout=theirs,

@@ -11,7 +11,7 @@ def add(own: str, site_directories: list[str], paths: list[str]) -> None:
     options = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
     if sys.argv[0] == "-m" and options[-1] in AGENT_MODULES:
         # The agent sees nothing that the sandbox installs, so no install can break it.
-        sys.path.remove(own)
+        del sys.path[sys.path.index(own) :]
         site.ENABLE_USER_SITE = False
     else:
         site.addsitedir(site.getusersitepackages())

@@ -1,0 +1,63 @@
+"""What the process node decides for a sandbox, and the Python that it gives one."""
+
+import subprocess
+import sys
+
+import pytest
+
+from sandfleet.devstack import Stack, StackError, StackOptions
+from sandfleet.devstack.node.sandbox import installs
+from sandfleet.devstack.node.sandbox.base_layer import copy_public, with_entries
+from sandfleet.devstack.node.sandbox.network import DNS_ADDRESS, resolver_config
+from sandfleet.devstack.programs import parse_version
+
+
+@pytest.mark.parametrize(
+    ("ports", "cause"), [([0], "not 0"), ([65536], "not 65536"), (range(1, 66), "at most 64")]
+)
+def test_bad_host_ports_are_refused_before_anything_starts(tmp_path, ports, cause):
+    with pytest.raises(StackError, match=cause):
+        Stack(tmp_path).up(StackOptions(host_ports=ports))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("output", ["pasta 2025_05_03.587980c", "pasta 0.0~git20250503.587980c-2"])
+def test_the_version_of_pasta_is_its_date(output):
+    assert parse_version(output) == (2025, 5, 3)
+
+
+def test_resolvers_on_the_machines_loopback_are_left_to_pasta():
+    machines = "nameserver 127.0.0.53\nnameserver ::1\nnameserver 192.0.2.1\nsearch example.test"
+    assert (
+        resolver_config(machines) == f"nameserver {DNS_ADDRESS}\nnameserver 192.0.2.1\nsearch example.test\n"
+    )
+
+
+def test_the_user_replaces_accounts_with_its_name_or_number():
+    machines = "root:x:0:0\nalice:x:1000:1000\nuser:x:1001:1000\n"
+    assert with_entries(machines, ["user:x:1000:1000"]) == "root:x:0:0\nuser:x:1000:1000\n"
+
+
+def test_the_copy_of_etc_leaves_out_what_is_private_and_keeps_what_is_there(tmp_path):
+    source, target = tmp_path / "source", tmp_path / "target"
+    for directory in (source, target):
+        directory.mkdir()
+    for name, mode in (("public", 0o644), ("private", 0o640), ("edited", 0o644)):
+        (source / name).write_text("machine")
+        (source / name).chmod(mode)
+    (target / "edited").write_text("sandbox")
+
+    copy_public(source, target)
+    assert {path.name: path.read_text() for path in target.iterdir()} == {
+        "public": "machine",
+        "edited": "sandbox",
+    }
+
+
+def test_a_stack_without_pip_still_gives_sandboxes_one(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(installs, "find_spec", lambda _: None)
+        patch.setattr(sys, "path", [])
+        installs.make_environment(tmp_path)
+    version = subprocess.check_output([tmp_path / "bin/python", "-m", "pip", "--version"], text=True)
+    assert ".whl/pip" in version
