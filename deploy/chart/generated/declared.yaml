@@ -415,6 +415,12 @@ services:
       - apiGroups:
         - ''
         resources:
+        - events
+        verbs:
+        - list
+      - apiGroups:
+        - ''
+        resources:
         - persistentvolumeclaims
         verbs:
         - get

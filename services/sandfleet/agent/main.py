@@ -21,6 +21,7 @@ from sandfleet.agent.processes.handlers import ProcessHandlers
 from sandfleet.agent.server import serving
 from sandfleet.agent.settings import Settings, read_settings
 from sandfleet.agent.system.children import Child, Children
+from sandfleet.agent.system.root import set_up_user
 from sandfleet.agent.system.users import Users, container_environment
 from sandfleet.agent.tunnels.handlers import TunnelHandlers
 from sandfleet.envd.pod import INJECTED_VARIABLE
@@ -50,6 +51,7 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(FILE_THREADS))
     auth = Authenticator(settings.pod_uid, settings.public_keys)
     users, children = Users(settings.user), Children()
+    set_up_user(users.default, settings.sudoers_file, settings.confined_by)
     mounts = Mounts(settings.csi_directory, auth, users.default, children)
     metrics = Metrics(users.default)
     code = 0

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from sandfleet.envd import pod
 from sandfleet.envd.signing import Verifier
+from sandfleet.envd.user_namespace import BY_RUNTIME, BY_USER_NAMESPACE, CONFINED_BY_VARIABLE
 
 VARIABLE_PREFIX = "SANDFLEET_AGENT_"
 
@@ -20,6 +21,8 @@ class Settings:
     port: int
     own_loopback: bool
     user: str | None
+    confined_by: str | None
+    sudoers_file: str | None
     warm_kernel: bool
     csi_directory: str
     stall_seconds: float
@@ -48,6 +51,8 @@ def read_settings(arguments: Sequence[str]) -> Settings:
     option(pod.PORT_VARIABLE, _port, str(pod.AGENT_PORT), "The port to listen on; 0 takes a free one")
     option(pod.OWN_LOOPBACK_VARIABLE, _boolean, "true", "The sandbox has a network of its own")
     option(f"{VARIABLE_PREFIX}USER", str, None, "The default user")
+    option(CONFINED_BY_VARIABLE, _confinement, None, "What keeps the sandbox's root from the node")
+    option(f"{VARIABLE_PREFIX}SUDOERS_FILE", str, None, "Where a confined agent gives the default user sudo")
     option(pod.WARM_KERNEL_VARIABLE, _boolean, "false", "Start the default context's kernel at once")
     option(pod.CSI_DIRECTORY_VARIABLE, str, pod.DEFAULT_CSI_DIRECTORY, "The volume shared with CSI drivers")
     option(f"{VARIABLE_PREFIX}STALL_SECONDS", _seconds, "300", "How long a transfer may make no progress")
@@ -65,6 +70,12 @@ def _port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise ValueError("must be a number from 0 to 65535")
     return int(text)
+
+
+def _confinement(text: str) -> str:
+    if text not in (BY_USER_NAMESPACE, BY_RUNTIME):
+        raise ValueError(f"must be {BY_USER_NAMESPACE} or {BY_RUNTIME}")
+    return text
 
 
 def _boolean(text: str) -> bool:

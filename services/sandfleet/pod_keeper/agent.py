@@ -1,7 +1,9 @@
 """What the agent's container is told: its Pod, its address, and whose init to believe. Pure."""
 
 from sandfleet.envd import pod
+from sandfleet.envd.user_namespace import BY_USER_NAMESPACE, CONFINED_BY_VARIABLE
 from sandfleet.kube import Json
+from sandfleet.pod_keeper import user_namespaces
 from sandfleet.resources.sandboxes.templates import Template, agent_container
 
 
@@ -10,19 +12,22 @@ def containers_with_agent(template: Template, public_keys: str) -> list[Json]:
     chosen = agent_container(template.pod, template.agent)
     assert chosen is not None
     containers: list[Json] = template.pod["spec"]["containers"]
-    on_node = bool(template.pod["spec"].get("hostNetwork"))
-    return [each if each is not chosen else _told(each, public_keys, on_node) for each in containers]
+    return [
+        each if each is not chosen else _told(each, public_keys, template.pod["spec"]) for each in containers
+    ]
 
 
-def _told(container: Json, public_keys: str, on_nodes_network: bool) -> Json:
-    """Of two variables with one name the later counts, so a template may choose the address alone."""
+def _told(container: Json, public_keys: str, spec: Json) -> Json:
+    """Of two variables with one name the later counts, so a template may choose the first ones alone."""
     env = [
         _from_field(pod.HOST_VARIABLE, "status.podIP"),
         *(container.get("env") or ()),
         _from_field(pod.POD_UID_VARIABLE, "metadata.uid"),
         {"name": pod.PUBLIC_KEYS_VARIABLE, "value": public_keys},
     ]
-    if on_nodes_network:
+    if user_namespaces.asks_for_one(spec):
+        env.insert(0, {"name": CONFINED_BY_VARIABLE, "value": BY_USER_NAMESPACE})
+    if spec.get("hostNetwork"):
         env.append({"name": pod.OWN_LOOPBACK_VARIABLE, "value": "false"})
     return container | {"env": env}
 

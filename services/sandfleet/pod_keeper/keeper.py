@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
-from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Key, Kube, Rejected, WebhookFailed, clock
+from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Json, Key, Kube, Rejected, WebhookFailed, clock
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import FINAL_PHASES, PODS
+from sandfleet.pod_keeper import user_namespaces
 from sandfleet.pod_keeper.deadlines import Deadlines, Emit, next_deadline
 from sandfleet.pod_keeper.errors import Blocked, VolumeLost
 from sandfleet.pod_keeper.images import image_patch
@@ -14,6 +15,7 @@ from sandfleet.pod_keeper.leaving_nodes import NODE_LEAVING, LeavingNodes
 from sandfleet.pod_keeper.network import NetworkPolicies
 from sandfleet.pod_keeper.pauses import after_resume, back_to_paused, is_out_of_quota, would_lose_everything
 from sandfleet.pod_keeper.pods import Pod, pod_for
+from sandfleet.pod_keeper.runtime_refusals import RuntimeRefusals, next_check
 from sandfleet.pod_keeper.status import (
     AT_REST,
     PAUSING,
@@ -28,6 +30,7 @@ from sandfleet.pod_keeper.status_events import event_for
 from sandfleet.pod_keeper.volumes import ensure_claims
 from sandfleet.resources import names
 from sandfleet.resources.keys.agent_keys import AgentKeys
+from sandfleet.resources.sandboxes.confinement import dropped_fields, gated_fields
 from sandfleet.resources.sandboxes.sandbox import (
     ON_RESUME,
     PAUSED,
@@ -38,6 +41,7 @@ from sandfleet.resources.sandboxes.sandbox import (
 )
 from sandfleet.resources.sandboxes.templates import InvalidSpec, MissingTemplate, fetch_template
 from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.controller.reconciler import earliest
 from sandfleet.runtime.signals import Signal
 
 # We add none, but an object exported from OpenKruise Agents brings this one along.
@@ -68,6 +72,7 @@ class PodKeeper:
         self._agent_keys = agent_keys
         self._agent_image = agent_image
         self._emit = emit
+        self._refusals = RuntimeRefusals(kube)
         self.due: Signal[[Key]] = Signal()
         self._last_seen: dict[Key, Pod] = {}
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
@@ -115,7 +120,7 @@ class PodKeeper:
             raise
         # Mends a policy that was changed or came later than its Pods. Last, so that it holds no status up.
         await self._network_policies.ensure(self._kube(key.cluster), key.cluster, key.namespace)
-        return deadline
+        return earliest(deadline, next_check(self._pods.get(key)))
 
     async def _remove_pod_without_sandbox(self, key: Key) -> None:
         """The garbage collector would too, but at 20 a second, and only once it knows our CRD."""
@@ -181,7 +186,7 @@ class PodKeeper:
                 return await self._give_up(sandbox, why)
             if _needs_new_images(sandbox, pod):
                 return await self._change_images(sandbox, pod)
-            return observe(sandbox, pod)
+            return await self._refusals.added_to(observe(sandbox, pod), pod)
         if sandbox.pod_uid:
             return lost(self._last_seen.get(sandbox.key))
         raise Blocked("PodNameTaken", f"a Pod named {sandbox.key.name} exists that is not this Sandbox's")
@@ -254,6 +259,8 @@ class PodKeeper:
                 self._emit(sandbox, "volume_created", f"resumes with a new, empty {', '.join(created)}", None)
             keys = "" if template.agent is None else (await self._agent_keys.signer()).public_keys
             wanted = pod_for(sandbox, template, keys, self._agent_image)
+            if sandbox.phase != "Resuming":
+                await _check_confinement(kube, wanted)
             pod = await kube.create(PODS, wanted, strict=True)
         except MissingTemplate as error:
             raise Blocked("TemplateNotFound", str(error)) from error
@@ -285,6 +292,20 @@ class PodKeeper:
             and (event := event_for(sandbox, seen))
         ):
             self._emit(sandbox, *event)
+
+
+async def _check_confinement(kube: Kube, pod: Json) -> None:
+    """Asks the API server what it would store, since it drops a field whose feature gate is off."""
+    if not gated_fields(pod["spec"]):
+        return
+    try:
+        trial = await kube.call("POST", PODS.path(pod["metadata"]["namespace"]), pod, query={"dryRun": "All"})
+    except Forbidden as error:
+        raise Forbidden(
+            user_namespaces.refused_by_admission(pod["spec"], str(error)), error.status
+        ) from error
+    if dropped := dropped_fields(pod["spec"], trial["spec"]):
+        raise Blocked(POD_CREATE_FAILED, user_namespaces.dropped(dropped))
 
 
 def _needs_new_images(sandbox: KeptSandbox, pod: Pod) -> bool:

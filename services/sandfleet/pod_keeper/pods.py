@@ -6,6 +6,7 @@ from typing import Self
 from sandfleet.kube import Json, Key
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.labels import without_reserved
+from sandfleet.pod_keeper import user_namespaces
 from sandfleet.pod_keeper.agent import containers_with_agent
 from sandfleet.pod_keeper.images import Applied, digest_without_images
 from sandfleet.pod_keeper.injection import with_injected_agent
@@ -80,14 +81,18 @@ class Pod:
     marks: Marks
     applied: Applied
     container_ids: dict[str, str]
+    has_user_namespace: bool
+    awaits_runtime: bool
+    """Its node has yet to make its namespaces and its network."""
     reason: str
     """Why it is not ready or has ended, if that is anything but routine."""
     message: str
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
-        meta, status = obj["metadata"], obj.get("status", {})
+        meta, spec, status = obj["metadata"], obj.get("spec", {}), obj.get("status", {})
         reason, message = fault_of(status)
+        is_set_up = conditions.find(status, "PodReadyToStartContainers").get("status")
         return cls(
             key=Key.of(cluster, obj),
             uid=meta["uid"],
@@ -99,10 +104,12 @@ class Pod:
             phase=status.get("phase", "Pending"),
             ready=conditions.is_true(status, "Ready"),
             ip=status.get("podIP"),
-            node=obj.get("spec", {}).get("nodeName"),
+            node=spec.get("nodeName"),
             marks=Marks.read(meta),
             applied=Applied.read(obj),
             container_ids={c["name"]: c.get("containerID", "") for c in status.get("containerStatuses", ())},
+            has_user_namespace=user_namespaces.asks_for_one(spec),
+            awaits_runtime=status.get("phase") == "Pending" and is_set_up == "False",
             reason=reason,
-            message=message,
+            message=user_namespaces.named_fault(spec, message),
         )

@@ -1,6 +1,7 @@
 from sandfleet.kube import HUB, clock
 from sandfleet.kube.resource import (
     ENDPOINT_SLICES,
+    EVENTS,
     NETWORK_POLICIES,
     NODES,
     PODS,
@@ -94,6 +95,7 @@ SERVICE = Service(
         Rule(SANDBOX_TEMPLATES, ("get",)),
         Rule(PODS, ("get", "create", "patch", "delete")),
         Rule(NODES, ("get",)),
+        Rule(EVENTS, ("list",)),
         Rule(VOLUME_CLAIMS, ("get", "create")),
         Rule(NETWORK_POLICIES, ("create",)),
         Rule(NETWORK_POLICIES, ("get", "patch"), names=(network.NAME,)),

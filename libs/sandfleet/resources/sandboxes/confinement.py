@@ -31,10 +31,10 @@ def gated_fields(spec: Json) -> dict[str, object]:
         fields["spec.runtimeClassName"] = runtime_class
     if spec.get("hostUsers") is False:
         fields["spec.hostUsers"] = False
-    if spec.get("securityContext", {}).get("supplementalGroupsPolicy") == "Strict":
+    if _field(spec.get("securityContext"), "supplementalGroupsPolicy") == "Strict":
         fields["spec.securityContext.supplementalGroupsPolicy"] = "Strict"
-    for name, limit in spec.get("resources", {}).get("limits", {}).items():
-        fields[f"spec.resources.limits.{name}"] = limit
+    if isinstance(limits := _field(spec.get("resources"), "limits"), dict):
+        fields |= {f"spec.resources.limits.{name}": limit for name, limit in limits.items()}
     for mount, (_, recursive) in _mount_modes(spec):
         if recursive == "Enabled":
             fields[f"recursiveReadOnly of {mount}"] = recursive
@@ -44,6 +44,12 @@ def gated_fields(spec: Json) -> dict[str, object]:
 def lost_fields(asked: Json, stored: Json) -> list[str]:
     kept = gated_fields(stored)
     return [name for name, value in gated_fields(asked).items() if kept.get(name) != value]
+
+
+def dropped_fields(asked: Json, stored: Json) -> list[str]:
+    """For a template, whose values an API server may write in another way, as `1` for `1000m`."""
+    kept = gated_fields(stored)
+    return [name for name in gated_fields(asked) if name not in kept]
 
 
 def _settings(spec: object) -> dict[str, object]:

@@ -15,6 +15,7 @@ from sandfleet.cli.observe.doctor import (
     permissions,
     services,
     signing_keys,
+    user_namespaces,
     writes,
 )
 from sandfleet.cli.observe.doctor.findings import Finding, Verdict, failed, ok, unchecked
@@ -36,7 +37,7 @@ NEED_KUBERNETES = (
     "owners",
     "permissions",
 )
-NEED_JETSTREAM = ("nats storage", "nats replicas", "nats writes", "claim records")
+NEED_JETSTREAM = ("nats storage", "nats replicas", "nats writes", "claim records", user_namespaces.CHECK)
 NEED_NATS = (
     "nats version",
     "nats max_payload",
@@ -175,6 +176,7 @@ class CheckRunner:
             await self._check("nats writes", writes.check_nats(bus, self._replicas))
         else:
             self._skip(("nats writes",), "a stream of its own")
+        await self._check(user_namespaces.CHECK, user_namespaces.check(bus))
         return [writes.judge_records(streams)]
 
 
