@@ -17,6 +17,8 @@ from sandfleet.envd.pod import BUNDLE_DIRECTORY, BUNDLE_PYTHON
 
 BUNDLE, PYTHON = Path(BUNDLE_DIRECTORY), Path(BUNDLE_PYTHON)
 LIBRARIES, STANDARD, PACKAGES = BUNDLE / "lib", BUNDLE / "python", BUNDLE / "packages"
+# The image's own Python and Node run these, and so need their source.
+KERNELS = PACKAGES / "sandfleet/agent/interpreter/kernels"
 TOOL_SECONDS = 120
 # Every Pod copies the bundle, so it has only what the agent can use.
 UNUSED_STANDARD = (
@@ -38,7 +40,8 @@ def copy_modules(source: Path, target: Path, unused: tuple[str, ...]) -> list[Pa
     if not compileall.compile_dir(target, quiet=1, legacy=True, invalidation_mode=unchecked):
         sys.exit(f"Cannot compile {source}.")
     for path in list(target.rglob("*.py")):
-        path.unlink()
+        if not path.is_relative_to(KERNELS):
+            path.unlink()
     return [source / path.relative_to(target) for path in target.rglob("*.so")]
 
 

@@ -1,10 +1,12 @@
-# A sandbox with the agent, Python, bash, git and the user `user`. It also holds the agent that the runtime
-# agent-runtime copies into other images. From the repository's root:
+# The stock images, which docs/reference/stock-images.md describes. From the repository's root:
 #   docker build --file deploy/sandbox.Dockerfile --tag sandfleet-sandbox .
+#   docker build --file deploy/sandbox.Dockerfile --tag sandfleet-interpreter --target interpreter .
 # BASE may be any image with apt, glibc 2.34 or newer, and a python3 of 3.11 or newer that has the venv module.
 ARG BASE=python:3.12-slim
+# NODE may be any image that has Node 22.13 or newer, and npm, in /usr/local.
+ARG NODE=node:24-slim
 
-FROM ${BASE} AS build
+FROM ${BASE} AS agent
 RUN apt-get update && apt-get install --yes --no-install-recommends patchelf
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /source
@@ -13,10 +15,10 @@ WORKDIR /source
 COPY deploy/requirements-agent.txt deploy/requirements-agent-extras.txt ./
 RUN python3 -m venv /opt/light \
     && /opt/light/bin/pip install --no-compile --require-hashes --requirement requirements-agent.txt \
-    && python3 -m venv /opt/sandfleet \
-    && /opt/sandfleet/bin/pip install --no-compile --require-hashes \
+    && python3 -m venv --without-pip /opt/sandfleet-runtime \
+    && /opt/light/bin/pip --python /opt/sandfleet-runtime/bin/python install --no-compile --require-hashes \
         --requirement requirements-agent.txt --requirement requirements-agent-extras.txt \
-    && /opt/sandfleet/bin/python -m compileall -q -f -j 0 --invalidation-mode checked-hash /opt/sandfleet/lib
+    && python3 -m compileall -q -f -j 0 --invalidation-mode checked-hash /opt/sandfleet-runtime/lib
 
 # Of Sandfleet, the agent alone.
 COPY libs/sandfleet/bounded sandfleet/bounded
@@ -24,24 +26,50 @@ COPY libs/sandfleet/envd sandfleet/envd
 COPY services/sandfleet/agent sandfleet/agent
 COPY deploy/bundle_agent.py ./
 RUN python3 -m compileall -q --invalidation-mode checked-hash sandfleet \
-    && chmod -R a+rX sandfleet \
+    && chmod -R a+rX,go-w sandfleet \
     && cp -R sandfleet /opt/light/lib/python3*/site-packages \
-    && cp -R sandfleet /opt/sandfleet/lib/python3*/site-packages \
-    && /opt/light/bin/python -P bundle_agent.py \
-    && chmod -R g=u /opt/sandfleet
+    && cp -R sandfleet /opt/sandfleet-runtime/lib/python3*/site-packages \
+    && /opt/light/bin/python -P bundle_agent.py
 
-FROM ${BASE}
-RUN apt-get update && apt-get install --yes --no-install-recommends bash ca-certificates git \
-    && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 1000 --user-group --create-home --shell /bin/bash user \
-    && chgrp -R 0 /home/user && chmod -R g=u /home/user
-COPY --from=build /opt/sandfleet-agent /opt/sandfleet-agent
-# The user's, so that `pip install` works and cells can import what it installs. Group 0 may write here and in
-# the home too, since OpenShift runs a container as an unknown user in that group.
-COPY --from=build --chown=1000:0 /opt/sandfleet /opt/sandfleet
-ENV PATH=/opt/sandfleet/bin:$PATH LANG=C.UTF-8
+FROM ${NODE} AS node
+RUN find /usr/local/bin -xtype l -delete && chmod -R g=u /usr/local
+
+# All but the agent, which changes most often and so comes last in both images.
+FROM ${BASE} AS common
+# The package lists stay, so that `sudo apt-get install` works without an update.
+COPY deploy/sandbox/packages.txt /tmp/
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive xargs apt-get install --yes --no-install-recommends < /tmp/packages.txt \
+    && apt-get clean && rm /tmp/packages.txt
+# `user` owns the folders that pip and npm install into. Group 0 may write there and in the home too, since
+# OpenShift runs a container as an unknown user in that group.
+COPY --from=node --chown=1000:0 /usr/local /opt/node
+COPY deploy/sandbox /tmp/sandbox
+RUN sh /tmp/sandbox/set-up.sh && rm -r /tmp/sandbox
+ENV PATH=/opt/sandfleet/bin:/opt/node/bin:$PATH:/home/user/.local/bin \
+    NODE_PATH=/opt/node/lib/node_modules \
+    JUPYTER_PATH=/opt/sandfleet/share/jupyter \
+    LANG=C.UTF-8 \
+    SANDFLEET_AGENT_SUDOERS_FILE=/etc/sudoers.d/sandfleet-user
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 1000:1000
 WORKDIR /home/user
 EXPOSE 49983
-CMD ["python3", "-P", "-m", "sandfleet.agent"]
+CMD ["/opt/sandfleet-runtime/bin/python", "-I", "-m", "sandfleet.agent"]
+
+FROM common AS interpreter
+COPY deploy/requirements-interpreter.txt /usr/local/share/
+USER 1000:0
+RUN umask 002 \
+    && pip install --no-cache-dir --disable-pip-version-check --no-compile --require-hashes \
+        --requirement /usr/local/share/requirements-interpreter.txt \
+    && python -m compileall -q -j 0 -x /tests/ --invalidation-mode checked-hash /opt/sandfleet/lib
+USER 1000:1000
+ENV SANDFLEET_AGENT_WARM_KERNEL=true
+COPY --from=agent /opt/sandfleet-agent /opt/sandfleet-agent
+COPY --from=agent /opt/sandfleet-runtime /opt/sandfleet-runtime
+
+FROM common AS base
+# What the runtime agent-runtime copies into other images.
+COPY --from=agent /opt/sandfleet-agent /opt/sandfleet-agent
+COPY --from=agent /opt/sandfleet-runtime /opt/sandfleet-runtime

@@ -1,4 +1,4 @@
-# See docs/how-to/install-with-helm.md. No image is published: build the two, and push them to your registry.
+# See docs/how-to/install-with-helm.md. No image is published: build them, and push them to your registry.
 image:
   registry: ""
   repository: sandfleet

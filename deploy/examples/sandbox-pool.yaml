@@ -1,4 +1,5 @@
-# E2B's default template, on the image of deploy/sandbox.Dockerfile. It meets the restricted Pod Security level.
+# E2B's default template, on the image of deploy/sandbox.Dockerfile. It meets the restricted Pod Security level,
+# and so has no sudo. stock-pools.yaml has.
 apiVersion: agents.kruise.io/v1alpha1
 kind: SandboxSet
 metadata:

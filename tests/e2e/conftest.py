@@ -70,7 +70,7 @@ def cluster(builder, aloud):
             builder.build(name)
         with step("Loading the images"):
             node.start_runtime()
-            for name in images.RECIPES:
+            for name in images.ON_THE_NODE:
                 builder.load(name)
         with step("Starting the node"):
             node.start_cluster()

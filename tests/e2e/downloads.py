@@ -1,16 +1,18 @@
 """Fills the cache, while there is still a network. It installs nothing on the host."""
 
+import asyncio
 import hashlib
 import platform
 import re
 import shutil
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 from sandfleet.devstack import programs
 from sandfleet.devstack.errors import StackError
-from sandfleet.devstack.fetch import set_up_private_apt
-from tests.e2e.places import BIN, DEBIAN_ROOT, LOGS, OFFLINE, REPOSITORY, STATE, TOOLS
+from sandfleet.devstack.fetch import from_conda_forge, set_up_private_apt
+from tests.e2e.places import BIN, DEBIAN_ROOT, LOGS, NODE_JS, OFFLINE, REPOSITORY, RUNTIME, STATE, TOOLS
 from tests.e2e.shell import run, step
 
 DOWNLOAD_SECONDS = 1800
@@ -22,14 +24,21 @@ SERVERS = [
 STACK_PROGRAMS = [programs.BUBBLEWRAP]
 NODE_PACKAGES = [
     *("containerd", "runc", "containernetworking-plugins", "nftables", "iptables", "conntrack"),
-    *("iproute2", "catatonit", "busybox-static", "buildah", "debootstrap", "docker.io"),
+    *("iproute2", "catatonit", "busybox-static", "buildah", "debootstrap", "docker.io", "patchelf"),
 ]
-IMAGE_PACKAGES = ["python3", "python3-venv", "ca-certificates", "git", "patchelf", "postgresql"]
+RUNTIME_SUITE, RUNTIME_PACKAGES = "forky", ["containerd", "runc"]
+NODE_JS_PACKAGE = programs.Package("nodejs", ("node", "npm", "npx"), (24,), "24")
+IMAGE_PACKAGES = [
+    *("python3", "python3-venv", "patchelf", "postgresql"),
+    *(REPOSITORY / "deploy/sandbox/packages.txt").read_text().split(),
+]
 REQUIREMENTS = [
     *("requirements.txt", "requirements-build.txt"),
     *("deploy/requirements-agent.txt", "deploy/requirements-agent-extras.txt"),
+    "deploy/requirements-interpreter.txt",
 ]
 APT = STATE / "apt"
+TRIPLET = f"{platform.machine()}-linux-gnu"
 
 
 def download_everything():
@@ -39,6 +48,8 @@ def download_everything():
     programs.find_programs(STACK_PROGRAMS, LOGS / "fetch.log", print)
     for folder, made_from, fill in (
         (TOOLS, NODE_PACKAGES, _unpack_tools),
+        (RUNTIME, [RUNTIME_SUITE, *RUNTIME_PACKAGES], _unpack_runtime),
+        (NODE_JS, [NODE_JS_PACKAGE.series], _download_node_js),
         (DEBIAN_ROOT, [], _bootstrap_debian),
         (OFFLINE / "debs", IMAGE_PACKAGES, _download_image_packages),
         (OFFLINE / "wheels", [(REPOSITORY / name).read_text() for name in REQUIREMENTS], _download_wheels),
@@ -57,11 +68,10 @@ def download_everything():
 
 def tools_environment():
     """For the unpacked programs."""
-    triplet = f"{platform.machine()}-linux-gnu"
-    folders = [BIN, *(TOOLS / name for name in ("usr/sbin", "usr/bin", "sbin", "bin"))]
+    folders = [BIN, RUNTIME / "bin", *(TOOLS / name for name in ("usr/sbin", "usr/bin", "sbin", "bin"))]
     return {
         "PATH": ":".join(map(str, [*folders, "/usr/sbin:/usr/bin:/sbin:/bin"])),
-        "LD_LIBRARY_PATH": f"{TOOLS}/usr/lib/{triplet}:{TOOLS}/lib/{triplet}",
+        "LD_LIBRARY_PATH": f"{TOOLS}/usr/lib/{TRIPLET}:{TOOLS}/lib/{TRIPLET}",
     }
 
 
@@ -96,15 +106,50 @@ def _unpack_tools(folder):
         (folder / "usr/sbin" / name).symlink_to("xtables-nft-multi")
 
 
-def _bootstrap_debian(folder):
+def _unpack_runtime(folder):
+    """With the libraries of its own release, since runc needs a newer libc than the host has."""
+    apt, unpacked = STATE / "runtime-apt", STATE / "runtime"
+    set_up_private_apt(apt, f"deb {_mirror()} {RUNTIME_SUITE} main\n")
+    install = ("install", "--download-only", "--no-install-recommends", "--yes", *RUNTIME_PACKAGES)
+    run(
+        "apt-get",
+        "-c",
+        apt / "apt.conf",
+        "-o",
+        "Dir::State::status=/dev/null",
+        *install,
+        seconds=DOWNLOAD_SECONDS,
+    )
+    for file in apt.glob("archives/*.deb"):
+        run("dpkg-deb", "--extract", file, unpacked)
+    libraries = folder / "lib"
+    (unpacked / "usr/lib" / TRIPLET).rename(libraries)
+    (folder / "bin").mkdir()
+    for name in ("containerd", "containerd-shim-runc-v2", "ctr", "runc"):
+        next(unpacked.glob(f"usr/*bin/{name}")).rename(folder / "bin" / name)
+    loader = next(libraries.glob("ld-linux*"))
+    patch = ("--set-interpreter", loader, "--force-rpath", "--set-rpath", libraries)
+    run(TOOLS / "usr/bin/patchelf", *patch, folder / "bin/runc")
+
+
+def _download_node_js(folder):
+    """For the place that it has in the sandbox image."""
+    asyncio.run(from_conda_forge(NODE_JS_PACKAGE, folder, STATE / "conda", Path("/opt/node")))
+
+
+def _mirror():
     mirrors = _apt("indextargets", "--format", "$(REPO_URI)", "Origin: Debian", f"Codename: {_suite()}")
     if not mirrors:
         raise StackError(f"apt has no source for Debian {_suite()} that it can reach")
+    return mirrors.split()[0]
+
+
+def _bootstrap_debian(folder):
     # In namespaces, because it mounts /proc and runs the packages' scripts.
     run(
         *("unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"),
         *("env", f"DEBOOTSTRAP_DIR={TOOLS}/usr/share/debootstrap", TOOLS / "usr/sbin/debootstrap"),
-        *("--variant=minbase", _suite(), folder, mirrors.split()[0]),
+        *("--variant=minbase", _suite(), folder, _mirror()),
         seconds=DOWNLOAD_SECONDS,
     )
     for leftover in ("var/cache/apt", "var/lib/apt/lists", "usr/share/doc", "usr/share/locale"):

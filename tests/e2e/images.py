@@ -3,14 +3,15 @@
 import json
 from pathlib import Path
 
-from tests.e2e.places import BIN, DEBIAN_ROOT, OFFLINE, REPOSITORY, STATE, TOOLS
+from tests.e2e.places import BIN, DEBIAN_ROOT, NODE_JS, OFFLINE, REPOSITORY, STATE, TOOLS
 from tests.e2e.shell import run, step
 
 BUILD_SECONDS = 1200
 OURS = Path(__file__).with_name("dockerfiles")
 POLICY = STATE / "policy.json"
-BASE = "localhost/python:1"
+BASE, NODE = "localhost/python:1", "localhost/node:1"
 SERVICES, SANDBOX = "localhost/sandfleet:1", "localhost/sandfleet-sandbox:1"
+INTERPRETER = "localhost/sandfleet-interpreter:1"
 BUSYBOX, DEBIAN, OPERATOR = "localhost/busybox:1", "localhost/debian:1", "localhost/operator:1"
 NATS, POSTGRES = "localhost/nats:1", "localhost/postgres:1"
 # In the order of building: each image's Dockerfile and arguments.
@@ -24,9 +25,13 @@ RECIPES = {
     NATS: (OURS / "nats.Dockerfile",),
     POSTGRES: (OURS / "postgres.Dockerfile",),
     BASE: (OURS / "python.Dockerfile",),
+    NODE: (OURS / "node.Dockerfile",),
     SERVICES: (REPOSITORY / "deploy/Dockerfile", f"BASE={BASE}"),
-    SANDBOX: (REPOSITORY / "deploy/sandbox.Dockerfile", f"BASE={BASE}"),
+    SANDBOX: (REPOSITORY / "deploy/sandbox.Dockerfile", f"BASE={BASE}", f"NODE={NODE}"),
+    INTERPRETER: (REPOSITORY / "deploy/sandbox.Dockerfile", f"BASE={BASE}", f"NODE={NODE}"),
 }
+TARGETS = {INTERPRETER: "interpreter"}
+ON_THE_NODE = [name for name in RECIPES if name not in (BASE, NODE)]
 
 
 class Images:
@@ -38,7 +43,7 @@ class Images:
 
     def build(self, name):
         dockerfile, *arguments = RECIPES[name]
-        contexts = {"debian": DEBIAN_ROOT, "tools": TOOLS}
+        contexts = {"debian": DEBIAN_ROOT, "tools": TOOLS, "nodejs": NODE_JS}
         contexts |= {program: (BIN / program).resolve().parent for program in ("kubectl", "nats-server")}
         with step(f"Building {name}"):
             run(
@@ -47,6 +52,7 @@ class Images:
                 *(f"--layers={self._keeps_layers}", f"--volume={OFFLINE}:/offline:ro"),
                 *(f"--build-context={key}={path}" for key, path in contexts.items()),
                 *(f"--build-arg={argument}" for argument in arguments),
+                *([f"--target={TARGETS[name]}"] if name in TARGETS else []),
                 *(f"--file={dockerfile}", f"--tag={name}", OURS if dockerfile.parent == OURS else REPOSITORY),
                 seconds=BUILD_SECONDS,
             )

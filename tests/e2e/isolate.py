@@ -60,6 +60,8 @@ def mount_sys():
 
 
 def shield_sysctls():
+    # A user namespace may mount proc only while some mount of it has nothing mounted over it.
+    mount("-t", "proc", "proc", "--mkdir", "/run/proc")
     for name in ("vm", "kernel", "fs"):
         mount("--bind", "-o", "ro", f"/proc/sys/{name}", f"/proc/sys/{name}")
     copies = folder("sysctls")

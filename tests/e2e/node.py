@@ -6,6 +6,7 @@ import resource
 import secrets
 import subprocess
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
@@ -20,7 +21,9 @@ CONFIG = STATE / "config"
 CERTIFICATE, KEY = CONFIG / "cluster.crt", CONFIG / "cluster.key"
 PAUSE_IMAGE = "localhost/pause:1"
 POLL_SECONDS = 0.2
-VOLUMES = 40
+VOLUMES = 60
+OLD_RUNC = "old-runc"
+"""A RuntimeClass whose runc has no user namespaces."""
 
 _daemons = {}
 
@@ -83,6 +86,10 @@ def start_runtime():
         disable_apparmor = true
         sandbox_image = "{PAUSE_IMAGE}"
         cni = {{ bin_dir = "{TOOLS}/usr/lib/cni", conf_dir = "{CONFIG}" }}
+        [plugins."io.containerd.grpc.v1.cri".containerd.runtimes]
+        runc = {{ runtime_type = "io.containerd.runc.v2" }}
+        {OLD_RUNC}.runtime_type = "io.containerd.runc.v2"
+        {OLD_RUNC}.options.BinaryName = "{TOOLS}/usr/sbin/runc"
     """
     start("containerd", "--config", _write("containerd.toml", config))
     wait_for(lambda: run("ctr", "version"))
@@ -93,10 +100,37 @@ def start_cluster():
     _start_control_plane()
     _start_node()
     _offer_volumes()
+    apply(
+        {
+            "apiVersion": "node.k8s.io/v1",
+            "kind": "RuntimeClass",
+            "metadata": {"name": OLD_RUNC},
+            "handler": OLD_RUNC,
+        }
+    )
     wait_for(lambda: kubectl("get", "serviceaccount/default", "configmap/kube-root-ca.crt"))
     kubectl("wait", "--for=condition=Ready", "--timeout=100s", f"node/{wait_for(_node)['metadata']['name']}")
     wait_for(lambda: not _node()["spec"].get("taints"))
     wait_for(lambda: run("getent", "hosts", "kubernetes.default.svc.cluster.local"))
+
+
+@contextmanager
+def without_feature(gate):
+    """The API server alone, which then drops the gate's fields from new Pods."""
+    name, *arguments = _daemons["kube-apiserver"].args
+
+    def restart(*more):
+        old = _daemons.pop(name)
+        old.kill()
+        old.wait()
+        start(name, *arguments, *more)
+        wait_for(lambda: kubectl("get", "--raw=/readyz"))
+
+    restart(f"--feature-gates={gate}=false")
+    try:
+        yield
+    finally:
+        restart()
 
 
 def _node():

@@ -8,7 +8,10 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 
 CACHE = cache_directory() / "e2e"
 TOOLS = CACHE / "tools"
+RUNTIME = CACHE / "runtime"
+"""A containerd and a runc that have user namespaces."""
 DEBIAN_ROOT = CACHE / "debian"
+NODE_JS = CACHE / "nodejs"
 OFFLINE = CACHE / "offline"
 """The packages and wheels that image builds install, since the namespaces have no way out."""
 

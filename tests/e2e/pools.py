@@ -1,6 +1,9 @@
 """Pools of real containers."""
 
+import yaml
+
 from tests.e2e import node
+from tests.e2e.places import REPOSITORY
 
 RESTRICTED = {
     "runAsNonRoot": True,
@@ -34,6 +37,20 @@ def apply_pool(namespace, image, *, name="pool", replicas=1, container=None, pod
             "spec": {"replicas": replicas, "template": template, "claimDefaults": defaults, **spec},
         }
     )
+
+
+def stock_pool(namespace, name, **pod):
+    """As the docs give it, with one sandbox, in a namespace that now admits it."""
+    allow_root(namespace)
+    text = (REPOSITORY / "deploy/examples/stock-pools.yaml").read_text()
+    text = text.replace("registry.example.com/sandfleet", "localhost").replace(":0.1.0", ":1")
+    [pool] = [each for each in yaml.safe_load_all(text) if each["metadata"]["name"] == name]
+    pool["metadata"]["namespace"], pool["spec"]["replicas"] = namespace, 1
+    spec = pool["spec"]["template"]["spec"]
+    spec |= pod
+    # The stand-in for Python's image sends pip to a folder that only builds have.
+    spec["containers"][0]["env"] = [{"name": "PIP_CONFIG_FILE", "value": "/dev/null"}]
+    return pool
 
 
 def full_pool(namespace, image, **options):

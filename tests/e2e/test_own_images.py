@@ -26,8 +26,9 @@ def test_the_e2b_sdk_runs_in_a_base_image_that_has_no_python(e2b, namespace):
         done = sandbox.commands.run("echo $(cat greeting) $NAME $(id -un) $(cat /proc/1/comm)")
         assert (done.stdout, done.stderr) == ("Hello, world root bash\n", "")
         assert sandbox.commands.run("type -p python python3 || echo none").stdout == "none\n"
-        with pytest.raises(Exception, match="not an injected one"):
+        with pytest.raises(Exception, match=r"(?i)python"):
             sandbox.run_code("1")
+        assert sandbox.run_code("echo $NAME", language="bash").logs.stdout == ["world\n"]
 
 
 def test_an_image_keeps_its_entrypoint_environment_and_user_through_a_change_in_place(client, namespace):

@@ -1,0 +1,21 @@
+# Gives the stock images their user, that user's Python, and a sudo that allows nothing yet.
+set -eu
+cd "$(dirname "$0")"
+
+useradd --uid 1000 --user-group --create-home --shell /bin/bash user
+
+python3 -m venv /opt/sandfleet
+# Behind its own packages it finds the agent's, such as ipykernel, which pip can shadow but not change.
+packages=$(cd /opt/sandfleet && echo lib/python3*/site-packages)
+echo "/opt/sandfleet-runtime/$packages" > "/opt/sandfleet/$packages/sandfleet-runtime.pth"
+printf '#!/bin/sh\nexec /opt/sandfleet/bin/python -m %s "$@"\n' IPython > /opt/sandfleet/bin/ipython
+printf '#!/bin/sh\nexec /opt/sandfleet/bin/python -m %s "$@"\n' jupyter > /opt/sandfleet/bin/jupyter
+chmod +x /opt/sandfleet/bin/ipython /opt/sandfleet/bin/jupyter
+
+chown -R 1000:0 /home/user /opt/sandfleet
+chmod -R g=u /home/user /opt/sandfleet
+
+install -m 644 profile.sh /etc/profile.d/sandfleet.sh
+install -m 440 sudoers /etc/sudoers.d/sandfleet
+install -m 755 sudo.sh /usr/local/bin/sudo
+chmod 755 /etc/sudoers.d
