@@ -1,6 +1,6 @@
-"""Judges G1-G10 and G15 from the evidence alone. It imports nothing of Sandfleet."""
+"""Judges G1-G10, G13 and G15 from the evidence alone. It imports nothing of Sandfleet."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from tests.chaos.evidence import Evidence
 
@@ -29,7 +29,7 @@ CONTROL_PLACES = {
 
 
 def violations(evidence: Evidence):
-    checks = (g1, g2, g3, g4, g5, g6, g7, g8, g9, g10, g15)
+    checks = (g1, g2, g3, g4, g5, g6, g7, g8, g9, g10, g13, g15)
     return [f"{check.__name__.upper()}: {text}" for check in checks for text in check(evidence)]
 
 
@@ -192,6 +192,18 @@ def g10(evidence):
             share = _rate(evidence, since, fault.lifted_at) / _rate(evidence, *_span(evidence))
             if share < LEAST_SHARE:
                 yield f"claims fell to {share:.0%} of their rate while {fault.target} was frozen"
+
+
+def g13(evidence):
+    """No fault lasts as long as the client reconnects, so no command may fail."""
+    for name, count in Counter(evidence.commands_started).items():
+        if count > 1:
+            yield f"{name} ran {count} times"
+    for run in evidence.commands:
+        if run.error:
+            yield f"{run.name} failed: {run.error}"
+        elif (run.output, run.exit_code) != (run.input, 3):
+            yield f"{run.name} exited with {run.exit_code} and wrote {run.output!r}"
 
 
 def g15(evidence):

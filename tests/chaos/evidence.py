@@ -69,6 +69,17 @@ class Probe:
 
 
 @dataclass
+class CommandRun:
+    """One call of a command that echoes its input, and exits with 3."""
+
+    name: str
+    input: str
+    output: str = ""
+    exit_code: int | None = None
+    error: str = ""
+
+
+@dataclass
 class Fault:
     kind: str
     target: str
@@ -102,6 +113,9 @@ class Evidence:
     sandboxes: list[SandboxChange] = field(default_factory=list)
     pools: list[PoolChange] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
+    commands: list[CommandRun] = field(default_factory=list)
+    commands_started: list[str] = field(default_factory=list)
+    """The name that each command wrote down in its sandbox as it began."""
     faults: list[Fault] = field(default_factory=list)
     sizes: list[Pair] = field(default_factory=list)
     """Each pool's ready members of its last revision, at the end."""

@@ -12,6 +12,7 @@ from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.runtime.discovery import service_names
 from tests.chaos import checker, leaks, schedule
 from tests.chaos.callers import Callers
+from tests.chaos.commands import CommandRunner
 from tests.chaos.evidence import Evidence, Pair
 from tests.chaos.faults import RECOVERY_SECONDS, inflict
 from tests.chaos.history import record_history
@@ -40,7 +41,9 @@ async def run_seed(rig, seed, *, claims, rounds, converge_seconds=CONVERGE_SECON
             recorders = await _start_recording(rig, tasks, operators, evidence)
             await operators.set_up()
             await _hold_one(callers, "first")
-            await _load_and_faults(rig, seed, claims, rounds, operators, callers, evidence)
+            async with CommandRunner(world, evidence) as commands, asyncio.TaskGroup() as running:
+                running.create_task(commands.keep_running(lambda: callers.is_over))
+                await _load_and_faults(rig, seed, claims, rounds, operators, callers, evidence)
             await _observe_the_end(rig, operators, callers, evidence, converge_seconds)
             for recorder in recorders:
                 recorder.cancel()

@@ -168,7 +168,12 @@ async def test_a_bad_request_gets_an_error_object_that_names_the_cause(world):
         ("GET", "/v2/sandboxes?state=gone", {}, 400, "state"),
         ("GET", "/v2/sandboxes?startedAfter=soon", {}, 400, "startedAfter"),
         ("GET", "/sandboxes/a.%3E", {}, 404, "was not found"),
-        ("GET", "/sandboxes/metrics", {}, 400, "does not support GET '/sandboxes/metrics'"),
+        ("GET", "/sandboxes/metrics", {}, 400, "sandbox_ids: must be from 1 to 100"),
+        ("GET", "/sandboxes/a/logs?level=info", {}, 400, "does not support the logs parameter 'level'"),
+        ("GET", "/v2/sandboxes/a/logs", {}, 404, "was not found"),
+        ("GET", "/teams/a/metrics/max", {}, 400, "does not support teams or team metrics"),
+        ("GET", "/unstable/sandboxes/a/record", {}, 400, "does not support a sandbox's record"),
+        ("GET", "/nodes", {}, 400, "does not support GET '/nodes'"),
     ]:
         got, body = await ask(world, method, path, **options)
         assert (got, body["code"], words in body["message"]) == (status, status, True), (path, body)

@@ -10,6 +10,7 @@ from sandfleet.runtime.discovery import service_names
 from tests.chaos import checker, evidence, schedule
 from tests.chaos.evidence import (
     Answer,
+    CommandRun,
     Evidence,
     Fault,
     Handed,
@@ -91,6 +92,10 @@ SHOWN = {
         ({"sandboxes": [sandbox(10, "one", "job", True)], "released_at": {"job": 9}}, ""),
         (ending(10, 10, 11), ""),
         (ending(11, 10), "G15"),
+        ({"commands": [CommandRun("a", "in", "in", 3)] * 2, "commands_started": ["a"]}, ""),
+        ({"commands_started": ["a", "b", "a"]}, "G13"),
+        ({"commands": [CommandRun("a", "in", "inin", 3)]}, "G13"),
+        ({"commands": [CommandRun("a", "in", error="unavailable")]}, "G13"),
         (OVERSHOOT, "G5"),
         (OVERSHOOT | {"faults": [fault("freeze", "pool-scaler-2")]}, ""),
         (

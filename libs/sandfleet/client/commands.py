@@ -107,7 +107,7 @@ class Commands:
 
     async def connect(self, command: str | int) -> AsyncProcess:
         request = {"process": {"pid" if isinstance(command, int) else "id": command}, "until": "start"}
-        return await Retries(FIRST_CONTACT_SECONDS).call(lambda: self._open("Connect", request))
+        return await self._opening_retries().call(lambda: self._open("Connect", request))
 
     async def list(self) -> list[CommandInfo]:
         try:
@@ -142,7 +142,7 @@ class Commands:
         if (chosen := options.get("id")) == "":
             raise SandfleetError(Code.INVALID, "id: must not be empty")
         remembered = None if chosen else self._epochs.get(self._sandbox_id)
-        epoch = remembered or await Retries(FIRST_CONTACT_SECONDS).call(self._ask_epoch)
+        epoch = remembered or await self._opening_retries().call(self._ask_epoch)
         if chosen and not epoch:
             raise too_old("knows no ids of commands")
         request |= {"id": chosen or f"r-{secrets.token_hex(8)}", "generatedId": not chosen, "offset": 0}
@@ -192,6 +192,10 @@ class Commands:
             if error.code != Code.NOT_FOUND:
                 raise
             return None
+
+    def _opening_retries(self) -> Retries:
+        """A sandbox that was never reached more likely has a wrong address than an outage."""
+        return Retries() if self._sandbox_id in self._epochs else Retries(FIRST_CONTACT_SECONDS)
 
     def _remember(self, epoch: str | None) -> None:
         self._epochs.pop(self._sandbox_id, None)

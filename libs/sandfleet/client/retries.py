@@ -24,10 +24,14 @@ class Retries:
 
     async def pause_after(self, error: SandfleetError) -> None:
         """Raises `error` if it is a real answer, or if the time is up."""
-        is_crowded_out = error.code == Code.OVERLOADED and self._give_up_at is not None  # By others' retries.
+        # A gateway that has just come back may be full of others' retries, or may still lack the route.
+        is_recovering = self._give_up_at is not None and (
+            error.code == Code.OVERLOADED
+            or (error.code == Code.WRONG_STATE and error.message.endswith("was not found"))
+        )
         self._give_up_at = self._give_up_at or time.monotonic() + self._seconds
         is_broken = error.code in (Code.UNAVAILABLE, Code.TIMEOUT)
-        if not (is_broken or is_crowded_out) or time.monotonic() >= self._give_up_at:
+        if not (is_broken or is_recovering) or time.monotonic() >= self._give_up_at:
             raise error
         await asyncio.sleep(self._pause)
         self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)

@@ -43,6 +43,9 @@ _CALLS: tuple[tuple[str, str, Call], ...] = (
     ("POST", "/sandboxes/{id}/timeout", Sandboxes.set_timeout),
     ("POST", "/sandboxes/{id}/pause", Sandboxes.pause),
     ("GET", "/sandboxes/{id}/metrics", Sandboxes.metrics),
+    ("GET", "/sandboxes/metrics", Sandboxes.latest_metrics),
+    ("GET", "/sandboxes/{id}/logs", Sandboxes.log_lines),
+    ("GET", "/v2/sandboxes/{id}/logs", Sandboxes.logs),
 )
 # By a segment of the path.
 _LACKING = {
@@ -54,7 +57,8 @@ _LACKING = {
     "default-templates": "template builds (a template is a pool)",
     "volumes": "the volumes API (mount a PersistentVolume by its name)",
     "secrets": "the secrets API",
-    "logs": "sandbox logs",
+    "teams": "teams or team metrics (Prometheus has the numbers of sandboxes and claims)",
+    "record": "a sandbox's record (`sandfleet get` shows when and why one ended)",
 }
 
 

@@ -1,14 +1,17 @@
 """E2B's calls on sandboxes, for the holder of one key."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import contextlib
+import time
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
 from aiohttp import web
 
-from sandfleet.client import AsyncClient, AsyncSandbox, Code, SandfleetError, State
+from sandfleet.client import AsyncClient, AsyncSandbox, Code, LogEntry, SandfleetError, State
 from sandfleet.client.agent_link import AgentLink, Http
-from sandfleet.e2b_api import views
+from sandfleet.client.monitoring import read_logs, read_usage
+from sandfleet.e2b_api import monitoring, views
 from sandfleet.e2b_api.bodies import DEFAULT_TIMEOUT_SECONDS, Connect, KeepingNoMemory, NewSandbox, Timeout
 from sandfleet.e2b_api.creating import claim_once, claim_options, keyless_claim_id
 from sandfleet.e2b_api.errors import ApiError, no_such_sandbox, unsupported
@@ -17,9 +20,13 @@ from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.messages.replies import Feature
 from sandfleet.messages.subjects import is_identifier
 
-METRICS_SECONDS = 15
+AGENT_SECONDS = 15
+BATCH_CONCURRENCY = 20
+BATCH_AGENT_SECONDS = 5
+RECENT_SECONDS = 120  # Allows for a node whose clock is behind ours.
 # A sandbox's owner can replace its agent, and must not fill the memory of a service that all owners share.
 MAX_METRICS_BYTES = 1 << 20
+MAX_LOG_BYTES = 4 << 20
 
 
 @dataclass
@@ -123,12 +130,60 @@ class Sandboxes:
         sandbox = await self._find(request)
         if sandbox.state == State.PAUSED:
             return web.json_response([])
+        span = {name: request.query[name] for name in ("start", "end") if name in request.query}
+        async with asyncio.timeout(AGENT_SECONDS):
+            samples = await read_usage(self._agent(sandbox, MAX_METRICS_BYTES), span)
+        return web.json_response([sample.plain() for sample in samples])
+
+    async def latest_metrics(self, request: web.Request) -> web.Response:
+        """Leaves out each sandbox that is unknown, does not run or does not answer."""
+        turns, latest = asyncio.Semaphore(BATCH_CONCURRENCY), {}
+        span = {"start": str(time.time() - RECENT_SECONDS)}
+
+        async def read(sandbox_id: str) -> None:
+            async with turns:
+                sandbox = await self._in_reach(sandbox_id)
+                if sandbox and sandbox.state == State.RUNNING:
+                    with contextlib.suppress(SandfleetError, TimeoutError):
+                        async with asyncio.timeout(BATCH_AGENT_SECONDS):
+                            if samples := await read_usage(self._agent(sandbox, MAX_METRICS_BYTES), span):
+                                latest[sandbox_id] = samples[-1].plain()
+
+        reads = map(read, monitoring.sandbox_ids(request.query))
+        for error in filter(None, await asyncio.gather(*reads, return_exceptions=True)):
+            raise error
+        return web.json_response({"sandboxes": latest})
+
+    async def logs(self, request: web.Request) -> web.Response:
+        entries = await self._log_entries(request, monitoring.LOG_PARAMETERS)
+        return web.json_response({"logs": list(map(monitoring.entry_view, entries))})
+
+    async def log_lines(self, request: web.Request) -> web.Response:
+        """The first generation of `logs`."""
+        entries = await self._log_entries(request, monitoring.OLD_LOG_PARAMETERS)
+        lines = list(map(monitoring.line_view, entries))
+        return web.json_response({"logs": lines, "logEntries": list(map(monitoring.entry_view, entries))})
+
+    async def _log_entries(self, request: web.Request, parameters: Mapping[str, str]) -> list[LogEntry]:
+        """No error for a sandbox that has stopped, since E2B's command asks once more after the end."""
+        query, sandbox = (
+            monitoring.log_query(request.query, parameters),
+            await self._find_even_if_ended(request),
+        )
+        if not sandbox.token or sandbox.state == State.PAUSED:
+            return []
+        try:
+            async with asyncio.timeout(AGENT_SECONDS):
+                return await read_logs(self._agent(sandbox, MAX_LOG_BYTES), query)
+        except SandfleetError:
+            if (await self._find_even_if_ended(request)).state in (State.PAUSED, State.ENDED):
+                return []
+            raise
+
+    def _agent(self, sandbox: AsyncSandbox, max_answer_bytes: int) -> AgentLink:
         if gateway := self._settings.gateway_url:
             sandbox.url = f"{gateway.rstrip('/')}/sandboxes/{sandbox.id}"
-        span = {name: request.query[name] for name in ("start", "end") if name in request.query}
-        agent = AgentLink(self._http, sandbox, MAX_METRICS_BYTES)
-        async with asyncio.timeout(METRICS_SECONDS):
-            return web.json_response(await agent.fetch("GET", "metrics", params=span))
+        return AgentLink(self._http, sandbox, max_answer_bytes)
 
     async def _find(self, request: web.Request) -> AsyncSandbox:
         sandbox = await self._find_even_if_ended(request)
@@ -139,16 +194,18 @@ class Sandboxes:
 
     async def _find_even_if_ended(self, request: web.Request) -> AsyncSandbox:
         """Another key's sandbox gets the very answer that an unknown one does."""
-        sandbox_id = request.match_info["id"]
+        if not (sandbox := await self._in_reach(request.match_info["id"])):
+            raise no_such_sandbox(request.match_info["id"])
+        return sandbox
+
+    async def _in_reach(self, sandbox_id: str) -> AsyncSandbox | None:
         try:
             sandbox = await self._client.get(sandbox_id) if is_identifier(sandbox_id) else None
         except SandfleetError as error:
             if error.code != Code.NOT_FOUND:
                 raise
             sandbox = None
-        if sandbox is None or not views.is_in_reach(sandbox, self._namespace):
-            raise no_such_sandbox(sandbox_id)
-        return sandbox
+        return sandbox if sandbox and views.is_in_reach(sandbox, self._namespace) else None
 
     def _all(self) -> AsyncIterator[AsyncSandbox]:
         return (each async for each in self._client.scan() if views.is_visible(each, self._namespace))
