@@ -5,6 +5,7 @@ Both pools are the local stack's `base`. The warm one refills while it is measur
 
 import asyncio
 import os
+import shlex
 import statistics
 import time
 
@@ -15,11 +16,22 @@ from sandfleet.kube.resource import PODS, VOLUMES
 from tests.bench.landings import watching_landings
 from tests.bench.report import timed, verdict
 from tests.support.agent_pools import agent_spec, claim, misleading_variables, sdk_variables
-from tests.support.waiting import eventually_equal
+from tests.support.waiting import eventually, eventually_equal
 
 STOCK = 2
 REQUESTS = 2000
 BLOCK = 100
+COMMANDS = 200
+USER_PORT = 18000
+SERVER = f"""
+import os
+from aiohttp import web
+async def answer(request):
+    return web.Response(status=204)
+app = web.Application()
+app.router.add_get("/", answer)
+web.run_app(app, host=os.environ["POD_IP"], port={USER_PORT}, access_log=None)
+"""
 
 
 def first_output(pool, landings, loop):
@@ -49,23 +61,40 @@ async def creates(world, count, landings):
     }
 
 
-async def requests(world):
-    """The agent's cheapest answer, over a kept connection, so that the gateway's share is at its largest."""
+async def requests(world, count=REQUESTS):
+    """The cheapest answers, over kept connections, so that the gateway's share is at its largest.
+
+    On the local stack a user's port is always behind the agent's tunnel. On a cluster only loopback is.
+    """
     sandbox = await claim(world, "cold")
-    urls, headers = (
-        (f"http://{sandbox.ip}:{AGENT_PORT}/health", sandbox.url_for(AGENT_PORT, "health")),
-        sandbox.headers,
+    await sandbox.run(f"python3 -c {shlex.quote(SERVER)} >/dev/null 2>&1 &")
+    urls = (
+        f"http://{sandbox.ip}:{AGENT_PORT}/health",
+        sandbox.url_for(AGENT_PORT, "health"),
+        sandbox.url_for(USER_PORT),
     )
 
     async def get(url):
-        async with world.http.get(url, headers=headers) as response:
+        async with world.http.get(url, headers=sandbox.headers) as response:
             assert response.status == 204
+            return True
 
+    await eventually(lambda: get(urls[-1]))
     samples = [[] for _ in urls]
-    for _ in range(1 + REQUESTS // BLOCK):
+    for _ in range(1 + count // BLOCK):
         for url, seconds in zip(urls, samples, strict=True):
             seconds += [await timed(get(url)) for _ in range(BLOCK)]
     return [statistics.median(seconds[BLOCK:]) for seconds in samples]
+
+
+def shortest_command(count=COMMANDS):
+    samples = []
+    with Sandbox.create("cold") as sandbox:
+        for _ in range(1 + count):
+            started = time.perf_counter()
+            sandbox.commands.run("true")
+            samples.append(time.perf_counter() - started)
+    return statistics.median(samples[1:])
 
 
 async def measure(world, count):
@@ -83,7 +112,11 @@ async def measure(world, count):
     ratio = medians["cold"][1] / medians["warm"][1]
     print(f"  warm is {ratio:.1f}x faster (target: at least 10x)  {verdict(ratio >= 10)}")
 
-    direct, through = await requests(world)
+    direct, through, to_a_server = await requests(world)
     print(f"\nOne request to the agent, median of {REQUESTS}")
     print(f"  {'direct':<8}{direct * 1000:7.3f} ms\n  {'gateway':<8}{through * 1000:7.3f} ms")
     print(f"  {through / direct:.2f}x (target: at most 3x)  {verdict(through <= 3 * direct)}")
+    print(f"\nOne request through the gateway to a user's server, median of {REQUESTS}")
+    print(f"  {to_a_server * 1000:.3f} ms")
+    print(f'\ncommands.run("true"), median of {COMMANDS}')
+    print(f"  {await asyncio.to_thread(shortest_command) * 1000:.2f} ms")

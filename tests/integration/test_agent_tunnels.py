@@ -8,7 +8,20 @@ import pytest
 from sandfleet.envd import pod, tunnel
 from sandfleet.envd.identity import Identity
 from sandfleet.envd.signing import SIGNATURE_HEADER
-from tests.support.agents import HOST, POD_UID, SIGNER, TOKEN, initialised_agent, running_agent, standstill
+from sandfleet.gateway import dialing
+from sandfleet.messages.internal import Route
+from sandfleet.resources.keys.signing import Keyring
+from tests.support.agents import (
+    HOST,
+    INIT,
+    KEYS,
+    POD_UID,
+    SIGNER,
+    TOKEN,
+    initialised_agent,
+    running_agent,
+    standstill,
+)
 from tests.support.waiting import eventually_equal
 
 
@@ -85,6 +98,7 @@ async def test_a_tunnel_takes_only_a_credential_for_this_run_of_this_agent(agent
         assert {each: await status_of(agent, f"port={port}", each) for each in credentials} == credentials
 
 
+@pytest.mark.system
 async def test_a_tunnel_leads_only_to_the_sandboxs_own_servers(agent, tmp_path):
     proof = await proof_for(agent)
     async with echoing("::1") as on_loopback, echoing("127.0.0.2") as of_a_kernel:
@@ -117,6 +131,7 @@ async def test_a_tunnel_holds_back_a_sender_until_its_peer_reads(agent):
     assert agent.peak_mebibytes() - before < 8
 
 
+@pytest.mark.system
 async def test_viewers_at_their_limit_leave_the_owner_tunnels_and_commands(agent):
     proof, files = await proof_for(agent), agent.open_files()
     async with echoing() as port, AsyncExitStack() as viewers:
@@ -130,3 +145,26 @@ async def test_viewers_at_their_limit_leave_the_owner_tunnels_and_commands(agent
         await viewers.aclose()
         await eventually_equal(lambda: status_of(agent, f"port={port}&viewer=true", proof), 101)
     await eventually_equal(lambda: agent.open_files() <= files + 2, True)
+
+
+@pytest.mark.system
+async def test_on_a_cluster_only_loopback_is_reached_through_the_tunnel(tmp_path, monkeypatch):
+    keys, route = Keyring(KEYS), Route(id="box", state="running", ip=HOST, pod_uid=POD_UID, agent=True)
+    assert dialing.has_own_address(route.model_copy(update={"ip": "10.1.2.3"}))
+    assert not dialing.has_own_address(route)
+    monkeypatch.setattr(dialing, "has_own_address", lambda _: True)
+
+    async def dialed(port, loopback):
+        found = await dialing.Dialer(keys, None).dial(dialing.Destination(route, port, loopback=loopback))
+        with found.connection:
+            return found.connection.getpeername()[1], found.on_loopback
+
+    with running_agent(tmp_path) as agent:
+        monkeypatch.setattr(dialing, "AGENT_PORT", agent.port)
+        async with agent.connect() as connection:
+            await connection.init(SIGNER, INIT | {"accessToken": keys.token("box", "k1")})
+        async with echoing() as on_the_pod, echoing("::1") as on_loopback:
+            assert await dialed(on_the_pod, loopback=True) == (on_the_pod, False)
+            assert await dialed(on_loopback, loopback=True) == (agent.port, True)
+            with pytest.raises(dialing.PortClosed):
+                await dialed(on_loopback, loopback=False)

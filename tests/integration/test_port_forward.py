@@ -41,6 +41,7 @@ async def sandbox(live_world):
     return sandbox
 
 
+@pytest.mark.system
 async def test_both_clients_forward_a_port_with_half_closes_and_report_a_closed_one(live_world, sandbox):
     errors = []
     async with sandbox.forward_port(18720, on_error=errors.append) as forward:

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import secrets
 
 import pytest
 
@@ -17,10 +18,10 @@ def world(live_world):
 async def test_a_server_on_loopback_is_previewed_and_sees_a_local_browser(world):
     await world.apply_pool(0, **agent_spec())
     sandbox = await claim(world, previews="public")
-    await sandbox.run(serve_command("$POD_IP:18702", "::1:18701", "127.0.0.1:18700"))
+    await sandbox.run(serve_command("0.0.0.0:18706", "$POD_IP:18702", "::1:18701", "127.0.0.1:18700"))
     await served(world, sandbox.id, 18700)
 
-    for port, address in [(18700, "127.0.0.1"), (18701, "::1"), (18702, sandbox.ip)] * 2:
+    for port, address in [(18700, "127.0.0.1"), (18701, "::1"), (18702, sandbox.ip), (18706, sandbox.ip)] * 2:
         public = host_of(sandbox.id, port)
         host = public if address == sandbox.ip else f"localhost:{port}"
         browser = {"Host": public, "Origin": f"http://{public}"}
@@ -45,7 +46,7 @@ async def test_a_server_on_loopback_is_previewed_and_sees_a_local_browser(world)
 
 
 @pytest.mark.system
-async def test_previews_need_no_init_and_go_on_without_a_claimer(world):
+async def test_previews_need_no_init_and_outlast_a_new_key_and_the_claimer(world):
     spec = agent_spec()
     container = container_of(spec)
     agent = [*container.pop("command", ()), *container.pop("args", ())]
@@ -58,7 +59,14 @@ async def test_previews_need_no_init_and_go_on_without_a_claimer(world):
     await usual.run(serve_command("127.0.0.1:18705"))
 
     await served(world, skipped.id, 18704)
+    keys = world.stack.service_env("gateway")["SANDFLEET_SIGNING_KEYS"]
+    await world.restart("gateway", signing_keys=f"k2:{secrets.token_hex(32)},{keys}")
+    await served(world, skipped.id, 18704)
     assert (await view(world, skipped.id, 49983, "/envs", skipped.headers))[0] == 502
     await world.stop("claimer")
     await served(world, usual.id, 18705)
-    assert (await view(world, skipped.id, 18704, headers={"Connection": "close"}))[0] == 200
+    assert (await view(world, skipped.id, 18704))[0] == 200
+
+    # The connection that is kept for one sandbox's port must not serve the other's.
+    await served(world, usual.id, 18705)
+    assert (await view(world, skipped.id, 18705))[0] == 502
