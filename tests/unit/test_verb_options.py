@@ -11,16 +11,17 @@ import sandfleet.client as client
 from sandfleet.cli.main import app
 from sandfleet.cli.registry import MODULES, build_app
 from sandfleet.client.admin import AsyncAdmin
+from sandfleet.client.code import AsyncContexts
 from sandfleet.client.files import AsyncFiles
 from sandfleet.client.options import options_of
-from sandfleet.client.sync import Admin, Files
+from sandfleet.client.sync import Admin, Contexts, Files
 from sandfleet.messages.verbs import ADMIN_VERBS, VERBS
 
 PAGING = {"limit", "page_token"}
 COMMANDS = typer.main.get_command(app).commands
 CLASSES = [
-    *(client.Client, client.Sandbox, client.Batch, Admin, Files),
-    *(client.AsyncClient, client.AsyncSandbox, client.AsyncBatch, AsyncAdmin, AsyncFiles),
+    *(client.Client, client.Sandbox, client.Batch, Admin, Files, Contexts),
+    *(client.AsyncClient, client.AsyncSandbox, client.AsyncBatch, AsyncAdmin, AsyncFiles, AsyncContexts),
 ]
 
 
@@ -70,6 +71,8 @@ def test_every_public_call_documents_each_of_its_parameters(cls):
 
 def test_the_blocking_client_has_every_call_of_the_asyncio_one():
     assert public_members(client.AsyncClient).keys() - public_members(client.Client).keys() == {"is_open"}
+    assert public_members(AsyncFiles).keys() == public_members(Files).keys()
+    assert public_members(AsyncContexts).keys() == public_members(Contexts).keys()
 
 
 def test_the_help_lists_every_command_under_a_job():

@@ -21,7 +21,10 @@ COMMANDS_BY_JOB = {
         "shell": "sandboxes.execute",
         **dict.fromkeys(("ps", "logs"), "sandboxes.activity"),
         "port-forward": "sandboxes.forward",
+        "code": "sandboxes.code",
+        "contexts": "sandboxes.contexts",
         "cp": "sandboxes.copy",
+        "files": "sandboxes.files",
     },
     "Watch and troubleshoot": {
         "status": "observe.status",
@@ -46,7 +49,17 @@ COMMANDS_BY_JOB = {
     "Try it on this machine": {"demo": "local.demo", "dev": "local.dev"},
 }
 MODULES = {name: module for commands in COMMANDS_BY_JOB.values() for name, module in commands.items()}
-WITH_SUBCOMMANDS = ("admin", "clusters", "owners", "keys", "signing-keys", "shards", "dev")
+WITH_SUBCOMMANDS = (
+    "admin",
+    "contexts",
+    "files",
+    "clusters",
+    "owners",
+    "keys",
+    "signing-keys",
+    "shards",
+    "dev",
+)
 
 
 class _GroupedByJob(TyperGroup):

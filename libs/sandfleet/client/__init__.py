@@ -8,8 +8,9 @@ from sandfleet.bus import NatsSecurity
 from sandfleet.client.aio import AsyncClient, AsyncSandbox
 from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import SetupFailed
+from sandfleet.client.code import CodeContext, CodeError, CodeResult, Execution
 from sandfleet.client.commands import CommandInfo
-from sandfleet.client.files import FileInfo
+from sandfleet.client.files import FileEvent, FileInfo
 from sandfleet.client.forwarding import PortForward
 from sandfleet.client.monitoring import LogEntry, Usage
 from sandfleet.client.process import AsyncProcess, CommandResult, Output, OutputLost
@@ -35,9 +36,14 @@ __all__ = [
     "ClaimMetrics",
     "Client",
     "Code",
+    "CodeContext",
+    "CodeError",
+    "CodeResult",
     "CommandInfo",
     "CommandResult",
+    "Execution",
     "Explanation",
+    "FileEvent",
     "FileInfo",
     "LogEntry",
     "NatsSecurity",

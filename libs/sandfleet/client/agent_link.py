@@ -29,6 +29,7 @@ _CODES: dict[object, Code] = {
     **dict.fromkeys((409, "already_exists"), Code.CONFLICT),
     **dict.fromkeys((429, "resource_exhausted"), Code.OVERLOADED),
     **dict.fromkeys((504, "deadline_exceeded"), Code.TIMEOUT),
+    **dict.fromkeys((501, "unimplemented"), Code.WRONG_STATE),
     "data_loss": Code.DATA_LOSS,
     507: Code.QUOTA_EXCEEDED,
 }

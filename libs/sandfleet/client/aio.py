@@ -13,6 +13,7 @@ from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.agent_link import AgentLink, Http
 from sandfleet.client.batch import AsyncBatch
 from sandfleet.client.claiming import ClaimedSandbox, claim_request
+from sandfleet.client.code import AsyncContexts, CodeOptions, Execution, run_code
 from sandfleet.client.commands import Command, CommandInfo, Commands, RunOptions, StartOptions
 from sandfleet.client.connection import default_owner
 from sandfleet.client.files import AsyncFiles
@@ -73,7 +74,12 @@ class AsyncSandbox(ClaimedSandbox):
     @property
     def files(self) -> AsyncFiles:
         """The calls that read and write the sandbox's files."""
-        return AsyncFiles(self.agent)
+        return AsyncFiles(self.agent, self)
+
+    @property
+    def contexts(self) -> AsyncContexts:
+        """The calls that manage the contexts in which `run_code` keeps its state."""
+        return AsyncContexts(self.agent)
 
     @property
     def _commands(self) -> Commands:
@@ -107,6 +113,16 @@ class AsyncSandbox(ClaimedSandbox):
     async def commands(self) -> list[CommandInfo]:
         """Returns the commands that run and the ended ones that are kept, in the order of their starts."""
         return await self._commands.list()
+
+    async def run_code(self, code: str, **options: Unpack[CodeOptions]) -> Execution:
+        """Runs a cell of `code`, which sees what earlier cells of its context have defined.
+
+        An error in the cell is returned, and not raised. Cancelling the call, or Ctrl-C, interrupts the cell,
+        and so does a broken connection, which raises `unavailable`. Raises `timeout`, `not_found` for an
+        unknown context, `invalid` for a language that the sandbox lacks or over 64 MiB of output in the
+        result, and `wrong_state` if the sandbox is not running, has no agent or cannot start the kernel.
+        """
+        return await run_code(self.agent, code, options)
 
     async def logs(self, **options: Unpack[LogOptions]) -> list[LogEntry]:
         """Returns the last 1,000 entries of the log of commands' starts and ends, oldest first."""

@@ -17,8 +17,9 @@ from sandfleet.client.aio import AsyncClient, AsyncSandbox
 from sandfleet.client.background import BACKGROUND
 from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import ClaimedSandbox
+from sandfleet.client.code import AsyncContexts, CodeOptions, Execution
 from sandfleet.client.commands import Command, CommandInfo, RunOptions, StartOptions
-from sandfleet.client.files import AsyncFiles
+from sandfleet.client.files import DEFAULT_URL_SECONDS, AsyncFiles, FileEvent
 from sandfleet.client.forwarding import ForwardOptions, PortForward
 from sandfleet.client.monitoring import LogEntry, LogOptions, Usage
 from sandfleet.client.options import (
@@ -59,15 +60,51 @@ def _blocking_for_sandbox(method: _Method[P, Coroutine[Any, Any, AsyncSandbox]])
     return call
 
 
+@documented_like(AsyncFiles)
 class Files:
     """Like `AsyncFiles`."""
 
     def __init__(self, client: "Client", files: AsyncFiles) -> None:
+        self._client = client
         self._run = client._run
         self._async = files
 
+    def as_user(self, user: str | None) -> "Files":
+        return Files(self._client, self._async.as_user(user))
+
+    def read_chunks(self, path: str) -> Iterator[bytes]:
+        return self._client._iterate(self._async.read_chunks(path))
+
+    @contextlib.contextmanager
+    def watch(
+        self,
+        path: str = ".",
+        *,
+        recursive: bool = False,
+        timeout_seconds: float | None = None,
+        allow_network_mounts: bool = False,
+    ) -> Iterator[Iterator[FileEvent]]:
+        watching = self._async.watch(
+            path,
+            recursive=recursive,
+            timeout_seconds=timeout_seconds,
+            allow_network_mounts=allow_network_mounts,
+        )
+        events = self._run(watching.__aenter__)
+        try:
+            yield self._client._iterate(events)
+        finally:
+            self._run(lambda: watching.__aexit__(None, None, None))
+
+    def download_url(self, path: str, *, lifetime_seconds: float = DEFAULT_URL_SECONDS) -> str:
+        return self._async.download_url(path, lifetime_seconds=lifetime_seconds)
+
+    def upload_url(self, path: str, *, lifetime_seconds: float = DEFAULT_URL_SECONDS) -> str:
+        return self._async.upload_url(path, lifetime_seconds=lifetime_seconds)
+
     read = _blocking(AsyncFiles.read)
     write = _blocking(AsyncFiles.write)
+    write_many = _blocking(AsyncFiles.write_many)
     upload = _blocking(AsyncFiles.upload)
     download = _blocking(AsyncFiles.download)
     stat = _blocking(AsyncFiles.stat)
@@ -76,6 +113,19 @@ class Files:
     move = _blocking(AsyncFiles.move)
     remove = _blocking(AsyncFiles.remove)
     list = _blocking(AsyncFiles.list)
+
+
+class Contexts:
+    """Like `AsyncContexts`."""
+
+    def __init__(self, client: "Client", contexts: AsyncContexts) -> None:
+        self._run = client._run
+        self._async = contexts
+
+    create = _blocking(AsyncContexts.create)
+    restart = _blocking(AsyncContexts.restart)
+    remove = _blocking(AsyncContexts.remove)
+    list = _blocking(AsyncContexts.list)
 
 
 @documented_like(AsyncProcess)
@@ -113,7 +163,7 @@ class Process:
 class Sandbox(ClaimedSandbox):
     """A claimed sandbox. `with` releases it on exit, or at the latest when the interpreter exits.
 
-    Each change updates its fields. `on_stdout` and `on_stderr` of `run` are called on the client's thread.
+    Each change updates its fields. The callbacks of `run` and `run_code` are called on the client's thread.
     """
 
     _client: "Client" = PrivateAttr()
@@ -122,6 +172,11 @@ class Sandbox(ClaimedSandbox):
     def files(self) -> Files:
         """The calls that read and write the sandbox's files."""
         return Files(self._client, self._client._async._handle(self).files)
+
+    @property
+    def contexts(self) -> Contexts:
+        """The calls that manage the contexts in which `run_code` keeps its state."""
+        return Contexts(self._client, self._client._async._handle(self).contexts)
 
     def run(self, command: Command, **options: Unpack[RunOptions]) -> CommandResult:
         return self._client._run(lambda: self._client._async._handle(self).run(command, **options))
@@ -136,6 +191,9 @@ class Sandbox(ClaimedSandbox):
 
     def commands(self) -> list[CommandInfo]:
         return self._client._run(self._client._async._handle(self).commands)
+
+    def run_code(self, code: str, **options: Unpack[CodeOptions]) -> Execution:
+        return self._client._run(lambda: self._client._async._handle(self).run_code(code, **options))
 
     def logs(self, **options: Unpack[LogOptions]) -> list[LogEntry]:
         return self._client._run(lambda: self._client._async._handle(self).logs(**options))

@@ -113,13 +113,13 @@ async def _run_in_foreground(sandbox: AsyncSandbox, command: list[str], options:
                 else contextlib.nullcontext()
             ):
                 listeners = partial(write_all, sys.stdout), partial(write_all, sys.stderr)
-                result = await communicate(process, _standard_input() if has_input else None, *listeners)
+                result = await communicate(process, standard_input() if has_input else None, *listeners)
     except BrokenPipeError:
         raise typer.Exit(BROKEN_PIPE) from None
     raise typer.Exit(result.exit_code if result.exit_code >= 0 else KILLED)
 
 
-async def _standard_input() -> AsyncIterator[bytes]:
+async def standard_input() -> AsyncIterator[bytes]:
     """A read may block for ever, so it is on a thread that the exit does not wait for."""
     loop, wanted = asyncio.get_running_loop(), threading.Semaphore()
     chunks: asyncio.Queue[bytes] = asyncio.Queue()
