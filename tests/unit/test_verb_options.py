@@ -20,8 +20,16 @@ from sandfleet.messages.verbs import ADMIN_VERBS, VERBS
 PAGING = {"limit", "page_token"}
 COMMANDS = typer.main.get_command(app).commands
 CLASSES = [
-    *(client.Client, client.Sandbox, client.Batch, Admin, Files, Contexts),
-    *(client.AsyncClient, client.AsyncSandbox, client.AsyncBatch, AsyncAdmin, AsyncFiles, AsyncContexts),
+    *(client.Client, client.Sandbox, client.Batch, client.Process, Admin, Files, Contexts),
+    *(
+        client.AsyncClient,
+        client.AsyncSandbox,
+        client.AsyncBatch,
+        client.AsyncProcess,
+        AsyncAdmin,
+        AsyncFiles,
+        AsyncContexts,
+    ),
 ]
 
 

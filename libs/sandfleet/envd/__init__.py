@@ -9,6 +9,8 @@ The agent listens on one port, `pod.AGENT_PORT`, and answers:
                         repeat; 4xx if trying again cannot help; 503 if the driver does not answer yet.
     GET  /metrics       Access token. `?start&end` in Unix seconds, both optional and inclusive. 200 with an
                         array of `messages.Metric`, oldest first; without `end`, the last one is from now.
+    GET  /logs          Access token. Commands' starts and ends. Takes the query of E2B's route for logs.
+    GET  /commands      Access token. The running and the kept commands. /commands/epoch gives the epoch.
     GET  /envs          Access token. 200 with the init's variables as one object.
     GET, POST /files    Access token, or a signature in the query (`signed_urls`).
     POST /process.Process/*, /filesystem.Filesystem/*    Access token. Connect RPC in JSON (`frames`).

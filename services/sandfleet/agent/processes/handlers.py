@@ -95,7 +95,7 @@ class ProcessHandlers:
             "processes": [
                 {"pid": each.pid, "config": each.process.config, **({"tag": each.tag} if each.tag else {})}
                 for each in self._table.commands.values()
-                if each.process
+                if each.process and not each.process.has_exited
             ]
         }
 

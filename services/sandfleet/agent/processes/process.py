@@ -30,6 +30,10 @@ class Process:
         self.pid = launched.child.pid
         self.config = config
 
+    @property
+    def has_exited(self) -> bool:
+        return self._child.exited.is_set()
+
     async def run(self, output: Output, seconds: float | None, *, descendants: bool) -> int:
         """Until it has ended and `output` has all that it wrote. Returns the code, as `Child.wait` does."""
         loop = asyncio.get_running_loop()
@@ -51,12 +55,11 @@ class Process:
 
     def send_signal(self, number: int, *, descendants: bool) -> None:
         """envd signals the process alone, and so a server that `npm run dev` started outlives its timeout."""
-        is_reaped = self._child.exited.is_set()
         if not descendants:
-            if not is_reaped:
+            if not self.has_exited:
                 with suppress(PermissionError):  # It has become another user.
                     os.kill(self.pid, number)
-        elif not (is_reaped and _group_in_session(self.pid, self.pid)):  # Or the pid is another's by now.
+        elif not (self.has_exited and _group_in_session(self.pid, self.pid)):  # Unless its pid is reused.
             # A shell with job control, and programs such as `timeout`, make groups of their own.
             pids = (int(name) for name in os.listdir("/proc") if name.isdecimal())  # noqa: PTH208
             for group in {self.pid, *filter(None, (_group_in_session(pid, self.pid) for pid in pids))}:
