@@ -67,6 +67,15 @@ def test_values_reach_the_settings(monkeypatch):
     assert rules and objects["ConfigMap", "sandfleet-dashboard"]["data"]["sandfleet.json"]
 
 
+@pytest.mark.parametrize("settings", [{}, {"drain-seconds": 0}, {"drain-seconds": 7200.5}])
+def test_the_gateways_grace_period_outlasts_its_drain(settings, monkeypatch):
+    objects = render({"services": {"gateway": {"settings": settings}}})
+    grace = objects["Deployment", "sandfleet-gateway"]["spec"]["template"]["spec"][
+        "terminationGracePeriodSeconds"
+    ]
+    assert 15 < grace - settings_of(objects, "gateway", monkeypatch).drain_seconds < 60
+
+
 def test_a_service_is_changed_or_left_out_by_itself():
     before = render({})
     after = render({"services": {"gateway": {"imageTag": "next"}, "e2b-api": {"enabled": False}}})

@@ -1,6 +1,7 @@
 """Carries one HTTP exchange or WebSocket between a caller and a sandbox, without holding it in memory."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 
 import aiohttp
@@ -35,7 +36,8 @@ class Relay:
 
     def __init__(self, dialer: Dialer, idle_seconds: float) -> None:
         self._idle_seconds = idle_seconds
-        self._session = aiohttp.ClientSession(
+        session = functools.partial(
+            aiohttp.ClientSession,
             connector=Connector(dialer),
             timeout=aiohttp.ClientTimeout(sock_read=idle_seconds),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -43,10 +45,13 @@ class Relay:
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
             skip_auto_headers=("User-Agent", "Accept", "Accept-Encoding", "Content-Type"),
-            middlewares=(_refuse_redirected_handshakes,),
         )
+        self._session = session()
+        # Apart, since a middleware would slow every plain request.
+        self._websockets = session(connector_owner=False, middlewares=(_refuse_redirected_handshakes,))
 
     async def aclose(self) -> None:
+        await self._websockets.close()
         await self._session.close()
 
     async def carry(
@@ -114,7 +119,7 @@ class Relay:
         offered = ",".join(headers.getall("Sec-WebSocket-Protocol", []))
         for name in _HANDSHAKE:
             headers.popall(name, None)
-        async with self._session.ws_connect(
+        async with self._websockets.ws_connect(
             url,
             headers=headers,
             protocols=[protocol.strip() for protocol in offered.split(",") if protocol.strip()],
@@ -168,7 +173,7 @@ async def _refuse_redirected_handshakes(
 ) -> aiohttp.ClientResponse:
     """`ws_connect` follows redirects, which would let a sandbox send the gateway to any address."""
     response = await send(request)
-    if "Upgrade" in request.headers and response.status != 101:
+    if response.status != 101:
         response.close()
         raise aiohttp.WSServerHandshakeError(response.request_info, (), status=response.status)
     return response
