@@ -137,7 +137,7 @@ async def test_bash_keeps_its_streams_apart_and_takes_any_script(sandbox):
         ("stop() { exit 4; }; stop; echo late", "4"),
         ("exit 0; echo late", None),
         ("set -e; fail() { (exit 5); echo late; }; fail; echo late", "5"),
-        ("set -e; false || true; [ -f absent ] && echo late", "1"),
+        ("set -euo pipefail; false || true; [ -f absent ] && echo late", "1"),
         ("false; true", None),
         ("if true; then echo 'open", "2"),
     ],

@@ -69,7 +69,8 @@ class BashBridge:
     def _status_of(self, command: str, output: Output | None) -> str:
         """The report has a line of its own, since an interrupt discards the rest of the command's."""
         report = f'builtin echo "${{__cell_status-$?}}" >&{self._pipes.reports.writing}'
-        self._commands.send(f"{command}\n{report}; unset __cell_status; set +e\n".encode())
+        reset = "unset __cell_status; set +eu +o pipefail"  # A script's header is not meant for later cells.
+        self._commands.send(f"{command}\n{report}; {reset}\n".encode())
         return next(self._pipes.read_reports(self._shell, output)).decode(errors="replace")
 
 
