@@ -102,6 +102,7 @@ async def test_a_cell_has_the_claims_variables_and_its_own_as_text(agent, sandbo
     assert not (agent.home / "ran").exists()
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("language", "keep", "show", "die"),
     [
