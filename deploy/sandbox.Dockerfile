@@ -15,10 +15,10 @@ WORKDIR /source
 COPY deploy/requirements-agent.txt deploy/requirements-agent-extras.txt ./
 RUN python3 -m venv /opt/light \
     && /opt/light/bin/pip install --no-compile --require-hashes --requirement requirements-agent.txt \
-    && python3 -m venv --without-pip /opt/sandfleet-runtime \
-    && /opt/light/bin/pip --python /opt/sandfleet-runtime/bin/python install --no-compile --require-hashes \
+    && python3 -m venv --without-pip /opt/agent \
+    && /opt/light/bin/pip --python /opt/agent/bin/python install --no-compile --require-hashes \
         --requirement requirements-agent.txt --requirement requirements-agent-extras.txt \
-    && python3 -m compileall -q -f -j 0 --invalidation-mode checked-hash /opt/sandfleet-runtime/lib
+    && python3 -m compileall -q -f -j 0 --invalidation-mode checked-hash /opt/agent/lib
 
 # Of Sandfleet, the agent alone.
 COPY libs/sandfleet/bounded sandfleet/bounded
@@ -28,7 +28,7 @@ COPY deploy/bundle_agent.py ./
 RUN python3 -m compileall -q --invalidation-mode checked-hash sandfleet \
     && chmod -R a+rX,go-w sandfleet \
     && cp -R sandfleet /opt/light/lib/python3*/site-packages \
-    && cp -R sandfleet /opt/sandfleet-runtime/lib/python3*/site-packages \
+    && cp -R sandfleet /opt/agent/lib/python3*/site-packages \
     && /opt/light/bin/python -P bundle_agent.py
 
 FROM ${NODE} AS node
@@ -55,7 +55,7 @@ ENV PATH=/opt/sandfleet/bin:/opt/node/bin:$PATH:/home/user/.local/bin \
 USER 1000:1000
 WORKDIR /home/user
 EXPOSE 49983
-CMD ["/opt/sandfleet-runtime/bin/python", "-I", "-m", "sandfleet.agent"]
+CMD ["/opt/agent/bin/python", "-I", "-m", "sandfleet.agent"]
 
 FROM common AS interpreter
 COPY deploy/requirements-interpreter.txt /usr/local/share/
@@ -67,9 +67,13 @@ RUN umask 002 \
 USER 1000:1000
 ENV SANDFLEET_AGENT_WARM_KERNEL=true
 COPY --from=agent /opt/sandfleet-agent /opt/sandfleet-agent
-COPY --from=agent /opt/sandfleet-runtime /opt/sandfleet-runtime
+COPY --from=agent /opt/agent /opt/agent
+
+# Only what the runtime agent-runtime copies into other images, for nodes that run no stock image.
+FROM ${BASE} AS injector
+COPY --from=agent /opt/sandfleet-agent /opt/sandfleet-agent
+USER 1000:1000
 
 FROM common AS base
-# What the runtime agent-runtime copies into other images.
 COPY --from=agent /opt/sandfleet-agent /opt/sandfleet-agent
-COPY --from=agent /opt/sandfleet-runtime /opt/sandfleet-runtime
+COPY --from=agent /opt/agent /opt/agent

@@ -6,8 +6,9 @@ useradd --uid 1000 --user-group --create-home --shell /bin/bash user
 
 python3 -m venv /opt/sandfleet
 # Behind its own packages it finds the agent's, such as ipykernel, which pip can shadow but not change.
+# For that, their path must not begin with /opt/sandfleet, or pip takes them for its own.
 packages=$(cd /opt/sandfleet && echo lib/python3*/site-packages)
-echo "/opt/sandfleet-runtime/$packages" > "/opt/sandfleet/$packages/sandfleet-runtime.pth"
+echo "/opt/agent/$packages" > "/opt/sandfleet/$packages/agent.pth"
 printf '#!/bin/sh\nexec /opt/sandfleet/bin/python -m %s "$@"\n' IPython > /opt/sandfleet/bin/ipython
 printf '#!/bin/sh\nexec /opt/sandfleet/bin/python -m %s "$@"\n' jupyter > /opt/sandfleet/bin/jupyter
 chmod +x /opt/sandfleet/bin/ipython /opt/sandfleet/bin/jupyter

@@ -11,7 +11,7 @@ OURS = Path(__file__).with_name("dockerfiles")
 POLICY = STATE / "policy.json"
 BASE, NODE = "localhost/python:1", "localhost/node:1"
 SERVICES, SANDBOX = "localhost/sandfleet:1", "localhost/sandfleet-sandbox:1"
-INTERPRETER = "localhost/sandfleet-interpreter:1"
+INTERPRETER, INJECTOR = "localhost/sandfleet-interpreter:1", "localhost/sandfleet-injector:1"
 BUSYBOX, DEBIAN, OPERATOR = "localhost/busybox:1", "localhost/debian:1", "localhost/operator:1"
 NATS, POSTGRES = "localhost/nats:1", "localhost/postgres:1"
 # In the order of building: each image's Dockerfile and arguments.
@@ -27,10 +27,12 @@ RECIPES = {
     BASE: (OURS / "python.Dockerfile",),
     NODE: (OURS / "node.Dockerfile",),
     SERVICES: (REPOSITORY / "deploy/Dockerfile", f"BASE={BASE}"),
-    SANDBOX: (REPOSITORY / "deploy/sandbox.Dockerfile", f"BASE={BASE}", f"NODE={NODE}"),
-    INTERPRETER: (REPOSITORY / "deploy/sandbox.Dockerfile", f"BASE={BASE}", f"NODE={NODE}"),
+    **dict.fromkeys(
+        (SANDBOX, INTERPRETER, INJECTOR),
+        (REPOSITORY / "deploy/sandbox.Dockerfile", f"BASE={BASE}", f"NODE={NODE}"),
+    ),
 }
-TARGETS = {INTERPRETER: "interpreter"}
+TARGETS = {INTERPRETER: "interpreter", INJECTOR: "injector"}
 ON_THE_NODE = [name for name in RECIPES if name not in (BASE, NODE)]
 
 

@@ -38,7 +38,7 @@ def compose(docker, monkeypatch):
     )
     for name, value in {
         "SANDFLEET_IMAGE": images.SERVICES,
-        "SANDFLEET_AGENT_IMAGE": images.SANDBOX,
+        "SANDFLEET_AGENT_IMAGE": images.INJECTOR,
         "NATS_IMAGE": images.NATS,
         "POSTGRES_IMAGE": images.POSTGRES,
         "KUBECONFIG_FILE": str(kubeconfig),
@@ -71,6 +71,11 @@ def test_compose_brings_every_service_up_and_serves_a_claim(compose, monkeypatch
     monkeypatch.setenv("E2B_API_KEY", release.sandfleet("keys", "create", "alice", "-n", "compose").strip())
     with Sandbox.create("pool") as sandbox:
         assert sandbox.commands.run("id -un").stdout == "shop\n"
+
+    node.apply(pools.stock_pool("compose", "base"))
+    pools.wait_until_full("compose", "base")
+    with Sandbox.create() as sandbox:
+        assert sandbox.commands.run("sudo id -un").stdout == "root\n"
 
 
 def test_integration_tests_pass_with_nats_and_postgresql_from_testcontainers(docker):

@@ -97,10 +97,10 @@ def test_the_next_cell_imports_what_pip_npm_and_apt_have_installed(interpreter, 
         assert cell(interpreter, required, "js") == "here everywhere by-root"
         assert cell(interpreter, "echo $(greet) $(say-everywhere)", "bash") == "Hello from greeter everywhere"
 
-        shell(interpreter, "pip install aiohttp==99 && ! python -c 'import aiohttp'", envs=envs)
+        shell(interpreter, "sudo pip install aiohttp==99 && ! python -c 'import aiohttp'", envs=envs)
     program = shell(interpreter, "tr '\\0' '\\n' < /proc/1/cmdline | head -1")
     shell(interpreter, f"{program} -I -c 'import sandfleet.agent.main'")
-    assert shell(interpreter, "find /opt/sandfleet-runtime /opt/sandfleet-agent -writable") == ""
+    assert shell(interpreter, "find /opt/agent /opt/sandfleet-agent -writable") == ""
 
 
 def test_the_interpreter_has_the_data_stack_charts_and_typescript(interpreter):
