@@ -11,6 +11,7 @@ from e2b import Sandbox
 from sandfleet.client import Client
 from tests.e2e import images, node, pools, release
 from tests.e2e.places import KUBECONFIG, LOGS, REPOSITORY, STATE
+from tests.e2e.refusals import assert_refused_by_name
 from tests.e2e.shell import run
 
 NATS_URL = "nats://127.0.0.1:4222"
@@ -76,6 +77,12 @@ def test_compose_brings_every_service_up_and_serves_a_claim(compose, monkeypatch
     pools.wait_until_full("compose", "base")
     with Sandbox.create() as sandbox:
         assert sandbox.commands.run("sudo id -un").stdout == "root\n"
+
+    # Here, since an API server that has just started denies the chart's accounts, which other tests forbid.
+    with node.without_feature("UserNamespacesSupport"), Client(NATS_URL, owner="alice") as client:
+        node.apply(pools.stock_pool("gate-off", "base"))
+        assert_refused_by_name(client, "gate-off", "without spec.hostUsers", "UserNamespacesSupport")
+        assert node.get("pods", "-n", "gate-off") == []
 
 
 def test_integration_tests_pass_with_nats_and_postgresql_from_testcontainers(docker):
