@@ -32,7 +32,8 @@ RUN python3 -m compileall -q --invalidation-mode checked-hash sandfleet \
     && /opt/light/bin/python -P bundle_agent.py
 
 FROM ${NODE} AS node
-RUN find /usr/local/bin -xtype l -delete && chmod -R g=u /usr/local
+# Links out of the folder, such as yarn's, would lead nowhere and stand in the way of `npm install -g`.
+RUN find /usr/local/bin -lname '/*' -delete && chmod -R g=u /usr/local
 
 # All but the agent, which changes most often and so comes last in both images.
 FROM ${BASE} AS common
