@@ -49,7 +49,7 @@ class CommandRunner:
     async def __aexit__(self, *_):
         with contextlib.suppress(FileNotFoundError):
             self._evidence.commands_started = (self._home / "runs").read_text().split()
-        for ids in self._home.glob(".sandfleet-commands-*"):
+        for ids in self._home.glob(".sandfleet/command-ids-*"):
             (SHARED_MEMORY / ids.name).unlink(missing_ok=True)
         await self._cleanup.aclose()
 

@@ -20,6 +20,7 @@ from sandfleet.client import Code, CommandResult, OutputLost, SandfleetError
 from sandfleet.client.agent_link import AgentLink, Http
 from sandfleet.client.claiming import ClaimedSandbox
 from sandfleet.client.commands import Commands
+from sandfleet.envd.pod import VOLUMES_VARIABLE
 from tests.support.agents import HOST, SDKS, TOKEN, done, initialised_agent, process_status
 from tests.support.waiting import eventually
 
@@ -31,7 +32,7 @@ MEBIBYTE = 2**20
 def tidy_agent(directory, **env):
     with initialised_agent(directory, **env) as agent:
         yield agent
-    for ids in agent.home.glob(".sandfleet-commands-*"):
+    for ids in agent.home.glob(".sandfleet/command-ids-*"):
         (SHARED_MEMORY / ids.name).unlink(missing_ok=True)
 
 
@@ -246,6 +247,30 @@ async def test_g13_an_id_is_not_run_again_once_its_result_is_dropped_or_the_agen
                     link.commands.run(counted("chosen"), {"id": name}), Code.DATA_LOSS, "not run again"
                 )
     assert [(agent.home / file).read_text() for file in ("chosen", "generated")] == ["ran\n"] * 2
+
+
+@pytest.mark.system
+async def test_g13_an_id_outlasts_a_pause_that_keeps_only_a_volume_outside_the_home(tmp_path, name):
+    work = tmp_path / "work"
+    subprocess.run(["git", "init", "-q", work], check=True)
+    command, options = ["git", "status", "--porcelain"], {"id": name, "cwd": str(work)}
+    with initialised_agent(tmp_path / "before", **{VOLUMES_VARIABLE: str(work)}) as agent:
+        async with linked(agent) as link:
+            assert await link.commands.run(command, options) == CommandResult(0, "", "")
+    (ids,) = work.glob(".sandfleet/command-ids-*")
+    (SHARED_MEMORY / ids.name).unlink()
+    with initialised_agent(tmp_path / "after", **{VOLUMES_VARIABLE: str(work)}) as agent:
+        async with linked(agent) as link:
+            await fails(link.commands.run(command, options), Code.DATA_LOSS, "not run again")
+
+
+async def test_g13_a_handle_gives_up_on_a_long_outage_and_can_go_on_after_it(link, monkeypatch):
+    monkeypatch.setattr("sandfleet.client.process.RECONNECT_SECONDS", 0.1)
+    process = await link.commands.start(["echo", "kept"], {})
+    link.cuts = lambda *_: True
+    await fails(process.wait(), Code.UNAVAILABLE, "lost touch")
+    link.cuts = lambda *_: False
+    assert await process.wait() == CommandResult(0, "kept\n", "")
 
 
 @pytest.mark.system

@@ -1,15 +1,24 @@
 """The agent's kept output and its memory of ids."""
 
+import asyncio
 import contextlib
 import os
 import random
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from sandfleet.agent.http.errors import Failure
-from sandfleet.agent.processes.ids import ChosenIds, GeneratedIds, digest
+from sandfleet.agent.http.json_fields import Fields
+from sandfleet.agent.processes.ids import ChosenIds, GeneratedIds, digest, lasting_folder
 from sandfleet.agent.processes.output import BLOCK_BYTES, LEAD_BLOCKS, STREAMS, Output, OutputStore
+from sandfleet.agent.processes.sandbox_log import SandboxLog
+from sandfleet.agent.processes.table import CommandTable
+from sandfleet.agent.system.users import User
 from sandfleet.cli.shared.output import printable_lines
+from tests.support.waiting import eventually
 
 BLOCK, PER_COMMAND, PER_SANDBOX = 32, 8, 20
 COMMAND = digest(b"a command")
@@ -116,7 +125,7 @@ def test_g13_a_generated_id_that_may_be_forgotten_is_refused():
 
 
 def test_g13_a_chosen_id_needs_one_of_its_files_and_is_refused_rather_than_forgotten(tmp_path):
-    home, memory, nowhere = tmp_path / "home", tmp_path / "memory", tmp_path / "no" / "where"
+    home, memory, nowhere = tmp_path / "home", tmp_path / "memory", tmp_path / "no" / "such" / "place"
     record(ChosenIds([home, nowhere]), "a")
     record(ChosenIds([nowhere, memory]), "b")
     ids = ChosenIds([home, memory], limit=3)
@@ -129,6 +138,41 @@ def test_g13_a_chosen_id_needs_one_of_its_files_and_is_refused_rather_than_forgo
         record(ids, "d")
     with pytest.raises(Failure, match=r"cannot be recorded.*No such file"):
         record(ChosenIds([nowhere]), "d")
+
+
+def test_g13_a_file_of_ids_that_was_deleted_gets_them_all_again(tmp_path):
+    path = tmp_path / "folder" / "ids"
+    record(ids := ChosenIds([path]), "a")
+    shutil.rmtree(path.parent)
+    record(ids, "b")
+    assert [ChosenIds([path]).find(name) for name in "ab"] == [COMMAND] * 2
+
+
+def test_g13_ids_go_to_the_home_unless_only_another_folder_is_on_a_volume():
+    for volumes, wanted in [([], "/home/user"), (["/work", "/home"], "/home/user"), (["/work"], "/work")]:
+        assert lasting_folder(Path("/home/user"), list(map(Path, volumes))) == Path(wanted, ".sandfleet")
+
+
+async def test_g13_an_ended_command_expires_with_its_output_and_is_not_run_again(tmp_path, monkeypatch):
+    async def run(output, *_, **__):
+        output.append("stdout", b"done")
+        return 0
+
+    process = SimpleNamespace(pid=7, run=run, is_timed_out=False)
+    monkeypatch.setattr("sandfleet.agent.processes.table.launch", lambda *_: None)
+    monkeypatch.setattr("sandfleet.agent.processes.table.Process", lambda *_: process)
+    monkeypatch.setattr("sandfleet.agent.processes.table.SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr("sandfleet.agent.processes.table.ENDED_SECONDS", 0)
+    auth = SimpleNamespace(identity=SimpleNamespace(boot="b007"), variables={"E2B_SANDBOX_ID": "box"})
+    start = Fields.parse(b'{"id": "once", "process": {"cmd": "true"}}'), User("user", 1, 1, tmp_path), None
+    async with asyncio.TaskGroup() as tasks:
+        table = CommandTable(auth, tmp_path / "ids", None, tasks, SandboxLog())
+        output = table.start(*start).output
+    await eventually(lambda: not table.commands)
+    assert (output.end, output.store.used_blocks) == (4, 0)
+    with pytest.raises(Failure, match="not run again"):
+        table.start(*start)
+    os.close(output.store.file)
 
 
 def test_old_output_cannot_steer_a_terminal():

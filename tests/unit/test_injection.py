@@ -112,3 +112,17 @@ def test_a_template_that_cannot_take_the_agent_is_refused_with_the_cause(spec, c
 )
 def test_other_runtimes_are_named_as_ignored(spec, ignored):
     assert ignored_fields(spec) == ignored
+
+
+def test_the_agent_is_told_where_it_can_write_to_the_sandboxs_own_volumes():
+    mounts = [{"name": name, "mountPath": f"/{name}"} for name in ("scratch", "work", "data")]
+    mounts.append({"name": "work", "mountPath": "/view", "readOnly": True})
+    size = {"resources": {"requests": {"storage": "1Gi"}}}
+    claims = [{"metadata": {"name": name}, "spec": size} for name in ("work", "data")]
+    given = spec_with(
+        {"volumeMounts": mounts}, {"volumes": [{"name": "scratch"}]}, volumeClaimTemplates=claims
+    )
+
+    main, _ = pod_of(given)["spec"]["containers"]
+
+    assert {"name": pod.VOLUMES_VARIABLE, "value": "/work:/data"} in main["env"]

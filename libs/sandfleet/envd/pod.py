@@ -14,6 +14,8 @@ PORT_VARIABLE = "SANDFLEET_AGENT_PORT"
 OWN_LOOPBACK_VARIABLE = "SANDFLEET_AGENT_OWN_LOOPBACK"
 # "true" starts the default context's kernel at once, so that a pool keeps it warm.
 WARM_KERNEL_VARIABLE = "SANDFLEET_AGENT_WARM_KERNEL"
+# Where the volumes that outlast a pause are mounted, with colons between.
+VOLUMES_VARIABLE = "SANDFLEET_AGENT_VOLUMES"
 
 # Only the local stack's node sets these three.
 LISTENER_VARIABLE = "SANDFLEET_AGENT_LISTENER"  # The abstract Unix socket that `listener` asks.

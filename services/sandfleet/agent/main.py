@@ -58,7 +58,7 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
     try:
         async with asyncio.TaskGroup() as tasks:
             interpreter = InterpreterHandlers(auth, users.default, children, tasks)
-            processes = ProcessHandlers(auth, users, children, tasks)
+            processes = ProcessHandlers(auth, users, children, tasks, settings.volumes)
             files, transfers = FileHandlers(users, tasks), Transfers(users)
             tunnels = TunnelHandlers(auth, own_loopback=settings.own_loopback)
             parts = (auth, metrics, mounts, interpreter, processes, files, transfers, tunnels)

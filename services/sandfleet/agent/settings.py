@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from sandfleet.envd import pod
 from sandfleet.envd.signing import Verifier
@@ -24,6 +25,7 @@ class Settings:
     confined_by: str | None
     sudoers_file: str | None
     warm_kernel: bool
+    volumes: list[Path]
     csi_directory: str
     stall_seconds: float
     entrypoint: list[str]
@@ -54,6 +56,7 @@ def read_settings(arguments: Sequence[str]) -> Settings:
     option(CONFINED_BY_VARIABLE, _confinement, None, "What keeps the sandbox's root from the node")
     option(f"{VARIABLE_PREFIX}SUDOERS_FILE", str, None, "Where a confined agent gives the default user sudo")
     option(pod.WARM_KERNEL_VARIABLE, _boolean, "false", "Start the default context's kernel at once")
+    option(pod.VOLUMES_VARIABLE, _paths, "", "The folders that outlast a pause, with colons between")
     option(pod.CSI_DIRECTORY_VARIABLE, str, pod.DEFAULT_CSI_DIRECTORY, "The volume shared with CSI drivers")
     option(f"{VARIABLE_PREFIX}STALL_SECONDS", _seconds, "300", "How long a transfer may make no progress")
     parser.add_argument("entrypoint", nargs="*", help="After --: a command to run, and to end with")
@@ -70,6 +73,10 @@ def _port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise ValueError("must be a number from 0 to 65535")
     return int(text)
+
+
+def _paths(text: str) -> list[Path]:
+    return [Path("/", each) for each in text.split(":") if each]
 
 
 def _confinement(text: str) -> str:

@@ -12,13 +12,12 @@ def containers_with_agent(template: Template, public_keys: str) -> list[Json]:
     chosen = agent_container(template.pod, template.agent)
     assert chosen is not None
     containers: list[Json] = template.pod["spec"]["containers"]
-    return [
-        each if each is not chosen else _told(each, public_keys, template.pod["spec"]) for each in containers
-    ]
+    return [each if each is not chosen else _told(each, public_keys, template) for each in containers]
 
 
-def _told(container: Json, public_keys: str, spec: Json) -> Json:
+def _told(container: Json, public_keys: str, template: Template) -> Json:
     """Of two variables with one name the later counts, so a template may choose the first ones alone."""
+    spec = template.pod["spec"]
     env = [
         _from_field(pod.HOST_VARIABLE, "status.podIP"),
         *(container.get("env") or ()),
@@ -27,9 +26,21 @@ def _told(container: Json, public_keys: str, spec: Json) -> Json:
     ]
     if user_namespaces.asks_for_one(spec):
         env.insert(0, {"name": CONFINED_BY_VARIABLE, "value": BY_USER_NAMESPACE})
+    if paths := _volume_paths(container, template):
+        env.insert(0, {"name": pod.VOLUMES_VARIABLE, "value": ":".join(paths)})
     if spec.get("hostNetwork"):
         env.append({"name": pod.OWN_LOOPBACK_VARIABLE, "value": "false"})
     return container | {"env": env}
+
+
+def _volume_paths(container: Json, template: Template) -> list[str]:
+    """Where it can write to the sandbox's own volumes. The API server judges malformed mounts."""
+    names, mounts = [volume["metadata"]["name"] for volume in template.volumes], container.get("volumeMounts")
+    return [
+        str(mount.get("mountPath"))
+        for mount in (mounts if isinstance(mounts, list) else ())
+        if isinstance(mount, dict) and mount.get("name") in names and not mount.get("readOnly")
+    ]
 
 
 def _from_field(name: str, path: str) -> Json:

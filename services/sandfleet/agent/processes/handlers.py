@@ -7,6 +7,7 @@ import asyncio
 import base64
 import math
 import signal
+from pathlib import Path
 
 from aiohttp import web
 
@@ -16,6 +17,7 @@ from sandfleet.agent.http.bodies import STALL_SECONDS, json_response
 from sandfleet.agent.http.errors import invalid
 from sandfleet.agent.http.json_fields import Fields, Json
 from sandfleet.agent.processes.command import Command
+from sandfleet.agent.processes.ids import lasting_folder
 from sandfleet.agent.processes.launch import terminal_size
 from sandfleet.agent.processes.sandbox_log import SandboxLog
 from sandfleet.agent.processes.table import CommandTable
@@ -30,11 +32,17 @@ MAX_WRITER_CHARS = 32
 
 class ProcessHandlers:
     def __init__(
-        self, auth: Authenticator, users: Users, children: Children, tasks: asyncio.TaskGroup
+        self,
+        auth: Authenticator,
+        users: Users,
+        children: Children,
+        tasks: asyncio.TaskGroup,
+        volumes: list[Path],
     ) -> None:
         self._users = users
         self._log = SandboxLog()
-        self._table = CommandTable(auth, users.default.home, children, tasks, self._log)
+        id_folder = lasting_folder(users.default.home, volumes)
+        self._table = CommandTable(auth, id_folder, children, tasks, self._log)
 
     def routes(self) -> list[web.RouteDef]:
         methods = {

@@ -5,6 +5,7 @@ a client made up comes again only while that client retries, and a sandbox may s
 of those are kept, and the *epoch* that comes with one shows whether it can have been forgotten.
 """
 
+import errno
 import hashlib
 import os
 import re
@@ -35,6 +36,12 @@ def check_id(command_id: str) -> None:
         )
 
 
+def lasting_folder(home: Path, volumes: Sequence[Path]) -> Path:
+    """Where chosen ids outlast a pause: in the home, unless only another folder is on a volume."""
+    is_home_best = not volumes or any(map(home.is_relative_to, volumes))
+    return (home if is_home_best else volumes[0]) / ".sandfleet"
+
+
 def cannot_repeat(message: str) -> Failure:
     return Failure("data_loss", message, status=410)
 
@@ -42,6 +49,16 @@ def cannot_repeat(message: str) -> Failure:
 def _find(records: bytes | bytearray, command_id: str) -> bytes | None:
     place = records.find(digest(command_id.encode()))
     return None if place < 0 else bytes(records[place + DIGEST_BYTES : place + RECORD_BYTES])
+
+
+def _ensure_folder(folder: Path) -> None:
+    """It may lie in a repository, so git is told to ignore it. Whoever owns its parent can remove it."""
+    with suppress(FileExistsError):
+        folder.mkdir()
+        (folder / ".gitignore").write_text("*\n")
+        parent = folder.parent.stat()
+        with suppress(OSError):  # Only root can give it away, and only root needs to.
+            os.chown(folder, parent.st_uid, parent.st_gid, follow_symlinks=False)
 
 
 class GeneratedIds:
@@ -109,11 +126,16 @@ class ChosenIds:
         with ExitStack() as files, ExitStack() as on_failure:
             for path in self._paths:
                 try:
-                    file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | _OPEN_FLAGS, 0o644)
+                    _ensure_folder(path.parent)
+                    file = os.open(path, os.O_WRONLY | os.O_CREAT | _OPEN_FLAGS, 0o644)
                     files.callback(os.close, file)
                     size = os.fstat(file).st_size
-                    os.write(file, record)
-                    on_failure.callback(os.ftruncate, file, size)
+                    # A file that was deleted, or whose disk was full, lacks earlier ids too.
+                    start = size if size == len(self._records) else 0
+                    missing = self._records[start:] + record
+                    if os.pwrite(file, missing, start) < len(missing):
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                    on_failure.callback(os.ftruncate, file, len(self._records))
                 except OSError as error:
                     problems.append(f"{path.parent}: {error.strerror}")
             if len(problems) == len(self._paths):

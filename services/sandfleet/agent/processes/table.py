@@ -26,16 +26,21 @@ MAX_ENDED = 256  # Of those that ended with a reader attached, and as many of th
 ENDED_SECONDS = 3600
 MAX_LINE_CHARS = 300
 MAX_TAG_CHARS = 1000
-# Kubernetes keeps it while a container restarts, and a home that is a volume outlasts a pause.
+# Kubernetes keeps it while a container restarts, and it takes ids when the disk is full or read-only.
 SHARED_MEMORY = Path("/dev/shm")
 
 
 class CommandTable:
     def __init__(
-        self, auth: Authenticator, home: Path, children: Children, tasks: asyncio.TaskGroup, log: SandboxLog
+        self,
+        auth: Authenticator,
+        id_folder: Path,
+        children: Children,
+        tasks: asyncio.TaskGroup,
+        log: SandboxLog,
     ) -> None:
         self._auth = auth
-        self._home = home
+        self._id_folder = id_folder
         self._children = children
         self._tasks = tasks
         self._log = log
@@ -105,8 +110,8 @@ class CommandTable:
     @cached_property
     def _chosen_ids(self) -> ChosenIds:
         # A volume may have served another sandbox before.
-        name = f".sandfleet-commands-{digest(self._auth.variables['E2B_SANDBOX_ID'].encode()).hex()}"
-        return ChosenIds([self._home / name, SHARED_MEMORY / name])
+        name = f"command-ids-{digest(self._auth.variables['E2B_SANDBOX_ID'].encode()).hex()}"
+        return ChosenIds([self._id_folder / name, SHARED_MEMORY / name])
 
     def _started_before(
         self, command_id: str, command_digest: bytes, ids: GeneratedIds | ChosenIds

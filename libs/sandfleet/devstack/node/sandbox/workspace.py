@@ -11,7 +11,13 @@ from sandfleet.devstack.node.sandbox.installs import make_environment, node_prog
 from sandfleet.devstack.node.sandbox.machine import Machine, MachineSpec
 from sandfleet.devstack.node.volumes import Mount, link_into, locate
 from sandfleet.devstack.node.workspace import SYSTEM_PATH, Host, Workspace
-from sandfleet.envd.pod import HOME_VARIABLE, LISTENER_VARIABLE, OWN_LOOPBACK_VARIABLE, POD_UID_VARIABLE
+from sandfleet.envd.pod import (
+    HOME_VARIABLE,
+    LISTENER_VARIABLE,
+    OWN_LOOPBACK_VARIABLE,
+    POD_UID_VARIABLE,
+    VOLUMES_VARIABLE,
+)
 from sandfleet.kube import Json
 from sandfleet.resources.names import SANDBOX_ID_LABEL
 
@@ -93,6 +99,8 @@ class SandboxWorkspace(Workspace):
             ours[HOME_VARIABLE] = str(USER_HOME)
             self._link_into_home_volume(mounts)
         env = super()._variables({**ours, **variables}, mounts)
+        if not self._machine.namespaces:
+            env.pop(VOLUMES_VARIABLE, None)  # Those paths would be the machine's own.
         user_programs = Path(env.get(HOME_VARIABLE, env["HOME"]), ".local", "bin")
         path = (self._installs / "bin", user_programs, self._host.sandbox_programs)
         return env | {"PATH": ":".join([*map(str, path), variables.get("PATH", SYSTEM_PATH)])}
