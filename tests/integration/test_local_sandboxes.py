@@ -113,6 +113,7 @@ async def test_the_user_is_user_and_root_changes_only_its_own_sandbox(live_world
     assert await output(sandbox, "sudo -n whoami; sudo -E A=b sh -c 'echo $A'") == "root\nb"
     assert await output(sandbox, "sudo -u user whoami", user="root") == "user"
     await output(sandbox, f"for each in {SYSTEM_DIRECTORIES}; do sudo touch $each/{name} || exit; done")
+    await output(sandbox, "echo >/dev/null && ! sudo chmod --reference=/dev/null /dev/null")
     await sandbox.files.write(name, "text")
     assert await output(sandbox, f"stat -c %U:%G ~/{name}") == "user:user"
     for directory in SYSTEM_DIRECTORIES.split():
@@ -159,8 +160,8 @@ async def test_installs_reach_the_next_cell_and_nobody_else_and_outlast_the_node
     assert await eventually(uses_them) == "installed\n" * 4
 
 
-def run_lone_sandbox(directory, *scripts, under=()):
-    programs = (which("bwrap"), which("pasta"), which("node"))
+def run_lone_sandbox(directory, *scripts, under=(), pasta=None):
+    programs = (which("bwrap"), which("pasta") if pasta is None else pasta, which("node"))
     script = REPOSITORY / "tests/support/lone_sandbox.py"
     command = [*under, sys.executable, "-P", script, directory, *programs, *scripts]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
@@ -191,6 +192,33 @@ def test_a_developer_who_is_not_root_gets_the_same_machine(tmp_path):
     """
     check = f"for each in {SYSTEM_DIRECTORIES}; do test -e $each/kept; done; grep '# kept' /etc/profile"
     run_lone_sandbox(tmp_path, change, check, under=as_nobody(tmp_path) if os.geteuid() == 0 else ())
+
+
+@pytest.mark.system
+def test_what_a_sandbox_leaves_among_its_installs_has_no_effect_outside_it(tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    change = f"""
+        cd "$NPM_CONFIG_PREFIX"
+        for name in nsenter unshare; do printf '#!/bin/sh\\nexit 1' >bin/$name; chmod +x bin/$name; done
+        rm -r lib; ln -s {outside} lib
+    """
+    run_lone_sandbox(tmp_path / "a stack, é", change, "sudo python -c 'import aiohttp'")
+    assert not list(outside.iterdir())
+
+
+@pytest.mark.system
+def test_without_overlays_or_pasta_the_node_says_so_and_the_root_stays_writable(tmp_path):
+    """An overlay cannot keep its changes on another overlay, as in a container."""
+    for name in ("lower", "upper", "work", "stack"):
+        (tmp_path / name).mkdir()
+    mount = '(cd "$0"; mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay stack) && "$@"'
+    under = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+    files = "/kept /etc/kept /opt/kept /root/kept /usr/local/bin/kept"
+
+    warnings = run_lone_sandbox(
+        tmp_path / "stack", f"sudo touch {files}", f"ls {files}", under=under, pasta=""
+    )
+    assert "the rest of /usr is read-only" in warnings and "cannot reach other machines" in warnings
 
 
 MACHINE_WITH_A_LOCAL_RESOLVER = """

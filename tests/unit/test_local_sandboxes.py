@@ -1,14 +1,17 @@
 """What the process node decides for a sandbox, and the Python that it gives one."""
 
+import asyncio
+import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from sandfleet.devstack import Stack, StackError, StackOptions
 from sandfleet.devstack.node.sandbox import installs
 from sandfleet.devstack.node.sandbox.base_layer import copy_public, with_entries
-from sandfleet.devstack.node.sandbox.network import DNS_ADDRESS, resolver_config
+from sandfleet.devstack.node.sandbox.network import DNS_ADDRESS, HOST_ADDRESS, host_ports, resolver_config
 from sandfleet.devstack.programs import parse_version
 
 
@@ -31,6 +34,25 @@ def test_resolvers_on_the_machines_loopback_are_left_to_pasta():
     assert (
         resolver_config(machines) == f"nameserver {DNS_ADDRESS}\nnameserver 192.0.2.1\nsearch example.test\n"
     )
+
+
+async def test_connections_to_a_host_port_end_with_the_sandbox():
+    async def new_socket(family):
+        return socket.socket(family)
+
+    accepted = asyncio.Queue()
+    async with await asyncio.start_server(lambda *pair: accepted.put_nowait(pair), "127.0.0.1") as server:
+        port = server.sockets[0].getsockname()[1]
+        async with host_ports(SimpleNamespace(new_socket=new_socket), [port]):
+            _, client = await asyncio.open_connection(HOST_ADDRESS, port)
+            client.write(b"hello")
+            reader, writer = await asyncio.wait_for(accepted.get(), 30)
+            assert await reader.readexactly(5) == b"hello"
+        try:
+            assert await asyncio.wait_for(reader.read(), 30) == b""
+        finally:
+            client.close()
+            writer.close()
 
 
 def test_the_user_replaces_accounts_with_its_name_or_number():

@@ -6,7 +6,7 @@ with the directories that it has overlaid. Then it answers each byte, an address
 the Pod's network. It ends with its input. Every sandbox waits for it, so it imports little.
 """
 
-# ruff: noqa: PTH101, PTH103, PTH112, PTH123
+# ruff: noqa: PTH101, PTH103, PTH112, PTH116, PTH123
 
 import ctypes
 import fcntl
@@ -20,6 +20,8 @@ SIOCSIFNETMASK = 0x891C
 SIOCSIFFLAGS = 0x8914
 IFF_UP = 1
 LOOPBACK_INDEX = 1
+MS_REMOUNT = 32
+MS_BIND = 4096
 # As a container runtime sets it, so that a server may take port 80.
 UNPRIVILEGED_PORTS = "/proc/sys/net/ipv4/ip_unprivileged_port_start"
 
@@ -60,6 +62,16 @@ def overlay_all(directories: list[str], root: str, base: str, work: str) -> list
     return done
 
 
+def protect_devices() -> None:
+    """A sandbox of root's stack owns the machine's /dev/null, so `chmod` would change it for everyone.
+
+    Bubblewrap's mounts of the devices inherit the flag, under which they can still be written to.
+    """
+    if os.stat("/dev/null").st_uid == 0:
+        kept = os.statvfs("/dev").f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
+        ctypes.CDLL(None).mount(None, b"/dev", None, MS_REMOUNT | MS_BIND | os.ST_RDONLY | kept, None)
+
+
 def set_up_loopback(addresses: list[str]) -> None:
     with socket.socket() as control:
         fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
@@ -80,6 +92,7 @@ def main() -> None:
     root, base, work, *rest = sys.argv[1:]
     if addresses := [word for word in rest if not word.startswith("/")]:
         set_up_loopback(addresses)
+    protect_devices()
     overlaid = overlay_all([word for word in rest if word.startswith("/")], root, base, work)
     node = socket.socket(fileno=0)
     node.send(os.fsencode("\0".join(["ready", *overlaid])))

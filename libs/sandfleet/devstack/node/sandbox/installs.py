@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sandfleet.devstack.node.sandbox.base_layer import replace_file
+from sandfleet.devstack.node.sandbox.namespaces import util_linux
 from sandfleet.devstack.state import remove
 
 HOOK = Path(__file__).with_name("python_hook.py")
@@ -34,7 +35,9 @@ def make_environment(prefix: Path) -> None:
     """Keeps what is installed there. By hand, since `venv` would neither layer it nor take a millisecond."""
     base = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
     packages = prefix / "lib" / f"python{MINOR}" / "site-packages"
-    for directory in (packages, prefix / "bin"):
+    for directory in (prefix, prefix / "bin", prefix / "lib", packages.parent, packages):
+        if directory.is_symlink():  # The sandbox's, which out here would lead to the machine's files.
+            directory.unlink()
         directory.mkdir(parents=True, exist_ok=True)
     replace_file(prefix / "pyvenv.cfg", f"home = {base.parent}\ninclude-system-site-packages = true\n")
     for name in PYTHONS:
@@ -67,7 +70,7 @@ def write_programs(directory: Path, node: str, *, has_root: bool) -> None:
     for name, program in node_programs(node).items():
         (directory / name).unlink(missing_ok=True)
         (directory / name).symlink_to(program)
-    _write_script(directory / "sudo", SUDO.read_text() if has_root else NO_SUDO)
+    _write_script(directory / "sudo", _sudo() if has_root else NO_SUDO)
 
 
 def node_programs(node: str) -> dict[str, Path]:
@@ -79,6 +82,10 @@ def node_programs(node: str) -> dict[str, Path]:
         "npm": Path(npm).resolve(),
         **({"npx": npx} if npx.exists() else {}),
     }
+
+
+def _sudo() -> str:
+    return f"unshare={shlex.quote(util_linux('unshare'))}\n{SUDO.read_text()}"
 
 
 def _write_script(path: Path, text: str) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shlex
-import shutil
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from sandfleet.devstack.addresses import LOOPBACK
 from sandfleet.devstack.host_ports import HOST_NAME, read_host_ports
 from sandfleet.devstack.node.sandbox import network
 from sandfleet.devstack.node.sandbox.base_layer import ETC, below, copy_public, overlays, replace_file
-from sandfleet.devstack.node.sandbox.namespaces import Namespaces, new_namespaces
+from sandfleet.devstack.node.sandbox.namespaces import Namespaces, new_namespaces, util_linux
 from sandfleet.devstack.state import remove
 from sandfleet.envd import pod
 
@@ -44,7 +43,7 @@ class Machine:
 
     def variables(self) -> dict[str, str]:
         """For the agent."""
-        as_root = shlex.join([shutil.which("unshare") or "unshare", "--map-root-user", "--"])
+        as_root = shlex.join([util_linux("unshare"), "--map-root-user", "--"])
         listener = {pod.LISTENER_VARIABLE: network.LISTENER_NAME} if self._spec.ip else {}
         return {pod.AS_ROOT_VARIABLE: as_root, **listener}
 
@@ -83,9 +82,8 @@ class Machine:
         spec = self._spec
         for name in OWN_DIRECTORIES:
             self._make_directory(Path("/", name))
-        for (
-            point
-        ) in spec.mount_points:  # Through an overlay, we could not add to the real root's directories.
+        # Through an overlay, we could not add to the real root's directories.
+        for point in spec.mount_points:
             with suppress(OSError):
                 self._make_directory(point.parent)
         etc = self._make_directory(ETC)

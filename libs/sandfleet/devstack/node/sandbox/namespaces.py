@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,13 +16,26 @@ ANSWER_SECONDS = 30
 MAX_ANSWER_BYTES = 65536
 
 
+def util_linux(program: str) -> str:
+    """Its whole path. On a sandbox's PATH, a program that the sandbox has installed would come first."""
+    if not (path := shutil.which(program)):
+        raise OSError(f"{program}, from util-linux, is not on PATH")
+    return path
+
+
 class Namespaces:
     def __init__(self, holder: asyncio.subprocess.Process, channel: socket.socket, kinds: list[str]) -> None:
         self._holder = holder
         self._channel = channel
         self._turn = threading.Lock()
         self.pid = holder.pid
-        self.enter = ["nsenter", f"--target={self.pid}", "--user", *kinds, "--preserve-credentials"]
+        self.enter = [
+            util_linux("nsenter"),
+            f"--target={self.pid}",
+            "--user",
+            *kinds,
+            "--preserve-credentials",
+        ]
         """Runs the command that follows it inside."""
         self.overlaid: list[Path] = []
 
@@ -51,7 +65,7 @@ async def new_namespaces(
 ) -> AsyncIterator[Namespaces]:
     """With no addresses, the network stays the machine's. Raises OSError if the kernel refuses."""
     kinds = ["--mount", "--net"] if addresses else ["--mount"]
-    command = ["unshare", "--map-root-user", *kinds, sys.executable, "-I", "-S", str(HOLDER)]
+    command = [util_linux("unshare"), "--map-root-user", *kinds, sys.executable, "-I", "-S", str(HOLDER)]
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:
         with theirs:

@@ -113,22 +113,32 @@ async def way_in(namespaces: Namespaces, ip: str) -> AsyncIterator[None]:
 @asynccontextmanager
 async def host_ports(namespaces: Namespaces, ports: Sequence[int]) -> AsyncIterator[None]:
     """Relays these ports of `HOST_ADDRESS` to the machine's loopback."""
-    relays: set[asyncio.StreamWriter] = set()
+    relays: set[asyncio.Task[None]] = set()
 
     async def relay(port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        relays.add(writer)
         with closing(writer), suppress(OSError):
-            if len(relays) <= MAX_RELAYED_CONNECTIONS:
-                from_server, to_server = await asyncio.open_connection("localhost", port)
+            from_server, to_server = await asyncio.open_connection("localhost", port)
+            with closing(to_server):
                 await asyncio.gather(_copy(reader, to_server), _copy(from_server, writer))
-                to_server.close()
-        relays.discard(writer)
+
+    def accept(port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(relays) >= MAX_RELAYED_CONNECTIONS:
+            writer.close()
+            return
+        relays.add(task := asyncio.create_task(relay(port, reader, writer)))
+        task.add_done_callback(relays.discard)
+
+    def end_relays() -> None:
+        """One whose server keeps its side open would outlive the Pod, and hold the Pod's network."""
+        for task in relays:
+            task.cancel()
 
     async with AsyncExitStack() as servers:
+        servers.callback(end_relays)
         for port in ports:
             listener = servers.enter_context(await namespaces.new_socket(socket.AF_INET))
             listener.bind((HOST_ADDRESS, port))
-            servers.callback((await asyncio.start_server(partial(relay, port), sock=listener)).close)
+            servers.callback((await asyncio.start_server(partial(accept, port), sock=listener)).close)
         yield
 
 

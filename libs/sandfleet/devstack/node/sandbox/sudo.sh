@@ -34,4 +34,4 @@ if [ $# -eq 0 ]; then
 elif [ $# -eq 1 ] && [ -n "$login$shell" ]; then
     set -- bash -c "$1"
 fi
-exec unshare --map-user=$id --map-group=$id env -- "$@"
+exec "${unshare:?}" --map-user=$id --map-group=$id /usr/bin/env -- "$@"
