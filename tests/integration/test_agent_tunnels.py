@@ -1,6 +1,7 @@
 """The agent's tunnels, on a bare agent whose own address is 127.0.0.1."""
 
 import asyncio
+import socket
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
@@ -9,6 +10,7 @@ from sandfleet.envd import pod, tunnel
 from sandfleet.envd.identity import Identity
 from sandfleet.envd.signing import SIGNATURE_HEADER
 from sandfleet.gateway import dialing
+from sandfleet.gateway.address import Refusal
 from sandfleet.messages.internal import Route
 from sandfleet.resources.keys.signing import Keyring
 from tests.support.agents import (
@@ -168,3 +170,29 @@ async def test_on_a_cluster_only_loopback_is_reached_through_the_tunnel(tmp_path
             assert await dialed(on_loopback, loopback=True) == (agent.port, True)
             with pytest.raises(dialing.PortClosed):
                 await dialed(on_loopback, loopback=False)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("has_agent", [False, True])
+async def test_a_pod_on_the_machines_network_leads_to_no_server_on_all_addresses(
+    has_agent, tmp_path, monkeypatch
+):
+    keys, route = Keyring(KEYS), Route(id="box", state="running", ip=HOST, pod_uid=POD_UID, agent=has_agent)
+    async with AsyncExitStack() as stack:
+        if has_agent:
+            agent = stack.enter_context(running_agent(tmp_path, **{pod.OWN_LOOPBACK_VARIABLE: "false"}))
+            monkeypatch.setattr(dialing, "AGENT_PORT", agent.port)
+            async with agent.connect() as connection:
+                await connection.init(SIGNER, INIT | {"accessToken": keys.token("box", "k1")})
+        dial = dialing.Dialer(keys, None).dial
+        (
+            await dial(dialing.Destination(route, await stack.enter_async_context(echoing())))
+        ).connection.close()
+
+        for family in (socket.AF_INET, socket.AF_INET6):
+            machines = stack.enter_context(socket.socket(family))
+            machines.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+            machines.bind(("", 0))
+            machines.listen()
+            with pytest.raises(Refusal, match=r"must listen on \$POD_IP"):
+                await dial(dialing.Destination(route, machines.getsockname()[1]))

@@ -2,7 +2,8 @@
 
 **The gateway's tunnel.** On a connection where /health has named the right Pod, the gateway sends
 `GET /tunnel?port=&loopback=&viewer=` with `Upgrade: sandfleet-tunnel`. After the 101, the connection carries
-the port's bytes, until either end closes it. The agent answers 502 for a closed port, and 429 at its limit.
+the port's bytes, until either end closes it. The agent answers 502 for a closed port, 409 for a server
+that may be the machine's (`shared_network`), and 429 at its limit.
 
 The request carries a *proof*, which is made from the access token. An agent without a token takes a *ticket*
 instead, which a claimer has signed (`signing`). Each is good for one run of one Pod's agent and nothing else.

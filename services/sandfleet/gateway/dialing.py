@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from sandfleet.envd import tunnel
 from sandfleet.envd.identity import Identity
 from sandfleet.envd.pod import AGENT_PORT
+from sandfleet.envd.shared_network import may_be_the_machines, wildcard_problem
 from sandfleet.envd.signing import SIGNATURE_HEADER
 from sandfleet.gateway.address import Refusal
 from sandfleet.gateway.agent_socket import AgentSocket, NotThere, no_agent
@@ -25,6 +26,12 @@ CONNECT_SECONDS = 2
 class PortClosed(NotThere):
     def __init__(self, port: int) -> None:
         super().__init__(f"the port is not open: {port}")
+
+
+class WildcardServer(Refusal):
+    def __init__(self, to: "Destination") -> None:
+        problem = f"sandbox {to.route.id} runs, but {wildcard_problem(to.port)}"
+        super().__init__(502, problem, sandboxId=to.route.id, port=to.port)
 
 
 class Unroutable(NotThere):
@@ -59,7 +66,7 @@ class Dialer:
     async def dial(self, to: Destination) -> Dialed:
         route = to.route
         if not route.agent:
-            return Dialed(await _connect(route, to.port))
+            return Dialed(await _connect_directly(to))
         try:
             connection = await _connect(route, AGENT_PORT)
         except PortClosed as error:
@@ -98,6 +105,8 @@ class Dialer:
             return tunnel.LOOPBACK_HEADER in head.headers
         if head.status == 502:
             raise PortClosed(to.port)
+        if head.status == 409:
+            raise WildcardServer(to)
         if head.status == 429:
             raise Refusal(429, f"sandbox {sandbox} has as many connections open as its agent allows")
         self._claimers.forget_ticket(sandbox)
@@ -111,9 +120,17 @@ def has_own_address(route: Route) -> bool:
 
 async def _connect_checked(agent: AgentSocket, to: Destination) -> socket.socket:
     """If the agent answers both before and after, no other Pod can have had the address in between."""
-    connection = await _connect(to.route, to.port)
+    connection = await _connect_directly(to)
     with _closing_on_error(connection):
         await agent.identify()
+    return connection
+
+
+async def _connect_directly(to: Destination) -> socket.socket:
+    connection = await _connect(to.route, to.port)
+    with _closing_on_error(connection):
+        if may_be_the_machines(to.route.ip or "", to.port):
+            raise WildcardServer(to)
     return connection
 
 

@@ -14,6 +14,7 @@ from sandfleet.agent.http.errors import Failure, invalid
 from sandfleet.agent.tunnels import pipe, ports
 from sandfleet.agent.tunnels.forward import forward
 from sandfleet.envd import tunnel
+from sandfleet.envd.shared_network import may_be_the_machines, wildcard_problem
 
 MAX_TUNNELS = 512
 MAX_FORWARDS = 128  # Each is also one of the agent's calls in progress.
@@ -66,6 +67,8 @@ class TunnelHandlers:
         try:
             server, host = await ports.connect((pod_address, *loopback), port)
             with server:
+                if not self._loopback and may_be_the_machines(pod_address, port):
+                    raise Failure("unavailable", wildcard_problem(port), status=409)
                 yield server, host != pod_address
         finally:
             self._open[kind] -= 1
