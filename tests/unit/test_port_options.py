@@ -66,3 +66,24 @@ def test_only_a_previews_own_origin_becomes_a_local_one(origin, seen):
     answer = CIMultiDict({"Location": "http://localhost:5173/next?a=b"})
     view.rewrite_answer(answer)
     assert answer["Location"] == "https://gateway.test/sandboxes/a/5173/next?a=b"
+
+
+@pytest.mark.parametrize(
+    ("port", "name", "sent", "seen"),
+    [
+        (5000, "Location", "http://127.0.0.1:5000/a", "http://preview.test/a"),
+        (5000, "Location", "http://[::1]:5000?a", "http://preview.test?a"),
+        (80, "Location", "http://localhost/a/", "http://preview.test/a/"),
+        (5000, "Location", "http://localhost/a/", None),
+        (5000, "Location", "http://localhost:50001/", None),
+        (80, "Location", "http://localhost.other.test/", None),
+        (5000, "Set-Cookie", "a=b; Domain=localhost; Path=/", "a=b; Path=/"),
+        (5000, "Set-Cookie", "a=b;domain=.localhost", "a=b"),
+        (5000, "Set-Cookie", "a=b; Domain=localhost.other.test", None),
+    ],
+)
+def test_redirects_and_cookies_for_the_server_itself_are_for_the_preview(port, name, sent, seen):
+    view, answer = LocalView("http", port, ""), CIMultiDict([(name, sent), ("Set-Cookie", "other=kept")])
+    view.rewrite_request(CIMultiDict(Host="preview.test"))
+    view.rewrite_answer(answer)
+    assert list(answer.items()) == [(name, seen or sent), ("Set-Cookie", "other=kept")]

@@ -7,6 +7,10 @@ from multidict import CIMultiDict
 ORIGINAL_HOST_HEADER = "X-Original-Host"
 
 _URL = re.compile(r"https?://([^/?#]*)(.*)", re.IGNORECASE | re.DOTALL)
+_LOOPBACK = r"(?:localhost|127\.0\.0\.1|\[::1\])"
+_LOCAL_URL = re.compile(rf"(https?)://{_LOOPBACK}(?::([0-9]+))?([/?#].*|)", re.IGNORECASE | re.DOTALL)
+_LOCAL_DOMAIN = re.compile(rf";\s*Domain=\.?{_LOOPBACK}\s*(?=;|$)", re.IGNORECASE)
+_DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
 def mask_host(headers: CIMultiDict[str], host: str) -> None:
@@ -44,6 +48,9 @@ class LocalView:
         if not self._public_origin:
             return
         for name, prefix in (("Location", self._prefix), ("Access-Control-Allow-Origin", "")):
-            url = _URL.fullmatch(headers.get(name, ""))
-            if url and url[1] == f"localhost:{self._port}":
-                headers[name] = f"{self._public_origin}{prefix}{url[2]}"
+            url = _LOCAL_URL.fullmatch(headers.get(name, ""))
+            if url and (url[2] or _DEFAULT_PORTS.get(url[1].lower())) == str(self._port):
+                headers[name] = f"{self._public_origin}{prefix}{url[3]}"
+        # A browser drops a cookie for a domain other than the one that it asked.
+        for cookie in headers.popall("Set-Cookie", ()):
+            headers.add("Set-Cookie", _LOCAL_DOMAIN.sub("", cookie))
