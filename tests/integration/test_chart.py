@@ -307,6 +307,29 @@ async def test_g11_a_rotation_adds_a_key_everywhere_before_it_signs_and_keeps_th
     await installed.run(*retire, old_id)
     assert await keys() == [new]
 
+    # No node ends this Pod, as none ends a gateway that drains.
+    gateway = (await installed.objects(PODS, names.pods_of("gateway"), HOME))[0]
+    meta = {"name": "draining", "labels": gateway["metadata"]["labels"] | {"pod-template-hash": "old"}}
+    spec = gateway["spec"] | {"nodeName": "elsewhere"}
+    uid = (await installed.kube.create(PODS, {"metadata": meta | {"namespace": HOME}, "spec": spec}))[
+        "metadata"
+    ]["uid"]
+    await installed.kube.delete(PODS, HOME, "draining", uid=uid)
+    leaked = {"keys": f"{new},leaked:{'a' * 64}"}
+    await generated.change_secret(
+        installed.kube, HOME, generated.SIGNING_KEYS, lambda values: values | leaked
+    )
+
+    async def grace():
+        return (await installed.kube.get(PODS, HOME, "draining"))["metadata"]["deletionGracePeriodSeconds"]
+
+    assert await grace() > 3600
+    retiring = await installed.spawn(*retire, "leaked", "--force")
+    await eventually_equal(grace, 20)
+    assert retiring.returncode is None
+    await installed.kube.delete(PODS, HOME, "draining", uid=uid, grace_seconds=0)
+    assert await retiring.wait() == 0
+
 
 async def test_uninstalling_strands_no_finalizer(installed):
     await installed.apply(

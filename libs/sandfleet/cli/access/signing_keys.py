@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from sandfleet.cli.shared.hub import SystemNamespace, hub_command
 from sandfleet.cli.shared.output import print_table
-from sandfleet.kube import Json, Kube
+from sandfleet.kube import Conflict, Json, Kube, NotFound
 from sandfleet.kube.resource import DEPLOYMENTS, PODS
 from sandfleet.messages.base import format_precise_time
 from sandfleet.messages.errors import Code, SandfleetError
@@ -54,7 +55,10 @@ async def rotate(hub: Kube, system_namespace: SystemNamespace = SYSTEM_NAMESPACE
 async def retire(
     hub: Kube,
     key_id: Annotated[str, typer.Argument(metavar="KEY", help="The key's id.")],
-    force: Annotated[bool, typer.Option("--force", help="Retire a key that is still in use.")] = False,
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Retire a key that is in use or has leaked. Cuts open streams off."),
+    ] = False,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
     """Remove a key. Sandboxes that were claimed with it can no longer be reached, listed or released."""
@@ -72,7 +76,7 @@ async def retire(
     if not force and [host async for host in hub.items(names.PEDIA_CLUSTERS, labels=SANDBOXES_LABEL)]:
         message = "members' sandboxes are not counted: once none predates the rotation, give --force"
         raise SandfleetError(Code.WRONG_STATE, message)
-    await _change(hub, system_namespace, without_it, "gateway", "claimer")
+    await _change(hub, system_namespace, without_it, "gateway", "claimer", cut_off=force)
     typer.echo(f"retired {key_id}")
 
 
@@ -99,8 +103,9 @@ async def _uses(hub: Kube) -> Counter[str]:
 
 
 async def _change(
-    hub: Kube, namespace: str, change: Callable[[list[str]], list[str]], *services: str
+    hub: Kube, namespace: str, change: Callable[[list[str]], list[str]], *services: str, cut_off: bool = False
 ) -> None:
+    """With `cut_off`, no gateway goes on with the old keys, not even for its open streams."""
     await _keys(hub, namespace)
     labels = names.pods_of(*services)
     if not (deployments := [each async for each in hub.items(DEPLOYMENTS, namespace, labels=labels)]):
@@ -120,10 +125,18 @@ async def _change(
     deadline = time.monotonic() + ROLLOUT_SECONDS
     leaving_since: dict[str, float] = {}
 
-    def only_drains(pod: Json) -> bool:
+    async def is_awaited(pod: Json) -> bool:
         meta, now = pod["metadata"], time.monotonic()
-        is_leaving = "deletionTimestamp" in meta and meta["labels"][names.COMPONENT_LABEL] == "gateway"
-        return is_leaving and now - leaving_since.setdefault(meta["uid"], now) > LEAVING_SECONDS
+        if "deletionTimestamp" not in meta or meta["labels"][names.COMPONENT_LABEL] != "gateway":
+            return True
+        if not cut_off:
+            return now - leaving_since.setdefault(meta["uid"], now) <= LEAVING_SECONDS
+        if meta["deletionGracePeriodSeconds"] > LEAVING_SECONDS:
+            with suppress(NotFound, Conflict):
+                await hub.delete(
+                    PODS, namespace, meta["name"], uid=meta["uid"], grace_seconds=LEAVING_SECONDS
+                )
+        return True
 
     # By pod, since a Deployment counts as rolled out while its old pods still serve what they hold.
     while old := [
@@ -131,7 +144,7 @@ async def _change(
         async for pod in hub.items(
             PODS, namespace, labels=labels, fields="status.phase!=Failed,status.phase!=Succeeded"
         )
-        if pod["metadata"].get("annotations", {}).get(RESTARTED_AT) != stamp and not only_drains(pod)
+        if pod["metadata"].get("annotations", {}).get(RESTARTED_AT) != stamp and await is_awaited(pod)
     ]:
         if time.monotonic() > deadline:
             raise SandfleetError(
