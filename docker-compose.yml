@@ -134,9 +134,10 @@ services:
     environment:
       <<: [*environment, *signing-keys]
       SANDFLEET_LISTEN: 0.0.0.0:8080
-      SANDFLEET_DRAIN_SECONDS: ${SANDFLEET_DRAIN_SECONDS:-3600}
+      # Short, since no other gateway takes new work meanwhile, and a preview's WebSocket never ends.
+      SANDFLEET_DRAIN_SECONDS: ${SANDFLEET_DRAIN_SECONDS:-30}
       SANDFLEET_DRAIN_DELAY_SECONDS: "0"  # There is no load balancer to wait for.
-    stop_grace_period: ${SANDFLEET_DRAIN_SECONDS:-3600}s  # It ends with its last stream.
+    stop_grace_period: ${SANDFLEET_DRAIN_SECONDS:-30}s  # It ends with its last stream.
     ports: ["127.0.0.1:8080:8080"]
 
   e2b-api:
