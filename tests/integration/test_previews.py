@@ -6,8 +6,9 @@ import secrets
 
 import pytest
 
-from tests.support.agent_pools import agent_spec, claim, container_of
+from tests.support.agent_pools import agent_spec, claim, container_of, pod_home
 from tests.support.previews import host_of, serve_command, served, view
+from tests.support.waiting import eventually, eventually_equal
 
 
 @pytest.fixture
@@ -46,17 +47,28 @@ async def test_a_server_on_loopback_is_previewed_and_sees_a_local_browser(world)
 
 
 @pytest.mark.system
-async def test_previews_need_no_init_and_outlast_a_new_key_and_the_claimer(world):
+async def test_previews_need_no_init_and_outlast_a_new_key_the_claimer_and_the_agent(world):
     spec = agent_spec()
     container = container_of(spec)
     agent = [*container.pop("command", ()), *container.pop("args", ())]
     container["command"] = ["sh", "-c", f'{serve_command("127.0.0.1:18704")} exec "$@"', "sh", *agent]
     await world.apply_pool(0, "serving", **spec)
-    await world.apply_pool(0, **agent_spec())
+    spec, command = agent_spec(), ["sh", "-c", f"{serve_command('127.0.0.1:18705')} wait"]
+    spec["template"]["spec"]["containers"].append({"name": "side", "image": "example:1", "command": command})
+    await world.apply_pool(0, **spec)
     skipped, usual = await asyncio.gather(
         claim(world, "serving", previews="public", skip_init_runtime=True), claim(world, previews="public")
     )
-    await usual.run(serve_command("127.0.0.1:18705"))
+    await served(world, usual.id, 18705)
+    await usual.run("(until rm die; do sleep 0.05; done; kill -KILL $PPID) >/dev/null 2>&1 &")
+    (await pod_home(world, usual.name) / "home" / "user" / "die").touch()
+
+    async def restarts():
+        return [each["restartCount"] for each in (await world.pod(usual.name))["status"]["containerStatuses"]]
+
+    await eventually_equal(restarts, [1, 0])
+    await served(world, usual.id, 18705)
+    await eventually(lambda: usual.run("true"))
 
     await served(world, skipped.id, 18704)
     keys = world.stack.service_env("gateway")["SANDFLEET_SIGNING_KEYS"]
