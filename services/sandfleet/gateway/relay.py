@@ -97,10 +97,18 @@ class Relay:
                 raise Refusal(502, f"in the sandbox's answer, {problem}")
             view.rewrite_answer(answered)
             upload.decide(wanted=upstream.status < 300)
-            response = web.StreamResponse(status=upstream.status, headers=answered)
+            # An answer that has arrived whole goes out in one write, and writes are most of a request's cost.
+            whole = upstream.content.read_nowait() if upstream.content.is_eof() else b""
+            response = (
+                web.Response(status=upstream.status, headers=answered, body=whole)
+                if whole
+                else web.StreamResponse(status=upstream.status, headers=answered)
+            )
             amend(response)
             if request.version < HttpVersion11 or not request.content.at_eof():
                 response.force_close()  # The body may have no length, or the caller's may be unread.
+            if whole:
+                return response
             try:
                 await response.prepare(request)
                 async for chunk in upstream.content.iter_any():
