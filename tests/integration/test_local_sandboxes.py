@@ -4,9 +4,11 @@ import asyncio
 import importlib.util
 import os
 import secrets
+import shutil
 import stat
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -149,6 +151,8 @@ async def test_installs_reach_the_next_cell_and_nobody_else_and_outlast_the_node
     assert not importlib.util.find_spec("mine")
     await output(other, "! python -c 'import mine' && ! which tool && python -c 'import aiohttp.web'")
 
+    deleted = (await pod_home(world, other.name)).parent.with_name(str(uuid.uuid4()))
+    (deleted / "root").mkdir(parents=True)  # As a Pod leaves it that is deleted while no node runs.
     await world.restart("hub-node")
 
     async def uses_them():
@@ -158,6 +162,7 @@ async def test_installs_reach_the_next_cell_and_nobody_else_and_outlast_the_node
             raise AssertionError from error
 
     assert await eventually(uses_them) == "installed\n" * 4
+    await eventually_equal(deleted.exists, False)
 
 
 def run_lone_sandbox(directory, *scripts, under=(), pasta=None):
@@ -219,6 +224,14 @@ def test_without_overlays_or_pasta_the_node_says_so_and_the_root_stays_writable(
         tmp_path / "stack", f"sudo touch {files}", f"ls {files}", under=under, pasta=""
     )
     assert "the rest of /usr is read-only" in warnings and "cannot reach other machines" in warnings
+
+
+@pytest.mark.system
+def test_without_its_own_namespaces_a_sandbox_of_root_cannot_administer_the_machine(tmp_path):
+    under = ["unshare", "--map-root-user", "--mount", "env", f"PATH={tmp_path}"]
+    (tmp_path / "find").symlink_to(shutil.which("find"))  # But nothing of util-linux.
+    script = "grep 'CapEff:.00000000000000eb' /proc/self/status; test ! -w /usr"
+    assert "is not on PATH" in run_lone_sandbox(tmp_path, script, under=under)
 
 
 MACHINE_WITH_A_LOCAL_RESOLVER = """

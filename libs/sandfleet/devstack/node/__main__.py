@@ -28,6 +28,7 @@ async def run(arguments: argparse.Namespace) -> None:
     ips = PodIps(arguments.network)
     async with await Kube.connect(arguments.kubeconfig, agent="sandfleet-node") as kube:
         runner: PodRunner
+        earlier: set[str] = set()
         if arguments.kind == "simulated":
             runner = SimulatedPods(kube, ips)
         else:
@@ -42,7 +43,8 @@ async def run(arguments: argparse.Namespace) -> None:
             missing = await prepare_for_sandboxes(host)
             arguments.warnings.write_text("".join(f"{' '.join(line.split())}\n" for line in missing))
             runner = ProcessPods(kube, ips, host, arguments.volumes)
-        pods = PodWatch(kube, arguments.name, runner, ips)
+            earlier = host.pod_uids()
+        pods = PodWatch(kube, arguments.name, runner, ips, earlier)
         registration = Registration(kube, arguments.name, arguments.network, on_recovery=runner.reassert)
 
         async def readyz(_: web.BaseRequest) -> web.Response:

@@ -29,12 +29,13 @@ class PodRunner(Protocol):
 
 
 class PodWatch:
-    def __init__(self, kube: Kube, node: str, runner: PodRunner, ips: PodIps) -> None:
+    def __init__(self, kube: Kube, node: str, runner: PodRunner, ips: PodIps, earlier: set[str]) -> None:
+        """`earlier` has the UIDs of a former node's pods, which may have been deleted since."""
         self._kube = kube
         self._selector = f"spec.nodeName={node}"
         self._runner = runner
         self._ips = ips
-        self._uids: set[str] = set()
+        self._uids = earlier
         self.listed = False
 
     async def run(self) -> None:

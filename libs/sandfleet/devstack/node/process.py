@@ -11,6 +11,7 @@ from sandfleet.devstack.node.sandbox.workspace import SandboxWorkspace, is_sandb
 from sandfleet.devstack.node.status import finish_deletion, is_sidecar, pod_status, write_status
 from sandfleet.devstack.node.volumes import PodVolumes
 from sandfleet.devstack.node.workspace import Host, Workspace
+from sandfleet.devstack.state import remove
 from sandfleet.kube import Json, Kube, KubeError, Rejected
 from sandfleet.kube.resource import FINAL_PHASES
 
@@ -173,6 +174,8 @@ class ProcessPods:
     def remove(self, uid: str) -> None:
         if pod := self._pods.pop(uid, None):
             pod.remove()
+        else:  # It was deleted while no node ran.
+            asyncio.get_running_loop().run_in_executor(None, remove, self._host.homes / uid)
 
     def reassert(self) -> None:
         """Nothing is left to do: each pod corrects its status as soon as it sees it changed."""

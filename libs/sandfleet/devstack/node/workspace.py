@@ -51,6 +51,10 @@ class Host:
             log.warning("Running pods as plain processes, because bubblewrap does not work here: %s", problem)
             self.bwrap = None
 
+    def pod_uids(self) -> set[str]:
+        """Of the pods that have files here."""
+        return {path.name for path in self.homes.glob("*-*-*-*-*")}
+
     def _write_python_shims(self) -> None:
         # Scripts, because an interpreter reached through a link from elsewhere loses its virtual environment.
         lines = ["#!/bin/sh", f'exec {shlex.quote(sys.executable)} "$@"']

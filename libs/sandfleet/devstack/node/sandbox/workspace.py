@@ -21,6 +21,14 @@ from sandfleet.envd.pod import (
 from sandfleet.kube import Json
 from sandfleet.resources.names import SANDBOX_ID_LABEL
 
+# Root's bubblewrap would leave a sandbox the power to remount the machine's files, or to set its clock.
+CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
+AS_CONTAINER_ROOT = [
+    "--cap-drop",
+    "ALL",
+    *(word for name in CAPABILITIES for word in ("--cap-add", f"CAP_{name}")),
+]
+
 
 def is_sandbox(pod: Json) -> bool:
     return SANDBOX_ID_LABEL in pod["metadata"].get("labels", ())
@@ -123,7 +131,7 @@ class SandboxWorkspace(Workspace):
         home = self._home_mounts(mounts)
         jail = super()._jail(directory, working_dir or (USER_HOME if home else None), mounts)
         if not (namespaces := self._machine.namespaces):
-            return jail
+            return [*jail, *AS_CONTAINER_ROOT] if jail and os.geteuid() == 0 else jail
         as_user = ["--unshare-user", "--uid", str(USER_ID), "--gid", str(USER_ID), "--cap-drop", "ALL"]
         return [*namespaces.enter, *jail, *as_user]
 
