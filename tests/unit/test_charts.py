@@ -132,6 +132,38 @@ def test_bars_on_an_axis_of_numbers_are_named_by_their_place_or_range(axes):
     assert bars(axes) == [("0 to 2", "Group 0", 3), ("2 to 4", "Group 0", 1)]
 
 
+def test_bars_side_by_side_share_their_label(axes):
+    for index in range(4):
+        axes.bar([2020 + index / 5 - 0.3, 2021 + index / 5 - 0.3], [1, 2], 0.2)
+    assert [label for label, _, _ in bars(axes)] == ["2020", "2021"] * 4
+    axes.set_xticks([2019.7, 2020.7], ["A", "B"])
+    assert [label for label, _, _ in bars(axes)] == ["A", "B"] * 4
+
+
+def test_a_histogram_is_named_neither_by_its_ticks_nor_by_a_line_of_its_colour(axes):
+    axes.hist([0, 1, 1, 4], bins=2)
+    axes.axvline(1.5, label="mean")
+    axes.set_xticks(range(5))
+    axes.legend()
+    assert bars(axes) == [("0 to 2", "Group 0", 3), ("2 to 4", "Group 0", 1)]
+
+
+def test_lines_of_one_colour_keep_their_names_and_years_as_text_stay_years(axes):
+    axes.plot([1], "k-", [2], "k--")
+    axes.legend(["solid", "dashed"])
+    assert series(axes, "line") == {"solid": [[0, 1]], "dashed": [[0, 2]]}
+    axes = Figure().subplots()
+    pd.Series([4, 5, 6], ["2021", "2022", "2023"]).plot(ax=axes)
+    assert series(axes, "line") == {"Line 0": [["2021", 4], ["2022", 5], ["2023", 6]]}
+
+
+@pytest.mark.parametrize(("shown", "outliers"), [(True, [400]), (False, [])])
+def test_neither_a_mean_nor_points_over_a_box_are_its_outliers(axes, shown, outliers):
+    axes.boxplot([1, 2, 3, 4, 5, 400], showfliers=shown, showmeans=not shown)
+    axes.plot([0.9, 1.1], [100, 200], "o")
+    assert read(axes)["elements"][0]["outliers"] == outliers
+
+
 def test_a_pie_has_angles_in_degrees(axes):
     axes.pie([90, 10], labels=["No", "Yes"], autopct="%d", startangle=90, shadow=True)
     expected = [{"label": "No", "angle": 324, "radius": 1}, {"label": "Yes", "angle": 36, "radius": 1}]
@@ -189,6 +221,7 @@ def test_several_plots_are_a_superchart():
         lambda axes: sns.violinplot(y=SCORES, ax=axes),
         lambda axes: (axes.bar([1], [1]), axes.plot([1, 2], label="target")),
         lambda axes: (axes.scatter([1], [1]), axes.plot([1, 5, 2])),
+        lambda axes: SALES[["n", "x"]].plot.area(ax=axes),
         lambda axes: axes.plot(range(MAX_POINTS + 1)),
     ],
 )

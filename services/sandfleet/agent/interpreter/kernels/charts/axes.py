@@ -11,13 +11,12 @@ from matplotlib.category import StrCategoryConverter
 from matplotlib.colors import to_hex
 from matplotlib.container import ErrorbarContainer
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FixedLocator
+from matplotlib.ticker import FixedLocator, ScalarFormatter
 
 Json = dict[str, Any]
 
 _UNIT = re.compile(r"\[([^\[\]]+)\]|\s\(([^()]+)\)")
 _MATH = re.compile(r"\$\\mathdefault\{(.*)\}\$")
-_NUMBER = re.compile(r"[-\u2212]?[\d.]*")
 
 
 def labels(x_axis: Any, y_axis: Any) -> Json:
@@ -40,7 +39,9 @@ class Scale:
         texts = axis.get_major_formatter().format_ticks(self._ticks)
         self._tick_labels = [_MATH.sub(r"\1", str(text)) for text in texts]
         self._names = {tick: text for tick, text in zip(self._ticks, self._tick_labels, strict=True) if text}
-        self._has_set_ticks = isinstance(axis.get_major_locator(), FixedLocator)
+        self._has_named_ticks = isinstance(axis.get_major_locator(), FixedLocator) and not isinstance(
+            axis.get_major_formatter(), ScalarFormatter
+        )
         self.name = self._name(set(positions))
 
     def value(self, position: float) -> float | str:
@@ -48,15 +49,15 @@ class Scale:
             return self._time(position)
         return self._category(position) if self.name == "categorical" else float(position)
 
-    def label_near(self, position: float) -> str | None:
+    def label_near(self, position: float, reach: float = 0.5) -> str | None:
         """For a bar or a box, which stands beside its tick if it is one of a group."""
         if self.name == "datetime":
             return self._time(position)
         if self.name == "categorical":
             return self._category(position)
-        if self._has_set_ticks and self._names:
+        if self._has_named_ticks and self._names:
             tick = min(self._names, key=lambda tick: abs(tick - position))
-            return self._names[tick] if abs(tick - position) <= 0.5 else None
+            return self._names[tick] if abs(tick - position) <= reach else None
         return None
 
     def description(self, prefix: str) -> Json:
@@ -75,8 +76,8 @@ class Scale:
             self._names = {float(position): name for name, position in self._axis.units._mapping.items()}
             return "categorical"
         # pandas draws an index of text at 0, 1, 2..., and names the ticks.
-        has_words = not all(map(_NUMBER.fullmatch, self._names.values()))
-        if self._has_set_ticks and has_words and positions and positions <= set(self._names):
+        are_renamed = any(name.replace("\u2212", "-") != f"{tick:g}" for tick, name in self._names.items())
+        if self._has_named_ticks and are_renamed and positions and positions <= set(self._names):
             return "categorical"
         return str(self._axis.get_scale())
 
@@ -95,17 +96,19 @@ class Legend:
     """seaborn, and `legend([...])`, name a series only in the legend, where its colour tells which it is."""
 
     def __init__(self, axes: Any) -> None:
-        self._names: dict[str, str] = {}
+        self._names: dict[str, dict[str | None, str]] = {}  # By colour, and then by the style of line.
+        taken = {own_name(line) for line in axes.lines if len(line.get_xydata())}
         for legend in filter(None, (axes.get_legend(), *axes.figure.legends)):
             for handle, text in zip(legend.legend_handles, legend.get_texts(), strict=False):
-                if (colour := _colour_of(handle)) is not None:
-                    self._names.setdefault(to_hex(colour), text.get_text())
+                if (colour := _colour_of(handle)) is not None and text.get_text() not in taken:
+                    self._names.setdefault(to_hex(colour), {}).setdefault(_style_of(handle), text.get_text())
 
-    def name_for(self, colour: Any) -> str | None:
-        return self._names.get(to_hex(colour))
+    def name_for(self, colour: Any, style: str | None = None) -> str | None:
+        names = self._names.get(to_hex(colour), {})
+        return names.get(style) or next(iter(names.values()), None)
 
     def name_of(self, artist: Any, colour: Any) -> str | None:
-        return own_name(artist) or self.name_for(colour)
+        return own_name(artist) or self.name_for(colour, _style_of(artist))
 
 
 def own_name(artist: Any) -> str | None:
@@ -127,6 +130,10 @@ def data_lines(axes: Any) -> list[Any]:
 
 def is_in_data(artist: Any, axes: Any) -> bool:
     return bool(artist.get_transform().contains_branch(axes.transData))
+
+
+def _style_of(artist: Any) -> str | None:
+    return f"{artist.get_linestyle()} {artist.get_marker()}" if isinstance(artist, Line2D) else None
 
 
 def _colour_of(handle: Any) -> Any:

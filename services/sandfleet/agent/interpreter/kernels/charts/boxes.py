@@ -12,8 +12,10 @@ Points = list[list[float]]  # Each is a place on the axis of categories, and a v
 
 
 def box_chart(axes: Any) -> Json | None:
-    # Empty lines count here: where a box has no outliers, its mean would be taken for one.
     lines = [line for line in axes.lines if is_in_data(line, axes)]
+    # A mean's marker would be taken for an outlier. It differs by lying above the whiskers.
+    level = min((line.get_zorder() for line in lines if len(line.get_xydata()) == 2), default=0)
+    lines = [line for line in lines if line.get_linestyle() != "None" or line.get_zorder() <= level]
     patches = [patch for patch in axes.patches if isinstance(patch, PathPatch)]
     if not (count := len(patches) or sum(_is_outline(line.get_xydata()) for line in lines)):
         return None
@@ -52,8 +54,8 @@ def _boxes(drawn: list[tuple[Points, bool]]) -> list[tuple[float, Json]]:
             points for points, _ in drawn[start : start + 2]
         )
         crossbars = [stroke[0][1] for stroke in strokes[start + 2 : end] if stroke]
-        markers = [points for points, are_markers in drawn[start + 2 : end] if are_markers][:2]
-        fliers = [value for _, value in markers[-1]] if markers else []
+        markers = [points for points, are_markers in drawn[start + 2 : end] if are_markers]
+        fliers = [value for at, value in markers[0] if at == place] if markers else []
         if crossbars:
             box = {
                 "min": least,

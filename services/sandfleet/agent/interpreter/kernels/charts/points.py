@@ -18,6 +18,8 @@ def line_chart(axes: Any) -> Json | None:
         return None
     if axes.collections and any(_is_stroke(_finite(line.get_xydata())) for line in lines):
         return None  # The inside of a violin.
+    if len(lines) > 1 and hasattr(axes, "_stacker_pos_prior"):
+        return None  # pandas has stacked them, so they are sums and not the series that they are named for.
     names = {each.lines[0]: own_name(each) for each in axes.containers if isinstance(each, ErrorbarContainer)}
     series = [
         (names.get(line) or legend.name_of(line, line.get_color()), line.get_xydata()) for line in lines
