@@ -141,6 +141,11 @@ async def test_bash_keeps_its_streams_apart_and_takes_any_script(sandbox):
         ("set -euo pipefail; false || true; [ -f absent ] && echo late", "1"),
         ("false; true", None),
         ("if true; then echo 'open", "2"),
+        ("set -eu; echo $ABSENT\necho late", "1"),
+        (": ${ABSENT:?}\necho late", "1"),
+        ("set -e; trap : ERR INT; false; echo late", "1"),
+        ("stop() { local kept=2; exit 6; }; stop", "6"),
+        ("exec true", None),
     ],
 )
 async def test_a_bash_cell_that_fails_or_exits_leaves_the_shell(sandbox, code, status):
@@ -148,6 +153,15 @@ async def test_a_bash_cell_that_fails_or_exits_leaves_the_shell(sandbox, code, s
     ran = await sandbox.run_code(code, language="bash", envs={"OWN": "1"})
     assert (ran.error and ran.error.value, ran.logs.stdout) == (status, [])
     assert await printed(sandbox, "false; echo $kept $OWN", language="bash") == "1\n"
+
+
+async def test_bash_keeps_all_its_state_past_an_exit_and_runs_a_cells_trap(sandbox, tmp_path):
+    context = await sandbox.create_code_context(cwd=str(tmp_path / "not/yet"), language="bash")
+    keep = "cd ..; declare -A map=([a]=b); export TWO=$'c\\nd'; unset SECRET; show() { ls; }; exit"
+    await printed(sandbox, keep, context=context)
+    assert await printed(sandbox, "trap 'echo last' EXIT; echo first", context=context) == "first\nlast\n"
+    show = "show; echo ${map[a]}$SECRET; printenv TWO"
+    assert await printed(sandbox, show, context=context) == "yet\nb\nc\nd\n"
 
 
 async def test_javascript_has_imports_await_and_require(agent, sandbox):
@@ -168,6 +182,11 @@ async def test_javascript_has_imports_await_and_require(agent, sandbox):
         assert await printed(sandbox, code, language="js") == expected
     assert await value(sandbox, "await Promise.resolve('word')") == "word"
     assert await value(sandbox, "later()") == "2"
+    hiding = """
+    import { setImmediate } from 'timers/promises'
+    const __filename = require('url').fileURLToPath(import.meta.url); __filename
+    """
+    assert await value(sandbox, hiding) == f"{agent.home}/cell"
 
 
 async def test_javascript_gives_results_and_errors(sandbox):
@@ -226,6 +245,20 @@ async def test_an_interrupt_ends_the_cell_and_keeps_the_state(agent, sandbox, la
     await sandbox.run_code("kept=1", language=language)
     await interrupt(agent, code, language=language, env_vars={"OWN": "x"})
     assert await printed(sandbox, show, language=language) == "1\n"
+
+
+@pytest.mark.system
+async def test_an_interrupt_ends_its_own_cells_timers_and_spares_earlier_work(agent, sandbox):
+    await printed(sandbox, "cd . && sleep 600 && : & server=$!", language="bash")
+    await interrupt(agent, "echo; sleep 600", language="bash")
+    assert await printed(sandbox, "cat /proc/$server/comm", language="bash") == "bash\n"
+
+    nap = "var nap = () => new Promise((go) => setTimeout(go, 1))"
+    await value(sandbox, f"{nap}, old = 0, own = 0; void (async () => {{ for (;; old++) await nap() }})()")
+    await interrupt(
+        agent, "setInterval(() => own++); console.log(); for (;; own++) await nap()", language="js"
+    )
+    assert await value(sandbox, "old = own = 0; while (old < 5) await nap(); own") == "0"
 
 
 @pytest.mark.system

@@ -67,6 +67,7 @@ async def test_both_clients_run_code_in_contexts(boxes):
             assert await refusal(box.run_code, "1", **options) == Code.INVALID, options
 
 
+@pytest.mark.system
 async def test_both_clients_stream_watch_and_share_files(boxes):
     sandbox, blocking = boxes
     for name, box in zip(("async", "sync"), boxes, strict=True):
@@ -152,5 +153,8 @@ async def test_the_command_runs_code_and_manages_files(world, boxes, tmp_path):
     url = await world.run("sandfleet", "files", "url", f"{sandbox.id}:out/b")
     async with aiohttp.ClientSession() as http:
         assert await (await http.get(url.strip())).read() == b"b\n"
+    await world.run("sandfleet", "cp", "--user", "root", str(script), f"{sandbox.id}:job.sh")
+    assert await sandbox.files.as_user("root").read("job.sh") == script.read_bytes()
+    assert (await sandbox.run("cat /root/job.sh", user="root")).stdout == script.read_text()
     await world.run("sandfleet", "files", "remove", f"{sandbox.id}:out")
     assert not await sandbox.files.exists("out")

@@ -118,7 +118,8 @@ class AsyncContexts:
     async def create(self, *, language: str | None = None, cwd: str | None = None) -> CodeContext:
         """Makes a context for a `language`, by default Python, in the folder `cwd`, by default the home.
 
-        Raises `invalid` if the sandbox lacks either, and `overloaded` at the limit.
+        Its first cell makes a missing folder. Raises `invalid` for a missing language, and `overloaded`
+        at the limit.
         """
         answer = await self._agent.call("contexts", {"language": language, "cwd": cwd})
         with _understanding():

@@ -1,4 +1,4 @@
-"""/execute and /contexts. The traffic token opens /contexts, so nothing there may start a process."""
+"""/execute and /contexts. The traffic token opens /contexts, so nothing there may run or write anything."""
 
 import asyncio
 import uuid
@@ -6,6 +6,7 @@ import uuid
 from aiohttp import web
 
 from sandfleet.agent.auth import Authenticator
+from sandfleet.agent.files.changes import make_folders
 from sandfleet.agent.http.bodies import StreamedResponse, json_response, read_body
 from sandfleet.agent.http.errors import Failure, invalid
 from sandfleet.agent.http.json_fields import Fields
@@ -105,11 +106,15 @@ class InterpreterHandlers:
         return self._defaults[language.name]
 
     def _new_context(self, context_id: str, language: Language, cwd: str) -> Context:
-        directory = self._user.start_directory(cwd)
+        directory = self._user.resolve(cwd) if cwd else self._user.start_directory("")
+        if directory.exists() and not directory.is_dir():
+            raise invalid(f"cwd {directory} is not a directory")
 
         def new_kernel() -> Kernel:
-            if not directory.is_dir():
-                raise invalid(f"the context's cwd {directory} is no longer a directory")
+            try:
+                make_folders(directory, self._user)
+            except OSError as error:
+                raise invalid(f"the context's cwd {directory} cannot be made: {error.strerror}") from None
             return Kernel(self._children, self._user, language, directory, self._auth.variables)
 
         return Context(context_id, language.name, directory, new_kernel)

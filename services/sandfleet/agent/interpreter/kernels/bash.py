@@ -1,51 +1,39 @@
-"""Runs cells in one Bash, as files that it sources.
+"""Runs cells in Bash, as files that it sources.
 
-The shell is interactive, since only such a one outlives an interrupt. Its prompts and notices go nowhere.
+`exit`, `set -e` and an interrupt end the shell, as they would a script's. It saves its state first, and the
+next shell starts from that.
 """
 
 import os
 import re
+import shlex
 import subprocess
 
 from . import lines
-from .bridge import Cell, Output, Start, interrupt_group, serve
-from .pipes import KernelPipes, Pipe, private
+from .bridge import Cell, Output, Start, serve
+from .interrupts import CellProcesses
+from .launch import FOLDER
+from .pipes import KernelEnded, KernelPipes, private
 
-# `exit` and `set -e` would end the shell and lose its state. An interrupt ends only the cell.
-SETUP = r"""
-set +o history +o histexpand -o errtrace
-unset HISTFILE MAILCHECK PROMPT_COMMAND
-__end_cell() { set +e; __cell_status=$1; builtin kill -INT $$; }
-exit() {
-    local status=$?
-    if [[ $BASHPID == "$$" ]]; then __end_cell "${1-$status}"; else builtin exit "${1-$status}"; fi
-} 2>/dev/null
-trap '{ __failed=$?; if [[ $- == *e* && $BASHPID == "$$" ]]; then __end_cell $__failed; fi; } 2>/dev/null' ERR
-"""
+# An EXIT trap of the cell's own is run by leaving the shell.
+_END_CELL = '{ __end_cell $?; } 2>/dev/null || exit "$__status"'
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 class BashBridge:
     def __init__(self, start: Start) -> None:
-        self._pipes, self._commands = KernelPipes(), Pipe()
-        self._cell = private(os.memfd_create("cell"))
+        self._start, self._pipes = start, KernelPipes()
+        self._cell, self._state = private(os.memfd_create("cell")), private(os.memfd_create("state"))
         self._count = 0
-        self._shell = subprocess.Popen(
-            [*start.argv, "--norc", "--noprofile", "--noediting", "+m", "-i"],
-            stdin=self._commands.reading,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | start.variables,
-            pass_fds=self._descriptors(),
-        )
-        os.close(self._commands.reading)
-        self._status_of(SETUP, None)
+        self._running: CellProcesses | None = None
+        self._start_shell("")
 
     def discard_until_input(self) -> None:
         self._pipes.discard_until_input(self._shell)
 
     def interrupt(self) -> None:
-        interrupt_group()
+        if self._running:
+            self._running.interrupt()
 
     def run(self, cell: Cell) -> None:
         output = Output()
@@ -56,27 +44,61 @@ class BashBridge:
         output.write(lines.line_for("execute_input", {"execution_count": self._count}))
         os.ftruncate(self._cell, 0)
         os.pwrite(self._cell, cell.code.encode(), 0)
-        variables = "".join(f"{name}={_quoted(value)} " for name, value in cell.cell_variables.items())
-        streams = f"</dev/null >&{self._pipes.stdout.writing} 2>&{self._pipes.stderr.writing}"
-        status = self._status_of(f"{variables}source /dev/fd/{self._cell} {streams}", output)
-        if status != "0":
+        if (status := self._run_cell(cell.cell_variables, output)) != "0":
             output.write(lines.error_line("ExitCode", status, f"The cell ended with exit code {status}."))
 
-    def _descriptors(self) -> list[int]:
+    def _run_cell(self, variables: dict[str, str], output: Output) -> str:
+        """Returns its exit code."""
+        earlier = "".join(f"unset {name}\n${{{name}+${{{name}@A}}}}\n" for name in variables)
+        exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
+        streams = f"</dev/null >&{self._pipes.stdout.writing} 2>&{self._pipes.stderr.writing}"
+        source = f"builtin source /dev/fd/{self._cell} {streams}"
+        self._running = CellProcesses(self._shell.pid)
+        self._send(f'eval "$__undo"; __undo="{earlier}"\n{exports}__begin_cell; {source}; {_END_CELL}')
+        try:
+            status = self._next_report(output)
+        except KernelEnded:
+            if self._shell.returncode < 0:
+                raise
+            status = ""  # It was replaced with `exec`, or had an EXIT trap of its own.
+        self._running = None
+        if not status:
+            status = str(self._shell.wait())
+            self._start_shell(f"unset $(compgen -e); source /dev/fd/{self._state}")
+        return status
+
+    def _start_shell(self, restore: str) -> None:
         pipes = self._pipes
-        return [self._cell, pipes.stdout.writing, pipes.stderr.writing, pipes.reports.writing]
+        self._shell = subprocess.Popen(
+            self._start.argv,
+            stdin=subprocess.PIPE,
+            stdout=pipes.stdout.writing,
+            stderr=pipes.stderr.writing,
+            env=os.environ | self._start.variables,
+            pass_fds=[
+                self._cell,
+                self._state,
+                pipes.stdout.writing,
+                pipes.stderr.writing,
+                pipes.reports.writing,
+            ],
+        )
+        # With that $0, a script that asks whether it is being sourced runs its main part.
+        self._send(
+            f"{restore}\nsource {shlex.quote(str(FOLDER / 'bash_kernel.sh'))}\n"
+            f"BASH_ARGV0=/dev/fd/{self._cell} __state=/dev/fd/{self._state}\n"
+            f"__reports={pipes.reports.writing}; __begin_cell; __end_cell 0"
+        )
+        self._next_report(None)
 
-    def _status_of(self, command: str, output: Output | None) -> str:
-        """The report has a line of its own, since an interrupt discards the rest of the command's."""
-        report = f'builtin echo "${{__cell_status-$?}}" >&{self._pipes.reports.writing}'
-        reset = "unset __cell_status; set +eu +o pipefail"  # A script's header is not meant for later cells.
-        self._commands.send(f"{command}\n{report}; {reset}\n".encode())
+    def _send(self, commands: str) -> None:
+        assert self._shell.stdin
+        self._shell.stdin.write(f"{commands}\n".encode())
+        self._shell.stdin.flush()
+
+    def _next_report(self, output: Output | None) -> str:
+        """An exit code, or nothing from a shell that is ending."""
         return next(self._pipes.read_reports(self._shell, output)).decode(errors="replace")
-
-
-def _quoted(text: str) -> str:
-    """Every byte is escaped, so that no part of it is a command even if an interrupt cuts the line."""
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in text.encode()) + "'"
 
 
 def main() -> None:

@@ -5,7 +5,8 @@ import os
 import subprocess
 
 from . import lines
-from .bridge import Cell, Output, Start, interrupt_group, refuse, serve
+from .bridge import Cell, Output, Start, refuse, serve
+from .interrupts import CellProcesses
 from .launch import FOLDER
 from .pipes import KernelPipes, Pipe
 
@@ -27,6 +28,7 @@ class NodeBridge:
             pass_fds=descriptors,
         )
         os.close(self._cells.reading)
+        self._running = CellProcesses(self._node.pid)
         if reason := json.loads(next(self._pipes.read_reports(self._node, None))).get("refusal"):
             refuse(reason)
 
@@ -34,7 +36,7 @@ class NodeBridge:
         self._pipes.discard_until_input(self._node)
 
     def interrupt(self) -> None:
-        interrupt_group()
+        self._running.interrupt()
         self._interrupts.send(b"%d\n" % self._count)
 
     def run(self, cell: Cell) -> None:
@@ -42,6 +44,7 @@ class NodeBridge:
         self._count += 1
         output.write(lines.line_for("execute_input", {"execution_count": self._count}))
         request = {"count": self._count, "code": cell.code, "variables": cell.cell_variables}
+        self._running = CellProcesses(self._node.pid)
         self._cells.send(json.dumps(request).encode() + b"\n")
         for report in map(json.loads, self._pipes.read_reports(self._node, output)):
             if report["type"] == "idle":

@@ -14,6 +14,10 @@ const { Worker } = require("node:worker_threads");
 
 const { importModule, requireModule } = require("./node_packages.cjs");
 const { IMPORT, asScript } = require("./node_syntax.cjs");
+const { runAs, watchTimers } = require("./node_timers.cjs");
+
+// A cell's own declarations would hide these, as `import { setImmediate } from "timers/promises"` does.
+const { Buffer, Error, JSON, Promise, process, setImmediate } = globalThis;
 
 const MAX_JSON_CHARS = 2 ** 22;
 const DISPLAY = Symbol.for("Jupyter.display");
@@ -46,6 +50,10 @@ function writeDirectly(stream) {
     if (typeof rest.at(-1) === "function") process.nextTick(rest.at(-1));
     return true;
   };
+}
+
+function warn(text) {
+  process.stderr.write(`${text}\n`);
 }
 
 function report(message) {
@@ -166,8 +174,10 @@ function run(cell) {
   const replaced = Object.keys(cell.variables).map((name) => [name, process.env[name]]);
   Object.assign(process.env, cell.variables);
   Atomics.store(runningCount, 0, cell.count);
+  const owner = { isInterrupted: false };
   const end = (count, outcome) => {
     if (count !== cell.count || Atomics.compareExchange(runningCount, 0, count, 0) !== count) return;
+    owner.isInterrupted = outcome === INTERRUPTED;
     for (const [name, value] of replaced) {
       if (value === undefined) delete process.env[name];
       else process.env[name] = value;
@@ -178,7 +188,7 @@ function run(cell) {
   };
   endCell = end;
   // A turn later, so that what the cell has left for this one, such as a rejection, is still its output.
-  outcomeOf(cell).then((outcome) => setImmediate(end, cell.count, outcome));
+  runAs(owner, () => outcomeOf(cell)).then((outcome) => setImmediate(end, cell.count, outcome));
 }
 
 function main() {
@@ -189,17 +199,18 @@ function main() {
   }
   [process.stdout, process.stderr].forEach(writeDirectly);
   process.on("SIGINT", () => {}); // It is for the cell's child processes.
-  process.on("uncaughtException", (error) => console.error(errorReport(error).traceback.join("\n")));
+  process.on("uncaughtException", (error) => warn(errorReport(error).traceback.join("\n")));
   process.removeAllListeners("warning").on("warning", (warning) => {
-    if (warning.name !== "ExperimentalWarning") console.error(`${warning.name}: ${warning.message}`);
+    if (warning.name !== "ExperimentalWarning") warn(`${warning.name}: ${warning.message}`);
   });
   // The global one also hands all that it prints to the inspector, which keeps it.
-  const { Console } = console;
+  const { Console } = globalThis.console;
   globalThis.console = Object.assign(new Console(process.stdout, process.stderr), { Console });
   const cellModule = { exports: {} };
   Object.assign(globalThis, { display, require: requireModule, module: cellModule, ...cellModule });
   Object.assign(globalThis, { __dirname: process.cwd(), __filename: path.resolve("cell") });
   Object.defineProperty(globalThis, IMPORT, { value: importModule });
+  watchTimers();
   session.connect();
 
   const watcher = new Worker(path.join(__dirname, "node_interrupts.cjs"), {

@@ -4,6 +4,8 @@
 const fs = require("node:fs");
 const Module = require("node:module");
 const path = require("node:path");
+const process = require("node:process");
+const { pathToFileURL } = require("node:url");
 
 function globalFolders() {
   const { NPM_CONFIG_PREFIX, npm_config_prefix, NODE_PATH = "" } = process.env;
@@ -49,5 +51,6 @@ async function importModule(specifier, options, bindings) {
   });
   return Object.fromEntries(entries);
 }
+importModule.meta = { url: pathToFileURL("cell").href, dirname: process.cwd(), filename: path.resolve("cell") };
 
 module.exports = { importModule, requireModule };

@@ -17,7 +17,6 @@ const STATEMENT = new RegExp(
   "gu",
 );
 const CALL = /(?<![\w$.#])import(?=\s*(?:\(|\.meta\b))(?<meta>\.meta)?/g;
-const META = `({ url: require("node:url").pathToFileURL(__filename).href, dirname: __dirname, filename: __filename })`;
 
 function compiles(code) {
   try {
@@ -66,7 +65,7 @@ function withoutCalls(code) {
   const trial = code.replace(CALL, (text) => text.replace(".", "_"));
   for (const match of matches) {
     const isCode = !compiles(splice(trial, match, "@")) && compiles(splice(trial, match, "a.b"));
-    if (isCode) code = splice(code, match, match.groups.meta ? `Object${META}` : IMPORT);
+    if (isCode) code = splice(code, match, match.groups.meta ? `${IMPORT}.meta` : IMPORT);
   }
   return code;
 }

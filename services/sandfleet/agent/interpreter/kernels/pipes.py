@@ -5,7 +5,6 @@ import fcntl
 import os
 import selectors
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -20,6 +19,10 @@ def private(descriptor: int) -> int:
     moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, FIRST_PRIVATE_DESCRIPTOR)
     os.close(descriptor)
     return moved
+
+
+class KernelEnded(SystemExit):
+    """Unless it is caught, the bridge ends too."""
 
 
 class Pipe:
@@ -48,7 +51,7 @@ class KernelPipes:
             if any(key.fd == STDIN for key, _ in ready):
                 self._selector.unregister(STDIN)
                 return
-        sys.exit(f"A kernel has ended with code {kernel.returncode}")
+        raise KernelEnded(f"A kernel has ended with code {kernel.returncode}")
 
     def read_reports(self, kernel: "subprocess.Popen[bytes]", output: Output | None) -> Iterator[bytes]:
         """Each comes after what was printed before it, which goes to `output`."""
@@ -67,7 +70,7 @@ class KernelPipes:
                 *whole, pending = pending.split(b"\n")
                 yield from map(bytes, whole)
             if code is not None:
-                sys.exit(f"A kernel has ended with code {code}")
+                raise KernelEnded(f"A kernel has ended with code {code}")
 
 
 def _read(pipe: Pipe) -> bytes:
