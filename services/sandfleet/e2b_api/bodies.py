@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, ValidationError
 
 from sandfleet.e2b_api.errors import ApiError, unsupported
+from sandfleet.e2b_api.sdk_defaults import true_by_default
 from sandfleet.messages.base import Model
 from sandfleet.messages.labels import quoted
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
@@ -28,10 +29,13 @@ class Body(Model):
     model_config = ConfigDict(extra="allow", strict=True)
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
+    def parse(cls, raw: bytes, user_agent: str = "") -> Self:
         try:
             # Not orjson, which refuses the lone surrogates that metadata may hold.
             fields = json.loads(raw.strip() or b"{}", object_hook=_without_nulls)
+            for name in true_by_default(user_agent):
+                if isinstance(fields, dict) and fields.get(name) is True:
+                    del fields[name]
             body = cls.model_validate({} if fields is None else fields, by_name=False)
         except ValidationError as error:
             problem = error.errors()[0]  # Never the input, which may be a secret.

@@ -48,7 +48,7 @@ class Sandboxes:
 
     async def create(self, request: web.Request) -> web.Response:
         """If the caller leaves, this is cancelled, and the client then withdraws the claim."""
-        new = NewSandbox.parse(await request.read())
+        new = NewSandbox.parse(await request.read(), request.headers.get("User-Agent", ""))
         options = claim_options(new, self._namespace, self._settings.create_seconds)
         self._wait.seconds = max(self._wait.seconds, options["timeout_seconds"] or 0)
         if key := request.headers.get("Idempotency-Key"):
@@ -107,7 +107,7 @@ class Sandboxes:
         return web.Response(status=204)
 
     async def pause(self, request: web.Request) -> web.Response:
-        KeepingNoMemory.parse(await request.read())
+        KeepingNoMemory.parse(await request.read(), request.headers.get("User-Agent", ""))
         sandbox = await self._find(request)
         if sandbox.state == State.PAUSED:
             raise ApiError(409, f"sandbox {sandbox.id} is paused already")
