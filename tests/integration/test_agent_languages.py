@@ -146,6 +146,7 @@ async def test_bash_keeps_its_streams_apart_and_takes_any_script(sandbox):
         ("set -e; trap : ERR INT; false; echo late", "1"),
         ("stop() { local kept=2; exit 6; }; stop", "6"),
         ("exec true", None),
+        ("kill $$", "143"),
     ],
 )
 async def test_a_bash_cell_that_fails_or_exits_leaves_the_shell(sandbox, code, status):

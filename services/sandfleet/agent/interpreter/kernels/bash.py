@@ -63,7 +63,8 @@ class BashBridge:
             status = ""  # It was replaced with `exec`, or had an EXIT trap of its own.
         self._running = None
         if not status:
-            status = str(self._shell.wait())
+            code = self._shell.wait()
+            status = str(code if code >= 0 else 128 - code)
             self._start_shell(f"unset $(compgen -e); source /dev/fd/{self._state}")
         return status
 
