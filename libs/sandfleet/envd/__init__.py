@@ -18,10 +18,11 @@ The agent listens on one port, `pod.AGENT_PORT`, and answers:
     /contexts...        Access token or traffic token.
     GET  /tunnel        The gateway, also before init. Carries bytes to another port (`tunnel`).
     GET  /forward       Access token. The same over a WebSocket.
+    POST /snapshot, /restore    Signed, also before init. Save and restore changed files (`snapshots`).
 
 An error is `{"code": <HTTP status>, "message": ...}`; on the RPC routes `code` is Connect's name for it.
-Until it is initialised, the agent answers all but /health, /init and /tunnel with 503 and does nothing else,
-so such a request may be sent again. A missing or wrong token gets 401.
+Until it is initialised, the agent answers all but /health, /init, /tunnel, /snapshot and /restore with 503
+and does nothing else, so such a request may be sent again. A missing or wrong token gets 401.
 
 **The interpreter.** The SDK addresses /execute and /contexts to `pod.INTERPRETER_PORT`. Nothing listens
 there: for a sandbox that runs the agent, the gateway sends that port's requests to `pod.AGENT_PORT`, with

@@ -1,13 +1,16 @@
 """Calls to one agent, all on the one connection over which it has named its Pod."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import aiohttp
 import orjson
 from yarl import URL
 
+from sandfleet.envd import frames, snapshots
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, Identity
 from sandfleet.envd.messages import MOUNT_SECONDS, Init, Metric, Mount
 from sandfleet.envd.pod import AGENT_PORT
@@ -16,6 +19,11 @@ from sandfleet.envd.signing import SIGNATURE_HEADER, Signer
 CALL_SECONDS = 5
 MAX_ANSWER_BYTES = 2**20
 MAX_MESSAGE_CHARS = 500
+_TRANSFER: dict[str, Any] = {
+    "timeout": aiohttp.ClientTimeout(),  # A transfer has limits of its own.
+    "allow_redirects": False,
+    "read_bufsize": snapshots.MAX_FRAME_BYTES,
+}
 
 
 class AgentError(Exception):
@@ -28,6 +36,10 @@ class AgentUnavailable(AgentError):
 
 class AgentRefused(AgentError):
     """The same call would fail again."""
+
+
+class AgentTooOld(AgentRefused):
+    """It is from a release that lacks the route."""
 
 
 @asynccontextmanager
@@ -73,6 +85,80 @@ class AgentConnection:
                 return metrics
         raise AgentRefused("the agent's answer to /metrics is not a JSON array")
 
+    async def save(self, signer: Signer, *, volumes: bool) -> AsyncGenerator[bytes, None]:
+        """A snapshot, in pieces of up to 1 MiB. It is whole only if this ends without an error.
+
+        The sandbox's processes stand still until then, so close the generator to give up. Nothing here
+        limits the size.
+        """
+        path, query = snapshots.SAVE_PATH, f"volumes={'true' if volumes else 'false'}"
+        headers = self._sign_transfer(signer, path, query)
+        deadline = time.monotonic() + snapshots.MAX_SECONDS
+        with _reaching(path, snapshots.STALL_SECONDS):
+            async with asyncio.timeout(snapshots.STALL_SECONDS):
+                answer = await self._session.post(f"{path}?{query}", headers=headers, **_TRANSFER)
+            async with answer:
+                if answer.status != 200:
+                    async with asyncio.timeout(CALL_SECONDS):
+                        raise _failure(path, answer.status, await _read(answer, path))
+                while (data := await _next_data(answer.content)) is not None:
+                    if time.monotonic() > deadline:
+                        raise AgentRefused(f"the snapshot took over {snapshots.MAX_SECONDS} s")
+                    if data:
+                        yield data
+                    else:
+                        await asyncio.sleep(0)  # There may be no end of these.
+
+    async def restore(self, signer: Signer, snapshot: AsyncIterable[bytes]) -> None:
+        """Into a fresh sandbox of the same image, which must not be used if this fails.
+
+        An error of `snapshot` is raised as it is. The agent reports no success before `snapshot` has ended.
+        """
+        path = snapshots.RESTORE_PATH
+        headers = self._sign_transfer(signer, path, "")
+        source_error: Exception | None = None
+        deadline = time.monotonic() + snapshots.MAX_SECONDS
+        stall = asyncio.timeout(snapshots.STALL_SECONDS)
+        has_ended = False
+
+        async def pieces() -> AsyncIterator[bytes]:
+            nonlocal source_error, has_ended
+            try:
+                async for piece in snapshot:
+                    if time.monotonic() > deadline:
+                        raise AgentRefused(f"the restore took over {snapshots.MAX_SECONDS} s")
+                    with suppress(RuntimeError):  # The call is over already.
+                        stall.reschedule(asyncio.get_running_loop().time() + snapshots.STALL_SECONDS)
+                    yield piece
+            except Exception as error:
+                source_error = error
+                raise
+            has_ended = True
+
+        try:
+            with _reaching(path, snapshots.STALL_SECONDS):
+                async with (
+                    stall,
+                    self._session.post(path, data=pieces(), headers=headers, **_TRANSFER) as answer,
+                ):
+                    body = await _read(answer, path)
+        except AgentError as error:
+            raise source_error or error from None
+        if source_error:
+            raise source_error
+        if answer.status != 204:
+            raise _failure(path, answer.status, body)
+        if not has_ended:
+            raise AgentRefused("the agent reported a restore before it had the whole snapshot")
+
+    def _sign_transfer(self, signer: Signer, path: str, query: str) -> dict[str, str]:
+        if not self.identity.snapshots:
+            raise AgentTooOld(
+                "the sandbox's agent is from a release without snapshots; give its pool a newer image"
+            )
+        text = snapshots.signed_text(self.identity.boot, query)
+        return {SIGNATURE_HEADER: signer.sign(path, self.identity.pod_uid, text)}
+
     async def _post_signed(self, signer: Signer, path: str, message: Init | Mount, seconds: float) -> None:
         body = orjson.dumps(message)
         headers = {SIGNATURE_HEADER: signer.sign(path, self.identity.pod_uid, body)}
@@ -98,20 +184,54 @@ async def _call(
     session: aiohttp.ClientSession, method: str, path: str, seconds: float = CALL_SECONDS, **options: Any
 ) -> tuple[Mapping[str, str], bytes]:
     timeout = aiohttp.ClientTimeout(total=seconds)
-    body = b""
-    try:
+    with _reaching(path, seconds):
         async with session.request(method, path, timeout=timeout, allow_redirects=False, **options) as answer:
-            async for chunk in answer.content.iter_any():
-                if len(body := body + chunk) > MAX_ANSWER_BYTES:
-                    raise AgentRefused(f"the agent's answer to {path} is over {MAX_ANSWER_BYTES} bytes")
+            body = await _read(answer, path)
+    if answer.status >= 300:
+        raise _failure(path, answer.status, body)
+    return answer.headers, body
+
+
+@contextmanager
+def _reaching(path: str, seconds: float) -> Iterator[None]:
+    try:
+        yield
     except TimeoutError:
         raise AgentUnavailable(f"the agent did not answer {path} within {seconds:g} s") from None
     except aiohttp.ClientError as error:
         raise AgentUnavailable(f"cannot reach the agent for {path}: {error}") from None
-    if answer.status >= 300:
-        failure = AgentUnavailable if answer.status == 503 or path == "/health" else AgentRefused
-        raise failure(f"the agent answered {path} with {answer.status}: {_reason(body)}")
-    return answer.headers, body
+
+
+async def _read(answer: aiohttp.ClientResponse, path: str) -> bytes:
+    body = b""
+    async for chunk in answer.content.iter_any():
+        if len(body := body + chunk) > MAX_ANSWER_BYTES:
+            raise AgentRefused(f"the agent's answer to {path} is over {MAX_ANSWER_BYTES} bytes")
+    return body
+
+
+def _failure(path: str, status: int, body: bytes) -> AgentError:
+    kind = AgentUnavailable if status == 503 or path == "/health" else AgentRefused
+    return kind(f"the agent answered {path} with {status}: {_reason(body)}")
+
+
+async def _next_data(content: aiohttp.StreamReader) -> bytes | None:
+    """None once the agent has said that the snapshot is whole."""
+    try:
+        async with asyncio.timeout(snapshots.STALL_SECONDS):
+            flags, length = frames.HEADER.unpack(await content.readexactly(frames.HEADER.size))
+            if flags not in (snapshots.DATA_FLAG, frames.END_FLAG) or length > snapshots.MAX_FRAME_BYTES:
+                raise AgentRefused("what the agent sent is not a snapshot")
+            body = await content.readexactly(length)
+    except (asyncio.IncompleteReadError, aiohttp.ClientError):
+        raise AgentUnavailable("the agent's connection ended before the snapshot was whole") from None
+    if flags == snapshots.DATA_FLAG:
+        return body
+    if body == b"{}":
+        return None
+    with suppress(ValueError, LookupError, TypeError):
+        body = orjson.dumps(orjson.loads(body)["error"])
+    raise AgentRefused(f"the agent could not save the sandbox's files: {_reason(body)}")
 
 
 def _reason(body: bytes) -> str:

@@ -11,6 +11,7 @@ POD_UID_HEADER = "Sandfleet-Pod-Uid"
 BOOT_HEADER = "Sandfleet-Boot"
 INITIALISED_HEADER = "Sandfleet-Initialised"
 TUNNELS_HEADER = "Sandfleet-Tunnels"
+SNAPSHOTS_HEADER = "Sandfleet-Snapshots"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,7 @@ class Identity:
     boot: str  # Random, and new each time that the agent starts.
     initialised: bool
     tunnels: bool = False  # Whether it has the routes of `tunnel`.
+    snapshots: bool = False  # Whether it has those of `snapshots`.
 
     def headers(self) -> dict[str, str]:
         return {
@@ -28,6 +30,7 @@ class Identity:
             BOOT_HEADER: self.boot,
             INITIALISED_HEADER: "true" if self.initialised else "false",
             TUNNELS_HEADER: "true" if self.tunnels else "false",
+            SNAPSHOTS_HEADER: "true" if self.snapshots else "false",
         }
 
     @classmethod
@@ -35,5 +38,7 @@ class Identity:
         """None if whatever answered is no agent."""
         if POD_UID_HEADER not in headers or BOOT_HEADER not in headers:
             return None
-        initialised, tunnels = (headers.get(name) == "true" for name in (INITIALISED_HEADER, TUNNELS_HEADER))
-        return cls(headers[POD_UID_HEADER], headers[BOOT_HEADER], initialised, tunnels)
+        flags = (
+            headers.get(name) == "true" for name in (INITIALISED_HEADER, TUNNELS_HEADER, SNAPSHOTS_HEADER)
+        )
+        return cls(headers[POD_UID_HEADER], headers[BOOT_HEADER], *flags)
