@@ -9,6 +9,7 @@ SANDBOXES = Resource(GROUP, "v1alpha1", "sandboxes")
 SANDBOX_SETS = Resource(GROUP, "v1alpha1", "sandboxsets")
 SANDBOX_TEMPLATES = Resource(GROUP, "v1alpha1", "sandboxtemplates")
 SANDBOX_CLAIMS = Resource(GROUP, "v1alpha1", "sandboxclaims")
+CHECKPOINTS = Resource(GROUP, "v1alpha1", "checkpoints")
 SANDBOX_OWNERS = Resource("sandfleet.io", "v1alpha1", "sandboxowners")
 
 CLUSTER_GROUP = "cluster.clusterpedia.io"

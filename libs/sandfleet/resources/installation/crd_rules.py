@@ -41,17 +41,46 @@ def add_template_rules(crd: Json) -> None:
 
 def add_claim_rules(crd: Json) -> None:
     spec = _root(crd)["properties"]["spec"]
+    advice = "A SandboxClaim runs once: delete it and create it again"
+    spec[_RULES] = _unchangeable(spec, advice, but="ttlAfterCompleted")
+    _refuse_pod_fields(spec)
+
+
+def add_checkpoint_rules(crd: Json) -> None:
+    spec = _root(crd)["properties"]["spec"]
     spec[_RULES] = [
+        *_unchangeable(spec, "A Checkpoint is taken once: create another", but="ttlAfterFinished"),
+        {
+            "rule": "has(self.sandboxName) || has(self.podName) || has(self.sandboxId)",
+            "message": "name the source with sandboxName, podName or sandboxId",
+        },
+        {
+            "rule": "!has(self.sandboxName) || !has(self.podName) || self.sandboxName == self.podName",
+            "message": "podName and sandboxName name different sandboxes",
+        },
+    ]
+    spec["properties"]["keepRunning"][_RULES] = [
+        {"rule": "self", "message": "Sandfleet does not support false: release the sandbox afterwards"}
+    ]
+    spec["properties"]["persistentContents"][_RULES] = [
+        {
+            "rule": "self.all(each, each == 'filesystem')",
+            "message": "Sandfleet saves only filesystem, and neither memory nor podInfo",
+        }
+    ]
+
+
+def _unchangeable(spec: Json, advice: str, *, but: str) -> list[Json]:
+    return [
         {
             "rule": f"has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name} "
             f": !has(oldSelf.{name})",
             "fieldPath": f".{name}",
-            "message": f"{name} cannot be changed. A SandboxClaim runs once: delete it and create it again",
+            "message": f"{name} cannot be changed. {advice}",
         }
         for name in spec["properties"]
-        if name != "ttlAfterCompleted"
+        if name != but
     ]
-    _refuse_pod_fields(spec)
 
 
 def _root(crd: Json) -> Json:

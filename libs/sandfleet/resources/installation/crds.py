@@ -7,8 +7,18 @@ from sandfleet.kube import Json, Resource
 from sandfleet.messages.base import Model
 from sandfleet.resources import names
 from sandfleet.resources.fleet import offloading
-from sandfleet.resources.installation.crd_rules import add_claim_rules, add_template_rules
-from sandfleet.resources.schemas import cluster_models, offloading_models, sandbox_models, shard_models
+from sandfleet.resources.installation.crd_rules import (
+    add_checkpoint_rules,
+    add_claim_rules,
+    add_template_rules,
+)
+from sandfleet.resources.schemas import (
+    checkpoint_models,
+    cluster_models,
+    offloading_models,
+    sandbox_models,
+    shard_models,
+)
 
 _AGE = ("Age", "date", ".metadata.creationTimestamp")
 
@@ -17,6 +27,7 @@ def definitions() -> list[Json]:
     """Returns the CRD of each of our kinds."""
     return [
         *_sandbox_definitions(),
+        _checkpoint_definition(),
         *_cluster_definitions(),
         _offloading_definition(),
         _sharding_definition(),
@@ -97,6 +108,27 @@ def _sandbox_definitions() -> list[Json]:
         scope="Cluster",
     )
     return [sandbox, sandbox_set, template, claim, owner]
+
+
+def _checkpoint_definition() -> Json:
+    crd = _definition(
+        names.CHECKPOINTS,
+        "Checkpoint",
+        "cp",
+        spec=_schema(checkpoint_models.CheckpointSpec),
+        status=_schema(checkpoint_models.CheckpointStatus) | {"default": {}},
+        columns=[
+            ("Status", "string", ".status.phase"),
+            ("Id", "string", ".status.checkpointId"),
+            ("Owner", "string", ".status.owner"),
+            ("Bytes", "integer", ".status.sizeBytes"),
+            ("Expires", "string", ".status.expiresAt"),
+            _AGE,
+            ("Message", "string", ".status.message"),
+        ],
+    )
+    add_checkpoint_rules(crd)
+    return crd
 
 
 def _cluster_definitions() -> list[Json]:
