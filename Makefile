@@ -1,9 +1,9 @@
 # Every target installs what it needs first. The machine needs only Python 3.11+, make and apt.
 
 PYTHON ?= python3
-UV ?= uv
 WORKERS ?= 2
 BIN := .venv/bin
+UV ?= $(BIN)/uv
 INSTALLED := .venv/.installed
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLD_E2B := .venv/e2b-2.25/.installed
@@ -75,7 +75,7 @@ pictures: install ## Draw the chart of the figures, and a run of the demo for th
 schemas: install ## Write schemas/, the chart's rights and the generated reference pages
 	$(BIN)/python -m sandfleet.cli.codegen
 
-requirements: ## Pin the dependencies again, with uv; ARGS=--upgrade moves them on
+requirements: | $(BIN)/sandfleet ## Pin the dependencies again; ARGS=--upgrade moves them on
 	$(COMPILE) $(ARGS) --extra dev --output-file requirements-dev.txt pyproject.toml
 	$(COMPILE) --constraints requirements-dev.txt --no-annotate --extra postgres --output-file requirements.txt pyproject.toml
 	echo 'e2b==2.25.*' | $(COMPILE) $(ARGS) --no-annotate --output-file tests/support/requirements-e2b-2.25.txt -
@@ -105,7 +105,7 @@ $(CLIENTS)/%/.installed: tests/clients/%/requirements.txt | $(INSTALLED)
 	@echo "Installing $* into $(@D)"
 	@rm -rf $(@D)
 	@$(BIN)/python -m venv --without-pip $(@D)
-	@$(BIN)/uv pip install --quiet --system-certs $$($(PIPS_INDEX)) --python $(@D) --require-hashes --requirements $<
+	@$(UV) pip install --quiet --system-certs $$($(PIPS_INDEX)) --python $(@D) --require-hashes --requirements $<
 	@touch $@
 
 $(CLIENTS)/javascript/.installed: tests/clients/javascript/package-lock.json | $(INSTALLED)
@@ -114,6 +114,10 @@ $(CLIENTS)/javascript/.installed: tests/clients/javascript/package-lock.json | $
 	@cp $< $(<D)/package.json $(@D)
 	@$(NPM) ci --prefix $(@D)
 	@touch $@
+
+# Pinning needs the tools in .venv, but must not first install the pins that it is about to replace.
+$(BIN)/sandfleet:
+	@$(MAKE) install
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
