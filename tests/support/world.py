@@ -21,6 +21,7 @@ from sandfleet.kube import Kube, Resource
 from sandfleet.kube.credentials import load_credentials
 from sandfleet.kube.resource import NAMESPACES, PODS, VOLUME_CLAIMS
 from sandfleet.resources.names import (
+    CHECKPOINTS,
     PEDIA_CLUSTERS,
     SANDBOX_CLAIMS,
     SANDBOX_OWNERS,
@@ -39,7 +40,7 @@ SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
 SECRETS = Resource("", "v1", "secrets")
 QUOTAS = Resource("", "v1", "resourcequotas")
 # Each before what it would make again.
-LEFTOVERS = (SANDBOX_CLAIMS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES, PODS, VOLUME_CLAIMS)
+LEFTOVERS = (SANDBOX_CLAIMS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES, PODS, VOLUME_CLAIMS, CHECKPOINTS)
 CLAIM = "sandfleet.io/claim"
 FLEET_MEMBERS = ("member-1", "member-2")
 TEMPLATE_FORMS = ("inline", "ref")
@@ -491,7 +492,7 @@ class World:
         return proxy
 
     async def wait_until_healthy(self):
-        for service in service_names():
+        for service in self.stack.services:
             await eventually(lambda service=service: self.is_ready(service), 90)
 
     async def wait_until_settled(self):
@@ -504,7 +505,7 @@ class World:
             assert "sandfleet_leader 0.0" not in lines, f"{service} does not lead"
             return True
 
-        for service in service_names():
+        for service in self.stack.services:
             await eventually(lambda service=service: is_active(service), 90)
 
     async def restore(self):

@@ -1158,6 +1158,105 @@ services:
       - create
     secretRules: []
     systemRoles: []
+  snapshot-keeper:
+    shardedBy: ''
+    settings:
+    - nats_url
+    - nats_ca_file
+    - nats_cert_file
+    - nats_key_file
+    - nats_credentials_file
+    - health_address
+    - instance
+    - log_level
+    - kubeconfig
+    - context
+    - system_namespace
+    - watched_namespaces
+    - lease_seconds
+    - stale_seconds
+    - stream_replicas
+    - signing_keys
+    - snapshot_store
+    - default_retention
+    - default_max_snapshots
+    - default_max_snapshot_bytes
+    - largest_snapshot_bytes
+    - save_seconds
+    - stall_seconds
+    - saves_at_once
+    - restores_at_once
+    rules:
+      cluster:
+      - apiGroups:
+        - cluster.clusterpedia.io
+        resources:
+        - pediaclusters
+        verbs:
+        - get
+      namespaced:
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - checkpoints
+        verbs:
+        - get
+        - patch
+        - delete
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - checkpoints/status
+        verbs:
+        - patch
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - sandboxes
+        verbs:
+        - get
+      - apiGroups:
+        - ''
+        resources:
+        - pods
+        verbs:
+        - get
+    watcherRules:
+      cluster: []
+      namespaced: []
+    systemRules:
+    - apiGroups:
+      - ''
+      resources:
+      - namespaces
+      verbs:
+      - get
+    - apiGroups:
+      - ''
+      resources:
+      - secrets
+      verbs:
+      - get
+      resourceNames:
+      - sandfleet-agent-keys
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - get
+      - patch
+      resourceNames:
+      - sandfleet-snapshot-keeper
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - create
+    secretRules: []
+    systemRoles:
+    - sandfleet-member-secrets
   watcher:
     shardedBy: cluster
     settings:
@@ -1256,6 +1355,13 @@ services:
         - list
         - watch
       - apiGroups:
+        - agents.kruise.io
+        resources:
+        - checkpoints
+        verbs:
+        - list
+        - watch
+      - apiGroups:
         - ''
         resources:
         - pods
@@ -1307,6 +1413,7 @@ natsUsers:
   route-keeper: PASSWORD_route_keeper
   search: PASSWORD_search
   sharder: PASSWORD_sharder
+  snapshot-keeper: PASSWORD_snapshot_keeper
   watcher: PASSWORD_watcher
   shard-proxy: PASSWORD_shard_proxy
 generatedSecrets:
@@ -1361,7 +1468,8 @@ secretPolicy:
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-gateway', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pod-keeper',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
     validations:
     - expression: request.resource.resource != 'roles' || !has(object.rules) || object.rules
         == null || object.rules.all(rule, rule.apiGroups == [''] && rule.resources
@@ -1455,6 +1563,7 @@ crds:
 - sandboxtemplates.agents.kruise.io
 - sandboxclaims.agents.kruise.io
 - sandboxowners.sandfleet.io
+- checkpoints.agents.kruise.io
 - pediaclusters.cluster.clusterpedia.io
 - clustersyncresources.cluster.clusterpedia.io
 - namespaceoffloadings.offloading.liqo.io

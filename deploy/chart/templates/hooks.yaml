@@ -21,6 +21,7 @@ template generates changes whenever the chart is rendered without a cluster.
     "args" (list "uninstall")
     "cluster" (list
       (dict "apiGroups" (list "cluster.clusterpedia.io") "resources" (list "pediaclusters") "verbs" (list "get" "list" "patch"))
+      (dict "apiGroups" (list "agents.kruise.io") "resources" (list "checkpoints") "verbs" (list "get" "list" "patch"))
       (dict "apiGroups" (list "offloading.liqo.io") "resources" (list "namespaceoffloadings") "verbs" (list "get" "list" "patch")))
     "home" (list (dict "apiGroups" (list "") "resources" (list "pods") "verbs" (list "list"))))
 }}

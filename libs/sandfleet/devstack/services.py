@@ -14,6 +14,7 @@ from sandfleet.devstack.state import HUB, State
 WATCHER = "watcher"
 POD_KEEPER = "pod-keeper"
 CLAIMER = "claimer"
+SNAPSHOT_KEEPER = "snapshot-keeper"
 GATEWAY = "gateway"
 E2B_API = "e2b-api"
 CLUSTER_SYNCHRO = "cluster-synchro"
@@ -71,8 +72,10 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
     }
     if (kubeconfig := service_kubeconfig(directory, service)).exists():
         env["SANDFLEET_KUBECONFIG"] = str(kubeconfig)
-    if service in (CLAIMER, GATEWAY):
+    if service in (CLAIMER, GATEWAY, SNAPSHOT_KEEPER):
         env["SANDFLEET_SIGNING_KEYS"] = state.signing_keys
+    if service == SNAPSHOT_KEEPER:
+        env["SANDFLEET_SNAPSHOT_STORE"] = str(directory / "snapshots")
     if service == POD_KEEPER:
         env["SANDFLEET_AGENT_IMAGE"] = "sandfleet-sandbox"  # The stack's nodes ignore images.
         env["SANDFLEET_GATEWAY_RANGES"] = "127.0.0.0/8"

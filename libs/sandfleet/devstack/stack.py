@@ -24,6 +24,7 @@ from sandfleet.devstack.programs import Progress
 from sandfleet.devstack.services import (
     GATEWAY,
     SEARCH,
+    SNAPSHOT_KEEPER,
     database_url,
     gateway_address,
     patience_seconds,
@@ -96,6 +97,8 @@ class Stack:
                         state = self._carry_on(earlier, options, owner, report)
                     else:
                         state = self._begin(options, owner)
+                    if options.services is None and state.node != "process":
+                        wanted.remove(SNAPSHOT_KEEPER)  # There are no files to save.
                     if closed := sorted({*read_host_ports(self.directory)} - {*options.host_ports}):
                         report(f"No longer open to sandboxes: {', '.join(map(str, closed))}")
                     write_host_ports(self.directory, options.host_ports)
@@ -191,6 +194,11 @@ class Stack:
     def service_env(self, name: str) -> dict[str, str]:
         """The whole environment that the service would be started with."""
         return dict(self._service_part(name).env)
+
+    @property
+    def services(self) -> list[str]:
+        """The services that it was started with, whether or not they run now."""
+        return sorted(self._state().modules)
 
     @property
     def env(self) -> dict[str, str]:

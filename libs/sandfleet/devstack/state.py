@@ -17,7 +17,7 @@ from sandfleet.devstack.errors import StackError
 DEFAULT_DIRECTORY = Path(".sandfleet")
 STATE_FILE = "sandfleet-stack.json"
 # All that a stack puts beside its state file, and so all that it ever removes.
-SUBDIRECTORIES = ("bin", "clusters", "config", "inventory", "logs", "nats", "pids")
+SUBDIRECTORIES = ("bin", "clusters", "config", "inventory", "logs", "nats", "pids", "snapshots")
 OWN_ENTRIES = (*SUBDIRECTORIES, "env", "kubeconfig", "postgres", "postgres.stopped", "postgres.partial")
 LOCK_POLL_SECONDS = 0.05
 HUB = "hub"

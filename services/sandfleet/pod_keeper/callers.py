@@ -1,4 +1,4 @@
-"""The addresses from which sandboxes are called: the gateway's and the claimer's."""
+"""The addresses from which sandboxes are called: those of the services in `CALLERS`."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from sandfleet.kube.resource import PODS
 from sandfleet.resources.fleet.workloads import UNFINISHED
 from sandfleet.resources.names import pods_of
 
-CALLERS = ("claimer", "gateway")
+CALLERS = ("claimer", "gateway", "snapshot-keeper")
 REFRESH_SECONDS = 2
 
 log = structlog.get_logger()

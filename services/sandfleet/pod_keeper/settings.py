@@ -33,9 +33,11 @@ class NetworkSettings(ShardSettings):
     resolv_conf: Path = Path("/etc/resolv.conf")
     """The file from which to learn the hub's name server. It is used only if a kubelet wrote it."""
     gateway_ranges: Ranges = ""
-    """The address ranges from which the gateway and the claimer connect, if they run outside Kubernetes."""
+    """The address ranges from which the gateway, the claimer and the snapshot keeper connect,
+    if they run outside Kubernetes."""
     hub_ranges: Ranges = ""
-    """The address ranges from which the gateway and the claimer connect, as members see them.
+    """The address ranges from which the gateway, the claimer and the snapshot keeper connect,
+    as members see them.
     By default --gateway-ranges, else the addresses of their Pods and nodes."""
 
 

@@ -25,6 +25,7 @@ WATCHED = (
     names.SANDBOX_TEMPLATES,
     names.SANDBOX_CLAIMS,
     names.SANDBOX_OWNERS,
+    names.CHECKPOINTS,
     names.PEDIA_CLUSTERS,
     names.SYNC_RESOURCES,
     PODS,

@@ -10,6 +10,7 @@ from sandfleet.kube.resource import PODS
 from sandfleet.resources import names
 from sandfleet.resources.fleet import members, offloading
 from sandfleet.resources.installation.install import InstallError
+from sandfleet.resources.sandboxes import checkpoint
 
 STOP_SECONDS = 120
 POLL_SECONDS = 0.5
@@ -17,6 +18,7 @@ POLL_SECONDS = 0.5
 FINALIZERS = {
     names.PEDIA_CLUSTERS: ((names.CLUSTER_FINALIZER, *members.WORKLOAD_FINALIZERS), "cluster-synchro"),
     names.OFFLOADINGS: ((offloading.FINALIZER,), "reflector"),
+    names.CHECKPOINTS: ((checkpoint.FINALIZER,), "snapshot-keeper"),
 }
 
 

@@ -35,6 +35,8 @@ class RestoreNeed(Model):
     namespace: str
     pod_name: str
     pod_uid: str
+    boot: str
+    """The run of the agent that is meant. One that restarts has lost its files."""
 
 
 class RestoreProgress(Reply):
@@ -74,7 +76,7 @@ async def keeper_answers(bus: Bus) -> bool:
     return True
 
 
-async def restore(bus: Bus, checkpoint: Checkpoint, owner: str, target: Sandbox) -> None:
+async def restore(bus: Bus, checkpoint: Checkpoint, owner: str, target: Sandbox, boot: str) -> None:
     """Returns once the target has the whole snapshot. It may be cancelled, and called again by any replica.
 
     After a `SandfleetError` the target may hold a part of it, and must not be handed out.
@@ -89,6 +91,7 @@ async def restore(bus: Bus, checkpoint: Checkpoint, owner: str, target: Sandbox)
         namespace=target.key.namespace,
         pod_name=target.key.name,
         pod_uid=target.pod_uid,
+        boot=boot,
     )
     heard_at = time.monotonic()
     while True:

@@ -1,0 +1,1 @@
+"""Saves snapshots from agents into the store, restores them, and removes them."""

@@ -1,0 +1,4 @@
+from sandfleet.runtime.main import main
+from sandfleet.snapshot_keeper.service import SERVICE
+
+main(SERVICE)

@@ -1,0 +1,63 @@
+"""How many snapshots, and how many bytes of them, each owner may have."""
+
+from collections.abc import Callable
+
+from sandfleet.kube import Json
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.resources.declared import Declared
+from sandfleet.resources.keys.revocation import Revocations
+from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase
+from sandfleet.runtime.caching.store import Store
+from sandfleet.snapshot_keeper.settings import SnapshotKeeperSettings
+
+
+class Quota:
+    """A save counts from when it is Creating, with the bytes that it has brought so far."""
+
+    def __init__(
+        self,
+        settings: SnapshotKeeperSettings,
+        owners: Store[Declared],
+        checkpoints: Store[Checkpoint],
+        now: Callable[[], float],
+    ) -> None:
+        self._settings = settings
+        self._now = now
+        self._policies = owners.index(lambda each: each.spec.get("owner", each.key.name))
+        self._snapshots = checkpoints.index(lambda each: each.owner)
+
+    def check_room(self, owner: str, checkpoint: Checkpoint) -> None:
+        policy = self._policy(owner)
+        if Revocations.read(policy).closed:
+            raise SandfleetError(
+                Code.FORBIDDEN, f"{owner} was removed; `sandfleet owners add` admits it again"
+            )
+        most = policy.get("maxSnapshots", self._settings.default_max_snapshots)
+        if not checkpoint.private and sum(not each.private for each in self._counted(owner)) >= most:
+            problem = f"{owner} may have {most} snapshots (maxSnapshots), and has them: delete one"
+            raise SandfleetError(Code.QUOTA_EXCEEDED, problem)
+
+    def check_bytes(self, owner: str, uid: str, under_way: dict[str, int]) -> None:
+        """`under_way` has the bytes of each running save by its UID, ahead of its status."""
+        if under_way[uid] > (largest := self._settings.largest_snapshot_bytes):
+            problem = f"the snapshot is over {largest} bytes, the most that one may have"
+            raise SandfleetError(Code.QUOTA_EXCEEDED, problem, retryable=False)
+        most = self._policy(owner).get("maxSnapshotBytes", self._settings.default_max_snapshot_bytes)
+        others = sum(
+            under_way.get(each.uid, each.size_bytes) for each in self._counted(owner) if each.uid != uid
+        )
+        if others + under_way[uid] > most:
+            raise SandfleetError(
+                Code.QUOTA_EXCEEDED,
+                f"{owner} may have {most} bytes of snapshots (maxSnapshotBytes). "
+                f"Its others have {others}, and this one does not fit",
+            )
+
+    def _counted(self, owner: str) -> list[Checkpoint]:
+        stored = (each for each in self._snapshots[owner] if each.phase in (Phase.CREATING, Phase.SUCCEEDED))
+        return [each for each in stored if not each.deleting or each.held_until > self._now()]
+
+    def _policy(self, owner: str) -> Json:
+        """Of several objects, the first by name counts, as for the claimer."""
+        first = min(self._policies[owner], key=lambda each: each.key, default=None)
+        return first.spec if first else {}

@@ -1,0 +1,176 @@
+"""Streams snapshots into agents, for as long as somebody asks."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, AsyncIterable
+from dataclasses import dataclass, field
+
+from nats.aio.msg import Msg
+from pydantic import ValidationError
+
+from sandfleet.bus import Bus
+from sandfleet.envd.caller import AgentConnection, AgentRefused, connect
+from sandfleet.kube import HUB, Key
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.resources.keys.agent_keys import AgentKeys
+from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.sandboxes.snapshots import ANSWER_SECONDS, RESTORE, RestoreNeed, RestoreProgress
+from sandfleet.runtime.signals import Signal
+from sandfleet.runtime.telemetry.event_stream import Events
+from sandfleet.snapshot_keeper.contents import Contents, Manifest, damaged
+from sandfleet.snapshot_keeper.failures import as_failure
+from sandfleet.snapshot_keeper.metrics import DURATION, TRANSFERS
+from sandfleet.snapshot_keeper.sandboxes import Running, Sandboxes, digest_in
+from sandfleet.snapshot_keeper.store import Store
+from sandfleet.snapshot_keeper.turns import Turns
+
+# Long enough for another claimer to take a dead one's claim over.
+ABANDONED_SECONDS = 30
+CHECK_SECONDS = 1
+
+
+@dataclass(eq=False)
+class _Restore:
+    need: RestoreNeed
+    progress: RestoreProgress = field(default_factory=RestoreProgress)
+    asked_at: float = 0
+    has_reported_failure: bool = False
+    task: asyncio.Task[None] = field(init=False)
+
+    @property
+    def checkpoint_key(self) -> Key:
+        return Key(HUB, self.need.checkpoint_namespace, self.need.checkpoint_name)
+
+
+@dataclass(eq=False)
+class Restorer:
+    """Only the leader restores, so that it knows what is in use when it removes a snapshot."""
+
+    bus: Bus
+    events: Events
+    store: Store
+    checkpoints: Cache[Checkpoint]
+    sandboxes: Sandboxes
+    keys: AgentKeys
+    turns: Turns
+    ended: Signal[[Key]] = field(default_factory=Signal)
+    _restores: dict[tuple[str, ...], _Restore] = field(default_factory=dict)
+
+    def is_using(self, checkpoint: Checkpoint) -> bool:
+        restores = self._restores.values()
+        return any(each.need.checkpoint_uid == checkpoint.uid and not each.task.done() for each in restores)
+
+    async def serve(self) -> None:
+        async def receive(message: Msg) -> None:
+            # The group refuses new tasks once the term is over.
+            with contextlib.suppress(ValidationError, RuntimeError):
+                restore = self._join(RestoreNeed.model_validate_json(message.data), tasks)
+                tasks.create_task(self._answer(restore, message.reply))
+
+        try:
+            async with asyncio.TaskGroup() as tasks, self.bus.subscription(RESTORE, receive, "keepers"):
+                while True:
+                    await asyncio.sleep(CHECK_SECONDS)
+                    self._drop_abandoned()
+        finally:
+            self._restores.clear()
+
+    def _join(self, need: RestoreNeed, tasks: asyncio.TaskGroup) -> _Restore:
+        name = need.owner, need.checkpoint_uid, need.pod_uid, need.boot
+        restore = self._restores.get(name)
+        if restore is None or restore.has_reported_failure:
+            restore = new = _Restore(need)
+            new.task = tasks.create_task(self._run(new))
+            new.task.add_done_callback(lambda _: self.ended.emit(new.checkpoint_key))
+            self._restores[name] = new
+        restore.asked_at = time.monotonic()
+        return restore
+
+    async def _answer(self, restore: _Restore, reply_to: str) -> None:
+        await asyncio.wait([restore.task], timeout=ANSWER_SECONDS)
+        restore.has_reported_failure = restore.progress.error is not None
+        await self.bus.publish_best_effort(reply_to, restore.progress.encode())
+
+    def _drop_abandoned(self) -> None:
+        for name, restore in list(self._restores.items()):
+            if time.monotonic() - restore.asked_at > ABANDONED_SECONDS:
+                restore.task.cancel()
+                del self._restores[name]
+
+    async def _run(self, restore: _Restore) -> None:
+        need, checkpoint = restore.need, None
+        try:
+            checkpoint = await self._checkpoint_for(restore)
+            async with self.turns.turn(need.owner):
+                target = await self._target_for(need, checkpoint)
+                async with connect(target.ip, target.pod_uid) as agent:
+                    if agent.identity.boot != need.boot:
+                        raise SandfleetError(Code.UNAVAILABLE, f"the agent of {need.pod_name} has restarted")
+                    await self._restore(restore, checkpoint, target, agent)
+            restore.progress.done = True
+        except Exception as error:
+            failure = as_failure(error)
+            restore.progress.error = failure.info
+            TRANSFERS.labels("restore", failure.code).inc()
+            if checkpoint:
+                message = f"{checkpoint.id} was not restored into {need.pod_name}: {failure.message}"
+                self.events.emit(
+                    "snapshot_restore_failed", message, reason=failure.code, **checkpoint.about()
+                )
+
+    async def _checkpoint_for(self, restore: _Restore) -> Checkpoint:
+        """From the API server, so that either this sees a removal begin or the removal sees this."""
+        need, found = restore.need, await self.checkpoints.get_live(restore.checkpoint_key)
+        is_there = found and found.uid == need.checkpoint_uid and found.phase is not Phase.TERMINATING
+        if not found or not is_there or found.owner != need.owner:
+            raise SandfleetError(Code.NOT_FOUND, f"{need.owner} has no such snapshot, or has deleted it")
+        if found.phase is not Phase.SUCCEEDED:
+            raise SandfleetError(Code.WRONG_STATE, f"snapshot {found.id} is {found.phase}, not complete")
+        return found
+
+    async def _target_for(self, need: RestoreNeed, checkpoint: Checkpoint) -> Running:
+        try:
+            target = await self.sandboxes.running(
+                Key(need.cluster, need.namespace, need.pod_name), need.owner
+            )
+        except SandfleetError as error:  # Its own code would be taken to speak of the snapshot.
+            raise SandfleetError(Code.UNAVAILABLE, error.message) from None
+        if target.pod_uid != need.pod_uid:
+            raise SandfleetError(Code.UNAVAILABLE, f"sandbox {target.sandbox.id} has another Pod by now")
+        if digest_in(target.image_id) != digest_in(checkpoint.image_id):
+            raise SandfleetError(
+                Code.CONFLICT,
+                f"snapshot {checkpoint.id} holds changes to the image {checkpoint.image} "
+                f"({checkpoint.image_id}), but the sandbox runs {target.image} ({target.image_id})",
+            )
+        return target
+
+    async def _restore(
+        self, restore: _Restore, checkpoint: Checkpoint, target: Running, agent: AgentConnection
+    ) -> None:
+        if target.sandbox.handed_out:  # A late request must not undo its owner's work.
+            raise SandfleetError(Code.WRONG_STATE, f"sandbox {target.sandbox.id} has been handed out")
+        contents, started = Contents.of(self.store, checkpoint), time.monotonic()
+        if not contents or not checkpoint.digest:
+            raise damaged("its Checkpoint names no object")
+        expected = Manifest(size_bytes=checkpoint.size_bytes, digest=checkpoint.digest)
+        try:
+            # Not closed here, since aiohttp's own task may still be reading it.
+            await agent.restore(await self.keys.signer(), _counted(contents.read(expected), restore.progress))
+        except AgentRefused:
+            # An agent may stumble over damage before the digest shows it. Then that is the error.
+            async for _ in contents.read(expected):
+                pass
+            raise
+        TRANSFERS.labels("restore", "ok").inc()
+        DURATION.labels("restore").observe(time.monotonic() - started)
+        about = checkpoint.about() | target.sandbox.about()
+        self.events.emit("snapshot_restored", f"{checkpoint.id} is in {target.sandbox.key.name}", **about)
+
+
+async def _counted(parts: AsyncIterable[memoryview], progress: RestoreProgress) -> AsyncGenerator[bytes]:
+    async for part in parts:
+        yield bytes(part)
+        progress.restored_bytes += len(part)

@@ -1,0 +1,137 @@
+"""Finds the sandboxes that are saved and restored, in any cluster, and verifies whose they are."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from sandfleet.kube import HUB, Json, Key, clock
+from sandfleet.kube.resource import PODS
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import State
+from sandfleet.resources import names
+from sandfleet.resources.keys.signing import Keyring
+from sandfleet.resources.sandboxes.checkpoint import Checkpoint
+from sandfleet.resources.sandboxes.features import agent_of
+from sandfleet.resources.sandboxes.sandbox import Sandbox, sandbox_id
+from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.clusters.connections import Clusters
+
+# For the cache to hear of a new sandbox, or to load a member after a start.
+LAG_SECONDS = 5
+POLL_SECONDS = 0.1
+
+
+@dataclass(slots=True)
+class Placed:
+    """What the cache keeps of a Sandbox: enough to find it."""
+
+    key: Key
+    uid: str
+    version: int
+    id: str
+    home: tuple[str, str]
+    """Its namespace in the hub, and its name."""
+
+    @classmethod
+    def read(cls, cluster: str, obj: Json) -> Self:
+        meta, key = obj["metadata"], Key.of(cluster, obj)
+        mirrors = None if cluster == HUB else meta.get("annotations", {}).get(names.HOME_ANNOTATION)
+        home = mirrors or key.namespace, key.name
+        return cls(key, meta["uid"], int(meta["resourceVersion"]), sandbox_id(cluster, meta["uid"]), home)
+
+
+@dataclass(frozen=True)
+class Running:
+    """A claimed sandbox whose agent can be called."""
+
+    sandbox: Sandbox
+    owner: str
+    ip: str
+    pod_uid: str
+    image: str
+    image_id: str
+
+
+class Sandboxes:
+    def __init__(
+        self, cache: Cache[Placed], clusters: Clusters, keys: Keyring, hosts: Callable[[], list[str]]
+    ) -> None:
+        self._cache = cache
+        self._clusters = clusters
+        self._keys = keys
+        self._hosts = hosts
+        self._by_id = cache.index(lambda each: each.id)
+        self._by_home = cache.index(lambda each: each.home)
+
+    async def source_of(self, checkpoint: Checkpoint) -> Running:
+        """Only a sandbox of the Checkpoint's own namespace, and of the owner that its label names, if any."""
+        source = await self.running((await self._find(checkpoint)).key, checkpoint.asked_by)
+        if checkpoint.source_id not in (None, source.sandbox.id):
+            raise _no_source(checkpoint)
+        if not source.sandbox.handed_out:
+            raise SandfleetError(Code.WRONG_STATE, f"sandbox {source.sandbox.id} has not been handed out")
+        return source
+
+    async def running(self, key: Key, owner: str | None) -> Running:
+        """Asks the API server. None stands for any owner."""
+        if key.cluster not in self._clusters:
+            raise SandfleetError(Code.UNAVAILABLE, f"the snapshot keeper is not connected to {key.cluster}")
+        if why := self._clusters.why_unreachable(key.cluster):
+            raise SandfleetError(Code.UNAVAILABLE, f"the sandbox's cluster, {key.cluster}, is away: {why}")
+        obj = await self._cache.get_live_json(key)
+        sandbox = Sandbox.read(key.cluster, obj) if obj else None
+        if not obj or not sandbox or owner not in (None, sandbox.owner):
+            raise SandfleetError(Code.NOT_FOUND, f"{owner or key.namespace} has no sandbox {key.name}")
+        lock = obj["metadata"].get("annotations", {}).get(names.LOCK_ANNOTATION, "")
+        if not sandbox.owner or not self._keys.read_lock(
+            lock, sandbox.id, sandbox.owner, sandbox.claim or ""
+        ):
+            raise SandfleetError(Code.WRONG_STATE, f"sandbox {key.name} is not claimed, so it has no owner")
+        if (agent := agent_of(obj["spec"])) is None:
+            raise SandfleetError(Code.INVALID, f"snapshots need the agent, which pool {sandbox.pool} lacks")
+        if (state := sandbox.state(clock.now())) is not State.RUNNING:
+            raise SandfleetError(Code.WRONG_STATE, f"sandbox {sandbox.id} is {state}, not running")
+        pod = await self._clusters.kube(key.cluster).get(PODS, key.namespace, key.name)
+        if not pod or not sandbox.ip or pod["metadata"]["uid"] != sandbox.pod_uid:
+            raise SandfleetError(Code.UNAVAILABLE, f"sandbox {sandbox.id} has lost its Pod")
+        return Running(sandbox, sandbox.owner, sandbox.ip, pod["metadata"]["uid"], *_image_of(pod, agent))
+
+    async def _find(self, checkpoint: Checkpoint) -> Placed:
+        give_up_at = time.monotonic() + LAG_SECONDS
+        while not (found := self._candidates(checkpoint)) and time.monotonic() < give_up_at:
+            await asyncio.sleep(POLL_SECONDS)
+        if len(found) > 1:
+            places = " and ".join(sorted(each.key.cluster for each in found))
+            raise SandfleetError(Code.INVALID, f"{places} have a sandbox of that name: give sandboxId")
+        if found:
+            return found[0]
+        if silent := [name for name in (HUB, *self._hosts()) if not self._cache.fresh(name)]:
+            raise SandfleetError(
+                Code.UNAVAILABLE, f"the sandbox may be in {silent[0]}, which cannot be listed"
+            )
+        raise _no_source(checkpoint)
+
+    def _candidates(self, checkpoint: Checkpoint) -> list[Placed]:
+        namespace, name = checkpoint.key.namespace, checkpoint.source_name
+        found = self._by_id[checkpoint.source_id] if checkpoint.source_id else self._by_home[namespace, name]
+        return [each for each in found if each.home == (namespace, name or each.key.name)]
+
+
+def digest_in(image_id: str | None) -> str:
+    """Runtimes and mirrors put different names in front of the same digest."""
+    return (image_id or "").rpartition("@")[2]
+
+
+def _no_source(checkpoint: Checkpoint) -> SandfleetError:
+    source = checkpoint.source_id or checkpoint.source_name
+    return SandfleetError(Code.NOT_FOUND, f"namespace {checkpoint.key.namespace} has no sandbox {source}")
+
+
+def _image_of(pod: Json, agent: Json) -> tuple[str, str]:
+    """The image and the image id of the container that runs the agent."""
+    containers = pod["spec"]["containers"]
+    container = next((each for each in containers if each["name"] == agent.get("container")), containers[0])
+    ids = {each["name"]: each.get("imageID", "") for each in pod["status"].get("containerStatuses", ())}
+    return container["image"], ids.get(container["name"], "").removeprefix("docker-pullable://")
