@@ -203,6 +203,74 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  snapshot:
+    address: sandfleet.api.snapshot.{owner}
+    parameters:
+      owner: {}
+    messages:
+      SnapshotRequest:
+        payload:
+          $ref: messages/SnapshotRequest.json
+  snapshotReply:
+    address: null
+    messages:
+      SnapshotReply:
+        payload:
+          $ref: messages/SnapshotReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  snapshots:
+    address: sandfleet.api.snapshots.{owner}
+    parameters:
+      owner: {}
+    messages:
+      SnapshotsRequest:
+        payload:
+          $ref: messages/SnapshotsRequest.json
+  snapshotsReply:
+    address: null
+    messages:
+      SnapshotsReply:
+        payload:
+          $ref: messages/SnapshotsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  deleteSnapshot:
+    address: sandfleet.api.delete-snapshot.{owner}
+    parameters:
+      owner: {}
+    messages:
+      DeleteSnapshotRequest:
+        payload:
+          $ref: messages/DeleteSnapshotRequest.json
+  deleteSnapshotReply:
+    address: null
+    messages:
+      SnapshotReply:
+        payload:
+          $ref: messages/SnapshotReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  fork:
+    address: sandfleet.api.fork.{owner}
+    parameters:
+      owner: {}
+    messages:
+      ForkRequest:
+        payload:
+          $ref: messages/ForkRequest.json
+  forkReply:
+    address: null
+    messages:
+      ForkReply:
+        payload:
+          $ref: messages/ForkReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
   explain:
     address: sandfleet.api.explain.{owner}
     parameters:
@@ -351,6 +419,34 @@ operations:
     reply:
       channel:
         $ref: '#/channels/updateReply'
+  snapshot:
+    action: receive
+    channel:
+      $ref: '#/channels/snapshot'
+    reply:
+      channel:
+        $ref: '#/channels/snapshotReply'
+  snapshots:
+    action: receive
+    channel:
+      $ref: '#/channels/snapshots'
+    reply:
+      channel:
+        $ref: '#/channels/snapshotsReply'
+  deleteSnapshot:
+    action: receive
+    channel:
+      $ref: '#/channels/deleteSnapshot'
+    reply:
+      channel:
+        $ref: '#/channels/deleteSnapshotReply'
+  fork:
+    action: receive
+    channel:
+      $ref: '#/channels/fork'
+    reply:
+      channel:
+        $ref: '#/channels/forkReply'
   explain:
     action: receive
     channel:

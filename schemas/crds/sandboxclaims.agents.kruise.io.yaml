@@ -48,9 +48,15 @@ spec:
           spec:
             properties:
               templateName:
-                description: The name of a SandboxSet in the same namespace.
                 maxLength: 253
                 type: string
+                description: The name of a SandboxSet in the same namespace. Required
+                  without a snapshot.
+              snapshot:
+                maxLength: 128
+                type: string
+                description: The id or name of a snapshot whose files each sandbox
+                  gets. Its owner must be `ns-<namespace>`.
               replicas:
                 default: 1
                 description: How many sandboxes to claim.
@@ -278,8 +284,6 @@ spec:
                   optionalOldSelf: true
                   message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
                     or Sandbox
-            required:
-            - templateName
             type: object
             x-kubernetes-validations:
             - rule: 'has(self.templateName) ? has(oldSelf.templateName) && self.templateName
@@ -287,6 +291,11 @@ spec:
               fieldPath: .templateName
               message: 'templateName cannot be changed. A SandboxClaim runs once:
                 delete it and create it again'
+            - rule: 'has(self.snapshot) ? has(oldSelf.snapshot) && self.snapshot ==
+                oldSelf.snapshot : !has(oldSelf.snapshot)'
+              fieldPath: .snapshot
+              message: 'snapshot cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
             - rule: 'has(self.replicas) ? has(oldSelf.replicas) && self.replicas ==
                 oldSelf.replicas : !has(oldSelf.replicas)'
               fieldPath: .replicas
@@ -372,6 +381,8 @@ spec:
               fieldPath: .dynamicVolumesMount
               message: 'dynamicVolumesMount cannot be changed. A SandboxClaim runs
                 once: delete it and create it again'
+            - rule: has(self.templateName) || has(self.snapshot)
+              message: give templateName or snapshot
           status:
             properties:
               observedGeneration:

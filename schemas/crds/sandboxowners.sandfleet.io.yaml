@@ -66,6 +66,18 @@ spec:
                 type: integer
                 description: The limit on sandboxes if neither `maxSandboxes` nor
                   the default policy sets one.
+              maxSnapshots:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: How many snapshots the owner may keep. By default the
+                  snapshot keeper's limit, which is 100.
+              maxSnapshotBytes:
+                maximum: 9007199254740991
+                minimum: 0
+                type: integer
+                description: How large its snapshots may be in all, compressed. By
+                  default the keeper's limit, which is 20 GiB.
               revoked:
                 type: boolean
                 description: 'Shuts the owner out: it may not claim, and its sandboxes

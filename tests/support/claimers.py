@@ -287,6 +287,7 @@ class Claimer:
             {Source.WARM: WarmSource(pools, {HUB: stock}, clusters), Source.NEW: new},
             Locker(KEYS, cache, writer, quota),
             Setup(index, writer, None),
+            None,
             Outcomes(presenter, nats_clock),
             nats_clock,
         )

@@ -265,13 +265,13 @@ def test_records_are_stored_as_the_first_release_stored_them():
 
 
 def test_fields_of_a_newer_release_survive_every_transition():
-    new = {"snapshot": {"of": [1]}}
+    new = {"later_field": {"of": [1]}}
     nested = {"intent": new, "sandbox": new | {"size": new}, "metrics": new, "error": CANCELLED.plain() | new}
     stored = Record.model_validate_json(json.dumps(merged(json.loads(RELEASED[1]), new | nested)))
     rewritten = json.loads(LockHistory().account(LOCKING, stored.released_early()).encode())
     assert merged(rewritten, new | nested) == rewritten
     for record in stored.setting_up(), stored.keeping_failed("x"), stored.served(HELD.summary(NOW)):
-        assert record.plain()["intent"]["snapshot"] == new["snapshot"]
+        assert record.plain()["intent"]["later_field"] == new["later_field"]
     for record in (
         stored.begun("d", "default", "pool", 0),
         stored.waiting(Step.WAITING_FOR_STOCK).creating(WARM.key).locking(INTENT).setting_up(),

@@ -17,7 +17,7 @@ from sandfleet.client.options import options_of
 from sandfleet.client.sync import Admin, Contexts, Files
 from sandfleet.messages.verbs import ADMIN_VERBS, VERBS
 
-PAGING = {"limit", "page_token"}
+PAGING = {"limit", "page_token", "wait_seconds"}
 COMMANDS = typer.main.get_command(app).commands
 CLASSES = [
     *(client.Client, client.Sandbox, client.Batch, client.Process, Admin, Files, Contexts),
@@ -53,7 +53,7 @@ def test_both_clients_and_the_command_take_exactly_the_fields_of_the_request(ver
     fields = set((VERBS | ADMIN_VERBS)[verb][0].model_fields) - PAGING
     is_admin, name = verb in ADMIN_VERBS, verb.removeprefix("admin.")
     for cls in (Admin, AsyncAdmin) if is_admin else (client.Client, client.AsyncClient):
-        assert parameters_of(getattr(cls, name)) == fields
+        assert parameters_of(getattr(cls, name.replace("-", "_"))) - {"on_progress"} == fields
     command = (COMMANDS["admin"].commands if is_admin else COMMANDS)[name]
     of_the_command_alone = {"nats_url", "output", "count", "watch", "as_option", "owner"} - fields
     assert {parameter.name for parameter in command.params} - of_the_command_alone == fields

@@ -105,6 +105,22 @@ services:
         - create
         - patch
       - apiGroups:
+        - agents.kruise.io
+        resources:
+        - checkpoints
+        verbs:
+        - get
+        - list
+        - create
+        - patch
+        - delete
+      - apiGroups:
+        - ''
+        resources:
+        - pods
+        verbs:
+        - get
+      - apiGroups:
         - rbac.authorization.k8s.io
         resources:
         - rolebindings

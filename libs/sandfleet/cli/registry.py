@@ -26,6 +26,9 @@ COMMANDS_BY_JOB = {
         "cp": "sandboxes.copy",
         "files": "sandboxes.files",
     },
+    "Save and copy sandboxes": dict.fromkeys(
+        ("snapshot", "snapshots", "delete-snapshot", "fork"), "sandboxes.snapshots"
+    ),
     "Watch and troubleshoot": {
         "status": "observe.status",
         "tail": "observe.tail",

@@ -14,17 +14,20 @@ from sandfleet.client.files import FileEvent, FileInfo
 from sandfleet.client.forwarding import PortForward
 from sandfleet.client.monitoring import LogEntry, Usage
 from sandfleet.client.process import AsyncProcess, CommandResult, Output, OutputLost
+from sandfleet.client.snapshots import Fork
 from sandfleet.client.sync import Batch, Client, Process, Sandbox
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import (
     ClaimMetrics,
     Explanation,
+    Kept,
     PoolInfo,
     ReleaseReply,
     SandboxInfo,
     State,
     Step,
 )
+from sandfleet.messages.snapshots import SnapshotInfo
 
 __all__ = [
     "AsyncBatch",
@@ -45,6 +48,8 @@ __all__ = [
     "Explanation",
     "FileEvent",
     "FileInfo",
+    "Fork",
+    "Kept",
     "LogEntry",
     "NatsSecurity",
     "Output",
@@ -57,6 +62,7 @@ __all__ = [
     "SandboxInfo",
     "SandfleetError",
     "SetupFailed",
+    "SnapshotInfo",
     "State",
     "Step",
     "Usage",

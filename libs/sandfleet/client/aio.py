@@ -31,16 +31,20 @@ from sandfleet.client.monitoring import (
 from sandfleet.client.options import (
     ClaimOptions,
     ExtendOptions,
+    ForkOptions,
     PauseOptions,
     ReleaseOptions,
     ResumeOptions,
+    SnapshotOptions,
     WaitOptions,
     documents_options,
     request_fields,
 )
 from sandfleet.client.process import AsyncProcess, CommandResult
+from sandfleet.client.snapshots import Fork, Progress, fork, take_snapshot
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import (
+    ClaimResult,
     Explanation,
     GetReply,
     ListReply,
@@ -56,6 +60,13 @@ from sandfleet.messages.requests import (
     PoolsRequest,
     ReleaseRequest,
     check_owner,
+)
+from sandfleet.messages.snapshots import (
+    DeleteSnapshotRequest,
+    SnapshotInfo,
+    SnapshotReply,
+    SnapshotsReply,
+    SnapshotsRequest,
 )
 from sandfleet.messages.verbs import VERBS
 
@@ -161,6 +172,18 @@ class AsyncSandbox(ClaimedSandbox):
         """Changes the first container's `image`. Raises what the client's `update` raises."""
         self._become(await self._client.update(self.id, image=image, **options))
 
+    async def take_snapshot(
+        self, *, on_progress: Progress = None, **options: Unpack[SnapshotOptions]
+    ) -> SnapshotInfo:
+        """Saves the sandbox's files, as the client's `snapshot` does, also for `on_progress`."""
+        return await self._client.snapshot(self.id, on_progress=on_progress, **options)
+
+    async def fork(
+        self, count: int = 1, *, on_progress: Progress = None, **options: Unpack[ForkOptions]
+    ) -> "Fork[AsyncSandbox]":
+        """Copies its files into `count` sandboxes, as the client's `fork` does, also for `on_progress`."""
+        return await self._client.fork(self.id, count=count, on_progress=on_progress, **options)
+
     async def release(self) -> None:
         """Deletes the sandbox and its volumes. Raises no error if the sandbox has ended already."""
         try:
@@ -254,7 +277,7 @@ class AsyncClient:
         """Whether the client holds a connection that `close` would close."""
         return self._link.is_open or self._http.is_open
 
-    def claim(self, pool: str, **options: Unpack[ClaimOptions]) -> PendingClaim:
+    def claim(self, pool: str | None = None, **options: Unpack[ClaimOptions]) -> PendingClaim:
         """Takes a sandbox from the SandboxSet named `pool`, which may set other defaults for the options.
 
         Cancelling the wait, or Ctrl-C, cancels the claim or releases the sandbox that it got meanwhile. Each
@@ -262,6 +285,9 @@ class AsyncClient:
         `no_stock` if the pool is empty and `wait` is false, `timeout`, `cancelled`, `conflict` if the id was
         used with other options, `forbidden` or `quota_exceeded` for the owner's limits, `data_loss`, and
         `SetupFailed` if the sandbox does not get ready.
+
+        With a snapshot, `pool` is by default the snapshot's. That also raises `not_found`, `data_loss` for
+        a damaged snapshot, and `wrong_state` if the pool can no longer give the snapshot's image.
         """
 
         async def claiming() -> AsyncSandbox:
@@ -269,7 +295,9 @@ class AsyncClient:
 
         return PendingClaim(claiming())
 
-    def claim_batch(self, pool: str, count: int, **options: Unpack[ClaimOptions]) -> AsyncBatch[AsyncSandbox]:
+    def claim_batch(
+        self, pool: str | None, count: int, **options: Unpack[ClaimOptions]
+    ) -> AsyncBatch[AsyncSandbox]:
         """Returns a batch of `count` claims on `pool`, from 1 to 100,000, with the ids `<batch>-0` and up.
 
         Iterate over it for each claim's sandbox or error. Raises `invalid` if an `id` is given.
@@ -342,6 +370,57 @@ class AsyncClient:
         fields = request_fields(options, WaitOptions)
         return await self._about("update", sandbox, claim, image=image, **fields)
 
+    async def snapshot(
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        on_progress: Progress = None,
+        **options: Unpack[SnapshotOptions],
+    ) -> SnapshotInfo:
+        """Saves the files of a running `sandbox`, or that of a `claim`, and returns the complete snapshot.
+
+        Its processes stand still meanwhile, and are not saved. `on_progress` is called about once a second
+        with the bytes so far. Without an id, cancelling the call cancels the save. Raises `not_found`,
+        `wrong_state`, `quota_exceeded`, and `conflict` if the id was used for another sandbox or name.
+        """
+        fields = {"sandbox": sandbox, "claim": claim, **request_fields(options, SnapshotOptions)}
+        return await take_snapshot(self._link, fields, on_progress)
+
+    async def snapshots(
+        self, *, sandbox: str | None = None, namespace: str | None = None
+    ) -> list[SnapshotInfo]:
+        """Returns the owner's snapshots, newest first: all, or those of a `sandbox` or in a `namespace`."""
+        request = SnapshotsRequest.check({"sandbox": sandbox, "namespace": namespace, "limit": 500})
+        pages = self._link.pages("snapshots", request, SnapshotsReply)
+        return [snapshot async for page in pages for snapshot in page.snapshots]
+
+    async def delete_snapshot(self, snapshot: str, *, namespace: str | None = None) -> SnapshotInfo:
+        """Deletes the `snapshot` with this id or name, and returns it. Raises `not_found`.
+
+        Claims that have begun to restore it go on. Only a name in several namespaces needs a `namespace`.
+        """
+        request = DeleteSnapshotRequest.check({"snapshot": snapshot, "namespace": namespace})
+        return (await self._link.ask("delete-snapshot", request, SnapshotReply)).snapshot
+
+    async def fork(
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        count: int = 1,
+        on_progress: Progress = None,
+        **options: Unpack[ForkOptions],
+    ) -> Fork[AsyncSandbox]:
+        """Copies the files of a running `sandbox`, or that of a `claim`, into `count` new sandboxes.
+
+        They inherit its variables, labels, annotations, port options and mounts, but no process. A child's
+        failure is an entry of the result. `on_progress` is as for `snapshot`, whose errors this also raises.
+        Without an id, cancelling the call releases the children.
+        """
+        fields = {"sandbox": sandbox, "claim": claim, "count": count, **request_fields(options, ForkOptions)}
+        return await fork(self._link, fields, on_progress, self._claimed)
+
     async def explain(self, claim: str) -> Explanation:
         """Returns what the `claim` with this id is doing or how it ended. Raises `not_found`."""
         return await self._link.ask("explain", ExplainRequest.check({"claim": claim}), Explanation)
@@ -374,9 +453,12 @@ class AsyncClient:
     async def _claim(
         self, request: ClaimRequest, is_repeatable: bool, was_served: bool = False
     ) -> AsyncSandbox:
-        sandbox = AsyncSandbox.from_result(
+        return self._claimed(
             await self._link.claim(request, is_repeatable=is_repeatable, was_served=was_served)
         )
+
+    def _claimed(self, result: ClaimResult) -> AsyncSandbox:
+        sandbox = AsyncSandbox.from_result(result)
         sandbox._client = self
         return sandbox
 

@@ -42,7 +42,7 @@ class AsyncBatch(Generic[S]):
         link: Link,
         claim: Callable[[ClaimRequest, bool], Awaitable[S]],
         running: set[asyncio.Task[None]],
-        pool: str,
+        pool: str | None,
         count: int,
         options: ClaimOptions,
     ) -> None:
@@ -102,7 +102,7 @@ class AsyncBatch(Generic[S]):
         if self.earlier is None:
             held = await self._link.list_all("list", ListRequest(batch=self.name, limit=1000))
             self.earlier = {sandbox.claim for sandbox in held}
-        # Alone, so that a bad image or volume spends two sandboxes and not two for each claim.
+        # Alone, so that a bad image, volume or snapshot spends two sandboxes and not two for each claim.
         alone = 1 if self._request.may_spend_sandboxes else 0
         await self._send_each(range(alone))
         await self._send_each(range(alone, self.count))

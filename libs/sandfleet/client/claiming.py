@@ -13,7 +13,7 @@ from sandfleet.messages.replies import ClaimMetrics, ClaimResult, SandboxInfo, S
 from sandfleet.messages.requests import ClaimRequest
 
 
-def claim_request(pool: str, options: ClaimOptions) -> ClaimRequest:
+def claim_request(pool: str | None, options: ClaimOptions) -> ClaimRequest:
     fields = request_fields(options, ClaimOptions)
     if fields.get("id") is None:
         fields["id"] = f"c-{secrets.token_hex(8)}"

@@ -24,6 +24,7 @@ from sandfleet.messages.requests import (
     WaitingRequest,
     check_size,
 )
+from sandfleet.messages.snapshots import SnapshotsReply, SnapshotsRequest
 from sandfleet.messages.verbs import subject_of
 
 # Past a claim's own timeout: time for another claimer to take over from one that died.
@@ -36,7 +37,7 @@ FULL_QUEUE_SECONDS = 1
 REQUEST_SECONDS = (3, 10, 30)
 
 R = TypeVar("R", bound=Reply)
-P = TypeVar("P", bound=ListReply | PoolsReply)
+P = TypeVar("P", bound=ListReply | PoolsReply | SnapshotsReply)
 
 log = logging.getLogger("sandfleet.client")
 
@@ -101,7 +102,7 @@ class Link:
             raise SandfleetError(Code.UNAVAILABLE, message) from None
 
     async def pages(
-        self, verb: str, request: ListRequest | PoolsRequest, reply_type: type[P]
+        self, verb: str, request: ListRequest | PoolsRequest | SnapshotsRequest, reply_type: type[P]
     ) -> AsyncIterator[P]:
         while True:
             yield (page := await self.ask(verb, request, reply_type))
@@ -151,7 +152,7 @@ class Link:
                 _raise_if_failed(Reply.model_validate_json(answer))
                 return reply_type.model_validate_json(answer)
             except SandfleetError as error:
-                if error.code not in (Code.UNAVAILABLE, Code.OVERLOADED):
+                if error.code not in (Code.UNAVAILABLE, Code.OVERLOADED) or not error.retryable:
                     raise
                 failure = error
             except Denied as error:

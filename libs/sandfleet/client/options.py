@@ -21,7 +21,8 @@ Pairs = dict[str, str] | None
 class ClaimOptions(TypedDict, total=False):
     id: Annotated[Text, "The claim's id, which makes it safe to repeat. Random by default."]
     batch: Annotated[Text, "The batch that the claim belongs to. A named batch is safe to repeat."]
-    namespace: Annotated[Text, "The pool's namespace. By default 'default'."]
+    snapshot: Annotated[Text, "Start with the files of the snapshot that has this id or name."]
+    namespace: Annotated[Text, "The pool's namespace. By default the snapshot's, else 'default'."]
     timeout_seconds: Annotated[Seconds, "How long to wait for a sandbox. By default 60 seconds."]
     lifetime_seconds: Annotated[Seconds, "How long the sandbox lives. By default an hour."]
     pause_on_expiry: Annotated[Switch, "Pause the sandbox when its lifetime ends, instead of deleting it."]
@@ -66,6 +67,24 @@ class ResumeOptions(WaitOptions, total=False):
     lifetime_seconds: Annotated[Seconds, "Also extend the sandbox, to this long from now."]
     shorten: Annotated[Switch, "Let the new lifetime of a paused sandbox move an expiry that was later."]
     accept_data_loss: Annotated[Switch, "Replace each deleted volume with an empty one."]
+
+
+class SavingOptions(TypedDict, total=False):
+    id: Annotated[Text, "The request's id, which makes it safe to repeat. Random by default."]
+    memory: Annotated[Switch, "Also keep memory and processes. This is refused."]
+
+
+class SnapshotOptions(SavingOptions, total=False):
+    name: Annotated[Text, "A name to claim it by. One that is in use moves to this snapshot."]
+    retention_seconds: Annotated[Seconds, "How long to keep the snapshot. By default 30 days."]
+    keep_forever: Annotated[Switch, "Keep the snapshot until it is deleted."]
+
+
+class ForkOptions(SavingOptions, total=False):
+    timeout_seconds: Annotated[Seconds, "How long each child may take after the save. By default 60 seconds."]
+    lifetime_seconds: Annotated[Seconds, "How long each child lives. By default an hour."]
+    create_on_no_stock: Annotated[Switch, "Start new sandboxes if the pool has too few."]
+    clusters: Annotated[list[str] | None, "Place the children only in these clusters."]
 
 
 class ReleaseOptions(TypedDict, total=False):

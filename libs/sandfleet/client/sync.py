@@ -25,14 +25,18 @@ from sandfleet.client.monitoring import LogEntry, LogOptions, Usage
 from sandfleet.client.options import (
     ClaimOptions,
     ExtendOptions,
+    ForkOptions,
     PauseOptions,
     ResumeOptions,
+    SnapshotOptions,
     WaitOptions,
     documented_like,
 )
 from sandfleet.client.process import AsyncProcess, CommandResult, Output
+from sandfleet.client.snapshots import Fork, Progress
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ReleaseReply
+from sandfleet.messages.snapshots import SnapshotInfo
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -225,6 +229,16 @@ class Sandbox(ClaimedSandbox):
     def update(self, *, image: str, **options: Unpack[WaitOptions]) -> None:
         self._become(self._client.update(self.id, image=image, **options))
 
+    def take_snapshot(
+        self, *, on_progress: Progress = None, **options: Unpack[SnapshotOptions]
+    ) -> SnapshotInfo:
+        return self._client.snapshot(self.id, on_progress=on_progress, **options)
+
+    def fork(
+        self, count: int = 1, *, on_progress: Progress = None, **options: Unpack[ForkOptions]
+    ) -> "Fork[Sandbox]":
+        return self._client.fork(self.id, count=count, on_progress=on_progress, **options)
+
     def release(self) -> None:
         try:
             self._client.release(self.id)
@@ -303,10 +317,10 @@ class Client:
         if not BACKGROUND.exited:
             BACKGROUND.start(self._finish()).result()
 
-    def claim(self, pool: str, **options: Unpack[ClaimOptions]) -> Sandbox:
+    def claim(self, pool: str | None = None, **options: Unpack[ClaimOptions]) -> Sandbox:
         return self._adopt(self._run(lambda: self._async.claim(pool, **options), undo=AsyncSandbox.release))
 
-    def claim_batch(self, pool: str, count: int, **options: Unpack[ClaimOptions]) -> Batch:
+    def claim_batch(self, pool: str | None, count: int, **options: Unpack[ClaimOptions]) -> Batch:
         return Batch(self, self._async.claim_batch(pool, count, **options))
 
     @property
@@ -322,6 +336,27 @@ class Client:
     explain = _blocking(AsyncClient.explain)
     release = _blocking(AsyncClient.release)
     pools = _blocking(AsyncClient.pools)
+    snapshot = _blocking(AsyncClient.snapshot)
+    snapshots = _blocking(AsyncClient.snapshots)
+    delete_snapshot = _blocking(AsyncClient.delete_snapshot)
+
+    def fork(
+        self,
+        sandbox: str | None = None,
+        *,
+        claim: str | None = None,
+        count: int = 1,
+        on_progress: Progress = None,
+        **options: Unpack[ForkOptions],
+    ) -> Fork[Sandbox]:
+        made = self._run(
+            lambda: self._async.fork(sandbox, claim=claim, count=count, on_progress=on_progress, **options)
+        )
+        children = [
+            BatchResult(each.claim, self._adopt(each.sandbox) if each.sandbox else None, each.error)
+            for each in made.children
+        ]
+        return Fork(made.id, children, made.kept)
 
     def list(self, selector: str = "", *, batch: str | None = None) -> list[Sandbox]:
         return [self._adopt(found) for found in self._run(lambda: self._async.list(selector, batch=batch))]

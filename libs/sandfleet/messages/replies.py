@@ -47,6 +47,14 @@ class Size(Model):
     """The total size of its volumeClaimTemplates."""
 
 
+class Kept(Model):
+    """What a snapshot or a fork carries over from its source."""
+
+    files: bool = True
+    processes: bool = False
+    """Running programs and their memory."""
+
+
 class SandboxInfo(Model):
     """A sandbox as its owner sees it."""
 
@@ -94,6 +102,12 @@ class SandboxInfo(Model):
     """agent, if it runs the agent, and diskOnlyPause, if its pool opts into that. More may come."""
     size: Size | None = None
     """Given if it runs the agent."""
+    snapshot: str | None = None
+    """The id of the snapshot from which it was claimed."""
+    forked_from: str | None = None
+    """The id of the sandbox of which it is a fork."""
+    kept: Kept | None = None
+    """What it got from that snapshot or sandbox."""
     labels: dict[str, str] = Field(default_factory=dict)
     annotations: dict[str, str] = Field(default_factory=dict)
 
@@ -111,8 +125,10 @@ class ClaimMetrics(Model):
     init_runtime_seconds: float = 0
     """Giving its agent the token and envVars."""
     volume_mount_seconds: float = 0
+    restore_seconds: float | None = None
+    """Restoring its snapshot, if it names one."""
     retry_cost_seconds: float = 0
-    """The part of those four that failed attempts took."""
+    """The part of those times that failed attempts took."""
     total_seconds: float = 0
     """Wall-clock time from submission to the outcome."""
     lock_type: str | None = None

@@ -8,7 +8,15 @@ from itertools import permutations
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import orjson
-from pydantic import AfterValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from sandfleet.messages.base import Model
@@ -30,6 +38,25 @@ MAX_LIFETIME_SECONDS = 30 * 86400
 DEFAULT_LIFETIME_SECONDS = 3600
 PAUSED_RETENTION_SECONDS = 30 * 86400
 _IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]*(?:[:/@][A-Za-z0-9_][A-Za-z0-9_.+-]*)*")
+_SNAPSHOT_ID = re.compile(r"snap-[a-z2-7]{20}")
+_SNAPSHOT_REFERENCE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
+
+
+def is_snapshot_id(text: str) -> bool:
+    return _SNAPSHOT_ID.fullmatch(text) is not None
+
+
+def is_snapshot_reference(text: str) -> bool:
+    """Whether this may be the id or the name of a snapshot."""
+    return _SNAPSHOT_REFERENCE.fullmatch(text) is not None
+
+
+def _snapshot_reference(text: str) -> str:
+    if not is_snapshot_reference(text):
+        raise ValueError(
+            f"{quoted(text)} must be 1-128 of A-Z, a-z, 0-9 and _.:-, and begin with a letter or digit"
+        )
+    return text
 
 
 def _identifier(text: str) -> str:
@@ -65,6 +92,7 @@ Identifier = Annotated[
     str, AfterValidator(_identifier), Field(json_schema_extra={"pattern": IDENTIFIER_PATTERN})
 ]
 ObjectName = Annotated[str, AfterValidator(_object_name)]
+SnapshotReference = Annotated[str, AfterValidator(_snapshot_reference)]
 Image = Annotated[str, Field(max_length=512), AfterValidator(_image)]
 PathText = Annotated[str, Field(max_length=1024), AfterValidator(_path)]
 Lifetime = Annotated[float, Field(gt=0, le=MAX_LIFETIME_SECONDS)]
@@ -115,8 +143,10 @@ class ClaimRequest(Request):
 
     id: Identifier
     """Chosen by the caller. However often it is sent, it gets one sandbox."""
-    pool: ObjectName
-    """The name of a SandboxSet."""
+    snapshot: SnapshotReference | None = None
+    """The id or name of a snapshot whose files the sandbox gets. Its pool and namespace are the defaults."""
+    pool: str = Field(default="", validate_default=True)
+    """The name of a SandboxSet. Required without a snapshot."""
     namespace: Annotated[ObjectName, Field(max_length=63)] = "default"
     timeout_seconds: float = Field(default=60, ge=0, le=MAX_WAIT_SECONDS)
     """How long to wait for a sandbox, counted from submission."""
@@ -164,6 +194,13 @@ class ClaimRequest(Request):
     cluster_selector: SelectorText | None = None
     """Only clusters whose PediaCluster has these labels, as for kubectl. The hub has none."""
 
+    @field_validator("pool")
+    @classmethod
+    def _is_given_or_implied(cls, pool: str, info: ValidationInfo) -> str:
+        if not pool and info.data.get("snapshot", "not valid") is None:
+            raise ValueError("required")
+        return pool and _object_name(pool)
+
     @field_validator("env_vars")
     @classmethod
     def _are_variables(cls, variables: dict[str, str]) -> dict[str, str]:
@@ -194,6 +231,11 @@ class ClaimRequest(Request):
             raise ValueError(
                 "skipInitRuntime rules out envVars and dynamicVolumesMount, which need the agent"
             )
+        if self.snapshot and (self.skip_init_runtime or self.reserve_failed_sandbox):
+            raise ValueError(
+                "snapshot rules out skipInitRuntime and reserveFailedSandbox: "
+                "only a sandbox that is restored whole is handed out"
+            )
         return self
 
     @field_validator("labels", "annotations")
@@ -215,7 +257,7 @@ class ClaimRequest(Request):
     @property
     def may_spend_sandboxes(self) -> bool:
         """Whether it asks for something that only a locked sandbox can show to be impossible."""
-        return bool(self.image or self.dynamic_volumes_mount)
+        return bool(self.image or self.dynamic_volumes_mount or self.snapshot)
 
     def digest(self) -> str:
         """Equal for bodies that mean the same. Defaults are left out, so a new field changes no digest."""

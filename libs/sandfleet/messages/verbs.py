@@ -1,6 +1,6 @@
 """Each verb's request and reply."""
 
-from sandfleet.messages import replies, requests, subjects
+from sandfleet.messages import replies, requests, snapshots, subjects
 
 Bodies = tuple[type[requests.Request], type[replies.Reply]]
 
@@ -15,6 +15,10 @@ VERBS: dict[str, Bodies] = {
     "pause": (requests.PauseRequest, replies.GetReply),
     "resume": (requests.ResumeRequest, replies.GetReply),
     "update": (requests.UpdateRequest, replies.GetReply),
+    "snapshot": (snapshots.SnapshotRequest, snapshots.SnapshotReply),
+    "snapshots": (snapshots.SnapshotsRequest, snapshots.SnapshotsReply),
+    "delete-snapshot": (snapshots.DeleteSnapshotRequest, snapshots.SnapshotReply),
+    "fork": (snapshots.ForkRequest, snapshots.ForkReply),
     "explain": (requests.ExplainRequest, replies.Explanation),
     "history": (requests.HistoryRequest, replies.HistoryReply),
 }

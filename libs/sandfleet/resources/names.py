@@ -72,6 +72,9 @@ RESUME_FAILED_ANNOTATION = "sandfleet.io/resume-failed"
 FIRST_IMAGE_ANNOTATION = "sandfleet.io/first-image"
 # On a Sandbox: what its claim asked of the agent, less the values of its variables.
 AGENT_SETUP_ANNOTATION = "sandfleet.io/agent-setup"
+# On a Sandbox: the id of the snapshot that its claim restores, and for a fork the id of the source.
+SNAPSHOT_ANNOTATION = "sandfleet.io/snapshot"
+FORKED_FROM_ANNOTATION = "sandfleet.io/forked-from"
 PREVIEWS_ANNOTATION = "sandfleet.io/previews"
 LOCALHOST_ANNOTATION = "sandfleet.io/expose-localhost-ports"
 MASK_HOST_ANNOTATION = "sandfleet.io/mask-request-host"

@@ -15,17 +15,20 @@ from sandfleet.claimer.allocation.claim_run import ClaimRun
 from sandfleet.claimer.allocation.lock_collector import LockCollector
 from sandfleet.claimer.allocation.locker import Locker
 from sandfleet.claimer.allocation.outcomes import Outcomes
+from sandfleet.claimer.allocation.restorer import Restorer
 from sandfleet.claimer.allocation.runner import ClaimRunner
 from sandfleet.claimer.allocation.setup import Setup
 from sandfleet.claimer.allocation.sources.new import NewSource
 from sandfleet.claimer.allocation.sources.source import SandboxSource
 from sandfleet.claimer.allocation.sources.warm import WarmSource
 from sandfleet.claimer.frontends.claim_queue import ClaimQueueConsumer
+from sandfleet.claimer.frontends.forks import Forks
 from sandfleet.claimer.frontends.nats_api import Handler, NatsApi
 from sandfleet.claimer.frontends.owner_gauges import OwnerGauges
 from sandfleet.claimer.frontends.sandbox_claims.controller import SandboxClaims
 from sandfleet.claimer.model.record import KEPT_SECONDS, ClaimKey
 from sandfleet.claimer.model.sandbox import read_sandbox
+from sandfleet.claimer.model.snapshot import read_snapshot
 from sandfleet.claimer.model.steps import Source
 from sandfleet.claimer.operations.ending_recorder import EndingRecorder
 from sandfleet.claimer.operations.history import HISTORY_PUBLISHES, history
@@ -34,6 +37,7 @@ from sandfleet.claimer.operations.pause_timer import PauseTimer
 from sandfleet.claimer.operations.queries import Queries
 from sandfleet.claimer.operations.release import Releases
 from sandfleet.claimer.operations.revoker import Revoker
+from sandfleet.claimer.operations.snapshots import SnapshotOperations
 from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
 from sandfleet.claimer.scheduling.stock import Stock
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
@@ -61,16 +65,18 @@ from sandfleet.claimer.state.sandbox_finder import SandboxFinder
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.claimer.state.shares import Trimmer
+from sandfleet.claimer.state.snapshots import Snapshots
 from sandfleet.claimer.state.unstored import RELEASES_CONFIG_MAP, Endings, UnstoredReleases
 from sandfleet.claimer.state.warm_stock import WarmStock
 from sandfleet.kube import HUB, clock
-from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NODES, SECRETS, VOLUMES
+from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NODES, PODS, SECRETS, VOLUMES
 from sandfleet.messages import subjects
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.keys.agent_keys import SECRET_NAME, AgentKeys
 from sandfleet.resources.keys.secret_access import VOLUME_SECRETS_ROLE, NamespacedSecrets
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.names import (
+    CHECKPOINTS,
     SANDBOX_CLAIMS,
     SANDBOX_OWNERS,
     SANDBOX_SETS,
@@ -82,6 +88,7 @@ from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.runtime.rbac import Rule, keeping_role
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes import availability, endings
+from sandfleet.runtime.sandboxes.snapshots import PUBLISHES as SNAPSHOT_PUBLISHES
 from sandfleet.runtime.service import Service
 
 WORKERS = 4
@@ -121,6 +128,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     signer = AgentKeys(kube(HUB), settings.system_namespace)
     secrets = NamespacedSecrets(kube(HUB), runtime.service.name, settings.system_namespace)
     agents = AgentInitializer(kube, settings.system_namespace, keys, pools, signer, secrets)
+    checkpoints = runtime.cache(CHECKPOINTS, read_snapshot, where=HUB.__eq__, optional=True)
+    snapshots = Snapshots(kube(HUB), bus, checkpoints, spawn, now)
 
     # Allocation.
     quota, create_limit = Quota(records, index, now), FairRateLimiter(settings.creates_per_second)
@@ -132,7 +141,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     checks = ClaimChecks(owners, pools, agents, quota, records, unstored, recent, bus, nats_clock)
     locker, setup = Locker(keys, sandboxes, writer, quota), Setup(index, writer, agents)
     outcomes = Outcomes(presenter, nats_clock)
-    runner = ClaimRunner(index, clusters, checks, sources, locker, setup, outcomes, nats_clock)
+    restorer = Restorer(kube, snapshots, pools, setup)
+    runner = ClaimRunner(index, clusters, checks, sources, locker, setup, restorer, outcomes, nats_clock)
     claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))
     collector = LockCollector(connections, events, index, records, writer, claims.is_running, now)
 
@@ -157,6 +167,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     lifecycle = LifecycleOperations(
         queries.get, index, finder, writer, presenter, owners, pools, reinitializer, events, now
     )
+    saving = SnapshotOperations(queries.get, index, owners, snapshots)
+    forks = Forks(saving, snapshots, claims, releases, finder, presenter, agents, nats_clock, spawn, now)
     handlers: dict[str, Handler] = {
         "get": queries.get,
         "list": queries.list_sandboxes,
@@ -168,6 +180,10 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         "pause": lifecycle.pause,
         "resume": lifecycle.resume,
         "update": lifecycle.update,
+        "snapshot": saving.take,
+        "snapshots": saving.list_snapshots,
+        "delete-snapshot": saving.delete,
+        "fork": forks.fork,
         "admin.list": queries.list_for_admin,
         "admin.release": replace(releases, by_whom=" by an administrator").force,
     }
@@ -233,6 +249,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         revoker,
     ):
         sandboxes.on_change(part.on_sandbox_change)
+    checkpoints.on_change(snapshots.on_change)
     nodes.on_change(stock.on_node_change)
     claim_objects.on_change(controller.on_change)
     owners.cache.on_change(revoker.on_owner_change)
@@ -302,7 +319,7 @@ SERVICE = Service(
     host_probe_seconds=1,
     event_source="claimer",
     reconciles=True,
-    caches=(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS, NODES),
+    caches=(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS, NODES, CHECKPOINTS),
     rules=(
         Rule(SANDBOXES, ("get", "list", "create", "patch", "delete")),
         Rule(SANDBOX_SETS, ("get",)),
@@ -312,6 +329,8 @@ SERVICE = Service(
         Rule(EVENTS, ("create", "patch")),
         Rule(VOLUMES, ("get",)),
         Rule(SANDBOX_OWNERS, ("get",)),
+        Rule(CHECKPOINTS, ("get", "list", "create", "patch", "delete")),
+        Rule(PODS, ("get",)),  # For the digest of the image onto which a snapshot is to be restored.
     ),
     system_rights=(
         Rule(SECRETS, ("get",), names=(SECRET_NAME,)),
@@ -334,6 +353,7 @@ SERVICE = Service(
         availability.SUBJECT,
         *endings.PUBLISHES,
         *HISTORY_PUBLISHES,
+        *SNAPSHOT_PUBLISHES,
         # To count and trim the events of an owner that is over its share.
         *reading(subjects.EVENTS_STREAM, f"{subjects.EVENTS}.>"),
         f"$JS.API.STREAM.PURGE.{subjects.EVENTS_STREAM}",

@@ -42,6 +42,10 @@ _CALLS: tuple[tuple[str, str, Call], ...] = (
     ("POST", "/sandboxes/{id}/resume", Sandboxes.connect),
     ("POST", "/sandboxes/{id}/timeout", Sandboxes.set_timeout),
     ("POST", "/sandboxes/{id}/pause", Sandboxes.pause),
+    ("POST", "/sandboxes/{id}/fork", Sandboxes.fork),
+    ("POST", "/sandboxes/{id}/snapshots", Sandboxes.create_snapshot),
+    ("GET", "/snapshots", Sandboxes.list_snapshots),
+    ("DELETE", "/templates/{id:(?!tags$)[^/]+}", Sandboxes.delete_snapshot),
     ("GET", "/sandboxes/{id}/metrics", Sandboxes.metrics),
     ("GET", "/sandboxes/metrics", Sandboxes.latest_metrics),
     ("GET", "/sandboxes/{id}/logs", Sandboxes.log_lines),
@@ -49,11 +53,9 @@ _CALLS: tuple[tuple[str, str, Call], ...] = (
 )
 # By a segment of the path.
 _LACKING = {
-    "fork": "fork",
-    "snapshots": "snapshots",
     "network": "egress rules (update_network)",
     "paused-retention": "set_paused_retention",
-    "templates": "template builds, tags or snapshots (a template is a pool)",
+    "templates": "template builds or tags (a template is a pool or a snapshot)",
     "default-templates": "template builds (a template is a pool)",
     "volumes": "the volumes API (mount a PersistentVolume by its name)",
     "secrets": "the secrets API",

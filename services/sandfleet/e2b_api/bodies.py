@@ -10,6 +10,7 @@ from sandfleet.e2b_api.sdk_defaults import true_by_default
 from sandfleet.messages.base import Model
 from sandfleet.messages.labels import quoted
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
+from sandfleet.messages.snapshots import MAX_FORK_COUNT, NO_MEMORY
 
 DEFAULT_TIMEOUT_SECONDS = 300
 
@@ -112,6 +113,26 @@ class KeepingNoMemory(Body):
 
 
 class Connect(KeepingNoMemory):
+    timeout: Seconds | None = None
+
+
+class Saving(Body):
+    """The SDKs send `memory` only if their caller gives a mode."""
+
+    memory: bool | None = None
+
+    def refuse_what_we_lack(self, prefix: str) -> None:
+        super().refuse_what_we_lack(prefix)
+        if self.memory:
+            raise unsupported("memory=true", f'{NO_MEMORY}; leave the mode out, or pass "filesystem"')
+
+
+class NewSnapshot(Saving):
+    name: str = ""
+
+
+class NewFork(Saving):
+    count: int = Field(default=1, ge=1, le=MAX_FORK_COUNT)
     timeout: Seconds | None = None
 
 

@@ -11,7 +11,6 @@ from sandfleet.e2b_api.bodies import DEFAULT_TIMEOUT_SECONDS, NewSandbox
 from sandfleet.e2b_api.errors import ApiError
 from sandfleet.e2b_api.kruise_metadata import with_kruise_options
 from sandfleet.e2b_api.views import METADATA_ANNOTATION, ON_TIMEOUT_ANNOTATION
-from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.messages.replies import Feature
 from sandfleet.messages.subjects import E2B_CLAIM_PREFIX, E2B_REPLICA_CLAIM_PREFIX
 
@@ -28,8 +27,6 @@ def keyless_claim_id() -> str:
 
 
 def claim_options(new: NewSandbox, namespace: str, wait_seconds: float) -> ClaimOptions:
-    if not is_subdomain(new.template_id):
-        raise ApiError(404, f"there is no template {quoted(new.template_id)}: a template is a pool's name")
     annotations = {METADATA_ANNOTATION: _as_text(new.metadata)} if new.metadata else {}
     options = ClaimOptions(
         namespace=namespace,
@@ -49,7 +46,7 @@ def claim_options(new: NewSandbox, namespace: str, wait_seconds: float) -> Claim
     return with_kruise_options(options, new.metadata)
 
 
-async def claim_once(client: AsyncClient, pool: str, options: ClaimOptions, key: str) -> AsyncSandbox:
+async def claim_once(client: AsyncClient, pool: str | None, options: ClaimOptions, key: str) -> AsyncSandbox:
     """However often `key` comes, it gets one sandbox."""
     stem = hashlib.sha256(f"{options['namespace']}/{key}".encode(errors="surrogatepass")).hexdigest()[:32]
     for drops in range(MAX_DROPS_PER_KEY):

@@ -44,8 +44,6 @@ class Listing:
             raise ApiError(400, "state: must be running or paused")
         if order not in ("asc", "desc"):
             raise ApiError(400, "order: must be asc or desc")
-        if not (limit.isdecimal() and len(limit) < 4 and 1 <= int(limit) <= MAX_LIMIT):
-            raise ApiError(400, f"limit: must be from 1 to {MAX_LIMIT}")
         if "startedAfter" in query and started_after is None:
             raise ApiError(400, "startedAfter: must be an RFC 3339 time")
         pairs = parse_qsl(query.get("metadata", ""), keep_blank_values=True)
@@ -55,7 +53,7 @@ class Listing:
             metadata={unquote(key): unquote(value) for key, value in pairs},  # The SDKs encode them twice.
             started_after=started_after,
             newest_first=order == "desc",
-            limit=int(limit),
+            limit=limit_in(limit),
             after=_place_in(token) if (token := query.get("nextToken")) else None,
         )
 
@@ -90,6 +88,12 @@ class Listing:
             and (self.started_after is None or place[0] >= self.started_after)
             and (not self.metadata or self.metadata.items() <= metadata_of(sandbox).items())
         )
+
+
+def limit_in(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 4 and 1 <= int(text) <= MAX_LIMIT):
+        raise ApiError(400, f"limit: must be from 1 to {MAX_LIMIT}")
+    return int(text)
 
 
 def _place_of(sandbox: SandboxInfo) -> Place:

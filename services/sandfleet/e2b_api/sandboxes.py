@@ -11,16 +11,28 @@ from aiohttp import web
 from sandfleet.client import AsyncClient, AsyncSandbox, Code, LogEntry, SandfleetError, State
 from sandfleet.client.agent_link import AgentLink, Http
 from sandfleet.client.monitoring import read_logs, read_usage
-from sandfleet.e2b_api import monitoring, views
-from sandfleet.e2b_api.bodies import DEFAULT_TIMEOUT_SECONDS, Connect, KeepingNoMemory, NewSandbox, Timeout
+from sandfleet.client.options import ClaimOptions
+from sandfleet.e2b_api import monitoring, snapshots, views
+from sandfleet.e2b_api.bodies import (
+    DEFAULT_TIMEOUT_SECONDS,
+    Connect,
+    KeepingNoMemory,
+    NewFork,
+    NewSandbox,
+    NewSnapshot,
+    Timeout,
+)
 from sandfleet.e2b_api.creating import claim_once, claim_options, keyless_claim_id
 from sandfleet.e2b_api.errors import ApiError, no_such_sandbox, unsupported
 from sandfleet.e2b_api.listing import Listing
 from sandfleet.e2b_api.settings import E2bApiSettings
+from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.messages.replies import Feature
+from sandfleet.messages.requests import is_snapshot_id
 from sandfleet.messages.subjects import is_identifier
 
 AGENT_SECONDS = 15
+SAVE_SECONDS = 3600
 BATCH_CONCURRENCY = 20
 BATCH_AGENT_SECONDS = 5
 RECENT_SECONDS = 120  # Allows for a node whose clock is behind ours.
@@ -51,11 +63,80 @@ class Sandboxes:
         new = NewSandbox.parse(await request.read(), request.headers.get("User-Agent", ""))
         options = claim_options(new, self._namespace, self._settings.create_seconds)
         self._wait.seconds = max(self._wait.seconds, options["timeout_seconds"] or 0)
-        if key := request.headers.get("Idempotency-Key"):
-            sandbox = await claim_once(self._client, new.template_id, options, key)
-        else:
-            sandbox = await self._client.claim(new.template_id, **(options | {"id": keyless_claim_id()}))
+        sandbox = await self._claim_template(new.template_id, options, request.headers.get("Idempotency-Key"))
         return web.json_response(views.connection(sandbox, self._settings.domain), status=201)
+
+    async def _claim_template(self, template: str, options: ClaimOptions, key: str | None) -> AsyncSandbox:
+        """A template is a pool, or else a snapshot."""
+        snapshot = snapshots.reference_in(template, self._client.owner)
+        if is_subdomain(template) and not is_snapshot_id(template):
+            try:
+                return await self._claim(template, options, key)
+            except SandfleetError as error:
+                if error.code != Code.UNKNOWN_POOL or not await self._has_snapshot(template):
+                    raise
+        if snapshot is None:
+            raise ApiError(
+                404, f"there is no template {quoted(template)}: a template is a pool or a snapshot"
+            )
+        return await self._claim(None, options | {"snapshot": snapshot}, key and f"{key}/snapshot")
+
+    async def _claim(self, pool: str | None, options: ClaimOptions, key: str | None) -> AsyncSandbox:
+        if key:
+            return await claim_once(self._client, pool, options, key)
+        return await self._client.claim(pool, **(options | {"id": keyless_claim_id()}))
+
+    async def _has_snapshot(self, name: str) -> bool:
+        with contextlib.suppress(SandfleetError):  # Where there are no snapshots, the pool's error stands.
+            return any(each.name == name for each in await self._client.snapshots(namespace=self._namespace))
+        return False
+
+    async def create_snapshot(self, request: web.Request) -> web.Response:
+        asked, sandbox, owner = (
+            NewSnapshot.parse(await request.read()),
+            await self._find(request),
+            self._client.owner,
+        )
+        if sandbox.state == State.PAUSED:
+            raise ApiError(404, f"sandbox {sandbox.id} is paused; connect to it first")
+        self._wait.seconds = SAVE_SECONDS
+        name = (snapshots.reference_in(asked.name, owner) or asked.name) if asked.name else None
+        snapshot = await sandbox.take_snapshot(id=self._request_id(request), name=name)
+        return web.json_response(snapshots.view(snapshot, owner), status=201)
+
+    async def list_snapshots(self, request: web.Request) -> web.Response:
+        owned, owner = await self._client.snapshots(namespace=self._namespace), self._client.owner
+        page, token = snapshots.page(owned, request.query, owner)
+        headers = {"X-Next-Token": token} if token else None
+        return web.json_response([snapshots.view(each, owner) for each in page], headers=headers)
+
+    async def delete_snapshot(self, request: web.Request) -> web.Response:
+        template = request.match_info["id"]
+        if not (snapshot := snapshots.reference_in(template, self._client.owner)):
+            raise ApiError(404, f"there is no snapshot {quoted(template)}")
+        try:
+            await self._client.delete_snapshot(snapshot, namespace=self._namespace)
+        except SandfleetError as error:
+            pools = await self._client.pools(self._namespace) if error.code == Code.NOT_FOUND else []
+            if any(pool.name == template for pool in pools):
+                raise unsupported("deleting a pool's template", "delete its SandboxSet") from error
+            raise
+        return web.Response(status=204)
+
+    async def fork(self, request: web.Request) -> web.Response:
+        asked, sandbox = NewFork.parse(await request.read()), await self._find(request)
+        self._wait.seconds = SAVE_SECONDS + self._settings.create_seconds
+        made = await sandbox.fork(
+            asked.count,
+            id=self._request_id(request),
+            timeout_seconds=self._settings.create_seconds,
+            lifetime_seconds=asked.timeout or DEFAULT_TIMEOUT_SECONDS,
+        )
+        entries = [snapshots.fork_entry(child, self._settings.domain) for child in made.children]
+        return web.json_response(entries, status=201)
+
+    def _request_id(self, request: web.Request) -> str | None:
+        return snapshots.request_id(self._namespace, request.headers.get("Idempotency-Key"))
 
     async def connect(self, request: web.Request) -> web.Response:
         """Resumes a paused sandbox for its timeout, and never shortens a running one's."""

@@ -19,7 +19,20 @@ from sandfleet.runtime.service import Service
 from sandfleet.runtime.telemetry.health import listening
 
 DRAIN_SECONDS = 5
-VERBS = ("get", "list", "explain", "release", "extend", "pause", "resume")
+VERBS = (
+    "get",
+    "list",
+    "explain",
+    "release",
+    "extend",
+    "pause",
+    "resume",
+    "pools",
+    "snapshot",
+    "snapshots",
+    "delete-snapshot",
+    "fork",
+)
 
 
 async def run(runtime: Runtime[E2bApiSettings]) -> None:

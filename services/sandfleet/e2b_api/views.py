@@ -13,6 +13,9 @@ from sandfleet.messages.requests import PAUSED_RETENTION_SECONDS
 # One JSON text, since E2B's keys need not be Kubernetes'.
 METADATA_ANNOTATION = "e2b/metadata"
 ON_TIMEOUT_ANNOTATION = "e2b/on-timeout"
+# E2B's word for a snapshot without memory. Metadata is the one free field that the SDKs show of a sandbox.
+KEPT = "filesystem"
+KEPT_KEY = "sandfleet.io/kept"
 CLIENT_ID = "sandfleet"
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _NEVER = datetime(9999, 1, 1, tzinfo=UTC)
@@ -41,7 +44,7 @@ def metadata_of(sandbox: SandboxInfo) -> dict[str, str]:
         metadata = json.loads(sandbox.annotations.get(METADATA_ANNOTATION, "{}"))
     except (ValueError, RecursionError):  # Its owner may have set the annotation by other means.
         return {}
-    return metadata if isinstance(metadata, dict) else {}
+    return (metadata if isinstance(metadata, dict) else {}) | ({KEPT_KEY: KEPT} if sandbox.kept else {})
 
 
 def connection(sandbox: SandboxInfo, domain: str) -> Json:

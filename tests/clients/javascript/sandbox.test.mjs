@@ -289,7 +289,18 @@ describe('a sandbox', () => {
   test('is refused what Sandfleet cannot do, by name', async () => {
     await assert.rejects(Sandbox.create('bas'), /has no pool bas; did you mean base/)
     await assert.rejects(Sandbox.create({ apiKey: `e2b_${'0'.repeat(40)}` }), e2b.AuthenticationError)
-    await assert.rejects(sandbox.createSnapshot(), /does not support snapshots/)
+    await assert.rejects(sandbox.createSnapshot({ mode: 'full' }), /neither memory nor processes/)
+  })
+
+  test('is saved as a snapshot, and forked', async () => {
+    await files.write('saved', 'before')
+    const { snapshotId } = await sandbox.createSnapshot()
+    const copies = [await Sandbox.create(snapshotId), ...(await sandbox.fork())]
+    for (const copy of copies) {
+      assert.equal(await copy.files.read('saved'), 'before')
+      await copy.kill()
+    }
+    assert.deepEqual([await Sandbox.deleteSnapshot(snapshotId), await Sandbox.deleteSnapshot(snapshotId)], [true, false])
   })
 
   test('keeps its home and its variables through a pause', async () => {

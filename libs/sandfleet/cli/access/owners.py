@@ -55,6 +55,10 @@ async def add(
     ] = None,
     max_sandboxes: Annotated[int | None, typer.Option(min=0, help="The owner's limit on sandboxes.")] = None,
     max_lifetime: Annotated[float | None, duration_option("How long the owner may keep a sandbox.")] = None,
+    max_snapshots: Annotated[int | None, typer.Option(min=0, help="The owner's limit on snapshots.")] = None,
+    max_snapshot_bytes: Annotated[
+        int | None, typer.Option(min=0, help="The limit on their size in all.")
+    ] = None,
     rotate: Annotated[
         bool, typer.Option("--rotate", help="Replace its password, and its sandboxes' tokens.")
     ] = False,
@@ -73,6 +77,8 @@ async def add(
     limits = {
         "namespaces": None if namespaces is None else [n.strip() for n in namespaces.split(",") if n.strip()],
         "maxSandboxes": max_sandboxes,
+        "maxSnapshots": max_snapshots,
+        "maxSnapshotBytes": max_snapshot_bytes,
         "maxLifetimeSeconds": None if max_lifetime is None else round(max_lifetime),
     }
 

@@ -48,7 +48,7 @@ def _asyncapi() -> Json:
         channels[name] = _channel(subject, model)
         operations[name] = {"action": action, "channel": {"$ref": f"#/channels/{name}"}}
     for dotted, (request, reply) in (VERBS | ADMIN_VERBS).items():
-        verb = to_camel(dotted.replace(".", "_"))
+        verb = to_camel(dotted.replace(".", "_").replace("-", "_"))
         channels[verb] = _channel(subject_of(dotted, "{owner}"), request)
         # A claim's result has room for its error; the other verbs fail with a bare one.
         channels[f"{verb}Reply"] = _channel(None, *((reply,) if verb == "claim" else (reply, replies.Reply)))

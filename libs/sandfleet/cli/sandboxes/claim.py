@@ -28,12 +28,17 @@ app = typer.Typer()
 @client_command
 async def claim(
     client: AsyncClient,
-    pool: Annotated[str, typer.Argument(help="The name of a SandboxSet.")],
+    pool: Annotated[
+        str | None,
+        typer.Argument(metavar="[POOL]", help="The name of a SandboxSet. By default the snapshot's."),
+    ] = None,
     count: Annotated[int | None, typer.Option(help="Claim this many sandboxes as a batch.")] = None,
     output: Output = Format.TABLE,
     **options: Unpack[ClaimOptions],
 ) -> None:
     """Take a warm sandbox from a pool. The pool may set other defaults for the options."""
+    if pool is None and options["snapshot"] is None:
+        raise typer.BadParameter("give a pool, or --snapshot", param_hint="POOL")
     if count is not None:
         if options["id"] and options["batch"]:
             raise typer.BadParameter("with --count it is another way to give --batch", param_hint="--id")
@@ -43,12 +48,12 @@ async def claim(
         return
     sandbox = await _claim_one(client, pool, options)
     if output is Format.JSON:
-        print_json(_as_sent(BatchResult(sandbox.claim, sandbox)).plain())
+        print_json(as_sent(BatchResult(sandbox.claim, sandbox)).plain())
     else:
         show_sandbox(sandbox, output, ("took", f"{sandbox.metrics.total_seconds * 1000:.1f} ms"))
 
 
-async def _claim_one(client: AsyncClient, pool: str, options: ClaimOptions) -> AsyncSandbox:
+async def _claim_one(client: AsyncClient, pool: str | None, options: ClaimOptions) -> AsyncSandbox:
     notice = "Waiting for a sandbox. Ctrl-C cancels the claim."
     if claim_id := options.get("id"):
         notice += f" To see why it waits: sandfleet explain {claim_id}"
@@ -99,9 +104,9 @@ async def _show_results(batch: AsyncBatch[AsyncSandbox], output: Format) -> list
             failed += result.error is not None
             bar.update(task, advance=1, description=f"{failed} failed" if failed else "")
             if shares_terminal:
-                console.out(_line(result, output), highlight=False)
+                console.out(result_line(result, output), highlight=False)
             else:
-                _echo_if_read(_line(result, output))
+                _echo_if_read(result_line(result, output))
     return results
 
 
@@ -113,15 +118,15 @@ def _echo_if_read(line: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _line(result: BatchResult[AsyncSandbox], output: Format) -> str:
+def result_line(result: BatchResult[AsyncSandbox], output: Format) -> str:
     if output is Format.JSON:
-        return orjson.dumps(_as_sent(result).plain()).decode()
+        return orjson.dumps(as_sent(result).plain()).decode()
     if result.sandbox:
         return f"{result.claim}  claimed  {result.sandbox.id}"
     return printable(f"{result.claim}  failed   {result.error and result.error.code}")
 
 
-def _as_sent(result: BatchResult[AsyncSandbox]) -> ClaimResult:
+def as_sent(result: BatchResult[AsyncSandbox]) -> ClaimResult:
     if result.sandbox:
         return ClaimResult(
             id=result.claim, status="claimed", sandbox=result.sandbox, metrics=result.sandbox.metrics

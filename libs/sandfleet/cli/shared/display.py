@@ -13,6 +13,7 @@ from sandfleet.kube import HUB
 from sandfleet.messages.replies import GetReply, ListReply, State
 
 Row = tuple[object, ...]
+KEPT = "files, but no processes"
 
 
 def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -> None:
@@ -28,6 +29,9 @@ def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -
         ("pool", sandbox.pool),
         ("object", f"{sandbox.cluster}/{sandbox.remote_namespace or sandbox.namespace}/{sandbox.name}"),
         ("image", sandbox.image),
+        ("snapshot", sandbox.snapshot),
+        ("forked from", sandbox.forked_from),
+        ("kept", sandbox.kept and KEPT),
         ("ip", sandbox.ip),
         ("pauses", time_until(sandbox.pauses_at)),
         ("expires", "" if sandbox.reason else _time_left(sandbox)),

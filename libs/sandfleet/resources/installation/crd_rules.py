@@ -43,6 +43,9 @@ def add_claim_rules(crd: Json) -> None:
     spec = _root(crd)["properties"]["spec"]
     advice = "A SandboxClaim runs once: delete it and create it again"
     spec[_RULES] = _unchangeable(spec, advice, but="ttlAfterCompleted")
+    spec[_RULES].append(
+        {"rule": "has(self.templateName) || has(self.snapshot)", "message": "give templateName or snapshot"}
+    )
     _refuse_pod_fields(spec)
 
 

@@ -196,8 +196,10 @@ class InplaceUpdate(Model):
 
 
 class SandboxClaimSpec(Model):
-    template_name: str = Field(max_length=253)
-    """The name of a SandboxSet in the same namespace."""
+    template_name: str | None = Field(default=None, max_length=253)
+    """The name of a SandboxSet in the same namespace. Required without a snapshot."""
+    snapshot: str | None = Field(default=None, max_length=128)
+    """The id or name of a snapshot whose files each sandbox gets. Its owner must be `ns-<namespace>`."""
     replicas: int = Field(default=1, ge=1, le=MAX_CLAIM_REPLICAS)
     """How many sandboxes to claim."""
     claim_timeout: str = "1m"
@@ -268,6 +270,10 @@ class SandboxOwnerSpec(Model):
     """How many sandboxes the owner may hold at once, paused ones included."""
     fallback_max_sandboxes: int | None = Field(default=None, ge=0, le=2**31 - 1)
     """The limit on sandboxes if neither `maxSandboxes` nor the default policy sets one."""
+    max_snapshots: int | None = Field(default=None, ge=0, le=2**31 - 1)
+    """How many snapshots the owner may keep. By default the snapshot keeper's limit, which is 100."""
+    max_snapshot_bytes: int | None = Field(default=None, ge=0, le=2**53 - 1)
+    """How large its snapshots may be in all, compressed. By default the keeper's limit, which is 20 GiB."""
     revoked: bool | None = None
     """Shuts the owner out: it may not claim, and its sandboxes stay but cannot be reached."""
     revocations: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}$")]] | None = None

@@ -10,7 +10,7 @@ from sandfleet.claimer.model.agent_plan import SetupProblem, lacking, needed_fea
 from sandfleet.claimer.model.policy import matches_any
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.pools import Pools
-from sandfleet.envd.caller import AgentRefused, connect
+from sandfleet.envd.caller import AgentRefused, AgentUnavailable, connect
 from sandfleet.envd.messages import Init, Mount
 from sandfleet.kube import HUB, Kube
 from sandfleet.messages.errors import Code, SandfleetError
@@ -63,13 +63,20 @@ class AgentInitializer:
             return {}
         return await env_secret.keep(self.kube(sandbox.key.cluster), self.secrets, sandbox, given)
 
-    async def run(self, sandbox: CachedSandbox, given: dict[str, str], metrics: ClaimMetrics) -> bool:
-        """Whether the agent had no token yet. After `AgentUnavailable` or `KubeError`, try again."""
+    async def run(
+        self, sandbox: CachedSandbox, given: dict[str, str], metrics: ClaimMetrics, boot: str | None = None
+    ) -> bool:
+        """Whether the agent had no token yet. After `AgentUnavailable` or `KubeError`, try again.
+
+        With a `boot`, an agent that has restarted since counts as unavailable.
+        """
         assert sandbox.agent_plan and sandbox.ip and sandbox.pod_uid
         try:
             async with contextlib.AsyncExitStack() as connection:
                 with timed(metrics, "init_runtime_seconds"):
                     agent = await connection.enter_async_context(connect(sandbox.ip, sandbox.pod_uid))
+                    if boot not in (None, agent.identity.boot):
+                        raise AgentUnavailable("its container restarted after the restore")
                     # In setup it is sent regardless, since only its answer shows whose token the agent has.
                     if sandbox.in_setup or not agent.identity.initialised:
                         await agent.init(await self.keys.signer(), await self._init_for(sandbox, given))

@@ -9,6 +9,7 @@ from sandfleet.claimer.metrics import timed
 from sandfleet.claimer.model.claim_state import ClaimState, Observations
 from sandfleet.claimer.model.record import Record
 from sandfleet.claimer.model.request import SubmittedClaim
+from sandfleet.claimer.model.snapshot import CachedSnapshot
 from sandfleet.claimer.scheduling.rate_limit import Grant
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
 from sandfleet.claimer.state.record_store import RecordStore
@@ -30,6 +31,9 @@ class ClaimRun(ClaimState):
         now: Callable[[], float],
     ) -> None:
         super().__init__(claim)
+        self.submitted = claim
+        """`claim` is this, with what the record has decided about its snapshot."""
+        self.held_snapshot: CachedSnapshot | None = None
         self._records = records
         self._limits = limits
         self._events = events
@@ -51,6 +55,7 @@ class ClaimRun(ClaimState):
         """The first read assumes that there is no record, which saves the warm claim a round trip."""
         self.wake.clear()
         self.entry = await (self._records.load if self.entry.subject else self._records.blank)(self.claim.key)
+        self.claim = self.submitted.as_decided(self.record)
         self.must_read, self.just_read = False, True
 
     def read_again(self) -> None:
@@ -60,8 +65,12 @@ class ClaimRun(ClaimState):
 
     def begin(self, deadline: float) -> None:
         request = self.claim.request
-        begun = self.record.begun(self.claim.digest, request.namespace, request.pool, deadline)
-        self.entry = self.entry._replace(record=begun)
+        self.revise(self.record.begun(self.claim.digest, request.namespace, request.pool or None, deadline))
+
+    def revise(self, record: Record) -> None:
+        """Changes the record in memory. The next step that needs to will store it."""
+        self.entry = self.entry._replace(record=record)
+        self.claim = self.submitted.as_decided(record)
 
     async def save(self, record: Record) -> None:
         """Raises `SequenceConflict` if another run has changed the record."""

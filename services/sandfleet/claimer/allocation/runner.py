@@ -10,6 +10,7 @@ from sandfleet.claimer.allocation.checks import ClaimChecks
 from sandfleet.claimer.allocation.claim_run import ClaimRun
 from sandfleet.claimer.allocation.locker import Locker
 from sandfleet.claimer.allocation.outcomes import Outcomes
+from sandfleet.claimer.allocation.restorer import Restorer
 from sandfleet.claimer.allocation.setup import Setup
 from sandfleet.claimer.allocation.sources.source import SandboxSource
 from sandfleet.claimer.model import steps
@@ -35,6 +36,7 @@ class ClaimRunner:
     sources: Mapping[steps.Source, SandboxSource]
     locker: Locker
     setup: Setup
+    restorer: Restorer
     outcomes: Outcomes
     nats_clock: NatsClock
 
@@ -47,6 +49,8 @@ class ClaimRunner:
         if result and not run.record.pending:  # If it is, this was a conflict, and they are another body's.
             for source in self.sources.values():
                 await source.clean_up(run)
+            if run.held_snapshot:
+                await self.restorer.let_go(run)
         return result
 
     async def _loop(self, run: ClaimRun) -> ClaimResult | None:
@@ -95,6 +99,14 @@ class ClaimRunner:
                 run.begin(
                     self.nats_clock.as_hub_time(run.claim.submitted_at) + run.claim.request.timeout_seconds
                 )
+            case steps.FindSnapshot():
+                await self.restorer.find(run)
+            case steps.MatchImage():
+                await self.restorer.match_image(run, step.candidate.sandbox)
+            case steps.Restore():
+                await self.restorer.restore(run, step.sandbox, step.ready_by)
+            case steps.ConfirmRestore():
+                await self.restorer.confirm(run, step.sandbox)
             case steps.FindPool():
                 run.seen.pool, run.seen.options = await self.checks.find_pool(run.claim)
             case steps.Check():

@@ -36,7 +36,8 @@ class Setup:
             if sandbox.agent_plan:
                 run.agent_tries += 1
                 async with asyncio.timeout(max(ready_by - run.now(), LAST_TRY_SECONDS)):
-                    await self.agents.run(sandbox, run.claim.request.env_vars, run.stopwatch.metrics)
+                    variables, boot = run.claim.request.env_vars, run.record.restored_boot
+                    await self.agents.run(sandbox, variables, run.stopwatch.metrics, boot)
         except SetupProblem as problem:
             run.seen.agent_failure = AgentFailure(str(problem), retry_at=None)
         except (AgentUnavailable, TimeoutError) as error:

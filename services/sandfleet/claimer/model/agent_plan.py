@@ -48,6 +48,8 @@ def needed_features(request: ClaimRequest) -> dict[str, str]:
         needed[Feature.AGENT] = "dynamicVolumesMount"
     if request.env_vars:
         needed[Feature.AGENT] = "envVars"
+    if request.snapshot:
+        needed[Feature.AGENT] = "snapshot"
     return needed
 
 

@@ -29,6 +29,10 @@ def lock_patch(
         lock[names.REVOCATION_ANNOTATION] = revocation
     if request.previews:
         lock[names.PREVIEWS_ANNOTATION] = request.previews
+    if request.snapshot:
+        lock[names.SNAPSHOT_ANNOTATION] = request.snapshot
+    if claim.forked_from:
+        lock[names.FORKED_FROM_ANNOTATION] = claim.forked_from
     lock |= port_annotations(request)
     if request.env_vars or request.dynamic_volumes_mount or request.skip_init_runtime:
         lock[names.AGENT_SETUP_ANNOTATION] = AgentPlan.of(request).annotation()

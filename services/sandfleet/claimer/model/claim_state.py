@@ -7,6 +7,7 @@ from sandfleet.claimer.model.locks import LockHistory
 from sandfleet.claimer.model.record import NO_RECORD, Entry, Record
 from sandfleet.claimer.model.request import ResolvedOptions, SubmittedClaim
 from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.model.snapshot import CachedSnapshot
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import Sandbox
@@ -53,6 +54,10 @@ class Observations:
     sandbox: CachedSandbox | None = None
     """The sandbox that is known to carry the intent's lock."""
     agent_failure: AgentFailure | None = None
+    snapshot: CachedSnapshot | None = None
+    is_image_matched: bool = False
+    is_restored: bool = False
+    is_restore_confirmed: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 from sandfleet.kube import HUB, Key
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import Code, ErrorInfo, SandfleetError
-from sandfleet.messages.replies import ClaimMetrics, SandboxInfo, Size, Step
+from sandfleet.messages.replies import ClaimMetrics, Kept, SandboxInfo, Size, Step
 
 KEPT_SECONDS = 24 * 3600
 # A request that was stored this long after a release of its id or batch may have been sent before it.
@@ -35,7 +35,12 @@ class _StoredSize(Size, StoredModel):
     pass
 
 
+class _StoredKept(Kept, StoredModel):
+    pass
+
+
 class _StoredSandbox(SandboxInfo, StoredModel):
+    kept: _StoredKept | None = None
     size: _StoredSize | None = None
 
 
@@ -83,6 +88,12 @@ class Record(StoredModel):
     """The name chosen for a sandbox that is created for this claim."""
     cold_place: tuple[str, str] | None = None
     """That sandbox's cluster and namespace, if it is not beside the hub's pool."""
+    snapshot: str | None = None
+    """The id of the snapshot to restore, whatever has become of its name since."""
+    snapshot_image: str | None = None
+    """The image that the intent's sandbox must be given for that."""
+    restored_boot: str | None = None
+    """The start of that sandbox's agent in which the snapshot was restored whole."""
     intent: Intent | None = None
     sandbox: _StoredSandbox | None = None
     error: _StoredError | None = None
@@ -116,6 +127,15 @@ class Record(StoredModel):
         """A first try, or a new one after a failure."""
         return self._with(_BLANK, digest=digest, namespace=namespace, pool=pool, deadline=deadline)
 
+    def restoring(self, snapshot: str, namespace: str | None, pool: str | None) -> Self:
+        return self._with(snapshot=snapshot, namespace=namespace, pool=pool, snapshot_image=None)
+
+    def needing_image(self, image: str | None) -> Self:
+        return self._with(snapshot_image=image)
+
+    def restored(self, boot: str) -> Self:
+        return self._with(restored_boot=boot)
+
     def waiting(self, step: Step) -> Self:
         return self._with(step=step, intent=None, admitted=True)
 
@@ -125,7 +145,7 @@ class Record(StoredModel):
 
     def locking(self, intent: Intent) -> Self:
         admitted = self.admitted or intent.ready_by is not None
-        return self._with(step=Step.LOCKING, intent=intent, admitted=admitted)
+        return self._with(step=Step.LOCKING, intent=intent, admitted=admitted, restored_boot=None)
 
     def setting_up(self) -> Self:
         return self._with(step=Step.WAITING_READY, admitted=True)

@@ -28,6 +28,8 @@ def recovered_record(locked: Sequence[CachedSandbox], record: Record | None, now
     sandbox = held[lock]
     deadline = (sandbox.shutdown_at or 0) - SAFETY_SHUTDOWN_SECONDS
     begun = (record or NO_RECORD).begun(lock.digest, sandbox.home_namespace, sandbox.pool, deadline)
+    if sandbox.holder and sandbox.holder.snapshot:
+        begun = begun.restoring(sandbox.holder.snapshot, begun.namespace, begun.pool)
     pending = begun.locking(intent_for(sandbox, lock.text, "update", sandbox.ready_by)).setting_up()
     return pending if sandbox.in_setup else served(pending, sandbox, now).measured(ClaimMetrics())
 

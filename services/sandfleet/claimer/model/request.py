@@ -1,12 +1,12 @@
 """What a claim asks for, and what that comes to under its pool's defaults and its owner's policy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from sandfleet.claimer.model.policy import OwnerPolicy
-from sandfleet.claimer.model.record import ClaimKey
+from sandfleet.claimer.model.record import ClaimKey, Record
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import ClaimRequest
@@ -33,6 +33,16 @@ class SubmittedClaim:
     seconds_to_shutdown: float = 0
     other_digests: tuple[str, ...] = ()
     """What `digest` is on a claimer that signs with another key."""
+    forked_from: str | None = None
+    """For a child of a fork, whose snapshot is private: the source's id."""
+
+    def as_decided(self, record: Record) -> "SubmittedClaim":
+        """With the snapshot's id in place of its name, and with what follows from that snapshot."""
+        if not (self.request.snapshot and record.snapshot and record.pending):
+            return self
+        place = {"namespace": record.namespace, "pool": record.pool or ""}
+        decided = place | {"snapshot": record.snapshot, "image": record.snapshot_image}
+        return replace(self, request=self.request.model_copy(update=decided))
 
     def has_digest(self, digest: str | None) -> bool:
         return digest == self.digest or digest in self.other_digests
@@ -83,9 +93,9 @@ def resolve_options(claim: SubmittedClaim, pool_defaults: Json, policy: OwnerPol
         wait=option("wait"),
         create_on_no_stock=option("create_on_no_stock"),
         speculate=option("speculate"),
-        reserve_failed_sandbox=option("reserve_failed_sandbox"),
+        reserve_failed_sandbox=option("reserve_failed_sandbox") and not request.snapshot,
         wait_ready_seconds=option("wait_ready_timeout_seconds")
-        or max(MIN_DEFAULT_READY_SECONDS, request.timeout_seconds / 2),
+        or max(MIN_DEFAULT_READY_SECONDS, request.timeout_seconds / (1 if request.snapshot else 2)),
         pause_on_expiry=pauses,
         needs_volumes=pauses and not option("accept_data_loss"),
         lifetime_seconds=lifetime,

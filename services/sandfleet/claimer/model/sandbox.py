@@ -25,6 +25,8 @@ class VerifiedClaim:
     """Set if it pauses on expiry."""
     first_image: str | None
     revocation: str | None = None
+    snapshot: str | None = None
+    forked_from: str | None = None
 
     @property
     def reserved(self) -> bool:
@@ -72,6 +74,8 @@ def read_sandbox(keys: Keyring, cluster: str, obj: Json) -> CachedSandbox:
                 int(run) if run.isdecimal() and len(run) < 10 else None,
                 annotations.get(names.FIRST_IMAGE_ANNOTATION),
                 revocation=annotations.get(names.REVOCATION_ANNOTATION),
+                snapshot=annotations.get(names.SNAPSHOT_ANNOTATION),
+                forked_from=annotations.get(names.FORKED_FROM_ANNOTATION),
             )
             if sandbox.runs_agent:
                 plan = AgentPlan.read(annotations.get(names.AGENT_SETUP_ANNOTATION))

@@ -1,6 +1,7 @@
 """A claim's state machine: `next_step` says what comes next.
 
 A warm claim takes Begin, FindPool, Check, Acquire, StoreIntent, Lock, HandOut and Answer.
+One from a snapshot also takes FindSnapshot, MatchImage, Restore, SetUp and ConfirmRestore.
 """
 
 from collections.abc import Sequence
@@ -53,7 +54,10 @@ def next_step(
     if not (intent := record.intent):
         return _towards_intent(state, now)
     if sandbox := seen.sandbox:
-        return _in_setup(state, sandbox, intent, now) if sandbox.in_setup else steps.HandOut(sandbox)
+        if sandbox.in_setup:
+            return _in_setup(state, sandbox, intent, now)
+        is_unconfirmed = record.restored_boot and not seen.is_restore_confirmed
+        return steps.ConfirmRestore(sandbox) if is_unconfirmed else steps.HandOut(sandbox)
     if not state.locks.is_lost(intent):
         # The intent's author may have died before its write, or after it. Either way the same write is
         # repeated: it is guarded by the sandbox's version, so at most one copy lands. Lock then sets
@@ -100,8 +104,11 @@ def _when_not_pending(state: ClaimState) -> steps.Answer | steps.Fail | steps.Be
 def _towards_intent(state: ClaimState, now: float) -> steps.Work:
     record, seen = state.record, state.seen
     if not seen.pool:
-        is_too_late = now > record.deadline + LAST_CHANCE_SECONDS
-        return _fail(record, state.timeout()) if is_too_late else steps.FindPool()
+        if now > record.deadline + LAST_CHANCE_SECONDS:
+            return _fail(record, state.timeout())
+        return (
+            steps.FindSnapshot() if state.claim.request.snapshot and not seen.snapshot else steps.FindPool()
+        )
     if len(record.failures) >= (1 if state.options.reserve_failed_sandbox else MAX_SANDBOXES_SPENT):
         return _fail(record, setup_failed(record.failures))
     if not seen.is_checked:
@@ -125,13 +132,15 @@ def _on_empty_pool(state: ClaimState, empty: EmptyPool, now: float) -> steps.Wor
     return steps.AwaitFreshCache(min(record.deadline, now + STALE_RECHECK_SECONDS))
 
 
-def _with_candidate(state: ClaimState, candidate: Candidate, now: float) -> steps.StoreIntent | steps.Fail:
+def _with_candidate(state: ClaimState, candidate: Candidate, now: float) -> steps.Work:
     record, options, request, sandbox = state.record, state.options, state.claim.request, candidate.sandbox
     if problem := lacking(request, sandbox.features):
         message = f"the stock is still of an older template, in which {problem}"
         return _fail(record, SandfleetError(Code.NO_STOCK, message))
     if options.needs_volumes and not sandbox.has_volumes:
         return _fail(record, nothing_to_keep(f"pauseOnExpiry: the stock of pool {sandbox.pool}"))
+    if request.snapshot and not state.seen.is_image_matched:
+        return steps.MatchImage(candidate)
     ready_by = now + options.wait_ready_seconds
     if not sandbox.available(now) or (request.image and sandbox.images[:1] != (request.image,)):
         if now >= record.deadline:  # The claim would spend a sandbox that it has no time to wait for.
@@ -146,7 +155,8 @@ def _in_setup(state: ClaimState, sandbox: CachedSandbox, intent: Intent, now: fl
     record, agent, health = state.record, state.seen.agent_failure, sandbox.state(now)
     ready_by = intent.ready_by or sandbox.ready_by or 0
     if health is State.RUNNING and not agent:
-        return steps.SetUp(sandbox, ready_by)
+        must_restore = state.claim.request.snapshot and not state.seen.is_restored
+        return steps.Restore(sandbox, ready_by) if must_restore else steps.SetUp(sandbox, ready_by)
     if record.step != Step.WAITING_READY:
         return steps.AnnounceSetup(sandbox, intent.lock_type)
     is_hopeless = agent.retry_at is None if agent else health is State.ENDED or sandbox.reason == START_FAILED

@@ -40,6 +40,33 @@ class Begin:
 
 
 @dataclass(slots=True)
+class FindSnapshot:
+    """Finds and holds the snapshot that the claim names, which may also decide its pool."""
+
+
+@dataclass(slots=True)
+class MatchImage:
+    """Checks that the candidate has the snapshot's image, or may be given it."""
+
+    candidate: Candidate
+
+
+@dataclass(slots=True)
+class Restore:
+    """Has the snapshot keeper restore the snapshot into a running sandbox, unless the record shows that."""
+
+    sandbox: CachedSandbox
+    ready_by: float
+
+
+@dataclass(slots=True)
+class ConfirmRestore:
+    """Gives up a sandbox whose container has restarted between its restore and its hand-over."""
+
+    sandbox: CachedSandbox
+
+
+@dataclass(slots=True)
 class FindPool:
     """Finds the pool, if the owner may claim in its namespace, and resolves the options."""
 
@@ -157,5 +184,6 @@ class IfUnchanged:
 _Starting = Repair | Begin | FindPool | Check
 _Acquiring = Acquire | AwaitFreshCache | StoreIntent | Lock | LeaveMember | Retry
 _SettingUp = SetUp | AnnounceSetup | AwaitReady | IfUnchanged | KeepFailed | Abandon
-Work = _Starting | _Acquiring | _SettingUp | HandOut | Fail
+Restoring = FindSnapshot | MatchImage | Restore | ConfirmRestore
+Work = _Starting | _Acquiring | _SettingUp | Restoring | HandOut | Fail
 """Every step that does not end the run."""

@@ -19,7 +19,7 @@ from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.kube import HUB, Forbidden, Json, Key, Rejected
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.replies import GetReply, SandboxInfo, State
+from sandfleet.messages.replies import GetReply, Reply, SandboxInfo, State
 from sandfleet.messages.requests import ExtendRequest, GetRequest, PauseRequest, ResumeRequest, UpdateRequest
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.resources.sandboxes.sandbox import PAUSED, POD_REFUSED, START_FAILED, VOLUME_LOST
@@ -29,7 +29,7 @@ from sandfleet.runtime.telemetry.event_stream import Events
 WRITE_ATTEMPTS = 10
 _RESUME_CODES = {VOLUME_LOST: Code.DATA_LOSS, POD_REFUSED: Code.FORBIDDEN}
 
-PendingReply = Callable[[], Awaitable[GetReply]]
+PendingReply = Callable[[], Awaitable[Reply]]
 """The part of a request that only waits."""
 
 

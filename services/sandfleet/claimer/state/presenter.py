@@ -12,7 +12,7 @@ from sandfleet.claimer.state.sandbox_finder import SandboxFinder
 from sandfleet.kube import KubeError
 from sandfleet.messages.base import moment
 from sandfleet.messages.labels import without_reserved
-from sandfleet.messages.replies import SandboxInfo, State
+from sandfleet.messages.replies import Kept, SandboxInfo, State
 from sandfleet.resources.keys.revocation import CLOSED
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.sandboxes.sandbox import as_ended
@@ -52,6 +52,9 @@ class SandboxPresenter:
         if holder:
             info.labels, info.annotations = without_reserved(holder.labels), holder.annotations
             info.size = sandbox.size
+            if holder.snapshot:
+                info.kept, info.forked_from = Kept(), holder.forked_from
+                info.snapshot = None if holder.forked_from else holder.snapshot
         return info
 
     async def describe_served(self, record: Record, *, with_token: bool = True) -> SandboxInfo:
