@@ -6,7 +6,8 @@
 #   docker compose up --build
 #
 # Without a cluster, add deploy/compose-k3s.yml.
-# The containers must be able to reach the kubeconfig's server, and the gateway and the claimer the pods' IPs.
+# The containers must be able to reach the kubeconfig's server, and the gateway, the claimer and the
+# snapshot keeper the pods' IPs.
 # This NATS has no users, so its port is published on loopback only.
 name: sandfleet
 
@@ -127,6 +128,13 @@ services:
       SANDFLEET_GATEWAY_URL: http://127.0.0.1:8080
       SANDFLEET_DOMAIN: localhost:8080
 
+  snapshot-keeper:
+    <<: *service
+    command: [run, snapshot-keeper]
+    volumes: [*kubeconfig, "snapshots:/var/lib/sandfleet"]
+    environment:
+      <<: [*kube-environment, *signing-keys]
+
   gateway:
     <<: *service
     command: [run, gateway]
@@ -186,3 +194,4 @@ volumes:
   nats:
   nats-key:
   postgres:
+  snapshots:

@@ -24,6 +24,8 @@ RUN /opt/builder/bin/python -m hatchling build --target wheel \
 
 FROM ${BASE}
 COPY --from=build /opt/sandfleet /opt/sandfleet
+# A new Compose volume takes this mode, so that any user can keep snapshots in it.
+RUN mkdir -m 1777 /var/lib/sandfleet
 ENV PATH=/opt/sandfleet/bin:$PATH PYTHONUNBUFFERED=1 HOME=/tmp
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 65532:65532

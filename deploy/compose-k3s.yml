@@ -46,6 +46,13 @@ services:
   sharder: *in-k3s
   claimer:
     <<: [*in-k3s, *beside-pods]
+  snapshot-keeper:
+    <<: [*in-k3s, *beside-pods]
+    environment:
+      KUBECONFIG: /etc/sandfleet/kubeconfig/k3s
+      SANDFLEET_HEALTH_ADDRESS: 0.0.0.0:9092
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9092/readyz', timeout=2)"]
   gateway:
     <<: *beside-pods
     ports: !reset []

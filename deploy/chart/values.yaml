@@ -48,6 +48,7 @@ services:
   claimer: {replicas: 2}
   gateway: {replicas: 2}
   e2b-api: {}
+  snapshot-keeper: {}  # Deployed only if `snapshots` gives it a store. With a volume, it has one replica.
   # For a fleet.
   cluster-synchro: {enabled: false}
   search: {enabled: false}
@@ -94,6 +95,16 @@ postgresql:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 2Gi}
+
+# Where snapshots are stored. See docs/how-to/store-snapshots.md.
+snapshots:
+  # s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX. Without one, they go to a volume.
+  url: ""
+  # A Secret whose keys become the snapshot keeper's variables, such as AWS_ACCESS_KEY_ID.
+  credentialsSecret: ""
+  serviceAccountAnnotations: {}  # For a cloud's workload identity.
+  # Helm never deletes this volume. Without a className or an existingClaim, it needs a default StorageClass.
+  storage: {size: 50Gi, className: "", existingClaim: ""}
 
 # Its tls.crt and tls.key serve search. The default is self-signed.
 searchTlsSecret: sandfleet-search-tls

@@ -25,5 +25,6 @@ nats:
   tls: {caSecret: nats-ca}
   streamReplicas: 3
 postgresql: {urlSecret: inventory}
+snapshots: {url: "s3://example-snapshots/sandfleet", credentialsSecret: snapshot-store}
 
 monitoring: {podMonitor: true, alerts: true, dashboard: true}

@@ -5,7 +5,6 @@ import gc
 import itertools
 import statistics
 
-from sandfleet.runtime.discovery import service_names
 from tests.bench.report import heap_megabytes, resident_megabytes, verdict
 from tests.bench.sides import WAYS, Sides, figure_of
 
@@ -71,7 +70,7 @@ async def measure(world, claims):
 
 
 async def follow_memory(sides, sizes, claims):
-    pids = {name: sides.world.stack.pid(name) for name in service_names()}
+    pids = {name: sides.world.stack.pid(name) for name in sides.world.stack.services}
 
     def print_row(title, cells):
         padded = (f"{cell:>{max(len(name), 6)}}" for name, cell in zip(pids, cells, strict=True))

@@ -9,7 +9,6 @@ import sys
 import pytest
 
 from sandfleet.kube.resource import CRDS, LEASES
-from sandfleet.runtime.discovery import service_names
 from tests.support.waiting import eventually
 
 
@@ -68,7 +67,7 @@ async def test_status_shows_every_service_and_watch(world):
     await world.wait_until_healthy()
 
     def names_every_service(shown):
-        return [service["service"] for service in json.loads(shown)["services"]] == service_names()
+        return [service["service"] for service in json.loads(shown)["services"]] == world.stack.services
 
     await world.run_until(names_every_service, "sandfleet", "status", "-o", "json")
 

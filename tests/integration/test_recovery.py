@@ -11,7 +11,6 @@ import pytest
 import yaml
 
 from sandfleet.bus import NoResponders
-from sandfleet.runtime.discovery import service_names
 from tests.support.backends import uses_containers
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import SECRETS, SERVING
@@ -86,14 +85,14 @@ async def test_g7_nats_restarted_with_an_empty_disk(world, sandbox):
 @pytest.mark.system
 async def test_g7_every_service_killed_and_started_in_the_worst_order(world, sandbox):
     members = await world.warm_names()
-    for service in service_names():
+    for service in world.stack.services:
         await world.kill(service)
     await world.wipe_nats()
 
     waits_for = await asyncio.gather(*(world.start(service) for service in ("gateway", "claimer")))
     assert "SANDFLEET_ROUTES" in str(waits_for[0])
     assert "no watcher is active" in str(waits_for[1])
-    await asyncio.gather(*(world.start(service) for service in service_names()))
+    await asyncio.gather(*(world.start(service) for service in world.stack.services))
 
     await world.wait_until_healthy()
     await assert_unchanged_and_working(world, sandbox, members)
@@ -164,7 +163,7 @@ async def test_g8_tokens_and_credentials_are_only_where_they_belong(world):
         *nats_passwords,
         claimer["SANDFLEET_SIGNING_KEYS"][3:],
     ]
-    logs = "".join(world.stack.log_path(service).read_text() for service in service_names())
+    logs = "".join(world.stack.log_path(service).read_text() for service in world.stack.services)
     on_nats = b"".join(body for _, body in everything).decode(errors="replace")
     for text in credentials:
         assert text not in on_nats

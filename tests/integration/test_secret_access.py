@@ -10,7 +10,6 @@ from sandfleet.kube import Forbidden, Kube, Resource
 from sandfleet.kube.resource import ACCESS_REVIEWS, PODS, ROLE_BINDINGS, SECRETS, SERVICE_ACCOUNTS
 from sandfleet.resources.keys.service_accounts import account_user
 from sandfleet.resources.names import SYSTEM_NAMESPACE
-from sandfleet.runtime.discovery import service_names
 from tests.support.chart import render
 from tests.support.nats_servers import NatsServer
 from tests.support.waiting import eventually
@@ -31,7 +30,9 @@ async def test_no_service_may_read_a_secret_that_is_not_its_own(world):
 
     secrets = ("signing-keys", "nats-users", "nats-tenants", "agent-keys", "api-keys")
     asked = [("list", ""), ("watch", ""), *(("get", f"sandfleet-{name}") for name in secrets)]
-    allowed = {(service, *each) for service in service_names() for each in asked if await may(service, *each)}
+    allowed = {
+        (service, *each) for service in world.stack.services for each in asked if await may(service, *each)
+    }
 
     assert allowed == {
         ("claimer", "get", "sandfleet-agent-keys"),

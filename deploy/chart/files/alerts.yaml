@@ -128,6 +128,12 @@ groups:
         annotations:
           summary: The gateway turns requests away
           description: Add replicas, or raise its --max-open.
+      - alert: SandfleetSnapshotStoreFailing
+        expr: sum(increase(sandfleet_snapshot_store_faults_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The snapshot store is full, fails, or holds a damaged snapshot
+          description: The snapshot keeper's log has the cause. `sandfleet doctor` shows whether it can reach the store.
 
   - name: sandfleet-clusters
     rules:

@@ -17,6 +17,13 @@ app.kubernetes.io/component: {{ . }}
 {{- range $name, $declared := (.Files.Get "generated/declared.yaml" | fromYaml).services }}
   {{- $own := deepCopy (get $.Values.services $name | default dict) }}
   {{- $service := mergeOverwrite (deepCopy $.Values.defaults) $own }}
+  {{- if eq $name "snapshot-keeper" }}
+    {{- $_ := set $service "enabled" (and $service.enabled (include "sandfleet.hasSnapshotStore" $)) }}
+    {{- /* One volume serves one replica, whatever the other services have. */}}
+    {{- if not (or (hasKey $own "replicas") (include "sandfleet.snapshots" $ | fromJson).url) }}
+      {{- $_ := set $service "replicas" (min $service.replicas 1) }}
+    {{- end }}
+  {{- end }}
   {{- if $service.enabled }}
     {{- $_ := set $enabled $name (set $service "declared" $declared) }}
   {{- end }}

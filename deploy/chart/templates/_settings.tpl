@@ -27,6 +27,7 @@
   "listen" (printf ":%v" .port)
   "agent-image" (include "sandfleet.image" (list $root $values.sandboxImage.repository $values.sandboxImage.tag))
   "database-url" (empty $values.postgresql.urlSecret | ternary (printf "postgresql://sandfleet:$(DATABASE)@sandfleet-postgresql.%s.svc/inventory" $namespace) "$(DATABASE)")
+  "snapshot-store" ((include "sandfleet.snapshots" $root | fromJson).url | default "")
   "tls-cert-file" "/etc/sandfleet/search/tls.crt"
   "tls-key-file" "/etc/sandfleet/search/tls.key"
   "nats-ca-file" (include "sandfleet.natsCaSecret" $root | empty | ternary "" "/etc/sandfleet/nats-ca/ca.crt")

@@ -1,7 +1,7 @@
 {{- /* Helm ignores a value that no template reads, so a typing error would otherwise do nothing. */}}
 {{- $declared := (.Files.Get "generated/declared.yaml" | fromYaml).services }}
 {{- $known := dict
-  "" (list "global" "image" "sandboxImage" "imagePullSecrets" "assignedUserIds" "watchedNamespaces" "defaults" "services" "ingress" "nats" "postgresql" "searchTlsSecret" "monitoring")
+  "" (list "global" "image" "sandboxImage" "imagePullSecrets" "assignedUserIds" "watchedNamespaces" "defaults" "services" "ingress" "nats" "postgresql" "snapshots" "searchTlsSecret" "monitoring")
   "image" (list "registry" "repository" "tag" "pullPolicy")
   "sandboxImage" (list "repository" "tag")
   "services" (keys $declared | sortAlpha)
@@ -11,6 +11,8 @@
   "nats.storage" (list "persistent" "size" "className")
   "postgresql" (list "urlSecret" "image" "storage" "resources")
   "postgresql.storage" (list "persistent" "size" "className")
+  "snapshots" (list "url" "credentialsSecret" "serviceAccountAnnotations" "storage")
+  "snapshots.storage" (list "size" "className" "existingClaim")
   "monitoring" (list "podMonitor" "alerts" "dashboard" "labels")
   "defaults" (list "enabled" "replicas" "imageTag" "settings" "env" "resources" "maxUnavailable" "extraRules" "serviceType" "shardingConfig" "shardingNames" "podAnnotations" "podLabels" "nodeSelector" "tolerations" "affinity" "priorityClassName")
 }}

@@ -45,6 +45,9 @@ metadata:
   name: sandfleet-{{ $name }}
   namespace: {{ $home }}
   labels: {{- include "sandfleet.labels" $name | nindent 4 }}
+  {{- with and (eq $name "snapshot-keeper") (include "sandfleet.snapshots" $ | fromJson).serviceAccountAnnotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 automountServiceAccountToken: false
 {{- $cluster := concat $service.declared.rules.cluster $service.extraRules }}
 {{- $namespaced := $service.declared.rules.namespaced }}

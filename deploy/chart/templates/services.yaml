@@ -2,6 +2,8 @@
 {{- range $name, $service := include "sandfleet.services" . | fromJson }}
 {{- $port := get $ports $name }}
 {{- $declared := $service.declared }}
+{{- $snapshots := eq $name "snapshot-keeper" | ternary (include "sandfleet.snapshots" $ | fromJson) dict }}
+{{- $hasVolume := and $snapshots (not $snapshots.url) }}
 {{- $shardingNames := eq $declared.shardedBy "cluster" | ternary $service.shardingNames list }}
 {{- range $shardingName := prepend $shardingNames "" }}
 {{- $workload := list "sandfleet" $name $shardingName | compact | join "-" }}
@@ -19,8 +21,15 @@ spec:
   {{- if $declared.shardedBy }}
   serviceName: {{ $workload }}
   podManagementPolicy: Parallel
+  {{- else if $hasVolume }}
+  strategy:
+    # The old pod must let go of the volume first.
+    type: Recreate
   {{- else }}
   strategy:
+    {{- if $snapshots }}
+    type: RollingUpdate
+    {{- end }}
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   {{- end }}
   selector:
@@ -52,6 +61,9 @@ spec:
           args: [run, {{ $name }}]
           {{- include "sandfleet.containerBasics" $ | nindent 10 }}
           env: {{- include "sandfleet.env" $context | nindent 12 }}
+          {{- with $snapshots.credentialsSecret }}
+          envFrom: [{secretRef: {name: {{ quote . }}}}]
+          {{- end }}
           resources: {{ toJson $service.resources }}
           ports:
             - {name: health, containerPort: 9090}
@@ -66,11 +78,18 @@ spec:
           readinessProbe: {httpGet: {port: health, path: /readyz}, periodSeconds: 2, timeoutSeconds: 5}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if $hasVolume }}
+            - {name: snapshots, mountPath: /var/lib/sandfleet}
+            {{- end }}
             {{- range $folder, $_ := $files }}
             - {name: {{ $folder }}, mountPath: /etc/sandfleet/{{ $folder }}, readOnly: true}
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {sizeLimit: 64Mi}}
+        {{- if $hasVolume }}
+        - name: snapshots
+          persistentVolumeClaim: {claimName: {{ $snapshots.storage.existingClaim | default "sandfleet-snapshots" | quote }}}
+        {{- end }}
         {{- range $folder, $secret := $files }}
         - {name: {{ $folder }}, secret: {{ toJson $secret }}}
         {{- end }}

@@ -73,11 +73,12 @@ PGBOUNCER = Package(
     "pgbouncer", ("pgbouncer",), (1, 16), debian_names=("pgbouncer",), debian_libraries="lib(event|c-?ares)"
 )
 NODEJS = Package("nodejs", ("node", "npm"), (22, 19), "22", own_versions=("npm",))
+MINIO = Package("minio-server", ("minio",), (2024,))
 # For the real node of `make e2e`.
 KUBELET = Package("kubernetes-node", ("kubelet", "kube-proxy"), (1, 34), "1.34")
 COREDNS = Package("coredns", ("coredns",), (1, 8, 4))
 _FOR_STACKS = (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, PASST, NODEJS, POSTGRESQL)
-_FOR_TESTS = (HELM, COMPOSE, PROMTOOL, PGBOUNCER, KUBELET, COREDNS)
+_FOR_TESTS = (HELM, COMPOSE, PROMTOOL, PGBOUNCER, MINIO, KUBELET, COREDNS)
 PACKAGES = {package.name: package for package in (*_FOR_STACKS, *_FOR_TESTS)}
 
 
@@ -140,7 +141,7 @@ def on_path(package: Package) -> dict[str, str]:
 
 def parse_version(output: str) -> Version:
     """Empty if there is none, or for gcloud's dispatcher, which picks another kubectl at each call."""
-    if date := re.match(r"pasta \S*?(20\d\d)_?(\d\d)_?(\d\d)", output):
+    if date := re.match(r"(?:pasta|minio version) \S*?(20\d\d)[_-]?(\d\d)[_-]?(\d\d)", output):
         return tuple(map(int, date.groups()))
     match = re.search(r"\d+\.\d+(\.\d+)?", output)
     return tuple(map(int, match[0].split("."))) if match and "dispatcher" not in output else ()

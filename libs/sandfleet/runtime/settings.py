@@ -55,7 +55,7 @@ RemoteAddress = Annotated[str, AfterValidator(_with_host)]
 SigningKeys = Annotated[
     SecretStr,
     AfterValidator(_signing_keys),
-    Field(description="id:secret pairs, comma-separated, the same for claimer and gateway. The first signs."),
+    Field(description="id:secret pairs, comma-separated, the same for every service. The first signs."),
 ]
 
 

@@ -24,6 +24,7 @@ ROLLOUT_SECONDS = 600
 POLL_SECONDS = 0.5
 # A gateway takes no new work this long after its deletion, though its streams may keep it for an hour.
 LEAVING_SECONDS = 20
+VERIFIERS = ("gateway", "claimer", "snapshot-keeper")
 RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 
 app = typer.Typer(help="Rotate the keys that sign locks and tokens.", no_args_is_help=True)
@@ -45,7 +46,7 @@ async def rotate(hub: Kube, system_namespace: SystemNamespace = SYSTEM_NAMESPACE
     key = new_signing_key()
 
     # Every replica must accept the key before any signs with it.
-    await _change(hub, system_namespace, lambda keys: [*keys, key], "gateway", "claimer")
+    await _change(hub, system_namespace, lambda keys: [*keys, key], *VERIFIERS)
     await _change(hub, system_namespace, lambda keys: [key, *(k for k in keys if k != key)], "claimer")
     typer.echo(f"{_id(key)} signs. Retire the older keys once their sandboxes have ended.")
 
@@ -76,7 +77,7 @@ async def retire(
     if not force and [host async for host in hub.items(names.PEDIA_CLUSTERS, labels=SANDBOXES_LABEL)]:
         message = "members' sandboxes are not counted: once none predates the rotation, give --force"
         raise SandfleetError(Code.WRONG_STATE, message)
-    await _change(hub, system_namespace, without_it, "gateway", "claimer", cut_off=force)
+    await _change(hub, system_namespace, without_it, *VERIFIERS, cut_off=force)
     typer.echo(f"retired {key_id}")
 
 
@@ -118,7 +119,7 @@ async def _change(
         lambda values: values | {"keys": ",".join(change(_split(values["keys"])))},
     )
     stamp = format_precise_time(time.time())
-    typer.echo(f"restarting the {' and the '.join(services)}", err=True)
+    typer.echo(f"restarting {', '.join(each['metadata']['name'] for each in deployments)}", err=True)
     for each in deployments:
         patch = {"spec": {"template": {"metadata": {"annotations": {RESTARTED_AT: stamp}}}}}
         await hub.patch(DEPLOYMENTS, namespace, each["metadata"]["name"], patch)

@@ -16,6 +16,9 @@ from sandfleet.messages import subjects
 from sandfleet.messages.internal import CacheStatus, ServiceStatus
 from sandfleet.runtime.discovery import service_names
 
+# An installation without a store for snapshots has none. `doctor` knows whether one is deployed.
+OPTIONAL = {"snapshot-keeper"}
+
 app = typer.Typer()
 
 
@@ -37,7 +40,7 @@ def status(nats_url: NatsUrl = None, output: Output = Format.TABLE) -> None:
 
 
 def _absent(replicas: list[ServiceStatus]) -> list[str]:
-    return sorted(set(service_names()) - {replica.service for replica in replicas})
+    return sorted(set(service_names()) - OPTIONAL - {replica.service for replica in replicas})
 
 
 async def _gather(nats_url: str | None) -> tuple[list[ServiceStatus], int | None]:

@@ -4,8 +4,8 @@ from sandfleet.cli.observe.doctor.findings import Finding, failed, ok, some, unc
 from sandfleet.messages.internal import ServiceStatus
 
 ADVICE = (
-    "Give every claimer and gateway the same --signing-keys, and restart them. Until then, tokens and "
-    "locks that one has signed are refused by another. During a rotation, wait until it has ended."
+    "Give every claimer, gateway and snapshot keeper the same --signing-keys, and restart them. Until then, "
+    "tokens and locks that one has signed are refused by another. During a rotation, wait until it has ended."
 )
 
 
