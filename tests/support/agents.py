@@ -48,7 +48,7 @@ os.execv(sys.executable, [sys.executable, "-m", "sandfleet.agent", *sys.argv[1:]
 
 
 class Agent:
-    def __init__(self, directory, arguments, env):
+    def __init__(self, directory, arguments, env, launcher=()):
         self.home, self._log = directory / "home", directory / "agent.log"
         self.home.mkdir(parents=True, exist_ok=True)
         settings = {
@@ -64,7 +64,7 @@ class Agent:
         }
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _LAUNCHER, *arguments],
+                [*launcher, sys.executable, "-c", _LAUNCHER, *arguments],
                 env=settings | env,
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,
@@ -146,8 +146,8 @@ class Agent:
 
 
 @contextmanager
-def running_agent(directory, *arguments, **env):
-    agent = Agent(directory, arguments, env)
+def running_agent(directory, *arguments, launcher=(), **env):
+    agent = Agent(directory, arguments, env, launcher)
     try:
         agent.wait_listening()
         yield agent

@@ -16,6 +16,8 @@ OWN_LOOPBACK_VARIABLE = "SANDFLEET_AGENT_OWN_LOOPBACK"
 WARM_KERNEL_VARIABLE = "SANDFLEET_AGENT_WARM_KERNEL"
 # Where the volumes that outlast a pause are mounted, with colons between.
 VOLUMES_VARIABLE = "SANDFLEET_AGENT_VOLUMES"
+# A `snapshots.Scope` in JSON. Without it, the agent takes no snapshots.
+SNAPSHOT_SCOPE_VARIABLE = "SANDFLEET_AGENT_SNAPSHOT_SCOPE"
 
 # Only the local stack's node sets these three.
 LISTENER_VARIABLE = "SANDFLEET_AGENT_LISTENER"  # The abstract Unix socket that `listener` asks.

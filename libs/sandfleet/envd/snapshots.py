@@ -11,6 +11,8 @@ holds the error if there is one. A snapshot without that frame is not whole.
 in place. After any other outcome the sandbox may be half restored.
 """
 
+from typing import Literal, TypedDict
+
 SAVE_PATH = "/snapshot"
 RESTORE_PATH = "/restore"
 CONTENT_TYPE = "application/vnd.sandfleet.snapshot-frames"
@@ -20,6 +22,20 @@ MAX_FRAME_BYTES = 2**20
 KEEPALIVE_SECONDS = 5
 STALL_SECONDS = 60  # Without a byte from the other side. The sandbox stands still while it is saved.
 MAX_SECONDS = 3600  # For a whole save or restore.
+
+
+class Scope(TypedDict, total=False):
+    """Which files and processes are the sandbox's own, besides its volumes. Each folder ends at mounts."""
+
+    image: str  # The folder that began as the image. What changed in it is saved.
+    marker: str  # A file whose ctime is when it began. By default, one that container runtimes make.
+    scratch: dict[str, str]  # Folders that are saved whole, each under a name that all sandboxes share.
+    overlays: dict[str, str]  # Overlay mounts, each with the place where its upper folder can be read.
+    ignored: list[str]  # Paths that belong to the node.
+    # Those of the agent's PID namespace, those that share its mounts or descend from it, or only the latter.
+    processes: Literal["all", "container", "descendants"]
+    state: str  # A folder for the agent's notes, which outlasts the agent. By default, one in /dev/shm.
+    refusal: str  # Why there can be no snapshots.
 
 
 def signed_text(boot: str, query: str) -> bytes:

@@ -12,13 +12,13 @@ from sandfleet.agent.http.bodies import json_response, read_body
 from sandfleet.agent.http.errors import Failure
 from sandfleet.agent.http.json_fields import Fields
 from sandfleet.agent.logs import log_event
-from sandfleet.envd import tunnel
+from sandfleet.envd import snapshots, tunnel
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER, Identity
 from sandfleet.envd.messages import MAX_SIGNED_BODY_BYTES
 from sandfleet.envd.signed_urls import EXPIRED_MESSAGE, SignedUrl
 from sandfleet.envd.signing import SIGNATURE_HEADER, Verifier
 
-OPEN_PATHS = ("/health", "/init", tunnel.TUNNEL_PATH)
+OPEN_PATHS = ("/health", "/init", tunnel.TUNNEL_PATH, snapshots.SAVE_PATH, snapshots.RESTORE_PATH)
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,7 +48,7 @@ class Authenticator:
 
     @property
     def identity(self) -> Identity:
-        return Identity(self._pod_uid, self._boot, self._init is not None, tunnels=True)
+        return Identity(self._pod_uid, self._boot, self._init is not None, tunnels=True, snapshots=True)
 
     @property
     def variables(self) -> dict[str, str]:
@@ -88,12 +88,20 @@ class Authenticator:
             raise Failure("unauthenticated", "only the gateway may open a tunnel")
 
     async def signed_message(self, request: web.Request) -> Fields:
+        is_signed = request.headers.get(SIGNATURE_HEADER)
+        body = await read_body(request, MAX_SIGNED_BODY_BYTES) if is_signed else b""
+        self._require_signature(request, body)
+        return Fields.parse(body)
+
+    def admit_transfer(self, request: web.Request) -> None:
+        """For a save or a restore, whose body is too long to be signed."""
+        self._require_signature(request, snapshots.signed_text(self._boot, request.rel_url.raw_query_string))
+
+    def _require_signature(self, request: web.Request, text: bytes) -> None:
         signatures = request.headers.get(SIGNATURE_HEADER, "")
-        body = await read_body(request, MAX_SIGNED_BODY_BYTES) if signatures else b""
-        if not self._verifier.accepts(signatures, request.path, self._pod_uid, body):
+        if not self._verifier.accepts(signatures, request.path, self._pod_uid, text):
             keys = ", ".join(self._verifier.key_ids)
             raise Failure("unauthenticated", f"not signed for Pod {self._pod_uid} by any of its keys: {keys}")
-        return Fields.parse(body)
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(status=204)

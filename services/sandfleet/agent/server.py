@@ -1,5 +1,6 @@
 """The HTTP server: authenticates and limits requests, and turns errors into JSON."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
@@ -23,12 +24,12 @@ SHUTDOWN_SECONDS = 0.2  # Streams never end by themselves.
 
 @asynccontextmanager
 async def serving(
-    settings: Settings, auth: Authenticator, routes: Iterable[web.RouteDef]
+    settings: Settings, auth: Authenticator, routes: Iterable[web.RouteDef], not_saving: asyncio.Event
 ) -> AsyncIterator[None]:
     async def add_identity(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(auth.identity.headers())
 
-    application = web.Application(middlewares=[_errors_as_json, _admitting(auth)])
+    application = web.Application(middlewares=[_errors_as_json, _admitting(auth, not_saving)])
     application[STALL_SECONDS] = settings.stall_seconds
     application.add_routes(routes)
     application.on_response_prepare.append(add_identity)
@@ -44,7 +45,7 @@ async def serving(
         await runner.cleanup()
 
 
-def _admitting(auth: Authenticator) -> Middleware:
+def _admitting(auth: Authenticator, not_saving: asyncio.Event) -> Middleware:
     in_progress = 0
 
     @web.middleware
@@ -57,6 +58,9 @@ def _admitting(auth: Authenticator) -> Middleware:
             raise Failure("resource_exhausted", f"{MAX_REQUESTS} calls are in progress, which is the limit")
         in_progress += 1
         try:
+            # It could change a file, or start a process, behind the back of a snapshot.
+            while request.method != "GET" and not not_saving.is_set():
+                await not_saving.wait()
             return await handler(request)
         finally:
             in_progress -= 1

@@ -6,9 +6,13 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
+
+import orjson
 
 from sandfleet.envd import pod
 from sandfleet.envd.signing import Verifier
+from sandfleet.envd.snapshots import Scope
 from sandfleet.envd.user_namespace import BY_RUNTIME, BY_USER_NAMESPACE, CONFINED_BY_VARIABLE
 
 VARIABLE_PREFIX = "SANDFLEET_AGENT_"
@@ -26,6 +30,7 @@ class Settings:
     sudoers_file: str | None
     warm_kernel: bool
     volumes: list[Path]
+    snapshot_scope: Scope | None
     csi_directory: str
     stall_seconds: float
     entrypoint: list[str]
@@ -57,6 +62,7 @@ def read_settings(arguments: Sequence[str]) -> Settings:
     option(f"{VARIABLE_PREFIX}SUDOERS_FILE", str, None, "Where a confined agent gives the default user sudo")
     option(pod.WARM_KERNEL_VARIABLE, _boolean, "false", "Start the default context's kernel at once")
     option(pod.VOLUMES_VARIABLE, _paths, "", "The folders that outlast a pause, with colons between")
+    option(pod.SNAPSHOT_SCOPE_VARIABLE, _scope, None, "The files and processes that a snapshot covers")
     option(pod.CSI_DIRECTORY_VARIABLE, str, pod.DEFAULT_CSI_DIRECTORY, "The volume shared with CSI drivers")
     option(f"{VARIABLE_PREFIX}STALL_SECONDS", _seconds, "300", "How long a transfer may make no progress")
     parser.add_argument("entrypoint", nargs="*", help="After --: a command to run, and to end with")
@@ -77,6 +83,12 @@ def _port(text: str) -> int:
 
 def _paths(text: str) -> list[Path]:
     return [Path("/", each) for each in text.split(":") if each]
+
+
+def _scope(text: str) -> Scope:
+    if not isinstance(scope := orjson.loads(text), dict):
+        raise ValueError("must be a JSON object")
+    return cast(Scope, scope)
 
 
 def _confinement(text: str) -> str:

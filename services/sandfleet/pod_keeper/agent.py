@@ -1,6 +1,11 @@
 """What the agent's container is told: its Pod, its address, and whose init to believe. Pure."""
 
+from collections.abc import Sequence
+
+import orjson
+
 from sandfleet.envd import pod
+from sandfleet.envd.snapshots import Scope
 from sandfleet.envd.user_namespace import BY_USER_NAMESPACE, CONFINED_BY_VARIABLE
 from sandfleet.kube import Json
 from sandfleet.pod_keeper import user_namespaces
@@ -21,21 +26,39 @@ def _told(container: Json, public_keys: str, template: Template) -> Json:
     env = [
         _from_field(pod.HOST_VARIABLE, "status.podIP"),
         *(container.get("env") or ()),
+        {"name": pod.SNAPSHOT_SCOPE_VARIABLE, "value": _snapshot_scope(container, spec)},
         _from_field(pod.POD_UID_VARIABLE, "metadata.uid"),
         {"name": pod.PUBLIC_KEYS_VARIABLE, "value": public_keys},
     ]
     if user_namespaces.asks_for_one(spec):
         env.insert(0, {"name": CONFINED_BY_VARIABLE, "value": BY_USER_NAMESPACE})
-    if paths := _volume_paths(container, template):
+    if paths := _writable_paths(container, [volume["metadata"]["name"] for volume in template.volumes]):
         env.insert(0, {"name": pod.VOLUMES_VARIABLE, "value": ":".join(paths)})
     if spec.get("hostNetwork"):
         env.append({"name": pod.OWN_LOOPBACK_VARIABLE, "value": "false"})
     return container | {"env": env}
 
 
-def _volume_paths(container: Json, template: Template) -> list[str]:
-    """Where it can write to the sandbox's own volumes. The API server judges malformed mounts."""
-    names, mounts = [volume["metadata"]["name"] for volume in template.volumes], container.get("volumeMounts")
+def _snapshot_scope(container: Json, spec: Json) -> str:
+    """Volumes that end with the Pod count as its files. The API server judges malformed ones."""
+    volumes = spec.get("volumes")
+    scratch = [
+        volume.get("name")
+        for volume in (volumes if isinstance(volumes, list) else ())
+        # Kubernetes takes one with no source for an emptyDir.
+        if isinstance(volume, dict) and (volume.keys() & {"emptyDir", "ephemeral"} or len(volume) == 1)
+    ]
+    paths = ["/" + path.strip("/") for path in _writable_paths(container, scratch)]
+    is_shared = spec.get("hostPID") or spec.get("shareProcessNamespace")
+    scope = Scope(
+        image="/", scratch={path: path for path in paths}, processes="container" if is_shared else "all"
+    )
+    return orjson.dumps(scope).decode().replace("$", "$$")  # Or Kubernetes would expand `$(NAME)`.
+
+
+def _writable_paths(container: Json, names: Sequence[object]) -> list[str]:
+    """Where it can write to these volumes. The API server judges malformed mounts."""
+    mounts = container.get("volumeMounts")
     return [
         str(mount.get("mountPath"))
         for mount in (mounts if isinstance(mounts, list) else ())

@@ -20,7 +20,8 @@ from sandfleet.agent.system.users import User
 CHUNK_BYTES = 128 * 2**10
 # The ending tells a watcher what became of the file whose name the draft takes.
 NEW, REPLACEMENT, MOVE = "new", "replacement", "move"
-_NAME = re.compile(rf"\.sandfleet-[0-9a-f]{{12}}\.({NEW}|{REPLACEMENT}|{MOVE})")
+DRAFT_PATTERN = rf"\.sandfleet-[0-9a-f]{{12}}\.({NEW}|{REPLACEMENT}|{MOVE})"
+_NAME = re.compile(DRAFT_PATTERN)
 # As /proc, /sys, a read-only folder and one of another user refuse a new file.
 _NO_NEW_FILES = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EROFS)
 

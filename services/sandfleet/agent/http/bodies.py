@@ -76,8 +76,9 @@ class StreamedResponse:
     It begins with the first write and no sooner, because the SDK stops sending a request that is answered.
     """
 
-    def __init__(self, request: web.Request, content_type: str) -> None:
+    def __init__(self, request: web.Request, content_type: str, stall_seconds: float | None = None) -> None:
         self._request = request
+        self._stall_seconds = stall_seconds or request.app[STALL_SECONDS]
         self.response = web.StreamResponse(headers={"Content-Type": content_type})
 
     async def __aenter__(self) -> Self:
@@ -93,7 +94,7 @@ class StreamedResponse:
     async def write(self, data: bytes) -> None:
         """Waits for the reader, so that a slow one slows the source instead of filling memory."""
         try:
-            async with asyncio.timeout(self._request.app[STALL_SECONDS]):
+            async with asyncio.timeout(self._stall_seconds):
                 await self.response.prepare(self._request)
                 await self.response.write(data)
         except TimeoutError:

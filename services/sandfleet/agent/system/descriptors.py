@@ -33,13 +33,13 @@ class Descriptor:
     def fileno(self) -> int:
         return self._number
 
-    def read_now(self) -> bytes | None:
+    def read_now(self, limit: int = CHUNK_BYTES) -> bytes | None:
         """None if there is nothing yet, and empty at the end."""
         if self.closed:
             return b""
         os.set_blocking(self._number, False)  # Not sooner, because a child's end must stay blocking.
         try:
-            return os.read(self._number, CHUNK_BYTES)
+            return os.read(self._number, limit)
         except BlockingIOError:
             return None
         except OSError as error:
@@ -47,10 +47,10 @@ class Descriptor:
                 return b""
             raise
 
-    async def read(self) -> bytes:
+    async def read(self, limit: int = CHUNK_BYTES) -> bytes:
         while True:
             await self.wait_readable()
-            if (chunk := self.read_now()) is not None:
+            if (chunk := self.read_now(limit)) is not None:
                 return chunk
 
     async def wait_readable(self) -> None:

@@ -62,6 +62,13 @@ def overlay_all(directories: list[str], root: str, base: str, work: str) -> list
     return done
 
 
+def show_upper_layers(root: str, work: str) -> None:
+    """At WORK/uppers, since each is about to be covered. The agent reads there what a sandbox has changed."""
+    os.makedirs(view := f"{work}/uppers")
+    if ctypes.CDLL(None).mount(os.fsencode(root), os.fsencode(view), None, MS_BIND, None):
+        sys.exit(f"cannot mount {root} at {view}")
+
+
 def protect_devices() -> None:
     """A sandbox of root's stack owns the machine's /dev/null, so `chmod` would change it for everyone.
 
@@ -93,6 +100,7 @@ def main() -> None:
     if addresses := [word for word in rest if not word.startswith("/")]:
         set_up_loopback(addresses)
     protect_devices()
+    show_upper_layers(root, work)
     overlaid = overlay_all([word for word in rest if word.startswith("/")], root, base, work)
     node = socket.socket(fileno=0)
     node.send(os.fsencode("\0".join(["ready", *overlaid])))

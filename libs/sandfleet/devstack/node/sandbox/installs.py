@@ -19,6 +19,15 @@ NO_SUDO = "echo 'sudo: this machine does not let a sandbox have a root user of i
 MINOR = f"3.{sys.version_info.minor}"
 PYTHONS = ("python", "python3", f"python{MINOR}")
 PIPS = ("pip", "pip3", f"pip{MINOR}")
+PACKAGES = f"lib/python{MINOR}/site-packages"
+# What `make_environment` writes, and Python's cache of it.
+NODE_FILES = (
+    "pyvenv.cfg",
+    *(f"bin/{name}" for name in PYTHONS),
+    f"{PACKAGES}/_stack_packages.py",
+    f"{PACKAGES}/_stack_packages.pth",
+    f"{PACKAGES}/__pycache__/_stack_packages.{sys.implementation.cache_tag}.pyc",
+)
 SCRIPT_HEAD_BYTES = 512
 
 
@@ -34,7 +43,7 @@ def pip_location() -> str | None:
 def make_environment(prefix: Path) -> None:
     """Keeps what is installed there. By hand, since `venv` would neither layer it nor take a millisecond."""
     base = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
-    packages = prefix / "lib" / f"python{MINOR}" / "site-packages"
+    packages = prefix / PACKAGES
     for directory in (prefix, prefix / "bin", prefix / "lib", packages.parent, packages):
         if directory.is_symlink():  # The sandbox's, which out here would lead to the machine's files.
             directory.unlink()
@@ -44,7 +53,7 @@ def make_environment(prefix: Path) -> None:
         (prefix / "bin" / name).unlink(missing_ok=True)
         (prefix / "bin" / name).symlink_to(base)
     sites = [path for path in sys.path if path in (site.getusersitepackages(), *site.getsitepackages())]
-    arguments = (str(packages), sites, [*sys.path, *filter(None, [pip_location()])])
+    arguments = (sites, [*sys.path, *filter(None, [pip_location()])])
     # As the module is imported only once, so is the call made, however often `site` reads the .pth file.
     replace_file(packages / "_stack_packages.py", f"{HOOK.read_text()}\n\nadd{arguments!a}\n")
     replace_file(packages / "_stack_packages.pth", "import _stack_packages\n")

@@ -16,6 +16,7 @@ from sandfleet.devstack.node.sandbox.namespaces import Namespaces, new_namespace
 from sandfleet.devstack.state import remove
 from sandfleet.envd import pod
 
+POD_FILES = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 OWN_DIRECTORIES = ("etc", "home/user", "opt", "root", "run/lock", "usr/local/bin", "var/tmp")
 
 
@@ -39,6 +40,9 @@ class Machine:
         self._parts = AsyncExitStack()
         self._starting = asyncio.Lock()
         self.root = spec.directory / "root"
+        self._work = spec.directory / "overlay-work"
+        self.upper_layers = self._work / "uppers"
+        """`root` with no overlay on it. It is there only inside the namespaces."""
         self.namespaces: Namespaces | None = None
 
     def variables(self) -> dict[str, str]:
@@ -61,7 +65,7 @@ class Machine:
         await self._parts.aclose()
 
     async def _start(self, parts: AsyncExitStack) -> Namespaces:
-        spec, work = self._spec, self._spec.directory / "overlay-work"
+        spec, work = self._spec, self._work
         remove(work)  # The kernel would not mount over a volatile overlay's.
         self._fill_root()
         addresses = [spec.ip, *network.machine_addresses()] if spec.ip else []

@@ -3,21 +3,26 @@
 import os
 import socket
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from sandfleet.devstack.node.jail import WritableRoot, destination
+import orjson
+
+from sandfleet.devstack.node.jail import TMP, WritableRoot, destination
 from sandfleet.devstack.node.sandbox.base_layer import USER, USER_HOME, USER_ID, below
-from sandfleet.devstack.node.sandbox.installs import make_environment, node_programs
-from sandfleet.devstack.node.sandbox.machine import Machine, MachineSpec
+from sandfleet.devstack.node.sandbox.installs import NODE_FILES, make_environment, node_programs
+from sandfleet.devstack.node.sandbox.machine import POD_FILES, Machine, MachineSpec
 from sandfleet.devstack.node.volumes import Mount, link_into, locate
-from sandfleet.devstack.node.workspace import SYSTEM_PATH, Host, Workspace
+from sandfleet.devstack.node.workspace import SYSTEM_PATH, Host, Launch, Workspace
 from sandfleet.envd.pod import (
     HOME_VARIABLE,
     LISTENER_VARIABLE,
     OWN_LOOPBACK_VARIABLE,
     POD_UID_VARIABLE,
+    SNAPSHOT_SCOPE_VARIABLE,
     VOLUMES_VARIABLE,
 )
+from sandfleet.envd.snapshots import Scope
 from sandfleet.kube import Json
 from sandfleet.resources.names import SANDBOX_ID_LABEL
 
@@ -28,6 +33,7 @@ AS_CONTAINER_ROOT = [
     "ALL",
     *(word for name in CAPABILITIES for word in ("--cap-add", f"CAP_{name}")),
 ]
+NO_SNAPSHOTS = "this machine gives sandboxes no files of their own; `sandfleet dev up` warns of the cause"
 
 
 def is_sandbox(pod: Json) -> bool:
@@ -50,6 +56,7 @@ class SandboxWorkspace(Workspace):
         self._is_new = not self._root.exists()
         containers = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
         paths = [mount["mountPath"] for each in containers for mount in each.get("volumeMounts", ())]
+        self._volume_paths = [path.strip("/") for path in paths]
         paths += [each["workingDir"] for each in containers if each.get("workingDir")]
         spec = MachineSpec(
             directory=self._root,
@@ -83,6 +90,45 @@ class SandboxWorkspace(Workspace):
             return await namespaces.new_socket(socket.AF_INET)
         return await super().new_socket()
 
+    def prepare(
+        self, command: list[str], variables: Mapping[str, str], working_dir: str, mounts: Sequence[Mount] = ()
+    ) -> Launch:
+        launch = super().prepare(command, variables, working_dir, mounts)
+        if POD_UID_VARIABLE not in variables:
+            return launch
+        scope = Scope(refusal=NO_SNAPSHOTS)
+        if self._machine.namespaces:
+            scope = self._snapshot_scope(variables, mounts)
+            wanted = Path(os.path.normpath("/" + working_dir.lstrip("/")))
+            if working_dir and launch.directory == self._private(wanted):
+                scope["scratch"][str(wanted)] = str(wanted)
+        return replace(launch, env={**launch.env, SNAPSHOT_SCOPE_VARIABLE: orjson.dumps(scope).decode()})
+
+    def _snapshot_scope(self, variables: Mapping[str, str], mounts: Sequence[Mount]) -> Scope:
+        """In place of the pod keeper's, for which all of the machine's files would be the image."""
+        of_pod = orjson.loads(variables.get(SNAPSHOT_SCOPE_VARIABLE, "{}")).get("scratch", ())
+        empty_dirs = [mount.path for mount in mounts if mount.source.is_relative_to(self.scratch_volumes)]
+        scratch = {str(path): str(path) for path in ("/", TMP, *of_pod, *empty_dirs)}
+        scratch["installs"] = str(self._prefix)
+        if self._home_mounts(mounts):
+            scratch[str(USER_HOME)] = str(USER_HOME)
+        else:
+            scratch["$HOME"] = str(self._home)
+        # Both homes have links to the volumes, which name this Pod.
+        links = [self._home / path for path in self._volume_paths]
+        links += [USER_HOME / path for path in self._volume_paths if not USER_HOME.is_relative_to(f"/{path}")]
+        return Scope(
+            scratch=scratch,
+            overlays={str(path): str(below(self._machine.upper_layers, path)) for path in self.overlaid},
+            ignored=[*POD_FILES, *map(str, links), *(str(self._prefix / name) for name in NODE_FILES)],
+            processes="all",
+        )
+
+    @property
+    def _prefix(self) -> Path:
+        """Where the sandbox sees its installs. Scripts name it, so in a fork it must be the same."""
+        return self._host.stack_directory / "installs" if self._machine.namespaces else self._installs
+
     @property
     def _is_at_user_home(self) -> bool:
         return self._host.has_namespaces and self._home_mark.exists()
@@ -93,7 +139,7 @@ class SandboxWorkspace(Workspace):
         )
 
     def _variables(self, variables: Mapping[str, str], mounts: Sequence[Mount]) -> dict[str, str]:
-        ours = {"NPM_CONFIG_PREFIX": str(self._installs)}
+        ours = {"NPM_CONFIG_PREFIX": str(self._prefix)}
         if libraries := os.environ.get("LD_LIBRARY_PATH"):
             ours["LD_LIBRARY_PATH"] = libraries
         if self._machine.namespaces:
@@ -110,7 +156,7 @@ class SandboxWorkspace(Workspace):
         if not self._machine.namespaces:
             env.pop(VOLUMES_VARIABLE, None)  # Those paths would be the machine's own.
         user_programs = Path(env.get(HOME_VARIABLE, env["HOME"]), ".local", "bin")
-        path = (self._installs / "bin", user_programs, self._host.sandbox_programs)
+        path = (self._prefix / "bin", user_programs, self._host.sandbox_programs)
         return env | {"PATH": ":".join([*map(str, path), variables.get("PATH", SYSTEM_PATH)])}
 
     def _link_into_home_volume(self, mounts: Sequence[Mount]) -> None:
@@ -121,7 +167,9 @@ class SandboxWorkspace(Workspace):
         link_into(home, [mount for mount in outer if not USER_HOME.is_relative_to(mount.path)])
 
     def _places(self, path: Path, mounts: Sequence[Mount]) -> list[Path]:
-        places = super()._places(path, [*self._home_mounts(mounts), *mounts])
+        places = super()._places(
+            path, [Mount(self._installs, self._prefix), *self._home_mounts(mounts), *mounts]
+        )
         return [*places, below(self._machine.root, path)] if path.is_absolute() else places
 
     def _working_directory(self, wanted: Path, mounts: Sequence[Mount]) -> Path:
@@ -138,6 +186,8 @@ class SandboxWorkspace(Workspace):
     def _own_mounts(self, mounts: Sequence[Mount]) -> list[Mount]:
         programs = self._host.sandbox_programs
         own = [*super()._own_mounts(mounts), Mount(programs, programs, read_only=True)]
+        if self._machine.namespaces:
+            own.append(Mount(self._installs, self._prefix))
         if node := node_programs(self._host.node).get("node"):  # It may be in a directory that is covered.
             prefix = node.parents[1]
             if any(prefix.is_relative_to(covered) for covered in (USER_HOME, *self._host.hidden)):

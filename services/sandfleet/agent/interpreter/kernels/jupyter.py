@@ -25,7 +25,8 @@ from .launch import command
 UNEXPOSED_ADDRESS = "127.0.0.2"
 BIND_SECONDS = 20
 REPLY_SECONDS = 1
-MAX_FOLDER_BYTES = 70  # The path of a Unix socket has at most 107.
+FOLDER_PREFIX = ".sandfleet-k"  # Snapshots leave such a folder out, since it holds the kernel's key.
+MAX_FOLDER_BYTES = 65  # The path of a Unix socket has at most 107.
 # Only our own kernel waits for its reader. The others drop what does not fit.
 QUEUED_MESSAGES_OF_OTHERS = 100_000
 IPYTHON_ARGUMENTS = ("-f", "{connection_file}", "--HistoryManager.hist_file=:memory:")
@@ -39,7 +40,9 @@ class JupyterBridge:
         # Without NO_COLOR, a result's text may hold a terminal's colours.
         self._environment = os.environ | ({} if self._is_ours else {"NO_COLOR": "1"} | start.variables)
         parent = None if len(os.fsencode(tempfile.gettempdir())) <= MAX_FOLDER_BYTES else "/tmp"
-        with tempfile.TemporaryDirectory(prefix="kernel-", dir=parent) as folder:  # Connections outlast it.
+        with tempfile.TemporaryDirectory(
+            prefix=FOLDER_PREFIX, dir=parent
+        ) as folder:  # Connections outlast it.
             connection = self._launch(folder, "ipc", f"{folder}/socket")
             if not (self._is_ours or self._has_bound(Path(f"{folder}/socket-{connection['shell_port']}"))):
                 self._kernel.kill()

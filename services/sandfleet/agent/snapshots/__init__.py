@@ -1,0 +1,1 @@
+"""Saves what changed in the sandbox's files, and restores it. All but `handlers` runs in a child process."""

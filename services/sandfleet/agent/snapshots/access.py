@@ -1,0 +1,54 @@
+"""Opens entries through their folder's descriptor, so that no link is followed and no path is too long."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+OWN_UID = os.geteuid()
+# The node sets these, for its own purposes.
+_NODE_XATTRS = ("security.selinux", "security.ima", "security.evm", "security.SMACK64", "system.nfs4_acl")
+
+
+def lacks(status: os.stat_result, rights: int) -> bool:
+    """Whether we own it, and have to give ourselves these rights."""
+    return status.st_mode & rights != rights and status.st_uid == OWN_UID != 0
+
+
+@contextmanager
+def opened(parent: int | None, name: str, status: os.stat_result, flags: int, rights: int) -> Iterator[int]:
+    """An entry of ours has these rights for its owner meanwhile."""
+    mode, is_granted = stat.S_IMODE(status.st_mode), lacks(status, rights)
+    try:
+        if is_granted:
+            os.chmod(name, mode | rights, dir_fd=parent)
+        number = os.open(name, flags, dir_fd=parent)
+        try:
+            yield number
+        finally:
+            os.close(number)
+    finally:
+        if is_granted:
+            os.chmod(name, mode, dir_fd=parent)
+
+
+def by_path(folder: int, name: str) -> str:
+    """For the calls that take no folder's descriptor."""
+    return f"/proc/self/fd/{folder}/{name}"
+
+
+def read_xattrs(entry: int | str) -> dict[str, bytes]:
+    follow = isinstance(entry, int)
+    try:
+        names = os.listxattr(entry, follow_symlinks=follow)
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return {}
+    return {
+        name: os.getxattr(entry, name, follow_symlinks=follow)
+        for name in names
+        if not name.startswith(_NODE_XATTRS)
+    }

@@ -1,0 +1,158 @@
+"""Serves /snapshot and /restore. A child process does the work, and the agent only carries the bytes."""
+
+import asyncio
+import fcntl
+import logging
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from aiohttp import web
+
+from sandfleet.agent.auth import Authenticator
+from sandfleet.agent.http.bodies import STALL_SECONDS, StreamedResponse
+from sandfleet.agent.http.errors import Failure, as_failure, invalid
+from sandfleet.agent.logs import log_event
+from sandfleet.agent.snapshots.freezer import thaw
+from sandfleet.agent.snapshots.job import Job
+from sandfleet.agent.system.children import Children
+from sandfleet.agent.system.descriptors import Descriptor
+from sandfleet.envd import frames, snapshots
+
+WORKER = "sandfleet.agent.snapshots.worker"
+TURN_SECONDS = 30
+END_SECONDS = 5
+CHUNK_BYTES = 256 * 2**10
+PIPE_BYTES = 2**20
+
+
+class Worker:
+    def __init__(self, children: Children, action: str, job: Job) -> None:
+        self._errors, errors = Descriptor.pipe()
+        command = [sys.executable, "-I" if sys.flags.isolated else "-P", "-m", WORKER, action, job.encoded()]
+        with errors:
+            try:
+                self._child, self.input, self.output = children.start_piped(command, stderr=errors, cwd="/")
+            except OSError:
+                self._errors.close()
+                raise
+        with suppress(OSError):  # A user has only so much room for pipes.
+            fcntl.fcntl(self.input if action == "restore" else self.output, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+
+    async def succeed(self) -> None:
+        said = b""
+        while chunk := await self._errors.read():
+            said = (said + chunk)[-CHUNK_BYTES:]
+        if code := await self._child.wait():
+            cause = said.decode(errors="replace").strip().rpartition("\n")[2]
+            ending = f"signal {-code}" if code < 0 else f"code {code}"
+            raise Failure("failed_precondition", cause or f"the agent's worker ended with {ending}")
+
+    async def end(self) -> None:
+        for pipe in (self.input, self.output, self._errors):
+            pipe.close()
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if not self._child.exited.is_set():
+                self._child.signal_group(number)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._child.wait(), END_SECONDS)
+
+
+class SnapshotHandlers:
+    def __init__(self, auth: Authenticator, job: Job, children: Children, tasks: asyncio.TaskGroup) -> None:
+        self._auth = auth
+        self._job = job
+        self._children = children
+        self._turn = asyncio.Lock()
+        self.not_saving = asyncio.Event()
+        self.not_saving.set()
+        thaw(job.state)  # The last agent may have been killed together with its worker.
+        if job.needs_baseline:
+            tasks.create_task(self._record_baseline())
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post(snapshots.SAVE_PATH, self._save), web.post(snapshots.RESTORE_PATH, self._restore)]
+
+    async def _save(self, request: web.Request) -> web.StreamResponse:
+        self._admit(request)
+        if (volumes := request.query.get("volumes")) not in ("true", "false"):
+            raise invalid("volumes must be true or false")
+        stall = min(request.app[STALL_SECONDS], snapshots.STALL_SECONDS)
+        async with StreamedResponse(request, snapshots.CONTENT_TYPE, stall) as stream:
+            try:
+                async with self._working("save-with-volumes" if volumes == "true" else "save") as worker:
+                    while (data := await _next_output(worker)) is not None:
+                        await stream.write(frames.HEADER.pack(snapshots.DATA_FLAG, len(data)) + data)
+                    await worker.succeed()
+            except (Failure, TimeoutError) as error:
+                if not stream.response.prepared:
+                    raise
+                failure = as_failure(error)
+                await stream.write(frames.end_frame(failure.code, failure.message))
+            else:
+                await stream.write(frames.end_frame())
+        return stream.response
+
+    async def _restore(self, request: web.Request) -> web.Response:
+        self._admit(request)
+        stall = min(request.app[STALL_SECONDS], snapshots.STALL_SECONDS)
+        async with self._working("restore") as worker:
+            with suppress(BrokenPipeError):  # The worker says why.
+                while True:
+                    async with asyncio.timeout(stall):
+                        data = await request.content.readany()
+                    if not data:
+                        break
+                    await worker.input.write(data)
+            worker.input.close()
+            await worker.succeed()
+        return web.Response(status=204)
+
+    def _admit(self, request: web.Request) -> None:
+        self._auth.admit_transfer(request)
+        if self._job.refusal:
+            raise Failure("unimplemented", f"this sandbox has no snapshots: {self._job.refusal}")
+
+    async def _record_baseline(self) -> None:
+        with suppress(Failure, OSError):  # A save then says that it is missing.
+            async with self._working("baseline") as worker:
+                await worker.succeed()
+
+    @asynccontextmanager
+    async def _working(self, action: str) -> AsyncIterator[Worker]:
+        try:
+            async with asyncio.timeout(TURN_SECONDS):
+                await self._turn.acquire()
+        except TimeoutError:
+            raise Failure("unavailable", "another save or restore of this sandbox is running") from None
+        worker = None
+        try:
+            if action.startswith("save"):
+                self.not_saving.clear()
+            worker = Worker(self._children, action, self._job)
+            async with asyncio.timeout(snapshots.MAX_SECONDS):
+                yield worker
+        except Failure as failure:
+            log_event("A snapshot's worker failed", logging.WARNING, action=action, reason=failure.message)
+            raise
+        finally:
+            # In a task of its own, since this one is cancelled if the caller goes away.
+            await asyncio.shield(asyncio.create_task(self._finish(worker)))
+
+    async def _finish(self, worker: Worker | None) -> None:
+        try:
+            if worker:
+                await worker.end()
+        finally:
+            thaw(self._job.state)
+            self.not_saving.set()
+            self._turn.release()
+
+
+async def _next_output(worker: Worker) -> bytes | None:
+    """Empty if there is none for a while, and None at the end."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(snapshots.KEEPALIVE_SECONDS):
+            return await worker.output.read(CHUNK_BYTES) or None
+    return b""
