@@ -68,6 +68,8 @@ class SnapshotOperations:
 
     async def list_snapshots(self, owner: str, request: SnapshotsRequest) -> SnapshotsReply:
         owned = await self.snapshots.current(owner)
+        if not owned:  # An empty list must not hide that there can be none.
+            await self.snapshots.check_keeper()
         wanted = (
             describe(each, owned)
             for each in owned

@@ -67,6 +67,7 @@ class Snapshots:
             places = sorted({each.key.namespace for each in listed})
             found = [named[-1] for place in places if (named := with_name(listed, place, reference))]
         if not found:
+            await self.check_keeper()
             where = f" in namespace {namespace}" if namespace else ""
             raise SandfleetError(Code.NOT_FOUND, f"{owner} has no snapshot {reference}{where}")
         if len(found) > 1:
@@ -93,7 +94,8 @@ class Snapshots:
 
     async def check_keeper(self) -> None:
         if not await keeper_answers(self.bus):
-            raise SandfleetError(Code.UNAVAILABLE, NO_KEEPER)
+            # Where no Checkpoint exists, it is more likely not installed than restarting.
+            raise SandfleetError(Code.UNAVAILABLE, NO_KEEPER, retryable=len(self.cache) > 0)
 
     async def create(
         self, owner: str, name: str, source: CachedSandbox, spec: Json, hold: tuple[str, float] | None = None
