@@ -16,6 +16,7 @@ from sandfleet.devstack.processes import ProcessTable
 from sandfleet.devstack.services import (
     CLUSTER_SYNCHRO,
     REFLECTOR,
+    SNAPSHOT_KEEPER,
     WATCHER,
     gateway_address,
     patience_seconds,
@@ -30,13 +31,18 @@ from sandfleet.runtime.service import Service, Sidecar
 def launch(
     directory: Path,
     state: State,
-    wanted: Sequence[str],
+    chosen: Sequence[str] | None,
     progress: programs.Progress,
     *,
     postgres: bool,
     pools: Sequence[str],
 ) -> None:
+    """Without `chosen`, it starts every service that is of use on the stack's node."""
     processes, has_run = ProcessTable(directory), state.has_run
+    # The simulated node has no files to save.
+    unused = [SNAPSHOT_KEEPER] if chosen is None and state.node != "process" else []
+    known = [name for name in service_names() if name not in unused]
+    wanted = known if chosen is None else chosen
 
     def spawn(parts: list[Part]) -> list[Part]:
         for part in parts:
@@ -61,7 +67,7 @@ def launch(
         progress("Starting PostgreSQL")
         prepare_postgres(directory, state, progress)
         servers += spawn([postgres_part(directory, state)])
-    services = _load_services(wanted, progress)
+    services = _load_services(known, wanted, progress)
     sidecars = _load_sidecars(progress)
     for name, service in services.items():
         state.modules[name] = service.module
@@ -119,10 +125,12 @@ def _programs_for_sandboxes(log: Path, progress: programs.Progress) -> dict[str,
     return found
 
 
-def _load_services(wanted: Sequence[str], progress: programs.Progress) -> dict[str, Service]:
-    """All that are installed, so that any can be started later. Only a wanted one has to load."""
+def _load_services(
+    known: Sequence[str], wanted: Sequence[str], progress: programs.Progress
+) -> dict[str, Service]:
+    """All that are known, so that any can be started later. Only a wanted one has to load."""
     services = {}
-    for name in service_names():
+    for name in known:
         try:
             services[name] = load_service(name)
         except Exception as error:

@@ -24,7 +24,6 @@ from sandfleet.devstack.programs import Progress
 from sandfleet.devstack.services import (
     GATEWAY,
     SEARCH,
-    SNAPSHOT_KEEPER,
     database_url,
     gateway_address,
     patience_seconds,
@@ -97,13 +96,12 @@ class Stack:
                         state = self._carry_on(earlier, options, owner, report)
                     else:
                         state = self._begin(options, owner)
-                    if options.services is None and state.node != "process":
-                        wanted.remove(SNAPSHOT_KEEPER)  # There are no files to save.
                     if closed := sorted({*read_host_ports(self.directory)} - {*options.host_ports}):
                         report(f"No longer open to sandboxes: {', '.join(map(str, closed))}")
                     write_host_ports(self.directory, options.host_ports)
                     postgres = options.postgres or bool(state.postgres_password)
-                    launch(self.directory, state, wanted, report, postgres=postgres, pools=options.pools)
+                    chosen = None if options.services is None else wanted
+                    launch(self.directory, state, chosen, report, postgres=postgres, pools=options.pools)
                     state.is_up = True
                     state.save(self.directory)
         except OSError as error:
@@ -197,7 +195,7 @@ class Stack:
 
     @property
     def services(self) -> list[str]:
-        """The services that it was started with, whether or not they run now."""
+        """The services that it has, whether or not they run now."""
         return sorted(self._state().modules)
 
     @property
