@@ -5,7 +5,19 @@ import tempfile
 
 import uvloop
 
-from tests.bench import claims, e2b, fill, fleet, inventory, refill, reflection, scale, sharding, watcher
+from tests.bench import (
+    claims,
+    e2b,
+    fill,
+    fleet,
+    inventory,
+    refill,
+    reflection,
+    scale,
+    sharding,
+    snapshots,
+    watcher,
+)
 from tests.support.backends import running_stack
 from tests.support.options import up_to
 from tests.support.world import Fleet, World
@@ -13,6 +25,7 @@ from tests.support.world import Fleet, World
 MAX_POOL_SIZE = 10_000
 MAX_ROUNDS = 20
 MAX_OBJECTS = 1_000_000
+ON_PROCESS_NODE = ("e2b", "snapshots")
 STACK_OPTIONS = {
     "inventory": {"members": 1, "postgres": True},
     "reflection": {"members": 1},
@@ -43,6 +56,7 @@ def main():
         "scale": lambda world: scale.measure(world, options.churn),
         "watcher": lambda world: watcher.measure(world, options.rounds),
         "e2b": lambda world: e2b.measure(world, options.creates),
+        "snapshots": lambda world: snapshots.measure(world, options.rounds, options.shrink),
         "inventory": lambda world: inventory.measure(world, options.objects),
         "reflection": lambda world: reflection.measure(world, options.rounds),
         "sharding": sharding.measure,
@@ -54,7 +68,10 @@ def main():
         "--pool-size", type=up_to(MAX_POOL_SIZE), default=1000, help="fill: sandboxes in the pool"
     )
     parser.add_argument(
-        "--rounds", type=up_to(MAX_ROUNDS), default=3, help="claims, watcher, reflection: bursts of each kind"
+        "--rounds",
+        type=up_to(MAX_ROUNDS),
+        default=3,
+        help="claims, watcher, reflection, snapshots: rounds of each kind",
     )
     parser.add_argument(
         "--churn",
@@ -66,13 +83,16 @@ def main():
         "--creates", type=up_to(MAX_POOL_SIZE), default=30, help="e2b: sandboxes of each kind"
     )
     parser.add_argument("--objects", type=sizes, default="10000,100000", help="inventory: ConfigMaps")
+    parser.add_argument("--shrink", type=up_to(100), default=1, help="snapshots: divide the sizes by this")
     options = parser.parse_args()
     for part in [options.part] if options.part else parts:
         more = STACK_OPTIONS.get(part, {})
         kind = Fleet if more.get("members") else World
         with (
             tempfile.TemporaryDirectory() as directory,
-            running_stack(directory, node="process" if part == "e2b" else "simulated", **more) as handles,
+            running_stack(
+                directory, node="process" if part in ON_PROCESS_NODE else "simulated", **more
+            ) as handles,
         ):
             uvloop.run(in_world(kind, handles, parts[part]))
         print()
