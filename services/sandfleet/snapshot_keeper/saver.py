@@ -56,8 +56,6 @@ class Saver:
                 if time.monotonic() - waited_from > PROGRESS_SECONDS:
                     source = await self.sandboxes.running(source.sandbox.key, source.owner)
                 creating = await self._begin(pending, source)
-            except KubeError:
-                raise
             except Exception as error:
                 await self.outcomes.fail(pending, as_failure(error))
                 return
