@@ -63,7 +63,9 @@ async def test_a_snapshot_is_its_owners_alone_and_outlives_its_source(live_world
     assert "neither memory nor processes" in (await refusal(source.take_snapshot(memory=True))).message
 
     await source.files.write("note", "second")
-    second = await source.take_snapshot(name="ready", keep_forever=True)
+    shown = await world.run("sandfleet", "snapshot", source.id, "--name", "ready", "--keep-forever")
+    second = (await client.snapshots(sandbox=source.id))[0]
+    assert second.id in shown and "files, but no processes" in shown
     await world.apply_owner(maxSnapshots=2)
 
     async def is_over_quota():
@@ -122,6 +124,9 @@ async def test_a_fork_inherits_survives_a_repeat_and_reports_each_failure(live_w
     with Client(world.stack.nats_url, owner=world.owner) as blocking:
         again = await asyncio.to_thread(blocking.fork, source.id, count=3, id="split", lifetime_seconds=500)
     assert [each.id for each in again.sandboxes] == [each.id for each in made.sandboxes]
+    command = ("sandfleet", "fork", source.id, "--count", "3", "--id", "split", "--lifetime", "500s")
+    shown = await world.run(*command, expect=1)
+    assert made.sandboxes[0].id in shown and "Forked 2 of 3. Kept: files, but no processes." in shown
     assert (await refusal(source.fork(2, id="split"))).code == "conflict"
     assert (await refusal(source.fork())).code == "wrong_state"
     assert len((await world.client.release(batch="split")).released) == 2
@@ -190,7 +195,7 @@ async def stalled_restore(world, snapshot, **options):
     spec = agent_spec()
     container = container_of(spec)
     container["command"][-1] = (
-        "(until rm ~/die 2>/dev/null; do sleep 0.05; done; kill -KILL $$) &\n"
+        "(until rm ~/die 2>/dev/null; do sleep 0.05; done; kill -KILL $$$$) &\n"  # Kubernetes halves $$.
         f"until [ -e ~/go ]; do sleep 0.05; done\n{container['command'][-1]}"
     )
     del container["readinessProbe"]
@@ -249,7 +254,9 @@ async def test_g12_a_restart_before_the_hand_over_leads_to_another_restore(live_
     proxy.requests_flow.clear()  # The claimer gets as far as the Secret for its variables.
     world.signal("snapshot-keeper", signal.SIGCONT)
     first = await eventually(is_restored)
-    (await pod_home(world, locked["name"]) / "die").touch()
+    home = await pod_home(world, locked["name"])
+    for name in "go", "die":  # The gate stays open whatever the restore has removed.
+        (home / name).touch()
     await eventually(has_restarted)
     proxy.requests_flow.set()
 
