@@ -85,7 +85,8 @@ def main() -> None:
 
 
 def check() -> None:
-    program = "import sandfleet.agent.hook, sandfleet.agent.main; print(open('/proc/self/maps').read())"
+    modules = "sandfleet.agent.hook, sandfleet.agent.main, sandfleet.agent.snapshots.worker"
+    program = f"import {modules}; print(open('/proc/self/maps').read())"
     mapped = set(re.findall(r"/\S+\.so\S*", run(PYTHON, "-B", "-c", program)))
     if outside := sorted(path for path in mapped if not Path(path).is_relative_to(BUNDLE)):
         sys.exit(f"The bundled agent still loads {', '.join(outside)}.")

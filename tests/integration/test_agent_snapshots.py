@@ -6,6 +6,7 @@ import shutil
 import signal
 import stat
 import tempfile
+import uuid
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 from random import Random
@@ -15,6 +16,7 @@ from aiohttp import web
 from e2b import PtySize
 
 from sandfleet.agent.snapshots import records
+from sandfleet.devstack.programs import NOBODY
 from sandfleet.envd import caller, frames, snapshots
 from sandfleet.envd.caller import AgentRefused, AgentTooOld, AgentUnavailable
 from sandfleet.envd.identity import Identity
@@ -105,9 +107,11 @@ async def test_a_restarted_agent_saves_only_changes_and_knows_a_moved_folder(tmp
 
 
 async def test_what_belongs_to_the_agent_or_the_claim_is_left_out(box, target):
-    async with box.agent.stream("process.Process/Start", {"process": {"cmd": "true"}, "id": "once"}) as read:
+    async with box.agent.stream(
+        "process.Process/Start", {"process": {"cmd": "true"}, "id": uuid.uuid4().hex}
+    ) as read:
         await read()
-    assert (box.home / ".sandfleet").is_dir()
+    assert list(box.home.glob(".sandfleet/command-ids-*"))
     for folder in (box.root / "csi/driver", box.tmp / ".sandfleet-kabcd_123"):
         folder.mkdir(parents=True)
     for file in (
@@ -128,7 +132,8 @@ async def test_what_belongs_to_the_agent_or_the_claim_is_left_out(box, target):
     await target.restore(await box.save(volumes=False))
     assert names() == {"etc", "etc/sudo-rule", "home", "tmp", "tmp/mine"}
     await target.restore(snapshot := await box.save())
-    assert names() == {"etc", "etc/sudo-rule", "home", "home/mine", "tmp", "tmp/mine"}
+    in_home = {"home/mine", "home/.sandfleet", "home/.sandfleet/.gitignore"}
+    assert names() == {"etc", "etc/sudo-rule", "home", "tmp", "tmp/mine", *in_home}
     assert (target.root / "etc/sudo-rule").read_text() == "its own"
     plain = records.zstd.decompress(snapshot)
     assert TOKEN.encode() not in plain and SECRET.encode() not in plain
@@ -149,6 +154,46 @@ async def test_folders_deeper_than_a_path_can_be_are_saved_up_to_the_limit(box, 
             await box.save()
     finally:
         await commands.run(f"rm -rf deep {tmp_path}/fresh/root/home/deep")
+
+
+@system
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's files")
+async def test_an_agent_without_privilege_keeps_edits_in_place_and_names_what_it_cannot_keep(tmp_path):
+    def fill(root):
+        (root / "closed").mkdir(0o700)
+        for name in ("etc/shared", "others"):
+            (root / name).write_text("image")
+        (root / "etc/shared").chmod(0o666)
+        (root / "profile").touch()
+        os.chown(
+            root / "profile", -1, NOBODY
+        )  # As in the stock images, whose user is not in its home's group.
+        for name in ("closed", "etc", "etc/shared", "others"):
+            os.chown(root / name, NOBODY, NOBODY)
+
+    with Box(tmp_path / "1", fill, UNPRIVILEGED) as source, Box(tmp_path / "2", fill, UNPRIVILEGED) as fresh:
+        await source.ready()
+        (source.root / "etc/shared").write_text("edit")
+        (source.root / "profile").write_text("edit")
+        (source.root / "later").touch()
+        await fresh.restore(await source.save())
+        assert (fresh.root / "etc/shared").read_text() == "edit"
+        assert describe(fresh.root)["profile"] == describe(source.root)["profile"]
+        (fresh.root / "still later").touch()
+        await fresh.save()
+
+        (source.root / "profile").rename(source.root / "moved")
+        with pytest.raises(AgentRefused, match=r"/moved' belongs to user .* and group"):
+            await source.save()
+        (source.root / "moved").unlink()
+
+        (source.root / "others").write_text("by its owner")
+        with pytest.raises(AgentRefused, match="/others' belongs to user"):
+            await source.save()
+        (source.root / "others").unlink()
+        (source.root / "closed/new").touch()
+        with pytest.raises(AgentRefused, match=r"cannot read '.*/closed': Permission denied"):
+            await source.save()
 
 
 def state(pid):

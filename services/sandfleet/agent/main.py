@@ -18,7 +18,6 @@ from sandfleet.agent.interpreter.handlers import InterpreterHandlers
 from sandfleet.agent.logs import configure_logs, log_event
 from sandfleet.agent.metrics import Metrics
 from sandfleet.agent.processes.handlers import ProcessHandlers
-from sandfleet.agent.processes.ids import lasting_folder
 from sandfleet.agent.server import serving
 from sandfleet.agent.settings import Settings, read_settings
 from sandfleet.agent.snapshots.handlers import SnapshotHandlers
@@ -64,14 +63,13 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
             processes = ProcessHandlers(auth, users, children, tasks, settings.volumes)
             files, transfers = FileHandlers(users, tasks), Transfers(users)
             tunnels = TunnelHandlers(auth, own_loopback=settings.own_loopback)
-            job = Job(settings, lasting_folder(users.default.home, settings.volumes))
-            snapshots = SnapshotHandlers(auth, job, children, tasks)
+            snapshots = SnapshotHandlers(auth, Job(settings), children, tasks)
             parts = (auth, metrics, mounts, interpreter, processes, files, transfers, tunnels, snapshots)
             routes = [route for part in parts for route in part.routes()]
             tasks.create_task(metrics.run(auth.initialised))
             if settings.warm_kernel:
                 await interpreter.warm_up()
-            async with serving(settings, auth, routes, snapshots.not_saving):
+            async with serving(settings, auth, routes, snapshots.gate):
                 on_listening()
                 code = await _wait_for_the_end(settings.entrypoint, children)
             raise _Stopped

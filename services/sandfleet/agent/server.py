@@ -1,6 +1,5 @@
 """The HTTP server: authenticates and limits requests, and turns errors into JSON."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
@@ -13,6 +12,7 @@ from sandfleet.agent.http.connect import is_rpc
 from sandfleet.agent.http.errors import Failure, as_failure
 from sandfleet.agent.logs import log_event
 from sandfleet.agent.settings import Settings
+from sandfleet.agent.system.gate import Gate
 from sandfleet.bounded.http import Limits, Runner
 from sandfleet.envd.listener import listener_from_node
 
@@ -24,12 +24,12 @@ SHUTDOWN_SECONDS = 0.2  # Streams never end by themselves.
 
 @asynccontextmanager
 async def serving(
-    settings: Settings, auth: Authenticator, routes: Iterable[web.RouteDef], not_saving: asyncio.Event
+    settings: Settings, auth: Authenticator, routes: Iterable[web.RouteDef], gate: Gate
 ) -> AsyncIterator[None]:
     async def add_identity(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(auth.identity.headers())
 
-    application = web.Application(middlewares=[_errors_as_json, _admitting(auth, not_saving)])
+    application = web.Application(middlewares=[_errors_as_json, _admitting(auth, gate)])
     application[STALL_SECONDS] = settings.stall_seconds
     application.add_routes(routes)
     application.on_response_prepare.append(add_identity)
@@ -45,7 +45,7 @@ async def serving(
         await runner.cleanup()
 
 
-def _admitting(auth: Authenticator, not_saving: asyncio.Event) -> Middleware:
+def _admitting(auth: Authenticator, gate: Gate) -> Middleware:
     in_progress = 0
 
     @web.middleware
@@ -58,10 +58,8 @@ def _admitting(auth: Authenticator, not_saving: asyncio.Event) -> Middleware:
             raise Failure("resource_exhausted", f"{MAX_REQUESTS} calls are in progress, which is the limit")
         in_progress += 1
         try:
-            # It could change a file, or start a process, behind the back of a snapshot.
-            while request.method != "GET" and not not_saving.is_set():
-                await not_saving.wait()
-            return await handler(request)
+            async with gate.passing(request):
+                return await handler(request)
         finally:
             in_progress -= 1
 

@@ -8,13 +8,38 @@ from contextlib import contextmanager
 
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 OWN_UID = os.geteuid()
+OWN_GIDS = {os.getegid(), *os.getgroups()}
+_FILE_CAPABILITIES = 0b1011  # CHOWN, DAC_OVERRIDE and FOWNER
 # The node sets these, for its own purposes.
 _NODE_XATTRS = ("security.selinux", "security.ima", "security.evm", "security.SMACK64", "system.nfs4_acl")
 
 
+def _is_privileged() -> bool:
+    """Root may have lost its capabilities, and is then a user like any other."""
+    with open("/proc/self/status", "rb") as status:
+        effective = next(int(line.split()[1], 16) for line in status if line.startswith(b"CapEff:"))
+    return effective & _FILE_CAPABILITIES == _FILE_CAPABILITIES
+
+
+IS_PRIVILEGED = _is_privileged()
+
+
+def can_own(uid: int) -> bool:
+    """Whether we can set the attributes of this user's entries."""
+    return IS_PRIVILEGED or uid == OWN_UID
+
+
+def can_make(folder: int, uid: int, gid: int) -> bool:
+    """Whether we can give a new entry of this folder that user and group."""
+    if IS_PRIVILEGED or (uid == OWN_UID and gid in OWN_GIDS):
+        return True
+    above = os.fstat(folder)
+    return uid == OWN_UID and gid == above.st_gid and bool(above.st_mode & stat.S_ISGID)
+
+
 def lacks(status: os.stat_result, rights: int) -> bool:
     """Whether we own it, and have to give ourselves these rights."""
-    return status.st_mode & rights != rights and status.st_uid == OWN_UID != 0
+    return status.st_mode & rights != rights and status.st_uid == OWN_UID and not IS_PRIVILEGED
 
 
 @contextmanager

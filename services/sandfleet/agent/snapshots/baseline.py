@@ -60,6 +60,11 @@ def place(path: str, inode: int) -> int:
     return (inode << 32 | crc32(os.fsencode(path))) % 2**64
 
 
+def in_place_note(state: str, path: str, inode: int) -> str:
+    """An empty file, which says that a restore wrote into the image's own file at this path."""
+    return f"{state}/in-place-{place(path, inode):x}"
+
+
 def places_file(state: str, marker: str) -> str:
     """Named after the container's start, since `state` may outlast a container."""
     with suppress(FileNotFoundError):

@@ -18,6 +18,7 @@ from sandfleet.agent.snapshots.freezer import thaw
 from sandfleet.agent.snapshots.job import Job
 from sandfleet.agent.system.children import Children
 from sandfleet.agent.system.descriptors import Descriptor
+from sandfleet.agent.system.gate import Gate
 from sandfleet.envd import frames, snapshots
 
 WORKER = "sandfleet.agent.snapshots.worker"
@@ -65,8 +66,7 @@ class SnapshotHandlers:
         self._job = job
         self._children = children
         self._turn = asyncio.Lock()
-        self.not_saving = asyncio.Event()
-        self.not_saving.set()
+        self.gate = Gate()
         thaw(job.state)  # The last agent may have been killed together with its worker.
         if job.needs_baseline:
             tasks.create_task(self._record_baseline())
@@ -129,7 +129,7 @@ class SnapshotHandlers:
         worker = None
         try:
             if action.startswith("save"):
-                self.not_saving.clear()
+                await self._close_gate()
             worker = Worker(self._children, action, self._job)
             async with asyncio.timeout(snapshots.MAX_SECONDS):
                 yield worker
@@ -140,13 +140,20 @@ class SnapshotHandlers:
             # In a task of its own, since this one is cancelled if the caller goes away.
             await asyncio.shield(asyncio.create_task(self._finish(worker)))
 
+    async def _close_gate(self) -> None:
+        try:
+            async with asyncio.timeout(TURN_SECONDS):
+                await self.gate.close()
+        except TimeoutError:
+            raise Failure("unavailable", "the agent is still moving or removing files") from None
+
     async def _finish(self, worker: Worker | None) -> None:
         try:
             if worker:
                 await worker.end()
         finally:
             thaw(self._job.state)
-            self.not_saving.set()
+            self.gate.open()
             self._turn.release()
 
 

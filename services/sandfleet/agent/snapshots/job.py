@@ -11,13 +11,13 @@ from sandfleet.agent.snapshots.baseline import RUNTIME_MARKER, folders_can_move,
 from sandfleet.agent.snapshots.layout import IMAGE, OVERLAY, SCRATCH, VOLUME, Tree
 
 KERNEL_FOLDER_PATTERN = r"\.sandfleet-k[a-z0-9_]{8}"
+COMMAND_IDS_PATTERN = "command-ids-[0-9a-f]{16}"
 NO_SCOPE = "the agent was not told which files and processes are its sandbox's, as a pool with `agent` does"
 
 
 class Job:
-    def __init__(self, settings: Settings, id_folder: Path) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._id_folder = id_folder
         self._scope = scope = settings.snapshot_scope or {"refusal": NO_SCOPE}
         self._image = scope.get("image", "")
         self._marker = scope.get("marker", RUNTIME_MARKER)
@@ -37,12 +37,12 @@ class Job:
         trees += [Tree(name, path, SCRATCH, "") for name, path in scope.get("scratch", {}).items()]
         for path in map(str, settings.volumes):
             trees.append(Tree(path.removeprefix(self._image.rstrip("/")), path, VOLUME, ""))
-        own = [str(self._id_folder), self.state, *filter(None, [settings.sudoers_file])]
+        own = [self.state, *filter(None, [settings.sudoers_file])]
         csi = settings.csi_directory
         fields = {
             "trees": [list(tree) for tree in trees],
             "ignored": [*own, *scope.get("ignored", ())],
-            "ownNames": f"{DRAFT_PATTERN}|{KERNEL_FOLDER_PATTERN}",
+            "ownNames": f"{DRAFT_PATTERN}|{KERNEL_FOLDER_PATTERN}|{COMMAND_IDS_PATTERN}",
             "csiDirectory": str(Path(csi) if csi.startswith("/") else Path.home() / csi),
             "agent": os.getpid(),
             "processes": scope.get("processes", "descendants"),

@@ -30,7 +30,7 @@ def read_mounts() -> list[Mount]:
 
 class Layout:
     def __init__(self, trees: list[Tree], ignored: list[str], own_names: str, csi_directory: str) -> None:
-        """`own_names` is a pattern for the agent's temporary files, in whatever folder."""
+        """`own_names` is a pattern for the agent's own files, in whatever folder."""
         mounts = read_mounts()
         declared = [
             Tree(mount.path, mount.path, SCRATCH, "")
@@ -58,7 +58,7 @@ class Layout:
         }
 
     def leaves_out(self, path: str, name: str) -> bool:
-        return path in self._left_out or (name[0] == "." and bool(self._own_names.fullmatch(name)))
+        return path in self._left_out or bool(self._own_names.fullmatch(name))
 
     def is_transient(self, folder: int, name: str, mode: int) -> bool:
         """Whether it belongs to a running process or to a claim: a socket, or a link to a CSI mount."""

@@ -6,7 +6,16 @@ import stat
 from contextlib import ExitStack, suppress
 
 from sandfleet.agent.snapshots import records
-from sandfleet.agent.snapshots.access import OPEN_FOLDER, OWN_UID, by_path, lacks, opened, read_xattrs
+from sandfleet.agent.snapshots.access import (
+    OPEN_FOLDER,
+    by_path,
+    can_make,
+    can_own,
+    lacks,
+    opened,
+    read_xattrs,
+)
+from sandfleet.agent.snapshots.baseline import in_place_note
 from sandfleet.agent.snapshots.errors import Refusal, at_path, damaged, shown
 from sandfleet.agent.snapshots.layout import Layout, Tree
 from sandfleet.agent.snapshots.records import Attributes
@@ -17,7 +26,8 @@ NODE_TYPES = (stat.S_IFIFO, stat.S_IFCHR, stat.S_IFBLK)
 
 
 class TreeRestorer:
-    def __init__(self, tree: Tree, layout: Layout, source: records.Reader) -> None:
+    def __init__(self, tree: Tree, layout: Layout, source: records.Reader, state: str) -> None:
+        self._state = state
         self._tree = tree
         self._layout = layout
         self._source = source
@@ -50,10 +60,10 @@ class TreeRestorer:
                     raise at_path("delete", f"{path}/{each}", error) from None
             if attributes:
                 _set_attributes(folder, attributes)
-            elif OWN_UID in (0, status.st_uid):  # Replacing an entry has moved its mtime.
+            elif can_own(status.st_uid):  # Replacing an entry has moved its mtime.
                 os.utime(folder, ns=(status.st_atime_ns, status.st_mtime_ns))
         # `opened` may have put the old mode back.
-        if attributes and status.st_mode & stat.S_IRWXU != stat.S_IRWXU and status.st_uid == OWN_UID:
+        if attributes and lacks(status, stat.S_IRWXU):
             os.chmod(name, stat.S_IMODE(attributes.mode), dir_fd=parent)
 
     def _restore_entry(self, folder: int, kind: int, name: str, above: str, depth: int) -> None:
@@ -129,13 +139,16 @@ class TreeRestorer:
     def _replace_file(self, folder: int, name: str, path: str, wanted: Attributes) -> int:
         """An agent that is not root may be able to edit a file that it could not make."""
         status = os.lstat(name, dir_fd=folder)
-        can_make = OWN_UID in (0, wanted.uid) and os.access(".", os.W_OK, dir_fd=folder)
-        if can_make or not stat.S_ISREG(status.st_mode):
+        can_replace = can_make(folder, wanted.uid, wanted.gid) and os.access(".", os.W_OK, dir_fd=folder)
+        if can_replace or not stat.S_ISREG(status.st_mode):
             self._make_room(folder, name, path)
             return os.open(name, CREATE_FILE, 0o600, dir_fd=folder)
         if lacks(status, stat.S_IWUSR):
             os.chmod(name, 0o600, dir_fd=folder)
-        return os.open(name, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW, dir_fd=folder)
+        file = os.open(name, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW, dir_fd=folder)
+        os.makedirs(self._state, 0o700, exist_ok=True)
+        os.close(os.open(in_place_note(self._state, path, os.fstat(file).st_ino), os.O_CREAT, 0o600))
+        return file
 
     def _restore_symlink(self, folder: int, name: str, path: str) -> None:
         attributes, target = self._source.attributes(), self._source.text()
@@ -219,7 +232,7 @@ def _set_attributes(entry: int | str, wanted: Attributes) -> None:
         os.chmod(entry, mode)
         if mode & stat.S_ISGID and not os.stat(entry).st_mode & stat.S_ISGID:
             raise OSError(errno.EPERM, "the agent may not set its setgid bit")
-    if OWN_UID in (0, wanted.uid):  # Not those of a folder such as /tmp, for an agent that is not root.
+    if can_own(wanted.uid):  # Not those of a folder such as /tmp, for an agent that is not root.
         os.utime(entry, ns=wanted.times, follow_symlinks=follow)
 
 

@@ -6,8 +6,16 @@ import stat
 from collections.abc import Iterator
 
 from sandfleet.agent.snapshots import records
-from sandfleet.agent.snapshots.access import OPEN_FOLDER, OWN_UID, by_path, lacks, opened, read_xattrs
-from sandfleet.agent.snapshots.baseline import place
+from sandfleet.agent.snapshots.access import (
+    OPEN_FOLDER,
+    OWN_UID,
+    by_path,
+    can_make,
+    lacks,
+    opened,
+    read_xattrs,
+)
+from sandfleet.agent.snapshots.baseline import in_place_note, place
 from sandfleet.agent.snapshots.errors import Refusal, at_path, shown
 from sandfleet.agent.snapshots.layout import IMAGE, Layout, Tree
 
@@ -18,7 +26,13 @@ BLOCK_BYTES = 512
 
 class TreeSaver:
     def __init__(
-        self, tree: Tree, layout: Layout, out: records.Writer, started: int, places: set[int] | None
+        self,
+        tree: Tree,
+        layout: Layout,
+        out: records.Writer,
+        started: int,
+        places: set[int] | None,
+        state: str,
     ) -> None:
         """`started` and `places` are the baseline. There are no places where folders cannot move."""
         self._tree = tree
@@ -26,6 +40,7 @@ class TreeSaver:
         self._out = out
         self._started = started
         self._places = places
+        self._state = state
         self._root = tree.path.rstrip("/")
         self._unwritten: list[str] = []  # The unchanged folders that lead here and have no record yet.
         self._linked: dict[tuple[int, int], tuple[str, int]] = {}  # A first path, and how many are to come.
@@ -101,31 +116,40 @@ class TreeSaver:
                 if layer is not None:
                     self._out.record(records.DELETED, name)
                 return True
-            is_foreign = OWN_UID not in (0, status.st_uid)
+            is_foreign = not can_make(folder, status.st_uid, status.st_gid)
             # What another user left before the start, as an init container does, is in a fresh sandbox too.
             is_changed = status.st_ctime_ns >= self._started or (is_whole and not is_foreign)
             if stat.S_ISDIR(status.st_mode):
-                if is_foreign and not is_changed and not os.access(name, os.R_OK | os.X_OK, dir_fd=folder):
+                is_others = not is_changed and status.st_uid != OWN_UID
+                if is_others and not os.access(name, os.R_OK | os.X_OK, dir_fd=folder):
                     return False
                 return self._enter(folder, name, path, status, is_whole, depth + 1, layer)
             if not is_changed:
                 return stat.S_ISSOCK(status.st_mode)
             if self._layout.is_transient(folder, name, status.st_mode):
                 return True
-            if is_foreign and not self._was_only_edited(folder, name, status):
+            if is_foreign and not self._was_only_edited(folder, name, path, status):
                 raise Refusal(
-                    f"{shown(path)} belongs to user {status.st_uid}, "
-                    "so an agent that is not root could not put it back"
+                    f"{shown(path)} belongs to user {status.st_uid} and group {status.st_gid}, so the agent "
+                    "could not put it back; replace it with a copy of it, or remove it"
                 )
             self._save_other(folder, name, path, status)
         except OSError as error:
             raise at_path("read", path, error) from None
         return True
 
-    def _was_only_edited(self, folder: int, name: str, status: os.stat_result) -> bool:
-        """Then a fresh sandbox has the file too, and it can be edited there."""
-        is_in_place = stat.S_ISREG(status.st_mode) and os.fstat(folder).st_mtime_ns < self._started
-        return is_in_place and os.access(name, os.W_OK, dir_fd=folder)
+    def _was_only_edited(self, folder: int, name: str, path: str, status: os.stat_result) -> bool:
+        """Then a fresh sandbox has the file too, and it can be edited there.
+
+        A move sets the folder's mtime to the file's ctime, and leaves the file's mtime behind.
+        """
+        is_in_place = (
+            status.st_ctime_ns == status.st_mtime_ns
+            or os.fstat(folder).st_mtime_ns < status.st_ctime_ns
+            or os.path.exists(in_place_note(self._state, path, status.st_ino))
+        )
+        is_writable = status.st_uid == OWN_UID or os.access(name, os.W_OK, dir_fd=folder)
+        return stat.S_ISREG(status.st_mode) and is_in_place and is_writable
 
     def _enter(
         self,

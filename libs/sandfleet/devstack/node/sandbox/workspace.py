@@ -107,7 +107,11 @@ class SandboxWorkspace(Workspace):
     def _snapshot_scope(self, variables: Mapping[str, str], mounts: Sequence[Mount]) -> Scope:
         """In place of the pod keeper's, for which all of the machine's files would be the image."""
         of_pod = orjson.loads(variables.get(SNAPSHOT_SCOPE_VARIABLE, "{}")).get("scratch", ())
-        empty_dirs = [mount.path for mount in mounts if mount.source.is_relative_to(self.scratch_volumes)]
+        empty_dirs = [
+            mount.path
+            for mount in mounts
+            if mount.source.is_relative_to(self.scratch_volumes) and not mount.read_only
+        ]
         scratch = {str(path): str(path) for path in ("/", TMP, *of_pod, *empty_dirs)}
         scratch["installs"] = str(self._prefix)
         if self._home_mounts(mounts):
