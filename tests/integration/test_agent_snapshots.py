@@ -28,7 +28,7 @@ from tests.support.intermediaries import serving
 from tests.support.snapshot_agents import UNPRIVILEGED, Box
 from tests.support.waiting import eventually, eventually_equal
 
-SEEDS = range(int(os.environ.get("SANDFLEET_TEST_SEEDS", 2)))
+SEED = int(os.environ.get("SANDFLEET_TEST_SEED", 0))
 system = pytest.mark.system
 
 
@@ -45,7 +45,7 @@ async def box(tmp_path):
         yield await box.ready()
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=system if seed else ()) for seed in SEEDS])
+@pytest.mark.parametrize("seed", [SEED, pytest.param(SEED + 1, marks=system)])
 async def test_g12_random_edits_are_restored_whole_and_saved_again_from_there(tmp_path, seed):
     launcher = () if seed % 2 else UNPRIVILEGED
 
