@@ -152,6 +152,23 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  retain:
+    address: sandfleet.api.retain.{owner}
+    parameters:
+      owner: {}
+    messages:
+      RetainRequest:
+        payload:
+          $ref: messages/RetainRequest.json
+  retainReply:
+    address: null
+    messages:
+      GetReply:
+        payload:
+          $ref: messages/GetReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
   pause:
     address: sandfleet.api.pause.{owner}
     parameters:
@@ -398,6 +415,13 @@ operations:
     reply:
       channel:
         $ref: '#/channels/extendReply'
+  retain:
+    action: receive
+    channel:
+      $ref: '#/channels/retain'
+    reply:
+      channel:
+        $ref: '#/channels/retainReply'
   pause:
     action: receive
     channel:

@@ -42,6 +42,9 @@ spec:
     - name: pause_time
       type: string
       jsonPath: .spec.pauseTime
+    - name: pause_mode
+      type: string
+      jsonPath: .status.pauseMode
     - name: Message
       type: string
       jsonPath: .status.message
@@ -198,21 +201,24 @@ spec:
                       first.
                   diskOnlyPause:
                     type: boolean
-                    description: Lets the E2B API pause a sandbox, although that keeps
-                      only its volumes.
+                    description: 'Has no effect: every sandbox with the agent can
+                      be paused.'
                 type: object
                 description: Says that the template runs Sandfleet's agent, which
                   each claim then initialises.
               persistentContents:
                 items:
+                  maxLength: 63
                   type: string
+                maxItems: 16
                 type: array
-                description: A field of OpenKruise that Sandfleet refuses, because
-                  a pause keeps only volumes.
+                description: 'What a pause keeps: `filesystem`, or also `memory`.
+                  Both need the agent, and are its default.'
                 x-kubernetes-validations:
-                - rule: size(self) == 0 || oldSelf.hasValue() && self == oldSelf.value()
+                - rule: self.all(each, each in ['memory', 'filesystem']) || oldSelf.hasValue()
+                    && self == oldSelf.value()
                   optionalOldSelf: true
-                  message: 'Sandfleet does not support it: a pause keeps only volumes'
+                  message: a pause keeps memory and filesystem, and nothing else
               runtimes:
                 items:
                   properties:
@@ -233,8 +239,8 @@ spec:
                 properties:
                   type:
                     type: string
-                    description: How to pause. Only Stop, which deletes the Pod, is
-                      supported.
+                    description: Only Stop is accepted. `persistentContents` says
+                      what a pause keeps.
                 type: object
                 description: How a sandbox is paused.
                 x-kubernetes-validations:
@@ -269,7 +275,7 @@ spec:
                 description: The Sandbox is deleted at this time.
               paused:
                 type: boolean
-                description: While true, the sandbox has no Pod and keeps its volumes.
+                description: While true, the sandbox is paused.
               pauseTime:
                 format: date-time
                 type: string
@@ -483,8 +489,28 @@ spec:
                     type: array
                     description: The images in the Pod's spec, to which the Ready
                       condition refers.
+                  restarts:
+                    type: integer
+                    description: How often the agent's container, or else the first,
+                      has restarted in this Pod.
+                  restartedAt:
+                    format: date-time
+                    type: string
+                    description: When it last did.
                 type: object
                 description: The sandbox's current Pod.
+              pauseMode:
+                type: string
+                description: 'While it is paused, what that has kept: memory, files
+                  or volumes.'
+              pausedAt:
+                format: date-time
+                type: string
+                description: When the present pause began.
+              savedAt:
+                format: date-time
+                type: string
+                description: When a pause last saved its files.
             type: object
             default: {}
           runtimeClassName:

@@ -196,21 +196,24 @@ spec:
                       first.
                   diskOnlyPause:
                     type: boolean
-                    description: Lets the E2B API pause a sandbox, although that keeps
-                      only its volumes.
+                    description: 'Has no effect: every sandbox with the agent can
+                      be paused.'
                 type: object
                 description: Says that the template runs Sandfleet's agent, which
                   each claim then initialises.
               persistentContents:
                 items:
+                  maxLength: 63
                   type: string
+                maxItems: 16
                 type: array
-                description: A field of OpenKruise that Sandfleet refuses, because
-                  a pause keeps only volumes.
+                description: 'What a pause keeps: `filesystem`, or also `memory`.
+                  Both need the agent, and are its default.'
                 x-kubernetes-validations:
-                - rule: size(self) == 0 || oldSelf.hasValue() && self == oldSelf.value()
+                - rule: self.all(each, each in ['memory', 'filesystem']) || oldSelf.hasValue()
+                    && self == oldSelf.value()
                   optionalOldSelf: true
-                  message: 'Sandfleet does not support it: a pause keeps only volumes'
+                  message: a pause keeps memory and filesystem, and nothing else
               runtimes:
                 items:
                   properties:
@@ -231,8 +234,8 @@ spec:
                 properties:
                   type:
                     type: string
-                    description: How to pause. Only Stop, which deletes the Pod, is
-                      supported.
+                    description: Only Stop is accepted. `persistentContents` says
+                      what a pause keeps.
                 type: object
                 description: How a sandbox is paused.
                 x-kubernetes-validations:
@@ -312,10 +315,22 @@ spec:
                     type: boolean
                     description: Pause a sandbox when its lifetime ends, instead of
                       deleting it.
+                  pauseMode:
+                    enum:
+                    - memory
+                    - files
+                    - volumes
+                    type: string
+                    description: What a pause keeps, unless it names a mode itself.
+                  pausedRetentionSeconds:
+                    maximum: 6307200000
+                    minimum: 1
+                    type: number
+                    description: How long a sandbox is kept after each pause.
                   acceptDataLoss:
                     type: boolean
-                    description: Allow pauseOnExpiry without volumes, which keeps
-                      no file.
+                    description: Allow pauseOnExpiry where a pause keeps only volumes,
+                      and the pool has none.
                   createOnNoStock:
                     type: boolean
                     description: Start a new sandbox if the pool is empty.

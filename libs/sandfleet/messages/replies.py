@@ -20,6 +20,22 @@ class State(StrEnum):
     ENDED = "ended"
 
 
+class PauseMode(StrEnum):
+    """What a pause keeps. Each keeps all that the next one does."""
+
+    MEMORY = "memory"
+    FILES = "files"
+    VOLUMES = "volumes"
+
+
+class Lost(StrEnum):
+    """What a sandbox has lost."""
+
+    MEMORY = "memory"
+    CHANGES = "changes"
+    FILES = "files"
+
+
 class Step(StrEnum):
     """What a claim is doing, as `explain` reports it."""
 
@@ -55,6 +71,16 @@ class Kept(Model):
     """Running programs and their memory."""
 
 
+class Loss(Model):
+    """What a sandbox has lost, although no pause was to drop it."""
+
+    what: str
+    """memory; changes, which is that and what it wrote outside volumes since savedAt; or all such files."""
+    reason: str
+    """pod_lost, evicted, node_lost, restarted, exited, out_of_memory, failed or not_restored."""
+    at: datetime
+
+
 class SandboxInfo(Model):
     """A sandbox as its owner sees it."""
 
@@ -83,6 +109,17 @@ class SandboxInfo(Model):
     expires_at: datetime | None = None
     """When it is deleted, paused or not."""
     pauses_at: datetime | None = None
+    pause_mode: str | None = None
+    """memory, files or volumes: what its pause has kept, or if it is not paused, what the next would."""
+    paused_at: datetime | None = None
+    saved_at: datetime | None = None
+    """When its files were last saved by a pause. It goes back to those if it loses its Pod."""
+    paused_retention_seconds: int | None = None
+    """How long it is kept after a pause, if that was set. Otherwise 30 days."""
+    lost: Loss | None = None
+    """It stays through the resume, until the next pause."""
+    restarted_at: datetime | None = None
+    """When its container last restarted, which cost its processes and the container's own files."""
     ended_at: datetime | None = None
     url: str | None = None
     """The sandbox's address at the gateway. Append /<port>/<path>."""
@@ -152,7 +189,7 @@ class ClaimResult(Reply):
 
 
 class GetReply(Reply):
-    """The reply to get, extend, pause, resume and update."""
+    """The reply to get, extend, retain, pause, resume and update."""
 
     sandbox: SandboxInfo
 

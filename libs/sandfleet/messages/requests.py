@@ -37,6 +37,8 @@ MAX_WAIT_SECONDS = 6 * 3600
 MAX_LIFETIME_SECONDS = 30 * 86400
 DEFAULT_LIFETIME_SECONDS = 3600
 PAUSED_RETENTION_SECONDS = 30 * 86400
+# It stands for "for ever".
+MAX_RETENTION_SECONDS = 200 * 365 * 86400
 _IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]*(?:[:/@][A-Za-z0-9_][A-Za-z0-9_.+-]*)*")
 _SNAPSHOT_ID = re.compile(r"snap-[a-z2-7]{20}")
 _SNAPSHOT_REFERENCE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
@@ -96,6 +98,8 @@ SnapshotReference = Annotated[str, AfterValidator(_snapshot_reference)]
 Image = Annotated[str, Field(max_length=512), AfterValidator(_image)]
 PathText = Annotated[str, Field(max_length=1024), AfterValidator(_path)]
 Lifetime = Annotated[float, Field(gt=0, le=MAX_LIFETIME_SECONDS)]
+Retention = Annotated[float, Field(gt=0, le=MAX_RETENTION_SECONDS)]
+PauseModeName = Literal["memory", "files", "volumes"]
 SelectorText = Annotated[str, Field(max_length=4096), AfterValidator(_selector)]
 
 
@@ -154,8 +158,12 @@ class ClaimRequest(Request):
     """The sandbox is deleted this long after it was handed out."""
     pause_on_expiry: bool = False
     """Pause it at the end of its lifetime, in place of deleting it."""
+    pause_mode: PauseModeName | None = None
+    """What its pauses keep, unless one names a mode itself. By default the most that it can keep."""
+    paused_retention_seconds: Retention | None = None
+    """How long it is kept after each pause. By default 30 days."""
     accept_data_loss: bool = False
-    """Allow pauseOnExpiry in a pool without volumes, where a pause keeps no file."""
+    """Allow pauseOnExpiry where a pause keeps only volumes, and the pool has none."""
     wait: bool = True
     """With false, an empty pool fails the claim at once."""
     create_on_no_stock: bool = False
@@ -310,13 +318,20 @@ class WaitingRequest(GetRequest):
     """How long to wait for the change, which goes on regardless. With 0, the reply comes at once."""
 
 
+class RetainRequest(GetRequest):
+    paused_retention_seconds: Retention
+    """How long it is kept after each pause, and after the present one if it is paused."""
+
+
 class PauseRequest(WaitingRequest):
+    mode: PauseModeName | None = None
+    """What to keep. By default the sandbox's pauseMode. With afterSeconds, it becomes that pauseMode."""
     after_seconds: Lifetime | None = None
     """Pause the sandbox after this long, instead of now."""
     keep_seconds: Lifetime | None = None
     """Keep it for this long after the pause, resumed or not. An end that is later stays."""
     accept_data_loss: bool = False
-    """Pause it although it has no volumes, and so keeps no file."""
+    """Pause it although the mode is volumes and it has none, so that it keeps no file."""
 
 
 class ResumeRequest(WaitingRequest):
@@ -325,7 +340,11 @@ class ResumeRequest(WaitingRequest):
     shorten: bool = False
     """If it was paused, lifetimeSeconds also moves an end that was later than that."""
     accept_data_loss: bool = False
-    """Resume it with an empty volume in place of each that has been deleted."""
+    """Resume it with an empty volume in place of a deleted one, and without saved files that are damaged."""
+    drop_memory: bool = False
+    """Start a frozen sandbox afresh from its saved files, without its processes."""
+    roll_back: bool = True
+    """With false, refuse to resume one that lost its Pod while it ran, and so its changes since savedAt."""
 
 
 class UpdateRequest(WaitingRequest):

@@ -12,6 +12,7 @@ VERBS: dict[str, Bodies] = {
     "release": (requests.ReleaseRequest, replies.ReleaseReply),
     "pools": (requests.PoolsRequest, replies.PoolsReply),
     "extend": (requests.ExtendRequest, replies.GetReply),
+    "retain": (requests.RetainRequest, replies.GetReply),
     "pause": (requests.PauseRequest, replies.GetReply),
     "resume": (requests.ResumeRequest, replies.GetReply),
     "update": (requests.UpdateRequest, replies.GetReply),

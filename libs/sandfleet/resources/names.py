@@ -61,6 +61,15 @@ KEPT_UNTIL_ANNOTATION = "sandfleet.io/kept-until"
 RUN_ENDS_AT_ANNOTATION = "sandfleet.io/run-ends-at"
 # The retention that a timed pause has asked for.
 KEEP_SECONDS_ANNOTATION = "sandfleet.io/keep-seconds"
+# On a Sandbox: the mode and the retention, in seconds, of each pause that names none.
+PAUSE_MODE_ANNOTATION = "sandfleet.io/pause-mode"
+RETENTION_ANNOTATION = "sandfleet.io/paused-retention"
+# On a Sandbox, in JSON: its present pause, the Checkpoint with its files, and what it has lost.
+PAUSE_ANNOTATION = "sandfleet.io/pause"
+SAVED_STATE_ANNOTATION = "sandfleet.io/saved-state"
+LOSS_ANNOTATION = "sandfleet.io/lost"
+# On a Sandbox whose pause was undone: that pause's id, an error's code and its message, with colons between.
+PAUSE_FAILED_ANNOTATION = "sandfleet.io/pause-failed"
 # How often in a row outages have moved a deadline, and to when.
 POSTPONED_ANNOTATION = "sandfleet.io/postponed"
 # On a Sandbox: "pause" lets it pause without volumes, and "resume" lets it resume once with empty ones.

@@ -8,7 +8,10 @@ from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
 _RULES = "x-kubernetes-validations"
 # For each field of a spec, a CEL test of the values that we honour, and what is said of any other.
 _SUPPORTED = {
-    "persistentContents": ("size(self) == 0", "Sandfleet does not support it: a pause keeps only volumes"),
+    "persistentContents": (
+        "self.all(each, each in ['memory', 'filesystem'])",
+        "a pause keeps memory and filesystem, and nothing else",
+    ),
     "runtimes": (
         f"self.all(r, has(r.name) && r.name == '{AGENT_RUNTIME}')",
         f"Sandfleet supports no runtime but {AGENT_RUNTIME}",

@@ -50,6 +50,7 @@ def _sandbox_definitions() -> list[Json]:
             _AGE,
             ("shutdown_time", "string", ".spec.shutdownTime"),
             ("pause_time", "string", ".spec.pauseTime"),
+            ("pause_mode", "string", ".status.pauseMode"),
             ("Message", "string", ".status.message"),
         ],
     )

@@ -10,9 +10,10 @@ from sandfleet.kube import HUB, Json, Key
 from sandfleet.kube.clock import PRECISION_SECONDS
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import moment, parse_time
-from sandfleet.messages.replies import Feature, SandboxInfo, State
+from sandfleet.messages.replies import Feature, Loss, Lost, PauseMode, SandboxInfo, State
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.features import agent_of, features_of
+from sandfleet.resources.sandboxes.pauses import LossNote, Pause, PauseStep, SavedState, asked_mode
 from sandfleet.resources.sandboxes.pool import pool_id
 from sandfleet.resources.sandboxes.ports import NO_OPTIONS, PortOptions, read_port_options
 from sandfleet.resources.sandboxes.templates import images_of
@@ -23,6 +24,9 @@ POD_CREATE_FAILED = "PodCreateFailed"
 START_FAILED = "StartContainerFailed"
 # The Ready reason once a paused sandbox's Pod is gone.
 PAUSED = "Paused"
+# The Ready reasons while a paused sandbox has its Pod, and while a new Pod waits for the saved files.
+FROZEN = "Frozen"
+RESTORING = "Restoring"
 # The reason of the SandboxPaused condition while a pause is refused.
 NOTHING_TO_KEEP = "NothingToKeep"
 # Why a resume failed.
@@ -130,6 +134,14 @@ class Sandbox:
     keep_seconds: str | None = None
     postponed: str = ""
     resume_failure: str | None = None
+    asked_mode: PauseMode | None = None
+    """For pauses that name none."""
+    retention_seconds: int | None = None
+    pause: Pause | None = None
+    saved: SavedState | None = None
+    loss: LossNote | None = None
+    restarts: int = 0
+    restarted_at: float | None = None
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -148,6 +160,7 @@ class Sandbox:
             accepted = ON_PAUSE
         is_refused = pause_asked and conditions.find(status, "SandboxPaused").get("reason") == NOTHING_TO_KEEP
         claimed_at = parse_time(annotations.get(names.CLAIMED_AT_ANNOTATION))
+        retention = annotations.get(names.RETENTION_ANNOTATION, "")
         return {
             "key": key,
             "uid": meta["uid"],
@@ -175,6 +188,13 @@ class Sandbox:
             "keep_seconds": annotations.get(names.KEEP_SECONDS_ANNOTATION),
             "postponed": annotations.get(names.POSTPONED_ANNOTATION, ""),
             "resume_failure": annotations.get(names.RESUME_FAILED_ANNOTATION),
+            "asked_mode": asked_mode(spec, annotations),
+            "retention_seconds": int(retention) if retention.isdecimal() and len(retention) <= 10 else None,
+            "pause": Pause.read(annotations),
+            "saved": SavedState.read(annotations),
+            "loss": LossNote.read(annotations),
+            "restarts": pod.get("restarts", 0),
+            "restarted_at": parse_time(pod.get("restartedAt")),
             "images": images,
             "outdated": not _same_images(images, pod.get("images", ())),
             "deleting": "deletionTimestamp" in meta,
@@ -209,6 +229,16 @@ class Sandbox:
     @property
     def is_resuming(self) -> bool:
         return not self.paused and self.phase in ("Paused", "Resuming")
+
+    @property
+    def awaits_restore(self) -> bool:
+        """Its next Pod must get the saved state before anybody may reach it."""
+        return self.pause is not None and self.pause.frees_pod and self.saved is not None
+
+    @property
+    def would_roll_back(self) -> bool:
+        """It lost its Pod while it ran, so a resume goes back to an older state."""
+        return self.paused and self.loss is not None and self.loss.what == Lost.CHANGES
 
     @property
     def awaits_retention(self) -> bool:
@@ -248,7 +278,10 @@ class Sandbox:
 
     def summary(self, now: float) -> SandboxInfo:
         """Returns what an owner sees, without the token, the labels and the annotations."""
-        state = self.state(now)
+        state, loss = self.state(now), self.loss
+        pause = (
+            self.pause if self.paused and self.pause and self.pause.step is not PauseStep.THAWING else None
+        )
         return SandboxInfo(
             id=self.id,
             cluster=self.key.cluster,
@@ -267,6 +300,12 @@ class Sandbox:
             claimed_at=moment(self.claimed_at),
             expires_at=moment(self.shutdown_at),
             pauses_at=moment(self.pause_at),
+            pause_mode=pause.mode if pause else self.asked_mode,
+            paused_at=moment(pause.at) if pause else None,
+            saved_at=moment(self.saved.at) if self.saved else None,
+            paused_retention_seconds=self.retention_seconds,
+            lost=Loss(what=loss.what, reason=loss.reason, at=moment(loss.at)) if loss else None,
+            restarted_at=moment(self.restarted_at),
             previews=self.previews,
             expose_localhost_ports=self.ports.expose_localhost_ports,
             mask_request_host=self.ports.mask_request_host,

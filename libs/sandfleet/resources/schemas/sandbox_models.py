@@ -6,7 +6,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, WithJsonSchema
 
 from sandfleet.messages.base import Model
-from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_WAIT_SECONDS
+from sandfleet.messages.requests import (
+    MAX_LIFETIME_SECONDS,
+    MAX_RETENTION_SECONDS,
+    MAX_WAIT_SECONDS,
+    PauseModeName,
+)
 from sandfleet.messages.subjects import IDENTIFIER_PATTERN
 
 MAX_CLAIM_REPLICAS = 10_000
@@ -48,7 +53,7 @@ class AgentSpec(Model):
     container: str | None = Field(default=None, max_length=63)
     """The container that runs the agent. By default the first."""
     disk_only_pause: bool | None = None
-    """Lets the E2B API pause a sandbox, although that keeps only its volumes."""
+    """Has no effect: every sandbox with the agent can be paused."""
 
 
 class RuntimeRef(Model):
@@ -58,7 +63,7 @@ class RuntimeRef(Model):
 
 class PauseStrategy(Model):
     type: str | None = None
-    """How to pause. Only Stop, which deletes the Pod, is supported."""
+    """Only Stop is accepted. `persistentContents` says what a pause keeps."""
 
 
 class SandboxTemplateSpec(Model):
@@ -68,8 +73,10 @@ class SandboxTemplateSpec(Model):
     """Templates of each sandbox's PersistentVolumeClaims. The Pod gets a volume named after each."""
     agent: AgentSpec | None = None
     """Says that the template runs Sandfleet's agent, which each claim then initialises."""
-    persistent_contents: list[str] | None = None
-    """A field of OpenKruise that Sandfleet refuses, because a pause keeps only volumes."""
+    persistent_contents: list[Annotated[str, Field(max_length=63)]] | None = Field(
+        default=None, max_length=16
+    )
+    """What a pause keeps: `filesystem`, or also `memory`. Both need the agent, and are its default."""
     runtimes: list[RuntimeRef] | None = Field(default=None, max_length=16)
     """Runtimes to inject. Only agent-runtime is supported, which adds the agent to any image."""
     pause_strategy: PauseStrategy | None = None
@@ -87,7 +94,7 @@ class SandboxSpec(TemplatedSpec):
     shutdown_time: datetime | None = None
     """The Sandbox is deleted at this time."""
     paused: bool | None = None
-    """While true, the sandbox has no Pod and keeps its volumes."""
+    """While true, the sandbox is paused."""
     pause_time: datetime | None = None
     """At this time `paused` is set, and this field cleared."""
     upgrade_policy: Embedded | None = None
@@ -105,6 +112,10 @@ class PodInfo(Model):
     """The Pod's node."""
     images: list[str] | None = None
     """The images in the Pod's spec, to which the Ready condition refers."""
+    restarts: int | None = None
+    """How often the agent's container, or else the first, has restarted in this Pod."""
+    restarted_at: datetime | None = None
+    """When it last did."""
 
 
 class SandboxStatus(Model):
@@ -120,6 +131,12 @@ class SandboxStatus(Model):
     """The sandbox's address."""
     pod_info: PodInfo | None = None
     """The sandbox's current Pod."""
+    pause_mode: str | None = None
+    """While it is paused, what that has kept: memory, files or volumes."""
+    paused_at: datetime | None = None
+    """When the present pause began."""
+    saved_at: datetime | None = None
+    """When a pause last saved its files."""
 
 
 class Budget(Model):
@@ -134,8 +151,12 @@ class ClaimDefaults(Model):
     """How long a claimed sandbox lives."""
     pause_on_expiry: bool | None = None
     """Pause a sandbox when its lifetime ends, instead of deleting it."""
+    pause_mode: PauseModeName | None = None
+    """What a pause keeps, unless it names a mode itself."""
+    paused_retention_seconds: float | None = Field(default=None, ge=1, le=MAX_RETENTION_SECONDS)
+    """How long a sandbox is kept after each pause."""
     accept_data_loss: bool | None = None
-    """Allow pauseOnExpiry without volumes, which keeps no file."""
+    """Allow pauseOnExpiry where a pause keeps only volumes, and the pool has none."""
     create_on_no_stock: bool | None = None
     """Start a new sandbox if the pool is empty."""
     speculate: bool | None = None
