@@ -33,6 +33,8 @@ def test_sudo_needs_a_user_namespace_or_the_word_that_the_runtime_confines_it(cl
         sandbox = claim(client, namespace, name)
         assert "sudo is off in this sandbox" in sandbox.run("sudo true").stderr
         assert sandbox.run("/usr/bin/sudo -n true").exit_code == 1
+    output(sandbox, "install /bin/false /opt/sandfleet/bin/true")
+    assert sandbox.run("env true", user="root").exit_code == 0
     assert output(claim(client, namespace, "vouched"), "sudo id -u") == "0"
     node.wait_for(lambda: "the node ignored" in json.dumps(node.get("sandboxset/deceived", "-n", namespace)))
     node.kubectl("delete", "sandboxset/deceived", "-n", namespace)

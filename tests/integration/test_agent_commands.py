@@ -255,3 +255,17 @@ async def test_root_acts_as_the_named_user(agent):
         ]
     finally:
         shutil.rmtree(folder)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+@pytest.mark.parametrize("confined_by", ["", "runtime"])
+async def test_root_runs_what_the_user_installed_only_if_that_user_has_sudo(tmp_path, confined_by):
+    os.chown(tmp_path, pwd.getpwnam("nobody").pw_uid, -1)
+    path = f"{tmp_path}/bin:.:/usr/bin:/bin"
+    settings = {"USER": "nobody", "SUDOERS_FILE": str(tmp_path / "sudoers"), "CONFINED_BY": confined_by}
+    env = {f"SANDFLEET_AGENT_{name}": value for name, value in settings.items()}
+    with initialised_agent(tmp_path, PATH=path, NODE_PATH=f"{tmp_path}/lib", **env) as agent:
+        for user, is_kept in (("nobody", True), ("root", bool(confined_by))):
+            found = (await agent.sdk().commands.run("echo :$PATH:$NODE_PATH", user=user, cwd="/")).stdout
+            parts = (f"{tmp_path}/bin", f"{tmp_path}/lib", ":.:", ":/usr/bin:")
+            assert [part in found for part in parts] == [is_kept, is_kept, is_kept, True], found

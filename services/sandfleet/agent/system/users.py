@@ -4,7 +4,9 @@ import base64
 import os
 import pwd
 import shlex
-from dataclasses import dataclass
+import stat
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aiohttp import web
@@ -17,6 +19,7 @@ SDK_USER = "user"
 SDK_HOME = "/home/user"
 MAX_PATH_BYTES = 4095
 FALLBACK_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SEARCH_PATHS = ("PATH", "NODE_PATH")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class User:
     home: Path
     launcher: tuple[str, ...] = ()
     """A command that runs another as this user, where the agent cannot change its id."""
+    search_paths: tuple[tuple[str, str], ...] = ()
+    """Variables that it gets in place of the container's."""
 
     @property
     def is_agent(self) -> bool:
@@ -50,7 +55,7 @@ class User:
 
     def environment(self) -> dict[str, str]:
         own = {"HOME": str(self.home), "USER": self.name, "LOGNAME": self.name}
-        return {"PATH": FALLBACK_PATH, **container_environment(), **own}
+        return {"PATH": FALLBACK_PATH, **container_environment(), **dict(self.search_paths), **own}
 
     def take_ownership(self, created: Path | int) -> None:
         if not self.is_agent:
@@ -64,15 +69,17 @@ def container_environment() -> dict[str, str]:
 class Users:
     """Looks up the account that a request names, or else the default one."""
 
-    def __init__(self, default_name: str | None) -> None:
+    def __init__(self, default_name: str | None, *, withholds_sudo: bool = False) -> None:
         self._agent = _agent_account()
-        if default_name:
-            self.default = self._account(default_name)
-            return
         try:
-            self.default = self._account(SDK_USER)
+            self.default = self._account(default_name or SDK_USER)
         except Failure:
+            if default_name:
+                raise
             self.default = self._agent
+        if withholds_sudo and not self.default.is_agent:
+            # Or the default user could install an `ls`, and wait for root to run it.
+            self._agent = replace(self._agent, search_paths=_search_paths_closed_to(self.default))
 
     def named(self, name: str) -> User:
         """Older SDKs say `user` when they mean the default, so that name works in every image."""
@@ -109,6 +116,28 @@ class Users:
         if self._agent.uid != 0:
             raise Failure("permission_denied", f"the agent is not root, so it cannot act as {name!r}")
         return User(name, account.pw_uid, account.pw_gid, Path(account.pw_dir))
+
+
+def _search_paths_closed_to(user: User) -> tuple[tuple[str, str], ...]:
+    closed = {
+        name: ":".join(each for each in os.environ[name].split(":") if not _can_fill(user, Path(each)))
+        for name in SEARCH_PATHS
+        if name in os.environ
+    }
+    # An empty PATH would stand for the working folder.
+    return tuple((closed | {"PATH": closed.get("PATH") or FALLBACK_PATH}).items())
+
+
+def _can_fill(user: User, folder: Path) -> bool:
+    """Whether the user could put a file there, if need be by replacing a folder above it."""
+    real = Path(os.path.realpath(folder))
+    for each in {folder, *folder.parents, real, *real.parents}:
+        with suppress(OSError):
+            found = each.stat()
+            by_others = stat.S_IWOTH | (stat.S_IWGRP if found.st_gid == user.gid else 0)
+            if found.st_uid == user.uid or found.st_mode & by_others:
+                return True
+    return not folder.is_absolute()
 
 
 def _agent_account() -> User:
