@@ -472,6 +472,10 @@ spec:
               sandboxIp:
                 type: string
                 description: The sandbox's address.
+              podName:
+                type: string
+                description: The name of its Pod, if a resume gave it a warm one.
+                  Otherwise the Pod has the Sandbox's name.
               podInfo:
                 properties:
                   podIP:

@@ -232,6 +232,9 @@ class World:
     async def pod(self, name):
         return await self.kube.get(PODS, self.namespace, name)
 
+    async def pod_of(self, sandbox):
+        return await self.pod((await self.sandbox(sandbox))["status"].get("podName", sandbox))
+
     async def apply_owner(self, owner=None, **spec):
         """Returns once the claimer goes by it, which a namespace of its own shows."""
         owner, marker = owner or self.owner, f"marker-{secrets.token_hex(3)}"

@@ -77,6 +77,8 @@ POSTPONED_ANNOTATION = "sandfleet.io/postponed"
 ACCEPT_LOSS_ANNOTATION = "sandfleet.io/accept-data-loss"
 # On a Sandbox that went back to being paused: a reason, a colon and a message.
 RESUME_FAILED_ANNOTATION = "sandfleet.io/resume-failed"
+# On a warm Sandbox that gives its Pod to one that resumes: that Sandbox's name and UID, joined by a slash.
+RECIPIENT_ANNOTATION = "sandfleet.io/pod-recipient"
 # On a Sandbox whose image has been changed: the one to which it may always go back.
 FIRST_IMAGE_ANNOTATION = "sandfleet.io/first-image"
 # On a Sandbox: what its claim asked of the agent, less the values of its variables.

@@ -1,4 +1,4 @@
-"""Reconciles one Sandbox with the Pod of the same name."""
+"""Reconciles one Sandbox with its Pod."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,6 +28,7 @@ from sandfleet.pod_keeper.status import (
 )
 from sandfleet.pod_keeper.status_events import event_for
 from sandfleet.pod_keeper.volumes import ensure_claims
+from sandfleet.pod_keeper.warm_pods import WarmPods
 from sandfleet.resources import names
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.resources.sandboxes.confinement import dropped_fields, gated_fields
@@ -58,6 +59,7 @@ class PodKeeper:
         pods: Cache[Pod],
         deadlines: Deadlines,
         leaving_nodes: LeavingNodes,
+        warm_pods: WarmPods,
         network_policies: NetworkPolicies,
         agent_keys: AgentKeys,
         agent_image: str,
@@ -68,6 +70,7 @@ class PodKeeper:
         self._pods = pods
         self._deadlines = deadlines
         self._leaving_nodes = leaving_nodes
+        self._warm_pods = warm_pods
         self._network_policies = network_policies
         self._agent_keys = agent_keys
         self._agent_image = agent_image
@@ -87,12 +90,15 @@ class PodKeeper:
             if new is None or new.pod_uid is None:
                 self._last_seen.pop(changed.key, None)
             self.due.emit(changed.key)
+        if old and (old.pod_name or (new and new.pod_name)):
+            self.due.emit(old.pod_key)  # That Pod, or its donor, may be left over now.
 
     def on_pod_change(self, old: Pod | None, new: Pod | None) -> None:
         if changed := new or old:
-            sandbox = self._sandboxes.get(changed.key)
+            sandbox = self._sandboxes.get(changed.sandbox_key)
             if new is None and sandbox and sandbox.pod_uid == changed.uid:
-                self._last_seen[changed.key] = changed
+                self._last_seen[sandbox.key] = changed
+            self.due.emit(changed.sandbox_key)
             self.due.emit(changed.key)
 
     async def reconcile(self, key: Key) -> float | None:
@@ -103,6 +109,8 @@ class PodKeeper:
         if sandbox.deleting:
             await self._release_finalizer(sandbox)
             return None
+        if sandbox.recipient and not sandbox.locked:
+            return await self._warm_pods.retire(sandbox)
         deadline = next_deadline(sandbox)
         if deadline is not None and deadline <= clock.now():
             if await self._deadlines.enforce(sandbox, deadline):
@@ -120,7 +128,7 @@ class PodKeeper:
             raise
         # Mends a policy that was changed or came later than its Pods. Last, so that it holds no status up.
         await self._network_policies.ensure(self._kube(key.cluster), key.cluster, key.namespace)
-        return earliest(deadline, next_check(self._pods.get(key)))
+        return earliest(deadline, next_check(self._pods.get(sandbox.pod_key)))
 
     async def _remove_pod_without_sandbox(self, key: Key) -> None:
         """The garbage collector would too, but at 20 a second, and only once it knows our CRD."""
@@ -131,15 +139,17 @@ class PodKeeper:
         def is_wanted_by(sandbox: KeptSandbox | None) -> bool:
             # Whether a Sandbox that is being deleted keeps its Pod is the garbage collector's to say.
             dying = sandbox and sandbox.deleting and "orphan" not in sandbox.finalizers
-            return sandbox is not None and sandbox.uid == pod.sandbox_uid and not dying
+            return (
+                sandbox is not None and (sandbox.uid, sandbox.pod_key) == (pod.sandbox_uid, key) and not dying
+            )
 
-        if not is_wanted_by(self._sandboxes.get(key)) and not is_wanted_by(
-            await self._sandboxes.get_live(key)
+        if not is_wanted_by(self._sandboxes.get(pod.sandbox_key)) and not is_wanted_by(
+            await self._sandboxes.get_live(pod.sandbox_key)
         ):
             await self._pods.remove(pod)
 
     async def _release_finalizer(self, sandbox: KeptSandbox) -> None:
-        pod = self._pods.get(sandbox.key)
+        pod = self._pods.get(sandbox.pod_key)
         if KRUISE_FINALIZER in sandbox.finalizers and not (pod and pod.sandbox_uid == sandbox.uid):
             others = [finalizer for finalizer in sandbox.finalizers if finalizer != KRUISE_FINALIZER]
             await self._sandboxes.write(sandbox, {"metadata": {"finalizers": others}})
@@ -156,7 +166,7 @@ class PodKeeper:
 
     async def _stop(self, sandbox: KeptSandbox) -> Observation | None:
         """A pause that has begun is completed, even if it has been called off since."""
-        if sandbox.paused and sandbox.reason == PAUSED and self._pods.get(sandbox.key) is None:
+        if sandbox.paused and sandbox.reason == PAUSED and self._pods.get(sandbox.pod_key) is None:
             return AT_REST
         pod = await self._fetch_pod(sandbox)
         if pod is None or pod.sandbox_uid != sandbox.uid:
@@ -169,10 +179,16 @@ class PodKeeper:
         return PAUSING
 
     async def _run(self, sandbox: KeptSandbox) -> Observation | None:
-        pod = self._pods.get(sandbox.key)
+        if (
+            sandbox.phase == "Resuming"
+            and sandbox.pod_uid is None
+            and not await self._warm_pods.offer(sandbox)
+        ):
+            return None
+        pod = self._pods.get(sandbox.pod_key)
         if pod and sandbox.phase == "Resuming" and sandbox.pod_uid is None:
             pod = await self._fetch_pod(sandbox)  # The cache may still hold the one from before the pause.
-        if pod is None and sandbox.pod_uid is None:
+        if pod is None and sandbox.pod_uid is None and sandbox.pod_name is None:
             try:
                 return await self._create_pod(sandbox)
             except Conflict:
@@ -189,7 +205,7 @@ class PodKeeper:
             return await self._refusals.added_to(observe(sandbox, pod), pod)
         if sandbox.pod_uid:
             return lost(self._last_seen.get(sandbox.key))
-        raise Blocked("PodNameTaken", f"a Pod named {sandbox.key.name} exists that is not this Sandbox's")
+        raise Blocked("PodNameTaken", f"a Pod named {sandbox.pod_key.name} exists that is not this Sandbox's")
 
     async def _try_another_pod(self, pod: Pod) -> NoReturn:
         """A node may refuse a Pod, which must not cost a paused sandbox its volumes."""
@@ -224,7 +240,7 @@ class PodKeeper:
         return observe(sandbox, changed) if changed else None
 
     async def _fetch_pod(self, sandbox: KeptSandbox) -> Pod | None:
-        cluster, namespace, name = sandbox.key
+        cluster, namespace, name = sandbox.pod_key
         kube = self._kube(cluster)
         obj = await kube.get(PODS, namespace, name)
         if obj is None:

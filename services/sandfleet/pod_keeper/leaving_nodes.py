@@ -27,7 +27,11 @@ class LeavingNodes:
         why = why_leaving(node) and why_leaving(await self._nodes.get_live(key))
         return why and f"its node {pod.node} {why}"
 
+    def may_be_leaving(self, pod: Pod) -> bool:
+        """By the cache alone."""
+        return bool(why_leaving(self._nodes.get(Key(pod.key.cluster, "", pod.node or ""))))
+
     def on_node_change(self, old: Node | None, new: Node | None) -> None:
         if (changed := new or old) and why_leaving(new) and (old is None or not old.leaving):
             for pod in self._by_node[changed.key]:
-                self.due.emit(pod.key)
+                self.due.emit(pod.sandbox_key)

@@ -37,20 +37,25 @@ class Marker:
         ]
 
     def on_change(self, old: KeptSandbox | Pod | None, new: KeptSandbox | Pod | None) -> None:
-        if new and (sandbox := self._sandboxes.get(new.key)) and self._patch_for(new.key):
-            (self.claimed_due if sandbox.locked else self.warm_due).emit(new.key)
+        key = new and (new.sandbox_key if isinstance(new, Pod) else new.key)
+        if key and (sandbox := self._sandboxes.get(key)) and self._patch_for(key):
+            (self.claimed_due if sandbox.locked else self.warm_due).emit(key)
+
+    def _pod_of(self, key: Key) -> Pod | None:
+        sandbox = self._sandboxes.get(key)
+        return self._pods.get(sandbox.pod_key) if sandbox else None
 
     def _patch_for(self, key: Key) -> Json | None:
-        sandbox, pod = self._sandboxes.get(key), self._pods.get(key)
+        sandbox, pod = self._sandboxes.get(key), self._pod_of(key)
         if not (sandbox and pod and pod.sandbox_uid == sandbox.uid) or sandbox.deleting or pod.deleting:
             return None
         missing = missing_marks(sandbox, pod.marks)
         return {"metadata": missing} if any(missing.values()) else None
 
     async def mark(self, key: Key) -> float | None:
-        if (pod := self._pods.get(key)) and (patch := self._patch_for(key)):
+        if (pod := self._pod_of(key)) and (patch := self._patch_for(key)):
             try:
-                written = await self._kube(key.cluster).patch(PODS, *key[1:], patch, version=pod.version)
+                written = await self._kube(key.cluster).patch(PODS, *pod.key[1:], patch, version=pod.version)
                 self._pods.apply_response(key.cluster, written)
             except (Conflict, NotFound):
                 # Its change brings it up again. Asking now could find it gone, without hearing why.

@@ -1,5 +1,6 @@
 """The Pod that a Sandbox should have, and what we read from the one that it has."""
 
+import sys
 from dataclasses import dataclass
 from typing import Self
 
@@ -24,7 +25,6 @@ GRACE_SECONDS = 5
 def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "", agent_image: str = "") -> Json:
     meta = template.pod.get("metadata") or {}
     ours = {names.SANDBOX_ID_LABEL: sandbox.id} | ({names.POOL_LABEL: sandbox.pool} if sandbox.pool else {})
-    [owner] = controlled_by("Sandbox", sandbox.key.name, sandbox.uid)
     spec = dict(template.pod["spec"])
     if spec.get("automountServiceAccountToken") is None:
         spec["automountServiceAccountToken"] = False
@@ -50,10 +50,15 @@ def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "", a
             "name": sandbox.key.name,
             "labels": own["labels"] | ours | marks["labels"],
             "annotations": own["annotations"] | applied.annotation() | marks["annotations"],
-            "ownerReferences": [owner | {"blockOwnerDeletion": True}],
+            "ownerReferences": owned_by(sandbox),
         },
         "spec": spec,
     }
+
+
+def owned_by(sandbox: Sandbox) -> list[Json]:
+    [owner] = controlled_by("Sandbox", sandbox.key.name, sandbox.uid)
+    return [owner | {"blockOwnerDeletion": True}]
 
 
 def _reporting_output(container: object) -> object:
@@ -72,6 +77,8 @@ class Pod:
     version: int
     created_at: float
     sandbox_uid: str | None
+    sandbox_key: Key
+    """Its own key, unless a Sandbox of another name owns it."""
     labelled: bool
     deleting: bool
     phase: str
@@ -81,6 +88,8 @@ class Pod:
     marks: Marks
     applied: Applied
     container_ids: dict[str, str]
+    digests: tuple[str, ...]
+    """Of the images that its containers run."""
     has_user_namespace: bool
     awaits_runtime: bool
     """Its node has yet to make its namespaces and its network."""
@@ -93,12 +102,17 @@ class Pod:
         meta, spec, status = obj["metadata"], obj.get("spec", {}), obj.get("status", {})
         reason, message = fault_of(status)
         is_set_up = conditions.find(status, "PodReadyToStartContainers").get("status")
+        key, sandbox_uid = Key.of(cluster, obj), controller_uid(obj, "Sandbox")
+        owner = next(
+            (o["name"] for o in meta.get("ownerReferences", ()) if o["uid"] == sandbox_uid), key.name
+        )
         return cls(
-            key=Key.of(cluster, obj),
+            key=key,
             uid=meta["uid"],
             version=int(meta["resourceVersion"]),
             created_at=parse_time(meta.get("creationTimestamp")) or 0,
-            sandbox_uid=controller_uid(obj, "Sandbox"),
+            sandbox_uid=sandbox_uid,
+            sandbox_key=key if owner == key.name else key._replace(name=owner),
             labelled=names.SANDBOX_ID_LABEL in meta.get("labels", ()),
             deleting="deletionTimestamp" in meta,
             phase=status.get("phase", "Pending"),
@@ -108,6 +122,10 @@ class Pod:
             marks=Marks.read(meta),
             applied=Applied.read(obj),
             container_ids={c["name"]: c.get("containerID", "") for c in status.get("containerStatuses", ())},
+            digests=tuple(
+                sys.intern(c.get("imageID", "").rpartition("@")[2])
+                for c in status.get("containerStatuses", ())
+            ),
             has_user_namespace=user_namespaces.asks_for_one(spec),
             awaits_runtime=status.get("phase") == "Pending" and is_set_up == "False",
             reason=reason,

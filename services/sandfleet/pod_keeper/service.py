@@ -17,6 +17,7 @@ from sandfleet.pod_keeper.marker import Marker
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.pod_keeper.settings import PodKeeperSettings
 from sandfleet.pod_keeper.status import KeptSandbox
+from sandfleet.pod_keeper.warm_pods import WarmPods
 from sandfleet.resources.keys import agent_keys
 from sandfleet.resources.names import SANDBOX_ID_LABEL, SANDBOX_TEMPLATES, SANDBOXES
 from sandfleet.resources.sandboxes.nodes import Node
@@ -39,10 +40,11 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     nodes = runtime.cache(NODES, Node.read, all_shards=True)
     deadlines = Deadlines(runtime.bus, kube, sandboxes, settings.outage_grace_seconds, emit)
     leaving_nodes = LeavingNodes(nodes, pods)
+    warm_pods = WarmPods(sandboxes, pods, leaving_nodes, emit)
     policies = network.NetworkPolicies(settings, kube(HUB))
     keys = agent_keys.AgentKeys(kube(HUB), settings.system_namespace)
     keeper = PodKeeper(
-        kube, sandboxes, pods, deadlines, leaving_nodes, policies, keys, settings.agent_image, emit
+        kube, sandboxes, pods, deadlines, leaving_nodes, warm_pods, policies, keys, settings.agent_image, emit
     )
     marker = Marker(kube, sandboxes, pods)
 
@@ -56,12 +58,17 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
         marker.mark, name="claimed-marks", keys=lambda: marker.keys(locked=True), workers=CLAIMED_MARK_WORKERS
     )
     warm_marks = runtime.reconciler(marker.mark, name="warm-marks", keys=lambda: marker.keys(locked=False))
-    for listener in (marker.on_change, deadlines.on_change, keeper.on_sandbox_change):
+    for listener in (
+        marker.on_change,
+        deadlines.on_change,
+        warm_pods.on_sandbox_change,
+        keeper.on_sandbox_change,
+    ):
         sandboxes.on_change(listener)
     pods.on_change(marker.on_change)
     pods.on_change(keeper.on_pod_change)
     nodes.on_change(leaving_nodes.on_node_change)
-    for due in (keeper.due, deadlines.due, leaving_nodes.due):
+    for due in (keeper.due, deadlines.due, leaving_nodes.due, warm_pods.due):
         due.connect(loop.enqueue)
     marker.claimed_due.connect(claimed_marks.enqueue)
     marker.warm_due.connect(warm_marks.enqueue)

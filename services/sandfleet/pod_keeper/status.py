@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from sandfleet.kube import Json
 from sandfleet.kube.resource import FINAL_PHASES
@@ -30,6 +30,11 @@ PAUSE_REFUSED = (
 TEMPLATE_EDITS = "changes to spec.template other than images, until the next resume"
 
 
+class Recipient(NamedTuple):
+    name: str
+    uid: str
+
+
 @dataclass(slots=True, kw_only=True)
 class KeptSandbox(Sandbox):
     """A cached Sandbox, with the further fields that the pod keeper reads."""
@@ -40,10 +45,15 @@ class KeptSandbox(Sandbox):
     container_names: tuple[str, ...]
     template_digest: str | None
     """Without the images."""
+    recipient: Recipient | None = None
+    """Set once it has left its pool, to give its Pod to that Sandbox."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
         spec = obj.get("spec", {})
+        name, _, uid = (
+            obj["metadata"].get("annotations", {}).get(names.RECIPIENT_ANNOTATION, "").partition("/")
+        )
         return cls(
             **cls.common_fields(cluster, obj),
             status=obj.get("status", {}),
@@ -53,6 +63,7 @@ class KeptSandbox(Sandbox):
                 sys.intern(str(c.get("name"))) for c in containers_of(spec.get("template"))
             ),
             template_digest=digest_without_images(spec.get("template")),
+            recipient=Recipient(name, uid) if name and uid else None,
         )
 
     @property
@@ -148,6 +159,8 @@ def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | 
             "images": pod.applied.in_place_of(sandbox.wanted_images or pod.applied.images),
         },
     }
+    if seen == AT_REST and sandbox.pod_name:
+        patch["podName"] = None
     return None if _without_nulls(patch) == {field: old[field] for field in patch if field in old} else patch
 
 

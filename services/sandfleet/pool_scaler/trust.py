@@ -84,9 +84,10 @@ class Trust:
         was_followed = self._claimed.pop(known.uid, None) is not None
         if old and old.locked and not was_followed:
             return
-        if new is None or not self._still_speaks_for_revision(known, new, now):
+        has_given_pod = bool(new and known.warm_pool_id and not new.warm_pool_id and not new.locked)
+        if new is None or has_given_pod or not self._still_speaks_for_revision(known, new, now):
             self._ready_at.pop(known.uid, None)
-            if run is not None and (new or known).locked:
+            if run is not None and (has_given_pod or (new or known).locked):
                 self._credit_run(run, now)
             return
         is_same_run = run is not None and new.ready and new.ready_changed_at == known.ready_changed_at

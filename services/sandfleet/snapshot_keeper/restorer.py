@@ -107,7 +107,9 @@ class Restorer:
                 target = await self._target_for(need, checkpoint)
                 async with connect(target.ip, target.pod_uid) as agent:
                     if agent.identity.boot != need.boot:
-                        raise SandfleetError(Code.UNAVAILABLE, f"the agent of {need.pod_name} has restarted")
+                        raise SandfleetError(
+                            Code.UNAVAILABLE, f"the agent of {need.sandbox_name} has restarted"
+                        )
                     await self._restore(restore, checkpoint, target, agent)
             restore.progress.done = True
         except Exception as error:
@@ -115,7 +117,7 @@ class Restorer:
             restore.progress.error = failure.info
             TRANSFERS.labels("restore", failure.code).inc()
             if checkpoint:
-                message = f"{checkpoint.id} was not restored into {need.pod_name}: {failure.message}"
+                message = f"{checkpoint.id} was not restored into {need.sandbox_name}: {failure.message}"
                 self.events.emit(
                     "snapshot_restore_failed", message, reason=failure.code, **checkpoint.about()
                 )
@@ -133,7 +135,7 @@ class Restorer:
     async def _target_for(self, need: RestoreNeed, checkpoint: Checkpoint) -> Running:
         try:
             target = await self.sandboxes.running(
-                Key(need.cluster, need.namespace, need.pod_name), need.owner
+                Key(need.cluster, need.namespace, need.sandbox_name), need.owner
             )
         except SandfleetError as error:  # Its own code would be taken to speak of the snapshot.
             raise SandfleetError(Code.UNAVAILABLE, error.message) from None

@@ -33,13 +33,17 @@ class Placed:
     id: str
     home: tuple[str, str]
     """Its namespace in the hub, and its name."""
+    pod_home: tuple[str, str] | None = None
+    """The same with its Pod's name, if that is another."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
         meta, key = obj["metadata"], Key.of(cluster, obj)
         mirrors = None if cluster == HUB else meta.get("annotations", {}).get(names.HOME_ANNOTATION)
         home = mirrors or key.namespace, key.name
-        return cls(key, meta["uid"], int(meta["resourceVersion"]), sandbox_id(cluster, meta["uid"]), home)
+        uid, pod_name = meta["uid"], obj.get("status", {}).get("podName")
+        pod_home = (home[0], pod_name) if pod_name else None
+        return cls(key, uid, int(meta["resourceVersion"]), sandbox_id(cluster, uid), home, pod_home)
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Sandboxes:
         self._hosts = hosts
         self._by_id = cache.index(lambda each: each.id)
         self._by_home = cache.index(lambda each: each.home)
+        self._by_pod = cache.index(lambda each: each.pod_home)
 
     async def source_of(self, checkpoint: Checkpoint) -> Running:
         """Only a sandbox of the Checkpoint's own namespace, and of the owner that its label names, if any."""
@@ -93,7 +98,7 @@ class Sandboxes:
             raise SandfleetError(Code.INVALID, f"snapshots need the agent, which pool {sandbox.pool} lacks")
         if (state := sandbox.state(clock.now())) is not State.RUNNING:
             raise SandfleetError(Code.WRONG_STATE, f"sandbox {sandbox.id} is {state}, not running")
-        pod = await self._clusters.kube(key.cluster).get(PODS, key.namespace, key.name)
+        pod = await self._clusters.kube(key.cluster).get(PODS, *sandbox.pod_key[1:])
         if not pod or not sandbox.ip or pod["metadata"]["uid"] != sandbox.pod_uid:
             raise SandfleetError(Code.UNAVAILABLE, f"sandbox {sandbox.id} has lost its Pod")
         return Running(sandbox, sandbox.owner, sandbox.ip, pod["metadata"]["uid"], *_image_of(pod, agent))
@@ -115,8 +120,10 @@ class Sandboxes:
 
     def _candidates(self, checkpoint: Checkpoint) -> list[Placed]:
         namespace, name = checkpoint.key.namespace, checkpoint.source_name
-        found = self._by_id[checkpoint.source_id] if checkpoint.source_id else self._by_home[namespace, name]
-        return [each for each in found if each.home == (namespace, name or each.key.name)]
+        if not checkpoint.source_id:
+            return self._by_home[namespace, name] or self._by_pod[namespace, name]
+        found = self._by_id[checkpoint.source_id]
+        return [each for each in found if (namespace, name or each.key.name) in (each.home, each.pod_home)]
 
 
 def digest_in(image_id: str | None) -> str:

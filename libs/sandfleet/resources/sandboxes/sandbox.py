@@ -116,6 +116,8 @@ class Sandbox:
     message: str
     ip: str | None
     pod_uid: str | None
+    pod_name: str | None = None
+    """Set if it is not the Sandbox's own, after a resume into a warm Pod."""
     node: str | None = None
     features: tuple[str, ...] = ()
     previews: str | None = None
@@ -205,6 +207,7 @@ class Sandbox:
             "message": status.get("message", ""),
             "ip": pod.get("podIP"),
             "pod_uid": pod.get("podUID"),
+            "pod_name": status.get("podName"),
             "node": pod.get("nodeName"),
             "features": features_of(agent_of(spec)),
             "previews": annotations.get(names.PREVIEWS_ANNOTATION),
@@ -212,6 +215,11 @@ class Sandbox:
             "token_generation": annotations.get(names.TOKEN_GENERATION_ANNOTATION, ""),
             "mirrors": None if cluster == HUB else annotations.get(names.HOME_ANNOTATION),
         }
+
+    @property
+    def pod_key(self) -> Key:
+        """Where its Pod is, or will be. Only the UID shows that a Pod there is its own."""
+        return self.key._replace(name=self.pod_name) if self.pod_name else self.key
 
     @property
     def home_namespace(self) -> str:

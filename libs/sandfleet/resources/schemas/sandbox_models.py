@@ -129,6 +129,8 @@ class SandboxStatus(Model):
     """The node that runs the sandbox."""
     sandbox_ip: str | None = None
     """The sandbox's address."""
+    pod_name: str | None = None
+    """The name of its Pod, if a resume gave it a warm one. Otherwise the Pod has the Sandbox's name."""
     pod_info: PodInfo | None = None
     """The sandbox's current Pod."""
     pause_mode: str | None = None

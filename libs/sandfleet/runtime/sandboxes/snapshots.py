@@ -33,7 +33,7 @@ class RestoreNeed(Model):
     checkpoint_uid: str
     cluster: str
     namespace: str
-    pod_name: str
+    sandbox_name: str
     pod_uid: str
     boot: str
     """The run of the agent that is meant. One that restarts has lost its files."""
@@ -89,7 +89,7 @@ async def restore(bus: Bus, checkpoint: Checkpoint, owner: str, target: Sandbox,
         checkpoint_uid=checkpoint.uid,
         cluster=target.key.cluster,
         namespace=target.key.namespace,
-        pod_name=target.key.name,
+        sandbox_name=target.key.name,
         pod_uid=target.pod_uid,
         boot=boot,
     )

@@ -64,7 +64,7 @@ class Restorer:
         if not sandbox.available(run.now()):  # It has no digest yet. The snapshot keeper checks that later.
             is_same = snapshot.image in sandbox.images
         else:
-            pod = await self.kube(sandbox.key.cluster).get(PODS, *sandbox.key[1:]) or {}
+            pod = await self.kube(sandbox.key.cluster).get(PODS, *sandbox.pod_key[1:]) or {}
             containers = pod.get("status", {}).get("containerStatuses", ())
             digests = {digest_of(each.get("imageID")) for each in containers} - {""}
             is_same = digest_of(snapshot.image_id) in digests if digests else snapshot.image in sandbox.images
