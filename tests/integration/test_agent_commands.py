@@ -73,6 +73,13 @@ async def test_a_command_has_its_output_exit_code_directory_and_variables(agent,
         await done(sandbox.commands.run("true", cwd="/missing"))
 
 
+@pytest.mark.parametrize("before", ["", "cd /tmp && env A=1 "])
+async def test_a_command_that_ends_in_setsid_has_the_programs_exit_code(agent, before):
+    with pytest.raises(CommandExitException) as raised:
+        await agent.sdk().commands.run(f"{before}setsid sh -c 'echo out; exit 3'")
+    assert (raised.value.exit_code, raised.value.stdout) == (3, "out\n")
+
+
 async def test_a_login_shell_keeps_the_images_path_and_sees_nothing_of_the_agents(agent):
     (agent.home / ".bash_profile").write_text("PATH=/from/profile:/usr/bin:/bin\n")
     try:

@@ -17,7 +17,7 @@ from sandfleet.agent.system.children import Child, Children
 from sandfleet.agent.system.descriptors import Descriptor
 from sandfleet.agent.system.users import User
 
-RESTORE_PATH = str(Path(__file__).with_name("restore_path.sh"))
+AFTER_PROFILE = str(Path(__file__).with_name("after_profile.sh"))
 MAX_TERMINAL_CELLS = 65535
 
 
@@ -39,7 +39,7 @@ def launch(children: Children, message: Fields, user: User, variables: Mapping[s
     """Starts the command that a `Start` request describes."""
     config = message.part("process")
     command = [config.text("cmd", required=True), *config.texts("args")]
-    env = _keeping_path(command, {**user.environment(), **variables, **config.variables("envs")})
+    env = _with_shell_hook(command, {**user.environment(), **variables, **config.variables("envs")})
     directory = user.start_directory(config.text("cwd"))
     with ExitStack() as on_failure, ExitStack() as theirs:
         if message.has("pty"):
@@ -88,12 +88,12 @@ def _control_terminal() -> None:
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
-def _keeping_path(command: list[str], env: dict[str, str]) -> dict[str, str]:
+def _with_shell_hook(command: list[str], env: dict[str, str]) -> dict[str, str]:
     """The SDKs run everything in a login shell."""
     if Path(command[0]).name != "bash" or "-l" not in command[1:3]:
         return env
     if "-i" in command[1:3]:
-        hook = {"PROMPT_COMMAND": f". {shlex.quote(RESTORE_PATH)}"}
+        hook = {"PROMPT_COMMAND": f". {shlex.quote(AFTER_PROFILE)}"}
     else:
-        hook = {"BASH_ENV": RESTORE_PATH}
+        hook = {"BASH_ENV": AFTER_PROFILE}
     return env if hook.keys() & env.keys() else {**env, **hook, "SANDFLEET_PATH": env["PATH"]}

@@ -13,3 +13,9 @@ if [ -n "${SANDFLEET_PATH-}" ]; then
     export -n PROMPT_COMMAND
     unset SANDFLEET_PATH _sandfleet_rest _sandfleet_lost _sandfleet_entry
 fi
+
+# This shell leads a session, which envd's does not. If it replaced itself with `setsid`, as it does with a last
+# command, that would fork and exit with 0 at once. A trap makes the shell stay and wait.
+case "${BASH_EXECUTION_STRING-}" in
+    *setsid*) [ -n "$(trap -p EXIT)" ] || trap : EXIT ;;
+esac
