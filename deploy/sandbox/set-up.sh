@@ -13,8 +13,11 @@ printf '#!/bin/sh\nexec /opt/sandfleet/bin/python -m %s "$@"\n' IPython > /opt/s
 printf '#!/bin/sh\nexec /opt/sandfleet/bin/python -m %s "$@"\n' jupyter > /opt/sandfleet/bin/jupyter
 chmod +x /opt/sandfleet/bin/ipython /opt/sandfleet/bin/jupyter
 
-chown -R 1000:0 /home/user /opt/sandfleet
-chmod -R g=u /home/user /opt/sandfleet
+# The OpenAI Agents SDK works there by default, and an agent that is not root could not make it.
+mkdir -p /workspace
+
+chown -R 1000:0 /home/user /opt/sandfleet /workspace
+chmod -R g=u /home/user /opt/sandfleet /workspace
 
 install -m 644 profile.sh /etc/profile.d/sandfleet.sh
 install -m 440 sudoers /etc/sudoers.d/sandfleet
