@@ -124,6 +124,16 @@ spec:
                 type: boolean
                 description: Leave the agent uninitialised, so that it never runs
                   a command.
+              autoResume:
+                type: boolean
+                description: Resume a paused sandbox when a request for it reaches
+                  the gateway.
+              pauseWhenIdleSeconds:
+                maximum: 2592000
+                minimum: 0
+                type: number
+                description: Pause a sandbox after this long without a request or
+                  a running command. It needs the agent.
               previews:
                 type: string
                 description: '`private` opens each sandbox''s ports to its preview
@@ -351,6 +361,16 @@ spec:
               fieldPath: .skipInitRuntime
               message: 'skipInitRuntime cannot be changed. A SandboxClaim runs once:
                 delete it and create it again'
+            - rule: 'has(self.autoResume) ? has(oldSelf.autoResume) && self.autoResume
+                == oldSelf.autoResume : !has(oldSelf.autoResume)'
+              fieldPath: .autoResume
+              message: 'autoResume cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
+            - rule: 'has(self.pauseWhenIdleSeconds) ? has(oldSelf.pauseWhenIdleSeconds)
+                && self.pauseWhenIdleSeconds == oldSelf.pauseWhenIdleSeconds : !has(oldSelf.pauseWhenIdleSeconds)'
+              fieldPath: .pauseWhenIdleSeconds
+              message: 'pauseWhenIdleSeconds cannot be changed. A SandboxClaim runs
+                once: delete it and create it again'
             - rule: 'has(self.previews) ? has(oldSelf.previews) && self.previews ==
                 oldSelf.previews : !has(oldSelf.previews)'
               fieldPath: .previews

@@ -331,6 +331,16 @@ spec:
                     type: boolean
                     description: Allow pauseOnExpiry where a pause keeps only volumes,
                       and the pool has none.
+                  autoResume:
+                    type: boolean
+                    description: Resume a paused sandbox when a request for it reaches
+                      the gateway.
+                  pauseWhenIdleSeconds:
+                    maximum: 2592000
+                    minimum: 0
+                    type: number
+                    description: Pause a sandbox after this long without a request
+                      or a running command. It needs the agent.
                   createOnNoStock:
                     type: boolean
                     description: Start a new sandbox if the pool is empty.

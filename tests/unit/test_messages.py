@@ -116,6 +116,8 @@ def test_the_defaults_are_the_contracts():
         "createOnNoStock": False,
         "pauseOnExpiry": False,
         "acceptDataLoss": False,
+        "autoResume": False,
+        "pauseWhenIdleSeconds": 0,
         "speculate": False,
         "reserveFailedSandbox": False,
         "labels": {},

@@ -27,6 +27,10 @@ class ClaimOptions(TypedDict, total=False):
     lifetime_seconds: Annotated[Seconds, "How long the sandbox lives. By default an hour."]
     pause_on_expiry: Annotated[Switch, "Pause the sandbox when its lifetime ends, instead of deleting it."]
     accept_data_loss: Annotated[Switch, "Allow a pause on expiry without volumes, which keeps no file."]
+    auto_resume: Annotated[Switch, "Resume the sandbox when a request for it reaches the gateway."]
+    pause_when_idle_seconds: Annotated[
+        Seconds, "Pause the sandbox after this long without a request or a running command. 0 is never."
+    ]
     wait: Annotated[Switch, "Wait for a refill if the pool is empty. On by default."]
     create_on_no_stock: Annotated[Switch, "Start a new sandbox if the pool is empty."]
     speculate: Annotated[Switch, "Take a sandbox that is still starting if the pool is empty."]

@@ -63,6 +63,8 @@ class Route(Model):
     https_ports: list[int] | None = None
     token_generation: str | None = None
     """Set once its first tokens have been revoked."""
+    auto_resume: bool | None = None
+    pauses_when_idle: bool | None = None
 
 
 class InitNeed(Model):

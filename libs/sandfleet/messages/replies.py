@@ -120,6 +120,10 @@ class SandboxInfo(Model):
     """It stays through the resume, until the next pause."""
     restarted_at: datetime | None = None
     """When its container last restarted, which cost its processes and the container's own files."""
+    auto_resume: bool | None = None
+    """True if a request through the gateway resumes it."""
+    pause_when_idle_seconds: int | None = None
+    """It pauses after this long without a request or a running command."""
     ended_at: datetime | None = None
     url: str | None = None
     """The sandbox's address at the gateway. Append /<port>/<path>."""

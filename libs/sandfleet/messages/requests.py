@@ -164,6 +164,10 @@ class ClaimRequest(Request):
     """How long it is kept after each pause. By default 30 days."""
     accept_data_loss: bool = False
     """Allow pauseOnExpiry where a pause keeps only volumes, and the pool has none."""
+    auto_resume: bool = False
+    """Resume it when a request for it reaches the gateway, which holds that request meanwhile."""
+    pause_when_idle_seconds: float = Field(default=0, ge=0, le=MAX_LIFETIME_SECONDS)
+    """Pause it after this long without a request or a running command. It needs the agent. 0 is never."""
     wait: bool = True
     """With false, an empty pool fails the claim at once."""
     create_on_no_stock: bool = False

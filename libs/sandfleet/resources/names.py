@@ -64,6 +64,9 @@ KEEP_SECONDS_ANNOTATION = "sandfleet.io/keep-seconds"
 # On a Sandbox: the mode and the retention, in seconds, of each pause that names none.
 PAUSE_MODE_ANNOTATION = "sandfleet.io/pause-mode"
 RETENTION_ANNOTATION = "sandfleet.io/paused-retention"
+# On a Sandbox: "true" if traffic resumes it, and after how long without any it pauses.
+AUTO_RESUME_ANNOTATION = "sandfleet.io/auto-resume"
+IDLE_SECONDS_ANNOTATION = "sandfleet.io/pause-when-idle-seconds"
 # On a Sandbox, in JSON: its present pause, the Checkpoint with its files, and what it has lost.
 PAUSE_ANNOTATION = "sandfleet.io/pause"
 SAVED_STATE_ANNOTATION = "sandfleet.io/saved-state"

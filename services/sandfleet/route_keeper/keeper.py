@@ -50,6 +50,8 @@ def route_of(sandbox: Sandbox, now: float) -> Route | None:
         mask_request_host=sandbox.ports.mask_request_host,
         https_ports=sandbox.ports.https_ports,
         token_generation=sandbox.token_generation or None,
+        auto_resume=sandbox.auto_resume or None,
+        pauses_when_idle=bool(sandbox.idle_seconds) or None,
     )
 
 

@@ -34,6 +34,8 @@ def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -
         ("kept", sandbox.kept and KEPT),
         ("ip", sandbox.ip),
         ("pauses", time_until(sandbox.pauses_at)),
+        ("pauses if idle", sandbox.pause_when_idle_seconds and f"for {sandbox.pause_when_idle_seconds} s"),
+        ("resumes", "on a request" if sandbox.auto_resume else ""),
         ("expires", "" if sandbox.reason else _time_left(sandbox)),
         ("ended", sandbox.ended_at and f"{sandbox.ended_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"),
         ("labels", _joined(sandbox.labels)),

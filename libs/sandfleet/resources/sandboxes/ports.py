@@ -18,6 +18,11 @@ class PortOptions:
 
 
 NO_OPTIONS = PortOptions()
+_CHANGE_HOW_PORTS_ARE_REACHED = (
+    names.MASK_HOST_ANNOTATION,
+    names.HTTPS_PORTS_ANNOTATION,
+    names.IDLE_SECONDS_ANNOTATION,
+)
 
 
 def port_annotations(request: ClaimRequest) -> dict[str, str]:
@@ -34,9 +39,7 @@ def port_annotations(request: ClaimRequest) -> dict[str, str]:
 def has_port_options(annotations: Mapping[str, str]) -> bool:
     """Whether they ask for anything but the defaults."""
     is_hidden = annotations.get(names.LOCALHOST_ANNOTATION) == "false"
-    return (
-        is_hidden or names.MASK_HOST_ANNOTATION in annotations or names.HTTPS_PORTS_ANNOTATION in annotations
-    )
+    return is_hidden or any(name in annotations for name in _CHANGE_HOW_PORTS_ARE_REACHED)
 
 
 def read_port_options(annotations: Mapping[str, str]) -> PortOptions:

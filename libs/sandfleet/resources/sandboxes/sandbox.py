@@ -144,6 +144,9 @@ class Sandbox:
     loss: LossNote | None = None
     restarts: int = 0
     restarted_at: float | None = None
+    auto_resume: bool = False
+    idle_seconds: int = 0
+    """After which it pauses. 0 is never."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -162,6 +165,7 @@ class Sandbox:
             accepted = ON_PAUSE
         is_refused = pause_asked and conditions.find(status, "SandboxPaused").get("reason") == NOTHING_TO_KEEP
         claimed_at = parse_time(annotations.get(names.CLAIMED_AT_ANNOTATION))
+        idle = annotations.get(names.IDLE_SECONDS_ANNOTATION, "")
         retention = annotations.get(names.RETENTION_ANNOTATION, "")
         return {
             "key": key,
@@ -197,6 +201,8 @@ class Sandbox:
             "loss": LossNote.read(annotations),
             "restarts": pod.get("restarts", 0),
             "restarted_at": parse_time(pod.get("restartedAt")),
+            "auto_resume": annotations.get(names.AUTO_RESUME_ANNOTATION) == "true",
+            "idle_seconds": int(idle) if idle.isdecimal() and len(idle) < 10 else 0,
             "images": images,
             "outdated": not _same_images(images, pod.get("images", ())),
             "deleting": "deletionTimestamp" in meta,
@@ -314,6 +320,8 @@ class Sandbox:
             paused_retention_seconds=self.retention_seconds,
             lost=Loss(what=loss.what, reason=loss.reason, at=moment(loss.at)) if loss else None,
             restarted_at=moment(self.restarted_at),
+            auto_resume=self.auto_resume or None,
+            pause_when_idle_seconds=self.idle_seconds or None,
             previews=self.previews,
             expose_localhost_ports=self.ports.expose_localhost_ports,
             mask_request_host=self.ports.mask_request_host,

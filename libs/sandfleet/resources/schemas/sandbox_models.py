@@ -159,6 +159,10 @@ class ClaimDefaults(Model):
     """How long a sandbox is kept after each pause."""
     accept_data_loss: bool | None = None
     """Allow pauseOnExpiry where a pause keeps only volumes, and the pool has none."""
+    auto_resume: bool | None = None
+    """Resume a paused sandbox when a request for it reaches the gateway."""
+    pause_when_idle_seconds: float | None = Field(default=None, ge=0, le=MAX_LIFETIME_SECONDS)
+    """Pause a sandbox after this long without a request or a running command. It needs the agent."""
     create_on_no_stock: bool | None = None
     """Start a new sandbox if the pool is empty."""
     speculate: bool | None = None
@@ -247,6 +251,10 @@ class SandboxClaimSpec(Model):
     """Environment variables for every command that a sandbox's agent runs."""
     skip_init_runtime: bool | None = None
     """Leave the agent uninitialised, so that it never runs a command."""
+    auto_resume: bool | None = None
+    """Resume a paused sandbox when a request for it reaches the gateway."""
+    pause_when_idle_seconds: float | None = Field(default=None, ge=0, le=MAX_LIFETIME_SECONDS)
+    """Pause a sandbox after this long without a request or a running command. It needs the agent."""
     previews: str | None = None
     """`private` opens each sandbox's ports to its preview token, and `public` to anybody."""
     expose_localhost_ports: bool | None = None

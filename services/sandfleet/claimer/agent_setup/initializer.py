@@ -77,6 +77,8 @@ class AgentInitializer:
                     agent = await connection.enter_async_context(connect(sandbox.ip, sandbox.pod_uid))
                     if boot not in (None, agent.identity.boot):
                         raise AgentUnavailable("its container restarted after the restore")
+                    if sandbox.in_setup and sandbox.idle_seconds and not agent.identity.snapshots:
+                        raise SetupProblem("pauseWhenIdleSeconds: its agent is of a release that lacks this")
                     # In setup it is sent regardless, since only its answer shows whose token the agent has.
                     if sandbox.in_setup or not agent.identity.initialised:
                         await agent.init(await self.keys.signer(), await self._init_for(sandbox, given))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from sandfleet.bus import Bus, BusError, NoResponders
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer
+from sandfleet.claimer.model.idling import check_idle_pause
 from sandfleet.claimer.model.lifetime_patches import nothing_to_keep
 from sandfleet.claimer.model.record import CANCELLED
 from sandfleet.claimer.model.request import ResolvedOptions, SubmittedClaim, resolve_options
@@ -58,6 +59,8 @@ class ClaimChecks:
         if request.image:
             await self.pools.check_image(pool, request.image)
         await self.agents.check(pool, request)
+        if options.idle_seconds:
+            check_idle_pause(request, pool.spec.get("claimDefaults", {}), await self.pools.features(pool))
         self.quota.check(claim.key, options.policy.max_sandboxes)
         if options.needs_volumes and "template" in pool.spec and not pool.spec.get("volumeClaimTemplates"):
             raise nothing_to_keep(f"pauseOnExpiry: pool {pool.key.name}")

@@ -33,6 +33,10 @@ def lock_patch(
         lock[names.SNAPSHOT_ANNOTATION] = request.snapshot
     if claim.forked_from:
         lock[names.FORKED_FROM_ANNOTATION] = claim.forked_from
+    if options.auto_resume:
+        lock[names.AUTO_RESUME_ANNOTATION] = "true"
+    if options.idle_seconds:
+        lock[names.IDLE_SECONDS_ANNOTATION] = str(options.idle_seconds)
     lock |= port_annotations(request)
     if request.env_vars or request.dynamic_volumes_mount or request.skip_init_runtime:
         lock[names.AGENT_SETUP_ANNOTATION] = AgentPlan.of(request).annotation()

@@ -31,6 +31,8 @@ def child_request(request: ForkRequest, source: CachedSandbox, variables: dict[s
             "clusters": request.clusters,
             "pauseOnExpiry": pauses,
             "acceptDataLoss": pauses and not source.has_volumes,
+            "autoResume": source.auto_resume,
+            "pauseWhenIdleSeconds": source.idle_seconds,
             "labels": without_reserved(source.holder.labels),
             "annotations": source.holder.annotations,
             "envVars": variables,

@@ -1,5 +1,6 @@
 """What a claim asks for, and what that comes to under its pool's defaults and its owner's policy."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -70,6 +71,8 @@ class ResolvedOptions:
     lifetime_seconds: float
     shutdown_at: float | None
     policy: OwnerPolicy
+    auto_resume: bool = False
+    idle_seconds: int = 0
 
 
 def resolve_options(claim: SubmittedClaim, pool_defaults: Json, policy: OwnerPolicy) -> ResolvedOptions:
@@ -101,4 +104,6 @@ def resolve_options(claim: SubmittedClaim, pool_defaults: Json, policy: OwnerPol
         lifetime_seconds=lifetime,
         shutdown_at=claim.shutdown_at,
         policy=policy,
+        auto_resume=option("auto_resume"),
+        idle_seconds=math.ceil(option("pause_when_idle_seconds")),
     )

@@ -137,6 +137,9 @@ def _with_candidate(state: ClaimState, candidate: Candidate, now: float) -> step
     if problem := lacking(request, sandbox.features):
         message = f"the stock is still of an older template, in which {problem}"
         return _fail(record, SandfleetError(Code.NO_STOCK, message))
+    if options.idle_seconds and not sandbox.runs_agent:
+        message = "pauseWhenIdleSeconds: the stock is still of an older template, without the agent"
+        return _fail(record, SandfleetError(Code.NO_STOCK, message))
     if options.needs_volumes and not sandbox.has_volumes:
         return _fail(record, nothing_to_keep(f"pauseOnExpiry: the stock of pool {sandbox.pool}"))
     if request.snapshot and not state.seen.is_image_matched:
