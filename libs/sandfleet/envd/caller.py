@@ -10,7 +10,7 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from sandfleet.envd import frames, snapshots
+from sandfleet.envd import frames, pauses, snapshots
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, Identity
 from sandfleet.envd.messages import MOUNT_SECONDS, Init, Metric, Mount
 from sandfleet.envd.pod import AGENT_PORT
@@ -39,7 +39,11 @@ class AgentRefused(AgentError):
 
 
 class AgentTooOld(AgentRefused):
-    """It is from a release that lacks the route."""
+    """It is from a release that lacks the route, or its Pod is."""
+
+
+class ContainerRestarted(AgentRefused):
+    """What a pause had frozen is gone."""
 
 
 @asynccontextmanager
@@ -76,6 +80,12 @@ class AgentConnection:
         """After init."""
         await self._post_signed(signer, "/mount", mount, MOUNT_SECONDS + CALL_SECONDS)
 
+    async def freeze(self, signer: Signer, pause: str, generation: int) -> None:
+        await self._order(signer, pauses.Freeze(pause=pause, generation=generation, frozen=True))
+
+    async def thaw(self, signer: Signer, pause: str, generation: int) -> None:
+        await self._order(signer, pauses.Freeze(pause=pause, generation=generation, frozen=False))
+
     async def metrics(self, token: str, *, start: int | None = None, end: int | None = None) -> list[Metric]:
         query = {name: value for name, value in (("start", start), ("end", end)) if value is not None}
         headers = {ACCESS_TOKEN_HEADER: token}
@@ -85,13 +95,16 @@ class AgentConnection:
                 return metrics
         raise AgentRefused("the agent's answer to /metrics is not a JSON array")
 
-    async def save(self, signer: Signer, *, volumes: bool) -> AsyncGenerator[bytes, None]:
+    async def save(
+        self, signer: Signer, *, volumes: bool, for_pause: bool = False
+    ) -> AsyncGenerator[bytes, None]:
         """A snapshot, in pieces of up to 1 MiB. It is whole only if this ends without an error.
 
         The sandbox's processes stand still until then, so close the generator to give up. Nothing here
         limits the size.
         """
         path, query = snapshots.SAVE_PATH, f"volumes={'true' if volumes else 'false'}"
+        query += "&pause=true" if for_pause else ""
         headers = self._sign_transfer(signer, path, query)
         deadline = time.monotonic() + snapshots.MAX_SECONDS
         with _reaching(path, snapshots.STALL_SECONDS):
@@ -109,13 +122,15 @@ class AgentConnection:
                     else:
                         await asyncio.sleep(0)  # There may be no end of these.
 
-    async def restore(self, signer: Signer, snapshot: AsyncIterable[bytes]) -> None:
+    async def restore(
+        self, signer: Signer, snapshot: AsyncIterable[bytes], *, for_pause: bool = False
+    ) -> None:
         """Into a fresh sandbox of the same image, which must not be used if this fails.
 
         An error of `snapshot` is raised as it is. The agent reports no success before `snapshot` has ended.
         """
-        path = snapshots.RESTORE_PATH
-        headers = self._sign_transfer(signer, path, "")
+        path, query = snapshots.RESTORE_PATH, "pause=true" if for_pause else ""
+        headers = self._sign_transfer(signer, path, query)
         source_error: Exception | None = None
         deadline = time.monotonic() + snapshots.MAX_SECONDS
         stall = asyncio.timeout(snapshots.STALL_SECONDS)
@@ -139,7 +154,9 @@ class AgentConnection:
             with _reaching(path, snapshots.STALL_SECONDS):
                 async with (
                     stall,
-                    self._session.post(path, data=pieces(), headers=headers, **_TRANSFER) as answer,
+                    self._session.post(
+                        f"{path}?{query}", data=pieces(), headers=headers, **_TRANSFER
+                    ) as answer,
                 ):
                     body = await _read(answer, path)
         except AgentError as error:
@@ -151,18 +168,29 @@ class AgentConnection:
         if not has_ended:
             raise AgentRefused("the agent reported a restore before it had the whole snapshot")
 
-    def _sign_transfer(self, signer: Signer, path: str, query: str) -> dict[str, str]:
+    async def _order(self, signer: Signer, order: pauses.Freeze) -> None:
+        self._check_has_snapshots()
+        headers = await self._post_signed(signer, pauses.FREEZE_PATH, order, pauses.FREEZE_SECONDS)
+        if not (identity := Identity.from_headers(headers)) or identity.paused != order["frozen"]:
+            raise AgentUnavailable("the agent has had a later order")
+
+    def _check_has_snapshots(self) -> None:
         if not self.identity.snapshots:
             raise AgentTooOld(
                 "the sandbox's agent is from a release without snapshots; give its pool a newer image"
             )
+
+    def _sign_transfer(self, signer: Signer, path: str, query: str) -> dict[str, str]:
+        self._check_has_snapshots()
         text = snapshots.signed_text(self.identity.boot, query)
         return {SIGNATURE_HEADER: signer.sign(path, self.identity.pod_uid, text)}
 
-    async def _post_signed(self, signer: Signer, path: str, message: Init | Mount, seconds: float) -> None:
+    async def _post_signed(
+        self, signer: Signer, path: str, message: Mapping[str, object], seconds: float
+    ) -> Mapping[str, str]:
         body = orjson.dumps(message)
         headers = {SIGNATURE_HEADER: signer.sign(path, self.identity.pod_uid, body)}
-        await _call(self._session, "POST", path, seconds, data=body, headers=headers)
+        return (await _call(self._session, "POST", path, seconds, data=body, headers=headers))[0]
 
 
 def _refuse_second_connection() -> aiohttp.TraceConfig:
@@ -212,6 +240,8 @@ async def _read(answer: aiohttp.ClientResponse, path: str) -> bytes:
 
 def _failure(path: str, status: int, body: bytes) -> AgentError:
     kind = AgentUnavailable if status == 503 or path == "/health" else AgentRefused
+    if path == pauses.FREEZE_PATH:
+        kind = {pauses.RESTARTED_STATUS: ContainerRestarted, 501: AgentTooOld}.get(status, kind)
     return kind(f"the agent answered {path} with {status}: {_reason(body)}")
 
 

@@ -12,6 +12,7 @@ BOOT_HEADER = "Sandfleet-Boot"
 INITIALISED_HEADER = "Sandfleet-Initialised"
 TUNNELS_HEADER = "Sandfleet-Tunnels"
 SNAPSHOTS_HEADER = "Sandfleet-Snapshots"
+PAUSED_HEADER = "Sandfleet-Paused"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,8 @@ class Identity:
     boot: str  # Random, and new each time that the agent starts.
     initialised: bool
     tunnels: bool = False  # Whether it has the routes of `tunnel`.
-    snapshots: bool = False  # Whether it has those of `snapshots`.
+    snapshots: bool = False  # Whether it has those of `snapshots` and `pauses`.
+    paused: bool = False  # Whether its sandbox is frozen.
 
     def headers(self) -> dict[str, str]:
         return {
@@ -31,6 +33,7 @@ class Identity:
             INITIALISED_HEADER: "true" if self.initialised else "false",
             TUNNELS_HEADER: "true" if self.tunnels else "false",
             SNAPSHOTS_HEADER: "true" if self.snapshots else "false",
+            PAUSED_HEADER: "true" if self.paused else "false",
         }
 
     @classmethod
@@ -39,6 +42,7 @@ class Identity:
         if POD_UID_HEADER not in headers or BOOT_HEADER not in headers:
             return None
         flags = (
-            headers.get(name) == "true" for name in (INITIALISED_HEADER, TUNNELS_HEADER, SNAPSHOTS_HEADER)
+            headers.get(name) == "true"
+            for name in (INITIALISED_HEADER, TUNNELS_HEADER, SNAPSHOTS_HEADER, PAUSED_HEADER)
         )
         return cls(headers[POD_UID_HEADER], headers[BOOT_HEADER], *flags)

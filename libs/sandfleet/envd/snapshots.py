@@ -9,6 +9,9 @@ holds the error if there is one. A snapshot without that frame is not whole.
 
 **Restoring.** `POST /restore` takes the bytes as its body, and answers 204 once the body has ended and all is
 in place. After any other outcome the sandbox may be half restored.
+
+With `pause=true`, both are for one sandbox's pause: the snapshot holds its commands' ids too, a save needs
+the sandbox to be frozen, and a restore needs an agent that has had no init.
 """
 
 from typing import Literal, TypedDict

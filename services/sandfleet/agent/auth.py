@@ -12,13 +12,20 @@ from sandfleet.agent.http.bodies import json_response, read_body
 from sandfleet.agent.http.errors import Failure
 from sandfleet.agent.http.json_fields import Fields
 from sandfleet.agent.logs import log_event
-from sandfleet.envd import snapshots, tunnel
+from sandfleet.envd import pauses, snapshots, tunnel
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER, Identity
 from sandfleet.envd.messages import MAX_SIGNED_BODY_BYTES
 from sandfleet.envd.signed_urls import EXPIRED_MESSAGE, SignedUrl
 from sandfleet.envd.signing import SIGNATURE_HEADER, Verifier
 
-OPEN_PATHS = ("/health", "/init", tunnel.TUNNEL_PATH, snapshots.SAVE_PATH, snapshots.RESTORE_PATH)
+OPEN_PATHS = (
+    "/health",
+    "/init",
+    tunnel.TUNNEL_PATH,
+    snapshots.SAVE_PATH,
+    snapshots.RESTORE_PATH,
+    pauses.FREEZE_PATH,
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +45,7 @@ class Authenticator:
         self._boot = secrets.token_hex(8)
         self._init: _Init | None = None
         self.initialised = asyncio.Event()
+        self.is_paused = False
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -48,7 +56,14 @@ class Authenticator:
 
     @property
     def identity(self) -> Identity:
-        return Identity(self._pod_uid, self._boot, self._init is not None, tunnels=True, snapshots=True)
+        return Identity(
+            self._pod_uid,
+            self._boot,
+            self._init is not None,
+            tunnels=True,
+            snapshots=True,
+            paused=self.is_paused,
+        )
 
     @property
     def variables(self) -> dict[str, str]:

@@ -22,6 +22,7 @@ from sandfleet.agent.server import serving
 from sandfleet.agent.settings import Settings, read_settings
 from sandfleet.agent.snapshots.handlers import SnapshotHandlers
 from sandfleet.agent.snapshots.job import Job
+from sandfleet.agent.snapshots.pauses import Pauses
 from sandfleet.agent.system.children import Child, Children
 from sandfleet.agent.system.root import set_up_user
 from sandfleet.agent.system.users import Users, container_environment
@@ -64,12 +65,26 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
             processes = ProcessHandlers(auth, users, children, tasks, settings.volumes)
             files, transfers = FileHandlers(users, tasks), Transfers(users)
             tunnels = TunnelHandlers(auth, own_loopback=settings.own_loopback)
-            snapshots = SnapshotHandlers(auth, Job(settings), children, tasks)
-            parts = (auth, metrics, mounts, interpreter, processes, files, transfers, tunnels, snapshots)
+            job = Job(settings)
+            snapshots = SnapshotHandlers(auth, job, children, tasks)
+            pauses = Pauses(auth, job, children.clock, snapshots.gate, snapshots.at_rest)
+            parts = (
+                auth,
+                metrics,
+                mounts,
+                interpreter,
+                processes,
+                files,
+                transfers,
+                tunnels,
+                snapshots,
+                pauses,
+            )
             routes = [route for part in parts for route in part.routes()]
             tasks.create_task(metrics.run(auth.initialised))
             if settings.warm_kernel:
                 await interpreter.warm_up()
+            await pauses.recover()
             async with serving(settings, auth, routes, snapshots.gate):
                 on_listening()
                 code = await _wait_for_the_end(settings.entrypoint, children)
@@ -94,12 +109,14 @@ async def _wait_for_the_end(entrypoint: list[str], children: Children) -> int:
         return 0
     child = children.start(entrypoint, env=container_environment())
     for number in (*STOP_SIGNALS, *OTHER_FORWARDED_SIGNALS):
-        loop.add_signal_handler(number, _forward, child, number)
+        loop.add_signal_handler(number, _forward, child, number, children)
     code = await child.wait()
     return code if code >= 0 else 128 - code
 
 
-def _forward(child: Child, number: int) -> None:
+def _forward(child: Child, number: int, children: Children) -> None:
+    if number in STOP_SIGNALS and children.clock.is_stopped:
+        number = signal.SIGKILL  # If it ran again, its volumes would move on from the saved files.
     if not child.exited.is_set():
         with suppress(ProcessLookupError):
             os.kill(child.pid, number)

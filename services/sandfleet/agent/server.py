@@ -9,12 +9,13 @@ from aiohttp.typedefs import Handler, Middleware
 from sandfleet.agent.auth import OPEN_PATHS, Authenticator
 from sandfleet.agent.http.bodies import STALL_SECONDS, json_response
 from sandfleet.agent.http.connect import is_rpc
-from sandfleet.agent.http.errors import Failure, as_failure
+from sandfleet.agent.http.errors import Failure, as_failure, paused
 from sandfleet.agent.logs import log_event
 from sandfleet.agent.settings import Settings
 from sandfleet.agent.system.gate import Gate
 from sandfleet.bounded.http import Limits, Runner
 from sandfleet.envd.listener import listener_from_node
+from sandfleet.envd.tunnel import TUNNEL_PATH
 
 MAX_REQUESTS = 512
 LIMITS = Limits(connections=2048, unfinished_bytes=2 * 2**20)
@@ -51,6 +52,8 @@ def _admitting(auth: Authenticator, gate: Gate) -> Middleware:
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         nonlocal in_progress
+        if request.path == TUNNEL_PATH and auth.is_paused:
+            raise paused()
         if request.path in OPEN_PATHS:
             return await handler(request)
         auth.admit(request)
@@ -80,4 +83,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         message = f"the agent has no route {request.method} {request.path}"
         failure = Failure("unimplemented", message, status=error.status)
     code = failure.code if is_rpc(request) else failure.status
-    return json_response({"code": code, "message": failure.message}, failure.status)
+    response = json_response({"code": code, "message": failure.message}, failure.status)
+    if failure.message == paused().message:  # Its body may be unread.
+        response.force_close()
+    return response

@@ -40,6 +40,10 @@ def invalid(message: str) -> Failure:
     return Failure("invalid_argument", message)
 
 
+def paused() -> Failure:
+    return Failure("unavailable", "the sandbox is paused")
+
+
 def as_failure(error: Failure | OSError) -> Failure:
     if isinstance(error, Failure):
         return error

@@ -38,6 +38,7 @@ class Kernel:
             language.interrupts_by_message,
         )
         self._tail = b""
+        self._clock = children.clock
 
     @property
     def has_ended(self) -> bool:
@@ -51,7 +52,7 @@ class Kernel:
     async def wait_ready(self) -> None:
         said = b""
         with suppress(TimeoutError):
-            async with asyncio.timeout(START_SECONDS):
+            async with self._clock.timeout(START_SECONDS):
                 if start := self._start:
                     self._start = None
                     await self._send(start)
@@ -84,7 +85,8 @@ class Kernel:
             if not self.has_ended:
                 os.kill(self._child.pid, INTERRUPT)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._discard_output(), SECONDS_BETWEEN_INTERRUPTS)
+                async with self._clock.timeout(SECONDS_BETWEEN_INTERRUPTS):
+                    await self._discard_output()
                 return
         self.stop()
 

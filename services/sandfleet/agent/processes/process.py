@@ -11,6 +11,7 @@ from sandfleet.agent.http.errors import Failure
 from sandfleet.agent.http.json_fields import Json
 from sandfleet.agent.processes.launch import Launched
 from sandfleet.agent.processes.output import Output
+from sandfleet.agent.system.clock import RunClock
 from sandfleet.agent.system.descriptors import Descriptor
 
 # What a command left in the background may hold its output open for ever.
@@ -20,7 +21,8 @@ NO_MEMORY_SECONDS = 1
 
 
 class Process:
-    def __init__(self, launched: Launched, config: Json) -> None:
+    def __init__(self, launched: Launched, config: Json, clock: RunClock) -> None:
+        self._clock = clock
         self._child = launched.child
         self._input = launched.input
         self._outputs = launched.outputs
@@ -41,7 +43,7 @@ class Process:
             for name, source in self._outputs.items():
                 tasks.create_task(self._copy(name, source, output))
             try:
-                async with asyncio.timeout(seconds):
+                async with self._clock.timeout(seconds):
                     code = await self._child.wait()
             except TimeoutError:
                 self.send_signal(signal.SIGKILL, descendants=descendants)
@@ -71,7 +73,7 @@ class Process:
         """Its input, for one writer at a time. `kind` is stdin or pty."""
         process_input = self._input_of(kind)
         try:
-            async with asyncio.timeout(seconds), self._input_turn:
+            async with self._clock.timeout(seconds), self._input_turn:
                 yield process_input
         except TimeoutError:
             message = f"process {self.pid} did not take its input within {seconds:g} s"

@@ -19,6 +19,7 @@ from sandfleet.agent.processes.output import Output, OutputStore
 from sandfleet.agent.processes.process import Process
 from sandfleet.agent.processes.sandbox_log import SandboxLog
 from sandfleet.agent.system.children import Children
+from sandfleet.agent.system.clock import Timer
 from sandfleet.agent.system.users import User
 
 MAX_RUNNING = 256
@@ -48,7 +49,7 @@ class CommandTable:
         self._numbers = itertools.count(1)
         self._running = 0
         # By whether it was read, so that a run of quick commands pushes out no result that is still awaited.
-        self._expiries: dict[bool, dict[Command, asyncio.TimerHandle]] = {True: {}, False: {}}
+        self._expiries: dict[bool, dict[Command, Timer]] = {True: {}, False: {}}
         self.generated_ids = GeneratedIds(auth.identity.boot)
         self.commands: dict[str, Command] = {}  # By id, in the order of their starts.
 
@@ -76,7 +77,8 @@ class CommandTable:
         if self._running >= MAX_RUNNING:
             raise Failure("resource_exhausted", f"{MAX_RUNNING} commands are running, which is the limit")
         with recording:
-            process = Process(launch(self._children, message, user, self._auth.variables), config)
+            launched = launch(self._children, message, user, self._auth.variables)
+            process = Process(launched, config, self._children.clock)
         command = Command(
             id=command_id or f"{self._auth.identity.boot[:8]}-{next(self._numbers)}",
             pid=process.pid,
@@ -139,7 +141,7 @@ class CommandTable:
         level, exit_code = "warn" if code else "info", str(max(code, -1))
         self._log.add(level, text, command, event_type="process_end", exit_code=exit_code)
         expiries = self._expiries[command.output.was_read]
-        expiries[command] = asyncio.get_running_loop().call_later(ENDED_SECONDS, self._forget, command)
+        expiries[command] = self._children.clock.call_later(ENDED_SECONDS, lambda: self._forget(command))
         if len(expiries) > MAX_ENDED:
             self._forget(next(iter(expiries)))
 

@@ -29,9 +29,9 @@ PIPE_BYTES = 2**20
 
 
 class Worker:
-    def __init__(self, children: Children, action: str, job: Job) -> None:
+    def __init__(self, children: Children, action: str, job: str) -> None:
         self._errors, errors = Descriptor.pipe()
-        command = [sys.executable, "-I" if sys.flags.isolated else "-P", "-m", WORKER, action, job.encoded()]
+        command = [sys.executable, "-I" if sys.flags.isolated else "-P", "-m", WORKER, action, job]
         with errors:
             try:
                 self._child, self.input, self.output = children.start_piped(command, stderr=errors, cwd="/")
@@ -78,10 +78,13 @@ class SnapshotHandlers:
         self._admit(request)
         if (volumes := request.query.get("volumes")) not in ("true", "false"):
             raise invalid("volumes must be true or false")
+        if _is_for_pause(request) and not self._auth.is_paused:
+            raise Failure("failed_precondition", "the sandbox is not frozen: it has restarted or was resumed")
+        action = "save-with-volumes" if volumes == "true" else "save"
         stall = min(request.app[STALL_SECONDS], snapshots.STALL_SECONDS)
         async with StreamedResponse(request, snapshots.CONTENT_TYPE, stall) as stream:
             try:
-                async with self._working("save-with-volumes" if volumes == "true" else "save") as worker:
+                async with self._working(action, with_ids=_is_for_pause(request)) as worker:
                     while (data := await _next_output(worker)) is not None:
                         await stream.write(frames.HEADER.pack(snapshots.DATA_FLAG, len(data)) + data)
                     await worker.succeed()
@@ -96,8 +99,10 @@ class SnapshotHandlers:
 
     async def _restore(self, request: web.Request) -> web.Response:
         self._admit(request)
+        if _is_for_pause(request) and self._auth.identity.initialised:  # It would undo its owner's work.
+            raise Failure("unavailable", "the sandbox has been resumed already")
         stall = min(request.app[STALL_SECONDS], snapshots.STALL_SECONDS)
-        async with self._working("restore") as worker:
+        async with self._working("restore", with_ids=_is_for_pause(request)) as worker:
             with suppress(BrokenPipeError):  # The worker says why.
                 while True:
                     async with asyncio.timeout(stall):
@@ -120,17 +125,31 @@ class SnapshotHandlers:
                 await worker.succeed()
 
     @asynccontextmanager
-    async def _working(self, action: str) -> AsyncIterator[Worker]:
+    async def at_rest(self) -> AsyncIterator[None]:
+        """While no worker runs, and the agent's own calls change no file."""
+        await self._take_turn()
+        try:
+            await self._close_gate()
+            yield
+        finally:
+            self.gate.open()
+            self._turn.release()
+
+    async def _take_turn(self) -> None:
         try:
             async with asyncio.timeout(TURN_SECONDS):
                 await self._turn.acquire()
         except TimeoutError:
             raise Failure("unavailable", "another save or restore of this sandbox is running") from None
+
+    @asynccontextmanager
+    async def _working(self, action: str, *, with_ids: bool = False) -> AsyncIterator[Worker]:
+        await self._take_turn()
         worker = None
         try:
             if action.startswith("save"):
                 await self._close_gate()
-            worker = Worker(self._children, action, self._job)
+            worker = Worker(self._children, action, self._job.encoded(with_ids=with_ids))
             async with asyncio.timeout(snapshots.MAX_SECONDS):
                 yield worker
         except Failure as failure:
@@ -155,6 +174,10 @@ class SnapshotHandlers:
             thaw(self._job.state)
             self.gate.open()
             self._turn.release()
+
+
+def _is_for_pause(request: web.Request) -> bool:
+    return request.query.get("pause") == "true"
 
 
 async def _next_output(worker: Worker) -> bytes | None:

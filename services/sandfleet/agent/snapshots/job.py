@@ -20,17 +20,18 @@ class Job:
         self._settings = settings
         self._scope = scope = settings.snapshot_scope or {"refusal": NO_SCOPE}
         self._image = scope.get("image", "")
-        self._marker = scope.get("marker", RUNTIME_MARKER)
+        self.marker = scope.get("marker", RUNTIME_MARKER)
+        self.processes = scope.get("processes", "descendants")
         self.refusal = scope.get("refusal", "")
         self.state = scope.get("state", f"/dev/shm/.sandfleet-snapshots-{settings.pod_uid}")
 
     @property
     def needs_baseline(self) -> bool:
-        if self.refusal or not self._image or Path(places_file(self.state, self._marker)).exists():
+        if self.refusal or not self._image or Path(places_file(self.state, self.marker)).exists():
             return False
         return folders_can_move(self._image)
 
-    def encoded(self) -> str:
+    def encoded(self, *, with_ids: bool = False) -> str:
         settings, scope = self._settings, self._scope
         trees = [Tree("/", self._image, IMAGE, "")] if self._image else []
         trees += [Tree(path, path, OVERLAY, layer) for path, layer in scope.get("overlays", {}).items()]
@@ -38,15 +39,16 @@ class Job:
         for path in map(str, settings.volumes):
             trees.append(Tree(path.removeprefix(self._image.rstrip("/")), path, VOLUME, ""))
         own = [self.state, *filter(None, [settings.sudoers_file])]
+        own_names = [DRAFT_PATTERN, KERNEL_FOLDER_PATTERN, *([] if with_ids else [COMMAND_IDS_PATTERN])]
         csi = settings.csi_directory
         fields = {
             "trees": [list(tree) for tree in trees],
             "ignored": [*own, *scope.get("ignored", ())],
-            "ownNames": f"{DRAFT_PATTERN}|{KERNEL_FOLDER_PATTERN}|{COMMAND_IDS_PATTERN}",
+            "ownNames": "|".join(own_names),
             "csiDirectory": str(Path(csi) if csi.startswith("/") else Path.home() / csi),
             "agent": os.getpid(),
-            "processes": scope.get("processes", "descendants"),
-            "marker": self._marker,
+            "processes": self.processes,
+            "marker": self.marker,
             "state": self.state,
         }
         return orjson.dumps(fields).decode()

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from sandfleet.agent.http.errors import paused
+from sandfleet.agent.system.clock import RunClock
 from sandfleet.agent.system.descriptors import Descriptor
 from sandfleet.agent.system.users import User
 
@@ -42,11 +44,14 @@ class Children:
 
     def __init__(self) -> None:
         self._running: dict[int, Child] = {}
+        self.clock = RunClock()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
         self._reap()  # A shell that became the agent may have left some.
 
     def start(self, command: Sequence[str], user: User | None = None, **options: Any) -> Child:
         """In a session of its own, so that a signal can reach all that it starts. Options are Popen's."""
+        if user and self.clock.is_stopped:  # Its call came just before the pause.
+            raise paused()
         if user and not user.is_agent:
             groups = os.getgrouplist(user.name, user.gid)
             options |= {"user": user.uid, "group": user.gid, "extra_groups": groups}
@@ -76,7 +81,8 @@ class Children:
             child.signal_group(signal.SIGTERM)
             child.signal_group(signal.SIGHUP)  # An interactive shell ignores SIGTERM.
         with suppress(TimeoutError):
-            async with asyncio.timeout(STOP_SECONDS):
+            # Frozen ones cannot end by themselves.
+            async with asyncio.timeout(0 if self.clock.is_stopped else STOP_SECONDS):
                 for child in children:
                     await child.wait()
         for child in children:
