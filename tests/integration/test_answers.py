@@ -124,7 +124,7 @@ async def test_explain_gives_a_waiting_claims_step_and_the_pods_own_reason(world
 
 async def test_pods_are_marked_against_eviction_also_after_a_resume(world):
     async def marks(name):
-        annotations = (await world.pod(name))["metadata"]["annotations"]
+        annotations = (await world.pod_of(name))["metadata"]["annotations"]
         keys = ("cluster-autoscaler.kubernetes.io/safe-to-evict", "karpenter.sh/do-not-disrupt")
         return [annotations.get(key) for key in keys]
 

@@ -26,7 +26,7 @@ PLUGIN = (Path(__file__).parents[1] / "support" / "csi_plugin.py").read_text()
 
 
 async def identity(world, name):
-    pod = await world.pod(name)
+    pod = await world.pod_of(name)
     assert pod and pod["status"].get("podIP")
     try:
         async with connect(pod["status"]["podIP"], pod["metadata"]["uid"]) as agent:

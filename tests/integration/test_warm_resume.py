@@ -1,8 +1,10 @@
 """A resume takes the Pod of a warm sandbox."""
 
 import asyncio
+import contextlib
 
-from sandfleet.kube import HUB
+from sandfleet.kube import HUB, Rejected, Resource
+from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.kube.resource import PODS
 from sandfleet.pod_keeper.donors import pod_patch, take_patch
 from sandfleet.pod_keeper.pods import Pod, pod_for
@@ -12,6 +14,9 @@ from sandfleet.resources.names import SANDBOXES
 from sandfleet.resources.sandboxes.templates import template_of
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import condition, is_ready, name_of, pod_template
+
+POLICIES = Resource("admissionregistration.k8s.io", "v1", "validatingadmissionpolicies")
+BINDINGS = Resource("admissionregistration.k8s.io", "v1", "validatingadmissionpolicybindings")
 
 
 async def claim(world, **options):
@@ -99,6 +104,37 @@ async def test_a_resume_starts_cold_without_stock_of_its_own_template(world):
     await outdated.resume()
 
     assert await settled(world, 3) == {name: name for name in (outdated.name, unstocked.name, warm)}
+
+
+async def test_a_policy_against_changing_a_pods_owner_costs_one_donor_and_a_cold_start(world):
+    [sandbox] = await paused_sandboxes(world, 1, stock=2)
+    warm = await world.warm_names()
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods"]}
+    here = {"matchLabels": {"kubernetes.io/metadata.name": world.namespace}}
+    keeps_owner = "object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences"
+    policy = {
+        "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
+        "validations": [{"expression": keeps_owner}],
+    }
+    binding = {"policyName": world.namespace, "validationActions": ["Deny"]}
+
+    async def is_refused():
+        path, disown = PODS.path(world.namespace, min(warm)), {"metadata": {"ownerReferences": None}}
+        with contextlib.suppress(Rejected):
+            await world.kube.call("PATCH", path, disown, query={"dryRun": "All"}, content_type=MERGE_PATCH)
+            return False
+        return True
+
+    try:
+        for resource, spec in ((POLICIES, policy), (BINDINGS, binding)):
+            await world.kube.create(resource, {"metadata": {"name": world.namespace}, "spec": spec})
+        await eventually(is_refused)
+        await sandbox.resume()
+        assert (await settled(world, 3))[sandbox.name] == sandbox.name
+    finally:
+        for resource in (BINDINGS, POLICIES):
+            await world.kube.call("DELETE", resource.path("", world.namespace))
+    assert len(warm & await world.warm_names()) == 1
 
 
 async def test_g1_claims_and_resumes_that_race_for_stock_never_share_a_pod(world):

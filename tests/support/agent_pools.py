@@ -27,7 +27,7 @@ def claim(world, pool="pool", **options):
 
 
 async def pod_home(world, name):
-    uid = (await world.pod(name))["metadata"]["uid"]
+    uid = (await world.pod_of(name))["metadata"]["uid"]
     return world.stack.directory / "clusters" / "hub" / "pods" / uid / "home"
 
 
