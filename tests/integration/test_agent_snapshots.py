@@ -100,10 +100,14 @@ async def test_a_restarted_agent_saves_only_changes_and_knows_a_moved_folder(tmp
         (fresh.root / "large").unlink()
         with pytest.raises(AgentRefused, match=r"builds on '.*/large', which this sandbox lacks"):
             await fresh.restore(snapshot)
-        for lose in (lambda: shutil.rmtree(source.state), source.marker.unlink):
-            lose()
-            with pytest.raises(AgentRefused, match="the baseline is lost"):
-                await source.save()
+        shutil.rmtree(source.state)  # Without the record of the folders, those that changed are saved whole.
+        (fresh.root / "large").write_bytes((source.root / "large").read_bytes())
+        (source.root / "one").rename(source.root / "three")
+        await fresh.restore(await source.save())
+        assert describe(fresh.root / "three") == describe(source.root / "three") != {}
+        source.marker.unlink()
+        with pytest.raises(AgentRefused, match="the baseline is lost"):
+            await source.save()
 
 
 async def test_what_belongs_to_the_agent_or_the_claim_is_left_out(box, target):
@@ -158,40 +162,48 @@ async def test_folders_deeper_than_a_path_can_be_are_saved_up_to_the_limit(box, 
 
 @system
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's files")
-async def test_an_agent_without_privilege_keeps_edits_in_place_and_names_what_it_cannot_keep(tmp_path):
+async def test_g12_an_agent_without_privilege_restores_all_that_it_saves(tmp_path):
     def fill(root):
         (root / "closed").mkdir(0o700)
-        for name in ("etc/shared", "others"):
-            (root / name).write_text("image")
-        (root / "etc/shared").chmod(0o666)
-        (root / "profile").touch()
-        os.chown(
-            root / "profile", -1, NOBODY
-        )  # As in the stock images, whose user is not in its home's group.
-        for name in ("closed", "etc", "etc/shared", "others"):
+        for folder in ("package", "team", "home/cache", "volume.mount"):
+            (root / folder).mkdir(parents=True)
+        grouped = ("profile", "rc", "edited", "package/module", "home/cache/old")
+        theirs = ("etc/shared", "etc/fixed", "tool", "package/theirs")
+        for name in (*grouped, *theirs, "file.mount"):
+            (root / name).write_text(name)
+        # As in the stock images, whose user is not in the group of its own files.
+        for name in (*grouped, "package", "team", "home/cache"):
+            os.chown(root / name, -1, NOBODY)
+        for name in (*theirs, "closed", "etc", "volume.mount"):
             os.chown(root / name, NOBODY, NOBODY)
+        for name, mode in {"etc/shared": 0o666, "tool": 0o6755, "team": 0o2775}.items():
+            (root / name).chmod(mode)
+
+    def contents(root):
+        return {each.relative_to(root): each.is_file() and each.read_text() for each in root.rglob("*")}
 
     with Box(tmp_path / "1", fill, UNPRIVILEGED) as source, Box(tmp_path / "2", fill, UNPRIVILEGED) as fresh:
         await source.ready()
-        (source.root / "etc/shared").write_text("edit")
-        (source.root / "profile").write_text("edit")
-        (source.root / "later").touch()
-        await fresh.restore(await source.save())
-        assert (fresh.root / "etc/shared").read_text() == "edit"
-        assert describe(fresh.root)["profile"] == describe(source.root)["profile"]
-        (fresh.root / "still later").touch()
+        root = source.root
+        for old in ("rc", "edited", "tool", "package"):
+            (root / old).rename(root / f"{old}.moved")
+        for name in ("etc/shared", "profile", "edited.moved", "file.mount"):
+            (root / name).write_text("edit")
+        (root / "team/new").mkdir()
+        shutil.rmtree(fresh.home / "cache")  # The source's volume is older than its container.
+        (fresh.root / "volume.mount").chmod(0o775)  # As in another cluster.
+        for _ in range(2):
+            await fresh.restore(await source.save())
+            assert contents(fresh.root) == contents(root)
+        assert describe(fresh.root)["profile"] == describe(root)["profile"]
+        assert stat.S_IMODE((fresh.root / "tool.moved").stat().st_mode) == 0o755
         await fresh.save()
 
-        (source.root / "profile").rename(source.root / "moved")
-        with pytest.raises(AgentRefused, match=r"/moved' belongs to user .* and group"):
+        (root / "etc/fixed").write_text("by its owner")
+        with pytest.raises(AgentRefused, match="/fixed' belongs to user"):
             await source.save()
-        (source.root / "moved").unlink()
-
-        (source.root / "others").write_text("by its owner")
-        with pytest.raises(AgentRefused, match="/others' belongs to user"):
-            await source.save()
-        (source.root / "others").unlink()
-        (source.root / "closed/new").touch()
+        (root / "etc/fixed").unlink()
+        (root / "closed/new").touch()
         with pytest.raises(AgentRefused, match=r"cannot read '.*/closed': Permission denied"):
             await source.save()
 

@@ -12,6 +12,8 @@ UNPRIVILEGED = ("unshare", "--map-user=1000", "--map-group=1000")
 
 
 class Box(ExitStack):
+    """What `fill` names *.mount stands for a mount of an emptyDir."""
+
     def __init__(self, directory, fill=lambda root: None, launcher=()):
         super().__init__()
         self.directory, self._launcher = directory, launcher
@@ -30,7 +32,10 @@ class Box(ExitStack):
         scope = {
             "image": str(self.root),
             "marker": str(self.marker),
-            "scratch": {"/tmp": str(self.tmp)},
+            "scratch": {
+                "/tmp": str(self.tmp),
+                **{path.name: str(path) for path in self.root.glob("*.mount")},
+            },
             "state": str(self.state),
         }
         env = {

@@ -37,6 +37,21 @@ def can_make(folder: int, uid: int, gid: int) -> bool:
     return uid == OWN_UID and gid == above.st_gid and bool(above.st_mode & stat.S_ISGID)
 
 
+def can_replace(folder: int, status: os.stat_result) -> bool:
+    """Whether we can remove this entry of the folder, and make another."""
+    above = os.fstat(folder)
+    if can_own(above.st_uid):
+        return True
+    is_guarded = above.st_mode & stat.S_ISVTX and status.st_uid != OWN_UID
+    return not is_guarded and os.access(".", os.W_OK, dir_fd=folder)
+
+
+def can_edit(folder: int | None, name: str, status: os.stat_result) -> bool:
+    """Whether it is a file into which we can write."""
+    is_writable = can_own(status.st_uid) or os.access(name, os.W_OK, dir_fd=folder)
+    return stat.S_ISREG(status.st_mode) and is_writable
+
+
 def lacks(status: os.stat_result, rights: int) -> bool:
     """Whether we own it, and have to give ourselves these rights."""
     return status.st_mode & rights != rights and status.st_uid == OWN_UID and not IS_PRIVILEGED

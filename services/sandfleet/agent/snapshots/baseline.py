@@ -60,11 +60,6 @@ def place(path: str, inode: int) -> int:
     return (inode << 32 | crc32(os.fsencode(path))) % 2**64
 
 
-def in_place_note(state: str, path: str, inode: int) -> str:
-    """An empty file, which says that a restore wrote into the image's own file at this path."""
-    return f"{state}/in-place-{place(path, inode):x}"
-
-
 def places_file(state: str, marker: str) -> str:
     """Named after the container's start, since `state` may outlast a container."""
     with suppress(FileNotFoundError):
@@ -88,8 +83,9 @@ def record_places(root: str, layout: Layout, started: int, file: str) -> None:
 
 
 def read_places(file: str) -> set[int]:
+    """Empty if the record is lost. Each folder that has changed is then saved whole."""
     try:
         with open(file, "rb") as recorded:
             return set(array("Q", recorded.read()))
     except (OSError, ValueError):
-        raise Refusal(f"the baseline is lost: {file}, which lists the image's folders, is gone") from None
+        return set()

@@ -2,7 +2,7 @@
 
 A record is its kind, the length of its name, the name, and what its kind adds. A name is one step of a path,
 so a folder's record is followed by those of its entries and then by `END`. At the top, each `TREE` is
-followed by the folder that is its root, and a last `END` closes the snapshot.
+followed by the folder or file that is its root, and a last `END` closes the snapshot.
 
 It is not tar, which cannot say that a folder holds nothing else, and which Python writes too slowly.
 """

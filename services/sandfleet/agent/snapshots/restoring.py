@@ -7,27 +7,29 @@ from contextlib import ExitStack, suppress
 
 from sandfleet.agent.snapshots import records
 from sandfleet.agent.snapshots.access import (
+    IS_PRIVILEGED,
     OPEN_FOLDER,
     by_path,
+    can_edit,
     can_make,
     can_own,
+    can_replace,
     lacks,
     opened,
     read_xattrs,
 )
-from sandfleet.agent.snapshots.baseline import in_place_note
 from sandfleet.agent.snapshots.errors import Refusal, at_path, damaged, shown
 from sandfleet.agent.snapshots.layout import Layout, Tree
 from sandfleet.agent.snapshots.records import Attributes
 
 CREATE_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+EDIT_FILE = os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW
 FOLDERS = (records.FOLDER, records.PATCHED_FOLDER, records.UNCHANGED_FOLDER)
 NODE_TYPES = (stat.S_IFIFO, stat.S_IFCHR, stat.S_IFBLK)
 
 
 class TreeRestorer:
-    def __init__(self, tree: Tree, layout: Layout, source: records.Reader, state: str) -> None:
-        self._state = state
+    def __init__(self, tree: Tree, layout: Layout, source: records.Reader) -> None:
         self._tree = tree
         self._layout = layout
         self._source = source
@@ -35,10 +37,14 @@ class TreeRestorer:
 
     def restore(self) -> None:
         kind, _ = self._source.record()
-        if kind not in FOLDERS:
-            raise damaged("a tree does not begin with a folder")
         try:
-            self._fill_folder(kind, None, self._tree.path, self._root, os.stat(self._tree.path), 0)
+            path, status = self._tree.path, os.stat(self._tree.path)
+            if kind in FOLDERS:
+                self._fill_folder(kind, None, path, self._root, status, 0)
+            elif kind == records.FILE:
+                self._fill_file(_open_to_edit(None, path, status), path, self._source.attributes())
+            else:
+                raise damaged("a tree begins with neither a folder nor a file")
         except OSError as error:
             raise at_path("restore", self._tree.path, error) from None
 
@@ -110,12 +116,16 @@ class TreeRestorer:
         return os.lstat(name, dir_fd=parent)
 
     def _restore_file(self, folder: int, name: str, path: str) -> None:
-        source = self._source
-        attributes = source.attributes()
+        attributes = self._source.attributes()
         try:
             file = os.open(name, CREATE_FILE, 0o600, dir_fd=folder)
         except FileExistsError:
             file = self._replace_file(folder, name, path, attributes)
+        self._fill_file(file, path, attributes)
+
+    def _fill_file(self, file: int, path: str, attributes: Attributes) -> None:
+        """Closes the file."""
+        source = self._source
         try:
             end = 0
             while True:
@@ -139,16 +149,12 @@ class TreeRestorer:
     def _replace_file(self, folder: int, name: str, path: str, wanted: Attributes) -> int:
         """An agent that is not root may be able to edit a file that it could not make."""
         status = os.lstat(name, dir_fd=folder)
-        can_replace = can_make(folder, wanted.uid, wanted.gid) and os.access(".", os.W_OK, dir_fd=folder)
-        if can_replace or not stat.S_ISREG(status.st_mode):
-            self._make_room(folder, name, path)
-            return os.open(name, CREATE_FILE, 0o600, dir_fd=folder)
-        if lacks(status, stat.S_IWUSR):
-            os.chmod(name, 0o600, dir_fd=folder)
-        file = os.open(name, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW, dir_fd=folder)
-        os.makedirs(self._state, 0o700, exist_ok=True)
-        os.close(os.open(in_place_note(self._state, path, os.fstat(file).st_ino), os.O_CREAT, 0o600))
-        return file
+        has_owner = (status.st_uid, status.st_gid) == (wanted.uid, wanted.gid)
+        keeps_owner = has_owner and status.st_nlink == 1 and not can_make(folder, wanted.uid, wanted.gid)
+        if can_edit(folder, name, status) and (keeps_owner or not can_replace(folder, status)):
+            return _open_to_edit(folder, name, status)
+        self._make_room(folder, name, path)
+        return os.open(name, CREATE_FILE, 0o600, dir_fd=folder)
 
     def _restore_symlink(self, folder: int, name: str, path: str) -> None:
         attributes, target = self._source.attributes(), self._source.text()
@@ -213,27 +219,58 @@ def _status(folder: int, name: str) -> os.stat_result | None:
         return None
 
 
+def _open_to_edit(folder: int | None, name: str, status: os.stat_result) -> int:
+    if lacks(status, stat.S_IWUSR):
+        os.chmod(name, 0o600, dir_fd=folder)
+    return os.open(name, EDIT_FILE, dir_fd=folder)
+
+
 def _set_attributes(entry: int | str, wanted: Attributes) -> None:
-    """Only what differs, since a folder may be another user's. A new owner clears setuid, so it is first."""
+    """Those that differ, as far as we have the right. A new owner clears setuid, so it is first."""
     follow = isinstance(entry, int)
-    status = os.stat(entry, follow_symlinks=follow)
-    if is_given := (status.st_uid, status.st_gid) != (wanted.uid, wanted.gid):
-        os.chown(entry, wanted.uid, wanted.gid, follow_symlinks=follow)
-    if has_new_xattrs := (present := read_xattrs(entry)) != wanted.xattrs:
-        for name in present.keys() - wanted.xattrs.keys():
-            os.removexattr(entry, name, follow_symlinks=follow)
-        # An ACL may take away our right to set the others.
-        for name, value in sorted(wanted.xattrs.items() - present.items(), reverse=True):
-            os.setxattr(entry, name, value, follow_symlinks=follow)
-    mode = stat.S_IMODE(wanted.mode)
-    if (is_given or has_new_xattrs or mode != stat.S_IMODE(status.st_mode)) and not stat.S_ISLNK(
-        status.st_mode
-    ):
+    status, mode = os.stat(entry, follow_symlinks=follow), stat.S_IMODE(wanted.mode)
+    is_ours = can_own(status.st_uid)  # A folder such as /tmp is not, for an agent that is not root.
+    if is_given := is_ours and (status.st_uid, status.st_gid) != (wanted.uid, wanted.gid):
+        mode &= ~_give_owner(entry, wanted)
+    has_new_xattrs = _set_xattrs(entry, wanted.xattrs, is_ours)
+    if not is_ours:
+        return
+    has_other_mode = is_given or has_new_xattrs or mode != stat.S_IMODE(status.st_mode)
+    if has_other_mode and not stat.S_ISLNK(status.st_mode):
         os.chmod(entry, mode)
-        if mode & stat.S_ISGID and not os.stat(entry).st_mode & stat.S_ISGID:
-            raise OSError(errno.EPERM, "the agent may not set its setgid bit")
-    if can_own(wanted.uid):  # Not those of a folder such as /tmp, for an agent that is not root.
-        os.utime(entry, ns=wanted.times, follow_symlinks=follow)
+    os.utime(entry, ns=wanted.times, follow_symlinks=follow)
+
+
+def _give_owner(entry: int | str, wanted: Attributes) -> int:
+    """An agent that is not root keeps what it cannot give away. Returns the bits that would then be wrong."""
+    follow = isinstance(entry, int)
+    if IS_PRIVILEGED:
+        os.chown(entry, wanted.uid, wanted.gid, follow_symlinks=follow)
+        return 0
+    wrong = 0 if can_own(wanted.uid) else stat.S_ISUID
+    try:
+        os.chown(entry, -1, wanted.gid, follow_symlinks=follow)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EINVAL):  # The latter is for a group that is not mapped.
+            raise
+        wrong |= stat.S_ISGID
+    return wrong
+
+
+def _set_xattrs(entry: int | str, wanted: dict[str, bytes], is_ours: bool) -> bool:
+    """Whether any differed."""
+    if (present := read_xattrs(entry)) == wanted:
+        return False
+    follow = isinstance(entry, int)
+    settable = "" if IS_PRIVILEGED else ("user.", "system.") if is_ours else "user."
+    for name in present.keys() - wanted.keys():
+        if name.startswith(settable):
+            os.removexattr(entry, name, follow_symlinks=follow)
+    # An ACL may take away our right to set the others.
+    for name, value in sorted(wanted.items() - present.items(), reverse=True):
+        if name.startswith(settable):
+            os.setxattr(entry, name, value, follow_symlinks=follow)
+    return True
 
 
 def _not_in_image(path: str) -> Refusal:

@@ -10,12 +10,14 @@ from sandfleet.agent.snapshots.access import (
     OPEN_FOLDER,
     OWN_UID,
     by_path,
-    can_make,
+    can_edit,
+    can_own,
+    can_replace,
     lacks,
     opened,
     read_xattrs,
 )
-from sandfleet.agent.snapshots.baseline import in_place_note, place
+from sandfleet.agent.snapshots.baseline import place
 from sandfleet.agent.snapshots.errors import Refusal, at_path, shown
 from sandfleet.agent.snapshots.layout import IMAGE, Layout, Tree
 
@@ -32,7 +34,6 @@ class TreeSaver:
         out: records.Writer,
         started: int,
         places: set[int] | None,
-        state: str,
     ) -> None:
         """`started` and `places` are the baseline. There are no places where folders cannot move."""
         self._tree = tree
@@ -40,16 +41,18 @@ class TreeSaver:
         self._out = out
         self._started = started
         self._places = places
-        self._state = state
         self._root = tree.path.rstrip("/")
         self._unwritten: list[str] = []  # The unchanged folders that lead here and have no record yet.
         self._linked: dict[tuple[int, int], tuple[str, int]] = {}  # A first path, and how many are to come.
 
     def save(self) -> None:
         tree = self._tree
-        self._out.record(records.TREE, tree.name)
         try:
             status = os.stat(tree.path)
+            if not stat.S_ISDIR(status.st_mode):
+                self._save_mounted_file(status)
+                return
+            self._out.record(records.TREE, tree.name)
             with opened(None, tree.path, status, OPEN_FOLDER, READ_FOLDER) as folder:
                 if tree.layer:
                     self._save_layer(folder, None, tree.layer, "", self._root, status, 0)
@@ -57,6 +60,14 @@ class TreeSaver:
                     self._save_folder(folder, "", self._root, status, tree.kind != IMAGE, 0)
         except OSError as error:
             raise at_path("read", tree.path, error) from None
+
+    def _save_mounted_file(self, status: os.stat_result) -> None:
+        """A volume's `subPath` may be one file. If we cannot write to it, it is another container's."""
+        path = self._tree.path
+        if can_edit(None, path, status):
+            self._out.record(records.TREE, self._tree.name)
+            with opened(None, path, status, OPEN_FILE, stat.S_IRUSR) as file:
+                self._save_file(file, "", path, status)
 
     def _save_folder(
         self, folder: int, name: str, path: str, status: os.stat_result, is_whole: bool, depth: int
@@ -116,9 +127,10 @@ class TreeSaver:
                 if layer is not None:
                     self._out.record(records.DELETED, name)
                 return True
-            is_foreign = not can_make(folder, status.st_uid, status.st_gid)
-            # What another user left before the start, as an init container does, is in a fresh sandbox too.
-            is_changed = status.st_ctime_ns >= self._started or (is_whole and not is_foreign)
+            # What another user left in a volume before the start, as an init container does, is in a fresh
+            # sandbox too. In the image, a folder is whole only if it may have moved.
+            is_in_fresh_volume = self._tree.kind != IMAGE and not can_own(status.st_uid)
+            is_changed = status.st_ctime_ns >= self._started or (is_whole and not is_in_fresh_volume)
             if stat.S_ISDIR(status.st_mode):
                 is_others = not is_changed and status.st_uid != OWN_UID
                 if is_others and not os.access(name, os.R_OK | os.X_OK, dir_fd=folder):
@@ -128,28 +140,15 @@ class TreeSaver:
                 return stat.S_ISSOCK(status.st_mode)
             if self._layout.is_transient(folder, name, status.st_mode):
                 return True
-            if is_foreign and not self._was_only_edited(folder, name, path, status):
+            if not (can_own(status.st_uid) or can_replace(folder, status) or can_edit(folder, name, status)):
                 raise Refusal(
-                    f"{shown(path)} belongs to user {status.st_uid} and group {status.st_gid}, so the agent "
-                    "could not put it back; replace it with a copy of it, or remove it"
+                    f"{shown(path)} belongs to user {status.st_uid}, and has changed or moved in a folder "
+                    "where the agent may not put it back"
                 )
             self._save_other(folder, name, path, status)
         except OSError as error:
             raise at_path("read", path, error) from None
         return True
-
-    def _was_only_edited(self, folder: int, name: str, path: str, status: os.stat_result) -> bool:
-        """Then a fresh sandbox has the file too, and it can be edited there.
-
-        A move sets the folder's mtime to the file's ctime, and leaves the file's mtime behind.
-        """
-        is_in_place = (
-            status.st_ctime_ns == status.st_mtime_ns
-            or os.fstat(folder).st_mtime_ns < status.st_ctime_ns
-            or os.path.exists(in_place_note(self._state, path, status.st_ino))
-        )
-        is_writable = status.st_uid == OWN_UID or os.access(name, os.W_OK, dir_fd=folder)
-        return stat.S_ISREG(status.st_mode) and is_in_place and is_writable
 
     def _enter(
         self,

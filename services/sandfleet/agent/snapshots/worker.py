@@ -48,7 +48,7 @@ def save(job: Job, *, volumes: bool) -> None:
         freeze(job.processes, job.agent, job.state)
         for tree in job.layout.trees.values():
             if (volumes or tree.kind != VOLUME) and not os.statvfs(tree.path).f_flag & os.ST_RDONLY:
-                TreeSaver(tree, job.layout, out, started, places, job.state).save()
+                TreeSaver(tree, job.layout, out, started, places).save()
     finally:
         _ignore_signals()
         thaw(job.state)
@@ -64,7 +64,7 @@ def restore(job: Job) -> None:
             raise damaged("an entry is outside every tree")
         if not (tree := job.layout.trees.get(name)):
             raise Refusal(f"the snapshot has the volume {shown(name)}, which this sandbox lacks")
-        TreeRestorer(tree, job.layout, source, job.state).restore()
+        TreeRestorer(tree, job.layout, source).restore()
     source.finish()
 
 
