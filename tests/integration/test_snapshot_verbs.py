@@ -60,6 +60,9 @@ async def test_a_snapshot_is_its_owners_alone_and_outlives_its_source(live_world
     assert (first.kept.files, first.kept.processes) == (True, False)
     assert 3000 < first.expires_at.timestamp() - time.time() <= 3601
     assert (await refusal(source.take_snapshot(id="once", name="other"))).code == "conflict"
+    assert (
+        await refusal(source.take_snapshot(id="once", name="ready", keep_forever=True))
+    ).code == "conflict"
     assert "neither memory nor processes" in (await refusal(source.take_snapshot(memory=True))).message
 
     await source.files.write("note", "second")
@@ -130,6 +133,34 @@ async def test_a_fork_inherits_survives_a_repeat_and_reports_each_failure(live_w
     assert (await refusal(source.fork(2, id="split"))).code == "conflict"
     assert (await refusal(source.fork())).code == "wrong_state"
     assert len((await world.client.release(batch="split")).released) == 2
+
+
+@system
+async def test_g12_a_fork_outlasts_its_claimer_and_then_its_source(live_world):
+    world = live_world
+    source = await prepared(world, env_vars={"KEY": "value"})
+    body = {"id": "split", "sandbox": source.id, "count": 2, "createOnNoStock": False, "waitSeconds": 0.2}
+
+    async def is_under_way():
+        reply = await world.ask("fork", body)
+        assert reply.get("done") is False, reply
+
+    await is_under_way()
+    await world.wait_for_step("split-1", "waiting_for_stock")
+    await world.kill("claimer")
+    await world.start("claimer")
+    await is_under_way()
+    await world.wait_until_waiting(2)
+
+    await source.release()
+    await world.start("claimer-2")
+    for _ in range(8):  # Some reach the claimer that never saw the source.
+        await is_under_way()
+    await world.scale(2)
+    made = await world.client.fork(source.id, id="split", count=2, create_on_no_stock=False)
+    shown = [(await each.run('echo "$(cat note) $KEY"')).stdout for each in made.sandboxes]
+    assert shown == ["prepared value\n"] * 2
+    await eventually_equal(lambda: world.objects(CHECKPOINTS), [])
 
 
 @system

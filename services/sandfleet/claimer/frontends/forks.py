@@ -32,6 +32,9 @@ from sandfleet.runtime.tasks import Spawn
 SAVE_SECONDS = 3600
 MAX_FORKS_PER_OWNER = 100
 NO_ROOM_SECONDS = 1
+POLL_SECONDS = 0.25
+# By how much a child's outcome may follow its timeout.
+LATE_SECONDS = 10
 # A reply must fit NATS's default limit of 1 MiB.
 MAX_REPLY_BYTES = 768 << 10
 
@@ -96,15 +99,16 @@ class Forks:
         records = [await self._record(key) for key in keys]
         if any(record.digest not in (None, digest) for record in records):
             raise SandfleetError(Code.CONFLICT, f"the id {request.id} was used before with another body")
-        if all(record.sandbox or record.error for record in records):
+        if all(map(_has_outcome, records)):
             return [await self._stored(key, None) for key in keys]
         has_begun = any(record.digest for record in records)
         try:
             inherited, source_id, snapshot = await self._prepare(owner, request, may_save=not has_begun)
         except SandfleetError as error:
-            # Another claimer may have finished the fork meanwhile.
-            has_begun = has_begun or (await self._record(keys[0])).digest == digest
-            if error.retryable or not has_begun:
+            if error.code in (Code.UNAVAILABLE, Code.OVERLOADED, Code.CONFLICT):
+                raise
+            await self._wait_for_other_claimer(owner, request, keys)
+            if not has_begun and (await self._record(keys[0])).digest != digest:
                 raise
             return [await self._stored(key, error) for key in keys]
         # From when the fork began, so that a release of its batch during the save cancels the children.
@@ -156,6 +160,26 @@ class Forks:
             raise SandfleetError(Code.TIMEOUT, f"sandbox {source.id} was not saved within {SAVE_SECONDS} s")
         return inherited, source.id, snapshot
 
+    async def _wait_for_other_claimer(self, owner: str, request: ForkRequest, keys: list[ClaimKey]) -> None:
+        """One that began the fork while its source ran needs that no more, and may still be going on."""
+        snapshot = await self.snapshots.made_as(owner, object_name("fork", owner, request.id))
+        if snapshot is None:
+            return
+        try:
+            snapshot = await self.snapshots.wait(snapshot, SAVE_SECONDS)
+        except SandfleetError as error:
+            if error.code != Code.CANCELLED:
+                raise
+            return  # The snapshot goes when the fork ends.
+        if snapshot.phase is not Phase.SUCCEEDED:
+            return
+        give_up_at = (snapshot.completed_at or 0) + request.timeout_seconds + LATE_SECONDS
+        for key in keys:
+            while not _has_outcome(record := await self._record(key)):
+                if self.now() > max(give_up_at, record.deadline + LATE_SECONDS):
+                    break
+                await asyncio.sleep(POLL_SECONDS)
+
     async def _record(self, key: ClaimKey) -> Record:
         return (await self.finder.load_claim(key))[0].record or NO_RECORD
 
@@ -168,3 +192,7 @@ class Forks:
             return ClaimResult(id=key.id, status="claimed", sandbox=sandbox, metrics=record.metrics)
         error = cause.info if cause and (was_cancelled or not record.error) else record.error
         return ClaimResult(id=key.id, status="failed", error=error, metrics=record.metrics)
+
+
+def _has_outcome(record: Record) -> bool:
+    return bool(record.sandbox or record.error)

@@ -47,7 +47,7 @@ class SnapshotOperations:
             message = f"the earlier snapshot of request {request.id} is still being deleted"
             raise SandfleetError(Code.UNAVAILABLE, message)
         source = request.sandbox or (await self.get(owner, request)).sandbox.id
-        if (snapshot.source_id, snapshot.name) != (source, request.name):
+        if (snapshot.source_id, snapshot.name, snapshot.ttl) != (source, request.name, ttl):
             raise SandfleetError(Code.CONFLICT, f"request {request.id} was made before with another body")
         return partial(self._outcome, owner, snapshot, request.wait_seconds)
 
@@ -96,7 +96,10 @@ class SnapshotOperations:
         snapshot = await self.snapshots.wait(snapshot, seconds)
         if snapshot.phase is Phase.FAILED:
             await self.snapshots.delete(snapshot)  # So that a repeat tries afresh, as a claim's does.
-            raise failure_of(snapshot)
+            failure = failure_of(snapshot)
+            # Clients repeat these two by themselves, and would stop the sandbox for one save after another.
+            is_repeated = failure.code in (Code.UNAVAILABLE, Code.OVERLOADED)
+            raise SandfleetError(failure.code, failure.message, failure.retryable and not is_repeated)
         return SnapshotReply(snapshot=describe(snapshot, self.snapshots.cached(owner)))
 
 
