@@ -14,7 +14,7 @@ from sandfleet.runtime.sandboxes.snapshots import RESTORE
 from tests.support.agent_pools import agent_spec, claim, container_of, pod_home
 from tests.support.fleet_pools import FleetPool
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import code, condition
+from tests.support.world import code, condition, name_of
 
 system = pytest.mark.system
 
@@ -206,12 +206,24 @@ async def test_g12_neither_another_image_nor_damage_uses_up_a_pool(live_world):
     swapped = await world.client.get((await eventually(allowed))["id"])
     assert (await note_in(swapped), swapped.image.startswith("sandfleet@sha256:")) == ("prepared", True)
 
+    # As if the tag had been pushed again. A sandbox that is made on demand shows its digest only later.
+    (taken,) = await world.objects(CHECKPOINTS)
+
+    async def set_image_id(image_id):
+        patch = {"status": {"imageID": image_id}}
+        await world.kube.patch(CHECKPOINTS, world.namespace, name_of(taken), patch, subresource="status")
+
+    await set_image_id(earlier := f"sandfleet@sha256:{'a' * 64}")
+    pinned = await claim(world, snapshot=snapshot.id)
+    assert (await note_in(pinned), pinned.image) == ("prepared", earlier)
+    await set_image_id(taken["status"]["imageID"])
+
     (part,) = (world.stack.directory / "snapshots").glob(f"{world.owner}.*/00000000")
     part.write_bytes(part.read_bytes()[::-1])
     for claim_id in "one", "one", "two", "three":
         assert code(await world.claim(claim_id, snapshot=snapshot.id)) == "data_loss"
     assert [each["claim"] for each in await world.events("claim_failed") if each["reason"] == "data_loss"]
-    await eventually_equal(lambda: _count(world, "sandbox_setup_failed"), 1)
+    await eventually_equal(lambda: _count(world, "sandbox_setup_failed"), 2)  # One was of the moved tag.
     assert [each.state for each in await world.client.snapshots()] == ["damaged"]
     assert not {"one", "two", "three"} & {each.claim for each in await world.client.list()}
     await world.client.delete_snapshot(snapshot.id)

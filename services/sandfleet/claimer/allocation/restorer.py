@@ -62,7 +62,7 @@ class Restorer:
         snapshot, pool, image = run.seen.snapshot, run.seen.pool, None
         assert snapshot and pool
         if not sandbox.available(run.now()):  # It has no digest yet. The snapshot keeper checks that later.
-            is_same = snapshot.image in sandbox.images
+            is_same = snapshot.image in sandbox.images and not run.record.has_tag_moved
         else:
             pod = await self.kube(sandbox.key.cluster).get(PODS, *sandbox.pod_key[1:]) or {}
             containers = pod.get("status", {}).get("containerStatuses", ())
@@ -93,7 +93,9 @@ class Restorer:
         except AgentError as error:
             run.seen.agent_failure = AgentFailure(str(error), run.now() + retry_at)
         except SandfleetError as error:
-            if error.code in (Code.DATA_LOSS, Code.CONFLICT):
+            if error.code == Code.CONFLICT and not (run.record.snapshot_image or run.record.has_tag_moved):
+                run.revise(run.record.knowing_tag_moved())  # The next sandbox is given the exact image.
+            elif error.code in (Code.DATA_LOSS, Code.CONFLICT):
                 raise await self._give_up(run, sandbox, snapshot, error) from error
             why = f"snapshot {snapshot.id} was not restored: {error.message}"
             run.seen.agent_failure = AgentFailure(why, run.now() + retry_at if error.retryable else None)

@@ -92,6 +92,8 @@ class Record(StoredModel):
     """The id of the snapshot to restore, whatever has become of its name since."""
     snapshot_image: str | None = None
     """The image that the intent's sandbox must be given for that."""
+    has_tag_moved: bool = False
+    """A sandbox with the snapshot's tag turned out to run another digest."""
     restored_boot: str | None = None
     """The start of that sandbox's agent in which the snapshot was restored whole."""
     intent: Intent | None = None
@@ -132,6 +134,9 @@ class Record(StoredModel):
 
     def needing_image(self, image: str | None) -> Self:
         return self._with(snapshot_image=image)
+
+    def knowing_tag_moved(self) -> Self:
+        return self._with(has_tag_moved=True)
 
     def restored(self, boot: str) -> Self:
         return self._with(restored_boot=boot)
