@@ -149,11 +149,13 @@ async def test_g1_claims_and_resumes_that_race_for_stock_never_share_a_pod(world
         await resuming
         return claimed
 
-    claimed = await asyncio.gather(*(claim_after(index) for index in range(6)))
+    unopposed = asyncio.gather(*(each.resume() for each in sandboxes[4:]))
+    claimed = await asyncio.gather(*(claim_after(index) for index in range(4)))
+    await unopposed
 
-    pods = await settled(world, 18)
+    pods = await settled(world, 16)
     assert all(pods[each.name] == each.name for each in claimed)
-    assert any(pods[each.name] != each.name for each in sandboxes)
+    assert sum(pods[each.name] != each.name for each in sandboxes) >= 2  # The claims can win only four.
 
 
 async def test_g12_a_keeper_that_dies_after_any_step_loses_and_leaks_no_pod(world):
