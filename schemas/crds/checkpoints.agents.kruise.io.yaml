@@ -98,8 +98,14 @@ spec:
                 description: A name by which its owner can claim from it.
               private:
                 type: boolean
-                description: Set by a fork. Such a snapshot is not listed, and is
-                  deleted as soon as nothing holds it.
+                description: Set by a fork or a pause. Such a snapshot is not listed,
+                  and is deleted as soon as nothing holds it.
+              pauseOf:
+                maxLength: 400
+                pattern: ^[^/]+/[^/]+/[^/]+$
+                type: string
+                description: 'Set by a pause: the cluster/namespace/name of a Sandbox.
+                  It is kept while that Sandbox refers to it.'
             type: object
             x-kubernetes-validations:
             - rule: 'has(self.sandboxName) ? has(oldSelf.sandboxName) && self.sandboxName
@@ -136,6 +142,11 @@ spec:
                 : !has(oldSelf.private)'
               fieldPath: .private
               message: 'private cannot be changed. A Checkpoint is taken once: create
+                another'
+            - rule: 'has(self.pauseOf) ? has(oldSelf.pauseOf) && self.pauseOf == oldSelf.pauseOf
+                : !has(oldSelf.pauseOf)'
+              fieldPath: .pauseOf
+              message: 'pauseOf cannot be changed. A Checkpoint is taken once: create
                 another'
             - rule: has(self.sandboxName) || has(self.podName) || has(self.sandboxId)
               message: name the source with sandboxName, podName or sandboxId

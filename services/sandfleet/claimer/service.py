@@ -33,6 +33,7 @@ from sandfleet.claimer.model.steps import Source
 from sandfleet.claimer.operations.ending_recorder import EndingRecorder
 from sandfleet.claimer.operations.history import HISTORY_PUBLISHES, history
 from sandfleet.claimer.operations.lifecycle import LifecycleOperations
+from sandfleet.claimer.operations.pause_driver import PauseDriver
 from sandfleet.claimer.operations.pause_timer import PauseTimer
 from sandfleet.claimer.operations.queries import Queries
 from sandfleet.claimer.operations.release import Releases
@@ -149,6 +150,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     # Operations on sandboxes that were handed out.
     reinitializer = AgentReinitializer(bus, events, spawn, index, agents, now)
     revoker, pause_timer = Revoker(owners, index, writer, events), PauseTimer(sandboxes, owners, now)
+    pause_driver = PauseDriver(index, writer, owners, snapshots, agents, events, spawn, now)
     ending_recorder = EndingRecorder(bus, connections, events, ended, now)
     queries = Queries(index, finder, presenter, pools, stock.by_cluster, owners, bus)
     releases = Releases(
@@ -165,7 +167,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         peers,
     )
     lifecycle = LifecycleOperations(
-        queries.get, index, finder, writer, presenter, owners, pools, reinitializer, events, now
+        queries.get, index, finder, writer, presenter, owners, pools, reinitializer, pause_driver, events, now
     )
     saving = SnapshotOperations(queries.get, index, owners, snapshots)
     forks = Forks(saving, snapshots, claims, releases, finder, presenter, agents, nats_clock, spawn, now)
@@ -177,6 +179,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         "history": partial(history, bus, nats_clock),
         "release": releases.release,
         "extend": lifecycle.extend,
+        "retain": lifecycle.retain,
         "pause": lifecycle.pause,
         "resume": lifecycle.resume,
         "update": lifecycle.update,
@@ -245,6 +248,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         ending_recorder,
         collector,
         pause_timer,
+        pause_driver,
         claims,
         revoker,
     ):

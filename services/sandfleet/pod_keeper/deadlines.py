@@ -11,9 +11,9 @@ from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import format_time
 from sandfleet.pod_keeper.outages import Outages, postponements
-from sandfleet.pod_keeper.pauses import back_to_paused
 from sandfleet.pod_keeper.status import KeptSandbox
 from sandfleet.resources import names
+from sandfleet.resources.sandboxes.pauses import back_to_paused
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.resources.sandboxes.sandbox import NOT_STARTED
 from sandfleet.runtime.caching.cache import Cache

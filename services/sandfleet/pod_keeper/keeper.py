@@ -13,15 +13,24 @@ from sandfleet.pod_keeper.errors import Blocked, VolumeLost
 from sandfleet.pod_keeper.images import image_patch
 from sandfleet.pod_keeper.leaving_nodes import NODE_LEAVING, LeavingNodes
 from sandfleet.pod_keeper.network import NetworkPolicies
-from sandfleet.pod_keeper.pauses import after_resume, back_to_paused, is_out_of_quota, would_lose_everything
+from sandfleet.pod_keeper.pauses import (
+    after_loss,
+    after_resume,
+    is_out_of_quota,
+    must_free_pod,
+    pin_patch,
+    would_lose_everything,
+)
 from sandfleet.pod_keeper.pods import Pod, pod_for
 from sandfleet.pod_keeper.runtime_refusals import RuntimeRefusals, next_check
 from sandfleet.pod_keeper.status import (
     AT_REST,
+    PAUSE_REFUSED,
     PAUSING,
     RESUMING,
     KeptSandbox,
     Observation,
+    during_pause,
     lost,
     observe,
     status_patch,
@@ -32,6 +41,7 @@ from sandfleet.pod_keeper.warm_pods import WarmPods
 from sandfleet.resources import names
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.resources.sandboxes.confinement import dropped_fields, gated_fields
+from sandfleet.resources.sandboxes.pauses import back_to_paused
 from sandfleet.resources.sandboxes.sandbox import (
     ON_RESUME,
     PAUSED,
@@ -39,6 +49,7 @@ from sandfleet.resources.sandboxes.sandbox import (
     POD_REFUSED,
     START_FAILED,
     VOLUME_LOST,
+    end_reason_for,
 )
 from sandfleet.resources.sandboxes.templates import InvalidSpec, MissingTemplate, fetch_template
 from sandfleet.runtime.caching.cache import Cache
@@ -155,14 +166,35 @@ class PodKeeper:
             await self._sandboxes.write(sandbox, {"metadata": {"finalizers": others}})
 
     async def _run_or_stop(self, sandbox: KeptSandbox) -> Observation | None:
-        if sandbox.phase == "Paused":
+        """The status lets go of a Pod before that is deleted, so that its end is not taken for a loss."""
+        if sandbox.phase == "Paused" and not sandbox.is_frozen:
             return await self._stop(sandbox)
-        if not sandbox.pause_asked:
-            return await self._run(sandbox)
-        if await would_lose_everything(self._kube(sandbox.key.cluster), sandbox):
-            seen = await self._run(sandbox)
-            return seen and replace(seen, pause_refused=seen.phase not in FINAL_PHASES)
-        return PAUSING  # The status lets go of the Pod first, so that its end is not taken for a loss.
+        if must_free_pod(sandbox):
+            return PAUSING
+        refusal = None
+        if sandbox.pause_asked and not (sandbox.active_pause or sandbox.saves_on_pause):
+            if sandbox.pause_refusal:
+                refusal = f"it is not paused: it {sandbox.pause_refusal}"
+            elif await would_lose_everything(self._kube(sandbox.key.cluster), sandbox):
+                refusal = PAUSE_REFUSED
+            else:
+                return PAUSING
+        if (seen := await self._run(sandbox)) is None:
+            return None
+        if patch := after_loss(sandbox, seen, clock.now()):
+            return await self._keep_after_loss(sandbox, patch)
+        return (
+            seen
+            if seen.phase in FINAL_PHASES
+            else replace(during_pause(sandbox, seen), pause_refused=refusal)
+        )
+
+    async def _keep_after_loss(self, sandbox: KeptSandbox, patch: Json) -> Observation | None:
+        if kept := await self._sandboxes.write(sandbox, patch):
+            kind = "resume_failed" if sandbox.awaits_restore else "state_lost"
+            reason = kept.loss.reason if kept.loss and not sandbox.awaits_restore else None
+            self._emit(kept, kind, f"is paused: {kept.explanation or 'it has lost its memory'}", reason)
+        return None
 
     async def _stop(self, sandbox: KeptSandbox) -> Observation | None:
         """A pause that has begun is completed, even if it has been called off since."""
@@ -171,11 +203,13 @@ class PodKeeper:
         pod = await self._fetch_pod(sandbox)
         if pod is None or pod.sandbox_uid != sandbox.uid:
             return AT_REST if sandbox.paused else RESUMING
-        if not pod.deleting:
+        # A lost node never confirms the end. With volumes that is awaited, so that none has two writers.
+        is_stranded = end_reason_for(pod.reason) == "node_lost" and sandbox.saved and not sandbox.has_volumes
+        if not pod.deleting or is_stranded:
             current = await self._sandboxes.get_live(sandbox.key)
             if current is None or current.version != sandbox.version:
                 return None  # This may be the Pod of a resume that the cache has yet to show.
-            await self._pods.remove(pod, unchanged=False)
+            await self._pods.remove(pod, unchanged=False, grace_seconds=0 if is_stranded else None)
         return PAUSING
 
     async def _run(self, sandbox: KeptSandbox) -> Observation | None:
@@ -196,11 +230,16 @@ class PodKeeper:
         if pod is None or pod.sandbox_uid != sandbox.uid or sandbox.pod_uid not in (None, pod.uid):
             pod = await self._fetch_pod(sandbox)
         if pod and pod.sandbox_uid == sandbox.uid:
+            if sandbox.pause and sandbox.pause.frees_pod and sandbox.pause.pod_uid == pod.uid:
+                return PAUSING
+            if patch := pin_patch(sandbox, pod):
+                await self._sandboxes.write(sandbox, patch)
+                return None
             if sandbox.phase == "Resuming" and sandbox.pod_uid is None and _never_ran(pod):
                 await self._try_another_pod(pod)
             if why := await self._leaving_nodes.why_given_up(sandbox, pod):
                 return await self._give_up(sandbox, why)
-            if _needs_new_images(sandbox, pod):
+            if _needs_new_images(sandbox, pod) and not (sandbox.pause or sandbox.paused):
                 return await self._change_images(sandbox, pod)
             return await self._refusals.added_to(observe(sandbox, pod), pod)
         if sandbox.pod_uid:

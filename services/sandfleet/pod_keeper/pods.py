@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from sandfleet.kube import Json, Key
 from sandfleet.messages.base import parse_time
@@ -16,7 +16,7 @@ from sandfleet.pod_keeper.pod_faults import fault_of
 from sandfleet.pod_keeper.volumes import pod_volumes
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by, controller_uid
-from sandfleet.resources.sandboxes.templates import Template
+from sandfleet.resources.sandboxes.templates import Template, agent_container
 
 # A shell or `sleep` as process 1 ignores SIGTERM, so each pause and image change would take Kubernetes' 30 s.
 GRACE_SECONDS = 5
@@ -34,6 +34,8 @@ def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "", a
         spec["volumes"] = pod_volumes(sandbox, template)
     if template.agent is not None:
         spec["containers"] = containers_with_agent(template, agent_public_keys)
+        if sandbox.pause and sandbox.pause.needs_exact_image and sandbox.saved:
+            (agent_container({"spec": spec}, template.agent) or {})["image"] = sandbox.saved.exact_image
     if template.injected:
         spec = with_injected_agent(spec, template.agent or {}, agent_image)
     for group in ("initContainers", "containers"):
@@ -68,6 +70,18 @@ def _reporting_output(container: object) -> object:
     return container | {"terminationMessagePolicy": "FallbackToLogsOnError"}
 
 
+class Restarts(NamedTuple):
+    times: int = 0
+    last_at: str | None = None
+
+
+def _restarts(container: Json) -> Restarts:
+    ended = container.get("lastState", {}).get("terminated", {}).get("finishedAt")
+    return Restarts(
+        container["restartCount"], ended or container.get("state", {}).get("running", {}).get("startedAt")
+    )
+
+
 @dataclass(slots=True, kw_only=True)
 class Pod:
     """What the cache keeps of a Pod."""
@@ -96,6 +110,8 @@ class Pod:
     reason: str
     """Why it is not ready or has ended, if that is anything but routine."""
     message: str
+    restarts: dict[str, Restarts] | None = None
+    """Of those containers that have had any."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -130,4 +146,8 @@ class Pod:
             awaits_runtime=status.get("phase") == "Pending" and is_set_up == "False",
             reason=reason,
             message=user_namespaces.named_fault(spec, message),
+            restarts={
+                c["name"]: _restarts(c) for c in status.get("containerStatuses", ()) if c.get("restartCount")
+            }
+            or None,
         )

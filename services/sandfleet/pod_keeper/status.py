@@ -1,18 +1,24 @@
 """A Sandbox's status, from its Pod. Pure."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from sandfleet.kube import Json
 from sandfleet.kube.resource import FINAL_PHASES
+from sandfleet.messages.base import format_time
+from sandfleet.messages.replies import PauseMode
 from sandfleet.pod_keeper.images import digest_without_images
-from sandfleet.pod_keeper.pods import Pod
+from sandfleet.pod_keeper.pods import Pod, Restarts
 from sandfleet.resources import conditions, names
+from sandfleet.resources.sandboxes.pauses import PauseStep
 from sandfleet.resources.sandboxes.sandbox import (
+    FROZEN,
+    FROZEN_NOT_READY,
     NOTHING_TO_KEEP,
     ON_PAUSE,
     PAUSED,
+    RESTORING,
     START_FAILED,
     Sandbox,
     end_reason_for,
@@ -22,6 +28,7 @@ from sandfleet.resources.sandboxes.unhonoured import ignored_fields
 
 NOT_READY = "PodNotReady"
 UPDATING = "InplaceUpdating"
+CANNOT_KEEP = "CannotKeep"
 NEVER_STARTED = "NeverStarted"
 PAUSE_REFUSED = (
     "it is not paused: it has no volumes, so a pause would lose all of its files; "
@@ -47,6 +54,8 @@ class KeptSandbox(Sandbox):
     """Without the images."""
     recipient: Recipient | None = None
     """Set once it has left its pool, to give its Pod to that Sandbox."""
+    agent_container: str | None = None
+    """Its name, if it is not the first."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -64,7 +73,13 @@ class KeptSandbox(Sandbox):
             ),
             template_digest=digest_without_images(spec.get("template")),
             recipient=Recipient(name, uid) if name and uid else None,
+            agent_container=(spec.get("agent") or {}).get("container"),
         )
+
+    def restarts_in(self, pod: Pod) -> Restarts:
+        """Of the container that holds its files."""
+        name = self.agent_container or next(iter(self.container_names or pod.applied.images), "")
+        return (pod.restarts or {}).get(name, Restarts())
 
     @property
     def wanted_images(self) -> dict[str, str]:
@@ -89,7 +104,8 @@ class Observation:
     message: str = ""
     pod: Pod | None = None
     """Set once the Pod has run. From then on the Sandbox is tied to it, and its loss is final."""
-    pause_refused: bool = False
+    pause_refused: str | None = None
+    """Why, in words."""
 
     @property
     def ready(self) -> bool:
@@ -125,6 +141,18 @@ def observe(sandbox: KeptSandbox, pod: Pod) -> Observation:
     return Observation(phase, pod.reason or NOT_READY, pod.message, pod)
 
 
+def during_pause(sandbox: KeptSandbox, seen: Observation) -> Observation:
+    """What a Pod's state means for a sandbox that is frozen in it, or is yet to be restored into it."""
+    pause = sandbox.active_pause
+    if pause is None or seen.pod is None:
+        return seen
+    if pause.frees_pod:
+        return Observation("Resuming", RESTORING, pod=seen.pod) if seen.ready else seen
+    if pause.step is PauseStep.SAVING and not (pause.failures or sandbox.is_frozen):
+        return seen
+    return replace(seen, phase="Paused", reason=FROZEN if seen.ready else FROZEN_NOT_READY, message="")
+
+
 def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | None:
     """None if the status already says this."""
     old, pod = sandbox.status, seen.pod
@@ -132,9 +160,10 @@ def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | 
     if is_routine_start and not old.get("conditions") and not sandbox.ignored:
         return None  # The CRD's default says Pending already.
     message = seen.message[: conditions.MAX_MESSAGE_CHARS]
-    remark = (
-        PAUSE_REFUSED if seen.pause_refused else sandbox.resume_failure if seen.phase == "Paused" else None
+    remark = seen.pause_refused or (
+        sandbox.explanation if seen.phase == "Paused" and sandbox.paused else None
     )
+    restarts = sandbox.restarts_in(pod) if pod else Restarts()
     digests = {sandbox.template_digest, pod and pod.applied.rest}
     ignored = (*sandbox.ignored, TEMPLATE_EDITS) if len(digests - {None}) > 1 else sandbox.ignored
     patch = {
@@ -157,21 +186,43 @@ def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | 
             "podUID": pod.uid,
             "nodeName": pod.node,
             "images": pod.applied.in_place_of(sandbox.wanted_images or pod.applied.images),
+            "restarts": restarts.times or None,
+            "restartedAt": restarts.last_at,
         },
+        **_pause_fields(sandbox, seen, now),
     }
     if seen == AT_REST and sandbox.pod_name:
         patch["podName"] = None
     return None if _without_nulls(patch) == {field: old[field] for field in patch if field in old} else patch
 
 
+def _pause_fields(sandbox: KeptSandbox, seen: Observation, now: float) -> Json:
+    pause, is_paused = sandbox.active_pause, seen.phase == "Paused"
+    since = conditions.find(sandbox.status, "SandboxPaused") if sandbox.phase == "Paused" else {}
+    paused_at = sandbox.status.get("pausedAt") or since.get("lastTransitionTime") or format_time(now)
+    return {
+        "pauseMode": (pause.mode if pause else PauseMode.VOLUMES).value if is_paused else None,
+        "pausedAt": (format_time(pause.at) if pause else paused_at) if is_paused else None,
+        "savedAt": sandbox.saved and format_time(sandbox.saved.at),
+    }
+
+
 def _pause_conditions(old: Json, seen: Observation, now: float) -> list[Json]:
     if seen.pause_refused:
-        return [conditions.condition(old, "SandboxPaused", False, NOTHING_TO_KEEP, PAUSE_REFUSED, now)]
+        return [
+            conditions.condition(old, "SandboxPaused", False, refusal_reason(seen), seen.pause_refused, now)
+        ]
+    if seen.phase == "Paused" and seen.pod:
+        return [conditions.condition(old, "SandboxPaused", True, FROZEN, "", now)]
     if seen.phase == "Paused":
         return [conditions.condition(old, "SandboxPaused", seen == AT_REST, "DeletePod", "", now)]
     if seen.phase == "Resuming" or (seen.phase == "Running" and conditions.find(old, "SandboxResumed")):
         return [conditions.condition(old, "SandboxResumed", seen.phase == "Running", "CreatePod", "", now)]
     return []
+
+
+def refusal_reason(seen: Observation) -> str:
+    return NOTHING_TO_KEEP if seen.pause_refused == PAUSE_REFUSED else CANNOT_KEEP
 
 
 def _never_started_conditions(sandbox: KeptSandbox, seen: Observation, now: float) -> list[Json]:

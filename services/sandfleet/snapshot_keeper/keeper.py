@@ -1,6 +1,7 @@
 """Takes each Checkpoint from Pending to its removal."""
 
 import asyncio
+import math
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -17,10 +18,13 @@ from sandfleet.snapshot_keeper.contents import Contents
 from sandfleet.snapshot_keeper.outcomes import Outcomes
 from sandfleet.snapshot_keeper.restorer import Restorer
 from sandfleet.snapshot_keeper.retention import expiry_status, removal_time
+from sandfleet.snapshot_keeper.sandboxes import Placed, Sandboxes
 from sandfleet.snapshot_keeper.saver import Saver
 from sandfleet.snapshot_keeper.store import Store, StoreError
 
 RETRY_SECONDS = 1
+# For the saved state of a Sandbox that the cache does not show.
+RECHECK_SECONDS = 10
 
 log = structlog.get_logger()
 
@@ -29,6 +33,7 @@ log = structlog.get_logger()
 class Keeper:
     checkpoints: Cache[Checkpoint]
     store: Store
+    sandboxes: Sandboxes
     saver: Saver
     restorer: Restorer
     outcomes: Outcomes
@@ -47,9 +52,15 @@ class Keeper:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    def on_sandbox_change(self, old: Placed | None, new: Placed | None) -> None:
+        for key in old.checkpoints if old else ():
+            if not (new and key in new.checkpoints):
+                self.due.emit(key)
+
     async def reconcile(self, key: Key) -> float | None:
         checkpoint = self.checkpoints.get(key)
-        is_in_time = checkpoint is not None and clock.now() < removal_time(checkpoint)
+        kept_until = await self._kept_until(checkpoint) if checkpoint else 0
+        is_in_time = clock.now() < kept_until
         is_wanted = is_in_time or (checkpoint is not None and self.restorer.is_using(checkpoint))
         if key in self._saves:
             uid, task = self._saves[key]
@@ -61,7 +72,15 @@ class Keeper:
             except StoreError as error:
                 raise NotYet(error.cause) from error
         # The end of a restore brings a reconcile by itself.
-        return removal_time(checkpoint) if checkpoint and is_in_time else None
+        return kept_until if is_in_time else None
+
+    async def _kept_until(self, checkpoint: Checkpoint) -> float:
+        if checkpoint.pause_of and checkpoint.phase is not Phase.TERMINATING:
+            if self.sandboxes.is_known_to_need(checkpoint):
+                return math.inf
+            if await self.sandboxes.may_need(checkpoint):
+                return clock.now() + RECHECK_SECONDS
+        return removal_time(checkpoint)
 
     async def _keep(self, checkpoint: Checkpoint) -> None:
         contents = Contents.of(self.store, checkpoint)

@@ -43,13 +43,18 @@ class Quota:
             problem = f"the snapshot is over {largest} bytes, the most that one may have"
             raise SandfleetError(Code.QUOTA_EXCEEDED, problem, retryable=False)
         most = self._policy(owner).get("maxSnapshotBytes", self._settings.default_max_snapshot_bytes)
+        counted = self._counted(owner)
+        # The saved state that a pause is about to replace does not count against it.
+        pause_of = next((each.pause_of for each in counted if each.uid == uid), None)
         others = sum(
-            under_way.get(each.uid, each.size_bytes) for each in self._counted(owner) if each.uid != uid
+            under_way.get(each.uid, each.size_bytes)
+            for each in counted
+            if each.uid != uid and not (pause_of and each.pause_of == pause_of)
         )
         if others + under_way[uid] > most:
             raise SandfleetError(
                 Code.QUOTA_EXCEEDED,
-                f"{owner} may have {most} bytes of snapshots (maxSnapshotBytes). "
+                f"{owner} may have {most} bytes of snapshots (maxSnapshotBytes), with its paused sandboxes. "
                 f"Its others have {others}, and this one does not fit",
             )
 

@@ -135,7 +135,9 @@ class Restorer:
     async def _target_for(self, need: RestoreNeed, checkpoint: Checkpoint) -> Running:
         try:
             target = await self.sandboxes.running(
-                Key(need.cluster, need.namespace, need.sandbox_name), need.owner
+                Key(need.cluster, need.namespace, need.sandbox_name),
+                need.owner,
+                for_pause=checkpoint.pause_of is not None,
             )
         except SandfleetError as error:  # Its own code would be taken to speak of the snapshot.
             raise SandfleetError(Code.UNAVAILABLE, error.message) from None
@@ -152,7 +154,20 @@ class Restorer:
     async def _restore(
         self, restore: _Restore, checkpoint: Checkpoint, target: Running, agent: AgentConnection
     ) -> None:
-        if target.sandbox.handed_out:  # A late request must not undo its owner's work.
+        sandbox, for_pause = target.sandbox, checkpoint.pause_of is not None
+        # A late request must not undo its owner's work.
+        if for_pause:
+            is_its_own = sandbox.saved and (sandbox.saved.uid, sandbox.id) == (
+                checkpoint.uid,
+                checkpoint.source_id,
+            )
+            if not is_its_own:
+                raise SandfleetError(
+                    Code.NOT_FOUND, f"{checkpoint.id} is not the saved state of {sandbox.id}"
+                )
+            if not sandbox.awaits_restore:
+                raise SandfleetError(Code.UNAVAILABLE, f"sandbox {sandbox.id} has been resumed")
+        elif sandbox.handed_out:
             raise SandfleetError(Code.WRONG_STATE, f"sandbox {target.sandbox.id} has been handed out")
         contents, started = Contents.of(self.store, checkpoint), time.monotonic()
         if not contents or not checkpoint.digest:
@@ -160,7 +175,8 @@ class Restorer:
         expected = Manifest(size_bytes=checkpoint.size_bytes, digest=checkpoint.digest)
         try:
             # Not closed here, since aiohttp's own task may still be reading it.
-            await agent.restore(await self.keys.signer(), _counted(contents.read(expected), restore.progress))
+            parts = _counted(contents.read(expected), restore.progress)
+            await agent.restore(await self.keys.signer(), parts, for_pause=for_pause)
         except AgentRefused:
             # An agent may stumble over damage before the digest shows it. Then that is the error.
             async for _ in contents.read(expected):

@@ -14,6 +14,7 @@ from sandfleet.resources import names
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint
 from sandfleet.resources.sandboxes.features import agent_of
+from sandfleet.resources.sandboxes.pauses import Pause, PauseStep, SavedState
 from sandfleet.resources.sandboxes.sandbox import Sandbox, sandbox_id
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.clusters.connections import Clusters
@@ -35,6 +36,8 @@ class Placed:
     """Its namespace in the hub, and its name."""
     pod_home: tuple[str, str] | None = None
     """The same with its Pod's name, if that is another."""
+    checkpoints: tuple[Key, ...] = ()
+    """Its saved state, and the one that is being made."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -43,7 +46,15 @@ class Placed:
         home = mirrors or key.namespace, key.name
         uid, pod_name = meta["uid"], obj.get("status", {}).get("podName")
         pod_home = (home[0], pod_name) if pod_name else None
-        return cls(key, uid, int(meta["resourceVersion"]), sandbox_id(cluster, uid), home, pod_home)
+        return cls(
+            key,
+            uid,
+            int(meta["resourceVersion"]),
+            sandbox_id(cluster, uid),
+            home,
+            pod_home,
+            _referred_to(meta, home[0]),
+        )
 
 
 @dataclass(frozen=True)
@@ -72,14 +83,35 @@ class Sandboxes:
 
     async def source_of(self, checkpoint: Checkpoint) -> Running:
         """Only a sandbox of the Checkpoint's own namespace, and of the owner that its label names, if any."""
-        source = await self.running((await self._find(checkpoint)).key, checkpoint.asked_by)
+        key = checkpoint.pause_of or (await self._find(checkpoint)).key
+        source = await self.running(key, checkpoint.asked_by, for_pause=checkpoint.pause_of is not None)
+        pause = source.sandbox.pause
+        asked_for = pause and Key(HUB, source.sandbox.home_namespace, pause.checkpoint_name)
+        if checkpoint.pause_of and checkpoint.key != asked_for:
+            raise _no_source(checkpoint)
         if checkpoint.source_id not in (None, source.sandbox.id):
             raise _no_source(checkpoint)
         if not source.sandbox.handed_out:
             raise SandfleetError(Code.WRONG_STATE, f"sandbox {source.sandbox.id} has not been handed out")
         return source
 
-    async def running(self, key: Key, owner: str | None) -> Running:
+    def is_known_to_need(self, checkpoint: Checkpoint) -> bool:
+        """Whether the cache shows a Sandbox that refers to the Checkpoint of its pause."""
+        placed = checkpoint.pause_of and self._cache.get(checkpoint.pause_of)
+        return bool(placed and checkpoint.key in placed.checkpoints)
+
+    async def may_need(self, checkpoint: Checkpoint) -> bool:
+        """Asks the API server. What a member that was removed has paused is kept until it is deleted."""
+        assert checkpoint.pause_of
+        cluster = checkpoint.pause_of.cluster
+        if cluster != HUB and cluster not in self._hosts():
+            return not checkpoint.deleting
+        if cluster not in self._clusters or self._clusters.why_unreachable(cluster):
+            return True
+        placed = await self._cache.get_live(checkpoint.pause_of)
+        return placed is not None and checkpoint.key in placed.checkpoints
+
+    async def running(self, key: Key, owner: str | None, *, for_pause: bool = False) -> Running:
         """Asks the API server. None stands for any owner."""
         if key.cluster not in self._clusters:
             raise SandfleetError(Code.UNAVAILABLE, f"the snapshot keeper is not connected to {key.cluster}")
@@ -96,7 +128,8 @@ class Sandboxes:
             raise SandfleetError(Code.WRONG_STATE, f"sandbox {key.name} is not claimed, so it has no owner")
         if (agent := agent_of(obj["spec"])) is None:
             raise SandfleetError(Code.INVALID, f"snapshots need the agent, which pool {sandbox.pool} lacks")
-        if (state := sandbox.state(clock.now())) is not State.RUNNING:
+        state = sandbox.state(clock.now())
+        if state is State.ENDED or (state is not State.RUNNING and not for_pause):
             raise SandfleetError(Code.WRONG_STATE, f"sandbox {sandbox.id} is {state}, not running")
         pod = await self._clusters.kube(key.cluster).get(PODS, *sandbox.pod_key[1:])
         if not pod or not sandbox.ip or pod["metadata"]["uid"] != sandbox.pod_uid:
@@ -129,6 +162,12 @@ class Sandboxes:
 def digest_in(image_id: str | None) -> str:
     """Runtimes and mirrors put different names in front of the same digest."""
     return (image_id or "").rpartition("@")[2]
+
+
+def _referred_to(meta: Json, namespace: str) -> tuple[Key, ...]:
+    pause, saved = Pause.read(annotations := meta.get("annotations", {})), SavedState.read(annotations)
+    being_made = pause.checkpoint_name if pause and pause.step is PauseStep.SAVING else None
+    return tuple(Key(HUB, namespace, name) for name in (being_made, saved and saved.name) if name)
 
 
 def _no_source(checkpoint: Checkpoint) -> SandfleetError:

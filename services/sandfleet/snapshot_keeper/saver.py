@@ -54,7 +54,7 @@ class Saver:
                 waited_from = time.monotonic()
                 await place.enter_async_context(self.turns.turn(source.owner))
                 if time.monotonic() - waited_from > PROGRESS_SECONDS:
-                    source = await self.sandboxes.running(source.sandbox.key, source.owner)
+                    source = await self.sandboxes.source_of(pending)
                 creating = await self._begin(pending, source)
             except Exception as error:
                 await self.outcomes.fail(pending, as_failure(error))
@@ -111,11 +111,12 @@ class Saver:
 
     async def _copy(self, creating: Checkpoint, source: Running, contents: Contents) -> Manifest:
         signer, seconds = await self.keys.signer(), self.settings.save_seconds
+        for_pause = creating.pause_of is not None  # Its volumes stay with it.
         try:
             async with (
                 asyncio.timeout(seconds),
                 connect(source.ip, source.pod_uid) as agent,
-                contextlib.aclosing(agent.save(signer, volumes=True)) as pieces,
+                contextlib.aclosing(agent.save(signer, volumes=not for_pause, for_pause=for_pause)) as pieces,
                 contextlib.aclosing(self._allowed_parts(creating.uid, source.owner, pieces)) as parts,
             ):
                 return await contents.write(parts)

@@ -44,8 +44,9 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     quota = Quota(
         settings, runtime.cache(SANDBOX_OWNERS, Declared.read, where=HUB.__eq__), checkpoints, clock.now
     )
+    placed = runtime.cache(SANDBOXES, Placed.read)
     sandboxes = Sandboxes(
-        runtime.cache(SANDBOXES, Placed.read),
+        placed,
         runtime.clusters,
         Keyring(settings.signing_keys.get_secret_value()),
         lambda: [member.name for member in runtime.hosts.all() if member.has_sandboxes],
@@ -59,7 +60,7 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     saves, restores = Turns("saves", settings.saves_at_once), Turns("restores", settings.restores_at_once)
     saver = Saver(settings, store, hub_mark, sandboxes, keys, quota, saves, outcomes)
     restorer = Restorer(bus, events, store, checkpoints, sandboxes, keys, restores)
-    keeper = Keeper(checkpoints, store, saver, restorer, outcomes, events)
+    keeper = Keeper(checkpoints, store, sandboxes, saver, restorer, outcomes, events)
 
     async def sweep() -> None:
         try:
@@ -81,6 +82,7 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     )
     sweeps = runtime.every(sweeper.SWEEP_SECONDS, sweep, name="sweep")
     checkpoints.on_change(lambda old, new: loop.enqueue(each.key) if (each := new or old) else None)
+    placed.on_change(keeper.on_sandbox_change)
     keeper.due.connect(loop.enqueue)
     restorer.ended.connect(loop.enqueue)
     runtime.count_queue(lambda: saves.waiting() + restores.waiting())

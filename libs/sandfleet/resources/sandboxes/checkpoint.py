@@ -49,6 +49,8 @@ class Checkpoint:
     source_id: str | None
     name: str | None
     private: bool
+    pause_of: Key | None = None
+    """The Sandbox whose saved state it is, or is to be."""
     ttl: str | None
     observed_generation: int | None
     phase: Phase
@@ -84,7 +86,8 @@ class Checkpoint:
             source_name=spec.get("sandboxName") or spec.get("podName"),
             source_id=spec.get("sandboxId") or status.get("sandboxId"),
             name=spec.get("snapshotName"),
-            private=spec.get("private", False),
+            private=spec.get("private", False) or "pauseOf" in spec,
+            pause_of=Key(*spec["pauseOf"].split("/")) if "pauseOf" in spec else None,
             ttl=spec.get("ttlAfterFinished"),
             observed_generation=status.get("observedGeneration"),
             phase=Phase(status.get("phase", Phase.PENDING)),

@@ -1,17 +1,20 @@
 """What a Sandbox's annotations record of its pause and its saved state, and what a pause can keep. Pure."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import ClassVar, Self
 
 from pydantic import ConfigDict, ValidationError
 
+from sandfleet.envd.pod import AGENT_PORT
 from sandfleet.kube import Json
 from sandfleet.messages.base import Model
 from sandfleet.messages.replies import PauseMode
-from sandfleet.resources import names
+from sandfleet.resources import conditions, names
 
 # In the annotation of the mode: its claim named none, and accepted no loss.
 DEFAULT_MODE = "default"
+_MOST_FIRST = tuple(PauseMode)
 
 
 class Note(Model):
@@ -105,4 +108,50 @@ def asked_mode(spec: Json, annotations: Json) -> PauseMode | None:
     if "memory" in contents or "filesystem" in contents:
         return PauseMode.MEMORY if "memory" in contents else PauseMode.FILES
     named = annotations.get(names.PAUSE_MODE_ANNOTATION)
-    return PauseMode(named) if named and named in tuple(PauseMode) else None
+    return PauseMode(named) if named and named in _MOST_FIRST else None
+
+
+def most_kept(agent_container: Json | None, annotations: Json) -> PauseMode:
+    """The most that a pause of a claimed sandbox can keep."""
+    if agent_container is None or '"skip":true' in annotations.get(names.AGENT_SETUP_ANNOTATION, ""):
+        return PauseMode.VOLUMES
+    return PauseMode.MEMORY if _outlasts_a_freeze(agent_container) else PauseMode.FILES
+
+
+def keeps_more(mode: PauseMode, than: PauseMode) -> bool:
+    return _MOST_FIRST.index(mode) < _MOST_FIRST.index(than)
+
+
+def why_not_kept(mode: PauseMode | None, most: PauseMode) -> str | None:
+    """To follow the name of a sandbox or a pool."""
+    if mode is None or not keeps_more(mode, most):
+        return None
+    if most is PauseMode.VOLUMES:
+        return f"cannot keep its {mode}: that needs an agent (spec.agent) that a claim has initialised"
+    return (
+        "cannot keep its memory: its livenessProbe would restart it while it is frozen; "
+        f"probe the agent's port, {AGENT_PORT}, or keep files"
+    )
+
+
+def annotating(*changes: Mapping[str, str | None]) -> Json:
+    return {"metadata": {"annotations": {key: value for each in changes for key, value in each.items()}}}
+
+
+def back_to_paused(reason: str, message: str) -> Json:
+    """One write, so that whoever sees it paused again also sees why."""
+    why = f"{reason}: {message}"[: conditions.MAX_MESSAGE_CHARS]
+    noted = annotating({names.RESUME_FAILED_ANNOTATION: why, names.ACCEPT_LOSS_ANNOTATION: None})
+    return noted | {"spec": {"paused": True, "pauseTime": None}}
+
+
+def _outlasts_a_freeze(container: Json) -> bool:
+    """A Pod's probes cannot be changed, and only the agent is sure to answer. The template is schemaless."""
+    if not (probe := container.get("livenessProbe")):
+        return True
+    try:
+        port = (probe.get("httpGet") or probe.get("tcpSocket") or {}).get("port")
+        named = (each["containerPort"] for each in container.get("ports") or () if each.get("name") == port)
+        return port is not None and next(named, port) == AGENT_PORT
+    except (AttributeError, KeyError, TypeError):
+        return False

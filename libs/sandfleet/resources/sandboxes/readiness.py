@@ -14,10 +14,14 @@ def why_not_ready(sandbox: Sandbox) -> str:
         return "it was deleted"
     if sandbox.message:
         return f"{sandbox.reason}: {sandbox.message}" if sandbox.reason else sandbox.message
+    if sandbox.explanation:
+        return sandbox.explanation
     if sandbox.paused:
         return "it is paused"
     if sandbox.phase == "Running" and (sandbox.outdated or sandbox.reason == "InplaceUpdating"):
         return "its container has yet to restart with the new image"
+    if sandbox.is_frozen or sandbox.pause:
+        return _ROUTINE[sandbox.phase] if sandbox.is_resuming else "its processes have yet to be thawed"
     if sandbox.ready and sandbox.runs_agent:
         return "its agent has yet to take its init or its volumes"
     return _ROUTINE.get(sandbox.phase, "its Pod runs, but does not report Ready")

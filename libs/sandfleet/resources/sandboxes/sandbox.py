@@ -9,14 +9,22 @@ from typing import Self
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.kube.clock import PRECISION_SECONDS
 from sandfleet.kube.resource import FINAL_PHASES
-from sandfleet.messages.base import moment, parse_time
+from sandfleet.messages.base import format_time, moment, parse_time
 from sandfleet.messages.replies import Feature, Loss, Lost, PauseMode, SandboxInfo, State
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.features import agent_of, features_of
-from sandfleet.resources.sandboxes.pauses import LossNote, Pause, PauseStep, SavedState, asked_mode
+from sandfleet.resources.sandboxes.pauses import (
+    LossNote,
+    Pause,
+    PauseStep,
+    SavedState,
+    asked_mode,
+    most_kept,
+    why_not_kept,
+)
 from sandfleet.resources.sandboxes.pool import pool_id
 from sandfleet.resources.sandboxes.ports import NO_OPTIONS, PortOptions, read_port_options
-from sandfleet.resources.sandboxes.templates import images_of
+from sandfleet.resources.sandboxes.templates import agent_container, images_of
 
 # Reasons of the Ready condition for which a replacement would fare no better.
 UNSCHEDULABLE = "Unschedulable"
@@ -24,8 +32,10 @@ POD_CREATE_FAILED = "PodCreateFailed"
 START_FAILED = "StartContainerFailed"
 # The Ready reason once a paused sandbox's Pod is gone.
 PAUSED = "Paused"
-# The Ready reasons while a paused sandbox has its Pod, and while a new Pod waits for the saved files.
+# The Ready reasons while a paused sandbox has its Pod, which is ready or is not.
 FROZEN = "Frozen"
+FROZEN_NOT_READY = "FrozenNotReady"
+# The Ready reason while a new Pod waits for the saved files.
 RESTORING = "Restoring"
 # The reason of the SandboxPaused condition while a pause is refused.
 NOTHING_TO_KEEP = "NothingToKeep"
@@ -33,6 +43,8 @@ NOTHING_TO_KEEP = "NothingToKeep"
 VOLUME_LOST = "VolumeLost"
 POD_REFUSED = "PodRefused"
 NOT_STARTED = "NotStarted"
+STATE_LOST = "SavedStateLost"
+NOT_RESTORED = "NotRestored"
 # When a loss of data is accepted.
 ON_PAUSE = "pause"
 ON_RESUME = "resume"
@@ -138,6 +150,11 @@ class Sandbox:
     resume_failure: str | None = None
     asked_mode: PauseMode | None = None
     """For pauses that name none."""
+    can_keep: PauseMode = PauseMode.VOLUMES
+    """Once it has been handed out."""
+    generation: int = 0
+    pause_failure: str | None = None
+    paused_at: float | None = None
     retention_seconds: int | None = None
     pause: Pause | None = None
     saved: SavedState | None = None
@@ -161,13 +178,19 @@ class Sandbox:
         ready, images = conditions.find(status, "Ready"), images_of(spec.get("template"))
         has_volumes, pause_asked = bool(spec.get("volumeClaimTemplates")), spec.get("paused", False)
         accepted = annotations.get(names.ACCEPT_LOSS_ANNOTATION)
-        if not has_volumes and names.RUN_SECONDS_ANNOTATION in annotations:  # Its claim asked for pauses.
+        asked, agent, pause = asked_mode(spec, annotations), agent_of(spec), Pause.read(annotations)
+        # A claim that pauses on expiry has accepted the loss, unless it noted that its pauses keep files.
+        wants_files = names.PAUSE_MODE_ANNOTATION in annotations and asked is not PauseMode.VOLUMES
+        if not has_volumes and names.RUN_SECONDS_ANNOTATION in annotations and not wants_files:
             accepted = ON_PAUSE
+        is_begun = pause is not None and pause.step is not PauseStep.THAWING
+        container = None if agent is None else agent_container(spec.get("template"), agent) or {}
+        can_keep = most_kept(container, annotations)
         is_refused = pause_asked and conditions.find(status, "SandboxPaused").get("reason") == NOTHING_TO_KEEP
         claimed_at = parse_time(annotations.get(names.CLAIMED_AT_ANNOTATION))
         idle = annotations.get(names.IDLE_SECONDS_ANNOTATION, "")
         retention = annotations.get(names.RETENTION_ANNOTATION, "")
-        return {
+        fields: Json = {
             "key": key,
             "uid": meta["uid"],
             "version": int(meta["resourceVersion"]),
@@ -185,7 +208,7 @@ class Sandbox:
             "ready_by": parse_time(annotations.get(names.READY_BY_ANNOTATION)),
             "shutdown_at": parse_time(spec.get("shutdownTime")),
             "pause_at": parse_time(spec.get("pauseTime")),
-            "paused": pause_asked and (not is_refused or accepted == ON_PAUSE),
+            "paused": pause_asked and (not is_refused or accepted == ON_PAUSE or is_begun),
             "pause_asked": pause_asked,
             "has_volumes": has_volumes,
             "accepts_loss_on": accepted,
@@ -194,9 +217,13 @@ class Sandbox:
             "keep_seconds": annotations.get(names.KEEP_SECONDS_ANNOTATION),
             "postponed": annotations.get(names.POSTPONED_ANNOTATION, ""),
             "resume_failure": annotations.get(names.RESUME_FAILED_ANNOTATION),
-            "asked_mode": asked_mode(spec, annotations),
+            "asked_mode": asked,
+            "can_keep": can_keep,
+            "generation": meta.get("generation", 0),
+            "pause_failure": annotations.get(names.PAUSE_FAILED_ANNOTATION),
+            "paused_at": pause.at if pause else parse_time(status.get("pausedAt")),
             "retention_seconds": int(retention) if retention.isdecimal() and len(retention) <= 10 else None,
-            "pause": Pause.read(annotations),
+            "pause": pause,
             "saved": SavedState.read(annotations),
             "loss": LossNote.read(annotations),
             "restarts": pod.get("restarts", 0),
@@ -215,12 +242,15 @@ class Sandbox:
             "pod_uid": pod.get("podUID"),
             "pod_name": status.get("podName"),
             "node": pod.get("nodeName"),
-            "features": features_of(agent_of(spec)),
+            "features": features_of(agent),
             "previews": annotations.get(names.PREVIEWS_ANNOTATION),
             "ports": read_port_options(annotations),
             "token_generation": annotations.get(names.TOKEN_GENERATION_ANNOTATION, ""),
             "mirrors": None if cluster == HUB else annotations.get(names.HOME_ANNOTATION),
         }
+        if pause_asked and asked and Sandbox(**fields).pause_refusal:
+            fields["paused"] = False
+        return fields
 
     @property
     def pod_key(self) -> Key:
@@ -242,7 +272,40 @@ class Sandbox:
 
     @property
     def is_resuming(self) -> bool:
-        return not self.paused and self.phase in ("Paused", "Resuming")
+        return not self.paused and self.phase in ("Paused", "Resuming") and not self.is_frozen
+
+    @property
+    def is_frozen(self) -> bool:
+        """By its status, which follows a thaw a moment later."""
+        return self.reason in (FROZEN, FROZEN_NOT_READY)
+
+    @property
+    def has_run(self) -> bool:
+        """Its present Pod may hold work that no pause has kept."""
+        is_restored = self.saved is not None and not self.awaits_restore
+        return self.pod_uid is not None and (self.phase == "Running" or self.is_frozen or is_restored)
+
+    @property
+    def active_pause(self) -> Pause | None:
+        return self.pause if self.pause and self.pause.step is not PauseStep.THAWING else None
+
+    @property
+    def pause_mode(self) -> PauseMode:
+        """Of a pause that names none."""
+        return self.asked_mode or (self.can_keep if self.locked else PauseMode.VOLUMES)
+
+    @property
+    def pause_refusal(self) -> str | None:
+        """Why its spec asks a new pause to keep more than it can."""
+        if self.active_pause or not self.has_run or self.warm_pool_id:
+            return None
+        return why_not_kept(self.asked_mode, self.can_keep if self.handed_out else PauseMode.VOLUMES)
+
+    @property
+    def saves_on_pause(self) -> bool:
+        """A claimer begins its pauses, and the pod keeper waits for that."""
+        keeps_files = self.pause_mode is not PauseMode.VOLUMES and not self.pause_refusal
+        return self.handed_out and self.has_run and keeps_files
 
     @property
     def awaits_restore(self) -> bool:
@@ -252,7 +315,29 @@ class Sandbox:
     @property
     def would_roll_back(self) -> bool:
         """It lost its Pod while it ran, so a resume goes back to an older state."""
-        return self.paused and self.loss is not None and self.loss.what == Lost.CHANGES
+        is_behind = self.loss is not None and self.loss.what == Lost.CHANGES
+        return self.paused and self.awaits_restore and is_behind
+
+    @property
+    def explanation(self) -> str | None:
+        """What its pause is doing or has lost, in words."""
+        pause, loss, saved = self.active_pause, self.loss, self.saved
+        if self.paused and self.resume_failure:
+            return self.resume_failure
+        if pause and pause.problem:
+            return f"its files are not saved, and that is tried again: {pause.problem}"
+        if pause and pause.step is PauseStep.SAVING:
+            return "saving its files"
+        if self.awaits_restore and self.reason == RESTORING:
+            return "restoring its files"
+        if self.paused and self.awaits_restore and loss and saved:
+            what = "all that it did since" if loss.what == Lost.CHANGES else "its memory"
+            return (
+                f"it resumes with its files of {format_time(saved.at)}, and has lost {what} ({loss.reason})"
+            )
+        if saved and self.restarted_at and self.restarted_at > saved.at and not self.message:
+            return f"its container restarted at {format_time(self.restarted_at)}, and lost its own files"
+        return None
 
     @property
     def awaits_retention(self) -> bool:
@@ -274,7 +359,11 @@ class Sandbox:
             return State.ENDED
         if self.paused:
             return State.PAUSED
-        if self.phase == "Running" and self.ready and self.ip and not self.outdated:
+        if self.active_pause:
+            return State.STARTING
+        # A resume in place does not wait for the pod keeper.
+        is_up = (self.phase == "Running" and self.ready) or self.reason == FROZEN
+        if is_up and self.ip and not self.outdated:
             return State.RUNNING
         # One that was handed out was ready once. A failing probe may pass again, so it has not ended.
         was_ready = self.locked and self.ready_by is None and self.phase == "Running"
@@ -292,10 +381,8 @@ class Sandbox:
 
     def summary(self, now: float) -> SandboxInfo:
         """Returns what an owner sees, without the token, the labels and the annotations."""
-        state, loss = self.state(now), self.loss
-        pause = (
-            self.pause if self.paused and self.pause and self.pause.step is not PauseStep.THAWING else None
-        )
+        state, loss, pause = self.state(now), self.loss, self.active_pause
+        is_stopped = self.paused and not self.has_run
         return SandboxInfo(
             id=self.id,
             cluster=self.key.cluster,
@@ -308,18 +395,20 @@ class Sandbox:
             batch=self.batch,
             state=state,
             reason=self.end_reason(now),
-            message=(self.resume_failure if self.paused else None) or self.message or None,
+            message=(None if state is State.ENDED else self.explanation) or self.message or None,
             image=self.images[0] if self.images else None,
             ip=None if state is State.PAUSED else self.ip,
             claimed_at=moment(self.claimed_at),
             expires_at=moment(self.shutdown_at),
             pauses_at=moment(self.pause_at),
-            pause_mode=pause.mode if pause else self.asked_mode,
-            paused_at=moment(pause.at) if pause else None,
+            pause_mode=pause.mode if pause else PauseMode.VOLUMES if is_stopped else self.pause_mode,
+            paused_at=moment(self.paused_at) if state is State.PAUSED else None,
             saved_at=moment(self.saved.at) if self.saved else None,
             paused_retention_seconds=self.retention_seconds,
             lost=Loss(what=loss.what, reason=loss.reason, at=moment(loss.at)) if loss else None,
-            restarted_at=moment(self.restarted_at),
+            restarted_at=moment(
+                self.restarted_at if (self.restarted_at or 0) > (self.claimed_at or 0) else None
+            ),
             auto_resume=self.auto_resume or None,
             pause_when_idle_seconds=self.idle_seconds or None,
             previews=self.previews,

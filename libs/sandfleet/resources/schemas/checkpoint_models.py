@@ -28,7 +28,9 @@ class CheckpointSpec(Model):
     snapshot_name: str | None = Field(default=None, pattern=r"^[!-~]+$", max_length=MAX_SNAPSHOT_NAME_CHARS)
     """A name by which its owner can claim from it."""
     private: bool | None = None
-    """Set by a fork. Such a snapshot is not listed, and is deleted as soon as nothing holds it."""
+    """Set by a fork or a pause. Such a snapshot is not listed, and is deleted as soon as nothing holds it."""
+    pause_of: str | None = Field(default=None, pattern=r"^[^/]+/[^/]+/[^/]+$", max_length=400)
+    """Set by a pause: the cluster/namespace/name of a Sandbox. It is kept while that Sandbox refers to it."""
 
 
 class CheckpointStatus(Model):

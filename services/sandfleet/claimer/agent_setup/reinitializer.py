@@ -145,9 +145,18 @@ class AgentReinitializer:
 
 
 def _is_to_be_restored(sandbox: CachedSandbox, now: float) -> bool:
-    return bool(sandbox.agent_plan) and not sandbox.in_setup and sandbox.state(now) is State.RUNNING
+    """Not before a resume is over, which may yet find that the container has lost its files."""
+    is_settled = not sandbox.in_setup and sandbox.pause is None
+    return bool(sandbox.agent_plan) and is_settled and sandbox.state(now) is State.RUNNING
 
 
 def _run_of(sandbox: CachedSandbox) -> tuple[object, ...]:
     """Differs between one run of its agent and the next, as far as the Sandbox tells."""
-    return sandbox.pod_uid, sandbox.ready, sandbox.ready_changed_at, sandbox.outdated, sandbox.paused
+    return (
+        sandbox.pod_uid,
+        sandbox.ready,
+        sandbox.ready_changed_at,
+        sandbox.outdated,
+        sandbox.paused,
+        sandbox.pause,
+    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sandfleet.bus import Bus, BusError, NoResponders
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer
 from sandfleet.claimer.model.idling import check_idle_pause
-from sandfleet.claimer.model.lifetime_patches import nothing_to_keep
+from sandfleet.claimer.model.pause import refuse_pauses
 from sandfleet.claimer.model.record import CANCELLED
 from sandfleet.claimer.model.request import ResolvedOptions, SubmittedClaim, resolve_options
 from sandfleet.claimer.state.nats_clock import NatsClock
@@ -20,7 +20,10 @@ from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.unstored import UnstoredReleases
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.resources.sandboxes.features import agent_of
+from sandfleet.resources.sandboxes.pauses import asked_mode, most_kept
 from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.sandboxes.templates import agent_container
 
 # A claim that is quicker, as a warm one is, is spared the question whether its caller lives.
 QUICK_SECONDS = 1
@@ -62,8 +65,12 @@ class ClaimChecks:
         if options.idle_seconds:
             check_idle_pause(request, pool.spec.get("claimDefaults", {}), await self.pools.features(pool))
         self.quota.check(claim.key, options.policy.max_sandboxes)
-        if options.needs_volumes and "template" in pool.spec and not pool.spec.get("volumeClaimTemplates"):
-            raise nothing_to_keep(f"pauseOnExpiry: pool {pool.key.name}")
+        if (options.needs_volumes or options.pause_mode) and "template" in (spec := pool.spec):
+            agent = agent_of(spec)
+            most = most_kept(None if agent is None else agent_container(spec["template"], agent), {})
+            about, has_volumes = f"pool {pool.key.name}", bool(spec.get("volumeClaimTemplates"))
+            if refusal := refuse_pauses(request, options, about, most, asked_mode(spec, {}), has_volumes):
+                raise refusal
 
     def options(self, claim: SubmittedClaim) -> ResolvedOptions:
         """For a claim that has an intent already, and whose pool may have gone since."""

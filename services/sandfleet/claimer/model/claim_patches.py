@@ -9,6 +9,7 @@ from sandfleet.kube import Json
 from sandfleet.messages.base import format_precise_time, format_time
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
 from sandfleet.resources import names
+from sandfleet.resources.sandboxes.pauses import DEFAULT_MODE
 from sandfleet.resources.sandboxes.ports import port_annotations
 from sandfleet.resources.sandboxes.templates import images_of, with_image
 
@@ -37,6 +38,10 @@ def lock_patch(
         lock[names.AUTO_RESUME_ANNOTATION] = "true"
     if options.idle_seconds:
         lock[names.IDLE_SECONDS_ANNOTATION] = str(options.idle_seconds)
+    if options.retention_seconds:
+        lock[names.RETENTION_ANNOTATION] = str(options.retention_seconds)
+    if options.pause_mode or options.needs_volumes:
+        lock[names.PAUSE_MODE_ANNOTATION] = options.pause_mode or DEFAULT_MODE
     lock |= port_annotations(request)
     if request.env_vars or request.dynamic_volumes_mount or request.skip_init_runtime:
         lock[names.AGENT_SETUP_ANNOTATION] = AgentPlan.of(request).annotation()
@@ -48,6 +53,8 @@ def lock_patch(
             names.READY_BY_ANNOTATION: format_time(math.ceil(intent.ready_by)),
         }
         spec = {"shutdownTime": safety_shutdown_time(deadline)}
+    if options.pause_mode:
+        spec["persistentContents"] = None  # Its pool's.
     return {
         "metadata": {
             "ownerReferences": None,
@@ -95,8 +102,10 @@ def _lifetime(options: ResolvedOptions, now: float) -> tuple[Json, Json]:
     annotations = {names.CLAIMED_AT_ANNOTATION: format_time(now)}
     end = options.shutdown_at or math.ceil(now + options.lifetime_seconds)
     limit = options.policy.max_lifetime_seconds
-    latest = math.floor(now) + limit if limit else max(end, math.floor(now) + MAX_LIFETIME_SECONDS)
+    latest: float = math.floor(now) + limit if limit else max(end, math.floor(now) + MAX_LIFETIME_SECONDS)
     if not options.pause_on_expiry:
         return annotations, {"shutdownTime": format_time(min(end, latest))}
     annotations[names.RUN_SECONDS_ANNOTATION] = str(math.ceil(options.lifetime_seconds))
+    if options.retention_seconds:
+        latest = min(latest if limit else math.inf, end + options.retention_seconds)
     return annotations, {"pauseTime": format_time(min(end, latest)), "shutdownTime": format_time(latest)}

@@ -8,6 +8,7 @@ from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.messages.snapshots import ForkRequest
+from sandfleet.resources.sandboxes.sandbox import ON_PAUSE
 
 
 def fork_digest(request: ForkRequest) -> str:
@@ -30,7 +31,9 @@ def child_request(request: ForkRequest, source: CachedSandbox, variables: dict[s
             "createOnNoStock": request.create_on_no_stock,
             "clusters": request.clusters,
             "pauseOnExpiry": pauses,
-            "acceptDataLoss": pauses and not source.has_volumes,
+            "acceptDataLoss": pauses and source.accepts_loss_on == ON_PAUSE,
+            "pauseMode": source.asked_mode and source.asked_mode.value,
+            "pausedRetentionSeconds": source.retention_seconds,
             "autoResume": source.auto_resume,
             "pauseWhenIdleSeconds": source.idle_seconds,
             "labels": without_reserved(source.holder.labels),

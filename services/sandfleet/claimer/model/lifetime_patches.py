@@ -5,6 +5,7 @@ A pause moves `shutdownTime` out to the end of its retention, and notes the end 
 
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
 from sandfleet.claimer.model.policy import OwnerPolicy
@@ -37,7 +38,7 @@ def extend_patch(
     sandbox: CachedSandbox, policy: OwnerPolicy, seconds: float, now: float, *, shorten: bool
 ) -> Json:
     end = _permitted_end(sandbox, policy, seconds, now)
-    if _run_seconds(sandbox) is None:
+    if sandbox.run_seconds is None:
         shutdown_at = end if shorten else _later(sandbox.shutdown_at, end)
         if sandbox.kept_until is not None or (sandbox.paused and shorten):
             return _changes(
@@ -45,9 +46,9 @@ def extend_patch(
             )
         return _changes(sandbox, now, {"shutdown_at": shutdown_at})
     if sandbox.paused:  # It has no run to extend, so this is the length of its next.
-        length = math.ceil(seconds) if shorten else max(math.ceil(seconds), _run_seconds(sandbox) or 0)
+        length = math.ceil(seconds) if shorten else max(math.ceil(seconds), sandbox.run_seconds or 0)
         annotations = {names.RUN_SECONDS_ANNOTATION: str(length)}
-        return {"metadata": {"annotations": annotations}} if length != _run_seconds(sandbox) else {}
+        return {"metadata": {"annotations": annotations}} if length != sandbox.run_seconds else {}
     return _changes(
         sandbox, now, _pausing_at(sandbox, policy, end if shorten else max(sandbox.pause_at or end, end))
     )
@@ -63,9 +64,7 @@ def pause_patch(
     accept_loss: bool = False,
 ) -> Json:
     wanted: _Fields = {"keep_seconds": None}
-    if not (sandbox.has_volumes or sandbox.paused or _run_seconds(sandbox)):
-        if not accept_loss:
-            raise nothing_to_keep(f"sandbox {sandbox.id}")
+    if accept_loss and not (sandbox.has_volumes or sandbox.paused):
         wanted["accepts_loss_on"] = ON_PAUSE
     if after_seconds is not None and not sandbox.paused:
         pause_at = math.ceil(now + after_seconds)
@@ -101,12 +100,29 @@ def resume_patch(
     return _changes(sandbox, now, wanted)
 
 
+def unpause_patch(sandbox: CachedSandbox, pause_at: float | None, now: float) -> Json:
+    """Puts back the times that it had before a pause that has failed."""
+    times = {"pause_at": pause_at, "shutdown_at": _run_end(sandbox), "run_ends_at": None, "kept_until": None}
+    return _changes(sandbox, now, times | {"pause_asked": False})
+
+
+def retention_patch(sandbox: CachedSandbox, policy: OwnerPolicy, now: float) -> Json:
+    """Moves the expiry that follows from its retention, which may make it sooner."""
+    if sandbox.paused:
+        unpaused = replace(sandbox, shutdown_at=_run_end(sandbox))
+        until = retained_until(unpaused, policy, sandbox.paused_at or now)
+        return _changes(sandbox, now, _kept(until, unpaused.shutdown_at))
+    if sandbox.run_seconds is not None and sandbox.pause_at is not None:
+        return _changes(sandbox, now, _pausing_at(sandbox, policy, sandbox.pause_at))
+    return {}
+
+
 def needs_follow_up(sandbox: CachedSandbox) -> bool:
     """Whether the pod keeper or kubectl has paused or resumed it, which leaves its times as they were."""
     if sandbox.deleting or sandbox.phase in FINAL_PHASES:
         return False
     if sandbox.paused:  # Before that phase, the pod keeper may yet refuse.
-        return sandbox.awaits_retention and sandbox.phase == "Paused"
+        return sandbox.awaits_retention and (sandbox.phase == "Paused" or sandbox.active_pause is not None)
     return sandbox.kept_until is not None
 
 
@@ -118,24 +134,26 @@ def follow_up_patch(sandbox: CachedSandbox, policy: OwnerPolicy, now: float) -> 
 
 
 def retained_until(sandbox: CachedSandbox, policy: OwnerPolicy, paused_at: float) -> float | None:
-    """Never sooner than it was to be deleted anyway."""
+    """Never sooner than the end of its lifetime, which one that pauses on expiry does not have."""
     asked = re.fullmatch(r"[0-9]{1,7}", sandbox.keep_seconds or "") if sandbox.awaits_retention else None
-    seconds = int(asked[0]) if asked else PAUSED_RETENTION_SECONDS
-    return _later(sandbox.shutdown_at, _within_limit(sandbox, policy, paused_at + seconds))
+    seconds = int(asked[0]) if asked else sandbox.retention_seconds or PAUSED_RETENTION_SECONDS
+    until = _within_limit(sandbox, policy, paused_at + seconds)
+    is_exact = sandbox.run_seconds and sandbox.retention_seconds and sandbox.shutdown_at and not asked
+    return until if is_exact else _later(sandbox.shutdown_at, until)
 
 
 def nothing_to_keep(what: str) -> SandfleetError:
     return SandfleetError(
         Code.DATA_LOSS,
-        f"{what} has no volumes, so a pause would lose all of its files; give the pool "
-        "volumeClaimTemplates, or accept that with acceptDataLoss (--accept-data-loss)",
+        f"{what} has no volumes, so a pause would lose all of its files; keep files with the agent, give "
+        "the pool volumeClaimTemplates, or accept that with acceptDataLoss (--accept-data-loss)",
     )
 
 
 def _next_run(
     sandbox: CachedSandbox, policy: OwnerPolicy, end: float | None, now: float, *, shorten: bool
 ) -> _Fields:
-    run_seconds, not_kept = _run_seconds(sandbox), {"run_ends_at": None, "kept_until": None}
+    run_seconds, not_kept = sandbox.run_seconds, {"run_ends_at": None, "kept_until": None}
     if run_seconds is not None:
         if sandbox.paused or sandbox.pause_at is None:
             return not_kept | _pausing_at(sandbox, policy, end or math.ceil(now + run_seconds))
@@ -160,10 +178,6 @@ def _run_end(sandbox: CachedSandbox) -> float | None:
     """A shutdownTime that somebody has set during the pause stands."""
     is_as_we_left_it = sandbox.run_ends_at is not None and sandbox.kept_until == sandbox.shutdown_at
     return sandbox.run_ends_at if is_as_we_left_it else sandbox.shutdown_at
-
-
-def _run_seconds(sandbox: CachedSandbox) -> int | None:
-    return sandbox.holder.run_seconds if sandbox.holder else None
 
 
 def _later(shutdown_at: float | None, end: float) -> float | None:

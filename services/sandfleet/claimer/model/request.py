@@ -10,6 +10,7 @@ from sandfleet.claimer.model.policy import OwnerPolicy
 from sandfleet.claimer.model.record import ClaimKey, Record
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import PauseMode
 from sandfleet.messages.requests import ClaimRequest
 
 MIN_DEFAULT_READY_SECONDS = 30
@@ -68,9 +69,12 @@ class ResolvedOptions:
     wait_ready_seconds: float
     pause_on_expiry: bool
     needs_volumes: bool
+    """Unless its pauses keep files."""
     lifetime_seconds: float
     shutdown_at: float | None
     policy: OwnerPolicy
+    pause_mode: PauseMode | None = None
+    retention_seconds: int | None = None
     auto_resume: bool = False
     idle_seconds: int = 0
 
@@ -104,6 +108,8 @@ def resolve_options(claim: SubmittedClaim, pool_defaults: Json, policy: OwnerPol
         lifetime_seconds=lifetime,
         shutdown_at=claim.shutdown_at,
         policy=policy,
+        pause_mode=PauseMode(mode) if (mode := option("pause_mode")) else None,
+        retention_seconds=math.ceil(option("paused_retention_seconds") or 0) or None,
         auto_resume=option("auto_resume"),
         idle_seconds=math.ceil(option("pause_when_idle_seconds")),
     )

@@ -49,6 +49,10 @@ class CachedSandbox(Sandbox):
         """Locked, but not yet handed out."""
         return self.ready_by is not None
 
+    @property
+    def run_seconds(self) -> int | None:
+        return self.holder.run_seconds if self.holder else None
+
     def locked_by(self, intent: Intent) -> bool:
         return self.holder is not None and self.holder.lock.text == intent.lock
 

@@ -10,7 +10,7 @@ from sandfleet.claimer.model import steps
 from sandfleet.claimer.model.agent_plan import lacking
 from sandfleet.claimer.model.claim_state import Candidate, ClaimState, EmptyPool
 from sandfleet.claimer.model.failures import failure_of, setup_failed, too_many_creates
-from sandfleet.claimer.model.lifetime_patches import nothing_to_keep
+from sandfleet.claimer.model.pause import refuse_pauses
 from sandfleet.claimer.model.record import CANCELLED, NO_RECORD, RELEASE_OVERLAP_SECONDS, Intent, Record
 from sandfleet.claimer.model.recovery import recovered_record
 from sandfleet.claimer.model.sandbox import CachedSandbox
@@ -140,8 +140,9 @@ def _with_candidate(state: ClaimState, candidate: Candidate, now: float) -> step
     if options.idle_seconds and not sandbox.runs_agent:
         message = "pauseWhenIdleSeconds: the stock is still of an older template, without the agent"
         return _fail(record, SandfleetError(Code.NO_STOCK, message))
-    if options.needs_volumes and not sandbox.has_volumes:
-        return _fail(record, nothing_to_keep(f"pauseOnExpiry: the stock of pool {sandbox.pool}"))
+    about, asked = f"the stock of pool {sandbox.pool}", sandbox.asked_mode
+    if refusal := refuse_pauses(request, options, about, sandbox.can_keep, asked, sandbox.has_volumes):
+        return _fail(record, refusal)
     if request.snapshot and not state.seen.is_image_matched:
         return steps.MatchImage(candidate)
     ready_by = now + options.wait_ready_seconds

@@ -1,5 +1,6 @@
-"""extend, pause, resume and update: one guarded write each, and then the wait for its effect."""
+"""extend, retain, pause, resume and update: one guarded write each, and then the wait for its effect."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -8,8 +9,11 @@ from functools import partial
 from sandfleet.claimer.agent_setup.reinitializer import AgentReinitializer
 from sandfleet.claimer.model.claim_patches import add_image
 from sandfleet.claimer.model.failures import names_another_image
-from sandfleet.claimer.model.lifetime_patches import extend_patch, pause_patch, resume_patch
+from sandfleet.claimer.model.lifetime_patches import extend_patch
+from sandfleet.claimer.model.pause import pause_request_patch, resume_request_patch, retain_patch
+from sandfleet.claimer.model.pause_waits import has_paused, has_resumed, overtaken
 from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.operations.pause_driver import PauseDriver, new_pause_id
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.pools import Pools
 from sandfleet.claimer.state.presenter import SandboxPresenter
@@ -19,15 +23,22 @@ from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.kube import HUB, Forbidden, Json, Key, Rejected
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.replies import GetReply, Reply, SandboxInfo, State
-from sandfleet.messages.requests import ExtendRequest, GetRequest, PauseRequest, ResumeRequest, UpdateRequest
+from sandfleet.messages.replies import GetReply, PauseMode, Reply, SandboxInfo, State
+from sandfleet.messages.requests import (
+    ExtendRequest,
+    GetRequest,
+    PauseRequest,
+    ResumeRequest,
+    RetainRequest,
+    UpdateRequest,
+)
+from sandfleet.resources import names
 from sandfleet.resources.sandboxes.readiness import why_not_ready
-from sandfleet.resources.sandboxes.sandbox import PAUSED, POD_REFUSED, START_FAILED, VOLUME_LOST
+from sandfleet.resources.sandboxes.sandbox import START_FAILED
 from sandfleet.runtime.tasks import wait_for_event
 from sandfleet.runtime.telemetry.event_stream import Events
 
 WRITE_ATTEMPTS = 10
-_RESUME_CODES = {VOLUME_LOST: Code.DATA_LOSS, POD_REFUSED: Code.FORBIDDEN}
 
 PendingReply = Callable[[], Awaitable[Reply]]
 """The part of a request that only waits."""
@@ -45,6 +56,7 @@ class LifecycleOperations:
     owners: Owners
     pools: Pools
     reinitializer: AgentReinitializer
+    driver: PauseDriver
     events: Events
     now: Callable[[], float]
 
@@ -58,53 +70,54 @@ class LifecycleOperations:
             self._emit("extended", sandbox, _timers(sandbox))
         return self._reply(sandbox)
 
+    async def retain(self, owner: str, request: RetainRequest) -> GetReply:
+        policy, seconds = self.owners.policy(owner), math.ceil(request.paused_retention_seconds)
+        sandbox, changed = await self._change(
+            await self._target(owner, request),
+            lambda sandbox, _: retain_patch(sandbox, policy, seconds, self.now()),
+        )
+        if changed:
+            self._emit("extended", sandbox, f"is kept for {seconds} s after a pause, and {_timers(sandbox)}")
+        return self._reply(sandbox)
+
     async def pause(self, owner: str, request: PauseRequest) -> GetReply | PendingReply:
         policy = self.owners.policy(owner)
         sandbox, changed = await self._change(
             await self._target(owner, request),
-            lambda sandbox, _: pause_patch(
-                sandbox,
-                policy,
-                self.now(),
-                after_seconds=request.after_seconds,
-                keep_seconds=request.keep_seconds,
-                accept_loss=request.accept_data_loss,
-            ),
+            lambda sandbox, _: pause_request_patch(sandbox, policy, request, new_pause_id(), self.now()),
         )
         if changed:
             pausing = "is to pause, and " if sandbox.paused else ""
             self._emit("pause_requested", sandbox, pausing + _timers(sandbox))
         if request.after_seconds is not None:
             return self._reply(sandbox)
-        return partial(self._wait, sandbox, _has_paused, request.timeout_seconds)
+        return partial(
+            self._wait, sandbox, partial(has_paused, sandbox.active_pause), request.timeout_seconds
+        )
 
     async def resume(self, owner: str, request: ResumeRequest) -> PendingReply:
         policy = self.owners.policy(owner)
         sandbox, changed = await self._change(
             await self._target(owner, request),
-            lambda sandbox, _: resume_patch(
-                sandbox,
-                policy,
-                request.lifetime_seconds,
-                self.now(),
-                shorten=request.shorten,
-                accept_loss=request.accept_data_loss,
-            ),
+            lambda sandbox, _: resume_request_patch(sandbox, policy, request, self.now()),
         )
         if changed:
             self._emit("resume_requested", sandbox, f"is to run, and {_timers(sandbox)}")
-        return partial(self._wait, sandbox, _has_resumed, request.timeout_seconds)
+        return partial(self._wait, sandbox, self._has_resumed, request.timeout_seconds)
 
     async def update(self, owner: str, request: UpdateRequest) -> PendingReply:
         before, image = await self._target(owner, request), request.image
         if before.holder and image not in (before.holder.first_image, *before.images[:1]):
             pool = await self.pools.find(Key(HUB, before.home_namespace, before.pool))
             await self.pools.check_image(pool, image)
-        sandbox, changed = await self._change(before, lambda _, whole: add_image({}, whole, image))
+        sandbox, changed = await self._change(before, partial(_image_patch, image))
         if changed:
             self._emit("update_requested", sandbox, f"is to run {image}")
         is_done = partial(_runs_image, image, before if changed else None)
         return partial(self._wait, sandbox, is_done, request.timeout_seconds)
+
+    def _has_resumed(self, sandbox: CachedSandbox, now: float) -> bool:
+        return has_resumed(sandbox, now) and (sandbox.pause is None or self.driver.has_thawed(sandbox))
 
     async def _target(self, owner: str, request: GetRequest) -> CachedSandbox:
         info = (await self.get(owner, request)).sandbox
@@ -146,7 +159,7 @@ class LifecycleOperations:
                     await self.index.cache.get_live_json(sandbox.key)
                     if is_done(sandbox := await self._still_usable(sandbox), self.now()):
                         break
-                    why = "its Pod has not stopped yet" if sandbox.paused else why_not_ready(sandbox)
+                    why = self.driver.problem_of(sandbox) or _why_waiting(sandbox)
                     raise SandfleetError(
                         Code.TIMEOUT, f"sandbox {sandbox.id} is still changing after {seconds:g} s: {why}"
                     )
@@ -169,27 +182,29 @@ class LifecycleOperations:
         self.events.emit(kind, f"{sandbox.key.name} {what}", **sandbox.about())
 
 
-def _has_paused(sandbox: CachedSandbox, _: float) -> bool:
+def _why_waiting(sandbox: CachedSandbox) -> str:
     if not sandbox.paused:
-        raise _overtaken(sandbox, "resumed")
-    return (sandbox.phase, sandbox.reason) == ("Paused", PAUSED)
+        return why_not_ready(sandbox)
+    return "its Pod has not stopped yet" if sandbox.phase == "Paused" else "its files are still being saved"
 
 
-def _has_resumed(sandbox: CachedSandbox, now: float) -> bool:
-    if sandbox.paused and sandbox.resume_failure:
-        reason, _, why = sandbox.resume_failure.partition(": ")
-        raise SandfleetError(
-            _RESUME_CODES.get(reason, Code.TIMEOUT), f"sandbox {sandbox.id} stays paused: {why}"
-        )
-    if sandbox.paused:
-        raise _overtaken(sandbox, "paused again")
-    return sandbox.state(now) is State.RUNNING
+def _image_patch(image: str, sandbox: CachedSandbox, whole: Json) -> Json:
+    """Saved files are changes to the image on which they were made."""
+    if not (patch := add_image({}, whole, image)):
+        return patch
+    pause = sandbox.active_pause
+    if pause.mode is not PauseMode.VOLUMES if pause else sandbox.paused and sandbox.saves_on_pause:
+        message = f"sandbox {sandbox.id} is paused with files that a new image would lose; resume it first"
+        raise SandfleetError(Code.WRONG_STATE, message)
+    if sandbox.saved:
+        patch["metadata"]["annotations"][names.SAVED_STATE_ANNOTATION] = None
+    return patch
 
 
 def _runs_image(image: str, before: CachedSandbox | None, sandbox: CachedSandbox, now: float) -> bool:
     """A paused one counts, since it will start with that image. The old image's trouble may linger."""
     if sandbox.images[:1] != (image,):
-        raise _overtaken(sandbox, "given another image")
+        raise overtaken(sandbox, "given another image")
     is_old = (before and sandbox.message == before.message) or names_another_image(sandbox.message, image)
     if sandbox.reason == START_FAILED and not is_old:
         raise SandfleetError(
@@ -203,10 +218,6 @@ def _runs_image(image: str, before: CachedSandbox | None, sandbox: CachedSandbox
 def _timers(sandbox: CachedSandbox) -> str:
     timers = (("pauses", sandbox.pause_at), ("expires", sandbox.shutdown_at))
     return " and ".join(f"{verb} at {format_time(at)}" for verb, at in timers if at) or "never expires"
-
-
-def _overtaken(sandbox: CachedSandbox, how: str) -> SandfleetError:
-    return SandfleetError(Code.WRONG_STATE, f"sandbox {sandbox.id} was {how} meanwhile")
 
 
 def _has_ended(info: SandboxInfo) -> SandfleetError:

@@ -47,7 +47,7 @@ class SandboxPresenter:
                     info.preview_token = self.keys.preview_token(sandbox.id, holder.lock.key_id, generation)
             if self.clusters.is_unreachable(sandbox.key.cluster):
                 info.message = f"its cluster {sandbox.key.cluster} does not answer"
-                if info.state != State.PAUSED:  # It has no Pod to reach, and none comes without a resume.
+                if info.state != State.PAUSED:  # Nothing reaches it without a resume.
                     info.state = State.UNREACHABLE
         if holder:
             info.labels, info.annotations = without_reserved(holder.labels), holder.annotations

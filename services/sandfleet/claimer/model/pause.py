@@ -1,0 +1,272 @@
+"""What a pause needs next, and the writes that take it from its request to the end of its resume."""
+
+from dataclasses import replace
+from enum import Enum, auto
+
+from sandfleet.claimer.model import lifetime_patches
+from sandfleet.claimer.model.policy import OwnerPolicy
+from sandfleet.claimer.model.request import ResolvedOptions
+from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.model.snapshot import CachedSnapshot, digest_of, exact_image
+from sandfleet.kube import Json
+from sandfleet.kube.resource import FINAL_PHASES
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import PauseMode
+from sandfleet.messages.requests import ClaimRequest, PauseRequest, ResumeRequest
+from sandfleet.resources import conditions, names
+from sandfleet.resources.sandboxes.pauses import (
+    LossNote,
+    Pause,
+    PauseStep,
+    SavedState,
+    annotating,
+    back_to_paused,
+    keeps_more,
+    why_not_kept,
+)
+from sandfleet.resources.sandboxes.recovery import RESTARTED, rolled_back, without_memory, without_saved_files
+from sandfleet.resources.sandboxes.sandbox import NOT_RESTORED, ON_PAUSE, ON_RESUME, RESTORING, STATE_LOST
+
+
+class Work(Enum):
+    BEGIN = auto()
+    SAVE = auto()
+    END = auto()
+    THAW = auto()
+    RESTORE = auto()
+
+
+def next_work(sandbox: CachedSandbox) -> Work | None:
+    if not sandbox.handed_out or sandbox.deleting or sandbox.phase in FINAL_PHASES:
+        return None
+    pause = sandbox.active_pause
+    if sandbox.paused:
+        if pause is None:
+            return Work.BEGIN if sandbox.saves_on_pause else None
+        return Work.SAVE if pause.step is PauseStep.SAVING else None
+    if pause is None:
+        return Work.THAW if sandbox.pause else None
+    if not pause.frees_pod:
+        return Work.END
+    is_new_pod = sandbox.reason == RESTORING and sandbox.pod_uid != pause.pod_uid
+    return Work.RESTORE if sandbox.awaits_restore and is_new_pod else None
+
+
+def refuse_pauses(
+    request: ClaimRequest,
+    options: ResolvedOptions,
+    about: str,
+    most: PauseMode,
+    pools_mode: PauseMode | None,
+    has_volumes: bool,
+) -> SandfleetError | None:
+    """For a claim whose sandbox can keep `most`, and whose pauses would not keep what it expects."""
+    most = PauseMode.VOLUMES if request.skip_init_runtime else most
+    mode = options.pause_mode or (pools_mode if options.pause_on_expiry else None)
+    if why := why_not_kept(mode, most):
+        return SandfleetError(Code.INVALID, f"pauseMode: {about} {why}")
+    if options.needs_volumes and (mode or most) is PauseMode.VOLUMES and not has_volumes:
+        return lifetime_patches.nothing_to_keep(f"pauseOnExpiry: {about}")
+    return None
+
+
+def pause_request_patch(
+    sandbox: CachedSandbox, policy: OwnerPolicy, request: PauseRequest, pause_id: str, now: float
+) -> Json:
+    asked, pause = request.mode and PauseMode(request.mode), sandbox.active_pause
+    is_scheduled = request.after_seconds is not None and not sandbox.paused
+    is_new = is_scheduled or (pause is None and sandbox.has_run)
+    most = sandbox.pause_mode if is_new else pause.mode if pause else PauseMode.VOLUMES
+    mode = asked or most
+    if why := why_not_kept(mode, sandbox.can_keep):
+        raise SandfleetError(Code.INVALID, f"mode: sandbox {sandbox.id} {why}")
+    if not is_new and keeps_more(mode, most):
+        message = f"the pause of sandbox {sandbox.id} has kept only its {most}; resume it first"
+        raise SandfleetError(Code.WRONG_STATE, message)
+    drops_files = mode is PauseMode.VOLUMES and (is_new or most is not PauseMode.VOLUMES)
+    is_accepted = request.accept_data_loss or (sandbox.run_seconds and sandbox.accepts_loss_on == ON_PAUSE)
+    if drops_files and not (sandbox.has_volumes or is_accepted):
+        raise lifetime_patches.nothing_to_keep(f"sandbox {sandbox.id}")
+    times = lifetime_patches.pause_patch(
+        sandbox,
+        policy,
+        now,
+        after_seconds=request.after_seconds,
+        keep_seconds=request.keep_seconds,
+        accept_loss=request.accept_data_loss,
+    )
+    if is_scheduled:
+        return _merged(times, mode_patch(asked) if asked and asked is not sandbox.asked_mode else {})
+    if pause:
+        return _merged(times, _lowered(pause, mode))
+    if not is_new or sandbox.can_keep is PauseMode.VOLUMES:  # The pod keeper needs no help with these.
+        return times
+    return _merged(times, _begun(sandbox, mode, pause_id, now, is_requested=True, is_chosen=bool(asked)))
+
+
+def resume_request_patch(
+    sandbox: CachedSandbox, policy: OwnerPolicy, request: ResumeRequest, now: float
+) -> Json:
+    pause = sandbox.active_pause
+    if sandbox.would_roll_back and not request.roll_back:
+        raise SandfleetError(Code.DATA_LOSS, f"sandbox {sandbox.id} stays paused: {sandbox.explanation}")
+    times = lifetime_patches.resume_patch(
+        sandbox,
+        policy,
+        request.lifetime_seconds,
+        now,
+        shorten=request.shorten,
+        accept_loss=request.accept_data_loss,
+    )
+    if request.drop_memory and next_work(sandbox) in (Work.BEGIN, Work.SAVE):
+        message = f"dropMemory: the files of sandbox {sandbox.id} are not saved yet"
+        raise SandfleetError(Code.WRONG_STATE, message, retryable=True)
+    if pause and request.drop_memory and pause.mode is PauseMode.MEMORY and pause.step is PauseStep.KEPT:
+        return _merged(times, _lowered(pause, PauseMode.FILES))
+    return _merged(times, end_patch(sandbox) if pause and not pause.frees_pod else {})
+
+
+def mode_patch(mode: PauseMode) -> Json:
+    """Sets the mode of the pauses that name none."""
+    return annotating({names.PAUSE_MODE_ANNOTATION: mode}) | {"spec": {"persistentContents": None}}
+
+
+def begin_patch(sandbox: CachedSandbox, policy: OwnerPolicy, pause_id: str, now: float) -> Json:
+    """For a pause that the pod keeper or kubectl has asked for."""
+    times = lifetime_patches.pause_patch(sandbox, policy, now)
+    return _merged(times, _begun(sandbox, sandbox.pause_mode, pause_id, now))
+
+
+def saved_patch(sandbox: CachedSandbox, snapshot: CachedSnapshot, now: float) -> Json:
+    """The earlier saved state is let go in the same write that names the new one."""
+    assert sandbox.pause
+    saved = SavedState(
+        name=snapshot.key.name,
+        uid=snapshot.uid,
+        at=max(now, sandbox.pause.at),
+        images=sandbox.images,
+        digest=digest_of(snapshot.image_id),
+        exact_image=exact_image(snapshot),
+    )
+    kept = sandbox.pause.annotation(step=PauseStep.KEPT, problem=None, failed_at=None)
+    return annotating(kept, saved.annotation(), {LossNote.key: None})
+
+
+def failed_save_patch(sandbox: CachedSandbox, error: SandfleetError, now: float) -> Json:
+    pause = sandbox.pause
+    assert pause
+    if pause.is_requested:
+        return undo_patch(sandbox, error, now)
+    return annotating(pause.annotation(failures=pause.failures + 1, failed_at=now, problem=_brief(error)))
+
+
+def undo_patch(sandbox: CachedSandbox, error: SandfleetError, now: float) -> Json:
+    """Gives the pause up, so that the sandbox runs on with the times that it had."""
+    pause = sandbox.pause
+    assert pause
+    why = annotating({names.PAUSE_FAILED_ANNOTATION: f"{pause.id}: {_brief(error)}"})
+    return _merged(lifetime_patches.unpause_patch(sandbox, pause.was_due_at, now), end_patch(sandbox), why)
+
+
+def cannot_save_patch(sandbox: CachedSandbox, why: str, now: float) -> Json:
+    """For an agent that has no snapshots. Its pause keeps volumes, unless it was to keep more."""
+    pause = sandbox.pause
+    assert pause
+    if pause.is_mode_chosen:
+        return undo_patch(sandbox, SandfleetError(Code.INVALID, f"mode: {why}"), now)
+    if sandbox.has_volumes or sandbox.accepts_loss_on == ON_PAUSE:
+        return _lowered(pause, PauseMode.VOLUMES)
+    refusal = lifetime_patches.nothing_to_keep(f"{why}. It")
+    return undo_patch(sandbox, refusal, now)
+
+
+def restarted_patch(sandbox: CachedSandbox, pause_id: str, now: float) -> Json:
+    """For one whose container has restarted while it was frozen."""
+    pause = sandbox.pause
+    assert pause
+    if sandbox.saved and sandbox.saved.name == pause.checkpoint_name:
+        return without_memory(pause, RESTARTED, now)
+    if pause.step is PauseStep.THAWING:
+        return finished_patch(sandbox)
+    if pause.is_requested:
+        return undo_patch(sandbox, SandfleetError(Code.DATA_LOSS, "its container restarted meanwhile"), now)
+    anew = _begun(sandbox, pause.mode, pause_id, now)
+    return rolled_back(sandbox, pause_id, RESTARTED, now) or anew
+
+
+def failed_restore_patch(sandbox: CachedSandbox, error: SandfleetError, now: float) -> Json:
+    """Either way its Pod is replaced, since that may hold a part of the files."""
+    pause = sandbox.pause
+    assert pause
+    spoilt = pause.model_copy(update={"pod_uid": sandbox.pod_uid})
+    if sandbox.accepts_loss_on == ON_RESUME:
+        return without_saved_files(spoilt, now)
+    reason = STATE_LOST if error.code in (Code.DATA_LOSS, Code.NOT_FOUND) else NOT_RESTORED
+    why = (
+        f"its saved files were not restored: {error.message}; to go without them, resume with acceptDataLoss"
+    )
+    return _merged(back_to_paused(reason, why), annotating(spoilt.annotation()))
+
+
+def end_patch(sandbox: CachedSandbox) -> Json:
+    """From here on its processes may run, so its saved state is no longer current."""
+    assert sandbox.pause
+    return annotating(sandbox.pause.annotation(step=PauseStep.THAWING))
+
+
+def finished_patch(_: CachedSandbox) -> Json:
+    return annotating({Pause.key: None})
+
+
+def retain_patch(sandbox: CachedSandbox, policy: OwnerPolicy, seconds: int, now: float) -> Json:
+    noted = {} if seconds == sandbox.retention_seconds else {names.RETENTION_ANNOTATION: str(seconds)}
+    times = lifetime_patches.retention_patch(replace(sandbox, retention_seconds=seconds), policy, now)
+    return _merged(times, annotating(noted) if noted else {})
+
+
+def _begun(
+    sandbox: CachedSandbox,
+    mode: PauseMode,
+    pause_id: str,
+    now: float,
+    *,
+    is_requested: bool = False,
+    is_chosen: bool = False,
+) -> Json:
+    pause = Pause(
+        id=pause_id,
+        mode=mode,
+        step=PauseStep.SAVING,
+        at=now,
+        pod_uid=sandbox.pod_uid,
+        restarts=sandbox.restarts,
+        is_mode_chosen=is_chosen or sandbox.asked_mode is not None,
+        # One that was due anyway must not be called off by a caller's bad luck.
+        is_requested=is_requested and not sandbox.paused,
+        was_due_at=sandbox.pause_at,
+    )
+    kept = _only_volumes(pause) if mode is PauseMode.VOLUMES else pause.annotation()
+    return annotating(kept, {names.PAUSE_FAILED_ANNOTATION: None})
+
+
+def _lowered(pause: Pause, mode: PauseMode) -> Json:
+    """A save that has failed is tried again at once."""
+    if mode is pause.mode and pause.failed_at is None:
+        return {}
+    is_volumes = mode is PauseMode.VOLUMES
+    return annotating(_only_volumes(pause) if is_volumes else pause.annotation(mode=mode, failed_at=None))
+
+
+def _only_volumes(pause: Pause) -> dict[str, str | None]:
+    kept = pause.annotation(mode=PauseMode.VOLUMES, step=PauseStep.KEPT, problem=None, failed_at=None)
+    return kept | {SavedState.key: None, LossNote.key: None}
+
+
+def _brief(error: SandfleetError) -> str:
+    return str(error)[: conditions.MAX_MESSAGE_CHARS]
+
+
+def _merged(*patches: Json) -> Json:
+    spec = {name: value for patch in patches for name, value in patch.get("spec", {}).items()}
+    notes = [patch["metadata"]["annotations"] for patch in patches if "metadata" in patch]
+    return ({"spec": spec} if spec else {}) | (annotating(*notes) if notes else {})

@@ -1,0 +1,281 @@
+"""Freezes, saves, thaws and restores sandboxes, as far as each Sandbox says that this is still to do."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import structlog
+
+from sandfleet.claimer.agent_setup.initializer import AgentInitializer
+from sandfleet.claimer.model import pause as patches
+from sandfleet.claimer.model.agent_plan import SetupProblem
+from sandfleet.claimer.model.pause import Work, next_work
+from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.model.snapshot import CachedSnapshot, failure_of
+from sandfleet.claimer.state.owners import Owners
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
+from sandfleet.claimer.state.sandbox_writer import SandboxWriter
+from sandfleet.claimer.state.snapshots import Snapshots
+from sandfleet.envd.caller import (
+    AgentConnection,
+    AgentError,
+    AgentRefused,
+    AgentTooOld,
+    AgentUnavailable,
+    ContainerRestarted,
+    connect,
+)
+from sandfleet.kube import HUB, Json, Key, KubeError
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import ClaimMetrics
+from sandfleet.messages.requests import MAX_WAIT_SECONDS
+from sandfleet.resources.sandboxes.checkpoint import Phase
+from sandfleet.resources.sandboxes.pauses import back_to_paused
+from sandfleet.resources.sandboxes.sandbox import NOT_RESTORED
+from sandfleet.resources.schemas.checkpoint_models import NEVER
+from sandfleet.runtime.backoff import backoff_seconds
+from sandfleet.runtime.sandboxes.snapshots import restore
+from sandfleet.runtime.tasks import Spawn, race
+from sandfleet.runtime.telemetry.event_stream import Events
+
+# How long a save waits for an agent or a snapshot keeper that does not answer.
+PATIENCE_SECONDS = 20
+FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.05, 5
+FIRST_RESAVE_SECONDS, LONGEST_RESAVE_SECONDS = 2, 300
+
+log = structlog.get_logger()
+
+
+class Outcome(NamedTuple):
+    patch_for: Callable[[CachedSandbox], Json]
+    event: tuple[str, str, str | None] | None = None
+    """Its kind, what it says of the sandbox, and its reason."""
+
+
+@dataclass(eq=False)
+class _Progress:
+    """What this replica knows beyond the Sandbox."""
+
+    is_thawed: bool = False
+    problem: str | None = None
+    tries: int = 0
+    failing_since: float | None = None
+
+
+@dataclass(eq=False)
+class PauseDriver:
+    """Every replica drives every pause. Each step can be repeated, and ends in a guarded write (G12)."""
+
+    index: SandboxIndex
+    writer: SandboxWriter
+    owners: Owners
+    snapshots: Snapshots
+    agents: AgentInitializer
+    events: Events
+    spawn: Spawn
+    now: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        self._under_way: dict[str, _Progress] = {}
+
+    def on_sandbox_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
+        if new and (progress := self._under_way.get(new.id)):
+            progress.is_thawed &= old is not None and old.pause == new.pause
+        elif new and next_work(new):
+            self._under_way[new.id] = _Progress()
+            self.spawn(self._drive(new.id))
+
+    def has_thawed(self, sandbox: CachedSandbox) -> bool:
+        """Whether its agent serves again, which spares a resume the wait for the last write."""
+        return sandbox.id in self._under_way and self._under_way[sandbox.id].is_thawed
+
+    def problem_of(self, sandbox: CachedSandbox) -> str | None:
+        return self._under_way[sandbox.id].problem if sandbox.id in self._under_way else None
+
+    async def _drive(self, sandbox_id: str) -> None:
+        try:
+            while (sandbox := self.index.by_id.first(sandbox_id)) and (work := next_work(sandbox)):
+                await self._advance(sandbox, work)
+        finally:
+            del self._under_way[sandbox_id]
+
+    async def _advance(self, sandbox: CachedSandbox, work: Work) -> None:
+        progress, outcomes = self._under_way[sandbox.id], list[Outcome]()
+
+        async def attempt() -> None:
+            outcomes.append(await self._do(sandbox, work))
+
+        try:
+            await race(attempt(), self._until_overtaken(sandbox))
+            for outcome in outcomes:
+                await self._write(sandbox, outcome)
+        except Exception as error:  # Unexpected ones too: one bad sandbox must not stop the claimer.
+            if not isinstance(error, AgentError | KubeError | SandfleetError):
+                log.exception("a step of a pause failed unexpectedly", sandbox=sandbox.id)
+            progress.problem = error.message if isinstance(error, SandfleetError) else str(error)
+            seconds = backoff_seconds(
+                progress.tries, first=FIRST_RETRY_SECONDS, longest=LONGEST_RETRY_SECONDS
+            )
+            progress.tries += 1
+            await race(asyncio.sleep(seconds), self._until_overtaken(sandbox))
+        if not self._at_same_stage(sandbox):
+            progress.problem, progress.tries, progress.failing_since = None, 0, None
+
+    async def _do(self, sandbox: CachedSandbox, work: Work) -> Outcome:
+        match work:
+            case Work.BEGIN:
+                policy = self.owners.policy(sandbox.owner or "")
+                return Outcome(lambda latest: patches.begin_patch(latest, policy, new_pause_id(), self.now()))
+            case Work.SAVE:
+                return await self._freeze_and_save(sandbox)
+            case Work.END:
+                return Outcome(patches.end_patch)
+            case Work.THAW:
+                return await self._thaw(sandbox)
+            case Work.RESTORE:
+                return await self._restore(sandbox)
+
+    async def _freeze_and_save(self, sandbox: CachedSandbox) -> Outcome:
+        pause, progress = sandbox.pause, self._under_way[sandbox.id]
+        assert pause
+        if pause.failed_at is not None:
+            wait = backoff_seconds(
+                pause.failures - 1, first=FIRST_RESAVE_SECONDS, longest=LONGEST_RESAVE_SECONDS
+            )
+            await asyncio.sleep(pause.failed_at + wait - self.now())
+        try:
+            await self._freeze(sandbox)
+            snapshot = await self._save(sandbox)
+        except AgentTooOld as error:
+            why = str(error)
+            return Outcome(lambda latest: patches.cannot_save_patch(latest, why, self.now()))
+        except ContainerRestarted:
+            return self._after_restart()
+        except AgentRefused as error:
+            return self._not_saved(SandfleetError(Code.SETUP_FAILED, str(error)))
+        except (AgentUnavailable, KubeError, SandfleetError) as error:
+            failure = (
+                error if isinstance(error, SandfleetError) else SandfleetError(Code.UNAVAILABLE, str(error))
+            )
+            progress.failing_since = progress.failing_since or time.monotonic()
+            is_patient = time.monotonic() < progress.failing_since + PATIENCE_SECONDS
+            if failure.code == Code.OVERLOADED or (failure.retryable and is_patient):
+                raise
+            return self._not_saved(failure)
+        if snapshot.phase is not Phase.SUCCEEDED:
+            return self._not_saved(failure_of(snapshot))
+        return Outcome(lambda latest: patches.saved_patch(latest, snapshot, self.now()))
+
+    async def _freeze(self, sandbox: CachedSandbox) -> None:
+        assert sandbox.pause
+        if not sandbox.holder:
+            raise AgentTooOld("no signing key of the claimer's verifies its lock")
+        if sandbox.pod_uid != sandbox.pause.pod_uid:
+            raise AgentRefused("the Pod that was to be frozen is gone")
+        async with _agent_of(sandbox) as agent:
+            await agent.freeze(await self.agents.keys.signer(), sandbox.pause.id, sandbox.generation)
+
+    async def _save(self, sandbox: CachedSandbox) -> CachedSnapshot:
+        """Returns the Checkpoint once it has succeeded or failed."""
+        assert sandbox.pause and sandbox.owner
+        spec = {"private": True, "pauseOf": "/".join(sandbox.key), "ttlAfterFinished": NEVER}
+        name = sandbox.pause.checkpoint_name
+        known = self.snapshots.cache.get(Key(HUB, sandbox.home_namespace, name))
+        snapshot = known or await self.snapshots.create(sandbox.owner, name, sandbox, spec)
+        if (snapshot.source_id, snapshot.pause_of) != (sandbox.id, sandbox.key):
+            raise SandfleetError(Code.CONFLICT, f"the Checkpoint {name} is another sandbox's")
+        return await self.snapshots.wait(snapshot, MAX_WAIT_SECONDS)
+
+    def _not_saved(self, error: SandfleetError) -> Outcome:
+        event = "pause_failed", f"could not save its files: {error.message}", error.code
+        return Outcome(lambda latest: patches.failed_save_patch(latest, error, self.now()), event)
+
+    def _after_restart(self) -> Outcome:
+        event = "state_lost", "lost its processes: its container restarted while it was frozen", "restarted"
+        return Outcome(lambda latest: patches.restarted_patch(latest, new_pause_id(), self.now()), event)
+
+    async def _thaw(self, sandbox: CachedSandbox) -> Outcome:
+        assert sandbox.pause
+        if sandbox.pod_uid and sandbox.pod_uid == sandbox.pause.pod_uid:
+            try:
+                async with _agent_of(sandbox) as agent:
+                    await agent.thaw(await self.agents.keys.signer(), sandbox.pause.id, sandbox.generation)
+            except ContainerRestarted:
+                return self._after_restart()
+            except AgentTooOld:  # It has frozen nothing.
+                return Outcome(patches.finished_patch)
+            if agent.identity.initialised and self._at_same_stage(sandbox):
+                self._under_way[sandbox.id].is_thawed = True
+                self.index.changes.notify(sandbox.key)
+        return Outcome(patches.finished_patch)
+
+    async def _restore(self, sandbox: CachedSandbox) -> Outcome:
+        """Nothing else initialises the agent of such a Pod, so one that has a token has the files too."""
+        async with _agent_of(sandbox) as agent:
+            identity = agent.identity
+        try:
+            if not identity.initialised:
+                saved = await self._saved_state(sandbox)
+                await restore(self.snapshots.bus, saved, sandbox.owner or "", sandbox, identity.boot)
+        except SandfleetError as error:
+            if (failure := error).retryable:
+                raise
+            event = "resume_failed", f"did not get its saved files: {failure.message}", failure.code
+            return Outcome(lambda latest: patches.failed_restore_patch(latest, failure, self.now()), event)
+        try:
+            if not sandbox.agent_plan:
+                raise SetupProblem("no signing key of the claimer's verifies its lock")
+            await self.agents.run(sandbox, {}, ClaimMetrics(), identity.boot)
+        except SetupProblem as problem:
+            why = f"its agent could not be set up again: {problem}"
+            event = "resume_failed", f"stays paused: {why}", NOT_RESTORED
+            return Outcome(lambda _: back_to_paused(NOT_RESTORED, why), event)
+        return Outcome(patches.finished_patch)
+
+    async def _saved_state(self, sandbox: CachedSandbox) -> CachedSnapshot:
+        assert sandbox.saved
+        key, cache = Key(HUB, sandbox.home_namespace, sandbox.saved.name), self.snapshots.cache
+        found = cache.get(key) or await cache.get_live(key)
+        if found is None or found.uid != sandbox.saved.uid:
+            raise SandfleetError(Code.DATA_LOSS, f"its Checkpoint {key.name} is gone")
+        return found
+
+    async def _write(self, began_with: CachedSandbox, outcome: Outcome) -> None:
+        while latest := self._at_same_stage(began_with):
+            if await self.writer.write(latest.key, latest.version, outcome.patch_for(latest)):
+                if outcome.event:
+                    kind, what, reason = outcome.event
+                    self.events.emit(kind, f"{latest.key.name} {what}", reason=reason, **latest.about())
+                return
+            await self.index.cache.get_live_json(latest.key)
+
+    async def _until_overtaken(self, sandbox: CachedSandbox) -> None:
+        with self.index.changes.watching(sandbox.key) as changed:
+            while self._at_same_stage(sandbox):
+                await changed.wait()
+                changed.clear()
+
+    def _at_same_stage(self, sandbox: CachedSandbox) -> CachedSandbox | None:
+        """The sandbox as it is now, if nobody else has moved its pause on."""
+        latest = self.index.by_id.first(sandbox.id)
+        return latest if latest and _stage(latest) == _stage(sandbox) else None
+
+
+def new_pause_id() -> str:
+    return secrets.token_hex(10)
+
+
+def _stage(sandbox: CachedSandbox) -> tuple[object, ...]:
+    return next_work(sandbox), sandbox.pause, sandbox.pod_uid, sandbox.ip
+
+
+@contextlib.asynccontextmanager
+async def _agent_of(sandbox: CachedSandbox) -> AsyncIterator[AgentConnection]:
+    if not (sandbox.ip and sandbox.pod_uid):
+        raise AgentUnavailable("its Pod has no address")
+    async with connect(sandbox.ip, sandbox.pod_uid) as agent:
+        yield agent
