@@ -48,6 +48,7 @@ HEALTHY = {
     'sandfleet_claims_total{result="quota_exceeded"}': RISING,
     'sandfleet_claims_total{result="no_stock"}': f"0+1x{MINUTES}",
     "sandfleet_events_dropped_total": ZERO,
+    "sandfleet_snapshot_store_faults_total": ZERO,
     "sandfleet_gateway_following": ONE,
     REFUSED: ZERO,
     'sandfleet_gateway_requests_total{answered_by="gateway",status="502"}': RISING,
@@ -75,6 +76,7 @@ CASES = [
     ({'sandfleet_info{instance="new",service="gateway",version="2"}': ONE}, ["VersionsMixed"]),
     ({"sandfleet_gateway_following": ZERO}, ["GatewayNotFollowing"]),
     ({REFUSED: RISING}, ["GatewayOverloaded"]),
+    ({"sandfleet_snapshot_store_faults_total": f"0x{MINUTES - 5} 1x4"}, ["SnapshotStoreFailing"]),
     ({'sandfleet_cluster_ready{cluster="m"}': ZERO}, ["ClusterNotReady"]),
     ({'sandfleet_inventory_lag_seconds{cluster="m"}': RISING}, ["InventoryBehind"]),
 ]
