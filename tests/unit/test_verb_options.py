@@ -59,7 +59,7 @@ def test_both_clients_and_the_command_take_exactly_the_fields_of_the_request(ver
     assert {parameter.name for parameter in command.params} - of_the_command_alone == fields
 
 
-@pytest.mark.parametrize("verb", ["extend", "pause", "resume", "update"])
+@pytest.mark.parametrize("verb", ["extend", "retain", "pause", "resume", "update"])
 @pytest.mark.parametrize("cls", [client.Sandbox, client.AsyncSandbox])
 def test_a_sandbox_takes_every_field_of_the_request_but_the_target(cls, verb):
     assert parameters_of(getattr(cls, verb)) == set(VERBS[verb][0].model_fields) - {"sandbox", "claim"}

@@ -13,7 +13,7 @@ COMMANDS_BY_JOB = {
     "Claim and manage sandboxes": {
         "claim": "sandboxes.claim",
         **dict.fromkeys(("get", "list", "explain", "release", "pools"), "sandboxes.manage"),
-        **dict.fromkeys(("extend", "pause", "resume", "update"), "sandboxes.lifetime"),
+        **dict.fromkeys(("extend", "pause", "resume", "retain", "update"), "sandboxes.lifetime"),
         "admin": "sandboxes.admin",
     },
     "Work in a sandbox": {

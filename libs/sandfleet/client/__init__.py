@@ -21,15 +21,20 @@ from sandfleet.messages.replies import (
     ClaimMetrics,
     Explanation,
     Kept,
+    Loss,
+    Lost,
+    PauseMode,
     PoolInfo,
     ReleaseReply,
     SandboxInfo,
     State,
     Step,
 )
+from sandfleet.messages.requests import MAX_RETENTION_SECONDS as FOREVER
 from sandfleet.messages.snapshots import SnapshotInfo
 
 __all__ = [
+    "FOREVER",
     "AsyncBatch",
     "AsyncClient",
     "AsyncProcess",
@@ -51,9 +56,12 @@ __all__ = [
     "Fork",
     "Kept",
     "LogEntry",
+    "Loss",
+    "Lost",
     "NatsSecurity",
     "Output",
     "OutputLost",
+    "PauseMode",
     "PoolInfo",
     "PortForward",
     "Process",

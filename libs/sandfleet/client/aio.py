@@ -19,6 +19,7 @@ from sandfleet.client.connection import default_owner
 from sandfleet.client.files import AsyncFiles
 from sandfleet.client.forwarding import ForwardOptions, PortForward, forwarding
 from sandfleet.client.link import Link
+from sandfleet.client.losses import warn_of_loss
 from sandfleet.client.monitoring import (
     LogEntry,
     LogOptions,
@@ -160,8 +161,12 @@ class AsyncSandbox(ClaimedSandbox):
         """Keeps the sandbox for `lifetime_seconds` from now. Raises what the client's `extend` raises."""
         self._become(await self._client.extend(self.id, lifetime_seconds=lifetime_seconds, **options))
 
+    async def retain(self, paused_retention_seconds: float) -> None:
+        """Sets its `paused_retention_seconds`. Raises what the client's `retain` raises."""
+        self._become(await self._client.retain(self.id, paused_retention_seconds=paused_retention_seconds))
+
     async def pause(self, **options: Unpack[PauseOptions]) -> None:
-        """Stops the sandbox's Pod and keeps its volumes. Raises what the client's `pause` raises."""
+        """Stops the sandbox and keeps its state. Raises what the client's `pause` raises."""
         self._become(await self._client.pause(self.id, **options))
 
     async def resume(self, **options: Unpack[ResumeOptions]) -> None:
@@ -334,13 +339,24 @@ class AsyncClient:
         fields = request_fields(options, ExtendOptions)
         return await self._about("extend", sandbox, claim, lifetimeSeconds=lifetime_seconds, **fields)
 
+    async def retain(
+        self, sandbox: str | None = None, *, claim: str | None = None, paused_retention_seconds: float
+    ) -> AsyncSandbox:
+        """Keeps a `sandbox`, or that of a `claim`, for `paused_retention_seconds` after each pause.
+
+        That holds for the present pause too. `FOREVER` sets no end but the owner's limit. Returns the
+        sandbox. Raises `not_found`, and `wrong_state` if it has ended.
+        """
+        return await self._about("retain", sandbox, claim, pausedRetentionSeconds=paused_retention_seconds)
+
     async def pause(
         self, sandbox: str | None = None, *, claim: str | None = None, **options: Unpack[PauseOptions]
     ) -> AsyncSandbox:
-        """Stops the Pod of a `sandbox`, or that of a `claim`, and returns the sandbox once the Pod is gone.
+        """Stops a `sandbox`, or that of a `claim`, and returns it once all that the mode keeps is safe.
 
-        Only its volumes are kept. Raises `data_loss` if it has none, `not_found`, `wrong_state` if it has
-        ended, and `timeout` if the wait ends first, in which case the pause goes on.
+        A pause that fails leaves it running. Raises `invalid` for a mode that it cannot keep, `data_loss` if
+        no file would be kept, `quota_exceeded` or `unavailable` if its files cannot be saved, `not_found`,
+        `wrong_state` if it has ended, and `timeout` if the wait ends first, in which case the pause goes on.
         """
         return await self._about("pause", sandbox, claim, **request_fields(options, PauseOptions))
 
@@ -349,10 +365,14 @@ class AsyncClient:
     ) -> AsyncSandbox:
         """Starts a paused `sandbox`, or that of a `claim`, and returns it once it runs.
 
-        It keeps its id, URL and token. Raises `data_loss` if a volume has been deleted, `not_found`,
-        `wrong_state` if it has ended, and `timeout` if the wait ends first, in which case the start goes on.
+        It keeps its id, URL and token. If it has lost its Pod, `lost` says what went with that, `saved_at`
+        says how old its files are, and a warning is logged. Raises `data_loss` if a volume has been deleted
+        or its saved files are damaged, `not_found`, `wrong_state` if it has ended, and `timeout` if the wait
+        ends first, in which case the start goes on.
         """
-        return await self._about("resume", sandbox, claim, **request_fields(options, ResumeOptions))
+        resumed = await self._about("resume", sandbox, claim, **request_fields(options, ResumeOptions))
+        warn_of_loss(resumed)
+        return resumed
 
     async def update(
         self,

@@ -26,7 +26,9 @@ class ClaimOptions(TypedDict, total=False):
     timeout_seconds: Annotated[Seconds, "How long to wait for a sandbox. By default 60 seconds."]
     lifetime_seconds: Annotated[Seconds, "How long the sandbox lives. By default an hour."]
     pause_on_expiry: Annotated[Switch, "Pause the sandbox when its lifetime ends, instead of deleting it."]
-    accept_data_loss: Annotated[Switch, "Allow a pause on expiry without volumes, which keeps no file."]
+    pause_mode: Annotated[Text, "What its pauses keep: memory, files or volumes. By default all that it can."]
+    paused_retention_seconds: Annotated[Seconds, "How long to keep it after each pause. By default 30 days."]
+    accept_data_loss: Annotated[Switch, "Allow a pause on expiry that would keep no file."]
     auto_resume: Annotated[Switch, "Resume the sandbox when a request for it reaches the gateway."]
     pause_when_idle_seconds: Annotated[
         Seconds, "Pause the sandbox after this long without a request or a running command. 0 is never."
@@ -48,7 +50,7 @@ class ClaimOptions(TypedDict, total=False):
     mask_request_host: Annotated[Text, "The Host that its servers are sent. ${PORT} stands for the port."]
     https_ports: Annotated[list[int] | None, "Its ports that speak TLS. Their certificates are not checked."]
     skip_init_runtime: Annotated[Switch, "Leave the agent uninitialised, so that it runs no command."]
-    required_features: Annotated[list[str] | None, "What the pool must offer: agent, diskOnlyPause."]
+    required_features: Annotated[list[str] | None, "What the pool must offer: agent."]
     clusters: Annotated[list[str] | None, "Claim only in these clusters. The hub is named 'hub'."]
     cluster_selector: Annotated[Text, "Claim only in clusters with these labels, written as for kubectl."]
 
@@ -62,15 +64,18 @@ class WaitOptions(TypedDict, total=False):
 
 
 class PauseOptions(WaitOptions, total=False):
+    mode: Annotated[Text, "What to keep: memory, files or volumes. By default the sandbox's pause mode."]
     after_seconds: Annotated[Seconds, "Pause the sandbox after this long. By default now."]
-    keep_seconds: Annotated[Seconds, "How long to keep the sandbox after the pause. By default 30 days."]
-    accept_data_loss: Annotated[Switch, "Pause a sandbox without volumes, which keeps no file."]
+    keep_seconds: Annotated[Seconds, "How long to keep the sandbox after this pause, even if it is resumed."]
+    accept_data_loss: Annotated[Switch, "Allow a pause that would keep no file."]
 
 
 class ResumeOptions(WaitOptions, total=False):
     lifetime_seconds: Annotated[Seconds, "Also extend the sandbox, to this long from now."]
     shorten: Annotated[Switch, "Let the new lifetime of a paused sandbox move an expiry that was later."]
-    accept_data_loss: Annotated[Switch, "Replace each deleted volume with an empty one."]
+    accept_data_loss: Annotated[Switch, "Go on without a volume that was deleted, or damaged saved files."]
+    drop_memory: Annotated[Switch, "Start afresh from its saved files, without its processes."]
+    roll_back: Annotated[Switch, "Go back to older files if it lost its Pod while it ran. On by default."]
 
 
 class SavingOptions(TypedDict, total=False):

@@ -220,6 +220,9 @@ class Sandbox(ClaimedSandbox):
     def extend(self, lifetime_seconds: float, **options: Unpack[ExtendOptions]) -> None:
         self._become(self._client.extend(self.id, lifetime_seconds=lifetime_seconds, **options))
 
+    def retain(self, paused_retention_seconds: float) -> None:
+        self._become(self._client.retain(self.id, paused_retention_seconds=paused_retention_seconds))
+
     def pause(self, **options: Unpack[PauseOptions]) -> None:
         self._become(self._client.pause(self.id, **options))
 
@@ -330,6 +333,7 @@ class Client:
 
     get = _blocking_for_sandbox(AsyncClient.get)
     extend = _blocking_for_sandbox(AsyncClient.extend)
+    retain = _blocking_for_sandbox(AsyncClient.retain)
     pause = _blocking_for_sandbox(AsyncClient.pause)
     resume = _blocking_for_sandbox(AsyncClient.resume)
     update = _blocking_for_sandbox(AsyncClient.update)

@@ -1,20 +1,31 @@
-"""`sandfleet extend`, `pause`, `resume` and `update`."""
+"""`sandfleet extend`, `pause`, `resume`, `retain` and `update`."""
 
+import asyncio
+import contextlib
 import time
+from collections.abc import AsyncIterator
 from typing import Annotated, Unpack
 
 import typer
 
 from sandfleet.cli.shared.client_command import client_command
 from sandfleet.cli.shared.display import show_sandbox
-from sandfleet.cli.shared.options import ClaimId, Output, SandboxId, duration_option
+from sandfleet.cli.shared.options import ClaimId, Output, SandboxId, duration_option, parse_retention
 from sandfleet.cli.shared.output import Format
-from sandfleet.client import AsyncClient
+from sandfleet.cli.shared.progress import progress
+from sandfleet.client import AsyncClient, SandboxInfo, SandfleetError
 from sandfleet.client.options import ExtendOptions, PauseOptions, ResumeOptions, WaitOptions
+from sandfleet.client.snapshots import PROGRESS_SECONDS
 
 app = typer.Typer()
 
 Lifetime = Annotated[float, duration_option("How long the sandbox lives from now.", "--lifetime")]
+Retention = Annotated[
+    float,
+    typer.Option(
+        "--paused-retention", parser=parse_retention, metavar="DURATION", help="How long, or 'forever'."
+    ),
+]
 Image = Annotated[str, typer.Option(help="An image that the pool allows, or the sandbox's original one.")]
 
 
@@ -46,8 +57,10 @@ async def pause(
     output: Output = Format.TABLE,
     **options: Unpack[PauseOptions],
 ) -> None:
-    """Stop a sandbox's Pod. Its volumes, id and token are kept; its memory and other files are not."""
-    show_sandbox(await client.pause(sandbox, claim=claim, **options), output)
+    """Stop a sandbox, and keep its processes and files for a resume. With --mode files, free its Pod."""
+    async with _showing_progress("Pausing", client, sandbox, claim):
+        paused = await client.pause(sandbox, claim=claim, **options)
+    show_sandbox(paused, output)
 
 
 @app.command()
@@ -59,8 +72,24 @@ async def resume(
     output: Output = Format.TABLE,
     **options: Unpack[ResumeOptions],
 ) -> None:
-    """Start a paused sandbox again."""
-    show_sandbox(await client.resume(sandbox, claim=claim, **options), output)
+    """Start a paused sandbox again, or one that lost its Pod after a pause had saved its files."""
+    async with _showing_progress("Resuming", client, sandbox, claim):
+        resumed = await client.resume(sandbox, claim=claim, **options)
+    show_sandbox(resumed, output)
+
+
+@app.command()
+@client_command
+async def retain(
+    client: AsyncClient,
+    paused_retention_seconds: Retention,
+    sandbox: SandboxId = None,
+    claim: ClaimId = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Set how long a sandbox is kept while it is paused."""
+    changed = await client.retain(sandbox, claim=claim, paused_retention_seconds=paused_retention_seconds)
+    show_sandbox(changed, output)
 
 
 @app.command()
@@ -75,3 +104,27 @@ async def update(
 ) -> None:
     """Change the image of a sandbox's first container in place."""
     show_sandbox(await client.update(sandbox, claim=claim, image=image, **options), output)
+
+
+@contextlib.asynccontextmanager
+async def _showing_progress(
+    doing: str, client: AsyncClient, sandbox: str | None, claim: str | None
+) -> AsyncIterator[None]:
+    began = time.monotonic()
+
+    def describe(now: SandboxInfo) -> str:
+        return f"{now.message or 'under way'} ({time.monotonic() - began:.0f}s)"
+
+    async def follow() -> None:
+        with progress(doing, describe) as show:
+            while True:
+                await asyncio.sleep(PROGRESS_SECONDS)
+                with contextlib.suppress(SandfleetError):  # The call itself reports what is wrong.
+                    show(await client.get(sandbox, claim=claim))
+
+    following = asyncio.create_task(follow())
+    try:
+        yield
+    finally:
+        following.cancel()
+        await asyncio.wait([following])

@@ -1,12 +1,9 @@
 """`sandfleet snapshot`, `snapshots`, `delete-snapshot` and `fork`."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator
 from typing import Annotated, Unpack
 
 import typer
-from rich.console import Console
 from rich.filesize import decimal
 
 from sandfleet.cli.sandboxes.claim import as_sent, result_line
@@ -14,12 +11,10 @@ from sandfleet.cli.shared.client_command import client_command
 from sandfleet.cli.shared.display import KEPT, time_until
 from sandfleet.cli.shared.options import ClaimId, Output, SandboxId
 from sandfleet.cli.shared.output import Format, fail, print_json, print_table, short_duration
+from sandfleet.cli.shared.progress import progress
 from sandfleet.client import AsyncClient, SnapshotInfo
 from sandfleet.client.options import ForkOptions, SnapshotOptions
 from sandfleet.messages.snapshots import ForkReply, SnapshotReply, SnapshotsReply, SnapshotState
-
-# Between two lines of progress, where there is no terminal on which to redraw one.
-LINE_SECONDS = 5
 
 app = typer.Typer()
 
@@ -36,7 +31,7 @@ async def snapshot(
     **options: Unpack[SnapshotOptions],
 ) -> None:
     """Save a sandbox's files, so that `claim --snapshot` can start others with them."""
-    with _progress("Saving") as on_progress:
+    with progress("Saving", _saved) as on_progress:
         taken = await client.snapshot(sandbox, claim=claim, on_progress=on_progress, **options)
     if output is Format.JSON:
         print_json(SnapshotReply(snapshot=taken).plain())
@@ -101,7 +96,7 @@ async def fork(
     **options: Unpack[ForkOptions],
 ) -> None:
     """Start new sandboxes with a copy of a sandbox's files. Its processes are not copied."""
-    with _progress("Forking") as on_progress:
+    with progress("Forking", _saved) as on_progress:
         made = await client.fork(sandbox, claim=claim, count=count, on_progress=on_progress, **options)
     if output is Format.JSON:
         print_json(ForkReply(id=made.id, done=True, children=list(map(as_sent, made.children))).plain())
@@ -114,26 +109,8 @@ async def fork(
         fail(f"{len(errors)} of {count} failed, the first with {errors[0]}")
 
 
-@contextlib.contextmanager
-def _progress(doing: str) -> Iterator[Callable[[int], None]]:
-    """Shows nothing for a save that is over within a second."""
-    console, next_line_at = Console(stderr=True), 0.0
-    status = console.status(doing)
-
-    def show(saved_bytes: int) -> None:
-        nonlocal next_line_at
-        text = f"{doing}: {decimal(saved_bytes)} saved so far"
-        if console.is_terminal:
-            status.update(text)
-            status.start()
-        elif time.monotonic() >= next_line_at:
-            next_line_at = time.monotonic() + LINE_SECONDS
-            typer.echo(text, err=True)
-
-    try:
-        yield show
-    finally:
-        status.stop()
+def _saved(saved_bytes: int) -> str:
+    return f"{decimal(saved_bytes)} saved so far"
 
 
 def _age(snapshot: SnapshotInfo) -> str:

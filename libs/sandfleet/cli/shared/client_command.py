@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet.cli.shared.options import NatsUrl, Owner, parse_duration, variables
+from sandfleet.cli.shared.options import NatsUrl, Owner, parse_duration, parse_retention, variables
 from sandfleet.cli.shared.output import Format
 from sandfleet.cli.shared.running import run, with_flags
 from sandfleet.client import AsyncClient
@@ -46,9 +46,8 @@ def _flag(name: str, type_: Any, description: str) -> Any:
         flag, metavar, _ = _REPEATABLE[name]
         return Annotated[list[str] | None, typer.Option(flag, *short, metavar=metavar, help=description)]
     if name.endswith("_seconds"):
-        return Annotated[
-            type_, typer.Option(flag, parser=parse_duration, metavar="DURATION", help=description)
-        ]
+        parser = parse_retention if name == "paused_retention_seconds" else parse_duration
+        return Annotated[type_, typer.Option(flag, parser=parser, metavar="DURATION", help=description)]
     names = [flag, *short] if short else []
     return Annotated[type_, typer.Option(*names, help=description)]
 

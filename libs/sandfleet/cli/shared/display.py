@@ -8,12 +8,14 @@ from operator import attrgetter
 import typer
 
 from sandfleet.cli.shared.output import Format, print_json, print_table, short_duration
-from sandfleet.client import PoolInfo, ReleaseReply, SandboxInfo
+from sandfleet.client import FOREVER, PoolInfo, ReleaseReply, SandboxInfo
+from sandfleet.client.losses import describe_loss
 from sandfleet.kube import HUB
 from sandfleet.messages.replies import GetReply, ListReply, State
 
 Row = tuple[object, ...]
 KEPT = "files, but no processes"
+RESTART_COSTS = "which cost its processes and its files outside volumes"
 
 
 def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -> None:
@@ -26,6 +28,8 @@ def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -
         ("batch", sandbox.batch),
         ("state", state_of(sandbox)),
         ("why", sandbox.message),
+        ("lost", describe_loss(sandbox)),
+        ("restarted", sandbox.restarted_at and f"{_dated(sandbox.restarted_at)}, {RESTART_COSTS}"),
         ("pool", sandbox.pool),
         ("object", f"{sandbox.cluster}/{sandbox.remote_namespace or sandbox.namespace}/{sandbox.name}"),
         ("image", sandbox.image),
@@ -36,6 +40,10 @@ def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -
         ("pauses", time_until(sandbox.pauses_at)),
         ("pauses if idle", sandbox.pause_when_idle_seconds and f"for {sandbox.pause_when_idle_seconds} s"),
         ("resumes", "on a request" if sandbox.auto_resume else ""),
+        ("pause mode", sandbox.pause_mode),
+        ("paused", sandbox.paused_at and _dated(sandbox.paused_at)),
+        ("files saved", sandbox.saved_at and _dated(sandbox.saved_at)),
+        ("retention", _retention(sandbox.paused_retention_seconds)),
         ("expires", "" if sandbox.reason else _time_left(sandbox)),
         ("ended", sandbox.ended_at and f"{sandbox.ended_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"),
         ("labels", _joined(sandbox.labels)),
@@ -62,7 +70,8 @@ def show_sandboxes(sandboxes: Sequence[SandboxInfo], output: Format, *, with_own
         for s in ordered
     ]
     titles = ("OWNER", "NAME", "ID", "CLAIM", "NAMESPACE", "POOL", "STATE", "EXPIRES", "LABELS")
-    table = _with_clusters([titles, *rows], [sandbox.cluster for sandbox in ordered], position=6)
+    table = _with_pauses([titles, *rows], ordered, position=7)
+    table = _with_clusters(table, [sandbox.cluster for sandbox in ordered], position=6)
     print_table(row if with_owner else row[2:] for row in table)
 
 
@@ -99,6 +108,18 @@ def _with_clusters(table: Sequence[Row], clusters: list[str], position: int) -> 
     return [(*row[:position], cluster, *row[position:]) for row, cluster in cells]
 
 
+def _with_pauses(table: Sequence[Row], sandboxes: Sequence[SandboxInfo], position: int) -> Sequence[Row]:
+    """Adds those columns only if any sandbox is paused or has lost something."""
+    if not any(each.state == State.PAUSED or each.lost for each in sandboxes):
+        return table
+    cells = [
+        (s.paused_at and s.pause_mode, _ago(s.paused_at), _ago(s.saved_at), s.lost and s.lost.what)
+        for s in sandboxes
+    ]
+    pairs = zip(table, [("KEPT", "PAUSED", "SAVED", "LOST"), *cells], strict=True)
+    return [(*row[:position], *more, *row[position:]) for row, more in pairs]
+
+
 def state_of(sandbox: SandboxInfo) -> str:
     return f"{sandbox.state} ({sandbox.reason})" if sandbox.reason else sandbox.state
 
@@ -107,7 +128,21 @@ def time_until(moment: datetime | None) -> str:
     return f"in {short_duration(moment.timestamp() - time.time())}" if moment else ""
 
 
+def _ago(moment: datetime | None) -> str:
+    return f"{short_duration(time.time() - moment.timestamp())} ago" if moment else ""
+
+
+def _dated(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z} ({_ago(moment)})"
+
+
+def _retention(seconds: int | None) -> str:
+    return "forever" if seconds == FOREVER else short_duration(seconds) if seconds else ""
+
+
 def _time_left(sandbox: SandboxInfo) -> str:
+    if sandbox.expires_at and sandbox.expires_at.timestamp() - time.time() > FOREVER * 0.9:
+        return "never"
     if sandbox.state == State.PAUSED and sandbox.expires_at:
         return f"{sandbox.expires_at.astimezone():%Y-%m-%d %H:%M %Z} ({time_until(sandbox.expires_at)})"
     return time_until(sandbox.expires_at)

@@ -7,6 +7,7 @@ import typer
 
 from sandfleet.cli.shared.output import Format
 from sandfleet.messages import durations
+from sandfleet.messages.requests import MAX_RETENTION_SECONDS
 
 
 def parse_duration(text: str | float) -> float:
@@ -14,6 +15,10 @@ def parse_duration(text: str | float) -> float:
         return durations.parse_duration(str(text))
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+def parse_retention(text: str) -> float:
+    return MAX_RETENTION_SECONDS if text == "forever" else parse_duration(text)
 
 
 def variables(entries: list[str] | None) -> dict[str, str] | None:
