@@ -56,7 +56,7 @@ def main():
         "scale": lambda world: scale.measure(world, options.churn),
         "watcher": lambda world: watcher.measure(world, options.rounds),
         "e2b": lambda world: e2b.measure(world, options.creates),
-        "snapshots": lambda world: snapshots.measure(world, options.rounds, options.shrink),
+        "snapshots": lambda world: snapshots.measure(world, options.rounds, options.shrink, options.rows),
         "inventory": lambda world: inventory.measure(world, options.objects),
         "reflection": lambda world: reflection.measure(world, options.rounds),
         "sharding": sharding.measure,
@@ -84,6 +84,9 @@ def main():
     )
     parser.add_argument("--objects", type=sizes, default="10000,100000", help="inventory: ConfigMaps")
     parser.add_argument("--shrink", type=up_to(100), default=1, help="snapshots: divide the sizes by this")
+    parser.add_argument(
+        "--rows", nargs="+", choices=snapshots.ROWS, default=snapshots.ROWS, help="snapshots: only these"
+    )
     options = parser.parse_args()
     for part in [options.part] if options.part else parts:
         more = STACK_OPTIONS.get(part, {})

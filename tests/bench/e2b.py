@@ -97,10 +97,14 @@ def shortest_command(count=COMMANDS):
     return statistics.median(samples[1:])
 
 
-async def measure(world, count):
+async def point_sdks_at(world):
     for name in misleading_variables():
         del os.environ[name]
     os.environ.update(await sdk_variables(world))
+
+
+async def measure(world, count):
+    await point_sdks_at(world)
     await world.apply_pool(STOCK, "warm", **agent_spec(claimDefaults={"wait": False}))
     await world.apply_pool(0, "cold", **agent_spec())
 

@@ -1,4 +1,4 @@
-"""Snapshots and forks, from the client's call to its answer, beside `tar` with `zstd -1` on the same files.
+"""Snapshots beside `tar` with `zstd -1`, forks beside snapshots, and resumes beside warm creates.
 
 The sides take turns. A restore is a whole claim from warm stock, which is not refilled while it is timed.
 """
@@ -9,17 +9,23 @@ import shlex
 import statistics
 import subprocess
 import tempfile
+import time
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+import e2b
+
 from sandfleet.envd.pod import POD_UID_VARIABLE
 from sandfleet.kube.resource import PODS, VOLUMES
+from tests.bench.e2b import point_sdks_at
 from tests.bench.report import resident_megabytes, timed, verdict
 from tests.support.agent_pools import agent_spec, claim, pod_home
 from tests.support.waiting import eventually, eventually_equal
 
 SIZES = ((1000, 50), (20_000, 500))  # Files, and megabytes in all.
+ROWS = ("resume", "tar", "fork", "memory")
 CHILDREN = 8
+RESUMES_PER_ROUND = 5
 KEEPER = "snapshot-keeper"
 SAMPLE_SECONDS = 0.01
 # A quarter of each file is random, and the rest is text.
@@ -143,22 +149,71 @@ def compare(what, ours, theirs, unit, target):
     print(f"  {what:<16}{figures}  {ratio:.2f}x (target: at most {target}x)  {verdict(ratio <= target)}")
 
 
-async def measure(world, rounds, divisor):
+async def create_and_resume_with_client(world):
+    """The seconds from each call to a command's output."""
+
+    async def to_output(getting):
+        started, heard = time.perf_counter(), []
+        sandbox = await getting
+        await sandbox.run("echo hello", on_stdout=lambda _: heard.append(time.perf_counter()))
+        return sandbox, heard[0] - started
+
+    sandbox, created = await to_output(claim(world))
+    await sandbox.pause(mode="memory")
+    _, resumed = await to_output(world.client.resume(sandbox.id))
+    return created, resumed
+
+
+async def create_and_resume_with_sdk(_):
+    async def to_output(getting):
+        started, heard = time.perf_counter(), []
+        sandbox = await getting
+        await sandbox.commands.run("echo hello", on_stdout=lambda _: heard.append(time.perf_counter()))
+        return sandbox, heard[0] - started
+
+    sandbox, created = await to_output(e2b.AsyncSandbox.create("pool"))
+    await sandbox.pause(mode="full")
+    _, resumed = await to_output(e2b.AsyncSandbox.connect(sandbox.sandbox_id))
+    return created, resumed
+
+
+async def measure_resumes(world, count):
+    await point_sdks_at(world)
+    print(f"\nResume of a frozen sandbox beside a warm create, to a command's output, medians of {count}")
+    for what, turn in ("client", create_and_resume_with_client), ("E2B SDK", create_and_resume_with_sdk):
+        async with stock(world, 1 + count) as claimed:
+            samples = [await turn(world) for _ in range(1 + count)][1:]  # The first opens the connections.
+            claimed += await world.client.list()
+        created, resumed = map(statistics.median, zip(*samples, strict=True))
+        compare(what, resumed * 1000, created * 1000, "ms", 1)
+
+
+async def measure_files(world, rounds, divisor, rows):
     await world.apply_pool(0, "source", **agent_spec())
-    print(f"{os.cpu_count()} cores, medians of {rounds}")
     memory = []
-    for index, (files, megabytes) in enumerate(SIZES):
+    for index, (files, megabytes) in enumerate(SIZES[:1] if rows == {"fork"} else SIZES):
         files, megabytes = files // divisor, megabytes / divisor
-        source = await filled_sandbox(world, files, megabytes)
-        memory.append(await peaks(world, source))
-        packed, unpacked, saved, restored = await beside_tar(world, source, rounds)
-        print(f"\n{files:,} files of {megabytes:g} MB, beside tar with zstd -1")
-        compare("save", saved, packed, "s", 1.5)
-        compare("restore", restored, unpacked, "s", 1.5)
-        if not index:
+        source, size = await filled_sandbox(world, files, megabytes), f"{files:,} files of {megabytes:g} MB"
+        if "memory" in rows:
+            memory.append(await peaks(world, source))
+        if "tar" in rows:
+            packed, unpacked, saved, restored = await beside_tar(world, source, rounds)
+            print(f"\n{size}, beside tar with zstd -1")
+            compare("save", saved, packed, "s", 1.5)
+            compare("restore", restored, unpacked, "s", 1.5)
+        if "fork" in rows and not index:
             one, forked = await forks(world, source, rounds)
-            print(f"\nA fork of those into {CHILDREN} warm sandboxes, beside one save and one restore")
+            print(f"\nA fork of {size} into {CHILDREN} warm sandboxes, beside one save and one restore")
             compare("fork", forked, one, "s", 4)
-    print("\nPeak memory at ten times the size. An agent's includes its worker's")
-    for what, usual, large in zip(("saving agent", "restoring agent", "keeper"), *memory, strict=True):
-        compare(what, large, usual, "MiB", 1.2)
+    if memory:
+        print("\nPeak memory at ten times the size. An agent's includes its worker's")
+        for what, usual, large in zip(("saving agent", "restoring agent", "keeper"), *memory, strict=True):
+            compare(what, large, usual, "MiB", 1.2)
+
+
+async def measure(world, rounds, divisor, rows):
+    print(f"{os.cpu_count()} cores, {rounds} rounds")
+    if "resume" in rows:
+        await measure_resumes(world, rounds * RESUMES_PER_ROUND)
+    if on_files := set(rows) - {"resume"}:
+        await measure_files(world, rounds, divisor, on_files)
