@@ -38,7 +38,9 @@ OPT_OUTS = {
     "HF_HUB_OFFLINE": "1",
     "LANGSMITH_TRACING": "false",
     "NO_UPDATE_NOTIFIER": "1",
+    "OPENAI_AGENTS_DISABLE_TRACING": "true",
     "OTEL_SDK_DISABLED": "true",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
 }
 RESOLVER_FILES = {"resolv.conf": "nameserver 127.0.0.1\n", "nsswitch.conf": "hosts: files dns\n"}
 WITH_OWN_RESOLVER = (
