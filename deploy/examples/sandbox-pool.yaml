@@ -7,7 +7,7 @@ metadata:
   namespace: default
 spec:
   replicas: 2
-  agent: {diskOnlyPause: true}
+  agent: {}
   volumeClaimTemplates:
     - metadata: {name: home}
       spec: {resources: {requests: {storage: 1Gi}}}

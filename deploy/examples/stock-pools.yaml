@@ -7,7 +7,7 @@ metadata:
   namespace: default
 spec:
   replicas: 2
-  agent: {diskOnlyPause: true}
+  agent: {}
   claimDefaults: {createOnNoStock: true}
   volumeClaimTemplates:
     - metadata: {name: home}
@@ -41,7 +41,7 @@ metadata:
   namespace: default
 spec:
   replicas: 1
-  agent: {diskOnlyPause: true}
+  agent: {}
   claimDefaults: {createOnNoStock: true}
   volumeClaimTemplates:
     - metadata: {name: home}

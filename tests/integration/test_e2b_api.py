@@ -210,17 +210,6 @@ async def test_kill_removes_a_sandbox_that_has_failed_with_its_volumes(world):
     await world.wait_until_gone(VOLUME_CLAIMS, f"home-{name}")
 
 
-async def test_a_pool_without_volumes_refuses_a_pause_and_a_pause_on_timeout(world):
-    spec = agent_spec(volumeClaimTemplates=None)
-    del container_of(spec)["volumeMounts"]
-    await world.apply_pool(0, "bare", **spec)
-    sandbox = await AsyncSandbox.create("bare")
-
-    for call in (sandbox.pause(), AsyncSandbox.create("bare", lifecycle={"on_timeout": "pause"})):
-        with pytest.raises(SandboxException, match=r"400.*has no volumes"):
-            await call
-
-
 @pytest.mark.system
 async def test_g10_a_key_that_worked_goes_on_working_while_kubernetes_is_silent(world):
     proxy = await world.start_behind_proxy("e2b-api")

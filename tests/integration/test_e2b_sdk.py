@@ -196,17 +196,12 @@ async def test_lists_filter_order_and_page_and_one_key_never_sees_anothers(world
 
 @pytest.mark.system
 async def test_what_sandfleet_cannot_do_is_refused_by_name(world, sdk):
-    await world.apply_pool(0, "unpausable", **agent_spec(agent={}))
     await world.apply_pool(0, "agentless")
-    sandbox, pausing = await done(sdk.create("unpausable")), {"on_timeout": "pause"}
+    sandbox = await done(sdk.create())
     prefix = sdk.__name__.removesuffix("Sandbox")
     template, volume, secret = (getattr(e2b, prefix + name) for name in ("Template", "Volume", "Secret"))
 
     for words, call in {
-        "does not set spec.agent.diskOnlyPause": sandbox.pause,
-        "pool unpausable does not set": lambda: sdk.create("unpausable", lifecycle=pausing),
-        "memory=true": lambda: sandbox.pause(mode="full"),
-        "autoResume.enabled": lambda: sdk.create(lifecycle=pausing | {"auto_resume": True}),
         "does not run the agent": lambda: sdk.create("agentless"),
         "has no pool bas; did you mean base": lambda: sdk.create("bas"),
         "allow_internet_access=false": lambda: sdk.create(allow_internet_access=False),
@@ -215,7 +210,7 @@ async def test_what_sandfleet_cannot_do_is_refused_by_name(world, sdk):
         "not among the allowedVolumes": lambda: sdk.create(volume_mounts={"/data": "mine"}),
         "over the limit of 100 KiB": lambda: sdk.create(metadata={"big": "x" * 110_000}),
         "egress rules": lambda: sandbox.update_network({"deny_out": ["0.0.0.0/0"]}),
-        "set_paused_retention": lambda: sandbox.set_paused_retention(86400),
+        "pausedRetentionSeconds": lambda: sandbox.set_paused_retention(60),
         "neither memory nor processes": lambda: sandbox.create_snapshot(mode="full"),
         "deleting a pool's template": lambda: sdk.delete_snapshot("base"),
         "the secrets API": lambda: secret.create("mine", "value"),
@@ -274,18 +269,6 @@ async def test_previews_are_public_or_private_and_their_token_runs_no_commands(w
 
     await public.kill()
     assert await status("/", headers(public)) == 502
-
-
-@pytest.mark.system
-async def test_a_sandbox_that_pauses_at_its_timeout_is_resumed_by_connect(world):
-    sandbox = await e2b.AsyncSandbox.create(timeout=1, lifecycle={"on_timeout": "pause"})
-
-    await world.wait_for_state(sandbox.sandbox_id, "paused")
-
-    assert (await sandbox.get_info()).lifecycle["on_timeout"] == "pause"
-    await sandbox.connect(timeout=100)
-    assert (await sandbox.commands.run("echo again")).stdout == "again\n"
-    assert 30 < await seconds_left(sandbox) <= 101
 
 
 @pytest.mark.system

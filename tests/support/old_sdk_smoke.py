@@ -18,11 +18,14 @@ assert [each.sandbox_id for each in Sandbox.list(SandboxQuery({"a b": "c&d"})).n
 ]
 made.set_timeout(600)
 assert made.get_metrics()[-1].mem_total > 0
+running = made.commands.run("sleep 600", background=True)
+running.disconnect()
 made.pause()
 assert made.get_info().state == "paused"
 
 again = Sandbox.connect(made.sandbox_id)
 assert again.is_running()
+assert [each.pid for each in again.commands.list()] == [running.pid]
 assert again.commands.run("echo $KEY; cat file").stdout == "value\ncontent"
 
 

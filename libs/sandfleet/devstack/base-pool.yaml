@@ -6,7 +6,7 @@ metadata:
   namespace: default
 spec:
   replicas: 2
-  agent: {diskOnlyPause: true}
+  agent: {}
   claimDefaults: {createOnNoStock: true}
   volumeClaimTemplates:
     - metadata: {name: home}

@@ -42,6 +42,7 @@ _CALLS: tuple[tuple[str, str, Call], ...] = (
     ("POST", "/sandboxes/{id}/resume", Sandboxes.connect),
     ("POST", "/sandboxes/{id}/timeout", Sandboxes.set_timeout),
     ("POST", "/sandboxes/{id}/pause", Sandboxes.pause),
+    ("PUT", "/sandboxes/{id}/paused-retention", Sandboxes.set_paused_retention),
     ("POST", "/sandboxes/{id}/fork", Sandboxes.fork),
     ("POST", "/sandboxes/{id}/snapshots", Sandboxes.create_snapshot),
     ("GET", "/snapshots", Sandboxes.list_snapshots),
@@ -54,7 +55,6 @@ _CALLS: tuple[tuple[str, str, Call], ...] = (
 # By a segment of the path.
 _LACKING = {
     "network": "egress rules (update_network)",
-    "paused-retention": "set_paused_retention",
     "templates": "template builds or tags (a template is a pool or a snapshot)",
     "default-templates": "template builds (a template is a pool)",
     "volumes": "the volumes API (mount a PersistentVolume by its name)",

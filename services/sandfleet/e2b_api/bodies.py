@@ -6,37 +6,33 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, ValidationError
 
 from sandfleet.e2b_api.errors import ApiError, unsupported
-from sandfleet.e2b_api.sdk_defaults import true_by_default
 from sandfleet.messages.base import Model
 from sandfleet.messages.labels import quoted
-from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
+from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_RETENTION_SECONDS
 from sandfleet.messages.snapshots import MAX_FORK_COUNT, NO_MEMORY
 
 DEFAULT_TIMEOUT_SECONDS = 300
+LONGEST_RETENTION_SECONDS = 36_525 * 86400  # 100 years.
 
 _NO_EGRESS_RULES = "it enforces no egress rule of a single sandbox; give the pool a NetworkPolicy"
 _SIZED_BY_POOL = "a sandbox's size is its pool's"
-_KEEPS_NO_MEMORY = "a pause keeps volumes, but not memory"
 _WHY_NOT = {
     **dict.fromkeys(("network.allowOut", "network.denyOut", "network.rules"), _NO_EGRESS_RULES),
     **dict.fromkeys(("cpuCount", "memoryMB"), _SIZED_BY_POOL),
-    "pausedRetentionSeconds": "a paused sandbox is kept for 30 days, or up to its owner's limit",
 }
 
 Seconds = Annotated[int, Field(ge=1, le=MAX_LIFETIME_SECONDS)]
+RetentionSeconds = Annotated[int, Field(ge=3600, le=LONGEST_RETENTION_SECONDS)]
 
 
 class Body(Model):
     model_config = ConfigDict(extra="allow", strict=True)
 
     @classmethod
-    def parse(cls, raw: bytes, user_agent: str = "") -> Self:
+    def parse(cls, raw: bytes) -> Self:
         try:
             # Not orjson, which refuses the lone surrogates that metadata may hold.
             fields = json.loads(raw.strip() or b"{}", object_hook=_without_nulls)
-            for name in true_by_default(user_agent):
-                if isinstance(fields, dict) and fields.get(name) is True:
-                    del fields[name]
             body = cls.model_validate({} if fields is None else fields, by_name=False)
         except ValidationError as error:
             problem = error.errors()[0]  # Never the input, which may be a secret.
@@ -60,7 +56,10 @@ class Body(Model):
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+    """A null stands for a field that is left out, except that a retention of null is for ever."""
+    return {
+        key: value for key, value in fields.items() if value is not None or key == "pausedRetentionSeconds"
+    }
 
 
 class Network(Body):
@@ -71,7 +70,7 @@ class Network(Body):
 
 
 class AutoResume(Body):
-    """It knows no field, so `enabled: true` is refused."""
+    enabled: bool = False
 
 
 class Volume(Body):
@@ -79,7 +78,17 @@ class Volume(Body):
     path: str
 
 
-class NewSandbox(Body):
+class Retention(Body):
+    paused_retention_seconds: RetentionSeconds | None = None
+
+    @property
+    def retention_seconds(self) -> int | None:
+        """As Sandfleet takes it. None if the body names none."""
+        is_given = "paused_retention_seconds" in self.model_fields_set
+        return (self.paused_retention_seconds or MAX_RETENTION_SECONDS) if is_given else None
+
+
+class NewSandbox(Retention):
     template_id: str = Field(alias="templateID")
     timeout: Seconds | None = None
     metadata: dict[str, str] = Field(default_factory=dict)
@@ -97,23 +106,19 @@ class NewSandbox(Body):
         super().refuse_what_we_lack(prefix)
         if not self.allow_internet_access:
             raise unsupported("allow_internet_access=false", _NO_EGRESS_RULES)
-        if self.auto_pause and self.auto_pause_memory:
-            raise unsupported("autoPauseMemory=true", _KEEPS_NO_MEMORY)
 
 
-class KeepingNoMemory(Body):
-    """A body whose `memory` field must not ask for memory to be kept."""
-
+class Pause(Body):
     memory: bool | None = None
-
-    def refuse_what_we_lack(self, prefix: str) -> None:
-        super().refuse_what_we_lack(prefix)
-        if self.memory:
-            raise unsupported("memory=true", f"{_KEEPS_NO_MEMORY}; leave it out, or pass false")
+    require_healthy_guest: bool = False
+    """Every pause does: one that the agent does not answer fails."""
 
 
-class Connect(KeepingNoMemory):
+class Connect(Body):
     timeout: Seconds | None = None
+    memory: bool = True
+    auto_pause: bool = False
+    """Of the oldest route."""
 
 
 class Saving(Body):

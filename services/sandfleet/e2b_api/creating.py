@@ -10,7 +10,8 @@ from sandfleet.client.options import ClaimOptions
 from sandfleet.e2b_api.bodies import DEFAULT_TIMEOUT_SECONDS, NewSandbox
 from sandfleet.e2b_api.errors import ApiError
 from sandfleet.e2b_api.kruise_metadata import with_kruise_options
-from sandfleet.e2b_api.views import METADATA_ANNOTATION, ON_TIMEOUT_ANNOTATION
+from sandfleet.e2b_api.pausing import claim_options_of_pauses
+from sandfleet.e2b_api.views import METADATA_ANNOTATION
 from sandfleet.messages.replies import Feature
 from sandfleet.messages.subjects import E2B_CLAIM_PREFIX, E2B_REPLICA_CLAIM_PREFIX
 
@@ -28,16 +29,16 @@ def keyless_claim_id() -> str:
 
 def claim_options(new: NewSandbox, namespace: str, wait_seconds: float) -> ClaimOptions:
     annotations = {METADATA_ANNOTATION: _as_text(new.metadata)} if new.metadata else {}
-    options = ClaimOptions(
+    pauses = claim_options_of_pauses(new)
+    options = pauses | ClaimOptions(
         namespace=namespace,
         timeout_seconds=wait_seconds,
         lifetime_seconds=new.timeout or DEFAULT_TIMEOUT_SECONDS,
-        pause_on_expiry=new.auto_pause,
         reserve_failed_sandbox=False,  # The SDKs have no way to be handed one.
-        annotations=annotations | ({ON_TIMEOUT_ANNOTATION: "pause"} if new.auto_pause else {}),
+        annotations=annotations | (pauses["annotations"] or {}),
         env_vars=new.env_vars,
         dynamic_volumes_mount=[{"pvName": each.name, "mountPath": each.path} for each in new.volume_mounts],
-        required_features=[Feature.DISK_ONLY_PAUSE.value if new.auto_pause else Feature.AGENT.value],
+        required_features=[Feature.AGENT.value],
         previews="public" if new.network.allow_public_traffic else "private",
         expose_localhost_ports=None if new.network.expose_localhost_ports else False,
         mask_request_host=new.network.mask_request_host or None,

@@ -12,14 +12,15 @@ from sandfleet.client import AsyncClient, AsyncSandbox, Code, LogEntry, Sandflee
 from sandfleet.client.agent_link import AgentLink, Http
 from sandfleet.client.monitoring import read_logs, read_usage
 from sandfleet.client.options import ClaimOptions
-from sandfleet.e2b_api import monitoring, snapshots, views
+from sandfleet.e2b_api import monitoring, pausing, snapshots, views
 from sandfleet.e2b_api.bodies import (
     DEFAULT_TIMEOUT_SECONDS,
     Connect,
-    KeepingNoMemory,
     NewFork,
     NewSandbox,
     NewSnapshot,
+    Pause,
+    Retention,
     Timeout,
 )
 from sandfleet.e2b_api.creating import claim_once, claim_options, keyless_claim_id
@@ -27,12 +28,12 @@ from sandfleet.e2b_api.errors import ApiError, no_such_sandbox, unsupported
 from sandfleet.e2b_api.listing import Listing
 from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.messages.labels import is_subdomain, quoted
-from sandfleet.messages.replies import Feature
 from sandfleet.messages.requests import is_snapshot_id
 from sandfleet.messages.subjects import is_identifier
 
 AGENT_SECONDS = 15
 SAVE_SECONDS = 3600
+PAUSE_SECONDS = 600
 BATCH_CONCURRENCY = 20
 BATCH_AGENT_SECONDS = 5
 RECENT_SECONDS = 120  # Allows for a node whose clock is behind ours.
@@ -60,7 +61,7 @@ class Sandboxes:
 
     async def create(self, request: web.Request) -> web.Response:
         """If the caller leaves, this is cancelled, and the client then withdraws the claim."""
-        new = NewSandbox.parse(await request.read(), request.headers.get("User-Agent", ""))
+        new = NewSandbox.parse(await request.read())
         options = claim_options(new, self._namespace, self._settings.create_seconds)
         self._wait.seconds = max(self._wait.seconds, options["timeout_seconds"] or 0)
         sandbox = await self._claim_template(new.template_id, options, request.headers.get("Idempotency-Key"))
@@ -141,20 +142,23 @@ class Sandboxes:
     async def connect(self, request: web.Request) -> web.Response:
         """Resumes a paused sandbox for its timeout, and never shortens a running one's."""
         asked, sandbox = Connect.parse(await request.read()), await self._find(request)
-        seconds, was_paused = asked.timeout or DEFAULT_TIMEOUT_SECONDS, sandbox.state == State.PAUSED
-        if sandbox.state in (State.PAUSED, State.STARTING):
-            sandbox = await self._client.resume(
-                sandbox.id,
-                lifetime_seconds=seconds,
-                shorten=True,
-                timeout_seconds=self._settings.create_seconds,
-            )
-        else:
+        pausing.check_connect(asked, sandbox)
+        seconds = asked.timeout or DEFAULT_TIMEOUT_SECONDS
+        if sandbox.state not in (State.PAUSED, State.STARTING):
             try:
-                await sandbox.extend(seconds)
+                await sandbox.extend(seconds)  # Its answer shows a pause that has begun meanwhile.
             except SandfleetError as error:
                 if error.code != Code.FORBIDDEN or asked.timeout:  # Our default must not lock anybody out.
                     raise
+        was_paused = sandbox.state == State.PAUSED
+        if was_paused or sandbox.state == State.STARTING:
+            await sandbox.resume(
+                lifetime_seconds=seconds,
+                shorten=True,
+                drop_memory=was_paused and not asked.memory,
+                roll_back=not asked.memory,
+                timeout_seconds=self._settings.create_seconds,
+            )
         view = views.connection(sandbox, self._settings.domain)
         return web.json_response(view, status=201 if was_paused else 200)
 
@@ -175,7 +179,7 @@ class Sandboxes:
 
     async def set_timeout(self, request: web.Request) -> web.Response:
         asked, sandbox = Timeout.parse(await request.read()), await self._find(request)
-        if sandbox.state == State.PAUSED:  # It would become the time at which its volumes are deleted.
+        if sandbox.state == State.PAUSED:  # It would become the time at which it is deleted.
             raise ApiError(409, f"sandbox {sandbox.id} is paused; connect to it with a timeout")
         await sandbox.extend(max(asked.timeout, 0.001), shorten=True)
         return web.Response(status=204)
@@ -188,22 +192,25 @@ class Sandboxes:
         return web.Response(status=204)
 
     async def pause(self, request: web.Request) -> web.Response:
-        KeepingNoMemory.parse(await request.read(), request.headers.get("User-Agent", ""))
-        sandbox = await self._find(request)
+        asked, sandbox = Pause.parse(await request.read()), await self._find(request)
         if sandbox.state == State.PAUSED:
             raise ApiError(409, f"sandbox {sandbox.id} is paused already")
-        if Feature.DISK_ONLY_PAUSE not in (sandbox.features or ()):
-            raise unsupported(
-                f"pause in pool {sandbox.pool}",
-                "a pause keeps volumes but not memory, and the pool does not set spec.agent.diskOnlyPause",
-            )
+        self._wait.seconds = PAUSE_SECONDS
         try:
-            await self._client.pause(sandbox.id, timeout_seconds=self._settings.create_seconds)
+            await sandbox.pause(
+                mode=pausing.mode_of_pause(asked.memory, sandbox), timeout_seconds=PAUSE_SECONDS
+            )
         except SandfleetError as error:
-            if error.code != Code.WRONG_STATE:
+            if ApiError.of(error).status not in (404, 409):
                 raise
             await self._find(request)
-            raise ApiError(400, str(error)) from error  # The SDKs take a 409 for "paused already".
+            raise ApiError(400, str(error)) from error  # The SDKs take those for "gone" and "paused already".
+        return web.Response(status=204)
+
+    async def set_paused_retention(self, request: web.Request) -> web.Response:
+        if not (seconds := Retention.parse(await request.read()).retention_seconds):
+            raise ApiError(400, "pausedRetentionSeconds: give a number, or null for ever")
+        await (await self._find(request)).retain(seconds)
         return web.Response(status=204)
 
     async def metrics(self, request: web.Request) -> web.Response:

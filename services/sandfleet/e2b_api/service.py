@@ -25,6 +25,7 @@ VERBS = (
     "explain",
     "release",
     "extend",
+    "retain",
     "pause",
     "resume",
     "pools",

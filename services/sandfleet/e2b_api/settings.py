@@ -11,6 +11,6 @@ class E2bApiSettings(KubeSettings):
     gateway_url: str | None = Field(default=None, pattern=r"^https?://\S+$")
     """The gateway's URL, for reading sandboxes' metrics. By default the claimer's --gateway-url."""
     create_seconds: float = Field(default=50, ge=1, le=55)
-    """How long a create, a pause or a resume may wait. The SDKs give up after 60 s."""
+    """How long a create or a resume may wait. The SDKs give up after 60 s."""
     max_open: int = Field(default=2000, ge=2)
     """How many requests may be in progress. Further requests get 503. One owner may have half of them."""

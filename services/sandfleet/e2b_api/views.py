@@ -5,16 +5,15 @@ import math
 from datetime import UTC, datetime
 
 from sandfleet.client import SandboxInfo, State
+from sandfleet.e2b_api import pausing
 from sandfleet.envd.pod import ENVD_VERSION
 from sandfleet.kube import Json
 from sandfleet.messages.replies import Feature, Size
-from sandfleet.messages.requests import PAUSED_RETENTION_SECONDS
 
 # One JSON text, since E2B's keys need not be Kubernetes'.
 METADATA_ANNOTATION = "e2b/metadata"
-ON_TIMEOUT_ANNOTATION = "e2b/on-timeout"
 # E2B's word for a snapshot without memory. Metadata is the one free field that the SDKs show of a sandbox.
-KEPT = "filesystem"
+KEPT = pausing.FILESYSTEM
 KEPT_KEY = "sandfleet.io/kept"
 CLIENT_ID = "sandfleet"
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -43,8 +42,9 @@ def metadata_of(sandbox: SandboxInfo) -> dict[str, str]:
     try:
         metadata = json.loads(sandbox.annotations.get(METADATA_ANNOTATION, "{}"))
     except (ValueError, RecursionError):  # Its owner may have set the annotation by other means.
-        return {}
-    return (metadata if isinstance(metadata, dict) else {}) | ({KEPT_KEY: KEPT} if sandbox.kept else {})
+        metadata = {}
+    ours = ({KEPT_KEY: KEPT} if sandbox.kept else {}) | pausing.loss_metadata(sandbox)
+    return (metadata if isinstance(metadata, dict) else {}) | ours
 
 
 def connection(sandbox: SandboxInfo, domain: str) -> Json:
@@ -61,20 +61,17 @@ def listed(sandbox: SandboxInfo) -> Json:
         "memoryMB": size.memory_bytes >> 20,
         "diskSizeMB": size.disk_bytes >> 20,
         "state": state_of(sandbox),
-        "pausedRetentionSeconds": PAUSED_RETENTION_SECONDS,
-        "expiresAt": deleted_at.isoformat() if sandbox.state == State.PAUSED else None,
+        **pausing.retention_view(sandbox),
         "metadata": metadata_of(sandbox),
     }
 
 
 def detail(sandbox: SandboxInfo, domain: str) -> Json:
-    pauses = sandbox.pauses_at or sandbox.annotations.get(ON_TIMEOUT_ANNOTATION) == "pause"
     return listed(sandbox) | {
         "envdAccessToken": sandbox.token,
         "domain": domain,
         "network": _network(sandbox),
-        "lifecycle": {"autoResume": False, "onTimeout": "pause" if pauses else "kill"},
-        **({"pauseMode": "filesystem"} if sandbox.state == State.PAUSED else {}),
+        **pausing.lifecycle_view(sandbox),
     }
 
 

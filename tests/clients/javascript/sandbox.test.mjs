@@ -303,12 +303,35 @@ describe('a sandbox', () => {
     assert.deepEqual([await Sandbox.deleteSnapshot(snapshotId), await Sandbox.deleteSnapshot(snapshotId)], [true, false])
   })
 
-  test('keeps its home and its variables through a pause', async () => {
-    await files.write('kept', 'on the volume')
+  const hasProcess = async (pid) => (await commands.list()).some((each) => each.pid === pid)
+  const startProcess = async () => {
+    const running = await commands.run('sleep 600', { background: true, timeoutMs: 0 })
+    await running.disconnect()
+    return running.pid
+  }
+
+  test('keeps its processes, files and variables through a pause, and no processes in one of files', async () => {
+    await files.write('/var/tmp/kept', 'outside the volume')
+    const pid = await startProcess()
     assert.deepEqual([await sandbox.pause(), await sandbox.pause()], [true, false])
     assert.deepEqual(await listed({ state: ['paused'] }), [sandbox.sandboxId])
     assert.equal(await sandbox.isRunning(), false)
     await sandbox.connect()
-    assert.equal(await output('echo $SHARED, $(cat kept)'), 'from create, on the volume')
+    assert.equal(await hasProcess(pid), true)
+
+    await sandbox.pause({ mode: 'filesystem' })
+    await sandbox.connect()
+    assert.equal(await hasProcess(pid), false)
+    assert.equal(await output('echo $SHARED, $(cat /var/tmp/kept)'), 'from create, outside the volume')
+  })
+
+  test('pauses at its timeout, and wakes on a call', async () => {
+    const lifecycle = { onTimeout: 'pause', autoResume: true }
+    const other = await Sandbox.create({ lifecycle, timeoutMs: 1000 })
+    await eventually(async () => assert.equal((await other.getInfo()).state, 'paused'))
+    assert.equal((await other.commands.run('echo awake')).stdout, 'awake\n')
+    const info = await other.getInfo()
+    assert.deepEqual([info.state, ...pick(info.lifecycle, 'onTimeout', 'autoResume')], ['running', 'pause', true])
+    await other.kill()
   })
 })
