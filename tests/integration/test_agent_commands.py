@@ -73,7 +73,7 @@ async def test_a_command_has_its_output_exit_code_directory_and_variables(agent,
         await done(sandbox.commands.run("true", cwd="/missing"))
 
 
-@pytest.mark.parametrize("before", ["", "cd /tmp && env A=1 "])
+@pytest.mark.parametrize("before", ["", "exec ", "cd /tmp && env A=1 "])
 async def test_a_command_that_ends_in_setsid_has_the_programs_exit_code(agent, before):
     with pytest.raises(CommandExitException) as raised:
         await agent.sdk().commands.run(f"{before}setsid sh -c 'echo out; exit 3'")

@@ -15,7 +15,9 @@ if [ -n "${SANDFLEET_PATH-}" ]; then
 fi
 
 # This shell leads a session, which envd's does not. If it replaced itself with `setsid`, as it does with a last
-# command, that would fork and exit with 0 at once. A trap makes the shell stay and wait.
+# command, that would fork and exit with 0 at once. A trap makes the shell stay and wait, and so does a subshell
+# where the command itself says `exec`.
 case "${BASH_EXECUTION_STRING-}" in
+    *"exec setsid "*) (eval "$BASH_EXECUTION_STRING"); exit ;;
     *setsid*) [ -n "$(trap -p EXIT)" ] || trap : EXIT ;;
 esac
