@@ -124,6 +124,18 @@ spec:
                 type: boolean
                 description: Leave the agent uninitialised, so that it never runs
                   a command.
+              pauseMode:
+                enum:
+                - memory
+                - files
+                - volumes
+                type: string
+                description: What each sandbox's pauses keep.
+              pausedRetentionSeconds:
+                maximum: 6307200000
+                minimum: 1
+                type: number
+                description: How long a sandbox is kept after each pause.
               autoResume:
                 type: boolean
                 description: Resume a paused sandbox when a request for it reaches
@@ -361,6 +373,17 @@ spec:
               fieldPath: .skipInitRuntime
               message: 'skipInitRuntime cannot be changed. A SandboxClaim runs once:
                 delete it and create it again'
+            - rule: 'has(self.pauseMode) ? has(oldSelf.pauseMode) && self.pauseMode
+                == oldSelf.pauseMode : !has(oldSelf.pauseMode)'
+              fieldPath: .pauseMode
+              message: 'pauseMode cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
+            - rule: 'has(self.pausedRetentionSeconds) ? has(oldSelf.pausedRetentionSeconds)
+                && self.pausedRetentionSeconds == oldSelf.pausedRetentionSeconds :
+                !has(oldSelf.pausedRetentionSeconds)'
+              fieldPath: .pausedRetentionSeconds
+              message: 'pausedRetentionSeconds cannot be changed. A SandboxClaim runs
+                once: delete it and create it again'
             - rule: 'has(self.autoResume) ? has(oldSelf.autoResume) && self.autoResume
                 == oldSelf.autoResume : !has(oldSelf.autoResume)'
               fieldPath: .autoResume

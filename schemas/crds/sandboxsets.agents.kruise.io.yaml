@@ -208,7 +208,7 @@ spec:
                 maxItems: 16
                 type: array
                 description: 'What a pause keeps: `filesystem`, or also `memory`.
-                  Both need the agent, and are its default.'
+                  It needs the agent. Not in a SandboxTemplate.'
                 x-kubernetes-validations:
                 - rule: self.all(each, each in ['memory', 'filesystem']) || oldSelf.hasValue()
                     && self == oldSelf.value()

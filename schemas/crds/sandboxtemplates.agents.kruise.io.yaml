@@ -188,12 +188,11 @@ spec:
                 maxItems: 16
                 type: array
                 description: 'What a pause keeps: `filesystem`, or also `memory`.
-                  Both need the agent, and are its default.'
+                  It needs the agent. Not in a SandboxTemplate.'
                 x-kubernetes-validations:
-                - rule: self.all(each, each in ['memory', 'filesystem']) || oldSelf.hasValue()
-                    && self == oldSelf.value()
+                - rule: size(self) == 0 || oldSelf.hasValue() && self == oldSelf.value()
                   optionalOldSelf: true
-                  message: a pause keeps memory and filesystem, and nothing else
+                  message: set it on the SandboxSet or the Sandbox
               runtimes:
                 items:
                   properties:

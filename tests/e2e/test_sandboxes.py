@@ -62,12 +62,12 @@ def test_an_agent_that_is_root_acts_as_user_unless_asked_for_root(e2b, namespace
         assert sandbox.commands.run("id -un", user="root").stdout == "root\n"
 
 
-def test_a_pause_frees_the_pod_and_a_resume_brings_back_the_volume_alone(client, namespace):
+def test_a_pause_of_volumes_frees_the_pod_and_a_resume_brings_back_the_volume_alone(client, namespace):
     sandbox = claim(client, namespace, example_pool(namespace), env_vars={"KEY": "value"})
     output(sandbox, "echo kept > file && echo lost > /tmp/file")
     before = pod_of(sandbox)["metadata"]["uid"]
 
-    sandbox.pause()
+    sandbox.pause(mode="volumes")
     node.kubectl("wait", "--for=delete", "--timeout=100s", f"pod/{sandbox.name}", "-n", namespace)
     sandbox.resume()
 

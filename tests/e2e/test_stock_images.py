@@ -70,7 +70,7 @@ def test_a_resumed_stock_sandbox_has_its_home_and_sudo(client, namespace):
     sandbox = claim(client, namespace, "base")
     output(sandbox, "install -m 600 /dev/null mine && sudo touch roots")
 
-    sandbox.pause()
+    sandbox.pause(mode="files")
     sandbox.resume()
 
     assert output(sandbox, "sudo stat -c %U:%a mine roots").split() == ["user:600", "root:644"]

@@ -115,9 +115,14 @@ async def test_a_default_pause_keeps_processes_and_stops_their_time(live_world):
 @system
 async def test_a_pause_of_files_frees_the_pod_and_resumes_on_the_exact_image(live_world):
     world = live_world
-    await world.apply_pool(0, allowedImages=["other"], **agent_spec(volumeClaimTemplates=[]) | _no_mounts())
+    await world.apply_pool(
+        0,
+        allowedImages=["other"],
+        persistentContents=["filesystem"],
+        **agent_spec(volumeClaimTemplates=[]) | _no_mounts(),
+    )
     claimed = await world.claim(
-        "job", envVars={"KEY": "value"}, pauseOnExpiry=True, pauseMode="files", pausedRetentionSeconds=5000
+        "job", envVars={"KEY": "value"}, pauseOnExpiry=True, pausedRetentionSeconds=5000
     )
     sandbox = await world.client.get(claimed["sandbox"]["id"])
     await sandbox.run(f"printf work > {NOTE}", id="once")

@@ -57,7 +57,7 @@ async def test_a_confining_field_at_any_wrong_level_is_refused_by_the_api_server
 
 async def test_what_sandfleet_cannot_do_is_refused_by_the_api_server(world):
     for resource, field, value in (
-        (SANDBOX_SETS, "persistentContents", ["memory"]),
+        (SANDBOX_SETS, "persistentContents", ["memory", "ip"]),
         (SANDBOX_SETS, "runtimes", [{"name": "agent-runtime"}, {"name": "traffic-proxy"}]),
         (SANDBOX_SETS, "templateRef", {"name": "base", "apiVersion": "v1"}),
         (SANDBOX_TEMPLATES, "pauseStrategy", {"type": "Hibernate"}),

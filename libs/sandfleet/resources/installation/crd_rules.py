@@ -22,6 +22,8 @@ _SUPPORTED = {
         f"its apiVersion must be {SANDBOX_TEMPLATES.api_version}",
     ),
 }
+# A claim reads its defaults from its pool alone.
+_IN_TEMPLATES = {"persistentContents": ("size(self) == 0", "set it on the SandboxSet or the Sandbox")}
 _UNSUPPORTED = ("upgradePolicy", "lifecycle")
 _MISPLACED = "it belongs under spec.template.spec of a SandboxSet, SandboxTemplate or Sandbox"
 
@@ -31,7 +33,8 @@ def add_template_rules(crd: Json) -> None:
     root = _root(crd)
     spec = root["properties"]["spec"]
     fields = spec["properties"]
-    for name, (test, message) in _SUPPORTED.items():
+    is_template = crd["spec"]["names"]["plural"] == SANDBOX_TEMPLATES.plural
+    for name, (test, message) in (_SUPPORTED | (_IN_TEMPLATES if is_template else {})).items():
         if name in fields:
             fields[name][_RULES] = [
                 _rule(f"{test} || oldSelf.hasValue() && self == oldSelf.value()", message)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from sandfleet.kube import Json
 from sandfleet.messages.labels import is_reserved, quoted
 from sandfleet.resources.names import SANDBOX_TEMPLATES
+from sandfleet.resources.sandboxes.features import agent_of
 from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
 
 MAX_FIELDS_SHOWN = 8
@@ -17,8 +18,10 @@ _OUR_METADATA = (
 
 
 def unsupported_fields(spec: Json) -> list[str]:
-    """Returns the OpenKruise fields that we ignore. Only objects older than the CRDs' rules have any."""
-    found = [name for name in ("persistentContents", "upgradePolicy", "lifecycle") if spec.get(name)]
+    """Returns the OpenKruise fields that we ignore. The CRDs' rules keep most out of newer objects."""
+    kept = set() if agent_of(spec) is None else {"memory", "filesystem"}
+    found = ["persistentContents"] if set(spec.get("persistentContents") or ()) - kept else []
+    found += [name for name in ("upgradePolicy", "lifecycle") if spec.get(name)]
     if any(runtime.get("name") != AGENT_RUNTIME for runtime in spec.get("runtimes") or ()):
         found.append("runtimes")
     if spec.get("pauseStrategy", {}).get("type", "Stop") != "Stop":

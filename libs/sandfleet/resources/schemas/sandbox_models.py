@@ -76,7 +76,7 @@ class SandboxTemplateSpec(Model):
     persistent_contents: list[Annotated[str, Field(max_length=63)]] | None = Field(
         default=None, max_length=16
     )
-    """What a pause keeps: `filesystem`, or also `memory`. Both need the agent, and are its default."""
+    """What a pause keeps: `filesystem`, or also `memory`. It needs the agent. Not in a SandboxTemplate."""
     runtimes: list[RuntimeRef] | None = Field(default=None, max_length=16)
     """Runtimes to inject. Only agent-runtime is supported, which adds the agent to any image."""
     pause_strategy: PauseStrategy | None = None
@@ -251,6 +251,10 @@ class SandboxClaimSpec(Model):
     """Environment variables for every command that a sandbox's agent runs."""
     skip_init_runtime: bool | None = None
     """Leave the agent uninitialised, so that it never runs a command."""
+    pause_mode: PauseModeName | None = None
+    """What each sandbox's pauses keep."""
+    paused_retention_seconds: float | None = Field(default=None, ge=1, le=MAX_RETENTION_SECONDS)
+    """How long a sandbox is kept after each pause."""
     auto_resume: bool | None = None
     """Resume a paused sandbox when a request for it reaches the gateway."""
     pause_when_idle_seconds: float | None = Field(default=None, ge=0, le=MAX_LIFETIME_SECONDS)

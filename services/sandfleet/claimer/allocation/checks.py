@@ -10,7 +10,7 @@ from sandfleet.claimer.agent_setup.initializer import AgentInitializer
 from sandfleet.claimer.model.idling import check_idle_pause
 from sandfleet.claimer.model.pause import refuse_pauses
 from sandfleet.claimer.model.record import CANCELLED
-from sandfleet.claimer.model.request import ResolvedOptions, SubmittedClaim, resolve_options
+from sandfleet.claimer.model.request import ResolvedOptions, SubmittedClaim, claim_defaults, resolve_options
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.pools import Pools
@@ -21,7 +21,7 @@ from sandfleet.claimer.state.unstored import UnstoredReleases
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.sandboxes.features import agent_of
-from sandfleet.resources.sandboxes.pauses import asked_mode, most_kept
+from sandfleet.resources.sandboxes.pauses import most_kept
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.templates import agent_container
 
@@ -54,7 +54,7 @@ class ClaimChecks:
         policy.check_namespace(claim.owner, request.namespace)
         pool = await self.pools.find(claim.pool_key)
         self.pools.check_sandboxes_valid(pool)
-        return pool, resolve_options(claim, pool.spec.get("claimDefaults", {}), policy)
+        return pool, resolve_options(claim, claim_defaults(pool.spec), policy)
 
     async def check(self, claim: SubmittedClaim, pool: Pool, options: ResolvedOptions) -> None:
         """Raises `SandfleetError` before any sandbox is spent."""
@@ -69,13 +69,13 @@ class ClaimChecks:
             agent = agent_of(spec)
             most = most_kept(None if agent is None else agent_container(spec["template"], agent), {})
             about, has_volumes = f"pool {pool.key.name}", bool(spec.get("volumeClaimTemplates"))
-            if refusal := refuse_pauses(request, options, about, most, asked_mode(spec, {}), has_volumes):
+            if refusal := refuse_pauses(request, options, about, most, has_volumes):
                 raise refusal
 
     def options(self, claim: SubmittedClaim) -> ResolvedOptions:
         """For a claim that has an intent already, and whose pool may have gone since."""
         pool = self.pools.cache.get(claim.pool_key)
-        defaults = pool.spec.get("claimDefaults", {}) if pool else {}
+        defaults = claim_defaults(pool.spec) if pool else {}
         return resolve_options(claim, defaults, self.owners.policy(claim.owner))
 
     async def released(self, claim: SubmittedClaim, *, has_record: bool = True) -> SandfleetError | None:

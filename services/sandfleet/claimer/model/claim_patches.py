@@ -53,8 +53,6 @@ def lock_patch(
             names.READY_BY_ANNOTATION: format_time(math.ceil(intent.ready_by)),
         }
         spec = {"shutdownTime": safety_shutdown_time(deadline)}
-    if options.pause_mode:
-        spec["persistentContents"] = None  # Its pool's.
     return {
         "metadata": {
             "ownerReferences": None,

@@ -57,15 +57,13 @@ def refuse_pauses(
     options: ResolvedOptions,
     about: str,
     most: PauseMode,
-    pools_mode: PauseMode | None,
     has_volumes: bool,
 ) -> SandfleetError | None:
     """For a claim whose sandbox can keep `most`, and whose pauses would not keep what it expects."""
     most = PauseMode.VOLUMES if request.skip_init_runtime else most
-    mode = options.pause_mode or (pools_mode if options.pause_on_expiry else None)
-    if why := why_not_kept(mode, most):
+    if why := why_not_kept(options.pause_mode, most):
         return SandfleetError(Code.INVALID, f"pauseMode: {about} {why}")
-    if options.needs_volumes and (mode or most) is PauseMode.VOLUMES and not has_volumes:
+    if options.needs_volumes and (options.pause_mode or most) is PauseMode.VOLUMES and not has_volumes:
         return lifetime_patches.nothing_to_keep(f"pauseOnExpiry: {about}")
     return None
 

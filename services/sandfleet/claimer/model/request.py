@@ -12,6 +12,8 @@ from sandfleet.kube import HUB, Json, Key
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PauseMode
 from sandfleet.messages.requests import ClaimRequest
+from sandfleet.resources.sandboxes.features import agent_of
+from sandfleet.resources.sandboxes.pauses import asked_mode
 
 MIN_DEFAULT_READY_SECONDS = 30
 
@@ -79,6 +81,14 @@ class ResolvedOptions:
     idle_seconds: int = 0
 
 
+def claim_defaults(pool_spec: Json) -> Json:
+    """With the mode that OpenKruise's field names, which a pool without the agent reports as ignored."""
+    defaults: Json = pool_spec.get("claimDefaults", {})
+    mode = asked_mode(pool_spec, {})
+    may_have_agent = mode and ("templateRef" in pool_spec or agent_of(pool_spec) is not None)
+    return {"pauseMode": mode} | defaults if may_have_agent else defaults
+
+
 def resolve_options(claim: SubmittedClaim, pool_defaults: Json, policy: OwnerPolicy) -> ResolvedOptions:
     """A lifetime that the caller chose is refused if it is over the limit; any other is cut to it."""
     request, limit = claim.request, policy.max_lifetime_seconds
@@ -95,6 +105,7 @@ def resolve_options(claim: SubmittedClaim, pool_defaults: Json, policy: OwnerPol
                 Code.FORBIDDEN, f"a lifetime of {lifetime:.0f} s is over {claim.owner}'s limit of {limit} s"
             )
         lifetime = limit
+    mode = request.pause_mode if request.skip_init_runtime else option("pause_mode")
     pauses = option("pause_on_expiry") and not claim.shutdown_at
     return ResolvedOptions(
         wait=option("wait"),
@@ -108,7 +119,7 @@ def resolve_options(claim: SubmittedClaim, pool_defaults: Json, policy: OwnerPol
         lifetime_seconds=lifetime,
         shutdown_at=claim.shutdown_at,
         policy=policy,
-        pause_mode=PauseMode(mode) if (mode := option("pause_mode")) else None,
+        pause_mode=PauseMode(mode) if mode else None,
         retention_seconds=math.ceil(option("paused_retention_seconds") or 0) or None,
         auto_resume=option("auto_resume"),
         idle_seconds=math.ceil(option("pause_when_idle_seconds")),

@@ -140,8 +140,8 @@ def _with_candidate(state: ClaimState, candidate: Candidate, now: float) -> step
     if options.idle_seconds and not sandbox.runs_agent:
         message = "pauseWhenIdleSeconds: the stock is still of an older template, without the agent"
         return _fail(record, SandfleetError(Code.NO_STOCK, message))
-    about, asked = f"the stock of pool {sandbox.pool}", sandbox.asked_mode
-    if refusal := refuse_pauses(request, options, about, sandbox.can_keep, asked, sandbox.has_volumes):
+    about = f"the stock of pool {sandbox.pool}"
+    if refusal := refuse_pauses(request, options, about, sandbox.can_keep, sandbox.has_volumes):
         return _fail(record, refusal)
     if request.snapshot and not state.seen.is_image_matched:
         return steps.MatchImage(candidate)

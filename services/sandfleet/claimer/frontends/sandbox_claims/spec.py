@@ -38,6 +38,8 @@ _PASSED_ON = (
     "createOnNoStock",
     "reserveFailedSandbox",
     "skipInitRuntime",
+    "pauseMode",
+    "pausedRetentionSeconds",
     "autoResume",
     "pauseWhenIdleSeconds",
     "previews",
