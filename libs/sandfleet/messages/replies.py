@@ -51,7 +51,6 @@ class Feature(StrEnum):
     """Something that a pool offers, and that a claim can require."""
 
     AGENT = "agent"
-    DISK_ONLY_PAUSE = "diskOnlyPause"
 
 
 class Size(Model):
@@ -140,7 +139,7 @@ class SandboxInfo(Model):
     mask_request_host: str | None = None
     https_ports: list[int] | None = None
     features: list[str] | None = None
-    """agent, if it runs the agent, and diskOnlyPause, if its pool opts into that. More may come."""
+    """agent, if it runs the agent. More may come."""
     size: Size | None = None
     """Given if it runs the agent."""
     snapshot: str | None = None

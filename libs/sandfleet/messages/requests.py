@@ -191,7 +191,7 @@ class ClaimRequest(Request):
     skip_init_runtime: bool = False
     """Leave the agent uninitialised, so that it never runs a command."""
     required_features: list[Literal["agent", "diskOnlyPause"]] = Field(default_factory=list, max_length=8)
-    """A pool that lacks one refuses the claim."""
+    """A pool that lacks one refuses the claim. Both mean the agent."""
     previews: Literal["public", "private"] | None = None
     """Opens its ports, except the agent's, to its previewToken; public opens them to anybody."""
     expose_localhost_ports: bool | None = None

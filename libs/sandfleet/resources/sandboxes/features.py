@@ -16,6 +16,4 @@ def agent_of(spec: Json) -> Json | None:
 
 
 def features_of(agent: Json | None) -> tuple[str, ...]:
-    if agent is None:
-        return ()
-    return (Feature.AGENT, Feature.DISK_ONLY_PAUSE) if agent.get("diskOnlyPause") else (Feature.AGENT,)
+    return () if agent is None else (Feature.AGENT,)

@@ -64,7 +64,13 @@ class AgentInitializer:
         return await env_secret.keep(self.kube(sandbox.key.cluster), self.secrets, sandbox, given)
 
     async def run(
-        self, sandbox: CachedSandbox, given: dict[str, str], metrics: ClaimMetrics, boot: str | None = None
+        self,
+        sandbox: CachedSandbox,
+        given: dict[str, str],
+        metrics: ClaimMetrics,
+        boot: str | None = None,
+        *,
+        must_save: bool = False,
     ) -> bool:
         """Whether the agent had no token yet. After `AgentUnavailable` or `KubeError`, try again.
 
@@ -79,6 +85,8 @@ class AgentInitializer:
                         raise AgentUnavailable("its container restarted after the restore")
                     if sandbox.in_setup and sandbox.idle_seconds and not agent.identity.snapshots:
                         raise SetupProblem("pauseWhenIdleSeconds: its agent is of a release that lacks this")
+                    if must_save and not agent.identity.snapshots:
+                        raise SetupProblem("pauseOnExpiry: its agent is of a release that cannot save files")
                     # In setup it is sent regardless, since only its answer shows whose token the agent has.
                     if sandbox.in_setup or not agent.identity.initialised:
                         await agent.init(await self.keys.signer(), await self._init_for(sandbox, given))

@@ -12,6 +12,7 @@ from sandfleet.claimer.model.claim_patches import hand_over_patch
 from sandfleet.claimer.model.claim_state import AgentFailure
 from sandfleet.claimer.model.failures import failure_of
 from sandfleet.claimer.model.locks import LockHistory
+from sandfleet.claimer.model.pause import saves_on_expiry
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
@@ -37,7 +38,10 @@ class Setup:
                 run.agent_tries += 1
                 async with asyncio.timeout(max(ready_by - run.now(), LAST_TRY_SECONDS)):
                     variables, boot = run.claim.request.env_vars, run.record.restored_boot
-                    await self.agents.run(sandbox, variables, run.stopwatch.metrics, boot)
+                    must_save = saves_on_expiry(run.options, sandbox)
+                    await self.agents.run(
+                        sandbox, variables, run.stopwatch.metrics, boot, must_save=must_save
+                    )
         except SetupProblem as problem:
             run.seen.agent_failure = AgentFailure(str(problem), retry_at=None)
         except (AgentUnavailable, TimeoutError) as error:

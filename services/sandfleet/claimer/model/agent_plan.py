@@ -55,9 +55,6 @@ def needed_features(request: ClaimRequest) -> dict[str, str]:
 
 def lacking(request: ClaimRequest, features: tuple[str, ...]) -> str | None:
     """What the claim needs and a pool with these features lacks, in words."""
-    for feature, field in needed_features(request).items():
-        if Feature.AGENT not in features:
-            return f"{field}: pool {request.pool} does not run the agent (spec.agent)"
-        if feature not in features:
-            return f"{field}: pool {request.pool} does not set spec.agent.{feature}"
+    if Feature.AGENT not in features and (field := next(iter(needed_features(request).values()), None)):
+        return f"{field}: pool {request.pool} does not run the agent (spec.agent)"
     return None

@@ -68,6 +68,13 @@ def refuse_pauses(
     return None
 
 
+def saves_on_expiry(options: ResolvedOptions, sandbox: CachedSandbox) -> bool:
+    """Whether its pause on expiry could not fall back on keeping volumes."""
+    if options.pause_mode:
+        return options.pause_on_expiry and options.pause_mode is not PauseMode.VOLUMES
+    return options.needs_volumes and not sandbox.has_volumes
+
+
 def pause_request_patch(
     sandbox: CachedSandbox, policy: OwnerPolicy, request: PauseRequest, pause_id: str, now: float
 ) -> Json:
@@ -190,6 +197,16 @@ def restarted_patch(sandbox: CachedSandbox, pause_id: str, now: float) -> Json:
         return undo_patch(sandbox, SandfleetError(Code.DATA_LOSS, "its container restarted meanwhile"), now)
     anew = _begun(sandbox, pause.mode, pause_id, now)
     return rolled_back(sandbox, pause_id, RESTARTED, now) or anew
+
+
+def failed_thaw_patch(sandbox: CachedSandbox, why: str) -> Json:
+    """For one that is sure to be frozen still."""
+    pause = sandbox.pause
+    assert pause
+    is_saved = sandbox.saved is not None and sandbox.saved.name == pause.checkpoint_name
+    frozen = pause.annotation(step=PauseStep.KEPT if is_saved else PauseStep.SAVING, is_requested=False)
+    message = f"it was not thawed: {why}; to start afresh from its files, resume with dropMemory"
+    return _merged(back_to_paused(NOT_RESTORED, message), annotating(frozen))
 
 
 def failed_restore_patch(sandbox: CachedSandbox, error: SandfleetError, now: float) -> Json:

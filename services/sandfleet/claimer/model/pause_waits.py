@@ -38,6 +38,10 @@ def has_resumed(sandbox: CachedSandbox, now: float) -> bool:
         raise SandfleetError(
             _RESUME_CODES.get(reason, Code.TIMEOUT), f"sandbox {sandbox.id} stays paused: {why}"
         )
+    if sandbox.would_roll_back:
+        raise SandfleetError(
+            Code.DATA_LOSS, f"sandbox {sandbox.id} lost its Pod meanwhile: {sandbox.explanation}"
+        )
     if sandbox.paused:
         raise overtaken(sandbox, "paused again")
     return sandbox.state(now) is State.RUNNING
