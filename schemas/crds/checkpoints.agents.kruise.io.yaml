@@ -207,6 +207,13 @@ spec:
               digest:
                 type: string
                 description: The SHA-256 of the stored object.
+              hasProcesses:
+                type: boolean
+                description: It holds the processes too. Only the saved state of a
+                  pause in a pool with CRIU does.
+              whyNoProcesses:
+                type: string
+                description: Why CRIU could not save them.
               completionTime:
                 format: date-time
                 type: string

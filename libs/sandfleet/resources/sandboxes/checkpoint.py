@@ -65,6 +65,8 @@ class Checkpoint:
     attempt: str | None
     size_bytes: int
     digest: str | None
+    has_processes: bool = False
+    why_no_processes: str | None = None
     completed_at: float | None
     expires_at: float | None
 
@@ -101,6 +103,8 @@ class Checkpoint:
             attempt=status.get("attempt"),
             size_bytes=status.get("sizeBytes", 0),
             digest=status.get("digest"),
+            has_processes=status.get("hasProcesses", False),
+            why_no_processes=status.get("whyNoProcesses"),
             completed_at=parse_time(status.get("completionTime")),
             expires_at=parse_time(status.get("expiresAt")),
         )

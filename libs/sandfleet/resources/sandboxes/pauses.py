@@ -67,14 +67,21 @@ class Pause(Note):
     """Why the last save failed: an error's code, a colon and its message."""
     needs_exact_image: bool = False
     """The image's tag has moved, so the new Pod names it by its digest."""
+    is_dumped: bool = False
+    """CRIU has put its processes into the saved state."""
+    why_not_dumped: str | None = None
 
     @property
     def checkpoint_name(self) -> str:
         return f"pause-{self.id}-{self.failures}"
 
     @property
+    def restores_processes(self) -> bool:
+        return self.is_dumped and self.mode is PauseMode.MEMORY
+
+    @property
     def frees_pod(self) -> bool:
-        return self.step is PauseStep.KEPT and self.mode is not PauseMode.MEMORY
+        return self.step is PauseStep.KEPT and (self.mode is not PauseMode.MEMORY or self.is_dumped)
 
 
 class SavedState(Note):

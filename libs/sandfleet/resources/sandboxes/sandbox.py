@@ -328,6 +328,8 @@ class Sandbox:
             return f"its files are not saved, and that is tried again: {pause.problem}"
         if pause and pause.step is PauseStep.SAVING:
             return "saving its files"
+        if pause and pause.why_not_dumped and not pause.frees_pod:
+            return f"it keeps its Pod, since CRIU cannot save its processes: {pause.why_not_dumped}"
         if self.awaits_restore and self.reason == RESTORING:
             return "restoring its files"
         if self.paused and self.awaits_restore and loss and saved:

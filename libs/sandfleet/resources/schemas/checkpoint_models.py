@@ -62,6 +62,10 @@ class CheckpointStatus(Model):
     """The size in the store. While it is Creating, the bytes so far."""
     digest: str | None = None
     """The SHA-256 of the stored object."""
+    has_processes: bool | None = None
+    """It holds the processes too. Only the saved state of a pause in a pool with CRIU does."""
+    why_no_processes: str | None = None
+    """Why CRIU could not save them."""
     completion_time: datetime | None = None
     """When it succeeded or failed."""
     expires_at: datetime | None = None

@@ -153,7 +153,13 @@ def saved_patch(sandbox: CachedSandbox, snapshot: CachedSnapshot, now: float) ->
         digest=digest_of(snapshot.image_id),
         exact_image=exact_image(snapshot),
     )
-    kept = sandbox.pause.annotation(step=PauseStep.KEPT, problem=None, failed_at=None)
+    kept = sandbox.pause.annotation(
+        step=PauseStep.KEPT,
+        problem=None,
+        failed_at=None,
+        is_dumped=snapshot.has_processes,
+        why_not_dumped=snapshot.why_no_processes,
+    )
     return annotating(kept, saved.annotation(), {LossNote.key: None})
 
 
@@ -215,12 +221,28 @@ def failed_restore_patch(sandbox: CachedSandbox, error: SandfleetError, now: flo
     assert pause
     spoilt = pause.model_copy(update={"pod_uid": sandbox.pod_uid})
     if sandbox.accepts_loss_on == ON_RESUME:
+        if pause.restores_processes:  # The files alone may still be restored.
+            return without_memory(spoilt, "not_restored", now)
         return without_saved_files(spoilt, now)
     reason = STATE_LOST if error.code in (Code.DATA_LOSS, Code.NOT_FOUND) else NOT_RESTORED
     why = (
         f"its saved files were not restored: {error.message}; to go without them, resume with acceptDataLoss"
     )
+    if pause.restores_processes and reason == NOT_RESTORED:
+        why = f"{error.message}; to go on with its files alone, resume with dropMemory"
     return _merged(back_to_paused(reason, why), annotating(spoilt.annotation()))
+
+
+def restored_dump_patch(sandbox: CachedSandbox, has_processes: bool) -> Json:
+    """Restored processes are still frozen. This write ends the pause before they run, as in their old Pod."""
+    pause = sandbox.pause
+    assert pause
+    if has_processes != pause.restores_processes:  # Its memory was dropped meanwhile, so this Pod must go.
+        return annotating(pause.annotation(pod_uid=sandbox.pod_uid))
+    if not has_processes:
+        return finished_patch(sandbox)
+    here = {"pod_uid": sandbox.pod_uid, "restarts": sandbox.restarts}
+    return annotating(pause.annotation(step=PauseStep.THAWING, **here))
 
 
 def end_patch(sandbox: CachedSandbox) -> Json:

@@ -234,6 +234,10 @@ class PauseDriver:
             why = f"its agent could not be set up again: {problem}"
             event = "resume_failed", f"stays paused: {why}", NOT_RESTORED
             return Outcome(lambda _: back_to_paused(NOT_RESTORED, why), event)
+        if sandbox.pause and sandbox.pause.is_dumped:
+            async with _agent_of(sandbox) as agent:
+                has_processes = agent.identity.paused
+            return Outcome(lambda latest: patches.restored_dump_patch(latest, has_processes))
         return Outcome(patches.finished_patch)
 
     async def _saved_state(self, sandbox: CachedSandbox) -> CachedSnapshot:
