@@ -319,6 +319,8 @@ services:
     - listen
     - max_open
     - max_open_per_sandbox
+    - max_held
+    - wake_seconds
     - idle_seconds
     - drain_seconds
     - drain_delay_seconds

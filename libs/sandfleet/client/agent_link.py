@@ -12,6 +12,7 @@ import orjson
 from sandfleet.client.claiming import ClaimedSandbox
 from sandfleet.envd.frames import END_FLAG, HEADER, STREAM_CONTENT_TYPE, frame
 from sandfleet.envd.pod import AGENT_PORT
+from sandfleet.envd.waking import PASSIVE
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Feature
 
@@ -107,9 +108,17 @@ class AgentLink:
         return dict(await self.fetch("POST", procedure, data=_encoded(message), headers=headers, **options))
 
     async def stream(
-        self, procedure: str, message: Message, user: str | None, timeout_seconds: float | None
+        self,
+        procedure: str,
+        message: Message,
+        user: str | None,
+        timeout_seconds: float | None,
+        *,
+        wakes: bool = True,
     ) -> AsyncGenerator[Message]:
         headers = {"Content-Type": STREAM_CONTENT_TYPE, "Keepalive-Ping-Interval": str(KEEPALIVE_SECONDS)}
+        if not wakes:
+            headers |= PASSIVE
         if timeout_seconds is not None:
             headers["Connect-Timeout-Ms"] = str(max(round(timeout_seconds * 1000), 1))
         _encoded(message)

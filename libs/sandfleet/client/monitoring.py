@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from sandfleet.client.agent_link import AgentLink
 from sandfleet.client.options import check_known
 from sandfleet.client.process import too_old
+from sandfleet.envd.waking import PASSIVE
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import Code, SandfleetError
 
@@ -61,7 +62,7 @@ def usage_query(since: datetime | None, until: datetime | None) -> dict[str, str
 async def read_logs(agent: AgentLink, query: Mapping[str, str]) -> list[LogEntry]:
     """`query` is that of E2B's `GET /v2/sandboxes/{id}/logs`."""
     try:
-        return parse_list(LogEntry, await agent.fetch("GET", "logs", params=query))
+        return parse_list(LogEntry, await agent.fetch("GET", "logs", params=query, headers=PASSIVE))
     except SandfleetError as error:
         if error.code == Code.NOT_FOUND:
             raise too_old("keeps no log") from None
@@ -70,7 +71,7 @@ async def read_logs(agent: AgentLink, query: Mapping[str, str]) -> list[LogEntry
 
 async def read_usage(agent: AgentLink, query: Mapping[str, str]) -> list[Usage]:
     """`query` is that of E2B's `GET /sandboxes/{id}/metrics`."""
-    return parse_list(Usage, await agent.fetch("GET", "metrics", params=query))
+    return parse_list(Usage, await agent.fetch("GET", "metrics", params=query, headers=PASSIVE))
 
 
 def parse_list(model: type[M], answer: object) -> list[M]:

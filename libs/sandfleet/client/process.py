@@ -107,12 +107,12 @@ class AsyncProcess:
         """
         if not self.id and not follow:
             raise too_old("keeps no output")
-        retries = self._retries()
+        retries, is_reconnect = self._retries(), False
         while self.exit_code is None:
             events = None
             try:
-                start, events = await self._attach(follow)
-                retries = self._retries()
+                start, events = await self._attach(follow, is_reconnect)
+                retries, is_reconnect = self._retries(), True
                 if (missing := start.get("offset", self._offset) - self._offset) > 0:
                     self._offset += missing
                     self.lost_bytes += missing
@@ -211,12 +211,13 @@ class AsyncProcess:
         """Kills it and all that it started. Returns whether it was running."""
         return await self._tell_if_running("SendSignal", {"signal": "SIGNAL_SIGKILL", "descendants": True})
 
-    async def _attach(self, follow: bool) -> tuple[Message, Events]:
+    async def _attach(self, follow: bool, is_reconnect: bool) -> tuple[Message, Events]:
+        """A pause may be what broke the stream, and a reconnect must not undo that."""
         if opened := self._opened:
             self._opened = None if self.id else opened
             return opened
         request = {"process": self._selector, "offset": self._offset, "until": "end" if follow else "now"}
-        events = self._agent.stream("process.Process/Connect", request, None, None)
+        events = self._agent.stream("process.Process/Connect", request, None, None, wakes=not is_reconnect)
         return await read_start(events), events
 
     async def _detach(self) -> None:

@@ -10,7 +10,7 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from sandfleet.envd import frames, pauses, snapshots
+from sandfleet.envd import frames, pauses, snapshots, waking
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, Identity
 from sandfleet.envd.messages import MOUNT_SECONDS, Init, Metric, Mount
 from sandfleet.envd.pod import AGENT_PORT
@@ -40,6 +40,10 @@ class AgentRefused(AgentError):
 
 class AgentTooOld(AgentRefused):
     """It is from a release that lacks the route, or its Pod is."""
+
+
+class NotIdle(AgentRefused):
+    """The sandbox has been used since it was found idle, and is not frozen."""
 
 
 class ContainerRestarted(AgentRefused):
@@ -80,11 +84,19 @@ class AgentConnection:
         """After init."""
         await self._post_signed(signer, "/mount", mount, MOUNT_SECONDS + CALL_SECONDS)
 
-    async def freeze(self, signer: Signer, pause: str, generation: int) -> None:
-        await self._order(signer, pauses.Freeze(pause=pause, generation=generation, frozen=True))
+    async def freeze(self, signer: Signer, pause: str, generation: int, idle_seconds: int = 0) -> None:
+        order = pauses.Freeze(pause=pause, generation=generation, frozen=True, idleSeconds=idle_seconds)
+        await self._order(signer, order)
 
     async def thaw(self, signer: Signer, pause: str, generation: int) -> None:
         await self._order(signer, pauses.Freeze(pause=pause, generation=generation, frozen=False))
+
+    async def idle_seconds(self, token: str) -> float:
+        _, body = await _call(self._session, "GET", waking.IDLE_PATH, headers={ACCESS_TOKEN_HEADER: token})
+        with suppress(ValueError, LookupError, TypeError):
+            if 0 <= (seconds := orjson.loads(body)["seconds"]) < 2**53:
+                return float(seconds)
+        raise AgentRefused(f"the agent's answer to {waking.IDLE_PATH} has no number of seconds")
 
     async def metrics(self, token: str, *, start: int | None = None, end: int | None = None) -> list[Metric]:
         query = {name: value for name, value in (("start", start), ("end", end)) if value is not None}
@@ -241,7 +253,11 @@ async def _read(answer: aiohttp.ClientResponse, path: str) -> bytes:
 def _failure(path: str, status: int, body: bytes) -> AgentError:
     kind = AgentUnavailable if status == 503 or path == "/health" else AgentRefused
     if path == pauses.FREEZE_PATH:
-        kind = {pauses.RESTARTED_STATUS: ContainerRestarted, 501: AgentTooOld}.get(status, kind)
+        kind = {
+            pauses.RESTARTED_STATUS: ContainerRestarted,
+            waking.NOT_IDLE_STATUS: NotIdle,
+            501: AgentTooOld,
+        }.get(status, kind)
     return kind(f"the agent answered {path} with {status}: {_reason(body)}")
 
 

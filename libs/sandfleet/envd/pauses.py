@@ -5,7 +5,7 @@ whether the sandbox is frozen, which is not what was asked if the agent has had 
 frozen, the agent answers 503 to every call of a user, and opens no tunnel.
 """
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 FREEZE_PATH = "/freeze"
 FREEZE_SECONDS = 90  # For a save that is under way, and then for the processes to stop.
@@ -16,3 +16,4 @@ class Freeze(TypedDict):
     pause: str  # Its id.
     generation: int  # The Sandbox's `metadata.generation`, which puts the orders in sequence.
     frozen: bool
+    idleSeconds: NotRequired[int]  # Freeze it only if it has been idle for this long.

@@ -9,6 +9,7 @@ from sandfleet.messages.subjects import ROUTES
 # Follows the routes of a refilled stream, or with a suffix a member's or a shard's.
 # No sandbox id has an underscore.
 ROUTES_COMPLETE = f"{ROUTES}._complete"
+WAKE_ROUND_SECONDS = 3
 
 
 class WatchNeed(Model):
@@ -77,6 +78,31 @@ class InitNeed(Model):
 
 class InitReply(Reply):
     ticket: str | None = Field(default=None, repr=False)
+
+
+class WakeNeed(Model):
+    """A gateway's request that a claimer resume a sandbox. A `WakeReply` follows within a round."""
+
+    sandbox: str
+    token_generation: str = ""
+    """Of the tokens by which the gateway has admitted its callers."""
+    is_sent: bool = False
+    """A request is in the Pod already, and would be lost with it."""
+    has_begun: bool = False
+    """An earlier round has seen the resume, so a failure since is its outcome."""
+
+
+class WakeReply(Reply):
+    """With neither an error nor `waits_for`, the sandbox runs."""
+
+    waits_for: str | None = None
+    has_begun: bool = False
+
+
+class UptimeQuestion(Model):
+    """Answered by each gateway that has served for this long without a break."""
+
+    seconds: float
 
 
 class CacheStatus(Model):

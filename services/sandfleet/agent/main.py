@@ -23,6 +23,7 @@ from sandfleet.agent.settings import Settings, read_settings
 from sandfleet.agent.snapshots.handlers import SnapshotHandlers
 from sandfleet.agent.snapshots.job import Job
 from sandfleet.agent.snapshots.pauses import Pauses
+from sandfleet.agent.system.activity import Activity
 from sandfleet.agent.system.children import Child, Children
 from sandfleet.agent.system.root import set_up_user
 from sandfleet.agent.system.users import Users, container_environment
@@ -57,20 +58,21 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
     children = Children()
     set_up_user(users.default, settings.sudoers_file, settings.confined_by)
     mounts = Mounts(settings.csi_directory, auth, users.default, children)
-    metrics = Metrics(users.default)
+    metrics, activity = Metrics(users.default), Activity()
     code = 0
     try:
         async with asyncio.TaskGroup() as tasks:
             interpreter = InterpreterHandlers(auth, users.default, children, tasks)
-            processes = ProcessHandlers(auth, users, children, tasks, settings.volumes)
+            processes = ProcessHandlers(auth, users, children, tasks, settings.volumes, activity)
             files, transfers = FileHandlers(users, tasks), Transfers(users)
             tunnels = TunnelHandlers(auth, own_loopback=settings.own_loopback)
             job = Job(settings)
             snapshots = SnapshotHandlers(auth, job, children, tasks)
-            pauses = Pauses(auth, job, children.clock, snapshots.gate, snapshots.at_rest)
+            pauses = Pauses(auth, job, children.clock, snapshots.gate, snapshots.at_rest, activity)
             parts = (
                 auth,
                 metrics,
+                activity,
                 mounts,
                 interpreter,
                 processes,
@@ -85,7 +87,7 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
             if settings.warm_kernel:
                 await interpreter.warm_up()
             await pauses.recover()
-            async with serving(settings, auth, routes, snapshots.gate):
+            async with serving(settings, auth, routes, snapshots.gate, activity):
                 on_listening()
                 code = await _wait_for_the_end(settings.entrypoint, children)
             raise _Stopped

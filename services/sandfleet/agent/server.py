@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 from aiohttp.typedefs import Handler, Middleware
 
 from sandfleet.agent.auth import OPEN_PATHS, Authenticator
@@ -12,6 +12,7 @@ from sandfleet.agent.http.connect import is_rpc
 from sandfleet.agent.http.errors import Failure, as_failure, paused
 from sandfleet.agent.logs import log_event
 from sandfleet.agent.settings import Settings
+from sandfleet.agent.system.activity import Activity, is_use
 from sandfleet.agent.system.gate import Gate
 from sandfleet.bounded.http import Limits, Runner
 from sandfleet.envd.listener import listener_from_node
@@ -25,14 +26,17 @@ SHUTDOWN_SECONDS = 0.2  # Streams never end by themselves.
 
 @asynccontextmanager
 async def serving(
-    settings: Settings, auth: Authenticator, routes: Iterable[web.RouteDef], gate: Gate
+    settings: Settings, auth: Authenticator, routes: Iterable[web.RouteDef], gate: Gate, activity: Activity
 ) -> AsyncIterator[None]:
     async def add_identity(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(auth.identity.headers())
 
-    application = web.Application(middlewares=[_errors_as_json, _admitting(auth, gate)])
+    application = web.Application(middlewares=[_errors_as_json, _admitting(auth, gate, activity)])
     application[STALL_SECONDS] = settings.stall_seconds
-    application.add_routes(routes)
+    application.add_routes(
+        web.route(each.method, each.path, each.handler, expect_handler=_leave_waiting, **each.kwargs)
+        for each in routes
+    )
     application.on_response_prepare.append(add_identity)
     runner = Runner(application, LIMITS, drain_seconds=SHUTDOWN_SECONDS, read_bufsize=READ_BUFFER_BYTES)
     await runner.setup()
@@ -46,15 +50,25 @@ async def serving(
         await runner.cleanup()
 
 
-def _admitting(auth: Authenticator, gate: Gate) -> Middleware:
+def _admitting(auth: Authenticator, gate: Gate, activity: Activity) -> Middleware:
     in_progress = 0
 
     @web.middleware
+    async def count_and_admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not is_use(request):
+            return await admit(request, handler)
+        activity.begin()
+        try:
+            return await admit(request, handler)
+        finally:
+            activity.end()
+
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         nonlocal in_progress
         if request.path == TUNNEL_PATH and auth.is_paused:
             raise paused()
         if request.path in OPEN_PATHS:
+            _invite_body(request)
             return await handler(request)
         auth.admit(request)
         if in_progress >= MAX_REQUESTS:
@@ -62,11 +76,22 @@ def _admitting(auth: Authenticator, gate: Gate) -> Middleware:
         in_progress += 1
         try:
             async with gate.passing(request):
+                _invite_body(request)
                 return await handler(request)
         finally:
             in_progress -= 1
 
-    return admit
+    return count_and_admit
+
+
+async def _leave_waiting(_: web.Request) -> None:
+    """A caller who expects 100 Continue keeps its body until the call is admitted, and so can repeat it."""
+
+
+def _invite_body(request: web.Request) -> None:
+    is_waiting = request.headers.get("Expect", "").lower() == "100-continue"
+    if is_waiting and request.version >= HttpVersion11 and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
 @web.middleware

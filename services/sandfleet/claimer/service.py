@@ -32,6 +32,7 @@ from sandfleet.claimer.model.snapshot import read_snapshot
 from sandfleet.claimer.model.steps import Source
 from sandfleet.claimer.operations.ending_recorder import EndingRecorder
 from sandfleet.claimer.operations.history import HISTORY_PUBLISHES, history
+from sandfleet.claimer.operations.idle_timer import IdleTimer
 from sandfleet.claimer.operations.lifecycle import LifecycleOperations
 from sandfleet.claimer.operations.pause_driver import PauseDriver
 from sandfleet.claimer.operations.pause_timer import PauseTimer
@@ -39,6 +40,7 @@ from sandfleet.claimer.operations.queries import Queries
 from sandfleet.claimer.operations.release import Releases
 from sandfleet.claimer.operations.revoker import Revoker
 from sandfleet.claimer.operations.snapshots import SnapshotOperations
+from sandfleet.claimer.operations.wakes import Wakes
 from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
 from sandfleet.claimer.scheduling.stock import Stock
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
@@ -95,6 +97,7 @@ from sandfleet.runtime.service import Service
 WORKERS = 4
 # A SandboxClaim's reconcile lasts for as long as its claims wait, which may be minutes.
 CLAIM_WORKERS = 10_000
+IDLE_WORKERS = 64  # Each may wait for an agent.
 
 
 async def run(runtime: Runtime[ClaimerSettings]) -> None:
@@ -169,6 +172,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     lifecycle = LifecycleOperations(
         queries.get, index, finder, writer, presenter, owners, pools, reinitializer, pause_driver, events, now
     )
+    wakes = Wakes(bus, spawn, index, lifecycle, now)
+    idle_timer = IdleTimer(bus, sandboxes, keys, owners, writer, events, now)
     saving = SnapshotOperations(queries.get, index, owners, snapshots)
     forks = Forks(saving, snapshots, claims, releases, finder, presenter, agents, nats_clock, spawn, now)
     handlers: dict[str, Handler] = {
@@ -234,6 +239,9 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         ),
         ending_recorder.due: reconciler(ending_recorder.reconcile, name="endings", keys=ending_recorder.keys),
         pause_timer.due: reconciler(pause_timer.reconcile, name="pauses", keys=pause_timer.keys),
+        idle_timer.due: reconciler(
+            idle_timer.reconcile, name="idle", keys=idle_timer.keys, workers=IDLE_WORKERS
+        ),
         controller.due: reconciler(
             controller.reconcile, name="sandbox-claims", keys=claim_objects.keys, workers=CLAIM_WORKERS
         ),
@@ -248,6 +256,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         ending_recorder,
         collector,
         pause_timer,
+        idle_timer,
         pause_driver,
         claims,
         revoker,
@@ -289,8 +298,13 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     spawn(peers.listen())
     spawn(nats_clock.follow())
     spawn(reinitializer.serve_gateways())
+    spawn(wakes.serve_gateways())
     spawn(api.run())
-    spawn(availability.report_serving(runtime, lambda: clusters.reachable() if has_caches() else ()))
+    spawn(
+        availability.report_serving(
+            runtime, lambda: clusters.reachable() if has_caches() else (), idle_timer.on_serving
+        )
+    )
     spawn(queue.keep_parked_messages())
     await runtime.keep_running(f"stream {subjects.CLAIMS_STREAM}", queue.consume)
 
@@ -353,6 +367,7 @@ SERVICE = Service(
         ),
         subjects.ENDED,
         subjects.PORT_OPTIONS,
+        subjects.GATEWAY_UPTIME,
         f"{subjects.E2B_REPLICAS}.*",
         availability.SUBJECT,
         *endings.PUBLISHES,
@@ -366,5 +381,11 @@ SERVICE = Service(
         *owning(subjects.RECORDS_STREAM),
         *owning(subjects.ENDINGS_STREAM),
     ),
-    subscribes=(f"{subjects.API}.>", f"{subjects.ADMIN}.*", f"{subjects.PEERS}.*", subjects.INIT),
+    subscribes=(
+        f"{subjects.API}.>",
+        f"{subjects.ADMIN}.*",
+        f"{subjects.PEERS}.*",
+        subjects.INIT,
+        subjects.WAKE,
+    ),
 )

@@ -33,7 +33,7 @@ class NoAddress(Refusal):
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, which would take each request longer.
 class Address:
     sandbox: str
     port: int
@@ -82,6 +82,6 @@ def address_of(raw_target: str, headers: Mapping[str, str]) -> Address:
 
 
 def _port(text: str, where: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,5}", text) or not 0 < int(text) < 65536:
+    if not (len(text) <= 5 and text.isascii() and text.isdecimal() and 0 < int(text) < 65536):
         raise Refusal(400, f"{where} must be a number from 1 to 65535, not {quoted(text)}")
     return int(text)

@@ -1,9 +1,7 @@
 """Who may reach which port: the token's holder all, and a preview's viewer all but the agent's."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -39,7 +37,6 @@ class Admission:
         self._routes = routes
         self._searches = 0
         self._searching = asyncio.Lock()
-        self._connections: dict[str, list[asyncio.Transport]] = {}
 
     async def admit(self, request: web.BaseRequest, address: Address, generation: str) -> Caller:
         """`generation` is that of the sandbox's tokens."""
@@ -102,25 +99,6 @@ class Admission:
             signature = signed.signature_for(keys.token(sandbox, key_id)) if key_id else ""
             target = URL(target, encoded=True).update_query(signature=signature).raw_path_qs
         return replace(address, target=target, agent_tokens=tuple(tokens))
-
-    @contextlib.contextmanager
-    def until_revoked(self, request: web.BaseRequest, sandbox: str) -> Iterator[None]:
-        """A revocation breaks the connection, which a terminal or a WebSocket could keep for ever."""
-        if (transport := request.transport) is None:
-            yield
-            return
-        connections = self._connections.setdefault(sandbox, [])
-        connections.append(transport)
-        try:
-            yield
-        finally:
-            connections.remove(transport)
-            if not connections:
-                del self._connections[sandbox]
-
-    def disconnect(self, sandbox: str) -> None:
-        for transport in self._connections.get(sandbox, ()):
-            transport.abort()
 
     def _key_that_signed(self, signed: SignedUrl, sandbox: str) -> str | None:
         generation = self._routes.token_generation(sandbox)

@@ -21,6 +21,10 @@ class NotThere(Exception):
     """Nothing was sent, and a moment later or a newer route may do."""
 
 
+class Paused(NotThere):
+    """The sandbox is paused, though its route did not say so yet."""
+
+
 @dataclass(frozen=True, slots=True)
 class Head:
     status: int

@@ -1,9 +1,8 @@
 """Keeps the dialer's connections for aiohttp, each for the one destination that it was opened to."""
 
 import asyncio
-import contextlib
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
@@ -25,20 +24,16 @@ Rewrite = Callable[[CIMultiDict[str]], None] | None
 _CURRENT: ContextVar[tuple[Destination, Rewrite]] = ContextVar("destination")
 
 
-@contextlib.contextmanager
-def sending_to(destination: Destination, on_loopback: Rewrite) -> Iterator[str]:
-    """Yields the host for the request's URL, by which aiohttp tells its kept connections apart.
+def send_to(destination: Destination, on_loopback: Rewrite) -> str:
+    """Directs this task's next request. Returns its URL's host, by which aiohttp tells connections apart.
 
     `on_loopback` gets the request's headers if the server turns out to listen on loopback alone. aiohttp has
     no way to pass a request's own data to its connector.
     """
     route = destination.route
     address = (route.ip or "").replace(":", "-")
-    before = _CURRENT.set((destination, on_loopback))
-    try:
-        yield f"{route.id}.{route.pod_uid}.{address}.{destination.for_viewer:d}{destination.loopback:d}"
-    finally:
-        _CURRENT.reset(before)
+    _CURRENT.set((destination, on_loopback))
+    return f"{route.id}.{route.pod_uid}.{address}.{destination.for_viewer:d}{destination.loopback:d}"
 
 
 class Connector(aiohttp.BaseConnector):

@@ -13,8 +13,9 @@ from sandfleet.envd.identity import Identity
 from sandfleet.envd.pod import AGENT_PORT
 from sandfleet.envd.shared_network import may_be_the_machines, wildcard_problem
 from sandfleet.envd.signing import SIGNATURE_HEADER
+from sandfleet.envd.waking import refuses_as_paused
 from sandfleet.gateway.address import Refusal
-from sandfleet.gateway.agent_socket import AgentSocket, NotThere, no_agent
+from sandfleet.gateway.agent_socket import AgentSocket, NotThere, Paused, no_agent
 from sandfleet.gateway.claimers import Claimers
 from sandfleet.kube import HUB
 from sandfleet.messages.internal import Route
@@ -41,7 +42,7 @@ class Unroutable(NotThere):
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Destination:
     route: Route
     port: int
@@ -74,13 +75,16 @@ class Dialer:
         with _closing_on_error(connection):
             agent = AgentSocket(connection, route)
             identity = await agent.identify()
+            if identity.paused:
+                raise Paused
             if to.port == AGENT_PORT:
                 if not identity.initialised:
                     await self._claimers.initialise(route.id)
                     if not (await agent.identify()).initialised:
                         raise NotThere("its agent is not initialised: it has restarted again")
                 return Dialed(connection)
-            if not identity.tunnels or has_own_address(route):
+            # The agent judges whether a sandbox is idle, so it must see every connection of one that may be.
+            if not identity.tunnels or (has_own_address(route) and not route.pauses_when_idle):
                 try:
                     direct = await _connect_checked(agent, to)
                 except PortClosed:
@@ -103,6 +107,8 @@ class Dialer:
         head = await agent.get(f"{tunnel.TUNNEL_PATH}?{query}", headers)
         if head.status == 101:
             return tunnel.LOOPBACK_HEADER in head.headers
+        if refuses_as_paused(head.status, head.headers):
+            raise Paused
         if head.status == 502:
             raise PortClosed(to.port)
         if head.status == 409:

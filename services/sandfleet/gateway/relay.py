@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import Callable
 
 import aiohttp
 from aiohttp import HttpVersion11, WSCloseCode, WSMsgType, web
@@ -11,9 +11,12 @@ from yarl import URL
 
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
 from sandfleet.envd.pod import AGENT_PORT
-from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, Address, Refusal
-from sandfleet.gateway.connector import Connector, sending_to
+from sandfleet.envd.waking import refuses_as_paused
+from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, Refusal
+from sandfleet.gateway.agent_socket import Paused
+from sandfleet.gateway.connector import Connector, send_to
 from sandfleet.gateway.dialing import Destination, Dialer
+from sandfleet.gateway.exchanges import Exchange
 from sandfleet.gateway.hosts import LocalView, mask_host
 from sandfleet.messages.internal import Route
 from sandfleet.messages.ports import masked_host
@@ -21,7 +24,6 @@ from sandfleet.runtime.http.hardening import MAX_HEADER_BYTES
 from sandfleet.runtime.http.proxying import PER_CONNECTION, end_to_end, header_names, unsendable
 
 MAX_WEBSOCKET_MESSAGE_BYTES = 16 << 20
-EARLY_ANSWER_SECONDS = 0.1
 
 _NOT_FOR_THE_AGENT = PER_CONNECTION | header_names(ID_HEADER, PORT_HEADER, "Expect", "X-Forwarded-Prefix")
 _NOT_FOR_OTHER_PORTS = _NOT_FOR_THE_AGENT | header_names(ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER)
@@ -54,11 +56,10 @@ class Relay:
         await self._websockets.close()
         await self._session.close()
 
-    async def carry(
-        self, request: web.BaseRequest, address: Address, route: Route, amend: Amend, *, is_owner: bool
-    ) -> web.StreamResponse:
+    async def carry(self, exchange: Exchange, route: Route, amend: Amend) -> web.StreamResponse:
         """`amend` gets an HTTP answer before its headers are sent."""
         assert route.ip
+        request, address, is_owner = exchange.request, exchange.address, exchange.is_owners
         is_for_agent = route.agent and address.is_agents
         port = AGENT_PORT if is_for_agent else address.port
         headers = end_to_end(request.headers, _NOT_FOR_THE_AGENT if is_for_agent else _NOT_FOR_OTHER_PORTS)
@@ -79,19 +80,31 @@ class Relay:
             mask_host(headers, masked_host(mask, port))
         exposed = route.expose_localhost_ports
         to = Destination(route, port, not is_owner, loopback=is_owner if exposed is None else exposed)
-        with sending_to(to, on_loopback=None if mask else view.rewrite_request) as host:
-            url = URL(f"{scheme}://{host}:{port}{address.target}", encoded=True)
-            if "Upgrade" in request.headers and web.WebSocketResponse().can_prepare(request).ok:
-                return await self._carry_websocket(request, url, headers)
-            return await self._carry_http(request, url, headers, view, amend)
+        host = send_to(to, on_loopback=None if mask else view.rewrite_request)
+        url = URL(f"{scheme}://{host}:{port}{address.target}", encoded=True)
+        if "Upgrade" in request.headers and web.WebSocketResponse().can_prepare(request).ok:
+            return await self._carry_websocket(exchange, url, headers)
+        return await self._carry_http(exchange, route, url, headers, view, amend)
 
     async def _carry_http(
-        self, request: web.BaseRequest, url: URL, headers: CIMultiDict[str], view: LocalView, amend: Amend
+        self,
+        exchange: Exchange,
+        route: Route,
+        url: URL,
+        headers: CIMultiDict[str],
+        view: LocalView,
+        amend: Amend,
     ) -> web.StreamResponse:
-        upload = _Upload(request)
+        request, upload = exchange.request, exchange.upload
+        body, is_for_agent = upload.body(), route.agent and exchange.address.is_agents
+        # A streamed body cannot be sent twice, so it waits until the agent has said that it is not paused.
+        asks_first = is_for_agent and route.auto_resume and not (body is None or isinstance(body, bytes))
         async with self._session.request(
-            request.method, url, headers=headers, data=upload.body(), allow_redirects=False
+            request.method, url, headers=headers, data=body, expect100=bool(asks_first), allow_redirects=False
         ) as upstream:
+            if is_for_agent and refuses_as_paused(upstream.status, upstream.headers):
+                upstream.close()
+                raise Paused
             answered = end_to_end(upstream.headers)
             if problem := unsendable(answered):
                 raise Refusal(502, f"in the sandbox's answer, {problem}")
@@ -109,6 +122,7 @@ class Relay:
                 response.force_close()  # The body may have no length, or the caller's may be unread.
             if whole:
                 return response
+            exchange.is_answered, exchange.is_endless = True, "Content-Length" not in answered
             try:
                 await response.prepare(request)
                 async for chunk in upstream.content.iter_any():
@@ -122,7 +136,7 @@ class Relay:
             return response
 
     async def _carry_websocket(
-        self, request: web.BaseRequest, url: URL, headers: CIMultiDict[str]
+        self, exchange: Exchange, url: URL, headers: CIMultiDict[str]
     ) -> web.StreamResponse:
         offered = ",".join(headers.getall("Sec-WebSocket-Protocol", []))
         for name in _HANDSHAKE:
@@ -140,7 +154,8 @@ class Relay:
                 compress=False,
                 max_msg_size=MAX_WEBSOCKET_MESSAGE_BYTES,
             )
-            await caller.prepare(request)
+            exchange.is_answered = exchange.is_endless = True
+            await caller.prepare(exchange.request)
             pumps = [asyncio.create_task(_pump(*ends)) for ends in ((caller, upstream), (upstream, caller))]
             try:
                 await asyncio.wait(pumps)
@@ -150,32 +165,6 @@ class Relay:
             return caller
 
 
-class _Upload:
-    """Many servers never send 100 Continue, so we do, unless the sandbox refuses the headers alone."""
-
-    def __init__(self, request: web.BaseRequest) -> None:
-        self._request = request
-        expects = request.headers.get("Expect", "").lower() == "100-continue"
-        self._caller_waits = expects and request.version >= HttpVersion11
-
-    def body(self) -> AsyncIterable[bytes] | None:
-        if not self._request.body_exists:
-            return None
-        return self._after_a_chance_to_refuse() if self._caller_waits else self._request.content
-
-    def decide(self, *, wanted: bool) -> None:
-        if self._caller_waits and wanted and self._request.transport:
-            self._request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        self._caller_waits = False
-
-    async def _after_a_chance_to_refuse(self) -> AsyncIterator[bytes]:
-        yield b""
-        await asyncio.sleep(EARLY_ANSWER_SECONDS)
-        self.decide(wanted=True)
-        async for chunk in self._request.content.iter_any():
-            yield chunk
-
-
 async def _refuse_redirected_handshakes(
     request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
@@ -183,6 +172,8 @@ async def _refuse_redirected_handshakes(
     response = await send(request)
     if response.status != 101:
         response.close()
+        if request.url.port == AGENT_PORT and refuses_as_paused(response.status, response.headers):
+            raise Paused
         raise aiohttp.WSServerHandshakeError(response.request_info, (), status=response.status)
     return response
 

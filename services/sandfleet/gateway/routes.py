@@ -37,6 +37,7 @@ class Routes:
         self._changes: KeyedEvents[str] = KeyedEvents()
         self.revoked: Signal[[str]] = Signal()
         """With a sandbox whose tokens have been replaced."""
+        self.state_changed: Signal[[Route]] = Signal()
 
     def __len__(self) -> int:
         return len(self._live)
@@ -118,4 +119,6 @@ class Routes:
             self._live[route.id] = route
             if before and before.token_generation != route.token_generation:
                 self.revoked.emit(route.id)
+        if before and before.state != route.state:
+            self.state_changed.emit(route)
         self._changes.notify(route.id)

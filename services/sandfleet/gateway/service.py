@@ -12,15 +12,20 @@ from sandfleet.gateway.admission import Admission
 from sandfleet.gateway.claimers import Claimers
 from sandfleet.gateway.dialing import Dialer
 from sandfleet.gateway.drain import Drain
+from sandfleet.gateway.exchanges import Exchanges
+from sandfleet.gateway.forwarding import Forwarder
 from sandfleet.gateway.handler import Handler
 from sandfleet.gateway.relay import Relay
 from sandfleet.gateway.routes import Routes
 from sandfleet.gateway.settings import GatewaySettings
+from sandfleet.gateway.uptime import answer_for_uptime
+from sandfleet.gateway.waking import Waker
 from sandfleet.messages import subjects
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.runtime import RETRY_SECONDS, Runtime
 from sandfleet.runtime.service import Service
+from sandfleet.runtime.tasks import race
 from sandfleet.runtime.telemetry.health import listening
 
 LAST_SECONDS = 5  # For what is still open after SIGINT, or after the drain.
@@ -35,12 +40,14 @@ async def run(runtime: Runtime[GatewaySettings]) -> None:
     relay = Relay(Dialer(keys, Claimers(runtime.bus)), runtime.settings.idle_seconds)
     ROUTES.set_function(routes.__len__)
     gate = runtime.readiness.gate(f"stream {subjects.ROUTES_STREAM}, which the route-keeper makes")
+    has_routes = asyncio.Event()
 
     def loaded() -> None:
         # Ready from now on: without NATS it still carries traffic to every sandbox that it knows.
         gate.open()
         runtime.readiness.stop_requiring_nats()
         FOLLOWING.set(1)
+        has_routes.set()
 
     async def note_ending(message: Msg) -> None:
         routes.end(message.data.decode(errors="replace"))
@@ -48,10 +55,18 @@ async def run(runtime: Runtime[GatewaySettings]) -> None:
     async def note_port_options(message: Msg) -> None:
         routes.expect_port_options(message.data.decode(errors="replace"))
 
+    async def report_uptime() -> None:
+        await has_routes.wait()
+        await answer_for_uptime(runtime.bus)
+
     admission = Admission(keys, routes)
-    routes.revoked.connect(admission.disconnect)
+    exchanges = Exchanges(runtime.settings.max_open_per_sandbox)
+    waker = Waker(runtime.bus, runtime.spawn, runtime.settings.max_held)
+    forwarder = Forwarder(routes, relay, waker, exchanges, runtime.spawn, runtime.settings.wake_seconds)
+    routes.revoked.connect(exchanges.disconnect)
+    routes.state_changed.connect(forwarder.on_state_change)
     drain = Drain(runtime.settings)
-    handler = Handler(runtime.settings, admission, routes, relay, drain)
+    handler = Handler(runtime.settings, admission, routes, exchanges, forwarder, drain)
     runner = public_runner(handler, max_open=runtime.settings.max_open, drain_seconds=LAST_SECONDS)
     async with (
         contextlib.aclosing(relay),
@@ -61,7 +76,7 @@ async def run(runtime: Runtime[GatewaySettings]) -> None:
     ):
         runtime.spawn(_follow(routes, loaded))  # Also in a drain, so that a revocation still ends streams.
         with runtime.stopping.deferred():
-            await runtime.stopping.asked.wait()
+            await race(runtime.stopping.asked.wait(), report_uptime())
             runtime.readiness.gate("its last requests to end, since it is stopping")
             DRAINING.set(1)
             await drain.run(runner, lambda: handler.open_requests, runtime.stopping.handing_over)
@@ -82,6 +97,6 @@ SERVICE = Service(
     summary="Carries HTTP and WebSocket traffic to sandboxes.",
     settings=GatewaySettings,
     run=run,
-    publishes=(subjects.INIT, *reading(subjects.ROUTES_STREAM, f"{subjects.ROUTES}.>")),
-    subscribes=(subjects.ENDED, subjects.PORT_OPTIONS),
+    publishes=(subjects.INIT, subjects.WAKE, *reading(subjects.ROUTES_STREAM, f"{subjects.ROUTES}.>")),
+    subscribes=(subjects.ENDED, subjects.PORT_OPTIONS, subjects.GATEWAY_UPTIME),
 )

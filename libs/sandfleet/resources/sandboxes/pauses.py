@@ -59,6 +59,8 @@ class Pause(Note):
     is_mode_chosen: bool = False
     is_requested: bool = False
     """A caller is told if it fails, and it is undone. Any other pause stays frozen and is tried again."""
+    idle_seconds: int = 0
+    """It is called off unless the agent has been idle for this long when it is to freeze."""
     was_due_at: float | None = None
     """The pauseTime to put back if it is undone."""
     failures: int = 0

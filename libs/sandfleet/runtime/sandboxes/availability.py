@@ -33,7 +33,11 @@ class Serving(Model):
     until: float
 
 
-async def report_serving(runtime: Runtime[KubeSettings], clusters: Callable[[], Iterable[str]]) -> NoReturn:
+async def report_serving(
+    runtime: Runtime[KubeSettings],
+    clusters: Callable[[], Iterable[str]],
+    on_report: Callable[[Serving], None] = lambda _: None,
+) -> NoReturn:
     """`clusters` are those that it could serve now, if NATS and the hub answer."""
     since: dict[str, float] = {}
     checked_at, interrupted, problem = time.monotonic(), runtime.bus.interrupted, ""
@@ -48,6 +52,7 @@ async def report_serving(runtime: Runtime[KubeSettings], clusters: Callable[[], 
             # A request, because any answer shows that NATS works, even that nobody listens.
             with contextlib.suppress(NoResponders):
                 await runtime.bus.request(SUBJECT, report.encode(), timeout=LONGEST_GAP_SECONDS)
+            on_report(report)
             problem = ""
         except (KubeError, BusError) as error:
             if problem != str(error):

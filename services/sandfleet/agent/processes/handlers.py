@@ -21,6 +21,7 @@ from sandfleet.agent.processes.ids import lasting_folder
 from sandfleet.agent.processes.launch import terminal_size
 from sandfleet.agent.processes.sandbox_log import SandboxLog
 from sandfleet.agent.processes.table import CommandTable
+from sandfleet.agent.system.activity import Activity
 from sandfleet.agent.system.children import Children
 from sandfleet.agent.system.users import Users
 
@@ -38,11 +39,12 @@ class ProcessHandlers:
         children: Children,
         tasks: asyncio.TaskGroup,
         volumes: list[Path],
+        activity: Activity,
     ) -> None:
         self._users = users
         self._log = SandboxLog()
         id_folder = lasting_folder(users.default.home, volumes)
-        self._table = CommandTable(auth, id_folder, children, tasks, self._log)
+        self._table = CommandTable(auth, id_folder, children, tasks, self._log, activity)
 
     def routes(self) -> list[web.RouteDef]:
         methods = {

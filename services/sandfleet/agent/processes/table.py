@@ -18,6 +18,7 @@ from sandfleet.agent.processes.launch import launch
 from sandfleet.agent.processes.output import Output, OutputStore
 from sandfleet.agent.processes.process import Process
 from sandfleet.agent.processes.sandbox_log import SandboxLog
+from sandfleet.agent.system.activity import Activity
 from sandfleet.agent.system.children import Children
 from sandfleet.agent.system.clock import Timer
 from sandfleet.agent.system.users import User
@@ -39,12 +40,14 @@ class CommandTable:
         children: Children,
         tasks: asyncio.TaskGroup,
         log: SandboxLog,
+        activity: Activity,
     ) -> None:
         self._auth = auth
         self._id_folder = id_folder
         self._children = children
         self._tasks = tasks
         self._log = log
+        self._activity = activity
         self._store = OutputStore()
         self._numbers = itertools.count(1)
         self._running = 0
@@ -91,6 +94,7 @@ class CommandTable:
         )
         self.commands[command.id] = command
         self._running += 1
+        self._activity.begin()
         self._log.add("info", f"Started: {command.line}", command, event_type="process_start", user=user.name)
         self._tasks.create_task(self._supervise(command, process, seconds, descendants))
         return command
@@ -137,6 +141,7 @@ class CommandTable:
         code = await process.run(command.output, seconds, descendants=descendants)
         status = command.record_end(code, is_timed_out=process.is_timed_out)["status"]
         self._running -= 1
+        self._activity.end()
         text = f"Killed at its timeout of {seconds:g} s" if process.is_timed_out else f"Ended: {status}"
         level, exit_code = "warn" if code else "info", str(max(code, -1))
         self._log.add(level, text, command, event_type="process_end", exit_code=exit_code)

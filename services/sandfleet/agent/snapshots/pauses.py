@@ -15,9 +15,11 @@ from sandfleet.agent.logs import log_event
 from sandfleet.agent.snapshots.errors import Refusal
 from sandfleet.agent.snapshots.freezer import freeze, read_process, thaw
 from sandfleet.agent.snapshots.job import Job
+from sandfleet.agent.system.activity import Activity
 from sandfleet.agent.system.clock import RunClock
 from sandfleet.agent.system.gate import Gate
 from sandfleet.envd.pauses import FREEZE_PATH, RESTARTED_STATUS
+from sandfleet.envd.waking import NOT_IDLE_STATUS
 
 MAX_GENERATION = 2**63 - 1
 MAX_ID_CHARS = 64
@@ -43,12 +45,14 @@ class Pauses:
         clock: RunClock,
         gate: Gate,
         at_rest: Callable[[], AbstractAsyncContextManager[None]],
+        activity: Activity,
     ) -> None:
         self._auth = auth
         self._job = job
         self._clock = clock
         self._gate = gate
         self._at_rest = at_rest
+        self._activity = activity
         self._notes = Path(job.state, "pause")
         self._container = _container_mark(job.marker)
         self._turn = asyncio.Lock()
@@ -73,11 +77,12 @@ class Pauses:
             raise invalid(f"pause must be up to {MAX_ID_CHARS} letters and digits")
         if self._job.refusal:
             raise Failure("unimplemented", f"this sandbox has no snapshots: {self._job.refusal}")
+        obeying = self._obey(pause, generation, message.flag("frozen"), message.number("idleSeconds"))
         # In a task of its own, since this one is cancelled if the caller goes away.
-        await asyncio.shield(asyncio.create_task(self._obey(pause, generation, message.flag("frozen"))))
+        await asyncio.shield(asyncio.create_task(obeying))
         return web.Response(status=204)
 
-    async def _obey(self, pause: str, generation: int, is_frozen: bool) -> None:
+    async def _obey(self, pause: str, generation: int, is_frozen: bool, idle_seconds: int) -> None:
         async with self._turn:
             last = self._order
             if last.pause == pause and last.container != self._container:
@@ -87,8 +92,9 @@ class Pauses:
                 return
             was_paused = self._auth.is_paused
             if is_frozen and not was_paused:
+                self._require_idle(idle_seconds)
                 try:
-                    await self._freeze()
+                    await self._freeze(idle_seconds)
                     self._note(Order(generation, pause, self._container))
                 except BaseException:
                     self._thaw()
@@ -101,9 +107,10 @@ class Pauses:
             if was_paused != is_frozen:
                 log_event("Frozen" if is_frozen else "Thawed", pause=pause)
 
-    async def _freeze(self) -> None:
+    async def _freeze(self, idle_seconds: int = 0) -> None:
         """Not beside a save, which would let those go on that it has stopped."""
         async with self._at_rest():
+            self._require_idle(idle_seconds)  # Nothing waits from here to the mark, so no call slips in.
             self._mark(is_paused=True)
             self._make_folder()
             try:
@@ -111,7 +118,12 @@ class Pauses:
             except Refusal as refusal:
                 raise Failure("failed_precondition", str(refusal)) from None
 
+    def _require_idle(self, seconds: int) -> None:
+        if self._activity.idle_seconds < seconds:
+            raise Failure("failed_precondition", "the sandbox is in use again", status=NOT_IDLE_STATUS)
+
     def _thaw(self) -> None:
+        self._activity.note()
         thaw(str(self._notes))
         self._mark(is_paused=False)
 

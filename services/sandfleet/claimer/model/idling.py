@@ -1,8 +1,9 @@
 """Which sandboxes can pause when they are idle."""
 
+from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.kube import Json
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.replies import Feature, PauseMode
+from sandfleet.messages.replies import Feature, PauseMode, State
 from sandfleet.messages.requests import ClaimRequest
 
 
@@ -19,3 +20,8 @@ def check_idle_pause(request: ClaimRequest, pool_defaults: Json, features: tuple
     if "pause_when_idle_seconds" not in request.model_fields_set:
         problem += "; it comes from the pool's claimDefaults, and 0 turns it off"
     raise SandfleetError(Code.INVALID, f"pauseWhenIdleSeconds: {problem}")
+
+
+def may_pause_when_idle(sandbox: CachedSandbox, now: float) -> bool:
+    is_running = sandbox.state(now) is State.RUNNING and sandbox.pause is None
+    return bool(sandbox.idle_seconds and sandbox.agent_plan) and is_running and sandbox.saves_on_pause

@@ -14,12 +14,17 @@ from sandfleet.kube import Json
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import format_precise_time, format_time
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.requests import DEFAULT_LIFETIME_SECONDS, PAUSED_RETENTION_SECONDS
+from sandfleet.messages.requests import (
+    DEFAULT_LIFETIME_SECONDS,
+    MAX_LIFETIME_SECONDS,
+    PAUSED_RETENTION_SECONDS,
+)
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.sandbox import ON_PAUSE, ON_RESUME
 
 # A run with less than this left would end about as soon as its Pod has started.
 SHORTEST_RUN_SECONDS = 60
+SHORTEST_WOKEN_RUN_SECONDS = 300  # As with E2B.
 
 _SPEC_FIELDS = {"pause_asked": "paused", "pause_at": "pauseTime", "shutdown_at": "shutdownTime"}
 _ANNOTATIONS = {
@@ -98,6 +103,15 @@ def resume_patch(
     if sandbox.paused or (accept_loss and sandbox.is_resuming):
         wanted |= {"accepts_loss_on": ON_RESUME if accept_loss else None, "resume_failure": None}
     return _changes(sandbox, now, wanted)
+
+
+def woken_run_seconds(sandbox: CachedSandbox, policy: OwnerPolicy, now: float) -> int | None:
+    """The lifetime to ask for when traffic resumes it. None if a plain resume gives it enough."""
+    end = _run_end(sandbox) or math.inf
+    if sandbox.run_seconds is None and not SHORTEST_RUN_SECONDS <= end - now < SHORTEST_WOKEN_RUN_SECONDS:
+        return None
+    wanted = min(max(sandbox.run_seconds or 0, SHORTEST_WOKEN_RUN_SECONDS), MAX_LIFETIME_SECONDS)
+    return max(math.floor(_within_limit(sandbox, policy, math.ceil(now + wanted)) - now), 0) or None
 
 
 def unpause_patch(sandbox: CachedSandbox, pause_at: float | None, now: float) -> Json:

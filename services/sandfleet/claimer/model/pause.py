@@ -136,10 +136,12 @@ def mode_patch(mode: PauseMode) -> Json:
     return annotating({names.PAUSE_MODE_ANNOTATION: mode}) | {"spec": {"persistentContents": None}}
 
 
-def begin_patch(sandbox: CachedSandbox, policy: OwnerPolicy, pause_id: str, now: float) -> Json:
-    """For a pause that the pod keeper or kubectl has asked for."""
+def begin_patch(
+    sandbox: CachedSandbox, policy: OwnerPolicy, pause_id: str, now: float, *, idle_seconds: int = 0
+) -> Json:
+    """For a pause that the pod keeper, kubectl or the idle timer has asked for."""
     times = lifetime_patches.pause_patch(sandbox, policy, now)
-    return _merged(times, _begun(sandbox, sandbox.pause_mode, pause_id, now))
+    return _merged(times, _begun(sandbox, sandbox.pause_mode, pause_id, now, idle_seconds=idle_seconds))
 
 
 def saved_patch(sandbox: CachedSandbox, snapshot: CachedSnapshot, now: float) -> Json:
@@ -157,6 +159,7 @@ def saved_patch(sandbox: CachedSandbox, snapshot: CachedSnapshot, now: float) ->
         step=PauseStep.KEPT,
         problem=None,
         failed_at=None,
+        idle_seconds=0,
         is_dumped=snapshot.has_processes,
         why_not_dumped=snapshot.why_no_processes,
     )
@@ -172,11 +175,17 @@ def failed_save_patch(sandbox: CachedSandbox, error: SandfleetError, now: float)
 
 
 def undo_patch(sandbox: CachedSandbox, error: SandfleetError, now: float) -> Json:
-    """Gives the pause up, so that the sandbox runs on with the times that it had."""
+    """Calls the pause off, and notes why for its caller."""
     pause = sandbox.pause
     assert pause
     why = annotating({names.PAUSE_FAILED_ANNOTATION: f"{pause.id}: {_brief(error)}"})
-    return _merged(lifetime_patches.unpause_patch(sandbox, pause.was_due_at, now), end_patch(sandbox), why)
+    return _merged(call_off_patch(sandbox, now), why)
+
+
+def call_off_patch(sandbox: CachedSandbox, now: float) -> Json:
+    """Gives the pause up, so that the sandbox runs on with the times that it had."""
+    assert sandbox.pause
+    return _merged(lifetime_patches.unpause_patch(sandbox, sandbox.pause.was_due_at, now), end_patch(sandbox))
 
 
 def cannot_save_patch(sandbox: CachedSandbox, why: str, now: float) -> Json:
@@ -269,6 +278,7 @@ def _begun(
     *,
     is_requested: bool = False,
     is_chosen: bool = False,
+    idle_seconds: int = 0,
 ) -> Json:
     pause = Pause(
         id=pause_id,
@@ -280,6 +290,7 @@ def _begun(
         is_mode_chosen=is_chosen or sandbox.asked_mode is not None,
         # One that was due anyway must not be called off by a caller's bad luck.
         is_requested=is_requested and not sandbox.paused,
+        idle_seconds=idle_seconds,
         was_due_at=sandbox.pause_at,
     )
     kept = _only_volumes(pause) if mode is PauseMode.VOLUMES else pause.annotation()
@@ -287,11 +298,13 @@ def _begun(
 
 
 def _lowered(pause: Pause, mode: PauseMode) -> Json:
-    """A save that has failed is tried again at once."""
-    if mode is pause.mode and pause.failed_at is None:
+    """A save that has failed is tried again at once, and an idle pause no longer depends on idleness."""
+    if mode is pause.mode and pause.failed_at is None and not pause.idle_seconds:
         return {}
     is_volumes = mode is PauseMode.VOLUMES
-    return annotating(_only_volumes(pause) if is_volumes else pause.annotation(mode=mode, failed_at=None))
+    return annotating(
+        _only_volumes(pause) if is_volumes else pause.annotation(mode=mode, failed_at=None, idle_seconds=0)
+    )
 
 
 def _only_volumes(pause: Pause) -> dict[str, str | None]:

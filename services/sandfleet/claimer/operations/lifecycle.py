@@ -13,6 +13,7 @@ from sandfleet.claimer.model.lifetime_patches import extend_patch
 from sandfleet.claimer.model.pause import pause_request_patch, resume_request_patch, retain_patch
 from sandfleet.claimer.model.pause_waits import has_paused, has_resumed, overtaken
 from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.model.waking import wake_patch
 from sandfleet.claimer.operations.pause_driver import PauseDriver, new_pause_id
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.pools import Pools
@@ -23,6 +24,7 @@ from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.kube import HUB, Forbidden, Json, Key, Rejected
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.internal import WakeNeed
 from sandfleet.messages.replies import GetReply, PauseMode, Reply, SandboxInfo, State
 from sandfleet.messages.requests import (
     ExtendRequest,
@@ -103,7 +105,17 @@ class LifecycleOperations:
         )
         if changed:
             self._emit("resume_requested", sandbox, f"is to run, and {_timers(sandbox)}")
-        return partial(self._wait, sandbox, self._has_resumed, request.timeout_seconds)
+        return partial(self._wait, sandbox, self.has_resumed, request.timeout_seconds)
+
+    async def wake(self, target: CachedSandbox, need: WakeNeed) -> CachedSandbox:
+        """A resume for a request that a gateway holds. It does not wait."""
+        policy = self.owners.policy(target.owner or "")
+        sandbox, changed = await self._change(
+            target, lambda sandbox, _: wake_patch(sandbox, policy, need, self.now())
+        )
+        if changed:
+            self._emit("wake_requested", sandbox, f"is to run for a request, and {_timers(sandbox)}")
+        return sandbox
 
     async def update(self, owner: str, request: UpdateRequest) -> PendingReply:
         before, image = await self._target(owner, request), request.image
@@ -116,7 +128,7 @@ class LifecycleOperations:
         is_done = partial(_runs_image, image, before if changed else None)
         return partial(self._wait, sandbox, is_done, request.timeout_seconds)
 
-    def _has_resumed(self, sandbox: CachedSandbox, now: float) -> bool:
+    def has_resumed(self, sandbox: CachedSandbox, now: float) -> bool:
         return has_resumed(sandbox, now) and (sandbox.pause is None or self.driver.has_thawed(sandbox))
 
     async def _target(self, owner: str, request: GetRequest) -> CachedSandbox:
@@ -132,7 +144,7 @@ class LifecycleOperations:
         """Reads first, because a cache that lags could make a needed write look needless."""
         for _ in range(WRITE_ATTEMPTS):
             whole = await self.index.cache.get_live_json(target.key)
-            sandbox = await self._still_usable(target)
+            sandbox = await self.still_usable(target)
             if sandbox.in_setup:
                 raise SandfleetError(
                     Code.WRONG_STATE, f"sandbox {sandbox.id} has not been handed out yet", retryable=True
@@ -154,10 +166,10 @@ class LifecycleOperations:
     ) -> GetReply:
         give_up_at = time.monotonic() + seconds
         with self.index.changes.watching(sandbox.key) as changed:
-            while seconds and not is_done(sandbox := await self._still_usable(sandbox), self.now()):
+            while seconds and not is_done(sandbox := await self.still_usable(sandbox), self.now()):
                 if not await wait_for_event(changed, give_up_at - time.monotonic()):
                     await self.index.cache.get_live_json(sandbox.key)
-                    if is_done(sandbox := await self._still_usable(sandbox), self.now()):
+                    if is_done(sandbox := await self.still_usable(sandbox), self.now()):
                         break
                     why = self.driver.problem_of(sandbox) or _why_waiting(sandbox)
                     raise SandfleetError(
@@ -168,7 +180,7 @@ class LifecycleOperations:
             await self.reinitializer.ensure(sandbox, give_up_at - time.monotonic())
         return self._reply(sandbox)
 
-    async def _still_usable(self, known: CachedSandbox) -> CachedSandbox:
+    async def still_usable(self, known: CachedSandbox) -> CachedSandbox:
         sandbox, now = self.index.by_id.first(known.id), self.now()
         if sandbox and sandbox.holder and sandbox.state(now) is not State.ENDED:
             return sandbox

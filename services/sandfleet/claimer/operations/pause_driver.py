@@ -27,6 +27,7 @@ from sandfleet.envd.caller import (
     AgentTooOld,
     AgentUnavailable,
     ContainerRestarted,
+    NotIdle,
     connect,
 )
 from sandfleet.kube import HUB, Json, Key, KubeError
@@ -150,6 +151,9 @@ class PauseDriver:
         try:
             await self._freeze(sandbox)
             snapshot = await self._save(sandbox)
+        except NotIdle:
+            event = "pause_called_off", "is in use again, and runs on", None
+            return Outcome(lambda latest: patches.call_off_patch(latest, self.now()), event)
         except AgentTooOld as error:
             why = str(error)
             return Outcome(lambda latest: patches.cannot_save_patch(latest, why, self.now()))
@@ -177,7 +181,12 @@ class PauseDriver:
         if sandbox.pod_uid != sandbox.pause.pod_uid:
             raise AgentRefused("the Pod that was to be frozen is gone")
         async with _agent_of(sandbox) as agent:
-            await agent.freeze(await self.agents.keys.signer(), sandbox.pause.id, sandbox.generation)
+            await agent.freeze(
+                await self.agents.keys.signer(),
+                sandbox.pause.id,
+                sandbox.generation,
+                sandbox.pause.idle_seconds,
+            )
 
     async def _save(self, sandbox: CachedSandbox) -> CachedSnapshot:
         """Returns the Checkpoint once it has succeeded or failed."""
