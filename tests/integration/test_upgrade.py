@@ -30,7 +30,10 @@ KEPT_STREAMS = ("SANDFLEET_RESULTS", "SANDFLEET_RECORDS", "SANDFLEET_ENDINGS", "
 UP = """
 import os, sys
 from sandfleet.devstack import Stack, StackOptions
-Stack(sys.argv[1]).up(StackOptions(members=1, pools=["base"], owner_pid=os.getppid()))
+from sandfleet.runtime.service import service_names
+# The entry points are today's.
+services = [name for name in service_names() if name != "snapshot-keeper"]
+Stack(sys.argv[1]).up(StackOptions(services=services, members=1, pools=["base"], owner_pid=os.getppid()))
 """
 OLD_CLIENT = """
 from sandfleet.client import Client
@@ -155,6 +158,7 @@ async def test_g11_a_stack_of_the_released_commit_opens_whole(stack, released_py
     async with AsyncClient(stack.nats_url) as client:
         sandbox = await client.get(claim="kept")
         assert (sandbox.id, sandbox.token, sandbox.state) == (kept["id"], kept["token"], "paused")
+        assert (sandbox.pause_mode, sandbox.saved_at) == ("volumes", None)
         await sandbox.resume()
         assert (await sandbox.run("cat $HOME/file")).stdout == "kept\n"
         assert (await client.get(ended["id"])).reason == "released"

@@ -84,6 +84,16 @@ def test_g12_a_pause_that_follows_a_resume_at_once_saves_anew():
     assert next_work(read(merged(resumed, {"spec": {"paused": True}}))) is Work.BEGIN
 
 
+def test_a_sandbox_that_cannot_be_thawed_is_paused_again_and_its_save_goes_on():
+    resumed = after(pausing(running()), patches.resume_request_patch, OPEN, ResumeRequest(sandbox="a"), NOW)
+    stuck = read(after(resumed, patches.failed_thaw_patch, "not signed"))
+    assert (stuck.state(NOW), next_work(stuck), "not signed" in stuck.explanation) == (
+        "paused",
+        Work.SAVE,
+        True,
+    )
+
+
 def test_a_scheduled_pause_has_the_mode_that_it_was_given():
     assert read(due(pausing(running(), mode="files", after_seconds=60))).pause.mode == "files"
 

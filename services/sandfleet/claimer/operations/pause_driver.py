@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,16 +46,20 @@ from sandfleet.runtime.telemetry.event_stream import Events
 
 # How long a save waits for an agent or a snapshot keeper that does not answer.
 PATIENCE_SECONDS = 20
+FREEZES_AT_ONCE_PER_OWNER = 32
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.05, 5
 FIRST_RESAVE_SECONDS, LONGEST_RESAVE_SECONDS = 2, 300
 
 log = structlog.get_logger()
 
 
+Event = tuple[str, str, str | None]
+"""Its kind, what it says of the sandbox, and its reason."""
+
+
 class Outcome(NamedTuple):
     patch_for: Callable[[CachedSandbox], Json]
-    event: tuple[str, str, str | None] | None = None
-    """Its kind, what it says of the sandbox, and its reason."""
+    event: Event | None = None
 
 
 @dataclass(eq=False)
@@ -82,6 +87,7 @@ class PauseDriver:
 
     def __post_init__(self) -> None:
         self._under_way: dict[str, _Progress] = {}
+        self._freezes = weakref.WeakValueDictionary[str | None, asyncio.Semaphore]()
 
     def on_sandbox_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
         if new and (progress := self._under_way.get(new.id)):
@@ -152,11 +158,12 @@ class PauseDriver:
             await self._freeze(sandbox)
             snapshot = await self._save(sandbox)
         except NotIdle:
-            event = "pause_called_off", "is in use again, and runs on", None
+            event: Event = "pause_called_off", "is in use again, and runs on", None
             return Outcome(lambda latest: patches.call_off_patch(latest, self.now()), event)
         except AgentTooOld as error:
             why = str(error)
-            return Outcome(lambda latest: patches.cannot_save_patch(latest, why, self.now()))
+            event = "pause_failed", f"can keep only its volumes: {why}", Code.INVALID
+            return Outcome(lambda latest: patches.cannot_save_patch(latest, why, self.now()), event)
         except ContainerRestarted:
             return self._after_restart()
         except AgentRefused as error:
@@ -180,7 +187,8 @@ class PauseDriver:
             raise AgentTooOld("no signing key of the claimer's verifies its lock")
         if sandbox.pod_uid != sandbox.pause.pod_uid:
             raise AgentRefused("the Pod that was to be frozen is gone")
-        async with _agent_of(sandbox) as agent:
+        turns = self._freezes.setdefault(sandbox.owner, asyncio.Semaphore(FREEZES_AT_ONCE_PER_OWNER))
+        async with turns, _agent_of(sandbox) as agent:
             await agent.freeze(
                 await self.agents.keys.signer(),
                 sandbox.pause.id,
@@ -217,6 +225,12 @@ class PauseDriver:
                 return self._after_restart()
             except AgentTooOld:  # It has frozen nothing.
                 return Outcome(patches.finished_patch)
+            except AgentRefused as error:
+                if not agent.identity.paused:
+                    return Outcome(patches.finished_patch)
+                why = str(error)
+                event = "resume_failed", f"stays paused: {why}", NOT_RESTORED
+                return Outcome(lambda latest: patches.failed_thaw_patch(latest, why), event)
             if agent.identity.initialised and self._at_same_stage(sandbox):
                 self._under_way[sandbox.id].is_thawed = True
                 self.index.changes.notify(sandbox.key)
