@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 
+import pytest
+
 from sandfleet.kube import HUB, Rejected, Resource
 from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.kube.resource import PODS
@@ -12,15 +14,14 @@ from sandfleet.pod_keeper.status import KeptSandbox
 from sandfleet.resources import names
 from sandfleet.resources.names import SANDBOXES
 from sandfleet.resources.sandboxes.templates import template_of
+from tests.support.agent_pools import agent_spec, claim, container_of
+from tests.support.checkpoints import outcome
+from tests.support.pauses import done, kept_by, once, working
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import condition, is_ready, name_of, pod_template
 
 POLICIES = Resource("admissionregistration.k8s.io", "v1", "validatingadmissionpolicies")
 BINDINGS = Resource("admissionregistration.k8s.io", "v1", "validatingadmissionpolicybindings")
-
-
-async def claim(world, **options):
-    return await world.client.claim("pool", namespace=world.namespace, **options)
 
 
 async def pause(world, sandbox):
@@ -94,6 +95,37 @@ async def test_a_resume_runs_in_a_warm_pod_under_its_own_id_and_can_do_so_again(
     assert not await world.events("members_failed")
 
 
+@pytest.mark.system
+async def test_a_pause_of_files_resumes_into_warm_stock_with_its_files_variables_and_token(live_world):
+    world, spec = live_world, agent_spec(volumeClaimTemplates=None)
+    container_of(spec).update(volumeMounts=[], command=["python3", "-m", "sandfleet.agent"])
+    await world.full_pool(1, **spec)
+    sandbox = await working(world, env_vars={"KEY": "value"})
+
+    async def resume_warm():
+        await world.wait_until_full(1)
+        [donor] = await world.warm_names()
+        resumed = await done(world, "resume", sandbox)
+        assert (await settled(world, 2))[sandbox.name] == donor
+        assert await kept_by(sandbox) == ("work", None)
+        assert (await sandbox.run("printf $KEY; sleep 9999 > /dev/null 2>&1 &")).stdout == "value"
+        return donor, resumed
+
+    await done(world, "pause", sandbox, mode="files")
+    pod, _ = await resume_warm()
+    assert (await outcome(world, "by-pod", podName=pod))["phase"] == "Succeeded"
+
+    await done(world, "pause", sandbox, mode="memory")
+    await done(world, "resume", sandbox)
+    assert await kept_by(sandbox) == ("work", "S")
+
+    await done(world, "pause", sandbox, mode="memory")
+    await world.delete(PODS, pod)
+    await once(world, sandbox, lambda each: each.loss)
+    _, resumed = await resume_warm()
+    assert resumed["lost"]["what"] == "memory"
+
+
 async def test_a_resume_starts_cold_without_stock_of_its_own_template(world):
     outdated, unstocked = await paused_sandboxes(world, 2, stock=2)
     await world.full_pool(0)
@@ -158,6 +190,7 @@ async def test_g1_claims_and_resumes_that_race_for_stock_never_share_a_pod(world
     assert sum(pods[each.name] != each.name for each in sandboxes) >= 2  # The claims can win only four.
 
 
+@pytest.mark.system
 async def test_g12_a_keeper_that_dies_after_any_step_loses_and_leaks_no_pod(world):
     """Each sandbox is left as a dead keeper would leave it. Then things move on, and another takes over."""
     cases = [(steps, then) for then in ("nothing", "deleted", "paused") for steps in (1, 2, 3)]
