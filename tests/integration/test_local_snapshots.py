@@ -59,6 +59,7 @@ async def test_installs_and_changes_of_the_system_reach_a_copy_of_a_copy(live_wo
         first,
         f"""set -e
         {PIP_INSTALL} /tmp/{wheel.name}; {NPM_INSTALL} -g /tmp/{tool.name}
+        ln -sf /bin/false "$(command -v python3)"  # By which the agent was started.
         for each in / /etc /usr/local/bin /opt /var/tmp /tmp /data ~; do echo x > $each/mark; done
         rm /etc/profile; rm -r /etc/skel; mkdir /etc/skel; touch /etc/skel/only
         mkdir -p /etc/shut/in; echo x > /etc/shut/in/mark; chmod 0 /etc/shut/in/mark /etc/shut/in /etc/shut

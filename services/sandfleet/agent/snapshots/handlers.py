@@ -4,7 +4,6 @@ import asyncio
 import fcntl
 import logging
 import signal
-import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -16,6 +15,7 @@ from sandfleet.agent.http.errors import Failure, as_failure, invalid
 from sandfleet.agent.logs import log_event
 from sandfleet.agent.snapshots.freezer import thaw
 from sandfleet.agent.snapshots.job import Job
+from sandfleet.agent.system import own_python
 from sandfleet.agent.system.children import Children
 from sandfleet.agent.system.descriptors import Descriptor
 from sandfleet.agent.system.gate import Gate
@@ -31,7 +31,7 @@ PIPE_BYTES = 2**20
 class Worker:
     def __init__(self, children: Children, action: str, job: str) -> None:
         self._errors, errors = Descriptor.pipe()
-        command = [sys.executable, "-I" if sys.flags.isolated else "-P", "-m", WORKER, action, job]
+        command = own_python.command_for(WORKER, action, job)
         with errors:
             try:
                 self._child, self.input, self.output = children.start_piped(command, stderr=errors, cwd="/")

@@ -1,4 +1,4 @@
-"""`python -m sandfleet.agent.snapshots.worker ACTION JOB`: does one save, restore or baseline.
+"""The agent's child process for one save, restore or baseline.
 
 The snapshot is its output or its input. It ends with 0 only if all went well, and otherwise writes the cause
 to stderr. Each save waits for its start, so it imports little.
@@ -111,7 +111,3 @@ def main(action: str, text: str) -> None:
             os.write(STDERR, str(error).encode(errors="replace"))
         os._exit(1)
     os._exit(0)  # Python's own ending takes a tenth of a small snapshot's time.
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
