@@ -24,6 +24,10 @@ _TRANSFER: dict[str, Any] = {
     "allow_redirects": False,
     "read_bufsize": snapshots.MAX_FRAME_BYTES,
 }
+_TRANSFER_PROBLEMS = {
+    snapshots.SAVE_PATH: "the agent could not save the sandbox's files",
+    snapshots.RESTORE_PATH: "the agent could not restore the files",
+}
 
 
 class AgentError(Exception):
@@ -258,7 +262,8 @@ def _failure(path: str, status: int, body: bytes) -> AgentError:
             waking.NOT_IDLE_STATUS: NotIdle,
             501: AgentTooOld,
         }.get(status, kind)
-    return kind(f"the agent answered {path} with {status}: {_reason(body)}")
+    problem = _TRANSFER_PROBLEMS.get(path) or f"the agent answered {path} with {status}"
+    return kind(f"{problem}: {_reason(body)}")
 
 
 async def _next_data(content: aiohttp.StreamReader) -> bytes | None:
@@ -277,7 +282,7 @@ async def _next_data(content: aiohttp.StreamReader) -> bytes | None:
         return None
     with suppress(ValueError, LookupError, TypeError):
         body = orjson.dumps(orjson.loads(body)["error"])
-    raise AgentRefused(f"the agent could not save the sandbox's files: {_reason(body)}")
+    raise AgentRefused(f"{_TRANSFER_PROBLEMS[snapshots.SAVE_PATH]}: {_reason(body)}")
 
 
 def _reason(body: bytes) -> str:

@@ -97,8 +97,12 @@ class Forks:
         began_at, digest = self.nats_clock.now(), fork_digest(request)
         keys = [ClaimKey(owner, f"{request.id}-{index}") for index in range(request.count)]
         records = [await self._record(key) for key in keys]
-        if any(record.digest not in (None, digest) for record in records):
-            raise SandfleetError(Code.CONFLICT, f"the id {request.id} was used before with another body")
+        for key, record in zip(keys, records, strict=True):
+            if record.digest not in (None, digest):
+                problem = (
+                    f"a child's id, {key.id}, was used before by a claim, or by a fork with another body"
+                )
+                raise SandfleetError(Code.CONFLICT, problem)
         if all(map(_has_outcome, records)):
             return [await self._stored(key, None) for key in keys]
         has_begun = any(record.digest for record in records)
