@@ -142,6 +142,12 @@ async def test_e2bs_cli_creates_inspects_uses_pauses_and_kills_a_sandbox(network
     assert any("sleep 600" in json.dumps(entry) for entry in await lines("logs", sandbox_id))
     assert (await lines("metrics", sandbox_id))[-1]["memTotal"] > 0
 
+    assert "Created snapshot snap-" in await output("snapshot", "create", sandbox_id, "--name", "mine")
+    (listed,) = json.loads(await output("snapshot", "list", sandbox_id, "--format", "json"))
+    assert listed["names"][0].endswith("/mine:default")
+    await output("snapshot", "delete", listed["snapshotId"])
+    assert await e2b.AsyncSandbox.list_snapshots().next_items() == []
+
     assert "has been paused" in await output("pause", sandbox_id)
     assert sandbox_id in await output("list", "--state", "paused")
     assert "has been resumed" in await output("resume", sandbox_id)
