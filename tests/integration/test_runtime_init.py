@@ -70,11 +70,11 @@ async def test_the_agent_is_initialised_again_after_a_resume_and_after_a_restart
     await world.apply_pool(0, **agent_spec())
     sandbox = await claim(world, env_vars={"KEY": VALUE})
 
-    await sandbox.pause()
+    await sandbox.pause(mode="files")
     await sandbox.resume()
     assert (await identity(world, sandbox.name)).initialised
 
-    await sandbox.pause()
+    await sandbox.pause(mode="files")
     await world.kube.patch(SANDBOXES, world.namespace, sandbox.name, {"spec": {"paused": False}})
 
     async def is_initialised():
@@ -133,7 +133,9 @@ async def test_g11_warm_and_claimed_sandboxes_outlast_a_rotation_of_both_kinds_o
     async def sign_with(keys):
         await asyncio.gather(*(world.restart(name, signing_keys=keys) for name in ("claimer", "gateway")))
 
-    await asyncio.gather(held.pause(), *(world.delete(SANDBOXES, n) for n in await world.warm_names() - warm))
+    await asyncio.gather(
+        held.pause(mode="files"), *(world.delete(SANDBOXES, n) for n in await world.warm_names() - warm)
+    )
     await sign_with(f"{second},{first}")
     assert (await claim(world, id="job", env_vars=variables)).token == held.token
     await held.resume()
@@ -153,7 +155,7 @@ async def test_what_needs_the_agent_is_refused_by_name_and_spends_nothing(world,
     for fields, expected, words in [
         ({"envVars": {"KEY": VALUE}}, "invalid", "envVars: pool pool does not run the agent"),
         ({"dynamicVolumesMount": [volume]}, "invalid", "dynamicVolumesMount: pool pool does not run"),
-        ({"pool": "agents", "requiredFeatures": ["diskOnlyPause"]}, "invalid", "spec.agent.diskOnlyPause"),
+        ({"requiredFeatures": ["diskOnlyPause"]}, "invalid", "pool pool does not run the agent"),
         ({"pool": "agents", "envVars": {f"KEY={VALUE}": ""}}, "invalid", "the name 'KEY' must not"),
         ({"pool": "agents", "envVars": {"KEY": "\0"}}, "invalid", "the value of 'KEY' must not hold NUL"),
         (
@@ -220,7 +222,7 @@ async def test_a_volume_is_published_with_its_secret_before_the_claim_returns_an
     sandbox = await claim(world, dynamic_volumes_mount=await apply_volume(world, "one"))
     assert await sandbox.files.read("data/file") == b"published\n"
     assert sandbox.metrics.volume_mount_seconds > 0
-    await sandbox.pause()
+    await sandbox.pause(mode="files")
     await sandbox.resume()
     calls = map(json.loads, (await sandbox.files.read(f"csi/{DRIVER}/calls.jsonl")).splitlines())
     assert [call["secrets"] for call in calls if call["method"] == "publish"] == [{"key": "right"}] * 2
