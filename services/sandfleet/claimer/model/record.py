@@ -92,7 +92,7 @@ class Record(StoredModel):
     """The id of the snapshot to restore, whatever has become of its name since."""
     snapshot_image: str | None = None
     """The image that the intent's sandbox must be given for that."""
-    has_tag_moved: bool = False
+    has_tag_moved: bool | None = None
     """A sandbox with the snapshot's tag turned out to run another digest."""
     restored_boot: str | None = None
     """The start of that sandbox's agent in which the snapshot was restored whole."""
