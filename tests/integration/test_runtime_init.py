@@ -208,11 +208,9 @@ async def apply_volume(world, handle, secret_namespace=SYSTEM_NAMESPACE, key="ri
 async def test_a_volume_is_published_with_its_secret_before_the_claim_returns_and_after_a_resume(live_world):
     world, spec = live_world, agent_spec(allowedVolumes=["data-*"])
     main = container_of(spec)
-    main["command"][-1] = (
-        f"export SANDFLEET_AGENT_CSI_DIRECTORY=$(realpath ~/home/user)/csi\n{main['command'][-1]}"
-    )
+    main["command"][-1] = f"export SANDFLEET_AGENT_CSI_DIRECTORY=/home/user/csi\n{main['command'][-1]}"
     driver = (
-        "HOME=$(realpath ~/home/user) && mkdir -p ~/store/one && echo published > ~/store/one/file && "
+        "HOME=/home/user && mkdir -p ~/store/one && echo published > ~/store/one/file && "
         f'exec python3 -c "$0" csi {DRIVER} store'
     )
     sidecar = {"name": "csi", "image": "example:1", "volumeMounts": main["volumeMounts"]}
@@ -227,6 +225,11 @@ async def test_a_volume_is_published_with_its_secret_before_the_claim_returns_an
     calls = map(json.loads, (await sandbox.files.read(f"csi/{DRIVER}/calls.jsonl")).splitlines())
     assert [call["secrets"] for call in calls if call["method"] == "publish"] == [{"key": "right"}] * 2
     assert await sandbox.files.read("data/file") == b"published\n"
+    (child,) = (await sandbox.fork()).sandboxes
+    assert await child.files.read("data/file") == b"published\n"
+    assert child.metrics.volume_mount_seconds > 0
+    await child.release()
+    await world.wait_until_gone(SANDBOXES, child.name)
 
     with pytest.raises(SandfleetError, match=f"must be in the namespace {SYSTEM_NAMESPACE}"):
         await claim(world, dynamic_volumes_mount=await apply_volume(world, "one", world.namespace))
