@@ -12,6 +12,8 @@ import pytest
 from sandfleet.client import SandfleetError
 from sandfleet.envd.signed_urls import SignedUrl
 from sandfleet.kube.resource import PODS, VOLUME_CLAIMS
+from sandfleet.resources.names import SANDBOXES
+from sandfleet.resources.sandboxes.pauses import Pause
 from tests.support.agent_pools import agent_spec, claim
 from tests.support.previews import host_of, serve_command, served, view
 from tests.support.waiting import eventually, eventually_equal
@@ -37,8 +39,8 @@ async def ask(world, sandbox, port, path="", method="GET", gateway="gateway", he
         return response.status, await (response.json() if is_json else response.read())
 
 
-def signed_download(sandbox, path, seconds):
-    url = SignedUrl("read", path, "", str(int(time.time() + seconds)), "")
+def signed(sandbox, path, seconds, operation="read"):
+    url = SignedUrl(operation, path, "", str(int(time.time() + seconds)), "")
     query = {"path": path, "signature_expiration": url.expiration}
     return {"path": "files", "headers": {}, "params": query | {"signature": url.signature_for(sandbox.token)}}
 
@@ -46,6 +48,20 @@ def signed_download(sandbox, path, seconds):
 def socket_to(world, sandbox, port=PORT):
     url, host = f"{world.stack.gateway_url()}/ws", host_of(sandbox.id, port)
     return world.http.ws_connect(url, headers={"Host": host})
+
+
+async def unfinished_post(world, sandbox, port=PORT, path="", **options):
+    """Returns once it is with the gateway: its answer to come, and the event that ends its body."""
+    finish = asyncio.Event()
+
+    async def body():
+        yield b"first"
+        await finish.wait()
+        yield b"second"
+
+    answer = asyncio.ensure_future(ask(world, sandbox, port, path, "POST", data=body(), **options))
+    await eventually_equal(lambda: world.metric("gateway", "sandfleet_gateway_open_requests"), 1)
+    return answer, finish
 
 
 async def state_of(sandbox):
@@ -69,7 +85,7 @@ async def test_each_kind_of_admitted_request_wakes_a_sandbox_once_and_no_other_d
         ask(world, sandbox, 49983, "envs", headers={"X-Access-Token": sandbox.token[:-1] + "x"}),
         ask(world, sandbox, 49983, "envs", "OPTIONS", headers=PREFLIGHT),
         ask(world, sandbox, PORT, "", "OPTIONS", headers=PREFLIGHT),
-        ask(world, sandbox, 49983, **signed_download(sandbox, "big", -60)),
+        ask(world, sandbox, 49983, **signed(sandbox, "big", -60)),
         ask(world, sandbox, 49983, "envs", headers=sandbox.headers | {"Sandfleet-Passive": "true"}),
     )
     assert [status for status, _ in unwoken] == [401, 204, 502, 502, 502]
@@ -87,7 +103,7 @@ async def test_each_kind_of_admitted_request_wakes_a_sandbox_once_and_no_other_d
     assert 250 < sandbox.pauses_at.timestamp() - time.time() <= 302
 
     await sandbox.pause()
-    assert await ask(world, sandbox, 49983, **signed_download(sandbox, "big", 60)) == (200, content)
+    assert await ask(world, sandbox, 49983, **signed(sandbox, "big", 60)) == (200, content)
     await sandbox.pause()
     async with socket_to(world, sandbox) as socket:
         assert (await socket.receive_json())["method"] == "GET"
@@ -95,6 +111,13 @@ async def test_each_kind_of_admitted_request_wakes_a_sandbox_once_and_no_other_d
         await sandbox.pause()
         assert (await socket.receive()).type in (aiohttp.WSMsgType.CLOSED, aiohttp.WSMsgType.ERROR)
     assert await state_of(sandbox) == "paused"
+
+    # The agent refuses this before it has had the body, which must not spoil the connection for the next.
+    expired = signed(sandbox, "big", -60, "write")
+    await sandbox.run("true")
+    assert (
+        await ask(world, sandbox, 49983, method="POST", data=io.BytesIO(content), expect100=True, **expired)
+    )[0] == 401
 
     # A gateway whose routes are out of date hears of the pause from the agent, also on a kept connection.
     await sandbox.run("true")
@@ -109,19 +132,19 @@ async def test_each_kind_of_admitted_request_wakes_a_sandbox_once_and_no_other_d
         world.signal("route-keeper", signal.SIGCONT)
     assert (await sandbox.run("cmp big late && cat runs")).stdout == "once\n"
 
+    # An upload that the agent has begun holds the pause up.
+    upload, finish = await unfinished_post(world, sandbox, 49983, "files", params={"path": "slow"})
+    await sandbox.run("until ls -A | grep -q ^.sandfleet-.*new; do sleep 0.02; done", timeout_seconds=20)
+    pause = asyncio.ensure_future(world.ask("pause", {"sandbox": sandbox.id}))
+    await world.wait_for_state(sandbox.id, "paused")
+    finish.set()
+    assert ((await upload)[0], code(await pause)) == (200, None)
+    assert await sandbox.files.read("slow") == b"firstsecond"
+
     # One that is in a frozen server already is answered too.
-    body = asyncio.Queue()
-
-    async def slowly():
-        while chunk := await body.get():
-            yield chunk
-
-    body.put_nowait(b"first")
-    caught = asyncio.ensure_future(ask(world, sandbox, PORT, "", "POST", data=slowly()))
-    await eventually_equal(lambda: world.metric("gateway", "sandfleet_gateway_open_requests"), 1)
+    caught, finish = await unfinished_post(world, sandbox)
     assert code(await world.ask("pause", {"sandbox": sandbox.id, "mode": "files"})) == "wrong_state"
-    body.put_nowait(b"second")
-    body.put_nowait(b"")
+    finish.set()
     status, seen = await caught
     assert (status, seen["size"]) == (200, 11)
 
@@ -139,6 +162,28 @@ async def lost(world, sandbox):
     status, refusal = await ask(world, sandbox, 49983, "envs")
     assert refusal.get("reason") == "data_loss", refusal
     return status, refusal
+
+
+async def test_a_used_sandbox_escapes_an_idle_pause_and_nobody_hangs_in_a_frozen_server(live_world):
+    world = live_world
+    await world.apply_pool(0, **agent_spec())
+    sandbox = await serving(world, pause_when_idle_seconds=1000, pause_on_expiry=True)
+    before = await world.sandbox(sandbox.name)
+
+    # As the idle timer leaves it, if a command has come between its question and the freeze.
+    pod_uid = before["status"]["podInfo"]["podUID"]
+    pause = Pause(id="late", mode="memory", step="saving", at=time.time(), pod_uid=pod_uid, idle_seconds=1000)
+    annotations = pause.annotation(was_due_at=sandbox.pauses_at.timestamp())
+    patch = {"metadata": {"annotations": annotations}, "spec": {"paused": True, "pauseTime": None}}
+    await world.kube.patch(SANDBOXES, world.namespace, sandbox.name, patch)
+    await eventually_equal(lambda: count(world, "pause_called_off", sandbox), 1)
+    await served(world, sandbox.id, PORT)
+    assert (await world.sandbox(sandbox.name))["spec"]["pauseTime"] == before["spec"]["pauseTime"]
+
+    caught, _ = await unfinished_post(world, sandbox)
+    await sandbox.pause()
+    for status, refusal in await asyncio.gather(caught, ask(world, sandbox, 49983, "envs")):
+        assert (status, refusal["message"].endswith("it is paused")) == (502, True)
 
 
 async def test_held_requests_are_bounded_and_a_failed_resume_is_told_and_not_repeated(world):

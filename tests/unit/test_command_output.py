@@ -17,6 +17,7 @@ from sandfleet.agent.processes.output import BLOCK_BYTES, LEAD_BLOCKS, STREAMS, 
 from sandfleet.agent.processes.sandbox_log import SandboxLog
 from sandfleet.agent.processes.table import CommandTable
 from sandfleet.agent.system.activity import Activity
+from sandfleet.agent.system.clock import RunClock
 from sandfleet.agent.system.users import User
 from sandfleet.cli.shared.output import printable_lines
 from tests.support.waiting import eventually
@@ -167,7 +168,8 @@ async def test_g13_an_ended_command_expires_with_its_output_and_is_not_run_again
     auth = SimpleNamespace(identity=SimpleNamespace(boot="b007"), variables={"E2B_SANDBOX_ID": "box"})
     start = Fields.parse(b'{"id": "once", "process": {"cmd": "true"}}'), User("user", 1, 1, tmp_path), None
     async with asyncio.TaskGroup() as tasks:
-        table = CommandTable(auth, tmp_path / "ids", None, tasks, SandboxLog(), Activity())
+        children = SimpleNamespace(clock=RunClock())
+        table = CommandTable(auth, tmp_path / "ids", children, tasks, SandboxLog(), Activity())
         output = table.start(*start).output
     await eventually(lambda: not table.commands)
     assert (output.end, output.store.used_blocks) == (4, 0)

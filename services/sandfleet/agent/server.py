@@ -109,6 +109,6 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         failure = Failure("unimplemented", message, status=error.status)
     code = failure.code if is_rpc(request) else failure.status
     response = json_response({"code": code, "message": failure.message}, failure.status)
-    if failure.message == paused().message:  # Its body may be unread.
+    if failure.message == paused().message or "Expect" in request.headers:  # Its body may be unread.
         response.force_close()
     return response
