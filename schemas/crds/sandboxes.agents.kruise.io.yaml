@@ -199,6 +199,10 @@ spec:
                     type: string
                     description: The container that runs the agent. By default the
                       first.
+                  criu:
+                    type: boolean
+                    description: A pause that keeps memory saves the processes with
+                      CRIU, and frees the Pod.
                   diskOnlyPause:
                     type: boolean
                     description: 'Has no effect: every sandbox with the agent can

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
+from urllib.parse import unquote
 
 import aiohttp
 import orjson
@@ -80,6 +81,7 @@ class AgentConnection:
     def __init__(self, session: aiohttp.ClientSession, identity: Identity) -> None:
         self._session = session
         self.identity = identity  # As of when the connection was made.
+        self.why_no_processes: str | None = None  # After a save that asked for them.
 
     async def init(self, signer: Signer, init: Init) -> None:
         await self._post_signed(signer, "/init", init, CALL_SECONDS)
@@ -112,7 +114,7 @@ class AgentConnection:
         raise AgentRefused("the agent's answer to /metrics is not a JSON array")
 
     async def save(
-        self, signer: Signer, *, volumes: bool, for_pause: bool = False
+        self, signer: Signer, *, volumes: bool, for_pause: bool = False, processes: bool = False
     ) -> AsyncGenerator[bytes, None]:
         """A snapshot, in pieces of up to 1 MiB. It is whole only if this ends without an error.
 
@@ -120,7 +122,7 @@ class AgentConnection:
         limits the size.
         """
         path, query = snapshots.SAVE_PATH, f"volumes={'true' if volumes else 'false'}"
-        query += "&pause=true" if for_pause else ""
+        query += "&pause=true" * for_pause + "&processes=true" * processes
         headers = self._sign_transfer(signer, path, query)
         deadline = time.monotonic() + snapshots.MAX_SECONDS
         with _reaching(path, snapshots.STALL_SECONDS):
@@ -130,6 +132,11 @@ class AgentConnection:
                 if answer.status != 200:
                     async with asyncio.timeout(CALL_SECONDS):
                         raise _failure(path, answer.status, await _read(answer, path))
+                if processes:
+                    outcome = (
+                        answer.headers.get(snapshots.PROCESSES_HEADER) or "the agent is too old for CRIU"
+                    )
+                    self.why_no_processes = None if outcome == snapshots.SAVED else _shown(unquote(outcome))
                 while (data := await _next_data(answer.content)) is not None:
                     if time.monotonic() > deadline:
                         raise AgentRefused(f"the snapshot took over {snapshots.MAX_SECONDS} s")
@@ -139,13 +146,18 @@ class AgentConnection:
                         await asyncio.sleep(0)  # There may be no end of these.
 
     async def restore(
-        self, signer: Signer, snapshot: AsyncIterable[bytes], *, for_pause: bool = False
+        self,
+        signer: Signer,
+        snapshot: AsyncIterable[bytes],
+        *,
+        for_pause: bool = False,
+        processes: bool = False,
     ) -> None:
         """Into a fresh sandbox of the same image, which must not be used if this fails.
 
         An error of `snapshot` is raised as it is. The agent reports no success before `snapshot` has ended.
         """
-        path, query = snapshots.RESTORE_PATH, "pause=true" if for_pause else ""
+        path, query = snapshots.RESTORE_PATH, "pause=true" * for_pause + "&processes=true" * processes
         headers = self._sign_transfer(signer, path, query)
         source_error: Exception | None = None
         deadline = time.monotonic() + snapshots.MAX_SECONDS
@@ -290,4 +302,8 @@ def _reason(body: bytes) -> str:
         text = str(orjson.loads(body)["message"])
     except (ValueError, LookupError, TypeError):
         text = body.decode(errors="replace")
+    return _shown(text)
+
+
+def _shown(text: str) -> str:
     return "".join(char if char.isprintable() else " " for char in text[:MAX_MESSAGE_CHARS])

@@ -18,6 +18,10 @@ WARM_KERNEL_VARIABLE = "SANDFLEET_AGENT_WARM_KERNEL"
 VOLUMES_VARIABLE = "SANDFLEET_AGENT_VOLUMES"
 # A `snapshots.Scope` in JSON. Without it, the agent takes no snapshots.
 SNAPSHOT_SCOPE_VARIABLE = "SANDFLEET_AGENT_SNAPSHOT_SCOPE"
+# "true" has the agent save its processes with CRIU when a pause asks. It then needs a volume at this path.
+CRIU_VARIABLE = "SANDFLEET_AGENT_CRIU"
+CRIU_DIRECTORY = "/run/sandfleet-criu"
+CRIU_SUPERVISED_VARIABLE = "SANDFLEET_AGENT_SUPERVISED"  # Process 1 sets it for the agent that it starts.
 
 # Only the local stack's node sets these three.
 LISTENER_VARIABLE = "SANDFLEET_AGENT_LISTENER"  # The abstract Unix socket that `listener` asks.

@@ -12,6 +12,10 @@ in place. After any other outcome the sandbox may be half restored.
 
 With `pause=true`, both are for one sandbox's pause: the snapshot holds its commands' ids too, a save needs
 the sandbox to be frozen, and a restore needs an agent that has had no init.
+
+With `processes=true` as well, in a pool with CRIU, a save dumps the processes into the snapshot if it can,
+and `PROCESSES_HEADER` says whether it did. A restore brings them back, still frozen, and closes every
+connection. The agent then has its old init, and the Pod and boot that it had before the restore.
 """
 
 from typing import Literal, TypedDict
@@ -19,6 +23,8 @@ from typing import Literal, TypedDict
 SAVE_PATH = "/snapshot"
 RESTORE_PATH = "/restore"
 CONTENT_TYPE = "application/vnd.sandfleet.snapshot-frames"
+PROCESSES_HEADER = "Sandfleet-Processes"  # `SAVED`, or why not, quoted as in a URL.
+SAVED = "saved"
 
 DATA_FLAG = 4
 MAX_FRAME_BYTES = 2**20

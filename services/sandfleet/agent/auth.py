@@ -72,6 +72,10 @@ class Authenticator:
             return {}
         return {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": self._init.sandbox_id, **self._init.variables}
 
+    def move_to(self, pod_uid: str, verifier: Verifier, boot: str) -> None:
+        """For an agent that was restored in another Pod. It keeps its init."""
+        self._pod_uid, self._verifier, self._boot = pod_uid, verifier, boot
+
     def admit(self, request: web.Request) -> None:
         """For any path but the open ones. Whatever is not named here needs the access token."""
         if not (init := self._init):

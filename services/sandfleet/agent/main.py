@@ -14,6 +14,7 @@ from sandfleet.agent.csi.mounts import Mounts
 from sandfleet.agent.files.handlers import FileHandlers
 from sandfleet.agent.files.transfers import Transfers
 from sandfleet.agent.http.errors import Failure
+from sandfleet.agent.http.listener import Listener
 from sandfleet.agent.interpreter.handlers import InterpreterHandlers
 from sandfleet.agent.logs import configure_logs, log_event
 from sandfleet.agent.metrics import Metrics
@@ -66,9 +67,14 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
             processes = ProcessHandlers(auth, users, children, tasks, settings.volumes, activity)
             files, transfers = FileHandlers(users, tasks), Transfers(users)
             tunnels = TunnelHandlers(auth, own_loopback=settings.own_loopback)
-            job = Job(settings)
+            job, listener = Job(settings), Listener()
             snapshots = SnapshotHandlers(auth, job, children, tasks)
             pauses = Pauses(auth, job, children.clock, snapshots.gate, snapshots.at_rest, activity)
+            if settings.criu:
+                # Here, so that other pools' agents do not hold it in memory.
+                from sandfleet.agent.snapshots.criu.processes import Processes
+
+                snapshots.processes = Processes(auth, job, pauses, listener)
             parts = (
                 auth,
                 metrics,
@@ -87,7 +93,7 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
             if settings.warm_kernel:
                 await interpreter.warm_up()
             await pauses.recover()
-            async with serving(settings, auth, routes, snapshots.gate, activity):
+            async with serving(settings, auth, routes, snapshots.gate, activity, listener):
                 on_listening()
                 code = await _wait_for_the_end(settings.entrypoint, children)
             raise _Stopped

@@ -1,7 +1,7 @@
 """The HTTP server: authenticates and limits requests, and turns errors into JSON."""
 
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 from aiohttp import HttpVersion11, web
 from aiohttp.typedefs import Handler, Middleware
@@ -10,6 +10,7 @@ from sandfleet.agent.auth import OPEN_PATHS, Authenticator
 from sandfleet.agent.http.bodies import STALL_SECONDS, json_response
 from sandfleet.agent.http.connect import is_rpc
 from sandfleet.agent.http.errors import Failure, as_failure, paused
+from sandfleet.agent.http.listener import Listener
 from sandfleet.agent.logs import log_event
 from sandfleet.agent.settings import Settings
 from sandfleet.agent.system.activity import Activity, is_use
@@ -26,7 +27,12 @@ SHUTDOWN_SECONDS = 0.2  # Streams never end by themselves.
 
 @asynccontextmanager
 async def serving(
-    settings: Settings, auth: Authenticator, routes: Iterable[web.RouteDef], gate: Gate, activity: Activity
+    settings: Settings,
+    auth: Authenticator,
+    routes: Iterable[web.RouteDef],
+    gate: Gate,
+    activity: Activity,
+    listener: Listener,
 ) -> AsyncIterator[None]:
     async def add_identity(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(auth.identity.headers())
@@ -41,11 +47,12 @@ async def serving(
     runner = Runner(application, LIMITS, drain_seconds=SHUTDOWN_SECONDS, read_bufsize=READ_BUFFER_BYTES)
     await runner.setup()
     try:
-        if listener := listener_from_node():  # First, since a probe of the other port makes the Pod ready.
-            await web.SockSite(runner, listener).start()
-        await web.TCPSite(runner, settings.host, settings.port).start()
-        log_event("Listening", host=settings.host, port=runner.addresses[-1][1])
-        yield
+        if from_node := listener_from_node():  # First, since a probe of the other port makes the Pod ready.
+            await web.SockSite(runner, from_node).start()
+        port = await listener.open(runner, settings.host, settings.port)
+        with closing(listener):
+            log_event("Listening", host=settings.host, port=port)
+            yield
     finally:
         await runner.cleanup()
 

@@ -31,6 +31,7 @@ class Settings:
     warm_kernel: bool
     volumes: list[Path]
     snapshot_scope: Scope | None
+    criu: bool
     csi_directory: str
     stall_seconds: float
     entrypoint: list[str]
@@ -63,6 +64,7 @@ def read_settings(arguments: Sequence[str]) -> Settings:
     option(pod.WARM_KERNEL_VARIABLE, _boolean, "false", "Start the default context's kernel at once")
     option(pod.VOLUMES_VARIABLE, _paths, "", "The folders that outlast a pause, with colons between")
     option(pod.SNAPSHOT_SCOPE_VARIABLE, _scope, None, "The files and processes that a snapshot covers")
+    option(pod.CRIU_VARIABLE, _boolean, "false", "A pause saves the processes with CRIU")
     option(pod.CSI_DIRECTORY_VARIABLE, str, pod.DEFAULT_CSI_DIRECTORY, "The volume shared with CSI drivers")
     option(f"{VARIABLE_PREFIX}STALL_SECONDS", _seconds, "300", "How long a transfer may make no progress")
     parser.add_argument("entrypoint", nargs="*", help="After --: a command to run, and to end with")

@@ -9,7 +9,10 @@ from sandfleet.envd.snapshots import Scope
 from sandfleet.envd.user_namespace import BY_USER_NAMESPACE, CONFINED_BY_VARIABLE
 from sandfleet.kube import Json
 from sandfleet.pod_keeper import user_namespaces
+from sandfleet.resources.sandboxes import criu
 from sandfleet.resources.sandboxes.templates import Template, agent_container
+
+CRIU_VOLUME = {"name": criu.VOLUME, "emptyDir": {}}
 
 
 def containers_with_agent(template: Template, public_keys: str) -> list[Json]:
@@ -36,6 +39,10 @@ def _told(container: Json, public_keys: str, template: Template) -> Json:
         env.insert(0, {"name": pod.VOLUMES_VARIABLE, "value": ":".join(paths)})
     if spec.get("hostNetwork"):
         env.append({"name": pod.OWN_LOOPBACK_VARIABLE, "value": "false"})
+    if criu.uses_criu(template.agent):
+        env.append({"name": pod.CRIU_VARIABLE, "value": "true"})
+        mount = {"name": criu.VOLUME, "mountPath": pod.CRIU_DIRECTORY}
+        container = container | {"volumeMounts": [*(container.get("volumeMounts") or ()), mount]}
     return container | {"env": env}
 
 

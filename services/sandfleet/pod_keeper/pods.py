@@ -8,13 +8,14 @@ from sandfleet.kube import Json, Key
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.labels import without_reserved
 from sandfleet.pod_keeper import user_namespaces
-from sandfleet.pod_keeper.agent import containers_with_agent
+from sandfleet.pod_keeper.agent import CRIU_VOLUME, containers_with_agent
 from sandfleet.pod_keeper.images import Applied, digest_without_images
 from sandfleet.pod_keeper.injection import with_injected_agent
 from sandfleet.pod_keeper.marks import Marks, missing_marks
 from sandfleet.pod_keeper.pod_faults import fault_of
 from sandfleet.pod_keeper.volumes import pod_volumes
 from sandfleet.resources import conditions, names
+from sandfleet.resources.sandboxes.criu import uses_criu
 from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by, controller_uid
 from sandfleet.resources.sandboxes.templates import Template, agent_container
 
@@ -36,6 +37,8 @@ def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "", a
         spec["containers"] = containers_with_agent(template, agent_public_keys)
         if sandbox.pause and sandbox.pause.needs_exact_image and sandbox.saved:
             (agent_container({"spec": spec}, template.agent) or {})["image"] = sandbox.saved.exact_image
+    if uses_criu(template.agent):
+        spec["volumes"] = [*(spec.get("volumes") or ()), CRIU_VOLUME]
     if template.injected:
         spec = with_injected_agent(spec, template.agent or {}, agent_image)
     for group in ("initContainers", "containers"):

@@ -26,8 +26,8 @@ class Outcomes:
                 return written
         return None
 
-    async def succeed(self, seen: Checkpoint, manifest: Manifest) -> bool:
-        done = await self._finish(seen, Phase.SUCCEEDED, manifest.plain())
+    async def succeed(self, seen: Checkpoint, manifest: Manifest, processes: Json | None = None) -> bool:
+        done = await self._finish(seen, Phase.SUCCEEDED, manifest.plain() | (processes or {}))
         if done:
             TRANSFERS.labels("save", "ok").inc()
             self.events.emit("snapshot_saved", f"{done.id} has {done.size_bytes} bytes", **done.about())

@@ -176,7 +176,8 @@ class Restorer:
         try:
             # Not closed here, since aiohttp's own task may still be reading it.
             parts = _counted(contents.read(expected), restore.progress)
-            await agent.restore(await self.keys.signer(), parts, for_pause=for_pause)
+            processes = for_pause and sandbox.pause is not None and sandbox.pause.restores_processes
+            await agent.restore(await self.keys.signer(), parts, for_pause=for_pause, processes=processes)
         except AgentRefused:
             # An agent may stumble over damage before the digest shows it. Then that is the error.
             async for _ in contents.read(expected):

@@ -13,6 +13,7 @@ from sandfleet.messages.replies import State
 from sandfleet.resources import names
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint
+from sandfleet.resources.sandboxes.criu import uses_criu
 from sandfleet.resources.sandboxes.features import agent_of
 from sandfleet.resources.sandboxes.pauses import Pause, PauseStep, SavedState
 from sandfleet.resources.sandboxes.sandbox import Sandbox, sandbox_id
@@ -67,6 +68,7 @@ class Running:
     pod_uid: str
     image: str
     image_id: str
+    has_criu: bool
 
 
 class Sandboxes:
@@ -134,7 +136,8 @@ class Sandboxes:
         pod = await self._clusters.kube(key.cluster).get(PODS, *sandbox.pod_key[1:])
         if not pod or not sandbox.ip or pod["metadata"]["uid"] != sandbox.pod_uid:
             raise SandfleetError(Code.UNAVAILABLE, f"sandbox {sandbox.id} has lost its Pod")
-        return Running(sandbox, sandbox.owner, sandbox.ip, pod["metadata"]["uid"], *_image_of(pod, agent))
+        uid, image = pod["metadata"]["uid"], _image_of(pod, agent)
+        return Running(sandbox, sandbox.owner, sandbox.ip, uid, *image, uses_criu(agent))
 
     async def _find(self, checkpoint: Checkpoint) -> Placed:
         give_up_at = time.monotonic() + LAG_SECONDS

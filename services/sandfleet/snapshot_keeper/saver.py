@@ -6,10 +6,12 @@ import time
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sandfleet.envd.caller import connect
-from sandfleet.kube import KubeError
+from sandfleet.kube import Json, KubeError
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import PauseMode
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase
 from sandfleet.runtime.tasks import race
@@ -26,6 +28,12 @@ from sandfleet.snapshot_keeper.turns import Turns
 PROGRESS_SECONDS = 1
 
 Locks = weakref.WeakValueDictionary[str, asyncio.Lock]
+
+
+class Saved(NamedTuple):
+    manifest: Manifest
+    processes: Json
+    """What the Checkpoint's status is to say of them."""
 
 
 @dataclass(eq=False)
@@ -86,22 +94,20 @@ class Saver:
         self._bytes_so_far[creating.uid] = 0
         try:
             try:
-                manifest = await self._copy_with_progress(creating, source, contents)
+                manifest, processes = await self._copy_with_progress(creating, source, contents)
             except Exception as error:
                 self._bytes_so_far[creating.uid] = 0
                 is_ours = await self.outcomes.fail(creating, as_failure(error))
             else:
-                is_ours = await self.outcomes.succeed(creating, manifest)
+                is_ours = await self.outcomes.succeed(creating, manifest, processes)
                 DURATION.labels("save").observe(time.monotonic() - started)
         finally:
             del self._bytes_so_far[creating.uid]
         if not is_ours:
             await self._remove_if_given_up(creating, contents)
 
-    async def _copy_with_progress(
-        self, creating: Checkpoint, source: Running, contents: Contents
-    ) -> Manifest:
-        copied: list[Manifest] = []
+    async def _copy_with_progress(self, creating: Checkpoint, source: Running, contents: Contents) -> Saved:
+        copied: list[Saved] = []
 
         async def copy() -> None:
             copied.append(await self._copy(creating, source, contents))
@@ -109,17 +115,24 @@ class Saver:
         await race(copy(), self._show_progress(creating))
         return copied[0]
 
-    async def _copy(self, creating: Checkpoint, source: Running, contents: Contents) -> Manifest:
+    async def _copy(self, creating: Checkpoint, source: Running, contents: Contents) -> Saved:
         signer, seconds = await self.keys.signer(), self.settings.save_seconds
         for_pause = creating.pause_of is not None  # Its volumes stay with it.
+        pause = source.sandbox.pause
+        dumps = for_pause and source.has_criu and pause is not None and pause.mode is PauseMode.MEMORY
         try:
             async with (
                 asyncio.timeout(seconds),
                 connect(source.ip, source.pod_uid) as agent,
-                contextlib.aclosing(agent.save(signer, volumes=not for_pause, for_pause=for_pause)) as pieces,
+                contextlib.aclosing(
+                    agent.save(signer, volumes=not for_pause, for_pause=for_pause, processes=dumps)
+                ) as pieces,
                 contextlib.aclosing(self._allowed_parts(creating.uid, source.owner, pieces)) as parts,
             ):
-                return await contents.write(parts)
+                manifest, why_not = await contents.write(parts), agent.why_no_processes
+                return Saved(
+                    manifest, {"hasProcesses": not why_not, "whyNoProcesses": why_not} if dumps else {}
+                )
         except TimeoutError:
             raise SandfleetError(Code.TIMEOUT, f"the save took over {seconds:g} s") from None
 

@@ -20,6 +20,7 @@ from sandfleet.messages.labels import (
     without_reserved,
 )
 from sandfleet.resources import names
+from sandfleet.resources.sandboxes.criu import unmet_needs, uses_criu
 from sandfleet.resources.sandboxes.features import agent_of, injects_agent
 from sandfleet.resources.sandboxes.unhonoured import ignored_fields, reserved_fields, unknown_fields
 from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
@@ -144,6 +145,8 @@ def template_of(spec: Json, referenced_spec: Json | None) -> Template:
     agent, injected = _checked_agent(agent_of(spec), pod), injects_agent(spec)
     if injected:
         _check_injectable(pod, agent_container(pod, agent or {}) or {})
+    if uses_criu(agent):
+        _check_criu(pod, agent_container(pod, agent or {}) or {}, injected)
     return Template(pod, name, ignored_fields(spec), volumes, agent, injected)
 
 
@@ -223,6 +226,11 @@ def _check_injectable(pod: Json, container: Json) -> None:
             pass
         case _:
             refuse("it starts from the container's postStart hook, which it can share only with an exec")
+
+
+def _check_criu(pod: Json, container: Json, injected: bool) -> None:
+    if needs := list(unmet_needs(pod["spec"], container, injected=injected)):
+        raise InvalidSpec(f"spec.agent.criu needs {'; '.join(needs)}")
 
 
 def _checked_volumes(volumes: list[Json]) -> list[Json]:

@@ -52,6 +52,8 @@ class TemplateRef(Model):
 class AgentSpec(Model):
     container: str | None = Field(default=None, max_length=63)
     """The container that runs the agent. By default the first."""
+    criu: bool | None = None
+    """A pause that keeps memory saves the processes with CRIU, and frees the Pod."""
     disk_only_pause: bool | None = None
     """Has no effect: every sandbox with the agent can be paused."""
 

@@ -56,9 +56,7 @@ def freeze(which: str, agent: int, notes: str) -> None:
             if (process.pid, process.started) not in signalled:
                 signalled.add((process.pid, process.started))
                 order += 1
-                os.close(
-                    os.open(f"{notes}/{_NOTE}{order}-{process.pid}-{process.started}", os.O_CREAT, 0o600)
-                )
+                note(notes, order, process)
             try:
                 os.kill(process.pid, signal.SIGSTOP)
             except ProcessLookupError:
@@ -68,15 +66,24 @@ def freeze(which: str, agent: int, notes: str) -> None:
         time.sleep(POLL_SECONDS)
 
 
-def thaw(notes: str) -> None:
-    """Children first. It does nothing if nothing is stopped."""
-    noted = []
+def note(notes: str, order: int, process: Process) -> None:
+    os.close(os.open(f"{notes}/{_NOTE}{order}-{process.pid}-{process.started}", os.O_CREAT, 0o600))
+
+
+def noted(notes: str) -> list[tuple[int, int, int, str]]:
+    """Each stopped process's place in the order, its pid, its start, and the name of its note."""
+    found = []
     with suppress(OSError):
         for name in os.listdir(notes):
             with suppress(ValueError):
                 order, pid, started = map(int, name.removeprefix(_NOTE).split("-"))
-                noted.append((order, pid, started, name))
-    for _, pid, started, name in sorted(noted, reverse=True):
+                found.append((order, pid, started, name))
+    return sorted(found)
+
+
+def thaw(notes: str) -> None:
+    """Children first. It does nothing if nothing is stopped."""
+    for _, pid, started, name in reversed(noted(notes)):
         with suppress(OSError):
             if (process := read_process(pid)) and process.started == started:
                 os.kill(pid, signal.SIGCONT)

@@ -4,8 +4,10 @@ import asyncio
 import fcntl
 import logging
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -15,17 +17,22 @@ from sandfleet.agent.http.errors import Failure, as_failure, invalid
 from sandfleet.agent.logs import log_event
 from sandfleet.agent.snapshots.freezer import thaw
 from sandfleet.agent.snapshots.job import Job
+from sandfleet.agent.snapshots.layout import Tree
 from sandfleet.agent.system import own_python
 from sandfleet.agent.system.children import Children
 from sandfleet.agent.system.descriptors import Descriptor
 from sandfleet.agent.system.gate import Gate
 from sandfleet.envd import frames, snapshots
 
+if TYPE_CHECKING:
+    from sandfleet.agent.snapshots.criu.processes import Processes
+
 WORKER = "sandfleet.agent.snapshots.worker"
 TURN_SECONDS = 30
 END_SECONDS = 5
 CHUNK_BYTES = 256 * 2**10
 PIPE_BYTES = 2**20
+MAX_MESSAGE_CHARS = 500
 
 
 class Worker:
@@ -67,6 +74,7 @@ class SnapshotHandlers:
         self._children = children
         self._turn = asyncio.Lock()
         self.gate = Gate()
+        self.processes: Processes | None = None  # In a pool with CRIU.
         thaw(job.state)  # The last agent may have been killed together with its worker.
         if job.needs_baseline:
             tasks.create_task(self._record_baseline())
@@ -81,10 +89,23 @@ class SnapshotHandlers:
         if _is_for_pause(request) and not self._auth.is_paused:
             raise Failure("failed_precondition", "the sandbox is not frozen: it has restarted or was resumed")
         action = "save-with-volumes" if volumes == "true" else "save"
+        if not (processes := self._processes_for(request)):
+            return await self._send(request, action)
+        async with processes.dumped(self.at_rest) as failure:
+            if failure:
+                log_event("The processes cannot be saved", logging.WARNING)
+            outcome = quote(failure[:MAX_MESSAGE_CHARS], errors="replace") if failure else snapshots.SAVED
+            return await self._send(request, action, () if failure else processes.TREES, outcome)
+
+    async def _send(
+        self, request: web.Request, action: str, memory: Sequence[Tree] = (), outcome: str | None = None
+    ) -> web.StreamResponse:
         stall = min(request.app[STALL_SECONDS], snapshots.STALL_SECONDS)
         async with StreamedResponse(request, snapshots.CONTENT_TYPE, stall) as stream:
+            if outcome:
+                stream.response.headers[snapshots.PROCESSES_HEADER] = outcome
             try:
-                async with self._working(action, with_ids=_is_for_pause(request)) as worker:
+                async with self._working(action, with_ids=_is_for_pause(request), memory=memory) as worker:
                     while (data := await _next_output(worker)) is not None:
                         await stream.write(frames.HEADER.pack(snapshots.DATA_FLAG, len(data)) + data)
                     await worker.succeed()
@@ -102,7 +123,9 @@ class SnapshotHandlers:
         if _is_for_pause(request) and self._auth.identity.initialised:  # It would undo its owner's work.
             raise Failure("unavailable", "the sandbox has been resumed already")
         stall = min(request.app[STALL_SECONDS], snapshots.STALL_SECONDS)
-        async with self._working("restore", with_ids=_is_for_pause(request)) as worker:
+        revived, discarded = self._processes_for(request), _is_for_pause(request) and self.processes
+        memory = revived.TREES if revived else discarded.DISCARDED_TREES if discarded else ()
+        async with self._working("restore", with_ids=_is_for_pause(request), memory=memory) as worker:
             with suppress(BrokenPipeError):  # The worker says why.
                 while True:
                     async with asyncio.timeout(stall):
@@ -112,7 +135,18 @@ class SnapshotHandlers:
                     await worker.input.write(data)
             worker.input.close()
             await worker.succeed()
+            if revived:
+                revived.restore(request)
+            elif discarded:
+                discarded.discard_dump()
         return web.Response(status=204)
+
+    def _processes_for(self, request: web.Request) -> "Processes | None":
+        if request.query.get("processes") != "true":
+            return None
+        if not (_is_for_pause(request) and self.processes):
+            raise invalid("processes are saved and restored only for a pause, in a pool with agent.criu")
+        return self.processes
 
     def _admit(self, request: web.Request) -> None:
         self._auth.admit_transfer(request)
@@ -143,13 +177,15 @@ class SnapshotHandlers:
             raise Failure("unavailable", "another save or restore of this sandbox is running") from None
 
     @asynccontextmanager
-    async def _working(self, action: str, *, with_ids: bool = False) -> AsyncIterator[Worker]:
+    async def _working(
+        self, action: str, *, with_ids: bool = False, memory: Sequence[Tree] = ()
+    ) -> AsyncIterator[Worker]:
         await self._take_turn()
         worker = None
         try:
             if action.startswith("save"):
                 await self._close_gate()
-            worker = Worker(self._children, action, self._job.encoded(with_ids=with_ids))
+            worker = Worker(self._children, action, self._job.encoded(with_ids=with_ids, memory=memory))
             async with asyncio.timeout(snapshots.MAX_SECONDS):
                 yield worker
         except Failure as failure:

@@ -8,7 +8,7 @@ from collections import namedtuple
 # A tree ends at other mounts. It has a `name` that is the same in every sandbox of a pool, and one of these
 # kinds. An overlay's `layer` is its upper folder.
 Tree = namedtuple("Tree", ("name", "path", "kind", "layer"))
-IMAGE, OVERLAY, SCRATCH, VOLUME = "image", "overlay", "scratch", "volume"
+IMAGE, OVERLAY, SCRATCH, VOLUME, MEMORY = "image", "overlay", "scratch", "volume", "memory"
 
 Mount = namedtuple("Mount", ("source", "path", "type", "options"))
 # Where containerd and CRI-O keep the folders that an image declares with VOLUME.
@@ -46,7 +46,7 @@ class Layout:
         self.trees = {
             tree.name: tree
             for tree in trees
-            if tree.path != csi_path and not f"{tree.path}/".startswith(_NEVER_SAVED)
+            if tree.kind == MEMORY or (tree.path != csi_path and not f"{tree.path}/".startswith(_NEVER_SAVED))
         }
         self._left_out = {
             csi_path,
@@ -58,7 +58,10 @@ class Layout:
         }
 
     def leaves_out(self, path: str, name: str) -> bool:
-        return path in self._left_out or bool(self._own_names.fullmatch(name))
+        return path in self._left_out or self.is_own_name(name)
+
+    def is_own_name(self, name: str) -> bool:
+        return bool(self._own_names.fullmatch(name))
 
     def is_transient(self, folder: int, name: str, mode: int) -> bool:
         """Whether it belongs to a running process or to a claim: a socket, or a link to a CSI mount."""

@@ -13,7 +13,7 @@ from sandfleet.agent.auth import Authenticator
 from sandfleet.agent.http.errors import Failure, invalid
 from sandfleet.agent.logs import log_event
 from sandfleet.agent.snapshots.errors import Refusal
-from sandfleet.agent.snapshots.freezer import freeze, read_process, thaw
+from sandfleet.agent.snapshots.freezer import freeze, note, noted, read_process, thaw
 from sandfleet.agent.snapshots.job import Job
 from sandfleet.agent.system.activity import Activity
 from sandfleet.agent.system.clock import RunClock
@@ -53,13 +53,27 @@ class Pauses:
         self._gate = gate
         self._at_rest = at_rest
         self._activity = activity
-        self._notes = Path(job.state, "pause")
         self._container = _container_mark(job.marker)
         self._turn = asyncio.Lock()
         self._order = max(self._noted(), default=Order())
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post(FREEZE_PATH, self._follow)]
+
+    @property
+    def _notes(self) -> Path:
+        return Path(self._job.state, "pause")
+
+    def frozen_pids(self) -> list[int]:
+        """In the order in which they were stopped."""
+        return [pid for _, pid, _, _ in noted(str(self._notes))]
+
+    def move_in(self, frozen_pids: list[int]) -> None:
+        """The same pause goes on in a new container, in which CRIU has restored these processes."""
+        self._container = _container_mark(self._job.marker)
+        self._note(self._order._replace(container=self._container))
+        for order, process in enumerate(filter(None, map(read_process, frozen_pids))):
+            note(str(self._notes), order, process)
 
     async def recover(self) -> None:
         """After a restart of the agent alone, the sandbox is still paused."""

@@ -19,7 +19,7 @@ from sandfleet.agent.snapshots.access import (
     read_xattrs,
 )
 from sandfleet.agent.snapshots.errors import Refusal, at_path, damaged, shown
-from sandfleet.agent.snapshots.layout import Layout, Tree
+from sandfleet.agent.snapshots.layout import MEMORY, Layout, Tree
 from sandfleet.agent.snapshots.records import Attributes
 
 CREATE_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -64,6 +64,8 @@ class TreeRestorer:
                     self._remove(folder, each, f"{path}/{each}")
                 except OSError as error:
                     raise at_path("delete", f"{path}/{each}", error) from None
+            if self._tree.kind == MEMORY and not depth:  # /dev/shm itself is the node's.
+                return
             if attributes:
                 _set_attributes(folder, attributes)
             elif can_own(status.st_uid):  # Replacing an entry has moved its mtime.
