@@ -52,6 +52,7 @@ def download_everything():
         (NODE_JS, [NODE_JS_PACKAGE.series], _download_node_js),
         (DEBIAN_ROOT, [], _bootstrap_debian),
         (OFFLINE / "debs", IMAGE_PACKAGES, _download_image_packages),
+        (OFFLINE / "forky", [RUNTIME_SUITE, "criu"], _download_criu),
         (OFFLINE / "wheels", [(REPOSITORY / name).read_text() for name in REQUIREMENTS], _download_wheels),
     ):
         stamp = folder.with_suffix(".stamp")
@@ -106,21 +107,20 @@ def _unpack_tools(folder):
         (folder / "usr/sbin" / name).symlink_to("xtables-nft-multi")
 
 
+def _newer_packages(names):
+    """Their files, and those of all that they need."""
+    apt = STATE / f"apt-{names[0]}"
+    set_up_private_apt(apt, f"deb {_mirror()} {RUNTIME_SUITE} main\n")
+    options = ("-c", apt / "apt.conf", "-o", "Dir::State::status=/dev/null")
+    install = ("install", "--download-only", "--no-install-recommends", "--yes")
+    run("apt-get", *options, *install, *names, seconds=DOWNLOAD_SECONDS)
+    return sorted(apt.glob("archives/*.deb"))
+
+
 def _unpack_runtime(folder):
     """With the libraries of its own release, since runc needs a newer libc than the host has."""
-    apt, unpacked = STATE / "runtime-apt", STATE / "runtime"
-    set_up_private_apt(apt, f"deb {_mirror()} {RUNTIME_SUITE} main\n")
-    install = ("install", "--download-only", "--no-install-recommends", "--yes", *RUNTIME_PACKAGES)
-    run(
-        "apt-get",
-        "-c",
-        apt / "apt.conf",
-        "-o",
-        "Dir::State::status=/dev/null",
-        *install,
-        seconds=DOWNLOAD_SECONDS,
-    )
-    for file in apt.glob("archives/*.deb"):
+    unpacked = STATE / "runtime"
+    for file in _newer_packages(RUNTIME_PACKAGES):
         run("dpkg-deb", "--extract", file, unpacked)
     libraries = folder / "lib"
     (unpacked / "usr/lib" / TRIPLET).rename(libraries)
@@ -158,13 +158,21 @@ def _bootstrap_debian(folder):
 
 
 def _download_image_packages(folder):
-    entries = []
     with _packages(IMAGE_PACKAGES, "-o", f"Dir::State::status={DEBIAN_ROOT}/var/lib/dpkg/status") as files:
-        for file in files:
-            name, content = file.name.replace("%", "_"), file.read_bytes()
-            (folder / name).write_bytes(content)
-            where = f"Filename: ./{name}\nSize: {len(content)}\nSHA256: {hashlib.sha256(content).hexdigest()}"
-            entries.append(f"{run('dpkg-deb', '--field', file)}{where}\n")
+        _make_repository(folder, files)
+
+
+def _download_criu(folder):
+    _make_repository(folder, _newer_packages(["criu"]))
+
+
+def _make_repository(folder, files):
+    entries = []
+    for file in files:
+        name, content = file.name.replace("%", "_"), file.read_bytes()
+        (folder / name).write_bytes(content)
+        where = f"Filename: ./{name}\nSize: {len(content)}\nSHA256: {hashlib.sha256(content).hexdigest()}"
+        entries.append(f"{run('dpkg-deb', '--field', file)}{where}\n")
     (folder / "Packages").write_text("\n".join(entries))
 
 

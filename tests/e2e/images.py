@@ -13,6 +13,7 @@ BASE, NODE = "localhost/python:1", "localhost/node:1"
 SERVICES, SANDBOX = "localhost/sandfleet:1", "localhost/sandfleet-sandbox:1"
 INTERPRETER, INJECTOR = "localhost/sandfleet-interpreter:1", "localhost/sandfleet-injector:1"
 BUSYBOX, DEBIAN, OPERATOR = "localhost/busybox:1", "localhost/debian:1", "localhost/operator:1"
+FORKY, CRIU = "localhost/forky:1", "localhost/sandfleet-criu:1"
 NATS, POSTGRES = "localhost/nats:1", "localhost/postgres:1"
 # In the order of building: each image's Dockerfile and arguments.
 RECIPES = {
@@ -31,9 +32,11 @@ RECIPES = {
         (SANDBOX, INTERPRETER, INJECTOR),
         (REPOSITORY / "deploy/sandbox.Dockerfile", f"BASE={BASE}", f"NODE={NODE}"),
     ),
+    FORKY: (OURS / "forky.Dockerfile",),
+    CRIU: (REPOSITORY / "deploy/criu.Dockerfile", f"IMAGE={SANDBOX}", f"FORKY={FORKY}"),
 }
 TARGETS = {INTERPRETER: "interpreter", INJECTOR: "injector"}
-ON_THE_NODE = [name for name in RECIPES if name not in (BASE, NODE)]
+ON_THE_NODE = [name for name in RECIPES if name not in (BASE, NODE, FORKY)]
 
 
 class Images:
