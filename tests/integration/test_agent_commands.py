@@ -69,7 +69,7 @@ async def test_a_command_has_its_output_exit_code_directory_and_variables(agent,
     with pytest.raises(CommandExitException) as raised:
         await done(sandbox.commands.run("exit 3"))
     assert raised.value.exit_code == 3
-    with pytest.raises(InvalidArgumentException, match="cwd /missing is not a directory"):
+    with pytest.raises(InvalidArgumentException, match="cwd /missing does not exist"):
         await done(sandbox.commands.run("true", cwd="/missing"))
 
 

@@ -126,7 +126,7 @@ async def test_a_wrong_path_is_named(files, tmp_path):
         (lambda: files.write(pipe, "x"), pipe),
         (lambda: files.write(f"{file}/below", "x"), "is not a directory"),
         (lambda: files.list(file), "is not a directory"),
-        (lambda: files.make_dir(file), "is not a directory"),
+        (lambda: files.make_dir(file), "already exists and is not a directory"),
         (lambda: files.remove(""), "path is required"),
         (lambda: files.read("a\0b"), "NUL"),
     ]:

@@ -9,12 +9,11 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai_harness.coder import Coder
 from pydantic_ai_harness.e2b_sandbox import E2BSandbox
 
-PROGRAM = "src/answer.py"
+PROGRAM = "answer.py"
 
 model = ScriptedModel(
-    call("shell", command=f"mkdir src; {START_WAITER}"),
     call("write_file", path=PROGRAM, content="print(6 * seven)\n"),
-    call("shell", command=f"python3 {PROGRAM}"),
+    call("shell", command=f"{START_WAITER}; python3 {PROGRAM}"),
     call("edit_file", path=PROGRAM, old_text="seven", new_text="7"),
     call("list_files"),
     call("grep", pattern="print"),
@@ -35,7 +34,7 @@ async def main():
     await let_time_out(first.workspace.ref.id)
     second = await agent.run("Run it.", message_history=first.all_messages())
 
-    _, _, failed, _, listed, found, _, read, ran = model.observations()
+    _, failed, _, listed, found, _, read, ran = model.observations()
     assert "NameError" in failed, failed
     assert PROGRAM in listed and PROGRAM in found, (listed, found)
     assert "print(6 * 7)" in read, read

@@ -32,6 +32,8 @@ def make_folders(path: Path, user: User) -> None:
 def make_new_folder(path: Path, user: User) -> None:
     if path.is_dir():
         raise Failure("already_exists", f"directory {path} already exists")
+    if path.exists():  # Pydantic AI's harness picks its exception by these words.
+        raise invalid(f"{path} already exists and is not a directory")
     make_folders(path, user)
 
 

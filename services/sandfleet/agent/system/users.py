@@ -50,7 +50,9 @@ class User:
         if not path:
             return self.home if self.home.is_dir() else Path("/")
         if not (directory := self.resolve(path)).is_dir():
-            raise invalid(f"cwd {directory} is not a directory")
+            # Pydantic AI's harness looks for these words.
+            problem = "is not a directory" if directory.exists() else "does not exist"
+            raise invalid(f"cwd {directory} {problem}")
         return directory
 
     def environment(self) -> dict[str, str]:
