@@ -126,13 +126,13 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     recent = RecentReleases(peers, nats_clock)
     finder = SandboxFinder(index, relister, clusters, records, ended, now)
     writer = SandboxWriter(kube, bus, sandboxes, peers, ended, now)
+    checkpoints = runtime.cache(CHECKPOINTS, read_snapshot, where=HUB.__eq__, optional=True)
     presenter = SandboxPresenter(
-        keys, settings.gateway_url.rstrip("/"), settings.domain, owners, clusters, finder, now
+        keys, settings.gateway_url.rstrip("/"), settings.domain, owners, clusters, finder, checkpoints, now
     )
     signer = AgentKeys(kube(HUB), settings.system_namespace)
     secrets = NamespacedSecrets(kube(HUB), runtime.service.name, settings.system_namespace)
     agents = AgentInitializer(kube, settings.system_namespace, keys, pools, signer, secrets)
-    checkpoints = runtime.cache(CHECKPOINTS, read_snapshot, where=HUB.__eq__, optional=True)
     snapshots = Snapshots(kube(HUB), bus, checkpoints, spawn, now)
 
     # Allocation.

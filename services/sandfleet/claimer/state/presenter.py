@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from sandfleet.claimer.model.lifetime_patches import retained_until
 from sandfleet.claimer.model.record import Record
 from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.model.snapshot import CachedSnapshot
 from sandfleet.claimer.state.clusters import CLUSTER_REMOVED, ClusterSelection
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.sandbox_finder import SandboxFinder
-from sandfleet.kube import KubeError
+from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.messages.base import moment
 from sandfleet.messages.labels import without_reserved
 from sandfleet.messages.replies import Kept, SandboxInfo, State
 from sandfleet.resources.keys.revocation import CLOSED
 from sandfleet.resources.keys.signing import Keyring
+from sandfleet.resources.sandboxes.pauses import PauseStep
 from sandfleet.resources.sandboxes.sandbox import as_ended
+from sandfleet.runtime.caching.cache import Cache
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class SandboxPresenter:
     owners: Owners
     clusters: ClusterSelection
     finder: SandboxFinder
+    checkpoints: Cache[CachedSnapshot]
     now: Callable[[], float]
 
     def describe(self, sandbox: CachedSandbox, *, with_token: bool = True) -> SandboxInfo:
@@ -45,6 +49,8 @@ class SandboxPresenter:
                 if sandbox.previews:
                     info.preview_domain = self.preview_domain
                     info.preview_token = self.keys.preview_token(sandbox.id, holder.lock.key_id, generation)
+            if saved_bytes := self._bytes_saved_so_far(sandbox):
+                info.message = f"saving its files, {saved_bytes / 1e6:,.1f} MB so far"
             if self.clusters.is_unreachable(sandbox.key.cluster):
                 info.message = f"its cluster {sandbox.key.cluster} does not answer"
                 if info.state != State.PAUSED:  # Nothing reaches it without a resume.
@@ -68,3 +74,10 @@ class SandboxPresenter:
         except KubeError:
             unknown = record.sandbox.model_copy(update={"state": State.UNREACHABLE})
         return await self.finder.ending(None, record.sandbox.id) or unknown
+
+    def _bytes_saved_so_far(self, sandbox: CachedSandbox) -> int:
+        """Of a pause's first attempt. After a failure, the message must go on saying why."""
+        if not (pause := sandbox.pause) or pause.step is not PauseStep.SAVING or pause.problem:
+            return 0
+        checkpoint = self.checkpoints.get(Key(HUB, sandbox.home_namespace, pause.checkpoint_name))
+        return checkpoint.size_bytes if checkpoint else 0
