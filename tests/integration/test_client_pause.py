@@ -64,6 +64,7 @@ async def test_the_command_shows_a_pause_its_progress_and_the_age_of_the_files_a
     [pod] = await world.objects(PODS)
     await world.delete(PODS, pod["metadata"]["name"])
     await world.wait_for_state(paused["id"], "paused")
+    assert "has lost its processes" in (await run("pause"))[1]
     assert "data_loss" in (await run("resume", "--no-roll-back", expect=1))[1]
     await world.stop("snapshot-keeper")  # So that the resume takes a while.
     resume = await world.spawn("sandfleet", "resume", "--claim", "job")

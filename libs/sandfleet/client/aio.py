@@ -358,7 +358,10 @@ class AsyncClient:
         no file would be kept, `quota_exceeded` or `unavailable` if its files cannot be saved, `not_found`,
         `wrong_state` if it has ended, and `timeout` if the wait ends first, in which case the pause goes on.
         """
-        return await self._about("pause", sandbox, claim, **request_fields(options, PauseOptions))
+        paused = await self._about("pause", sandbox, claim, **request_fields(options, PauseOptions))
+        if paused.paused_at:  # One that had lost its Pod was paused already, and nothing new is saved.
+            warn_of_loss(paused)
+        return paused
 
     async def resume(
         self, sandbox: str | None = None, *, claim: str | None = None, **options: Unpack[ResumeOptions]

@@ -127,10 +127,14 @@ class Commands:
     ) -> AsyncIterator[AsyncProcess]:
         # A repeat brings the same input from its beginning, unless it is typed.
         process = await self._start(request, options, seconds, writer=None if "pty" in request else "first")
+        is_stopped = False
         try:
             yield process
+        except SandfleetError as error:
+            is_stopped = error.code == Code.WRONG_STATE  # If it is paused, a kill would wake the sandbox.
+            raise
         finally:
-            if process.exit_code is None:
+            if process.exit_code is None and not is_stopped:
                 await _try_to_kill(process)
             await process._detach()
 
