@@ -84,11 +84,10 @@ async def test_each_kind_of_admitted_request_wakes_a_sandbox_once_and_no_other_d
     unwoken = await asyncio.gather(
         ask(world, sandbox, 49983, "envs", headers={"X-Access-Token": sandbox.token[:-1] + "x"}),
         ask(world, sandbox, 49983, "envs", "OPTIONS", headers=PREFLIGHT),
-        ask(world, sandbox, PORT, "", "OPTIONS", headers=PREFLIGHT),
         ask(world, sandbox, 49983, **signed(sandbox, "big", -60)),
         ask(world, sandbox, 49983, "envs", headers=sandbox.headers | {"Sandfleet-Passive": "true"}),
     )
-    assert [status for status, _ in unwoken] == [401, 204, 502, 502, 502]
+    assert [status for status, _ in unwoken] == [401, 204, 502, 502]
     assert await state_of(sandbox) == "paused"
 
     posts = [
@@ -148,7 +147,14 @@ async def test_each_kind_of_admitted_request_wakes_a_sandbox_once_and_no_other_d
     status, seen = await caught
     assert (status, seen["size"]) == (200, 11)
 
+    # A caller whose command the pause has ended does not undo the pause.
+    begun = asyncio.Event()
+    waiting = asyncio.ensure_future(sandbox.run("echo begun; sleep 600", on_stdout=lambda _: begun.set()))
+    await begun.wait()
     assert code(await world.ask("pause", {"sandbox": sandbox.id, "mode": "files"})) is None
+    with pytest.raises(SandfleetError, match="it is paused"):
+        await waiting
+    assert await state_of(sandbox) == "paused"
     assert (await sandbox.run("cat runs")).stdout == "once\n"
 
     await world.delete(PODS, name_of(await world.pod_of(sandbox.name)), gracePeriodSeconds=0)

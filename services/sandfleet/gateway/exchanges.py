@@ -10,7 +10,6 @@ from sandfleet.envd.waking import PASSIVE_HEADER
 from sandfleet.gateway.address import Address, Refusal
 from sandfleet.gateway.admission import Caller, signed_url_in
 from sandfleet.gateway.upload import Upload
-from sandfleet.runtime.http import cors
 
 
 class Exchange:
@@ -45,7 +44,7 @@ class Exchange:
 
     @property
     def may_wake(self) -> bool:
-        if cors.is_preflight(self.request) or self.request.headers.get(PASSIVE_HEADER) == "true":
+        if self.request.headers.get(PASSIVE_HEADER) == "true":
             return False
         # An expiry is otherwise the agent's to check, which would take a resume.
         signed = self.caller is Caller.SIGNER and signed_url_in(self.request, self.address.first_segment)

@@ -52,7 +52,7 @@ class Forwarder:
         address, began_at = exchange.address, time.monotonic()
         sandbox, give_up_at, wakes = address.sandbox, began_at + ROUTE_WAIT_SECONDS, 0
         while True:
-            route, pause, is_paused = self._routes.get(sandbox), float(ROUTE_WAIT_SECONDS), False
+            route, delay, is_paused = self._routes.get(sandbox), float(ROUTE_WAIT_SECONDS), False
             if ((route and route.token_generation) or "") != generation:
                 raise no_token()
             if route is None:
@@ -70,9 +70,9 @@ class Forwarder:
                 try:
                     return await self._carry(exchange, route, amend)
                 except Paused:
-                    problem, pause, is_paused = _not_running(route, State.PAUSED), REDIAL_SECONDS, True
+                    problem, delay, is_paused = _not_running(route, State.PAUSED), REDIAL_SECONDS, True
                 except NotThere as error:  # The route may be old, or the server a moment from listening.
-                    problem, pause = f"sandbox {sandbox} runs, but {error}", REDIAL_SECONDS
+                    problem, delay = f"sandbox {sandbox} runs, but {error}", REDIAL_SECONDS
                     if isinstance(error, PortClosed) and _is_preview(exchange):
                         problem = E2B_PORT_CLOSED
                 if not exchange.upload.is_intact:
@@ -82,16 +82,16 @@ class Forwarder:
             if is_paused and route and route.auto_resume and exchange.may_wake:
                 await self._hold(exchange, route, began_at + self._wake_seconds - time.monotonic())
                 give_up_at = time.monotonic() + WOKEN_WAIT_SECONDS
-                # An agent whose route never said paused runs now. One that says so again gets more time.
-                is_current = route.state == State.RUNNING and not wakes
-                pause = backoff_seconds(wakes, first=REDIAL_SECONDS, longest=ROUTE_WAIT_SECONDS)
+                # If only the agent said "paused", the route is still right, and no newer one need come.
+                is_route_right = route.state == State.RUNNING and not wakes
+                delay = backoff_seconds(wakes, first=REDIAL_SECONDS, longest=ROUTE_WAIT_SECONDS)
                 wakes += 1
-                if is_current or self._routes.get(sandbox) is not route:
+                if is_route_right or self._routes.get(sandbox) is not route:
                     continue
             remaining = give_up_at - time.monotonic()
             if remaining <= 0:
                 raise Refusal(502, problem, sandboxId=sandbox, port=address.port)
-            await self._routes.wait_for_change(sandbox, min(pause, remaining))
+            await self._routes.wait_for_change(sandbox, min(delay, remaining))
 
     def on_state_change(self, route: Route) -> None:
         if route.state == State.RUNNING:
@@ -128,7 +128,7 @@ class Forwarder:
         """A cause may quote the sandbox's Pod, so only the owner gets more than its code."""
         try:
             if seconds <= 0:
-                raise StillWaking("it was paused again")
+                raise StillWaking("it was paused again, or its new route has not arrived")
             await self._waker.wake(route, seconds)
         except StillWaking as waiting:
             cause = f": {waiting}" if exchange.is_owners else ""

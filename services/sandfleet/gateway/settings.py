@@ -14,8 +14,9 @@ class GatewaySettings(Settings):
     Requests without the sandbox's token are counted separately."""
     max_held: int = Field(default=2500, ge=1)
     """How many requests may wait for their sandboxes to be resumed. Further ones get 503."""
-    wake_seconds: float = Field(default=120, gt=0, le=3600)
-    """How long a request waits for its sandbox to be resumed, before it gets 504."""
+    wake_seconds: float = Field(default=80, gt=0, le=3600)
+    """How long a request waits for its sandbox to be resumed, before it gets 504 with the cause.
+    Sandfleet's client gives up after 90 s."""
     idle_seconds: float = Field(default=3600, gt=0)
     """How long a response may stall before it is cut off."""
     drain_seconds: float = Field(default=3600, ge=0, le=86400)
