@@ -11,7 +11,9 @@ ON_TIMEOUT_ANNOTATION = "e2b/on-timeout"
 # Its create asked that a pause on timeout keep only files, which in E2B says nothing of other pauses.
 TIMEOUT_MODE_ANNOTATION = "e2b/on-timeout-mode"
 FULL, FILESYSTEM = "full", "filesystem"
-LOST_KEY, SAVED_AT_KEY = "sandfleet.io/lost", "sandfleet.io/saved-at"
+LOST_KEY = "sandfleet.io/lost"
+SAVED_AT_KEY = "sandfleet.io/saved-at"
+RESTARTED_AT_KEY = "sandfleet.io/restarted-at"
 _MODES = {True: PauseMode.MEMORY.value, False: PauseMode.FILES.value, None: None}
 
 
@@ -19,11 +21,14 @@ def claim_options_of_pauses(new: NewSandbox) -> ClaimOptions:
     """What the body leaves out is the pool's to decide."""
     memory = new.auto_pause_memory if new.auto_pause else None
     annotations = {ON_TIMEOUT_ANNOTATION: "pause"} if new.auto_pause else {}
+    wakes = new.auto_resume.enabled if new.auto_resume else None
     return ClaimOptions(
         pause_on_expiry=new.auto_pause,
         pause_mode=_MODES[memory],
         paused_retention_seconds=new.retention_seconds,
-        auto_resume=new.auto_resume.enabled if new.auto_resume else None,
+        auto_resume=wakes,
+        # E2B has no idle pause, so its callers never resume after one. Some SDKs send false unasked.
+        pause_when_idle_seconds=0 if wakes is False else None,
         annotations=annotations | ({TIMEOUT_MODE_ANNOTATION: FILESYSTEM} if memory is False else {}),
     )
 
@@ -66,10 +71,13 @@ def lifecycle_view(sandbox: SandboxInfo) -> Json:
 
 
 def loss_metadata(sandbox: SandboxInfo) -> dict[str, str]:
-    if not sandbox.lost:
-        return {}
-    saved = {SAVED_AT_KEY: sandbox.saved_at.isoformat()} if sandbox.saved_at else {}
-    return {LOST_KEY: sandbox.lost.what} | saved
+    lost, saved_at, restarted_at = sandbox.lost, sandbox.saved_at, sandbox.restarted_at
+    known = {
+        LOST_KEY: lost.what if lost else None,
+        SAVED_AT_KEY: saved_at.isoformat() if lost and saved_at else None,
+        RESTARTED_AT_KEY: restarted_at.isoformat() if restarted_at else None,
+    }
+    return {key: value for key, value in known.items() if value}
 
 
 def _pauses_on_timeout(sandbox: SandboxInfo) -> bool:
