@@ -96,7 +96,7 @@ postgresql:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 2Gi}
 
-# Where snapshots are stored. See docs/how-to/store-snapshots.md.
+# Where snapshots and the files of paused sandboxes are stored. See docs/how-to/store-snapshots.md.
 snapshots:
   # s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX. Without one, they go to a volume.
   url: ""
