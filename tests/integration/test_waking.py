@@ -103,6 +103,10 @@ async def test_each_kind_of_admitted_request_wakes_a_sandbox_once_and_no_other_d
 
     await sandbox.pause()
     assert await ask(world, sandbox, 49983, **signed(sandbox, "big", 60)) == (200, content)
+    # A browser sends its request only after the server has answered the preflight.
+    await sandbox.pause()
+    status, seen = await ask(world, sandbox, PORT, "", "OPTIONS", headers=PREFLIGHT)
+    assert (status, seen["method"]) == (200, "OPTIONS")
     await sandbox.pause()
     async with socket_to(world, sandbox) as socket:
         assert (await socket.receive_json())["method"] == "GET"

@@ -18,8 +18,8 @@ from sandfleet.gateway.settings import GatewaySettings
     ("body", "overrides"),
     [
         ({}, {}),
-        ({"autoResume": {"enabled": True}}, {"auto_resume": True}),
-        ({"autoResume": {"enabled": False}}, {"auto_resume": False, "pause_when_idle_seconds": 0}),
+        ({"autoResume": {"enabled": True}}, {"autoResume": True}),
+        ({"autoResume": {"enabled": False}}, {"autoResume": False, "pauseWhenIdleSeconds": 0}),
     ],
 )
 def test_a_pool_never_pauses_an_idle_e2b_sandbox_that_has_refused_to_wake(body, overrides):
