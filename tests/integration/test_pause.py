@@ -11,7 +11,7 @@ import pytest
 from sandfleet.envd.caller import connect
 from sandfleet.kube.resource import PODS
 from sandfleet.messages.base import parse_time
-from sandfleet.resources.names import CHECKPOINTS, SANDBOXES, SAVED_STATE_ANNOTATION
+from sandfleet.resources.names import CHECKPOINTS, LOCK_ANNOTATION, SANDBOXES, SAVED_STATE_ANNOTATION
 from tests.support.agent_pools import agent_spec, claim, container_of, pod_home
 from tests.support.checkpoints import KEEPER, status_in, stored
 from tests.support.fleet_pools import FleetPool
@@ -179,8 +179,12 @@ async def test_g12_a_saved_sandbox_outlives_its_pod_and_is_told_what_it_lost(liv
         sandbox = await working(world, note)
         await done(world, "pause", sandbox)
         await end(sandbox)
-        await once(world, sandbox, lambda each: each.loss)
-        paused, resumed = await done(world, "get", sandbox), await done(world, "resume", sandbox)
+
+        async def told_of_the_loss():
+            info = await done(world, "get", sandbox)
+            return "lost" in info and info
+
+        paused, resumed = await eventually(told_of_the_loss), await done(world, "resume", sandbox)
         assert (paused["state"], paused["pauseMode"], resumed["lost"]["what"]) == (
             "paused",
             "files",
@@ -242,6 +246,27 @@ async def test_g12_a_full_store_undoes_a_pause_and_damage_stops_a_resume(live_wo
     assert (resumed["lost"]["what"], resumed.get("savedAt")) == ("files", None)
     assert (await sandbox.run(f"ls {NOTE} /tmp/data")).stdout == ""
     await eventually_equal(lambda: stored(world), [])
+
+
+@system
+async def test_g12_a_timed_pause_loses_nothing_while_the_signing_key_is_missing(live_world):
+    world = live_world
+    await world.apply_pool(0, **agent_spec())
+    sandbox = await working(world)
+    lock = (await world.sandbox(sandbox.name))["metadata"]["annotations"][LOCK_ANNOTATION]
+
+    async def change(lock, paused):
+        patch = {"metadata": {"annotations": {LOCK_ANNOTATION: lock}}, "spec": {"paused": paused}}
+        await world.kube.patch(SANDBOXES, world.namespace, sandbox.name, patch)
+
+    await change("of-another-key", paused=True)
+    await once(world, sandbox, lambda each: each.is_frozen and "not saved" in each.message)
+    assert await _is_stopped(world, sandbox)
+
+    await change(lock, paused=False)
+    await once(world, sandbox, lambda each: each.ready and not each.pause)
+    await world.wait_for_state(sandbox.id, "running")
+    assert await kept_by(sandbox) == ("work", "S")
 
 
 @system

@@ -5,6 +5,7 @@ from sandfleet.pod_keeper.images import Applied, image_patch
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.pod_keeper.status import KeptSandbox, observe, status_patch
 from tests.support.objects import NOW, sandbox_object
+from tests.unit.test_terms import merged
 
 READY = {"phase": "Running", "podIP": "127.0.0.9", "conditions": [{"type": "Ready", "status": "True"}]}
 
@@ -17,7 +18,8 @@ def patch_for(pod_status, sandbox_status=None, now=NOW):
     sandbox = KeptSandbox.read(
         "hub", sandbox_object("a") | {"status": sandbox_status or {"phase": "Pending"}}
     )
-    pod = {"metadata": {"name": "a", "uid": "pod", "resourceVersion": "1"}, "spec": {"nodeName": "n"}}
+    spec = {"nodeName": "n", "containers": [{"name": "main"}]}
+    pod = {"metadata": {"name": "a", "uid": "pod", "resourceVersion": "1"}, "spec": spec}
     return status_patch(sandbox, observe(sandbox, Pod.read("hub", pod | {"status": pod_status})), now)
 
 
@@ -54,12 +56,23 @@ def test_a_sandbox_says_what_its_pod_says(pod_status, phase, reason, message):
 
 def test_a_routine_start_and_an_unchanged_status_cost_no_write():
     assert patch_for(container(waiting={"reason": "ContainerCreating"})) is None
-    written = {field: value for field, value in patch_for(READY).items() if value is not None}
+    written = merged({}, patch_for(READY))
     assert patch_for(READY, written, now=NOW + 60) is None
 
 
 def test_another_pod_of_the_same_name_means_that_the_first_is_lost():
     assert patch_for(READY, {"phase": "Running", "podInfo": {"podUID": "earlier"}})["phase"] == "Failed"
+
+
+def test_a_restart_counts_only_once_the_pod_is_the_sandboxs():
+    def status_after(times, status):
+        ended = {"terminated": {"finishedAt": format_time(NOW + times)}}
+        restarted = {"containerStatuses": [{"name": "main", "restartCount": times, "lastState": ended}]}
+        return merged(status, patch_for(READY | restarted, status) or {})
+
+    taken_warm = status_after(1, status_after(1, {"phase": "Resuming"}))
+    assert "restartedAt" not in taken_warm["podInfo"]
+    assert status_after(2, status_after(2, taken_warm))["podInfo"]["restartedAt"] == format_time(NOW + 2)
 
 
 def changed(applied, container_id, image):

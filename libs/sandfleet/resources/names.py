@@ -61,6 +61,7 @@ KEPT_UNTIL_ANNOTATION = "sandfleet.io/kept-until"
 RUN_ENDS_AT_ANNOTATION = "sandfleet.io/run-ends-at"
 # The retention that a timed pause has asked for.
 KEEP_SECONDS_ANNOTATION = "sandfleet.io/keep-seconds"
+SCHEDULED_MODE_ANNOTATION = "sandfleet.io/scheduled-pause-mode"
 # On a Sandbox: the mode and the retention, in seconds, of each pause that names none.
 PAUSE_MODE_ANNOTATION = "sandfleet.io/pause-mode"
 RETENTION_ANNOTATION = "sandfleet.io/paused-retention"

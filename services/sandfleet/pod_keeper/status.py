@@ -187,13 +187,21 @@ def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | 
             "nodeName": pod.node,
             "images": pod.applied.in_place_of(sandbox.wanted_images or pod.applied.images),
             "restarts": restarts.times or None,
-            "restartedAt": restarts.last_at,
+            "restartedAt": _restarted_at(sandbox, restarts),
         },
         **_pause_fields(sandbox, seen, now),
     }
     if seen == AT_REST and sandbox.pod_name:
         patch["podName"] = None
     return None if _without_nulls(patch) == {field: old[field] for field in patch if field in old} else patch
+
+
+def _restarted_at(sandbox: KeptSandbox, restarts: Restarts) -> str | None:
+    """A restart costs nothing before the Pod is the sandbox's and has its saved files, as in warm stock."""
+    if sandbox.pod_uid is None or sandbox.awaits_restore:
+        return None
+    shown: str | None = sandbox.status.get("podInfo", {}).get("restartedAt")
+    return restarts.last_at if restarts.times > sandbox.restarts else shown
 
 
 def _pause_fields(sandbox: KeptSandbox, seen: Observation, now: float) -> Json:

@@ -112,7 +112,10 @@ class LossNote(Note):
 
 
 def asked_mode(spec: Json, annotations: Json) -> PauseMode | None:
-    """For pauses that name none."""
+    """For pauses that name none, unless a scheduled one that named a mode has come due."""
+    scheduled = annotations.get(names.SCHEDULED_MODE_ANNOTATION)
+    if scheduled and scheduled in _MOST_FIRST and spec.get("paused") and not spec.get("pauseTime"):
+        return PauseMode(scheduled)
     contents = spec.get("persistentContents") or ()
     if "memory" in contents or "filesystem" in contents:
         return PauseMode.MEMORY if "memory" in contents else PauseMode.FILES

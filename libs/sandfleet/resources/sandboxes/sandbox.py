@@ -146,6 +146,7 @@ class Sandbox:
     """Set once its pause has a retention."""
     run_ends_at: float | None = None
     keep_seconds: str | None = None
+    scheduled_mode: str | None = None
     postponed: str = ""
     resume_failure: str | None = None
     asked_mode: PauseMode | None = None
@@ -215,6 +216,7 @@ class Sandbox:
             "kept_until": parse_time(annotations.get(names.KEPT_UNTIL_ANNOTATION)),
             "run_ends_at": parse_time(annotations.get(names.RUN_ENDS_AT_ANNOTATION)),
             "keep_seconds": annotations.get(names.KEEP_SECONDS_ANNOTATION),
+            "scheduled_mode": annotations.get(names.SCHEDULED_MODE_ANNOTATION),
             "postponed": annotations.get(names.POSTPONED_ANNOTATION, ""),
             "resume_failure": annotations.get(names.RESUME_FAILED_ANNOTATION),
             "asked_mode": asked,
@@ -226,7 +228,7 @@ class Sandbox:
             "pause": pause,
             "saved": SavedState.read(annotations),
             "loss": LossNote.read(annotations),
-            "restarts": pod.get("restarts", 0),
+            "restarts": pod.get("restarts") or 0,
             "restarted_at": parse_time(pod.get("restartedAt")),
             "auto_resume": annotations.get(names.AUTO_RESUME_ANNOTATION) == "true",
             "idle_seconds": int(idle) if idle.isdecimal() and len(idle) < 10 else 0,
@@ -339,6 +341,8 @@ class Sandbox:
             )
         if saved and self.restarted_at and self.restarted_at > saved.at and not self.message:
             return f"its container restarted at {format_time(self.restarted_at)}, and lost its own files"
+        if self.pause_failure and not (self.paused or self.message):  # Its caller may not have waited.
+            return f"its last pause failed: {self.pause_failure.partition(': ')[2]}"
         return None
 
     @property

@@ -31,6 +31,7 @@ _ANNOTATIONS = {
     "run_ends_at": names.RUN_ENDS_AT_ANNOTATION,
     "kept_until": names.KEPT_UNTIL_ANNOTATION,
     "keep_seconds": names.KEEP_SECONDS_ANNOTATION,
+    "scheduled_mode": names.SCHEDULED_MODE_ANNOTATION,
     "accepts_loss_on": names.ACCEPT_LOSS_ANNOTATION,
     "resume_failure": names.RESUME_FAILED_ANNOTATION,
 }
@@ -66,16 +67,17 @@ def pause_patch(
     *,
     after_seconds: float | None = None,
     keep_seconds: float | None = None,
+    mode: str | None = None,
     accept_loss: bool = False,
 ) -> Json:
-    wanted: _Fields = {"keep_seconds": None}
+    wanted: _Fields = {"keep_seconds": None, "scheduled_mode": None}
     if accept_loss and not (sandbox.has_volumes or sandbox.paused):
         wanted["accepts_loss_on"] = ON_PAUSE
     if after_seconds is not None and not sandbox.paused:
         pause_at = math.ceil(now + after_seconds)
         keep_until = _within_limit(sandbox, policy, pause_at + keep_seconds) if keep_seconds else 0
         asked = str(math.ceil(keep_seconds)) if keep_seconds else None
-        wanted |= {"pause_asked": False, "pause_at": pause_at, "keep_seconds": asked}
+        wanted |= {"pause_asked": False, "pause_at": pause_at, "keep_seconds": asked, "scheduled_mode": mode}
         return _changes(sandbox, now, wanted | {"shutdown_at": _later(sandbox.shutdown_at, keep_until)})
     if keep_seconds:
         keep_until = _within_limit(sandbox, policy, now + keep_seconds)
@@ -99,6 +101,7 @@ def resume_patch(
     wanted = _next_run(sandbox, policy, end, now, shorten=shorten) | {
         "pause_asked": False,
         "keep_seconds": None,
+        "scheduled_mode": None,
     }
     if sandbox.paused or (accept_loss and sandbox.is_resuming):
         wanted |= {"accepts_loss_on": ON_RESUME if accept_loss else None, "resume_failure": None}
@@ -115,8 +118,15 @@ def woken_run_seconds(sandbox: CachedSandbox, policy: OwnerPolicy, now: float) -
 
 
 def unpause_patch(sandbox: CachedSandbox, pause_at: float | None, now: float) -> Json:
-    """Puts back the times that it had before a pause that has failed."""
-    times = {"pause_at": pause_at, "shutdown_at": _run_end(sandbox), "run_ends_at": None, "kept_until": None}
+    """Puts back the times that it had before a pause that has failed.
+
+    If the pause has used up the last of its lifetime, it gets that again, so that its owner can still act.
+    """
+    end, began = _run_end(sandbox), sandbox.paused_at or now
+    if end is not None and sandbox.shutdown_at is not None:
+        left = min(end - began, SHORTEST_RUN_SECONDS)
+        end = max(end, min(math.floor(now + left), sandbox.shutdown_at))
+    times = {"pause_at": pause_at, "shutdown_at": end, "run_ends_at": None, "kept_until": None}
     return _changes(sandbox, now, times | {"pause_asked": False})
 
 

@@ -98,10 +98,11 @@ def pause_request_patch(
         now,
         after_seconds=request.after_seconds,
         keep_seconds=request.keep_seconds,
+        mode=request.mode,
         accept_loss=request.accept_data_loss,
     )
     if is_scheduled:
-        return _merged(times, mode_patch(asked) if asked and asked is not sandbox.asked_mode else {})
+        return times
     if pause:
         return _merged(times, _lowered(pause, mode))
     if not is_new or sandbox.can_keep is PauseMode.VOLUMES:  # The pod keeper needs no help with these.
@@ -129,11 +130,6 @@ def resume_request_patch(
     if pause and request.drop_memory and pause.mode is PauseMode.MEMORY and pause.step is PauseStep.KEPT:
         return _merged(times, _lowered(pause, PauseMode.FILES))
     return _merged(times, end_patch(sandbox) if pause and not pause.frees_pod else {})
-
-
-def mode_patch(mode: PauseMode) -> Json:
-    """Sets the mode of the pauses that name none."""
-    return annotating({names.PAUSE_MODE_ANNOTATION: mode}) | {"spec": {"persistentContents": None}}
 
 
 def begin_patch(
@@ -208,10 +204,11 @@ def restarted_patch(sandbox: CachedSandbox, pause_id: str, now: float) -> Json:
         return without_memory(pause, RESTARTED, now)
     if pause.step is PauseStep.THAWING:
         return finished_patch(sandbox)
+    if patch := rolled_back(sandbox, pause_id, RESTARTED, now):
+        return patch
     if pause.is_requested:
         return undo_patch(sandbox, SandfleetError(Code.DATA_LOSS, "its container restarted meanwhile"), now)
-    anew = _begun(sandbox, pause.mode, pause_id, now)
-    return rolled_back(sandbox, pause_id, RESTARTED, now) or anew
+    return _begun(sandbox, pause.mode, pause_id, now)
 
 
 def failed_thaw_patch(sandbox: CachedSandbox, why: str) -> Json:
@@ -280,13 +277,15 @@ def _begun(
     is_chosen: bool = False,
     idle_seconds: int = 0,
 ) -> Json:
+    # A resume that is not over has yet to find out whether the container is still the same.
+    unthawed = sandbox.pause if sandbox.pause and sandbox.pause.step is PauseStep.THAWING else None
     pause = Pause(
         id=pause_id,
         mode=mode,
         step=PauseStep.SAVING,
         at=now,
         pod_uid=sandbox.pod_uid,
-        restarts=sandbox.restarts,
+        restarts=(unthawed or sandbox).restarts,
         is_mode_chosen=is_chosen or sandbox.asked_mode is not None,
         # One that was due anyway must not be called off by a caller's bad luck.
         is_requested=is_requested and not sandbox.paused,

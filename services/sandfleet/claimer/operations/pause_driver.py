@@ -31,13 +31,14 @@ from sandfleet.envd.caller import (
     NotIdle,
     connect,
 )
+from sandfleet.envd.identity import Identity
+from sandfleet.envd.snapshots import MAX_SECONDS
 from sandfleet.kube import HUB, Json, Key, KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimMetrics
-from sandfleet.messages.requests import MAX_WAIT_SECONDS
 from sandfleet.resources.sandboxes.checkpoint import Phase
 from sandfleet.resources.sandboxes.pauses import back_to_paused
-from sandfleet.resources.sandboxes.sandbox import NOT_RESTORED
+from sandfleet.resources.sandboxes.sandbox import FROZEN, NOT_RESTORED
 from sandfleet.resources.schemas.checkpoint_models import NEVER
 from sandfleet.runtime.backoff import backoff_seconds
 from sandfleet.runtime.sandboxes.snapshots import restore
@@ -46,6 +47,8 @@ from sandfleet.runtime.telemetry.event_stream import Events
 
 # How long a save waits for an agent or a snapshot keeper that does not answer.
 PATIENCE_SECONDS = 20
+# The longest that the snapshot keeper allows a save, and as long again for its turn.
+SAVE_SECONDS = 2 * MAX_SECONDS
 FREEZES_AT_ONCE_PER_OWNER = 32
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.05, 5
 FIRST_RESAVE_SECONDS, LONGEST_RESAVE_SECONDS = 2, 300
@@ -172,9 +175,11 @@ class PauseDriver:
             failure = (
                 error if isinstance(error, SandfleetError) else SandfleetError(Code.UNAVAILABLE, str(error))
             )
+            if failure.code == Code.OVERLOADED:  # It only waits for its turn.
+                progress.failing_since = None
+                raise
             progress.failing_since = progress.failing_since or time.monotonic()
-            is_patient = time.monotonic() < progress.failing_since + PATIENCE_SECONDS
-            if failure.code == Code.OVERLOADED or (failure.retryable and is_patient):
+            if failure.retryable and time.monotonic() < progress.failing_since + PATIENCE_SECONDS:
                 raise
             return self._not_saved(failure)
         if snapshot.phase is not Phase.SUCCEEDED:
@@ -183,12 +188,11 @@ class PauseDriver:
 
     async def _freeze(self, sandbox: CachedSandbox) -> None:
         assert sandbox.pause
-        if not sandbox.holder:
-            raise AgentTooOld("no signing key of the claimer's verifies its lock")
         if sandbox.pod_uid != sandbox.pause.pod_uid:
             raise AgentRefused("the Pod that was to be frozen is gone")
         turns = self._freezes.setdefault(sandbox.owner, asyncio.Semaphore(FREEZES_AT_ONCE_PER_OWNER))
         async with turns, _agent_of(sandbox) as agent:
+            check_container(sandbox, agent.identity)
             await agent.freeze(
                 await self.agents.keys.signer(),
                 sandbox.pause.id,
@@ -205,7 +209,12 @@ class PauseDriver:
         snapshot = known or await self.snapshots.create(sandbox.owner, name, sandbox, spec)
         if (snapshot.source_id, snapshot.pause_of) != (sandbox.id, sandbox.key):
             raise SandfleetError(Code.CONFLICT, f"the Checkpoint {name} is another sandbox's")
-        return await self.snapshots.wait(snapshot, MAX_WAIT_SECONDS)
+        snapshot = await self.snapshots.wait(snapshot, SAVE_SECONDS)
+        if not snapshot.is_finished:
+            raise SandfleetError(
+                Code.TIMEOUT, f"the save was not over after {SAVE_SECONDS} s", retryable=False
+            )
+        return snapshot
 
     def _not_saved(self, error: SandfleetError) -> Outcome:
         event = "pause_failed", f"could not save its files: {error.message}", error.code
@@ -220,6 +229,7 @@ class PauseDriver:
         if sandbox.pod_uid and sandbox.pod_uid == sandbox.pause.pod_uid:
             try:
                 async with _agent_of(sandbox) as agent:
+                    check_container(sandbox, agent.identity)
                     await agent.thaw(await self.agents.keys.signer(), sandbox.pause.id, sandbox.generation)
             except ContainerRestarted:
                 return self._after_restart()
@@ -294,6 +304,20 @@ class PauseDriver:
 
 def new_pause_id() -> str:
     return secrets.token_hex(10)
+
+
+def check_container(sandbox: CachedSandbox, agent: Identity) -> None:
+    """Keeps an empty container from being thawed or saved in place of the one whose files were saved.
+
+    The agent tells of a restart only from its notes, which a reboot of the node wipes.
+    """
+    assert sandbox.pause
+    if sandbox.saved is None or agent.initialised or agent.paused:
+        return
+    if sandbox.restarts > sandbox.pause.restarts:
+        raise ContainerRestarted("its container has restarted")
+    if not (sandbox.ready or sandbox.reason == FROZEN):  # Its status may be yet to count the restart.
+        raise AgentUnavailable("its agent has restarted, and its Pod is not ready yet")
 
 
 def _stage(sandbox: CachedSandbox) -> tuple[object, ...]:
