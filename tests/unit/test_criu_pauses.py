@@ -6,6 +6,7 @@ import pytest
 
 from sandfleet.claimer.model import pause as patches
 from sandfleet.claimer.model.pause import Work, next_work
+from sandfleet.claimer.model.pause_requests import resume_request_patch
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import ResumeRequest
 from sandfleet.pod_keeper.pauses import must_free_pod
@@ -24,7 +25,7 @@ def saved(why_not=None):
 
 
 def restoring(**fields):
-    asked = after(saved(), patches.resume_request_patch, OPEN, ResumeRequest(sandbox="a", **fields), NOW)
+    asked = after(saved(), resume_request_patch, OPEN, ResumeRequest(sandbox="a", **fields), NOW)
     return merged(asked, {"status": NEW_POD | RESTORING})
 
 

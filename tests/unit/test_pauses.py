@@ -4,6 +4,7 @@ import pytest
 
 from sandfleet.claimer.model import pause as patches
 from sandfleet.claimer.model.pause import Work, next_work
+from sandfleet.claimer.model.pause_requests import pause_request_patch, resume_request_patch, retain_patch
 from sandfleet.claimer.model.policy import OwnerPolicy
 from sandfleet.claimer.operations.pause_driver import check_container
 from sandfleet.envd.caller import AgentUnavailable, ContainerRestarted
@@ -29,7 +30,7 @@ def after(obj, patch_for, *arguments):
 
 
 def pausing(obj, **fields):
-    return after(obj, patches.pause_request_patch, OPEN, PauseRequest(sandbox="a", **fields), "first", NOW)
+    return after(obj, pause_request_patch, OPEN, PauseRequest(sandbox="a", **fields), "first", NOW)
 
 
 def due(obj):
@@ -38,7 +39,7 @@ def due(obj):
 
 
 def resuming(obj):
-    return after(obj, patches.resume_request_patch, OPEN, ResumeRequest(sandbox="a"), NOW)
+    return after(obj, resume_request_patch, OPEN, ResumeRequest(sandbox="a"), NOW)
 
 
 def saved(obj):
@@ -153,5 +154,5 @@ def test_a_retention_follows_the_run_and_stops_at_the_owners_limit():
     obj = running(pauseOnExpiry=True, lifetimeSeconds=100, pausedRetentionSeconds=3600)
     assert [read(each).shutdown_at - NOW for each in (obj, pausing(obj))] == [3700, 3600]
     limited = OwnerPolicy(max_lifetime_seconds=5000)
-    retained = [after(pausing(obj), patches.retain_patch, limited, seconds, NOW) for seconds in (60, 9999)]
+    retained = [after(pausing(obj), retain_patch, limited, seconds, NOW) for seconds in (60, 9999)]
     assert [read(each).shutdown_at - NOW for each in retained] == [60, 5000]

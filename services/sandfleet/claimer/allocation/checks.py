@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sandfleet.bus import Bus, BusError, NoResponders
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer
 from sandfleet.claimer.model.idling import check_idle_pause
-from sandfleet.claimer.model.pause import refuse_pauses
+from sandfleet.claimer.model.pause_terms import refuse_pauses
 from sandfleet.claimer.model.record import CANCELLED
 from sandfleet.claimer.model.request import ResolvedOptions, SubmittedClaim, claim_defaults, resolve_options
 from sandfleet.claimer.state.nats_clock import NatsClock

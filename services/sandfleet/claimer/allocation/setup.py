@@ -12,7 +12,7 @@ from sandfleet.claimer.model.claim_patches import hand_over_patch
 from sandfleet.claimer.model.claim_state import AgentFailure
 from sandfleet.claimer.model.failures import failure_of
 from sandfleet.claimer.model.locks import LockHistory
-from sandfleet.claimer.model.pause import saves_on_expiry
+from sandfleet.claimer.model.pause_terms import saves_on_expiry
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter

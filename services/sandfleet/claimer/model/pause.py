@@ -1,18 +1,15 @@
-"""What a pause needs next, and the writes that take it from its request to the end of its resume."""
+"""What a pause needs next, and the writes that take it from its beginning to the end of its resume."""
 
-from dataclasses import replace
 from enum import Enum, auto
 
 from sandfleet.claimer.model import lifetime_patches
 from sandfleet.claimer.model.policy import OwnerPolicy
-from sandfleet.claimer.model.request import ResolvedOptions
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.model.snapshot import CachedSnapshot, digest_of, exact_image
 from sandfleet.kube import Json
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PauseMode
-from sandfleet.messages.requests import ClaimRequest, PauseRequest, ResumeRequest
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.pauses import (
     LossNote,
@@ -21,8 +18,6 @@ from sandfleet.resources.sandboxes.pauses import (
     SavedState,
     annotating,
     back_to_paused,
-    keeps_more,
-    why_not_kept,
 )
 from sandfleet.resources.sandboxes.recovery import RESTARTED, rolled_back, without_memory, without_saved_files
 from sandfleet.resources.sandboxes.sandbox import NOT_RESTORED, ON_PAUSE, ON_RESUME, RESTORING, STATE_LOST
@@ -52,92 +47,14 @@ def next_work(sandbox: CachedSandbox) -> Work | None:
     return Work.RESTORE if sandbox.awaits_restore and is_new_pod else None
 
 
-def refuse_pauses(
-    request: ClaimRequest,
-    options: ResolvedOptions,
-    about: str,
-    most: PauseMode,
-    has_volumes: bool,
-) -> SandfleetError | None:
-    """For a claim whose sandbox can keep `most`, and whose pauses would not keep what it expects."""
-    most = PauseMode.VOLUMES if request.skip_init_runtime else most
-    if why := why_not_kept(options.pause_mode, most):
-        return SandfleetError(Code.INVALID, f"pauseMode: {about} {why}")
-    if options.needs_volumes and (options.pause_mode or most) is PauseMode.VOLUMES and not has_volumes:
-        return lifetime_patches.nothing_to_keep(f"pauseOnExpiry: {about}")
-    return None
-
-
-def saves_on_expiry(options: ResolvedOptions, sandbox: CachedSandbox) -> bool:
-    """Whether its pause on expiry could not fall back on keeping volumes."""
-    if options.pause_mode:
-        return options.pause_on_expiry and options.pause_mode is not PauseMode.VOLUMES
-    return options.needs_volumes and not sandbox.has_volumes
-
-
-def pause_request_patch(
-    sandbox: CachedSandbox, policy: OwnerPolicy, request: PauseRequest, pause_id: str, now: float
-) -> Json:
-    asked, pause = request.mode and PauseMode(request.mode), sandbox.active_pause
-    is_scheduled = request.after_seconds is not None and not sandbox.paused
-    is_new = is_scheduled or (pause is None and sandbox.has_run)
-    most = sandbox.pause_mode if is_new else pause.mode if pause else PauseMode.VOLUMES
-    mode = asked or most
-    if why := why_not_kept(mode, sandbox.can_keep):
-        raise SandfleetError(Code.INVALID, f"mode: sandbox {sandbox.id} {why}")
-    if not is_new and keeps_more(mode, most):
-        message = f"the pause of sandbox {sandbox.id} has kept only its {most}; resume it first"
-        raise SandfleetError(Code.WRONG_STATE, message)
-    drops_files = mode is PauseMode.VOLUMES and (is_new or most is not PauseMode.VOLUMES)
-    is_accepted = request.accept_data_loss or (sandbox.run_seconds and sandbox.accepts_loss_on == ON_PAUSE)
-    if drops_files and not (sandbox.has_volumes or is_accepted):
-        raise lifetime_patches.nothing_to_keep(f"sandbox {sandbox.id}")
-    times = lifetime_patches.pause_patch(
-        sandbox,
-        policy,
-        now,
-        after_seconds=request.after_seconds,
-        keep_seconds=request.keep_seconds,
-        mode=request.mode,
-        accept_loss=request.accept_data_loss,
-    )
-    if is_scheduled:
-        return times
-    if pause:
-        return _merged(times, _lowered(pause, mode))
-    if not is_new or sandbox.can_keep is PauseMode.VOLUMES:  # The pod keeper needs no help with these.
-        return times
-    return _merged(times, _begun(sandbox, mode, pause_id, now, is_requested=True, is_chosen=bool(asked)))
-
-
-def resume_request_patch(
-    sandbox: CachedSandbox, policy: OwnerPolicy, request: ResumeRequest, now: float
-) -> Json:
-    pause = sandbox.active_pause
-    if sandbox.would_roll_back and not request.roll_back:
-        raise SandfleetError(Code.DATA_LOSS, f"sandbox {sandbox.id} stays paused: {sandbox.explanation}")
-    times = lifetime_patches.resume_patch(
-        sandbox,
-        policy,
-        request.lifetime_seconds,
-        now,
-        shorten=request.shorten,
-        accept_loss=request.accept_data_loss,
-    )
-    if request.drop_memory and next_work(sandbox) in (Work.BEGIN, Work.SAVE):
-        message = f"dropMemory: the files of sandbox {sandbox.id} are not saved yet"
-        raise SandfleetError(Code.WRONG_STATE, message, retryable=True)
-    if pause and request.drop_memory and pause.mode is PauseMode.MEMORY and pause.step is PauseStep.KEPT:
-        return _merged(times, _lowered(pause, PauseMode.FILES))
-    return _merged(times, end_patch(sandbox) if pause and not pause.frees_pod else {})
-
-
 def begin_patch(
     sandbox: CachedSandbox, policy: OwnerPolicy, pause_id: str, now: float, *, idle_seconds: int = 0
 ) -> Json:
     """For a pause that the pod keeper, kubectl or the idle timer has asked for."""
     times = lifetime_patches.pause_patch(sandbox, policy, now)
-    return _merged(times, _begun(sandbox, sandbox.pause_mode, pause_id, now, idle_seconds=idle_seconds))
+    return merged(
+        times, new_pause_patch(sandbox, sandbox.pause_mode, pause_id, now, idle_seconds=idle_seconds)
+    )
 
 
 def saved_patch(sandbox: CachedSandbox, snapshot: CachedSnapshot, now: float) -> Json:
@@ -175,13 +92,13 @@ def undo_patch(sandbox: CachedSandbox, error: SandfleetError, now: float) -> Jso
     pause = sandbox.pause
     assert pause
     why = annotating({names.PAUSE_FAILED_ANNOTATION: f"{pause.id}: {_brief(error)}"})
-    return _merged(call_off_patch(sandbox, now), why)
+    return merged(call_off_patch(sandbox, now), why)
 
 
 def call_off_patch(sandbox: CachedSandbox, now: float) -> Json:
     """Gives the pause up, so that the sandbox runs on with the times that it had."""
     assert sandbox.pause
-    return _merged(lifetime_patches.unpause_patch(sandbox, sandbox.pause.was_due_at, now), end_patch(sandbox))
+    return merged(lifetime_patches.unpause_patch(sandbox, sandbox.pause.was_due_at, now), end_patch(sandbox))
 
 
 def cannot_save_patch(sandbox: CachedSandbox, why: str, now: float) -> Json:
@@ -191,7 +108,7 @@ def cannot_save_patch(sandbox: CachedSandbox, why: str, now: float) -> Json:
     if pause.is_mode_chosen:
         return undo_patch(sandbox, SandfleetError(Code.INVALID, f"mode: {why}"), now)
     if sandbox.has_volumes or sandbox.accepts_loss_on == ON_PAUSE:
-        return _lowered(pause, PauseMode.VOLUMES)
+        return lowering_patch(pause, PauseMode.VOLUMES)
     refusal = lifetime_patches.nothing_to_keep(f"{why}. It")
     return undo_patch(sandbox, refusal, now)
 
@@ -208,7 +125,7 @@ def restarted_patch(sandbox: CachedSandbox, pause_id: str, now: float) -> Json:
         return patch
     if pause.is_requested:
         return undo_patch(sandbox, SandfleetError(Code.DATA_LOSS, "its container restarted meanwhile"), now)
-    return _begun(sandbox, pause.mode, pause_id, now)
+    return new_pause_patch(sandbox, pause.mode, pause_id, now)
 
 
 def failed_thaw_patch(sandbox: CachedSandbox, why: str) -> Json:
@@ -218,7 +135,7 @@ def failed_thaw_patch(sandbox: CachedSandbox, why: str) -> Json:
     is_saved = sandbox.saved is not None and sandbox.saved.name == pause.checkpoint_name
     frozen = pause.annotation(step=PauseStep.KEPT if is_saved else PauseStep.SAVING, is_requested=False)
     message = f"it was not thawed: {why}; to start afresh from its files, resume with dropMemory"
-    return _merged(back_to_paused(NOT_RESTORED, message), annotating(frozen))
+    return merged(back_to_paused(NOT_RESTORED, message), annotating(frozen))
 
 
 def failed_restore_patch(sandbox: CachedSandbox, error: SandfleetError, now: float) -> Json:
@@ -236,7 +153,7 @@ def failed_restore_patch(sandbox: CachedSandbox, error: SandfleetError, now: flo
     )
     if pause.restores_processes and reason == NOT_RESTORED:
         why = f"{error.message}; to go on with its files alone, resume with dropMemory"
-    return _merged(back_to_paused(reason, why), annotating(spoilt.annotation()))
+    return merged(back_to_paused(reason, why), annotating(spoilt.annotation()))
 
 
 def restored_dump_patch(sandbox: CachedSandbox, has_processes: bool) -> Json:
@@ -261,13 +178,7 @@ def finished_patch(_: CachedSandbox) -> Json:
     return annotating({Pause.key: None})
 
 
-def retain_patch(sandbox: CachedSandbox, policy: OwnerPolicy, seconds: int, now: float) -> Json:
-    noted = {} if seconds == sandbox.retention_seconds else {names.RETENTION_ANNOTATION: str(seconds)}
-    times = lifetime_patches.retention_patch(replace(sandbox, retention_seconds=seconds), policy, now)
-    return _merged(times, annotating(noted) if noted else {})
-
-
-def _begun(
+def new_pause_patch(
     sandbox: CachedSandbox,
     mode: PauseMode,
     pause_id: str,
@@ -296,7 +207,7 @@ def _begun(
     return annotating(kept, {names.PAUSE_FAILED_ANNOTATION: None})
 
 
-def _lowered(pause: Pause, mode: PauseMode) -> Json:
+def lowering_patch(pause: Pause, mode: PauseMode) -> Json:
     """A save that has failed is tried again at once, and an idle pause no longer depends on idleness."""
     if mode is pause.mode and pause.failed_at is None and not pause.idle_seconds:
         return {}
@@ -315,7 +226,7 @@ def _brief(error: SandfleetError) -> str:
     return str(error)[: conditions.MAX_MESSAGE_CHARS]
 
 
-def _merged(*patches: Json) -> Json:
+def merged(*patches: Json) -> Json:
     spec = {name: value for patch in patches for name, value in patch.get("spec", {}).items()}
     notes = [patch["metadata"]["annotations"] for patch in patches if "metadata" in patch]
     return ({"spec": spec} if spec else {}) | (annotating(*notes) if notes else {})

@@ -10,7 +10,7 @@ from sandfleet.claimer.model import steps
 from sandfleet.claimer.model.agent_plan import lacking
 from sandfleet.claimer.model.claim_state import Candidate, ClaimState, EmptyPool
 from sandfleet.claimer.model.failures import failure_of, setup_failed, too_many_creates
-from sandfleet.claimer.model.pause import refuse_pauses
+from sandfleet.claimer.model.pause_terms import refuse_pauses
 from sandfleet.claimer.model.record import CANCELLED, NO_RECORD, RELEASE_OVERLAP_SECONDS, Intent, Record
 from sandfleet.claimer.model.recovery import recovered_record
 from sandfleet.claimer.model.sandbox import CachedSandbox

@@ -1,7 +1,7 @@
 """Whether a request at a gateway may resume a sandbox, and the write that does."""
 
 from sandfleet.claimer.model.lifetime_patches import woken_run_seconds
-from sandfleet.claimer.model.pause import resume_request_patch
+from sandfleet.claimer.model.pause_requests import resume_request_patch
 from sandfleet.claimer.model.policy import OwnerPolicy
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.kube import Json

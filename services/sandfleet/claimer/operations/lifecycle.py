@@ -10,7 +10,7 @@ from sandfleet.claimer.agent_setup.reinitializer import AgentReinitializer
 from sandfleet.claimer.model.claim_patches import add_image
 from sandfleet.claimer.model.failures import names_another_image
 from sandfleet.claimer.model.lifetime_patches import extend_patch
-from sandfleet.claimer.model.pause import pause_request_patch, resume_request_patch, retain_patch
+from sandfleet.claimer.model.pause_requests import pause_request_patch, resume_request_patch, retain_patch
 from sandfleet.claimer.model.pause_waits import has_paused, has_resumed, overtaken
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.model.waking import wake_patch
