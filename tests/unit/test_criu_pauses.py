@@ -10,6 +10,7 @@ from sandfleet.claimer.model.pause_requests import resume_request_patch
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import ResumeRequest
 from sandfleet.pod_keeper.pauses import must_free_pod
+from sandfleet.pod_keeper.status import NOT_READY, Observation, during_pause
 from tests.support.objects import NOW
 from tests.unit.test_pauses import OPEN, after, pausing, running
 from tests.unit.test_terms import merged, read
@@ -60,3 +61,13 @@ def test_g12_a_restore_that_fails_costs_at_most_the_memory():
     assert refused.paused and refused.pause.restores_processes and "dropMemory" in refused.explanation
     assert (accepted.paused, accepted.pause.mode, accepted.loss.what) == (False, "files", "memory")
     assert all(each.awaits_restore and must_free_pod(each) for each in (refused, accepted))
+
+
+def test_g12_a_restore_of_processes_goes_on_although_their_readiness_probe_fails():
+    def shown(obj, reason=NOT_READY):
+        return during_pause(read(obj), Observation("Resuming", reason, pod=object())).reason
+
+    not_begun = merged(restoring(), {"status": {"conditions": []}})
+
+    assert (shown(restoring()), shown(restoring(), "Exited")) == ("Restoring", "Exited")
+    assert shown(not_begun) == shown(restoring(drop_memory=True)) == NOT_READY

@@ -147,7 +147,9 @@ def during_pause(sandbox: KeptSandbox, seen: Observation) -> Observation:
     if pause is None or seen.pod is None:
         return seen
     if pause.frees_pod:
-        return Observation("Resuming", RESTORING, pod=seen.pod) if seen.ready else seen
+        # Restored processes are frozen, and answer no probe until the claimer has ended the restore.
+        has_begun = pause.restores_processes and (sandbox.reason, seen.reason) == (RESTORING, NOT_READY)
+        return Observation("Resuming", RESTORING, pod=seen.pod) if seen.ready or has_begun else seen
     if pause.step is PauseStep.SAVING and not (pause.failures or sandbox.is_frozen):
         return seen
     return replace(seen, phase="Paused", reason=FROZEN if seen.ready else FROZEN_NOT_READY, message="")
