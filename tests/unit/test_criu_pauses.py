@@ -14,6 +14,7 @@ from sandfleet.pod_keeper.status import NOT_READY, Observation, during_pause
 from tests.support.objects import NOW
 from tests.unit.test_pauses import OPEN, after, pausing, running
 from tests.unit.test_terms import merged, read
+from tests.unit.test_waking import woken
 
 NEW_POD = {"phase": "Resuming", "podInfo": {"podUID": "new"}}
 RESTORING = {"conditions": [{"type": "Ready", "status": "False", "reason": "Restoring"}]}
@@ -71,3 +72,9 @@ def test_g12_a_restore_of_processes_goes_on_although_their_readiness_probe_fails
 
     assert (shown(restoring()), shown(restoring(), "Exited")) == ("Restoring", "Exited")
     assert shown(not_begun) == shown(restoring(drop_memory=True)) == NOT_READY
+
+
+def test_a_request_that_is_in_the_pod_calls_off_a_pause_that_would_delete_the_pod():
+    obj = pausing(merged(running(autoResume=True), {"spec": {"agent": {"criu": True}}}))
+
+    assert woken(obj).paused and not woken(obj, is_sent=True).paused

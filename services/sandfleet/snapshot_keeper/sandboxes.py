@@ -13,7 +13,6 @@ from sandfleet.messages.replies import State
 from sandfleet.resources import names
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint
-from sandfleet.resources.sandboxes.criu import uses_criu
 from sandfleet.resources.sandboxes.features import agent_of
 from sandfleet.resources.sandboxes.pauses import Pause, PauseStep, SavedState
 from sandfleet.resources.sandboxes.sandbox import Sandbox, sandbox_id
@@ -68,7 +67,6 @@ class Running:
     pod_uid: str
     image: str
     image_id: str
-    has_criu: bool
 
 
 class Sandboxes:
@@ -137,7 +135,7 @@ class Sandboxes:
         if not pod or not sandbox.ip or pod["metadata"]["uid"] != sandbox.pod_uid:
             raise SandfleetError(Code.UNAVAILABLE, f"sandbox {sandbox.id} has lost its Pod")
         uid, image = pod["metadata"]["uid"], _image_of(pod, agent)
-        return Running(sandbox, sandbox.owner, sandbox.ip, uid, *image, uses_criu(agent))
+        return Running(sandbox, sandbox.owner, sandbox.ip, uid, *image)
 
     async def _find(self, checkpoint: Checkpoint) -> Placed:
         give_up_at = time.monotonic() + LAG_SECONDS

@@ -119,7 +119,7 @@ class Saver:
         signer, seconds = await self.keys.signer(), self.settings.save_seconds
         for_pause = creating.pause_of is not None  # Its volumes stay with it.
         pause = source.sandbox.pause
-        dumps = for_pause and source.has_criu and pause is not None and pause.mode is PauseMode.MEMORY
+        dumps = for_pause and source.sandbox.has_criu and pause is not None and pause.mode is PauseMode.MEMORY
         try:
             async with (
                 asyncio.timeout(seconds),

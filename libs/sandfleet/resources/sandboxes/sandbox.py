@@ -12,6 +12,7 @@ from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import format_time, moment, parse_time
 from sandfleet.messages.replies import Feature, Loss, Lost, PauseMode, SandboxInfo, State
 from sandfleet.resources import conditions, names
+from sandfleet.resources.sandboxes.criu import uses_criu
 from sandfleet.resources.sandboxes.features import agent_of, features_of
 from sandfleet.resources.sandboxes.pauses import (
     LossNote,
@@ -153,6 +154,7 @@ class Sandbox:
     """For pauses that name none."""
     can_keep: PauseMode = PauseMode.VOLUMES
     """Once it has been handed out."""
+    has_criu: bool = False
     generation: int = 0
     pause_failure: str | None = None
     paused_at: float | None = None
@@ -221,6 +223,7 @@ class Sandbox:
             "resume_failure": annotations.get(names.RESUME_FAILED_ANNOTATION),
             "asked_mode": asked,
             "can_keep": can_keep,
+            "has_criu": uses_criu(agent),
             "generation": meta.get("generation", 0),
             "pause_failure": annotations.get(names.PAUSE_FAILED_ANNOTATION),
             "paused_at": pause.at if pause else parse_time(status.get("pausedAt")),

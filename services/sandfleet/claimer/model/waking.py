@@ -43,7 +43,7 @@ def why_wait(sandbox: CachedSandbox, need: WakeNeed) -> str | None:
     if pause is None and sandbox.saves_on_pause:
         return None
     if pause and pause.step is PauseStep.SAVING:
-        would_lose_a_request = need.is_sent and pause.mode is not PauseMode.MEMORY
+        would_lose_a_request = need.is_sent and (pause.mode is not PauseMode.MEMORY or sandbox.has_criu)
         return "its files are still being saved" if pause.is_requested and not would_lose_a_request else None
     is_complete = (pause and not pause.frees_pod) or (sandbox.phase, sandbox.reason) == ("Paused", PAUSED)
     return None if is_complete else "its Pod has not stopped yet"
