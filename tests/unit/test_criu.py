@@ -59,6 +59,13 @@ def test_a_pool_that_grants_what_criu_needs_is_accepted(spec):
         (pool({"shareProcessNamespace": True}), "shareProcessNamespace"),
         (pool(container={"livenessProbe": {"exec": {}}, "tty": True}), "no tty; no livenessProbe"),
         (pool({"volumes": [{"name": "data", "nfs": {}}]}, DATA), "read-only mount of data"),
+        (
+            pool(
+                {"volumes": [{"name": "data", "persistentVolumeClaim": {"readOnly": True}}]},
+                {"volumeMounts": [{"name": "data", "mountPath": "/data"}]},
+            ),
+            "read-only mount of data",
+        ),
         (pool({"volumes": [{"name": "sandfleet-criu"}]}), "for itself"),
         (pool(runtimes=[{"name": "agent-runtime"}]), "starts the agent itself"),
     ],

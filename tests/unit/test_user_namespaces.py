@@ -2,9 +2,11 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from sandfleet.agent import main
 from sandfleet.agent.http.errors import Failure
 from sandfleet.agent.system import root
 from sandfleet.agent.system.users import User
@@ -41,6 +43,14 @@ def test_sudo_takes_the_pods_word_and_a_rule_from_an_earlier_start_does_not_coun
 def test_the_stock_agent_does_not_start_on_a_node_that_ignores_the_field(has_sudo):
     with pytest.raises(Failure, match=f"{UNAVAILABLE}: the node ignored hostUsers"):
         has_sudo(HOST_MAP, "user-namespace")
+
+
+async def test_no_agent_with_criu_starts_there_whatever_its_image(tmp_path, monkeypatch):
+    monkeypatch.setattr(root, "UID_MAP", tmp_path / "uid_map")
+    root.UID_MAP.write_text(HOST_MAP)
+
+    with pytest.raises(Failure, match=f"{UNAVAILABLE}: the node ignored hostUsers"):
+        await main._run(SimpleNamespace(criu=True), lambda: None)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from sandfleet.agent.snapshots.job import Job
 from sandfleet.agent.snapshots.pauses import Pauses
 from sandfleet.agent.system.activity import Activity
 from sandfleet.agent.system.children import Child, Children
-from sandfleet.agent.system.root import set_up_user
+from sandfleet.agent.system.root import require_user_namespace, set_up_user
 from sandfleet.agent.system.users import Users, container_environment
 from sandfleet.agent.tunnels.handlers import TunnelHandlers
 from sandfleet.envd.pod import INJECTED_VARIABLE
@@ -53,6 +53,8 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
     if os.environ.get(INJECTED_VARIABLE):
         log_event("Standing by, since the Pod has an injected agent")
         return await _wait_for_the_end(settings.entrypoint, Children())
+    if settings.criu:  # Or its capabilities would count on the node.
+        require_user_namespace()
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(FILE_THREADS))
     auth = Authenticator(settings.pod_uid, settings.public_keys)
     users = Users(settings.user, withholds_sudo=bool(settings.sudoers_file) and not settings.confined_by)

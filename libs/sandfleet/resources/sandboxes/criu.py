@@ -45,7 +45,8 @@ def unmet_needs(spec: Json, container: Json, *, injected: bool) -> Iterator[str]
     mounts = [*map(_mapping, _list(container.get("volumeMounts")))]
     for mount in mounts:
         volume = volumes.get(str(mount.get("name")), {})
-        if mount.get("readOnly") and _COPIED_FOR_EACH_POD.isdisjoint(volume):
+        is_read_only = any(_mapping(each).get("readOnly") for each in (mount, *volume.values()))
+        if is_read_only and _COPIED_FOR_EACH_POD.isdisjoint(volume):
             yield f"no read-only mount of {mount.get('name')}, which SYS_ADMIN could make writable"
     if not isinstance(container.get("volumeMounts") or [], list):
         yield "a list as volumeMounts"

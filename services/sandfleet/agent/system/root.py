@@ -17,8 +17,8 @@ HOST_IDS = ["0", "0", "4294967295"]
 
 def set_up_user(user: User, sudoers_file: str | None, confined_by: str | None) -> None:
     """A map of ids alone earns no sudo: it may be that of a node which is itself a container."""
-    if sudoers_file and confined_by == BY_USER_NAMESPACE and _has_host_ids():
-        raise Failure("internal", f"{UNAVAILABLE}: the node ignored hostUsers: false. {NODE_ADVICE}")
+    if sudoers_file and confined_by == BY_USER_NAMESPACE:
+        require_user_namespace()
     if user.is_agent:
         return
     _hand_over_new_home(user)
@@ -29,9 +29,10 @@ def set_up_user(user: User, sudoers_file: str | None, confined_by: str | None) -
             log_event("Cannot set sudo up", logging.WARNING, error=str(error))
 
 
-def _has_host_ids() -> bool:
+def require_user_namespace() -> None:
     # A kernel that is built without user namespaces has no such file.
-    return not UID_MAP.exists() or UID_MAP.read_text().split() == HOST_IDS
+    if not UID_MAP.exists() or UID_MAP.read_text().split() == HOST_IDS:
+        raise Failure("internal", f"{UNAVAILABLE}: the node ignored hostUsers: false. {NODE_ADVICE}")
 
 
 def _hand_over_new_home(user: User) -> None:
