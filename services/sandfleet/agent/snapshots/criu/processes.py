@@ -96,6 +96,7 @@ class Processes:
         settings = read_settings(sys.argv[1:])
         self._auth.move_to(settings.pod_uid, settings.public_keys, boot)
         self._job.move_to(settings)
+        self._first_mounts = obstacles.mount_points()
         self._pauses.move_in(frozen)
         log_event("Restored from a dump", processes=len(frozen))
 

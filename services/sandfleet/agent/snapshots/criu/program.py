@@ -62,9 +62,10 @@ class Criu:
         """Its pids must be free. Its processes are still stopped afterwards."""
         notes = json.loads(NOTES.read_text())
         self._set_clocks(notes["clocks"])
-        taken = set(notes["pids"])
+        taken, deadline = set(notes["pids"]), time.monotonic() + CRIU_SECONDS
         while not has_room_after(_use_up_a_pid(), taken):
-            pass
+            if time.monotonic() > deadline:
+                raise Refusal(f"no {PIDS_FOR_CRIU} free pids in a row were found within {CRIU_SECONDS} s")
         return start_tree(lambda: self._restore(ProcessTree(*notes["tree"]), notes["streams"]))
 
     def _restore(self, saved: ProcessTree, streams: list[str]) -> int:
