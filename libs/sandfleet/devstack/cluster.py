@@ -57,7 +57,7 @@ class Cluster:
             "--logger=zap",
             "--log-level=warn",
         ]
-        env = inherited_env() | GO_ENV
+        env = GO_ENV | inherited_env()
         if platform.machine() == "aarch64":
             env["ETCD_UNSUPPORTED_ARCH"] = "arm64"  # etcd 3.4 refuses to start without it.
         return Part(name=name, command=command, env=env, port=self._state.port(name), ready_path="/health")
@@ -139,7 +139,7 @@ class Cluster:
         return Part(
             name=name,
             command=command,
-            env=inherited_env() | GO_ENV,
+            env=GO_ENV | inherited_env(),
             port=self._state.port(name),
             ready_path=ready_path,
             certificate=self.certificate,
