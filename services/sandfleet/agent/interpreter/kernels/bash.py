@@ -4,6 +4,7 @@
 next shell starts from that.
 """
 
+import ctypes
 import os
 import re
 import shlex
@@ -23,7 +24,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 class BashBridge:
     def __init__(self, start: Start) -> None:
         self._start, self._pipes = start, KernelPipes()
-        self._cell, self._state = private(os.memfd_create("cell")), private(os.memfd_create("state"))
+        self._cell, self._state = _memory_file(b"cell"), _memory_file(b"state")
         self._count = 0
         self._running: CellProcesses | None = None
         self._start_shell("")
@@ -100,6 +101,11 @@ class BashBridge:
     def _next_report(self, output: Output | None) -> str:
         """An exit code, or nothing from a shell that is ending."""
         return next(self._pipes.read_reports(self._shell, output)).decode(errors="replace")
+
+
+def _memory_file(name: bytes) -> int:
+    # Pythons that were built for an old libc, as conda's are, have no os.memfd_create.
+    return private(ctypes.CDLL(None).memfd_create(name, 0))
 
 
 def main() -> None:
