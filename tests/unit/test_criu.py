@@ -26,11 +26,16 @@ def capabilities(**lists):
     return {"securityContext": {"capabilities": lists}}
 
 
+def limits(amounts):
+    return {"resources": {"limits": amounts}}
+
+
 @pytest.mark.parametrize(
     "spec",
     [
         pool(),
         pool(container=capabilities(add=["ALL"])),
+        pool(container=limits({"memory": "2Gi", "ephemeral-storage": "3G"})),
         pool({"volumes": [{"name": "data", "configMap": {}}]}, DATA),
         pool({"hostUsers": True}, agent={"criu": False}),
     ],
@@ -56,6 +61,8 @@ def test_a_pool_that_grants_what_criu_needs_is_accepted(spec):
         ),
         (pool(container=capabilities(add=["ALL"], drop=["SETPCAP"])), "capabilities SETPCAP$"),
         (pool(container=capabilities(add=["SYS_ADMIN"], drop=["ALL"])), "SYS_TIME, CHOWN"),
+        (pool(container=limits({"memory": "2Gi", "ephemeral-storage": "2G"})), "above its memory limit"),
+        (pool(container=limits({"ephemeral-storage": "9Gi"})), "above its memory limit"),
         (pool({"shareProcessNamespace": True}), "shareProcessNamespace"),
         (pool(container={"livenessProbe": {"exec": {}}, "tty": True}), "no tty; no livenessProbe"),
         (pool({"volumes": [{"name": "data", "nfs": {}}]}, DATA), "read-only mount of data"),

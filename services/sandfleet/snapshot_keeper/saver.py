@@ -118,8 +118,10 @@ class Saver:
     async def _copy(self, creating: Checkpoint, source: Running, contents: Contents) -> Saved:
         signer, seconds = await self.keys.signer(), self.settings.save_seconds
         for_pause = creating.pause_of is not None  # Its volumes stay with it.
-        pause = source.sandbox.pause
-        dumps = for_pause and source.sandbox.has_criu and pause is not None and pause.mode is PauseMode.MEMORY
+        pause = source.sandbox.pause if for_pause else None
+        wants_dump = source.sandbox.has_criu and pause is not None and pause.mode is PauseMode.MEMORY
+        # The memory may be what did not fit, and must not keep the files from being saved.
+        dumps = wants_dump and pause is not None and not pause.failures
         try:
             async with (
                 asyncio.timeout(seconds),
@@ -129,9 +131,10 @@ class Saver:
                 ) as pieces,
                 contextlib.aclosing(self._allowed_parts(creating.uid, source.owner, pieces)) as parts,
             ):
-                manifest, why_not = await contents.write(parts), agent.why_no_processes
+                manifest = await contents.write(parts)
+                why_not = agent.why_no_processes if dumps else "an earlier save, with its memory, failed"
                 return Saved(
-                    manifest, {"hasProcesses": not why_not, "whyNoProcesses": why_not} if dumps else {}
+                    manifest, {"hasProcesses": not why_not, "whyNoProcesses": why_not} if wants_dump else {}
                 )
         except TimeoutError:
             raise SandfleetError(Code.TIMEOUT, f"the save took over {seconds:g} s") from None

@@ -41,6 +41,8 @@ def unmet_needs(spec: Json, container: Json, *, injected: bool) -> Iterator[str]
         yield "no livenessProbe, since nothing answers during a dump"
     if own.get("readOnlyRootFilesystem"):
         yield "no readOnlyRootFilesystem, which SYS_ADMIN could undo"
+    if not _has_disk_for_memory(_mapping(_mapping(container.get("resources")).get("limits"))):
+        yield "an ephemeral-storage limit above its memory limit, since a dump could get its Pod evicted"
     volumes = {str(volume.get("name")): volume for volume in map(_mapping, _list(spec.get("volumes")))}
     mounts = [*map(_mapping, _list(container.get("volumeMounts")))]
     for mount in mounts:
@@ -52,6 +54,18 @@ def unmet_needs(spec: Json, container: Json, *, injected: bool) -> Iterator[str]
         yield "a list as volumeMounts"
     if VOLUME in volumes or any(mount.get("mountPath") == CRIU_DIRECTORY for mount in mounts):
         yield f"the volume name {VOLUME} and the path {CRIU_DIRECTORY} for itself"
+
+
+def _has_disk_for_memory(limits: Json) -> bool:
+    if "ephemeral-storage" not in limits:
+        return True
+    # Slow to import, and needed only by these pools.
+    from sandfleet.resources.quantities import thousandths
+
+    try:
+        return thousandths(str(limits["ephemeral-storage"])) > thousandths(str(limits.get("memory")))
+    except ValueError:
+        return False
 
 
 def _missing_capabilities(capabilities: Json) -> list[str]:
