@@ -105,6 +105,8 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
     finally:
         await children.stop_all()
         await mounts.unpublish_all()
+        # asyncio closes this descriptor before it lets go of signals, and a child may end in between.
+        signal.set_wakeup_fd(-1)
     return code
 
 
