@@ -13,6 +13,7 @@ PYTHON_CLIENTS := $(patsubst tests/clients/%/requirements.in,%,$(wildcard tests/
 CLIENTS_INSTALLED := $(patsubst %,$(CLIENTS)/%/.installed,$(PYTHON_CLIENTS) javascript)
 # uv reads none of pip's settings, so it is told pip's index, if there is one.
 PIPS_INDEX := $(BIN)/python -m pip config list | sed -n "s/^.*\.index-url='\(.*\)'/--default-index=\1/p" | head -n 1
+UV_INSTALL := $(UV) pip install --quiet --system-certs $$($(PIPS_INDEX)) --require-hashes
 COMPILE := $(UV) pip compile --quiet --universal --generate-hashes --python-version 3.11 \
 	--custom-compile-command "make requirements"
 # Hundreds of processes start, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
@@ -90,7 +91,9 @@ requirements: | $(BIN)/sandfleet ## Pin the dependencies again; ARGS=--upgrade m
 
 $(INSTALLED): pyproject.toml requirements-dev.txt | $(BIN)/pip
 	@echo "Installing Sandfleet and its dependencies into .venv"
-	@$(PIP_INSTALL) --require-hashes --requirement requirements-dev.txt
+	@sed -n '/^uv==/,/# via/p' requirements-dev.txt > .venv/requirements-uv.txt
+	@$(PIP_INSTALL) --require-hashes --requirement .venv/requirements-uv.txt
+	@$(UV_INSTALL) --python .venv --compile-bytecode --requirements requirements-dev.txt
 	@$(PIP_INSTALL) --no-deps --no-build-isolation --editable .
 	@touch $@
 
@@ -105,7 +108,7 @@ $(CLIENTS)/%/.installed: tests/clients/%/requirements.txt | $(INSTALLED)
 	@echo "Installing $* into $(@D)"
 	@rm -rf $(@D)
 	@$(BIN)/python -m venv --without-pip $(@D)
-	@$(UV) pip install --quiet --system-certs $$($(PIPS_INDEX)) --python $(@D) --require-hashes --requirements $<
+	@$(UV_INSTALL) --python $(@D) --requirements $<
 	@touch $@
 
 $(CLIENTS)/javascript/.installed: tests/clients/javascript/package-lock.json | $(INSTALLED)
