@@ -25,6 +25,8 @@ STACKS = {
     "simulated_stack": {"simulated_stack", "world"},
     "": set(),
 }
+# Each keeps one worker for minutes, so it must not be the last to start.
+LONGEST = ("test_chaos", "test_chart", "test_tutorials", "test_upgrade")
 IN_ONE_WORKER = ("fleet_stack", "process_stack")
 # Fixtures and parameters that make a test a system test. The last two repeat what another parameter runs.
 SYSTEM = {*STACKS["fleet_stack"], "own_fleet", "postgres_server", "postgresql", "ref"}
@@ -45,6 +47,7 @@ def _shared_stack(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Each worker starts its own stacks, so the tests of one stack run in a row."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
     items.sort(key=lambda item: item.path.stem != "test_clean_start")  # They need an unused stack.
     items.sort(key=lambda item: list(STACKS).index(_shared_stack(item)))
     for item in items:
