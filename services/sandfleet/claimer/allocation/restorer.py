@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sandfleet.claimer.agent_setup.connection import agent_of
 from sandfleet.claimer.agent_setup.initializer import pause_after
 from sandfleet.claimer.allocation.claim_run import ClaimRun
 from sandfleet.claimer.allocation.setup import LAST_TRY_SECONDS, Setup
@@ -15,7 +16,7 @@ from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.model.snapshot import CachedSnapshot, check_restorable, digest_of, exact_image
 from sandfleet.claimer.state.pools import Pools
 from sandfleet.claimer.state.snapshots import Snapshots
-from sandfleet.envd.caller import AgentError, AgentUnavailable, connect
+from sandfleet.envd.caller import AgentError
 from sandfleet.envd.identity import Identity
 from sandfleet.kube import Kube, KubeError
 from sandfleet.kube.resource import PODS
@@ -166,9 +167,7 @@ def _holder(run: ClaimRun) -> str:
 
 
 async def _identity_of(sandbox: Sandbox) -> Identity:
-    if not (sandbox.ip and sandbox.pod_uid):
-        raise AgentUnavailable("it has no Pod")
-    async with connect(sandbox.ip, sandbox.pod_uid) as agent:
+    async with agent_of(sandbox) as agent:
         return agent.identity
 
 

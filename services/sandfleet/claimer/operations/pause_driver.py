@@ -1,16 +1,16 @@
 """Freezes, saves, thaws and restores sandboxes, as far as each Sandbox says that this is still to do."""
 
 import asyncio
-import contextlib
 import secrets
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import structlog
 
+from sandfleet.claimer.agent_setup.connection import agent_of
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer
 from sandfleet.claimer.model import pause as patches
 from sandfleet.claimer.model.agent_plan import SetupProblem
@@ -22,14 +22,12 @@ from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.claimer.state.snapshots import Snapshots
 from sandfleet.envd.caller import (
-    AgentConnection,
     AgentError,
     AgentRefused,
     AgentTooOld,
     AgentUnavailable,
     ContainerRestarted,
     NotIdle,
-    connect,
 )
 from sandfleet.envd.identity import Identity
 from sandfleet.envd.snapshots import MAX_SECONDS
@@ -191,7 +189,7 @@ class PauseDriver:
         if sandbox.pod_uid != sandbox.pause.pod_uid:
             raise AgentRefused("the Pod that was to be frozen is gone")
         turns = self._freezes.setdefault(sandbox.owner, asyncio.Semaphore(FREEZES_AT_ONCE_PER_OWNER))
-        async with turns, _agent_of(sandbox) as agent:
+        async with turns, agent_of(sandbox) as agent:
             check_container(sandbox, agent.identity)
             await agent.freeze(
                 await self.agents.keys.signer(),
@@ -228,7 +226,7 @@ class PauseDriver:
         assert sandbox.pause
         if sandbox.pod_uid and sandbox.pod_uid == sandbox.pause.pod_uid:
             try:
-                async with _agent_of(sandbox) as agent:
+                async with agent_of(sandbox) as agent:
                     check_container(sandbox, agent.identity)
                     await agent.thaw(await self.agents.keys.signer(), sandbox.pause.id, sandbox.generation)
             except ContainerRestarted:
@@ -248,7 +246,7 @@ class PauseDriver:
 
     async def _restore(self, sandbox: CachedSandbox) -> Outcome:
         """Nothing else initialises the agent of such a Pod, so one that has a token has the files too."""
-        async with _agent_of(sandbox) as agent:
+        async with agent_of(sandbox) as agent:
             identity = agent.identity
         try:
             if not identity.initialised:
@@ -268,7 +266,7 @@ class PauseDriver:
             event = "resume_failed", f"stays paused: {why}", NOT_RESTORED
             return Outcome(lambda _: back_to_paused(NOT_RESTORED, why), event)
         if sandbox.pause and sandbox.pause.is_dumped:
-            async with _agent_of(sandbox) as agent:
+            async with agent_of(sandbox) as agent:
                 has_processes = agent.identity.paused
             return Outcome(lambda latest: patches.restored_dump_patch(latest, has_processes))
         return Outcome(patches.finished_patch)
@@ -322,11 +320,3 @@ def check_container(sandbox: CachedSandbox, agent: Identity) -> None:
 
 def _stage(sandbox: CachedSandbox) -> tuple[object, ...]:
     return next_work(sandbox), sandbox.pause, sandbox.pod_uid, sandbox.ip
-
-
-@contextlib.asynccontextmanager
-async def _agent_of(sandbox: CachedSandbox) -> AsyncIterator[AgentConnection]:
-    if not (sandbox.ip and sandbox.pod_uid):
-        raise AgentUnavailable("its Pod has no address")
-    async with connect(sandbox.ip, sandbox.pod_uid) as agent:
-        yield agent
