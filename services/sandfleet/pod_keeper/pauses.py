@@ -1,14 +1,20 @@
 """Keeps a pause or a resume from losing data that nobody agreed to lose."""
 
 import re
-import secrets
 
 from sandfleet.kube import Json, Kube, KubeError, clock
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.pod_keeper.status import KeptSandbox, Observation
 from sandfleet.resources import names
-from sandfleet.resources.sandboxes.pauses import Pause, PauseStep, SavedState, annotating, back_to_paused
+from sandfleet.resources.sandboxes.pauses import (
+    Pause,
+    PauseStep,
+    SavedState,
+    annotating,
+    back_to_paused,
+    new_pause_id,
+)
 from sandfleet.resources.sandboxes.recovery import RESTARTED, rolled_back, without_memory, without_saved_files
 from sandfleet.resources.sandboxes.sandbox import (
     NOT_RESTORED,
@@ -80,7 +86,7 @@ def after_loss(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | No
         has_restarted = seen.pod is not None and sandbox.restarts_in(seen.pod).times > pause.restarts
         return without_memory(pause, reason, now) if is_gone or has_restarted else None
     if is_gone and (pause or reason in _TAKEN_AWAY):
-        return rolled_back(sandbox, secrets.token_hex(10), reason, now)
+        return rolled_back(sandbox, new_pause_id(), reason, now)
     return None
 
 

@@ -15,6 +15,7 @@ from sandfleet.pod_keeper.marks import Marks, missing_marks
 from sandfleet.pod_keeper.pod_faults import fault_of
 from sandfleet.pod_keeper.volumes import pod_volumes
 from sandfleet.resources import conditions, names
+from sandfleet.resources.sandboxes.checkpoint import digest_of
 from sandfleet.resources.sandboxes.criu import uses_criu
 from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by, controller_uid
 from sandfleet.resources.sandboxes.templates import Template, agent_container
@@ -142,8 +143,7 @@ class Pod:
             applied=Applied.read(obj),
             container_ids={c["name"]: c.get("containerID", "") for c in status.get("containerStatuses", ())},
             digests=tuple(
-                sys.intern(c.get("imageID", "").rpartition("@")[2])
-                for c in status.get("containerStatuses", ())
+                sys.intern(digest_of(c.get("imageID"))) for c in status.get("containerStatuses", ())
             ),
             has_user_namespace=user_namespaces.asks_for_one(spec),
             awaits_runtime=status.get("phase") == "Pending" and is_set_up == "False",

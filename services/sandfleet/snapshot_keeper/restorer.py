@@ -14,7 +14,7 @@ from sandfleet.envd.caller import AgentConnection, AgentRefused, connect
 from sandfleet.kube import HUB, Key
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.keys.agent_keys import AgentKeys
-from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase
+from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase, digest_of
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.sandboxes.snapshots import ANSWER_SECONDS, RESTORE, RestoreNeed, RestoreProgress
 from sandfleet.runtime.signals import Signal
@@ -22,7 +22,7 @@ from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.snapshot_keeper.contents import Contents, Manifest, damaged
 from sandfleet.snapshot_keeper.failures import as_failure
 from sandfleet.snapshot_keeper.metrics import DURATION, TRANSFERS
-from sandfleet.snapshot_keeper.sandboxes import Running, Sandboxes, digest_in
+from sandfleet.snapshot_keeper.sandboxes import Running, Sandboxes
 from sandfleet.snapshot_keeper.store import Store
 from sandfleet.snapshot_keeper.turns import Turns
 
@@ -143,7 +143,7 @@ class Restorer:
             raise SandfleetError(Code.UNAVAILABLE, error.message) from None
         if target.pod_uid != need.pod_uid:
             raise SandfleetError(Code.UNAVAILABLE, f"sandbox {target.sandbox.id} has another Pod by now")
-        if digest_in(target.image_id) != digest_in(checkpoint.image_id):
+        if digest_of(target.image_id) != digest_of(checkpoint.image_id):
             raise SandfleetError(
                 Code.CONFLICT,
                 f"snapshot {checkpoint.id} holds changes to the image {checkpoint.image} "

@@ -160,11 +160,6 @@ class Sandboxes:
         return [each for each in found if (namespace, name or each.key.name) in (each.home, each.pod_home)]
 
 
-def digest_in(image_id: str | None) -> str:
-    """Runtimes and mirrors put different names in front of the same digest."""
-    return (image_id or "").rpartition("@")[2]
-
-
 def _referred_to(meta: Json, namespace: str) -> tuple[Key, ...]:
     pause, saved = Pause.read(annotations := meta.get("annotations", {})), SavedState.read(annotations)
     being_made = pause.checkpoint_name if pause and pause.step is PauseStep.SAVING else None

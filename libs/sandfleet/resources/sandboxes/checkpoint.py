@@ -135,3 +135,8 @@ def new_checkpoint(
         "finalizers": [FINALIZER],
     }
     return {"apiVersion": names.CHECKPOINTS.api_version, "kind": "Checkpoint", "metadata": meta, "spec": spec}
+
+
+def digest_of(image_id: str | None) -> str:
+    """Runtimes and mirrors put different names in front of the same digest."""
+    return (image_id or "").rpartition("@")[2]

@@ -1,5 +1,6 @@
 """What a Sandbox's annotations record of its pause and its saved state, and what a pause can keep. Pure."""
 
+import secrets
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import ClassVar, Self
@@ -167,3 +168,7 @@ def _outlasts_a_freeze(container: Json) -> bool:
         return port is not None and next(named, port) == AGENT_PORT
     except (AttributeError, KeyError, TypeError):
         return False
+
+
+def new_pause_id() -> str:
+    return secrets.token_hex(10)

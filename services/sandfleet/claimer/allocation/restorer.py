@@ -13,7 +13,7 @@ from sandfleet.claimer.allocation.setup import LAST_TRY_SECONDS, Setup
 from sandfleet.claimer.model.claim_patches import SAFETY_SHUTDOWN_SECONDS
 from sandfleet.claimer.model.claim_state import AgentFailure
 from sandfleet.claimer.model.sandbox import CachedSandbox
-from sandfleet.claimer.model.snapshot import CachedSnapshot, check_restorable, digest_of, exact_image
+from sandfleet.claimer.model.snapshot import CachedSnapshot, check_restorable, exact_image
 from sandfleet.claimer.state.pools import Pools
 from sandfleet.claimer.state.snapshots import Snapshots
 from sandfleet.envd.caller import AgentError
@@ -22,6 +22,7 @@ from sandfleet.kube import Kube, KubeError
 from sandfleet.kube.resource import PODS
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Step
+from sandfleet.resources.sandboxes.checkpoint import digest_of
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.resources.sandboxes.templates import InvalidSpec, agent_container, images_of

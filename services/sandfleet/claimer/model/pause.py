@@ -5,12 +5,13 @@ from enum import Enum, auto
 from sandfleet.claimer.model import lifetime_patches
 from sandfleet.claimer.model.policy import OwnerPolicy
 from sandfleet.claimer.model.sandbox import CachedSandbox
-from sandfleet.claimer.model.snapshot import CachedSnapshot, digest_of, exact_image
+from sandfleet.claimer.model.snapshot import CachedSnapshot, exact_image
 from sandfleet.kube import Json
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PauseMode
 from sandfleet.resources import conditions, names
+from sandfleet.resources.sandboxes.checkpoint import digest_of
 from sandfleet.resources.sandboxes.pauses import (
     LossNote,
     Pause,

@@ -9,7 +9,7 @@ from sandfleet.kube import Json
 from sandfleet.messages.base import moment, parse_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.snapshots import SnapshotInfo, SnapshotState
-from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase
+from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase, digest_of
 
 # Kubernetes' own times are in whole seconds, in which a name may move twice.
 ASKED_AT_ANNOTATION = "sandfleet.io/asked-at"
@@ -102,10 +102,6 @@ def check_restorable(snapshot: CachedSnapshot, now: float) -> None:
             f"snapshot {snapshot.id} is damaged or missing in the store, as a restore found "
             f"in the last {DAMAGE_REMEMBERED_SECONDS // 60} minutes",
         )
-
-
-def digest_of(image_id: str | None) -> str:
-    return (image_id or "").rpartition("@")[2]
 
 
 def exact_image(snapshot: CachedSnapshot) -> str | None:

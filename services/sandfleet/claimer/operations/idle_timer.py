@@ -10,7 +10,6 @@ from sandfleet.bus import Bus, BusError
 from sandfleet.claimer.model.idling import may_pause_when_idle
 from sandfleet.claimer.model.pause import begin_patch
 from sandfleet.claimer.model.sandbox import CachedSandbox
-from sandfleet.claimer.operations.pause_driver import new_pause_id
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.envd.caller import AgentError, connect
@@ -18,6 +17,7 @@ from sandfleet.kube import Key
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import UptimeQuestion
 from sandfleet.resources.keys.signing import Keyring
+from sandfleet.resources.sandboxes.pauses import new_pause_id
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.sandboxes.availability import LONGEST_GAP_SECONDS, Serving
 from sandfleet.runtime.signals import Signal

@@ -14,7 +14,7 @@ from sandfleet.claimer.model.pause_requests import pause_request_patch, resume_r
 from sandfleet.claimer.model.pause_waits import has_paused, has_resumed, overtaken
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.model.waking import wake_patch
-from sandfleet.claimer.operations.pause_driver import PauseDriver, new_pause_id
+from sandfleet.claimer.operations.pause_driver import PauseDriver
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.pools import Pools
 from sandfleet.claimer.state.presenter import SandboxPresenter
@@ -35,6 +35,7 @@ from sandfleet.messages.requests import (
     UpdateRequest,
 )
 from sandfleet.resources import names
+from sandfleet.resources.sandboxes.pauses import new_pause_id
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.resources.sandboxes.sandbox import START_FAILED
 from sandfleet.runtime.tasks import wait_for_event

@@ -1,7 +1,6 @@
 """Freezes, saves, thaws and restores sandboxes, as far as each Sandbox says that this is still to do."""
 
 import asyncio
-import secrets
 import time
 import weakref
 from collections.abc import Callable
@@ -35,7 +34,7 @@ from sandfleet.kube import HUB, Json, Key, KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimMetrics
 from sandfleet.resources.sandboxes.checkpoint import Phase
-from sandfleet.resources.sandboxes.pauses import back_to_paused
+from sandfleet.resources.sandboxes.pauses import back_to_paused, new_pause_id
 from sandfleet.resources.sandboxes.sandbox import FROZEN, NOT_RESTORED
 from sandfleet.resources.schemas.checkpoint_models import NEVER
 from sandfleet.runtime.backoff import backoff_seconds
@@ -298,10 +297,6 @@ class PauseDriver:
         """The sandbox as it is now, if nobody else has moved its pause on."""
         latest = self.index.by_id.first(sandbox.id)
         return latest if latest and _stage(latest) == _stage(sandbox) else None
-
-
-def new_pause_id() -> str:
-    return secrets.token_hex(10)
 
 
 def check_container(sandbox: CachedSandbox, agent: Identity) -> None:
