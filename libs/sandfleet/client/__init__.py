@@ -5,7 +5,7 @@ with Client(owner="alice") as client, client.claim("base") as sandbox:
 """
 
 from sandfleet.bus import NatsSecurity
-from sandfleet.client.aio import AsyncClient, AsyncSandbox
+from sandfleet.client.aio import AsyncClient
 from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import SetupFailed
 from sandfleet.client.code import CodeContext, CodeError, CodeResult, Execution
@@ -14,6 +14,7 @@ from sandfleet.client.files import FileEvent, FileInfo
 from sandfleet.client.forwarding import PortForward
 from sandfleet.client.monitoring import LogEntry, Usage
 from sandfleet.client.process import AsyncProcess, CommandResult, Output, OutputLost
+from sandfleet.client.sandbox import AsyncSandbox
 from sandfleet.client.snapshots import Fork
 from sandfleet.client.sync import Batch, Client, Process, Sandbox
 from sandfleet.messages.errors import Code, SandfleetError

@@ -13,7 +13,7 @@ from pydantic import PrivateAttr
 
 from sandfleet.bus import NatsSecurity
 from sandfleet.client.admin import AsyncAdmin
-from sandfleet.client.aio import AsyncClient, AsyncSandbox
+from sandfleet.client.aio import AsyncClient
 from sandfleet.client.background import BACKGROUND
 from sandfleet.client.batch import AsyncBatch, BatchResult
 from sandfleet.client.claiming import ClaimedSandbox
@@ -33,6 +33,7 @@ from sandfleet.client.options import (
     documented_like,
 )
 from sandfleet.client.process import AsyncProcess, CommandResult, Output
+from sandfleet.client.sandbox import AsyncSandbox
 from sandfleet.client.snapshots import Fork, Progress
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ReleaseReply
