@@ -51,7 +51,12 @@ spec:
                 maxLength: 253
                 type: string
                 description: The name of a SandboxSet in the same namespace. Required
-                  without a snapshot.
+                  without a template or a snapshot.
+              template:
+                maxLength: 256
+                type: string
+                description: A built template, as name, name:tag or name:buildID.
+                  Its owner must be `ns-<namespace>`.
               snapshot:
                 maxLength: 128
                 type: string
@@ -313,6 +318,11 @@ spec:
               fieldPath: .templateName
               message: 'templateName cannot be changed. A SandboxClaim runs once:
                 delete it and create it again'
+            - rule: 'has(self.template) ? has(oldSelf.template) && self.template ==
+                oldSelf.template : !has(oldSelf.template)'
+              fieldPath: .template
+              message: 'template cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
             - rule: 'has(self.snapshot) ? has(oldSelf.snapshot) && self.snapshot ==
                 oldSelf.snapshot : !has(oldSelf.snapshot)'
               fieldPath: .snapshot
@@ -424,8 +434,8 @@ spec:
               fieldPath: .dynamicVolumesMount
               message: 'dynamicVolumesMount cannot be changed. A SandboxClaim runs
                 once: delete it and create it again'
-            - rule: has(self.templateName) || has(self.snapshot)
-              message: give templateName or snapshot
+            - rule: has(self.templateName) || has(self.template) || has(self.snapshot)
+              message: give templateName or snapshot, or template for a built template
           status:
             properties:
               observedGeneration:

@@ -226,6 +226,46 @@ spec:
                     && self == oldSelf.value()'
                   optionalOldSelf: true
                   message: Sandfleet supports no type but Stop
+              preparation:
+                properties:
+                  snapshot:
+                    pattern: ^snap-[a-z2-7]{20}$
+                    type: string
+                    description: The id of a snapshot whose files each sandbox gets
+                      first. Its owner must be the pool's `owner`.
+                  user:
+                    maxLength: 256
+                    type: string
+                    description: The default user. By default `user`, which an agent
+                      that is root makes if the image lacks it.
+                  workdir:
+                    maxLength: 4095
+                    type: string
+                    description: The default working folder. By default the user's
+                      home.
+                  env:
+                    additionalProperties:
+                      type: string
+                    maxProperties: 1024
+                    type: object
+                    description: Variables for every command. A claim's `envVars`
+                      add to them.
+                  startCommand:
+                    type: string
+                    description: Starts in the background once the files are in place,
+                      and again wherever processes were lost.
+                  readyCommand:
+                    type: string
+                    description: Is tried until it exits with 0. Only then is the
+                      sandbox ready.
+                  readyTimeoutSeconds:
+                    maximum: 3600
+                    minimum: 1
+                    type: integer
+                    description: How long `readyCommand` is tried. By default 600.
+                type: object
+                description: What is done in each sandbox before it is ready, and
+                  its commands' defaults. It needs the agent.
               runtimeClassName:
                 type: string
                 description: 'Refused here: it belongs under spec.template.spec of

@@ -91,6 +91,10 @@ class SandboxInfo(Model):
     """Where its object is in a member, if that has another name."""
     name: str
     pool: str = ""
+    template: str | None = None
+    """The name of the built template that it is of."""
+    build: str | None = None
+    """The id of that template's build."""
     owner: str = ""
     claim: str = ""
     """The id of the claim that it was handed to."""
@@ -246,6 +250,8 @@ class PoolInfo(Model):
     cluster: str
     namespace: str
     name: str
+    owner: str | None = None
+    """The only owner who may claim from it, as for the pool of a built template."""
     desired: int
     available: int
     updated: int = 0

@@ -149,8 +149,10 @@ class ClaimRequest(Request):
     """Chosen by the caller. However often it is sent, it gets one sandbox."""
     snapshot: SnapshotReference | None = None
     """The id or name of a snapshot whose files the sandbox gets. Its pool and namespace are the defaults."""
+    template: Annotated[str, Field(min_length=1, max_length=256)] | None = None
+    """A built template of the owner's, as name, name:tag or name:buildID, in place of a pool."""
     pool: str = Field(default="", validate_default=True)
-    """The name of a SandboxSet. Required without a snapshot."""
+    """The name of a SandboxSet. Required without a template or a snapshot."""
     namespace: Annotated[ObjectName, Field(max_length=63)] = "default"
     timeout_seconds: float = Field(default=60, ge=0, le=MAX_WAIT_SECONDS)
     """How long to wait for a sandbox, counted from submission."""
@@ -209,7 +211,7 @@ class ClaimRequest(Request):
     @field_validator("pool")
     @classmethod
     def _is_given_or_implied(cls, pool: str, info: ValidationInfo) -> str:
-        if not pool and info.data.get("snapshot", "not valid") is None:
+        if not pool and all(info.data.get(other, "not valid") is None for other in ("snapshot", "template")):
             raise ValueError("required")
         return pool and _object_name(pool)
 

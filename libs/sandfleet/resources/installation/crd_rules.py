@@ -50,7 +50,10 @@ def add_claim_rules(crd: Json) -> None:
     advice = "A SandboxClaim runs once: delete it and create it again"
     spec[_RULES] = _unchangeable(spec, advice, but="ttlAfterCompleted")
     spec[_RULES].append(
-        {"rule": "has(self.templateName) || has(self.snapshot)", "message": "give templateName or snapshot"}
+        {
+            "rule": "has(self.templateName) || has(self.template) || has(self.snapshot)",
+            "message": "give templateName or snapshot, or template for a built template",
+        }
     )
     _refuse_pod_fields(spec)
 

@@ -29,6 +29,8 @@ from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
 _NAME_ALPHABET = "bcdfghjklmnpqrstvwxz2456789"
 _SUFFIX_CHARS = 8
 MAX_VOLUMES = 16
+# It reaches the agent in one variable, and Linux allows 128 KiB for that.
+MAX_PREPARATION_BYTES = 96 << 10
 
 
 class InvalidSpec(ValueError):
@@ -60,10 +62,13 @@ class Template:
     agent: Json | None = None
     injected: bool = False
     """The agent comes from an image that only the pod keeper knows, so that an upgrade rolls no pool."""
+    preparation: Json | None = None
 
     @property
     def revision(self) -> str:
         """Stored on sandboxes: changing how it is computed would replace every pool."""
+        if self.preparation is not None:
+            return digest([self.pod, self.volumes, self.agent, self.injected, self.preparation])
         if self.injected:
             return digest([self.pod, self.volumes, self.agent, AGENT_RUNTIME])
         if self.agent is not None:
@@ -78,6 +83,7 @@ class Template:
             | ({"volumeClaimTemplates": self.volumes} if self.volumes else {})
             | ({"agent": self.agent} if self.agent is not None else {})
             | ({"runtimes": [{"name": AGENT_RUNTIME}]} if self.injected else {})
+            | ({"preparation": self.preparation} if self.preparation is not None else {})
         )
 
     def check_honoured(self, *, in_use: bool) -> None:
@@ -147,7 +153,9 @@ def template_of(spec: Json, referenced_spec: Json | None) -> Template:
         _check_injectable(pod, agent_container(pod, agent or {}) or {})
     if uses_criu(agent):
         _check_criu(pod, agent_container(pod, agent or {}) or {}, injected)
-    return Template(pod, name, ignored_fields(spec), volumes, agent, injected)
+    if (preparation := spec.get("preparation")) is not None:
+        _check_preparation(preparation, agent)
+    return Template(pod, name, ignored_fields(spec), volumes, agent, injected, preparation)
 
 
 async def fetch_template(kube: Kube, namespace: str, spec: Json) -> Template:
@@ -202,6 +210,18 @@ def _checked_agent(agent: Json | None, pod: Json) -> Json | None:
         if not isinstance(container.get("env") or [], list):
             raise InvalidSpec("spec.template: the env of the agent's container must be a list")
     return agent
+
+
+def _check_preparation(preparation: Json, agent: Json | None) -> None:
+    if agent is None:
+        raise InvalidSpec(f"spec.preparation needs the agent: add spec.agent, or the runtime {AGENT_RUNTIME}")
+    encoded, variables = orjson.dumps(preparation), preparation.get("env") or {}
+    if len(encoded) > MAX_PREPARATION_BYTES:
+        raise InvalidSpec(f"spec.preparation must be under {MAX_PREPARATION_BYTES >> 10} KiB as JSON")
+    if any("\0" in str(text) for text in (*preparation.values(), *variables, *variables.values())):
+        raise InvalidSpec("spec.preparation must hold no NUL character")
+    if wrong := [name for name in variables if not name or "=" in name]:
+        raise InvalidSpec(f"spec.preparation.env: the name {quoted(wrong[0])} must not be empty, nor hold =")
 
 
 def _check_injectable(pod: Json, container: Json) -> None:

@@ -9,6 +9,7 @@ from sandfleet.messages.base import Model
 from sandfleet.messages.requests import (
     MAX_LIFETIME_SECONDS,
     MAX_RETENTION_SECONDS,
+    MAX_VARIABLES,
     MAX_WAIT_SECONDS,
     PauseModeName,
 )
@@ -68,6 +69,23 @@ class PauseStrategy(Model):
     """Only Stop is accepted. `persistentContents` says what a pause keeps."""
 
 
+class Preparation(Model):
+    snapshot: str | None = Field(default=None, pattern=r"^snap-[a-z2-7]{20}$")
+    """The id of a snapshot whose files each sandbox gets first. Its owner must be the pool's `owner`."""
+    user: str | None = Field(default=None, max_length=256)
+    """The default user. By default `user`, which an agent that is root makes if the image lacks it."""
+    workdir: str | None = Field(default=None, max_length=4095)
+    """The default working folder. By default the user's home."""
+    env: dict[str, str] | None = Field(default=None, max_length=MAX_VARIABLES)
+    """Variables for every command. A claim's `envVars` add to them."""
+    start_command: str | None = None
+    """Starts in the background once the files are in place, and again wherever processes were lost."""
+    ready_command: str | None = None
+    """Is tried until it exits with 0. Only then is the sandbox ready."""
+    ready_timeout_seconds: int | None = Field(default=None, ge=1, le=3600)
+    """How long `readyCommand` is tried. By default 600."""
+
+
 class SandboxTemplateSpec(Model):
     template: Embedded | None = None
     """The template of each sandbox's Pod, as a Kubernetes PodTemplateSpec."""
@@ -83,6 +101,8 @@ class SandboxTemplateSpec(Model):
     """Runtimes to inject. Only agent-runtime is supported, which adds the agent to any image."""
     pause_strategy: PauseStrategy | None = None
     """How a sandbox is paused."""
+    preparation: Preparation | None = None
+    """What is done in each sandbox before it is ready, and its commands' defaults. It needs the agent."""
 
 
 class TemplatedSpec(SandboxTemplateSpec):
@@ -180,6 +200,8 @@ class ClaimDefaults(Model):
 class SandboxSetSpec(TemplatedSpec):
     replicas: int = Field(ge=0, le=2**31 - 1, json_schema_extra={"format": "int32"})
     """How many unclaimed sandboxes to keep."""
+    owner: str | None = Field(default=None, pattern=IDENTIFIER_PATTERN)
+    """Only this owner may claim from the pool, or see it. By default all who may use its namespace."""
     scale_strategy: Budget | None = None
     """How many warm sandboxes may be starting at once. By default any number."""
     update_strategy: Budget | None = None
@@ -226,7 +248,9 @@ class InplaceUpdate(Model):
 
 class SandboxClaimSpec(Model):
     template_name: str | None = Field(default=None, max_length=253)
-    """The name of a SandboxSet in the same namespace. Required without a snapshot."""
+    """The name of a SandboxSet in the same namespace. Required without a template or a snapshot."""
+    template: str | None = Field(default=None, max_length=256)
+    """A built template, as name, name:tag or name:buildID. Its owner must be `ns-<namespace>`."""
     snapshot: str | None = Field(default=None, max_length=128)
     """The id or name of a snapshot whose files each sandbox gets. Its owner must be `ns-<namespace>`."""
     replicas: int = Field(default=1, ge=1, le=MAX_CLAIM_REPLICAS)
