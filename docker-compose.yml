@@ -106,6 +106,10 @@ services:
     <<: *service
     command: [run, pool-scaler]
 
+  pool-autoscaler:
+    <<: *service
+    command: [run, pool-autoscaler]
+
   pod-keeper:
     <<: *service
     command: [run, pod-keeper]

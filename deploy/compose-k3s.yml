@@ -37,6 +37,7 @@ services:
   install: *in-k3s
   watcher: *in-k3s
   pool-scaler: *in-k3s
+  pool-autoscaler: *in-k3s
   pod-keeper: *in-k3s
   route-keeper: *in-k3s
   e2b-api: *in-k3s

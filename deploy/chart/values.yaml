@@ -42,6 +42,7 @@ defaults:
 services:
   watcher: {}
   pool-scaler: {}
+  pool-autoscaler: {}
   pod-keeper:
     settings: {network-policy: true}
   route-keeper: {}

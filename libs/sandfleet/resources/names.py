@@ -10,6 +10,7 @@ SANDBOX_SETS = Resource(GROUP, "v1alpha1", "sandboxsets")
 SANDBOX_TEMPLATES = Resource(GROUP, "v1alpha1", "sandboxtemplates")
 SANDBOX_CLAIMS = Resource(GROUP, "v1alpha1", "sandboxclaims")
 CHECKPOINTS = Resource(GROUP, "v1alpha1", "checkpoints")
+POOL_AUTOSCALERS = Resource(GROUP, "v1alpha1", "poolautoscalers")
 SANDBOX_OWNERS = Resource("sandfleet.io", "v1alpha1", "sandboxowners")
 
 CLUSTER_GROUP = "cluster.clusterpedia.io"

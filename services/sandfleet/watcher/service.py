@@ -26,6 +26,7 @@ WATCHED = (
     names.SANDBOX_CLAIMS,
     names.SANDBOX_OWNERS,
     names.CHECKPOINTS,
+    names.POOL_AUTOSCALERS,
     names.PEDIA_CLUSTERS,
     names.SYNC_RESOURCES,
     PODS,

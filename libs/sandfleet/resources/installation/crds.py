@@ -7,12 +7,14 @@ from sandfleet.kube import Json, Resource
 from sandfleet.messages.base import Model
 from sandfleet.resources import names
 from sandfleet.resources.fleet import offloading
+from sandfleet.resources.installation.autoscaler_rules import add_autoscaler_rules
 from sandfleet.resources.installation.crd_rules import (
     add_checkpoint_rules,
     add_claim_rules,
     add_template_rules,
 )
 from sandfleet.resources.schemas import (
+    autoscaler_models,
     checkpoint_models,
     cluster_models,
     offloading_models,
@@ -28,6 +30,7 @@ def definitions() -> list[Json]:
     return [
         *_sandbox_definitions(),
         _checkpoint_definition(),
+        _autoscaler_definition(),
         *_cluster_definitions(),
         _offloading_definition(),
         _sharding_definition(),
@@ -129,6 +132,27 @@ def _checkpoint_definition() -> Json:
         ],
     )
     add_checkpoint_rules(crd)
+    return crd
+
+
+def _autoscaler_definition() -> Json:
+    crd = _definition(
+        names.POOL_AUTOSCALERS,
+        "PoolAutoscaler",
+        "pa",
+        spec=_schema(autoscaler_models.PoolAutoscalerSpec),
+        status=_schema(autoscaler_models.PoolAutoscalerStatus),
+        columns=[
+            ("Reference", "string", ".spec.scaleTargetRef.name"),
+            ("MinReplicas", "integer", ".spec.minReplicas"),
+            ("MaxReplicas", "integer", ".spec.maxReplicas"),
+            ("CurrentReplicas", "integer", ".status.currentReplicas"),
+            ("DesiredReplicas", "integer", ".status.desiredReplicas"),
+            ("Reason", "string", _condition_path("ScalingActive", "reason")),
+            _AGE,
+        ],
+    )
+    add_autoscaler_rules(crd)
     return crd
 
 

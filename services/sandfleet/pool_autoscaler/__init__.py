@@ -1,0 +1,1 @@
+"""Sizes each pool that has a PoolAutoscaler."""

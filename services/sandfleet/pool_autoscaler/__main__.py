@@ -1,0 +1,4 @@
+from sandfleet.pool_autoscaler.service import SERVICE
+from sandfleet.runtime.main import main
+
+main(SERVICE)

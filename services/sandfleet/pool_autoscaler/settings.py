@@ -1,0 +1,24 @@
+from zoneinfo import ZoneInfo
+
+from pydantic import Field, field_validator
+
+from sandfleet.resources.sandboxes.autoscaling import DEFAULT_MAX_WARM_SANDBOXES
+from sandfleet.runtime.settings import KubeSettings
+
+
+class PoolAutoscalerSettings(KubeSettings):
+    workers: int = Field(default=4, ge=1, le=64)
+    """How many pools are decided at once."""
+    default_max_warm_sandboxes: int = Field(default=DEFAULT_MAX_WARM_SANDBOXES, ge=0)
+    """How many warm sandboxes an owner's pools may have in all, unless its SandboxOwner says."""
+    time_zone: str = "UTC"
+    """The time zone of cron policies that name none."""
+
+    @field_validator("time_zone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError("must be an IANA time zone, such as Europe/Berlin") from None
+        return name
