@@ -106,6 +106,11 @@ spec:
                 type: string
                 description: 'Set by a pause: the cluster/namespace/name of a Sandbox.
                   It is kept while that Sandbox refers to it.'
+              layer:
+                pattern: ^[0-9a-f]{64}$
+                type: string
+                description: 'Set by a template''s build: the hash of its steps so
+                  far. It is private, and kept as a cache.'
             type: object
             x-kubernetes-validations:
             - rule: 'has(self.sandboxName) ? has(oldSelf.sandboxName) && self.sandboxName
@@ -147,6 +152,11 @@ spec:
                 : !has(oldSelf.pauseOf)'
               fieldPath: .pauseOf
               message: 'pauseOf cannot be changed. A Checkpoint is taken once: create
+                another'
+            - rule: 'has(self.layer) ? has(oldSelf.layer) && self.layer == oldSelf.layer
+                : !has(oldSelf.layer)'
+              fieldPath: .layer
+              message: 'layer cannot be changed. A Checkpoint is taken once: create
                 another'
             - rule: has(self.sandboxName) || has(self.podName) || has(self.sandboxId)
               message: name the source with sandboxName, podName or sandboxId

@@ -506,65 +506,6 @@ services:
     secretRules: []
     systemRoles:
     - sandfleet-member-secrets
-  pool-autoscaler:
-    shardedBy: ''
-    settings:
-    - nats_url
-    - nats_ca_file
-    - nats_cert_file
-    - nats_key_file
-    - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
-    - kubeconfig
-    - context
-    - system_namespace
-    - watched_namespaces
-    - lease_seconds
-    - stale_seconds
-    - stream_replicas
-    - workers
-    - default_max_warm_sandboxes
-    - time_zone
-    rules:
-      cluster:
-      - apiGroups:
-        - cluster.clusterpedia.io
-        resources:
-        - pediaclusters
-        verbs:
-        - get
-      namespaced:
-      - apiGroups:
-        - agents.kruise.io
-        resources:
-        - sandboxsets
-        verbs:
-        - get
-        - patch
-    watcherRules:
-      cluster: []
-      namespaced: []
-    systemRules:
-    - apiGroups:
-      - coordination.k8s.io
-      resources:
-      - leases
-      verbs:
-      - get
-      - patch
-      resourceNames:
-      - sandfleet-pool-autoscaler
-    - apiGroups:
-      - coordination.k8s.io
-      resources:
-      - leases
-      verbs:
-      - create
-    secretRules: []
-    systemRoles:
-    - sandfleet-member-secrets
   pool-scaler:
     shardedBy: namespace
     settings:
@@ -1492,7 +1433,6 @@ natsUsers:
   e2b-api: PASSWORD_e2b_api
   gateway: PASSWORD_gateway
   pod-keeper: PASSWORD_pod_keeper
-  pool-autoscaler: PASSWORD_pool_autoscaler
   pool-scaler: PASSWORD_pool_scaler
   reflector: PASSWORD_reflector
   route-keeper: PASSWORD_route_keeper
@@ -1551,10 +1491,10 @@ secretPolicy:
       expression: request.userInfo.username in ['system:serviceaccount:RELEASE_NAMESPACE:sandfleet-claimer',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-cluster-synchro', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-e2b-api',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-gateway', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pod-keeper',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-autoscaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
     validations:
     - expression: request.resource.resource != 'roles' || !has(object.rules) || object.rules
         == null || object.rules.all(rule, rule.apiGroups == [''] && rule.resources

@@ -16,6 +16,7 @@ The agent listens on one port, `pod.AGENT_PORT`, and answers:
     POST /process.Process/*, /filesystem.Filesystem/*    Access token. Connect RPC in JSON (`frames`).
     POST /execute       Access token. Runs code in a context.
     /contexts...        Access token or traffic token.
+    POST /build/...     Access token. Accounts and uploads for a template's build (`building`).
     GET  /tunnel        The gateway, also before init. Carries bytes to another port (`tunnel`).
     GET  /forward       Access token. The same over a WebSocket.
     POST /snapshot, /restore    Signed, also before init. Save and restore changed files (`snapshots`).

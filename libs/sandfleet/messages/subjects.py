@@ -41,6 +41,8 @@ E2B_REPLICAS = f"{INTERNAL}.e2b"
 # Of the ids of the E2B API's claims. One that only a single replica can ask for goes on with its name.
 E2B_CLAIM_PREFIX = "e2b-"
 E2B_REPLICA_CLAIM_PREFIX = f"{E2B_CLAIM_PREFIX}via-"
+# Of the ids of the claims in which templates are built.
+BUILD_CLAIM_PREFIX = "template-build-"
 
 # On a result: `request_tag` of the body that it answers.
 REQUEST_TAG_HEADER = "Sandfleet-Request"

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from sandfleet.agent.auth import Authenticator
+from sandfleet.agent.building.handlers import BuildHandlers
 from sandfleet.agent.csi.mounts import Mounts
 from sandfleet.agent.files.handlers import FileHandlers
 from sandfleet.agent.files.transfers import Transfers
@@ -89,6 +90,7 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
                 tunnels,
                 snapshots,
                 pauses,
+                BuildHandlers(users, children, job.refusal),
             )
             routes = [route for part in parts for route in part.routes()]
             tasks.create_task(metrics.run(auth.initialised))

@@ -51,6 +51,8 @@ class Checkpoint:
     private: bool
     pause_of: Key | None = None
     """The Sandbox whose saved state it is, or is to be."""
+    layer: str | None = None
+    """If a template's build has made it, the hash of the steps whose files it holds."""
     ttl: str | None
     observed_generation: int | None
     phase: Phase
@@ -88,8 +90,9 @@ class Checkpoint:
             source_name=spec.get("sandboxName") or spec.get("podName"),
             source_id=spec.get("sandboxId") or status.get("sandboxId"),
             name=spec.get("snapshotName"),
-            private=spec.get("private", False) or "pauseOf" in spec,
+            private=spec.get("private", False) or "pauseOf" in spec or "layer" in spec,
             pause_of=Key(*spec["pauseOf"].split("/")) if "pauseOf" in spec else None,
+            layer=spec.get("layer"),
             ttl=spec.get("ttlAfterFinished"),
             observed_generation=status.get("observedGeneration"),
             phase=Phase(status.get("phase", Phase.PENDING)),

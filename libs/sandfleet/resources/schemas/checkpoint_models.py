@@ -31,6 +31,8 @@ class CheckpointSpec(Model):
     """Set by a fork or a pause. Such a snapshot is not listed, and is deleted as soon as nothing holds it."""
     pause_of: str | None = Field(default=None, pattern=r"^[^/]+/[^/]+/[^/]+$", max_length=400)
     """Set by a pause: the cluster/namespace/name of a Sandbox. It is kept while that Sandbox refers to it."""
+    layer: str | None = Field(default=None, pattern=r"^[0-9a-f]{64}$")
+    """Set by a template's build: the hash of its steps so far. It is private, and kept as a cache."""
 
 
 class CheckpointStatus(Model):

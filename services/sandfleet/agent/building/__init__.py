@@ -1,0 +1,1 @@
+"""The parts of a template's build that need more than a command."""
