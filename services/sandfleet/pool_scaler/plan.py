@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from sandfleet.kube import Json
 from sandfleet.messages.labels import quoted
 from sandfleet.messages.replies import State
+from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import POD_CREATE_FAILED, UNSCHEDULABLE, Sandbox
 from sandfleet.resources.sandboxes.templates import InvalidSpec
 
@@ -24,8 +25,8 @@ class Target:
     max_unavailable_in_update: int
 
     @classmethod
-    def of(cls, spec: Json, revision: str) -> "Target":
-        replicas = spec["replicas"]
+    def of(cls, spec: Json, revision: str, floor: int = 0) -> "Target":
+        replicas = max(spec["replicas"], floor)
         return cls(
             replicas,
             revision,
@@ -96,6 +97,15 @@ class PoolSandboxes:
 
     def starting_of(self, revision: str | None) -> list[Sandbox]:
         return [sandbox for sandbox in self.starting if sandbox.revision == revision]
+
+
+def floor_of(pool: Pool, sandboxes: PoolSandboxes, revision: str) -> int:
+    """The size that announced demand asks for. Once it has been reached, it follows the stock down."""
+    if not pool.floors:
+        return 0
+    # An update deletes first, and counts on the refill.
+    fills = pool.key.cluster in pool.floors.fill or sandboxes.of_other_revisions(revision)
+    return pool.announced if fills else min(pool.announced, len(sandboxes))
 
 
 def waits_for_capacity(sandbox: Sandbox) -> bool:

@@ -12,7 +12,7 @@ from sandfleet.kube import HUB, Json, Key, KubeError, clock
 from sandfleet.pool_scaler.backoff import cause_of_death
 from sandfleet.pool_scaler.history import History
 from sandfleet.pool_scaler.listing import NamespaceListing
-from sandfleet.pool_scaler.plan import PoolSandboxes, Target, plan
+from sandfleet.pool_scaler.plan import PoolSandboxes, Target, floor_of, plan
 from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of, why_halted
@@ -54,7 +54,7 @@ HEAD_START_SECONDS = 0.1
 
 # The cluster is empty for the hub.
 _LABELS = ["namespace", "name", "cluster"]
-DESIRED = Gauge("sandboxset_desired_replicas", "The pool's spec.replicas.", _LABELS)
+DESIRED = Gauge("sandboxset_desired_replicas", "Its spec.replicas, or what is announced if more.", _LABELS)
 REPLICAS = Gauge("sandboxset_replicas", "Warm sandboxes that are starting or available.", _LABELS)
 AVAILABLE = Gauge("sandboxset_available_replicas", "Warm sandboxes that can be claimed.", _LABELS)
 GAUGES = (DESIRED, REPLICAS, AVAILABLE)
@@ -116,7 +116,8 @@ class PoolScaler:
                 self._states.pop(old.key, None)
         # Not for our own status writes: a failure's message differs each time, and would retry it at once.
         before, after = (
-            each and (each.uid, each.generation, each.deleting, each.withdrawn) for each in (old, new)
+            each and (each.uid, each.generation, each.deleting, each.withdrawn, each.floors)
+            for each in (old, new)
         )
         if before != after and (pool := new or old):
             self.due.emit(pool.key)
@@ -256,6 +257,8 @@ class PoolScaler:
             if self._inputs(pool.key) != inputs:
                 return None  # That change has queued the key again.
             now, sandboxes = clock.now(), self._grouped(pool, state)
+            pool = self._pools.get(pool.key) or pool  # Its floors change without a new generation.
+            target = Target.of(pool.spec, target.revision, floor_of(pool, sandboxes, target.revision))
             history.review(sandboxes, target.revision, now, earlier)
             fallback = None if _moves_on(history, sandboxes, target.revision) else earlier
             decided = plan(target, sandboxes, trusted=history.trusts_revision, fallback=fallback)
@@ -268,8 +271,9 @@ class PoolScaler:
                 state.batch_size = self._settings.initial_batch_size
                 backoffs = (history.backoff, history.fallback_backoff)
                 rechecks = (max(backoff.until, now + 1) for backoff in backoffs if backoff.failures)
+                lapse = pool.floors.until.timestamp() if pool.floors and pool.announced else None
                 return earliest(
-                    sandboxes.next_change_at, history.trust.next_change_at(sandboxes, now), *rechecks
+                    sandboxes.next_change_at, history.trust.next_change_at(sandboxes, now), lapse, *rechecks
                 )
             if not state.listed:
                 await self._list(pool, state)
@@ -316,7 +320,7 @@ class PoolScaler:
     ) -> float | None:
         now, sandboxes = clock.now(), self._grouped(pool, state)
         if (current := self._pools.get(pool.key)) and not current.deleting:
-            counts = (pool.replicas, len(sandboxes), len(sandboxes.available))
+            counts = (max(pool.replicas, pool.announced), len(sandboxes), len(sandboxes.available))
             for gauge, count in zip(GAUGES, counts, strict=True):
                 gauge.labels(*_labels_of(pool)).set(count)
         history, revision = state.history, template.revision if template else ""

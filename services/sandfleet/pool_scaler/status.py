@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sandfleet.kube import Json
 from sandfleet.pool_scaler.backoff import Backoff
-from sandfleet.pool_scaler.plan import PoolSandboxes, waits_for_capacity
+from sandfleet.pool_scaler.plan import PoolSandboxes, floor_of, waits_for_capacity
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.last_good import ROLLOUT_STUCK
 from sandfleet.resources.sandboxes.pool import Pool
@@ -37,7 +37,7 @@ def judge(
 ) -> Verdict:
     """`crash` is remembered, since a sandbox that crashes in a loop reports nothing while it is up.
     `good` is the last good revision, if that is another."""
-    is_full = len(sandboxes.available) >= pool.replicas
+    is_full = len(sandboxes.available) >= max(pool.replicas, floor_of(pool, sandboxes, revision))
     old_stock = sandboxes.old_stock(revision)
     if (good or old_stock) and (cause := why_halted(revision, sandboxes, backoff, crash)):
         outlook = f"refills use revision {good}" if good else f"the old stock of {len(old_stock)} stays"

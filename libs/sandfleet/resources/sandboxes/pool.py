@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
-from sandfleet.kube import HUB, Json, Key
+from sandfleet.kube import HUB, Json, Key, clock
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.names import SOURCE_ANNOTATION, WITHDRAWN_ANNOTATION
+from sandfleet.resources.sandboxes.floors import Floors
 
 
 def pool_id(place: Key, uid: str) -> str:
@@ -20,11 +21,13 @@ class Pool(Declared):
     home: Key | None = None
     """The pool that claims name: itself in the hub, and its source if it is a copy in a member."""
     withdrawn: bool = False
+    floors: Floors | None = None
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
         pool, annotations = super(Pool, cls).read(cluster, obj), obj["metadata"].get("annotations", {})
         source = annotations.get(SOURCE_ANNOTATION, "").split("/")
+        pool.floors = Floors.of(annotations)
         if cluster == HUB:
             pool.home = pool.key
         elif len(source) == 4 and (source[0], source[2]) == ("sandboxset", pool.key.name):
@@ -42,3 +45,10 @@ class Pool(Declared):
     @property
     def replicas(self) -> int:
         return int(self.spec.get("replicas", 0))
+
+    @property
+    def announced(self) -> int:
+        """How many it now keeps warm in its cluster for announced demand, if `replicas` is less."""
+        if not self.floors or self.withdrawn or self.floors.until.timestamp() <= clock.now():
+            return 0
+        return self.floors.keep.get(self.key.cluster, 0)
