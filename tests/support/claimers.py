@@ -25,6 +25,7 @@ from sandfleet.claimer.operations.release import Releases
 from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
 from sandfleet.claimer.scheduling.stock import Stock
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
+from sandfleet.claimer.state.demand import DemandMeter
 from sandfleet.claimer.state.quota import Quota
 from sandfleet.claimer.state.recent_releases import RecentReleases
 from sandfleet.claimer.state.record_store import RecordStore
@@ -270,6 +271,7 @@ class Claimer:
         recent = RecentReleases(SimpleNamespace(tell_all=tell_every_claimer), nats_clock)
         servers.recent_releases.append(recent)
         new = NewSource(lambda _: servers, cache, pools, clusters, owners, quota, FairRateLimiter(2))
+        demand = DemandMeter(None)
         runner = ClaimRunner(
             index,
             clusters,
@@ -284,11 +286,11 @@ class Claimer:
                 None,
                 nats_clock,
             ),
-            {Source.WARM: WarmSource(pools, {HUB: stock}, clusters), Source.NEW: new},
+            {Source.WARM: WarmSource(pools, {HUB: stock}, clusters, demand), Source.NEW: new},
             Locker(KEYS, cache, writer, quota),
             Setup(index, writer, None),
             None,
-            Outcomes(presenter, nats_clock),
+            Outcomes(presenter, nats_clock, demand),
             nats_clock,
         )
         self.claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))

@@ -20,17 +20,17 @@ class PoolDemand(Model):
     cluster: str
     """Where the claims were served. Those without a sandbox count in the cluster that they prefer."""
     claims: int = 0
-    """Since the last report: claims that got a sandbox, or failed for want of one."""
+    """Since the last report. A claim counts as soon as it has found no stock, or has got a warm sandbox."""
     warm: int = 0
     """Those of `claims` that found a ready sandbox without waiting for one."""
     waiting: int = 0
-    """Claims that wait for a sandbox now. They are in `claims` once they have ended."""
+    """Claims that now wait for a refill. Not those for which a sandbox is being created."""
     served: dict[str, int] = Field(default_factory=dict)
-    """Those of `claims` that got a sandbox, by owner."""
+    """Sandboxes handed out since the last report, by owner."""
 
 
 class DemandReport(Model):
-    """Sent at once for a pool that was idle, then every second, and a last time when nobody waits."""
+    """Sent at once after a lull, then at least every second, and a last time when nobody waits."""
 
     claimer: str
     """Differs for each process. A pool's waiting claims are the sum over claimers."""

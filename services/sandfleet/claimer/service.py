@@ -46,6 +46,7 @@ from sandfleet.claimer.scheduling.stock import Stock
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.clusters import ClusterSelection
+from sandfleet.claimer.state.demand import DemandMeter
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.peers import (
@@ -74,6 +75,7 @@ from sandfleet.claimer.state.warm_stock import WarmStock
 from sandfleet.kube import HUB, clock
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NODES, PODS, SECRETS, VOLUMES
 from sandfleet.messages import subjects
+from sandfleet.messages.demand import SUBJECT as DEMAND_SUBJECT
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.keys.agent_keys import SECRET_NAME, AgentKeys
 from sandfleet.resources.keys.secret_access import VOLUME_SECRETS_ROLE, NamespacedSecrets
@@ -138,13 +140,14 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     # Allocation.
     quota, create_limit = Quota(records, index, now), FairRateLimiter(settings.creates_per_second)
     limits = WaitLimits(settings.max_waiting, settings.max_waiting_megabytes << 20, settings.owner_share)
+    demand = DemandMeter(bus)
     sources: dict[Source, SandboxSource] = {
-        Source.WARM: WarmSource(pools, stock.by_cluster, clusters),
+        Source.WARM: WarmSource(pools, stock.by_cluster, clusters, demand),
         Source.NEW: NewSource(kube, sandboxes, pools, clusters, owners, quota, create_limit),
     }
     checks = ClaimChecks(owners, pools, agents, quota, records, unstored, recent, bus, nats_clock)
     locker, setup = Locker(keys, sandboxes, writer, quota), Setup(index, writer, agents)
-    outcomes = Outcomes(presenter, nats_clock)
+    outcomes = Outcomes(presenter, nats_clock, demand)
     restorer = Restorer(kube, snapshots, pools, setup)
     runner = ClaimRunner(index, clusters, checks, sources, locker, setup, restorer, outcomes, nats_clock)
     claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))
@@ -229,6 +232,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         now,
     )
     REGISTRY.register(OwnerGauges(index, claims, now))
+    REGISTRY.register(demand)
     runtime.count_queue(lambda: limits.claims)
 
     # Each reconciler, by the signal that brings its keys.
@@ -293,7 +297,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     for due, loop in loops.items():
         due.connect(loop.enqueue)
         spawn(loop.run())
-    for worker in revoker, results_trimmer, events_trimmer:
+    for worker in revoker, results_trimmer, events_trimmer, demand:
         spawn(worker.run())
     spawn(peers.listen())
     spawn(nats_clock.follow())
@@ -370,6 +374,7 @@ SERVICE = Service(
         subjects.GATEWAY_UPTIME,
         f"{subjects.E2B_REPLICAS}.*",
         availability.SUBJECT,
+        DEMAND_SUBJECT,
         *endings.PUBLISHES,
         *HISTORY_PUBLISHES,
         *SNAPSHOT_PUBLISHES,

@@ -50,6 +50,8 @@ class ClaimRun(ClaimState):
         self.create_grant: Grant | None = None
         self.created: set[Key] = set()
         self.agent_tries = 0
+        self.is_cold = False
+        """It has found no stock, and has been counted for that."""
 
     async def read(self) -> None:
         """The first read assumes that there is no record, which saves the warm claim a round trip."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from sandfleet.claimer import metrics
 from sandfleet.claimer.allocation.claim_run import ClaimRun
 from sandfleet.claimer.model.record import Record
+from sandfleet.claimer.state.demand import DemandMeter
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.presenter import SandboxPresenter
 from sandfleet.messages.replies import ClaimResult
@@ -14,6 +15,7 @@ from sandfleet.messages.replies import ClaimResult
 class Outcomes:
     presenter: SandboxPresenter
     nats_clock: NatsClock
+    demand: DemandMeter
 
     async def settle(self, run: ClaimRun, outcome: Record) -> None:
         """Only the claimer that wins this write counts the outcome and announces it."""
@@ -28,6 +30,10 @@ class Outcomes:
                 "claim_failed", error.message, reason=error.code, sandbox=sandbox.id if sandbox else None
             )
         elif sandbox:
+            place = run.claim.pool_key._replace(cluster=sandbox.cluster)
+            if not run.is_cold:
+                self.demand.count(place, warm=measured.lock_type == "update")
+            self.demand.count_served(place, run.claim.owner)
             run.emit(
                 "claimed", f"got {sandbox.name} in {measured.total_seconds * 1000:.0f} ms", sandbox=sandbox.id
             )

@@ -18,6 +18,8 @@ class MultiClusterTicket:
         spare = next(
             ([each] for each in places if each[0].available(each[1]) > each[0].waiting(each[1])), None
         )
+        self.is_covered = spare is not None
+        """Whether there is a warm sandbox for it, after those of the claims before it."""
         self.is_in_every_queue = not spare or len(places) == 1
         # If its one cluster runs out after all, the claim must look elsewhere.
         waits, speculates = (

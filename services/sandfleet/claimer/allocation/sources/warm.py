@@ -1,6 +1,7 @@
 """The source that takes a sandbox from a pool's stock."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from sandfleet.claimer.allocation.claim_run import ClaimRun
@@ -9,6 +10,7 @@ from sandfleet.claimer.model.state_machine import LAST_CHANCE_SECONDS
 from sandfleet.claimer.scheduling.multi_cluster import MultiClusterTicket
 from sandfleet.claimer.scheduling.stock import Stock, Ticket
 from sandfleet.claimer.state.clusters import ClusterSelection
+from sandfleet.claimer.state.demand import DemandMeter
 from sandfleet.claimer.state.pools import Pools
 from sandfleet.messages.replies import Step
 
@@ -20,6 +22,7 @@ class WarmSource:
     pools: Pools
     stocks: Mapping[str, Stock]
     clusters: ClusterSelection
+    demand: DemandMeter
 
     async def acquire(self, run: ClaimRun) -> None:
         assert run.seen.pool
@@ -38,10 +41,15 @@ class WarmSource:
             [(self.stocks[each.key.cluster], id_) for id_, each in usable.items()], wanted
         )
         run.reservation.enter_context(ticket.queueing())
+        place = pool.key._replace(cluster=next(iter(usable.values()), pool).key.cluster)
+        if not ticket.is_covered and not run.is_cold:
+            run.is_cold = True
+            self.demand.count(place, warm=False)
         if not ticket.woken:
             step = Step.WAITING_TO_CREATE if awaits_turn else Step.WAITING_FOR_STOCK
             until = deadline + (LAST_CHANCE_SECONDS if is_late else 0)
-            await run.wait_for_stock(step, until, announce=not ticket.has_stock)
+            with nullcontext() if ticket.is_covered or awaits_turn else self.demand.waiting(place):
+                await run.wait_for_stock(step, until, announce=not ticket.has_stock)
         if sandbox := ticket.candidate:
             there = usable[sandbox.warm_pool_id or ""]
             if pools.is_current(pool) and pools.is_current(there) and not pools.why_avoided(there):
