@@ -1,0 +1,1 @@
+"""Templates and their builds, as the services see them."""
