@@ -139,6 +139,10 @@ services:
     environment:
       <<: [*kube-environment, *signing-keys]
 
+  template-builder:
+    <<: *service
+    command: [run, template-builder]
+
   gateway:
     <<: *service
     command: [run, gateway]

@@ -40,6 +40,7 @@ services:
   pool-autoscaler: *in-k3s
   pod-keeper: *in-k3s
   route-keeper: *in-k3s
+  template-builder: *in-k3s
   e2b-api: *in-k3s
   cluster-synchro: *in-k3s
   search: *in-k3s

@@ -50,6 +50,7 @@ services:
   gateway: {replicas: 2}
   e2b-api: {}
   snapshot-keeper: {}  # Deployed only if `snapshots` gives it a store. With a volume, it has one replica.
+  template-builder: {}  # Builds with steps need the snapshot keeper.
   # For a fleet.
   cluster-synchro: {enabled: false}
   search: {enabled: false}

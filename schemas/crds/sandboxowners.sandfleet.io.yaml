@@ -78,6 +78,56 @@ spec:
                 type: integer
                 description: How large its snapshots may be in all, compressed. By
                   default the keeper's limit, which is 20 GiB.
+              maxWarmSandboxes:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: How many warm sandboxes the owner's pools may have in
+                  all. By default the pool autoscaler's limit.
+              templates:
+                description: What the owner's templates may be.
+                properties:
+                  allowedImages:
+                    items:
+                      maxLength: 512
+                      type: string
+                    maxItems: 256
+                    type: array
+                    description: Repositories to build from, such as ghcr.io/acme/**.
+                      * matches no /, and a last ** anything.
+                  maxCpuCount:
+                    maximum: 32
+                    minimum: 1
+                    type: integer
+                    description: The most CPUs that a build may ask for.
+                  maxMemoryMB:
+                    maximum: 1048576
+                    minimum: 128
+                    type: integer
+                    description: The most memory that a build may ask for, in MiB.
+                  diskMB:
+                    maximum: 2147483647
+                    minimum: 1024
+                    type: integer
+                    description: How much each sandbox may write, in MiB.
+                  runtimeClassName:
+                    maxLength: 253
+                    type: string
+                    description: The RuntimeClass of its builds and sandboxes. Empty
+                      for the cluster's default.
+                  maxTemplates:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: How many templates the owner may have. 0 forbids
+                      builds.
+                  maxBuilds:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: How many of its templates may have unfinished builds
+                      at once.
+                type: object
               revoked:
                 type: boolean
                 description: 'Shuts the owner out: it may not claim, and its sandboxes

@@ -506,6 +506,65 @@ services:
     secretRules: []
     systemRoles:
     - sandfleet-member-secrets
+  pool-autoscaler:
+    shardedBy: ''
+    settings:
+    - nats_url
+    - nats_ca_file
+    - nats_cert_file
+    - nats_key_file
+    - nats_credentials_file
+    - health_address
+    - instance
+    - log_level
+    - kubeconfig
+    - context
+    - system_namespace
+    - watched_namespaces
+    - lease_seconds
+    - stale_seconds
+    - stream_replicas
+    - workers
+    - default_max_warm_sandboxes
+    - time_zone
+    rules:
+      cluster:
+      - apiGroups:
+        - cluster.clusterpedia.io
+        resources:
+        - pediaclusters
+        verbs:
+        - get
+      namespaced:
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - sandboxsets
+        verbs:
+        - get
+        - patch
+    watcherRules:
+      cluster: []
+      namespaced: []
+    systemRules:
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - get
+      - patch
+      resourceNames:
+      - sandfleet-pool-autoscaler
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - create
+    secretRules: []
+    systemRoles:
+    - sandfleet-member-secrets
   pool-scaler:
     shardedBy: namespace
     settings:
@@ -1275,6 +1334,103 @@ services:
     secretRules: []
     systemRoles:
     - sandfleet-member-secrets
+  template-builder:
+    shardedBy: ''
+    settings:
+    - nats_url
+    - nats_ca_file
+    - nats_cert_file
+    - nats_key_file
+    - nats_credentials_file
+    - health_address
+    - instance
+    - log_level
+    - kubeconfig
+    - context
+    - system_namespace
+    - watched_namespaces
+    - lease_seconds
+    - stale_seconds
+    - stream_replicas
+    - default_namespaces
+    - default_allowed_images
+    - default_max_cpu_count
+    - default_max_memory_mb
+    - default_disk_mb
+    - default_runtime_class_name
+    - default_max_templates
+    - default_max_builds
+    - unstarted_build_seconds
+    - old_build_seconds
+    - unused_pool_seconds
+    rules:
+      cluster: []
+      namespaced:
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - templates
+        verbs:
+        - get
+        - create
+        - delete
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - templates/status
+        verbs:
+        - patch
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - templatebuilds
+        verbs:
+        - get
+        - create
+        - patch
+        - delete
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - templatebuilds/status
+        verbs:
+        - patch
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - sandboxsets
+        verbs:
+        - get
+        - create
+        - patch
+        - delete
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - poolautoscalers
+        verbs:
+        - create
+    watcherRules:
+      cluster: []
+      namespaced: []
+    systemRules:
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - get
+      - patch
+      resourceNames:
+      - sandfleet-template-builder
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - create
+    secretRules: []
+    systemRoles: []
   watcher:
     shardedBy: cluster
     settings:
@@ -1380,6 +1536,20 @@ services:
         - list
         - watch
       - apiGroups:
+        - sandfleet.io
+        resources:
+        - templates
+        verbs:
+        - list
+        - watch
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - templatebuilds
+        verbs:
+        - list
+        - watch
+      - apiGroups:
         - agents.kruise.io
         resources:
         - poolautoscalers
@@ -1433,12 +1603,14 @@ natsUsers:
   e2b-api: PASSWORD_e2b_api
   gateway: PASSWORD_gateway
   pod-keeper: PASSWORD_pod_keeper
+  pool-autoscaler: PASSWORD_pool_autoscaler
   pool-scaler: PASSWORD_pool_scaler
   reflector: PASSWORD_reflector
   route-keeper: PASSWORD_route_keeper
   search: PASSWORD_search
   sharder: PASSWORD_sharder
   snapshot-keeper: PASSWORD_snapshot_keeper
+  template-builder: PASSWORD_template_builder
   watcher: PASSWORD_watcher
   shard-proxy: PASSWORD_shard_proxy
 generatedSecrets:
@@ -1491,9 +1663,10 @@ secretPolicy:
       expression: request.userInfo.username in ['system:serviceaccount:RELEASE_NAMESPACE:sandfleet-claimer',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-cluster-synchro', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-e2b-api',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-gateway', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pod-keeper',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-autoscaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-template-builder',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
     validations:
     - expression: request.resource.resource != 'roles' || !has(object.rules) || object.rules
@@ -1589,6 +1762,8 @@ crds:
 - sandboxclaims.agents.kruise.io
 - sandboxowners.sandfleet.io
 - checkpoints.agents.kruise.io
+- templates.sandfleet.io
+- templatebuilds.sandfleet.io
 - poolautoscalers.agents.kruise.io
 - pediaclusters.cluster.clusterpedia.io
 - clustersyncresources.cluster.clusterpedia.io

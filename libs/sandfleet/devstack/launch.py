@@ -17,6 +17,7 @@ from sandfleet.devstack.services import (
     CLUSTER_SYNCHRO,
     REFLECTOR,
     SNAPSHOT_KEEPER,
+    TEMPLATE_BUILDER,
     WATCHER,
     gateway_address,
     patience_seconds,
@@ -39,8 +40,8 @@ def launch(
 ) -> None:
     """Without `chosen`, it starts every service that is of use on the stack's node."""
     processes, has_run = ProcessTable(directory), state.has_run
-    # The simulated node has no files to save.
-    unused = [SNAPSHOT_KEEPER] if chosen is None and state.node != "process" else []
+    # The simulated node has no files to save, and runs no commands.
+    unused = [SNAPSHOT_KEEPER, TEMPLATE_BUILDER] if chosen is None and state.node != "process" else []
     known = [name for name in service_names() if name not in unused]
     wanted = known if chosen is None else chosen
 

@@ -39,5 +39,6 @@ CSI_SOCKET_NAME = "csi.sock"
 BUNDLE_DIRECTORY = "/opt/sandfleet-agent"
 BUNDLE_PYTHON = f"{BUNDLE_DIRECTORY}/bin/sandfleet-agent"  # So named that `pkill python` spares it.
 HOOK_COMMAND = (BUNDLE_PYTHON, "-m", "sandfleet.agent.hook")
+IDLE_COMMAND = (BUNDLE_PYTHON, "-m", "sandfleet.agent.idle")  # In place of an image's entrypoint.
 # Tells an agent that the image itself starts to leave the port to the injected one.
 INJECTED_VARIABLE = "SANDFLEET_AGENT_INJECTED"

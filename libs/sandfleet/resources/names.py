@@ -12,6 +12,8 @@ SANDBOX_CLAIMS = Resource(GROUP, "v1alpha1", "sandboxclaims")
 CHECKPOINTS = Resource(GROUP, "v1alpha1", "checkpoints")
 POOL_AUTOSCALERS = Resource(GROUP, "v1alpha1", "poolautoscalers")
 SANDBOX_OWNERS = Resource("sandfleet.io", "v1alpha1", "sandboxowners")
+TEMPLATES = Resource("sandfleet.io", "v1alpha1", "templates")
+TEMPLATE_BUILDS = Resource("sandfleet.io", "v1alpha1", "templatebuilds")
 
 CLUSTER_GROUP = "cluster.clusterpedia.io"
 PEDIA_CLUSTERS = Resource(CLUSTER_GROUP, "v1alpha2", "pediaclusters")
@@ -34,6 +36,10 @@ BATCH_LABEL = "sandfleet.io/batch"
 OWNER_LABEL = "sandfleet.io/owner"
 CLAIM_LABEL = "sandfleet.io/claim"
 SANDBOX_ID_LABEL = "sandfleet.io/sandbox-id"
+# On a TemplateBuild: the name of its Template object.
+BUILD_OF_LABEL = "sandfleet.io/build-of"
+# On the pools and Secrets that the template builder makes, and removes once nothing refers to them.
+BUILT_LABEL = "sandfleet.io/for-templates"
 MANAGED_BY_LABEL = "app.kubernetes.io/managed-by"
 MANAGER = "sandfleet"
 # On what the chart deploys.

@@ -26,6 +26,8 @@ WATCHED = (
     names.SANDBOX_CLAIMS,
     names.SANDBOX_OWNERS,
     names.CHECKPOINTS,
+    names.TEMPLATES,
+    names.TEMPLATE_BUILDS,
     names.POOL_AUTOSCALERS,
     names.PEDIA_CLUSTERS,
     names.SYNC_RESOURCES,

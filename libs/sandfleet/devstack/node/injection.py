@@ -25,7 +25,8 @@ def with_local_agent(container: Json) -> Json:
     env = container.get("env", ())
     if all(entry["name"] != pod.INJECTED_VARIABLE for entry in env):
         return container
-    own = [*container["command"], *container.get("args", ())] if container.get("command") else []
+    has_own = tuple(container.get("command") or pod.IDLE_COMMAND) != pod.IDLE_COMMAND
+    own = [*container["command"], *container.get("args", ())] if has_own else []
     return {
         "readinessProbe": LISTENING,
         **container,

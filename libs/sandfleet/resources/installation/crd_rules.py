@@ -82,6 +82,21 @@ def add_checkpoint_rules(crd: Json) -> None:
     ]
 
 
+def add_build_rules(template: Json, build: Json) -> None:
+    _root(template)["properties"]["spec"][_RULES] = [
+        {"rule": "self == oldSelf", "message": "a Template's owner and name cannot be changed"}
+    ]
+    spec = _root(build)["properties"]["spec"]
+    advice = "cannot be changed. A TemplateBuild runs once: create another"
+    for name in ("owner", "template", "cpuCount", "memoryMB", "recipe"):
+        spec["properties"][name][_RULES] = [{"rule": "self == oldSelf", "message": f"{name} {advice}"}]
+    spec[_RULES] = [{"rule": "has(self.recipe) || !has(oldSelf.recipe)", "message": f"recipe {advice}"}]
+    spec["properties"]["recipe"][_RULES].append(
+        {"rule": "has(self.fromImage) != has(self.fromTemplate)", "message": "give fromImage or fromTemplate"}
+    )
+    _refuse_pod_fields(spec)
+
+
 def _unchangeable(spec: Json, advice: str, *, but: str) -> list[Json]:
     return [
         {

@@ -9,6 +9,7 @@ from sandfleet.resources import names
 from sandfleet.resources.fleet import offloading
 from sandfleet.resources.installation.autoscaler_rules import add_autoscaler_rules
 from sandfleet.resources.installation.crd_rules import (
+    add_build_rules,
     add_checkpoint_rules,
     add_claim_rules,
     add_template_rules,
@@ -20,6 +21,7 @@ from sandfleet.resources.schemas import (
     offloading_models,
     sandbox_models,
     shard_models,
+    template_models,
 )
 
 _AGE = ("Age", "date", ".metadata.creationTimestamp")
@@ -30,6 +32,7 @@ def definitions() -> list[Json]:
     return [
         *_sandbox_definitions(),
         _checkpoint_definition(),
+        *_template_definitions(),
         _autoscaler_definition(),
         *_cluster_definitions(),
         _offloading_definition(),
@@ -154,6 +157,43 @@ def _autoscaler_definition() -> Json:
     )
     add_autoscaler_rules(crd)
     return crd
+
+
+def _template_definitions() -> list[Json]:
+    template = _definition(
+        names.TEMPLATES,
+        "Template",
+        "tpl",
+        spec=_schema(template_models.TemplateSpec),
+        status=_schema(template_models.TemplateStatus),
+        columns=[
+            ("Owner", "string", ".spec.owner"),
+            ("Template", "string", ".spec.name"),
+            ("Builds", "integer", ".status.builds"),
+            ("Newest", "string", ".status.phase"),
+            ("Pool", "string", ".status.pool"),
+            _AGE,
+        ],
+    )
+    build = _definition(
+        names.TEMPLATE_BUILDS,
+        "TemplateBuild",
+        "tplb",
+        spec=_schema(template_models.TemplateBuildSpec),
+        status=_schema(template_models.TemplateBuildStatus) | {"default": {}},
+        columns=[
+            ("Owner", "string", ".spec.owner"),
+            ("Template", "string", ".spec.template"),
+            ("Tags", "string", ".spec.tags"),
+            ("Status", "string", ".status.phase"),
+            ("Step", "string", ".status.step"),
+            ("Pool", "string", ".status.pool"),
+            _AGE,
+            ("Message", "string", ".status.message"),
+        ],
+    )
+    add_build_rules(template, build)
+    return [template, build]
 
 
 def _cluster_definitions() -> list[Json]:

@@ -14,6 +14,7 @@ from sandfleet.messages.requests import (
     PauseModeName,
 )
 from sandfleet.messages.subjects import IDENTIFIER_PATTERN
+from sandfleet.resources.schemas.template_models import TemplatePolicy
 
 MAX_CLAIM_REPLICAS = 10_000
 AGENT_RUNTIME = "agent-runtime"
@@ -335,6 +336,10 @@ class SandboxOwnerSpec(Model):
     """How many snapshots the owner may keep. By default the snapshot keeper's limit, which is 100."""
     max_snapshot_bytes: int | None = Field(default=None, ge=0, le=2**53 - 1)
     """How large its snapshots may be in all, compressed. By default the keeper's limit, which is 20 GiB."""
+    max_warm_sandboxes: int | None = Field(default=None, ge=0, le=2**31 - 1)
+    """How many warm sandboxes the owner's pools may have in all. By default the pool autoscaler's limit."""
+    templates: TemplatePolicy | None = None
+    """What the owner's templates may be."""
     revoked: bool | None = None
     """Shuts the owner out: it may not claim, and its sandboxes stay but cannot be reached."""
     revocations: dict[str, Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}$")]] | None = None

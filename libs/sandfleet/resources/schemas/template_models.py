@@ -107,7 +107,7 @@ class Environment(Model):
 
 class TemplateBuildStatus(Model):
     phase: Literal["Waiting", "Building", "Ready", "Error"] = "Waiting"
-    """Waiting for its recipe or its turn, then Building. The last two are final."""
+    """Waiting for its recipe, then Building. The last two are final."""
     step: str | None = None
     """The step that runs, or that failed: `base`, `finalize`, or a number from 1."""
     message: str | None = None
@@ -118,6 +118,10 @@ class TemplateBuildStatus(Model):
     """When it ended."""
     base: Environment | None = None
     """What the first step starts from, fixed when it begins Building."""
+    build_pool: str | None = None
+    """The SandboxSet in whose sandbox its steps run."""
+    log: str | None = None
+    """The id of its log. Identical builds that run at once share one."""
     result: Environment | None = None
     """What it built."""
     pool: str | None = None
@@ -128,7 +132,7 @@ class TemplatePolicy(Model):
     """A field that is left out follows the template builder's flags."""
 
     allowed_images: list[Annotated[str, Field(max_length=512)]] | None = Field(default=None, max_length=256)
-    """Images to build from, with their registry, such as ghcr.io/acme/**. * matches no /, and ** anything."""
+    """Repositories to build from, such as ghcr.io/acme/**. * matches no /, and a last ** anything."""
     max_cpu_count: int | None = Field(default=None, ge=1, le=templates.MAX_CPU_COUNT)
     """The most CPUs that a build may ask for."""
     max_memory_mb: int | None = Field(
@@ -141,7 +145,5 @@ class TemplatePolicy(Model):
     """The RuntimeClass of its builds and sandboxes. Empty for the cluster's default."""
     max_templates: int | None = Field(default=None, ge=0, le=MAX_COUNT)
     """How many templates the owner may have. 0 forbids builds."""
-    max_running_builds: int | None = Field(default=None, ge=1, le=MAX_COUNT)
-    """How many different builds run at once. The others wait for their turn."""
-    max_unfinished_builds: int | None = Field(default=None, ge=0, le=MAX_COUNT)
-    """How many builds may wait or run. One more is refused."""
+    max_builds: int | None = Field(default=None, ge=0, le=MAX_COUNT)
+    """How many of its templates may have unfinished builds at once."""

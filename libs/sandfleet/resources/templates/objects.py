@@ -120,6 +120,8 @@ class Build(BuildSummary):
     started_at: float | None = None
     completed_at: float | None = None
     base: Environment | None = None
+    build_pool: str | None = None
+    log: str | None = None
     result: Environment | None = None
 
     @classmethod
@@ -129,6 +131,7 @@ class Build(BuildSummary):
         build.template_uid = next((each["uid"] for each in owners if each["kind"] == "Template"), None)
         build.recipe = Recipe.model_validate(spec["recipe"]) if "recipe" in spec else None
         build.step, build.message = status.get("step"), status.get("message")
+        build.build_pool, build.log = status.get("buildPool"), status.get("log")
         build.started_at = parse_time(status.get("startTime"))
         build.completed_at = parse_time(status.get("completionTime"))
         build.base = Environment.model_validate(status["base"]) if "base" in status else None

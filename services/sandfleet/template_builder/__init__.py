@@ -1,0 +1,1 @@
+"""Keeps owners' templates, and builds them in sandboxes."""

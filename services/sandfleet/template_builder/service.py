@@ -1,0 +1,39 @@
+from sandfleet.kube import HUB
+from sandfleet.resources import names
+from sandfleet.runtime.rbac import Rule
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.service import Service
+from sandfleet.template_builder.settings import TemplateBuilderSettings
+from sandfleet.template_builder.state import State
+
+
+async def run(runtime: Runtime[TemplateBuilderSettings]) -> None:
+    State(runtime)
+
+    async def run_term() -> None:
+        await runtime.wait_until(lambda: runtime.loaded(HUB))
+        await runtime.stopping.asked.wait()
+
+    await runtime.lead(run_term)
+
+
+SERVICE = Service(
+    name="template-builder",
+    summary="Keeps owners' templates, builds them in sandboxes, and makes their pools.",
+    settings=TemplateBuilderSettings,
+    run=run,
+    elected=True,
+    reconciles=True,
+    caches=(
+        *(names.TEMPLATES, names.TEMPLATE_BUILDS, names.SANDBOX_OWNERS),
+        *(names.SANDBOX_SETS, names.SANDBOX_TEMPLATES),
+    ),
+    rules=(
+        Rule(names.TEMPLATES, ("get", "create", "delete")),
+        Rule(names.TEMPLATES, ("patch",), "status"),
+        Rule(names.TEMPLATE_BUILDS, ("get", "create", "patch", "delete")),
+        Rule(names.TEMPLATE_BUILDS, ("patch",), "status"),
+        Rule(names.SANDBOX_SETS, ("get", "create", "patch", "delete")),
+        Rule(names.POOL_AUTOSCALERS, ("create",)),
+    ),
+)

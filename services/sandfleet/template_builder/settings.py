@@ -1,0 +1,36 @@
+from pydantic import Field
+
+from sandfleet.messages import templates
+from sandfleet.runtime.settings import KubeSettings
+
+# No cloud's private registries: a node pulls from those with its own identity.
+PUBLIC_REGISTRIES = (
+    *("docker.io", "ghcr.io", "quay.io", "registry.gitlab.com"),
+    *("public.ecr.aws", "mcr.microsoft.com", "nvcr.io", "registry.k8s.io"),
+)
+
+
+class TemplateBuilderSettings(KubeSettings):
+    default_namespaces: str = "*"
+    """The namespaces in which an owner may have templates, unless its SandboxOwner says. As the claimer's."""
+    default_allowed_images: str = ",".join(f"{registry}/**" for registry in PUBLIC_REGISTRIES)
+    """The repositories that an owner may build from, comma-separated. * matches no /, and a last ** anything."""
+    default_max_cpu_count: int = Field(default=8, ge=1, le=templates.MAX_CPU_COUNT)
+    """The most CPUs that a build may ask for."""
+    default_max_memory_mb: int = Field(default=16384, ge=templates.MIN_MEMORY_MB, le=templates.MAX_MEMORY_MB)
+    """The most memory that a build may ask for, in MiB."""
+    default_disk_mb: int = Field(default=10240, ge=1024)
+    """How much each sandbox of a template may write, in MiB."""
+    default_runtime_class_name: str | None = None
+    """The RuntimeClass of builds and their sandboxes. By default the one that all other pools of their
+    namespace have, if there is one."""
+    default_max_templates: int = Field(default=5000, ge=0)
+    """How many templates an owner may have. 0 forbids builds."""
+    default_max_builds: int = Field(default=1000, ge=0)
+    """How many of an owner's templates may have unfinished builds at once."""
+    unstarted_build_seconds: float = Field(default=7200, gt=0)
+    """How long a build may wait to be started, before it fails."""
+    old_build_seconds: float = Field(default=86400, ge=0)
+    """How long a finished build is kept if no tag stands for it and no sandbox uses it."""
+    unused_pool_seconds: float = Field(default=60, ge=0)
+    """How long a pool or a pull Secret is kept once nothing refers to it."""
