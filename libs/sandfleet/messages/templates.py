@@ -365,3 +365,19 @@ class TemplatesReply(Reply):
 class TagsReply(Reply):
     tags: list[TagInfo]
     """All of the template's tags."""
+
+
+# On sandfleet.api.<verb>.<owner>, served by the template builder.
+TEMPLATE_VERBS: dict[str, tuple[type[Request], type[Reply]]] = {
+    "register-build": (RegisterBuildRequest, BuildReply),
+    "start-build": (StartBuildRequest, BuildReply),
+    "build-status": (BuildStatusRequest, BuildStatusReply),
+    "cancel-build": (BuildRequest, BuildReply),
+    "builds": (BuildsRequest, BuildsReply),
+    "templates": (TemplatesRequest, TemplatesReply),
+    "template": (TemplateRequest, TemplateReply),
+    "delete-template": (NamedTemplateRequest, TemplateReply),
+    "tags": (NamedTemplateRequest, TagsReply),
+    "assign-tags": (AssignTagsRequest, BuildReply),
+    "remove-tags": (RemoveTagsRequest, TagsReply),
+}

@@ -14,7 +14,7 @@ class TemplateBuilderSettings(KubeSettings):
     default_namespaces: str = "*"
     """The namespaces in which an owner may have templates, unless its SandboxOwner says. As the claimer's."""
     default_allowed_images: str = ",".join(f"{registry}/**" for registry in PUBLIC_REGISTRIES)
-    """The repositories that an owner may build from, comma-separated. * matches no /, and a last ** anything."""
+    """Repositories to build from, comma-separated. * matches no /, and a last ** anything."""
     default_max_cpu_count: int = Field(default=8, ge=1, le=templates.MAX_CPU_COUNT)
     """The most CPUs that a build may ask for."""
     default_max_memory_mb: int = Field(default=16384, ge=templates.MIN_MEMORY_MB, le=templates.MAX_MEMORY_MB)
