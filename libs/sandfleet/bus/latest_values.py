@@ -10,6 +10,7 @@ from sandfleet.bus.errors import BusError
 from sandfleet.bus.pull import Delivery
 from sandfleet.bus.stream_reader import StreamReader
 from sandfleet.bus.streams import StreamSpec, ensure_stream, last_message, remove_message, stream_info
+from sandfleet.bus.ticks import until_tick
 
 VERIFY_SECONDS = 2
 PURGES_PER_ROUND = 2000
@@ -72,7 +73,7 @@ class LatestValueWriter(Generic[T]):
         """Purge old tombstones, and raise `BusError` once the stream is found to have lost anything."""
         interrupted = self._bus.interrupted
         while True:
-            await asyncio.wait([interrupted], timeout=VERIFY_SECONDS)
+            await asyncio.wait([interrupted], timeout=until_tick(VERIFY_SECONDS))
             sequence, live = self.sequence, len(self.live)
             info = await stream_info(self._bus, self._spec.name)
             shrank = info.last_sequence < sequence or info.messages < live

@@ -11,9 +11,10 @@ from nats.aio.msg import Msg
 from sandfleet.bus.connection import Bus
 from sandfleet.bus.errors import BusError
 from sandfleet.bus.streams import NANOSECONDS
+from sandfleet.bus.ticks import until_tick
 
-PULL_SECONDS = 2
-RENEWAL_SHARE = 0.75
+PULL_SECONDS = 2.5
+RENEWAL_SHARE = 0.8
 SILENCE_SECONDS = 5
 PULL_BYTES = 16 << 20
 
@@ -101,7 +102,7 @@ async def pull(
             spent, remaining, unanswered_since = loop.create_future(), batch, unanswered_since or loop.time()
             await bus.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}", request, reply=inbox)
             # Pulls overlap, so that one that is lost, as when a server of a cluster dies, stalls nothing.
-            renewal = PULL_SECONDS * RENEWAL_SHARE
+            renewal = until_tick(PULL_SECONDS * RENEWAL_SHARE)
             await asyncio.wait([spent, interrupted], timeout=renewal, return_when=asyncio.FIRST_COMPLETED)
             is_silent = unanswered_since is not None and loop.time() - unanswered_since > SILENCE_SECONDS
             if failure or interrupted.done() or is_silent:

@@ -10,6 +10,7 @@ import structlog
 
 from sandfleet.bus import Bus, BusError, StreamSpec
 from sandfleet.bus.streams import ensure_stream, keep_limits, stream_info
+from sandfleet.bus.ticks import until_tick
 from sandfleet.kube import HUB, Key, Kube
 from sandfleet.messages.internal import ServiceStatus
 from sandfleet.resources.fleet.members import Member
@@ -258,7 +259,7 @@ class Runtime(Generic[S]):
             await ensure_stream(self.bus, spec)
             ready()
             while True:
-                await asyncio.wait([self.bus.interrupted], timeout=STREAM_CHECK_SECONDS)
+                await asyncio.wait([self.bus.interrupted], timeout=until_tick(STREAM_CHECK_SECONDS))
                 info = await stream_info(self.bus, spec.name)
                 if spec.first_bytes and spec.first_bytes < spec.max_bytes:
                     await keep_limits(self.bus, spec, info)

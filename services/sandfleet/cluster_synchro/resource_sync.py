@@ -10,6 +10,7 @@ import orjson
 import structlog
 
 from sandfleet.bus import Bus, BusError, Delivery, StreamReader
+from sandfleet.bus.ticks import until_tick
 from sandfleet.cluster_synchro import metrics
 from sandfleet.cluster_synchro.backlog import Backlog
 from sandfleet.inventory.model import InventoryError, ResourceType
@@ -142,7 +143,8 @@ class ResourceSync:
             self._note_report(report)
             # While the first list runs, look often enough that the wait adds little to it.
             soon = max((time.monotonic() - started) / 20, FIRST_PAUSE_SECONDS)
-            await feed.follow_for(HEARTBEAT_SECONDS if self.is_synced else min(soon, HEARTBEAT_SECONDS))
+            beat = until_tick(HEARTBEAT_SECONDS)
+            await feed.follow_for(beat if self.is_synced else min(soon, beat))
             asked_at, report = await self._renew_until_answered(feed)
 
     async def _catch_up(self, feed: StreamReader, writer: "SourceWriter", report: WatchReport) -> bool:

@@ -11,6 +11,7 @@ import orjson
 import structlog
 
 from sandfleet.bus import Bus, BusError, Delivery, StreamReader
+from sandfleet.bus.ticks import until_tick
 from sandfleet.kube import HUB, Conflict, Json, Key, Kube, NotFound, Resource
 from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.messages.internal import CacheStatus, WatchReport
@@ -259,7 +260,7 @@ class Cache(Store[T]):
                     state.confirmed_at, state.heard_at = asked_at, asked_at - report.heard_seconds_ago
                     if not was_loaded:
                         self.became_loaded.emit()
-                await feed.follow_for(self._heartbeat_seconds)
+                await feed.follow_for(until_tick(self._heartbeat_seconds))
                 asked_at, report = await self._ask_until_answered(cluster, state, feed)
 
     async def _ask_until_answered(

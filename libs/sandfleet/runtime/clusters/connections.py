@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
+from sandfleet.bus.ticks import until_tick
 from sandfleet.kube import HUB, Kube, KubeError, Unavailable
 from sandfleet.kube.inline import Connection
 from sandfleet.runtime.clusters.probe import Probe
@@ -116,4 +117,4 @@ class Clusters:
                 kube.resume()
                 if was_unreachable is not None:
                     self.health_changed.emit(name)
-            await asyncio.sleep(seconds)
+            await asyncio.sleep(until_tick(seconds))

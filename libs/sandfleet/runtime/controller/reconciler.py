@@ -11,6 +11,7 @@ import structlog
 from prometheus_client import Counter, Histogram
 
 from sandfleet.bus import BusError
+from sandfleet.bus.ticks import until_tick
 from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.runtime.controller.retries import Receiver, Retries
 from sandfleet.runtime.round_robin import RoundRobin
@@ -131,7 +132,7 @@ class Reconciler:
                     try:
                         while True:  # Caches go stale by the clock, without any event.
                             self._notice_changes_in_freshness()
-                            await asyncio.sleep(FRESHNESS_CHECK_SECONDS)
+                            await asyncio.sleep(until_tick(FRESHNESS_CHECK_SECONDS))
                     finally:
                         self._tasks = None
         finally:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import structlog
 
+from sandfleet.bus.ticks import until_tick
 from sandfleet.kube import Conflict, Json, Kube, KubeError
 from sandfleet.kube.resource import LEASES
 from sandfleet.runtime.election.lease_observer import LeaseObserver
@@ -20,6 +21,7 @@ from sandfleet.runtime.tasks import race
 TRUSTED_SHARE = 0.8
 RENEWALS_PER_LEASE = 5
 RELEASE_SECONDS = 2
+CHECK_SECONDS = 0.2
 # An admission webhook can slow every write of the Lease, which then has to outlast several of them.
 WRITES_PER_LEASE = 4
 MAX_STRETCHED_SECONDS = 160
@@ -93,7 +95,7 @@ class Leadership:
 
     async def _until_lost(self) -> None:
         while self.held:
-            await asyncio.sleep(min(self._trusted_until - time.monotonic(), 0.25))
+            await asyncio.sleep(min(self._trusted_until - time.monotonic(), until_tick(CHECK_SECONDS)))
 
     async def _campaign(self) -> NoReturn:
         while True:
@@ -109,7 +111,7 @@ class Leadership:
             except (KubeError, TimeoutError) as error:
                 self.problem = f"Lease {self._namespace}/{self._name}: {error or 'no answer'}"
             pause = self._least_seconds / RENEWALS_PER_LEASE / (1 if self.held else 2)
-            await asyncio.sleep(started + pause - time.monotonic())
+            await asyncio.sleep(min(started + pause - time.monotonic(), until_tick(pause)))
 
     async def _acquire_or_renew(self) -> None:
         started, first_look, seconds = time.monotonic(), self._lease is None, self._seconds

@@ -10,6 +10,7 @@ import structlog
 
 from sandfleet.bus import BusError
 from sandfleet.bus.errors import NoResponders
+from sandfleet.bus.ticks import until_tick
 from sandfleet.kube import HUB, KubeError, clock
 from sandfleet.messages.base import Model
 from sandfleet.messages.subjects import INTERNAL
@@ -58,4 +59,4 @@ async def report_serving(
             if problem != str(error):
                 log.info("not serving, so sandboxes wait to expire", why=str(error))
             since, problem = {}, str(error)
-        await asyncio.sleep(REPORT_SECONDS)
+        await asyncio.sleep(until_tick(REPORT_SECONDS))
