@@ -110,7 +110,7 @@ async def test_a_sandbox_in_a_member_is_reached_paused_and_released_like_any_oth
     assert (await fleet.ask("release", {"sandbox": sandbox.id}))["released"] == [sandbox.id]
     await fleet.wait_for_state(sandbox.id, "ended", "released")
     await eventually_equal(lambda: pool.copy(SANDBOXES, sandbox.name), None)
-    assert [event["cluster"] for event in await fleet.events("claimed")] == ["member-1"]
+    assert [event["cluster"] for event in await fleet.some_events("claimed")] == ["member-1"]
     for resource in (CONFIG_MAPS, SECRETS):
         await pool.wait_for_no_copy(resource, "used")
 

@@ -104,5 +104,5 @@ async def test_g2_a_flood_pushes_out_no_record_result_or_event_of_another_owner(
     assert "its share of the claim records" in answers[-1]["error"]["message"]
     assert (await world.claim("next"))["status"] == "claimed"
     assert code(await world.ask("release", {"batch": "none"}, flooder)) is None
-    assert len(await world.events("released", world.owner)) == 1
+    assert len(await eventually(lambda: world.events("released", world.owner))) == 1
     assert await eventually(lambda: world.events("claim_failed", flooder))

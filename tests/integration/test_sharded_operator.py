@@ -108,6 +108,6 @@ async def test_a_real_operator_is_split_in_two_and_then_in_four(live_world, name
     old_pods = await pod_uids()
     assert await split(world, 4) == POD_NAMES
     assert not old_pods & await pod_uids()
-    deleted = [event["object"].removeprefix("Member/") for event in await world.events("pod_deleted")]
+    deleted = [each["object"].removeprefix("Member/") for each in await world.some_events("pod_deleted", 4)]
     assert (sorted(deleted), set(deleted[2:])) == (POD_NAMES, {first, second})
     assert await who_handles(world, namespaces, "after") == [[pod] for pod in POD_NAMES]

@@ -172,7 +172,8 @@ async def test_g12_a_full_store_or_quota_fails_the_save_and_leaves_nothing(live_
     finally:
         resource.prlimit(keeper, resource.RLIMIT_FSIZE, before)
     await eventually_equal(lambda: stored(world), [])
-    assert len(await world.events("snapshot_failed", world.owner)) == 1  # The client did not save again.
+    failures = await eventually(lambda: world.events("snapshot_failed", world.owner))
+    assert len(failures) == 1  # The client did not save again.
     await assert_runs_on(source, digest)
 
     await source.take_snapshot()

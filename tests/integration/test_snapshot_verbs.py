@@ -222,7 +222,11 @@ async def test_g12_neither_another_image_nor_damage_uses_up_a_pool(live_world):
     part.write_bytes(part.read_bytes()[::-1])
     for claim_id in "one", "one", "two", "three":
         assert code(await world.claim(claim_id, snapshot=snapshot.id)) == "data_loss"
-    assert [each["claim"] for each in await world.events("claim_failed") if each["reason"] == "data_loss"]
+
+    async def failed_for_damage():
+        return [each for each in await world.events("claim_failed") if each["reason"] == "data_loss"]
+
+    await eventually(failed_for_damage)
     await eventually_equal(lambda: _count(world, "sandbox_setup_failed"), 2)  # One was of the moved tag.
     assert [each.state for each in await world.client.snapshots()] == ["damaged"]
     assert not {"one", "two", "three"} & {each.claim for each in await world.client.list()}

@@ -88,7 +88,7 @@ async def test_a_resume_runs_in_a_warm_pod_under_its_own_id_and_can_do_so_again(
     await sandbox.resume()
     await world.delete(PODS, name_of(await world.pod_of(sandbox.name)), gracePeriodSeconds=0)
     await world.wait_for_state(sandbox.id, "ended", "pod_lost")
-    assert [each["sandbox"] for each in await world.events("warm_pod_taken")] == [sandbox.id] * 3
+    assert [each["sandbox"] for each in await world.some_events("warm_pod_taken", 3)] == [sandbox.id] * 3
     assert [each["sandbox"] for each in await eventually(lambda: world.events("sandbox_ended"))] == [
         sandbox.id
     ]

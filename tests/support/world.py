@@ -348,6 +348,16 @@ class World:
         events = [json.loads(event.body)["data"] for event in stored]
         return [e for e in events if owner or e.get("namespace") in self._namespaces]
 
+    async def some_events(self, kind, least=1):
+        """An event is stored a moment after what it tells of."""
+
+        async def enough():
+            found = await self.events(kind)
+            assert len(found) >= least, found
+            return found
+
+        return await eventually(enough)
+
     async def wait_until_waiting(self, count, name="pool"):
         async def waiting():
             return [pool.waiting for pool in await self.client.pools(self.namespace) if pool.name == name]
