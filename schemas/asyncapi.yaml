@@ -352,6 +352,227 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  uploadStatus:
+    address: sandfleet.api.upload-status.{owner}
+    parameters:
+      owner: {}
+    messages:
+      UploadStatusRequest:
+        payload:
+          $ref: messages/UploadStatusRequest.json
+  uploadStatusReply:
+    address: null
+    messages:
+      UploadStatusReply:
+        payload:
+          $ref: messages/UploadStatusReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  uploadPart:
+    address: sandfleet.api.upload-part.{owner}
+    parameters:
+      owner: {}
+    messages:
+      UploadPartRequest:
+        payload:
+          $ref: messages/UploadPartRequest.json
+  uploadPartReply:
+    address: null
+    messages:
+      UploadPartReply:
+        payload:
+          $ref: messages/UploadPartReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  registerBuild:
+    address: sandfleet.api.register-build.{owner}
+    parameters:
+      owner: {}
+    messages:
+      RegisterBuildRequest:
+        payload:
+          $ref: messages/RegisterBuildRequest.json
+  registerBuildReply:
+    address: null
+    messages:
+      BuildReply:
+        payload:
+          $ref: messages/BuildReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  startBuild:
+    address: sandfleet.api.start-build.{owner}
+    parameters:
+      owner: {}
+    messages:
+      StartBuildRequest:
+        payload:
+          $ref: messages/StartBuildRequest.json
+  startBuildReply:
+    address: null
+    messages:
+      BuildReply:
+        payload:
+          $ref: messages/BuildReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  buildStatus:
+    address: sandfleet.api.build-status.{owner}
+    parameters:
+      owner: {}
+    messages:
+      BuildStatusRequest:
+        payload:
+          $ref: messages/BuildStatusRequest.json
+  buildStatusReply:
+    address: null
+    messages:
+      BuildStatusReply:
+        payload:
+          $ref: messages/BuildStatusReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  cancelBuild:
+    address: sandfleet.api.cancel-build.{owner}
+    parameters:
+      owner: {}
+    messages:
+      BuildRequest:
+        payload:
+          $ref: messages/BuildRequest.json
+  cancelBuildReply:
+    address: null
+    messages:
+      BuildReply:
+        payload:
+          $ref: messages/BuildReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  builds:
+    address: sandfleet.api.builds.{owner}
+    parameters:
+      owner: {}
+    messages:
+      BuildsRequest:
+        payload:
+          $ref: messages/BuildsRequest.json
+  buildsReply:
+    address: null
+    messages:
+      BuildsReply:
+        payload:
+          $ref: messages/BuildsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  templates:
+    address: sandfleet.api.templates.{owner}
+    parameters:
+      owner: {}
+    messages:
+      TemplatesRequest:
+        payload:
+          $ref: messages/TemplatesRequest.json
+  templatesReply:
+    address: null
+    messages:
+      TemplatesReply:
+        payload:
+          $ref: messages/TemplatesReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  template:
+    address: sandfleet.api.template.{owner}
+    parameters:
+      owner: {}
+    messages:
+      TemplateRequest:
+        payload:
+          $ref: messages/TemplateRequest.json
+  templateReply:
+    address: null
+    messages:
+      TemplateReply:
+        payload:
+          $ref: messages/TemplateReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  deleteTemplate:
+    address: sandfleet.api.delete-template.{owner}
+    parameters:
+      owner: {}
+    messages:
+      NamedTemplateRequest:
+        payload:
+          $ref: messages/NamedTemplateRequest.json
+  deleteTemplateReply:
+    address: null
+    messages:
+      TemplateReply:
+        payload:
+          $ref: messages/TemplateReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  tags:
+    address: sandfleet.api.tags.{owner}
+    parameters:
+      owner: {}
+    messages:
+      NamedTemplateRequest:
+        payload:
+          $ref: messages/NamedTemplateRequest.json
+  tagsReply:
+    address: null
+    messages:
+      TagsReply:
+        payload:
+          $ref: messages/TagsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  assignTags:
+    address: sandfleet.api.assign-tags.{owner}
+    parameters:
+      owner: {}
+    messages:
+      AssignTagsRequest:
+        payload:
+          $ref: messages/AssignTagsRequest.json
+  assignTagsReply:
+    address: null
+    messages:
+      BuildReply:
+        payload:
+          $ref: messages/BuildReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  removeTags:
+    address: sandfleet.api.remove-tags.{owner}
+    parameters:
+      owner: {}
+    messages:
+      RemoveTagsRequest:
+        payload:
+          $ref: messages/RemoveTagsRequest.json
+  removeTagsReply:
+    address: null
+    messages:
+      TagsReply:
+        payload:
+          $ref: messages/TagsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
 operations:
   submit:
     action: receive
@@ -499,3 +720,94 @@ operations:
     reply:
       channel:
         $ref: '#/channels/adminReleaseReply'
+  uploadStatus:
+    action: receive
+    channel:
+      $ref: '#/channels/uploadStatus'
+    reply:
+      channel:
+        $ref: '#/channels/uploadStatusReply'
+  uploadPart:
+    action: receive
+    channel:
+      $ref: '#/channels/uploadPart'
+    reply:
+      channel:
+        $ref: '#/channels/uploadPartReply'
+  registerBuild:
+    action: receive
+    channel:
+      $ref: '#/channels/registerBuild'
+    reply:
+      channel:
+        $ref: '#/channels/registerBuildReply'
+  startBuild:
+    action: receive
+    channel:
+      $ref: '#/channels/startBuild'
+    reply:
+      channel:
+        $ref: '#/channels/startBuildReply'
+  buildStatus:
+    action: receive
+    channel:
+      $ref: '#/channels/buildStatus'
+    reply:
+      channel:
+        $ref: '#/channels/buildStatusReply'
+  cancelBuild:
+    action: receive
+    channel:
+      $ref: '#/channels/cancelBuild'
+    reply:
+      channel:
+        $ref: '#/channels/cancelBuildReply'
+  builds:
+    action: receive
+    channel:
+      $ref: '#/channels/builds'
+    reply:
+      channel:
+        $ref: '#/channels/buildsReply'
+  templates:
+    action: receive
+    channel:
+      $ref: '#/channels/templates'
+    reply:
+      channel:
+        $ref: '#/channels/templatesReply'
+  template:
+    action: receive
+    channel:
+      $ref: '#/channels/template'
+    reply:
+      channel:
+        $ref: '#/channels/templateReply'
+  deleteTemplate:
+    action: receive
+    channel:
+      $ref: '#/channels/deleteTemplate'
+    reply:
+      channel:
+        $ref: '#/channels/deleteTemplateReply'
+  tags:
+    action: receive
+    channel:
+      $ref: '#/channels/tags'
+    reply:
+      channel:
+        $ref: '#/channels/tagsReply'
+  assignTags:
+    action: receive
+    channel:
+      $ref: '#/channels/assignTags'
+    reply:
+      channel:
+        $ref: '#/channels/assignTagsReply'
+  removeTags:
+    action: receive
+    channel:
+      $ref: '#/channels/removeTags'
+    reply:
+      channel:
+        $ref: '#/channels/removeTagsReply'

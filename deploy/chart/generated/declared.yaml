@@ -1263,6 +1263,10 @@ services:
     - stall_seconds
     - saves_at_once
     - restores_at_once
+    - largest_upload_bytes
+    - max_upload_bytes
+    - max_uploads
+    - upload_retention_seconds
     rules:
       cluster:
       - apiGroups:
@@ -1334,103 +1338,6 @@ services:
     secretRules: []
     systemRoles:
     - sandfleet-member-secrets
-  template-builder:
-    shardedBy: ''
-    settings:
-    - nats_url
-    - nats_ca_file
-    - nats_cert_file
-    - nats_key_file
-    - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
-    - kubeconfig
-    - context
-    - system_namespace
-    - watched_namespaces
-    - lease_seconds
-    - stale_seconds
-    - stream_replicas
-    - default_namespaces
-    - default_allowed_images
-    - default_max_cpu_count
-    - default_max_memory_mb
-    - default_disk_mb
-    - default_runtime_class_name
-    - default_max_templates
-    - default_max_builds
-    - unstarted_build_seconds
-    - old_build_seconds
-    - unused_pool_seconds
-    rules:
-      cluster: []
-      namespaced:
-      - apiGroups:
-        - sandfleet.io
-        resources:
-        - templates
-        verbs:
-        - get
-        - create
-        - delete
-      - apiGroups:
-        - sandfleet.io
-        resources:
-        - templates/status
-        verbs:
-        - patch
-      - apiGroups:
-        - sandfleet.io
-        resources:
-        - templatebuilds
-        verbs:
-        - get
-        - create
-        - patch
-        - delete
-      - apiGroups:
-        - sandfleet.io
-        resources:
-        - templatebuilds/status
-        verbs:
-        - patch
-      - apiGroups:
-        - agents.kruise.io
-        resources:
-        - sandboxsets
-        verbs:
-        - get
-        - create
-        - patch
-        - delete
-      - apiGroups:
-        - agents.kruise.io
-        resources:
-        - poolautoscalers
-        verbs:
-        - create
-    watcherRules:
-      cluster: []
-      namespaced: []
-    systemRules:
-    - apiGroups:
-      - coordination.k8s.io
-      resources:
-      - leases
-      verbs:
-      - get
-      - patch
-      resourceNames:
-      - sandfleet-template-builder
-    - apiGroups:
-      - coordination.k8s.io
-      resources:
-      - leases
-      verbs:
-      - create
-    secretRules: []
-    systemRoles: []
   watcher:
     shardedBy: cluster
     settings:
@@ -1610,7 +1517,6 @@ natsUsers:
   search: PASSWORD_search
   sharder: PASSWORD_sharder
   snapshot-keeper: PASSWORD_snapshot_keeper
-  template-builder: PASSWORD_template_builder
   watcher: PASSWORD_watcher
   shard-proxy: PASSWORD_shard_proxy
 generatedSecrets:
@@ -1666,8 +1572,7 @@ secretPolicy:
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-autoscaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-template-builder',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
     validations:
     - expression: request.resource.resource != 'roles' || !has(object.rules) || object.rules
         == null || object.rules.all(rule, rule.apiGroups == [''] && rule.resources

@@ -26,6 +26,7 @@ from sandfleet.client.options import (
 )
 from sandfleet.client.sandbox import AsyncSandbox, PendingClaim
 from sandfleet.client.snapshots import Fork, Progress, fork, take_snapshot
+from sandfleet.client.templates import AsyncTemplates
 from sandfleet.messages.replies import (
     ClaimResult,
     Explanation,
@@ -84,6 +85,7 @@ class AsyncClient:
         self._epochs: dict[str, str] = {}
         self._batches: set[asyncio.Task[None]] = set()
         self.admin = AsyncAdmin(self._link)
+        self.templates = AsyncTemplates(self._link)
 
     async def __aenter__(self) -> Self:
         await self._link.connected()

@@ -25,7 +25,7 @@ from sandfleet.messages.requests import (
     check_size,
 )
 from sandfleet.messages.snapshots import SnapshotsReply, SnapshotsRequest
-from sandfleet.messages.verbs import subject_of
+from sandfleet.messages.verbs import service_of, subject_of
 
 # Past a claim's own timeout: time for another claimer to take over from one that died.
 ANSWER_GRACE_SECONDS = 15
@@ -138,11 +138,12 @@ class Link:
         request: Request,
         reply_type: type[R],
         overdue: list[asyncio.Task[bytes]] | None = None,
+        patience_seconds: float = PATIENCE_SECONDS,
     ) -> R:
         """Sends a request and returns its reply. Every verb is safe to repeat, so it retries on silence."""
         bus, body = await self.connected(), _encode(request)
         waits = request.timeout_seconds if isinstance(request, WaitingRequest) else 0
-        give_up_at, timeouts = time.monotonic() + PATIENCE_SECONDS, (waits + s for s in REQUEST_SECONDS)
+        give_up_at, timeouts = time.monotonic() + patience_seconds, (waits + s for s in REQUEST_SECONDS)
         timeout: float | None = next(timeouts)
         while True:
             sent_at = time.monotonic()
@@ -158,7 +159,7 @@ class Link:
             except Denied as error:
                 raise as_sandfleet_error(error) from None
             except NoResponders:
-                failure = SandfleetError(Code.UNAVAILABLE, "no claimer is running")
+                failure = SandfleetError(Code.UNAVAILABLE, f"no {service_of(verb)} is running")
             except BusError as error:
                 failure = SandfleetError(Code.UNAVAILABLE, str(error))
             if timeout and time.monotonic() - sent_at > timeout - RETRY_SECONDS:
@@ -245,7 +246,7 @@ def _encode(request: Request) -> bytes:
         body = orjson.dumps(request.model_dump(exclude_unset=True))
     except orjson.JSONEncodeError as error:
         raise SandfleetError(Code.INVALID, f"body: {error}") from None
-    check_size(body)
+    check_size(body, request.max_bytes)
     return body
 
 

@@ -107,11 +107,12 @@ class Request(Model):
     """The base of every request."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
+    max_bytes: ClassVar[int] = MAX_REQUEST_BYTES
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
         """Raises `SandfleetError` with code `invalid`."""
-        return cls.check(read_object(body))
+        return cls.check(read_object(body, cls.max_bytes))
 
     @classmethod
     def check(cls, fields: dict[str, Any]) -> Self:
@@ -406,13 +407,15 @@ def check_owner(owner: str) -> None:
         raise SandfleetError(Code.INVALID, f"owner: {quoted(owner)} must be {IDENTIFIER_RULE}")
 
 
-def check_size(body: bytes) -> None:
-    if len(body) > MAX_REQUEST_BYTES:
-        raise SandfleetError(Code.INVALID, f"body: {len(body)} bytes is over the limit of 256 KiB")
+def check_size(body: bytes, max_bytes: int = MAX_REQUEST_BYTES) -> None:
+    if len(body) > max_bytes:
+        raise SandfleetError(
+            Code.INVALID, f"body: {len(body)} bytes is over the limit of {max_bytes >> 10} KiB"
+        )
 
 
-def read_object(body: bytes) -> dict[str, Any]:
-    check_size(body)
+def read_object(body: bytes, max_bytes: int) -> dict[str, Any]:
+    check_size(body, max_bytes)
     try:
         # Windows tools save a byte-order mark; an empty body is how `nats request` says {}.
         fields = orjson.loads(body.removeprefix(codecs.BOM_UTF8).strip() or b"{}")

@@ -1,6 +1,6 @@
 """Each verb's request and reply."""
 
-from sandfleet.messages import replies, requests, snapshots, subjects
+from sandfleet.messages import replies, requests, snapshots, subjects, templates, uploads
 
 Bodies = tuple[type[requests.Request], type[replies.Reply]]
 
@@ -28,6 +28,26 @@ ADMIN_VERBS: dict[str, Bodies] = {
     "admin.list": (requests.AdminListRequest, replies.ListReply),
     "admin.release": (requests.AdminReleaseRequest, replies.ReleaseReply),
 }
+UPLOAD_VERBS: dict[str, Bodies] = {
+    "upload-status": (uploads.UploadStatusRequest, uploads.UploadStatusReply),
+    "upload-part": (uploads.UploadPartRequest, uploads.UploadPartReply),
+}
+VERBS_BY_SERVICE = {
+    "claimer": VERBS | ADMIN_VERBS,
+    "snapshot-keeper": UPLOAD_VERBS,
+    "template-builder": templates.TEMPLATE_VERBS,
+}
+ALL_VERBS = {verb: bodies for verbs in VERBS_BY_SERVICE.values() for verb, bodies in verbs.items()}
+MAX_REPLY_SUBJECT_CHARS = 1024
+
+
+def service_of(verb: str) -> str:
+    return next(service for service, verbs in VERBS_BY_SERVICE.items() if verb in verbs)
+
+
+def may_reply_to(subject: str) -> bool:
+    """A caller picks its reply subject, and must not have a service publish into our own streams."""
+    return not subject.startswith(("sandfleet.", "$")) and len(subject) <= MAX_REPLY_SUBJECT_CHARS
 
 
 def subject_of(verb: str, owner: str) -> str:

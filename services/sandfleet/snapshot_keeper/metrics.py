@@ -10,3 +10,4 @@ DURATION = Histogram(
 STORE_FAULTS = Counter("sandfleet_snapshot_store_faults", "Failed calls to the store, and damaged snapshots.")
 STORED_BYTES = Gauge("sandfleet_snapshot_stored_bytes", "The total size of the snapshots.")
 UNKNOWN = Gauge("sandfleet_snapshots_unknown", "Complete snapshots of this hub that no Checkpoint names.")
+UPLOAD_BYTES = Gauge("sandfleet_upload_stored_bytes", "The total size of the uploads for template builds.")

@@ -26,13 +26,15 @@ class Quota:
         self._policies = owners.index(lambda each: each.spec.get("owner", each.key.name))
         self._snapshots = checkpoints.index(lambda each: each.owner)
 
-    def check_room(self, owner: str, checkpoint: Checkpoint) -> None:
-        policy = self._policy(owner)
-        if Revocations.read(policy).closed:
+    def check_admitted(self, owner: str) -> None:
+        if Revocations.read(self._policy(owner)).closed:
             raise SandfleetError(
                 Code.FORBIDDEN, f"{owner} was removed; `sandfleet owners add` admits it again"
             )
-        most = policy.get("maxSnapshots", self._settings.default_max_snapshots)
+
+    def check_room(self, owner: str, checkpoint: Checkpoint) -> None:
+        self.check_admitted(owner)
+        most = self._policy(owner).get("maxSnapshots", self._settings.default_max_snapshots)
         if not checkpoint.private and sum(not each.private for each in self._counted(owner)) >= most:
             problem = f"{owner} may have {most} snapshots (maxSnapshots), and has them: delete one"
             raise SandfleetError(Code.QUOTA_EXCEEDED, problem)

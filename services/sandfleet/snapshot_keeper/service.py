@@ -20,7 +20,7 @@ from sandfleet.runtime.tasks import race
 from sandfleet.runtime.telemetry.readiness import Gate
 from sandfleet.snapshot_keeper import contents, sweeper
 from sandfleet.snapshot_keeper.keeper import Keeper
-from sandfleet.snapshot_keeper.metrics import STORED_BYTES
+from sandfleet.snapshot_keeper.metrics import STORED_BYTES, UPLOAD_BYTES
 from sandfleet.snapshot_keeper.outcomes import Outcomes
 from sandfleet.snapshot_keeper.quota import Quota
 from sandfleet.snapshot_keeper.restorer import Restorer
@@ -29,6 +29,7 @@ from sandfleet.snapshot_keeper.saver import Saver
 from sandfleet.snapshot_keeper.settings import SnapshotKeeperSettings
 from sandfleet.snapshot_keeper.store import Store, StoreError, open_store
 from sandfleet.snapshot_keeper.turns import Turns
+from sandfleet.snapshot_keeper.uploads import server as upload_server
 
 WORKERS = 8
 RETRY_SECONDS = 1
@@ -61,6 +62,13 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     saver = Saver(settings, store, hub_mark, sandboxes, keys, quota, saves, outcomes)
     restorer = Restorer(bus, events, store, checkpoints, sandboxes, keys, restores)
     keeper = Keeper(checkpoints, store, sandboxes, saver, restorer, outcomes, events)
+    uploads = upload_server.UploadServer(bus, store, hub_mark, settings, quota.check_admitted, clock.now)
+
+    async def expire_uploads() -> None:
+        try:
+            await uploads.expire()
+        except StoreError as error:
+            raise NotYet(error.cause) from error
 
     async def sweep() -> None:
         try:
@@ -75,18 +83,22 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     async def run_term() -> None:
         # A restore that came sooner might not find the member of its sandbox connected.
         await runtime.wait_until(lambda: runtime.loaded(HUB) and runtime.hosts.cache.loaded(HUB))
-        await race(loop.run(), keeper.run_saves(), restorer.serve(), sweeps.run())
+        await race(
+            loop.run(), keeper.run_saves(), restorer.serve(), sweeps.run(), uploads.serve(), expiries.run()
+        )
 
     loop = runtime.reconciler(
         keeper.reconcile, keys=checkpoints.keys, workers=WORKERS, clusters=lambda: [HUB], now=clock.now
     )
     sweeps = runtime.every(sweeper.SWEEP_SECONDS, sweep, name="sweep")
+    expiries = runtime.every(upload_server.EXPIRE_SECONDS, expire_uploads, name="uploads")
     checkpoints.on_change(lambda old, new: loop.enqueue(each.key) if (each := new or old) else None)
     placed.on_change(keeper.on_sandbox_change)
     keeper.due.connect(loop.enqueue)
     restorer.ended.connect(loop.enqueue)
     runtime.count_queue(lambda: saves.waiting() + restores.waiting())
     STORED_BYTES.set_function(lambda: sum(each.size_bytes for each in checkpoints.values()))
+    UPLOAD_BYTES.set_function(uploads.stored_bytes)
     runtime.spawn(_keep_checking(store_gate, store))
     async with bus.subscription(snapshots.PING, answer_ping):
         await runtime.lead(run_term)
@@ -119,7 +131,7 @@ async def _patiently(gate: Gate, work: Callable[[], Awaitable[T]]) -> T:
 
 SERVICE = Service(
     name="snapshot-keeper",
-    summary="Saves snapshots of sandboxes into the store, restores them, and removes them.",
+    summary="Saves snapshots of sandboxes into the store, restores and removes them, and keeps uploads.",
     settings=SnapshotKeeperSettings,
     run=run,
     elected=True,
@@ -136,5 +148,6 @@ SERVICE = Service(
         Rule(NAMESPACES, ("get",)),
         Rule(SECRETS, ("get",), names=(agent_keys.SECRET_NAME,)),
     ),
-    subscribes=(snapshots.RESTORE, snapshots.PING),
+    publishes=("_R_.>",),  # Replies into a tenant's account.
+    subscribes=(snapshots.RESTORE, snapshots.PING, *upload_server.SUBSCRIBES),
 )

@@ -27,3 +27,11 @@ class SnapshotKeeperSettings(KubeSettings):
     """How many saves run at once. One owner gets at most three quarters of them."""
     restores_at_once: int = Field(default=16, ge=1, le=256)
     """How many restores run at once. One owner gets at most three quarters of them."""
+    largest_upload_bytes: int = Field(default=2**30, ge=0)
+    """The size of one upload for a template build."""
+    max_upload_bytes: int = Field(default=10 * 2**30, ge=0)
+    """The total size of an owner's uploads. The least recently used make room."""
+    max_uploads: int = Field(default=10_000, ge=0)
+    """How many uploads an owner may have. The least recently used make room."""
+    upload_retention_seconds: float = Field(default=7 * 86400, gt=0)
+    """How long an upload is kept after its last use."""

@@ -65,11 +65,15 @@ class Store:
         with _calling():
             return list((await self._objects.list_with_delimiter_async())["common_prefixes"])
 
-    async def written_at(self, group: str) -> float:
-        """When the group last got an object."""
+    async def objects(self, group: str) -> dict[str, float]:
+        """When each of the group's objects was written, by its name."""
         with _calling():
             objects = await self._objects.list(group).collect_async()
-        return max((each["last_modified"].timestamp() for each in objects), default=0)
+        return {each["path"].rpartition("/")[2]: each["last_modified"].timestamp() for each in objects}
+
+    async def written_at(self, group: str) -> float:
+        """When the group last got an object."""
+        return max((await self.objects(group)).values(), default=0)
 
     async def delete(self, group: str, name: str) -> None:
         with _calling(), contextlib.suppress(FileNotFoundError):

@@ -9,7 +9,7 @@ from pydantic.alias_generators import to_camel
 from sandfleet.kube import Json
 from sandfleet.messages import replies, requests, streams, subjects
 from sandfleet.messages.base import Model
-from sandfleet.messages.verbs import ADMIN_VERBS, VERBS, subject_of
+from sandfleet.messages.verbs import ALL_VERBS, subject_of
 from sandfleet.resources.installation.crds import definitions
 
 # Name, subject, body, and whether Sandfleet sends or receives it.
@@ -31,7 +31,7 @@ def generate() -> dict[str, str]:
     """The text of each file, by its path under schemas/."""
     models: set[type[Model]] = {
         replies.Reply,
-        *(model for pair in (VERBS | ADMIN_VERBS).values() for model in pair),
+        *(model for pair in ALL_VERBS.values() for model in pair),
         *(row[2] for row in STREAMS),
     }
     texts = {f"crds/{crd['metadata']['name']}.yaml": as_yaml(crd) for crd in definitions()}
@@ -47,7 +47,7 @@ def _asyncapi() -> Json:
     for name, subject, model, action in STREAMS:
         channels[name] = _channel(subject, model)
         operations[name] = {"action": action, "channel": {"$ref": f"#/channels/{name}"}}
-    for dotted, (request, reply) in (VERBS | ADMIN_VERBS).items():
+    for dotted, (request, reply) in ALL_VERBS.items():
         verb = to_camel(dotted.replace(".", "_").replace("-", "_"))
         channels[verb] = _channel(subject_of(dotted, "{owner}"), request)
         # A claim's result has room for its error; the other verbs fail with a bare one.

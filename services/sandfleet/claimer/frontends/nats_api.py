@@ -22,14 +22,13 @@ from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult, Reply
 from sandfleet.messages.requests import check_owner, claim_id_in
-from sandfleet.messages.verbs import ADMIN_VERBS, VERBS, subject_of
+from sandfleet.messages.verbs import ADMIN_VERBS, VERBS, may_reply_to, subject_of
 from sandfleet.runtime.tasks import Spawn
 
 QUEUE_GROUP = "claimers"
 MAX_REQUESTS = 20_000
 MAX_REQUESTS_PER_OWNER = 10_000
 RUNNING_PER_OWNER = 32
-MAX_REPLY_SUBJECT_CHARS = 1024
 # These can ask the hub's API server instead. Caches do not load while NATS's disk is full.
 WORK_WITHOUT_CACHES = ("get", "release", "admin.release")
 NO_CACHES = "the claimer has not loaded its caches yet"
@@ -74,8 +73,7 @@ class NatsApi:
             await asyncio.Future()
 
     async def _receive(self, verb: str, message: Msg) -> None:
-        # A caller picks its reply subject, and must not have us publish into our own streams.
-        if message.reply.startswith(("sandfleet.", "$")) or len(message.reply) > MAX_REPLY_SUBJECT_CHARS:
+        if not may_reply_to(message.reply):
             REQUESTS.labels(verb, Code.FORBIDDEN).inc()
             return
         self.spawn(self._answer(verb, message))
