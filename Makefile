@@ -11,6 +11,10 @@ OLD_E2B := .venv/e2b-2.25/.installed
 CLIENTS := .venv/clients
 PYTHON_CLIENTS := $(patsubst tests/clients/%/requirements.in,%,$(wildcard tests/clients/*/requirements.in))
 CLIENTS_INSTALLED := $(patsubst %,$(CLIENTS)/%/.installed,$(PYTHON_CLIENTS) javascript)
+# Those that only `make e2e` runs.
+FRAMEWORKS := tests/e2e/frameworks
+PYTHON_FRAMEWORKS := $(patsubst $(FRAMEWORKS)/%/requirements.in,%,$(wildcard $(FRAMEWORKS)/*/requirements.in))
+FRAMEWORKS_INSTALLED := $(patsubst %,$(CLIENTS)/%/.installed,$(PYTHON_FRAMEWORKS) mastra)
 # uv reads none of pip's settings, so it is told pip's index, if there is one.
 PIPS_INDEX := $(BIN)/python -m pip config list | sed -n "s/^.*\.index-url='\(.*\)'/--default-index=\1/p" | head -n 1
 UV_INSTALL := $(UV) pip install --quiet --system-certs $$($(PIPS_INDEX)) --require-hashes
@@ -66,7 +70,7 @@ chaos: install ## Run seeded faults under load, and check the guarantees; ARGS=-
 	@$(COMPILE_SOURCE)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-e2e: install ## As root: build the images and test the chart on a real kubelet, in throwaway namespaces
+e2e: install $(FRAMEWORKS_INSTALLED) ## As root: build the images and test the chart on a real kubelet, in throwaway namespaces
 	$(BIN)/python -m tests.e2e $(ARGS)
 
 pictures: install ## Draw the chart of the figures, and a run of the demo for the README
@@ -87,7 +91,13 @@ requirements: | $(BIN)/sandfleet ## Pin the dependencies again; ARGS=--upgrade m
 	for client in $(PYTHON_CLIENTS:%=tests/clients/%); do \
 		$(COMPILE) $(ARGS) --no-annotate --output-file $$client/requirements.txt $$client/requirements.in || exit; \
 	done
-	$(NPM) $(if $(filter --upgrade,$(ARGS)),update,install) --prefix tests/clients/javascript --package-lock-only --omit-lockfile-registry-resolved
+	for framework in $(PYTHON_FRAMEWORKS:%=$(FRAMEWORKS)/%); do \
+		$(subst 3.11,3.12,$(COMPILE)) $(ARGS) --no-annotate --output-file $$framework/requirements.txt $$framework/requirements.in || exit; \
+	done
+	$(COMPILE) $(ARGS) --no-annotate --output-file $(FRAMEWORKS)/verifiers/in-sandbox.txt $(FRAMEWORKS)/verifiers/in-sandbox.in
+	for folder in tests/clients/javascript $(FRAMEWORKS)/mastra; do \
+		$(NPM) $(if $(filter --upgrade,$(ARGS)),update,install) --prefix $$folder --package-lock-only --omit-lockfile-registry-resolved || exit; \
+	done
 
 $(INSTALLED): pyproject.toml requirements-dev.txt | $(BIN)/pip
 	@echo "Installing Sandfleet and its dependencies into .venv"
@@ -104,19 +114,33 @@ $(OLD_E2B): tests/support/requirements-e2b-2.25.txt | $(INSTALLED)
 	@touch $@
 
 # Nothing is byte-compiled here, because a test imports only a small part of each framework.
-$(CLIENTS)/%/.installed: tests/clients/%/requirements.txt | $(INSTALLED)
-	@echo "Installing $* into $(@D)"
-	@rm -rf $(@D)
-	@$(BIN)/python -m venv --without-pip $(@D)
-	@$(UV_INSTALL) --python $(@D) --requirements $<
-	@touch $@
+define INSTALL_WITH_PYTHON
+@echo "Installing $* into $(@D)"
+@rm -rf $(@D)
+@$(1) -m venv --without-pip $(@D)
+@$(UV_INSTALL) --python $(@D) --requirements $<
+@touch $@
+endef
 
-$(CLIENTS)/javascript/.installed: tests/clients/javascript/package-lock.json | $(INSTALLED)
-	@echo "Installing E2B's JavaScript SDKs and its CLI into $(@D)"
-	@mkdir -p $(@D)
-	@cp $< $(<D)/package.json $(@D)
-	@$(NPM) ci --prefix $(@D)
-	@touch $@
+define INSTALL_WITH_NPM
+@echo "Installing $* into $(@D)"
+@mkdir -p $(@D)
+@cp $< $(<D)/package.json $(@D)
+@$(NPM) ci --prefix $(@D)
+@touch $@
+endef
+
+$(CLIENTS)/%/.installed: tests/clients/%/requirements.txt | $(INSTALLED)
+	$(call INSTALL_WITH_PYTHON,$(BIN)/python)
+
+$(CLIENTS)/%/.installed: $(FRAMEWORKS)/%/requirements.txt | $(INSTALLED)
+	$(call INSTALL_WITH_PYTHON,"$$($(WHICH) python3.12)")
+
+$(CLIENTS)/%/.installed: tests/clients/%/package-lock.json | $(INSTALLED)
+	$(INSTALL_WITH_NPM)
+
+$(CLIENTS)/%/.installed: $(FRAMEWORKS)/%/package-lock.json | $(INSTALLED)
+	$(INSTALL_WITH_NPM)
 
 # Pinning needs the tools in .venv, but must not first install the pins that it is about to replace.
 $(BIN)/sandfleet:

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from sandfleet.client import Client
-from tests.e2e import images, node, pools, release
+from tests.e2e import images, node, pools, registries, release
+from tests.e2e.packages import serving_downloads
 from tests.e2e.places import LOGS
 from tests.e2e.shell import step
 
@@ -54,7 +55,8 @@ def _keep_pod_logs():
 def builder(pytestconfig):
     if not os.environ.get("SANDFLEET_E2E_ISOLATED"):
         pytest.fail("These tests start a kubelet, and so run only in the namespaces of `make e2e`.")
-    return images.Images(pytestconfig.getoption("layers"))
+    with serving_downloads():
+        yield images.Images(pytestconfig.getoption("layers"))
 
 
 @pytest.fixture(scope="session")
@@ -85,6 +87,16 @@ def installed(cluster, aloud):
         finally:
             _keep_pod_logs()
     os.environ.update(release.admin_variables())
+
+
+@pytest.fixture(scope="session")
+def published(builder, cluster, aloud):
+    """Images that the node does not have, and must pull."""
+    with aloud(), step("Filling the registries"):
+        for registry in (registries.PUBLIC, registries.PRIVATE):
+            registry.start()
+        for name, image in registries.CONTENTS.items():
+            registries.publish(builder, image, name)
 
 
 @pytest.fixture

@@ -9,27 +9,43 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from packaging.markers import Marker
+
 from sandfleet.devstack import programs
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.fetch import from_conda_forge, set_up_private_apt
-from tests.e2e.places import BIN, DEBIAN_ROOT, LOGS, NODE_JS, OFFLINE, REPOSITORY, RUNTIME, STATE, TOOLS
+from tests.e2e.places import (
+    BIN,
+    DEBIAN_ROOT,
+    FRAMEWORKS,
+    LOGS,
+    NODE_JS,
+    OFFLINE,
+    REPOSITORY,
+    RUNTIME,
+    STATE,
+    TOOLS,
+)
 from tests.e2e.shell import run, step
 
 DOWNLOAD_SECONDS = 1800
 SERVERS = [
     *(programs.KUBERNETES, programs.KUBELET, programs.KUBECTL),
     *(programs.ETCD, programs.COREDNS, programs.NATS, programs.HELM, programs.COMPOSE),
+    programs.NODEJS,
 ]
 # For the integration tests that run inside, on a local stack.
 STACK_PROGRAMS = [programs.BUBBLEWRAP]
 NODE_PACKAGES = [
     *("containerd", "runc", "containernetworking-plugins", "nftables", "iptables", "conntrack"),
     *("iproute2", "catatonit", "busybox-static", "buildah", "debootstrap", "docker.io", "patchelf"),
+    "docker-registry",
 ]
 RUNTIME_SUITE, RUNTIME_PACKAGES = "forky", ["containerd", "runc"]
 NODE_JS_PACKAGE = programs.Package("nodejs", ("node", "npm", "npx"), (24,), "24")
 IMAGE_PACKAGES = [
     *("python3", "python3-venv", "patchelf", "postgresql"),
+    *("s3fs", "fuse"),  # Mastra's default template installs them.
     *(REPOSITORY / "deploy/sandbox/packages.txt").read_text().split(),
 ]
 REQUIREMENTS = [
@@ -37,6 +53,7 @@ REQUIREMENTS = [
     *("deploy/requirements-agent.txt", "deploy/requirements-agent-extras.txt"),
     "deploy/requirements-interpreter.txt",
 ]
+HARNESS = FRAMEWORKS / "verifiers/in-sandbox.txt"
 APT = STATE / "apt"
 TRIPLET = f"{platform.machine()}-linux-gnu"
 
@@ -54,6 +71,7 @@ def download_everything():
         (OFFLINE / "debs", IMAGE_PACKAGES, _download_image_packages),
         (OFFLINE / "forky", [RUNTIME_SUITE, "criu"], _download_criu),
         (OFFLINE / "wheels", [(REPOSITORY / name).read_text() for name in REQUIREMENTS], _download_wheels),
+        (OFFLINE / "harness", [HARNESS.read_text()], _download_harness),
     ):
         stamp = folder.with_suffix(".stamp")
         wanted = hashlib.sha256(repr([_suite(), *made_from]).encode()).hexdigest()
@@ -177,11 +195,34 @@ def _make_repository(folder, files):
 
 
 def _download_wheels(folder):
-    version = re.search(r"^Version: (3\.\d+)", _apt("show", "python3", program="apt-cache"), re.MULTILINE)[1]
     # nkeys comes only as source, which pip builds with setuptools.
-    for wanted in (*(["--requirement", REPOSITORY / name] for name in REQUIREMENTS), ["setuptools"]):
+    _pip_download(folder, *((REPOSITORY / name).read_text() for name in REQUIREMENTS), "setuptools")
+
+
+def _download_harness(folder):
+    _pip_download(folder, HARNESS.read_text())
+
+
+def _pip_download(folder, *lists):
+    """For the images' Python."""
+    shown = _apt("show", "python3", program="apt-cache")
+    version = re.search(r"^Version: (3\.\d+\.\d+)", shown, re.MULTILINE)[1]
+    wanted = STATE / "requirements.txt"
+    for text in lists:
+        wanted.write_text("\n".join(_applicable(text, version)))
         run(
             *(sys.executable, "-m", "pip", "download", "--no-cache-dir", "--no-deps", "--prefer-binary"),
-            *("--python-version", version, "--dest", folder, *wanted),
+            *("--python-version", version, "--dest", folder, "--requirement", wanted),
             seconds=DOWNLOAD_SECONDS,
         )
+
+
+def _applicable(requirements, version):
+    """pip would judge their markers by the Python that runs it."""
+    python = {"python_full_version": version, "python_version": version.rpartition(".")[0]}
+    for line in requirements.replace("\\\n", "").splitlines():
+        marker = re.search(r";(.*?)(?= --hash)", line)
+        if not marker:
+            yield line
+        elif Marker(marker[1].strip()).evaluate(python):
+            yield line.replace(marker[0], "")

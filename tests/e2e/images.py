@@ -1,4 +1,4 @@
-"""Builds images with buildah, offline, and loads them into containerd."""
+"""Builds images with buildah, offline, and loads them into containerd or pushes them."""
 
 import json
 from pathlib import Path
@@ -15,6 +15,7 @@ INTERPRETER, INJECTOR = "localhost/sandfleet-interpreter:1", "localhost/sandflee
 BUSYBOX, DEBIAN, OPERATOR = "localhost/busybox:1", "localhost/debian:1", "localhost/operator:1"
 FORKY, CRIU = "localhost/forky:1", "localhost/sandfleet-criu:1"
 NATS, POSTGRES = "localhost/nats:1", "localhost/postgres:1"
+SLIM, COMPANY = "localhost/slim:1", "localhost/private:1"
 # In the order of building: each image's Dockerfile and arguments.
 RECIPES = {
     "localhost/pause:1": (OURS / "pause.Dockerfile",),
@@ -26,6 +27,8 @@ RECIPES = {
     NATS: (OURS / "nats.Dockerfile",),
     POSTGRES: (OURS / "postgres.Dockerfile",),
     BASE: (OURS / "python.Dockerfile",),
+    SLIM: (OURS / "slim.Dockerfile",),
+    COMPANY: (OURS / "private.Dockerfile",),
     NODE: (OURS / "node.Dockerfile",),
     SERVICES: (REPOSITORY / "deploy/Dockerfile", f"BASE={BASE}"),
     **dict.fromkeys(
@@ -36,7 +39,7 @@ RECIPES = {
     CRIU: (REPOSITORY / "deploy/criu.Dockerfile", f"IMAGE={SANDBOX}", f"FORKY={FORKY}"),
 }
 TARGETS = {INTERPRETER: "interpreter", INJECTOR: "injector"}
-ON_THE_NODE = [name for name in RECIPES if name not in (BASE, NODE, FORKY)]
+ON_THE_NODE = [name for name in RECIPES if name not in (BASE, NODE, FORKY, SLIM, COMPANY)]
 
 
 class Images:
@@ -62,11 +65,14 @@ class Images:
                 seconds=BUILD_SECONDS,
             )
 
+    def push(self, name, destination, *options):
+        push = (*self._buildah, "push", f"--signature-policy={POLICY}", *options)
+        run(*push, name, destination, seconds=BUILD_SECONDS)
+
     def export(self, name):
         archive = STATE / "image.tar"
         archive.unlink(missing_ok=True)
-        push = (*self._buildah, "push", f"--signature-policy={POLICY}", name)
-        run(*push, f"docker-archive:{archive}:{name}", seconds=BUILD_SECONDS)
+        self.push(name, f"docker-archive:{archive}:{name}")
         return archive
 
     def load(self, name):

@@ -19,6 +19,7 @@ from tests.e2e.shell import run
 
 CONFIG = STATE / "config"
 CERTIFICATE, KEY = CONFIG / "cluster.crt", CONFIG / "cluster.key"
+REGISTRY_HOSTS = CONFIG / "registries"
 PAUSE_IMAGE = "localhost/pause:1"
 POLL_SECONDS = 0.2
 VOLUMES = 60
@@ -28,10 +29,11 @@ OLD_RUNC = "old-runc"
 _daemons = {}
 
 
-def start(name, *arguments):
+def start(program, *arguments, label=None):
+    name = label or program
     with (LOGS / f"{name}.log").open("ab") as log:
         _daemons[name] = subprocess.Popen(
-            [name, *map(str, arguments)],
+            [program, *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -85,6 +87,7 @@ def start_runtime():
         restrict_oom_score_adj = true
         disable_apparmor = true
         sandbox_image = "{PAUSE_IMAGE}"
+        registry.config_path = "{REGISTRY_HOSTS}"
         cni = {{ bin_dir = "{TOOLS}/usr/lib/cni", conf_dir = "{CONFIG}" }}
         [plugins."io.containerd.grpc.v1.cri".containerd.runtimes]
         runc = {{ runtime_type = "io.containerd.runc.v2" }}

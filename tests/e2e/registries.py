@@ -1,79 +1,59 @@
-"""A package for each of pip, npm and apt, on an HTTP server at the node's address."""
+"""Two image registries on the node, which containerd takes for Docker Hub and for GitHub's."""
 
-import hashlib
-import io
-import json
-import tarfile
-import threading
-import zipfile
-from contextlib import contextmanager
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from dataclasses import dataclass
+from pathlib import Path
 
+import yaml
+
+from tests.e2e import images, node
 from tests.e2e.isolate import NODE_IP
 from tests.e2e.shell import run
 
-
-@contextmanager
-def serving_packages(folder):
-    """Yields its URL. pip has /pip, npm has /npm, and apt has /apt."""
-    with ThreadingHTTPServer((NODE_IP, 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
-        url = f"http://{NODE_IP}:{server.server_port}"
-        for name in ("pip", "npm", "apt"):
-            (folder / name).mkdir()
-        for name in ("by_user", "by_root"):
-            _write_wheel(folder / "pip", name, "1", f"NAME = {name!r}")
-        _write_wheel(folder / "pip", "aiohttp", "99", "raise ImportError('broken')")
-        for name in ("here", "everywhere", "by-root"):
-            _write_npm_package(folder / "npm", name, f"{url}/npm")
-        _write_debian_package(folder / "apt")
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield url
-        finally:
-            server.shutdown()
+USERNAME, PASSWORD = "reader", "open-sesame"
+PASSWORD_BCRYPT = "$2a$04$sandfleetsandfleetsanOVteu0ktk/Ba6wgQqJCTNnD1RGC9zg.y"
 
 
-def _write_wheel(folder, name, version, code):
-    info = f"{name}-{version}.dist-info"
-    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-        wheel.writestr(f"{name}/__init__.py", code)
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{info}/RECORD", "")
+@dataclass(frozen=True)
+class Registry:
+    stands_for: str
+    port: int
+    is_private: bool = False
+
+    @property
+    def address(self):
+        return f"{NODE_IP}:{self.port}"
+
+    def start(self):
+        folder = Path("/var/lib/registries", self.stands_for)
+        folder.mkdir(parents=True)
+        config = {
+            "version": 0.1,
+            "storage": {"filesystem": {"rootdirectory": str(folder)}},
+            "http": {"addr": self.address},
+        }
+        if self.is_private:
+            (folder / "passwords").write_text(f"{USERNAME}:{PASSWORD_BCRYPT}\n")
+            config["auth"] = {"htpasswd": {"realm": self.stands_for, "path": str(folder / "passwords")}}
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+        node.start("docker-registry", "serve", folder / "config.yaml", label=self.stands_for)
+        node.wait_for(lambda: run("busybox", "wget", "-S", "-O-", f"http://{self.address}/") == "")
+        hosts = node.REGISTRY_HOSTS / self.stands_for
+        hosts.mkdir(parents=True)
+        (hosts / "hosts.toml").write_text(f'server = "http://{self.address}"\n')
 
 
-def _write_npm_package(folder, name, url):
-    manifest = {"name": name, "version": "1.0.0", "bin": {f"say-{name}": "say.js"}}
-    files = {
-        "package.json": json.dumps(manifest),
-        "index.js": f"module.exports = {name!r}",
-        "say.js": "#!/usr/bin/env node\nconsole.log(require('.'))",
-    }
-    with tarfile.open(folder / f"{name}.tgz", "w:gz") as archive:
-        for path, text in files.items():
-            entry = tarfile.TarInfo(f"package/{path}")
-            entry.size = len(text)
-            archive.addfile(entry, io.BytesIO(text.encode()))
-    versions = {"1.0.0": manifest | {"dist": {"tarball": f"{url}/{name}.tgz"}}}
-    (folder / name).write_text(
-        json.dumps({"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": versions})
-    )
+PUBLIC, PRIVATE = Registry("docker.io", 5000), Registry("ghcr.io", 5001, is_private=True)
+PRIVATE_IMAGE = "ghcr.io/company/private:1"
+CONTENTS = {
+    "docker.io/library/python:3.11-slim": images.SLIM,
+    "docker.io/company/shop:1": "localhost/shop:1",
+    PRIVATE_IMAGE: images.COMPANY,
+}
 
 
-def _write_debian_package(folder):
-    """Like a server's, it adds an account and gives it a folder, which takes more ids than root's."""
-    control = "Package: greeter\nVersion: 1\nArchitecture: all\nMaintainer: Nobody\nDescription: Greets\n"
-    for path, text in {
-        "DEBIAN/control": control,
-        "DEBIAN/postinst": "#!/bin/sh -e\nuseradd --system greeter\ninstall -d -o greeter /var/lib/greeter\n",
-        "usr/bin/greet": "#!/bin/sh\necho Hello from $(stat -c %U /var/lib/greeter)\n",
-    }.items():
-        file = folder / "source" / path
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text)
-        file.chmod(0o755)
-    run("dpkg-deb", "--build", folder / "source", folder / "greeter.deb")
-    content = (folder / "greeter.deb").read_bytes()
-    where = f"Filename: ./greeter.deb\nSize: {len(content)}\nSHA256: {hashlib.sha256(content).hexdigest()}\n"
-    (folder / "Packages").write_text(control + where)
+def publish(builder, image, name):
+    """`name` is the one that users pull, in full."""
+    host, _, path = name.partition("/")
+    [registry] = [each for each in (PUBLIC, PRIVATE) if each.stands_for == host]
+    login = [f"--creds={USERNAME}:{PASSWORD}"] if registry.is_private else []
+    builder.push(image, f"docker://{registry.address}/{path}", "--tls-verify=false", *login)

@@ -11,8 +11,8 @@ from e2b_code_interpreter import Sandbox
 
 from tests.e2e import node, pools, release
 from tests.e2e.isolate import NODE_IP
+from tests.e2e.packages import serving_packages
 from tests.e2e.pools import claim, output, stock_pool
-from tests.e2e.registries import serving_packages
 from tests.support.sample_project import assert_whole_session, serving_sample_project
 
 INTERPRETER = "code-interpreter-v1"

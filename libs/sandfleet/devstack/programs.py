@@ -77,8 +77,10 @@ MINIO = Package("minio-server", ("minio",), (2024,))
 # For the real node of `make e2e`.
 KUBELET = Package("kubernetes-node", ("kubelet", "kube-proxy"), (1, 34), "1.34")
 COREDNS = Package("coredns", ("coredns",), (1, 8, 4))
+# For the frameworks of `make e2e`, which refuse an older one.
+PYTHON_3_12 = Package("python", ("python3.12",), (3, 12), "3.12")
 _FOR_STACKS = (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, PASST, NODEJS, POSTGRESQL)
-_FOR_TESTS = (HELM, COMPOSE, PROMTOOL, PGBOUNCER, MINIO, KUBELET, COREDNS)
+_FOR_TESTS = (HELM, COMPOSE, PROMTOOL, PGBOUNCER, MINIO, KUBELET, COREDNS, PYTHON_3_12)
 PACKAGES = {package.name: package for package in (*_FOR_STACKS, *_FOR_TESTS)}
 
 

@@ -1,0 +1,2 @@
+#!/bin/bash
+total "$ORDERS" > answer.txt

@@ -1,0 +1,4 @@
+services:
+  default:
+    image: python:3.11-slim
+    environment: {PRODUCT: "42"}
