@@ -121,6 +121,12 @@ spec:
                     type: integer
                     description: How many templates the owner may have. 0 forbids
                       builds.
+                  maxBytes:
+                    maximum: 9223372036854775807
+                    minimum: 0
+                    type: integer
+                    description: The total size of its built and cached steps. By
+                      default as the snapshot keeper is set.
                   maxBuilds:
                     maximum: 2147483647
                     minimum: 0

@@ -1338,6 +1338,128 @@ services:
     secretRules: []
     systemRoles:
     - sandfleet-member-secrets
+  template-builder:
+    shardedBy: ''
+    settings:
+    - nats_url
+    - nats_ca_file
+    - nats_cert_file
+    - nats_key_file
+    - nats_credentials_file
+    - health_address
+    - instance
+    - log_level
+    - kubeconfig
+    - context
+    - system_namespace
+    - watched_namespaces
+    - lease_seconds
+    - stale_seconds
+    - stream_replicas
+    - default_namespaces
+    - default_allowed_images
+    - default_max_cpu_count
+    - default_max_memory_mb
+    - default_disk_mb
+    - default_runtime_class_name
+    - default_max_templates
+    - default_max_builds
+    - unstarted_build_seconds
+    - old_build_seconds
+    - unused_pool_seconds
+    - build_seconds
+    - builds_at_once
+    - builds_at_once_per_owner
+    - gateway_url
+    rules:
+      cluster:
+      - apiGroups:
+        - cluster.clusterpedia.io
+        resources:
+        - pediaclusters
+        verbs:
+        - get
+      namespaced:
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - templates
+        verbs:
+        - get
+        - create
+        - delete
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - templates/status
+        verbs:
+        - patch
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - templatebuilds
+        verbs:
+        - get
+        - create
+        - patch
+        - delete
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - templatebuilds/status
+        verbs:
+        - patch
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - sandboxsets
+        verbs:
+        - get
+        - create
+        - patch
+        - delete
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - poolautoscalers
+        verbs:
+        - create
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - checkpoints
+        verbs:
+        - get
+        - create
+        - patch
+      - apiGroups:
+        - ''
+        resources:
+        - pods
+        verbs:
+        - get
+    watcherRules:
+      cluster: []
+      namespaced: []
+    systemRules:
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - get
+      - patch
+      resourceNames:
+      - sandfleet-template-builder
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - create
+    secretRules: []
+    systemRoles:
+    - sandfleet-member-secrets
   watcher:
     shardedBy: cluster
     settings:
@@ -1517,6 +1639,7 @@ natsUsers:
   search: PASSWORD_search
   sharder: PASSWORD_sharder
   snapshot-keeper: PASSWORD_snapshot_keeper
+  template-builder: PASSWORD_template_builder
   watcher: PASSWORD_watcher
   shard-proxy: PASSWORD_shard_proxy
 generatedSecrets:
@@ -1572,7 +1695,8 @@ secretPolicy:
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-autoscaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-template-builder',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
     validations:
     - expression: request.resource.resource != 'roles' || !has(object.rules) || object.rules
         == null || object.rules.all(rule, rule.apiGroups == [''] && rule.resources

@@ -23,6 +23,7 @@ class Account(TypedDict):
     name: str
     home: str
     environment: dict[str, str]  # What its commands start with: the image's variables, HOME and so on.
+    isNew: bool  # This call has made it.
     hasBash: bool
     isLocal: bool  # The sandbox is the local stack's, which has no images and only one real account.
 

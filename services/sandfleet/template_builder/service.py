@@ -3,16 +3,20 @@ from sandfleet.resources import names
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service
+from sandfleet.template_builder.building import wiring as building
+from sandfleet.template_builder.pools import Pools
 from sandfleet.template_builder.settings import TemplateBuilderSettings
 from sandfleet.template_builder.state import State
 
 
 async def run(runtime: Runtime[TemplateBuilderSettings]) -> None:
-    State(runtime)
+    state = State(runtime)
+    pools = Pools(state)
+    run_builds = building.set_up(runtime, state, pools)
 
     async def run_term() -> None:
         await runtime.wait_until(lambda: runtime.loaded(HUB))
-        await runtime.stopping.asked.wait()
+        await run_builds()
 
     await runtime.lead(run_term)
 
@@ -23,10 +27,12 @@ SERVICE = Service(
     settings=TemplateBuilderSettings,
     run=run,
     elected=True,
+    serves_hosts=True,
     reconciles=True,
     caches=(
         *(names.TEMPLATES, names.TEMPLATE_BUILDS, names.SANDBOX_OWNERS),
         *(names.SANDBOX_SETS, names.SANDBOX_TEMPLATES),
+        *building.CACHES,
     ),
     rules=(
         Rule(names.TEMPLATES, ("get", "create", "delete")),
@@ -35,5 +41,8 @@ SERVICE = Service(
         Rule(names.TEMPLATE_BUILDS, ("patch",), "status"),
         Rule(names.SANDBOX_SETS, ("get", "create", "patch", "delete")),
         Rule(names.POOL_AUTOSCALERS, ("create",)),
+        *building.RULES,
     ),
+    publishes=building.PUBLISHES,
+    subscribes=building.SUBSCRIBES,
 )

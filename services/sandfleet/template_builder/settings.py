@@ -34,3 +34,11 @@ class TemplateBuilderSettings(KubeSettings):
     """How long a finished build is kept if no tag stands for it and no sandbox uses it."""
     unused_pool_seconds: float = Field(default=60, ge=0)
     """How long a pool or a pull Secret is kept once nothing refers to it."""
+    build_seconds: float = Field(default=3600, gt=0)
+    """How long a build may run, not counting the wait for its turn."""
+    builds_at_once: int = Field(default=32, ge=1, le=1024)
+    """How many different builds run at once. Further builds wait, and owners take turns."""
+    builds_at_once_per_owner: int = Field(default=8, ge=1, le=1024)
+    """How many of those one owner gets, and at most three quarters of them."""
+    gateway_url: str | None = Field(default=None, pattern=r"^https?://\S+$")
+    """The gateway's URL, for running steps. By default the claimer's --gateway-url."""

@@ -44,22 +44,23 @@ class BuildHandlers:
     async def _account(self, request: web.Request) -> web.Response:
         message = Fields.parse(await read_body(request))
         name, _, group = message.text("name").partition(":")
-        user = self._user(name, group, may_add=message.flag("add")) if name else self._users.default
+        if is_new := bool(name) and message.flag("add") and not find_account(name):
+            self._check_can_build()
+            add_account(name, group)
+        user = self._user(name, group) if name else self._users.default
         account = building.Account(
             name=user.name,
             home=valid_text(str(user.home)),
             environment={valid_text(key): valid_text(value) for key, value in user.environment().items()},
+            isNew=is_new,
             hasBash=BASH.exists(),
             isLocal=self._is_local,
         )
         return json_response(account)
 
-    def _user(self, name: str, group: str, *, may_add: bool) -> User:
-        if may_add and not find_account(name):
-            self._check_can_build()
-            add_account(name, group)
+    def _user(self, name: str, group: str) -> User:
         account = find_account(name)
-        if self._is_local and os.geteuid() != 0 and (account.pw_uid != 0 if account else may_add):
+        if self._is_local and os.geteuid() != 0 and (account.pw_uid != 0 if account else name.isdecimal()):
             return self._users.named(SDK_USER)
         if account and group and find_group(group) != account.pw_gid:
             raise invalid(f"commands of {name!r} run with its own group, which is not {group!r}")

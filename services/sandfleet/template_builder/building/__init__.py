@@ -1,0 +1,1 @@
+"""Runs builds: their steps, their cache and their logs."""
