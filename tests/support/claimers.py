@@ -288,7 +288,7 @@ class Claimer:
             ),
             {Source.WARM: WarmSource(pools, {HUB: stock}, clusters, demand), Source.NEW: new},
             Locker(KEYS, cache, writer, quota),
-            Setup(index, writer, None),
+            Setup(index, writer, None, None),
             None,
             Outcomes(presenter, nats_clock, demand),
             nats_clock,

@@ -20,9 +20,10 @@ The agent listens on one port, `pod.AGENT_PORT`, and answers:
     GET  /tunnel        The gateway, also before init. Carries bytes to another port (`tunnel`).
     GET  /forward       Access token. The same over a WebSocket.
     POST /snapshot, /restore    Signed, also before init. Save and restore changed files (`snapshots`).
+    POST /prepare       Signed, before init. Runs the pool's start and ready commands (`preparation`).
 
 An error is `{"code": <HTTP status>, "message": ...}`; on the RPC routes `code` is Connect's name for it.
-Until it is initialised, the agent answers all but /health, /init, /tunnel, /snapshot and /restore with 503
+Until it is initialised, the agent answers all but /health, /init and the routes for before init with 503
 and does nothing else, so such a request may be sent again. A missing or wrong token gets 401.
 
 **The interpreter.** The SDK addresses /execute and /contexts to `pod.INTERPRETER_PORT`. Nothing listens

@@ -11,7 +11,7 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from sandfleet.envd import frames, pauses, snapshots, waking
+from sandfleet.envd import frames, pauses, preparation, snapshots, waking
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, Identity
 from sandfleet.envd.messages import MOUNT_SECONDS, Init, Metric, Mount
 from sandfleet.envd.pod import AGENT_PORT
@@ -37,6 +37,10 @@ class AgentError(Exception):
 
 class AgentUnavailable(AgentError):
     """Nothing answers yet, or another Pod does, or the connection broke. Connect again."""
+
+
+class StillPreparing(AgentUnavailable):
+    """The sandbox's ready command has yet to pass."""
 
 
 class AgentRefused(AgentError):
@@ -85,6 +89,19 @@ class AgentConnection:
 
     async def init(self, signer: Signer, init: Init) -> None:
         await self._post_signed(signer, "/init", init, CALL_SECONDS)
+
+    async def prepare(self, signer: Signer, *, lenient: bool) -> preparation.Prepared:
+        if not self.identity.stage:
+            raise AgentTooOld("its agent is from a release without preparations; give its pool a newer image")
+        if self.identity.stage == preparation.Stage.LACKS_FILES:
+            raise AgentUnavailable("its agent waits for its files")
+        path, order = preparation.PREPARE_PATH, preparation.Prepare(lenient=lenient)
+        _, body = await self._post_signed(signer, path, order, preparation.ANSWER_SECONDS + CALL_SECONDS)
+        with suppress(ValueError, LookupError, TypeError):
+            answer = orjson.loads(body)
+            problem = _shown(str(answer["problem"])) if answer["problem"] else None
+            return preparation.Prepared(usable=answer["usable"] is True, problem=problem)
+        raise AgentRefused(f"the agent's answer to {path} has no outcome")
 
     async def mount(self, signer: Signer, mount: Mount) -> None:
         """After init."""
@@ -198,7 +215,7 @@ class AgentConnection:
 
     async def _order(self, signer: Signer, order: pauses.Freeze) -> None:
         self._check_has_snapshots()
-        headers = await self._post_signed(signer, pauses.FREEZE_PATH, order, pauses.FREEZE_SECONDS)
+        headers, _ = await self._post_signed(signer, pauses.FREEZE_PATH, order, pauses.FREEZE_SECONDS)
         if not (identity := Identity.from_headers(headers)) or identity.paused != order["frozen"]:
             raise AgentUnavailable("the agent has had a later order")
 
@@ -215,10 +232,10 @@ class AgentConnection:
 
     async def _post_signed(
         self, signer: Signer, path: str, message: Mapping[str, object], seconds: float
-    ) -> Mapping[str, str]:
+    ) -> tuple[Mapping[str, str], bytes]:
         body = orjson.dumps(message)
         headers = {SIGNATURE_HEADER: signer.sign(path, self.identity.pod_uid, body)}
-        return (await _call(self._session, "POST", path, seconds, data=body, headers=headers))[0]
+        return await _call(self._session, "POST", path, seconds, data=body, headers=headers)
 
 
 def _refuse_second_connection() -> aiohttp.TraceConfig:
@@ -268,6 +285,8 @@ async def _read(answer: aiohttp.ClientResponse, path: str) -> bytes:
 
 def _failure(path: str, status: int, body: bytes) -> AgentError:
     kind = AgentUnavailable if status == 503 or path == "/health" else AgentRefused
+    if path == preparation.PREPARE_PATH and status == 503:
+        return StillPreparing(_reason(body))
     if path == pauses.FREEZE_PATH:
         kind = {
             pauses.RESTARTED_STATUS: ContainerRestarted,

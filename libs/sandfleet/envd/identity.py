@@ -13,6 +13,7 @@ INITIALISED_HEADER = "Sandfleet-Initialised"
 TUNNELS_HEADER = "Sandfleet-Tunnels"
 SNAPSHOTS_HEADER = "Sandfleet-Snapshots"
 PAUSED_HEADER = "Sandfleet-Paused"
+STAGE_HEADER = "Sandfleet-Preparation"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,7 @@ class Identity:
     tunnels: bool = False  # Whether it has the routes of `tunnel`.
     snapshots: bool = False  # Whether it has those of `snapshots` and `pauses`.
     paused: bool = False  # Whether its sandbox is frozen.
+    stage: str = ""  # A `preparation.Stage`, if it has a preparation.
 
     def headers(self) -> dict[str, str]:
         return {
@@ -34,6 +36,7 @@ class Identity:
             TUNNELS_HEADER: "true" if self.tunnels else "false",
             SNAPSHOTS_HEADER: "true" if self.snapshots else "false",
             PAUSED_HEADER: "true" if self.paused else "false",
+            **({STAGE_HEADER: self.stage} if self.stage else {}),
         }
 
     @classmethod
@@ -41,8 +44,9 @@ class Identity:
         """None if whatever answered is no agent."""
         if POD_UID_HEADER not in headers or BOOT_HEADER not in headers:
             return None
-        flags = (
+        initialised, tunnels, snapshots, paused = (
             headers.get(name) == "true"
             for name in (INITIALISED_HEADER, TUNNELS_HEADER, SNAPSHOTS_HEADER, PAUSED_HEADER)
         )
-        return cls(headers[POD_UID_HEADER], headers[BOOT_HEADER], *flags)
+        pod_uid, boot, stage = headers[POD_UID_HEADER], headers[BOOT_HEADER], headers.get(STAGE_HEADER, "")
+        return cls(pod_uid, boot, initialised, tunnels, snapshots, paused, stage)

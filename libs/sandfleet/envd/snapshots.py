@@ -44,6 +44,7 @@ class Scope(TypedDict, total=False):
     # Those of the agent's PID namespace, those that share its mounts or descend from it, or only the latter.
     processes: Literal["all", "container", "descendants"]
     state: str  # A folder for the agent's notes, which outlasts the agent. By default, one in /dev/shm.
+    restoredNote: str  # A file that marks a restore, where the files outlast a restart of the container.
     refusal: str  # Why there can be no snapshots.
 
 

@@ -97,6 +97,8 @@ AGENT_SETUP_ANNOTATION = "sandfleet.io/agent-setup"
 # On a Sandbox: the id of the snapshot that its claim restores, and for a fork the id of the source.
 SNAPSHOT_ANNOTATION = "sandfleet.io/snapshot"
 FORKED_FROM_ANNOTATION = "sandfleet.io/forked-from"
+# On a Sandbox, in JSON: how its preparation ended, and in which start of its container.
+PREPARED_ANNOTATION = "sandfleet.io/prepared"
 # On a Sandbox: the built template that it is of, as its name and the build's id with a colon between.
 BUILT_FROM_ANNOTATION = "sandfleet.io/built-from"
 PREVIEWS_ANNOTATION = "sandfleet.io/previews"

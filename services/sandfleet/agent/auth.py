@@ -15,6 +15,7 @@ from sandfleet.agent.logs import log_event
 from sandfleet.envd import pauses, snapshots, tunnel
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER, Identity
 from sandfleet.envd.messages import MAX_SIGNED_BODY_BYTES
+from sandfleet.envd.preparation import PREPARE_PATH, Stage
 from sandfleet.envd.signed_urls import EXPIRED_MESSAGE, SignedUrl
 from sandfleet.envd.signing import SIGNATURE_HEADER, Verifier
 
@@ -25,6 +26,7 @@ OPEN_PATHS = (
     snapshots.SAVE_PATH,
     snapshots.RESTORE_PATH,
     pauses.FREEZE_PATH,
+    PREPARE_PATH,
 )
 
 
@@ -46,6 +48,8 @@ class Authenticator:
         self._init: _Init | None = None
         self.initialised = asyncio.Event()
         self.is_paused = False
+        self.stage: Stage | None = None  # Of its preparation, if it has one.
+        self.template_variables: dict[str, str] = {}
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -63,6 +67,7 @@ class Authenticator:
             tunnels=True,
             snapshots=True,
             paused=self.is_paused,
+            stage=self.stage or "",
         )
 
     @property
@@ -133,6 +138,8 @@ class Authenticator:
             message.text("trafficToken"),
             message.variables("envVars"),
         )
+        if self.stage not in (None, Stage.PREPARED):
+            raise Failure("unavailable", "the sandbox is not prepared yet")
         if not self._init:
             self._init = init
             self.initialised.set()
@@ -142,7 +149,7 @@ class Authenticator:
         return web.Response(status=204)
 
     async def _envs(self, _: web.Request) -> web.Response:
-        return json_response(self.variables)
+        return json_response(self.template_variables | self.variables)
 
 
 def _carries(request: web.Request, header: str, token: str) -> bool:

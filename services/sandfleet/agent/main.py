@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from sandfleet.agent.auth import Authenticator
@@ -19,6 +20,7 @@ from sandfleet.agent.http.listener import Listener
 from sandfleet.agent.interpreter.handlers import InterpreterHandlers
 from sandfleet.agent.logs import configure_logs, log_event
 from sandfleet.agent.metrics import Metrics
+from sandfleet.agent.preparation.handlers import Preparer
 from sandfleet.agent.processes.handlers import ProcessHandlers
 from sandfleet.agent.server import serving
 from sandfleet.agent.settings import Settings, read_settings
@@ -61,12 +63,12 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
     users = Users(settings.user, withholds_sudo=bool(settings.sudoers_file) and not settings.confined_by)
     children = Children()
     set_up_user(users.default, settings.sudoers_file, settings.confined_by)
-    mounts = Mounts(settings.csi_directory, auth, users.default, children)
+    mounts = Mounts(settings.csi_directory, auth, users, children)
     metrics, activity = Metrics(users.default), Activity()
     code = 0
     try:
         async with asyncio.TaskGroup() as tasks:
-            interpreter = InterpreterHandlers(auth, users.default, children, tasks)
+            interpreter = InterpreterHandlers(auth, users, children, tasks)
             processes = ProcessHandlers(auth, users, children, tasks, settings.volumes, activity)
             files, transfers = FileHandlers(users, tasks), Transfers(users)
             tunnels = TunnelHandlers(auth, own_loopback=settings.own_loopback)
@@ -94,8 +96,14 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
             )
             routes = [route for part in parts for route in part.routes()]
             tasks.create_task(metrics.run(auth.initialised))
-            if settings.warm_kernel:
-                await interpreter.warm_up()
+            start_interpreter = partial(_start_interpreter, interpreter, settings)
+            if settings.preparation is None:
+                await start_interpreter()
+            else:
+                preparer = Preparer(settings, auth, users, job, children, tasks, start_interpreter)
+                snapshots.preparer = preparer
+                routes += preparer.routes()
+                await preparer.recover()
             await pauses.recover()
             async with serving(settings, auth, routes, snapshots.gate, activity, listener):
                 on_listening()
@@ -110,6 +118,12 @@ async def _run(settings: Settings, on_listening: Callable[[], None]) -> int:
         # asyncio closes this descriptor before it lets go of signals, and a child may end in between.
         signal.set_wakeup_fd(-1)
     return code
+
+
+async def _start_interpreter(interpreter: InterpreterHandlers, settings: Settings) -> None:
+    interpreter.renew_default()
+    if settings.warm_kernel:
+        await interpreter.warm_up()
 
 
 async def _wait_for_the_end(entrypoint: list[str], children: Children) -> int:

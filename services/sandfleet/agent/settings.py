@@ -6,16 +6,17 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import orjson
 
 from sandfleet.envd import pod
+from sandfleet.envd.preparation import PREPARATION_VARIABLE, Preparation
 from sandfleet.envd.signing import Verifier
 from sandfleet.envd.snapshots import Scope
 from sandfleet.envd.user_namespace import BY_RUNTIME, BY_USER_NAMESPACE, CONFINED_BY_VARIABLE
 
 VARIABLE_PREFIX = "SANDFLEET_AGENT_"
+SUDOERS_FILE = "/etc/sudoers.d/sandfleet-user"  # For a prepared sandbox whose image names none.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class Settings:
     warm_kernel: bool
     volumes: list[Path]
     snapshot_scope: Scope | None
+    preparation: Preparation | None
     criu: bool
     csi_directory: str
     stall_seconds: float
@@ -63,12 +65,16 @@ def read_settings(arguments: Sequence[str]) -> Settings:
     option(f"{VARIABLE_PREFIX}SUDOERS_FILE", str, None, "Where a confined agent gives the default user sudo")
     option(pod.WARM_KERNEL_VARIABLE, _boolean, "false", "Start the default context's kernel at once")
     option(pod.VOLUMES_VARIABLE, _paths, "", "The folders that outlast a pause, with colons between")
-    option(pod.SNAPSHOT_SCOPE_VARIABLE, _scope, None, "The files and processes that a snapshot covers")
+    option(pod.SNAPSHOT_SCOPE_VARIABLE, _object, None, "The files and processes that a snapshot covers")
+    option(PREPARATION_VARIABLE, _object, None, "The pool's preparation, in JSON")
     option(pod.CRIU_VARIABLE, _boolean, "false", "A pause saves the processes with CRIU")
     option(pod.CSI_DIRECTORY_VARIABLE, str, pod.DEFAULT_CSI_DIRECTORY, "The volume shared with CSI drivers")
     option(f"{VARIABLE_PREFIX}STALL_SECONDS", _seconds, "300", "How long a transfer may make no progress")
     parser.add_argument("entrypoint", nargs="*", help="After --: a command to run, and to end with")
-    return Settings(**vars(parser.parse_args(arguments)))
+    given = parser.parse_args(arguments)
+    if given.preparation is not None and os.geteuid() == 0:
+        given.sudoers_file = given.sudoers_file or SUDOERS_FILE
+    return Settings(**vars(given))
 
 
 def _uid(text: str) -> str:
@@ -87,10 +93,10 @@ def _paths(text: str) -> list[Path]:
     return [Path("/", each) for each in text.split(":") if each]
 
 
-def _scope(text: str) -> Scope:
-    if not isinstance(scope := orjson.loads(text), dict):
+def _object(text: str) -> object:
+    if not isinstance(fields := orjson.loads(text), dict):
         raise ValueError("must be a JSON object")
-    return cast(Scope, scope)
+    return fields
 
 
 def _confinement(text: str) -> str:

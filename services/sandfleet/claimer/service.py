@@ -8,6 +8,7 @@ from prometheus_client import REGISTRY
 from sandfleet.bus import StreamSpec
 from sandfleet.bus.permissions import owning, reading
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer
+from sandfleet.claimer.agent_setup.preparer import Preparer
 from sandfleet.claimer.agent_setup.reinitializer import AgentReinitializer
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
 from sandfleet.claimer.allocation.checks import ClaimChecks
@@ -136,6 +137,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     secrets = NamespacedSecrets(kube(HUB), runtime.service.name, settings.system_namespace)
     agents = AgentInitializer(kube, settings.system_namespace, keys, pools, signer, secrets)
     snapshots = Snapshots(kube(HUB), bus, checkpoints, spawn, now)
+    preparer = Preparer(index, writer, pools, snapshots, signer, events, spawn)
 
     # Allocation.
     quota, create_limit = Quota(records, index, now), FairRateLimiter(settings.creates_per_second)
@@ -146,7 +148,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         Source.NEW: NewSource(kube, sandboxes, pools, clusters, owners, quota, create_limit),
     }
     checks = ClaimChecks(owners, pools, agents, quota, records, unstored, recent, bus, nats_clock)
-    locker, setup = Locker(keys, sandboxes, writer, quota), Setup(index, writer, agents)
+    locker, setup = Locker(keys, sandboxes, writer, quota), Setup(index, writer, agents, preparer)
     outcomes = Outcomes(presenter, nats_clock, demand)
     restorer = Restorer(kube, snapshots, pools, setup)
     runner = ClaimRunner(index, clusters, checks, sources, locker, setup, restorer, outcomes, nats_clock)
@@ -156,7 +158,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     # Operations on sandboxes that were handed out.
     reinitializer = AgentReinitializer(bus, events, spawn, index, agents, now)
     revoker, pause_timer = Revoker(owners, index, writer, events), PauseTimer(sandboxes, owners, now)
-    pause_driver = PauseDriver(index, writer, owners, snapshots, agents, events, spawn, now)
+    pause_driver = PauseDriver(index, writer, owners, snapshots, agents, preparer, events, spawn, now)
     ending_recorder = EndingRecorder(bus, connections, events, ended, now)
     queries = Queries(index, finder, presenter, pools, stock.by_cluster, owners, bus)
     releases = Releases(
@@ -256,6 +258,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         index,
         clusters,
         stock,
+        preparer,
         reinitializer,
         ending_recorder,
         collector,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import orjson
 
 from sandfleet.envd import pod
+from sandfleet.envd.preparation import PREPARATION_VARIABLE
 from sandfleet.envd.snapshots import Scope
 from sandfleet.envd.user_namespace import BY_USER_NAMESPACE, CONFINED_BY_VARIABLE
 from sandfleet.kube import Json
@@ -37,6 +38,8 @@ def _told(container: Json, public_keys: str, template: Template) -> Json:
         env.insert(0, {"name": CONFINED_BY_VARIABLE, "value": BY_USER_NAMESPACE})
     if paths := _writable_paths(container, [volume["metadata"]["name"] for volume in template.volumes]):
         env.insert(0, {"name": pod.VOLUMES_VARIABLE, "value": ":".join(paths)})
+    if template.preparation is not None:
+        env.append({"name": PREPARATION_VARIABLE, "value": _as_value(template.preparation)})
     if spec.get("hostNetwork"):
         env.append({"name": pod.OWN_LOOPBACK_VARIABLE, "value": "false"})
     if criu.uses_criu(template.agent):
@@ -60,7 +63,11 @@ def _snapshot_scope(container: Json, spec: Json) -> str:
     scope = Scope(
         image="/", scratch={path: path for path in paths}, processes="container" if is_shared else "all"
     )
-    return orjson.dumps(scope).decode().replace("$", "$$")  # Or Kubernetes would expand `$(NAME)`.
+    return _as_value(scope)
+
+
+def _as_value(fields: object) -> str:
+    return orjson.dumps(fields).decode().replace("$", "$$")  # Or Kubernetes would expand `$(NAME)`.
 
 
 def _writable_paths(container: Json, names: Sequence[object]) -> list[str]:

@@ -12,6 +12,7 @@ from sandfleet.pod_keeper.images import digest_without_images
 from sandfleet.pod_keeper.pods import Pod, Restarts
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.pauses import PauseStep
+from sandfleet.resources.sandboxes.preparation import PREPARATION_FAILED, PREPARING
 from sandfleet.resources.sandboxes.sandbox import (
     FROZEN,
     FROZEN_NOT_READY,
@@ -137,8 +138,21 @@ def observe(sandbox: KeptSandbox, pod: Pod) -> Observation:
     if pod.applied.is_under_way(pod.container_ids) and pod.reason != START_FAILED:
         return Observation(phase, UPDATING, pod=pod)
     if pod.phase == "Running" and pod.ready and pod.ip and not pod.applied.is_under_way(pod.container_ids):
-        return Observation("Running", "PodReady", pod=pod)
+        return _unprepared(sandbox, pod, phase) or Observation("Running", "PodReady", pod=pod)
     return Observation(phase, pod.reason or NOT_READY, pod.message, pod)
+
+
+def _unprepared(sandbox: KeptSandbox, pod: Pod, phase: str) -> Observation | None:
+    """What keeps a sandbox whose Pod is ready from being so. One that was handed out never ends for that."""
+    if sandbox.preparation is None or sandbox.active_pause or sandbox.is_prepared_by_restorer:
+        return None
+    outcome = sandbox.prepared_in(pod.uid, sandbox.restarts_in(pod).times)
+    if outcome is None:
+        return Observation(phase, PREPARING, pod=pod)
+    if outcome.is_usable:
+        return None
+    cause = outcome.problem or ""
+    return Observation(phase if sandbox.handed_out else "Failed", PREPARATION_FAILED, cause, pod)
 
 
 def during_pause(sandbox: KeptSandbox, seen: Observation) -> Observation:

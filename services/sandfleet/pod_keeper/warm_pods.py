@@ -74,6 +74,8 @@ class WarmPods:
         return None
 
     def _may_use_stock(self, sandbox: KeptSandbox) -> bool:
+        if sandbox.awaits_restore and sandbox.preparation and sandbox.preparation.changes_files:
+            return False
         is_allowed = sandbox.locked and not sandbox.has_volumes and sandbox.uid not in self._refused
         return is_allowed and self._stock.count(_pool_of(sandbox)) > 0
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sandfleet.messages.replies import State
 from sandfleet.pool_scaler.plan import PoolSandboxes
+from sandfleet.resources.sandboxes.preparation import PREPARATION_FAILED
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.runtime.backoff import backoff_seconds
@@ -62,4 +63,5 @@ def cause_of_death(dead: Sandbox, now: float) -> str:
 
 def _failed_to_start(dead: Sandbox, now: float) -> bool:
     state = dead.state(now)
-    return state is State.STARTING or (state is State.ENDED and now - dead.created_at < YOUNG_SECONDS)
+    never_served = dead.reason == PREPARATION_FAILED or now - dead.created_at < YOUNG_SECONDS
+    return state is State.STARTING or (state is State.ENDED and never_served)

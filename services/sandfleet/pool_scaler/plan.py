@@ -9,6 +9,7 @@ from sandfleet.kube import Json
 from sandfleet.messages.labels import quoted
 from sandfleet.messages.replies import State
 from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.sandboxes.preparation import PREPARING
 from sandfleet.resources.sandboxes.sandbox import POD_CREATE_FAILED, UNSCHEDULABLE, Sandbox
 from sandfleet.resources.sandboxes.templates import InvalidSpec
 
@@ -75,7 +76,8 @@ class PoolSandboxes:
                 continue
             state = sandbox.state(now)
             give_up_at = None
-            if state is State.STARTING and not waits_for_capacity(sandbox):
+            # A preparation has limits of its own.
+            if state is State.STARTING and not waits_for_capacity(sandbox) and sandbox.reason != PREPARING:
                 unready_since = sandbox.ready_changed_at or sandbox.created_at
                 unready_since = min(unready_since, crashing_since.get(sandbox.uid, unready_since))
                 give_up_at = max(unready_since, admitted_at.get(sandbox.uid, 0)) + start_seconds

@@ -133,14 +133,16 @@ class Restorer:
         return found
 
     async def _target_for(self, need: RestoreNeed, checkpoint: Checkpoint) -> Running:
-        try:
-            target = await self.sandboxes.running(
-                Key(need.cluster, need.namespace, need.sandbox_name),
-                need.owner,
-                for_pause=checkpoint.pause_of is not None,
-            )
-        except SandfleetError as error:  # Its own code would be taken to speak of the snapshot.
-            raise SandfleetError(Code.UNAVAILABLE, error.message) from None
+        key = Key(need.cluster, need.namespace, need.sandbox_name)
+        if need.for_preparation:
+            target = await self.sandboxes.preparing(key, checkpoint)
+        else:
+            try:
+                target = await self.sandboxes.running(
+                    key, need.owner, for_pause=checkpoint.pause_of is not None
+                )
+            except SandfleetError as error:  # Its own code would be taken to speak of the snapshot.
+                raise SandfleetError(Code.UNAVAILABLE, error.message) from None
         if target.pod_uid != need.pod_uid:
             raise SandfleetError(Code.UNAVAILABLE, f"sandbox {target.sandbox.id} has another Pod by now")
         if digest_of(target.image_id) != digest_of(checkpoint.image_id):
@@ -167,7 +169,9 @@ class Restorer:
                 )
             if not sandbox.awaits_restore:
                 raise SandfleetError(Code.UNAVAILABLE, f"sandbox {sandbox.id} has been resumed")
-        elif sandbox.handed_out:
+        elif (
+            sandbox.handed_out and not restore.need.for_preparation
+        ):  # The agent refuses a late one of those.
             raise SandfleetError(Code.WRONG_STATE, f"sandbox {target.sandbox.id} has been handed out")
         contents, started = Contents.of(self.store, checkpoint), time.monotonic()
         if not contents or not checkpoint.digest:

@@ -15,6 +15,7 @@ from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint
 from sandfleet.resources.sandboxes.features import agent_of
 from sandfleet.resources.sandboxes.pauses import Pause, PauseStep, SavedState
+from sandfleet.resources.sandboxes.preparation import PREPARING
 from sandfleet.resources.sandboxes.sandbox import Sandbox, sandbox_id
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.clusters.connections import Clusters
@@ -59,7 +60,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class Running:
-    """A claimed sandbox whose agent can be called."""
+    """A sandbox whose agent can be called."""
 
     sandbox: Sandbox
     owner: str
@@ -113,11 +114,7 @@ class Sandboxes:
 
     async def running(self, key: Key, owner: str | None, *, for_pause: bool = False) -> Running:
         """Asks the API server. None stands for any owner."""
-        if key.cluster not in self._clusters:
-            raise SandfleetError(Code.UNAVAILABLE, f"the snapshot keeper is not connected to {key.cluster}")
-        if why := self._clusters.why_unreachable(key.cluster):
-            raise SandfleetError(Code.UNAVAILABLE, f"the sandbox's cluster, {key.cluster}, is away: {why}")
-        obj = await self._cache.get_live_json(key)
+        obj = await self._fetch(key)
         sandbox = Sandbox.read(key.cluster, obj) if obj else None
         if not obj or not sandbox or owner not in (None, sandbox.owner):
             raise SandfleetError(Code.NOT_FOUND, f"{owner or key.namespace} has no sandbox {key.name}")
@@ -131,11 +128,36 @@ class Sandboxes:
         state = sandbox.state(clock.now())
         if state is State.ENDED or (state is not State.RUNNING and not for_pause):
             raise SandfleetError(Code.WRONG_STATE, f"sandbox {sandbox.id} is {state}, not running")
-        pod = await self._clusters.kube(key.cluster).get(PODS, *sandbox.pod_key[1:])
+        return await self._with_pod(sandbox, sandbox.owner, agent)
+
+    async def preparing(self, key: Key, checkpoint: Checkpoint) -> Running:
+        """One that waits for this very snapshot. It is nobody's yet, or the snapshot's owner's."""
+        obj = await self._fetch(key)
+        sandbox = Sandbox.read(key.cluster, obj) if obj else None
+        if not (obj and sandbox and sandbox.preparation and sandbox.reason == PREPARING and checkpoint.owner):
+            raise SandfleetError(Code.UNAVAILABLE, f"sandbox {key.name} is not being prepared")
+        if (
+            sandbox.preparation.snapshot != checkpoint.id
+            or sandbox.home_namespace != checkpoint.key.namespace
+            or sandbox.owner not in (None, checkpoint.owner)
+        ):
+            message = f"{checkpoint.id} is not of the namespace, owner and preparation of {key.name}"
+            raise SandfleetError(Code.FORBIDDEN, message)
+        return await self._with_pod(sandbox, checkpoint.owner, agent_of(obj["spec"]) or {})
+
+    async def _fetch(self, key: Key) -> Json | None:
+        if key.cluster not in self._clusters:
+            raise SandfleetError(Code.UNAVAILABLE, f"the snapshot keeper is not connected to {key.cluster}")
+        if why := self._clusters.why_unreachable(key.cluster):
+            raise SandfleetError(Code.UNAVAILABLE, f"the sandbox's cluster, {key.cluster}, is away: {why}")
+        return await self._cache.get_live_json(key)
+
+    async def _with_pod(self, sandbox: Sandbox, owner: str, agent: Json) -> Running:
+        pod = await self._clusters.kube(sandbox.key.cluster).get(PODS, *sandbox.pod_key[1:])
         if not pod or not sandbox.ip or pod["metadata"]["uid"] != sandbox.pod_uid:
             raise SandfleetError(Code.UNAVAILABLE, f"sandbox {sandbox.id} has lost its Pod")
         uid, image = pod["metadata"]["uid"], _image_of(pod, agent)
-        return Running(sandbox, sandbox.owner, sandbox.ip, uid, *image)
+        return Running(sandbox, owner, sandbox.ip, uid, *image)
 
     async def _find(self, checkpoint: Checkpoint) -> Placed:
         give_up_at = time.monotonic() + LAG_SECONDS

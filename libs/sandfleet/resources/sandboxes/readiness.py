@@ -1,5 +1,6 @@
 """Why a sandbox is not ready, in words."""
 
+from sandfleet.resources.sandboxes.preparation import PREPARING
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 _ROUTINE = {
@@ -18,6 +19,8 @@ def why_not_ready(sandbox: Sandbox) -> str:
         return sandbox.explanation
     if sandbox.paused:
         return "it is paused"
+    if sandbox.reason == PREPARING:
+        return "it is being prepared: its files have yet to be restored, or its ready command to pass"
     if sandbox.phase == "Running" and (sandbox.outdated or sandbox.reason == "InplaceUpdating"):
         return "its container has yet to restart with the new image"
     if sandbox.is_frozen or sandbox.pause:

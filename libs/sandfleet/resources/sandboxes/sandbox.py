@@ -25,6 +25,7 @@ from sandfleet.resources.sandboxes.pauses import (
 )
 from sandfleet.resources.sandboxes.pool import pool_id
 from sandfleet.resources.sandboxes.ports import NO_OPTIONS, PortOptions, read_port_options
+from sandfleet.resources.sandboxes.preparation import PreparationOutcome, PreparationPlan
 from sandfleet.resources.sandboxes.templates import agent_container, images_of
 
 # Reasons of the Ready condition for which a replacement would fare no better.
@@ -167,6 +168,10 @@ class Sandbox:
     auto_resume: bool = False
     idle_seconds: int = 0
     """After which it pauses. 0 is never."""
+    preparation: PreparationPlan | None = None
+    prepared: PreparationOutcome | None = None
+    is_for_snapshot: bool = False
+    """Its claim restores a snapshot into it."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -235,6 +240,9 @@ class Sandbox:
             "restarted_at": parse_time(pod.get("restartedAt")),
             "auto_resume": annotations.get(names.AUTO_RESUME_ANNOTATION) == "true",
             "idle_seconds": int(idle) if idle.isdecimal() and len(idle) < 10 else 0,
+            "preparation": PreparationPlan.read(spec),
+            "prepared": PreparationOutcome.read(annotations),
+            "is_for_snapshot": names.SNAPSHOT_ANNOTATION in annotations,
             "images": images,
             "outdated": not _same_images(images, pod.get("images", ())),
             "deleting": "deletionTimestamp" in meta,
@@ -318,6 +326,16 @@ class Sandbox:
         return self.pause is not None and self.pause.frees_pod and self.saved is not None
 
     @property
+    def is_prepared_by_restorer(self) -> bool:
+        """A claim or a resume restores other files than its pool's, and has it prepared after that."""
+        return self.awaits_restore or (self.is_for_snapshot and not self.handed_out)
+
+    def prepared_in(self, pod_uid: str | None, restarts: int) -> PreparationOutcome | None:
+        """How its preparation ended in that start of the agent's container, if it has."""
+        outcome = self.prepared
+        return outcome if outcome and (outcome.pod_uid, outcome.restarts) == (pod_uid, restarts) else None
+
+    @property
     def would_roll_back(self) -> bool:
         """It lost its Pod while it ran, so a resume goes back to an older state."""
         is_behind = self.loss is not None and self.loss.what == Lost.CHANGES
@@ -346,6 +364,8 @@ class Sandbox:
             return f"its container restarted at {format_time(self.restarted_at)}, and lost its own files"
         if self.pause_failure and not (self.paused or self.message):  # Its caller may not have waited.
             return f"its last pause failed: {self.pause_failure.partition(': ')[2]}"
+        if (outcome := self.prepared_in(self.pod_uid, self.restarts)) and not (self.paused or self.message):
+            return outcome.problem
         return None
 
     @property

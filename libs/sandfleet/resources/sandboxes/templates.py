@@ -154,7 +154,7 @@ def template_of(spec: Json, referenced_spec: Json | None) -> Template:
     if uses_criu(agent):
         _check_criu(pod, agent_container(pod, agent or {}) or {}, injected)
     if (preparation := spec.get("preparation")) is not None:
-        _check_preparation(preparation, agent)
+        _check_preparation(preparation, agent, volumes)
     return Template(pod, name, ignored_fields(spec), volumes, agent, injected, preparation)
 
 
@@ -212,9 +212,13 @@ def _checked_agent(agent: Json | None, pod: Json) -> Json | None:
     return agent
 
 
-def _check_preparation(preparation: Json, agent: Json | None) -> None:
+def _check_preparation(preparation: Json, agent: Json | None, volumes: list[Json]) -> None:
     if agent is None:
         raise InvalidSpec(f"spec.preparation needs the agent: add spec.agent, or the runtime {AGENT_RUNTIME}")
+    if volumes and "snapshot" in preparation:
+        raise InvalidSpec(
+            "spec.preparation.snapshot rules out volumeClaimTemplates, which each restore would overwrite"
+        )
     encoded, variables = orjson.dumps(preparation), preparation.get("env") or {}
     if len(encoded) > MAX_PREPARATION_BYTES:
         raise InvalidSpec(f"spec.preparation must be under {MAX_PREPARATION_BYTES >> 10} KiB as JSON")

@@ -37,6 +37,8 @@ class RestoreNeed(Model):
     pod_uid: str
     boot: str
     """The run of the agent that is meant. One that restarts has lost its files."""
+    for_preparation: bool = False
+    """The snapshot is the one that the Sandbox's preparation names, so it need not be claimed."""
 
 
 class RestoreProgress(Reply):
@@ -76,7 +78,9 @@ async def keeper_answers(bus: Bus) -> bool:
     return True
 
 
-async def restore(bus: Bus, checkpoint: Checkpoint, owner: str, target: Sandbox, boot: str) -> None:
+async def restore(
+    bus: Bus, checkpoint: Checkpoint, owner: str, target: Sandbox, boot: str, *, for_preparation: bool = False
+) -> None:
     """Returns once the target has the whole snapshot. It may be cancelled, and called again by any replica.
 
     After a `SandfleetError` the target may hold a part of it, and must not be handed out.
@@ -92,6 +96,7 @@ async def restore(bus: Bus, checkpoint: Checkpoint, owner: str, target: Sandbox,
         sandbox_name=target.key.name,
         pod_uid=target.pod_uid,
         boot=boot,
+        for_preparation=for_preparation,
     )
     heard_at = time.monotonic()
     while True:

@@ -21,7 +21,7 @@ from sandfleet.agent.http.json_fields import Fields, Json
 from sandfleet.agent.http.optional import require_extra
 from sandfleet.agent.logs import log_event
 from sandfleet.agent.system.children import Children
-from sandfleet.agent.system.users import User
+from sandfleet.agent.system.users import User, Users
 from sandfleet.envd.messages import MOUNT_SECONDS
 from sandfleet.envd.pod import CSI_SOCKET_NAME
 
@@ -35,10 +35,10 @@ _DRIVER = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
 class Mounts:
     """Serves /mount, and unpublishes the volumes when the agent stops."""
 
-    def __init__(self, directory: str, auth: Authenticator, user: User, children: Children) -> None:
+    def __init__(self, directory: str, auth: Authenticator, users: Users, children: Children) -> None:
         self._directory = Path(directory) if directory.startswith("/") else Path.home() / directory
         self._auth = auth
-        self._user = user
+        self._users = users
         self._children = children
         self._turn = asyncio.Lock()
         # The driver and volume of each target. A call that failed or was cut off may still have mounted it.
@@ -60,13 +60,13 @@ class Mounts:
         if not _DRIVER.fullmatch(driver):
             raise invalid("driver must be the name of a CSI driver")
         require_extra("csi", "to mount volumes", "grpc")
-        path = self._user.resolve(message.text("path", required=True))
+        path = self._users.default.resolve(message.text("path", required=True))
         name = hashlib.sha256(f"{volume}\0{path}".encode()).hexdigest()[:16]
         target = self._directory / driver / "volumes" / name
         publish = _publish_request(message, target)
         async with self._turn:
             if target not in self._published:
-                await asyncio.to_thread(_prepare, path, target, self._user)
+                await asyncio.to_thread(_prepare, path, target, self._users.default)
                 self._requested[target] = driver, volume
                 await self._call(driver, "NodePublishVolume", publish, MOUNT_SECONDS)
                 self._published.add(target)

@@ -21,20 +21,21 @@ from sandfleet.agent.interpreter.languages import (
     normal_name,
 )
 from sandfleet.agent.system.children import Children
-from sandfleet.agent.system.users import User
+from sandfleet.agent.system.users import Users
 
 MAX_CONTEXTS = 32  # Besides the default ones.
 
 
 class InterpreterHandlers:
-    def __init__(self, auth: Authenticator, user: User, children: Children, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self, auth: Authenticator, users: Users, children: Children, tasks: asyncio.TaskGroup
+    ) -> None:
         self._auth = auth
-        self._user = user
+        self._users = users
         self._children = children
         self._tasks = tasks
         self._defaults: dict[str, Context] = {}  # By language.
         self._created: dict[str, Context] = {}  # By id.
-        self._default_for(PYTHON)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -44,6 +45,12 @@ class InterpreterHandlers:
             web.post("/contexts/{id}/restart", self._restart),
             web.delete("/contexts/{id}", self._remove),
         ]
+
+    def renew_default(self) -> None:
+        """After the default user, folder or variables have changed."""
+        if context := self._defaults.pop(PYTHON.name, None):
+            context.remove()
+        self._default_for(PYTHON)
 
     async def warm_up(self) -> None:
         await self._default_for(PYTHON).ready_kernel()
@@ -95,7 +102,7 @@ class InterpreterHandlers:
         return await asyncio.to_thread(find_language, name, self._environment())
 
     def _environment(self) -> dict[str, str]:
-        return self._user.environment() | self._auth.variables
+        return self._users.default.environment() | self._auth.variables
 
     def _default_for(self, language: Language) -> Context:
         if language.name not in self._defaults:
@@ -106,16 +113,16 @@ class InterpreterHandlers:
         return self._defaults[language.name]
 
     def _new_context(self, context_id: str, language: Language, cwd: str) -> Context:
-        directory = self._user.resolve(cwd) if cwd else self._user.start_directory("")
+        directory = self._users.default.resolve(cwd) if cwd else self._users.default.start_directory("")
         if directory.exists() and not directory.is_dir():
             raise invalid(f"cwd {directory} is not a directory")
 
         def new_kernel() -> Kernel:
             try:
-                make_folders(directory, self._user)
+                make_folders(directory, self._users.default)
             except OSError as error:
                 raise invalid(f"the context's cwd {directory} cannot be made: {error.strerror}") from None
-            return Kernel(self._children, self._user, language, directory, self._auth.variables)
+            return Kernel(self._children, self._users.default, language, directory, self._auth.variables)
 
         return Context(context_id, language.name, directory, new_kernel)
 

@@ -6,7 +6,7 @@ import logging
 import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 from urllib.parse import quote
 
 from aiohttp import web
@@ -23,6 +23,7 @@ from sandfleet.agent.system.children import Children
 from sandfleet.agent.system.descriptors import Descriptor
 from sandfleet.agent.system.gate import Gate
 from sandfleet.envd import frames, snapshots
+from sandfleet.envd.preparation import Stage
 
 if TYPE_CHECKING:
     from sandfleet.agent.snapshots.criu.processes import Processes
@@ -33,6 +34,13 @@ END_SECONDS = 5
 CHUNK_BYTES = 256 * 2**10
 PIPE_BYTES = 2**20
 MAX_MESSAGE_CHARS = 500
+
+
+class RestoreListener(Protocol):
+    def before_restore(self) -> None:
+        """May refuse it with a `Failure`."""
+
+    def after_restore(self) -> None: ...
 
 
 class Worker:
@@ -75,6 +83,7 @@ class SnapshotHandlers:
         self._turn = asyncio.Lock()
         self.gate = Gate()
         self.processes: Processes | None = None  # In a pool with CRIU.
+        self.preparer: RestoreListener | None = None
         thaw(job.state)  # The last agent may have been killed together with its worker.
         if job.needs_baseline:
             tasks.create_task(self._record_baseline())
@@ -88,6 +97,8 @@ class SnapshotHandlers:
             raise invalid("volumes must be true or false")
         if _is_for_pause(request) and not self._auth.is_paused:
             raise Failure("failed_precondition", "the sandbox is not frozen: it has restarted or was resumed")
+        if self._auth.stage is Stage.LACKS_FILES:
+            raise Failure("unavailable", "its container has restarted, and waits for its pool's files")
         action = "save-with-volumes" if volumes == "true" else "save"
         if not (processes := self._processes_for(request)):
             return await self._send(request, action)
@@ -126,6 +137,8 @@ class SnapshotHandlers:
         revived, discarded = self._processes_for(request), _is_for_pause(request) and self.processes
         memory = revived.TREES if revived else discarded.DISCARDED_TREES if discarded else ()
         async with self._working("restore", with_ids=_is_for_pause(request), memory=memory) as worker:
+            if self.preparer:  # The worker changes nothing before it is given bytes.
+                self.preparer.before_restore()
             with suppress(BrokenPipeError):  # The worker says why.
                 while True:
                     async with asyncio.timeout(stall):
@@ -135,6 +148,8 @@ class SnapshotHandlers:
                     await worker.input.write(data)
             worker.input.close()
             await worker.succeed()
+            if self.preparer:
+                self.preparer.after_restore()
             if revived:
                 revived.restore(request)
             elif discarded:

@@ -27,6 +27,7 @@ class Job:
         self._image = scope.get("image", "")
         self.marker = scope.get("marker", RUNTIME_MARKER)
         self.processes = scope.get("processes", "descendants")
+        self.restored_note = scope.get("restoredNote", "")
         self.refusal = scope.get("refusal", "")
         self.state = scope.get("state", f"/dev/shm/.sandfleet-snapshots-{settings.pod_uid}")
 
@@ -65,7 +66,8 @@ class Job:
 
     def _left_out(self, *, with_ids: bool) -> tuple[list[str], str, str]:
         """Paths, a pattern for names, and the CSI directory."""
-        paths = [self.state, *filter(None, [self._settings.sudoers_file]), *self._scope.get("ignored", ())]
+        own = filter(None, [self.state, self._settings.sudoers_file, self.restored_note])
+        paths = [*own, *self._scope.get("ignored", ())]
         names = [DRAFT_PATTERN, KERNEL_FOLDER_PATTERN, *([] if with_ids else [COMMAND_IDS_PATTERN])]
         csi = self._settings.csi_directory
         return paths, "|".join(names), str(Path(csi) if csi.startswith("/") else Path.home() / csi)

@@ -53,7 +53,7 @@ class Pauses:
         self._gate = gate
         self._at_rest = at_rest
         self._activity = activity
-        self._container = _container_mark(job.marker)
+        self._container = container_mark(job.marker)
         self._turn = asyncio.Lock()
         self._order = max(self._noted(), default=Order())
 
@@ -70,7 +70,7 @@ class Pauses:
 
     def move_in(self, frozen_pids: list[int]) -> None:
         """The same pause goes on in a new container, in which CRIU has restored these processes."""
-        self._container = _container_mark(self._job.marker)
+        self._container = container_mark(self._job.marker)
         self._note(self._order._replace(container=self._container))
         for order, process in enumerate(filter(None, map(read_process, frozen_pids))):
             note(str(self._notes), order, process)
@@ -169,7 +169,7 @@ class Pauses:
         return self._notes / "_".join(map(str, (_NOTE, *order)))
 
 
-def _container_mark(marker: str) -> str:
+def container_mark(marker: str) -> str:
     """Differs from one start of the container to the next, and not from one of the agent to the next."""
     first, made_at = read_process(1), 0
     with suppress(OSError):

@@ -1,4 +1,4 @@
-"""What an agent that is root sets up for the default user: a home that is its own, and sudo."""
+"""What an agent that is root sets up: the account `user`, a home that is the default user's own, and sudo."""
 
 import logging
 import os
@@ -7,7 +7,8 @@ from pathlib import Path
 
 from sandfleet.agent.http.errors import Failure
 from sandfleet.agent.logs import log_event
-from sandfleet.agent.system.users import User
+from sandfleet.agent.system.accounts import add_account, find_account
+from sandfleet.agent.system.users import SDK_USER, User
 from sandfleet.envd.user_namespace import BY_USER_NAMESPACE, NODE_ADVICE, UNAVAILABLE
 
 UID_MAP = Path("/proc/self/uid_map")
@@ -15,16 +16,21 @@ UID_MAP = Path("/proc/self/uid_map")
 HOST_IDS = ["0", "0", "4294967295"]
 
 
-def set_up_user(user: User, sudoers_file: str | None, confined_by: str | None) -> None:
+def provide_sdk_user() -> None:
+    if os.geteuid() == 0 and not find_account(SDK_USER):
+        add_account(SDK_USER)
+
+
+def set_up_user(user: User, sudoers_file: str | None, confined_by: str | None, *other_sudoers: User) -> None:
     """A map of ids alone earns no sudo: it may be that of a node which is itself a container."""
     if sudoers_file and confined_by == BY_USER_NAMESPACE:
         require_user_namespace()
-    if user.is_agent:
-        return
-    _hand_over_new_home(user)
-    if sudoers_file:
+    if not user.is_agent:
+        _hand_over_new_home(user)
+    uids = {each.uid for each in (user, *other_sudoers) if not each.is_agent}
+    if sudoers_file and uids:
         try:
-            _set_sudo(Path(sudoers_file), user, allowed=bool(confined_by))
+            _set_sudo(Path(sudoers_file), uids, allowed=bool(confined_by))
         except OSError as error:  # The root file system may be read-only.
             log_event("Cannot set sudo up", logging.WARNING, error=str(error))
 
@@ -43,8 +49,9 @@ def _hand_over_new_home(user: User) -> None:
             os.chown(user.home, user.uid, -1)
 
 
-def _set_sudo(file: Path, user: User, *, allowed: bool) -> None:
+def _set_sudo(file: Path, uids: set[int], *, allowed: bool) -> None:
     file.unlink(missing_ok=True)
     if allowed:
-        file.write_text(f"#{user.uid} ALL=(ALL:ALL) NOPASSWD: ALL\n")
+        file.parent.mkdir(0o755, exist_ok=True)
+        file.write_text("".join(f"#{uid} ALL=(ALL:ALL) NOPASSWD: ALL\n" for uid in sorted(uids)))
         file.chmod(0o440)

@@ -5,6 +5,7 @@ import os
 import pwd
 import shlex
 import stat
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,6 +33,10 @@ class User:
     """A command that runs another as this user, where the agent cannot change its id."""
     search_paths: tuple[tuple[str, str], ...] = ()
     """Variables that it gets in place of the container's."""
+    workdir: Path | None = None
+    """The pool's default folder, in place of the home."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """Those of the pool's preparation."""
 
     @property
     def is_agent(self) -> bool:
@@ -42,13 +47,14 @@ class User:
             raise invalid("a path must hold no NUL character")
         if len(os.fsencode(path)) > MAX_PATH_BYTES:
             raise invalid(f"a path may have at most {MAX_PATH_BYTES} bytes")
-        relative = "." + path[1:] if path == "~" or path.startswith("~/") else path
-        return Path("/" + os.path.normpath(self.home / relative).lstrip("/"))
+        is_in_home = path == "~" or path.startswith("~/")
+        whole = self.home / ("." + path[1:]) if is_in_home else (self.workdir or self.home) / path
+        return Path("/" + os.path.normpath(whole).lstrip("/"))
 
     def start_directory(self, path: str) -> Path:
         """For a command or a context. System accounts have homes that do not exist."""
         if not path:
-            return self.home if self.home.is_dir() else Path("/")
+            return next((each for each in (self.workdir, self.home) if each and each.is_dir()), Path("/"))
         if not (directory := self.resolve(path)).is_dir():
             # Pydantic AI's harness looks for these words.
             problem = "is not a directory" if directory.exists() else "does not exist"
@@ -57,7 +63,8 @@ class User:
 
     def environment(self) -> dict[str, str]:
         own = {"HOME": str(self.home), "USER": self.name, "LOGNAME": self.name}
-        return {"PATH": FALLBACK_PATH, **container_environment(), **dict(self.search_paths), **own}
+        chosen = dict((*self.variables, *self.search_paths))
+        return {"PATH": FALLBACK_PATH, **container_environment(), **own, **chosen}
 
     def take_ownership(self, created: Path | int) -> None:
         if not self.is_agent:
@@ -72,25 +79,35 @@ class Users:
     """Looks up the account that a request names, or else the default one."""
 
     def __init__(self, default_name: str | None, *, withholds_sudo: bool = False) -> None:
+        self._withholds_sudo = withholds_sudo
         self._agent = _agent_account()
+        self.set_defaults(default_name, "", {})
+
+    def set_defaults(self, name: str | None, workdir: str, variables: Mapping[str, str]) -> None:
+        """The folder and the variables hold for every user. A relative folder is in the default's home."""
+        self._agent = replace(self._agent, workdir=None, search_paths=())
         try:
-            self.default = self._account(default_name or SDK_USER)
+            default = self._account(name or SDK_USER)
         except Failure:
-            if default_name:
+            if name:
                 raise
-            self.default = self._agent
-        if withholds_sudo and not self.default.is_agent:
+            default = self._agent
+        folder = default.resolve(workdir) if workdir else None
+        self.default = replace(default, workdir=folder, variables=tuple(variables.items()))
+        if self._withholds_sudo and not default.is_agent:
             # Or the default user could install an `ls`, and wait for root to run it.
-            self._agent = replace(self._agent, search_paths=_search_paths_closed_to(self.default))
+            closed = _search_paths_closed_to(default, {**os.environ, **variables})
+            self._agent = replace(self._agent, search_paths=closed)
 
     def named(self, name: str) -> User:
         """Older SDKs say `user` when they mean the default, so that name works in every image."""
         try:
-            return self._account(name) if name else self.default
+            account = self._account(name) if name else self.default
         except Failure:
             if name == SDK_USER:
                 return self.default
             raise
+        return replace(account, workdir=self.default.workdir, variables=self.default.variables)
 
     def of_call(self, request: web.Request) -> User:
         scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
@@ -120,11 +137,11 @@ class Users:
         return User(name, account.pw_uid, account.pw_gid, Path(account.pw_dir))
 
 
-def _search_paths_closed_to(user: User) -> tuple[tuple[str, str], ...]:
+def _search_paths_closed_to(user: User, variables: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     closed = {
-        name: ":".join(each for each in os.environ[name].split(":") if not _can_fill(user, Path(each)))
+        name: ":".join(each for each in variables[name].split(":") if not _can_fill(user, Path(each)))
         for name in SEARCH_PATHS
-        if name in os.environ
+        if name in variables
     }
     # An empty PATH would stand for the working folder.
     return tuple((closed | {"PATH": closed.get("PATH") or FALLBACK_PATH}).items())

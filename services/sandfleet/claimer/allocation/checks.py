@@ -54,7 +54,7 @@ class ClaimChecks:
         policy.check_namespace(claim.owner, request.namespace)
         pool = await self.pools.find(claim.pool_key)
         self.pools.check_sandboxes_valid(pool)
-        return pool, resolve_options(claim, claim_defaults(pool.spec), policy)
+        return pool, resolve_options(claim, claim_defaults(pool.spec), policy, pool.spec)
 
     async def check(self, claim: SubmittedClaim, pool: Pool, options: ResolvedOptions) -> None:
         """Raises `SandfleetError` before any sandbox is spent."""
@@ -75,8 +75,8 @@ class ClaimChecks:
     def options(self, claim: SubmittedClaim) -> ResolvedOptions:
         """For a claim that has an intent already, and whose pool may have gone since."""
         pool = self.pools.cache.get(claim.pool_key)
-        defaults = claim_defaults(pool.spec) if pool else {}
-        return resolve_options(claim, defaults, self.owners.policy(claim.owner))
+        spec = pool.spec if pool else {}
+        return resolve_options(claim, claim_defaults(spec), self.owners.policy(claim.owner), spec)
 
     async def released(self, claim: SubmittedClaim, *, has_record: bool = True) -> SandfleetError | None:
         """The error for a claim that was released in a way that its record does not show."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sandfleet.bus import BusError
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer, pause_after
+from sandfleet.claimer.agent_setup.preparer import Preparer
 from sandfleet.claimer.allocation.claim_run import ClaimRun
 from sandfleet.claimer.model.agent_plan import SetupProblem
 from sandfleet.claimer.model.claim_patches import hand_over_patch
@@ -19,6 +20,7 @@ from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.envd.caller import AgentUnavailable
 from sandfleet.kube import KubeError
 from sandfleet.messages.errors import Code
+from sandfleet.resources.sandboxes.preparation import PreparationOutcome
 
 # For an agent whose sandbox got ready at the last moment, or whose claimer died.
 LAST_TRY_SECONDS = 2
@@ -31,13 +33,19 @@ class Setup:
     index: SandboxIndex
     writer: SandboxWriter
     agents: AgentInitializer
+    preparer: Preparer
 
     async def set_up(self, run: ClaimRun, sandbox: CachedSandbox, ready_by: float) -> None:
+        prepared = None
         try:
             if sandbox.agent_plan:
                 run.agent_tries += 1
                 async with asyncio.timeout(max(ready_by - run.now(), LAST_TRY_SECONDS)):
                     variables, boot = run.claim.request.env_vars, run.record.restored_boot
+                    if sandbox.preparation and boot:
+                        prepared = await self.preparer.finish(sandbox, boot)
+                        if not prepared.is_usable:
+                            raise SetupProblem(prepared.problem)
                     must_save = saves_on_expiry(run.options, sandbox)
                     await self.agents.run(
                         sandbox, variables, run.stopwatch.metrics, boot, must_save=must_save
@@ -49,7 +57,7 @@ class Setup:
             why = "its agent did not finish init and the mounts in time" if is_slow else str(error)
             run.seen.agent_failure = AgentFailure(why, run.now() + pause_after(run.agent_tries))
         else:
-            await self._hand_over(run, sandbox, failed=False)
+            await self._hand_over(run, sandbox, failed=False, prepared=prepared)
 
     async def announce(self, run: ClaimRun, sandbox: CachedSandbox, lock_type: str) -> None:
         await run.save(run.record.setting_up())
@@ -77,8 +85,17 @@ class Setup:
                 with contextlib.suppress(KubeError, BusError):
                     await self.writer.end(sandbox, "abandoned", why)
 
-    async def _hand_over(self, run: ClaimRun, sandbox: CachedSandbox, *, failed: bool) -> None:
-        patch = hand_over_patch(run.options, run.now(), failed=failed, runs_agent=sandbox.runs_agent)
+    async def _hand_over(
+        self,
+        run: ClaimRun,
+        sandbox: CachedSandbox,
+        *,
+        failed: bool,
+        prepared: PreparationOutcome | None = None,
+    ) -> None:
+        patch = hand_over_patch(
+            run.options, run.now(), failed=failed, runs_agent=sandbox.runs_agent, prepared=prepared
+        )
         if written := await self.writer.write(sandbox.key, sandbox.version, patch):
             run.seen.sandbox = written
         else:

@@ -11,6 +11,7 @@ from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.pauses import DEFAULT_MODE
 from sandfleet.resources.sandboxes.ports import port_annotations
+from sandfleet.resources.sandboxes.preparation import PreparationOutcome
 from sandfleet.resources.sandboxes.templates import images_of, with_image
 
 # If its claim is never finished, a sandbox shuts itself down this long after the claim's deadline.
@@ -65,11 +66,20 @@ def lock_patch(
     }
 
 
-def hand_over_patch(options: ResolvedOptions, now: float, *, failed: bool, runs_agent: bool = False) -> Json:
+def hand_over_patch(
+    options: ResolvedOptions,
+    now: float,
+    *,
+    failed: bool,
+    runs_agent: bool = False,
+    prepared: PreparationOutcome | None = None,
+) -> Json:
     """Ends the setup. The lifetime counts from here."""
     times, spec = _lifetime(options, now)
     if runs_agent:  # The E2B API lists them in this order, and many start within a second.
         times[names.CLAIMED_AT_ANNOTATION] = format_precise_time(now)
+    if prepared:
+        times |= prepared.annotation()
     labels = {names.RESERVED_LABEL: "true"} if failed else {}
     return {
         "metadata": {"labels": labels, "annotations": times | {names.READY_BY_ANNOTATION: None}},

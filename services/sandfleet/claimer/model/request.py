@@ -14,6 +14,7 @@ from sandfleet.messages.replies import PauseMode
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.resources.sandboxes.features import agent_of
 from sandfleet.resources.sandboxes.pauses import asked_mode
+from sandfleet.resources.sandboxes.preparation import spoils_restores
 
 MIN_DEFAULT_READY_SECONDS = 30
 
@@ -79,6 +80,8 @@ class ResolvedOptions:
     retention_seconds: int | None = None
     auto_resume: bool = False
     idle_seconds: int = 0
+    needs_new_pod: bool = False
+    """Its snapshot cannot be restored into the pool's stock, whose preparation has changed files."""
 
 
 def claim_defaults(pool_spec: Json) -> Json:
@@ -89,7 +92,9 @@ def claim_defaults(pool_spec: Json) -> Json:
     return {"pauseMode": mode} | defaults if may_have_agent else defaults
 
 
-def resolve_options(claim: SubmittedClaim, pool_defaults: Json, policy: OwnerPolicy) -> ResolvedOptions:
+def resolve_options(
+    claim: SubmittedClaim, pool_defaults: Json, policy: OwnerPolicy, pool_spec: Json | None = None
+) -> ResolvedOptions:
     """A lifetime that the caller chose is refused if it is over the limit; any other is cut to it."""
     request, limit = claim.request, policy.max_lifetime_seconds
     given = request.model_fields_set
@@ -107,13 +112,16 @@ def resolve_options(claim: SubmittedClaim, pool_defaults: Json, policy: OwnerPol
         lifetime = limit
     mode = request.pause_mode if request.skip_init_runtime else option("pause_mode")
     pauses = option("pause_on_expiry") and not claim.shutdown_at
+    needs_new_pod = bool(request.snapshot) and spoils_restores(pool_spec or {})
+    may_be_slow = request.snapshot or "preparation" in (pool_spec or {})
     return ResolvedOptions(
+        needs_new_pod=needs_new_pod,
         wait=option("wait"),
-        create_on_no_stock=option("create_on_no_stock"),
+        create_on_no_stock=needs_new_pod or option("create_on_no_stock"),
         speculate=option("speculate"),
         reserve_failed_sandbox=option("reserve_failed_sandbox") and not request.snapshot,
         wait_ready_seconds=option("wait_ready_timeout_seconds")
-        or max(MIN_DEFAULT_READY_SECONDS, request.timeout_seconds / (1 if request.snapshot else 2)),
+        or max(MIN_DEFAULT_READY_SECONDS, request.timeout_seconds / (1 if may_be_slow else 2)),
         pause_on_expiry=pauses,
         needs_volumes=pauses and not option("accept_data_loss"),
         lifetime_seconds=lifetime,

@@ -137,6 +137,10 @@ def _with_candidate(state: ClaimState, candidate: Candidate, now: float) -> step
     if problem := lacking(request, sandbox.features):
         message = f"the stock is still of an older template, in which {problem}"
         return _fail(record, SandfleetError(Code.NO_STOCK, message))
+    is_spoilt = sandbox.preparation and sandbox.preparation.changes_files and not sandbox.is_for_snapshot
+    if request.snapshot and is_spoilt:
+        message = "snapshot: the stock is still of an older template, whose preparation has changed its files"
+        return _fail(record, SandfleetError(Code.NO_STOCK, message))
     if options.idle_seconds and not sandbox.runs_agent:
         message = "pauseWhenIdleSeconds: the stock is still of an older template, without the agent"
         return _fail(record, SandfleetError(Code.NO_STOCK, message))

@@ -11,6 +11,7 @@ import structlog
 
 from sandfleet.claimer.agent_setup.connection import agent_of
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer
+from sandfleet.claimer.agent_setup.preparer import Preparer
 from sandfleet.claimer.model import pause as patches
 from sandfleet.claimer.model.agent_plan import SetupProblem
 from sandfleet.claimer.model.pause import Work, next_work
@@ -27,14 +28,16 @@ from sandfleet.envd.caller import (
     AgentUnavailable,
     ContainerRestarted,
     NotIdle,
+    StillPreparing,
 )
 from sandfleet.envd.identity import Identity
+from sandfleet.envd.preparation import Stage
 from sandfleet.envd.snapshots import MAX_SECONDS
 from sandfleet.kube import HUB, Json, Key, KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimMetrics
 from sandfleet.resources.sandboxes.checkpoint import Phase
-from sandfleet.resources.sandboxes.pauses import back_to_paused, new_pause_id
+from sandfleet.resources.sandboxes.pauses import annotating, back_to_paused, new_pause_id
 from sandfleet.resources.sandboxes.sandbox import FROZEN, NOT_RESTORED
 from sandfleet.resources.schemas.checkpoint_models import NEVER
 from sandfleet.runtime.backoff import backoff_seconds
@@ -81,6 +84,7 @@ class PauseDriver:
     owners: Owners
     snapshots: Snapshots
     agents: AgentInitializer
+    preparer: Preparer
     events: Events
     spawn: Spawn
     now: Callable[[], float]
@@ -123,6 +127,8 @@ class PauseDriver:
         except Exception as error:  # Unexpected ones too: one bad sandbox must not stop the claimer.
             if not isinstance(error, AgentError | KubeError | SandfleetError):
                 log.exception("a step of a pause failed unexpectedly", sandbox=sandbox.id)
+            if isinstance(error, StillPreparing):  # The agent has made us wait already.
+                progress.tries = 0
             progress.problem = error.message if isinstance(error, SandfleetError) else str(error)
             seconds = backoff_seconds(
                 progress.tries, first=FIRST_RETRY_SECONDS, longest=LONGEST_RETRY_SECONDS
@@ -244,11 +250,10 @@ class PauseDriver:
         return Outcome(patches.finished_patch)
 
     async def _restore(self, sandbox: CachedSandbox) -> Outcome:
-        """Nothing else initialises the agent of such a Pod, so one that has a token has the files too."""
         async with agent_of(sandbox) as agent:
             identity = agent.identity
         try:
-            if not identity.initialised:
+            if not _has_saved_files(sandbox, identity):
                 saved = await self._saved_state(sandbox)
                 await restore(self.snapshots.bus, saved, sandbox.owner or "", sandbox, identity.boot)
         except SandfleetError as error:
@@ -259,6 +264,7 @@ class PauseDriver:
         try:
             if not sandbox.agent_plan:
                 raise SetupProblem("no signing key of the claimer's verifies its lock")
+            prepared = await self._prepare(sandbox, identity.boot)
             await self.agents.run(sandbox, {}, ClaimMetrics(), identity.boot)
         except SetupProblem as problem:
             why = f"its agent could not be set up again: {problem}"
@@ -267,8 +273,20 @@ class PauseDriver:
         if sandbox.pause and sandbox.pause.is_dumped:
             async with agent_of(sandbox) as agent:
                 has_processes = agent.identity.paused
-            return Outcome(lambda latest: patches.restored_dump_patch(latest, has_processes))
-        return Outcome(patches.finished_patch)
+            return Outcome(
+                lambda latest: patches.merged(patches.restored_dump_patch(latest, has_processes), prepared)
+            )
+        return Outcome(lambda latest: patches.merged(patches.finished_patch(latest), prepared))
+
+    async def _prepare(self, sandbox: CachedSandbox, boot: str) -> Json:
+        """Returns the patch that notes the outcome."""
+        if not sandbox.preparation:
+            return {}
+        outcome = await self.preparer.finish(sandbox, boot)
+        if not outcome.is_usable:
+            raise SetupProblem(outcome.problem)
+        self.preparer.report(sandbox, outcome)
+        return annotating(outcome.annotation())
 
     async def _saved_state(self, sandbox: CachedSandbox) -> CachedSnapshot:
         assert sandbox.saved
@@ -297,6 +315,12 @@ class PauseDriver:
         """The sandbox as it is now, if nobody else has moved its pause on."""
         latest = self.index.by_id.first(sandbox.id)
         return latest if latest and _stage(latest) == _stage(sandbox) else None
+
+
+def _has_saved_files(sandbox: CachedSandbox, agent: Identity) -> bool:
+    """Nothing but the resume initialises the agent of its new Pod, or runs a start command there."""
+    is_own_pod = sandbox.preparation is not None and sandbox.preparation.changes_files
+    return agent.initialised or (is_own_pod and agent.stage in (Stage.BEGUN, Stage.PREPARED))
 
 
 def check_container(sandbox: CachedSandbox, agent: Identity) -> None:

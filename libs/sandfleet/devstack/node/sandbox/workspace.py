@@ -126,6 +126,7 @@ class SandboxWorkspace(Workspace):
             overlays={str(path): str(below(self._machine.upper_layers, path)) for path in self.overlaid},
             ignored=[*POD_FILES, *map(str, links), *(str(self._prefix / name) for name in NODE_FILES)],
             processes="all",
+            restoredNote="/.sandfleet-restored",
         )
 
     @property

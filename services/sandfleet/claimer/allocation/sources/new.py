@@ -18,6 +18,7 @@ from sandfleet.claimer.state.pools import Pools
 from sandfleet.claimer.state.quota import Quota
 from sandfleet.kube import Conflict, Forbidden, Key, Kube, KubeError, NotFound, Rejected
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.requests import ClaimRequest
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.templates import (
@@ -91,16 +92,18 @@ class NewSource:
             async with self._creates:
                 if run.now() > run.record.deadline:
                     raise too_many_creates()
-                await self._create(pool, key, run.claim.request.image, run.record.deadline)
+                await self._create(pool, key, run.claim.request, run.record.deadline)
         run.created.add(key)
         return self.cache.get(key)
 
-    async def _create(self, pool: Pool, key: Key, image: str | None, deadline: float) -> None:
+    async def _create(self, pool: Pool, key: Key, request: ClaimRequest, deadline: float) -> None:
         try:
             template = await self.pools.template(pool)
             obj = sandbox_from(template, key.namespace, pool.key.name, key.name, pool.home_namespace)
             obj["spec"]["shutdownTime"] = safety_shutdown_time(deadline)
-            if image:
+            if request.snapshot:  # Before the lock, so that its pool's files are not restored into it.
+                obj["metadata"]["annotations"][names.SNAPSHOT_ANNOTATION] = request.snapshot
+            if image := request.image:
                 obj["spec"]["template"] = with_image(template.pod, image)
                 obj["metadata"]["annotations"][names.FIRST_IMAGE_ANNOTATION] = images_of(template.pod)[0]
             self.cache.apply_response(key.cluster, await self.kube(key.cluster).create(names.SANDBOXES, obj))

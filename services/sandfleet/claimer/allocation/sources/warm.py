@@ -36,7 +36,7 @@ class WarmSource:
             claim.owner, pool.id, claim.submitted_at, waits, run.wake.set, options.speculate and not is_late
         )
         clusters = self.clusters.asked_for(claim.request)
-        usable = {each.id: each for each in pools.usable(pool.key, clusters)}
+        usable = {} if options.needs_new_pod else {each.id: each for each in pools.usable(pool.key, clusters)}
         ticket = MultiClusterTicket(
             [(self.stocks[each.key.cluster], id_) for id_, each in usable.items()], wanted
         )
