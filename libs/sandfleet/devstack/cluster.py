@@ -52,8 +52,8 @@ class Cluster:
             # A stack that ends with its owner, as a test's does, need not survive a crash of the machine.
             *(["--unsafe-no-fsync"] if self._state.owner else []),
             # A lone etcd has to wait out one election before it serves.
-            "--heartbeat-interval=20",
-            "--election-timeout=100",
+            "--heartbeat-interval=60",
+            "--election-timeout=300",
             "--logger=zap",
             "--log-level=warn",
         ]
@@ -94,6 +94,8 @@ class Cluster:
             *CLIENT_RATE_FLAGS,
             f"--service-account-private-key-file={self.service_account_key}",
             f"--root-ca-file={self.certificate}",
+            # The nodes attach no volumes, and this controller would look for some ten times a second.
+            "--controllers=*,-persistentvolume-attach-detach-controller",
             f"--flex-volume-plugin-dir={self.home / 'volume-plugins'}",
             # So that stopping the API server for a while does not make every pod unready afterwards.
             "--node-monitor-grace-period=5m",
