@@ -87,8 +87,8 @@ spec:
                   format: date-time
                   type: string
                 type: object
-                description: When each tag was given. By default when the build was
-                  made.
+                description: When each tag was given or removed. By default when the
+                  build was made.
               cpuCount:
                 default: 2
                 description: 'The CPUs of each sandbox: 1, or an even number.'

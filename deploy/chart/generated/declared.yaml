@@ -1364,6 +1364,8 @@ services:
     - default_runtime_class_name
     - default_max_templates
     - default_max_builds
+    - max_build_megabytes
+    - agent_pull_secrets
     - unstarted_build_seconds
     - old_build_seconds
     - unused_pool_seconds
@@ -1379,6 +1381,15 @@ services:
         - pediaclusters
         verbs:
         - get
+      - apiGroups:
+        - rbac.authorization.k8s.io
+        resources:
+        - clusterroles
+        verbs:
+        - get
+        - bind
+        resourceNames:
+        - sandfleet-template-builder-secrets
       namespaced:
       - apiGroups:
         - sandfleet.io
@@ -1400,6 +1411,7 @@ services:
         - templatebuilds
         verbs:
         - get
+        - list
         - create
         - patch
         - delete
@@ -1427,6 +1439,13 @@ services:
       - apiGroups:
         - agents.kruise.io
         resources:
+        - sandboxes
+        verbs:
+        - get
+        - list
+      - apiGroups:
+        - agents.kruise.io
+        resources:
         - checkpoints
         verbs:
         - get
@@ -1438,6 +1457,12 @@ services:
         - pods
         verbs:
         - get
+      - apiGroups:
+        - rbac.authorization.k8s.io
+        resources:
+        - rolebindings
+        verbs:
+        - create
     watcherRules:
       cluster: []
       namespaced: []
@@ -1457,7 +1482,15 @@ services:
       - leases
       verbs:
       - create
-    secretRules: []
+    secretRules:
+    - apiGroups:
+      - ''
+      resources:
+      - secrets
+      verbs:
+      - list
+      - create
+      - delete
     systemRoles:
     - sandfleet-member-secrets
   watcher:

@@ -250,6 +250,8 @@ class TemplateRequest(CatalogRequest):
     """Asks for one template. With a tag or a build's id, that must be ready."""
 
     template: TemplateReference
+    ready: bool = True
+    """False also finds a template that has no ready build. It then comes with its newest."""
 
 
 class NamedTemplateRequest(CatalogRequest):
@@ -306,7 +308,7 @@ class BuildInfo(Model):
     step: str | None = None
     """The step that runs, or that failed: `base`, `finalize`, or a number from 1."""
     message: str | None = None
-    """Why it failed, or what it waits for."""
+    """Why it failed."""
     image: str | None = None
     pool: str | None = None
     """Once it is ready, the pool of its sandboxes."""

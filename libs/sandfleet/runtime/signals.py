@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 P = ParamSpec("P")
 K = TypeVar("K", bound=Hashable)
@@ -44,3 +45,13 @@ class KeyedEvents(Generic[K]):
     def notify(self, key: K) -> None:
         for event in self._events.get(key, ()):
             event.set()
+
+
+class KeyedLocks(Generic[K]):
+    """A lock for each key, which exists only while somebody holds it or waits for it."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[K, asyncio.Lock] = WeakValueDictionary()
+
+    def __getitem__(self, key: K) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())

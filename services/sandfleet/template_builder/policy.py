@@ -1,7 +1,7 @@
 """What an owner's templates may be. Pure."""
 
 import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from sandfleet.kube import Json
@@ -27,11 +27,12 @@ class Policy:
     runtime_class_name: str | None
     max_templates: int
     max_builds: int
+    agent_pull_secrets: tuple[str, ...] = ()
 
     def overridden_by(self, spec: Json) -> "Policy":
         """By the fields that a SandboxOwner sets under `templates`."""
         own = TemplatePolicy.model_validate(spec.get("templates", {}))
-        given = {each.name: value for each in fields(self) if (value := getattr(own, each.name)) is not None}
+        given = own.model_dump(by_alias=False, exclude_none=True)
         if "allowed_images" in given:
             given["allowed_images"] = tuple(given["allowed_images"])
         return replace(self, **given)

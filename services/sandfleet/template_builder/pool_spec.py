@@ -49,7 +49,9 @@ def new_pool(build: BuildSummary, environment: Environment, policy: Policy) -> J
 
 def pod_spec(environment: Environment, cpu_count: int, memory_mb: int, policy: Policy) -> Json:
     """Of all that an owner chooses, only the image, its credentials and the two sizes reach the Pod."""
-    secrets = environment.pull_secrets or ([] if environment.provided else [NO_PULL_SECRET])
+    secrets = list(dict.fromkeys([*(environment.pull_secrets or ()), *policy.agent_pull_secrets]))
+    if not (secrets or environment.provided):
+        secrets = [NO_PULL_SECRET]
     container = {
         "name": "main",
         # With its registry, since some runtimes try a short name in several.
@@ -79,12 +81,18 @@ def pod_spec(environment: Environment, cpu_count: int, memory_mb: int, policy: P
 
 
 def under_policy(spec: Json, policy: Policy) -> Json:
-    """Returns the Pod with the fields that follow the policy, which may change after the build."""
+    """Returns the Pod with the fields that follow the policy, which may change after the build.
+
+    Only an empty runtime class takes away the one that it has.
+    """
+    runtime_class = policy.runtime_class_name
+    if runtime_class is None:
+        runtime_class = spec.get("runtimeClassName")
     container, *others = spec["containers"]
     resources = container.get("resources", {})
     limits = resources.get("limits", {}) | {"ephemeral-storage": f"{policy.disk_mb}Mi"}
     return {
         **{name: value for name, value in spec.items() if name != "runtimeClassName"},
-        **({"runtimeClassName": policy.runtime_class_name} if policy.runtime_class_name else {}),
+        **({"runtimeClassName": runtime_class} if runtime_class else {}),
         "containers": [container | {"resources": resources | {"limits": limits}}, *others],
     }

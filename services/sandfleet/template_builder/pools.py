@@ -2,12 +2,13 @@
 
 import contextlib
 
-from sandfleet.kube import HUB, Conflict, Key, clock
+from sandfleet.kube import HUB, Conflict, Forbidden, Json, Key, Rejected, clock
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.autoscaling import default_autoscaler
 from sandfleet.resources.schemas.template_models import Environment
 from sandfleet.resources.templates.objects import BuildSummary
+from sandfleet.runtime.signals import KeyedLocks
 from sandfleet.template_builder.pool_spec import new_pool
 from sandfleet.template_builder.state import State
 
@@ -15,6 +16,8 @@ from sandfleet.template_builder.state import State
 class Pools:
     def __init__(self, state: State) -> None:
         self._state = state
+        self.locks: KeyedLocks[Key] = KeyedLocks()
+        """A pool is made and removed under its lock."""
         self.wanted_at: dict[Key, float] = {}
         """A pool is not removed soon after this, so that its build has time to name it."""
 
@@ -30,17 +33,21 @@ class Pools:
         policy.check_image(environment)
         wanted = new_pool(build, environment, policy)
         key = Key.of(HUB, wanted)
-        self.wanted_at[key] = clock.now()
-        if (pool := await state.pools.get_live_json(key)) is None:
-            try:
-                pool = await state.hub.create(names.SANDBOX_SETS, wanted)
-            except Conflict:
-                pool = await state.pools.get_live_json(key)
-        if pool is None or (found := state.pools.apply_response(HUB, pool)).deleting:
+        async with self.locks[key]:
+            stored = await state.pools.get_live_json(key) or await self._create(wanted)
+            pool = state.pools.apply_response(HUB, stored)
+            self.wanted_at[key] = clock.now()
+        if pool.deleting:
             raise SandfleetError(Code.UNAVAILABLE, f"the pool {key.name} is still being deleted")
-        if not found.is_built or found.spec["owner"] != build.owner:
+        if not pool.is_built or pool.spec["owner"] != build.owner:
             raise SandfleetError(Code.CONFLICT, f"another SandboxSet has the name {key.name}")
         if autoscaled:
             with contextlib.suppress(Conflict):
-                await state.hub.create(names.POOL_AUTOSCALERS, default_autoscaler(pool))
+                await state.hub.create(names.POOL_AUTOSCALERS, default_autoscaler(stored))
         return key.name
+
+    async def _create(self, pool: Json) -> Json:
+        try:
+            return await self._state.hub.create(names.SANDBOX_SETS, pool)
+        except (Forbidden, Rejected) as error:
+            raise SandfleetError(Code.FORBIDDEN, f"the cluster refuses its pool: {error}") from None

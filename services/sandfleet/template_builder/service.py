@@ -3,7 +3,9 @@ from sandfleet.resources import names
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service
+from sandfleet.runtime.tasks import race
 from sandfleet.template_builder.building import wiring as building
+from sandfleet.template_builder.catalog import wiring as catalog
 from sandfleet.template_builder.pools import Pools
 from sandfleet.template_builder.settings import TemplateBuilderSettings
 from sandfleet.template_builder.state import State
@@ -12,11 +14,12 @@ from sandfleet.template_builder.state import State
 async def run(runtime: Runtime[TemplateBuilderSettings]) -> None:
     state = State(runtime)
     pools = Pools(state)
+    run_catalog = catalog.set_up(runtime, state, pools)
     run_builds = building.set_up(runtime, state, pools)
 
     async def run_term() -> None:
         await runtime.wait_until(lambda: runtime.loaded(HUB))
-        await run_builds()
+        await race(run_catalog(), run_builds())
 
     await runtime.lead(run_term)
 
@@ -32,17 +35,19 @@ SERVICE = Service(
     caches=(
         *(names.TEMPLATES, names.TEMPLATE_BUILDS, names.SANDBOX_OWNERS),
         *(names.SANDBOX_SETS, names.SANDBOX_TEMPLATES),
-        *building.CACHES,
+        *dict.fromkeys((*catalog.CACHES, *building.CACHES)),
     ),
     rules=(
         Rule(names.TEMPLATES, ("get", "create", "delete")),
         Rule(names.TEMPLATES, ("patch",), "status"),
-        Rule(names.TEMPLATE_BUILDS, ("get", "create", "patch", "delete")),
+        Rule(names.TEMPLATE_BUILDS, ("get", "list", "create", "patch", "delete")),
         Rule(names.TEMPLATE_BUILDS, ("patch",), "status"),
         Rule(names.SANDBOX_SETS, ("get", "create", "patch", "delete")),
         Rule(names.POOL_AUTOSCALERS, ("create",)),
+        *catalog.RULES,
         *building.RULES,
     ),
-    publishes=building.PUBLISHES,
-    subscribes=building.SUBSCRIBES,
+    secret_verbs=catalog.SECRET_VERBS,
+    publishes=(*catalog.PUBLISHES, *building.PUBLISHES),
+    subscribes=(*catalog.SUBSCRIBES, *building.SUBSCRIBES),
 )

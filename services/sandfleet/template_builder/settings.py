@@ -28,12 +28,17 @@ class TemplateBuilderSettings(KubeSettings):
     """How many templates an owner may have. 0 forbids builds."""
     default_max_builds: int = Field(default=1000, ge=0)
     """How many of an owner's templates may have unfinished builds at once."""
+    max_build_megabytes: int = Field(default=128, ge=1)
+    """The size of an owner's TemplateBuild objects in all, at which further builds are refused."""
+    agent_pull_secrets: str = ""
+    """Secrets in each template's namespace, comma-separated, if the pod keeper's --agent-image is private.
+    Owners' images are pulled with them too, so allow no private image that they open."""
     unstarted_build_seconds: float = Field(default=7200, gt=0)
     """How long a build may wait to be started, before it fails."""
     old_build_seconds: float = Field(default=86400, ge=0)
     """How long a finished build is kept if no tag stands for it and no sandbox uses it."""
-    unused_pool_seconds: float = Field(default=60, ge=0)
-    """How long a pool or a pull Secret is kept once nothing refers to it."""
+    unused_pool_seconds: float = Field(default=60, ge=1)
+    """How long a pool, a pull Secret or a Template without builds is kept once nothing refers to it."""
     build_seconds: float = Field(default=3600, gt=0)
     """How long a build may run, not counting the wait for its turn."""
     builds_at_once: int = Field(default=32, ge=1, le=1024)

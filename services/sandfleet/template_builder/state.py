@@ -1,7 +1,7 @@
 """What the service knows of templates, builds, pools and owners."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Self
 
 from sandfleet.kube import HUB, Json, Key
@@ -9,9 +9,11 @@ from sandfleet.messages.base import parse_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
 from sandfleet.resources.declared import Declared
+from sandfleet.resources.fleet.members import is_among
 from sandfleet.resources.keys.revocation import Revocations
 from sandfleet.resources.templates.objects import Build, Template
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.signals import KeyedLocks
 from sandfleet.template_builder.policy import Policy
 from sandfleet.template_builder.settings import TemplateBuilderSettings
 
@@ -42,9 +44,15 @@ class State:
         self.pod_templates = runtime.cache(names.SANDBOX_TEMPLATES, Declared.read, where=HUB.__eq__)
         self.owners = runtime.cache(names.SANDBOX_OWNERS, Declared.read, where=HUB.__eq__)
         self.builds_of = self.builds.index(lambda build: build.template)
+        self.builds_at = self.builds.index(lambda build: build.template.key)
+        self.builds_by_id = self.builds.index(lambda build: (build.key.namespace, build.id))
         self.templates_of = self.templates.index(lambda template: template.id.owner)
         self.unfinished_of = self.builds.index(lambda build: None if build.is_finished else build.owner)
         self.provided_in = self.pools.index(lambda pool: None if pool.is_built else pool.key.namespace)
+        self.build_bytes: Counter[str] = Counter()
+        """Of each owner's TemplateBuilds."""
+        self.builds.on_change(self._count_bytes)
+        self.template_locks: KeyedLocks[Key] = KeyedLocks()
         self._owner_objects = self.owners.index(lambda each: each.spec.get("owner", each.key.name))
         self._default_policy = Policy(
             allowed_images=tuple(_entries(settings.default_allowed_images)),
@@ -54,15 +62,23 @@ class State:
             runtime_class_name=settings.default_runtime_class_name,
             max_templates=settings.default_max_templates,
             max_builds=settings.default_max_builds,
+            agent_pull_secrets=tuple(_entries(settings.agent_pull_secrets)),
         )
 
+    def stated_policy(self, owner: str) -> Policy:
+        """By its SandboxOwner and the flags alone."""
+        spec = self._owner_spec(owner)
+        return self._default_policy.overridden_by(spec) if "templates" in spec else self._default_policy
+
     def policy(self, owner: str, namespace: str) -> Policy:
-        policy = self._default_policy.overridden_by(self._owner_spec(owner))
+        policy = self.stated_policy(owner)
         if policy.runtime_class_name is not None:
             return policy
         # An administrator who confines every pool has not meant to offer a way around that.
-        classes = {self.pod_of(pool).get("runtimeClassName") for pool in self.provided_in[namespace]}
-        return replace(policy, runtime_class_name=classes.pop()) if len(classes) == 1 else policy
+        classes = {
+            str(self.pod_of(pool).get("runtimeClassName") or "") for pool in self.provided_in[namespace]
+        }
+        return replace(policy, runtime_class_name=classes.pop() or None) if len(classes) == 1 else policy
 
     def check_access(self, owner: str, namespace: str) -> None:
         spec = self._owner_spec(owner)
@@ -70,7 +86,7 @@ class State:
             message = f"{owner} was removed; `sandfleet owners add` admits it again"
             raise SandfleetError(Code.FORBIDDEN, message)
         patterns = spec.get("namespaces", _entries(self.settings.default_namespaces))
-        if not any(fnmatchcase(namespace, pattern) for pattern in patterns):
+        if not is_among(namespace, patterns):
             allowed = ", ".join(pattern for pattern in patterns if pattern != "-") or "none"
             message = f"{owner} may not have templates in namespace {namespace}; its namespaces: {allowed}"
             raise SandfleetError(Code.FORBIDDEN, message)
@@ -85,6 +101,14 @@ class State:
     def pod_of(self, pool: HubPool) -> Json:
         spec = self.template_spec_of(pool).get("template", {}).get("spec")
         return spec if isinstance(spec, dict) else {}
+
+    def _count_bytes(self, old: Build | None, new: Build | None) -> None:
+        if old:
+            self.build_bytes[old.owner] -= old.size_bytes
+        if new:
+            self.build_bytes[new.owner] += new.size_bytes
+        elif old and not self.build_bytes[old.owner]:
+            del self.build_bytes[old.owner]
 
     def _owner_spec(self, owner: str) -> Json:
         """Of several SandboxOwners, the first by name counts, as in the claimer."""

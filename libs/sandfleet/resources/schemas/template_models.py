@@ -68,7 +68,7 @@ class TemplateBuildSpec(Model):
     )
     """A tag stands for the ready build that was last given it."""
     tagged_at: dict[str, datetime] | None = None
-    """When each tag was given. By default when the build was made."""
+    """When each tag was given or removed. By default when the build was made."""
     cpu_count: int = Field(default=templates.DEFAULT_CPU_COUNT, ge=1, le=templates.MAX_CPU_COUNT)
     """The CPUs of each sandbox: 1, or an even number."""
     memory_mb: int = Field(

@@ -5,10 +5,18 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple, Self
 
+import orjson
+
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.templates import is_build_id
 from sandfleet.resources.schemas.template_models import Environment, Recipe
+
+# On a Sandbox: the build that it was claimed from, as name:buildID.
+BUILD_ANNOTATION = "sandfleet.io/template-build"
+# On a TemplateBuild: its creation, more precisely than Kubernetes notes it.
+REGISTERED_AT_ANNOTATION = "sandfleet.io/registered-at"
+_METADATA_BYTES = 2048
 
 
 class TemplateId(NamedTuple):
@@ -79,7 +87,8 @@ class BuildSummary:
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
         meta, spec, status = obj["metadata"], obj["spec"], obj.get("status", {})
-        created_at, tagged_at = parse_time(meta["creationTimestamp"]) or 0, spec.get("taggedAt", {})
+        made = meta.get("annotations", {}).get(REGISTERED_AT_ANNOTATION, meta["creationTimestamp"])
+        created_at, tagged_at = parse_time(made) or 0, spec.get("taggedAt", {})
         return cls(
             key=Key.of(cluster, obj),
             uid=meta["uid"],
@@ -114,6 +123,11 @@ class Build(BuildSummary):
 
     template_uid: str | None = None
     """Of the Template that owns it, once one does."""
+    changed_at: float = 0
+    """When it was made, or last got or lost a tag."""
+    removed_tags: tuple[str, ...] = ()
+    """Those that it lost then."""
+    size_bytes: int = 0
     recipe: Recipe | None = field(default=None, repr=False)
     step: str | None = None
     message: str | None = None
@@ -129,6 +143,10 @@ class Build(BuildSummary):
         build, spec, status = super(Build, cls).read(cluster, obj), obj["spec"], obj.get("status", {})
         owners = obj["metadata"].get("ownerReferences", ())
         build.template_uid = next((each["uid"] for each in owners if each["kind"] == "Template"), None)
+        tagged_at = spec.get("taggedAt", {})
+        build.changed_at = max([build.created_at, *(parse_time(at) or 0 for at in tagged_at.values())])
+        build.removed_tags = tuple(tagged_at.keys() - build.tags.keys())
+        build.size_bytes = len(orjson.dumps([spec, status])) + _METADATA_BYTES
         build.recipe = Recipe.model_validate(spec["recipe"]) if "recipe" in spec else None
         build.step, build.message = status.get("step"), status.get("message")
         build.build_pool, build.log = status.get("buildPool"), status.get("log")

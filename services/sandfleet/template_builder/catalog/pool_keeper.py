@@ -1,0 +1,54 @@
+"""Keeps the pools of templates under their owners' policy, and removes those that nothing refers to."""
+
+from dataclasses import dataclass, field
+
+from sandfleet.kube import Key, clock
+from sandfleet.runtime.telemetry.event_stream import Events
+from sandfleet.template_builder.catalog.usage import Usage
+from sandfleet.template_builder.pool_spec import under_policy
+from sandfleet.template_builder.pools import Pools
+from sandfleet.template_builder.state import HubPool, State
+
+RECHECK_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class PoolKeeper:
+    state: State
+    pools: Pools
+    usage: Usage
+    events: Events
+    _unused_since: dict[Key, float] = field(default_factory=dict)
+
+    def keys(self) -> list[Key]:
+        return [pool.key for pool in self.state.pools.values() if pool.is_built]
+
+    async def reconcile(self, key: Key) -> float | None:
+        unused_since, wanted_at = self._unused_since, self.pools.wanted_at
+        async with self.pools.locks[key]:
+            pool = self.state.pools.get(key)
+            if pool is None or pool.deleting or not pool.is_built:
+                unused_since.pop(key, None)
+                wanted_at.pop(key, None)
+                return None
+            await self._follow_policy(pool)
+            if self.usage.is_needed(key):
+                unused_since.pop(key, None)
+                return None
+            since = max(unused_since.setdefault(key, clock.now()), wanted_at.get(key, 0))
+            if (at := since + self.state.settings.unused_pool_seconds) > clock.now():
+                return at
+            if not self.usage.knows_every_member():
+                return clock.now() + RECHECK_SECONDS
+            if await self.state.pools.remove(pool):
+                about = {"namespace": key.namespace, "pool": key.name, "owner": pool.spec["owner"]}
+                self.events.emit("template_pool_removed", "no build, sandbox or snapshot needs it", **about)
+        return None
+
+    async def _follow_policy(self, pool: HubPool) -> None:
+        pod = pool.spec.get("template", {}).get("spec", {})
+        if not pod.get("containers"):
+            return
+        wanted = under_policy(pod, self.state.policy(pool.spec["owner"], pool.key.namespace))
+        if wanted != pod:
+            await self.state.pools.write(pool, {"spec": {"template": {"spec": dict.fromkeys(pod) | wanted}}})
