@@ -122,7 +122,7 @@ spec:
                     description: How many templates the owner may have. 0 forbids
                       builds.
                   maxBytes:
-                    maximum: 9223372036854775807
+                    maximum: 9007199254740992
                     minimum: 0
                     type: integer
                     description: The total size of its built and cached steps. By

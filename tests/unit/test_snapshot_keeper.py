@@ -9,11 +9,12 @@ import pytest
 from sandfleet.kube import HUB
 from sandfleet.messages.base import format_time
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint, hold_annotation
+from sandfleet.runtime.turns import Turns
 from sandfleet.snapshot_keeper import contents, sweeper
 from sandfleet.snapshot_keeper.contents import PART_BYTES, Contents, group_of, in_parts
+from sandfleet.snapshot_keeper.layers import beyond_budget
 from sandfleet.snapshot_keeper.retention import removal_time
 from sandfleet.snapshot_keeper.store import open_store
-from sandfleet.snapshot_keeper.turns import Turns
 
 OURS, THEIRS = contents.hub_mark("ours"), contents.hub_mark("theirs")
 
@@ -93,3 +94,16 @@ async def test_a_busy_owner_leaves_room_and_a_free_place_goes_to_the_owner_with_
     assert (running[4:], turns.waiting()) == (["c1", "a5"], 0)
     for task in tasks.values():
         task.cancel()
+
+
+def test_g12_the_least_recently_used_layers_go_first_and_a_referenced_one_never():
+    def layer(name, used_at):
+        meta = {"name": name, "annotations": {"hold.sandfleet.io/x": format_time(used_at)}}
+        return checkpoint(meta, {"layer": "0" * 64}, phase="Succeeded", sizeBytes=10)
+
+    layers = [layer("new", 40), layer("referenced", 10), layer("old", 20), layer("middle", 30)]
+    evicted = [
+        sorted(key.name for key in beyond_budget(layers, lambda each: each.key.name == "referenced", most))
+        for most in (40, 39, 20, 0)
+    ]
+    assert evicted == [[], ["old"], ["middle", "old"], ["middle", "new", "old"]]

@@ -1258,6 +1258,7 @@ services:
     - default_retention
     - default_max_snapshots
     - default_max_snapshot_bytes
+    - default_max_template_bytes
     - largest_snapshot_bytes
     - save_seconds
     - stall_seconds
@@ -1296,6 +1297,25 @@ services:
         - sandboxes
         verbs:
         - get
+        - list
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - sandboxsets
+        verbs:
+        - list
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - sandboxtemplates
+        verbs:
+        - list
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - templatebuilds
+        verbs:
+        - list
       - apiGroups:
         - ''
         resources:

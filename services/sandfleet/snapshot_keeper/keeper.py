@@ -15,7 +15,9 @@ from sandfleet.runtime.controller.reconciler import NotYet
 from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.snapshot_keeper.contents import Contents
+from sandfleet.snapshot_keeper.layers import Layers
 from sandfleet.snapshot_keeper.outcomes import Outcomes
+from sandfleet.snapshot_keeper.references import References
 from sandfleet.snapshot_keeper.restorer import Restorer
 from sandfleet.snapshot_keeper.retention import expiry_status, removal_time
 from sandfleet.snapshot_keeper.sandboxes import Placed, Sandboxes
@@ -23,7 +25,7 @@ from sandfleet.snapshot_keeper.saver import Saver
 from sandfleet.snapshot_keeper.store import Store, StoreError
 
 RETRY_SECONDS = 1
-# For the saved state of a Sandbox that the cache does not show.
+# For a snapshot to which something may refer that no cache shows.
 RECHECK_SECONDS = 10
 
 log = structlog.get_logger()
@@ -38,8 +40,13 @@ class Keeper:
     restorer: Restorer
     outcomes: Outcomes
     events: Events
+    references: References
+    layers: Layers
     due: Signal[[Key]] = field(default_factory=Signal)
     _saves: dict[Key, tuple[str, asyncio.Task[None]]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._by_id = self.checkpoints.index(lambda each: each.id)
 
     async def run_saves(self) -> NoReturn:
         """Saves outlast a reconcile, but not the term."""
@@ -56,6 +63,15 @@ class Keeper:
         for key in old.checkpoints if old else ():
             if not (new and key in new.checkpoints):
                 self.due.emit(key)
+
+    def on_checkpoint_change(self, old: Checkpoint | None, new: Checkpoint | None) -> None:
+        if checkpoint := new or old:
+            if checkpoint.layer and checkpoint.owner:
+                self.layers.review(checkpoint.owner)
+            self.due.emit(checkpoint.key)
+
+    def on_reference_change(self, snapshot_id: str) -> None:
+        self.on_checkpoint_change(None, self._by_id.first(snapshot_id))
 
     async def reconcile(self, key: Key) -> float | None:
         checkpoint = self.checkpoints.get(key)
@@ -80,7 +96,16 @@ class Keeper:
                 return math.inf
             if await self.sandboxes.may_need(checkpoint):
                 return clock.now() + RECHECK_SECONDS
-        return removal_time(checkpoint)
+        if checkpoint.phase is not Phase.SUCCEEDED:
+            return removal_time(checkpoint)
+        if self.references.is_known_to(checkpoint):
+            return math.inf
+        if not checkpoint.layer:
+            return removal_time(checkpoint)
+        kept_until = self.layers.kept_until(checkpoint)
+        if kept_until <= clock.now() and await self.references.may_exist_to(checkpoint):
+            return clock.now() + RECHECK_SECONDS
+        return kept_until
 
     async def _keep(self, checkpoint: Checkpoint) -> None:
         contents = Contents.of(self.store, checkpoint)

@@ -11,6 +11,10 @@ from sandfleet.runtime.caching.store import Store
 from sandfleet.snapshot_keeper.settings import SnapshotKeeperSettings
 
 
+def owner_named_by(policy: Declared) -> str:
+    return str(policy.spec.get("owner", policy.key.name))
+
+
 class Quota:
     """A save counts from when it is Creating, with the bytes that it has brought so far."""
 
@@ -20,10 +24,12 @@ class Quota:
         owners: Store[Declared],
         checkpoints: Store[Checkpoint],
         now: Callable[[], float],
+        is_referenced: Callable[[Checkpoint], bool],
     ) -> None:
         self._settings = settings
         self._now = now
-        self._policies = owners.index(lambda each: each.spec.get("owner", each.key.name))
+        self._is_referenced = is_referenced
+        self._policies = owners.index(owner_named_by)
         self._snapshots = checkpoints.index(lambda each: each.owner)
 
     def check_admitted(self, owner: str) -> None:
@@ -44,14 +50,17 @@ class Quota:
         if under_way[uid] > (largest := self._settings.largest_snapshot_bytes):
             problem = f"the snapshot is over {largest} bytes, the most that one may have"
             raise SandfleetError(Code.QUOTA_EXCEEDED, problem, retryable=False)
-        most = self._policy(owner).get("maxSnapshotBytes", self._settings.default_max_snapshot_bytes)
         counted = self._counted(owner)
+        if any(each.uid == uid and each.layer for each in counted):
+            self._check_layer_bytes(owner, [each for each in counted if each.layer], under_way)
+            return
+        most = self._policy(owner).get("maxSnapshotBytes", self._settings.default_max_snapshot_bytes)
         # The saved state that a pause is about to replace does not count against it.
         pause_of = next((each.pause_of for each in counted if each.uid == uid), None)
         others = sum(
             under_way.get(each.uid, each.size_bytes)
             for each in counted
-            if each.uid != uid and not (pause_of and each.pause_of == pause_of)
+            if each.uid != uid and not each.layer and not (pause_of and each.pause_of == pause_of)
         )
         if others + under_way[uid] > most:
             raise SandfleetError(
@@ -60,9 +69,30 @@ class Quota:
                 f"Its others have {others}, and this one does not fit",
             )
 
+    def layer_budget(self, owner: str) -> int:
+        templates = self._policy(owner).get("templates", {})
+        return int(templates.get("maxBytes", self._settings.default_max_template_bytes))
+
+    def _check_layer_bytes(self, owner: str, layers: list[Checkpoint], under_way: dict[str, int]) -> None:
+        """Layers that are only a cache do not count, since they are evicted to make room."""
+        needed = (each for each in layers if each.uid in under_way or self._is_referenced(each))
+        if sum(under_way.get(each.uid, each.size_bytes) for each in needed) > (
+            most := self.layer_budget(owner)
+        ):
+            raise SandfleetError(
+                Code.QUOTA_EXCEEDED,
+                f"{owner}'s templates may have {most} bytes of files (templates.maxBytes), and these do not "
+                "fit: delete a template",
+                retryable=False,
+            )
+
     def _counted(self, owner: str) -> list[Checkpoint]:
         stored = (each for each in self._snapshots[owner] if each.phase in (Phase.CREATING, Phase.SUCCEEDED))
-        return [each for each in stored if not each.deleting or each.held_until > self._now()]
+        return [
+            each
+            for each in stored
+            if not each.deleting or each.held_until > self._now() or self._is_referenced(each)
+        ]
 
     def _policy(self, owner: str) -> Json:
         """Of several objects, the first by name counts, as for the claimer."""

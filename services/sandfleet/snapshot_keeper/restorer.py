@@ -19,12 +19,12 @@ from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.sandboxes.snapshots import ANSWER_SECONDS, RESTORE, RestoreNeed, RestoreProgress
 from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.telemetry.event_stream import Events
+from sandfleet.runtime.turns import Turns
 from sandfleet.snapshot_keeper.contents import Contents, Manifest, damaged
 from sandfleet.snapshot_keeper.failures import as_failure
 from sandfleet.snapshot_keeper.metrics import DURATION, TRANSFERS
 from sandfleet.snapshot_keeper.sandboxes import Running, Sandboxes
 from sandfleet.snapshot_keeper.store import Store
-from sandfleet.snapshot_keeper.turns import Turns
 
 # Long enough for another claimer to take a dead one's claim over.
 ABANDONED_SECONDS = 30

@@ -39,6 +39,8 @@ class Placed:
     """The same with its Pod's name, if that is another."""
     checkpoints: tuple[Key, ...] = ()
     """Its saved state, and the one that is being made."""
+    snapshot: str | None = None
+    """The id of the one that its preparation restores."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -55,6 +57,7 @@ class Placed:
             home,
             pod_home,
             _referred_to(meta, home[0]),
+            obj.get("spec", {}).get("preparation", {}).get("snapshot"),
         )
 
 

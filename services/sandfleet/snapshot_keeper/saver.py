@@ -15,6 +15,7 @@ from sandfleet.messages.replies import PauseMode
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase
 from sandfleet.runtime.tasks import race
+from sandfleet.runtime.turns import Turns
 from sandfleet.snapshot_keeper.contents import Contents, Manifest, in_parts, new_attempt
 from sandfleet.snapshot_keeper.failures import as_failure
 from sandfleet.snapshot_keeper.metrics import DURATION
@@ -23,7 +24,6 @@ from sandfleet.snapshot_keeper.quota import Quota
 from sandfleet.snapshot_keeper.sandboxes import Running, Sandboxes
 from sandfleet.snapshot_keeper.settings import SnapshotKeeperSettings
 from sandfleet.snapshot_keeper.store import Store, StoreError
-from sandfleet.snapshot_keeper.turns import Turns
 
 PROGRESS_SECONDS = 1
 

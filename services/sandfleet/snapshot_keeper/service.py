@@ -9,7 +9,7 @@ from sandfleet.kube.resource import NAMESPACES, PODS, SECRETS
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.keys import agent_keys
 from sandfleet.resources.keys.signing import Keyring
-from sandfleet.resources.names import CHECKPOINTS, SANDBOX_OWNERS, SANDBOXES
+from sandfleet.resources.names import CHECKPOINTS, SANDBOX_OWNERS, SANDBOXES, TEMPLATE_BUILDS
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint
 from sandfleet.runtime.controller.reconciler import NotYet
 from sandfleet.runtime.rbac import Rule
@@ -18,17 +18,19 @@ from sandfleet.runtime.sandboxes import snapshots
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.tasks import race
 from sandfleet.runtime.telemetry.readiness import Gate
+from sandfleet.runtime.turns import Turns
 from sandfleet.snapshot_keeper import contents, sweeper
 from sandfleet.snapshot_keeper.keeper import Keeper
+from sandfleet.snapshot_keeper.layers import Layers
 from sandfleet.snapshot_keeper.metrics import STORED_BYTES, UPLOAD_BYTES
 from sandfleet.snapshot_keeper.outcomes import Outcomes
-from sandfleet.snapshot_keeper.quota import Quota
+from sandfleet.snapshot_keeper.quota import Quota, owner_named_by
+from sandfleet.snapshot_keeper.references import REFERRING, References, Referrer
 from sandfleet.snapshot_keeper.restorer import Restorer
 from sandfleet.snapshot_keeper.sandboxes import Placed, Sandboxes
 from sandfleet.snapshot_keeper.saver import Saver
 from sandfleet.snapshot_keeper.settings import SnapshotKeeperSettings
 from sandfleet.snapshot_keeper.store import Store, StoreError, open_store
-from sandfleet.snapshot_keeper.turns import Turns
 from sandfleet.snapshot_keeper.uploads import server as upload_server
 
 WORKERS = 8
@@ -42,16 +44,20 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     settings, bus, events, hub = runtime.settings, runtime.bus, runtime.events, runtime.kube(HUB)
     store_gate, hub_gate = runtime.readiness.gate("the snapshot store"), runtime.readiness.gate("the hub")
     checkpoints = runtime.cache(CHECKPOINTS, Checkpoint.read, where=HUB.__eq__)
-    quota = Quota(
-        settings, runtime.cache(SANDBOX_OWNERS, Declared.read, where=HUB.__eq__), checkpoints, clock.now
-    )
+    owners = runtime.cache(SANDBOX_OWNERS, Declared.read, where=HUB.__eq__)
     placed = runtime.cache(SANDBOXES, Placed.read)
-    sandboxes = Sandboxes(
-        placed,
-        runtime.clusters,
-        Keyring(settings.signing_keys.get_secret_value()),
-        lambda: [member.name for member in runtime.hosts.all() if member.has_sandboxes],
-    )
+
+    def hosts() -> list[str]:
+        return [member.name for member in runtime.hosts.all() if member.has_sandboxes]
+
+    referrers = [
+        runtime.cache(each, Referrer.read, where=HUB.__eq__, optional=each == TEMPLATE_BUILDS)
+        for each in REFERRING
+    ]
+    references = References(hub, referrers, placed, hosts)
+    quota = Quota(settings, owners, checkpoints, clock.now, references.is_known_to)
+    layers = Layers(checkpoints, references.is_known_to, quota.layer_budget)
+    sandboxes = Sandboxes(placed, runtime.clusters, Keyring(settings.signing_keys.get_secret_value()), hosts)
     store = await _patiently(store_gate, lambda: _checked_store(settings.snapshot_store))
     home = await _patiently(hub_gate, lambda: hub.call("GET", NAMESPACES.path("", settings.system_namespace)))
     hub_mark = contents.hub_mark(home["metadata"]["uid"])
@@ -61,7 +67,7 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     saves, restores = Turns("saves", settings.saves_at_once), Turns("restores", settings.restores_at_once)
     saver = Saver(settings, store, hub_mark, sandboxes, keys, quota, saves, outcomes)
     restorer = Restorer(bus, events, store, checkpoints, sandboxes, keys, restores)
-    keeper = Keeper(checkpoints, store, sandboxes, saver, restorer, outcomes, events)
+    keeper = Keeper(checkpoints, store, sandboxes, saver, restorer, outcomes, events, references, layers)
     uploads = upload_server.UploadServer(bus, store, hub_mark, settings, quota.check_admitted, clock.now)
 
     async def expire_uploads() -> None:
@@ -92,7 +98,10 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     )
     sweeps = runtime.every(sweeper.SWEEP_SECONDS, sweep, name="sweep")
     expiries = runtime.every(upload_server.EXPIRE_SECONDS, expire_uploads, name="uploads")
-    checkpoints.on_change(lambda old, new: loop.enqueue(each.key) if (each := new or old) else None)
+    checkpoints.on_change(keeper.on_checkpoint_change)
+    owners.on_change(lambda old, new: layers.review(owner_named_by(each)) if (each := new or old) else None)
+    references.changed.connect(keeper.on_reference_change)
+    layers.due.connect(loop.enqueue)
     placed.on_change(keeper.on_sandbox_change)
     keeper.due.connect(loop.enqueue)
     restorer.ended.connect(loop.enqueue)
@@ -137,11 +146,12 @@ SERVICE = Service(
     elected=True,
     serves_hosts=True,
     reconciles=True,
-    caches=(CHECKPOINTS, SANDBOXES, SANDBOX_OWNERS),
+    caches=(CHECKPOINTS, SANDBOXES, SANDBOX_OWNERS, *REFERRING),
     rules=(
         Rule(CHECKPOINTS, ("get", "patch", "delete")),
         Rule(CHECKPOINTS, ("patch",), "status"),
-        Rule(SANDBOXES, ("get",)),
+        Rule(SANDBOXES, ("get", "list")),
+        *(Rule(each, ("list",)) for each in REFERRING),
         Rule(PODS, ("get",)),
     ),
     system_rights=(

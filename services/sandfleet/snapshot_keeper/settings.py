@@ -17,6 +17,8 @@ class SnapshotKeeperSettings(KubeSettings):
     """How many snapshots an owner may have, unless its SandboxOwner sets maxSnapshots."""
     default_max_snapshot_bytes: int = Field(default=20 * 2**30, ge=0)
     """The total size of an owner's snapshots, unless its SandboxOwner sets maxSnapshotBytes."""
+    default_max_template_bytes: int = Field(default=50 * 2**30, ge=0)
+    """The size of an owner's built and cached steps, unless its SandboxOwner sets templates.maxBytes."""
     largest_snapshot_bytes: int = Field(default=10 * 2**30, ge=1)
     """The size in the store at which a save is given up."""
     save_seconds: float = Field(default=MAX_SECONDS, gt=0, le=MAX_SECONDS)

@@ -145,7 +145,7 @@ class TemplatePolicy(Model):
     """The RuntimeClass of its builds and sandboxes. Empty for the cluster's default."""
     max_templates: int | None = Field(default=None, ge=0, le=MAX_COUNT)
     """How many templates the owner may have. 0 forbids builds."""
-    max_bytes: int | None = Field(default=None, ge=0, le=2**63 - 1)
+    max_bytes: int | None = Field(default=None, ge=0, le=2**53)
     """The total size of its built and cached steps. By default as the snapshot keeper is set."""
     max_builds: int | None = Field(default=None, ge=0, le=MAX_COUNT)
     """How many of its templates may have unfinished builds at once."""

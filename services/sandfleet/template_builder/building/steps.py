@@ -18,6 +18,9 @@ from sandfleet.template_builder.building.sandboxes import BuildSandbox
 from sandfleet.template_builder.building.variables import expand, too_large
 
 MAX_SHOWN_CHARS = 200
+LOGIN_BASH = ("/bin/bash", "-l", "-c")
+# Not a login shell, since only in bash can the agent undo what a profile does to PATH.
+PLAIN_SHELL = ("/bin/sh", "-c")
 
 
 def describe(step: Step) -> str:
@@ -66,7 +69,7 @@ class Steps:
         self.has_changed_files = True
         try:
             result = await self._box.sandbox.run(
-                ["/bin/bash" if account["hasBash"] else "/bin/sh", "-l", "-c", command],
+                [*(LOGIN_BASH if account["hasBash"] else PLAIN_SHELL), command],
                 user=account["name"],
                 cwd=self.environment.workdir,
                 env=self.environment.env,

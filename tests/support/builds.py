@@ -1,0 +1,89 @@
+"""Builds through the NATS verbs, and archives for their COPY steps."""
+
+import hashlib
+import io
+import tarfile
+import uuid
+from dataclasses import dataclass
+
+from sandfleet.resources.names import TEMPLATE_BUILDS
+from tests.support.waiting import eventually
+
+
+def entry(name, kind=tarfile.REGTYPE, **fields):
+    info = tarfile.TarInfo(name)
+    for field, value in {"type": kind, **fields}.items():
+        setattr(info, field, value)
+    return info
+
+
+def archive(files, *empty_entries):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as tar:
+        for name, text in files.items():
+            tar.addfile(entry(name, size=len(text)), io.BytesIO(text.encode()))
+        for each in empty_entries:
+            tar.addfile(each)
+    return buffer.getvalue()
+
+
+def step(kind, *args, **fields):
+    return {"type": kind, "args": args, **fields}
+
+
+async def copy_step(world, data, *args):
+    async def chunks():
+        yield data
+
+    await world.client.templates.upload(files_hash := hashlib.sha256(data).hexdigest(), len(data), chunks())
+    return step("COPY", *args, filesHash=files_hash)
+
+
+@dataclass
+class Build:
+    world: object
+    id: str
+    owner: str | None
+
+    async def ask(self, verb, **fields):
+        reply = await self.world.ask(verb, {"namespace": self.world.namespace, **fields}, self.owner)
+        assert "error" not in reply, reply
+        return reply
+
+    async def log(self, **fields):
+        entries = []
+        while page := (await self.ask("build-status", build=self.id, logsOffset=len(entries), **fields))[
+            "logs"
+        ]:
+            entries += page
+        return [each["message"] for each in entries]
+
+    async def wait_for_line(self, line):
+        async def has_it():
+            log = await self.log()
+            assert line in log, log
+            return True
+
+        await eventually(has_it)
+
+    async def status(self):
+        return (await self.world.kube.get(TEMPLATE_BUILDS, self.world.namespace, self.id))["status"]
+
+    async def ended(self, phase="Ready"):
+        """Returns its status."""
+
+        async def is_over():
+            status = await self.status()
+            assert status["phase"] in ("Ready", "Error"), status
+            return status
+
+        status = await eventually(is_over)
+        assert status["phase"] == phase, (status, await self.log())
+        return status
+
+
+async def start_build(world, template, *steps, owner=None, **recipe):
+    build = Build(world, str(uuid.uuid4()), owner)
+    await build.ask("register-build", id=build.id, template=template)
+    base = {} if "fromTemplate" in recipe else {"fromImage": "python:3"}
+    await build.ask("start-build", build=build.id, steps=steps, **base | recipe)
+    return build
