@@ -322,6 +322,74 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  expect:
+    address: sandfleet.api.expect.{owner}
+    parameters:
+      owner: {}
+    messages:
+      ExpectRequest:
+        payload:
+          $ref: messages/ExpectRequest.json
+  expectReply:
+    address: null
+    messages:
+      AnnouncementReply:
+        payload:
+          $ref: messages/AnnouncementReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  announcement:
+    address: sandfleet.api.announcement.{owner}
+    parameters:
+      owner: {}
+    messages:
+      AnnouncementRequest:
+        payload:
+          $ref: messages/AnnouncementRequest.json
+  announcementReply:
+    address: null
+    messages:
+      AnnouncementReply:
+        payload:
+          $ref: messages/AnnouncementReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  announcements:
+    address: sandfleet.api.announcements.{owner}
+    parameters:
+      owner: {}
+    messages:
+      AnnouncementsRequest:
+        payload:
+          $ref: messages/AnnouncementsRequest.json
+  announcementsReply:
+    address: null
+    messages:
+      AnnouncementsReply:
+        payload:
+          $ref: messages/AnnouncementsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  cancelAnnouncement:
+    address: sandfleet.api.cancel-announcement.{owner}
+    parameters:
+      owner: {}
+    messages:
+      AnnouncementRequest:
+        payload:
+          $ref: messages/AnnouncementRequest.json
+  cancelAnnouncementReply:
+    address: null
+    messages:
+      AnnouncementReply:
+        payload:
+          $ref: messages/AnnouncementReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
   adminList:
     address: sandfleet.admin.list
     messages:
@@ -706,6 +774,34 @@ operations:
     reply:
       channel:
         $ref: '#/channels/historyReply'
+  expect:
+    action: receive
+    channel:
+      $ref: '#/channels/expect'
+    reply:
+      channel:
+        $ref: '#/channels/expectReply'
+  announcement:
+    action: receive
+    channel:
+      $ref: '#/channels/announcement'
+    reply:
+      channel:
+        $ref: '#/channels/announcementReply'
+  announcements:
+    action: receive
+    channel:
+      $ref: '#/channels/announcements'
+    reply:
+      channel:
+        $ref: '#/channels/announcementsReply'
+  cancelAnnouncement:
+    action: receive
+    channel:
+      $ref: '#/channels/cancelAnnouncement'
+    reply:
+      channel:
+        $ref: '#/channels/cancelAnnouncementReply'
   adminList:
     action: receive
     channel:

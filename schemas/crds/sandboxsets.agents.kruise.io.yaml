@@ -549,6 +549,10 @@ spec:
               availableReplicas:
                 type: integer
                 description: How many warm sandboxes are ready to be claimed.
+              stuckReplicas:
+                type: integer
+                description: 'While demand is announced: how many of `replicas` wait
+                  for capacity, or fail to start.'
               updatedReplicas:
                 type: integer
                 description: How many of `replicas` are of `updateRevision`.

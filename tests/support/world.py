@@ -21,6 +21,7 @@ from sandfleet.kube import Kube, Resource
 from sandfleet.kube.credentials import load_credentials
 from sandfleet.kube.resource import NAMESPACES, PODS, VOLUME_CLAIMS
 from sandfleet.resources.names import (
+    ANNOUNCEMENTS,
     CHECKPOINTS,
     PEDIA_CLUSTERS,
     SANDBOX_CLAIMS,
@@ -40,7 +41,16 @@ SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
 SECRETS = Resource("", "v1", "secrets")
 QUOTAS = Resource("", "v1", "resourcequotas")
 # Each before what it would make again.
-LEFTOVERS = (SANDBOX_CLAIMS, SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES, PODS, VOLUME_CLAIMS, CHECKPOINTS)
+LEFTOVERS = (
+    ANNOUNCEMENTS,
+    SANDBOX_CLAIMS,
+    SANDBOX_SETS,
+    SANDBOX_TEMPLATES,
+    SANDBOXES,
+    PODS,
+    VOLUME_CLAIMS,
+    CHECKPOINTS,
+)
 CLAIM = "sandfleet.io/claim"
 FLEET_MEMBERS = ("member-1", "member-2")
 TEMPLATE_FORMS = ("inline", "ref")

@@ -121,7 +121,7 @@ def test_a_members_account_has_every_right_that_the_services_use_there():
 
     hosting = [service for service in load_services().values() if service.serves_hosts]
     hub_only = (SANDBOX_CLAIMS.plural, SANDBOX_OWNERS.plural, "checkpoints", "persistentvolumes")
-    hub_only += ("poolautoscalers",)
+    hub_only += ("poolautoscalers", "announcements", "templates", "templatebuilds")
     used = rights(
         rule.rbac() for service in hosting for rule in service.rules if rule.resource.plural not in hub_only
     )
@@ -129,5 +129,5 @@ def test_a_members_account_has_every_right_that_the_services_use_there():
     used |= {
         (each.group, each.plural, verb) for each in copies for verb in ("watch", "create", "patch", "delete")
     }
-    assert len(hosting) == 6
+    assert len(hosting) == 7
     assert used - rights(offloading_rules() + sandbox_rules()) == set()

@@ -115,6 +115,21 @@ services:
         - patch
         - delete
       - apiGroups:
+        - sandfleet.io
+        resources:
+        - announcements
+        verbs:
+        - get
+        - create
+        - patch
+        - delete
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - templatebuilds
+        verbs:
+        - list
+      - apiGroups:
         - ''
         resources:
         - pods
@@ -1639,6 +1654,13 @@ services:
         - list
         - watch
       - apiGroups:
+        - sandfleet.io
+        resources:
+        - announcements
+        verbs:
+        - list
+        - watch
+      - apiGroups:
         - ''
         resources:
         - pods
@@ -1847,6 +1869,7 @@ crds:
 - templates.sandfleet.io
 - templatebuilds.sandfleet.io
 - poolautoscalers.agents.kruise.io
+- announcements.sandfleet.io
 - pediaclusters.cluster.clusterpedia.io
 - clustersyncresources.cluster.clusterpedia.io
 - namespaceoffloadings.offloading.liqo.io

@@ -14,6 +14,9 @@ COMMANDS_BY_JOB = {
         "claim": "sandboxes.claim",
         **dict.fromkeys(("get", "list", "explain", "release", "pools"), "sandboxes.manage"),
         **dict.fromkeys(("extend", "pause", "resume", "retain", "update"), "sandboxes.lifetime"),
+        **dict.fromkeys(
+            ("expect", "announcement", "announcements", "cancel-announcement"), "sandboxes.announcements"
+        ),
         "admin": "sandboxes.admin",
     },
     "Work in a sandbox": {

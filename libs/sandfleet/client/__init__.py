@@ -17,6 +17,7 @@ from sandfleet.client.process import AsyncProcess, CommandResult, Output, Output
 from sandfleet.client.sandbox import AsyncSandbox
 from sandfleet.client.snapshots import Fork
 from sandfleet.client.sync import Batch, Client, Process, Sandbox
+from sandfleet.messages.announcements import AnnouncementInfo, AnnouncementState, ClusterShare
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import (
     ClaimMetrics,
@@ -36,6 +37,8 @@ from sandfleet.messages.snapshots import SnapshotInfo
 
 __all__ = [
     "FOREVER",
+    "AnnouncementInfo",
+    "AnnouncementState",
     "AsyncBatch",
     "AsyncClient",
     "AsyncProcess",
@@ -44,6 +47,7 @@ __all__ = [
     "BatchResult",
     "ClaimMetrics",
     "Client",
+    "ClusterShare",
     "Code",
     "CodeContext",
     "CodeError",

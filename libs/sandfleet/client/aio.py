@@ -7,6 +7,13 @@ from typing import Self, Unpack
 from sandfleet.bus import Bus, NatsSecurity
 from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.agent_link import Http
+from sandfleet.client.announcements import (
+    ExpectOptions,
+    WarmingProgress,
+    expect,
+    get_announcement,
+    wait_until_warm,
+)
 from sandfleet.client.batch import AsyncBatch
 from sandfleet.client.claiming import claim_request
 from sandfleet.client.connection import default_owner
@@ -27,6 +34,13 @@ from sandfleet.client.options import (
 from sandfleet.client.sandbox import AsyncSandbox, PendingClaim
 from sandfleet.client.snapshots import Fork, Progress, fork, take_snapshot
 from sandfleet.client.templates import AsyncTemplates
+from sandfleet.messages.announcements import (
+    AnnouncementInfo,
+    AnnouncementReply,
+    AnnouncementRequest,
+    AnnouncementsReply,
+    AnnouncementsRequest,
+)
 from sandfleet.messages.replies import (
     ClaimResult,
     Explanation,
@@ -269,6 +283,43 @@ class AsyncClient:
         """
         fields = {"sandbox": sandbox, "claim": claim, "count": count, **request_fields(options, ForkOptions)}
         return await fork(self._link, fields, on_progress, self._claimed)
+
+    async def expect(
+        self, pool: str | None = None, *, count: int, **options: Unpack[ExpectOptions]
+    ) -> AnnouncementInfo:
+        """Announces `count` claims on `pool`, so that the fleet has their sandboxes warm in time.
+
+        Returns at once. Raises `unknown_pool`, `forbidden`, `quota_exceeded` with the name of the limit that
+        the count is over, and `conflict` if the id was used with other options.
+        """
+        return await expect(
+            self._link, {"pool": pool, "count": count, **request_fields(options, ExpectOptions)}
+        )
+
+    async def announcement(self, id: str) -> AnnouncementInfo:
+        """Returns the announcement with this `id` as it is now. Raises `not_found`."""
+        return await get_announcement(self._link, id)
+
+    async def announcements(self) -> list[AnnouncementInfo]:
+        """Returns the owner's announcements, with those that have ended in the last hour."""
+        pages = self._link.pages("announcements", AnnouncementsRequest(), AnnouncementsReply)
+        return [announcement async for page in pages for announcement in page.announcements]
+
+    async def wait_for_announcement(
+        self, id: str, *, timeout_seconds: float | None = None, on_progress: WarmingProgress = None
+    ) -> AnnouncementInfo:
+        """Returns the announcement with this `id` once its sandboxes are ready, or have all been claimed.
+
+        Raises `timeout` after `timeout_seconds`. Without those, it raises `no_stock` if the announcement is
+        blocked when it is due. Both say why, and leave it in force. `on_progress` is called with each look at
+        it. Also raises `not_found`, `quota_exceeded`, and `wrong_state` if it lapses or is cancelled.
+        """
+        return await wait_until_warm(self._link, id, timeout_seconds, on_progress)
+
+    async def cancel_announcement(self, id: str) -> AnnouncementInfo:
+        """Ends the announcement with this `id`, and returns it. Raises `not_found`."""
+        request = AnnouncementRequest.check({"id": id})
+        return (await self._link.ask("cancel-announcement", request, AnnouncementReply)).announcement
 
     async def explain(self, claim: str) -> Explanation:
         """Returns what the `claim` with this id is doing or how it ended. Raises `not_found`."""

@@ -344,6 +344,11 @@ class Client:
     snapshot = _blocking(AsyncClient.snapshot)
     snapshots = _blocking(AsyncClient.snapshots)
     delete_snapshot = _blocking(AsyncClient.delete_snapshot)
+    expect = _blocking(AsyncClient.expect)
+    announcement = _blocking(AsyncClient.announcement)
+    announcements = _blocking(AsyncClient.announcements)
+    wait_for_announcement = _blocking(AsyncClient.wait_for_announcement)
+    cancel_announcement = _blocking(AsyncClient.cancel_announcement)
 
     def fork(
         self,

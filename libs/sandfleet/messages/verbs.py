@@ -1,6 +1,6 @@
 """Each verb's request and reply."""
 
-from sandfleet.messages import replies, requests, snapshots, subjects, templates, uploads
+from sandfleet.messages import announcements, replies, requests, snapshots, subjects, templates, uploads
 
 Bodies = tuple[type[requests.Request], type[replies.Reply]]
 
@@ -22,6 +22,10 @@ VERBS: dict[str, Bodies] = {
     "fork": (snapshots.ForkRequest, snapshots.ForkReply),
     "explain": (requests.ExplainRequest, replies.Explanation),
     "history": (requests.HistoryRequest, replies.HistoryReply),
+    "expect": (announcements.ExpectRequest, announcements.AnnouncementReply),
+    "announcement": (announcements.AnnouncementRequest, announcements.AnnouncementReply),
+    "announcements": (announcements.AnnouncementsRequest, announcements.AnnouncementsReply),
+    "cancel-announcement": (announcements.AnnouncementRequest, announcements.AnnouncementReply),
 }
 # On sandfleet.<verb>, outside sandfleet.api so that no owner's rights cover them.
 ADMIN_VERBS: dict[str, Bodies] = {

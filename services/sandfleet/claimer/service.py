@@ -31,6 +31,7 @@ from sandfleet.claimer.model.record import KEPT_SECONDS, ClaimKey
 from sandfleet.claimer.model.sandbox import read_sandbox
 from sandfleet.claimer.model.snapshot import read_snapshot
 from sandfleet.claimer.model.steps import Source
+from sandfleet.claimer.operations.announcements import AnnouncementOperations
 from sandfleet.claimer.operations.ending_recorder import EndingRecorder
 from sandfleet.claimer.operations.history import HISTORY_PUBLISHES, history
 from sandfleet.claimer.operations.idle_timer import IdleTimer
@@ -82,13 +83,16 @@ from sandfleet.resources.keys.agent_keys import SECRET_NAME, AgentKeys
 from sandfleet.resources.keys.secret_access import VOLUME_SECRETS_ROLE, NamespacedSecrets
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.names import (
+    ANNOUNCEMENTS,
     CHECKPOINTS,
     SANDBOX_CLAIMS,
     SANDBOX_OWNERS,
     SANDBOX_SETS,
     SANDBOX_TEMPLATES,
     SANDBOXES,
+    TEMPLATE_BUILDS,
 )
+from sandfleet.resources.sandboxes.announcement import Announcement
 from sandfleet.resources.sandboxes.nodes import Node
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.runtime.rbac import Rule, keeping_role
@@ -181,6 +185,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     idle_timer = IdleTimer(bus, sandboxes, keys, owners, writer, events, now)
     saving = SnapshotOperations(queries.get, index, owners, snapshots)
     forks = Forks(saving, snapshots, claims, releases, finder, presenter, agents, nats_clock, spawn, now)
+    announced = runtime.cache(ANNOUNCEMENTS, Announcement.read, where=HUB.__eq__, optional=True)
+    announcing = AnnouncementOperations(kube(HUB), announced, owners, pools, now)
     handlers: dict[str, Handler] = {
         "get": queries.get,
         "list": queries.list_sandboxes,
@@ -197,6 +203,10 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         "snapshots": saving.list_snapshots,
         "delete-snapshot": saving.delete,
         "fork": forks.fork,
+        "expect": announcing.expect,
+        "announcement": announcing.get,
+        "announcements": announcing.list_announcements,
+        "cancel-announcement": announcing.cancel,
         "admin.list": queries.list_for_admin,
         "admin.release": replace(releases, by_whom=" by an administrator").force,
     }
@@ -270,6 +280,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     ):
         sandboxes.on_change(part.on_sandbox_change)
     checkpoints.on_change(snapshots.on_change)
+    announced.on_change(announcing.on_change)
     nodes.on_change(stock.on_node_change)
     claim_objects.on_change(controller.on_change)
     owners.cache.on_change(revoker.on_owner_change)
@@ -344,7 +355,7 @@ SERVICE = Service(
     host_probe_seconds=1,
     event_source="claimer",
     reconciles=True,
-    caches=(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS, NODES, CHECKPOINTS),
+    caches=(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS, NODES, CHECKPOINTS, ANNOUNCEMENTS),
     rules=(
         Rule(SANDBOXES, ("get", "list", "create", "patch", "delete")),
         Rule(SANDBOX_SETS, ("get",)),
@@ -355,6 +366,8 @@ SERVICE = Service(
         Rule(VOLUMES, ("get",)),
         Rule(SANDBOX_OWNERS, ("get",)),
         Rule(CHECKPOINTS, ("get", "list", "create", "patch", "delete")),
+        Rule(ANNOUNCEMENTS, ("get", "create", "patch", "delete")),
+        Rule(TEMPLATE_BUILDS, ("list",)),
         Rule(PODS, ("get",)),  # For the digest of the image onto which a snapshot is to be restored.
     ),
     system_rights=(

@@ -130,7 +130,15 @@ def plan(target: Target, sandboxes: PoolSandboxes, *, trusted: bool, fallback: s
     With a `fallback` revision the update stands still, and what is missing is made from that."""
 
     def least_useful_first(group: list[Sandbox]) -> list[Sandbox]:
-        return sorted(group, key=lambda s: (s.revision == target.revision, -s.created_at, s.key.name))
+        return sorted(
+            group,
+            key=lambda s: (
+                s.revision == target.revision,
+                not waits_for_capacity(s),
+                -s.created_at,
+                s.key.name,
+            ),
+        )
 
     old_stock = least_useful_first(sandboxes.old_stock(target.revision))
     if not trusted:

@@ -322,7 +322,10 @@ class PoolScaler:
         if (current := self._pools.get(pool.key)) and not current.deleting:
             counts = (max(pool.replicas, pool.announced), len(sandboxes), len(sandboxes.available))
             for gauge, count in zip(GAUGES, counts, strict=True):
-                gauge.labels(*_labels_of(pool)).set(count)
+                if any(counts) or "owner" not in pool.spec:
+                    gauge.labels(*_labels_of(pool)).set(count)
+                else:  # There may be thousands of idle templates.
+                    gauge.remove(*_labels_of(pool))
         history, revision = state.history, template.revision if template else ""
         if template:
             good = good_after(good, template, sandboxes, proven=_moves_on(history, sandboxes, revision))

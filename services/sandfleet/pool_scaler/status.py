@@ -59,7 +59,7 @@ def why_halted(revision: str, sandboxes: PoolSandboxes, backoff: Backoff, crash:
 def _fault(starting: list[Sandbox], backoff: Backoff, crash: str) -> Verdict | None:
     if backoff.failures:
         return Verdict(MEMBERS_FAILING, backoff.cause)
-    faulty = [sandbox for sandbox in starting if sandbox.message or waits_for_capacity(sandbox)]
+    faulty = _stuck(starting)
     if not faulty:
         return Verdict(MEMBERS_FAILING, crash) if crash else None
     # Always the same one, or the status would be rewritten for nothing.
@@ -68,13 +68,18 @@ def _fault(starting: list[Sandbox], backoff: Backoff, crash: str) -> Verdict | N
     return Verdict(reason, f"{shown.key.name}: {shown.message}")
 
 
+def _stuck(starting: list[Sandbox]) -> list[Sandbox]:
+    return [sandbox for sandbox in starting if sandbox.message or waits_for_capacity(sandbox)]
+
+
 def status_of(
     pool: Pool, template: Template | None, sandboxes: PoolSandboxes, verdict: Verdict, now: float
 ) -> Json:
     revision = template.revision if template else pool.status.get("updateRevision", "")
     updated_available = sum(sandbox.revision == revision for sandbox in sandboxes.available)
     ignored = template.ignored if template else ()
-    return {
+    stuck = len(_stuck(sandboxes.starting)) if pool.floors else 0
+    return ({"stuckReplicas": stuck} if stuck or "stuckReplicas" in pool.status else {}) | {
         "observedGeneration": pool.generation,
         "replicas": len(sandboxes),
         "availableReplicas": len(sandboxes.available),

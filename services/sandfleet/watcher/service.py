@@ -29,6 +29,7 @@ WATCHED = (
     names.TEMPLATES,
     names.TEMPLATE_BUILDS,
     names.POOL_AUTOSCALERS,
+    names.ANNOUNCEMENTS,
     names.PEDIA_CLUSTERS,
     names.SYNC_RESOURCES,
     PODS,

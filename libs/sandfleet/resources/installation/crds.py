@@ -15,6 +15,7 @@ from sandfleet.resources.installation.crd_rules import (
     add_template_rules,
 )
 from sandfleet.resources.schemas import (
+    announcement_models,
     autoscaler_models,
     checkpoint_models,
     cluster_models,
@@ -34,6 +35,7 @@ def definitions() -> list[Json]:
         _checkpoint_definition(),
         *_template_definitions(),
         _autoscaler_definition(),
+        _announcement_definition(),
         *_cluster_definitions(),
         _offloading_definition(),
         _sharding_definition(),
@@ -194,6 +196,26 @@ def _template_definitions() -> list[Json]:
     )
     add_build_rules(template, build)
     return [template, build]
+
+
+def _announcement_definition() -> Json:
+    return _definition(
+        names.ANNOUNCEMENTS,
+        "Announcement",
+        spec=_schema(announcement_models.AnnouncementSpec),
+        status=_schema(announcement_models.AnnouncementStatus) | {"default": {}},
+        columns=[
+            ("Pool", "string", ".spec.pool"),
+            ("Owner", "string", ".spec.owner"),
+            ("Status", "string", ".status.phase"),
+            ("Count", "integer", ".spec.count"),
+            ("Ready", "integer", ".status.ready"),
+            ("Used", "integer", ".status.used"),
+            ("Due", "string", ".status.dueAt"),
+            _AGE,
+            ("Message", "string", ".status.message"),
+        ],
+    )
 
 
 def _cluster_definitions() -> list[Json]:

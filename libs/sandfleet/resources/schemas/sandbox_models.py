@@ -222,6 +222,8 @@ class SandboxSetStatus(Model):
     """How many warm sandboxes are starting or available."""
     available_replicas: int | None = None
     """How many warm sandboxes are ready to be claimed."""
+    stuck_replicas: int | None = None
+    """While demand is announced: how many of `replicas` wait for capacity, or fail to start."""
     updated_replicas: int | None = None
     """How many of `replicas` are of `updateRevision`."""
     updated_available_replicas: int | None = None
