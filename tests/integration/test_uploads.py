@@ -5,6 +5,7 @@ import os
 import pytest
 
 from sandfleet.client import AsyncClient, SandfleetError
+from sandfleet.client.uploads import has_upload, send_upload
 from sandfleet.messages.uploads import PART_BYTES
 from sandfleet.runtime.sandboxes.uploads import read_upload, upload_size
 from tests.integration.test_revocation import add_tenant
@@ -27,14 +28,14 @@ async def test_a_tenants_upload_is_its_own_and_is_present_only_when_whole(live_w
             (2**30 + 1, "the most that one may have is 1073741824"),
         ):
             with pytest.raises(SandfleetError, match=cause):
-                await tenant.templates.upload(HASH, size, in_chunks(data))
-            assert not await tenant.templates.has_upload(HASH)
-        await tenant.templates.upload(HASH, len(data), in_chunks(data))
-        assert await tenant.templates.has_upload(HASH)
+                await send_upload(tenant._link, HASH, size, in_chunks(data))
+            assert not await has_upload(tenant._link, HASH)
+        await send_upload(tenant._link, HASH, len(data), in_chunks(data))
+        assert await has_upload(tenant._link, HASH)
 
         reading = read_upload(world.bus, world.owner, HASH)
         first = await anext(reading)
-        await tenant.templates.upload(HASH, 5, in_chunks(b"newer"))
+        await send_upload(tenant._link, HASH, 5, in_chunks(b"newer"))
         assert first + b"".join([part async for part in reading]) == data
 
     assert [part async for part in read_upload(world.bus, world.owner, HASH)] == [b"newer"]

@@ -14,13 +14,14 @@ from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.code import AsyncContexts
 from sandfleet.client.files import AsyncFiles
 from sandfleet.client.options import options_of
-from sandfleet.client.sync import Admin, Contexts, Files
+from sandfleet.client.sync import Admin, Contexts, Files, Templates
+from sandfleet.client.templates.calls import AsyncTemplates
 from sandfleet.messages.verbs import ADMIN_VERBS, VERBS
 
 PAGING = {"limit", "page_token", "wait_seconds"}
 COMMANDS = typer.main.get_command(app).commands
 CLASSES = [
-    *(client.Client, client.Sandbox, client.Batch, client.Process, Admin, Files, Contexts),
+    *(client.Client, client.Sandbox, client.Batch, client.Process, Admin, Files, Contexts, Templates),
     *(
         client.AsyncClient,
         client.AsyncSandbox,
@@ -29,6 +30,7 @@ CLASSES = [
         AsyncAdmin,
         AsyncFiles,
         AsyncContexts,
+        AsyncTemplates,
     ),
 ]
 
@@ -81,6 +83,7 @@ def test_the_blocking_client_has_every_call_of_the_asyncio_one():
     assert public_members(client.AsyncClient).keys() - public_members(client.Client).keys() == {"is_open"}
     assert public_members(AsyncFiles).keys() == public_members(Files).keys()
     assert public_members(AsyncContexts).keys() == public_members(Contexts).keys()
+    assert public_members(AsyncTemplates).keys() == public_members(Templates).keys()
 
 
 def test_the_help_lists_every_command_under_a_job():

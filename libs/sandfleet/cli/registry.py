@@ -32,6 +32,7 @@ COMMANDS_BY_JOB = {
     "Save and copy sandboxes": dict.fromkeys(
         ("snapshot", "snapshots", "delete-snapshot", "fork"), "sandboxes.snapshots"
     ),
+    "Bring your own environment": {"template": "sandboxes.templates"},
     "Watch and troubleshoot": {
         "status": "observe.status",
         "tail": "observe.tail",
@@ -59,6 +60,7 @@ WITH_SUBCOMMANDS = (
     "admin",
     "contexts",
     "files",
+    "template",
     "clusters",
     "owners",
     "keys",

@@ -17,6 +17,8 @@ from sandfleet.client.process import AsyncProcess, CommandResult, Output, Output
 from sandfleet.client.sandbox import AsyncSandbox
 from sandfleet.client.snapshots import Fork
 from sandfleet.client.sync import Batch, Client, Process, Sandbox
+from sandfleet.client.templates.building import BuildFailed
+from sandfleet.client.templates.steps import Copy, Env, Run, User, Workdir
 from sandfleet.messages.announcements import AnnouncementInfo, AnnouncementState, ClusterShare
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import (
@@ -34,6 +36,8 @@ from sandfleet.messages.replies import (
 )
 from sandfleet.messages.requests import MAX_RETENTION_SECONDS as FOREVER
 from sandfleet.messages.snapshots import SnapshotInfo
+from sandfleet.messages.templates import BuildInfo, TagInfo, TemplateInfo
+from sandfleet.messages.templates import LogEntry as BuildLogEntry
 
 __all__ = [
     "FOREVER",
@@ -45,6 +49,9 @@ __all__ = [
     "AsyncSandbox",
     "Batch",
     "BatchResult",
+    "BuildFailed",
+    "BuildInfo",
+    "BuildLogEntry",
     "ClaimMetrics",
     "Client",
     "ClusterShare",
@@ -54,6 +61,8 @@ __all__ = [
     "CodeResult",
     "CommandInfo",
     "CommandResult",
+    "Copy",
+    "Env",
     "Execution",
     "Explanation",
     "FileEvent",
@@ -71,6 +80,7 @@ __all__ = [
     "PortForward",
     "Process",
     "ReleaseReply",
+    "Run",
     "Sandbox",
     "SandboxInfo",
     "SandfleetError",
@@ -78,5 +88,9 @@ __all__ = [
     "SnapshotInfo",
     "State",
     "Step",
+    "TagInfo",
+    "TemplateInfo",
     "Usage",
+    "User",
+    "Workdir",
 ]

@@ -33,7 +33,7 @@ from sandfleet.client.options import (
 )
 from sandfleet.client.sandbox import AsyncSandbox, PendingClaim
 from sandfleet.client.snapshots import Fork, Progress, fork, take_snapshot
-from sandfleet.client.templates import AsyncTemplates
+from sandfleet.client.templates.calls import AsyncTemplates
 from sandfleet.messages.announcements import (
     AnnouncementInfo,
     AnnouncementReply,

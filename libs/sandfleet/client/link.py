@@ -25,6 +25,7 @@ from sandfleet.messages.requests import (
     check_size,
 )
 from sandfleet.messages.snapshots import SnapshotsReply, SnapshotsRequest
+from sandfleet.messages.templates import BuildsReply, PagedRequest, TemplatesReply
 from sandfleet.messages.verbs import service_of, subject_of
 
 # Past a claim's own timeout: time for another claimer to take over from one that died.
@@ -37,7 +38,7 @@ FULL_QUEUE_SECONDS = 1
 REQUEST_SECONDS = (3, 10, 30)
 
 R = TypeVar("R", bound=Reply)
-P = TypeVar("P", bound=ListReply | PoolsReply | SnapshotsReply)
+P = TypeVar("P", bound=ListReply | PoolsReply | SnapshotsReply | TemplatesReply | BuildsReply)
 
 log = logging.getLogger("sandfleet.client")
 
@@ -102,7 +103,10 @@ class Link:
             raise SandfleetError(Code.UNAVAILABLE, message) from None
 
     async def pages(
-        self, verb: str, request: ListRequest | PoolsRequest | SnapshotsRequest, reply_type: type[P]
+        self,
+        verb: str,
+        request: ListRequest | PoolsRequest | SnapshotsRequest | PagedRequest,
+        reply_type: type[P],
     ) -> AsyncIterator[P]:
         while True:
             yield (page := await self.ask(verb, request, reply_type))

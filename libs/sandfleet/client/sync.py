@@ -35,9 +35,11 @@ from sandfleet.client.options import (
 from sandfleet.client.process import AsyncProcess, CommandResult, Output
 from sandfleet.client.sandbox import AsyncSandbox
 from sandfleet.client.snapshots import Fork, Progress
+from sandfleet.client.templates.calls import AsyncTemplates
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ReleaseReply
 from sandfleet.messages.snapshots import SnapshotInfo
+from sandfleet.messages.templates import LogEntry as BuildLogEntry
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -298,6 +300,35 @@ class Admin:
     list = _blocking(AsyncAdmin.list)
 
 
+@documented_like(AsyncTemplates)
+class Templates:
+    """Like `AsyncTemplates`. `on_log` is called on the client's thread."""
+
+    def __init__(self, client: "Client", templates: AsyncTemplates) -> None:
+        self._client = client
+        self._run = client._run
+        self._async = templates
+
+    def logs(
+        self, build: str, *, follow: bool = False, namespace: str | None = None
+    ) -> Iterator[BuildLogEntry]:
+        return self._client._iterate(self._async.logs(build, follow=follow, namespace=namespace))
+
+    build = _blocking(AsyncTemplates.build)
+    start_build = _blocking(AsyncTemplates.start_build)
+    wait = _blocking(AsyncTemplates.wait)
+    get_build = _blocking(AsyncTemplates.get_build)
+    cancel = _blocking(AsyncTemplates.cancel)
+    get = _blocking(AsyncTemplates.get)
+    exists = _blocking(AsyncTemplates.exists)
+    builds = _blocking(AsyncTemplates.builds)
+    tags = _blocking(AsyncTemplates.tags)
+    tag = _blocking(AsyncTemplates.tag)
+    untag = _blocking(AsyncTemplates.untag)
+    delete = _blocking(AsyncTemplates.delete)
+    list = _blocking(AsyncTemplates.list)
+
+
 @documented_like(AsyncClient)
 class Client:
     """Like `AsyncClient`, and safe to use from several threads and after a fork. It connects on first use."""
@@ -331,6 +362,11 @@ class Client:
     def admin(self) -> Admin:
         """The calls that list and release the sandboxes of any owner."""
         return Admin(self, self._async.admin)
+
+    @property
+    def templates(self) -> Templates:
+        """The calls that build and manage the owner's templates."""
+        return Templates(self, self._async.templates)
 
     get = _blocking_for_sandbox(AsyncClient.get)
     extend = _blocking_for_sandbox(AsyncClient.extend)

@@ -86,5 +86,7 @@ _REPEATABLE: dict[str, tuple[str, str, Callable[[list[str]], object]]] = {
     "dynamic_volumes_mount": ("--volume", "NAME:PATH[:ro]", lambda texts: list(map(_mount, texts))),
     "required_features": ("--required-feature", "NAME,...", _split),
     "https_ports": ("--https-port", "PORT,...", _ports),
+    "build_args": ("--build-arg", "NAME[=VALUE]", lambda texts: variables(texts, "--build-arg")),
+    "tags": ("--tag", "TAG,...", _split),
     "clusters": ("--cluster", "NAME,...", _split),
 }

@@ -21,12 +21,12 @@ def parse_retention(text: str) -> float:
     return MAX_RETENTION_SECONDS if text == "forever" else parse_duration(text)
 
 
-def variables(entries: list[str] | None) -> dict[str, str] | None:
-    """Parses --env. A bare NAME takes its value from our environment, off the command line."""
+def variables(entries: list[str] | None, flag: str = "--env") -> dict[str, str] | None:
+    """Parses --env and its like. A bare NAME takes its value from our environment, off the command line."""
     found = {}
     for name, equals, value in (entry.partition("=") for entry in entries or ()):
         if not equals and name not in os.environ:
-            raise typer.BadParameter(f"{name!r} is not set here; give NAME=VALUE", param_hint="--env")
+            raise typer.BadParameter(f"{name!r} is not set here; give NAME=VALUE", param_hint=flag)
         found[name] = value if equals else os.environ[name]
     return found or None
 
