@@ -142,6 +142,9 @@ services:
   template-builder:
     <<: *service
     command: [run, template-builder]
+    environment:
+      <<: *kube-environment
+      SANDFLEET_GATEWAY_URL: http://gateway:8080
 
   gateway:
     <<: *service

@@ -90,6 +90,7 @@ spec:
                   allowedImages:
                     items:
                       maxLength: 512
+                      pattern: ^(\*\*|(localhost|\*|[A-Za-z0-9*-]+[.:][A-Za-z0-9*.:-]+)(/[a-z0-9*._-]+)+)$
                       type: string
                     maxItems: 256
                     type: array
@@ -112,6 +113,7 @@ spec:
                     description: How much each sandbox may write, in MiB.
                   runtimeClassName:
                     maxLength: 253
+                    pattern: ^[a-z0-9.-]*$
                     type: string
                     description: The RuntimeClass of its builds and sandboxes. Empty
                       for the cluster's default.

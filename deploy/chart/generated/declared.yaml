@@ -1391,7 +1391,6 @@ services:
     - lease_seconds
     - stale_seconds
     - stream_replicas
-    - default_namespaces
     - default_allowed_images
     - default_max_cpu_count
     - default_max_memory_mb

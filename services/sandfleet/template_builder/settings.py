@@ -1,6 +1,9 @@
-from pydantic import Field
+import re
+
+from pydantic import Field, field_validator
 
 from sandfleet.messages import templates
+from sandfleet.resources.schemas.template_models import REPOSITORIES_PATTERN
 from sandfleet.runtime.settings import KubeSettings
 
 # No cloud's private registries: a node pulls from those with its own identity.
@@ -11,8 +14,6 @@ PUBLIC_REGISTRIES = (
 
 
 class TemplateBuilderSettings(KubeSettings):
-    default_namespaces: str = "*"
-    """The namespaces in which an owner may have templates, unless its SandboxOwner says. As the claimer's."""
     default_allowed_images: str = ",".join(f"{registry}/**" for registry in PUBLIC_REGISTRIES)
     """Repositories to build from, comma-separated. * matches no /, and a last ** anything."""
     default_max_cpu_count: int = Field(default=8, ge=1, le=templates.MAX_CPU_COUNT)
@@ -47,3 +48,11 @@ class TemplateBuilderSettings(KubeSettings):
     """How many of those one owner gets, and at most three quarters of them."""
     gateway_url: str | None = Field(default=None, pattern=r"^https?://\S+$")
     """The gateway's URL, for running steps. By default the claimer's --gateway-url."""
+
+    @field_validator("default_allowed_images")
+    @classmethod
+    def _are_repositories(cls, text: str) -> str:
+        for entry in text.split(","):
+            if not re.fullmatch(REPOSITORIES_PATTERN, entry.strip()):
+                raise ValueError(f"{entry!r} must have a registry and no tag, as docker.io/library/* does")
+        return text

@@ -10,6 +10,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.fleet.members import is_among
+from sandfleet.resources.fleet.offloading import is_system_namespace
 from sandfleet.resources.keys.revocation import Revocations
 from sandfleet.resources.templates.objects import Build, Template
 from sandfleet.runtime.runtime import Runtime
@@ -80,12 +81,18 @@ class State:
         }
         return replace(policy, runtime_class_name=classes.pop() or None) if len(classes) == 1 else policy
 
+    def names_namespaces(self, owner: str) -> bool:
+        return "namespaces" in self._owner_spec(owner)
+
     def check_access(self, owner: str, namespace: str) -> None:
+        """By the owner's SandboxOwner. `DefaultNamespaces` has the rule for one that names none."""
         spec = self._owner_spec(owner)
         if Revocations.read(spec).closed:
             message = f"{owner} was removed; `sandfleet owners add` admits it again"
             raise SandfleetError(Code.FORBIDDEN, message)
-        patterns = spec.get("namespaces", _entries(self.settings.default_namespaces))
+        if is_system_namespace(namespace, self.settings.system_namespace):
+            raise SandfleetError(Code.FORBIDDEN, f"{namespace} is a system namespace, and takes no templates")
+        patterns = spec.get("namespaces", ["*"])
         if not is_among(namespace, patterns):
             allowed = ", ".join(pattern for pattern in patterns if pattern != "-") or "none"
             message = f"{owner} may not have templates in namespace {namespace}; its namespaces: {allowed}"

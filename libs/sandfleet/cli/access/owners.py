@@ -20,6 +20,7 @@ from sandfleet.kube import Json, Kube
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import check_owner
+from sandfleet.messages.templates import MAX_CPU_COUNT, MAX_MEMORY_MB, MIN_MEMORY_MB
 from sandfleet.resources.keys.api_keys import read_keys, remove_keys
 from sandfleet.resources.keys.generated import NATS_TENANTS, TENANTS_FILE, Values, new_password
 from sandfleet.resources.names import SYSTEM_NAMESPACE
@@ -59,6 +60,34 @@ async def add(
     max_snapshot_bytes: Annotated[
         int | None, typer.Option(min=0, help="The limit on their size in all.")
     ] = None,
+    max_warm_sandboxes: Annotated[
+        int | None, typer.Option(min=0, help="The limit on the warm sandboxes of the owner's templates.")
+    ] = None,
+    allowed_images: Annotated[
+        str | None,
+        typer.Option(
+            help="The repositories that it may build from, comma-separated, such as ghcr.io/acme/**."
+        ),
+    ] = None,
+    max_cpu_count: Annotated[
+        int | None, typer.Option(min=1, max=MAX_CPU_COUNT, help="The most CPUs of a template.")
+    ] = None,
+    max_memory_mb: Annotated[
+        int | None,
+        typer.Option(min=MIN_MEMORY_MB, max=MAX_MEMORY_MB, help="A template's most memory, in MiB."),
+    ] = None,
+    disk_mb: Annotated[
+        int | None, typer.Option(min=1024, help="How much a template's sandbox may write, in MiB.")
+    ] = None,
+    runtime_class: Annotated[
+        str | None, typer.Option(help="The RuntimeClass of its templates. Empty for the cluster's default.")
+    ] = None,
+    max_templates: Annotated[
+        int | None, typer.Option(min=0, help="The owner's limit on templates. 0 forbids builds.")
+    ] = None,
+    max_builds: Annotated[
+        int | None, typer.Option(min=0, help="How many of its templates may have unfinished builds.")
+    ] = None,
     rotate: Annotated[
         bool, typer.Option("--rotate", help="Replace its password, and its sandboxes' tokens.")
     ] = False,
@@ -74,8 +103,19 @@ async def add(
     """Make an owner a tenant, and print the variables with which it connects. A repeat prints them again."""
     if keep_tokens and not rotate:
         raise typer.BadParameter("it needs --rotate", param_hint="--keep-tokens")
+    templates = {
+        "allowedImages": _entries(allowed_images),
+        "maxCpuCount": max_cpu_count,
+        "maxMemoryMB": max_memory_mb,
+        "diskMB": disk_mb,
+        "runtimeClassName": runtime_class,
+        "maxTemplates": max_templates,
+        "maxBuilds": max_builds,
+    }
     limits = {
-        "namespaces": None if namespaces is None else [n.strip() for n in namespaces.split(",") if n.strip()],
+        "namespaces": _entries(namespaces),
+        "maxWarmSandboxes": max_warm_sandboxes,
+        "templates": {field: value for field, value in templates.items() if value is not None} or None,
         "maxSandboxes": max_sandboxes,
         "maxSnapshots": max_snapshots,
         "maxSnapshotBytes": max_snapshot_bytes,
@@ -180,6 +220,10 @@ async def _least_for_a_new_tenant(hub: Kube, namespace: str, owner: str) -> Json
     present = await owner_objects.read_spec(hub, owner)
     readmitted = {"revoked": False} if present.get("revoked") else {}
     return {field: value for field, value in least.items() if field not in present} | readmitted
+
+
+def _entries(text: str | None) -> list[str] | None:
+    return None if text is None else [entry.strip() for entry in text.split(",") if entry.strip()]
 
 
 def _max_sandboxes(spec: Json) -> object:

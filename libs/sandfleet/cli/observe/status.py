@@ -16,8 +16,8 @@ from sandfleet.messages import subjects
 from sandfleet.messages.internal import CacheStatus, ServiceStatus
 from sandfleet.runtime.discovery import service_names
 
-# An installation without a store for snapshots has none. `doctor` knows whether one is deployed.
-OPTIONAL = {"snapshot-keeper"}
+# Without a store for snapshots, or with a simulated node, there are none. `doctor` knows what is deployed.
+OPTIONAL = {"snapshot-keeper", "template-builder"}
 
 app = typer.Typer()
 

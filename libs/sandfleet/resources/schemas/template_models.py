@@ -10,6 +10,8 @@ from sandfleet.messages.base import Model
 from sandfleet.messages.subjects import IDENTIFIER_PATTERN
 
 MAX_COUNT = 2**31 - 1
+# With a registry and without a tag, since any other could match nothing.
+REPOSITORIES_PATTERN = r"^(\*\*|(localhost|\*|[A-Za-z0-9*-]+[.:][A-Za-z0-9*.:-]+)(/[a-z0-9*._-]+)+)$"
 
 
 class TemplateSpec(Model):
@@ -131,7 +133,9 @@ class TemplateBuildStatus(Model):
 class TemplatePolicy(Model):
     """A field that is left out follows the template builder's flags."""
 
-    allowed_images: list[Annotated[str, Field(max_length=512)]] | None = Field(default=None, max_length=256)
+    allowed_images: list[Annotated[str, Field(pattern=REPOSITORIES_PATTERN, max_length=512)]] | None = Field(
+        default=None, max_length=256
+    )
     """Repositories to build from, such as ghcr.io/acme/**. * matches no /, and a last ** anything."""
     max_cpu_count: int | None = Field(default=None, ge=1, le=templates.MAX_CPU_COUNT)
     """The most CPUs that a build may ask for."""
@@ -141,7 +145,7 @@ class TemplatePolicy(Model):
     """The most memory that a build may ask for, in MiB."""
     disk_mb: int | None = Field(default=None, ge=1024, le=MAX_COUNT, alias="diskMB")
     """How much each sandbox may write, in MiB."""
-    runtime_class_name: str | None = Field(default=None, max_length=253)
+    runtime_class_name: str | None = Field(default=None, pattern=r"^[a-z0-9.-]*$", max_length=253)
     """The RuntimeClass of its builds and sandboxes. Empty for the cluster's default."""
     max_templates: int | None = Field(default=None, ge=0, le=MAX_COUNT)
     """How many templates the owner may have. 0 forbids builds."""

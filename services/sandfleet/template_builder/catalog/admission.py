@@ -88,7 +88,6 @@ class Admission:
         status = {"phase": BuildPhase.BUILDING, "base": base.plain(), "startTime": _now()}
         if not await self._state.builds.write_status(build, status):
             return None
-        self._events.emit("template_build_started", f"building {build.template.name}", **build.about())
         for other in list(self._state.builds_of[build.template]):
             if other.phase == BuildPhase.BUILDING and supersedes(build, other):
                 await self.fail(other, f"cancelled, because the newer build {build.id} has taken its tags")
@@ -101,7 +100,7 @@ class Admission:
             if present.is_finished:
                 return
             if await self._state.builds.write_status(present, status):
-                text = f"the build of {build.template.name} failed: {message}"
+                text = f"build {build.id} of {build.template.name}: {message}"
                 self._events.emit("template_build_failed", text, **build.about())
 
     def _check_builds(self, template: TemplateId, most: int) -> None:

@@ -16,15 +16,17 @@ from sandfleet.kube import Forbidden, KubeError, Rejected
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Reply
 from sandfleet.messages.requests import check_owner
-from sandfleet.messages.templates import TEMPLATE_VERBS, CatalogRequest
+from sandfleet.messages.templates import TEMPLATE_VERBS, BuildRequest, CatalogRequest
 from sandfleet.messages.verbs import may_reply_to, subject_of
 from sandfleet.template_builder.catalog.changes import Changes
+from sandfleet.template_builder.catalog.namespaces import DefaultNamespaces
 from sandfleet.template_builder.catalog.queries import Queries
 
 QUEUE_GROUP = "template-builders"
 SUBSCRIBES = tuple(subject_of(verb, ">") for verb in TEMPLATE_VERBS)
-# NATS gives the replies to a tenant's account such subjects.
-PUBLISHES = ("_R_.>",)
+# NATS puts this in place of the reply subject of a request from another account.
+TENANT_REPLY_PREFIX = "_R_."
+PUBLISHES = (f"{TENANT_REPLY_PREFIX}>",)
 MAX_REQUESTS = 4000
 MAX_REQUESTS_PER_OWNER = 2000
 MAX_BYTES_PER_OWNER = 32 << 20
@@ -44,6 +46,7 @@ class Api:
     def __init__(self, bus: Bus, queries: Queries, changes: Changes, can_write: Callable[[], bool]) -> None:
         self._bus = bus
         self._state = queries.state
+        self._namespaces = DefaultNamespaces(queries.state, bus)
         self._can_write = can_write
         self._reads: dict[str, Handler] = {
             "build-status": queries.build_status,
@@ -80,14 +83,15 @@ class Api:
 
     async def _answer(self, verb: str, message: Msg) -> None:
         try:
-            reply = await self._within_limits(verb, message.subject.split(".", 3)[3], message.data)
+            reply = await self._within_limits(verb, message)
         except Exception as failure:
             reply = Reply(error=_as_error(failure).info)
         REQUESTS.labels(verb, reply.error.code if reply.error else "ok").inc()
         if message.reply:
             await self._bus.publish_best_effort(message.reply, reply.encode())
 
-    async def _within_limits(self, verb: str, owner: str, body: bytes) -> Reply:
+    async def _within_limits(self, verb: str, message: Msg) -> Reply:
+        owner, body = message.subject.split(".", 3)[3], message.data
         check_owner(owner)
         is_full = self._requests[owner] >= MAX_REQUESTS_PER_OWNER or self._bytes[owner] > MAX_BYTES_PER_OWNER
         if is_full or self._requests.total() >= MAX_REQUESTS:
@@ -95,17 +99,20 @@ class Api:
         self._requests[owner] += 1
         self._bytes[owner] += len(body)
         try:
-            return await self._handle(verb, owner, body)
+            return await self._handle(verb, owner, message)
         finally:
             self._requests[owner] -= 1
             self._bytes[owner] -= len(body)
             if not self._requests[owner]:
                 del self._requests[owner], self._bytes[owner]
 
-    async def _handle(self, verb: str, owner: str, body: bytes) -> Reply:
-        request = TEMPLATE_VERBS[verb][0].parse(body)
+    async def _handle(self, verb: str, owner: str, message: Msg) -> Reply:
+        request = TEMPLATE_VERBS[verb][0].parse(message.data)
         assert isinstance(request, CatalogRequest)
         self._state.check_access(owner, request.namespace)
+        if not isinstance(request, BuildRequest):  # Its build has passed this, and it is polled.
+            is_tenant = not message.reply or message.reply.startswith(TENANT_REPLY_PREFIX)
+            await self._namespaces.check(owner, request.namespace, is_tenant=is_tenant)
         if verb in self._reads:
             return await self._reads[verb](owner, request)
         if not self._can_write():

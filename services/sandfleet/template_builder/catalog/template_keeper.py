@@ -10,6 +10,7 @@ from sandfleet.resources import names
 from sandfleet.resources.templates.objects import Build, BuildPhase, Template
 from sandfleet.runtime.controller.reconciler import NotYet, earliest
 from sandfleet.template_builder.catalog.admission import Admission, belonging_to
+from sandfleet.template_builder.catalog.namespaces import DefaultNamespaces
 from sandfleet.template_builder.catalog.retention import removal_times, standing
 from sandfleet.template_builder.catalog.usage import Usage
 from sandfleet.template_builder.pools import Pools
@@ -26,6 +27,7 @@ class TemplateKeeper:
     admission: Admission
     pools: Pools
     usage: Usage
+    namespaces: DefaultNamespaces
 
     def keys(self) -> set[Key]:
         return {*self.state.templates.keys(), *(build.template.key for build in self.state.builds.values())}
@@ -64,6 +66,7 @@ class TemplateKeeper:
         """A build that kubectl wrote waits while its owner has too many."""
         async with self.admission.owner_locks[build.owner]:
             try:
+                await self.namespaces.check(build.owner, build.key.namespace)
                 template = await self.admission.make_room(build.template, build.cpu_count, build.memory_mb)
             except SandfleetError as error:
                 if error.retryable:

@@ -13,7 +13,7 @@ from sandfleet.runtime.controller.reconciler import Reconcile, Reconciler
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.tasks import race
-from sandfleet.template_builder.catalog import api
+from sandfleet.template_builder.catalog import api, namespaces
 from sandfleet.template_builder.catalog.admission import Admission
 from sandfleet.template_builder.catalog.changes import Changes
 from sandfleet.template_builder.catalog.credentials import PullSecrets, secrets_of_build, secrets_of_pool
@@ -28,7 +28,7 @@ from sandfleet.template_builder.state import HubPool, State
 CACHES = (names.SANDBOXES, names.CHECKPOINTS)
 RULES = (Rule(names.SANDBOXES, ("get", "list")),)
 SECRET_VERBS = ("list", "create", "delete")
-PUBLISHES, SUBSCRIBES = api.PUBLISHES, api.SUBSCRIBES
+PUBLISHES, SUBSCRIBES = (*api.PUBLISHES, *namespaces.PUBLISHES), api.SUBSCRIBES
 
 WORKERS = 4
 # A run of builds costs their Template one write.
@@ -50,7 +50,9 @@ def set_up(
     )
     changes = Changes(state, queries, admission, secrets, usage, events)
     verbs = api.Api(runtime.bus, queries, changes, lambda: runtime.can_write(HUB))
-    template_keeper = TemplateKeeper(state, admission, pools, usage)
+    template_keeper = TemplateKeeper(
+        state, admission, pools, usage, namespaces.DefaultNamespaces(state, runtime.bus)
+    )
     pool_keeper = PoolKeeper(state, pools, usage, events)
 
     def loop(name: str, reconcile: Reconcile, keys: Callable[[], Iterable[Key]]) -> Reconciler:

@@ -8,6 +8,8 @@ from sandfleet.messages.internal import ServiceStatus
 from sandfleet.runtime.discovery import service_names
 
 FOR_CLAIMS = {"watcher", "pool-scaler", "pod-keeper", "claimer", "route-keeper", "gateway"}
+# What templates lack without each.
+FOR_TEMPLATES = {"snapshot-keeper": "builds with steps fail", "pool-autoscaler": "no template has warm stock"}
 
 
 def check(replicas: list[ServiceStatus], accounts: set[str] | None, namespace: str) -> list[Finding]:
@@ -36,6 +38,8 @@ def _absences(answering: set[str], accounts: set[str] | None, namespace: str) ->
             yield failed("services", f"{name} is deployed but does not answer", advice)
         elif name in FOR_CLAIMS and "claimer" in answering:
             yield warning("services", f"{name} does not answer, and claims need it", f"Deploy {name}.")
+        elif name in FOR_TEMPLATES and "template-builder" in answering:
+            yield warning("services", f"{name} does not answer, so {FOR_TEMPLATES[name]}", f"Deploy {name}.")
 
 
 def _unreadiness(replicas: list[ServiceStatus]) -> Iterator[Finding]:
