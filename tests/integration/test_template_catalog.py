@@ -211,14 +211,11 @@ async def test_an_owners_policy_holds_for_a_tenant_and_for_kubectl(live_world):
 
 async def test_g12_a_pool_and_its_credentials_go_once_nothing_refers_to_them(live_world):
     world, own = live_world, Catalog(live_world)
-    await world.restart(
-        "template-builder", unused_pool_seconds=1, unstarted_build_seconds=2, old_build_seconds=1
-    )
-    await eventually_equal(lambda: own.resolved("app"), "not_found")
     await own.register("abandoned")
     login = {"username": "ci", "password": "s3cret-word"}
     private = {"fromImage": "ghcr.io/acme/app:1", "registry": login}
-    pool = (await own.build("app", **private))["pool"]
+    app, _ = await asyncio.gather(own.build("app", **private), own.build("later", {"cpuCount": 1}))
+    pool = app["pool"]
     assert (await own.build("app", **private))["pool"] == pool
 
     [secret] = await world.objects(SECRETS, "sandfleet.io/for-templates")
@@ -240,7 +237,10 @@ async def test_g12_a_pool_and_its_credentials_go_once_nothing_refers_to_them(liv
     async def counts():
         return [len(await names(each)) for each in (TEMPLATES, TEMPLATE_BUILDS, SANDBOX_SETS)]
 
-    await eventually_equal(counts, [1, 1, 1])
+    await world.restart(
+        "template-builder", unused_pool_seconds=1, unstarted_build_seconds=1, old_build_seconds=0
+    )
+    await eventually_equal(counts, [2, 2, 2])
     await world.delete(SANDBOX_SETS, pool)
     await eventually(lambda: world.pool(pool))
 
@@ -252,7 +252,6 @@ async def test_g12_a_pool_and_its_credentials_go_once_nothing_refers_to_them(liv
     assert await own.resolved("app") == "not_found"
 
     # A pool that is left later goes first.
-    await own.build("later", {"cpuCount": 1})
     await own.ask("delete-template", template="later")
     await eventually_equal(counts, [0, 0, 1])
     assert await names(SANDBOX_SETS) == [pool] and name_of(secret) in await names(SECRETS)

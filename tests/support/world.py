@@ -29,6 +29,8 @@ from sandfleet.resources.names import (
     SANDBOX_SETS,
     SANDBOX_TEMPLATES,
     SANDBOXES,
+    TEMPLATE_BUILDS,
+    TEMPLATES,
 )
 from sandfleet.resources.sandboxes.templates import fetch_template
 from sandfleet.resources.schemas.sandbox_models import SandboxTemplateSpec
@@ -42,6 +44,8 @@ SECRETS = Resource("", "v1", "secrets")
 QUOTAS = Resource("", "v1", "resourcequotas")
 # Each before what it would make again.
 LEFTOVERS = (
+    TEMPLATES,
+    TEMPLATE_BUILDS,
     ANNOUNCEMENTS,
     SANDBOX_CLAIMS,
     SANDBOX_SETS,
