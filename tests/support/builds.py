@@ -6,6 +6,7 @@ import tarfile
 import uuid
 from dataclasses import dataclass
 
+from sandfleet.client.uploads import send_upload
 from sandfleet.resources.names import TEMPLATE_BUILDS
 from tests.support.waiting import eventually
 
@@ -34,7 +35,7 @@ async def copy_step(world, data, *args):
     async def chunks():
         yield data
 
-    await world.client.templates.upload(files_hash := hashlib.sha256(data).hexdigest(), len(data), chunks())
+    await send_upload(world.client._link, files_hash := hashlib.sha256(data).hexdigest(), len(data), chunks())
     return step("COPY", *args, filesHash=files_hash)
 
 

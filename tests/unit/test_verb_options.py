@@ -58,6 +58,7 @@ def test_both_clients_and_the_command_take_exactly_the_fields_of_the_request(ver
         assert parameters_of(getattr(cls, name.replace("-", "_"))) - {"on_progress"} == fields
     command = (COMMANDS["admin"].commands if is_admin else COMMANDS)[name]
     of_the_command_alone = {"nats_url", "output", "count", "watch", "as_option", "owner"} - fields
+    of_the_command_alone |= {"wait", "timeout"} if verb in ("expect", "announcement") else set()
     assert {parameter.name for parameter in command.params} - of_the_command_alone == fields
 
 
