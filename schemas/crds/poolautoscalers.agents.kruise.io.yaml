@@ -104,14 +104,22 @@ spec:
                       maxLength: 256
                       type: string
                       x-kubernetes-validations:
-                      - rule: self.matches('^ *[0-9A-Za-z*,/#-]+( +[0-9A-Za-z*,/#-]+){4}
+                      - rule: self.matches('(?i)^ *([*?]|([0-5]?[0-9])(-([0-5]?[0-9]))?)(/[1-9][0-9]?)?(,([*?]|([0-5]?[0-9])(-([0-5]?[0-9]))?)(/[1-9][0-9]?)?)*
+                          +([*?]|([01]?[0-9]|2[0-3])(-([01]?[0-9]|2[0-3]))?)(/[1-9][0-9]?)?(,([*?]|([01]?[0-9]|2[0-3])(-([01]?[0-9]|2[0-3]))?)(/[1-9][0-9]?)?)*
+                          +([*?]|(0?[1-9]|[12][0-9]|3[01]|LW?)(-(0?[1-9]|[12][0-9]|3[01]|LW?))?)(/[1-9][0-9]?)?(,([*?]|(0?[1-9]|[12][0-9]|3[01]|LW?)(-(0?[1-9]|[12][0-9]|3[01]|LW?))?)(/[1-9][0-9]?)?)*
+                          +([*?]|(0?[1-9]|1[0-2]|JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC)(-(0?[1-9]|1[0-2]|JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC))?)(/[1-9][0-9]?)?(,([*?]|(0?[1-9]|1[0-2]|JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC)(-(0?[1-9]|1[0-2]|JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC))?)(/[1-9][0-9]?)?)*
+                          +([*?]|(([0-7]|SUN|MON|TUE|WED|THU|FRI|SAT)(L|#[1-5])?)(-(([0-7]|SUN|MON|TUE|WED|THU|FRI|SAT)(L|#[1-5])?))?)(/[1-9][0-9]?)?(,([*?]|(([0-7]|SUN|MON|TUE|WED|THU|FRI|SAT)(L|#[1-5])?)(-(([0-7]|SUN|MON|TUE|WED|THU|FRI|SAT)(L|#[1-5])?))?)(/[1-9][0-9]?)?)*
                           *$')
-                        message: it must have five cron fields, such as 0 9 * * 1-5
+                        message: it must be a minute, hour, day of the month, month
+                          and day of the week, such as 0 9 * * MON-FRI
                     timeZone:
                       maxLength: 64
                       type: string
                       description: An IANA name, such as Europe/Berlin. By default
                         the service's `--time-zone`.
+                      x-kubernetes-validations:
+                      - rule: timestamp(0).getHours(self) >= 0
+                        message: it must be an IANA time zone
                     targetReplicas:
                       description: The size that each firing sets. Beside a demand
                         policy, it is a floor until the next firing.

@@ -539,7 +539,6 @@ services:
     - lease_seconds
     - stale_seconds
     - stream_replicas
-    - workers
     - default_max_warm_sandboxes
     - time_zone
     rules:
@@ -557,6 +556,25 @@ services:
         - sandboxsets
         verbs:
         - get
+        - patch
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - poolautoscalers
+        verbs:
+        - get
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - poolautoscalers/status
+        verbs:
+        - patch
+      - apiGroups:
+        - ''
+        resources:
+        - events
+        verbs:
+        - create
         - patch
     watcherRules:
       cluster: []

@@ -1,20 +1,74 @@
 import asyncio
+import contextlib
+from collections.abc import Callable
 
-from sandfleet.kube import HUB
+from nats.aio.msg import Msg
+from pydantic import ValidationError
+
+from sandfleet.kube import HUB, clock
+from sandfleet.kube.resource import EVENTS
 from sandfleet.messages import demand
+from sandfleet.pool_autoscaler.autoscalers import Autoscaler, Autoscalers
+from sandfleet.pool_autoscaler.budgets import Budgets
+from sandfleet.pool_autoscaler.ready_times import ReadyTimes, Start
+from sandfleet.pool_autoscaler.reporter import Reporter
+from sandfleet.pool_autoscaler.scaler import Scaler
 from sandfleet.pool_autoscaler.settings import PoolAutoscalerSettings
+from sandfleet.pool_autoscaler.sizes import PoolSizes, SizedPool
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.names import POOL_AUTOSCALERS, SANDBOX_SETS
-from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.names import POOL_AUTOSCALERS, SANDBOX_OWNERS, SANDBOX_SETS, SANDBOXES
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service
+from sandfleet.runtime.signals import Signal
+from sandfleet.runtime.tasks import race
 
 
 async def run(runtime: Runtime[PoolAutoscalerSettings]) -> None:
-    runtime.cache(POOL_AUTOSCALERS, Declared.read, where=HUB.__eq__)
-    runtime.cache(SANDBOX_SETS, Pool.read)
-    await runtime.lead(asyncio.Event().wait)
+    settings = runtime.settings
+    pools = runtime.cache(SANDBOX_SETS, SizedPool.read)
+    owners = runtime.cache(SANDBOX_OWNERS, Declared.read, where=HUB.__eq__)
+    starts = runtime.cache(SANDBOXES, Start.read)
+    autoscalers = Autoscalers(runtime.cache(POOL_AUTOSCALERS, Autoscaler.read, where=HUB.__eq__))
+    sizes = PoolSizes(pools, runtime.hosts)
+    budgets = Budgets(owners, sizes, settings.default_max_warm_sandboxes)
+    reporter = Reporter(autoscalers.cache, runtime.events, runtime.recorder)
+    scaler = Scaler(autoscalers, sizes, budgets, reporter, settings.time_zone)
+    reported: Signal[[demand.DemandReport]] = Signal()
+
+    loop = runtime.reconciler(
+        scaler.reconcile,
+        keys=autoscalers.pool_keys,
+        clusters=lambda: [HUB],
+        while_stale=scaler.while_stale,
+        now=clock.now,
+    )
+    autoscalers.cache.on_change(scaler.on_autoscaler_change)
+    pools.on_change(budgets.on_pool_change)
+    pools.on_change(scaler.on_pool_change)
+    owners.on_change(budgets.on_owner_change)
+    starts.on_change(ReadyTimes(scaler.on_ready_time).on_change)
+    reported.connect(scaler.on_report)
+    budgets.due.connect(loop.enqueue)
+    scaler.due.connect(loop.enqueue)
+    scaler.due_within.connect(loop.enqueue_within)
+
+    async def receive(message: Msg) -> None:
+        with contextlib.suppress(ValidationError):
+            reported.emit(demand.DemandReport.model_validate_json(message.data))
+
+    async def listen(ready: Callable[[], object]) -> None:
+        async with runtime.bus.subscription(demand.SUBJECT, receive):
+            ready()
+            await asyncio.Event().wait()
+
+    async def run_term() -> None:
+        try:
+            await race(runtime.keep_running("the claimers' reports", listen), loop.run())
+        finally:
+            scaler.end_term()
+
+    await runtime.lead(run_term)
 
 
 SERVICE = Service(
@@ -25,7 +79,12 @@ SERVICE = Service(
     elected=True,
     serves_hosts=True,
     reconciles=True,
-    caches=(POOL_AUTOSCALERS, SANDBOX_SETS),
-    rules=(Rule(SANDBOX_SETS, ("get", "patch")),),
+    caches=(POOL_AUTOSCALERS, SANDBOX_SETS, SANDBOXES, SANDBOX_OWNERS),
+    rules=(
+        Rule(SANDBOX_SETS, ("get", "patch")),
+        Rule(POOL_AUTOSCALERS, ("get",)),
+        Rule(POOL_AUTOSCALERS, ("patch",), "status"),
+        Rule(EVENTS, ("create", "patch")),
+    ),
     subscribes=(demand.SUBJECT,),
 )

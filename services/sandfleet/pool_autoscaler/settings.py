@@ -7,8 +7,6 @@ from sandfleet.runtime.settings import KubeSettings
 
 
 class PoolAutoscalerSettings(KubeSettings):
-    workers: int = Field(default=4, ge=1, le=64)
-    """How many pools are decided at once."""
     default_max_warm_sandboxes: int = Field(default=DEFAULT_MAX_WARM_SANDBOXES, ge=0)
     """How many warm sandboxes an owner's pools may have in all, unless its SandboxOwner says."""
     time_zone: str = "UTC"

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from sandfleet.devstack.node.pod_ips import PodIps
-from sandfleet.devstack.node.simulated_status import needs_report, next_status
+from sandfleet.devstack.node.simulated_status import needs_report, next_status, start_seconds
 from sandfleet.devstack.node.status import condition_is_true, finish_deletion, write_status
 from sandfleet.kube import Json, Kube, KubeError, Rejected
 
@@ -23,6 +23,8 @@ class SimulatedPods:
         self._queue: asyncio.Queue[str] = asyncio.Queue()
         self._unready: dict[str, Json] = {}
         self._reasserting: set[str] = set()
+        # New pods with a delay: their newest version while it lasts, and then None.
+        self._delayed: dict[str, Json | None] = {}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as workers:
@@ -36,6 +38,8 @@ class SimulatedPods:
         else:
             self._unready.pop(uid, None)
             self._reasserting.discard(uid)
+        if self._is_delayed(pod):
+            return
         if uid in self._due or self._needs_write(pod):
             if uid not in self._due:
                 self._queue.put_nowait(uid)
@@ -45,11 +49,26 @@ class SimulatedPods:
         self._due.pop(uid, None)
         self._unready.pop(uid, None)
         self._reasserting.discard(uid)
+        self._delayed.pop(uid, None)
         self._ips.release(uid)
 
     def reassert(self) -> None:
         self._reasserting = set(self._unready)
         for pod in list(self._unready.values()):
+            self.update(pod)
+
+    def _is_delayed(self, pod: Json) -> bool:
+        uid = pod["metadata"]["uid"]
+        if uid not in self._delayed and (seconds := start_seconds(pod)):
+            self._delayed[uid] = pod
+            asyncio.get_running_loop().call_later(seconds, self._end_delay, uid)
+        if self._delayed.get(uid):
+            self._delayed[uid] = None if "deletionTimestamp" in pod["metadata"] else pod
+        return self._delayed.get(uid) is not None
+
+    def _end_delay(self, uid: str) -> None:
+        if pod := self._delayed.get(uid):
+            self._delayed[uid] = None
             self.update(pod)
 
     def _needs_write(self, pod: Json) -> bool:

@@ -19,6 +19,12 @@ def needs_report(pod: Json) -> bool:
     )
 
 
+def start_seconds(pod: Json) -> int:
+    """How long a new pod waits for its report: the longest initial delay of its readiness probes."""
+    probes = (each.get("readinessProbe", {}) for each in pod["spec"]["containers"])
+    return 0 if _reported(pod) else max(int(probe.get("initialDelaySeconds", 0)) for probe in probes)
+
+
 def next_status(pod: Json, ip: str) -> Json:
     uid, reported = pod["metadata"]["uid"], _reported(pod)
     init_count = len(pod["spec"].get("initContainers", ()))

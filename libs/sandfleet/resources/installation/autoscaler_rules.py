@@ -5,7 +5,13 @@ from sandfleet.resources.names import GROUP
 
 _RULES = "x-kubernetes-validations"
 _AMOUNT = "type(self) == int ? self >= 0 : self.matches('^(100|[0-9]{1,2})%$')"
-_CRON_FIELD = "[0-9A-Za-z*,/#-]+"
+_CRON_VALUES = (
+    "[0-5]?[0-9]",
+    "[01]?[0-9]|2[0-3]",
+    "0?[1-9]|[12][0-9]|3[01]|LW?",
+    "0?[1-9]|1[0-2]|JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC",
+    "([0-7]|SUN|MON|TUE|WED|THU|FRI|SAT)(L|#[1-5])?",
+)
 
 
 def add_autoscaler_rules(crd: Json) -> None:
@@ -30,11 +36,19 @@ def add_autoscaler_rules(crd: Json) -> None:
         amount = fields["capacityPolicy"]["properties"][name]
         _require(amount, _AMOUNT, "it must be a count of 0 or more, or a percentage from 0% to 100%")
     fields["cronPolicies"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
+    policy = fields["cronPolicies"]["items"]["properties"]
     _require(
-        fields["cronPolicies"]["items"]["properties"]["schedule"],
-        f"self.matches('^ *{_CRON_FIELD}( +{_CRON_FIELD}){{4}} *$')",
-        "it must have five cron fields, such as 0 9 * * 1-5",
+        policy["schedule"],
+        f"self.matches('(?i)^ *{' +'.join(map(_cron_field, _CRON_VALUES))} *$')",
+        "it must be a minute, hour, day of the month, month and day of the week, such as 0 9 * * MON-FRI",
     )
+    # An unknown zone makes the rule fail with an error that names it.
+    _require(policy["timeZone"], "timestamp(0).getHours(self) >= 0", "it must be an IANA time zone")
+
+
+def _cron_field(value: str) -> str:
+    item = f"([*?]|({value})(-({value}))?)(/[1-9][0-9]?)?"
+    return f"{item}(,{item})*"
 
 
 def _require(schema: Json, rule: str, message: str) -> None:

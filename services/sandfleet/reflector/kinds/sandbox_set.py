@@ -1,9 +1,7 @@
-import re
 import time
 from collections.abc import Iterable
 
 from sandfleet.kube import HUB, Json
-from sandfleet.messages.labels import quoted
 from sandfleet.reflector.copying.errors import Refused, Superseded
 from sandfleet.reflector.fields import annotations_of
 from sandfleet.reflector.job import Job
@@ -14,6 +12,7 @@ from sandfleet.reflector.policy import Policy
 from sandfleet.reflector.state.member_sandboxes import RECHECK_SECONDS, live_sandboxes, withdrawal
 from sandfleet.reflector.state.network_policies import NetworkPolicy, describe_escape
 from sandfleet.resources import names
+from sandfleet.resources.fleet.member_sizes import parse_sizes
 from sandfleet.resources.registration.errors import suggestion
 from sandfleet.resources.sandboxes.last_good import last_good
 from sandfleet.resources.sandboxes.templates import InvalidSpec, fetch_template
@@ -91,14 +90,3 @@ async def _escaped_policies(pool: Json, job: Job, *, confirm: bool) -> list[Netw
         return policies
     labels = (template.pod.get("metadata") or {}).get("labels") or {}
     return [policy for policy in policies if policy.may_select_sandboxes(job.name, labels)]
-
-
-def parse_sizes(text: str) -> dict[str, int]:
-    sizes = {}
-    for entry in filter(None, map(str.strip, re.split(r"[,\n]", text))):
-        if not (found := re.fullmatch(r"([a-z0-9.-]+|\*)\s*=\s*([0-9]{1,9})", entry)):
-            raise ValueError(f"{quoted(entry)} must be like edge-1=20, or *=5 for the other members")
-        if found[1] == "hub":
-            raise ValueError("the hub's own size is spec.replicas")
-        sizes[found[1]] = int(found[2])
-    return sizes
