@@ -133,7 +133,7 @@ async def test_tags_follow_ready_builds_and_equal_builds_disturb_none(live_world
 async def test_an_owners_policy_holds_for_a_tenant_and_for_kubectl(live_world):
     world = live_world
     options = f"--namespaces {world.namespace} --allowed-images ghcr.io/acme/** --max-cpu-count 2"
-    options += " --max-templates 2 --max-builds 1 -o json"
+    options += " --max-templates 2 --max-builds 1 --max-template-bytes 1000000 -o json"
     added = await world.run("sandfleet", "owners", "add", world.owner, *options.split())
     connection = await nats.connect(json.loads(added)["natsUrl"])
     try:

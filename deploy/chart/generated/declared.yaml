@@ -1414,6 +1414,7 @@ services:
     - default_max_memory_mb
     - default_disk_mb
     - default_runtime_class_name
+    - isolating_runtime_classes
     - default_max_templates
     - default_max_builds
     - max_build_megabytes

@@ -28,11 +28,13 @@ class Policy:
     max_templates: int
     max_builds: int
     agent_pull_secrets: tuple[str, ...] = ()
+    isolating_runtime_classes: tuple[str, ...] = ()
 
     def overridden_by(self, spec: Json) -> "Policy":
         """By the fields that a SandboxOwner sets under `templates`."""
         own = TemplatePolicy.model_validate(spec.get("templates", {}))
         given = own.model_dump(by_alias=False, exclude_none=True)
+        given.pop("max_bytes", None)  # The snapshot keeper enforces that.
         if "allowed_images" in given:
             given["allowed_images"] = tuple(given["allowed_images"])
         return replace(self, **given)

@@ -5,6 +5,7 @@ import hashlib
 import orjson
 
 from sandfleet.envd.pod import IDLE_COMMAND
+from sandfleet.envd.user_namespace import BY_RUNTIME, CONFINED_BY_VARIABLE
 from sandfleet.kube import Json
 from sandfleet.resources import names
 from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
@@ -70,7 +71,6 @@ def pod_spec(environment: Environment, cpu_count: int, memory_mb: int, policy: P
         },
     }
     spec = {
-        "hostUsers": False,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "securityContext": {"runAsUser": 0, "runAsGroup": 0, "seccompProfile": {"type": "RuntimeDefault"}},
@@ -88,11 +88,20 @@ def under_policy(spec: Json, policy: Policy) -> Json:
     runtime_class = policy.runtime_class_name
     if runtime_class is None:
         runtime_class = spec.get("runtimeClassName")
+    is_isolating = runtime_class in policy.isolating_runtime_classes
     container, *others = spec["containers"]
     resources = container.get("resources", {})
     limits = resources.get("limits", {}) | {"ephemeral-storage": f"{policy.disk_mb}Mi"}
-    return {
-        **{name: value for name, value in spec.items() if name != "runtimeClassName"},
-        **({"runtimeClassName": runtime_class} if runtime_class else {}),
-        "containers": [container | {"resources": resources | {"limits": limits}}, *others],
-    }
+    env = [{"name": CONFINED_BY_VARIABLE, "value": BY_RUNTIME}] if is_isolating else None
+    container = _with(container, env=env, resources=resources | {"limits": limits})
+    return _with(
+        spec,
+        runtimeClassName=runtime_class or None,
+        hostUsers=None if is_isolating else False,
+        containers=[container, *others],
+    )
+
+
+def _with(obj: Json, **fields: object) -> Json:
+    """A field that is None is taken out."""
+    return {name: value for name, value in (obj | fields).items() if value is not None}

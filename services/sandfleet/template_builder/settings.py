@@ -25,6 +25,9 @@ class TemplateBuilderSettings(KubeSettings):
     default_runtime_class_name: str | None = None
     """The RuntimeClass of builds and their sandboxes. By default the one that all other pools of their
     namespace have, if there is one."""
+    isolating_runtime_classes: str = ""
+    """RuntimeClasses, comma-separated, that keep root from the node by themselves, as gVisor and Kata do.
+    Their Pods get no user namespace, which such a runtime may refuse."""
     default_max_templates: int = Field(default=5000, ge=0)
     """How many templates an owner may have. 0 forbids builds."""
     default_max_builds: int = Field(default=1000, ge=0)

@@ -64,6 +64,7 @@ class State:
             max_templates=settings.default_max_templates,
             max_builds=settings.default_max_builds,
             agent_pull_secrets=tuple(_entries(settings.agent_pull_secrets)),
+            isolating_runtime_classes=tuple(_entries(settings.isolating_runtime_classes)),
         )
 
     def stated_policy(self, owner: str) -> Policy:

@@ -85,6 +85,9 @@ async def add(
     max_templates: Annotated[
         int | None, typer.Option(min=0, help="The owner's limit on templates. 0 forbids builds.")
     ] = None,
+    max_template_bytes: Annotated[
+        int | None, typer.Option(min=0, help="The limit on the size of their built and cached steps.")
+    ] = None,
     max_builds: Annotated[
         int | None, typer.Option(min=0, help="How many of its templates may have unfinished builds.")
     ] = None,
@@ -110,6 +113,7 @@ async def add(
         "diskMB": disk_mb,
         "runtimeClassName": runtime_class,
         "maxTemplates": max_templates,
+        "maxBytes": max_template_bytes,
         "maxBuilds": max_builds,
     }
     limits = {
