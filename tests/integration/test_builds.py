@@ -6,7 +6,7 @@ import re
 from sandfleet.kube.resource import PODS
 from sandfleet.resources.names import CHECKPOINTS, SANDBOX_SETS, TEMPLATE_BUILDS
 from tests.support import checkpoints
-from tests.support.agent_pools import agent_spec, claim
+from tests.support.agent_pools import agent_spec, claim, container_of
 from tests.support.builds import archive, copy_step, entry, start_build, step
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import BAD_IMAGE, name_of
@@ -140,8 +140,7 @@ async def test_identical_builds_share_one_run_which_outlives_its_builder_and_its
 
 async def test_builds_take_turns_and_end_with_their_time_or_when_nobody_wants_them(live_world):
     world = live_world
-    await world.restart(BUILDER, builds_at_once_per_owner=1, build_seconds=6)
-    await world.wait_until_settled()
+    await world.restart(BUILDER, builds_at_once_per_owner=1)
     cancelled = await start_build(world, "a", GATE)
     await cancelled.wait_for_line("at the gate")
     slow = await start_build(world, "b", step("RUN", "sleep 1000"))
@@ -150,8 +149,9 @@ async def test_builds_take_turns_and_end_with_their_time_or_when_nobody_wants_th
     [sandbox] = await running_sandboxes(world, 1)
     await world.delete(TEMPLATE_BUILDS, cancelled.id)
     await world.wait_for_state(sandbox.id, "ended", "released")
-    await (await start_build(world, "a", owner=f"{world.owner}-2")).ended()
-    assert (await slow.ended("Error"))["message"].endswith("the build took over 6 s")
+    await slow.wait_for_line("[1/1] RUN sleep 1000")
+    await world.restart(BUILDER, build_seconds=0.1)
+    assert (await slow.ended("Error"))["message"].endswith("the build took over 0.1 s")
     await running_sandboxes(world, 0)
 
 
@@ -159,7 +159,9 @@ async def test_g12_layers_are_evicted_within_their_budget_but_never_while_someth
     live_world,
 ):
     world = live_world
-    await world.apply_pool(0, **agent_spec())
+    spec = agent_spec(volumeClaimTemplates=None)
+    del container_of(spec)["volumeMounts"]
+    await world.apply_pool(0, **spec)
     await world.apply_owner(maxSnapshots=0, maxSnapshotBytes=0)
     source = await claim(world, create_on_no_stock=True)
 
@@ -177,7 +179,7 @@ async def test_g12_layers_are_evicted_within_their_budget_but_never_while_someth
     saved = {name: await layer(name) for name in ("in-pool", "spare")}
     size = max(each["sizeBytes"] for each in saved.values())
     preparation = {"snapshot": saved["in-pool"]["checkpointId"]}
-    await world.apply_pool(0, "built", **agent_spec(), owner=world.owner, preparation=preparation)
+    await world.apply_pool(0, "built", **spec, owner=world.owner, preparation=preparation)
     await asyncio.gather(*(used_at(name, 2000) for name in saved))
     await world.apply_owner(templates={"maxBytes": size * 3 // 2})
     await eventually_equal(kept, ["in-pool"])

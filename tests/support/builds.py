@@ -1,14 +1,18 @@
 """Builds through the NATS verbs, and archives for their COPY steps."""
 
+import contextlib
 import hashlib
 import io
 import tarfile
 import uuid
 from dataclasses import dataclass
 
+from nats.errors import NoRespondersError
+
 from sandfleet.client.uploads import send_upload
 from sandfleet.resources.names import TEMPLATE_BUILDS
 from tests.support.waiting import eventually
+from tests.support.world import code
 
 
 def entry(name, kind=tarfile.REGTYPE, **fields):
@@ -46,7 +50,12 @@ class Build:
     owner: str | None
 
     async def ask(self, verb, **fields):
-        reply = await self.world.ask(verb, {"namespace": self.world.namespace, **fields}, self.owner)
+        async def answer():
+            with contextlib.suppress(NoRespondersError):  # A new leader has yet to subscribe.
+                reply = await self.world.ask(verb, {"namespace": self.world.namespace, **fields}, self.owner)
+                return code(reply) != "unavailable" and reply
+
+        reply = await eventually(answer)
         assert "error" not in reply, reply
         return reply
 

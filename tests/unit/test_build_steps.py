@@ -78,7 +78,11 @@ def test_the_furthest_layer_is_neither_forced_nor_built_on_one_that_was_replaced
     assert skipped([[1], [2], [3]], forced=1) == (1, 1)
     assert skipped([[1], [2]], forced=0) is None
     assert skipped([[1, 5], [2]], forced=0, log="at-5") == (1, 5)
-    assert [is_worth_saving(*each) for each in ((0, 1), (1, 30), (40, 30))] == [True, False, True]
+    assert [is_worth_saving(*each) for each in ((0, 9, 1), (1, 9, 2**30), (10, 9, 2**30))] == [
+        True,
+        False,
+        True,
+    ]
 
 
 def unpack(data, source, destination, mode="", owner=str(os.getuid())):  # noqa: B008

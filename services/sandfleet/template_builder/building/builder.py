@@ -10,11 +10,20 @@ from sandfleet.messages.errors import SandfleetError
 from sandfleet.resources.templates.objects import Build, BuildPhase
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.signals import Signal
+from sandfleet.runtime.tasks import Spawn
 from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.template_builder.building.hashes import build_hash, first_forced
 from sandfleet.template_builder.building.logs import BuildLog
 from sandfleet.template_builder.building.metrics import BUILDS
-from sandfleet.template_builder.building.run import FINALIZE, Built, Failed, Means, Run, log_cached_steps
+from sandfleet.template_builder.building.run import (
+    BASE,
+    FINALIZE,
+    Built,
+    Failed,
+    Means,
+    Run,
+    log_cached_steps,
+)
 
 Identity = tuple[str | None, int | None]
 """A build's hash, and its first forced step."""
@@ -27,6 +36,7 @@ class Builder:
     builds: Cache[Build]
     means: Means
     events: Events
+    spawn: Spawn
     due: Signal[[Key]] = field(default_factory=Signal)
     _joinable: dict[Identity, Run] = field(default_factory=dict)
     _run_of: dict[Key, tuple[str, Run]] = field(default_factory=dict)
@@ -91,7 +101,7 @@ class Builder:
             log.step = FINALIZE
             log.add("Nothing has changed since an earlier build, whose result this one shares")
             await log.finish()
-        await self._finish(build, outcome, {"log": build.log or build.uid, "step": "base"}, "unchanged")
+        await self._finish(build, outcome, {"log": build.log or build.uid, "step": BASE}, "unchanged")
 
     async def _finish(self, build: Build, outcome: Built | Failed, status: Json, how: str) -> None:
         """A write that meets a change brings another reconcile."""
@@ -127,10 +137,11 @@ class Builder:
         ]
         former_log = build.log or next(filter(None, logs), None)
         run = Run(self.means, build, former_log or build.uid, self._follow)
-        self._tasks[run] = asyncio.create_task(run.run(is_taken_over=former_log is not None))
+        self._tasks[run] = self.spawn(run.run(is_taken_over=former_log is not None))
         self._tasks[run].add_done_callback(lambda _: self._tasks.pop(run))
-        message = f"build {build.id} of {build.template.name} {'goes on' if former_log else 'has begun'}"
-        self.events.emit("template_build_started", message, **build.about())
+        if former_log:
+            message = f"build {build.id} of {build.template.name} goes on under another builder"
+            self.events.emit("template_build_resumed", message, **build.about())
         return run
 
     def _follow(self, run: Run) -> None:

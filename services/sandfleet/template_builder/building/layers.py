@@ -27,8 +27,11 @@ NOTE_ANNOTATION = "sandfleet.io/layer"
 HOLDER = "template-builder"
 HOLD_SECONDS = 120
 RECHECK_SECONDS = 2
-# A save that is quicker than this follows every step that changes files.
-QUICK_SAVE_SECONDS = 5
+SLOW_SAVE_SECONDS = 5
+# Up to this size, a save follows every step that changes files.
+SMALL_LAYER_BYTES = 128 << 20
+# Thousands of layers must not fill the hub's database.
+MAX_NOTE_BYTES = 16 << 10
 
 
 class Note(Model):
@@ -72,9 +75,9 @@ def furthest(notes: Sequence[Sequence[Note]], forced: int | None, log: str) -> t
     return found
 
 
-def is_worth_saving(unsaved_seconds: float, last_save_seconds: float) -> bool:
+def is_worth_saving(unsaved_seconds: float, last_save_seconds: float, last_bytes: int) -> bool:
     """Each layer is whole, so after a large step a save may cost far more than the small steps it spares."""
-    return last_save_seconds <= max(unsaved_seconds, QUICK_SAVE_SECONDS)
+    return last_bytes <= SMALL_LAYER_BYTES or last_save_seconds <= unsaved_seconds
 
 
 class Layers:
@@ -83,7 +86,7 @@ class Layers:
         self._bus = bus
         self._cache = cache
         self._by_hash = cache.index(lambda each: each.layer and (each.key.namespace, each.owner, each.layer))
-        self._by_id = cache.index(lambda each: each.layer and each.id)
+        self._by_id = cache.index(lambda each: each.id)
         self._changes: KeyedEvents[str] = KeyedEvents()
         cache.on_change(lambda old, new: self._changes.notify(each.uid) if (each := new or old) else None)
 
@@ -119,7 +122,7 @@ class Layers:
                         heard_at = time.monotonic()
                     elif time.monotonic() - heard_at > snapshots.KEEPER_SILENCE_SECONDS:
                         raise SandfleetError(Code.UNAVAILABLE, snapshots.NO_KEEPER, retryable=False)
-                if not has_told and clock.now() - layer.created_at > QUICK_SAVE_SECONDS:
+                if not has_told and clock.now() - layer.created_at > SLOW_SAVE_SECONDS:
                     has_told = True
                     on_slow()
                 if latest.held_until < clock.now() + HOLD_SECONDS / 2:
@@ -131,7 +134,11 @@ class Layers:
             raise SandfleetError(code, problem, retryable=code in (Code.UNAVAILABLE, Code.OVERLOADED))
         raise SandfleetError(Code.UNAVAILABLE, f"the Checkpoint {name} was deleted during its save")
 
-    async def publish(self, layer: Layer, environment: Environment, log: str) -> None:
-        note = Note(environment=environment, log=log, saved_at=clock.now())
-        patch = {"metadata": {"uid": layer.uid, "annotations": {NOTE_ANNOTATION: note.encode().decode()}}}
+    async def publish(self, layer: Layer, environment: Environment, log: str) -> bool:
+        """Returns False if its variables are too large for the cache."""
+        note = Note(environment=environment, log=log, saved_at=clock.now()).encode()
+        if len(note) > MAX_NOTE_BYTES:
+            return False
+        patch = {"metadata": {"uid": layer.uid, "annotations": {NOTE_ANNOTATION: note.decode()}}}
         self._cache.apply_response(HUB, await self._hub.patch(names.CHECKPOINTS, *layer.key[1:], patch))
+        return True

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 import structlog
@@ -18,7 +19,13 @@ from sandfleet.runtime.tasks import race
 from sandfleet.runtime.turns import Turns
 from sandfleet.template_builder.building import metrics
 from sandfleet.template_builder.building.hashes import commands_of, first_forced, step_hashes
-from sandfleet.template_builder.building.layers import HOLD_SECONDS, Layers, furthest, is_worth_saving
+from sandfleet.template_builder.building.layers import (
+    HOLD_SECONDS,
+    MAX_NOTE_BYTES,
+    Layers,
+    furthest,
+    is_worth_saving,
+)
 from sandfleet.template_builder.building.logs import BuildLog
 from sandfleet.template_builder.building.sandboxes import BuildSandbox, Sandboxes
 from sandfleet.template_builder.building.steps import Steps, describe
@@ -185,32 +192,34 @@ class Run:
             steps = Steps(box, await self._pinned(box, environment), self._means.bus, self.log)
             if not (environment.snapshot or environment.provided) and self._runs_programs():
                 await box.open_folders()
-            saved_at, save_seconds = time.monotonic(), 0.0
+            saved_at, save_seconds, saved_bytes = time.monotonic(), 0.0, 0
             for number, step in enumerate(self._steps[done:], done + 1):
                 self._enter(str(number))
                 self.log.add(f"[{number}/{len(self._steps)}] {describe(step)}")
                 metrics.STEPS.labels("run").inc()
                 await steps.apply(step)
                 ended_at, is_last = time.monotonic(), number == len(self._steps)
-                if steps.has_changed_files and (
-                    is_last or is_worth_saving(ended_at - saved_at, save_seconds)
-                ):
-                    await self._save(box, steps, self._hashes[number - 1])
+                is_due = is_last or is_worth_saving(ended_at - saved_at, save_seconds, saved_bytes)
+                if steps.has_changed_files and is_due:
+                    saved_bytes = await self._save(box, steps, self._hashes[number - 1])
                     saved_at = time.monotonic()
                     save_seconds = saved_at - ended_at
             self._enter(FINALIZE)
             await steps.check_defaults()
             return steps.environment
 
-    async def _save(self, box: BuildSandbox, steps: Steps, step_hash: str) -> None:
-        layers = self._means.layers
-        layer = await layers.save(
-            self._build, step_hash, box.sandbox.id, lambda: self.log.add("Saving its files")
-        )
+    async def _save(self, box: BuildSandbox, steps: Steps, step_hash: str) -> int:
+        """Returns the layer's size."""
+        layers, on_slow = self._means.layers, partial(self.log.add, "Saving its files")
+        layer = await layers.save(self._build, step_hash, box.sandbox.id, on_slow)
         await box.check_unbroken()
         steps.environment = steps.environment.model_copy(update={"snapshot": layer.id})
         steps.has_changed_files, self._held = False, layer.id
-        await layers.publish(layer, steps.environment, self.log.id)
+        if not await layers.publish(layer, steps.environment, self.log.id):
+            self.log.add(
+                f"This step is not cached: its variables have over {MAX_NOTE_BYTES >> 10} KiB", "warn"
+            )
+        return layer.size_bytes
 
     async def _prove(self, environment: Environment) -> Environment:
         """Starts one sandbox exactly as the template's will start."""

@@ -1,11 +1,11 @@
 """What each type of step does in a build's sandbox."""
 
+import asyncio
 import contextlib
 import posixpath
 import shlex
 
 from sandfleet.bus import Bus
-from sandfleet.client import OutputLost
 from sandfleet.envd.building import Account, Copy
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import quoted
@@ -18,6 +18,9 @@ from sandfleet.template_builder.building.sandboxes import BuildSandbox
 from sandfleet.template_builder.building.variables import expand, too_large
 
 MAX_SHOWN_CHARS = 200
+# A command that writes faster waits, so that no build takes the whole builder.
+BYTES_PER_SECOND = 4 << 20
+LINES_PER_SECOND = 100_000
 LOGIN_BASH = ("/bin/bash", "-l", "-c")
 # Not a login shell, since only in bash can the agent undo what a profile does to PATH.
 PLAIN_SHELL = ("/bin/sh", "-c")
@@ -67,28 +70,24 @@ class Steps:
     async def _run(self, command: str, user: str = "") -> None:
         account, output = await self._box.account(user or self.environment.user), CommandOutput(self._log)
         self.has_changed_files = True
+        process = await self._box.sandbox.start(
+            [*(LOGIN_BASH if account["hasBash"] else PLAIN_SHELL), command],
+            user=account["name"],
+            cwd=self.environment.workdir,
+            env=self.environment.env,
+        )
         try:
-            result = await self._box.sandbox.run(
-                [*(LOGIN_BASH if account["hasBash"] else PLAIN_SHELL), command],
-                user=account["name"],
-                cwd=self.environment.workdir,
-                env=self.environment.env,
-                timeout_seconds=None,
-                on_stdout=lambda data: output.write("stdout", data),
-                on_stderr=lambda data: output.write("stderr", data),
-            )
-        except OutputLost as lost:
-            result = lost.result
-            self._log.add("Some of this step's output was lost with a connection", "warn")
+            async with contextlib.aclosing(process.output()) as pieces:
+                async for stream, data in pieces:
+                    output.write(stream, data)
+                    await asyncio.sleep(len(data) / BYTES_PER_SECOND + data.count(b"\n") / LINES_PER_SECOND)
         finally:
             last_lines = output.close()
-        if result.exit_code:
-            how = f"exit status {result.exit_code}" if result.exit_code > 0 else "a signal"
-            hint = ", perhaps for lack of memory" if result.exit_code in (-1, 137) else ""
-            problem = f"it ended with {how}{hint}" + (
-                f". Its last output:\n{last_lines}" if last_lines else ""
-            )
-            raise SandfleetError(Code.SETUP_FAILED, problem)
+        if code := process.exit_code:
+            how = f"exit status {code}" if code > 0 else "a signal"
+            hint = ", perhaps for lack of memory" if code in (-1, 137) else ""
+            ending = f". Its last output:\n{last_lines}" if last_lines else ""
+            raise SandfleetError(Code.SETUP_FAILED, f"it ended with {how}{hint}{ending}")
 
     async def _copy(self, files_hash: str, source: str, to: str, owner: str = "", mode: str = "") -> None:
         account = await self._box.account(self.environment.user)

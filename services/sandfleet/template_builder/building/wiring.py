@@ -37,9 +37,8 @@ def set_up(
     turns = Turns("builds", settings.builds_at_once, settings.builds_at_once_per_owner, TURN_WAIT_SECONDS)
     layers = Layers(state.hub, bus, runtime.cache(CHECKPOINTS, Layer.read, where=HUB.__eq__))
     claims = sandboxes.Sandboxes(bus, runtime.kube, settings.gateway_url)
-    builder = Builder(
-        state.builds, Means(bus, pools, layers, claims, turns, settings.build_seconds), runtime.events
-    )
+    means = Means(bus, pools, layers, claims, turns, settings.build_seconds)
+    builder = Builder(state.builds, means, runtime.events, runtime.spawn)
     loop = runtime.reconciler(
         builder.reconcile,
         name="building",
