@@ -35,7 +35,7 @@ class _StrictEntry(tarfile.TarInfo):
         """tarfile takes a damaged or missing header for the archive's end."""
         try:
             return super().fromtarfile(tar)
-        except tarfile.EOFHeaderError:
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
             raise
         except tarfile.HeaderError as error:
             raise tarfile.ReadError(str(error)) from None

@@ -177,7 +177,8 @@ async def _claim(client: AsyncClient, build: Build, pool: str, log: BuildLog) ->
             )
         except SandfleetError as error:
             if error.code not in _WORTH_WAITING:
-                raise SandfleetError(error.code, error.message, retryable=False) from None
+                why = error.message.rsplit("; it is kept as ", 1)[0]  # It is about to be released.
+                raise SandfleetError(error.code, why, retryable=False) from None
             if told != (told := error.code):
                 log.add(f"Waiting for a sandbox: {error.message}")
         finally:
