@@ -179,6 +179,7 @@ async def test_g11_a_stack_of_the_released_commit_opens_whole(stack, released_py
     assert released_python("-c", OLD_CLIENT, env=stack.env) == "kept\nnew\n"
     async with AsyncClient(tenant["natsUrl"], owner="alice") as client:
         assert (await client.claim("base", timeout_seconds=120)).token
+        assert await client.templates.exists("base")
     for key in api_keys:
         async with (
             aiohttp.ClientSession(headers={"X-API-Key": key}) as http,
