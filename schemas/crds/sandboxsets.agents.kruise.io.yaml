@@ -538,6 +538,10 @@ spec:
             required:
             - replicas
             type: object
+            x-kubernetes-validations:
+            - rule: '!has(oldSelf.owner) || has(self.owner) && self.owner == oldSelf.owner'
+              fieldPath: .owner
+              message: owner cannot be changed or removed
           status:
             properties:
               observedGeneration:

@@ -16,6 +16,7 @@ from tests.bench import (
     scale,
     sharding,
     snapshots,
+    template_claims,
     watcher,
 )
 from tests.support.backends import running_stack
@@ -25,7 +26,7 @@ from tests.support.world import Fleet, World
 MAX_POOL_SIZE = 10_000
 MAX_ROUNDS = 20
 MAX_OBJECTS = 1_000_000
-ON_PROCESS_NODE = ("e2b", "snapshots")
+ON_PROCESS_NODE = ("e2b", "template-claims", "snapshots")
 STACK_OPTIONS = {
     "inventory": {"members": 1, "postgres": True},
     "reflection": {"members": 1},
@@ -56,6 +57,7 @@ def main():
         "scale": lambda world: scale.measure(world, options.churn),
         "watcher": lambda world: watcher.measure(world, options.rounds),
         "e2b": lambda world: e2b.measure(world, options.creates),
+        "template-claims": lambda world: template_claims.measure(world, options.creates),
         "snapshots": lambda world: snapshots.measure(world, options.rounds, options.shrink, options.rows),
         "inventory": lambda world: inventory.measure(world, options.objects),
         "reflection": lambda world: reflection.measure(world, options.rounds),
@@ -80,7 +82,10 @@ def main():
         help="scale: claims over which memory is followed",
     )
     parser.add_argument(
-        "--creates", type=up_to(MAX_POOL_SIZE), default=30, help="e2b: sandboxes of each kind"
+        "--creates",
+        type=up_to(MAX_POOL_SIZE),
+        default=30,
+        help="e2b, template-claims: sandboxes of each kind",
     )
     parser.add_argument("--objects", type=sizes, default="10000,100000", help="inventory: ConfigMaps")
     parser.add_argument("--shrink", type=up_to(100), default=1, help="snapshots: divide the sizes by this")

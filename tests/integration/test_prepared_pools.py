@@ -5,6 +5,7 @@ import signal
 
 from sandfleet.resources.names import CHECKPOINTS
 from tests.support.agent_pools import claim
+from tests.support.fleet_pools import FleetPool
 from tests.support.pauses import error_of, once, signal_agent
 from tests.support.waiting import eventually
 from tests.support.world import pod_template
@@ -133,3 +134,14 @@ async def test_a_failed_preparation_shows_its_cause_in_the_pool_and_in_the_claim
         return await world.events("preparation_failed")
 
     await eventually(failures)
+
+
+async def test_a_member_prepares_its_stock_from_the_hubs_snapshot(fleet):
+    built = await snapshot_with_files(fleet)
+    async with FleetPool(fleet) as pool:
+        preparation = PREPARATION | {"snapshot": built.id}
+        await pool.apply(0, "member-1=1", owner=fleet.owner, preparation=preparation, **INJECTED)
+        await pool.wait_for_stock(0, 1, 0)
+        sandbox = await claim(fleet, env_vars={"SHAPE": "square"})
+        assert sandbox.cluster == "member-1"
+        assert await starts_seen_by(sandbox) == [FIRST_START]

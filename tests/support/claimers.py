@@ -292,6 +292,7 @@ class Claimer:
             None,
             Outcomes(presenter, nats_clock, demand),
             nats_clock,
+            None,
         )
         self.claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))
         finder = SandboxFinder(index, None, clusters, records, None, now)

@@ -128,6 +128,7 @@ services:
         resources:
         - templatebuilds
         verbs:
+        - get
         - list
       - apiGroups:
         - ''

@@ -21,6 +21,7 @@ Pairs = dict[str, str] | None
 class ClaimOptions(TypedDict, total=False):
     id: Annotated[Text, "The claim's id, which makes it safe to repeat. Random by default."]
     batch: Annotated[Text, "The batch that the claim belongs to. A named batch is safe to repeat."]
+    template: Annotated[Text, "A built template in place of a pool, as name, name:tag or name:buildID."]
     snapshot: Annotated[Text, "Start with the files of the snapshot that has this id or name."]
     namespace: Annotated[Text, "The pool's namespace. By default the snapshot's, else 'default'."]
     timeout_seconds: Annotated[Seconds, "How long to wait for a sandbox. By default 60 seconds."]

@@ -241,6 +241,12 @@ class ClaimRequest(Request):
         return mounts
 
     @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if self.template and (self.pool or self.snapshot):
+            raise ValueError("template rules out pool and snapshot, since it decides both")
+        return self
+
+    @model_validator(mode="after")
     def _skips_nothing_that_it_needs(self) -> Self:
         if self.skip_init_runtime and (self.env_vars or self.dynamic_volumes_mount):
             raise ValueError(

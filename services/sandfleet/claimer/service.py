@@ -72,6 +72,7 @@ from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.claimer.state.shares import Trimmer
 from sandfleet.claimer.state.snapshots import Snapshots
+from sandfleet.claimer.state.templates import Templates
 from sandfleet.claimer.state.unstored import RELEASES_CONFIG_MAP, Endings, UnstoredReleases
 from sandfleet.claimer.state.warm_stock import WarmStock
 from sandfleet.kube import HUB, clock
@@ -95,9 +96,10 @@ from sandfleet.resources.names import (
 from sandfleet.resources.sandboxes.announcement import Announcement
 from sandfleet.resources.sandboxes.nodes import Node
 from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.templates.objects import BuildSummary
 from sandfleet.runtime.rbac import Rule, keeping_role
 from sandfleet.runtime.runtime import Runtime
-from sandfleet.runtime.sandboxes import availability, endings
+from sandfleet.runtime.sandboxes import availability, build_news, endings
 from sandfleet.runtime.sandboxes.snapshots import PUBLISHES as SNAPSHOT_PUBLISHES
 from sandfleet.runtime.service import Service
 
@@ -124,6 +126,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         connections, runtime.hosts, runtime.loaded, runtime.wait_until, events, sandboxes
     )
     pools = Pools(kube, runtime.can_write, settings.hub_namespaces, pool_objects, index, clusters)
+    builds = runtime.cache(TEMPLATE_BUILDS, BuildSummary.read, where=HUB.__eq__, optional=True)
+    templates = Templates(bus, spawn, builds, pools, owners)
     stock = WarmStock(
         sandboxes, nodes, partial(Stock, settings.lock_concurrency, pools.current_revision, now)
     )
@@ -155,7 +159,9 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     locker, setup = Locker(keys, sandboxes, writer, quota), Setup(index, writer, agents, preparer)
     outcomes = Outcomes(presenter, nats_clock, demand)
     restorer = Restorer(kube, snapshots, pools, setup)
-    runner = ClaimRunner(index, clusters, checks, sources, locker, setup, restorer, outcomes, nats_clock)
+    runner = ClaimRunner(
+        index, clusters, checks, sources, locker, setup, restorer, outcomes, nats_clock, templates
+    )
     claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))
     collector = LockCollector(connections, events, index, records, writer, claims.is_running, now)
 
@@ -314,6 +320,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     for worker in revoker, results_trimmer, events_trimmer, demand:
         spawn(worker.run())
     spawn(peers.listen())
+    spawn(templates.follow_news())
     spawn(nats_clock.follow())
     spawn(reinitializer.serve_gateways())
     spawn(wakes.serve_gateways())
@@ -355,7 +362,10 @@ SERVICE = Service(
     host_probe_seconds=1,
     event_source="claimer",
     reconciles=True,
-    caches=(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS, NODES, CHECKPOINTS, ANNOUNCEMENTS),
+    caches=(
+        *(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS, NODES),
+        *(CHECKPOINTS, ANNOUNCEMENTS, TEMPLATE_BUILDS),
+    ),
     rules=(
         Rule(SANDBOXES, ("get", "list", "create", "patch", "delete")),
         Rule(SANDBOX_SETS, ("get",)),
@@ -367,7 +377,7 @@ SERVICE = Service(
         Rule(SANDBOX_OWNERS, ("get",)),
         Rule(CHECKPOINTS, ("get", "list", "create", "patch", "delete")),
         Rule(ANNOUNCEMENTS, ("get", "create", "patch", "delete")),
-        Rule(TEMPLATE_BUILDS, ("list",)),
+        Rule(TEMPLATE_BUILDS, ("get", "list")),
         Rule(PODS, ("get",)),  # For the digest of the image onto which a snapshot is to be restored.
     ),
     system_rights=(
@@ -408,5 +418,6 @@ SERVICE = Service(
         f"{subjects.PEERS}.*",
         subjects.INIT,
         subjects.WAKE,
+        build_news.SUBJECT,
     ),
 )

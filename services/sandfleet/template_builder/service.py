@@ -1,7 +1,10 @@
+from functools import partial
+
 from sandfleet.kube import HUB
 from sandfleet.resources import names
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.sandboxes import build_news
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.tasks import race
 from sandfleet.template_builder.building import wiring as building
@@ -13,6 +16,7 @@ from sandfleet.template_builder.state import State
 
 async def run(runtime: Runtime[TemplateBuilderSettings]) -> None:
     state = State(runtime)
+    state.builds.on_change(partial(build_news.tell_claimers, runtime.bus, runtime.spawn))
     pools = Pools(state)
     run_catalog = catalog.set_up(runtime, state, pools)
     run_builds = building.set_up(runtime, state, pools)
@@ -48,6 +52,6 @@ SERVICE = Service(
         *building.RULES,
     ),
     secret_verbs=catalog.SECRET_VERBS,
-    publishes=(*catalog.PUBLISHES, *building.PUBLISHES),
+    publishes=(build_news.SUBJECT, *catalog.PUBLISHES, *building.PUBLISHES),
     subscribes=(*catalog.SUBSCRIBES, *building.SUBSCRIBES),
 )

@@ -37,8 +37,8 @@ async def claim(
     **options: Unpack[ClaimOptions],
 ) -> None:
     """Take a warm sandbox from a pool. The pool may set other defaults for the options."""
-    if pool is None and options["snapshot"] is None:
-        raise typer.BadParameter("give a pool, or --snapshot", param_hint="POOL")
+    if pool is None and options["snapshot"] is None and options["template"] is None:
+        raise typer.BadParameter("give a pool, or --snapshot or --template", param_hint="POOL")
     if count is not None:
         if options["id"] and options["batch"]:
             raise typer.BadParameter("with --count it is another way to give --batch", param_hint="--id")

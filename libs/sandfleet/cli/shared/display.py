@@ -30,6 +30,7 @@ def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -
         ("why", sandbox.message),
         ("lost", describe_loss(sandbox)),
         ("restarted", sandbox.restarted_at and f"{_dated(sandbox.restarted_at)}, {RESTART_COSTS}"),
+        ("template", sandbox.template and f"{sandbox.template}:{sandbox.build}"),
         ("pool", sandbox.pool),
         ("object", f"{sandbox.cluster}/{sandbox.remote_namespace or sandbox.namespace}/{sandbox.name}"),
         ("image", sandbox.image),

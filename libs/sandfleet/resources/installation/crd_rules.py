@@ -41,6 +41,12 @@ def add_template_rules(crd: Json) -> None:
             ]
     for name in fields.keys() & _UNSUPPORTED:
         fields[name][_RULES] = [_refusal("Sandfleet does not support it")]
+    if "owner" in fields:
+        # Its stock may hold that owner's files.
+        test = "!has(oldSelf.owner) || has(self.owner) && self.owner == oldSelf.owner"
+        spec[_RULES] = [
+            {"rule": test, "fieldPath": ".owner", "message": "owner cannot be changed or removed"}
+        ]
     for level in (root, spec, fields["template"]):
         _refuse_pod_fields(level)
 

@@ -5,7 +5,7 @@ from typing import Self
 
 from sandfleet.kube import HUB, Json, Key, clock
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.names import SOURCE_ANNOTATION, WITHDRAWN_ANNOTATION
+from sandfleet.resources.names import BUILT_LABEL, SOURCE_ANNOTATION, WITHDRAWN_ANNOTATION
 from sandfleet.resources.sandboxes.floors import Floors
 
 
@@ -21,6 +21,8 @@ class Pool(Declared):
     home: Key | None = None
     """The pool that claims name: itself in the hub, and its source if it is a copy in a member."""
     withdrawn: bool = False
+    is_built: bool = False
+    """The template builder made it. There may be thousands of those."""
     floors: Floors | None = None
 
     @classmethod
@@ -28,6 +30,7 @@ class Pool(Declared):
         pool, annotations = super(Pool, cls).read(cluster, obj), obj["metadata"].get("annotations", {})
         source = annotations.get(SOURCE_ANNOTATION, "").split("/")
         pool.floors = Floors.of(annotations)
+        pool.is_built = BUILT_LABEL in obj["metadata"].get("labels", {})
         if cluster == HUB:
             pool.home = pool.key
         elif len(source) == 4 and (source[0], source[2]) == ("sandboxset", pool.key.name):
@@ -37,6 +40,13 @@ class Pool(Declared):
     @property
     def home_namespace(self) -> str:
         return (self.home or self.key).namespace
+
+    @property
+    def owner(self) -> str | None:
+        return self.spec.get("owner")
+
+    def is_open_to(self, owner: str) -> bool:
+        return self.owner in (None, owner)
 
     @property
     def id(self) -> str:

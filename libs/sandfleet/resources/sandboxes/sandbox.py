@@ -172,6 +172,8 @@ class Sandbox:
     prepared: PreparationOutcome | None = None
     is_for_snapshot: bool = False
     """Its claim restores a snapshot into it."""
+    built_from: str = ""
+    """Its template's name and its build's id, with a colon between."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -242,6 +244,7 @@ class Sandbox:
             "idle_seconds": int(idle) if idle.isdecimal() and len(idle) < 10 else 0,
             "preparation": PreparationPlan.read(spec),
             "prepared": PreparationOutcome.read(annotations),
+            "built_from": annotations.get(names.BUILT_FROM_ANNOTATION, ""),
             "is_for_snapshot": names.SNAPSHOT_ANNOTATION in annotations,
             "images": images,
             "outdated": not _same_images(images, pod.get("images", ())),
@@ -412,6 +415,7 @@ class Sandbox:
         """Returns what an owner sees, without the token, the labels and the annotations."""
         state, loss, pause = self.state(now), self.loss, self.active_pause
         is_stopped = self.paused and not self.has_run
+        template, _, build = self.built_from.partition(":")
         return SandboxInfo(
             id=self.id,
             cluster=self.key.cluster,
@@ -419,6 +423,8 @@ class Sandbox:
             remote_namespace=self.key.namespace if self.mirrors else None,
             name=self.key.name,
             pool=self.pool,
+            template=template or None,
+            build=build or None,
             owner=self.owner or "",
             claim=self.claim or "",
             batch=self.batch,

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import os
+import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -18,6 +20,7 @@ from sandfleet.agent.settings import Settings
 from sandfleet.agent.snapshots.job import Job
 from sandfleet.agent.system.children import Children
 from sandfleet.agent.system.root import provide_sdk_user, set_up_user
+from sandfleet.agent.system.sudo import provide_sudo
 from sandfleet.agent.system.users import SDK_USER, Users
 from sandfleet.envd.preparation import (
     ANSWER_SECONDS,
@@ -106,6 +109,7 @@ class Preparer:
         try:
             provide_sdk_user()
             self._set_defaults()
+            self._provide_sudo()
             if workdir := self._users.default.workdir:
                 make_folders(workdir, self._users.default)
             commands = Commands(self._users.default, self._children, self._tasks)
@@ -130,6 +134,15 @@ class Preparer:
         set_up_user(
             self._users.default, settings.sudoers_file, settings.confined_by, self._users.named(SDK_USER)
         )
+
+    def _provide_sudo(self) -> None:
+        if (
+            os.geteuid() == 0
+            and self._settings.confined_by
+            and not shutil.which("sudo", path="/usr/bin:/bin")
+        ):
+            with suppress(OSError):  # The root file system may be read-only.
+                provide_sudo({self._users.default.uid, self._users.named(SDK_USER).uid})
 
     def _show_stage(self) -> None:
         if self._is_half_restored or ("snapshot" in self._wanted and Step.RESTORED not in self._notes):

@@ -127,9 +127,9 @@ class Preparer:
             return sandbox.holder.claim.owner
         key, cache = sandbox.key._replace(name=sandbox.pool), self.pools.cache
         pool = sandbox.pool and (cache.get(key) or await cache.get_live(key))
-        if not (pool and (owner := pool.spec.get("owner"))):
+        if not (pool and pool.owner):
             raise SandfleetError(Code.INVALID, "only a pool with spec.owner can name a snapshot")
-        return str(owner)
+        return pool.owner
 
     async def _write(self, began_with: CachedSandbox, outcome: PreparationOutcome) -> None:
         while latest := self._still_due(began_with):

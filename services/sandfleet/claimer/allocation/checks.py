@@ -23,7 +23,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.sandboxes.features import agent_of
 from sandfleet.resources.sandboxes.pauses import most_kept
 from sandfleet.resources.sandboxes.pool import Pool
-from sandfleet.resources.sandboxes.templates import agent_container
+from sandfleet.resources.sandboxes.templates import InvalidSpec, agent_container
 
 # A claim that is quicker, as a warm one is, is spared the question whether its caller lives.
 QUICK_SECONDS = 1
@@ -52,9 +52,13 @@ class ClaimChecks:
         policy, request = self.owners.policy(claim.owner), claim.request
         # First, so that an owner learns nothing of the pools in other namespaces.
         policy.check_namespace(claim.owner, request.namespace)
-        pool = await self.pools.find(claim.pool_key)
+        pool = await self.pools.find(claim.pool_key, claim.owner)
         self.pools.check_sandboxes_valid(pool)
-        return pool, resolve_options(claim, claim_defaults(pool.spec), policy, pool.spec)
+        spec = pool.spec
+        if request.snapshot and "templateRef" in spec:  # Its preparation decides whether stock will do.
+            with contextlib.suppress(InvalidSpec):
+                spec = spec | (await self.pools.template(pool)).fields
+        return pool, resolve_options(claim, claim_defaults(pool.spec), policy, spec)
 
     async def check(self, claim: SubmittedClaim, pool: Pool, options: ResolvedOptions) -> None:
         """Raises `SandfleetError` before any sandbox is spent."""

@@ -56,7 +56,9 @@ class Restorer:
         if run.held_snapshot is None and not claim.forked_from:  # A fork holds it for all of its children.
             await hold(snapshots.hub, snapshot, _holder(run), record.deadline + SAFETY_SHUTDOWN_SECONDS)
             run.held_snapshot = snapshot
-        run.revise(record.restoring(snapshot.id, snapshot.key.namespace, asked.pool or snapshot.pool))
+        pool = asked.pool or snapshot.pool
+        built_from = snapshot.built_from if pool == snapshot.pool else None
+        run.revise(record.restoring(snapshot.id, snapshot.key.namespace, pool).of_template(pool, built_from))
         run.seen.snapshot = snapshot
 
     async def match_image(self, run: ClaimRun, sandbox: Sandbox) -> None:

@@ -19,6 +19,7 @@ from sandfleet.claimer.model.state_machine import next_step
 from sandfleet.claimer.state.clusters import ClusterSelection
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
+from sandfleet.claimer.state.templates import Templates
 from sandfleet.kube import KubeError
 from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.replies import ClaimResult, Step
@@ -39,6 +40,7 @@ class ClaimRunner:
     restorer: Restorer
     outcomes: Outcomes
     nats_clock: NatsClock
+    templates: Templates
 
     async def run(self, run: ClaimRun) -> ClaimResult | None:
         """None if there is no room here for a claim that another claimer has admitted."""
@@ -99,6 +101,10 @@ class ClaimRunner:
                 run.begin(
                     self.nats_clock.as_hub_time(run.claim.submitted_at) + run.claim.request.timeout_seconds
                 )
+            case steps.FindTemplate():
+                request = run.claim.request
+                found = await self.templates.find(run.claim.owner, request.namespace, request.template or "")
+                run.revise(run.record.of_template(*found))
             case steps.FindSnapshot():
                 await self.restorer.find(run)
             case steps.MatchImage():

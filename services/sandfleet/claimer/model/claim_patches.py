@@ -33,6 +33,8 @@ def lock_patch(
         lock[names.PREVIEWS_ANNOTATION] = request.previews
     if request.snapshot:
         lock[names.SNAPSHOT_ANNOTATION] = request.snapshot
+    if claim.built_from:
+        lock[names.BUILT_FROM_ANNOTATION] = claim.built_from
     if claim.forked_from:
         lock[names.FORKED_FROM_ANNOTATION] = claim.forked_from
     if options.auto_resume:

@@ -88,6 +88,8 @@ class Record(StoredModel):
     """The name chosen for a sandbox that is created for this claim."""
     cold_place: tuple[str, str] | None = None
     """That sandbox's cluster and namespace, if it is not beside the hub's pool."""
+    built_from: str | None = None
+    """The template and the build that `pool` stands for, wherever its tag has moved since."""
     snapshot: str | None = None
     """The id of the snapshot to restore, whatever has become of its name since."""
     snapshot_image: str | None = None
@@ -128,6 +130,9 @@ class Record(StoredModel):
     def begun(self, digest: str, namespace: str | None, pool: str | None, deadline: float) -> Self:
         """A first try, or a new one after a failure."""
         return self._with(_BLANK, digest=digest, namespace=namespace, pool=pool, deadline=deadline)
+
+    def of_template(self, pool: str | None, built_from: str | None) -> Self:
+        return self._with(pool=pool, built_from=built_from)
 
     def restoring(self, snapshot: str, namespace: str | None, pool: str | None) -> Self:
         return self._with(snapshot=snapshot, namespace=namespace, pool=pool, snapshot_image=None)

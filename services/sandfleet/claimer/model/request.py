@@ -40,14 +40,16 @@ class SubmittedClaim:
     """What `digest` is on a claimer that signs with another key."""
     forked_from: str | None = None
     """For a child of a fork, whose snapshot is private: the source's id."""
+    built_from: str | None = None
 
     def as_decided(self, record: Record) -> "SubmittedClaim":
-        """With the snapshot's id in place of its name, and with what follows from that snapshot."""
-        if not (self.request.snapshot and record.snapshot and record.pending):
+        """With its template's pool, or with its snapshot's id and what follows from that snapshot."""
+        decided = {"namespace": record.namespace, "pool": record.pool or ""}
+        if self.request.snapshot and record.snapshot and record.pending:
+            decided |= {"snapshot": record.snapshot, "image": record.snapshot_image}
+        elif not (self.request.template and record.pool and record.pending):
             return self
-        place = {"namespace": record.namespace, "pool": record.pool or ""}
-        decided = place | {"snapshot": record.snapshot, "image": record.snapshot_image}
-        return replace(self, request=self.request.model_copy(update=decided))
+        return replace(self, request=self.request.model_copy(update=decided), built_from=record.built_from)
 
     def has_digest(self, digest: str | None) -> bool:
         return digest == self.digest or digest in self.other_digests

@@ -9,6 +9,7 @@ from sandfleet.kube import Json
 from sandfleet.messages.base import moment, parse_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.snapshots import SnapshotInfo, SnapshotState
+from sandfleet.resources.names import BUILT_FROM_ANNOTATION
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase, digest_of
 
 # Kubernetes' own times are in whole seconds, in which a name may move twice.
@@ -27,6 +28,8 @@ class CachedSnapshot(Checkpoint):
     asked_at: float
     has_lost_name: bool
     damaged_at: float | None
+    built_from: str | None = None
+    """The template and the build that its source was of."""
 
     @property
     def holder(self) -> str | None:
@@ -55,6 +58,7 @@ def read_snapshot(cluster: str, obj: Json) -> CachedSnapshot:
         asked_at=parse_time(notes.get(ASKED_AT_ANNOTATION)) or checkpoint.created_at,
         has_lost_name=NAME_MOVED_ANNOTATION in notes,
         damaged_at=parse_time(notes.get(DAMAGED_AT_ANNOTATION)),
+        built_from=notes.get(BUILT_FROM_ANNOTATION),
     )
 
 

@@ -1,6 +1,7 @@
 """A claim's state machine: `next_step` says what comes next.
 
 A warm claim takes Begin, FindPool, Check, Acquire, StoreIntent, Lock, HandOut and Answer.
+One of a template also takes FindTemplate.
 One from a snapshot also takes FindSnapshot, MatchImage, Restore, SetUp and ConfirmRestore.
 """
 
@@ -106,6 +107,8 @@ def _towards_intent(state: ClaimState, now: float) -> steps.Work:
     if not seen.pool:
         if now > record.deadline + LAST_CHANCE_SECONDS:
             return _fail(record, state.timeout())
+        if state.claim.request.template and not record.pool:
+            return steps.FindTemplate()
         return (
             steps.FindSnapshot() if state.claim.request.snapshot and not seen.snapshot else steps.FindPool()
         )

@@ -40,6 +40,11 @@ class Begin:
 
 
 @dataclass(slots=True)
+class FindTemplate:
+    """Resolves the template that the claim names to a build, and so to a pool."""
+
+
+@dataclass(slots=True)
 class FindSnapshot:
     """Finds and holds the snapshot that the claim names, which may also decide its pool."""
 
@@ -181,7 +186,7 @@ class IfUnchanged:
     then: KeepFailed | Abandon | Fail
 
 
-_Starting = Repair | Begin | FindPool | Check
+_Starting = Repair | Begin | FindTemplate | FindPool | Check
 _Acquiring = Acquire | AwaitFreshCache | StoreIntent | Lock | LeaveMember | Retry
 _SettingUp = SetUp | AnnounceSetup | AwaitReady | IfUnchanged | KeepFailed | Abandon
 Restoring = FindSnapshot | MatchImage | Restore | ConfirmRestore

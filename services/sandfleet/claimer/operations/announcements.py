@@ -114,10 +114,7 @@ class AnnouncementOperations:
 
     async def _find_pool(self, owner: str, request: ExpectRequest) -> Pool:
         name = request.pool or await self._pool_of(owner, request.namespace, request.template or "")
-        pool = await self.pools.find(Key(HUB, request.namespace, name))
-        if pool.spec.get("owner", owner) != owner:
-            raise SandfleetError(Code.UNKNOWN_POOL, f"namespace {request.namespace} has no pool {name}")
-        return pool
+        return await self.pools.find(Key(HUB, request.namespace, name), owner)
 
     async def _pool_of(self, owner: str, namespace: str, template: str) -> str:
         try:

@@ -121,7 +121,7 @@ class LifecycleOperations:
     async def update(self, owner: str, request: UpdateRequest) -> PendingReply:
         before, image = await self._target(owner, request), request.image
         if before.holder and image not in (before.holder.first_image, *before.images[:1]):
-            pool = await self.pools.find(Key(HUB, before.home_namespace, before.pool))
+            pool = await self.pools.find(Key(HUB, before.home_namespace, before.pool), owner)
             await self.pools.check_image(pool, image)
         sandbox, changed = await self._change(before, partial(_image_patch, image))
         if changed:

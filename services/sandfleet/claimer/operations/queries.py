@@ -80,7 +80,8 @@ class Queries:
             raise SandfleetError(Code.NOT_FOUND, f"{owner} has no claim {key.id} that a claimer has read")
         locked = self.index.cache.get(record.intent.key) if record.intent else None
         locked = locked if locked and record.intent and locked.locked_by(record.intent) else None
-        problem = self.pools.problem(Key(HUB, record.namespace or "", record.pool or ""))
+        pool = self.pools.visible(Key(HUB, record.namespace or "", record.pool or ""), owner)
+        problem = self.pools.problem(pool.key) if pool else None
         explanation = explain_record(key.id, record, locked, problem)
         if record.sandbox:
             explanation.sandbox = await self.presenter.describe_served(record, with_token=False)
@@ -102,7 +103,8 @@ class Queries:
             policy.check_namespace(owner, request.namespace)
         wanted = (p for p in pools.cache.values() if p.home and request.namespace in (None, p.home_namespace))
         later = (p for p in wanted if str(p.key) > request.page_token and policy.allows(p.home_namespace))
-        page = heapq.nsmallest(POOLS_PER_PAGE, later, key=lambda pool: str(pool.key))
+        listed = (p for p in later if pools.is_listed(p, owner, self.stocks[p.key.cluster]))
+        page = heapq.nsmallest(POOLS_PER_PAGE, listed, key=lambda pool: str(pool.key))
         next_page_token = str(page[-1].key) if len(page) == POOLS_PER_PAGE else None
         return PoolsReply(
             pools=[pools.describe(pool, self.stocks[pool.key.cluster]) for pool in page],

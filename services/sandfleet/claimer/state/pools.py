@@ -48,12 +48,14 @@ class Pools:
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
         self._by_id = self.cache.index(lambda pool: pool.id)
         self._by_home = self.cache.index(lambda pool: pool.home)
+        self._named_in = self.cache.index(lambda pool: None if pool.is_built else pool.key[:2])
         self._starting = self.index.cache.index(_pool_if_starting)
         self.gone: Signal[[Pool]] = Signal()
         self.places_changed: Signal[[Key]] = Signal()
         """With a pool that has come to a cluster, or left one."""
 
-    async def find(self, key: Key) -> Pool:
+    async def find(self, key: Key, owner: str) -> Pool:
+        """Another owner's pool gets the very answer that an unknown one does."""
         pool = self.cache.get(key)
         served = self.hub_namespaces
         if served and key.cluster == HUB and key.namespace not in served:
@@ -61,15 +63,23 @@ class Pools:
         if pool is None:
             async with self._lookups:  # It may have been applied a moment ago.
                 pool = await self.cache.get_live(key)
-        if pool is None:
-            siblings = [other.key.name for other in self.cache.values() if other.key[:2] == key[:2]]
-            hint = "".join(
-                f"; did you mean {near}?" for near in difflib.get_close_matches(key.name, siblings, n=1)
-            )
+        if pool is None or not pool.is_open_to(owner):
+            hint = self.hint(key, owner)
             raise SandfleetError(Code.UNKNOWN_POOL, f"namespace {key.namespace} has no pool {key.name}{hint}")
         if pool.deleting:
             raise SandfleetError(Code.UNKNOWN_POOL, f"pool {key.name} is being deleted")
         return pool
+
+    def visible(self, key: Key, owner: str) -> Pool | None:
+        pool = self.cache.get(key)
+        return pool if pool and pool.is_open_to(owner) else None
+
+    def hint(self, key: Key, owner: str) -> str:
+        """For the end of a message about an unknown name."""
+        siblings = [each.key.name for each in self._named_in[key[:2]] if each.is_open_to(owner)]
+        return "".join(
+            f"; did you mean {near}?" for near in difflib.get_close_matches(key.name, siblings, n=1)
+        )
 
     async def template(self, pool: Pool) -> Template:
         """What a sandbox of the pool is made from now."""
@@ -154,11 +164,19 @@ class Pools:
             f"{ready['reason']}: {ready['message']}" if ready.get("message") else None
         )
 
+    def is_listed(self, pool: Pool, owner: str, stock: Stock) -> bool:
+        """A built template's pool is left out while it is idle."""
+        if not pool.is_built or not pool.is_open_to(owner):
+            return pool.is_open_to(owner)
+        is_wanted = pool.replicas or pool.status.get("replicas") or stock.waiting(pool.id)
+        return bool(is_wanted or self.index.by_pool.count(pool.key))
+
     def describe(self, pool: Pool, stock: Stock) -> PoolInfo:
         return PoolInfo(
             cluster=pool.key.cluster,
             namespace=pool.home_namespace,
             name=pool.key.name,
+            owner=pool.owner,
             desired=pool.replicas,
             available=stock.available(pool.id),
             updated=pool.status.get("updatedAvailableReplicas", 0),

@@ -107,6 +107,8 @@ class Snapshots:
         key, origin = Key(HUB, source.home_namespace, name), {"sandboxId": source.id}
         obj = new_checkpoint(key.namespace, name, owner, spec | origin, hold)
         obj["metadata"]["annotations"][ASKED_AT_ANNOTATION] = format_precise_time(self.now())
+        if source.built_from:
+            obj["metadata"]["annotations"][names.BUILT_FROM_ANNOTATION] = source.built_from
         try:
             with _naming_a_missing_crd():
                 return self.cache.apply_response(HUB, await self.hub.create(names.CHECKPOINTS, obj))

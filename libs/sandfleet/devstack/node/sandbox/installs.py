@@ -12,9 +12,21 @@ from pathlib import Path
 from sandfleet.devstack.node.sandbox.base_layer import replace_file
 from sandfleet.devstack.node.sandbox.namespaces import util_linux
 from sandfleet.devstack.state import remove
+from sandfleet.envd.sudo import sudo_script
 
 HOOK = Path(__file__).with_name("python_hook.py")
-SUDO = Path(__file__).with_name("sudo.sh")
+# It changes who the caller appears to be, in a user namespace, and grants nothing.
+BECOMING = """find_home() {
+    case $name in
+        root) id=0 home=/root ;;
+        user) id=1000 home=/home/user ;;
+        *) echo "sudo: a local sandbox has only the users root and user, not $name" >&2; return 1 ;;
+    esac
+}
+become() {
+    export TAR_OPTIONS="--no-same-owner ${TAR_OPTIONS-}"  # No other owner exists here.
+    exec "$unshare" --map-user=$id --map-group=$id "$@"
+}"""
 NO_SUDO = "echo 'sudo: this machine does not let a sandbox have a root user of its own' >&2; exit 1"
 MINOR = f"3.{sys.version_info.minor}"
 PYTHONS = ("python", "python3", f"python{MINOR}")
@@ -94,7 +106,7 @@ def node_programs(node: str) -> dict[str, Path]:
 
 
 def _sudo() -> str:
-    return f"unshare={shlex.quote(util_linux('unshare'))}\n{SUDO.read_text()}"
+    return sudo_script(f"unshare={shlex.quote(util_linux('unshare'))}\n{BECOMING}")
 
 
 def _write_script(path: Path, text: str) -> None:

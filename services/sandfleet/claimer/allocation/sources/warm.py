@@ -42,6 +42,7 @@ class WarmSource:
         )
         run.reservation.enter_context(ticket.queueing())
         place = pool.key._replace(cluster=next(iter(usable.values()), pool).key.cluster)
+        run.is_cold |= options.needs_new_pod  # No stock would serve it, so it is no demand.
         if not ticket.is_covered and not run.is_cold:
             run.is_cold = True
             self.demand.count(place, warm=False)

@@ -116,7 +116,8 @@ class SandboxClaims:
         locked = (sandbox for key in sorted(replicas.under_way) for sandbox in self.index.by_claim[key])
         if troubled := next((sandbox for sandbox in locked if sandbox.message), None):
             return why_not_ready(troubled)
-        return self.pools.problem(claim.key._replace(name=claim.spec.get("templateName", "")))
+        key = claim.key._replace(name=claim.spec.get("templateName", ""))
+        return self.pools.problem(key) if self.pools.visible(key, owner_for(key.namespace)) else None
 
     async def _complete(self, known: Declared, claimed: int, failure: ErrorInfo | None) -> None:
         if claim := await self._report(known, lambda c: status.completed(c, claimed, failure, self.now())):

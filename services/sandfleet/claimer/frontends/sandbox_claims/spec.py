@@ -31,6 +31,7 @@ DIGEST = "sandboxclaim"
 # As in OpenKruise Agents, except that no sandbox lives for ever.
 FALLBACKS = {"create_on_no_stock": True, "lifetime_seconds": MAX_LIFETIME_SECONDS}
 _PASSED_ON = (
+    "template",
     "snapshot",
     "labels",
     "annotations",

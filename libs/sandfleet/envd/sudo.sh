@@ -1,4 +1,4 @@
-# A local sandbox's sudo. It changes who the caller appears to be, in a user namespace, and grants nothing.
+# sudo's common options. sudo.py says what comes before this.
 name=root login= shell= keep_home=
 while [ $# -gt 0 ]; do
     case $1 in
@@ -10,7 +10,7 @@ while [ $# -gt 0 ]; do
         --shell) shell=1 ;;
         --preserve-env) keep_home=1 ;;
         --preserve-env=* | --non-interactive | --set-home | --stdin | --validate) ;;
-        -*[!EHKSiknsv]*) echo "sudo: a local sandbox's sudo has no option $1" >&2; exit 1 ;;
+        -*[!EHKSiknsv]*) echo "sudo: this stand-in for sudo has no option $1" >&2; exit 1 ;;
         -*)
             case $1 in *i*) login=1 ;; *s*) shell=1 ;; esac
             case $1 in *H*) keep_home= ;; *E*) keep_home=1 ;; esac
@@ -19,13 +19,8 @@ while [ $# -gt 0 ]; do
     esac
     shift
 done
-case $name in
-    root) id=0 home=/root ;;
-    user) id=1000 home=/home/user ;;
-    *) echo "sudo: a local sandbox has only the users root and user, not $name" >&2; exit 1 ;;
-esac
+find_home || exit
 export SUDO_USER="${USER:-user}" USER="$name" LOGNAME="$name"
-export TAR_OPTIONS="--no-same-owner ${TAR_OPTIONS-}"  # No other owner exists here.
 [ -n "$keep_home" ] && [ -z "$login" ] || export HOME="$home"
 [ -z "$login" ] || cd "$home" || exit
 if [ $# -eq 0 ]; then
@@ -34,4 +29,4 @@ if [ $# -eq 0 ]; then
 elif [ $# -eq 1 ] && [ -n "$login$shell" ]; then
     set -- bash -c "$1"
 fi
-exec "${unshare:?}" --map-user=$id --map-group=$id /usr/bin/env -- "$@"
+become /usr/bin/env -- "$@"
