@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from sandfleet.cli.observe.doctor import autoscalers as doctor
 from sandfleet.kube import KubeError
 from sandfleet.kube.resource import EVENTS
 from sandfleet.messages import demand
@@ -86,6 +87,8 @@ async def _cron(world):
     await apply_autoscaler(world, "timed", cronPolicies=policies)
     status = await wait_for_condition(world, "timed", "ScalingActive", "InvalidCronPolicy")
     assert [each["name"] for each in status["appliedCronPolicies"]] == ["one"]
+    findings = await doctor.check(world.kube)
+    assert f"InvalidCronPolicy: {world.namespace}/timed" in [each.found for each in findings]
     await wait_for_resize(world, "timed", "Cron", "from 0 to 2")
 
 
