@@ -24,7 +24,7 @@ class IdleTime:
         self._seconds = Counter()
 
     async def follow(self, world):
-        async for events in world.kube.watch(SANDBOXES, "", seconds=3600, namespace=world.namespace):
+        async for events in world.kube.watch(SANDBOXES, "0", seconds=3600, namespace=world.namespace):
             for event in (each for each in events if each["type"] != "BOOKMARK"):
                 obj, now = event["object"], time.monotonic()
                 key = pool, _ = obj["metadata"]["labels"][POOL_LABEL], name_of(obj)
