@@ -24,6 +24,7 @@ from sandfleet.resources.names import (
     ANNOUNCEMENTS,
     CHECKPOINTS,
     PEDIA_CLUSTERS,
+    POOL_AUTOSCALERS,
     SANDBOX_CLAIMS,
     SANDBOX_OWNERS,
     SANDBOX_SETS,
@@ -44,6 +45,7 @@ SECRETS = Resource("", "v1", "secrets")
 QUOTAS = Resource("", "v1", "resourcequotas")
 # Each before what it would make again.
 LEFTOVERS = (
+    POOL_AUTOSCALERS,
     TEMPLATES,
     TEMPLATE_BUILDS,
     ANNOUNCEMENTS,

@@ -7,8 +7,8 @@ import pytest
 from sandfleet.claimer.scheduling.multi_cluster import MultiClusterTicket
 from sandfleet.claimer.scheduling.stock import Stock, Ticket
 from sandfleet.reflector.kinds import KINDS
-from sandfleet.reflector.kinds.sandbox_set import parse_sizes
 from sandfleet.reflector.model.references import references_in
+from sandfleet.resources.fleet.member_sizes import parse_sizes
 from sandfleet.resources.names import SANDBOX_CLAIMS, SANDBOX_OWNERS
 from sandfleet.resources.registration.account import offloading_rules, sandbox_rules
 from sandfleet.resources.sandboxes.sandbox import Sandbox, controlled_by

@@ -9,6 +9,7 @@ from sandfleet.bus import Bus, BusError
 from sandfleet.bus.server import account_info, greeting, stream_details
 from sandfleet.cli.observe.doctor import (
     access,
+    autoscalers,
     crds,
     hub,
     limits,
@@ -35,6 +36,7 @@ NEED_KUBERNETES = (
     "kubernetes writes",
     "members",
     "owners",
+    autoscalers.CHECK,
     "permissions",
 )
 NEED_JETSTREAM = ("nats storage", "nats replicas", "nats writes", "claim records", user_namespaces.CHECK)
@@ -72,6 +74,7 @@ class CheckRunner:
                 await self._check("kubernetes writes", writes.check_kubernetes(kube, self._namespace))
                 await self._check("members", hub.check_members(kube))
                 await self._check("owners", access.check_owners(kube, self._namespace))
+                await self._check(autoscalers.CHECK, autoscalers.check(kube))
             else:
                 self._skip(NEED_KUBERNETES, "Kubernetes")
             if bus := await self._attempt("nats", self._reach_nats(nats_url)):
