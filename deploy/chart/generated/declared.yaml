@@ -541,6 +541,8 @@ services:
     - stale_seconds
     - stream_replicas
     - default_max_warm_sandboxes
+    - max_announced
+    - announcement_lead_seconds
     - time_zone
     rules:
       cluster:
@@ -576,6 +578,19 @@ services:
         - events
         verbs:
         - create
+        - patch
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - announcements
+        verbs:
+        - get
+        - delete
+      - apiGroups:
+        - sandfleet.io
+        resources:
+        - announcements/status
+        verbs:
         - patch
     watcherRules:
       cluster: []

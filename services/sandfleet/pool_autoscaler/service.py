@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from sandfleet.kube import HUB, clock
 from sandfleet.kube.resource import EVENTS
 from sandfleet.messages import demand
+from sandfleet.pool_autoscaler.announcements import wiring as announcing
 from sandfleet.pool_autoscaler.autoscalers import Autoscaler, Autoscalers
 from sandfleet.pool_autoscaler.budgets import Budgets
 from sandfleet.pool_autoscaler.ready_times import ReadyTimes, Start
@@ -16,7 +17,7 @@ from sandfleet.pool_autoscaler.scaler import Scaler
 from sandfleet.pool_autoscaler.settings import PoolAutoscalerSettings
 from sandfleet.pool_autoscaler.sizes import PoolSizes, SizedPool
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.names import POOL_AUTOSCALERS, SANDBOX_OWNERS, SANDBOX_SETS, SANDBOXES
+from sandfleet.resources.names import ANNOUNCEMENTS, POOL_AUTOSCALERS, SANDBOX_OWNERS, SANDBOX_SETS, SANDBOXES
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service
@@ -34,6 +35,9 @@ async def run(runtime: Runtime[PoolAutoscalerSettings]) -> None:
     budgets = Budgets(owners, sizes, settings.default_max_warm_sandboxes)
     reporter = Reporter(autoscalers.cache, runtime.events, runtime.recorder)
     scaler = Scaler(autoscalers, sizes, budgets, reporter, settings.time_zone)
+    announcements, run_announcements = announcing.set_up(
+        runtime, pools, autoscalers.max_replicas, budgets.limit
+    )
     reported: Signal[[demand.DemandReport]] = Signal()
 
     loop = runtime.reconciler(
@@ -49,6 +53,7 @@ async def run(runtime: Runtime[PoolAutoscalerSettings]) -> None:
     owners.on_change(budgets.on_owner_change)
     starts.on_change(ReadyTimes(scaler.on_ready_time).on_change)
     reported.connect(scaler.on_report)
+    reported.connect(announcements.on_report)
     budgets.due.connect(loop.enqueue)
     scaler.due.connect(loop.enqueue)
     scaler.due_within.connect(loop.enqueue_within)
@@ -64,7 +69,7 @@ async def run(runtime: Runtime[PoolAutoscalerSettings]) -> None:
 
     async def run_term() -> None:
         try:
-            await race(runtime.keep_running("the claimers' reports", listen), loop.run())
+            await race(runtime.keep_running("the claimers' reports", listen), loop.run(), run_announcements())
         finally:
             scaler.end_term()
 
@@ -73,18 +78,19 @@ async def run(runtime: Runtime[PoolAutoscalerSettings]) -> None:
 
 SERVICE = Service(
     name="pool-autoscaler",
-    summary="Sizes each pool that has a PoolAutoscaler.",
+    summary="Sizes each pool that has a PoolAutoscaler, and warms sandboxes for announced demand.",
     settings=PoolAutoscalerSettings,
     run=run,
     elected=True,
     serves_hosts=True,
     reconciles=True,
-    caches=(POOL_AUTOSCALERS, SANDBOX_SETS, SANDBOXES, SANDBOX_OWNERS),
+    caches=(POOL_AUTOSCALERS, SANDBOX_SETS, SANDBOXES, SANDBOX_OWNERS, ANNOUNCEMENTS),
     rules=(
         Rule(SANDBOX_SETS, ("get", "patch")),
         Rule(POOL_AUTOSCALERS, ("get",)),
         Rule(POOL_AUTOSCALERS, ("patch",), "status"),
         Rule(EVENTS, ("create", "patch")),
+        *announcing.RULES,
     ),
     subscribes=(demand.SUBJECT,),
 )

@@ -9,6 +9,10 @@ from sandfleet.runtime.settings import KubeSettings
 class PoolAutoscalerSettings(KubeSettings):
     default_max_warm_sandboxes: int = Field(default=DEFAULT_MAX_WARM_SANDBOXES, ge=0)
     """How many warm sandboxes an owner's pools may have in all, unless its SandboxOwner says."""
+    max_announced: int = Field(default=10_000, ge=0)
+    """How many sandboxes one owner may have announced for the same time."""
+    announcement_lead_seconds: float = Field(default=600, ge=0)
+    """How long before an announcement is due its warming begins, at the least."""
     time_zone: str = "UTC"
     """The time zone of cron policies that name none."""
 

@@ -1,0 +1,1 @@
+"""Warms sandboxes for announced demand, by setting floors under the sizes of pools."""
