@@ -6,10 +6,12 @@ import tempfile
 import uvloop
 
 from tests.bench import (
+    announced,
     claims,
     e2b,
     fill,
     fleet,
+    idle_templates,
     inventory,
     refill,
     reflection,
@@ -55,6 +57,8 @@ def main():
         "claims": lambda world: claims.measure(world, options.rounds),
         "refill": refill.measure,
         "scale": lambda world: scale.measure(world, options.churn),
+        "announced": lambda world: announced.measure(world, options.pool_size),
+        "idle-templates": lambda world: idle_templates.measure(world, options.templates),
         "watcher": lambda world: watcher.measure(world, options.rounds),
         "e2b": lambda world: e2b.measure(world, options.creates),
         "template-claims": lambda world: template_claims.measure(world, options.creates),
@@ -67,7 +71,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default all")
     parser.add_argument(
-        "--pool-size", type=up_to(MAX_POOL_SIZE), default=1000, help="fill: sandboxes in the pool"
+        "--pool-size", type=up_to(MAX_POOL_SIZE), default=1000, help="fill, announced: sandboxes in the pool"
     )
     parser.add_argument(
         "--rounds",
@@ -86,6 +90,9 @@ def main():
         type=up_to(MAX_POOL_SIZE),
         default=30,
         help="e2b, template-claims: sandboxes of each kind",
+    )
+    parser.add_argument(
+        "--templates", type=up_to(MAX_POOL_SIZE), default=2000, help="idle-templates: how many"
     )
     parser.add_argument("--objects", type=sizes, default="10000,100000", help="inventory: ConfigMaps")
     parser.add_argument("--shrink", type=up_to(100), default=1, help="snapshots: divide the sizes by this")
