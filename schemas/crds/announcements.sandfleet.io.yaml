@@ -99,12 +99,11 @@ spec:
               template:
                 maxLength: 256
                 type: string
-                description: 'Set by `expect`: the template whose pool `pool` is.'
+                description: 'Set by `expect`: the template that `pool` follows.'
               maxSandboxes:
                 minimum: 0
                 type: integer
-                description: 'Set by `expect`: the owner''s limit on sandboxes at
-                  that time.'
+                description: 'Set by `expect`: the owner''s limit on sandboxes.'
             required:
             - pool
             - count

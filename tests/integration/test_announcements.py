@@ -7,8 +7,9 @@ import pytest
 
 from sandfleet.client import Client, SandfleetError
 from sandfleet.kube import Rejected
-from sandfleet.resources.names import ANNOUNCEMENTS, POOL_AUTOSCALERS
+from sandfleet.resources.names import ANNOUNCEMENTS, POOL_AUTOSCALERS, TEMPLATE_BUILDS
 from sandfleet.resources.sandboxes.floors import FLOORS_ANNOTATION
+from tests.support.builds import built_pool, stored_build
 from tests.support.fleet_pools import FleetPool
 from tests.support.pools import events_about
 from tests.support.waiting import eventually, eventually_equal
@@ -118,7 +119,7 @@ async def test_an_announcement_stays_within_its_limits_and_lapses(world):
         ({"pool": "scaled"}, "quota_exceeded", "maxReplicas of the PoolAutoscaler of scaled, which is 3"),
         ({"pool": "mine"}, "quota_exceeded", f"maxWarmSandboxes of {world.owner}, which is 2"),
         ({"pool": "theirs"}, "unknown_pool", "has no pool theirs"),
-        ({"pool": None, "template": "none"}, "unknown_pool", "does not exist"),
+        ({"pool": None, "template": "none"}, "not_found", "does not exist"),
         ({"namespace": "elsewhere"}, "forbidden", "may not claim in namespace elsewhere"),
         ({"holdSeconds": 3601}, "invalid", "holdSeconds"),
         ({"template": "both"}, "invalid", "exactly one of pool and template"),
@@ -135,6 +136,9 @@ async def test_an_announcement_stays_within_its_limits_and_lapses(world):
     for verb in ("announcement", "cancel-announcement"):
         assert code(await world.ask(verb, {"id": "one"}, "somebody-else")) == "not_found"
 
+    await world.apply_owner(namespaces=["elsewhere-*"])
+    await wait_for(world, "one", "cancelled", 0, 0)
+
     with pytest.raises(Rejected, match="holdSeconds"):
         await world.apply(
             ANNOUNCEMENTS, "Announcement", "long", spec={"pool": "pool", "count": 2, "holdSeconds": 9999}
@@ -144,6 +148,20 @@ async def test_an_announcement_stays_within_its_limits_and_lapses(world):
     await world.kube.patch(ANNOUNCEMENTS, world.namespace, "by-kubectl", {"spec": {"holdSeconds": 1}})
     await world.some_events("announcement_lapsed")
     await world.wait_until_full(0)
+
+
+async def test_an_announcement_for_a_template_follows_a_rebuild(world):
+    for name in ("tpl-old", "tpl-new"):
+        await built_pool(world, name, world.owner)
+    old = await stored_build(world, world.owner, "tpl-old", "default")
+    await world.client.expect(template="app", count=2, id="app", namespace=world.namespace)
+    assert (await wait_for(world, "app", "ready", 2, 0)).pool == "tpl-old"
+    await stored_build(world, world.owner, "tpl-new", "default")
+    await world.delete(TEMPLATE_BUILDS, old)
+    await world.wait_until_full(2, "tpl-new")
+    await world.wait_until_full(0, "tpl-old")
+    await world.client.claim(template="app", namespace=world.namespace)
+    assert (await wait_for(world, "app", "ready", 1, 1)).pool == "tpl-new"
 
 
 async def test_the_share_of_a_cordoned_or_full_cluster_moves_and_outlasts_a_restart(fleet):

@@ -2,42 +2,15 @@
 
 import json
 import signal
-import uuid
 
 import pytest
 
 from sandfleet.kube import Rejected
 from sandfleet.resources import names
-from sandfleet.resources.templates.objects import TemplateId
 from tests.support.agent_pools import claim
-from tests.support.builds import start_build, step
+from tests.support.builds import built_pool, start_build, step, stored_build
 from tests.support.pauses import error_of
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import pod_template
-
-
-async def built_pool(world, name, owner):
-    spec = {
-        "replicas": 0,
-        "owner": owner,
-        "template": pod_template(),
-        "claimDefaults": {"createOnNoStock": True},
-    }
-    await world.apply(
-        names.SANDBOX_SETS, "SandboxSet", name, None, {"labels": {names.BUILT_LABEL: "true"}}, spec=spec
-    )
-
-
-async def stored_build(world, owner, pool, *tags):
-    """As the template builder, which this stack lacks, would leave it."""
-    labels = {names.BUILD_OF_LABEL: TemplateId(world.namespace, owner, "app").key.name}
-    build, spec = str(uuid.uuid4()), {"owner": owner, "template": "app", "tags": tags}
-    await world.apply(names.TEMPLATE_BUILDS, "TemplateBuild", build, None, {"labels": labels}, spec=spec)
-    status = {"phase": "Ready", "pool": pool} if pool else {"phase": "Building"}
-    await world.kube.patch(
-        names.TEMPLATE_BUILDS, world.namespace, build, {"status": status}, subresource="status"
-    )
-    return build
 
 
 async def test_only_its_owner_reaches_a_template_and_its_pool_at_each_door(world):

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from nats.errors import NoRespondersError
 
 from sandfleet.client.uploads import send_upload
+from sandfleet.resources import names
 from sandfleet.resources.names import TEMPLATE_BUILDS
+from sandfleet.resources.templates.objects import TemplateId
 from tests.support.waiting import eventually
-from tests.support.world import code
+from tests.support.world import code, pod_template
 
 
 def entry(name, kind=tarfile.REGTYPE, **fields):
@@ -96,4 +98,28 @@ async def start_build(world, template, *steps, owner=None, **recipe):
     await build.ask("register-build", id=build.id, template=template)
     base = {} if "fromTemplate" in recipe else {"fromImage": "python:3"}
     await build.ask("start-build", build=build.id, steps=steps, **base | recipe)
+    return build
+
+
+async def built_pool(world, name, owner):
+    spec = {
+        "replicas": 0,
+        "owner": owner,
+        "template": pod_template(),
+        "claimDefaults": {"createOnNoStock": True},
+    }
+    await world.apply(
+        names.SANDBOX_SETS, "SandboxSet", name, None, {"labels": {names.BUILT_LABEL: "true"}}, spec=spec
+    )
+
+
+async def stored_build(world, owner, pool, *tags):
+    """As the template builder, which this stack lacks, would leave it."""
+    labels = {names.BUILD_OF_LABEL: TemplateId(world.namespace, owner, "app").key.name}
+    build, spec = str(uuid.uuid4()), {"owner": owner, "template": "app", "tags": tags}
+    await world.apply(names.TEMPLATE_BUILDS, "TemplateBuild", build, None, {"labels": labels}, spec=spec)
+    status = {"phase": "Ready", "pool": pool} if pool else {"phase": "Building"}
+    await world.kube.patch(
+        names.TEMPLATE_BUILDS, world.namespace, build, {"status": status}, subresource="status"
+    )
     return build

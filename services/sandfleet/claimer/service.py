@@ -31,6 +31,7 @@ from sandfleet.claimer.model.record import KEPT_SECONDS, ClaimKey
 from sandfleet.claimer.model.sandbox import read_sandbox
 from sandfleet.claimer.model.snapshot import read_snapshot
 from sandfleet.claimer.model.steps import Source
+from sandfleet.claimer.operations.announcement_keeper import AnnouncementKeeper
 from sandfleet.claimer.operations.announcements import AnnouncementOperations
 from sandfleet.claimer.operations.ending_recorder import EndingRecorder
 from sandfleet.claimer.operations.history import HISTORY_PUBLISHES, history
@@ -192,7 +193,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     saving = SnapshotOperations(queries.get, index, owners, snapshots)
     forks = Forks(saving, snapshots, claims, releases, finder, presenter, agents, nats_clock, spawn, now)
     announced = runtime.cache(ANNOUNCEMENTS, Announcement.read, where=HUB.__eq__, optional=True)
-    announcing = AnnouncementOperations(kube(HUB), announced, owners, pools, now)
+    announcing = AnnouncementOperations(kube(HUB), announced, owners, pools, templates, now)
+    announcement_keeper = AnnouncementKeeper(announced, owners, templates, now)
     handlers: dict[str, Handler] = {
         "get": queries.get,
         "list": queries.list_sandboxes,
@@ -264,6 +266,9 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         idle_timer.due: reconciler(
             idle_timer.reconcile, name="idle", keys=idle_timer.keys, workers=IDLE_WORKERS
         ),
+        announcement_keeper.due: reconciler(
+            announcement_keeper.reconcile, name="announcements", keys=announcement_keeper.keys
+        ),
         controller.due: reconciler(
             controller.reconcile, name="sandbox-claims", keys=claim_objects.keys, workers=CLAIM_WORKERS
         ),
@@ -287,6 +292,9 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         sandboxes.on_change(part.on_sandbox_change)
     checkpoints.on_change(snapshots.on_change)
     announced.on_change(announcing.on_change)
+    announced.on_change(announcement_keeper.on_change)
+    builds.on_change(announcement_keeper.on_build_change)
+    owners.cache.on_change(announcement_keeper.on_owner_change)
     nodes.on_change(stock.on_node_change)
     claim_objects.on_change(controller.on_change)
     owners.cache.on_change(revoker.on_owner_change)

@@ -34,9 +34,9 @@ class AnnouncementSpec(Model):
     id: str | None = Field(default=None, pattern=IDENTIFIER_PATTERN)
     """Set by `expect`. The owner knows it by this, and it is deleted an hour after its end."""
     template: str | None = Field(default=None, max_length=256)
-    """Set by `expect`: the template whose pool `pool` is."""
+    """Set by `expect`: the template that `pool` follows."""
     max_sandboxes: int | None = Field(default=None, ge=0)
-    """Set by `expect`: the owner's limit on sandboxes at that time."""
+    """Set by `expect`: the owner's limit on sandboxes."""
 
 
 class AnnouncementStatus(Model):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.pools import Pools
+from sandfleet.claimer.state.templates import Templates
 from sandfleet.kube import HUB, Conflict, Key, Kube
 from sandfleet.messages.announcements import (
     AnnouncementInfo,
@@ -20,13 +21,10 @@ from sandfleet.messages.announcements import (
     ExpectRequest,
 )
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.templates import Reference
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.announcement import Announcement, announcement_name
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.schemas.announcement_models import AnnouncementSpec
-from sandfleet.resources.templates.objects import BuildSummary, TemplateId
-from sandfleet.resources.templates.resolving import not_resolved, resolve
 from sandfleet.runtime.caching.cache import Cache
 
 MAX_LIVE_PER_OWNER = 100
@@ -43,6 +41,7 @@ class AnnouncementOperations:
     cache: Cache[Announcement]
     owners: Owners
     pools: Pools
+    templates: Templates
     now: Callable[[], float]
 
     def __post_init__(self) -> None:
@@ -113,20 +112,10 @@ class AnnouncementOperations:
         raise SandfleetError(Code.UNAVAILABLE, f"announcement {request.id} was deleted as it was made")
 
     async def _find_pool(self, owner: str, request: ExpectRequest) -> Pool:
-        name = request.pool or await self._pool_of(owner, request.namespace, request.template or "")
+        name = (
+            request.pool or (await self.templates.find(owner, request.namespace, request.template or "")).pool
+        )
         return await self.pools.find(Key(HUB, request.namespace, name), owner)
-
-    async def _pool_of(self, owner: str, namespace: str, template: str) -> str:
-        try:
-            reference = Reference.parse(template)
-        except ValueError as error:
-            raise SandfleetError(Code.INVALID, f"template: {error}") from None
-        labels = f"{names.BUILD_OF_LABEL}={TemplateId(namespace, owner, reference.name).key.name}"
-        listed = self.hub.items(names.TEMPLATE_BUILDS, namespace, labels=labels)
-        builds = [BuildSummary.read(HUB, obj) async for obj in listed]
-        if (build := resolve(reference, builds)) and build.pool:
-            return build.pool
-        raise SandfleetError(Code.UNKNOWN_POOL, not_resolved(reference, builds).message)
 
     async def _make_room(self, owner: str) -> None:
         stored, now = self._owned(owner), self.now()

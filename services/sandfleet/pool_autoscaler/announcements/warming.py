@@ -51,7 +51,7 @@ class Warming:
         if available + sum(count for _, count in self._claims) >= need:
             self._short_since = None
         elif self._short_since is None:
-            self._short_since = now
+            self._short_since = now if before else now - SETTLE_SECONDS
         is_short = self._short_since is not None and now >= self._short_since + SETTLE_SECONDS
         shares, is_placed = share_out(need, places, kept, is_claimed=bool(self._claims))
         keep = {cluster: share for cluster, share in shares.items() if share}
