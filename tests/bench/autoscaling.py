@@ -24,13 +24,20 @@ class IdleTime:
         self._seconds = Counter()
 
     async def follow(self, world):
-        async for events in world.kube.watch(SANDBOXES, "0", seconds=3600, namespace=world.namespace):
-            for event in (each for each in events if each["type"] != "BOOKMARK"):
-                obj, now = event["object"], time.monotonic()
-                key = pool, _ = obj["metadata"]["labels"][POOL_LABEL], name_of(obj)
-                self._seconds[pool] += now - self.ready_since.pop(key, now)
-                if event["type"] != "DELETED" and "ownerReferences" in obj["metadata"] and is_ready(obj):
-                    self.ready_since[key] = now
+        listed = await world.kube.call("GET", SANDBOXES.path(world.namespace))
+        for obj in listed["items"]:
+            self._note("ADDED", obj)
+        version = listed["metadata"]["resourceVersion"]
+        async for events in world.kube.watch(SANDBOXES, version, seconds=3600, namespace=world.namespace):
+            for event in events:
+                if event["type"] != "BOOKMARK":
+                    self._note(event["type"], event["object"])
+
+    def _note(self, change, obj):
+        pool, now = obj["metadata"]["labels"][POOL_LABEL], time.monotonic()
+        self._seconds[pool] += now - self.ready_since.pop((pool, name_of(obj)), now)
+        if change != "DELETED" and "ownerReferences" in obj["metadata"] and is_ready(obj):
+            self.ready_since[pool, name_of(obj)] = now
 
     def so_far(self):
         seconds, now = Counter(self._seconds), time.monotonic()
