@@ -7,6 +7,7 @@ import uvloop
 
 from tests.bench import (
     announced,
+    autoscaling,
     claims,
     e2b,
     fill,
@@ -65,6 +66,7 @@ def main():
         "snapshots": lambda world: snapshots.measure(world, options.rounds, options.shrink, options.rows),
         "inventory": lambda world: inventory.measure(world, options.objects),
         "reflection": lambda world: reflection.measure(world, options.rounds),
+        "autoscaling": lambda world: autoscaling.measure(world, options.seed, options.start_seconds),
         "sharding": sharding.measure,
         "fleet": fleet.measure,
     }
@@ -98,6 +100,10 @@ def main():
     parser.add_argument("--shrink", type=up_to(100), default=1, help="snapshots: divide the sizes by this")
     parser.add_argument(
         "--rows", nargs="+", choices=snapshots.ROWS, default=snapshots.ROWS, help="snapshots: only these"
+    )
+    parser.add_argument("--seed", type=int, default=1, help="autoscaling: of the trace")
+    parser.add_argument(
+        "--start-seconds", type=up_to(60), default=1, help="autoscaling: how long a sandbox takes to start"
     )
     options = parser.parse_args()
     for part in [options.part] if options.part else parts:
