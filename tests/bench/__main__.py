@@ -5,6 +5,7 @@ import tempfile
 
 import uvloop
 
+from sandfleet.runtime.discovery import service_names
 from tests.bench import (
     announced,
     autoscaling,
@@ -34,6 +35,7 @@ STACK_OPTIONS = {
     "inventory": {"members": 1, "postgres": True},
     "reflection": {"members": 1},
     "fleet": {"members": 2},
+    "idle-templates": {"services": service_names()},
 }
 
 

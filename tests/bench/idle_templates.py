@@ -67,7 +67,7 @@ async def idle_cost(sides):
     world = sides.world
 
     async def cpu_seconds():
-        return {name: await world.metric(name, "process_cpu_seconds_total") for name in services_of(world)}
+        return {name: await world.metric(name, "process_cpu_seconds_total") for name in world.stack.services}
 
     await sides.settle()
     writes, before = await world.api_writes(), await cpu_seconds()
@@ -75,10 +75,6 @@ async def idle_cost(sides):
     used = {name: (seconds - before[name]) / IDLE_SECONDS for name, seconds in (await cpu_seconds()).items()}
     heaps = {name: heap_megabytes(world.stack.pid(name)) for name in used}
     return await world.api_writes() - writes, used, heaps
-
-
-def services_of(world):
-    return sorted({*world.stack.services, BUILDER})
 
 
 async def medians(sides):
@@ -96,7 +92,6 @@ async def medians(sides):
 async def measure(world, count):
     sides, sizes = Sides(world), {"pool": stock_for(SINGLES), "patched": PATCHED}
     await world.apply_owner(templates={"maxTemplates": count})
-    await world.start(BUILDER)
     await sides.fill(sizes)
     _, cpu_without, heap_without = await idle_cost(sides)
     patch_without, *without = await medians(sides)
