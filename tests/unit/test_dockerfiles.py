@@ -97,6 +97,7 @@ def test_a_dockerfile_gives_its_steps_however_it_was_saved(folder):
         (r"ENV A=a\ b$", "a b$"),
         ("ENV A=${HOME}x:${NONE:-$HOME/y}:${HOME:+z}", "/hx:/h/y:z"),
         ("ARG V=1 W\nENV A=$V-$W-${W:-d}-${V:+e}", "1--d-e"),
+        ("ARG HOME\nENV A=$HOME", "/h"),
         ("ARG V='$HOME'\nENV A=$V", "$HOME"),
         ("ENV V=env\nARG V=arg\nENV A=$V", "env"),
         ("ENV V=1\nENV A=$V V=2", "1"),

@@ -223,14 +223,18 @@ class _Reader:
         if "$((" not in value and any(map(_HEREDOC.match, joined)):
             raise ValueError(f"{self._instruction} with a here-document is not supported: COPY a file")
 
-    def _expand(self, raw: str) -> Word:
-        """As in Docker, a variable hides an argument of its name."""
-        known = {name: text for name, text in self._arguments.items() if name not in self._variables}
+    def _expand(self, raw: str, *, is_needed_here: bool = False) -> Word:
+        """A variable hides an argument of its name. The image may have a value for one that has none."""
+        known = {
+            name: text
+            for name, text in self._arguments.items()
+            if name not in self._variables and (text is not None or is_needed_here)
+        }
         known |= {name: word.text for name, word in self._variables.items() if word.text is not None}
         return expand(raw, known, has_image=bool(self.result.image))
 
     def _text(self, raw: str) -> str:
-        if (text := self._expand(raw).text) is None:
+        if (text := self._expand(raw, is_needed_here=True).text) is None:
             raise ValueError(f"{quoted(raw)} uses a variable of the image, which is not known here")
         return text
 
