@@ -14,11 +14,14 @@ from sandfleet.client import SandfleetError
 from sandfleet.kube import HUB, Rejected
 from sandfleet.kube.resource import CRDS
 from sandfleet.messages.base import parse_time
+from sandfleet.messages.uploads import PART_BYTES
 from sandfleet.resources import names
 from sandfleet.resources.names import CHECKPOINTS, SANDBOXES
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint
 from sandfleet.runtime.sandboxes import snapshots
+from sandfleet.runtime.sandboxes.uploads import read_upload
 from tests.support.agent_pools import agent_spec, claim, container_of
+from tests.support.builds import copy_step
 from tests.support.checkpoints import KEEPER, create, outcome, status_in, stored
 from tests.support.fleet_pools import FleetPool
 from tests.support.minio import running_minio
@@ -147,6 +150,14 @@ async def test_g12_a_killed_keeper_or_agent_fails_a_save_and_spoils_no_restore(l
     failed = await status_in(world, "orphaned", "Failed", "Succeeded")
     assert (failed["reason"], "before the snapshot was whole" in failed["message"]) == ("unavailable", True)
     await eventually_equal(minio.paths, [])
+
+    # An upload in the bucket, and its reader, outlast a keeper too.
+    data = os.urandom(4 * PART_BYTES)
+    reading = read_upload(world.bus, world.owner, (await copy_step(world, data))["filesHash"])
+    first = await anext(reading)
+    await world.kill(KEEPER)
+    await minio.start_keeper()
+    assert first + b"".join([part async for part in reading]) == data
 
 
 async def _bytes_shown(world, name):

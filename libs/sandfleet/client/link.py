@@ -13,6 +13,7 @@ from nats.aio.msg import Msg
 from sandfleet.bus import Bus, BusError, Denied, NatsSecurity, NoResponders, Refused
 from sandfleet.client.connection import as_sandfleet_error, connect
 from sandfleet.messages import subjects
+from sandfleet.messages.announcements import AnnouncementsReply, AnnouncementsRequest
 from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
 from sandfleet.messages.replies import ClaimResult, ListReply, PoolsReply, ReleaseReply, Reply, SandboxInfo
 from sandfleet.messages.requests import (
@@ -38,7 +39,9 @@ FULL_QUEUE_SECONDS = 1
 REQUEST_SECONDS = (3, 10, 30)
 
 R = TypeVar("R", bound=Reply)
-P = TypeVar("P", bound=ListReply | PoolsReply | SnapshotsReply | TemplatesReply | BuildsReply)
+P = TypeVar(
+    "P", bound=ListReply | PoolsReply | SnapshotsReply | TemplatesReply | BuildsReply | AnnouncementsReply
+)
 
 log = logging.getLogger("sandfleet.client")
 
@@ -105,7 +108,7 @@ class Link:
     async def pages(
         self,
         verb: str,
-        request: ListRequest | PoolsRequest | SnapshotsRequest | PagedRequest,
+        request: ListRequest | PoolsRequest | SnapshotsRequest | PagedRequest | AnnouncementsRequest,
         reply_type: type[P],
     ) -> AsyncIterator[P]:
         while True:

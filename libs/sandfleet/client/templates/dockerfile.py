@@ -4,7 +4,7 @@ import io
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from dockerfile_parse import DockerfileParser
@@ -100,7 +100,7 @@ class _Reader:
             return
         if instruction in REFUSED:
             raise ValueError(f"{instruction} is not supported: {REFUSED[instruction]}")
-        readers = {
+        readers: dict[str, Callable[[str], None]] = {
             "FROM": self._from,
             "ARG": self._arg,
             "ENV": self._env,
