@@ -158,7 +158,7 @@ async def test_a_bad_request_gets_an_error_object_that_names_the_cause(world):
         ("POST", "/v2/sandboxes", {"json": []}, 400, "body"),
         ("POST", "/v2/sandboxes", {"data": bytes(1_048_577)}, 413, "1 MiB"),
         ("POST", "/sandboxes", {"json": {}}, 400, "templateID"),
-        ("POST", "/sandboxes", {"json": {"templateID": "a.>"}}, 404, "no template 'a.>'"),
+        ("POST", "/sandboxes", {"json": {"templateID": "a.>"}}, 404, "'a.>' does not exist"),
         ("POST", "/sandboxes", {"json": base | {"timeout": -1}}, 400, "timeout"),
         ("POST", "/sandboxes", {"json": base | {"envVars": {"A": "\ud800"}}}, 400, "surrogate"),
         ("POST", "/sandboxes", {"json": base | {"mcp": {}}}, 400, "does not support 'mcp'"),

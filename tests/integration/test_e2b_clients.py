@@ -161,7 +161,20 @@ async def test_e2bs_cli_creates_inspects_uses_pauses_and_kills_a_sandbox(network
     out, err = await follower.communicate()
     assert follower.returncode == 0, (out + err).decode()
     assert "wasn't found" in (await outputs("info", sandbox_id, expect=1))[1]
-    assert "a template is a pool" in (await network.outputs(*cli, "template", "list", expect=1))[1]
+
+
+async def test_e2bs_cli_builds_lists_and_deletes_a_template(network, cli):
+    outputs = partial(network.outputs, *cli, "template")
+    (network.home / "Dockerfile").write_text("FROM python:3.12\nRUN echo $((6*7))nd step\n")
+
+    assert "42nd step" in (await outputs("create", "mine", "--memory-mb", "512"))[0]
+
+    listed = json.loads((await outputs("list", "--format", "json"))[0])
+    assert [each["aliases"] for each in listed] == [["base"], ["code-interpreter-v1"], ["mine"]]
+    assert (listed[-1]["memoryMB"], listed[-1]["buildStatus"]) == (512, "ready")
+    assert "public templates" in (await outputs("publish", "mine", "--yes", expect=1))[1]
+    await outputs("delete", "mine", "--yes")
+    assert not await e2b.AsyncTemplate.exists("mine")
 
 
 async def test_e2bs_cli_opens_a_terminal_in_a_new_sandbox_which_ends_with_it(network, cli):

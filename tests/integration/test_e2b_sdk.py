@@ -199,11 +199,11 @@ async def test_what_sandfleet_cannot_do_is_refused_by_name(world, sdk):
     await world.apply_pool(0, "agentless")
     sandbox = await done(sdk.create())
     prefix = sdk.__name__.removesuffix("Sandbox")
-    template, volume, secret = (getattr(e2b, prefix + name) for name in ("Template", "Volume", "Secret"))
+    volume, secret = (getattr(e2b, prefix + name) for name in ("Volume", "Secret"))
 
     for words, call in {
         "does not run the agent": lambda: sdk.create("agentless"),
-        "has no pool bas; did you mean base": lambda: sdk.create("bas"),
+        "did you mean base": lambda: sdk.create("bas"),
         "allow_internet_access=false": lambda: sdk.create(allow_internet_access=False),
         "network.denyOut": lambda: sdk.create(network={"deny_out": ["0.0.0.0/0"]}),
         "cpuCount": lambda: sdk.create(cpu_count=4),
@@ -214,7 +214,6 @@ async def test_what_sandfleet_cannot_do_is_refused_by_name(world, sdk):
         "neither memory nor processes": lambda: sandbox.create_snapshot(mode="full"),
         "deleting a pool's template": lambda: sdk.delete_snapshot("base"),
         "the secrets API": lambda: secret.create("mine", "value"),
-        "template builds": lambda: template.build(template().from_base_image(), "mine"),
         "the volumes API": lambda: volume.create("mine"),
     }.items():
         with pytest.raises(Exception, match=re.escape(words)):

@@ -2,9 +2,10 @@
 
 import asyncio
 from importlib.metadata import version
+from pathlib import Path
 from urllib.request import urlopen
 
-from e2b import AsyncSandbox, Sandbox, SandboxQuery
+from e2b import AsyncSandbox, Sandbox, SandboxQuery, Template
 
 assert version("e2b").startswith("2.25."), version("e2b")
 
@@ -38,4 +39,12 @@ async def finish():
 
 
 asyncio.run(finish())
+
+Path("uploaded").write_text("content")
+Template.build(
+    Template(file_context_path=".").from_image("python:3.12").copy("uploaded", "/srv/"), alias="old"
+)
+assert Template.exists("old")
+with Sandbox.create("old") as built:
+    assert built.files.read("/srv/uploaded") == "content"
 print("passed")

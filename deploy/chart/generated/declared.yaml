@@ -301,6 +301,8 @@ services:
     - listen
     - domain
     - gateway_url
+    - public_url
+    - image_metadata_key
     - create_seconds
     - max_open
     rules:

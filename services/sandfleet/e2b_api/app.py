@@ -5,6 +5,7 @@ import time
 from collections import Counter as Tally
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 from prometheus_client import Counter
@@ -12,10 +13,15 @@ from prometheus_client import Counter
 from sandfleet.bus import Bus
 from sandfleet.client import AsyncClient, SandfleetError
 from sandfleet.client.agent_link import Http
+from sandfleet.client.link import Link
+from sandfleet.e2b_api.caller import Caller, Wait
 from sandfleet.e2b_api.errors import ApiError, unsupported
 from sandfleet.e2b_api.keys import Keys
-from sandfleet.e2b_api.sandboxes import Sandboxes, Wait
+from sandfleet.e2b_api.sandboxes import Sandboxes
 from sandfleet.e2b_api.settings import E2bApiSettings
+from sandfleet.e2b_api.templates import upload_links
+from sandfleet.e2b_api.templates.calls import Templates
+from sandfleet.e2b_api.templates.uploads import Uploads
 from sandfleet.messages.labels import quoted
 from sandfleet.runtime.http import cors
 
@@ -28,9 +34,11 @@ WITHDRAWAL_SECONDS = 4
 
 REQUESTS = Counter("sandfleet_e2b_requests", "Requests, by call and HTTP status.", ["call", "status"])
 
-Call = Callable[[Sandboxes, web.Request], Awaitable[web.Response]]
+# A method of the class that its table is for.
+Call = Callable[[Any, web.Request], Awaitable[web.Response]]
+Routes = tuple[tuple[str, str, Call], ...]
 
-_CALLS: tuple[tuple[str, str, Call], ...] = (
+_SANDBOX_CALLS: Routes = (
     ("POST", "/sandboxes", Sandboxes.create),
     ("POST", "/v2/sandboxes", Sandboxes.create),
     ("GET", "/sandboxes", Sandboxes.list_running),
@@ -46,17 +54,37 @@ _CALLS: tuple[tuple[str, str, Call], ...] = (
     ("POST", "/sandboxes/{id}/fork", Sandboxes.fork),
     ("POST", "/sandboxes/{id}/snapshots", Sandboxes.create_snapshot),
     ("GET", "/snapshots", Sandboxes.list_snapshots),
-    ("DELETE", "/templates/{id:(?!tags$)[^/]+}", Sandboxes.delete_snapshot),
     ("GET", "/sandboxes/{id}/metrics", Sandboxes.metrics),
     ("GET", "/sandboxes/metrics", Sandboxes.latest_metrics),
     ("GET", "/sandboxes/{id}/logs", Sandboxes.log_lines),
     ("GET", "/v2/sandboxes/{id}/logs", Sandboxes.logs),
 )
+_TEMPLATE_CALLS: Routes = (
+    ("POST", "/v3/templates", Templates.register_build),
+    ("POST", "/v2/templates/{id}/builds/{build}", Templates.start_build),
+    ("GET", "/templates/{id}/builds/{build}/status", Templates.build_status),
+    ("GET", "/templates/aliases/{id}", Templates.find_template),
+    ("GET", "/templates/{id}/builds", Templates.list_builds),
+    ("GET", "/templates/{id}/tags", Templates.list_tags),
+    ("POST", "/templates/tags", Templates.assign_tags),
+    ("DELETE", "/templates/tags", Templates.remove_tags),
+    ("GET", "/templates", Templates.list_all_templates),
+    ("GET", "/v2/templates", Templates.list_templates),
+    ("GET", "/v2/templates/{id}", Templates.describe_template),
+    ("PATCH", "/templates/{id}", Templates.set_visibility),
+    ("PATCH", "/v2/templates/{id}", Templates.set_visibility),
+    ("DELETE", "/templates/{id}", Templates.delete_template),
+)
+_UPLOAD_CALLS: Routes = (
+    ("GET", "/templates/{id}/files/{hash}", Uploads.upload_link),
+    ("PUT", upload_links.PATH, Uploads.upload),
+)
+_CALLS = ((Sandboxes, _SANDBOX_CALLS), (Templates, _TEMPLATE_CALLS), (Uploads, _UPLOAD_CALLS))
 # By a segment of the path.
 _LACKING = {
     "network": "egress rules (update_network)",
-    "templates": "template builds or tags (a template is a pool or a snapshot)",
-    "default-templates": "template builds (a template is a pool)",
+    "logs": "a build's log by time (its status has the log by offset)",
+    "default-templates": "a list of default templates (the list of templates has the pools)",
     "volumes": "the volumes API (mount a PersistentVolume by its name)",
     "secrets": "the secrets API",
     "teams": "teams or team metrics (Prometheus has the numbers of sandboxes and claims)",
@@ -76,8 +104,10 @@ class Api:
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         app.router.add_get("/", _answer_probe)
-        for method, path, call in (*_CALLS, ("*", "/{path:.*}", refuse)):
-            app.router.add_route(method, path, partial(self._answer, call))
+        for group, routes in _CALLS:
+            for method, path, call in routes:
+                app.router.add_route(method, path, partial(self._answer, group, call))
+        app.router.add_route("*", "/{path:.*}", partial(self._answer, Sandboxes, refuse))
         app.on_response_prepare.append(_allow_any_origin)
         return app
 
@@ -86,11 +116,11 @@ class Api:
         if self._serving:
             await asyncio.wait(self._serving, timeout=WITHDRAWAL_SECONDS)
 
-    async def _answer(self, call: Call, request: web.Request) -> web.Response:
+    async def _answer(self, group: type, call: Call, request: web.Request) -> web.Response:
         if cors.is_preflight(request):  # It carries no key.
             return cors.answer_preflight(request)
         wait, began = Wait(self._settings.create_seconds), time.monotonic()
-        serving = asyncio.create_task(self._serve(call, request, wait))
+        serving = asyncio.create_task(self._serve(group, call, request, wait))
         self._serving.add(serving)
         serving.add_done_callback(self._serving.discard)
         try:
@@ -98,7 +128,7 @@ class Api:
             while not serving.done():
                 seconds = wait.seconds + GRACE_SECONDS
                 if (left := began + seconds - time.monotonic()) <= 0:
-                    raise ApiError(504, f"there was no answer within {seconds:g} s. Is a claimer ready?")
+                    raise ApiError(504, f"there was no answer within {seconds:g} s. See `sandfleet status`")
                 await asyncio.wait([serving], timeout=left)
             response = serving.result()
         except (ApiError, SandfleetError) as error:
@@ -115,8 +145,13 @@ class Api:
         REQUESTS.labels(call.__name__, response.status).inc()
         return response
 
-    async def _serve(self, call: Call, request: web.Request, wait: Wait) -> web.Response:
-        grant = await self._keys.admit(request.headers.get("X-API-KEY", ""))
+    async def _serve(self, group: type, call: Call, request: web.Request, wait: Wait) -> web.Response:
+        key, is_upload = request.headers.get("X-API-KEY", ""), call is Uploads.upload
+        if is_upload:
+            link = upload_links.UploadLink.read(request.match_info["hash"], request.query)
+            key_hash, grant = await self._keys.admit_upload(link)
+        else:
+            key_hash, grant = await self._keys.admit(key)
         if request.headers.get("Content-Encoding", "identity").lower() != "identity":
             raise ApiError(415, "the body must not be compressed: leave out Content-Encoding")
         owner, limit = grant.owner, self._settings.max_open
@@ -126,11 +161,18 @@ class Api:
             raise ApiError(503, f"{limit} requests are in progress already", may_retry=True)
         self._open[owner] += 1
         try:
-            client = AsyncClient(owner=owner, bus=self._bus)
-            sandboxes = Sandboxes(self._settings, self._http, client, grant.namespace, wait)
-            response = await call(sandboxes, request)
-            # A key that was revoked during a long call must not get the new token.
-            await self._keys.admit(request.headers["X-API-KEY"])
+            caller = Caller(
+                settings=self._settings,
+                http=self._http,
+                client=AsyncClient(owner=owner, bus=self._bus),
+                link=Link(None, owner, self._bus),
+                namespace=grant.namespace,
+                key_hash=key_hash,
+                wait=wait,
+            )
+            response = await call(group(caller), request)
+            if not is_upload:  # A key that was revoked during a long call must not get the new token.
+                await self._keys.admit(key)
             return response
         finally:
             self._open[owner] -= 1

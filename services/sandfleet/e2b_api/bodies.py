@@ -15,11 +15,7 @@ DEFAULT_TIMEOUT_SECONDS = 300
 LONGEST_RETENTION_SECONDS = 36_525 * 86400  # 100 years.
 
 _NO_EGRESS_RULES = "it enforces no egress rule of a single sandbox; give the pool a NetworkPolicy"
-_SIZED_BY_POOL = "a sandbox's size is its pool's"
-_WHY_NOT = {
-    **dict.fromkeys(("network.allowOut", "network.denyOut", "network.rules"), _NO_EGRESS_RULES),
-    **dict.fromkeys(("cpuCount", "memoryMB"), _SIZED_BY_POOL),
-}
+_WHY_NOT = dict.fromkeys(("network.allowOut", "network.denyOut", "network.rules"), _NO_EGRESS_RULES)
 
 Seconds = Annotated[int, Field(ge=1, le=MAX_LIFETIME_SECONDS)]
 RetentionSeconds = Annotated[int, Field(ge=3600, le=LONGEST_RETENTION_SECONDS)]
@@ -88,7 +84,12 @@ class Retention(Body):
         return (self.paused_retention_seconds or MAX_RETENTION_SECONDS) if is_given else None
 
 
-class NewSandbox(Retention):
+class Sized(Body):
+    cpu_count: int | None = Field(default=None, ge=1)
+    memory_mb: int | None = Field(default=None, ge=1, alias="memoryMB")
+
+
+class NewSandbox(Retention, Sized):
     template_id: str = Field(alias="templateID")
     timeout: Seconds | None = None
     metadata: dict[str, str] = Field(default_factory=dict)
@@ -114,7 +115,7 @@ class Pause(Body):
     """Every pause does: one that the agent does not answer fails."""
 
 
-class Connect(Body):
+class Connect(Sized):
     timeout: Seconds | None = None
     memory: bool = True
     auto_pause: bool = False

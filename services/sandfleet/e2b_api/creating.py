@@ -19,6 +19,8 @@ from sandfleet.messages.subjects import E2B_CLAIM_PREFIX, E2B_REPLICA_CLAIM_PREF
 MAX_METADATA_BYTES = 100 << 10
 # A cancelled claim's id stays spent, so each create that was dropped uses up one id of its key.
 MAX_DROPS_PER_KEY = 32
+# So that a repeat with other sizes is another claim, and is not handed the first one's sandbox to refuse.
+SIZE_ANNOTATION = "e2b/size"
 REPLICA = secrets.token_hex(6)
 
 
@@ -29,6 +31,8 @@ def keyless_claim_id() -> str:
 
 def claim_options(new: NewSandbox, namespace: str, wait_seconds: float) -> ClaimOptions:
     annotations = {METADATA_ANNOTATION: _as_text(new.metadata)} if new.metadata else {}
+    if new.cpu_count or new.memory_mb:
+        annotations[SIZE_ANNOTATION] = f"{new.cpu_count or ''}/{new.memory_mb or ''}"
     pauses = claim_options_of_pauses(new)
     options = pauses | ClaimOptions(
         namespace=namespace,

@@ -3,6 +3,7 @@
 from aiohttp import web
 
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.labels import quoted
 
 _STATUSES: dict[str, int] = {
     Code.INVALID: 400,
@@ -49,6 +50,11 @@ class ApiError(Exception):
 def unsupported(what: str, why: str = "") -> ApiError:
     """Never 404 or 409, which the SDKs take for "gone" and "done already"."""
     return ApiError(400, f"Sandfleet does not support {what}" + (why and f": {why}"))
+
+
+def no_such_template(template: str, why: str) -> ApiError:
+    """Harbor looks for "does not exist", and Mastra for "not found"."""
+    return ApiError(404, f"template not found: {quoted(template)} does not exist or is not ready ({why})")
 
 
 def no_such_sandbox(sandbox_id: str) -> ApiError:

@@ -10,7 +10,7 @@ from multidict import MultiMapping
 
 from sandfleet.client import SandboxInfo
 from sandfleet.e2b_api.errors import ApiError, unsupported
-from sandfleet.e2b_api.views import metadata_of, started_at, state_of
+from sandfleet.e2b_api.views import metadata_of, started_at, state_of, template_of
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.labels import quoted
 
@@ -84,7 +84,7 @@ class Listing:
             return False
         return (
             state_of(sandbox) in self.states
-            and self.template in (None, sandbox.pool)
+            and self.template in (None, template_of(sandbox))
             and (self.started_after is None or place[0] >= self.started_after)
             and (not self.metadata or self.metadata.items() <= metadata_of(sandbox).items())
         )

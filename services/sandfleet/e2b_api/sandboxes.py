@@ -4,15 +4,13 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
 
 from aiohttp import web
 
-from sandfleet.client import AsyncClient, AsyncSandbox, Code, LogEntry, SandfleetError, State
-from sandfleet.client.agent_link import AgentLink, Http
+from sandfleet.client import AsyncSandbox, Code, LogEntry, SandfleetError, State
+from sandfleet.client.agent_link import AgentLink
 from sandfleet.client.monitoring import read_logs, read_usage
-from sandfleet.client.options import ClaimOptions
-from sandfleet.e2b_api import monitoring, pausing, snapshots, views
+from sandfleet.e2b_api import monitoring, pausing, sizes, snapshots, views
 from sandfleet.e2b_api.bodies import (
     DEFAULT_TIMEOUT_SECONDS,
     Connect,
@@ -23,12 +21,10 @@ from sandfleet.e2b_api.bodies import (
     Retention,
     Timeout,
 )
-from sandfleet.e2b_api.creating import claim_once, claim_options, keyless_claim_id
-from sandfleet.e2b_api.errors import ApiError, no_such_sandbox, unsupported
+from sandfleet.e2b_api.caller import Caller
+from sandfleet.e2b_api.claiming import Create
+from sandfleet.e2b_api.errors import ApiError, no_such_sandbox
 from sandfleet.e2b_api.listing import Listing
-from sandfleet.e2b_api.settings import E2bApiSettings
-from sandfleet.messages.labels import is_subdomain, quoted
-from sandfleet.messages.requests import is_snapshot_id
 from sandfleet.messages.subjects import is_identifier
 
 AGENT_SECONDS = 15
@@ -42,55 +38,19 @@ MAX_METRICS_BYTES = 1 << 20
 MAX_LOG_BYTES = 4 << 20
 
 
-@dataclass
-class Wait:
-    """How long a call may wait. A create can ask for more than the others get."""
-
-    seconds: float
-
-
 class Sandboxes:
-    def __init__(
-        self, settings: E2bApiSettings, http: Http, client: AsyncClient, namespace: str, wait: Wait
-    ) -> None:
-        self._settings = settings
-        self._http = http
-        self._client = client
-        self._namespace = namespace
-        self._wait = wait
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._settings = caller.settings
+        self._client = caller.client
+        self._namespace = caller.namespace
+        self._wait = caller.wait
 
     async def create(self, request: web.Request) -> web.Response:
         """If the caller leaves, this is cancelled, and the client then withdraws the claim."""
         new = NewSandbox.parse(await request.read())
-        options = claim_options(new, self._namespace, self._settings.create_seconds)
-        self._wait.seconds = max(self._wait.seconds, options["timeout_seconds"] or 0)
-        sandbox = await self._claim_template(new.template_id, options, request.headers.get("Idempotency-Key"))
+        sandbox = await Create(self._caller, new, request.headers.get("Idempotency-Key")).run()
         return web.json_response(views.connection(sandbox, self._settings.domain), status=201)
-
-    async def _claim_template(self, template: str, options: ClaimOptions, key: str | None) -> AsyncSandbox:
-        """A template is a pool, or else a snapshot."""
-        snapshot = snapshots.reference_in(template, self._client.owner)
-        if is_subdomain(template) and not is_snapshot_id(template):
-            try:
-                return await self._claim(template, options, key)
-            except SandfleetError as error:
-                if error.code != Code.UNKNOWN_POOL or not await self._has_snapshot(template):
-                    raise
-        if snapshot is None:
-            raise ApiError(
-                404, f"there is no template {quoted(template)}: a template is a pool or a snapshot"
-            )
-        return await self._claim(None, options | {"snapshot": snapshot}, key and f"{key}/snapshot")
-
-    async def _claim(self, pool: str | None, options: ClaimOptions, key: str | None) -> AsyncSandbox:
-        if key:
-            return await claim_once(self._client, pool, options, key)
-        return await self._client.claim(pool, **(options | {"id": keyless_claim_id()}))
-
-    async def _has_snapshot(self, name: str) -> bool:
-        with contextlib.suppress(SandfleetError):  # Where there are no snapshots, the pool's error stands.
-            return any(each.name == name for each in await self._client.snapshots(namespace=self._namespace))
-        return False
 
     async def create_snapshot(self, request: web.Request) -> web.Response:
         asked, sandbox, owner = (
@@ -111,19 +71,6 @@ class Sandboxes:
         headers = {"X-Next-Token": token} if token else None
         return web.json_response([snapshots.view(each, owner) for each in page], headers=headers)
 
-    async def delete_snapshot(self, request: web.Request) -> web.Response:
-        template = request.match_info["id"]
-        if not (snapshot := snapshots.reference_in(template, self._client.owner)):
-            raise ApiError(404, f"there is no snapshot {quoted(template)}")
-        try:
-            await self._client.delete_snapshot(snapshot, namespace=self._namespace)
-        except SandfleetError as error:
-            pools = await self._client.pools(self._namespace) if error.code == Code.NOT_FOUND else []
-            if any(pool.name == template for pool in pools):
-                raise unsupported("deleting a pool's template", "delete its SandboxSet") from error
-            raise
-        return web.Response(status=204)
-
     async def fork(self, request: web.Request) -> web.Response:
         asked, sandbox = NewFork.parse(await request.read()), await self._find(request)
         self._wait.seconds = SAVE_SECONDS + self._settings.create_seconds
@@ -143,6 +90,8 @@ class Sandboxes:
         """Resumes a paused sandbox for its timeout, and never shortens a running one's."""
         asked, sandbox = Connect.parse(await request.read()), await self._find(request)
         pausing.check_connect(asked, sandbox)
+        if refusal := sizes.refusal(asked, sandbox.size):
+            raise refusal
         seconds = asked.timeout or DEFAULT_TIMEOUT_SECONDS
         if sandbox.state not in (State.PAUSED, State.STARTING):
             try:
@@ -271,7 +220,7 @@ class Sandboxes:
     def _agent(self, sandbox: AsyncSandbox, max_answer_bytes: int) -> AgentLink:
         if gateway := self._settings.gateway_url:
             sandbox.url = f"{gateway.rstrip('/')}/sandboxes/{sandbox.id}"
-        return AgentLink(self._http, sandbox, max_answer_bytes)
+        return AgentLink(self._caller.http, sandbox, max_answer_bytes)
 
     async def _find(self, request: web.Request) -> AsyncSandbox:
         sandbox = await self._find_even_if_ended(request)

@@ -10,6 +10,8 @@ from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
+from sandfleet.messages.templates import TEMPLATE_VERBS
+from sandfleet.messages.verbs import UPLOAD_VERBS
 from sandfleet.resources.keys.api_keys import API_KEYS
 from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.rbac import Rule
@@ -33,6 +35,8 @@ VERBS = (
     "snapshots",
     "delete-snapshot",
     "fork",
+    *TEMPLATE_VERBS,
+    *UPLOAD_VERBS,
 )
 
 
@@ -55,7 +59,7 @@ async def run(runtime: Runtime[E2bApiSettings]) -> None:
 
 SERVICE = Service(
     name="e2b-api",
-    summary="Serves E2B's HTTP API, so that its SDKs can create and manage sandboxes.",
+    summary="Serves E2B's HTTP API, so that its SDKs can create and manage sandboxes and templates.",
     settings=E2bApiSettings,
     run=run,
     system_rights=(Rule(SECRETS, ("get",), names=(API_KEYS,)),),

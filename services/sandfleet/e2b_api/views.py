@@ -9,6 +9,7 @@ from sandfleet.e2b_api import pausing
 from sandfleet.envd.pod import ENVD_VERSION
 from sandfleet.kube import Json
 from sandfleet.messages.replies import Feature, Size
+from sandfleet.messages.subjects import BUILD_CLAIM_PREFIX
 
 # One JSON text, since E2B's keys need not be Kubernetes'.
 METADATA_ANNOTATION = "e2b/metadata"
@@ -26,8 +27,14 @@ def is_visible(sandbox: SandboxInfo, namespace: str) -> bool:
 
 
 def is_in_reach(sandbox: SandboxInfo, namespace: str) -> bool:
-    """Of a key for that namespace, even if it has ended."""
+    """Of a key for that namespace, even if it has ended. A build's own sandbox is not."""
+    if sandbox.claim.startswith(BUILD_CLAIM_PREFIX):
+        return False
     return sandbox.namespace == namespace and Feature.AGENT in (sandbox.features or ())
+
+
+def template_of(sandbox: SandboxInfo) -> str:
+    return sandbox.template or sandbox.pool
 
 
 def state_of(sandbox: SandboxInfo) -> str:
@@ -88,8 +95,8 @@ def _network(sandbox: SandboxInfo) -> Json:
 def _names(sandbox: SandboxInfo) -> Json:
     return {
         "sandboxID": sandbox.id,
-        "templateID": sandbox.pool,
-        "alias": sandbox.pool,
+        "templateID": template_of(sandbox),
+        "alias": template_of(sandbox),
         "clientID": CLIENT_ID,
         "envdVersion": ENVD_VERSION,
     }

@@ -1,6 +1,7 @@
 // The package `e2b`. The tests share one sandbox, except those that end theirs.
 import assert from 'node:assert/strict'
 import { once } from 'node:events'
+import { writeFileSync } from 'node:fs'
 import { after, describe, test } from 'node:test'
 import * as e2b from 'e2b'
 import { eventually } from './waiting.mjs'
@@ -334,4 +335,24 @@ describe('a sandbox', () => {
     assert.deepEqual([info.state, ...pick(info.lifecycle, 'onTimeout', 'autoResume')], ['running', 'pause', true])
     await other.kill()
   })
+})
+
+test('a template is built with an upload, tagged, and created from', async () => {
+  const { Template } = e2b
+  writeFileSync('greeting', 'hello')
+  const logs = []
+  const template = Template({ fileContextPath: '.' })
+    .fromImage('python:3.12')
+    .copy('greeting', '/srv/', { forceUpload: true, resolveSymlinks: true })
+    .runCmd('cat /srv/greeting; echo " from the build"')
+  assert.equal(await Template.exists('greeter'), false)
+  const built = await Template.build(template, 'greeter', { onBuildLogs: (entry) => logs.push(entry.message) })
+  assert.match(logs.join('\n'), /hello from the build/)
+  assert.deepEqual(await Template.assignTags('greeter', 'v1'), { buildId: built.buildId, tags: ['v1'] })
+  const made = await Sandbox.create('greeter:v1')
+  assert.equal(await made.files.read('/srv/greeting'), 'hello')
+  await made.kill()
+  await Template.removeTags('greeter', 'v1')
+  assert.deepEqual((await Template.getTags('greeter')).map((each) => each.tag), ['default'])
+  await assert.rejects(Sandbox.create('greeter:v1'), /404.*not found/)
 })
