@@ -14,9 +14,9 @@ UNPRIVILEGED = ("unshare", "--map-user=1000", "--map-group=1000")
 class Box(ExitStack):
     """What `fill` names *.mount stands for a mount of an emptyDir."""
 
-    def __init__(self, directory, fill=lambda root: None, launcher=()):
+    def __init__(self, directory, fill=lambda root: None, launcher=(), env=None):
         super().__init__()
-        self.directory, self._launcher = directory, launcher
+        self.directory, self._launcher, self._env = directory, launcher, env or {}
         self.root, self.marker, self.state = directory / "root", directory / "marker", directory / "state"
         self.home, self.tmp = self.root / "home", self.root / "tmp"
         for folder in (self.home, self.tmp, self.root / "etc"):
@@ -45,6 +45,7 @@ class Box(ExitStack):
             pod.SNAPSHOT_SCOPE_VARIABLE: json.dumps(scope),
             pod.VOLUMES_VARIABLE: str(self.home),
             pod.CSI_DIRECTORY_VARIABLE: str(self.root / "csi"),
+            **self._env,
         }
         self.agent = self.enter_context(running_agent(self.directory, launcher=self._launcher, **env))
 
