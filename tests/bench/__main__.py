@@ -9,6 +9,7 @@ from sandfleet.runtime.discovery import service_names
 from tests.bench import (
     announced,
     autoscaling,
+    builds,
     claims,
     e2b,
     fill,
@@ -30,7 +31,7 @@ from tests.support.world import Fleet, World
 MAX_POOL_SIZE = 10_000
 MAX_ROUNDS = 20
 MAX_OBJECTS = 1_000_000
-ON_PROCESS_NODE = ("e2b", "template-claims", "snapshots")
+ON_PROCESS_NODE = ("builds", "e2b", "template-claims", "snapshots")
 STACK_OPTIONS = {
     "inventory": {"members": 1, "postgres": True},
     "reflection": {"members": 1},
@@ -66,6 +67,7 @@ def main():
         "e2b": lambda world: e2b.measure(world, options.creates),
         "template-claims": lambda world: template_claims.measure(world, options.creates),
         "snapshots": lambda world: snapshots.measure(world, options.rounds, options.shrink, options.rows),
+        "builds": lambda world: builds.measure(world, options.rounds),
         "inventory": lambda world: inventory.measure(world, options.objects),
         "reflection": lambda world: reflection.measure(world, options.rounds),
         "autoscaling": lambda world: autoscaling.measure(world, options.seed, options.start_seconds),
@@ -81,7 +83,7 @@ def main():
         "--rounds",
         type=up_to(MAX_ROUNDS),
         default=3,
-        help="claims, watcher, reflection, snapshots: rounds of each kind",
+        help="claims, watcher, reflection, snapshots, builds: rounds of each kind",
     )
     parser.add_argument(
         "--churn",
