@@ -142,8 +142,13 @@ async def test_an_owners_policy_holds_for_a_tenant_and_for_kubectl(live_world):
         def registering(template, **fields):
             return own.ask("register-build", id=str(uuid.uuid4()), template=template, **fields)
 
+        async def is_kept_to_its_namespace():
+            return f"its namespaces: {world.namespace}" in await own.refusal(
+                "templates", namespace="elsewhere"
+            )
+
+        await eventually(is_kept_to_its_namespace)
         assert "your limit is 2" in (await registering("a", cpuCount=4))["error"]["message"]
-        assert (await own.refusal("templates", namespace="default")).startswith("forbidden")
         first, second = await own.register("a"), await own.register("a")
         busy = (await registering("b"))["error"]
         assert busy["retryable"] and "maximum number of concurrent" in busy["message"]
@@ -188,7 +193,6 @@ async def test_an_owners_policy_holds_for_a_tenant_and_for_kubectl(live_world):
         await eventually_equal(confinement, ("gvisor", "10240Mi"))
         await world.apply_owner(templates={"runtimeClassName": "", "diskMB": 2048})
         await eventually_equal(confinement, (None, "2048Mi"))
-        await world.apply_owner(templates={"runtimeClassName": ""})
 
         # A tenant of an earlier release has no SandboxOwner.
         await world.delete_owner(world.owner)
@@ -214,7 +218,7 @@ async def test_g12_a_pool_and_its_credentials_go_once_nothing_refers_to_them(liv
     await own.register("abandoned")
     login = {"username": "ci", "password": "s3cret-word"}
     private = {"fromImage": "ghcr.io/acme/app:1", "registry": login}
-    app, _ = await asyncio.gather(own.build("app", **private), own.build("later", {"cpuCount": 1}))
+    app, later = await asyncio.gather(own.build("app", **private), own.build("later", {"cpuCount": 1}))
     pool = app["pool"]
     assert (await own.build("app", **private))["pool"] == pool
 
@@ -241,12 +245,12 @@ async def test_g12_a_pool_and_its_credentials_go_once_nothing_refers_to_them(liv
         "template-builder", unused_pool_seconds=1, unstarted_build_seconds=1, old_build_seconds=0
     )
     await eventually_equal(counts, [2, 2, 2])
-    await world.delete(SANDBOX_SETS, pool)
-    await eventually(lambda: world.pool(pool))
+    await world.delete(SANDBOX_SETS, later["pool"])
+    await eventually(lambda: world.pool(later["pool"]))
 
     sandbox = await world.client.claim(template="app", namespace=world.namespace)
     assert "in use by 1 running or paused" in await own.refusal("delete-template", template="app")
-    snapshot = await sandbox.snapshot()
+    snapshot = await sandbox.take_snapshot()
     await sandbox.release()
     assert "template" in await own.ask("delete-template", template="app")
     assert await own.resolved("app") == "not_found"

@@ -12,8 +12,6 @@ from sandfleet.messages.base import parse_time
 from sandfleet.messages.templates import is_build_id
 from sandfleet.resources.schemas.template_models import Environment, Recipe
 
-# On a Sandbox: the build that it was claimed from, as name:buildID.
-BUILD_ANNOTATION = "sandfleet.io/template-build"
 # On a TemplateBuild: its creation, more precisely than Kubernetes notes it.
 REGISTERED_AT_ANNOTATION = "sandfleet.io/registered-at"
 _METADATA_BYTES = 2048

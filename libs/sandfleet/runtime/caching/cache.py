@@ -22,8 +22,6 @@ from sandfleet.runtime.signals import Signal
 
 MAX_API_SILENCE_SECONDS = 150
 RETRY_SECONDS = 0.2
-PUBLISH_SECONDS = 2
-PUBLISH_POLL_SECONDS = 0.005
 # Set on an object that the watcher has cut down, for `read` to see.
 PARTIAL = "sandfleet.io/partial"
 
@@ -157,12 +155,6 @@ class Cache(Store[T]):
             await self.get_live_json(item.key)
             return None
         return self.apply_response(cluster, written)
-
-    async def published(self, *keys: Key) -> None:
-        """Waits briefly until the stream has this process's writes, so that other services see them too."""
-        deadline = time.monotonic() + PUBLISH_SECONDS
-        while any(map(self.is_ahead, keys)) and time.monotonic() < deadline:
-            await asyncio.sleep(PUBLISH_POLL_SECONDS)
 
     async def write_status(self, item: T, status: Json) -> bool:
         return await self.write(item, {"status": status}, subresource="status") is not None

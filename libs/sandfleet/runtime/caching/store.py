@@ -85,10 +85,6 @@ class Store(Generic[T]):
         write = self._writes.get(key)
         return uid in self._deleted_uids or (write is not None and write.deleted and write.item.uid == uid)
 
-    def is_ahead(self, key: Key) -> bool:
-        """Whether this process knows of a change that the stream has yet to bring."""
-        return key in self._writes
-
     def keys(self) -> list[Key]:
         return list(self._view)
 

@@ -1,6 +1,7 @@
 """The verbs that change templates and builds."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from sandfleet.kube import HUB, Conflict, Json, Key, NotFound, clock
 from sandfleet.messages import templates as messages
@@ -17,6 +18,7 @@ from sandfleet.resources.templates.objects import (
     TemplateId,
 )
 from sandfleet.resources.templates.resolving import not_resolved, resolve
+from sandfleet.runtime.tasks import for_each
 from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.template_builder.catalog.admission import BASE_STEP, Admission, belonging_to
 from sandfleet.template_builder.catalog.credentials import PullSecrets
@@ -27,6 +29,7 @@ from sandfleet.template_builder.state import State
 
 # All of a template's tags fit into one reply.
 MAX_TAGS_PER_TEMPLATE = 1000
+REMOVALS_AT_ONCE = 16
 # Times are stored in thousandths of a second.
 _INSTANT = 0.002
 
@@ -83,7 +86,6 @@ class Changes:
                     raise SandfleetError(Code.INVALID, f"a build has at most {MAX_TAGS} tags")
                 times = self._giving(template, request.tags)
                 tagged = await self._retag(build, tags, times)
-        await self.state.builds.published(tagged.key)
         self.events.emit(
             "template_tagged", f"{reference.name} has {', '.join(request.tags)}", **tagged.about()
         )
@@ -93,15 +95,13 @@ class Changes:
         if DEFAULT_TAG in request.tags:
             raise SandfleetError(Code.INVALID, f"the tag {DEFAULT_TAG} cannot be removed")
         template, removed = TemplateId(request.namespace, owner, request.template), set(request.tags)
-        now, changed = format_precise_time(clock.now()), []
+        now = format_precise_time(clock.now())
         async with self.state.template_locks[template.key]:
             # The oldest first, or a tag would stand for one older build after another on its way out.
             while holders := [each for each in self._own_builds(template) if removed & each.tags.keys()]:
                 build = min(holders, key=lambda each: max(each.tags.get(tag, 0) for tag in removed))
                 kept = [tag for tag in build.tags if tag not in removed]
                 await self._retag(build, kept, dict.fromkeys(removed & build.tags.keys(), now))
-                changed.append(build.key)
-        await self.state.builds.published(*changed)
         return await self.queries.tags(owner, request)
 
     async def delete_template(
@@ -117,9 +117,7 @@ class Changes:
             # The Template first: the reconciler then finishes a deletion that was interrupted.
             if stored := await state.templates.get_live(template.key):
                 await state.templates.remove(stored, unchanged=False)
-            for build in builds:
-                await state.builds.remove(build, unchanged=False)
-        await state.builds.published(*(build.key for build in builds))
+            await for_each(builds, partial(state.builds.remove, unchanged=False), at_once=REMOVALS_AT_ONCE)
         about = {"owner": owner, "namespace": template.namespace, "object": f"Template/{template.key.name}"}
         self.events.emit("template_deleted", f"{template.name} was deleted by its owner", **about)
         return messages.TemplateReply(template=info)

@@ -32,8 +32,6 @@ class Queries:
         # The build first: its log is whole before it ends.
         build = await self.find_build(owner, request)
         logs = await read_log(self.bus, build, request.logs_offset, request.limit, request.level)
-        if build.is_ready:
-            await self.state.builds.published(build.key)
         return messages.BuildStatusReply(build=self.build_info(build), logs=logs)
 
     async def template(self, owner: str, request: messages.TemplateRequest) -> messages.TemplateReply:

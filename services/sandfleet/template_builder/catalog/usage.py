@@ -5,10 +5,9 @@ from typing import Self
 
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.kube.resource import FINAL_PHASES
-from sandfleet.messages.subjects import BUILD_CLAIM_PREFIX
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint
-from sandfleet.resources.templates.objects import BUILD_ANNOTATION, Build, TemplateId
+from sandfleet.resources.templates.objects import Build, TemplateId
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.template_builder.pool_spec import POOL_PREFIX
 from sandfleet.template_builder.settings import TemplateBuilderSettings
@@ -25,7 +24,6 @@ class PoolUser:
     pool: Key | None = None
     """In the hub. Set only while it is claimed from a template's pool, and has not ended."""
     template: str | None = None
-    is_for_build: bool = False
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -37,8 +35,7 @@ class PoolUser:
         if pool.startswith(POOL_PREFIX) and names.LOCK_ANNOTATION in annotations and not has_ended:
             mirrors = None if cluster == HUB else annotations.get(names.HOME_ANNOTATION)
             user.pool = Key(HUB, mirrors or user.key.namespace, pool)
-            user.template = annotations.get(BUILD_ANNOTATION, "").partition(":")[0] or None
-            user.is_for_build = labels.get(names.CLAIM_LABEL, "").startswith(BUILD_CLAIM_PREFIX)
+            user.template = annotations.get(names.BUILT_FROM_ANNOTATION, "").partition(":")[0] or None
         return user
 
 
@@ -78,6 +75,5 @@ class Usage:
             labels = f"{names.POOL_LABEL}={pool.name},{names.OWNER_LABEL}={template.owner}"
             known = [each for each in self._sandboxes_of[pool] if each.key.cluster == HUB]
             await self.sandboxes.relist(HUB, pool.namespace, labels, known)
-            users = self._sandboxes_of[pool]
-            count += sum(not each.is_for_build and each.template in (None, template.name) for each in users)
+            count += sum(each.template == template.name for each in self._sandboxes_of[pool])
         return count
