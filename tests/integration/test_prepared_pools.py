@@ -105,6 +105,19 @@ async def test_a_prepared_sandbox_keeps_its_files_and_defaults_whatever_becomes_
     assert "exited with code 7" in (await world.wait_for_state(restored.id, "running"))["message"]
 
 
+async def test_stock_that_has_only_defaults_takes_saved_files(live_world):
+    world = live_world
+    await world.full_pool(1, preparation={"workdir": "app", "env": {"COLOUR": "blue"}}, **INJECTED)
+    sandbox = await claim(world)
+    await sandbox.files.write("note", "mine")
+    await sandbox.pause(mode="files")
+    await world.wait_until_full(1)
+    [donor] = await world.warm_names()
+    await sandbox.resume()
+    assert (await world.pod_of(sandbox.name))["metadata"]["name"] == donor
+    assert (await sandbox.run("echo $PWD $COLOUR $(cat note)")).stdout == "/home/user/app blue mine\n"
+
+
 async def test_a_failed_preparation_shows_its_cause_in_the_pool_and_in_the_claim(live_world):
     world = live_world
     theirs = await snapshot_with_files(world)
