@@ -1,4 +1,4 @@
-"""The demand policy beside a pool of a fixed size, on the same trace of claims and at the same time."""
+"""The demand policy beside a pool of a fixed size, on the same trace of claims."""
 
 import asyncio
 import time
@@ -59,7 +59,8 @@ async def measure(world, seed, start_seconds):
         f"A sandbox starts in {start_seconds} s",
         flush=True,
     )
-    outcomes = await _play(world, trace, size)
+    shifted = _out_of_step(trace)
+    outcomes = await _play(world, {"scaled": trace, "fixed": shifted}, size)
     scaled, fixed = (outcomes[pool] for pool in POOLS)
 
     # A fixed pool's places are idle or being refilled, which gives the time of a refill on this machine.
@@ -70,7 +71,7 @@ async def measure(world, seed, start_seconds):
     for name, outcome in (
         ("The demand policy, from size 0", scaled),
         (f"A fixed pool of {size}", fixed),
-        (f"The same, replayed with its refill of {refill:.2f} s", traces.serve_fixed(trace, size, start)),
+        (f"The same, replayed with its refill of {refill:.2f} s", traces.serve_fixed(shifted, size, start)),
         (f"The smallest that is as warm, {equal_size}, replayed", equal),
     ):
         print(f"  {name:<50}{outcome.warm_share:7.1%} warm{outcome.idle_seconds:7.0f} idle sandbox-seconds")
@@ -79,8 +80,17 @@ async def measure(world, seed, start_seconds):
     print(f"  {ratio:.2f}x as idle (target: at most {MOST}x, and {WARM_SHARE:.0%} warm)  {verdict(is_met)}")
 
 
-async def _play(world, trace, fixed_size):
-    idle, warm = IdleTime(), Counter()
+def _out_of_step(trace):
+    """The trace as a loop, begun where its peaks best fall into its own lulls. Both pools run at once, and
+    their peaks together would be too much for a small machine. A fixed pool does not mind where it begins."""
+    length, counts = int(trace.seconds), Counter(map(int, trace.claims))
+    shift = min(range(length), key=lambda by: sum(n * counts[(at + by) % length] for at, n in counts.items()))
+    return trace._replace(claims=sorted((at + shift) % trace.seconds for at in trace.claims))
+
+
+async def _play(world, by_pool, fixed_size):
+    idle, warm, trace = IdleTime(), Counter(), by_pool["scaled"]
+    claims = sorted((at, pool) for pool in POOLS for at in by_pool[pool].claims)
 
     async def claim(pool, claim_id):
         reply = await world.claim(claim_id, pool=pool, createOnNoStock=True)
@@ -93,10 +103,9 @@ async def _play(world, trace, fixed_size):
         following = tasks.create_task(idle.follow(world))
         await eventually_equal(lambda: len(idle.ready_since), fixed_size)
         before, began = idle.so_far(), time.monotonic()
-        for number, at in enumerate(trace.claims):
+        for number, (at, pool) in enumerate(claims):
             await asyncio.sleep(began + at - time.monotonic())
-            for pool in POOLS:
-                tasks.create_task(claim(pool, f"{pool}-{number}"))
+            tasks.create_task(claim(pool, f"job-{number}"))
         await asyncio.sleep(began + trace.seconds - time.monotonic())
         seconds = idle.so_far() - before
         following.cancel()

@@ -72,6 +72,16 @@ def test_a_batch_is_started_by_the_pool_only_if_its_claims_wait_for_a_refill():
     assert sizes_until_idle(waiting, 0, 0.25) == [(200, 0.25), (1, 3.25), (0, 300.25)]
 
 
+def test_a_pool_does_not_grow_again_while_no_claim_comes():
+    demand, size, sizes = Demand(DemandPolicy(), 1), 0, []
+    for tenth in range(200):
+        if tenth <= 100 and tenth % 10 == 0:
+            demand.note_claims(4, 4, tenth / 10)
+        sizes.append(size := demand.decide(size, tenth / 10).size)
+    assert sizes[100:] == sorted(sizes[100:], reverse=True)
+    assert sizes[100] > 4 > sizes[130]
+
+
 def test_batches_that_repeat_are_served_warm_from_the_third():
     trace = traces.Trace([30.0 * batch + 1 for batch in range(8) for _ in range(50)], 240)
     outcome = traces.serve_scaled(trace, Demand(DemandPolicy(), 3), 3)

@@ -51,6 +51,8 @@ class Demand:
         self._peaks = Peaks()
         self._waiting: dict[str, tuple[int, float]] = {}
         self._forecasts: deque[tuple[int, float]] = deque()
+        self._ceiling = math.inf
+        """The last forecast, until more claims come. Silence is no reason to grow."""
         self._excess = 0.0
         self._used_at = -math.inf
 
@@ -90,7 +92,7 @@ class Demand:
         if claims <= 0:
             return
         self._forget(now)
-        self._used_at = now
+        self._used_at, self._ceiling = now, math.inf
         self._arrivals.add(claims, now, self._window / INSTANTS_IN_WINDOW)
         self._peaks.add(claims, now, self._lead)
         allowed = claims * AIM * (1 - self.policy.target_warm_percent / 100)
@@ -132,7 +134,8 @@ class Demand:
         if has_changed and latest < average:
             self._forecasts.clear()
         expected = latest if has_changed else (latest + average) / 2
-        return self._held(math.ceil(expected + self._margin() * math.sqrt(expected)), now)
+        self._ceiling = min(expected + self._margin() * math.sqrt(expected), self._ceiling)
+        return self._held(math.ceil(self._ceiling), now)
 
     def _margin(self) -> float:
         """In standard deviations."""
