@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from sandfleet.kube import Key, clock
+from sandfleet.kube import Json, Key, clock
 from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.template_builder.catalog.usage import Usage
 from sandfleet.template_builder.pool_spec import under_policy
@@ -10,6 +10,7 @@ from sandfleet.template_builder.pools import Pools
 from sandfleet.template_builder.state import HubPool, State
 
 RECHECK_SECONDS = 30
+RETRY_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,10 @@ class PoolKeeper:
                 unused_since.pop(key, None)
                 wanted_at.pop(key, None)
                 return None
-            await self._follow_policy(pool)
+            if (pod := self._pod_under_policy(pool)) is not None:
+                await self.state.pools.write(pool, {"spec": {"template": {"spec": pod}}})
+                # Also after a conflict, since a change of the pool's size or status queues nothing.
+                return clock.now() + RETRY_SECONDS
             if self.usage.is_needed(key):
                 unused_since.pop(key, None)
                 return None
@@ -40,15 +44,16 @@ class PoolKeeper:
                 return at
             if not self.usage.knows_every_member():
                 return clock.now() + RECHECK_SECONDS
-            if await self.state.pools.remove(pool):
-                about = {"namespace": key.namespace, "pool": key.name, "owner": pool.spec["owner"]}
-                self.events.emit("template_pool_removed", "no build, sandbox or snapshot needs it", **about)
+            if not await self.state.pools.remove(pool):
+                return clock.now() + RETRY_SECONDS
+        about = {"namespace": key.namespace, "pool": key.name, "owner": pool.spec["owner"]}
+        self.events.emit("template_pool_removed", "no build, sandbox or snapshot needs it", **about)
         return None
 
-    async def _follow_policy(self, pool: HubPool) -> None:
-        pod = pool.spec.get("template", {}).get("spec", {})
-        if not pod.get("containers"):
-            return
+    def _pod_under_policy(self, pool: HubPool) -> Json | None:
+        """Returns a merge patch for its Pod, or None if that follows the policy."""
+        pod = self.state.pod_of(pool)
+        if not pod.get("containers") or "templateRef" in pool.spec:
+            return None
         wanted = under_policy(pod, self.state.policy(pool.spec["owner"], pool.key.namespace))
-        if wanted != pod:
-            await self.state.pools.write(pool, {"spec": {"template": {"spec": dict.fromkeys(pod) | wanted}}})
+        return None if wanted == pod else dict.fromkeys(pod) | wanted
