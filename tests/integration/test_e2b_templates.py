@@ -7,6 +7,7 @@ import os
 import random
 import tarfile
 import traceback
+import uuid
 
 import pytest
 from e2b import (
@@ -28,8 +29,11 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.system
 
 IMAGE = "python:3.12"
-# Each stands in for a package manager, and notes how it was called.
-RECORDER = '#!/bin/sh\necho "$(id -un) ${0##*/} $*" >> /var/tmp/calls\n'
+TOOLS = "pip npm bun apt-get git"
+# Functions, which come before any PATH that a profile sets. Each notes how it was called.
+STAND_INS = "\n".join(
+    f'{tool}() {{ echo "$(id -un) {tool} $*" >> /var/tmp/calls; }}' for tool in TOOLS.split()
+)
 DOCKERFILE = """FROM python:3.12
 ARG WORD=unset
 ENV WORD=docker
@@ -79,22 +83,19 @@ async def test_every_builder_method_shapes_the_sandbox_and_an_unchanged_build_ru
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_bytes(content)
     (tmp_path / ".dockerignore").write_text("**/*.log\n")
-    (tmp_path / "recorder").write_text(RECORDER)
-    each_tool = "for tool in pip npm bun apt-get git; do {} || exit; done"
-    # The build stops here unless the stand-ins come first, so no real one goes to the network.
-    uses_stand_ins = each_tool.format('[ "$(command -v $tool)" = /opt/tools/$tool ]')
+    (tmp_path / "stand-ins").write_text(STAND_INS)
     template = (
         plain(file_context_path=tmp_path)
-        .copy("recorder", "/opt/tools/", user="root", mode=0o755)
-        .set_envs({"PATH": "/opt/tools:$PATH"})
-        .run_cmd([each_tool.format("ln -s recorder /opt/tools/$tool"), uses_stand_ins], user="root")
-        .run_cmd([uses_stand_ins, "install -m 666 /dev/null /var/tmp/calls"])
-        .pip_install("six")
-        .npm_install("left-pad", g=True)
+        .copy("stand-ins", "/opt/", user="root", mode=0o644)
+        .set_envs({"BASH_ENV": "/opt/stand-ins"})
+        # Without the stand-ins the build stops here, so no real tool goes to the network.
+        .run_cmd([f"declare -F {TOOLS}", "install -m 666 /dev/null /var/tmp/calls"])
+        .pip_install("six", g=False)
+        .npm_install("left-pad")
         .bun_install("zod")
         .apt_install("jq")
         .git_clone("https://example.com/a.git", "/tmp/a", depth=1)
-        .set_user("builder")
+        .set_user("user")
         .set_workdir("/srv/app")
         .set_envs({"WORD": "built", "TWICE": "$HOME:$HOME"})
         .copy_items([{"src": "src", "dest": "lib"}, {"src": "large", "dest": "large", "gzip": False}])
@@ -119,17 +120,17 @@ async def test_every_builder_method_shapes_the_sandbox_and_an_unchanged_build_ru
     stamp = await output(sandbox, "cat stamp")
     assert await output(
         sandbox, "echo $(id -un) $PWD $TWICE $(cat /tmp/started link) $(stat -c %U:%a made)"
-    ) == ("builder /srv/app /home/builder:/home/builder built builder a builder:700")
+    ) == ("user /srv/app /home/user:/home/user built user a user:700")
     assert (
         await output(sandbox, "find lib -mindepth 1; sha256sum < large")
         == f"{hashlib.sha256(large).hexdigest()}  -"
     )
     calls = await output(sandbox, "cat /var/tmp/calls")
     for call in (
-        "root pip install six",
-        "root npm install -g left-pad",
+        "user pip install --user six",
+        "user npm install left-pad",
         "bun install",
-        "apt-get install",
+        "root apt-get install",
         "git clone",
     ):
         assert call in calls
@@ -149,13 +150,17 @@ async def test_every_builder_method_shapes_the_sandbox_and_an_unchanged_build_ru
         await AsyncSandbox.create("app", cpu_count=4)
     with pytest.raises(TemplateException, match=r"400"):
         await AsyncTemplate.delete("app")
-    await world.apply_owner(maxSandboxes=2)
+    await sandbox.create_snapshot(name="app")
+    with pytest.raises(TemplateException, match=r"409.*both a template and a snapshot"):
+        await AsyncTemplate.delete("app")
+
+    await world.apply_owner(maxSandboxes=2, templates={"maxBuilds": 1})
+    with pytest.raises(RateLimitException, match="maximum number of concurrent sandboxes"):
+        await AsyncSandbox.create("app")
 
     async def is_refused():
-        try:
-            await (await AsyncSandbox.create("app")).kill()
-        except RateLimitException as error:
-            return "maximum number of concurrent sandboxes" in str(error)
+        status, answer = await ask(world, "POST", "/v3/templates", json={"name": f"a{uuid.uuid4()}"})
+        return status == 429 and "maximum number of concurrent" in answer["message"]
 
     await eventually(is_refused)
 

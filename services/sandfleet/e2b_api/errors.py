@@ -54,7 +54,9 @@ def unsupported(what: str, why: str = "") -> ApiError:
 
 def no_such_template(template: str, why: str) -> ApiError:
     """Harbor looks for "does not exist", and Mastra for "not found"."""
-    return ApiError(404, f"template not found: {quoted(template)} does not exist or is not ready ({why})")
+    if "does not exist" not in why:
+        why = f"template {quoted(template)} does not exist: {why}"
+    return ApiError(404, f"not found: {why}")
 
 
 def no_such_sandbox(sandbox_id: str) -> ApiError:

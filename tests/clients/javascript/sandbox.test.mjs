@@ -288,7 +288,7 @@ describe('a sandbox', () => {
   })
 
   test('is refused what Sandfleet cannot do, by name', async () => {
-    await assert.rejects(Sandbox.create('bas'), /has no pool bas; did you mean base/)
+    await assert.rejects(Sandbox.create('bas'), /bas does not exist; did you mean base/)
     await assert.rejects(Sandbox.create({ apiKey: `e2b_${'0'.repeat(40)}` }), e2b.AuthenticationError)
     await assert.rejects(sandbox.createSnapshot({ mode: 'full' }), /neither memory nor processes/)
   })
