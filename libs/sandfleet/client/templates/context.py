@@ -69,7 +69,9 @@ class Context:
         """The selection is empty only if every source is a glob."""
         patterns = [posixpath.normpath(source.lstrip("/")) for source in sources]
         matches = {name: found for pattern in patterns for name, found in self._matches(pattern)}
-        source, prefix = "{" + ",".join(patterns) + "}", ""
+        source, prefix = ",".join(patterns), ""
+        if _GLOB_CHARACTERS.isdisjoint(source.partition("/")[0]):
+            source = f"{{{source}}}"  # So that it stands for the whole archive.
         if len(matches) == 1:
             [(name, (real, _))] = matches.items()
             if real.is_dir() and _GLOB_CHARACTERS.isdisjoint(name):
