@@ -224,6 +224,10 @@ spec:
               whyNoProcesses:
                 type: string
                 description: Why CRIU could not save them.
+              layerNote:
+                type: string
+                description: The template builder's record of a layer, without which
+                  no build uses it.
               completionTime:
                 format: date-time
                 type: string

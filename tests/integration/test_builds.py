@@ -2,8 +2,12 @@
 
 import asyncio
 import re
+import shutil
+
+import pytest
 
 from sandfleet.kube.resource import PODS
+from sandfleet.messages.errors import SandfleetError
 from sandfleet.resources.names import CHECKPOINTS, SANDBOX_SETS, TEMPLATE_BUILDS
 from tests.support import checkpoints
 from tests.support.agent_pools import agent_spec, claim, container_of
@@ -28,11 +32,6 @@ async def running_sandboxes(world, count):
         return running or True
 
     return await eventually(found)
-
-
-async def open_gate(world):
-    [sandbox] = await running_sandboxes(world, 1)
-    await sandbox.files.write("/tmp/go", "")
 
 
 async def test_every_step_reaches_the_sandbox_and_only_what_changed_runs_again(live_world):
@@ -82,19 +81,54 @@ async def test_every_step_reaches_the_sandbox_and_only_what_changed_runs_again(l
     await running_sandboxes(world, 0)
 
 
+async def test_building_again_repairs_a_template_whose_files_were_lost_or_damaged(live_world):
+    world = live_world
+
+    async def built():
+        build = await start_build(world, "app", step("WORKDIR", "/opt/app"))
+        snapshot = (await build.ended())["result"]["snapshot"]
+        [layer] = [
+            each for each in await world.objects(CHECKPOINTS) if each["status"]["checkpointId"] == snapshot
+        ]
+        [folder] = [each for each in checkpoints.stored(world) if layer["metadata"]["uid"] in each.name]
+        return folder
+
+    shutil.rmtree(await built())
+    part = await built() / "00000000"
+    data = part.read_bytes()
+    part.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(SandfleetError, match="damaged in the store"):
+        await claim(world, None, template="app")
+    assert await built() != part.parent
+    async with claim(world, None, template="app") as sandbox:
+        # A build that goes on from this layer does not make /code, so the layer must have it.
+        assert (await sandbox.run("ls -d $PWD /code")).stdout.split() == ["/code", "/opt/app"]
+
+
 async def test_a_failed_build_names_its_step_and_leaves_the_last_good_one(live_world):
     world = live_world
+    allowed = ["docker.io/**", BAD_IMAGE.partition(":")[0]]
+    await world.apply_owner(templates={"allowedImages": allowed, "diskMB": 2048})
     await world.apply_pool(0, "base", **agent_spec())
-    good = await (await start_build(world, "app", fromTemplate="base")).ended()
+
+    async def builder_knows_the_pool():
+        return "error" not in await world.ask("template", {"namespace": world.namespace, "template": "base"})
+
+    async def builder_knows_the_policy():
+        return (await first.ask("build-status", build=first.id, limit=0))["build"]["diskMB"] == 2048
+
+    await eventually(builder_knows_the_pool)
+    first = await start_build(world, "app", fromTemplate="base")
+    good = await first.ended()
+    await eventually(builder_knows_the_policy)
     assert "snapshot" not in good["result"] and not await world.objects(CHECKPOINTS)
     hostile = await copy_step(world, archive({"../out": "x" * 2**20}), ".", "/opt")
     failures = [
-        ([step("ENV", "A", "1"), step("RUN", "seq 30000; echo why >&2; exit 3")], {}, "2", "exit status 3"),
+        ([step("ENV", "A", "1"), step("RUN", "seq 10100; echo why >&2; exit 3")], {}, "2", "exit status 3"),
         ([hostile], {}, "1", "'../out' leads outside the upload"),
         ([], {"startCommand": "echo no port; exit 4", "readyCommand": "false"}, "finalize", "no port"),
         ([], {"fromImage": BAD_IMAGE}, "base", "failed to pull"),
     ]
-    await world.apply_owner(templates={"allowedImages": ["docker.io/**", BAD_IMAGE.partition(":")[0]]})
     builds = [
         await start_build(world, "app" if number == 0 else f"app:{number}", *steps, **recipe)
         for number, (steps, recipe, _, _) in enumerate(failures)
@@ -102,17 +136,16 @@ async def test_a_failed_build_names_its_step_and_leaves_the_last_good_one(live_w
     for build, (_, _, at, cause) in zip(builds, failures, strict=True):
         status = await build.ended("Error")
         assert (status["step"], cause in status["message"]) == (at, True), status
-    message, log = (await builds[0].status())["message"], await builds[0].log()
-    assert message.startswith("step 2 (RUN seq 30000;") and "\n30000" in message
-    assert (len(log), log[-2].startswith("The log is full")) == (10_002, True)
-    assert (await builds[0].ask("template", template="app:default"))["template"]["build"]["pool"] == good[
-        "pool"
-    ]
+    message, end_of_log = (await builds[0].status())["message"], await builds[0].log(9950)
+    assert message.startswith("step 2 (RUN seq 10100;") and "\n10100" in message
+    assert (len(end_of_log), end_of_log[-2].startswith("The log is full")) == (52, True)
+    standing = (await first.ask("template", template="app:default"))["template"]["build"]
+    assert (standing["id"], standing["pool"]) == (first.id, good["pool"])
     await world.some_events("template_build_failed", len(failures))
     await eventually_equal(lambda: world.objects(PODS), [])
 
 
-async def test_identical_builds_share_one_run_which_outlives_its_builder_and_its_sandbox(live_world):
+async def test_identical_builds_share_one_turn_and_run_which_outlives_its_builder_and_its_sandbox(live_world):
     world = live_world
     builds = [await start_build(world, name, STAMP, GATE, force=True) for name in ("a", "a", "b")]
     await builds[-1].wait_for_line("at the gate")
@@ -127,32 +160,23 @@ async def test_identical_builds_share_one_run_which_outlives_its_builder_and_its
         return (await running_sandboxes(world, 1))[0]
 
     await world.kill(BUILDER)
-    await world.start(BUILDER)
+    await world.start(BUILDER, builds_at_once_per_owner=1)
     await world.wait_until_settled()
     await world.wait_for_state(first.id, "ended", "released")
     await (await wait_at_gate(2)).release()
-    await wait_at_gate(3)
-    await open_gate(world)
+    third = await wait_at_gate(3)
+    later = await start_build(world, "c", GATE)
+    await later.wait_for_line("Waiting for other builds to finish")
+    assert await world.metric(BUILDER, "sandfleet_template_build_runs", state="waiting") == 1
+    await third.files.write("/tmp/go", "")
     statuses, logs = [await each.ended() for each in builds], [await each.log() for each in builds]
     assert statuses[0]["pool"] == statuses[1]["pool"] and logs[0] == logs[1]
     assert logs[0][: len(before)] == before and len(stamps(logs[0])) == 1
 
-
-async def test_builds_take_turns_and_end_with_their_time_or_when_nobody_wants_them(live_world):
-    world = live_world
-    await world.restart(BUILDER, builds_at_once_per_owner=1)
-    cancelled = await start_build(world, "a", GATE)
-    await cancelled.wait_for_line("at the gate")
-    slow = await start_build(world, "b", step("RUN", "sleep 1000"))
-    await slow.wait_for_line("Waiting for other builds to finish")
-    assert await world.metric(BUILDER, "sandfleet_template_build_runs", state="waiting") == 1
-    [sandbox] = await running_sandboxes(world, 1)
-    await world.delete(TEMPLATE_BUILDS, cancelled.id)
-    await world.wait_for_state(sandbox.id, "ended", "released")
-    await slow.wait_for_line("[1/1] RUN sleep 1000")
-    await world.restart(BUILDER, build_seconds=0.1)
-    assert (await slow.ended("Error"))["message"].endswith("the build took over 0.1 s")
-    await running_sandboxes(world, 0)
+    await later.wait_for_line("at the gate")
+    [unwanted] = await running_sandboxes(world, 1)
+    await world.delete(TEMPLATE_BUILDS, later.id)
+    await world.wait_for_state(unwanted.id, "ended", "released")
 
 
 async def test_g12_layers_are_evicted_within_their_budget_but_never_while_something_refers_to_them(

@@ -47,9 +47,9 @@ class Catalog:
 
     async def ended(self, build):
         async def has_ended():
-            info = (await self.ask("build-status", build=build, limit=0))["build"]
-            assert info["state"] in ("ready", "error"), info
-            return info
+            reply = await self.ask("build-status", build=build, limit=0)
+            assert reply.get("build", {}).get("state") in ("ready", "error"), reply
+            return reply["build"]
 
         return await eventually(has_ended)
 
@@ -73,6 +73,8 @@ class Catalog:
 async def test_tags_follow_ready_builds_and_equal_builds_disturb_none(live_world):
     world, own = live_world, Catalog(live_world)
     await world.apply_pool(0, "base", template=pod_template(resources={"limits": {"cpu": "1500m"}}))
+    base_pool = await world.pool("base")
+    await eventually_equal(lambda: own.resolved("base"), base_pool["metadata"]["uid"])
     assert await own.refusal("tags", template="app") == "not_found: template app does not exist"
 
     together = await asyncio.gather(*(own.build("app") for _ in range(8)))
@@ -163,12 +165,7 @@ async def test_an_owners_policy_holds_for_a_tenant_and_for_kubectl(live_world):
         async def written(name, **spec):
             spec = {"owner": world.owner, "template": "a", "recipe": {"fromImage": "ghcr.io/acme/a"}} | spec
             build = await world.apply(TEMPLATE_BUILDS, "TemplateBuild", name, spec=spec)
-            return (
-                await own.ended(build["metadata"]["uid"]) if await eventually(lambda: seen(build)) else None
-            )
-
-        async def seen(build):
-            return "build" in await own.ask("build-status", build=build["metadata"]["uid"])
+            return await own.ended(build["metadata"]["uid"])
 
         large, inside, third, fine = await asyncio.gather(
             written("large", cpuCount=4),

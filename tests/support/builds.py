@@ -61,13 +61,13 @@ class Build:
         assert "error" not in reply, reply
         return reply
 
-    async def log(self, **fields):
-        entries = []
-        while page := (await self.ask("build-status", build=self.id, logsOffset=len(entries), **fields))[
-            "logs"
-        ]:
-            entries += page
-        return [each["message"] for each in entries]
+    async def log(self, offset=0, **fields):
+        lines = []
+        while True:
+            reply = await self.ask("build-status", build=self.id, logsOffset=offset + len(lines), **fields)
+            if not reply["logs"]:
+                return lines
+            lines += [each["message"] for each in reply["logs"]]
 
     async def wait_for_line(self, line):
         async def has_it():

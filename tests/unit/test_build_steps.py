@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import io
 import os
@@ -5,13 +6,17 @@ import random
 import subprocess
 import sys
 import tarfile
+from types import SimpleNamespace
 
 import pytest
 
 from sandfleet.agent.building import unpacking
 from sandfleet.agent.building.handlers import UNPACKER
+from sandfleet.kube import HUB, Key
 from sandfleet.messages.errors import SandfleetError
 from sandfleet.resources.schemas.template_models import Environment, Recipe, Step
+from sandfleet.snapshot_keeper.references import References
+from sandfleet.template_builder.building import run
 from sandfleet.template_builder.building.hashes import commands_of, first_forced, step_hashes
 from sandfleet.template_builder.building.layers import Note, furthest, is_worth_saving
 from sandfleet.template_builder.building.variables import expand
@@ -176,3 +181,49 @@ def test_a_header_that_claims_all_memory_fails_only_the_child(tmp_path):
     code = f"import {UNPACKER} as it; it.MAX_MEMORY_BYTES = 64 << 20; it.main({copy!r})"
     done = subprocess.run([sys.executable, "-c", code], input=data, capture_output=True)
     assert (done.returncode, done.stdout) == (1, b"the upload's headers are too large\n")
+
+
+def test_the_reason_for_a_refusal_fits_a_pipe_however_long_the_name(tmp_path, capsys, monkeypatch):
+    data = io.BufferedReader(io.BytesIO(archive({"../" + "a" * 100_000: ""})))
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=data))
+    monkeypatch.setattr(unpacking.resource, "setrlimit", lambda *_: None)
+    monkeypatch.setattr(os, "umask", lambda _: None)
+    with pytest.raises(SystemExit):
+        unpacking.main(f'{{"source": ".", "destination": "{tmp_path}", "owner": "0", "mode": ""}}')
+    reason = capsys.readouterr().out
+    assert len(reason) < 1000 and reason.endswith("leads outside the upload\n")
+
+
+async def test_a_build_keeps_its_uploads_in_use_while_it_waits_and_then_has_limited_time(monkeypatch):
+    used = asyncio.Queue()
+    monkeypatch.setattr(run, "KEEP_UPLOADS_SECONDS", 0)
+    monkeypatch.setattr(run, "upload_size", lambda _, *upload: used.put(upload))
+    recipe = Recipe(steps=[Step(type="COPY", args=["a", "b"], files_hash="0" * 64)])
+    build, turns = SimpleNamespace(owner="o", base=BASE, recipe=recipe), run.Turns("builds", 1)
+    bus = SimpleNamespace(publish_acked=lambda *_: asyncio.sleep(0))
+    endless, no_layers = (
+        SimpleNamespace(ensure=lambda *_: asyncio.Future()),
+        SimpleNamespace(notes=lambda *_: []),
+    )
+    one = run.Run(run.Means(bus, endless, no_layers, None, turns, 0.01), build, "log", lambda _: None)
+    async with turns.turn("other"):
+        running = asyncio.create_task(one.run(is_taken_over=False))
+        assert await asyncio.wait_for(used.get(), 60) == ("o", "0" * 64)
+    await running
+    assert one.outcome == run.Failed("starting the image failed: the build took over 0.01 s", "timeout")
+
+
+async def test_a_burst_of_evictions_lists_each_namespace_once():
+    listed = []
+
+    async def items(resource, namespace):
+        listed.append((resource.plural, namespace))
+        await asyncio.sleep(0)
+        yield {"spec": {"preparation": {"snapshot": f"in-{namespace}"}}}
+
+    references = References(
+        SimpleNamespace(items=items), [], SimpleNamespace(on_change=lambda _: None, loaded=bool), list
+    )
+    layers = [SimpleNamespace(key=Key(HUB, each, ""), id="in-a") for each in "abab"]
+    assert await asyncio.gather(*map(references.may_exist_to, layers)) == [True, False, True, False]
+    assert len(listed) == len(set(listed))

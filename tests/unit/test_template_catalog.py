@@ -19,7 +19,7 @@ from sandfleet.resources.templates.objects import Build, TemplateId
 from sandfleet.resources.templates.resolving import resolve
 from sandfleet.template_builder.catalog import retention
 from sandfleet.template_builder.catalog.credentials import docker_config
-from sandfleet.template_builder.policy import Policy
+from sandfleet.template_builder.policy import Policy, inherited_runtime_class
 from sandfleet.template_builder.pool_spec import new_pool, pod_spec, pool_name, under_policy
 from sandfleet.template_builder.settings import TemplateBuilderSettings
 
@@ -222,3 +222,24 @@ def test_g12_removing_old_builds_changes_what_no_tag_stands_for_and_bounds_their
             assert resolve(Reference("app", tag), left) is resolve(Reference("app", tag), builds)
         assert len(left) <= retention.MAX_SPARE_BUILDS + len(tags) + 1
         assert any(each.pool == "x" for each in left)
+
+
+@pytest.mark.parametrize(
+    ("pools", "inherited"),
+    [
+        ([], None),
+        ([(None, "gvisor"), (None, "")], None),
+        ([(None, "kata"), (None, "gvisor")], "gvisor"),
+        ([(None, "kata"), ("bob", "")], "kata"),
+        ([(None, "kata"), ("alice", "")], None),
+        ([("bob", "kata")], "kata"),
+    ],
+)
+def test_an_owner_whose_pools_are_all_confined_gets_no_template_that_is_not(pools, inherited):
+    assert inherited_runtime_class("alice", pools) == inherited
+
+
+def test_spare_builds_go_early_before_they_leave_their_owner_no_room():
+    builds = [build(1), build(2)]
+    for room_used, seconds in ((0.4, DAY), (0.6, retention.SHORTEST_SECONDS)):
+        assert retention.removal_times(builds, DAY, lambda _: False, room_used) == [(builds[0], 2 + seconds)]

@@ -1523,6 +1523,12 @@ services:
         - create
         - patch
       - apiGroups:
+        - agents.kruise.io
+        resources:
+        - checkpoints/status
+        verbs:
+        - patch
+      - apiGroups:
         - ''
         resources:
         - pods

@@ -98,6 +98,12 @@ class Contents:
         except ValidationError:
             return None
 
+    async def missing_part(self, size_bytes: int) -> str | None:
+        """The name of the first, by one listing. Only a read finds other damage."""
+        stored = await self.store.objects(self.group)
+        wanted = map(_part_name, range(0, size_bytes, PART_BYTES))
+        return next((name for name in wanted if name not in stored), None)
+
     async def read(self, expected: Manifest) -> AsyncGenerator[memoryview]:
         """Raises data_loss in place of the last part, at the latest, unless all is as expected."""
         digest, size = hashlib.sha256(), expected.size_bytes

@@ -1,6 +1,7 @@
 """Takes each Checkpoint from Pending to its removal."""
 
 import asyncio
+import contextlib
 import math
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -17,7 +18,7 @@ from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.snapshot_keeper.contents import Contents
 from sandfleet.snapshot_keeper.layers import Layers
 from sandfleet.snapshot_keeper.outcomes import Outcomes
-from sandfleet.snapshot_keeper.references import References
+from sandfleet.snapshot_keeper.references import LISTING_SECONDS, References
 from sandfleet.snapshot_keeper.restorer import Restorer
 from sandfleet.snapshot_keeper.retention import expiry_status, removal_time
 from sandfleet.snapshot_keeper.sandboxes import Placed, Sandboxes
@@ -73,6 +74,14 @@ class Keeper:
     def on_reference_change(self, snapshot_id: str) -> None:
         self.on_checkpoint_change(None, self._by_id.first(snapshot_id))
 
+    async def missing_part_of(self, snapshot_id: str) -> str | None:
+        """None also if there is no telling."""
+        checkpoint = self._by_id.first(snapshot_id)
+        if checkpoint and (contents := Contents.of(self.store, checkpoint)):
+            with contextlib.suppress(StoreError):
+                return await contents.missing_part(checkpoint.size_bytes)
+        return None
+
     async def reconcile(self, key: Key) -> float | None:
         checkpoint = self.checkpoints.get(key)
         kept_until = await self._kept_until(checkpoint) if checkpoint else 0
@@ -104,7 +113,7 @@ class Keeper:
             return removal_time(checkpoint)
         kept_until = self.layers.kept_until(checkpoint)
         if kept_until <= clock.now() and await self.references.may_exist_to(checkpoint):
-            return clock.now() + RECHECK_SECONDS
+            return clock.now() + LISTING_SECONDS
         return kept_until
 
     async def _keep(self, checkpoint: Checkpoint) -> None:

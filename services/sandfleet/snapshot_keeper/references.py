@@ -1,6 +1,7 @@
 """Which snapshots the pools, sandboxes and builds start from. Those are never removed (G12)."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ from sandfleet.kube import Json, Key, Kube, NotServed
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.signals import Signal
+from sandfleet.runtime.signals import KeyedLocks, Signal
 from sandfleet.snapshot_keeper.sandboxes import Placed
 
 REFERRING = (names.SANDBOX_SETS, names.SANDBOX_TEMPLATES, names.TEMPLATE_BUILDS)
-# One listing serves a burst of removals. A build's hold on its layer lasts far longer.
+# A listing is large, and a full cache loses a layer for each new one. So a listing is believed for a while.
+# That it shows a reference, which only delays a removal:
 LISTING_SECONDS = 5
+# That it shows none. A build holds its layer for at least 90 s after it has made a reference to it.
+ABSENCE_SECONDS = 45
 
 
 @dataclass(slots=True)
@@ -48,7 +52,9 @@ class References:
         self._sandboxes = sandboxes
         self._hosts = hosts
         self._counts: dict[tuple[str, str], int] = {}
-        self._listed: tuple[str, float, set[str | None]] = "", 0, set()
+        self._listings: dict[str, tuple[float, set[str | None]]] = {}
+        """For each namespace, when it was listed and what was referred to."""
+        self._listing_locks: KeyedLocks[str] = KeyedLocks()
         for cache in referrers:
             cache.on_change(
                 lambda *both: self._move(*(each and (each.key.namespace, each.snapshot) for each in both))
@@ -64,14 +70,22 @@ class References:
         """Asks the hub's API server. A member whose sandboxes were never seen may have any."""
         if not all(map(self._sandboxes.loaded, self._hosts())):
             return True
-        namespace, listed_at, found = self._listed
-        if namespace != checkpoint.key.namespace or time.monotonic() - listed_at > LISTING_SECONDS:
-            namespace, listed_at, found = checkpoint.key.namespace, time.monotonic(), set()
-            for resource in (*REFERRING, names.SANDBOXES):
-                with contextlib.suppress(NotServed):
-                    found |= {_snapshot_of(obj) async for obj in self._hub.items(resource, namespace)}
-            self._listed = namespace, listed_at, found
+        namespace = checkpoint.key.namespace
+        async with self._listing_locks[namespace]:
+            listed_at, found = self._listings.get(namespace, (-math.inf, set()))
+            believed_seconds = LISTING_SECONDS if checkpoint.id in found else ABSENCE_SECONDS
+            if time.monotonic() - listed_at > believed_seconds:
+                found = await self._list(namespace)
         return checkpoint.id in found or self.is_known_to(checkpoint)
+
+    async def _list(self, namespace: str) -> set[str | None]:
+        now, found = time.monotonic(), set[str | None]()
+        for resource in (*REFERRING, names.SANDBOXES):
+            with contextlib.suppress(NotServed):
+                found |= {_snapshot_of(obj) async for obj in self._hub.items(resource, namespace)}
+        recent = {name: each for name, each in self._listings.items() if now - each[0] <= ABSENCE_SECONDS}
+        self._listings = recent | {namespace: (now, found)}
+        return found
 
     def _move(self, old: tuple[str, str | None] | None, new: tuple[str, str | None] | None) -> None:
         for place, change in ((new, 1), (old, -1)):

@@ -11,12 +11,18 @@ from pydantic import ValidationError
 
 from sandfleet.bus import Bus
 from sandfleet.envd.caller import AgentConnection, AgentRefused, connect
-from sandfleet.kube import HUB, Key
+from sandfleet.kube import HUB, Key, Kube, KubeError, clock
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase, digest_of
 from sandfleet.runtime.caching.cache import Cache
-from sandfleet.runtime.sandboxes.snapshots import ANSWER_SECONDS, RESTORE, RestoreNeed, RestoreProgress
+from sandfleet.runtime.sandboxes.snapshots import (
+    ANSWER_SECONDS,
+    RESTORE,
+    RestoreNeed,
+    RestoreProgress,
+    note_damage,
+)
 from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.runtime.turns import Turns
@@ -49,6 +55,7 @@ class Restorer:
     """Only the leader restores, so that it knows what is in use when it removes a snapshot."""
 
     bus: Bus
+    hub: Kube
     events: Events
     store: Store
     checkpoints: Cache[Checkpoint]
@@ -111,9 +118,12 @@ class Restorer:
                             Code.UNAVAILABLE, f"the agent of {need.sandbox_name} has restarted"
                         )
                     await self._restore(restore, checkpoint, target, agent)
+            await self._note(checkpoint, is_damaged=False)
             restore.progress.done = True
         except Exception as error:
             failure = as_failure(error)
+            if checkpoint and failure.code == Code.DATA_LOSS:
+                await self._note(checkpoint, is_damaged=True)
             restore.progress.error = failure.info
             TRANSFERS.labels("restore", failure.code).inc()
             if checkpoint:
@@ -121,6 +131,12 @@ class Restorer:
                 self.events.emit(
                     "snapshot_restore_failed", message, reason=failure.code, **checkpoint.about()
                 )
+
+    async def _note(self, checkpoint: Checkpoint, *, is_damaged: bool) -> None:
+        """So that no build reuses a damaged layer. Claimers keep this note on the snapshots of claims."""
+        if checkpoint.layer and is_damaged != bool(checkpoint.damaged_at):
+            with contextlib.suppress(KubeError):  # The next restore tries again.
+                await note_damage(self.hub, checkpoint, clock.now() if is_damaged else None)
 
     async def _checkpoint_for(self, restore: _Restore) -> Checkpoint:
         """From the API server, so that either this sees a removal begin or the removal sees this."""

@@ -66,7 +66,7 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     outcomes = Outcomes(checkpoints, events, settings.default_retention)
     saves, restores = Turns("saves", settings.saves_at_once), Turns("restores", settings.restores_at_once)
     saver = Saver(settings, store, hub_mark, sandboxes, keys, quota, saves, outcomes)
-    restorer = Restorer(bus, events, store, checkpoints, sandboxes, keys, restores)
+    restorer = Restorer(bus, hub, events, store, checkpoints, sandboxes, keys, restores)
     keeper = Keeper(checkpoints, store, sandboxes, saver, restorer, outcomes, events, references, layers)
     uploads = upload_server.UploadServer(bus, store, hub_mark, settings, quota.check_admitted, clock.now)
 
@@ -85,6 +85,13 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     async def answer_ping(message: Msg) -> None:
         if checkpoints.loaded(HUB):
             await bus.publish_best_effort(message.reply, b"")
+
+    async def answer_look_up(message: Msg) -> None:
+        missing = await keeper.missing_part_of(message.data.decode(errors="replace"))
+        await bus.publish_best_effort(message.reply, (missing or "").encode())
+
+    async def receive_look_up(message: Msg) -> None:
+        runtime.spawn(answer_look_up(message))
 
     async def run_term() -> None:
         # A restore that came sooner might not find the member of its sandbox connected.
@@ -109,7 +116,10 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     STORED_BYTES.set_function(lambda: sum(each.size_bytes for each in checkpoints.values()))
     UPLOAD_BYTES.set_function(uploads.stored_bytes)
     runtime.spawn(_keep_checking(store_gate, store))
-    async with bus.subscription(snapshots.PING, answer_ping):
+    async with (
+        bus.subscription(snapshots.PING, answer_ping),
+        bus.subscription(snapshots.LOOK_UP, receive_look_up, "keepers"),
+    ):
         await runtime.lead(run_term)
 
 
@@ -159,5 +169,5 @@ SERVICE = Service(
         Rule(SECRETS, ("get",), names=(agent_keys.SECRET_NAME,)),
     ),
     publishes=("_R_.>",),  # Replies into a tenant's account.
-    subscribes=(snapshots.RESTORE, snapshots.PING, *upload_server.SUBSCRIBES),
+    subscribes=(snapshots.RESTORE, snapshots.PING, snapshots.LOOK_UP, *upload_server.SUBSCRIBES),
 )

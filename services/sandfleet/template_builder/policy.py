@@ -1,6 +1,7 @@
 """What an owner's templates may be. Pure."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -49,6 +50,12 @@ class Policy:
             if asked > most:
                 raise SandfleetError(Code.INVALID, f"{name} is {asked}, but your limit is {most}")
 
+    def check_templates(self, owner: str, count: int, *, is_new: bool) -> None:
+        """An owner that has too many may still build those, unless it may have none."""
+        if not self.max_templates or (is_new and count >= self.max_templates):
+            message = f"{owner} may have {self.max_templates} templates"
+            raise SandfleetError(Code.QUOTA_EXCEEDED, message, retryable=False)
+
     def check_image(self, environment: Environment) -> None:
         if environment.provided:
             return
@@ -60,6 +67,17 @@ class Policy:
             raise SandfleetError(
                 Code.FORBIDDEN, f"the image {image} is not among your allowedImages, which are: {allowed}"
             )
+
+
+def inherited_runtime_class(owner: str, pools: Collection[tuple[str | None, str]]) -> str | None:
+    """`pools` has the owner, if any, and the runtime class of each of the administrator's pools.
+
+    An administrator who confines every pool that is open to an owner has not meant to offer a way around
+    that. For an owner to which none is open, all count.
+    """
+    own = [runtime_class for whose, runtime_class in pools if whose in (None, owner)]
+    classes = own or [runtime_class for _, runtime_class in pools]
+    return min(classes) if classes and all(classes) else None
 
 
 def full_name(image: str) -> str:

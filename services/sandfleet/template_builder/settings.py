@@ -23,8 +23,8 @@ class TemplateBuilderSettings(KubeSettings):
     default_disk_mb: int = Field(default=10240, ge=1024)
     """How much each sandbox of a template may write, in MiB."""
     default_runtime_class_name: str | None = None
-    """The RuntimeClass of builds and their sandboxes. By default the one that all other pools of their
-    namespace have, if there is one."""
+    """The RuntimeClass of builds and their sandboxes. By default that of the namespace's pools that are
+    open to the owner, if they all have one."""
     isolating_runtime_classes: str = ""
     """RuntimeClasses, comma-separated, that keep root from the node by themselves, as gVisor and Kata do.
     Their Pods get no user namespace, which such a runtime may refuse."""

@@ -15,7 +15,7 @@ from sandfleet.resources.keys.revocation import Revocations
 from sandfleet.resources.templates.objects import Build, Template
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.signals import KeyedLocks
-from sandfleet.template_builder.policy import Policy
+from sandfleet.template_builder.policy import Policy, inherited_runtime_class
 from sandfleet.template_builder.settings import TemplateBuilderSettings
 
 
@@ -76,11 +76,15 @@ class State:
         policy = self.stated_policy(owner)
         if policy.runtime_class_name is not None:
             return policy
-        # An administrator who confines every pool has not meant to offer a way around that.
-        classes = {
-            str(self.pod_of(pool).get("runtimeClassName") or "") for pool in self.provided_in[namespace]
-        }
-        return replace(policy, runtime_class_name=classes.pop() or None) if len(classes) == 1 else policy
+        pools = [
+            (pool.spec.get("owner"), str(self.pod_of(pool).get("runtimeClassName") or ""))
+            for pool in self.provided_in[namespace]
+        ]
+        return replace(policy, runtime_class_name=inherited_runtime_class(owner, pools))
+
+    def room_used_by(self, owner: str) -> float:
+        """The share of `--max-build-megabytes` that its TemplateBuilds fill."""
+        return self.build_bytes[owner] / (self.settings.max_build_megabytes << 20)
 
     def names_namespaces(self, owner: str) -> bool:
         return "namespaces" in self._owner_spec(owner)

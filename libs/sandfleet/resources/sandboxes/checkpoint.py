@@ -14,6 +14,8 @@ ID_PREFIX = "snap-"
 FINALIZER = f"{names.GROUP}/checkpoint"
 # Begins the name of an annotation whose value is a time. Until then the snapshot is not removed.
 HOLD_PREFIX = "hold.sandfleet.io/"
+# Set when a restore finds damage, and removed when one succeeds.
+DAMAGED_AT_ANNOTATION = "sandfleet.io/damaged-at"
 
 
 class Phase(StrEnum):
@@ -71,11 +73,13 @@ class Checkpoint:
     why_no_processes: str | None = None
     completed_at: float | None
     expires_at: float | None
+    damaged_at: float | None = None
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
         meta, spec, status = obj["metadata"], obj.get("spec", {}), obj.get("status", {})
-        holds = (until for name, until in meta.get("annotations", {}).items() if name.startswith(HOLD_PREFIX))
+        annotations = meta.get("annotations", {})
+        holds = (until for name, until in annotations.items() if name.startswith(HOLD_PREFIX))
         return cls(
             key=Key.of(cluster, obj),
             uid=meta["uid"],
@@ -110,6 +114,7 @@ class Checkpoint:
             why_no_processes=status.get("whyNoProcesses"),
             completed_at=parse_time(status.get("completionTime")),
             expires_at=parse_time(status.get("expiresAt")),
+            damaged_at=parse_time(annotations.get(DAMAGED_AT_ANNOTATION)),
         )
 
     @property

@@ -68,6 +68,8 @@ class CheckpointStatus(Model):
     """It holds the processes too. Only the saved state of a pause in a pool with CRIU does."""
     why_no_processes: str | None = None
     """Why CRIU could not save them."""
+    layer_note: str | None = None
+    """The template builder's record of a layer, without which no build uses it."""
     completion_time: datetime | None = None
     """When it succeeded or failed."""
     expires_at: datetime | None = None

@@ -5,17 +5,19 @@ import time
 
 from sandfleet.bus import Bus, BusError
 from sandfleet.kube import Conflict, Kube, NotFound, Rejected
-from sandfleet.messages.base import Model
+from sandfleet.messages.base import Model, format_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Reply
 from sandfleet.messages.subjects import INTERNAL
 from sandfleet.resources.names import CHECKPOINTS
-from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase, hold_annotation
+from sandfleet.resources.sandboxes.checkpoint import DAMAGED_AT_ANNOTATION, Checkpoint, Phase, hold_annotation
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 RESTORE = f"{INTERNAL}.snapshots.restore"
 PING = f"{INTERNAL}.snapshots.ping"
 PUBLISHES = (RESTORE, PING)
+# The request is a snapshot's id. The answer is empty, or else says what the store lacks of it.
+LOOK_UP = f"{INTERNAL}.snapshots.look-up"
 # The keeper answers within this time, whether or not the restore is over.
 ANSWER_SECONDS = 2
 # Long enough for a standby to take over.
@@ -46,15 +48,23 @@ class RestoreProgress(Reply):
     restored_bytes: int = 0
 
 
-async def hold(hub: Kube, checkpoint: Checkpoint, holder: str, until: float) -> None:
+async def hold(hub: Kube, checkpoint: Checkpoint, holder: str, until: float) -> Checkpoint:
     """Keeps a snapshot until `release`, or until that time of the hub's. Raises not_found if it is gone."""
     held = await _annotate(hub, checkpoint, hold_annotation(holder, until))
     if held is None or held.phase is Phase.TERMINATING:
         raise SandfleetError(Code.NOT_FOUND, f"snapshot {checkpoint.id} has been deleted")
+    return held
 
 
 async def release(hub: Kube, checkpoint: Checkpoint, holder: str) -> None:
     await _annotate(hub, checkpoint, hold_annotation(holder, None))
+
+
+async def note_damage(hub: Kube, checkpoint: Checkpoint, found_at: float | None) -> None:
+    """Without a time, takes the note away."""
+    await _annotate(
+        hub, checkpoint, {DAMAGED_AT_ANNOTATION: None if found_at is None else format_time(found_at)}
+    )
 
 
 async def _annotate(hub: Kube, checkpoint: Checkpoint, change: dict[str, str | None]) -> Checkpoint | None:
@@ -76,6 +86,14 @@ async def keeper_answers(bus: Bus) -> bool:
     except BusError:
         return False
     return True
+
+
+async def is_missing(bus: Bus, checkpoint: Checkpoint) -> bool:
+    """Whether the keeper finds that the store lacks a part of it. False if the keeper cannot tell."""
+    try:
+        return bool(await bus.request(LOOK_UP, checkpoint.id.encode(), timeout=ANSWER_SECONDS))
+    except BusError:
+        return False
 
 
 async def restore(

@@ -21,6 +21,8 @@ GZIP_FIRST_BYTE = b"\x1f"
 GLOB_CHARACTERS = frozenset("*?[{")
 # tarfile reads a header into memory, at whatever size the header claims.
 MAX_MEMORY_BYTES = 512 * 2**20
+# A name may have any length. The reason must fit a pipe, which the agent reads only once it has sent all.
+MAX_REASON_CHARS = 800
 
 Parts = tuple[str, ...]
 
@@ -48,7 +50,7 @@ def main(copy: str) -> None:
     try:
         unpack(cast(io.BufferedReader, sys.stdin.buffer), json.loads(copy))
     except (Refused, OSError) as error:
-        print(str(error).encode(errors="replace").decode())
+        print(_shortened(str(error)).encode(errors="replace").decode())
         sys.exit(1)
 
 
@@ -167,6 +169,12 @@ class _Unpacker:
     def _hand_over(self, path: Path) -> None:
         if os.geteuid() == 0:
             os.chown(path, *self._owner, follow_symlinks=False)
+
+
+def _shortened(text: str) -> str:
+    """The cause follows the name, so the end stays."""
+    half = MAX_REASON_CHARS // 2
+    return text if len(text) <= MAX_REASON_CHARS else f"{text[:half]}...{text[-half:]}"
 
 
 def _parts(name: str) -> Parts:

@@ -16,7 +16,6 @@ from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase, digest_o
 ASKED_AT_ANNOTATION = "sandfleet.io/asked-at"
 # A later snapshot has taken its name, which must not come back when that one goes.
 NAME_MOVED_ANNOTATION = "sandfleet.io/name-moved"
-DAMAGED_AT_ANNOTATION = "sandfleet.io/damaged-at"
 # After that, one claim may try again, since the store may have been repaired.
 DAMAGE_REMEMBERED_SECONDS = 600
 
@@ -27,7 +26,6 @@ class CachedSnapshot(Checkpoint):
 
     asked_at: float
     has_lost_name: bool
-    damaged_at: float | None
     built_from: str | None = None
     """The template and the build that its source was of."""
 
@@ -57,7 +55,6 @@ def read_snapshot(cluster: str, obj: Json) -> CachedSnapshot:
         **asdict(checkpoint),
         asked_at=parse_time(notes.get(ASKED_AT_ANNOTATION)) or checkpoint.created_at,
         has_lost_name=NAME_MOVED_ANNOTATION in notes,
-        damaged_at=parse_time(notes.get(DAMAGED_AT_ANNOTATION)),
         built_from=notes.get(BUILT_FROM_ANNOTATION),
     )
 

@@ -9,7 +9,6 @@ from sandfleet.bus import Bus
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.model.snapshot import (
     ASKED_AT_ANNOTATION,
-    DAMAGED_AT_ANNOTATION,
     NAME_MOVED_ANNOTATION,
     CachedSnapshot,
     with_name,
@@ -19,7 +18,7 @@ from sandfleet.messages.base import format_precise_time, format_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import is_snapshot_id
 from sandfleet.resources import names
-from sandfleet.resources.sandboxes.checkpoint import Phase, new_checkpoint
+from sandfleet.resources.sandboxes.checkpoint import DAMAGED_AT_ANNOTATION, Phase, new_checkpoint
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.sandboxes.snapshots import NO_KEEPER, keeper_answers
 from sandfleet.runtime.signals import KeyedEvents

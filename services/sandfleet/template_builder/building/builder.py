@@ -85,7 +85,7 @@ class Builder:
         latest = max(earlier, key=lambda each: each.completed_at or 0, default=None)
         if forced is not None or not (latest and latest.result):
             return None
-        if not await self.means.layers.hold(latest.result.snapshot):
+        if not await self.means.layers.reuse(latest.result):
             return None
         try:
             return Built(latest.result, await self.means.pools.ensure(build, latest.result, autoscaled=True))

@@ -22,7 +22,6 @@ from sandfleet.runtime.sandboxes import snapshots
 from sandfleet.runtime.signals import KeyedEvents
 from sandfleet.runtime.tasks import wait_for_event
 
-NOTE_ANNOTATION = "sandfleet.io/layer"
 # All builds share one hold, which is only ever renewed. Its end tells the keeper when a layer was last used.
 HOLDER = "template-builder"
 HOLD_SECONDS = 120
@@ -35,7 +34,11 @@ MAX_NOTE_BYTES = 16 << 10
 
 
 class Note(Model):
-    """Is put on a layer once its build has seen that the sandbox lasted through the save."""
+    """Is put on a layer once its build has seen that the sandbox lasted through the save.
+
+    It chooses the image and the variables of later builds. So it is in the status, which is closed to those
+    who may make Checkpoints.
+    """
 
     environment: Environment
     log: str
@@ -50,7 +53,7 @@ class Layer(Checkpoint):
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
         layer = super(Layer, cls).read(cluster, obj)
-        if text := obj["metadata"].get("annotations", {}).get(NOTE_ANNOTATION):
+        if text := obj.get("status", {}).get("layerNote"):
             with contextlib.suppress(ValidationError):
                 layer.note = Note.model_validate_json(text)
         return layer
@@ -94,17 +97,19 @@ class Layers:
         found = self._by_hash[build.key.namespace, build.owner, step_hash]
         return [each.note for each in found if each.note and each.is_usable]
 
-    async def hold(self, snapshot: str | None) -> bool:
-        """Returns False if that layer is gone. A snapshot of None needs no hold."""
-        if snapshot is None:
+    async def hold(self, snapshot: str) -> Checkpoint | None:
+        """Returns the layer as the hub has it now, or None if it is gone."""
+        if layer := next((each for each in self._by_id[snapshot] if each.is_usable), None):
+            with contextlib.suppress(SandfleetError):
+                return await snapshots.hold(self._hub, layer, HOLDER, clock.now() + HOLD_SECONDS)
+        return None
+
+    async def reuse(self, environment: Environment) -> bool:
+        """Holds its layer, if it has one. Returns False if that is gone, or is damaged in the store."""
+        if environment.snapshot is None:
             return True
-        if not (layer := next((each for each in self._by_id[snapshot] if each.is_usable), None)):
-            return False
-        try:
-            await snapshots.hold(self._hub, layer, HOLDER, clock.now() + HOLD_SECONDS)
-        except SandfleetError:
-            return False
-        return True
+        layer = await self.hold(environment.snapshot)
+        return layer is not None and not (layer.damaged_at or await snapshots.is_missing(self._bus, layer))
 
     async def save(self, build: Build, step_hash: str, sandbox_id: str, on_slow: Callable[[], None]) -> Layer:
         """Returns once the snapshot is complete. No build finds it before `publish`."""
@@ -139,6 +144,7 @@ class Layers:
         note = Note(environment=environment, log=log, saved_at=clock.now()).encode()
         if len(note) > MAX_NOTE_BYTES:
             return False
-        patch = {"metadata": {"uid": layer.uid, "annotations": {NOTE_ANNOTATION: note.decode()}}}
-        self._cache.apply_response(HUB, await self._hub.patch(names.CHECKPOINTS, *layer.key[1:], patch))
+        patch = {"status": {"layerNote": note.decode()}}
+        written = await self._hub.patch(names.CHECKPOINTS, *layer.key[1:], patch, subresource="status")
+        self._cache.apply_response(HUB, written)
         return True

@@ -15,6 +15,7 @@ from sandfleet.kube import Forbidden, Key, KubeError, Rejected
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.schemas.template_models import Environment
 from sandfleet.resources.templates.objects import Build
+from sandfleet.runtime.sandboxes.uploads import upload_size
 from sandfleet.runtime.tasks import race
 from sandfleet.runtime.turns import Turns
 from sandfleet.template_builder.building import metrics
@@ -34,6 +35,8 @@ from sandfleet.template_builder.pools import Pools
 BASE, FINALIZE = "base", "finalize"
 MAX_ATTEMPTS = 3
 RETRY_SECONDS = 2
+# The snapshot keeper may evict an upload after two hours without use, and a build may wait for longer.
+KEEP_UPLOADS_SECONDS = 1800
 NO_COMMANDS = {"start_command": None, "ready_command": None}
 
 logger = structlog.get_logger()
@@ -92,7 +95,7 @@ class Run:
 
         if is_taken_over:
             await self._take_over()
-        await race(work(), self.log.keep_flushing(), self._keep_holding())
+        await race(work(), self.log.keep_flushing(), self._keep_holding(), self._keep_uploads())
         if isinstance(outcome[0], Failed):
             self.log.add(outcome[0].message.partition("\n")[0], "error")
         await self.log.finish()
@@ -177,21 +180,21 @@ class Run:
         self._enter(BASE)
         self.log.add(f"FROM {(self._build.recipe and self._build.recipe.from_template) or self._base.image}")
         notes = [self._means.layers.notes(self._build, each) for each in self._hashes]
-        found = furthest(notes, self._forced, self.log.id)
-        if not found or not await self._means.layers.hold(found[1].environment.snapshot):
-            return 0, self._base.model_copy(update=NO_COMMANDS)
-        done, note = found
-        self._held = note.environment.snapshot
-        log_cached_steps(self.log, self._build, done)
-        return done, note.environment.model_copy(update={"pull_secrets": self._base.pull_secrets})
+        while found := furthest(notes, self._forced, self.log.id):
+            done, note = found
+            if await self._means.layers.reuse(note.environment):
+                self._held = note.environment.snapshot
+                log_cached_steps(self.log, self._build, done)
+                return done, note.environment.model_copy(update={"pull_secrets": self._base.pull_secrets})
+            self.log.add(f"The saved files of step {done} are damaged or gone, so it runs again", "warn")
+            del notes[done - 1 :]
+        return 0, self._base.model_copy(update=NO_COMMANDS)
 
     async def _run_steps(self, done: int, environment: Environment) -> Environment:
         # Each command is given its user, folder and variables, so the sandbox shows the image's own.
         files = environment.model_copy(update={"user": None, "workdir": None, "env": None})
         async with self._sandbox(files) as box:
             steps = Steps(box, await self._pinned(box, environment), self._means.bus, self.log)
-            if not (environment.snapshot or environment.provided) and self._runs_programs():
-                await box.open_folders()
             saved_at, save_seconds, saved_bytes = time.monotonic(), 0.0, 0
             for number, step in enumerate(self._steps[done:], done + 1):
                 self._enter(str(number))
@@ -211,6 +214,7 @@ class Run:
     async def _save(self, box: BuildSandbox, steps: Steps, step_hash: str) -> int:
         """Returns the layer's size."""
         layers, on_slow = self._means.layers, partial(self.log.add, "Saving its files")
+        await steps.open_folders()
         layer = await layers.save(self._build, step_hash, box.sandbox.id, on_slow)
         await box.check_unbroken()
         steps.environment = steps.environment.model_copy(update={"snapshot": layer.id})
@@ -254,11 +258,16 @@ class Run:
     async def _keep_holding(self) -> NoReturn:
         while True:
             await asyncio.sleep(HOLD_SECONDS / 4)
-            with contextlib.suppress(KubeError):
-                await self._means.layers.hold(self._held)
+            if self._held:
+                with contextlib.suppress(KubeError):
+                    await self._means.layers.hold(self._held)
 
-    def _runs_programs(self) -> bool:
-        return any(step.type in ("RUN", "COPY") for step in self._steps)
+    async def _keep_uploads(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(KEEP_UPLOADS_SECONDS)
+            for files_hash in {step.files_hash for step in self._steps if step.files_hash}:
+                with contextlib.suppress(SandfleetError):  # Its step reports one that is gone.
+                    await upload_size(self._means.bus, self._build.owner, files_hash)
 
     def _enter(self, step: str) -> None:
         self.log.step = step

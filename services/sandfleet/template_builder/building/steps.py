@@ -45,10 +45,13 @@ class Steps:
         self._box = box
         self._bus = bus
         self._log = log
+        self._is_bare_image = not (environment.snapshot or environment.provided)
 
     async def apply(self, step: Step) -> None:
         if problem := step_problem(step.type, step.args, step.files_hash):
             raise SandfleetError(Code.INVALID, problem)
+        if step.type in ("RUN", "COPY"):
+            await self.open_folders()
         match step.type:
             case "RUN":
                 await self._run(*step.args)
@@ -60,6 +63,12 @@ class Steps:
                 await self._set_workdir(step.args[0])
             case "USER":
                 await self._set_user(step.args[0])
+
+    async def open_folders(self) -> None:
+        """Once on a bare image. Also before any save, since a build from a layer leaves it out."""
+        if self._is_bare_image:
+            await self._box.open_folders()
+            self._is_bare_image = False
 
     async def check_defaults(self) -> None:
         """A later step may have removed the user or the folder, and no sandbox could then run a command."""

@@ -21,8 +21,12 @@ from sandfleet.template_builder.settings import TemplateBuilderSettings
 from sandfleet.template_builder.state import State
 
 CACHES = (CHECKPOINTS,)
-RULES = (Rule(CHECKPOINTS, ("get", "create", "patch")), Rule(PODS, ("get",)))
-PUBLISHES = (snapshots.PING, *uploads.PUBLISHES, *logs.PUBLISHES, *sandboxes.PUBLISHES)
+RULES = (
+    Rule(CHECKPOINTS, ("get", "create", "patch")),
+    Rule(CHECKPOINTS, ("patch",), "status"),
+    Rule(PODS, ("get",)),
+)
+PUBLISHES = (snapshots.PING, snapshots.LOOK_UP, *uploads.PUBLISHES, *logs.PUBLISHES, *sandboxes.PUBLISHES)
 SUBSCRIBES = sandboxes.SUBSCRIBES
 
 WORKERS = 16

@@ -47,17 +47,13 @@ class Admission:
             raise SandfleetError(Code.CONFLICT, f"the template {template.name} is being deleted")
         if not present and Provided.find(state, template):
             raise SandfleetError(Code.CONFLICT, f"the name {template.name} is taken by a pool")
-        if not policy.max_templates or (
-            not present and state.templates_of.count(owner) >= policy.max_templates
-        ):
-            message = f"{owner} may have {policy.max_templates} templates"
-            raise SandfleetError(Code.QUOTA_EXCEEDED, message, retryable=False)
+        policy.check_templates(owner, state.templates_of.count(owner), is_new=not present)
         self._check_builds(template, policy.max_builds)
         return present or await self._create(template)
 
     def check_size(self, owner: str) -> None:
         megabytes = self._state.settings.max_build_megabytes
-        if self._state.build_bytes[owner] > megabytes << 20:
+        if self._state.room_used_by(owner) > 1:
             message = f"{owner}'s TemplateBuilds fill their {megabytes} MiB: delete templates or remove tags"
             raise SandfleetError(Code.QUOTA_EXCEEDED, message, retryable=False)
 
@@ -67,6 +63,7 @@ class Admission:
         state.check_access(build.owner, namespace)
         policy = state.policy(build.owner, namespace)
         policy.check_sizes(build.cpu_count, build.memory_mb)
+        policy.check_templates(build.owner, state.templates_of.count(build.owner), is_new=False)
         for number, step in enumerate(recipe.steps or (), 1):
             if problem := step_problem(step.type, step.args, step.files_hash):
                 raise SandfleetError(Code.INVALID, f"step {number}: {problem}")

@@ -11,6 +11,8 @@ from sandfleet.resources.templates.objects import Build
 MAX_SPARE_BUILDS = 50
 # So that a client which still polls a build, or is about to claim from it, finds it.
 SHORTEST_SECONDS = 600
+# Beyond this share of an owner's room, spare builds go early. They must not keep out new ones.
+CROWDED = 0.5
 
 
 def standing(builds: Iterable[Build]) -> dict[str, Build]:
@@ -19,7 +21,7 @@ def standing(builds: Iterable[Build]) -> dict[str, Build]:
 
 
 def removal_times(
-    builds: Collection[Build], keep_seconds: float, is_in_use: Callable[[str], bool]
+    builds: Collection[Build], keep_seconds: float, is_in_use: Callable[[str], bool], room_used: float = 0
 ) -> list[tuple[Build, float]]:
     """Returns the finished builds that no tag stands for, each with the time from which it may go.
 
@@ -33,9 +35,10 @@ def removal_times(
             retired[build.uid] = max(retired[build.uid], later.tags[tag], later.completed_at or 0)
     pools = {build.pool for build in kept.values()}
     spare = [build for build in builds if build.is_finished and build.uid not in kept]
+    most_spare = MAX_SPARE_BUILDS if room_used <= CROWDED else 0
     times: list[tuple[Build, float]] = []
     for number, build in enumerate(sorted(spare, key=lambda each: retired[each.uid], reverse=True)):
-        seconds = keep_seconds if number < MAX_SPARE_BUILDS else min(keep_seconds, SHORTEST_SECONDS)
+        seconds = keep_seconds if number < most_spare else min(keep_seconds, SHORTEST_SECONDS)
         if build.pool and build.pool not in pools and is_in_use(build.pool):
             seconds = math.inf
         pools.add(build.pool)

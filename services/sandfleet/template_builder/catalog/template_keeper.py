@@ -100,7 +100,10 @@ class TemplateKeeper:
         def is_in_use(pool: str) -> bool:
             return self.usage.has_sandboxes(key._replace(name=pool))
 
-        times = removal_times(self._builds(key), self.state.settings.old_build_seconds, is_in_use)
+        if not (builds := self._builds(key)):
+            return None
+        room_used = self.state.room_used_by(builds[0].owner)
+        times = removal_times(builds, self.state.settings.old_build_seconds, is_in_use, room_used)
         due = sorted((each for each in times if each[1] < math.inf), key=lambda each: each[1])
         for number, (build, at) in enumerate(due):
             if at > clock.now() or number == REMOVALS_AT_ONCE:

@@ -85,8 +85,11 @@ def set_up(
         if old and set(secrets_of_build(old)) - set(secrets_of_build(new) if new else ()):
             review_secrets(old.key)
 
+    def confinement_of(pool: HubPool) -> object:
+        return pool.spec.get("owner"), state.pod_of(pool)
+
     def on_pool(old: HubPool | None, new: HubPool | None) -> None:
-        if (pool := new or old) is None or (old and new and state.pod_of(old) == state.pod_of(new)):
+        if (pool := new or old) is None or (old and new and confinement_of(old) == confinement_of(new)):
             return None
         if not pool.is_built:  # Its runtime class may be the default.
             return pools_loop.enqueue_all()
