@@ -143,9 +143,10 @@ async def test_every_builder_method_shapes_the_sandbox_and_an_unchanged_build_ru
     [listed] = await pages(AsyncSandbox.list(SandboxQuery(template="app")))
     assert {each.sandbox_id for each in listed} == {sandbox.sandbox_id, other.sandbox_id}
 
-    await AsyncSandbox.connect(sandbox.sandbox_id, cpu_count=1, memory_mb=512)
-    with pytest.raises(SandboxException, match=r"400.*memoryMB=1024.*has memoryMB=512"):
-        await AsyncSandbox.connect(sandbox.sandbox_id, memory_mb=1024)
+    connect = f"/v2/sandboxes/{sandbox.sandbox_id}/connect"
+    assert (await ask(world, "POST", connect, json={"cpuCount": 1, "memoryMB": 512}))[0] == 200
+    status, answer = await ask(world, "POST", connect, json={"memoryMB": 1024})
+    assert status == 400 and "memoryMB=1024" in answer["message"] and "has memoryMB=512" in answer["message"]
     with pytest.raises(SandboxException, match=r"400.*cpuCount=4.*has cpuCount=1"):
         await AsyncSandbox.create("app", cpu_count=4)
     with pytest.raises(TemplateException, match=r"400"):
