@@ -32,6 +32,7 @@ class IdleTime:
             for event in events:
                 if event["type"] != "BOOKMARK":
                     self._note(event["type"], event["object"])
+        raise RuntimeError("the API server has ended the watch, so the idle time is not known")
 
     def _note(self, change, obj):
         pool, now = obj["metadata"]["labels"][POOL_LABEL], time.monotonic()

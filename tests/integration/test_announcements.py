@@ -7,8 +7,9 @@ import pytest
 
 from sandfleet.client import Client, SandfleetError
 from sandfleet.kube import Rejected
-from sandfleet.resources.names import ANNOUNCEMENTS, POOL_AUTOSCALERS, TEMPLATE_BUILDS
+from sandfleet.resources.names import ANNOUNCEMENTS, TEMPLATE_BUILDS
 from sandfleet.resources.sandboxes.floors import FLOORS_ANNOTATION
+from tests.support.autoscalers import apply_autoscaler, wait_for_condition
 from tests.support.builds import built_pool, stored_build
 from tests.support.fleet_pools import FleetPool
 from tests.support.pools import events_about
@@ -37,20 +38,8 @@ async def wait_until_let_go(world):
 async def test_announced_bursts_add_up_are_served_warm_and_are_not_refilled(world):
     client, here = world.client, {"namespace": world.namespace}
     await world.full_pool(1)
-    command = (
-        "sandfleet",
-        "expect",
-        "pool",
-        "-n",
-        world.namespace,
-        "--count",
-        "6",
-        "--in",
-        "5m",
-        "--id",
-        "Job_1",
-    )
-    made = json.loads(await world.run(*command, "--wait", "-o", "json"))["announcement"]
+    command = f"sandfleet expect pool -n {world.namespace} --count 6 --in 5m --id Job_1 --wait -o json"
+    made = json.loads(await world.run(*command.split()))["announcement"]
     assert (made["state"], made["ready"]) == ("ready", 6)
     assert made["clusters"] == [{"name": "hub", "share": 6, "ready": 6}]
     repeated = await client.expect("pool", count=6, in_seconds=300, id="Job_1", **here)
@@ -105,14 +94,9 @@ async def test_an_announcement_stays_within_its_limits_and_lapses(world):
     await world.apply_pool(0, "scaled")
     await world.apply_pool(0, "mine", owner=world.owner)
     await world.apply_pool(0, "theirs", owner="somebody-else")
-    target = {"scaleTargetRef": {"kind": "SandboxSet", "name": "scaled"}, "maxReplicas": 3}
-    await world.apply(POOL_AUTOSCALERS, "PoolAutoscaler", "scaled", spec=target)
     await world.apply_owner(maxSandboxes=10, maxWarmSandboxes=2)
-
-    async def is_seen():
-        return (await world.kube.get(POOL_AUTOSCALERS, world.namespace, "scaled")).get("status")
-
-    await eventually(is_seen)
+    await apply_autoscaler(world, "scaled", maxReplicas=3)
+    await wait_for_condition(world, "scaled", "ScalingActive", "Active")
     body = {"id": "one", "pool": "pool", "namespace": world.namespace, "count": 4, "inSeconds": 7200}
     for fields, expected, words in [
         ({"count": 11}, "quota_exceeded", f"11 is over the maxSandboxes of {world.owner}, which is 10"),

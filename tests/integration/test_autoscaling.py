@@ -10,7 +10,7 @@ from sandfleet.kube import KubeError
 from sandfleet.kube.resource import EVENTS
 from sandfleet.messages import demand
 from sandfleet.messages.demand import DemandReport, PoolDemand
-from sandfleet.resources.names import POOL_AUTOSCALERS, SANDBOX_SETS
+from sandfleet.resources.names import ANNOUNCEMENTS, POOL_AUTOSCALERS, SANDBOX_SETS
 from sandfleet.resources.sandboxes.autoscaling import default_autoscaler
 from tests.support.autoscalers import (
     SERVICE,
@@ -31,10 +31,27 @@ def cron(schedule, size=1, name="one", **more):
     return {"name": name, "schedule": schedule, "targetReplicas": size, **more}
 
 
+async def report(world, pool, **counts):
+    counted = PoolDemand(namespace=world.namespace, pool=pool, cluster="hub", **counts)
+    await world.nats.publish(demand.SUBJECT, DemandReport(claimer="test", pools=[counted]).encode())
+
+
+async def phases(world):
+    return sorted(each.get("status", {}).get("phase", "") for each in await world.objects(ANNOUNCEMENTS))
+
+
 async def test_autoscalers_of_every_policy_work_side_by_side(world):
     """Together, since the capacity policy alone samples for 15 s."""
     async with asyncio.TaskGroup() as checks:
-        for check in (_refusals, _bounds_and_conflicts, _cron, _capacity, _demand, _budget):
+        for check in (
+            _refusals,
+            _bounds_and_conflicts,
+            _cron,
+            _capacity,
+            _demand,
+            _beside_an_announcement,
+            _budget,
+        ):
             checks.create_task(check(world))
 
 
@@ -109,12 +126,34 @@ async def _demand(world):
     await wait_for_resize(world, "pool", "Demand", "from 0 to 1")
     replies = await asyncio.gather(*(world.claim(f"job-{number}") for number in range(8)))
     assert {reply["status"] for reply in replies} == {"claimed"}
-    events = await wait_for_resize(world, "pool", "Idle", "to 0: no claim in the last 3 s")
-    assert max(int(each["message"].split(":")[0].split()[-1]) for each in events) > 1
+
+    async def has_grown_and_gone_to_zero():
+        events = await wait_for_resize(world, "pool", "Idle", "to 0: no claim in the last 3 s")
+        sizes = [int(each["message"].split(":")[0].split()[-1]) for each in events]
+        status = await wait_for_condition(world, "pool", "ScalingActive", "Active")
+        return max(sizes) > 1 and sizes[-1] == 0 and status.get("readySeconds", 0) >= 0.5
+
+    await eventually(has_grown_and_gone_to_zero)
     await eventually_equal(world.warm_names, set())
-    assert (await wait_for_condition(world, "pool", "ScalingActive", "Active"))["readySeconds"] >= 0.5
     await world.delete(SANDBOX_SETS, "pool")
     await world.wait_until_gone(POOL_AUTOSCALERS, "pool")
+
+
+async def _beside_an_announcement(world):
+    """One owner's announcement does not hide the others' claims, and cannot warm a pool of theirs."""
+
+    async def grows_with_claims():
+        await report(world, "shared", claims=20, warm=20, served={"busy": 20})
+        return await size_of(world, "shared") == 3
+
+    await world.apply_pool(0, "shared")
+    await apply_autoscaler(world, "shared", maxReplicas=3, demandPolicy={})
+    spec = {"pool": "shared", "count": 2, "owner": "absent"}
+    await world.apply(ANNOUNCEMENTS, "Announcement", "unused", spec=spec)
+    await eventually_equal(lambda: phases(world), ["Ready"])
+    await eventually(grows_with_claims)
+    await world.kube.patch(SANDBOX_SETS, world.namespace, "shared", {"spec": {"owner": "busy"}})
+    await eventually_equal(lambda: phases(world), ["Blocked"])
 
 
 async def _budget(world):
@@ -149,14 +188,18 @@ async def test_a_new_leader_keeps_a_warm_pool_for_a_while_and_scales_nothing_whi
 
     world.signal("watcher", signal.SIGSTOP)
     await eventually(is_unready)
-    crowd = PoolDemand(namespace=world.namespace, pool="pool", cluster="hub")
     for waiting in (50, 0):
-        before, crowd.waiting = await metric("reconciles_total", controller="", result="stale"), waiting
-        await world.nats.publish(demand.SUBJECT, DemandReport(claimer="test", pools=[crowd]).encode())
+        before = await metric("reconciles_total", controller="", result="stale")
+        await report(world, "pool", waiting=waiting)
         await eventually(lambda before=before: has_heard_of_more_than(before))
     assert (await world.pool())["metadata"]["generation"] == 1
 
+    # These are first seen together, and only one fits maxReplicas.
+    for name in ("one", "other"):
+        spec = {"pool": "pool", "count": 60, "inSeconds": 7200}
+        await world.apply(ANNOUNCEMENTS, "Announcement", name, spec=spec)
     world.signal("watcher", signal.SIGCONT)
+    await eventually_equal(lambda: phases(world), ["Refused", "Scheduled"])
     await apply_autoscaler(world, demandPolicy={"scaleToZeroAfterSeconds": 1})
     await wait_for_resize(world, "pool", "Idle", "to 0")
 

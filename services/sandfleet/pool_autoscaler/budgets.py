@@ -24,7 +24,7 @@ class Budgets:
 
     def grant(self, pool: SizedPool, ask: Ask) -> int:
         """How many of them the pool may have, in all clusters."""
-        if not (owner := pool.spec.get("owner")):
+        if not (owner := pool.owner):
             return ask.size
         budget = self._budget(owner)
         self._settle(owner, budget.ask(pool.key, ask))
@@ -42,8 +42,8 @@ class Budgets:
     def on_pool_change(self, old: SizedPool | None, new: SizedPool | None) -> None:
         changed = new or old
         pool = self._sizes.pools.get(changed.home) if changed and changed.home else None
-        owner = pool and pool.spec.get("owner")
-        if old and old.home == old.key and (former := old.spec.get("owner")) and former != owner:
+        owner = pool and pool.owner
+        if old and old.home == old.key and (former := old.owner) and former != owner:
             budget = self._budget(former)
             self._settle(former, budget.use(old.key, Use()) | budget.ask(old.key, None))
         if pool and owner:

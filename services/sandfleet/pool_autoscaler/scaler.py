@@ -1,6 +1,7 @@
 """Reconciles the autoscalers of one pool: look up, decide, fit the owner's budget, write, report."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from sandfleet.kube import HUB, Key, KubeError, clock
@@ -58,7 +59,8 @@ class Scaler:
         if (pool := new or old) and pool.home and self.autoscalers.of(pool.home):
             self.due_within.emit(pool.home, GATHER_SECONDS if old and new else 0)
 
-    def on_report(self, report: DemandReport) -> None:
+    def on_report(self, report: DemandReport, announced: Counter[Key]) -> None:
+        """`announced` has the claims that used an announcement, by cluster, namespace and pool."""
         now = clock.now()
         for counts in report.pools:
             key = Key(HUB, counts.namespace, counts.pool)
@@ -70,11 +72,12 @@ class Scaler:
             if not (demand := self._sizing(found[0], pool, now).demand_in(copy.key.cluster)):
                 continue
             demand.note_waiting(report.claimer, counts.waiting, now)
-            # An announced burst is not to be refilled.
-            if counts.claims and any(each.announced > each.replicas for each in copies.values()):
+            # An announced burst is not to be refilled. The claims beside it are demand as ever.
+            is_held = any(each.announced > each.replicas for each in copies.values())
+            foreseen = min(announced[key._replace(cluster=counts.cluster)], counts.warm) if is_held else 0
+            if foreseen:
                 demand.note_use(now)
-            else:
-                demand.note_claims(counts.claims, counts.warm, now)
+            demand.note_claims(counts.claims - foreseen, counts.warm - foreseen, now)
             self.due.emit(key)
 
     def on_ready_time(self, copy_key: Key, seconds: float) -> None:
@@ -121,7 +124,7 @@ class Scaler:
                 return now
             pool = written
             sizing.note_step(now, down=sum(after.values()) < sum(before.values()))
-            self.reporter.resized(autoscaler, pool.spec.get("owner"), before, after, decision)
+            self.reporter.resized(autoscaler, pool.owner, before, after, decision)
         fields = status.counts(self._counted(autoscaler, pool)) | status.remembered(autoscaler, sizing, due)
         write_at = await self.reporter.write_status(autoscaler, verdicts, fields, at_once=bool(due))
         return earliest(write_at, wish.again_at if math.isfinite(wish.again_at) else None)

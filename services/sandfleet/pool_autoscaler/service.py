@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 from collections.abc import Callable
 
 from nats.aio.msg import Msg
@@ -21,7 +20,6 @@ from sandfleet.resources.names import ANNOUNCEMENTS, POOL_AUTOSCALERS, SANDBOX_O
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service
-from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.tasks import race
 
 
@@ -38,7 +36,6 @@ async def run(runtime: Runtime[PoolAutoscalerSettings]) -> None:
     announcements, run_announcements = announcing.set_up(
         runtime, pools, autoscalers.max_replicas, budgets.limit
     )
-    reported: Signal[[demand.DemandReport]] = Signal()
 
     loop = runtime.reconciler(
         scaler.reconcile,
@@ -52,15 +49,16 @@ async def run(runtime: Runtime[PoolAutoscalerSettings]) -> None:
     pools.on_change(scaler.on_pool_change)
     owners.on_change(budgets.on_owner_change)
     starts.on_change(ReadyTimes(scaler.on_ready_time).on_change)
-    reported.connect(scaler.on_report)
-    reported.connect(announcements.on_report)
     budgets.due.connect(loop.enqueue)
     scaler.due.connect(loop.enqueue)
     scaler.due_within.connect(loop.enqueue_within)
 
     async def receive(message: Msg) -> None:
-        with contextlib.suppress(ValidationError):
-            reported.emit(demand.DemandReport.model_validate_json(message.data))
+        try:
+            report = demand.DemandReport.model_validate_json(message.data)
+        except ValidationError:
+            return
+        scaler.on_report(report, announcements.use_up(report))
 
     async def listen(ready: Callable[[], object]) -> None:
         async with runtime.bus.subscription(demand.SUBJECT, receive):

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 from sandfleet.kube import HUB, Json, Key
@@ -38,7 +39,7 @@ class PoolSizes:
     def copies(self, home: Key) -> dict[str, SizedPool]:
         """The pool and its copies by cluster, in the order in which claims prefer them."""
         found = {copy.key.cluster: copy for copy in self._by_home[home]}
-        return {cluster: found[cluster] for cluster in sorted(found, key=self._rank)}
+        return {cluster: found[cluster] for cluster in sorted(found, key=partial(rank, self._members))}
 
     def takes_claims(self, cluster: str) -> bool:
         member = self._members.get(cluster)
@@ -61,9 +62,11 @@ class PoolSizes:
             patch["metadata"] = {"annotations": {REPLICAS_ANNOTATION: format_sizes(named | {OTHERS: 0})}}
         return patch
 
-    def _rank(self, cluster: str) -> tuple[bool, int, str]:
-        member = self._members.get(cluster)
-        return cluster != HUB, -member.priority if member else 0, cluster
+
+def rank(members: MemberClusters, cluster: str) -> tuple[bool, int, str]:
+    """Sorts clusters in the order in which claims prefer them."""
+    member = members.get(cluster)
+    return cluster != HUB, -member.priority if member else 0, cluster
 
 
 def _nonzero(sizes: Sizes) -> Sizes:

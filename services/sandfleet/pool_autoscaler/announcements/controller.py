@@ -1,5 +1,6 @@
 """Reconciles the announcements of one pool: its floors first, and then their statuses."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -66,9 +67,12 @@ class Announcements:
             for each in filter(None, (old, new)):
                 self.due.emit(each.pool_key)
 
-    def on_report(self, report: DemandReport) -> None:
-        """Claims use an announcement up once it has been ready or is due, the earliest first."""
-        now = self.now()
+    def use_up(self, report: DemandReport) -> Counter[Key]:
+        """Claims use an announcement up once it has been ready or is due, the earliest first.
+
+        Returns how many did, by the report's cluster, namespace and pool.
+        """
+        now, announced = self.now(), Counter[Key]()
         for demand in report.pools:
             key = Key(HUB, demand.namespace, demand.pool)
             if (warming := self._warming.get(key)) is None:
@@ -81,16 +85,17 @@ class Announcements:
                         self._used[each.uid], count = self._used_of(each) + taken, count - taken
                         if taken:
                             warming.note_claims(taken, now)
+                            announced[key._replace(cluster=demand.cluster)] += taken
+        return announced
 
     async def reconcile(self, key: Key) -> float | None:
         now, pool = self.now(), self.pools.get(key)
         pool = None if pool and pool.deleting else pool
         statuses: _Statuses = []
         active: list[tuple[Announcement, Grant]] = []
-        for each in self._of_pool(key):
-            if each.state in ENDED_STATES:
-                continue
-            judged = self._judge(each, pool, now)
+        live = [each for each in self._by_ended[False] if not each.ending(now)]
+        for each in self._to_judge(key):
+            judged = self._judge(each, pool, live, now)
             if isinstance(judged, Grant):
                 active.append((each, judged))
             else:
@@ -112,18 +117,29 @@ class Announcements:
                 await self.cache.remove(each)
         return earliest(*self._next_looks(key, now))
 
-    def _judge(self, each: Announcement, pool: Pool | None, now: float) -> AnnouncementStatus | Grant:
+    def _to_judge(self, key: Key) -> list[Announcement]:
+        """Only one new one at a time, since the limits count it only once its acceptance is stored."""
+        unended = [each for each in self._of_pool(key) if each.state not in ENDED_STATES]
+        new = (each for each in unended if not each.status.accepted_at)
+        oldest = min(new, key=lambda each: each.created_at, default=None)
+        return [each for each in unended if each.status.accepted_at or each is oldest]
+
+    def _judge(
+        self, each: Announcement, pool: Pool | None, live: list[Announcement], now: float
+    ) -> AnnouncementStatus | Grant:
         """How many to warm for it, or its status if it has none warmed now."""
         used = self._used_of(each)
         if ending := State.USED if used >= each.spec.count else each.ending(now):
             return progress.ended(each, used, ending, now)
-        live = (other for other in self._by_ended[False] if not other.ending(now))
         grant = self.limits.grant(each, each.spec.count - used, live)
         if grant.limit and not each.status.accepted_at:
             return progress.ended(each, used, State.REFUSED, now, grant.limit)
         if now < (begins_at := self.limits.begins_at(each)):
             return progress.scheduled(each, used, begins_at, now)
-        return grant if pool else progress.without_pool(each, used, now)
+        # The pool may have become another owner's since the announcement was made.
+        if not pool or (each.spec.owner and not pool.is_open_to(each.spec.owner)):
+            return progress.without_pool(each, used, now)
+        return grant
 
     def _warm(
         self, pool: Pool, active: list[tuple[Announcement, Grant]], statuses: _Statuses, now: float
@@ -161,6 +177,8 @@ class Announcements:
         for each in self._by_pool[key]:
             if each.state in ENDED_STATES:
                 yield _forget_at(each)
+            elif not each.status.accepted_at:
+                yield now
             else:
                 yield max(self.limits.begins_at(each), now + TICK_SECONDS)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sandfleet.kube import HUB
 from sandfleet.pool_autoscaler.announcements.shares import Place
-from sandfleet.pool_autoscaler.sizes import SizedPool
+from sandfleet.pool_autoscaler.sizes import SizedPool, rank
 from sandfleet.resources import conditions
 from sandfleet.resources.sandboxes.last_good import ROLLOUT_STUCK
 from sandfleet.resources.sandboxes.pool import Pool
@@ -36,7 +36,7 @@ class Places:
         for cluster in (pool.floors.keep.keys() if pool.floors else set()) - copies.keys():
             if (member := self.members.get(cluster)) and member.takes_pools and not self.can_write(cluster):
                 places.append(Place(cluster, unreachable=self._unreachable(cluster)))
-        return sorted(places, key=self._rank)
+        return sorted(places, key=lambda place: rank(self.members, place.cluster))
 
     def has_members(self) -> bool:
         return any(member.takes_pools for member in self.members.all())
@@ -68,10 +68,6 @@ class Places:
         if not member or not member.takes_pools:
             return "Draining: the cluster hosts no new sandboxes"
         return "Cordoned: the cluster takes no new claims" if member.is_cordoned else None
-
-    def _rank(self, place: Place) -> tuple[bool, int, str]:
-        member = self.members.get(place.cluster)
-        return place.cluster != HUB, -member.priority if member else 0, place.cluster
 
 
 def _blocked(pool: Pool, copy: Pool) -> str | None:

@@ -27,7 +27,7 @@ def set_up(
     """Returns the controller, which is to be given the reports of demand, and its work for a term."""
 
     def owner_of_pool(key: Key) -> str | None:
-        return pool.spec.get("owner") if (pool := pools.get(key)) else None
+        return pool.owner if (pool := pools.get(key)) else None
 
     settings = runtime.settings
     cache = runtime.cache(ANNOUNCEMENTS, Announcement.read, where=HUB.__eq__)
