@@ -289,8 +289,8 @@ class AsyncClient:
     ) -> AnnouncementInfo:
         """Announces `count` claims on `pool`, so that the fleet has their sandboxes warm in time.
 
-        Returns at once. Raises `unknown_pool`, `forbidden`, `quota_exceeded` with the name of the limit that
-        the count is over, and `conflict` if the id was used with other options.
+        Returns at once. Raises `unknown_pool`, `not_found` for a template, `forbidden`, `quota_exceeded`
+        with the name of the limit that it is over, and `conflict` if the id was used with other options.
         """
         return await expect(
             self._link, {"pool": pool, "count": count, **request_fields(options, ExpectOptions)}

@@ -1,5 +1,6 @@
 """`sandfleet expect`, `announcement`, `announcements` and `cancel-announcement`."""
 
+import time
 from typing import Annotated, Unpack
 
 import typer
@@ -125,4 +126,5 @@ def _show(announcement: AnnouncementInfo, output: Format) -> None:
 def _times(announcement: AnnouncementInfo) -> tuple[str | None, str | None]:
     if announcement.state in ENDED_STATES:
         return None, None
-    return time_until(announcement.due_at), time_until(announcement.ends_at)
+    is_due = announcement.due_at.timestamp() <= time.time()
+    return "now" if is_due else time_until(announcement.due_at), time_until(announcement.ends_at)

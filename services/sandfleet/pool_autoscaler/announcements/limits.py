@@ -12,7 +12,8 @@ from sandfleet.resources.sandboxes.announcement import Announcement
 SLOW_CREATES_PER_SECOND = 5
 
 
-class Grant(NamedTuple):
+@dataclass(frozen=True)
+class Grant:
     count: int
     limit: str | None = None
     """The limit that makes it fewer than were announced, in words."""
