@@ -40,6 +40,15 @@ def mixed(seed):
     return _poisson(rng, stretches)
 
 
+def joined(parts):
+    """One after another."""
+    claims, start = [], 0
+    for part in parts:
+        claims += [start + at for at in part.claims]
+        start += part.seconds
+    return Trace(claims, start)
+
+
 def _poisson(rng, stretches):
     """Each stretch has its length, and the claims a second at its start and at its end."""
     claims, start = [], 0

@@ -95,7 +95,13 @@ def test_steady_claims_get_about_the_share_that_is_asked_for(rate, start, percen
     assert 0.25 < (1 - outcome.warm_share) / (1 - percent / 100) <= 1
 
 
-def test_changing_demand_is_served_with_half_the_idle_time_of_a_fixed_pool():
+@pytest.mark.parametrize("start", [2, 5])
+def test_bursts_that_go_on_coming_get_the_share_that_is_asked_for_in_the_end(start):
+    trace, demand = traces.joined(map(traces.mixed, range(200, 206))), Demand(DemandPolicy(), start + 0.1)
+    assert 0.94 <= traces.serve_scaled(trace, demand, start).warm_share <= 0.97
+
+
+def test_with_a_start_of_a_second_changing_demand_takes_half_the_idle_time_of_a_fixed_pool():
     shares, ratios = [], []
     for trace in map(traces.mixed, range(200, 206)):
         scaled = traces.serve_scaled(trace, Demand(DemandPolicy(), 1.1), 1)
@@ -221,6 +227,7 @@ def test_the_capacity_policy_samples_first_keeps_its_pauses_and_then_rests():
     assert steps(10, lambda size: size) == [(15, 5)]
     assert steps(10, lambda size: size, stepped_at=-100) == [(200, 5)]
     assert steps(10, lambda size: 50, announced=50) == []
+    assert steps(1, lambda size: 0, announced=2) == [(15, 6), (75, 11), (135, 12)]
 
 
 def test_shares_are_whole_fair_and_leave_nothing_over():

@@ -49,6 +49,7 @@ class Sizing:
         self._spec: PoolAutoscalerSpec | None = None
         self._ready_seconds = ready_seconds
         self._samples = capacity.Samples()
+        self._was_held = False
         self._demands: dict[str, Demand] = {}
         self.timetable = Timetable([], math.inf, [])
         self.stepped_at = self._stepped_down_at = -math.inf if stepped_at is None else stepped_at
@@ -136,16 +137,20 @@ class Sizing:
 
     def _by_capacity(self, spec: PoolAutoscalerSpec, policy: CapacityPolicy, hub: Stock, now: float) -> Wish:
         stay = _unchanged(spec, hub)
-        if hub.announced > hub.size:  # The counts are not its doing.
+        if (is_held := hub.announced > hub.size) != self._was_held:
+            self._was_held = is_held
             self.forget_samples()
-            return Wish(stay)
-        self._samples.observe(capacity.Counts(hub.available, hub.replicas), now)
+        # What an announcement adds is not the policy's doing. It may hide a need, but never makes one.
+        counts = (min(count, hub.size) if is_held else count for count in (hub.available, hub.replicas))
+        self._samples.observe(capacity.Counts(*counts), now)
         again_at = math.inf if self._samples.at_rest else self._samples.next_at
         means = self._samples.means
         if stay.size != hub.size or not means or not (step := capacity.step(policy, means, hub.size)):
             return Wish(stay, again_at=again_at)
         step = step.within(spec.min_replicas, spec.max_replicas)
         is_up = step.size > hub.size
+        if is_held and not is_up:
+            return Wish(stay, again_at=again_at)
         if is_up and hub.fault:
             return Wish(stay, again_at=again_at, blocked=hub.fault)
         may_at = capacity.may_step_at(
