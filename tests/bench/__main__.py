@@ -107,7 +107,7 @@ def main():
     )
     parser.add_argument("--seed", type=int, default=1, help="autoscaling: of the trace")
     parser.add_argument(
-        "--start-seconds", type=up_to(60), default=1, help="autoscaling: how long a sandbox takes to start"
+        "--start-seconds", type=up_to(60), default=2, help="autoscaling: how long a sandbox takes to start"
     )
     options = parser.parse_args()
     for part in [options.part] if options.part else parts:
