@@ -10,7 +10,7 @@ from typing import Any, NoReturn, cast
 from sandfleet.bus import Bus
 from sandfleet.client import AsyncClient, AsyncSandbox
 from sandfleet.client.retries import Retries
-from sandfleet.envd import building
+from sandfleet.envd import building, user_namespace
 from sandfleet.envd.identity import BOOT_HEADER
 from sandfleet.kube import Kube
 from sandfleet.kube.resource import PODS
@@ -162,9 +162,9 @@ async def _claim(client: AsyncClient, build: Build, pool: str, log: BuildLog) ->
     told = None
     while True:
         claim_id = f"{subjects.BUILD_CLAIM_PREFIX}{secrets.token_hex(8)}"
-        explaining = asyncio.create_task(_explain_delay(client, claim_id, log))
-        try:
-            return await client.claim(
+        refusal = asyncio.create_task(_explain_until_refused(client, claim_id, log))
+        claim = asyncio.create_task(
+            client.claim(
                 pool,
                 id=claim_id,
                 batch=_batch(log),
@@ -175,6 +175,12 @@ async def _claim(client: AsyncClient, build: Build, pool: str, log: BuildLog) ->
                 wait_ready_timeout_seconds=READY_SECONDS,
                 lifetime_seconds=LIFETIME_SECONDS,
             )
+        )
+        try:
+            await asyncio.wait((claim, refusal), return_when=asyncio.FIRST_COMPLETED)
+            if claim.done():
+                return claim.result()
+            raise SandfleetError(Code.SETUP_FAILED, refusal.result())
         except SandfleetError as error:
             if error.code not in _WORTH_WAITING:
                 why = error.message.rsplit("; it is kept as ", 1)[0]  # It is about to be released.
@@ -182,18 +188,30 @@ async def _claim(client: AsyncClient, build: Build, pool: str, log: BuildLog) ->
             if told != (told := error.code):
                 log.add(f"Waiting for a sandbox: {error.message}")
         finally:
-            explaining.cancel()
+            refusal.cancel()
+            claim.cancel()
+            await asyncio.gather(refusal, claim, return_exceptions=True)
         await asyncio.sleep(WAIT_SECONDS)
 
 
-async def _explain_delay(client: AsyncClient, claim_id: str, log: BuildLog) -> NoReturn:
+async def _explain_until_refused(client: AsyncClient, claim_id: str, log: BuildLog) -> str:
+    """Logs what holds the claim up. Returns a cause that only an administrator can remove."""
     told: set[str] = set()
     while True:
         await asyncio.sleep(EXPLAIN_SECONDS)
         with contextlib.suppress(SandfleetError):
-            if (cause := (await client.explain(claim_id)).cause) and cause not in told:
+            if not (cause := (await client.explain(claim_id)).cause):
+                continue
+            if cause not in told:
                 told.add(cause)
                 log.add(f"Waiting for a sandbox: {cause}")
+            elif _is_lasting_refusal(cause):  # Not at once: a new namespace refuses for a moment.
+                return cause
+
+
+def _is_lasting_refusal(cause: str) -> bool:
+    """Whether the cluster will not run the Pod. A quota frees itself, and so does a node's room."""
+    return user_namespace.UNAVAILABLE in cause or ("is forbidden" in cause and "quota" not in cause)
 
 
 async def _keep_alive(client: AsyncClient, sandbox_id: str) -> NoReturn:
