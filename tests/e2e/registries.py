@@ -46,6 +46,7 @@ PUBLIC, PRIVATE = Registry("docker.io", 5000), Registry("ghcr.io", 5001, is_priv
 PRIVATE_IMAGE = "ghcr.io/company/private:1"
 CONTENTS = {
     "docker.io/library/python:3.11-slim": images.SLIM,
+    "docker.io/library/busybox:1": images.BUSYBOX,
     "docker.io/company/shop:1": "localhost/shop:1",
     PRIVATE_IMAGE: images.COMPANY,
 }

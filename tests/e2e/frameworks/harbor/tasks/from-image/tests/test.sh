@@ -1,4 +1,4 @@
 #!/bin/bash
-echo "$(stat -c %U /app/answer.txt) wrote $(cat /app/answer.txt)"
-[ "$(cat /app/answer.txt)" = 42 ]
+echo "$(stat -c %U /srv/answer.txt) wrote $(cat /srv/answer.txt)"
+[ "$(cat /srv/answer.txt)" = 42 ]
 echo $((!$?)) > /logs/verifier/reward.txt
