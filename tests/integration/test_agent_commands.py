@@ -29,7 +29,7 @@ START = "process.Process/Start"
 
 @pytest.fixture(scope="module")
 def agent(tmp_path_factory):
-    path = f"/opt/image/bin:{os.environ['PATH']}"
+    path = f"/opt/image/bin:{os.environ['PATH']}:/opt/image/last"
     with initialised_agent(tmp_path_factory.mktemp("agent"), PATH=path) as agent:
         yield agent
 
@@ -87,7 +87,7 @@ async def test_a_login_shell_keeps_the_images_path_and_sees_nothing_of_the_agent
     finally:
         (agent.home / ".bash_profile").unlink()
     (path,) = [line.removeprefix("PATH=").split(":") for line in lines if line.startswith("PATH=")]
-    assert path[0] == "/opt/image/bin" and "/from/profile" in path
+    assert (path[0], path[-1]) == ("/opt/image/bin", "/opt/image/last") and "/from/profile" in path
     assert [line for line in lines if line.startswith(("SANDFLEET", "BASH_ENV"))] == []
 
 
