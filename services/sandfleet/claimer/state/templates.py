@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
+import math
+import time
+from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from nats.aio.msg import Msg
 from pydantic import ValidationError
@@ -32,6 +35,14 @@ class Resolved(NamedTuple):
 
 
 @dataclass(eq=False)
+class _Listing:
+    """Of one template's builds, for as long as a claim waits for one."""
+
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    last_began_at: float = -math.inf
+
+
+@dataclass(eq=False)
 class Templates:
     """Answers from the cache, unless that may lack a build of which the caller has heard."""
 
@@ -45,6 +56,7 @@ class Templates:
         self._builds = self.cache.index(lambda build: build.template)
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
         self._unread_news: dict[TemplateId, int] = {}
+        self._listings = WeakValueDictionary[TemplateId, _Listing]()
 
     async def find(self, owner: str, namespace: str, text: str) -> Resolved:
         """A name that has no ready build may be that of a pool."""
@@ -57,7 +69,9 @@ class Templates:
                 raise SandfleetError(Code.INVALID, f"template: {error}") from None
             reference = Reference(pool_name)  # A pool's name may have dots.
         template, pool_key = TemplateId(namespace, owner, reference.name), Key(HUB, namespace, pool_name)
-        if not self._may_lag(template) and (found := self._cached(template, reference, pool_key)):
+        found = self._cached(template, reference, pool_key)
+        # No template can take a pool's name, so a claim from a pool never waits for a list of builds.
+        if found and (self.cache.loaded(HUB) if found.built_from is None else not self._may_lag(template)):
             return found
         await self._read(template)
         if found := self._cached(template, reference, pool_key):
@@ -81,10 +95,17 @@ class Templates:
         return is_building or template in self._unread_news or not self.cache.fresh(HUB)
 
     async def _read(self, template: TemplateId) -> None:
-        labels, cached = f"{names.BUILD_OF_LABEL}={template.key.name}", self._builds[template]
-        with contextlib.suppress(NotServed):  # A hub without the CRD has pools all the same.
+        """All who wait share the next list, so a burst of claims during a build costs only a few."""
+        labels, asked_at = f"{names.BUILD_OF_LABEL}={template.key.name}", time.monotonic()
+        listing = self._listings.setdefault(template, _Listing())
+        async with listing.turn:
+            if listing.last_began_at > asked_at:
+                return
             async with self._lookups:
-                await self.cache.relist(HUB, template.namespace, labels, cached)
+                began_at = time.monotonic()
+                with contextlib.suppress(NotServed):  # A hub without the CRD has pools all the same.
+                    await self.cache.relist(HUB, template.namespace, labels, self._builds[template])
+                listing.last_began_at = began_at
 
     async def follow_news(self) -> None:
         async with self.bus.subscription(build_news.SUBJECT, self._receive):
