@@ -276,6 +276,7 @@ async def test_a_template_is_its_owners_alone_from_its_first_log_line_through_ta
     ]:
         status, answer = await ask(world, method, path, json=body)
         assert status == 400 and words in answer["message"], (path, answer)
+    assert await ask(world, "GET", "/templates/mine/builds?statuses=waiting") == (200, [])
 
     assert [await AsyncTemplate.delete("mine") for _ in range(2)] == [True, False]
     assert not await AsyncTemplate.exists("mine")

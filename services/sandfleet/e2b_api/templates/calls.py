@@ -35,6 +35,7 @@ class Templates:
             memoryMB=new.memory_mb,
         )
         if new.min_free_disk_mb > build.disk_mb:
+            await self._catalog.cancel(build.id)  # It would count among the owner's unfinished builds.
             why = f"the administrator lets a sandbox write {build.disk_mb} MiB"
             raise unsupported(f"minFreeDiskMb={new.min_free_disk_mb}", why)
         return web.json_response(views.registered(build, self._owner), status=202)

@@ -65,6 +65,9 @@ class Catalog:
     async def start(self, **fields: Any) -> BuildInfo:
         return (await self._ask("start-build", BuildReply, **fields)).build
 
+    async def cancel(self, build_id: str) -> None:
+        await self._ask("cancel-build", BuildReply, build=build_id)
+
     async def status(self, **fields: Any) -> BuildStatusReply:
         return await self._ask("build-status", BuildStatusReply, POLL_PATIENCE_SECONDS, **fields)
 
