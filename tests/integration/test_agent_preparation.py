@@ -3,10 +3,11 @@
 import json
 import os
 import shlex
+from dataclasses import replace
 
 import pytest
 
-from sandfleet.envd.caller import AgentRefused, AgentUnavailable
+from sandfleet.envd.caller import AgentRefused, AgentUnavailable, StillPreparing
 from sandfleet.envd.preparation import PREPARATION_VARIABLE, Stage
 from sandfleet.envd.user_namespace import BY_RUNTIME, CONFINED_BY_VARIABLE
 from tests.support.agents import SIGNER
@@ -41,6 +42,11 @@ async def test_an_agent_is_prepared_once_for_each_container_and_takes_no_init_be
     with Box(tmp_path / "box", launcher=with_own_folders(tmp_path / "own"), env=env) as box:
         with pytest.raises(AgentUnavailable, match="waits for its files"):
             await prepare()
+        async with box.agent.connect() as agent:
+            agent.identity = replace(agent.identity, stage=Stage.WAITING)
+            with pytest.raises(AgentUnavailable, match="waits for its files") as refusal:
+                await agent.prepare(SIGNER, lenient=False)
+        assert refusal.type is not StillPreparing  # Which claimers repeat without a pause or an end.
         await box.restore(snapshot)
         with pytest.raises(AgentUnavailable, match="not prepared yet"):
             await box.agent.initialise()
@@ -60,3 +66,14 @@ async def test_an_agent_is_prepared_once_for_each_container_and_takes_no_init_be
         box.marker.touch()  # As a new container would have it.
         box.start()
         assert await stage() == Stage.LACKS_FILES
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can add accounts")
+async def test_a_sandbox_that_has_lost_its_account_keeps_its_folder_and_variables(tmp_path):
+    env = {PREPARATION_VARIABLE: json.dumps({"user": "gone", "workdir": "/usr", "env": {"COLOUR": "blue"}})}
+    with Box(tmp_path / "box", launcher=with_own_folders(tmp_path / "own"), env=env) as box:
+        async with box.agent.connect() as agent:
+            outcome = await agent.prepare(SIGNER, lenient=True)
+        assert outcome["usable"] and "no user 'gone'" in outcome["problem"]
+        await box.agent.initialise()
+        assert (await box.agent.sdk().commands.run("echo $PWD $COLOUR")).stdout == "/usr blue\n"

@@ -20,8 +20,8 @@ PREPARATION = {
     "user": "root",
     "workdir": "/var/lib/app",
     "env": {"COLOUR": "$(blue)", "SHAPE": "round"},
-    "startCommand": "sleep .3; echo $(cat *.txt) $COLOUR $SHAPE >> starts; touch /dev/shm/up; exec sleep 999",
-    "readyCommand": "test -e /dev/shm/up",
+    "startCommand": "sleep .1; echo $(cat *.txt) $COLOUR $SHAPE >> starts; exec tail -f /dev/null",
+    "readyCommand": "grep -qx tail /proc/*/comm",
 }
 FIRST_START, LATER_START = "built spare $(blue) round", "built mine $(blue) round"
 
@@ -37,9 +37,14 @@ async def snapshot_with_files(world):
 
 async def starts_seen_by(sandbox):
     """It also checks the defaults, and that one start command runs."""
-    shown = await sandbox.run("echo $(whoami) $PWD $COLOUR $SHAPE $(grep -l '^sleep' /proc/*/comm | wc -l)")
+    shown = await sandbox.run("echo $(whoami) $PWD $COLOUR $SHAPE $(grep -lx tail /proc/*/comm | wc -l)")
     assert shown.stdout == "root /var/lib/app $(blue) square 1\n", shown
-    return (await sandbox.files.read("starts")).decode().splitlines()
+    return (await sandbox.files.read("/var/lib/app/starts")).decode().splitlines()
+
+
+async def stop_after_failure(world, pool, cause):
+    await world.wait_for_reason("MembersFailing", pool, saying=cause)
+    await world.scale(0, pool)
 
 
 async def test_a_prepared_sandbox_keeps_its_files_and_defaults_whatever_becomes_of_it(live_world):
@@ -47,6 +52,9 @@ async def test_a_prepared_sandbox_keeps_its_files_and_defaults_whatever_becomes_
     built = await snapshot_with_files(world)
     await world.full_pool(1, owner=world.owner, preparation=PREPARATION | {"snapshot": built.id}, **INJECTED)
     [warm] = await world.warm_names()
+
+    await world.apply_pool(1, "thief", owner="another", preparation={"snapshot": built.id}, **INJECTED)
+    await stop_after_failure(world, "thief", "snapshot was not restored")
 
     sandbox = await claim(world, env_vars={"SHAPE": "square"})
     assert sandbox.name == warm
@@ -90,58 +98,55 @@ async def test_a_prepared_sandbox_keeps_its_files_and_defaults_whatever_becomes_
     await sandbox.resume()
     assert await starts_seen_by(sandbox) == [FIRST_START, LATER_START, LATER_START]
 
-    saved = await sandbox.take_snapshot()
-    fork, restored = await asyncio.gather(
-        sandbox.fork(), claim(world, None, snapshot=saved.id, env_vars={"SHAPE": "square"})
-    )
-    for copy in (*fork.sandboxes, restored):
-        assert await starts_seen_by(copy) == [FIRST_START, *[LATER_START] * 3]
+    [child] = (await sandbox.fork()).sandboxes
+    assert await starts_seen_by(child) == [FIRST_START, *[LATER_START] * 3]
 
     # A start command that fails on the owner's files must not keep the owner from them.
-    await restored.run("rm /var/lib/app/starts; echo 'exit 7' > ~/.bash_profile")
-    await restored.pause(mode="files")
-    await restored.resume()
-    assert await restored.files.read("c.txt") == b"mine\n"
-    assert "exited with code 7" in (await world.wait_for_state(restored.id, "running"))["message"]
+    await child.run("echo 'exit 7' > ~/.bash_profile")
+    saved = await child.take_snapshot()
+    await child.pause(mode="files")
+    restored, _ = await asyncio.gather(claim(world, None, snapshot=saved.id), child.resume())
+    for each in (child, restored):
+        assert "exited with code 7" in (await world.wait_for_state(each.id, "running"))["message"]
+        shown = await each.run("echo $PWD $COLOUR $(cat *.txt)", user="user")
+        assert shown.stdout == "/var/lib/app $(blue) built mine\n"
 
 
 async def test_stock_that_has_only_defaults_takes_saved_files(live_world):
     world = live_world
     await world.full_pool(1, preparation={"workdir": "app", "env": {"COLOUR": "blue"}}, **INJECTED)
     sandbox = await claim(world)
-    await sandbox.files.write("note", "mine")
+    await sandbox.files.write("note", "mine")  # As in E2B, that is in the home.
     await sandbox.pause(mode="files")
     await world.wait_until_full(1)
     [donor] = await world.warm_names()
     await sandbox.resume()
     assert (await world.pod_of(sandbox.name))["metadata"]["name"] == donor
-    assert (await sandbox.run("echo $PWD $COLOUR $(cat note)")).stdout == "/home/user/app blue mine\n"
+    assert (await sandbox.run("echo $PWD $COLOUR $(cat ~/note)")).stdout == "/home/user/app blue mine\n"
 
 
 async def test_a_failed_preparation_shows_its_cause_in_the_pool_and_in_the_claim(live_world):
     world = live_world
-    theirs = await snapshot_with_files(world)
     cases = {
         "start": (
             {"startCommand": "echo no port >&2; exit 3", "readyCommand": "false"},
             "code 3; its last output: no port",
         ),
         "ready": (
-            {"readyCommand": "echo not yet; false", "readyTimeoutSeconds": 1},
-            "within 1 s: it exited with code 1; its last output: not yet",
+            {"readyCommand": "echo not yet; false", "readyTimeoutSeconds": 3},
+            "within 3 s: it exited with code 1; its last output: not yet",
         ),
         "user": ({"user": "nobody-here"}, "has no user 'nobody-here'"),
-        "files": ({"snapshot": theirs.id}, "snapshot was not restored"),
     }
     for name, (preparation, _) in cases.items():
-        owner = "another" if name == "files" else world.owner
-        await world.apply_pool(int(name != "start"), name, owner=owner, preparation=preparation, **INJECTED)
+        await world.apply_pool(int(name != "start"), name, preparation=preparation, **INJECTED)
 
-    code, message = await error_of(claim(world, "start"))
-    assert code == "setup_failed" and cases.pop("start")[1] in message, message
-    for name, (_, cause) in cases.items():
-        await world.wait_for_reason("MembersFailing", name, saying=cause)
-        await world.scale(0, name)
+    # At once, since a pool starts new Pods until it is stopped.
+    (code, message), *_ = await asyncio.gather(
+        error_of(claim(world, "start")),
+        *(stop_after_failure(world, name, cases[name][1]) for name in ("ready", "user")),
+    )
+    assert code == "setup_failed" and cases["start"][1] in message, message
 
     async def failures():
         return await world.events("preparation_failed")

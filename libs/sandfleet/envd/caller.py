@@ -40,7 +40,7 @@ class AgentUnavailable(AgentError):
 
 
 class StillPreparing(AgentUnavailable):
-    """The sandbox's ready command has yet to pass."""
+    """The sandbox's ready command has yet to pass. The agent has waited, so ask again at once."""
 
 
 class AgentRefused(AgentError):
@@ -96,7 +96,13 @@ class AgentConnection:
         if self.identity.stage == preparation.Stage.LACKS_FILES:
             raise AgentUnavailable("its agent waits for its files")
         path, order = preparation.PREPARE_PATH, preparation.Prepare(lenient=lenient)
-        _, body = await self._post_signed(signer, path, order, preparation.ANSWER_SECONDS + CALL_SECONDS)
+        began = time.monotonic()
+        try:
+            _, body = await self._post_signed(signer, path, order, preparation.ANSWER_SECONDS + CALL_SECONDS)
+        except StillPreparing as error:
+            if time.monotonic() - began < preparation.ANSWER_SECONDS / 2:
+                raise AgentUnavailable(str(error)) from None
+            raise
         with suppress(ValueError, LookupError, TypeError):
             answer = orjson.loads(body)
             problem = _shown(str(answer["problem"])) if answer["problem"] else None

@@ -129,8 +129,12 @@ class Preparer:
 
     def _set_defaults(self) -> None:
         settings, wanted = self._settings, self._wanted
-        name = wanted.get("user") or settings.user
-        self._users.set_defaults(name, wanted.get("workdir", ""), wanted.get("env", {}))
+        workdir, variables = wanted.get("workdir", ""), wanted.get("env", {})
+        try:
+            self._users.set_defaults(wanted.get("user") or settings.user, workdir, variables)
+        except Failure:  # A sandbox whose owner has removed the account runs on, and keeps the rest.
+            self._users.set_defaults(None, workdir, variables)
+            raise
         set_up_user(
             self._users.default, settings.sudoers_file, settings.confined_by, self._users.named(SDK_USER)
         )

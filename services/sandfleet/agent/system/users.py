@@ -34,7 +34,7 @@ class User:
     search_paths: tuple[tuple[str, str], ...] = ()
     """Variables that it gets in place of the container's."""
     workdir: Path | None = None
-    """The pool's default folder, in place of the home."""
+    """What an empty path stands for. As in E2B, a relative one still starts at the home."""
     variables: tuple[tuple[str, str], ...] = ()
     """Those of the pool's preparation."""
 
@@ -47,9 +47,10 @@ class User:
             raise invalid("a path must hold no NUL character")
         if len(os.fsencode(path)) > MAX_PATH_BYTES:
             raise invalid(f"a path may have at most {MAX_PATH_BYTES} bytes")
-        is_in_home = path == "~" or path.startswith("~/")
-        whole = self.home / ("." + path[1:]) if is_in_home else (self.workdir or self.home) / path
-        return Path("/" + os.path.normpath(whole).lstrip("/"))
+        if not path and self.workdir:
+            return self.workdir
+        relative = "." + path[1:] if path == "~" or path.startswith("~/") else path
+        return Path("/" + os.path.normpath(self.home / relative).lstrip("/"))
 
     def start_directory(self, path: str) -> Path:
         """For a command or a context. System accounts have homes that do not exist."""

@@ -53,11 +53,12 @@ class Preparer:
 
     async def finish(self, sandbox: CachedSandbox, boot: str) -> PreparationOutcome:
         """For one whose files were restored in that start of its agent. After `AgentUnavailable`, repeat."""
+        has_owners_files = sandbox.handed_out or sandbox.is_for_snapshot  # They must stay in reach (G12).
         try:
             async with agent_of(sandbox) as agent:
                 if agent.identity.boot != boot:
                     raise AgentUnavailable("its container restarted after the restore")
-                answer = await agent.prepare(await self.keys.signer(), lenient=sandbox.handed_out)
+                answer = await agent.prepare(await self.keys.signer(), lenient=has_owners_files)
         except AgentRefused as error:
             return _outcome(sandbox, str(error), is_usable=False)
         return _outcome(sandbox, answer["problem"], is_usable=answer["usable"])

@@ -98,6 +98,8 @@ class Setup:
         )
         if written := await self.writer.write(sandbox.key, sandbox.version, patch):
             run.seen.sandbox = written
+            if prepared:
+                self.preparer.report(written, prepared)
         else:
             await self.index.cache.get_live_json(sandbox.key)
             run.read_again()
