@@ -166,7 +166,7 @@ def _agent_account() -> User:
         account = pwd.getpwuid(uid)
         name, home = account.pw_name, account.pw_dir
     except KeyError:  # A Pod may run as any number.
-        name, home = SDK_USER, "/"
+        name, home = SDK_USER if uid else "root", "/"
     home = os.environ.get(HOME_VARIABLE) or os.environ.get("HOME") or home
     # A container runtime gives such a number / for its home, where it cannot write.
     if home == "/" and uid != 0 and os.access(SDK_HOME, os.W_OK):
