@@ -1,11 +1,14 @@
 """Templates through Sandfleet's own clients, and `sandfleet template`."""
 
 import asyncio
+import base64
 import json
 
 import pytest
 
 from sandfleet.client import BuildFailed, Client, Copy, Run
+from sandfleet.kube.resource import SECRETS
+from tests.support.world import name_of
 
 pytestmark = pytest.mark.system
 
@@ -21,7 +24,9 @@ CMD ["touch", "started"]
 """
 
 
-async def test_a_dockerfile_becomes_a_template_that_the_command_and_the_client_manage(live_world, tmp_path):
+async def test_a_dockerfile_becomes_a_template_that_the_command_and_the_client_manage(
+    live_world, tmp_path, monkeypatch
+):
     world, where = live_world, {"namespace": live_world.namespace}
     files = {"Dockerfile": DOCKERFILE, "hello": '#!/bin/sh\necho "$SAID"', ".dockerignore": "[.Dh]*\n!hello"}
     for name, text in files.items():
@@ -70,4 +75,19 @@ async def test_a_dockerfile_becomes_a_template_that_the_command_and_the_client_m
     assert builds.splitlines()[2].split()[:3] == [again.id, "ready", "stable,v1"]
     assert listed.splitlines()[1].split()[:3] == ["app", "ready", "1"]
     assert (await template("untag", "app", "stable"))[0] == "tags of app: v1\n"
+
+    # A cancelled call cancels its build, and so does the command.
+    calls, has_begun = world.client.templates, asyncio.Event()
+    slow = {"from_template": "app:v1", "steps": [Run("sleep 600")], "on_log": lambda _: has_begun.set()}
+    building = asyncio.create_task(calls.build("app:slow", **slow, **where))
+    await asyncio.wait_for(has_begun.wait(), 60)
+    building.cancel()
+    await asyncio.wait([building])
+    assert (await calls.builds("app", **where))[0].state == "error"
+    monkeypatch.setenv("SANDFLEET_REGISTRY_PASSWORD", "hunter2")
+    private = ("--image", "ghcr.io/acme/env", "--registry-user", "ci", "--run", "sleep 600", "--no-wait")
+    assert "hunter2" not in "".join(await template("build", "app:private", *private))
+    [secret] = [each for each in await world.objects(SECRETS) if name_of(each).startswith("tpl-pull-")]
+    assert b"hunter2" in base64.b64decode(secret["data"][".dockerconfigjson"])
+    assert "cancelled" in (await template("cancel", "app:private"))[0]
     assert (await template("delete", "app"))[0] == "deleted app\n"
