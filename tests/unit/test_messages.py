@@ -145,7 +145,7 @@ def test_bodies_that_mean_the_same_have_one_digest_in_every_release():
     [
         ({"timeout_seconds": 5}, "timeout_seconds: unknown field, did you mean timeoutSeconds?"),
         ({"Pool": None}, "Pool: unknown field, did you mean pool?"),
-        ({"owner": "bob"}, "owner: unknown field, the fields are id, snapshot, pool, "),
+        ({"owner": "bob"}, "owner: unknown field, the fields are id, snapshot, template, pool, "),
         ({"timeoutSeconds": "5"}, "timeoutSeconds: must be a valid number"),
         ({"timeoutSeconds": True}, "timeoutSeconds: must be a valid number"),
         ({"lifetimeSeconds": 0}, "lifetimeSeconds: must be greater than 0"),
