@@ -36,6 +36,7 @@ async def running_sandboxes(world, count):
 
 async def test_every_step_reaches_the_sandbox_and_only_what_changed_runs_again(live_world):
     world = live_world
+    await world.apply_owner(maxWarmSandboxes=0)  # Nothing here needs their Pods.
     upload = archive({"src/main.py": "print(1)"}, entry("src/tool", mode=0o755))
     steps = [
         STAMP,
@@ -83,6 +84,7 @@ async def test_every_step_reaches_the_sandbox_and_only_what_changed_runs_again(l
 
 async def test_building_again_repairs_a_template_whose_files_were_lost_or_damaged(live_world):
     world = live_world
+    await world.apply_owner(maxWarmSandboxes=0)
 
     async def built():
         build = await start_build(world, "app", step("WORKDIR", "/opt/app"))
@@ -98,7 +100,7 @@ async def test_building_again_repairs_a_template_whose_files_were_lost_or_damage
     data = part.read_bytes()
     part.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     with pytest.raises(SandfleetError, match="damaged in the store"):
-        await claim(world, None, template="app")
+        await claim(world, None, template="app", reserve_failed_sandbox=True)  # So it tries only once.
     assert await built() != part.parent
     async with claim(world, None, template="app") as sandbox:
         # A build that goes on from this layer does not make /code, so the layer must have it.
