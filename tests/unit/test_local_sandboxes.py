@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet.devstack import Stack, StackError, StackOptions
-from sandfleet.devstack.node.sandbox import installs
+from sandfleet.devstack.node.sandbox import base_layer, installs
 from sandfleet.devstack.node.sandbox.base_layer import copy_public, with_entries
 from sandfleet.devstack.node.sandbox.network import DNS_ADDRESS, HOST_ADDRESS, host_ports, resolver_config
 from sandfleet.devstack.programs import parse_version
@@ -83,3 +83,17 @@ def test_a_stack_without_pip_still_gives_sandboxes_one(tmp_path, monkeypatch):
         installs.make_environment(tmp_path)
     version = subprocess.check_output([tmp_path / "bin/python", "-m", "pip", "--version"], text=True)
     assert ".whl/pip" in version
+
+
+def test_the_developers_own_profile_is_hidden_from_a_sandboxs_root(tmp_path, monkeypatch):
+    home, base = tmp_path / "root", tmp_path / "base"
+    home.mkdir()
+    (home / ".profile").write_text("PATH=/mine")
+    monkeypatch.setattr(base_layer, "ROOT_HOME", home)
+    monkeypatch.setattr(base_layer, "OVERLAYS", {home: 1})
+
+    base_layer.build(base)
+
+    assert {each.name: each.read_text() for each in base_layer.below(base, home).iterdir()} == {
+        ".profile": ""
+    }

@@ -17,8 +17,10 @@ USER = "user"
 USER_ID = 1000
 USER_HOME = Path("/home/user")
 ETC = Path("/etc")
+ROOT_HOME = Path("/root")
+PROFILES = (".bash_login", ".bash_profile", ".bashrc", ".profile")
 # With the number of levels in which a developer who is not root can add files.
-OVERLAYS = {Path("/usr"): 4, Path("/var"): 3, Path("/opt"): 1, Path("/root"): 1}
+OVERLAYS = {Path("/usr"): 4, Path("/var"): 3, Path("/opt"): 1, ROOT_HOME: 1}
 MAX_TWINS = 2000
 
 
@@ -35,6 +37,8 @@ def build(base: Path) -> None:
     if (apt := base / "etc/apt/apt.conf.d").is_dir():
         (apt / "00sandbox").write_text('APT::Sandbox::User "root";\n')  # It cannot become `_apt`.
     _make_twins(base)
+    if ROOT_HOME in overlays():
+        _hide_profiles(below(base, ROOT_HOME))
 
 
 def below(directory: Path, path: Path) -> Path:
@@ -78,6 +82,14 @@ def _write_accounts(etc: Path) -> None:
     users = [f"{name}:x:{USER_ID}:{USER_ID}::{USER_HOME}:/bin/bash" for name in names]
     for name, entries in (("passwd", users), ("group", [f"{USER}:x:{USER_ID}:"])):
         replace_file(etc / name, with_entries((ETC / name).read_text(), entries))
+
+
+def _hide_profiles(home: Path) -> None:
+    """Or root's commands, and so a template's steps, would depend on how the developer's shell is set up."""
+    home.mkdir(parents=True, exist_ok=True)
+    for name in PROFILES:
+        if (ROOT_HOME / name).exists():
+            replace_file(home / name, "")
 
 
 def _make_twins(base: Path) -> None:
