@@ -80,6 +80,7 @@ _UPLOAD_CALLS: Routes = (
     ("PUT", upload_links.PATH, Uploads.upload),
 )
 _CALLS = ((Sandboxes, _SANDBOX_CALLS), (Templates, _TEMPLATE_CALLS), (Uploads, _UPLOAD_CALLS))
+_SERVED_BY = {Sandboxes: "claimer", Templates: "template-builder", Uploads: "snapshot-keeper"}
 # By a segment of the path.
 _LACKING = {
     "network": "egress rules (update_network)",
@@ -128,7 +129,8 @@ class Api:
             while not serving.done():
                 seconds = wait.seconds + GRACE_SECONDS
                 if (left := began + seconds - time.monotonic()) <= 0:
-                    raise ApiError(504, f"there was no answer within {seconds:g} s. See `sandfleet status`")
+                    question = f"Is a {_SERVED_BY[group]} ready? See `sandfleet status`"
+                    raise ApiError(504, f"there was no answer within {seconds:g} s. {question}")
                 await asyncio.wait([serving], timeout=left)
             response = serving.result()
         except (ApiError, SandfleetError) as error:
