@@ -40,6 +40,7 @@ async def phases(world):
     return sorted(each.get("status", {}).get("phase", "") for each in await world.objects(ANNOUNCEMENTS))
 
 
+@pytest.mark.system
 async def test_autoscalers_of_every_policy_work_side_by_side(world):
     """Together, since the capacity policy alone samples for 15 s."""
     async with asyncio.TaskGroup() as checks:

@@ -82,6 +82,7 @@ async def test_every_step_reaches_the_sandbox_and_only_what_changed_runs_again(l
     await running_sandboxes(world, 0)
 
 
+@pytest.mark.system
 async def test_building_again_repairs_a_template_whose_files_were_lost_or_damaged(live_world):
     world = live_world
     await world.apply_owner(maxWarmSandboxes=0)
@@ -147,6 +148,7 @@ async def test_a_failed_build_names_its_step_and_leaves_the_last_good_one(live_w
     await eventually_equal(lambda: world.objects(PODS), [])
 
 
+@pytest.mark.system
 async def test_identical_builds_share_one_turn_and_run_which_outlives_its_builder_and_its_sandbox(live_world):
     world = live_world
     builds = [await start_build(world, name, STAMP, GATE, force=True) for name in ("a", "a", "b")]
@@ -181,6 +183,7 @@ async def test_identical_builds_share_one_turn_and_run_which_outlives_its_builde
     await world.wait_for_state(unwanted.id, "ended", "released")
 
 
+@pytest.mark.system
 async def test_g12_layers_are_evicted_within_their_budget_but_never_while_something_refers_to_them(
     live_world,
 ):

@@ -210,6 +210,7 @@ async def test_an_owners_policy_holds_for_a_tenant_and_for_kubectl(live_world):
     assert "system namespace" in await Catalog(world, "other").refusal("templates", namespace="kube-system")
 
 
+@pytest.mark.system
 async def test_g12_a_pool_and_its_credentials_go_once_nothing_refers_to_them(live_world):
     world, own = live_world, Catalog(live_world)
     await own.register("abandoned")

@@ -71,6 +71,7 @@ async def test_only_its_owner_reaches_a_template_and_its_pool_at_each_door(world
         await world.kube.patch(names.SANDBOX_SETS, world.namespace, "tpl-mine", {"spec": {"owner": None}})
 
 
+@pytest.mark.system
 async def test_a_claim_gets_the_build_of_the_last_reply_although_the_watcher_lags(live_world):
     world = live_world
     old = await start_build(world, "app", step("ENV", "AGE", "old"))
