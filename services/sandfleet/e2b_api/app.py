@@ -80,7 +80,11 @@ _UPLOAD_CALLS: Routes = (
     ("PUT", upload_links.PATH, Uploads.upload),
 )
 _CALLS = ((Sandboxes, _SANDBOX_CALLS), (Templates, _TEMPLATE_CALLS), (Uploads, _UPLOAD_CALLS))
-_SERVED_BY = {Sandboxes: "claimer", Templates: "template-builder", Uploads: "snapshot-keeper"}
+_SERVED_BY: dict[object, str] = {
+    Sandboxes: "claimer",
+    Templates: "template-builder",
+    Uploads: "snapshot-keeper",
+}
 # By a segment of the path.
 _LACKING = {
     "network": "egress rules (update_network)",
