@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
+from sandfleet.egress.ranges import NOT_THE_INTERNET
 from sandfleet.kube import HUB, Conflict, Forbidden, Json, Kube
 from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES
 from sandfleet.pod_keeper import resolvers
@@ -20,11 +21,6 @@ CHECK_SECONDS = 5
 API_SERVER_SLICE = "kubernetes"
 # A policy sees the Pod's port, not the Service's, and these Pods listen on 5353.
 OPENSHIFT_RESOLVER = {"podSelector": {"matchLabels": {"dns.operator.openshift.io/daemonset-dns": "default"}}}
-# Private, shared (RFC 6598), loopback and link-local ranges, what is not unicast, and Azure's host agent.
-NOT_THE_INTERNET = (
-    *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "168.63.129.16/32", "169.254.0.0/16"),
-    *("172.16.0.0/12", "192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3"),
-)
 
 
 def policy_spec(

@@ -1,0 +1,24 @@
+"""What a Pod's firewall is given, and where it is found."""
+
+CONTAINER = "sandfleet-firewall"
+CONTROL_PORT = 49984
+
+POD_UID_VARIABLE = "SANDFLEET_FIREWALL_POD_UID"  # From `metadata.uid`. Required.
+PUBLIC_KEYS_VARIABLE = "SANDFLEET_FIREWALL_PUBLIC_KEYS"  # `Signer.public_keys`. Required.
+
+# A volume in memory that only the firewall mounts. It keeps the configuration across a restart.
+STATE_VOLUME = "sandfleet-firewall-state"
+STATE_DIRECTORY = "/run/sandfleet-firewall"
+STATE_DIRECTORY_VARIABLE = "SANDFLEET_FIREWALL_STATE_DIRECTORY"
+
+# A volume that the firewall writes, and the other containers may only read.
+TRUST_VOLUME = "sandfleet-firewall-trust"
+TRUST_DIRECTORY = "/run/sandfleet-trust"
+TRUST_DIRECTORY_VARIABLE = "SANDFLEET_FIREWALL_TRUST_DIRECTORY"
+AUTHORITY_FILE = "authority.pem"  # The certificate that signs the proxy's.
+BUNDLE_FILE = "bundle.pem"  # That one and the public authorities.
+
+# Only the local stack's node sets these two.
+LISTENER_VARIABLE = "SANDFLEET_FIREWALL_LISTENER"  # The abstract Unix socket that `envd.listener` asks.
+# Loopback addresses that lead out of the sandbox, with commas between.
+OUTSIDE_VARIABLE = "SANDFLEET_FIREWALL_OUTSIDE"
