@@ -220,6 +220,40 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  updateNetwork:
+    address: sandfleet.api.update-network.{owner}
+    parameters:
+      owner: {}
+    messages:
+      UpdateNetworkRequest:
+        payload:
+          $ref: messages/UpdateNetworkRequest.json
+  updateNetworkReply:
+    address: null
+    messages:
+      GetReply:
+        payload:
+          $ref: messages/GetReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  denials:
+    address: sandfleet.api.denials.{owner}
+    parameters:
+      owner: {}
+    messages:
+      DenialsRequest:
+        payload:
+          $ref: messages/DenialsRequest.json
+  denialsReply:
+    address: null
+    messages:
+      DenialsReply:
+        payload:
+          $ref: messages/DenialsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
   snapshot:
     address: sandfleet.api.snapshot.{owner}
     parameters:
@@ -732,6 +766,20 @@ operations:
     reply:
       channel:
         $ref: '#/channels/updateReply'
+  updateNetwork:
+    action: receive
+    channel:
+      $ref: '#/channels/updateNetwork'
+    reply:
+      channel:
+        $ref: '#/channels/updateNetworkReply'
+  denials:
+    action: receive
+    channel:
+      $ref: '#/channels/denials'
+    reply:
+      channel:
+        $ref: '#/channels/denialsReply'
   snapshot:
     action: receive
     channel:

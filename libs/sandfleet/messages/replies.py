@@ -8,6 +8,7 @@ from pydantic import Field
 
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import ErrorInfo
+from sandfleet.messages.network import NetworkRules
 
 
 class State(StrEnum):
@@ -51,6 +52,7 @@ class Feature(StrEnum):
     """Something that a pool offers, and that a claim can require."""
 
     AGENT = "agent"
+    FIREWALL = "firewall"
 
 
 class Size(Model):
@@ -142,6 +144,8 @@ class SandboxInfo(Model):
     """Whether the gateway reaches servers that listen only on loopback. With the agent, true if missing."""
     mask_request_host: str | None = None
     https_ports: list[int] | None = None
+    network: NetworkRules | None = None
+    """Its own rules, or else its pool's defaults. Missing if it has neither."""
     features: list[str] | None = None
     """agent, if it runs the agent. More may come."""
     size: Size | None = None
@@ -196,7 +200,7 @@ class ClaimResult(Reply):
 
 
 class GetReply(Reply):
-    """The reply to get, extend, retain, pause, resume and update."""
+    """The reply to get, extend, retain, pause, resume, update and update-network."""
 
     sandbox: SandboxInfo
 

@@ -22,6 +22,7 @@ from pydantic_core import ErrorDetails
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector, check_key, check_value, is_reserved, is_subdomain, quoted
+from sandfleet.messages.network import NetworkRules
 from sandfleet.messages.ports import HostMask, HttpsPorts
 from sandfleet.messages.subjects import IDENTIFIER_PATTERN, IDENTIFIER_RULE, is_identifier
 
@@ -193,8 +194,10 @@ class ClaimRequest(Request):
     """Mounted by the sandbox's agent before the claim returns."""
     skip_init_runtime: bool = False
     """Leave the agent uninitialised, so that it never runs a command."""
-    required_features: list[Literal["agent", "diskOnlyPause"]] = Field(default_factory=list, max_length=8)
-    """A pool that lacks one refuses the claim. Both mean the agent."""
+    required_features: list[Literal["agent", "diskOnlyPause", "firewall"]] = Field(
+        default_factory=list, max_length=8
+    )
+    """A pool that lacks one refuses the claim. diskOnlyPause means the agent."""
     previews: Literal["public", "private"] | None = None
     """Opens its ports, except the agent's, to its previewToken; public opens them to anybody."""
     expose_localhost_ports: bool | None = None
@@ -203,6 +206,8 @@ class ClaimRequest(Request):
     """The Host that its servers are sent. ${PORT} stands for the port."""
     https_ports: HttpsPorts | None = None
     """Its ports that speak TLS. Their certificates are not checked."""
+    network: NetworkRules | None = None
+    """What it may reach. These replace its snapshot's rules and its pool's defaults, so {} opens it."""
 
     clusters: Annotated[list[ObjectName], Field(min_length=1, max_length=MAX_CLUSTERS)] | None = None
     """Claim only in these clusters. The hub is named hub."""

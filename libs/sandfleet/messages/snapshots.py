@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from sandfleet.messages.base import Model
+from sandfleet.messages.network import NetworkRules
 from sandfleet.messages.replies import ClaimResult, Kept, Reply
 from sandfleet.messages.requests import (
     MAX_CLUSTERS,
@@ -82,6 +83,8 @@ class ForkRequest(SavingRequest):
     """Start new sandboxes if the pool has too few."""
     clusters: Annotated[list[ObjectName], Field(min_length=1, max_length=MAX_CLUSTERS)] | None = None
     """Place the children only in these clusters. The hub is named hub."""
+    network: NetworkRules | None = None
+    """What the children may reach. By default what the source may."""
 
 
 class SnapshotsRequest(Request):

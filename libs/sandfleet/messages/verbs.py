@@ -1,6 +1,15 @@
 """Each verb's request and reply."""
 
-from sandfleet.messages import announcements, replies, requests, snapshots, subjects, templates, uploads
+from sandfleet.messages import (
+    announcements,
+    network_verbs,
+    replies,
+    requests,
+    snapshots,
+    subjects,
+    templates,
+    uploads,
+)
 
 Bodies = tuple[type[requests.Request], type[replies.Reply]]
 
@@ -16,6 +25,8 @@ VERBS: dict[str, Bodies] = {
     "pause": (requests.PauseRequest, replies.GetReply),
     "resume": (requests.ResumeRequest, replies.GetReply),
     "update": (requests.UpdateRequest, replies.GetReply),
+    "update-network": (network_verbs.UpdateNetworkRequest, replies.GetReply),
+    "denials": (network_verbs.DenialsRequest, network_verbs.DenialsReply),
     "snapshot": (snapshots.SnapshotRequest, snapshots.SnapshotReply),
     "snapshots": (snapshots.SnapshotsRequest, snapshots.SnapshotsReply),
     "delete-snapshot": (snapshots.DeleteSnapshotRequest, snapshots.SnapshotReply),

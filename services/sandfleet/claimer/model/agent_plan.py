@@ -41,7 +41,12 @@ class AgentPlan(Model):
 
 def needed_features(request: ClaimRequest) -> dict[str, str]:
     """Each with the field that needs it."""
-    needed: dict[str, str] = dict.fromkeys(request.required_features, "requiredFeatures")
+    needed: dict[str, str] = {
+        Feature.FIREWALL if name == Feature.FIREWALL else Feature.AGENT: "requiredFeatures"
+        for name in request.required_features
+    }
+    if request.network and request.network.needs_firewall:
+        needed[Feature.FIREWALL] = "network"
     if request.expose_localhost_ports:
         needed[Feature.AGENT] = "exposeLocalhostPorts"
     if request.dynamic_volumes_mount:
@@ -55,6 +60,7 @@ def needed_features(request: ClaimRequest) -> dict[str, str]:
 
 def lacking(request: ClaimRequest, features: tuple[str, ...]) -> str | None:
     """What the claim needs and a pool with these features lacks, in words."""
-    if Feature.AGENT not in features and (field := next(iter(needed_features(request).values()), None)):
-        return f"{field}: pool {request.pool} does not run the agent (spec.agent)"
+    for feature, field in needed_features(request).items():
+        if feature not in features:
+            return f"{field}: pool {request.pool} does not run the {feature} (spec.{feature})"
     return None
