@@ -205,6 +205,63 @@ spec:
                 type: object
                 description: Says that the template runs Sandfleet's agent, which
                   each claim then initialises.
+              firewall:
+                x-kubernetes-preserve-unknown-fields: true
+                properties:
+                  defaults:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: The rules of a warm sandbox, and of one whose claim
+                      gives none.
+                    properties:
+                      allowInternetAccess:
+                        type: boolean
+                        description: False is the same as 0.0.0.0/0 in denyOut.
+                      allowOut:
+                        items:
+                          type: string
+                        type: array
+                        description: Addresses, ranges, domains and wildcards such
+                          as *.example.com.
+                      denyOut:
+                        items:
+                          type: string
+                        type: array
+                        description: Addresses and ranges. 0.0.0.0/0 closes IPv6 too.
+                      dnsServers:
+                        items:
+                          type: string
+                        type: array
+                        description: The name servers that are asked for allowed domains.
+                          By default the cluster's.
+                      rules:
+                        additionalProperties:
+                          items:
+                            x-kubernetes-preserve-unknown-fields: true
+                            properties:
+                              transform:
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  headers:
+                                    additionalProperties:
+                                      type: string
+                                    description: Set on each HTTPS request. In a value,
+                                      ${e2b.secrets.NAME} stands for that secret.
+                                    type: object
+                                required:
+                                - headers
+                                type: object
+                                description: What is done to each request.
+                            required:
+                            - transform
+                            type: object
+                          type: array
+                        type: object
+                        description: From a domain or a wildcard to the headers that
+                          its HTTPS requests get. It allows nothing.
+                    type: object
+                type: object
+                description: Adds the firewall, a sidecar that enforces the rules
+                  for what leaves each sandbox.
               persistentContents:
                 items:
                   maxLength: 63

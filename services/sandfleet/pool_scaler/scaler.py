@@ -167,7 +167,7 @@ class PoolScaler:
             return await self._reconcile_invalid(pool, state, error, inputs)
         is_settled = pool.status.get("currentRevision") == target.revision
         good = template if is_settled else await self._last_good(pool, state, target.revision)
-        if good and changes_confinement(template.pod, good.pod):
+        if good and (changes_confinement(template.pod, good.pod) or template.firewall != good.firewall):
             good = None
         try:
             again_at = await self._scale(pool, state, template, good, target, inputs)
@@ -185,7 +185,7 @@ class PoolScaler:
         if pool.withdrawn and stock:
             await self._writes.remove(pool, stock[:MAX_BATCH], Removal.SURPLUS)
         good, target = await self._last_good(pool, state, None), None
-        if good and any(changes_confinement(pod, good.pod) for pod in self._written_templates(pool)):
+        if good and self._confines_differently(pool, good):
             good = None
         reason = TEMPLATE_NOT_FOUND if isinstance(error, MissingTemplate) else INVALID_SPEC
         verdict = Verdict(reason, str(error))
@@ -216,11 +216,16 @@ class PoolScaler:
             return template if template.revision == oldest.revision else None
         return None
 
-    def _written_templates(self, pool: Pool) -> list[Json]:
-        """Valid or not."""
+    def _confines_differently(self, pool: Pool, good: Template) -> bool:
+        """By what is written, valid or not. A SandboxTemplate that is missing changes nothing."""
         key = _template_key(pool)
-        holders = (pool, self._templates.get(key) if key else None)
-        return [each.spec["template"] for each in holders if each and each.spec.get("template")]
+        referenced = self._templates.get(key) if key else None
+        specs = [each.spec for each in (pool, referenced) if each]
+        unwritten = good.firewall if key and referenced is None else None
+        firewall = next((spec["firewall"] for spec in specs if "firewall" in spec), unwritten)
+        return firewall != good.firewall or any(
+            changes_confinement(spec["template"], good.pod) for spec in specs if spec.get("template")
+        )
 
     def _inputs(self, key: Key) -> _Inputs:
         pool = self._pools.get(key)

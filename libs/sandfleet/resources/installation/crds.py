@@ -342,6 +342,9 @@ def _structural(schema: Json, shared: Json) -> Json:
             result[keyword] = {name: _structural(field, shared) for name, field in value.items()}
         elif keyword in ("items", "additionalProperties") and isinstance(value, dict):
             result[keyword] = _structural(value, shared)
+        elif keyword == "additionalProperties" and value is False:
+            # A misspelt field would be pruned without a word. Kept, it is refused by its reader.
+            result["x-kubernetes-preserve-unknown-fields"] = True
         elif keyword != "title" and value is not None:
             result[keyword] = value
     return result

@@ -1,4 +1,6 @@
-"""Whether a template has the agent, and what that offers to a claim. Pure."""
+"""Whether a template has the agent, and what it offers to a claim. Pure."""
+
+from functools import cache
 
 from sandfleet.kube import Json
 from sandfleet.messages.replies import Feature
@@ -15,5 +17,10 @@ def agent_of(spec: Json) -> Json | None:
     return {} if agent is None and injects_agent(spec) else agent
 
 
-def features_of(agent: Json | None) -> tuple[str, ...]:
-    return () if agent is None else (Feature.AGENT,)
+def features_of(spec: Json) -> tuple[str, ...]:
+    return _features(agent_of(spec) is not None, spec.get("firewall") is not None)
+
+
+@cache
+def _features(has_agent: bool, has_firewall: bool) -> tuple[str, ...]:
+    return (Feature.AGENT,) * has_agent + (Feature.FIREWALL,) * has_firewall

@@ -14,6 +14,7 @@ from sandfleet.messages.replies import Feature, Loss, Lost, PauseMode, SandboxIn
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.criu import uses_criu
 from sandfleet.resources.sandboxes.features import agent_of, features_of
+from sandfleet.resources.sandboxes.firewall import Firewall
 from sandfleet.resources.sandboxes.pauses import (
     LossNote,
     Pause,
@@ -134,6 +135,7 @@ class Sandbox:
     """Set if it is not the Sandbox's own, after a resume into a warm Pod."""
     node: str | None = None
     features: tuple[str, ...] = ()
+    firewall: Firewall | None = None
     previews: str | None = None
     ports: PortOptions = NO_OPTIONS
     token_generation: str = ""
@@ -258,7 +260,8 @@ class Sandbox:
             "pod_uid": pod.get("podUID"),
             "pod_name": status.get("podName"),
             "node": pod.get("nodeName"),
-            "features": features_of(agent),
+            "features": features_of(spec),
+            "firewall": Firewall.read(spec, status),
             "previews": annotations.get(names.PREVIEWS_ANNOTATION),
             "ports": read_port_options(annotations),
             "token_generation": annotations.get(names.TOKEN_GENERATION_ANNOTATION, ""),

@@ -20,8 +20,10 @@ from sandfleet.messages.labels import (
     without_reserved,
 )
 from sandfleet.resources import names
+from sandfleet.resources.sandboxes import firewall_needs
 from sandfleet.resources.sandboxes.criu import unmet_needs, uses_criu
 from sandfleet.resources.sandboxes.features import agent_of, injects_agent
+from sandfleet.resources.sandboxes.firewall import why_malformed
 from sandfleet.resources.sandboxes.unhonoured import ignored_fields, reserved_fields, unknown_fields
 from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
 
@@ -63,10 +65,13 @@ class Template:
     injected: bool = False
     """The agent comes from an image that only the pod keeper knows, so that an upgrade rolls no pool."""
     preparation: Json | None = None
+    firewall: Json | None = None
 
     @property
     def revision(self) -> str:
         """Stored on sandboxes: changing how it is computed would replace every pool."""
+        if self.firewall is not None:
+            return digest(self.fields)
         if self.preparation is not None:
             return digest([self.pod, self.volumes, self.agent, self.injected, self.preparation])
         if self.injected:
@@ -84,6 +89,7 @@ class Template:
             | ({"agent": self.agent} if self.agent is not None else {})
             | ({"runtimes": [{"name": AGENT_RUNTIME}]} if self.injected else {})
             | ({"preparation": self.preparation} if self.preparation is not None else {})
+            | ({"firewall": self.firewall} if self.firewall is not None else {})
         )
 
     def check_honoured(self, *, in_use: bool) -> None:
@@ -155,7 +161,9 @@ def template_of(spec: Json, referenced_spec: Json | None) -> Template:
         _check_criu(pod, agent_container(pod, agent or {}) or {}, injected)
     if (preparation := spec.get("preparation")) is not None:
         _check_preparation(preparation, agent, volumes)
-    return Template(pod, name, ignored_fields(spec), volumes, agent, injected, preparation)
+    if (firewall := spec.get("firewall")) is not None:
+        _check_firewall(firewall, pod, volumes)
+    return Template(pod, name, ignored_fields(spec), volumes, agent, injected, preparation, firewall)
 
 
 async def fetch_template(kube: Kube, namespace: str, spec: Json) -> Template:
@@ -255,6 +263,13 @@ def _check_injectable(pod: Json, container: Json) -> None:
 def _check_criu(pod: Json, container: Json, injected: bool) -> None:
     if needs := list(unmet_needs(pod["spec"], container, injected=injected)):
         raise InvalidSpec(f"spec.agent.criu needs {'; '.join(needs)}")
+
+
+def _check_firewall(firewall: Json, pod: Json, volumes: list[Json]) -> None:
+    if problem := why_malformed(firewall):
+        raise InvalidSpec(problem)
+    if needs := list(firewall_needs.unmet_needs(pod["spec"], [each["metadata"]["name"] for each in volumes])):
+        raise InvalidSpec(f"spec.firewall needs {'; '.join(needs)}")
 
 
 def _checked_volumes(volumes: list[Json]) -> list[Json]:

@@ -3,9 +3,10 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, WithJsonSchema
+from pydantic import ConfigDict, Field, WithJsonSchema
 
 from sandfleet.messages.base import Model
+from sandfleet.messages.network import NetworkRules
 from sandfleet.messages.requests import (
     MAX_LIFETIME_SECONDS,
     MAX_RETENTION_SECONDS,
@@ -60,6 +61,13 @@ class AgentSpec(Model):
     """Has no effect: every sandbox with the agent can be paused."""
 
 
+class FirewallSpec(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    defaults: NetworkRules | None = None
+    """The rules of a warm sandbox, and of one whose claim gives none."""
+
+
 class RuntimeRef(Model):
     name: str | None = None
     """The runtime's name: agent-runtime."""
@@ -94,6 +102,8 @@ class SandboxTemplateSpec(Model):
     """Templates of each sandbox's PersistentVolumeClaims. The Pod gets a volume named after each."""
     agent: AgentSpec | None = None
     """Says that the template runs Sandfleet's agent, which each claim then initialises."""
+    firewall: FirewallSpec | None = None
+    """Adds the firewall, a sidecar that enforces the rules for what leaves each sandbox."""
     persistent_contents: list[Annotated[str, Field(max_length=63)]] | None = Field(
         default=None, max_length=16
     )
@@ -141,6 +151,22 @@ class PodInfo(Model):
     """When it last did."""
 
 
+class Boundary(Model):
+    blocked: list[str] | None = None
+    """Ranges that are closed, whatever else allows them."""
+    allowed: list[str] | None = None
+    """Ranges that are open besides the IPv4 internet."""
+
+
+class FirewallStatus(Model):
+    boundary: Boundary | None = None
+    """The administrator's ranges, which no rule can widen."""
+    pod_ip: str | None = Field(default=None, alias="podIP")
+    """The address of the Pod. It is shown before the Pod runs, since the firewall waits for its rules."""
+    pod_uid: str | None = Field(default=None, alias="podUID")
+    """That Pod's UID."""
+
+
 class SandboxStatus(Model):
     phase: str = "Pending"
     """Pending, Running, Paused, Resuming, Succeeded or Failed. The last two are final."""
@@ -156,6 +182,8 @@ class SandboxStatus(Model):
     """The name of its Pod, if a resume gave it a warm one. Otherwise the Pod has the Sandbox's name."""
     pod_info: PodInfo | None = None
     """The sandbox's current Pod."""
+    firewall: FirewallStatus | None = None
+    """Where its firewall is, and the ranges that it enforces."""
     pause_mode: str | None = None
     """While it is paused, what that has kept: memory, files or volumes."""
     paused_at: datetime | None = None

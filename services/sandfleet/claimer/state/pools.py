@@ -14,7 +14,7 @@ from sandfleet.kube import HUB, Key, Kube
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PoolInfo, State
 from sandfleet.resources import conditions, names
-from sandfleet.resources.sandboxes.features import agent_of, features_of
+from sandfleet.resources.sandboxes.features import features_of
 from sandfleet.resources.sandboxes.last_good import (
     INVALID_MEMBERS,
     INVALID_SPEC,
@@ -117,11 +117,11 @@ class Pools:
             )
 
     async def features(self, pool: Pool) -> tuple[str, ...]:
-        if "agent" in pool.spec or "templateRef" not in pool.spec:
-            return features_of(agent_of(pool.spec))
+        if pool.spec.keys() >= {"agent", "firewall"} or "templateRef" not in pool.spec:
+            return features_of(pool.spec)
         try:
             async with self._lookups:
-                return features_of((await self.template(pool)).agent)
+                return features_of((await self.template(pool)).fields)
         except InvalidSpec as error:
             raise SandfleetError(Code.INVALID, f"pool {pool.key.name} is not usable: {error}") from error
 
