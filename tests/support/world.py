@@ -32,6 +32,7 @@ from sandfleet.resources.names import (
     SANDBOXES,
     TEMPLATE_BUILDS,
     TEMPLATES,
+    TRAFFIC_POLICIES,
 )
 from sandfleet.resources.sandboxes.templates import fetch_template
 from sandfleet.resources.schemas.sandbox_models import SandboxTemplateSpec
@@ -48,6 +49,7 @@ LEFTOVERS = (
     POOL_AUTOSCALERS,
     TEMPLATES,
     TEMPLATE_BUILDS,
+    TRAFFIC_POLICIES,
     ANNOUNCEMENTS,
     SANDBOX_CLAIMS,
     SANDBOX_SETS,

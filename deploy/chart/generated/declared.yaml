@@ -1603,6 +1603,13 @@ services:
         - list
         - watch
       - apiGroups:
+        - agents.kruise.io
+        resources:
+        - globaltrafficpolicies
+        verbs:
+        - list
+        - watch
+      - apiGroups:
         - cluster.clusterpedia.io
         resources:
         - pediaclusters
@@ -1699,6 +1706,13 @@ services:
         - sandfleet.io
         resources:
         - announcements
+        verbs:
+        - list
+        - watch
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - trafficpolicies
         verbs:
         - list
         - watch
@@ -1912,6 +1926,8 @@ crds:
 - templatebuilds.sandfleet.io
 - poolautoscalers.agents.kruise.io
 - announcements.sandfleet.io
+- trafficpolicies.agents.kruise.io
+- globaltrafficpolicies.agents.kruise.io
 - pediaclusters.cluster.clusterpedia.io
 - clustersyncresources.cluster.clusterpedia.io
 - namespaceoffloadings.offloading.liqo.io

@@ -30,6 +30,8 @@ WATCHED = (
     names.TEMPLATE_BUILDS,
     names.POOL_AUTOSCALERS,
     names.ANNOUNCEMENTS,
+    names.TRAFFIC_POLICIES,
+    names.GLOBAL_TRAFFIC_POLICIES,
     names.PEDIA_CLUSTERS,
     names.SYNC_RESOURCES,
     PODS,

@@ -1,9 +1,9 @@
 """What the API server itself refuses of a PoolAutoscaler."""
 
 from sandfleet.kube import Json
+from sandfleet.resources.installation.crd_rules import require
 from sandfleet.resources.names import GROUP
 
-_RULES = "x-kubernetes-validations"
 _AMOUNT = "type(self) == int ? self >= 0 : self.matches('^(100|[0-9]{1,2})%$')"
 _CRON_VALUES = (
     "[0-5]?[0-9]",
@@ -17,13 +17,13 @@ _CRON_VALUES = (
 def add_autoscaler_rules(crd: Json) -> None:
     spec = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
     fields = spec["properties"]
-    _require(spec, "self.minReplicas <= self.maxReplicas", "minReplicas must be at most maxReplicas")
-    _require(
+    require(spec, "self.minReplicas <= self.maxReplicas", "minReplicas must be at most maxReplicas")
+    require(
         spec,
         "!has(self.capacityPolicy) || !has(self.demandPolicy)",
         "give capacityPolicy or demandPolicy, not both",
     )
-    _require(
+    require(
         spec,
         "!has(self.capacityPolicy) || type(self.capacityPolicy.targetAvailable) == int "
         "|| self.minReplicas > 0",
@@ -31,25 +31,21 @@ def add_autoscaler_rules(crd: Json) -> None:
     )
     target = fields["scaleTargetRef"]["properties"]
     target["kind"]["enum"] = [target["kind"].pop("const")]
-    _require(target["apiVersion"], f"self.startsWith('{GROUP}/')", f"its group must be {GROUP}")
+    require(target["apiVersion"], f"self.startsWith('{GROUP}/')", f"its group must be {GROUP}")
     for name in ("targetAvailable", "tolerance"):
         amount = fields["capacityPolicy"]["properties"][name]
-        _require(amount, _AMOUNT, "it must be a count of 0 or more, or a percentage from 0% to 100%")
+        require(amount, _AMOUNT, "it must be a count of 0 or more, or a percentage from 0% to 100%")
     fields["cronPolicies"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
     policy = fields["cronPolicies"]["items"]["properties"]
-    _require(
+    require(
         policy["schedule"],
         f"self.matches('(?i)^ *{' +'.join(map(_cron_field, _CRON_VALUES))} *$')",
         "it must be a minute, hour, day of the month, month and day of the week, such as 0 9 * * MON-FRI",
     )
     # An unknown zone makes the rule fail with an error that names it.
-    _require(policy["timeZone"], "timestamp(0).getHours(self) >= 0", "it must be an IANA time zone")
+    require(policy["timeZone"], "timestamp(0).getHours(self) >= 0", "it must be an IANA time zone")
 
 
 def _cron_field(value: str) -> str:
     item = f"([*?]|({value})(-({value}))?)(/[1-9][0-9]?)?"
     return f"{item}(,{item})*"
-
-
-def _require(schema: Json, rule: str, message: str) -> None:
-    schema.setdefault(_RULES, []).append({"rule": rule, "message": message})

@@ -28,6 +28,10 @@ _UNSUPPORTED = ("upgradePolicy", "lifecycle")
 _MISPLACED = "it belongs under spec.template.spec of a SandboxSet, SandboxTemplate or Sandbox"
 
 
+def require(schema: Json, rule: str, message: str) -> None:
+    schema.setdefault(_RULES, []).append({"rule": rule, "message": message})
+
+
 def add_template_rules(crd: Json) -> None:
     """Adds the validation rules to the CRD of a kind that holds a pod template."""
     root = _root(crd)

@@ -14,6 +14,7 @@ from sandfleet.resources.installation.crd_rules import (
     add_claim_rules,
     add_template_rules,
 )
+from sandfleet.resources.installation.traffic_policy_rules import add_traffic_policy_rules
 from sandfleet.resources.schemas import (
     announcement_models,
     autoscaler_models,
@@ -23,6 +24,7 @@ from sandfleet.resources.schemas import (
     sandbox_models,
     shard_models,
     template_models,
+    traffic_models,
 )
 
 _AGE = ("Age", "date", ".metadata.creationTimestamp")
@@ -36,6 +38,8 @@ def definitions() -> list[Json]:
         *_template_definitions(),
         _autoscaler_definition(),
         _announcement_definition(),
+        _traffic_policy_definition(names.TRAFFIC_POLICIES, "TrafficPolicy", "tp", "Namespaced"),
+        _traffic_policy_definition(names.GLOBAL_TRAFFIC_POLICIES, "GlobalTrafficPolicy", "gtp", "Cluster"),
         *_cluster_definitions(),
         _offloading_definition(),
         _sharding_definition(),
@@ -216,6 +220,25 @@ def _announcement_definition() -> Json:
             ("Message", "string", ".status.message"),
         ],
     )
+
+
+def _traffic_policy_definition(resource: Resource, kind: str, short_name: str, scope: str) -> Json:
+    crd = _definition(
+        resource,
+        kind,
+        short_name,
+        spec=_schema(traffic_models.TrafficPolicySpec),
+        status=_schema(traffic_models.TrafficPolicyStatus),
+        columns=[
+            ("Priority", "integer", ".spec.priority"),
+            ("Programmed", "string", _condition_path("Programmed", "status")),
+            ("Reason", "string", _condition_path("Programmed", "reason")),
+            _AGE,
+        ],
+        scope=scope,
+    )
+    add_traffic_policy_rules(crd)
+    return crd
 
 
 def _cluster_definitions() -> list[Json]:

@@ -1,0 +1,46 @@
+"""TrafficPolicy and GlobalTrafficPolicy at the API server, and on sandboxes that have no firewall."""
+
+import pytest
+
+from sandfleet.kube import Rejected
+from sandfleet.resources.names import TRAFFIC_POLICIES
+from tests.support.traffic_policies import REJECT_ALL, apply_policy
+
+
+def allowing(*peers, **more):
+    return {"egress": {"rules": [{"action": "allow", "to": list(peers), **more}]}}
+
+
+ANYWHERE, NAME = {"cidr": "0.0.0.0/0"}, {"fqdn": "example.com"}
+MALFORMED = [
+    (allowing({"cidr": "203.0.113.300/24"}), "to[0].cidr"),
+    (allowing({"cidr": "203.0.113.0/33"}), "to[0].cidr"),
+    (allowing({"cidr": "203.0.013.0/24"}), "leading zero"),
+    (allowing({"fqdn": "https://example.com"}), "to[0].fqdn"),
+    (allowing({"fqdn": "203.0.113.7"}), "to[0].fqdn"),
+    (allowing({}), "either a cidr or an fqdn"),
+    (allowing(ANYWHERE | NAME), "either a cidr or an fqdn"),
+    (allowing({"service": {"name": "db"}}), "does not look up a service"),
+    (allowing({"workload": {"namespace": "a", "selector": {}}}), "does not look up a workload"),
+    (allowing(NAME, action="reject"), "an fqdn cannot be rejected"),
+    (allowing(NAME, ports=[{"port": 22}]), "only TCP ports 80 and 443"),
+    (allowing(ANYWHERE, ports=[{"protocol": "ICMP", "port": 1}]), "ICMP has no ports"),
+    (allowing(ANYWHERE, ports=[{"port": 9, "endPort": 8}]), "endPort needs"),
+    (allowing(ANYWHERE, **{"from": [ANYWHERE]}), "spec.selector says"),
+    (allowing(*[ANYWHERE] * 21), "at most 20"),
+    ({"ingress": {"rules": [REJECT_ALL]}}, "only for what leaves"),
+    ({"selector": {"matchExpressions": [{"key": "a", "operator": "In"}]}}, "need values"),
+]
+
+
+async def test_a_malformed_policy_is_refused_by_name_and_the_old_one_stays(world):
+    stored = await apply_policy(world, "rules", REJECT_ALL)
+    for change, cause in MALFORMED:
+        with pytest.raises(Rejected) as refusal:
+            await world.kube.patch(TRAFFIC_POLICIES, world.namespace, "rules", {"spec": change})
+        assert cause in str(refusal.value), change
+    assert (await world.kube.get(TRAFFIC_POLICIES, world.namespace, "rules"))["spec"] == stored["spec"]
+
+    valid = allowing({"fqdn": "*.Example.com."}, {"cidr": "2001:0db8::1/32"}, ports=[{"port": 443}])
+    written = await world.kube.patch(TRAFFIC_POLICIES, world.namespace, "rules", {"spec": valid})
+    assert written["metadata"]["generation"] == 2
