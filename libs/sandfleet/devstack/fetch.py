@@ -125,7 +125,7 @@ def _add_libraries(package: Package, prefix: Path, scratch: Path) -> None:
     for archive in scratch.glob("lib*.deb"):
         _run(scratch, "dpkg-deb", "--extract", archive.name, "libraries")
     (prefix / "lib").mkdir()
-    for library in list(scratch.glob("libraries/usr/lib/*/*.so.*")):
+    for library in list(scratch.glob("libraries/**/lib/*/*.so.*")):
         library.rename(prefix / "lib" / library.name)
 
 

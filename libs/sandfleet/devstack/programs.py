@@ -65,6 +65,13 @@ NATS = Package("nats-server", ("nats-server",), (2, 11), debian_names=("nats-ser
 BUBBLEWRAP = Package("bubblewrap", ("bwrap",), (0, 5))
 # From this version on, it starts on a machine that has no default route.
 PASST = Package("passt", ("pasta",), (2024, 11, 27))
+NFTABLES = Package(
+    "libnftables",
+    (),
+    (),
+    debian_names=("libnftables1",),
+    debian_libraries="lib(nftnl|mnl|jansson|xtables|gmp)",
+)
 POSTGRESQL = Package("postgresql", ("postgres", "initdb", "psql"), (14,), "17", refuses_root=True)
 HELM = Package("kubernetes-helm", ("helm",), (3, 14), version_arguments=("version", "--short"))
 COMPOSE = Package("docker-compose", ("docker-compose",), (2, 24, 4), version_arguments=("version",))
@@ -79,7 +86,7 @@ KUBELET = Package("kubernetes-node", ("kubelet", "kube-proxy"), (1, 34), "1.34")
 COREDNS = Package("coredns", ("coredns",), (1, 8, 4))
 # For the frameworks of `make e2e`, which refuse an older one.
 PYTHON_3_12 = Package("python", ("python3.12",), (3, 12), "3.12")
-_FOR_STACKS = (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, PASST, NODEJS, POSTGRESQL)
+_FOR_STACKS = (KUBERNETES, KUBECTL, ETCD, NATS, BUBBLEWRAP, PASST, NFTABLES, NODEJS, POSTGRESQL)
 _FOR_TESTS = (HELM, COMPOSE, PROMTOOL, PGBOUNCER, MINIO, KUBELET, COREDNS, PYTHON_3_12)
 PACKAGES = {package.name: package for package in (*_FOR_STACKS, *_FOR_TESTS)}
 
@@ -105,6 +112,12 @@ def find_programs(packages: list[Package], log: Path, progress: Progress) -> dic
     for cache in dict.fromkeys(map(cache_for, packages)):
         found |= _find([package for package in packages if cache_for(package) == cache], cache, log, progress)
     return found
+
+
+def find_libraries(package: Package, log: Path, progress: Progress) -> Path:
+    """The folder that holds a package of libraries, for LD_LIBRARY_PATH."""
+    find_programs([package], log, progress)
+    return package.prefix(cache_for(package)) / "lib"
 
 
 def _find(packages: list[Package], cache: Path, log: Path, progress: Progress) -> dict[str, str]:

@@ -2,6 +2,10 @@
 
 CONTAINER = "sandfleet-firewall"
 CONTROL_PORT = 49984
+# On loopback. They take only what the ruleset redirects to them.
+PROXY_PORT = 49985
+NAME_SERVER_PORT = 49986
+PORTS = (CONTROL_PORT, PROXY_PORT, NAME_SERVER_PORT)
 
 POD_UID_VARIABLE = "SANDFLEET_FIREWALL_POD_UID"  # From `metadata.uid`. Required.
 PUBLIC_KEYS_VARIABLE = "SANDFLEET_FIREWALL_PUBLIC_KEYS"  # `Signer.public_keys`. Required.

@@ -43,7 +43,7 @@ class Configuration(TypedDict):
     """
 
     boundary: Boundary
-    chains: list[list[Rule]]
+    chains: list[list[Rule]]  # The last is the owner's, even if it is empty.
     dnsServers: NotRequired[list[str]]  # Asked for allowed names, in place of the Pod's resolvers.
     # From a domain or a wildcard to the headers of its HTTPS requests, with their secrets filled in.
     headers: NotRequired[dict[str, dict[str, str]]]
