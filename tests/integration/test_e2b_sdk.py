@@ -204,12 +204,10 @@ async def test_what_sandfleet_cannot_do_is_refused_by_name(world, sdk):
     for words, call in {
         "does not run the agent": lambda: sdk.create("agentless"),
         "did you mean base": lambda: sdk.create("bas"),
-        "allow_internet_access=false": lambda: sdk.create(allow_internet_access=False),
-        "network.denyOut": lambda: sdk.create(network={"deny_out": ["0.0.0.0/0"]}),
+        "network.egressProxy": lambda: sdk.create(network={"egress_proxy": {"address": "proxy.test:1080"}}),
         "cpuCount": lambda: sdk.create(cpu_count=4),
         "not among the allowedVolumes": lambda: sdk.create(volume_mounts={"/data": "mine"}),
         "over the limit of 100 KiB": lambda: sdk.create(metadata={"big": "x" * 110_000}),
-        "egress rules": lambda: sandbox.update_network({"deny_out": ["0.0.0.0/0"]}),
         "pausedRetentionSeconds": lambda: sandbox.set_paused_retention(60),
         "neither memory nor processes": lambda: sandbox.create_snapshot(mode="full"),
         "deleting a pool's template": lambda: sdk.delete_snapshot("base"),

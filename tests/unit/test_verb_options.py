@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import sandfleet.client as client
 from sandfleet.cli.main import app
 from sandfleet.cli.registry import MODULES, build_app
+from sandfleet.cli.shared import network_flags
 from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.code import AsyncContexts
 from sandfleet.client.files import AsyncFiles
@@ -20,6 +21,7 @@ from sandfleet.messages.verbs import ADMIN_VERBS, VERBS
 
 PAGING = {"limit", "page_token", "wait_seconds"}
 COMMANDS = typer.main.get_command(app).commands
+NETWORK_COMMANDS = {"update-network": "set", "denials": "denials"}
 CLASSES = [
     *(client.Client, client.Sandbox, client.Batch, client.Process, Admin, Files, Contexts, Templates),
     *(
@@ -56,16 +58,20 @@ def test_both_clients_and_the_command_take_exactly_the_fields_of_the_request(ver
     is_admin, name = verb in ADMIN_VERBS, verb.removeprefix("admin.")
     for cls in (Admin, AsyncAdmin) if is_admin else (client.Client, client.AsyncClient):
         assert parameters_of(getattr(cls, name.replace("-", "_"))) - {"on_progress"} == fields
-    command = (COMMANDS["admin"].commands if is_admin else COMMANDS)[name]
+    group = "admin" if is_admin else "network" if name in NETWORK_COMMANDS else None
+    command = (COMMANDS[group].commands if group else COMMANDS)[NETWORK_COMMANDS.get(name, name)]
+    if "network" in fields:
+        fields = fields - {"network"} | network_flags.FLAGS.keys()
     of_the_command_alone = {"nats_url", "output", "count", "watch", "as_option", "owner"} - fields
     of_the_command_alone |= {"wait", "timeout"} if verb in ("expect", "announcement") else set()
     assert {parameter.name for parameter in command.params} - of_the_command_alone == fields
 
 
-@pytest.mark.parametrize("verb", ["extend", "retain", "pause", "resume", "update"])
+@pytest.mark.parametrize("verb", ["extend", "retain", "pause", "resume", "update", "update-network"])
 @pytest.mark.parametrize("cls", [client.Sandbox, client.AsyncSandbox])
 def test_a_sandbox_takes_every_field_of_the_request_but_the_target(cls, verb):
-    assert parameters_of(getattr(cls, verb)) == set(VERBS[verb][0].model_fields) - {"sandbox", "claim"}
+    method = getattr(cls, verb.replace("-", "_"))
+    assert parameters_of(method) == set(VERBS[verb][0].model_fields) - {"sandbox", "claim"}
 
 
 @pytest.mark.parametrize("cls", CLASSES)

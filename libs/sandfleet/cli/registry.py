@@ -14,6 +14,7 @@ COMMANDS_BY_JOB = {
         "claim": "sandboxes.claim",
         **dict.fromkeys(("get", "list", "explain", "release", "pools"), "sandboxes.manage"),
         **dict.fromkeys(("extend", "pause", "resume", "retain", "update"), "sandboxes.lifetime"),
+        "network": "sandboxes.network",
         **dict.fromkeys(
             ("expect", "announcement", "announcements", "cancel-announcement"), "sandboxes.announcements"
         ),
@@ -58,6 +59,7 @@ COMMANDS_BY_JOB = {
 MODULES = {name: module for commands in COMMANDS_BY_JOB.values() for name, module in commands.items()}
 WITH_SUBCOMMANDS = (
     "admin",
+    "network",
     "contexts",
     "files",
     "template",

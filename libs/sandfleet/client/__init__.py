@@ -21,6 +21,8 @@ from sandfleet.client.templates.building import BuildFailed
 from sandfleet.client.templates.steps import Copy, Env, Run, User, Workdir
 from sandfleet.messages.announcements import AnnouncementInfo, AnnouncementState, ClusterShare
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.network import NetworkRules
+from sandfleet.messages.network_verbs import DenialInfo, DenialsReply
 from sandfleet.messages.replies import (
     ClaimMetrics,
     Explanation,
@@ -62,6 +64,8 @@ __all__ = [
     "CommandInfo",
     "CommandResult",
     "Copy",
+    "DenialInfo",
+    "DenialsReply",
     "Env",
     "Execution",
     "Explanation",
@@ -73,6 +77,7 @@ __all__ = [
     "Loss",
     "Lost",
     "NatsSecurity",
+    "NetworkRules",
     "Output",
     "OutputLost",
     "PauseMode",

@@ -23,12 +23,14 @@ from sandfleet.client.options import (
     ClaimOptions,
     ExtendOptions,
     ForkOptions,
+    Network,
     PauseOptions,
     ReleaseOptions,
     ResumeOptions,
     SnapshotOptions,
     WaitOptions,
     documents_options,
+    on_wire,
     request_fields,
 )
 from sandfleet.client.sandbox import AsyncSandbox, PendingClaim
@@ -41,6 +43,7 @@ from sandfleet.messages.announcements import (
     AnnouncementsReply,
     AnnouncementsRequest,
 )
+from sandfleet.messages.network_verbs import DenialsReply, DenialsRequest
 from sandfleet.messages.replies import (
     ClaimResult,
     Explanation,
@@ -233,6 +236,24 @@ class AsyncClient:
         fields = request_fields(options, WaitOptions)
         return await self._about("update", sandbox, claim, image=image, **fields)
 
+    async def update_network(
+        self, sandbox: str | None = None, *, claim: str | None = None, network: Network
+    ) -> AsyncSandbox:
+        """Replaces all `network` rules of a `sandbox`, or that of a `claim`, and returns it once they hold.
+
+        So `{}` opens it. Raises `invalid` for a malformed rule, which leaves the old ones, `not_found`,
+        `wrong_state`, and `timeout` if its firewall does not answer, in which case it gets them later.
+        """
+        return await self._about("update-network", sandbox, claim, network=on_wire(network))
+
+    async def denials(self, sandbox: str | None = None, *, claim: str | None = None) -> DenialsReply:
+        """Returns what a `sandbox`, or that of a `claim`, was denied in its present Pod, the latest first.
+
+        The sandbox chose each host, so treat that as untrusted text. Raises `not_found` and `wrong_state`.
+        """
+        request = DenialsRequest.check({"sandbox": sandbox, "claim": claim})
+        return await self._link.ask("denials", request, DenialsReply)
+
     async def snapshot(
         self,
         sandbox: str | None = None,
@@ -277,9 +298,9 @@ class AsyncClient:
     ) -> Fork[AsyncSandbox]:
         """Copies the files of a running `sandbox`, or that of a `claim`, into `count` new sandboxes.
 
-        They inherit its variables, labels, annotations, port options and mounts, but no process. A child's
-        failure is an entry of the result. `on_progress` is as for `snapshot`, whose errors this also raises.
-        Without an id, cancelling the call releases the children.
+        They inherit its variables, labels, annotations, port options, network rules and mounts, but no
+        process. A child's failure is an entry of the result. `on_progress` is as for `snapshot`, whose errors
+        this also raises. Without an id, cancelling the call releases the children.
         """
         fields = {"sandbox": sandbox, "claim": claim, "count": count, **request_fields(options, ForkOptions)}
         return await fork(self._link, fields, on_progress, self._claimed)

@@ -10,12 +10,15 @@ from typing import Annotated, Any, TypedDict, TypeVar, get_args
 from pydantic.alias_generators import to_camel
 
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.network import NetworkRules
 
 T = TypeVar("T")
 Seconds = float | None
 Switch = bool | None
 Text = str | None
 Pairs = dict[str, str] | None
+Network = NetworkRules | Mapping[str, Any]
+"""Network rules, or a dict of their fields, such as `{"allow_internet_access": False}`."""
 
 
 class ClaimOptions(TypedDict, total=False):
@@ -50,8 +53,9 @@ class ClaimOptions(TypedDict, total=False):
     expose_localhost_ports: Annotated[Switch, "Reach servers that listen only on loopback. On by default."]
     mask_request_host: Annotated[Text, "The Host that its servers are sent. ${PORT} stands for the port."]
     https_ports: Annotated[list[int] | None, "Its ports that speak TLS. Their certificates are not checked."]
+    network: Annotated[Network | None, "What it may reach. By default its snapshot's rules, else its pool's."]
     skip_init_runtime: Annotated[Switch, "Leave the agent uninitialised, so that it runs no command."]
-    required_features: Annotated[list[str] | None, "What the pool must offer: agent."]
+    required_features: Annotated[list[str] | None, "What the pool must offer: agent, firewall."]
     clusters: Annotated[list[str] | None, "Claim only in these clusters. The hub is named 'hub'."]
     cluster_selector: Annotated[Text, "Claim only in clusters with these labels, written as for kubectl."]
 
@@ -95,6 +99,7 @@ class ForkOptions(SavingOptions, total=False):
     lifetime_seconds: Annotated[Seconds, "How long each child lives. By default an hour."]
     create_on_no_stock: Annotated[Switch, "Start new sandboxes if the pool has too few."]
     clusters: Annotated[list[str] | None, "Place the children only in these clusters."]
+    network: Annotated[Network | None, "What the children may reach. By default what the source may."]
 
 
 class ReleaseOptions(TypedDict, total=False):
@@ -110,7 +115,17 @@ class AdminReleaseOptions(ReleaseOptions, total=False):
 def request_fields(options: Mapping[str, Any], declared: type) -> dict[str, Any]:
     """Returns the options under their names on the wire. Raises `invalid` for an undeclared one."""
     check_known(options, declared)
-    return {to_camel(name): value for name, value in options.items()}
+    return {to_camel(name): on_wire(value) if name == "network" else value for name, value in options.items()}
+
+
+def on_wire(network: object) -> object:
+    """Network rules under their names on the wire. What is no rule stays, for the request to refuse."""
+    if isinstance(network, NetworkRules):
+        return network.plain()
+    if not isinstance(network, Mapping):
+        return network
+    names = {name: to_camel(name) for name in NetworkRules.model_fields if to_camel(name) not in network}
+    return {names.get(name, name): value for name, value in network.items()}
 
 
 def check_known(options: Mapping[str, Any], declared: type) -> None:

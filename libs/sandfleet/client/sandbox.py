@@ -25,6 +25,7 @@ from sandfleet.client.monitoring import (
 from sandfleet.client.options import (
     ExtendOptions,
     ForkOptions,
+    Network,
     PauseOptions,
     ResumeOptions,
     SnapshotOptions,
@@ -34,6 +35,7 @@ from sandfleet.client.options import (
 from sandfleet.client.process import AsyncProcess, CommandResult
 from sandfleet.client.snapshots import Fork, Progress
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.network_verbs import DenialsReply
 from sandfleet.messages.snapshots import (
     SnapshotInfo,
 )
@@ -146,6 +148,14 @@ class AsyncSandbox(ClaimedSandbox):
     async def update(self, *, image: str, **options: Unpack[WaitOptions]) -> None:
         """Changes the first container's `image`. Raises what the client's `update` raises."""
         self._become(await self._client.update(self.id, image=image, **options))
+
+    async def update_network(self, network: Network) -> None:
+        """Replaces all of its `network` rules. Raises what the client's `update_network` raises."""
+        self._become(await self._client.update_network(self.id, network=network))
+
+    async def denials(self) -> DenialsReply:
+        """Returns the connections that its firewall has denied. Raises what the client's `denials` raises."""
+        return await self._client.denials(self.id)
 
     async def take_snapshot(
         self, *, on_progress: Progress = None, **options: Unpack[SnapshotOptions]

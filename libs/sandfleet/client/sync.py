@@ -26,6 +26,7 @@ from sandfleet.client.options import (
     ClaimOptions,
     ExtendOptions,
     ForkOptions,
+    Network,
     PauseOptions,
     ResumeOptions,
     SnapshotOptions,
@@ -37,6 +38,7 @@ from sandfleet.client.sandbox import AsyncSandbox
 from sandfleet.client.snapshots import Fork, Progress
 from sandfleet.client.templates.calls import AsyncTemplates
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.network_verbs import DenialsReply
 from sandfleet.messages.replies import ReleaseReply
 from sandfleet.messages.snapshots import SnapshotInfo
 from sandfleet.messages.templates import LogEntry as BuildLogEntry
@@ -235,6 +237,12 @@ class Sandbox(ClaimedSandbox):
     def update(self, *, image: str, **options: Unpack[WaitOptions]) -> None:
         self._become(self._client.update(self.id, image=image, **options))
 
+    def update_network(self, network: Network) -> None:
+        self._become(self._client.update_network(self.id, network=network))
+
+    def denials(self) -> DenialsReply:
+        return self._client.denials(self.id)
+
     def take_snapshot(
         self, *, on_progress: Progress = None, **options: Unpack[SnapshotOptions]
     ) -> SnapshotInfo:
@@ -374,6 +382,8 @@ class Client:
     pause = _blocking_for_sandbox(AsyncClient.pause)
     resume = _blocking_for_sandbox(AsyncClient.resume)
     update = _blocking_for_sandbox(AsyncClient.update)
+    update_network = _blocking_for_sandbox(AsyncClient.update_network)
+    denials = _blocking(AsyncClient.denials)
     explain = _blocking(AsyncClient.explain)
     release = _blocking(AsyncClient.release)
     pools = _blocking(AsyncClient.pools)

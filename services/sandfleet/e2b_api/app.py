@@ -51,6 +51,7 @@ _SANDBOX_CALLS: Routes = (
     ("POST", "/sandboxes/{id}/timeout", Sandboxes.set_timeout),
     ("POST", "/sandboxes/{id}/pause", Sandboxes.pause),
     ("PUT", "/sandboxes/{id}/paused-retention", Sandboxes.set_paused_retention),
+    ("PUT", "/sandboxes/{id}/network", Sandboxes.update_network),
     ("POST", "/sandboxes/{id}/fork", Sandboxes.fork),
     ("POST", "/sandboxes/{id}/snapshots", Sandboxes.create_snapshot),
     ("GET", "/snapshots", Sandboxes.list_snapshots),
@@ -87,7 +88,6 @@ _SERVED_BY: dict[object, str] = {
 }
 # By a segment of the path.
 _LACKING = {
-    "network": "egress rules (update_network)",
     "logs": "a build's log by time (its status has the log by offset)",
     "default-templates": "a list of default templates (the list of templates has the pools)",
     "volumes": "the volumes API (mount a PersistentVolume by its name)",

@@ -14,8 +14,7 @@ from sandfleet.messages.snapshots import MAX_FORK_COUNT, NO_MEMORY
 DEFAULT_TIMEOUT_SECONDS = 300
 LONGEST_RETENTION_SECONDS = 36_525 * 86400  # 100 years.
 
-_NO_EGRESS_RULES = "it enforces no egress rule of a single sandbox; give the pool a NetworkPolicy"
-_WHY_NOT = dict.fromkeys(("network.allowOut", "network.denyOut", "network.rules"), _NO_EGRESS_RULES)
+_WHY_NOT = {"egressProxy": "a sandbox's connections leave from its own Pod"}
 
 Seconds = Annotated[int, Field(ge=1, le=MAX_LIFETIME_SECONDS)]
 RetentionSeconds = Annotated[int, Field(ge=3600, le=LONGEST_RETENTION_SECONDS)]
@@ -43,7 +42,7 @@ class Body(Model):
         """An unknown field that is empty or false asks for nothing. `mcp: {}` turns MCP on."""
         for name, value in (self.model_extra or {}).items():
             if value or name == "mcp" or (value == 0 and value is not False):
-                raise unsupported(quoted(prefix + name), _WHY_NOT.get(prefix + name, ""))
+                raise unsupported(quoted(prefix + name), _WHY_NOT.get(name, ""))
         for name, field in type(self).model_fields.items():
             value = getattr(self, name)
             for part in value if isinstance(value, list) else [value]:
@@ -58,7 +57,32 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class Network(Body):
+class Egress(Body):
+    """The claim's own checks read each entry."""
+
+    allow_out: list[str] | None = None
+    deny_out: list[str] | None = None
+    dns_servers: list[str] | None = None
+    rules: dict[str, list[dict[str, Any]]] | None = Field(default=None, repr=False)
+
+    def as_rules(self) -> dict[str, Any]:
+        """As Sandfleet takes them. E2B also takes a rule that sets no header."""
+        rules = self.rules and {
+            host: [each for each in host_rules if each not in ({}, {"transform": {}})]
+            for host, host_rules in self.rules.items()
+        }
+        given = {"allowOut": self.allow_out, "denyOut": self.deny_out, "dnsServers": self.dns_servers}
+        return {name: value for name, value in (given | {"rules": rules}).items() if value is not None}
+
+
+class NetworkUpdate(Egress):
+    allow_internet_access: bool | None = Field(default=None, alias="allow_internet_access")
+
+    def as_rules(self) -> dict[str, Any]:
+        return super().as_rules() | {"allowInternetAccess": self.allow_internet_access}
+
+
+class Network(Egress):
     allow_public_traffic: bool = True
     expose_localhost_ports: bool = True
     mask_request_host: str = ""
@@ -103,10 +127,13 @@ class NewSandbox(Retention, Sized):
     network: Network = Field(default_factory=Network)
     volume_mounts: list[Volume] = Field(default_factory=list)
 
-    def refuse_what_we_lack(self, prefix: str) -> None:
-        super().refuse_what_we_lack(prefix)
+    @property
+    def network_rules(self) -> dict[str, Any] | None:
+        """None if it sets no rule. SDKs send true and empty lists unasked, which must not open a sandbox."""
+        rules = self.network.as_rules()
         if not self.allow_internet_access:
-            raise unsupported("allow_internet_access=false", _NO_EGRESS_RULES)
+            return rules | {"allowInternetAccess": False}
+        return rules if any(rules.values()) else None
 
 
 class Pause(Body):

@@ -47,6 +47,7 @@ def claim_options(new: NewSandbox, namespace: str, wait_seconds: float) -> Claim
         expose_localhost_ports=None if new.network.expose_localhost_ports else False,
         mask_request_host=new.network.mask_request_host or None,
         https_ports=new.network.https_ports or None,
+        network=new.network_rules,
     )
     return with_kruise_options(options, new.metadata)
 

@@ -14,6 +14,7 @@ from sandfleet.e2b_api import monitoring, pausing, sizes, snapshots, views
 from sandfleet.e2b_api.bodies import (
     DEFAULT_TIMEOUT_SECONDS,
     Connect,
+    NetworkUpdate,
     NewFork,
     NewSandbox,
     NewSnapshot,
@@ -160,6 +161,11 @@ class Sandboxes:
         if not (seconds := Retention.parse(await request.read()).retention_seconds):
             raise ApiError(400, "pausedRetentionSeconds: give a number, or null for ever")
         await (await self._find(request)).retain(seconds)
+        return web.Response(status=204)
+
+    async def update_network(self, request: web.Request) -> web.Response:
+        asked, sandbox = NetworkUpdate.parse(await request.read()), await self._find(request)
+        await sandbox.update_network(asked.as_rules())
         return web.Response(status=204)
 
     async def metrics(self, request: web.Request) -> web.Response:

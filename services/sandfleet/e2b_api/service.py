@@ -30,6 +30,7 @@ VERBS = (
     "retain",
     "pause",
     "resume",
+    "update-network",
     "pools",
     "snapshot",
     "snapshots",

@@ -77,6 +77,7 @@ def detail(sandbox: SandboxInfo, domain: str) -> Json:
     return listed(sandbox) | {
         "envdAccessToken": sandbox.token,
         "domain": domain,
+        "allowInternetAccess": sandbox.network and sandbox.network.allow_internet_access,
         "network": _network(sandbox),
         **pausing.lifecycle_view(sandbox),
     }
@@ -89,6 +90,8 @@ def _network(sandbox: SandboxInfo) -> Json:
         "maskRequestHost": sandbox.mask_request_host,
         "httpsPorts": sandbox.https_ports,
     }
+    if sandbox.network:
+        network |= sandbox.network.plain() | {"allowInternetAccess": None}  # E2B has that one outside.
     return {name: value for name, value in network.items() if value is not None}
 
 

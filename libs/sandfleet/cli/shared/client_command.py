@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from sandfleet.cli.shared.options import NatsUrl, Owner, parse_duration, parse_retention, variables
+from sandfleet.cli.shared import network_flags
+from sandfleet.cli.shared.options import NatsUrl, Owner, parse_duration, parse_retention, split, variables
 from sandfleet.cli.shared.output import Format
 from sandfleet.cli.shared.running import run, with_flags
 from sandfleet.client import AsyncClient
@@ -20,7 +21,9 @@ def client_command(work: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     The command has the other parameters of `work`, a flag for each of its `**options`, --nats-url and
     --owner. If `work` takes an `owner` itself, the client acts as the default owner.
     """
-    flags = {name: _flag(name, *declaration) for name, declaration in options_of(work).items()}
+    options, flags = options_of(work), dict[str, Any]()
+    for name, declaration in options.items():
+        flags |= network_flags.FLAGS if name == "network" else {name: _flag(name, *declaration)}
     takes_owner = "owner" in {*flags, *work.__annotations__}
     flags |= {"nats_url": NatsUrl} if takes_owner else {"owner": Owner, "nats_url": NatsUrl}
 
@@ -34,6 +37,8 @@ def client_command(work: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     def command(**given: Any) -> None:
         for name in given.keys() & _REPEATABLE:
             given[name] = _REPEATABLE[name][2](given[name]) if given[name] else None
+        if "network" in options:
+            given["network"] = network_flags.rules_in(**{n: given.pop(n) for n in network_flags.FLAGS})
         run(with_client(**given), given.get("output", Format.TABLE))
 
     return with_flags(command, work, flags)
@@ -52,10 +57,6 @@ def _flag(name: str, type_: Any, description: str) -> Any:
     return Annotated[type_, typer.Option(*names, help=description)]
 
 
-def _split(texts: list[str]) -> list[str]:
-    return [entry.strip() for text in texts for entry in text.split(",")]
-
-
 def _pairs(flag: str, entries: list[str]) -> dict[str, str]:
     for entry in entries:
         if "=" not in entry:
@@ -65,7 +66,7 @@ def _pairs(flag: str, entries: list[str]) -> dict[str, str]:
 
 def _ports(texts: list[str]) -> list[int]:
     try:
-        return [int(entry) for entry in _split(texts)]
+        return [int(entry) for entry in split(texts)]
     except ValueError:
         raise typer.BadParameter("each port must be a number", param_hint="--https-port") from None
 
@@ -80,13 +81,13 @@ def _mount(text: str) -> dict[str, object]:
 # For each option that holds several values: its flag, the form of one value, and the parser of all.
 _REPEATABLE: dict[str, tuple[str, str, Callable[[list[str]], object]]] = {
     # A label's value cannot hold a comma, so a=b,c=d can only mean two, as it does for kubectl.
-    "labels": ("--label", "KEY=VALUE,...", lambda texts: _pairs("--label", _split(texts))),
+    "labels": ("--label", "KEY=VALUE,...", lambda texts: _pairs("--label", split(texts))),
     "annotations": ("--annotation", "KEY=VALUE", lambda texts: _pairs("--annotation", texts)),
     **dict.fromkeys(("env", "env_vars"), ("--env", "NAME[=VALUE]", variables)),
     "dynamic_volumes_mount": ("--volume", "NAME:PATH[:ro]", lambda texts: list(map(_mount, texts))),
-    "required_features": ("--required-feature", "NAME,...", _split),
+    "required_features": ("--required-feature", "NAME,...", split),
     "https_ports": ("--https-port", "PORT,...", _ports),
     "build_args": ("--build-arg", "NAME[=VALUE]", lambda texts: variables(texts, "--build-arg")),
-    "tags": ("--tag", "TAG,...", _split),
-    "clusters": ("--cluster", "NAME,...", _split),
+    "tags": ("--tag", "TAG,...", split),
+    "clusters": ("--cluster", "NAME,...", split),
 }

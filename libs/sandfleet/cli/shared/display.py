@@ -8,7 +8,7 @@ from operator import attrgetter
 import typer
 
 from sandfleet.cli.shared.output import Format, print_json, print_table, short_duration
-from sandfleet.client import FOREVER, PoolInfo, ReleaseReply, SandboxInfo
+from sandfleet.client import FOREVER, NetworkRules, PoolInfo, ReleaseReply, SandboxInfo
 from sandfleet.client.losses import describe_loss
 from sandfleet.kube import HUB
 from sandfleet.messages.replies import GetReply, ListReply, State
@@ -55,6 +55,7 @@ def show_sandbox(sandbox: SandboxInfo, output: Format, *more: tuple[str, str]) -
         ("localhost ports", "hidden" if sandbox.expose_localhost_ports is False else ""),
         ("host mask", sandbox.mask_request_host),
         ("https ports", ",".join(map(str, sandbox.https_ports or ()))),
+        ("network", _network(sandbox.network)),
         ("preview token", sandbox.preview_token),
         *more,
     ]
@@ -135,6 +136,14 @@ def _ago(moment: datetime | None) -> str:
 
 def _dated(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z} ({_ago(moment)})"
+
+
+def _network(rules: NetworkRules | None) -> str:
+    if not rules or not rules.needs_firewall:
+        return ""
+    if rules.denies_all and not rules.allow_out:
+        return "closed"
+    return "has rules, which `sandfleet network show` lists"
 
 
 def _retention(seconds: int | None) -> str:

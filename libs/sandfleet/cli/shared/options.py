@@ -21,6 +21,11 @@ def parse_retention(text: str) -> float:
     return MAX_RETENTION_SECONDS if text == "forever" else parse_duration(text)
 
 
+def split(texts: list[str]) -> list[str]:
+    """The entries of a flag that may be repeated, and may have commas between."""
+    return [entry.strip() for text in texts for entry in text.split(",")]
+
+
 def variables(entries: list[str] | None, flag: str = "--env") -> dict[str, str] | None:
     """Parses --env and its like. A bare NAME takes its value from our environment, off the command line."""
     found = {}
