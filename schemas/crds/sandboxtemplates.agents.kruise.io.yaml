@@ -199,17 +199,20 @@ spec:
                       allowOut:
                         items:
                           type: string
+                        maxItems: 1024
                         type: array
                         description: Addresses, ranges, domains and wildcards such
                           as *.example.com.
                       denyOut:
                         items:
                           type: string
+                        maxItems: 1024
                         type: array
                         description: Addresses and ranges. 0.0.0.0/0 closes IPv6 too.
                       dnsServers:
                         items:
                           type: string
+                        maxItems: 8
                         type: array
                         description: The name servers that are asked for allowed domains.
                           By default the cluster's.
@@ -226,6 +229,7 @@ spec:
                                       type: string
                                     description: Set on each HTTPS request. In a value,
                                       ${e2b.secrets.NAME} stands for that secret.
+                                    maxProperties: 20
                                     type: object
                                 required:
                                 - headers
@@ -234,7 +238,9 @@ spec:
                             required:
                             - transform
                             type: object
+                          maxItems: 1
                           type: array
+                        maxProperties: 32
                         type: object
                         description: From a domain or a wildcard to the headers that
                           its HTTPS requests get. It allows nothing.
