@@ -380,6 +380,7 @@ services:
     - hub_ranges
     - workers
     - agent_image
+    - firewall_authorities
     - outage_grace_seconds
     rules:
       cluster:
@@ -393,6 +394,14 @@ services:
         - discovery.k8s.io
         resources:
         - endpointslices
+        verbs:
+        - get
+        resourceNames:
+        - kubernetes
+      - apiGroups:
+        - networking.k8s.io
+        resources:
+        - servicecidrs
         verbs:
         - get
         resourceNames:

@@ -22,6 +22,8 @@ SNAPSHOT_SCOPE_VARIABLE = "SANDFLEET_AGENT_SNAPSHOT_SCOPE"
 CRIU_VARIABLE = "SANDFLEET_AGENT_CRIU"
 CRIU_DIRECTORY = "/run/sandfleet-criu"
 CRIU_SUPERVISED_VARIABLE = "SANDFLEET_AGENT_SUPERVISED"  # Process 1 sets it for the agent that it starts.
+# Set in a Pod with the firewall: the folder of the authorities that commands are to trust.
+TRUST_DIRECTORY_VARIABLE = "SANDFLEET_AGENT_TRUST_DIRECTORY"
 
 # Only the local stack's node sets these three.
 LISTENER_VARIABLE = "SANDFLEET_AGENT_LISTENER"  # The abstract Unix socket that `listener` asks.

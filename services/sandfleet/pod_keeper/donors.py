@@ -36,6 +36,9 @@ def can_donate(donor: KeptSandbox, pod: Pod, sandbox: KeptSandbox, revision: str
         and not pod.applied.replaced
         and _can_take_saved_state(pod, sandbox)
     )
+    # Only a restore keeps it unready until a claimer has replaced the donor's rules with its own.
+    if sandbox.firewall and not sandbox.awaits_restore:
+        return False
     return is_stock and not has_deadline and is_its_pod and pod.ready and not pod.deleting and is_equivalent
 
 

@@ -10,6 +10,10 @@ from sandfleet.kube.resource import FINAL_PHASES, PODS
 from sandfleet.pod_keeper import user_namespaces
 from sandfleet.pod_keeper.deadlines import Deadlines, Emit, next_deadline
 from sandfleet.pod_keeper.errors import Blocked, VolumeLost
+from sandfleet.pod_keeper.firewall.boundary import Boundaries
+from sandfleet.pod_keeper.firewall.refusals import refused_by_admission
+from sandfleet.pod_keeper.firewall.sidecar import Sidecar
+from sandfleet.pod_keeper.firewall.status import firewall_status
 from sandfleet.pod_keeper.images import image_patch
 from sandfleet.pod_keeper.leaving_nodes import NODE_LEAVING, LeavingNodes
 from sandfleet.pod_keeper.network import NetworkPolicies
@@ -41,6 +45,7 @@ from sandfleet.pod_keeper.warm_pods import WarmPods
 from sandfleet.resources import names
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.resources.sandboxes.confinement import dropped_fields, gated_fields
+from sandfleet.resources.sandboxes.firewall import FIREWALL_UNAVAILABLE
 from sandfleet.resources.sandboxes.pauses import back_to_paused
 from sandfleet.resources.sandboxes.sandbox import (
     ON_RESUME,
@@ -73,7 +78,8 @@ class PodKeeper:
         warm_pods: WarmPods,
         network_policies: NetworkPolicies,
         agent_keys: AgentKeys,
-        agent_image: str,
+        sidecar: Sidecar,
+        boundaries: Boundaries,
         emit: Emit,
     ) -> None:
         self._kube = kube
@@ -84,7 +90,8 @@ class PodKeeper:
         self._warm_pods = warm_pods
         self._network_policies = network_policies
         self._agent_keys = agent_keys
-        self._agent_image = agent_image
+        self._sidecar = sidecar
+        self._boundaries = boundaries
         self._emit = emit
         self._refusals = RuntimeRefusals(kube)
         self.due: Signal[[Key]] = Signal()
@@ -306,14 +313,19 @@ class PodKeeper:
             raise Blocked(POD_CREATE_FAILED, f"it needs its NetworkPolicy first: {error}") from error
         try:
             template = await fetch_template(kube, namespace, whole["spec"])
+            if template.firewall is not None and sandbox.firewall is None:
+                # From its SandboxTemplate. A claimer reads only the Sandbox.
+                await self._sandboxes.write(sandbox, {"spec": {"firewall": template.firewall}})
+                return None
             if sandbox.phase != "Resuming":  # It has run as it is, and its volumes must stay within reach.
                 template.check_honoured(in_use=bool(sandbox.pool))
             may_create = not sandbox.may_have_data or sandbox.accepts_loss_on == ON_RESUME
             created = await ensure_claims(kube, sandbox, template, may_create=may_create)
             if created and sandbox.may_have_data:
                 self._emit(sandbox, "volume_created", f"resumes with a new, empty {', '.join(created)}", None)
-            keys = "" if template.agent is None else (await self._agent_keys.signer()).public_keys
-            wanted = pod_for(sandbox, template, keys, self._agent_image)
+            is_signed_for = template.agent is not None or template.firewall is not None
+            keys = (await self._agent_keys.signer()).public_keys if is_signed_for else ""
+            wanted = pod_for(sandbox, template, keys, *self._sidecar)
             if sandbox.phase != "Resuming":
                 await _check_confinement(kube, wanted)
             pod = await kube.create(PODS, wanted, strict=True)
@@ -326,9 +338,13 @@ class PodKeeper:
                 return await self._fail_resume(sandbox, POD_REFUSED, str(error))
             return Observation("Failed", "InvalidTemplate", str(error))
         except (Forbidden, Denied, WebhookFailed) as error:
-            if sandbox.phase == "Resuming" and isinstance(error, Forbidden) and not is_out_of_quota(error):
-                return await self._fail_resume(sandbox, POD_REFUSED, str(error))
-            raise Blocked(POD_CREATE_FAILED, str(error)) from error
+            is_refused = isinstance(error, Forbidden) and not is_out_of_quota(error)
+            named = refused_by_admission(sandbox, str(error)) if is_refused else None
+            if sandbox.phase == "Resuming" and is_refused:
+                return await self._fail_resume(sandbox, POD_REFUSED, named or str(error))
+            raise Blocked(
+                FIREWALL_UNAVAILABLE if named else POD_CREATE_FAILED, named or str(error)
+            ) from error
         return observe(sandbox, self._pods.apply_response(cluster, pod))
 
     async def _fail_resume(self, sandbox: KeptSandbox, reason: str, why: str) -> Observation | None:
@@ -339,7 +355,10 @@ class PodKeeper:
         return None
 
     async def _report(self, sandbox: KeptSandbox, seen: Observation | None) -> None:
-        patch = seen and status_patch(sandbox, seen, clock.now())
+        firewall = seen and await firewall_status(
+            sandbox, seen, self._pods.get(sandbox.pod_key), self._boundaries
+        )
+        patch = seen and status_patch(sandbox, seen, clock.now(), firewall)
         if (
             seen
             and patch

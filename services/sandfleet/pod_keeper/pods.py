@@ -4,11 +4,13 @@ import sys
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from sandfleet.egress.pod import CONTAINER as FIREWALL
 from sandfleet.kube import Json, Key
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.labels import without_reserved
 from sandfleet.pod_keeper import user_namespaces
 from sandfleet.pod_keeper.agent import CRIU_VOLUME, containers_with_agent
+from sandfleet.pod_keeper.firewall.sidecar import Sidecar, with_firewall
 from sandfleet.pod_keeper.images import Applied, digest_without_images
 from sandfleet.pod_keeper.injection import with_injected_agent
 from sandfleet.pod_keeper.marks import Marks, missing_marks
@@ -24,7 +26,13 @@ from sandfleet.resources.sandboxes.templates import Template, agent_container
 GRACE_SECONDS = 5
 
 
-def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "", agent_image: str = "") -> Json:
+def pod_for(
+    sandbox: Sandbox,
+    template: Template,
+    agent_public_keys: str = "",
+    agent_image: str = "",
+    authorities: str = "",
+) -> Json:
     meta = template.pod.get("metadata") or {}
     ours = {names.SANDBOX_ID_LABEL: sandbox.id} | ({names.POOL_LABEL: sandbox.pool} if sandbox.pool else {})
     spec = dict(template.pod["spec"])
@@ -42,6 +50,9 @@ def pod_for(sandbox: Sandbox, template: Template, agent_public_keys: str = "", a
         spec["volumes"] = [*(spec.get("volumes") or ()), CRIU_VOLUME]
     if template.injected:
         spec = with_injected_agent(spec, template.agent or {}, agent_image)
+    if template.firewall is not None:
+        with_agent = None if template.agent is None else agent_container({"spec": spec}, template.agent)
+        spec = with_firewall(spec, Sidecar(agent_image, authorities), agent_public_keys, with_agent)
     for group in ("initContainers", "containers"):
         if isinstance(spec.get(group), list):
             spec[group] = [_reporting_output(container) for container in spec[group]]
@@ -116,11 +127,12 @@ class Pod:
     message: str
     restarts: dict[str, Restarts] | None = None
     """Of those containers that have had any."""
+    has_firewall: bool = False
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
         meta, spec, status = obj["metadata"], obj.get("spec", {}), obj.get("status", {})
-        reason, message = fault_of(status)
+        reason, message = fault_of(status, spec.get("nodeName"))
         is_set_up = conditions.find(status, "PodReadyToStartContainers").get("status")
         key, sandbox_uid = Key.of(cluster, obj), controller_uid(obj, "Sandbox")
         owner = next(
@@ -146,6 +158,7 @@ class Pod:
                 sys.intern(digest_of(c.get("imageID"))) for c in status.get("containerStatuses", ())
             ),
             has_user_namespace=user_namespaces.asks_for_one(spec),
+            has_firewall=any(c.get("name") == FIREWALL for c in spec.get("initContainers", ())),
             awaits_runtime=status.get("phase") == "Pending" and is_set_up == "False",
             reason=reason,
             message=user_namespaces.named_fault(spec, message),

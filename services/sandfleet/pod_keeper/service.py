@@ -6,11 +6,14 @@ from sandfleet.kube.resource import (
     NODES,
     PODS,
     SECRETS,
+    SERVICE_CIDRS,
     SERVICES,
     VOLUME_CLAIMS,
 )
 from sandfleet.pod_keeper import network, resolvers
 from sandfleet.pod_keeper.deadlines import Deadlines
+from sandfleet.pod_keeper.firewall.boundary import API_SERVER, Boundaries
+from sandfleet.pod_keeper.firewall.sidecar import Sidecar
 from sandfleet.pod_keeper.keeper import PodKeeper
 from sandfleet.pod_keeper.leaving_nodes import LeavingNodes
 from sandfleet.pod_keeper.marker import Marker
@@ -43,8 +46,11 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     warm_pods = WarmPods(sandboxes, pods, leaving_nodes, emit)
     policies = network.NetworkPolicies(settings, kube(HUB))
     keys = agent_keys.AgentKeys(kube(HUB), settings.system_namespace)
+    sidecar = Sidecar(settings.agent_image, settings.firewall_authorities)
+    boundaries = Boundaries(settings, kube)
+    with_firewall = sandboxes.index(lambda each: each.key.cluster if each.firewall else None)
     keeper = PodKeeper(
-        kube, sandboxes, pods, deadlines, leaving_nodes, warm_pods, policies, keys, settings.agent_image, emit
+        kube, sandboxes, pods, deadlines, leaving_nodes, warm_pods, policies, keys, sidecar, boundaries, emit
     )
     marker = Marker(kube, sandboxes, pods)
 
@@ -73,10 +79,18 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     marker.claimed_due.connect(claimed_marks.enqueue)
     marker.warm_due.connect(warm_marks.enqueue)
 
+    def on_new_boundary(cluster: str) -> None:
+        for sandbox in with_firewall[cluster]:
+            loop.enqueue(sandbox.key)
+
     async def run_term() -> None:
         deadlines.begin_term()
         await race(
-            loop.run(), claimed_marks.run(), warm_marks.run(), policies.follow_callers(keeper.check_members)
+            loop.run(),
+            claimed_marks.run(),
+            warm_marks.run(),
+            policies.follow_callers(keeper.check_members),
+            boundaries.follow(lambda cluster: with_firewall.count(cluster) > 0, on_new_boundary),
         )
 
     # Also on a standby, so that it knows of outages when it takes over.
@@ -107,6 +121,7 @@ SERVICE = Service(
         Rule(NETWORK_POLICIES, ("create",)),
         Rule(NETWORK_POLICIES, ("get", "patch"), names=(network.NAME,)),
         Rule(ENDPOINT_SLICES, ("get",), names=(network.API_SERVER_SLICE,)),
+        Rule(SERVICE_CIDRS, ("get",), names=(API_SERVER,)),
         Rule(SERVICES, ("get",), names=(resolvers.DNS_SERVICE, resolvers.API_SERVICE)),
     ),
     system_rights=(

@@ -2,9 +2,13 @@ import ipaddress
 from pathlib import Path
 from typing import Annotated
 
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 from pydantic import AfterValidator, Field
 
 from sandfleet.runtime.settings import ShardSettings
+
+MAX_AUTHORITIES_BYTES = 64 << 10
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -16,6 +20,20 @@ def parse_ranges(text: str) -> list[Network]:
 def _ranges(text: str) -> str:
     parse_ranges(text)
     return text
+
+
+def _certificates(text: str) -> str:
+    """Written anew, so that a key that was pasted with them reaches no Pod."""
+    if not text.strip():
+        return ""
+    try:
+        found = x509.load_pem_x509_certificates(text.encode())
+    except ValueError:
+        raise ValueError("it must be the text of certificates in PEM") from None
+    written = "".join(each.public_bytes(Encoding.PEM).decode() for each in found)
+    if len(written) > MAX_AUTHORITIES_BYTES:
+        raise ValueError(f"the certificates must be under {MAX_AUTHORITIES_BYTES >> 10} KiB in all")
+    return written
 
 
 Ranges = Annotated[str, AfterValidator(_ranges)]
@@ -45,6 +63,9 @@ class PodKeeperSettings(NetworkSettings):
     workers: int = Field(default=16, ge=1, le=512)
     """How many sandboxes are reconciled at once, in each cluster."""
     agent_image: str = Field(default="", pattern=r"^\S*$")
-    """Sandfleet's sandbox image, from which the runtime agent-runtime copies the agent into new Pods."""
+    """Sandfleet's sandbox image, which runs the firewall, and from which agent-runtime copies the agent."""
+    firewall_authorities: Annotated[str, AfterValidator(_certificates)] = ""
+    """Certificates in PEM, at most 64 KiB, that new firewalls and their sandboxes trust besides the public
+    authorities."""
     outage_grace_seconds: float = Field(default=300, ge=0, le=86400)
     """How long owners have, after an outage, to extend a sandbox that was due to end or pause."""

@@ -169,12 +169,15 @@ def during_pause(sandbox: KeptSandbox, seen: Observation) -> Observation:
     return replace(seen, phase="Paused", reason=FROZEN if seen.ready else FROZEN_NOT_READY, message="")
 
 
-def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | None:
+def status_patch(
+    sandbox: KeptSandbox, seen: Observation, now: float, firewall: Json | None = None
+) -> Json | None:
     """None if the status already says this."""
     old, pod = sandbox.status, seen.pod
     is_routine_start = (seen.phase, seen.reason) == ("Pending", NOT_READY)
     if is_routine_start and not old.get("conditions") and not sandbox.ignored:
-        return None  # The CRD's default says Pending already.
+        # The CRD's default says Pending already.
+        return None if firewall == old.get("firewall") else {"firewall": firewall}
     message = seen.message[: conditions.MAX_MESSAGE_CHARS]
     remark = seen.pause_refused or (
         sandbox.explanation if seen.phase == "Paused" and sandbox.paused else None
@@ -207,6 +210,8 @@ def status_patch(sandbox: KeptSandbox, seen: Observation, now: float) -> Json | 
         },
         **_pause_fields(sandbox, seen, now),
     }
+    if firewall or "firewall" in old:
+        patch["firewall"] = firewall
     if seen == AT_REST and sandbox.pod_name:
         patch["podName"] = None
     return None if _without_nulls(patch) == {field: old[field] for field in patch if field in old} else patch

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from sandfleet.kube import Json
 from sandfleet.messages.labels import quoted
 from sandfleet.messages.replies import State
+from sandfleet.resources.sandboxes.firewall import FIREWALL_UNAVAILABLE
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.preparation import PREPARING
 from sandfleet.resources.sandboxes.sandbox import POD_CREATE_FAILED, UNSCHEDULABLE, Sandbox
@@ -111,7 +112,9 @@ def floor_of(pool: Pool, sandboxes: PoolSandboxes, revision: str) -> int:
 
 
 def waits_for_capacity(sandbox: Sandbox) -> bool:
-    return sandbox.reason in (UNSCHEDULABLE, POD_CREATE_FAILED)
+    has_no_pod = sandbox.firewall is not None and sandbox.firewall.pod_uid is None
+    is_refused = sandbox.reason == FIREWALL_UNAVAILABLE and has_no_pod
+    return is_refused or sandbox.reason in (UNSCHEDULABLE, POD_CREATE_FAILED)
 
 
 @dataclass(frozen=True)

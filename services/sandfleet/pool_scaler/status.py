@@ -6,6 +6,7 @@ from sandfleet.kube import Json
 from sandfleet.pool_scaler.backoff import Backoff
 from sandfleet.pool_scaler.plan import PoolSandboxes, floor_of, waits_for_capacity
 from sandfleet.resources import conditions, names
+from sandfleet.resources.sandboxes.firewall import CANNOT_RUN, FIREWALL_UNAVAILABLE
 from sandfleet.resources.sandboxes.last_good import ROLLOUT_STUCK
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import Sandbox
@@ -45,7 +46,8 @@ def judge(
         return Verdict(ROLLOUT_STUCK, message, is_full)
     if is_full:
         return Verdict(FULL, holds=True)
-    return _fault(sandboxes.starting, backoff, crash) or Verdict(FILLING)
+    fault = _fault(sandboxes.starting, backoff, crash) or Verdict(FILLING)
+    return fault._replace(reason=FIREWALL_UNAVAILABLE) if CANNOT_RUN in fault.message else fault
 
 
 def why_halted(revision: str, sandboxes: PoolSandboxes, backoff: Backoff, crash: str) -> str | None:

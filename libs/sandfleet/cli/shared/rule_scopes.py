@@ -6,7 +6,7 @@ from sandfleet.resources.installation.crds import definitions
 # Leases have a namespace, but those of Nodes and of operators are in none that is watched.
 CLUSTER_WIDE = {
     *("namespaces", "nodes", "persistentvolumes", "storageclasses", "customresourcedefinitions", "leases"),
-    *("tokenreviews", "subjectaccessreviews", "clusterroles"),
+    *("tokenreviews", "subjectaccessreviews", "clusterroles", "servicecidrs"),
     *(crd["spec"]["names"]["plural"] for crd in definitions() if crd["spec"]["scope"] == "Cluster"),
 }
 

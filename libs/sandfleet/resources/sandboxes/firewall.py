@@ -14,6 +14,7 @@ from sandfleet.resources.schemas.sandbox_models import FirewallSpec
 
 # The reason of a Ready condition while a namespace or a node rules the firewall out.
 FIREWALL_UNAVAILABLE = "FirewallUnavailable"
+CANNOT_RUN = "the firewall cannot run"  # How its message begins.
 MAX_PROBLEM_CHARS = 500
 
 

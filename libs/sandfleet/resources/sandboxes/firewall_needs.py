@@ -8,6 +8,16 @@ from sandfleet.messages.labels import quoted
 
 # The first changes the rules. Either marks a packet as the firewall's own, and the second sends past them.
 DROPPED_CAPABILITIES = ("NET_ADMIN", "NET_RAW")
+SIDECAR_SECURITY = {
+    # Kubernetes gives a capability to no user but root.
+    "runAsUser": 0,
+    "runAsGroup": 0,
+    "runAsNonRoot": False,
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"], "add": ["NET_ADMIN"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 # These reach into the node's kernel or its files, unless the Pod has a user namespace of its own.
 _NODE_CAPABILITIES = ("BPF", "DAC_READ_SEARCH", "PERFMON", "SYS_ADMIN", "SYS_MODULE", "SYS_RAWIO")
 _SHARED_NAMESPACES = ("hostNetwork", "hostPID", "shareProcessNamespace")

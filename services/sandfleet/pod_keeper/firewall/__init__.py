@@ -1,0 +1,1 @@
+"""The firewall of a Pod: its sidecar, its boundary and its faults."""

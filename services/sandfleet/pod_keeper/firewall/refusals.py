@@ -1,0 +1,32 @@
+"""Says by name why a Pod cannot have its firewall, and what to do. Pure."""
+
+import re
+
+from sandfleet.egress.pod import CONTAINER
+from sandfleet.kube import HUB
+from sandfleet.resources.sandboxes.firewall import CANNOT_RUN
+from sandfleet.resources.sandboxes.sandbox import Sandbox
+
+# Pod Security and most policy engines name the container or its capability.
+_ABOUT_SIDECAR = re.compile(f"NET_ADMIN|{CONTAINER}")
+_WITHOUT = "or take spec.firewall out of the pool (for templates: the template builder's --no-firewall)"
+
+
+def refused_by_admission(sandbox: Sandbox, refusal: str) -> str | None:
+    """None if the cause is another."""
+    if not (sandbox.firewall and _ABOUT_SIDECAR.search(refusal)):
+        return None
+    cluster, namespace, _ = sandbox.key
+    if "violates PodSecurity" not in refusal:
+        advice = f"Admit the container {CONTAINER}, which is root with NET_ADMIN"
+    else:
+        where = "" if cluster == HUB else f" of {cluster}"
+        advice = f"Label the namespace {namespace}{where} pod-security.kubernetes.io/enforce=privileged"
+    return f"{CANNOT_RUN}, since its Pod is refused. {advice}, {_WITHOUT}. The refusal: {refusal}"
+
+
+def failed_on_node(node: str | None, cause: str) -> str:
+    return (
+        f"{CANNOT_RUN} on node {node}. It needs a kernel with nftables, which gVisor lacks, and this "
+        f"release's sandbox image as --agent-image. Provide those, {_WITHOUT}. It {cause}"
+    )
