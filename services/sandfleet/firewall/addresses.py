@@ -73,11 +73,6 @@ class Addresses:
         return sum(end - first for first, end in self.spans)
 
 
-IPV4 = Addresses(((MAPPED, MAPPED + IPV4_SIZE),))
-IPV6 = ~(IPV4 | Addresses(((NAT64, NAT64 + IPV4_SIZE),)))
-EVERYWHERE = IPV4 | IPV6
-
-
 def _spans_of(text: str) -> tuple[Span, ...]:
     address, slash, prefix = text.partition("/")
     bits = 128 if ":" in address else 32
@@ -97,3 +92,8 @@ def _merged(spans: Iterable[Span]) -> Addresses:
         else:
             merged.append((first, end))
     return Addresses(tuple(merged))
+
+
+IPV4 = Addresses(((MAPPED, MAPPED + IPV4_SIZE),))
+IPV6 = ~(IPV4 | Addresses(((NAT64, NAT64 + IPV4_SIZE),)))
+EVERYWHERE = IPV4 | IPV6

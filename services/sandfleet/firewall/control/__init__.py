@@ -1,0 +1,1 @@
+"""The control port, whose routes are in `egress.wire`."""

@@ -1,0 +1,1 @@
+"""The nftables ruleset, and the log of the packets that it denies."""

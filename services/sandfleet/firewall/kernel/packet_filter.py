@@ -1,0 +1,53 @@
+"""Keeps the kernel's ruleset in step with a policy."""
+
+import asyncio
+import re
+
+from sandfleet.firewall.denials import DenialLog
+from sandfleet.firewall.kernel import ruleset
+from sandfleet.firewall.kernel.nflog import PacketLog
+from sandfleet.firewall.kernel.nftables import Nftables
+from sandfleet.firewall.policy import Policy
+
+
+class PacketFilter:
+    """Making one closes the network namespace."""
+
+    def __init__(self, layout: ruleset.Layout, denials: DenialLog) -> None:
+        self._layout = layout
+        self._denials = denials
+        self._chains: ruleset.Chains = {}
+        self._marks: dict[str, int] = {}
+        self._sources: dict[int, str] = {}
+        self._nftables = Nftables()
+        self._nftables.run(ruleset.closed_script(layout))
+        self._log = PacketLog(ruleset.LOG_GROUP)
+        self._may_have_unlogged = False
+        asyncio.get_running_loop().add_reader(self._log.socket, self._read_log)
+
+    def enforce(self, policy: Policy) -> None:
+        chains = ruleset.chains_of(policy, self._layout, self._mark_of)
+        if script := ruleset.change_script(self._chains, chains):
+            self._nftables.run(script)
+        self._chains = chains
+
+    def collect_denials(self) -> None:
+        """Brings the denial log up to this instant."""
+        self._read_log()
+        if self._may_have_unlogged:
+            counted = re.search(
+                r"packets (\d+)", self._nftables.run(f"reset counter {ruleset.UNLOGGED_COUNTER}")
+            )
+            self._denials.record_dropped(int(counted[1]) if counted else 0)
+
+    def _mark_of(self, source: str) -> int:
+        """A source keeps its mark, so that a packet logged just before a push is not put down to another."""
+        mark = self._marks.setdefault(source, ruleset.DENIED_MARK + len(self._marks))
+        self._sources[mark] = source
+        return mark
+
+    def _read_log(self) -> None:
+        for packet in self._log.read():
+            self._may_have_unlogged = True
+            if (source := self._sources.get(packet.mark)) is not None:
+                self._denials.record(packet.protocol, source, address=packet.address, port=packet.port)
