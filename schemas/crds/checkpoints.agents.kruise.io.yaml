@@ -206,6 +206,10 @@ spec:
                 type: string
                 description: That image with its digest, as the source's node reported
                   it.
+              network:
+                type: string
+                description: The network rules of its source, in JSON. A claim that
+                  gives none gets these.
               attempt:
                 type: string
                 description: Tells this save's object in the store from that of a

@@ -169,6 +169,63 @@ spec:
                 type: array
                 description: The ports that speak TLS. Their certificates are not
                   checked.
+              network:
+                x-kubernetes-preserve-unknown-fields: true
+                description: What each sandbox may reach. These replace its snapshot's
+                  rules and its pool's defaults.
+                properties:
+                  allowInternetAccess:
+                    type: boolean
+                    description: False is the same as 0.0.0.0/0 in denyOut.
+                  allowOut:
+                    items:
+                      type: string
+                    maxItems: 1024
+                    type: array
+                    description: Addresses, ranges, domains and wildcards such as
+                      *.example.com.
+                  denyOut:
+                    items:
+                      type: string
+                    maxItems: 1024
+                    type: array
+                    description: Addresses and ranges. 0.0.0.0/0 closes IPv6 too.
+                  dnsServers:
+                    items:
+                      type: string
+                    maxItems: 8
+                    type: array
+                    description: The name servers that are asked for allowed domains.
+                      By default the cluster's.
+                  rules:
+                    additionalProperties:
+                      items:
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          transform:
+                            x-kubernetes-preserve-unknown-fields: true
+                            properties:
+                              headers:
+                                additionalProperties:
+                                  type: string
+                                description: Set on each HTTPS request. In a value,
+                                  ${e2b.secrets.NAME} stands for that secret.
+                                maxProperties: 20
+                                type: object
+                            required:
+                            - headers
+                            type: object
+                            description: What is done to each request.
+                        required:
+                        - transform
+                        type: object
+                      maxItems: 1
+                      type: array
+                    maxProperties: 32
+                    type: object
+                    description: From a domain or a wildcard to the headers that its
+                      HTTPS requests get. It allows nothing.
+                type: object
               runtimes:
                 items:
                   properties:
@@ -423,6 +480,11 @@ spec:
                 == oldSelf.httpsPorts : !has(oldSelf.httpsPorts)'
               fieldPath: .httpsPorts
               message: 'httpsPorts cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
+            - rule: 'has(self.network) ? has(oldSelf.network) && self.network == oldSelf.network
+                : !has(oldSelf.network)'
+              fieldPath: .network
+              message: 'network cannot be changed. A SandboxClaim runs once: delete
                 it and create it again'
             - rule: 'has(self.runtimes) ? has(oldSelf.runtimes) && self.runtimes ==
                 oldSelf.runtimes : !has(oldSelf.runtimes)'

@@ -21,6 +21,8 @@ from sandfleet.claimer.model.policy import OwnerPolicy
 from sandfleet.claimer.model.record import Entry
 from sandfleet.claimer.model.sandbox import read_sandbox
 from sandfleet.claimer.model.steps import Source
+from sandfleet.claimer.network.pusher import Pusher
+from sandfleet.claimer.network.sources import Sources
 from sandfleet.claimer.operations.release import Releases
 from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
 from sandfleet.claimer.scheduling.stock import Stock
@@ -271,7 +273,7 @@ class Claimer:
         recent = RecentReleases(SimpleNamespace(tell_all=tell_every_claimer), nats_clock)
         servers.recent_releases.append(recent)
         new = NewSource(lambda _: servers, cache, pools, clusters, owners, quota, FairRateLimiter(2))
-        demand = DemandMeter(None)
+        demand, pusher = DemandMeter(None), Pusher(index, Sources(), None)
         runner = ClaimRunner(
             index,
             clusters,
@@ -288,9 +290,9 @@ class Claimer:
             ),
             {Source.WARM: WarmSource(pools, {HUB: stock}, clusters, demand), Source.NEW: new},
             Locker(KEYS, cache, writer, quota),
-            Setup(index, writer, None, None),
+            Setup(index, writer, None, None, pusher),
             None,
-            Outcomes(presenter, nats_clock, demand),
+            Outcomes(presenter, nats_clock, demand, pusher),
             nats_clock,
             None,
         )

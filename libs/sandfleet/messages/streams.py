@@ -32,6 +32,8 @@ class EventData(Model):
     """Its kind and name, such as ConfigMap/settings."""
     reason: str | None = None
     """A word to branch on, such as an error code."""
+    destination: str | None = None
+    """What a sandbox was kept from reaching: a host or an address, with the port."""
 
 
 class Event(Model):

@@ -104,6 +104,8 @@ FORKED_FROM_ANNOTATION = "sandfleet.io/forked-from"
 PREPARED_ANNOTATION = "sandfleet.io/prepared"
 # On a Sandbox: the built template that it is of, as its name and the build's id with a colon between.
 BUILT_FROM_ANNOTATION = "sandfleet.io/built-from"
+# On a Sandbox, in JSON: its owner's network rules. They hold placeholders, and never a secret.
+NETWORK_ANNOTATION = "sandfleet.io/network"
 PREVIEWS_ANNOTATION = "sandfleet.io/previews"
 LOCALHOST_ANNOTATION = "sandfleet.io/expose-localhost-ports"
 MASK_HOST_ANNOTATION = "sandfleet.io/mask-request-host"

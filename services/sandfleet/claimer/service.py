@@ -31,12 +31,14 @@ from sandfleet.claimer.model.record import KEPT_SECONDS, ClaimKey
 from sandfleet.claimer.model.sandbox import read_sandbox
 from sandfleet.claimer.model.snapshot import read_snapshot
 from sandfleet.claimer.model.steps import Source
+from sandfleet.claimer.network.wiring import start_firewalls
 from sandfleet.claimer.operations.announcement_keeper import AnnouncementKeeper
 from sandfleet.claimer.operations.announcements import AnnouncementOperations
 from sandfleet.claimer.operations.ending_recorder import EndingRecorder
 from sandfleet.claimer.operations.history import HISTORY_PUBLISHES, history
 from sandfleet.claimer.operations.idle_timer import IdleTimer
 from sandfleet.claimer.operations.lifecycle import LifecycleOperations
+from sandfleet.claimer.operations.network import NetworkOperations
 from sandfleet.claimer.operations.pause_driver import PauseDriver
 from sandfleet.claimer.operations.pause_timer import PauseTimer
 from sandfleet.claimer.operations.queries import Queries
@@ -147,6 +149,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     agents = AgentInitializer(kube, settings.system_namespace, keys, pools, signer, secrets)
     snapshots = Snapshots(kube(HUB), bus, checkpoints, spawn, now)
     preparer = Preparer(index, writer, pools, snapshots, signer, events, spawn)
+    firewalls = start_firewalls(runtime, index, signer)
+    pusher = firewalls.pusher
 
     # Allocation.
     quota, create_limit = Quota(records, index, now), FairRateLimiter(settings.creates_per_second)
@@ -157,8 +161,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         Source.NEW: NewSource(kube, sandboxes, pools, clusters, owners, quota, create_limit),
     }
     checks = ClaimChecks(owners, pools, agents, quota, records, unstored, recent, bus, nats_clock)
-    locker, setup = Locker(keys, sandboxes, writer, quota), Setup(index, writer, agents, preparer)
-    outcomes = Outcomes(presenter, nats_clock, demand)
+    locker, setup = Locker(keys, sandboxes, writer, quota), Setup(index, writer, agents, preparer, pusher)
+    outcomes = Outcomes(presenter, nats_clock, demand, pusher)
     restorer = Restorer(kube, snapshots, pools, setup)
     runner = ClaimRunner(
         index, clusters, checks, sources, locker, setup, restorer, outcomes, nats_clock, templates
@@ -169,7 +173,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     # Operations on sandboxes that were handed out.
     reinitializer = AgentReinitializer(bus, events, spawn, index, agents, now)
     revoker, pause_timer = Revoker(owners, index, writer, events), PauseTimer(sandboxes, owners, now)
-    pause_driver = PauseDriver(index, writer, owners, snapshots, agents, preparer, events, spawn, now)
+    pause_driver = PauseDriver(index, writer, owners, snapshots, agents, preparer, pusher, events, spawn, now)
     ending_recorder = EndingRecorder(bus, connections, events, ended, now)
     queries = Queries(index, finder, presenter, pools, stock.by_cluster, owners, bus)
     releases = Releases(
@@ -188,6 +192,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     lifecycle = LifecycleOperations(
         queries.get, index, finder, writer, presenter, owners, pools, reinitializer, pause_driver, events, now
     )
+    network = NetworkOperations(lifecycle, pusher, firewalls.denials)
     wakes = Wakes(bus, spawn, index, lifecycle, now)
     idle_timer = IdleTimer(bus, sandboxes, keys, owners, writer, events, now)
     saving = SnapshotOperations(queries.get, index, owners, snapshots)
@@ -207,6 +212,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         "pause": lifecycle.pause,
         "resume": lifecycle.resume,
         "update": lifecycle.update,
+        "update-network": network.update,
+        "denials": network.denials,
         "snapshot": saving.take,
         "snapshots": saving.list_snapshots,
         "delete-snapshot": saving.delete,
@@ -306,6 +313,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     clusters.changed.connect(claims.wake_all)
     records.opened.connect(claims.wake_all)  # Each writes its record again, if that was lost.
     claims.finished.connect(collector.on_claim_finished)
+    firewalls.denials.reported.connect(events_trimmer.note)
     limits.slot_taken.connect(queue.review_room)
     peers.on(SandboxWritten, index.on_written_by_peer)
     peers.on(SandboxDeleted, index.on_deleted_by_peer)

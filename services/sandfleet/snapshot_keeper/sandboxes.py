@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from sandfleet.kube import HUB, Json, Key, clock
@@ -14,6 +14,7 @@ from sandfleet.resources import names
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint
 from sandfleet.resources.sandboxes.features import agent_of
+from sandfleet.resources.sandboxes.network_rules import stored_rules_of
 from sandfleet.resources.sandboxes.pauses import Pause, PauseStep, SavedState
 from sandfleet.resources.sandboxes.preparation import PREPARING
 from sandfleet.resources.sandboxes.sandbox import Sandbox, sandbox_id
@@ -71,6 +72,8 @@ class Running:
     pod_uid: str
     image: str
     image_id: str
+    network: str | None = None
+    """Its network rules, in their stored form."""
 
 
 class Sandboxes:
@@ -131,7 +134,7 @@ class Sandboxes:
         state = sandbox.state(clock.now())
         if state is State.ENDED or (state is not State.RUNNING and not for_pause):
             raise SandfleetError(Code.WRONG_STATE, f"sandbox {sandbox.id} is {state}, not running")
-        return await self._with_pod(sandbox, sandbox.owner, agent)
+        return replace(await self._with_pod(sandbox, sandbox.owner, agent), network=stored_rules_of(obj))
 
     async def preparing(self, key: Key, checkpoint: Checkpoint) -> Running:
         """One that waits for this very snapshot. It is nobody's yet, or the snapshot's owner's."""

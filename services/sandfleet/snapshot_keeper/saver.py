@@ -83,6 +83,8 @@ class Saver:
                 "pool": source.sandbox.pool,
                 "image": source.image,
                 "imageID": source.image_id,
+                # A paused sandbox has its own rules, and those of a build are not its template's.
+                "network": None if pending.pause_of or pending.layer else source.network,
                 "attempt": new_attempt(self.hub_mark),
                 "sizeBytes": 0,
             }

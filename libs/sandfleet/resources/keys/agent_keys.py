@@ -26,6 +26,7 @@ class AgentKeys:
         self._hub = hub
         self._namespace = system_namespace
         self._signer: Signer | None = None
+        self._keys: Keyring | None = None
         self._read_at = -math.inf
         self._reading = asyncio.Lock()
 
@@ -34,12 +35,19 @@ class AgentKeys:
         async with self._reading:
             if self._signer is None or time.monotonic() - self._read_at > CACHED_SECONDS:
                 try:
-                    self._signer = Signer(await self._keyring())
+                    self._keys = await self._keyring()
+                    self._signer = Signer(self._keys)
                 except Unavailable:  # Nobody can have changed them meanwhile.
                     if self._signer is None:
                         raise
                 self._read_at = time.monotonic()
             return self._signer
+
+    async def secret(self, purpose: str) -> bytes:
+        """32 bytes from the last key, so that a new key in front of it changes nothing."""
+        await self.signer()
+        assert self._keys
+        return self._keys.derive(purpose)[self._keys.key_ids[-1]]
 
     async def _keyring(self) -> Keyring:
         secret = await self._hub.get(SECRETS, self._namespace, SECRET_NAME) or await self._create()

@@ -74,6 +74,8 @@ class Checkpoint:
     completed_at: float | None
     expires_at: float | None
     damaged_at: float | None = None
+    network: str | None = None
+    """The network rules of its source, in their stored form."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -114,6 +116,7 @@ class Checkpoint:
             why_no_processes=status.get("whyNoProcesses"),
             completed_at=parse_time(status.get("completionTime")),
             expires_at=parse_time(status.get("expiresAt")),
+            network=status.get("network"),
             damaged_at=parse_time(annotations.get(DAMAGED_AT_ANNOTATION)),
         )
 

@@ -58,6 +58,8 @@ class CheckpointStatus(Model):
     """The image to which the snapshot's changes apply."""
     image_id: str | None = Field(default=None, alias="imageID")
     """That image with its digest, as the source's node reported it."""
+    network: str | None = None
+    """The network rules of its source, in JSON. A claim that gives none gets these."""
     attempt: str | None = None
     """Tells this save's object in the store from that of a save which was interrupted."""
     size_bytes: int | None = None

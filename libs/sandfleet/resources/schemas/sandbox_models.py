@@ -324,6 +324,8 @@ class SandboxClaimSpec(Model):
     """The Host that a sandbox's servers are sent. `${PORT}` stands for the port."""
     https_ports: list[int] | None = None
     """The ports that speak TLS. Their certificates are not checked."""
+    network: NetworkRules | None = None
+    """What each sandbox may reach. These replace its snapshot's rules and its pool's defaults."""
     runtimes: list[RuntimeRef] | None = Field(default=None, max_length=16)
     """Runtimes that the pool must have. Only agent-runtime, the agent, is supported."""
     dynamic_volumes_mount: list[Embedded] | None = None

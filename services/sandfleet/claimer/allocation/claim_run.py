@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 from sandfleet.claimer.allocation.stopwatch import Stopwatch
 from sandfleet.claimer.metrics import timed
@@ -15,6 +16,7 @@ from sandfleet.claimer.scheduling.wait_limits import WaitLimits
 from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.kube import Key
 from sandfleet.messages.replies import Step
+from sandfleet.resources.sandboxes.network_rules import read_rules
 from sandfleet.runtime.tasks import wait_for_event
 from sandfleet.runtime.telemetry.event_stream import Events
 
@@ -33,6 +35,8 @@ class ClaimRun(ClaimState):
         super().__init__(claim)
         self.submitted = claim
         """`claim` is this, with what the record has decided about its snapshot."""
+        self._own_rules = claim.request.network
+        self.has_inherited = False
         self.held_snapshot: CachedSnapshot | None = None
         self._records = records
         self._limits = limits
@@ -73,6 +77,13 @@ class ClaimRun(ClaimState):
         """Changes the record in memory. The next step that needs to will store it."""
         self.entry = self.entry._replace(record=record)
         self.claim = self.submitted.as_decided(record)
+
+    def inherit(self, snapshot: CachedSnapshot) -> None:
+        """A claim that gives no network rules gets those of its snapshot."""
+        rules = self._own_rules or (read_rules(snapshot.network) if snapshot.network else None)
+        request = self.submitted.request.model_copy(update={"network": rules})
+        self.submitted, self.has_inherited = replace(self.submitted, request=request), True
+        self.claim = self.submitted.as_decided(self.record)
 
     async def save(self, record: Record) -> None:
         """Raises `SequenceConflict` if another run has changed the record."""

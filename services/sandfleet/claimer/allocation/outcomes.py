@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 from sandfleet.claimer import metrics
 from sandfleet.claimer.allocation.claim_run import ClaimRun
+from sandfleet.claimer.allocation.setup import PUSH_SECONDS
 from sandfleet.claimer.model.record import Record
+from sandfleet.claimer.network.pusher import Pusher
 from sandfleet.claimer.state.demand import DemandMeter
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.presenter import SandboxPresenter
+from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.replies import ClaimResult
 
 
@@ -16,6 +19,7 @@ class Outcomes:
     presenter: SandboxPresenter
     nats_clock: NatsClock
     demand: DemandMeter
+    firewalls: Pusher
 
     async def settle(self, run: ClaimRun, outcome: Record) -> None:
         """Only the claimer that wins this write counts the outcome and announces it."""
@@ -42,6 +46,8 @@ class Outcomes:
         """The result shows the sandbox as it is now, and with its token."""
         sandbox, locked = None, run.seen.sandbox
         if record.sandbox:
+            if not locked and (error := await self._why_unconfined(record.sandbox.id)):
+                return ClaimResult(id=run.claim.key.id, status="failed", error=error.info)
             sandbox = (
                 self.presenter.describe(locked) if locked else await self.presenter.describe_served(record)
             )
@@ -49,3 +55,16 @@ class Outcomes:
         return ClaimResult(
             id=run.claim.key.id, status=status, sandbox=sandbox, error=record.error, metrics=record.metrics
         )
+
+    async def _why_unconfined(self, sandbox_id: str) -> SandfleetError | None:
+        """A record may have been recovered from a lock alone, whose claimer died before its push.
+
+        A sandbox whose agent is initialised had its rules before it was handed over.
+        """
+        sandbox = self.firewalls.index.by_id.first(sandbox_id)
+        try:
+            if sandbox and not sandbox.agent_plan:
+                await self.firewalls.enforce(sandbox, PUSH_SECONDS, is_new=False)
+        except SandfleetError as error:
+            return SandfleetError(error.code, f"sandbox {sandbox_id} is claimed, but {error.message}")
+        return None

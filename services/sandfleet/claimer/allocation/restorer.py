@@ -59,7 +59,13 @@ class Restorer:
         pool = asked.pool or snapshot.pool
         built_from = snapshot.built_from if pool == snapshot.pool else None
         run.revise(record.restoring(snapshot.id, snapshot.key.namespace, pool).of_template(pool, built_from))
+        run.inherit(snapshot)
         run.seen.snapshot = snapshot
+
+    async def recall_rules(self, run: ClaimRun) -> None:
+        """For a claimer that takes over a stored intent, and so has not looked for the snapshot."""
+        assert run.record.snapshot
+        run.inherit(await self.snapshots.find_held(run.claim.owner, run.record.snapshot))
 
     async def match_image(self, run: ClaimRun, sandbox: Sandbox) -> None:
         """Has the lock change the candidate's image to the snapshot's, if that differs."""
@@ -84,6 +90,8 @@ class Restorer:
         assert run.record.snapshot
         if run.record.step != Step.WAITING_READY:
             await run.save(run.record.setting_up())
+        if not await self.setup.enforce(run, sandbox):  # Nothing of the snapshot may run without its rules.
+            return
         snapshot = await self.snapshots.find_held(run.claim.owner, run.record.snapshot)
         run.agent_tries += 1
         retry_at, metrics, began = pause_after(run.agent_tries), run.stopwatch.metrics, time.monotonic()

@@ -113,6 +113,8 @@ class ClaimRunner:
                 await self.restorer.restore(run, step.sandbox, step.ready_by)
             case steps.ConfirmRestore():
                 await self.restorer.confirm(run, step.sandbox)
+            case steps.ConfirmRules():
+                await self.setup.confirm_rules(run, step.sandbox)
             case steps.FindPool():
                 run.seen.pool, run.seen.options = await self.checks.find_pool(run.claim)
             case steps.Check():
@@ -125,6 +127,8 @@ class ClaimRunner:
                 await self.locker.store_intent(run, step.candidate, step.ready_by)
             case steps.Lock():
                 run.seen.options = run.seen.options or self.checks.options(run.claim)
+                if run.record.snapshot and not run.has_inherited:
+                    await self.restorer.recall_rules(run)
                 await self.locker.lock(run, step.intent, may_write=step.may_write)
             case steps.HandOut():
                 await self.checks.still_wanted(run.claim)

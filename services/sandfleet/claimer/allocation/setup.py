@@ -15,15 +15,18 @@ from sandfleet.claimer.model.failures import failure_of
 from sandfleet.claimer.model.locks import LockHistory
 from sandfleet.claimer.model.pause_terms import saves_on_expiry
 from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.network.pusher import Pusher
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.envd.caller import AgentUnavailable
 from sandfleet.kube import KubeError
-from sandfleet.messages.errors import Code
+from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.sandboxes.preparation import PreparationOutcome
 
 # For an agent whose sandbox got ready at the last moment, or whose claimer died.
 LAST_TRY_SECONDS = 2
+# For a firewall that does not answer. After that, the claim tries another sandbox.
+PUSH_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,42 @@ class Setup:
     writer: SandboxWriter
     agents: AgentInitializer
     preparer: Preparer
+    firewalls: Pusher
 
     async def set_up(self, run: ClaimRun, sandbox: CachedSandbox, ready_by: float) -> None:
+        """The rules are pushed while the agent is initialised. Nobody has its token before the hand-over."""
+        pushing = asyncio.create_task(self.enforce(run, sandbox)) if sandbox.firewall else None
+        try:
+            prepared = await self._set_up_agent(run, sandbox, ready_by)
+            if not run.seen.agent_failure and (pushing is None or await pushing):
+                await self._hand_over(run, sandbox, failed=False, prepared=prepared)
+        finally:
+            if pushing:
+                pushing.cancel()
+
+    async def enforce(self, run: ClaimRun, sandbox: CachedSandbox) -> bool:
+        """Whether the sandbox's network rules are in force (G14). If not, the setup has failed."""
+        try:
+            await self.firewalls.enforce(sandbox, PUSH_SECONDS, is_new=False)
+        except SandfleetError as error:
+            run.seen.agent_failure = AgentFailure(error.message, retry_at=None)
+            return False
+        return True
+
+    async def confirm_rules(self, run: ClaimRun, sandbox: CachedSandbox) -> None:
+        """For a sandbox that its lock has handed over, or that failed its setup and is to be kept."""
+        try:
+            await self.firewalls.enforce(sandbox, PUSH_SECONDS, is_new=False)
+        except SandfleetError as error:
+            failure = failure_of(sandbox, error.message)
+            await self.abandon(run, failure, sandbox.id)
+            await self.writer.end(sandbox, "abandoned", failure)
+        else:
+            run.seen.are_rules_confirmed = True
+
+    async def _set_up_agent(
+        self, run: ClaimRun, sandbox: CachedSandbox, ready_by: float
+    ) -> PreparationOutcome | None:
         prepared = None
         try:
             if sandbox.agent_plan:
@@ -56,8 +93,7 @@ class Setup:
             is_slow = isinstance(error, TimeoutError)
             why = "its agent did not finish init and the mounts in time" if is_slow else str(error)
             run.seen.agent_failure = AgentFailure(why, run.now() + pause_after(run.agent_tries))
-        else:
-            await self._hand_over(run, sandbox, failed=False, prepared=prepared)
+        return prepared
 
     async def announce(self, run: ClaimRun, sandbox: CachedSandbox, lock_type: str) -> None:
         await run.save(run.record.setting_up())

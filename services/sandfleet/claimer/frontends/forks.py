@@ -8,7 +8,7 @@ from functools import partial
 
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
-from sandfleet.claimer.model.agent_plan import SetupProblem
+from sandfleet.claimer.model.agent_plan import SetupProblem, lacking
 from sandfleet.claimer.model.fork import child_request, fork_digest
 from sandfleet.claimer.model.record import NO_RECORD, ClaimKey, Record
 from sandfleet.claimer.model.request import SubmittedClaim
@@ -82,7 +82,7 @@ class Forks:
         reply = ForkReply(id=request.id, done=True, children=outcome)
         if len(reply.encode()) > MAX_REPLY_BYTES:
             for sandbox in filter(None, (child.sandbox for child in outcome)):
-                sandbox.labels, sandbox.annotations = {}, {}
+                sandbox.labels, sandbox.annotations, sandbox.network = {}, {}, None
         return reply
 
     async def _run(self, owner: str, request: ForkRequest) -> list[ClaimResult] | Exception:
@@ -143,6 +143,8 @@ class Forks:
             inherited = child_request(request, source, await self.agents.keep_variables(source, {}))
         except SetupProblem as problem:
             raise SandfleetError(Code.SETUP_FAILED, f"sandbox {source.id}: {problem}") from problem
+        if refusal := lacking(inherited, source.features):
+            raise SandfleetError(Code.INVALID, refusal)
         snapshot = await self.snapshots.made_as(owner, name)
         if snapshot is None and not may_save:
             raise SandfleetError(Code.NOT_FOUND, f"fork {request.id} has ended without this child")

@@ -42,11 +42,13 @@ class AgentPlan(Model):
 def needed_features(request: ClaimRequest) -> dict[str, str]:
     """Each with the field that needs it."""
     needed: dict[str, str] = {
-        Feature.FIREWALL if name == Feature.FIREWALL else Feature.AGENT: "requiredFeatures"
+        Feature.FIREWALL if name == Feature.FIREWALL.value else Feature.AGENT: "requiredFeatures"
         for name in request.required_features
     }
     if request.network and request.network.needs_firewall:
-        needed[Feature.FIREWALL] = "network"
+        needed[Feature.FIREWALL] = (
+            "network (the claim's, or else its snapshot's)" if request.snapshot else "network"
+        )
     if request.expose_localhost_ports:
         needed[Feature.AGENT] = "exposeLocalhostPorts"
     if request.dynamic_volumes_mount:

@@ -58,6 +58,7 @@ class Observations:
     is_image_matched: bool = False
     is_restored: bool = False
     is_restore_confirmed: bool = False
+    are_rules_confirmed: bool = False
 
 
 @dataclass(eq=False, slots=True)

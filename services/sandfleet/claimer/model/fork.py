@@ -44,5 +44,6 @@ def child_request(request: ForkRequest, source: CachedSandbox, variables: dict[s
             "exposeLocalhostPorts": ports.expose_localhost_ports,
             "maskRequestHost": ports.mask_request_host,
             "httpsPorts": ports.https_ports,
+            "network": request.network,  # Without any, the snapshot has the source's.
         }
     )

@@ -1,16 +1,21 @@
 """A Sandbox with its lock read back."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sandfleet.claimer.model.agent_plan import AgentPlan
 from sandfleet.claimer.model.record import ClaimKey, Intent
 from sandfleet.claimer.model.sizes import size_of
 from sandfleet.kube import Json
+from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.labels import without_reserved
+from sandfleet.messages.network import NetworkRules
 from sandfleet.messages.replies import Size
 from sandfleet.resources import names
 from sandfleet.resources.keys.signing import Keyring, Lock
+from sandfleet.resources.sandboxes.network_rules import read_rules
 from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.runtime.caching.cache import PARTIAL
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +39,11 @@ class VerifiedClaim:
         return names.RESERVED_LABEL in self.labels
 
 
+class FirewallPod(NamedTuple):
+    ip: str
+    uid: str
+
+
 @dataclass(slots=True, kw_only=True)
 class CachedSandbox(Sandbox):
     """A Sandbox, warm or claimed, as the claimer's cache keeps it."""
@@ -43,6 +53,36 @@ class CachedSandbox(Sandbox):
     agent_plan: AgentPlan | None = None
     """Set if it has a holder, and an agent that is to be initialised."""
     size: Size | None = None
+    stored_rules: str | None = None
+    """They count whether or not its lock can be verified."""
+    is_donor: bool = False
+    """Its Pod goes to a sandbox that resumes."""
+    is_partial: bool = False
+    """The watcher has cut it down, so it may lack its rules."""
+
+    @property
+    def network(self) -> NetworkRules | None:
+        """Its own rules replace its pool's defaults."""
+        if not self.firewall:
+            return None
+        return self.firewall.defaults if self.stored_rules is None else read_rules(self.stored_rules)
+
+    @property
+    def firewall_pod(self) -> FirewallPod | None:
+        """Where its rules are to be in force."""
+        firewall = self.firewall
+        if not (firewall and firewall.pod_ip and firewall.pod_uid) or self._needs_no_rules:
+            return None
+        return FirewallPod(firewall.pod_ip, firewall.pod_uid)
+
+    @property
+    def lacks_firewall_pod(self) -> bool:
+        """It has a Pod that runs, but no firewall is known there."""
+        return self.pod_uid is not None and not (self.firewall_pod or self._needs_no_rules)
+
+    @property
+    def _needs_no_rules(self) -> bool:
+        return self.is_donor or self.deleting or self.phase in FINAL_PHASES
 
     @property
     def in_setup(self) -> bool:
@@ -66,8 +106,12 @@ def intent_for(sandbox: Sandbox, lock: str, lock_type: str, ready_by: float | No
 
 def read_sandbox(keys: Keyring, cluster: str, obj: Json) -> CachedSandbox:
     sandbox, meta = CachedSandbox(**Sandbox.common_fields(cluster, obj), holder=None), obj["metadata"]
+    annotations = meta.get("annotations", {})
+    if sandbox.firewall:
+        sandbox.stored_rules, sandbox.is_partial = annotations.get(names.NETWORK_ANNOTATION), PARTIAL in obj
+        sandbox.is_donor = names.RECIPIENT_ANNOTATION in annotations
     if sandbox.owner and sandbox.claim:
-        annotations, claim = meta.get("annotations", {}), ClaimKey(sandbox.owner, sandbox.claim)
+        claim = ClaimKey(sandbox.owner, sandbox.claim)
         if lock := keys.read_lock(annotations.get(names.LOCK_ANNOTATION, ""), sandbox.id, *claim):
             run = annotations.get(names.RUN_SECONDS_ANNOTATION, "")
             sandbox.holder = VerifiedClaim(

@@ -1,7 +1,7 @@
 """A claim's state machine: `next_step` says what comes next.
 
 A warm claim takes Begin, FindPool, Check, Acquire, StoreIntent, Lock, HandOut and Answer.
-One of a template also takes FindTemplate.
+One of a template also takes FindTemplate, and one of a pool with the firewall ConfirmRules.
 One from a snapshot also takes FindSnapshot, MatchImage, Restore, SetUp and ConfirmRestore.
 """
 
@@ -58,6 +58,8 @@ def next_step(
     if sandbox := seen.sandbox:
         if sandbox.in_setup:
             return _in_setup(state, sandbox, intent, now)
+        if sandbox.firewall and not seen.are_rules_confirmed:
+            return steps.ConfirmRules(sandbox)
         is_unconfirmed = record.restored_boot and not seen.is_restore_confirmed
         return steps.ConfirmRestore(sandbox) if is_unconfirmed else steps.HandOut(sandbox)
     if not state.locks.is_lost(intent):

@@ -65,6 +65,13 @@ class Restore:
 
 
 @dataclass(slots=True)
+class ConfirmRules:
+    """Has the sandbox's network rules in force before its result is given, or gives the sandbox up."""
+
+    sandbox: CachedSandbox
+
+
+@dataclass(slots=True)
 class ConfirmRestore:
     """Gives up a sandbox whose container has restarted between its restore and its hand-over."""
 
@@ -190,5 +197,5 @@ _Starting = Repair | Begin | FindTemplate | FindPool | Check
 _Acquiring = Acquire | AwaitFreshCache | StoreIntent | Lock | LeaveMember | Retry
 _SettingUp = SetUp | AnnounceSetup | AwaitReady | IfUnchanged | KeepFailed | Abandon
 Restoring = FindSnapshot | MatchImage | Restore | ConfirmRestore
-Work = _Starting | _Acquiring | _SettingUp | Restoring | HandOut | Fail
+Work = _Starting | _Acquiring | _SettingUp | Restoring | ConfirmRules | HandOut | Fail
 """Every step that does not end the run."""

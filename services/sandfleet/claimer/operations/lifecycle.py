@@ -65,81 +65,81 @@ class LifecycleOperations:
 
     async def extend(self, owner: str, request: ExtendRequest) -> GetReply:
         policy, seconds = self.owners.policy(owner), request.lifetime_seconds
-        sandbox, changed = await self._change(
-            await self._target(owner, request),
+        sandbox, changed = await self.change(
+            await self.target(owner, request),
             lambda sandbox, _: extend_patch(sandbox, policy, seconds, self.now(), shorten=request.shorten),
         )
         if changed:
-            self._emit("extended", sandbox, _timers(sandbox))
-        return self._reply(sandbox)
+            self.emit("extended", sandbox, _timers(sandbox))
+        return self.reply(sandbox)
 
     async def retain(self, owner: str, request: RetainRequest) -> GetReply:
         policy, seconds = self.owners.policy(owner), math.ceil(request.paused_retention_seconds)
-        sandbox, changed = await self._change(
-            await self._target(owner, request),
+        sandbox, changed = await self.change(
+            await self.target(owner, request),
             lambda sandbox, _: retain_patch(sandbox, policy, seconds, self.now()),
         )
         if changed:
-            self._emit("extended", sandbox, f"is kept for {seconds} s after a pause, and {_timers(sandbox)}")
-        return self._reply(sandbox)
+            self.emit("extended", sandbox, f"is kept for {seconds} s after a pause, and {_timers(sandbox)}")
+        return self.reply(sandbox)
 
     async def pause(self, owner: str, request: PauseRequest) -> GetReply | PendingReply:
         policy = self.owners.policy(owner)
-        sandbox, changed = await self._change(
-            await self._target(owner, request),
+        sandbox, changed = await self.change(
+            await self.target(owner, request),
             lambda sandbox, _: pause_request_patch(sandbox, policy, request, new_pause_id(), self.now()),
         )
         if changed:
             pausing = "is to pause, and " if sandbox.paused else ""
-            self._emit("pause_requested", sandbox, pausing + _timers(sandbox))
+            self.emit("pause_requested", sandbox, pausing + _timers(sandbox))
         if request.after_seconds is not None:
-            return self._reply(sandbox)
+            return self.reply(sandbox)
         return partial(
             self._wait, sandbox, partial(has_paused, sandbox.active_pause), request.timeout_seconds
         )
 
     async def resume(self, owner: str, request: ResumeRequest) -> PendingReply:
         policy = self.owners.policy(owner)
-        sandbox, changed = await self._change(
-            await self._target(owner, request),
+        sandbox, changed = await self.change(
+            await self.target(owner, request),
             lambda sandbox, _: resume_request_patch(sandbox, policy, request, self.now()),
         )
         if changed:
-            self._emit("resume_requested", sandbox, f"is to run, and {_timers(sandbox)}")
+            self.emit("resume_requested", sandbox, f"is to run, and {_timers(sandbox)}")
         return partial(self._wait, sandbox, self.has_resumed, request.timeout_seconds)
 
     async def wake(self, target: CachedSandbox, need: WakeNeed) -> CachedSandbox:
         """A resume for a request that a gateway holds. It does not wait."""
         policy = self.owners.policy(target.owner or "")
-        sandbox, changed = await self._change(
+        sandbox, changed = await self.change(
             target, lambda sandbox, _: wake_patch(sandbox, policy, need, self.now())
         )
         if changed:
-            self._emit("wake_requested", sandbox, f"is to run for a request, and {_timers(sandbox)}")
+            self.emit("wake_requested", sandbox, f"is to run for a request, and {_timers(sandbox)}")
         return sandbox
 
     async def update(self, owner: str, request: UpdateRequest) -> PendingReply:
-        before, image = await self._target(owner, request), request.image
+        before, image = await self.target(owner, request), request.image
         if before.holder and image not in (before.holder.first_image, *before.images[:1]):
             pool = await self.pools.find(Key(HUB, before.home_namespace, before.pool), owner)
             await self.pools.check_image(pool, image)
-        sandbox, changed = await self._change(before, partial(_image_patch, image))
+        sandbox, changed = await self.change(before, partial(_image_patch, image))
         if changed:
-            self._emit("update_requested", sandbox, f"is to run {image}")
+            self.emit("update_requested", sandbox, f"is to run {image}")
         is_done = partial(_runs_image, image, before if changed else None)
         return partial(self._wait, sandbox, is_done, request.timeout_seconds)
 
     def has_resumed(self, sandbox: CachedSandbox, now: float) -> bool:
         return has_resumed(sandbox, now) and (sandbox.pause is None or self.driver.has_thawed(sandbox))
 
-    async def _target(self, owner: str, request: GetRequest) -> CachedSandbox:
+    async def target(self, owner: str, request: GetRequest) -> CachedSandbox:
         info = (await self.get(owner, request)).sandbox
         sandbox = await self.finder.find(owner, info.id)
         if not isinstance(sandbox, CachedSandbox):
             raise _has_ended(info)
         return sandbox
 
-    async def _change(
+    async def change(
         self, target: CachedSandbox, patch_for: Callable[[CachedSandbox, Json], Json]
     ) -> tuple[CachedSandbox, bool]:
         """Reads first, because a cache that lags could make a needed write look needless."""
@@ -179,7 +179,7 @@ class LifecycleOperations:
                 changed.clear()
         if seconds:
             await self.reinitializer.ensure(sandbox, give_up_at - time.monotonic())
-        return self._reply(sandbox)
+        return self.reply(sandbox)
 
     async def still_usable(self, known: CachedSandbox) -> CachedSandbox:
         sandbox, now = self.index.by_id.first(known.id), self.now()
@@ -188,10 +188,10 @@ class LifecycleOperations:
         noted = await self.finder.ending(known.owner, known.id)
         raise _has_ended(noted or (sandbox or known).ending(now, "deleted"))
 
-    def _reply(self, sandbox: CachedSandbox) -> GetReply:
+    def reply(self, sandbox: CachedSandbox) -> GetReply:
         return GetReply(sandbox=self.presenter.describe(sandbox))
 
-    def _emit(self, kind: str, sandbox: CachedSandbox, what: str) -> None:
+    def emit(self, kind: str, sandbox: CachedSandbox, what: str) -> None:
         self.events.emit(kind, f"{sandbox.key.name} {what}", **sandbox.about())
 
 

@@ -17,6 +17,7 @@ from sandfleet.claimer.model.agent_plan import SetupProblem
 from sandfleet.claimer.model.pause import Work, next_work
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.model.snapshot import CachedSnapshot, failure_of
+from sandfleet.claimer.network.pusher import Pusher
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
@@ -50,6 +51,7 @@ PATIENCE_SECONDS = 20
 # The longest that the snapshot keeper allows a save, and as long again for its turn.
 SAVE_SECONDS = 2 * MAX_SECONDS
 FREEZES_AT_ONCE_PER_OWNER = 32
+PUSH_SECONDS = 5
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.05, 5
 FIRST_RESAVE_SECONDS, LONGEST_RESAVE_SECONDS = 2, 300
 
@@ -85,6 +87,7 @@ class PauseDriver:
     snapshots: Snapshots
     agents: AgentInitializer
     preparer: Preparer
+    firewalls: Pusher
     events: Events
     spawn: Spawn
     now: Callable[[], float]
@@ -230,6 +233,7 @@ class PauseDriver:
     async def _thaw(self, sandbox: CachedSandbox) -> Outcome:
         assert sandbox.pause
         if sandbox.pod_uid and sandbox.pod_uid == sandbox.pause.pod_uid:
+            await self.firewalls.enforce(sandbox, PUSH_SECONDS)
             try:
                 async with agent_of(sandbox) as agent:
                     check_container(sandbox, agent.identity)
@@ -250,6 +254,7 @@ class PauseDriver:
         return Outcome(patches.finished_patch)
 
     async def _restore(self, sandbox: CachedSandbox) -> Outcome:
+        await self.firewalls.enforce(sandbox, PUSH_SECONDS)  # A warm Pod still has its pool's rules.
         async with agent_of(sandbox) as agent:
             identity = agent.identity
         try:

@@ -57,7 +57,7 @@ class SandboxPresenter:
                     info.state = State.UNREACHABLE
         if holder:
             info.labels, info.annotations = without_reserved(holder.labels), holder.annotations
-            info.size = sandbox.size
+            info.size, info.network = sandbox.size, sandbox.network
             if holder.snapshot:
                 info.kept, info.forked_from = Kept(), holder.forked_from
                 info.snapshot = None if holder.forked_from else holder.snapshot

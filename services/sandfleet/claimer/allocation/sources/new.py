@@ -20,6 +20,7 @@ from sandfleet.kube import Conflict, Forbidden, Key, Kube, KubeError, NotFound, 
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.resources import names
+from sandfleet.resources.sandboxes.network_rules import stored_form
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.templates import (
     InvalidSpec,
@@ -103,6 +104,8 @@ class NewSource:
             obj["spec"]["shutdownTime"] = safety_shutdown_time(deadline)
             if request.snapshot:  # Before the lock, so that its pool's files are not restored into it.
                 obj["metadata"]["annotations"][names.SNAPSHOT_ANNOTATION] = request.snapshot
+            if request.network:  # So that its Pod never runs under its pool's defaults.
+                obj["metadata"]["annotations"][names.NETWORK_ANNOTATION] = stored_form(request.network)
             if image := request.image:
                 obj["spec"]["template"] = with_image(template.pod, image)
                 obj["metadata"]["annotations"][names.FIRST_IMAGE_ANNOTATION] = images_of(template.pod)[0]

@@ -47,6 +47,7 @@ _PASSED_ON = (
     "exposeLocalhostPorts",
     "maskRequestHost",
     "httpsPorts",
+    "network",
 )
 
 

@@ -1,0 +1,39 @@
+"""The parts that deal with firewalls, and who among them hears of what."""
+
+from dataclasses import dataclass
+
+from sandfleet.claimer.network.denials import Denials
+from sandfleet.claimer.network.keeper import FirewallKeeper
+from sandfleet.claimer.network.pusher import Pusher
+from sandfleet.claimer.network.sources import Sources
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
+from sandfleet.kube import clock
+from sandfleet.resources.keys.agent_keys import AgentKeys
+from sandfleet.runtime.http.hardening import raise_open_files_limit
+from sandfleet.runtime.runtime import Runtime
+
+WORKERS = 128  # Each may wait for a firewall.
+
+
+@dataclass(frozen=True)
+class Firewalls:
+    pusher: Pusher
+    keeper: FirewallKeeper
+    denials: Denials
+
+
+def start_firewalls(runtime: Runtime[ClaimerSettings], index: SandboxIndex, keys: AgentKeys) -> Firewalls:
+    raise_open_files_limit()
+    pusher = Pusher(index, Sources(), keys)
+    keeper = FirewallKeeper(index, pusher, runtime.events, clock.now)
+    denials = Denials(keys, runtime.events, runtime.spawn, clock.now)
+    loop = runtime.reconciler(
+        keeper.reconcile, name="firewalls", keys=keeper.keys, workers=WORKERS, now=clock.now
+    )
+    keeper.due.connect(loop.enqueue)
+    keeper.due_within.connect(loop.enqueue_within)
+    for part in (pusher, keeper, denials):
+        index.cache.on_change(part.on_sandbox_change)
+    runtime.spawn(loop.run())
+    return Firewalls(pusher, keeper, denials)

@@ -1,0 +1,77 @@
+"""update-network and denials."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.network.denials import Denials
+from sandfleet.claimer.network.pusher import Pusher
+from sandfleet.claimer.operations.lifecycle import LifecycleOperations, PendingReply
+from sandfleet.egress.caller import FirewallError
+from sandfleet.kube import Json
+from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.network_verbs import DenialsReply, DenialsRequest, UpdateNetworkRequest
+from sandfleet.messages.replies import GetReply
+from sandfleet.resources import names
+from sandfleet.resources.sandboxes.network_rules import stored_form
+from sandfleet.resources.sandboxes.pauses import annotating
+
+PUSH_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class NetworkOperations:
+    lifecycle: LifecycleOperations
+    pusher: Pusher
+    reader: Denials
+
+    async def update(self, owner: str, request: UpdateNetworkRequest) -> GetReply | PendingReply:
+        """The write comes first, so that any claimer goes on with the push, and any later Pod gets it."""
+        lifecycle, rules = self.lifecycle, request.network
+        target = await lifecycle.target(owner, request)
+        if not target.firewall:
+            if rules.needs_firewall:
+                raise _no_firewall("network", target)
+            return lifecycle.reply(target)
+        sandbox, changed = await lifecycle.change(target, partial(_rules_patch, stored_form(rules)))
+        if changed:
+            lifecycle.emit("network_updated", sandbox, "has new network rules")
+        return partial(self._enforce, sandbox)
+
+    async def denials(self, owner: str, request: DenialsRequest) -> PendingReply:
+        sandbox = await self.lifecycle.still_usable(await self.lifecycle.target(owner, request))
+        if not sandbox.firewall:
+            raise _no_firewall("denials", sandbox)
+        return partial(self._read, sandbox)
+
+    async def _enforce(self, sandbox: CachedSandbox) -> GetReply:
+        try:
+            await self.pusher.enforce(sandbox, PUSH_SECONDS)
+        except SandfleetError as error:
+            message = f"sandbox {sandbox.id}: {error.message}. They are stored, and the claimers keep trying"
+            raise SandfleetError(error.code, message) from error
+        return self.lifecycle.reply(await self.lifecycle.still_usable(sandbox))
+
+    async def _read(self, sandbox: CachedSandbox) -> DenialsReply:
+        if not (pod := sandbox.firewall_pod):
+            message = f"sandbox {sandbox.id} has no Pod now; its earlier denials are egress_denied events"
+            raise SandfleetError(Code.WRONG_STATE, message)
+        try:
+            reply = await self.reader.read(pod, unreported=False)
+        except FirewallError as error:
+            raise SandfleetError(Code.UNAVAILABLE, f"sandbox {sandbox.id}: {error}") from error
+        if reply is None:
+            raise SandfleetError(Code.UNAVAILABLE, f"the firewall of sandbox {sandbox.id} is busy")
+        return reply
+
+
+def _rules_patch(stored: str, _: CachedSandbox, whole: Json) -> Json:
+    is_same = whole["metadata"].get("annotations", {}).get(names.NETWORK_ANNOTATION) == stored
+    return {} if is_same else annotating({names.NETWORK_ANNOTATION: stored})
+
+
+def _no_firewall(field: str, sandbox: CachedSandbox) -> SandfleetError:
+    message = (
+        f"{field}: sandbox {sandbox.id} is of pool {sandbox.pool}, and lacks the firewall (spec.firewall)"
+    )
+    return SandfleetError(Code.INVALID, message)
