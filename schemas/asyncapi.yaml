@@ -424,6 +424,108 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  createSecret:
+    address: sandfleet.api.create-secret.{owner}
+    parameters:
+      owner: {}
+    messages:
+      CreateSecretRequest:
+        payload:
+          $ref: messages/CreateSecretRequest.json
+  createSecretReply:
+    address: null
+    messages:
+      SecretReply:
+        payload:
+          $ref: messages/SecretReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  updateSecret:
+    address: sandfleet.api.update-secret.{owner}
+    parameters:
+      owner: {}
+    messages:
+      UpdateSecretRequest:
+        payload:
+          $ref: messages/UpdateSecretRequest.json
+  updateSecretReply:
+    address: null
+    messages:
+      SecretReply:
+        payload:
+          $ref: messages/SecretReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  secret:
+    address: sandfleet.api.secret.{owner}
+    parameters:
+      owner: {}
+    messages:
+      SecretRequest:
+        payload:
+          $ref: messages/SecretRequest.json
+  secretReply:
+    address: null
+    messages:
+      SecretReply:
+        payload:
+          $ref: messages/SecretReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  secrets:
+    address: sandfleet.api.secrets.{owner}
+    parameters:
+      owner: {}
+    messages:
+      SecretsRequest:
+        payload:
+          $ref: messages/SecretsRequest.json
+  secretsReply:
+    address: null
+    messages:
+      SecretsReply:
+        payload:
+          $ref: messages/SecretsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  deleteSecret:
+    address: sandfleet.api.delete-secret.{owner}
+    parameters:
+      owner: {}
+    messages:
+      SecretRequest:
+        payload:
+          $ref: messages/SecretRequest.json
+  deleteSecretReply:
+    address: null
+    messages:
+      SecretReply:
+        payload:
+          $ref: messages/SecretReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  seal:
+    address: sandfleet.api.seal.{owner}
+    parameters:
+      owner: {}
+    messages:
+      SealRequest:
+        payload:
+          $ref: messages/SealRequest.json
+  sealReply:
+    address: null
+    messages:
+      SealReply:
+        payload:
+          $ref: messages/SealReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
   adminList:
     address: sandfleet.admin.list
     messages:
@@ -850,6 +952,48 @@ operations:
     reply:
       channel:
         $ref: '#/channels/cancelAnnouncementReply'
+  createSecret:
+    action: receive
+    channel:
+      $ref: '#/channels/createSecret'
+    reply:
+      channel:
+        $ref: '#/channels/createSecretReply'
+  updateSecret:
+    action: receive
+    channel:
+      $ref: '#/channels/updateSecret'
+    reply:
+      channel:
+        $ref: '#/channels/updateSecretReply'
+  secret:
+    action: receive
+    channel:
+      $ref: '#/channels/secret'
+    reply:
+      channel:
+        $ref: '#/channels/secretReply'
+  secrets:
+    action: receive
+    channel:
+      $ref: '#/channels/secrets'
+    reply:
+      channel:
+        $ref: '#/channels/secretsReply'
+  deleteSecret:
+    action: receive
+    channel:
+      $ref: '#/channels/deleteSecret'
+    reply:
+      channel:
+        $ref: '#/channels/deleteSecretReply'
+  seal:
+    action: receive
+    channel:
+      $ref: '#/channels/seal'
+    reply:
+      channel:
+        $ref: '#/channels/sealReply'
   adminList:
     action: receive
     channel:

@@ -199,7 +199,7 @@ async def test_what_sandfleet_cannot_do_is_refused_by_name(world, sdk):
     await world.apply_pool(0, "agentless")
     sandbox = await done(sdk.create())
     prefix = sdk.__name__.removesuffix("Sandbox")
-    volume, secret = (getattr(e2b, prefix + name) for name in ("Volume", "Secret"))
+    volume = getattr(e2b, prefix + "Volume")
 
     for words, call in {
         "does not run the agent": lambda: sdk.create("agentless"),
@@ -211,7 +211,6 @@ async def test_what_sandfleet_cannot_do_is_refused_by_name(world, sdk):
         "pausedRetentionSeconds": lambda: sandbox.set_paused_retention(60),
         "neither memory nor processes": lambda: sandbox.create_snapshot(mode="full"),
         "deleting a pool's template": lambda: sdk.delete_snapshot("base"),
-        "the secrets API": lambda: secret.create("mine", "value"),
         "the volumes API": lambda: volume.create("mine"),
     }.items():
         with pytest.raises(Exception, match=re.escape(words)):

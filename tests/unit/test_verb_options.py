@@ -15,6 +15,7 @@ from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.code import AsyncContexts
 from sandfleet.client.files import AsyncFiles
 from sandfleet.client.options import options_of
+from sandfleet.client.secrets import AsyncSecrets, Secrets
 from sandfleet.client.sync import Admin, Contexts, Files, Templates
 from sandfleet.client.templates.calls import AsyncTemplates
 from sandfleet.messages.verbs import ADMIN_VERBS, VERBS
@@ -33,6 +34,7 @@ CLASSES = [
         AsyncFiles,
         AsyncContexts,
         AsyncTemplates,
+        AsyncSecrets,
     ),
 ]
 
@@ -91,6 +93,7 @@ def test_the_blocking_client_has_every_call_of_the_asyncio_one():
     assert public_members(AsyncFiles).keys() == public_members(Files).keys()
     assert public_members(AsyncContexts).keys() == public_members(Contexts).keys()
     assert public_members(AsyncTemplates).keys() == public_members(Templates).keys()
+    assert public_members(AsyncSecrets).keys() == public_members(Secrets).keys()
 
 
 def test_the_help_lists_every_command_under_a_job():

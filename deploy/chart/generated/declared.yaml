@@ -47,6 +47,15 @@ services:
         verbs:
         - get
       - apiGroups:
+        - sandfleet.io
+        resources:
+        - secretsets
+        verbs:
+        - get
+        - list
+        - create
+        - patch
+      - apiGroups:
         - cluster.clusterpedia.io
         resources:
         - pediaclusters
@@ -154,6 +163,14 @@ services:
       - get
       resourceNames:
       - sandfleet-agent-keys
+    - apiGroups:
+      - ''
+      resources:
+      - secrets
+      verbs:
+      - get
+      resourceNames:
+      - sandfleet-sealing-keys
     - apiGroups:
       - ''
       resources:
@@ -1612,6 +1629,13 @@ services:
         - list
         - watch
       - apiGroups:
+        - sandfleet.io
+        resources:
+        - secretsets
+        verbs:
+        - list
+        - watch
+      - apiGroups:
         - agents.kruise.io
         resources:
         - globaltrafficpolicies
@@ -1843,14 +1867,15 @@ secretPolicy:
         == ['secrets'] && rule.verbs == ['get'] && has(rule.resourceNames) && size(rule.resourceNames)
         > 0 && rule.resourceNames.all(name, !(name in ['sandfleet-signing-keys', 'sandfleet-nats-users',
         'sandfleet-nats-tenants', 'sandfleet-nats-tls', 'sandfleet-nats-store', 'sandfleet-postgresql',
-        'sandfleet-search-tls', 'sandfleet-api-keys', 'sandfleet-agent-keys', 'GIVEN_SECRETS'])
-        && !name.startsWith('sh.helm.')))
+        'sandfleet-search-tls', 'sandfleet-api-keys', 'sandfleet-agent-keys', 'sandfleet-sealing-keys',
+        'GIVEN_SECRETS']) && !name.startsWith('sh.helm.')))
       message: 'that Secret is one of Sandfleet''s own: name another'
       reason: Forbidden
     - expression: 'request.resource.resource == ''roles'' || (request.resource.resource
-        == ''secrets'' ? object.metadata.name == ''sandfleet-agent-keys'' && object.type
-        == ''Opaque'' : request.resource.resource == ''pods'' && request.operation
-        == ''UPDATE'' && object.spec == oldObject.spec)'
+        == ''secrets'' ? object.type == ''Opaque'' && (object.metadata.name == ''sandfleet-agent-keys''
+        || object.metadata.name == ''sandfleet-sealing-keys'' && request.userInfo.username
+        == ''system:serviceaccount:RELEASE_NAMESPACE:sandfleet-claimer'') : request.resource.resource
+        == ''pods'' && request.operation == ''UPDATE'' && object.spec == oldObject.spec)'
       message: 'this namespace holds the system''s keys: use another'
       reason: Forbidden
 - apiVersion: admissionregistration.k8s.io/v1
@@ -1935,6 +1960,7 @@ crds:
 - templatebuilds.sandfleet.io
 - poolautoscalers.agents.kruise.io
 - announcements.sandfleet.io
+- secretsets.sandfleet.io
 - trafficpolicies.agents.kruise.io
 - globaltrafficpolicies.agents.kruise.io
 - pediaclusters.cluster.clusterpedia.io

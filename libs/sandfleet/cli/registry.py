@@ -33,6 +33,7 @@ COMMANDS_BY_JOB = {
     "Save and copy sandboxes": dict.fromkeys(
         ("snapshot", "snapshots", "delete-snapshot", "fork"), "sandboxes.snapshots"
     ),
+    "Use keys without holding them": {"secrets": "sandboxes.secrets"},
     "Bring your own environment": {"template": "sandboxes.templates"},
     "Watch and troubleshoot": {
         "status": "observe.status",
@@ -48,6 +49,7 @@ COMMANDS_BY_JOB = {
         "owners": "access.owners",
         "keys": "access.api_keys",
         "signing-keys": "access.signing_keys",
+        "sealing-keys": "access.sealing_keys",
         "nats-env": "access.nats_env",
     },
     "Install and run": {
@@ -67,6 +69,8 @@ WITH_SUBCOMMANDS = (
     "owners",
     "keys",
     "signing-keys",
+    "sealing-keys",
+    "secrets",
     "shards",
     "dev",
 )

@@ -37,6 +37,7 @@ from sandfleet.messages.replies import (
     Step,
 )
 from sandfleet.messages.requests import MAX_RETENTION_SECONDS as FOREVER
+from sandfleet.messages.secrets import SecretInfo
 from sandfleet.messages.snapshots import SnapshotInfo
 from sandfleet.messages.templates import BuildInfo, TagInfo, TemplateInfo
 from sandfleet.messages.templates import LogEntry as BuildLogEntry
@@ -89,6 +90,7 @@ __all__ = [
     "Sandbox",
     "SandboxInfo",
     "SandfleetError",
+    "SecretInfo",
     "SetupFailed",
     "SnapshotInfo",
     "State",

@@ -34,6 +34,7 @@ from sandfleet.client.options import (
     request_fields,
 )
 from sandfleet.client.sandbox import AsyncSandbox, PendingClaim
+from sandfleet.client.secrets import AsyncSecrets
 from sandfleet.client.snapshots import Fork, Progress, fork, take_snapshot
 from sandfleet.client.templates.calls import AsyncTemplates
 from sandfleet.messages.announcements import (
@@ -102,6 +103,7 @@ class AsyncClient:
         self._epochs: dict[str, str] = {}
         self._batches: set[asyncio.Task[None]] = set()
         self.admin = AsyncAdmin(self._link)
+        self.secrets = AsyncSecrets(self._link)
         self.templates = AsyncTemplates(self._link)
 
     async def __aenter__(self) -> Self:

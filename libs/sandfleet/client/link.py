@@ -15,6 +15,7 @@ from sandfleet.client.connection import as_sandfleet_error, connect
 from sandfleet.messages import subjects
 from sandfleet.messages.announcements import AnnouncementsReply, AnnouncementsRequest
 from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
+from sandfleet.messages.placeholders import check_placeholders, literals_in, with_values
 from sandfleet.messages.replies import ClaimResult, ListReply, PoolsReply, ReleaseReply, Reply, SandboxInfo
 from sandfleet.messages.requests import (
     ClaimRequest,
@@ -25,7 +26,8 @@ from sandfleet.messages.requests import (
     WaitingRequest,
     check_size,
 )
-from sandfleet.messages.snapshots import SnapshotsReply, SnapshotsRequest
+from sandfleet.messages.secrets import SealReply, SealRequest, SecretsReply, SecretsRequest
+from sandfleet.messages.snapshots import ForkRequest, SnapshotsReply, SnapshotsRequest
 from sandfleet.messages.templates import BuildsReply, PagedRequest, TemplatesReply
 from sandfleet.messages.verbs import service_of, subject_of
 
@@ -40,8 +42,16 @@ REQUEST_SECONDS = (3, 10, 30)
 
 R = TypeVar("R", bound=Reply)
 P = TypeVar(
-    "P", bound=ListReply | PoolsReply | SnapshotsReply | TemplatesReply | BuildsReply | AnnouncementsReply
+    "P",
+    bound=ListReply
+    | PoolsReply
+    | SnapshotsReply
+    | TemplatesReply
+    | BuildsReply
+    | AnnouncementsReply
+    | SecretsReply,
 )
+WithRules = TypeVar("WithRules", ClaimRequest, ForkRequest)
 
 log = logging.getLogger("sandfleet.client")
 
@@ -89,7 +99,7 @@ class Link:
         self, request: ClaimRequest, *, is_repeatable: bool, was_served: bool = False
     ) -> ClaimResult:
         """If it is cancelled, so is the claim, unless an earlier caller has its sandbox."""
-        bus = await self.connected()
+        bus, request = await self.connected(), await self.sealed(request)
         try:
             async with asyncio.timeout(request.timeout_seconds + ANSWER_GRACE_SECONDS):
                 return await self._submit(bus, request)
@@ -105,10 +115,24 @@ class Link:
             message = f"claim {request.id} got no answer. Is a claimer ready? See `sandfleet status`."
             raise SandfleetError(Code.UNAVAILABLE, message) from None
 
+    async def sealed(self, request: WithRules) -> WithRules:
+        """With placeholders for its headers' literal values, since a claim is stored in a stream."""
+        if request.network and (literals := literals_in(request.network)):
+            reply = await self.ask("seal", SealRequest.check({"values": literals}), SealReply)
+            network = with_values(request.network, dict(zip(literals, reply.placeholders, strict=True)))
+            request = request.model_copy(update={"network": network})
+        check_placeholders(request.network)
+        return request
+
     async def pages(
         self,
         verb: str,
-        request: ListRequest | PoolsRequest | SnapshotsRequest | PagedRequest | AnnouncementsRequest,
+        request: ListRequest
+        | PoolsRequest
+        | SnapshotsRequest
+        | PagedRequest
+        | AnnouncementsRequest
+        | SecretsRequest,
         reply_type: type[P],
     ) -> AsyncIterator[P]:
         while True:

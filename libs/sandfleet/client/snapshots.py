@@ -72,7 +72,7 @@ async def fork(
     link: Link, fields: dict[str, Any], on_progress: Progress, adopt: Callable[[ClaimResult], S]
 ) -> Fork[S]:
     """If it is cancelled, its children are released, unless the caller has an id by which to ask again."""
-    request = ForkRequest.check(_repeatable(fields, "f"))
+    request = await link.sealed(ForkRequest.check(_repeatable(fields, "f")))
     try:
         while not (reply := await link.ask("fork", request, ForkReply)).done:
             if on_progress:

@@ -7,7 +7,7 @@ import inspect
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from datetime import datetime
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from pydantic import PrivateAttr
 
@@ -16,6 +16,7 @@ from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.aio import AsyncClient
 from sandfleet.client.background import BACKGROUND
 from sandfleet.client.batch import AsyncBatch, BatchResult
+from sandfleet.client.blocking import Method, blocking
 from sandfleet.client.claiming import ClaimedSandbox
 from sandfleet.client.code import AsyncContexts, CodeOptions, Execution
 from sandfleet.client.commands import Command, CommandInfo, RunOptions, StartOptions
@@ -35,6 +36,7 @@ from sandfleet.client.options import (
 )
 from sandfleet.client.process import AsyncProcess, CommandResult, Output
 from sandfleet.client.sandbox import AsyncSandbox
+from sandfleet.client.secrets import Secrets
 from sandfleet.client.snapshots import Fork, Progress
 from sandfleet.client.templates.calls import AsyncTemplates
 from sandfleet.messages.errors import Code, SandfleetError
@@ -45,21 +47,10 @@ from sandfleet.messages.templates import LogEntry as BuildLogEntry
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_Method = Callable[Concatenate[Any, P], T]
 
 
-def _blocking(method: _Method[P, Coroutine[Any, Any, T]]) -> _Method[P, T]:
-    """Returns a method that calls `method` on `self._async` and waits, with its parameters and docstring."""
-
-    @functools.wraps(method)
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        return self._run(lambda: method(self._async, *args, **kwargs))
-
-    return call
-
-
-def _blocking_for_sandbox(method: _Method[P, Coroutine[Any, Any, AsyncSandbox]]) -> _Method[P, "Sandbox"]:
-    """Like `_blocking`, for a method of the client that returns a sandbox."""
+def _blocking_for_sandbox(method: Method[P, Coroutine[Any, Any, AsyncSandbox]]) -> Method[P, "Sandbox"]:
+    """Like `blocking`, for a method of the client that returns a sandbox."""
 
     @functools.wraps(method)
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> "Sandbox":
@@ -111,17 +102,17 @@ class Files:
     def upload_url(self, path: str, *, lifetime_seconds: float = DEFAULT_URL_SECONDS) -> str:
         return self._async.upload_url(path, lifetime_seconds=lifetime_seconds)
 
-    read = _blocking(AsyncFiles.read)
-    write = _blocking(AsyncFiles.write)
-    write_many = _blocking(AsyncFiles.write_many)
-    upload = _blocking(AsyncFiles.upload)
-    download = _blocking(AsyncFiles.download)
-    stat = _blocking(AsyncFiles.stat)
-    exists = _blocking(AsyncFiles.exists)
-    make_directory = _blocking(AsyncFiles.make_directory)
-    move = _blocking(AsyncFiles.move)
-    remove = _blocking(AsyncFiles.remove)
-    list = _blocking(AsyncFiles.list)
+    read = blocking(AsyncFiles.read)
+    write = blocking(AsyncFiles.write)
+    write_many = blocking(AsyncFiles.write_many)
+    upload = blocking(AsyncFiles.upload)
+    download = blocking(AsyncFiles.download)
+    stat = blocking(AsyncFiles.stat)
+    exists = blocking(AsyncFiles.exists)
+    make_directory = blocking(AsyncFiles.make_directory)
+    move = blocking(AsyncFiles.move)
+    remove = blocking(AsyncFiles.remove)
+    list = blocking(AsyncFiles.list)
 
 
 class Contexts:
@@ -131,10 +122,10 @@ class Contexts:
         self._run = client._run
         self._async = contexts
 
-    create = _blocking(AsyncContexts.create)
-    restart = _blocking(AsyncContexts.restart)
-    remove = _blocking(AsyncContexts.remove)
-    list = _blocking(AsyncContexts.list)
+    create = blocking(AsyncContexts.create)
+    restart = blocking(AsyncContexts.restart)
+    remove = blocking(AsyncContexts.remove)
+    list = blocking(AsyncContexts.list)
 
 
 @documented_like(AsyncProcess)
@@ -160,12 +151,12 @@ class Process:
     def output(self, *, follow: bool = True) -> Iterator[Output]:
         return self._client._iterate(self._async.output(follow=follow))
 
-    wait = _blocking(AsyncProcess.wait)
-    write = _blocking(AsyncProcess.write)
-    close_input = _blocking(AsyncProcess.close_input)
-    resize = _blocking(AsyncProcess.resize)
-    send_signal = _blocking(AsyncProcess.send_signal)
-    kill = _blocking(AsyncProcess.kill)
+    wait = blocking(AsyncProcess.wait)
+    write = blocking(AsyncProcess.write)
+    close_input = blocking(AsyncProcess.close_input)
+    resize = blocking(AsyncProcess.resize)
+    send_signal = blocking(AsyncProcess.send_signal)
+    kill = blocking(AsyncProcess.kill)
 
 
 @documented_like(AsyncSandbox)
@@ -304,8 +295,8 @@ class Admin:
         self._run = client._run
         self._async = admin
 
-    release = _blocking(AsyncAdmin.release)
-    list = _blocking(AsyncAdmin.list)
+    release = blocking(AsyncAdmin.release)
+    list = blocking(AsyncAdmin.list)
 
 
 @documented_like(AsyncTemplates)
@@ -322,19 +313,19 @@ class Templates:
     ) -> Iterator[BuildLogEntry]:
         return self._client._iterate(self._async.logs(build, follow=follow, namespace=namespace))
 
-    build = _blocking(AsyncTemplates.build)
-    start_build = _blocking(AsyncTemplates.start_build)
-    wait = _blocking(AsyncTemplates.wait)
-    get_build = _blocking(AsyncTemplates.get_build)
-    cancel = _blocking(AsyncTemplates.cancel)
-    get = _blocking(AsyncTemplates.get)
-    exists = _blocking(AsyncTemplates.exists)
-    builds = _blocking(AsyncTemplates.builds)
-    tags = _blocking(AsyncTemplates.tags)
-    tag = _blocking(AsyncTemplates.tag)
-    untag = _blocking(AsyncTemplates.untag)
-    delete = _blocking(AsyncTemplates.delete)
-    list = _blocking(AsyncTemplates.list)
+    build = blocking(AsyncTemplates.build)
+    start_build = blocking(AsyncTemplates.start_build)
+    wait = blocking(AsyncTemplates.wait)
+    get_build = blocking(AsyncTemplates.get_build)
+    cancel = blocking(AsyncTemplates.cancel)
+    get = blocking(AsyncTemplates.get)
+    exists = blocking(AsyncTemplates.exists)
+    builds = blocking(AsyncTemplates.builds)
+    tags = blocking(AsyncTemplates.tags)
+    tag = blocking(AsyncTemplates.tag)
+    untag = blocking(AsyncTemplates.untag)
+    delete = blocking(AsyncTemplates.delete)
+    list = blocking(AsyncTemplates.list)
 
 
 @documented_like(AsyncClient)
@@ -376,6 +367,11 @@ class Client:
         """The calls that build and manage the owner's templates."""
         return Templates(self, self._async.templates)
 
+    @property
+    def secrets(self) -> Secrets:
+        """The calls that manage the owner's secrets."""
+        return Secrets(self._run, self._async.secrets)
+
     get = _blocking_for_sandbox(AsyncClient.get)
     extend = _blocking_for_sandbox(AsyncClient.extend)
     retain = _blocking_for_sandbox(AsyncClient.retain)
@@ -383,18 +379,18 @@ class Client:
     resume = _blocking_for_sandbox(AsyncClient.resume)
     update = _blocking_for_sandbox(AsyncClient.update)
     update_network = _blocking_for_sandbox(AsyncClient.update_network)
-    denials = _blocking(AsyncClient.denials)
-    explain = _blocking(AsyncClient.explain)
-    release = _blocking(AsyncClient.release)
-    pools = _blocking(AsyncClient.pools)
-    snapshot = _blocking(AsyncClient.snapshot)
-    snapshots = _blocking(AsyncClient.snapshots)
-    delete_snapshot = _blocking(AsyncClient.delete_snapshot)
-    expect = _blocking(AsyncClient.expect)
-    announcement = _blocking(AsyncClient.announcement)
-    announcements = _blocking(AsyncClient.announcements)
-    wait_for_announcement = _blocking(AsyncClient.wait_for_announcement)
-    cancel_announcement = _blocking(AsyncClient.cancel_announcement)
+    denials = blocking(AsyncClient.denials)
+    explain = blocking(AsyncClient.explain)
+    release = blocking(AsyncClient.release)
+    pools = blocking(AsyncClient.pools)
+    snapshot = blocking(AsyncClient.snapshot)
+    snapshots = blocking(AsyncClient.snapshots)
+    delete_snapshot = blocking(AsyncClient.delete_snapshot)
+    expect = blocking(AsyncClient.expect)
+    announcement = blocking(AsyncClient.announcement)
+    announcements = blocking(AsyncClient.announcements)
+    wait_for_announcement = blocking(AsyncClient.wait_for_announcement)
+    cancel_announcement = blocking(AsyncClient.cancel_announcement)
 
     def fork(
         self,

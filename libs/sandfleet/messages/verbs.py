@@ -10,6 +10,7 @@ from sandfleet.messages import (
     templates,
     uploads,
 )
+from sandfleet.messages.secrets import SECRET_VERBS
 
 Bodies = tuple[type[requests.Request], type[replies.Reply]]
 
@@ -48,7 +49,7 @@ UPLOAD_VERBS: dict[str, Bodies] = {
     "upload-part": (uploads.UploadPartRequest, uploads.UploadPartReply),
 }
 VERBS_BY_SERVICE = {
-    "claimer": VERBS | ADMIN_VERBS,
+    "claimer": VERBS | SECRET_VERBS | ADMIN_VERBS,
     "snapshot-keeper": UPLOAD_VERBS,
     "template-builder": templates.TEMPLATE_VERBS,
 }

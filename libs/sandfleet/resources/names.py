@@ -15,6 +15,7 @@ TRAFFIC_POLICIES = Resource(GROUP, "v1alpha1", "trafficpolicies")
 GLOBAL_TRAFFIC_POLICIES = Resource(GROUP, "v1alpha1", "globaltrafficpolicies")
 ANNOUNCEMENTS = Resource("sandfleet.io", "v1alpha1", "announcements")
 SANDBOX_OWNERS = Resource("sandfleet.io", "v1alpha1", "sandboxowners")
+SECRET_SETS = Resource("sandfleet.io", "v1alpha1", "secretsets")
 TEMPLATES = Resource("sandfleet.io", "v1alpha1", "templates")
 TEMPLATE_BUILDS = Resource("sandfleet.io", "v1alpha1", "templatebuilds")
 

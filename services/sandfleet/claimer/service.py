@@ -49,6 +49,7 @@ from sandfleet.claimer.operations.wakes import Wakes
 from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
 from sandfleet.claimer.scheduling.stock import Stock
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
+from sandfleet.claimer.secrets import wiring as secrets_wiring
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.clusters import ClusterSelection
 from sandfleet.claimer.state.demand import DemandMeter
@@ -94,6 +95,7 @@ from sandfleet.resources.names import (
     SANDBOX_SETS,
     SANDBOX_TEMPLATES,
     SANDBOXES,
+    SECRET_SETS,
     TEMPLATE_BUILDS,
 )
 from sandfleet.resources.sandboxes.announcement import Announcement
@@ -222,6 +224,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         "announcement": announcing.get,
         "announcements": announcing.list_announcements,
         "cancel-announcement": announcing.cancel,
+        **secrets_wiring.wire(runtime, owners),
         "admin.list": queries.list_for_admin,
         "admin.release": replace(releases, by_whom=" by an administrator").force,
     }
@@ -380,7 +383,7 @@ SERVICE = Service(
     reconciles=True,
     caches=(
         *(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS, NODES),
-        *(CHECKPOINTS, ANNOUNCEMENTS, TEMPLATE_BUILDS),
+        *(CHECKPOINTS, ANNOUNCEMENTS, TEMPLATE_BUILDS, SECRET_SETS),
     ),
     rules=(
         Rule(SANDBOXES, ("get", "list", "create", "patch", "delete")),
@@ -393,11 +396,13 @@ SERVICE = Service(
         Rule(SANDBOX_OWNERS, ("get",)),
         Rule(CHECKPOINTS, ("get", "list", "create", "patch", "delete")),
         Rule(ANNOUNCEMENTS, ("get", "create", "patch", "delete")),
+        secrets_wiring.RULE,
         Rule(TEMPLATE_BUILDS, ("get", "list")),
         Rule(PODS, ("get",)),  # For the digest of the image onto which a snapshot is to be restored.
     ),
     system_rights=(
         Rule(SECRETS, ("get",), names=(SECRET_NAME,)),
+        secrets_wiring.SYSTEM_RULE,
         Rule(SECRETS, ("create",)),
         Rule(CONFIG_MAPS, ("get", "patch"), names=(RELEASES_CONFIG_MAP,)),
         Rule(CONFIG_MAPS, ("create",)),

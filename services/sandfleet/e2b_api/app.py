@@ -18,6 +18,7 @@ from sandfleet.e2b_api.caller import Caller, Wait
 from sandfleet.e2b_api.errors import ApiError, unsupported
 from sandfleet.e2b_api.keys import Keys
 from sandfleet.e2b_api.sandboxes import Sandboxes
+from sandfleet.e2b_api.secrets import Secrets
 from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.e2b_api.templates import upload_links
 from sandfleet.e2b_api.templates.calls import Templates
@@ -80,9 +81,22 @@ _UPLOAD_CALLS: Routes = (
     ("GET", "/templates/{id}/files/{hash}", Uploads.upload_link),
     ("PUT", upload_links.PATH, Uploads.upload),
 )
-_CALLS = ((Sandboxes, _SANDBOX_CALLS), (Templates, _TEMPLATE_CALLS), (Uploads, _UPLOAD_CALLS))
+_SECRET_CALLS: Routes = (
+    ("POST", "/secrets", Secrets.create_secret),
+    ("GET", "/secrets", Secrets.list_secrets),
+    ("GET", "/secrets/{id}", Secrets.describe_secret),
+    ("POST", "/secrets/{id}", Secrets.update_secret),
+    ("DELETE", "/secrets/{id}", Secrets.delete_secret),
+)
+_CALLS = (
+    (Secrets, _SECRET_CALLS),
+    (Sandboxes, _SANDBOX_CALLS),
+    (Templates, _TEMPLATE_CALLS),
+    (Uploads, _UPLOAD_CALLS),
+)
 _SERVED_BY: dict[object, str] = {
     Sandboxes: "claimer",
+    Secrets: "claimer",
     Templates: "template-builder",
     Uploads: "snapshot-keeper",
 }
@@ -91,7 +105,6 @@ _LACKING = {
     "logs": "a build's log by time (its status has the log by offset)",
     "default-templates": "a list of default templates (the list of templates has the pools)",
     "volumes": "the volumes API (mount a PersistentVolume by its name)",
-    "secrets": "the secrets API",
     "teams": "teams or team metrics (Prometheus has the numbers of sandboxes and claims)",
     "record": "a sandbox's record (`sandfleet get` shows when and why one ended)",
 }

@@ -10,6 +10,7 @@ from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.kube import HUB
 from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
+from sandfleet.messages.secrets import SECRET_VERBS
 from sandfleet.messages.templates import TEMPLATE_VERBS
 from sandfleet.messages.verbs import UPLOAD_VERBS
 from sandfleet.resources.keys.api_keys import API_KEYS
@@ -36,6 +37,7 @@ VERBS = (
     "snapshots",
     "delete-snapshot",
     "fork",
+    *SECRET_VERBS,
     *TEMPLATE_VERBS,
     *UPLOAD_VERBS,
 )

@@ -30,6 +30,7 @@ WATCHED = (
     names.TEMPLATE_BUILDS,
     names.POOL_AUTOSCALERS,
     names.ANNOUNCEMENTS,
+    names.SECRET_SETS,
     names.TRAFFIC_POLICIES,
     names.GLOBAL_TRAFFIC_POLICIES,
     names.PEDIA_CLUSTERS,

@@ -1,15 +1,17 @@
 """The SandboxOwners through which the commands limit an owner and revoke its tokens."""
 
 import asyncio
+import contextlib
 import hashlib
 import secrets
 import time
 
-from sandfleet.kube import Json, Kube
+from sandfleet.kube import Json, Kube, NotFound, NotServed
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
 from sandfleet.resources.keys.revocation import EVERY_NAMESPACE, Revocations
-from sandfleet.resources.names import SANDBOX_OWNERS, SANDBOXES
+from sandfleet.resources.keys.sealing import secret_set_name
+from sandfleet.resources.names import SANDBOX_OWNERS, SANDBOXES, SECRET_SETS
 
 # For a new tenant or key, where neither it nor the default policy has a limit.
 FALLBACK_MAX_SANDBOXES = 100
@@ -40,6 +42,15 @@ async def set_fields(hub: Kube, owner: str, fields: Json) -> Json:
     kind = {"apiVersion": SANDBOX_OWNERS.api_version, "kind": "SandboxOwner"}
     await hub.create(SANDBOX_OWNERS, kind | {"metadata": {"name": name}, "spec": fields})
     return fields
+
+
+async def delete_secrets(hub: Kube, owner: str) -> bool:
+    """Or they would pass to whoever is given the name next. Its sealed placeholders lose their key too."""
+    with contextlib.suppress(NotFound, NotServed):
+        if found := await hub.get(SECRET_SETS, "", name := secret_set_name(owner)):
+            await hub.delete(SECRET_SETS, "", name, uid=found["metadata"]["uid"])
+            return True
+    return False
 
 
 def revoking(namespace: str = EVERY_NAMESPACE) -> Json:

@@ -195,7 +195,7 @@ async def remove(
     nats_pid_file: PidFile = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
 ) -> None:
-    """Close a tenant's account, and revoke its E2B keys and its sandboxes' tokens. The sandboxes stay."""
+    """Close a tenant's account, revoke its E2B keys and tokens, and delete its secrets. Sandboxes stay."""
     keys = [each for each, key in (await read_keys(hub, system_namespace)).items() if key.owner == owner]
     if owner not in await tenant_store.read_tenants(hub, system_namespace):
         # An earlier try may have failed to.
@@ -204,6 +204,8 @@ async def remove(
             raise SandfleetError(Code.NOT_FOUND, f"there is no tenant {owner!r}")
     # The account last, so that a repeat finishes what was interrupted.
     spec = await owner_objects.set_fields(hub, owner, {"revoked": True} | owner_objects.revoking())
+    if await owner_objects.delete_secrets(hub, owner):
+        typer.echo(f"deleted the secrets of {owner}", err=True)
     if keys:
         await remove_keys(hub, system_namespace, keys)
     await tenant_store.change_tenants(

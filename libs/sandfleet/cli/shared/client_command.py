@@ -57,7 +57,7 @@ def _flag(name: str, type_: Any, description: str) -> Any:
     return Annotated[type_, typer.Option(*names, help=description)]
 
 
-def _pairs(flag: str, entries: list[str]) -> dict[str, str]:
+def pairs(flag: str, entries: list[str]) -> dict[str, str]:
     for entry in entries:
         if "=" not in entry:
             raise typer.BadParameter(f"{entry!r} must be KEY=VALUE", param_hint=flag)
@@ -81,8 +81,8 @@ def _mount(text: str) -> dict[str, object]:
 # For each option that holds several values: its flag, the form of one value, and the parser of all.
 _REPEATABLE: dict[str, tuple[str, str, Callable[[list[str]], object]]] = {
     # A label's value cannot hold a comma, so a=b,c=d can only mean two, as it does for kubectl.
-    "labels": ("--label", "KEY=VALUE,...", lambda texts: _pairs("--label", split(texts))),
-    "annotations": ("--annotation", "KEY=VALUE", lambda texts: _pairs("--annotation", texts)),
+    "labels": ("--label", "KEY=VALUE,...", lambda texts: pairs("--label", split(texts))),
+    "annotations": ("--annotation", "KEY=VALUE", lambda texts: pairs("--annotation", texts)),
     **dict.fromkeys(("env", "env_vars"), ("--env", "NAME[=VALUE]", variables)),
     "dynamic_volumes_mount": ("--volume", "NAME:PATH[:ro]", lambda texts: list(map(_mount, texts))),
     "required_features": ("--required-feature", "NAME,...", split),

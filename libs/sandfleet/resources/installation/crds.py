@@ -22,6 +22,7 @@ from sandfleet.resources.schemas import (
     cluster_models,
     offloading_models,
     sandbox_models,
+    secret_models,
     shard_models,
     template_models,
     traffic_models,
@@ -38,6 +39,7 @@ def definitions() -> list[Json]:
         *_template_definitions(),
         _autoscaler_definition(),
         _announcement_definition(),
+        _secret_set_definition(),
         _traffic_policy_definition(names.TRAFFIC_POLICIES, "TrafficPolicy", "tp", "Namespaced"),
         _traffic_policy_definition(names.GLOBAL_TRAFFIC_POLICIES, "GlobalTrafficPolicy", "gtp", "Cluster"),
         *_cluster_definitions(),
@@ -239,6 +241,16 @@ def _traffic_policy_definition(resource: Resource, kind: str, short_name: str, s
     )
     add_traffic_policy_rules(crd)
     return crd
+
+
+def _secret_set_definition() -> Json:
+    return _definition(
+        names.SECRET_SETS,
+        "SecretSet",
+        spec=_schema(secret_models.SecretSetSpec),
+        columns=[("Owner", "string", ".spec.owner"), _AGE],
+        scope="Cluster",
+    )
 
 
 def _cluster_definitions() -> list[Json]:

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from sandfleet.kube import Json
 from sandfleet.kube.resource import ROLES
 from sandfleet.resources.installation.removal_policy import bound_policy
-from sandfleet.resources.keys import agent_keys, generated
+from sandfleet.resources.keys import agent_keys, generated, sealing
 from sandfleet.resources.keys.api_keys import API_KEYS
 from sandfleet.resources.keys.service_accounts import account_user
 
 NAME = "sandfleet-secrets"
-OWN_SECRETS = (*generated.NAMES, API_KEYS, agent_keys.SECRET_NAME)
+OWN_SECRETS = (*generated.NAMES, API_KEYS, agent_keys.SECRET_NAME, sealing.SECRET_NAME)
 
 
 def policy_objects(services: Iterable[str], namespace: str, also_own: Iterable[str] = ()) -> list[Json]:
@@ -27,7 +27,9 @@ def policy_objects(services: Iterable[str], namespace: str, also_own: Iterable[s
     )
     is_harmless = (
         "request.resource.resource == 'secrets' "
-        f"? object.metadata.name == '{agent_keys.SECRET_NAME}' && object.type == 'Opaque' "
+        f"? object.type == 'Opaque' && (object.metadata.name == '{agent_keys.SECRET_NAME}' "
+        f"|| object.metadata.name == '{sealing.SECRET_NAME}' "
+        f"&& request.userInfo.username == '{account_user('claimer', namespace)}') "
         ": request.resource.resource == 'pods' && request.operation == 'UPDATE' "
         "&& object.spec == oldObject.spec"
     )

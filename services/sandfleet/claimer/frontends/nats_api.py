@@ -22,7 +22,7 @@ from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimResult, Reply
 from sandfleet.messages.requests import check_owner, claim_id_in
-from sandfleet.messages.verbs import ADMIN_VERBS, VERBS, may_reply_to, subject_of
+from sandfleet.messages.verbs import ADMIN_VERBS, ALL_VERBS, VERBS_BY_SERVICE, may_reply_to, subject_of
 from sandfleet.runtime.tasks import Spawn
 
 QUEUE_GROUP = "claimers"
@@ -67,7 +67,7 @@ class NatsApi:
 
     async def run(self) -> None:
         async with contextlib.AsyncExitStack() as subscriptions:
-            for verb in VERBS | ADMIN_VERBS:
+            for verb in VERBS_BY_SERVICE["claimer"]:
                 subject, receive = subject_of(verb, ">"), partial(self._receive, verb)
                 await subscriptions.enter_async_context(self.bus.subscription(subject, receive, QUEUE_GROUP))
             await asyncio.Future()
@@ -104,7 +104,7 @@ class NatsApi:
                 await self.queue.forward(owner, message.data, message.reply)
                 return None
             self.events_trimmer.note(owner)
-            model, _ = VERBS.get(verb) or ADMIN_VERBS[verb]
+            model, _ = ALL_VERBS[verb]
             request, message.data = model.parse(message.data), b""
             if self.has_caches():
                 await self.clusters.wait_after_start()

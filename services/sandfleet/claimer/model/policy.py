@@ -31,11 +31,14 @@ class OwnerPolicy:
     def allows(self, namespace: str) -> bool:
         return not self.revocations.closed and matches_any(namespace, self.namespaces)
 
-    def check_namespace(self, owner: str, namespace: str) -> None:
+    def check_admitted(self, owner: str) -> None:
         if self.revocations.closed:
             raise SandfleetError(
                 Code.FORBIDDEN, f"{owner} was removed; `sandfleet owners add` admits it again"
             )
+
+    def check_namespace(self, owner: str, namespace: str) -> None:
+        self.check_admitted(owner)
         if not self.allows(namespace):
             allowed = ", ".join(pattern for pattern in self.namespaces if pattern != "-") or "none"
             raise SandfleetError(

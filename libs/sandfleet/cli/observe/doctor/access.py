@@ -1,12 +1,13 @@
 """Checks for access that is wider than a new installation gives."""
 
 from sandfleet.bus.server import Greeting
-from sandfleet.cli.access import owner_objects
-from sandfleet.cli.observe.doctor.findings import Finding, ok, unchecked, warning
+from sandfleet.cli.access import owner_objects, sealing_keys
+from sandfleet.cli.observe.doctor.findings import Finding, failed, ok, unchecked, warning
 from sandfleet.kube import Kube, NotServed
+from sandfleet.messages.errors import SandfleetError
 from sandfleet.resources.keys.api_keys import read_keys
 from sandfleet.resources.keys.generated import NATS_TENANTS, read_secret
-from sandfleet.resources.names import SANDBOX_OWNERS
+from sandfleet.resources.names import SANDBOX_OWNERS, SECRET_SETS
 from sandfleet.runtime.nats_accounts import TENANT_PREFIX
 
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
@@ -43,6 +44,16 @@ async def check_owners(kube: Kube, namespace: str) -> list[Finding]:
         warning("owners", f"{who} has no {gap} of its own", SET_LIMITS) for who, gap in gaps.items() if gap
     ]
     return found or [ok("owners", f"{len(tenants)} tenants and {len(keys)} keys, each with limits")]
+
+
+async def check_sealing_keys(kube: Kube, namespace: str) -> list[Finding]:
+    try:
+        await sealing_keys.check_none_is_lost(kube, namespace)
+    except NotServed:
+        return [unchecked("sealing keys", f"needs the CRD {SECRET_SETS}")]
+    except SandfleetError as error:
+        return [failed("sealing keys", error.message, "Until then, no header that needs them is set.")]
+    return [ok("sealing keys", "they open every owner's secrets")]
 
 
 def judge_tls(server: Greeting) -> Finding:

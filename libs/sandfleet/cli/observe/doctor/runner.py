@@ -74,6 +74,7 @@ class CheckRunner:
                 await self._check("kubernetes writes", writes.check_kubernetes(kube, self._namespace))
                 await self._check("members", hub.check_members(kube))
                 await self._check("owners", access.check_owners(kube, self._namespace))
+                await self._check("sealing keys", access.check_sealing_keys(kube, self._namespace))
                 await self._check(autoscalers.CHECK, autoscalers.check(kube))
             else:
                 self._skip(NEED_KUBERNETES, "Kubernetes")

@@ -1,0 +1,1 @@
+"""Owners' secrets: their verbs, their storage, and the headers that they fill."""
