@@ -7,6 +7,7 @@ import pytest
 
 from sandfleet.client import Client
 from tests.e2e import images, node, pools, registries, release
+from tests.e2e.internet import network as internet
 from tests.e2e.packages import serving_downloads
 from tests.e2e.places import LOGS
 from tests.e2e.shell import step
@@ -75,6 +76,7 @@ def cluster(builder, aloud):
             for name in images.ON_THE_NODE:
                 builder.load(name)
         with step("Starting the node"):
+            internet.start()
             node.start_cluster()
 
 

@@ -12,6 +12,8 @@ from tests.e2e.shell import run
 NODE_NAME = "e2e"
 NODE_IP = "10.244.0.1"
 POD_RANGE = "10.244.0.0/24"
+POD_RANGE_6 = "fd00:244::/64"
+"""Each Pod has an address in it too. Services have none."""
 SERVICE_RANGE = "10.96.0.0/16"
 BRIDGE = "cni0"
 # These are host-wide, and a kubelet sets them unless it finds them so.

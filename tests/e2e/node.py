@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import secrets
+import signal
 import subprocess
 import time
 from contextlib import contextmanager
@@ -13,7 +14,8 @@ import yaml
 
 from sandfleet.devstack.credentials import Context, write_kubeconfig
 from sandfleet.devstack.errors import StackError
-from tests.e2e.isolate import BRIDGE, NODE_IP, NODE_NAME, POD_RANGE, SERVICE_RANGE
+from tests.e2e.internet.hosts import NAME_SERVER
+from tests.e2e.isolate import BRIDGE, NODE_IP, NODE_NAME, POD_RANGE, POD_RANGE_6, SERVICE_RANGE
 from tests.e2e.places import KUBECONFIG, LOGS, STATE, TOOLS
 from tests.e2e.shell import run
 
@@ -75,7 +77,11 @@ def apply(*objects):
 def start_runtime():
     CONFIG.mkdir()
     bridge = {"type": "bridge", "bridge": BRIDGE, "isGateway": True, "hairpinMode": True}
-    addresses = {"type": "host-local", "subnet": POD_RANGE, "routes": [{"dst": "0.0.0.0/0"}]}
+    addresses = {
+        "type": "host-local",
+        "ranges": [[{"subnet": POD_RANGE}], [{"subnet": POD_RANGE_6}]],
+        "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}],
+    }
     network = {"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge | {"ipam": addresses}]}
     _write("pods.conflist", json.dumps(network))
     # Without restrict_oom_score_adj no pod starts where root lacks CAP_SYS_RESOURCE. The opt plugin writes
@@ -134,6 +140,15 @@ def without_feature(gate):
         yield
     finally:
         restart()
+
+
+@contextmanager
+def suspended(daemon):
+    _daemons[daemon].send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        _daemons[daemon].send_signal(signal.SIGCONT)
 
 
 def _node():
@@ -231,6 +246,7 @@ def _start_node():
             kubernetes cluster.local {{
                 kubeconfig {KUBECONFIG} e2e
             }}
+            forward . {NAME_SERVER}
         }}
     """
     config = _write("kubelet.yaml", yaml.safe_dump(kubelet))

@@ -25,16 +25,16 @@ SECONDS = 900
 def results_of(e2b, namespace, published, tmp_path):
     pools.allow_root(namespace)
 
-    def evaluate(framework):
+    def evaluate(framework, script="evaluate"):
         installed = Path(sys.prefix, "clients", framework)
         assert (installed / ".installed").exists(), f"`make e2e` installs {framework}"
         home = shutil.copytree(FRAMEWORKS / framework, tmp_path / framework)
         if (home / "package.json").exists():
             (home / "node_modules").symlink_to(installed / "node_modules")
-            command = ("node", "evaluate.mjs")
+            command = ("node", f"{script}.mjs")
         else:
             shutil.copy(SCRIPTS / "harness.py", home)
-            command = (installed / "bin/python", "evaluate.py")
+            command = (installed / "bin/python", f"{script}.py")
         env = {name: value for name, value in os.environ.items() if name.startswith("E2B_")} | OPT_OUTS
         env |= {"PATH": os.environ["PATH"], "HOME": str(home), "HOST": NODE_IP, "LANG": "C.UTF-8"}
         print(run(*command, cwd=home, env=env, seconds=SECONDS))
@@ -50,6 +50,16 @@ def test_harbor_grades_tasks_with_a_dockerfile_and_with_an_image(results_of):
         "from-dockerfile-wrong": [0, "clerk wrote 41"],
         "from-image": [1, "root wrote 42"],
         "from-image-wrong": [0, "root wrote 41"],
+    }
+
+
+def test_g14_harbor_runs_a_closed_task_one_with_a_list_of_hosts_and_one_that_it_closes(results_of):
+    listed = ["api.example.com", "eu.files.example.com"]
+
+    assert results_of("harbor", "confined") == {
+        "closed": [1, "[]", "[]"],
+        "hosts": [1, str(listed), str(listed)],
+        "open-until-graded": [1, str([*listed, "other.example.org"]), "[]"],
     }
 
 

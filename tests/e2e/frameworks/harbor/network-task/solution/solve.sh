@@ -1,0 +1,2 @@
+#!/bin/bash
+python reach.py > answer.txt
