@@ -14,7 +14,14 @@ from sandfleet.messages.snapshots import MAX_FORK_COUNT, NO_MEMORY
 DEFAULT_TIMEOUT_SECONDS = 300
 LONGEST_RETENTION_SECONDS = 36_525 * 86400  # 100 years.
 
-_WHY_NOT = {"egressProxy": "a sandbox's connections leave from its own Pod"}
+_MISPLACED = "it is allow_internet_access, at the top of the body"
+# With false, each of these asks for a restriction, which must not be passed over.
+_RESTRICT_WHEN_FALSE = {
+    "allowInternetAccess": _MISPLACED,
+    "allow_internet_access": _MISPLACED,
+    "allowPublicTraffic": "only a create takes it, in network",
+}
+_WHY_NOT = {"egressProxy": "a sandbox's connections leave from its own Pod", **_RESTRICT_WHEN_FALSE}
 
 Seconds = Annotated[int, Field(ge=1, le=MAX_LIFETIME_SECONDS)]
 RetentionSeconds = Annotated[int, Field(ge=3600, le=LONGEST_RETENTION_SECONDS)]
@@ -41,7 +48,7 @@ class Body(Model):
     def refuse_what_we_lack(self, prefix: str) -> None:
         """An unknown field that is empty or false asks for nothing. `mcp: {}` turns MCP on."""
         for name, value in (self.model_extra or {}).items():
-            if value or name == "mcp" or (value == 0 and value is not False):
+            if value or name in ("mcp", *_RESTRICT_WHEN_FALSE) or (value == 0 and value is not False):
                 raise unsupported(quoted(prefix + name), _WHY_NOT.get(name, ""))
         for name, field in type(self).model_fields.items():
             value = getattr(self, name)

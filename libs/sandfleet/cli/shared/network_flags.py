@@ -1,5 +1,7 @@
 """The flags that make up a sandbox's network rules."""
 
+import contextlib
+import json
 import re
 from typing import Annotated, Any
 
@@ -74,11 +76,17 @@ def _host_rules(texts: list[str]) -> dict[str, Any]:
     return {host: [{"transform": {"headers": headers}}] for host, headers in hosts.items()}
 
 
+def _parse(data: bytes) -> object:
+    with contextlib.suppress(ValueError):  # YAML would refuse the tabs that JSON may have.
+        return json.loads(data)
+    return yaml.safe_load(data)
+
+
 def _read(file: typer.FileBinaryRead) -> dict[str, Any]:
     if len(data := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
         raise typer.BadParameter(f"it is over {MAX_FILE_BYTES >> 20} MiB", param_hint="--network-file")
     try:
-        rules = yaml.safe_load(data)
+        rules = _parse(data)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         # Its own message quotes the line, which may hold a key.
         mark = getattr(error, "problem_mark", None)
