@@ -303,6 +303,7 @@ class Claimer:
         )
         self.collector = LockCollector(None, events, index, records, writer, self.claims.is_running, now)
         self.index, self.records, self._servers = index, records, servers
+        self.writer, self.pusher = writer, pusher
         cache.on_change(stock.on_change)
         cache.on_change(self.claims.on_sandbox_change)
         self._relist()
