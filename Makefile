@@ -86,6 +86,7 @@ requirements: | $(BIN)/sandfleet ## Pin the dependencies again; ARGS=--upgrade m
 	echo 'e2b==2.25.*' | $(COMPILE) $(ARGS) --no-annotate --output-file tests/support/requirements-e2b-2.25.txt -
 	echo hatchling | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file requirements-build.txt -
 	printf '%s\n' aiohttp asyncinotify "backports.zstd; python_version < '3.14'" cryptography orjson | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-agent.txt -
+	printf '%s\n' cryptography dnspython h11 orjson | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-firewall.txt -
 	printf '%s\n' grpcio ipykernel jupyter-client protobuf | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-agent-extras.txt -
 	$(COMPILE) $(ARGS) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-interpreter.txt deploy/requirements-interpreter.in
 	for client in $(PYTHON_CLIENTS:%=tests/clients/%); do \

@@ -22,6 +22,7 @@ RUN python3 -m venv /opt/light \
 
 # Of Sandfleet, the agent alone.
 COPY libs/sandfleet/bounded sandfleet/bounded
+COPY libs/sandfleet/egress sandfleet/egress
 COPY libs/sandfleet/envd sandfleet/envd
 COPY services/sandfleet/agent sandfleet/agent
 COPY deploy/bundle_agent.py ./
@@ -31,12 +32,33 @@ RUN python3 -m compileall -q --invalidation-mode checked-hash sandfleet \
     && cp -R sandfleet /opt/agent/lib/python3*/site-packages \
     && /opt/light/bin/python -P bundle_agent.py
 
+FROM ${BASE} AS firewall
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /source
+COPY deploy/requirements-firewall.txt ./
+RUN python3 -m venv /opt/installer && python3 -m venv --without-pip /opt/sandfleet-firewall \
+    && /opt/installer/bin/pip --python /opt/sandfleet-firewall/bin/python install --no-compile --require-hashes \
+        --requirement requirements-firewall.txt \
+    && python3 -m compileall -q -j 0 --invalidation-mode unchecked-hash /opt/sandfleet-firewall/lib
+COPY libs/sandfleet/bounded sandfleet/bounded
+COPY libs/sandfleet/egress sandfleet/egress
+COPY libs/sandfleet/envd sandfleet/envd
+COPY services/sandfleet/firewall sandfleet/firewall
+RUN python3 -m compileall -q --invalidation-mode unchecked-hash sandfleet \
+    && chmod -R a+rX,go-w sandfleet \
+    && cp -R sandfleet /opt/sandfleet-firewall/lib/python3*/site-packages
+
+# Docker's Python images have no bytecode for the standard library, and the firewall cannot write any.
+FROM ${BASE} AS compiled
+RUN python3 -m compileall -q -j 0 -x '/(tests?|site-packages|lib2to3|idlelib)/' --invalidation-mode checked-hash \
+    "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
+
 FROM ${NODE} AS node
 # Links out of the folder, such as yarn's, would lead nowhere and stand in the way of `npm install -g`.
 RUN find /usr/local/bin -lname '/*' -delete && chmod -R g=u /usr/local
 
-# All but the agent, which changes most often and so comes last in both images.
-FROM ${BASE} AS common
+# All but the agent and the firewall, which change most often and so come last in both images.
+FROM compiled AS common
 # The package lists stay, so that `sudo apt-get install` works without an update.
 COPY deploy/sandbox/packages.txt /tmp/
 RUN apt-get update \
@@ -67,14 +89,19 @@ RUN umask 002 \
     && python -m compileall -q -j 0 -x /tests/ --invalidation-mode checked-hash /opt/sandfleet/lib
 USER 1000:1000
 ENV SANDFLEET_AGENT_WARM_KERNEL=true
+COPY --from=firewall /opt/sandfleet-firewall /opt/sandfleet-firewall
 COPY --from=agent /opt/sandfleet-agent /opt/sandfleet-agent
 COPY --from=agent /opt/agent /opt/agent
 
-# Only what the runtime agent-runtime copies into other images, for nodes that run no stock image.
-FROM ${BASE} AS injector
+# Only the firewall, and what agent-runtime copies into other images, for nodes that run no stock image.
+FROM compiled AS injector
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates libnftables1 \
+    && apt-get clean && rm -r /var/lib/apt/lists
+COPY --from=firewall /opt/sandfleet-firewall /opt/sandfleet-firewall
 COPY --from=agent /opt/sandfleet-agent /opt/sandfleet-agent
 USER 1000:1000
 
 FROM common AS base
+COPY --from=firewall /opt/sandfleet-firewall /opt/sandfleet-firewall
 COPY --from=agent /opt/sandfleet-agent /opt/sandfleet-agent
 COPY --from=agent /opt/agent /opt/agent

@@ -4,7 +4,7 @@ image:
   repository: sandfleet
   tag: ""  # By default the chart's appVersion.
   pullPolicy: IfNotPresent
-# From which the agent is injected into users' own images. It is in `image.registry` too.
+# It runs the firewall, and the agent is injected from it. It is in `image.registry` too.
 sandboxImage:
   repository: sandfleet-sandbox
   tag: ""  # By default image.tag.

@@ -1,5 +1,6 @@
 # E2B's two default templates, with sudo and user="root". They need a cluster with user namespaces, and a
-# namespace at the baseline Pod Security level. See docs/reference/stock-images.md.
+# namespace at the privileged Pod Security level. Without `firewall`, baseline will do.
+# See docs/reference/stock-images.md.
 apiVersion: agents.kruise.io/v1alpha1
 kind: SandboxSet
 metadata:
@@ -8,6 +9,7 @@ metadata:
 spec:
   replicas: 2
   agent: {}
+  firewall: {}
   claimDefaults: {createOnNoStock: true}
   volumeClaimTemplates:
     - metadata: {name: home}
@@ -42,6 +44,7 @@ metadata:
 spec:
   replicas: 1
   agent: {}
+  firewall: {}
   claimDefaults: {createOnNoStock: true}
   volumeClaimTemplates:
     - metadata: {name: home}

@@ -191,7 +191,7 @@ spec:
                   defaults:
                     x-kubernetes-preserve-unknown-fields: true
                     description: The rules of a warm sandbox, and of one whose claim
-                      gives none.
+                      gives none. They cannot set headers.
                     properties:
                       allowInternetAccess:
                         type: boolean
@@ -206,12 +206,20 @@ spec:
                       denyOut:
                         items:
                           type: string
+                          maxLength: 100
+                          x-kubernetes-validations:
+                          - rule: '!self.matches(''[g-zG-Z*]'')'
+                            message: it must be an address or a range, and no domain
                         maxItems: 1024
                         type: array
                         description: Addresses and ranges. 0.0.0.0/0 closes IPv6 too.
                       dnsServers:
                         items:
                           type: string
+                          maxLength: 100
+                          x-kubernetes-validations:
+                          - rule: '!self.matches(''[g-zG-Z*]'')'
+                            message: it must be an address, and no domain
                         maxItems: 8
                         type: array
                         description: The name servers that are asked for allowed domains.
@@ -245,6 +253,10 @@ spec:
                         description: From a domain or a wildcard to the headers that
                           its HTTPS requests get. It allows nothing.
                     type: object
+                    x-kubernetes-validations:
+                    - rule: '!has(self.rules) || size(self.rules) == 0'
+                      message: 'a pool''s defaults cannot set headers: give rules
+                        in the claim'
                 type: object
                 description: Adds the firewall, a sidecar that enforces the rules
                   for what leaves each sandbox.

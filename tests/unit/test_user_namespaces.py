@@ -10,7 +10,7 @@ from sandfleet.agent import main
 from sandfleet.agent.http.errors import Failure
 from sandfleet.agent.system import root
 from sandfleet.agent.system.users import User
-from sandfleet.cli.observe.doctor.user_namespaces import judge
+from sandfleet.cli.observe.doctor import pool_problems
 from sandfleet.envd.user_namespace import CONFINED_BY_VARIABLE, UNAVAILABLE
 from sandfleet.kube import Key
 from sandfleet.pod_keeper import user_namespaces
@@ -98,3 +98,7 @@ def test_the_doctor_names_each_clusters_refused_pools_with_the_cause():
     assert (finding.verdict, finding.advice) == ("failed", f"{UNAVAILABLE}: do this")
     assert "east/a/base" in finding.found
     assert [each.verdict for each in judge({Key("hub", "a", "full"): ""})] == ["ok"]
+
+
+def judge(problems):
+    return pool_problems.judge(problems, "user namespaces", UNAVAILABLE)

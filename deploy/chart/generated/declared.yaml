@@ -1459,6 +1459,7 @@ services:
     - default_disk_mb
     - default_runtime_class_name
     - isolating_runtime_classes
+    - firewall
     - default_max_templates
     - default_max_builds
     - max_build_megabytes
@@ -1533,6 +1534,18 @@ services:
         - poolautoscalers
         verbs:
         - create
+      - apiGroups:
+        - ''
+        resources:
+        - pods
+        verbs:
+        - create
+      - apiGroups:
+        - offloading.liqo.io
+        resources:
+        - namespaceoffloadings
+        verbs:
+        - get
       - apiGroups:
         - agents.kruise.io
         resources:

@@ -58,6 +58,8 @@ class Route(Model):
     """On a shard's marker: the selector of the namespaces whose routes it follows."""
     agent: bool | None = None
     """Whether its Pod runs the agent, which can say whose address this is."""
+    firewall: bool | None = None
+    """Whether its Pod runs the firewall, whose ports are not the sandbox's."""
     previews: str | None = None
     expose_localhost_ports: bool | None = None
     mask_request_host: str | None = None

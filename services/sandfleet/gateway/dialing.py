@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from sandfleet.egress.pod import PORTS as FIREWALL_PORTS
 from sandfleet.envd import tunnel
 from sandfleet.envd.identity import Identity
 from sandfleet.envd.pod import AGENT_PORT
@@ -66,6 +67,8 @@ class Dialer:
 
     async def dial(self, to: Destination) -> Dialed:
         route = to.route
+        if route.firewall and to.port in FIREWALL_PORTS:
+            raise Refusal(400, f"{to.port} is a port of the sandbox's firewall, which cannot be reached")
         if not route.agent:
             return Dialed(await _connect_directly(to))
         try:

@@ -45,6 +45,7 @@ def route_of(sandbox: Sandbox, now: float) -> Route | None:
         pod_uid=sandbox.pod_uid,
         owner=sandbox.owner,
         agent=sandbox.runs_agent or None,
+        firewall=bool(sandbox.firewall) or None,
         previews=sandbox.previews,
         expose_localhost_ports=sandbox.ports.expose_localhost_ports,
         mask_request_host=sandbox.ports.mask_request_host,

@@ -9,6 +9,7 @@ from sandfleet.resources.sandboxes.autoscaling import default_autoscaler
 from sandfleet.resources.schemas.template_models import Environment
 from sandfleet.resources.templates.objects import BuildSummary
 from sandfleet.runtime.signals import KeyedLocks
+from sandfleet.template_builder.firewall import FirewallAdmission
 from sandfleet.template_builder.pool_spec import new_pool
 from sandfleet.template_builder.state import State
 
@@ -16,6 +17,7 @@ from sandfleet.template_builder.state import State
 class Pools:
     def __init__(self, state: State) -> None:
         self._state = state
+        self.firewall = FirewallAdmission(state)
         self.locks: KeyedLocks[Key] = KeyedLocks()
         """A pool is made and removed under its lock."""
         self.wanted_at: dict[Key, float] = {}
@@ -32,6 +34,8 @@ class Pools:
         policy.check_sizes(build.cpu_count, build.memory_mb)
         policy.check_image(environment)
         wanted = new_pool(build, environment, policy)
+        if await self.firewall.admits(namespace, wanted["spec"]["template"]["spec"], policy):
+            wanted["spec"]["firewall"] = {}
         key = Key.of(HUB, wanted)
         async with self.locks[key]:
             stored = await state.pools.get_live_json(key) or await self._create(wanted)

@@ -1,6 +1,7 @@
 from functools import partial
 
 from sandfleet.kube import HUB
+from sandfleet.kube.resource import PODS
 from sandfleet.resources import names
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
@@ -48,6 +49,8 @@ SERVICE = Service(
         Rule(names.TEMPLATE_BUILDS, ("patch",), "status"),
         Rule(names.SANDBOX_SETS, ("get", "create", "patch", "delete")),
         Rule(names.POOL_AUTOSCALERS, ("create",)),
+        Rule(PODS, ("create",)),  # Only as a dry run, which shows whether a namespace admits the firewall.
+        Rule(names.OFFLOADINGS, ("get",)),
         *catalog.RULES,
         *building.RULES,
     ),

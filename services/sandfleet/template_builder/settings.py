@@ -28,6 +28,8 @@ class TemplateBuilderSettings(KubeSettings):
     isolating_runtime_classes: str = ""
     """RuntimeClasses, comma-separated, that keep root from the node by themselves, as gVisor and Kata do.
     Their Pods get no user namespace, which such a runtime may refuse."""
+    firewall: bool = True
+    """Whether templates and their builds get the firewall, wherever their namespace admits it."""
     default_max_templates: int = Field(default=5000, ge=0)
     """How many templates an owner may have. 0 forbids builds."""
     default_max_builds: int = Field(default=1000, ge=0)

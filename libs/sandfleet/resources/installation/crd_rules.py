@@ -1,8 +1,9 @@
 """What the API server itself refuses of our sandbox kinds, whatever field validation a client asks for."""
 
 from sandfleet.kube import Json
-from sandfleet.resources.names import SANDBOX_TEMPLATES
+from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
 from sandfleet.resources.sandboxes.confinement import POD_FIELDS
+from sandfleet.resources.sandboxes.firewall import NO_DEFAULT_HEADERS
 from sandfleet.resources.schemas.sandbox_models import AGENT_RUNTIME
 
 _RULES = "x-kubernetes-validations"
@@ -51,8 +52,25 @@ def add_template_rules(crd: Json) -> None:
         spec[_RULES] = [
             {"rule": test, "fieldPath": ".owner", "message": "owner cannot be changed or removed"}
         ]
+    _add_firewall_rules(spec, is_sandbox=crd["spec"]["names"]["plural"] == SANDBOXES.plural)
     for level in (root, spec, fields["template"]):
         _refuse_pod_fields(level)
+
+
+def _add_firewall_rules(spec: Json, *, is_sandbox: bool) -> None:
+    """They catch the likely mistakes. Whoever reads the defaults checks the rest."""
+    defaults = spec["properties"]["firewall"]["properties"]["defaults"]
+    defaults[_RULES] = [{"rule": "!has(self.rules) || size(self.rules) == 0", "message": NO_DEFAULT_HEADERS}]
+    for name, what in (("denyOut", "an address or a range"), ("dnsServers", "an address")):
+        defaults["properties"][name]["items"] |= {
+            "maxLength": 100,
+            _RULES: [{"rule": "!self.matches('[g-zG-Z*]')", "message": f"it must be {what}, and no domain"}],
+        }
+    if is_sandbox:
+        # The pod keeper copies it from a SandboxTemplate.
+        test = "has(self.firewall) ? has(oldSelf.firewall) || has(self.templateRef) : !has(oldSelf.firewall)"
+        message = "a Sandbox cannot gain or lose its firewall: create another"
+        spec.setdefault(_RULES, []).append({"rule": test, "fieldPath": ".firewall", "message": message})
 
 
 def add_claim_rules(crd: Json) -> None:

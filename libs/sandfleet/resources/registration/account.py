@@ -19,6 +19,7 @@ from sandfleet.kube.resource import (
     PODS,
     SECRETS,
     SERVICE_ACCOUNTS,
+    SERVICE_CIDRS,
     SERVICES,
     VOLUME_CLAIMS,
 )
@@ -69,6 +70,7 @@ def sandbox_rules() -> list[Json]:
         _rule(GROUP, ["sandboxes/status", "sandboxsets/status"], "patch"),
         _rule(GROUP, ["sandboxes/finalizers"], "update"),
         _rule(EVENTS.group, [EVENTS.plural], "create", "patch"),
+        _rule(SERVICE_CIDRS.group, [SERVICE_CIDRS.plural], "get"),
         _rule(NETWORK_POLICIES.group, [NETWORK_POLICIES.plural], "get", "create", "patch"),
     ]
 

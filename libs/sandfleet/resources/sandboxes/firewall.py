@@ -16,6 +16,9 @@ from sandfleet.resources.schemas.sandbox_models import FirewallSpec
 FIREWALL_UNAVAILABLE = "FirewallUnavailable"
 CANNOT_RUN = "the firewall cannot run"  # How its message begins.
 MAX_PROBLEM_CHARS = 500
+# Or whoever writes a pool could send the secrets of all who claim from it to a host of their own.
+NO_DEFAULT_HEADERS = "a pool's defaults cannot set headers: give rules in the claim"
+_CLOSED = NetworkRules(allow_internet_access=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,13 +65,16 @@ def _text(value: Json) -> bytes:
 @lru_cache(maxsize=256)
 def _parsed(firewall: bytes) -> tuple[NetworkRules | None, str | None]:
     try:
-        return FirewallSpec.model_validate_json(firewall).defaults, None
+        defaults = FirewallSpec.model_validate_json(firewall).defaults
     except ValidationError as error:
         first = error.errors()[0]
         path = ".".join(("spec.firewall", *map(str, first["loc"])))
         cause = "unknown field" if first["type"] == "extra_forbidden" else first["msg"]
         problem = f"{path}: {cause.removeprefix('Value error, ')}"
-        return NetworkRules(allow_internet_access=False), problem[:MAX_PROBLEM_CHARS]
+        return _CLOSED, problem[:MAX_PROBLEM_CHARS]
+    if defaults and defaults.rules:
+        return _CLOSED, f"spec.firewall.defaults.rules: {NO_DEFAULT_HEADERS}"
+    return defaults, None
 
 
 @lru_cache(maxsize=256)

@@ -65,7 +65,7 @@ class FirewallSpec(Model):
     model_config = ConfigDict(extra="forbid")
 
     defaults: NetworkRules | None = None
-    """The rules of a warm sandbox, and of one whose claim gives none."""
+    """The rules of a warm sandbox, and of one whose claim gives none. They cannot set headers."""
 
 
 class RuntimeRef(Model):

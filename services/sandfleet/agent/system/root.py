@@ -8,6 +8,7 @@ from pathlib import Path
 from sandfleet.agent.http.errors import Failure
 from sandfleet.agent.logs import log_event
 from sandfleet.agent.system.accounts import add_account, find_account
+from sandfleet.agent.system.trust import TRUST
 from sandfleet.agent.system.users import SDK_USER, User
 from sandfleet.envd.user_namespace import BY_USER_NAMESPACE, NODE_ADVICE, UNAVAILABLE
 
@@ -53,5 +54,6 @@ def _set_sudo(file: Path, uids: set[int], *, allowed: bool) -> None:
     file.unlink(missing_ok=True)
     if allowed:
         file.parent.mkdir(0o755, exist_ok=True)
-        file.write_text("".join(f"#{uid} ALL=(ALL:ALL) NOPASSWD: ALL\n" for uid in sorted(uids)))
+        kept = f'Defaults env_keep += "{" ".join(TRUST.defaults)}"\n' if TRUST else ""
+        file.write_text(kept + "".join(f"#{uid} ALL=(ALL:ALL) NOPASSWD: ALL\n" for uid in sorted(uids)))
         file.chmod(0o440)

@@ -14,6 +14,7 @@ from aiohttp import web
 
 from sandfleet.agent.http.errors import Failure, invalid
 from sandfleet.agent.settings import VARIABLE_PREFIX
+from sandfleet.agent.system.trust import TRUST
 from sandfleet.envd.pod import AS_ROOT_VARIABLE, HOME_VARIABLE
 
 SDK_USER = "user"
@@ -65,7 +66,8 @@ class User:
     def environment(self) -> dict[str, str]:
         own = {"HOME": str(self.home), "USER": self.name, "LOGNAME": self.name}
         chosen = dict((*self.variables, *self.search_paths))
-        return {"PATH": FALLBACK_PATH, **container_environment(), **own, **chosen}
+        environment = {"PATH": FALLBACK_PATH, **container_environment(), **own, **chosen}
+        return environment | TRUST.variables(environment) if TRUST else environment
 
     def take_ownership(self, created: Path | int) -> None:
         if not self.is_agent:

@@ -11,8 +11,10 @@ from aiohttp import web
 
 from sandfleet.agent.auth import Authenticator
 from sandfleet.agent.http.errors import Failure, invalid
+from sandfleet.agent.system.trust import TRUST
 from sandfleet.agent.tunnels import pipe, ports
 from sandfleet.agent.tunnels.forward import forward
+from sandfleet.egress.pod import PORTS as FIREWALL_PORTS
 from sandfleet.envd import tunnel
 from sandfleet.envd.shared_network import may_be_the_machines, wildcard_problem
 
@@ -59,7 +61,7 @@ class TunnelHandlers:
         """Yields the connection, and whether the server listens on loopback alone."""
         port = _port(request.query.get("port", ""))
         pod_address, own_port, *_ = _transport(request).get_extra_info("sockname")
-        if port == own_port:
+        if port == own_port or (TRUST and port in FIREWALL_PORTS):
             raise ports.not_open(port)
         if self._open[kind] >= min(limit, self._affordable):
             raise Failure("resource_exhausted", f"{self._open[kind]} {kind} are open, which is the limit")

@@ -16,12 +16,14 @@ def refused_by_admission(sandbox: Sandbox, refusal: str) -> str | None:
     """None if the cause is another."""
     if not (sandbox.firewall and _ABOUT_SIDECAR.search(refusal)):
         return None
-    cluster, namespace, _ = sandbox.key
     if "violates PodSecurity" not in refusal:
         advice = f"Admit the container {CONTAINER}, which is root with NET_ADMIN"
     else:
-        where = "" if cluster == HUB else f" of {cluster}"
-        advice = f"Label the namespace {namespace}{where} pod-security.kubernetes.io/enforce=privileged"
+        advice = f"Label the namespace {sandbox.home_namespace} pod-security.kubernetes.io/enforce=privileged"
+        if (cluster := sandbox.key.cluster) != HUB:  # A mirror follows the stricter of the two.
+            advice += (
+                f" in the hub, and annotate the PediaCluster {cluster} sandfleet.io/pod-security=privileged"
+            )
     return f"{CANNOT_RUN}, since its Pod is refused. {advice}, {_WITHOUT}. The refusal: {refusal}"
 
 

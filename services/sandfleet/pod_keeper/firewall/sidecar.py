@@ -38,8 +38,6 @@ def with_firewall(spec: Json, sidecar: Sidecar, public_keys: str, agent_containe
             f"{CANNOT_RUN} without the pod keeper's --agent-image: set it to Sandfleet's sandbox image",
         )
     variables = pod.trust_variables(pod.TRUST_DIRECTORY)
-    if sidecar.authorities:  # Only the bundle has them.
-        variables = dict.fromkeys(variables, f"{pod.TRUST_DIRECTORY}/{pod.BUNDLE_FILE}")
 
     def confined(container: Json) -> Json:
         if container is not agent_container:

@@ -38,7 +38,7 @@ class PoolKeeper:
                 return clock.now() + RETRY_SECONDS
             if self.usage.is_needed(key):
                 unused_since.pop(key, None)
-                return None
+                return await self._follow_admission(pool)
             since = max(unused_since.setdefault(key, clock.now()), wanted_at.get(key, 0))
             if (at := since + self.state.settings.unused_pool_seconds) > clock.now():
                 return at
@@ -49,6 +49,18 @@ class PoolKeeper:
         about = {"namespace": key.namespace, "pool": key.name, "owner": pool.spec["owner"]}
         self.events.emit("template_pool_removed", "no build, sandbox or snapshot needs it", **about)
         return None
+
+    async def _follow_admission(self, pool: HubPool) -> float | None:
+        """Gives it the firewall or takes that away. No cache shows when its namespace changes its mind."""
+        namespace, pod = pool.key.namespace, self.state.pod_of(pool)
+        if not pod.get("containers") or "templateRef" in pool.spec or pool.spec.get("firewall"):
+            return None
+        policy = self.state.policy(pool.spec["owner"], namespace)
+        is_admitted = await self.pools.firewall.admits(namespace, pod, policy)
+        if is_admitted == ("firewall" in pool.spec):
+            return clock.now() + RECHECK_SECONDS
+        await self.state.pools.write(pool, {"spec": {"firewall": {} if is_admitted else None}})
+        return clock.now() + RETRY_SECONDS
 
     def _pod_under_policy(self, pool: HubPool) -> Json | None:
         """Returns a merge patch for its Pod, or None if that follows the policy."""

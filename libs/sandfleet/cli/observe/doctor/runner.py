@@ -11,6 +11,7 @@ from sandfleet.cli.observe.doctor import (
     access,
     autoscalers,
     crds,
+    firewall,
     hub,
     limits,
     permissions,
@@ -39,7 +40,14 @@ NEED_KUBERNETES = (
     autoscalers.CHECK,
     "permissions",
 )
-NEED_JETSTREAM = ("nats storage", "nats replicas", "nats writes", "claim records", user_namespaces.CHECK)
+NEED_JETSTREAM = (
+    "nats storage",
+    "nats replicas",
+    "nats writes",
+    "claim records",
+    user_namespaces.CHECK,
+    firewall.CHECK,
+)
 NEED_NATS = (
     "nats version",
     "nats max_payload",
@@ -181,6 +189,7 @@ class CheckRunner:
         else:
             self._skip(("nats writes",), "a stream of its own")
         await self._check(user_namespaces.CHECK, user_namespaces.check(bus))
+        await self._check(firewall.CHECK, firewall.check(bus))
         return [writes.judge_records(streams)]
 
 

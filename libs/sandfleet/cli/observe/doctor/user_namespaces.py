@@ -1,42 +1,12 @@
 """Checks that no pool, in the hub or in a member, is refused its user namespaces."""
 
 from sandfleet.bus import Bus
-from sandfleet.cli.observe.doctor.findings import Finding, failed, ok, some, unchecked
-from sandfleet.client.observe import tail_objects, watched_clusters
+from sandfleet.cli.observe.doctor import pool_problems
+from sandfleet.cli.observe.doctor.findings import Finding
 from sandfleet.envd.user_namespace import UNAVAILABLE
-from sandfleet.kube import Key
-from sandfleet.messages.streams import ObjectMessage
-from sandfleet.messages.subjects import resource_tokens
-from sandfleet.resources import conditions
-from sandfleet.resources.names import SANDBOX_SETS
 
 CHECK = "user namespaces"
-_POOLS = resource_tokens(SANDBOX_SETS.group, SANDBOX_SETS.version, SANDBOX_SETS.plural)
 
 
 async def check(bus: Bus) -> list[Finding]:
-    """Reads what the watcher has published, since that needs no member's credentials."""
-    if not await watched_clusters(bus):
-        return [unchecked(CHECK, "needs the watcher")]
-    problems: dict[Key, str] = {}
-    async for delivery in tail_objects(bus, None, _POOLS, since=0, follow=False):
-        change = ObjectMessage.model_validate_json(delivery.body)
-        status = change.object.get("status", {}) if change.type == "put" else {}
-        problems[Key.of(change.cluster, change.object)] = conditions.find(status, "Ready").get("message", "")
-    return judge(problems)
-
-
-def judge(problems: dict[Key, str]) -> list[Finding]:
-    """One finding for each cluster, with the cause that its first pool gives."""
-    refused: dict[str, list[Key]] = {}
-    for pool in sorted(problems):
-        if UNAVAILABLE in problems[pool]:
-            refused.setdefault(pool.cluster, []).append(pool)
-    return [
-        failed(
-            CHECK,
-            f"the sandboxes of {some([str(pool) for pool in pools])} cannot have one",
-            problems[pools[0]][problems[pools[0]].index(UNAVAILABLE) :],
-        )
-        for pools in refused.values()
-    ] or [ok(CHECK, "no pool is refused one")]
+    return await pool_problems.check(bus, CHECK, UNAVAILABLE)
