@@ -51,7 +51,7 @@ IMAGE_PACKAGES = [
 REQUIREMENTS = [
     *("requirements.txt", "requirements-build.txt"),
     *("deploy/requirements-agent.txt", "deploy/requirements-agent-extras.txt"),
-    "deploy/requirements-interpreter.txt",
+    *("deploy/requirements-firewall.txt", "deploy/requirements-interpreter.txt"),
 ]
 HARNESS = FRAMEWORKS / "verifiers/in-sandbox.txt"
 APT = STATE / "apt"

@@ -41,10 +41,10 @@ def apply_pool(namespace, image, *, name="pool", replicas=1, container=None, pod
 
 def stock_pool(namespace, name, example="stock-pools.yaml", **pod):
     """As the docs give it, with one sandbox, in a namespace that now admits it."""
-    allow_root(namespace)
     text = (REPOSITORY / "deploy/examples" / example).read_text()
     text = text.replace("registry.example.com/sandfleet", "localhost").replace(":0.1.0", ":1")
     [pool] = [each for each in yaml.safe_load_all(text) if each["metadata"]["name"] == name]
+    create_namespace(namespace, "privileged" if "firewall" in pool["spec"] else "baseline")
     pool["metadata"]["namespace"], pool["spec"]["replicas"] = namespace, 1
     spec = pool["spec"]["template"]["spec"]
     spec |= pod

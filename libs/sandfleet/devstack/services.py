@@ -80,6 +80,8 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
     if service == POD_KEEPER:
         env["SANDFLEET_AGENT_IMAGE"] = "sandfleet-sandbox"  # The stack's nodes ignore images.
         env["SANDFLEET_GATEWAY_RANGES"] = "127.0.0.0/8"
+    if service == TEMPLATE_BUILDER:
+        env["SANDFLEET_FIREWALL"] = "false"
     if service == CLAIMER:
         env["SANDFLEET_DOMAIN"] = preview_domain(state)
         env["SANDFLEET_GATEWAY_URL"] = f"http://{gateway_address(state)}"

@@ -9,7 +9,7 @@ from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 # Pod Security and most policy engines name the container or its capability.
 _ABOUT_SIDECAR = re.compile(f"NET_ADMIN|{CONTAINER}")
-_WITHOUT = "or take spec.firewall out of the pool (for templates: the template builder's --no-firewall)"
+_WITHOUT = "or take spec.firewall out of the pool (for templates: the template builder's --firewall=false)"
 
 
 def refused_by_admission(sandbox: Sandbox, refusal: str) -> str | None:
