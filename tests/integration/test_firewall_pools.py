@@ -85,7 +85,9 @@ async def test_g14_a_sandbox_takes_the_firewall_of_its_template_and_cannot_lose_
 
 
 @pytest.mark.system
-async def test_a_template_gets_the_firewall_where_it_can_run(world):
+async def test_a_template_gets_the_firewall_where_it_can_run(live_world):
+    world = live_world
+
     async def has_firewall(namespace):
         pools = await world.objects(SANDBOX_SETS, namespace=namespace)
         return ["firewall" in pool["spec"] for pool in pools if "owner" in pool["spec"]]
