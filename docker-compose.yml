@@ -119,6 +119,7 @@ services:
       # Whatever reaches pod IPs is in a private network, from which sandboxes themselves are kept.
       SANDFLEET_GATEWAY_RANGES: ${SANDFLEET_GATEWAY_RANGES:-10.0.0.0/8,100.64.0.0/10,172.16.0.0/12,192.168.0.0/16,fc00::/7}
       SANDFLEET_ALLOWED_RANGES: ${SANDFLEET_ALLOWED_RANGES:-}
+      SANDFLEET_OPEN_CLUSTERS: ${SANDFLEET_OPEN_CLUSTERS:-}
 
   route-keeper:
     <<: *service

@@ -44,7 +44,10 @@ services:
   pool-scaler: {}
   pool-autoscaler: {}
   pod-keeper:
-    settings: {network-policy: true}
+    settings:
+      network-policy: true
+      # Clusters, such as hub, whose sandboxes are handed out although nothing may confine their network.
+      open-clusters: []
   route-keeper: {}
   claimer: {replicas: 2}
   gateway: {replicas: 2}

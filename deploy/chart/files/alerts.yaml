@@ -40,6 +40,20 @@ groups:
         annotations:
           summary: Claims keep waiting for pool {{ $labels.namespace }}/{{ $labels.pool }}
           description: Raise the pool's replicas. `sandfleet explain CLAIM` says what holds one up.
+      - alert: SandfleetNetworkUnconfined
+        expr: sum by (cluster) (sandfleet_canary_namespaces{state=~"unconfined|unverified"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Sandboxes in {{ $labels.cluster }} are held back, since no NetworkPolicy is shown to confine them
+          description: "`sandfleet doctor` names the namespaces, the cause and what to do."
+      - alert: SandfleetCanaryOverdue
+        expr: sum by (cluster) (sandfleet_canary_namespaces{state=~"overdue|pending"}) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The canary cannot test a NetworkPolicy in {{ $labels.cluster }}
+          description: "`sandfleet doctor` says why. A day after the last proof, sandboxes are held back."
 
   - name: sandfleet-services
     rules:

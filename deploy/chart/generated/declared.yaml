@@ -399,6 +399,8 @@ services:
     - agent_image
     - firewall_authorities
     - outage_grace_seconds
+    - open_clusters
+    - canary_seconds
     rules:
       cluster:
       - apiGroups:
@@ -502,6 +504,21 @@ services:
         - patch
         resourceNames:
         - sandfleet-sandboxes
+      - apiGroups:
+        - ''
+        resources:
+        - pods
+        verbs:
+        - list
+      - apiGroups:
+        - networking.k8s.io
+        resources:
+        - networkpolicies
+        verbs:
+        - get
+        - patch
+        resourceNames:
+        - sandfleet-canary
     watcherRules:
       cluster: []
       namespaced: []

@@ -79,6 +79,7 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
         env["SANDFLEET_SNAPSHOT_STORE"] = str(directory / "snapshots")
     if service == POD_KEEPER:
         env["SANDFLEET_AGENT_IMAGE"] = "sandfleet-sandbox"  # The stack's nodes ignore images.
+        env["SANDFLEET_OPEN_CLUSTERS"] = ",".join(state.clusters)  # No NetworkPolicy is enforced here.
         env["SANDFLEET_GATEWAY_RANGES"] = "127.0.0.0/8"
     if service == TEMPLATE_BUILDER:
         env["SANDFLEET_FIREWALL"] = "false"

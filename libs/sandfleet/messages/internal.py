@@ -1,5 +1,7 @@
 """Bodies that services exchange among themselves. Not part of the contract."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from sandfleet.messages.base import Model
@@ -128,6 +130,21 @@ class Retry(Model):
     due: float
 
 
+NetworkState = Literal["enforced", "overdue", "pending", "unconfined", "unverified", "accepted"]
+
+
+class NetworkStatus(Model):
+    """The namespaces of one cluster about whose NetworkPolicy the canary knows the same."""
+
+    cluster: str
+    state: NetworkState
+    count: int = 0
+    namespaces: list[str] = Field(default_factory=list)
+    """The first few."""
+    message: str = ""
+    """About the first."""
+
+
 class ServiceStatus(Model):
     """One replica's answer to `sandfleet status`."""
 
@@ -149,3 +166,5 @@ class ServiceStatus(Model):
     """A fingerprint for each key's id."""
     failing_writes: list[str] = Field(default_factory=list)
     """The last error of each stream that has taken none of its latest writes."""
+    networks: list[NetworkStatus] = Field(default_factory=list)
+    """Only from a pod keeper."""

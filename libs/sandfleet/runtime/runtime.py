@@ -12,7 +12,7 @@ from sandfleet.bus import Bus, BusError, StreamSpec
 from sandfleet.bus.streams import ensure_stream, keep_limits, stream_info
 from sandfleet.bus.ticks import until_tick
 from sandfleet.kube import HUB, Key, Kube
-from sandfleet.messages.internal import ServiceStatus
+from sandfleet.messages.internal import NetworkStatus, ServiceStatus
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import source_by_name
 from sandfleet.resources.keys.signing import Keyring
@@ -62,6 +62,7 @@ class Runtime(Generic[S]):
         self.readiness = Readiness()
         self.stopping = stopping
         self.replica: ShardReplica | None = None
+        self.network_statuses: Callable[[], list[NetworkStatus]] = list
         self._started = self.readiness.gate("the service to start")
         self._tasks = tasks
         self._version = version("sandfleet")
@@ -290,6 +291,7 @@ class Runtime(Generic[S]):
             retry_backlog=self._retries.failing if self._retries else 0,
             signing_keys=self._key_fingerprints,
             failing_writes=self.bus.failing_writes.errors(),
+            networks=self.network_statuses(),
         )
 
     async def status_with_retries(self) -> ServiceStatus:

@@ -40,7 +40,7 @@ def _copier(image: str, container: Json, spec: Json) -> Json:
         "image": image,
         "command": ["cp", "-Rf", f"{pod.BUNDLE_DIRECTORY}/.", COPY_DIRECTORY],
         "volumeMounts": [{"name": AGENT_RUNTIME, "mountPath": COPY_DIRECTORY}],
-        "resources": _resources_like(container),
+        "resources": resources_like(container),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "runAsNonRoot": True,
@@ -53,7 +53,7 @@ def _copier(image: str, container: Json, spec: Json) -> Json:
     }
 
 
-def _resources_like(container: Json) -> Json:
+def resources_like(container: Json) -> Json:
     """They add nothing to the Pod's, satisfy the same quotas, and keep its QoS class."""
     resources = container.get("resources")
     return {

@@ -8,6 +8,7 @@ from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Json, Key, Kube, Re
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import FINAL_PHASES, PODS
 from sandfleet.pod_keeper import user_namespaces
+from sandfleet.pod_keeper.canary.controller import Canary
 from sandfleet.pod_keeper.deadlines import Deadlines, Emit, next_deadline
 from sandfleet.pod_keeper.errors import Blocked, VolumeLost
 from sandfleet.pod_keeper.firewall.boundary import Boundaries
@@ -77,6 +78,7 @@ class PodKeeper:
         leaving_nodes: LeavingNodes,
         warm_pods: WarmPods,
         network_policies: NetworkPolicies,
+        canary: Canary,
         agent_keys: AgentKeys,
         sidecar: Sidecar,
         boundaries: Boundaries,
@@ -89,6 +91,7 @@ class PodKeeper:
         self._leaving_nodes = leaving_nodes
         self._warm_pods = warm_pods
         self._network_policies = network_policies
+        self._canary = canary
         self._agent_keys = agent_keys
         self._sidecar = sidecar
         self._boundaries = boundaries
@@ -190,6 +193,7 @@ class PodKeeper:
             return None
         if patch := after_loss(sandbox, seen, clock.now()):
             return await self._keep_after_loss(sandbox, patch)
+        seen = await self._canary.added_to(seen, sandbox)
         return (
             seen
             if seen.phase in FINAL_PHASES
@@ -328,6 +332,8 @@ class PodKeeper:
             wanted = pod_for(sandbox, template, keys, *self._sidecar)
             if sandbox.phase != "Resuming":
                 await _check_confinement(kube, wanted)
+            if not sandbox.may_have_data and (hold := await self._canary.hold(sandbox)):
+                return Observation(sandbox.starting_phase, *hold)
             pod = await kube.create(PODS, wanted, strict=True)
         except MissingTemplate as error:
             raise Blocked("TemplateNotFound", str(error)) from error

@@ -83,12 +83,12 @@ class NetworkPolicies:
         self._callers = Callers(hub, settings.system_namespace)
         self._checks: dict[tuple[str, str], tuple[float, asyncio.Task[None]]] = {}
 
-    async def ensure(self, kube: Kube, cluster: str, namespace: str) -> None:
+    async def ensure(self, kube: Kube, cluster: str, namespace: str, *, afresh: bool = False) -> None:
         """Raises `KubeError`. The sandboxes of a namespace share one check, and its outcome for a while."""
         if not self._settings.network_policy:
             return
         now = time.monotonic()
-        if self._checks.get((cluster, namespace), (0, None))[0] < now:
+        if afresh or self._checks.get((cluster, namespace), (0, None))[0] < now:
             self._checks = {place: check for place, check in self._checks.items() if check[0] >= now}
             task = asyncio.create_task(self._check(kube, cluster, namespace))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())  # All may have left.

@@ -11,6 +11,7 @@ from sandfleet.kube.resource import (
     VOLUME_CLAIMS,
 )
 from sandfleet.pod_keeper import network, resolvers
+from sandfleet.pod_keeper.canary import wiring as canary_wiring
 from sandfleet.pod_keeper.deadlines import Deadlines
 from sandfleet.pod_keeper.firewall.boundary import API_SERVER, Boundaries
 from sandfleet.pod_keeper.firewall.sidecar import Sidecar
@@ -45,12 +46,24 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     leaving_nodes = LeavingNodes(nodes, pods)
     warm_pods = WarmPods(sandboxes, pods, leaving_nodes, emit)
     policies = network.NetworkPolicies(settings, kube(HUB))
+    canary, run_canary = canary_wiring.set_up_canary(runtime, sandboxes, policies)
     keys = agent_keys.AgentKeys(kube(HUB), settings.system_namespace)
     sidecar = Sidecar(settings.agent_image, settings.firewall_authorities)
     boundaries = Boundaries(settings, kube)
     with_firewall = sandboxes.index(lambda each: each.key.cluster if each.firewall else None)
     keeper = PodKeeper(
-        kube, sandboxes, pods, deadlines, leaving_nodes, warm_pods, policies, keys, sidecar, boundaries, emit
+        kube,
+        sandboxes,
+        pods,
+        deadlines,
+        leaving_nodes,
+        warm_pods,
+        policies,
+        canary,
+        keys,
+        sidecar,
+        boundaries,
+        emit,
     )
     marker = Marker(kube, sandboxes, pods)
 
@@ -74,7 +87,7 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     pods.on_change(marker.on_change)
     pods.on_change(keeper.on_pod_change)
     nodes.on_change(leaving_nodes.on_node_change)
-    for due in (keeper.due, deadlines.due, leaving_nodes.due, warm_pods.due):
+    for due in (keeper.due, deadlines.due, leaving_nodes.due, warm_pods.due, canary.sandbox_due):
         due.connect(loop.enqueue)
     marker.claimed_due.connect(claimed_marks.enqueue)
     marker.warm_due.connect(warm_marks.enqueue)
@@ -86,6 +99,7 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     async def run_term() -> None:
         deadlines.begin_term()
         await race(
+            run_canary(),
             loop.run(),
             claimed_marks.run(),
             warm_marks.run(),
@@ -120,6 +134,7 @@ SERVICE = Service(
         Rule(VOLUME_CLAIMS, ("get", "create")),
         Rule(NETWORK_POLICIES, ("create",)),
         Rule(NETWORK_POLICIES, ("get", "patch"), names=(network.NAME,)),
+        *canary_wiring.RULES,
         Rule(ENDPOINT_SLICES, ("get",), names=(network.API_SERVER_SLICE,)),
         Rule(SERVICE_CIDRS, ("get",), names=(API_SERVER,)),
         Rule(SERVICES, ("get",), names=(resolvers.DNS_SERVICE, resolvers.API_SERVICE)),

@@ -6,6 +6,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 from pydantic import AfterValidator, Field
 
+from sandfleet.messages.labels import is_subdomain, quoted
 from sandfleet.runtime.settings import ShardSettings
 
 MAX_AUTHORITIES_BYTES = 64 << 10
@@ -34,6 +35,17 @@ def _certificates(text: str) -> str:
     if len(written) > MAX_AUTHORITIES_BYTES:
         raise ValueError(f"the certificates must be under {MAX_AUTHORITIES_BYTES >> 10} KiB in all")
     return written
+
+
+def _parse_clusters(text: str) -> list[str]:
+    return sorted(set(text.lower().replace(",", " ").split()))
+
+
+def _clusters(text: str) -> str:
+    for name in _parse_clusters(text):
+        if not is_subdomain(name):
+            raise ValueError(f"{quoted(name)} is no cluster's name: name each one, such as hub or a member")
+    return text
 
 
 Ranges = Annotated[str, AfterValidator(_ranges)]
@@ -69,3 +81,12 @@ class PodKeeperSettings(NetworkSettings):
     authorities."""
     outage_grace_seconds: float = Field(default=300, ge=0, le=86400)
     """How long owners have, after an outage, to extend a sandbox that was due to end or pause."""
+    open_clusters: Annotated[str, AfterValidator(_clusters)] = ""
+    """Clusters whose sandboxes are handed out although nothing may confine their network, comma-separated.
+    The hub's name is hub. No canary runs there."""
+    canary_seconds: float = Field(default=3600, ge=1, le=21600)
+    """How often the canary tests a namespace's NetworkPolicy again, after it has passed."""
+
+    @property
+    def accepted_clusters(self) -> list[str]:
+        return _parse_clusters(self.open_clusters)

@@ -8,6 +8,7 @@ from sandfleet.kube import Json, Key, clock
 from sandfleet.messages.base import parse_time
 from sandfleet.resources import conditions
 from sandfleet.resources.names import POOL_LABEL
+from sandfleet.resources.sandboxes.network_holds import NETWORK_HOLDS
 from sandfleet.resources.sandboxes.sandbox import POD_CREATE_FAILED, UNSCHEDULABLE
 
 # Kubernetes records whole seconds, so a start is timed from when it is seen. That must be this soon.
@@ -36,7 +37,7 @@ class Start:
             pool=meta.get("labels", {}).get(POOL_LABEL, ""),
             created_at=parse_time(meta["creationTimestamp"]) or 0,
             is_ready=ready.get("status") == "True",
-            waits_for_capacity=ready.get("reason") in (UNSCHEDULABLE, POD_CREATE_FAILED),
+            waits_for_capacity=ready.get("reason") in (UNSCHEDULABLE, POD_CREATE_FAILED, *NETWORK_HOLDS),
         )
 
 

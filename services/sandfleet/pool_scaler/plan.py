@@ -9,6 +9,7 @@ from sandfleet.kube import Json
 from sandfleet.messages.labels import quoted
 from sandfleet.messages.replies import State
 from sandfleet.resources.sandboxes.firewall import FIREWALL_UNAVAILABLE
+from sandfleet.resources.sandboxes.network_holds import NETWORK_HOLDS
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.preparation import PREPARING
 from sandfleet.resources.sandboxes.sandbox import POD_CREATE_FAILED, UNSCHEDULABLE, Sandbox
@@ -112,9 +113,10 @@ def floor_of(pool: Pool, sandboxes: PoolSandboxes, revision: str) -> int:
 
 
 def waits_for_capacity(sandbox: Sandbox) -> bool:
+    """Or for anything else that a replacement would wait for too."""
     has_no_pod = sandbox.firewall is not None and sandbox.firewall.pod_uid is None
     is_refused = sandbox.reason == FIREWALL_UNAVAILABLE and has_no_pod
-    return is_refused or sandbox.reason in (UNSCHEDULABLE, POD_CREATE_FAILED)
+    return is_refused or sandbox.reason in (UNSCHEDULABLE, POD_CREATE_FAILED, *NETWORK_HOLDS)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from sandfleet.pool_scaler.plan import PoolSandboxes, floor_of, waits_for_capaci
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.firewall import CANNOT_RUN, FIREWALL_UNAVAILABLE
 from sandfleet.resources.sandboxes.last_good import ROLLOUT_STUCK
+from sandfleet.resources.sandboxes.network_holds import NETWORK_CHECK_PENDING, NETWORK_HOLDS, NETWORK_REFUSALS
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.resources.sandboxes.templates import Template
@@ -59,6 +60,8 @@ def why_halted(revision: str, sandboxes: PoolSandboxes, backoff: Backoff, crash:
 
 
 def _fault(starting: list[Sandbox], backoff: Backoff, crash: str) -> Verdict | None:
+    if refused := next((each for each in starting if each.reason in NETWORK_REFUSALS), None):
+        return Verdict(refused.reason, refused.message)
     if backoff.failures:
         return Verdict(MEMBERS_FAILING, backoff.cause)
     faulty = _stuck(starting)
@@ -66,12 +69,18 @@ def _fault(starting: list[Sandbox], backoff: Backoff, crash: str) -> Verdict | N
         return Verdict(MEMBERS_FAILING, crash) if crash else None
     # Always the same one, or the status would be rewritten for nothing.
     shown = min(faulty, key=lambda s: (not waits_for_capacity(s), s.created_at, s.key.name))
+    if shown.reason in NETWORK_HOLDS:
+        return Verdict(shown.reason, shown.message)
     reason = "WaitingForCapacity" if waits_for_capacity(shown) else MEMBERS_FAILING
     return Verdict(reason, f"{shown.key.name}: {shown.message}")
 
 
 def _stuck(starting: list[Sandbox]) -> list[Sandbox]:
-    return [sandbox for sandbox in starting if sandbox.message or waits_for_capacity(sandbox)]
+    return [
+        sandbox
+        for sandbox in starting
+        if sandbox.message or (waits_for_capacity(sandbox) and sandbox.reason != NETWORK_CHECK_PENDING)
+    ]
 
 
 def status_of(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from sandfleet.pool_scaler.backoff import FORGOTTEN_SECONDS, YOUNG_SECONDS
 from sandfleet.pool_scaler.plan import PoolSandboxes
+from sandfleet.resources.sandboxes.network_holds import NETWORK_HOLDS
 from sandfleet.resources.sandboxes.sandbox import START_FAILED, Sandbox
 
 CRASH_REASONS = (START_FAILED, "Exited", "OOMKilled")
@@ -92,7 +93,8 @@ class Trust:
             return
         is_same_run = run is not None and new.ready and new.ready_changed_at == known.ready_changed_at
         has_crashed = not new.ready and new.reason in CRASH_REASONS
-        if run is not None and not is_same_run and run < max(YOUNG_SECONDS, self.seconds):
+        has_ended_run = not is_same_run and new.reason not in NETWORK_HOLDS
+        if run is not None and has_ended_run and run < max(YOUNG_SECONDS, self.seconds):
             self._longest_failed_run, has_crashed = max(self._longest_failed_run, run), True
         if has_crashed:
             self._note_crash(new, now)

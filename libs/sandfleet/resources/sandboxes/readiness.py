@@ -1,5 +1,6 @@
 """Why a sandbox is not ready, in words."""
 
+from sandfleet.resources.sandboxes.network_holds import NETWORK_CHECK_PENDING
 from sandfleet.resources.sandboxes.preparation import PREPARING
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 
@@ -19,6 +20,8 @@ def why_not_ready(sandbox: Sandbox) -> str:
         return sandbox.explanation
     if sandbox.paused:
         return "it is paused"
+    if sandbox.reason == NETWORK_CHECK_PENDING:
+        return "the canary is testing its namespace's NetworkPolicy"
     if sandbox.reason == PREPARING:
         return "it is being prepared: its files have yet to be restored, or its ready command to pass"
     if sandbox.phase == "Running" and (sandbox.outdated or sandbox.reason == "InplaceUpdating"):

@@ -18,6 +18,7 @@ from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import State, Step
 from sandfleet.resources.sandboxes.firewall import FIREWALL_UNAVAILABLE
+from sandfleet.resources.sandboxes.network_holds import NETWORK_HOLDS, NETWORK_REFUSALS
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.resources.sandboxes.sandbox import START_FAILED
 
@@ -173,11 +174,14 @@ def _in_setup(state: ClaimState, sandbox: CachedSandbox, intent: Intent, now: fl
         return steps.Restore(sandbox, ready_by) if must_restore else steps.SetUp(sandbox, ready_by)
     if record.step != Step.WAITING_READY:
         return steps.AnnounceSetup(sandbox, intent.lock_type)
+    if sandbox.reason in NETWORK_REFUSALS:  # Another sandbox would fare no better.
+        refusal = SandfleetError(Code.SETUP_FAILED, failure_of(sandbox))
+        return steps.IfUnchanged(sandbox, _fail(record, refusal))
     cannot_start = health is State.ENDED or sandbox.reason in (START_FAILED, FIREWALL_UNAVAILABLE)
     is_hopeless = agent.retry_at is None if agent else cannot_start
     if not is_hopeless and now < ready_by:
         return steps.AwaitReady(min(agent.retry_at, ready_by) if agent and agent.retry_at else ready_by)
-    if state.options.reserve_failed_sandbox and not sandbox.deleting:
+    if state.options.reserve_failed_sandbox and not sandbox.deleting and sandbox.reason not in NETWORK_HOLDS:
         return steps.IfUnchanged(sandbox, steps.KeepFailed(sandbox))
     why = agent.message if agent else why_not_ready(sandbox)
     is_out_of_time = not is_hopeless and ready_by >= record.deadline

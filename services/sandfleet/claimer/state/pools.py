@@ -22,6 +22,7 @@ from sandfleet.resources.sandboxes.last_good import (
     TEMPLATE_NOT_FOUND,
     last_good,
 )
+from sandfleet.resources.sandboxes.network_holds import NETWORK_REFUSALS
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.resources.sandboxes.templates import InvalidSpec, Template, fetch_template, images_of
@@ -143,7 +144,14 @@ class Pools:
     def why_avoided(self, pool: Pool) -> str | None:
         if pool.withdrawn or pool.deleting:
             return "Withdrawn: it goes when its claimed sandboxes have ended"
-        return self.clusters.problem(pool.key.cluster)
+        return self.clusters.problem(pool.key.cluster) or _network_refusal(pool)
+
+    def check_confined(self, home: Key, clusters: set[str] | None) -> None:
+        """Fails if every cluster holds the pool's sandboxes back until an administrator acts."""
+        everywhere = self._everywhere(home, clusters)
+        if everywhere and all(map(_network_refusal, everywhere)):
+            message = f"pool {home.name} hands out no sandbox: {self.problem(home, clusters)}"
+            raise SandfleetError(Code.SETUP_FAILED, message)
 
     def problem(self, home: Key, clusters: set[str] | None = None) -> str | None:
         problems = {pool.key.cluster: self._problem_in(pool) for pool in self._everywhere(home, clusters)}
@@ -198,9 +206,19 @@ class Pools:
     def on_pool_change(self, old: Pool | None, new: Pool | None) -> None:
         if old and not self.is_current(old):
             self.gone.emit(old)
-        before, after = (pool and (pool.uid, pool.withdrawn, pool.deleting) for pool in (old, new))
+        before, after = (
+            pool and (pool.uid, pool.withdrawn, pool.deleting, _network_refusal(pool)) for pool in (old, new)
+        )
         if (changed := new or old) and changed.home and before != after:
             self.places_changed.emit(changed.home)
+
+
+def _network_refusal(pool: Pool) -> str | None:
+    ready = conditions.find(pool.status, "Ready")
+    is_current = pool.status.get("observedGeneration") == pool.generation
+    if ready.get("reason") in NETWORK_REFUSALS and is_current and not pool.status.get("availableReplicas"):
+        return f"{ready['reason']}: {ready['message']}"
+    return None
 
 
 def _is_stuck(pool: Pool) -> bool:

@@ -14,6 +14,7 @@ from sandfleet.cli.observe.doctor import (
     firewall,
     hub,
     limits,
+    network,
     permissions,
     services,
     signing_keys,
@@ -54,6 +55,7 @@ NEED_NATS = (
     "nats tls",
     "services",
     "signing keys",
+    network.CHECK,
     "jetstream",
     *NEED_JETSTREAM,
 )
@@ -91,6 +93,7 @@ class CheckRunner:
                 self._findings.append(access.judge_tls(greeting(bus)))
                 await self._check("services", self._check_services(bus))
                 self._findings.append(signing_keys.judge(self._replicas))
+                self._findings += network.judge(self._replicas)
                 await self._check("jetstream", self._check_jetstream(bus))
             else:
                 self._skip(NEED_NATS, "NATS")

@@ -37,6 +37,8 @@ class WarmSource:
         )
         clusters = self.clusters.asked_for(claim.request)
         usable = {} if options.needs_new_pod else {each.id: each for each in pools.usable(pool.key, clusters)}
+        if not usable:
+            pools.check_confined(pool.key, clusters)
         ticket = MultiClusterTicket(
             [(self.stocks[each.key.cluster], id_) for id_, each in usable.items()], wanted
         )

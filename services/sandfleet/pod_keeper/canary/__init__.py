@@ -1,0 +1,1 @@
+"""The canary: two Pods that show whether a namespace's NetworkPolicy is enforced."""

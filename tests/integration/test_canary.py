@@ -1,0 +1,114 @@
+"""The simulated node runs nothing, so these tests report each probe's outcome. tests/e2e has real packets."""
+
+import asyncio
+import time
+
+from sandfleet.cli.observe.doctor import network
+from sandfleet.kube.resource import NAMESPACES, NETWORK_POLICIES, PODS
+from sandfleet.pod_keeper.canary import manifests, verdicts
+from sandfleet.resources.names import SANDBOX_CLAIMS
+from tests.support.waiting import eventually, eventually_equal
+from tests.support.world import code, name_of, pod_template
+
+POLICY = "sandfleet-sandboxes"
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+
+async def end_probe(world, outcome):
+    async def running():
+        probes = await world.objects(PODS, f"{manifests.LABEL}=probe")
+        return [each for each in probes if each["status"]["phase"] == "Running"]
+
+    [probe] = await eventually(running)
+    [container] = probe["status"]["containerStatuses"]
+    ended = container | {"ready": False, "state": {"terminated": {"exitCode": 0, "message": outcome}}}
+    await world.set_pod_status(name_of(probe), phase="Succeeded", containerStatuses=[ended])
+    await world.wait_until_gone(PODS, name_of(probe))
+
+
+async def finding(world):
+    found = network.judge(await world.status("pod-keeper"))
+    return next((each for each in found if world.namespace in each.found), None)
+
+
+async def stored_verdict(world):
+    verdict = verdicts.Verdict.read(await world.kube.get(NETWORK_POLICIES, world.namespace, POLICY))
+    return verdict and verdict.enforced
+
+
+async def test_g14_only_a_proof_lets_sandboxes_out_and_claimed_ones_are_left_alone(world):
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    await world.kube.patch(NAMESPACES, "", world.namespace, {"metadata": {"labels": labels}})
+    template = pod_template(securityContext=RESTRICTED)
+    await world.full_pool(2, template=template)
+    claimed = await world.client.claim("pool", namespace=world.namespace)
+    await claimed.pause(accept_data_loss=True)
+    await world.wait_until_full(2)
+    warm = await world.warm_names()
+
+    # As at an upgrade: stock that exists is held back, and a run that shows nothing changes nothing.
+    await world.restart("pod-keeper", open_clusters="elsewhere")
+    await end_probe(world, "unreachable")
+    await world.wait_for_reason("NetworkCheckPending", saying="did not reach its listener")
+    waiting = asyncio.create_task(world.claim("waits", createOnNoStock=False, timeoutSeconds=80))
+    await world.wait_until_waiting(1)
+
+    await end_probe(world, "open")
+    began = time.monotonic()
+    await world.wait_for_reason("NetworkUnconfined", saying="hub to the pod keeper's --open-clusters")
+    await world.apply_pool(0, "empty", template=template)
+    replies = [
+        await waiting,
+        await world.claim("warm", speculate=True, timeoutSeconds=80),
+        await world.claim(
+            "new", pool="empty", createOnNoStock=True, reserveFailedSandbox=True, timeoutSeconds=80
+        ),
+    ]
+    assert time.monotonic() - began < 60, "a claim waited for its timeout"
+    for reply in replies:
+        assert code(reply) == "setup_failed" and "NetworkUnconfined" in reply["error"]["message"], reply
+    await world.apply(SANDBOX_CLAIMS, "SandboxClaim", "declared", spec={"templateName": "pool"})
+
+    async def declared():
+        status = (await world.kube.get(SANDBOX_CLAIMS, world.namespace, "declared")).get("status", {})
+        return status.get("phase") == "Completed" and status
+
+    assert "NetworkUnconfined" in (await eventually(declared))["message"]
+    said = await finding(world)
+    assert said.verdict == "failed" and "enforces NetworkPolicy" in said.advice
+    assert await world.metric("pod-keeper", "sandfleet_canary_namespaces", state="unconfined") == 1
+    await world.some_events("network_unconfined")
+    await claimed.resume()
+    assert {name_of(pod) for pod in await world.objects(PODS)} == {*warm, claimed.name}
+
+    # A repair is noticed, and its proof outlives the pod keeper and runs that cannot start.
+    await world.restart("pod-keeper", open_clusters="elsewhere")
+    await end_probe(world, "enforced")
+    await world.wait_until_full(2)
+    await eventually_equal(lambda: stored_verdict(world), True)
+    before = await world.warm_sandboxes()
+    await world.restart("pod-keeper", open_clusters="elsewhere", canary_seconds=1, agent_image="")
+    await world.some_events("network_overdue")
+    said = await finding(world)
+    assert said.verdict == "warning" and "--agent-image" in said.advice
+    assert await world.warm_sandboxes() == before and await world.warm_names() == warm
+
+
+async def test_g14_the_canary_gets_room_in_a_full_quota_and_tests_no_policy_that_is_not_there(world):
+    await world.full_pool(2)
+    await world.apply_quota("pods", {"pods": "2"})
+
+    await world.restart("pod-keeper", open_clusters="elsewhere")
+    await end_probe(world, "enforced")
+    await world.wait_until_full(2)
+
+    policy = await world.kube.get(NETWORK_POLICIES, world.namespace, POLICY)
+    await world.stop("pod-keeper")
+    await world.kube.delete(NETWORK_POLICIES, world.namespace, POLICY, uid=policy["metadata"]["uid"])
+    await world.start("pod-keeper", open_clusters="elsewhere", network_policy=False)
+    await world.wait_for_reason("NetworkUnconfined", saying="has no NetworkPolicy")
