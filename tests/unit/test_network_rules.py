@@ -1,4 +1,4 @@
-"""Network rules: how they are checked and spelt, what a firewall is told of them, and which denials are events."""
+"""Network rules: their checks and spelling, what a firewall is told of them, and the events of denials."""
 
 import ipaddress
 import json
