@@ -34,6 +34,7 @@ from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.sandbox_finder import SandboxFinder
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
+from sandfleet.egress.caller import FirewallRefused
 from sandfleet.kube import HUB, Conflict, Key, NotFound, Unavailable
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.names import SANDBOXES
@@ -118,7 +119,7 @@ class Servers:
         def land():
             try:
                 answer.set_result((effect(), None))
-            except (Conflict, NotFound, SequenceConflict) as error:
+            except (Conflict, NotFound, SequenceConflict, FirewallRefused) as error:
                 answer.set_result((None, error))
 
         loop.call_later(self.random.uniform(0, self.random.choice((0.01, 12)) if is_faulty else 0.01), land)

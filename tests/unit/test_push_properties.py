@@ -15,7 +15,7 @@ from sandfleet.claimer.model.request import SubmittedClaim
 from sandfleet.claimer.network import pusher
 from sandfleet.claimer.network.configuration import SANDBOX_VERSION, Layers
 from sandfleet.claimer.network.keeper import VERIFY_SECONDS, FirewallKeeper
-from sandfleet.egress.caller import FirewallError
+from sandfleet.egress.caller import FirewallError, FirewallRefused
 from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.network import NetworkRules
@@ -246,3 +246,23 @@ def test_g14_a_claim_gives_up_a_sandbox_whose_firewall_does_not_answer(monkeypat
 
     assert (result.error.code, result.sandbox, left) == ("setup_failed", None, 1)
     assert "rules are not in force: nothing listens (2 sandboxes were tried)" in result.error.message
+
+
+def test_g14_rules_that_cannot_be_pushed_close_the_sandbox_until_others_come(monkeypatch):
+    def take(firewall, push, take=Firewall.take):
+        if ADDRESSES[1] in str(push):
+            raise FirewallRefused("too large")
+        return take(firewall, push)
+
+    async def scenario(fleet):
+        name, seen = (await fleet.claim("job")).sandbox.name, []
+        for address in reversed(ADDRESSES):
+            is_done = await fleet.update(Key(HUB, "default", name), address, fleet.claimers[0])
+            await asyncio.sleep(20)
+            seen.append(
+                (is_done, [rule["ranges"] for chain in fleet.firewalls[name].chains for rule in chain])
+            )
+        return seen
+
+    monkeypatch.setattr(Firewall, "take", take)
+    assert run(monkeypatch, 0, scenario, 0) == [(False, [["0.0.0.0/0", "::/0"]]), (True, [[ADDRESSES[0]]])]

@@ -16,6 +16,8 @@ from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 # The key of a Sandbox's version in a stamp. It is the same for all, since a Pod may pass to another Sandbox.
 SANDBOX_VERSION = "sandbox"
+# In the stamp of the configuration that stands in for one that was refused.
+_REFUSED = "refused"
 _EVERYTHING = [destinations.ALL_IPV4, destinations.ALL_IPV6]
 
 
@@ -32,6 +34,13 @@ class Layers:
 
     def configuration(self, authority_seed: str) -> Configuration:
         return self._without_seed | {"authoritySeed": authority_seed}
+
+    def closed_in_place_of(self, in_force: Mapping[str, int]) -> "Layers | None":
+        """What to push if these are refused. None if that, or a later Sandbox's rules, are in force."""
+        if _REFUSED in in_force or in_force.get(SANDBOX_VERSION, 0) > self.stamp[SANDBOX_VERSION]:
+            return None
+        denial: Rule = {"action": "deny", "ranges": _EVERYTHING, "source": "a refused configuration"}
+        return Layers({"blocked": [], "allowed": []}, None, self.stamp | {_REFUSED: 1}, [[denial]])
 
     @cached_property
     def digest(self) -> bytes:

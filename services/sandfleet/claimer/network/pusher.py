@@ -5,7 +5,7 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sandfleet.claimer.model.sandbox import CachedSandbox
+from sandfleet.claimer.model.sandbox import CachedSandbox, FirewallPod
 from sandfleet.claimer.network.configuration import Layers, authority_scope, is_covered
 from sandfleet.claimer.network.sources import Sources
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
@@ -109,20 +109,44 @@ class Pusher:
         if is_known and not verify:
             return
         self._in_force.pop(sandbox.id, None)  # A push whose answer is lost may have been taken.
+        try:
+            await self._configure(sandbox, pod, layers, known if is_known else None)
+        except FirewallRefused as error:
+            await self._close(sandbox, pod, layers)
+            raise FirewallRefused(f"{error}. It allows nothing until that is put right") from error
+
+    async def _configure(
+        self, sandbox: CachedSandbox, pod: FirewallPod, layers: Layers, known: InForce | None
+    ) -> None:
+        """`known` is an earlier push of the same layers."""
         async with connect(pod.ip, pod.uid) as firewall:
             digest: bytes | None = layers.digest
             if is_covered(layers.stamp, firewall.status["stamp"]):
                 digest = digest if layers.stamp == firewall.status["stamp"] else None
-            elif not (is_known and known and known.status == firewall.status):
+            elif not (known and known.status == firewall.status):
                 digest = await self._send(firewall, sandbox, layers)
             self._in_force[sandbox.id] = InForce(firewall.status, digest)
+
+    async def _close(self, sandbox: CachedSandbox, pod: FirewallPod, layers: Layers) -> None:
+        """Otherwise rules that cannot be pushed would keep every later policy from the sandbox."""
+        async with connect(pod.ip, pod.uid) as firewall:
+            if closed := layers.closed_in_place_of(firewall.status["stamp"]):
+                configuration, revision = (
+                    closed.configuration(await self._seed(sandbox)),
+                    firewall.status["revision"],
+                )
+                push: Push = {"configuration": configuration, "stamp": closed.stamp, "replaces": revision}
+                if not await firewall.push(await self.keys.signer(), push):
+                    raise FirewallError("another claimer is configuring its firewall")
+
+    async def _seed(self, sandbox: CachedSandbox) -> str:
+        return (await self.keys.secret(f"authority/{authority_scope(sandbox)}")).hex()
 
     async def _send(
         self, firewall: FirewallConnection, sandbox: CachedSandbox, layers: Layers
     ) -> bytes | None:
         """Returns the digest of what is then in force, if that is known."""
-        signer, pod = await self.keys.signer(), sandbox.firewall_pod
-        seed = (await self.keys.secret(f"authority/{authority_scope(sandbox)}")).hex()
+        signer, seed, pod = await self.keys.signer(), await self._seed(sandbox), sandbox.firewall_pod
         push: Push = {"configuration": layers.configuration(seed), "stamp": layers.stamp}
         for _ in range(REPLACE_ROUNDS):
             if await firewall.push(signer, push):

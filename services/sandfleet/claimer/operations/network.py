@@ -48,8 +48,8 @@ class NetworkOperations:
         try:
             await self.pusher.enforce(sandbox, PUSH_SECONDS)
         except SandfleetError as error:
-            message = f"sandbox {sandbox.id}: {error.message}. They are stored, and the claimers keep trying"
-            raise SandfleetError(error.code, message) from error
+            then = ". They are stored, and the claimers keep trying" if error.retryable else ""
+            raise SandfleetError(error.code, f"sandbox {sandbox.id}: {error.message}{then}") from error
         return self.lifecycle.reply(await self.lifecycle.still_usable(sandbox))
 
     async def _read(self, sandbox: CachedSandbox) -> DenialsReply:
