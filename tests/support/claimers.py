@@ -27,6 +27,7 @@ from sandfleet.claimer.operations.release import Releases
 from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
 from sandfleet.claimer.scheduling.stock import Stock
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
+from sandfleet.claimer.secrets.headers import SecretHeaders
 from sandfleet.claimer.state.demand import DemandMeter
 from sandfleet.claimer.state.quota import Quota
 from sandfleet.claimer.state.recent_releases import RecentReleases
@@ -274,7 +275,8 @@ class Claimer:
         recent = RecentReleases(SimpleNamespace(tell_all=tell_every_claimer), nats_clock)
         servers.recent_releases.append(recent)
         new = NewSource(lambda _: servers, cache, pools, clusters, owners, quota, FairRateLimiter(2))
-        demand, pusher = DemandMeter(None), Pusher(index, Sources(), None)
+        secrets = SecretHeaders(None, None, KEYS, None)
+        demand, pusher = DemandMeter(None), Pusher(index, Sources(secrets), None)
         runner = ClaimRunner(
             index,
             clusters,
@@ -288,9 +290,10 @@ class Claimer:
                 recent,
                 None,
                 nats_clock,
+                secrets,
             ),
             {Source.WARM: WarmSource(pools, {HUB: stock}, clusters, demand), Source.NEW: new},
-            Locker(KEYS, cache, writer, quota),
+            Locker(KEYS, cache, writer, quota, secrets),
             Setup(index, writer, None, None, pusher),
             None,
             Outcomes(presenter, nats_clock, demand, pusher),

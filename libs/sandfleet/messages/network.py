@@ -163,6 +163,10 @@ class NetworkRules(Model):
         denies = self.allow_internet_access is False or self.deny_out
         return bool(denies or self.dns_servers or any(self.headers()))
 
+    @property
+    def has_headers(self) -> bool:
+        return any(self.headers())
+
     def headers(self) -> Iterator[tuple[str, str, str]]:
         """Each header's host, name and value."""
         for host, host_rules in (self.rules or {}).items():

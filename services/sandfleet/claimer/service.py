@@ -151,7 +151,9 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     agents = AgentInitializer(kube, settings.system_namespace, keys, pools, signer, secrets)
     snapshots = Snapshots(kube(HUB), bus, checkpoints, spawn, now)
     preparer = Preparer(index, writer, pools, snapshots, signer, events, spawn)
-    firewalls = start_firewalls(runtime, index, signer)
+    owner_secrets = secrets_wiring.start_secrets(runtime, owners, keys)
+    headers = owner_secrets.headers
+    firewalls = start_firewalls(runtime, index, signer, owner_secrets)
     pusher = firewalls.pusher
 
     # Allocation.
@@ -162,8 +164,11 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         Source.WARM: WarmSource(pools, stock.by_cluster, clusters, demand),
         Source.NEW: NewSource(kube, sandboxes, pools, clusters, owners, quota, create_limit),
     }
-    checks = ClaimChecks(owners, pools, agents, quota, records, unstored, recent, bus, nats_clock)
-    locker, setup = Locker(keys, sandboxes, writer, quota), Setup(index, writer, agents, preparer, pusher)
+    checks = ClaimChecks(owners, pools, agents, quota, records, unstored, recent, bus, nats_clock, headers)
+    locker, setup = (
+        Locker(keys, sandboxes, writer, quota, headers),
+        Setup(index, writer, agents, preparer, pusher),
+    )
     outcomes = Outcomes(presenter, nats_clock, demand, pusher)
     restorer = Restorer(kube, snapshots, pools, setup)
     runner = ClaimRunner(
@@ -194,7 +199,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     lifecycle = LifecycleOperations(
         queries.get, index, finder, writer, presenter, owners, pools, reinitializer, pause_driver, events, now
     )
-    network = NetworkOperations(lifecycle, pusher, firewalls.denials)
+    network = NetworkOperations(lifecycle, pusher, firewalls.denials, headers)
     wakes = Wakes(bus, spawn, index, lifecycle, now)
     idle_timer = IdleTimer(bus, sandboxes, keys, owners, writer, events, now)
     saving = SnapshotOperations(queries.get, index, owners, snapshots)
@@ -224,7 +229,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         "announcement": announcing.get,
         "announcements": announcing.list_announcements,
         "cancel-announcement": announcing.cancel,
-        **secrets_wiring.wire(runtime, owners),
+        **owner_secrets.handlers,
         "admin.list": queries.list_for_admin,
         "admin.release": replace(releases, by_whom=" by an administrator").force,
     }

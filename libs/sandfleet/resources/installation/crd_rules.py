@@ -1,6 +1,8 @@
 """What the API server itself refuses of our sandbox kinds, whatever field validation a client asks for."""
 
 from sandfleet.kube import Json
+from sandfleet.messages.network import MAX_HEADER_VALUE_CHARS
+from sandfleet.messages.placeholders import NAMED, SEALED
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
 from sandfleet.resources.sandboxes.confinement import POD_FIELDS
 from sandfleet.resources.sandboxes.firewall import NO_DEFAULT_HEADERS
@@ -84,6 +86,22 @@ def add_claim_rules(crd: Json) -> None:
         }
     )
     _refuse_pod_fields(spec)
+    _refuse_literal_headers(spec["properties"]["network"])
+
+
+def _refuse_literal_headers(network: Json) -> None:
+    """The rule is on the map, since the API server would quote a text that it refuses."""
+    host_rule = network["properties"]["rules"]["additionalProperties"]["items"]
+    headers = host_rule["properties"]["transform"]["properties"]["headers"]
+    headers["additionalProperties"]["maxLength"] = MAX_HEADER_VALUE_CHARS  # Or the rule's cost has no bound.
+    has_placeholder = " || ".join(f"self[name].contains('${{{each}')" for each in (NAMED, SEALED))
+    headers[_RULES] = [
+        {
+            "rule": f"self.all(name, self[name] == '' || {has_placeholder})",
+            "message": "a value without a placeholder would be stored in the clear. Store it with "
+            "`sandfleet secrets create NAME --owner ns-NAMESPACE`, and write ${e2b.secrets.NAME}",
+        }
+    ]
 
 
 def add_checkpoint_rules(crd: Json) -> None:

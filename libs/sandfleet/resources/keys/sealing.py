@@ -40,8 +40,8 @@ class Cipher:
         except (InvalidTag, ValueError):
             raise Unreadable from None
 
-    def sign(self, message: bytes) -> str:
-        return hmac.digest(self._signing_key, message, "sha256")[:20].hex()
+    def sign(self, text: str) -> str:
+        return hmac.digest(self._signing_key, text.encode(), "sha256")[:20].hex()
 
 
 class SealingKeys:

@@ -45,6 +45,14 @@ class Keyring:
         expected = self._mac(key_id, "lock", sandbox_id, owner, claim, nonce, digest)
         return Lock(text, key_id, digest) if _same(mac, expected) else None
 
+    def sign_like(self, lock: str, text: str) -> str:
+        """Under the key of this lock, so that the signature lasts as long. Empty if that key is unknown."""
+        key_id = lock.partition(".")[0]
+        return self._mac(key_id, "text", text) if key_id in self._secrets else ""
+
+    def is_signed_like(self, lock: str, text: str, signature: str) -> bool:
+        return bool(signature) and _same(signature, self.sign_like(lock, text))
+
     @property
     def key_ids(self) -> list[str]:
         return list(self._secrets)

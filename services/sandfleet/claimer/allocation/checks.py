@@ -11,6 +11,7 @@ from sandfleet.claimer.model.idling import check_idle_pause
 from sandfleet.claimer.model.pause_terms import refuse_pauses
 from sandfleet.claimer.model.record import CANCELLED
 from sandfleet.claimer.model.request import ResolvedOptions, SubmittedClaim, claim_defaults, resolve_options
+from sandfleet.claimer.secrets.headers import SecretHeaders
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.pools import Pools
@@ -46,6 +47,7 @@ class ClaimChecks:
     recent: RecentReleases
     bus: Bus
     nats_clock: NatsClock
+    secrets: SecretHeaders
 
     async def find_pool(self, claim: SubmittedClaim) -> tuple[Pool, ResolvedOptions]:
         """The hub's pool and the claim's options."""
@@ -66,6 +68,7 @@ class ClaimChecks:
         if request.image:
             await self.pools.check_image(pool, request.image)
         await self.agents.check(pool, request)
+        await self.secrets.check(claim.owner, request.network, claim.inheritance)
         if options.idle_seconds:
             check_idle_pause(request, pool.spec.get("claimDefaults", {}), await self.pools.features(pool))
         self.quota.check(claim.key, options.policy.max_sandboxes)

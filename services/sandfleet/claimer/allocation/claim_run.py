@@ -9,7 +9,7 @@ from sandfleet.claimer.allocation.stopwatch import Stopwatch
 from sandfleet.claimer.metrics import timed
 from sandfleet.claimer.model.claim_state import ClaimState, Observations
 from sandfleet.claimer.model.record import Record
-from sandfleet.claimer.model.request import SubmittedClaim
+from sandfleet.claimer.model.request import Inheritance, SubmittedClaim
 from sandfleet.claimer.model.snapshot import CachedSnapshot
 from sandfleet.claimer.scheduling.rate_limit import Grant
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
@@ -82,7 +82,11 @@ class ClaimRun(ClaimState):
         """A claim that gives no network rules gets those of its snapshot."""
         rules = self._own_rules or (read_rules(snapshot.network) if snapshot.network else None)
         request = self.submitted.request.model_copy(update={"network": rules})
-        self.submitted, self.has_inherited = replace(self.submitted, request=request), True
+        source = None if self._own_rules else Inheritance(snapshot.source_id or "", snapshot.network or "")
+        self.submitted, self.has_inherited = (
+            replace(self.submitted, request=request, inheritance=source),
+            True,
+        )
         self.claim = self.submitted.as_decided(self.record)
 
     async def save(self, record: Record) -> None:

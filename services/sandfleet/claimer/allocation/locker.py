@@ -7,11 +7,13 @@ from sandfleet.claimer.model.claim_patches import add_image, lock_patch
 from sandfleet.claimer.model.claim_state import Candidate
 from sandfleet.claimer.model.record import Intent
 from sandfleet.claimer.model.sandbox import CachedSandbox, intent_for
+from sandfleet.claimer.secrets.headers import SecretHeaders
 from sandfleet.claimer.state.quota import Quota
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.kube import Forbidden, Rejected
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.keys.signing import Keyring
+from sandfleet.resources.sandboxes.sandbox import sandbox_id
 from sandfleet.runtime.caching.cache import Cache
 
 
@@ -23,6 +25,7 @@ class Locker:
     cache: Cache[CachedSandbox]
     writer: SandboxWriter
     quota: Quota
+    secrets: SecretHeaders
 
     async def store_intent(self, run: ClaimRun, candidate: Candidate, ready_by: float | None) -> None:
         if ready_by is not None:
@@ -52,8 +55,14 @@ class Locker:
             whole = await self.cache.get_live_json(intent.key)
             if whole is None or int(whole["metadata"]["resourceVersion"]) != intent.version:
                 return None
+        stored_rules = None
+        if rules := claim.request.network:
+            locked = sandbox_id(intent.cluster, intent.uid)
+            stored_rules = await self.secrets.signed(
+                claim.owner, rules, locked, intent.lock, claim.inheritance
+            )
         await self.quota.admit(claim.key, limit, intent.key, intent.uid, intent.version)
-        patch = lock_patch(claim, run.options, intent, run.record.deadline, run.now())
+        patch = lock_patch(claim, run.options, intent, run.record.deadline, run.now(), stored_rules)
         run.locks.note_tried(intent)
         try:
             return await self.writer.write(

@@ -22,6 +22,7 @@ from sandfleet.claimer.state.shares import Trimmer
 from sandfleet.kube import KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
+from sandfleet.messages.placeholders import check_placeholders
 from sandfleet.messages.replies import ClaimResult
 from sandfleet.messages.requests import (
     ClaimRequest,
@@ -153,6 +154,7 @@ class ClaimQueueConsumer:
         try:
             check_owner(owner)
             request = ClaimRequest.parse(delivery.body)
+            check_placeholders(request.network)
         except SandfleetError as error:
             self._start(self._reject(owner, claim_id_in(delivery.body), sent, error))
             return

@@ -22,6 +22,7 @@ from sandfleet.claimer.state.sandbox_finder import SandboxFinder
 from sandfleet.claimer.state.snapshots import Snapshots
 from sandfleet.kube import KubeError
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.placeholders import check_placeholders
 from sandfleet.messages.replies import ClaimResult
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.messages.snapshots import ForkReply, ForkRequest
@@ -62,6 +63,7 @@ class Forks:
         self._under_way: dict[tuple[str, str], asyncio.Task[list[ClaimResult] | Exception]] = {}
 
     async def fork(self, owner: str, request: ForkRequest) -> PendingReply:
+        check_placeholders(request.network)
         key = owner, fork_digest(request)
         if key not in self._under_way:
             if sum(other == owner for other, _ in self._under_way) >= MAX_FORKS_PER_OWNER:

@@ -20,8 +20,9 @@ from sandfleet.claimer.state.shares import Trimmer
 from sandfleet.kube import KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.placeholders import check_placeholders
 from sandfleet.messages.replies import ClaimResult, Reply
-from sandfleet.messages.requests import check_owner, claim_id_in
+from sandfleet.messages.requests import ClaimRequest, check_owner, claim_id_in
 from sandfleet.messages.verbs import ADMIN_VERBS, ALL_VERBS, VERBS_BY_SERVICE, may_reply_to, subject_of
 from sandfleet.runtime.tasks import Spawn
 
@@ -101,6 +102,8 @@ class NatsApi:
         self._requests += 1
         try:
             if verb == "claim":
+                if b"headers" in message.data:  # Before a key that is not sealed reaches the stream.
+                    check_placeholders(ClaimRequest.parse(message.data).network)
                 await self.queue.forward(owner, message.data, message.reply)
                 return None
             self.events_trimmer.note(owner)

@@ -9,7 +9,6 @@ from sandfleet.kube import Json
 from sandfleet.messages.base import format_precise_time, format_time
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS
 from sandfleet.resources import names
-from sandfleet.resources.sandboxes.network_rules import stored_form
 from sandfleet.resources.sandboxes.pauses import DEFAULT_MODE
 from sandfleet.resources.sandboxes.ports import port_annotations
 from sandfleet.resources.sandboxes.preparation import PreparationOutcome
@@ -20,7 +19,12 @@ SAFETY_SHUTDOWN_SECONDS = 30
 
 
 def lock_patch(
-    claim: SubmittedClaim, options: ResolvedOptions, intent: Intent, deadline: float, now: float
+    claim: SubmittedClaim,
+    options: ResolvedOptions,
+    intent: Intent,
+    deadline: float,
+    now: float,
+    stored_rules: str | None = None,
 ) -> Json:
     """Losing its owner makes the pool refill, and puts the sandbox beyond any scale-down."""
     owner, request = claim.owner, claim.request
@@ -46,8 +50,8 @@ def lock_patch(
         lock[names.RETENTION_ANNOTATION] = str(options.retention_seconds)
     if options.pause_mode or options.needs_volumes:
         lock[names.PAUSE_MODE_ANNOTATION] = options.pause_mode or DEFAULT_MODE
-    if request.network:
-        lock[names.NETWORK_ANNOTATION] = stored_form(request.network)
+    if stored_rules:
+        lock[names.NETWORK_ANNOTATION] = stored_rules
     lock |= port_annotations(request)
     if request.env_vars or request.dynamic_volumes_mount or request.skip_init_runtime:
         lock[names.AGENT_SETUP_ANNOTATION] = AgentPlan.of(request).annotation()

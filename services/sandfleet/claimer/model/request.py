@@ -22,6 +22,14 @@ _WIRE_NAMES = {name: info.alias or name for name, info in ClaimRequest.model_fie
 
 
 @dataclass(frozen=True)
+class Inheritance:
+    """The sandbox whose snapshot gives a claim its network rules, and those as it stored them."""
+
+    sandbox_id: str
+    stored_rules: str
+
+
+@dataclass(frozen=True)
 class SubmittedClaim:
     """One copy of an owner's request, as a frontend received it."""
 
@@ -41,6 +49,7 @@ class SubmittedClaim:
     forked_from: str | None = None
     """For a child of a fork, whose snapshot is private: the source's id."""
     built_from: str | None = None
+    inheritance: Inheritance | None = None
 
     def as_decided(self, record: Record) -> "SubmittedClaim":
         """With its template's pool, or with its snapshot's id and what follows from that snapshot."""

@@ -6,6 +6,7 @@ from sandfleet.claimer.network.denials import Denials
 from sandfleet.claimer.network.keeper import FirewallKeeper
 from sandfleet.claimer.network.pusher import Pusher
 from sandfleet.claimer.network.sources import Sources
+from sandfleet.claimer.secrets.wiring import Secrets
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.kube import clock
@@ -23,9 +24,11 @@ class Firewalls:
     denials: Denials
 
 
-def start_firewalls(runtime: Runtime[ClaimerSettings], index: SandboxIndex, keys: AgentKeys) -> Firewalls:
+def start_firewalls(
+    runtime: Runtime[ClaimerSettings], index: SandboxIndex, keys: AgentKeys, secrets: Secrets
+) -> Firewalls:
     raise_open_files_limit()
-    pusher = Pusher(index, Sources(), keys)
+    pusher = Pusher(index, Sources(secrets.headers), keys)
     keeper = FirewallKeeper(index, pusher, runtime.events, clock.now)
     denials = Denials(keys, runtime.events, runtime.spawn, clock.now)
     loop = runtime.reconciler(
@@ -33,7 +36,8 @@ def start_firewalls(runtime: Runtime[ClaimerSettings], index: SandboxIndex, keys
     )
     keeper.due.connect(loop.enqueue)
     keeper.due_within.connect(loop.enqueue_within)
-    for part in (pusher, keeper, denials):
+    secrets.changed.connect(keeper.review_owner)
+    for part in (pusher, keeper, denials, secrets.headers):
         index.cache.on_change(part.on_sandbox_change)
     runtime.spawn(loop.run())
     return Firewalls(pusher, keeper, denials)

@@ -7,13 +7,13 @@ from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.network.denials import Denials
 from sandfleet.claimer.network.pusher import Pusher
 from sandfleet.claimer.operations.lifecycle import LifecycleOperations, PendingReply
+from sandfleet.claimer.secrets.headers import SecretHeaders
 from sandfleet.egress.caller import FirewallError
 from sandfleet.kube import Json
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.network_verbs import DenialsReply, DenialsRequest, UpdateNetworkRequest
 from sandfleet.messages.replies import GetReply
 from sandfleet.resources import names
-from sandfleet.resources.sandboxes.network_rules import stored_form
 from sandfleet.resources.sandboxes.pauses import annotating
 
 PUSH_SECONDS = 10
@@ -24,6 +24,7 @@ class NetworkOperations:
     lifecycle: LifecycleOperations
     pusher: Pusher
     reader: Denials
+    secrets: SecretHeaders
 
     async def update(self, owner: str, request: UpdateNetworkRequest) -> GetReply | PendingReply:
         """The write comes first, so that any claimer goes on with the push, and any later Pod gets it."""
@@ -33,7 +34,11 @@ class NetworkOperations:
             if rules.needs_firewall:
                 raise _no_firewall("network", target)
             return lifecycle.reply(target)
-        sandbox, changed = await lifecycle.change(target, partial(_rules_patch, stored_form(rules)))
+        assert target.holder
+        rules = await self.secrets.sealed(owner, rules)
+        await self.secrets.check(owner, rules)
+        stored = await self.secrets.signed(owner, rules, target.id, target.holder.lock.text)
+        sandbox, changed = await lifecycle.change(target, partial(_rules_patch, stored))
         if changed:
             lifecycle.emit("network_updated", sandbox, "has new network rules")
         return partial(self._enforce, sandbox)

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import orjson
-
 from sandfleet.messages.labels import quoted
 from sandfleet.messages.network import NetworkRules
 from sandfleet.messages.placeholders import NAMED, PLACEHOLDER, SEALED, placeholder
@@ -23,11 +21,6 @@ def seal_stored(cipher: Cipher, value: str, reference: str, secret_id: str, vers
 
 def seal_literal(cipher: Cipher, value: str) -> str:
     return placeholder(SEALED + cipher.seal(value.encode(), "literal"))
-
-
-def signature(cipher: Cipher, rules: NetworkRules, holder: str) -> str:
-    """Shows that the owner asked for these headers and hosts, for the sandbox or snapshot with this id."""
-    return cipher.sign(orjson.dumps([holder, sorted(rules.headers())]))
 
 
 @dataclass

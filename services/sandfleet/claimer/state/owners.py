@@ -15,7 +15,7 @@ class Owners:
             settings.default_max_lifetime_seconds,
         )
         self.cache = cache
-        self._by_owner = self.cache.index(_owner_of)
+        self._by_owner = self.cache.index(owner_of)
 
     def policy(self, owner: str) -> OwnerPolicy:
         declared = self._object_of(owner)
@@ -26,9 +26,13 @@ class Owners:
         declared = self._object_of(owner)
         return Revocations.read(declared.spec) if declared else None
 
+    def version(self, owner: str) -> int | None:
+        declared = self._object_of(owner)
+        return declared.version if declared else None
+
     def with_revocations(self) -> set[str]:
         return {
-            _owner_of(each) for each in self.cache.values() if each.spec.keys() & {"revoked", "revocations"}
+            owner_of(each) for each in self.cache.values() if each.spec.keys() & {"revoked", "revocations"}
         }
 
     async def confirm(self, owner: str) -> None:
@@ -40,5 +44,5 @@ class Owners:
         return min(self._by_owner[owner], key=lambda each: each.key, default=None)
 
 
-def _owner_of(declared: Declared) -> str:
+def owner_of(declared: Declared) -> str:
     return str(declared.spec.get("owner", declared.key.name))

@@ -13,9 +13,11 @@ from sandfleet.claimer.state.sandbox_finder import SandboxFinder
 from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.messages.base import moment
 from sandfleet.messages.labels import without_reserved
+from sandfleet.messages.network import NetworkRules
 from sandfleet.messages.replies import Kept, SandboxInfo, State
 from sandfleet.resources.keys.revocation import CLOSED
 from sandfleet.resources.keys.signing import Keyring
+from sandfleet.resources.sandboxes.network_rules import read_signatures, signed_text
 from sandfleet.resources.sandboxes.pauses import PauseStep
 from sandfleet.resources.sandboxes.sandbox import as_ended
 from sandfleet.runtime.caching.cache import Cache
@@ -57,7 +59,7 @@ class SandboxPresenter:
                     info.state = State.UNREACHABLE
         if holder:
             info.labels, info.annotations = without_reserved(holder.labels), holder.annotations
-            info.size, info.network = sandbox.size, sandbox.network
+            info.size, info.network = sandbox.size, self._rules_of(sandbox)
             if holder.snapshot:
                 info.kept, info.forked_from = Kept(), holder.forked_from
                 info.snapshot = None if holder.forked_from else holder.snapshot
@@ -81,3 +83,13 @@ class SandboxPresenter:
             return 0
         checkpoint = self.checkpoints.get(Key(HUB, sandbox.home_namespace, pause.checkpoint_name))
         return checkpoint.size_bytes if checkpoint else 0
+
+    def _rules_of(self, sandbox: CachedSandbox) -> NetworkRules | None:
+        """Without headers that somebody else has written."""
+        rules, holder = sandbox.network, sandbox.holder
+        if not (rules and rules.has_headers):
+            return rules
+        text, signature = signed_text(rules, sandbox.id), read_signatures(sandbox.stored_rules).by_lock_key
+        if holder and self.keys.is_signed_like(holder.lock.text, text, signature):
+            return rules
+        return rules.model_copy(update={"rules": None})
