@@ -208,10 +208,18 @@ spec:
                               headers:
                                 additionalProperties:
                                   type: string
+                                  maxLength: 8192
                                 description: Set on each HTTPS request. In a value,
                                   ${e2b.secrets.NAME} stands for that secret.
                                 maxProperties: 20
                                 type: object
+                                x-kubernetes-validations:
+                                - rule: self.all(name, self[name] == '' || self[name].contains('${e2b.secrets.')
+                                    || self[name].contains('${sandfleet.sealed.'))
+                                  message: a value without a placeholder would be
+                                    stored in the clear. Store it with `sandfleet
+                                    secrets create NAME --owner ns-NAMESPACE`, and
+                                    write ${e2b.secrets.NAME}
                             required:
                             - headers
                             type: object

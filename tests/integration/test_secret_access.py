@@ -28,7 +28,7 @@ async def test_no_service_may_read_a_secret_that_is_not_its_own(world):
         review = {"metadata": {}, "spec": {"user": account_user(service), "resourceAttributes": asked}}
         return (await world.kube.create(ACCESS_REVIEWS, review))["status"]["allowed"]
 
-    secrets = ("signing-keys", "nats-users", "nats-tenants", "agent-keys", "api-keys")
+    secrets = ("signing-keys", "nats-users", "nats-tenants", "agent-keys", "api-keys", "sealing-keys")
     asked = [("list", ""), ("watch", ""), *(("get", f"sandfleet-{name}") for name in secrets)]
     allowed = {
         (service, *each) for service in world.stack.services for each in asked if await may(service, *each)
@@ -36,6 +36,7 @@ async def test_no_service_may_read_a_secret_that_is_not_its_own(world):
 
     assert allowed == {
         ("claimer", "get", "sandfleet-agent-keys"),
+        ("claimer", "get", "sandfleet-sealing-keys"),
         ("pod-keeper", "get", "sandfleet-agent-keys"),
         ("e2b-api", "get", "sandfleet-api-keys"),
     }
@@ -56,6 +57,11 @@ async def test_no_service_can_give_itself_the_system_namespaces_secrets(world):
         ("pod-keeper", PODS.path(SYSTEM_NAMESPACE), {"metadata": meta, **pod_template()}),
         ("claimer", ROLE_BINDINGS.path(SYSTEM_NAMESPACE), binding),
         ("claimer", SECRETS.path(SYSTEM_NAMESPACE), token),
+        (
+            "pod-keeper",
+            SECRETS.path(SYSTEM_NAMESPACE),
+            {"metadata": meta | {"name": "sandfleet-sealing-keys"}},
+        ),
         ("reflector", SERVICE_ACCOUNTS.path(SYSTEM_NAMESPACE, "sandfleet-e2b-api", "token"), {"spec": {}}),
     ):
         async with await as_service(world, service) as kube:

@@ -44,13 +44,13 @@ async def test_secrets_are_kept_per_owner_and_repeats_change_nothing(world):
 
 
 async def test_the_command_never_takes_or_shows_a_value_as_an_argument(world, tmp_path):
-    async def sandfleet(*arguments, given=b"", expect=0):
-        command = await world.spawn("sandfleet", "secrets", *arguments, stdin=subprocess.PIPE)
-        shown = b"".join(filter(None, await command.communicate(given))).decode()
-        assert (command.returncode, VALUE in shown) == (expect, False), shown
+    async def sandfleet(*arguments, expect=0):
+        shown = "".join(await world.outputs("sandfleet", "secrets", *arguments, expect=expect))
+        assert VALUE not in shown
         return shown
 
-    assert await sandfleet("create", "key", given=f"{VALUE}\n".encode()) == "${e2b.secrets.key}\n"
+    creating = await world.spawn("sandfleet", "secrets", "create", "key", stdin=subprocess.PIPE)
+    assert await creating.communicate(f"{VALUE}\n".encode()) == (b"${e2b.secrets.key}\n", b"")
     (file := tmp_path / "key").write_text(f"{VALUE}\r\n", encoding="utf-16")
     assert "version 2" in await sandfleet("update", "key", "--from-file", str(file), "--metadata", "a=b")
     assert "standard input" in await sandfleet("update", "key", VALUE, expect=2)
@@ -92,7 +92,7 @@ async def test_rotating_or_losing_the_sealing_keys_loses_no_secret_silently(worl
         return base64.b64decode((await world.kube.get(*place))["data"]["keys"]).decode()
 
     def seal():
-        with Client(world.command_env()["NATS_URL"], owner=world.owner) as client:
+        with Client(world.stack.nats_url, owner=world.owner) as client:
             return client.secrets.seal(VALUE)
 
     place, sealed = (SECRETS, SYSTEM_NAMESPACE, SECRET_NAME), await asyncio.to_thread(seal)

@@ -113,7 +113,7 @@ class SecretStore:
                 if after == before:
                     return result
                 if after.keys() >= before.keys():
-                    _check_limits(owner, after)
+                    check_limits(owner, after)
                 secrets = [after[name].plain() for name in sorted(after)]
                 if await self._cache.write(present, {"spec": {"secrets": secrets}}):
                     return result
@@ -124,7 +124,7 @@ def _key_of(owner: str) -> Key:
     return Key(HUB, "", secret_set_name(owner))
 
 
-def _check_limits(owner: str, secrets: ByName) -> None:
+def check_limits(owner: str, secrets: ByName) -> None:
     if len(secrets) > MAX_SECRETS:
         problem = f"{owner} has {MAX_SECRETS} secrets, which is the limit"
     elif sum(len(each.encode()) for each in secrets.values()) > MAX_STORED_BYTES:
