@@ -98,8 +98,8 @@ async def test_a_template_gets_the_firewall_where_it_can_run(live_world):
         await world.ask("start-build", {"namespace": namespace, "build": build_id, "fromImage": "python:3"})
 
     await world.restart("template-builder", firewall="true", isolating_runtime_classes="gvisor")
-    await world.apply_owner(namespaces=["*"])
     baseline, gvisor, vouched = [await world.new_namespace() for _ in range(3)]
+    await world.apply_owner(namespaces=[world.namespace, baseline, gvisor, vouched])
     await enforce(world, "baseline", baseline)
     isolated = {"spec": pod_template()["spec"] | {"runtimeClassName": "gvisor"}}
     await world.apply_pool(0, namespace=gvisor, template=isolated)
