@@ -3,8 +3,9 @@
 import pytest
 
 from sandfleet.kube import Rejected
-from sandfleet.resources.names import TRAFFIC_POLICIES
-from tests.support.traffic_policies import REJECT_ALL, apply_policy
+from sandfleet.resources.names import OWNER_LABEL, TRAFFIC_POLICIES
+from tests.support.traffic_policies import REJECT_ALL, apply_policy, programmed
+from tests.support.world import pod_template
 
 
 def allowing(*peers, **more):
@@ -44,3 +45,22 @@ async def test_a_malformed_policy_is_refused_by_name_and_the_old_one_stays(world
     valid = allowing({"fqdn": "*.Example.com."}, {"cidr": "2001:0db8::1/32"}, ports=[{"port": 443}])
     written = await world.kube.patch(TRAFFIC_POLICIES, world.namespace, "rules", {"spec": valid})
     assert written["metadata"]["generation"] == 2
+
+
+async def test_a_sandbox_that_cannot_obey_its_policy_is_not_handed_out(world):
+    template = pod_template() | {"metadata": {"labels": {"tier": "evaluation"}}}
+    await world.full_pool(2, template=template)
+    await apply_policy(world, "closed", REJECT_ALL, labels={"tier": "evaluation", OWNER_LABEL: world.owner})
+    await programmed(world, "closed")  # It selects nothing until a claim.
+
+    error = (await world.claim("refused", labels={"tier": "other"}))["error"]
+    assert error["code"] == "forbidden"
+    assert "TrafficPolicy closed" in error["message"] and "spec.firewall" in error["message"]
+    assert not await world.locks()
+
+    await apply_policy(world, "closed", REJECT_ALL, labels={"tier": "evaluation"})
+    assert f"{world.namespace}/pool" in (await programmed(world, "closed", "NoFirewall"))["message"]
+
+    await apply_policy(world, "closed", REJECT_ALL, labels={"tier": "other"})
+    await programmed(world, "closed")
+    assert "sandbox" in await world.claim("served", labels={"tier": "other"})

@@ -276,7 +276,7 @@ class Claimer:
         servers.recent_releases.append(recent)
         new = NewSource(lambda _: servers, cache, pools, clusters, owners, quota, FairRateLimiter(2))
         secrets = SecretHeaders(None, None, KEYS, None)
-        demand, pusher = DemandMeter(None), Pusher(index, Sources(secrets), None)
+        demand, pusher = DemandMeter(None), Pusher(index, Sources(secrets, None), None)
         runner = ClaimRunner(
             index,
             clusters,
@@ -291,6 +291,7 @@ class Claimer:
                 None,
                 nats_clock,
                 secrets,
+                SimpleNamespace(check=nothing),
             ),
             {Source.WARM: WarmSource(pools, {HUB: stock}, clusters, demand), Source.NEW: new},
             Locker(KEYS, cache, writer, quota, secrets),

@@ -56,6 +56,19 @@ services:
         - create
         - patch
       - apiGroups:
+        - agents.kruise.io
+        resources:
+        - globaltrafficpolicies
+        verbs:
+        - get
+        - list
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - globaltrafficpolicies/status
+        verbs:
+        - patch
+      - apiGroups:
         - cluster.clusterpedia.io
         resources:
         - pediaclusters
@@ -132,6 +145,19 @@ services:
         - create
         - patch
         - delete
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - trafficpolicies
+        verbs:
+        - get
+        - list
+      - apiGroups:
+        - agents.kruise.io
+        resources:
+        - trafficpolicies/status
+        verbs:
+        - patch
       - apiGroups:
         - sandfleet.io
         resources:

@@ -12,6 +12,8 @@ DENIALS_PATH = "/denials"
 
 MAX_PUSH_BYTES = 2**20
 
+Protocol = Literal["tcp", "udp", "sctp", "icmp"]
+
 
 class Boundary(TypedDict):
     """The administrator's ranges. The rest of the IPv4 internet is open, and the rest of IPv6 is closed."""
@@ -21,7 +23,7 @@ class Boundary(TypedDict):
 
 
 class Ports(TypedDict):
-    protocol: Literal["tcp", "udp", "sctp", "icmp"]
+    protocol: Protocol
     first: NotRequired[int]
     last: NotRequired[int]
 

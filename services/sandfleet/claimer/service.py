@@ -31,6 +31,7 @@ from sandfleet.claimer.model.record import KEPT_SECONDS, ClaimKey
 from sandfleet.claimer.model.sandbox import read_sandbox
 from sandfleet.claimer.model.snapshot import read_snapshot
 from sandfleet.claimer.model.steps import Source
+from sandfleet.claimer.network.policies import wiring as policies_wiring
 from sandfleet.claimer.network.wiring import start_firewalls
 from sandfleet.claimer.operations.announcement_keeper import AnnouncementKeeper
 from sandfleet.claimer.operations.announcements import AnnouncementOperations
@@ -164,11 +165,11 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         Source.WARM: WarmSource(pools, stock.by_cluster, clusters, demand),
         Source.NEW: NewSource(kube, sandboxes, pools, clusters, owners, quota, create_limit),
     }
-    checks = ClaimChecks(owners, pools, agents, quota, records, unstored, recent, bus, nats_clock, headers)
-    locker, setup = (
-        Locker(keys, sandboxes, writer, quota, headers),
-        Setup(index, writer, agents, preparer, pusher),
+    checks = ClaimChecks(
+        owners, pools, agents, quota, records, unstored, recent, bus, nats_clock, headers, firewalls.policies
     )
+    locker = Locker(keys, sandboxes, writer, quota, headers)
+    setup = Setup(index, writer, agents, preparer, pusher)
     outcomes = Outcomes(presenter, nats_clock, demand, pusher)
     restorer = Restorer(kube, snapshots, pools, setup)
     runner = ClaimRunner(
@@ -388,7 +389,7 @@ SERVICE = Service(
     reconciles=True,
     caches=(
         *(SANDBOXES, SANDBOX_SETS, SANDBOX_CLAIMS, SANDBOX_OWNERS, NODES),
-        *(CHECKPOINTS, ANNOUNCEMENTS, TEMPLATE_BUILDS, SECRET_SETS),
+        *(CHECKPOINTS, ANNOUNCEMENTS, TEMPLATE_BUILDS, SECRET_SETS, *policies_wiring.CACHES),
     ),
     rules=(
         Rule(SANDBOXES, ("get", "list", "create", "patch", "delete")),
@@ -402,6 +403,7 @@ SERVICE = Service(
         Rule(CHECKPOINTS, ("get", "list", "create", "patch", "delete")),
         Rule(ANNOUNCEMENTS, ("get", "create", "patch", "delete")),
         secrets_wiring.RULE,
+        *policies_wiring.RULES,
         Rule(TEMPLATE_BUILDS, ("get", "list")),
         Rule(PODS, ("get",)),  # For the digest of the image onto which a snapshot is to be restored.
     ),

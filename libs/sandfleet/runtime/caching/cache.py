@@ -130,8 +130,9 @@ class Cache(Store[T]):
         """Take in a list from the API server. Those of `cached` that it lacks are looked up one by one."""
         missing = {item.key for item in cached}
         limited = self._hub_namespaces if cluster == HUB and not namespace else []
-        for each in limited or [namespace]:
-            async for obj in self._kube(cluster).items(self.resource, each, labels=labels):
+        kube = self._kube(cluster)
+        for each in limited if limited and await kube.is_namespaced(self.resource) else [namespace]:
+            async for obj in kube.items(self.resource, each, labels=labels):
                 missing.discard(self.apply_response(cluster, obj).key)
         for key in missing:
             await self.get_live_json(key)

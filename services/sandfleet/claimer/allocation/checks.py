@@ -11,6 +11,7 @@ from sandfleet.claimer.model.idling import check_idle_pause
 from sandfleet.claimer.model.pause_terms import refuse_pauses
 from sandfleet.claimer.model.record import CANCELLED
 from sandfleet.claimer.model.request import ResolvedOptions, SubmittedClaim, claim_defaults, resolve_options
+from sandfleet.claimer.network.policies.selection import TrafficPolicies
 from sandfleet.claimer.secrets.headers import SecretHeaders
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.owners import Owners
@@ -48,6 +49,7 @@ class ClaimChecks:
     bus: Bus
     nats_clock: NatsClock
     secrets: SecretHeaders
+    policies: TrafficPolicies
 
     async def find_pool(self, claim: SubmittedClaim) -> tuple[Pool, ResolvedOptions]:
         """The hub's pool and the claim's options."""

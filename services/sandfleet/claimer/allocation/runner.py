@@ -124,6 +124,7 @@ class ClaimRunner:
             case steps.Acquire():
                 await self.sources[step.source].acquire(run)
             case steps.StoreIntent():
+                await self.checks.policies.check(run.claim, step.candidate.sandbox)
                 await self.locker.store_intent(run, step.candidate, step.ready_by)
             case steps.Lock():
                 run.seen.options = run.seen.options or self.checks.options(run.claim)

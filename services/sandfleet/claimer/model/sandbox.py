@@ -1,6 +1,8 @@
 """A Sandbox with its lock read back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from sandfleet.claimer.model.agent_plan import AgentPlan
@@ -59,6 +61,8 @@ class CachedSandbox(Sandbox):
     """Its Pod goes to a sandbox that resumes."""
     is_partial: bool = False
     """The watcher has cut it down, so it may lack its rules."""
+    template_labels: Mapping[str, str] | None = None
+    """Those that its template gives its Pod. None if the template is not in its spec."""
 
     @property
     def network(self) -> NetworkRules | None:
@@ -107,6 +111,8 @@ def intent_for(sandbox: Sandbox, lock: str, lock_type: str, ready_by: float | No
 def read_sandbox(keys: Keyring, cluster: str, obj: Json) -> CachedSandbox:
     sandbox, meta = CachedSandbox(**Sandbox.common_fields(cluster, obj), holder=None), obj["metadata"]
     annotations = meta.get("annotations", {})
+    if template := obj.get("spec", {}).get("template"):
+        sandbox.template_labels = _labels_of(template)
     if sandbox.firewall:
         sandbox.stored_rules, sandbox.is_partial = annotations.get(names.NETWORK_ANNOTATION), PARTIAL in obj
         sandbox.is_donor = names.RECIPIENT_ANNOTATION in annotations
@@ -129,3 +135,15 @@ def read_sandbox(keys: Keyring, cluster: str, obj: Json) -> CachedSandbox:
                 plan = AgentPlan.read(annotations.get(names.AGENT_SETUP_ANNOTATION))
                 sandbox.agent_plan, sandbox.size = None if plan.skip else plan, size_of(obj["spec"])
     return sandbox
+
+
+def _labels_of(template: Json) -> Mapping[str, str]:
+    """A template has no schema, so these may be anything."""
+    meta = template.get("metadata")
+    labels = meta.get("labels") if isinstance(meta, dict) else None
+    return _shared(tuple((key, str(labels[key])) for key in labels) if isinstance(labels, dict) else ())
+
+
+@lru_cache(maxsize=1024)
+def _shared(labels: tuple[tuple[str, str], ...]) -> Mapping[str, str]:
+    return without_reserved(dict(labels))

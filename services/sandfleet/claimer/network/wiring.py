@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from sandfleet.claimer.network.denials import Denials
 from sandfleet.claimer.network.keeper import FirewallKeeper
+from sandfleet.claimer.network.policies.selection import TrafficPolicies
+from sandfleet.claimer.network.policies.wiring import follow_policies, load_policies
 from sandfleet.claimer.network.pusher import Pusher
 from sandfleet.claimer.network.sources import Sources
 from sandfleet.claimer.secrets.wiring import Secrets
@@ -22,13 +24,15 @@ class Firewalls:
     pusher: Pusher
     keeper: FirewallKeeper
     denials: Denials
+    policies: TrafficPolicies
 
 
 def start_firewalls(
     runtime: Runtime[ClaimerSettings], index: SandboxIndex, keys: AgentKeys, secrets: Secrets
 ) -> Firewalls:
     raise_open_files_limit()
-    pusher = Pusher(index, Sources(secrets.headers), keys)
+    policies = load_policies(runtime)
+    pusher = Pusher(index, Sources(secrets.headers, policies), keys)
     keeper = FirewallKeeper(index, pusher, runtime.events, clock.now)
     denials = Denials(keys, runtime.events, runtime.spawn, clock.now)
     loop = runtime.reconciler(
@@ -40,4 +44,5 @@ def start_firewalls(
     for part in (pusher, keeper, denials, secrets.headers):
         index.cache.on_change(part.on_sandbox_change)
     runtime.spawn(loop.run())
-    return Firewalls(pusher, keeper, denials)
+    follow_policies(runtime, policies, pusher, keeper.review_all)
+    return Firewalls(pusher, keeper, denials, policies)
