@@ -7,6 +7,7 @@ from sandfleet.firewall.context import Context
 from sandfleet.firewall.denials import DenialLog
 from sandfleet.firewall.kernel.packet_filter import PacketFilter
 from sandfleet.firewall.policy import Policy
+from sandfleet.firewall.proxy.trust import write_trust
 from sandfleet.firewall.settings import Settings
 from sandfleet.firewall.state import Resolvers, Saved, State
 
@@ -49,8 +50,16 @@ class Enforcer:
         configuration = push["configuration"]
         policy = Policy(configuration)
         saved = Saved(configuration=configuration, stamp=push["stamp"], revision=self.status["revision"] + 1)
+        old_seed, seed = self.context.configuration["authoritySeed"], configuration["authoritySeed"]
         with self._state.saving(saved):
-            self._packets.enforce(policy)
+            try:
+                if seed != old_seed:
+                    write_trust(self._trust_directory, seed)
+                self._packets.enforce(policy)
+            except Exception:
+                if old_seed and seed != old_seed:
+                    write_trust(self._trust_directory, old_seed)
+                raise
         self._adopt(saved, policy)
         return True
 

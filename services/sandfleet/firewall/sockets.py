@@ -1,5 +1,6 @@
 """The firewall's own sockets."""
 
+import asyncio
 import errno
 import socket
 from collections.abc import Callable
@@ -30,6 +31,16 @@ def listen_on_loopback(port: int, *kinds: int) -> list[socket.socket]:
 
 def listen_everywhere(port: int) -> socket.socket:
     return _on_free_port(port, [("::" if _has_ipv6() else "0.0.0.0", socket.SOCK_STREAM)], marked_socket)[0]
+
+
+async def accept(listener: socket.socket) -> socket.socket:
+    """It always yields to the loop, and waits out a lack of descriptors or memory."""
+    await asyncio.sleep(0)
+    while True:
+        try:
+            return (await asyncio.get_running_loop().sock_accept(listener))[0]
+        except OSError:
+            await asyncio.sleep(0.1)
 
 
 def _plain_socket(family: int, kind: int) -> socket.socket:
