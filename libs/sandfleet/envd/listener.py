@@ -1,4 +1,4 @@
-"""How an agent or a firewall gets a listening socket from the local stack's node, whose network its Pod does not share."""
+"""How a container gets a listener from the local stack's node, whose network its Pod does not share."""
 
 import os
 import socket

@@ -1,6 +1,6 @@
 import sys
 
-# asyncio loads OpenSSL if it can, for 4 MiB. The proxy imports it when needed, and does not use asyncio's TLS.
+# asyncio loads OpenSSL if it can, for 4 MiB. The proxy imports it later, and uses no TLS of asyncio.
 sys.modules["ssl"] = None  # type: ignore[assignment]
 __import__("asyncio")
 del sys.modules["ssl"]

@@ -22,23 +22,24 @@ class PacketFilter:
         self._nftables = Nftables()
         self._nftables.run(ruleset.closed_script(layout))
         self._log = PacketLog(ruleset.LOG_GROUP)
-        self._may_have_unlogged = False
+        self._unlogged = self._count_unlogged()
         asyncio.get_running_loop().add_reader(self._log.socket, self._read_log)
 
     def enforce(self, policy: Policy) -> None:
         chains = ruleset.chains_of(policy, self._layout, self._mark_of)
-        if script := ruleset.change_script(self._chains, chains):
+        for script in ruleset.change_scripts(self._chains, chains):
             self._nftables.run(script)
         self._chains = chains
 
     def collect_denials(self) -> None:
         """Brings the denial log up to this instant."""
         self._read_log()
-        if self._may_have_unlogged:
-            counted = re.search(
-                r"packets (\d+)", self._nftables.run(f"reset counter {ruleset.UNLOGGED_COUNTER}")
-            )
-            self._denials.record_dropped(int(counted[1]) if counted else 0)
+        before, self._unlogged = self._unlogged, self._count_unlogged()
+        self._denials.record_dropped(self._unlogged - before)
+
+    def _count_unlogged(self) -> int:
+        counted = re.search(r"packets (\d+)", self._nftables.run(f"list counter {ruleset.UNLOGGED_COUNTER}"))
+        return int(counted[1]) if counted else 0
 
     def _mark_of(self, source: str) -> int:
         """A source keeps its mark, so that a packet logged just before a push is not put down to another."""
@@ -48,6 +49,5 @@ class PacketFilter:
 
     def _read_log(self) -> None:
         for packet in self._log.read():
-            self._may_have_unlogged = True
             if (source := self._sources.get(packet.mark)) is not None:
                 self._denials.record(packet.protocol, source, address=packet.address, port=packet.port)

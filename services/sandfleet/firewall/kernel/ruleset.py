@@ -4,6 +4,7 @@ The permanent table lets a packet out only if it has a mark, or answers a connec
 table gives the marks, and the kernel removes it when this process ends.
 """
 
+from _blake2 import blake2b  # `hashlib` would load OpenSSL.
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from sandfleet.firewall.sockets import OWN_MARK
 
 PERMANENT, OWNED = "inet sandfleet", "inet sandfleet_rules"
 UNLOGGED_COUNTER = f"{PERMANENT} unlogged"
+# In a user namespace, the kernel takes only about 200 KB in one transaction.
+SCRIPT_LENGTH, SPANS_IN_A_SET = 12_000, 200
 LOG_GROUP = 1
 LOGGED_A_SECOND, LOGGED_AT_ONCE = 20, 200
 
@@ -31,7 +34,7 @@ _DENIED = f"meta mark & {0xFFFFFFFF ^ SOURCE_MASK} == {DENIED_MARK}"
 _TCP_OR_UDP = "meta l4proto { 6, 17 }"
 _PROTOCOLS = {"tcp": "6", "udp": "17", "sctp": "132", "icmp": "{ 1, 58 }"}
 
-Chains = dict[str, list[str]]
+Chains = dict[str, tuple[str, ...]]
 
 
 class Layout(NamedTuple):
@@ -50,16 +53,16 @@ def closed_script(layout: Layout) -> str:
 
 
 def _permanent_table(layout: Layout) -> str:
-    # Without conntrack, the control port still answers when user code has filled conntrack's table.
-    untracked_in, untracked_out, only_ours = (
-        (
-            f"tcp dport {CONTROL_PORT} notrack",
-            f"tcp sport {CONTROL_PORT} notrack",
-            f"tcp sport {CONTROL_PORT} drop",
+    untracked_in = untracked_out = only_ours = ""
+    if layout.control_port:
+        # User code cannot answer in place of a dead firewall.
+        only_ours = (
+            f"tcp sport {CONTROL_PORT} drop\n"
+            f"meta l4proto 6 ct direction reply ct original proto-dst {CONTROL_PORT} drop"
         )
-        if layout.control_port
-        else ("", "", "")
-    )
+    if layout.control_port == CONTROL_PORT:
+        # So the port still answers when user code has filled conntrack's table.
+        untracked_in, untracked_out = f"tcp dport {CONTROL_PORT} notrack", f"tcp sport {CONTROL_PORT} notrack"
     return f"""
     add table {PERMANENT}
     flush table {PERMANENT}
@@ -73,7 +76,7 @@ def _permanent_table(layout: Layout) -> str:
             type filter hook output priority -300
             {untracked_out}
         }}
-        # Conntrack also takes a late packet of a connection that it forgot for the start of an inbound one.
+        # Only a SYN counts: to conntrack, a late packet of a connection that it forgot starts one too.
         # And user code can forge a source address on loopback, to have the kernel answer it.
         chain input {{
             type filter hook input priority 0
@@ -129,22 +132,17 @@ def _permanent_table(layout: Layout) -> str:
 
 def _owned_table(layout: Layout) -> str:
     ports = {layout.proxy_port, layout.name_server_port}
-    inward = outward = ""
+    inward = ""
     if layout.control_port:
         ports |= {CONTROL_PORT, layout.control_port}
         if layout.control_port != CONTROL_PORT:
-            inward = f"tcp dport {CONTROL_PORT} tcp dport set {layout.control_port}"
-            outward = f"meta mark {OWN_MARK} tcp sport {layout.control_port} tcp sport set {CONTROL_PORT}"
+            inward = f"tcp dport {CONTROL_PORT} redirect to :{layout.control_port}"
     return f"""
     table {OWNED} {{
         flags owner
-        chain raw_prerouting {{
-            type filter hook prerouting priority -290
+        chain control {{
+            type nat hook prerouting priority -100
             {inward}
-        }}
-        chain raw_output {{
-            type filter hook output priority -310
-            {outward}
         }}
         chain layers {{ }}
         chain loopback {{
@@ -167,33 +165,45 @@ def _owned_table(layout: Layout) -> str:
 
 
 def chains_of(policy: Policy, layout: Layout, mark_of: Callable[[str], int]) -> Chains:
-    """The owned table's chains that depend on the policy."""
-    layers = {"boundary": list(_boundary(policy.reachable, mark_of(BOUNDARY)))}
-    for index, chain in enumerate(policy.chains):
-        layers[f"layer_{index}"] = [line for rule in chain for line in _rule(rule, mark_of)]
+    """The owned table's chains that depend on the policy. A layer is named after what it holds."""
+    contents = [_boundary(policy.reachable, mark_of(BOUNDARY))]
+    contents += [tuple(line for rule in chain for line in _rule(rule, mark_of)) for chain in policy.chains]
+    layers = {
+        f"layer_{blake2b(_lines(lines).encode()).hexdigest()[:32]}": lines for lines in contents if lines
+    }
     resolvers = () if policy.is_closed else _destinations(layout.resolvers)
     return layers | {
-        "layers": [
+        "layers": (
             f"meta mark set {ALLOWED_MARK}",
             *(f"{_TCP_OR_UDP} th dport {DNS_PORT} {match} accept" for match in resolvers),
             *(f"jump {name}" for name in layers),
-        ],
-        "redirects": list(_redirects(policy, layout, mark_of(BOUNDARY))),
+        ),
+        "redirects": tuple(_redirects(policy, layout, mark_of(BOUNDARY))),
     }
 
 
-def change_script(old: Chains, new: Chains) -> str:
-    """Empty if nothing differs. Base chains stay, since a packet could slip between an old and a new one."""
-    changed = [name for name in new if new[name] != old.get(name)]
-    gone = [name for name in old if name not in new]
-    return _lines(
-        (
-            *(f"add chain {OWNED} {name}" for name in changed if name not in old),
-            *(f"flush chain {OWNED} {name}" for name in (*changed, *gone) if name in old),
-            *(f"add rule {OWNED} {name} {line}" for name in changed for line in new[name]),
-            *(f"delete chain {OWNED} {name}" for name in gone),
-        )
-    )
+def change_scripts(old: Chains, new: Chains) -> list[str]:
+    """Only the last changes any verdict. Those before it fill layers that nothing jumps to yet.
+
+    Base chains stay, since a packet could slip between an old one and its replacement.
+    """
+    scripts, swap = [""], ""
+    for name, lines in new.items():
+        if lines == old.get(name):
+            continue
+        commands = [f"flush chain {OWNED} {name}\n", *(f"add rule {OWNED} {name} {line}\n" for line in lines)]
+        if name in ("layers", "redirects"):
+            swap += "".join(commands)
+            continue
+        for command in (f"add chain {OWNED} {name}\n", *commands):
+            if len(scripts[-1]) > SCRIPT_LENGTH:
+                scripts.append("")
+            scripts[-1] += command
+    swap += "".join(f"delete chain {OWNED} {name}\n" for name in old if name not in new)
+    if len(scripts[-1]) + len(swap) > SCRIPT_LENGTH:
+        scripts.append("")
+    scripts[-1] += swap
+    return [script for script in scripts if script]
 
 
 @lru_cache(maxsize=1)
@@ -243,8 +253,9 @@ def _destinations(addresses: Addresses) -> list[str]:
     translated = tuple((first - MAPPED + NAT64, end - MAPPED + NAT64) for first, end in ipv4.spans)
     ipv6 = addresses & IPV6 | Addresses(translated)
     return [
-        *([f"ip daddr {_spans(ipv4, text_of)}"] if ipv4 else []),
-        *([f"ip6 daddr {_spans(ipv6, _ipv6_text)}"] if ipv6 else []),
+        f"{family} daddr {_spans(Addresses(spans[start : start + SPANS_IN_A_SET]), text)}"
+        for family, spans, text in (("ip", ipv4.spans, text_of), ("ip6", ipv6.spans, _ipv6_text))
+        for start in range(0, len(spans), SPANS_IN_A_SET)
     ]
 
 
