@@ -7,6 +7,8 @@ import random
 import select
 import socket
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -115,7 +117,7 @@ def test_g14_rules_hold_for_every_protocol_in_order_and_inside_the_boundary(lab)
     lab.push([deny(PUBLIC, source="admin")], [allow(PUBLIC, OTHER), deny(ALL)])
     assert reached(lab, *everywhere) == [OTHER]
     lab.push(boundary={"allowed": [PRIVATE, PRIVATE_6, PUBLIC], "blocked": [PUBLIC]})
-    assert reached(lab, *everywhere) == [OTHER, PRIVATE, PRIVATE_6]
+    assert reached(lab, *everywhere) == [OTHER, PRIVATE, PRIVATE_6, f"64:ff9b::{PRIVATE}"]
 
 
 def test_g14_the_kernel_agrees_with_the_policy(lab):
@@ -185,6 +187,31 @@ def test_g14_tightening_cuts_what_is_open_and_leaves_the_rest(lab):
             datagrams.send(b"after")
         assert ends[OTHER][1].recv(100) == b"after"
         assert not select.select([ends[PUBLIC][1]], [], [], 0)[0]
+
+
+def test_g14_no_packet_is_misjudged_while_rules_change(lab):
+    def send_until(done, address):
+        outcomes = set()
+        with lab.pod.socket(kind=UDP) as client:
+            while not done.is_set():
+                try:
+                    outcomes.add(bool(client.sendto(b".", (address, 9))))
+                except PermissionError:
+                    outcomes.add(False)
+        return outcomes
+
+    done = threading.Event()
+    lab.push([deny(OTHER)])
+    with ThreadPoolExecutor() as pool:
+        senders = [pool.submit(send_until, done, address) for address in (PUBLIC, OTHER)]
+        try:
+            for index in range(100):
+                lab.push(
+                    [allow(PUBLIC, f"11.0.0.{index}"), deny(ALL)] if index % 2 else [deny(OTHER, "12.0.0.1")]
+                )
+        finally:
+            done.set()
+    assert [sender.result() for sender in senders] == [{True}, {False}]
 
 
 def test_g14_a_closed_sandbox_answers_only_tcp_from_outside_and_its_own_loopback(lab):

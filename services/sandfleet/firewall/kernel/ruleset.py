@@ -4,7 +4,6 @@ The permanent table lets a packet out only if it has a mark, or answers a connec
 table gives the marks, and the kernel removes it when this process ends.
 """
 
-from _blake2 import blake2b  # `hashlib` would load OpenSSL.
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -168,9 +167,7 @@ def chains_of(policy: Policy, layout: Layout, mark_of: Callable[[str], int]) -> 
     """The owned table's chains that depend on the policy. A layer is named after what it holds."""
     contents = [_boundary(policy.reachable, mark_of(BOUNDARY))]
     contents += [tuple(line for rule in chain for line in _rule(rule, mark_of)) for chain in policy.chains]
-    layers = {
-        f"layer_{blake2b(_lines(lines).encode()).hexdigest()[:32]}": lines for lines in contents if lines
-    }
+    layers = {f"layer_{hash(lines) % 2**64:x}": lines for lines in contents if lines}
     resolvers = () if policy.is_closed else _destinations(layout.resolvers)
     return layers | {
         "layers": (
