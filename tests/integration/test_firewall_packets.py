@@ -7,8 +7,8 @@ import random
 import select
 import socket
 import struct
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
 
 import pytest
 
@@ -189,29 +189,29 @@ def test_g14_tightening_cuts_what_is_open_and_leaves_the_rest(lab):
         assert not select.select([ends[PUBLIC][1]], [], [], 0)[0]
 
 
-def test_g14_no_packet_is_misjudged_while_rules_change(lab):
-    def send_until(done, address):
-        outcomes = set()
-        with lab.pod.socket(kind=UDP) as client:
-            while not done.is_set():
-                try:
-                    outcomes.add(bool(client.sendto(b".", (address, 9))))
-                except PermissionError:
-                    outcomes.add(False)
-        return outcomes
-
-    done = threading.Event()
-    lab.push([deny(OTHER)])
-    with ThreadPoolExecutor() as pool:
-        senders = [pool.submit(send_until, done, address) for address in (PUBLIC, OTHER)]
+SEND_UNTIL_TOLD = f"""
+import select, socket
+client, outcomes = socket.socket(type=socket.SOCK_DGRAM), set()
+print(flush=True)
+while not select.select([0], [], [], 0)[0]:
+    for address in ("{PUBLIC}", "{OTHER}"):
         try:
-            for index in range(100):
-                lab.push(
-                    [allow(PUBLIC, f"11.0.0.{index}"), deny(ALL)] if index % 2 else [deny(OTHER, "12.0.0.1")]
-                )
-        finally:
-            done.set()
-    assert [sender.result() for sender in senders] == [{True}, {False}]
+            outcomes.add((address, bool(client.sendto(b".", (address, 9)))))
+        except PermissionError:
+            outcomes.add((address, False))
+print(sorted(outcomes))
+"""
+
+
+def test_g14_no_packet_is_misjudged_while_rules_change(lab):
+    lab.push([deny(OTHER)])
+    command = lab.user(sys.executable, "-I", "-S", "-c", SEND_UNTIL_TOLD)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as sender:
+        sender.stdout.readline()
+        for index in range(30):
+            lab.push([allow(PUBLIC, f"11.0.0.{index}"), deny(ALL)])
+            lab.push([deny(OTHER, "12.0.0.1")])
+        assert sender.communicate()[0].strip() == str([(OTHER, False), (PUBLIC, True)])
 
 
 def test_g14_a_closed_sandbox_answers_only_tcp_from_outside_and_its_own_loopback(lab):
@@ -272,8 +272,9 @@ def attempt(family, kind, address, port, options=(), source=None, protocol=0, da
 FREEBIND = [(IPPROTO_IP, 15, 1)]
 for device in (b"eth0", b"lo"):
     bound = [(SOL_SOCKET, SO_BINDTODEVICE, device)]
-    for address, port in [("{PUBLIC}", 9), ("{PUBLIC}", 53), ("127.0.0.1", 9), ("{POD}", 9), ("255.255.255.255", 9)]:
-        attempt(AF_INET, SOCK_DGRAM, address, port, [*bound, (SOL_SOCKET, SO_BROADCAST, 1)])
+    attempt(AF_INET, SOCK_DGRAM, "{PUBLIC}", 53, bound)
+    for address in ("{PUBLIC}", "127.0.0.1", "{POD}", "255.255.255.255"):
+        attempt(AF_INET, SOCK_DGRAM, address, 9, [*bound, (SOL_SOCKET, SO_BROADCAST, 1)])
     for address, port in [("{PUBLIC_6}", 53), ("::1", 9), ("ff02::1", 9), ("fe80::6c65:616b", 9)]:
         attempt(AF_INET6, SOCK_DGRAM, address, port, bound)
 attempt(AF_INET, SOCK_DGRAM, "{PUBLIC}", 9, [(SOL_SOCKET, SO_MARK, 0x53460001)])

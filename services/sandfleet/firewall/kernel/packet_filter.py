@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 
 from sandfleet.firewall.denials import DenialLog
 from sandfleet.firewall.kernel import ruleset
@@ -23,6 +24,7 @@ class PacketFilter:
         self._nftables.run(ruleset.closed_script(layout))
         self._log = PacketLog(ruleset.LOG_GROUP)
         self._unlogged = self._count_unlogged()
+        self._logged_at, self._counted_at = 0.0, time.monotonic()
         asyncio.get_running_loop().add_reader(self._log.socket, self._read_log)
 
     def enforce(self, policy: Policy) -> None:
@@ -34,8 +36,11 @@ class PacketFilter:
     def collect_denials(self) -> None:
         """Brings the denial log up to this instant."""
         self._read_log()
-        before, self._unlogged = self._unlogged, self._count_unlogged()
-        self._denials.record_dropped(self._unlogged - before)
+        # Reading the counter is slow, and it grows only in the moment after a packet was logged.
+        if self._logged_at + 1 > self._counted_at:
+            self._counted_at = time.monotonic()
+            before, self._unlogged = self._unlogged, self._count_unlogged()
+            self._denials.record_dropped(self._unlogged - before)
 
     def _count_unlogged(self) -> int:
         counted = re.search(r"packets (\d+)", self._nftables.run(f"list counter {ruleset.UNLOGGED_COUNTER}"))
@@ -49,5 +54,6 @@ class PacketFilter:
 
     def _read_log(self) -> None:
         for packet in self._log.read():
+            self._logged_at = time.monotonic()
             if (source := self._sources.get(packet.mark)) is not None:
                 self._denials.record(packet.protocol, source, address=packet.address, port=packet.port)

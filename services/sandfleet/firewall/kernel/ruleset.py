@@ -30,6 +30,7 @@ CLUSTER_RANGES = Addresses.of(("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "
 _SYN = "tcp flags & (syn | ack) == syn"
 _LOOPBACK = "meta oiftype loopback"
 _DENIED = f"meta mark & {0xFFFFFFFF ^ SOURCE_MASK} == {DENIED_MARK}"
+_NEIGHBOUR_DISCOVERY = "{ nd-router-solicit, nd-neighbor-solicit, nd-neighbor-advert }"
 _TCP_OR_UDP = "meta l4proto { 6, 17 }"
 _PROTOCOLS = {"tcp": "6", "udp": "17", "sctp": "132", "icmp": "{ 1, 58 }"}
 
@@ -109,7 +110,7 @@ def _permanent_table(layout: Layout) -> str:
             ct status dnat ct direction original accept
             meta mark {ALLOWED_MARK} meta mark set 0 accept
             ct direction reply ct mark {INBOUND_MARK} jump inbound
-            icmpv6 type {{ nd-router-solicit, nd-neighbor-solicit, nd-neighbor-advert }} meta mark set 0 accept
+            icmpv6 type {_NEIGHBOUR_DISCOVERY} meta mark set 0 accept
             # What the kernel sends by itself is no denial, but may quote what user code chose.
             icmp type != echo-request drop
             icmpv6 type != echo-request drop
@@ -242,6 +243,7 @@ def _own_loopback(layout: Layout) -> list[str]:
     return [f"{_LOOPBACK} {match}" for match in _destinations(EVERYWHERE - layout.outside)]
 
 
+@lru_cache(maxsize=8)
 def _destinations(addresses: Addresses) -> list[str]:
     """A packet goes to one of the addresses if it matches any of these."""
     if addresses == EVERYWHERE:
