@@ -147,6 +147,11 @@ def test_it_says_why_it_cannot_start(lab):
         assert bool(done.returncode) == bool(done.stderr)
         return done.stderr.strip().rpartition("\n")[2]
 
-    assert last_line(arguments=["--check"]) == ""
     assert "NET_ADMIN" in last_line("setpriv", "--bounding-set=-all", arguments=["--check"])
     assert pod.PUBLIC_KEYS_VARIABLE in last_line(**{pod.PUBLIC_KEYS_VARIABLE: "nonsense"})
+
+
+def test_a_check_closes_nothing(lab):
+    command = [*lab.internet.enter, sys.executable, "-m", "sandfleet.firewall", "--check"]
+    subprocess.run(command, env=lab.variables, check=True)
+    assert lab.request("GET", READY_PATH)[0] == 200

@@ -18,19 +18,18 @@ from sandfleet.firewall.control.routes import Routes
 from sandfleet.firewall.denials import DenialLog
 from sandfleet.firewall.enforcer import Enforcer
 from sandfleet.firewall.kernel.nftables import NftablesError
-from sandfleet.firewall.kernel.packet_filter import PacketFilter
+from sandfleet.firewall.kernel.packet_filter import PacketFilter, check_kernel
 from sandfleet.firewall.kernel.ruleset import Layout
 from sandfleet.firewall.logs import log_event
-from sandfleet.firewall.policy import Policy
 from sandfleet.firewall.settings import Settings, read_settings
-from sandfleet.firewall.sockets import listen_everywhere, listen_on_loopback, marked_socket
+from sandfleet.firewall.sockets import listen_everywhere, listen_on_loopback
 from sandfleet.firewall.state import State
 
 USAGE = """\
 The sidecar that enforces a sandbox's network rules. The pod keeper sets its variables.
 It closes the network namespace in which it runs, for good.
 
-  --check    Only load its rules, to learn whether the kernel takes them. That closes the namespace too."""
+  --check    Only ask the kernel whether it would take the rules."""
 NEEDS = "It needs NET_ADMIN, and Linux 5.13 or later with nftables"
 
 
@@ -45,7 +44,10 @@ def main(arguments: Sequence[str]) -> NoReturn:
     except ValueError as error:
         sys.exit(f"The firewall cannot start: {error}")
     try:
-        asyncio.run(_run(settings) if settings else _check())
+        if settings:
+            asyncio.run(_run(settings))
+        else:
+            check_kernel()
     except (NftablesError, PermissionError) as error:
         sys.exit(f"The firewall cannot start: {error}. {NEEDS}.")
     except OSError as error:
@@ -90,21 +92,6 @@ async def _serve_on_demand(module: str, context: Context, sockets: list[socket.s
     for each in sockets:
         loop.remove_reader(each)
     await import_module(module).serve(context, sockets)
-
-
-async def _check() -> None:
-    """Loads every kind of rule."""
-    marked_socket(socket.AF_INET).close()
-    layout = Layout(None, pod.PROXY_PORT, pod.NAME_SERVER_PORT, Addresses(), Addresses())
-    PacketFilter(layout, DenialLog()).enforce(
-        Policy(
-            {
-                "boundary": {"blocked": [], "allowed": []},
-                "chains": [[{"action": "deny", "source": "check"}]],
-                "authoritySeed": "",
-            }
-        )
-    )
 
 
 def _port(listener: socket.socket) -> int:

@@ -13,7 +13,7 @@ class NftablesError(Exception):
 class Nftables:
     """It keeps one netlink socket open for good, and a table with `flags owner` lasts as long as that."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, dry_run: bool = False) -> None:
         try:
             self._library = library = ctypes.CDLL(LIBRARY)
         except OSError as error:
@@ -22,6 +22,7 @@ class Nftables:
         library.nft_ctx_get_output_buffer.restype = ctypes.c_char_p
         library.nft_ctx_get_error_buffer.restype = ctypes.c_char_p
         self._context = ctypes.c_void_p(library.nft_ctx_new(0))
+        library.nft_ctx_set_dry_run(self._context, dry_run)
         library.nft_ctx_buffer_output(self._context)
         library.nft_ctx_buffer_error(self._context)
 

@@ -4,6 +4,9 @@ import asyncio
 import re
 import time
 
+from sandfleet.egress.pod import CONTROL_PORT, NAME_SERVER_PORT, PROXY_PORT
+from sandfleet.egress.wire import Rule
+from sandfleet.firewall.addresses import Addresses
 from sandfleet.firewall.denials import DenialLog
 from sandfleet.firewall.kernel import ruleset
 from sandfleet.firewall.kernel.nflog import PacketLog
@@ -57,3 +60,13 @@ class PacketFilter:
             self._logged_at = time.monotonic()
             if (source := self._sources.get(packet.mark)) is not None:
                 self._denials.record(packet.protocol, source, address=packet.address, port=packet.port)
+
+
+def check_kernel() -> None:
+    """Raises unless the kernel would take every kind of rule. It changes nothing."""
+    layout = ruleset.Layout(CONTROL_PORT, PROXY_PORT, NAME_SERVER_PORT, Addresses(), Addresses())
+    chain = [Rule(action="deny", source="check")]
+    policy = Policy({"boundary": {"blocked": [], "allowed": []}, "chains": [chain], "authoritySeed": ""})
+    chains = ruleset.chains_of(policy, layout, lambda _: ruleset.DENIED_MARK)
+    Nftables(dry_run=True).run("".join([ruleset.closed_script(layout), *ruleset.change_scripts({}, chains)]))
+    PacketLog(ruleset.LOG_GROUP).socket.close()
