@@ -10,7 +10,7 @@ import h11
 
 from sandfleet.firewall.proxy import heads
 from sandfleet.firewall.proxy.heads import RefusedError
-from sandfleet.firewall.proxy.relay import relay, tunnel
+from sandfleet.firewall.proxy.relay import relay, relay_chunks, tunnel
 from sandfleet.firewall.proxy.streams import Stream
 
 MAX_HEAD_BYTES = 2**16
@@ -62,15 +62,15 @@ class _Peer:
         self.stream.unread = self._http.trailing_data[0] + self.stream.unread
         return self.stream
 
-    async def send_body(self, sink: "_Peer", length: int | None, *, trailers: bool) -> None:
+    async def send_body(self, sink: "_Peer", length: int | None) -> None:
+        """Without a length, h11 frames it anew, and trailers are dropped."""
         if length is not None:
             await relay(self.detach(), sink.stream, length)
             return
         while isinstance(event := await self.receive(), h11.Data):
             await sink.send(event)
-        assert isinstance(event, h11.EndOfMessage)
         self.detach()
-        await sink.send(event if trailers else h11.EndOfMessage())
+        await sink.send(h11.EndOfMessage())
 
 
 class _Exchange:
@@ -127,7 +127,7 @@ class _Exchange:
         client = self._client.stream
         with suppress(OSError):
             length = heads.content_length(request) if heads.has_body(request) else 0
-            await self._client.send_body(server, length, trailers=False)
+            await self._client.send_body(server, length)
             self._request_is_sent = True
             client.unread = await client.receive()
             if client.unread:
@@ -159,8 +159,10 @@ class _Exchange:
             h11.Response(status_code=head.status_code, reason=head.reason, headers=fields)
         )
         is_empty = request.method == b"HEAD" or head.status_code in (204, 304)
-        length = 0 if is_empty else heads.content_length(head)
-        await server.send_body(self._client, length, trailers=request.http_version == b"1.1")
+        if not is_empty and heads.field(head, b"transfer-encoding") and request.http_version == b"1.1":
+            await relay_chunks(server.detach(), self._client.stream)
+        else:
+            await server.send_body(self._client, 0 if is_empty else heads.content_length(head))
         return head
 
     async def _refuse(self, refusal: RefusedError, *, with_body: bool) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,10 @@ from sandfleet.firewall.proxy.streams import READ_BYTES, Stream, TcpStream
 PIPE_BYTES = 2**20
 # A node limits the pipe memory of each user, across its Pods. Bytes that find no free pipe are copied.
 MAX_PIPES = 4
+MAX_FRAMING_BYTES = 2**16
+
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})[^\r\n]*+\r\n")
+_TRAILERS = re.compile(rb"(?:[^\r\n]++\r\n)*+\r\n")
 
 _busy_pipes = 0
 
@@ -33,7 +38,7 @@ async def tunnel(client: Stream, server: Stream) -> None:
 
 async def relay(source: Stream, sink: Stream, length: int | None = None) -> None:
     """Move exactly `length` bytes, or else all."""
-    left, is_bulk = sys.maxsize if length is None else length, False
+    left, is_bulk = (sys.maxsize, False) if length is None else (length, length > READ_BYTES)
     while left:
         moved = None
         if is_bulk and isinstance(source, TcpStream) and isinstance(sink, TcpStream) and not source.unread:
@@ -48,6 +53,26 @@ async def relay(source: Stream, sink: Stream, length: int | None = None) -> None
             moved, is_bulk = len(data), len(data) >= READ_BYTES // 4
             del data  # Or else an idle connection would hold it.
         left -= moved
+
+
+async def relay_chunks(source: Stream, sink: Stream) -> None:
+    """Move a chunked body as it is. It only finds the end, so it is for responses, and never for requests."""
+    data = b""
+    while len(data) < MAX_FRAMING_BYTES and (more := await source.receive()):
+        data, end = data + more, 0
+        while line := _CHUNK_SIZE.match(data, end):
+            if size := int(line[1], 16):
+                end = min(line.end() + size + len(b"\r\n"), sys.maxsize)
+            elif trailers := _TRAILERS.match(data, line.end()):
+                source.unread = data[trailers.end() :] + source.unread
+                await sink.send(data[: trailers.end()])
+                return
+            else:
+                break
+        await sink.send(data[:end])
+        await relay(source, sink, max(end - len(data), 0))
+        data = data[end:]
+    raise ConnectionError("the body ended early, or is not in chunks")
 
 
 async def _splice(source: TcpStream, sink: TcpStream, limit: int) -> int:
