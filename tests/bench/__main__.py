@@ -13,6 +13,7 @@ from tests.bench import (
     claims,
     e2b,
     fill,
+    firewall,
     fleet,
     idle_templates,
     inventory,
@@ -31,7 +32,7 @@ from tests.support.world import Fleet, World
 MAX_POOL_SIZE = 10_000
 MAX_ROUNDS = 20
 MAX_OBJECTS = 1_000_000
-ON_PROCESS_NODE = ("builds", "e2b", "template-claims", "snapshots")
+ON_PROCESS_NODE = ("builds", "e2b", "template-claims", "snapshots", "firewall")
 STACK_OPTIONS = {
     "inventory": {"members": 1, "postgres": True},
     "reflection": {"members": 1},
@@ -67,6 +68,7 @@ def main():
         "e2b": lambda world: e2b.measure(world, options.creates),
         "template-claims": lambda world: template_claims.measure(world, options.creates),
         "snapshots": lambda world: snapshots.measure(world, options.rounds, options.shrink, options.rows),
+        "firewall": lambda world: firewall.measure(world, options.creates, options.rounds),
         "builds": lambda world: builds.measure(world, options.rounds),
         "inventory": lambda world: inventory.measure(world, options.objects),
         "reflection": lambda world: reflection.measure(world, options.rounds),
@@ -83,7 +85,7 @@ def main():
         "--rounds",
         type=up_to(MAX_ROUNDS),
         default=3,
-        help="claims, watcher, reflection, snapshots, builds: rounds of each kind",
+        help="claims, watcher, reflection, snapshots, builds, firewall: rounds of each kind",
     )
     parser.add_argument(
         "--churn",
@@ -95,7 +97,7 @@ def main():
         "--creates",
         type=up_to(MAX_POOL_SIZE),
         default=30,
-        help="e2b, template-claims: sandboxes of each kind",
+        help="e2b, template-claims, firewall: sandboxes of each kind",
     )
     parser.add_argument(
         "--templates", type=up_to(MAX_POOL_SIZE), default=2000, help="idle-templates: how many"

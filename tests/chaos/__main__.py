@@ -1,4 +1,4 @@
-"""`make chaos`: seeded faults under load, judged against G1-G10 and G15."""
+"""`make chaos`: seeded faults under load, judged against G1-G10 and G13-G15."""
 
 import argparse
 import contextlib
@@ -46,7 +46,11 @@ async def run(directory, options):
             evidence = await run_seed(rig, seed, claims=options.claims, rounds=options.rounds)
             served = len({answer.claim for answer in evidence.answers if answer.sandbox})
             faults = ", ".join(map(_described, evidence.faults))
-            print(f"Seed {seed}: {served} claims in {time.monotonic() - began:.0f} s; {faults}", flush=True)
+            changes = f"{sum(not update.error for update in evidence.updates)} changes of rules"
+            print(
+                f"Seed {seed}: {served} claims and {changes} in {time.monotonic() - began:.0f} s; {faults}",
+                flush=True,
+            )
             if broken := violations(evidence):
                 print(*(f"  {text}" for text in broken[:MOST_SHOWN]), sep="\n", flush=True)
                 (directory / f"seed-{seed}.pickle").write_bytes(pickle.dumps(evidence))

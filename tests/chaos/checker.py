@@ -1,4 +1,4 @@
-"""Judges G1-G10, G13 and G15 from the evidence alone. It imports nothing of Sandfleet."""
+"""Judges G1-G10 and G13-G15 from the evidence alone. It imports nothing of Sandfleet."""
 
 from collections import Counter, defaultdict
 
@@ -17,6 +17,8 @@ CLAIM_SECONDS = 120
 PASSING_ERRORS = ("unavailable", "timeout", "overloaded")
 # By then a new sandbox must be routed, and a standby in charge, whatever else went wrong.
 ROUTE_SECONDS = TAKEOVER_SECONDS = 60
+# A killed firewall is back by then.
+RESTART_SECONDS = 30
 # Of the usual rate of claims, while a member is frozen.
 LEAST_SHARE = 0.25
 TOKEN_PLACES = {"stream SANDFLEET_RESULTS"}
@@ -29,7 +31,7 @@ CONTROL_PLACES = {
 
 
 def violations(evidence: Evidence):
-    checks = (g1, g2, g3, g4, g5, g6, g7, g8, g9, g10, g13, g15)
+    checks = (g1, g2, g3, g4, g5, g6, g7, g8, g9, g10, g13, g14, g15)
     return [f"{check.__name__.upper()}: {text}" for check in checks for text in check(evidence)]
 
 
@@ -204,6 +206,27 @@ def g13(evidence):
             yield f"{run.name} failed: {run.error}"
         elif (run.output, run.exit_code) != (run.input, 3):
             yield f"{run.name} exited with {run.exit_code} and wrote {run.output!r}"
+
+
+def g14(evidence):
+    for dial in evidence.dials:
+        possible = [update.allowed for update in _possibly_in_force(evidence, dial)]
+        for target in sorted(dial.reached.difference(*possible)):
+            yield f"{target} was reached at {dial.at:.1f}, against the rules"
+        if not _faults(evidence, dial.at - RESTART_SECONDS, dial.ended_at, "kill-firewall"):
+            for target in sorted(dial.tried.intersection(*possible) - dial.reached):
+                yield f"{target} was not reached at {dial.at:.1f}, although the rules allow it"
+
+
+def _possibly_in_force(evidence, dial):
+    """The last update with a reply and any since. One that failed may also take effect after later ones."""
+    sent = [update for update in evidence.updates if update.sent_at <= dial.ended_at]
+    since = max(update.sent_at for update in sent if not update.error and update.ended_at <= dial.at)
+    return [
+        update
+        for update in sent
+        if update.sent_at >= since or (update.error and update.ended_at + STRAGGLER_SECONDS >= since)
+    ]
 
 
 def g15(evidence):

@@ -80,6 +80,27 @@ class CommandRun:
 
 
 @dataclass
+class RulesUpdate:
+    """One call that sets a sandbox's network rules. Each ends before the next is sent."""
+
+    allowed: frozenset[str]
+    """The targets that those rules open."""
+    sent_at: float
+    ended_at: float = inf
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Dial:
+    """That sandbox's new connections to some targets."""
+
+    at: float
+    ended_at: float
+    tried: frozenset[str]
+    reached: frozenset[str]
+
+
+@dataclass
 class Fault:
     kind: str
     target: str
@@ -116,6 +137,8 @@ class Evidence:
     commands: list[CommandRun] = field(default_factory=list)
     commands_started: list[str] = field(default_factory=list)
     """The name that each command wrote down in its sandbox as it began."""
+    updates: list[RulesUpdate] = field(default_factory=list)
+    dials: list[Dial] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     sizes: list[Pair] = field(default_factory=list)
     """Each pool's ready members of its last revision, at the end."""

@@ -13,7 +13,9 @@ from sandfleet.kube import Kube
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.resources.registration import wait_for_conditions
 from sandfleet.runtime.discovery import service_names
+from tests.chaos.network import start_process_node
 from tests.support.front import Front
+from tests.support.internet import Internet
 from tests.support.nats_cluster import NatsCluster
 from tests.support.waiting import eventually
 from tests.support.world import FLEET_MEMBERS
@@ -55,6 +57,8 @@ class Rig:
             for name in CLUSTERS:
                 self.fronts[name] = await cleanup.enter_async_context(Front.of(self.stack, name))
                 self.etcd_urls[name] = f"http://{state.address(f'{name}-etcd')}"
+            self.internet = await cleanup.enter_async_context(Internet(self.stack))
+            await start_process_node(self.stack, self.hub)
             await self._start_services()
             self._cleanup = cleanup.pop_all()
         return self

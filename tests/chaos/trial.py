@@ -16,6 +16,7 @@ from tests.chaos.commands import CommandRunner
 from tests.chaos.evidence import Evidence, Pair
 from tests.chaos.faults import RECOVERY_SECONDS, inflict
 from tests.chaos.history import record_history
+from tests.chaos.network import RulesChanger
 from tests.chaos.operators import Operators
 from tests.chaos.rig import replicas_of
 from tests.support.fleet_pools import FleetPool
@@ -41,7 +42,12 @@ async def run_seed(rig, seed, *, claims, rounds, converge_seconds=CONVERGE_SECON
             recorders = await _start_recording(rig, tasks, operators, evidence)
             await operators.set_up()
             await _hold_one(callers, "first")
-            async with CommandRunner(world, evidence) as commands, asyncio.TaskGroup() as running:
+            async with (
+                CommandRunner(world, evidence) as commands,
+                RulesChanger(world, rig.internet, random.Random(seed), evidence) as rules,
+                asyncio.TaskGroup() as running,
+            ):
+                running.create_task(rules.keep_changing(lambda: callers.is_over))
                 running.create_task(commands.keep_running(lambda: callers.is_over))
                 await _load_and_faults(rig, seed, claims, rounds, operators, callers, evidence)
             await _observe_the_end(rig, operators, callers, evidence, converge_seconds)

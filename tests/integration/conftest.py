@@ -6,6 +6,7 @@ from tests.support import fork_server
 from tests.support.agent_pools import misleading_variables, sdk_variables
 from tests.support.backends import DATABASES, chosen, empty_database, running_postgres, running_stack
 from tests.support.clusters import Clusters
+from tests.support.internet import Internet
 from tests.support.mirrors import Mirror
 from tests.support.world import FLEET_MEMBERS, TEMPLATE_FORMS, Fleet, World
 
@@ -166,6 +167,13 @@ async def e2b_world(live_world, monkeypatch):
     for name, value in (await sdk_variables(live_world)).items():
         monkeypatch.setenv(name, value)
     return live_world
+
+
+@pytest.fixture
+async def internet(live_world):
+    """Servers of our own, which are all that the test's sandboxes can reach."""
+    async with Internet(live_world.stack) as handle:
+        yield handle
 
 
 @pytest.fixture

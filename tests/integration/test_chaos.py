@@ -20,6 +20,7 @@ async def test_a_round_of_faults_breaks_no_guarantee_and_a_claimer_without_its_g
         evidence = await run_seed(rig, SEED, claims=60, rounds=1)
         assert "wipe-nats" in {fault.kind for fault in evidence.faults}
         assert violations(evidence) == []
+        assert len({dial.reached for dial in evidence.dials}) > 1
 
         for front in rig.fronts.values():
             front.removes_guards = True

@@ -11,12 +11,14 @@ from tests.chaos import checker, evidence, schedule
 from tests.chaos.evidence import (
     Answer,
     CommandRun,
+    Dial,
     Evidence,
     Fault,
     Handed,
     Pair,
     PoolChange,
     Probe,
+    RulesUpdate,
     SandboxChange,
     Submission,
 )
@@ -38,6 +40,12 @@ def ending(*hours):
 
 def fault(kind, target="all", **more):
     return Fault(kind, target, 100, 130, 135, **more)
+
+
+def dialled(reached, *later, error=""):
+    """`a` is allowed and then `b`, and both are dialled at 105."""
+    updates = [RulesUpdate({"a"}, 1, 2), RulesUpdate({"b"}, 3, 4, error), *later]
+    return {"updates": updates, "dials": [Dial(105, 106, frozenset("ab"), frozenset(reached))]}
 
 
 def evidence_with(**additions):
@@ -96,6 +104,15 @@ SHOWN = {
         ({"commands_started": ["a", "b", "a"]}, "G13"),
         ({"commands": [CommandRun("a", "in", "inin", 3)]}, "G13"),
         ({"commands": [CommandRun("a", "in", error="unavailable")]}, "G13"),
+        (dialled("b"), ""),
+        (dialled("ab"), "G14"),
+        (dialled(""), "G14"),
+        (dialled("") | {"faults": [fault("kill-firewall")]}, ""),
+        (dialled("a") | {"faults": [fault("kill-firewall")]}, "G14"),
+        (dialled("a", error="timeout"), ""),
+        (dialled("b", RulesUpdate({"a"}, 10, 11), error="timeout"), ""),
+        (dialled("ab", RulesUpdate({"a"}, 100, 101), error="timeout"), "G14"),
+        (dialled("ab", RulesUpdate({"a"}, 107, 108)), "G14"),
         (OVERSHOOT, "G5"),
         (OVERSHOOT | {"faults": [fault("freeze", "pool-scaler-2")]}, ""),
         (

@@ -13,6 +13,7 @@ CLIENT_RATE_FLAGS = ("--kube-api-qps=2000", "--kube-api-burst=4000")
 ETCD_QUOTA_BYTES = 8 << 30
 # The default, a collection whenever the heap doubles, takes a good share of a small machine's CPU.
 GO_ENV = {"GOGC": "200"}
+NO_SIMULATED_FIREWALL = "the simulated node runs nothing, so it cannot enforce network rules"
 
 
 class Cluster:
@@ -27,10 +28,18 @@ class Cluster:
         self.tokens = self.home / "tokens.csv"
         self.kubeconfig = self.home / "kubeconfig"
         self.node_warnings = self.home / "node-warnings.txt"
+        self._no_firewall = self.home / "no-firewall.txt"
 
     @property
     def url(self) -> str:
         return f"https://{self._state.address(f'{self.name}-apiserver')}"
+
+    @property
+    def no_firewall(self) -> str:
+        """Why its node cannot run a sandbox's firewall; empty if it can. Known once the node is ready."""
+        if self._state.node != "process":
+            return NO_SIMULATED_FIREWALL
+        return self._no_firewall.read_text() if self._no_firewall.exists() else ""
 
     def stages(self) -> list[list[Part]]:
         """Every part. Those of one stage start together, once the stage before is ready."""
@@ -121,9 +130,10 @@ class Cluster:
             f"--volumes={self.home / 'volumes'}",
             f"--logs={self._directory / 'logs' / 'pods' / self.name}",
             f"--warnings={self.node_warnings}",
+            f"--no-firewall={self._no_firewall}",
             *(
                 f"--{program}={self._state.programs.get(program, '')}"
-                for program in ("bwrap", "pasta", "node")
+                for program in ("bwrap", "pasta", "node", "nftables")
             ),
         ]
         return Part(name=name, command=command, env=inherited_env(), port=self._state.port(name))

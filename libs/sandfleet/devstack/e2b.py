@@ -11,6 +11,7 @@ from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.programs import Progress
 from sandfleet.devstack.services import e2b_api_address, gateway_address, preview_domain
 from sandfleet.devstack.state import State
+from sandfleet.egress.pod import NO_FIREWALL_ANNOTATION
 from sandfleet.kube import Json, Kube
 from sandfleet.resources.keys.api_keys import ApiKey, new_key, store_key
 from sandfleet.resources.names import SANDBOX_SETS, SYSTEM_NAMESPACE
@@ -22,6 +23,13 @@ GRANT = ApiKey(name="local", owner="default", namespace="default")
 
 def pool_manifest(name: str) -> Json:
     return dict(yaml.safe_load(files("sandfleet.devstack").joinpath(f"{name}-pool.yaml").read_text()))
+
+
+def with_firewall(pool: Json, no_firewall: str) -> Json:
+    """Or with the reason why it cannot have one, which a refusal of rules then gives."""
+    if no_firewall:
+        return pool | {"metadata": pool["metadata"] | {"annotations": {NO_FIREWALL_ANNOTATION: no_firewall}}}
+    return pool | {"spec": pool["spec"] | {"firewall": {}}}
 
 
 def install(

@@ -8,6 +8,8 @@ from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.state import write_private
 
 HOST_NAME = "host.sandfleet.internal"
+# Not an address that the agent dials for a preview, which therefore cannot lead to the machine.
+HOST_ADDRESS = "127.0.0.254"
 MAX_HOST_PORTS = 64
 
 

@@ -1,5 +1,6 @@
 """Brings up a stack, overlapping the slow steps. Each step keeps what an earlier start has left."""
 
+import ctypes
 import os
 import shlex
 from collections.abc import Iterable, Sequence
@@ -52,7 +53,7 @@ def launch(
 
     state.programs = programs.find_programs(_packages(state), processes.log_path("fetch"), progress)
     if state.node == "process":
-        state.programs |= _programs_for_sandboxes(processes.log_path("fetch"), progress)
+        state.programs |= programs_for_sandboxes(processes.log_path("fetch"), progress)
     link_program(directory, state, "kubectl")
     tokens = create_credentials(directory, state, service_names(), sidecar_names())
     clusters = [Cluster(directory, state, name) for name in state.clusters]
@@ -86,7 +87,12 @@ def launch(
     bootstrap.install(clusters, services, state.hub_resources)
     progress(f"Starting the {state.node} node{''.join(f', {name}' for name in wanted)}")
     controllers = spawn([part for cluster in clusters for part in cluster.stages()[-1]])
-    ours = spawn([service_part(directory, state, name, name, {}) for name in wanted])
+    ours = spawn(
+        [service_part(directory, state, name, name, {}) for name in wanted if name != TEMPLATE_BUILDER]
+    )
+    if TEMPLATE_BUILDER in wanted:
+        wait_until_ready([hub.node()], processes)  # It finds out whether templates can have the firewall.
+        ours += spawn([service_part(directory, state, TEMPLATE_BUILDER, TEMPLATE_BUILDER, {})])
     wait_until_ready(controllers, processes)
     for warning in hub.node_warnings.read_text().splitlines() if state.node == "process" else ():
         progress(f"Warning: {warning}")
@@ -115,7 +121,7 @@ def _packages(state: State) -> list[programs.Package]:
     return packages
 
 
-def _programs_for_sandboxes(log: Path, progress: programs.Progress) -> dict[str, str]:
+def programs_for_sandboxes(log: Path, progress: programs.Progress) -> dict[str, str]:
     """conda-forge lacks them for some machines, where the stack is still of use."""
     found: dict[str, str] = {}
     for package in (programs.PASST, programs.NODEJS):
@@ -123,6 +129,13 @@ def _programs_for_sandboxes(log: Path, progress: programs.Progress) -> dict[str,
             found |= programs.find_programs([package], log, progress)
         except StackError:
             progress(f"Warning: Sandboxes have to do without {package.name}. {log} says why.")
+    try:
+        ctypes.CDLL("libnftables.so.1")
+    except OSError:
+        try:
+            found["nftables"] = str(programs.find_libraries(programs.NFTABLES, log, progress))
+        except StackError:
+            progress(f"Warning: libnftables is not installed, and could not be fetched. {log} says why.")
     return found
 
 

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from sandfleet.devstack.cluster import Cluster
+from sandfleet.devstack.host_ports import HOST_ADDRESS
 from sandfleet.devstack.nats_server import NATS, nats_url
 from sandfleet.devstack.parts import Part
 from sandfleet.devstack.postgres import POSTGRES, postgres_url
@@ -21,6 +23,11 @@ E2B_API = "e2b-api"
 CLUSTER_SYNCHRO = "cluster-synchro"
 SEARCH = "search"
 REFLECTOR = "reflector"
+# The opened host ports, and other machines. Not link-local addresses, such as that of a cloud's metadata.
+ALLOWED_RANGES = (
+    *(f"{HOST_ADDRESS}/32", "10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16"),
+    *("198.18.0.0/15", "2000::/3", "fc00::/7"),
+)
 PATIENCE_WITHOUT_ESSENTIALS_SECONDS = 2
 PATIENCE_WITHOUT_A_SERVICE_SECONDS = 10
 
@@ -81,7 +88,8 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
         env["SANDFLEET_AGENT_IMAGE"] = "sandfleet-sandbox"  # The stack's nodes ignore images.
         env["SANDFLEET_OPEN_CLUSTERS"] = ",".join(state.clusters)  # No NetworkPolicy is enforced here.
         env["SANDFLEET_GATEWAY_RANGES"] = "127.0.0.0/8"
-    if service == TEMPLATE_BUILDER:
+        env["SANDFLEET_ALLOWED_RANGES"] = ",".join(ALLOWED_RANGES)
+    if service == TEMPLATE_BUILDER and Cluster(directory, state, HUB).no_firewall:
         env["SANDFLEET_FIREWALL"] = "false"
     if service == CLAIMER:
         env["SANDFLEET_DOMAIN"] = preview_domain(state)

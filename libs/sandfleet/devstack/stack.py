@@ -45,6 +45,7 @@ from sandfleet.devstack.state import (
     refuse_foreign_files,
     reset_directory,
 )
+from sandfleet.devstack.uplink import Uplink, write_uplink
 from sandfleet.runtime.stopping import HAND_OVER_SIGNAL
 
 STOP_GRACE_SECONDS = 10
@@ -99,6 +100,7 @@ class Stack:
                     if closed := sorted({*read_host_ports(self.directory)} - {*options.host_ports}):
                         report(f"No longer open to sandboxes: {', '.join(map(str, closed))}")
                     write_host_ports(self.directory, options.host_ports)
+                    write_uplink(self.directory, None)
                     postgres = options.postgres or bool(state.postgres_password)
                     chosen = None if options.services is None else wanted
                     launch(self.directory, state, chosen, report, postgres=postgres, pools=options.pools)
@@ -162,6 +164,11 @@ class Stack:
         """Sets the ports of this machine's loopback that Pods which start from now on may reach."""
         with self._updating():
             write_host_ports(self.directory, ports)
+
+    def set_uplink(self, uplink: Uplink | None) -> None:
+        """Sets the network that sandboxes which start from now on reach, in place of this machine's."""
+        with self._updating():
+            write_uplink(self.directory, uplink)
 
     def running(self) -> list[str]:
         return [name for name in self._processes.running() if name != GUARD]

@@ -25,6 +25,9 @@ TRUST_DIRECTORY_VARIABLE = "SANDFLEET_FIREWALL_TRUST_DIRECTORY"
 AUTHORITY_FILE = "authority.pem"  # The certificate that signs the proxy's.
 BUNDLE_FILE = "bundle.pem"  # That one and the public authorities.
 
+# On a pool that the local stack has left without a firewall. It says why.
+NO_FIREWALL_ANNOTATION = "sandfleet.io/no-firewall-cause"
+
 # Only the local stack's node sets these two.
 LISTENER_VARIABLE = "SANDFLEET_FIREWALL_LISTENER"  # The abstract Unix socket that `envd.listener` asks.
 # Loopback addresses that lead out of the sandbox, with commas between.

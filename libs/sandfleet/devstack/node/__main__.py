@@ -22,6 +22,7 @@ from sandfleet.devstack.node.simulated import SimulatedPods
 from sandfleet.devstack.node.workspace import Host
 from sandfleet.kube import Kube
 from sandfleet.runtime import event_loop
+from sandfleet.runtime.http.hardening import raise_open_files_limit
 
 
 async def run(arguments: argparse.Namespace) -> None:
@@ -39,9 +40,11 @@ async def run(arguments: argparse.Namespace) -> None:
                 arguments.bwrap,
                 arguments.pasta,
                 arguments.node,
+                arguments.nftables,
             )
             missing = await prepare_for_sandboxes(host)
             arguments.warnings.write_text("".join(f"{' '.join(line.split())}\n" for line in missing))
+            arguments.no_firewall.write_text(host.no_firewall)
             runner = ProcessPods(kube, ips, host, arguments.volumes)
             earlier = host.pod_uids()
         pods = PodWatch(kube, arguments.name, runner, ips, earlier)
@@ -81,9 +84,11 @@ def main() -> None:
     parser.add_argument("--volumes", type=Path, required=True, help="where PersistentVolumes keep their data")
     parser.add_argument("--logs", type=Path, required=True)
     parser.add_argument("--warnings", type=Path, required=True, help="where to write what sandboxes lack")
-    for program in ("bwrap", "pasta", "node"):
+    parser.add_argument("--no-firewall", type=Path, required=True, help="where to write why they have none")
+    for program in ("bwrap", "pasta", "node", "nftables"):
         parser.add_argument(f"--{program}", default="")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    raise_open_files_limit()  # Each relayed connection takes two.
     event_loop.run(run_until_signalled(parser.parse_args()))
 
 

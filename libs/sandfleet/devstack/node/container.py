@@ -10,8 +10,9 @@ from sandfleet.devstack.node.child import Child
 from sandfleet.devstack.node.environment import ConfigError, expand
 from sandfleet.devstack.node.images import can_pull, pull_failure
 from sandfleet.devstack.node.injection import with_local_agent
-from sandfleet.devstack.node.probes import follow_readiness
-from sandfleet.devstack.node.status import container_status, terminated, timestamp
+from sandfleet.devstack.node.probes import follow_readiness, until_started
+from sandfleet.devstack.node.sandbox import firewall
+from sandfleet.devstack.node.status import container_status, is_sidecar, terminated, timestamp
 from sandfleet.devstack.node.termination import log_size, termination_message
 from sandfleet.devstack.node.volumes import PodVolumes
 from sandfleet.devstack.node.workspace import Launch, Workspace
@@ -36,19 +37,29 @@ def should_restart(policy: str, exit_code: int) -> bool:
     return policy == "Always" or (policy == "OnFailure" and exit_code != 0)
 
 
+def _local(spec: Json) -> Json:
+    """With the machine's own agent or firewall, since there is no image to take it from."""
+    if firewall.is_firewall(spec):
+        return spec | {"command": firewall.COMMAND, "args": []}
+    return with_local_agent(spec)
+
+
 class Container:
     def __init__(
         self, pod: PodContext, spec: Json, policy: str, *, is_step: bool, earlier: Json | None
     ) -> None:
         """A step is an init container that runs to its end. `earlier` is its status from a former node."""
         self._pod = pod
-        self._spec = self._wanted = with_local_agent(spec)
+        self._spec = self._wanted = _local(spec)
         self._ran: Json | None = None  # The spec of the container that runs or ran last.
         self._policy = policy
         self.is_step = is_step
         self._state: Json = {"waiting": {"reason": "ContainerCreating"}}
         self._last_state: Json = {}
         self._ready = False
+        self._started = False
+        self.has_started = asyncio.Event()
+        """Set when a run first passes its startup probe."""
         self._restarts = 0
         self._child: Child | None = None
         self._stopping = False
@@ -71,11 +82,12 @@ class Container:
             ready=ready,
             restarts=self._restarts,
             last_state=self._last_state,
+            started=self._started,
         )
 
     def update(self, spec: Json, grace_seconds: float) -> None:
         if spec["image"] != self._wanted["image"]:
-            self._wanted = with_local_agent(spec)
+            self._wanted = _local(spec)
             self._interrupt(grace_seconds)
 
     def stop(self, grace_seconds: float) -> None:
@@ -112,23 +124,36 @@ class Container:
             self._state = {"waiting": {"reason": reason, "message": str(error)}}
             return
         if not launch or not self._child:
-            self._set_running(ready=True)
+            self._set_running()
+            self._set_started(ready=True)
             if not self.is_step:
                 await self._interrupted.wait()
             self._set_exited(0)
             return
         if self._interrupted.is_set():
             self._child.terminate(0)
-        self._set_running(ready="readinessProbe" not in self._spec)
+        self._set_running()
         async with asyncio.TaskGroup() as tasks:
-            new_socket = self._pod.workspace.new_socket
-            prober = tasks.create_task(
-                follow_readiness(self._spec, self._pod.ip, new_socket, launch, self._set_ready)
-            )
+            watchers = [
+                tasks.create_task(self._probe(launch)),
+                tasks.create_task(self._end_if_lost(self._child)),
+            ]
             exit_code = await self._child.wait()
-            prober.cancel()
+            for watcher in watchers:
+                watcher.cancel()
         self._child = None
         self._set_exited(exit_code, termination_message(self._spec, exit_code, log, run_offset))
+
+    async def _probe(self, launch: Launch) -> None:
+        new_socket = self._pod.workspace.new_socket
+        if is_sidecar(self._spec):
+            await until_started(self._spec, self._pod.ip, new_socket, launch)
+        self._set_started(ready="readinessProbe" not in self._spec)
+        await follow_readiness(self._spec, self._pod.ip, new_socket, launch, self._set_ready)
+
+    async def _end_if_lost(self, child: Child) -> None:
+        await self._pod.workspace.until_lost()
+        child.terminate(0)
 
     async def _prepare(self) -> Launch | None:
         """None if there is nothing to run: the entry point is the image's, and there is no image."""
@@ -148,11 +173,18 @@ class Container:
         if self._child:
             self._child.terminate(grace_seconds)
 
-    def _set_running(self, *, ready: bool) -> None:
+    def _set_running(self) -> None:
         if self._last_state:
             self._restarts += 1
         self._ran = self._spec
         self._state = {"running": {"startedAt": timestamp()}}
+        self._started = False
+        self._pod.on_change()
+
+    def _set_started(self, *, ready: bool) -> None:
+        self._started = True
+        self._pod.workspace.note_started()
+        self.has_started.set()
         self._set_ready(ready)
 
     def _set_ready(self, ready: bool) -> None:

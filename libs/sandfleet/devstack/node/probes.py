@@ -1,4 +1,4 @@
-"""Readiness probes. They go to the pod's own address, whatever host they name."""
+"""Startup and readiness probes. They go to the pod's own address, whatever host they name."""
 
 import asyncio
 import os
@@ -17,6 +17,7 @@ from sandfleet.kube import Json
 
 FIRST_PAUSE_SECONDS = 0.05
 PAUSE_GROWTH = 1.3
+STARTUP_PAUSE_GROWTH = 1.1  # The Pod's other containers wait for it.
 
 NewSocket = Callable[[], Awaitable[socket.socket]]
 
@@ -24,6 +25,17 @@ NewSocket = Callable[[], Awaitable[socket.socket]]
 def port_number(container: Json, port: int | str) -> int:
     named = {each.get("name"): each["containerPort"] for each in container.get("ports", ())}
     return int(named.get(port, port))
+
+
+async def until_started(container: Json, ip: str, new_socket: NewSocket, launch: Launch) -> None:
+    """Until its startup probe passes, if it has one. It is never given up on."""
+    if not (probe := container.get("startupProbe")):
+        return
+    await asyncio.sleep(probe.get("initialDelaySeconds", 0))
+    pause = FIRST_PAUSE_SECONDS
+    while not await _passes(container, probe, ip, new_socket, launch):
+        await asyncio.sleep(pause)
+        pause = min(pause * STARTUP_PAUSE_GROWTH, probe["periodSeconds"])
 
 
 async def follow_readiness(
@@ -37,7 +49,7 @@ async def follow_readiness(
     pause = FIRST_PAUSE_SECONDS
     last, streak = False, 0
     while True:
-        passed = await _passes(container, ip, new_socket, launch)
+        passed = await _passes(container, probe, ip, new_socket, launch)
         last, streak = passed, streak + 1 if passed == last else 1
         if streak == probe["successThreshold" if passed else "failureThreshold"]:
             report(passed)
@@ -45,8 +57,7 @@ async def follow_readiness(
         await asyncio.sleep(pause)
 
 
-async def _passes(container: Json, ip: str, new_socket: NewSocket, launch: Launch) -> bool:
-    probe = container["readinessProbe"]
+async def _passes(container: Json, probe: Json, ip: str, new_socket: NewSocket, launch: Launch) -> bool:
     try:
         async with asyncio.timeout(probe["timeoutSeconds"]):
             if "exec" in probe:

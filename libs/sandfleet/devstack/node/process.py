@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from sandfleet.devstack.node.container import Container, PodContext
 from sandfleet.devstack.node.environment import container_variables
 from sandfleet.devstack.node.pod_ips import PodIps
+from sandfleet.devstack.node.sandbox.firewall import RefusedFirewall, has_firewall, is_firewall
 from sandfleet.devstack.node.sandbox.workspace import SandboxWorkspace, is_sandbox
 from sandfleet.devstack.node.status import finish_deletion, is_sidecar, pod_status, write_status
 from sandfleet.devstack.node.volumes import PodVolumes
 from sandfleet.devstack.node.workspace import Host, Workspace
-from sandfleet.devstack.state import remove
 from sandfleet.kube import Json, Kube, KubeError, Rejected
 from sandfleet.kube.resource import FINAL_PHASES
 
@@ -34,11 +35,14 @@ class LocalPod:
         self._removed = False
         self._ended = False
         self._grace_seconds: int | None = None
+        self._stopping = asyncio.Event()
         context = PodContext(
             uid=pod["metadata"]["uid"],
             ip=ip,
             workspace=workspace,
-            volumes=PodVolumes(kube, pod, persistent=volumes, scratch=workspace.scratch_volumes),
+            volumes=PodVolumes(
+                kube, pod, persistent=volumes, scratch=workspace.scratch_volumes, placed=workspace.volumes
+            ),
             variables=lambda spec: container_variables(kube, self._pod, spec, ip),
             on_change=self._changed.set,
         )
@@ -51,7 +55,9 @@ class LocalPod:
         earlier = {status["name"]: status for status in statuses}
         self._init = [
             Container(
-                context,
+                replace(context, workspace=workspace.firewall)
+                if workspace.firewall and is_firewall(spec)
+                else context,
                 spec,
                 "Always" if is_sidecar(spec) else step_policy,
                 is_step=not is_sidecar(spec),
@@ -63,6 +69,8 @@ class LocalPod:
             Container(context, spec, policy, is_step=False, earlier=earlier.get(spec["name"]))
             for spec in pod["spec"]["containers"]
         ]
+        # Sidecars join these once the others have ended, as under a kubelet.
+        self._stoppable = [*(container for container in self._init if container.is_step), *self._main]
 
     def update(self, pod: Json) -> None:
         if int(pod["metadata"]["resourceVersion"]) < int(self._pod["metadata"]["resourceVersion"]):
@@ -97,22 +105,42 @@ class LocalPod:
     def _stop(self, grace_seconds: int) -> None:
         if self._grace_seconds is None or grace_seconds < self._grace_seconds:
             self._grace_seconds = grace_seconds
-            for container in self._init + self._main:
+            self._stopping.set()
+            for container in self._stoppable:
                 container.stop(grace_seconds)
 
     async def _run_containers(self) -> None:
         try:
-            async with asyncio.TaskGroup() as tasks:
-                for container in self._init + self._main:
-                    task = tasks.create_task(container.run())
-                    if container.is_step:
-                        await task
-                        if container.exit_code != 0:
-                            break
+            async with asyncio.TaskGroup() as sidecars:
+                if await self._initialise(sidecars):
+                    async with asyncio.TaskGroup() as tasks:
+                        for container in self._main:
+                            tasks.create_task(container.run())
+                self._stoppable = self._init
+                own_grace = self._pod["spec"]["terminationGracePeriodSeconds"]
+                for container in self._init:
+                    container.stop(own_grace if self._grace_seconds is None else self._grace_seconds)
         finally:
             await self._workspace.stop()
         self._ended = True
         self._changed.set()
+
+    async def _initialise(self, sidecars: asyncio.TaskGroup) -> bool:
+        """Whether the Pod's own containers may start."""
+        for container in self._init:
+            if container.is_step:
+                await container.run()
+                if container.exit_code != 0:
+                    return False
+            elif not self._stopping.is_set():
+                sidecars.create_task(container.run())
+                waits = [
+                    sidecars.create_task(event.wait()) for event in (container.has_started, self._stopping)
+                ]
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+                for wait in waits:
+                    wait.cancel()
+        return not self._stopping.is_set()
 
     async def _report(self) -> None:
         pod = self._pod
@@ -167,6 +195,8 @@ class ProcessPods:
             workspace = (
                 SandboxWorkspace(self._host, pod, ip) if is_sandbox(pod) else Workspace(self._host, pod)
             )
+            if has_firewall(pod) and not workspace.firewall:
+                workspace.firewall = RefusedFirewall(self._host, pod)
             self._pods[uid] = LocalPod(self._kube, self._writes, pod, ip, workspace, self._volumes)
             self._new.put_nowait((uid, self._pods[uid]))
         self._pods[uid].update(pod)
@@ -175,7 +205,7 @@ class ProcessPods:
         if pod := self._pods.pop(uid, None):
             pod.remove()
         else:  # It was deleted while no node ran.
-            asyncio.get_running_loop().run_in_executor(None, remove, self._host.homes / uid)
+            asyncio.get_running_loop().run_in_executor(None, self._host.remove_pod, uid)
 
     def reassert(self) -> None:
         """Nothing is left to do: each pod corrects its status as soon as it sees it changed."""

@@ -1,7 +1,9 @@
 """What the simulated node reports. It remembers nothing: a pod's last status is all that it goes by."""
 
+from sandfleet.devstack.cluster import NO_SIMULATED_FIREWALL
 from sandfleet.devstack.node.images import can_pull, image_not_pulled, pull_failure
 from sandfleet.devstack.node.status import container_status, is_sidecar, pod_status, terminated, timestamp
+from sandfleet.egress.pod import CONTAINER as FIREWALL
 from sandfleet.kube import Json
 
 INITIALIZING = {"waiting": {"reason": "PodInitializing"}}
@@ -63,6 +65,9 @@ def _started(uid: str, spec: Json, before: Json | None, *, is_step: bool) -> Jso
     """After stopping the container of `before`, if it has one, and trying to start one from `spec`."""
     now = timestamp()
     restarts, ended = (before["restartCount"], _ended(before, now)) if before else (0, {})
+    if spec["name"] == FIREWALL:
+        state: Json = {"waiting": {"reason": "RunContainerError", "message": NO_SIMULATED_FIREWALL}}
+        return container_status(uid, spec, state, ready=False)
     if not can_pull(spec["image"]):
         shown = before if before and ended else spec
         state = pull_failure(spec["image"])

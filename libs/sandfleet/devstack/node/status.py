@@ -28,7 +28,14 @@ def is_sidecar(init_container: Json) -> bool:
 
 
 def container_status(
-    uid: str, container: Json, state: Json, *, ready: bool, restarts: int = 0, last_state: Json | None = None
+    uid: str,
+    container: Json,
+    state: Json,
+    *,
+    ready: bool,
+    restarts: int = 0,
+    last_state: Json | None = None,
+    started: bool = True,
 ) -> Json:
     """`container` names the image that runs or ran last, and the wanted one only if none ever ran."""
     image = container["image"]
@@ -40,7 +47,7 @@ def container_status(
         "state": state,
         "lastState": last_state or {},
         "ready": ready,
-        "started": "running" in state,
+        "started": started and "running" in state,
         "restartCount": restarts,
     }
     if has_run:
@@ -59,7 +66,10 @@ def pod_status(pod: Json, ip: str, init_containers: Sequence[Json], containers: 
     """The fields that a node owns. A `terminated` state is final: a restart due shows as `waiting`."""
     sidecars = {spec["name"] for spec in pod["spec"].get("initContainers", ()) if is_sidecar(spec)}
     steps = [status for status in init_containers if status["name"] not in sidecars]
-    initialized = all(_exit_code(status) == 0 for status in steps)
+    initialized = all(_exit_code(status) == 0 for status in steps) and (
+        condition_is_true(pod, "Initialized")
+        or all(status["started"] for status in init_containers if status["name"] in sidecars)
+    )
     containers_ready = all(status["ready"] for status in (*init_containers, *containers))
     gates = [gate["conditionType"] for gate in pod["spec"].get("readinessGates", ())]
     truths = {

@@ -24,13 +24,16 @@ class Mount:
 
 
 class PodVolumes:
-    def __init__(self, kube: Kube, pod: Json, *, persistent: Path, scratch: Path) -> None:
-        """Claimed volumes are directories of `persistent`, and each emptyDir is one of `scratch`."""
+    def __init__(
+        self, kube: Kube, pod: Json, *, persistent: Path, scratch: Path, placed: Mapping[str, Path]
+    ) -> None:
+        """Claimed volumes are directories of `persistent`. An emptyDir is `placed`, or one of `scratch`."""
         self._kube = kube
         self._metadata: Json = pod["metadata"]
         self._volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes", ())}
         self._persistent = persistent
         self._scratch = scratch
+        self._placed = placed
         self._bound: dict[str, str] = {}  # Kept, so that a container can restart without the API server.
 
     async def mounts(self, container: Json, variables: Mapping[str, str]) -> list[Mount]:
@@ -52,7 +55,7 @@ class PodVolumes:
     async def _directory(self, volume: Json) -> Path | None:
         name: str = volume["name"]
         if "emptyDir" in volume:
-            return self._scratch / name
+            return self._placed.get(name, self._scratch / name)
         if "configMap" in volume or "secret" in volume:
             await write_files(self._kube, self._metadata["namespace"], volume, self._scratch / name)
             return self._scratch / name

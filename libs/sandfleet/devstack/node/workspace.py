@@ -1,5 +1,6 @@
 """What a pod's processes see of the machine: their directories, their PATH and their mounts."""
 
+import asyncio
 import logging
 import os
 import shlex
@@ -29,7 +30,14 @@ class Host:
     """What all pods of a node share."""
 
     def __init__(
-        self, stack_directory: Path, homes: Path, logs: Path, bwrap: str, pasta: str = "", node: str = ""
+        self,
+        stack_directory: Path,
+        homes: Path,
+        logs: Path,
+        bwrap: str,
+        pasta: str = "",
+        node: str = "",
+        nftables: str = "",
     ) -> None:
         self.stack_directory = stack_directory
         self.homes = homes
@@ -37,10 +45,15 @@ class Host:
         self.shims = homes / "bin"
         self.sandbox_programs = homes / "sandbox-bin"
         self.base_layer = homes / "base-layer"
+        self.firewalls = homes / "firewalls"  # Apart from the Pods' own files, which their containers see.
         self.pasta = pasta
         self.node = node
+        self.nftables = nftables
+        """The directory of libnftables, unless the machine has it."""
         self.has_namespaces = False
         """Whether sandboxes get their own. `prepare_for_sandboxes` finds out."""
+        self.no_firewall = ""
+        """Why sandboxes cannot have one. It finds that out too."""
         self.hidden = (TMP, stack_directory)
         self.shims.mkdir(parents=True, exist_ok=True)
         logs.mkdir(parents=True, exist_ok=True)
@@ -54,6 +67,11 @@ class Host:
     def pod_uids(self) -> set[str]:
         """Of the pods that have files here."""
         return {path.name for path in self.homes.glob("*-*-*-*-*")}
+
+    def remove_pod(self, uid: str) -> None:
+        for directory in (self.firewalls / uid, self.homes / uid):
+            if directory.exists():
+                remove_tree(directory, force=True)
 
     def _write_python_shims(self) -> None:
         # Scripts, because an interpreter reached through a link from elsewhere loses its virtual environment.
@@ -91,13 +109,16 @@ class Launch:
 class Workspace:
     """One pod's directories, which last through restarts of its containers and of the node."""
 
-    def __init__(self, host: Host, pod: Json) -> None:
+    def __init__(self, host: Host, pod: Json, parent: Path | None = None) -> None:
         metadata = pod["metadata"]
         self._host = host
-        self._root: Path = host.homes / metadata["uid"]
+        self._root: Path = (parent or host.homes) / metadata["uid"]
         self._home: Path = self._root / "home"
         self._tmp: Path = self._root / "tmp"
         self.scratch_volumes: Path = self._root / "volumes"
+        self.volumes: dict[str, Path] = {}
+        """Those that are kept elsewhere than in `scratch_volumes`."""
+        self.firewall: Workspace | None = None
         self._hostname: str = metadata["name"][:MAX_HOSTNAME_CHARS]
         self._log_stem = f"{metadata['namespace']}_{metadata['name']}"[:MAX_LOG_STEM_CHARS]
 
@@ -110,6 +131,13 @@ class Workspace:
     async def stop(self) -> None:
         """After the last container has ended."""
 
+    async def until_lost(self) -> None:
+        """Returns if what `start` has made ends by itself. The containers then have to start again."""
+        await asyncio.Future()
+
+    def note_started(self) -> None:
+        """A container runs, and has passed any startup probe."""
+
     async def new_socket(self) -> socket.socket:
         """A socket of the pod's network."""
         made = socket.socket()
@@ -117,8 +145,7 @@ class Workspace:
         return made
 
     def remove(self) -> None:
-        if self._root.exists():
-            remove_tree(self._root, force=True)
+        self._host.remove_pod(self._root.name)
 
     def link(self, mounts: Sequence[Mount]) -> None:
         """Makes each volume reachable at its mount path below the home."""

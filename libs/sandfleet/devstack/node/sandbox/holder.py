@@ -1,9 +1,9 @@
 """Sets up a Pod's namespaces and holds them, as a container runtime's pause process does.
 
 It is run by path, as root of the new namespaces, with a socket to the node as its input. Its arguments are
-ROOT BASE WORK, then the directories to overlay and the addresses that are to be the Pod's own. It answers
-with the directories that it has overlaid. Then it answers each byte, an address family, with a socket of
-the Pod's network. It ends with its input. Every sandbox waits for it, so it imports little.
+ROOT BASE WORK MEMORY, then the directories to overlay and the addresses that are to be the Pod's own. It
+answers with the directories that it has overlaid. Then it answers each byte, an address family, with a
+socket of the Pod's network. It ends with its input. Every sandbox waits for it, so it imports little.
 """
 
 # ruff: noqa: PTH101, PTH103, PTH112, PTH116, PTH123
@@ -69,6 +69,12 @@ def show_upper_layers(root: str, work: str) -> None:
         sys.exit(f"cannot mount {root} at {view}")
 
 
+def keep_in_memory(directory: str) -> None:
+    os.makedirs(directory, exist_ok=True)
+    if ctypes.CDLL(None).mount(b"tmpfs", os.fsencode(directory), b"tmpfs", 0, b"mode=700,size=16m"):
+        sys.exit(f"cannot mount a tmpfs at {directory}")
+
+
 def protect_devices() -> None:
     """A sandbox of root's stack owns the machine's /dev/null, so `chmod` would change it for everyone.
 
@@ -96,9 +102,11 @@ def set_up_loopback(addresses: list[str]) -> None:
 
 
 def main() -> None:
-    root, base, work, *rest = sys.argv[1:]
+    root, base, work, memory, *rest = sys.argv[1:]
     if addresses := [word for word in rest if not word.startswith("/")]:
         set_up_loopback(addresses)
+    if memory:
+        keep_in_memory(memory)
     protect_devices()
     show_upper_layers(root, work)
     overlaid = overlay_all([word for word in rest if word.startswith("/")], root, base, work)

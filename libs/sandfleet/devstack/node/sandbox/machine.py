@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandfleet.devstack.addresses import LOOPBACK
-from sandfleet.devstack.host_ports import HOST_NAME, read_host_ports
+from sandfleet.devstack.host_ports import HOST_ADDRESS, HOST_NAME, read_host_ports
 from sandfleet.devstack.node.sandbox import network
 from sandfleet.devstack.node.sandbox.base_layer import ETC, below, copy_public, overlays, replace_file
 from sandfleet.devstack.node.sandbox.namespaces import Namespaces, new_namespaces, util_linux
 from sandfleet.devstack.state import remove
+from sandfleet.devstack.uplink import Uplink, read_uplink
 from sandfleet.envd import pod
 
 POD_FILES = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
@@ -32,6 +33,8 @@ class MachineSpec:
     pasta: str
     """Empty for a network with no way out."""
     mount_points: Sequence[Path]
+    firewall_state: Path | None
+    """None if it has no firewall."""
 
 
 class Machine:
@@ -44,12 +47,21 @@ class Machine:
         self.upper_layers = self._work / "uppers"
         """`root` with no overlay on it. It is there only inside the namespaces."""
         self.namespaces: Namespaces | None = None
+        self.uplink: Uplink | None = None
+        self.pod_files: dict[str, str] = {}
+        """What `POD_FILES` held before the sandbox could change them."""
+        self.is_confined = False
+        """Whether a firewall has started in these namespaces."""
 
     def variables(self) -> dict[str, str]:
         """For the agent."""
         as_root = shlex.join([util_linux("unshare"), "--map-root-user", "--"])
-        listener = {pod.LISTENER_VARIABLE: network.LISTENER_NAME} if self._spec.ip else {}
-        return {pod.AS_ROOT_VARIABLE: as_root, **listener}
+        variables = {pod.AS_ROOT_VARIABLE: as_root}
+        if not self._spec.ip:
+            variables[pod.OWN_LOOPBACK_VARIABLE] = "false"
+        elif not self._spec.firewall_state:
+            variables[pod.LISTENER_VARIABLE] = network.LISTENER_NAME
+        return variables
 
     async def start(self) -> None:
         """Does nothing if it runs."""
@@ -61,25 +73,42 @@ class Machine:
                     self._parts = parts.pop_all()
 
     async def stop(self) -> None:
-        self.namespaces = None
+        self.namespaces, self.is_confined = None, False
         await self._parts.aclose()
+
+    async def until_lost(self) -> None:
+        if self.namespaces:
+            await self.namespaces.until_ended()
 
     async def _start(self, parts: AsyncExitStack) -> Namespaces:
         spec, work = self._spec, self._work
         remove(work)  # The kernel would not mount over a volatile overlay's.
+        self.uplink = uplink = read_uplink(spec.stack_directory) if spec.ip else None
         self._fill_root()
         addresses = [spec.ip, *network.machine_addresses()] if spec.ip else []
         namespaces = await parts.enter_async_context(
-            new_namespaces(self.root, spec.base, work, overlays(), addresses)
+            new_namespaces(
+                self.root,
+                spec.base,
+                work,
+                overlays(),
+                addresses,
+                memory=spec.firewall_state,
+                below=uplink.holder.pid if uplink else None,
+            )
         )
         if ETC not in namespaces.overlaid:
             await asyncio.to_thread(copy_public, below(spec.base, ETC), self._make_directory(ETC))
         if spec.ip:
-            await parts.enter_async_context(network.way_in(namespaces, spec.ip))
+            if spec.firewall_state:
+                await parts.enter_async_context(network.firewall_listener(namespaces, spec.ip))
+                await parts.enter_async_context(network.agent_relay(namespaces, spec.ip))
+            else:
+                await parts.enter_async_context(network.agent_listener(namespaces, spec.ip))
             ports = read_host_ports(spec.stack_directory)
             await parts.enter_async_context(network.host_ports(namespaces, ports))
             if spec.pasta:
-                await parts.enter_async_context(network.way_out(namespaces, spec.pasta))
+                await parts.enter_async_context(network.way_out(namespaces, spec.pasta, uplink))
         return namespaces
 
     def _fill_root(self) -> None:
@@ -91,12 +120,16 @@ class Machine:
             with suppress(OSError):
                 self._make_directory(point.parent)
         etc = self._make_directory(ETC)
-        resolvers = _read(ETC / "resolv.conf")
-        replace_file(etc / "resolv.conf", network.resolver_config(resolvers) if spec.ip else resolvers)
-        host = network.HOST_ADDRESS if spec.ip else LOOPBACK
+        resolvers = "" if self.uplink else _read(ETC / "resolv.conf")
+        host = HOST_ADDRESS if spec.ip else LOOPBACK
         own = f"{spec.ip or LOOPBACK} {spec.hostname}\n{host} {HOST_NAME}\n"
-        replace_file(etc / "hosts", f"{_read(ETC / 'hosts')}\n{own}")
-        replace_file(etc / "hostname", f"{spec.hostname}\n")
+        self.pod_files = {
+            "/etc/resolv.conf": network.resolver_config(resolvers) if spec.ip else resolvers,
+            "/etc/hosts": f"{_read(ETC / 'hosts')}\n{own}",
+            "/etc/hostname": f"{spec.hostname}\n",
+        }
+        for path, text in self.pod_files.items():
+            replace_file(etc / Path(path).name, text)
 
     def _make_directory(self, path: Path) -> Path:
         directory = below(self.root, path)

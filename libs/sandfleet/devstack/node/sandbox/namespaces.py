@@ -23,25 +23,27 @@ def util_linux(program: str) -> str:
     return path
 
 
+def entering(pid: int, kinds: Sequence[str]) -> list[str]:
+    """Runs the command that follows it in that process's user namespace, and in these others."""
+    return [util_linux("nsenter"), f"--target={pid}", "--user", *kinds, "--preserve-credentials"]
+
+
 class Namespaces:
     def __init__(self, holder: asyncio.subprocess.Process, channel: socket.socket, kinds: list[str]) -> None:
         self._holder = holder
         self._channel = channel
         self._turn = threading.Lock()
         self.pid = holder.pid
-        self.enter = [
-            util_linux("nsenter"),
-            f"--target={self.pid}",
-            "--user",
-            *kinds,
-            "--preserve-credentials",
-        ]
+        self.enter = entering(self.pid, kinds)
         """Runs the command that follows it inside."""
         self.overlaid: list[Path] = []
 
     @property
     def have_ended(self) -> bool:
         return self._holder.returncode is not None
+
+    async def until_ended(self) -> None:
+        await self._holder.wait()
 
     async def new_socket(self, family: socket.AddressFamily) -> socket.socket:
         """A new stream socket of the Pod's network."""
@@ -61,19 +63,28 @@ class Namespaces:
 
 @asynccontextmanager
 async def new_namespaces(
-    root: Path, base: Path, work: Path, overlays: Sequence[Path], addresses: Sequence[str]
+    root: Path,
+    base: Path,
+    work: Path,
+    overlays: Sequence[Path],
+    addresses: Sequence[str],
+    *,
+    memory: Path | None,
+    below: int | None,
 ) -> AsyncIterator[Namespaces]:
-    """With no addresses, the network stays the machine's. Raises OSError if the kernel refuses."""
+    """With no addresses, the network stays the machine's. Raises OSError if the kernel refuses.
+
+    `memory` is a directory to keep in memory, and `below` a process whose user namespace is to be the parent.
+    """
     kinds = ["--mount", "--net"] if addresses else ["--mount"]
     command = [util_linux("unshare"), "--map-root-user", *kinds, sys.executable, "-I", "-S", str(HOLDER)]
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:
         with theirs:
             holder = await asyncio.create_subprocess_exec(
+                *(entering(below, ["--net"]) if below else ()),
                 *command,
-                root,
-                base,
-                work,
+                *(root, base, work, memory or ""),
                 *overlays,
                 *addresses,
                 stdin=theirs.fileno(),

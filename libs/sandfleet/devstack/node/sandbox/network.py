@@ -5,22 +5,27 @@ import logging
 import os
 import re
 import socket
+import struct
 import subprocess
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 
-from sandfleet.devstack.node.sandbox.namespaces import ANSWER_SECONDS, Namespaces, end
+from sandfleet.devstack.host_ports import HOST_ADDRESS
+from sandfleet.devstack.node.sandbox.namespaces import ANSWER_SECONDS, Namespaces, end, entering
+from sandfleet.devstack.node.sandbox.relay import RELAY_BYTES, Dial, Streams, relaying
+from sandfleet.devstack.uplink import Uplink
+from sandfleet.egress.pod import CONTROL_PORT
 from sandfleet.envd.pod import AGENT_PORT
 
-# Not an address that the agent dials for a preview, which therefore cannot lead to the machine.
-HOST_ADDRESS = "127.0.0.254"
 DNS_ADDRESS = "169.254.1.1"  # pasta passes its queries to the machine's first resolver.
 LISTENER_NAME = "sandfleet-node"
+FIREWALL_LISTENER_NAME = "sandfleet-node-firewall"
 MAX_RELAYED_CONNECTIONS = 256
-RELAY_BYTES = 64 * 2**10
+MAX_AGENT_CONNECTIONS = 2048  # As many as the agent takes.
+PEER = struct.Struct("iII")
 # pasta would otherwise join the two loopbacks, in both directions.
 NO_FORWARDING = ("--no-map-gw", *(f"--{way}=none" for way in ("tcp-ports", "udp-ports", "tcp-ns", "udp-ns")))
 
@@ -44,8 +49,9 @@ def resolver_config(machines: str) -> str:
 
 
 @asynccontextmanager
-async def way_out(namespaces: Namespaces, pasta: str) -> AsyncIterator[None]:
+async def way_out(namespaces: Namespaces, pasta: str, uplink: Uplink | None) -> AsyncIterator[None]:
     """pasta turns the Pod's packets into ordinary connections. It ends even if the node is killed."""
+    owner = "0:0" if uplink else f"{os.geteuid()}:{os.getegid()}"  # Root's would otherwise become `nobody`.
     async with AsyncExitStack() as undo:
         # It opens /dev/stdout, which the event loop's own pipes, being sockets, do not allow.
         reading, writing = os.pipe()
@@ -56,9 +62,11 @@ async def way_out(namespaces: Namespaces, pasta: str) -> AsyncIterator[None]:
             )
             undo.callback(transport.close)
             process = await asyncio.create_subprocess_exec(
+                *(entering(uplink.holder.pid, ["--net"]) if uplink else ()),
                 *("setpriv", "--pdeathsig=KILL"),
                 *(pasta, "--foreground", "--quiet", "--config-net", "--pid=/dev/stdout"),
-                f"--runas={os.geteuid()}:{os.getegid()}",  # Root's would otherwise become `nobody`.
+                f"--runas={owner}",
+                *([f"--dns-host={uplink.resolver}"] if uplink else ()),
                 *(*NO_FORWARDING, f"--dns-forward={DNS_ADDRESS}", str(namespaces.pid)),
                 stdin=subprocess.DEVNULL,
                 stdout=theirs,
@@ -85,68 +93,71 @@ async def _discard(output: asyncio.StreamReader) -> None:
         pass
 
 
-@asynccontextmanager
-async def way_in(namespaces: Namespaces, ip: str) -> AsyncIterator[None]:
-    """Hands the agent a socket that listens in the machine's network, so that nothing relays its requests.
+def agent_listener(namespaces: Namespaces, ip: str) -> AbstractAsyncContextManager[None]:
+    """Hands the agent a socket that listens in the machine's network, so that nothing relays its requests."""
+    return _handing_over(namespaces, LISTENER_NAME, (ip, AGENT_PORT), lambda _: True)
 
-    We keep no copy, so connections are refused while no agent runs.
-    """
+
+def firewall_listener(namespaces: Namespaces, ip: str) -> AbstractAsyncContextManager[None]:
+    """The same for the firewall. Any process of the Pod can ask, but no other is its namespaces' root."""
+
+    def is_firewall(asker: socket.socket) -> bool:
+        pid, _, _ = PEER.unpack(asker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, PEER.size))
+        return Path(f"/proc/{pid}/ns/user").samefile(f"/proc/{namespaces.pid}/ns/user")
+
+    return _handing_over(namespaces, FIREWALL_LISTENER_NAME, (ip, CONTROL_PORT), is_firewall)
+
+
+@asynccontextmanager
+async def _handing_over(
+    namespaces: Namespaces, name: str, address: tuple[str, int], may_have: Callable[[socket.socket], bool]
+) -> AsyncIterator[None]:
+    """We keep no copy, so connections are refused while nobody has the socket."""
 
     def hand_over() -> None:
         try:
-            with door.accept()[0] as agent, socket.create_server((ip, AGENT_PORT)) as listener:
-                socket.send_fds(agent, [b"\0"], [listener.fileno()])
+            with requests.accept()[0] as asker:
+                if may_have(asker):
+                    with socket.create_server(address) as listener:
+                        socket.send_fds(asker, [b"\0"], [listener.fileno()])
         except OSError as error:
-            log.warning("Cannot give the agent at %s its port: %s", ip, error)
+            log.warning("Cannot give the Pod at %s its port %d: %s", *address, error)
 
     loop = asyncio.get_running_loop()
-    with await namespaces.new_socket(socket.AF_UNIX) as door:
-        door.bind(f"\0{LISTENER_NAME}")
-        door.listen()
-        loop.add_reader(door.fileno(), hand_over)
+    with await namespaces.new_socket(socket.AF_UNIX) as requests:
+        requests.bind(f"\0{name}")
+        requests.listen()
+        loop.add_reader(requests.fileno(), hand_over)
         try:
             yield
         finally:
-            loop.remove_reader(door.fileno())
+            loop.remove_reader(requests.fileno())
+
+
+@asynccontextmanager
+async def agent_relay(namespaces: Namespaces, ip: str) -> AsyncIterator[None]:
+    """For a sandbox with a firewall, which a socket of the machine's network would let it get around."""
+
+    async def dial() -> Streams:
+        with ExitStack() as undo:
+            inside = undo.enter_context(await namespaces.new_socket(socket.AF_INET))
+            await asyncio.get_running_loop().sock_connect(inside, (ip, AGENT_PORT))
+            undo.pop_all()
+        return await asyncio.open_connection(sock=inside)
+
+    with socket.create_server((ip, AGENT_PORT)) as listener:
+        async with relaying({listener: dial}, MAX_AGENT_CONNECTIONS):
+            yield
 
 
 @asynccontextmanager
 async def host_ports(namespaces: Namespaces, ports: Sequence[int]) -> AsyncIterator[None]:
     """Relays these ports of `HOST_ADDRESS` to the machine's loopback."""
-    relays: set[asyncio.Task[None]] = set()
-
-    async def relay(port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(OSError):
-            from_server, to_server = await asyncio.open_connection("localhost", port)
-            with closing(to_server):
-                await asyncio.gather(_copy(reader, to_server), _copy(from_server, writer))
-
-    def accept(port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(relays) >= MAX_RELAYED_CONNECTIONS:
-            writer.close()
-            return
-        relays.add(task := asyncio.create_task(relay(port, reader, writer)))
-        task.add_done_callback(relays.discard)
-
-    def end_relays() -> None:
-        """One whose server keeps its side open would outlive the Pod, and hold the Pod's network."""
-        for task in relays:
-            task.cancel()
-
-    async with AsyncExitStack() as servers:
-        servers.callback(end_relays)
+    with ExitStack() as listeners:
+        routes: dict[socket.socket, Dial] = {}
         for port in ports:
-            listener = servers.enter_context(await namespaces.new_socket(socket.AF_INET))
+            listener = listeners.enter_context(await namespaces.new_socket(socket.AF_INET))
             listener.bind((HOST_ADDRESS, port))
-            servers.callback((await asyncio.start_server(partial(accept, port), sock=listener)).close)
-        yield
-
-
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    try:
-        while chunk := await reader.read(RELAY_BYTES):
-            writer.write(chunk)
-            await writer.drain()
-        writer.write_eof()
-    except (OSError, RuntimeError):  # uvloop raises the second for a connection that is closed.
-        writer.transport.abort()
+            routes[listener] = partial(asyncio.open_connection, "localhost", port)
+        async with relaying(routes, MAX_RELAYED_CONNECTIONS):
+            yield

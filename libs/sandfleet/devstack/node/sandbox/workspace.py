@@ -10,13 +10,13 @@ import orjson
 
 from sandfleet.devstack.node.jail import TMP, WritableRoot, destination
 from sandfleet.devstack.node.sandbox.base_layer import USER, USER_HOME, USER_ID, below
+from sandfleet.devstack.node.sandbox.firewall import FirewallWorkspace, has_firewall
 from sandfleet.devstack.node.sandbox.installs import NODE_FILES, make_environment, node_programs
 from sandfleet.devstack.node.sandbox.machine import POD_FILES, Machine, MachineSpec
 from sandfleet.devstack.node.volumes import Mount, link_into, locate
 from sandfleet.devstack.node.workspace import SYSTEM_PATH, Host, Launch, Workspace
 from sandfleet.envd.pod import (
     HOME_VARIABLE,
-    LISTENER_VARIABLE,
     OWN_LOOPBACK_VARIABLE,
     POD_UID_VARIABLE,
     SNAPSHOT_SCOPE_VARIABLE,
@@ -53,11 +53,14 @@ class SandboxWorkspace(Workspace):
         self._has_environment = False
         # A Pod that has already run with another $HOME keeps it, since its files are there.
         self._home_mark = self._root / "at-user-home"
-        self._is_new = not self._root.exists()
+        if host.has_namespaces and not self._root.exists():
+            self._root.mkdir(parents=True)
+            self._home_mark.touch()
         containers = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
         paths = [mount["mountPath"] for each in containers for mount in each.get("volumeMounts", ())]
         self._volume_paths = [path.strip("/") for path in paths]
         paths += [each["workingDir"] for each in containers if each.get("workingDir")]
+        is_firewalled = has_firewall(pod) and has_own_network(pod) and not host.no_firewall
         spec = MachineSpec(
             directory=self._root,
             base=host.base_layer,
@@ -66,8 +69,12 @@ class SandboxWorkspace(Workspace):
             ip=ip if has_own_network(pod) else None,
             pasta=host.pasta,
             mount_points=[destination(Path(os.path.normpath("/" + path.lstrip("/")))) for path in paths],
+            firewall_state=FirewallWorkspace.memory(host, pod) if is_firewalled else None,
         )
         self._machine = Machine(spec)
+        if is_firewalled:
+            self.firewall = FirewallWorkspace(host, pod, self._machine)
+            self.volumes = self.firewall.volumes
 
     @property
     def overlaid(self) -> list[Path]:
@@ -78,9 +85,15 @@ class SandboxWorkspace(Workspace):
             make_environment(self._installs)
             self._has_environment = True
         if self._host.has_namespaces:
-            if self._is_new:
-                self._home_mark.touch()
             await self._machine.start()
+        if self.firewall and not self._machine.is_confined:
+            raise OSError("the Pod's network is new, and its firewall has not started yet")
+
+    async def until_lost(self) -> None:
+        await (self._machine.until_lost() if self._machine.namespaces else super().until_lost())
+
+    def link(self, mounts: Sequence[Mount]) -> None:
+        super().link(self._pods_own(mounts))
 
     async def stop(self) -> None:
         await self._machine.stop()
@@ -149,20 +162,24 @@ class SandboxWorkspace(Workspace):
             ours["LD_LIBRARY_PATH"] = libraries
         if self._machine.namespaces:
             ours |= {"USER": USER, "LOGNAME": USER, **self._machine.variables()}
-        if LISTENER_VARIABLE not in ours:
+        else:
             ours[OWN_LOOPBACK_VARIABLE] = "false"
         if self._home_mounts(mounts):
             ours["HOME"] = str(USER_HOME)
         elif self._is_at_user_home and POD_UID_VARIABLE in variables and "HOME" not in variables:
             # The container's command finds that volume at $HOME/home/user. The agent's user lives in it.
             ours[HOME_VARIABLE] = str(USER_HOME)
-            self._link_into_home_volume(mounts)
+            self._link_into_home_volume(self._pods_own(mounts))
         env = super()._variables({**ours, **variables}, mounts)
         if not self._machine.namespaces:
             env.pop(VOLUMES_VARIABLE, None)  # Those paths would be the machine's own.
         user_programs = Path(env.get(HOME_VARIABLE, env["HOME"]), ".local", "bin")
         path = (self._prefix / "bin", user_programs, self._host.sandbox_programs)
         return env | {"PATH": ":".join([*map(str, path), variables.get("PATH", SYSTEM_PATH)])}
+
+    def _pods_own(self, mounts: Sequence[Mount]) -> list[Mount]:
+        """The firewall's are always at their paths, and need no link in the user's home."""
+        return [mount for mount in mounts if mount.source not in self.volumes.values()]
 
     def _link_into_home_volume(self, mounts: Sequence[Mount]) -> None:
         home = locate(USER_HOME, mounts)
@@ -193,6 +210,8 @@ class SandboxWorkspace(Workspace):
         own = [*super()._own_mounts(mounts), Mount(programs, programs, read_only=True)]
         if self._machine.namespaces:
             own.append(Mount(self._installs, self._prefix))
+            # Or it could put a link in place of a directory, and have the link's target at its next start.
+            own += [Mount(self._root, self._root, read_only=True), Mount(self._home, self._home)]
         if node := node_programs(self._host.node).get("node"):  # It may be in a directory that is covered.
             prefix = node.parents[1]
             if any(prefix.is_relative_to(covered) for covered in (USER_HOME, *self._host.hidden)):
