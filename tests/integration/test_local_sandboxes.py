@@ -16,7 +16,7 @@ from aiohttp import web
 from e2b_code_interpreter import AsyncSandbox
 
 from sandfleet.devstack.host_ports import HOST_NAME
-from sandfleet.devstack.programs import NOBODY
+from sandfleet.devstack.programs import NFTABLES, NOBODY, find_libraries
 from sandfleet.devstack.which import which
 from tests.support.agent_pools import agent_spec, claim, container_of, pod_home
 from tests.support.packages import NPM_INSTALL, PIP_INSTALL, write_npm_package, write_wheel
@@ -165,8 +165,12 @@ async def test_installs_reach_the_next_cell_and_nobody_else_and_outlast_the_node
     await eventually_equal(deleted.exists, False)
 
 
+def nftables():
+    return find_libraries(NFTABLES, Path(os.devnull), print)
+
+
 def run_lone_sandbox(directory, *scripts, under=(), pasta=None):
-    programs = (which("bwrap"), which("pasta") if pasta is None else pasta, which("node"))
+    programs = (which("bwrap"), which("pasta") if pasta is None else pasta, which("node"), nftables())
     script = REPOSITORY / "tests/support/lone_sandbox.py"
     command = [*under, sys.executable, "-P", script, directory, *programs, *scripts]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
@@ -179,7 +183,7 @@ def as_nobody(directory):
     os.chown(directory, NOBODY, NOBODY)
     prefixes = (Path(which(program)).resolve().parents[1] for program in ("bwrap", "pasta", "node"))
     closed, opened = set(), []
-    for path in (directory, REPOSITORY, Path(sys.prefix), Path(sys.base_prefix), *prefixes):
+    for path in (directory, REPOSITORY, Path(sys.prefix), Path(sys.base_prefix), nftables(), *prefixes):
         if shut := [parent for parent in path.parents if not parent.stat().st_mode & stat.S_IXOTH]:
             closed.add(shut[-1])
             opened += [word for parent in reversed(path.parents) for word in ("--dir", parent)]
@@ -196,7 +200,8 @@ def test_a_developer_who_is_not_root_gets_the_same_machine(tmp_path):
         echo '# kept' | sudo tee -a /etc/profile
     """
     check = f"for each in {SYSTEM_DIRECTORIES}; do test -e $each/kept; done; grep '# kept' /etc/profile"
-    run_lone_sandbox(tmp_path, change, check, under=as_nobody(tmp_path) if os.geteuid() == 0 else ())
+    under = as_nobody(tmp_path) if os.geteuid() == 0 else ()
+    assert "no firewall" not in run_lone_sandbox(tmp_path, change, check, under=under)
 
 
 @pytest.mark.system
@@ -276,4 +281,5 @@ def test_without_user_namespaces_the_node_says_what_is_missing_and_installs_stay
 
     warnings = run_lone_sandbox(tmp_path, script, under=refusing)
     assert "no network, writable root or user of their own" in warnings and "The cause: " in warnings
+    assert "network rules and secrets are refused. The cause: this machine gives" in warnings
     assert not importlib.util.find_spec("mine")

@@ -1,4 +1,4 @@
-"""`lone_sandbox.py DIRECTORY BWRAP PASTA NODE SCRIPT...` starts a sandbox with no stack around it.
+"""`lone_sandbox.py DIRECTORY BWRAP PASTA NODE NFTABLES SCRIPT...` starts a sandbox with no stack around it.
 
 It prints what the node would warn of. Then it runs each script as a new node would, and removes the sandbox.
 """
@@ -14,8 +14,9 @@ from sandfleet.devstack.node.workspace import Host
 from sandfleet.runtime import event_loop
 
 
-async def main(directory, bwrap, pasta, node, *scripts):
-    host = Host(Path(directory), Path(directory, "pods"), Path(directory, "logs"), bwrap, pasta, node)
+async def main(directory, *arguments):
+    programs, scripts = arguments[:4], arguments[4:]
+    host = Host(Path(directory), Path(directory, "pods"), Path(directory, "logs"), *programs)
     print(*await prepare_for_sandboxes(host), sep="\n")
     pod = POD | {"metadata": {"uid": "lone", "name": "lone", "namespace": "default"}}
     for script in scripts:

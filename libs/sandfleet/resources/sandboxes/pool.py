@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from sandfleet.egress.pod import NO_FIREWALL_ANNOTATION
 from sandfleet.kube import HUB, Json, Key, clock
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.names import BUILT_LABEL, SOURCE_ANNOTATION, WITHDRAWN_ANNOTATION
@@ -24,12 +25,15 @@ class Pool(Declared):
     is_built: bool = False
     """The template builder made it. There may be thousands of those."""
     floors: Floors | None = None
+    no_firewall_cause: str = ""
+    """Why the local stack could not give it a firewall."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
         pool, annotations = super(Pool, cls).read(cluster, obj), obj["metadata"].get("annotations", {})
         source = annotations.get(SOURCE_ANNOTATION, "").split("/")
         pool.floors = Floors.of(annotations)
+        pool.no_firewall_cause = annotations.get(NO_FIREWALL_ANNOTATION, "")
         pool.is_built = BUILT_LABEL in obj["metadata"].get("labels", {})
         if cluster == HUB:
             pool.home = pool.key
@@ -40,6 +44,12 @@ class Pool(Declared):
     @property
     def home_namespace(self) -> str:
         return (self.home or self.key).namespace
+
+    @property
+    def why_no_firewall(self) -> str:
+        """For the end of a refusal."""
+        is_known = self.no_firewall_cause and self.spec.get("firewall") is None
+        return f". It was made without one: {self.no_firewall_cause}" if is_known else ""
 
     @property
     def owner(self) -> str | None:

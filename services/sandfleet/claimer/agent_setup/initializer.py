@@ -44,7 +44,7 @@ class AgentInitializer:
     async def check(self, pool: Pool, request: ClaimRequest) -> None:
         """Before a sandbox is spent."""
         if needed_features(request) and (problem := lacking(request, await self.pools.features(pool))):
-            raise SandfleetError(Code.INVALID, problem)
+            raise SandfleetError(Code.INVALID, problem + pool.why_no_firewall)
         for wanted in request.dynamic_volumes_mount:
             if not matches_any(wanted.pv_name, pool.spec.get("allowedVolumes", ())):
                 raise SandfleetError(
