@@ -66,9 +66,20 @@ async def test_g14_a_mistake_in_the_defaults_is_refused_and_no_refill_goes_witho
 
     said = await world.wait_for_reason("InvalidSpec", saying="defaults.allowInternet: unknown field")
     assert "refills" not in said["message"]
+
+    async def claimer_knows():
+        return (await world.client.pools(world.namespace))[0].problem
+
+    await eventually(claimer_knows)
+    assert "unknown field" in (await world.claim("warm"))["error"]["message"]
     [name] = await world.warm_names()
     with pytest.raises(Rejected, match="cannot gain or lose"):
         await world.kube.patch(SANDBOXES, world.namespace, name, {"spec": {"firewall": {}}})
+
+    # Stock without the new defaults goes at once, although no new sandbox can take its place.
+    await enforce(world, "baseline")
+    await world.apply_pool(1, firewall={"defaults": {"allowInternetAccess": False}})
+    await world.wait_until_gone(SANDBOXES, name)
 
 
 async def test_g14_a_sandbox_takes_the_firewall_of_its_template_and_cannot_lose_it(world):

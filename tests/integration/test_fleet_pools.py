@@ -10,7 +10,9 @@ import pytest
 from nats.errors import NoRespondersError
 
 from sandfleet.bus.streams import delete_stream, last_message, stream_info
-from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, SECRETS
+from sandfleet.kube.resource import CONFIG_MAPS, CRDS, NAMESPACES, SECRETS
+from sandfleet.resources.installation.crds import definitions
+from sandfleet.resources.installation.install import install_crds
 from sandfleet.resources.names import (
     OFFLOADINGS,
     PEDIA_CLUSTERS,
@@ -329,6 +331,37 @@ async def test_stock_holds_up_no_withdrawal_without_its_template_or_in_a_member_
         await pool.wait_for_no_copy(SANDBOX_SETS, "pool")
         await fleet.delete(OFFLOADINGS, "offloading")
         await fleet.wait_until_gone(OFFLOADINGS, "offloading")
+
+
+async def test_g14_a_member_that_would_drop_or_refuses_the_firewall_says_what_to_do(fleet, pool):
+    member = fleet.members["member-2"]
+    [older] = [crd for crd in definitions() if crd["spec"]["names"]["kind"] == "SandboxSet"]
+    del older["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"][
+        "firewall"
+    ]
+
+    async def keeps_it():
+        trial = {"apiVersion": SANDBOX_SETS.api_version, "kind": "SandboxSet", "metadata": {"name": "trial"}}
+        trial["spec"] = {"replicas": 0, "firewall": {}}
+        stored = await member.call("POST", SANDBOX_SETS.path("default"), trial, query={"dryRun": "All"})
+        return "firewall" in stored["spec"]
+
+    await pool.apply(0, "*=1")
+    await pool.wait_for_stock(0, 1, 1)
+    try:
+        await member.apply(CRDS, older)
+        await eventually_equal(keeps_it, False)
+        await pool.apply(0, "*=1", firewall={"defaults": {"allowInternetAccess": False}})
+
+        await pool.wait_for_problem("member-1", "FirewallUnavailable")
+        remedy = "PediaCluster member-1 sandfleet.io/pod-security=privileged"
+        assert remedy in (await pool.rows())["member-1"].problem
+        await pool.wait_for_problem("member-2", "Outdated: it lacks the hub's spec.firewall")
+        await pool.wait_until_told("SandboxSet/pool", "reflection_skipped", "without spec.firewall")
+        assert code(await fleet.claim("open", wait=False)) == "no_stock"
+    finally:
+        await install_crds(member, [SANDBOX_SETS])
+        await eventually_equal(keeps_it, True)
 
 
 async def test_a_member_whose_addresses_overlap_is_reported_and_avoided(fleet, pool):

@@ -361,13 +361,12 @@ class PodKeeper:
         return None
 
     async def _report(self, sandbox: KeptSandbox, seen: Observation | None) -> None:
-        firewall = seen and await firewall_status(
-            sandbox, seen, self._pods.get(sandbox.pod_key), self._boundaries
-        )
-        patch = seen and status_patch(sandbox, seen, clock.now(), firewall)
+        if seen is None:
+            return
+        firewall = await firewall_status(sandbox, seen, self._pods.get(sandbox.pod_key), self._boundaries)
+        patch = status_patch(sandbox, seen, clock.now(), firewall)
         if (
-            seen
-            and patch
+            patch
             and await self._sandboxes.write_status(sandbox, patch)
             and (event := event_for(sandbox, seen))
         ):

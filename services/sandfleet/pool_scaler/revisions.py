@@ -2,6 +2,8 @@
 
 from sandfleet.kube import Json
 from sandfleet.pool_scaler.plan import PoolSandboxes
+from sandfleet.resources.sandboxes.firewall import defaults_of
+from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.resources.sandboxes.templates import Template
 
 
@@ -9,6 +11,14 @@ def was_edited_at_size_zero(status: Json, sandboxes: PoolSandboxes, revision: st
     """There was nothing to roll then, and whoever scales it up expects the new template."""
     was_settled = status.get("currentRevision") == status.get("updateRevision")
     return was_settled and not status.get("replicas") and not sandboxes.of_other_revisions(revision)
+
+
+def without_defaults(sandboxes: PoolSandboxes, wanted: Template) -> list[Sandbox]:
+    """Those that go at once, since a claim that gives no rules would not get the pool's with them."""
+    if (defaults := defaults_of(wanted.firewall)) is None:
+        return []
+    older = sandboxes.of_other_revisions(wanted.revision)
+    return [each for each in older if not (each.firewall and each.firewall.defaults == defaults)]
 
 
 def good_after(

@@ -13,7 +13,7 @@ from sandfleet.pool_scaler.backoff import cause_of_death
 from sandfleet.pool_scaler.history import History
 from sandfleet.pool_scaler.listing import NamespaceListing
 from sandfleet.pool_scaler.plan import PoolSandboxes, Target, floor_of, plan
-from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero
+from sandfleet.pool_scaler.revisions import good_after, was_edited_at_size_zero, without_defaults
 from sandfleet.pool_scaler.settings import PoolScalerSettings
 from sandfleet.pool_scaler.status import FILLING, FULL, Verdict, judge, stale_status, status_of, why_halted
 from sandfleet.pool_scaler.writes import Removal, SandboxWrites
@@ -272,7 +272,8 @@ class PoolScaler:
             refills = history.fallback_backoff.allowed(
                 decided.refill, len(sandboxes.starting_of(earlier)), now
             )
-            if not (sandboxes.dead or decided.surplus or decided.outdated or creates or refills):
+            too_open = without_defaults(sandboxes, template)
+            if not (sandboxes.dead or too_open or decided.surplus or decided.outdated or creates or refills):
                 state.batch_size = self._settings.initial_batch_size
                 backoffs = (history.backoff, history.fallback_backoff)
                 rechecks = (max(backoff.until, now + 1) for backoff in backoffs if backoff.failures)
@@ -288,6 +289,8 @@ class PoolScaler:
                 await self._writes.remove(
                     pool, sandboxes.dead[:size], Removal.DEAD, cause_of_death(sandboxes.dead[0], now)
                 )
+            elif too_open:
+                await self._writes.remove(pool, too_open[:size], Removal.OUTDATED)
             elif decided.surplus:
                 ends_surge = target.replicas == 1 and decided.surplus == sandboxes.old_stock(target.revision)
                 why = Removal.OUTDATED if ends_surge else Removal.SURPLUS

@@ -98,7 +98,8 @@ class Pools:
         """The field that a pool's warm sandboxes lack may be the one that confines them."""
         for each in self._by_home[pool.key]:
             ready = conditions.find(each.status, "Ready")
-            if ready.get("reason") == INVALID_MEMBERS:
+            is_about_firewall = ready.get("message", "").startswith("spec.firewall")
+            if ready.get("reason") == INVALID_MEMBERS or is_about_firewall:
                 raise SandfleetError(Code.INVALID, f"pool {pool.key.name} is not usable: {ready['message']}")
 
     async def check_image(self, pool: Pool, image: str) -> None:
@@ -144,6 +145,9 @@ class Pools:
     def why_avoided(self, pool: Pool) -> str | None:
         if pool.withdrawn or pool.deleting:
             return "Withdrawn: it goes when its claimed sandboxes have ended"
+        home = self.cache.get(pool.home) if pool.home and pool.home != pool.key else None
+        if home and "firewall" in home.spec and home.spec["firewall"] != pool.spec.get("firewall"):
+            return "Outdated: it lacks the hub's spec.firewall. If that lasts, install the new CRDs there"
         return self.clusters.problem(pool.key.cluster) or _network_refusal(pool)
 
     def check_confined(self, home: Key, clusters: set[str] | None) -> None:
