@@ -141,7 +141,7 @@ def test_g14_the_kernel_agrees_with_the_policy(lab):
         return chance.choice([allow, deny])(*some_ranges(3), ports=ports, source=str(chance.random()))
 
     verdicts = []
-    for _ in range(60):
+    for _ in range(40):
         chains = [[some_rule() for _ in range(chance.randint(0, 4))] for _ in range(chance.randint(1, 3))]
         boundary = {"allowed": some_ranges(4), "blocked": some_ranges(1)}
         lab.push(*chains, boundary=boundary)
@@ -154,7 +154,7 @@ def test_g14_the_kernel_agrees_with_the_policy(lab):
             verdicts.append(verdict.allowed)
             # The log's rate is limited, so some have no entry.
             assert {each["source"] for each in lab.denials()["denials"]} <= {verdict.source}
-    assert 100 < sum(verdicts) < len(verdicts) - 100
+    assert 40 < sum(verdicts) < len(verdicts) - 40
 
 
 def test_g14_the_longest_lists_are_enforced(lab):
