@@ -122,7 +122,7 @@ def test_a_members_account_has_every_right_that_the_services_use_there():
     hosting = [service for service in load_services().values() if service.serves_hosts]
     hub_only = (SANDBOX_CLAIMS.plural, SANDBOX_OWNERS.plural, "checkpoints", "persistentvolumes")
     hub_only += ("poolautoscalers", "announcements", "secretsets", "templates", "templatebuilds")
-    hub_only += ("namespaceoffloadings",)
+    hub_only += ("namespaceoffloadings", "trafficpolicies", "globaltrafficpolicies")
     used = rights(
         rule.rbac() for service in hosting for rule in service.rules if rule.resource.plural not in hub_only
     )
