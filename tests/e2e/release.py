@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 
 from tests.e2e import images, node
+from tests.e2e.internet import hosts
 from tests.e2e.places import REPOSITORY
 from tests.e2e.shell import run
 
@@ -36,7 +37,8 @@ def helm(*arguments, **options):
 
 def deploy(verb, *arguments):
     chart = REPOSITORY / "deploy/chart"
-    return helm(verb, "sandfleet", chart, "--values=-", *arguments, input=yaml.safe_dump(VALUES))
+    trust = f"--set-file=services.pod-keeper.settings.firewall-authorities={hosts.AUTHORITY}"
+    return helm(verb, "sandfleet", chart, "--values=-", trust, *arguments, input=yaml.safe_dump(VALUES))
 
 
 def sandfleet(*arguments, **options):

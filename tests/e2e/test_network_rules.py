@@ -25,6 +25,7 @@ from tests.e2e.internet.attempts import (
 from tests.e2e.internet.hosts import API, API_6, FILES, NAME_SERVER, OTHER, OTHER_6, PRIVATE
 from tests.e2e.internet.network import arrivals
 from tests.e2e.isolate import NODE_IP
+from tests.e2e.refusals import assert_refused_by_name
 from tests.e2e.shell import run
 
 BY_ADDRESS = [way(address) for way in (tcp, udp) for address in (API, FILES, OTHER, API_6, OTHER_6)]
@@ -205,3 +206,12 @@ def test_g14_a_pools_defaults_hold_unless_a_sandbox_claim_has_rules(e2b, namespa
         [claimed] = client.list()
         assert_reaches(claimed, ["https other.example.org"], [tcp(API)])
     assert_reaches(sdk.Sandbox.create(allow_internet_access=True), [tcp(API)], ["https other.example.org"])
+
+
+def test_g14_a_namespace_at_the_baseline_level_is_named_as_the_cause(client, namespace):
+    pool = pools.stock_pool(namespace, "base")
+    pools.create_namespace(namespace, "baseline")
+    node.apply(pool)
+
+    advice = "pod-security.kubernetes.io/enforce=privileged"
+    assert_refused_by_name(client, namespace, advice, reason="FirewallUnavailable", check="firewall")
