@@ -357,7 +357,7 @@ async def test_g14_a_member_that_would_drop_or_refuses_the_firewall_says_what_to
         remedy = "PediaCluster member-1 sandfleet.io/pod-security=privileged"
         assert remedy in (await pool.rows())["member-1"].problem
         await pool.wait_for_problem("member-2", "Outdated: it lacks the hub's spec.firewall")
-        await pool.wait_until_told("SandboxSet/pool", "reflection_skipped", "without spec.firewall")
+        await pool.wait_until_told("SandboxSet/pool", "reflection_refused", "without spec.firewall")
         assert code(await fleet.claim("open", wait=False)) == "no_stock"
     finally:
         await install_crds(member, [SANDBOX_SETS])
