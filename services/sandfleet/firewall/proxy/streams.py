@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 READ_BYTES = 2**17
+# TLS is handled a record at a time, because a `MemoryBIO` never gives memory back.
+RECORD_BYTES = 2**14
 LINGER_SECONDS = 2
 
 
@@ -62,7 +64,7 @@ class TcpStream(Stream):
             with suppress(BlockingIOError):
                 return self.socket.recv(READ_BYTES)
 
-    async def send(self, data: bytes) -> None:
+    async def send(self, data: bytes | bytearray) -> None:
         rest = memoryview(data)
         while rest:
             try:
@@ -122,19 +124,21 @@ class TlsStream(Stream):
         with suppress(ssl.SSLZeroReturnError):
             while True:
                 try:
-                    if not (record := self._tls.read(2**14)):
+                    if not (record := self._tls.read(RECORD_BYTES)):
                         break
                     records.append(record)
                 except ssl.SSLWantReadError:
-                    if records:
+                    if records and not self._tcp.unread:
                         break
                     await self._fill()
         return b"".join(records)
 
     async def send(self, data: bytes) -> None:
-        if data:
-            self._tls.write(data)
-            await self._flush()
+        records = bytearray()
+        for start in range(0, len(data), RECORD_BYTES):
+            self._tls.write(data[start : start + RECORD_BYTES])
+            records += self._outgoing.read()
+        await self._tcp.send(records)
 
     async def send_end(self) -> None:
         with suppress(OSError):
@@ -144,10 +148,10 @@ class TlsStream(Stream):
         await self._tcp.send_end()
 
     async def _fill(self) -> None:
-        if self._outgoing.pending > 2 * READ_BYTES:
+        if self._outgoing.pending > RECORD_BYTES:
             raise ConnectionError("the peer keeps asking for key updates")
         # Many peers leave without TLS's closing alert, so the end of TCP counts as one.
-        if not (data := await self._tcp.receive()):
+        if not (data := await self._tcp.receive(RECORD_BYTES)):
             raise ssl.SSLZeroReturnError
         self._incoming.write(data)
 
