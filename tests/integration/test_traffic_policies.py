@@ -1,10 +1,13 @@
-"""TrafficPolicy and GlobalTrafficPolicy at the API server, and on sandboxes that have no firewall."""
+"""TrafficPolicy and GlobalTrafficPolicy, from the API server to a sandbox's packets."""
 
 import pytest
 
 from sandfleet.kube import Rejected
 from sandfleet.resources.names import OWNER_LABEL, TRAFFIC_POLICIES
-from tests.support.traffic_policies import REJECT_ALL, apply_policy, programmed
+from tests.support.agent_pools import agent_spec, claim
+from tests.support.internet import reached
+from tests.support.traffic_policies import REJECT_ALL, apply_policy, delete_policy, programmed
+from tests.support.waiting import eventually_equal
 from tests.support.world import pod_template
 
 
@@ -64,3 +67,28 @@ async def test_a_sandbox_that_cannot_obey_its_policy_is_not_handed_out(world):
     await apply_policy(world, "closed", REJECT_ALL, labels={"tier": "other"})
     await programmed(world, "closed")
     assert "sandbox" in await world.claim("served", labels={"tier": "other"})
+
+
+async def test_g14_a_programmed_policy_holds_whatever_the_owner_allows(live_world, internet):
+    world = live_world
+    targets = one, two, three = "https://one.test", "https://two.test", "https://three.test"
+    ours = {OWNER_LABEL: world.owner}
+    names = {"action": "allow", "to": [{"fqdn": "one.test"}, {"fqdn": "two.test"}]}
+    await world.full_pool(1, **agent_spec(firewall={}))
+    await apply_policy(world, "sites", names, REJECT_ALL, labels=ours)
+    await programmed(world, "sites")
+
+    sandbox = await claim(world, network={"allowOut": ["0.0.0.0/0"]})
+    assert await reached(sandbox, *targets) == {one, two}
+
+    address = {"action": "reject", "to": [{"cidr": f"{internet.address('two.test')}/32"}]}
+    await apply_policy(world, world.owner, address, labels=ours, is_global=True)
+    try:
+        await programmed(world, world.owner, is_global=True)
+        assert await reached(sandbox, *targets) == {one}
+        sources = {each.source for each in (await sandbox.denials()).denials}
+        assert sources == {"TrafficPolicy sites", f"GlobalTrafficPolicy {world.owner}"}
+    finally:
+        await delete_policy(world, world.owner, is_global=True)
+    await delete_policy(world, "sites")
+    await eventually_equal(lambda: reached(sandbox, *targets), {one, two, three})
