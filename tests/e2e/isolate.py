@@ -11,6 +11,8 @@ from tests.e2e.shell import run
 
 NODE_NAME = "e2e"
 NODE_IP = "10.244.0.1"
+API_IP = "10.243.0.1"
+"""The API server has an address of its own, so that sandboxes can be let to the node's servers alone."""
 POD_RANGE = "10.244.0.0/24"
 POD_RANGE_6 = "fd00:244::/64"
 """Each Pod has an address in it too. Services have none."""
@@ -79,9 +81,11 @@ def make_network():
     # With an address of its own, or it takes a pod's and changes it as pods go.
     run("ip", "link", "add", BRIDGE, "address", "02:00:0a:f4:00:01", "type", "bridge")
     run("ip", "address", "add", f"{NODE_IP}/24", "dev", BRIDGE)
+    run("ip", "address", "add", f"{API_IP}/32", "dev", "lo")
     run("ip", "link", "set", BRIDGE, "up")
     run("ip", "route", "add", SERVICE_RANGE, "dev", BRIDGE)
-    for name in ("ipv4/ip_forward", "bridge/bridge-nf-call-iptables"):  # Each is the namespace's own.
+    # Each is the namespace's own.
+    for name in ("ipv4/ip_forward", "bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables"):
         Path("/proc/sys/net", name).write_text("1")
     socket.sethostname(NODE_NAME)
     for name, text in {

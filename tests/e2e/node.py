@@ -6,6 +6,7 @@ import resource
 import secrets
 import signal
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +15,9 @@ import yaml
 
 from sandfleet.devstack.credentials import Context, write_kubeconfig
 from sandfleet.devstack.errors import StackError
+from tests.e2e import enforcer
 from tests.e2e.internet.hosts import NAME_SERVER
-from tests.e2e.isolate import BRIDGE, NODE_IP, NODE_NAME, POD_RANGE, POD_RANGE_6, SERVICE_RANGE
+from tests.e2e.isolate import API_IP, BRIDGE, NODE_IP, NODE_NAME, POD_RANGE, POD_RANGE_6, SERVICE_RANGE
 from tests.e2e.places import KUBECONFIG, LOGS, STATE, TOOLS
 from tests.e2e.shell import run
 
@@ -108,6 +110,7 @@ def start_cluster():
     """The pause image must have been loaded."""
     _start_control_plane()
     _start_node()
+    _start_enforcer()
     _offer_volumes()
     apply(
         {
@@ -151,6 +154,24 @@ def suspended(daemon):
         _daemons[daemon].send_signal(signal.SIGCONT)
 
 
+@contextmanager
+def without_enforcer():
+    """As under a network plugin that ignores NetworkPolicy."""
+    daemon = _daemons.pop("enforcer")
+    daemon.kill()
+    daemon.wait()
+    run("nft", f"delete table {enforcer.TABLE}")
+    try:
+        yield
+    finally:
+        _start_enforcer()
+
+
+def _start_enforcer():
+    start(sys.executable, "-m", enforcer.__name__, label="enforcer")
+    wait_for(lambda: run("nft", f"list table {enforcer.TABLE}"))
+
+
 def _node():
     return get("node", NODE_NAME)
 
@@ -162,13 +183,13 @@ def _write(name, text):
 
 def _start_control_plane():
     token, account_key = secrets.token_hex(16), CONFIG / "accounts.key"
-    names = f"IP:127.0.0.1,IP:{NODE_IP},IP:10.96.0.1,DNS:kubernetes.default.svc"
+    names = f"IP:127.0.0.1,IP:{API_IP},IP:10.96.0.1,DNS:kubernetes.default.svc"
     run(
         *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", "/CN=e2e"),
         *("-addext", f"subjectAltName={names}", "-keyout", KEY, "-out", CERTIFICATE),
     )
     run("openssl", "ecparam", "-name", "prime256v1", "-genkey", "-noout", "-out", account_key)
-    write_kubeconfig(KUBECONFIG, {"e2e": Context(f"https://{NODE_IP}:6443", CERTIFICATE, token)})
+    write_kubeconfig(KUBECONFIG, {"e2e": Context(f"https://{API_IP}:6443", CERTIFICATE, token)})
     os.environ["KUBECONFIG"] = str(KUBECONFIG)
     etcd = "http://127.0.0.1:2379"
     start(
@@ -177,7 +198,8 @@ def _start_control_plane():
     )
     start(
         "kube-apiserver",
-        *(f"--etcd-servers={etcd}", f"--advertise-address={NODE_IP}", "--authorization-mode=RBAC"),
+        *(f"--etcd-servers={etcd}", "--authorization-mode=RBAC"),
+        *(f"--advertise-address={API_IP}", f"--bind-address={API_IP}"),
         *(f"--tls-cert-file={CERTIFICATE}", f"--tls-private-key-file={KEY}"),
         *(f"--kubelet-client-certificate={CERTIFICATE}", f"--kubelet-client-key={KEY}"),
         f"--token-auth-file={_write('tokens.csv', f'{token},admin,admin,system:masters')}",

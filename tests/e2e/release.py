@@ -9,6 +9,7 @@ import yaml
 
 from tests.e2e import images, node
 from tests.e2e.internet import hosts
+from tests.e2e.isolate import NODE_IP
 from tests.e2e.places import REPOSITORY
 from tests.e2e.shell import run
 
@@ -24,6 +25,8 @@ VALUES = {
     "services": {name: {"enabled": True} for name in FLEET_SERVICES},
 }
 VALUES["services"]["cluster-synchro"]["settings"] = {"hub-resources": "configmaps"}
+# The node serves packages, and a cluster whose API server has an IPv4 address opens no IPv6 by itself.
+VALUES["services"]["pod-keeper"] = {"settings": {"allowed-ranges": [NODE_IP, hosts.RANGE_6]}}
 
 
 def address(service, port):
