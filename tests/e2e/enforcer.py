@@ -43,7 +43,9 @@ class Rules:
             table {TABLE} {{
                 chain leaving {{\n{chains["egress"]}\n}}
                 chain arriving {{\n{chains["ingress"]}\n}}
-                chain onwards {{ type filter hook forward priority -1; {always}; jump leaving; jump arriving; }}
+                chain onwards {{
+                    type filter hook forward priority -1; {always}; jump leaving; jump arriving
+                }}
                 chain to_node {{ type filter hook input priority -1; {always}; jump leaving; }}
             }}
         """

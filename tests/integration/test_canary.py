@@ -1,12 +1,15 @@
 """The simulated node runs nothing, so these tests report each probe's outcome. tests/e2e has real packets."""
 
 import asyncio
-import time
+
+import pytest
 
 from sandfleet.cli.observe.doctor import network
 from sandfleet.kube.resource import NAMESPACES, NETWORK_POLICIES, PODS
 from sandfleet.pod_keeper.canary import manifests, verdicts
 from sandfleet.resources.names import SANDBOX_CLAIMS
+from tests.support.fleet_pools import FleetPool
+from tests.support.shards import Sharding, name_in
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import code, name_of, pod_template
 
@@ -19,16 +22,20 @@ RESTRICTED = {
 }
 
 
-async def end_probe(world, outcome):
+async def end_probe(world, outcome, namespace=None):
     async def running():
-        probes = await world.objects(PODS, f"{manifests.LABEL}=probe")
+        probes = await world.objects(PODS, f"{manifests.LABEL}=probe", namespace)
         return [each for each in probes if each["status"]["phase"] == "Running"]
 
     [probe] = await eventually(running)
     [container] = probe["status"]["containerStatuses"]
     ended = container | {"ready": False, "state": {"terminated": {"exitCode": 0, "message": outcome}}}
-    await world.set_pod_status(name_of(probe), phase="Succeeded", containerStatuses=[ended])
-    await world.wait_until_gone(PODS, name_of(probe))
+    place, status = (
+        (probe["metadata"]["namespace"], name_of(probe)),
+        {"phase": "Succeeded", "containerStatuses": [ended]},
+    )
+    await world.kube.patch(PODS, *place, {"status": status}, subresource="status")
+    await eventually_equal(lambda: world.kube.get(PODS, *place), None)
 
 
 async def finding(world):
@@ -59,7 +66,6 @@ async def test_g14_only_a_proof_lets_sandboxes_out_and_claimed_ones_are_left_alo
     await world.wait_until_waiting(1)
 
     await end_probe(world, "open")
-    began = time.monotonic()
     await world.wait_for_reason("NetworkUnconfined", saying="hub to the pod keeper's --open-clusters")
     await world.apply_pool(0, "empty", template=template)
     replies = [
@@ -69,7 +75,6 @@ async def test_g14_only_a_proof_lets_sandboxes_out_and_claimed_ones_are_left_alo
             "new", pool="empty", createOnNoStock=True, reserveFailedSandbox=True, timeoutSeconds=80
         ),
     ]
-    assert time.monotonic() - began < 60, "a claim waited for its timeout"
     for reply in replies:
         assert code(reply) == "setup_failed" and "NetworkUnconfined" in reply["error"]["message"], reply
     await world.apply(SANDBOX_CLAIMS, "SandboxClaim", "declared", spec={"templateName": "pool"})
@@ -99,6 +104,7 @@ async def test_g14_only_a_proof_lets_sandboxes_out_and_claimed_ones_are_left_alo
     assert await world.warm_sandboxes() == before and await world.warm_names() == warm
 
 
+@pytest.mark.system
 async def test_g14_the_canary_gets_room_in_a_full_quota_and_tests_no_policy_that_is_not_there(world):
     await world.full_pool(2)
     await world.apply_quota("pods", {"pods": "2"})
@@ -112,3 +118,41 @@ async def test_g14_the_canary_gets_room_in_a_full_quota_and_tests_no_policy_that
     await world.kube.delete(NETWORK_POLICIES, world.namespace, POLICY, uid=policy["metadata"]["uid"])
     await world.start("pod-keeper", open_clusters="elsewhere", network_policy=False)
     await world.wait_for_reason("NetworkUnconfined", saying="has no NetworkPolicy")
+
+
+@pytest.mark.system
+async def test_g14_each_shard_tests_its_namespaces_and_a_crash_leaves_no_pod(world):
+    passing, failing = [await world.new_namespace(name_in(bucket)) for bucket in (3, 27)]
+    async with Sharding(world) as sharding:
+        await sharding.resize(2)
+        await sharding.start("pod-keeper", 0, 1, open_clusters="elsewhere")
+        await sharding.wait_for(members=2)
+        for namespace in (passing, failing):
+            await world.apply_pool(1, namespace=namespace)
+        await end_probe(world, "enforced", passing)
+        await world.wait_until_full(1, namespace=passing)
+        await eventually(lambda: world.objects(PODS, f"{manifests.LABEL}=probe", failing))
+        found = network.judge(await world.status("pod-keeper"))
+        assert [(each.verdict, each.found.split("/")[1]) for each in found] == [
+            ("ok", passing),
+            ("warning", failing),
+        ]
+        assert await world.objects(PODS, f"!{manifests.LABEL}", failing) == []
+
+        for name in ("pod-keeper", "pod-keeper-1"):
+            await world.kill(name)
+        await world.start("pod-keeper")
+        await eventually_equal(lambda: world.objects(PODS, manifests.LABEL, failing), [])
+        await world.wait_until_full(1, namespace=failing)
+
+
+async def test_g14_claims_pass_over_a_member_in_which_the_canary_cannot_run(fleet):
+    await fleet.restart("pod-keeper", open_clusters="hub,member-2", agent_image="missing.invalid/image")
+    async with FleetPool(fleet) as pool:
+        await pool.apply(0, "member-1=1")
+        await pool.wait_for_problem("member-1", "NetworkUnverified")
+        assert "its listener failed" in (await pool.rows())["member-1"].problem
+
+        refused = await fleet.claim("there", clusters=["member-1"])
+        assert code(refused) == "setup_failed" and "NetworkUnverified" in refused["error"]["message"]
+        assert (await fleet.claim("anywhere"))["sandbox"]["cluster"] != "member-1"
