@@ -132,7 +132,7 @@ async def test_g14_each_shard_tests_its_namespaces_and_a_crash_leaves_no_pod(wor
         await end_probe(world, "enforced", passing)
         await world.wait_until_full(1, namespace=passing)
         await eventually(lambda: world.objects(PODS, f"{manifests.LABEL}=probe", failing))
-        found = network.judge(await world.status("pod-keeper"))
+        *found, _ = network.judge(await world.status("pod-keeper"))  # The last names the accepted cluster.
         assert [(each.verdict, each.found.split("/")[1]) for each in found] == [
             ("ok", passing),
             ("warning", failing),
@@ -155,4 +155,4 @@ async def test_g14_claims_pass_over_a_member_in_which_the_canary_cannot_run(flee
 
         refused = await fleet.claim("there", clusters=["member-1"])
         assert code(refused) == "setup_failed" and "NetworkUnverified" in refused["error"]["message"]
-        assert (await fleet.claim("anywhere"))["sandbox"]["cluster"] != "member-1"
+        assert (await fleet.claim("anywhere", createOnNoStock=True))["sandbox"]["cluster"] != "member-1"

@@ -108,10 +108,12 @@ class Canary:
             self._namespaces.setdefault(key, _Namespace()).wanted_at = clock.now()
         namespace = self._namespaces.get(key)
         if namespace is None or clock.now() > namespace.wanted_at + LINGER_SECONDS:
-            return self._forget(key)
+            self._forget(key)
+            return None
         policy = await self._read(key, namespace)
         if policy is None and not self._reliant.count(key):
-            return self._forget(key)
+            self._forget(key)
+            return None
         next_read = clock.now() + min(READ_SECONDS, self._settings.canary_seconds)
         if policy is None or namespace.findings.flaw:
             return next_read
