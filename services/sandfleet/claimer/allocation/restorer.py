@@ -90,7 +90,8 @@ class Restorer:
         assert run.record.snapshot
         if run.record.step != Step.WAITING_READY:
             await run.save(run.record.setting_up())
-        if not await self.setup.enforce(run, sandbox):  # Nothing of the snapshot may run without its rules.
+        # Nothing of the snapshot may run without its rules.
+        if not await self.setup.enforce(run, sandbox, ready_by):
             return
         snapshot = await self.snapshots.find_held(run.claim.owner, run.record.snapshot)
         run.agent_tries += 1

@@ -25,7 +25,7 @@ from sandfleet.resources.sandboxes.preparation import PreparationOutcome
 
 # For an agent whose sandbox got ready at the last moment, or whose claimer died.
 LAST_TRY_SECONDS = 2
-# For a firewall that does not answer. After that, the claim tries another sandbox.
+# The least that a firewall is given to answer.
 PUSH_SECONDS = 5
 
 
@@ -41,7 +41,7 @@ class Setup:
 
     async def set_up(self, run: ClaimRun, sandbox: CachedSandbox, ready_by: float) -> None:
         """The rules are pushed while the agent is initialised. Nobody has its token before the hand-over."""
-        pushing = asyncio.create_task(self.enforce(run, sandbox)) if sandbox.firewall else None
+        pushing = asyncio.create_task(self.enforce(run, sandbox, ready_by)) if sandbox.firewall else None
         try:
             prepared = await self._set_up_agent(run, sandbox, ready_by)
             if not run.seen.agent_failure and (pushing is None or await pushing):
@@ -50,10 +50,10 @@ class Setup:
             if pushing:
                 pushing.cancel()
 
-    async def enforce(self, run: ClaimRun, sandbox: CachedSandbox) -> bool:
+    async def enforce(self, run: ClaimRun, sandbox: CachedSandbox, ready_by: float) -> bool:
         """Whether the sandbox's network rules are in force (G14). If not, the setup has failed."""
         try:
-            await self.firewalls.enforce(sandbox, PUSH_SECONDS, is_new=False)
+            await self.firewalls.enforce(sandbox, max(ready_by - run.now(), PUSH_SECONDS), is_new=False)
         except SandfleetError as error:
             run.seen.agent_failure = AgentFailure(error.message, retry_at=None)
             return False
@@ -61,8 +61,9 @@ class Setup:
 
     async def confirm_rules(self, run: ClaimRun, sandbox: CachedSandbox) -> None:
         """For a sandbox that its lock has handed over, or that failed its setup and is to be kept."""
+        seconds = min(run.options.wait_ready_seconds, run.record.deadline - run.now())
         try:
-            await self.firewalls.enforce(sandbox, PUSH_SECONDS, is_new=False)
+            await self.firewalls.enforce(sandbox, max(seconds, PUSH_SECONDS), is_new=False)
         except SandfleetError as error:
             failure = failure_of(sandbox, error.message)
             await self.abandon(run, failure, sandbox.id)
