@@ -101,7 +101,7 @@ async def test_a_sound_stack_passes_every_check(world):
     report = json.loads(await world.run_until(is_all_ok, "sandfleet", "doctor", "-o", "json"))
 
     assert report["healthy"]
-    assert len({check["check"] for check in report["checks"]}) == 23
+    assert len({check["check"] for check in report["checks"]}) == 25
     Report(report["checks"]).has("nats storage", "ok", "the streams need 4.1")
 
 
