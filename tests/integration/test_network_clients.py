@@ -93,7 +93,7 @@ async def test_g14_the_command_says_what_to_allow_and_both_clients_agree(live_wo
     assert (await reached(sandbox), sandbox.network.plain()) == ((), CLOSED)
     await world.run("sandfleet", "network", "set", "--claim=job", f"--network-file={saved}")
 
-    with Client(world.stack.env["SANDFLEET_NATS_URL"], owner=world.owner) as client:
+    with Client(world.stack.nats_url, owner=world.owner) as client:
         same = client.get(claim="job")
         assert same.network.plain() == json.loads(saved.read_text())
         assert "other.test" in [each.host for each in same.denials().denials]
