@@ -7,8 +7,11 @@ import signal
 import pytest
 from aiohttp import web
 
+from sandfleet.client import SandfleetError
+from sandfleet.devstack.e2b import pool_manifest, with_firewall
 from sandfleet.devstack.host_ports import HOST_ADDRESS
 from sandfleet.kube.resource import PODS
+from sandfleet.resources.names import SANDBOX_SETS
 from sandfleet.resources.sandboxes.firewall import FIREWALL_UNAVAILABLE
 from tests.support.agent_pools import agent_spec, claim, pod_home
 from tests.support.internet import ECHO_PORT, IPV6, LINK_LOCAL, PRIVATE, reached
@@ -158,6 +161,18 @@ async def assert_never_starts(world, cause):
 
 async def test_g14_the_simulated_node_starts_no_pod_with_a_firewall(world):
     await assert_never_starts(world, "the simulated node runs nothing")
+
+
+async def test_g14_a_default_pool_without_the_firewall_refuses_rules_with_the_cause(world):
+    manifest = with_firewall(pool_manifest("base"), "no nftables")
+    manifest["metadata"]["namespace"] = world.namespace
+    await world.kube.apply(SANDBOX_SETS, manifest)
+
+    with pytest.raises(SandfleetError, match="no firewall here: no nftables"):
+        await claim(world, "base", network=CLOSED)
+    sandbox = await claim(world, "base", skip_init_runtime=True)
+    with pytest.raises(SandfleetError, match="no firewall here: no nftables"):
+        await sandbox.update_network(CLOSED)
 
 
 async def test_g14_a_pod_on_the_machines_network_gets_no_firewall(live_world):

@@ -46,7 +46,7 @@ def install(
             await store_key(kube, SYSTEM_NAMESPACE, key, GRANT)
         for name in pools:
             if not await kube.get(SANDBOX_SETS, GRANT.namespace, name):
-                await kube.apply(SANDBOX_SETS, pool_manifest(name))
+                await kube.apply(SANDBOX_SETS, with_firewall(pool_manifest(name), hub.no_firewall))
 
     bootstrap.in_hub(hub, step, "installing the API key and the pools")
     return {

@@ -49,7 +49,7 @@ class Pool(Declared):
     def why_no_firewall(self) -> str:
         """For the end of a refusal."""
         is_known = self.no_firewall_cause and self.spec.get("firewall") is None
-        return f". It was made without one: {self.no_firewall_cause}" if is_known else ""
+        return f". The pool has no firewall here: {self.no_firewall_cause}" if is_known else ""
 
     @property
     def owner(self) -> str | None:

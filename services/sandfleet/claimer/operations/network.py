@@ -9,7 +9,7 @@ from sandfleet.claimer.network.pusher import Pusher
 from sandfleet.claimer.operations.lifecycle import LifecycleOperations, PendingReply
 from sandfleet.claimer.secrets.headers import SecretHeaders
 from sandfleet.egress.caller import FirewallError
-from sandfleet.kube import Json
+from sandfleet.kube import HUB, Json, Key
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.network_verbs import DenialsReply, DenialsRequest, UpdateNetworkRequest
 from sandfleet.messages.replies import GetReply
@@ -32,7 +32,7 @@ class NetworkOperations:
         target = await lifecycle.target(owner, request)
         if not target.firewall:
             if rules.needs_firewall:
-                raise _no_firewall("network", target)
+                raise self._no_firewall("network", target)
             return lifecycle.reply(target)
         assert target.holder
         rules = await self.secrets.sealed(owner, rules)
@@ -46,8 +46,13 @@ class NetworkOperations:
     async def denials(self, owner: str, request: DenialsRequest) -> PendingReply:
         sandbox = await self.lifecycle.still_usable(await self.lifecycle.target(owner, request))
         if not sandbox.firewall:
-            raise _no_firewall("denials", sandbox)
+            raise self._no_firewall("denials", sandbox)
         return partial(self._read, sandbox)
+
+    def _no_firewall(self, field: str, sandbox: CachedSandbox) -> SandfleetError:
+        pool = self.lifecycle.pools.cache.get(Key(HUB, sandbox.home_namespace, sandbox.pool))
+        lack = f"sandbox {sandbox.id} is of pool {sandbox.pool}, and lacks the firewall (spec.firewall)"
+        return SandfleetError(Code.INVALID, f"{field}: {lack}{pool.why_no_firewall if pool else ''}")
 
     async def _enforce(self, sandbox: CachedSandbox) -> GetReply:
         try:
@@ -73,10 +78,3 @@ class NetworkOperations:
 def _rules_patch(stored: str, _: CachedSandbox, whole: Json) -> Json:
     is_same = whole["metadata"].get("annotations", {}).get(names.NETWORK_ANNOTATION) == stored
     return {} if is_same else annotating({names.NETWORK_ANNOTATION: stored})
-
-
-def _no_firewall(field: str, sandbox: CachedSandbox) -> SandfleetError:
-    message = (
-        f"{field}: sandbox {sandbox.id} is of pool {sandbox.pool}, and lacks the firewall (spec.firewall)"
-    )
-    return SandfleetError(Code.INVALID, message)
