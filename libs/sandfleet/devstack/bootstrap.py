@@ -3,17 +3,20 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.node.provisioner import DEFAULT_CLASS
 from sandfleet.devstack.services import WATCHER
+from sandfleet.egress.pod import CONTAINER as FIREWALL
 from sandfleet.kube import HUB, Json, Kube, KubeError, Resource
 from sandfleet.kube.resource import (
     ADMISSION_POLICIES,
     ADMISSION_POLICY_BINDINGS,
     NAMESPACES,
     NODES,
+    PODS,
     SERVICE_ACCOUNTS,
     STORAGE_CLASSES,
 )
@@ -26,7 +29,7 @@ from sandfleet.resources.installation.secret_policy import policy_objects
 from sandfleet.resources.keys.generated import NATS_TENANTS, TENANTS_FILE, change_secret
 from sandfleet.resources.keys.secret_access import secrets_role_name
 from sandfleet.resources.keys.service_accounts import account_name
-from sandfleet.resources.names import PEDIA_CLUSTERS, SYSTEM_NAMESPACE
+from sandfleet.resources.names import PEDIA_CLUSTERS, SANDBOXES, SYSTEM_NAMESPACE
 from sandfleet.resources.schemas.cluster_models import parse_resource_list
 from sandfleet.runtime.service import Service
 
@@ -36,6 +39,7 @@ INDEXED_RESOURCES = f"{registration.DEFAULT_RESOURCES},secrets,*.agents.kruise.i
 INDEXED_IN_HUB = f"{registration.DEFAULT_RESOURCES},*.agents.kruise.io"
 STEP_SECONDS = 60
 SYNC_SECONDS = 120
+FIREWALL_SECONDS = 20
 POLL_SECONDS = 0.05
 
 
@@ -110,6 +114,27 @@ def wait_until_pods_are_admitted(clusters: Sequence[Cluster]) -> None:
             await asyncio.sleep(POLL_SECONDS)
 
     _in_each(clusters, step, "waiting for the default service account")
+
+
+def wait_until_firewalled_sandboxes_are_back(clusters: Sequence[Cluster]) -> None:
+    """They restart only once a claimer has sent their rules. One that stays unready fails no stack."""
+
+    def is_waiting(obj: Json) -> bool:
+        """For a Pod or a Sandbox."""
+        spec, status = obj["spec"], obj.get("status", {})
+        has_firewall = "firewall" in spec or any(
+            c["name"] == FIREWALL for c in spec.get("initContainers", ())
+        )
+        return has_firewall and status.get("phase") == "Running" and not is_true(status, "Ready")
+
+    async def step(_: Cluster, kube: Kube) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FIREWALL_SECONDS):
+                for resource in (PODS, SANDBOXES):
+                    while [obj async for obj in kube.items(resource) if is_waiting(obj)]:
+                        await asyncio.sleep(POLL_SECONDS)
+
+    _in_each(clusters, step, "waiting for the sandboxes with a firewall")
 
 
 def unregistered(hub: Cluster, members: Sequence[Cluster]) -> list[Cluster]:

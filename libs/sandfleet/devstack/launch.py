@@ -15,7 +15,9 @@ from sandfleet.devstack.parts import Part, wait_until_ready
 from sandfleet.devstack.postgres import postgres_part, prepare_postgres
 from sandfleet.devstack.processes import ProcessTable
 from sandfleet.devstack.services import (
+    CLAIMER,
     CLUSTER_SYNCHRO,
+    POD_KEEPER,
     REFLECTOR,
     SNAPSHOT_KEEPER,
     TEMPLATE_BUILDER,
@@ -109,6 +111,8 @@ def launch(
         bootstrap.wait_until_members_are_synced(hub, members)
         if REFLECTOR in wanted:
             bootstrap.wait_until_members_take_pods(hub, members)
+    if has_run and {WATCHER, POD_KEEPER, CLAIMER} <= set(wanted) and not hub.no_firewall:
+        bootstrap.wait_until_firewalled_sandboxes_are_back(clusters)
     _write_env(directory, state, sidecars, e2b_variables)
 
 
