@@ -1,10 +1,14 @@
 """The claimer's decisions about snapshots and forks."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
+from sandfleet.claimer.allocation.claim_run import ClaimRun
+from sandfleet.claimer.allocation.restorer import Restorer
+from sandfleet.claimer.allocation.runner import ClaimRunner
 from sandfleet.claimer.model import steps
 from sandfleet.claimer.model.claim_state import Candidate
 from sandfleet.claimer.model.policy import OwnerPolicy
@@ -18,7 +22,7 @@ from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.messages.snapshots import ForkRequest, SnapshotRequest
 from sandfleet.runtime.caching.store import Store
-from tests.support.claimers import POOL
+from tests.support.claimers import POOL, returning
 from tests.support.objects import NOW
 from tests.unit.test_claim_steps import BEGUN, HELD, IN_SETUP, READY, WITH_AGENT, decide, submitted
 
@@ -118,3 +122,22 @@ async def test_a_missing_crd_is_named():
     cache = SimpleNamespace(index=Store().index, relist=relist)
     with pytest.raises(SandfleetError, match="the CRD of Checkpoint"):
         await Snapshots(None, None, cache, None, None).current("alice")
+
+
+@pytest.mark.parametrize(("own", "locked_with"), [(None, {"allowInternetAccess": False}), ({}, {})])
+async def test_g14_a_claimer_that_takes_over_an_intent_locks_with_the_snapshots_rules(own, locked_with):
+    closed, seen = replace(snapshot("closed"), network='{"allowInternetAccess": false}'), []
+
+    async def lock(run, *_, **__):
+        seen.append(run.claim.request.network.plain())
+
+    restorer = Restorer(None, SimpleNamespace(find_held=partial(returning, closed)), None, None)
+    runner = SimpleNamespace(
+        restorer=restorer, locker=SimpleNamespace(lock=lock), checks=SimpleNamespace(options=id)
+    )
+    run = ClaimRun(submitted(**ASK, network=own), None, None, None, None)
+    run.revise(IN_SETUP.restoring(closed.id, "default", "pool"))
+
+    await ClaimRunner._take(runner, run, steps.Lock(IN_SETUP.intent, may_write=True))
+
+    assert seen == [locked_with]
