@@ -152,6 +152,20 @@ async def test_g14_nothing_runs_in_a_new_network_before_its_rules_are_in_force(l
     assert await reached(sandbox, *by_address(allowed), *by_address(denied)) == by_address(allowed)
 
 
+async def test_g14_a_late_copy_of_an_update_undoes_no_later_one(live_world, internet):
+    """The client repeats a request that gets no reply, and a frozen claimer may still hold the first."""
+    await live_world.apply_pool(0, **agent_spec(firewall={}))
+    sandbox = await claim(live_world)
+    requests = await live_world.listen(f"sandfleet.api.update-network.{live_world.owner}")
+    targets = by_address(internet.address("a.test"))
+
+    await sandbox.update_network({})
+    assert await reached(sandbox, *targets) == targets
+    await sandbox.update_network(CLOSED)
+    reply = await live_world.ask("update-network", requests[0])
+    assert (reply["sandbox"]["network"], await reached(sandbox, *targets)) == (CLOSED, set())
+
+
 async def assert_never_starts(world, cause):
     await world.apply_pool(1, firewall={})
     await world.wait_for_reason(FIREWALL_UNAVAILABLE, saying=cause)

@@ -21,6 +21,7 @@ from sandfleet.client.templates.calls import AsyncTemplates
 from sandfleet.messages.verbs import ADMIN_VERBS, VERBS
 
 PAGING = {"limit", "page_token", "wait_seconds"}
+SET_BY_THE_CLIENT = {"update_id"}
 COMMANDS = typer.main.get_command(app).commands
 NETWORK_COMMANDS = {"update-network": "set", "denials": "denials"}
 CLASSES = [
@@ -56,7 +57,7 @@ def public_members(cls):
 
 @pytest.mark.parametrize("verb", [verb for verb in VERBS | ADMIN_VERBS if verb != "history"])
 def test_both_clients_and_the_command_take_exactly_the_fields_of_the_request(verb):
-    fields = set((VERBS | ADMIN_VERBS)[verb][0].model_fields) - PAGING
+    fields = set((VERBS | ADMIN_VERBS)[verb][0].model_fields) - PAGING - SET_BY_THE_CLIENT
     is_admin, name = verb in ADMIN_VERBS, verb.removeprefix("admin.")
     for cls in (Admin, AsyncAdmin) if is_admin else (client.Client, client.AsyncClient):
         assert parameters_of(getattr(cls, name.replace("-", "_"))) - {"on_progress"} == fields
@@ -73,7 +74,9 @@ def test_both_clients_and_the_command_take_exactly_the_fields_of_the_request(ver
 @pytest.mark.parametrize("cls", [client.Sandbox, client.AsyncSandbox])
 def test_a_sandbox_takes_every_field_of_the_request_but_the_target(cls, verb):
     method = getattr(cls, verb.replace("-", "_"))
-    assert parameters_of(method) == set(VERBS[verb][0].model_fields) - {"sandbox", "claim"}
+    assert (
+        parameters_of(method) == set(VERBS[verb][0].model_fields) - {"sandbox", "claim"} - SET_BY_THE_CLIENT
+    )
 
 
 @pytest.mark.parametrize("cls", CLASSES)

@@ -1,6 +1,7 @@
 """The asyncio client."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncIterator
 from typing import Self, Unpack
 
@@ -246,7 +247,8 @@ class AsyncClient:
         So `{}` opens it. Raises `invalid` for a malformed rule, which leaves the old ones, `not_found`,
         `wrong_state`, and `timeout` if its firewall does not answer, in which case it gets them later.
         """
-        return await self._about("update-network", sandbox, claim, network=on_wire(network))
+        fields = {"network": on_wire(network), "updateId": uuid.uuid4().hex}
+        return await self._about("update-network", sandbox, claim, **fields)
 
     async def denials(self, sandbox: str | None = None, *, claim: str | None = None) -> DenialsReply:
         """Returns what a `sandbox`, or that of a `claim`, was denied in its present Pod, the latest first.

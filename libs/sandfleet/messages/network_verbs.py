@@ -5,7 +5,7 @@ from datetime import datetime
 from sandfleet.messages.base import Model
 from sandfleet.messages.network import NetworkRules
 from sandfleet.messages.replies import Reply
-from sandfleet.messages.requests import GetRequest
+from sandfleet.messages.requests import GetRequest, Identifier
 
 
 class UpdateNetworkRequest(GetRequest):
@@ -13,6 +13,8 @@ class UpdateNetworkRequest(GetRequest):
 
     network: NetworkRules
     """All of its rules from now on. {} allows whatever the administrator does."""
+    update_id: Identifier | None = None
+    """New for each change, and the same in its repeats, so that a late copy cannot undo a later change."""
 
 
 class DenialsRequest(GetRequest):

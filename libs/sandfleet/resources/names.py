@@ -107,6 +107,8 @@ PREPARED_ANNOTATION = "sandfleet.io/prepared"
 BUILT_FROM_ANNOTATION = "sandfleet.io/built-from"
 # On a Sandbox, in JSON: its owner's network rules. They hold placeholders, and never a secret.
 NETWORK_ANNOTATION = "sandfleet.io/network"
+# On a Sandbox: a digest of each of the last requests that have set those rules, with spaces between.
+NETWORK_UPDATES_ANNOTATION = "sandfleet.io/network-updates"
 PREVIEWS_ANNOTATION = "sandfleet.io/previews"
 LOCALHOST_ANNOTATION = "sandfleet.io/expose-localhost-ports"
 MASK_HOST_ANNOTATION = "sandfleet.io/mask-request-host"

@@ -1,5 +1,6 @@
 """update-network and denials."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +18,7 @@ from sandfleet.resources import names
 from sandfleet.resources.sandboxes.pauses import annotating
 
 PUSH_SECONDS = 10
+REMEMBERED_UPDATES = 128
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,15 @@ class NetworkOperations:
         rules = await self.secrets.sealed(owner, rules)
         await self.secrets.check(owner, rules)
         stored = await self.secrets.signed(owner, rules, target.id, target.holder.lock.text)
-        sandbox, changed = await lifecycle.change(target, partial(_rules_patch, stored))
-        if changed:
+        before = target
+
+        def patch(latest: CachedSandbox, whole: Json) -> Json:
+            nonlocal before
+            before = latest
+            return _rules_patch(stored, _digest(request), whole)
+
+        sandbox, _ = await lifecycle.change(target, patch)
+        if sandbox.stored_rules != before.stored_rules:
             lifecycle.emit("network_updated", sandbox, "has new network rules")
         return partial(self._enforce, sandbox)
 
@@ -75,6 +84,19 @@ class NetworkOperations:
         return reply
 
 
-def _rules_patch(stored: str, _: CachedSandbox, whole: Json) -> Json:
-    is_same = whole["metadata"].get("annotations", {}).get(names.NETWORK_ANNOTATION) == stored
-    return {} if is_same else annotating({names.NETWORK_ANNOTATION: stored})
+def _digest(request: UpdateNetworkRequest) -> str | None:
+    """With the rules, so that an id used twice loses no change. Not with their headers, which are secret."""
+    if not request.update_id:
+        return None
+    meaning = f"{request.update_id} {request.network.model_dump_json(exclude={'rules'})}"
+    return hashlib.sha256(meaning.encode()).hexdigest()[:10]
+
+
+def _rules_patch(stored: str, digest: str | None, whole: Json) -> Json:
+    """A request that a frozen claimer holds may have been repeated, and followed by others, meanwhile."""
+    annotations = whole["metadata"].get("annotations", {})
+    done = annotations.get(names.NETWORK_UPDATES_ANNOTATION, "").split()
+    if digest in done or (not digest and annotations.get(names.NETWORK_ANNOTATION) == stored):
+        return {}
+    remembered = " ".join([*done, digest][-REMEMBERED_UPDATES:] if digest else done) or None
+    return annotating({names.NETWORK_ANNOTATION: stored, names.NETWORK_UPDATES_ANNOTATION: remembered})
