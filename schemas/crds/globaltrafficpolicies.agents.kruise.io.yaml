@@ -207,6 +207,10 @@ spec:
                           !has(each.endPort))'
                         message: an fqdn matches only TCP ports 80 and 443. For other
                           ports, give a cidr
+                      - rule: self.action == 'reject' || !has(self.to) || size(self.to)
+                          > 0
+                        message: an empty `to` would allow every destination. Leave
+                          it out if that is meant
                     maxItems: 50
                     type: array
                     description: The first that matches decides.

@@ -376,6 +376,24 @@ spec:
                   optionalOldSelf: true
                   message: it belongs under spec.template.spec of a SandboxSet, SandboxTemplate
                     or Sandbox
+              allowInternetAccess:
+                type: boolean
+                description: 'Refused here: it belongs under spec.network.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.network
+              denyOut:
+                type: array
+                description: 'Refused here: it belongs under spec.network.'
+                nullable: true
+                items:
+                  type: string
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: it belongs under spec.network
             type: object
             x-kubernetes-validations:
             - rule: 'has(self.templateName) ? has(oldSelf.templateName) && self.templateName

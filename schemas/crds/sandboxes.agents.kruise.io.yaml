@@ -415,6 +415,33 @@ spec:
                 - rule: oldSelf.hasValue()
                   optionalOldSelf: true
                   message: Sandfleet does not support it
+              allowInternetAccess:
+                type: boolean
+                description: 'Refused here: default rules belong under spec.firewall.defaults.'
+                nullable: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: default rules belong under spec.firewall.defaults
+              denyOut:
+                type: array
+                description: 'Refused here: default rules belong under spec.firewall.defaults.'
+                nullable: true
+                items:
+                  type: string
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: default rules belong under spec.firewall.defaults
+              network:
+                type: object
+                description: 'Refused here: default rules belong under spec.firewall.defaults.'
+                nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: oldSelf.hasValue()
+                  optionalOldSelf: true
+                  message: default rules belong under spec.firewall.defaults
               runtimeClassName:
                 type: string
                 description: 'Refused here: it belongs under spec.template.spec of

@@ -55,6 +55,14 @@ async def test_a_confining_field_at_any_wrong_level_is_refused_by_the_api_server
     assert "spec.runtimeClassName" in await refusal(create(world, SANDBOX_CLAIMS, "bad", GVISOR))
 
 
+async def test_g14_network_rules_at_a_wrong_level_are_refused_by_the_api_server(world):
+    for closing in ({"allowInternetAccess": False}, {"denyOut": ["0.0.0.0/0"]}):
+        assert "under spec.network" in await refusal(create(world, SANDBOX_CLAIMS, "bad", closing))
+        for resource in KINDS:
+            for spec in (closing, {"network": closing}):
+                assert "under spec.firewall.defaults" in await refusal(create(world, resource, "bad", spec))
+
+
 async def test_what_sandfleet_cannot_do_is_refused_by_the_api_server(world):
     for resource, field, value in (
         (SANDBOX_SETS, "persistentContents", ["memory", "ip"]),

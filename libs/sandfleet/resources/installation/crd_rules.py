@@ -1,5 +1,7 @@
 """What the API server itself refuses of our sandbox kinds, whatever field validation a client asks for."""
 
+from collections.abc import Mapping
+
 from sandfleet.kube import Json
 from sandfleet.messages.network import MAX_HEADER_VALUE_CHARS
 from sandfleet.messages.placeholders import NAMED, SEALED
@@ -29,6 +31,8 @@ _SUPPORTED = {
 _IN_TEMPLATES = {"persistentContents": ("size(self) == 0", "set it on the SandboxSet or the Sandbox")}
 _UNSUPPORTED = ("upgradePolicy", "lifecycle")
 _MISPLACED = "it belongs under spec.template.spec of a SandboxSet, SandboxTemplate or Sandbox"
+# A sandbox would be open if one of these were dropped.
+_CLOSING_FIELDS = {"allowInternetAccess": "boolean", "denyOut": "array"}
 
 
 def require(schema: Json, rule: str, message: str) -> None:
@@ -62,6 +66,8 @@ def add_template_rules(crd: Json) -> None:
 def _add_firewall_rules(spec: Json, *, is_sandbox: bool) -> None:
     """They catch the likely mistakes. Whoever reads the defaults checks the rest."""
     defaults = spec["properties"]["firewall"]["properties"]["defaults"]
+    advice = "default rules belong under spec.firewall.defaults"
+    _refuse_misplaced(spec, _CLOSING_FIELDS | {"network": "object"}, advice)
     defaults[_RULES] = [{"rule": "!has(self.rules) || size(self.rules) == 0", "message": NO_DEFAULT_HEADERS}]
     for name, what in (("denyOut", "an address or a range"), ("dnsServers", "an address")):
         defaults["properties"][name]["items"] |= {
@@ -86,6 +92,7 @@ def add_claim_rules(crd: Json) -> None:
         }
     )
     _refuse_pod_fields(spec)
+    _refuse_misplaced(spec, _CLOSING_FIELDS, "it belongs under spec.network")
     _refuse_literal_headers(spec["properties"]["network"])
 
 
@@ -162,15 +169,20 @@ def _root(crd: Json) -> Json:
 
 
 def _refuse_pod_fields(level: Json) -> None:
+    _refuse_misplaced(level, POD_FIELDS, _MISPLACED)
+
+
+def _refuse_misplaced(level: Json, fields: Mapping[str, str], advice: str) -> None:
     """A field that the schema does not name is dropped before any rule sees it."""
-    for name, type_ in POD_FIELDS.items():
+    for name, type_ in fields.items():
         level.setdefault("properties", {})[name] = {
             "type": type_,
-            "description": f"Refused here: {_MISPLACED}.",
+            "description": f"Refused here: {advice}.",
             # Nothing of a stored template may be pruned, or its revision would change.
             "nullable": True,
             **({"x-kubernetes-preserve-unknown-fields": True} if type_ == "object" else {}),
-            _RULES: [_refusal(_MISPLACED)],
+            **({"items": {"type": "string"}} if type_ == "array" else {}),
+            _RULES: [_refusal(advice)],
         }
 
 

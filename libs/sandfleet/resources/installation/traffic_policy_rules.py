@@ -29,6 +29,11 @@ def add_traffic_policy_rules(crd: Json) -> None:
         f"!({_NAMES_A_DOMAIN}) || !has(self.ports) || self.ports.all(each, {_IS_WEB_PORT})",
         "an fqdn matches only TCP ports 80 and 443. For other ports, give a cidr",
     )
+    require(
+        rule,
+        "self.action == 'reject' || !has(self.to) || size(self.to) > 0",
+        "an empty `to` would allow every destination. Leave it out if that is meant",
+    )
     _add_peer_rules(rule["properties"]["to"]["items"])
     port = rule["properties"]["ports"]["items"]
     require(port, "self.protocol != 'ICMP' || !has(self.port)", "ICMP has no ports")
