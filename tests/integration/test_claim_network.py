@@ -1,17 +1,23 @@
 """A sandbox's network rules through claims, updates, pauses, snapshots and dying claimers (G14)."""
 
+import base64
 import contextlib
 import os
 import signal
 
+import e2b
 import pytest
 
 from sandfleet.kube import Rejected
+from sandfleet.kube.resource import SECRETS
 from sandfleet.resources import names
+from sandfleet.resources.keys import agent_keys
+from sandfleet.resources.keys.generated import new_signing_key
 from tests.support.agent_pools import agent_spec, claim, container_of
 from tests.support.internet import LINK_LOCAL, PUBLIC
 from tests.support.pauses import done, once, refused
 from tests.support.pod_processes import FIREWALL, find_pod_process
+from tests.support.traffic_policies import apply_policy, programmed
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import condition
 
@@ -114,6 +120,16 @@ async def test_g14_a_claims_rules_replace_the_defaults_and_each_update_holds_fro
     await eventually_equal(lambda: reached(sandbox), [])
 
 
+async def test_g14_a_job_that_ends_at_once_still_leaves_its_denials(live_world, internet):
+    world = live_world
+    await world.full_pool(1, **pool_spec())
+
+    async with await claim(world, network=only(B, C)) as sandbox:
+        await sandbox.run(f": </dev/tcp/{A}/8000")
+
+    assert [each["destination"] for each in await world.some_events("egress_denied")] == [f"{A}:8000"]
+
+
 @pytest.mark.system
 async def test_g14_rules_outlast_each_kind_of_pause_and_a_paused_sandbox_takes_updates(live_world, internet):
     world = live_world
@@ -202,3 +218,40 @@ async def test_g14_no_reply_comes_before_the_push_and_another_claimer_finishes_i
         await world.kill("claimer")
     await world.start("claimer")
     await eventually_equal(lambda: reached(sandbox), [B])
+
+
+@pytest.mark.system
+async def test_g14_e2b_code_that_restores_or_connects_stays_closed(e2b_world, internet):
+    await e2b_world.apply_pool(0, "base", **agent_spec(firewall={}))
+    source = await e2b.AsyncSandbox.create(allow_internet_access=False, network={"allow_out": [B]})
+    snapshot = await source.create_snapshot()
+    await source.pause()
+
+    for sandbox in (
+        await e2b.AsyncSandbox.create(snapshot.snapshot_id),
+        await e2b.AsyncSandbox.connect(source.sandbox_id),
+    ):
+        info = await sandbox.get_info()
+        assert (info.allow_internet_access, info.network["allow_out"]) == (False, [B])
+        assert (await sandbox.commands.run(DIAL)).stdout.split() == [B]
+
+
+@pytest.mark.system
+async def test_g14_rules_and_policies_outlast_the_loss_of_nats_and_a_new_agent_key(live_world, internet):
+    world, place = live_world, (SECRETS, names.SYSTEM_NAMESPACE, agent_keys.SECRET_NAME)
+    await world.apply_pool(0, **pool_spec())
+    await apply_policy(world, "not-c", {"action": "reject", "to": [{"cidr": f"{C}/32"}]})
+    await programmed(world, "not-c")
+    old = await claim(world, network=only(B, C))
+    keys = base64.b64decode((await world.kube.get(*place))["data"][agent_keys.FIELD]).decode()
+
+    await world.kube.patch(*place, {"stringData": {agent_keys.FIELD: f"{new_signing_key()},{keys}"}})
+    await world.wipe_nats()
+    await world.restart("claimer")
+    await world.wait_until_healthy()
+
+    await eventually_equal(lambda: reached(old), [B])
+    await done(world, "update-network", old, network=only(A, C))
+    assert await reached(old) == [A]
+    new = await claim(world, network=only(B, C))
+    assert await reached(new) == [B]

@@ -24,7 +24,9 @@ from sandfleet.resources.names import (
 from tests.support.agent_pools import agent_spec, misleading_variables, sdk_variables
 from tests.support.clusters import b64
 from tests.support.fleet_pools import FleetPool
+from tests.support.internet import PUBLIC, Internet, reached
 from tests.support.mirrors import until
+from tests.support.traffic_policies import apply_policy, programmed
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import SERVING, UNSCHEDULABLE, code, condition, pod_template
 
@@ -362,6 +364,25 @@ async def test_g14_a_member_that_would_drop_or_refuses_the_firewall_says_what_to
     finally:
         await install_crds(member, [SANDBOX_SETS])
         await eventually_equal(keeps_it, True)
+
+
+async def test_g14_a_sandbox_in_a_member_gets_its_rules_the_hubs_policies_and_its_secrets(fleet, pool):
+    targets = api, listed, rejected, _ = "https://api.test", *(f"http://{each}:8000" for each in PUBLIC[5:8])
+    headers = {"api.test": [{"transform": {"headers": {"X-Key": "literal"}}}]}
+    rules = {"allowInternetAccess": False, "allowOut": ["api.test", *PUBLIC[5:7]], "rules": headers}
+    await pool.annotate_member("member-1", "sandfleet.io/pod-security", "privileged")
+    async with Internet(fleet.stack) as internet:
+        await pool.apply(0, "member-1=1", **agent_spec(firewall={}))
+        await pool.wait_for_stock(0, 1, 0)
+        sandbox = await fleet.client.claim("pool", namespace=fleet.namespace, network=rules)
+        assert (sandbox.cluster, await reached(sandbox, *targets)) == ("member-1", {api, listed, rejected})
+        assert "literal" in [each.headers.get("X-Key") for each in internet.requests]
+
+        await apply_policy(fleet, "one", {"action": "reject", "to": [{"cidr": f"{PUBLIC[6]}/32"}]})
+        await programmed(fleet, "one")
+        assert await reached(sandbox, *targets) == {api, listed}
+        assert (await fleet.some_events("egress_denied"))[0]["sandbox"] == sandbox.id
+        await sandbox.release()
 
 
 async def test_a_member_whose_addresses_overlap_is_reported_and_avoided(fleet, pool):

@@ -4,10 +4,10 @@ import pytest
 
 from sandfleet.kube import Rejected
 from sandfleet.resources.names import OWNER_LABEL, TRAFFIC_POLICIES
-from tests.support.agent_pools import agent_spec, claim
+from tests.support.agent_pools import agent_spec, claim, container_of
 from tests.support.internet import reached
 from tests.support.traffic_policies import REJECT_ALL, apply_policy, delete_policy, programmed
-from tests.support.waiting import eventually_equal
+from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import pod_template
 
 
@@ -22,6 +22,7 @@ MALFORMED = [
     (allowing({"cidr": "203.0.013.0/24"}), "leading zero"),
     (allowing({"fqdn": "https://example.com"}), "to[0].fqdn"),
     (allowing({"fqdn": "203.0.113.7"}), "to[0].fqdn"),
+    (allowing(), "would allow every destination"),
     (allowing({}), "either a cidr or an fqdn"),
     (allowing(ANYWHERE | NAME), "either a cidr or an fqdn"),
     (allowing({"service": {"name": "db"}}), "does not look up a service"),
@@ -92,3 +93,17 @@ async def test_g14_a_programmed_policy_holds_whatever_the_owner_allows(live_worl
         await delete_policy(world, world.owner, is_global=True)
     await delete_policy(world, "sites")
     await eventually_equal(lambda: reached(sandbox, *targets), {one, two, three})
+
+
+async def test_g14_a_policy_on_an_owner_holds_in_the_warm_stock_of_its_templates(live_world, internet):
+    world, allowed, denied = live_world, *(internet.address(name) for name in ("a.test", "b.test"))
+    spec = agent_spec(firewall={}, owner=world.owner)
+    command = container_of(spec)["command"]
+    command[-1] = f"curl -s {denied}; curl -s {allowed}\n{command[-1]}"
+    rule = {"action": "reject", "to": [{"cidr": f"{denied}/32"}]}
+    await apply_policy(world, "owner", rule, labels={OWNER_LABEL: world.owner})
+    await programmed(world, "owner")
+
+    await world.apply_pool(1, **spec)
+
+    assert [each.address for each in await eventually(lambda: internet.requests)] == [allowed]

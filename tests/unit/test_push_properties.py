@@ -12,13 +12,14 @@ import pytest
 from sandfleet.claimer.allocation.outcomes import Outcomes
 from sandfleet.claimer.allocation.setup import Setup
 from sandfleet.claimer.model.request import SubmittedClaim
-from sandfleet.claimer.network import pusher
-from sandfleet.claimer.network.configuration import SANDBOX_VERSION, Layers
+from sandfleet.claimer.network import denials, pusher
+from sandfleet.claimer.network.configuration import SANDBOX_VERSION, Layers, policy_stamp
 from sandfleet.claimer.network.keeper import VERIFY_SECONDS, FirewallKeeper
 from sandfleet.egress.caller import FirewallError, FirewallRefused
 from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.network import NetworkRules
+from sandfleet.messages.network_verbs import DenialsReply
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.resources.names import NETWORK_ANNOTATION
 from sandfleet.resources.sandboxes.network_rules import stored_form
@@ -79,7 +80,7 @@ class Fleet:
     def new_claimer(self):
         async def layers(sandbox, *, live):
             policy = self.policy if live else claimer.policy
-            stamp = {SANDBOX_VERSION: sandbox.version, **policy}
+            stamp = {SANDBOX_VERSION: sandbox.version, **policy_stamp(policy)}
             return Layers(sandbox.firewall.boundary, sandbox.network, stamp, [POLICY] if policy else [])
 
         claimer, events = Claimer(self.servers), SimpleNamespace(emit=lambda *_, **__: None)
@@ -202,6 +203,58 @@ def served_claims(monkeypatch):
 
 def test_g14_rules_are_in_force_from_each_reply_and_no_late_push_undoes_them(monkeypatch):
     assert served_claims(monkeypatch) > len(SEEDS)
+
+
+def test_a_claimer_that_has_yet_to_hear_of_a_deletion_cannot_bring_the_policy_back(monkeypatch):
+    async def scenario(fleet):
+        late = fleet.claimers[0]
+        await asyncio.sleep(5)
+        late.policy = {"deleted": 1}
+        fleet.servers.calls.clear()
+        for sandbox in late.cache.values():
+            await late.pusher.push(sandbox)
+        return [firewall.chains[:-1] for firewall in fleet.firewalls.values()], set(fleet.servers.calls)
+
+    # Nor does a change of policies cost a read of each Sandbox.
+    assert run(monkeypatch, 0, scenario, 0) == ([[], [], []], {"firewall"})
+
+
+def test_a_firewall_that_stays_out_of_reach_is_tried_ever_less_often(monkeypatch):
+    tries = []
+
+    def refuse(_, uid):
+        tries.append((now(), uid))
+        raise FirewallError("nothing listens")
+
+    async def scenario(fleet):
+        monkeypatch.setattr(pusher, "connect", refuse)
+        await asyncio.sleep(900)
+        recent = sum(at > now() - 300 for at, _ in tries)
+        return recent / len(fleet.claimers) / len(fleet.firewalls)
+
+    assert 9 <= run(monkeypatch, 0, scenario, 0) <= 11
+
+
+def test_sandboxes_that_are_denied_all_the_time_cost_a_bounded_rate_and_starve_no_other_owner(monkeypatch):
+    polls = []
+
+    async def read(pod, **_):
+        polls.append(pod)
+        return DenialsReply(denials=[])
+
+    def sandbox(name, owner):
+        about = {"owner": owner}.copy
+        return SimpleNamespace(id=name, firewall_pod=name, holder=True, handed_out=True, about=about)
+
+    async def scenario(_):
+        reader = denials.Denials(None, None, asyncio.create_task, now)
+        reader.read = read
+        for each in (*(sandbox(f"noisy-{n}", "alice") for n in range(1000)), sandbox("other", "bob")):
+            reader.on_sandbox_change(None, each)
+        await asyncio.sleep(6)
+
+    run(monkeypatch, 0, scenario, 0)
+    assert len(polls) <= 6.1 * denials.POLLS_PER_SECOND and polls.count("other") >= 4
 
 
 async def _unconfirmed(_, run, __):

@@ -10,13 +10,12 @@ from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.model.snapshot import CachedSnapshot
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.sandboxes.pool import Pool
-from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 
 class Candidate(NamedTuple):
     """An unlocked sandbox that a source offers."""
 
-    sandbox: Sandbox
+    sandbox: CachedSandbox
     lock_type: str
 
 

@@ -77,6 +77,15 @@ def owner_chain(rules: NetworkRules | None) -> list[Rule]:
     return chain
 
 
+def policy_stamp(generations: Mapping[str, int]) -> dict[str, int]:
+    """With one more key, which stands for this very set of policies.
+
+    A firewall refuses a stamp that lacks a key. So a late push cannot bring a deleted policy back.
+    """
+    digest = hashlib.sha256(orjson.dumps(sorted(generations))).hexdigest()
+    return {**generations, f"policies/{digest[:16]}": 1}
+
+
 def is_covered(wanted: Mapping[str, int], in_force: Mapping[str, int]) -> bool:
     """Whether what is in force was made from the same sources, at those versions or later ones."""
     return wanted.keys() == in_force.keys() and all(in_force[key] >= wanted[key] for key in wanted)

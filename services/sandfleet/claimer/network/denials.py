@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sandfleet.claimer.model.sandbox import CachedSandbox, FirewallPod
 from sandfleet.claimer.network.denial_reports import ReportLimit, read_denials
+from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
 from sandfleet.egress.caller import FirewallError, connect
 from sandfleet.kube import KubeError
 from sandfleet.messages.network_verbs import DenialsReply
@@ -25,6 +26,8 @@ POLL_SECONDS = 240
 RETRY_SECONDS = 30
 # Each poll holds a connection. Sandboxes beyond the limit are asked at each retry, without a wait.
 MAX_POLLS = 10_000
+# Otherwise sandboxes that are denied all the time could each cost a call a second. Owners take turns.
+POLLS_PER_SECOND = 100
 LAST_ANSWER_SECONDS = 1
 
 
@@ -49,6 +52,7 @@ class Denials:
         """With the owner."""
         self._followed: dict[str, _Followed] = {}
         self._polls = asyncio.Semaphore(min(MAX_POLLS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2))
+        self._rate = FairRateLimiter(POLLS_PER_SECOND)
         self._quick_reads = asyncio.Semaphore(64)
 
     async def read(self, pod: FirewallPod, *, unreported: bool, seconds: float = 0) -> DenialsReply | None:
@@ -68,9 +72,17 @@ class Denials:
 
     async def _follow(self, followed: _Followed) -> None:
         pause: float = PAUSE_SECONDS
-        while not await wait_for_event(followed.ended, pause):
+        while not await wait_for_event(followed.ended, pause) and await self._has_turn(followed):
             pause = await self._poll(followed) or RETRY_SECONDS * random.uniform(0.5, 1.5)
         await self._read_at_once(followed)  # A firewall outlives the containers that it confines.
+
+    async def _has_turn(self, followed: _Followed) -> bool:
+        """False if the sandbox has ended first."""
+        granted = asyncio.Event()
+        with self._rate.queueing(followed.about["owner"] or "", granted.set):
+            if not granted.is_set():
+                await race(granted.wait(), followed.ended.wait())
+        return not followed.ended.is_set()
 
     async def _poll(self, followed: _Followed) -> float | None:
         """Returns how soon to poll again, if this claimer has had an answer."""

@@ -16,18 +16,20 @@ from sandfleet.runtime.telemetry.event_stream import Events
 
 # The claimer that locks a sandbox pushes to it. The others step in if it has died.
 CLAIM_SECONDS = 1
+# For what no cache announces, such as sealing keys that were restored.
+VERIFY_SECONDS = 300
+# A Pod waits for its first push, so the next try comes after this share of the time that a fault has lasted.
+RETRY_SHARE, LONGEST_RETRY_SECONDS = 0.1, 30
+FIRST_RETRY_SECONDS, REFUSED_SECONDS = 0.03, 5
 # A node's reboot empties a firewall's memory, and its Pod is then not ready until the next push.
 UNREADY_SECONDS = 2
-# For a push that was late, and whose claimer then died.
-VERIFY_SECONDS = 300
-# A Pod waits for its first push, so a failure is retried after this share of the time that it has lasted.
-RETRY_SHARE, FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 0.03, 5
 REPORT_AFTER_SECONDS = 30
 
 
 @dataclass
 class _Watch:
     verify_at: float = 0
+    unready_since: float | None = None
     failing_since: float | None = None
     is_reported: bool = False
 
@@ -83,7 +85,11 @@ class FirewallKeeper:
         watch.failing_since, watch.is_reported = None, False
         if verify:
             watch.verify_at = self.now() + VERIFY_SECONDS * random.uniform(0.5, 1)
-        return watch.verify_at if is_up else self.now() + UNREADY_SECONDS
+        if is_up:
+            watch.unready_since = None
+            return watch.verify_at
+        watch.unready_since = watch.unready_since or self.now()
+        return self._again_at(watch.unready_since, UNREADY_SECONDS)
 
     def _after_failure(self, sandbox: CachedSandbox, watch: _Watch, error: Exception) -> float:
         now, is_refused = self.now(), isinstance(error, FirewallRefused)
@@ -94,5 +100,8 @@ class FirewallKeeper:
             message = f"the firewall of {sandbox.key.name} cannot be given its rules: {error}"
             code = Code.SETUP_FAILED if is_refused else Code.UNAVAILABLE
             self.events.emit("firewall_failed", message, reason=code, **sandbox.about())
-        pause = LONGEST_RETRY_SECONDS if is_refused else max(lasted * RETRY_SHARE, FIRST_RETRY_SECONDS)
-        return now + min(pause, LONGEST_RETRY_SECONDS)
+        return self._again_at(watch.failing_since, REFUSED_SECONDS if is_refused else FIRST_RETRY_SECONDS)
+
+    def _again_at(self, since: float, shortest: float) -> float:
+        now = self.now()
+        return now + min(max((now - since) * RETRY_SHARE, shortest), LONGEST_RETRY_SECONDS)

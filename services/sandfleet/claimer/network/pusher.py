@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sandfleet.claimer.model.sandbox import CachedSandbox, FirewallPod
-from sandfleet.claimer.network.configuration import Layers, authority_scope, is_covered
+from sandfleet.claimer.network.configuration import SANDBOX_VERSION, Layers, authority_scope, is_covered
 from sandfleet.claimer.network.sources import Sources
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.egress.caller import FirewallConnection, FirewallError, FirewallRefused, connect
@@ -153,11 +153,13 @@ class Pusher:
                 return layers.digest
             if is_covered(layers.stamp, firewall.status["stamp"]):
                 return None
-            # A source was deleted, or a cache lags. What is read after that revision is no older than it.
-            live = await self.index.cache.get_live(sandbox.key)
-            if not live or (live.uid, live.firewall_pod) != (sandbox.uid, pod):
-                raise FirewallError("it has let go of its Pod")
-            layers = await self.sources.layers(live, live=True)
+            # It has other sources, or a cache lags. What is read after that revision is no older than it.
+            if firewall.status["stamp"].get(SANDBOX_VERSION, 0) > sandbox.version:
+                live = await self.index.cache.get_live(sandbox.key)
+                if not live or (live.uid, live.firewall_pod) != (sandbox.uid, pod):
+                    raise FirewallError("it has let go of its Pod")
+                sandbox = live
+            layers = await self.sources.layers(sandbox, live=True)
             revision = firewall.status["revision"]
             push = {"configuration": layers.configuration(seed), "stamp": layers.stamp, "replaces": revision}
         raise FirewallError("other claimers keep configuring its firewall")

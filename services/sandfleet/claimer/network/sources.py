@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sandfleet.claimer.model.sandbox import CachedSandbox
-from sandfleet.claimer.network.configuration import SANDBOX_VERSION, Layers
+from sandfleet.claimer.network.configuration import SANDBOX_VERSION, Layers, policy_stamp
 from sandfleet.claimer.network.policies.model import chains_of
 from sandfleet.claimer.network.policies.selection import TrafficPolicies
 from sandfleet.claimer.secrets.headers import SecretHeaders
@@ -22,5 +22,5 @@ class Sources:
         headers, versions = await self.secrets.headers(sandbox, live=live)
         policies = await self.policies.of(sandbox, live=live)
         generations = {each.stamp_key: each.generation for each in policies}
-        stamp = {SANDBOX_VERSION: sandbox.version} | versions | generations
+        stamp = {SANDBOX_VERSION: sandbox.version} | versions | policy_stamp(generations)
         return Layers(boundary, sandbox.network, stamp, list(chains_of(policies)), headers)

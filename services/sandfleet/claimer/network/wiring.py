@@ -10,13 +10,14 @@ from sandfleet.claimer.network.pusher import Pusher
 from sandfleet.claimer.network.sources import Sources
 from sandfleet.claimer.secrets.wiring import Secrets
 from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.state.pools import Pools
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.kube import clock
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.runtime.http.hardening import raise_open_files_limit
 from sandfleet.runtime.runtime import Runtime
 
-WORKERS = 128  # Each may wait for a firewall.
+WORKERS = 1024  # Those that wait for the firewalls of lost nodes must not hold up a new Pod.
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ class Firewalls:
 
 
 def start_firewalls(
-    runtime: Runtime[ClaimerSettings], index: SandboxIndex, keys: AgentKeys, secrets: Secrets
+    runtime: Runtime[ClaimerSettings], index: SandboxIndex, pools: Pools, keys: AgentKeys, secrets: Secrets
 ) -> Firewalls:
     raise_open_files_limit()
-    policies = load_policies(runtime)
+    policies = load_policies(runtime, pools.cache)
     pusher = Pusher(index, Sources(secrets.headers, policies), keys)
     keeper = FirewallKeeper(index, pusher, runtime.events, clock.now)
     denials = Denials(keys, runtime.events, runtime.spawn, clock.now)

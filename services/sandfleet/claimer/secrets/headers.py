@@ -23,6 +23,8 @@ from sandfleet.runtime.telemetry.event_stream import Events
 
 # Keys of a stamp. That of a missing object is left out, since a lower version would pass for an older one.
 SECRETS_VERSION, OWNER_VERSION = "secrets", "owner"
+# In place of `SECRETS_VERSION`. A late push lacks it, and so cannot bring a deleted SecretSet back.
+NO_SECRETS = "no-secrets"
 NOT_SIGNED = "were changed outside Sandfleet, or the owner's key has been deleted since they were set"
 
 
@@ -84,11 +86,11 @@ class SecretHeaders:
         if live:
             await self.owners.confirm(owner)
         found = await (self.store.live if live else self.store.cached)(owner)
-        stamp = {}
+        stamp = {NO_SECRETS: 1}
         try:
             filled = await self._fill(sandbox, owner, rules, found)
             if found:
-                stamp[SECRETS_VERSION] = found.version
+                stamp = {SECRETS_VERSION: found.version}
         except SandfleetError as error:  # Its other rules must still come into force.
             filled = Filled(problems=[error.message])
         if version := self.owners.version(owner):

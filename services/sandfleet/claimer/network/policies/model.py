@@ -8,6 +8,7 @@ from sandfleet.egress.wire import Ports, Protocol, Rule
 from sandfleet.kube import Json, Key
 from sandfleet.messages import destinations
 from sandfleet.messages.labels import Selector
+from sandfleet.resources.names import OWNER_LABEL
 from sandfleet.resources.schemas.traffic_models import TrafficPolicySpec, TrafficPort, TrafficRule
 
 _PROTOCOLS: dict[str, Protocol] = {"TCP": "tcp", "UDP": "udp", "SCTP": "sctp", "ICMP": "icmp"}
@@ -49,6 +50,10 @@ class TrafficPolicy:
     @property
     def stamp_key(self) -> str:
         return f"policy/{self.uid}"
+
+    @property
+    def selects_by_owner(self) -> bool:
+        return any(term.key == OWNER_LABEL for term in self.selector.terms)
 
     @property
     def rejects(self) -> bool:

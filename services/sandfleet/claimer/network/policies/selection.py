@@ -8,10 +8,11 @@ from sandfleet.claimer.model.request import SubmittedClaim
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.network.policies.model import TrafficPolicy, selecting
 from sandfleet.egress.caller import FirewallError
-from sandfleet.kube import HUB, Kube
+from sandfleet.kube import HUB, Key, Kube
 from sandfleet.kube.resource import PODS
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
+from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.signals import KeyedLocks
 
@@ -22,6 +23,7 @@ class TrafficPolicies:
 
     of_namespaces: Cache[TrafficPolicy]
     of_fleet: Cache[TrafficPolicy]
+    pools: Cache[Pool]
     kube: Callable[[str], Kube]
 
     def __post_init__(self) -> None:
@@ -40,6 +42,10 @@ class TrafficPolicies:
             await self._list(sandbox.home_namespace)
         if not (candidates := self.around(sandbox)):
             return []
+        needs_pool = sandbox.pool and not sandbox.locked and any(each.selects_by_owner for each in candidates)
+        if needs_pool and not (self.pools.get(key := _pool_of(sandbox)) or await self.pools.get_live(key)):
+            # Or an owner could free its template's warm sandboxes, by deleting the template.
+            raise FirewallError("its pool is gone, so it keeps the rules that it has")
         return selecting(candidates, await self.pod_labels(sandbox))
 
     async def check(self, claim: SubmittedClaim, sandbox: CachedSandbox) -> None:
@@ -55,7 +61,10 @@ class TrafficPolicies:
             )
 
     async def pod_labels(self, sandbox: CachedSandbox) -> dict[str, str]:
-        """As they are or are about to be. An owner's labels are on the Sandbox alone, and so never count."""
+        """As they are or are about to be. An owner's labels are on the Sandbox alone, and so never count.
+
+        The warm sandboxes of an owner's pool count as that owner's, since they run its code.
+        """
         labels = sandbox.template_labels
         if labels is None:
             pod = await self.kube(sandbox.key.cluster).get(PODS, *sandbox.pod_key[1:])
@@ -65,6 +74,8 @@ class TrafficPolicies:
             ours[names.POOL_LABEL] = sandbox.pool
         if sandbox.locked:
             ours |= _claimed(sandbox.owner, sandbox.claim, sandbox.batch)
+        elif (pool := self.pools.get(_pool_of(sandbox))) and pool.owner:
+            ours[names.OWNER_LABEL] = pool.owner
         return {**labels, **ours}
 
     def around(self, sandbox: CachedSandbox) -> list[TrafficPolicy]:
@@ -79,6 +90,10 @@ class TrafficPolicies:
                 cached = self._by_namespace[namespace] if namespace else self.of_fleet.values()
                 await self.cache_of(namespace).relist(HUB, namespace, "", cached)
                 self._listed_at[namespace] = began
+
+
+def _pool_of(sandbox: CachedSandbox) -> Key:
+    return Key(HUB, sandbox.home_namespace, sandbox.pool)
 
 
 def _claimed(owner: str | None, claim: str | None, batch: str | None) -> dict[str, str]:

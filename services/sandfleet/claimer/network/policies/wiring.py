@@ -9,6 +9,8 @@ from sandfleet.claimer.network.pusher import Pusher
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.kube import HUB, clock
 from sandfleet.resources.names import GLOBAL_TRAFFIC_POLICIES, TRAFFIC_POLICIES
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 
@@ -19,9 +21,9 @@ RULES = (
 )
 
 
-def load_policies(runtime: Runtime[ClaimerSettings]) -> TrafficPolicies:
+def load_policies(runtime: Runtime[ClaimerSettings], pools: Cache[Pool]) -> TrafficPolicies:
     of_namespaces, of_fleet = (runtime.cache(kind, TrafficPolicy.read, where=HUB.__eq__) for kind in CACHES)
-    return TrafficPolicies(of_namespaces, of_fleet, runtime.kube)
+    return TrafficPolicies(of_namespaces, of_fleet, pools, runtime.kube)
 
 
 def follow_policies(

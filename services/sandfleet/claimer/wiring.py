@@ -1,0 +1,370 @@
+"""Makes the claimer's parts, and connects them."""
+
+from dataclasses import replace
+from functools import partial
+
+from prometheus_client import REGISTRY
+
+from sandfleet.bus import StreamSpec
+from sandfleet.claimer.agent_setup.initializer import AgentInitializer
+from sandfleet.claimer.agent_setup.preparer import Preparer
+from sandfleet.claimer.agent_setup.reinitializer import AgentReinitializer
+from sandfleet.claimer.allocation.active_claims import ActiveClaims
+from sandfleet.claimer.allocation.checks import ClaimChecks
+from sandfleet.claimer.allocation.claim_run import ClaimRun
+from sandfleet.claimer.allocation.lock_collector import LockCollector
+from sandfleet.claimer.allocation.locker import Locker
+from sandfleet.claimer.allocation.outcomes import Outcomes
+from sandfleet.claimer.allocation.restorer import Restorer
+from sandfleet.claimer.allocation.runner import ClaimRunner
+from sandfleet.claimer.allocation.setup import Setup
+from sandfleet.claimer.allocation.sources.new import NewSource
+from sandfleet.claimer.allocation.sources.source import SandboxSource
+from sandfleet.claimer.allocation.sources.warm import WarmSource
+from sandfleet.claimer.frontends.claim_queue import ClaimQueueConsumer
+from sandfleet.claimer.frontends.forks import Forks
+from sandfleet.claimer.frontends.nats_api import Handler, NatsApi
+from sandfleet.claimer.frontends.owner_gauges import OwnerGauges
+from sandfleet.claimer.frontends.sandbox_claims.controller import SandboxClaims
+from sandfleet.claimer.model.record import KEPT_SECONDS, ClaimKey
+from sandfleet.claimer.model.sandbox import read_sandbox
+from sandfleet.claimer.model.snapshot import read_snapshot
+from sandfleet.claimer.model.steps import Source
+from sandfleet.claimer.network.wiring import start_firewalls
+from sandfleet.claimer.operations.announcement_keeper import AnnouncementKeeper
+from sandfleet.claimer.operations.announcements import AnnouncementOperations
+from sandfleet.claimer.operations.ending_recorder import EndingRecorder
+from sandfleet.claimer.operations.history import history
+from sandfleet.claimer.operations.idle_timer import IdleTimer
+from sandfleet.claimer.operations.lifecycle import LifecycleOperations
+from sandfleet.claimer.operations.network import NetworkOperations
+from sandfleet.claimer.operations.pause_driver import PauseDriver
+from sandfleet.claimer.operations.pause_timer import PauseTimer
+from sandfleet.claimer.operations.queries import Queries
+from sandfleet.claimer.operations.release import Releases
+from sandfleet.claimer.operations.revoker import Revoker
+from sandfleet.claimer.operations.snapshots import SnapshotOperations
+from sandfleet.claimer.operations.wakes import Wakes
+from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
+from sandfleet.claimer.scheduling.stock import Stock
+from sandfleet.claimer.scheduling.wait_limits import WaitLimits
+from sandfleet.claimer.secrets import wiring as secrets_wiring
+from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.state.clusters import ClusterSelection
+from sandfleet.claimer.state.demand import DemandMeter
+from sandfleet.claimer.state.nats_clock import NatsClock
+from sandfleet.claimer.state.owners import Owners
+from sandfleet.claimer.state.peers import (
+    BatchReleased,
+    ClaimCancelled,
+    ClaimReleased,
+    Peers,
+    SandboxDeleted,
+    SandboxWritten,
+    UnstoredEnding,
+    UnstoredRelease,
+)
+from sandfleet.claimer.state.pools import Pools
+from sandfleet.claimer.state.presenter import SandboxPresenter
+from sandfleet.claimer.state.quota import Quota
+from sandfleet.claimer.state.recent_releases import RecentReleases
+from sandfleet.claimer.state.record_store import RecordStore
+from sandfleet.claimer.state.relist import Relister
+from sandfleet.claimer.state.sandbox_finder import SandboxFinder
+from sandfleet.claimer.state.sandbox_index import SandboxIndex
+from sandfleet.claimer.state.sandbox_writer import SandboxWriter
+from sandfleet.claimer.state.shares import Trimmer
+from sandfleet.claimer.state.snapshots import Snapshots
+from sandfleet.claimer.state.templates import Templates
+from sandfleet.claimer.state.unstored import Endings, UnstoredReleases
+from sandfleet.claimer.state.warm_stock import WarmStock
+from sandfleet.kube import HUB, clock
+from sandfleet.kube.resource import NODES
+from sandfleet.messages import subjects
+from sandfleet.resources.declared import Declared
+from sandfleet.resources.keys.agent_keys import AgentKeys
+from sandfleet.resources.keys.secret_access import NamespacedSecrets
+from sandfleet.resources.keys.signing import Keyring
+from sandfleet.resources.names import (
+    ANNOUNCEMENTS,
+    CHECKPOINTS,
+    SANDBOX_CLAIMS,
+    SANDBOX_OWNERS,
+    SANDBOX_SETS,
+    SANDBOXES,
+    TEMPLATE_BUILDS,
+)
+from sandfleet.resources.sandboxes.announcement import Announcement
+from sandfleet.resources.sandboxes.nodes import Node
+from sandfleet.resources.sandboxes.pool import Pool
+from sandfleet.resources.templates.objects import BuildSummary
+from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.sandboxes import availability
+
+WORKERS = 4
+# A SandboxClaim's reconcile lasts for as long as its claims wait, which may be minutes.
+CLAIM_WORKERS = 10_000
+IDLE_WORKERS = 64  # Each may wait for an agent.
+
+
+async def run(runtime: Runtime[ClaimerSettings]) -> None:
+    settings, bus, events, now = runtime.settings, runtime.bus, runtime.events, clock.now
+    kube, connections, spawn = runtime.kube, runtime.clusters, runtime.spawn
+    has_caches = partial(runtime.loaded, HUB)
+
+    # State, which both halves share.
+    keys, nats_clock, peers = Keyring(settings.signing_keys.get_secret_value()), NatsClock(bus), Peers(bus)
+    sandboxes = runtime.cache(SANDBOXES, partial(read_sandbox, keys), serve_stale_members=True)
+    nodes = runtime.cache(NODES, Node.read)
+    claim_objects = runtime.cache(SANDBOX_CLAIMS, Declared.read, where=HUB.__eq__)
+    owners = Owners(settings, runtime.cache(SANDBOX_OWNERS, Declared.read, where=HUB.__eq__))
+    pool_objects = runtime.cache(SANDBOX_SETS, Pool.read, serve_stale_members=True)
+    index = SandboxIndex(sandboxes, spawn)
+    clusters = ClusterSelection(
+        connections, runtime.hosts, runtime.loaded, runtime.wait_until, events, sandboxes
+    )
+    pools = Pools(kube, runtime.can_write, settings.hub_namespaces, pool_objects, index, clusters)
+    builds = runtime.cache(TEMPLATE_BUILDS, BuildSummary.read, where=HUB.__eq__, optional=True)
+    templates = Templates(bus, spawn, builds, pools, owners)
+    stock = WarmStock(
+        sandboxes, nodes, partial(Stock, settings.lock_concurrency, pools.current_revision, now)
+    )
+    records = RecordStore(bus, settings, has_caches)
+    ended, relister = Endings(bus, peers), Relister(sandboxes, clusters)
+    unstored = UnstoredReleases(kube(HUB), settings.system_namespace, peers, nats_clock)
+    recent = RecentReleases(peers, nats_clock)
+    finder = SandboxFinder(index, relister, clusters, records, ended, now)
+    writer = SandboxWriter(kube, bus, sandboxes, peers, ended, now)
+    checkpoints = runtime.cache(CHECKPOINTS, read_snapshot, where=HUB.__eq__, optional=True)
+    presenter = SandboxPresenter(
+        keys, settings.gateway_url.rstrip("/"), settings.domain, owners, clusters, finder, checkpoints, now
+    )
+    signer = AgentKeys(kube(HUB), settings.system_namespace)
+    secrets = NamespacedSecrets(kube(HUB), runtime.service.name, settings.system_namespace)
+    agents = AgentInitializer(kube, settings.system_namespace, keys, pools, signer, secrets)
+    snapshots = Snapshots(kube(HUB), bus, checkpoints, spawn, now)
+    preparer = Preparer(index, writer, pools, snapshots, signer, events, spawn)
+    owner_secrets = secrets_wiring.start_secrets(runtime, owners, keys)
+    headers = owner_secrets.headers
+    firewalls = start_firewalls(runtime, index, pools, signer, owner_secrets)
+    pusher = firewalls.pusher
+
+    # Allocation.
+    quota, create_limit = Quota(records, index, now), FairRateLimiter(settings.creates_per_second)
+    limits = WaitLimits(settings.max_waiting, settings.max_waiting_megabytes << 20, settings.owner_share)
+    demand = DemandMeter(bus)
+    sources: dict[Source, SandboxSource] = {
+        Source.WARM: WarmSource(pools, stock.by_cluster, clusters, demand),
+        Source.NEW: NewSource(kube, sandboxes, pools, clusters, owners, quota, create_limit),
+    }
+    checks = ClaimChecks(
+        owners, pools, agents, quota, records, unstored, recent, bus, nats_clock, headers, firewalls.policies
+    )
+    locker = Locker(keys, sandboxes, writer, quota, headers)
+    setup = Setup(index, writer, agents, preparer, pusher)
+    outcomes = Outcomes(presenter, nats_clock, demand, pusher)
+    restorer = Restorer(kube, snapshots, pools, setup)
+    runner = ClaimRunner(
+        index, clusters, checks, sources, locker, setup, restorer, outcomes, nats_clock, templates
+    )
+    claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))
+    collector = LockCollector(connections, events, index, records, writer, claims.is_running, now)
+
+    # Operations on sandboxes that were handed out.
+    reinitializer = AgentReinitializer(bus, events, spawn, index, agents, now)
+    revoker, pause_timer = Revoker(owners, index, writer, events), PauseTimer(sandboxes, owners, now)
+    pause_driver = PauseDriver(index, writer, owners, snapshots, agents, preparer, pusher, events, spawn, now)
+    ending_recorder = EndingRecorder(bus, connections, events, ended, now)
+    queries = Queries(index, finder, presenter, pools, stock.by_cluster, owners, bus)
+    releases = Releases(
+        connections,
+        runtime.can_write,
+        events,
+        index,
+        finder,
+        writer,
+        relister,
+        records,
+        unstored,
+        recent,
+        peers,
+    )
+    lifecycle = LifecycleOperations(
+        queries.get, index, finder, writer, presenter, owners, pools, reinitializer, pause_driver, events, now
+    )
+    network = NetworkOperations(lifecycle, pusher, firewalls.denials, headers)
+    wakes = Wakes(bus, spawn, index, lifecycle, now)
+    idle_timer = IdleTimer(bus, sandboxes, keys, owners, writer, events, now)
+    saving = SnapshotOperations(queries.get, index, owners, snapshots)
+    forks = Forks(saving, snapshots, claims, releases, finder, presenter, agents, nats_clock, spawn, now)
+    announced = runtime.cache(ANNOUNCEMENTS, Announcement.read, where=HUB.__eq__, optional=True)
+    announcing = AnnouncementOperations(kube(HUB), announced, owners, pools, templates, now)
+    announcement_keeper = AnnouncementKeeper(announced, owners, templates, now)
+    handlers: dict[str, Handler] = {
+        "get": queries.get,
+        "list": queries.list_sandboxes,
+        "explain": queries.explain,
+        "pools": queries.list_pools,
+        "history": partial(history, bus, nats_clock),
+        "release": releases.release,
+        "extend": lifecycle.extend,
+        "retain": lifecycle.retain,
+        "pause": lifecycle.pause,
+        "resume": lifecycle.resume,
+        "update": lifecycle.update,
+        "update-network": network.update,
+        "denials": network.denials,
+        "snapshot": saving.take,
+        "snapshots": saving.list_snapshots,
+        "delete-snapshot": saving.delete,
+        "fork": forks.fork,
+        "expect": announcing.expect,
+        "announcement": announcing.get,
+        "announcements": announcing.list_announcements,
+        "cancel-announcement": announcing.cancel,
+        **owner_secrets.handlers,
+        "admin.list": queries.list_for_admin,
+        "admin.release": replace(releases, by_whom=" by an administrator").force,
+    }
+
+    # Frontends.
+    results_trimmer = Trimmer(bus, subjects.RESULTS_STREAM, subjects.RESULT, settings.owner_share)
+    events_trimmer = Trimmer(bus, subjects.EVENTS_STREAM, subjects.EVENTS, settings.owner_share)
+    queue = ClaimQueueConsumer(
+        settings,
+        bus,
+        events,
+        spawn,
+        partial(runtime.wait_until, has_caches),
+        claims,
+        releases,
+        records,
+        limits,
+        keys,
+        nats_clock,
+        results_trimmer,
+        events_trimmer,
+    )
+    api = NatsApi(bus, spawn, has_caches, settings.stale_seconds, handlers, queue, clusters, events_trimmer)
+    controller = SandboxClaims(
+        settings,
+        events,
+        runtime.recorder,
+        claim_objects,
+        claims,
+        releases,
+        records,
+        index,
+        pools,
+        nats_clock,
+        now,
+    )
+    REGISTRY.register(OwnerGauges(index, claims, now))
+    REGISTRY.register(demand)
+    runtime.count_queue(lambda: limits.claims)
+
+    # Each reconciler, by the signal that brings its keys.
+    reconciler = partial(runtime.reconciler, workers=WORKERS, now=now)
+    loops = {
+        collector.due: reconciler(
+            collector.reconcile, keys=collector.keys, while_stale=collector.hide_if_unreachable
+        ),
+        ending_recorder.due: reconciler(ending_recorder.reconcile, name="endings", keys=ending_recorder.keys),
+        pause_timer.due: reconciler(pause_timer.reconcile, name="pauses", keys=pause_timer.keys),
+        idle_timer.due: reconciler(
+            idle_timer.reconcile, name="idle", keys=idle_timer.keys, workers=IDLE_WORKERS
+        ),
+        announcement_keeper.due: reconciler(
+            announcement_keeper.reconcile, name="announcements", keys=announcement_keeper.keys
+        ),
+        controller.due: reconciler(
+            controller.reconcile, name="sandbox-claims", keys=claim_objects.keys, workers=CLAIM_WORKERS
+        ),
+    }
+
+    # Who hears of what.
+    for part in (
+        index,
+        clusters,
+        stock,
+        preparer,
+        reinitializer,
+        ending_recorder,
+        collector,
+        pause_timer,
+        idle_timer,
+        pause_driver,
+        claims,
+        revoker,
+    ):
+        sandboxes.on_change(part.on_sandbox_change)
+    checkpoints.on_change(snapshots.on_change)
+    announced.on_change(announcing.on_change)
+    announced.on_change(announcement_keeper.on_change)
+    builds.on_change(announcement_keeper.on_build_change)
+    owners.cache.on_change(announcement_keeper.on_owner_change)
+    nodes.on_change(stock.on_node_change)
+    claim_objects.on_change(controller.on_change)
+    owners.cache.on_change(revoker.on_owner_change)
+    pools.cache.on_change(pools.on_pool_change)
+    pools.gone.connect(stock.on_pool_gone)
+    pools.places_changed.connect(claims.wake_all)
+    connections.health_changed.connect(clusters.review)
+    runtime.hosts.cache.on_change(clusters.on_member_change)
+    clusters.changed.connect(claims.wake_all)
+    records.opened.connect(claims.wake_all)  # Each writes its record again, if that was lost.
+    claims.finished.connect(collector.on_claim_finished)
+    firewalls.denials.reported.connect(events_trimmer.note)
+    limits.slot_taken.connect(queue.review_room)
+    peers.on(SandboxWritten, index.on_written_by_peer)
+    peers.on(SandboxDeleted, index.on_deleted_by_peer)
+    peers.on(ClaimCancelled, lambda news: claims.wake(ClaimKey(news.owner, news.claim)))
+    peers.on(ClaimReleased, recent.remember)
+    peers.on(BatchReleased, claims.on_batch_released)
+    peers.on(UnstoredEnding, ended.remember)
+    peers.on(UnstoredRelease, unstored.remember)
+
+    async def learn_what_nats_may_have_lost() -> None:
+        await relister.relist_claimed()
+        await unstored.load()
+
+    _own_streams(runtime)
+    keep_records = partial(records.keep, learn_what_nats_may_have_lost)
+    spawn(runtime.keep_running(f"stream {subjects.RECORDS_STREAM}", keep_records))
+    for due, loop in loops.items():
+        due.connect(loop.enqueue)
+        spawn(loop.run())
+    for worker in revoker, results_trimmer, events_trimmer, demand:
+        spawn(worker.run())
+    spawn(peers.listen())
+    spawn(templates.follow_news())
+    spawn(nats_clock.follow())
+    spawn(reinitializer.serve_gateways())
+    spawn(wakes.serve_gateways())
+    spawn(api.run())
+    spawn(
+        availability.report_serving(
+            runtime, lambda: clusters.reachable() if has_caches() else (), idle_timer.on_serving
+        )
+    )
+    spawn(queue.keep_parked_messages())
+    await runtime.keep_running(f"stream {subjects.CLAIMS_STREAM}", queue.consume)
+
+
+def _own_streams(runtime: Runtime[ClaimerSettings]) -> None:
+    settings = runtime.settings
+    for name, prefix, max_bytes in (
+        (subjects.RESULTS_STREAM, subjects.RESULT, settings.stream_bytes),
+        (subjects.ENDINGS_STREAM, subjects.ENDINGS, settings.endings_bytes),
+    ):
+        runtime.own_stream(
+            StreamSpec(
+                name=name,
+                subjects=(f"{prefix}.>",),
+                replicas=settings.stream_replicas,
+                latest_only=True,
+                max_age_seconds=KEPT_SECONDS,
+                max_bytes=max_bytes,
+                first_bytes=settings.stream_bytes,
+            )
+        )
