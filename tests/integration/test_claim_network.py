@@ -128,6 +128,10 @@ async def test_g14_a_job_that_ends_at_once_still_leaves_its_denials(live_world, 
         await sandbox.run(f": </dev/tcp/{A}/8000")
 
     assert [each["destination"] for each in await world.some_events("egress_denied")] == [f"{A}:8000"]
+    assert f"denied tcp to {A}:8000" in await world.run(
+        "sandfleet", "tail", "--since=1h", f"--owner={world.owner}"
+    )
+    assert "sandfleet tail" in (await refused(world, "denials", sandbox))[1]
 
 
 @pytest.mark.system

@@ -89,6 +89,8 @@ async def test_g14_the_command_says_what_to_allow_and_both_clients_agree(live_wo
     saved = tmp_path / "rules.json"
     saved.write_text(await world.run("sandfleet", "network", "show", "--claim=job", "-o", "json"))
     assert "give rules" in await world.run("sandfleet", "network", "set", "--claim=job", expect=2)
+    header_alone = "sandfleet", "network", "set", "--claim=job", "--header=api.test=X-Key: new"
+    assert "would replace" in await world.run(*header_alone, expect=2)
     await sandbox.update_network(NetworkRules(allow_internet_access=False))
     assert (await reached(sandbox), sandbox.network.plain()) == ((), CLOSED)
     await world.run("sandfleet", "network", "set", "--claim=job", f"--network-file={saved}")

@@ -47,6 +47,12 @@ async def set_rules(
     """Replace all of a sandbox's network rules. --internet alone opens it."""
     if (network := options["network"]) is None:
         raise typer.BadParameter("give rules, such as --no-internet or --allow, or --internet to open it")
+    if isinstance(network, dict) and network and network.keys() <= {"rules", "dnsServers"}:
+        present = (await client.get(sandbox, claim=claim)).network
+        if present and (present.denies_all or present.deny_out):
+            raise typer.BadParameter(
+                "these rules would replace those that close it. Give those again, or --internet to open it"
+            )
     _show_rules(await client.update_network(sandbox, claim=claim, network=network), output)
 
 

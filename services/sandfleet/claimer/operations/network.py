@@ -18,6 +18,7 @@ from sandfleet.resources import names
 from sandfleet.resources.sandboxes.pauses import annotating
 
 PUSH_SECONDS = 10
+_IN_EVENTS = "its earlier denials are egress_denied events, which `sandfleet tail --since 1h` shows"
 REMEMBERED_UPDATES = 128
 
 
@@ -53,7 +54,12 @@ class NetworkOperations:
         return partial(self._enforce, sandbox)
 
     async def denials(self, owner: str, request: DenialsRequest) -> PendingReply:
-        sandbox = await self.lifecycle.still_usable(await self.lifecycle.target(owner, request))
+        try:
+            sandbox = await self.lifecycle.still_usable(await self.lifecycle.target(owner, request))
+        except SandfleetError as error:
+            if error.code != Code.WRONG_STATE:
+                raise
+            raise SandfleetError(error.code, f"{error.message}; {_IN_EVENTS}") from error
         if not sandbox.firewall:
             raise self._no_firewall("denials", sandbox)
         return partial(self._read, sandbox)
@@ -73,8 +79,7 @@ class NetworkOperations:
 
     async def _read(self, sandbox: CachedSandbox) -> DenialsReply:
         if not (pod := sandbox.firewall_pod):
-            message = f"sandbox {sandbox.id} has no Pod now; its earlier denials are egress_denied events"
-            raise SandfleetError(Code.WRONG_STATE, message)
+            raise SandfleetError(Code.WRONG_STATE, f"sandbox {sandbox.id} has no Pod now; {_IN_EVENTS}")
         try:
             reply = await self.reader.read(pod, unreported=False)
         except FirewallError as error:

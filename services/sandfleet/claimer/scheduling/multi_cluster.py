@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.scheduling.stock import Stock, Ticket
+from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 Place = tuple[Stock, str]
 """A cluster's stock, and the id of the pool there."""
@@ -32,7 +32,7 @@ class MultiClusterTicket:
         self._is_nowhere_to_wait = not places and not ticket.waits_for_refill
 
     @property
-    def candidate(self) -> CachedSandbox | None:
+    def candidate(self) -> Sandbox | None:
         return next((ticket.candidate for _, ticket in self._tickets if ticket.candidate), None)
 
     @property

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 
-from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.messages.replies import State
+from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.runtime.round_robin import RoundRobin
 
 # Picking at random among the oldest keeps several claimers from all reaching for the same one.
@@ -27,16 +27,15 @@ class Ticket:
     wake: Callable[[], None]
     speculates: bool = False
     """Failing a warm sandbox, it takes one that is starting."""
-    candidate: CachedSandbox | None = None
+    candidate: Sandbox | None = None
     woken: bool = False
 
 
 @dataclass
 class _PoolQueue:
-    by_revision: dict[str, dict[str, CachedSandbox]] = field(default_factory=dict)
-    starting: dict[str, CachedSandbox] = field(default_factory=dict)
-    reserved: dict[str, CachedSandbox | None] = field(default_factory=dict)
-    """The latest copy of each, if it is still on offer."""
+    by_revision: dict[str, dict[str, Sandbox]] = field(default_factory=dict)
+    starting: dict[str, Sandbox] = field(default_factory=dict)
+    reserved: dict[str, Sandbox | None] = field(default_factory=dict)  # the latest copy, if still on offer
     tickets: RoundRobin[Ticket] = field(default_factory=lambda: RoundRobin(lambda ticket: ticket.owner))
     not_waiting: set[Ticket] = field(default_factory=set)
 
@@ -47,7 +46,7 @@ class _PoolQueue:
             return False
         return bool(self.by_revision) or (bool(self.starting) and self.tickets.peek().speculates)
 
-    def add(self, sandbox: CachedSandbox, now: float) -> None:
+    def add(self, sandbox: Sandbox, now: float) -> None:
         if sandbox.uid in self.reserved:
             self.reserved[sandbox.uid] = sandbox
         elif sandbox.available(now):
@@ -55,13 +54,13 @@ class _PoolQueue:
         else:
             self.starting[sandbox.uid] = sandbox
 
-    def pick(self, revision: str) -> CachedSandbox:
+    def pick(self, revision: str) -> Sandbox:
         if not self.by_revision:
             return min(islice(self.starting.values(), CANDIDATES), key=lambda sandbox: sandbox.created_at)
         group = self.by_revision.get(revision) or next(iter(self.by_revision.values()))
         return next(islice(group.values(), random.randrange(min(len(group), CANDIDATES)), None))
 
-    def remove(self, sandbox: CachedSandbox) -> None:
+    def remove(self, sandbox: Sandbox) -> None:
         if sandbox.uid in self.reserved:
             self.reserved[sandbox.uid] = None
         self.starting.pop(sandbox.uid, None)
@@ -96,7 +95,7 @@ class Stock:
         queue = self._queues.get(pool_id)
         return len(queue.tickets) if queue else 0
 
-    def on_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
+    def on_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         if old and old.warm_pool_id in self._queues:
             self._queues[old.warm_pool_id].remove(old)
         if new and new.warm_pool_id and _is_on_offer(new, self._now()):
@@ -169,7 +168,7 @@ class Stock:
             self._servable.pop(pool_id, None)
 
 
-def _is_on_offer(sandbox: CachedSandbox, now: float) -> bool:
+def _is_on_offer(sandbox: Sandbox, now: float) -> bool:
     """Ready, or starting with no sign of trouble."""
     state = sandbox.state(now)
     return not sandbox.locked and (

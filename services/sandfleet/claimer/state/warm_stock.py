@@ -23,7 +23,7 @@ class WarmStock:
         # Each cluster has its own turns, so that a slow one holds up no other.
         self.by_cluster: defaultdict[str, Stock] = defaultdict(new_stock)
 
-    def on_sandbox_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
+    def on_sandbox_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
         node = _node_if_warm(new) if new else None
         found = self._nodes.get(node) if node else None
         if node and (found or self._nodes.loaded(node.cluster)) and why_leaving(found):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sandfleet.claimer.allocation.claim_run import ClaimRun
 from sandfleet.claimer.model.claim_state import Candidate, EmptyPool
+from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.model.state_machine import LAST_CHANCE_SECONDS
 from sandfleet.claimer.scheduling.multi_cluster import MultiClusterTicket
 from sandfleet.claimer.scheduling.stock import Stock, Ticket
@@ -54,6 +55,7 @@ class WarmSource:
             with nullcontext() if ticket.is_covered or awaits_turn else self.demand.waiting(place):
                 await run.wait_for_stock(step, until, announce=not ticket.has_stock)
         if sandbox := ticket.candidate:
+            assert isinstance(sandbox, CachedSandbox)  # The stock is filled from the claimer's cache.
             there = usable[sandbox.warm_pool_id or ""]
             if pools.is_current(pool) and pools.is_current(there) and not pools.why_avoided(there):
                 run.seen.candidate = Candidate(
