@@ -67,7 +67,8 @@ class FirewallKeeper:
             self._watches.pop(old.key, None)
         if not (new and pod):
             return
-        if old and old.firewall_pod == pod and not old.handed_out and new.locked:
+        # A claim's image starts without waiting for its setup.
+        if old and (old.firewall_pod, old.images) == (pod, new.images) and not old.handed_out and new.locked:
             self.due_within.emit(new.key, CLAIM_SECONDS)
         else:
             self.due.emit(new.key)
