@@ -1,13 +1,19 @@
 """The firewall's control port."""
 
+import asyncio
 import contextlib
+import json
 import select
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
 from sandfleet.egress import pod
+from sandfleet.egress.caller import FirewallConnection
+from sandfleet.egress.encryption import encrypt
 from sandfleet.egress.wire import CONFIGURATION_PATH, DENIALS_PATH, MAX_PUSH_BYTES, READY_PATH
 from sandfleet.envd.signing import Signer
 from sandfleet.firewall.control.http import MAX_CONNECTIONS
@@ -16,6 +22,7 @@ from tests.support.firewall_lab import (
     POD,
     POD_UID,
     PUBLIC,
+    SEED,
     Keyring,
     Lab,
     allow,
@@ -34,7 +41,7 @@ def lab(tmp_path_factory):
         waiting = lab.send("GET", READY_PATH)
         assert lab.request("GET", CONFIGURATION_PATH) == (
             200,
-            {"podUid": POD_UID, "revision": 0, "stamp": {}},
+            {"podUid": POD_UID, "publicKey": ANY, "revision": 0, "stamp": {}},
         )
         assert not select.select([waiting.sock], [], [], 0)[0]
         assert not is_open(lab)
@@ -66,6 +73,34 @@ def test_g14_only_a_signed_push_for_this_pod_is_taken(lab):
     assert is_open(lab)
 
 
+async def test_g14_a_push_crosses_the_network_encrypted_for_one_firewall_process(lab, monkeypatch):
+    lab.push([deny()])
+    push = {"configuration": configuration_of(headers={"a.test": {"X-Key": "s3cr3t"}}), "stamp": {}}
+    reader, writer = await asyncio.open_connection(sock=lab.internet.connect(POD, pod.CONTROL_PORT))
+    sent, write = [], writer.write
+    monkeypatch.setattr(writer, "write", lambda data: (sent.append(data), write(data)))
+    with contextlib.closing(writer):
+        firewall = FirewallConnection(reader, writer, POD_UID)
+        await firewall.read_status()
+        assert await firewall.push(lab.signer, push)
+    assert is_open(lab)
+    assert b"s3cr3t" not in sent[-1] and SEED.encode() not in sent[-1]
+
+    lab.push([deny()])
+    lab.kill()
+    lab.start()
+    for body in (sent[-1].partition(b"\r\n\r\n")[2], json.dumps(push).encode(), b""):
+        code, answer = lab.request("PUT", CONFIGURATION_PATH, body)
+        assert (code, "not encrypted to this firewall" in answer["message"]) == (400, True)
+    assert not is_open(lab)
+
+
+def test_an_idle_firewall_has_not_loaded_what_only_the_proxy_needs(lab):
+    lab.push([allow(domains=["a.test"]), deny()], headers={"a.test": {"X-Key": "k"}})
+    mapped = Path(f"/proc/{lab.firewall.pid}/maps").read_text()
+    assert "libnftables" in mapped and "libssl" not in mapped and "libcrypto" not in mapped
+
+
 def test_g14_an_older_push_never_undoes_a_newer_one(lab):
     lab.push()
     code, status = put(lab, [deny()], stamp={"a": 2, "b": 2})
@@ -93,7 +128,7 @@ def test_g14_a_malformed_push_is_named_and_changes_nothing(lab):
     ]:
         code, answer = put(lab, [rule])
         assert (code, words in answer["message"]) == (400, True), answer
-    assert lab.request("PUT", CONFIGURATION_PATH, b"{")[0] == 400
+    assert lab.request("PUT", CONFIGURATION_PATH, encrypt(b"{", before[0][1]["publicKey"]))[0] == 400
     assert lab.request("PUT", CONFIGURATION_PATH, bytes(MAX_PUSH_BYTES + 1))[0] == 413
     assert (lab.request("GET", CONFIGURATION_PATH), (lab.state / "configuration.json").read_bytes()) == before
     assert not is_open(lab)

@@ -33,7 +33,7 @@ from tests.support.firewall_lab import (
     allow,
     deny,
 )
-from tests.support.lab_servers import AUTHORITY, MEBIBYTE, NameServer, WebServer
+from tests.support.lab_servers import AUTHORITY, MEBIBYTE, STRANGER_SEED, NameServer, WebServer
 
 API = "api.example.test"
 SECRET = "Bearer s3cr3t-value"
@@ -428,6 +428,13 @@ def test_g14_a_header_goes_only_to_the_verified_host_that_it_is_for(lab):
     assert "stolen.test" not in lab.dns.names()
 
 
+def test_g14_the_proxy_does_not_trust_its_own_authority_which_a_whole_pool_shares(lab):
+    lab.push(OPEN, headers={"untrusted.test": HEADERS[API]}, authoritySeed=STRANGER_SEED)
+    with dial(lab, "untrusted.test") as connection:
+        status, reason = ask(connection, head("untrusted.test"))
+    assert (status, "is not trusted" in reason, lab.web.requests) == (502, True, [])
+
+
 def test_g14_a_changed_header_reaches_open_connections(lab):
     lab.push(only(API))
     with dial(lab, API) as tunnel:
@@ -451,6 +458,19 @@ def test_g14_a_changed_header_reaches_open_connections(lab):
         assert is_ended(upgraded)
         assert lab.web.proceed.acquire(timeout=SECONDS)
         assert echo(connection, head())["peer"] != first["peer"]
+
+
+def test_the_first_header_ends_the_connections_that_went_past_the_proxy(lab):
+    lab.push(OPEN)
+    with dial(lab, API) as direct, dial(lab) as plain:
+        assert not values(echo(direct, head()))
+        lab.push(OPEN, headers=HEADERS)
+        with pytest.raises(ConnectionResetError):
+            ask(direct, head())
+        assert not values(echo(plain, head()))
+    with dial(lab, API) as connection:
+        assert values(echo(connection, head())) == [SECRET]
+    assert not denied(lab)
 
 
 def test_headers_leave_other_protocols_on_port_443_alone(lab):

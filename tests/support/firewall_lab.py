@@ -16,6 +16,7 @@ import threading
 
 from sandfleet.devstack.programs import NFTABLES, find_libraries
 from sandfleet.egress import pod, wire
+from sandfleet.egress.encryption import encrypt
 from sandfleet.envd.signing import SIGNATURE_HEADER, Signer
 
 POD_UID = "lab-pod"
@@ -225,13 +226,18 @@ class Lab:
         return done.stdout.strip()
 
     def send(self, method, path, body=None, *, signer=None, pod_uid=POD_UID):
-        """Sends a request from the node, and gives its connection. `signer=False` leaves it unsigned."""
+        """Sends a request from the node, and gives its connection. `signer=False` leaves it unsigned.
+
+        A body in bytes is sent as it is. Any other is sent as JSON, and encrypted if it is a push.
+        """
+        if body is not None and not isinstance(body, bytes):
+            body = json.dumps(body).encode()
+            if method == "PUT":
+                body = encrypt(body, self.request("GET", path)[1]["publicKey"])
         connection, headers = http.client.HTTPConnection(POD), {}
         connection.sock = self.internet.connect(POD, pod.CONTROL_PORT)
-        if body is not None:
-            body = body if isinstance(body, bytes) else json.dumps(body).encode()
-            if signer is not False:
-                headers[SIGNATURE_HEADER] = (signer or self.signer).sign(path, pod_uid, body)
+        if body is not None and signer is not False:
+            headers[SIGNATURE_HEADER] = (signer or self.signer).sign(path, pod_uid, body)
         connection.request(method, path, body, headers)
         return connection
 

@@ -16,7 +16,8 @@ import dns.rrset
 from sandfleet.firewall.proxy.authority import Authority
 from tests.support.firewall_lab import OTHER, PRIVATE, PUBLIC, PUBLIC_6, RESOLVER, TCP, UDP
 
-AUTHORITY, STRANGER = Authority("01" * 32), Authority("02" * 32)
+STRANGER_SEED = "02" * 32
+AUTHORITY, STRANGER = Authority("01" * 32), Authority(STRANGER_SEED)
 # Any other name under .test is at PUBLIC.
 RECORDS = {
     "other.test.": {"A": [OTHER]},

@@ -12,6 +12,7 @@ import h11
 import orjson
 
 from sandfleet.egress import wire
+from sandfleet.egress.encryption import encrypt
 from sandfleet.egress.pod import CONTROL_PORT
 from sandfleet.envd.signing import SIGNATURE_HEADER, Signer
 
@@ -56,7 +57,10 @@ class FirewallConnection:
 
     async def push(self, signer: Signer, push: wire.Push) -> bool:
         """True once it is in force. False if the firewall has a later one, which `status` then shows."""
-        body = orjson.dumps(push)
+        try:
+            body = encrypt(orjson.dumps(push), self.status["publicKey"])
+        except ValueError:
+            raise FirewallError("the firewall's public key is malformed") from None
         if len(body) > wire.MAX_PUSH_BYTES:
             raise FirewallRefused(f"its rules and policies take over {wire.MAX_PUSH_BYTES >> 10} KiB")
         is_taken, answer = await self._call("PUT", wire.CONFIGURATION_PATH, body, signer)
@@ -76,10 +80,18 @@ class FirewallConnection:
 
     def _note_status(self, answer: Any) -> None:
         match answer:
-            case {"podUid": self._pod_uid, "revision": int(revision), "stamp": dict(stamp)} if all(
-                isinstance(version, int) for version in stamp.values()
-            ):
-                self.status = {"podUid": self._pod_uid, "revision": revision, "stamp": stamp}
+            case {
+                "podUid": self._pod_uid,
+                "publicKey": str(key),
+                "revision": int(revision),
+                "stamp": dict(stamp),
+            } if all(isinstance(version, int) for version in stamp.values()):
+                self.status = {
+                    "podUid": self._pod_uid,
+                    "publicKey": key,
+                    "revision": revision,
+                    "stamp": stamp,
+                }
             case _:
                 raise FirewallError(f"what answers is not the firewall of Pod {self._pod_uid}")
 

@@ -4,8 +4,8 @@ from typing import Literal, NotRequired, TypedDict
 
 # GET. It answers 200 once a configuration is in force, and waits for one before it answers 503.
 READY_PATH = "/ready"
-# GET gives a `Status`. PUT takes a signed `Push`, and gives the `Status` once that is in force.
-# A push that is older than the one in force gets 409, with the `Status`.
+# GET gives a `Status`. PUT takes a `Push` that is encrypted and then signed, and gives the `Status` once
+# that is in force. A push that is older than the one in force gets 409, with the `Status`.
 CONFIGURATION_PATH = "/configuration"
 # POST takes a signed `DenialsQuery`, and gives `Denials`.
 DENIALS_PATH = "/denials"
@@ -49,7 +49,7 @@ class Configuration(TypedDict):
     dnsServers: NotRequired[list[str]]  # Asked for allowed names, in place of the Pod's resolvers.
     # From a domain or a wildcard to the headers of its HTTPS requests, with their secrets filled in.
     headers: NotRequired[dict[str, dict[str, str]]]
-    authoritySeed: str  # 32 bytes in hex. It is the same in each Pod of one sandbox.
+    authoritySeed: str  # 32 bytes in hex. It is the same in all the Pods of one pool.
 
 
 class Push(TypedDict):
@@ -62,6 +62,7 @@ class Push(TypedDict):
 
 class Status(TypedDict):
     podUid: str
+    publicKey: str  # For `encryption.encrypt`. It changes when the firewall restarts.
     revision: int  # How many pushes the Pod has taken.
     stamp: dict[str, int]
 

@@ -8,7 +8,7 @@ from sandfleet.firewall.denials import DenialLog
 from sandfleet.firewall.policy import Policy
 
 
-@dataclass
+@dataclass(eq=False)
 class Context:
     """A push replaces `configuration` and `policy`, so read them at each use."""
 

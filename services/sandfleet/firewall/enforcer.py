@@ -3,6 +3,7 @@
 import asyncio
 
 from sandfleet.egress import wire
+from sandfleet.egress.encryption import PushKey
 from sandfleet.firewall.context import Context
 from sandfleet.firewall.denials import DenialLog
 from sandfleet.firewall.kernel.packet_filter import PacketFilter
@@ -27,7 +28,8 @@ class Enforcer:
         self._trust_directory = settings.trust_directory
         self._state = state
         self._packets = packets
-        self.status = wire.Status(podUid=settings.pod_uid, revision=0, stamp={})
+        self.key = PushKey()
+        self.status = wire.Status(podUid=settings.pod_uid, publicKey=self.key.public, revision=0, stamp={})
         self.is_configured = asyncio.Event()
         closed = wire.Configuration(
             boundary={"blocked": ["0.0.0.0/0"], "allowed": []},

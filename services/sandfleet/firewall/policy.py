@@ -37,7 +37,7 @@ class Rule:
     allows: bool
     addresses: Addresses
     domains: frozenset[str]
-    ports: tuple[Ports, ...]  # None means all, of every protocol.
+    ports: tuple[Ports, ...]  # Empty means all, of every protocol.
     source: str
 
     def covers(self, protocol: str, port: int) -> bool:

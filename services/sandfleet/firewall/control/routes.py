@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import h11
 
@@ -36,12 +35,14 @@ class Routes:
             case b"GET", wire.CONFIGURATION_PATH:
                 return 200, self._enforcer.status
             case b"PUT", wire.CONFIGURATION_PATH:
-                return self._take(self._signed(connection, request, body))
+                self._check_signature(connection, request, body)
+                return self._take(body)
             case b"POST", wire.DENIALS_PATH:
-                return 200, await self._denials(connection, self._signed(connection, request, body))
+                self._check_signature(connection, request, body)
+                return 200, await self._denials(connection, body)
         raise Refusal(404, "there is no such route")
 
-    def _signed(self, connection: Connection, request: h11.Request, body: bytes) -> Any:
+    def _check_signature(self, connection: Connection, request: h11.Request, body: bytes) -> None:
         signatures = dict(request.headers).get(SIGNATURE_HEADER.lower().encode(), b"").decode("latin-1")
         if not self._verifier.accepts(
             signatures, request.target.decode(), self._enforcer.status["podUid"], body
@@ -50,20 +51,19 @@ class Routes:
                 401, f"not signed for this Pod by any of the keys {', '.join(self._verifier.key_ids)}"
             )
         connection.has_signed = True
-        with _refusing_bad_input():
-            return json.loads(body)
 
-    def _take(self, push: wire.Push) -> tuple[int, object]:
+    def _take(self, body: bytes) -> tuple[int, object]:
         try:
             with _refusing_bad_input():
-                is_taken = self._enforcer.take(push)
+                is_taken = self._enforcer.take(json.loads(self._enforcer.key.decrypt(body)))
         except (NftablesError, OSError) as error:
             log_event("cannot enforce a configuration", "error", reason=str(error))
             raise Refusal(500, str(error)) from None
         return 200 if is_taken else 409, self._enforcer.status
 
-    async def _denials(self, connection: Connection, query: wire.DenialsQuery) -> wire.Denials:
+    async def _denials(self, connection: Connection, body: bytes) -> wire.Denials:
         with _refusing_bad_input():
+            query: wire.DenialsQuery = json.loads(body)
             unreported, seconds = query["unreported"], min(MAX_WAIT_SECONDS, float(query["waitSeconds"]))
         denials = self._enforcer.context.denials
         if unreported and seconds > 0:

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 import dns.exception
@@ -115,14 +116,10 @@ class Resolver:
         return verdict.allowed
 
 
-_resolvers: dict[int, Resolver] = {}
-
-
+@cache
 def resolver_of(context: Context) -> Resolver:
     """The proxy and the name server start apart, and share one cache."""
-    if id(context) not in _resolvers:
-        _resolvers[id(context)] = Resolver(context)
-    return _resolvers[id(context)]
+    return Resolver(context)
 
 
 async def _exchange(query: dns.message.Message, server: str, kind: int) -> dns.message.Message:

@@ -170,11 +170,14 @@ def chains_of(policy: Policy, layout: Layout, mark_of: Callable[[str], int]) -> 
     contents += [tuple(line for rule in chain for line in _rule(rule, mark_of)) for chain in policy.chains]
     layers = {f"layer_{hash(lines) % 2**64:x}": lines for lines in contents if lines}
     resolvers = () if policy.is_closed else _destinations(layout.resolvers)
+    # A connection from before the first header went past the proxy, and its client might keep it for good.
+    unproxied = f"tcp dport {HTTPS_PORT} ct direction original ct state established reject with tcp reset"
     return layers | {
         "layers": (
             f"meta mark set {ALLOWED_MARK}",
             *(f"{_TCP_OR_UDP} th dport {DNS_PORT} {match} accept" for match in resolvers),
             *(f"jump {name}" for name in layers),
+            *([unproxied] if policy.has_headers else []),
         ),
         "redirects": tuple(_redirects(policy, layout, mark_of(BOUNDARY))),
     }

@@ -1,4 +1,4 @@
-"""The certificate authority of one sandbox. Its private keys stay in this process's memory."""
+"""The certificate authority that a pool's sandboxes trust. Its private keys stay in this process's memory."""
 
 from datetime import UTC, date, datetime, time, timedelta
 

@@ -11,7 +11,8 @@ from sandfleet.firewall.proxy.connection import Connection
 from sandfleet.firewall.proxy.streams import TcpStream
 from sandfleet.firewall.sockets import accept
 
-MAX_CONNECTIONS = 1024
+# One that is decrypted takes up to 240 KiB, and all must fit in the container's 256 MiB.
+MAX_CONNECTIONS = 768
 # Two for each connection, and enough for the name server and the control port.
 DESCRIPTORS = 4 * MAX_CONNECTIONS
 SO_ORIGINAL_DST = 80

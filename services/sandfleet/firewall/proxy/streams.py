@@ -7,11 +7,14 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from typing import ClassVar
 
 READ_BYTES = 2**17
 # TLS is handled a record at a time, because a `MemoryBIO` never gives memory back.
 RECORD_BYTES = 2**14
 LINGER_SECONDS = 2
+# While slow peers leave this much unsent, every stream reads only a record's worth at a time.
+MAX_UNSENT_BYTES = 2**22
 
 
 class Stream(ABC):
@@ -35,6 +38,8 @@ class Stream(ABC):
 
 
 class TcpStream(Stream):
+    _unsent_bytes: ClassVar[int] = 0
+
     def __init__(self, connection: socket.socket) -> None:
         super().__init__()
         self.socket = connection
@@ -62,7 +67,7 @@ class TcpStream(Stream):
         while True:
             await self.readable()
             with suppress(BlockingIOError):
-                return self.socket.recv(READ_BYTES)
+                return self.socket.recv(READ_BYTES if self._unsent_bytes < MAX_UNSENT_BYTES else RECORD_BYTES)
 
     async def send(self, data: bytes | bytearray) -> None:
         rest = memoryview(data)
@@ -70,7 +75,11 @@ class TcpStream(Stream):
             try:
                 rest = rest[self.socket.send(rest) :]
             except BlockingIOError:
-                await self.writable()
+                TcpStream._unsent_bytes += len(data)
+                try:
+                    await self.writable()
+                finally:
+                    TcpStream._unsent_bytes -= len(data)
 
     async def send_end(self) -> None:
         with suppress(OSError):

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from datetime import UTC, date, datetime
 from functools import cache, lru_cache
 
-from sandfleet.firewall.proxy.authority import Authority
 from sandfleet.firewall.proxy.trust import added_authorities, system_authorities
 
 MAX_CACHED_CERTIFICATES = 64
@@ -20,6 +19,8 @@ def server_context(seed: str, host: str) -> ssl.SSLContext:
 
 @lru_cache(MAX_CACHED_CERTIFICATES)
 def _server_context(seed: str, host: str, day: date) -> ssl.SSLContext:
+    from sandfleet.firewall.proxy.authority import Authority  # 2 MiB, which only headers need.
+
     context = _context(ssl.PROTOCOL_TLS_SERVER)
     pem = Authority(seed).issue(host, day)
     with _pipe_with(pem) as certificate, _pipe_with(pem) as key:

@@ -19,8 +19,8 @@ _STARTUP_PROBE = {
     "failureThreshold": 3600,
 }
 _REQUESTS = {"cpu": "10m", "memory": "32Mi"}
-_MEMORY_LIMIT = "256Mi"
-_GUARANTEED = {"cpu": "250m", "memory": "128Mi"}
+_MEMORY_LIMIT = "256Mi"  # Enough for the most connections that its proxy takes.
+_GUARANTEED = {"cpu": "250m", "memory": _MEMORY_LIMIT}
 
 
 class Sidecar(NamedTuple):
