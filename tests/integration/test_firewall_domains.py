@@ -33,7 +33,7 @@ from tests.support.firewall_lab import (
     allow,
     deny,
 )
-from tests.support.lab_servers import AUTHORITY, MEBIBYTE, STRANGER_SEED, NameServer, WebServer
+from tests.support.lab_servers import AUTHORITY, MEBIBYTE, STRANGER, NameServer, WebServer
 
 API = "api.example.test"
 SECRET = "Bearer s3cr3t-value"
@@ -428,13 +428,6 @@ def test_g14_a_header_goes_only_to_the_verified_host_that_it_is_for(lab):
     assert "stolen.test" not in lab.dns.names()
 
 
-def test_g14_the_proxy_does_not_trust_its_own_authority_which_a_whole_pool_shares(lab):
-    lab.push(OPEN, headers={"untrusted.test": HEADERS[API]}, authoritySeed=STRANGER_SEED)
-    with dial(lab, "untrusted.test") as connection:
-        status, reason = ask(connection, head("untrusted.test"))
-    assert (status, "is not trusted" in reason, lab.web.requests) == (502, True, [])
-
-
 def test_g14_a_changed_header_reaches_open_connections(lab):
     lab.push(only(API))
     with dial(lab, API) as tunnel:
@@ -488,7 +481,7 @@ def test_headers_leave_other_protocols_on_port_443_alone(lab):
                     assert server.makefile("rb").read() == greeting
 
 
-def test_the_authority_follows_its_seed_and_its_key_is_in_no_file(lab):
+def test_the_authority_follows_its_first_seed_and_its_key_is_in_no_file(lab):
     lab.push(OPEN, headers=HEADERS)
     original = x509.load_pem_x509_certificates((lab.trust / pod.AUTHORITY_FILE).read_bytes())[0]
     files = {path.name: path for path in lab.trust.iterdir()}
@@ -501,10 +494,11 @@ def test_the_authority_follows_its_seed_and_its_key_is_in_no_file(lab):
 
     lab.push(OPEN, headers=HEADERS, authoritySeed="77" * 32)
     dial(lab, API).close()
-    other = x509.load_pem_x509_certificates(files[pod.AUTHORITY_FILE].read_bytes())[0]
-    assert other.public_key() != original.public_key()
+    same, other = (x509.load_pem_x509_certificate(each.certificate()) for each in (STRANGER, AUTHORITY))
+    assert same.public_key() == original.public_key() != other.public_key()
 
-    lab.push(OPEN, headers=HEADERS)
+    lab.kill()
+    lab.start()
     with dial(lab, API) as connection:
         leaf = x509.load_der_x509_certificate(connection.getpeercert(True))
     PolicyBuilder().store(Store([original])).build_server_verifier(x509.DNSName(API)).verify(leaf, [])

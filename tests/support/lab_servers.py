@@ -14,10 +14,10 @@ import dns.rcode
 import dns.rrset
 
 from sandfleet.firewall.proxy.authority import Authority
-from tests.support.firewall_lab import OTHER, PRIVATE, PUBLIC, PUBLIC_6, RESOLVER, TCP, UDP
+from tests.support.firewall_lab import OTHER, PRIVATE, PUBLIC, PUBLIC_6, RESOLVER, SEED, TCP, UDP
 
-STRANGER_SEED = "02" * 32
-AUTHORITY, STRANGER = Authority("01" * 32), Authority(STRANGER_SEED)
+# The stranger is the firewall's own authority. A whole pool shares that, so the proxy must not trust it.
+AUTHORITY, STRANGER = Authority("01" * 32), Authority(SEED)
 # Any other name under .test is at PUBLIC.
 RECORDS = {
     "other.test.": {"A": [OTHER]},

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 from sandfleet.agent.system import trust
@@ -14,7 +15,9 @@ def test_commands_trust_the_firewalls_authority_and_the_images_own(tmp_path, mon
         (tmp_path / name).write_text(text)
     os.mkfifo(tmp_path / "fifo")
     monkeypatch.setattr(trust, "SYSTEM_BUNDLES", ("/missing", str(tmp_path / "system")))
-    trusting = trust.Trust(str(tmp_path), tmp_path / "merged")
+    (tmp_path / "link").symlink_to(tmp_path)
+    unusable_folders = [tmp_path / "own" / "merged", tmp_path / "link"]
+    trusting = trust.Trust(str(tmp_path), [*unusable_folders, tmp_path / "merged"])
 
     def trusted(name, **environment):
         return Path(trusting.variables(environment)[name]).read_text()
@@ -31,5 +34,9 @@ def test_commands_trust_the_firewalls_authority_and_the_images_own(tmp_path, mon
     (tmp_path / "bundle.pem").write_text(pem("renewed", "public"))
     assert trusted("SSL_CERT_FILE") == pem("renewed", "public", "added")
 
-    read_only = trust.Trust(str(tmp_path), tmp_path / "own" / "merged")
+    shutil.rmtree(tmp_path / "merged")
+    trusting.write_again()
+    assert (tmp_path / "merged" / "system.pem").read_text() == pem("renewed", "public", "added")
+
+    read_only = trust.Trust(str(tmp_path), unusable_folders)
     assert read_only.variables({}) == read_only.defaults

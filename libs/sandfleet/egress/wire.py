@@ -49,7 +49,7 @@ class Configuration(TypedDict):
     dnsServers: NotRequired[list[str]]  # Asked for allowed names, in place of the Pod's resolvers.
     # From a domain or a wildcard to the headers of its HTTPS requests, with their secrets filled in.
     headers: NotRequired[dict[str, dict[str, str]]]
-    authoritySeed: str  # 32 bytes in hex. It is the same in all the Pods of one pool.
+    authoritySeed: str  # 32 bytes in hex. A pool's Pods get the same, and each keeps its first.
 
 
 class Push(TypedDict):

@@ -51,17 +51,14 @@ class Enforcer:
             return False
         configuration = push["configuration"]
         policy = Policy(configuration)
+        if self.is_configured.is_set():
+            # Running programs have read the authority, so a rotation of keys must not change it.
+            configuration["authoritySeed"] = self.context.configuration["authoritySeed"]
+        else:
+            write_trust(self._trust_directory, configuration["authoritySeed"])
         saved = Saved(configuration=configuration, stamp=push["stamp"], revision=self.status["revision"] + 1)
-        old_seed, seed = self.context.configuration["authoritySeed"], configuration["authoritySeed"]
         with self._state.saving(saved):
-            try:
-                if seed != old_seed:
-                    write_trust(self._trust_directory, seed)
-                self._packets.enforce(policy)
-            except Exception:
-                if old_seed and seed != old_seed:
-                    write_trust(self._trust_directory, old_seed)
-                raise
+            self._packets.enforce(policy)
         self._adopt(saved, policy)
         return True
 

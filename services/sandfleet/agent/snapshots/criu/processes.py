@@ -20,6 +20,7 @@ from sandfleet.agent.snapshots.errors import Refusal
 from sandfleet.agent.snapshots.job import Job
 from sandfleet.agent.snapshots.layout import MEMORY, Tree
 from sandfleet.agent.snapshots.pauses import Pauses
+from sandfleet.agent.system.trust import TRUST
 
 
 class Processes:
@@ -97,6 +98,8 @@ class Processes:
         self._auth.move_to(settings.pod_uid, settings.public_keys, boot)
         self._job.move_to(settings)
         self._first_mounts = obstacles.mount_points()
+        if TRUST:
+            TRUST.write_again()
         self._pauses.move_in(frozen)
         log_event("Restored from a dump", processes=len(frozen))
 
