@@ -11,7 +11,7 @@ from sandfleet.agent.settings import Settings
 from sandfleet.agent.snapshots.baseline import RUNTIME_MARKER, folders_can_move, places_file
 from sandfleet.agent.snapshots.layout import IMAGE, OVERLAY, SCRATCH, VOLUME, Layout, Tree
 from sandfleet.agent.system.sudo import HELPERS as SUDO_HELPERS
-from sandfleet.agent.system.trust import MERGED as MERGED_AUTHORITIES
+from sandfleet.agent.system.trust import FOLDERS as AUTHORITY_FOLDERS
 
 KERNEL_FOLDER_PATTERN = r"\.sandfleet-k[a-z0-9_]{8}"
 COMMAND_IDS_PATTERN = "command-ids-[0-9a-f]{16}"
@@ -68,7 +68,7 @@ class Job:
 
     def _left_out(self, *, with_ids: bool) -> tuple[list[str], str, str]:
         """Paths, a pattern for names, and the CSI directory."""
-        folders = map(str, (SUDO_HELPERS, MERGED_AUTHORITIES))
+        folders = map(str, (SUDO_HELPERS, *AUTHORITY_FOLDERS))
         own = filter(None, [self.state, self._settings.sudoers_file, self.restored_note, *folders])
         paths = [*own, *self._scope.get("ignored", ())]
         names = [DRAFT_PATTERN, KERNEL_FOLDER_PATTERN, *([] if with_ids else [COMMAND_IDS_PATTERN])]

@@ -11,9 +11,8 @@ from typing import NamedTuple
 from sandfleet.egress.pod import AUTHORITY_FILE, trust_variables
 from sandfleet.envd.pod import TRUST_DIRECTORY_VARIABLE
 
-MERGED = Path("/run/sandfleet-authorities")  # No snapshot holds it.
-# The second is for an agent that is not root, or a read-only root.
-FOLDERS = (MERGED, Path("/dev/shm/.sandfleet-authorities"))
+# No snapshot holds them. The second is for an agent that is not root, or a read-only root.
+FOLDERS = (Path("/run/sandfleet-authorities"), Path("/dev/shm/.sandfleet-authorities"))
 # Those of Debian and Alpine, of Red Hat, and of SUSE.
 SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
