@@ -17,13 +17,16 @@ from sandfleet.pool_autoscaler.model.sizing import Sizing, Stock, Wish
 from sandfleet.pool_autoscaler.reporter import Reporter
 from sandfleet.pool_autoscaler.sizes import PoolSizes, SizedPool, Sizes
 from sandfleet.resources import conditions
+from sandfleet.resources.sandboxes.firewall import FIREWALL_UNAVAILABLE
+from sandfleet.resources.sandboxes.network_holds import NETWORK_REFUSALS
 from sandfleet.runtime.controller.reconciler import earliest
 from sandfleet.runtime.signals import Signal
 
 # A busy pool's status changes several times a second.
 GATHER_SECONDS = 0.5
-_FULL = "WaitingForCapacity"
-_FAULTS = (_FULL, "MembersFailing")
+# The reasons of a pool whose cluster would take no further sandbox either.
+_FULL = ("WaitingForCapacity", FIREWALL_UNAVAILABLE, *NETWORK_REFUSALS)
+_FAULTS = (*_FULL, "MembersFailing")
 
 
 @dataclass(eq=False)
@@ -184,7 +187,7 @@ def _stock(copy: SizedPool, size: int, takes_claims: bool) -> Stock:
         replicas=copy.status.get("replicas", 0),
         available=copy.status.get("availableReplicas", 0),
         announced=copy.announced,
-        is_full=reason == _FULL,
+        is_full=reason in _FULL,
         takes_claims=takes_claims,
         fault=f"the pool is not filling: {reason}" if reason in _FAULTS else "",
     )
