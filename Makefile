@@ -25,7 +25,7 @@ COMPILE_SOURCE := $(BIN)/python -m compileall -q libs services
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 WHICH := $(BIN)/python -m sandfleet.devstack.which
 NPM := PATH="$$(dirname "$$($(WHICH) node)"):$$PATH" npm --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel error
-COMPOSE_CONFIG := SANDFLEET_SIGNING_KEYS=unused "$$($(WHICH) docker-compose)"
+COMPOSE_CONFIG := SANDFLEET_SIGNING_KEYS=unused SANDFLEET_AGENT_IMAGE=unused "$$($(WHICH) docker-compose)"
 
 .PHONY: help install clients lint format test test-system demo bench chaos e2e pictures schemas requirements
 

@@ -3,6 +3,8 @@
 #   kubectl config view --minify --flatten > ~/sandfleet.kubeconfig
 #   export KUBECONFIG_FILE=~/sandfleet.kubeconfig RUN_AS="$(id -u):$(id -g)"
 #   export SANDFLEET_SIGNING_KEYS="k1:$(openssl rand -hex 32)"   # keep it: claimed sandboxes depend on it
+#   export SANDFLEET_AGENT_IMAGE=registry.example.com/sandfleet/sandfleet-sandbox:0.1.0
+#   docker build -f deploy/sandbox.Dockerfile -t $SANDFLEET_AGENT_IMAGE . && docker push $SANDFLEET_AGENT_IMAGE
 #   docker compose up --build
 #
 # Without a cluster, add deploy/compose-k3s.yml.
@@ -115,7 +117,7 @@ services:
     command: [run, pod-keeper]
     environment:
       <<: *kube-environment
-      SANDFLEET_AGENT_IMAGE: ${SANDFLEET_AGENT_IMAGE:-}
+      SANDFLEET_AGENT_IMAGE: ${SANDFLEET_AGENT_IMAGE:?build deploy/sandbox.Dockerfile and name that image here, as in docs/how-to/run-with-compose.md}
       # Whatever reaches pod IPs is in a private network, from which sandboxes themselves are kept.
       SANDFLEET_GATEWAY_RANGES: ${SANDFLEET_GATEWAY_RANGES:-10.0.0.0/8,100.64.0.0/10,172.16.0.0/12,192.168.0.0/16,fc00::/7}
       SANDFLEET_ALLOWED_RANGES: ${SANDFLEET_ALLOWED_RANGES:-}

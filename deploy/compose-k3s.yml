@@ -1,6 +1,4 @@
 # A cluster in a privileged container, for docker-compose.yml. See docs/how-to/run-with-compose.md.
-#
-#   docker compose -f docker-compose.yml -f deploy/compose-k3s.yml up --build
 
 x-in-k3s: &in-k3s
   volumes: ["kubeconfig:/etc/sandfleet/kubeconfig:ro"]  # In place of your own.
