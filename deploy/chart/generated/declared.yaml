@@ -2005,6 +2005,123 @@ removalPolicy:
     policyName: sandfleet-owner-removal
     validationActions:
     - Deny
+baselinePolicy:
+- apiVersion: admissionregistration.k8s.io/v1
+  metadata:
+    name: sandfleet-baseline
+  kind: ValidatingAdmissionPolicy
+  spec:
+    failurePolicy: Fail
+    matchConstraints:
+      namespaceSelector:
+        matchLabels:
+          sandfleet.io/pod-security: baseline
+      resourceRules:
+      - apiGroups:
+        - ''
+        apiVersions:
+        - v1
+        resources:
+        - pods
+        - pods/ephemeralcontainers
+        operations:
+        - CREATE
+        - UPDATE
+    matchConditions:
+    - name: new-spec
+      expression: request.operation == 'CREATE' || object.spec != oldObject.spec
+    variables:
+    - name: containers
+      expression: object.spec.containers + object.spec.?initContainers.orValue([])
+        + object.spec.?ephemeralContainers.orValue([])
+    - name: contexts
+      expression: (variables.containers + [object.spec]).filter(each, has(each.securityContext)).map(each,
+        each.securityContext)
+    - name: annotations
+      expression: object.metadata.?annotations.orValue({})
+    validations:
+    - expression: '!object.spec.?hostNetwork.orValue(false)'
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids hostNetwork
+      reason: Forbidden
+    - expression: '!object.spec.?hostPID.orValue(false)'
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids hostPID
+      reason: Forbidden
+    - expression: '!object.spec.?hostIPC.orValue(false)'
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids hostIPC
+      reason: Forbidden
+    - expression: object.spec.?volumes.orValue([]).all(volume, !has(volume.hostPath))
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids a
+        hostPath volume
+      reason: Forbidden
+    - expression: variables.containers.all(container, container.?ports.orValue([]).all(port,
+        port.?hostPort.orValue(0) == 0))
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids a
+        hostPort
+      reason: Forbidden
+    - expression: variables.containers.all(container, container.?livenessProbe.?httpGet.?host.orValue('')
+        == '' && container.?livenessProbe.?tcpSocket.?host.orValue('') == '' && container.?readinessProbe.?httpGet.?host.orValue('')
+        == '' && container.?readinessProbe.?tcpSocket.?host.orValue('') == '' && container.?startupProbe.?httpGet.?host.orValue('')
+        == '' && container.?startupProbe.?tcpSocket.?host.orValue('') == '' && container.?lifecycle.?postStart.?httpGet.?host.orValue('')
+        == '' && container.?lifecycle.?postStart.?tcpSocket.?host.orValue('') == ''
+        && container.?lifecycle.?preStop.?httpGet.?host.orValue('') == '' && container.?lifecycle.?preStop.?tcpSocket.?host.orValue('')
+        == '')
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids a
+        host in a probe or a hook
+      reason: Forbidden
+    - expression: variables.contexts.all(context, !context.?privileged.orValue(false))
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids a
+        privileged container
+      reason: Forbidden
+    - expression: variables.contexts.all(context, !context.?windowsOptions.?hostProcess.orValue(false))
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids a
+        hostProcess container
+      reason: Forbidden
+    - expression: variables.containers.all(container, container.?securityContext.?capabilities.?add.orValue([]).all(name,
+        name in ['AUDIT_WRITE', 'CHOWN', 'DAC_OVERRIDE', 'FOWNER', 'FSETID', 'KILL',
+        'MKNOD', 'NET_BIND_SERVICE', 'SETFCAP', 'SETGID', 'SETPCAP', 'SETUID', 'SYS_CHROOT']
+        || name == 'NET_ADMIN' && container.name == 'sandfleet-firewall'))
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids a
+        capability beyond the default ones
+      reason: Forbidden
+    - expression: variables.contexts.all(context, context.?procMount.orValue('Default')
+        == 'Default')
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids an
+        unmasked /proc
+      reason: Forbidden
+    - expression: variables.contexts.all(context, context.?seccompProfile.?type.orValue('')
+        != 'Unconfined')
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids an
+        unconfined seccomp profile
+      reason: Forbidden
+    - expression: variables.contexts.all(context, context.?appArmorProfile.?type.orValue('')
+        != 'Unconfined') && variables.annotations.all(key, !key.startsWith('container.apparmor.security.beta.kubernetes.io/')
+        || variables.annotations[key] != 'unconfined')
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids an
+        unconfined AppArmor profile
+      reason: Forbidden
+    - expression: variables.contexts.all(context, context.?seLinuxOptions.?user.orValue('')
+        == '' && context.?seLinuxOptions.?role.orValue('') == '' && context.?seLinuxOptions.?type.orValue('')
+        in ['', 'container_t', 'container_engine_t', 'container_init_t', 'container_kvm_t'])
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids a
+        custom SELinux user, role or type
+      reason: Forbidden
+    - expression: variables.contexts.all(context, context.?sysctls.orValue([]).all(sysctl,
+        sysctl.name in ['kernel.shm_rmid_forced', 'net.ipv4.ip_local_port_range',
+        'net.ipv4.ip_local_reserved_ports', 'net.ipv4.ip_unprivileged_port_start',
+        'net.ipv4.ping_group_range', 'net.ipv4.tcp_fin_timeout', 'net.ipv4.tcp_rmem',
+        'net.ipv4.tcp_syncookies', 'net.ipv4.tcp_wmem', 'net.ipv4.tcp_keepalive_intvl',
+        'net.ipv4.tcp_keepalive_probes', 'net.ipv4.tcp_keepalive_time']))
+      message: the namespace's label sandfleet.io/pod-security=baseline forbids an
+        unsafe sysctl
+      reason: Forbidden
+- apiVersion: admissionregistration.k8s.io/v1
+  metadata:
+    name: sandfleet-baseline
+  kind: ValidatingAdmissionPolicyBinding
+  spec:
+    policyName: sandfleet-baseline
+    validationActions:
+    - Deny
 crds:
 - sandboxes.agents.kruise.io
 - sandboxsets.agents.kruise.io

@@ -42,6 +42,8 @@ CLAIM_LABEL = "sandfleet.io/claim"
 SANDBOX_ID_LABEL = "sandfleet.io/sandbox-id"
 # On a TemplateBuild: the name of its Template object.
 BUILD_OF_LABEL = "sandfleet.io/build-of"
+# With the value baseline, on a namespace: that Pod Security level, with an exception for the firewall.
+BASELINE_LABEL = "sandfleet.io/pod-security"
 # On the pools and Secrets that the template builder makes, and removes once nothing refers to them.
 BUILT_LABEL = "sandfleet.io/for-templates"
 MANAGED_BY_LABEL = "app.kubernetes.io/managed-by"

@@ -5,6 +5,7 @@ import re
 from sandfleet.cli.codegen.schemas import as_yaml
 from sandfleet.cli.shared.rule_scopes import by_scope
 from sandfleet.kube import Json
+from sandfleet.resources.installation.baseline_policy import baseline_policy_objects
 from sandfleet.resources.installation.crds import definitions
 from sandfleet.resources.installation.removal_policy import removal_policy_objects
 from sandfleet.resources.installation.secret_policy import policy_objects
@@ -24,6 +25,7 @@ def generate() -> dict[str, str]:
         # The chart fills in the two words in capitals.
         "secretPolicy": policy_objects(load_services(), "RELEASE_NAMESPACE", ["GIVEN_SECRETS"]),
         "removalPolicy": removal_policy_objects(),
+        "baselinePolicy": baseline_policy_objects(),
         "crds": [crd["metadata"]["name"] for crd in definitions()],
     }
     return {
