@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
+from sandfleet.egress.pod import PROXY_PORT
 from sandfleet.envd import pod, tunnel
 from sandfleet.envd.identity import Identity
 from sandfleet.envd.signing import SIGNATURE_HEADER
@@ -34,7 +35,7 @@ def agent(tmp_path_factory):
 
 
 @asynccontextmanager
-async def echoing(host=HOST):
+async def echoing(host=HOST, port=0):
     async def echo(reader, writer):
         try:
             while data := await reader.read(1 << 16):
@@ -45,7 +46,7 @@ async def echoing(host=HOST):
         finally:
             writer.close()
 
-    async with await asyncio.start_server(echo, host, 0, backlog=1024) as server:
+    async with await asyncio.start_server(echo, host, port, backlog=1024) as server:
         yield server.sockets[0].getsockname()[1]
 
 
@@ -118,6 +119,14 @@ async def test_a_tunnel_leads_only_to_the_sandboxs_own_servers(agent, tmp_path):
             await on_a_node.initialise()
             query = f"port={on_loopback}&loopback=true"
             assert await status_of(on_a_node, query, await proof_for(on_a_node)) == 502
+
+
+async def test_g14_no_tunnel_leads_to_a_port_of_the_firewall(agent, tmp_path):
+    query = f"port={PROXY_PORT}"
+    with initialised_agent(tmp_path, **{pod.TRUST_DIRECTORY_VARIABLE: str(tmp_path)}) as beside_one:
+        async with echoing(port=PROXY_PORT):
+            statuses = [await status_of(each, query, await proof_for(each)) for each in (agent, beside_one)]
+    assert statuses == [101, 502]
 
 
 async def test_a_tunnel_holds_back_a_sender_until_its_peer_reads(agent):

@@ -7,11 +7,11 @@ import pytest
 from sandfleet.cli.observe.doctor import network
 from sandfleet.kube.resource import NAMESPACES, NETWORK_POLICIES, PODS
 from sandfleet.pod_keeper.canary import manifests, verdicts
-from sandfleet.resources.names import SANDBOX_CLAIMS
+from sandfleet.resources.names import POOL_AUTOSCALERS, SANDBOX_CLAIMS
 from tests.support.fleet_pools import FleetPool
 from tests.support.shards import Sharding, name_in
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import code, name_of, pod_template
+from tests.support.world import code, condition, name_of, pod_template
 
 POLICY = "sandfleet-sandboxes"
 RESTRICTED = {
@@ -28,6 +28,7 @@ async def end_probe(world, outcome, namespace=None):
         return [each for each in probes if each["status"]["phase"] == "Running"]
 
     [probe] = await eventually(running)
+    assert [each["name"] for each in probe["metadata"]["ownerReferences"]] == [POLICY]
     [container] = probe["status"]["containerStatuses"]
     ended = container | {"ready": False, "state": {"terminated": {"exitCode": 0, "message": outcome}}}
     place, status = (
@@ -41,6 +42,10 @@ async def end_probe(world, outcome, namespace=None):
 async def finding(world):
     found = network.judge(await world.status("pod-keeper"))
     return next((each for each in found if world.namespace in each.found), None)
+
+
+async def reasons(world):
+    return [condition(each).get("reason") for each in await world.warm_sandboxes()]
 
 
 async def stored_verdict(world):
@@ -104,6 +109,22 @@ async def test_g14_only_a_proof_lets_sandboxes_out_and_claimed_ones_are_left_alo
     assert await world.warm_sandboxes() == before and await world.warm_names() == warm
 
 
+async def test_g14_no_proof_lets_out_a_sandbox_in_its_nodes_network(world):
+    await world.full_pool(1, template={"spec": pod_template()["spec"] | {"hostNetwork": True}})
+
+    await world.restart("pod-keeper", open_clusters="elsewhere")
+    await end_probe(world, "enforced")
+    await eventually_equal(lambda: stored_verdict(world), True)
+
+    await world.wait_for_reason("NetworkUnconfined", saying="hostNetwork")
+    refused = await world.claim("new", createOnNoStock=True, timeoutSeconds=80)
+    assert code(refused) == "setup_failed" and "hostNetwork" in refused["error"]["message"]
+    await world.scale(2)
+    await eventually_equal(lambda: reasons(world), ["NetworkUnconfined"] * 2)
+    assert len(await world.objects(PODS)) == 1
+    await world.full_pool(2)
+
+
 @pytest.mark.system
 async def test_g14_the_canary_gets_room_in_a_full_quota_and_tests_no_policy_that_is_not_there(world):
     await world.full_pool(2)
@@ -156,3 +177,22 @@ async def test_g14_claims_pass_over_a_member_in_which_the_canary_cannot_run(flee
         refused = await fleet.claim("there", clusters=["member-1"])
         assert code(refused) == "setup_failed" and "NetworkUnverified" in refused["error"]["message"]
         assert (await fleet.claim("anywhere", createOnNoStock=True))["sandbox"]["cluster"] != "member-1"
+
+        # A pool of size 0 may grow for a claim that waits.
+        waiting = asyncio.create_task(fleet.claim("waits", createOnNoStock=False, timeoutSeconds=80))
+        await fleet.wait_for_step("waits", "waiting_for_stock", "member-1: NetworkUnverified")
+        await pool.apply(1, "member-1=1,*=0")
+        assert (await waiting)["sandbox"]["cluster"] == "hub"
+
+
+@pytest.mark.system
+async def test_g14_an_autoscaler_warms_in_a_member_what_the_hub_holds_back(fleet):
+    await fleet.restart("pod-keeper", open_clusters="member-1,member-2", agent_image="missing.invalid/image")
+    async with FleetPool(fleet) as pool:
+        await pool.apply(0)
+        target = {"apiVersion": "agents.kruise.io/v1alpha1", "kind": "SandboxSet", "name": "pool"}
+        spec = {"scaleTargetRef": target, "minReplicas": 1, "maxReplicas": 4, "demandPolicy": {}}
+        await fleet.apply(POOL_AUTOSCALERS, "PoolAutoscaler", "pool", spec=spec)
+
+        await pool.wait_for_stock(0, 1, 0)
+        await fleet.delete(POOL_AUTOSCALERS, "pool")

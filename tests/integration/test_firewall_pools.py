@@ -11,7 +11,7 @@ from sandfleet.envd.pod import TRUST_DIRECTORY_VARIABLE
 from sandfleet.gateway import dialing
 from sandfleet.gateway.address import Refusal
 from sandfleet.kube import Rejected
-from sandfleet.kube.resource import NAMESPACES, SERVICES
+from sandfleet.kube.resource import ENDPOINT_SLICES, NAMESPACES, SERVICES
 from sandfleet.messages.internal import Route
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES
 from tests.support.agents import initialised_agent
@@ -80,6 +80,26 @@ async def test_g14_a_mistake_in_the_defaults_is_refused_and_no_refill_goes_witho
     await enforce(world, "baseline")
     await world.apply_pool(1, firewall={"defaults": {"allowInternetAccess": False}})
     await world.wait_until_gone(SANDBOXES, name)
+
+
+@pytest.mark.system
+async def test_g14_the_boundary_follows_the_api_servers_address_and_the_settings(world):
+    async def blocks():
+        blocked = (await shown_firewall(world, name))["boundary"]["blocked"]
+        return [each in blocked for each in ("203.0.113.7/32", "198.51.100.0/24")]
+
+    await world.apply_pool(1, firewall={})
+    [name] = await eventually(world.warm_names)
+    assert await blocks() == [False, False]
+
+    moved = {"addressType": "IPv4", "endpoints": [{"addresses": ["203.0.113.7"]}]}
+    await world.apply(ENDPOINT_SLICES, "EndpointSlice", "kubernetes", "default", **moved)
+    try:
+        await eventually_equal(blocks, [True, False])
+    finally:
+        await world.kube.call("DELETE", f"{ENDPOINT_SLICES.path('default')}/kubernetes")
+    await world.restart("pod-keeper", blocked_ranges="198.51.100.0/24")
+    await eventually_equal(blocks, [False, True])
 
 
 async def test_g14_a_sandbox_takes_the_firewall_of_its_template_and_cannot_lose_it(world):

@@ -18,7 +18,10 @@ NOW = 1_000_000
 
 
 def policy(uid="a", **changes):
-    return {"metadata": {"uid": uid}, "spec": policy_spec(PodKeeperSettings(), "hub", []) | changes}
+    return {
+        "metadata": {"uid": uid, "namespace": "ns", "name": "ours"},
+        "spec": policy_spec(PodKeeperSettings(), "hub", []) | changes,
+    }
 
 
 async def test_g14_the_probe_passes_only_if_it_reaches_one_port_and_not_the_other():
@@ -27,7 +30,7 @@ async def test_g14_the_probe_passes_only_if_it_reaches_one_port_and_not_the_othe
             each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             each.bind((HERE, 0))
         allowed, denied, refused = (each.getsockname()[1] for each in (first, second, closed))
-        [container] = manifests.listener_pod("ns", "image", {}, {})["spec"]["containers"]
+        [container] = manifests.listener_pod(policy(), "image", {}, {})["spec"]["containers"]
         assert "$(" not in container["command"][2], "the kubelet would expand it"
         command = [
             sys.executable,

@@ -215,6 +215,16 @@ async def test_g14_the_status_names_only_a_present_pod_that_has_the_sidecar():
     assert await shown(running(pod_of(spec_with(firewall=None)))) is None
 
 
+def test_g14_a_pod_that_lacks_its_sidecar_is_never_ready():
+    def seen(pod_spec, **fields):
+        found = observe(sandbox_of(spec_with(), **fields), replace(running(pod_of(pod_spec)), ready=True))
+        return found.phase, found.reason
+
+    assert seen(spec_with()) == ("Running", "PodReady")
+    assert seen(spec_with(firewall=None), pool="pool") == ("Failed", "FirewallUnavailable")
+    assert seen(spec_with(firewall=None)) == ("Running", "FirewallUnavailable")
+
+
 def test_g14_a_warm_pod_goes_only_to_a_sandbox_that_stays_unready_until_it_has_its_rules():
     spec = spec_with(agent={})
     donor, pod = sandbox_of(spec, pod_uid="pod"), replace(running(pod_of(spec)), ready=True)

@@ -4,16 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
-from sandfleet.kube import HUB, Conflict, Denied, Forbidden, Json, Key, Kube, Rejected, WebhookFailed, clock
+from sandfleet.kube import HUB, Conflict, Forbidden, Json, Key, Kube, Rejected, clock
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import FINAL_PHASES, PODS
-from sandfleet.pod_keeper import user_namespaces
 from sandfleet.pod_keeper.canary.controller import Canary
 from sandfleet.pod_keeper.deadlines import Deadlines, Emit, next_deadline
-from sandfleet.pod_keeper.errors import Blocked, VolumeLost
+from sandfleet.pod_keeper.errors import Blocked
 from sandfleet.pod_keeper.firewall.boundary import Boundaries
-from sandfleet.pod_keeper.firewall.refusals import refused_by_admission
-from sandfleet.pod_keeper.firewall.sidecar import Sidecar
 from sandfleet.pod_keeper.firewall.status import firewall_status
 from sandfleet.pod_keeper.images import image_patch
 from sandfleet.pod_keeper.leaving_nodes import NODE_LEAVING, LeavingNodes
@@ -21,12 +18,12 @@ from sandfleet.pod_keeper.network import NetworkPolicies
 from sandfleet.pod_keeper.pauses import (
     after_loss,
     after_resume,
-    is_out_of_quota,
     must_free_pod,
     pin_patch,
     would_lose_everything,
 )
-from sandfleet.pod_keeper.pods import Pod, pod_for
+from sandfleet.pod_keeper.pod_creator import PodCreator
+from sandfleet.pod_keeper.pods import Pod
 from sandfleet.pod_keeper.runtime_refusals import RuntimeRefusals, next_check
 from sandfleet.pod_keeper.status import (
     AT_REST,
@@ -41,23 +38,14 @@ from sandfleet.pod_keeper.status import (
     status_patch,
 )
 from sandfleet.pod_keeper.status_events import event_for
-from sandfleet.pod_keeper.volumes import ensure_claims
 from sandfleet.pod_keeper.warm_pods import WarmPods
 from sandfleet.resources import names
-from sandfleet.resources.keys.agent_keys import AgentKeys
-from sandfleet.resources.sandboxes.confinement import dropped_fields, gated_fields
-from sandfleet.resources.sandboxes.firewall import FIREWALL_UNAVAILABLE
-from sandfleet.resources.sandboxes.pauses import back_to_paused
 from sandfleet.resources.sandboxes.sandbox import (
-    ON_RESUME,
     PAUSED,
     POD_CREATE_FAILED,
-    POD_REFUSED,
     START_FAILED,
-    VOLUME_LOST,
     end_reason_for,
 )
-from sandfleet.resources.sandboxes.templates import InvalidSpec, MissingTemplate, fetch_template
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.controller.reconciler import earliest
 from sandfleet.runtime.signals import Signal
@@ -74,26 +62,24 @@ class PodKeeper:
         kube: Callable[[str], Kube],
         sandboxes: Cache[KeptSandbox],
         pods: Cache[Pod],
+        creator: PodCreator,
         deadlines: Deadlines,
         leaving_nodes: LeavingNodes,
         warm_pods: WarmPods,
         network_policies: NetworkPolicies,
         canary: Canary,
-        agent_keys: AgentKeys,
-        sidecar: Sidecar,
         boundaries: Boundaries,
         emit: Emit,
     ) -> None:
         self._kube = kube
         self._sandboxes = sandboxes
         self._pods = pods
+        self._creator = creator
         self._deadlines = deadlines
         self._leaving_nodes = leaving_nodes
         self._warm_pods = warm_pods
         self._network_policies = network_policies
         self._canary = canary
-        self._agent_keys = agent_keys
-        self._sidecar = sidecar
         self._boundaries = boundaries
         self._emit = emit
         self._refusals = RuntimeRefusals(kube)
@@ -235,7 +221,7 @@ class PodKeeper:
             pod = await self._fetch_pod(sandbox)  # The cache may still hold the one from before the pause.
         if pod is None and sandbox.pod_uid is None and sandbox.pod_name is None:
             try:
-                return await self._create_pod(sandbox)
+                return await self._creator.create(sandbox)
             except Conflict:
                 pass
         if pod is None or pod.sandbox_uid != sandbox.uid or sandbox.pod_uid not in (None, pod.uid):
@@ -304,62 +290,6 @@ class PodKeeper:
             await kube.patch(PODS, namespace, name, labelled, version=pod.version)
         return pod
 
-    async def _create_pod(self, sandbox: KeptSandbox) -> Observation | None:
-        """Reads the Sandbox first: the cache holds no templates, and may not know that a Pod has run."""
-        cluster, namespace, _ = sandbox.key
-        kube = self._kube(cluster)
-        whole = await self._sandboxes.get_live_json(sandbox.key)
-        if whole is None or int(whole["metadata"]["resourceVersion"]) != sandbox.version:
-            return None
-        try:
-            await self._network_policies.ensure(kube, cluster, namespace)
-        except (Forbidden, Denied, Rejected, WebhookFailed) as error:
-            raise Blocked(POD_CREATE_FAILED, f"it needs its NetworkPolicy first: {error}") from error
-        try:
-            template = await fetch_template(kube, namespace, whole["spec"])
-            if template.firewall is not None and sandbox.firewall is None:
-                # From its SandboxTemplate. A claimer reads only the Sandbox.
-                await self._sandboxes.write(sandbox, {"spec": {"firewall": template.firewall}})
-                return None
-            if sandbox.phase != "Resuming":  # It has run as it is, and its volumes must stay within reach.
-                template.check_honoured(in_use=bool(sandbox.pool))
-            may_create = not sandbox.may_have_data or sandbox.accepts_loss_on == ON_RESUME
-            created = await ensure_claims(kube, sandbox, template, may_create=may_create)
-            if created and sandbox.may_have_data:
-                self._emit(sandbox, "volume_created", f"resumes with a new, empty {', '.join(created)}", None)
-            is_signed_for = template.agent is not None or template.firewall is not None
-            keys = (await self._agent_keys.signer()).public_keys if is_signed_for else ""
-            wanted = pod_for(sandbox, template, keys, *self._sidecar)
-            if sandbox.phase != "Resuming":
-                await _check_confinement(kube, wanted)
-            if not sandbox.may_have_data and (hold := await self._canary.hold(sandbox)):
-                return Observation(sandbox.starting_phase, *hold)
-            pod = await kube.create(PODS, wanted, strict=True)
-        except MissingTemplate as error:
-            raise Blocked("TemplateNotFound", str(error)) from error
-        except VolumeLost as error:
-            return await self._fail_resume(sandbox, VOLUME_LOST, str(error))
-        except (InvalidSpec, Rejected) as error:
-            if sandbox.phase == "Resuming":
-                return await self._fail_resume(sandbox, POD_REFUSED, str(error))
-            return Observation("Failed", "InvalidTemplate", str(error))
-        except (Forbidden, Denied, WebhookFailed) as error:
-            is_refused = isinstance(error, Forbidden) and not is_out_of_quota(error)
-            named = refused_by_admission(sandbox, str(error)) if is_refused else None
-            if sandbox.phase == "Resuming" and is_refused:
-                return await self._fail_resume(sandbox, POD_REFUSED, named or str(error))
-            raise Blocked(
-                FIREWALL_UNAVAILABLE if named else POD_CREATE_FAILED, named or str(error)
-            ) from error
-        return observe(sandbox, self._pods.apply_response(cluster, pod))
-
-    async def _fail_resume(self, sandbox: KeptSandbox, reason: str, why: str) -> Observation | None:
-        if not sandbox.handed_out:  # Its spec is its author's, so it waits for the cause to go.
-            raise Blocked(reason, why)
-        if await self._sandboxes.write(sandbox, back_to_paused(reason, why)):
-            self._emit(sandbox, "resume_failed", f"stays paused: {why}", reason)
-        return None
-
     async def _report(self, sandbox: KeptSandbox, seen: Observation | None) -> None:
         if seen is None:
             return
@@ -371,20 +301,6 @@ class PodKeeper:
             and (event := event_for(sandbox, seen))
         ):
             self._emit(sandbox, *event)
-
-
-async def _check_confinement(kube: Kube, pod: Json) -> None:
-    """Asks the API server what it would store, since it drops a field whose feature gate is off."""
-    if not gated_fields(pod["spec"]):
-        return
-    try:
-        trial = await kube.call("POST", PODS.path(pod["metadata"]["namespace"]), pod, query={"dryRun": "All"})
-    except Forbidden as error:
-        raise Forbidden(
-            user_namespaces.refused_by_admission(pod["spec"], str(error)), error.status
-        ) from error
-    if dropped := dropped_fields(pod["spec"], trial["spec"]):
-        raise Blocked(POD_CREATE_FAILED, user_namespaces.dropped(dropped))
 
 
 def _needs_new_images(sandbox: KeptSandbox, pod: Pod) -> bool:

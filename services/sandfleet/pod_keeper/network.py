@@ -18,7 +18,6 @@ from sandfleet.resources import names
 
 NAME = "sandfleet-sandboxes"
 CHECK_SECONDS = 5
-API_SERVER_SLICE = "kubernetes"
 # A policy sees the Pod's port, not the Service's, and these Pods listen on 5353.
 OPENSHIFT_RESOLVER = {"podSelector": {"matchLabels": {"dns.operator.openshift.io/daemonset-dns": "default"}}}
 
@@ -77,6 +76,11 @@ def _block(network: Network, without: Iterable[Network] = ()) -> Json:
     return {"ipBlock": {"cidr": str(network), **({"except": sorted(inside)} if inside else {})}}
 
 
+async def api_server_addresses(kube: Kube) -> list[str]:
+    found = await kube.get(ENDPOINT_SLICES, "default", resolvers.API_SERVICE) or {}
+    return [address for each in found.get("endpoints") or () for address in each["addresses"]]
+
+
 class NetworkPolicies:
     def __init__(self, settings: NetworkSettings, hub: Kube) -> None:
         self._settings = settings
@@ -110,10 +114,7 @@ class NetworkPolicies:
         present = await kube.get(NETWORK_POLICIES, namespace, NAME)
         if present and present["metadata"].get("labels", {}).get(names.MANAGED_BY_LABEL) != names.MANAGER:
             return  # Somebody's own policy stands in for ours.
-        endpoints = (await kube.get(ENDPOINT_SLICES, "default", API_SERVER_SLICE) or {}).get(
-            "endpoints"
-        ) or ()
-        api_servers = (ip for each in endpoints for ip in each["addresses"])
+        api_servers = await api_server_addresses(kube)
         hub_ranges = [] if cluster == HUB else await self._hub_ranges()
         own = resolvers.in_own_pod(self._settings.resolv_conf) if cluster == HUB else []
         resolver = own or await resolvers.in_cluster(kube)

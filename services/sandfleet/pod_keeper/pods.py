@@ -128,6 +128,7 @@ class Pod:
     restarts: dict[str, Restarts] | None = None
     """Of those containers that have had any."""
     has_firewall: bool = False
+    on_host_network: bool = False
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -159,6 +160,7 @@ class Pod:
             ),
             has_user_namespace=user_namespaces.asks_for_one(spec),
             has_firewall=any(c.get("name") == FIREWALL for c in spec.get("initContainers", ())),
+            on_host_network=bool(spec.get("hostNetwork")),
             awaits_runtime=status.get("phase") == "Pending" and is_set_up == "False",
             reason=reason,
             message=user_namespaces.named_fault(spec, message),

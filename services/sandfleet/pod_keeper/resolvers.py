@@ -9,6 +9,7 @@ from sandfleet.kube import Json, Kube
 from sandfleet.kube.resource import SERVICES
 
 DNS_SERVICE = "kube-dns"
+# The name of the API server's Service, of its EndpointSlice, and of the first ServiceCIDR.
 API_SERVICE = "kubernetes"
 # Where the Pods of a GKE cluster with Cloud DNS resolve names.
 CLOUD_DNS = "169.254.169.254"

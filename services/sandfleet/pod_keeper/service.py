@@ -13,11 +13,12 @@ from sandfleet.kube.resource import (
 from sandfleet.pod_keeper import network, resolvers
 from sandfleet.pod_keeper.canary import wiring as canary_wiring
 from sandfleet.pod_keeper.deadlines import Deadlines
-from sandfleet.pod_keeper.firewall.boundary import API_SERVER, Boundaries
+from sandfleet.pod_keeper.firewall.boundary import Boundaries
 from sandfleet.pod_keeper.firewall.sidecar import Sidecar
 from sandfleet.pod_keeper.keeper import PodKeeper
 from sandfleet.pod_keeper.leaving_nodes import LeavingNodes
 from sandfleet.pod_keeper.marker import Marker
+from sandfleet.pod_keeper.pod_creator import PodCreator
 from sandfleet.pod_keeper.pods import Pod
 from sandfleet.pod_keeper.settings import PodKeeperSettings
 from sandfleet.pod_keeper.status import KeptSandbox
@@ -51,17 +52,17 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     sidecar = Sidecar(settings.agent_image, settings.firewall_authorities)
     boundaries = Boundaries(settings, kube)
     with_firewall = sandboxes.index(lambda each: each.key.cluster if each.firewall else None)
+    creator = PodCreator(kube, sandboxes, pods, policies, canary, keys, sidecar, emit)
     keeper = PodKeeper(
         kube,
         sandboxes,
         pods,
+        creator,
         deadlines,
         leaving_nodes,
         warm_pods,
         policies,
         canary,
-        keys,
-        sidecar,
         boundaries,
         emit,
     )
@@ -135,8 +136,8 @@ SERVICE = Service(
         Rule(NETWORK_POLICIES, ("create",)),
         Rule(NETWORK_POLICIES, ("get", "patch"), names=(network.NAME,)),
         *canary_wiring.RULES,
-        Rule(ENDPOINT_SLICES, ("get",), names=(network.API_SERVER_SLICE,)),
-        Rule(SERVICE_CIDRS, ("get",), names=(API_SERVER,)),
+        Rule(ENDPOINT_SLICES, ("get",), names=(resolvers.API_SERVICE,)),
+        Rule(SERVICE_CIDRS, ("get",), names=(resolvers.API_SERVICE,)),
         Rule(SERVICES, ("get",), names=(resolvers.DNS_SERVICE, resolvers.API_SERVICE)),
     ),
     system_rights=(

@@ -8,9 +8,11 @@ from sandfleet.kube import Json
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import format_time
 from sandfleet.messages.replies import PauseMode
+from sandfleet.pod_keeper.firewall.refusals import NO_SIDECAR
 from sandfleet.pod_keeper.images import digest_without_images
 from sandfleet.pod_keeper.pods import Pod, Restarts
 from sandfleet.resources import conditions, names
+from sandfleet.resources.sandboxes.firewall import FIREWALL_UNAVAILABLE
 from sandfleet.resources.sandboxes.pauses import PauseStep
 from sandfleet.resources.sandboxes.preparation import PREPARATION_FAILED, PREPARING
 from sandfleet.resources.sandboxes.sandbox import (
@@ -135,6 +137,9 @@ def observe(sandbox: KeptSandbox, pod: Pod) -> Observation:
     if pod.phase == "Pending" and sandbox.pod_uid is None:
         return Observation(sandbox.starting_phase, pod.reason or NOT_READY, pod.message)
     phase = "Resuming" if sandbox.phase == "Resuming" else "Running"
+    if sandbox.firewall and not pod.has_firewall:  # No canary has vouched for it either.
+        is_replaceable = sandbox.pool and not sandbox.handed_out
+        return Observation("Failed" if is_replaceable else phase, FIREWALL_UNAVAILABLE, NO_SIDECAR, pod)
     if pod.applied.is_under_way(pod.container_ids) and pod.reason != START_FAILED:
         return Observation(phase, UPDATING, pod=pod)
     if pod.phase == "Running" and pod.ready and pod.ip and not pod.applied.is_under_way(pod.container_ids):

@@ -10,7 +10,14 @@ from sandfleet.kube.resource import FINAL_PHASES, NETWORK_POLICIES
 from sandfleet.pod_keeper import network
 from sandfleet.pod_keeper.canary.reports import Report, Reporter
 from sandfleet.pod_keeper.canary.run import Inconclusive, OutOfQuota, Run
-from sandfleet.pod_keeper.canary.verdicts import ANNOTATION, Findings, Hold, Verdict, flaw_of
+from sandfleet.pod_keeper.canary.verdicts import (
+    ANNOTATION,
+    Findings,
+    Hold,
+    Verdict,
+    flaw_of,
+    hold_on_host_network,
+)
 from sandfleet.pod_keeper.settings import PodKeeperSettings
 from sandfleet.pod_keeper.status import KeptSandbox, Observation
 from sandfleet.resources.sandboxes.templates import InvalidSpec, fetch_template
@@ -75,10 +82,12 @@ class Canary:
         for key in [each for each in self._namespaces if not is_ours(each)]:
             self._forget(key)
 
-    async def hold(self, sandbox: KeptSandbox) -> Hold | None:
+    async def hold(self, sandbox: KeptSandbox, *, on_host_network: bool) -> Hold | None:
         """Raises `KubeError`. Only the first call for a namespace reads anything."""
         if (key := self._key_if_reliant(sandbox)) is None:
             return None
+        if on_host_network:
+            return hold_on_host_network(key.cluster)
         namespace = self._namespaces.setdefault(key, _Namespace())
         if namespace.report is None:
             async with namespace.first_read:
@@ -96,7 +105,7 @@ class Canary:
             seen.pod
             and seen.phase not in FINAL_PHASES
             and not is_in_use
-            and (hold := await self.hold(sandbox))
+            and (hold := await self.hold(sandbox, on_host_network=seen.pod.on_host_network))
         ):
             return replace(seen, reason=hold.reason, message=hold.message)
         if (key := self._key_if_reliant(sandbox)) and key not in self._namespaces:

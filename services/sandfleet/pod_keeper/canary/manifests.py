@@ -4,6 +4,7 @@ import inspect
 
 from sandfleet.envd.pod import BUNDLE_PYTHON
 from sandfleet.kube import Json
+from sandfleet.kube.resource import NETWORK_POLICIES
 from sandfleet.pod_keeper.canary import program
 from sandfleet.resources import names
 
@@ -22,6 +23,18 @@ PROBE_LABELS = {LABEL: PROBE, names.SANDBOX_ID_LABEL: "canary"}
 SMALL = {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"cpu": "250m", "memory": "64Mi"}}
 # What a namespace may demand of every Pod, or a Pod needs to get an image and a node there.
 _INHERITED = ("imagePullSecrets", "serviceAccountName", "runtimeClassName", "tolerations")
+# A mesh would carry both ports over one of its own.
+_NO_MESH_LABELS = {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"}
+
+
+def place_under(policy: Json) -> Json:
+    """Metadata for what the tested policy owns. Amazon's plugin may skip a Pod that has no owner."""
+    meta = policy["metadata"]
+    owner = {"apiVersion": NETWORK_POLICIES.api_version, "kind": "NetworkPolicy"}
+    return {
+        "namespace": meta["namespace"],
+        "ownerReferences": [owner | {"name": meta["name"], "uid": meta["uid"]}],
+    }
 
 
 def policy_spec() -> Json:
@@ -36,23 +49,23 @@ def policy_spec() -> Json:
     }
 
 
-def listener_pod(namespace: str, image: str, sandbox: Json, resources: Json) -> Json:
-    """`sandbox` is the spec of a sandbox's Pod in that namespace."""
+def listener_pod(policy: Json, image: str, sandbox: Json, resources: Json) -> Json:
+    """`sandbox` is the spec of a sandbox's Pod in the policy's namespace."""
     container = {
         "image": image,
         "resources": resources,
         "args": [LISTENER, "$(POD_IP)", str(ALLOWED_PORT), str(DENIED_PORT)],
         "env": [{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
     }
-    return _pod(namespace, {LABEL: LISTENER}, container, sandbox)
+    return _pod(policy, {LABEL: LISTENER}, container, sandbox)
 
 
-def probe_pod(namespace: str, image: str, sandbox: Json, resources: Json, listener_ip: str) -> Json:
+def probe_pod(policy: Json, image: str, sandbox: Json, resources: Json, listener_ip: str) -> Json:
     args = [PROBE, listener_ip, str(ALLOWED_PORT), str(DENIED_PORT), str(PATIENCE_SECONDS), RESULT_PATH]
-    return _pod(namespace, PROBE_LABELS, {"image": image, "resources": resources, "args": args}, sandbox)
+    return _pod(policy, PROBE_LABELS, {"image": image, "resources": resources, "args": args}, sandbox)
 
 
-def _pod(namespace: str, labels: dict[str, str], container: Json, sandbox: Json) -> Json:
+def _pod(policy: Json, labels: dict[str, str], container: Json, sandbox: Json) -> Json:
     role = labels[LABEL]
     # It names no user, since OpenShift refuses any but those that it assigns. The image's is not root.
     restricted = {
@@ -72,9 +85,9 @@ def _pod(namespace: str, labels: dict[str, str], container: Json, sandbox: Json)
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
-            "namespace": namespace,
+            **place_under(policy),
             "generateName": f"{NAME}-{role}-",
-            "labels": labels | {names.MANAGED_BY_LABEL: names.MANAGER, "sidecar.istio.io/inject": "false"},
+            "labels": labels | {names.MANAGED_BY_LABEL: names.MANAGER} | _NO_MESH_LABELS,
             "annotations": {"linkerd.io/inject": "disabled"},
         },
         "spec": {

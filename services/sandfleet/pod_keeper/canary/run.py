@@ -68,7 +68,7 @@ class Run:
         return outcome == program.ENFORCED
 
     async def _probe(self) -> str:
-        given = (self._namespace, self.image, self.sandbox.get("spec", {}))
+        given = (self.policy, self.image, self.sandbox.get("spec", {}))
         listener = await self._create(lambda size: manifests.listener_pod(*given, size))
         address = await self._wait_for(listener, _running_at)
         probe = await self._create(lambda size: manifests.probe_pod(*given, size, address))
@@ -80,15 +80,8 @@ class Run:
         spec = manifests.policy_spec()
         present = await self.kube.get(NETWORK_POLICIES, self._namespace, manifests.NAME)
         if present is None:
-            owner = {"apiVersion": NETWORK_POLICIES.api_version, "kind": "NetworkPolicy"}
-            meta = {
-                "namespace": self._namespace,
-                "name": manifests.NAME,
-                "labels": {names.MANAGED_BY_LABEL: names.MANAGER},
-                "ownerReferences": [
-                    owner | {each: self.policy["metadata"][each] for each in ("name", "uid")}
-                ],
-            }
+            labels = {names.MANAGED_BY_LABEL: names.MANAGER}
+            meta = manifests.place_under(self.policy) | {"name": manifests.NAME, "labels": labels}
             await self.kube.create(NETWORK_POLICIES, {"metadata": meta, "spec": spec})
         elif present["spec"] != spec:
             version = int(present["metadata"]["resourceVersion"])

@@ -86,6 +86,18 @@ class Hold(NamedTuple):
     message: str = ""
 
 
+def hold_on_host_network(cluster: str) -> Hold:
+    return Hold(
+        NETWORK_UNCONFINED,
+        "no NetworkPolicy confines a Pod with hostNetwork. Take that out of the template, "
+        f"or {_accept(cluster)}",
+    )
+
+
+def _accept(cluster: str) -> str:
+    return f"accept the risk by adding {cluster} to the pod keeper's --open-clusters"
+
+
 class Findings(NamedTuple):
     """All that is known of one namespace."""
 
@@ -107,10 +119,7 @@ class Findings(NamedTuple):
     def hold(self, cluster: str, namespace: str, now: float) -> Hold | None:
         """None only while there is a recent proof."""
         where, cause = f"namespace {namespace} of cluster {cluster}", self.obstacle[:MAX_CAUSE_CHARS]
-        otherwise = (
-            "Or give the pool spec.firewall, or accept the risk "
-            f"by adding {cluster} to the pod keeper's --open-clusters"
-        )
+        otherwise = f"Or give the pool spec.firewall, or {_accept(cluster)}"
         if self.flaw:
             return Hold(NETWORK_UNCONFINED, f"{where} {self.flaw}. {otherwise}")
         if self.verdict and self.verdict.counts(now):

@@ -9,14 +9,14 @@ import structlog
 
 from sandfleet.egress.wire import Boundary
 from sandfleet.kube import Denied, Kube, KubeError, NotServed
-from sandfleet.kube.resource import ENDPOINT_SLICES, SERVICE_CIDRS, SERVICES
+from sandfleet.kube.resource import SERVICE_CIDRS, SERVICES
 from sandfleet.pod_keeper.ipv6_internet import GLOBAL, TUNNELS, ipv6_internet
+from sandfleet.pod_keeper.network import api_server_addresses
+from sandfleet.pod_keeper.resolvers import API_SERVICE
 from sandfleet.pod_keeper.settings import Network, NetworkSettings, parse_ranges
 from sandfleet.runtime.signals import KeyedLocks
 
 REFRESH_SECONDS = 10
-# The name of the API server's Service, of its EndpointSlice, and of the first ServiceCIDR.
-API_SERVER = "kubernetes"
 # Of a Service range that cannot be read. GKE's, which is public, has this length.
 ASSUMED_PREFIX = 20
 
@@ -92,15 +92,14 @@ class Boundaries:
 
     async def _read(self, cluster: str) -> Boundary:
         kube = self._kube(cluster)
-        endpoints = (await kube.get(ENDPOINT_SLICES, "default", API_SERVER) or {}).get("endpoints") or ()
-        service = await kube.get(SERVICES, "default", API_SERVER) or {}
+        service = await kube.get(SERVICES, "default", API_SERVICE) or {}
         try:
-            ranges = await kube.get(SERVICE_CIDRS, "", API_SERVER) or {}
+            ranges = await kube.get(SERVICE_CIDRS, "", API_SERVICE) or {}
         except (NotServed, Denied):  # Before Kubernetes 1.33, or in a member that has not granted it yet.
             ranges = {}
         return boundary_of(
             self._settings,
-            (address for each in endpoints for address in each["addresses"]),
+            await api_server_addresses(kube),
             service.get("spec", {}).get("clusterIPs", ()),
             ranges.get("spec", {}).get("cidrs", ()),
         )

@@ -4,12 +4,17 @@ import re
 
 from sandfleet.egress.pod import CONTAINER
 from sandfleet.kube import HUB
+from sandfleet.resources.names import BASELINE_LABEL
 from sandfleet.resources.sandboxes.firewall import CANNOT_RUN
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 
 # Pod Security and most policy engines name the container or its capability.
 _ABOUT_SIDECAR = re.compile(f"NET_ADMIN|{CONTAINER}")
 _WITHOUT = "or take spec.firewall out of the pool (for templates: the template builder's --firewall=false)"
+NO_SIDECAR = (
+    f"{CANNOT_RUN}, since its Pod lacks the container {CONTAINER}. Replace the sandbox, and see that every "
+    "pod keeper is upgraded and that no webhook removes that container"
+)
 
 
 def refused_by_admission(sandbox: Sandbox, refusal: str) -> str | None:
@@ -24,6 +29,8 @@ def refused_by_admission(sandbox: Sandbox, refusal: str) -> str | None:
             advice += (
                 f" in the hub, and annotate the PediaCluster {cluster} sandfleet.io/pod-security=privileged"
             )
+        else:
+            advice += f" {BASELINE_LABEL}=baseline"
     return f"{CANNOT_RUN}, since its Pod is refused. {advice}, {_WITHOUT}. The refusal: {refusal}"
 
 
