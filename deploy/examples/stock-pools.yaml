@@ -1,6 +1,5 @@
 # E2B's two default templates, with sudo and user="root". They need a cluster with user namespaces, and a
-# namespace at the privileged Pod Security level. Without `firewall`, baseline will do.
-# See docs/reference/stock-images.md.
+# namespace that admits the firewall. See docs/how-to/install-with-helm.md.
 apiVersion: agents.kruise.io/v1alpha1
 kind: SandboxSet
 metadata:
