@@ -1,14 +1,17 @@
 """G14's secrets in a stock pool: the server gets them, and nothing else does."""
 
+import asyncio
 import secrets
 
 import e2b as sdk
 
-from tests.e2e import node, pools, release
+from sandfleet.client.connection import connect
+from tests.e2e import node, pools
 from tests.e2e.internet.attempts import new_mark, only, shell
 from tests.e2e.internet.hosts import API
 from tests.e2e.internet.network import arrivals
 from tests.e2e.shell import run
+from tests.support.stream_contents import all_stored
 
 CLIENTS = (
     "curl -fsSL '{}'",
@@ -23,8 +26,8 @@ SEARCH = (
     " -o -type f \\( -newer /etc/hostname -o -path '/run/*' \\) -exec cat {} +; } 2> /dev/null"
     f" | grep -aoE '{KEYS}' | sort -u"
 )
-# Kubernetes' objects, NATS's streams, the snapshots and every container's log.
-STORES = ("/var/lib/etcd", "/var/lib/volumes", "/var/log/pods")
+# Kubernetes' objects, and every container's log.
+STORES = ("/var/lib/etcd", "/var/log/pods")
 
 
 def new_key():
@@ -40,6 +43,14 @@ def seen(sandbox, url, client=CLIENTS[0]):
     mark = new_mark()
     shell(sandbox, client.format(url.replace("MARK", mark)))
     return [(words[0], words[-1]) for words in (each.text.split() for each in arrivals(mark))]
+
+
+async def in_streams():
+    bus = await connect(None)
+    try:
+        return await all_stored(bus)
+    finally:
+        await bus.close()
 
 
 def test_g14_a_secret_reaches_its_host_from_any_client_and_is_nowhere_else(e2b, namespace):
@@ -69,15 +80,12 @@ def test_g14_a_secret_reaches_its_host_from_any_client_and_is_nowhere_else(e2b, 
     sandbox.files.write("note", careless)
     [child] = sandbox.fork(request_timeout=300)
     assert seen(child, "https://api.example.com/MARK") == [("api.example.com", newer)]
-    sandbox.create_snapshot(request_timeout=300)
 
-    # Each search finds the key that was handled carelessly, and no other.
+    # Each search finds the key that was handled carelessly, and no other. The child has all of a snapshot.
     assert [shell(each, SEARCH, "root") for each in (sandbox, child)] == [careless] * 2
-    assert set(run("grep", "-rahoE", "--devices=skip", KEYS, *STORES, check=False).split()) == {careless}
-    told = release.sandfleet("tail", "--since=1h", f"--owner={namespace}", "-o", "json") + str(
-        sandbox.get_info()
-    )
-    assert [key for key in (stored, literal, newer, careless) if key in told] == [careless]
+    on_disk = run("grep", "-rahoE", "--devices=skip", KEYS, *STORES, check=False)
+    for text in (on_disk, asyncio.run(in_streams()), str(sandbox.get_info())):
+        assert [key for key in (stored, literal, newer, careless) if key in text] == [careless]
 
     sdk.Secret.destroy("key")
     node.wait_for(lambda: seen(sandbox, "https://api.example.com/MARK") == [("api.example.com", "-")])

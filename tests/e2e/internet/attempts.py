@@ -40,9 +40,10 @@ def command(script, *arguments):
 
 def shell(sandbox, line, user=None):
     """In a sandbox of the E2B SDK's, or of our client's."""
-    if isinstance(sandbox, e2b.Sandbox):
-        return sandbox.commands.run(line, user=user, timeout=SECONDS).stdout.strip()
-    return sandbox.run(line, user=user).stdout.strip()
+    is_e2b = isinstance(sandbox, e2b.Sandbox)
+    done = sandbox.commands.run(line, user=user, timeout=SECONDS) if is_e2b else sandbox.run(line, user=user)
+    print(done.stderr, end="")
+    return done.stdout.strip()
 
 
 def outcomes(sandbox, attempts, mark=None):
@@ -60,12 +61,13 @@ def reaches(sandbox, attempts):
 def assert_reaches(sandbox, allowed=(), denied=()):
     """Each of `denied` is refused at once, and nothing of it arrives."""
     if denied:
-        assert outcomes(sandbox, denied, mark := new_mark()) == dict.fromkeys(denied, False)
+        found = outcomes(sandbox, denied, mark := new_mark())
+        assert found == dict.fromkeys(denied, False), found
     if allowed:
         found = outcomes(sandbox, allowed)
-        assert not {attempt: outcome for attempt, outcome in found.items() if not _got_through(outcome)}
+        assert all(map(_got_through, found.values())), found
     if denied:
-        assert arrivals(mark) == []
+        assert not arrivals(mark), arrivals(mark)
 
 
 def _got_through(outcome):

@@ -40,7 +40,9 @@ def get(connection, name):
     connection.sendall(f"GET /{MARK} HTTP/1.1\r\nHost: {name}\r\n\r\n".encode())
     response = HTTPResponse(connection)
     response.begin()
-    return response.status == 200 and response.read().decode()
+    if response.status != 200:
+        raise HTTPException(response.status, response.read())
+    return response.read().decode()
 
 
 def http(name, address=None):
@@ -78,7 +80,8 @@ def outcome(attempt):
         found = {each.__name__: each for each in (tcp, udp, http, https, resolve, dns)}[kind](*arguments)
     except ssl.SSLCertVerificationError as error:
         return str(error)
-    except (OSError, HTTPException):
+    except (OSError, HTTPException) as error:
+        print(f"{attempt}: {error!r}", file=sys.stderr)
         found = False
     # The C library waits 5 s for a name server.
     return found if found or time.monotonic() - began < 5 else "no answer"
