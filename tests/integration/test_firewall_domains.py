@@ -209,6 +209,17 @@ for name in ("alias.example.test", "six.example.test", "missing.example.test", "
     assert addresses(lab, "cached.example.test") == "NXDOMAIN"
 
 
+def test_a_port_that_has_asked_the_resolver_while_open_gets_answers_once_closed(lab):
+    def is_known(name):
+        asker.send(dns.message.make_query(name, "A").to_wire())
+        return bool(dns.message.from_wire(asker.recv(512)).answer)
+
+    with lab.pod.connect(RESOLVER, 53, UDP) as asker:
+        for chain, is_open in ((OPEN, True), (only(API), False)) * 2:
+            lab.push(chain)
+            assert (is_known(API), is_known("other.test")) == (True, is_open)
+
+
 def test_g14_an_owners_name_servers_are_asked_only_where_the_administrator_allows(lab):
     lab.push(only(API), dnsServers=[OTHER])
     assert addresses(lab, API) == [PUBLIC]

@@ -29,6 +29,9 @@ CLUSTER_RANGES = Addresses.of(("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "
 
 _SYN = "tcp flags & (syn | ack) == syn"
 _LOOPBACK = "meta oiftype loopback"
+# Conntrack keeps a port's first decision on a redirect. So the queries that go out directly are not tracked:
+# a later one from the same port would miss our name server, and one of ours could be sent back to it.
+_OUTWARD_QUERY = f"meta oiftype != loopback udp dport {DNS_PORT}"
 _DENIED = f"meta mark & {0xFFFFFFFF ^ SOURCE_MASK} == {DENIED_MARK}"
 _NEIGHBOUR_DISCOVERY = "{ nd-router-solicit, nd-neighbor-solicit, nd-neighbor-advert }"
 _TCP_OR_UDP = "meta l4proto { 6, 17 }"
@@ -71,10 +74,12 @@ def _permanent_table(layout: Layout) -> str:
         chain raw_prerouting {{
             type filter hook prerouting priority -300
             {untracked_in}
+            meta iiftype != loopback udp sport {DNS_PORT} notrack
         }}
         chain raw_output {{
             type filter hook output priority -300
             {untracked_out}
+            meta mark {OWN_MARK} {_OUTWARD_QUERY} notrack
         }}
         # Only a SYN counts: to conntrack, a late packet of a connection that it forgot starts one too.
         # And user code can forge a source address on loopback, to have the kernel answer it.
@@ -144,6 +149,9 @@ def _owned_table(layout: Layout) -> str:
             type nat hook prerouting priority -100
             {inward}
         }}
+        chain untracked {{
+            type filter hook output priority -300
+        }}
         chain layers {{ }}
         chain loopback {{
             {_SYN} tcp dport {_set(map(str, sorted(ports)))} reject with tcp reset
@@ -179,6 +187,7 @@ def chains_of(policy: Policy, layout: Layout, mark_of: Callable[[str], int]) -> 
             *(f"jump {name}" for name in layers),
             *([unproxied] if policy.has_headers else []),
         ),
+        "untracked": tuple(f"{_OUTWARD_QUERY} {match} notrack" for match in resolvers),
         "redirects": tuple(_redirects(policy, layout, mark_of(BOUNDARY))),
     }
 
@@ -193,7 +202,7 @@ def change_scripts(old: Chains, new: Chains) -> list[str]:
         if lines == old.get(name):
             continue
         commands = [f"flush chain {OWNED} {name}\n", *(f"add rule {OWNED} {name} {line}\n" for line in lines)]
-        if name in ("layers", "redirects"):
+        if name in ("layers", "redirects", "untracked"):
             swap += "".join(commands)
             continue
         for command in (f"add chain {OWNED} {name}\n", *commands):
