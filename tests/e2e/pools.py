@@ -16,13 +16,17 @@ INJECT = [{"name": "agent-runtime"}]
 CLAIM_SECONDS = 120
 
 
-def create_namespace(name, security="restricted"):
-    labels = {"pod-security.kubernetes.io/enforce": security}
+def create_namespace(name, security="restricted", labels=None):
+    labels = {"pod-security.kubernetes.io/enforce": security, **(labels or {})}
     node.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
 
 
 def allow_root(namespace):
     create_namespace(namespace, "baseline")
+
+
+def admit_firewall(namespace):
+    create_namespace(namespace, "privileged", {"sandfleet.io/pod-security": "baseline"})
 
 
 def apply_pool(namespace, image, *, name="pool", replicas=1, container=None, pod=None, **spec):
@@ -44,7 +48,7 @@ def stock_pool(namespace, name, example="stock-pools.yaml", **pod):
     text = (REPOSITORY / "deploy/examples" / example).read_text()
     text = text.replace("registry.example.com/sandfleet", "localhost").replace(":0.1.0", ":1")
     [pool] = [each for each in yaml.safe_load_all(text) if each["metadata"]["name"] == name]
-    create_namespace(namespace, "privileged" if "firewall" in pool["spec"] else "baseline")
+    (admit_firewall if "firewall" in pool["spec"] else allow_root)(namespace)
     pool["metadata"]["namespace"], pool["spec"]["replicas"] = namespace, 1
     spec = pool["spec"]["template"]["spec"]
     spec |= pod

@@ -54,7 +54,7 @@ def test_harbor_grades_tasks_with_a_dockerfile_and_with_an_image(results_of):
 
 
 def test_g14_harbor_runs_a_closed_task_one_with_a_list_of_hosts_and_one_that_it_closes(results_of, namespace):
-    pools.create_namespace(namespace, "privileged")
+    pools.admit_firewall(namespace)
     listed = ["api.example.com", "eu.files.example.com"]
 
     assert results_of("harbor", "confined") == {
