@@ -54,6 +54,7 @@ SECRETS["moved"] = SECRETS["key"].model_copy(update={"name": "moved", "reference
         ("${e2b.secrets.v2.abc}:" + seal_literal(ANN, r"\1$x"), r"h:\1$x"),
         ("", ""),
     ],
+    ids=["any case", "filled once", "randomized and sealed", "empty"],
 )
 def test_a_header_gets_its_secrets(text, value):
     check_placeholders(rules(a=text))
