@@ -4,7 +4,7 @@ import pytest
 
 from sandfleet.kube import Resource
 from sandfleet.kube.resource import INGRESSES, NAMESPACES, NODES, PODS, SECRETS, VOLUME_CLAIMS
-from sandfleet.reflector.model.origin import Origin, marked
+from sandfleet.resources.fleet.origin import Origin, marked
 from sandfleet.resources.names import OFFLOADINGS, PEDIA_CLUSTERS, SYSTEM_NAMESPACE
 from sandfleet.resources.registration.contexts import cluster_id
 from tests.support.clusters import b64

@@ -15,10 +15,10 @@ from sandfleet.reflector.model import pod_security
 from sandfleet.reflector.model.capacity import RealNode, Usage, capacity_of
 from sandfleet.reflector.model.member_options import MemberOptions
 from sandfleet.reflector.model.node_status import status_fields
-from sandfleet.reflector.model.origin import Origin, marked, origin_of
 from sandfleet.reflector.policy import Policy
 from sandfleet.resources.fleet.members import Member, parse_open_to
 from sandfleet.resources.fleet.offloading import matches_node_selector, with_suffix
+from sandfleet.resources.fleet.origin import Origin, marked, origin_of
 from sandfleet.resources.quantities import quantity, thousandths
 from sandfleet.runtime.round_robin import RoundRobin
 from tests.support.clusters import b64

@@ -23,7 +23,7 @@ def tls_context(ca: bytes | None, cert: bytes | None, key: bytes | None, insecur
         tls.verify_mode = ssl.CERT_NONE
     if cert and key:
         try:
-            _load_pair(tls, cert + b"\n" + key)
+            load_pair(tls, cert + b"\n" + key)
         except ssl.SSLError:
             raise CredentialsError(
                 "the client certificate and key must be PEM, unencrypted, and belong together"
@@ -35,7 +35,7 @@ def tls_context(ca: bytes | None, cert: bytes | None, key: bytes | None, insecur
 shared_tls_context = lru_cache(maxsize=8)(tls_context)
 
 
-def _load_pair(tls: ssl.SSLContext, pem: bytes) -> None:
+def load_pair(tls: ssl.SSLContext, pem: bytes) -> None:
     """`ssl` reads only files. Where it can, this one never reaches a disk."""
     if hasattr(os, "memfd_create"):
         with os.fdopen(os.memfd_create("pair"), "wb", buffering=0) as memory:

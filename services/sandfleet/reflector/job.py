@@ -5,8 +5,8 @@ from sandfleet.reflector.copying.pair import ObjectPair
 from sandfleet.reflector.copying.reporter import Reporter
 from sandfleet.reflector.copying.writer import Writer
 from sandfleet.reflector.model.kind_spec import KindSpec
-from sandfleet.reflector.model.origin import origin_of
 from sandfleet.reflector.state.reflector_state import ReflectorState
+from sandfleet.resources.fleet.origin import origin_of
 
 
 class Job(ObjectPair):

@@ -10,6 +10,8 @@ from prometheus_client import Counter, Gauge
 
 from sandfleet.kube.refusals import Refusal
 from sandfleet.runtime.http.proxying import PER_CONNECTION, end_to_end, header_names, unsendable
+from sandfleet.runtime.http.tunnel import offering, splice, wants_tunnel
+from sandfleet.runtime.http.upstream import Outgoing, Upstream
 from sandfleet.shard_proxy.answers import pass_on, pass_on_as_websocket
 from sandfleet.shard_proxy.callers import check_caller
 from sandfleet.shard_proxy.calls import Call, read_call, read_query, write_query
@@ -18,8 +20,6 @@ from sandfleet.shard_proxy.locks import Lock
 from sandfleet.shard_proxy.narrowing import JSON, Keeps, accepting_json, narrow
 from sandfleet.shard_proxy.replica import ProxyReplica
 from sandfleet.shard_proxy.settings import ProxySettings
-from sandfleet.shard_proxy.tunnel import tunnel, wants_tunnel
-from sandfleet.shard_proxy.upstream import Outgoing, Upstream
 
 MAX_BODY_BYTES = 3 << 20  # The API server's own limit.
 BODY_SECONDS = 60
@@ -89,7 +89,8 @@ class Handler:
             if wants_tunnel(request):
                 labels["handling"] = "upgraded"
                 credentials = await self._upstream.credentials()
-                return await tunnel(request, outgoing, credentials, self._settings.idle_seconds)
+                async with offering(request.headers["Upgrade"], outgoing, credentials) as answer:
+                    return await splice(request, answer, self._settings.idle_seconds)
             return await self._forward(request, outgoing)
 
     async def _is_of_lock(self, request: web.BaseRequest, outgoing: Outgoing, lock: Lock) -> bool:

@@ -7,6 +7,7 @@ from sandfleet.kube import Kube
 from sandfleet.messages import shards
 from sandfleet.runtime.election.shard_reporter import ShardReporter
 from sandfleet.runtime.http.hardening import public_runner
+from sandfleet.runtime.http.upstream import Upstream
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Sidecar
 from sandfleet.runtime.telemetry.health import StartError, listening
@@ -15,7 +16,6 @@ from sandfleet.shard_proxy.handler import Handler
 from sandfleet.shard_proxy.replica import ProxyReplica
 from sandfleet.shard_proxy.settings import ProxySettings
 from sandfleet.shard_proxy.state import StateDirectory
-from sandfleet.shard_proxy.upstream import Upstream
 
 DRAIN_SECONDS = 1
 POLL_SECONDS = 0.1

@@ -59,6 +59,8 @@ def offloading_rules() -> list[Json]:
     return [
         *(_rule(each.group, [each.plural], *reading, "create", "patch", "delete") for each in written),
         *(_rule(each.group, [each.plural], *reading) for each in (NODES, EVENTS)),
+        _rule(PODS.group, ["pods/log"], "get"),
+        _rule(PODS.group, ["pods/exec", "pods/attach", "pods/portforward"], "get", "create"),
     ]
 
 

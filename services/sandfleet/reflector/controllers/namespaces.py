@@ -12,12 +12,12 @@ from sandfleet.reflector.model import pod_security
 from sandfleet.reflector.model.items import Item
 from sandfleet.reflector.model.member_options import NAMES_ANNOTATION, MemberOptions, allows_name
 from sandfleet.reflector.model.offloading_status import MirrorState
-from sandfleet.reflector.model.origin import Origin, marked
 from sandfleet.reflector.model.pod_security import HubNamespace
 from sandfleet.reflector.state import member_sandboxes
 from sandfleet.reflector.state.links import NAMESPACE, held_members
 from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources.fleet.offloading import CLUSTER_LABEL, ORIGINAL_NAME_ANNOTATION, Offloading
+from sandfleet.resources.fleet.origin import Origin, marked
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.controller.reconciler import NotYet
 from sandfleet.runtime.signals import Signal

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from sandfleet.kube import HUB, Conflict, Json, Key
 from sandfleet.kube.resource import STORAGE_CLASSES, VOLUME_CLAIMS
 from sandfleet.reflector.model.items import Item
-from sandfleet.reflector.model.origin import Origin
 from sandfleet.reflector.model.placeholders import PROVISIONER, identity_of, recorded_on
 from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources import names
 from sandfleet.resources.fleet import offloading
+from sandfleet.resources.fleet.origin import Origin
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.controller.reconciler import HUB_KEY
 

@@ -8,12 +8,12 @@ import contextlib
 from sandfleet.kube import Conflict, Denied, Key, NotFound, NotServed, Resource
 from sandfleet.kube.resource import CONFIG_MAPS, ENDPOINT_SLICES, INGRESSES, PODS, SECRETS, SERVICES
 from sandfleet.reflector.model.items import Item
-from sandfleet.reflector.model.origin import origin_of
 from sandfleet.reflector.state import member_sandboxes
 from sandfleet.reflector.state.links import NAMESPACE
 from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import ORIGIN_LABEL, is_system_namespace
+from sandfleet.resources.fleet.origin import origin_of
 from sandfleet.resources.names import SANDBOX_SETS, SANDBOX_TEMPLATES
 from sandfleet.runtime.controller.reconciler import NotYet
 

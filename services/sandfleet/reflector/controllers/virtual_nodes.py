@@ -12,12 +12,12 @@ from sandfleet.reflector.model.capacity import ARCH_LABEL, Capacity, RealNode, U
 from sandfleet.reflector.model.items import Item
 from sandfleet.reflector.model.member_options import MemberOptions
 from sandfleet.reflector.model.node_status import UNREACHABLE, status_fields
-from sandfleet.reflector.model.origin import Origin, marked
 from sandfleet.reflector.state.links import NODE
 from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources import conditions
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import TAINT, node_labels, node_name
+from sandfleet.resources.fleet.origin import Origin, marked
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.signals import Signal

@@ -2,10 +2,10 @@ from sandfleet.kube import HUB, Json, Key
 from sandfleet.reflector.copying.errors import Superseded
 from sandfleet.reflector.model.items import Item
 from sandfleet.reflector.model.kind_spec import KindSpec
-from sandfleet.reflector.model.origin import Origin
 from sandfleet.reflector.state.links import Link
 from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources.fleet.offloading import node_name
+from sandfleet.resources.fleet.origin import Origin
 from sandfleet.runtime.caching.cache import Cache
 
 

@@ -10,7 +10,7 @@ from sandfleet.reflector.copying.pair import ObjectPair
 from sandfleet.reflector.copying.reporter import Reporter
 from sandfleet.reflector.fields import differing, new_object
 from sandfleet.reflector.model.items import Item
-from sandfleet.reflector.model.origin import Origin, marked, origin_of
+from sandfleet.resources.fleet.origin import Origin, marked, origin_of
 from sandfleet.runtime.caching.cache import Cache
 
 UNWATCHED_SECONDS = 5

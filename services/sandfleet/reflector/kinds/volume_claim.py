@@ -9,8 +9,8 @@ from sandfleet.reflector.job import Job
 from sandfleet.reflector.kinds.base import Kind
 from sandfleet.reflector.model import placeholders
 from sandfleet.reflector.model.items import Item
-from sandfleet.reflector.model.origin import Origin
 from sandfleet.resources.fleet.offloading import SELECTED_NODE, node_name
+from sandfleet.resources.fleet.origin import Origin
 from sandfleet.resources.names import ACCEPT_LOSS_ANNOTATION
 
 # On a claim whose copy has gone: the member that had it.

@@ -8,9 +8,9 @@ from typing import Self
 from sandfleet.kube import Json
 from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.reflector.model.items import Identity, identity
-from sandfleet.reflector.model.origin import origin_of
 from sandfleet.resources import conditions
 from sandfleet.resources.fleet.offloading import matches_node_selector
+from sandfleet.resources.fleet.origin import origin_of
 from sandfleet.resources.quantities import thousandths
 
 ARCH_LABEL = "kubernetes.io/arch"

@@ -6,8 +6,8 @@ import orjson
 
 from sandfleet.kube import Json, Key, Resource
 from sandfleet.kube.resource import SECRETS
-from sandfleet.reflector.model.origin import Origin, origin_of
 from sandfleet.reflector.model.references import Reference
+from sandfleet.resources.fleet.origin import Origin, origin_of
 from sandfleet.runtime.caching.cache import PARTIAL
 
 # A larger object is read from the API server whenever it is needed.

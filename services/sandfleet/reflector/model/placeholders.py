@@ -3,8 +3,8 @@
 from sandfleet.kube import Json
 from sandfleet.kube.resource import VOLUMES
 from sandfleet.reflector.fields import new_object
-from sandfleet.reflector.model.origin import Origin, marked
 from sandfleet.resources.fleet import offloading
+from sandfleet.resources.fleet.origin import Origin, marked
 
 PROVISIONER = "liqo.io/storage"
 # On a claim's copy: its placeholder's name and UID. A placeholder that has outlived its claim shows that the

@@ -1,4 +1,4 @@
-"""Requests to the real API server, made with the pod's own credentials."""
+"""Requests that a service passes on to an API server, with its own credentials."""
 
 import socket
 import sys
@@ -80,16 +80,20 @@ class Upstream:
             raise unreachable(credentials, error) from error
         async with answer:
             if answer.status == 401:
-                await self._renew(credentials)  # For the operator's next try, since the body is spent.
+                await self._renew(credentials)  # For the caller's next try, since the body is spent.
             yield answer
 
 
 def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """The operator's own pings end at the proxy, so a watch on a vanished server would merely look quiet."""
     opened = socket.socket(*address[:3])
+    send_probes(opened)
+    return opened
+
+
+def send_probes(opened: socket.socket) -> None:
+    """The caller's own pings may end here, so a stream from a vanished server would merely look quiet."""
     opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if sys.platform == "linux":
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_SECONDS)
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_SECONDS)
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, UNANSWERED_PROBES)
-    return opened
