@@ -12,6 +12,9 @@ from sandfleet.messages.subjects import ROUTES
 # No sandbox id has an underscore.
 ROUTES_COMPLETE = f"{ROUTES}._complete"
 WAKE_ROUND_SECONDS = 3
+LINK_REPORT_SECONDS = 1
+# A connector-server that has been silent for this long counts as gone.
+LINK_REPORT_LIFE_SECONDS = 5
 
 
 class WatchNeed(Model):
@@ -107,6 +110,26 @@ class UptimeQuestion(Model):
     """Answered by each gateway that has served for this long without a break."""
 
     seconds: float
+
+
+class ReportedLink(Model):
+    cluster: str
+    certificate: str
+    """The fingerprint of the connector's certificate."""
+
+
+class LinkReport(Model):
+    """All the links that one connector-server offers. It replaces that instance's last report.
+
+    One goes out every `LINK_REPORT_SECONDS` and after each change. The last, when the server stops, is empty.
+    """
+
+    instance: str
+    address: str = ""
+    """Where the other replicas reach its proxy port."""
+    draining: bool = False
+    links: list[ReportedLink] = Field(default_factory=list)
+    """Without those of connectors that are stopping."""
 
 
 class CacheStatus(Model):

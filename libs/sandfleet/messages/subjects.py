@@ -37,6 +37,7 @@ WAKE = f"{INTERNAL}.wake"
 GATEWAY_UPTIME = f"{INTERNAL}.gateway-uptime"
 ENDED = f"{INTERNAL}.ended"
 PORT_OPTIONS = f"{INTERNAL}.port-options"
+LINKS = f"{INTERNAL}.links"
 E2B_REPLICAS = f"{INTERNAL}.e2b"
 # Of the ids of the E2B API's claims. One that only a single replica can ask for goes on with its name.
 E2B_CLAIM_PREFIX = "e2b-"

@@ -5,10 +5,10 @@ import sys
 
 import structlog
 
-from sandfleet.runtime.settings import Settings
+from sandfleet.runtime.settings import ProcessSettings
 
 
-def log_as_json(service: str, settings: Settings) -> None:
+def log_as_json(service: str, settings: ProcessSettings) -> None:
     shared: list[structlog.typing.Processor] = [
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,

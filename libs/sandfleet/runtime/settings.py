@@ -59,14 +59,25 @@ SigningKeys = Annotated[
 ]
 
 
-class Settings(BaseSettings):
-    """The flags of every service."""
+class ProcessSettings(BaseSettings):
+    """The flags of every long-running program, with or without NATS."""
 
     model_config = SettingsConfigDict(
         env_prefix="SANDFLEET_",
         env_ignore_empty=True,
         use_attribute_docstrings=True,
     )
+
+    health_address: Address = "127.0.0.1:0"
+    """Where to serve /healthz, /readyz and /metrics. Port 0 takes a free one, which the log names."""
+    instance: str = f"{socket.gethostname()}-{secrets.token_hex(3)}"
+    """This replica's unique name. If it is the same after a restart, leadership resumes at once."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The lowest level to log: debug, info, warning or error."""
+
+
+class Settings(ProcessSettings):
+    """The flags of every service."""
 
     nats_url: SecretStr | None = None
     """NATS servers, comma-separated, with any user and password. By default $NATS_URL, else this machine."""
@@ -78,12 +89,6 @@ class Settings(BaseSettings):
     """The private key of the client certificate for NATS. By default $NATS_KEY."""
     nats_credentials_file: str | None = None
     """A file with which to log in to NATS: a .creds file or an NKey seed. By default $NATS_CREDS."""
-    health_address: Address = "127.0.0.1:0"
-    """Where to serve /healthz, /readyz and /metrics. Port 0 takes a free one, which the log names."""
-    instance: str = f"{socket.gethostname()}-{secrets.token_hex(3)}"
-    """This replica's unique name. If it is the same after a restart, leadership resumes at once."""
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """The lowest level to log: debug, info, warning or error."""
 
 
 class KubeSettings(Settings):

@@ -8,6 +8,7 @@ from typing import Self
 
 from sandfleet.kube import Json, Key
 from sandfleet.messages.labels import quoted
+from sandfleet.resources.fleet.connector import CONNECTOR_ANNOTATION
 from sandfleet.resources.schemas.sandbox_models import NAMESPACE_PATTERN
 
 OPEN_TO_ANNOTATION = "sandfleet.io/open-to"
@@ -103,6 +104,11 @@ class Member:
     def has_sandboxes(self) -> bool:
         """Also while it is being drained, so that those that are left are served."""
         return SANDBOXES_LABEL in self.labels or SANDBOXES_FINALIZER in self.finalizers
+
+    @property
+    def has_connector(self) -> bool:
+        """Whether its sandboxes are reached through a connector, and never directly."""
+        return CONNECTOR_ANNOTATION in self.annotations
 
     @property
     def takes_pools(self) -> bool:
