@@ -56,6 +56,7 @@ services:
   template-builder: {}  # Builds with steps need the snapshot keeper.
   # For a fleet.
   cluster-synchro: {enabled: false}
+  connector-server: {enabled: false, replicas: 2}
   search: {enabled: false}
   reflector: {enabled: false}
   sharder: {enabled: false}

@@ -11,7 +11,10 @@ from sandfleet.devstack.which import which
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 HOME = "sandfleet-system"
-FLEET = {name: {"enabled": True} for name in ("cluster-synchro", "search", "reflector", "sharder")}
+FLEET = {
+    name: {"enabled": True}
+    for name in ("cluster-synchro", "connector-server", "search", "reflector", "sharder")
+}
 
 
 @functools.cache

@@ -42,7 +42,7 @@ def pair(name):
         (kubeconfig(cluster={"certificate-authority-data": "aHVudGVyMg=="}), "not a PEM certificate"),
         (kubeconfig(cluster={"server": "http://127.0.0.1:1"}), "must be https://"),
         (kubeconfig(cluster={"server": "127.0.0.1:6443"}), "must be a URL"),
-        (kubeconfig(cluster={"proxy-url": f"http://me:{SECRET}@127.0.0.1:1"}), "proxy-url must be"),
+        (kubeconfig(cluster={"proxy-url": f"http://me:{SECRET}@127.0.0.1:1?"}), "proxy-url must be"),
         (kubeconfig(user={"token": f"{SECRET}\r\nX: y"}), "printable ASCII"),
         (kubeconfig(user={"token": None}), "give a token"),
         (kubeconfig(user={"client-certificate-data": "aHVudGVyMg=="}), "given together"),

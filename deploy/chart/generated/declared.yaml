@@ -3,14 +3,14 @@ services:
   claimer:
     shardedBy: ''
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -243,14 +243,14 @@ services:
   cluster-synchro:
     shardedBy: cluster
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -323,17 +323,65 @@ services:
     secretRules: []
     systemRoles:
     - sandfleet-member-secrets
-  e2b-api:
+  connector-server:
     shardedBy: ''
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
+    - kubeconfig
+    - context
+    - system_namespace
+    - watched_namespaces
+    - lease_seconds
+    - stale_seconds
+    - stream_replicas
+    - signing_keys
+    - listen
+    - proxy_listen
+    - max_links_per_member
+    - max_streams_per_member
+    - drain_seconds
+    - drain_delay_seconds
+    rules:
+      cluster:
+      - apiGroups:
+        - cluster.clusterpedia.io
+        resources:
+        - pediaclusters
+        verbs:
+        - get
+      namespaced: []
+    watcherRules:
+      cluster: []
+      namespaced: []
+    systemRules:
+    - apiGroups:
+      - ''
+      resources:
+      - secrets
+      verbs:
+      - get
+      resourceNames:
+      - sandfleet-connector-server
+    secretRules: []
+    systemRoles: []
+  e2b-api:
+    shardedBy: ''
+    settings:
     - health_address
     - instance
     - log_level
+    - nats_url
+    - nats_ca_file
+    - nats_cert_file
+    - nats_key_file
+    - nats_credentials_file
     - kubeconfig
     - context
     - system_namespace
@@ -368,14 +416,14 @@ services:
   gateway:
     shardedBy: ''
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - signing_keys
     - listen
     - max_open
@@ -397,14 +445,14 @@ services:
   pod-keeper:
     shardedBy: namespace
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -596,14 +644,14 @@ services:
   pool-autoscaler:
     shardedBy: ''
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -688,14 +736,14 @@ services:
   pool-scaler:
     shardedBy: namespace
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -783,14 +831,14 @@ services:
   reflector:
     shardedBy: namespace
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -1135,14 +1183,14 @@ services:
   route-keeper:
     shardedBy: namespace
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -1199,14 +1247,14 @@ services:
   search:
     shardedBy: ''
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -1243,14 +1291,14 @@ services:
   sharder:
     shardedBy: ''
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -1358,14 +1406,14 @@ services:
   snapshot-keeper:
     shardedBy: ''
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -1481,14 +1529,14 @@ services:
   template-builder:
     shardedBy: ''
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -1655,14 +1703,14 @@ services:
   watcher:
     shardedBy: cluster
     settings:
+    - health_address
+    - instance
+    - log_level
     - nats_url
     - nats_ca_file
     - nats_cert_file
     - nats_key_file
     - nats_credentials_file
-    - health_address
-    - instance
-    - log_level
     - kubeconfig
     - context
     - system_namespace
@@ -1849,6 +1897,7 @@ natsUsers:
   admin: PASSWORD_admin
   claimer: PASSWORD_claimer
   cluster-synchro: PASSWORD_cluster_synchro
+  connector-server: PASSWORD_connector_server
   e2b-api: PASSWORD_e2b_api
   gateway: PASSWORD_gateway
   pod-keeper: PASSWORD_pod_keeper
@@ -1910,13 +1959,13 @@ secretPolicy:
     matchConditions:
     - name: by-a-service
       expression: request.userInfo.username in ['system:serviceaccount:RELEASE_NAMESPACE:sandfleet-claimer',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-cluster-synchro', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-e2b-api',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-gateway', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pod-keeper',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-autoscaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-template-builder',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-cluster-synchro', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-connector-server',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-e2b-api', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-gateway',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pod-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-autoscaler',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-template-builder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
     validations:
     - expression: request.resource.resource != 'roles' || !has(object.rules) || object.rules
         == null || object.rules.all(rule, rule.apiGroups == [''] && rule.resources

@@ -17,6 +17,7 @@ from sandfleet.devstack.processes import ProcessTable
 from sandfleet.devstack.services import (
     CLAIMER,
     CLUSTER_SYNCHRO,
+    CONNECTOR_SERVER,
     POD_KEEPER,
     REFLECTOR,
     SNAPSHOT_KEEPER,
@@ -45,6 +46,7 @@ def launch(
     processes, has_run = ProcessTable(directory), state.has_run
     # The simulated node has no files to save, and runs no commands.
     unused = [SNAPSHOT_KEEPER, TEMPLATE_BUILDER] if chosen is None and state.node != "process" else []
+    unused += [CONNECTOR_SERVER] if chosen is None else []
     known = [name for name in service_names() if name not in unused]
     wanted = known if chosen is None else chosen
 

@@ -21,6 +21,7 @@ TEMPLATE_BUILDER = "template-builder"
 GATEWAY = "gateway"
 E2B_API = "e2b-api"
 CLUSTER_SYNCHRO = "cluster-synchro"
+CONNECTOR_SERVER = "connector-server"
 SEARCH = "search"
 REFLECTOR = "reflector"
 # The opened host ports, and other machines. Not link-local addresses, such as that of a cloud's metadata.

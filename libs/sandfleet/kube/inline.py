@@ -27,6 +27,8 @@ _REFUSED = {
     **dict.fromkeys(("as", "as-uid", "as-groups", "as-user-extra"), "impersonates"),
 }
 
+_PROXY_LOGIN = re.compile(r"(?<=://)[\w.~%-]+:[\w.~%-]+@", re.ASCII)
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Connection:
@@ -46,7 +48,7 @@ class Connection:
         if self.server.lower().startswith("http:") and not self.insecure:
             raise CredentialsError("the API server's URL must be https://, unless TLS verification is off")
         if self.proxy:
-            _check_url("proxy-url", self.proxy)
+            _check_url("proxy-url", _PROXY_LOGIN.sub("", self.proxy, count=1))
         if self.server_name and not _is_host(self.server_name):
             raise CredentialsError("tls-server-name must be a host name")
         token = (self.token or b"").strip()
