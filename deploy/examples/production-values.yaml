@@ -7,6 +7,7 @@ services:
   pool-scaler: {replicas: 6, shardingConfig: sandfleet}
   watcher: {shardingNames: [east]}
   cluster-synchro: {enabled: true, shardingNames: [east]}
+  connector-server: {enabled: true, replicas: 2}
   search: {enabled: true}
   sharder: {enabled: true}
   reflector:
