@@ -12,7 +12,7 @@ from tests.e2e.downloads import download_everything
 from tests.e2e.namespaces import fresh_state, run_isolated
 from tests.e2e.places import LOGS
 
-RUN_SECONDS = 3600
+RUN_SECONDS = 5400
 
 
 def main():
@@ -27,7 +27,7 @@ def main():
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     os.umask(0o022)
-    command = [sys.executable, "-m", "pytest", "tests/e2e", "-p", "no:cacheprovider", "-v", *for_pytest]
+    command = ["pytest", "tests/e2e", "-p", "no:cacheprovider", "-v", *for_pytest]
     if options.layers:
         command.append(f"--layers={options.layers.resolve()}")
     with fresh_state():

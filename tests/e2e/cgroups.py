@@ -24,19 +24,19 @@ class Hierarchy:
 def hierarchies():
     lines = Path("/proc/self/cgroup").read_text().splitlines()
     memberships = [line.split(":", 2)[1:] for line in lines]
-    found = []
+    found = {}  # By mount point, since one mount may cover another.
     for line in Path("/proc/self/mounts").read_text().splitlines():
         _, point, kind, options, *_ = line.split()
         if kind in ("cgroup", "cgroup2") and Path(point).parent == ROOT:
             for controllers, path in memberships:
                 if controllers.split(",")[0] in options.split(",") if kind == "cgroup" else not controllers:
-                    found.append(Hierarchy(Path(point), kind, controllers, Path(point + path)))
-    if not any("memory" in each.options.split(",") for each in found):
+                    found[point] = Hierarchy(Path(point), kind, controllers, Path(point + path))
+    if not any("memory" in each.options.split(",") for each in found.values()):
         raise StackError(
             "the node needs cgroup v1. Under v2 alone, it would have to change the controllers of a cgroup "
             "that is not its own"
         )
-    return found
+    return list(found.values())
 
 
 def create(folder):

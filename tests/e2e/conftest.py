@@ -8,11 +8,14 @@ import pytest
 from sandfleet.client import Client
 from tests.e2e import images, node, pools, registries, release
 from tests.e2e.internet import network as internet
+from tests.e2e.member import cluster as edge
+from tests.e2e.member import enrolment
 from tests.e2e.packages import serving_downloads
-from tests.e2e.places import LOGS
+from tests.e2e.places import LOGS, MEMBER_LOGS, MEMBER_STATE
 from tests.e2e.shell import step
 
-POD_LOGS = Path("/var/log/pods")
+POD_LOGS = {Path("/var/log/pods"): LOGS, MEMBER_STATE / "var/log/pods": MEMBER_LOGS}
+"""Where each kubelet writes them, and where they are kept."""
 TEST_SECONDS = 1200
 # A cluster holds one installation.
 LAST = ("test_uninstall.py", "test_docker.py")
@@ -34,22 +37,37 @@ def pytest_runtest_makereport(item, call):
     """The cluster is gone by the time that anybody reads a failure."""
     report = yield
     if report.failed and os.environ.get("SANDFLEET_E2E_ISOLATED"):
-        for kind in (("pods",), ("events", "--field-selector=type=Warning", "--sort-by=.lastTimestamp")):
-            lines = node.kubectl("get", *kind, "--all-namespaces", check=False).splitlines()
-            report.sections.append((kind[0], "\n".join(lines[-40:])))
+        for context in (node.CONTEXT, edge.NAME) if edge.is_running() else (node.CONTEXT,):
+            for kind in (("pods",), ("events", "--field-selector=type=Warning", "--sort-by=.lastTimestamp")):
+                text = node.kubectl(f"--context={context}", "get", *kind, "--all-namespaces", check=False)
+                report.sections.append((f"{kind[0]} in {context}", "\n".join(text.splitlines()[-40:])))
         _keep_pod_logs()
     return report
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """The member leaves after the last test that needs it. A fixture would keep it to the session's end."""
+    try:
+        return (yield)
+    finally:
+        users = [each for each in item.session.items if "member_cluster" in each.fixturenames]
+        if item in users[-1:] and edge.is_running():
+            try:
+                enrolment.remove()
+            finally:
+                edge.stop()
+
+
 def _keep_pod_logs():
     # Unlike a Path's glob, a walk passes over a folder that goes meanwhile.
-    files = (Path(folder, name) for folder, _, names in os.walk(POD_LOGS) for name in names)
-    for log in (file for file in files if file.suffix == ".log"):
-        name = "_".join(log.relative_to(POD_LOGS).parts)
-        try:
-            shutil.copy(log, LOGS / name)
-        except FileNotFoundError:  # Its pod has just gone.
-            continue
+    for source, destination in POD_LOGS.items():
+        files = (Path(folder, name) for folder, _, names in os.walk(source) for name in names)
+        for log in (file for file in files if file.suffix == ".log"):
+            try:
+                shutil.copy(log, destination / "_".join(log.relative_to(source).parts))
+            except FileNotFoundError:  # Its pod has just gone.
+                continue
 
 
 @pytest.fixture(scope="session")
@@ -101,6 +119,29 @@ def published(builder, cluster, aloud):
             registries.publish(builder, image, name)
 
 
+@pytest.fixture(scope="session")
+def member_cluster(builder, installed, aloud):
+    """The member, of which the hub may not know yet."""
+    with aloud(), step("Starting the member"):
+        edge.start(builder)
+    return edge.Member()
+
+
+@pytest.fixture(scope="session")
+def member(member_cluster, aloud):
+    with aloud(), step("sandfleet clusters add"):
+        enrolment.add()
+    return member_cluster
+
+
+@pytest.fixture
+def offloaded(member, namespace):
+    """A namespace at the baseline level, all of whose Pods go to the member."""
+    pools.allow_root(namespace)
+    enrolment.offload(namespace, "Remote")
+    return namespace
+
+
 @pytest.fixture
 def namespace(installed):
     """At the restricted Pod Security level. Its test also fails if a service crashes or is denied."""
@@ -111,7 +152,7 @@ def namespace(installed):
     node.kubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
     for pod in release.service_pods():
         assert not any(each["restartCount"] for each in pod["status"].get("containerStatuses", ())), pod
-    for log in LOGS.glob(f"{release.NAMESPACE}_*"):
+    for log in LOGS.rglob(f"{release.NAMESPACE}_*"):
         text = log.read_text().lower()
         for sign in ("traceback (most recent call last)", "permissions violation", "is forbidden: user"):
             assert sign not in text, f"{log.name}: {text[max(text.index(sign) - 300, 0) :][:3000]}"

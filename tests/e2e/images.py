@@ -76,7 +76,11 @@ class Images:
         return archive
 
     def load(self, name):
-        run("ctr", "--namespace=k8s.io", "images", "import", self.export(name), seconds=BUILD_SECONDS)
+        load_archive(self.export(name))
+
+
+def load_archive(archive):
+    run("ctr", "--namespace=k8s.io", "images", "import", archive, seconds=BUILD_SECONDS)
 
 
 def tag(name, other):

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from tests.e2e import cgroups
-from tests.e2e.places import STATE
+from tests.e2e.places import IN_MEMBER, STATE
 from tests.e2e.shell import run
 
-NODE_NAME = "e2e"
+NODE_NAME = "e2e-member" if IN_MEMBER else "e2e"
 NODE_IP = "10.244.0.1"
 API_IP = "10.243.0.1"
 """The API server has an address of its own, so that sandboxes can be let to the node's servers alone."""
@@ -39,6 +39,8 @@ def folder(name):
 
 
 def cover_folders():
+    if IN_MEMBER:  # Its copies of the hub's mounts would keep those of the hub's Pods in use.
+        run("umount", "-n", "--lazy", "/run", "/var/lib", "/var/log", "/var/tmp", "/etc")
     mount("-t", "tmpfs", "-o", "mode=755", "tmpfs", "/run")
     for path in ("var/lib", "var/log", "var/tmp"):
         mount("--bind", folder(path), f"/{path}")
@@ -46,7 +48,7 @@ def cover_folders():
     mount("-t", "overlay", "-o", layers, "overlay", "/etc")
     mount("--bind", "/dev/null", "/dev/kmsg")
     os.environ["TMPDIR"] = "/var/tmp"
-    folder("home")
+    os.environ["HOME"] = str(folder("home"))
 
 
 def mount_sys():
@@ -76,7 +78,7 @@ def shield_sysctls():
 
 
 def make_network():
-    """With no default route."""
+    """It adds no default route."""
     run("ip", "link", "set", "lo", "up")
     # With an address of its own, or it takes a pod's and changes it as pods go.
     run("ip", "link", "add", BRIDGE, "address", "02:00:0a:f4:00:01", "type", "bridge")

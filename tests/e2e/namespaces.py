@@ -16,7 +16,7 @@ from tests.e2e.downloads import tools_environment
 from tests.e2e.places import CACHE, LOGS, REPOSITORY, STATE
 
 CGROUP_LIST = STATE / "cgroups.json"
-KINDS = ("net", "mount", "pid", "uts", "ipc", "cgroup")
+KINDS = ("mount", "pid", "uts", "ipc", "cgroup")
 # The namespaces put other folders over these.
 COVERED = ("/run", "/var/lib", "/var/log", "/var/tmp")
 
@@ -36,25 +36,30 @@ def fresh_state():
             _sweep()
 
 
+def isolating(module, *arguments, new_network=True):
+    """The command that runs a Python module in new namespaces, which end with whoever started it."""
+    kinds = (*KINDS, "net") if new_network else KINDS
+    return [
+        *("setpriv", "--pdeathsig", "KILL"),
+        *("unshare", *(f"--{kind}" for kind in kinds), "--fork", "--kill-child", "--mount-proc"),
+        *("catatonit", "--", sys.executable, "-m", "tests.e2e.isolate"),
+        *(sys.executable, "-m", module, *map(str, arguments)),
+    ]
+
+
 def run_isolated(command, seconds):
-    """Its exit code. When it ends, or we do, so does PID 1 and with that every process of the node."""
+    """The exit code of a module and its arguments. When it ends, or we do, so does every process inside."""
     folders = [each.current / f"sandfleet-e2e-{os.getpid()}" for each in cgroups.hierarchies()]
     CGROUP_LIST.write_text(json.dumps(list(map(str, folders))))
     for folder in folders:
         cgroups.create(folder)
     env = tools_environment() | {
-        "HOME": str(STATE / "home"),
         "LANG": "C.UTF-8",
         "SANDFLEET_CACHE_DIR": str(cache_directory()),
         "PYTHONDONTWRITEBYTECODE": "1",
     }
-    launch = [
-        *("setpriv", "--pdeathsig", "KILL"),
-        *("unshare", *(f"--{kind}" for kind in KINDS), "--fork", "--kill-child", "--mount-proc"),
-        *("catatonit", "--", sys.executable, "-m", "tests.e2e.isolate", *command),
-    ]
     with subprocess.Popen(
-        launch,
+        isolating(*command),
         env=env,
         cwd=REPOSITORY,
         stdin=subprocess.DEVNULL,

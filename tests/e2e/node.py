@@ -1,4 +1,7 @@
-"""A one-node cluster with a real kubelet and containerd. It runs until its namespaces end."""
+"""A one-node cluster with a real kubelet and containerd. It runs until its namespaces end.
+
+The tests start the hub with it. The member is started by a process in the member's own namespaces.
+"""
 
 import json
 import os
@@ -22,9 +25,11 @@ from tests.e2e.places import KUBECONFIG, LOGS, STATE, TOOLS
 from tests.e2e.shell import run
 
 CONFIG = STATE / "config"
-CERTIFICATE, KEY = CONFIG / "cluster.crt", CONFIG / "cluster.key"
+CERTIFICATE, CLIENT_AUTHORITY = CONFIG / "cluster.crt", CONFIG / "clients.crt"
 REGISTRY_HOSTS = CONFIG / "registries"
 PAUSE_IMAGE = "localhost/pause:1"
+CONTEXT = "e2e"
+API_PORT = 6443
 POLL_SECONDS = 0.2
 VOLUMES = 60
 OLD_RUNC = "old-runc"
@@ -33,7 +38,9 @@ OLD_RUNC = "old-runc"
 _daemons = {}
 
 
-def start(program, *arguments, label=None):
+def start(program, *arguments, label=None, variables=None, **options):
+    """Options are those of `subprocess.Popen`."""
+    tables = {"XTABLES_LIBDIR": str(next(TOOLS.glob("usr/lib/*/xtables")))}
     name = label or program
     with (LOGS / f"{name}.log").open("ab") as log:
         _daemons[name] = subprocess.Popen(
@@ -41,17 +48,28 @@ def start(program, *arguments, label=None):
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=os.environ | {"XTABLES_LIBDIR": str(next(TOOLS.glob("usr/lib/*/xtables")))},
+            env=os.environ | tables | (variables or {}),
+            **options,
         )
+
+
+def stop(name):
+    daemon = _daemons.pop(name)
+    daemon.kill()
+    daemon.wait()
+
+
+def check_daemons():
+    for name, daemon in _daemons.items():
+        if daemon.poll() is not None:
+            raise StackError.with_log(f"{name} has ended", LOGS / f"{name}.log")
 
 
 def wait_for(probe, seconds=120):
     """Its first true value. A failure counts as false, unless a daemon has ended."""
     deadline = time.monotonic() + seconds
     while True:
-        for name, daemon in _daemons.items():
-            if daemon.poll() is not None:
-                raise StackError.with_log(f"{name} has ended", LOGS / f"{name}.log")
+        check_daemons()
         try:
             value = probe()
             assert value, f"still {value!r} after {seconds} s"
@@ -72,8 +90,8 @@ def get(*arguments):
     return found.get("items", found)
 
 
-def apply(*objects):
-    kubectl("apply", "-f", "-", input=yaml.safe_dump_all(objects))
+def apply(*objects, context=CONTEXT):
+    kubectl(f"--context={context}", "apply", "-f", "-", input=yaml.safe_dump_all(objects))
 
 
 def start_runtime():
@@ -132,9 +150,7 @@ def without_feature(gate):
     name, *arguments = _daemons["kube-apiserver"].args
 
     def restart(*more):
-        old = _daemons.pop(name)
-        old.kill()
-        old.wait()
+        stop(name)
         start(name, *arguments, *more)
         wait_for(lambda: kubectl("get", "--raw=/readyz"))
 
@@ -157,9 +173,7 @@ def suspended(daemon):
 @contextmanager
 def without_enforcer():
     """As under a network plugin that ignores NetworkPolicy."""
-    daemon = _daemons.pop("enforcer")
-    daemon.kill()
-    daemon.wait()
+    stop("enforcer")
     run("nft", f"delete table {enforcer.TABLE}")
     try:
         yield
@@ -184,12 +198,9 @@ def _write(name, text):
 def _start_control_plane():
     token, account_key = secrets.token_hex(16), CONFIG / "accounts.key"
     names = f"IP:127.0.0.1,IP:{API_IP},IP:10.96.0.1,DNS:kubernetes.default.svc"
-    run(
-        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", "/CN=e2e"),
-        *("-addext", f"subjectAltName={names}", "-keyout", KEY, "-out", CERTIFICATE),
-    )
+    _, key = _issue(CERTIFICATE.stem, f"/CN={NODE_NAME}", "-addext", f"subjectAltName={names}")
     run("openssl", "ecparam", "-name", "prime256v1", "-genkey", "-noout", "-out", account_key)
-    write_kubeconfig(KUBECONFIG, {"e2e": Context(f"https://{API_IP}:6443", CERTIFICATE, token)})
+    write_kubeconfig(KUBECONFIG, {CONTEXT: Context(f"https://{API_IP}:{API_PORT}", CERTIFICATE, token)})
     os.environ["KUBECONFIG"] = str(KUBECONFIG)
     etcd = "http://127.0.0.1:2379"
     start(
@@ -200,12 +211,12 @@ def _start_control_plane():
         "kube-apiserver",
         *(f"--etcd-servers={etcd}", "--authorization-mode=RBAC"),
         *(f"--advertise-address={API_IP}", f"--bind-address={API_IP}"),
-        *(f"--tls-cert-file={CERTIFICATE}", f"--tls-private-key-file={KEY}"),
-        *(f"--kubelet-client-certificate={CERTIFICATE}", f"--kubelet-client-key={KEY}"),
+        *(f"--tls-cert-file={CERTIFICATE}", f"--tls-private-key-file={key}"),
         f"--token-auth-file={_write('tokens.csv', f'{token},admin,admin,system:masters')}",
         "--service-account-issuer=https://kubernetes.default.svc",
         *(f"--service-account-key-file={account_key}", f"--service-account-signing-key-file={account_key}"),
-        *(f"--service-cluster-ip-range={SERVICE_RANGE}", "--kubelet-preferred-address-types=InternalIP"),
+        f"--service-cluster-ip-range={SERVICE_RANGE}",
+        *_kubelet_flags(),
         *_aggregation_flags(),
     )
     wait_for(lambda: kubectl("get", "--raw=/readyz"))
@@ -218,13 +229,34 @@ def _start_control_plane():
     )
 
 
+def _issue(name, subject, *options):
+    """A certificate and its key. It is self-signed, unless the options name an authority."""
+    certificate, key = CONFIG / f"{name}.crt", CONFIG / f"{name}.key"
+    run(
+        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", subject),
+        *(*options, "-keyout", key, "-out", certificate),
+    )
+    return certificate, key
+
+
+def _kubelet_flags():
+    """As kubeadm has them, for logs and exec."""
+    _, signing_key = _issue(CLIENT_AUTHORITY.stem, "/CN=clients")
+    certificate, key = _issue(
+        *("kubelet-client", "/O=system:masters/CN=kube-apiserver-kubelet-client"),
+        *("-CA", CLIENT_AUTHORITY, "-CAkey", signing_key),
+        *("-addext", "basicConstraints=CA:FALSE", "-addext", "extendedKeyUsage=clientAuth"),
+    )
+    return [
+        *(f"--kubelet-client-certificate={certificate}", f"--kubelet-client-key={key}"),
+        f"--client-ca-file={CLIENT_AUTHORITY}",
+        "--kubelet-preferred-address-types=InternalIP,ExternalIP,Hostname",
+    ]
+
+
 def _aggregation_flags():
     """As every real cluster has them, for APIServices."""
-    certificate, key = CONFIG / "front-proxy.crt", CONFIG / "front-proxy.key"
-    run(
-        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"),
-        *("-subj", "/CN=front-proxy", "-keyout", key, "-out", certificate),
-    )
+    certificate, key = _issue("front-proxy", "/CN=front-proxy")
     return [
         *(f"--proxy-client-cert-file={certificate}", f"--proxy-client-key-file={key}"),
         *(f"--requestheader-client-ca-file={certificate}", "--requestheader-allowed-names=front-proxy"),
@@ -245,7 +277,7 @@ def _start_node():
         "clusterDNS": [NODE_IP],
         "clusterDomain": "cluster.local",
         "volumePluginDir": "/var/lib/flex",
-        "authentication": {"webhook": {"enabled": False}, "x509": {"clientCAFile": str(CERTIFICATE)}},
+        "authentication": {"webhook": {"enabled": False}, "x509": {"clientCAFile": str(CLIENT_AUTHORITY)}},
         "authorization": {"mode": "AlwaysAllow"},
         "evictionHard": {"memory.available": "100Mi"},
         "imageGCHighThresholdPercent": 100,  # A collected image cannot be pulled again.
@@ -258,6 +290,7 @@ def _start_node():
         "clientConnection": {"kubeconfig": str(KUBECONFIG)},
         "mode": "nftables",
         "clusterCIDR": POD_RANGE,
+        "nodePortAddresses": ["0.0.0.0/0"],  # The member knows the hub by another address than the node's.
         "oomScoreAdj": 0,
         "conntrack": {"maxPerCore": 0},  # The table's size is host-wide.
     }
@@ -266,7 +299,7 @@ def _start_node():
             bind {NODE_IP}
             errors
             kubernetes cluster.local {{
-                kubeconfig {KUBECONFIG} e2e
+                kubeconfig {KUBECONFIG} {CONTEXT}
             }}
             forward . {NAME_SERVER}
         }}

@@ -1,5 +1,6 @@
 """Where things are, outside the namespaces and in them."""
 
+import os
 from pathlib import Path
 
 from sandfleet.devstack.programs import cache_directory
@@ -16,8 +17,14 @@ NODE_JS = CACHE / "nodejs"
 OFFLINE = CACHE / "offline"
 """The packages and wheels that builds and sandboxes install, since the namespaces have no way out."""
 
-STATE = CACHE / "run"
+RUN = CACHE / "run"
 """All that a run writes. It is removed at the end."""
-BIN = STATE / "bin"
-LOGS = STATE / "logs"
+BIN = RUN / "bin"
+MEMBER_STATE, MEMBER_LOGS = RUN / "member", RUN / "logs/member"
+MEMBER_IMAGES, MEMBER_READY = MEMBER_STATE / "images", MEMBER_STATE / "ready"
+
+MEMBER_VARIABLE = "SANDFLEET_E2E_MEMBER"
+IN_MEMBER = MEMBER_VARIABLE in os.environ
+"""Whether this process is in the member's namespaces. The places below are those of its own cluster."""
+STATE, LOGS = (MEMBER_STATE, MEMBER_LOGS) if IN_MEMBER else (RUN, RUN / "logs")
 KUBECONFIG = STATE / "kubeconfig"
