@@ -224,6 +224,22 @@ spec:
                 type: string
                 description: The revision of the credentials, if they are usable.
                   A change makes services read them again.
+              connector:
+                properties:
+                  links:
+                    description: How many links its connectors have to the hub's connector-servers.
+                    type: integer
+                  certificates:
+                    description: The fingerprints of the certificates with which those
+                      were made.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - links
+                - certificates
+                type: object
+                description: Set if the member has a connector.
               conditions:
                 items:
                   properties:

@@ -166,7 +166,9 @@ async def test_on_a_cluster_only_loopback_is_reached_through_the_tunnel(tmp_path
     monkeypatch.setattr(dialing, "has_own_address", lambda _: True)
 
     async def dialed(port, loopback):
-        found = await dialing.Dialer(keys, None).dial(dialing.Destination(route, port, loopback=loopback))
+        found = await dialing.Dialer(keys, None, None).dial(
+            dialing.Destination(route, port, loopback=loopback)
+        )
         with found.connection:
             return found.connection.getpeername()[1], found.on_loopback
 
@@ -193,7 +195,7 @@ async def test_a_pod_on_the_machines_network_leads_to_no_server_on_all_addresses
             monkeypatch.setattr(dialing, "AGENT_PORT", agent.port)
             async with agent.connect() as connection:
                 await connection.init(SIGNER, INIT | {"accessToken": keys.token("box", "k1")})
-        dial = dialing.Dialer(keys, None).dial
+        dial = dialing.Dialer(keys, None, None).dial
         (
             await dial(dialing.Destination(route, await stack.enter_async_context(echoing())))
         ).connection.close()

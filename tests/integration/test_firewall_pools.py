@@ -154,4 +154,4 @@ async def test_commands_get_the_trust_variables_and_nothing_leads_to_the_firewal
     route = Route(id="box", state="running", ip="127.0.0.1", firewall=True)
     for port in pod.PORTS:
         with pytest.raises(Refusal, match="firewall"):
-            await dialing.Dialer(None, None).dial(dialing.Destination(route, port))
+            await dialing.Dialer(None, None, None).dial(dialing.Destination(route, port))

@@ -43,6 +43,7 @@ from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.sandboxes.sandbox import START_FAILED
 from sandfleet.resources.sandboxes.templates import Template
 from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
 from tests.support.objects import NOW, sandbox_object
 
 KEYS = Keyring("k1:" + "x" * 32)
@@ -276,7 +277,10 @@ class Claimer:
         servers.recent_releases.append(recent)
         new = NewSource(lambda _: servers, cache, pools, clusters, owners, quota, FairRateLimiter(2))
         secrets = SecretHeaders(None, None, KEYS, None)
-        demand, pusher = DemandMeter(None), Pusher(index, Sources(secrets, None), None)
+        demand, pusher = (
+            DemandMeter(None),
+            Pusher(index, Sources(secrets, None), None, PodDialer(None, lambda _: True)),
+        )
         runner = ClaimRunner(
             index,
             clusters,

@@ -15,6 +15,7 @@ from sandfleet.claimer.model.request import SubmittedClaim
 from sandfleet.claimer.network import denials, pusher
 from sandfleet.claimer.network.configuration import SANDBOX_VERSION, Layers, policy_stamp
 from sandfleet.claimer.network.keeper import VERIFY_SECONDS, FirewallKeeper
+from sandfleet.egress import caller
 from sandfleet.egress.caller import FirewallError, FirewallRefused
 from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.messages.errors import SandfleetError
@@ -68,7 +69,7 @@ class Fleet:
         self.claimers = [self.new_claimer() for _ in range(3)]
 
     @contextlib.asynccontextmanager
-    async def connect(self, _, uid):
+    async def connect(self, _, uid, dial):
         async def push(_, body):
             is_taken, connection.status = await call(partial(self.firewalls[uid].take, body))
             return is_taken
@@ -175,7 +176,7 @@ def run(monkeypatch, seed, scenario, fault_rate):
     async def main():
         random.seed(seed)
         fleet = Fleet(random.Random(seed), fault_rate)
-        monkeypatch.setattr(pusher, "connect", fleet.connect)
+        monkeypatch.setattr(caller, "connect", fleet.connect)
         return await scenario(fleet)
 
     with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
@@ -222,12 +223,12 @@ def test_a_claimer_that_has_yet_to_hear_of_a_deletion_cannot_bring_the_policy_ba
 def test_a_firewall_that_stays_out_of_reach_is_tried_ever_less_often(monkeypatch):
     tries = []
 
-    def refuse(_, uid):
+    def refuse(_, uid, dial):
         tries.append((now(), uid))
         raise FirewallError("nothing listens")
 
     async def scenario(fleet):
-        monkeypatch.setattr(pusher, "connect", refuse)
+        monkeypatch.setattr(caller, "connect", refuse)
         await asyncio.sleep(900)
         recent = sum(at > now() - 300 for at, _ in tries)
         return recent / len(fleet.claimers) / len(fleet.firewalls)
@@ -247,7 +248,7 @@ def test_sandboxes_that_are_denied_all_the_time_cost_a_bounded_rate_and_starve_n
         return SimpleNamespace(id=name, firewall_pod=name, holder=True, handed_out=True, about=about)
 
     async def scenario(_):
-        reader = denials.Denials(None, None, asyncio.create_task, now)
+        reader = denials.Denials(None, None, None, asyncio.create_task, now)
         reader.read = read
         for each in (*(sandbox(f"noisy-{n}", "alice") for n in range(1000)), sandbox("other", "bob")):
             reader.on_sandbox_change(None, each)
@@ -289,10 +290,10 @@ def test_a_warm_claim_stays_one_write_and_pushes_only_what_changes(monkeypatch, 
 
 def test_g14_a_claim_gives_up_a_sandbox_whose_firewall_does_not_answer(monkeypatch):
     async def scenario(fleet):
-        def refuse(*_):
+        def refuse(*_, dial):
             raise FirewallError("nothing listens")
 
-        monkeypatch.setattr(pusher, "connect", refuse)
+        monkeypatch.setattr(caller, "connect", refuse)
         return await fleet.claim("job", network={"allowInternetAccess": False}), len(fleet.servers.objects)
 
     result, left = run(monkeypatch, 0, scenario, 0)

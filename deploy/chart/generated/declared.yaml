@@ -19,6 +19,7 @@ services:
     - stale_seconds
     - stream_replicas
     - signing_keys
+    - connector_server
     - gateway_url
     - domain
     - lock_concurrency
@@ -425,6 +426,7 @@ services:
     - nats_key_file
     - nats_credentials_file
     - signing_keys
+    - connector_server
     - listen
     - max_open
     - max_open_per_sandbox
@@ -1422,6 +1424,7 @@ services:
     - stale_seconds
     - stream_replicas
     - signing_keys
+    - connector_server
     - snapshot_store
     - default_retention
     - default_max_snapshots

@@ -14,6 +14,7 @@ import orjson
 from sandfleet.egress import wire
 from sandfleet.egress.encryption import encrypt
 from sandfleet.egress.pod import CONTROL_PORT
+from sandfleet.envd.dial import Dial
 from sandfleet.envd.signing import SIGNATURE_HEADER, Signer
 
 CALL_SECONDS = 5
@@ -31,11 +32,14 @@ class FirewallRefused(FirewallError):
 
 @asynccontextmanager
 async def connect(
-    host: str, pod_uid: str, *, port: int = CONTROL_PORT
+    host: str, pod_uid: str, *, port: int = CONTROL_PORT, dial: Dial | None = None
 ) -> AsyncIterator["FirewallConnection"]:
     """Enters once the firewall there has reported `pod_uid`. Another Pod may have the address by now."""
     async with _reaching(CALL_SECONDS):
-        reader, writer = await asyncio.open_connection(host, port)
+        if dial:
+            reader, writer = await asyncio.open_connection(sock=await dial(host, port))
+        else:
+            reader, writer = await asyncio.open_connection(host, port)
     try:
         firewall = FirewallConnection(reader, writer, pod_uid)
         await firewall.read_status()

@@ -9,9 +9,11 @@ from urllib.parse import unquote
 
 import aiohttp
 import orjson
+from aiohttp.client_proto import ResponseHandler
 from yarl import URL
 
 from sandfleet.envd import frames, pauses, preparation, snapshots, waking
+from sandfleet.envd.dial import Dial
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, Identity
 from sandfleet.envd.messages import MOUNT_SECONDS, Init, Metric, Mount
 from sandfleet.envd.pod import AGENT_PORT
@@ -60,7 +62,9 @@ class ContainerRestarted(AgentRefused):
 
 
 @asynccontextmanager
-async def connect(host: str, pod_uid: str, *, port: int = AGENT_PORT) -> AsyncIterator["AgentConnection"]:
+async def connect(
+    host: str, pod_uid: str, *, port: int = AGENT_PORT, dial: Dial | None = None
+) -> AsyncIterator["AgentConnection"]:
     """Enters once the agent there has reported `pod_uid`.
 
     async with connect(ip, pod_uid) as agent:
@@ -69,7 +73,7 @@ async def connect(host: str, pod_uid: str, *, port: int = AGENT_PORT) -> AsyncIt
     """
     async with aiohttp.ClientSession(
         URL.build(scheme="http", host=host, port=port),
-        connector=aiohttp.TCPConnector(limit=1),
+        connector=_Dialing(dial, host, port) if dial else aiohttp.TCPConnector(limit=1),
         trace_configs=[_refuse_second_connection()],
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
@@ -242,6 +246,19 @@ class AgentConnection:
         body = orjson.dumps(message)
         headers = {SIGNATURE_HEADER: signer.sign(path, self.identity.pod_uid, body)}
         return await _call(self._session, "POST", path, seconds, data=body, headers=headers)
+
+
+class _Dialing(aiohttp.BaseConnector):
+    def __init__(self, dial: Dial, host: str, port: int) -> None:
+        super().__init__(limit=1)
+        self._dial, self._address = dial, (host, port)
+
+    async def _create_connection(self, *_: Any, **__: Any) -> ResponseHandler:
+        try:
+            connection = await self._dial(*self._address)
+        except OSError as error:
+            raise AgentUnavailable(f"cannot reach the agent: {error}") from None
+        return (await asyncio.get_running_loop().create_connection(self._factory, sock=connection))[1]
 
 
 def _refuse_second_connection() -> aiohttp.TraceConfig:

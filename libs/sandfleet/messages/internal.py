@@ -57,6 +57,8 @@ class Route(Model):
     namespace: str = ""
     name: str = ""
     ip: str | None = None
+    connector: bool | None = None
+    """Whether that address holds only inside its cluster, which is reached through a connector."""
     pod_uid: str | None = None
     owner: str | None = None
     complete_for: str | None = None

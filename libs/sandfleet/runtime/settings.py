@@ -57,6 +57,10 @@ SigningKeys = Annotated[
     AfterValidator(_signing_keys),
     Field(description="id:secret pairs, comma-separated, the same for every service. The first signs."),
 ]
+ConnectorServer = Annotated[
+    RemoteAddress | None,
+    Field(description="The connector-server's --proxy-listen, as HOST:PORT, for members with a connector."),
+]
 
 
 class ProcessSettings(BaseSettings):

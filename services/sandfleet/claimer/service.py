@@ -97,5 +97,6 @@ SERVICE = Service(
         subjects.INIT,
         subjects.WAKE,
         build_news.SUBJECT,
+        subjects.LINKS,
     ),
 )

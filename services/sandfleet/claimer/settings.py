@@ -4,7 +4,7 @@ from pydantic import Field, field_validator
 
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_REQUEST_BYTES
 from sandfleet.resources.schemas.sandbox_models import NAMESPACE_PATTERN
-from sandfleet.runtime.settings import Domain, KubeSettings, SigningKeys
+from sandfleet.runtime.settings import ConnectorServer, Domain, KubeSettings, SigningKeys
 
 MAX_QUEUED_BYTES = MAX_REQUEST_BYTES + 4096  # with its headers
 STORED_OVERHEAD_BYTES = 256
@@ -13,6 +13,7 @@ WAYS_INTO_QUEUE = 3  # claims.submit, claims.release and api.claim
 
 class ClaimerSettings(KubeSettings):
     signing_keys: SigningKeys
+    connector_server: ConnectorServer = None
     gateway_url: str = Field(default="http://127.0.0.1:8080", pattern=r"^https?://\S+$")
     """The gateway as callers reach it. Each sandbox's url starts with this."""
     domain: Domain | None = None

@@ -98,8 +98,10 @@ from sandfleet.resources.sandboxes.announcement import Announcement
 from sandfleet.resources.sandboxes.nodes import Node
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.resources.templates.objects import BuildSummary
+from sandfleet.runtime.clusters.link_watch import LinkWatch
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes import availability
+from sandfleet.runtime.sandboxes.pod_dialer import Connectors, PodDialer
 
 WORKERS = 4
 # A SandboxClaim's reconcile lasts for as long as its claims wait, which may be minutes.
@@ -120,8 +122,9 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     owners = Owners(settings, runtime.cache(SANDBOX_OWNERS, Declared.read, where=HUB.__eq__))
     pool_objects = runtime.cache(SANDBOX_SETS, Pool.read, serve_stale_members=True)
     index = SandboxIndex(sandboxes, spawn)
+    links = LinkWatch(bus)
     clusters = ClusterSelection(
-        connections, runtime.hosts, runtime.loaded, runtime.wait_until, events, sandboxes
+        connections, runtime.hosts, links, runtime.loaded, runtime.wait_until, events, sandboxes
     )
     pools = Pools(kube, runtime.can_write, settings.hub_namespaces, pool_objects, index, clusters)
     builds = runtime.cache(TEMPLATE_BUILDS, BuildSummary.read, where=HUB.__eq__, optional=True)
@@ -141,12 +144,13 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     )
     signer = AgentKeys(kube(HUB), settings.system_namespace)
     secrets = NamespacedSecrets(kube(HUB), runtime.service.name, settings.system_namespace)
-    agents = AgentInitializer(kube, settings.system_namespace, keys, pools, signer, secrets)
+    dialer = PodDialer(Connectors(settings.connector_server, keys), runtime.hosts.is_direct)
+    agents = AgentInitializer(kube, settings.system_namespace, keys, pools, signer, secrets, dialer)
     snapshots = Snapshots(kube(HUB), bus, checkpoints, spawn, now)
-    preparer = Preparer(index, writer, pools, snapshots, signer, events, spawn)
+    preparer = Preparer(index, writer, pools, snapshots, signer, dialer, clusters.lacks_link, events, spawn)
     owner_secrets = secrets_wiring.start_secrets(runtime, owners, keys)
     headers = owner_secrets.headers
-    firewalls = start_firewalls(runtime, index, pools, signer, owner_secrets)
+    firewalls = start_firewalls(runtime, index, pools, signer, dialer, owner_secrets)
     pusher = firewalls.pusher
 
     # Allocation.
@@ -194,7 +198,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     )
     network = NetworkOperations(lifecycle, pusher, firewalls.denials, headers)
     wakes = Wakes(bus, spawn, index, lifecycle, now)
-    idle_timer = IdleTimer(bus, sandboxes, keys, owners, writer, events, now)
+    idle_timer = IdleTimer(bus, sandboxes, keys, dialer, owners, writer, events, now)
     saving = SnapshotOperations(queries.get, index, owners, snapshots)
     forks = Forks(saving, snapshots, claims, releases, finder, presenter, agents, nats_clock, spawn, now)
     announced = runtime.cache(ANNOUNCEMENTS, Announcement.read, where=HUB.__eq__, optional=True)
@@ -310,6 +314,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     pools.gone.connect(stock.on_pool_gone)
     pools.places_changed.connect(claims.wake_all)
     connections.health_changed.connect(clusters.review)
+    links.changed.connect(clusters.review_all)
     runtime.hosts.cache.on_change(clusters.on_member_change)
     clusters.changed.connect(claims.wake_all)
     records.opened.connect(claims.wake_all)  # Each writes its record again, if that was lost.
@@ -337,6 +342,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     for worker in revoker, results_trimmer, events_trimmer, demand:
         spawn(worker.run())
     spawn(peers.listen())
+    spawn(links.follow())
     spawn(templates.follow_news())
     spawn(nats_clock.follow())
     spawn(reinitializer.serve_gateways())
@@ -344,7 +350,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     spawn(api.run())
     spawn(
         availability.report_serving(
-            runtime, lambda: clusters.reachable() if has_caches() else (), idle_timer.on_serving
+            runtime, lambda: clusters.served() if has_caches() else (), idle_timer.on_serving
         )
     )
     spawn(queue.keep_parked_messages())

@@ -26,6 +26,7 @@ from sandfleet.resources.names import CLUSTER_FINALIZER
 from sandfleet.resources.schemas.cluster_models import parse_resource_list
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.clusters.connections import Clusters
+from sandfleet.runtime.clusters.link_watch import LinkWatch
 from sandfleet.runtime.clusters.sharding import RECHECK_SECONDS, ClusterShards
 from sandfleet.runtime.controller.reconciler import NotYet
 from sandfleet.runtime.signals import Signal
@@ -46,6 +47,7 @@ class Manager:
         pedia_clusters: Cache[Declared],
         lists: Cache[Declared],
         shards: ClusterShards,
+        links: LinkWatch,
         inventory: "Inventory",
         new_storage: Callable[[str, str, dict[Resource, ResourceType], Callable[[], None]], Storage],
         events: Events,
@@ -56,6 +58,7 @@ class Manager:
         self._pedia_clusters = pedia_clusters
         self._lists = lists
         self._shards = shards
+        self._links = links
         self._inventory = inventory
         self._new_storage = new_storage
         self._events = events
@@ -90,6 +93,12 @@ class Manager:
         if changed := new or old:
             for cluster in self._by_list[changed.key.name]:
                 self.due.emit(cluster.key)
+
+    def on_links_change(self) -> None:
+        for name, synchro in self.synchros.items():
+            found = synchro.findings
+            if found.links is not None and (found.links != self._links.of(name) or not found.are_links_known):
+                self.due.emit(Key(HUB, "", name))
 
     @contextlib.contextmanager
     def _reporting_failure(self, cluster: str) -> Iterator[None]:
@@ -148,6 +157,8 @@ class Manager:
             await self._remove(key.name)
         synchro = self.synchros.get(key.name) or self._begin(key.name, cluster.uid, cluster.status)
         synchro.findings.sharding_name = self._settings.sharding_name or None
+        synchro.findings.links = self._links.of(key.name) if Member.read(HUB, whole).has_connector else None
+        synchro.findings.are_links_known = self._links.is_settled
         await self._sync(synchro, cluster, whole)
         await self._guard_workloads(synchro, whole)
         await self._report(cluster, synchro.findings)

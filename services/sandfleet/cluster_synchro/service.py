@@ -16,6 +16,7 @@ from sandfleet.messages import subjects
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.resources.names import PEDIA_CLUSTERS, SYNC_RESOURCES
+from sandfleet.runtime.clusters.link_watch import LinkWatch
 from sandfleet.runtime.clusters.sharding import ClusterShards
 from sandfleet.runtime.controller.reconciler import HUB_KEY
 from sandfleet.runtime.rbac import Rule, keeping_role
@@ -57,12 +58,14 @@ async def _follow_clusters(runtime: Runtime[SynchroSettings], inventory: "Invent
     new_storage = functools.partial(
         Storage, runtime.bus, runtime.events, runtime.spawn, lambda: runtime.leading, inventory
     )
+    links = LinkWatch(runtime.bus)
     manager = Manager(
         settings,
         runtime.clusters,
         pedia_clusters,
         lists,
         shards,
+        links,
         inventory,
         new_storage,
         runtime.events,
@@ -82,6 +85,8 @@ async def _follow_clusters(runtime: Runtime[SynchroSettings], inventory: "Invent
 
     pedia_clusters.on_change(manager.on_cluster_change)
     lists.on_change(manager.on_list_change)
+    links.changed.connect(manager.on_links_change)
+    runtime.spawn(links.follow())
     manager.due.connect(members.enqueue)
     manager.storage_changed.connect(enqueue_soon)
 
@@ -123,4 +128,5 @@ SERVICE = Service(
     system_rights=(keeping_role(MEMBER_SECRETS_ROLE),),
     secret_roles=(MEMBER_SECRETS_ROLE,),
     publishes=(f"{subjects.WATCH}.>", f"{subjects.FORGET}.*", *reading("*", f"{subjects.OBJECTS}.>")),
+    subscribes=(subjects.LINKS,),
 )

@@ -11,7 +11,8 @@ from sandfleet.kube import Json, Resource
 from sandfleet.messages.base import format_time
 from sandfleet.resources import conditions
 from sandfleet.resources.declared import Declared
-from sandfleet.resources.fleet.members import ABANDON_ANNOTATION
+from sandfleet.resources.fleet.members import ABANDON_ANNOTATION, LINKED_CONDITION
+from sandfleet.runtime.clusters.link_watch import NO_LINK
 
 LAG_STEP_SECONDS = 5
 MAX_UNMET = 100
@@ -32,6 +33,7 @@ RUNNING = Verdict(True, "Running")
 HEALTHY = Verdict(True, "Healthy")
 WAIT_INIT = Verdict(False, "WaitInit", "the first probe has not ended yet")
 SHUT_DOWN = Verdict(False, "Shutdown", "cluster-synchro has stopped")
+LINKS_UNKNOWN = Verdict(None, "WaitInit", "the connector-servers have yet to report")
 NOT_MONITORED = Verdict(None, "MonitorStop", "it is not being probed")
 
 
@@ -63,11 +65,28 @@ class Findings:
     ignored: tuple[str, ...] = ()
     draining: str | None = None
     """What it is still served for."""
+    links: list[str] | None = None
+    """The certificate's fingerprint for each link. None without a connector."""
+    are_links_known: bool = True
+
+    @property
+    def linked(self) -> Verdict | None:
+        if self.links is None:
+            return None
+        if count := len(self.links):
+            return Verdict(True, "Linked", f"its connector has {count} link{'s' * (count > 1)} to the hub")
+        return Verdict(False, "NoLink", NO_LINK) if self.are_links_known else LINKS_UNKNOWN
 
     @property
     def verdicts(self) -> dict[str, Verdict]:
-        """Those of which Ready is made."""
-        return {"Validated": self.validated, "SynchroRunning": self.running, "ClusterHealthy": self.healthy}
+        """Those of which Ready is made, each before those that it causes."""
+        linked = {LINKED_CONDITION: self.linked} if self.linked else {}
+        return {
+            "Validated": self.validated,
+            **linked,
+            "SynchroRunning": self.running,
+            "ClusterHealthy": self.healthy,
+        }
 
     @property
     def ready(self) -> Verdict:
@@ -108,6 +127,9 @@ def status_patch(cluster: Declared, found: Findings, now: float) -> Json | None:
         "version": found.version,
         "connectionRevision": found.connection_revision,
         "shardingName": found.sharding_name,
+        "connector": None
+        if found.links is None
+        else {"links": len(found.links), "certificates": sorted(set(found.links))},
         "conditions": [condition | {"observedGeneration": cluster.generation} for condition in listed],
         "syncResources": _groups(old, found, now) or None,
     }

@@ -31,7 +31,7 @@ def send_to(destination: Destination, on_loopback: Rewrite) -> str:
     no way to pass a request's own data to its connector.
     """
     route = destination.route
-    address = (route.ip or "").replace(":", "-")
+    address = (route.ip or "").replace(":", "-") + ("-connector" if route.connector else "")
     _CURRENT.set((destination, on_loopback))
     return f"{route.id}.{route.pod_uid}.{address}.{destination.for_viewer:d}{destination.loopback:d}"
 

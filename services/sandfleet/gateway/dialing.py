@@ -1,8 +1,6 @@
 """Opens a connection to a port of a sandbox: directly, or through its agent's tunnel."""
 
-import asyncio
 import contextlib
-import errno
 import ipaddress
 import socket
 from collections.abc import Iterator
@@ -21,8 +19,7 @@ from sandfleet.gateway.claimers import Claimers
 from sandfleet.kube import HUB
 from sandfleet.messages.internal import Route
 from sandfleet.resources.keys.signing import Keyring
-
-CONNECT_SECONDS = 2
+from sandfleet.runtime.sandboxes.pod_dialer import Connectors, dial_directly
 
 
 class PortClosed(NotThere):
@@ -43,6 +40,11 @@ class Unroutable(NotThere):
         )
 
 
+class NotConnected(NotThere):
+    def __init__(self, route: Route, cause: OSError) -> None:
+        super().__init__(f"the gateway cannot reach it through the connector of {route.cluster}: {cause}")
+
+
 @dataclass(slots=True)
 class Destination:
     route: Route
@@ -61,18 +63,19 @@ class Dialed:
 class Dialer:
     """Raises `NotThere` or `Refusal`."""
 
-    def __init__(self, keys: Keyring, claimers: Claimers) -> None:
+    def __init__(self, keys: Keyring, claimers: Claimers, connectors: Connectors) -> None:
         self._keys = keys
         self._claimers = claimers
+        self._connectors = connectors
 
     async def dial(self, to: Destination) -> Dialed:
         route = to.route
         if route.firewall and to.port in FIREWALL_PORTS:
             raise Refusal(400, f"{to.port} is a port of the sandbox's firewall, which cannot be reached")
         if not route.agent:
-            return Dialed(await _connect_directly(to))
+            return Dialed(await self._connect_to_port(to))
         try:
-            connection = await _connect(route, AGENT_PORT)
+            connection = await self._connect(route, AGENT_PORT)
         except PortClosed as error:
             raise no_agent(route, str(error)) from None
         with _closing_on_error(connection):
@@ -89,7 +92,7 @@ class Dialer:
             # The agent judges whether a sandbox is idle, so it must see every connection of one that may be.
             if not identity.tunnels or (has_own_address(route) and not route.pauses_when_idle):
                 try:
-                    direct = await _connect_checked(agent, to)
+                    direct = await self._connect_checked(agent, to)
                 except PortClosed:
                     if not (identity.tunnels and to.loopback):
                         raise
@@ -121,41 +124,35 @@ class Dialer:
         self._claimers.forget_ticket(sandbox)
         raise NotThere(f"its agent refused the tunnel with HTTP {head.status}")
 
+    async def _connect_checked(self, agent: AgentSocket, to: Destination) -> socket.socket:
+        """If the agent answers both before and after, no other Pod can have had the address in between."""
+        connection = await self._connect_to_port(to)
+        with _closing_on_error(connection):
+            await agent.identify()
+        return connection
+
+    async def _connect_to_port(self, to: Destination) -> socket.socket:
+        connection = await self._connect(to.route, to.port)
+        with _closing_on_error(connection):
+            if may_be_the_machines(to.route.ip or "", to.port):
+                raise WildcardServer(to)
+        return connection
+
+    async def _connect(self, route: Route, port: int) -> socket.socket:
+        assert route.ip
+        try:
+            if route.connector:
+                return await self._connectors.dial(route.cluster, route.ip, port)
+            return await dial_directly(route.ip, port)
+        except OSError as error:
+            if route.cluster == HUB or isinstance(error, ConnectionRefusedError):
+                raise PortClosed(port) from None
+            raise (NotConnected(route, error) if route.connector else Unroutable(route)) from None
+
 
 def has_own_address(route: Route) -> bool:
     """A local stack's Pods have addresses of the machine's loopback, where its own servers answer too."""
     return not ipaddress.ip_address(route.ip or "").is_loopback
-
-
-async def _connect_checked(agent: AgentSocket, to: Destination) -> socket.socket:
-    """If the agent answers both before and after, no other Pod can have had the address in between."""
-    connection = await _connect_directly(to)
-    with _closing_on_error(connection):
-        await agent.identify()
-    return connection
-
-
-async def _connect_directly(to: Destination) -> socket.socket:
-    connection = await _connect(to.route, to.port)
-    with _closing_on_error(connection):
-        if may_be_the_machines(to.route.ip or "", to.port):
-            raise WildcardServer(to)
-    return connection
-
-
-async def _connect(route: Route, port: int) -> socket.socket:
-    assert route.ip
-    connection = socket.socket(socket.AF_INET6 if ":" in route.ip else socket.AF_INET)
-    with _closing_on_error(connection):
-        connection.setblocking(False)
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                await asyncio.get_running_loop().sock_connect(connection, (route.ip, port))
-        except OSError as error:
-            if route.cluster == HUB or error.errno == errno.ECONNREFUSED:
-                raise PortClosed(port) from None
-            raise Unroutable(route) from None
-    return connection
 
 
 @contextlib.contextmanager

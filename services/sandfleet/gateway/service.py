@@ -24,6 +24,7 @@ from sandfleet.messages import subjects
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.runtime import RETRY_SECONDS, Runtime
+from sandfleet.runtime.sandboxes.pod_dialer import Connectors
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.tasks import race
 from sandfleet.runtime.telemetry.health import listening
@@ -37,7 +38,8 @@ FOLLOWING = Gauge("sandfleet_gateway_following", "1 while the routes are kept up
 
 async def run(runtime: Runtime[GatewaySettings]) -> None:
     keys, routes = Keyring(runtime.settings.signing_keys.get_secret_value()), Routes(runtime.bus)
-    relay = Relay(Dialer(keys, Claimers(runtime.bus)), runtime.settings.idle_seconds)
+    connectors = Connectors(runtime.settings.connector_server, keys)
+    relay = Relay(Dialer(keys, Claimers(runtime.bus), connectors), runtime.settings.idle_seconds)
     ROUTES.set_function(routes.__len__)
     gate = runtime.readiness.gate(f"stream {subjects.ROUTES_STREAM}, which the route-keeper makes")
     has_routes = asyncio.Event()

@@ -1,10 +1,11 @@
 from pydantic import Field
 
-from sandfleet.runtime.settings import Address, Settings, SigningKeys
+from sandfleet.runtime.settings import Address, ConnectorServer, Settings, SigningKeys
 
 
 class GatewaySettings(Settings):
     signing_keys: SigningKeys
+    connector_server: ConnectorServer = None
     listen: Address = "127.0.0.1:8080"
     """Where to take traffic for sandboxes."""
     max_open: int = Field(default=10_000, ge=1)

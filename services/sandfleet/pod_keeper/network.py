@@ -4,17 +4,21 @@ import asyncio
 import contextlib
 import ipaddress
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NoReturn
 
 from sandfleet.egress.ranges import NOT_THE_INTERNET
-from sandfleet.kube import HUB, Conflict, Forbidden, Json, Kube
+from sandfleet.kube import HUB, Conflict, Forbidden, Json, Kube, Unavailable
 from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES
 from sandfleet.pod_keeper import resolvers
 from sandfleet.pod_keeper.callers import CALLERS, Callers
 from sandfleet.pod_keeper.ipv6_internet import ipv6_internet
 from sandfleet.pod_keeper.settings import Network, NetworkSettings, parse_ranges
 from sandfleet.resources import names
+from sandfleet.resources.fleet.connector import POD_LABELS
+from sandfleet.resources.fleet.members import Member
+from sandfleet.runtime.clusters.members import MemberClusters
+from sandfleet.runtime.signals import Signal
 
 NAME = "sandfleet-sandboxes"
 CHECK_SECONDS = 5
@@ -28,6 +32,7 @@ def policy_spec(
     api_servers: Iterable[str],
     *,
     hub_ranges: Iterable[Network] = (),
+    has_connector: bool = False,
     resolver: Iterable[resolvers.Address] = (),
 ) -> Json:
     own = [ipaddress.ip_network(each) for each in api_servers]
@@ -47,6 +52,8 @@ def policy_spec(
         ours = {"key": names.COMPONENT_LABEL, "operator": "In", "values": list(CALLERS)}
         callers = [_namespace(settings.system_namespace) | {"podSelector": {"matchExpressions": [ours]}}]
         callers += map(_block, parse_ranges(settings.gateway_ranges))
+    elif has_connector:  # Here, the hub's ranges may be anybody's.
+        callers = [_namespace(names.SYSTEM_NAMESPACE) | {"podSelector": {"matchLabels": POD_LABELS}}]
     else:
         callers = [_block(each) for each in hub_ranges]
     spec = {
@@ -82,10 +89,13 @@ async def api_server_addresses(kube: Kube) -> list[str]:
 
 
 class NetworkPolicies:
-    def __init__(self, settings: NetworkSettings, hub: Kube) -> None:
+    def __init__(self, settings: NetworkSettings, hub: Kube, members: MemberClusters) -> None:
         self._settings = settings
+        self._members = members
         self._callers = Callers(hub, settings.system_namespace)
         self._checks: dict[tuple[str, str], tuple[float, asyncio.Task[None]]] = {}
+        self.callers_changed: Signal[[]] = Signal()
+        """Members' policies may have to admit others."""
 
     async def ensure(self, kube: Kube, cluster: str, namespace: str, *, afresh: bool = False) -> None:
         """Raises `KubeError`. The sandboxes of a namespace share one check, and its outcome for a while."""
@@ -99,12 +109,21 @@ class NetworkPolicies:
             self._checks[cluster, namespace] = (now + CHECK_SECONDS, task)
         await asyncio.shield(self._checks[cluster, namespace][1])
 
-    async def follow_callers(self, check_members: Callable[[], None]) -> NoReturn:
-        def on_change() -> None:
-            self._checks.clear()
-            check_members()
+    async def follow_callers(self) -> NoReturn:
+        await self._callers.follow(self._note_other_callers)
 
-        await self._callers.follow(on_change)
+    def on_member_change(self, old: Member | None, new: Member | None) -> None:
+        if old and new and old.has_connector != new.has_connector:
+            self._note_other_callers()
+
+    def _note_other_callers(self) -> None:
+        self._checks.clear()
+        self.callers_changed.emit()
+
+    def _has_connector(self, cluster: str) -> bool:
+        if cluster != HUB and not self._members.get(cluster):
+            raise Unavailable(f"cluster {cluster} is no longer a member")
+        return not self._members.is_direct(cluster)
 
     async def _hub_ranges(self) -> list[Network]:
         given = parse_ranges(self._settings.hub_ranges or self._settings.gateway_ranges)
@@ -115,14 +134,22 @@ class NetworkPolicies:
         if present and present["metadata"].get("labels", {}).get(names.MANAGED_BY_LABEL) != names.MANAGER:
             return  # Somebody's own policy stands in for ours.
         api_servers = await api_server_addresses(kube)
-        hub_ranges = [] if cluster == HUB else await self._hub_ranges()
         own = resolvers.in_own_pod(self._settings.resolv_conf) if cluster == HUB else []
         resolver = own or await resolvers.in_cluster(kube)
-        spec = policy_spec(self._settings, cluster, api_servers, hub_ranges=hub_ranges, resolver=resolver)
+        has_connector = self._has_connector(cluster)
+        hub_ranges = [] if cluster == HUB or has_connector else await self._hub_ranges()
+        spec = policy_spec(
+            self._settings,
+            cluster,
+            api_servers,
+            hub_ranges=hub_ranges,
+            has_connector=has_connector,
+            resolver=resolver,
+        )
         is_reachable = (
             bool(self._settings.gateway_ranges) or await self._callers.exist()
             if cluster == HUB
-            else bool(hub_ranges)
+            else has_connector or bool(hub_ranges)
         )
         # A first policy that admits nobody would cut off the sandboxes that already run.
         if present is None and is_reachable:

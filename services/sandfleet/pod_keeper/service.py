@@ -46,7 +46,7 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     deadlines = Deadlines(runtime.bus, kube, sandboxes, settings.outage_grace_seconds, emit)
     leaving_nodes = LeavingNodes(nodes, pods)
     warm_pods = WarmPods(sandboxes, pods, leaving_nodes, emit)
-    policies = network.NetworkPolicies(settings, kube(HUB))
+    policies = network.NetworkPolicies(settings, kube(HUB), runtime.hosts)
     canary, run_canary = canary_wiring.set_up_canary(runtime, sandboxes, policies)
     keys = agent_keys.AgentKeys(kube(HUB), settings.system_namespace)
     sidecar = Sidecar(settings.agent_image, settings.firewall_authorities)
@@ -87,6 +87,8 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
         sandboxes.on_change(listener)
     pods.on_change(marker.on_change)
     pods.on_change(keeper.on_pod_change)
+    runtime.hosts.cache.on_change(policies.on_member_change)
+    policies.callers_changed.connect(keeper.check_members)
     nodes.on_change(leaving_nodes.on_node_change)
     for due in (keeper.due, deadlines.due, leaving_nodes.due, warm_pods.due, canary.sandbox_due):
         due.connect(loop.enqueue)
@@ -104,7 +106,7 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
             loop.run(),
             claimed_marks.run(),
             warm_marks.run(),
-            policies.follow_callers(keeper.check_members),
+            policies.follow_callers(),
             boundaries.follow(lambda cluster: with_firewall.count(cluster) > 0, on_new_boundary),
         )
 

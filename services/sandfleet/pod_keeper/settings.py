@@ -67,7 +67,7 @@ class NetworkSettings(ShardSettings):
     if they run outside Kubernetes."""
     hub_ranges: Ranges = ""
     """The address ranges from which the gateway, the claimer and the snapshot keeper connect,
-    as members see them.
+    as members without a connector see them.
     By default --gateway-ranges, else the addresses of their Pods and nodes."""
 
 

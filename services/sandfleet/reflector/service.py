@@ -222,6 +222,7 @@ def _kind_controller(
     state.caches[kind.sources].on_change(controller.on_source_change)
     state.caches[kind.copies].on_change(controller.on_copy_change)
     state.links.changed.connect(controller.on_link_change)
+    state.links.routing_changed.connect(loop.enqueue_all)
     if kind.has_fallback or kind.is_for_one_member:
         state.links.nodes.on_change(controller.on_node_change)
     if kind.obeys_network_policies:

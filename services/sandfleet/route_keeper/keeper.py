@@ -11,6 +11,7 @@ from sandfleet.kube import HUB, Key, clock
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import ROUTES_COMPLETE, Route
 from sandfleet.messages.replies import State
+from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import source_by_name
 from sandfleet.resources.sandboxes.sandbox import Sandbox
 from sandfleet.route_keeper.settings import RouteKeeperSettings
@@ -29,8 +30,8 @@ NEW_CLUSTER_CHECK_SECONDS = 2
 WRITES = Counter("sandfleet_route_writes", "Routes published, by state.", ["state"])
 
 
-def route_of(sandbox: Sandbox, now: float) -> Route | None:
-    """Depends on the Sandbox alone, so it exists while the sandbox is warm and outlives its pool."""
+def route_of(sandbox: Sandbox, now: float, *, is_direct: bool) -> Route | None:
+    """Depends on neither claim nor pool, so it exists while the sandbox is warm and outlives its pool."""
     state = sandbox.state(now)
     if state is State.ENDED or (state is State.STARTING and not sandbox.locked):
         return None
@@ -42,6 +43,7 @@ def route_of(sandbox: Sandbox, now: float) -> Route | None:
         namespace=sandbox.key.namespace,
         name=sandbox.key.name,
         ip=sandbox.ip if state is State.RUNNING else None,
+        connector=not is_direct or None,
         pod_uid=sandbox.pod_uid,
         owner=sandbox.owner,
         agent=sandbox.runs_agent or None,
@@ -69,6 +71,10 @@ def _summarize(body: bytes) -> Route | None:
     except ValidationError:
         return None
     return route if route.name or not route.id else None
+
+
+def _subject(sandbox_id: str) -> str:
+    return f"{subjects.ROUTES}.{subjects.token(sandbox_id)}"
 
 
 def _marker_subject(cluster: str, selector: str) -> str:
@@ -158,23 +164,43 @@ class RouteKeeper:
         for sandbox in filter(None, (old, new)):
             self.due.emit(sandbox.key._replace(name=sandbox.id))
 
+    def on_member_change(self, old: Member | None, new: Member | None) -> None:
+        if new and (old is None or old.has_connector != new.has_connector):
+            for key in self.keys():
+                if key.cluster == new.name:
+                    self.due.emit(key)
+
+    async def while_stale(self, key: Key) -> None:
+        """A member that has just got a connector may stay silent, and must not be dialled meanwhile."""
+        published, member = self._table.live.get(_subject(key.name)), self._members.get(key.cluster)
+        if (
+            published
+            and not published.connector
+            and member
+            and member.has_connector
+            and self._replica.leading
+        ):
+            route = published.model_copy(update={"connector": True})
+            await self._publish(route, route)
+
     async def reconcile(self, key: Key) -> None:
-        subject = f"{subjects.ROUTES}.{subjects.token(key.name)}"
-        published, sandbox = self._table.live.get(subject), self._by_id.first(key.name)
+        published, sandbox = self._table.live.get(_subject(key.name)), self._by_id.first(key.name)
         is_behind = published and (sandbox is None or sandbox.version < published.version)
         if published and is_behind and not self.has_left(key.cluster):
             # Our cache may be behind that of whoever published the route.
             found = await self._sandboxes.get_live(Key(key.cluster, published.namespace, published.name))
             sandbox = found if found and found.id == key.name else self._by_id.first(key.name)
         now = clock.now()
-        wanted = route_of(sandbox, now) if sandbox else None
+        wanted = route_of(sandbox, now, is_direct=self._members.is_direct(key.cluster)) if sandbox else None
         if _same(wanted, published):
             return
         self._routed.add(key.cluster)
         state = sandbox.state(now) if sandbox else State.ENDED
-        message = wanted or Route(id=key.name, state=state, namespace=key.namespace)
+        await self._publish(wanted or Route(id=key.name, state=state, namespace=key.namespace), wanted)
+
+    async def _publish(self, message: Route, kept: Route | None) -> None:
         try:
-            await self._table.write(subject, message.encode(), wanted)
+            await self._table.write(_subject(message.id), message.encode(), kept)
             WRITES.labels(message.state).inc()
         except BusError:
             self._outdated.set()

@@ -26,8 +26,10 @@ async def run(runtime: Runtime[RouteKeeperSettings]) -> None:
         clusters=keeper.clusters,
         # A member that has left has no caches, and its routes must still go.
         needs=lambda cluster: [] if keeper.has_left(cluster) else None,
+        while_stale=keeper.while_stale,
     )
     sandboxes.on_change(keeper.on_change)
+    runtime.hosts.cache.on_change(keeper.on_member_change)
     keeper.due.connect(loop.enqueue)
     keep = functools.partial(keeper.load_and_keep, loop)
     await runtime.lead(lambda: runtime.keep_running(f"stream {subjects.ROUTES_STREAM}", keep))

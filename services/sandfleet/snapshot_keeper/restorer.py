@@ -10,12 +10,13 @@ from nats.aio.msg import Msg
 from pydantic import ValidationError
 
 from sandfleet.bus import Bus
-from sandfleet.envd.caller import AgentConnection, AgentRefused, connect
+from sandfleet.envd.caller import AgentConnection, AgentRefused
 from sandfleet.kube import HUB, Key, Kube, KubeError, clock
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase, digest_of
 from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
 from sandfleet.runtime.sandboxes.snapshots import (
     ANSWER_SECONDS,
     RESTORE,
@@ -61,6 +62,7 @@ class Restorer:
     checkpoints: Cache[Checkpoint]
     sandboxes: Sandboxes
     keys: AgentKeys
+    dialer: PodDialer
     turns: Turns
     ended: Signal[[Key]] = field(default_factory=Signal)
     _restores: dict[tuple[str, ...], _Restore] = field(default_factory=dict)
@@ -112,7 +114,7 @@ class Restorer:
             checkpoint = await self._checkpoint_for(restore)
             async with self.turns.turn(need.owner):
                 target = await self._target_for(need, checkpoint)
-                async with connect(target.ip, target.pod_uid) as agent:
+                async with self.dialer.agent(target.sandbox) as agent:
                     if agent.identity.boot != need.boot:
                         raise SandfleetError(
                             Code.UNAVAILABLE, f"the agent of {need.sandbox_name} has restarted"

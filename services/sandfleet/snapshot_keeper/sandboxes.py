@@ -68,7 +68,6 @@ class Running:
 
     sandbox: Sandbox
     owner: str
-    ip: str
     pod_uid: str
     image: str
     image_id: str
@@ -163,7 +162,7 @@ class Sandboxes:
         if not pod or not sandbox.ip or pod["metadata"]["uid"] != sandbox.pod_uid:
             raise SandfleetError(Code.UNAVAILABLE, f"sandbox {sandbox.id} has lost its Pod")
         uid, image = pod["metadata"]["uid"], _image_of(pod, agent)
-        return Running(sandbox, owner, sandbox.ip, uid, *image)
+        return Running(sandbox, owner, uid, *image)
 
     async def _find(self, checkpoint: Checkpoint) -> Placed:
         give_up_at = time.monotonic() + LAG_SECONDS

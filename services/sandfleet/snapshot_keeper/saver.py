@@ -8,12 +8,12 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sandfleet.envd.caller import connect
 from sandfleet.kube import Json, KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PauseMode
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.resources.sandboxes.checkpoint import Checkpoint, Phase
+from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
 from sandfleet.runtime.tasks import race
 from sandfleet.runtime.turns import Turns
 from sandfleet.snapshot_keeper.contents import Contents, Manifest, in_parts, new_attempt
@@ -45,6 +45,7 @@ class Saver:
     hub_mark: str
     sandboxes: Sandboxes
     keys: AgentKeys
+    dialer: PodDialer
     quota: Quota
     turns: Turns
     outcomes: Outcomes
@@ -127,7 +128,7 @@ class Saver:
         try:
             async with (
                 asyncio.timeout(seconds),
-                connect(source.ip, source.pod_uid) as agent,
+                self.dialer.agent(source.sandbox) as agent,
                 contextlib.aclosing(
                     agent.save(signer, volumes=not for_pause, for_pause=for_pause, processes=dumps)
                 ) as pieces,

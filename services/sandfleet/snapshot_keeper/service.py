@@ -15,6 +15,7 @@ from sandfleet.runtime.controller.reconciler import NotYet
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes import snapshots
+from sandfleet.runtime.sandboxes.pod_dialer import Connectors, PodDialer
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.tasks import race
 from sandfleet.runtime.telemetry.readiness import Gate
@@ -57,7 +58,9 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     references = References(hub, referrers, placed, hosts)
     quota = Quota(settings, owners, checkpoints, clock.now, references.is_known_to)
     layers = Layers(checkpoints, references.is_known_to, quota.layer_budget)
-    sandboxes = Sandboxes(placed, runtime.clusters, Keyring(settings.signing_keys.get_secret_value()), hosts)
+    keyring = Keyring(settings.signing_keys.get_secret_value())
+    sandboxes = Sandboxes(placed, runtime.clusters, keyring, hosts)
+    dialer = PodDialer(Connectors(settings.connector_server, keyring), runtime.hosts.is_direct)
     store = await _patiently(store_gate, lambda: _checked_store(settings.snapshot_store))
     home = await _patiently(hub_gate, lambda: hub.call("GET", NAMESPACES.path("", settings.system_namespace)))
     hub_mark = contents.hub_mark(home["metadata"]["uid"])
@@ -65,8 +68,8 @@ async def run(runtime: Runtime[SnapshotKeeperSettings]) -> None:
     keys = agent_keys.AgentKeys(hub, settings.system_namespace)
     outcomes = Outcomes(checkpoints, events, settings.default_retention)
     saves, restores = Turns("saves", settings.saves_at_once), Turns("restores", settings.restores_at_once)
-    saver = Saver(settings, store, hub_mark, sandboxes, keys, quota, saves, outcomes)
-    restorer = Restorer(bus, hub, events, store, checkpoints, sandboxes, keys, restores)
+    saver = Saver(settings, store, hub_mark, sandboxes, keys, dialer, quota, saves, outcomes)
+    restorer = Restorer(bus, hub, events, store, checkpoints, sandboxes, keys, dialer, restores)
     keeper = Keeper(checkpoints, store, sandboxes, saver, restorer, outcomes, events, references, layers)
     uploads = upload_server.UploadServer(bus, store, hub_mark, settings, quota.check_admitted, clock.now)
 

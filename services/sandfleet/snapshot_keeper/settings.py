@@ -2,11 +2,12 @@ from pydantic import Field
 
 from sandfleet.envd.snapshots import MAX_SECONDS
 from sandfleet.resources.schemas.checkpoint_models import TTL_PATTERN
-from sandfleet.runtime.settings import KubeSettings, SigningKeys
+from sandfleet.runtime.settings import ConnectorServer, KubeSettings, SigningKeys
 
 
 class SnapshotKeeperSettings(KubeSettings):
     signing_keys: SigningKeys
+    connector_server: ConnectorServer = None
     snapshot_store: str = Field(
         default="/var/lib/sandfleet/snapshots", pattern=r"^(/|(s3|gs|az)://[^/@]+(/|$))"
     )

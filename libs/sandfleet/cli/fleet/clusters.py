@@ -127,7 +127,7 @@ def list_clusters(
     if output is Format.JSON:
         print_json({"clusters": [summary.plain() for summary in found]})
         return
-    heading = ("NAME", "READY", "VERSION", "APISERVER", "SYNCED", "LAG", "PROBLEM")
+    heading = ("NAME", "READY", "VERSION", "APISERVER", "LINKS", "SYNCED", "LAG", "PROBLEM")
     print_table([heading, *map(_row, found)])
 
 
@@ -243,4 +243,13 @@ def _describe(registered: Registered, request: Request) -> None:
 def _row(summary: Summary) -> tuple[object, ...]:
     synced = f"{summary.resources_synced}/{summary.resources}"
     lag = None if summary.lag_seconds is None else short_duration(summary.lag_seconds)
-    return summary.name, summary.ready, summary.version, summary.apiserver, synced, lag, summary.problem
+    return (
+        summary.name,
+        summary.ready,
+        summary.version,
+        summary.apiserver,
+        summary.links,
+        synced,
+        lag,
+        summary.problem,
+    )

@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives import hashes
 from sandfleet.kube import Conflict, Json, Kube
 from sandfleet.kube.resource import SECRETS
 from sandfleet.resources.certificates import self_signed
-from sandfleet.resources.names import MANAGED_BY_LABEL, MANAGER
+from sandfleet.resources.names import APP_LABEL, COMPONENT_LABEL, MANAGED_BY_LABEL, MANAGER
 
 # On a PediaCluster: what its connector carries. Any value but ALL counts as SANDBOXES_ONLY.
 CONNECTOR_ANNOTATION = "sandfleet.io/connector"
@@ -36,6 +36,9 @@ SERVER_SECRET = "sandfleet-connector-server"
 CERTIFICATE_KEY = "tls.crt"
 PRIVATE_KEY_KEY = "tls.key"
 TRUSTED_KEY = "ca.crt"
+
+# Of the connector's Pods, in the member's sandfleet-system. Its sandboxes admit those alone.
+POD_LABELS = {APP_LABEL: MANAGER, COMPONENT_LABEL: "connector"}
 
 LINK_PORT = 8132
 PROXY_PORT = 8133

@@ -15,12 +15,15 @@ OPEN_TO_ANNOTATION = "sandfleet.io/open-to"
 NO_NAMESPACE = "-"
 SANDBOXES_LABEL = "sandfleet.io/sandboxes"
 CORDONED_ANNOTATION = "sandfleet.io/cordoned"
+ROUTED_ANNOTATION = "sandfleet.io/pods-routed"
 PRIORITY_ANNOTATION = "sandfleet.io/priority"
 # While one of these is on a PediaCluster, its member is served, deleted or not.
 SANDBOXES_FINALIZER = "sandfleet.io/claimed-sandboxes"
 PODS_FINALIZER = "sandfleet.io/offloaded-pods"
 WORKLOAD_FINALIZERS = (SANDBOXES_FINALIZER, PODS_FINALIZER)
 ABANDON_ANNOTATION = "sandfleet.io/abandon-workloads"
+# Only a member with a connector has it.
+LINKED_CONDITION = "ConnectorLinked"
 
 
 def parse_open_to(text: str) -> tuple[str, ...]:
@@ -117,6 +120,11 @@ class Member:
     @property
     def is_cordoned(self) -> bool:
         return self.annotations.get(CORDONED_ANNOTATION, "false").lower() != "false"
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether its Pods and those of the hub and of other routed members reach each other's addresses."""
+        return not self.has_connector or self.annotations.get(ROUTED_ANNOTATION, "").lower() == "true"
 
     @property
     def priority(self) -> int:

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from sandfleet.kube import Json, Kube, Unavailable
 from sandfleet.messages.base import Model
 from sandfleet.resources import conditions
+from sandfleet.resources.fleet.members import LINKED_CONDITION
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.resources.registration.errors import RegistrationError, in_hub
 
 # Each before those that it causes.
-CONDITIONS = ("Validated", "SynchroRunning", "ClusterHealthy", "Ready", "ResourcesSynced")
+CONDITIONS = ("Validated", LINKED_CONDITION, "SynchroRunning", "ClusterHealthy", "Ready", "ResourcesSynced")
 UNSEEN = "cluster-synchro has not reported on it yet"
 POLL_SECONDS = 0.1
 
@@ -24,6 +25,8 @@ class Summary(Model):
     ready: bool
     version: str | None
     apiserver: str | None
+    links: int | None = None
+    """Of its connector, if it has one."""
     resources: int
     resources_synced: int
     lag_seconds: int | None
@@ -47,6 +50,7 @@ def summarise(cluster: Json) -> Summary:
         ready=conditions.is_true(status, "Ready"),
         version=status.get("version"),
         apiserver=server and re.sub(r"[^/]*@|[?#].*", "", server),  # A hand-written one may hold a password.
+        links=(status.get("connector") or {}).get("links"),
         resources=len(resources),
         resources_synced=sum(bool(versions) and all(map(_is_synced, versions)) for versions in resources),
         lag_seconds=max(lags, default=None),
@@ -98,7 +102,7 @@ def _first_problem(cluster: Json, types: Sequence[str]) -> str | None:
         return UNSEEN
     for type_ in types:
         found = conditions.find(cluster["status"], type_)
-        if found.get("status") != "True":
+        if found.get("status") != "True" and (found or type_ != LINKED_CONDITION):
             cause = found.get("message") or found.get("reason") or UNSEEN
             return f"{type_} is {found.get('status', 'Unknown')}: {cause}"
     return None

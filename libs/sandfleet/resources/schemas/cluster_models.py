@@ -110,6 +110,13 @@ class GroupStatus(Model):
     """The group's synced resources."""
 
 
+class ConnectorStatus(Model):
+    links: int
+    """How many links its connectors have to the hub's connector-servers."""
+    certificates: list[str]
+    """The fingerprints of the certificates with which those were made."""
+
+
 class PediaClusterStatus(Model):
     observed_generation: int | None = None
     """The `metadata.generation` that this status describes."""
@@ -121,6 +128,8 @@ class PediaClusterStatus(Model):
     """The --sharding-name of the cluster-synchro that wrote this status."""
     connection_revision: str | None = None
     """The revision of the credentials, if they are usable. A change makes services read them again."""
+    connector: ConnectorStatus | None = None
+    """Set if the member has a connector."""
     conditions: list[Condition] | None = None
     """The latest observations of its state."""
     sync_resources: list[GroupStatus] | None = None

@@ -53,6 +53,10 @@ class MemberClusters:
     def all(self) -> list[Member]:
         return [member for key in sorted(self.cache.keys()) if (member := self.get(key.name))]
 
+    def is_direct(self, cluster: str) -> bool:
+        """Whether the hub dials the cluster's Pods at their addresses. Never those of an unknown one."""
+        return cluster == HUB or ((member := self.get(cluster)) is not None and not member.has_connector)
+
     def has_left(self, name: str) -> bool:
         """Whether the cluster is removed or no longer wanted, as opposed to unreachable.
 

@@ -10,7 +10,7 @@ from sandfleet.claimer.model.agent_plan import SetupProblem, lacking, needed_fea
 from sandfleet.claimer.model.policy import matches_any
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.pools import Pools
-from sandfleet.envd.caller import AgentRefused, AgentUnavailable, connect
+from sandfleet.envd.caller import AgentRefused, AgentUnavailable
 from sandfleet.envd.messages import Init, Mount
 from sandfleet.kube import HUB, Kube
 from sandfleet.messages.errors import Code, SandfleetError
@@ -21,6 +21,7 @@ from sandfleet.resources.keys.secret_access import NamespacedSecrets
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.sandboxes.pool import Pool
 from sandfleet.runtime.backoff import backoff_seconds
+from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
 
 FIRST_PAUSE_SECONDS = 0.02
 LONGEST_PAUSE_SECONDS = 0.5
@@ -40,6 +41,7 @@ class AgentInitializer:
     pools: Pools
     keys: AgentKeys
     secrets: NamespacedSecrets
+    dialer: PodDialer
 
     async def check(self, pool: Pool, request: ClaimRequest) -> None:
         """Before a sandbox is spent."""
@@ -76,11 +78,11 @@ class AgentInitializer:
 
         With a `boot`, an agent that has restarted since counts as unavailable.
         """
-        assert sandbox.agent_plan and sandbox.ip and sandbox.pod_uid
+        assert sandbox.agent_plan
         try:
             async with contextlib.AsyncExitStack() as connection:
                 with timed(metrics, "init_runtime_seconds"):
-                    agent = await connection.enter_async_context(connect(sandbox.ip, sandbox.pod_uid))
+                    agent = await connection.enter_async_context(self.dialer.agent(sandbox))
                     if boot not in (None, agent.identity.boot):
                         raise AgentUnavailable("its container restarted after the restore")
                     if sandbox.in_setup and sandbox.idle_seconds and not agent.identity.snapshots:

@@ -3,11 +3,11 @@
 import asyncio
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import structlog
 
-from sandfleet.claimer.agent_setup.connection import agent_of
 from sandfleet.claimer.agent_setup.initializer import pause_after
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.pools import Pools
@@ -21,6 +21,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.resources.sandboxes.pauses import annotating
 from sandfleet.resources.sandboxes.preparation import PREPARING, PreparationOutcome
+from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
 from sandfleet.runtime.sandboxes.snapshots import restore
 from sandfleet.runtime.tasks import Spawn, race
 from sandfleet.runtime.telemetry.event_stream import Events
@@ -40,6 +41,8 @@ class Preparer:
     pools: Pools
     snapshots: Snapshots
     keys: AgentKeys
+    dialer: PodDialer
+    lacks_link: Callable[[str], bool]
     events: Events
     spawn: Spawn
 
@@ -55,7 +58,7 @@ class Preparer:
         """For one whose files were restored in that start of its agent. After `AgentUnavailable`, repeat."""
         has_owners_files = sandbox.handed_out or sandbox.is_for_snapshot  # They must stay in reach (G12).
         try:
-            async with agent_of(sandbox) as agent:
+            async with self.dialer.agent(sandbox) as agent:
                 if agent.identity.boot != boot:
                     raise AgentUnavailable("its container restarted after the restore")
                 answer = await agent.prepare(await self.keys.signer(), lenient=has_owners_files)
@@ -88,14 +91,16 @@ class Preparer:
                 failing_since = None
                 continue
             except (AgentUnavailable, KubeError, SandfleetError):
-                failing_since = failing_since or time.monotonic()
+                # A lost link is no fault of the sandbox's, or of its pool's.
+                is_excused = self.lacks_link(sandbox.key.cluster)
+                failing_since = None if is_excused else failing_since or time.monotonic()
             except Exception:  # One bad sandbox must not stop the claimer.
                 log.exception("a preparation failed unexpectedly", sandbox=sandbox.id)
             await asyncio.sleep(pause_after(tries))
 
     async def _try(self, sandbox: CachedSandbox, *, is_last: bool) -> PreparationOutcome:
         try:
-            async with agent_of(sandbox) as agent:
+            async with self.dialer.agent(sandbox) as agent:
                 identity = agent.identity
             if identity.stage == Stage.LACKS_FILES:
                 await self._restore(sandbox, identity.boot)
@@ -116,7 +121,7 @@ class Preparer:
             snapshot = await self.snapshots.find_held(owner, wanted)
             await restore(self.snapshots.bus, snapshot, owner, sandbox, boot, for_preparation=True)
         except SandfleetError as error:
-            async with agent_of(sandbox) as agent:
+            async with self.dialer.agent(sandbox) as agent:
                 if agent.identity.stage != Stage.LACKS_FILES:  # Another replica was quicker.
                     return
             message = f"its pool's snapshot was not restored: {error.message}"

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sandfleet.claimer.agent_setup.connection import agent_of
 from sandfleet.claimer.agent_setup.initializer import pause_after
 from sandfleet.claimer.allocation.claim_run import ClaimRun
 from sandfleet.claimer.allocation.setup import LAST_TRY_SECONDS, Setup
@@ -79,7 +78,7 @@ class Restorer:
             digests = {digest_of(each.get("imageID")) for each in containers} - {""}
             is_same = digest_of(snapshot.image_id) in digests if digests else snapshot.image in sandbox.images
         if is_same:
-            await _check_agent(sandbox, pool)
+            await self._check_agent(sandbox, pool)
         else:
             image = await self._allowed_image(snapshot, pool)
         run.revise(run.record.needing_image(image))
@@ -98,7 +97,7 @@ class Restorer:
         retry_at, metrics, began = pause_after(run.agent_tries), run.stopwatch.metrics, time.monotonic()
         try:
             async with asyncio.timeout(max(ready_by - run.now(), LAST_TRY_SECONDS)):
-                boot = (await _identity_of(sandbox)).boot
+                boot = (await self._identity_of(sandbox)).boot
                 if boot != run.record.restored_boot:
                     await restore(self.snapshots.bus, snapshot, run.claim.owner, sandbox, boot)
         except TimeoutError:
@@ -124,7 +123,7 @@ class Restorer:
     async def confirm(self, run: ClaimRun, sandbox: CachedSandbox) -> None:
         """After the hand-over, which does not conflict with a restart that the Sandbox has yet to show."""
         try:
-            if (await _identity_of(sandbox)).boot == run.record.restored_boot:
+            if (await self._identity_of(sandbox)).boot == run.record.restored_boot:
                 run.seen.is_restore_confirmed = True
                 return
             why = "its container restarted after the restore"
@@ -173,18 +172,16 @@ class Restorer:
             f"but the stock of pool {pool.key.name} runs another, and {why}",
         )
 
+    async def _identity_of(self, sandbox: Sandbox) -> Identity:
+        async with self.setup.agents.dialer.agent(sandbox) as agent:
+            return agent.identity
+
+    async def _check_agent(self, sandbox: Sandbox, pool: Pool) -> None:
+        with contextlib.suppress(AgentError):  # Its setup deals with an agent that does not answer.
+            if not (await self._identity_of(sandbox)).snapshots:
+                message = f"the agent in the stock of pool {pool.key.name} is too old to restore a snapshot"
+                raise SandfleetError(Code.WRONG_STATE, message)
+
 
 def _holder(run: ClaimRun) -> str:
     return "/".join(run.claim.key)
-
-
-async def _identity_of(sandbox: Sandbox) -> Identity:
-    async with agent_of(sandbox) as agent:
-        return agent.identity
-
-
-async def _check_agent(sandbox: Sandbox, pool: Pool) -> None:
-    with contextlib.suppress(AgentError):  # Its setup deals with an agent that does not answer.
-        if not (await _identity_of(sandbox)).snapshots:
-            message = f"the agent in the stock of pool {pool.key.name} is too old to restore a snapshot"
-            raise SandfleetError(Code.WRONG_STATE, message)

@@ -42,6 +42,7 @@ class VerifiedClaim:
 
 
 class FirewallPod(NamedTuple):
+    cluster: str
     ip: str
     uid: str
 
@@ -77,7 +78,7 @@ class CachedSandbox(Sandbox):
         firewall = self.firewall
         if not (firewall and firewall.pod_ip and firewall.pod_uid) or self._needs_no_rules:
             return None
-        return FirewallPod(firewall.pod_ip, firewall.pod_uid)
+        return FirewallPod(self.key.cluster, firewall.pod_ip, firewall.pod_uid)
 
     @property
     def lacks_firewall_pod(self) -> bool:

@@ -50,7 +50,9 @@ def next_step(
     if seen.refusal:
         is_admitted_elsewhere = seen.refusal.code == Code.OVERLOADED and record.admitted
         return steps.HandBack() if is_admitted_elsewhere else _fail(record, seen.refusal)
-    if silent_member and (seen.kubernetes_failed or not seen.sandbox):
+    # An agent may be out of reach while its API server answers, when only the former is behind a connector.
+    is_stuck = not seen.sandbox or (seen.sandbox.in_setup and seen.agent_failure is not None)
+    if silent_member and (seen.kubernetes_failed or is_stuck):
         return steps.LeaveMember(silent_member)
     if seen.kubernetes_failed:
         return _fail(record, state.timeout()) if now >= record.deadline else steps.Retry()

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from sandfleet.claimer.model.sandbox import CachedSandbox, FirewallPod
 from sandfleet.claimer.network.denial_reports import ReportLimit, read_denials
 from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
-from sandfleet.egress.caller import FirewallError, connect
+from sandfleet.egress.caller import FirewallError
 from sandfleet.kube import KubeError
 from sandfleet.messages.network_verbs import DenialsReply
 from sandfleet.resources.keys.agent_keys import AgentKeys
+from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
 from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.tasks import Spawn, race, wait_for_event
 from sandfleet.runtime.telemetry.event_stream import Events
@@ -43,6 +44,7 @@ class Denials:
     """A firewall lets one claimer at a time wait for its denials, and gives each denial to one."""
 
     keys: AgentKeys
+    dialer: PodDialer
     events: Events
     spawn: Spawn
     now: Callable[[], float]
@@ -57,7 +59,7 @@ class Denials:
 
     async def read(self, pod: FirewallPod, *, unreported: bool, seconds: float = 0) -> DenialsReply | None:
         """None if another claimer waits for the unreported ones."""
-        async with connect(pod.ip, pod.uid) as firewall:
+        async with self.dialer.firewall(*pod) as firewall:
             signer = await self.keys.signer()
             answer = await firewall.denials(signer, {"unreported": unreported, "waitSeconds": seconds})
         return None if answer is None else read_denials(answer, self.now())

@@ -9,12 +9,13 @@ from sandfleet.claimer.model.sandbox import CachedSandbox, FirewallPod
 from sandfleet.claimer.network.configuration import SANDBOX_VERSION, Layers, authority_scope, is_covered
 from sandfleet.claimer.network.sources import Sources
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
-from sandfleet.egress.caller import FirewallConnection, FirewallError, FirewallRefused, connect
+from sandfleet.egress.caller import FirewallConnection, FirewallError, FirewallRefused
 from sandfleet.egress.wire import Push, Status
 from sandfleet.kube import KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.runtime.backoff import backoff_seconds
+from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
 from sandfleet.runtime.signals import KeyedLocks, Signal
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.02, 0.5
@@ -41,6 +42,7 @@ class Pusher:
     index: SandboxIndex
     sources: Sources
     keys: AgentKeys
+    dialer: PodDialer
 
     def __post_init__(self) -> None:
         self.outcome_changed: Signal[[CachedSandbox]] = Signal()
@@ -119,7 +121,7 @@ class Pusher:
         self, sandbox: CachedSandbox, pod: FirewallPod, layers: Layers, known: InForce | None
     ) -> None:
         """`known` is an earlier push of the same layers."""
-        async with connect(pod.ip, pod.uid) as firewall:
+        async with self.dialer.firewall(*pod) as firewall:
             digest: bytes | None = layers.digest
             if is_covered(layers.stamp, firewall.status["stamp"]):
                 digest = digest if layers.stamp == firewall.status["stamp"] else None
@@ -129,7 +131,7 @@ class Pusher:
 
     async def _close(self, sandbox: CachedSandbox, pod: FirewallPod, layers: Layers) -> None:
         """Otherwise rules that cannot be pushed would keep every later policy from the sandbox."""
-        async with connect(pod.ip, pod.uid) as firewall:
+        async with self.dialer.firewall(*pod) as firewall:
             if closed := layers.closed_in_place_of(firewall.status["stamp"]):
                 configuration, revision = (
                     closed.configuration(await self._seed(sandbox)),

@@ -16,6 +16,7 @@ from sandfleet.kube import clock
 from sandfleet.resources.keys.agent_keys import AgentKeys
 from sandfleet.runtime.http.hardening import raise_open_files_limit
 from sandfleet.runtime.runtime import Runtime
+from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
 
 WORKERS = 1024  # Those that wait for the firewalls of lost nodes must not hold up a new Pod.
 
@@ -29,13 +30,18 @@ class Firewalls:
 
 
 def start_firewalls(
-    runtime: Runtime[ClaimerSettings], index: SandboxIndex, pools: Pools, keys: AgentKeys, secrets: Secrets
+    runtime: Runtime[ClaimerSettings],
+    index: SandboxIndex,
+    pools: Pools,
+    keys: AgentKeys,
+    dialer: PodDialer,
+    secrets: Secrets,
 ) -> Firewalls:
     raise_open_files_limit()
     policies = load_policies(runtime, pools.cache)
-    pusher = Pusher(index, Sources(secrets.headers, policies), keys)
+    pusher = Pusher(index, Sources(secrets.headers, policies), keys, dialer)
     keeper = FirewallKeeper(index, pusher, runtime.events, clock.now)
-    denials = Denials(keys, runtime.events, runtime.spawn, clock.now)
+    denials = Denials(keys, dialer, runtime.events, runtime.spawn, clock.now)
     loop = runtime.reconciler(
         keeper.reconcile, name="firewalls", keys=keeper.keys, workers=WORKERS, now=clock.now
     )

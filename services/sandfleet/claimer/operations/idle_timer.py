@@ -12,7 +12,7 @@ from sandfleet.claimer.model.pause import begin_patch
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.owners import Owners
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
-from sandfleet.envd.caller import AgentError, connect
+from sandfleet.envd.caller import AgentError
 from sandfleet.kube import Key
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import UptimeQuestion
@@ -20,6 +20,7 @@ from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.sandboxes.pauses import new_pause_id
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.sandboxes.availability import LONGEST_GAP_SECONDS, Serving
+from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
 from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.telemetry.event_stream import Events
 
@@ -43,6 +44,7 @@ class IdleTimer:
     bus: Bus
     cache: Cache[CachedSandbox]
     tokens: Keyring
+    dialer: PodDialer
     owners: Owners
     writer: SandboxWriter
     events: Events
@@ -72,10 +74,10 @@ class IdleTimer:
 
     async def _check(self, sandbox: CachedSandbox) -> tuple[str, float]:
         """What came of it, and how soon to look again."""
-        assert sandbox.holder and sandbox.ip and sandbox.pod_uid
+        assert sandbox.holder
         soon = min(sandbox.idle_seconds, RECHECK_SECONDS)
         try:
-            async with connect(sandbox.ip, sandbox.pod_uid) as agent:
+            async with self.dialer.agent(sandbox) as agent:
                 idle = await agent.idle_seconds(self.tokens.token(sandbox.id, sandbox.holder.lock.key_id))
         except AgentError as error:
             log.info("an agent does not say whether it is idle", sandbox=sandbox.id, error=str(error))

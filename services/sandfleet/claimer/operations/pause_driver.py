@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import structlog
 
-from sandfleet.claimer.agent_setup.connection import agent_of
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer
 from sandfleet.claimer.agent_setup.preparer import Preparer
 from sandfleet.claimer.model import pause as patches
@@ -197,7 +196,7 @@ class PauseDriver:
         if sandbox.pod_uid != sandbox.pause.pod_uid:
             raise AgentRefused("the Pod that was to be frozen is gone")
         turns = self._freezes.setdefault(sandbox.owner, asyncio.Semaphore(FREEZES_AT_ONCE_PER_OWNER))
-        async with turns, agent_of(sandbox) as agent:
+        async with turns, self.agents.dialer.agent(sandbox) as agent:
             check_container(sandbox, agent.identity)
             await agent.freeze(
                 await self.agents.keys.signer(),
@@ -235,7 +234,7 @@ class PauseDriver:
         if sandbox.pod_uid and sandbox.pod_uid == sandbox.pause.pod_uid:
             await self.firewalls.enforce(sandbox, PUSH_SECONDS)
             try:
-                async with agent_of(sandbox) as agent:
+                async with self.agents.dialer.agent(sandbox) as agent:
                     check_container(sandbox, agent.identity)
                     await agent.thaw(await self.agents.keys.signer(), sandbox.pause.id, sandbox.generation)
             except ContainerRestarted:
@@ -255,7 +254,7 @@ class PauseDriver:
 
     async def _restore(self, sandbox: CachedSandbox) -> Outcome:
         await self.firewalls.enforce(sandbox, PUSH_SECONDS)  # A warm Pod still has its pool's rules.
-        async with agent_of(sandbox) as agent:
+        async with self.agents.dialer.agent(sandbox) as agent:
             identity = agent.identity
         try:
             if not _has_saved_files(sandbox, identity):
@@ -276,7 +275,7 @@ class PauseDriver:
             event = "resume_failed", f"stays paused: {why}", NOT_RESTORED
             return Outcome(lambda _: back_to_paused(NOT_RESTORED, why), event)
         if sandbox.pause and sandbox.pause.is_dumped:
-            async with agent_of(sandbox) as agent:
+            async with self.agents.dialer.agent(sandbox) as agent:
                 has_processes = agent.identity.paused
             return Outcome(
                 lambda latest: patches.merged(patches.restored_dump_patch(latest, has_processes), prepared)

@@ -15,6 +15,7 @@ from sandfleet.messages.requests import ClaimRequest
 from sandfleet.resources.fleet.members import Member
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.clusters.connections import Clusters
+from sandfleet.runtime.clusters.link_watch import NO_LINK, LinkWatch
 from sandfleet.runtime.clusters.members import MemberClusters
 from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.telemetry.event_stream import Events
@@ -32,6 +33,7 @@ class ClusterSelection:
 
     connections: Clusters
     members: MemberClusters
+    links: LinkWatch
     loaded: Callable[[str], bool]
     wait_until: Callable[[Callable[[], bool]], Awaitable[None]]
     events: Events
@@ -41,7 +43,7 @@ class ClusterSelection:
         self._has_waited = False
         self._told: dict[str, str | None] = {}
         self._collisions: dict[str, set[str]] = {}
-        """The clusters that have a sandbox at an address, where that is more than one."""
+        """The directly dialled clusters that have a sandbox at an address, where that is more than one."""
         self.changed: Signal[[]] = Signal()
         """The clusters in which a claim may be served may have changed."""
         self._by_address = self.sandboxes.index(_address_of)
@@ -52,16 +54,26 @@ class ClusterSelection:
         return found and f"{found[0]}: {found[1]}"
 
     def is_unreachable(self, cluster: str) -> bool:
-        return not self.connections.is_reachable(cluster)
+        """Its API server or its sandboxes."""
+        return not self.connections.is_reachable(cluster) or self.lacks_link(cluster)
+
+    def lacks_link(self, cluster: str) -> bool:
+        """Not just after a start, when the first reports of links are still to come."""
+        return not self.members.is_direct(cluster) and self.links.is_settled and not self.links.of(cluster)
 
     def connected(self) -> list[str]:
         return list(self.connections)
 
     def reachable(self) -> list[str]:
+        """Those whose API servers answer."""
+        return list(filter(self.connections.is_reachable, self.connections))
+
+    def served(self) -> list[str]:
+        """Those in which owners can use their sandboxes. Elsewhere, none expires or counts as idle."""
         return [cluster for cluster in self.connections if not self.is_unreachable(cluster)]
 
     def silent(self) -> list[str]:
-        return [member.name for member in self._hosting() if self.is_unreachable(member.name)]
+        return [each.name for each in self._hosting() if not self.connections.is_reachable(each.name)]
 
     def has_left(self, cluster: str) -> bool:
         """As opposed to a member that cannot be reached."""
@@ -112,20 +124,26 @@ class ClusterSelection:
             await self.wait_until_connected()
 
     def on_sandbox_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
-        """The gateway dials an address alone, so two clusters must never have the same one."""
+        """Where the hub dials an address alone, two clusters must never have the same one."""
         before, after = _address_of(old) if old else None, _address_of(new) if new else None
         for address in filter(None, (before, after)) if before != after else ():
-            was = self._collisions.pop(address, set())
-            if len(clusters := {sandbox.key.cluster for sandbox in self._by_address[address]}) > 1:
-                self._collisions[address] = clusters
-            for cluster in was | self._collisions.get(address, set()):
-                self.review(cluster)
+            self._look_for_collision(address)
+
+    def _look_for_collision(self, address: str) -> None:
+        was = self._collisions.pop(address, set())
+        clusters = {sandbox.key.cluster for sandbox in self._by_address[address]}
+        if len(clusters) > 1 and len(direct := set(filter(self.members.is_direct, clusters))) > 1:
+            self._collisions[address] = direct
+        for cluster in was | self._collisions.get(address, set()):
+            self.review(cluster)
 
     def _hosting(self) -> list[Member]:
         return [member for member in self.members.all() if member.has_sandboxes]
 
     def _trouble(self, cluster: str) -> tuple[str, str] | None:
         member = self.members.get(cluster)
+        if member and self.lacks_link(cluster):  # First, since its API server may be behind the link too.
+            return "NoLink", NO_LINK
         if why := self.connections.why_unreachable(cluster) or self.members.problems.get(cluster):
             return "Unreachable", why
         if not member or not member.takes_pools:
@@ -141,9 +159,17 @@ class ClusterSelection:
         before, after = (
             each and (each.labels, each.annotations, each.is_leaving, each.finalizers) for each in (old, new)
         )
+        if old and new and old.has_connector != new.has_connector:
+            there = (each for each in self.sandboxes.values() if each.key.cluster == new.name)
+            for address in set(filter(None, map(_address_of, there))):
+                self._look_for_collision(address)
         if (changed := new or old) and before != after:
             self.review(changed.name)
             self.changed.emit()
+
+    def review_all(self) -> None:
+        for member in self._hosting():
+            self.review(member.name)
 
     def review(self, cluster: str) -> None:
         """Updates the gauge, and announces it if claims now avoid the cluster or use it again."""

@@ -21,6 +21,7 @@ from sandfleet.resources.sandboxes.network_rules import read_signatures, signed_
 from sandfleet.resources.sandboxes.pauses import PauseStep
 from sandfleet.resources.sandboxes.sandbox import as_ended
 from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.clusters.link_watch import NO_LINK
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class SandboxPresenter:
             if saved_bytes := self._bytes_saved_so_far(sandbox):
                 info.message = f"saving its files, {saved_bytes / 1e6:,.1f} MB so far"
             if self.clusters.is_unreachable(sandbox.key.cluster):
-                info.message = f"its cluster {sandbox.key.cluster} does not answer"
+                why = f": {NO_LINK}" if self.clusters.lacks_link(sandbox.key.cluster) else ""
+                info.message = f"its cluster {sandbox.key.cluster} does not answer{why}"
                 if info.state != State.PAUSED:  # Nothing reaches it without a resume.
                     info.state = State.UNREACHABLE
         if holder:

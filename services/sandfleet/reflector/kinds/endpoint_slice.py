@@ -1,3 +1,4 @@
+import ipaddress
 from collections.abc import Iterable
 
 from sandfleet.kube import HUB, Json, Key
@@ -11,8 +12,9 @@ from sandfleet.reflector.model.items import Collection, Item
 from sandfleet.reflector.model.kind_spec import KindSpec
 from sandfleet.reflector.policy import ALLOW_ANNOTATION, SKIP_ANNOTATION, Policy, is_set
 from sandfleet.reflector.settings import CommonSettings
+from sandfleet.reflector.state.notices import NOT_ROUTED, WHY_NOT_ROUTED
 from sandfleet.reflector.state.reflector_state import ReflectorState
-from sandfleet.resources.fleet.offloading import node_name
+from sandfleet.resources.fleet.offloading import NODE_PREFIX, node_name
 
 SERVICE_LABEL = "kubernetes.io/service-name"
 MANAGED_BY = {"endpointslice.kubernetes.io/managed-by": "endpointslice.reflection.liqo.io"}
@@ -89,7 +91,27 @@ class EndpointSlices(Kind):
             return bool(is_known) and node != node_name(job.member)
 
         endpoints = [each for each in source.get("endpoints") or () if is_elsewhere(each.get("nodeName"))]
-        return copied(source, "addressType", "ports") | {"endpoints": list(map(_endpoint, endpoints))}
+        reachable = [each for each in endpoints if _can_reach(each, job)]
+        if len(reachable) < len(endpoints) and not job.link.is_routed:
+            job.report.warn_once(f"endpoints in other clusters are left out: {WHY_NOT_ROUTED}", NOT_ROUTED)
+        return copied(source, "addressType", "ports") | {"endpoints": list(map(_endpoint, reachable))}
+
+
+def _can_reach(endpoint: Json, job: Job) -> bool:
+    """Without a routed network, an address of another cluster's may well be that of a Pod in this one."""
+    node, links = endpoint.get("nodeName") or "", job.state.links
+    if not job.link.is_routed:
+        return not (node or endpoint.get("targetRef")) and all(map(_is_public, endpoint["addresses"]))
+    host = node.removeprefix(NODE_PREFIX)
+    is_in_member = host != node and links.virtual_node(host) is not None
+    return not is_in_member or links.is_routed(host)
+
+
+def _is_public(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_global
+    except ValueError:  # A domain.
+        return True
 
 
 def _endpoint(source: Json) -> Json:

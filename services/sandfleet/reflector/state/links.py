@@ -29,6 +29,7 @@ class Link:
     takes_pods: bool
     takes_pools: bool
     options: MemberOptions
+    is_routed: bool
 
 
 class Links:
@@ -63,6 +64,8 @@ class Links:
         """With a PediaCluster's key, when more than its status has changed."""
         self.offloading_changed: Signal[[Offloading | None, Offloading | None]] = Signal()
         self.namespace_changed: Signal[[Item | None, Item | None]] = Signal()
+        self.routing_changed: Signal[[]] = Signal()
+        """A member's Pods have become reachable from other clusters, or have ceased to be."""
         self.mirror_gained: Signal[[]] = Signal()
         """This shard now owns a mirror that its caches of the members have left out."""
 
@@ -103,6 +106,10 @@ class Links:
             return True
         member = self.members.get(cluster)
         return member is not None and member.has_sandboxes
+
+    def is_routed(self, cluster: str) -> bool:
+        member = self.members.get(cluster)
+        return member is not None and member.is_routed
 
     def virtual_node(self, member: str) -> Item | None:
         node = self.nodes.get(Key(HUB, "", offloading.node_name(member)))
@@ -151,6 +158,8 @@ class Links:
             for found in self.offloadings.values():
                 self._relink(changed.name, found.key.namespace, always_emit=True)
             self.member_changed.emit(changed.key)
+        if old and new and old.is_routed != new.is_routed:
+            self.routing_changed.emit()
 
     def on_namespace_change(self, old: Item | None, new: Item | None) -> None:
         for origin in {item.origin for item in (old, new) if item and item.origin}:
@@ -177,7 +186,9 @@ class Links:
         if not (found and member and remote) or remote.deleting or not self._owns(namespace):
             return None
         options = MemberOptions.of(member)
-        return Link(name, namespace, remote.key.name, found.takes_pods, member.takes_pools, options)
+        return Link(
+            name, namespace, remote.key.name, found.takes_pods, member.takes_pools, options, member.is_routed
+        )
 
 
 def held_members(found: Offloading | None) -> list[str]:

@@ -4,12 +4,15 @@ from collections.abc import Hashable
 
 from sandfleet.kube import HUB, Key
 from sandfleet.reflector.model.kind_spec import FAILED
+from sandfleet.resources.fleet.members import ROUTED_ANNOTATION
 from sandfleet.resources.fleet.offloading import KIND, Offloading
 from sandfleet.resources.names import OFFLOADINGS
 from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
 
 DISABLED = "ReflectionDisabled"
+NOT_ROUTED = "NotRouted"
+WHY_NOT_ROUTED = f"the member has a connector, and its PediaCluster is not annotated {ROUTED_ANNOTATION}=true"
 
 
 class Notices:

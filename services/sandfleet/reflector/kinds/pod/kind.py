@@ -73,6 +73,10 @@ class Pods(Dependent):
             job.report.warn_once(describe_escape(escaped), "LessConfined")
         elif unsent := pod_spec.unsent_changes(source, copy):
             job.report.warn_once(f"its copy runs without {', '.join(unsent)}", "FieldsIgnored")
+        elif not job.link.is_routed:
+            job.report.warn_once(
+                f"Pods in other clusters cannot reach it: {notices.WHY_NOT_ROUTED}", notices.NOT_ROUTED
+            )
         return await job.writer.write(source, copy, fields)
 
     async def reflect(self, job: Job) -> float | None:
@@ -217,6 +221,9 @@ async def _check_confinement(fields: Json, job: Job) -> None:
 
 
 async def _report(pod: Json, status: Json, job: Job) -> Json:
+    if not job.state.links.is_routed(job.member):
+        # The hub's Services would list them, and send to whichever of its own Pods has the same.
+        status = pod_status.without_addresses(status)
     if status == pod["status"]:
         return pod
     written = await job.writer.set_fields(job.sources, pod, {"status": status}, subresource="status")

@@ -15,7 +15,8 @@ RESTARTS_ANNOTATION = "sandfleet.io/earlier-restarts"
 BACK_OFF = "OffloadingBackOff"
 ABORTED = "OffloadingAborted"
 _GROUPS = ("initContainerStatuses", "containerStatuses")
-_COPIED = ("reason", "message", "podIP", "podIPs", "hostIP", "hostIPs")
+_ADDRESSES = ("podIP", "podIPs", "hostIP", "hostIPs")
+_COPIED = ("reason", "message", *_ADDRESSES)
 _READINESS = ("ContainersReady", "Ready")
 
 
@@ -65,6 +66,10 @@ def following(pod: Json, copy: Json, now: float) -> Json:
         elif each["type"] != "DisruptionTarget" or phase in FINAL_PHASES:
             by_type[each["type"]] = _in_place_of(by_type.get(each["type"], {}), each)
     return status | {"conditions": list(by_type.values())} if by_type else status
+
+
+def without_addresses(status: Json) -> Json:
+    return {field: value for field, value in status.items() if field not in _ADDRESSES}
 
 
 def unready(status: Json, reason: str, now: float) -> Json:
