@@ -60,6 +60,7 @@ services:
   search: {enabled: false}
   reflector: {enabled: false}
   sharder: {enabled: false}
+  webhook: {replicas: 2, serviceType: ClusterIP}  # Deployed only with the reflector or the sharder.
 
 # The gateway at the domain and at *.domain, and the E2B API at api.domain.
 ingress:

@@ -1,4 +1,4 @@
-# Runs in a member cluster, once its namespace is offloaded: sandfleet offload NAMESPACE
+# Runs in a member cluster, once its namespace is offloaded: sandfleet offload NAMESPACE --pods Remote
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -18,10 +18,6 @@ spec:
     metadata:
       labels: {app: web}
     spec:
-      tolerations:
-        - {key: virtual-node.liqo.io/not-allowed, operator: Exists}
-      nodeSelector:
-        liqo.io/type: virtual-node
       containers:
         - name: web
           image: python:3.12-slim

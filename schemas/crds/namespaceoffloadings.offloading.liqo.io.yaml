@@ -56,18 +56,13 @@ spec:
                 description: The namespace's name in members, for SelectedName.
               podOffloadingStrategy:
                 default: LocalAndRemote
-                description: Whether pods with the toleration may run in members (LocalAndRemote)
-                  or not. Remote is refused.
+                description: 'Where new Pods may run: in members (Remote), in the
+                  hub (Local), or in both.'
                 enum:
                 - LocalAndRemote
                 - Remote
                 - Local
                 type: string
-                x-kubernetes-validations:
-                - message: 'Sandfleet does not support Remote: use LocalAndRemote,
-                    and give pods the nodeSelector liqo.io/type=virtual-node'
-                  optionalOldSelf: true
-                  rule: self != 'Remote' || oldSelf.hasValue() && self == oldSelf.value()
               clusterSelector:
                 properties:
                   nodeSelectorTerms:
@@ -316,18 +311,13 @@ spec:
                 description: The namespace's name in members, for SelectedName.
               podOffloadingStrategy:
                 default: LocalAndRemote
-                description: Whether pods with the toleration may run in members (LocalAndRemote)
-                  or not. Remote is refused.
+                description: 'Where new Pods may run: in members (Remote), in the
+                  hub (Local), or in both.'
                 enum:
                 - LocalAndRemote
                 - Remote
                 - Local
                 type: string
-                x-kubernetes-validations:
-                - message: 'Sandfleet does not support Remote: use LocalAndRemote,
-                    and give pods the nodeSelector liqo.io/type=virtual-node'
-                  optionalOldSelf: true
-                  rule: self != 'Remote' || oldSelf.hasValue() && self == oldSelf.value()
               clusterSelector:
                 properties:
                   nodeSelectorTerms:

@@ -1,15 +1,24 @@
-"""The sidecar as `sandfleet shards inject` prints it, with kubectl as the operator."""
+"""The sidecar, from `sandfleet shards inject` and from the webhook, with kubectl as the operator."""
 
+import pytest
 import yaml
 
+from sandfleet.resources.sharding.slices import PROXY_LABEL
 from tests.e2e import images, node, pools, release
 
 TENANTS = 12
 PODS = ("operator-0", "operator-1")
 
 
-def deploy_operator(namespace):
-    watch = ["get", "configmaps", "--all-namespaces", "--selector=work", "--watch", "--output=name"]
+def deploy_operator(namespace, added_by):
+    watch = [
+        "get",
+        "configmaps",
+        "--all-namespaces",
+        f"--selector=work={added_by}",
+        "--watch",
+        "--output=name",
+    ]
     main = {"name": "main", "image": images.OPERATOR, "args": watch, "securityContext": pools.RESTRICTED}
     labels = {"app": "operator"}
     workload = {
@@ -41,25 +50,23 @@ def deploy_operator(namespace):
     ca = release.secret("sandfleet-nats-tls")["ca.crt"]
     contents = (f"--from-literal=nats-url={url}", f"--from-literal=ca.crt={ca}")
     node.kubectl("-n", namespace, "create", "secret", "generic", "shard-proxy", *contents)
-    injected = release.sandfleet(
-        "shards",
-        "inject",
-        "-",
-        f"--image={images.SERVICES}",
-        "--nats-ca-key=ca.crt",
-        input=yaml.safe_dump(workload),
-    )
-    node.apply(*yaml.safe_load_all(injected), config)
+    if added_by == "label":
+        workload["spec"]["template"]["metadata"]["labels"] = labels | {PROXY_LABEL: "true"}
+    else:
+        inject = ("shards", "inject", "-", f"--image={images.SERVICES}", "--nats-ca-key=ca.crt")
+        workload = yaml.safe_load(release.sandfleet(*inject, input=yaml.safe_dump(workload)))
+    node.apply(workload, config)
     node.kubectl("-n", namespace, "rollout", "status", "statefulset/operator", seconds=300)
 
 
-def test_each_pod_of_an_operator_sees_its_own_shard_alone(namespace):
-    deploy_operator(namespace)
+@pytest.mark.parametrize("added_by", ["command", "label"])
+def test_each_pod_of_an_operator_sees_its_own_shard_alone(namespace, added_by):
+    deploy_operator(namespace, added_by)
     # Fixed names, since a name decides its shard.
-    names = [f"tenant-{number}" for number in range(TENANTS)]
+    names = [f"tenant-{added_by}-{number}" for number in range(TENANTS)]
     for name in names:
         pools.create_namespace(name)
-        metadata = {"namespace": name, "name": name, "labels": {"work": "yes"}}
+        metadata = {"namespace": name, "name": name, "labels": {"work": added_by}}
         node.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})
 
     def shares():

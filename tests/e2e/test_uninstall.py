@@ -28,5 +28,7 @@ def test_helm_uninstall_strands_no_finalizer(client, namespace):
 
     node.kubectl("delete", "namespace", namespace, release.NAMESPACE, seconds=300)
     node.kubectl("delete", "customresourcedefinitions", "--all", seconds=300)
-    left = node.kubectl("get", "clusterroles,clusterrolebindings,apiservices", "-o", "name")
+    left = node.kubectl(
+        "get", "clusterroles,clusterrolebindings,apiservices,mutatingwebhookconfigurations", "-o", "name"
+    )
     assert [name for name in left.split() if "sandfleet" in name] == []

@@ -15,7 +15,15 @@ from sandfleet.client.connection import connect
 from sandfleet.devstack import Stack, StackOptions
 from sandfleet.devstack.credentials import Context, write_kubeconfig
 from sandfleet.kube import HUB, Resource
-from sandfleet.kube.resource import CONFIG_MAPS, NAMESPACES, NETWORK_POLICIES, PODS, SECRETS, SERVICE_ACCOUNTS
+from sandfleet.kube.resource import (
+    CONFIG_MAPS,
+    NAMESPACES,
+    NETWORK_POLICIES,
+    PODS,
+    SECRETS,
+    SERVICE_ACCOUNTS,
+    WEBHOOK_CONFIGURATIONS,
+)
 from sandfleet.resources import names
 from sandfleet.resources.fleet.offloading import FINALIZER
 from sandfleet.resources.keys import generated
@@ -256,6 +264,14 @@ async def test_its_rights_serve_the_watched_namespaces_alone_and_sandboxes_get_t
     for name in ("sharder", "reflector", "route-keeper"):
         await eventually(lambda name=name: installed.is_ready(name))
 
+    # The API server cannot reach a Service here, so the webhook then moves to an address of its own.
+    as_webhook = settings | {"kubeconfig": await installed.as_account("webhook")}
+    await installed.start("webhook", webhook_url="", **as_webhook)
+    await installed.helm("upgrade", "sandfleet", DEPLOY / "chart", values=VALUES)
+    hooks = (await installed.kube.get(WEBHOOK_CONFIGURATIONS, "", "sandfleet"))["webhooks"]
+    assert [sorted(hook["clientConfig"]) for hook in hooks] == [["caBundle", "service"]] * 3
+    await installed.restart("webhook", **as_webhook)
+
     async def watched_secrets():
         need = Watch(installed.bus, HUB, SECRETS)
         assert (await need.renew()).listed
@@ -347,6 +363,7 @@ async def test_uninstalling_strands_no_finalizer(installed):
     await installed.run_hook("uninstall")
     assert "no Deployment" in await installed.run("sandfleet", "signing-keys", "rotate", expect=1)
     assert await installed.objects(names.OFFLOADINGS) == []
+    assert await installed.kube.get(WEBHOOK_CONFIGURATIONS, "", "sandfleet") is None
     assert (await installed.kube.get(names.PEDIA_CLUSTERS, "", "edge"))["metadata"]["finalizers"] == [
         "example.com/theirs"
     ]

@@ -96,7 +96,6 @@ async def test_names_are_chosen_once_and_a_foreign_namespace_is_neither_adopted_
     ("name", "spec", "message"),
     [
         ("other", {}, "must be named offloading"),
-        ("offloading", {"podOffloadingStrategy": "Remote"}, "does not support Remote"),
         ("offloading", {"namespaceMappingStrategy": "SelectedName"}, "needs remoteNamespaceName"),
         *(
             (

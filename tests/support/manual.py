@@ -20,6 +20,7 @@ REPEATABLE = (
     "sandfleet tail",
     "sandfleet search",
     "sandfleet clusters list",
+    "kubectl get",
     "kubectl --context search get",
 )
 

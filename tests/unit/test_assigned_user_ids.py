@@ -5,8 +5,8 @@ import os
 import pytest
 
 from sandfleet.agent.system import users
-from sandfleet.cli.shards.sidecar import Injection, inject_into
 from sandfleet.pod_keeper.injection import with_injected_agent
+from sandfleet.resources.sharding.sidecar import Injection, inject_into
 
 
 def copier_in(spec):

@@ -41,7 +41,14 @@ def offloading(namespace="shop", **metadata):
 
 
 def reasons(found, edge, **seen):
-    status = status_of(found, [edge], lambda _: MirrorState(**{"is_ours": True} | seen), "remote", 0)
+    status = status_of(
+        found,
+        [edge],
+        lambda _: MirrorState(**{"is_ours": True} | seen),
+        "remote",
+        0,
+        is_scheduling_enabled=True,
+    )
     return [each["reason"] for each in status["remoteNamespacesConditions"]["edge"]]
 
 

@@ -894,6 +894,12 @@ services:
       - apiGroups:
         - ''
         resources:
+        - namespaces
+        verbs:
+        - patch
+      - apiGroups:
+        - ''
+        resources:
         - nodes
         verbs:
         - get
@@ -1896,6 +1902,64 @@ services:
       - watch
     systemRoles:
     - sandfleet-member-secrets
+  webhook:
+    shardedBy: ''
+    settings:
+    - health_address
+    - instance
+    - log_level
+    - nats_url
+    - nats_ca_file
+    - nats_cert_file
+    - nats_key_file
+    - nats_credentials_file
+    - kubeconfig
+    - context
+    - system_namespace
+    - watched_namespaces
+    - lease_seconds
+    - stale_seconds
+    - stream_replicas
+    - listen
+    - webhook_url
+    - certificate_seconds
+    - proxy_image
+    - proxy_nats_secret
+    - proxy_nats_ca_key
+    - proxy_nats_credentials_key
+    rules:
+      cluster:
+      - apiGroups:
+        - admissionregistration.k8s.io
+        resources:
+        - mutatingwebhookconfigurations
+        verbs:
+        - get
+        - create
+        - patch
+        resourceNames:
+        - sandfleet
+      - apiGroups:
+        - ''
+        resources:
+        - namespaces
+        verbs:
+        - get
+        - list
+        - patch
+      namespaced:
+      - apiGroups:
+        - offloading.liqo.io
+        resources:
+        - namespaceoffloadings
+        verbs:
+        - get
+    watcherRules:
+      cluster: []
+      namespaced: []
+    systemRules: []
+    secretRules: []
+    systemRoles: []
 natsUsers:
   admin: PASSWORD_admin
   claimer: PASSWORD_claimer
@@ -1913,6 +1977,7 @@ natsUsers:
   snapshot-keeper: PASSWORD_snapshot_keeper
   template-builder: PASSWORD_template_builder
   watcher: PASSWORD_watcher
+  webhook: PASSWORD_webhook
   shard-proxy: PASSWORD_shard_proxy
 generatedSecrets:
 - sandfleet-signing-keys
@@ -1968,7 +2033,8 @@ secretPolicy:
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-template-builder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher']
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-template-builder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-webhook']
     validations:
     - expression: request.resource.resource != 'roles' || !has(object.rules) || object.rules
         == null || object.rules.all(rule, rule.apiGroups == [''] && rule.resources
@@ -2174,6 +2240,132 @@ baselinePolicy:
     policyName: sandfleet-baseline
     validationActions:
     - Deny
+webhooks:
+  offloading:
+    serves: reflector
+    webhook:
+      name: offloading.sandfleet.io
+      admissionReviewVersions:
+      - v1
+      failurePolicy: Fail
+      sideEffects: NoneOnDryRun
+      timeoutSeconds: 10
+      rules:
+      - apiGroups:
+        - offloading.liqo.io
+        apiVersions:
+        - v1beta1
+        resources:
+        - namespaceoffloadings
+        operations:
+        - CREATE
+        - UPDATE
+        scope: Namespaced
+      namespaceSelector:
+        matchExpressions:
+        - key: kubernetes.io/metadata.name
+          operator: NotIn
+          values:
+          - RELEASE_NAMESPACE
+          - sandfleet-system
+          - kube-system
+          - openshift
+      matchConditions:
+      - name: no-system-namespace
+        expression: '!request.namespace.matches(''^(kube|openshift)-'')'
+      - name: new-or-turns-remote
+        expression: request.operation == 'CREATE' || object.?spec.?podOffloadingStrategy.orValue('')
+          == 'Remote' && oldObject.?spec.?podOffloadingStrategy.orValue('') != 'Remote'
+  placement:
+    serves: reflector
+    webhook:
+      name: placement.sandfleet.io
+      admissionReviewVersions:
+      - v1
+      failurePolicy: Fail
+      sideEffects: None
+      timeoutSeconds: 10
+      rules:
+      - apiGroups:
+        - ''
+        apiVersions:
+        - v1
+        resources:
+        - pods
+        operations:
+        - CREATE
+        scope: Namespaced
+      namespaceSelector:
+        matchLabels:
+          liqo.io/scheduling-enabled: 'true'
+        matchExpressions:
+        - key: kubernetes.io/metadata.name
+          operator: NotIn
+          values:
+          - RELEASE_NAMESPACE
+          - sandfleet-system
+          - kube-system
+          - openshift
+      matchConditions:
+      - name: no-system-namespace
+        expression: '!request.namespace.matches(''^(kube|openshift)-'')'
+      - name: no-mirror-pod
+        expression: '!(''system:nodes'' in request.userInfo.?groups.orValue([]))'
+      objectSelector:
+        matchExpressions:
+        - key: sandfleet.io/sandbox-id
+          operator: DoesNotExist
+        - key: app.kubernetes.io/managed-by
+          operator: NotIn
+          values:
+          - sandfleet
+      reinvocationPolicy: IfNeeded
+  shard-proxy:
+    serves: sharder
+    webhook:
+      name: shard-proxy.sandfleet.io
+      admissionReviewVersions:
+      - v1
+      failurePolicy: Fail
+      sideEffects: None
+      timeoutSeconds: 10
+      rules:
+      - apiGroups:
+        - ''
+        apiVersions:
+        - v1
+        resources:
+        - pods
+        operations:
+        - CREATE
+        scope: Namespaced
+      namespaceSelector:
+        matchExpressions:
+        - key: kubernetes.io/metadata.name
+          operator: NotIn
+          values:
+          - RELEASE_NAMESPACE
+          - sandfleet-system
+          - kube-system
+          - openshift
+      matchConditions:
+      - name: no-system-namespace
+        expression: '!request.namespace.matches(''^(kube|openshift)-'')'
+      - name: no-mirror-pod
+        expression: '!(''system:nodes'' in request.userInfo.?groups.orValue([]))'
+      - name: lacks-proxy
+        expression: '!(object.spec.?initContainers.orValue([]) + object.spec.?containers.orValue([])).exists(each,
+          each.?name.orValue('''') == ''shard-proxy'')'
+      objectSelector:
+        matchLabels:
+          ctrlmesh.kusionstack.io/enable-proxy: 'true'
+        matchExpressions:
+        - key: sandfleet.io/sandbox-id
+          operator: DoesNotExist
+        - key: app.kubernetes.io/managed-by
+          operator: NotIn
+          values:
+          - sandfleet
 crds:
 - sandboxes.agents.kruise.io
 - sandboxsets.agents.kruise.io

@@ -28,6 +28,9 @@ app.kubernetes.io/component: {{ . }}
     {{- $_ := set $enabled $name (set $service "declared" $declared) }}
   {{- end }}
 {{- end }}
+{{- if not (or (hasKey $enabled "reflector") (hasKey $enabled "sharder")) }}
+  {{- $_ := unset $enabled "webhook" }}
+{{- end }}
 {{- toJson $enabled }}
 {{- end }}
 

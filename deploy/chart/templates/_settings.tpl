@@ -26,6 +26,9 @@
   "domain" ($values.ingress.enabled | ternary $values.ingress.domain "")
   "listen" (printf ":%v" .port)
   "agent-image" (include "sandfleet.image" (list $root $values.sandboxImage.repository $values.sandboxImage.tag))
+  "proxy-image" (include "sandfleet.image" (list $root $values.image.repository .service.imageTag))
+  "proxy-nats-ca-key" (include "sandfleet.natsCaSecret" $root | empty | ternary "" "ca.crt")
+  "proxy-nats-credentials-key" (eq $nats.auth "credentials" | ternary "shard-proxy.creds" "")
   "database-url" (empty $values.postgresql.urlSecret | ternary (printf "postgresql://sandfleet:$(DATABASE)@sandfleet-postgresql.%s.svc/inventory" $namespace) "$(DATABASE)")
   "snapshot-store" ((include "sandfleet.snapshots" $root | fromJson).url | default "")
   "tls-cert-file" "/etc/sandfleet/search/tls.crt"

@@ -20,6 +20,7 @@ template generates changes whenever the chart is rendered without a cluster.
     "when" "post-delete"
     "args" (list "uninstall")
     "cluster" (list
+      (dict "apiGroups" (list "admissionregistration.k8s.io") "resources" (list "mutatingwebhookconfigurations") "resourceNames" (list "sandfleet") "verbs" (list "get" "delete"))
       (dict "apiGroups" (list "cluster.clusterpedia.io") "resources" (list "pediaclusters") "verbs" (list "get" "list" "patch"))
       (dict "apiGroups" (list "agents.kruise.io") "resources" (list "checkpoints") "verbs" (list "get" "list" "patch"))
       (dict "apiGroups" (list "offloading.liqo.io") "resources" (list "namespaceoffloadings") "verbs" (list "get" "list" "patch")))

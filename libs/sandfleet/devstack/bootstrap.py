@@ -26,6 +26,7 @@ from sandfleet.resources.fleet.offloading import node_name
 from sandfleet.resources.installation.install import InstallError, install_crds
 from sandfleet.resources.installation.removal_policy import removal_policy_objects
 from sandfleet.resources.installation.secret_policy import policy_objects
+from sandfleet.resources.installation.webhooks import remove_configuration
 from sandfleet.resources.keys.generated import NATS_TENANTS, TENANTS_FILE, change_secret
 from sandfleet.resources.keys.secret_access import secrets_role_name
 from sandfleet.resources.keys.service_accounts import account_name
@@ -106,6 +107,15 @@ def install(clusters: Sequence[Cluster], services: Mapping[str, Service], hub_re
                 await kube.apply(ADMISSION_POLICY_BINDINGS if is_binding else ADMISSION_POLICIES, obj)
 
     _in_each(clusters, step, "installing the CRDs and roles")
+
+
+def remove_webhooks(hub: Cluster) -> None:
+    """Those of an earlier start would refuse Pods, since nothing answers them."""
+
+    async def step(kube: Kube) -> None:
+        await remove_configuration(kube)
+
+    in_hub(hub, step, "removing the webhooks")
 
 
 def wait_until_pods_are_admitted(clusters: Sequence[Cluster]) -> None:

@@ -23,6 +23,7 @@ from sandfleet.devstack.services import (
     SNAPSHOT_KEEPER,
     TEMPLATE_BUILDER,
     WATCHER,
+    WEBHOOK,
     gateway_address,
     patience_seconds,
     service_kubeconfig,
@@ -47,6 +48,8 @@ def launch(
     # The simulated node has no files to save, and runs no commands.
     unused = [SNAPSHOT_KEEPER, TEMPLATE_BUILDER] if chosen is None and state.node != "process" else []
     unused += [CONNECTOR_SERVER] if chosen is None else []
+    if chosen is None and len(state.clusters) == 1:
+        unused.append(WEBHOOK)
     known = [name for name in service_names() if name not in unused]
     wanted = known if chosen is None else chosen
 
@@ -89,6 +92,8 @@ def launch(
 
     # Before the controller manager starts: its garbage collector looks for new kinds only every 30 s.
     bootstrap.install(clusters, services, state.hub_resources)
+    if has_run and WEBHOOK not in wanted:
+        bootstrap.remove_webhooks(hub)
     progress(f"Starting the {state.node} node{''.join(f', {name}' for name in wanted)}")
     controllers = spawn([part for cluster in clusters for part in cluster.stages()[-1]])
     ours = spawn(

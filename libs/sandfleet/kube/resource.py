@@ -71,6 +71,7 @@ ROLES = Resource("rbac.authorization.k8s.io", "v1", "roles")
 CLUSTER_ROLES = Resource("rbac.authorization.k8s.io", "v1", "clusterroles")
 ADMISSION_POLICIES = Resource("admissionregistration.k8s.io", "v1", "validatingadmissionpolicies")
 ADMISSION_POLICY_BINDINGS = Resource(ADMISSION_POLICIES.group, "v1", "validatingadmissionpolicybindings")
+WEBHOOK_CONFIGURATIONS = Resource(ADMISSION_POLICIES.group, "v1", "mutatingwebhookconfigurations")
 ROLE_BINDINGS = Resource("rbac.authorization.k8s.io", "v1", "rolebindings")
 
 FINAL_PHASES = ("Succeeded", "Failed")

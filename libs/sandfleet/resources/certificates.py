@@ -28,9 +28,15 @@ def pem_of(key: ec.EllipticCurvePrivateKey) -> str:
     ).decode()
 
 
-def self_signed(common_name: str, hosts: Sequence[str] = ()) -> tuple[str, str]:
+def self_signed(
+    common_name: str,
+    hosts: Sequence[str] = (),
+    *,
+    now: datetime | None = None,
+    lifetime: timedelta = LIFETIME,
+) -> tuple[str, str]:
     """A certificate for these hosts and for loopback, and its key, in PEM."""
-    key, now = new_key(), datetime.now(UTC)
+    key, now = new_key(), now or datetime.now(UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
     certificate = (
         x509.CertificateBuilder()
@@ -39,7 +45,7 @@ def self_signed(common_name: str, hosts: Sequence[str] = ()) -> tuple[str, str]:
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - CLOCK_SLACK)
-        .not_valid_after(now + LIFETIME)
+        .not_valid_after(now + lifetime)
         .add_extension(x509.SubjectAlternativeName(map(_host, (*LOCAL_HOSTS, *hosts))), critical=False)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)

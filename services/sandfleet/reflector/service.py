@@ -91,10 +91,11 @@ async def run(runtime: Runtime[CommonSettings]) -> None:
         while_stale=nodes.while_stale,
     )
     links.member_changed.connect(node_loop.enqueue)
+    links.offloading_changed.connect(nodes.on_offloading_change)
     links.nodes.on_change(nodes.on_node_change)
     nodes.due.connect(node_loop.enqueue)
 
-    offloadings = OffloadingController(state, namespaces)
+    offloadings = OffloadingController(state, namespaces, hub_namespaces)
     offloading_loop = runtime.reconciler(
         offloadings.reconcile,
         name="offloading",
@@ -104,6 +105,9 @@ async def run(runtime: Runtime[CommonSettings]) -> None:
         needs=lambda _: links.needs(),
     )
     links.offloading_changed.connect(lambda _, new: offloading_loop.enqueue(new.key) if new else None)
+    hub_namespaces.on_change(
+        lambda _, new: offloading_loop.enqueue(Key(HUB, new.key.name, NAME)) if new else None
+    )
     links.member_changed.connect(lambda _: offloading_loop.enqueue_all())
     namespaces.status_changed.connect(lambda namespace: offloading_loop.enqueue(Key(HUB, namespace, NAME)))
 
@@ -280,6 +284,7 @@ SERVICE = Service(
             for resource in _without_secrets(PEDIA_CLUSTERS, core.NAMESPACES, *_REFLECTED)
         ),
         Rule(OFFLOADINGS, ("get", "patch")),
+        Rule(core.NAMESPACES, ("patch",)),
         Rule(core.NETWORK_POLICIES, ("list",)),
         Rule(core.NODES, ("get", "create", "patch", "delete")),
         Rule(core.PODS, ("patch", "delete")),

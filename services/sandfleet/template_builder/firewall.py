@@ -59,7 +59,8 @@ class FirewallAdmission:
         return refusal is None or (CONTAINER not in refusal and bool(await self._refusal(namespace, pod)))
 
     async def _refusal(self, namespace: str, pod: Json) -> str | None:
-        trial = {"metadata": {"generateName": "trial-"}, "spec": pod}
+        labels = {names.MANAGED_BY_LABEL: names.MANAGER}  # Our webhooks skip it, as they do a sandbox.
+        trial = {"metadata": {"generateName": "trial-", "labels": labels}, "spec": pod}
         try:
             await self._state.hub.call("POST", PODS.path(namespace), trial, query={"dryRun": "All"})
         except (Forbidden, Rejected) as error:

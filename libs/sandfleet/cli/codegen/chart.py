@@ -9,6 +9,7 @@ from sandfleet.resources.installation.baseline_policy import baseline_policy_obj
 from sandfleet.resources.installation.crds import definitions
 from sandfleet.resources.installation.removal_policy import removal_policy_objects
 from sandfleet.resources.installation.secret_policy import policy_objects
+from sandfleet.resources.installation.webhooks import SERVES, webhooks
 from sandfleet.resources.keys import generated
 from sandfleet.runtime import nats_accounts
 from sandfleet.runtime.service import Service, load_services
@@ -26,6 +27,10 @@ def generate() -> dict[str, str]:
         "secretPolicy": policy_objects(load_services(), "RELEASE_NAMESPACE", ["GIVEN_SECRETS"]),
         "removalPolicy": removal_policy_objects(),
         "baselinePolicy": baseline_policy_objects(),
+        "webhooks": {
+            path: {"serves": SERVES[path], "webhook": webhook}
+            for path, webhook in webhooks("RELEASE_NAMESPACE").items()
+        },
         "crds": [crd["metadata"]["name"] for crd in definitions()],
     }
     return {

@@ -15,12 +15,14 @@ from sandfleet.cli.shared.options import Output, duration_option
 from sandfleet.cli.shared.output import Format, fail, print_json, print_table
 from sandfleet.kube import Denied, Json, Kube, NotFound
 from sandfleet.messages.labels import Selector, is_dns_label, quoted
+from sandfleet.resources import conditions
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import (
     CLUSTER_LABEL,
     DELETE_ANNOTATION,
     MAX_LABEL_CHARS,
     NAME,
+    SCHEDULING_ENABLED,
     SYSTEM_REFUSAL,
     TAINT,
     Offloading,
@@ -38,6 +40,7 @@ Namespace = Annotated[str, typer.Argument(help="A namespace of the hub.")]
 
 class Pods(StrEnum):
     LOCAL_AND_REMOTE = "LocalAndRemote"
+    REMOTE = "Remote"
     LOCAL = "Local"
 
 
@@ -58,7 +61,10 @@ def offload(
         typer.Option(help="The namespace's name in the members. By default its own with the hub's suffix."),
     ] = None,
     pods: Annotated[
-        Pods | None, typer.Option(case_sensitive=False, help="Whether pods may run in members too.")
+        Pods | None,
+        typer.Option(
+            case_sensitive=False, help="Where new pods may run: in members, in the hub, or in both."
+        ),
     ] = None,
     timeout: Annotated[
         float, duration_option("How long to wait until the offloading is Ready; 0 does not wait.")
@@ -117,8 +123,8 @@ def offload(
         typer.echo(
             f"{namespace} is offloaded as {remote}." if timeout else f"{namespace} is being offloaded."
         )
-        if found.takes_pods:
-            typer.echo(f"A pod may run in a member if it tolerates the taint {TAINT['key']}.")
+        if found.takes_pods and (note := _where_pods_run(found)):
+            typer.echo(note)
 
 
 @app.command()
@@ -171,6 +177,14 @@ def unoffload(
         _print_members(left)
         fail(f"{namespace} is still being unoffloaded{where} after {timeout:g} s, and that goes on")
     typer.echo(f"{namespace} is {'no longer offloaded' if timeout else 'being unoffloaded'}{where}.")
+
+
+def _where_pods_run(found: Offloading) -> str:
+    enabled = conditions.find(found.status, SCHEDULING_ENABLED) if _is_current(found) else {}
+    if enabled.get("status") == "False":
+        return f"A pod may run in a member if it tolerates the taint {TAINT['key']}: {enabled['message']}."
+    where = "only in those members" if found.is_remote_only else "in the hub or in those members"
+    return f"Its new pods run {where}." if enabled else ""
 
 
 def _check_kept(found: Offloading, names: list[str]) -> None:

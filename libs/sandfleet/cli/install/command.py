@@ -10,6 +10,7 @@ from sandfleet.cli.shared.output import fail
 from sandfleet.kube import Kube, KubeError
 from sandfleet.resources.installation.install import ensure_namespace, install_crds, refuse_sandboxes_in
 from sandfleet.resources.installation.uninstall import remove_finalizers, wait_until_stopped
+from sandfleet.resources.installation.webhooks import remove_configuration
 from sandfleet.resources.keys import generated
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.runtime import nats_accounts
@@ -66,7 +67,9 @@ async def install(
 @app.command()
 @hub_command
 async def uninstall(hub: Kube, system_namespace: SystemNamespace = SYSTEM_NAMESPACE) -> None:
-    """Take Sandfleet's finalizers off, once its services have stopped. It deletes nothing."""
+    """Take Sandfleet's finalizers and webhooks off, once its services have stopped. It deletes no data."""
+    if await remove_configuration(hub):
+        typer.echo("removed the webhooks")
     await wait_until_stopped(hub, system_namespace)
     freed = await remove_finalizers(hub)
     typer.echo("\n".join(f"took the finalizer off {name}" for name in freed) or "no finalizer is left")

@@ -9,9 +9,17 @@ from typing import Annotated
 import typer
 
 from sandfleet.cli.shards.manifests import MAX_BYTES, ManifestError, read_manifest, write_manifest
-from sandfleet.cli.shards.sidecar import Injection, InjectionError, inject_into
 from sandfleet.cli.shared.output import fail, printable
 from sandfleet.messages.labels import is_subdomain
+from sandfleet.resources.sharding.sidecar import (
+    HEALTH_PORT,
+    NATS_URL_KEY,
+    PORT,
+    Injection,
+    InjectionError,
+    inject_into,
+    nats_files,
+)
 
 STANDARD_INPUT = "-"
 
@@ -33,19 +41,20 @@ def inject(
     nats_secret: Annotated[
         str, typer.Option(help="The Secret beside the pod that holds the NATS URL.")
     ] = "shard-proxy",
-    nats_secret_key: Annotated[str, typer.Option(help="The Secret's key for the NATS URL.")] = "nats-url",
+    nats_secret_key: Annotated[str, typer.Option(help="The Secret's key for the NATS URL.")] = NATS_URL_KEY,
     nats_ca_key: Annotated[str, typer.Option(help="The Secret's key for the CA certificate of NATS.")] = "",
     nats_credentials_key: Annotated[str, typer.Option(help="The Secret's key for a .creds file.")] = "",
-    port: Annotated[int, typer.Option(min=1024, max=65535, help="The proxy's port on loopback.")] = 5443,
-    health_port: Annotated[int, typer.Option(min=1024, max=65535, help="Its probe and metrics port.")] = 5441,
+    port: Annotated[int, typer.Option(min=1024, max=65535, help="The proxy's port on loopback.")] = PORT,
+    health_port: Annotated[
+        int, typer.Option(min=1024, max=65535, help="Its probe and metrics port.")
+    ] = HEALTH_PORT,
 ) -> None:
     """Print an operator's manifest with the shard-proxy added to its pods."""
-    files = {"SANDFLEET_NATS_CA_FILE": nats_ca_key, "SANDFLEET_NATS_CREDENTIALS_FILE": nats_credentials_key}
     injection = Injection(
         image=image,
         nats_secret=nats_secret,
         nats_secret_key=nats_secret_key,
-        nats_files={setting: key for setting, key in files.items() if key},
+        nats_files=nats_files(nats_ca_key, nats_credentials_key),
         port=port,
         health_port=health_port,
         names=name or (),

@@ -7,6 +7,7 @@ from sandfleet.resources.installation.crds import definitions
 CLUSTER_WIDE = {
     *("namespaces", "nodes", "persistentvolumes", "storageclasses", "customresourcedefinitions", "leases"),
     *("tokenreviews", "subjectaccessreviews", "clusterroles", "servicecidrs"),
+    "mutatingwebhookconfigurations",
     *(crd["spec"]["names"]["plural"] for crd in definitions() if crd["spec"]["scope"] == "Cluster"),
 }
 

@@ -21,6 +21,15 @@ NODE_TYPE_LABEL = "liqo.io/type"
 NODE_TYPE = "virtual-node"
 CLUSTER_LABEL = "liqo.io/remote-cluster-id"
 TAINT = {"key": "virtual-node.liqo.io/not-allowed", "value": "true", "effect": "NoExecute"}
+# On a namespace, with the value true: the webhook places its Pods.
+SCHEDULING_LABEL = "liqo.io/scheduling-enabled"
+SCHEDULING_ENABLED = "SchedulingEnabled"
+SCHEDULING_ADVICE = (
+    "the webhook leaves the Pods of {0} alone. "
+    f"To change that, run `kubectl label --overwrite namespace {{0}} {SCHEDULING_LABEL}=true`"
+)
+# A virtual Node has a label with this prefix for each namespace whose Pods it takes.
+NAMESPACE_LABEL_PREFIX = "namespace.sandfleet.io/"
 ORIGIN_LABEL = "virtualkubelet.liqo.io/origin"
 DESTINATION_LABEL = "virtualkubelet.liqo.io/destination"
 ORIGINAL_NAME_ANNOTATION = "liqo.io/original-name"
@@ -65,6 +74,10 @@ def is_system_namespace(name: str, ours: str) -> bool:
 
 def node_name(member: str) -> str:
     return NODE_PREFIX + member
+
+
+def namespace_label(namespace: str) -> str:
+    return NAMESPACE_LABEL_PREFIX + namespace
 
 
 def node_labels(member: Member) -> dict[str, str]:
@@ -132,6 +145,10 @@ class Offloading(Declared):
     @property
     def takes_pods(self) -> bool:
         return self.spec.get("podOffloadingStrategy") != "Local"
+
+    @property
+    def is_remote_only(self) -> bool:
+        return self.spec.get("podOffloadingStrategy") == "Remote"
 
     def remote_namespace(self, hub_id: str) -> str:
         match self.spec.get("namespaceMappingStrategy"):

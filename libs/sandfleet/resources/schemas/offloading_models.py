@@ -81,20 +81,8 @@ class NamespaceOffloadingSpec(Model):
         Annotated[str, Field(max_length=63, pattern=r"^([a-z0-9]([a-z0-9-]*[a-z0-9])?)?$")] | None
     ) = None
     """The namespace's name in members, for SelectedName."""
-    pod_offloading_strategy: Literal["LocalAndRemote", "Remote", "Local"] = Field(
-        default="LocalAndRemote",
-        json_schema_extra={
-            "x-kubernetes-validations": [
-                {
-                    "rule": "self != 'Remote' || oldSelf.hasValue() && self == oldSelf.value()",
-                    "optionalOldSelf": True,
-                    "message": "Sandfleet does not support Remote: use LocalAndRemote, "
-                    "and give pods the nodeSelector liqo.io/type=virtual-node",
-                }
-            ]
-        },
-    )
-    """Whether pods with the toleration may run in members (LocalAndRemote) or not. Remote is refused."""
+    pod_offloading_strategy: Literal["LocalAndRemote", "Remote", "Local"] = "LocalAndRemote"
+    """Where new Pods may run: in members (Remote), in the hub (Local), or in both."""
     cluster_selector: ClusterSelector | None = None
     """The members to offload to. By default all that are open to the namespace."""
 

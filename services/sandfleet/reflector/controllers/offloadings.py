@@ -4,21 +4,34 @@ import time
 from functools import partial
 
 from sandfleet.kube import HUB, Conflict, Json, Key, NotFound
+from sandfleet.kube.resource import NAMESPACES
 from sandfleet.reflector.controllers.namespaces import NamespaceController
 from sandfleet.reflector.fields import differing
 from sandfleet.reflector.model.kind_spec import FAILED
 from sandfleet.reflector.model.offloading_status import FAILING, status_of
+from sandfleet.reflector.model.pod_security import HubNamespace
 from sandfleet.reflector.state.links import held_members
 from sandfleet.reflector.state.reflector_state import ReflectorState
-from sandfleet.resources.fleet.offloading import DELETE_ANNOTATION, FINALIZER, KEPT, KIND, Offloading
+from sandfleet.resources.fleet.offloading import (
+    DELETE_ANNOTATION,
+    FINALIZER,
+    KEPT,
+    KIND,
+    SCHEDULING_LABEL,
+    Offloading,
+)
 from sandfleet.resources.names import OFFLOADINGS
+from sandfleet.runtime.caching.cache import Cache
 
 
 class OffloadingController:
-    def __init__(self, state: ReflectorState, namespaces: NamespaceController) -> None:
+    def __init__(
+        self, state: ReflectorState, namespaces: NamespaceController, in_hub: Cache[HubNamespace]
+    ) -> None:
         self._state = state
         self._cache = state.links.offloadings
         self._namespaces = namespaces
+        self._in_hub = in_hub
 
     async def reconcile(self, key: Key) -> None:
         found, members = self._cache.get(key), self._state.links.members
@@ -33,10 +46,32 @@ class OffloadingController:
             return None
         remote = found.remote_namespace(self._state.hub_id)
         mirror_in = partial(self._namespaces.mirror_state, found=found)
-        status = status_of(found, members.all(), mirror_in, remote, time.time())
+        is_enabled = await self._is_scheduling_enabled(found)
+        status = status_of(
+            found, members.all(), mirror_in, remote, time.time(), is_scheduling_enabled=is_enabled
+        )
         if found.deleting and all(len(each) == 1 for each in status["remoteNamespacesConditions"].values()):
+            await self._disable_scheduling(found)
             return await self._set_finalizers(found, [each for each in found.finalizers if each != FINALIZER])
         return await self._report(found, status) if differing(found.status, status) else None
+
+    async def _is_scheduling_enabled(self, found: Offloading) -> bool:
+        """The label comes just before a new offloading, so the cache may not have it yet."""
+        key = Key(HUB, "", found.key.namespace)
+        namespace = self._in_hub.get(key)
+        if not (namespace and namespace.is_scheduling_enabled):
+            namespace = await self._in_hub.get_live(key)
+        return bool(namespace and namespace.is_scheduling_enabled)
+
+    async def _disable_scheduling(self, found: Offloading) -> None:
+        """While the old offloading is still there, the label cannot be a new one's."""
+        namespace = await self._in_hub.get_live(Key(HUB, "", found.key.namespace))
+        if namespace and namespace.is_scheduling_enabled:
+            live = await self._cache.get_live(found.key)
+            if live and live.uid == found.uid:
+                patch = {"metadata": {"labels": {SCHEDULING_LABEL: None}}}
+                hub = self._state.clusters.kube(HUB)
+                await hub.patch(NAMESPACES, "", namespace.key.name, patch, version=namespace.version)
 
     async def _clear_finished_deletions(self, found: Offloading) -> bool:
         """Whether it wrote. A request that stayed would make the next mistyped selector delete data."""

@@ -12,11 +12,19 @@ from sandfleet.reflector.model.capacity import ARCH_LABEL, Capacity, RealNode, U
 from sandfleet.reflector.model.items import Item
 from sandfleet.reflector.model.member_options import MemberOptions
 from sandfleet.reflector.model.node_status import UNREACHABLE, status_fields
+from sandfleet.reflector.model.offloading_status import takes_pods_of
 from sandfleet.reflector.state.links import NODE
 from sandfleet.reflector.state.reflector_state import ReflectorState
 from sandfleet.resources import conditions
 from sandfleet.resources.fleet.members import Member
-from sandfleet.resources.fleet.offloading import TAINT, node_labels, node_name
+from sandfleet.resources.fleet.offloading import (
+    NAMESPACE_LABEL_PREFIX,
+    TAINT,
+    Offloading,
+    namespace_label,
+    node_labels,
+    node_name,
+)
 from sandfleet.resources.fleet.origin import Origin, marked
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.runtime.caching.cache import Cache
@@ -54,6 +62,11 @@ class VirtualNodeController:
     def on_node_change(self, old: Item | None, new: Item | None) -> None:
         if (changed := old or new) and changed.origin:
             self.due.emit(Key(HUB, "", changed.origin.member))
+
+    def on_offloading_change(self, old: Offloading | None, new: Offloading | None) -> None:
+        for member in self._links.members.all():
+            if bool(old and takes_pods_of(old, member)) != bool(new and takes_pods_of(new, member)):
+                self.due.emit(member.key)
 
     async def reconcile(self, key: Key) -> float | None:
         member = self._links.members.get(key.name)
@@ -110,13 +123,21 @@ class VirtualNodeController:
         spec = present["spec"] if present else {}
         owner = {"apiVersion": PEDIA_CLUSTERS.api_version, "kind": "PediaCluster", "name": member.name}
         origin = Origin(member.name, NODE, "", member.name, "")
-        return marked(origin, self._state.hub_id, labels, {}, present) | {
+        marks = marked(origin, self._state.hub_id, labels, {}, present)
+        return marks | {
+            "metadata/labels": self._with_namespaces(marks["metadata/labels"], member),
             "metadata/ownerReferences": [owner | {"uid": member.uid}],
             "spec/taints": _taints(spec.get("taints", []), is_closed=not member.takes_pods),
             # A cloud's controller deletes a Node that is not ready and whose name it does not know. Given an
             # id that it cannot read, it leaves the Node alone. Once set, an id cannot be changed.
             "spec/providerID": spec.get("providerID") or f"sandfleet://{node_name(member.name)}",
         }
+
+    def _with_namespaces(self, labels: dict[str, str], member: Member) -> dict[str, str]:
+        """The affinity that the webhook gives a Pod asks for the label of its namespace."""
+        others = {key: value for key, value in labels.items() if not key.startswith(NAMESPACE_LABEL_PREFIX)}
+        taken = (found for found in self._links.offloadings.values() if takes_pods_of(found, member))
+        return others | {namespace_label(found.key.namespace): "true" for found in taken}
 
     async def _write(self, member: Member, present: Json | None, identity: Json, status: Json) -> Json | None:
         hub, nodes = self._state.clusters.kube(HUB), self._links.nodes

@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from sandfleet.kube import Json
 from sandfleet.resources import conditions
 from sandfleet.resources.fleet.members import OPEN_TO_ANNOTATION, Member
-from sandfleet.resources.fleet.offloading import FOREIGN, KEPT, SYSTEM_REFUSAL, Offloading, node_name
+from sandfleet.resources.fleet.offloading import (
+    FOREIGN,
+    KEPT,
+    SCHEDULING_ADVICE,
+    SCHEDULING_ENABLED,
+    SYSTEM_REFUSAL,
+    Offloading,
+    node_name,
+)
 
 CREATED = "NamespaceCreated"
 FAILING = "CreationLoopBackOff"
@@ -28,12 +36,20 @@ class MirrorState:
     failure: str | None = None
 
 
+def takes_pods_of(found: Offloading, member: Member) -> bool:
+    """Whether the scheduler may send the namespace's Pods to that member. Its mirror may still be to come."""
+    is_failing = found.condition(member.name, "Ready").get("reason") == FAILING
+    return found.takes_pods and found.wants(member) and not is_failing
+
+
 def status_of(
     found: Offloading,
     members: Iterable[Member],
     mirror_state: Callable[[str], MirrorState],
     remote: str,
     now: float,
+    *,
+    is_scheduling_enabled: bool,
 ) -> Json:
     by_member, reasons = {}, []
     for member in members:
@@ -45,9 +61,12 @@ def status_of(
         by_member[member.name] = [
             conditions.condition(old, type_, *each, now) for type_, each in verdicts.items()
         ]
-    own = conditions.ignored_fields_conditions(found.status, _ignored(found.spec), now)
+    own = conditions.ignored_fields_conditions(found.status, _ignored(found, is_scheduling_enabled), now)
     if found.is_refused:
         own.append(conditions.condition(found.status, REFUSED, True, *_refusal(found), now))
+    else:
+        scheduling = _scheduling(found, is_scheduling_enabled)
+        own.append(conditions.condition(found.status, SCHEDULING_ENABLED, *scheduling, now))
     return {
         "observedGeneration": found.generation,
         "offloadingPhase": _phase(found, reasons),
@@ -59,6 +78,12 @@ def status_of(
 
 def _refusal(found: Offloading) -> tuple[str, str]:
     return "SystemNamespace", f"{found.key.namespace} {SYSTEM_REFUSAL}"
+
+
+def _scheduling(found: Offloading, is_enabled: bool) -> _Verdict:
+    if is_enabled:
+        return True, "NamespaceLabelled", "the webhook places its new Pods"
+    return False, "NamespaceNotLabelled", SCHEDULING_ADVICE.format(found.key.namespace)
 
 
 def _requirement(found: Offloading, member: Member) -> _Verdict:
@@ -118,12 +143,10 @@ def _phase(found: Offloading, reasons: list[str]) -> str:
     return "InProgress"
 
 
-def _ignored(spec: Json) -> tuple[str, ...]:
-    ignored = []
-    if spec.get("podOffloadingStrategy") == "Remote":
-        ignored.append(
-            "spec.podOffloadingStrategy: Remote, since only its own nodeSelector keeps a pod remote"
-        )
+def _ignored(found: Offloading, is_scheduling_enabled: bool) -> tuple[str, ...]:
+    spec, ignored = found.spec, []
+    if found.is_remote_only and not is_scheduling_enabled:
+        ignored.append(f"spec.podOffloadingStrategy: Remote, while {SCHEDULING_ENABLED} is False")
     if spec.get("remoteNamespaceName") and spec.get("namespaceMappingStrategy") != "SelectedName":
         ignored.append("spec.remoteNamespaceName, unless the namespaceMappingStrategy is SelectedName")
     return tuple(ignored)

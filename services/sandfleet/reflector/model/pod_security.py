@@ -11,6 +11,7 @@ import orjson
 
 from sandfleet.kube import Json
 from sandfleet.reflector.model.items import Identity, identity
+from sandfleet.resources.fleet.offloading import SCHEDULING_LABEL
 
 PREFIX = "pod-security.kubernetes.io/"
 MODES = ("enforce", "audit", "warn")
@@ -27,10 +28,12 @@ Labels = Mapping[str, str]
 @dataclass(slots=True)
 class HubNamespace(Identity):
     labels: Labels
+    is_scheduling_enabled: bool
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
-        return cls(*identity(cluster, obj), _labels_of(obj["metadata"]))
+        is_enabled = obj["metadata"].get("labels", {}).get(SCHEDULING_LABEL) == "true"
+        return cls(*identity(cluster, obj), _labels_of(obj["metadata"]), is_enabled)
 
 
 def changes(present: Json, in_hub: Labels, floor: str | None) -> Json:

@@ -1,4 +1,4 @@
-"""Adds the shard-proxy to the pods of a workload."""
+"""Adds the shard-proxy to pods, for `sandfleet shards inject` and for the webhook."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ COMMAND = ("python3", "-m", "sandfleet.shard_proxy")
 DIRECTORY = "/var/run/shard-proxy"
 KUBECONFIG = f"{DIRECTORY}/kubeconfig"
 NATS_VOLUME, NATS_DIRECTORY = "shard-proxy-nats", "/etc/shard-proxy-nats"
+NATS_URL_KEY = "nats-url"
+PORT, HEALTH_PORT = 5443, 5441
 USER = 65532
 START_SECONDS = 3600
 
@@ -31,13 +33,15 @@ class InjectionError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Injection:
-    """The options of `sandfleet shards inject`."""
+    """How the proxy is added."""
 
     image: str
     nats_secret: str
     nats_secret_key: str
     port: int
     health_port: int
+    port_options: tuple[str, str] = ("--port", "--health-port")
+    """How the user chooses those two, for an error's advice."""
     nats_files: Mapping[str, str] = field(default_factory=dict)
     """For each setting that names a file, the key in `nats_secret` that holds it."""
     names: Sequence[str] = ()
@@ -45,6 +49,19 @@ class Injection:
     containers: Sequence[str] = ()
     """The operator's. With none, all."""
     kubeconfig_flag: bool = False
+
+
+def nats_files(ca_key: str, credentials_key: str) -> dict[str, str]:
+    """The `nats_files` of an `Injection`, from keys that may be empty."""
+    files = {"SANDFLEET_NATS_CA_FILE": ca_key, "SANDFLEET_NATS_CREDENTIALS_FILE": credentials_key}
+    return {setting: key for setting, key in files.items() if key}
+
+
+def has_proxy(spec: Json) -> bool:
+    """Also one that somebody has written by hand, under another name."""
+    containers = (*_maps(spec, "initContainers"), *_maps(spec, "containers"))
+    commands = [[*_list(each, "command"), *_list(each, "args")] for each in containers]
+    return any(COMMAND[-1] in words or ("run", NAME) in pairwise(words) for words in commands)
 
 
 def inject_into(documents: list[Any], injection: Injection) -> None:
@@ -55,7 +72,7 @@ def inject_into(documents: list[Any], injection: Injection) -> None:
         if injection.names and _name(workload) not in injection.names:
             continue
         try:
-            _inject_into_pod(_pod_of(workload), injection)
+            inject_into_pod(_pod_of(workload), injection)
         except InjectionError as error:
             causes += [f"{_title(workload)}: {cause}" for cause in error.causes]
     if causes:
@@ -97,7 +114,7 @@ def _unclear_choice(workloads: list[Json], names: Sequence[str]) -> Iterator[str
         yield f"no workload is named {name}; the manifest has {found}"
 
 
-def _inject_into_pod(pod: Json, injection: Injection) -> None:
+def inject_into_pod(pod: Json, injection: Injection) -> None:
     spec, labels = _map(pod, "spec"), _map(_map(pod, "metadata"), "labels")
     wanted = injection.containers
     operators = [each for each in _maps(spec, "containers") if not wanted or each.get("name") in wanted]
@@ -140,7 +157,9 @@ def _obstacles_in_pod(spec: Json, labels: Json, injection: Injection) -> Iterato
             yield f"it has no container named {name}"
     if any(each.get("name") == NAME and "emptyDir" not in each for each in _maps(spec, "volumes")):
         yield f"it has another volume named {NAME}"
-    options = {str(injection.port): "--port", str(injection.health_port): "--health-port"}
+    options = dict(
+        zip((str(injection.port), str(injection.health_port)), injection.port_options, strict=True)
+    )
     for container in (each for each in (*earlier, *containers) if each not in ours):
         if container.get("name") == NAME:
             yield f"it has another container named {NAME}"
