@@ -118,6 +118,8 @@ class ReportedLink(Model):
     cluster: str
     certificate: str
     """The fingerprint of the connector's certificate."""
+    draining: bool = False
+    """It has been replaced, and only finishes its streams."""
 
 
 class LinkReport(Model):
@@ -131,7 +133,7 @@ class LinkReport(Model):
     """Where the other replicas reach its proxy port."""
     draining: bool = False
     links: list[ReportedLink] = Field(default_factory=list)
-    """Without those of connectors that are stopping."""
+    """A link that drains is listed only while its member has another."""
 
 
 class CacheStatus(Model):

@@ -16,6 +16,7 @@ from sandfleet.kube import Json
 from sandfleet.resources.installation.crds import definitions
 from sandfleet.resources.schemas.sandbox_models import Condition
 from sandfleet.runtime.discovery import load_sidecar, sidecar_names
+from sandfleet.runtime.program import Program
 from sandfleet.runtime.service import Service, load_services
 
 Row = tuple[str, ...]
@@ -70,8 +71,8 @@ def _settings() -> Iterator[str]:
         yield f"## {name}\n\n{service.summary}"
         yield _table(_SETTING_COLUMNS, [row for row in users if users[row] == [name]])
     for sidecar in map(load_sidecar, sidecar_names()):
-        if isinstance(sidecar, Service):
-            yield f"## {sidecar.name}\n\n{sidecar.summary} These are all of this sidecar's settings."
+        if isinstance(sidecar, Service | Program):
+            yield f"## {sidecar.name}\n\n{sidecar.summary} These are all of its settings."
             yield _table(_SETTING_COLUMNS, starmap(_setting_row, sidecar.settings.model_fields.items()))
 
 

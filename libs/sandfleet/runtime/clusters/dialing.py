@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from sandfleet.link.refusals import ConnectorError, NoLink, refusal
+from sandfleet.link.sockets import tune
 from sandfleet.link.targets import join_target, split_target
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.runtime.settings import split_address
@@ -92,8 +93,7 @@ async def _resolve(address: str, attempt: int) -> Any:
 async def _ask(server: Any, request: bytes) -> socket.socket:
     loop, connection = asyncio.get_running_loop(), socket.socket(server[0])
     try:
-        connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tune(connection)
         async with asyncio.timeout(CONNECT_SECONDS):
             await loop.sock_connect(connection, server[4][:2])
         await loop.sock_sendall(connection, request)

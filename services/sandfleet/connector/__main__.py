@@ -1,0 +1,3 @@
+from sandfleet.connector.program import PROGRAM
+
+PROGRAM()
