@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from sandfleet.devstack.cluster import Cluster
+from sandfleet.devstack.cluster import KUBELET_CLIENT, Cluster
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.node.provisioner import DEFAULT_CLASS
 from sandfleet.devstack.services import WATCHER
@@ -84,8 +84,19 @@ def _bound_role(kind: str, metadata: Json, rules: list[Json], *, account: str) -
     return [{**common, "kind": kind, "rules": rules}, {**common, "kind": f"{kind}Binding", **binding}]
 
 
+def _kubelet_client_binding() -> Json:
+    return {
+        "apiVersion": f"{RBAC_GROUP}/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": {"name": KUBELET_CLIENT},
+        "roleRef": {"apiGroup": RBAC_GROUP, "kind": "ClusterRole", "name": "system:kubelet-api-admin"},
+        "subjects": [{"apiGroup": RBAC_GROUP, "kind": "User", "name": KUBELET_CLIENT}],
+    }
+
+
 def install(clusters: Sequence[Cluster], services: Mapping[str, Service], hub_resources: str = "") -> None:
     rights = [obj for service in services.values() for obj in rbac_objects(service)]
+    rights.append(_kubelet_client_binding())
     if hub_resources:
         rights += _hub_index_rbac_objects(hub_resources)
 

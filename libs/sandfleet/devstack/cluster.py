@@ -13,6 +13,7 @@ CLIENT_RATE_FLAGS = ("--kube-api-qps=2000", "--kube-api-burst=4000")
 ETCD_QUOTA_BYTES = 8 << 30
 # The default, a collection whenever the heap doubles, takes a good share of a small machine's CPU.
 GO_ENV = {"GOGC": "200"}
+KUBELET_CLIENT = "kube-apiserver-kubelet-client"
 NO_SIMULATED_FIREWALL = "the simulated node runs nothing, so it cannot enforce network rules"
 
 
@@ -25,6 +26,9 @@ class Cluster:
         self.certificate = self.home / "server.crt"
         self.key = self.home / "server.key"
         self.service_account_key = self.home / "service-accounts.key"
+        # The API server shows it to kubelets. It is its own authority, and the cluster's for clients.
+        self.client_certificate = self.home / "kubelet-client.crt"
+        self.client_key = self.home / "kubelet-client.key"
         self.tokens = self.home / "tokens.csv"
         self.kubeconfig = self.home / "kubeconfig"
         self.node_warnings = self.home / "node-warnings.txt"
@@ -80,6 +84,9 @@ class Cluster:
             "--endpoint-reconciler-type=none",
             "--service-cluster-ip-range=10.96.0.0/16",
             f"--token-auth-file={self.tokens}",
+            f"--client-ca-file={self.client_certificate}",
+            f"--kubelet-client-certificate={self.client_certificate}",
+            f"--kubelet-client-key={self.client_key}",
             "--authorization-mode=RBAC",
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={self.service_account_key}",
@@ -103,6 +110,8 @@ class Cluster:
             *CLIENT_RATE_FLAGS,
             f"--service-account-private-key-file={self.service_account_key}",
             f"--root-ca-file={self.certificate}",
+            f"--cluster-signing-kubelet-serving-cert-file={self.certificate}",
+            f"--cluster-signing-kubelet-serving-key-file={self.key}",
             # The nodes attach no volumes, and this controller would look for some ten times a second.
             "--controllers=*,-persistentvolume-attach-detach-controller",
             f"--flex-volume-plugin-dir={self.home / 'volume-plugins'}",
@@ -124,6 +133,10 @@ class Cluster:
             f"--name={name}",
             f"--kubeconfig={self.kubeconfig}",
             f"--port={self._state.port(name)}",
+            f"--kubelet-port={self._state.port(f'{name}/kubelet')}",
+            f"--certificate={self.certificate}",
+            f"--key={self.key}",
+            f"--client-certificate={self.client_certificate}",
             f"--network={pod_network(self._state.slot, self._state.clusters.index(self.name))}",
             f"--stack={self._directory}",
             f"--homes={self.home / 'pods'}",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import yaml
 
-from sandfleet.devstack.cluster import Cluster
+from sandfleet.devstack.cluster import KUBELET_CLIENT, Cluster
 from sandfleet.devstack.nats_server import ADMIN_USER
 from sandfleet.devstack.services import SEARCH, search_address, search_certificate, search_key
 from sandfleet.devstack.state import HUB, State, write_private
@@ -37,7 +37,8 @@ def create_credentials(
     contexts = {c.name: Context(c.url, c.certificate, state.admin_tokens[c.name]) for c in clusters}
     for cluster in clusters:
         cluster.home.mkdir(mode=0o700, exist_ok=True)
-        _write_server_identity(cluster.name, cluster.certificate, cluster.key)
+        _write_identity(f"sandfleet local {cluster.name}", cluster.certificate, cluster.key)
+        _write_identity(KUBELET_CLIENT, cluster.client_certificate, cluster.client_key)
         if not cluster.service_account_key.exists():
             write_private(cluster.service_account_key, pem_of(new_key()))
         lines = [f"{state.admin_tokens[cluster.name]},admin,admin,system:masters"]
@@ -45,7 +46,7 @@ def create_credentials(
             lines += [f"{token},{account_user(name)},{name}" for name, token in service_tokens.items()]
         write_private(cluster.tokens, "\n".join(lines) + "\n")
         write_kubeconfig(cluster.kubeconfig, {cluster.name: contexts[cluster.name]})
-    _write_server_identity(SEARCH, search_certificate(directory), search_key(directory))
+    _write_identity(f"sandfleet local {SEARCH}", search_certificate(directory), search_key(directory))
     search_server = f"https://{search_address(state)}{SEARCH_PATH}"
     contexts[SEARCH] = Context(search_server, search_certificate(directory), state.admin_tokens[HUB])
     write_kubeconfig(directory / "kubeconfig", contexts)
@@ -68,9 +69,9 @@ def write_kubeconfig(path: Path, contexts: Mapping[str, Context]) -> None:
     write_private(path, yaml.safe_dump(config, sort_keys=False))
 
 
-def _write_server_identity(server: str, certificate_file: Path, key_file: Path) -> None:
+def _write_identity(common_name: str, certificate_file: Path, key_file: Path) -> None:
     if certificate_file.exists():
         return
-    certificate, key = self_signed(f"sandfleet local {server}")
+    certificate, key = self_signed(common_name)
     write_private(key_file, key)
     write_private(certificate_file, certificate)

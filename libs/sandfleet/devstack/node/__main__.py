@@ -5,6 +5,7 @@ import asyncio
 import logging
 import signal
 from contextlib import suppress
+from functools import partial
 from ipaddress import IPv4Network
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from aiohttp import web
 
 from sandfleet.bounded.http import HEALTH_LIMITS, Runner
 from sandfleet.devstack.addresses import LOOPBACK
+from sandfleet.devstack.node import logs
 from sandfleet.devstack.node.pod_ips import PodIps
 from sandfleet.devstack.node.pod_watch import PodRunner, PodWatch
 from sandfleet.devstack.node.process import ProcessPods
@@ -32,6 +34,7 @@ async def run(arguments: argparse.Namespace) -> None:
         earlier: set[str] = set()
         if arguments.kind == "simulated":
             runner = SimulatedPods(kube, ips)
+            find_log: logs.FindLog = _no_log
         else:
             host = Host(
                 arguments.stack,
@@ -46,15 +49,20 @@ async def run(arguments: argparse.Namespace) -> None:
             arguments.warnings.write_text("".join(f"{' '.join(line.split())}\n" for line in missing))
             arguments.no_firewall.write_text(host.no_firewall)
             runner = ProcessPods(kube, ips, host, arguments.volumes)
+            find_log = runner.find_log
             earlier = host.pod_uids()
         pods = PodWatch(kube, arguments.name, runner, ips, earlier)
-        registration = Registration(kube, arguments.name, arguments.network, on_recovery=runner.reassert)
+        registration = Registration(kube, arguments.name, arguments.network, arguments.kubelet_port, on_recovery=runner.reassert)
 
         async def readyz(_: web.BaseRequest) -> web.Response:
             if registration.registered and pods.listed:
                 return web.Response(text="ok\n")
             return web.Response(status=503, text="waiting for the API server\n")
 
+        kubelet = Runner(partial(logs.serve_log, find_log), logs.LIMITS, drain_seconds=0)
+        await kubelet.setup()
+        tls = logs.server_tls(arguments.certificate, arguments.key, arguments.client_certificate)
+        await web.TCPSite(kubelet, LOOPBACK, arguments.kubelet_port, ssl_context=tls).start()
         server = Runner(readyz, HEALTH_LIMITS, drain_seconds=0)
         await server.setup()
         await web.TCPSite(server, LOOPBACK, arguments.port).start()
@@ -63,6 +71,10 @@ async def run(arguments: argparse.Namespace) -> None:
             tasks.create_task(pods.run())
             tasks.create_task(registration.run())
             tasks.create_task(Provisioner(kube, arguments.volumes).run())
+
+
+def _no_log(*_: object) -> logs.RunLog:
+    raise logs.NoLog("the simulated node runs nothing, so it has no logs")
 
 
 async def run_until_signalled(arguments: argparse.Namespace) -> None:
@@ -78,6 +90,10 @@ def main() -> None:
     parser.add_argument("--name", required=True)
     parser.add_argument("--kubeconfig", required=True)
     parser.add_argument("--port", type=int, required=True, help="where to answer /readyz")
+    parser.add_argument("--kubelet-port", type=int, required=True, help="where to serve logs")
+    parser.add_argument("--certificate", type=Path, required=True)
+    parser.add_argument("--key", type=Path, required=True)
+    parser.add_argument("--client-certificate", type=Path, required=True, help="that of the API server")
     parser.add_argument("--network", type=IPv4Network, required=True, help="the pods' addresses")
     parser.add_argument("--stack", type=Path, required=True, help="the directory to hide from pods")
     parser.add_argument("--homes", type=Path, required=True)

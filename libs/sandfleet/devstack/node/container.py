@@ -10,6 +10,7 @@ from sandfleet.devstack.node.child import Child
 from sandfleet.devstack.node.environment import ConfigError, expand
 from sandfleet.devstack.node.images import can_pull, pull_failure
 from sandfleet.devstack.node.injection import with_local_agent
+from sandfleet.devstack.node.logs import NoLog, RunLog
 from sandfleet.devstack.node.probes import follow_readiness, until_started
 from sandfleet.devstack.node.sandbox import firewall
 from sandfleet.devstack.node.status import container_status, is_sidecar, terminated, timestamp
@@ -62,6 +63,7 @@ class Container:
         """Set when a run first passes its startup probe."""
         self._restarts = 0
         self._child: Child | None = None
+        self._logs: list[RunLog] = []  # Of the last two runs.
         self._stopping = False
         self._interrupted = asyncio.Event()
         if earlier:
@@ -84,6 +86,18 @@ class Container:
             last_state=self._last_state,
             started=self._started,
         )
+
+    def log(self, *, previous: bool) -> RunLog:
+        """As under a kubelet, while it waits to be restarted, its last run is the previous one too."""
+        name, waiting = self._wanted["name"], self._state.get("waiting")
+        if previous and not self._last_state:
+            raise NoLog(f"container {name} has no previous run")
+        if waiting and not self._last_state:
+            raise NoLog(f"container {name} is waiting to start: {waiting['reason']}")
+        runs_back = 2 if previous and not waiting else 1
+        if len(self._logs) < runs_back:
+            raise NoLog(f"that run was before the node restarted: see {self._pod.workspace.log_path(name)}")
+        return self._logs[-runs_back]
 
     def update(self, spec: Json, grace_seconds: float) -> None:
         if spec["image"] != self._wanted["image"]:
@@ -123,6 +137,7 @@ class Container:
             reason = "CreateContainerConfigError" if isinstance(error, ConfigError) else "RunContainerError"
             self._state = {"waiting": {"reason": reason, "message": str(error)}}
             return
+        self._logs = [*self._logs[-1:], RunLog(log, run_offset)]
         if not launch or not self._child:
             self._set_running()
             self._set_started(ready=True)
@@ -192,6 +207,8 @@ class Container:
         self._pod.on_change()
 
     def _set_exited(self, exit_code: int, message: str = "") -> None:
+        if self._logs:
+            self._logs[-1].end = log_size(self._logs[-1].path)
         self._ready = False
         self._state = terminated(exit_code, self._state["running"]["startedAt"], message)
         new_image = self._wanted is not self._spec

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sandfleet.devstack.node.container import Container, PodContext
 from sandfleet.devstack.node.environment import container_variables
+from sandfleet.devstack.node.logs import NoLog, RunLog
 from sandfleet.devstack.node.pod_ips import PodIps
 from sandfleet.devstack.node.sandbox.firewall import RefusedFirewall, has_firewall, is_firewall
 from sandfleet.devstack.node.sandbox.workspace import SandboxWorkspace, is_sandbox
@@ -83,6 +84,14 @@ class LocalPod:
         for container, spec in zip(self._init + self._main, specs, strict=True):
             container.update(spec, grace_seconds)
         self._changed.set()
+
+    def container(self, namespace: str, pod: str, name: str) -> Container | None:
+        """That container, if it is one of this Pod's."""
+        metadata, spec = self._pod["metadata"], self._pod["spec"]
+        if (metadata["namespace"], metadata["name"]) != (namespace, pod):
+            return None
+        names = [each["name"] for each in (*spec.get("initContainers", ()), *spec["containers"])]
+        return dict(zip(names, self._init + self._main, strict=True)).get(name)
 
     def remove(self) -> None:
         self._removed = True
@@ -206,6 +215,12 @@ class ProcessPods:
             pod.remove()
         else:  # It was deleted while no node ran.
             asyncio.get_running_loop().run_in_executor(None, self._host.remove_pod, uid)
+
+    def find_log(self, namespace: str, pod: str, container: str, previous: bool) -> RunLog:
+        for each in self._pods.values():
+            if found := each.container(namespace, pod, container):
+                return found.log(previous=previous)
+        raise NoLog(f"the node runs no container {container} of Pod {namespace}/{pod}")
 
     def reassert(self) -> None:
         """Nothing is left to do: each pod corrects its status as soon as it sees it changed."""

@@ -23,10 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class Registration:
-    def __init__(self, kube: Kube, name: str, network: IPv4Network, on_recovery: Callable[[], None]) -> None:
+    def __init__(self, kube: Kube, name: str, network: IPv4Network, kubelet_port: int, on_recovery: Callable[[], None]) -> None:
         self._kube = kube
         self._name = name
         self._network = network
+        self._endpoints = {"kubeletEndpoint": {"Port": kubelet_port}}
         self._on_recovery = on_recovery
         self.registered = False
 
@@ -46,7 +47,8 @@ class Registration:
         """Writes the Node only if it is missing or unready, so that an idle cluster writes only leases."""
         node = await self._kube.get(NODES, "", self._name) or await self._kube.create(NODES, self._node())
         await self._kube.apply(LEASES, self._lease())
-        if not condition_is_true(node, "Ready"):
+        lacks_port = not node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+        if lacks_port or not condition_is_true(node, "Ready"):
             await self._kube.patch(NODES, "", self._name, {"status": self._status()}, subresource="status")
             self._on_recovery()
 
@@ -71,6 +73,7 @@ class Registration:
             "capacity": capacity,
             "allocatable": capacity,
             "addresses": [{"type": "InternalIP", "address": LOOPBACK}],
+            "daemonEndpoints": self._endpoints,
             "conditions": [{"type": "Ready", "status": "True", "reason": "StandInReady", **times}],
         }
 
