@@ -59,6 +59,7 @@ services:
   connector-server: {enabled: false, replicas: 2}
   search: {enabled: false}
   reflector: {enabled: false}
+  kubelet-api: {}  # Deployed only with the reflector.
   sharder: {enabled: false}
   webhook: {replicas: 2, serviceType: ClusterIP}  # Deployed only with the reflector or the sharder.
 
@@ -115,6 +116,8 @@ snapshots:
 
 # Its tls.crt and tls.key serve search. The default is self-signed.
 searchTlsSecret: sandfleet-search-tls
+# Its ca.crt signed the API server's kubelet client certificate. By default the hub's client authority did.
+kubeletClientCaSecret: ""
 
 monitoring:
   podMonitor: false  # These two need the Prometheus Operator.

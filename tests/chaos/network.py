@@ -35,8 +35,9 @@ async def start_process_node(stack, hub):
     await hub.create(NODES, {"metadata": metadata, "spec": {"taints": [TAINT]}})
     processes, state = ProcessTable(stack.directory), State.load(stack.directory)
     state.programs |= {"bwrap": which("bwrap"), **programs_for_sandboxes(processes.log_path("fetch"), print)}
-    [port], part = free_ports(1), Cluster(stack.directory, state, HUB).node()
+    (port, kubelet_port), part = free_ports(2), Cluster(stack.directory, state, HUB).node()
     changes = {"kind": "process", "name": NODE, "port": port, "network": pod_network(state.slot, MAX_MEMBERS)}
+    changes["kubelet-port"] = kubelet_port
     command = [*part.command, *(f"--{option}={value}" for option, value in changes.items())]
     part = replace(part, name=NODE, command=command, port=port)
     part.spawn(processes)

@@ -33,6 +33,7 @@ from sandfleet.devstack import Stack, StackOptions
 from sandfleet.runtime.service import service_names
 # The entry points are today's.
 newer = ("connector-server", "snapshot-keeper", "pool-autoscaler", "template-builder", "webhook")
+newer += ("kubelet-api",)
 services = [name for name in service_names() if name not in newer]
 Stack(sys.argv[1]).up(StackOptions(services=services, members=1, pools=["base"], owner_pid=os.getppid()))
 """

@@ -51,6 +51,8 @@ def environment(workload, secret):
         value, source = entry.get("value"), entry.get("valueFrom", {})
         if "secretKeyRef" in source:
             value = secret(source["secretKeyRef"]["name"], source["secretKeyRef"]["key"])
+        elif source.get("fieldRef", {}).get("fieldPath") == "status.podIP":
+            value = "192.0.2.7"
         elif "fieldRef" in source:
             value = (
                 "0" if "pod-index" in source["fieldRef"]["fieldPath"] else f"{workload['metadata']['name']}-0"

@@ -119,6 +119,19 @@ def test_the_services_insist_on_tls_with_the_bundled_nats():
     assert "allow_non_tls" not in objects["ConfigMap", "sandfleet-nats"]["data"]["nats.conf"]
 
 
+def test_kubelet_api_comes_with_the_reflector_and_advertises_its_pod(monkeypatch):
+    workload = ("Deployment", "sandfleet-kubelet-api")
+    assert workload not in render({})
+    values = {"services": FLEET, "kubeletClientCaSecret": "ca", "watchedNamespaces": ["agents"]}
+    objects = render(values)
+    settings = settings_of(objects, "kubelet-api", monkeypatch)
+    assert (settings.listen, settings.advertise_ip) == (":10250", "192.0.2.7")
+    pod = objects[workload]["spec"]["template"]["spec"]
+    [folder] = [each["name"] for each in pod["volumes"] if each.get("secret", {}).get("secretName") == "ca"]
+    assert settings.client_ca_file == f"/etc/sandfleet/{folder}/ca.crt"
+    assert "extension-apiserver-authentication" in str(objects["ClusterRole", "sandfleet-kubelet-api"])
+
+
 def test_only_a_deployed_reflector_lets_the_watcher_read_secrets():
     role = ("ClusterRole", "sandfleet-watcher-secrets")
     assert role in render({"services": FLEET}) and role not in render({})

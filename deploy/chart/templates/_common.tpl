@@ -24,6 +24,10 @@ app.kubernetes.io/component: {{ . }}
       {{- $_ := set $service "replicas" (min $service.replicas 1) }}
     {{- end }}
   {{- end }}
+  {{- if eq $name "kubelet-api" }}
+    {{- $reflector := get $.Values.services "reflector" | default dict }}
+    {{- $_ := set $service "enabled" (and $service.enabled (dig "enabled" $.Values.defaults.enabled $reflector)) }}
+  {{- end }}
   {{- if $service.enabled }}
     {{- $_ := set $enabled $name (set $service "declared" $declared) }}
   {{- end }}

@@ -25,6 +25,7 @@
   "gateway-url" (and $values.ingress.enabled (eq .name "claimer") | ternary $public $gateway)
   "domain" ($values.ingress.enabled | ternary $values.ingress.domain "")
   "listen" (printf ":%v" .port)
+  "advertise-ip" "$(POD_IP)"
   "agent-image" (include "sandfleet.image" (list $root $values.sandboxImage.repository $values.sandboxImage.tag))
   "proxy-image" (include "sandfleet.image" (list $root $values.image.repository .service.imageTag))
   "proxy-nats-ca-key" (include "sandfleet.natsCaSecret" $root | empty | ternary "" "ca.crt")
@@ -38,10 +39,16 @@
   "nats-key-file" (empty $nats.tls.clientSecret | ternary "" "/etc/sandfleet/nats-client/tls.key")
   "nats-credentials-file" (eq $nats.auth "credentials" | ternary (printf "/etc/sandfleet/nats-user/%s.creds" .name) "")
 }}
+{{- if and (eq .name "kubelet-api") $values.kubeletClientCaSecret }}
+  {{- $_ := set $settings "client-ca-file" "/etc/sandfleet/kubelet-client-ca/ca.crt" }}
+{{- end }}
 {{- range $flag, $value := .service.settings }}{{ $_ := set $settings $flag $value }}{{ end }}
 {{- $takes := .service.declared.settings -}}
 
 - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+{{- if has "advertise_ip" $takes }}
+- {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+{{- end }}
 {{- if and .service.shardingConfig (has "shard_ordinal" $takes) }}
 - {name: POD_INDEX, valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}}
 {{- end }}
@@ -84,6 +91,9 @@ nats-client: {secretName: {{ quote . }}}
 {{- end }}
 {{- if eq $nats.auth "credentials" }}
 nats-user: {secretName: {{ quote $nats.credentialsSecret }}, items: [{key: {{ .name }}.creds, path: {{ .name }}.creds}]}
+{{- end }}
+{{- with and (eq .name "kubelet-api") .root.Values.kubeletClientCaSecret }}
+kubelet-client-ca: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
 {{- end }}
 {{- if eq .name "search" }}
 search: {secretName: {{ quote .root.Values.searchTlsSecret }}}

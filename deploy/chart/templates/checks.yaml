@@ -1,7 +1,7 @@
 {{- /* Helm ignores a value that no template reads, so a typing error would otherwise do nothing. */}}
 {{- $declared := (.Files.Get "generated/declared.yaml" | fromYaml).services }}
 {{- $known := dict
-  "" (list "global" "image" "sandboxImage" "imagePullSecrets" "assignedUserIds" "watchedNamespaces" "defaults" "services" "ingress" "nats" "postgresql" "snapshots" "searchTlsSecret" "monitoring")
+  "" (list "global" "image" "sandboxImage" "imagePullSecrets" "assignedUserIds" "watchedNamespaces" "defaults" "services" "ingress" "nats" "postgresql" "snapshots" "searchTlsSecret" "kubeletClientCaSecret" "monitoring")
   "image" (list "registry" "repository" "tag" "pullPolicy")
   "sandboxImage" (list "repository" "tag")
   "services" (keys $declared | sortAlpha)

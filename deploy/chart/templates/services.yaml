@@ -1,4 +1,4 @@
-{{- $ports := dict "gateway" 8080 "e2b-api" 3000 "search" 8443 "webhook" 10250 "connector-server" 8132 }}
+{{- $ports := dict "gateway" 8080 "e2b-api" 3000 "search" 8443 "webhook" 10250 "kubelet-api" 10250 "connector-server" 8132 }}
 {{- range $name, $service := include "sandfleet.services" . | fromJson }}
 {{- $port := get $ports $name }}
 {{- $declared := $service.declared }}
@@ -107,7 +107,8 @@ spec:
   selector:
     matchLabels: {sandfleet.io/workload: {{ $workload }}}
 {{- end }}
-{{- if $port }}
+{{- /* Virtual Nodes name a Pod of kubelet-api itself. */}}
+{{- if and $port (ne $name "kubelet-api") }}
 ---
 apiVersion: v1
 kind: Service

@@ -18,6 +18,7 @@ from sandfleet.devstack.services import (
     CLAIMER,
     CLUSTER_SYNCHRO,
     CONNECTOR_SERVER,
+    KUBELET_API,
     POD_KEEPER,
     REFLECTOR,
     SNAPSHOT_KEEPER,
@@ -49,7 +50,7 @@ def launch(
     unused = [SNAPSHOT_KEEPER, TEMPLATE_BUILDER] if chosen is None and state.node != "process" else []
     unused += [CONNECTOR_SERVER] if chosen is None else []
     if chosen is None and len(state.clusters) == 1:
-        unused.append(WEBHOOK)
+        unused += [WEBHOOK, KUBELET_API]
     known = [name for name in service_names() if name not in unused]
     wanted = known if chosen is None else chosen
 

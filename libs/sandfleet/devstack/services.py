@@ -25,6 +25,7 @@ CONNECTOR_SERVER = "connector-server"
 SEARCH = "search"
 REFLECTOR = "reflector"
 WEBHOOK = "webhook"
+KUBELET_API = "kubelet-api"
 # The opened host ports, and other machines. Not link-local addresses, such as that of a cloud's metadata.
 ALLOWED_RANGES = (
     *(f"{HOST_ADDRESS}/32", "10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16"),
@@ -114,6 +115,8 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
         env["SANDFLEET_LISTEN"] = state.address(f"{name}/traffic")
         env["SANDFLEET_WEBHOOK_URL"] = f"https://{state.address(f'{WEBHOOK}/traffic')}"
         env["SANDFLEET_PROXY_IMAGE"] = "sandfleet"
+    if service == KUBELET_API:
+        env["SANDFLEET_LISTEN"] = state.address(f"{name}/traffic")
     return Part(
         name=name,
         command=[sys.executable, "-P", "-m", state.modules[service]],

@@ -7,7 +7,7 @@ from sandfleet.resources.installation.crds import definitions
 CLUSTER_WIDE = {
     *("namespaces", "nodes", "persistentvolumes", "storageclasses", "customresourcedefinitions", "leases"),
     *("tokenreviews", "subjectaccessreviews", "clusterroles", "servicecidrs"),
-    "mutatingwebhookconfigurations",
+    *("mutatingwebhookconfigurations", "certificatesigningrequests"),
     *(crd["spec"]["names"]["plural"] for crd in definitions() if crd["spec"]["scope"] == "Cluster"),
 }
 
@@ -15,9 +15,9 @@ CLUSTER_WIDE = {
 def by_scope(rules: list[Json]) -> Json:
     def is_cluster_wide(rule: Json) -> bool:
         plural = rule["resources"][0].partition("/")[0]
-        # The API server's and the resolver's addresses are in `default` and `kube-system`.
+        # The API server's and the resolver's addresses, and the client authority, are in system namespaces.
         return plural in CLUSTER_WIDE or (
-            plural in ("endpointslices", "services") and "resourceNames" in rule
+            plural in ("endpointslices", "services", "configmaps") and "resourceNames" in rule
         )
 
     return {

@@ -52,7 +52,9 @@ async def run(arguments: argparse.Namespace) -> None:
             find_log = runner.find_log
             earlier = host.pod_uids()
         pods = PodWatch(kube, arguments.name, runner, ips, earlier)
-        registration = Registration(kube, arguments.name, arguments.network, arguments.kubelet_port, on_recovery=runner.reassert)
+        registration = Registration(
+            kube, arguments.name, arguments.network, arguments.kubelet_port, on_recovery=runner.reassert
+        )
 
         async def readyz(_: web.BaseRequest) -> web.Response:
             if registration.registered and pods.listed:

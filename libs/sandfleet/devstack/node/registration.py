@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 
 
 class Registration:
-    def __init__(self, kube: Kube, name: str, network: IPv4Network, kubelet_port: int, on_recovery: Callable[[], None]) -> None:
+    def __init__(
+        self, kube: Kube, name: str, network: IPv4Network, kubelet_port: int, on_recovery: Callable[[], None]
+    ) -> None:
         self._kube = kube
         self._name = name
         self._network = network

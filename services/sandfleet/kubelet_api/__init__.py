@@ -1,0 +1,1 @@
+"""Stands in for the kubelet of every virtual Node: logs, exec, attach and port-forward."""
