@@ -444,6 +444,109 @@ services:
     systemRules: []
     secretRules: []
     systemRoles: []
+  kubelet-api:
+    shardedBy: ''
+    settings:
+    - health_address
+    - instance
+    - log_level
+    - nats_url
+    - nats_ca_file
+    - nats_cert_file
+    - nats_key_file
+    - nats_credentials_file
+    - kubeconfig
+    - context
+    - system_namespace
+    - watched_namespaces
+    - lease_seconds
+    - stale_seconds
+    - stream_replicas
+    - listen
+    - advertise_ip
+    - address_type
+    - client_ca_file
+    - caller_names
+    - serving_certificate
+    - max_open
+    - max_open_per_namespace
+    - idle_seconds
+    rules:
+      cluster:
+      - apiGroups:
+        - cluster.clusterpedia.io
+        resources:
+        - pediaclusters
+        verbs:
+        - get
+      - apiGroups:
+        - ''
+        resources:
+        - nodes
+        verbs:
+        - get
+      - apiGroups:
+        - ''
+        resources:
+        - nodes/status
+        verbs:
+        - patch
+      - apiGroups:
+        - ''
+        resources:
+        - configmaps
+        verbs:
+        - get
+        resourceNames:
+        - extension-apiserver-authentication
+      - apiGroups:
+        - authorization.k8s.io
+        resources:
+        - subjectaccessreviews
+        verbs:
+        - create
+      - apiGroups:
+        - certificates.k8s.io
+        resources:
+        - certificatesigningrequests
+        verbs:
+        - get
+        - create
+      namespaced:
+      - apiGroups:
+        - offloading.liqo.io
+        resources:
+        - namespaceoffloadings
+        verbs:
+        - get
+      - apiGroups:
+        - ''
+        resources:
+        - pods
+        verbs:
+        - get
+    watcherRules:
+      cluster: []
+      namespaced: []
+    systemRules:
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - get
+      - patch
+      resourceNames:
+      - sandfleet-kubelet-api
+    - apiGroups:
+      - coordination.k8s.io
+      resources:
+      - leases
+      verbs:
+      - create
+    secretRules: []
+    systemRoles:
+    - sandfleet-member-secrets
   pod-keeper:
     shardedBy: namespace
     settings:
@@ -1967,6 +2070,7 @@ natsUsers:
   connector-server: PASSWORD_connector_server
   e2b-api: PASSWORD_e2b_api
   gateway: PASSWORD_gateway
+  kubelet-api: PASSWORD_kubelet_api
   pod-keeper: PASSWORD_pod_keeper
   pool-autoscaler: PASSWORD_pool_autoscaler
   pool-scaler: PASSWORD_pool_scaler
@@ -2029,12 +2133,12 @@ secretPolicy:
       expression: request.userInfo.username in ['system:serviceaccount:RELEASE_NAMESPACE:sandfleet-claimer',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-cluster-synchro', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-connector-server',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-e2b-api', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-gateway',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pod-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-autoscaler',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-template-builder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-webhook']
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-kubelet-api', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pod-keeper',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-autoscaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-template-builder',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-webhook']
     validations:
     - expression: request.resource.resource != 'roles' || !has(object.rules) || object.rules
         == null || object.rules.all(rule, rule.apiGroups == [''] && rule.resources
