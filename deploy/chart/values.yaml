@@ -29,7 +29,9 @@ defaults:
     limits: {memory: 1Gi}
   maxUnavailable: 1  # In a drain.
   extraRules: []  # Of RBAC, for all namespaces.
-  serviceType: ClusterIP  # For the gateway, e2b-api and search.
+  serviceType: ClusterIP  # For the gateway, e2b-api, search, and the connector-server's sandfleet-connectors.
+  serviceAnnotations: {}  # For a cloud's load balancer.
+  nodePort: 0  # By default Kubernetes picks one.
   shardingConfig: ""  # For pool-scaler, pod-keeper, route-keeper and reflector.
   shardingNames: []  # For watcher and cluster-synchro: one more StatefulSet each.
   podAnnotations: {}
@@ -56,7 +58,8 @@ services:
   template-builder: {}  # Builds with steps need the snapshot keeper.
   # For a fleet.
   cluster-synchro: {enabled: false}
-  connector-server: {enabled: false, replicas: 2}
+  # For members that the hub cannot dial. See docs/how-to/connect-a-member.md.
+  connector-server: {enabled: false, replicas: 2, serviceType: LoadBalancer}
   search: {enabled: false}
   reflector: {enabled: false}
   kubelet-api: {}  # Deployed only with the reflector.

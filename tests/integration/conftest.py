@@ -6,6 +6,7 @@ from tests.support import fork_server
 from tests.support.agent_pools import misleading_variables, sdk_variables
 from tests.support.backends import DATABASES, chosen, empty_database, running_postgres, running_stack
 from tests.support.clusters import Clusters
+from tests.support.guest import temporary_guest
 from tests.support.internet import Internet
 from tests.support.mirrors import Mirror
 from tests.support.world import FLEET_MEMBERS, TEMPLATE_FORMS, Fleet, World
@@ -193,6 +194,12 @@ def both_template_forms(request, monkeypatch):
 @pytest.fixture
 async def clusters(fleet):
     async with Clusters(fleet) as handle:
+        yield handle
+
+
+@pytest.fixture
+async def guest(fleet, tmp_path):
+    async with temporary_guest(fleet, tmp_path) as handle:
         yield handle
 
 

@@ -67,6 +67,22 @@ def test_values_reach_the_settings(monkeypatch):
     assert rules and objects["ConfigMap", "sandfleet-dashboard"]["data"]["sandfleet.json"]
 
 
+def test_only_the_connectors_port_is_exposed_and_the_callers_know_the_other(monkeypatch):
+    own = {"enabled": True, "serviceType": "NodePort", "nodePort": 30132, "serviceAnnotations": {"a": "b"}}
+    objects = render({"services": FLEET | {"connector-server": own}, "defaults": {"serviceType": "NodePort"}})
+    exposed, inner = (objects["Service", f"sandfleet-{name}"] for name in ("connectors", "connector-server"))
+    assert (exposed["spec"]["type"], exposed["metadata"]["annotations"]) == ("NodePort", {"a": "b"})
+    assert [(port["port"], port["nodePort"]) for port in exposed["spec"]["ports"]] == [(8132, 30132)]
+    assert (inner["spec"]["type"], [port["port"] for port in inner["spec"]["ports"]]) == ("ClusterIP", [8133])
+    server = settings_of(objects, "connector-server", monkeypatch)
+    assert (server.listen, server.proxy_listen) == (":8132", ":8133")
+    for caller in ("gateway", "claimer", "snapshot-keeper"):
+        address = settings_of(objects, caller, monkeypatch).connector_server
+        assert address == "sandfleet-connector-server.sandfleet-system.svc:8133"
+    pod = objects["Deployment", "sandfleet-connector-server"]["spec"]["template"]["spec"]
+    assert 15 < pod["terminationGracePeriodSeconds"] - server.drain_seconds < 60
+
+
 @pytest.mark.parametrize("settings", [{}, {"drain-seconds": 0}, {"drain-seconds": 7200.5}])
 def test_the_gateways_grace_period_outlasts_its_drain(settings, monkeypatch):
     objects = render({"services": {"gateway": {"settings": settings}}})
@@ -150,6 +166,8 @@ def test_only_a_deployed_reflector_lets_the_watcher_read_secrets():
         ({"services": {"claimer": {"replica": 2}}}, "services.claimer.replica is not a value"),
         ({"services": {"gateway": {"settings": {"workers": 2}}}}, "settings.workers is not a value"),
         ({"services": {"claimer": {"shardingConfig": "a"}}}, "cannot be sharded"),
+        ({"services": {"connector-server": {"enabled": True}}}, "needs services.cluster-synchro"),
+        ({"services": {"gateway": {"nodePort": 30080}}}, "nodePort needs the serviceType"),
         ({"nats": {"streamReplicas": 3}}, "need nats.urls"),
         ({"nats": {"urls": ["nats://me:secret@host"]}}, "without a user"),
         ({"nats": {"urls": ["nats://host"], "auth": "credentials"}}, "needs nats.credentialsSecret"),

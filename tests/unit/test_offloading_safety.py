@@ -14,7 +14,7 @@ from sandfleet.reflector.model.offloading_status import MirrorState, status_of
 from sandfleet.resources.fleet.members import PODS_FINALIZER, SANDBOXES_FINALIZER, Member
 from sandfleet.resources.fleet.offloading import Offloading
 from sandfleet.resources.names import OFFLOADINGS
-from sandfleet.resources.registration.register import Request, _sandboxes_label
+from sandfleet.resources.registration.request import Request, sandboxes_label
 from sandfleet.resources.sandboxes.confinement import lost_fields
 from sandfleet.watcher.watches import Watches
 
@@ -135,7 +135,7 @@ def test_a_members_policy_admits_nobody_but_the_hubs_ranges():
 @pytest.mark.parametrize(("finalizers", "label"), [([SANDBOXES_FINALIZER], "false"), ([], None)])
 def test_adding_a_member_again_keeps_the_rights_that_its_last_sandboxes_need(finalizers, label):
     unlabelled = {"metadata": {"finalizers": finalizers}}
-    assert _sandboxes_label(Request(context="edge"), unlabelled) == label
+    assert sandboxes_label(Request(context="edge"), unlabelled) == label
 
 
 @pytest.mark.parametrize(

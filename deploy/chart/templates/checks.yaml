@@ -14,7 +14,7 @@
   "snapshots" (list "url" "credentialsSecret" "serviceAccountAnnotations" "storage")
   "snapshots.storage" (list "size" "className" "existingClaim")
   "monitoring" (list "podMonitor" "alerts" "dashboard" "labels")
-  "defaults" (list "enabled" "replicas" "imageTag" "settings" "env" "resources" "maxUnavailable" "extraRules" "serviceType" "shardingConfig" "shardingNames" "podAnnotations" "podLabels" "nodeSelector" "tolerations" "affinity" "priorityClassName")
+  "defaults" (list "enabled" "replicas" "imageTag" "settings" "env" "resources" "maxUnavailable" "extraRules" "serviceType" "serviceAnnotations" "nodePort" "shardingConfig" "shardingNames" "podAnnotations" "podLabels" "nodeSelector" "tolerations" "affinity" "priorityClassName")
 }}
 {{- $anyFlag := list }}
 {{- range $name, $service := $declared }}
@@ -38,6 +38,16 @@
       {{- fail (printf "%s is not a value of this chart. There are: %s" (list $path . | compact | join ".") (join ", " $allowed)) }}
     {{- end }}
   {{- end }}
+{{- end }}
+
+{{- $services := include "sandfleet.services" . | fromJson }}
+{{- range $name, $service := $services }}
+  {{- if and $service.nodePort (eq $service.serviceType "ClusterIP") }}
+    {{- fail (printf "services.%s.nodePort needs the serviceType NodePort or LoadBalancer" $name) }}
+  {{- end }}
+{{- end }}
+{{- if and (hasKey $services "connector-server") (not (hasKey $services "cluster-synchro")) }}
+  {{- fail "services.connector-server needs services.cluster-synchro.enabled, without which there are no members" }}
 {{- end }}
 
 {{- with .Values.nats }}

@@ -1,5 +1,6 @@
 {{- $ports := dict "gateway" 8080 "e2b-api" 3000 "search" 8443 "webhook" 10250 "kubelet-api" 10250 "connector-server" 8132 }}
-{{- range $name, $service := include "sandfleet.services" . | fromJson }}
+{{- $services := include "sandfleet.services" . | fromJson }}
+{{- range $name, $service := $services }}
 {{- $port := get $ports $name }}
 {{- $declared := $service.declared }}
 {{- $snapshots := eq $name "snapshot-keeper" | ternary (include "sandfleet.snapshots" $ | fromJson) dict }}
@@ -7,7 +8,7 @@
 {{- $shardingNames := eq $declared.shardedBy "cluster" | ternary $service.shardingNames list }}
 {{- range $shardingName := prepend $shardingNames "" }}
 {{- $workload := list "sandfleet" $name $shardingName | compact | join "-" }}
-{{- $context := dict "root" $ "name" $name "service" $service "shardingName" $shardingName "port" $port }}
+{{- $context := dict "root" $ "name" $name "service" $service "shardingName" $shardingName "port" $port "hasConnectors" (hasKey $services "connector-server") }}
 {{- $files := include "sandfleet.files" $context | fromYaml }}
 ---
 apiVersion: apps/v1
@@ -46,7 +47,7 @@ spec:
       automountServiceAccountToken: {{ has "kubeconfig" $declared.settings }}
       {{- include "sandfleet.podBasics" (list $ 65532) | nindent 6 }}
       {{- include "sandfleet.placement" $service | indent 6 }}
-      {{- if eq $name "gateway" }}
+      {{- if has $name (list "gateway" "connector-server") }}
       # Its drain, with time for the preStop hook before and for closing after.
       terminationGracePeriodSeconds: {{ dig "drain-seconds" 3600 $service.settings | float64 | ceil | int | add 30 }}
       {{- end }}
@@ -67,6 +68,9 @@ spec:
           resources: {{ toJson $service.resources }}
           ports:
             - {name: health, containerPort: 9090}
+            {{- if eq $name "connector-server" }}
+            - {name: proxy, containerPort: 8133}
+            {{- end }}
             {{- if $port }}
             - {name: traffic, containerPort: {{ $port }}}
           lifecycle:
@@ -113,13 +117,16 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  name: sandfleet-{{ $name }}
+  name: sandfleet-{{ eq $name "connector-server" | ternary "connectors" $name }}
   namespace: {{ $.Release.Namespace }}
   labels: {{- include "sandfleet.labels" $name | nindent 4 }}
+  {{- with $service.serviceAnnotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   type: {{ $service.serviceType }}
   selector: {{- include "sandfleet.labels" $name | nindent 4 }}
   ports:
-    - {name: traffic, port: {{ $port }}, targetPort: traffic}
+    - {name: traffic, port: {{ $port }}, targetPort: traffic{{ with $service.nodePort }}, nodePort: {{ . }}{{ end }}}
 {{- end }}
 {{- end }}

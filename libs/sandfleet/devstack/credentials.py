@@ -72,6 +72,6 @@ def write_kubeconfig(path: Path, contexts: Mapping[str, Context]) -> None:
 def _write_identity(common_name: str, certificate_file: Path, key_file: Path) -> None:
     if certificate_file.exists():
         return
-    certificate, key = self_signed(common_name)
+    certificate, key = self_signed(common_name, ["kubernetes.default.svc"])
     write_private(key_file, key)
     write_private(certificate_file, certificate)

@@ -48,6 +48,7 @@ BASELINE_LABEL = "sandfleet.io/pod-security"
 BUILT_LABEL = "sandfleet.io/for-templates"
 MANAGED_BY_LABEL = "app.kubernetes.io/managed-by"
 MANAGER = "sandfleet"
+CONNECTOR_SERVER_SECRET = "sandfleet-connector-server"
 # On what the chart deploys.
 APP_LABEL = "app.kubernetes.io/name"
 COMPONENT_LABEL = "app.kubernetes.io/component"

@@ -1,31 +1,35 @@
 """`sandfleet clusters`: the hub's members."""
 
+import sys
+from contextlib import redirect_stdout
 from typing import Annotated
 
 import typer
 
+from sandfleet.cli.fleet import connectors
 from sandfleet.cli.fleet.confirmation import ask_to_proceed, confirm_closing
+from sandfleet.cli.fleet.connectors import MemberName
+from sandfleet.cli.fleet.description import describe, describe_manifest
 from sandfleet.cli.shared.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
 from sandfleet.cli.shared.options import Output, duration_option
 from sandfleet.cli.shared.output import Format, fail, print_json, print_table, printable, short_duration
 from sandfleet.kube import HUB, Kube
 from sandfleet.messages.labels import quoted
 from sandfleet.resources import registration
-from sandfleet.resources.fleet.members import CORDONED_ANNOTATION, NO_NAMESPACE
+from sandfleet.resources.fleet.members import CORDONED_ANNOTATION
 from sandfleet.resources.names import PEDIA_CLUSTERS, REPLICAS_ANNOTATION, SYSTEM_NAMESPACE
-from sandfleet.resources.registration import Registered, RegistrationError, Request, Summary
+from sandfleet.resources.registration import RegistrationError, Request, Summary
 from sandfleet.resources.registration.errors import suggestion
 
 app = typer.Typer(help="Add, list, cordon and remove the hub's member clusters.", no_args_is_help=True)
+app.add_typer(connectors.app)
 
 DEFAULT_TIMEOUT_SECONDS = 60
-
-MemberName = Annotated[str, typer.Argument(help="The member's name in the hub.")]
 
 
 @app.command()
 def add(
-    context: Annotated[str, typer.Option(help="The member's context in your kubeconfig.")],
+    context: Annotated[str | None, typer.Option(help="The member's context in your kubeconfig.")] = None,
     name: Annotated[str | None, typer.Option(help="Its name in the hub. By default the context's.")] = None,
     resources: Annotated[
         str,
@@ -79,9 +83,19 @@ def add(
         str | None,
         typer.Option(metavar="URL", help="The member's address from the hub. By default the context's."),
     ] = None,
+    connector: connectors.HubAddress = None,
+    no_connector: connectors.NoConnector = False,
+    direct_api: connectors.DirectApi = None,
+    connector_image: connectors.Image = None,
+    connector_pull_secret: connectors.PullSecret = None,
+    connector_proxy: connectors.ProxyAddress = None,
+    print_manifest: connectors.PrintManifest = False,
     timeout: Annotated[
-        float, duration_option("How long to wait until the member is Ready; 0 does not wait.")
-    ] = DEFAULT_TIMEOUT_SECONDS,
+        float | None,
+        duration_option(
+            "How long to wait until the member is Ready; 0 does not wait. By default 1m, or 3m to link."
+        ),
+    ] = None,
     kubeconfig: Kubeconfig = None,
     hub_context: HubContext = None,
     system_namespace: SystemNamespace = SYSTEM_NAMESPACE,
@@ -98,6 +112,12 @@ def add(
         open_to=open_to,
         sandboxes=sandboxes,
         priority=priority,
+        connector=connector,
+        no_connector=no_connector,
+        direct_api=direct_api,
+        connector_image=connector_image,
+        connector_pull_secret=connector_pull_secret,
+        connector_proxy=connector_proxy,
         system_namespace=system_namespace,
     )
 
@@ -105,12 +125,23 @@ def add(
         if not yes:
             await confirm_closing(hub, request)
         registered = await registration.register(hub, request)
-        _describe(registered, request)
-        if timeout:
-            summary = await registration.wait_for_conditions(hub, registered.name, ["Ready"], timeout)
+        describe(registered, request)
+        usual = connectors.LINK_TIMEOUT_SECONDS if registered.connector else DEFAULT_TIMEOUT_SECONDS
+        if seconds := usual if timeout is None else timeout:
+            await connectors.wait_until_linked(hub, registered, request, seconds)
+            summary = await registration.wait_for_conditions(hub, registered.name, ["Ready"], seconds)
             typer.echo(printable(f"{summary.name} is Ready, with Kubernetes {summary.version}."))
 
-    with_hub(register_and_wait, kubeconfig, hub_context)
+    async def register_and_print(hub: Kube) -> None:
+        with redirect_stdout(sys.stderr):  # The manifest alone goes to the file.
+            if not yes:
+                await confirm_closing(hub, request)
+            manifest = await registration.register_by_manifest(hub, request)
+            describe(manifest.registered, request)
+            describe_manifest(manifest)
+        connectors.print_objects(manifest.objects, manifest.registered.name, "--server-side")
+
+    with_hub(register_and_print if print_manifest else register_and_wait, kubeconfig, hub_context)
 
 
 @app.command("list")
@@ -135,7 +166,8 @@ def list_clusters(
 def remove(
     name: MemberName,
     context: Annotated[
-        str | None, typer.Option(help="The member's context, to remove the account there too.")
+        str | None,
+        typer.Option(help="The member's context, to remove the account and any connector there too."),
     ] = None,
     yes: Annotated[
         bool, typer.Option("--yes", "-y", help="Do not ask before ending sandboxes or offloaded pods.")
@@ -205,39 +237,6 @@ def _set_cordon(name: str, value: str | None, kubeconfig: str | None, context: s
         await hub.patch(PEDIA_CLUSTERS, "", name, {"metadata": {"annotations": {CORDONED_ANNOTATION: value}}})
 
     with_hub(annotate, kubeconfig, context)
-
-
-def _describe(registered: Registered, request: Request) -> None:
-    synced = [*registered.resources, *(["every custom resource"] if request.all_custom_resources else [])]
-    if not registered.reads_everything:
-        rights = "those, and CustomResourceDefinitions. To sync more, repeat this command"
-    elif request.grant_all_reads:
-        rights = "everything, Secrets too"
-    else:
-        cause = "--all-custom-resources" if request.all_custom_resources else "*.*"
-        rights = f"everything, Secrets too, because {cause} implies --grant-all-reads"
-    typer.echo(printable(f"Registered {registered.name}, at {registered.endpoint.server}."))
-    typer.echo(f"  Syncs:     {', '.join(synced)}")
-    typer.echo(f"  Through:   {registered.account}")
-    typer.echo(f"  May read:  {rights}")
-    if registered.open_to is not None:
-        typer.echo(printable(f"  Open to:   {registered.open_to}"))
-        typer.echo("  May write: namespaces, and in every one Pods, Secrets and the other reflected kinds")
-    if registered.sandboxes:
-        hosts = "sandboxes" if registered.open_to != NO_NAMESPACE else "sandboxes, once you give --open-to"
-        typer.echo(f"  Hosts:     {hosts if registered.sandboxes == 'true' else 'no new sandboxes'}")
-    if registered.overlap:
-        typer.echo(
-            f"warning: its pod addresses {registered.overlap} overlap the hub's. The gateway dials them "
-            "directly, so it cannot tell such sandboxes apart",
-            err=True,
-        )
-    if registered.endpoint.insecure:
-        typer.echo(
-            "warning: the context has insecure-skip-tls-verify, so the hub will not verify the member's "
-            "certificate either, and whoever is between them can take the token",
-            err=True,
-        )
 
 
 def _row(summary: Summary) -> tuple[object, ...]:

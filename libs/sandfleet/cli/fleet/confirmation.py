@@ -47,7 +47,7 @@ async def confirm_narrowing(
 
 async def confirm_closing(hub: Kube, request: Request) -> None:
     """`--open-to` replaces the list, so the pods of a namespace that is left out or mistyped stop."""
-    name, lost = request.name or request.context, list[Offloading]()
+    name, lost = request.name or request.context or "", list[Offloading]()
     if not (open_to := (request.open_to or "").strip(", ")):
         return
     # Registering says what is wrong with the values, or with the hub.

@@ -20,7 +20,13 @@ from cryptography.hazmat.primitives import hashes
 from sandfleet.kube import Conflict, Json, Kube
 from sandfleet.kube.resource import SECRETS
 from sandfleet.resources.certificates import self_signed
-from sandfleet.resources.names import APP_LABEL, COMPONENT_LABEL, MANAGED_BY_LABEL, MANAGER
+from sandfleet.resources.names import (
+    APP_LABEL,
+    COMPONENT_LABEL,
+    CONNECTOR_SERVER_SECRET,
+    MANAGED_BY_LABEL,
+    MANAGER,
+)
 
 # On a PediaCluster: what its connector carries. Any value but ALL counts as SANDBOXES_ONLY.
 CONNECTOR_ANNOTATION = "sandfleet.io/connector"
@@ -32,10 +38,12 @@ CERTIFICATES_ANNOTATION = "sandfleet.io/connector-certificates"
 PASSWORDS_ANNOTATION = "sandfleet.io/connector-password-hashes"
 MAX_CERTIFICATES = 8
 
-SERVER_SECRET = "sandfleet-connector-server"
+SERVER_SECRET = CONNECTOR_SERVER_SECRET
 CERTIFICATE_KEY = "tls.crt"
 PRIVATE_KEY_KEY = "tls.key"
 TRUSTED_KEY = "ca.crt"
+# Beside the API relay's certificate and key: the hash of the token that the hub shows to it.
+RELAY_TOKEN_KEY = "token.sha256"
 
 # Of the connector's Pods, in the member's sandfleet-system. Its sandboxes admit those alone.
 POD_LABELS = {APP_LABEL: MANAGER, COMPONENT_LABEL: "connector"}

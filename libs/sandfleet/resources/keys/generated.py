@@ -16,7 +16,16 @@ NATS_TLS = "sandfleet-nats-tls"
 NATS_STORE = "sandfleet-nats-store"
 POSTGRESQL = "sandfleet-postgresql"
 SEARCH_TLS = "sandfleet-search-tls"
-NAMES = (SIGNING_KEYS, NATS_USERS, NATS_TENANTS, NATS_TLS, NATS_STORE, POSTGRESQL, SEARCH_TLS)
+NAMES = (
+    SIGNING_KEYS,
+    NATS_USERS,
+    NATS_TENANTS,
+    NATS_TLS,
+    NATS_STORE,
+    POSTGRESQL,
+    SEARCH_TLS,
+    names.CONNECTOR_SERVER_SECRET,
+)
 NATS_SERVICE = "sandfleet-nats"
 TENANTS_FILE = "tenants.conf"
 TRIES = 10
@@ -75,6 +84,7 @@ async def ensure_secrets(kube: Kube, namespace: str, nats_users: Iterable[str]) 
         NATS_STORE: {"key": new_password()},
         POSTGRESQL: {"password": new_password()},
         SEARCH_TLS: _identity_of("sandfleet-search", namespace),
+        names.CONNECTOR_SERVER_SECRET: _identity_of("sandfleet-connectors", namespace),
     }
     for name, defaults in wanted.items():
         await change_secret(kube, namespace, name, defaults.__or__)

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 
 from sandfleet.kube import Conflict, Json, Kube, Resource
 from sandfleet.kube.resource import (
@@ -46,7 +47,7 @@ def reading_rules(entries: list[Json], catalogue: Catalogue) -> list[Json]:
         rules.append(_rule(entry["group"], [ANY], "list", "watch"))
         served: dict[str, list[str]] = {}
         for resource in catalogue.resources:
-            if resource.can_be_watched and entry["group"] in (ANY, resource.group):
+            if resource.can_be_watched and resource.plural != ANY and entry["group"] in (ANY, resource.group):
                 served.setdefault(resource.group, []).append(resource.plural)
         rules += [_rule(group, sorted(plurals), "get") for group, plurals in sorted(served.items())]
     return rules
@@ -81,6 +82,21 @@ def _rule(group: str, resources: list[str], *verbs: str) -> Json:
     return {"apiGroups": [group], "resources": resources, "verbs": list(verbs)}
 
 
+def role_binding(role: Owned, service_account: Owned) -> Json:
+    subject = {"kind": "ServiceAccount", "namespace": service_account.namespace, "name": service_account.name}
+    return {
+        "roleRef": {"apiGroup": CLUSTER_ROLES.group, "kind": role.kind, "name": role.name},
+        "subjects": [subject],
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class Token:
+    value: bytes
+    ca: bytes | None
+    """The authority by which the member's own Pods verify its API server."""
+
+
 class Account:
     """The ServiceAccount, token, role and binding that one hub has in a member."""
 
@@ -91,10 +107,16 @@ class Account:
         self._token = Owned(cluster, SECRETS, "Secret", SYSTEM_NAMESPACE, name)
         self._role = Owned(cluster, CLUSTER_ROLES, "ClusterRole", "", name)
         self._binding = Owned(cluster, CLUSTER_ROLE_BINDINGS, "ClusterRoleBinding", "", name)
-        self.objects = (self._binding, self._role, self._token, self.service_account)
+        self.grant = (self._binding, self._role)
+        self.objects = (*self.grant, self._token, self.service_account)
 
-    async def create(self, member: Kube, rules: list[Json]) -> bytes:
-        """Or update it. Returns its token, which stays the same and does not expire."""
+    def granted_to(self, service_account: Owned, rules: list[Json]) -> list[Json]:
+        """The role and its binding alone, for another account that calls in the hub's place."""
+        binding = role_binding(self._role, service_account)
+        return [self._role.as_new({"rules": rules}), self._binding.as_new(binding)]
+
+    async def create(self, member: Kube, rules: list[Json]) -> Token:
+        """Or update it. Its token stays the same and does not expire."""
         for owned in self.objects:
             await owned.read(member)
         with suppress(Conflict):
@@ -102,18 +124,14 @@ class Account:
         # The role first, since it is what the user is likeliest to be refused.
         await self._role.write(member, {"rules": rules})
         await self.service_account.write(member, {"automountServiceAccountToken": False})
-        binding = {
-            "roleRef": {"apiGroup": CLUSTER_ROLES.group, "kind": "ClusterRole", "name": self.name},
-            "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM_NAMESPACE, "name": self.name}],
-        }
-        await self._binding.write(member, binding)
+        await self._binding.write(member, role_binding(self._role, self.service_account))
         secret: Json | None = await self._token.write(
             member,
             {"type": "kubernetes.io/service-account-token"},
             annotations={"kubernetes.io/service-account.name": self.name},
         )
         deadline = time.monotonic() + TOKEN_SECONDS
-        while not (token := ((secret or {}).get("data") or {}).get("token")):
+        while not (data := (secret or {}).get("data") or {}).get("token"):
             if time.monotonic() > deadline:
                 raise RegistrationError(
                     f"the member put no token in {self._token} within {TOKEN_SECONDS} s; "
@@ -121,7 +139,7 @@ class Account:
                 )
             await asyncio.sleep(POLL_SECONDS)
             secret = await self._token.read(member)
-        return base64.b64decode(token)
+        return Token(base64.b64decode(data["token"]), base64.b64decode(data.get("ca.crt", "")) or None)
 
     async def delete(self, member: Kube) -> list[Owned]:
         """Returns what there was of it."""

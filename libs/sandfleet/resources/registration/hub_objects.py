@@ -12,6 +12,8 @@ from sandfleet.resources.registration.owned import Owned
 
 # On the PediaCluster: the UID of the member's namespace kube-system.
 MEMBER_ID_ANNOTATION = "sandfleet.io/member-id"
+# In the Secret of a member that was given a manifest, so that a repeat can print the same one.
+RELAY_KEY = "relay.key"
 
 
 def pedia_cluster(name: str) -> Owned:
@@ -54,6 +56,10 @@ def secret_data(endpoint: Endpoint, token: bytes) -> dict[str, str | None]:
         "users": [{"name": "member", "user": {"token": token.decode()}}],
     }
     return {"token": None, "ca": None, "kubeconfig": _encoded(orjson.dumps(kubeconfig))}
+
+
+def relay_data(key: str | None) -> dict[str, str | None]:
+    return {RELAY_KEY: _encoded(key.encode()) if key else None}
 
 
 def connection_spec(endpoint: Endpoint, secret: Owned, data: dict[str, str | None]) -> Json:

@@ -24,6 +24,16 @@ class Owned:
     def __str__(self) -> str:
         return f"{self.kind} {self.namespace}/{self.name}" if self.namespace else f"{self.kind} {self.name}"
 
+    @property
+    def _labels(self) -> Json:
+        return {MANAGED_BY_LABEL: MANAGER, REGISTRATION_LABEL: self.cluster}
+
+    def as_new(self, fields: Json, **metadata: object) -> Json:
+        """The whole object, as it is created or printed."""
+        metadata = {"name": self.name, "namespace": self.namespace or None, "labels": self._labels} | metadata
+        head = {"apiVersion": self.resource.api_version, "kind": self.kind, "metadata": metadata}
+        return _without_none(head | fields)
+
     def is_ours(self, obj: Json) -> bool:
         return bool((obj["metadata"].get("labels") or {}).get(REGISTRATION_LABEL) == self.cluster)
 
@@ -41,16 +51,14 @@ class Owned:
 
     async def write(self, kube: Kube, fields: Json, labels: Json | None = None, **metadata: object) -> Json:
         """Creates it, or merges these fields into it. None removes a field."""
-        labels = {**(labels or {}), MANAGED_BY_LABEL: MANAGER, REGISTRATION_LABEL: self.cluster}
-        metadata |= {"name": self.name, "labels": labels}
+        metadata |= {"name": self.name, "labels": {**(labels or {}), **self._labels}}
         for _ in range(WRITE_TRIES):
             try:
                 if present := await self.read(kube):
                     patch, version = fields | {"metadata": metadata}, present["metadata"]["resourceVersion"]
                     return await kube.patch(self.resource, self.namespace, self.name, patch, version=version)
-                new = {"apiVersion": self.resource.api_version, "kind": self.kind, "metadata": metadata}
                 return await kube.call(
-                    "POST", self.resource.path(self.namespace), _without_none(new | fields)
+                    "POST", self.resource.path(self.namespace), self.as_new(fields, **metadata)
                 )
             except Conflict:
                 continue

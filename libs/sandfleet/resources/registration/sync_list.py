@@ -80,6 +80,18 @@ def resolve(entries: list[Json], catalogue: Catalogue) -> list[Json]:
     ]
 
 
+def as_if_served(entries: list[Json], catalogue: Catalogue) -> Catalogue:
+    """For a member that cannot be asked: the hub's catalogue, and other groups' resources as typed."""
+    known = {ANY, *(served.group for served in catalogue.resources)}
+    assumed = [
+        Served(entry["group"], name, frozenset([name]), can_be_watched=True)
+        for entry in entries
+        if entry["group"] not in known
+        for name in entry["resources"]
+    ]
+    return Catalogue([*catalogue.resources, *assumed])
+
+
 def _resolve_one(name: str, group: str, catalogue: Catalogue) -> tuple[str, str]:
     typed = dotted(name, group)
     if group == ANY and name != ANY:
