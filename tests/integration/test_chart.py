@@ -22,6 +22,7 @@ from sandfleet.kube.resource import (
     PODS,
     SECRETS,
     SERVICE_ACCOUNTS,
+    SERVICES,
     WEBHOOK_CONFIGURATIONS,
 )
 from sandfleet.resources import names
@@ -270,6 +271,7 @@ async def test_its_rights_serve_the_watched_namespaces_alone_and_sandboxes_get_t
     await installed.helm("upgrade", "sandfleet", DEPLOY / "chart", values=VALUES)
     hooks = (await installed.kube.get(WEBHOOK_CONFIGURATIONS, "", "sandfleet"))["webhooks"]
     assert [sorted(hook["clientConfig"]) for hook in hooks] == [["caBundle", "service"]] * 3
+    await installed.kube.call("DELETE", SERVICES.path(HOME, "sandfleet-webhook"))
     await installed.restart("webhook", **as_webhook)
 
     async def watched_secrets():
