@@ -47,6 +47,28 @@ async def test_kubectl_lists_the_whole_fleet_with_a_cluster_column(fleet, cluste
     )
 
 
+async def test_an_open_watch_shows_a_member_join_and_leave_while_another_is_dead(fleet, clusters):
+    await clusters.put("first")
+    await clusters.wait_until_found({"first": "1"}, "member-1")
+    watch = ("get", "configmaps", "-A", "-w", "--output-watch-events", "--no-headers")
+    mine = f"--field-selector=metadata.namespace={fleet.namespace},data.value"
+    kubectl = await fleet.spawn(*SEARCH, *watch, mine)
+
+    async def next_row():
+        event, _, cluster, name, *_ = (await asyncio.wait_for(kubectl.stdout.readline(), 60)).decode().split()
+        return event, cluster, name
+
+    assert await next_row() == ("ADDED", "member-1", "first")
+    fleet.signal("member-2-apiserver", signal.SIGSTOP)
+    await clusters.put("first", value="2")
+    assert await next_row() == ("MODIFIED", "member-1", "first")
+    fleet.signal("member-2-apiserver", signal.SIGCONT)
+    await clusters.apply()
+    assert await next_row() == ("ADDED", clusters.name, "first")
+    await fleet.kube.call("DELETE", PEDIA_CLUSTERS.path("", clusters.name))
+    assert await next_row() == ("DELETED", clusters.name, "first")
+
+
 async def test_g10_with_1200_objects_one_member_is_cut_off_and_restored(fleet, clusters):
     names = [f"map-{number:04}" for number in range(600)]
     await asyncio.gather(*(clusters.put(*names, member=member) for member in fleet.members))

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from sandfleet.inventory import scan
+from sandfleet.inventory.matching import object_passes
 from sandfleet.inventory.model import CLUSTER_ANNOTATION
 from sandfleet.inventory.query import Cursor, FieldTest, LabelTest, Operator, Owner, Query, SortKey
 from sandfleet.inventory.reader import InventoryReader
@@ -88,6 +89,7 @@ def random_query(dice):
     sorted_by = dice.sample(columns, dice.choice((0, 0, 0, 1, 1, 2, 5)))
     return Query(
         sources=rarely(sources[1:], sources),
+        granted={cluster: frozenset(some(NAMESPACES, 2)) for cluster in rarely(some(CLUSTERS), ())},
         labels=few(label),
         fields=few(field),
         name_parts=rarely(some(("a", "b", "%", "_", "B"), 2), ()),
@@ -135,11 +137,17 @@ def passes(found, operator, values):
     }[operator]
 
 
+def is_in_scope(obj, query):
+    cluster, namespace = (facts(obj)[part] for part in ("cluster", "namespace"))
+    is_granted = namespace in query.granted.get(cluster, [namespace])
+    return is_granted and (cluster, TYPES[obj["kind"]].resource) in query.sources
+
+
 def expected(objects, query):
     def matches(obj):
         known = facts(obj)
         return (
-            (known["cluster"], TYPES[obj["kind"]].resource) in query.sources
+            is_in_scope(obj, query)
             and all(passes(at(obj, ("metadata", "labels", key)), *test) for key, *test in query.labels)
             and all(
                 passes(at(obj, path) or ([""] if operator in (IN, NOT_IN) else []), operator, values)
@@ -188,6 +196,8 @@ async def test_any_query_in_any_pages_gives_what_a_plain_reading_gives(ends, mon
             assert page.remaining == len(wanted) - len(got) or (page.remaining, seconds) == (None, 0), query
             cursor = page.next
         assert got == wanted, query
+        as_a_watch_decides = [obj for obj in objects if is_in_scope(obj, query) and object_passes(query, obj)]
+        assert sorted(as_a_watch_decides, key=str) == sorted(expected(objects, query), key=str), query
         matched += bool(wanted)
     assert matched > 50
 
@@ -218,10 +228,11 @@ async def test_owners_are_followed_within_their_cluster(ends):
     await fill(inventory, "a", POD, [*pods, thing("loose", metadata=not_controlled)])
     everything = tuple(type_.resource for type_ in (DEPLOYMENT, REPLICA_SET, NODE))
 
-    async def owned(namespace="default", resources=everything, **owner):
+    async def owned(namespace="default", resources=everything, granted=None, **owner):
         query = Query(
             sources=[("a", POD.resource)],
             fields=(FieldTest(("metadata", "namespace"), IN, (namespace,)),),
+            granted={"a": frozenset([granted])} if granted else {},
             owner=Owner(cluster="a", resources=resources, **owner),
         )
         page = await reader.page(query, Cursor(), limit=10, max_bytes=1 << 20)
@@ -230,6 +241,8 @@ async def test_owners_are_followed_within_their_cluster(ends):
     assert await owned(uid="uid-web-1") == await owned(name="web-1") == ["of-web-1"]
     assert await owned(uid="uid-web", seniority=1) == await owned(name="web", seniority=1) == ["of-web-1"]
     assert await owned(name="node") == ["of-node"]
+    assert await owned(name="web", seniority=1, granted="default") == ["of-web-1"]
+    assert await owned(name="node", granted="default") == await owned(name="web-1", granted="other") == []
     assert await owned(name="web") == await owned(name="web", seniority=8) == []
     assert await owned(name="web-1", resources=(DEPLOYMENT.resource,)) == []
     assert await owned("elsewhere", name="web-1") == []

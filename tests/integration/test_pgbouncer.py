@@ -61,10 +61,15 @@ async def test_writers_and_readers_share_a_connection_and_leave_nothing_in_it(po
     ):
         await inventory.migrate()
         writer = await fill(inventory, "a", CONFIG_MAP, [])
+        version = (await reader.catalog()).head.version
         for count in range(1, 10):  # The driver would prepare a statement at its sixth use.
             await writer.write([thing(f"thing-{count}")], [], count)
             for each in (reader, second_reader):
                 assert len((await each.page(query, Cursor(), limit=100, max_bytes=1 << 20)).objects) == count
+                assert (
+                    len((await each.changes(CONFIG_MAP.resource, version, max_bytes=1 << 20)).changes)
+                    == count
+                )
         with pytest.raises(InventoryError, match="read-only"):
             await reader._database.read(lambda c: c.exec_driver_sql("DELETE FROM inventory_objects"))
     assert sql(pooled_url, SETTINGS) == []

@@ -8,7 +8,6 @@ import pytest
 import yaml
 
 from sandfleet.inventory.store import Inventory
-from sandfleet.kube import Resource
 from tests.support.backends import DATABASES, empty_database
 from tests.support.inventories import (
     CONFIG_MAP,
@@ -21,7 +20,7 @@ from tests.support.inventories import (
     resource_type,
     thing,
 )
-from tests.support.searching import BASE, FLEET, Searcher
+from tests.support.searching import BASE, FLEET, Searcher, account_with, grant_rule
 from tests.support.waiting import eventually_equal
 
 LABEL = "search.clusterpedia.io"
@@ -106,14 +105,13 @@ async def test_kubectl_lists_the_fleet(search):
 
 
 async def test_kubectl_gets_by_name_and_is_told_what_search_cannot_do(search):
-    only, node, described, chosen, several, missing, watch, delete, collection = await asyncio.gather(
+    only, node, described, chosen, several, missing, delete, collection = await asyncio.gather(
         search.kubectl("get", "pod", "web-1-a"),
         search.kubectl("get", "node", "n1", "-o", "name"),
         search.kubectl("describe", "pod", "web-1-a"),
         search.kubectl("get", "pod", "shared", "-o", "json", path=f"{FLEET}/clusters/hub"),
         search.kubectl("get", "pod", "shared", expect=1),
         search.kubectl("get", "pod", "nothing", "-n", "work", expect=1),
-        search.kubectl("get", "pods", "-w", expect=1),
         search.kubectl("delete", "pod", "web-1-a", expect=1),
         search.kubectl("get", "collectionresources", "workloads", path=""),
     )
@@ -123,7 +121,6 @@ async def test_kubectl_gets_by_name_and_is_told_what_search_cannot_do(search):
     assert json.loads(chosen)["metadata"]["creationTimestamp"] == "2025-01-04T00:00:00Z"
     assert "(BadRequest)" in several and "several clusters: east, hub." in several
     assert 'pods "nothing" not found' in missing
-    assert "(MethodNotAllowed)" in watch and "sandfleet tail --objects" in watch
     assert "(MethodNotAllowed)" in delete
     assert cells(collection)[1][:6] == ["east", "apps", "v1", "Deployment", "default", "web"]
 
@@ -172,20 +169,21 @@ async def test_every_filter_works_as_a_label_and_as_a_parameter(search):
 async def test_paging_says_what_is_left(search):
     first = await search.ask(PODS, limit=3, withRemainingCount="true")
     token = {"continue": first.body["metadata"]["continue"]}
+    version = {"resourceVersion": first.body["metadata"]["resourceVersion"]}
     last = await search.ask(PODS, limit=3, withRemainingCount="true", **token)
     assert (first.body["metadata"]["remainingItemCount"], first.keys + last.keys) == (1, ALL_PODS)
-    assert last.body["metadata"] == {"remainingItemCount": 0}
-    assert (await search.ask(PODS, limit=4)).body["metadata"] == {}
+    assert last.body["metadata"] == version | {"remainingItemCount": 0}
+    assert (await search.ask(PODS, limit=4)).body["metadata"] == version
     assert (
         await search.status(PODS, orderby="name", **token) == await search.status(CONFIG_MAPS, **token) == 400
     )
 
-    assert (await search.ask(PODS, labelSelector=f"{LABEL}/limit=3")).body["metadata"] == {}
+    assert (await search.ask(PODS, labelSelector=f"{LABEL}/limit=3")).body["metadata"] == version
     selector = f"{LABEL}/limit=3,{LABEL}/with-continue=true"
     token = {"continue": (await search.ask(PODS, labelSelector=selector)).body["metadata"]["continue"]}
     assert (await search.ask(PODS, labelSelector=selector, **token)).keys == ALL_PODS[3:]
     withheld = await search.ask(PODS, limit=3, withContinue="false")
-    assert withheld.body["metadata"] == {} and "more objects match" in withheld.warnings[0]
+    assert withheld.body["metadata"] == version and "more objects match" in withheld.warnings[0]
 
 
 async def test_metadata_alone_can_be_asked_for(search):
@@ -248,7 +246,12 @@ async def test_bad_input_gets_a_status_that_names_it(search):
         (f"{FLEET}/clusters/west/api/v1/pods", {}, 404, "west does not sync"),
         (f"{FLEET}/api/v1/namespaces/work/pods/job/log", {}, 404, "subresources"),
         (f"{FLEET}/api/v1/namespaces/work/pods/%00%ff%0d%0a", {}, 404, "not found"),
-        (f"{FLEET}/api/v1/watch/pods", {}, 405, "sandfleet tail --objects"),
+        (f"{FLEET}/api/v1/watch/pods", {"orderby": "name"}, 400, "cannot honour orderby"),
+        (PODS, {"watch": 1, "clusters": "east", "ownerName": "web"}, 400, "cannot honour owner-name"),
+        (PODS, {"watch": 1, "labelSelector": f"{LABEL}/limit=3"}, 400, "cannot honour the label limit"),
+        (PODS, {"watch": 1, "resourceVersion": "x1"}, 400, "x1"),
+        (PODS, {"watch": 1, "timeoutSeconds": "-1"}, 400, "timeoutSeconds"),
+        (f"{BASE}/collectionresources/workloads", {"watch": 1}, 405, "no collection"),
         (f"{BASE}/collectionresources/any", {}, 400, "groups or resources"),
         (f"{BASE}/collectionresources/any", {"resources": "apps/nothings"}, 400, "apps/nothings"),
         (f"{BASE}/collectionresources/other", {}, 404, "other"),
@@ -263,19 +266,8 @@ async def test_bad_input_gets_a_status_that_names_it(search):
 
 async def test_the_hub_decides_who_may_read(search, world):
     async def account(name, *rules):
-        """Its Authorization header."""
-        accounts, rbac = Resource("", "v1", "serviceaccounts"), "rbac.authorization.k8s.io"
-        await world.apply(accounts, "ServiceAccount", name)
-        role = {"metadata": {"name": f"{world.namespace}-{name}"}}
         rules = [{"apiGroups": ["clusterpedia.io"], "verbs": ["get", "list"], **rule} for rule in rules]
-        await world.kube.create(Resource(rbac, "v1", "clusterroles"), role | {"rules": rules})
-        binding = {
-            "roleRef": {"kind": "ClusterRole", **role["metadata"]},
-            "subjects": [{"kind": "ServiceAccount", "namespace": world.namespace, "name": name}],
-        }
-        await world.kube.create(Resource(rbac, "v1", "clusterrolebindings"), role | binding)
-        minted = await world.kube.call("POST", accounts.path(world.namespace, name, "token"), {"spec": {}})
-        return {"Authorization": f"Bearer {minted['status']['token']}"}
+        return await account_with(world, name, *rules)
 
     east, hub = (f"{FLEET}/clusters/{name}/api/v1/pods" for name in ("east", "hub"))
     paths = (PODS, east, hub, f"{BASE}/collectionresources/workloads", "/version")
@@ -300,6 +292,51 @@ async def test_the_hub_decides_who_may_read(search, world):
     assert '"resources/hub" named "clusters"' in (await search.ask(hub, headers=one_cluster)).body["message"]
     log = world.stack.log_path("search-2").read_text()
     assert "wrong-token" not in log and one_cluster["Authorization"].split()[1] not in log
+
+
+async def test_a_grant_shows_its_clusters_and_namespaces_and_no_others(search, world):
+    shared, web, job, on_hub = ALL_PODS
+    team = await account_with(world, "team", grant_rule(["east"], ["work"]), grant_rule(["hub"]))
+    default = await account_with(world, "default-only", grant_rule(["*"], ["default"]))
+    local = await account_with(world, "local", grant_rule(["*"]), namespace=world.namespace)
+    for headers in (team, default):
+        await eventually_equal(lambda headers=headers: search.status(PODS, headers=headers), 200)
+
+    async def ask(path, **parameters):
+        return await search.ask(path, headers=team, **parameters)
+
+    assert await search.status(PODS, headers=local) == 403
+    assert (await search.ask(PODS, headers=default)).keys == [shared, web, on_hub]
+    first = await ask(PODS, limit=1, withRemainingCount="true")
+    assert (first.keys, first.body["metadata"]["remainingItemCount"]) == ([job], 1)
+    of_admin = (await search.ask(PODS, limit=1)).body["metadata"]["continue"]
+    assert (await ask(PODS, **{"continue": of_admin})).keys == [job, on_hub]
+    assert (await ask(PODS, **{"continue": "1"})).keys == [on_hub]
+    assert (await ask(PODS, namespaces="default")).keys == [on_hub]
+    assert (await ask(PODS, labelSelector="app=web")).keys == []
+    assert (await ask(PODS, clusters="east", ownerUID="uid-web-1")).keys == []
+    everything = await ask(f"{BASE}/collectionresources/any", groups="*", withRemainingCount="true")
+    assert (everything.keys, everything.body["remainingItemCount"]) == ([job, on_hub], 0)
+    assert "Node" not in str(everything.body) and "nodes" not in str((await ask(f"{FLEET}/api/v1")).body)
+    # For the administrator this is a 400 that names east.
+    got = await ask(f"{FLEET}/api/v1/namespaces/default/pods/shared")
+    assert got.body["metadata"]["creationTimestamp"] == "2025-01-04T00:00:00Z"
+    widgets = f"{FLEET}/apis/example.io/v1/widgets"
+    assert "west" in (await search.ask(widgets)).warnings[0] and (await ask(widgets)).warnings == []
+
+    for path, parameters, status, named in (
+        (f"{FLEET}/api/v1/namespaces/default/pods/web-1-a", {}, 404, "not found"),
+        (f"{FLEET}/api/v1/nodes", {}, 404, "as far as you are granted"),
+        (f"{FLEET}/clusters/east/api/v1/namespaces/default/pods", {}, 403, 'the namespace "default"'),
+        *((PODS, {"clusters": name}, 400, f'no cluster named "{name}"') for name in ("west", "north")),
+        *((f"{FLEET}/clusters/{name}/api", {}, 403, f'the cluster "{name}"') for name in ("west", "north")),
+    ):
+        answer = await ask(path, **parameters)
+        assert (answer.status, named in answer.body.get("message", "")) == (status, True), answer
+    token = team["Authorization"].split()[1]
+    listed = await search.kubectl("get", "pods", "-A", "--no-headers", f"--token={token}")
+    assert [f"{row[1]}/{row[2]}" for row in cells(listed)] == [job, on_hub]
+    assert token not in world.stack.log_path("search-2").read_text()
 
 
 async def test_kubectl_finds_collections_from_its_context_and_hears_why_discovery_fails(search):

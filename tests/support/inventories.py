@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psycopg
 
+from sandfleet.inventory import schema
 from sandfleet.inventory.model import ClusterRecord, ResourceType
 from sandfleet.kube import Resource
 
@@ -70,6 +71,18 @@ def wipe(url):
             file.unlink()
     else:
         sql(url, "DROP SCHEMA public CASCADE")
+
+
+def back_up(url):
+    for table in schema.metadata.tables:
+        sql(url, f"CREATE TABLE saved_{table} AS SELECT * FROM {table}")
+
+
+def restore(url):
+    """The log goes first, so that no reader meets its newer entries without their rows."""
+    for table in sorted(schema.metadata.tables, key=lambda table: "log" not in table):
+        sql(url, f"DELETE FROM {table}")
+        sql(url, f"INSERT INTO {table} SELECT * FROM saved_{table}")
 
 
 @contextlib.asynccontextmanager

@@ -1378,6 +1378,9 @@ services:
     - tls_cert_file
     - tls_key_file
     - max_open
+    - max_watches
+    - watch_stall_seconds
+    - review_seconds
     rules:
       cluster:
       - apiGroups:

@@ -18,6 +18,8 @@ class Backend(ABC):
     """The statement that starts a transaction which will write."""
     begin_reading: str | None = None
     """The same for one that only reads, if reading needs one."""
+    begin_snapshot: str
+    """The same for one whose statements must all see one moment."""
     writers: int
     """How many transactions can usefully write at once."""
 

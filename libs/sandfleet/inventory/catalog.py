@@ -3,13 +3,17 @@
 import dataclasses
 from functools import lru_cache
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, column, select, table
 
+from sandfleet.inventory.log_reading import read_head
 from sandfleet.inventory.model import Catalog, ClusterRecord, ResourceType, Source
 from sandfleet.inventory.rows import dump, load
-from sandfleet.inventory.schema import clusters, sources
+from sandfleet.inventory.schema import VERSION_TABLE, clusters, sources
 from sandfleet.kube import Resource
 
+# Alembic would make a new Table for each reading, and each would stay in the cache of compiled statements.
+SCHEMA_REVISION = select(table(VERSION_TABLE, column("version_num")))
+REVISION_WITHOUT_LOG = "1"
 _CATALOG = (
     select(clusters, sources.c.type, sources.c.complete, sources.c.problem.label("source_problem"))
     .outerjoin(sources, sources.c.cluster == clusters.c.name)
@@ -18,7 +22,8 @@ _CATALOG = (
 
 
 def read_catalog(connection: Connection) -> Catalog:
-    catalog = Catalog({}, [])
+    has_log = connection.scalar(SCHEMA_REVISION) != REVISION_WITHOUT_LOG
+    catalog = Catalog({}, [], read_head(connection) if has_log else None)
     for name, uid, problem, checked_at, type_, complete, source_problem in connection.execute(_CATALOG).all():
         if name not in catalog.clusters:
             catalog.clusters[name] = ClusterRecord(name=name, uid=uid, problem=problem, checked_at=checked_at)

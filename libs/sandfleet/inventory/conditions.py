@@ -14,7 +14,7 @@ from sandfleet.inventory.query import NAME, NAMESPACE, UID, FieldTest, LabelTest
 from sandfleet.inventory.rows import SHORTENED, dump, key_of, key_text, label_pattern, load, resource_key
 from sandfleet.kube import Json
 
-Test = Literal["equals", "among", "contains", "at_least", "below", "owned"]
+Test = Literal["equals", "among", "contains", "at_least", "below", "owned", "granted"]
 
 MAX_NAME_PARTS_IN_SQL = 4
 
@@ -36,6 +36,7 @@ class Condition(NamedTuple):
 
 class OwnerShape(NamedTuple):
     by_name: tuple[Condition, ...]
+    between: tuple[Condition, ...]
     seniority: int
 
 
@@ -74,6 +75,8 @@ class Filter:
         self.owner: OwnerShape | None = None
         self._query = query
         self._checks: list[Callable[[Json], bool]] = []
+        if query.granted:
+            self._add_grant()
         for label in query.labels:
             self._add_label(label)
         for field in query.fields:
@@ -99,6 +102,15 @@ class Filter:
         has_all = all(part in name for part in self._query.name_parts)
         return has_all and not any(part in name for part in self._query.excluded_name_parts)
 
+    def _add_grant(self) -> None:
+        granted = self._query.granted
+        whole = {cluster for cluster, _ in self._query.sources} - granted.keys()
+        if not whole:  # An index can serve this one.
+            self.conditions.one_of("namespace", frozenset().union(*granted.values()))
+        if whole or len(set(granted.values())) > 1:
+            places = [f"{cluster} {namespace}" for cluster in granted for namespace in granted[cluster]]
+            self.conditions.add("granted", "place", dump(places).decode(), dump(list(whole)).decode())
+
     def _add_label(self, test: LabelTest) -> None:
         values: Sequence[str | None] = test.values if test.operator in _SETS else [None]
         patterns = [label_pattern(test.key, value) for value in values]
@@ -118,14 +130,18 @@ class Filter:
             self.conditions.add("contains", "body", *test.values)
 
     def _add_owner(self, owner: Owner) -> None:
-        named = Conditions("owner")
+        named, between = Conditions("owner"), Conditions("between")
+        if (granted := self._query.granted.get(owner.cluster)) is not None:
+            between.one_of("namespace", granted)
         if not owner.uid:
             named.one_of("resource", [resource_key(resource) for resource in owner.resources])
             named.one_of("cluster", [owner.cluster]).one_of("name", [key_text(owner.name)])
+            if granted is not None:
+                named.one_of("namespace", granted)
             for test in self._query.fields:
                 if test.path == NAMESPACE and test.operator is Operator.IN:
                     # An owner is in its dependant's namespace, or in none.
                     named.one_of("namespace", {"", *map(key_text, test.values)})
-        self.conditions.parameters |= named.parameters
+        self.conditions.parameters |= named.parameters | between.parameters
         self.conditions.add("owned", "owner_uid", key_text(owner.uid), owner.cluster)
-        self.owner = OwnerShape(tuple(named.all), owner.seniority)
+        self.owner = OwnerShape(tuple(named.all), tuple(between.all), owner.seniority)

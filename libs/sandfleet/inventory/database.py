@@ -83,9 +83,9 @@ class _Call:
 class Database:
     """Work that finds its connection dead is run once more on a new one, so it must be safe to repeat."""
 
-    def __init__(self, url: str, *, read_only: bool) -> None:
+    def __init__(self, url: str, *, read_only: bool, readers: int = READERS) -> None:
         self.backend = backend_for(url, read_only=read_only)
-        self._threads = ThreadPoolExecutor(READERS if read_only else self.backend.writers, "inventory")
+        self._threads = ThreadPoolExecutor(readers if read_only else self.backend.writers, "inventory")
         self._idle: list[_Link] = []
         self._closed = False
 
@@ -97,11 +97,14 @@ class Database:
             await asyncio.wait([closing], timeout=CLOSE_SECONDS)
 
     async def read(self, work: Work[T]) -> T:
-        return await self._on_thread(lambda call: self._run(call, work, transaction=False), CALL_SECONDS)
+        return await self._call(work, self.backend.begin_reading)
+
+    async def read_snapshot(self, work: Work[T]) -> T:
+        return await self._call(work, self.backend.begin_snapshot)
 
     async def write(self, work: Work[T]) -> T:
         """In one transaction."""
-        return await self._on_thread(lambda call: self._run(call, work, transaction=True), CALL_SECONDS)
+        return await self._call(work, self.backend.begin)
 
     async def migrate(self) -> None:
         def work(connection: Connection) -> None:
@@ -112,9 +115,12 @@ class Database:
 
         def run(call: _Call) -> None:
             with self.backend.creating():
-                self._run(call, work, transaction=True)
+                self._run(call, work, self.backend.begin)
 
         await self._on_thread(run, MIGRATION_SECONDS)
+
+    async def _call(self, work: Work[T], begin: str | None) -> T:
+        return await self._on_thread(lambda call: self._run(call, work, begin), CALL_SECONDS)
 
     async def _on_thread(self, run: Callable[[_Call], T], seconds: float) -> T:
         if self._closed:
@@ -141,20 +147,19 @@ class Database:
         # Raised out here, so that it does not carry the original, which quotes the statement's values.
         raise InventoryError(problem)
 
-    def _run(self, call: _Call, work: Work[T], *, transaction: bool) -> T:
+    def _run(self, call: _Call, work: Work[T], begin: str | None) -> T:
         if link := self._take_idle():
             try:
-                return self._run_on(link, call, work, transaction)
+                return self._run_on(link, call, work, begin)
             except DBAPIError as error:
                 if not error.connection_invalidated or call.abandoned:
                     raise
                 self._drop_idle()
         connection = self.backend.connect()
         link = _Link(connection, connection.connection.driver_connection, self.backend.identity())
-        return self._run_on(link, call, work, transaction)
+        return self._run_on(link, call, work, begin)
 
-    def _run_on(self, link: _Link, call: _Call, work: Work[T], transaction: bool) -> T:
-        begin = self.backend.begin if transaction else self.backend.begin_reading
+    def _run_on(self, link: _Link, call: _Call, work: Work[T], begin: str | None) -> T:
         try:
             try:
                 call.use(link)
@@ -165,7 +170,7 @@ class Database:
                     call.use(link)  # An abort misses work that is between statements, or waiting to begin.
                     link.driver.execute("COMMIT")
                     if link.identity != self.backend.identity():
-                        raise Superseded("the database was deleted during a write")
+                        raise Superseded("the database was deleted during a transaction")
             finally:
                 call.use(None)
         except BaseException:

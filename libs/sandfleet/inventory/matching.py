@@ -3,11 +3,39 @@
 import re
 from typing import Any
 
-from sandfleet.inventory.query import FieldTest, LabelTest, Operator, Path
-from sandfleet.inventory.rows import dump
+from sandfleet.inventory.query import FieldTest, LabelTest, Operator, Path, Query
+from sandfleet.inventory.rows import controller_of, created_at, dump, key_of, key_text
 from sandfleet.kube import Json
 
 INTEGER = re.compile(r"-?[0-9]{1,19}")
+
+
+def object_passes(query: Query, obj: Json) -> bool:
+    """As a scan would decide, but for the query's sources and grant. An owner must be direct, and by uid."""
+    metadata = obj["metadata"]
+    if query.labels and not all(_label_passes(test, obj) for test in query.labels):
+        return False
+    if query.fields and not all(field_passes(test, obj) for test in query.fields):
+        return False
+    if query.name_parts or query.excluded_name_parts:
+        has_part = key_of(obj)[1].__contains__
+        if not all(map(has_part, query.name_parts)) or any(map(has_part, query.excluded_name_parts)):
+            return False
+    if query.since is not None and created_at(metadata) < query.since:
+        return False
+    if query.before is not None and created_at(metadata) >= query.before:
+        return False
+    return not query.owner or controller_of(metadata.get("ownerReferences")) == key_text(query.owner.uid)
+
+
+def _label_passes(test: LabelTest, obj: Json) -> bool:
+    if test.operator in (Operator.GREATER, Operator.LESS):
+        return comparison_passes(test, obj)
+    labels = obj["metadata"].get("labels")
+    is_found = isinstance(labels, dict) and test.key in labels
+    if test.operator in (Operator.IN, Operator.NOT_IN):
+        is_found = is_found and labels[test.key] in test.values
+    return is_found == (test.operator in (Operator.IN, Operator.EXISTS))
 
 
 def field_passes(test: FieldTest, obj: Json) -> bool:

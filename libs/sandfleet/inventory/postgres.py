@@ -35,6 +35,7 @@ _SET = "; ".join(f"SET LOCAL {name} = '{value}'" for name, value in SETTINGS.ite
 class Postgres(Backend):
     begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SET}"
     begin_reading = f"BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY; {_SET}"
+    begin_snapshot = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_SET}"
     writers = 4
 
     def __init__(self, url: sa.URL, *, read_only: bool) -> None:

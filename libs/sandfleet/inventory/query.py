@@ -1,7 +1,7 @@
 """What can be asked of the inventory, and what it answers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal, NamedTuple
 
@@ -58,6 +58,8 @@ class Query:
 
     sources: Sequence[tuple[str, Resource]]
     """Cluster and resource."""
+    granted: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """For each cluster of which only some namespaces may be read, those namespaces."""
     labels: tuple[LabelTest, ...] = ()
     fields: tuple[FieldTest, ...] = ()
     name_parts: tuple[str, ...] = ()
@@ -96,6 +98,8 @@ class Page:
     """None if nothing more matches."""
     remaining: int | None = None
     """Matches after this page, if asked for and counted in time."""
+    version: int | None = None
+    """If asked for: the changes after this version bring the page up to date."""
 
 
 NAME: Path = ("metadata", "name")

@@ -72,8 +72,8 @@ def row_for(cluster: str, resource: str, type_: ResourceType, obj: Json) -> Json
         "namespace": key_text(_text(metadata.get("namespace"))),
         "name": key_text(_text(metadata.get("name"))),
         "uid": key_text(_text(metadata.get("uid"))),
-        "owner_uid": _controller(metadata.get("ownerReferences")),
-        "created_at": _seconds(_text(metadata.get("creationTimestamp"))[:40]),
+        "owner_uid": controller_of(metadata.get("ownerReferences")),
+        "created_at": created_at(metadata),
         "resource_version": _number(_text(metadata.get("resourceVersion"))),
         "digest": int.from_bytes(hashlib.sha256(body).digest()[:8], signed=True),
         "size": len(body),
@@ -119,11 +119,15 @@ def _labels_text(labels: object) -> str:
     return "," + "".join(pairs)
 
 
-def _controller(references: object) -> str | None:
+def controller_of(references: object) -> str | None:
     for reference in references if isinstance(references, list) else ():
         if isinstance(reference, dict) and reference.get("controller") is True:
             return key_text(_text(reference.get("uid"))) or None
     return None
+
+
+def created_at(metadata: Json) -> int:
+    return _seconds(_text(metadata.get("creationTimestamp"))[:40])
 
 
 @lru_cache(maxsize=256)

@@ -15,6 +15,7 @@ ROW_ID = BigInteger().with_variant(Integer(), "sqlite")
 BY_AGE = text("created_at >= 0")
 BY_NAME = text("size >= 0")
 HAS_OWNER = text("owner_uid IS NOT NULL")
+HAS_OLD = text("old_body IS NOT NULL")
 
 metadata = MetaData()
 
@@ -76,4 +77,34 @@ labels = Table(
     Column("value_hash", Integer, primary_key=True, autoincrement=False),
     Column("object_id", BigInteger, primary_key=True, autoincrement=False),
     sqlite_with_rowid=False,
+)
+
+# One row, whose lock makes writers commit in the order of their versions.
+log_head = Table(
+    "inventory_log_head",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("version", BigInteger, nullable=False),
+    Column("logged_bytes", BigInteger, nullable=False),
+    # The version at which a source was last created.
+    Column("newest_source", BigInteger, nullable=False),
+)
+
+# An entry holds what a change destroyed. What it made is in the object's next entry, or else in its row.
+log = Table(
+    "inventory_log",
+    metadata,
+    # One entry stands for a run of added objects. Their ids and versions count up to these two.
+    Column("version", ROW_ID, primary_key=True, autoincrement=False),
+    # Empty where the log starts, and where a source was created.
+    Column("resource", Text, nullable=False),
+    Column("object_id", BigInteger, nullable=False),
+    Column("objects", Integer, nullable=False),
+    Column("is_deletion", Boolean, nullable=False),
+    # The most that a reader fetches for one of its objects.
+    Column("size", Integer, nullable=False),
+    # The size of this entry and of all that there have been before it.
+    Column("logged_bytes", BigInteger, nullable=False),
+    Column("old_body", Text),
+    Index("inventory_log_object", "object_id", "version", sqlite_where=HAS_OLD, postgresql_where=HAS_OLD),
 )

@@ -16,6 +16,8 @@ INLINE_BYTES = 16 << 10
 KEY_COLUMNS = ("resource", "cluster", "namespace", "name")
 AGE_COLUMNS = ("resource", "created_at")
 NAME_COLUMNS = ("name",)
+# Names for the cluster and another column, with a space between them.
+_AFTER_CLUSTER = {"source": "resource", "place": "namespace"}
 
 Clause = sa.ColumnElement[bool]
 Result = Literal["rows", "few_rows_of_many", "position", "ids", "count", "body"]
@@ -39,8 +41,8 @@ class _Columns:
         self._indexed = indexed
 
     def __getitem__(self, name: str) -> sa.ColumnElement[Any]:
-        if name == "source":
-            return self._table.c.cluster + sa.literal_column("' '") + self._table.c.resource
+        if second := _AFTER_CLUSTER.get(name):
+            return self._table.c.cluster + sa.literal_column("' '") + self._table.c[second]
         column = self._table.c[name]
         if name in self._indexed or name in ("labels", "body", "resource_version"):
             return column
@@ -117,6 +119,9 @@ def _clause(backend: Backend, columns: _Columns, condition: Condition, owner: Ow
             clause = column >= values[0]
         case "below":
             clause = column < values[0]
+        case "granted":
+            places, clusters = (backend.values(name, sa.Text()) for name in condition.parameters)
+            clause = sa.or_(backend.among(column, places), backend.among(columns["cluster"], clusters))
         case "owned":
             assert owner
             clause = _owned(backend, column, owner, uid=values[0], cluster=values[1])
@@ -145,6 +150,7 @@ def _owned(
             # Named, because SQLite's parser takes only a few levels of nesting.
             backend.among(between.c.owner_uid, sa.select(uids.cte())),
             _Columns(between, ())["cluster"] == cluster,
+            *(_clause(backend, _Columns(between, ()), c, None) for c in owner.between),
         )
     return sa.and_(owner_uid.is_not(None), backend.among(owner_uid, uids))
 

@@ -28,6 +28,7 @@ PRAGMAS = (
 
 class Sqlite(Backend):
     begin = "BEGIN IMMEDIATE"
+    begin_snapshot = "BEGIN"
     writers = 1
 
     def __init__(self, path: Path, *, read_only: bool) -> None:

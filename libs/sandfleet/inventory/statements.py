@@ -5,12 +5,14 @@ from typing import Any
 import sqlalchemy as sa
 
 from sandfleet.inventory.backend import Backend
+from sandfleet.inventory.log_writing import LogWriter
 from sandfleet.inventory.rows import SHORTENED
 from sandfleet.inventory.schema import labels, objects, sources
 
 
 class WriterStatements:
     def __init__(self, backend: Backend) -> None:
+        self.log = LogWriter(backend)
         unchanged = (
             sources.c.id == sa.bindparam("source"),
             sources.c.writer == sa.bindparam("token"),
@@ -37,8 +39,10 @@ class WriterStatements:
             named.c.name == keys.c.name,
         )
         ids = sa.select(id_of_key.correlate(keys).scalar_subquery()).select_from(keys)
-        stored = (objects.c.id, objects.c.namespace, objects.c.name, objects.c.labels)
-        self.find = sa.select(*stored, objects.c.digest).where(backend.among(objects.c.id, ids))
+        stored = (objects.c.id, objects.c.namespace, objects.c.name, objects.c.labels, objects.c.size)
+        self.find = sa.select(*stored, objects.c.digest, objects.c.uid).where(
+            backend.among(objects.c.id, ids)
+        )
 
         is_shortened = backend.contains(objects.c.namespace + objects.c.name, sa.literal(SHORTENED))
         self.walk = (

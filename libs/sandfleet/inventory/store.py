@@ -7,11 +7,12 @@ import sqlalchemy as sa
 
 from sandfleet.inventory.catalog import decode_type, encode_type, read_catalog
 from sandfleet.inventory.database import Database
+from sandfleet.inventory.log_writing import LogWriter
 from sandfleet.inventory.model import Catalog, ClusterRecord, InventoryError, ResourceType
 from sandfleet.inventory.rows import dump, resource_key, storable
 from sandfleet.inventory.schema import IDS_PER_SOURCE, clusters, sources
 from sandfleet.inventory.statements import WriterStatements
-from sandfleet.inventory.writer import Fence, SourceWriter
+from sandfleet.inventory.writer import Fence, OnChange, SourceWriter
 from sandfleet.kube import Resource
 
 __all__ = ["Inventory", "SourceWriter"]
@@ -19,12 +20,17 @@ __all__ = ["Inventory", "SourceWriter"]
 MAX_PROBLEM_CHARS = 2000
 
 
+async def _tell_nobody(_: Resource) -> None:
+    pass
+
+
 class Inventory:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, on_change: OnChange = _tell_nobody) -> None:
         """Connects at the first call."""
         self._database = Database(url, read_only=False)
         backend = self._database.backend
         self._statements = WriterStatements(backend)
+        self._new_writer = partial(SourceWriter, self._database, self._statements, on_change)
         self._put_cluster = backend.upsert(clusters, backend.records("rows", list(clusters.c)))
 
     async def close(self) -> None:
@@ -36,6 +42,9 @@ class Inventory:
 
     async def catalog(self) -> Catalog:
         return await self._database.read(read_catalog)
+
+    async def expire_changes(self) -> None:
+        await self._database.write(self._statements.log.expire)
 
     async def put_cluster(self, record: ClusterRecord) -> None:
         rows = dump([vars(record) | {"problem": _problem(record.problem)}]).decode()
@@ -59,8 +68,8 @@ class Inventory:
 
     async def open_source(self, cluster: str, type: ResourceType) -> SourceWriter:
         """Create the source or take it over with its rows. Every earlier writer of it is superseded."""
-        fence = await self._database.write(partial(_open, cluster, type))
-        return SourceWriter(self._database, self._statements, cluster, type, fence)
+        fence = await self._database.write(partial(_open, self._statements.log, cluster, type))
+        return self._new_writer(cluster, type, fence)
 
     async def remove_source(self, cluster: str, resource: Resource) -> None:
         def take_over(connection: sa.Connection) -> SourceWriter | None:
@@ -68,7 +77,7 @@ class Inventory:
             fence = _take_over(connection, cluster, resource, complete=False)
             if not (stored and fence):
                 return None
-            return SourceWriter(self._database, self._statements, cluster, decode_type(stored), fence)
+            return self._new_writer(cluster, decode_type(stored), fence)
 
         if writer := await self._database.write(take_over):
             await writer.remove()
@@ -79,7 +88,7 @@ class Inventory:
         await self._database.write(lambda connection: connection.execute(change))
 
 
-def _open(cluster: str, type_: ResourceType, connection: sa.Connection) -> Fence:
+def _open(log: LogWriter, cluster: str, type_: ResourceType, connection: sa.Connection) -> Fence:
     if not _lock_cluster(connection, cluster):
         raise InventoryError(f"the inventory has no record of the cluster {cluster}")
     if fence := _take_over(connection, cluster, type_.resource, type=encode_type(type_)):
@@ -97,6 +106,7 @@ def _open(cluster: str, type_: ResourceType, connection: sa.Connection) -> Fence
     source = connection.execute(new.returning(sources.c.id)).scalar_one()
     fence = _take_over(connection, cluster, type_.resource, next_object_id=source * IDS_PER_SOURCE)
     assert fence
+    log.note_new_source(connection)
     return fence
 
 

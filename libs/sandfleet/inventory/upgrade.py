@@ -6,8 +6,9 @@ from pathlib import Path
 from alembic import command
 from alembic.config import Config
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, MetaData, Table, column, inspect, select, table
+from sqlalchemy import Connection, MetaData, Table, inspect
 
+from sandfleet.inventory.catalog import SCHEMA_REVISION
 from sandfleet.inventory.model import InventoryError
 from sandfleet.inventory.schema import VERSION_TABLE, metadata
 
@@ -15,8 +16,6 @@ LOCK_SECONDS = 60
 
 # Alembic keeps the running migration in module globals.
 _alembic = threading.Lock()
-# Alembic would make a new Table for each reading, and each would stay in the cache of compiled statements.
-_CURRENT_REVISION = select(table(VERSION_TABLE, column("version_num")))
 
 
 def upgrade(connection: Connection) -> None:
@@ -28,7 +27,7 @@ def upgrade(connection: Connection) -> None:
     try:
         scripts = ScriptDirectory.from_config(config)
         tables = inspect(connection).get_table_names()
-        current = connection.scalar(_CURRENT_REVISION) if VERSION_TABLE in tables else None
+        current = connection.scalar(SCHEMA_REVISION) if VERSION_TABLE in tables else None
         if current and current not in {script.revision for script in scripts.walk_revisions()}:
             return
         present = metadata.tables.keys() & tables

@@ -1,7 +1,7 @@
 """Writes one source's rows, for as long as no other writer has opened it."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,13 +10,18 @@ import orjson
 import sqlalchemy as sa
 
 from sandfleet.inventory.database import Database, Work
+from sandfleet.inventory.log_writing import Entry, additions
 from sandfleet.inventory.model import ResourceType, Superseded
 from sandfleet.inventory.rows import key_of, key_text, label_entries, load, resource_key, row_for
 from sandfleet.inventory.schema import IDS_PER_SOURCE, sources
 from sandfleet.inventory.statements import WriterStatements
-from sandfleet.kube import Json
+from sandfleet.kube import Json, Resource
 
 SWEEP_ROWS = 2000
+SWEEP_BYTES = 16 << 20
+
+OnChange = Callable[[Resource], Awaitable[None]]
+"""Called after each commit that may have changed objects."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,11 @@ class Fence:
 class _Changes:
     inserted: list[Json] = field(default_factory=list)
     replaced: list[Json] = field(default_factory=list)
+    recreated: list[Json] = field(default_factory=list)
+    """In the place of a deleted object with another uid."""
     deleted: list[int] = field(default_factory=list)
+    logged: list[Entry] = field(default_factory=list)
+    """For each of `replaced` and `deleted`."""
     labelled: list[Json] = field(default_factory=list)
     unlabelled: list[Json] = field(default_factory=list)
 
@@ -52,16 +61,24 @@ class _Stored:
     id: int
     key: tuple[str, str]
     labels: str
+    size: int
 
 
 class SourceWriter:
     """Calls take turns. After a failed or cancelled one, the next either works or raises `Superseded`."""
 
     def __init__(
-        self, database: Database, statements: WriterStatements, cluster: str, type: ResourceType, fence: Fence
+        self,
+        database: Database,
+        statements: WriterStatements,
+        on_change: OnChange,
+        cluster: str,
+        type: ResourceType,
+        fence: Fence,
     ) -> None:
         self._database = database
         self._sql = statements
+        self._on_change = on_change
         self._cluster = cluster
         self._type = type
         self._resource = resource_key(type.resource)
@@ -74,6 +91,7 @@ class SourceWriter:
             self._fence = await self._database.write(
                 partial(self._write, self._fence, puts, deletes, position)
             )
+        await self._on_change(self._type.resource)
 
     async def verify(self) -> None:
         """Raise `Superseded` if a write would."""
@@ -100,14 +118,16 @@ class SourceWriter:
     async def _delete_unless(self, keep: Callable[[str, str], bool]) -> int:
         deleted, start = 0, self._fence.source * IDS_PER_SOURCE
         while stored := await self._database.read(partial(self._walk, start, self._fence.next_object_id)):
-            start = stored[-1].id + 1
-            changes = _Changes()
+            changes, room = _Changes(), SWEEP_BYTES
             for row in stored:
+                start = row.id + 1
                 if not keep(*row.key):
-                    changes.deleted.append(row.id)
-                    self._relabel(changes, row.id, row.labels, "")
+                    self._delete(changes, row.id, row.labels, row.size)
+                    if (room := room - row.size) <= 0:  # Each is copied to the log.
+                        break
             if changes.deleted:
                 await self._fenced(partial(self._apply, changes))
+                await self._on_change(self._type.resource)
                 deleted += len(changes.deleted)
         return deleted
 
@@ -117,8 +137,8 @@ class SourceWriter:
 
         rows = connection.execute(self._sql.walk, {"start": start, "end": end, "count": SWEEP_ROWS}).all()
         return [
-            _Stored(row_id, whole_key(row_id) if is_shortened else (namespace, name), labels)
-            for row_id, namespace, name, labels, is_shortened in rows
+            _Stored(row_id, whole_key(row_id) if is_shortened else (namespace, name), labels, size)
+            for row_id, namespace, name, labels, size, is_shortened in rows
         ]
 
     async def _fenced(self, work: Work[object]) -> None:
@@ -155,20 +175,29 @@ class SourceWriter:
             self._sql.find, {"resource": self._resource, "cluster": self._cluster, "keys": keys}
         )
         changes = _Changes()
-        for row_id, namespace, name, labels, digest in found.all():
+        for row_id, namespace, name, labels, size, digest, uid in found.all():
             row = wanted.pop((namespace, name))
             if row is None:
-                changes.deleted.append(row_id)
-                self._relabel(changes, row_id, labels, "")
+                self._delete(changes, row_id, labels, size)
+            elif row["uid"] != uid:
+                self._delete(changes, row_id, labels, size)
+                changes.recreated.append(row)
+                self._relabel(changes, row["id"], "", row["labels"])
             elif row["digest"] != digest:
                 row["id"] = row_id
                 changes.replaced.append(row)
+                changes.logged.append(Entry(row_id, size, row["size"]))
                 self._relabel(changes, row_id, labels, row["labels"])
         for row in filter(None, wanted.values()):
             changes.inserted.append(row)
             self._relabel(changes, row["id"], "", row["labels"])
         self._apply(changes, connection)
         return new
+
+    def _delete(self, changes: _Changes, row_id: int, labels: str, size: int) -> None:
+        changes.deleted.append(row_id)
+        changes.logged.append(Entry(row_id, size))
+        self._relabel(changes, row_id, labels, "")
 
     def _relabel(self, changes: _Changes, row_id: int, old: str, new: str) -> None:
         if old != new:
@@ -177,15 +206,20 @@ class SourceWriter:
             changes.labelled += _label_rows(row_id, has - had)
 
     def _apply(self, changes: _Changes, connection: sa.Connection) -> None:
-        for statement, rows in (
-            (self._sql.delete, changes.deleted),
-            (self._sql.delete_labels, changes.unlabelled),
-            (self._sql.insert, changes.inserted),
-            (self._sql.replace, changes.replaced),
-            (self._sql.insert_labels, changes.labelled),
-        ):
+        def run(statement: sa.Executable, rows: Sequence[object]) -> None:
             if rows:
                 connection.execute(statement, {"rows": _json(rows)})
+
+        # All that can goes before the log, at which writers take turns.
+        run(self._sql.delete_labels, changes.unlabelled)
+        run(self._sql.insert, changes.inserted)
+        run(self._sql.insert_labels, changes.labelled)
+        added = additions((row["id"], row["size"]) for row in (*changes.inserted, *changes.recreated))
+        if entries := changes.logged + added:
+            self._sql.log.append(connection, self._resource, entries)
+        run(self._sql.delete, changes.deleted)
+        run(self._sql.insert, changes.recreated)
+        run(self._sql.replace, changes.replaced)
 
     def _advance(self, connection: sa.Connection, old: Fence, new: Fence) -> None:
         """This also locks the source's row until the commit."""

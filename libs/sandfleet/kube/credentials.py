@@ -28,6 +28,8 @@ class Credentials:
     server: str
     tls: ssl.SSLContext
     authorization: str | None
+    tls_without_certificate: ssl.SSLContext | None = None
+    """If `tls` has a client certificate."""
     server_name: str | None = None
     proxy: str | None = None
     impersonation: tuple[tuple[str, str], ...] = ()
@@ -38,6 +40,16 @@ class Credentials:
     @property
     def headers(self) -> list[tuple[str, str]]:
         return [*([("Authorization", self.authorization)] if self.authorization else []), *self.impersonation]
+
+    def of_caller(self, authorization: str) -> "Credentials":
+        """For the same server, with somebody else's Authorization header and no proof of ours."""
+        return Credentials(
+            server=self.server,
+            tls=self.tls_without_certificate or self.tls,
+            authorization=authorization,
+            server_name=self.server_name,
+            proxy=self.proxy,
+        )
 
 
 async def load_credentials(kubeconfig: str | None, context: str | None) -> Credentials:
@@ -88,9 +100,11 @@ async def _of_context(config: Kubeconfig, name: str | None) -> Credentials:
         cert, key = proof.cert, proof.key
     insecure = cluster.is_set("insecure-skip-tls-verify")
     now, life = time.monotonic(), math.inf if proof.expires_at is None else proof.expires_at - time.time()
+    authority = cluster.content("certificate-authority")
     return Credentials(
         server=server,
-        tls=shared_tls_context(cluster.content("certificate-authority"), cert, key, insecure),
+        tls=shared_tls_context(authority, cert, key, insecure),
+        tls_without_certificate=shared_tls_context(authority, None, None, insecure) if cert else None,
         authorization=proof.authorization,
         server_name=cluster.text("tls-server-name"),
         proxy=proxy_for(server, cluster.text("proxy-url")),

@@ -11,6 +11,7 @@ _REASONS = {
     405: "MethodNotAllowed",
     406: "NotAcceptable",
     408: "Timeout",
+    410: "Expired",
     413: "RequestEntityTooLarge",
     415: "UnsupportedMediaType",
     429: "TooManyRequests",

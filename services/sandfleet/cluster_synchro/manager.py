@@ -112,11 +112,13 @@ class Manager:
         with self._reporting_failure(key.name):
             return await self._reconcile_member(key)
 
-    async def look_for_orphans(self) -> None:
+    async def tidy_up(self) -> None:
+        """Finds clusters that are stored but not followed, and forgets old changes."""
         with self._reporting_failure(HUB):
             await self._inventory.migrate()
             for name in (await self._inventory.catalog()).clusters.keys() - self.synchros.keys():
                 self.storage_changed.emit(name)
+            await self._inventory.expire_changes()
 
     async def index_hub(self, _: Key) -> float | None:
         with self._reporting_failure(HUB):

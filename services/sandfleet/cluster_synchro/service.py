@@ -10,7 +10,8 @@ from sandfleet.cluster_synchro.manager import Manager
 from sandfleet.cluster_synchro.settings import SynchroSettings
 from sandfleet.cluster_synchro.storage import Storage
 from sandfleet.inventory.model import InventoryError
-from sandfleet.kube import HUB, Key
+from sandfleet.inventory.rows import resource_key
+from sandfleet.kube import HUB, Key, Resource
 from sandfleet.kube.resource import CRDS
 from sandfleet.messages import subjects
 from sandfleet.resources.declared import Declared
@@ -39,8 +40,11 @@ DATABASE_CHECK_SECONDS = 2
 async def run(runtime: Runtime[SynchroSettings]) -> None:
     from sandfleet.inventory.store import Inventory  # Late: every command loads this module.
 
+    async def wake_watches(resource: Resource) -> None:
+        await runtime.bus.publish_best_effort(subjects.INVENTORY_CHANGED, resource_key(resource).encode())
+
     try:
-        inventory = Inventory(runtime.settings.database_url.get_secret_value())
+        inventory = Inventory(runtime.settings.database_url.get_secret_value(), wake_watches)
     except InventoryError as error:
         raise StartError(f"--database-url: {error}") from None
     try:
@@ -77,7 +81,7 @@ async def _follow_clusters(runtime: Runtime[SynchroSettings], inventory: "Invent
         manager.reconcile, name="member", keys=manager.keys, workers=WORKERS, takes_retry=shards.is_ours
     )
     hub = runtime.reconciler(manager.index_hub, name="hub", keys=lambda: [HUB_KEY])
-    orphans = runtime.every(SWEEP_SECONDS, manager.look_for_orphans, name="orphans")
+    orphans = runtime.every(SWEEP_SECONDS, manager.tidy_up, name="orphans")
 
     def enqueue_soon(cluster: str) -> None:
         loop, key = (hub, HUB_KEY) if cluster == HUB else (members, Key(HUB, "", cluster))
@@ -127,6 +131,11 @@ SERVICE = Service(
     ),
     system_rights=(keeping_role(MEMBER_SECRETS_ROLE),),
     secret_roles=(MEMBER_SECRETS_ROLE,),
-    publishes=(f"{subjects.WATCH}.>", f"{subjects.FORGET}.*", *reading("*", f"{subjects.OBJECTS}.>")),
+    publishes=(
+        f"{subjects.WATCH}.>",
+        f"{subjects.FORGET}.*",
+        subjects.INVENTORY_CHANGED,
+        *reading("*", f"{subjects.OBJECTS}.>"),
+    ),
     subscribes=(subjects.LINKS,),
 )

@@ -8,14 +8,21 @@ from collections.abc import Awaitable, Callable
 
 import orjson
 
-from sandfleet.kube import Json, Kube, KubeError, Resource
-from sandfleet.kube.resource import ACCESS_REVIEWS, TOKEN_REVIEWS
-from sandfleet.search.paths import BASE, RESOURCES, Segments, attributes_of
+from sandfleet.kube import Forbidden, Json, Kube, KubeError, Resource
+from sandfleet.kube.resource import ACCESS_REVIEWS, RULES_REVIEWS, TOKEN_REVIEWS
+from sandfleet.runtime.tasks import for_each
+from sandfleet.search.grants import EVERYTHING, Grant, Place, places_in
+from sandfleet.search.paths import BASE, RESOURCES, Discovery, Objects, Segments, Target, attributes_of
 from sandfleet.search.status import Refusal, quoted
 
-YES_SECONDS, NO_SECONDS = 10, 1
+NO_SECONDS = 1
 MAX_VERDICTS = 2048
 MAX_OPEN_REVIEWS = 128
+MAX_PLACES = 256
+PLACES_AT_ONCE = 8
+# No namespace can have this name, so only ClusterRoleBindings count. Whoever administers a namespace of the
+# hub has no say over the namespaces of that name in members.
+_NO_NAMESPACE = "search:cluster-wide"
 
 _WHOLE_INVENTORY = (*BASE, RESOURCES)
 
@@ -23,7 +30,8 @@ _WHOLE_INVENTORY = (*BASE, RESOURCES)
 class _Verdicts:
     """Recent answers, of which an empty one is a no. Callers who ask the same at once share one review."""
 
-    def __init__(self) -> None:
+    def __init__(self, yes_seconds: float) -> None:
+        self._yes_seconds = yes_seconds
         self._known: OrderedDict[bytes, tuple[float, Json]] = OrderedDict()
         self._open: dict[bytes, asyncio.Task[Json]] = {}
 
@@ -48,7 +56,8 @@ class _Verdicts:
             raise Refusal(503, f"the hub, which checks every caller, gave {cause}") from None
         finally:
             del self._open[key]
-        self._known[key] = (time.monotonic() + (YES_SECONDS if verdict else NO_SECONDS), verdict)
+        seconds = self._yes_seconds if verdict else min(self._yes_seconds, NO_SECONDS)
+        self._known[key] = (time.monotonic() + seconds, verdict)
         self._known.move_to_end(key)
         if len(self._known) > MAX_VERDICTS:
             self._known.popitem(last=False)
@@ -56,10 +65,11 @@ class _Verdicts:
 
 
 class Access:
-    def __init__(self, hub: Kube) -> None:
+    def __init__(self, hub: Kube, yes_seconds: float) -> None:
         self._hub = hub
-        self._users = _Verdicts()
-        self._grants = _Verdicts()
+        self._users = _Verdicts(yes_seconds)
+        self._paths = _Verdicts(yes_seconds)
+        self._grants = _Verdicts(yes_seconds)
 
     async def authenticate(self, authorization: str) -> Json:
         """The user that an Authorization header stands for."""
@@ -69,7 +79,7 @@ class Access:
             raise Refusal(401, "search needs a bearer token that the hub accepts")
 
         async def review() -> Json:
-            status = await self._review(TOKEN_REVIEWS, "TokenReview", {"token": token})
+            status = await _review(self._hub, TOKEN_REVIEWS, "TokenReview", {"token": token})
             user: Json = status.get("user", {}) if status.get("authenticated") else {}
             return user
 
@@ -77,7 +87,8 @@ class Access:
             return user
         raise Refusal(401, "the hub does not accept this bearer token")
 
-    async def authorise(self, user: Json, segments: Segments) -> None:
+    async def authorise(self, user: Json, authorization: str, segments: Segments, target: Target) -> Grant:
+        """A right to the path shows all that is under it. Without one, a grant may show a part."""
         asked = attributes_of(segments)
 
         async def review() -> Json:
@@ -85,21 +96,71 @@ class Access:
             # RBAC has no wildcard for the subresources of one resource, so this right stands for them all.
             if is_allowed is None and segments[:4] == _WHOLE_INVENTORY != segments:
                 is_allowed = await self._may(user, attributes_of(_WHOLE_INVENTORY))
+            if is_allowed is None and "resourceAttributes" in asked:
+                return {"depends_on_grant": True} if await grant_of_user() else {}
             return {"allowed": True} if is_allowed else {}
 
-        if not await self._grants.get(orjson.dumps([user, asked]), review):
-            raise Refusal(403, f"User {quoted(user.get('username', ''))} cannot {_described(asked)}")
+        async def grant_of_user() -> Grant | None:
+            found = await self._grants.get(orjson.dumps(user), lambda: self._find_grant(user, authorization))
+            return found.get("grant")
+
+        verdict = await self._paths.get(orjson.dumps([user, asked]), review)
+        if verdict.get("allowed"):
+            return EVERYTHING
+        who = f"User {quoted(user.get('username', ''))}"
+        if not (verdict and (grant := await grant_of_user())):
+            raise Refusal(403, f"{who} cannot {_described(asked)}")
+        if lacking := _lacking(grant, target):
+            raise Refusal(403, f"{who} is not granted {lacking} in search")
+        return grant
+
+    async def _find_grant(self, user: Json, authorization: str) -> Json:
+        """Only the user can ask for their rules. Those only propose places, which the hub then decides on."""
+        credentials = (await self._hub.credentials()).of_caller(" ".join(authorization.split(maxsplit=1)))
+        try:
+            async with Kube(credentials, None, "sandfleet-search") as as_user:
+                spec = {"namespace": _NO_NAMESPACE}
+                status = await _review(as_user, RULES_REVIEWS, "SelfSubjectRulesReview", spec)
+        except Forbidden:
+            return {}
+        except KubeError as error:
+            if error.status == 401:
+                raise Refusal(401, "the hub does not accept this bearer token") from None
+            raise
+        proposed, allowed = places_in(status.get("resourceRules") or ()), []
+        if len(proposed) > MAX_PLACES:
+            raise Refusal(403, f"the caller's grants name over {MAX_PLACES} pairs of cluster and namespace")
+
+        async def confirm(place: Place) -> None:
+            if await self._may(user, place.attributes()):
+                allowed.append(place)
+
+        await for_each(list(proposed), confirm, at_once=PLACES_AT_ONCE)
+        return {"grant": Grant(allowed)} if allowed else {}
 
     async def _may(self, user: Json, attributes: Json) -> bool | None:
         """None if no authoriser has an opinion."""
         subject = {"user": user.get("username"), **{key: user.get(key) for key in ("uid", "groups", "extra")}}
-        status = await self._review(ACCESS_REVIEWS, "SubjectAccessReview", subject | attributes)
+        status = await _review(self._hub, ACCESS_REVIEWS, "SubjectAccessReview", subject | attributes)
         return True if status.get("allowed") else False if status.get("denied") else None
 
-    async def _review(self, resource: Resource, kind: str, spec: Json) -> Json:
-        review = {"apiVersion": resource.api_version, "kind": kind, "metadata": {}, "spec": spec}
-        status: Json = (await self._hub.create(resource, review)).get("status", {})
-        return status
+
+async def _review(hub: Kube, resource: Resource, kind: str, spec: Json) -> Json:
+    review = {"apiVersion": resource.api_version, "kind": kind, "metadata": {}, "spec": spec}
+    status: Json = (await hub.create(resource, review)).get("status", {})
+    return status
+
+
+def _lacking(grant: Grant, target: Target) -> str | None:
+    """What the path names outside the grant. Whether that exists makes no difference."""
+    cluster = target.cluster if isinstance(target, Objects | Discovery) else None
+    if cluster and not grant.reaches(cluster):
+        return f"the cluster {quoted(cluster)}"
+    if isinstance(target, Objects) and target.namespace:
+        clusters = [cluster] if cluster else [place.cluster for place in grant.places]
+        if not any(grant.covers(each, target.namespace) for each in clusters):
+            return f"the namespace {quoted(target.namespace)}"
+    return None
 
 
 def _described(attributes: Json) -> str:

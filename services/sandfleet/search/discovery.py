@@ -57,7 +57,7 @@ def _resources(types: Sequence[ResourceType], api_version: str) -> Json:
             "singularName": type_.singular,
             "namespaced": type_.namespaced,
             "kind": type_.kind,
-            "verbs": ["get", "list"],
+            "verbs": ["get", "list"] if type_ in OWN_TYPES else ["get", "list", "watch"],
             "shortNames": type_.short_names,
             "categories": type_.categories,
         }

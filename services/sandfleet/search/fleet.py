@@ -5,11 +5,12 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from sandfleet.inventory.model import Catalog, InventoryError, Source
 from sandfleet.inventory.query import Operator
 from sandfleet.kube import Resource
+from sandfleet.search.grants import EVERYTHING, Grant
 from sandfleet.search.options import Choice
 from sandfleet.search.status import NotInCatalog, quoted
 
@@ -21,7 +22,9 @@ _VERSION = re.compile(r"v([0-9]{1,9})(?:(alpha|beta)([0-9]{1,9}))?")
 class Fleet:
     """One reading of the catalog, indexed by resource."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, grant: Grant = EVERYTHING) -> None:
+        self.grant = grant
+        self.head = catalog.head
         self.clusters = catalog.clusters
         self.sources = catalog.sources
         self._by_resource: dict[Resource, list[Source]] = defaultdict(list)
@@ -32,6 +35,22 @@ class Fleet:
             self._versions[resource.group, resource.plural].setdefault(source.cluster, []).append(
                 resource.version
             )
+
+    def within(self, grant: Grant) -> "Fleet":
+        """As if there were no other clusters, and no resources without namespaces where it has only some."""
+        if grant.is_everything:
+            return self
+        clusters = {name: record for name, record in self.clusters.items() if grant.reaches(name)}
+        whole = {name for name in clusters if grant.namespaces_in(name) is None}
+        sources = [s for s in self.sources if s.cluster in (clusters if s.type.namespaced else whole)]
+        return Fleet(Catalog(clusters, sources, self.head), grant)
+
+    def granted(self, clusters: Iterable[str]) -> dict[str, frozenset[str]]:
+        """Of those clusters that may not be read whole, the namespaces that may."""
+        found = (
+            {} if self.grant.is_everything else {name: self.grant.namespaces_in(name) for name in clusters}
+        )
+        return {name: namespaces for name, namespaces in found.items() if namespaces is not None}
 
     def sources_of(self, resource: Resource) -> list[Source]:
         return self._by_resource.get(resource, [])

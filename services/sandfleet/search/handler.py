@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import structlog
 from aiohttp import web
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Gauge
 
 from sandfleet.inventory.model import InventoryError
 from sandfleet.inventory.query import Operator
 from sandfleet.inventory.rows import dump
 from sandfleet.kube import Kube, KubeError
+from sandfleet.search import metrics
 from sandfleet.search.access import Access
 from sandfleet.search.collection import overview
 from sandfleet.search.discovery import COLLECTION_TYPE, OWN_TYPES, discovery
-from sandfleet.search.fleet import MAX_AGE_SECONDS, Fleet, FleetCache
+from sandfleet.search.fleet import MAX_AGE_SECONDS, Fleet
+from sandfleet.search.grants import Grant
 from sandfleet.search.inquiry import Inquiry
 from sandfleet.search.options import flag, forwarding_refusal
 from sandfleet.search.paths import (
@@ -29,39 +31,49 @@ from sandfleet.search.paths import (
     Target,
     segments_of,
     target_of,
-    watch_refusal,
 )
 from sandfleet.search.rendering import Form, negotiate
 from sandfleet.search.result_warnings import warning_headers
+from sandfleet.search.settings import SearchSettings
 from sandfleet.search.status import BadRequest, NotInCatalog, Refusal, quoted
-
-if TYPE_CHECKING:
-    from sandfleet.inventory.reader import InventoryReader
+from sandfleet.search.watch import Watch, Watches
+from sandfleet.search.watch_request import WatchRequest
 
 ANSWER_SECONDS = 60
 SEND_SECONDS = 60
 
-REQUESTS = Counter("sandfleet_search_requests", "Requests, by what they asked for.", ["verb", "status"])
-SECONDS = Histogram(
-    "sandfleet_search_request_seconds",
-    "From a request's arrival until its reply is ready.",
-    ["verb"],
-    buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 30),
-)
-OPEN = Gauge("sandfleet_search_open_queries", "Gets, lists and collection queries in progress.")
-
 log = structlog.get_logger()
 
 
+class _Places:
+    """A limit on the requests of one kind that are in progress."""
+
+    def __init__(self, most: int, what: str, gauge: Gauge) -> None:
+        self._most = most
+        self._what = what
+        self._taken = 0
+        gauge.set_function(lambda: self._taken)
+
+    @contextlib.contextmanager
+    def one(self) -> Iterator[None]:
+        if self._taken >= self._most:
+            raise Refusal(429, f"this replica of search has {self._most} {self._what} in progress")
+        self._taken += 1
+        try:
+            yield
+        finally:
+            self._taken -= 1
+
+
 class Handler:
-    def __init__(self, hub: Kube, reader: "InventoryReader", fleets: FleetCache, max_open: int) -> None:
+    def __init__(self, hub: Kube, watches: Watches, settings: SearchSettings) -> None:
         self._hub = hub
-        self._access = Access(hub)
-        self._reader = reader
-        self._fleets = fleets
-        self._max_open = max_open
-        self._open = 0
-        OPEN.set_function(lambda: self._open)
+        self._access = Access(hub, settings.review_seconds)
+        self._watches = watches
+        self._reader = watches.reader
+        self._fleets = watches.fleets
+        self._open_queries = _Places(settings.max_open, "queries", metrics.OPEN_QUERIES)
+        self._open_watches = _Places(settings.max_watches, "watches", metrics.OPEN_WATCHES)
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         started, verb, status = time.monotonic(), "other", 200
@@ -70,56 +82,62 @@ class Handler:
         with contextlib.ExitStack() as held:
             try:
                 async with asyncio.timeout(ANSWER_SECONDS):
-                    target = await self._admit(request)
+                    target, grant = await self._admit(request)
                     verb = _verb(target)
                     if verb != "discovery":
-                        self._take_place(held)
-                    body = await self._answer(request, target, warnings)
+                        places = self._open_watches if verb == "watch" else self._open_queries
+                        held.enter_context(places.one())
+                    answer = await self._answer(request, target, grant, warnings)
             except Exception as error:
                 refusal = _refusal_for(error)
-                status, body = refusal.code, dump(refusal.status())
+                status, answer = refusal.code, dump(refusal.status())
                 if status in (400, 403, 503) and request.path.endswith(("/api", "/apis")):
                     warnings.append(refusal.status()["message"])  # kubectl shows no Status from discovery.
-            REQUESTS.labels(verb, status).inc()
-            SECONDS.labels(verb).observe(time.monotonic() - started)
-            return await _send(request, status, body, warnings)
+            metrics.REQUESTS.labels(verb, status).inc()
+            metrics.SECONDS.labels(verb).observe(time.monotonic() - started)
+            if isinstance(answer, bytes):
+                return await _send(request, status, answer, warnings)
 
-    async def _admit(self, request: web.BaseRequest) -> Target:
-        user = await self._access.authenticate(request.headers.get("Authorization", ""))
+            async def review() -> Grant:
+                return (await self._admit(request))[1]
+
+            return await Watch(self._watches, answer, review).serve(request, _headers(warnings))
+
+    async def _admit(self, request: web.BaseRequest) -> tuple[Target, Grant]:
+        authorization = request.headers.get("Authorization", "")
+        user = await self._access.authenticate(authorization)
         if request.method not in ("GET", "HEAD"):
             raise Refusal(405, "search is read-only; make changes in the object's own cluster")
         if "Impersonate-User" in request.headers:
             raise BadRequest("search does not support impersonation (--as)")
         segments = segments_of(request.rel_url.raw_path)
         target = target_of(segments)
-        await self._access.authorise(user, segments)
+        grant = await self._access.authorise(user, authorization, segments, target)
         if flag("watch", request.query.get("watch", "")):
-            raise watch_refusal()
+            if not isinstance(target, Objects):
+                raise Refusal(405, "search watches one resource at a time, and so no collection")
+            target = replace(target, watch=True)
         if flag("x-clusterpedia-forward", request.headers.get("X-Clusterpedia-Forward", "")):
             raise forwarding_refusal()
-        return target
+        return target, grant
 
-    def _take_place(self, held: contextlib.ExitStack) -> None:
-        if self._open >= self._max_open:
-            raise Refusal(429, f"this replica of search has {self._max_open} queries in progress")
-        self._open += 1
-        held.callback(self._leave_place)
+    async def _answer(
+        self, request: web.BaseRequest, target: Target, grant: Grant, warnings: list[str]
+    ) -> bytes | WatchRequest:
+        async def attempt(max_age: float) -> bytes | WatchRequest:
+            fleet = (await self._fleets.get(max_age)).within(grant)
+            return await self._answer_from(fleet, request, target, warnings)
 
-    def _leave_place(self) -> None:
-        self._open -= 1
-
-    async def _answer(self, request: web.BaseRequest, target: Target, warnings: list[str]) -> bytes:
-        # kubectl keeps what discovery says for hours, so that must not be old to begin with.
-        max_age = 0 if isinstance(target, Discovery) else MAX_AGE_SECONDS
         try:
-            return await self._answer_from(await self._fleets.get(max_age), request, target, warnings)
+            # kubectl keeps what discovery says for hours, so that must not be old to begin with.
+            return await attempt(0 if isinstance(target, Discovery) else MAX_AGE_SECONDS)
         except NotInCatalog:
             warnings.clear()
-            return await self._answer_from(await self._fleets.get(max_age=0), request, target, warnings)
+            return await attempt(0)
 
     async def _answer_from(
         self, fleet: Fleet, request: web.BaseRequest, target: Target, warnings: list[str]
-    ) -> bytes:
+    ) -> bytes | WatchRequest:
         accept = request.headers.get("Accept", "")
 
         def query() -> Inquiry:
@@ -127,7 +145,7 @@ class Handler:
 
         match target:
             case Objects():
-                return await query().objects(target)
+                return query().watch(target) if target.watch else await query().objects(target)
             case Collection(name):
                 if not name:
                     return dump(overview(fleet.sources, as_table=negotiate(accept) is Form.TABLE))
@@ -144,7 +162,7 @@ class Handler:
 
 def _verb(target: Target) -> str:
     if isinstance(target, Objects):
-        return "get" if target.name else "list"
+        return "watch" if target.watch else "get" if target.name else "list"
     return "collection" if isinstance(target, Collection) else "discovery"
 
 
@@ -168,11 +186,16 @@ def _refusal_for(error: Exception) -> Refusal:
     return Refusal(500, "search failed on this request; its log has the cause")
 
 
+def _headers(warnings: list[str]) -> list[tuple[str, str]]:
+    fixed = [("Content-Type", "application/json"), ("Cache-Control", "no-cache, private")]
+    return fixed + warning_headers(warnings)
+
+
 async def _send(request: web.BaseRequest, status: int, body: bytes, warnings: list[str]) -> web.Response:
-    headers = [("Content-Type", "application/json"), ("Cache-Control", "no-cache, private")]
+    headers = _headers(warnings)
     if status == 429:
         headers.append(("Retry-After", "1"))
-    response = web.Response(status=status, body=body, headers=[*headers, *warning_headers(warnings)])
+    response = web.Response(status=status, body=body, headers=headers)
     try:
         async with asyncio.timeout(SEND_SECONDS):
             await response.prepare(request)

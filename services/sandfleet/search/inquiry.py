@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from sandfleet.inventory.model import CLUSTER_ANNOTATION, Source
+from sandfleet.inventory.model import CLUSTER_ANNOTATION, ResourceType, Source
 from sandfleet.inventory.query import NAME, NAMESPACE, Cursor, FieldTest, Operator, Owner, Query
 from sandfleet.inventory.rows import load
 from sandfleet.kube import Json
 from sandfleet.kube.resource import NAMESPACES
 from sandfleet.search.collection import described, sources_in
+from sandfleet.search.events import EventWriter
 from sandfleet.search.fleet import Fleet
 from sandfleet.search.options import parse_options
 from sandfleet.search.paths import BASE, Objects
@@ -18,6 +19,8 @@ from sandfleet.search.rendering import Renderer
 from sandfleet.search.result_warnings import freshness_warnings
 from sandfleet.search.status import BadRequest, NotInCatalog, Refusal, quoted
 from sandfleet.search.tokens import Progress, progress_of, token_for
+from sandfleet.search.versions import version_text
+from sandfleet.search.watch_request import WatchRequest, parse_watch_options
 
 if TYPE_CHECKING:
     from sandfleet.inventory.reader import InventoryReader
@@ -48,11 +51,37 @@ class Inquiry:
         self._warnings = warnings
 
     async def objects(self, target: Objects) -> bytes:
+        type_, sources, clusters = self._scope(target)
+        if target.name:
+            return self._renderer.one(type_, await self._get(target, target.name, sources, clusters))
+        query = self._query(sources, clusters, target.namespace)
+        subject = f"{target.resource.version}/{target.resource}"
+        bodies, paging = await self._page(query, subject, with_version=True)
+        return await self._rendered(bodies, lambda: self._renderer.listing(type_, bodies, paging))
+
+    def watch(self, target: Objects) -> WatchRequest:
+        options = parse_watch_options(self._parameters, self._options)
+        type_, _, clusters = self._scope(target)
+        if not self._fleet.head:
+            raise NotInCatalog(503, "the inventory has no change log yet; cluster-synchro makes it")
+        named = [FieldTest(NAME, Operator.IN, (target.name,))] if target.name else []
+        filters = self._query([], clusters, target.namespace, *named)
+        only = filters.owner.cluster if filters.owner else target.cluster
+        return WatchRequest(
+            resource=target.resource,
+            clusters=[(Operator.IN, (only,))] if only else self._options.clusters,
+            filters=filters,
+            grant=self._fleet.grant,
+            options=options,
+            writer=EventWriter(self._renderer, type_),
+        )
+
+    def _scope(self, target: Objects) -> tuple[ResourceType, list[Source], set[str]]:
         clusters = self._clusters(target.cluster)
         synced = [s for s in self._fleet.sources_of(target.resource) if target.cluster in (None, s.cluster)]
         sources = self._in_scope(synced, clusters)
         if not synced:
-            raise _not_synced(target)
+            raise _not_synced(target, is_limited=not self._fleet.grant.is_everything)
         versions = self._fleet.versions_of(target.resource)
         self._warnings += [
             f"cluster {name} is left out: it syncs {target.resource} only in {', '.join(versions[name])}"
@@ -62,14 +91,9 @@ class Inquiry:
         if not target.cluster and any(how is Operator.IN for how, _ in self._options.clusters):
             lacking = sorted(clusters - versions.keys())
             self._warnings += [f"cluster {name} does not sync {target.resource}" for name in lacking]
-        type_ = (sources or synced)[0].type
         if target.namespace and not any(source.type.namespaced for source in synced):
             raise Refusal(404, f"{target.resource} are in no namespace")
-        if target.name:
-            return self._renderer.one(type_, await self._get(target, target.name, sources, clusters))
-        query = self._query(sources, clusters, target.namespace)
-        bodies, paging = await self._page(query, f"{target.resource.version}/{target.resource}")
-        return await self._rendered(bodies, lambda: self._renderer.listing(type_, bodies, paging))
+        return (sources or synced)[0].type, sources, clusters
 
     async def collection(self, name: str) -> bytes:
         clusters = self._clusters(None)
@@ -102,6 +126,7 @@ class Inquiry:
             self._warnings.insert(0, note)
         return Query(
             sources=[(source.cluster, source.type.resource) for source in sources],
+            granted=self._fleet.granted(source.cluster for source in sources),
             labels=options.labels,
             fields=(*namespaces, *options.fields, *also),
             name_parts=options.name_parts,
@@ -153,10 +178,12 @@ class Inquiry:
             raise Refusal(404, f"{target.resource} {quoted(name)} not found", details)
         return page.objects[0]
 
-    async def _page(self, query: Query, subject: str) -> tuple[list[str], Json]:
-        """The objects, and the reply's `continue` and `remainingItemCount`."""
+    async def _page(
+        self, query: Query, subject: str, *, with_version: bool = False
+    ) -> tuple[list[str], Json]:
+        """The objects, and the reply's `resourceVersion`, `continue` and `remainingItemCount`."""
         options = self._options
-        cursor, served = progress_of(options, subject)
+        cursor, served, version = progress_of(options, subject)
         allowed = max(options.total - served, 1) if options.total else None
         page = await self._reader.page(
             query,
@@ -164,8 +191,11 @@ class Inquiry:
             limit=min(filter(None, (options.page_size, allowed, MAX_PAGE_OBJECTS))),
             max_bytes=MAX_PAGE_BYTES,
             count=options.with_remaining_count,
+            catalog_head=self._fleet.head if with_version and not version else None,
         )
-        paging: Json = {}
+        if page.version:
+            version = version_text(page.version, self._fleet.grant)
+        paging: Json = {"resourceVersion": version} if version else {}
         if page.remaining is not None:
             paging["remainingItemCount"] = page.remaining
         elif options.with_remaining_count:
@@ -182,7 +212,8 @@ class Inquiry:
             self._warnings.insert(
                 0, "the result does not fit in one reply; its continue token leads to the rest"
             )
-        progress = Progress(page.next, 0 if has_total or not allowed else served + len(page.objects))
+        served = 0 if has_total or not allowed else served + len(page.objects)
+        progress = Progress(page.next, served, version)
         return page.objects, paging | {"continue": token_for(progress, options, subject)}
 
     async def _rendered(self, bodies: Sequence[str], render: Callable[[], bytes]) -> bytes:
@@ -191,10 +222,9 @@ class Inquiry:
         return render()
 
 
-def _not_synced(target: Objects) -> Refusal:
+def _not_synced(target: Objects, *, is_limited: bool) -> Refusal:
     who = f"cluster {target.cluster} does not sync" if target.cluster else "no cluster syncs"
     # When an object is missing kubectl looks for its namespace, and reports a 404 for that instead.
     code = 400 if target.resource == NAMESPACES and target.name else 404
-    return NotInCatalog(
-        code, f"{who} {quoted(str(target.resource))} in version {quoted(target.resource.version)}"
-    )
+    what = f"{quoted(str(target.resource))} in version {quoted(target.resource.version)}"
+    return NotInCatalog(code, f"{who} {what}{', as far as you are granted' if is_limited else ''}")

@@ -178,7 +178,7 @@ def _refuse_unsupported(parameters: Mapping[str, str], given: _Given) -> None:
     if given.flag("forward"):
         raise forwarding_refusal()
     if parameters.get("resourceVersionMatch") == "Exact":
-        raise BadRequest("resourceVersionMatch=Exact is not supported: the inventory keeps no history")
+        raise BadRequest("resourceVersionMatch=Exact is not supported: a list shows only the present")
 
 
 def forwarding_refusal() -> BadRequest:

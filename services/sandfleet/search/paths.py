@@ -38,6 +38,8 @@ class Objects:
     resource: Resource
     namespace: str | None
     name: str | None
+    watch: bool = False
+    """The path itself asks for one, in the older form `/watch/pods`."""
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,6 @@ def attributes_of(segments: Segments) -> Json:
     return {"resourceAttributes": {"verb": verb, "group": GROUP, "version": VERSION, **named}}
 
 
-def watch_refusal() -> Refusal:
-    return Refusal(405, "search cannot watch; `sandfleet tail --objects` follows changes across clusters")
-
-
 def _in_cluster(cluster: str | None, segments: Segments) -> Target:
     match segments:
         case ("version",):
@@ -100,15 +98,15 @@ def _in_cluster(cluster: str | None, segments: Segments) -> Target:
 
 
 def _objects(cluster: str | None, group: str, version: str, segments: Segments) -> Objects:
-    if segments[0] == "watch":
-        raise watch_refusal()
+    if watch := segments[0] == "watch" and len(segments) > 1:
+        segments = segments[1:]
     namespace = None
     if segments[0] == "namespaces" and len(segments) > 2:
         namespace, segments = segments[1], segments[2:]
     if len(segments) > 2:
         raise Refusal(404, f"search does not serve subresources such as {quoted(segments[2])}")
     name = segments[1] if len(segments) == 2 else None
-    return Objects(cluster, Resource(group, version, segments[0]), namespace, name)
+    return Objects(cluster, Resource(group, version, segments[0]), namespace, name, watch)
 
 
 def _shown(segments: Segments) -> str:

@@ -63,6 +63,13 @@ class Renderer:
             return self._table(type_, [body], {})
         return self._item(body).encode()
 
+    def changed(self, type_: ResourceType, obj: Json) -> bytes:
+        """The object of a watch's event."""
+        if self.form is not Form.TABLE:
+            return dump(self._reduced(obj) if self.parses else obj)
+        table = table_for(type_, [obj], include=self.include, now=time.time())
+        return dump(table | {"metadata": {"resourceVersion": obj["metadata"]["resourceVersion"]}})
+
     def listing(self, type_: ResourceType, bodies: Sequence[str], paging: Json) -> bytes:
         if self.form is Form.TABLE:
             return self._table(type_, bodies, paging)
@@ -81,12 +88,11 @@ class Renderer:
         return b"".join((dump(head)[:-1], b',"items":[', items.encode(), b"]}"))
 
     def _item(self, body: str) -> str:
-        if not self.parses:
-            return body
-        obj = load(body)
-        if self.form is Form.METADATA:
-            obj |= _META | {"kind": "PartialObjectMetadata"}
-        return dump({field: obj[field] for field in ("apiVersion", "kind", "metadata")}).decode()
+        return dump(self._reduced(load(body))).decode() if self.parses else body
+
+    def _reduced(self, obj: Json) -> Json:
+        reduced = {field: obj[field] for field in ("apiVersion", "kind", "metadata")}
+        return reduced | _META | {"kind": "PartialObjectMetadata"} if self.form is Form.METADATA else reduced
 
     def _table(self, type_: ResourceType | None, bodies: Sequence[str], paging: Json) -> bytes:
         objects, now = [load(body) for body in bodies], time.time()
