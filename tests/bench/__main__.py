@@ -20,6 +20,7 @@ from tests.bench import (
     refill,
     reflection,
     scale,
+    search_watch,
     sharding,
     snapshots,
     template_claims,
@@ -35,6 +36,7 @@ MAX_OBJECTS = 1_000_000
 ON_PROCESS_NODE = ("builds", "e2b", "template-claims", "snapshots", "firewall")
 STACK_OPTIONS = {
     "inventory": {"members": 1, "postgres": True},
+    "search-watch": {"members": 1, "postgres": True},
     "reflection": {"members": 1},
     "fleet": {"members": 2},
     "idle-templates": {"services": service_names()},
@@ -71,6 +73,7 @@ def main():
         "firewall": lambda world: firewall.measure(world, options.creates, options.rounds),
         "builds": lambda world: builds.measure(world, options.rounds),
         "inventory": lambda world: inventory.measure(world, options.objects),
+        "search-watch": lambda world: search_watch.measure(world, options.watchers, options.changes),
         "reflection": lambda world: reflection.measure(world, options.rounds),
         "autoscaling": lambda world: autoscaling.measure(world, options.seed, options.start_seconds),
         "sharding": sharding.measure,
@@ -103,6 +106,8 @@ def main():
         "--templates", type=up_to(MAX_POOL_SIZE), default=2000, help="idle-templates: how many"
     )
     parser.add_argument("--objects", type=sizes, default="10000,100000", help="inventory: ConfigMaps")
+    parser.add_argument("--watchers", type=up_to(500), default=100, help="search-watch: open watches")
+    parser.add_argument("--changes", type=up_to(10_000), default=100, help="search-watch: of each kind")
     parser.add_argument("--shrink", type=up_to(100), default=1, help="snapshots: divide the sizes by this")
     parser.add_argument(
         "--rows", nargs="+", choices=snapshots.ROWS, default=snapshots.ROWS, help="snapshots: only these"

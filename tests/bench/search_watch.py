@@ -1,4 +1,4 @@
-"""How long a change in a member takes to reach the watchers of search, beside how long it takes to be found."""
+"""The time until the watchers of search have a change in a member, beside the time until it is found."""
 
 import asyncio
 import contextlib

@@ -30,7 +30,6 @@ class WatchOptions:
 
 def parse_watch_options(parameters: Mapping[str, str], options: Options) -> WatchOptions:
     """The parameter `limit` is the size of a page, which a watch ignores in Kubernetes too."""
-    owner = options.owner
     for name, is_given in (
         ("orderby", options.order),
         ("the label limit", options.total),
@@ -41,12 +40,9 @@ def parse_watch_options(parameters: Mapping[str, str], options: Options) -> Watc
     ):
         if is_given:
             raise BadRequest(f"a watch cannot honour {name}: it sends every change, in the order of time")
-    for name, is_given in (
-        ("owner-name", owner and not owner.uid),
-        ("owner-seniority", owner and owner.seniority),
-    ):
-        if is_given:
-            raise BadRequest(f"a watch cannot honour {name}, which depends on other objects; use owner-uid")
+    if (owner := options.owner) and (owner.seniority or not owner.uid):
+        name = "owner-seniority" if owner.seniority else "owner-name"
+        raise BadRequest(f"a watch cannot honour {name}, which depends on other objects; use owner-uid")
     version = checked_version(parameters.get("resourceVersion", ""))
     initial = flag("sendInitialEvents", parameters.get("sendInitialEvents", ""))
     seconds = number("timeoutSeconds", parameters.get("timeoutSeconds", ""))
