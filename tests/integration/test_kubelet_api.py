@@ -6,28 +6,34 @@ import fcntl
 import os
 import pty
 import random
+import ssl
 import struct
 import termios
 from asyncio.subprocess import PIPE
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import aiohttp
 import pytest
+import yaml
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
 from sandfleet.devstack.cluster import KUBELET_CLIENT, Cluster
 from sandfleet.devstack.state import State
-from sandfleet.kube import HUB
+from sandfleet.kube import HUB, Kube
 from sandfleet.kube.resource import CLUSTER_ROLES, NODES, PODS
 from sandfleet.kube.tls import tls_context
-from sandfleet.kubelet_api.certificate import SIGNING_REQUESTS
+from sandfleet.kubelet_api.certificate import SIGNING_REQUESTS, SignedCertificate
+from sandfleet.kubelet_api.tls import ServerTls
 from sandfleet.resources.certificates import new_key, pem_of, self_signed
+from sandfleet.resources.keys.service_accounts import account_name
 from sandfleet.resources.names import SOURCE_ANNOTATION
+from sandfleet.runtime.telemetry.readiness import Gate
 from tests.support.mirrors import MEMBER, remote_pod
 from tests.support.spdy_kubelet import SpdyKubelet
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import name_of, pod_template
+from tests.support.world import condition, name_of, pod_template
 
 SERVICE = "kubelet-api"
 NODE = f"virtual-{MEMBER}"
@@ -219,3 +225,20 @@ async def test_nodes_follow_the_replicas_and_one_serves_a_signed_certificate_wit
     await fleet.stop(second)
     await fleet.start(SERVICE)
     await wait_until_named(fleet)
+
+
+async def test_with_the_manuals_rules_it_approves_its_own_certificate(fleet):
+    manual = (Path(__file__).parents[2] / "docs" / "reference" / "kubelet-api.md").read_text()
+    rules = yaml.safe_load(manual.split("```yaml")[1].split("```")[0])["services"][SERVICE]["extraRules"]
+    name, gate = account_name(SERVICE), Gate("its certificate")
+    declared = (await fleet.kube.get(CLUSTER_ROLES, "", name))["rules"]
+    await fleet.kube.patch(CLUSTER_ROLES, "", name, {"rules": declared + rules})
+    try:
+        async with await Kube.connect(fleet.stack.service_env(SERVICE)["SANDFLEET_KUBECONFIG"]) as hub:
+            obtaining = SignedCertificate(hub, "::1", ServerTls(ssl.PROTOCOL_TLS_SERVER), gate).obtain()
+            await asyncio.wait_for(obtaining, 60)
+    finally:
+        await fleet.kube.patch(CLUSTER_ROLES, "", name, {"rules": declared})
+        requests = await fleet.kube.call("DELETE", SIGNING_REQUESTS.path())
+    [request] = requests["items"]
+    assert (gate.waiting_for, condition(request, "Approved")["reason"]) == (None, "GrantedByAdministrator")
