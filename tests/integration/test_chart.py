@@ -61,7 +61,7 @@ class Installed(World):
         path = SERVICE_ACCOUNTS.path(HOME, f"sandfleet-{name}", "token")
         token = (await self.kube.call("POST", path, {"spec": {}}))["status"]["token"]
         kubeconfig = self.stack.directory / "config" / f"chart-{name}.kubeconfig"
-        certificate = next((self.stack.directory / "clusters" / "hub").glob("*.crt"))
+        certificate = self.stack.directory / "clusters" / "hub" / "server.crt"
         write_kubeconfig(
             kubeconfig, {"hub": Context((await self.kube.credentials()).server, certificate, token)}
         )
