@@ -79,7 +79,8 @@ class Link(asyncio.Protocol):
         self._unread = memoryview(b"")
         self._to_credit = 0
         self._is_congested = False
-        self._held: list[Stream] = []
+        self._held: dict[int, Stream] = {}
+        """Those that have had their read while the link is congested."""
         self._has_settings = False
         self._is_leaving = False
         self._ticks = 0
@@ -119,7 +120,7 @@ class Link(asyncio.Protocol):
         self._changed()
 
     def room_for(self, stream: Stream) -> int:
-        known = self._h2.streams.get(stream.id)
+        known = None if stream.id in self._held else self._h2.streams.get(stream.id)
         most = _CONGESTED_READ_BYTES if self._is_congested else self._h2.max_outbound_frame_size
         return max(0, min(known.outbound_flow_control_window, most, MAX_DATA_BYTES)) if known else 0
 
@@ -128,8 +129,8 @@ class Link(asyncio.Protocol):
         self._send(self._h2.send_data, stream.id, data)
         self.count_sent(len(data))
         if self._is_congested:
-            self._held.append(stream)
-        return not self._is_congested and self.room_for(stream) > 0
+            self._held[stream.id] = stream
+        return self.room_for(stream) > 0
 
     def send_end(self, stream: Stream) -> None:
         self._send(self._h2.end_stream, stream.id)
@@ -142,6 +143,7 @@ class Link(asyncio.Protocol):
 
     def forget(self, stream: Stream) -> None:
         del self.streams[stream.id]
+        self._held.pop(stream.id, None)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -163,8 +165,8 @@ class Link(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._is_congested = False
-        held, self._held = self._held, []
-        for stream in reversed(held):  # The first has had the largest read.
+        held, self._held = self._held, {}
+        for stream in reversed(held.values()):  # The first has had the largest read.
             stream.resume()
 
     def connection_lost(self, exc: Exception | None) -> None:
