@@ -14,7 +14,7 @@ from hyperframe import frame
 from sandfleet.connector.destinations import why_never
 from sandfleet.connector.pods import sandbox_addresses
 from sandfleet.connector_server.requests import Call, authorise
-from sandfleet.link import limits
+from sandfleet.link import framing, limits
 from sandfleet.link.refusals import BadRequest, ConnectorError, Forbidden, NoLink, Unauthenticated
 from sandfleet.link.targets import API_SERVER, split_target
 from sandfleet.link.tls import link_context
@@ -39,7 +39,7 @@ async def raw_link(hub, credential):
         credential.certificate, credential.key, [hub.credential.certificate], server_side=False
     )
     reader, writer = await asyncio.open_connection(LOOPBACK, hub.links.port, ssl=context)
-    hub.callback(writer.transport.abort)
+    hub.callback(writer.close)
     writer.write(GREETING)
     return reader, writer
 
@@ -132,16 +132,31 @@ async def test_silent_connections_make_way_at_both_ports(tmp_path, monkeypatch):
         await caller.exchange(server)
 
 
-def test_frames_are_counted_and_taken_in_turns_however_the_bytes_are_cut():
+def test_frames_are_read_in_turns_however_the_bytes_are_cut():
     rng = random.Random(1)
-    sizes = [rng.choice((0, 0, 1, 30, 2000)) for _ in range(1000)]
-    data = memoryview(b"preface" + b"".join(frame.DataFrame(1, b"\xff" * size).serialize() for size in sizes))
-    scanner, counts = limits.FrameScanner(len("preface")), []
-    while data:
-        size, frames = scanner.scan(data[: rng.choice((1, 5, 9, 100, 100_000))])
-        data = data[size:]
-        counts.append(frames)
-    assert (sum(counts), max(counts)) == (len(sizes), limits.FRAMES_PER_TURN)
+    bodies = [rng.randbytes(rng.choice((0, 0, 1, 30, 200))) for _ in range(1000)]
+    sent = (
+        frame.DataFrame(1, body, flags=["END_STREAM"]).serialize() + frame.PingFrame().serialize()
+        for body in bodies
+    )
+    data, reader, read, turns = (
+        framing.PREFACE + b"".join(sent),
+        framing.FrameReader(framing.PREFACE),
+        [b""],
+        [],
+    )
+    while data or reader.unread:
+        size = rng.choice((1, 5, 9, 100, 10_000))
+        buffer, data = bytearray(data[:size]), data[size:]
+        reader.add_data(memoryview(buffer))
+        for each in reader:
+            if isinstance(each, frame.DataFrame):
+                read[-1] += each.data
+                read += [b""] * ("END_STREAM" in each.flags)
+        turns.append(reader.frames)
+        buffer[:] = bytes(len(buffer))  # As the next read would.
+    assert read == [*bodies, b""]
+    assert max(turns) == limits.FRAMES_PER_TURN
 
 
 def test_windows_together_stay_within_the_budget_and_a_late_stream_still_gets_one():

@@ -6,19 +6,15 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from h2 import events
-from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error, StreamClosedError
-from h2.settings import SettingCodes, Settings
 
+from sandfleet.link.framing import Connection
 from sandfleet.link.limits import (
     FIRST_WINDOW,
     MAX_DATA_BYTES,
-    MAX_HEADER_BYTES,
     MAX_STREAMS,
     Budget,
-    FrameScanner,
     Violation,
 )
 from sandfleet.link.refusals import printable
@@ -40,27 +36,11 @@ _WRITE_BUFFER_BYTES = 512 << 10
 # While the link is congested, each stream still gets one read of this size, which passes a small request.
 _CONGESTED_READ_BYTES = 4096
 _MAX_UNSENT_BYTES = 2 * MAX_STREAMS * _CONGESTED_READ_BYTES
-_PREFACE_BYTES = 24
+# Each read is parsed before the next begins, so all links share this.
+_READ_BUFFER = memoryview(bytearray(2 * MAX_DATA_BYTES))
 
 
-class _Connection(H2Connection):
-    MAX_CLOSED_STREAMS = 2 * MAX_STREAMS
-
-    def __init__(self, opens_streams: bool) -> None:
-        super().__init__(H2Configuration(client_side=opens_streams))
-        ours = {
-            SettingCodes.ENABLE_PUSH: 0,
-            SettingCodes.MAX_CONCURRENT_STREAMS: 0 if opens_streams else MAX_STREAMS,
-            SettingCodes.MAX_FRAME_SIZE: MAX_DATA_BYTES,
-            SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
-        }
-        # In force from the start, whether or not the peer acknowledges them.
-        self.local_settings = Settings(opens_streams, ours)
-        self.max_inbound_frame_size = MAX_DATA_BYTES
-        self.decoder.max_header_list_size = MAX_HEADER_BYTES
-
-
-class Link(asyncio.Protocol):
+class Link(asyncio.BufferedProtocol):
     """`changed` is called when the link becomes ready, when the peer begins to drain, and when it closes."""
 
     def __init__(self, budget: Budget, changed: Callable[[], object], *, opens_streams: bool) -> None:
@@ -73,10 +53,8 @@ class Link(asyncio.Protocol):
         self.count_sent: Callable[[int], object] = lambda _: None
         self.count_received: Callable[[int], object] = lambda _: None
         self._changed = changed
-        self._h2 = _Connection(opens_streams)
-        self._scanner = FrameScanner(0 if opens_streams else _PREFACE_BYTES)
+        self._h2 = Connection(opens_streams)
         self._transport: asyncio.Transport | None = None
-        self._unread = memoryview(b"")
         self._to_credit = 0
         self._is_congested = False
         self._held: dict[int, Stream] = {}
@@ -148,17 +126,19 @@ class Link(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
-        self._h2.initiate_connection()
         self._h2.increment_flow_control_window(_LINK_WINDOW)
         self._tick()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _READ_BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
         self._silent_ticks = 0
-        if self._unread:
-            self._unread = memoryview(bytes(self._unread) + data)
-        else:
-            self._unread = memoryview(data)
-            self._process(is_paused=False)
+        if self._transport and not self._is_leaving:
+            is_paused = bool(self._h2.reader.unread)
+            self._h2.reader.add_data(_READ_BUFFER[:nbytes])
+            if not is_paused:
+                self._process(is_paused)
 
     def pause_writing(self) -> None:
         self._is_congested = True
@@ -177,22 +157,20 @@ class Link(asyncio.Protocol):
 
     def _process(self, is_paused: bool) -> None:
         """A few frames in each turn of the event loop, so that a flood of them delays no other link."""
-        if not (transport := self._transport) or self._is_leaving:
-            self._unread = memoryview(b"")
-        else:
+        if not (transport := self._transport):
+            return
+        if not self._is_leaving:
             try:
-                size, frames = self._scanner.scan(self._unread)
-                data, self._unread = self._unread[:size], self._unread[size:]
-                useful = sum(map(self._handle, self._h2.receive_data(data)))
-                self.budget.spend_frames(frames - useful, time.monotonic())
+                useful = sum(map(self._handle, self._h2.receive_data(b"")))
+                self.budget.spend_frames(self._h2.reader.frames - useful, time.monotonic())
             except Violation as error:
                 self.abort(f"the peer {error}")
             except H2Error as error:
                 self.abort(f"the peer broke HTTP/2: {error}")
             self._flush()
-        if not transport or transport.is_closing():
+        if not self._transport or transport.is_closing():
             return
-        if self._unread:
+        if self._h2.reader.unread and not self._is_leaving:
             asyncio.get_running_loop().call_soon(self._process, True)
             if not is_paused:
                 transport.pause_reading()
@@ -258,7 +236,7 @@ class Link(asyncio.Protocol):
             self._flush()
 
     def _flush(self) -> None:
-        if (data := self._h2.data_to_send()) and self._transport and not self._transport.is_closing():
+        if (data := self._h2.take_outgoing()) and self._transport and not self._transport.is_closing():
             self._transport.write(data)
 
     def _tick(self) -> None:

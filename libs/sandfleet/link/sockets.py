@@ -11,6 +11,14 @@ _NO_LINGER = struct.pack("ii", 1, 0)
 FLUSH_SECONDS = 5
 
 
+def keep_freed_memory() -> None:
+    """glibc would give the memory of each large frame back to the kernel, and fault it in for the next.
+
+    Once it has freed a block of some size, it keeps twice as much.
+    """
+    bytes(8 << 20)
+
+
 def tune(connection: socket.socket) -> None:
     connection.setblocking(False)
     if connection.family != socket.AF_UNIX:

@@ -9,6 +9,7 @@ from sandfleet.connector.links import Links
 from sandfleet.connector.pods import SandboxPods
 from sandfleet.connector.settings import ConnectorSettings
 from sandfleet.kube import Kube
+from sandfleet.link.sockets import keep_freed_memory
 from sandfleet.messages.internal import ServiceStatus
 from sandfleet.runtime.http.hardening import raise_open_files_limit
 from sandfleet.runtime.program import Program
@@ -20,6 +21,7 @@ NAME = "connector"
 
 async def serve(settings: ConnectorSettings, stopping: Stopping) -> None:
     raise_open_files_limit()
+    keep_freed_memory()
     credentials, release = LinkCredentials(settings.credentials_dir), version("sandfleet")
     async with (
         await Kube.connect(settings.kubeconfig, settings.context, agent=f"sandfleet-{NAME}") as kube,

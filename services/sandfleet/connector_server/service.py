@@ -10,6 +10,7 @@ from sandfleet.connector_server.settings import ServerSettings
 from sandfleet.connector_server.telemetry import show_links
 from sandfleet.kube import HUB, KubeError
 from sandfleet.kube.resource import SECRETS
+from sandfleet.link.sockets import keep_freed_memory
 from sandfleet.messages import subjects
 from sandfleet.resources.fleet.connections import name_problem
 from sandfleet.resources.fleet.connector import SERVER_SECRET, Credential, Enrolment
@@ -28,6 +29,7 @@ log = structlog.get_logger()
 
 async def run(runtime: Runtime[ServerSettings]) -> None:
     raise_open_files_limit()
+    keep_freed_memory()
     settings = runtime.settings
     members, has_credential = Members(settings.max_links_per_member), asyncio.Event()
     gate = runtime.readiness.gate("the PediaClusters")
