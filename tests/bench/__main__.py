@@ -11,6 +11,7 @@ from tests.bench import (
     autoscaling,
     builds,
     claims,
+    connector,
     e2b,
     fill,
     firewall,
@@ -33,12 +34,13 @@ from tests.support.world import Fleet, World
 MAX_POOL_SIZE = 10_000
 MAX_ROUNDS = 20
 MAX_OBJECTS = 1_000_000
-ON_PROCESS_NODE = ("builds", "e2b", "template-claims", "snapshots", "firewall")
+ON_PROCESS_NODE = ("builds", "e2b", "template-claims", "snapshots", "firewall", "connector")
 STACK_OPTIONS = {
     "inventory": {"members": 1, "postgres": True},
     "search-watch": {"members": 1, "postgres": True},
     "reflection": {"members": 1},
     "fleet": {"members": 2},
+    "connector": {"members": 2, "connectors": [connector.BEHIND]},
     "idle-templates": {"services": service_names()},
 }
 
@@ -78,6 +80,7 @@ def main():
         "autoscaling": lambda world: autoscaling.measure(world, options.seed, options.start_seconds),
         "sharding": sharding.measure,
         "fleet": fleet.measure,
+        "connector": lambda world: connector.measure(world, options.rounds, options.megabytes),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default all")
@@ -88,7 +91,7 @@ def main():
         "--rounds",
         type=up_to(MAX_ROUNDS),
         default=3,
-        help="claims, watcher, reflection, snapshots, builds, firewall: rounds of each kind",
+        help="claims, watcher, reflection, snapshots, builds, firewall, connector: rounds of each kind",
     )
     parser.add_argument(
         "--churn",
@@ -112,6 +115,7 @@ def main():
     parser.add_argument(
         "--rows", nargs="+", choices=snapshots.ROWS, default=snapshots.ROWS, help="snapshots: only these"
     )
+    parser.add_argument("--megabytes", type=up_to(4096), default=512, help="connector: of each download")
     parser.add_argument("--seed", type=int, default=1, help="autoscaling: of the trace")
     parser.add_argument(
         "--start-seconds", type=up_to(60), default=2, help="autoscaling: how long a sandbox takes to start"

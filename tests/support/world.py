@@ -34,6 +34,7 @@ from sandfleet.resources.names import (
     TEMPLATES,
     TRAFFIC_POLICIES,
 )
+from sandfleet.resources.registration import wait_for_conditions
 from sandfleet.resources.sandboxes.templates import fetch_template
 from sandfleet.resources.schemas.sandbox_models import SandboxTemplateSpec
 from sandfleet.runtime.discovery import service_names
@@ -101,8 +102,9 @@ def is_ready(obj):
     return condition(obj).get("status") == "True"
 
 
-def _is_further_replica(name):
-    return name.rpartition("-")[2].isdecimal() and name not in FLEET_MEMBERS
+def _is_extra(name):
+    """A further replica, a connector or its server, which the shared stacks run only for a test."""
+    return "connector" in name or (name.rpartition("-")[2].isdecimal() and name not in FLEET_MEMBERS)
 
 
 async def _ignore(_):
@@ -544,9 +546,10 @@ class World:
             return
         if "nats" in self._disturbed:
             await self.start_nats()
-        replicas = {name for name in self._disturbed if _is_further_replica(name)}
+        replicas = {name for name in self._disturbed if _is_extra(name)}
         # All stop before any starts, so that none finds its Lease held by one that is about to go.
         stopping = [name for name, how in self._disturbed.items() if how or name in replicas]
+        stopping = [name for name in stopping if name not in replicas or name in self.stack.running()]
         await asyncio.gather(*(asyncio.to_thread(self.stack.stop, name) for name in stopping))
         for name in self._disturbed:
             if name not in replicas:
@@ -565,6 +568,17 @@ class Fleet(World):
         names = [name for name in FLEET_MEMBERS if (self.stack.directory / "clusters" / name).exists()]
         self.members = {name: await enter(await Kube.connect(kubeconfig, name)) for name in names}
         return self
+
+    @contextlib.asynccontextmanager
+    async def behind_connector(self, member):
+        try:
+            await asyncio.to_thread(self.stack.add_connector, member)
+            await wait_for_conditions(self.kube, member, ["ConnectorLinked", "Ready"], 60)
+            yield
+        finally:
+            await asyncio.to_thread(self.stack.remove_connector, member)
+            await self.restore()
+            await wait_for_conditions(self.kube, member, ["Ready", "ResourcesSynced"], 60)
 
     async def wait_until_settled(self):
         async def unready():

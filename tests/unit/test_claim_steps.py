@@ -132,6 +132,11 @@ TABLE = {
     "no room, but admitted elsewhere": (IN_SETUP, {"refusal": FULL}, "HandBack"),
     "its member is silent": (LOCKING, {"silent": "edge"}, "LeaveMember"),
     "silent after the lock": (LOCKING, {"silent": "edge", "sandbox": HELD}, "HandOut"),
+    "its agent is behind a lost link": (
+        IN_SETUP,
+        {"silent": "edge", "sandbox": READY, "agent_failure": AgentFailure("no link", NOW + 1)},
+        "LeaveMember",
+    ),
     "silent in setup": (
         IN_SETUP,
         {"silent": "edge", "sandbox": READY, "kubernetes_failed": True},

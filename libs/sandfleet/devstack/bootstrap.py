@@ -8,7 +8,7 @@ from contextlib import suppress
 from sandfleet.devstack.cluster import KUBELET_CLIENT, Cluster
 from sandfleet.devstack.errors import StackError
 from sandfleet.devstack.node.provisioner import DEFAULT_CLASS
-from sandfleet.devstack.services import WATCHER
+from sandfleet.devstack.services import CONNECTOR_SERVER, WATCHER
 from sandfleet.egress.pod import CONTAINER as FIREWALL
 from sandfleet.kube import HUB, Json, Kube, KubeError, Resource
 from sandfleet.kube.resource import (
@@ -22,6 +22,7 @@ from sandfleet.kube.resource import (
 )
 from sandfleet.resources import registration
 from sandfleet.resources.conditions import is_true
+from sandfleet.resources.fleet.connector import ensure_server_credential
 from sandfleet.resources.fleet.offloading import node_name
 from sandfleet.resources.installation.install import InstallError, install_crds
 from sandfleet.resources.installation.removal_policy import removal_policy_objects
@@ -107,7 +108,9 @@ def install(clusters: Sequence[Cluster], services: Mapping[str, Service], hub_re
         await install_crds(kube)
         if cluster.name == HUB:
             await change_secret(kube, SYSTEM_NAMESPACE, NATS_TENANTS, {TENANTS_FILE: ""}.__or__)
-            for service in services:
+            if CONNECTOR_SERVER in services:
+                await ensure_server_credential(kube, SYSTEM_NAMESPACE)
+            for service in services.keys() - {CONNECTOR_SERVER}:  # Which gets its own with a connector.
                 metadata = {"namespace": SYSTEM_NAMESPACE, "name": account_name(service)}
                 account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}
                 await kube.apply(SERVICE_ACCOUNTS, account)
@@ -169,18 +172,21 @@ def unregistered(hub: Cluster, members: Sequence[Cluster]) -> list[Cluster]:
     return found
 
 
+def registration_of(member: Cluster) -> registration.Request:
+    return registration.Request(
+        context=member.name,
+        kubeconfig=str(member.kubeconfig),
+        resources=INDEXED_RESOURCES,
+        grant_all_reads=True,
+        open_to="*",
+        sandboxes=True,
+    )
+
+
 def register_members(hub: Cluster, members: Sequence[Cluster]) -> None:
     async def step(kube: Kube) -> None:
         for member in members:
-            request = registration.Request(
-                context=member.name,
-                kubeconfig=str(member.kubeconfig),
-                resources=INDEXED_RESOURCES,
-                grant_all_reads=True,
-                open_to="*",
-                sandboxes=True,
-            )
-            await registration.register(kube, request)
+            await registration.register(kube, registration_of(member))
 
     in_hub(hub, step, "registering the members")
 

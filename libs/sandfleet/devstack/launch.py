@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from sandfleet.devstack import bootstrap, e2b, programs
+from sandfleet.devstack import bootstrap, connectors, e2b, programs
 from sandfleet.devstack.cluster import Cluster
 from sandfleet.devstack.credentials import Context, create_credentials, write_kubeconfig
 from sandfleet.devstack.errors import StackError
@@ -25,6 +25,7 @@ from sandfleet.devstack.services import (
     TEMPLATE_BUILDER,
     WATCHER,
     WEBHOOK,
+    connector_name,
     gateway_address,
     patience_seconds,
     service_kubeconfig,
@@ -43,16 +44,18 @@ def launch(
     *,
     postgres: bool,
     pools: Sequence[str],
+    behind_connectors: Sequence[str],
 ) -> None:
     """Without `chosen`, it starts every service that is of use on the stack's node."""
     processes, has_run = ProcessTable(directory), state.has_run
     # The simulated node has no files to save, and runs no commands.
     unused = [SNAPSHOT_KEEPER, TEMPLATE_BUILDER] if chosen is None and state.node != "process" else []
-    unused += [CONNECTOR_SERVER] if chosen is None else []
     if chosen is None and len(state.clusters) == 1:
-        unused += [WEBHOOK, KUBELET_API]
+        unused += [WEBHOOK, KUBELET_API, CONNECTOR_SERVER]
     known = [name for name in service_names() if name not in unused]
-    wanted = known if chosen is None else chosen
+    wanted = [name for name in known if name != CONNECTOR_SERVER] if chosen is None else list(chosen)
+    if behind_connectors and CONNECTOR_SERVER not in wanted:
+        wanted.append(CONNECTOR_SERVER)
 
     def spawn(parts: list[Part]) -> list[Part]:
         for part in parts:
@@ -113,6 +116,18 @@ def launch(
     if members:
         progress(f"Registering {', '.join(member.name for member in members)}")
         bootstrap.register_members(hub, members)
+    for name in sorted({*state.connectors} - {*behind_connectors}):
+        progress(f"No longer behind a connector: {name}")
+        state.connectors.remove(name)
+        connectors.withdraw(directory, state, name)
+    for name in dict.fromkeys(behind_connectors):
+        if name not in state.connectors or name in (member.name for member in members):
+            progress(f"Putting {name} behind a connector")
+            connectors.enrol(directory, state, name)
+            state.connectors = sorted({*state.connectors, name})
+            if has_run:
+                state.save(directory)  # So that a later start can take it back, if this one fails.
+        ours += spawn([connectors.connector_part(directory, state, name, connector_name(name))])
     for note in wait_until_ready(ours, processes, patience_seconds=patience_seconds(state, processes)):
         progress(f"Not ready yet: {note}")
     if members and {CLUSTER_SYNCHRO, WATCHER} <= set(wanted):

@@ -31,6 +31,7 @@ ALLOWED_RANGES = (
     *(f"{HOST_ADDRESS}/32", "10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16"),
     *("198.18.0.0/15", "2000::/3", "fc00::/7"),
 )
+NO_DRAIN = {"SANDFLEET_DRAIN_DELAY_SECONDS": "0", "SANDFLEET_DRAIN_SECONDS": "0"}
 PATIENCE_WITHOUT_ESSENTIALS_SECONDS = 2
 PATIENCE_WITHOUT_A_SERVICE_SECONDS = 10
 
@@ -39,6 +40,21 @@ def service_of(state: State, name: str) -> str | None:
     """The service that a process of this name runs: `claimer` for both `claimer` and `claimer-2`."""
     service = re.sub(r"-[1-9][0-9]{0,2}\Z", "", name)
     return service if service in state.modules else None
+
+
+def connector_name(member: str) -> str:
+    return f"{member}-connector"
+
+
+def member_behind(state: State, name: str) -> str | None:
+    """The member whose connector has this name: `member-1` for `member-1-connector-2` too."""
+    found = re.fullmatch(r"(.+)-connector(?:-[1-9][0-9]{0,2})?", name)
+    return found[1] if found and found[1] in state.connectors else None
+
+
+def services_in_use(state: State) -> list[str]:
+    """A stack with members can start the connector-server, but does so only for a connector."""
+    return [name for name in state.modules if name != CONNECTOR_SERVER or state.connectors]
 
 
 def service_kubeconfig(directory: Path, service: str) -> Path:
@@ -51,6 +67,14 @@ def gateway_address(state: State, name: str = GATEWAY) -> str:
 
 
 def e2b_api_address(state: State, name: str = E2B_API) -> str:
+    return state.address(f"{name}/traffic")
+
+
+def link_address(state: State, name: str = CONNECTOR_SERVER) -> str:
+    return state.address(f"{name}/links")
+
+
+def proxy_address(state: State, name: str = CONNECTOR_SERVER) -> str:
     return state.address(f"{name}/traffic")
 
 
@@ -83,8 +107,14 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
     }
     if (kubeconfig := service_kubeconfig(directory, service)).exists():
         env["SANDFLEET_KUBECONFIG"] = str(kubeconfig)
-    if service in (CLAIMER, GATEWAY, SNAPSHOT_KEEPER):
+    if service in (CLAIMER, GATEWAY, SNAPSHOT_KEEPER, CONNECTOR_SERVER):
         env["SANDFLEET_SIGNING_KEYS"] = state.signing_keys
+    if service in (CLAIMER, GATEWAY, SNAPSHOT_KEEPER) and CONNECTOR_SERVER in state.modules:
+        env["SANDFLEET_CONNECTOR_SERVER"] = proxy_address(state)
+    if service == CONNECTOR_SERVER:
+        env["SANDFLEET_LISTEN"] = link_address(state, name)
+        env["SANDFLEET_PROXY_LISTEN"] = proxy_address(state, name)
+        env |= NO_DRAIN
     if service == SNAPSHOT_KEEPER:
         env["SANDFLEET_SNAPSHOT_STORE"] = str(directory / "snapshots")
     if service == POD_KEEPER:
@@ -142,4 +172,4 @@ def patience_seconds(state: State, processes: ProcessTable) -> float | None:
     if not working >= {NATS, POSTGRES, WATCHER, f"{HUB}-etcd", f"{HUB}-apiserver"}:
         return PATIENCE_WITHOUT_ESSENTIALS_SECONDS
     # Any service may own a stream that another waits for.
-    return None if working >= state.modules.keys() else PATIENCE_WITHOUT_A_SERVICE_SECONDS
+    return None if working >= {*services_in_use(state)} else PATIENCE_WITHOUT_A_SERVICE_SECONDS

@@ -22,15 +22,19 @@ from sandfleet.devstack.postgres import postgres_part
 from sandfleet.devstack.processes import Process, ProcessTable
 from sandfleet.devstack.programs import Progress
 from sandfleet.devstack.services import (
+    CONNECTOR_SERVER,
     GATEWAY,
     SEARCH,
+    connector_name,
     database_url,
     gateway_address,
+    member_behind,
     patience_seconds,
     search_address,
     search_certificate,
     service_of,
     service_part,
+    services_in_use,
 )
 from sandfleet.devstack.state import (
     DEFAULT_DIRECTORY,
@@ -55,7 +59,8 @@ LOCK_SECONDS = 30
 
 class Stack:
     """A name is a service (`claimer`), a further replica (`claimer-2`), `nats`, `postgres`, a cluster
-    (`hub`, `member-1`) or one process of a cluster (`hub-apiserver`). Every failure is a `StackError`.
+    (`hub`, `member-1`), one process of a cluster (`hub-apiserver`) or a connector (`member-1-connector`).
+    Every failure is a `StackError`.
     """
 
     def __init__(self, directory: str | os.PathLike[str] = DEFAULT_DIRECTORY) -> None:
@@ -91,6 +96,9 @@ class Stack:
                 refuse_foreign_files(self.directory)
                 self._refuse_if_running()
                 earlier, report = earlier_stack(self.directory, options), progress or (lambda _: None)
+                had = len(earlier.clusters) - 1 if earlier else 0
+                for member in options.connectors:
+                    _check_member(_cluster_names(options.members or had), member)
                 with undone_on_failure(lambda: end_everything(self.directory)):
                     end_everything(self.directory)  # Whatever outlived a crash.
                     if earlier:
@@ -103,7 +111,15 @@ class Stack:
                     write_uplink(self.directory, None)
                     postgres = options.postgres or bool(state.postgres_password)
                     chosen = None if options.services is None else wanted
-                    launch(self.directory, state, chosen, report, postgres=postgres, pools=options.pools)
+                    launch(
+                        self.directory,
+                        state,
+                        chosen,
+                        report,
+                        postgres=postgres,
+                        pools=options.pools,
+                        behind_connectors=options.connectors,
+                    )
                     state.is_up = True
                     state.save(self.directory)
         except OSError as error:
@@ -160,6 +176,32 @@ class Stack:
             return []
         return wait_until_ready(last, self._processes, patience_seconds=self._patience_seconds(state, name))
 
+    def add_connector(self, member: str) -> None:
+        """Puts a member of the running stack behind a connector, and returns once that has a link."""
+        from sandfleet.devstack import connectors
+
+        with self._updating() as state:
+            _check_member(state.clusters, member)
+            connectors.enrol(self.directory, state, member)
+            state.connectors = sorted({*state.connectors, member})
+            state.save(self.directory)
+        self.start(CONNECTOR_SERVER)
+        self.start(connector_name(member))
+
+    def remove_connector(self, member: str) -> None:
+        """Has the hub dial the member directly again."""
+        from sandfleet.devstack import connectors
+
+        with self._updating() as state:
+            _check_member(state.clusters, member)
+            ending = [name for name in self.running() if member_behind(state, name) == member]
+            state.connectors = [name for name in state.connectors if name != member]
+            connectors.withdraw(self.directory, state, member)
+            state.save(self.directory)
+        if not state.connectors:
+            ending += [name for name in self.running() if service_of(state, name) == CONNECTOR_SERVER]
+        self._processes.stop(ending, grace_seconds=STOP_GRACE_SECONDS)
+
     def open_host_ports(self, ports: Iterable[int]) -> None:
         """Sets the ports of this machine's loopback that Pods which start from now on may reach."""
         with self._updating():
@@ -203,7 +245,7 @@ class Stack:
     @property
     def services(self) -> list[str]:
         """The services that it has, whether or not they run now."""
-        return sorted(self._state().modules)
+        return sorted(services_in_use(self._state()))
 
     @property
     def env(self) -> dict[str, str]:
@@ -284,6 +326,10 @@ class Stack:
     def _stages(self, state: State, name: str, settings: Mapping[str, str]) -> list[list[Part]]:
         if service := service_of(state, name):
             return [[service_part(self.directory, state, service, name, settings)]]
+        if member := member_behind(state, name):
+            from sandfleet.devstack.connectors import connector_part
+
+            return [[connector_part(self.directory, state, member, name)]]
         clusters = {cluster: Cluster(self.directory, state, cluster).stages() for cluster in state.clusters}
         if name in clusters:
             return clusters[name]
@@ -294,7 +340,14 @@ class Stack:
             servers.insert(0, nats_part(self.directory, state))
         if named := [part for part in servers if part.name == name]:
             return [named]
-        known = ", ".join([*state.modules, *clusters, *(part.name for part in servers)])
+        known = ", ".join(
+            [
+                *state.modules,
+                *map(connector_name, state.connectors),
+                *clusters,
+                *(part.name for part in servers),
+            ]
+        )
         raise StackError(f"the stack has no part named {name!r}. It has {known}.")
 
     def _spawn_stopped(self, parts: list[Part]) -> None:
@@ -312,7 +365,7 @@ class Stack:
                 part.spawn(self._processes)
 
     def _patience_seconds(self, state: State, name: str) -> float | None:
-        if service_of(state, name):
+        if service_of(state, name) or member_behind(state, name):
             return patience_seconds(state, self._processes)
         if name.endswith("-node") and not self._processes.find(f"{name.removesuffix('-node')}-apiserver"):
             return 0
@@ -331,6 +384,12 @@ class Stack:
 
 def _cluster_names(members: int) -> list[str]:
     return [HUB, *(f"member-{number + 1}" for number in range(members))]
+
+
+def _check_member(clusters: list[str], member: str) -> None:
+    if member == HUB or member not in clusters:
+        known = f"The members are {', '.join(clusters[1:])}." if clusters[1:] else "Give --members."
+        raise StackError(f"there is no member {member!r} to put behind a connector. {known}")
 
 
 def _check(options: StackOptions, wanted: list[str], installed: list[str]) -> None:

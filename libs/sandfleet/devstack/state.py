@@ -32,6 +32,8 @@ class StackOptions:
     """None for the earlier stack's, or else the process node."""
     members: int | None = None
     """None for as many as the earlier stack had."""
+    connectors: Sequence[str] = ()
+    """The members that the hub reaches through a connector."""
     postgres: bool = False
     """Keep the inventory in a PostgreSQL server of the stack's own, instead of an SQLite file."""
     pools: Sequence[str] = ()
@@ -69,6 +71,8 @@ class State:
     """None if the stack has no PostgreSQL."""
     hub_resources: str = ""
     """What cluster-synchro indexes in the hub."""
+    connectors: list[str] = field(default_factory=list)
+    """The members that are behind one."""
     ports: dict[str, int] = field(default_factory=dict)
 
     @property

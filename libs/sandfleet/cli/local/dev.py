@@ -29,8 +29,8 @@ Directory = Annotated[Path, typer.Option("--dir", help="Where the stack keeps it
 Name = Annotated[
     str,
     typer.Argument(
-        help="A service (claimer), a replica (claimer-2), nats, postgres, a cluster (hub, member-1) "
-        "or one process of a cluster (hub-apiserver)."
+        help="A service (claimer), a replica (claimer-2), nats, postgres, a cluster (hub, member-1), "
+        "one process of a cluster (hub-apiserver) or a connector (member-1-connector)."
     ),
 ]
 Settings = Annotated[
@@ -48,6 +48,14 @@ def up(
     members: Annotated[
         int | None,
         typer.Option(help="How many member clusters to start. By default as before, or 0."),
+    ] = None,
+    connectors: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--connector",
+            metavar="MEMBER",
+            help="Reach this member, such as member-1, through a connector. May be repeated.",
+        ),
     ] = None,
     node: Annotated[
         NodeKind | None,
@@ -83,6 +91,7 @@ def up(
             fresh=fresh,
             node=node.value if node else None,
             members=members,
+            connectors=connectors or (),
             postgres=postgres,
             pools=POOLS if pools and kind == NodeKind.PROCESS else (),
             host_ports=host_ports or (),
