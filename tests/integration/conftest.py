@@ -81,7 +81,7 @@ def _sharing(name, tmp_path_factory, **options):
 @pytest.fixture(scope="session", autouse=True)
 def forked_services():
     """Stacks that this process drives get their services from the fork server."""
-    modules = {f"sandfleet.{name.replace('-', '_')}" for name in service_names()}
+    modules = {f"sandfleet.{name.replace('-', '_')}" for name in (*service_names(), "connector")}
     spawn_afresh = ProcessTable.spawn
 
     def spawn(processes, name, command, env, *more, **options):

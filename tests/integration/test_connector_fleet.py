@@ -11,13 +11,14 @@ import pytest
 from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES, PODS, SERVICES
 from sandfleet.messages.errors import SandfleetError
 from sandfleet.resources.names import PEDIA_CLUSTERS, SANDBOXES
+from tests.support import checkpoints
 from tests.support.agent_pools import agent_spec, claim
 from tests.support.fleet_pools import FleetPool
 from tests.support.internet import PUBLIC, Internet, reached
 from tests.support.mirrors import MEMBER, remote_pod, until
 from tests.support.previews import serve_command, served, view
 from tests.support.waiting import eventually, eventually_equal
-from tests.support.world import code, condition
+from tests.support.world import condition
 
 CONNECTOR = f"{MEMBER}-connector"
 PORT = 18741
@@ -59,7 +60,7 @@ async def test_g13_g15_sandboxes_work_through_the_link_and_outlive_its_loss(flee
         await served(fleet, sandbox.id, PORT)
         assert (await sandbox.take_snapshot()).size_bytes > 0
 
-        counter = await sandbox.start(COUNT, stdin=True)
+        counter = await sandbox.start(COUNT, open_input=True)
         counted = asyncio.create_task(counter.wait())
         await counter.write("\n")
         await fleet.kill(CONNECTOR)
@@ -129,11 +130,10 @@ async def test_a_member_that_gets_a_connector_is_no_longer_dialled_directly(flee
     )
     listed = await fleet.run("sandfleet", "clusters", "list")
     assert "ConnectorLinked is False: its connector has no link to the hub" in listed
-    for call in (sandbox.denials, sandbox.take_snapshot):
-        with pytest.raises(SandfleetError, match="connector") as refusal:
-            await call()
-        assert refusal.value.retryable
-    assert code(await fleet.claim("pinned", clusters=[MEMBER], timeoutSeconds=1)) is not None
+    with pytest.raises(SandfleetError, match=r"unavailable.*connector-server"):
+        await sandbox.denials()
+    saved = await checkpoints.outcome(fleet, "saved", sandboxId=sandbox.id)
+    assert (saved["phase"], "connector-server" in saved["message"]) == ("Failed", True), saved
 
     await pool.annotate_member(MEMBER, "sandfleet.io/connector", None)
     await served(fleet, sandbox.id, PORT)

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.runtime.discovery import service_names
 from tests.support.queries import alert_queries, dashboard_queries, misfits
 from tests.support.waiting import eventually_equal
@@ -33,8 +34,15 @@ async def test_every_query_fits_what_is_exported(fleet, mirror):
         assert exported["sandfleet_info"]["service"] == set(service_names())
         return [misfit for query in queries for misfit in misfits(query, exported)]
 
+    async def give_connector(carries):
+        annotations = {"sandfleet.io/connector": carries}
+        await fleet.kube.patch(PEDIA_CLUSTERS, "", "member-2", {"metadata": {"annotations": annotations}})
+
     try:
+        await give_connector("sandboxes")
+        await fleet.start("connector-server")
         assert len(queries) > 60
         await eventually_equal(all_misfits, [])
     finally:
+        await give_connector(None)
         await fleet.client.release(claim="waits")
