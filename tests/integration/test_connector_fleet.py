@@ -11,6 +11,7 @@ import pytest
 from sandfleet.kube.resource import ENDPOINT_SLICES, NETWORK_POLICIES, PODS, SERVICES
 from sandfleet.messages.errors import SandfleetError
 from sandfleet.resources.names import PEDIA_CLUSTERS, SANDBOXES
+from sandfleet.runtime.sandboxes import availability
 from tests.support import checkpoints
 from tests.support.agent_pools import agent_spec, claim
 from tests.support.fleet_pools import FleetPool
@@ -134,6 +135,10 @@ async def test_a_member_that_gets_a_connector_is_no_longer_dialled_directly(flee
         await sandbox.denials()
     saved = await checkpoints.outcome(fleet, "saved", sandboxId=sandbox.id)
     assert (saved["phase"], "connector-server" in saved["message"]) == ("Failed", True), saved
+    # G15: by these reports, no sandbox there expires or counts as idle.
+    reports = await fleet.listen(availability.SUBJECT)
+    report = await eventually(lambda: next((each for each in reports if each["service"] == "claimer"), None))
+    assert sorted(report["since"]) == ["hub", "member-2"]
 
     await pool.annotate_member(MEMBER, "sandfleet.io/connector", None)
     await served(fleet, sandbox.id, PORT)
