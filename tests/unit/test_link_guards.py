@@ -22,8 +22,8 @@ from sandfleet.resources.fleet.connector import CERTIFICATES_ANNOTATION, Credent
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.names import SANDBOX_ID_LABEL
 from sandfleet.resources.sandboxes.sandbox import controlled_by
-from sandfleet.runtime.clusters.dialing import stream_tokens
-from tests.support.links import KEYS, LOOPBACK, MAX_HANDSHAKES, MAX_LINKS, Hub, on_uvloop
+from sandfleet.runtime.clusters.dialing import dial_through_connector, stream_tokens
+from tests.support.links import KEYS, LOOPBACK, MAX_HANDSHAKES, MAX_LINKS, Hub, Peer, on_uvloop
 from tests.support.waiting import eventually
 
 GREETING = frame.SettingsFrame().serialize() + frame.PingFrame(opaque_data=bytes(8)).serialize()
@@ -110,6 +110,21 @@ async def test_a_connectors_reason_stays_text_and_its_links_are_limited():
         reader, _ = await raw_link(hub, hub.edge)
         await until_hung_up(reader)
         assert len(hub.ready_links()) == MAX_LINKS
+
+
+@on_uvloop
+async def test_a_burst_of_small_frames_arrives_whole_and_the_link_reads_on():
+    async with Hub() as hub:
+        _, writer = await raw_link(hub, hub.edge)
+        [link] = await eventually(hub.ready_links)
+        asking = hub.spawn(dial_through_connector(hub.proxy, Keyring(KEYS), "edge", *hub.port.address))
+        await eventually(lambda: link.streams)
+        writer.write(OPENED)
+        caller = Peer(hub.enter_context(await asking))
+        pieces = [b"%04d" % number for number in range(5 * limits.FRAMES_PER_TURN)]
+        for _ in range(2):
+            writer.write(b"".join(frame.DataFrame(1, piece).serialize() for piece in pieces))
+            assert await caller.receive(4 * len(pieces)) == b"".join(pieces)
 
 
 @on_uvloop

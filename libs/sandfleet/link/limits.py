@@ -3,7 +3,7 @@
 import time
 
 MAX_STREAMS = 5000
-MAX_DATA_BYTES = 256 << 10
+MAX_DATA_BYTES = 512 << 10
 MAX_HEADER_BYTES = 4096
 # HTTP/2's own default. A window grows from there while the reader keeps up.
 FIRST_WINDOW = 65535

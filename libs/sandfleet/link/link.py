@@ -32,7 +32,7 @@ DEAD_TICKS = 10
 CLOSE_SECONDS = 5
 # Only streams have windows that matter. The link's own is kept wide open.
 _LINK_WINDOW = 1 << 30
-_WRITE_BUFFER_BYTES = 512 << 10
+_WRITE_BUFFER_BYTES = 2 * MAX_DATA_BYTES
 # While the link is congested, each stream still gets one read of this size, which passes a small request.
 _CONGESTED_READ_BYTES = 4096
 _MAX_UNSENT_BYTES = 2 * MAX_STREAMS * _CONGESTED_READ_BYTES

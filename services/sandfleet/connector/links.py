@@ -65,7 +65,7 @@ class Links:
 
     @property
     def ready(self) -> int:
-        return sum(link.is_ready for link in self._links)
+        return sum(link.is_ready and not link.peer_drains for link in self._links)
 
     @property
     def open_streams(self) -> int:
@@ -135,7 +135,7 @@ class Links:
                 await self._until(lambda: link.is_ready or link.closed.done())
         except BaseException as error:
             link.abort("the dial has failed")
-            if isinstance(error, OSError):
+            if isinstance(error, OSError | UnicodeError):
                 raise ConnectionError(_explain(error)) from None
             raise
         if not link.is_ready:
@@ -159,7 +159,9 @@ class Links:
                 await changed.wait()
 
 
-def _explain(error: OSError) -> str:
+def _explain(error: OSError | UnicodeError) -> str:
+    if isinstance(error, UnicodeError):
+        return "--hub has no valid host name"
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"{_NOT_TRUSTED}, or not valid now ({error.verify_message})"
     if isinstance(error, TimeoutError):

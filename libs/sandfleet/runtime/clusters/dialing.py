@@ -18,7 +18,7 @@ FORWARDED_HEADER = "Sandfleet-Forwarded"
 # Always these bytes, so that a caller can read the reply and nothing after it.
 ESTABLISHED = b"HTTP/1.1 200 OK\r\n\r\n"
 DIAL_SECONDS = 10
-CONNECT_SECONDS = 1
+CONNECT_SECONDS = 2
 # A load balancer may pick a replica that has just gone.
 TRIES = 3
 RESOLVE_SECONDS = 30
