@@ -1,6 +1,8 @@
 """A child of the caller's cgroup in each hierarchy, so that the caller's limits hold for the node too."""
 
+import contextlib
 import os
+import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +53,14 @@ def create(folder):
 def join(folders):
     for folder in folders:
         (folder / "cgroup.procs").write_text(str(os.getpid()))
+
+
+def kill_pod(uid):
+    """Each of its processes, without warning. It may be the hub's or the member's."""
+    [pod] = [Path(folder) for folder, _, _ in os.walk(ROOT / "memory") if folder.endswith(f"/pod{uid}")]
+    for pid in [pid for file in pod.glob("*/cgroup.procs") for pid in file.read_text().split()]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
 
 
 def remove(folder):

@@ -138,7 +138,7 @@ def member(member_cluster, aloud):
 def offloaded(member, namespace):
     """A namespace at the baseline level, all of whose Pods go to the member."""
     pools.allow_root(namespace)
-    enrolment.offload(namespace, "Remote")
+    release.sandfleet("offload", namespace, "--pods=Remote")
     return namespace
 
 

@@ -25,6 +25,8 @@ VALUES = {
     "services": {name: {"enabled": True} for name in FLEET_SERVICES},
 }
 VALUES["services"]["cluster-synchro"]["settings"] = {"hub-resources": "configmaps"}
+# No load balancer would ever give its Service an address.
+VALUES["services"]["connector-server"] = {"enabled": True, "serviceType": "NodePort"}
 # The node serves packages, and a cluster whose API server has an IPv4 address opens no IPv6 by itself.
 VALUES["services"]["pod-keeper"] = {"settings": {"allowed-ranges": [NODE_IP, hosts.RANGE_6]}}
 

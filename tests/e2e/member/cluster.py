@@ -1,11 +1,14 @@
 """Starts and stops the member, and acts in it as its administrator."""
 
+import ipaddress
 import socket
+from pathlib import Path
 
 import yaml
 
 from sandfleet.devstack.credentials import Context, write_kubeconfig
 from tests.e2e import cgroups, images, node
+from tests.e2e.isolate import POD_RANGE
 from tests.e2e.member import router
 from tests.e2e.namespaces import isolating
 from tests.e2e.places import (
@@ -38,6 +41,10 @@ class Member:
     def apply(self, *objects):
         node.apply(*objects, context=NAME)
 
+    def certificate(self):
+        """Its API server's."""
+        return Path(_context_in(MEMBER_STATE).certificate).read_text()
+
     def mirror_of(self, namespace):
         return node.get("namespaceoffloading/offloading", "-n", namespace)["status"]["remoteNamespaceName"]
 
@@ -67,6 +74,16 @@ def start(builder):
 
 def is_running():
     return MEMBER_READY.exists()
+
+
+def align_addresses():
+    """The next Pod of the hub and that of the member get the same address, which is returned."""
+    stores = [state / "var/lib/cni/networks/pods" for state in (STATE, MEMBER_STATE)]
+    candidates = reversed(list(ipaddress.ip_network(POD_RANGE).hosts()))
+    address = next(each for each in candidates if not any((store / str(each)).exists() for store in stores))
+    for store in stores:
+        (store / "last_reserved_ip.0").write_text(str(address - 1))
+    return str(address)
 
 
 def stop():
