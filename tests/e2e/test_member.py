@@ -133,11 +133,12 @@ def test_a_claim_spills_over_to_a_sandbox_that_has_the_address_of_one_in_the_hub
 
     digest = output(far, "head -c 20M /dev/urandom > data && sha256sum data")
     snapshot = far.take_snapshot()
-    near.release()
+    node.kubectl("delete", "quota", "one-pod", "-n", namespace)
     for cluster in (NAME, "hub"):
         with claim(client, namespace, "base", snapshot=snapshot.id, clusters=[cluster]) as copy:
             assert (copy.cluster, output(copy, "cat note; sha256sum data")) == (cluster, NAME + digest)
-    far.release()
+    for each in (near, far):
+        each.release()
 
 
 def test_a_cut_link_shows_claims_move_on_and_the_sandbox_outlives_it(sandbox, client, namespace):
