@@ -227,11 +227,11 @@ spec:
               connector:
                 properties:
                   links:
-                    description: How many links its connectors have to the hub's connector-servers.
+                    description: How many of its links to the hub take new connections.
                     type: integer
                   certificates:
-                    description: The fingerprints of the certificates with which those
-                      were made.
+                    description: The fingerprints of the certificates that its links
+                      use, also links that are draining.
                     items:
                       type: string
                     type: array

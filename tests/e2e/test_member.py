@@ -104,9 +104,7 @@ def one_pod_lost(cluster, component):
         cluster.kubectl("uncordon", lost["spec"]["nodeName"])
 
 
-def test_a_claim_spills_over_to_a_sandbox_that_has_the_address_of_one_in_the_hub(
-    member, client, namespace
-):
+def test_a_claim_spills_over_to_a_sandbox_that_has_the_address_of_one_in_the_hub(member, client, namespace):
     pool = pools.stock_pool(namespace, "base")
     node.kubectl("create", "quota", "one-pod", "--hard=pods=1", "-n", namespace)
     release.sandfleet("offload", namespace)

@@ -25,12 +25,21 @@ def test_links_add_up_over_servers_and_lapse_with_a_silent_one():
     assert seen == [(["old"], False), (both, False), (both, True), (["new"], True), ([], True)]
 
 
+def test_a_draining_link_keeps_its_certificate_in_use_but_serves_no_claim():
+    watch, draining = LinkWatch(None), report("a", edge="old")
+    watch.note(report("a", edge="old"))
+    assert watch.working("edge") == 1
+    draining.links[0].draining = True
+    watch.note(draining)
+    assert (watch.of("edge"), watch.working("edge")) == (["old"], 0)
+
+
 def test_only_a_member_with_a_connector_needs_a_link_to_be_ready():
     def verdicts(**fields):
         found = Findings(running=RUNNING, healthy=HEALTHY, **fields)
         return found.linked and found.linked[:2], found.ready.holds
 
     assert verdicts() == (None, True)
-    assert verdicts(links=["one"], are_links_known=False) == ((True, "Linked"), True)
+    assert verdicts(links=["one"], working_links=1, are_links_known=False) == ((True, "Linked"), True)
     assert verdicts(links=[], are_links_known=False) == ((None, "WaitInit"), False)
-    assert verdicts(links=[]) == ((False, "NoLink"), False)
+    assert verdicts(links=[]) == verdicts(links=["draining"]) == ((False, "NoLink"), False)

@@ -97,7 +97,8 @@ class Manager:
     def on_links_change(self) -> None:
         for name, synchro in self.synchros.items():
             found = synchro.findings
-            if found.links is not None and (found.links != self._links.of(name) or not found.are_links_known):
+            now = self._links.of(name), self._links.working(name), self._links.is_settled
+            if found.links is not None and (found.links, found.working_links, found.are_links_known) != now:
                 self.due.emit(Key(HUB, "", name))
 
     @contextlib.contextmanager
@@ -160,6 +161,7 @@ class Manager:
         synchro = self.synchros.get(key.name) or self._begin(key.name, cluster.uid, cluster.status)
         synchro.findings.sharding_name = self._settings.sharding_name or None
         synchro.findings.links = self._links.of(key.name) if Member.read(HUB, whole).has_connector else None
+        synchro.findings.working_links = self._links.working(key.name)
         synchro.findings.are_links_known = self._links.is_settled
         await self._sync(synchro, cluster, whole)
         await self._guard_workloads(synchro, whole)

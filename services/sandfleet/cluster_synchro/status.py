@@ -67,13 +67,15 @@ class Findings:
     """What it is still served for."""
     links: list[str] | None = None
     """The certificate's fingerprint for each link. None without a connector."""
+    working_links: int = 0
+    """How many of those take new connections."""
     are_links_known: bool = True
 
     @property
     def linked(self) -> Verdict | None:
         if self.links is None:
             return None
-        if count := len(self.links):
+        if count := self.working_links:
             return Verdict(True, "Linked", f"its connector has {count} link{'s' * (count > 1)} to the hub")
         return Verdict(False, "NoLink", NO_LINK) if self.are_links_known else LINKS_UNKNOWN
 
@@ -129,7 +131,7 @@ def status_patch(cluster: Declared, found: Findings, now: float) -> Json | None:
         "shardingName": found.sharding_name,
         "connector": None
         if found.links is None
-        else {"links": len(found.links), "certificates": sorted(set(found.links))},
+        else {"links": found.working_links, "certificates": sorted(set(found.links))},
         "conditions": [condition | {"observedGeneration": cluster.generation} for condition in listed],
         "syncResources": _groups(old, found, now) or None,
     }

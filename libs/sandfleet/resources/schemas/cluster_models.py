@@ -112,9 +112,9 @@ class GroupStatus(Model):
 
 class ConnectorStatus(Model):
     links: int
-    """How many links its connectors have to the hub's connector-servers."""
+    """How many of its links to the hub take new connections."""
     certificates: list[str]
-    """The fingerprints of the certificates with which those were made."""
+    """The fingerprints of the certificates that its links use, also links that are draining."""
 
 
 class PediaClusterStatus(Model):

@@ -25,6 +25,7 @@ class LinkWatch:
         self._reports: dict[str, LinkReport] = {}
         self._silent_rounds = Counter[str]()
         self._by_member: dict[str, list[str]] = {}
+        self._working = Counter[str]()
         self._rounds = 0
         self.changed: Signal[[]] = Signal()
 
@@ -36,6 +37,10 @@ class LinkWatch:
     def of(self, member: str) -> list[str]:
         """For each of its links, the fingerprint of the certificate with which that was made."""
         return self._by_member.get(member, [])
+
+    def working(self, member: str) -> int:
+        """How many of its links take new connections. One that has been replaced only finishes its own."""
+        return self._working[member]
 
     async def follow(self) -> NoReturn:
         async def receive(message: Msg) -> None:
@@ -64,8 +69,10 @@ class LinkWatch:
 
     def _add_up(self) -> None:
         by_member: dict[str, list[str]] = {}
+        working = Counter[str]()
         for link in itertools.chain.from_iterable(report.links for report in self._reports.values()):
             by_member.setdefault(link.cluster, []).append(link.certificate)
-        if by_member != self._by_member:
-            self._by_member = by_member
+            working[link.cluster] += not link.draining
+        if (by_member, working) != (self._by_member, self._working):
+            self._by_member, self._working = by_member, working
             self.changed.emit()

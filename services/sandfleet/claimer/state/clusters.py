@@ -59,7 +59,7 @@ class ClusterSelection:
 
     def lacks_link(self, cluster: str) -> bool:
         """Not just after a start, when the first reports of links are still to come."""
-        return not self.members.is_direct(cluster) and self.links.is_settled and not self.links.of(cluster)
+        return self.links.is_settled and not (self.members.is_direct(cluster) or self.links.working(cluster))
 
     def connected(self) -> list[str]:
         return list(self.connections)
