@@ -15,8 +15,8 @@ from sandfleet.connector_server.listener import Listener
 from sandfleet.connector_server.members import Members
 from sandfleet.connector_server.proxy import Proxy
 from sandfleet.connector_server.replicas import Replicas
-from sandfleet.link.targets import split_target
-from sandfleet.resources.fleet.connector import Credential, Enrolment
+from sandfleet.link.targets import API_TARGETS, split_target
+from sandfleet.resources.fleet.connector import Credential, Enrolment, password_hash
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.runtime import event_loop
 from sandfleet.runtime.clusters.dialing import dial_through_connector
@@ -24,6 +24,8 @@ from tests.support.waiting import eventually
 
 KEYS = f"k1:{'x' * 32}"
 LOOPBACK = "127.0.0.1"
+PASSWORD = "of-every-member"
+PASSWORD_HASHES = (password_hash(PASSWORD),)
 MAX_HANDSHAKES = 4
 MAX_LINKS = 3
 MAX_STREAMS = 8
@@ -97,8 +99,11 @@ class Port(contextlib.ExitStack):
     async def connect_through(self, proxy, cluster="edge"):
         """The caller's end, and the server's."""
         ours = self.enter_context(await dial_through_connector(proxy, Keyring(KEYS), cluster, *self.address))
-        theirs, _ = await asyncio.get_running_loop().sock_accept(self._socket)
-        return Peer(ours), Peer(self.enter_context(theirs))
+        return Peer(ours), await self.accept()
+
+    async def accept(self):
+        connection, _ = await asyncio.get_running_loop().sock_accept(self._socket)
+        return Peer(self.enter_context(connection))
 
 
 class Hub(contextlib.AsyncExitStack):
@@ -110,10 +115,10 @@ class Hub(contextlib.AsyncExitStack):
         self.members.present(self.credential)
         self.enrol(edge=[self.edge])
         self.replicas = Replicas(Bus(f"nats://{LOOPBACK}:1"), "replica", self.members)  # Never connected.
-        proxy = Proxy(Keyring(KEYS), self.members, self.replicas, MAX_STREAMS)
+        self.carrier = Proxy(Keyring(KEYS), self.members, self.replicas, MAX_STREAMS)
         self.links, self.calls = (
             Listener(f"{LOOPBACK}:0", "tests", serve, max_unauthenticated=MAX_HANDSHAKES)
-            for serve in (self.members.accept, proxy.serve)
+            for serve in (self.members.accept, self.carrier.serve)
         )
         for listener in (self.links, self.calls):
             self.push_async_callback(listener.aclose)
@@ -125,7 +130,7 @@ class Hub(contextlib.AsyncExitStack):
     def enrol(self, **credentials):
         self.members.enrol(
             {
-                name: (name, Enrolment(certificates=tuple(each.certificate for each in listed)))
+                name: (name, Enrolment(True, tuple(each.certificate for each in listed), PASSWORD_HASHES))
                 for name, listed in credentials.items()
             }
         )
@@ -139,10 +144,10 @@ class Hub(contextlib.AsyncExitStack):
         return task
 
     def connector(self, directory, own=None, trusted=None, port=None):
-        """With one link, and no judgement of addresses."""
+        """With one link, and no judgement of addresses. `self.port` is its API server."""
 
         async def connect(target):
-            address, port = split_target(target)
+            address, port = self.port.address if target in API_TARGETS else split_target(target)
             return await open_connection(str(address), port)
 
         write_credentials(directory, own or self.edge, trusted or self.credential)

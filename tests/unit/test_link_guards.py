@@ -16,7 +16,7 @@ from sandfleet.connector.pods import sandbox_addresses
 from sandfleet.connector_server.requests import Call, authorise
 from sandfleet.link import framing, limits
 from sandfleet.link.refusals import BadRequest, ConnectorError, Forbidden, NoLink, Unauthenticated
-from sandfleet.link.targets import API_SERVER, split_target
+from sandfleet.link.targets import API_SERVER, API_SESSION, split_target
 from sandfleet.link.tls import link_context
 from sandfleet.resources.fleet.connector import CERTIFICATES_ANNOTATION, Credential, Enrolment, password_hash
 from sandfleet.resources.keys.signing import Keyring
@@ -204,6 +204,7 @@ def basic(login):
 def test_a_token_opens_one_target_and_a_password_one_api_server():
     assert call() == Call("edge", "10.0.0.1:80")
     assert call(proof=basic("other:of-other")) == Call("other", API_SERVER)
+    assert call(proof=basic("other:of-other") + "\r\nSandfleet-Session: true") == Call("other", API_SESSION)
     for changes in (
         {"target": "10.0.0.1:81"},
         {"target": API_SERVER},

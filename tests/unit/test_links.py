@@ -3,20 +3,26 @@
 import asyncio
 import contextlib
 import random
+import ssl
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
+from multidict import CIMultiDict
 
 from sandfleet.connector import credentials
 from sandfleet.connector_server import proxy
+from sandfleet.kube import Kube
+from sandfleet.kube.credentials import Credentials
 from sandfleet.link import ends, limits, link
 from sandfleet.link.refusals import Busy, NoLink, Unauthenticated
 from sandfleet.messages.internal import LinkReport, ReportedLink
-from sandfleet.resources.fleet.connector import Credential
+from sandfleet.resources.fleet.connector import Credential, api_proxy_url
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.runtime.clusters.dialing import dial_through_connector
-from tests.support.links import KEYS, LOOPBACK, MAX_STREAMS, Hub, Port, on_uvloop, write_credentials
+from sandfleet.runtime.http import tunnel
+from sandfleet.runtime.http.upstream import Outgoing, Upstream
+from tests.support.links import KEYS, LOOPBACK, MAX_STREAMS, PASSWORD, Hub, Port, on_uvloop, write_credentials
 from tests.support.proxy import Relay
 from tests.support.waiting import eventually
 
@@ -165,6 +171,41 @@ async def test_a_rotation_cuts_no_stream_and_a_revocation_cuts_all(tmp_path):
         for each in (newer, newer_server):
             with pytest.raises(ConnectionResetError):
                 await each.receive()
+
+
+@pytest.mark.parametrize("kind", ["log", "exec"])
+@on_uvloop
+async def test_a_drain_waits_for_a_session_and_for_no_other_call_to_the_api_server(tmp_path, kind):
+    async with Hub() as hub:
+        connector = await hub.linked(tmp_path)
+        way = api_proxy_url(hub.proxy, "edge", PASSWORD)
+        member = Credentials(
+            server="https://api", tls=ssl.create_default_context(), authorization=None, proxy=way
+        )
+        upstream = Upstream(await hub.enter_async_context(Kube(member, None, "test")), 600)
+        hub.push_async_callback(upstream.aclose)
+
+        async def call(is_session):
+            """It stays in its TLS handshake, which the server never answers."""
+            outgoing = Outgoing("GET", "/", CIMultiDict(), is_session=is_session)
+            calling = (
+                upstream.send(outgoing) if kind == "log" else tunnel.offering("SPDY/3.1", outgoing, member)
+            )
+            hub.spawn(calling.__aenter__()).add_done_callback(
+                lambda done: done.cancelled() or done.exception()
+            )
+            server = await hub.port.accept()
+            assert await server.receive(1)
+            return server
+
+        [member_end] = connector._links
+        await call(is_session=False)
+        assert (hub.carrier.awaited_streams, member_end.holds_up_drain) == (0, False)
+        session = await call(is_session=True)
+        assert (hub.carrier.awaited_streams, member_end.holds_up_drain) == (1, True)
+        session.reset()
+        await connector.drain()
+        await eventually(lambda: not hub.carrier.awaited_streams)
 
 
 @on_uvloop

@@ -70,7 +70,8 @@ class Link(asyncio.BufferedProtocol):
         return self._silent_ticks >= QUIET_TICKS
 
     @property
-    def carries_sandbox_traffic(self) -> bool:
+    def holds_up_drain(self) -> bool:
+        """Clients keep their other connections to the API server open for ever, and can replace them."""
         return any(stream.target != API_SERVER for stream in self.streams.values())
 
     def drain(self) -> None:

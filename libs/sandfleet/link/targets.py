@@ -6,6 +6,11 @@ import re
 from sandfleet.link.refusals import BadRequest
 
 API_SERVER = "api-server:443"
+# The same server, for a connection that cannot be resumed, such as kubectl's exec. A drain waits for it.
+API_SESSION = "api-session:443"
+API_TARGETS = (API_SERVER, API_SESSION)
+# With this in its CONNECT, a caller of an API server asks for a session.
+SESSION_HEADER = "Sandfleet-Session"
 
 _TARGET = re.compile(r"(?:([0-9.]+)|\[([0-9A-Fa-f:.]+)\]):([0-9]{1,5})")
 

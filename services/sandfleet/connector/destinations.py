@@ -13,7 +13,7 @@ from sandfleet.envd.shared_network import may_be_the_machines, wildcard_problem
 from sandfleet.kube import Kube
 from sandfleet.link.refusals import ConnectorError, Forbidden, PortClosed, Unreachable
 from sandfleet.link.sockets import tune
-from sandfleet.link.targets import API_SERVER, join_target, split_target
+from sandfleet.link.targets import API_TARGETS, join_target, split_target
 from sandfleet.runtime.settings import is_loopback
 
 CONNECT_SECONDS = 2
@@ -41,7 +41,7 @@ class Destinations:
     async def connect(self, target: str) -> socket.socket:
         """Raises a `ConnectorError`."""
         try:
-            connection = await (self._to_api_server() if target == API_SERVER else self._to_sandbox(target))
+            connection = await (self._to_api_server() if target in API_TARGETS else self._to_sandbox(target))
         except ConnectorError as error:
             STREAMS.labels(type(error).__name__).inc()
             raise

@@ -98,7 +98,7 @@ class Links:
             await asyncio.sleep(pause * random.uniform(0.5, 1))
 
     async def drain(self) -> None:
-        """Returns when the last connection to a sandbox has ended, or the time is up."""
+        """Returns when the last session or connection to a sandbox has ended, or the time is up."""
         log.info("draining", open_streams=self.open_streams, seconds=self._settings.drain_seconds)
         await asyncio.gather(*map(self._retire, list(self._links)))
         log.info("drained")
@@ -119,7 +119,7 @@ class Links:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain_seconds):
                 await asyncio.wait([link.closed], timeout=self._settings.drain_delay_seconds)
-                while link.carries_sandbox_traffic:
+                while link.holds_up_drain:
                     await asyncio.sleep(CHECK_SECONDS)
         await link.close()
 

@@ -13,7 +13,7 @@ from sandfleet.connector_server.requests import Call, authorise, read_head, refu
 from sandfleet.connector_server.splice import splice
 from sandfleet.link.refusals import Busy, ConnectorError, NoLink, Unreachable
 from sandfleet.link.stream import Stream
-from sandfleet.link.targets import API_SERVER
+from sandfleet.link.targets import API_SERVER, API_TARGETS
 from sandfleet.resources.fleet.connector import Enrolment
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.runtime.clusters.dialing import ESTABLISHED, request_stream
@@ -26,7 +26,7 @@ OPEN_SECONDS = 9
 # Longer than a redial takes, and than the time between two reports of another replica.
 LINK_WAIT_SECONDS = 1.5
 
-_API_HOST = API_SERVER.rpartition(":")[0]
+_API_HOSTS = [target.rpartition(":")[0] for target in API_TARGETS]
 
 Way = MemberLink | str
 """A link, or another replica's address."""
@@ -39,7 +39,8 @@ class Proxy:
         self._replicas = replicas
         self._max_streams = max_streams
         self._waiters: KeyedEvents[None] = KeyedEvents()
-        self.sandbox_streams = 0
+        self.awaited_streams = 0
+        """Those that a drain waits for."""
         for signal in (members.changed, replicas.changed):
             signal.connect(lambda: self._waiters.notify(None))
 
@@ -78,19 +79,19 @@ class Proxy:
 
     @contextlib.contextmanager
     def _counting(self, member: LinkedMember, call: Call) -> Iterator[None]:
-        """Neither one sandbox nor all together can crowd out the calls to the API server."""
+        """Neither sandboxes nor sessions can crowd out the calls to the API server."""
         host, counts = call.target.rpartition(":")[0], member.open_streams
-        to_sandbox = call.target != API_SERVER
+        to_sandbox, is_awaited = call.target not in API_TARGETS, call.target != API_SERVER
         if counts[host] >= MAX_STREAMS_PER_HOST:
             raise Busy(f"{MAX_STREAMS_PER_HOST} connections to {host} in {member.name} are open already")
-        if to_sandbox and counts.total() - counts[_API_HOST] >= self._max_streams:
+        if to_sandbox and counts.total() - sum(counts[each] for each in _API_HOSTS) >= self._max_streams:
             raise Busy(f"{self._max_streams} connections to sandboxes in {member.name} are open already")
         counts[host] += 1
-        self.sandbox_streams += to_sandbox
+        self.awaited_streams += is_awaited
         try:
             yield
         finally:
-            self.sandbox_streams -= to_sandbox
+            self.awaited_streams -= is_awaited
             counts[host] -= 1
             if not counts[host]:
                 del counts[host]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import h11
 
 from sandfleet.link.refusals import BadRequest, ConnectorError, Unauthenticated, printable
-from sandfleet.link.targets import API_SERVER, split_target
+from sandfleet.link.targets import API_SERVER, API_SESSION, API_TARGETS, SESSION_HEADER, split_target
 from sandfleet.messages.labels import is_subdomain
 from sandfleet.resources.fleet.connector import Enrolment
 from sandfleet.resources.keys.signing import Keyring
@@ -56,12 +56,12 @@ def authorise(head: bytes, keyring: Keyring, enrolment_of: Callable[[str], Enrol
     if scheme.lower() == "basic":
         cluster, password = _login(proof)
         if (enrolment := enrolment_of(cluster)) and enrolment.admits_to_api(password):
-            return Call(cluster, API_SERVER)
+            return Call(cluster, API_SESSION if SESSION_HEADER.lower() in headers else API_SERVER)
         raise Unauthenticated("no member has this name and password, and a connector that carries API calls")
     cluster, target = headers.get(CLUSTER_HEADER.lower(), ""), request.target.decode("ascii", "replace")
     if scheme.lower() != "bearer" or not is_subdomain(cluster) or not admits(keyring, proof, cluster, target):
         raise Unauthenticated("the caller has no signing key in common with the connector-server")
-    if target != API_SERVER:
+    if target not in API_TARGETS:
         split_target(target)
     return Call(cluster, target, FORWARDED_HEADER.lower() in headers)
 

@@ -36,7 +36,7 @@ class Server:
         )
 
     async def run(self, stop: asyncio.Event, handing_over: asyncio.Event) -> None:
-        """After `stop`, returns when the last connection to a sandbox has ended, or the time is up."""
+        """After `stop`, returns when the last session or connection to a sandbox ends, or the time is up."""
         try:
             async with self._bus.subscription(subjects.LINKS, self._replicas.receive):
                 reporting = self._replicas.report(self.calls.host, self.calls.port)
@@ -52,7 +52,7 @@ class Server:
     async def _take_calls(self, stop: asyncio.Event, handing_over: asyncio.Event) -> None:
         """Its links serve every replica until the connectors have had time to replace them."""
         await stop.wait()
-        log.info("draining", streams=self._proxy.sandbox_streams, seconds=self._settings.drain_seconds)
+        log.info("draining", streams=self._proxy.awaited_streams, seconds=self._settings.drain_seconds)
         self.links.stop_listening()
         self._replicas.is_draining = True
         self._members.drain()
@@ -62,9 +62,9 @@ class Server:
     async def _finish_streams(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain_seconds - self._delay_seconds):
-                while self._proxy.sandbox_streams:
+                while self._proxy.awaited_streams:
                     await asyncio.sleep(CHECK_SECONDS)
-        log.info("drained", cut_off=self._proxy.sandbox_streams)
+        log.info("drained", cut_off=self._proxy.awaited_streams)
 
     @property
     def _delay_seconds(self) -> float:

@@ -30,7 +30,7 @@ async def relay(
 ) -> web.StreamResponse:
     headers = CIMultiDict([pair for pair in request.headers.items() if pair[0].lower() in _HANDSHAKE])
     headers["User-Agent"] = USER_AGENT
-    outgoing = Outgoing(request.method, call.target_in(mirror.namespace), headers)
+    outgoing = Outgoing(request.method, call.target_in(mirror.namespace), headers, is_session=True)
     if call.subresource == LOG:
         async with contextlib.aclosing(Upstream(member, idle_seconds)) as upstream:
             return await _relay_log(request, outgoing, upstream, mirror.member, idle_seconds)

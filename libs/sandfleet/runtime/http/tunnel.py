@@ -66,7 +66,7 @@ async def offering(upgrade: str, outgoing: Outgoing, credentials: Credentials) -
     with contextlib.ExitStack() as stack:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                reader, writer = await _connect(server, credentials, stack)
+                reader, writer = await _connect(server, credentials, outgoing.proxy_headers, stack)
             writer.write(_request_head(outgoing, credentials, server, upgrade))
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 status, head = await _read_head(reader)
@@ -112,7 +112,7 @@ async def splice(request: web.BaseRequest, answer: Answer, idle_seconds: float) 
 
 
 async def _connect(
-    server: URL, credentials: Credentials, stack: contextlib.ExitStack
+    server: URL, credentials: Credentials, proxy_headers: dict[str, str], stack: contextlib.ExitStack
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     proxy = URL(credentials.proxy) if credentials.proxy else None
     first = proxy or server
@@ -123,7 +123,7 @@ async def _connect(
     stack.callback(_hang_up, writer)
     send_probes(writer.get_extra_info("socket"))
     if proxy:
-        writer.write(_connect_head(server, proxy))
+        writer.write(_connect_head(server, proxy, proxy_headers))
         status, head = await _read_head(reader)
         if status != 200:
             line = head.partition(b"\r\n")[0].partition(b" ")[2]
@@ -144,9 +144,9 @@ async def _read_head(reader: asyncio.StreamReader) -> tuple[int, bytes]:
     return int(head.partition(b" ")[2][:3]), head
 
 
-def _connect_head(server: URL, proxy: URL) -> bytes:
+def _connect_head(server: URL, proxy: URL, headers: dict[str, str]) -> bytes:
     target = f"{server.host_subcomponent}:{server.port}"
-    lines = [f"CONNECT {target} HTTP/1.1", f"Host: {target}"]
+    lines = [f"CONNECT {target} HTTP/1.1", f"Host: {target}", *map(": ".join, headers.items())]
     if proxy.user or proxy.password:
         login = base64.b64encode(f"{proxy.user or ''}:{proxy.password or ''}".encode()).decode()
         lines.append(f"Proxy-Authorization: Basic {login}")

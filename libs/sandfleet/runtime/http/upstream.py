@@ -14,6 +14,7 @@ from sandfleet.kube import Kube
 from sandfleet.kube.client import explain_failure
 from sandfleet.kube.credentials import Credentials
 from sandfleet.kube.refusals import Refusal
+from sandfleet.link.targets import SESSION_HEADER
 from sandfleet.runtime.http.hardening import MAX_HEADER_BYTES
 
 CONNECT_SECONDS = 10
@@ -30,6 +31,12 @@ class Outgoing:
     """The path and query, encoded."""
     headers: CIMultiDict[str]
     body: bytes | AsyncIterable[bytes] | None = None
+    is_session: bool = False
+    """Whether its connection serves it alone and cannot be resumed. A connector that stops waits for it."""
+
+    @property
+    def proxy_headers(self) -> dict[str, str]:
+        return {SESSION_HEADER: "true"} if self.is_session else {}
 
     def headers_with(self, credentials: Credentials) -> CIMultiDict[str]:
         if credentials.impersonation and any(
@@ -74,6 +81,7 @@ class Upstream:
                 ssl=credentials.tls,
                 server_hostname=credentials.server_name,
                 proxy=credentials.proxy,
+                proxy_headers=outgoing.proxy_headers,
                 allow_redirects=False,
             )
         except (aiohttp.ClientError, OSError, ValueError) as error:
