@@ -26,6 +26,7 @@ from sandfleet.resources.fleet.connector import (
 from sandfleet.resources.names import PEDIA_CLUSTERS, SANDBOX_ID_LABEL
 from tests.support import fork_server
 from tests.support.links import KEYS, LOOPBACK, Port, write_credentials
+from tests.support.proxy import Relay
 from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import pod_template
 
@@ -127,10 +128,10 @@ async def test_two_servers_and_two_connectors_serve_a_member_through_losses_drai
         stack.push_async_callback(running.aclose)
         return running
 
-    def server(name, **addresses):
+    def server(name, **settings):
         shared = {"nats_url": world.stack.nats_url, "signing_keys": KEYS, "system_namespace": world.namespace}
-        addresses = {"listen": free_address(), "proxy_listen": free_address()} | addresses
-        return run(name, "sandfleet.connector_server", **shared, **addresses)
+        addresses = {"listen": free_address(), "proxy_listen": free_address()}
+        return run(name, "sandfleet.connector_server", **shared | addresses | settings)
 
     async def connector(name, to, **settings):
         running = run(
@@ -186,7 +187,8 @@ async def test_two_servers_and_two_connectors_serve_a_member_through_losses_drai
         kept = await through(two, port)
         os.kill(two.pid, signal.SIGTERM)
         await eventually(lambda: [each for each in reports if each["instance"] == "two"][-1]["links"] == [])
-        three = server("three", listen=two.settings["listen"])
+        nats = await stack.enter_async_context(Relay(world.stack.nats_url))
+        three = server("three", listen=two.settings["listen"], nats_url=nats.url)
         await three.shows("/metrics", f'server_links{{cluster="{MEMBER}"}} 2')
         os.kill(second.pid, signal.SIGTERM)
         await second.shows("/readyz", "since it is stopping")
@@ -198,9 +200,12 @@ async def test_two_servers_and_two_connectors_serve_a_member_through_losses_drai
             assert await kept[kept.index(each) - 1].receive() == b""
         assert [await two.exit_code(), await second.exit_code()] == [0, 0]
 
+        # A revocation reaches a server that hears nothing from NATS.
+        nats.replies_flow.clear()
         await enrol()
         with pytest.raises(ConnectionResetError):
             await latest.receive()
+        nats.replies_flow.set()
         with pytest.raises(NoLink):
             await through(one, port)
 

@@ -8,7 +8,7 @@ from sandfleet.connector_server.members import Members
 from sandfleet.connector_server.server import Server
 from sandfleet.connector_server.settings import ServerSettings
 from sandfleet.connector_server.telemetry import show_links
-from sandfleet.kube import HUB, KubeError
+from sandfleet.kube import HUB, Kube, KubeError
 from sandfleet.kube.resource import SECRETS
 from sandfleet.link.sockets import keep_freed_memory
 from sandfleet.messages import subjects
@@ -20,9 +20,12 @@ from sandfleet.runtime.http.hardening import raise_open_files_limit
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service
+from sandfleet.runtime.tasks import wait_for_event
 
 SECRET_SECONDS = 5
+MEMBERS_SECONDS = 5
 RETRY_SECONDS = 0.5
+_METADATA = "application/json;g=meta.k8s.io;v=v1;as=PartialObjectMetadataList"
 
 log = structlog.get_logger()
 
@@ -31,28 +34,20 @@ async def run(runtime: Runtime[ServerSettings]) -> None:
     raise_open_files_limit()
     keep_freed_memory()
     settings = runtime.settings
-    members, has_credential = Members(settings.max_links_per_member), asyncio.Event()
-    gate = runtime.readiness.gate("the PediaClusters")
-    # Optional, since without NATS or the watcher it still carries traffic for every member that it knows.
-    clusters = runtime.cache(PEDIA_CLUSTERS, Member.read, optional=True)
+    members = Members(settings.max_links_per_member)
+    has_members, has_credential = asyncio.Event(), asyncio.Event()
     changed = asyncio.Event()
-    clusters.on_change(lambda *_: changed.set())
 
-    def enrol() -> None:
-        members.enrol(_enrolments(clusters.values()))
+    def note_change(old: Member | None, new: Member | None) -> None:
+        if not (old and new) or (old.uid, old.annotations) != (new.uid, new.annotations):
+            changed.set()
 
-    async def follow_members() -> NoReturn:
-        while True:
-            await changed.wait()
-            changed.clear()
-            enrol()
-
+    # It only hastens the next list, so the server does without it.
+    runtime.cache(PEDIA_CLUSTERS, Member.read, optional=True).on_change(note_change)
+    runtime.spawn(_follow_members(runtime, members, has_members, changed))
     runtime.spawn(_follow_secret(runtime, members, has_credential))
-    await runtime.wait_until(lambda: clusters.loaded(HUB))
-    enrol()
-    runtime.spawn(follow_members())
     runtime.spawn(show_links(members, runtime.events, settings.instance))
-    gate.open()
+    await has_members.wait()
     await has_credential.wait()
     server = Server(settings, runtime.bus, members)
     runtime.readiness.stop_requiring_nats()
@@ -62,8 +57,32 @@ async def run(runtime: Runtime[ServerSettings]) -> None:
     await asyncio.Future()  # The stop cancels this.
 
 
-def _enrolments(clusters: list[Member]) -> dict[str, tuple[str, Enrolment]]:
+async def _follow_members(
+    runtime: Runtime[ServerSettings], members: Members, loaded: asyncio.Event, changed: asyncio.Event
+) -> NoReturn:
+    """From the API server, so that a revocation arrives even without NATS or the watcher."""
+    gate, problem = runtime.readiness.gate("the PediaClusters"), None
+    while True:
+        changed.clear()
+        before, problem = problem, None
+        try:
+            members.enrol(await _enrolments(runtime.kube(HUB)))
+        except KubeError as error:
+            problem = str(error)
+        if not problem:
+            gate.open()
+            loaded.set()
+        elif not loaded.is_set():
+            gate.close(problem)
+        elif problem != before:
+            log.warning("keeping the former members", why=problem)
+        await wait_for_event(changed, RETRY_SECONDS if problem else MEMBERS_SECONDS)
+
+
+async def _enrolments(hub: Kube) -> dict[str, tuple[str, Enrolment]]:
     """A member that is leaving counts until its PediaCluster is gone, since its cleanup needs the link."""
+    listed = await hub.call("GET", PEDIA_CLUSTERS.path(""), accept=_METADATA)
+    clusters = [Member.read(HUB, each) for each in listed.get("items") or ()]
     return {
         member.name: (member.uid, enrolment)
         for member in clusters
@@ -107,7 +126,7 @@ SERVICE = Service(
     summary="Takes the links of members' connectors, and carries the hub's calls over them.",
     settings=ServerSettings,
     run=run,
-    rules=(Rule(PEDIA_CLUSTERS, ("get",)),),
+    rules=(Rule(PEDIA_CLUSTERS, ("get", "list")),),
     system_rights=(Rule(SECRETS, ("get",), names=(SERVER_SECRET,)),),
     caches=(PEDIA_CLUSTERS,),
     publishes=(subjects.LINKS,),
