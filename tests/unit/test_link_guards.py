@@ -178,12 +178,21 @@ def test_windows_together_stay_within_the_budget_and_a_late_stream_still_gets_on
     budget, windows = limits.Budget(), []
     for _ in range(limits.MAX_STREAMS):
         window = limits.FIRST_WINDOW
-        while growth := budget.grow(window):
+        while growth := budget.grow(window, 4 * window):
             window += growth
         windows.append(window)
     assert windows[0] > limits.MAX_WINDOW * 0.9
     assert windows[30] > 4 * limits.FIRST_WINDOW
     assert sum(window - limits.FIRST_WINDOW for window in windows) <= limits.WINDOW_BUDGET
+
+
+@pytest.mark.parametrize(("megabits", "least", "most"), [(1, 0, 0.07), (10, 0.5, 0.7), (1000, 3.7, 4.2)])
+def test_a_window_holds_no_more_than_half_a_second_of_a_slow_network(megabits, least, most):
+    budget, pace, window, piece = limits.Budget(), limits.Pace(), limits.FIRST_WINDOW, 16_000
+    for number in range(2000):
+        pace.count(piece, number * piece * 8 / (megabits * 1e6))
+        window += budget.grow(window, pace.recent_bytes)
+    assert least < window / 1e6 < most
 
 
 def call(target="10.0.0.1:80", *, proof=None, cluster="edge", method="CONNECT", after=""):

@@ -9,6 +9,9 @@ MAX_HEADER_BYTES = 4096
 FIRST_WINDOW = 65535
 MAX_WINDOW = 4 << 20
 WINDOW_BUDGET = 64 << 20
+# A window grows no larger than what its stream has carried in this time. On a slow network, any more would
+# only queue, in front of every other stream's data.
+QUEUE_SECONDS = 0.5
 SPARE_FRAMES = 20_000
 SPARE_FRAMES_PER_SECOND = 500
 FRAMES_PER_TURN = 128
@@ -16,6 +19,19 @@ FRAMES_PER_TURN = 128
 
 class Violation(Exception):
     """The peer has broken the protocol or a limit. The text completes "the peer"."""
+
+
+class Pace:
+    """How much a stream has carried of late."""
+
+    def __init__(self) -> None:
+        self._since = -QUEUE_SECONDS
+        self.recent_bytes = 0
+
+    def count(self, size: int, now: float) -> None:
+        if now - self._since >= QUEUE_SECONDS:
+            self._since, self.recent_bytes = now, 0
+        self.recent_bytes += size
 
 
 class Budget:
@@ -26,9 +42,9 @@ class Budget:
         self._frames: float = SPARE_FRAMES
         self._counted_at = time.monotonic()
 
-    def grow(self, window: int) -> int:
+    def grow(self, window: int, wanted: int) -> int:
         """How much is added to a window. The less is left, the less one stream gets."""
-        growth = max(0, min(window * 4, MAX_WINDOW, self.window_bytes // 16) - window)
+        growth = max(0, min(wanted, MAX_WINDOW, self.window_bytes // 16) - window)
         self.window_bytes -= growth
         return growth
 

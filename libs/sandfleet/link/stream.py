@@ -2,10 +2,11 @@
 
 import asyncio
 import socket
+import time
 from typing import Protocol, cast
 
 from sandfleet.link import sockets
-from sandfleet.link.limits import FIRST_WINDOW, MAX_DATA_BYTES, Budget
+from sandfleet.link.limits import FIRST_WINDOW, MAX_DATA_BYTES, Budget, Pace
 
 # Each read is framed before the next begins, so all streams share this.
 _READ_BUFFER = memoryview(bytearray(MAX_DATA_BYTES))
@@ -40,6 +41,7 @@ class Stream(asyncio.BufferedProtocol):
         self._is_writable = False
         self._is_reading = True
         self._window = FIRST_WINDOW
+        self._pace = Pace()
         self._to_credit = 0
         self._has_sent_end = False
         self._has_received_end = False
@@ -63,6 +65,7 @@ class Stream(asyncio.BufferedProtocol):
 
     def receive_data(self, data: bytes, window_bytes: int) -> None:
         self._to_credit += window_bytes
+        self._pace.count(window_bytes, time.monotonic())
         if not self._is_writable:
             self._backlog += data
         elif self._transport and not self._transport.is_closing():
@@ -155,7 +158,7 @@ class Stream(asyncio.BufferedProtocol):
     def _credit(self) -> None:
         is_open = not (self._has_received_end or self._is_reset)
         if is_open and self._is_writable and self._to_credit >= self._window // 4:
-            growth = self._link.budget.grow(self._window)
+            growth = self._link.budget.grow(self._window, self._pace.recent_bytes)
             self._window += growth
             increment, self._to_credit = self._to_credit + growth, 0
             self._link.send_window(self, increment)
