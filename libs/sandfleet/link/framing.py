@@ -99,6 +99,11 @@ def _judged(header: bytes) -> tuple[Frame, int]:
 
 
 class Connection(H2Connection):
+    """It replaces two parts that h2 does not promise to keep, so pyproject.toml allows one minor release.
+
+    They are `incoming_buffer` and `_prepare_for_sending`.
+    """
+
     MAX_CLOSED_STREAMS = 2 * MAX_STREAMS
 
     def __init__(self, opens_streams: bool) -> None:
