@@ -357,6 +357,7 @@ services:
         - pediaclusters
         verbs:
         - get
+        - list
       namespaced: []
     watcherRules:
       cluster: []
