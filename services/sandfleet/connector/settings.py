@@ -20,6 +20,6 @@ class ConnectorSettings(ProcessSettings):
     links: int = Field(default=2, ge=1, le=8)
     """How many links to the hub the connector keeps."""
     drain_seconds: float = Field(default=3600, ge=0, le=86400)
-    """How long after SIGTERM open connections to sandboxes may go on. The connector ends with the last."""
+    """How long after SIGTERM connections to sandboxes, and kubectl's sessions, may go on."""
     drain_delay_seconds: float = Field(default=5, ge=0, le=3600)
     """How long after SIGTERM the connector stays in any case, for the calls that are under way."""

@@ -15,6 +15,6 @@ class ServerSettings(KubeSettings):
     max_streams_per_member: int = Field(default=4000, ge=1)
     """How many connections into one member this replica carries. Further ones get 429."""
     drain_seconds: float = Field(default=3600, ge=0, le=86400)
-    """How long after SIGTERM open connections to sandboxes may go on. The server ends with the last."""
+    """How long after SIGTERM connections to sandboxes, and kubectl's sessions, may go on."""
     drain_delay_seconds: float = Field(default=5, ge=0, le=3600)
     """How long after SIGTERM the server still takes new calls, until its links have been replaced."""
