@@ -222,7 +222,13 @@ async def test_nodes_follow_the_replicas_and_one_serves_a_signed_certificate_wit
         assert (status, "--max-open" in why) == (429, True)
     await eventually_equal(lambda: call(fleet, path, own_of(other_authority), **trusting), (200, "hello\n"))
 
+    # As when Helm disables the service, which then has no right left to withdraw its address.
     await fleet.stop(second)
+    left = {"status": {"addresses": [{"type": "Hostname", "address": "127.0.0.1"}]}}
+    await fleet.kube.patch(NODES, "", NODE, left, subresource="status")
+    await fleet.restart("reflector", has_kubelet_api=False)
+    await eventually_equal(lambda: endpoint(fleet), (None, 0))
+    await fleet.restart("reflector")
     await fleet.start(SERVICE)
     await wait_until_named(fleet)
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from sandfleet.kube import Forbidden, WebhookFailed
-from sandfleet.kube.resource import NAMESPACES, NODES, PODS, WEBHOOK_CONFIGURATIONS
+from sandfleet.kube.resource import NAMESPACES, NODES, PODS, VOLUME_CLAIMS, WEBHOOK_CONFIGURATIONS
 from sandfleet.pod_keeper.canary import manifests as canary
 from sandfleet.resources.fleet.offloading import SCHEDULING_LABEL
 from sandfleet.resources.installation.webhooks import remove_configuration
@@ -116,6 +116,24 @@ async def test_a_pod_lands_only_on_a_member_that_is_selected_and_open_and_waits_
 
         await mirror.apply_offloading(podOffloadingStrategy="Local", clusterSelector=only("member-1"))
         assert TOLERATION not in (await admitted(fleet))["tolerations"]
+
+
+async def test_by_default_a_pod_that_needs_the_hub_is_not_sent_to_a_member(mirror):
+    async def may_leave(**fields):
+        return TOLERATION in (await admitted(mirror.fleet, PLAIN | fields))["tolerations"]
+
+    for name, is_sent in (("liqo", True), ("standard", False)):
+        room = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}
+        spec = room | {"storageClassName": name}
+        await mirror.put(VOLUME_CLAIMS, "PersistentVolumeClaim", name, spec=spec)
+        for source in (
+            {"persistentVolumeClaim": {"claimName": name}},
+            {"ephemeral": {"volumeClaimTemplate": {"spec": spec}}},
+        ):
+            assert await may_leave(volumes=[{"name": "data", **source}]) == is_sent
+    assert await may_leave(volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": "to-come"}}])
+    assert not await may_leave(volumes=[{"name": "data", "hostPath": {"path": "/data"}}])
+    assert not await may_leave(hostNetwork=True)
 
 
 async def test_a_namespace_that_was_offloaded_before_the_webhook_is_left_alone_until_it_is_labelled(mirror):

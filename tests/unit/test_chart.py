@@ -148,6 +148,14 @@ def test_kubelet_api_comes_with_the_reflector_and_advertises_its_pod(monkeypatch
     assert "extension-apiserver-authentication" in str(objects["ClusterRole", "sandfleet-kubelet-api"])
 
 
+def test_the_reflector_hears_that_kubelet_api_is_off_and_the_webhook_hears_its_storage_class(monkeypatch):
+    assert settings_of(render({"services": FLEET}), "reflector", monkeypatch).has_kubelet_api
+    reflector = {"enabled": True, "settings": {"virtual-storage-class": "far"}}
+    objects = render({"services": FLEET | {"reflector": reflector, "kubelet-api": {"enabled": False}}})
+    assert not settings_of(objects, "reflector", monkeypatch).has_kubelet_api
+    assert settings_of(objects, "webhook", monkeypatch).virtual_storage_class == "far"
+
+
 def test_only_a_deployed_reflector_lets_the_watcher_read_secrets():
     role = ("ClusterRole", "sandfleet-watcher-secrets")
     assert role in render({"services": FLEET}) and role not in render({})

@@ -1,19 +1,22 @@
+import asyncio
 import copy
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from aiohttp.test_utils import RawTestServer, TestClient
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandfleet.resources.certificates import self_signed
 from sandfleet.resources.fleet.offloading import Offloading, matches_node_selector
 from sandfleet.resources.installation.webhooks import webhooks
-from sandfleet.webhook import configuration
+from sandfleet.webhook import admission, configuration
 from sandfleet.webhook.admission import Refusal
 from sandfleet.webhook.injection import with_proxy
 from sandfleet.webhook.placement import REQUIRED, TOLERATION, placement
 from sandfleet.webhook.settings import WebhookSettings
 from tests.support.chart import HOME, environment, render
+from tests.support.waiting import eventually
 
 VIRTUAL = {"liqo.io/type": "virtual-node"}
 NODES = {
@@ -71,6 +74,35 @@ def test_a_pod_is_left_alone_unless_its_namespace_sends_pods_to_members():
     for found in (None, offloading("Local"), offloading("Remote", deletionTimestamp="2026-01-01T00:00:00Z")):
         assert placement({"nodeName": "hub"}, found) == {}
     assert TOLERATION in placement({"nodeName": "virtual-ours"}, offloading("Remote"))["tolerations"]
+
+
+def test_a_pod_that_needs_the_hub_is_sent_to_a_member_only_by_remote_or_by_its_own_toleration():
+    assert placement({}, offloading("LocalAndRemote"), needs_hub=True).keys() == {"affinity"}
+    assert placement({}, offloading("Remote"), needs_hub=True)["tolerations"] == [TOLERATION]
+
+
+async def test_large_reviews_take_turns_and_hold_up_no_small_one():
+    in_progress, may_answer = [], asyncio.Event()
+
+    async def admit(request):
+        if request.object:
+            in_progress.append(request)
+            await may_answer.wait()
+        return {}
+
+    async def review(obj):
+        request = {"uid": "1", "operation": "CREATE", "namespace": "shop", "object": obj}
+        async with client.post("/placement", json={"request": request}) as answer:
+            return (await answer.json())["response"]["allowed"]
+
+    handler, count = admission.Handler({"placement": admit}), admission.MAX_LARGE_OPEN + 2
+    async with TestClient(RawTestServer(handler)) as client:
+        large = asyncio.gather(*(review({"a": "a" * admission.SMALL_BODY_BYTES}) for _ in range(count)))
+        await eventually(lambda: handler._open == count and len(in_progress) >= admission.MAX_LARGE_OPEN)
+        assert await review({})
+        assert len(in_progress) == admission.MAX_LARGE_OPEN
+        may_answer.set()
+        assert await large == [True] * count
 
 
 def operator(**annotations):

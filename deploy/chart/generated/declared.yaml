@@ -959,6 +959,7 @@ services:
     - labels_not_reflected
     - annotations_not_reflected
     - virtual_storage_class
+    - has_kubelet_api
     - token_renewal_share
     - probe_seconds
     - resync_seconds
@@ -2030,6 +2031,7 @@ services:
     - listen
     - webhook_url
     - certificate_seconds
+    - virtual_storage_class
     - proxy_image
     - proxy_nats_secret
     - proxy_nats_ca_key
@@ -2059,6 +2061,12 @@ services:
         - offloading.liqo.io
         resources:
         - namespaceoffloadings
+        verbs:
+        - get
+      - apiGroups:
+        - ''
+        resources:
+        - persistentvolumeclaims
         verbs:
         - get
     watcherRules:

@@ -1,4 +1,4 @@
-{{/* A service's environment. It takes the root, the service's name and values, a sharding name, and whether there is a connector-server. */}}
+{{/* A service's environment. It takes the root, the service's name and values, a sharding name, and all enabled services. */}}
 {{- define "sandfleet.env" -}}
 {{- $root := .root }}{{ $values := $root.Values }}{{ $nats := $values.nats }}
 {{- $namespace := $root.Release.Namespace }}
@@ -26,8 +26,10 @@
   "domain" ($values.ingress.enabled | ternary $values.ingress.domain "")
   "listen" (printf ":%v" .port)
   "advertise-ip" "$(POD_IP)"
+  "has-kubelet-api" (hasKey .services "kubelet-api")
+  "virtual-storage-class" (dig "reflector" "settings" "virtual-storage-class" "" .services)
   "proxy-listen" ":8133"
-  "connector-server" (.hasConnectors | ternary (printf "sandfleet-connector-server.%s.svc:8133" $namespace) "")
+  "connector-server" (hasKey .services "connector-server" | ternary (printf "sandfleet-connector-server.%s.svc:8133" $namespace) "")
   "agent-image" (include "sandfleet.image" (list $root $values.sandboxImage.repository $values.sandboxImage.tag))
   "proxy-image" (include "sandfleet.image" (list $root $values.image.repository .service.imageTag))
   "proxy-nats-ca-key" (include "sandfleet.natsCaSecret" $root | empty | ternary "" "ca.crt")

@@ -8,7 +8,7 @@
 {{- $shardingNames := eq $declared.shardedBy "cluster" | ternary $service.shardingNames list }}
 {{- range $shardingName := prepend $shardingNames "" }}
 {{- $workload := list "sandfleet" $name $shardingName | compact | join "-" }}
-{{- $context := dict "root" $ "name" $name "service" $service "shardingName" $shardingName "port" $port "hasConnectors" (hasKey $services "connector-server") }}
+{{- $context := dict "root" $ "name" $name "service" $service "shardingName" $shardingName "port" $port "services" $services }}
 {{- $files := include "sandfleet.files" $context | fromYaml }}
 ---
 apiVersion: apps/v1

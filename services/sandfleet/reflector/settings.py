@@ -28,6 +28,8 @@ class CommonSettings(ShardSettings):
     """The keys of annotations that are not copied, comma-separated."""
     virtual_storage_class: str = Field(default="liqo", pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$")
     """The hub's StorageClass for volumes that live in a member."""
+    has_kubelet_api: bool = True
+    """Whether kubelet-api is deployed. If not, an address that it has left in a virtual Node is removed."""
     token_renewal_share: float = Field(default=0.8, gt=0, le=0.9)
     """The fraction of its life after which an offloaded Pod's token is renewed."""
     probe_seconds: float = Field(default=5, ge=0.1, le=30)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Literal
 
@@ -16,6 +17,9 @@ from sandfleet.resources.installation.webhooks import TIMEOUT_SECONDS
 # An object may have 3 MiB, and an update brings two.
 MAX_BODY_BYTES = 7 << 20
 MAX_OPEN = 256
+# Larger reviews take turns, since that many of them would not fit into memory.
+SMALL_BODY_BYTES = 128 << 10
+MAX_LARGE_OPEN = 4
 # So that the caller gets our reason, and not the API server's timeout.
 ANSWER_SECONDS = TIMEOUT_SECONDS - 1
 
@@ -46,6 +50,7 @@ class Handler:
     def __init__(self, webhooks: Mapping[str, Admit]) -> None:
         self._webhooks = webhooks
         self._open = 0
+        self._large_turns = asyncio.Semaphore(MAX_LARGE_OPEN)
 
     async def __call__(self, request: web.BaseRequest) -> web.Response:
         name = request.path.removeprefix("/")
@@ -53,10 +58,13 @@ class Handler:
             raise web.HTTPNotFound(text=f"POST an AdmissionReview to /{', /'.join(self._webhooks)}")
         if self._open >= MAX_OPEN:
             raise web.HTTPTooManyRequests(text=f"{MAX_OPEN} reviews are in progress")
+        is_small = request.content_length is not None and request.content_length <= SMALL_BODY_BYTES
         self._open += 1
         try:
-            asked = await _read(request)
-            result, response = await _decide(self._webhooks[name], asked)
+            # The wait ends with the caller's, which is TIMEOUT_SECONDS for an API server.
+            async with contextlib.nullcontext() if is_small else self._large_turns:
+                asked = await _read(request)
+                result, response = await _decide(self._webhooks[name], asked)
         finally:
             self._open -= 1
         REVIEWS.labels(name, result).inc()

@@ -17,7 +17,7 @@ _IN_HUB = {"key": NODE_TYPE_LABEL, "operator": "NotIn", "values": [NODE_TYPE]}
 _IN_A_MEMBER = {"key": NODE_TYPE_LABEL, "operator": "In", "values": [NODE_TYPE]}
 
 
-def placement(spec: Json, offloading: Offloading | None) -> Json:
+def placement(spec: Json, offloading: Offloading | None, *, needs_hub: bool = False) -> Json:
     """The fields of a Pod's spec that must change. There are none for a spec that has had them."""
     if not offloading or offloading.deleting or not offloading.takes_pods:
         return {}
@@ -36,10 +36,9 @@ def placement(spec: Json, offloading: Offloading | None) -> Json:
     else:
         terms = [{"matchExpressions": each} for each in allowed]
     tolerations = spec.get("tolerations") or []
-    fields = {
-        "tolerations": tolerations if TOLERATION in tolerations else [*tolerations, TOLERATION],
-        "affinity": affinity | {"nodeAffinity": of_nodes | {REQUIRED: {"nodeSelectorTerms": terms}}},
-    }
+    fields = {"affinity": affinity | {"nodeAffinity": of_nodes | {REQUIRED: {"nodeSelectorTerms": terms}}}}
+    if TOLERATION not in tolerations and (offloading.is_remote_only or not needs_hub):
+        fields["tolerations"] = [*tolerations, TOLERATION]
     return {name: value for name, value in fields.items() if value != spec.get(name)}
 
 

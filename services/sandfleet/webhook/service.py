@@ -1,5 +1,5 @@
 from sandfleet.kube import HUB, Json
-from sandfleet.kube.resource import NAMESPACES, WEBHOOK_CONFIGURATIONS
+from sandfleet.kube.resource import NAMESPACES, VOLUME_CLAIMS, WEBHOOK_CONFIGURATIONS
 from sandfleet.resources.installation import webhooks
 from sandfleet.resources.names import OFFLOADINGS
 from sandfleet.runtime.http.hardening import public_runner
@@ -11,6 +11,7 @@ from sandfleet.runtime.telemetry.health import listening
 from sandfleet.webhook.admission import MAX_OPEN, Handler, Request
 from sandfleet.webhook.certificates import Certificates
 from sandfleet.webhook.configuration import Configuration
+from sandfleet.webhook.hub_needs import needs_hub
 from sandfleet.webhook.injection import with_proxy
 from sandfleet.webhook.namespaces import Namespaces
 from sandfleet.webhook.placement import placement
@@ -28,7 +29,10 @@ async def run(runtime: Runtime[WebhookSettings]) -> None:
     namespaces = Namespaces(hub, settings.system_namespace)
 
     async def place(request: Request) -> Json:
-        return placement(request.object["spec"], await namespaces.offloading_of(request.namespace))
+        spec, namespace = request.object["spec"], request.namespace
+        offloading = await namespaces.offloading_of(namespace)
+        is_tied = bool(offloading) and await needs_hub(spec, namespace, hub, settings.virtual_storage_class)
+        return placement(spec, offloading, needs_hub=is_tied)
 
     async def inject(request: Request) -> Json:
         return with_proxy(request.object, settings)
@@ -54,5 +58,6 @@ SERVICE = Service(
         Rule(WEBHOOK_CONFIGURATIONS, ("get", "create", "patch"), names=(webhooks.NAME,)),
         Rule(NAMESPACES, ("get", "list", "patch")),
         Rule(OFFLOADINGS, ("get",)),
+        Rule(VOLUME_CLAIMS, ("get",)),
     ),
 )

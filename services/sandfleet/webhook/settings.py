@@ -18,6 +18,8 @@ class WebhookSettings(KubeSettings):
     The service then makes its own MutatingWebhookConfiguration."""
     certificate_seconds: float = Field(default=4 * 3600, ge=1, le=30 * 86400)
     """How long a replica uses a certificate before it makes the next."""
+    virtual_storage_class: ObjectName = "liqo"
+    """The same as the reflector's. A Pod with a volume of any other class is not sent to a member."""
     proxy_image: str = Field(default="", pattern=r"^[!-~]*$")
     """Sandfleet's image, for the shard-proxy. Without it, a Pod that asks for the proxy is refused."""
     proxy_nats_secret: ObjectName = "shard-proxy"

@@ -30,6 +30,8 @@ SCHEDULING_ADVICE = (
 )
 # A virtual Node has a label with this prefix for each namespace whose Pods it takes.
 NAMESPACE_LABEL_PREFIX = "namespace.sandfleet.io/"
+# The fields of a Pod's spec that its copy runs without.
+HUB_ONLY_FIELDS = ("hostNetwork", "hostPID", "hostIPC", "resourceClaims")
 ORIGIN_LABEL = "virtualkubelet.liqo.io/origin"
 DESTINATION_LABEL = "virtualkubelet.liqo.io/destination"
 ORIGINAL_NAME_ANNOTATION = "liqo.io/original-name"

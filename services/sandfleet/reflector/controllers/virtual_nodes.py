@@ -110,6 +110,9 @@ class VirtualNodeController:
         status = status_fields(old, room, trouble, time.time()) if room or trouble else {}
         if status and member.kubernetes_version:
             status["status/nodeInfo/kubeletVersion"] = member.kubernetes_version
+        if not self._state.settings.has_kubelet_api:
+            # Helm takes its rights before it can withdraw the address, which passes to some other Pod.
+            status["status/addresses"] = []
         written = await self._write(member, present, self._identity(member, present, room), status)
         now = conditions.find(written["status"], "Ready") if written else was
         if now.get("reason") not in (was.get("reason"), WAITING):

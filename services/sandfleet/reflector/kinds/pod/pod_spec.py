@@ -9,7 +9,7 @@ from sandfleet.reflector.fields import annotations_of
 from sandfleet.reflector.kinds.config_map import root_ca_copy
 from sandfleet.reflector.kinds.pod import api_access
 from sandfleet.reflector.policy import is_set
-from sandfleet.resources.fleet.offloading import TAINT
+from sandfleet.resources.fleet.offloading import HUB_ONLY_FIELDS, TAINT
 
 EVICT_ANNOTATION = "sandfleet.io/evict-on-outage"
 PRESET_ANNOTATION = "liqo.io/anti-affinity-preset"
@@ -39,12 +39,11 @@ _COPIED = (
     "resources",
     "os",
 )
-# Their loss narrows what the pod can reach, so it is announced.
-_DROPPED = ("hostNetwork", "hostPID", "hostIPC", "resourceClaims")
 
 
 def dropped_fields(pod: Json) -> list[str]:
-    return [f"spec.{field}" for field in _DROPPED if pod["spec"].get(field)]
+    """Their loss narrows what the pod can reach, so it is announced."""
+    return [f"spec.{field}" for field in HUB_ONLY_FIELDS if pod["spec"].get(field)]
 
 
 def unsent_changes(pod: Json, present: Json) -> list[str]:
