@@ -16,6 +16,7 @@ name: sandfleet
 x-environment: &environment
   SANDFLEET_NATS_URL: nats://nats:4222
   SANDFLEET_HEALTH_ADDRESS: 0.0.0.0:9090
+  SANDFLEET_CONNECTOR_SERVER: connector-server:8133
 
 x-kube-environment: &kube-environment
   <<: *environment
@@ -176,6 +177,18 @@ services:
     command: [run, cluster-synchro]
     environment:
       <<: [*kube-environment, *database]
+
+  connector-server:
+    <<: *service
+    profiles: [connectors]  # It is not ready before the first `sandfleet clusters add --connector`.
+    command: [run, connector-server]
+    environment:
+      <<: [*kube-environment, *signing-keys]
+      SANDFLEET_LISTEN: 0.0.0.0:8132
+      SANDFLEET_PROXY_LISTEN: 0.0.0.0:8133
+      SANDFLEET_DRAIN_SECONDS: "5"  # No other replica takes the links meanwhile.
+      SANDFLEET_DRAIN_DELAY_SECONDS: "0"
+    ports: ["${SANDFLEET_CONNECTORS_ADDRESS:-127.0.0.1:8132}:8132"]
 
   search:
     <<: *service

@@ -55,6 +55,8 @@ HEALTHY = {
     REFUSED: ZERO,
     'sandfleet_gateway_requests_total{answered_by="gateway",status="502"}': RISING,
     'sandfleet_cluster_ready{cluster="m"}': ONE,
+    'sandfleet_connector_server_links{instance="c",cluster="m"}': ONE,
+    'sandfleet_connector_server_links{instance="d",cluster="m"}': ZERO,
     'sandfleet_inventory_lag_seconds{cluster="m"}': ONE,
 }
 
@@ -82,6 +84,8 @@ CASES = [
     ({REFUSED: RISING}, ["GatewayOverloaded"]),
     ({"sandfleet_snapshot_store_faults_total": f"0x{MINUTES - 5} 1x4"}, ["SnapshotStoreFailing"]),
     ({'sandfleet_cluster_ready{cluster="m"}': ZERO}, ["ClusterNotReady"]),
+    ({'sandfleet_connector_server_links{instance="c",cluster="m"}': ZERO}, ["ConnectorLinkLost"]),
+    ({'sandfleet_ready{instance="a"}': ZERO, 'sandfleet_connector_server_draining{instance="a"}': ONE}, []),
     ({'sandfleet_inventory_lag_seconds{cluster="m"}': RISING}, ["InventoryBehind"]),
 ]
 

@@ -84,6 +84,7 @@ groups:
         expr: |
           group by (job, instance, service) (sandfleet_info) and on (job, instance) sandfleet_ready == 0
           unless on (job, instance) sandfleet_gateway_draining == 1
+          unless on (job, instance) sandfleet_connector_server_draining == 1
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -158,6 +159,14 @@ groups:
         annotations:
           summary: Cluster {{ $labels.cluster }} is not Ready
           description: "`sandfleet clusters list` shows the first thing that is wrong."
+      - alert: SandfleetConnectorLinkLost
+        # Over all replicas, since one without a link passes its calls on.
+        expr: sum by (cluster) (sandfleet_connector_server_links) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The connector of {{ $labels.cluster }} has no link, so its sandboxes cannot be reached
+          description: The connector's log, in that member's sandfleet-system, says why it cannot link.
       - alert: SandfleetMemberWatchStale
         expr: min by (cluster) (sandfleet_cache_fresh{cluster!="hub"}) == 0
         for: 5m

@@ -20,6 +20,7 @@ from sandfleet.kube.inline import Connection
 from sandfleet.messages.labels import is_subdomain
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.fleet.connections import name_problem, read_connection, secret_names
+from sandfleet.resources.fleet.connector import Enrolment
 from sandfleet.resources.fleet.members import Member, is_removed
 from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE, NamedSecrets
 from sandfleet.resources.names import CLUSTER_FINALIZER
@@ -165,6 +166,7 @@ class Manager:
         synchro.findings.are_links_known = self._links.is_settled
         await self._sync(synchro, cluster, whole)
         await self._guard_workloads(synchro, whole)
+        await self._drop_replaced_certificates(synchro, whole)
         await self._report(cluster, synchro.findings)
         if synchro.draining.is_nearly_done:
             return time.time() + draining.RECHECK_SECONDS
@@ -176,6 +178,17 @@ class Manager:
             await self._pedia_clusters.write(Declared.read(HUB, whole), {"metadata": changes})
             self.due.emit(Key.of(HUB, whole))
         synchro.findings.draining = synchro.draining.waits_for
+
+    async def _drop_replaced_certificates(self, synchro: Synchro, whole: Json) -> None:
+        """This ends a connector's rotation. A write that fails is repeated in the next round."""
+        listed, found = Enrolment.read(whole["metadata"].get("annotations", {})), synchro.findings
+        if (
+            listed
+            and found.are_links_known
+            and (kept := listed.without_replaced(found.links or ())) != listed
+        ):
+            patch = {"metadata": {"annotations": kept.annotations()}}
+            await self._pedia_clusters.write(Declared.read(HUB, whole), patch)
 
     async def _hand_over(self, name: str) -> None:
         """Its rows stay. Its status says that nobody follows it, until the other shard does."""

@@ -7,6 +7,7 @@ import socket
 
 from yarl import URL
 
+from sandfleet.connector.api_relay import ApiRelay
 from sandfleet.connector.metrics import STREAMS
 from sandfleet.connector.pods import SandboxPods
 from sandfleet.envd.shared_network import may_be_the_machines, wildcard_problem
@@ -31,9 +32,12 @@ def why_never(address: ipaddress.IPv4Address | ipaddress.IPv6Address, *, on_loop
 
 
 class Destinations:
-    def __init__(self, kube: Kube, pods: SandboxPods, *, api_server: bool) -> None:
+    def __init__(
+        self, kube: Kube, pods: SandboxPods, *, api_server: bool, relay: ApiRelay | None = None
+    ) -> None:
         self._api_url = URL(kube.server)
         self._pods = pods
+        self._relay = relay
         self._carries_api = api_server
         # Only a cluster on this very machine, as in the local stack, has Pods there.
         self._on_loopback = is_loopback(self._api_url.host or "")
@@ -51,6 +55,10 @@ class Destinations:
     async def _to_api_server(self) -> socket.socket:
         if not self._carries_api:
             raise Forbidden("the connector carries no calls to its API server: it runs without --api-server")
+        connection = await self._dial_api_server()
+        return await self._relay.in_front_of(connection) if self._relay else connection
+
+    async def _dial_api_server(self) -> socket.socket:
         host, port = self._api_url.host or "", self._api_url.port or 443
         try:
             async with asyncio.timeout(CONNECT_SECONDS):

@@ -3,6 +3,7 @@ import contextlib
 from importlib.metadata import version
 
 from sandfleet.connector import metrics
+from sandfleet.connector.api_relay import ApiRelay, refuse_the_hub_itself
 from sandfleet.connector.credentials import LinkCredentials
 from sandfleet.connector.destinations import Destinations
 from sandfleet.connector.links import Links
@@ -23,13 +24,17 @@ async def serve(settings: ConnectorSettings, stopping: Stopping) -> None:
     raise_open_files_limit()
     keep_freed_memory()
     credentials, release = LinkCredentials(settings.credentials_dir), version("sandfleet")
+    if settings.hub_id:
+        async with await Kube.connect(settings.kubeconfig, settings.context) as kube:
+            await refuse_the_hub_itself(kube, settings.hub_id)
     async with (
         await Kube.connect(settings.kubeconfig, settings.context, agent=f"sandfleet-{NAME}") as kube,
         contextlib.AsyncExitStack() as health,
         asyncio.TaskGroup() as tasks,
     ):
-        pods = SandboxPods(kube)
-        destinations = Destinations(kube, pods, api_server=settings.api_server)
+        pods, folder = SandboxPods(kube), settings.api_relay_dir
+        relay = ApiRelay(kube, folder, tasks.create_task) if folder else None
+        destinations = Destinations(kube, pods, api_server=settings.api_server, relay=relay)
         links = Links(settings, credentials, destinations.connect, tasks.create_task)
         metrics.LINKS.set_function(lambda: links.ready)
         metrics.OPEN_STREAMS.set_function(lambda: links.open_streams)

@@ -13,6 +13,11 @@ class ConnectorSettings(ProcessSettings):
     When they change, the connector replaces its links."""
     api_server: bool = False
     """Whether the hub may reach this member's API server through the connector."""
+    api_relay_dir: Path | None = None
+    """With this, the connector makes the hub's API calls under its own account. The folder has the tls.crt
+    and tls.key that it shows to the hub's services, and the hash of their token in token.sha256."""
+    hub_id: str | None = None
+    """The UID of the hub's kube-system. The connector does not start in the cluster that has it."""
     kubeconfig: str | None = None
     """The member's kubeconfig. By default $KUBECONFIG, else the pod's account, else ~/.kube/config."""
     context: str | None = None

@@ -8,6 +8,7 @@ import structlog
 from sandfleet.bus import Bus
 from sandfleet.connector_server.listener import Listener
 from sandfleet.connector_server.members import MAX_HANDSHAKES, Members
+from sandfleet.connector_server.metrics import DRAINING
 from sandfleet.connector_server.proxy import MAX_UNAUTHENTICATED, Proxy
 from sandfleet.connector_server.replicas import Replicas
 from sandfleet.connector_server.settings import ServerSettings
@@ -55,6 +56,7 @@ class Server:
         log.info("draining", streams=self._proxy.awaited_streams, seconds=self._settings.drain_seconds)
         self.links.stop_listening()
         self._replicas.is_draining = True
+        DRAINING.set(1)
         self._members.drain()
         await wait_for_event(handing_over, self._delay_seconds)
         self.calls.stop_listening()

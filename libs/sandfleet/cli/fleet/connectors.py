@@ -1,6 +1,5 @@
 """The part of `sandfleet clusters` that is about connectors: their options, manifests and credentials."""
 
-import time
 from contextlib import suppress
 from typing import Annotated
 
@@ -29,6 +28,8 @@ app = typer.Typer()
 
 # An image may have to be pulled, and a kubelet takes up to about 90 s to pass a changed Secret on.
 LINK_TIMEOUT_SECONDS = 180
+# Enough for idle links. One that carries a long command may stay for an hour.
+CLOSING_SECONDS = 30
 
 MemberName = Annotated[str, typer.Argument(help="The member's name in the hub.")]
 
@@ -85,7 +86,7 @@ def rotate(
     context: Annotated[str | None, typer.Option(help="The member's context in your kubeconfig.")] = None,
     print_manifest: PrintManifest = False,
     timeout: Annotated[
-        float, duration_option("How long to wait until the old one is out of use; 0 does not wait.")
+        float, duration_option("How long to wait until a link uses it; 0 does not wait.")
     ] = LINK_TIMEOUT_SECONDS,
     kubeconfig: Kubeconfig = None,
     hub_context: HubContext = None,
@@ -177,15 +178,14 @@ async def _fail_if_unreported(hub: Kube, name: str) -> None:
 
 
 async def _wait_for_rotation(hub: Kube, name: str, fingerprint: str, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
     typer.echo("Waiting for the kubelet to pass it on, and for a link that uses it.")
     if not await connector_credentials.wait_for_link(hub, name, fingerprint, seconds):
         raise RegistrationError(
             f"after {seconds:g} s no link of {name} uses the new credential, so the old one still works"
         )
     typer.echo("Waiting for the links with the old one to close.")
-    if await connector_credentials.wait_until_replaced(hub, name, fingerprint, deadline - time.monotonic()):
+    if await connector_credentials.wait_until_replaced(hub, name, fingerprint, min(seconds, CLOSING_SECONDS)):
         typer.echo("The old credential no longer works.")
     else:
-        typer.echo("A link still uses the old credential, which works until that link has closed.")
+        typer.echo("The old credential works until its last link closes, which waits for open connections.")
         typer.echo(f"If it may be in the wrong hands:  sandfleet clusters revoke-connector {name}")

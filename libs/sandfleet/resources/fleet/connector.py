@@ -9,8 +9,8 @@ import hashlib
 import hmac
 import re
 import secrets
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self
 from urllib.parse import quote
 
@@ -113,6 +113,11 @@ class Enrolment:
     @property
     def fingerprints(self) -> list[str]:
         return [fingerprint(each) for each in self.certificates]
+
+    def without_replaced(self, in_use: Collection[str]) -> Self:
+        """Without the certificates before the oldest that a link uses. `in_use` are fingerprints."""
+        oldest = next((index for index, each in enumerate(self.fingerprints) if each in in_use), 0)
+        return replace(self, certificates=self.certificates[oldest:])
 
     def admits_to_api(self, password: str) -> bool:
         given = password_hash(password)

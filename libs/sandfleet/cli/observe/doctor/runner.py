@@ -10,6 +10,7 @@ from sandfleet.bus.server import account_info, greeting, stream_details
 from sandfleet.cli.observe.doctor import (
     access,
     autoscalers,
+    connectors,
     crds,
     firewall,
     hub,
@@ -98,6 +99,7 @@ class CheckRunner:
             else:
                 self._skip(NEED_NATS, "NATS")
             if kube:  # Last, since NATS too tells which services are deployed.
+                await self._check(connectors.CHECK, connectors.check(kube, self._namespace, self._deployed))
                 await self._check(
                     "permissions", permissions.check(kube, self._namespace, self._deployed, self._accounts)
                 )
