@@ -93,15 +93,19 @@ def unbroken_command(sandbox):
 @contextmanager
 def one_pod_lost(cluster, component):
     """One of the two is killed, and nothing takes its place meanwhile."""
-    selector = f"--selector=app.kubernetes.io/component={component}"
-    lost, _ = cluster.get("pods", "-n", release.NAMESPACE, selector)
-    cluster.kubectl("cordon", lost["spec"]["nodeName"])
+    chosen = ("-n", release.NAMESPACE, f"--selector=app.kubernetes.io/component={component}")
+    lost, _ = cluster.get("pods", *chosen)
+    quota = ("quota", "no-pods", "-n", release.NAMESPACE)
+    cluster.kubectl("create", *quota, "--hard=pods=0")
     try:
+        node.wait_for(lambda: cluster.get(*quota)["status"])
         cgroups.kill_pod(lost["metadata"]["uid"])
         cluster.kubectl("delete", "pod", lost["metadata"]["name"], "-n", release.NAMESPACE, "--now")
         yield
     finally:
-        cluster.kubectl("uncordon", lost["spec"]["nodeName"])
+        cluster.kubectl("delete", *quota)
+    node.wait_for(lambda: len(cluster.get("pods", *chosen)) == 2)
+    cluster.kubectl("wait", "--for=condition=Ready", "--timeout=100s", "pods", *chosen)
 
 
 def test_a_claim_spills_over_to_a_sandbox_that_has_the_address_of_one_in_the_hub(member, client, namespace):
@@ -162,11 +166,15 @@ def test_a_cut_link_shows_claims_move_on_and_the_sandbox_outlives_it(sandbox, cl
 
 def test_the_loss_of_one_connector_or_of_one_server_stops_nothing(sandbox, member, client, namespace):
     with unbroken_command(sandbox) as write_line:
-        for cluster, component in ((member, "connector"), (node, "connector-server")):
+        # The links of a lost server are dialled again, and reach the other.
+        for cluster, component, links in (
+            (member, "connector", ALL_LINKS // 2),
+            (node, "connector-server", ALL_LINKS),
+        ):
             with one_pod_lost(cluster, component):
                 write_line()
                 assert [preview(sandbox) for _ in range(10)] == ["kept"] * 10
-                wait_for_links(ALL_LINKS // 2)
+                wait_for_links(links)
                 with claim(client, namespace, clusters=[NAME]) as other:
                     assert output(other, "echo served") == "served"
             wait_for_links(ALL_LINKS)

@@ -6,7 +6,7 @@ from tests.e2e.member.router import HUB_IP
 
 SECONDS = 300
 ALL_LINKS = 4
-"""From each of two connectors to each of two servers."""
+"""Each of the two connectors keeps two."""
 
 
 def add():
