@@ -185,9 +185,10 @@ def test_a_credential_is_rotated_unnoticed_and_a_revoked_one_opens_nothing(sandb
         return node.get("pediacluster", NAME)["status"]["connector"]["certificates"]
 
     [first] = in_use()
-    with unbroken_command(sandbox):
-        release.sandfleet("clusters", "rotate-connector", NAME, f"--context={NAME}", seconds=300)
-    node.wait_for(lambda: first not in in_use())
+    with unbroken_command(sandbox):  # It keeps an old link open, for which the rotation would wait.
+        release.sandfleet("clusters", "rotate-connector", NAME, f"--context={NAME}", "--timeout=0")
+        node.wait_for(lambda: set(in_use()) - {first}, 300)
+    node.wait_for(lambda: first not in in_use(), 300)
     assert preview(sandbox) == "kept"
 
     release.sandfleet("clusters", "revoke-connector", NAME)
