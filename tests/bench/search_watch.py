@@ -73,7 +73,7 @@ class WatchBench(Bench):
 
         for beside, searchable in (("with no watchers", alone), ("with the watchers", meanwhile)):
             print(f"  Beside until it is searchable, {beside}:")
-            for what, pick in (("first", min), ("median", median), ("last", max)):
+            for what, pick in (("median", median), ("last", max)):
                 delay, baseline = median(map(pick, delays)), median(searchable)
                 ratio = delay / baseline
                 row(

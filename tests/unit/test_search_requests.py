@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 from sandfleet.inventory.query import Cursor, Operator, Position, SortKey
 from sandfleet.kube import Resource
 from sandfleet.search.fleet import version_rank
+from sandfleet.search.grants import EVERYTHING, Grant, Place, places_in
 from sandfleet.search.options import parse_options
 from sandfleet.search.paths import Objects, attributes_of, segments_of, target_of
 from sandfleet.search.result_warnings import MAX_WARNINGS, warning_headers
 from sandfleet.search.selectors import parse_fields, parse_labels
-from sandfleet.search.status import BadRequest
+from sandfleet.search.status import BadRequest, Refusal
 from sandfleet.search.tokens import Progress, progress_of, token_for
+from sandfleet.search.versions import version_in, version_text
 
 IN, NOT_IN, EXISTS, ABSENT, GREATER, LESS = Operator
 LABEL = "search.clusterpedia.io"
@@ -165,6 +167,37 @@ def test_a_path_is_authorised_as_it_is_routed(path, target, asked):
         "resources",
         *asked,
     ]
+
+
+def test_only_rules_of_the_grants_group_with_list_name_places():
+    rule = {"apiGroups": ["search.sandfleet.io"], "verbs": ["list"], "resources": ["a"]}
+    rules = [
+        rule | {"resources": ["b", "*"], "resourceNames": ["n", "*", "", "a b"], "verbs": ["*"]},
+        rule | {"resources": ["whole"]},
+        rule | {"resourceNames": ["*"]},
+        rule | {"verbs": ["get", "watch"]},
+        rule | {"apiGroups": ["*"]},
+        rule | {"resources": ["a/b"]},
+    ]
+    grant = Grant(places_in(rules))
+    assert grant.places == [("*", "n"), ("b", "n"), ("whole", "*")]
+    assert (grant.namespaces_in("a"), grant.namespaces_in("whole")) == ({"n"}, None)
+    assert [grant.covers(*place) for place in (("a", "n"), ("whole", ""), ("b", ""), ("b", "m"))] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
+def test_a_version_counts_only_under_the_grant_that_it_was_given_under():
+    grants = (EVERYTHING, Grant([Place("a", "n")]), Grant([Place("a", "m")]))
+    for giver in grants:
+        text = version_text(1 << 60, giver)
+        assert version_in(text, giver) == 1 << 60
+        for other in set(grants) - {giver}:
+            with pytest.raises(Refusal, match="list again"):
+                version_in(text, other)
 
 
 def test_versions_sort_as_kubernetes_prefers():

@@ -11,7 +11,7 @@ from sandfleet.inventory.model import Change, Changes, LogHead, VersionGone
 from sandfleet.inventory.rows import dump
 from sandfleet.inventory.schema import log, log_head, objects
 
-MAX_ENTRIES = 1000
+MAX_ENTRIES = 300
 MAX_CHANGES = 500
 
 _HEAD = sa.select(log_head.c.version, log_head.c.newest_source).where(log_head.c.id == sa.literal_column("1"))

@@ -12,7 +12,7 @@ _DIGITS = 19
 
 
 def version_text(version: int, grant: Grant) -> str:
-    return f"{version:0{_DIGITS}}{grant.stamp}"
+    return str(version).zfill(_DIGITS) + grant.stamp
 
 
 def version_in(text: str, grant: Grant) -> int:

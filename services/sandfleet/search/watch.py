@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 BOOKMARK_SECONDS = 30
 QUERIES_AT_ONCE = 4
+SURE_ROOM_BYTES = 16 << 10
+"""A write of this much into an empty buffer does not wait."""
 
 _REASONS = {401: "denied", 403: "denied", 410: "expired"}
 
@@ -55,6 +57,7 @@ class Watch:
         self._asked = asked
         self._review = review
         self._response = web.StreamResponse()
+        self._transport: asyncio.Transport | None = None
         self._version: int | None = None
         """All up to here has been written. None until the initial events have."""
         self._catalog_version = 0
@@ -62,7 +65,7 @@ class Watch:
 
     async def serve(self, request: web.BaseRequest, headers: list[tuple[str, str]]) -> web.StreamResponse:
         self._response.headers.extend(headers)
-        reason = "closed"
+        self._transport, reason = request.transport, "closed"
         try:
             await self._response.prepare(request)
             ending, last_line = await self._run() if request.method == "GET" else (reason, b"")
@@ -149,13 +152,14 @@ class Watch:
     async def _lines_for(self, batch: Batch) -> bytes:
         asked = self._asked
         events: list[tuple[bytes, Stored, int]] = []
+        gone: list[Stored] = []
         for version, old, new in batch.changes:
             was_shown = old and asked.shows(old)
             if new and asked.shows(new):
                 events.append((b"MODIFIED" if was_shown else b"ADDED", new, version))
             elif old and was_shown:
                 events.append((b"DELETED", old, version))
-        gone = [stored for kind, stored, _ in events if kind == b"DELETED"]
+                gone.append(old)
         twins = await self._twins_of(gone, batch.version) if gone else {}
         lines = []
         for kind, stored, version in events:
@@ -192,9 +196,13 @@ class Watch:
 
     async def _write(self, lines: bytes) -> None:
         """They are buffered before it first waits, so a cancelled write cuts no line."""
-        if lines:
-            try:
-                async with asyncio.timeout(self._shared.settings.watch_stall_seconds):
-                    await self._response.write(lines)
-            except TimeoutError:
-                raise _Stalled from None
+        if not lines:
+            return
+        if len(lines) <= SURE_ROOM_BYTES and self._transport and not self._transport.get_write_buffer_size():
+            await self._response.write(lines)  # A timer for each watch and change would cost as much again.
+            return
+        try:
+            async with asyncio.timeout(self._shared.settings.watch_stall_seconds):
+                await self._response.write(lines)
+        except TimeoutError:
+            raise _Stalled from None

@@ -69,7 +69,7 @@ class WatchRequest:
 
     def shows(self, stored: Stored) -> bool:
         return (
-            self._chooses(stored.cluster)
+            (not self.clusters or self._chooses(stored.cluster))
             and self.grant.covers(stored.cluster, stored.key[0])
             and object_passes(self.filters, stored.obj)
         )
