@@ -165,3 +165,17 @@ async def test_the_first_schema_is_read_as_it_is_and_then_gains_a_log(ends, data
     await inventory.remove_cluster("a")
     assert after == before
     assert [change[1:] for change in await changes_after(reader, version)] == [(before["a", "old"], None)]
+
+
+async def test_no_watch_goes_on_across_a_writer_that_did_not_log(ends, database_url):
+    inventory, reader = ends
+    await fill(inventory, "a", POD, [thing("unlogged")])
+    before = await head(reader)
+    sql(database_url, f"UPDATE inventory_sources SET writer = '{'0' * 24}'")
+    await inventory.open_source("a", POD)
+    with pytest.raises(VersionGone):
+        await changes_after(reader, before)
+
+    after = await head(reader)
+    await fill(inventory, "a", POD, [thing("logged")])
+    assert [place_of(change.new)[1] for change in await changes_after(reader, after)] == ["logged"]

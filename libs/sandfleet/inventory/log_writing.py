@@ -98,6 +98,11 @@ class LogWriter:
         version = self.append(connection, "", [Entry(0)])
         connection.execute(sa.update(log_head).where(_IS_HEAD).values(newest_source=version))
 
+    def restart(self, connection: sa.Connection) -> None:
+        """For when the log may lack changes. No watch goes on from an earlier version."""
+        self.note_new_source(connection)
+        _start_at(connection, sa.select(log_head.c.version).where(_IS_HEAD))
+
     def expire(self, connection: sa.Connection) -> None:
         """Forgets the changes that are older than `KEEP_SECONDS`."""
         connection.execute(sa.select(log_head.c.id).where(_IS_HEAD).with_for_update())

@@ -18,6 +18,8 @@ from sandfleet.kube import Resource
 __all__ = ["Inventory", "SourceWriter"]
 
 MAX_PROBLEM_CHARS = 2000
+LOGGING_WRITER = "logs-"
+"""Starts a writer's token. Release 0.1.0, which may write during an upgrade, adds nothing to the log."""
 
 
 async def _tell_nobody(_: Resource) -> None:
@@ -74,7 +76,7 @@ class Inventory:
     async def remove_source(self, cluster: str, resource: Resource) -> None:
         def take_over(connection: sa.Connection) -> SourceWriter | None:
             stored = connection.scalar(sa.select(sources.c.type).where(_is_source(cluster, resource)))
-            fence = _take_over(connection, cluster, resource, complete=False)
+            fence = _take_over(self._statements.log, connection, cluster, resource, complete=False)
             if not (stored and fence):
                 return None
             return self._new_writer(cluster, decode_type(stored), fence)
@@ -91,7 +93,7 @@ class Inventory:
 def _open(log: LogWriter, cluster: str, type_: ResourceType, connection: sa.Connection) -> Fence:
     if not _lock_cluster(connection, cluster):
         raise InventoryError(f"the inventory has no record of the cluster {cluster}")
-    if fence := _take_over(connection, cluster, type_.resource, type=encode_type(type_)):
+    if fence := _take_over(log, connection, cluster, type_.resource, type=encode_type(type_)):
         return fence
     new = sa.insert(sources).values(
         cluster=cluster,
@@ -104,19 +106,24 @@ def _open(log: LogWriter, cluster: str, type_: ResourceType, connection: sa.Conn
         next_object_id=0,
     )
     source = connection.execute(new.returning(sources.c.id)).scalar_one()
-    fence = _take_over(connection, cluster, type_.resource, next_object_id=source * IDS_PER_SOURCE)
+    fence = _take_over(log, connection, cluster, type_.resource, next_object_id=source * IDS_PER_SOURCE)
     assert fence
     log.note_new_source(connection)
     return fence
 
 
 def _take_over(
-    connection: sa.Connection, cluster: str, resource: Resource, **changes: object
+    log: LogWriter, connection: sa.Connection, cluster: str, resource: Resource, **changes: object
 ) -> Fence | None:
+    last = connection.scalar(
+        sa.select(sources.c.writer).where(_is_source(cluster, resource)).with_for_update()
+    )
+    if last and not last.startswith(LOGGING_WRITER):
+        log.restart(connection)
     row = connection.execute(
         sa.update(sources)
         .where(_is_source(cluster, resource))
-        .values(writer=secrets.token_hex(12), **changes)
+        .values(writer=LOGGING_WRITER + secrets.token_hex(12), **changes)
         .returning(*sources.c["id", "writer", "position", "writes", "next_object_id"])
     ).one_or_none()
     return Fence(*row) if row else None
