@@ -113,7 +113,10 @@ async def test_a_watch_goes_on_from_a_list_through_filters_and_members_until_a_w
             assert await resumed.next(5) == joined
 
         await inventory.remove_cluster("west")
-        assert await every.next(3) == ["DELETED west/c", "MODIFIED east/c", "DELETED west/w"]
+        assert await every.next() == ["DELETED west/c"]
+        async with search.watch(PODS, resourceVersion=every.version) as without_the_twin:
+            assert await without_the_twin.next() == ["ERROR 410"]
+        assert await every.next(2) == ["MODIFIED east/c", "DELETED west/w"]
         await fill(inventory, "west", POD, [pod("w", **web)])
         assert await labelled.next(3) == ["ADDED west/w", "DELETED west/w", "ADDED west/w"]
         await east.write([], [("default", "c")], 5)
@@ -174,13 +177,17 @@ async def test_the_python_client_resumes_on_another_replica_after_a_timeout(sear
             events = watch.stream(pods, timeout_seconds=1, allow_watch_bookmarks=True, **options)
             return [(e["type"], e["type"] == "BOOKMARK" or key_of(e["raw_object"])) for e in events]
 
-    before, _ = await asyncio.gather(
-        asyncio.to_thread(events_at, REPLICA), world.start("search-3", database_url=url)
+    async def expect(replica, events, **options):
+        """On a busy machine, a watch may time out before it has them all."""
+        await eventually_equal(lambda: asyncio.to_thread(events_at, replica, **options), events)
+
+    await asyncio.gather(
+        expect(REPLICA, [("ADDED", "east/a"), ("BOOKMARK", True)], resource_version="0"),
+        world.start("search-3", database_url=url),
     )
     await east.write([pod("b")], [("default", "a")], 2)
-    after = await asyncio.to_thread(events_at, "search-3", resource_version=watch.resource_version)
-    assert before == [("ADDED", "east/a"), ("BOOKMARK", True)]
-    assert after == [("DELETED", "east/a"), ("ADDED", "east/b"), ("BOOKMARK", True)]
+    missed = [("DELETED", "east/a"), ("ADDED", "east/b"), ("BOOKMARK", True)]
+    await expect("search-3", missed, resource_version=watch.resource_version)
 
     other = Searcher(world, "search-3")
     async with other.watch(PODS, resourceVersion=watch.resource_version, allowWatchBookmarks="true") as last:

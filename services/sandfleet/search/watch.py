@@ -164,9 +164,12 @@ class Watch:
         lines = []
         for kind, stored, version in events:
             text = version_text(version, asked.grant)
-            lines.append(asked.writer.event(kind, stored, text))
             if kind == b"DELETED" and (twin := twins.get((stored.cluster, stored.key))):
+                # A caller who is cut off between the two must not go on from after the second.
+                lines.append(asked.writer.event(kind, stored, version_text(version - 1, asked.grant)))
                 lines.append(asked.writer.event(b"MODIFIED", twin, text))
+            else:
+                lines.append(asked.writer.event(kind, stored, text))
         return b"".join(lines)
 
     async def _twins_of(self, gone: list[Stored], version: int) -> Twins:
