@@ -104,6 +104,8 @@ def one_pod_lost(cluster, component):
         yield
     finally:
         cluster.kubectl("delete", *quota)
+        # Any change makes a ReplicaSet try again, where it would wait out a long delay.
+        cluster.kubectl("annotate", "--overwrite", "replicasets", *chosen, f"lost={lost['metadata']['name']}")
     node.wait_for(lambda: len(cluster.get("pods", *chosen)) == 2)
     cluster.kubectl("wait", "--for=condition=Ready", "--timeout=100s", "pods", *chosen)
 
