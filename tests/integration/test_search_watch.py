@@ -21,7 +21,7 @@ PODS = f"{FLEET}/api/v1/pods"
 SETTINGS = {
     "SANDFLEET_REVIEW_SECONDS": "0.5",
     "SANDFLEET_WATCH_STALL_SECONDS": "2",
-    "SANDFLEET_MAX_WATCHES": "12",
+    "SANDFLEET_MAX_WATCHES": "24",  # And so 12 for one user.
 }
 # What does not depend on the database runs on one.
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import structlog
 from aiohttp import web
-from prometheus_client import Gauge
 
 from sandfleet.inventory.model import InventoryError
 from sandfleet.inventory.query import Operator
@@ -21,6 +21,7 @@ from sandfleet.search.discovery import COLLECTION_TYPE, OWN_TYPES, discovery
 from sandfleet.search.fleet import MAX_AGE_SECONDS, Fleet
 from sandfleet.search.grants import Grant
 from sandfleet.search.inquiry import Inquiry
+from sandfleet.search.open_requests import OpenRequests
 from sandfleet.search.options import flag, forwarding_refusal
 from sandfleet.search.paths import (
     Collection,
@@ -45,26 +46,6 @@ SEND_SECONDS = 60
 log = structlog.get_logger()
 
 
-class _Places:
-    """A limit on the requests of one kind that are in progress."""
-
-    def __init__(self, most: int, what: str, gauge: Gauge) -> None:
-        self._most = most
-        self._what = what
-        self._taken = 0
-        gauge.set_function(lambda: self._taken)
-
-    @contextlib.contextmanager
-    def one(self) -> Iterator[None]:
-        if self._taken >= self._most:
-            raise Refusal(429, f"this replica of search has {self._most} {self._what} in progress")
-        self._taken += 1
-        try:
-            yield
-        finally:
-            self._taken -= 1
-
-
 class Handler:
     def __init__(self, hub: Kube, watches: Watches, settings: SearchSettings) -> None:
         self._hub = hub
@@ -72,8 +53,12 @@ class Handler:
         self._watches = watches
         self._reader = watches.reader
         self._fleets = watches.fleets
-        self._open_queries = _Places(settings.max_open, "queries", metrics.OPEN_QUERIES)
-        self._open_watches = _Places(settings.max_watches, "watches", metrics.OPEN_WATCHES)
+        self._open_queries = OpenRequests("queries", settings.max_open, for_each_user=settings.max_open)
+        # A watch keeps its place for long, so one user must leave room for the others.
+        share = math.ceil(settings.max_watches / 2)
+        self._open_watches = OpenRequests("watches", settings.max_watches, for_each_user=share)
+        metrics.OPEN_QUERIES.set_function(self._open_queries.count)
+        metrics.OPEN_WATCHES.set_function(self._open_watches.count)
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         started, verb, status = time.monotonic(), "other", 200
@@ -82,11 +67,11 @@ class Handler:
         with contextlib.ExitStack() as held:
             try:
                 async with asyncio.timeout(ANSWER_SECONDS):
-                    target, grant = await self._admit(request)
+                    user, target, grant = await self._admit(request)
                     verb = _verb(target)
                     if verb != "discovery":
                         places = self._open_watches if verb == "watch" else self._open_queries
-                        held.enter_context(places.one())
+                        held.enter_context(places.one(user))
                     answer = await self._answer(request, target, grant, warnings)
             except Exception as error:
                 refusal = _refusal_for(error)
@@ -99,11 +84,12 @@ class Handler:
                 return await _send(request, status, answer, warnings)
 
             async def review() -> Grant:
-                return (await self._admit(request))[1]
+                return (await self._admit(request))[2]
 
             return await Watch(self._watches, answer, review).serve(request, _headers(warnings))
 
-    async def _admit(self, request: web.BaseRequest) -> tuple[Target, Grant]:
+    async def _admit(self, request: web.BaseRequest) -> tuple[str, Target, Grant]:
+        """The caller's name, what they ask for, and what they may see."""
         authorization = request.headers.get("Authorization", "")
         user = await self._access.authenticate(authorization)
         if request.method not in ("GET", "HEAD"):
@@ -119,7 +105,7 @@ class Handler:
             target = replace(target, watch=True)
         if flag("x-clusterpedia-forward", request.headers.get("X-Clusterpedia-Forward", "")):
             raise forwarding_refusal()
-        return target, grant
+        return user.get("username", ""), target, grant
 
     async def _answer(
         self, request: web.BaseRequest, target: Target, grant: Grant, warnings: list[str]

@@ -15,7 +15,7 @@ class SearchSettings(KubeSettings):
     max_open: int = Field(default=64, ge=1)
     """How many queries may be in progress. Further ones get status 429."""
     max_watches: int = Field(default=512, ge=1)
-    """How many watches may be open. Further ones get status 429."""
+    """How many watches may be open, and half as many for one user. Further ones get status 429."""
     watch_stall_seconds: float = Field(default=30, ge=0.1, le=600)
     """A watch is dropped if its caller takes longer than this to make room for the next events."""
     review_seconds: float = Field(default=10, ge=0.1, le=60)
