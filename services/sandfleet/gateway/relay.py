@@ -14,7 +14,7 @@ from sandfleet.envd.pod import AGENT_PORT
 from sandfleet.envd.waking import refuses_as_paused
 from sandfleet.gateway.address import ID_HEADER, PORT_HEADER, Refusal
 from sandfleet.gateway.agent_socket import Paused
-from sandfleet.gateway.connector import Connector, send_to
+from sandfleet.gateway.connection_pool import ConnectionPool, send_to
 from sandfleet.gateway.dialing import Destination, Dialer
 from sandfleet.gateway.exchanges import Exchange
 from sandfleet.gateway.hosts import LocalView, mask_host
@@ -40,7 +40,7 @@ class Relay:
         self._idle_seconds = idle_seconds
         session = functools.partial(
             aiohttp.ClientSession,
-            connector=Connector(dialer),
+            connector=ConnectionPool(dialer),
             timeout=aiohttp.ClientTimeout(sock_read=idle_seconds),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,

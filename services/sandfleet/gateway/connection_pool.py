@@ -36,7 +36,7 @@ def send_to(destination: Destination, on_loopback: Rewrite) -> str:
     return f"{route.id}.{route.pod_uid}.{address}.{destination.for_viewer:d}{destination.loopback:d}"
 
 
-class Connector(aiohttp.BaseConnector):
+class ConnectionPool(aiohttp.BaseConnector):
     def __init__(self, dialer: Dialer) -> None:
         super().__init__(limit=0, keepalive_timeout=KEEPALIVE_SECONDS)
         self._dialer = dialer
