@@ -31,7 +31,7 @@ PAUSE_IMAGE = "localhost/pause:1"
 CONTEXT = "e2e"
 API_PORT = 6443
 POLL_SECONDS = 0.2
-VOLUMES = 60
+VOLUMES = 120  # None is used twice.
 OLD_RUNC = "old-runc"
 """A RuntimeClass whose runc has no user namespaces."""
 

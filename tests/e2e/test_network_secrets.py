@@ -20,10 +20,11 @@ CLIENTS = (
     """node -e 'fetch("{}").then(r => r.text()).then(console.log)'""",
 )
 KEYS = "sk-[0-9a-f]{32}"
-# All of a sandbox that is not as its image has it, and what its processes were started with.
+# All of a sandbox that is not as its image has it, and what its processes were started with. It goes by
+# ctime, because a restored file keeps its mtime, which may be from before the Pod began.
 SEARCH = (
     "{ cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline; find / -path /proc -prune -o -path /sys -prune"
-    " -o -type f \\( -newer /etc/hostname -o -path '/run/*' \\) -exec cat {} +; } 2> /dev/null"
+    " -o -type f \\( -cnewer /etc/hostname -o -path '/run/*' \\) -exec cat {} +; } 2> /dev/null"
     f" | grep -aoE '{KEYS}' | sort -u"
 )
 # Kubernetes' objects, and every container's log.
