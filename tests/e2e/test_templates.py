@@ -214,7 +214,7 @@ def test_a_build_is_confined_as_its_sandboxes_are(builds):
 
     with ThreadPoolExecutor() as threads:
         building = threads.submit(Template.build, template, "held")
-        [pod] = node.wait_for(lambda: node.get("pods", "-n", builds))
+        [pod] = node.wait_for(lambda: node.get("pods", "-n", builds, "--selector=!sandfleet.io/canary"))
         in_pod = ("exec", "-n", builds, pod["metadata"]["name"], "--")
         node.wait_for(lambda: building.done() or node.kubectl(*in_pod, "mv", "-v", "/waiting", "/go"))
         building.result()
