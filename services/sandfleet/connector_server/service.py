@@ -21,6 +21,7 @@ from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.tasks import wait_for_event
+from sandfleet.runtime.telemetry.readiness import Gate
 
 SECRET_SECONDS = 5
 MEMBERS_SECONDS = 5
@@ -28,6 +29,27 @@ RETRY_SECONDS = 0.5
 _METADATA = "application/json;g=meta.k8s.io;v=v1;as=PartialObjectMetadataList"
 
 log = structlog.get_logger()
+
+
+class _Progress:
+    """How the reading of one thing goes. A problem holds the start up, and later is only logged."""
+
+    def __init__(self, gate: Gate, loaded: asyncio.Event, warning: str, **about: str) -> None:
+        self._gate = gate
+        self._loaded = loaded
+        self._warning = warning
+        self._about = about
+        self._problem: str | None = None
+
+    def report(self, problem: str | None) -> None:
+        if not problem:
+            self._gate.open()
+            self._loaded.set()
+        elif not self._loaded.is_set():
+            self._gate.close(problem)
+        elif problem != self._problem:
+            log.warning(self._warning, **self._about, why=problem)
+        self._problem = problem
 
 
 async def run(runtime: Runtime[ServerSettings]) -> None:
@@ -61,21 +83,15 @@ async def _follow_members(
     runtime: Runtime[ServerSettings], members: Members, loaded: asyncio.Event, changed: asyncio.Event
 ) -> NoReturn:
     """From the API server, so that a revocation arrives even without NATS or the watcher."""
-    gate, problem = runtime.readiness.gate("the PediaClusters"), None
+    progress = _Progress(runtime.readiness.gate("the PediaClusters"), loaded, "keeping the former members")
     while True:
         changed.clear()
-        before, problem = problem, None
+        problem = None
         try:
             members.enrol(await _enrolments(runtime.kube(HUB)))
         except KubeError as error:
             problem = str(error)
-        if not problem:
-            gate.open()
-            loaded.set()
-        elif not loaded.is_set():
-            gate.close(problem)
-        elif problem != before:
-            log.warning("keeping the former members", why=problem)
+        progress.report(problem)
         await wait_for_event(changed, RETRY_SECONDS if problem else MEMBERS_SECONDS)
 
 
@@ -93,10 +109,11 @@ async def _enrolments(hub: Kube) -> dict[str, tuple[str, Enrolment]]:
 async def _follow_secret(
     runtime: Runtime[ServerSettings], members: Members, loaded: asyncio.Event
 ) -> NoReturn:
-    namespace, problem = runtime.settings.system_namespace, None
+    namespace = runtime.settings.system_namespace
     gate = runtime.readiness.gate(f"the Secret {SERVER_SECRET} in {namespace}")
+    progress = _Progress(gate, loaded, "keeping the former certificate", secret=SERVER_SECRET)
     while True:
-        before, problem = problem, None
+        problem = None
         try:
             if secret := await runtime.kube(HUB).get(SECRETS, namespace, SERVER_SECRET):
                 members.present(Credential.in_secret(secret))
@@ -106,13 +123,7 @@ async def _follow_secret(
             problem = str(error)
         except (ssl.SSLError, ValueError):
             problem = "its tls.crt and tls.key must be PEM, unencrypted, and belong together"
-        if not problem:
-            gate.open()
-            loaded.set()
-        elif not loaded.is_set():
-            gate.close(problem)
-        elif problem != before:
-            log.warning("keeping the former certificate", secret=SERVER_SECRET, why=problem)
+        progress.report(problem)
         await asyncio.sleep(SECRET_SECONDS if loaded.is_set() else RETRY_SECONDS)
 
 
