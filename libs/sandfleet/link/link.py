@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -40,7 +41,7 @@ _MAX_UNSENT_BYTES = 2 * MAX_STREAMS * _CONGESTED_READ_BYTES
 _READ_BUFFER = memoryview(bytearray(2 * MAX_DATA_BYTES))
 
 
-class Link(asyncio.BufferedProtocol):
+class Link(asyncio.BufferedProtocol, ABC):
     """`changed` is called when the link becomes ready, when the peer begins to drain, and when it closes."""
 
     def __init__(self, budget: Budget, changed: Callable[[], object], *, opens_streams: bool) -> None:
@@ -153,8 +154,8 @@ class Link(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.abort(f"the connection broke: {exc}" if exc and str(exc) else "the peer has hung up")
 
-    def _handle_headers(self, event: events.RequestReceived | events.ResponseReceived) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _handle_headers(self, event: events.RequestReceived | events.ResponseReceived) -> None: ...
 
     def _process(self, is_paused: bool) -> None:
         """A few frames in each turn of the event loop, so that a flood of them delays no other link."""
