@@ -1,6 +1,8 @@
 import pytest
 
 from sandfleet.devstack.processes import ProcessTable
+from sandfleet.inventory.reader import InventoryReader
+from sandfleet.inventory.store import Inventory
 from sandfleet.runtime.discovery import service_names
 from tests.support import fork_server
 from tests.support.agent_pools import misleading_variables, sdk_variables
@@ -8,6 +10,7 @@ from tests.support.backends import DATABASES, chosen, empty_database, running_po
 from tests.support.clusters import Clusters
 from tests.support.guest import temporary_guest
 from tests.support.internet import Internet
+from tests.support.inventories import closing
 from tests.support.mirrors import Mirror
 from tests.support.world import FLEET_MEMBERS, TEMPLATE_FORMS, Fleet, World
 
@@ -129,6 +132,17 @@ def database_url(request, tmp_path):
     else:
         with empty_database(request.getfixturevalue("postgres_server")) as url:
             yield url
+
+
+@pytest.fixture
+async def ends(database_url):
+    """The writing and the reading end of an empty inventory."""
+    async with (
+        closing(Inventory(database_url)) as inventory,
+        closing(InventoryReader(database_url)) as reader,
+    ):
+        await inventory.migrate()
+        yield inventory, reader
 
 
 async def _world_on(handles, kind=World):

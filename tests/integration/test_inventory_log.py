@@ -9,21 +9,9 @@ import pytest
 from sandfleet.inventory import log_writing, schema
 from sandfleet.inventory.model import CLUSTER_ANNOTATION, VersionGone
 from sandfleet.inventory.query import Cursor, Query
-from sandfleet.inventory.reader import InventoryReader
-from sandfleet.inventory.store import Inventory
-from tests.support.inventories import CONFIG_MAP, POD, back_up, closing, fill, restore, sql, thing, wipe
+from tests.support.inventories import CONFIG_MAP, POD, back_up, fill, restore, sql, thing, wipe
 
 CLUSTERS = ("a", "b", "c")
-
-
-@pytest.fixture
-async def ends(database_url):
-    async with (
-        closing(Inventory(database_url)) as inventory,
-        closing(InventoryReader(database_url)) as reader,
-    ):
-        await inventory.migrate()
-        yield inventory, reader
 
 
 def place_of(body):

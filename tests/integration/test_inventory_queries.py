@@ -11,9 +11,7 @@ from sandfleet.inventory import scan
 from sandfleet.inventory.matching import object_passes
 from sandfleet.inventory.model import CLUSTER_ANNOTATION
 from sandfleet.inventory.query import Cursor, FieldTest, LabelTest, Operator, Owner, Query, SortKey
-from sandfleet.inventory.reader import InventoryReader
-from sandfleet.inventory.store import Inventory
-from tests.support.inventories import CONFIG_MAP, DEPLOYMENT, NODE, POD, REPLICA_SET, closing, fill, thing
+from tests.support.inventories import CONFIG_MAP, DEPLOYMENT, NODE, POD, REPLICA_SET, fill, thing
 
 IN, NOT_IN, EXISTS, ABSENT, GREATER, LESS = Operator
 CLUSTERS = ("a", "a-b", "b")
@@ -26,16 +24,6 @@ FIELD_TEXTS = ("x", "a b", 'q"\\', "é", "nul\0", "3", "1.5", "true", "", "y", "
 PATHS = (("spec", "v"), ("spec", "v", "k"), ("spec", "v", 1), ("spec", "v", None), ("spec", "no", "k"))
 SEED = int(os.environ.get("SANDFLEET_TEST_SEED", "1"))
 EPOCH = 1_700_000_000
-
-
-@pytest.fixture
-async def ends(database_url):
-    async with (
-        closing(Inventory(database_url)) as inventory,
-        closing(InventoryReader(database_url)) as reader,
-    ):
-        await inventory.migrate()
-        yield inventory, reader
 
 
 def random_objects(dice, type_):
