@@ -12,6 +12,7 @@ from tests.bench import (
     builds,
     claims,
     connector,
+    cycle,
     e2b,
     fill,
     firewall,
@@ -64,6 +65,9 @@ def main():
     parts = {
         "fill": lambda world: fill.measure(world, options.pool_size),
         "claims": lambda world: claims.measure(world, options.rounds),
+        "cycle": lambda world: cycle.measure(
+            world, options.stock, options.cycles, options.callers, options.beside
+        ),
         "refill": refill.measure,
         "scale": lambda world: scale.measure(world, options.churn),
         "announced": lambda world: announced.measure(world, options.pool_size),
@@ -119,6 +123,12 @@ def main():
     parser.add_argument("--seed", type=int, default=1, help="autoscaling: of the trace")
     parser.add_argument(
         "--start-seconds", type=up_to(60), default=2, help="autoscaling: how long a sandbox takes to start"
+    )
+    parser.add_argument("--cycles", type=up_to(MAX_POOL_SIZE), default=1000, help="cycle: on each side")
+    parser.add_argument("--callers", type=up_to(1000), default=32, help="cycle: at once")
+    parser.add_argument("--stock", type=up_to(MAX_POOL_SIZE), default=200, help="cycle: the pool's size")
+    parser.add_argument(
+        "--beside", nargs="*", choices=cycle.SIDES, default=cycle.SIDES, help="cycle: only these baselines"
     )
     options = parser.parse_args()
     for part in [options.part] if options.part else parts:

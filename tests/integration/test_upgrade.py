@@ -1,13 +1,9 @@
 """What the released commit stored, on the NATS of its day, opened by this one."""
 
 import asyncio
-import io
 import json
 import os
 import subprocess
-import sys
-import tarfile
-from pathlib import Path
 
 import aiohttp
 import pytest
@@ -17,25 +13,18 @@ from sandfleet.bus.server import greeting
 from sandfleet.bus.streams import stream_info
 from sandfleet.client import AsyncClient
 from sandfleet.devstack import Stack, StackOptions
-from sandfleet.devstack.processes import inherited_env
 from sandfleet.runtime.discovery import service_names
 from tests.support.nats_servers import released_program
+from tests.support.released import SERVICES, released_runner
 from tests.support.waiting import eventually, eventually_equal
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
 
-RELEASE = "f902f58"
-REPOSITORY = Path(__file__).parents[2]
 KEPT_STREAMS = ("SANDFLEET_RESULTS", "SANDFLEET_RECORDS", "SANDFLEET_ENDINGS", "SANDFLEET_EVENTS")
 UP = """
 import os, sys
 from sandfleet.devstack import Stack, StackOptions
-from sandfleet.runtime.service import service_names
-# The entry points are today's.
-newer = ("connector-server", "snapshot-keeper", "pool-autoscaler", "template-builder", "webhook")
-newer += ("kubelet-api",)
-services = [name for name in service_names() if name not in newer]
-Stack(sys.argv[1]).up(StackOptions(services=services, members=1, pools=["base"], owner_pid=os.getppid()))
+Stack(sys.argv[1]).up(StackOptions(services=sys.argv[2:], members=1, pools=["base"], owner_pid=os.getppid()))
 """
 OLD_CLIENT = """
 from sandfleet.client import Client
@@ -56,20 +45,7 @@ def stack(tmp_path):
 @pytest.fixture
 def released_python(tmp_path):
     """Runs Python with the released source and NATS ahead of ours, and returns its output."""
-    archive = subprocess.check_output(["git", "archive", RELEASE, "libs", "services"], cwd=REPOSITORY)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as source:
-        source.extractall(tmp_path / "released", filter="data")
-
-    def run(*arguments, env=None):
-        env = inherited_env() | (env or {})
-        env["PYTHONPATH"] = f"{tmp_path}/released/libs:{tmp_path}/released/services"
-        env["PATH"] = f"{Path(released_program()).parent}:{env['PATH']}"
-        env.pop("PYTHONDONTWRITEBYTECODE", None)
-        done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    return run
+    return released_runner(tmp_path / "released", released_program())
 
 
 async def streams_of(url):
@@ -122,7 +98,7 @@ async def test_g11_a_stack_of_the_released_commit_opens_whole(stack, released_py
         held = kubectl(stack, "get", "sandboxes", "-o", "name").split()
         return pool["status"].get("availableReplicas") == pool["spec"]["replicas"] == len(held) - 2
 
-    released_python("-c", UP, stack.directory)
+    released_python("-c", UP, stack.directory, *SERVICES)
     kept, running, ended = claim("kept"), claim("running"), claim("ended")
     released("release", "--claim", "ended")
     for claim_id in ("kept", "running"):
