@@ -526,6 +526,21 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  adminGet:
+    address: sandfleet.admin.get
+    messages:
+      AdminGetRequest:
+        payload:
+          $ref: messages/AdminGetRequest.json
+  adminGetReply:
+    address: null
+    messages:
+      GetReply:
+        payload:
+          $ref: messages/GetReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
   adminList:
     address: sandfleet.admin.list
     messages:
@@ -994,6 +1009,13 @@ operations:
     reply:
       channel:
         $ref: '#/channels/sealReply'
+  adminGet:
+    action: receive
+    channel:
+      $ref: '#/channels/adminGet'
+    reply:
+      channel:
+        $ref: '#/channels/adminGetReply'
   adminList:
     action: receive
     channel:

@@ -21,7 +21,7 @@ from sandfleet.client.templates.calls import AsyncTemplates
 from sandfleet.messages.verbs import ADMIN_VERBS, VERBS
 
 PAGING = {"limit", "page_token", "wait_seconds"}
-SET_BY_THE_CLIENT = {"update_id"}
+SET_BY_THE_CLIENT = {"update_id", "ids"}
 COMMANDS = typer.main.get_command(app).commands
 NETWORK_COMMANDS = {"update-network": "set", "denials": "denials"}
 CLASSES = [

@@ -19,6 +19,7 @@ from sandfleet.client.snapshots import Fork
 from sandfleet.client.sync import Batch, Client, Process, Sandbox
 from sandfleet.client.templates.building import BuildFailed
 from sandfleet.client.templates.steps import Copy, Env, Run, User, Workdir
+from sandfleet.client.watching import SandboxChanges
 from sandfleet.messages.announcements import AnnouncementInfo, AnnouncementState, ClusterShare
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.network import NetworkRules
@@ -88,6 +89,7 @@ __all__ = [
     "ReleaseReply",
     "Run",
     "Sandbox",
+    "SandboxChanges",
     "SandboxInfo",
     "SandfleetError",
     "SecretInfo",

@@ -1,11 +1,13 @@
 """The administrator's calls."""
 
+from collections.abc import AsyncGenerator
 from typing import Unpack
 
 from sandfleet.client.link import Link
 from sandfleet.client.options import AdminReleaseOptions, documents_options, request_fields
-from sandfleet.messages.replies import ReleaseReply, SandboxInfo
-from sandfleet.messages.requests import AdminListRequest, AdminReleaseRequest
+from sandfleet.client.watching import SandboxChanges, Watch
+from sandfleet.messages.replies import GetReply, ReleaseReply, SandboxInfo
+from sandfleet.messages.requests import AdminGetRequest, AdminListRequest, AdminReleaseRequest
 
 
 @documents_options
@@ -21,6 +23,18 @@ class AsyncAdmin:
         """Like the client's `release`, for any owner's `sandbox`. Raises `forbidden` without the right."""
         fields = {"sandbox": sandbox, **request_fields(options, AdminReleaseOptions)}
         return await self._link.release_all("admin.release", AdminReleaseRequest.check(fields))
+
+    async def get(self, sandbox: str) -> SandboxInfo:
+        """Like the client's `get`, for any owner's `sandbox`, and without its tokens."""
+        request = AdminGetRequest.check({"sandbox": sandbox})
+        return (await self._link.ask("admin.get", request, GetReply)).sandbox
+
+    def watch(
+        self, selector: str = "", *, owner: str | None = None, batch: str | None = None
+    ) -> AsyncGenerator[SandboxChanges[SandboxInfo]]:
+        """Like the client's `watch`, for what `list` returns with this `selector`, `owner` and `batch`."""
+        fields = {"selector": selector, "owner": owner, "batch": batch, "limit": 1000}
+        return Watch(self._link, "admin.list", AdminListRequest.check(fields), owner).changes()
 
     async def list(
         self, selector: str = "", *, owner: str | None = None, batch: str | None = None

@@ -1,8 +1,9 @@
 """The asyncio client."""
 
 import asyncio
+import contextlib
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Self, Unpack
 
 from sandfleet.bus import Bus, NatsSecurity
@@ -16,7 +17,7 @@ from sandfleet.client.announcements import (
     wait_until_warm,
 )
 from sandfleet.client.batch import AsyncBatch
-from sandfleet.client.claiming import claim_request
+from sandfleet.client.claiming import ClaimedSandbox, claim_request
 from sandfleet.client.connection import default_owner
 from sandfleet.client.link import Link
 from sandfleet.client.losses import warn_of_loss
@@ -38,6 +39,7 @@ from sandfleet.client.sandbox import AsyncSandbox, PendingClaim
 from sandfleet.client.secrets import AsyncSecrets
 from sandfleet.client.snapshots import Fork, Progress, fork, take_snapshot
 from sandfleet.client.templates.calls import AsyncTemplates
+from sandfleet.client.watching import SandboxChanges, Watch
 from sandfleet.messages.announcements import (
     AnnouncementInfo,
     AnnouncementReply,
@@ -375,6 +377,19 @@ class AsyncClient:
             for info in page.sandboxes:
                 yield self._handle(info)
 
+    async def watch(
+        self, selector: str = "", *, batch: str | None = None
+    ) -> AsyncGenerator[SandboxChanges[AsyncSandbox]]:
+        """Yields what `list` returns for this `selector` and `batch`, and from then on what changes.
+
+        Quick changes are merged. One that emits no event, such as a label from kubectl, shows within 5
+        seconds, and one more for every 200 sandboxes.
+        """
+        request = ListRequest.check({"selector": selector, "batch": batch, "limit": 1000})
+        async with contextlib.aclosing(Watch(self._link, "list", request, self.owner).changes()) as watch:
+            async for news in watch:
+                yield SandboxChanges([*map(self._handle, news.changed)], news.gone, news.is_complete)
+
     async def _claim(
         self, request: ClaimRequest, is_repeatable: bool, was_served: bool = False
     ) -> AsyncSandbox:
@@ -396,4 +411,5 @@ class AsyncClient:
     def _handle(self, info: SandboxInfo) -> AsyncSandbox:
         sandbox = AsyncSandbox.model_construct(**vars(info))
         sandbox._client = self
+        sandbox._is_passive = isinstance(info, ClaimedSandbox) and info._is_passive
         return sandbox

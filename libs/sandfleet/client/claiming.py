@@ -4,9 +4,10 @@ import secrets
 from typing import Any, Self, cast
 from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from sandfleet.client.options import ClaimOptions, request_fields
+from sandfleet.envd.waking import PASSIVE
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.ports import AGENT_PORTS
 from sandfleet.messages.replies import ClaimMetrics, ClaimResult, SandboxInfo, State
@@ -29,6 +30,7 @@ class ClaimedSandbox(SandboxInfo):
     """A sandbox's fields, with the `metrics` of its claim and the means to reach its ports."""
 
     metrics: ClaimMetrics = Field(default_factory=ClaimMetrics)
+    _is_passive: bool = PrivateAttr(default=False)
 
     @classmethod
     def from_result(cls, result: ClaimResult) -> Self:
@@ -43,6 +45,15 @@ class ClaimedSandbox(SandboxInfo):
             raise failure
         return cast("Self", cls.model_construct(**fields, metrics=metrics))
 
+    def passively(self) -> Self:
+        """Returns a copy whose calls never resume the sandbox, and whose looks do not count as its use.
+
+        Those looks are reading files and folders, and listing commands or reading their output.
+        """
+        passive = self.model_copy()
+        passive._is_passive = True
+        return passive
+
     def url_for(self, port: int, path: str = "/") -> str:
         """Returns the gateway's URL for `path` on a `port`. Raises `wrong_state` if the sandbox has ended."""
         self._check_reachable()
@@ -52,7 +63,7 @@ class ClaimedSandbox(SandboxInfo):
     def headers(self) -> dict[str, str]:
         """The headers for a request to `url_for`. Raises `wrong_state` if the sandbox has ended."""
         self._check_reachable()
-        return {"X-Access-Token": self.token or ""}
+        return {"X-Access-Token": self.token or ""} | (PASSIVE if self._is_passive else {})
 
     @property
     def preview_headers(self) -> dict[str, str]:

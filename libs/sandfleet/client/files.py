@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -146,11 +146,16 @@ class AsyncFiles:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def upload(self, source: LocalPath | BinaryIO, path: str, *, metadata: Metadata = None) -> None:
+    async def upload(
+        self, source: LocalPath | BinaryIO | AsyncIterable[bytes], path: str, *, metadata: Metadata = None
+    ) -> None:
         """Like `write` to `path` with `metadata`, from a local `source` of any size: a path or an open file.
 
-        Raises OSError for a local failure.
+        An asynchronous iterable of bytes will do too. Raises OSError for a local failure.
         """
+        if isinstance(source, AsyncIterable):
+            await self._send(path, source, metadata)
+            return
 
         async def chunks(file: BinaryIO) -> AsyncIterator[bytes]:
             while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
@@ -265,7 +270,7 @@ class AsyncFiles:
                 raise SandfleetError(Code.INVALID, f"the {name} {quoted(text)} is not UTF-8") from None
         return query
 
-    async def _send(self, path: str, chunks: AsyncIterator[bytes], metadata: Metadata) -> None:
+    async def _send(self, path: str, chunks: AsyncIterable[bytes], metadata: Metadata) -> None:
         headers = {"Content-Type": "application/octet-stream"} | _metadata_headers(metadata or {})
         await self._agent.fetch("POST", "files", params=self._query(path), data=chunks, headers=headers)
 

@@ -39,9 +39,10 @@ from sandfleet.client.sandbox import AsyncSandbox
 from sandfleet.client.secrets import Secrets
 from sandfleet.client.snapshots import Fork, Progress
 from sandfleet.client.templates.calls import AsyncTemplates
+from sandfleet.client.watching import SandboxChanges
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.network_verbs import DenialsReply
-from sandfleet.messages.replies import ReleaseReply
+from sandfleet.messages.replies import ReleaseReply, SandboxInfo
 from sandfleet.messages.snapshots import SnapshotInfo
 from sandfleet.messages.templates import LogEntry as BuildLogEntry
 
@@ -288,13 +289,21 @@ class Batch:
         return self._client._run(self._batch.release)
 
 
+@documented_like(AsyncAdmin)
 class Admin:
     """Like `AsyncAdmin`."""
 
     def __init__(self, client: "Client", admin: AsyncAdmin) -> None:
         self._run = client._run
+        self._iterate = client._iterate
         self._async = admin
 
+    def watch(
+        self, selector: str = "", *, owner: str | None = None, batch: str | None = None
+    ) -> Iterator[SandboxChanges[SandboxInfo]]:
+        return self._iterate(self._async.watch(selector, owner=owner, batch=batch))
+
+    get = blocking(AsyncAdmin.get)
     release = blocking(AsyncAdmin.release)
     list = blocking(AsyncAdmin.list)
 
@@ -359,7 +368,7 @@ class Client:
 
     @property
     def admin(self) -> Admin:
-        """The calls that list and release the sandboxes of any owner."""
+        """The calls that show and release the sandboxes of any owner."""
         return Admin(self, self._async.admin)
 
     @property
@@ -412,6 +421,10 @@ class Client:
 
     def list(self, selector: str = "", *, batch: str | None = None) -> list[Sandbox]:
         return [self._adopt(found) for found in self._run(lambda: self._async.list(selector, batch=batch))]
+
+    def watch(self, selector: str = "", *, batch: str | None = None) -> Iterator[SandboxChanges[Sandbox]]:
+        for news in self._iterate(self._async.watch(selector, batch=batch)):
+            yield SandboxChanges([*map(self._adopt, news.changed)], news.gone, news.is_complete)
 
     def scan(self) -> Iterator[Sandbox]:
         return map(self._adopt, self._iterate(self._async.scan()))

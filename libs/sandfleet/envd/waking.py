@@ -10,9 +10,16 @@ from sandfleet.envd.identity import PAUSED_HEADER
 IDLE_PATH = "/idle"
 NOT_IDLE_STATUS = 409  # To an order to freeze an idle sandbox, if that has been used since.
 
-# With "true", a request resumes no sandbox. As a GET to the agent, it also keeps none from being idle.
+# With "true", a request resumes no sandbox. If it only reads, it also keeps none from being idle.
 PASSIVE_HEADER = "Sandfleet-Passive"
 PASSIVE = {PASSIVE_HEADER: "true"}
+# The procedures that only read, as every GET does.
+READING_PATHS = frozenset(
+    {
+        *("/filesystem.Filesystem/ListDir", "/filesystem.Filesystem/Stat"),
+        *("/process.Process/List", "/process.Process/Connect"),
+    }
+)
 
 
 def refuses_as_paused(status: int, headers: Mapping[str, str]) -> bool:

@@ -31,6 +31,7 @@ MAX_LABELS = 256
 MAX_MOUNTS = 16
 MAX_CLUSTERS = 256
 MAX_VARIABLES = 1024
+MAX_LISTED_IDS = 1000
 # Linux starts no process with a longer NAME=value.
 MAX_VARIABLE_BYTES = (128 << 10) - 1
 MAX_PROBLEMS_SHOWN = 5
@@ -377,9 +378,15 @@ class ExplainRequest(Request):
 class ListRequest(Request):
     selector: SelectorText = ""
     batch: Identifier | None = None
+    ids: Annotated[list[Identifier], Field(max_length=MAX_LISTED_IDS)] | None = None
+    """Only the sandboxes with these ids. An unknown id is no error."""
     limit: int = Field(default=100, ge=1, le=1000)
     page_token: Annotated[str, Field(max_length=63)] = ""
     """The `nextPageToken` of the page before."""
+
+
+class AdminGetRequest(Request):
+    sandbox: Identifier
 
 
 class AdminListRequest(ListRequest):

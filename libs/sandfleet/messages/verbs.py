@@ -41,6 +41,7 @@ VERBS: dict[str, Bodies] = {
 }
 # On sandfleet.<verb>, outside sandfleet.api so that no owner's rights cover them.
 ADMIN_VERBS: dict[str, Bodies] = {
+    "admin.get": (requests.AdminGetRequest, replies.GetReply),
     "admin.list": (requests.AdminListRequest, replies.ListReply),
     "admin.release": (requests.AdminReleaseRequest, replies.ReleaseReply),
 }

@@ -227,6 +227,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         "announcements": announcing.list_announcements,
         "cancel-announcement": announcing.cancel,
         **owner_secrets.handlers,
+        "admin.get": queries.get_for_admin,
         "admin.list": queries.list_for_admin,
         "admin.release": replace(releases, by_whom=" by an administrator").force,
     }

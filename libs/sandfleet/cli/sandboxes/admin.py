@@ -5,15 +5,27 @@ from typing import Annotated, Unpack
 import typer
 
 from sandfleet.cli.shared.client_command import client_command
-from sandfleet.cli.shared.display import show_release, show_sandboxes
+from sandfleet.cli.shared.display import show_release, show_sandbox, show_sandboxes
 from sandfleet.cli.shared.options import BatchName, Output, SandboxId, Selector
 from sandfleet.cli.shared.output import Format
 from sandfleet.client import AsyncClient
 from sandfleet.client.options import AdminReleaseOptions
 
-app = typer.Typer(help="List and release the sandboxes of any owner.", no_args_is_help=True)
+app = typer.Typer(help="Show and release the sandboxes of any owner.", no_args_is_help=True)
 
 Whose = Annotated[str | None, typer.Option(help="Only this owner's sandboxes.")]
+
+
+@app.command()
+@client_command
+async def get(
+    client: AsyncClient,
+    sandbox: Annotated[str, typer.Argument(help="The sandbox's id.")],
+    output: Output = Format.TABLE,
+) -> None:
+    """Show anybody's sandbox without its tokens, or when and why it ended."""
+    found = await client.admin.get(sandbox)
+    show_sandbox(found, output, ("owner", found.owner))
 
 
 @app.command("list")

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from sandfleet.agent.http.bodies import json_response
 from sandfleet.envd.pauses import FREEZE_PATH
-from sandfleet.envd.waking import IDLE_PATH, PASSIVE_HEADER
+from sandfleet.envd.waking import IDLE_PATH, PASSIVE_HEADER, READING_PATHS
 
 
 class Activity:
@@ -41,5 +41,6 @@ def is_use(request: web.Request) -> bool:
     """Probes ask for /health too, but only what a gateway passes on names a caller."""
     if request.path == "/health" and "X-Forwarded-For" not in request.headers:
         return False
-    is_passive = request.method == "GET" and request.headers.get(PASSIVE_HEADER) == "true"
+    only_reads = request.method == "GET" or request.path in READING_PATHS
+    is_passive = only_reads and request.headers.get(PASSIVE_HEADER) == "true"
     return not is_passive and request.path not in (IDLE_PATH, FREEZE_PATH)

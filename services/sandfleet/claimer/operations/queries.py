@@ -21,6 +21,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import ClaimResult, Explanation, GetReply, ListReply, PoolsReply, SandboxInfo
 from sandfleet.messages.requests import (
+    AdminGetRequest,
     AdminListRequest,
     ExplainRequest,
     GetRequest,
@@ -50,13 +51,20 @@ class Queries:
             record = await self._served_record(ClaimKey(owner, request.claim))
             return GetReply(sandbox=await self.presenter.describe_served(record))
         assert request.sandbox
-        found = await self.finder.find(owner, request.sandbox)
+        return await self._get_by_id(owner, request.sandbox)
+
+    async def get_for_admin(self, _: str, request: AdminGetRequest) -> GetReply:
+        return await self._get_by_id(None, request.sandbox)
+
+    async def _get_by_id(self, owner: str | None, sandbox_id: str) -> GetReply:
+        """None stands for an administrator, who gets no token."""
+        found = await self.finder.find(owner, sandbox_id, also_unverified=owner is None)
         if found is None:
-            raise self.finder.no_such_sandbox(owner, request.sandbox)
+            raise self.finder.no_such_sandbox(owner, sandbox_id)
         if isinstance(found, SandboxInfo):
             return GetReply(sandbox=found)
         ended = await self.finder.ending(owner, found.id) if found.deleting else None
-        return GetReply(sandbox=ended or self.presenter.describe(found))
+        return GetReply(sandbox=ended or self.presenter.describe(found, with_token=owner is not None))
 
     async def _served_record(self, key: ClaimKey) -> Record:
         record = (await self.finder.load_claim(key))[0].record
@@ -116,6 +124,9 @@ class Queries:
     ) -> ListReply:
         """In order of id, so that pages neither skip nor repeat while sandboxes come and go."""
         selector = Selector.parse(request.selector)
+        if request.ids is not None:
+            wanted = set(request.ids)
+            sandboxes = (sandbox for sandbox in sandboxes if sandbox.id in wanted)
         later = (s for s in sandboxes if s.id > request.page_token and matches(s, selector, request.batch))
         found = heapq.nsmallest(request.limit + 1, later, key=lambda sandbox: sandbox.id)
         page, size = [], 0
