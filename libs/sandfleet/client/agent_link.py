@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 import orjson
 
+from sandfleet import tracing
 from sandfleet.client.claiming import ClaimedSandbox
 from sandfleet.envd.frames import END_FLAG, HEADER, STREAM_CONTENT_TYPE, frame
 from sandfleet.envd.pod import AGENT_PORT
@@ -85,9 +86,13 @@ class AgentLink:
             message = f"sandbox {sandbox.id} is from pool {sandbox.pool}, which does not run the agent"
             raise SandfleetError(Code.WRONG_STATE, message)
         try:
-            async with self._http.session.request(
-                method, url, headers=headers, allow_redirects=False, **options
-            ) as response:
+            # Until the answer begins: a stream is read in the caller's own time.
+            with tracing.child(f"agent {method}", kind="client") as span:
+                response = await self._http.session.request(
+                    method, url, headers=headers, allow_redirects=False, **options
+                )
+                span.describe_http(method, path, response.status)
+            async with response:
                 if response.status >= 300:
                     raise _failure(await read_all(response, self._max_answer_bytes), response.status)
                 yield response

@@ -10,6 +10,7 @@ from typing import TypeVar
 import orjson
 from nats.aio.msg import Msg
 
+from sandfleet import tracing
 from sandfleet.bus import Bus, BusError, Denied, NatsSecurity, NoResponders, Refused
 from sandfleet.client.connection import as_sandfleet_error, connect
 from sandfleet.messages import subjects
@@ -101,8 +102,12 @@ class Link:
         """If it is cancelled, so is the claim, unless an earlier caller has its sandbox."""
         bus, request = await self.connected(), await self.sealed(request)
         try:
-            async with asyncio.timeout(request.timeout_seconds + ANSWER_GRACE_SECONDS):
-                return await self._submit(bus, request)
+            with client_span("claim") as span:
+                async with asyncio.timeout(request.timeout_seconds + ANSWER_GRACE_SECONDS):
+                    result = await self._submit(bus, request)
+                if result.error:
+                    span.fail(result.error.code)
+                return result
         except Denied as error:
             raise as_sandfleet_error(error) from None
         except asyncio.CancelledError:
@@ -172,6 +177,17 @@ class Link:
         patience_seconds: float = PATIENCE_SECONDS,
     ) -> R:
         """Sends a request and returns its reply. Every verb is safe to repeat, so it retries on silence."""
+        with client_span(verb):
+            return await self._ask(verb, request, reply_type, overdue, patience_seconds)
+
+    async def _ask(
+        self,
+        verb: str,
+        request: Request,
+        reply_type: type[R],
+        overdue: list[asyncio.Task[bytes]] | None,
+        patience_seconds: float,
+    ) -> R:
         bus, body = await self.connected(), _encode(request)
         waits = request.timeout_seconds if isinstance(request, WaitingRequest) else 0
         give_up_at, timeouts = time.monotonic() + patience_seconds, (waits + s for s in REQUEST_SECONDS)
@@ -218,7 +234,9 @@ class Link:
             while not answer.done():
                 interrupted, pause = bus.interrupted, float(RESEND_SECONDS)
                 try:
-                    await bus.publish_acked(f"{subjects.SUBMIT}.{self.owner}", body)
+                    await bus.publish_acked(
+                        f"{subjects.SUBMIT}.{self.owner}", body, headers=tracing.headers()
+                    )
                     was_accepted = True
                     if deadline - time.monotonic() < RESEND_SECONDS + PATIENCE_SECONDS:
                         # A copy that crossed the claim's failure would be tried afresh, for nobody.
@@ -257,13 +275,19 @@ class Link:
             await asyncio.sleep(RETRY_SECONDS)
 
 
+def client_span(name: str) -> contextlib.AbstractContextManager[tracing.Span]:
+    tracing.start_for_client()
+    return tracing.span(name, kind="client")
+
+
 async def _request(
     bus: Bus, subject: str, body: bytes, timeout: float, overdue: list[asyncio.Task[bytes]] | None
 ) -> bytes:
     """With `overdue`, a request that has no answer in time is left there, still listening."""
+    headers = tracing.headers()
     if overdue is None:
-        return await bus.request(subject, body, timeout=timeout)
-    answer = asyncio.create_task(bus.request(subject, body, timeout=sum(REQUEST_SECONDS)))
+        return await bus.request(subject, body, headers=headers, timeout=timeout)
+    answer = asyncio.create_task(bus.request(subject, body, headers=headers, timeout=sum(REQUEST_SECONDS)))
     overdue.append(answer)
     if not (await asyncio.wait([answer], timeout=timeout))[0]:
         raise BusError(f"{subject}: no answer in {timeout:g} s")

@@ -12,6 +12,7 @@ import orjson
 from aiohttp.client_proto import ResponseHandler
 from yarl import URL
 
+from sandfleet import tracing
 from sandfleet.envd import frames, pauses, preparation, snapshots, waking
 from sandfleet.envd.dial import Dial
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, Identity
@@ -283,15 +284,16 @@ async def _call(
     with _reaching(path, seconds):
         async with session.request(method, path, timeout=timeout, allow_redirects=False, **options) as answer:
             body = await _read(answer, path)
-    if answer.status >= 300:
-        raise _failure(path, answer.status, body)
+        if answer.status >= 300:
+            raise _failure(path, answer.status, body)
     return answer.headers, body
 
 
 @contextmanager
 def _reaching(path: str, seconds: float) -> Iterator[None]:
     try:
-        yield
+        with tracing.child(f"agent {path}", kind="client"):
+            yield
     except TimeoutError:
         raise AgentUnavailable(f"the agent did not answer {path} within {seconds:g} s") from None
     except aiohttp.ClientError as error:

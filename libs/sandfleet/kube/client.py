@@ -13,6 +13,7 @@ import aiohttp
 import orjson
 from yarl import URL
 
+from sandfleet import tracing
 from sandfleet.kube.clock import RemoteClock
 from sandfleet.kube.credentials import Credentials, load_credentials
 from sandfleet.kube.decoding import decode
@@ -266,10 +267,14 @@ class Kube:
         try:
             async with interruption:
                 self._under_way.add(interruption)
-                with self._slow_writes.watching(interruption) if timeout is WRITE_TIMEOUT else nullcontext():
+                with (
+                    self._slow_writes.watching(interruption) if timeout is WRITE_TIMEOUT else nullcontext(),
+                    tracing.child(f"kubernetes {method}", kind="client") as span,
+                ):
                     async with self._request(
                         method, path, body, query, content_type, timeout, accept
                     ) as response:
+                        span.describe_http(method, path, response.status)
                         answer: Json = decode(await response.read())
                         return answer
         except TimeoutError:
@@ -320,6 +325,8 @@ class Kube:
         headers = [("Content-Type", content_type)] if body is not None else []
         if accept:
             headers.append(("Accept", accept))
+        if trace := tracing.traceparent():
+            headers.append((tracing.HEADER, trace))
         try:
             for tries_left in reversed(range(TRIES)):
                 if self._session.closed:

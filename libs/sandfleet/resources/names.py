@@ -124,6 +124,8 @@ TOKEN_GENERATION_ANNOTATION = "sandfleet.io/token-generation"
 MOUNTABLE_IN_ANNOTATION = "sandfleet.io/mountable-in"
 # On a Pod: what of its Sandbox's template it has been given.
 APPLIED_ANNOTATION = "sandfleet.io/applied"
+# On a Sandbox or a TemplateBuild: the trace of the request that it is carrying out.
+TRACE_ANNOTATION = "sandfleet.io/trace"
 # In these, kubectl and kapp repeat the whole object, secrets and all, and OpenShift a Secret's token.
 REPEATING_ANNOTATIONS = (
     "kubectl.kubernetes.io/last-applied-configuration",

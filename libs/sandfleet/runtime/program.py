@@ -11,6 +11,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import structlog
 from pydantic import ValidationError
 
+from sandfleet import tracing
 from sandfleet.bus import BusError
 from sandfleet.kube import CredentialsError
 from sandfleet.runtime import event_loop
@@ -37,6 +38,7 @@ class Program(Generic[S]):
         """Runs until a signal stops it, and exits. `arguments` are by default the command line."""
         settings = self._read_settings(sys.argv[1:] if arguments is None else arguments)
         log_as_json(self.name, settings)
+        tracing.start_for_service(self.name)
         try:
             event_loop.run(self._run_until_signalled(settings))
         except Exception as failure:

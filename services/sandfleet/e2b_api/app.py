@@ -10,6 +10,7 @@ from typing import Any
 from aiohttp import web
 from prometheus_client import Counter
 
+from sandfleet import tracing
 from sandfleet.bus import Bus
 from sandfleet.client import AsyncClient, SandfleetError
 from sandfleet.client.agent_link import Http
@@ -189,7 +190,9 @@ class Api:
                 key_hash=key_hash,
                 wait=wait,
             )
-            response = await call(group(caller), request)
+            with tracing.span(f"e2b {call.__name__}", tracing.parent_in(request.headers), "server") as span:
+                span.describe(owner=owner)
+                response = await call(group(caller), request)
             if not is_upload:  # A key that was revoked during a long call must not get the new token.
                 await self._keys.admit(key)
             return response

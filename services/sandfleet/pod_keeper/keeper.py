@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
+from sandfleet import tracing
 from sandfleet.kube import HUB, Conflict, Forbidden, Json, Key, Kube, Rejected, clock
 from sandfleet.kube.client import STRATEGIC_PATCH
 from sandfleet.kube.resource import FINAL_PHASES, PODS
@@ -46,6 +47,7 @@ from sandfleet.resources.sandboxes.sandbox import (
     START_FAILED,
     end_reason_for,
 )
+from sandfleet.resources.sandboxes.traces import trace_of
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.controller.reconciler import earliest
 from sandfleet.runtime.signals import Signal
@@ -110,6 +112,10 @@ class PodKeeper:
 
     async def reconcile(self, key: Key) -> float | None:
         sandbox = self._sandboxes.get(key)
+        with tracing.child("reconcile", trace_of(sandbox, clock.now())):
+            return await self._reconcile(key, sandbox)
+
+    async def _reconcile(self, key: Key, sandbox: KeptSandbox | None) -> float | None:
         await self._remove_pod_without_sandbox(key)
         if sandbox is None or sandbox is not self._sandboxes.get(key):
             return None  # If it has changed, the key is queued again.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from nats.aio.msg import Msg
 from pydantic import ValidationError
 
+from sandfleet import tracing
 from sandfleet.bus import Bus
 from sandfleet.envd.caller import AgentConnection, AgentRefused
 from sandfleet.kube import HUB, Key, Kube, KubeError, clock
@@ -75,7 +76,8 @@ class Restorer:
         async def receive(message: Msg) -> None:
             # The group refuses new tasks once the term is over.
             with contextlib.suppress(ValidationError, RuntimeError):
-                restore = self._join(RestoreNeed.model_validate_json(message.data), tasks)
+                need = RestoreNeed.model_validate_json(message.data)
+                restore = self._join(need, tasks, tracing.parent_in(message.headers))
                 tasks.create_task(self._answer(restore, message.reply))
 
         try:
@@ -86,12 +88,12 @@ class Restorer:
         finally:
             self._restores.clear()
 
-    def _join(self, need: RestoreNeed, tasks: asyncio.TaskGroup) -> _Restore:
+    def _join(self, need: RestoreNeed, tasks: asyncio.TaskGroup, trace: str | None) -> _Restore:
         name = need.owner, need.checkpoint_uid, need.pod_uid, need.boot
         restore = self._restores.get(name)
         if restore is None or restore.has_reported_failure:
             restore = new = _Restore(need)
-            new.task = tasks.create_task(self._run(new))
+            new.task = tasks.create_task(self._run_traced(new, trace))
             new.task.add_done_callback(lambda _: self.ended.emit(new.checkpoint_key))
             self._restores[name] = new
         restore.asked_at = time.monotonic()
@@ -107,6 +109,12 @@ class Restorer:
             if time.monotonic() - restore.asked_at > ABANDONED_SECONDS:
                 restore.task.cancel()
                 del self._restores[name]
+
+    async def _run_traced(self, restore: _Restore, trace: str | None) -> None:
+        with tracing.child("restore", trace, "server") as span:
+            await self._run(restore)
+            if restore.progress.error:
+                span.fail(restore.progress.error.code)
 
     async def _run(self, restore: _Restore) -> None:
         need, checkpoint = restore.need, None

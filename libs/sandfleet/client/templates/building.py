@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import UTC, datetime
 from typing import IO
 
-from sandfleet.client.link import Link
+from sandfleet.client.link import Link, client_span
 from sandfleet.client.options import check_known
 from sandfleet.client.templates import archives
 from sandfleet.client.templates.options import BuildOptions
@@ -91,12 +91,13 @@ class NewBuild:
             raise
 
     async def run(self) -> BuildInfo:
-        await self.start()
-        try:
-            return await wait_for(self._link, self._named, self._on_log, self._origins)
-        except asyncio.CancelledError:
-            await self._cancel()
-            raise
+        with client_span("build"):
+            await self.start()
+            try:
+                return await wait_for(self._link, self._named, self._on_log, self._origins)
+            except asyncio.CancelledError:
+                await self._cancel()
+                raise
 
     async def _upload(self, files_hash: str, upload: Upload) -> None:
         with refusing(upload.origin), tempfile.TemporaryFile() as archive:

@@ -176,6 +176,7 @@ class Sandbox:
     """Its claim restores a snapshot into it."""
     built_from: str = ""
     """Its template's name and its build's id, with a colon between."""
+    trace: str | None = None
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -247,6 +248,7 @@ class Sandbox:
             "preparation": PreparationPlan.read(spec),
             "prepared": PreparationOutcome.read(annotations),
             "built_from": annotations.get(names.BUILT_FROM_ANNOTATION, ""),
+            "trace": annotations.get(names.TRACE_ANNOTATION),
             "is_for_snapshot": names.SNAPSHOT_ANNOTATION in annotations,
             "images": images,
             "outdated": not _same_images(images, pod.get("images", ())),

@@ -10,6 +10,7 @@ import orjson
 from sandfleet.kube import HUB, Json, Key
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.templates import is_build_id
+from sandfleet.resources.names import TRACE_ANNOTATION
 from sandfleet.resources.schemas.template_models import Environment, Recipe
 
 # On a TemplateBuild: its creation, more precisely than Kubernetes notes it.
@@ -135,6 +136,8 @@ class Build(BuildSummary):
     build_pool: str | None = None
     log: str | None = None
     result: Environment | None = None
+    trace: str | None = None
+    """The `traceparent` of the request that started it."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -152,6 +155,7 @@ class Build(BuildSummary):
         build.completed_at = parse_time(status.get("completionTime"))
         build.base = Environment.model_validate(status["base"]) if "base" in status else None
         build.result = Environment.model_validate(status["result"]) if "result" in status else None
+        build.trace = obj["metadata"].get("annotations", {}).get(TRACE_ANNOTATION)
         return build
 
     def about(self) -> dict[str, str | None]:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from sandfleet import tracing
 from sandfleet.bus import Bus, BusError
 from sandfleet.kube import Conflict, Kube, NotFound, Rejected
 from sandfleet.messages.base import Model, format_time
@@ -119,7 +120,9 @@ async def restore(
     heard_at = time.monotonic()
     while True:
         try:
-            answer = await bus.request(RESTORE, need.encode(), timeout=2 * ANSWER_SECONDS)
+            answer = await bus.request(
+                RESTORE, need.encode(), headers=tracing.headers(), timeout=2 * ANSWER_SECONDS
+            )
         except BusError:
             if time.monotonic() - heard_at > KEEPER_SILENCE_SECONDS:
                 raise SandfleetError(Code.UNAVAILABLE, NO_KEEPER) from None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import structlog
 
+from sandfleet import tracing
 from sandfleet.claimer.allocation.claim_run import ClaimRun
 from sandfleet.claimer.allocation.runner import ClaimRunner
 from sandfleet.claimer.metrics import CLAIMS
@@ -35,7 +36,14 @@ class ActiveClaims:
         run, key = self._new_run(claim), claim.key
         self._runs.setdefault(key, set()).add(run)
         try:
-            result = await self._runner.run(run)
+            with tracing.span("serve claim", claim.trace, "server") as span:
+                span.describe(owner=key.owner, claim=key.id, batch=claim.request.batch)
+                result = await self._runner.run(run)
+                span.describe(namespace=run.claim.request.namespace, pool=run.claim.request.pool)
+                if result and result.sandbox:
+                    span.describe(sandbox=result.sandbox.id, cluster=result.sandbox.cluster)
+                if result and result.error:
+                    span.fail(result.error.code)
         except NoRoomForRecord as error:
             refusal = SandfleetError(Code.OVERLOADED, str(error)).info
             result = ClaimResult(id=key.id, status="failed", error=refusal)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import assert_never
 
+from sandfleet import tracing
 from sandfleet.bus import BusError, SequenceConflict
 from sandfleet.claimer.allocation.checks import ClaimChecks
 from sandfleet.claimer.allocation.claim_run import ClaimRun
@@ -82,7 +83,8 @@ class ClaimRunner:
         raised = True
         run.stopwatch.start()
         try:
-            await self._take(run, step)
+            with tracing.child(type(step).__name__):
+                await self._take(run, step)
             raised = False
         except SandfleetError as error:
             run.seen.refusal = error

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from sandfleet import tracing
 from sandfleet.bus import Bus, BusError, Delivery, Refused, StreamSpec, WorkQueue
 from sandfleet.bus.streams import keep_limits, stream_info
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
@@ -56,6 +57,7 @@ class _QueuedMessage:
     size: int
     tag: str
     reply: str | None
+    trace: str | None
 
 
 @dataclass(eq=False)
@@ -99,8 +101,10 @@ class ClaimQueueConsumer:
         """`api.claim` goes through the same queue, with its reply address, so any claimer can answer it."""
         check_size(body)
         try:
-            headers = {REPLY_HEADER: reply} if reply else None
-            await self.bus.publish_acked(f"{subjects.FORWARDED_CLAIMS}.{owner}", body, headers=headers)
+            headers = (tracing.headers() or {}) | ({REPLY_HEADER: reply} if reply else {})
+            await self.bus.publish_acked(
+                f"{subjects.FORWARDED_CLAIMS}.{owner}", body, headers=headers or None
+            )
         except Refused as error:
             raise queue_refusal(owner, error) from error
 
@@ -149,7 +153,13 @@ class ClaimQueueConsumer:
         reply = delivery.headers.get(REPLY_HEADER) if delivery.subject.startswith(subjects.INTERNAL) else None
         identity, tag = (delivery.sequence, delivery.stored_at), subjects.request_tag(delivery.body)
         sent = _QueuedMessage(
-            delivery.ack_subject, identity, delivery.stored_at, len(delivery.body), tag, reply
+            delivery.ack_subject,
+            identity,
+            delivery.stored_at,
+            len(delivery.body),
+            tag,
+            reply,
+            tracing.parent_in(delivery.headers),
         )
         try:
             check_owner(owner)
@@ -184,7 +194,13 @@ class ClaimQueueConsumer:
             while repeats:
                 sent = repeats[0]
                 claim = SubmittedClaim(
-                    key.owner, request, own, sent.size, sent.submitted_at, other_digests=tuple(others)
+                    key.owner,
+                    request,
+                    own,
+                    sent.size,
+                    sent.submitted_at,
+                    other_digests=tuple(others),
+                    trace=sent.trace,
                 )
                 result = await self.claims.outcome(claim)
                 if result is None:

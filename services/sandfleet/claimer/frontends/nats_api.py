@@ -12,6 +12,7 @@ import structlog
 from nats.aio.msg import Msg
 from prometheus_client import Counter
 
+from sandfleet import tracing
 from sandfleet.bus import Bus, BusError
 from sandfleet.claimer.frontends.claim_queue import ClaimQueueConsumer
 from sandfleet.claimer.operations.lifecycle import PendingReply
@@ -82,7 +83,10 @@ class NatsApi:
     async def _answer(self, verb: str, message: Msg) -> None:
         reply: Reply | None
         try:
-            reply = await self._handle(verb, _owner_in(verb, message.subject), message)
+            owner = _owner_in(verb, message.subject)
+            with tracing.span(f"receive {verb}", tracing.parent_in(message.headers), "server") as span:
+                span.describe(owner=owner)
+                reply = await self._handle(verb, owner, message)
         except Exception as failure:
             error = _as_error(failure).info
             if verb == "claim":

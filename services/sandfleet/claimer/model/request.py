@@ -50,6 +50,8 @@ class SubmittedClaim:
     """For a child of a fork, whose snapshot is private: the source's id."""
     built_from: str | None = None
     inheritance: Inheritance | None = None
+    trace: str | None = None
+    """Its sender's `traceparent`."""
 
     def as_decided(self, record: Record) -> "SubmittedClaim":
         """With its template's pool, or with its snapshot's id and what follows from that snapshot."""

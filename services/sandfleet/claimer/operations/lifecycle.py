@@ -38,6 +38,7 @@ from sandfleet.resources import names
 from sandfleet.resources.sandboxes.pauses import new_pause_id
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.resources.sandboxes.sandbox import START_FAILED
+from sandfleet.resources.sandboxes.traces import with_trace
 from sandfleet.runtime.tasks import wait_for_event
 from sandfleet.runtime.telemetry.event_stream import Events
 
@@ -154,6 +155,7 @@ class LifecycleOperations:
                 continue
             if not (patch := patch_for(sandbox, whole)):
                 return sandbox, False
+            patch = with_trace(patch, sandbox, self.now())
             try:
                 if written := await self.writer.write(sandbox.key, sandbox.version, patch):
                     return written, True

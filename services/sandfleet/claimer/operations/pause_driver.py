@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import structlog
 
+from sandfleet import tracing
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer
 from sandfleet.claimer.agent_setup.preparer import Preparer
 from sandfleet.claimer.model import pause as patches
@@ -39,6 +40,7 @@ from sandfleet.messages.replies import ClaimMetrics
 from sandfleet.resources.sandboxes.checkpoint import Phase
 from sandfleet.resources.sandboxes.pauses import annotating, back_to_paused, new_pause_id
 from sandfleet.resources.sandboxes.sandbox import FROZEN, NOT_RESTORED
+from sandfleet.resources.sandboxes.traces import trace_of
 from sandfleet.resources.schemas.checkpoint_models import NEVER
 from sandfleet.runtime.backoff import backoff_seconds
 from sandfleet.runtime.sandboxes.snapshots import restore
@@ -123,9 +125,11 @@ class PauseDriver:
             outcomes.append(await self._do(sandbox, work))
 
         try:
-            await race(attempt(), self._until_overtaken(sandbox))
-            for outcome in outcomes:
-                await self._write(sandbox, outcome)
+            with tracing.child(work.name.lower(), trace_of(sandbox, self.now())) as span:
+                span.describe(sandbox=sandbox.id)
+                await race(attempt(), self._until_overtaken(sandbox))
+                for outcome in outcomes:
+                    await self._write(sandbox, outcome)
         except Exception as error:  # Unexpected ones too: one bad sandbox must not stop the claimer.
             if not isinstance(error, AgentError | KubeError | SandfleetError):
                 log.exception("a step of a pause failed unexpectedly", sandbox=sandbox.id)

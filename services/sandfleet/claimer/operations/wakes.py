@@ -10,6 +10,7 @@ import structlog
 from nats.aio.msg import Msg
 from pydantic import ValidationError
 
+from sandfleet import tracing
 from sandfleet.bus import Bus, BusError
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.model.waking import has_failed, why_wait
@@ -47,7 +48,9 @@ class Wakes:
         reply = WakeReply(waits_for="the claimer does not see it")
         try:
             if sandbox := self.index.by_id.first(need.sandbox):
-                reply.waits_for = await self._follow(sandbox, need)
+                with tracing.span("wake", kind="server") as span:
+                    span.describe(sandbox=sandbox.id, owner=sandbox.owner)
+                    reply.waits_for = await self._follow(sandbox, need)
         except SandfleetError as error:
             is_final = not error.retryable or self._has_failed(need)
             reply = WakeReply(error=error.info) if is_final else WakeReply(waits_for=error.message)

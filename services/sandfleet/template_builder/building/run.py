@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import structlog
 
+from sandfleet import tracing
 from sandfleet.bus import Bus, BusError
 from sandfleet.kube import Forbidden, Key, KubeError, Rejected
 from sandfleet.messages.errors import Code, SandfleetError
@@ -91,7 +92,13 @@ class Run:
         outcome: list[Built | Failed] = []
 
         async def work() -> None:
-            outcome.append(await self._run_in_turn())
+            with tracing.span("run build", self._build.trace) as span:
+                span.describe(
+                    owner=self._build.owner, build=self._build.id, template=self._build.template.name
+                )
+                outcome.append(await self._run_in_turn())
+                if isinstance(outcome[0], Failed):
+                    span.fail(outcome[0].reason)
 
         if is_taken_over:
             await self._take_over()
@@ -200,7 +207,9 @@ class Run:
                 self._enter(str(number))
                 self.log.add(f"[{number}/{len(self._steps)}] {describe(step)}")
                 metrics.STEPS.labels("run").inc()
-                await steps.apply(step)
+                with tracing.child("step") as span:
+                    span.describe(step=number)
+                    await steps.apply(step)
                 ended_at, is_last = time.monotonic(), number == len(self._steps)
                 is_due = is_last or is_worth_saving(ended_at - saved_at, save_seconds, saved_bytes)
                 if steps.has_changed_files and is_due:

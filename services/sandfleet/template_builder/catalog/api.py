@@ -11,6 +11,7 @@ import structlog
 from nats.aio.msg import Msg
 from prometheus_client import Counter
 
+from sandfleet import tracing
 from sandfleet.bus import Bus, BusError
 from sandfleet.kube import Forbidden, KubeError, Rejected
 from sandfleet.messages.errors import Code, SandfleetError
@@ -99,7 +100,9 @@ class Api:
         self._requests[owner] += 1
         self._bytes[owner] += len(body)
         try:
-            return await self._handle(verb, owner, message)
+            with tracing.span(f"receive {verb}", tracing.parent_in(message.headers), "server") as span:
+                span.describe(owner=owner)
+                return await self._handle(verb, owner, message)
         finally:
             self._requests[owner] -= 1
             self._bytes[owner] -= len(body)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from sandfleet import tracing
 from sandfleet.kube import HUB, Conflict, Json, Key, NotFound, clock
 from sandfleet.messages import templates as messages
 from sandfleet.messages.base import format_precise_time
@@ -59,7 +60,8 @@ class Changes:
             build = await self.queries.find_build(owner, request)
             recipe = await self._recipe(build, request)
             while build.recipe is None and build.phase == BuildPhase.WAITING:
-                await self.state.builds.write(build, {"spec": {"recipe": recipe.plain()}})
+                traced = {"annotations": {names.TRACE_ANNOTATION: tracing.traceparent()}}
+                await self.state.builds.write(build, {"metadata": traced, "spec": {"recipe": recipe.plain()}})
                 build = await self.queries.find_build(owner, request)
             if build.recipe != recipe:
                 why = "was started with another recipe" if build.recipe else f"has failed: {build.message}"
