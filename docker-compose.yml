@@ -17,6 +17,11 @@ x-environment: &environment
   SANDFLEET_NATS_URL: nats://nats:4222
   SANDFLEET_HEALTH_ADDRESS: 0.0.0.0:9090
   SANDFLEET_CONNECTOR_SERVER: connector-server:8133
+  # Passed on if they are set.
+  OTEL_EXPORTER_OTLP_ENDPOINT:
+  OTEL_EXPORTER_OTLP_HEADERS:
+  OTEL_TRACES_SAMPLER:
+  OTEL_TRACES_SAMPLER_ARG:
 
 x-kube-environment: &kube-environment
   <<: *environment
