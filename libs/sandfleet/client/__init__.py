@@ -14,6 +14,7 @@ from sandfleet.client.files import FileEvent, FileInfo
 from sandfleet.client.forwarding import PortForward
 from sandfleet.client.monitoring import LogEntry, Usage
 from sandfleet.client.process import AsyncProcess, CommandResult, Output, OutputLost
+from sandfleet.client.reports import Report
 from sandfleet.client.sandbox import AsyncSandbox
 from sandfleet.client.snapshots import Fork
 from sandfleet.client.sync import Batch, Client, Process, Sandbox
@@ -37,6 +38,7 @@ from sandfleet.messages.replies import (
     State,
     Step,
 )
+from sandfleet.messages.reports import BatchInfo, Gap, Peak, ReportRow, ReportSummary, Verdict
 from sandfleet.messages.requests import MAX_RETENTION_SECONDS as FOREVER
 from sandfleet.messages.secrets import SecretInfo
 from sandfleet.messages.snapshots import SnapshotInfo
@@ -52,6 +54,7 @@ __all__ = [
     "AsyncProcess",
     "AsyncSandbox",
     "Batch",
+    "BatchInfo",
     "BatchResult",
     "BuildFailed",
     "BuildInfo",
@@ -74,6 +77,7 @@ __all__ = [
     "FileEvent",
     "FileInfo",
     "Fork",
+    "Gap",
     "Kept",
     "LogEntry",
     "Loss",
@@ -83,10 +87,14 @@ __all__ = [
     "Output",
     "OutputLost",
     "PauseMode",
+    "Peak",
     "PoolInfo",
     "PortForward",
     "Process",
     "ReleaseReply",
+    "Report",
+    "ReportRow",
+    "ReportSummary",
     "Run",
     "Sandbox",
     "SandboxChanges",
@@ -101,5 +109,6 @@ __all__ = [
     "TemplateInfo",
     "Usage",
     "User",
+    "Verdict",
     "Workdir",
 ]

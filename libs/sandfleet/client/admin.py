@@ -5,8 +5,10 @@ from typing import Unpack
 
 from sandfleet.client.link import Link
 from sandfleet.client.options import AdminReleaseOptions, documents_options, request_fields
+from sandfleet.client.reports import BatchesOptions, Report, ReportOptions, read_batches, read_report
 from sandfleet.client.watching import SandboxChanges, Watch
 from sandfleet.messages.replies import GetReply, ReleaseReply, SandboxInfo
+from sandfleet.messages.reports import AdminBatchesRequest, AdminReportRequest, BatchInfo
 from sandfleet.messages.requests import AdminGetRequest, AdminListRequest, AdminReleaseRequest
 
 
@@ -28,6 +30,18 @@ class AsyncAdmin:
         """Like the client's `get`, for any owner's `sandbox`, and without its tokens."""
         request = AdminGetRequest.check({"sandbox": sandbox})
         return (await self._link.ask("admin.get", request, GetReply)).sandbox
+
+    async def report(self, batch: str, *, owner: str, **options: Unpack[ReportOptions]) -> Report:
+        """Like the client's `report`, for a `batch` of any `owner`."""
+        fields = {"batch": batch, "owner": owner, **request_fields(options, ReportOptions)}
+        return await read_report(self._link, "admin.report", AdminReportRequest.check(fields))
+
+    async def batches(
+        self, *, owner: str | None = None, **options: Unpack[BatchesOptions]
+    ) -> list[BatchInfo]:
+        """Like the client's `batches`, for one `owner` or for all."""
+        request = AdminBatchesRequest.check({"owner": owner, **request_fields(options, BatchesOptions)})
+        return await read_batches(self._link, "admin.batches", request)
 
     def watch(
         self, selector: str = "", *, owner: str | None = None, batch: str | None = None

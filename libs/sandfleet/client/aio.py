@@ -35,6 +35,7 @@ from sandfleet.client.options import (
     on_wire,
     request_fields,
 )
+from sandfleet.client.reports import BatchesOptions, Report, ReportOptions, read_batches, read_report
 from sandfleet.client.sandbox import AsyncSandbox, PendingClaim
 from sandfleet.client.secrets import AsyncSecrets
 from sandfleet.client.snapshots import Fork, Progress, fork, take_snapshot
@@ -58,6 +59,7 @@ from sandfleet.messages.replies import (
     ReleaseReply,
     SandboxInfo,
 )
+from sandfleet.messages.reports import BatchesRequest, BatchInfo, ReportRequest
 from sandfleet.messages.requests import (
     ClaimRequest,
     ExplainRequest,
@@ -360,6 +362,19 @@ class AsyncClient:
         """
         fields = {"sandbox": sandbox, **request_fields(options, ReleaseOptions)}
         return await self._link.release_all("release", ReleaseRequest.check(fields))
+
+    async def report(self, batch: str, **options: Unpack[ReportOptions]) -> Report:
+        """Returns what became of each claim of a `batch`, and whose doing that was.
+
+        Raises `not_found` if nothing is kept of the batch.
+        """
+        request = ReportRequest.check({"batch": batch, **request_fields(options, ReportOptions)})
+        return await read_report(self._link, "report", request)
+
+    async def batches(self, **options: Unpack[BatchesOptions]) -> list[BatchInfo]:
+        """Returns the owner's batches that have a report, the newest first."""
+        request = BatchesRequest.check(request_fields(options, BatchesOptions))
+        return await read_batches(self._link, "batches", request)
 
     async def pools(self, namespace: str | None = None) -> list[PoolInfo]:
         """Returns the stock of each pool in a `namespace`, by default in all that the owner may use."""

@@ -18,6 +18,7 @@ from sandfleet.messages.announcements import AnnouncementsReply, AnnouncementsRe
 from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
 from sandfleet.messages.placeholders import check_placeholders, literals_in, with_values
 from sandfleet.messages.replies import ClaimResult, ListReply, PoolsReply, ReleaseReply, Reply, SandboxInfo
+from sandfleet.messages.reports import BatchesReply, BatchesRequest, ReportReply, ReportRequest
 from sandfleet.messages.requests import (
     ClaimRequest,
     ListRequest,
@@ -50,7 +51,9 @@ P = TypeVar(
     | TemplatesReply
     | BuildsReply
     | AnnouncementsReply
-    | SecretsReply,
+    | SecretsReply
+    | ReportReply
+    | BatchesReply,
 )
 WithRules = TypeVar("WithRules", ClaimRequest, ForkRequest)
 
@@ -137,7 +140,9 @@ class Link:
         | SnapshotsRequest
         | PagedRequest
         | AnnouncementsRequest
-        | SecretsRequest,
+        | SecretsRequest
+        | ReportRequest
+        | BatchesRequest,
         reply_type: type[P],
     ) -> AsyncIterator[P]:
         while True:

@@ -304,6 +304,8 @@ class Admin:
         return self._iterate(self._async.watch(selector, owner=owner, batch=batch))
 
     get = blocking(AsyncAdmin.get)
+    report = blocking(AsyncAdmin.report)
+    batches = blocking(AsyncAdmin.batches)
     release = blocking(AsyncAdmin.release)
     list = blocking(AsyncAdmin.list)
 
@@ -395,6 +397,8 @@ class Client:
     snapshot = blocking(AsyncClient.snapshot)
     snapshots = blocking(AsyncClient.snapshots)
     delete_snapshot = blocking(AsyncClient.delete_snapshot)
+    report = blocking(AsyncClient.report)
+    batches = blocking(AsyncClient.batches)
     expect = blocking(AsyncClient.expect)
     announcement = blocking(AsyncClient.announcement)
     announcements = blocking(AsyncClient.announcements)
