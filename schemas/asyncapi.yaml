@@ -31,11 +31,20 @@ channels:
         payload:
           $ref: messages/ClaimResult.json
   events:
-    address: sandfleet.events.{owner}.{service}.{type}
+    address: sandfleet.api.events.{owner}
     parameters:
       owner: {}
-      service: {}
-      type: {}
+    messages:
+      EventsRequest:
+        payload:
+          $ref: messages/EventsRequest.json
+  audit:
+    address: sandfleet.audit.{owner}.{namespace}.{sandbox}.{id}
+    parameters:
+      owner: {}
+      namespace: {}
+      sandbox: {}
+      id: {}
     messages:
       Event:
         payload:
@@ -356,6 +365,15 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  eventsReply:
+    address: null
+    messages:
+      EventsReply:
+        payload:
+          $ref: messages/EventsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
   expect:
     address: sandfleet.api.expect.{owner}
     parameters:
@@ -553,6 +571,21 @@ channels:
       ListReply:
         payload:
           $ref: messages/ListReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  adminEvents:
+    address: sandfleet.admin.events
+    messages:
+      AdminEventsRequest:
+        payload:
+          $ref: messages/AdminEventsRequest.json
+  adminEventsReply:
+    address: null
+    messages:
+      EventsReply:
+        payload:
+          $ref: messages/EventsReply.json
       Reply:
         payload:
           $ref: messages/Reply.json
@@ -806,9 +839,16 @@ operations:
     channel:
       $ref: '#/channels/result'
   events:
-    action: send
+    action: receive
     channel:
       $ref: '#/channels/events'
+    reply:
+      channel:
+        $ref: '#/channels/eventsReply'
+  audit:
+    action: send
+    channel:
+      $ref: '#/channels/audit'
   objects:
     action: send
     channel:
@@ -1023,6 +1063,13 @@ operations:
     reply:
       channel:
         $ref: '#/channels/adminListReply'
+  adminEvents:
+    action: receive
+    channel:
+      $ref: '#/channels/adminEvents'
+    reply:
+      channel:
+        $ref: '#/channels/adminEventsReply'
   adminRelease:
     action: receive
     channel:

@@ -77,17 +77,18 @@ class StreamReader:
         await asyncio.gather(self._task, return_exceptions=True)
         await self._delete_consumer()
 
-    async def catch_up(self) -> None:
-        while not await self.is_caught_up():
+    async def catch_up(self, unless: Callable[[], bool] = bool) -> None:
+        while not (unless() or await self.is_caught_up(unless)):
             pass
 
-    async def is_caught_up(self) -> bool:
+    async def is_caught_up(self, unless: Callable[[], bool] = bool) -> bool:
         """Only the consumer's own count shows this: a subject overwritten meanwhile moves to the end."""
         info = await self._bus.jetstream_request(f"$JS.API.CONSUMER.INFO.{self._stream}.{self._name}")
         delivered = info["delivered"]["consumer_seq"]
         self._check_stall(delivered, is_owed=bool(info["num_pending"] and info["num_waiting"]))
         expected = delivered + info["num_pending"]
-        if not await self._until(lambda: self._received >= expected, RECOUNT_SECONDS) or info["num_pending"]:
+        await self._until(lambda: self._received >= expected or unless(), RECOUNT_SECONDS)
+        if self._received < expected or info["num_pending"]:
             return False
         self.position = max(self.position, self._last_at_start)
         return True

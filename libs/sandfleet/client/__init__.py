@@ -21,8 +21,10 @@ from sandfleet.client.sync import Batch, Client, Process, Sandbox
 from sandfleet.client.templates.building import BuildFailed
 from sandfleet.client.templates.steps import Copy, Env, Run, User, Workdir
 from sandfleet.client.watching import SandboxChanges
+from sandfleet.messages.actors import Actor
 from sandfleet.messages.announcements import AnnouncementInfo, AnnouncementState, ClusterShare
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.event_types import Severity
 from sandfleet.messages.network import NetworkRules
 from sandfleet.messages.network_verbs import DenialInfo, DenialsReply
 from sandfleet.messages.replies import (
@@ -42,11 +44,13 @@ from sandfleet.messages.reports import BatchInfo, Gap, Peak, ReportRow, ReportSu
 from sandfleet.messages.requests import MAX_RETENTION_SECONDS as FOREVER
 from sandfleet.messages.secrets import SecretInfo
 from sandfleet.messages.snapshots import SnapshotInfo
+from sandfleet.messages.streams import Event
 from sandfleet.messages.templates import BuildInfo, TagInfo, TemplateInfo
 from sandfleet.messages.templates import LogEntry as BuildLogEntry
 
 __all__ = [
     "FOREVER",
+    "Actor",
     "AnnouncementInfo",
     "AnnouncementState",
     "AsyncBatch",
@@ -72,6 +76,7 @@ __all__ = [
     "DenialInfo",
     "DenialsReply",
     "Env",
+    "Event",
     "Execution",
     "Explanation",
     "FileEvent",
@@ -102,6 +107,7 @@ __all__ = [
     "SandfleetError",
     "SecretInfo",
     "SetupFailed",
+    "Severity",
     "SnapshotInfo",
     "State",
     "Step",

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Unpack
 
+from sandfleet.client.events import AsyncEvents
 from sandfleet.client.link import Link
 from sandfleet.client.options import AdminReleaseOptions, documents_options, request_fields
 from sandfleet.client.reports import BatchesOptions, Report, ReportOptions, read_batches, read_report
@@ -18,6 +19,7 @@ class AsyncAdmin:
 
     def __init__(self, link: Link) -> None:
         self._link = link
+        self.events = AsyncEvents(link, of_all_owners=True)
 
     async def release(
         self, sandbox: str | None = None, **options: Unpack[AdminReleaseOptions]

@@ -19,6 +19,7 @@ from sandfleet.client.announcements import (
 from sandfleet.client.batch import AsyncBatch
 from sandfleet.client.claiming import ClaimedSandbox, claim_request
 from sandfleet.client.connection import default_owner
+from sandfleet.client.events import AsyncEvents
 from sandfleet.client.link import Link
 from sandfleet.client.losses import warn_of_loss
 from sandfleet.client.options import (
@@ -94,20 +95,23 @@ class AsyncClient:
         owner: str | None = None,
         bus: Bus | None = None,
         security: NatsSecurity | None = None,
+        voucher: str | None = None,
     ) -> None:
         """Makes a client, which connects on first use. Raises `invalid` for a malformed owner.
 
         `nats_url` is by default $SANDFLEET_NATS_URL, else $NATS_URL, else this machine. `owner` is by default
         $SANDFLEET_OWNER, else "default". `security` holds TLS files and credentials, by default from the
-        environment. Asyncio clients can share one `bus`, which they leave open.
+        environment. Asyncio clients can share one `bus`, which they leave open. A `voucher` is for
+        Sandfleet's own services, and names the API key that they act for in audit events.
         """
         self.owner = default_owner() if owner is None else owner
         check_owner(self.owner)
-        self._link = Link(nats_url, self.owner, bus, security)
+        self._link = Link(nats_url, self.owner, bus, security, voucher)
         self._http = Http()
         self._epochs: dict[str, str] = {}
         self._batches: set[asyncio.Task[None]] = set()
         self.admin = AsyncAdmin(self._link)
+        self.events = AsyncEvents(self._link)
         self.secrets = AsyncSecrets(self._link)
         self.templates = AsyncTemplates(self._link)
 

@@ -14,6 +14,7 @@ from sandfleet import tracing
 from sandfleet.bus import Bus, BusError, Denied, NatsSecurity, NoResponders, Refused
 from sandfleet.client.connection import as_sandfleet_error, connect
 from sandfleet.messages import subjects
+from sandfleet.messages.actors import VOUCHER_HEADER
 from sandfleet.messages.announcements import AnnouncementsReply, AnnouncementsRequest
 from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
 from sandfleet.messages.placeholders import check_placeholders, literals_in, with_values
@@ -69,7 +70,9 @@ class Link:
         owner: str,
         borrowed: Bus | None = None,
         security: NatsSecurity | None = None,
+        voucher: str | None = None,
     ) -> None:
+        self._voucher = voucher
         self._security = security
         self.owner = owner
         self._borrowed = borrowed
@@ -201,7 +204,8 @@ class Link:
             sent_at = time.monotonic()
             try:
                 assert timeout
-                answer = await _request(bus, subject_of(verb, self.owner), body, timeout, overdue)
+                subject = subject_of(verb, self.owner)
+                answer = await _request(bus, subject, body, self._headers(), timeout, overdue)
                 _raise_if_failed(Reply.model_validate_json(answer))
                 return reply_type.model_validate_json(answer)
             except SandfleetError as error:
@@ -222,6 +226,10 @@ class Link:
                 raise failure
             await asyncio.sleep(RETRY_SECONDS)
 
+    def _headers(self) -> dict[str, str] | None:
+        headers = tracing.headers()
+        return {**(headers or {}), VOUCHER_HEADER: self._voucher} if self._voucher else headers
+
     async def _submit(self, bus: Bus, request: ClaimRequest) -> ClaimResult:
         """Sends it again whenever NATS may have lost it or its result (G3). The id makes that safe."""
         body = _encode(request)
@@ -239,9 +247,7 @@ class Link:
             while not answer.done():
                 interrupted, pause = bus.interrupted, float(RESEND_SECONDS)
                 try:
-                    await bus.publish_acked(
-                        f"{subjects.SUBMIT}.{self.owner}", body, headers=tracing.headers()
-                    )
+                    await bus.publish_acked(f"{subjects.SUBMIT}.{self.owner}", body, headers=self._headers())
                     was_accepted = True
                     if deadline - time.monotonic() < RESEND_SECONDS + PATIENCE_SECONDS:
                         # A copy that crossed the claim's failure would be tried afresh, for nobody.
@@ -266,12 +272,12 @@ class Link:
         while True:
             with contextlib.suppress(BusError):
                 subject = subject_of("release", self.owner)
-                answer = await bus.request(subject, body, timeout=REQUEST_SECONDS[0])
+                answer = await bus.request(subject, body, headers=self._headers(), timeout=REQUEST_SECONDS[0])
                 refusal = Reply.model_validate_json(answer).error
                 if refusal is None or not refusal.retryable:
                     return
             try:
-                await bus.publish_acked(f"{subjects.RELEASE}.{self.owner}", body)
+                await bus.publish_acked(f"{subjects.RELEASE}.{self.owner}", body, headers=self._headers())
                 return
             except BusError as error:
                 if time.monotonic() > give_up_at:
@@ -286,10 +292,14 @@ def client_span(name: str) -> contextlib.AbstractContextManager[tracing.Span]:
 
 
 async def _request(
-    bus: Bus, subject: str, body: bytes, timeout: float, overdue: list[asyncio.Task[bytes]] | None
+    bus: Bus,
+    subject: str,
+    body: bytes,
+    headers: dict[str, str] | None,
+    timeout: float,
+    overdue: list[asyncio.Task[bytes]] | None,
 ) -> bytes:
     """With `overdue`, a request that has no answer in time is left there, still listening."""
-    headers = tracing.headers()
     if overdue is None:
         return await bus.request(subject, body, headers=headers, timeout=timeout)
     answer = asyncio.create_task(bus.request(subject, body, headers=headers, timeout=sum(REQUEST_SECONDS)))

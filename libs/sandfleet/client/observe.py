@@ -102,9 +102,8 @@ async def tail(
     try:
         await reader.start_at(since)
     except NoResponders:
-        raise SandfleetError(
-            Code.UNAVAILABLE, f"there is no stream {stream}: is the watcher running?"
-        ) from None
+        keeper = "a claimer" if stream == subjects.AUDIT_STREAM else "the watcher"
+        raise SandfleetError(Code.UNAVAILABLE, f"there is no stream {stream}: is {keeper} running?") from None
     while True:
         with contextlib.suppress(BusError) if follow else contextlib.nullcontext():
             async with contextlib.aclosing(reader.read(follow=follow)) as messages:

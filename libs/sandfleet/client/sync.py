@@ -20,6 +20,7 @@ from sandfleet.client.blocking import Method, blocking
 from sandfleet.client.claiming import ClaimedSandbox
 from sandfleet.client.code import AsyncContexts, CodeOptions, Execution
 from sandfleet.client.commands import Command, CommandInfo, RunOptions, StartOptions
+from sandfleet.client.events import Events
 from sandfleet.client.files import DEFAULT_URL_SECONDS, AsyncFiles, FileEvent
 from sandfleet.client.forwarding import ForwardOptions, PortForward
 from sandfleet.client.monitoring import LogEntry, LogOptions, Usage
@@ -297,6 +298,7 @@ class Admin:
         self._run = client._run
         self._iterate = client._iterate
         self._async = admin
+        self.events = Events(client._run, client._iterate, admin.events)
 
     def watch(
         self, selector: str = "", *, owner: str | None = None, batch: str | None = None
@@ -377,6 +379,11 @@ class Client:
     def templates(self) -> Templates:
         """The calls that build and manage the owner's templates."""
         return Templates(self, self._async.templates)
+
+    @property
+    def events(self) -> Events:
+        """The calls that read the owner's events and audit events."""
+        return Events(self._run, self._iterate, self._async.events)
 
     @property
     def secrets(self) -> Secrets:

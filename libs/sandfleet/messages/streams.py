@@ -1,11 +1,13 @@
 """Bodies on the two streams that people tail."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from sandfleet.messages.actors import Actor
 from sandfleet.messages.base import Model
+from sandfleet.messages.event_types import severity_of
 
 
 class ObjectMessage(Model):
@@ -34,6 +36,11 @@ class EventData(Model):
     """A word to branch on, such as an error code."""
     destination: str | None = None
     """What a sandbox was kept from reaching: a host or an address, with the port."""
+    actor: Actor | None = None
+    """In an audit event, who did it."""
+    template: str | None = None
+    """In an audit event, the sandbox's built template."""
+    build: str | None = None
 
 
 class Event(Model):
@@ -44,11 +51,20 @@ class Event(Model):
     source: str
     """sandfleet/<service>"""
     type: str
-    """io.sandfleet.<the subject's last token>"""
+    """io.sandfleet.<type>, or io.sandfleet.audit.<type>"""
     time: datetime
     subject: str | None = None
     datacontenttype: str = "application/json"
+    severity: str = ""
+    """info, warning or error."""
     data: EventData
+
+    @model_validator(mode="after")
+    def _has_severity(self) -> Self:
+        """An event that was stored without one has that of its type."""
+        if not self.severity:
+            self.severity = severity_of(self.service, self.kind)
+        return self
 
     @property
     def service(self) -> str:

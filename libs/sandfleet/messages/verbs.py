@@ -2,6 +2,7 @@
 
 from sandfleet.messages import (
     announcements,
+    event_queries,
     network_verbs,
     replies,
     requests,
@@ -34,6 +35,7 @@ VERBS: dict[str, Bodies] = {
     "fork": (snapshots.ForkRequest, snapshots.ForkReply),
     "explain": (requests.ExplainRequest, replies.Explanation),
     "history": (requests.HistoryRequest, replies.HistoryReply),
+    "events": (event_queries.EventsRequest, event_queries.EventsReply),
     "expect": (announcements.ExpectRequest, announcements.AnnouncementReply),
     "announcement": (announcements.AnnouncementRequest, announcements.AnnouncementReply),
     "announcements": (announcements.AnnouncementsRequest, announcements.AnnouncementsReply),
@@ -43,6 +45,7 @@ VERBS: dict[str, Bodies] = {
 ADMIN_VERBS: dict[str, Bodies] = {
     "admin.get": (requests.AdminGetRequest, replies.GetReply),
     "admin.list": (requests.AdminListRequest, replies.ListReply),
+    "admin.events": (event_queries.AdminEventsRequest, event_queries.EventsReply),
     "admin.release": (requests.AdminReleaseRequest, replies.ReleaseReply),
 }
 UPLOAD_VERBS: dict[str, Bodies] = {

@@ -34,6 +34,7 @@ from sandfleet.claimer.network.wiring import start_firewalls
 from sandfleet.claimer.operations.announcement_keeper import AnnouncementKeeper
 from sandfleet.claimer.operations.announcements import AnnouncementOperations
 from sandfleet.claimer.operations.ending_recorder import EndingRecorder
+from sandfleet.claimer.operations.event_search import EventSearch
 from sandfleet.claimer.operations.history import history
 from sandfleet.claimer.operations.idle_timer import IdleTimer
 from sandfleet.claimer.operations.lifecycle import LifecycleOperations
@@ -204,12 +205,14 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     announced = runtime.cache(ANNOUNCEMENTS, Announcement.read, where=HUB.__eq__, optional=True)
     announcing = AnnouncementOperations(kube(HUB), announced, owners, pools, templates, now)
     announcement_keeper = AnnouncementKeeper(announced, owners, templates, now)
+    event_search = EventSearch(bus, nats_clock)
     handlers: dict[str, Handler] = {
         "get": queries.get,
         "list": queries.list_sandboxes,
         "explain": queries.explain,
         "pools": queries.list_pools,
         "history": partial(history, bus, nats_clock),
+        "events": event_search.of_owner,
         "release": releases.release,
         "extend": lifecycle.extend,
         "retain": lifecycle.retain,
@@ -229,6 +232,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         **owner_secrets.handlers,
         "admin.get": queries.get_for_admin,
         "admin.list": queries.list_for_admin,
+        "admin.events": event_search.of_all,
         "admin.release": replace(releases, by_whom=" by an administrator").force,
     }
 

@@ -18,6 +18,7 @@ STREAMS: tuple[tuple[str, str, type[Model], str], ...] = (
     ("queuedRelease", f"{subjects.RELEASE}.{{owner}}", requests.GetRequest, "receive"),
     ("result", f"{subjects.RESULT}.{{owner}}.{{id}}", replies.ClaimResult, "send"),
     ("events", f"{subjects.EVENTS}.{{owner}}.{{service}}.{{type}}", streams.Event, "send"),
+    ("audit", f"{subjects.AUDIT}.{{owner}}.{{namespace}}.{{sandbox}}.{{id}}", streams.Event, "send"),
     (
         "objects",
         f"{subjects.OBJECTS}.{{cluster}}.{{group}}.{{version}}.{{resource}}.{{namespace}}.{{name}}",

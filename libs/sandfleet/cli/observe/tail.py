@@ -19,11 +19,12 @@ from sandfleet.cli.shared.output import Format, printable
 from sandfleet.cli.shared.running import run
 from sandfleet.client import observe
 from sandfleet.client.connection import connect, default_owner
-from sandfleet.client.history import own_events
+from sandfleet.client.events import AsyncEvents
 from sandfleet.client.link import Link
 from sandfleet.kube import HUB, Json
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.event_types import Severity, is_at_least
 from sandfleet.messages.requests import check_owner
 from sandfleet.messages.streams import Event, ObjectMessage
 from sandfleet.resources import conditions, names
@@ -46,6 +47,9 @@ class Filters:
     owner: str | None = None
     claim: str | None = None
     cluster: str | None = None
+    sandbox: str | None = None
+    severity: Severity = Severity.INFO
+    audit: bool = False
 
     def admit(self, **found: str | None) -> bool:
         return all(getattr(self, field) in (None, value) for field, value in found.items())
@@ -60,6 +64,11 @@ def tail(
     pool: Annotated[str | None, typer.Option(help="Only this pool.")] = None,
     owner: Annotated[str | None, typer.Option(help="Only this owner.")] = None,
     claim: Annotated[str | None, typer.Option(help="Only this claim id.")] = None,
+    sandbox: Annotated[str | None, typer.Option(help="Only this sandbox's events.")] = None,
+    severity: Annotated[
+        Severity, typer.Option(help="Only events of at least this severity.")
+    ] = Severity.INFO,
+    audit: Annotated[bool, typer.Option("--audit", help="Show who did what, not the other events.")] = False,
     objects: Annotated[bool, typer.Option("--objects", help="Show Kubernetes objects, not events.")] = False,
     cluster: Annotated[str | None, typer.Option(help="Only this cluster.")] = None,
     resource: Annotated[
@@ -74,7 +83,14 @@ def tail(
         raise typer.BadParameter(problem, param_hint="--service")
     if resource is not None and not objects:
         raise typer.BadParameter("goes with --objects", param_hint="--resource")
-    filters = Filters(service, namespace, pool, owner, claim, cluster)
+    for flag, is_given in (
+        ("--sandbox", sandbox),
+        ("--severity", severity != Severity.INFO),
+        ("--audit", audit),
+    ):
+        if objects and is_given:
+            raise typer.BadParameter("is for events, not for --objects", param_hint=flag)
+    filters = Filters(service, namespace, pool, owner, claim, cluster, sandbox, severity, audit)
     resources = _resource_tokens(resource) if objects else None
     run(print_stream(nats_url, filters, resources, since, follow or since is None, output))
 
@@ -112,14 +128,12 @@ async def print_stream(
         async with contextlib.aclosing(messages):
             async for message in messages:
                 try:
-                    line = render(message, filters)
+                    line = render(message, filters, output)
                 except (ValidationError, LookupError, AttributeError, TypeError):
                     typer.echo(f"skipped an unreadable message on {printable(message.subject)}", err=True)
                     continue
                 if line:
-                    typer.echo(
-                        b" ".join(message.body.splitlines()) if output is Format.JSON else printable(line)
-                    )
+                    typer.echo(line if output is Format.JSON else printable(line))
     finally:
         await bus.close()
 
@@ -134,6 +148,9 @@ async def _events(bus: Bus, filters: Filters, start: float | None, follow: bool)
         known = {HUB, *await observe.watched_clusters(bus)}
         if filters.cluster not in known:
             _check_cluster(filters.cluster, known | await _clusters_in_events(bus))
+    if filters.audit:
+        subject = f"{subjects.AUDIT}.{filters.owner or '*'}.>"
+        return observe.tail(bus, subjects.AUDIT_STREAM, subject, since=start, follow=follow)
     subject = f"{subjects.EVENTS}.{filters.owner or '*'}.{filters.service or '*'}.*"
     return observe.tail(bus, subjects.EVENTS_STREAM, subject, since=start, follow=follow)
 
@@ -143,10 +160,10 @@ async def _tenant_events(
 ) -> AsyncGenerator[Delivery]:
     link = Link(None, filters.owner or default_owner(), bus)
     since = 0 if start is None else time.time() - start
-    async with contextlib.aclosing(own_events(link, since_seconds=since, follow=follow)) as events:
+    events = AsyncEvents(link).follow(stop_at_end=not follow, since_seconds=since, audit=filters.audit)
+    async with contextlib.aclosing(events):
         async for event in events:
-            if filters.service is None or event.get("source") == f"sandfleet/{filters.service}":
-                yield Delivery(f"{subjects.EVENTS}.{link.owner}", orjson.dumps(event), {}, "", 0, 0, 0)
+            yield Delivery(f"{subjects.EVENTS}.{link.owner}", event.encode(), {}, "", 0, 0, 0)
 
 
 async def _clusters_in_events(bus: Bus) -> set[str]:
@@ -186,13 +203,14 @@ def _check_cluster(name: str | None, known: set[str]) -> None:
         raise SandfleetError(Code.NOT_FOUND, message)
 
 
-def event_line(message: Delivery, filters: Filters) -> str | None:
+def event_line(message: Delivery, filters: Filters, output: Format = Format.TABLE) -> str | None:
     event = Event.model_validate_json(message.body)
     data = event.data
-    if not filters.admit(
-        cluster=data.cluster, namespace=data.namespace, pool=data.pool, owner=data.owner, claim=data.claim
-    ):
+    found = data.model_dump(include={"cluster", "namespace", "pool", "owner", "claim", "sandbox"})
+    if not (filters.admit(service=event.service, **found) and is_at_least(event.severity, filters.severity)):
         return None
+    if output is Format.JSON:
+        return orjson.dumps(orjson.loads(message.body) | {"severity": event.severity}).decode()
     cluster = data.cluster if data.cluster != HUB or event.service == SYNCHRO else None
     pool = f"{data.namespace}/{data.pool}" if data.pool else ""
     if data.object:
@@ -201,10 +219,14 @@ def event_line(message: Delivery, filters: Filters) -> str | None:
     claim = "/".join(filter(None, (data.owner, data.claim)))
     about = " ".join(filter(None, (cluster, pool, claim)))
     what = f"{data.message} ({data.reason})" if data.reason and event.service == "claimer" else data.message
-    return f"{_clock(event.time)}  {event.service:<15} {event.kind:<19} {f'{about}: ' if about else ''}{what}"
+    text = f"{about}: {what}" if about else what
+    if data.actor:  # These are kept for weeks, so they show the day.
+        return f"{event.time.astimezone():%F %T}  {data.actor!s:<15} {event.kind:<19} {text}"
+    mark = "" if event.severity == Severity.INFO else f"[{event.severity}] "
+    return f"{_clock(event.time)}  {event.service:<15} {event.kind:<19} {mark}{text}"
 
 
-def object_line(message: Delivery, filters: Filters) -> str | None:
+def object_line(message: Delivery, filters: Filters, output: Format = Format.TABLE) -> str | None:
     change = ObjectMessage.model_validate_json(message.body)
     kind, meta = change.object["kind"], change.object["metadata"]
     labels = meta.get("labels") or {}
@@ -212,6 +234,8 @@ def object_line(message: Delivery, filters: Filters) -> str | None:
     owner, claim = labels.get(names.OWNER_LABEL), labels.get(names.CLAIM_LABEL)
     if not filters.admit(namespace=meta.get("namespace"), pool=pool, owner=owner, claim=claim):
         return None
+    if output is Format.JSON:
+        return b" ".join(message.body.splitlines()).decode()
     facts = (
         *_status_facts(change.object.get("status", {})),
         claim and f"claimed by {owner}/{claim}",

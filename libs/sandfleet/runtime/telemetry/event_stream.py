@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import secrets
 from collections import deque
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from itertools import islice
 from typing import NoReturn
 
+import orjson
 from prometheus_client import Counter
 
 from sandfleet.bus import Bus, BusError
 from sandfleet.messages import subjects
-from sandfleet.messages.streams import Event, EventData
+from sandfleet.messages.event_types import severity_of
+from sandfleet.messages.streams import EventData
 
 OUTBOX_SIZE = 10_000
 BATCH = 256
@@ -22,6 +25,7 @@ MAX_MESSAGE_CHARS = 1000
 
 DROPPED = Counter("sandfleet_events_dropped", "Events lost because NATS was away for too long.")
 
+_DATA_FIELDS = frozenset(EventData.model_fields)
 _Outgoing = tuple[str, bytes, dict[str, str]]
 
 
@@ -35,7 +39,7 @@ class Events:
         self._pending = asyncio.Event()
 
     def emit(self, kind: str, message: str, **about: str | None) -> None:
-        """`about` takes the fields of `EventData`."""
+        """`about` takes the fields of `EventData`, and the `severity` of a type of your own."""
         if len(self._outbox) >= OUTBOX_SIZE:
             DROPPED.inc()
             return
@@ -73,15 +77,38 @@ class Events:
         self._pending.clear()
 
     def _build(self, kind: str, message: str, about: dict[str, str | None]) -> _Outgoing:
-        data = EventData(message=message[:MAX_MESSAGE_CHARS], **about)
-        event = Event(
-            id=secrets.token_hex(12),
-            source=f"sandfleet/{self._service}",
-            type=f"io.sandfleet.{kind}",
-            time=datetime.now(UTC),
-            subject=data.claim or data.sandbox or data.pool or data.object,
-            data=data,
-        )
-        # An owner read from a label may be anything.
-        owner = data.owner if subjects.is_identifier(data.owner) else subjects.NOBODY
-        return f"{subjects.EVENTS}.{owner}.{self._service}.{kind}", event.encode(), {"Nats-Msg-Id": event.id}
+        event_id, severity = secrets.token_hex(12), about.get("severity") or severity_of(self._service, kind)
+        body = encode_event(event_id, self._service, kind, severity, datetime.now(UTC), message, about)
+        subject = f"{subjects.EVENTS}.{owner_token(about.get('owner'))}.{self._service}.{kind}"
+        return subject, body, {"Nats-Msg-Id": event_id}
+
+
+def owner_token(owner: str | None) -> str:
+    """An owner read from a label may be anything."""
+    return owner if owner and subjects.is_identifier(owner) else subjects.NOBODY
+
+
+def encode_event(
+    event_id: str,
+    service: str,
+    kind: str,
+    severity: str,
+    at: datetime,
+    message: str,
+    about: Mapping[str, object],
+) -> bytes:
+    """An `Event`, without the cost of its model."""
+    data = {name: value for name, value in about.items() if value is not None and name in _DATA_FIELDS}
+    event = {
+        "specversion": "1.0",
+        "id": event_id,
+        "source": f"sandfleet/{service}",
+        "type": f"io.sandfleet.{kind}",
+        "time": at,
+        "datacontenttype": "application/json",
+        "severity": severity,
+        "data": {"message": message[:MAX_MESSAGE_CHARS], **data},
+    }
+    if subject := data.get("claim") or data.get("sandbox") or data.get("pool") or data.get("object"):
+        event["subject"] = subject
+    return orjson.dumps(event, option=orjson.OPT_UTC_Z)
