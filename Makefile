@@ -27,12 +27,15 @@ WHICH := $(BIN)/python -m sandfleet.devstack.which
 NPM := PATH="$$(dirname "$$($(WHICH) node)"):$$PATH" npm --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel error
 COMPOSE_CONFIG := SANDFLEET_SIGNING_KEYS=unused SANDFLEET_AGENT_IMAGE=unused "$$($(WHICH) docker-compose)"
 
-.PHONY: help install clients lint format test test-system demo bench chaos e2e pictures schemas requirements
+.PHONY: help install console clients lint format test test-system demo bench chaos e2e pictures schemas requirements
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F '|' '{printf "make %-13s %s\n", $$1, $$2}'
 
-install: $(INSTALLED) ## Create .venv, with .venv/bin/sandfleet
+install: console ## Create .venv, with .venv/bin/sandfleet
+
+console: $(INSTALLED) ## Bundle the console's web app again, if it has changed
+	@$(BIN)/python web/bundle.py
 
 clients: $(CLIENTS_INSTALLED) ## Install the SDKs and frameworks that test-system runs, into .venv/clients
 
@@ -41,6 +44,7 @@ lint: install ## Run every static check
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python web/bundle.py --check
 	$(BIN)/python -m sandfleet.cli.codegen --check
 	"$$($(WHICH) helm)" lint --strict --quiet deploy/chart
 	"$$($(WHICH) helm)" lint --strict --quiet deploy/chart --values deploy/examples/production-values.yaml
@@ -84,7 +88,7 @@ requirements: | $(BIN)/sandfleet ## Pin the dependencies again; ARGS=--upgrade m
 	$(COMPILE) $(ARGS) --extra dev --output-file requirements-dev.txt pyproject.toml
 	$(COMPILE) --constraints requirements-dev.txt --no-annotate --extra postgres --output-file requirements.txt pyproject.toml
 	echo 'e2b==2.25.*' | $(COMPILE) $(ARGS) --no-annotate --output-file tests/support/requirements-e2b-2.25.txt -
-	echo hatchling | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file requirements-build.txt -
+	printf '%s\n' hatchling py-rattler | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file requirements-build.txt -
 	printf '%s\n' aiohttp asyncinotify "backports.zstd; python_version < '3.14'" cryptography orjson | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-agent.txt -
 	printf '%s\n' cryptography dnspython h11 orjson | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-firewall.txt -
 	printf '%s\n' grpcio ipykernel jupyter-client protobuf | $(COMPILE) --constraints requirements-dev.txt --no-annotate --output-file deploy/requirements-agent-extras.txt -
@@ -96,7 +100,7 @@ requirements: | $(BIN)/sandfleet ## Pin the dependencies again; ARGS=--upgrade m
 		$(subst 3.11,3.12,$(COMPILE)) $(ARGS) --no-annotate --output-file $$framework/requirements.txt $$framework/requirements.in || exit; \
 	done
 	$(COMPILE) $(ARGS) --no-annotate --output-file $(FRAMEWORKS)/verifiers/in-sandbox.txt $(FRAMEWORKS)/verifiers/in-sandbox.in
-	for folder in tests/clients/javascript $(FRAMEWORKS)/mastra; do \
+	for folder in web tests/clients/javascript $(FRAMEWORKS)/mastra; do \
 		$(NPM) $(if $(filter --upgrade,$(ARGS)),update,install) --prefix $$folder --package-lock-only --omit-lockfile-registry-resolved || exit; \
 	done
 

@@ -177,6 +177,15 @@ services:
       SANDFLEET_GATEWAY_URL: http://gateway:8080
     ports: ["127.0.0.1:3000:3000"]
 
+  console:
+    <<: *service
+    command: [run, console]
+    environment:
+      <<: *kube-environment
+      SANDFLEET_LISTEN: 0.0.0.0:3100
+      SANDFLEET_GATEWAY_URL: http://gateway:8080
+    ports: ["127.0.0.1:3100:3100"]
+
   cluster-synchro:
     <<: *service
     command: [run, cluster-synchro]

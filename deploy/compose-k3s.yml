@@ -40,6 +40,7 @@ services:
   route-keeper: *in-k3s
   template-builder: *in-k3s
   e2b-api: *in-k3s
+  console: *in-k3s
   cluster-synchro: *in-k3s
   search: *in-k3s
   reflector: *in-k3s

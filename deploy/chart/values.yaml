@@ -29,7 +29,7 @@ defaults:
     limits: {memory: 1Gi}
   maxUnavailable: 1  # In a drain.
   extraRules: []  # Of RBAC, for all namespaces.
-  serviceType: ClusterIP  # For the gateway, e2b-api, search, and the connector-server's sandfleet-connectors.
+  serviceType: ClusterIP  # For the gateway, e2b-api, console, search, and the connector-server's sandfleet-connectors.
   serviceAnnotations: {}  # For a cloud's load balancer.
   nodePort: 0  # By default Kubernetes picks one.
   shardingConfig: ""  # For pool-scaler, pod-keeper, route-keeper and reflector.
@@ -54,6 +54,7 @@ services:
   claimer: {replicas: 2}
   gateway: {replicas: 2}
   e2b-api: {}
+  console: {}  # Reached only by port-forward, unless you expose it. See docs/how-to/use-the-console.md.
   snapshot-keeper: {}  # Deployed only if `snapshots` gives it a store. With a volume, it has one replica.
   template-builder: {}  # Builds with steps need the snapshot keeper.
   # For a fleet.

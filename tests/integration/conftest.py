@@ -8,6 +8,7 @@ from tests.support import fork_server
 from tests.support.agent_pools import misleading_variables, sdk_variables
 from tests.support.backends import DATABASES, chosen, empty_database, running_postgres, running_stack
 from tests.support.clusters import Clusters
+from tests.support.consoles import Console, running_browser
 from tests.support.guest import temporary_guest
 from tests.support.internet import Internet
 from tests.support.inventories import closing
@@ -34,7 +35,7 @@ STACKS = {
 LONGEST = ("test_chaos", "test_chart", "test_tutorials", "test_upgrade")
 IN_ONE_WORKER = ("fleet_stack", "process_stack")
 # Fixtures and parameters that make a test a system test. The last two repeat what another parameter runs.
-SYSTEM = {*STACKS["fleet_stack"], "own_fleet", "postgres_server", "postgresql", "ref"}
+SYSTEM = {*STACKS["fleet_stack"], "own_fleet", "console", "postgres_server", "postgresql", "ref"}
 
 _running = {}
 
@@ -203,6 +204,20 @@ def both_template_forms(request, monkeypatch):
     """Runs a test twice: `apply_pool` gives the template inline, and then through a SandboxTemplate."""
     monkeypatch.setenv("SANDFLEET_TEST_TEMPLATES", request.param)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def browser_address(tmp_path_factory):
+    with running_browser(tmp_path_factory.mktemp("browser")) as address:
+        yield address
+
+
+@pytest.fixture
+async def console(request, browser_address):
+    """A browser, and the console of the test's world, which the test must name before it."""
+    world = next(value for value in request.node.funcargs.values() if isinstance(value, World))
+    async with Console(world, browser_address) as handle:
+        yield handle
 
 
 @pytest.fixture

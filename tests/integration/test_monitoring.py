@@ -41,6 +41,7 @@ async def test_every_query_fits_what_is_exported(fleet, mirror):
     try:
         await give_connector("sandboxes")
         await fleet.start("connector-server")
+        await fleet.start("console")
         assert len(queries) > 60
         await eventually_equal(all_misfits, [])
     finally:

@@ -103,8 +103,12 @@ def is_ready(obj):
 
 
 def _is_extra(name):
-    """A further replica, a connector or its server, which the shared stacks run only for a test."""
-    return "connector" in name or (name.rpartition("-")[2].isdecimal() and name not in FLEET_MEMBERS)
+    """A further replica, a connector, its server or the console, which shared stacks run only for a test."""
+    return (
+        name == "console"
+        or "connector" in name
+        or (name.rpartition("-")[2].isdecimal() and name not in FLEET_MEMBERS)
+    )
 
 
 async def _ignore(_):

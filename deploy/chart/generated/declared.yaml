@@ -373,6 +373,46 @@ services:
       - sandfleet-connector-server
     secretRules: []
     systemRoles: []
+  console:
+    shardedBy: ''
+    settings:
+    - health_address
+    - instance
+    - log_level
+    - nats_url
+    - nats_ca_file
+    - nats_cert_file
+    - nats_key_file
+    - nats_credentials_file
+    - kubeconfig
+    - context
+    - system_namespace
+    - watched_namespaces
+    - lease_seconds
+    - stale_seconds
+    - stream_replicas
+    - listen
+    - console_url
+    - gateway_url
+    - max_open
+    rules:
+      cluster: []
+      namespaced: []
+    watcherRules:
+      cluster: []
+      namespaced: []
+    systemRules:
+    - apiGroups:
+      - ''
+      resources:
+      - secrets
+      verbs:
+      - get
+      resourceNames:
+      - sandfleet-api-keys
+      - sandfleet-console-key
+    secretRules: []
+    systemRoles: []
   e2b-api:
     shardedBy: ''
     settings:
@@ -2080,6 +2120,7 @@ natsUsers:
   claimer: PASSWORD_claimer
   cluster-synchro: PASSWORD_cluster_synchro
   connector-server: PASSWORD_connector_server
+  console: PASSWORD_console
   e2b-api: PASSWORD_e2b_api
   gateway: PASSWORD_gateway
   kubelet-api: PASSWORD_kubelet_api
@@ -2145,21 +2186,23 @@ secretPolicy:
     - name: by-a-service
       expression: request.userInfo.username in ['system:serviceaccount:RELEASE_NAMESPACE:sandfleet-claimer',
         'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-cluster-synchro', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-connector-server',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-e2b-api', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-gateway',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-kubelet-api', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pod-keeper',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-autoscaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-template-builder',
-        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-webhook']
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-console', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-e2b-api',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-gateway', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-kubelet-api',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pod-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-autoscaler',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-pool-scaler', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-reflector',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-route-keeper', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-search',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-sharder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-snapshot-keeper',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-template-builder', 'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-watcher',
+        'system:serviceaccount:RELEASE_NAMESPACE:sandfleet-webhook']
     validations:
     - expression: request.resource.resource != 'roles' || !has(object.rules) || object.rules
         == null || object.rules.all(rule, rule.apiGroups == [''] && rule.resources
         == ['secrets'] && rule.verbs == ['get'] && has(rule.resourceNames) && size(rule.resourceNames)
         > 0 && rule.resourceNames.all(name, !(name in ['sandfleet-signing-keys', 'sandfleet-nats-users',
         'sandfleet-nats-tenants', 'sandfleet-nats-tls', 'sandfleet-nats-store', 'sandfleet-postgresql',
-        'sandfleet-search-tls', 'sandfleet-connector-server', 'sandfleet-api-keys',
-        'sandfleet-agent-keys', 'sandfleet-sealing-keys', 'GIVEN_SECRETS']) && !name.startsWith('sh.helm.')))
+        'sandfleet-search-tls', 'sandfleet-connector-server', 'sandfleet-console-key',
+        'sandfleet-api-keys', 'sandfleet-agent-keys', 'sandfleet-sealing-keys', 'GIVEN_SECRETS'])
+        && !name.startsWith('sh.helm.')))
       message: 'that Secret is one of Sandfleet''s own: name another'
       reason: Forbidden
     - expression: 'request.resource.resource == ''roles'' || (request.resource.resource

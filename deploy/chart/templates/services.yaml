@@ -1,4 +1,4 @@
-{{- $ports := dict "gateway" 8080 "e2b-api" 3000 "search" 8443 "webhook" 10250 "kubelet-api" 10250 "connector-server" 8132 }}
+{{- $ports := dict "gateway" 8080 "e2b-api" 3000 "console" 3100 "search" 8443 "webhook" 10250 "kubelet-api" 10250 "connector-server" 8132 }}
 {{- $services := include "sandfleet.services" . | fromJson }}
 {{- range $name, $service := $services }}
 {{- $port := get $ports $name }}

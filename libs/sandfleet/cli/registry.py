@@ -36,6 +36,7 @@ COMMANDS_BY_JOB = {
     "Use keys without holding them": {"secrets": "sandboxes.secrets"},
     "Bring your own environment": {"template": "sandboxes.templates"},
     "Watch and troubleshoot": {
+        "console": "access.console",
         "status": "observe.status",
         "tail": "observe.tail",
         "doctor": "observe.doctor",

@@ -28,6 +28,7 @@ from sandfleet.resources.installation.install import InstallError, install_crds
 from sandfleet.resources.installation.removal_policy import removal_policy_objects
 from sandfleet.resources.installation.secret_policy import policy_objects
 from sandfleet.resources.installation.webhooks import remove_configuration
+from sandfleet.resources.keys.console import ensure_signing_key
 from sandfleet.resources.keys.generated import NATS_TENANTS, TENANTS_FILE, change_secret
 from sandfleet.resources.keys.secret_access import secrets_role_name
 from sandfleet.resources.keys.service_accounts import account_name
@@ -95,7 +96,13 @@ def _kubelet_client_binding() -> Json:
     }
 
 
-def install(clusters: Sequence[Cluster], services: Mapping[str, Service], hub_resources: str = "") -> None:
+def install(
+    clusters: Sequence[Cluster],
+    services: Mapping[str, Service],
+    hub_resources: str = "",
+    on_demand: Sequence[str] = (CONNECTOR_SERVER,),
+) -> None:
+    """Those `on_demand` get no ServiceAccount, by which `doctor` would count them as deployed."""
     rights = [obj for service in services.values() for obj in rbac_objects(service)]
     rights.append(_kubelet_client_binding())
     if hub_resources:
@@ -108,9 +115,10 @@ def install(clusters: Sequence[Cluster], services: Mapping[str, Service], hub_re
         await install_crds(kube)
         if cluster.name == HUB:
             await change_secret(kube, SYSTEM_NAMESPACE, NATS_TENANTS, {TENANTS_FILE: ""}.__or__)
+            await ensure_signing_key(kube, SYSTEM_NAMESPACE)
             if CONNECTOR_SERVER in services:
                 await ensure_server_credential(kube, SYSTEM_NAMESPACE)
-            for service in services.keys() - {CONNECTOR_SERVER}:  # Which gets its own with a connector.
+            for service in services.keys() - set(on_demand):
                 metadata = {"namespace": SYSTEM_NAMESPACE, "name": account_name(service)}
                 account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}
                 await kube.apply(SERVICE_ACCOUNTS, account)

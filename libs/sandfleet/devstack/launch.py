@@ -18,6 +18,7 @@ from sandfleet.devstack.services import (
     CLAIMER,
     CLUSTER_SYNCHRO,
     CONNECTOR_SERVER,
+    CONSOLE,
     KUBELET_API,
     POD_KEEPER,
     REFLECTOR,
@@ -26,6 +27,7 @@ from sandfleet.devstack.services import (
     WATCHER,
     WEBHOOK,
     connector_name,
+    console_address,
     gateway_address,
     patience_seconds,
     service_kubeconfig,
@@ -53,7 +55,8 @@ def launch(
     if chosen is None and len(state.clusters) == 1:
         unused += [WEBHOOK, KUBELET_API, CONNECTOR_SERVER]
     known = [name for name in service_names() if name not in unused]
-    wanted = [name for name in known if name != CONNECTOR_SERVER] if chosen is None else list(chosen)
+    on_demand = [CONNECTOR_SERVER, *([] if state.has_console else [CONSOLE])]
+    wanted = [name for name in known if name not in on_demand] if chosen is None else list(chosen)
     if behind_connectors and CONNECTOR_SERVER not in wanted:
         wanted.append(CONNECTOR_SERVER)
 
@@ -95,7 +98,7 @@ def launch(
         state.save(directory)  # The hub is about to learn of any new member, so a failed start must keep it.
 
     # Before the controller manager starts: its garbage collector looks for new kinds only every 30 s.
-    bootstrap.install(clusters, services, state.hub_resources)
+    bootstrap.install(clusters, services, state.hub_resources, on_demand)
     if has_run and WEBHOOK not in wanted:
         bootstrap.remove_webhooks(hub)
     progress(f"Starting the {state.node} node{''.join(f', {name}' for name in wanted)}")
@@ -202,6 +205,7 @@ def _write_env(directory: Path, state: State, sidecars: Iterable[str], more: dic
         "NATS_URL": nats_url(state),
         **{f"{name.upper().replace('-', '_')}_NATS_URL": nats_url(state, name) for name in sidecars},
         "SANDFLEET_GATEWAY_URL": f"http://{gateway_address(state)}",
+        "SANDFLEET_CONSOLE_URL": f"http://{console_address(state)}",
         "PATH": os.pathsep.join([str(directory / "bin"), *os.get_exec_path()]),
         **more,
     }

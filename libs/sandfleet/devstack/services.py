@@ -20,6 +20,7 @@ SNAPSHOT_KEEPER = "snapshot-keeper"
 TEMPLATE_BUILDER = "template-builder"
 GATEWAY = "gateway"
 E2B_API = "e2b-api"
+CONSOLE = "console"
 CLUSTER_SYNCHRO = "cluster-synchro"
 CONNECTOR_SERVER = "connector-server"
 SEARCH = "search"
@@ -53,8 +54,9 @@ def member_behind(state: State, name: str) -> str | None:
 
 
 def services_in_use(state: State) -> list[str]:
-    """A stack with members can start the connector-server, but does so only for a connector."""
-    return [name for name in state.modules if name != CONNECTOR_SERVER or state.connectors]
+    """Less those that it can start, but does only for a connector or when asked."""
+    is_used = {CONNECTOR_SERVER: bool(state.connectors), CONSOLE: state.has_console}
+    return [name for name in state.modules if is_used.get(name, True)]
 
 
 def service_kubeconfig(directory: Path, service: str) -> Path:
@@ -67,6 +69,10 @@ def gateway_address(state: State, name: str = GATEWAY) -> str:
 
 
 def e2b_api_address(state: State, name: str = E2B_API) -> str:
+    return state.address(f"{name}/traffic")
+
+
+def console_address(state: State, name: str = CONSOLE) -> str:
     return state.address(f"{name}/traffic")
 
 
@@ -133,6 +139,8 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
     if service == E2B_API:
         env["SANDFLEET_LISTEN"] = e2b_api_address(state, name)
         env["SANDFLEET_DOMAIN"] = preview_domain(state)
+    if service == CONSOLE:
+        env["SANDFLEET_LISTEN"] = console_address(state, name)
     if service in (CLUSTER_SYNCHRO, SEARCH):
         env["SANDFLEET_DATABASE_URL"] = database_url(directory, state)
     if service == CLUSTER_SYNCHRO and state.hub_resources:

@@ -23,6 +23,7 @@ from sandfleet.devstack.processes import Process, ProcessTable
 from sandfleet.devstack.programs import Progress
 from sandfleet.devstack.services import (
     CONNECTOR_SERVER,
+    CONSOLE,
     GATEWAY,
     SEARCH,
     connector_name,
@@ -110,6 +111,7 @@ class Stack:
                     write_host_ports(self.directory, options.host_ports)
                     write_uplink(self.directory, None)
                     postgres = options.postgres or bool(state.postgres_password)
+                    state.has_console = options.console if options.services is None else CONSOLE in wanted
                     chosen = None if options.services is None else wanted
                     launch(
                         self.directory,

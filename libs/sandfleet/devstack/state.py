@@ -40,6 +40,8 @@ class StackOptions:
     """Of `POOLS`, those to apply if they are absent."""
     services: Sequence[str] | None = None
     """Those to start; None for all. The others can be started later."""
+    console: bool = False
+    """Whether all services include the console."""
     settings: Mapping[str, str] = field(default_factory=dict)
     """Further environment variables for every service."""
     host_ports: Sequence[int] = ()
@@ -73,6 +75,7 @@ class State:
     """What cluster-synchro indexes in the hub."""
     connectors: list[str] = field(default_factory=list)
     """The members that are behind one."""
+    has_console: bool = False
     ports: dict[str, int] = field(default_factory=dict)
 
     @property

@@ -12,6 +12,7 @@ from sandfleet.resources.installation.install import ensure_namespace, install_c
 from sandfleet.resources.installation.uninstall import remove_finalizers, wait_until_stopped
 from sandfleet.resources.installation.webhooks import remove_configuration
 from sandfleet.resources.keys import generated
+from sandfleet.resources.keys.console import ensure_signing_key
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from sandfleet.runtime import nats_accounts
 from sandfleet.runtime.discovery import load_service, load_sidecar, service_names, sidecar_names
@@ -51,6 +52,7 @@ async def install(
     try:
         installed = [*await install_crds(hub), f"namespace {system_namespace}"]
         await ensure_namespace(hub, system_namespace)
+        await ensure_signing_key(hub, system_namespace)
         if secrets:
             await refuse_sandboxes_in(hub, system_namespace)
             users = [nats_accounts.ADMIN_USER, *nats_accounts.nats_users()]

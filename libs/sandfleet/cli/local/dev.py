@@ -96,11 +96,13 @@ def up(
             pools=POOLS if pools and kind == NodeKind.PROCESS else (),
             host_ports=host_ports or (),
             settings=_parse(settings),
+            console=True,
         )
         stack.up(options, progress=lambda line: typer.echo(line, err=True))
     where = "" if directory == DEFAULT_DIRECTORY else f" --dir {shlex.quote(str(directory))}"
     typer.echo(f"The stack is ready. Its logs are in {stack.directory / 'logs'}.")
     typer.echo(f"  To use it:   . {shlex.quote(str(stack.env_file))}")
+    typer.echo("  To see it:   sandfleet console")
     typer.echo(f"  To stop it:  sandfleet dev down{where}")
 
 

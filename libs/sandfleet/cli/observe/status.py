@@ -17,7 +17,7 @@ from sandfleet.messages.internal import CacheStatus, ServiceStatus
 from sandfleet.runtime.discovery import service_names
 
 # Without a store for snapshots, or with a simulated node, there are none. `doctor` knows what is deployed.
-OPTIONAL = {"connector-server", "kubelet-api", "snapshot-keeper", "template-builder", "webhook"}
+OPTIONAL = {"console", "connector-server", "kubelet-api", "snapshot-keeper", "template-builder", "webhook"}
 
 app = typer.Typer()
 

@@ -16,6 +16,7 @@ NATS_TLS = "sandfleet-nats-tls"
 NATS_STORE = "sandfleet-nats-store"
 POSTGRESQL = "sandfleet-postgresql"
 SEARCH_TLS = "sandfleet-search-tls"
+CONSOLE_KEY = "sandfleet-console-key"
 NAMES = (
     SIGNING_KEYS,
     NATS_USERS,

@@ -1,0 +1,36 @@
+import { Boxes, Gauge, Layers, ListChecks, Network } from "lucide-react";
+import { Route, Switch, useLocation } from "wouter";
+import { useViewer } from "./api";
+import { Empty, Page } from "./components";
+import { Overview } from "./screens/overview/Overview";
+import { Boundary } from "./shell/Boundary";
+import { type Destination, Shell } from "./shell/Shell";
+
+const FOR_EVERYBODY: Destination[] = [
+  { label: "Overview", href: "/", icon: Gauge },
+  { label: "Sandboxes", href: "/sandboxes", icon: Boxes },
+  { label: "Pools and templates", href: "/pools", icon: Layers, also: ["/templates", "/builds"] },
+  { label: "Batches", href: "/batches", icon: ListChecks },
+];
+const FLEET: Destination = { label: "Fleet", href: "/fleet", icon: Network };
+
+export function App() {
+  const { isAdmin } = useViewer();
+  const [path] = useLocation();
+  return (
+    <Shell destinations={isAdmin ? [...FOR_EVERYBODY, FLEET] : FOR_EVERYBODY}>
+      <Boundary path={path}>
+        <Switch>
+          <Route path="/" component={Overview} />
+          {/* Sandboxes and batches */}
+
+          <Route>
+            <Page title="Not found">
+              <Empty title="There is no such page">Choose one from the menu.</Empty>
+            </Page>
+          </Route>
+        </Switch>
+      </Boundary>
+    </Shell>
+  );
+}
