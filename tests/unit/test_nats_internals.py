@@ -40,10 +40,30 @@ async def test_the_overrides_are_still_needed(wire):
         await parsed(Client(), wire)
 
 
-@pytest.mark.parametrize("method", ["_build_message", "_process_headers"])
+@pytest.mark.parametrize("method", ["_build_message", "_process_headers", "_process_msg", "_remove_sub"])
 def test_an_override_has_the_parameters_of_its_original(method):
     ours, theirs = (inspect.signature(vars(each)[method]) for each in (TolerantClient, Client))
     assert list(ours.parameters) == list(theirs.parameters)
+
+
+async def test_a_listener_gets_each_message_as_it_is_read_and_its_errors_stop_nothing():
+    client, heard, errors = TolerantClient(), [], []
+
+    async def note(error):
+        errors.append(error)
+
+    def receive(message):
+        heard.append((message.subject, message.headers, message.data))
+        raise LookupError
+
+    client._error_cb, client._flush_queue = note, asyncio.Queue()
+    subscription = await client.listen("a.*", receive)
+    await client._ps.parse(b"MSG a.b 1 1\r\nx\r\nHMSG a.c 1 18 18\r\nNATS/1.0\r\nk: v\r\n\r\n\r\n")
+    await subscription.unsubscribe()
+    await client._ps.parse(b"MSG a.d 1 0\r\n\r\n")
+
+    assert heard == [("a.b", None, b"x"), ("a.c", {"k": "v"}, b"")]
+    assert len(errors) == 2
 
 
 def test_the_greeting_is_still_where_we_read_it():

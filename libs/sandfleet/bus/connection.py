@@ -11,10 +11,12 @@ from typing import Any, Self
 import nats.errors
 import orjson
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 
 from sandfleet.bus.denials import Denials
 from sandfleet.bus.errors import BusError, NoResponders, Refused, SequenceConflict
 from sandfleet.bus.failing_writes import FailingWrites
+from sandfleet.bus.requests import Exchange, Requests
 from sandfleet.bus.security import NatsSecurity
 from sandfleet.bus.transport import TolerantClient
 
@@ -65,6 +67,7 @@ class Bus:
         self._denials = Denials()
         self._check_attempt: Callable[[Exception], None] | None = None
         self._nats = TolerantClient()
+        self._requests: Requests | None = None
         loop = asyncio.get_running_loop()
         self.interrupted: asyncio.Future[None] = loop.create_future()
         """Done when the present connection breaks. Each connection has its own."""
@@ -78,7 +81,7 @@ class Bus:
         """Tries until it succeeds; put a timeout around it. Reconnects for ever afterwards."""
         servers = [part.strip() for part in self._url.split(",") if part.strip()] or [DEFAULT_URL]
         self._denials.inbox_prefix = inbox_prefix
-        with self._guard(self.address, connected=False), self._attempts(gives_up_if_refused):
+        with _Guard(self.address), self._attempts(gives_up_if_refused):
             await self._nats.connect(
                 servers if len(servers) > 1 else servers[0],
                 name=name,
@@ -126,7 +129,8 @@ class Bus:
     async def publish(
         self, subject: str, body: bytes, *, reply: str = "", headers: dict[str, str] | None = None
     ) -> None:
-        with self._guard(subject, size=len(body)):
+        with _Guard(subject):
+            self._check_sendable(subject, body)
             await self._nats.publish(subject, body, reply, headers)
 
     async def publish_best_effort(
@@ -144,9 +148,8 @@ class Bus:
         headers: dict[str, str] | None = None,
         timeout: float = REQUEST_SECONDS,
     ) -> bytes:
-        async with self.unless_denied(subject):
-            with self._guard(subject, size=len(body)):
-                return (await self._nats.request(subject, body, timeout, headers=headers)).data
+        [reply] = await self._exchange([(subject, body, headers)], timeout)
+        return reply
 
     def unless_denied(self, subject: str) -> contextlib.AbstractAsyncContextManager[None]:
         """Around a publish and the wait for its answers, which then ends in `Denied` if it was."""
@@ -179,67 +182,82 @@ class Bus:
 
         It spares each its own task, timer and wake-up, which cost more than the sending.
         """
-        first_subject, first_body, first_after = messages[0]
         if len(messages) == 1:
-            return [await self.publish_acked(first_subject, first_body, after=first_after)]
-        inbox, answers, complete = self.new_inbox(), dict[str, Msg](), asyncio.Event()
-        replies = [f"{inbox}.{index}" for index in range(len(messages))]
+            [(subject, body, after)] = messages
+            return [await self.publish_acked(subject, body, after=after)]
+        requests = [(subject, body, {_AFTER: str(after)}) for subject, body, after in messages]
+        answers = zip(requests, await self._exchange(requests, REQUEST_SECONDS), strict=True)
+        return [_sequence_in(subject, _jetstream_answer(subject, raw)) for (subject, _, _), raw in answers]
 
-        async def receive(answer: Msg) -> None:
-            answers.setdefault(answer.subject, answer)
-            if len(answers) == len(messages):
-                complete.set()
+    def subscription(
+        self, subject: str, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """`receive` gets one message at a time. It outlives reconnects, and ends in `Denied` if it was."""
+        limit = SUBSCRIPTION_BACKLOG_BYTES
+        return self._subscribed(
+            subject, lambda: self._nats.subscribe(subject, queue, receive, pending_bytes_limit=limit)
+        )
 
-        async with self.subscription(f"{inbox}.*", receive), self.unless_denied(first_subject):
-            try:
-                async with asyncio.timeout(REQUEST_SECONDS):
-                    for (subject, body, after), reply in zip(messages, replies, strict=True):
-                        await self.publish(subject, body, reply=reply, headers={_AFTER: str(after)})
-                    await complete.wait()
-            except TimeoutError:
-                raise BusError(f"{first_subject}: NATS did not confirm all that was sent with it") from None
-        sequences = []
-        for (subject, _, _), reply in zip(messages, replies, strict=True):
-            if (answers[reply].headers or {}).get("Status") == _NO_RESPONDERS:
-                raise NoResponders(f"nothing listens on {subject}")
-            sequences.append(_sequence_in(subject, _jetstream_answer(subject, answers[reply].data)))
-        return sequences
+    def listening(
+        self, subject: str, receive: Callable[[Msg], None]
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """A cheaper `subscription`, for a `receive` that does not block."""
+        return self._subscribed(subject, lambda: self._nats.listen(subject, receive))
 
     @contextlib.asynccontextmanager
-    async def subscription(
-        self, subject: str, receive: Callable[[Msg], Awaitable[None]], queue: str = ""
+    async def _subscribed(
+        self, subject: str, subscribe: Callable[[], Awaitable[Subscription]]
     ) -> AsyncIterator[None]:
-        """`receive` gets one message at a time. It outlives reconnects, and ends in `Denied` if it was."""
         async with self._denials.raised("subscription", subject):
-            with self._guard(subject, connected=False):
-                subscription = await self._nats.subscribe(
-                    subject, queue, receive, pending_bytes_limit=SUBSCRIPTION_BACKLOG_BYTES
-                )
+            with _Guard(subject):
+                subscription = await subscribe()
             try:
                 yield
             finally:
                 with contextlib.suppress(nats.errors.Error):
                     await subscription.unsubscribe()
 
-    @contextlib.contextmanager
-    def _guard(self, subject: str, *, size: int = 0, connected: bool = True) -> Iterator[None]:
-        if connected and not self.connected:
-            raise BusError(f"not connected to NATS at {self.address}")
-        if size > self.max_body_bytes:
-            raise Refused(f"{subject}: {size} bytes is more than NATS's max_payload allows", 0)
-        task = asyncio.current_task()
-        assert task
-        cancellations = task.cancelling()
+    async def _exchange(
+        self, requests: Sequence[tuple[str, bytes, dict[str, str] | None]], seconds: float
+    ) -> list[bytes]:
+        """The body of the first reply to each subject, body and headers."""
+        self._denials.check_inbox()
+        exchange = Exchange([subject for subject, _, _ in requests])
+        waiting = self._requests or await self._listen_for_replies(exchange.subjects[0])
+        reply_subjects = waiting.expect(exchange)
+        timer = asyncio.get_running_loop().call_later(seconds, exchange.time_out)
         try:
-            yield
-        except nats.errors.NoRespondersError as error:
-            raise NoResponders(f"nothing listens on {subject}") from error
-        except (nats.errors.Error, OSError) as error:
-            raise BusError(f"{subject}: {error}") from error
+            for (subject, body, headers), reply in zip(requests, reply_subjects, strict=True):
+                await self.publish(subject, body, reply=reply, headers=headers)
+            if error := await exchange.over:
+                raise error
         finally:
-            # nats-py, and asyncio.wait_for before Python 3.12, can swallow a cancellation.
-            if task.cancelling() > cancellations:
-                raise asyncio.CancelledError
+            timer.cancel()
+            waiting.forget(reply_subjects)
+        bodies = []
+        for position, subject in enumerate(exchange.subjects):
+            answer = exchange.replies[position]
+            if answer.headers and answer.headers.get("Status") == _NO_RESPONDERS:
+                raise NoResponders(f"nothing listens on {subject}")
+            bodies.append(answer.data)
+        return bodies
+
+    async def _listen_for_replies(self, first_subject: str) -> Requests:
+        self._check_sendable(first_subject, b"")
+        requests = self._requests = Requests(self.new_inbox())
+        try:
+            with _Guard(first_subject):
+                await self._nats.listen(requests.subscription_subject, requests.receive)
+        except BaseException:
+            self._requests = None
+            raise
+        return requests
+
+    def _check_sendable(self, subject: str, body: bytes) -> None:
+        if not self._nats.is_connected:
+            raise BusError(f"not connected to NATS at {self.address}")
+        if len(body) > self.max_body_bytes:
+            raise Refused(f"{subject}: {len(body)} bytes is more than NATS's max_payload allows", 0)
 
     @contextlib.contextmanager
     def _attempts(self, gives_up_if_refused: bool) -> Iterator[None]:
@@ -261,7 +279,9 @@ class Bus:
             self._check_attempt = None
 
     async def _note_error(self, error: Exception) -> None:
-        self._denials.note(error)
+        denial_of = self._denials.note(error)
+        if self._requests:
+            self._requests.fail(denial_of)
         if not self.refused_us or self.connected:  # The hang-up that follows a refusal says less.
             self.last_error = error
         if self._check_attempt:
@@ -283,6 +303,27 @@ class Bus:
     async def _note_closing(self) -> None:
         if not self.closed.done():
             self.closed.set_result(None)
+
+
+class _Guard:
+    """Around a call of nats-py, whose errors become ours."""
+
+    __slots__ = ("_cancellations", "_subject", "_task")
+
+    def __init__(self, subject: str) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._subject, self._task, self._cancellations = subject, task, task.cancelling()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        # nats-py, and asyncio.wait_for before Python 3.12, can swallow a cancellation.
+        if self._task.cancelling() > self._cancellations:
+            raise asyncio.CancelledError
+        if isinstance(error, nats.errors.Error | OSError):
+            raise BusError(f"{self._subject}: {error}") from error
 
 
 def _jetstream_answer(subject: str, raw: bytes) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from sandfleet.bus.errors import Denied
 
@@ -23,9 +23,15 @@ class Denials:
         """A new connection subscribes afresh."""
         self._has_no_inbox = False
 
-    def note(self, error: Exception) -> None:
+    def check_inbox(self) -> None:
+        """Raises `Denied` if no reply could arrive."""
+        if self._has_no_inbox:
+            raise self._denied("publish", "")
+
+    def note(self, error: Exception) -> Callable[[str], Denied | None]:
+        """Returns a function that says whether this denies a request to a subject."""
         if not (found := _VIOLATION.search(str(error))):
-            return
+            return lambda _: None
         action, subject = found.groups()
         struck = [(action, subject)]
         # The one subscription that takes the replies to all requests.
@@ -39,11 +45,17 @@ class Denials:
                 if not waiter.expired():
                     waiter.reschedule(0)
 
+        def denial_of(requested: str) -> Denied | None:
+            is_struck = self._has_no_inbox or ("publish", requested.lower()) == (action, subject)
+            return self._denied("publish", requested) if is_struck else None
+
+        return denial_of
+
     @contextlib.asynccontextmanager
     async def raised(self, action: str, subject: str) -> AsyncIterator[None]:
         """Interrupts its body with `Denied` if NATS denies the `publish` or the `subscription`."""
-        if self._has_no_inbox and action == "publish":
-            raise self._denied(action, subject)
+        if action == "publish":
+            self.check_inbox()
         key, interruption = (action, subject.lower()), asyncio.timeout(None)
         try:
             async with interruption:

@@ -77,7 +77,7 @@ async def pull(
         if not spent.done():
             spent.set_result(None)
 
-    async def on_message(message: Msg) -> None:
+    def on_message(message: Msg) -> None:
         nonlocal remaining, unanswered_since
         unanswered_since = None
         if message.reply.startswith("$JS.ACK."):
@@ -95,7 +95,7 @@ async def pull(
         elif not status.lower().startswith(("404", "408", "409 batch completed")):
             end_batch(BusError(f"consumer of {stream}: {status}"))
 
-    async with bus.subscription(inbox, on_message):
+    async with bus.listening(inbox, on_message):
         while True:
             if room:
                 await room()

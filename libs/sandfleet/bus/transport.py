@@ -10,10 +10,12 @@ tests/unit/test_nats_internals.py fails when nats-py changes one of these parts.
 
 import logging
 import re
+from collections.abc import Callable
 from typing import Any
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 from nats.protocol import parser
 
 # Its own patterns split at \v and \f too, which the server takes as part of a subject.
@@ -28,6 +30,33 @@ logging.getLogger("asyncio").addFilter(lambda record: "true from eof_received()"
 
 class TolerantClient(Client):
     """Replaces bytes that are not UTF-8 in subjects, and drops headers that cannot be read."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._listeners: dict[int, Callable[[Msg], None]] = {}
+
+    async def listen(self, subject: str, receive: Callable[[Msg], None]) -> Subscription:
+        """Its messages go to `receive` as they are read, with no queue and no task between."""
+        number = self._sid + 1  # `subscribe` takes it before its first wait.
+        self._listeners[number] = receive
+        try:
+            return await self.subscribe(subject)
+        except BaseException:
+            self._listeners.pop(number, None)
+            raise
+
+    def _remove_sub(self, sid: int, max_msgs: int = 0) -> None:
+        self._listeners.pop(sid, None)
+        super()._remove_sub(sid, max_msgs)
+
+    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        if (receive := self._listeners.get(sid)) is None:
+            return await super()._process_msg(sid, subject, reply, data, headers)
+        parsed = await self._process_headers(headers) if headers else None
+        try:
+            receive(self._build_message(sid, subject, reply, data, parsed))
+        except Exception as error:  # It would end the read loop.
+            await self._error_cb(error)
 
     @property
     def server_info(self) -> dict[str, Any]:

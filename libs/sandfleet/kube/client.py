@@ -5,7 +5,7 @@ import random
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from typing import Self
 from urllib.parse import urlencode
 
@@ -15,6 +15,7 @@ from yarl import URL
 
 from sandfleet import tracing
 from sandfleet.kube.clock import RemoteClock
+from sandfleet.kube.connections import Answer, Connections
 from sandfleet.kube.credentials import Credentials, load_credentials
 from sandfleet.kube.decoding import decode
 from sandfleet.kube.errors import KubeError, NotFound, QuotaConflict, Unavailable, error_for
@@ -64,10 +65,10 @@ class Kube:
         self._outage: str | None = None
         self._under_way: set[asyncio.Timeout] = set()
         self._slow_writes = SlowWrites(self._answers, CALL_SECONDS)
-        self._session = aiohttp.ClientSession(
+        self._connections = Connections(credentials.server)
+        self._session = aiohttp.ClientSession(  # For watches, and for calls through a proxy.
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"User-Agent": agent, "Accept": "application/json"},
             skip_auto_headers=["Accept-Encoding"],
         )
 
@@ -98,6 +99,7 @@ class Kube:
 
     async def close(self) -> None:
         await self._session.close()
+        await self._connections.close()
         await self._renewal.close()
 
     async def __aenter__(self) -> Self:
@@ -236,7 +238,7 @@ class Kube:
             "fieldSelector": fields,
         }
         timeout = aiohttp.ClientTimeout(connect=10, sock_read=seconds + 10)
-        async with self._request("GET", resource.path(namespace), None, query, "", timeout) as response:
+        async with self._stream(_with_query(resource.path(namespace), query), timeout) as response:
             unfinished = b""
             async for chunk in response.content.iter_any():
                 *lines, unfinished = (unfinished + chunk).split(b"\n")
@@ -271,12 +273,11 @@ class Kube:
                     self._slow_writes.watching(interruption) if timeout is WRITE_TIMEOUT else nullcontext(),
                     tracing.child(f"kubernetes {method}", kind="client") as span,
                 ):
-                    async with self._request(
-                        method, path, body, query, content_type, timeout, accept
-                    ) as response:
-                        span.describe_http(method, path, response.status)
-                        answer: Json = decode(await response.read())
-                        return answer
+                    target = _with_query(path, query)
+                    answer = await self._request(method, target, body, content_type, timeout, accept)
+                    span.describe_http(method, path, answer.status)
+                    decoded: Json = decode(answer.body)
+                    return decoded
         except TimeoutError:
             raise Unavailable(self._outage or f"API server {self.server}: no answer in time") from None
         finally:
@@ -303,69 +304,117 @@ class Kube:
         return True
 
     async def _check(self, path: str, seconds: float) -> None:
-        async with self._request(
-            "GET", path, None, None, "", aiohttp.ClientTimeout(total=seconds)
-        ) as response:
-            await response.read()
+        await self._request("GET", path, None, "", aiohttp.ClientTimeout(total=seconds))
 
-    @asynccontextmanager
     async def _request(
         self,
         method: str,
-        path: str,
+        target: str,
         body: Json | list[Json] | None,
-        query: dict[str, str] | None,
         content_type: str,
         timeout: aiohttp.ClientTimeout,
         accept: str | None = None,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        credentials = await self.credentials()
-        if query:
-            path += "?" + urlencode({name: value for name, value in query.items() if value})
-        headers = [("Content-Type", content_type)] if body is not None else []
-        if accept:
-            headers.append(("Accept", accept))
-        if trace := tracing.traceparent():
-            headers.append((tracing.HEADER, trace))
+    ) -> Answer:
+        credentials, headers = await self.credentials(), self._headers(accept)
+        if body is not None:
+            headers.append(("Content-Type", content_type))
         try:
+            data = b"" if body is None else orjson.dumps(body)
             for tries_left in reversed(range(TRIES)):
-                if self._session.closed:
-                    raise Unavailable(f"API server {credentials.server}: the connection has been given up")
-                asked_at = time.monotonic()
-                async with self._session.request(
-                    method,
-                    URL(credentials.server + path, encoded=True),
-                    data=None if body is None else orjson.dumps(body),
-                    headers=headers + credentials.headers,
-                    timeout=timeout,
-                    ssl=credentials.tls,
-                    server_hostname=credentials.server_name,
-                    proxy=credentials.proxy,
-                    allow_redirects=False,
-                ) as response:
-                    self._report_warnings(response)
-                    if response.status < 300:
-                        self._clock.read_date(response.headers.get("Date", ""), asked_at)
-                        yield response
-                        return
-                    refusal = error_for(response.status, await response.read())
-                if response.status == 429 and tries_left:
-                    pause = response.headers.get("Retry-After", "")
-                    await asyncio.sleep(min(int(pause) if pause.isdecimal() else 1, MAX_RETRY_AFTER_SECONDS))
-                elif response.status == 401 and tries_left and await self.renew(credentials):
-                    credentials = self._renewal.credentials
-                elif response.status == 401 and self._renewal.problem:
-                    raise Unavailable(f"{refusal}, and renewing failed: {self._renewal.problem}", 401)
+                self._check_open()
+                asked_at, sent = time.monotonic(), headers + credentials.headers
+                if self._connections.can_reach(credentials):
+                    async with asyncio.timeout(timeout.total):
+                        answer = await self._connections.call(credentials, method, target, sent, data)
                 else:
-                    raise refusal
+                    async with self._send(credentials, method, target, sent, data, timeout) as response:
+                        answer = _answer_of(response, await response.read())
+                if self._is_success(answer, asked_at):
+                    break
+                credentials = await self._before_retry(answer, credentials, tries_left)
+            return answer
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise Unavailable(explain_failure(credentials, error)) from error
 
-    def _report_warnings(self, response: aiohttp.ClientResponse) -> None:
+    @asynccontextmanager
+    async def _stream(
+        self, target: str, timeout: aiohttp.ClientTimeout
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        credentials = await self.credentials()
+        try:
+            for tries_left in reversed(range(TRIES)):
+                self._check_open()
+                asked_at, sent = time.monotonic(), self._headers() + credentials.headers
+                async with self._send(credentials, "GET", target, sent, b"", timeout) as response:
+                    answer = _answer_of(response, await response.read() if response.status >= 300 else b"")
+                    if self._is_success(answer, asked_at):
+                        yield response
+                        return
+                credentials = await self._before_retry(answer, credentials, tries_left)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise Unavailable(explain_failure(credentials, error)) from error
+
+    def _check_open(self) -> None:
+        if self._session.closed:
+            raise Unavailable(f"API server {self.server}: the connection has been given up")
+
+    def _headers(self, accept: str | None = None) -> list[tuple[str, str]]:
+        headers = [("User-Agent", self._agent), ("Accept", accept or "application/json")]
+        if trace := tracing.traceparent():
+            headers.append((tracing.HEADER, trace))
+        return headers
+
+    def _send(
+        self,
+        credentials: Credentials,
+        method: str,
+        target: str,
+        headers: list[tuple[str, str]],
+        data: bytes,
+        timeout: aiohttp.ClientTimeout,
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._session.request(
+            method,
+            URL(credentials.server + target, encoded=True),
+            data=data or None,
+            headers=headers,
+            timeout=timeout,
+            ssl=credentials.tls,
+            server_hostname=credentials.server_name,
+            proxy=credentials.proxy,
+            allow_redirects=False,
+        )
+
+    def _is_success(self, answer: Answer, asked_at: float) -> bool:
+        """Also takes note of what its headers say."""
         if self._on_warning:
-            for header in response.headers.getall("Warning", ()):
-                for quoted in _WARNING.findall(header):
-                    self._on_warning(re.sub(r"\\(.)", r"\1", quoted))
+            for quoted in _WARNING.findall(answer.headers.get("warning", "")):
+                self._on_warning(re.sub(r"\\(.)", r"\1", quoted))
+        if answer.status < 300:
+            self._clock.read_date(answer.headers.get("date", ""), asked_at)
+        return answer.status < 300
+
+    async def _before_retry(self, answer: Answer, credentials: Credentials, tries_left: int) -> Credentials:
+        """The credentials for the next try. Raises the refusal if there is to be none."""
+        refusal = error_for(answer.status, answer.body)
+        if answer.status == 429 and tries_left:
+            pause = answer.headers.get("retry-after", "")
+            await asyncio.sleep(min(int(pause) if pause.isdecimal() else 1, MAX_RETRY_AFTER_SECONDS))
+            return credentials
+        if answer.status == 401 and tries_left and await self.renew(credentials):
+            return self._renewal.credentials
+        if answer.status == 401 and self._renewal.problem:
+            raise Unavailable(f"{refusal}, and renewing failed: {self._renewal.problem}", 401)
+        raise refusal
+
+
+def _with_query(path: str, query: dict[str, str] | None) -> str:
+    return f"{path}?{urlencode({name: value for name, value in query.items() if value})}" if query else path
+
+
+def _answer_of(response: aiohttp.ClientResponse, body: bytes) -> Answer:
+    headers = {name.lower(): ", ".join(response.headers.getall(name)) for name in response.headers}
+    return Answer(response.status, headers, body)
 
 
 def explain_failure(credentials: Credentials, error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from email.utils import mktime_tz, parsedate_tz
+from functools import lru_cache
 
 # The Date header counts whole seconds, so two services may differ by this much.
 PRECISION_SECONDS = 1
@@ -25,8 +26,14 @@ class RemoteClock:
         self._offset = min(max(self._offset, shown - time.monotonic()), shown + cut_to - asked_at)
 
     def read_date(self, header: str, asked_at: float) -> None:
-        if date := parsedate_tz(header):
-            self.correct(mktime_tz(date), asked_at, cut_to=PRECISION_SECONDS)
+        if (shown := _seconds_of(header)) is not None:
+            self.correct(shown, asked_at, cut_to=PRECISION_SECONDS)
+
+
+@lru_cache(maxsize=4)
+def _seconds_of(header: str) -> int | None:
+    date = parsedate_tz(header)
+    return mktime_tz(date) if date else None
 
 
 HUB_CLOCK = RemoteClock()

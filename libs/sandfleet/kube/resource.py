@@ -1,6 +1,7 @@
 """Names for kinds of Kubernetes objects and for single objects."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -40,11 +41,16 @@ class Resource:
         return f"{self.group}/{self.version}" if self.group else self.version
 
     def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
-        parts = ["apis", self.group, self.version] if self.group else ["api", self.version]
-        if namespace:
-            parts += ["namespaces", namespace]
-        parts += [self.plural, name, subresource]
-        return "/" + "/".join(quote(part, safe="") for part in parts if part)
+        collection = _collection_path(self.group, self.version, namespace, self.plural)
+        return "/".join([collection, *(quote(part, safe="") for part in (name, subresource) if part)])
+
+
+@lru_cache(maxsize=1024)
+def _collection_path(group: str, version: str, namespace: str, plural: str) -> str:
+    parts = ["apis", group, version] if group else ["api", version]
+    if namespace:
+        parts += ["namespaces", namespace]
+    return "/" + "/".join(quote(part, safe="") for part in (*parts, plural) if part)
 
 
 PODS = Resource("", "v1", "pods")

@@ -1,0 +1,211 @@
+"""Kept HTTP/1.1 connections to an API server, for calls whose answer is read whole.
+
+A call through aiohttp's client takes several times the CPU, which adds up over the writes of each sandbox.
+"""
+
+import asyncio
+import re
+import socket
+import ssl
+import time
+from functools import cached_property, lru_cache
+from typing import NamedTuple, cast
+
+import aiohappyeyeballs
+import httptools
+from yarl import URL
+
+from sandfleet.kube.credentials import Credentials
+
+IDLE_SECONDS = 15
+NEXT_ADDRESS_SECONDS = 0.25
+MAX_HEAD_BYTES = 1 << 20
+# These are sent again if a kept connection turns out to have been closed.
+IDEMPOTENT = ("GET", "PUT", "DELETE")
+
+_BREAKS_A_TARGET = re.compile(r"[\0- \x7f]")
+_BREAKS_A_HEADER = re.compile(r"[\0\r\n]")
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    """By their names in lower case. Repeated ones are joined."""
+    body: bytes
+
+
+class _Connection(asyncio.Protocol):
+    """Carries one call at a time. The `on_` methods are the parser's callbacks."""
+
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        self.tls = tls
+        self.idle_since = 0.0
+        self.is_open = True
+        self._parser = httptools.HttpResponseParser(self)
+        self._answer: asyncio.Future[Answer] | None = None
+        self.on_message_begin()
+
+    def send(self, request: bytes) -> asyncio.Future[Answer]:
+        self._answer = asyncio.get_running_loop().create_future()
+        if self.is_open and not self._transport.is_closing():
+            self._transport.write(request)
+        else:
+            self.connection_lost(None)
+        return self._answer
+
+    def close(self) -> None:
+        self.is_open = False
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        is_unframed = self._headers.keys().isdisjoint(("content-length", "transfer-encoding"))
+        if self.is_open and self._status >= 200 and is_unframed and not error:
+            self._settle(Answer(self._status, self._headers, b"".join(self._body)))
+        self.is_open = False
+        self._settle(ConnectionResetError(str(error or "") or "Server disconnected"))
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            if not self._status:
+                self._head_bytes += len(data)
+            self._parser.feed_data(data)
+            if not self._status and self._head_bytes > MAX_HEAD_BYTES:
+                raise httptools.HttpParserError("its headers are too long")
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._settle(ValueError(f"its answer cannot be read as HTTP: {error}"))
+            self.close()
+
+    def on_message_begin(self) -> None:
+        self._status = self._head_bytes = 0
+        self._headers: dict[str, str] = {}
+        self._body: list[bytes] = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        key, text = name.decode("latin-1").lower(), value.decode(errors="replace")
+        self._headers[key] = f"{self._headers[key]}, {text}" if key in self._headers else text
+
+    def on_headers_complete(self) -> None:
+        self._status = self._parser.get_status_code()
+
+    def on_body(self, part: bytes) -> None:
+        self._body.append(part)
+
+    def on_message_complete(self) -> None:
+        if self._status >= 200:
+            was_asked_for = self._answer is not None
+            self._settle(Answer(self._status, self._headers, b"".join(self._body)))
+            if not (was_asked_for and self._parser.should_keep_alive()):
+                self.close()
+        self.on_message_begin()
+
+    def _settle(self, outcome: Answer | Exception) -> None:
+        answer, self._answer = self._answer, None
+        if answer is None or answer.done():
+            return
+        if isinstance(outcome, Answer):
+            answer.set_result(outcome)
+        else:
+            answer.set_exception(outcome)
+
+
+class Connections:
+    """As many as there are calls at once. One whose call fails or is cancelled is never used again."""
+
+    def __init__(self, server: str) -> None:
+        self._server = server
+        self._idle: list[_Connection] = []  # oldest first
+        self._busy: set[_Connection] = set()
+        self._sweep: asyncio.TimerHandle | None = None
+        self._is_closed = False
+
+    @cached_property
+    def _url(self) -> URL:
+        """Late, so that a malformed one fails each call."""
+        return URL(self._server, encoded=True)
+
+    def can_reach(self, credentials: Credentials) -> bool:
+        return not credentials.proxy and self._url.scheme in ("http", "https") and not self._url.raw_user
+
+    async def call(
+        self, credentials: Credentials, method: str, path: str, headers: list[tuple[str, str]], body: bytes
+    ) -> Answer:
+        """Raises `OSError` or `ValueError`. Put a timeout around it."""
+        target = self._url.raw_path.rstrip("/") + path
+        if _BREAKS_A_TARGET.search(target):
+            raise ValueError("the path has a space or a control character")
+        lines = _lines((("Host", self._url.host_port_subcomponent or ""), *headers))
+        request = f"{method} {target} HTTP/1.1\r\n{lines}Content-Length: {len(body)}\r\n\r\n".encode() + body
+        if kept := self._take(credentials.tls):
+            try:
+                return await self._call_on(kept, request)
+            except ConnectionError:
+                if method not in IDEMPOTENT or self._is_closed:
+                    raise
+        return await self._call_on(await self._open(credentials), request)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        if self._sweep:
+            self._sweep.cancel()
+        for connection in (*self._idle, *self._busy):
+            connection.close()
+        self._idle.clear()
+        await asyncio.sleep(0)  # The loop frees the sockets in its next turn.
+
+    def _take(self, tls: ssl.SSLContext) -> _Connection | None:
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.is_open and connection.tls is tls:
+                return connection
+            connection.close()
+        return None
+
+    async def _open(self, credentials: Credentials) -> _Connection:
+        loop, host, is_tls = asyncio.get_running_loop(), self._url.raw_host, self._url.scheme == "https"
+        addresses = await loop.getaddrinfo(host, self._url.port, type=socket.SOCK_STREAM)
+        opened = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=NEXT_ADDRESS_SECONDS)
+        try:
+            _, connection = await loop.create_connection(
+                lambda: _Connection(credentials.tls),
+                sock=opened,
+                ssl=credentials.tls if is_tls else None,
+                server_hostname=(credentials.server_name or host or "").rstrip(".") if is_tls else None,
+            )
+        except BaseException:
+            opened.close()
+            raise
+        if self._is_closed:
+            connection.close()
+        return connection
+
+    async def _call_on(self, connection: _Connection, request: bytes) -> Answer:
+        self._busy.add(connection)
+        try:
+            answer = await connection.send(request)
+        except BaseException:
+            connection.close()
+            raise
+        finally:
+            self._busy.remove(connection)
+        if connection.is_open:
+            connection.idle_since = time.monotonic()
+            self._idle.append(connection)
+            if not self._sweep:
+                self._close_unused()
+        return answer
+
+    def _close_unused(self) -> None:
+        while self._idle and self._idle[0].idle_since < time.monotonic() - IDLE_SECONDS:
+            self._idle.pop(0).close()
+        loop = asyncio.get_running_loop()
+        self._sweep = loop.call_later(IDLE_SECONDS / 3, self._close_unused) if self._idle else None
+
+
+@lru_cache(maxsize=64)
+def _lines(headers: tuple[tuple[str, str], ...]) -> str:
+    if any(_BREAKS_A_HEADER.search(name + value) for name, value in headers):
+        raise ValueError("a header has a line break or a NUL character")
+    return "".join(f"{name}: {value}\r\n" for name, value in headers)
