@@ -34,6 +34,7 @@ QUOTA_TRIES = 4
 MAX_QUOTA_PAUSE_SECONDS = 0.1
 MAX_RETRY_AFTER_SECONDS = 5
 MAX_WATCH_LINE_BYTES = 32 << 20
+LARGE_GROUP_BYTES = 64 << 10
 
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
@@ -227,8 +228,12 @@ class Kube:
         labels: str = "",
         fields: str = "",
         namespace: str = "",
+        gather_seconds: float = 0,
     ) -> AsyncGenerator[list[Json]]:
-        """Events after `version`, bookmarks included, grouped as they arrive, for `seconds`."""
+        """Events after `version`, bookmarks included, grouped as they arrive, for `seconds`.
+
+        Once they come faster than they are taken, groups are `gather_seconds` apart, unless they are large.
+        """
         query = {
             "watch": "true",
             "resourceVersion": version,
@@ -244,12 +249,14 @@ class Kube:
                 *lines, unfinished = (unfinished + chunk).split(b"\n")
                 if len(unfinished) > MAX_WATCH_LINE_BYTES:
                     raise Unavailable(f"a watch event of {resource} exceeds {MAX_WATCH_LINE_BYTES} bytes")
-                events = [decode(line) for line in lines if line]
+                events, next_at = [decode(line) for line in lines if line], time.monotonic() + gather_seconds
                 failure = events.pop()["object"] if events and events[-1]["type"] == "ERROR" else None
                 if events:
                     yield events
                 if failure:
                     raise error_for(failure.get("code", 500), orjson.dumps(failure))
+                if len(events) > 1 and len(chunk) < LARGE_GROUP_BYTES and next_at > time.monotonic():
+                    await asyncio.sleep(next_at - time.monotonic())
 
     async def call(
         self,

@@ -29,7 +29,7 @@ class Model(BaseModel):
 
 def format_time(seconds: float) -> str:
     """RFC 3339 in whole seconds, as Kubernetes writes it."""
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
 
 
 def format_precise_time(seconds: float) -> str:
@@ -43,8 +43,10 @@ def moment(seconds: float | None) -> datetime | None:
 
 def parse_time(text: str | None) -> float | None:
     """Seconds since the epoch, or None for anything that is not an RFC 3339 time."""
+    if not text:
+        return None
     try:
-        seconds = datetime.fromisoformat(text.upper()).timestamp() if text else None
+        seconds = datetime.fromisoformat(text.upper()).timestamp()
     except ValueError:
         return None
-    return None if seconds is None else min(max(seconds, 1), _YEAR_9999)
+    return seconds if 1 <= seconds <= _YEAR_9999 else min(max(seconds, 1), _YEAR_9999)

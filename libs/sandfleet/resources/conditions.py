@@ -8,7 +8,11 @@ MAX_MESSAGE_CHARS = 1000
 
 def find(status: Json, type_: str) -> Json:
     """That condition, or an empty one."""
-    return next((entry for entry in status.get("conditions") or () if entry.get("type") == type_), {})
+    entry: Json
+    for entry in status.get("conditions") or ():
+        if entry.get("type") == type_:
+            return entry
+    return {}
 
 
 def is_true(status: Json, type_: str) -> bool:

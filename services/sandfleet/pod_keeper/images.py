@@ -1,6 +1,7 @@
 """Changing a Pod's images in place, and telling when that is done. Pure."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from pydantic import Field, ValidationError
 
@@ -8,6 +9,8 @@ from sandfleet.kube import Json
 from sandfleet.messages.base import Model
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.templates import containers_of, digest
+
+MAX_SHARED_CHARS = 4096
 
 
 class Replaced(Model):
@@ -34,7 +37,8 @@ class Applied(Model):
     @classmethod
     def read(cls, pod: Json) -> "Applied":
         try:
-            return cls.model_validate_json(pod["metadata"]["annotations"][names.APPLIED_ANNOTATION])
+            text = pod["metadata"]["annotations"][names.APPLIED_ANNOTATION]
+            return _shared(text) if len(text) <= MAX_SHARED_CHARS else cls.model_validate_json(text)
         except (KeyError, ValidationError):
             return cls.of(pod, None)
 
@@ -47,6 +51,12 @@ class Applied(Model):
 
     def is_under_way(self, container_ids: Mapping[str, str]) -> bool:
         return any(container_ids.get(name, "") == old.container_id for name, old in self.replaced.items())
+
+
+@lru_cache(maxsize=256)
+def _shared(text: str) -> Applied:
+    """The Pods of a pool have the same, so it may not be changed."""
+    return Applied.model_validate_json(text)
 
 
 def digest_without_images(template: object) -> str | None:

@@ -56,6 +56,8 @@ from sandfleet.runtime.signals import Signal
 KRUISE_FINALIZER = f"{names.GROUP}/sandbox"
 # How long a Pod that never ran stays before another is tried, so that refusals cause no storm.
 REFUSED_POD_SECONDS = 5
+# The garbage collector's head start on a deleted Sandbox's Pod. A race would cost two reads and a write.
+COLLECTOR_SECONDS = 0.5
 
 
 class PodKeeper:
@@ -86,6 +88,7 @@ class PodKeeper:
         self._emit = emit
         self._refusals = RuntimeRefusals(kube)
         self.due: Signal[[Key]] = Signal()
+        self.due_within: Signal[[Key, float]] = Signal()
         self._last_seen: dict[Key, Pod] = {}
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
 
@@ -98,7 +101,10 @@ class PodKeeper:
         if changed := new or old:
             if new is None or new.pod_uid is None:
                 self._last_seen.pop(changed.key, None)
-            self.due.emit(changed.key)
+            if new is None and not changed.pod_name:
+                self.due_within.emit(changed.key, COLLECTOR_SECONDS)
+            else:
+                self.due.emit(changed.key)
         if old and (old.pod_name or (new and new.pod_name)):
             self.due.emit(old.pod_key)  # That Pod, or its donor, may be left over now.
 
@@ -107,8 +113,10 @@ class PodKeeper:
             sandbox = self._sandboxes.get(changed.sandbox_key)
             if new is None and sandbox and sandbox.pod_uid == changed.uid:
                 self._last_seen[sandbox.key] = changed
-            self.due.emit(changed.sandbox_key)
-            self.due.emit(changed.key)
+            # A Pod that is going, and is in no Sandbox's way, leaves nothing to do.
+            if sandbox or (new and not new.deleting) or changed.key != changed.sandbox_key:
+                self.due.emit(changed.sandbox_key)
+                self.due.emit(changed.key)
 
     async def reconcile(self, key: Key) -> float | None:
         sandbox = self._sandboxes.get(key)

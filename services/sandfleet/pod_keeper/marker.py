@@ -50,7 +50,8 @@ class Marker:
         if not (sandbox and pod and pod.sandbox_uid == sandbox.uid) or sandbox.deleting or pod.deleting:
             return None
         missing = missing_marks(sandbox, pod.marks)
-        return {"metadata": missing} if any(missing.values()) else None
+        # An empty manager ends the tracking of field managers, which is much of what a write costs.
+        return {"metadata": {**missing, "managedFields": [{}]}} if any(missing.values()) else None
 
     async def mark(self, key: Key) -> float | None:
         if (pod := self._pod_of(key)) and (patch := self._patch_for(key)):

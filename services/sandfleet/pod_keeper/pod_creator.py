@@ -11,6 +11,7 @@ from sandfleet.pod_keeper.deadlines import Emit
 from sandfleet.pod_keeper.errors import Blocked, VolumeLost
 from sandfleet.pod_keeper.firewall.refusals import refused_by_admission
 from sandfleet.pod_keeper.firewall.sidecar import Sidecar
+from sandfleet.pod_keeper.first_pods import FirstPods
 from sandfleet.pod_keeper.network import NetworkPolicies
 from sandfleet.pod_keeper.pauses import (
     is_out_of_quota,
@@ -45,21 +46,20 @@ class PodCreator:
     canary: Canary
     agent_keys: AgentKeys
     sidecar: Sidecar
+    first_pods: FirstPods
     emit: Emit
 
     async def create(self, sandbox: KeptSandbox) -> Observation | None:
-        """Reads the Sandbox first: the cache holds no templates, and may not know that a Pod has run."""
         cluster, namespace, _ = sandbox.key
         kube = self.kube(cluster)
-        whole = await self.sandboxes.get_live_json(sandbox.key)
-        if whole is None or int(whole["metadata"]["resourceVersion"]) != sandbox.version:
+        if (spec := self.first_pods.take_spec(sandbox) or await self._current_spec(sandbox)) is None:
             return None
         try:
             await self.network_policies.ensure(kube, cluster, namespace)
         except (Forbidden, Denied, Rejected, WebhookFailed) as error:
             raise Blocked(POD_CREATE_FAILED, f"it needs its NetworkPolicy first: {error}") from error
         try:
-            template = await fetch_template(kube, namespace, whole["spec"])
+            template = await fetch_template(kube, namespace, spec)
             if template.firewall is not None and sandbox.firewall is None:
                 # From its SandboxTemplate. A claimer reads only the Sandbox.
                 await self.sandboxes.write(sandbox, {"spec": {"firewall": template.firewall}})
@@ -98,6 +98,13 @@ class PodCreator:
                 FIREWALL_UNAVAILABLE if named else POD_CREATE_FAILED, named or str(error)
             ) from error
         return observe(sandbox, self.pods.apply_response(cluster, pod))
+
+    async def _current_spec(self, sandbox: KeptSandbox) -> Json | None:
+        """None if the cache is behind, and so may not know that a Pod has run."""
+        whole = await self.sandboxes.get_live_json(sandbox.key)
+        return (
+            whole["spec"] if whole and int(whole["metadata"]["resourceVersion"]) == sandbox.version else None
+        )
 
     async def _fail_resume(self, sandbox: KeptSandbox, reason: str, why: str) -> Observation | None:
         if not sandbox.handed_out:  # Its spec is its author's, so it waits for the cause to go.

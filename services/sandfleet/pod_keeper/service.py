@@ -15,6 +15,7 @@ from sandfleet.pod_keeper.canary import wiring as canary_wiring
 from sandfleet.pod_keeper.deadlines import Deadlines
 from sandfleet.pod_keeper.firewall.boundary import Boundaries
 from sandfleet.pod_keeper.firewall.sidecar import Sidecar
+from sandfleet.pod_keeper.first_pods import FirstPods
 from sandfleet.pod_keeper.keeper import PodKeeper
 from sandfleet.pod_keeper.leaving_nodes import LeavingNodes
 from sandfleet.pod_keeper.marker import Marker
@@ -41,7 +42,11 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
 
     settings, kube = runtime.settings, runtime.kube
     sandboxes = runtime.cache(SANDBOXES, KeptSandbox.read)
-    pods = runtime.cache(PODS, Pod.read, labels=SANDBOX_ID_LABEL, emit_final_state=True)
+
+    def is_of_a_sandbox(pod: Pod) -> bool:
+        return sandboxes.get(pod.sandbox_key) is not None
+
+    pods = runtime.cache(PODS, Pod.read, labels=SANDBOX_ID_LABEL, emit_final_state=is_of_a_sandbox)
     nodes = runtime.cache(NODES, Node.read, all_shards=True)
     deadlines = Deadlines(runtime.bus, kube, sandboxes, settings.outage_grace_seconds, emit)
     leaving_nodes = LeavingNodes(nodes, pods)
@@ -52,7 +57,8 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     sidecar = Sidecar(settings.agent_image, settings.firewall_authorities)
     boundaries = Boundaries(settings, kube)
     with_firewall = sandboxes.index(lambda each: each.key.cluster if each.firewall else None)
-    creator = PodCreator(kube, sandboxes, pods, policies, canary, keys, sidecar, emit)
+    first_pods = FirstPods(sandboxes.loaded)
+    creator = PodCreator(kube, sandboxes, pods, policies, canary, keys, sidecar, first_pods, emit)
     keeper = PodKeeper(
         kube,
         sandboxes,
@@ -79,12 +85,14 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     )
     warm_marks = runtime.reconciler(marker.mark, name="warm-marks", keys=lambda: marker.keys(locked=False))
     for listener in (
+        first_pods.on_change,
         marker.on_change,
         deadlines.on_change,
         warm_pods.on_sandbox_change,
         keeper.on_sandbox_change,
     ):
         sandboxes.on_change(listener)
+    sandboxes.became_loaded.connect(first_pods.on_loaded)
     pods.on_change(marker.on_change)
     pods.on_change(keeper.on_pod_change)
     runtime.hosts.cache.on_change(policies.on_member_change)
@@ -92,6 +100,7 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
     nodes.on_change(leaving_nodes.on_node_change)
     for due in (keeper.due, deadlines.due, leaving_nodes.due, warm_pods.due, canary.sandbox_due):
         due.connect(loop.enqueue)
+    keeper.due_within.connect(loop.enqueue_within)
     marker.claimed_due.connect(claimed_marks.enqueue)
     marker.warm_due.connect(warm_marks.enqueue)
 
@@ -101,14 +110,18 @@ async def run(runtime: Runtime[PodKeeperSettings]) -> None:
 
     async def run_term() -> None:
         deadlines.begin_term()
-        await race(
-            run_canary(),
-            loop.run(),
-            claimed_marks.run(),
-            warm_marks.run(),
-            policies.follow_callers(),
-            boundaries.follow(lambda cluster: with_firewall.count(cluster) > 0, on_new_boundary),
-        )
+        first_pods.begin_term()
+        try:
+            await race(
+                run_canary(),
+                loop.run(),
+                claimed_marks.run(),
+                warm_marks.run(),
+                policies.follow_callers(),
+                boundaries.follow(lambda cluster: with_firewall.count(cluster) > 0, on_new_boundary),
+            )
+        finally:
+            first_pods.end_term()
 
     # Also on a standby, so that it knows of outages when it takes over.
     async with runtime.bus.subscription(availability.SUBJECT, deadlines.note_report):

@@ -1,6 +1,5 @@
 """A Sandbox's status, from its Pod. Pure."""
 
-import sys
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -9,8 +8,8 @@ from sandfleet.kube.resource import FINAL_PHASES
 from sandfleet.messages.base import format_time
 from sandfleet.messages.replies import PauseMode
 from sandfleet.pod_keeper.firewall.refusals import NO_SIDECAR
-from sandfleet.pod_keeper.images import digest_without_images
 from sandfleet.pod_keeper.pods import Pod, Restarts
+from sandfleet.pod_keeper.specs import summary_of
 from sandfleet.resources import conditions, names
 from sandfleet.resources.sandboxes.firewall import FIREWALL_UNAVAILABLE
 from sandfleet.resources.sandboxes.pauses import PauseStep
@@ -26,8 +25,7 @@ from sandfleet.resources.sandboxes.sandbox import (
     Sandbox,
     end_reason_for,
 )
-from sandfleet.resources.sandboxes.templates import containers_of
-from sandfleet.resources.sandboxes.unhonoured import ignored_fields
+from sandfleet.runtime.caching.cache import PARTIAL
 
 NOT_READY = "PodNotReady"
 UPDATING = "InplaceUpdating"
@@ -59,6 +57,8 @@ class KeptSandbox(Sandbox):
     """Set once it has left its pool, to give its Pod to that Sandbox."""
     agent_container: str | None = None
     """Its name, if it is not the first."""
+    first_spec: bytes | None = None
+    """As JSON, while it is a pool's and nothing has happened to it."""
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -66,18 +66,20 @@ class KeptSandbox(Sandbox):
         name, _, uid = (
             obj["metadata"].get("annotations", {}).get(names.RECIPIENT_ANNOTATION, "").partition("/")
         )
-        return cls(
+        summary = summary_of(spec)
+        sandbox = cls(
             **cls.common_fields(cluster, obj),
             status=obj.get("status", {}),
-            ignored=ignored_fields(spec),
+            ignored=summary.ignored,
             finalizers=tuple(obj["metadata"].get("finalizers", ())),
-            container_names=tuple(
-                sys.intern(str(c.get("name"))) for c in containers_of(spec.get("template"))
-            ),
-            template_digest=digest_without_images(spec.get("template")),
+            container_names=summary.container_names,
+            template_digest=summary.template_digest,
             recipient=Recipient(name, uid) if name and uid else None,
             agent_container=(spec.get("agent") or {}).get("container"),
         )
+        if sandbox.warm_pool_id and not (sandbox.locked or sandbox.reason or PARTIAL in obj):
+            sandbox.first_spec = summary.text
+        return sandbox
 
     def restarts_in(self, pod: Pod) -> Restarts:
         """Of the container that holds its files."""

@@ -27,8 +27,8 @@ async def run(runtime: Runtime[PoolAutoscalerSettings]) -> None:
     settings = runtime.settings
     pools = runtime.cache(SANDBOX_SETS, SizedPool.read)
     owners = runtime.cache(SANDBOX_OWNERS, Declared.read, where=HUB.__eq__)
-    starts = runtime.cache(SANDBOXES, Start.read)
     autoscalers = Autoscalers(runtime.cache(POOL_AUTOSCALERS, Autoscaler.read, where=HUB.__eq__))
+    starts = runtime.cache(SANDBOXES, Start.read, where=lambda _: len(autoscalers.cache) > 0, optional=True)
     sizes = PoolSizes(pools, runtime.hosts)
     budgets = Budgets(owners, sizes, settings.default_max_warm_sandboxes)
     reporter = Reporter(autoscalers.cache, runtime.events, runtime.recorder)
@@ -44,6 +44,12 @@ async def run(runtime: Runtime[PoolAutoscalerSettings]) -> None:
         while_stale=scaler.while_stale,
         now=clock.now,
     )
+
+    def follow_starts_if_needed(old: Autoscaler | None, new: Autoscaler | None) -> None:
+        if not (old and new):
+            runtime.caches.adjust()
+
+    autoscalers.cache.on_change(follow_starts_if_needed)
     autoscalers.cache.on_change(scaler.on_autoscaler_change)
     pools.on_change(budgets.on_pool_change)
     pools.on_change(scaler.on_pool_change)

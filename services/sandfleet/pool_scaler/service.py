@@ -19,7 +19,7 @@ async def run(runtime: Runtime[PoolScalerSettings]) -> None:
     pools = runtime.cache(SANDBOX_SETS, Pool.read)
     templates = runtime.cache(SANDBOX_TEMPLATES, Declared.read)
     # A trial that is claimed and released at once may show its claim only in its tombstone.
-    sandboxes = runtime.cache(SANDBOXES, Sandbox.read, emit_final_state=True)
+    sandboxes = runtime.cache(SANDBOXES, Sandbox.read, emit_final_state=lambda _: True)
     writes = SandboxWrites(sandboxes, runtime.kube, runtime.can_write, runtime.events, runtime.recorder)
     scaler = PoolScaler(settings, clusters, pools, templates, sandboxes, writes, runtime.can_write)
     warnings = IgnoredFieldWarnings(templates, runtime.kube)

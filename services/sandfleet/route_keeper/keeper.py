@@ -104,6 +104,8 @@ class RouteKeeper:
         self.due: Signal[[Key]] = Signal()
         self._routed: set[str] = set()
         """The clusters that have had routes in this round."""
+        self._deleted: set[str] = set()
+        """The ids of those with a route whose deletion we have seen, which needs no confirmation."""
         self._by_id = sandboxes.index(lambda sandbox: sandbox.id)
         self._table = self._new_table()
         self._outdated = asyncio.Event()
@@ -123,6 +125,7 @@ class RouteKeeper:
     async def load_and_keep(self, loop: Reconciler, ready: Callable[[], object]) -> None:
         """Each round starts from what the stream really holds, which is the repair."""
         self._table.clear()
+        self._deleted.clear()
         self._table = self._new_table()
         self._outdated.clear()
         await self._table.load(_summarize, None if self._replica.is_whole else self._is_mine)
@@ -161,8 +164,13 @@ class RouteKeeper:
         return published | {sandbox.key._replace(name=sandbox.id) for sandbox in self._sandboxes.values()}
 
     def on_change(self, old: Sandbox | None, new: Sandbox | None) -> None:
-        for sandbox in filter(None, (old, new)):
-            self.due.emit(sandbox.key._replace(name=sandbox.id))
+        if old and not (new and new.uid == old.uid):
+            if _subject(old.id) in self._table.live and self._sandboxes.is_gone(old.key, old.uid):
+                self._deleted.add(old.id)
+            self.due.emit(Key(old.key.cluster, old.key.namespace, old.id))
+        if new:
+            self._deleted.discard(new.id)
+            self.due.emit(Key(new.key.cluster, new.key.namespace, new.id))
 
     def on_member_change(self, old: Member | None, new: Member | None) -> None:
         if new and (old is None or old.has_connector != new.has_connector):
@@ -186,7 +194,9 @@ class RouteKeeper:
     async def reconcile(self, key: Key) -> None:
         published, sandbox = self._table.live.get(_subject(key.name)), self._by_id.first(key.name)
         is_behind = published and (sandbox is None or sandbox.version < published.version)
-        if published and is_behind and not self.has_left(key.cluster):
+        if key.name in self._deleted:
+            self._deleted.remove(key.name)
+        elif published and is_behind and not self.has_left(key.cluster):
             # Our cache may be behind that of whoever published the route.
             found = await self._sandboxes.get_live(Key(key.cluster, published.namespace, published.name))
             sandbox = found if found and found.id == key.name else self._by_id.first(key.name)

@@ -33,6 +33,8 @@ VERSION_CHECK_SECONDS = 60
 FIRST_PAUSE_SECONDS = 0.1
 MAX_PAUSE_SECONDS = 2
 CONCURRENT_PUBLISHES = 64
+# Under load only. An object's quick changes then merge, and each cache wakes once for many.
+GATHER_SECONDS = 0.025
 # Leaves readers' batches room for more than one object, whatever the server allows.
 MAX_MESSAGE_BYTES = 4 << 20
 
@@ -220,6 +222,7 @@ class Publisher:
             seconds=seconds,
             labels=self.labels,
             namespace=namespace,
+            gather_seconds=GATHER_SECONDS,
         )
         async with aclosing(watch):
             async for events in watch:

@@ -4,6 +4,7 @@ import base64
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 from sandfleet.kube import HUB, Json, Key
@@ -52,6 +53,7 @@ NOT_RESTORED = "NotRestored"
 ON_PAUSE = "pause"
 ON_RESUME = "resume"
 
+_OUR_PREFIX = "sandfleet.io/"
 _END_REASONS = {
     "Exited": "exited",
     "OOMKilled": "out_of_memory",
@@ -73,6 +75,7 @@ def as_ended(info: SandboxInfo, reason: str, at: float | None, message: str | No
     return info.model_copy(update=gone | {"reason": reason, "message": message, "ended_at": moment(at)})
 
 
+@lru_cache(maxsize=1024)
 def sandbox_id(cluster: str, uid: str) -> str:
     """Derived, not stored, so that copying an object cannot copy its id. 100 bits, DNS-safe."""
     return base64.b32encode(hashlib.sha256(f"{cluster}/{uid}".encode()).digest()[:15]).decode()[:20].lower()
@@ -96,6 +99,33 @@ def controlled_by(kind: str, name: str, uid: str) -> list[Json]:
     """Without blockOwnerDeletion, which would have the garbage collector read the pool after each claim."""
     api_version = names.SANDBOXES.api_version
     return [{"apiVersion": api_version, "kind": kind, "name": name, "uid": uid, "controller": True}]
+
+
+def _annotated_fields(annotations: Json) -> Json:
+    """Those that have their defaults unless there is an annotation of ours, which most sandboxes lack."""
+    idle = annotations.get(names.IDLE_SECONDS_ANNOTATION, "")
+    retention = annotations.get(names.RETENTION_ANNOTATION, "")
+    return {
+        "kept_until": parse_time(annotations.get(names.KEPT_UNTIL_ANNOTATION)),
+        "run_ends_at": parse_time(annotations.get(names.RUN_ENDS_AT_ANNOTATION)),
+        "keep_seconds": annotations.get(names.KEEP_SECONDS_ANNOTATION),
+        "scheduled_mode": annotations.get(names.SCHEDULED_MODE_ANNOTATION),
+        "postponed": annotations.get(names.POSTPONED_ANNOTATION, ""),
+        "resume_failure": annotations.get(names.RESUME_FAILED_ANNOTATION),
+        "pause_failure": annotations.get(names.PAUSE_FAILED_ANNOTATION),
+        "retention_seconds": int(retention) if retention.isdecimal() and len(retention) <= 10 else None,
+        "saved": SavedState.read(annotations),
+        "loss": LossNote.read(annotations),
+        "auto_resume": annotations.get(names.AUTO_RESUME_ANNOTATION) == "true",
+        "idle_seconds": int(idle) if idle.isdecimal() and len(idle) < 10 else 0,
+        "prepared": PreparationOutcome.read(annotations),
+        "built_from": annotations.get(names.BUILT_FROM_ANNOTATION, ""),
+        "trace": annotations.get(names.TRACE_ANNOTATION),
+        "is_for_snapshot": names.SNAPSHOT_ANNOTATION in annotations,
+        "previews": annotations.get(names.PREVIEWS_ANNOTATION),
+        "ports": read_port_options(annotations),
+        "token_generation": annotations.get(names.TOKEN_GENERATION_ANNOTATION, ""),
+    }
 
 
 @dataclass(slots=True, kw_only=True)
@@ -201,8 +231,6 @@ class Sandbox:
         can_keep = most_kept(container, annotations)
         is_refused = pause_asked and conditions.find(status, "SandboxPaused").get("reason") == NOTHING_TO_KEEP
         claimed_at = parse_time(annotations.get(names.CLAIMED_AT_ANNOTATION))
-        idle = annotations.get(names.IDLE_SECONDS_ANNOTATION, "")
-        retention = annotations.get(names.RETENTION_ANNOTATION, "")
         fields: Json = {
             "key": key,
             "uid": meta["uid"],
@@ -225,31 +253,15 @@ class Sandbox:
             "pause_asked": pause_asked,
             "has_volumes": has_volumes,
             "accepts_loss_on": accepted,
-            "kept_until": parse_time(annotations.get(names.KEPT_UNTIL_ANNOTATION)),
-            "run_ends_at": parse_time(annotations.get(names.RUN_ENDS_AT_ANNOTATION)),
-            "keep_seconds": annotations.get(names.KEEP_SECONDS_ANNOTATION),
-            "scheduled_mode": annotations.get(names.SCHEDULED_MODE_ANNOTATION),
-            "postponed": annotations.get(names.POSTPONED_ANNOTATION, ""),
-            "resume_failure": annotations.get(names.RESUME_FAILED_ANNOTATION),
             "asked_mode": asked,
             "can_keep": can_keep,
             "has_criu": uses_criu(agent),
             "generation": meta.get("generation", 0),
-            "pause_failure": annotations.get(names.PAUSE_FAILED_ANNOTATION),
             "paused_at": pause.at if pause else parse_time(status.get("pausedAt")),
-            "retention_seconds": int(retention) if retention.isdecimal() and len(retention) <= 10 else None,
             "pause": pause,
-            "saved": SavedState.read(annotations),
-            "loss": LossNote.read(annotations),
             "restarts": pod.get("restarts") or 0,
             "restarted_at": parse_time(pod.get("restartedAt")),
-            "auto_resume": annotations.get(names.AUTO_RESUME_ANNOTATION) == "true",
-            "idle_seconds": int(idle) if idle.isdecimal() and len(idle) < 10 else 0,
             "preparation": PreparationPlan.read(spec),
-            "prepared": PreparationOutcome.read(annotations),
-            "built_from": annotations.get(names.BUILT_FROM_ANNOTATION, ""),
-            "trace": annotations.get(names.TRACE_ANNOTATION),
-            "is_for_snapshot": names.SNAPSHOT_ANNOTATION in annotations,
             "images": images,
             "outdated": not _same_images(images, pod.get("images", ())),
             "deleting": "deletionTimestamp" in meta,
@@ -264,11 +276,10 @@ class Sandbox:
             "node": pod.get("nodeName"),
             "features": features_of(spec),
             "firewall": Firewall.read(spec, status),
-            "previews": annotations.get(names.PREVIEWS_ANNOTATION),
-            "ports": read_port_options(annotations),
-            "token_generation": annotations.get(names.TOKEN_GENERATION_ANNOTATION, ""),
             "mirrors": None if cluster == HUB else annotations.get(names.HOME_ANNOTATION),
         }
+        if _OUR_PREFIX in "".join(annotations):
+            fields |= _annotated_fields(annotations)
         if pause_asked and asked and Sandbox(**fields).pause_refusal:
             fields["paused"] = False
         return fields

@@ -55,7 +55,7 @@ class Cache(Store[T]):
         stale_seconds: float,
         hub_namespaces: Sequence[str] = (),
         serve_stale_members: bool = False,
-        emit_final_state: bool = False,
+        emit_final_state: Callable[[T], bool] | None = None,
         get_from_server: Callable[[Key], Awaitable[Json | None]] | None = None,
     ) -> None:
         super().__init__()
@@ -286,10 +286,18 @@ class Cache(Store[T]):
 
     def _show_last_state(self, cluster: str, key: Key, delivery: Delivery) -> None:
         """The stream merges quick changes, so the tombstone alone may tell why the object went."""
-        if self._emit_final_state and self.get(key):
+        if self._emit_final_state and (item := self.get(key)) and self._emit_final_state(item):
             obj = orjson.loads(delivery.body)["object"]
             if "status" in obj:  # A tombstone that a list has led to is bare.
                 self.put(self._read(cluster, obj))
+
+    def _item_of(self, cluster: str, obj: Json) -> T:
+        """The stream repeats each of our own writes, which need not be read again."""
+        meta = obj["metadata"]
+        known = self.get(Key(cluster, meta.get("namespace", ""), meta["name"]))
+        if known and known.version == int(meta["resourceVersion"]) and known.uid == meta["uid"]:
+            return known
+        return self._read(cluster, obj)
 
     def _decode(self, cluster: str, delivery: Delivery) -> T | tuple[Key, str, int] | None:
         try:
@@ -300,7 +308,7 @@ class Cache(Store[T]):
                 return Key.of(cluster, obj), meta["uid"], int(meta["resourceVersion"])
             if message.get("partial"):
                 obj[PARTIAL] = True
-            return self._read(cluster, obj)
+            return self._item_of(cluster, obj)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             log.warning("skipped an unreadable object", subject=delivery.subject, error=type(error).__name__)
             return None

@@ -67,7 +67,7 @@ class CacheSet:
         owns_in_member: Callable[[str], bool] | None = None,
         optional: bool = False,
         serve_stale_members: bool = False,
-        emit_final_state: bool = False,
+        emit_final_state: Callable[[T], bool] | None = None,
         get_from_server: Callable[[Key], Awaitable[Json | None]] | None = None,
     ) -> Cache[T]:
         """A new cache of a resource that the service declares. `read` makes each object into an item.
@@ -78,7 +78,7 @@ class CacheSet:
         - `owns_in_member` says which of a member's namespaces those are, if their names do not.
         - `optional` lets the service be ready, and write, without this cache.
         - `serve_stale_members` shows what the stream has of a member that cannot be listed.
-        - `emit_final_state` shows listeners an object's final state just before its deletion.
+        - `emit_final_state` picks the items whose final state listeners see just before their deletion.
         - `get_from_server` replaces the plain GET with which one object is read.
         """
         assert isinstance(self._settings, KubeSettings)

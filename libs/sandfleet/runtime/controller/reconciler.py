@@ -18,6 +18,7 @@ from sandfleet.runtime.round_robin import RoundRobin
 
 FRESHNESS_CHECK_SECONDS = 0.1
 UNSTORED_RETRY_SECONDS = 2
+MAX_RUN_SECONDS = 0.001
 
 RECONCILES = Counter("sandfleet_reconciles", "Reconciles, by result.", ["controller", "result"])
 DURATION = Histogram("sandfleet_reconcile_seconds", "How long a reconcile takes.", ["controller"])
@@ -76,13 +77,15 @@ class Reconciler:
             lambda: RoundRobin(lambda key: key.namespace)
         )
         self._busy: Tally[str] = Tally()
+        self._starting: set[str] = set()
+        """The clusters with a worker that has yet to take its first key."""
         self._running: dict[Key, bool] = {}  # whether it must run again
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._writable: dict[str, bool] = {}
         self._deferred: dict[str, set[Key]] = {}
         self._gathering: set[Key] = set()
-        for result in ("passed", "failed", "stale"):
-            RECONCILES.labels(name, result)  # A rate misses the step with which a series begins.
+        # All from the start, since a rate misses the step with which a series begins.
+        self._counts = {result: RECONCILES.labels(name, result) for result in ("passed", "failed", "stale")}
         self._duration = DURATION.labels(name)
 
     @property
@@ -106,7 +109,12 @@ class Reconciler:
             return
         cluster = key.cluster
         self._queues[cluster].add(key)
-        if self._busy[cluster] < self._workers:
+        self._add_worker(cluster)
+
+    def _add_worker(self, cluster: str) -> None:
+        """One at a time. Most keys need no I/O, and a task for each would cost more than they do."""
+        if self._tasks and cluster not in self._starting and self._busy[cluster] < self._workers:
+            self._starting.add(cluster)
             self._busy[cluster] += 1
             self._tasks.create_task(self._work(cluster))
 
@@ -142,6 +150,7 @@ class Reconciler:
                 self._timers,
                 self._queues,
                 self._busy,
+                self._starting,
                 self._running,
                 self._writable,
                 self._deferred,
@@ -172,15 +181,20 @@ class Reconciler:
             self.enqueue(key)
 
     async def _work(self, cluster: str) -> None:
-        queue = self._queues[cluster]
+        queue, rested_at = self._queues[cluster], time.monotonic()
+        self._starting.discard(cluster)
         while queue:
             key = queue.take()
+            if queue:
+                self._add_worker(cluster)  # It gets its turn only if this one has to wait.
             self._running[key] = False
             self._schedule(key, await self._attempt(key, cluster))
             if self._running.pop(key):
                 queue.add(key)
             # A run of keys that need no I/O must not starve the lease and the feeds.
-            await asyncio.sleep(0)
+            if queue and time.monotonic() - rested_at > MAX_RUN_SECONDS:
+                await asyncio.sleep(0)
+                rested_at = time.monotonic()
         self._busy[cluster] -= 1
 
     async def _attempt(self, key: Key, cluster: str) -> float | None:
@@ -199,7 +213,7 @@ class Reconciler:
             again_at = await reconcile(key)
         except Exception as error:
             # Unexpected errors too: one bad object must not stop the others.
-            RECONCILES.labels(self.name, "failed").inc()
+            self._counts["failed"].inc()
             expected = isinstance(error, KubeError | BusError | NotYet)
             log.warning(
                 "reconcile failed",
@@ -215,7 +229,7 @@ class Reconciler:
             return None
         finally:
             self._duration.observe(time.monotonic() - started)
-        RECONCILES.labels(self.name, "passed" if can_write else "stale").inc()
+        self._counts["passed" if can_write else "stale"].inc()
         if can_write:
             await self._retries.passed(self.name, key)
         return again_at
