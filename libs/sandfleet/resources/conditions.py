@@ -1,5 +1,7 @@
 """Reading and writing `status.conditions`."""
 
+from collections.abc import Sequence
+
 from sandfleet.kube import Json
 from sandfleet.messages.base import format_time
 
@@ -8,8 +10,8 @@ MAX_MESSAGE_CHARS = 1000
 
 def find(status: Json, type_: str) -> Json:
     """That condition, or an empty one."""
-    entry: Json
-    for entry in status.get("conditions") or ():
+    entries: Sequence[Json] = status.get("conditions") or ()
+    for entry in entries:
         if entry.get("type") == type_:
             return entry
     return {}
