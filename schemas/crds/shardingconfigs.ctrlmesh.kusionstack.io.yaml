@@ -322,7 +322,7 @@ spec:
                       description: The shard that the replica belongs to.
                     role:
                       type: string
-                      description: Leader or Follower.
+                      description: Leader or Follower, or Active in a service that has no leader.
                     state:
                       description: Current, Spare, Waiting, Loading, Narrowed, Outdated,
                         Silent or Terminating.

@@ -19,6 +19,7 @@ from sandfleet.kube import clock
 from sandfleet.messages.base import format_time
 from sandfleet.pod_keeper.deadlines import next_deadline, postponement
 from sandfleet.pod_keeper.outages import E2B_API_SILENCE_SECONDS, MAX_POSTPONEMENTS, Outages
+from sandfleet.resources.sharding.slices import NAMESPACE_LABEL
 from sandfleet.runtime.sandboxes.availability import Serving
 from tests.support.objects import NOW
 from tests.unit.test_terms import locked, merged, read
@@ -61,6 +62,24 @@ def outages(*spans, service="claimer", known=None):
 )
 def test_g15_a_deadline_waits_for_an_outage_and_leaves_time_after_it(spans, expected):
     assert outages(*spans).fair_deadline(read(locked(OPEN)), NOW + 100, NOW + 201) == expected
+
+
+@pytest.mark.parametrize(
+    ("reports", "expected"),
+    [
+        ([("in", -500, 60), ("notin", -500, 101)], None),
+        ([("", -500, 60), ("in", 50, 101), ("notin", 90, 101)], NOW + 100),
+        ([("", -500, 60), ("notin", 50, 101), ("in", 99, 101)], NOW + 399),
+    ],
+)
+def test_g15_only_the_shards_that_had_its_namespace_count_as_serving_a_sandbox(reports, expected):
+    known, sandbox = Outages(grace_seconds=300), read(locked(OPEN))
+    for operator, since, until in reports:
+        shard = operator and f"{NAMESPACE_LABEL} {operator} ({sandbox.home_namespace})"
+        known.note(
+            Serving(service="claimer", since={"hub": NOW + since}, until=NOW + until, namespaces=shard)
+        )
+    assert known.fair_deadline(sandbox, NOW + 100, NOW + 201) == expected
 
 
 def test_g15_a_new_term_leaves_time_to_extend_except_for_what_was_claimed_in_it():

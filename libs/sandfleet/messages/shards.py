@@ -63,6 +63,8 @@ class Report(Model):
     """Why the two differ."""
     identity: str | None = None
     """The name under which it competes for the shard's lock."""
+    all_active: bool | None = None
+    """Its service has no leader, and lets shards overlap."""
     leaving: bool = False
     """It has stopped all work, and is about to exit."""
 

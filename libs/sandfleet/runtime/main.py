@@ -18,7 +18,8 @@ from sandfleet.runtime.clusters.connections import Clusters
 from sandfleet.runtime.program import Program
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service, Sidecar
-from sandfleet.runtime.settings import KubeSettings, Settings
+from sandfleet.runtime.settings import KubeSettings, Settings, ShardSettings
+from sandfleet.runtime.sharded_runtime import ShardedRuntime
 from sandfleet.runtime.stopping import Stopping
 from sandfleet.runtime.telemetry.health import serving_health
 
@@ -48,7 +49,11 @@ async def _serve(service: Service, settings: Settings, stopping: Stopping) -> No
         bus = Bus(url, lambda error: log.warning("NATS error", error=str(error)), security=security)
         stack.push_async_callback(bus.close)
         await stack.enter_async_context(tasks)
-        runtime = Runtime(service, settings, bus, clusters, tasks, stopping)
+        runtime: Runtime[Settings]
+        if isinstance(settings, ShardSettings) and settings.sharding_config and not service.elected:
+            runtime = ShardedRuntime(service, settings, bus, clusters, tasks, stopping)
+        else:
+            runtime = Runtime(service, settings, bus, clusters, tasks, stopping)
         health = await stack.enter_async_context(contextlib.AsyncExitStack())
         await health.enter_async_context(serving_health(settings.health_address, runtime.status))
 

@@ -7,18 +7,22 @@ from importlib.metadata import version
 from typing import Any, Generic, NoReturn, TypeVar
 
 import structlog
+from prometheus_client.registry import Collector
 
 from sandfleet.bus import Bus, BusError, StreamSpec
 from sandfleet.bus.streams import ensure_stream, keep_limits, stream_info
 from sandfleet.bus.ticks import until_tick
 from sandfleet.kube import HUB, Key, Kube
 from sandfleet.messages.internal import NetworkStatus, ServiceStatus
+from sandfleet.messages.shards import ShardSpec
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import source_by_name
 from sandfleet.resources.keys.signing import Keyring
+from sandfleet.resources.sharding.slices import holds, namespaces_of
 from sandfleet.runtime.caching.cache_set import CacheIn, CacheSet
 from sandfleet.runtime.clusters.connections import Clusters
 from sandfleet.runtime.clusters.members import MemberClusters
+from sandfleet.runtime.controller.local_retries import LocalRetries
 from sandfleet.runtime.controller.reconciler import HUB_KEY, Reconcile, Reconciler
 from sandfleet.runtime.controller.retries import Retries
 from sandfleet.runtime.election.shard_replica import ShardReplica
@@ -26,6 +30,7 @@ from sandfleet.runtime.service import Service
 from sandfleet.runtime.settings import ClusterShardSettings, KubeSettings, Settings
 from sandfleet.runtime.signals import KeyedEvents
 from sandfleet.runtime.stopping import Stopping
+from sandfleet.runtime.telemetry import collectors
 from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.runtime.telemetry.kube_events import Recorder
 from sandfleet.runtime.telemetry.readiness import Readiness
@@ -50,7 +55,12 @@ class Runtime(Generic[S]):
         clusters: Clusters,
         tasks: asyncio.TaskGroup,
         stopping: Stopping,
+        spec: ShardSpec | None = None,
     ) -> None:
+        """`spec` is for one term of a `ShardedRuntime`."""
+        self._shard = spec.shard if spec else ""
+        self.namespaces = str(namespaces_of(spec).of_namespaces) if spec else ""
+        """In a service without a leader: the selector of this shard's namespaces. Empty for all."""
         self.service = service
         self.settings = settings
         self.bus = bus
@@ -61,6 +71,8 @@ class Runtime(Generic[S]):
         self.recorder = Recorder(clusters.kube, service.event_source or f"sandfleet-{service.name}")
         self.readiness = Readiness()
         self.stopping = stopping
+        self.retiring = asyncio.Event()
+        """Set shortly before a term ends. The service should then take no more requests."""
         self.replica: ShardReplica | None = None
         self.network_statuses: Callable[[], list[NetworkStatus]] = list
         self._started = self.readiness.gate("the service to start")
@@ -70,7 +82,8 @@ class Runtime(Generic[S]):
         self._key_fingerprints = Keyring(keys.get_secret_value()).fingerprints() if keys else {}
         self._queues: list[Callable[[], int]] = []
         self._hosts: MemberClusters | None = None
-        self._retries: Retries | None = None
+        self._retries: Retries | LocalRetries | None = None
+        self._collectors: list[Collector] = []
         self._waiters: KeyedEvents[None] = KeyedEvents()
         clusters.changed.connect(self.caches.adjust)
         clusters.health_changed.connect(lambda _: self._waiters.notify(None))
@@ -78,7 +91,9 @@ class Runtime(Generic[S]):
         if isinstance(settings, KubeSettings) and service.elected:
             self.replica = ShardReplica(service, settings, clusters.kube(HUB), bus)
             self.replica.slice_changed.connect(self.caches.reload)
-        if isinstance(settings, KubeSettings) and service.reconciles:
+        if self.namespaces:
+            self._retries = LocalRetries()
+        elif isinstance(settings, KubeSettings) and service.reconciles:
             stream, prefix = service.retry_stream, service.retry_subjects
             self._retries = Retries(bus, stream, prefix, settings.stream_replicas, tasks, self._takes_retry)
 
@@ -128,11 +143,13 @@ class Runtime(Generic[S]):
 
     def owns(self, namespace: str) -> bool:
         """Whether a namespace is this shard's. A mirror counts as its source, and "" as cluster scope."""
-        return self.replica is None or self.replica.owns(source_by_name(namespace))
+        if self.replica:
+            return self.replica.owns(source_by_name(namespace))
+        return not self.namespaces or holds(self.namespaces, namespace)
 
     @property
     def owns_everything(self) -> bool:
-        return self.replica is None or self.replica.is_whole
+        return self.replica.is_whole if self.replica else not self.namespaces
 
     @property
     def leading(self) -> bool:
@@ -194,7 +211,7 @@ class Runtime(Generic[S]):
             workers=workers,
             clusters=clusters or (lambda: self.clusters),
             can_write=lambda cluster: self.can_write(cluster, needs(cluster)),
-            owns=self.owns,
+            owns=self.owns if self.replica else lambda _: True,  # A term's keys all come from its own caches.
             retries=self._retries,
             takes_retry=takes_retry,
             while_stale=while_stale,
@@ -224,6 +241,15 @@ class Runtime(Generic[S]):
     def count_queue(self, length: Callable[[], int]) -> None:
         """Adds a queue to the waiting work that the status and the metrics report."""
         self._queues.append(length)
+
+    def collect(self, collector: Collector) -> None:
+        """Adds the collector's metrics to /metrics."""
+        self._collectors.append(collector)
+        collectors.register(collector)
+
+    def drop_collectors(self) -> None:
+        for collector in self._collectors:
+            collectors.unregister(collector)
 
     def _takes_retry(self, key: Key) -> bool:
         # Of the shards by cluster, only the unnamed shard works on anything other than members.
@@ -285,7 +311,7 @@ class Runtime(Generic[S]):
             version=self._version,
             waiting_for=waiting_for,
             leader=self.replica.leading if self.replica else None,
-            shard=(self.replica.shard or None) if self.replica else None,
+            shard=(self.replica.shard if self.replica else self._shard) or None,
             caches=self.caches.statuses(),
             queued=sum(count() for count in self._queues),
             retry_backlog=self._retries.failing if self._retries else 0,

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from functools import partial
 
-from prometheus_client import REGISTRY
-
 from sandfleet.bus import StreamSpec
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer
 from sandfleet.claimer.agent_setup.preparer import Preparer
@@ -268,8 +266,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         nats_clock,
         now,
     )
-    REGISTRY.register(OwnerGauges(index, claims, now))
-    REGISTRY.register(demand)
+    runtime.collect(OwnerGauges(index, claims, now))
+    runtime.collect(demand)
     runtime.count_queue(lambda: limits.claims)
 
     # Each reconciler, by the signal that brings its keys.

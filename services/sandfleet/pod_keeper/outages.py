@@ -1,12 +1,14 @@
 """Whether a sandbox's owner had the chance to extend it before its deadline. Pure."""
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 from sandfleet.kube import HUB
 from sandfleet.messages.base import format_time
 from sandfleet.messages.subjects import E2B_CLAIM_PREFIX
 from sandfleet.resources.sandboxes.sandbox import Sandbox
+from sandfleet.resources.sharding.slices import holds
 from sandfleet.runtime.sandboxes.availability import Serving
 
 CLAIMER = "claimer"
@@ -15,6 +17,7 @@ E2B_API = "e2b-api"
 E2B_API_SILENCE_SECONDS = 3600
 # Or a cluster that keeps coming and going would keep its sandboxes for ever.
 MAX_POSTPONEMENTS = 12
+FORMER_SHARD_SECONDS = 24 * 3600
 
 
 def postponements(sandbox: Sandbox, deadline: float) -> int:
@@ -27,29 +30,40 @@ class _Span(NamedTuple):
     since: float
     until: float
 
+    def joined(self, later: "_Span") -> "_Span":
+        """`later` alone, if there is a gap before it."""
+        if later.since > self.until:
+            return later
+        return _Span(min(self.since, later.since), max(self.until, later.until))
+
 
 class Outages:
     """The times at which services could not serve, from their reports."""
 
     def __init__(self, grace_seconds: float) -> None:
         self._grace_seconds = grace_seconds
-        self._served: dict[tuple[str, str], _Span] = {}
-        """By service and cluster: the latest time in which some replica always served."""
+        self._served: dict[tuple[str, str], dict[str, _Span]] = {}
+        """By service and cluster, and by shard: the latest time in which some replica always served."""
         self.leading_since = 0.0
         """A hub that refuses writes may still pass for ready. Only the gap in our Lease shows that outage."""
 
     def note(self, report: Serving) -> None:
         for cluster, since in report.since.items():
-            known = self._served.get((report.service, cluster))
-            self._served[report.service, cluster] = (
-                _Span(min(known.since, since), max(known.until, report.until))
-                if known and since <= known.until
-                else _Span(since, report.until)
-            )
+            shards, span = self._served.setdefault((report.service, cluster), {}), _Span(since, report.until)
+            shards[report.namespaces] = shards.get(report.namespaces, span).joined(span)
+            for former in [name for name in shards if shards[name].until < span.until - FORMER_SHARD_SECONDS]:
+                del shards[former]
+
+    def _span(self, service: str, cluster: str, namespace: str) -> _Span | None:
+        """Across all the shards that have had the namespace."""
+        shards = self._served.get((service, cluster), {})
+        spans = sorted(span for shard, span in shards.items() if holds(shard, namespace))
+        return reduce(_Span.joined, spans) if spans else None
 
     def fair_deadline(self, sandbox: Sandbox, deadline: float, now: float) -> float | None:
         """The deadline, or a later one after an outage. None while an outage may be going on."""
-        claimer, e2b_api = self._served.get((CLAIMER, sandbox.key.cluster)), self._served.get((E2B_API, HUB))
+        claimer = self._span(CLAIMER, sandbox.key.cluster, sandbox.home_namespace)
+        e2b_api = self._span(E2B_API, HUB, sandbox.home_namespace)
         # Such a claim shows that there is an e2b-api, also to a process that has never heard from it.
         is_unheard = e2b_api is None and (sandbox.claim or "").startswith(E2B_CLAIM_PREFIX)
         if claimer is None or (is_unheard and now - self.leading_since < E2B_API_SILENCE_SECONDS):

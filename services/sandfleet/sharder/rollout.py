@@ -1,6 +1,7 @@
 """One step of a rollout: who is granted what, and which pods go. Pure.
 
 A grant is made only if no other replica of the operator may still be enforcing something that overlaps it.
+A service whose replicas are all active needs no such care.
 """
 
 from sandfleet.messages.shards import REPORT_SECONDS, Limit, Report, ShardSpec, service_lock
@@ -152,7 +153,7 @@ class _Planner:
         self._outcome.steps.append(Step(type_, entry.member, spec.shard, f"is sent {_describe(spec)}"))
 
     def _obstacle(self, id_: str, entry: Entry, spec: ShardSpec) -> str | None:
-        if spec == IDLE:
+        if spec == IDLE or entry.all_active:
             return None
         if unknown := self._unknown_owner(entry, spec):
             return unknown
@@ -196,6 +197,7 @@ def _entry_for(report: Report, snapshot: RolloutSnapshot) -> Entry:
         service=report.service,
         config=report.config,
         ordinal=report.ordinal,
+        all_active=report.all_active,
     )
 
 

@@ -88,10 +88,11 @@ def _row(id_: str, entry: Entry, outcome: Outcome, snapshot: RolloutSnapshot) ->
             if entry.service and entry.current and wanted and entry.current.shard == wanted.shard
             else "Outdated"
         )
+    role = "Active" if entry.all_active else "Leader" if snapshot.leads(entry) else "Follower"
     replica = {
         "name": entry.member,
         "shard": next((spec.shard for spec in (entry.current, wanted) if spec and spec.shard), None),
-        "role": ("Leader" if snapshot.leads(entry) else "Follower") if has_spec else None,
+        "role": role if has_spec else None,
         "state": state,
         "expectedHash": entry.granted and entry.granted.hash,
         "currentHash": entry.current and entry.current.hash,

@@ -97,7 +97,7 @@ class ReplicaStatus(Model):
     shard: str | None = None
     """The shard that the replica belongs to."""
     role: str | None = None
-    """Leader or Follower."""
+    """Leader or Follower, or Active in a service that has no leader."""
     state: str
     """Current, Spare, Waiting, Loading, Narrowed, Outdated, Silent or Terminating."""
     expected_hash: str | None = None

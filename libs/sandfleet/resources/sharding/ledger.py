@@ -41,6 +41,7 @@ class Entry(Model):
     config: str | None = None
     ordinal: int | None = None
     identity: str | None = None
+    all_active: bool | None = None
     granted: ShardSpec | None = None
     """The last that it may have been sent."""
     granted_at: float = 0

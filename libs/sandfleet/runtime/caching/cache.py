@@ -57,6 +57,7 @@ class Cache(Store[T]):
         serve_stale_members: bool = False,
         emit_final_state: Callable[[T], bool] | None = None,
         get_from_server: Callable[[Key], Awaitable[Json | None]] | None = None,
+        keeps: Callable[[T], bool] | None = None,
     ) -> None:
         super().__init__()
         self.resource = resource
@@ -68,6 +69,7 @@ class Cache(Store[T]):
         self._bus = bus
         self._kube = kube
         self._read = read
+        self._keeps = keeps
         self._labels = labels
         self._stale_seconds = stale_seconds
         self._heartbeat_seconds = min(HEARTBEAT_SECONDS, stale_seconds / 4)
@@ -103,7 +105,7 @@ class Cache(Store[T]):
     def apply_response(self, cluster: str, obj: Json) -> T:
         """Take in an object as the API server returned it."""
         item = self._read(cluster, obj)
-        if cluster in self._clusters:
+        if cluster in self._clusters and (not self._keeps or self._keeps(item)):
             self.overlay(item, time.monotonic())
         return item
 
@@ -126,14 +128,26 @@ class Cache(Store[T]):
         obj = await self.get_live_json(key)
         return self._read(key.cluster, obj) if obj else None
 
-    async def relist(self, cluster: str, namespace: str, labels: str, cached: Iterable[T] = ()) -> None:
-        """Take in a list from the API server. Those of `cached` that it lacks are looked up one by one."""
+    async def relist(
+        self,
+        cluster: str,
+        namespace: str,
+        labels: str,
+        cached: Iterable[T] = (),
+        *,
+        on_item: Callable[[T], object] = lambda _: None,
+    ) -> None:
+        """Take in a list from the API server. Those of `cached` that it lacks are looked up one by one.
+
+        `on_item` also sees the items that the cache does not keep.
+        """
         missing = {item.key for item in cached}
         limited = self._hub_namespaces if cluster == HUB and not namespace else []
         kube = self._kube(cluster)
         for each in limited if limited and await kube.is_namespaced(self.resource) else [namespace]:
             async for obj in kube.items(self.resource, each, labels=labels):
-                missing.discard(self.apply_response(cluster, obj).key)
+                on_item(item := self.apply_response(cluster, obj))
+                missing.discard(item.key)
         for key in missing:
             await self.get_live_json(key)
 
@@ -232,7 +246,7 @@ class Cache(Store[T]):
                     return self.delete(*change)
                 items.pop(change[0], None)
                 deletions[change[0]] = change
-            elif change is not None:
+            elif change is not None and (not self._keeps or self._keeps(change)):
                 if not replaying:
                     return self.put(change)
                 items[change.key] = change

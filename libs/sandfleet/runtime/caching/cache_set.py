@@ -65,6 +65,7 @@ class CacheSet:
         where: Callable[[str], bool] = lambda _: True,
         all_shards: bool = False,
         owns_in_member: Callable[[str], bool] | None = None,
+        keeps: Callable[[T], bool] | None = None,
         optional: bool = False,
         serve_stale_members: bool = False,
         emit_final_state: Callable[[T], bool] | None = None,
@@ -76,6 +77,7 @@ class CacheSet:
         - `where` picks among the connected clusters. When its answers change, call `adjust`.
         - `all_shards` keeps every namespace. By default only this shard's namespaces are kept.
         - `owns_in_member` says which of a member's namespaces those are, if their names do not.
+        - `keeps` picks among the items, also those that come from the API server.
         - `optional` lets the service be ready, and write, without this cache.
         - `serve_stale_members` shows what the stream has of a member that cannot be listed.
         - `emit_final_state` picks the items whose final state listeners see just before their deletion.
@@ -94,6 +96,7 @@ class CacheSet:
             serve_stale_members=serve_stale_members,
             emit_final_state=emit_final_state,
             get_from_server=get_from_server,
+            keeps=keeps,
         )
         cache.became_loaded.connect(self.changed.emit)
         self._caches[cache] = _Options(where, all_shards, optional, owns_in_member or self._scope.owns)

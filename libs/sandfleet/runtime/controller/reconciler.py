@@ -13,6 +13,7 @@ from prometheus_client import Counter, Histogram
 from sandfleet.bus import BusError
 from sandfleet.bus.ticks import until_tick
 from sandfleet.kube import HUB, Key, KubeError
+from sandfleet.runtime.controller.local_retries import LocalRetries
 from sandfleet.runtime.controller.retries import Receiver, Retries
 from sandfleet.runtime.round_robin import RoundRobin
 
@@ -56,7 +57,7 @@ class Reconciler:
         clusters: Callable[[], Iterable[str]],
         can_write: Callable[[str], bool],
         owns: Callable[[str], bool],
-        retries: Retries,
+        retries: Retries | LocalRetries,
         takes_retry: Callable[[Key], bool] | None,
         while_stale: Reconcile | None,
         now: Callable[[], float],

@@ -32,6 +32,8 @@ class Serving(Model):
     since: dict[str, float]
     """For each cluster that this replica serves: when it last began to."""
     until: float
+    namespaces: str = ""
+    """The selector of those that it serves. Empty for all."""
 
 
 async def report_serving(
@@ -49,7 +51,9 @@ async def report_serving(
                 since = {}
             checked_at, interrupted, now = time.monotonic(), runtime.bus.interrupted, clock.now()
             since = {cluster: since.get(cluster, now) for cluster in clusters()}
-            report = Serving(service=runtime.service.name, since=since, until=now)
+            report = Serving(
+                service=runtime.service.name, since=since, until=now, namespaces=runtime.namespaces
+            )
             # A request, because any answer shows that NATS works, even that nobody listens.
             with contextlib.suppress(NoResponders):
                 await runtime.bus.request(SUBJECT, report.encode(), timeout=LONGEST_GAP_SECONDS)
