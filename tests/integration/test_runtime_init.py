@@ -16,7 +16,7 @@ from sandfleet.messages.requests import ClaimRequest
 from sandfleet.resources.keys.agent_keys import SECRET_NAME
 from sandfleet.resources.names import SANDBOX_CLAIMS, SANDBOXES, SYSTEM_NAMESPACE
 from tests.support.agent_pools import agent_spec, claim, container_of, pod_home
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, eventually_equal
 from tests.support.world import code
 
 VALUE = "s3cret $(value) 'é'"
@@ -114,6 +114,54 @@ async def test_g2_another_claimer_finishes_the_init_with_the_same_sandbox(live_w
     sandbox = await claiming
     assert await world.locks() == {waiting["sandbox"]["name"]: "job"}
     assert (await sandbox.run(SHOW)).stdout == VALUE
+
+
+@pytest.mark.system
+async def test_g2_a_lock_that_hands_over_is_initialised_by_a_successor_even_without_its_record(live_world):
+    world, jobs = live_world, ("recorded", "lost")
+    await world.apply_pool(2, **agent_spec())
+    proxy = await world.start_behind_proxy("claimer")
+
+    async def takes_one_write():
+        """On a busy machine an agent may be too slow for that."""
+        await world.wait_until_full(2)
+        sandbox = await claim(world)
+        assert (await identity(world, sandbox.name)).initialised
+        generation = (await world.sandbox(sandbox.name))["metadata"]["generation"]
+        await sandbox.release()
+        return generation == 2
+
+    await eventually(takes_one_write)
+    await world.full_pool(2, **agent_spec())
+    # Enough connections are opened first, since a handshake would be held up too.
+    proxy.requests_flow.clear()
+    held = proxy.held
+    looks = asyncio.gather(*(world.ask("get", {"sandbox": "a" * 20}, f"{world.owner}-{n}") for n in range(4)))
+    await eventually(lambda: proxy.held >= held + 4)
+    proxy.requests_flow.set()
+    await looks
+    proxy.replies_flow.clear()
+    claims = [asyncio.create_task(claim(world, id=job, env_vars={"KEY": VALUE})) for job in jobs]
+
+    async def locked():
+        return sorted((await world.locks()).values())
+
+    await eventually_equal(locked, sorted(jobs))
+    await world.kill("claimer")
+    locks = await world.locks()
+    assert not [name for name in locks if (await identity(world, name)).initialised]
+    purged = {"filter": f"sandfleet.internal.records.*.claim.{world.owner}.lost"}
+    answer = await world.bus.jetstream_request(
+        "$JS.API.STREAM.PURGE.SANDFLEET_RECORDS", json.dumps(purged).encode()
+    )
+    assert answer["purged"] == 1
+    await world.start("claimer")
+
+    sandboxes = await asyncio.gather(*claims)
+    assert {each.name: each.claim for each in sandboxes} == locks == await world.locks()
+    assert [(await identity(world, name)).initialised for name in locks] == [True, True]
+    assert [(await each.run(SHOW)).stdout for each in sandboxes] == [VALUE, VALUE]
+    assert len(await world.objects(SECRETS)) == 2
 
 
 @pytest.mark.system

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet.claimer.model import steps
+from sandfleet.claimer.model.agent_plan import AgentPlan
 from sandfleet.claimer.model.claim_patches import lock_patch
 from sandfleet.claimer.model.claim_state import AgentFailure, Candidate, ClaimState, EmptyPool, Observations
 from sandfleet.claimer.model.locks import LockHistory
@@ -59,6 +60,7 @@ def decide(
     silent=None,
     tried=None,
     lost=None,
+    own=None,
     digest="d",
     queued=False,
     **seen,
@@ -69,6 +71,7 @@ def decide(
     state = ClaimState(
         claim, Entry("s", 1, record, 1, stored_at), not seen, seen=observed, is_queued_to_create=queued
     )
+    state.own_lock = own and own.lock
     if tried:
         state.locks.note_tried(tried)
     if lost:
@@ -93,7 +96,7 @@ def in_words(step):
         case steps.Lock():
             detail = "write" if step.may_write else "look"
         case steps.StoreIntent():
-            detail = f"{step.ready_by - NOW:g}" if step.ready_by else ""
+            detail = (f"{step.ready_by - NOW:g}" if step.ready_by else "") + " probing" * step.probes_agent
         case steps.AwaitReady() | steps.AwaitFreshCache():
             detail = f"{step.until - NOW:g}"
         case _:
@@ -109,6 +112,13 @@ def empty(answer, **facts):
     return {"pool": POOL, "empty_pool": answer, **facts}
 
 
+def init(failure, **facts):
+    return {"sandbox": BY_LOCK, "agent_failure": failure, **facts}
+
+
+BY_LOCK, RECOVERED = replace(HELD, agent_plan=AgentPlan()), SERVED.recovered()
+REFUSED, SILENT = AgentFailure("", None), AgentFailure("", NOW + 1)
+MOUNT = {"dynamicVolumesMount": [{"pvName": "data", "mountPath": "/data"}]}
 RESERVE, CREATE = {"reserveFailedSandbox": True}, {"createOnNoStock": True}
 TABLE = {
     "a new claim": (None, {}, "Begin"),
@@ -179,7 +189,35 @@ TABLE = {
         "StoreIntent 9",
     ),
     "no time for it to start": (BEGUN, offered(COLD, at=DEADLINE), "Fail timeout"),
-    "its agent gets a last chance": (BEGUN, offered(WITH_AGENT, at=DEADLINE), "StoreIntent 65"),
+    "its agent gets a last chance": (BEGUN, offered(WITH_AGENT, at=DEADLINE), "StoreIntent 65 probing"),
+    "its agent has yet to start": (BEGUN, offered(replace(WITH_AGENT, ready=False)), "StoreIntent 30"),
+    "its agent has a mount to make": (BEGUN, offered(WITH_AGENT, ask=MOUNT), "StoreIntent 30"),
+    "its agent may fail, and be kept": (BEGUN, offered(WITH_AGENT, ask=RESERVE), "StoreIntent 30"),
+    "handed over by its lock": (IN_SETUP, {"sandbox": BY_LOCK}, "Initialise"),
+    "and initialised": (IN_SETUP, {"sandbox": BY_LOCK, "is_set_up": True}, "HandOut"),
+    "handed over after its mount": (IN_SETUP, {"sandbox": BY_LOCK, "ask": MOUNT}, "HandOut"),
+    "its init is refused": (IN_SETUP, init(REFUSED), "IfUnchanged Abandon"),
+    "and it is too late to keep it": (IN_SETUP, init(REFUSED, ask=RESERVE), "IfUnchanged Abandon"),
+    "its agent has fallen silent": (IN_SETUP, init(SILENT), "AwaitReady 1"),
+    "and stays so for the lock's author": (
+        IN_SETUP,
+        init(SILENT, at=NOW + 30, own=SLOW),
+        "IfUnchanged Abandon",
+    ),
+    "G4: or for another, so it may be in use": (IN_SETUP, init(SILENT, at=NOW + 30), "HandOut"),
+    "G4: or it has been paused since": (
+        IN_SETUP,
+        init(SILENT, sandbox=replace(BY_LOCK, paused=True)),
+        "HandOut",
+    ),
+    "recovered, perhaps before its init": (RECOVERED, {"locked": [BY_LOCK]}, "Initialise"),
+    "recovered for another body": (RECOVERED, {"locked": [BY_LOCK], "digest": "x"}, "Answer conflict"),
+    "recovered, with no rules in force": (RECOVERED, init(REFUSED, locked=[BY_LOCK]), "Answer unavailable"),
+    "recovered, and only its agent is silent": (
+        RECOVERED,
+        init(SILENT, locked=[BY_LOCK], are_rules_confirmed=True),
+        "Answer served",
+    ),
     "its agent is skipped": (BEGUN, offered(WITH_AGENT, ask={"skipInitRuntime": True}), "StoreIntent"),
     "running in setup": (IN_SETUP, {"sandbox": READY}, "SetUp"),
     "just locked, and starting": (BEGUN.locking(SLOW), {"sandbox": STARTING}, "AnnounceSetup"),

@@ -174,7 +174,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     collector = LockCollector(connections, events, index, records, writer, claims.is_running, now)
 
     # Operations on sandboxes that were handed out.
-    reinitializer = AgentReinitializer(bus, events, spawn, index, agents, now)
+    reinitializer = AgentReinitializer(bus, events, spawn, index, agents, pusher.push, now)
     revoker, pause_timer = Revoker(owners, index, writer, events), PauseTimer(sandboxes, owners, now)
     pause_driver = PauseDriver(index, writer, owners, snapshots, agents, preparer, pusher, events, spawn, now)
     ending_recorder = EndingRecorder(bus, connections, events, ended, now)

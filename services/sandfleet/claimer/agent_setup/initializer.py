@@ -1,7 +1,8 @@
 """One try at runtime init and the volume mounts. Any number may run, here and on other claimers."""
 
+import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from sandfleet.claimer.agent_setup import env_secret, volumes
@@ -10,8 +11,9 @@ from sandfleet.claimer.model.agent_plan import SetupProblem, lacking, needed_fea
 from sandfleet.claimer.model.policy import matches_any
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.pools import Pools
-from sandfleet.envd.caller import AgentRefused, AgentUnavailable
+from sandfleet.envd.caller import AgentConnection, AgentError, AgentRefused, AgentUnavailable
 from sandfleet.envd.messages import Init, Mount
+from sandfleet.envd.preparation import Stage
 from sandfleet.kube import HUB, Kube
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ClaimMetrics
@@ -25,6 +27,8 @@ from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
 
 FIRST_PAUSE_SECONDS = 0.02
 LONGEST_PAUSE_SECONDS = 0.5
+# A claim holds one of its cluster's turns to lock for this long, if its sandbox's agent is silent.
+PROBE_SECONDS = 0.25
 
 
 def pause_after(tries: int) -> float:
@@ -65,6 +69,31 @@ class AgentInitializer:
             return {}
         return await env_secret.keep(self.kube(sandbox.key.cluster), self.secrets, sandbox, given)
 
+    async def probe(self, sandbox: CachedSandbox, stack: contextlib.AsyncExitStack) -> AgentConnection | None:
+        """A connection that lasts with `stack`, if the agent answers at once and is fit for any init."""
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                agent = await stack.enter_async_context(self.dialer.agent(sandbox))
+        except (AgentError, TimeoutError):
+            return None
+        found = agent.identity
+        return (
+            agent
+            if found.snapshots and not found.initialised and found.stage in ("", Stage.PREPARED)
+            else None
+        )
+
+    async def init(
+        self, sandbox: CachedSandbox, variables: dict[str, str], probed: AgentConnection | None
+    ) -> None:
+        """For a sandbox that is handed over, has no mounts, and whose `variables` are stored."""
+        try:
+            async with contextlib.nullcontext(probed) if probed else self.dialer.agent(sandbox) as agent:
+                if not agent.identity.initialised:
+                    await agent.init(await self.keys.signer(), self._init_for(sandbox, variables))
+        except AgentRefused as error:
+            raise SetupProblem(str(error)) from error
+
     async def run(
         self,
         sandbox: CachedSandbox,
@@ -73,6 +102,7 @@ class AgentInitializer:
         boot: str | None = None,
         *,
         must_save: bool = False,
+        before_init: Callable[[CachedSandbox], Awaitable[None]] | None = None,
     ) -> bool:
         """Whether the agent had no token yet. After `AgentUnavailable` or `KubeError`, try again.
 
@@ -91,7 +121,10 @@ class AgentInitializer:
                         raise SetupProblem("pauseOnExpiry: its agent is of a release that cannot save files")
                     # In setup it is sent regardless, since only its answer shows whose token the agent has.
                     if sandbox.in_setup or not agent.identity.initialised:
-                        await agent.init(await self.keys.signer(), await self._init_for(sandbox, given))
+                        if before_init:
+                            await before_init(sandbox)
+                        init = self._init_for(sandbox, await self.keep_variables(sandbox, given))
+                        await agent.init(await self.keys.signer(), init)
                 for wanted in sandbox.agent_plan.mounts:
                     with timed(metrics, "volume_mount_seconds"):
                         mount = await self._mount_for(wanted, sandbox.home_namespace)
@@ -103,12 +136,12 @@ class AgentInitializer:
     async def _mount_for(self, wanted: VolumeMount, namespace: str) -> Mount:
         return await volumes.mount_for(self.kube(HUB), self.system_namespace, wanted, namespace)
 
-    async def _init_for(self, sandbox: CachedSandbox, given: dict[str, str]) -> Init:
+    def _init_for(self, sandbox: CachedSandbox, variables: dict[str, str]) -> Init:
         assert sandbox.holder
         key_id = sandbox.holder.lock.key_id
         return Init(
             sandboxId=sandbox.id,
             accessToken=self.tokens.token(sandbox.id, key_id),
             trafficToken=self.tokens.preview_token(sandbox.id, key_id),
-            envVars=await self.keep_variables(sandbox, given),
+            envVars=variables,
         )

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import structlog
@@ -17,6 +17,7 @@ from sandfleet.claimer.agent_setup.initializer import AgentInitializer, pause_af
 from sandfleet.claimer.model.agent_plan import SetupProblem
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
+from sandfleet.egress.caller import FirewallError, FirewallRefused
 from sandfleet.envd.caller import AgentUnavailable
 from sandfleet.envd.tunnel import TUNNEL_PATH
 from sandfleet.kube import KubeError
@@ -43,6 +44,7 @@ class AgentReinitializer:
     spawn: Spawn
     index: SandboxIndex
     initializer: AgentInitializer
+    push_rules: Callable[[CachedSandbox], Awaitable[None]]
     now: Callable[[], float]
 
     def __post_init__(self) -> None:
@@ -131,7 +133,9 @@ class AgentReinitializer:
                 return
             try:
                 async with self._turns[sandbox.owner]:
-                    had_no_token = await self.initializer.run(sandbox, {}, ClaimMetrics())
+                    had_no_token = await self.initializer.run(
+                        sandbox, {}, ClaimMetrics(), before_init=self._confine
+                    )
             except (AgentUnavailable, KubeError):
                 if time.monotonic() > give_up_at:
                     raise
@@ -142,6 +146,16 @@ class AgentReinitializer:
                 self.events.emit("agent_restored", message, **sandbox.about())
             if _run_of(self.index.by_id.first(sandbox_id) or sandbox) == _run_of(sandbox):
                 return
+
+    async def _confine(self, sandbox: CachedSandbox) -> None:
+        """Its lock may have handed it over before its claim's push, and no command may run sooner (G14)."""
+        try:
+            if sandbox.firewall:
+                await self.push_rules(sandbox)
+        except FirewallRefused:
+            pass  # It then allows nothing.
+        except FirewallError as error:
+            raise AgentUnavailable(f"its network rules are not in force: {error}") from error
 
 
 def _is_to_be_restored(sandbox: CachedSandbox, now: float) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 
 from sandfleet.claimer.allocation.stopwatch import Stopwatch
@@ -14,6 +14,7 @@ from sandfleet.claimer.model.snapshot import CachedSnapshot
 from sandfleet.claimer.scheduling.rate_limit import Grant
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
 from sandfleet.claimer.state.record_store import RecordStore
+from sandfleet.envd.caller import AgentConnection
 from sandfleet.kube import Key
 from sandfleet.messages.replies import Step
 from sandfleet.resources.sandboxes.network_rules import read_rules
@@ -54,15 +55,24 @@ class ClaimRun(ClaimState):
         self.create_grant: Grant | None = None
         self.created: set[Key] = set()
         self.agent_tries = 0
+        self.probed: AgentConnection | None = None
+        """To the agent of this run's intent, which has answered and waits for its init."""
+        self.connections: AsyncExitStack | None = None
         self.is_cold = False
         """It has found no stock, and has been counted for that."""
 
     async def read(self) -> None:
         """The first read assumes that there is no record, which saves the warm claim a round trip."""
         self.wake.clear()
+        await self.disconnect()
         self.entry = await (self._records.load if self.entry.subject else self._records.blank)(self.claim.key)
         self.claim = self.submitted.as_decided(self.record)
         self.must_read, self.just_read = False, True
+
+    async def disconnect(self) -> None:
+        connections, self.connections, self.probed = self.connections, None, None
+        if connections:
+            await connections.aclose()
 
     def read_again(self) -> None:
         """Drops all that was observed, so that the next step follows from the stored record alone."""

@@ -32,6 +32,7 @@ class Locker:
             run.reserve_wait_slot()
         lock = self.keys.lock(candidate.sandbox.id, *run.claim.key, run.claim.digest)
         await run.save(run.record.locking(intent_for(candidate.sandbox, lock, candidate.lock_type, ready_by)))
+        run.own_lock = lock
 
     async def lock(self, run: ClaimRun, intent: Intent, *, may_write: bool) -> None:
         """Ends with the lock seen on its sandbox, or lost. After an error, the lock may yet land."""
@@ -62,7 +63,15 @@ class Locker:
                 claim.owner, rules, locked, intent.lock, claim.inheritance
             )
         await self.quota.admit(claim.key, limit, intent.key, intent.uid, intent.version)
-        patch = lock_patch(claim, run.options, intent, run.record.deadline, run.now(), stored_rules)
+        patch = lock_patch(
+            claim,
+            run.options,
+            intent,
+            run.record.deadline,
+            run.now(),
+            stored_rules,
+            agent_answers=run.probed is not None,
+        )
         run.locks.note_tried(intent)
         try:
             return await self.writer.write(

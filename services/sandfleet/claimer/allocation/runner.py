@@ -45,8 +45,11 @@ class ClaimRunner:
 
     async def run(self, run: ClaimRun) -> ClaimResult | None:
         """None if there is no room here for a claim that another claimer has admitted."""
-        with run.held, run.reservation:
-            result = await self._loop(run)
+        try:
+            with run.held, run.reservation:
+                result = await self._loop(run)
+        finally:
+            await run.disconnect()
         if result and result.error:
             await self.setup.remove_abandoned(run, result.error.message)
         if result and not run.record.pending:  # If it is, this was a conflict, and they are another body's.
@@ -127,7 +130,12 @@ class ClaimRunner:
                 await self.sources[step.source].acquire(run)
             case steps.StoreIntent():
                 await self.checks.policies.check(run.claim, step.candidate.sandbox)
-                await self.locker.store_intent(run, step.candidate, step.ready_by)
+                storing = self.locker.store_intent(run, step.candidate, step.ready_by)
+                await (
+                    self.setup.probe_during(storing, run, step.candidate.sandbox)
+                    if step.probes_agent
+                    else storing
+                )
             case steps.Lock():
                 run.seen.options = run.seen.options or self.checks.options(run.claim)
                 if run.record.snapshot and not run.has_inherited:
@@ -142,6 +150,8 @@ class ClaimRunner:
                 await run.save(step.record)
             case steps.SetUp():
                 await self.setup.set_up(run, step.sandbox, step.ready_by)
+            case steps.Initialise():
+                await self.setup.initialise(run, step.sandbox, step.ready_by)
             case steps.AnnounceSetup():
                 await self.setup.announce(run, step.sandbox, step.lock_type)
             case steps.KeepFailed():

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Iterator
 from dataclasses import dataclass
 
 from sandfleet.bus import BusError
 from sandfleet.claimer.agent_setup.initializer import AgentInitializer, pause_after
 from sandfleet.claimer.agent_setup.preparer import Preparer
 from sandfleet.claimer.allocation.claim_run import ClaimRun
+from sandfleet.claimer.metrics import timed
 from sandfleet.claimer.model.agent_plan import SetupProblem
 from sandfleet.claimer.model.claim_patches import hand_over_patch
 from sandfleet.claimer.model.claim_state import AgentFailure
@@ -21,7 +23,9 @@ from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.envd.caller import AgentUnavailable
 from sandfleet.kube import KubeError
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.replies import State
 from sandfleet.resources.sandboxes.preparation import PreparationOutcome
+from sandfleet.resources.sandboxes.readiness import why_not_ready
 
 # For an agent whose sandbox got ready at the last moment, or whose claimer died.
 LAST_TRY_SECONDS = 2
@@ -38,6 +42,35 @@ class Setup:
     agents: AgentInitializer
     preparer: Preparer
     firewalls: Pusher
+
+    async def probe_during(self, work: Awaitable[None], run: ClaimRun, sandbox: CachedSandbox) -> None:
+        """The probe tells the agent nothing, so it needs no lock."""
+        run.connections = contextlib.AsyncExitStack()
+        probing = asyncio.create_task(self.agents.probe(sandbox, run.connections))
+        try:
+            await work
+            run.probed = await probing
+        finally:
+            probing.cancel()
+
+    async def initialise(self, run: ClaimRun, sandbox: CachedSandbox, ready_by: float) -> None:
+        """Its owner can list its token already, so the init, which admits that token, comes last (G14)."""
+        pushing = asyncio.create_task(self.enforce(run, sandbox, ready_by)) if sandbox.firewall else None
+        run.agent_tries += 1
+        try:
+            with _noting_failure(run), timed(run.stopwatch.metrics, "init_runtime_seconds"):
+                variables = await self.agents.keep_variables(sandbox, run.claim.request.env_vars)
+                if pushing and not await pushing:
+                    return
+                run.seen.are_rules_confirmed = True
+                if sandbox.pause or sandbox.state(run.now()) is not State.RUNNING:
+                    raise AgentUnavailable(why_not_ready(sandbox))
+                async with asyncio.timeout(max(ready_by - run.now(), LAST_TRY_SECONDS)):
+                    await self.agents.init(sandbox, variables, run.probed)
+                run.seen.is_set_up = True
+        finally:
+            if pushing:
+                pushing.cancel()
 
     async def set_up(self, run: ClaimRun, sandbox: CachedSandbox, ready_by: float) -> None:
         """The rules are pushed while the agent is initialised. Nobody has its token before the hand-over."""
@@ -75,7 +108,7 @@ class Setup:
         self, run: ClaimRun, sandbox: CachedSandbox, ready_by: float
     ) -> PreparationOutcome | None:
         prepared = None
-        try:
+        with _noting_failure(run):
             if sandbox.agent_plan:
                 run.agent_tries += 1
                 async with asyncio.timeout(max(ready_by - run.now(), LAST_TRY_SECONDS)):
@@ -88,12 +121,6 @@ class Setup:
                     await self.agents.run(
                         sandbox, variables, run.stopwatch.metrics, boot, must_save=must_save
                     )
-        except SetupProblem as problem:
-            run.seen.agent_failure = AgentFailure(str(problem), retry_at=None)
-        except (AgentUnavailable, TimeoutError) as error:
-            is_slow = isinstance(error, TimeoutError)
-            why = "its agent did not finish init and the mounts in time" if is_slow else str(error)
-            run.seen.agent_failure = AgentFailure(why, run.now() + pause_after(run.agent_tries))
         return prepared
 
     async def announce(self, run: ClaimRun, sandbox: CachedSandbox, lock_type: str) -> None:
@@ -118,7 +145,7 @@ class Setup:
     async def remove_abandoned(self, run: ClaimRun, why: str) -> None:
         """Now, so that they are gone when the caller hears. What fails here is left to `LockCollector`."""
         for sandbox in self.index.by_claim[run.claim.key]:
-            if sandbox.in_setup and LockHistory.is_abandoned(sandbox, run.record):
+            if (sandbox.in_setup or sandbox.agent_plan) and LockHistory.is_abandoned(sandbox, run.record):
                 with contextlib.suppress(KubeError, BusError):
                     await self.writer.end(sandbox, "abandoned", why)
 
@@ -134,9 +161,21 @@ class Setup:
             run.options, run.now(), failed=failed, runs_agent=sandbox.runs_agent, prepared=prepared
         )
         if written := await self.writer.write(sandbox.key, sandbox.version, patch):
-            run.seen.sandbox = written
+            run.seen.sandbox, run.seen.is_set_up = written, True
             if prepared:
                 self.preparer.report(written, prepared)
         else:
             await self.index.cache.get_live_json(sandbox.key)
             run.read_again()
+
+
+@contextlib.contextmanager
+def _noting_failure(run: ClaimRun) -> Iterator[None]:
+    try:
+        yield
+    except SetupProblem as problem:
+        run.seen.agent_failure = AgentFailure(str(problem), retry_at=None)
+    except (AgentUnavailable, TimeoutError) as error:
+        is_slow = isinstance(error, TimeoutError)
+        why = "its agent did not finish init and the mounts in time" if is_slow else str(error)
+        run.seen.agent_failure = AgentFailure(why, run.now() + pause_after(run.agent_tries))

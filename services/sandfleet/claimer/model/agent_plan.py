@@ -39,6 +39,11 @@ class AgentPlan(Model):
         return self.model_dump_json(exclude_defaults=True)
 
 
+def needs_only_init(request: ClaimRequest) -> bool:
+    """Whether an agent that runs has nothing slow to do for the claim, and nothing else that may fail."""
+    return not (request.skip_init_runtime or request.dynamic_volumes_mount or request.snapshot)
+
+
 def needed_features(request: ClaimRequest) -> dict[str, str]:
     """Each with the field that needs it."""
     needed: dict[str, str] = {

@@ -25,8 +25,13 @@ def lock_patch(
     deadline: float,
     now: float,
     stored_rules: str | None = None,
+    *,
+    agent_answers: bool = False,
 ) -> Json:
-    """Losing its owner makes the pool refill, and puts the sandbox beyond any scale-down."""
+    """Losing its owner makes the pool refill, and puts the sandbox beyond any scale-down.
+
+    With `agent_answers`, it hands the sandbox over although the intent allows for a setup.
+    """
     owner, request = claim.owner, claim.request
     ours = {names.CLAIMED_LABEL: "true", names.OWNER_LABEL: owner, names.CLAIM_LABEL: request.id}
     if request.batch:
@@ -55,8 +60,8 @@ def lock_patch(
     lock |= port_annotations(request)
     if request.env_vars or request.dynamic_volumes_mount or request.skip_init_runtime:
         lock[names.AGENT_SETUP_ANNOTATION] = AgentPlan.of(request).annotation()
-    if intent.ready_by is None:
-        times, spec = _lifetime(options, now)
+    if intent.ready_by is None or agent_answers:
+        times, spec = _lifetime(options, now, runs_agent=agent_answers)
     else:
         times = {
             names.CLAIMED_AT_ANNOTATION: format_time(now),
@@ -84,9 +89,7 @@ def hand_over_patch(
     prepared: PreparationOutcome | None = None,
 ) -> Json:
     """Ends the setup. The lifetime counts from here."""
-    times, spec = _lifetime(options, now)
-    if runs_agent:  # The E2B API lists them in this order, and many start within a second.
-        times[names.CLAIMED_AT_ANNOTATION] = format_precise_time(now)
+    times, spec = _lifetime(options, now, runs_agent=runs_agent)
     if prepared:
         times |= prepared.annotation()
     labels = {names.RESERVED_LABEL: "true"} if failed else {}
@@ -114,9 +117,10 @@ def safety_shutdown_time(deadline: float) -> str:
     return format_time(math.ceil(deadline + SAFETY_SHUTDOWN_SECONDS))
 
 
-def _lifetime(options: ResolvedOptions, now: float) -> tuple[Json, Json]:
+def _lifetime(options: ResolvedOptions, now: float, *, runs_agent: bool) -> tuple[Json, Json]:
     """Annotations and spec fields."""
-    annotations = {names.CLAIMED_AT_ANNOTATION: format_time(now)}
+    # The E2B API lists them in this order, and many start within a second.
+    annotations = {names.CLAIMED_AT_ANNOTATION: (format_precise_time if runs_agent else format_time)(now)}
     end = options.shutdown_at or math.ceil(now + options.lifetime_seconds)
     limit = options.policy.max_lifetime_seconds
     latest: float = math.floor(now) + limit if limit else max(end, math.floor(now) + MAX_LIFETIME_SECONDS)

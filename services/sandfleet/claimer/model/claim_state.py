@@ -53,6 +53,7 @@ class Observations:
     sandbox: CachedSandbox | None = None
     """The sandbox that is known to carry the intent's lock."""
     agent_failure: AgentFailure | None = None
+    is_set_up: bool = False
     snapshot: CachedSnapshot | None = None
     is_image_matched: bool = False
     is_restored: bool = False
@@ -70,6 +71,8 @@ class ClaimState:
     """No step has been taken since the record was read."""
     locks: LockHistory = field(default_factory=LockHistory)
     seen: Observations = field(default_factory=Observations)
+    own_lock: str | None = None
+    """That of the last intent which this run has stored."""
     is_queued_to_create: bool = False
     last_kubernetes_error: str = ""
 

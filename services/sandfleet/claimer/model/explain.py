@@ -26,7 +26,7 @@ def explain_record(
     else:
         step = Step.WAITING_READY if locked and locked.in_setup else step
         status, message = "waiting", _DOING.get(step, step)
-        cause = why_not_ready(locked) if locked and locked.in_setup else pool_problem
+        cause = why_not_ready(locked) if locked and step == Step.WAITING_READY else pool_problem
     return Explanation(
         claim=claim,
         status=status,

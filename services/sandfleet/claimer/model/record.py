@@ -102,6 +102,8 @@ class Record(StoredModel):
     sandbox: _StoredSandbox | None = None
     error: _StoredError | None = None
     metrics: _StoredMetrics | None = None
+    is_recovered: bool | None = None
+    """The outcome was inferred from a lock, whose claimer may have died before the agent's init."""
     release_requested: bool = False
     """A release came while nothing was pending. It cancels a request that was still in the queue."""
     abandoned: tuple[str, ...] = ()
@@ -179,6 +181,9 @@ class Record(StoredModel):
 
     def measured(self, metrics: ClaimMetrics) -> Self:
         return self._with(metrics=_StoredMetrics(**vars(metrics)))
+
+    def recovered(self) -> Self:
+        return self._with(is_recovered=True, metrics=_StoredMetrics())
 
     def released_early(self) -> Self:
         return self._with(release_requested=True)

@@ -7,7 +7,6 @@ from sandfleet.claimer.model.failures import failure_of, setup_failed
 from sandfleet.claimer.model.locks import LockHistory
 from sandfleet.claimer.model.record import NO_RECORD, Record
 from sandfleet.claimer.model.sandbox import CachedSandbox, intent_for
-from sandfleet.messages.replies import ClaimMetrics
 
 
 def recovered_record(locked: Sequence[CachedSandbox], record: Record | None, now: float) -> Record | None:
@@ -31,7 +30,7 @@ def recovered_record(locked: Sequence[CachedSandbox], record: Record | None, now
     if sandbox.holder and sandbox.holder.snapshot:
         begun = begun.restoring(sandbox.holder.snapshot, begun.namespace, begun.pool)
     pending = begun.locking(intent_for(sandbox, lock.text, "update", sandbox.ready_by)).setting_up()
-    return pending if sandbox.in_setup else served(pending, sandbox, now).measured(ClaimMetrics())
+    return pending if sandbox.in_setup else served(pending, sandbox, now).recovered()
 
 
 def served(record: Record, sandbox: CachedSandbox, now: float) -> Record:

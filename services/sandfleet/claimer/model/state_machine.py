@@ -2,13 +2,14 @@
 
 A warm claim takes Begin, FindPool, Check, Acquire, StoreIntent, Lock, HandOut and Answer.
 One of a template also takes FindTemplate, and one of a pool with the firewall ConfirmRules.
+One of a pool with the agent takes Initialise, or SetUp if the agent did not answer before the lock.
 One from a snapshot also takes FindSnapshot, MatchImage, Restore, SetUp and ConfirmRestore.
 """
 
 from collections.abc import Sequence
 
 from sandfleet.claimer.model import steps
-from sandfleet.claimer.model.agent_plan import lacking
+from sandfleet.claimer.model.agent_plan import lacking, needs_only_init
 from sandfleet.claimer.model.claim_state import Candidate, ClaimState, EmptyPool
 from sandfleet.claimer.model.failures import failure_of, setup_failed, too_many_creates
 from sandfleet.claimer.model.pause_terms import refuse_pauses
@@ -44,14 +45,14 @@ def next_step(
     if state.just_read and (repaired := _repaired(state, locked, now)):
         return steps.Repair(repaired)
     if not record.pending:
-        return _when_not_pending(state)
+        return _after_recovery(state, locked, now) or _when_not_pending(state)
     if not state.claim.has_digest(record.digest):
         return _conflict(state)
     if seen.refusal:
         is_admitted_elsewhere = seen.refusal.code == Code.OVERLOADED and record.admitted
         return steps.HandBack() if is_admitted_elsewhere else _fail(record, seen.refusal)
     # An agent may be out of reach while its API server answers, when only the former is behind a connector.
-    is_stuck = not seen.sandbox or (seen.sandbox.in_setup and seen.agent_failure is not None)
+    is_stuck = not seen.sandbox or seen.agent_failure is not None
     if silent_member and (seen.kubernetes_failed or is_stuck):
         return steps.LeaveMember(silent_member)
     if seen.kubernetes_failed:
@@ -61,6 +62,8 @@ def next_step(
     if sandbox := seen.sandbox:
         if sandbox.in_setup:
             return _in_setup(state, sandbox, intent, now)
+        if _may_lack_init(state, sandbox) and (step := _towards_init(state, sandbox, intent, now)):
+            return step
         if sandbox.firewall and not seen.are_rules_confirmed:
             return steps.ConfirmRules(sandbox)
         is_unconfirmed = record.restored_boot and not seen.is_restore_confirmed
@@ -87,6 +90,25 @@ def _repaired(state: ClaimState, locked: Sequence[CachedSandbox], now: float) ->
     if recovered := recovered_record(locked, stored, now):
         return recovered
     return stored if stored and state.locks.is_missing_from(stored) else None
+
+
+def _after_recovery(
+    state: ClaimState, locked: Sequence[CachedSandbox], now: float
+) -> steps.Initialise | steps.Answer | None:
+    """The sandbox may have been handed out, so it is kept whatever becomes of its init."""
+    record, seen = state.record, state.seen
+    if not (record.is_recovered and record.intent and state.claim.has_digest(record.digest)):
+        return None
+    sandbox = next((each for each in locked if each.locked_by(record.intent)), None)
+    if not sandbox or sandbox.deleting or not _may_lack_init(state, sandbox):
+        return None
+    if not (seen.agent_failure or seen.kubernetes_failed):
+        return steps.Initialise(sandbox, now)
+    if seen.are_rules_confirmed:  # Only the init is missing, and a gateway can ask for that.
+        return None
+    why = seen.agent_failure.message if seen.agent_failure else state.last_kubernetes_error
+    error = SandfleetError(Code.UNAVAILABLE, f"sandbox {sandbox.id} is claimed, but {why}")
+    return steps.Answer(NO_RECORD.failed(error.info))
 
 
 def _when_not_pending(state: ClaimState) -> steps.Answer | steps.Fail | steps.Begin:
@@ -164,8 +186,33 @@ def _with_candidate(state: ClaimState, candidate: Candidate, now: float) -> step
             return _fail(record, state.timeout())
         return steps.StoreIntent(candidate, min(ready_by, record.deadline))
     if sandbox.runs_agent and not request.skip_init_runtime:
-        return steps.StoreIntent(candidate, min(ready_by, max(record.deadline, now + LAST_CHANCE_SECONDS)))
+        ready_by = min(ready_by, max(record.deadline, now + LAST_CHANCE_SECONDS))
+        # Only a sandbox in setup can be kept as failed.
+        is_simple = needs_only_init(request) and not options.reserve_failed_sandbox
+        return steps.StoreIntent(candidate, ready_by, probes_agent=is_simple)
     return steps.StoreIntent(candidate, ready_by=None)
+
+
+def _may_lack_init(state: ClaimState, sandbox: CachedSandbox) -> bool:
+    """Of one that is handed over, which does not show whether its lock did that or a second write."""
+    if state.seen.is_set_up or not (sandbox.agent_plan and sandbox.holder) or sandbox.holder.reserved:
+        return False
+    return needs_only_init(state.claim.request)
+
+
+def _towards_init(state: ClaimState, sandbox: CachedSandbox, intent: Intent, now: float) -> steps.Work | None:
+    """None if the sandbox is to be handed out although its agent does not answer.
+
+    Another run's sandbox may be in use, with NATS having lost the outcome, so silence is no reason to
+    delete it (G4).
+    """
+    failure, ready_by = state.seen.agent_failure, intent.ready_by or now
+    if not failure:
+        return steps.Initialise(sandbox, ready_by)
+    may_yet_answer = now < ready_by and sandbox.state(now) is State.RUNNING
+    if state.own_lock == intent.lock or failure.retry_at is None or may_yet_answer:
+        return _in_setup(state, sandbox, intent, now)
+    return None
 
 
 def _in_setup(state: ClaimState, sandbox: CachedSandbox, intent: Intent, now: float) -> steps.Work:
@@ -183,7 +230,8 @@ def _in_setup(state: ClaimState, sandbox: CachedSandbox, intent: Intent, now: fl
     is_hopeless = agent.retry_at is None if agent else cannot_start
     if not is_hopeless and now < ready_by:
         return steps.AwaitReady(min(agent.retry_at, ready_by) if agent and agent.retry_at else ready_by)
-    if state.options.reserve_failed_sandbox and not sandbox.deleting and sandbox.reason not in NETWORK_HOLDS:
+    can_be_kept = sandbox.in_setup and not sandbox.deleting and sandbox.reason not in NETWORK_HOLDS
+    if state.options.reserve_failed_sandbox and can_be_kept:
         return steps.IfUnchanged(sandbox, steps.KeepFailed(sandbox))
     why = agent.message if agent else why_not_ready(sandbox)
     is_out_of_time = not is_hopeless and ready_by >= record.deadline

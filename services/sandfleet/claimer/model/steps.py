@@ -108,6 +108,8 @@ class StoreIntent:
 
     candidate: Candidate
     ready_by: float | None
+    probes_agent: bool = False
+    """Its setup is only an init. If its agent answers meanwhile, the lock will also be the hand-over."""
 
 
 @dataclass(slots=True)
@@ -124,6 +126,14 @@ class Lock:
 @dataclass(slots=True)
 class SetUp:
     """Sets up a running sandbox's agent, if it has one, and then ends the setup with a second write."""
+
+    sandbox: CachedSandbox
+    ready_by: float
+
+
+@dataclass(slots=True)
+class Initialise:
+    """Stores the variables, pushes the rules and sends the init of a sandbox that is handed over."""
 
     sandbox: CachedSandbox
     ready_by: float
@@ -195,7 +205,7 @@ class IfUnchanged:
 
 _Starting = Repair | Begin | FindTemplate | FindPool | Check
 _Acquiring = Acquire | AwaitFreshCache | StoreIntent | Lock | LeaveMember | Retry
-_SettingUp = SetUp | AnnounceSetup | AwaitReady | IfUnchanged | KeepFailed | Abandon
+_SettingUp = SetUp | Initialise | AnnounceSetup | AwaitReady | IfUnchanged | KeepFailed | Abandon
 Restoring = FindSnapshot | MatchImage | Restore | ConfirmRestore
 Work = _Starting | _Acquiring | _SettingUp | Restoring | ConfirmRules | HandOut | Fail
 """Every step that does not end the run."""
