@@ -245,7 +245,7 @@ class Claimer:
             SimpleNamespace(emit=ignore),
         )
         peers = SimpleNamespace(tell=nothing, tell_all=nothing)
-        endings = SimpleNamespace(note=nothing, withdraw=nothing)
+        endings = SimpleNamespace(note=nothing, withdraw=nothing, being_deleted=set())
         writer = SandboxWriter(lambda _: servers, None, cache, peers, endings, now)
         stock, limits = Stock(4, lambda _: "new", now), WaitLimits(100, 1 << 20, 1)
         nats_clock = SimpleNamespace(now=now, as_hub_time=lambda stamp: stamp)

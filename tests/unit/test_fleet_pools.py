@@ -45,8 +45,8 @@ def test_a_claim_waits_for_a_turn_in_the_hub_while_that_has_stock_for_it():
     fleet = Fleet(turns=1)
     for cluster, name in (("hub", "a"), ("hub", "b"), ("edge", "c")):
         fleet.add(cluster, name)
-    with (first := fleet.places("first")).queueing(), (second := fleet.places("second")).queueing():
-        with (third := fleet.places("third")).queueing():
+    with fleet.places("first") as first, fleet.places("second") as second:
+        with fleet.places("third") as third:
             assert [each.candidate and each.candidate.key.cluster for each in (first, second, third)] == [
                 "hub",
                 None,
@@ -57,7 +57,7 @@ def test_a_claim_waits_for_a_turn_in_the_hub_while_that_has_stock_for_it():
 
 def test_a_claim_in_every_line_takes_one_sandbox_and_leaves_the_other_lines():
     fleet = Fleet()
-    with (places := fleet.places("it")).queueing():
+    with fleet.places("it") as places:
         assert not places.woken
         fleet.add("edge", "a")
         fleet.add("hub", "b")
@@ -71,15 +71,14 @@ def test_a_claim_in_every_line_takes_one_sandbox_and_leaves_the_other_lines():
 def test_an_impatient_claim_is_sent_away_only_when_every_cluster_is_empty():
     fleet = Fleet()
     fleet.add("edge", "a")
-    with fleet.places("holder").queueing():
+    with fleet.places("holder"):
         impatient = fleet.places("impatient", patient=False)
-        lines = impatient.queueing()
-        lines.__enter__()
+        impatient.__enter__()
         assert not impatient.woken
     assert impatient.candidate.key.name == "a"
     fleet.stocks["edge"].on_change(impatient.candidate, None)
-    lines.__exit__(None, None, None)
-    with (last := fleet.places("last", patient=False)).queueing():
+    impatient.__exit__(None, None, None)
+    with fleet.places("last", patient=False) as last:
         assert (last.woken, last.candidate) == (True, None)
 
 

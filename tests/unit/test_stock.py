@@ -18,7 +18,8 @@ class Waiter(ExitStack):
     def __init__(self, stock, owner="a", pool="pool", patient=True, submitted_at=0, speculates=False):
         super().__init__()
         self.ticket = Ticket(owner, f"hub/default/{pool}", submitted_at, patient, lambda: None, speculates)
-        self.enter_context(stock.queueing(self.ticket))
+        stock.join(self.ticket)
+        self.callback(stock.leave, self.ticket)
 
     @property
     def got(self):

@@ -1,8 +1,6 @@
 """Each claim's own metrics, summed up for Prometheus."""
 
-import contextlib
 import time
-from collections.abc import Iterator
 
 from prometheus_client import Counter, Histogram
 
@@ -42,11 +40,17 @@ def observe(result: str, metrics: ClaimMetrics) -> None:
         VOLUME_MOUNT.observe(metrics.volume_mount_seconds)
 
 
-@contextlib.contextmanager
-def timed(metrics: ClaimMetrics, field: str) -> Iterator[None]:
+class timed:
     """Adds the time that the block takes to one of a claim's metrics."""
-    started = time.monotonic()
-    try:
-        yield
-    finally:
-        setattr(metrics, field, getattr(metrics, field) + time.monotonic() - started)
+
+    __slots__ = ("_field", "_metrics", "_started")
+
+    def __init__(self, metrics: ClaimMetrics, field: str) -> None:
+        self._metrics, self._field = metrics, field
+
+    def __enter__(self) -> None:
+        self._started = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        seconds = getattr(self._metrics, self._field) + time.monotonic() - self._started
+        setattr(self._metrics, self._field, seconds)

@@ -1,11 +1,11 @@
 """One run of one claim on this claimer: its state, and the waits and writes that every step shares."""
 
-import asyncio
-from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from dataclasses import replace
 
 from sandfleet.claimer.allocation.stopwatch import Stopwatch
+from sandfleet.claimer.allocation.waiting import Holdings, Wakeup
 from sandfleet.claimer.metrics import timed
 from sandfleet.claimer.model.claim_state import ClaimState, Observations
 from sandfleet.claimer.model.record import Record
@@ -18,8 +18,9 @@ from sandfleet.envd.caller import AgentConnection
 from sandfleet.kube import Key
 from sandfleet.messages.replies import Step
 from sandfleet.resources.sandboxes.network_rules import read_rules
-from sandfleet.runtime.tasks import wait_for_event
 from sandfleet.runtime.telemetry.event_stream import Events
+
+UNRECORDED_SECONDS = 1
 
 
 class ClaimRun(ClaimState):
@@ -45,15 +46,15 @@ class ClaimRun(ClaimState):
         self.now = now
         self.stopwatch = Stopwatch()
         self.must_read = True
-        self.wake = asyncio.Event()
+        self.wake = Wakeup()
         """Set on any news that may concern the claim, to end its wait."""
         self.has_wait_slot = False
-        self.held = ExitStack()
+        self.held = Holdings()
         """What is given back when the run ends."""
-        self.reservation = ExitStack()
+        self.reservation = Holdings()
         """Keeps the candidate from this claimer's other claims, until its lock is decided."""
         self.create_grant: Grant | None = None
-        self.created: set[Key] = set()
+        self.created: tuple[Key, ...] = ()
         self.agent_tries = 0
         self.probed: AgentConnection | None = None
         """To the agent of this run's intent, which has answered and waits for its init."""
@@ -120,8 +121,16 @@ class ClaimRun(ClaimState):
         with timed(self.stopwatch.metrics, "wait_seconds"):
             await self.wait(until)
 
-    async def wait(self, until: float) -> None:
-        await wait_for_event(self.wake, max(until - self.now(), 0.001))
+    async def wait_for_turn(self) -> None:
+        """In its first moment, a claim whose sandbox is there needs no record: it is as if still queued."""
+        self.reserve_wait_slot()
+        submitted_at = self.record.deadline - self.claim.request.timeout_seconds
+        if self.now() < (until := min(submitted_at + UNRECORDED_SECONDS, self.record.deadline)):
+            with timed(self.stopwatch.metrics, "wait_seconds"):
+                await self.wait(until)
+
+    def wait(self, until: float) -> Awaitable[None]:
+        return self.wake.wait(max(until - self.now(), 0.001))
 
     def emit(self, kind: str, message: str, **about: str | None) -> None:
         hub, namespace, pool = self.claim.pool_key

@@ -49,6 +49,7 @@ class ClaimRunner:
             with run.held, run.reservation:
                 result = await self._loop(run)
         finally:
+            run.wake.end_wait()
             await run.disconnect()
         if result and result.error:
             await self.setup.remove_abandoned(run, result.error.message)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -92,7 +91,7 @@ class ClaimQueueConsumer:
             max_message_bytes=MAX_QUEUED_BYTES,
         )
         self._queue = WorkQueue(self.bus, self._stream, settings.redelivery_seconds)
-        self._open: dict[ClaimKey, dict[str, deque[_QueuedMessage]]] = {}
+        self._open: dict[ClaimKey, dict[str, list[_QueuedMessage]]] = {}
         """By id and body. Repeats are answered in order, and share one place in the pool's queue."""
         self._in_hand = 0
         self._has_room = asyncio.Event()
@@ -169,7 +168,7 @@ class ClaimQueueConsumer:
             self._start(self._reject(owner, claim_id_in(delivery.body), sent, error))
             return
         key, digest = ClaimKey(owner, request.id), request.digest()
-        repeats = self._open.setdefault(key, {}).setdefault(digest, deque())
+        repeats = self._open.setdefault(key, {}).setdefault(digest, [])
         if held := next((other for other in repeats if other.identity == identity), None):
             held.ack_subject = sent.ack_subject
         elif len(repeats) >= MAX_REPEATS:
@@ -186,7 +185,7 @@ class ClaimQueueConsumer:
                 self._start(self._serve(key, request, digest, repeats))
 
     async def _serve(
-        self, key: ClaimKey, request: ClaimRequest, digest: str, repeats: deque[_QueuedMessage]
+        self, key: ClaimKey, request: ClaimRequest, digest: str, repeats: list[_QueuedMessage]
     ) -> None:
         # The digest ends up on the Sandbox, where a plain one would let its readers guess at envVars.
         own, *others = self.keys.conceal(digest) if request.env_vars else [digest]
@@ -204,7 +203,7 @@ class ClaimQueueConsumer:
                 )
                 result = await self.claims.outcome(claim)
                 if result is None:
-                    await self._give_back(repeats.popleft(), NO_ROOM_SECONDS)
+                    await self._give_back(repeats.pop(0), NO_ROOM_SECONDS)
                     continue
                 is_conflict = result.error is not None and result.error.code == Code.CONFLICT
                 if result.error and is_conflict:
@@ -212,7 +211,7 @@ class ClaimQueueConsumer:
                     about = {"owner": key.owner, "claim": key.id, "reason": result.error.code}
                     self.events.emit("claim_rejected", result.error.message, **about)
                 await self._answer(key.owner, sent, result, stored=not is_conflict)
-                repeats.popleft()
+                repeats.pop(0)
         except asyncio.CancelledError:
             for sent in repeats:  # Shutting down: let another claimer have them now.
                 await self._give_back(sent)

@@ -20,7 +20,7 @@ class LockHistory:
 
     def __init__(self) -> None:
         self._tried: list[str] = []
-        self._lost: set[str] = set()
+        self._lost: tuple[str, ...] = ()
 
     def note_tried(self, intent: Intent) -> None:
         """Call this before the write is sent."""
@@ -28,7 +28,7 @@ class LockHistory:
             self._tried.append(intent.lock)
 
     def note_lost(self, intent: Intent) -> None:
-        self._lost.add(intent.lock)
+        self._lost += (intent.lock,)
 
     def is_lost(self, intent: Intent) -> bool:
         return intent.lock in self._lost

@@ -131,7 +131,8 @@ class Record(StoredModel):
 
     def begun(self, digest: str, namespace: str | None, pool: str | None, deadline: float) -> Self:
         """A first try, or a new one after a failure."""
-        return self._with(_BLANK, digest=digest, namespace=namespace, pool=pool, deadline=deadline)
+        reset = {} if self is NO_RECORD else _BLANK
+        return self._with(reset, digest=digest, namespace=namespace, pool=pool, deadline=deadline)
 
     def of_template(self, pool: str | None, built_from: str | None) -> Self:
         return self._with(pool=pool, built_from=built_from)

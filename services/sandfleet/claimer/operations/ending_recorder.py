@@ -33,7 +33,8 @@ class EndingRecorder:
         return self._gone.keys()
 
     def on_sandbox_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
-        if old and old.holder and not (new and new.uid == old.uid):
+        is_gone = old and old.holder and not (new and new.uid == old.uid)
+        if old and is_gone and old.id not in self.endings.being_deleted:
             key = Key(HUB, "", old.id)
             self._gone[key] = (old, self.now(), old.key.cluster not in self.clusters)
             self.due.emit(key)

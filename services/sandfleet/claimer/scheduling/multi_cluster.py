@@ -1,7 +1,7 @@
 """A claim's place in the queues of a pool that has stock in several clusters. No I/O."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from typing import Self
 
 from sandfleet.claimer.scheduling.stock import Stock, Ticket
 from sandfleet.resources.sandboxes.sandbox import Sandbox
@@ -11,7 +11,10 @@ Place = tuple[Stock, str]
 
 
 class MultiClusterTicket:
-    """Queues in the first cluster that has more warm sandboxes than waiting claims, or else in all."""
+    """Queues in the first cluster that has more warm sandboxes than waiting claims, or else in all.
+
+    It queues for the length of a `with` block.
+    """
 
     def __init__(self, places: Sequence[Place], ticket: Ticket) -> None:
         self._wake: Callable[[], None] = ticket.wake
@@ -29,6 +32,7 @@ class MultiClusterTicket:
             (stock, Ticket(ticket.owner, pool_id, ticket.submitted_at, waits, self._on_wake, speculates))
             for stock, pool_id in spare or places
         ]
+        self._joined = 0
         self._is_nowhere_to_wait = not places and not ticket.waits_for_refill
 
     @property
@@ -45,13 +49,16 @@ class MultiClusterTicket:
     def has_stock(self) -> bool:
         return any(stock.available(ticket.pool_id) for stock, ticket in self._tickets)
 
-    @contextmanager
-    def queueing(self) -> Iterator[None]:
-        with ExitStack() as queues:
-            for stock, ticket in self._tickets:
-                if not self.candidate:
-                    queues.enter_context(stock.queueing(ticket))
-            yield
+    def __enter__(self) -> Self:
+        for stock, ticket in self._tickets:
+            if not self.candidate:
+                stock.join(ticket)
+                self._joined += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for stock, ticket in reversed(self._tickets[: self._joined]):
+            stock.leave(ticket)
 
     def _on_wake(self) -> None:
         if self.candidate:

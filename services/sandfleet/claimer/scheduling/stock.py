@@ -2,8 +2,7 @@
 
 import random
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -103,26 +102,25 @@ class Stock:
         for pool_id in {sandbox.warm_pool_id for sandbox in (old, new) if sandbox and sandbox.warm_pool_id}:
             self._serve(pool_id)
 
-    @contextmanager
-    def queueing(self, ticket: Ticket) -> Iterator[None]:
-        """Once woken with a candidate, the ticket holds it and a turn until the block ends."""
+    def join(self, ticket: Ticket) -> None:
+        """Once woken with a candidate, the ticket holds it and a turn until it leaves."""
         queue = self._queue(ticket.pool_id)
         queue.admit(ticket)
         if not ticket.waits_for_refill:
             queue.not_waiting.add(ticket)
         self._serve(ticket.pool_id)
-        try:
-            yield
-        finally:
+
+    def leave(self, ticket: Ticket) -> None:
+        if queue := self._queues.get(ticket.pool_id):  # It stays while it has tickets or reservations.
             queue.dismiss(ticket)
             if ticket.candidate:
                 self._free_turns += 1
                 if unused := queue.reserved.pop(ticket.candidate.uid):
                     queue.add(unused, self._now())
-            self._serve(ticket.pool_id)
+        self._serve(ticket.pool_id)
 
     def withdraw(self, ticket: Ticket) -> None:
-        """Takes the ticket out of its queue, before its block ends."""
+        """Takes the ticket out of its queue, before it leaves."""
         if queue := self._queues.get(ticket.pool_id):
             queue.dismiss(ticket)
             self._review(ticket.pool_id)

@@ -49,6 +49,8 @@ class SandboxWriter:
         # First, or a claimer that sees the deletion would note it as one that nobody asked for.
         ended = sandbox.ending(self.now(), reason, message)
         is_noted = await self.endings.note(ended)
+        if is_noted and ended.id not in self.endings.unstored:
+            self.endings.being_deleted.add(ended.id)
         try:
             deleted = await self.cache.remove(sandbox, unchanged=False)
         except KubeError:
@@ -56,6 +58,8 @@ class SandboxWriter:
             if is_noted:
                 await is_stored(doubt_ending(self.bus, ended))
             raise
+        finally:
+            self.endings.being_deleted.discard(ended.id)
         if deleted:
             await self.peers.tell(SandboxDeleted(sandbox_id=sandbox.id))
             # E2B's callers ask the gateway whether it runs, sooner than its route ends.

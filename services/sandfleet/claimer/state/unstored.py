@@ -53,6 +53,8 @@ class Endings:
         self._peers = peers
         self._skip_until = -math.inf
         self.unstored: dict[str, SandboxInfo] = {}
+        self.being_deleted: set[str] = set()
+        """By this claimer, which has just stored why."""
 
     async def note(self, ended: SandboxInfo) -> bool:
         """Whether this word on the sandbox stands."""

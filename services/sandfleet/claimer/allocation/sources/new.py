@@ -65,7 +65,7 @@ class NewSource:
 
     async def clean_up(self, run: ClaimRun) -> None:
         """Also what a claimer that has died created. This only saves waiting for its shutdownTime."""
-        for key in run.created.union(filter(None, [run.record.cold_key])):
+        for key in filter(None, {*run.created, run.record.cold_key}):
             if not ((sandbox := self.cache.get(key)) and sandbox.locked):
                 await self._delete_unless_locked(key)
                 with contextlib.suppress(BusError):
@@ -94,7 +94,8 @@ class NewSource:
                 if run.now() > run.record.deadline:
                     raise too_many_creates()
                 await self._create(pool, key, run.claim.request, run.record.deadline)
-        run.created.add(key)
+        if key not in run.created:
+            run.created += (key,)
         return self.cache.get(key)
 
     async def _create(self, pool: Pool, key: Key, request: ClaimRequest, deadline: float) -> None:

@@ -43,12 +43,14 @@ class WarmSource:
         ticket = MultiClusterTicket(
             [(self.stocks[each.key.cluster], id_) for id_, each in usable.items()], wanted
         )
-        run.reservation.enter_context(ticket.queueing())
+        run.reservation.enter_context(ticket)
         place = pool.key._replace(cluster=next(iter(usable.values()), pool).key.cluster)
         run.is_cold |= options.needs_new_pod  # No stock would serve it, so it is no demand.
         if not ticket.is_covered and not run.is_cold:
             run.is_cold = True
             self.demand.count(place, warm=False)
+        if ticket.is_covered and not ticket.woken:
+            await run.wait_for_turn()
         if not ticket.woken:
             step = Step.WAITING_TO_CREATE if awaits_turn else Step.WAITING_FOR_STOCK
             until = deadline + (LAST_CHANCE_SECONDS if is_late else 0)
