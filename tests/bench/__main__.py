@@ -7,6 +7,7 @@ import uvloop
 
 from sandfleet.runtime.discovery import service_names
 from tests.bench import (
+    agent_claims,
     announced,
     autoscaling,
     builds,
@@ -26,6 +27,7 @@ from tests.bench import (
     sharding,
     snapshots,
     template_claims,
+    waiting_claims,
     watcher,
 )
 from tests.support.backends import running_stack
@@ -35,7 +37,7 @@ from tests.support.world import Fleet, World
 MAX_POOL_SIZE = 10_000
 MAX_ROUNDS = 20
 MAX_OBJECTS = 1_000_000
-ON_PROCESS_NODE = ("builds", "e2b", "template-claims", "snapshots", "firewall", "connector")
+ON_PROCESS_NODE = ("agent-claims", "builds", "e2b", "template-claims", "snapshots", "firewall", "connector")
 STACK_OPTIONS = {
     "inventory": {"members": 1, "postgres": True},
     "search-watch": {"members": 1, "postgres": True},
@@ -64,7 +66,9 @@ def sizes(text):
 def main():
     parts = {
         "fill": lambda world: fill.measure(world, options.pool_size),
-        "claims": lambda world: claims.measure(world, options.rounds),
+        "claims": lambda world: claims.measure(world, options.rounds, options.singles, options.burst),
+        "agent-claims": lambda world: agent_claims.measure(world, options.creates),
+        "waiting-claims": waiting_claims.measure,
         "cycle": lambda world: cycle.measure(
             world, options.stock, options.cycles, options.callers, options.beside
         ),
@@ -107,11 +111,15 @@ def main():
         "--creates",
         type=up_to(MAX_POOL_SIZE),
         default=30,
-        help="e2b, template-claims, firewall: sandboxes of each kind",
+        help="agent-claims, e2b, template-claims, firewall: sandboxes of each kind",
     )
     parser.add_argument(
         "--templates", type=up_to(MAX_POOL_SIZE), default=2000, help="idle-templates: how many"
     )
+    parser.add_argument(
+        "--singles", type=up_to(MAX_POOL_SIZE, 20), default=1000, help="claims: one at a time"
+    )
+    parser.add_argument("--burst", type=up_to(2500), default=1000, help="claims: at once")
     parser.add_argument("--objects", type=sizes, default="10000,100000", help="inventory: ConfigMaps")
     parser.add_argument("--watchers", type=up_to(500), default=100, help="search-watch: open watches")
     parser.add_argument("--changes", type=up_to(10_000), default=100, help="search-watch: of each kind")

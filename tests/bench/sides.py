@@ -132,5 +132,5 @@ def print_ratios(patch, claims, most):
         landed, replied = (seconds / patch.landed for seconds in claim)
         print(
             f"  {way:<22}{claim.landed * 1000:7.2f} ms  {landed:.2f}x  {verdict(landed <= most)}"
-            f"; the reply after {claim.replied * 1000:.2f} ms  {replied:.2f}x"
+            f"; the reply after {claim.replied * 1000:.2f} ms  {replied:.2f}x  {verdict(replied <= most)}"
         )

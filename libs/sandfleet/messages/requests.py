@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import functools
 import hashlib
 import re
 from itertools import permutations
@@ -119,13 +120,18 @@ class Request(Model):
     @classmethod
     def check(cls, fields: dict[str, Any]) -> Self:
         """Validate camelCase fields. A null means the same as leaving the field out."""
-        known = [field.alias or name for name, field in cls.model_fields.items()]
+        known = cls._wire_names()
         given = {name: value for name, value in fields.items() if value is not None or name not in known}
         try:
             return cls.model_validate(given, by_name=False)
         except ValidationError as error:
             problems = [_explain(problem, known) for problem in error.errors()[:MAX_PROBLEMS_SHOWN]]
             raise SandfleetError(Code.INVALID, "; ".join(problems)) from None
+
+    @classmethod
+    @functools.cache
+    def _wire_names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
 
 
 class VolumeMount(Request):
