@@ -20,7 +20,8 @@ from sandfleet.messages.replies import Step
 from sandfleet.resources.sandboxes.network_rules import read_rules
 from sandfleet.runtime.telemetry.event_stream import Events
 
-UNRECORDED_SECONDS = 1
+# Long enough for a burst to pass, in which a third write of each record would only lengthen the wait.
+UNRECORDED_SECONDS = 5
 
 
 class ClaimRun(ClaimState):
@@ -122,7 +123,7 @@ class ClaimRun(ClaimState):
             await self.wait(until)
 
     async def wait_for_turn(self) -> None:
-        """In its first moment, a claim whose sandbox is there needs no record: it is as if still queued."""
+        """At first, a claim whose sandbox is there needs no record: it is as if still queued."""
         self.reserve_wait_slot()
         submitted_at = self.record.deadline - self.claim.request.timeout_seconds
         if self.now() < (until := min(submitted_at + UNRECORDED_SECONDS, self.record.deadline)):
