@@ -143,6 +143,6 @@ def test_adding_a_member_again_keeps_the_rights_that_its_last_sandboxes_need(fin
 )
 def test_the_secrets_of_a_refused_namespace_are_not_watched(offloaded, watched):
     settings = SimpleNamespace(also_watch="", system_namespace="ours")
-    watches = Watches(None, settings, lambda: True, HUB, None)
+    watches = Watches(None, settings, lambda: True, HUB, None, None)
     watches._publishers[OFFLOADINGS] = (SimpleNamespace(occupied_namespaces=lambda: offloaded), None)
     assert watches._offloaded_namespaces() == watched

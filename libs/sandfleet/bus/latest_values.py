@@ -8,14 +8,45 @@ from typing import Generic, NoReturn, TypeVar
 from sandfleet.bus.connection import Bus
 from sandfleet.bus.errors import BusError
 from sandfleet.bus.pull import Delivery
+from sandfleet.bus.slots import Slots
 from sandfleet.bus.stream_reader import StreamReader
-from sandfleet.bus.streams import StreamSpec, ensure_stream, last_message, remove_message, stream_info
+from sandfleet.bus.streams import (
+    StreamInfo,
+    StreamSpec,
+    ensure_stream,
+    last_message,
+    remove_message,
+    stream_info,
+    stream_infos,
+)
+from sandfleet.bus.survey import Survey
 from sandfleet.bus.ticks import until_tick
 
 VERIFY_SECONDS = 2
+SURVEY_SECONDS = 1
 PURGES_PER_ROUND = 2000
 
 T = TypeVar("T")
+StreamSurvey = Survey[dict[str, StreamInfo]]
+
+
+def stream_survey(bus: Bus) -> StreamSurvey:
+    """Reads the state of every stream in one request, for many writers to share."""
+
+    async def read() -> dict[str, StreamInfo] | None:
+        try:
+            # A cluster waits 4 s for a stream that has no leader.
+            async with asyncio.timeout(SURVEY_SECONDS):
+                return await stream_infos(bus)
+        except (BusError, TimeoutError):
+            return None
+
+    return Survey(read, VERIFY_SECONDS)
+
+
+def _state(info: StreamInfo | None) -> object:
+    """Nothing can have been added or removed between two that are equal."""
+    return info and (info.created, info.last_sequence, info.messages)
 
 
 class LatestValueWriter(Generic[T]):
@@ -38,7 +69,11 @@ class LatestValueWriter(Generic[T]):
         self.sequence = 0
 
     async def load(
-        self, summarize: Callable[[bytes], T | None], is_mine: Callable[[bytes], bool] | None = None
+        self,
+        summarize: Callable[[bytes], T | None],
+        is_mine: Callable[[bytes], bool] | None = None,
+        *,
+        slots: Slots | None = None,
     ) -> None:
         """`summarize` returns None for a tombstone. `is_mine` is for a table that several write."""
 
@@ -48,7 +83,7 @@ class LatestValueWriter(Generic[T]):
             self._note(delivery.subject, delivery.sequence, summarize(delivery.body), delivery.stored_at)
 
         await ensure_stream(self._bus, self._spec)
-        async with StreamReader(self._bus, self._spec.name, self._filter, receive) as feed:
+        async with StreamReader(self._bus, self._spec.name, self._filter, receive, slots=slots) as feed:
             await feed.catch_up()
         self.stream_created = feed.stream_created
 
@@ -69,11 +104,26 @@ class LatestValueWriter(Generic[T]):
             async with self._purging:
                 await self._store(messages)
 
-    async def maintain(self) -> NoReturn:
-        """Purge old tombstones, and raise `BusError` once the stream is found to have lost anything."""
-        interrupted = self._bus.interrupted
+    async def maintain(self, survey: StreamSurvey | None = None) -> NoReturn:
+        """Purge old tombstones, and raise `BusError` once the stream is found to have lost anything.
+
+        With a `survey`, it makes its own requests only when that shows a change.
+        """
+        interrupted, checked = self._bus.interrupted, None
+
+        def is_due(infos: dict[str, StreamInfo]) -> bool:
+            return checked != (self.sequence, _state(infos.get(self._spec.name))) or bool(
+                self._old_tombstone()
+            )
+
         while True:
-            await asyncio.wait([interrupted], timeout=until_tick(VERIFY_SECONDS))
+            due = asyncio.create_task(
+                survey.until(is_due) if survey else asyncio.sleep(until_tick(VERIFY_SECONDS))
+            )
+            try:
+                await asyncio.wait([interrupted, due], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                due.cancel()
             sequence, live = self.sequence, len(self.live)
             info = await stream_info(self._bus, self._spec.name)
             shrank = info.last_sequence < sequence or info.messages < live
@@ -84,6 +134,7 @@ class LatestValueWriter(Generic[T]):
                 or await self._is_missing_one()
             ):
                 raise BusError(f"{self._spec.name} may have lost messages")
+            checked = sequence, _state(info)
             await self._purge_old_tombstones()
 
     async def _is_missing_one(self) -> bool:
@@ -110,11 +161,18 @@ class LatestValueWriter(Generic[T]):
         else:
             self.live[subject] = summary
 
+    def _old_tombstone(self) -> str | None:
+        subject = next(iter(self._tombstones), None)
+        return (
+            subject
+            if subject and self._tombstones[subject] <= time.time() - self._tombstone_seconds
+            else None
+        )
+
     async def _purge_old_tombstones(self) -> None:
         for _ in range(PURGES_PER_ROUND):
             async with self._purging:
-                subject = next(iter(self._tombstones), None)
-                if subject is None or self._tombstones[subject] > time.time() - self._tombstone_seconds:
+                if (subject := self._old_tombstone()) is None:
                     return
                 await remove_message(self._bus, self._spec.name, subject, self._sequences[subject])
                 del self._sequences[subject], self._tombstones[subject]

@@ -1,6 +1,7 @@
 """Pulling from a JetStream consumer. nats-py's own loops can lose messages or stall without a word."""
 
 import asyncio
+import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NoReturn
@@ -17,6 +18,7 @@ PULL_SECONDS = 2.5
 RENEWAL_SHARE = 0.8
 SILENCE_SECONDS = 5
 PULL_BYTES = 16 << 20
+REST_SECONDS = 60
 
 
 @dataclass(slots=True)
@@ -49,6 +51,24 @@ class Delivery:
         )
 
 
+class Rest:
+    """An idle consumer is then pulled once a minute. Its reader must learn elsewhere when it is behind."""
+
+    def __init__(self) -> None:
+        self.is_wanted = True
+        self.wake: Callable[[], None] | None = None
+
+    def interrupt(self) -> None:
+        """A message is overdue, so the pull or the consumer may be lost. Short pulls find that out."""
+        self.is_wanted = False
+        if self.wake:
+            self.wake()
+
+
+def _request(batch: int, seconds: float) -> bytes:
+    return orjson.dumps({"batch": batch, "max_bytes": PULL_BYTES, "expires": int(seconds * NANOSECONDS)})
+
+
 async def pull(
     bus: Bus,
     stream: str,
@@ -57,15 +77,14 @@ async def pull(
     *,
     batch: int,
     room: Callable[[], Awaitable[object]] | None = None,
+    rest: Rest | None = None,
 ) -> NoReturn:
     """Hand over messages until the connection or the consumer is lost, which raises `BusError`.
 
     `room` is awaited before each batch, for back-pressure.
     """
     loop, inbox, interrupted = asyncio.get_running_loop(), bus.new_inbox(), bus.interrupted
-    request = orjson.dumps(
-        {"batch": batch, "max_bytes": PULL_BYTES, "expires": int(PULL_SECONDS * NANOSECONDS)}
-    )
+    subject, request = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}", _request(batch, PULL_SECONDS)
     spent: asyncio.Future[None] = loop.create_future()
     failure: Exception | None = None
     unanswered_since: float | None = None
@@ -96,14 +115,25 @@ async def pull(
             end_batch(BusError(f"consumer of {stream}: {status}"))
 
     async with bus.listening(inbox, on_message):
+        is_idle = False
         while True:
             if room:
                 await room()
-            spent, remaining, unanswered_since = loop.create_future(), batch, unanswered_since or loop.time()
-            await bus.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}", request, reply=inbox)
+            spent, unanswered_since = loop.create_future(), unanswered_since or loop.time()
+            if is_resting := bool(rest and rest.is_wanted and is_idle):
+                # For one message, so that no long pull is left over to defeat the back-pressure.
+                remaining, renewal = 1, REST_SECONDS * random.uniform(RENEWAL_SHARE, 1)
+            else:
+                remaining, renewal = batch, until_tick(PULL_SECONDS * RENEWAL_SHARE)
+            if rest:
+                rest.is_wanted, rest.wake = True, end_batch if is_resting else None
+            asked = remaining
             # Pulls overlap, so that one that is lost, as when a server of a cluster dies, stalls nothing.
-            renewal = until_tick(PULL_SECONDS * RENEWAL_SHARE)
+            await bus.publish(subject, _request(1, renewal + 1) if is_resting else request, reply=inbox)
             await asyncio.wait([spent, interrupted], timeout=renewal, return_when=asyncio.FIRST_COMPLETED)
+            is_idle = remaining == asked and unanswered_since is None and not spent.done()
+            if is_resting:
+                unanswered_since = None
             is_silent = unanswered_since is not None and loop.time() - unanswered_since > SILENCE_SECONDS
             if failure or interrupted.done() or is_silent:
                 raise failure or BusError(f"lost the consumer of {stream}")

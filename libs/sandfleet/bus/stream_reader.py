@@ -12,7 +12,8 @@ import orjson
 
 from sandfleet.bus.connection import Bus
 from sandfleet.bus.errors import BusError
-from sandfleet.bus.pull import Delivery, pull
+from sandfleet.bus.pull import Delivery, Rest, pull
+from sandfleet.bus.slots import Slots
 from sandfleet.bus.streams import NANOSECONDS, leader_in, stream_info
 
 BATCH = 512
@@ -20,6 +21,14 @@ ABANDONED_AFTER_SECONDS = 30
 RECOUNT_SECONDS = 0.25
 STALL_SECONDS = 10
 MAX_PLACEMENTS = 50
+# NATS hangs up on a client that has 64 MiB unsent.
+REPLAYS_AT_ONCE = 4
+REPLAY_SLOT_SECONDS = 5
+
+
+def replay_slots() -> Slots:
+    """For the readers of one connection to share."""
+    return Slots(REPLAYS_AT_ONCE, REPLAY_SLOT_SECONDS)
 
 
 class StreamReader:
@@ -35,7 +44,17 @@ class StreamReader:
         since: float | None = None,
         after: int | None = None,
         room: Callable[[], Awaitable[object]] | None = None,
+        slots: Slots | None = None,
+        rests: bool = False,
     ) -> None:
+        """With `slots`, it waits for one, and holds it until it has read what the stream held then.
+
+        With `rests`, an idle reader may notice a lost consumer only when it is next told what to `reach`.
+        """
+        self._slots = slots
+        self._give_back: Callable[[], None] = lambda: None
+        self._pending_at_start = 0
+        self._rest = Rest() if rests else None
         self._bus = bus
         self._stream = stream
         self._receive = receive
@@ -64,15 +83,24 @@ class StreamReader:
         """Once caught up: every message up to this stream sequence has been received or superseded."""
 
     async def __aenter__(self) -> Self:
-        info = await stream_info(self._bus, self._stream)
-        self.stream_created, self._last_at_start = info.created, info.last_sequence
-        await self._create_consumer(on=info.leader)
-        pulling = pull(self._bus, self._stream, self._name, self._accept, batch=BATCH, room=self._room)
+        if self._slots:
+            self._give_back = await self._slots.take()
+        try:
+            info = await stream_info(self._bus, self._stream)
+            self.stream_created, self._last_at_start = info.created, info.last_sequence
+            await self._create_consumer(on=info.leader)
+        finally:
+            if not self._pending_at_start:
+                self._give_back()
+        pulling = pull(
+            self._bus, self._stream, self._name, self._accept, batch=BATCH, room=self._room, rest=self._rest
+        )
         self._task = asyncio.create_task(pulling)
         self._task.add_done_callback(lambda _: self._progress.set())
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._give_back()
         self._task.cancel()
         await asyncio.gather(self._task, return_exceptions=True)
         await self._delete_consumer()
@@ -91,6 +119,7 @@ class StreamReader:
         if self._received < expected or info["num_pending"]:
             return False
         self.position = max(self.position, self._last_at_start)
+        self._give_back()
         return True
 
     async def reach(self, sequence: int, seconds: float) -> bool:
@@ -98,6 +127,14 @@ class StreamReader:
 
     async def follow_for(self, seconds: float) -> None:
         await asyncio.wait([self._task], timeout=seconds)
+        self._check()
+
+    async def follow_until(self, ended: asyncio.Future[None]) -> None:
+        """`ended` is cancelled if this ends first."""
+        try:
+            await asyncio.wait([self._task, ended], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ended.cancel()
         self._check()
 
     async def follow(self) -> NoReturn:
@@ -118,6 +155,7 @@ class StreamReader:
                 orjson.dumps({"stream_name": self._stream, "config": self._config | {"name": self._name}}),
             )
             if on is None or leader_in(consumer) == on:
+                self._pending_at_start = consumer["num_pending"]
                 return
             await self._delete_consumer()
         raise BusError(f"NATS puts no consumer of {self._stream} on its leader, {on}")
@@ -128,6 +166,8 @@ class StreamReader:
             await self._bus.publish(subject, b"", reply=self._bus.new_inbox())
 
     async def _until(self, reached: Callable[[], bool], seconds: float) -> bool:
+        if self._rest and not reached():
+            self._rest.interrupt()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not reached() and not self._task.done():
@@ -154,5 +194,7 @@ class StreamReader:
             raise BusError(f"missed a message of {self._stream}")
         self._receive(delivery)
         self._received += 1
+        if self._received == self._pending_at_start:
+            self._give_back()
         self.position = max(self.position, delivery.sequence)
         self._progress.set()

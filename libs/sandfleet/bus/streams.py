@@ -179,6 +179,17 @@ async def stream_names(bus: Bus) -> list[str]:
             return names
 
 
+async def stream_infos(bus: Bus) -> dict[str, StreamInfo]:
+    """By name. In a cluster, it lacks the streams whose leaders do not answer."""
+    infos: dict[str, StreamInfo] = {}
+    while True:
+        page = await bus.jetstream_request("$JS.API.STREAM.LIST", orjson.dumps({"offset": len(infos)}))
+        known = len(infos)
+        infos |= {each["config"]["name"]: _info(each) for each in page["streams"] or ()}
+        if len(infos) == known or len(infos) >= page["total"]:
+            return infos
+
+
 async def last_message(bus: Bus, stream: str, subject: str) -> Stored | None:
     return await _get(bus, stream, {"last_by_subj": subject})
 
@@ -239,7 +250,7 @@ def _info(answer: dict[str, Any]) -> StreamInfo:
     state, config = answer["state"], answer["config"]
     return StreamInfo(
         answer["created"],
-        config["subjects"],
+        config.get("subjects", []),
         state["messages"],
         state["last_seq"],
         config,

@@ -20,6 +20,7 @@ class WriterStatements:
             sources.c.writes == sa.bindparam("last_writes"),
         )
         self.verify = sa.select(sources.c.id).where(*unchanged)
+        self.fences = sa.select(*sources.c["id", "writer", "position", "writes"])
         self.advance = (
             sa.update(sources)
             .where(*unchanged)

@@ -45,6 +45,10 @@ class Inventory:
     async def catalog(self) -> Catalog:
         return await self._database.read(read_catalog)
 
+    async def fences(self) -> set[tuple[object, ...]]:
+        """Where the writer of each source stands, for `SourceWriter.is_among`."""
+        return await self._database.read(lambda c: set(map(tuple, c.execute(self._statements.fences))))
+
     async def expire_changes(self) -> None:
         await self._database.write(self._statements.log.expire)
 

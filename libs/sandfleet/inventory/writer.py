@@ -1,7 +1,7 @@
 """Writes one source's rows, for as long as no other writer has opened it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -99,6 +99,11 @@ class SourceWriter:
             parameters = self._fence.parameters()
             if not await self._database.read(lambda c: c.execute(self._sql.verify, parameters).all()):
                 raise self._superseded()
+
+    def is_among(self, fences: Container[tuple[object, ...]]) -> bool:
+        """Of `Inventory.fences`. If it is not, it has written since, or `verify` will fail."""
+        fence = self._fence
+        return (fence.source, fence.token, fence.position, fence.writes) in fences
 
     async def sweep(self, keep: Callable[[str, str], bool]) -> int:
         """Delete the rows whose (namespace, name) is not kept, mark the source complete, and count them."""

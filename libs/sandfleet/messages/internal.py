@@ -1,6 +1,6 @@
 """Bodies that services exchange among themselves. Not part of the contract."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
@@ -44,6 +44,22 @@ class WatchReport(Model):
     """When the last complete list began."""
     heard_seconds_ago: float = 0
     error: str | None = None
+
+
+WatchKey = tuple[str, ...]
+"""A `WatchNeed`'s cluster, group, version, plural, labels and `by`. A request for heartbeats lists these."""
+
+
+class Beat(NamedTuple):
+    """The part of a `WatchReport` that matters while a watch is listed and has no error.
+
+    The reply to a request for heartbeats pairs places in that request with beats, or with null for "ask".
+    """
+
+    epoch: str
+    sequence: int
+    listed_seconds_ago: float
+    heard_seconds_ago: float
 
 
 class Route(Model):

@@ -37,7 +37,7 @@ async def _serve(service: Service, settings: Settings, stopping: Stopping) -> No
         if isinstance(settings, KubeSettings):
             hub = await Kube.connect(settings.kubeconfig, settings.context, agent=user_agent, clock=HUB_CLOCK)
         tasks = asyncio.TaskGroup()
-        clusters = Clusters(hub, user_agent, tasks)
+        clusters = Clusters(hub, user_agent, tasks, probes_idle=service.probes_idle_hosts)
         stack.push_async_callback(clusters.close)
         url = settings.nats_url.get_secret_value() if settings.nats_url else None
         security = NatsSecurity(

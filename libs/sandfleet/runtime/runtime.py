@@ -218,6 +218,8 @@ class Runtime(Generic[S]):
             now=now,
         )
         self.count_queue(lambda: reconciler.queued)
+        self.caches.changed.connect(reconciler.review)
+        self.clusters.health_changed.connect(lambda _: reconciler.review())
         return reconciler
 
     def every(

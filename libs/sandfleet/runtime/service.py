@@ -42,6 +42,8 @@ class Service:
     serves_hosts: bool = False
     """Its caches and reconcilers also cover the members that host sandboxes. See `Runtime.hosts`."""
     host_probe_seconds: float = 2
+    probes_idle_hosts: bool = True
+    """False if a member's health matters only to its calls. It then seldom probes an idle one."""
     event_source: str = ""
     """The component that its Kubernetes Events name. By default `sandfleet-` and the service's name."""
     caches: tuple[Resource, ...] = ()
@@ -110,6 +112,8 @@ class Service:
             # Streams are named for clusters, and a wildcard cannot stand for part of a token.
             kind = subjects.resource_tokens(resource.group, resource.version, resource.plural)
             publish += [f"{subjects.WATCH}.*.{kind}", *reading("*", f"{subjects.OBJECTS}.*.{kind}.>")]
+        if self.all_caches:
+            publish.append(subjects.HEARTBEATS)
         if self.reconciles:
             publish += [f"{self.retry_subjects}.>", self.retry_subjects, *owning(self.retry_stream)]
             subscribe.append(self.retry_subjects)

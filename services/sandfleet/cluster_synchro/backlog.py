@@ -64,6 +64,10 @@ class Backlog:
         while len(self._changes) >= BATCH_OBJECTS or self._bytes >= BATCH_BYTES:
             await self._next_change()
 
+    @property
+    def is_flushed(self) -> bool:
+        return self._stored >= self._added
+
     async def flushed(self) -> None:
         """Until all that has been added so far is stored."""
         added = self._added

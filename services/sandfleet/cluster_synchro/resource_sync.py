@@ -4,18 +4,21 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import orjson
 import structlog
 
 from sandfleet.bus import Bus, BusError, Delivery, StreamReader
+from sandfleet.bus.survey import Survey
 from sandfleet.bus.ticks import until_tick
 from sandfleet.cluster_synchro import metrics
 from sandfleet.cluster_synchro.backlog import Backlog
 from sandfleet.inventory.model import InventoryError, ResourceType
-from sandfleet.messages.internal import WatchReport
+from sandfleet.messages.internal import Beat, WatchReport
 from sandfleet.runtime.backoff import backoff_seconds
+from sandfleet.runtime.caching.following import Following
 from sandfleet.runtime.caching.watch_client import HEARTBEAT_SECONDS, MAX_QUIET_SECONDS, Watch
 from sandfleet.runtime.tasks import race
 
@@ -39,6 +42,14 @@ class Fault(NamedTuple):
     message: str
 
 
+@dataclass(frozen=True)
+class Shared:
+    """What spares each idle sync its own requests to the watcher and to the database."""
+
+    following: Following
+    fences: Survey[set[tuple[object, ...]]]
+
+
 class ResourceSync:
     """It never resumes. Each start replays the stream, stores what differs and removes what was not there,
     so it converges whatever the stream or the database has lost, and however long it was away."""
@@ -46,6 +57,7 @@ class ResourceSync:
     def __init__(
         self,
         bus: Bus,
+        shared: Shared,
         cluster: str,
         type_: ResourceType,
         open_source: Callable[[ResourceType], Awaitable["SourceWriter"]],
@@ -56,6 +68,7 @@ class ResourceSync:
         """The replay is complete, and from here on it follows."""
         self.fault: Fault | None = None
         self._bus = bus
+        self._shared = shared
         self._cluster = cluster
         self._watch = Watch(bus, cluster, type_.resource, by=NEEDED_BY)
         self._open_source = open_source
@@ -101,7 +114,13 @@ class ResourceSync:
         writer = await self._open_source(self.type)
         self._backlog, self._seen, watch = Backlog(), set(), self._watch
         async with StreamReader(
-            self._bus, watch.stream, watch.subject_filter, self._receive, room=self._backlog.room
+            self._bus,
+            watch.stream,
+            watch.subject_filter,
+            self._receive,
+            room=self._backlog.room,
+            slots=self._shared.following.slots(self._cluster),
+            rests=True,
         ) as feed:
             await race(self._store(writer), self._supervise(feed, writer, report))
 
@@ -141,11 +160,32 @@ class ResourceSync:
                 elif not report.error:
                     self._current_at, self._failures = asked_at, 0
             self._note_report(report)
-            # While the first list runs, look often enough that the wait adds little to it.
-            soon = max((time.monotonic() - started) / 20, FIRST_PAUSE_SECONDS)
-            beat = until_tick(HEARTBEAT_SECONDS)
-            await feed.follow_for(beat if self.is_synced else min(soon, beat))
+            if self.is_synced and not self.fault:
+                await self._rest(feed, writer, epoch)
+            else:
+                # While the first list runs, look often enough that the wait adds little to it.
+                soon = max((time.monotonic() - started) / 20, FIRST_PAUSE_SECONDS)
+                beat = until_tick(HEARTBEAT_SECONDS)
+                await feed.follow_for(beat if self.is_synced else min(soon, beat))
             asked_at, report = await self._renew_until_answered(feed)
+
+    async def _rest(self, feed: StreamReader, writer: "SourceWriter", epoch: str) -> None:
+        """Until a heartbeat or the database shows anything but that all is stored."""
+
+        def on_beat(asked_at: float, beat: Beat) -> bool:
+            self._heard_at = asked_at
+            is_stored = beat.epoch == epoch and feed.position >= beat.sequence and self._backlog.is_flushed
+            if is_current := is_stored and beat.heard_seconds_ago <= MAX_QUIET_SECONDS:
+                self._current_at = asked_at
+            return is_current
+
+        moved = asyncio.create_task(self._shared.fences.until(lambda fences: not writer.is_among(fences)))
+        ended = self._shared.following.heartbeats.listen(self._watch.key, on_beat)
+        moved.add_done_callback(lambda _: ended.cancel())
+        try:
+            await feed.follow_until(ended)
+        finally:
+            moved.cancel()
 
     async def _catch_up(self, feed: StreamReader, writer: "SourceWriter", report: WatchReport) -> bool:
         if report.stream_created != feed.stream_created:

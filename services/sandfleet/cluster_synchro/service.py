@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 from prometheus_client import REGISTRY
 
 from sandfleet.bus.permissions import reading
+from sandfleet.bus.survey import Survey
 from sandfleet.cluster_synchro.gauges import ClusterGauges
 from sandfleet.cluster_synchro.manager import Manager
+from sandfleet.cluster_synchro.resource_sync import Shared
 from sandfleet.cluster_synchro.settings import SynchroSettings
 from sandfleet.cluster_synchro.storage import Storage
 from sandfleet.inventory.model import InventoryError
@@ -59,8 +61,18 @@ async def _follow_clusters(runtime: Runtime[SynchroSettings], inventory: "Invent
     pedia_clusters = runtime.cache(PEDIA_CLUSTERS, Declared.read, where=HUB.__eq__)
     lists = runtime.cache(SYNC_RESOURCES, Declared.read, where=HUB.__eq__)
     shards = ClusterShards(runtime.kube(HUB), settings, runtime.service.lock, pedia_clusters)
+
+    async def read_fences() -> set[tuple[object, ...]] | None:
+        try:
+            async with asyncio.timeout(DATABASE_CHECK_SECONDS):
+                return await inventory.fences()
+        except (InventoryError, TimeoutError):
+            return None
+
+    shared = Shared(runtime.caches.shared, Survey(read_fences, DATABASE_CHECK_SECONDS))
+    runtime.spawn(shared.fences.run())
     new_storage = functools.partial(
-        Storage, runtime.bus, runtime.events, runtime.spawn, lambda: runtime.leading, inventory
+        Storage, runtime.bus, shared, runtime.events, runtime.spawn, lambda: runtime.leading, inventory
     )
     links = LinkWatch(runtime.bus)
     manager = Manager(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from sandfleet.bus import Bus, BusError, NoResponders
-from sandfleet.cluster_synchro.resource_sync import NEEDED_BY, ResourceSync
+from sandfleet.cluster_synchro.resource_sync import NEEDED_BY, ResourceSync, Shared
 from sandfleet.inventory.model import ClusterRecord, InventoryError, ResourceType
 from sandfleet.kube import HUB, Resource
 from sandfleet.messages import subjects
@@ -24,6 +24,7 @@ class Storage:
     def __init__(
         self,
         bus: Bus,
+        shared: Shared,
         events: Events,
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
         is_leading: Callable[[], bool],
@@ -38,6 +39,7 @@ class Storage:
         self.complete: set[Resource] = set()
         self.syncs: dict[Resource, ResourceSync] = {}
         self._bus = bus
+        self._shared = shared
         self._events = events
         self._spawn = spawn
         self._is_leading = is_leading
@@ -84,7 +86,7 @@ class Storage:
         )
         for resource in types.keys() - self.syncs.keys():
             sync = ResourceSync(
-                self._bus, self._name, types[resource], self._open_source, self._on_sync_change
+                self._bus, self._shared, self._name, types[resource], self._open_source, self._on_sync_change
             )
             self.syncs[resource], self._tasks[resource] = sync, self._spawn(sync.run())
         for resource in self.known.keys() - types.keys():

@@ -136,6 +136,7 @@ SERVICE = Service(
     elected=True,
     sharded_by="namespace",
     serves_hosts=True,
+    probes_idle_hosts=False,
     reconciles=True,
     caches=(SANDBOXES, NODES, PODS),
     rules=(

@@ -57,6 +57,7 @@ SERVICE = Service(
     elected=True,
     sharded_by="namespace",
     serves_hosts=True,
+    probes_idle_hosts=False,
     reconciles=True,
     caches=(SANDBOX_SETS, SANDBOX_TEMPLATES, SANDBOXES),
     rules=(

@@ -43,6 +43,7 @@ SERVICE = Service(
     elected=True,
     sharded_by="namespace",
     serves_hosts=True,
+    probes_idle_hosts=False,
     reconciles=True,
     caches=(SANDBOXES,),
     rules=(Rule(SANDBOXES, ("get",)),),

@@ -36,6 +36,7 @@ SERVICE = Service(
     run=run,
     elected=True,
     serves_hosts=True,
+    probes_idle_hosts=False,
     reconciles=True,
     caches=(
         *(names.TEMPLATES, names.TEMPLATE_BUILDS, names.SANDBOX_OWNERS),

@@ -16,6 +16,7 @@ from sandfleet.runtime.caching.watch_client import WATCH_SECONDS
 from sandfleet.watcher.identity import as_object
 from sandfleet.watcher.publisher import TRIAL_WATCH_SECONDS, Publisher
 from sandfleet.watcher.settings import WatcherSettings
+from sandfleet.watcher.upkeep import Upkeep
 
 CHECK_SECONDS = 0.1
 
@@ -30,12 +31,13 @@ class OffloadedSecrets(Publisher):
         bus: Bus,
         settings: WatcherSettings,
         is_leading: Callable[[], bool],
+        upkeep: Upkeep,
         kube: Kube,
         labels: str,
         offloaded: Callable[[], set[str] | None],
     ) -> None:
         """`offloaded` gives None while they are not known."""
-        super().__init__(bus, settings, is_leading, HUB, kube, SECRETS, labels)
+        super().__init__(bus, settings, is_leading, upkeep, HUB, kube, SECRETS, labels)
         self._offloaded = offloaded
         self._access = NamespacedSecrets(kube, "watcher", settings.system_namespace)
         self._closed: set[str] = set()

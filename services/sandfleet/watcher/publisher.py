@@ -17,7 +17,7 @@ from prometheus_client import Counter
 from sandfleet.bus import Bus, BusError, LatestValueWriter, StreamSpec
 from sandfleet.kube import HUB, Expired, Json, Kube, KubeError, NotServed, Resource
 from sandfleet.messages import subjects
-from sandfleet.messages.internal import WatchReport
+from sandfleet.messages.internal import Beat, WatchReport
 from sandfleet.messages.labels import Selector
 from sandfleet.runtime.backoff import backoff_seconds
 from sandfleet.runtime.caching.watch_client import WATCH_SECONDS
@@ -25,6 +25,7 @@ from sandfleet.runtime.tasks import for_each, one_ahead, race
 from sandfleet.watcher.identity import Identity, as_object, identity_of
 from sandfleet.watcher.redaction import encode
 from sandfleet.watcher.settings import WatcherSettings
+from sandfleet.watcher.upkeep import Upkeep
 
 # After a failure, a yet shorter watch shows sooner that all is well again.
 TRIAL_WATCH_SECONDS = 3
@@ -55,6 +56,7 @@ class Publisher:
         bus: Bus,
         settings: WatcherSettings,
         is_leading: Callable[[], bool],
+        upkeep: Upkeep,
         cluster: str,
         kube: Kube,
         resource: Resource,
@@ -64,6 +66,7 @@ class Publisher:
         self._bus = bus
         self._settings = settings
         self._is_leading = is_leading
+        self._upkeep = upkeep
         self._kube = kube
         self._cluster = cluster
         self._resource = resource
@@ -98,6 +101,13 @@ class Publisher:
             error=self._error,
         )
 
+    def beat(self) -> Beat | None:
+        """None if there is more to report."""
+        if self._listed_at is None or self._error:
+            return None
+        now = time.monotonic()
+        return Beat(self._epoch, self._table.sequence, now - self._listed_at, now - self._heard_at)
+
     def occupied_namespaces(self) -> set[str] | None:
         """Those with an object, or None before the first list."""
         if self._listed_at is None:
@@ -109,8 +119,10 @@ class Publisher:
             try:
                 self._table, self._epoch, self._versions = self._new_table(), secrets.token_hex(8), {}
                 self._unselected.clear()
-                await self._table.load(self._summarize)
-                await race(self._table.maintain(), self._track())
+                await self._table.load(
+                    self._summarize, slots=None if self._cluster == HUB else self._upkeep.replays
+                )
+                await race(self._table.maintain(self._upkeep.streams), self._track())
             except BusError as error:
                 self._listed_at = None
                 await self._back_off(str(error))
@@ -142,7 +154,7 @@ class Publisher:
         while True:
             try:
                 if not await self._can_resume():
-                    await self._list()
+                    await self._list_in_turn()
                 await self._watch()
             except BusError:
                 raise
@@ -182,6 +194,19 @@ class Publisher:
     async def _namespaces(self) -> list[str]:
         chosen = self._settings.hub_namespaces if self._cluster == HUB else []
         return chosen if chosen and await self._kube.is_namespaced(self._resource) else [""]
+
+    async def _list_in_turn(self) -> None:
+        """The hub's lists wait for none, and a member that does not answer joins no queue."""
+        if self._cluster == HUB:
+            return await self._list()
+        if self._upkeep.lists.are_taken:
+            async with aclosing(self._kube.pages(self._resource, labels=self.labels, size=1)) as pages:
+                await anext(pages)
+        give_back = await self._upkeep.lists.take()
+        try:
+            await self._list()
+        finally:
+            give_back()
 
     async def _list(self) -> None:
         started, vanished = time.monotonic(), self._table.live.keys() - self._unselected

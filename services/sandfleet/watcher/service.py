@@ -15,6 +15,7 @@ from sandfleet.runtime.service import Service
 from sandfleet.runtime.tasks import race
 from sandfleet.watcher.members import MemberWatches
 from sandfleet.watcher.settings import WatcherSettings
+from sandfleet.watcher.upkeep import Upkeep
 from sandfleet.watcher.watches import Watches
 
 WORKERS = 8
@@ -54,7 +55,8 @@ async def run(runtime: Runtime[WatcherSettings]) -> None:
 
     pedia_clusters = runtime.cache(names.PEDIA_CLUSTERS, Declared.read, where=HUB.__eq__)
     shards = ClusterShards(hub, settings, runtime.service.lock, pedia_clusters)
-    watches = functools.partial(Watches, bus, settings, lambda: runtime.leading)
+    upkeep = Upkeep(bus, lambda: runtime.leading)
+    watches = functools.partial(Watches, bus, settings, lambda: runtime.leading, upkeep=upkeep)
     members = MemberWatches(
         bus,
         runtime.clusters,
@@ -74,7 +76,7 @@ async def run(runtime: Runtime[WatcherSettings]) -> None:
     async def watch_members() -> None:
         try:
             async with bus.subscription(f"{subjects.FORGET}.*", members.forget):
-                await loop.run()
+                await race(loop.run(), upkeep.run())
         finally:
             await members.stop_all()
 
@@ -104,6 +106,7 @@ SERVICE = Service(
         *writing_latest_values("*"),
         "$JS.API.STREAM.DELETE.*",
         "$JS.API.STREAM.NAMES",
+        "$JS.API.STREAM.LIST",
     ),
     subscribes=(f"{subjects.WATCH}.>", f"{subjects.FORGET}.*"),
 )

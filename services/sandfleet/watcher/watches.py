@@ -15,7 +15,7 @@ from sandfleet.bus.streams import purge, stream_info
 from sandfleet.kube import HUB, Kube, Resource
 from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
-from sandfleet.messages.internal import WatchNeed, WatchReport
+from sandfleet.messages.internal import Beat, WatchKey, WatchNeed, WatchReport
 from sandfleet.resources.fleet.offloading import is_system_namespace
 from sandfleet.resources.names import OFFLOADINGS
 from sandfleet.runtime.caching.watch_client import Watch
@@ -23,6 +23,7 @@ from sandfleet.runtime.tasks import wait_for_event
 from sandfleet.watcher.offloaded_secrets import OffloadedSecrets
 from sandfleet.watcher.publisher import Publisher
 from sandfleet.watcher.settings import WatcherSettings, parse_resources
+from sandfleet.watcher.upkeep import Upkeep
 
 # Long enough for a service to be restarted without its watch having to list again.
 LAPSE_SECONDS = 300
@@ -36,8 +37,17 @@ class _Need(NamedTuple):
 
 class Watches:
     def __init__(
-        self, bus: Bus, settings: WatcherSettings, is_leading: Callable[[], bool], cluster: str, kube: Kube
+        self,
+        bus: Bus,
+        settings: WatcherSettings,
+        is_leading: Callable[[], bool],
+        cluster: str,
+        kube: Kube,
+        upkeep: Upkeep,
     ) -> None:
+        self._upkeep = upkeep
+        self._steady: dict[WatchKey, tuple[dict[_Need, float], _Need, Publisher]] = {}
+        """What `_beat` has looked up. It is forgotten whenever publishers may change."""
         self._bus = bus
         self._settings = settings
         self._is_leading = is_leading
@@ -52,14 +62,20 @@ class Watches:
     async def run(self) -> NoReturn:
         needs = f"{subjects.WATCH}.{subjects.token(self._cluster)}.>"
         async with asyncio.TaskGroup() as tasks, self._bus.subscription(needs, self._answer):
-            while True:
-                self._needs_changed.clear()
-                self._adjust(tasks)
-                await wait_for_event(self._needs_changed, LAPSE_SECONDS / 10)
+            self._upkeep.beats[self._cluster] = self._beat
+            try:
+                while True:
+                    self._needs_changed.clear()
+                    self._adjust(tasks)
+                    await wait_for_event(self._needs_changed, LAPSE_SECONDS / 10)
+            finally:
+                if self._upkeep.beats.get(self._cluster) == self._beat:
+                    del self._upkeep.beats[self._cluster]
 
     def _adjust(self, tasks: asyncio.TaskGroup) -> None:
         """A publisher that stops leaves its messages in the stream."""
         now = time.monotonic()
+        self._steady.clear()
         for resource, lapses in list(self._lapses.items()):
             self._lapses[resource] = {need: at for need, at in lapses.items() if at > now}
             selectors = {need.labels for need in self._lapses[resource]}
@@ -72,7 +88,7 @@ class Watches:
             if wanted is None:
                 del self._lapses[resource]
             elif resource not in self._publishers:
-                common = self._bus, self._settings, self._is_leading
+                common = self._bus, self._settings, self._is_leading, self._upkeep
                 publisher = (
                     OffloadedSecrets(*common, self._kube, wanted, self._offloaded_namespaces)
                     if is_narrow
@@ -106,14 +122,30 @@ class Watches:
         if need not in lapses:
             self._needs_changed.set()
         lapses[need] = max(lapses.get(need, 0), time.monotonic() + LAPSE_SECONDS)
-        running = self._publishers.get(resource)
-        if running and need.by and isinstance(running[0], OffloadedSecrets):
-            return WatchReport()  # A watch of all namespaces is about to replace it.
-        return running[0].report() if running and running[0].labels in ("", need.labels) else WatchReport()
+        publisher = self._serving(resource, need)
+        return publisher.report() if publisher else WatchReport()
+
+    def _beat(self, key: WatchKey) -> Beat | None:
+        """Renews only a need that is known. The subject of a need's own request is what grants a new one."""
+        if key not in self._steady:
+            resource, need = Resource(*key[1:4]), _Need(labels=key[4], by=key[5])
+            if need not in self._lapses.get(resource, ()) or not (serving := self._serving(resource, need)):
+                return None
+            self._steady[key] = self._lapses[resource], need, serving
+        lapses, need, publisher = self._steady[key]
+        lapses[need] = max(lapses[need], time.monotonic() + LAPSE_SECONDS)
+        return publisher.beat()
+
+    def _serving(self, resource: Resource, need: _Need) -> Publisher | None:
+        publisher, _ = self._publishers.get(resource, (None, None))
+        if need.by and isinstance(publisher, OffloadedSecrets):
+            return None  # A watch of all namespaces is about to replace it.
+        return publisher if publisher and publisher.labels in ("", need.labels) else None
 
     async def _withdraw(self, resource: Resource, need: _Need) -> WatchReport:
         """Requests are answered one at a time, so no new publisher starts before the purge is done."""
         self._lapses[resource].pop(need, None)
+        self._steady.clear()
         self._needs_changed.set()
         if self._lapses[resource]:
             return WatchReport()

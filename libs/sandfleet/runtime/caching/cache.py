@@ -3,25 +3,26 @@
 import asyncio
 import math
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import orjson
 import structlog
 
 from sandfleet.bus import Bus, BusError, Delivery, StreamReader
-from sandfleet.bus.ticks import until_tick
 from sandfleet.kube import HUB, Conflict, Json, Key, Kube, NotFound, Resource
 from sandfleet.kube.client import MERGE_PATCH
-from sandfleet.messages.internal import CacheStatus, WatchReport
+from sandfleet.messages.internal import Beat, CacheStatus, WatchReport
 from sandfleet.messages.subjects import NOBODY
+from sandfleet.runtime.caching.following import Following
 from sandfleet.runtime.caching.store import Store, T
-from sandfleet.runtime.caching.watch_client import HEARTBEAT_SECONDS, Watch
+from sandfleet.runtime.caching.watch_client import Watch
 from sandfleet.runtime.signals import Signal
 
 MAX_API_SILENCE_SECONDS = 150
-RETRY_SECONDS = 0.2
 # Set on an object that the watcher has cut down, for `read` to see.
 PARTIAL = "sandfleet.io/partial"
 
@@ -39,6 +40,9 @@ class _ClusterState:
     confirmed_at: float = -math.inf
     heard_at: float = -math.inf
     problem: str | None = None
+
+    def stale_at(self, stale_seconds: float) -> float:
+        return min(self.confirmed_at + stale_seconds, self.heard_at + MAX_API_SILENCE_SECONDS)
 
 
 class Cache(Store[T]):
@@ -58,10 +62,12 @@ class Cache(Store[T]):
         emit_final_state: Callable[[T], bool] | None = None,
         get_from_server: Callable[[Key], Awaitable[Json | None]] | None = None,
         keeps: Callable[[T], bool] | None = None,
+        following: Following | None = None,
     ) -> None:
         super().__init__()
         self.resource = resource
-        self.became_loaded: Signal[[]] = Signal()
+        self.freshness_changed: Signal[[]] = Signal()
+        """It has become loaded, fresh or stale in some cluster."""
         self._hub_namespaces = hub_namespaces
         self._serve_stale_members = serve_stale_members
         self._emit_final_state = emit_final_state
@@ -72,20 +78,20 @@ class Cache(Store[T]):
         self._keeps = keeps
         self._labels = labels
         self._stale_seconds = stale_seconds
-        self._heartbeat_seconds = min(HEARTBEAT_SECONDS, stale_seconds / 4)
+        self._following = following or Following(bus, stale_seconds)
         self._clusters: dict[str, _ClusterState] = {}
+        self._sizes: Counter[str] = Counter()
+        self._expiry: asyncio.TimerHandle | None = None
+        self._expires_at = math.inf
+        self.on_change(self._count)
 
     def loaded(self, cluster: str) -> bool:
         """Whether it has ever been complete. It then keeps its last contents, however stale."""
         return cluster in self._clusters and self._clusters[cluster].loaded
 
     def fresh(self, cluster: str) -> bool:
-        state, now = self._clusters.get(cluster), time.monotonic()
-        return (
-            state is not None
-            and now - state.confirmed_at < self._stale_seconds
-            and now - state.heard_at < MAX_API_SILENCE_SECONDS
-        )
+        state = self._clusters.get(cluster)
+        return state is not None and time.monotonic() < state.stale_at(self._stale_seconds)
 
     def statuses(self) -> list[CacheStatus]:
         now = time.monotonic()
@@ -94,7 +100,7 @@ class Cache(Store[T]):
                 cluster=cluster,
                 resource=str(self.resource),
                 fresh=self.fresh(cluster),
-                objects=sum(key.cluster == cluster for key in self.keys()),
+                objects=self._sizes[cluster],
                 heartbeat_seconds_ago=now - state.confirmed_at if state.loaded else None,
                 heard_seconds_ago=now - state.heard_at if state.loaded else None,
                 problem=state.problem,
@@ -223,7 +229,8 @@ class Cache(Store[T]):
                 if state.problem != str(error):
                     log.info("cache is waiting", resource=str(self.resource), cluster=cluster, why=str(error))
                 state.problem = str(error)
-                await asyncio.sleep(RETRY_SECONDS)
+                with self._following.retrying(cluster) as seconds:
+                    await asyncio.sleep(seconds)
 
     async def _replay_and_follow(self, cluster: str, state: _ClusterState) -> None:
         """Returns when the watcher starts a new epoch, which calls for a new replay."""
@@ -252,17 +259,26 @@ class Cache(Store[T]):
                 items[change.key] = change
             return None
 
-        watch = self._watch(cluster)
+        def on_beat(asked_at: float, beat: Beat) -> bool:
+            if is_current := beat.epoch == epoch and feed.position >= beat.sequence:
+                self._confirm(cluster, state, asked_at, beat, None)
+            return is_current
+
+        watch, slots = self._watch(cluster), self._following.slots(cluster)
         try:
             asked_at, report = await self._ask(cluster)
         except BusError:
             if self._serve_stale_members and cluster != HUB and not (state.loaded or state.has_last_known):
-                async with StreamReader(self._bus, watch.stream, watch.subject_filter, receive) as feed:
+                async with StreamReader(
+                    self._bus, watch.stream, watch.subject_filter, receive, slots=slots
+                ) as feed:
                     await feed.catch_up()
                 self.swap(cluster, items, deletions.values())
                 state.has_last_known = True
             raise
-        async with StreamReader(self._bus, watch.stream, watch.subject_filter, receive) as feed:
+        async with StreamReader(
+            self._bus, watch.stream, watch.subject_filter, receive, slots=slots, rests=True
+        ) as feed:
             if feed.stream_created != report.stream_created:
                 raise BusError(f"the watcher has yet to refill {watch.stream}")
             await feed.catch_up()
@@ -270,13 +286,46 @@ class Cache(Store[T]):
             items, deletions, replaying, epoch = {}, {}, False, report.epoch
             while report.epoch == epoch:
                 if await feed.reach(report.sequence, self._stale_seconds):
-                    self.drop_overlay(cluster, before=asked_at - report.listed_seconds_ago)
-                    was_loaded, state.loaded, state.problem = state.loaded, True, report.error
-                    state.confirmed_at, state.heard_at = asked_at, asked_at - report.heard_seconds_ago
-                    if not was_loaded:
-                        self.became_loaded.emit()
-                await feed.follow_for(until_tick(self._heartbeat_seconds))
+                    self._confirm(cluster, state, asked_at, report, report.error)
+                await feed.follow_until(self._following.heartbeats.listen(watch.key, on_beat))
                 asked_at, report = await self._ask_until_answered(cluster, state, feed)
+
+    def _confirm(
+        self,
+        cluster: str,
+        state: _ClusterState,
+        asked_at: float,
+        report: Beat | WatchReport,
+        error: str | None,
+    ) -> None:
+        """The stream has been applied up to the report's sequence."""
+        if self._writes:
+            self.drop_overlay(cluster, before=asked_at - report.listed_seconds_ago)
+        was_fresh = time.monotonic() < state.stale_at(self._stale_seconds)
+        was_loaded, state.loaded, state.problem = state.loaded, True, error
+        state.confirmed_at, state.heard_at = asked_at, asked_at - report.heard_seconds_ago
+        if not was_loaded or (not was_fresh and self.fresh(cluster)):
+            self._note_freshness()
+
+    def _note_freshness(self, *, is_due: bool = False) -> None:
+        """A cache goes stale by the clock, so a timer waits for the first cluster in which it could."""
+        now = time.monotonic()
+        times = [state.stale_at(self._stale_seconds) for state in self._clusters.values()]
+        has_changed = not is_due or any(self._expires_at <= at <= now for at in times)
+        if self._expiry:
+            self._expiry.cancel()
+        self._expires_at = min((at for at in times if at > now), default=math.inf)
+        if self._expires_at < math.inf:
+            again = partial(self._note_freshness, is_due=True)
+            self._expiry = asyncio.get_running_loop().call_later(self._expires_at - now + 0.01, again)
+        if has_changed:
+            self.freshness_changed.emit()
+
+    def _count(self, old: T | None, new: T | None) -> None:
+        if old is None and new is not None:
+            self._sizes[new.key.cluster] += 1
+        elif new is None and old is not None:
+            self._sizes[old.key.cluster] -= 1
 
     async def _ask_until_answered(
         self, cluster: str, state: _ClusterState, feed: StreamReader
@@ -286,7 +335,8 @@ class Cache(Store[T]):
                 return await self._ask(cluster)
             except BusError as error:
                 state.problem = str(error)
-                await feed.follow_for(RETRY_SECONDS)
+                with self._following.retrying(cluster) as seconds:
+                    await feed.follow_for(seconds)
 
     async def _ask(self, cluster: str) -> tuple[float, WatchReport]:
         asked_at = time.monotonic()

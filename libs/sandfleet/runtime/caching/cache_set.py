@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn, Protocol
 
 from sandfleet.bus import Bus
 from sandfleet.kube import HUB, Json, Key, Kube, Resource
 from sandfleet.messages.internal import CacheStatus
 from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.caching.following import Following
 from sandfleet.runtime.caching.store import T
 from sandfleet.runtime.settings import KubeSettings, Settings
 from sandfleet.runtime.signals import Signal
@@ -54,7 +56,15 @@ class CacheSet:
         self._caches: dict[Cache[Any], _Options] = {}
         self._following: dict[CacheIn, asyncio.Task[NoReturn]] = {}
         self.changed: Signal[[]] = Signal()
-        """The answers of `loaded` may have changed."""
+        """The answers of `loaded` and `fresh` may have changed."""
+
+    @cached_property
+    def shared(self) -> Following:
+        """Also for a service's other readers of the watcher's streams."""
+        assert isinstance(self._settings, KubeSettings)
+        following = Following(self._bus, self._settings.stale_seconds)
+        self._tasks.create_task(following.heartbeats.run())
+        return following
 
     def add(
         self,
@@ -97,8 +107,9 @@ class CacheSet:
             emit_final_state=emit_final_state,
             get_from_server=get_from_server,
             keeps=keeps,
+            following=self.shared,
         )
-        cache.became_loaded.connect(self.changed.emit)
+        cache.freshness_changed.connect(self.changed.emit)
         self._caches[cache] = _Options(where, all_shards, optional, owns_in_member or self._scope.owns)
         self.adjust()
         return cache

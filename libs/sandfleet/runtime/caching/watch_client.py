@@ -25,6 +25,7 @@ class Watch:
             labels=labels,
             by=by,
         )
+        self.key = (cluster, resource.group, resource.version, resource.plural, labels, by)
         kind = subjects.resource_tokens(resource.group, resource.version, resource.plural)
         self._subject = f"{subjects.WATCH}.{subjects.token(cluster)}.{kind}"
         self.stream = subjects.objects_stream(cluster)

@@ -1,6 +1,8 @@
 """The one owner of a process's Kubernetes clients, and of what is known about their health."""
 
 import asyncio
+import math
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn
@@ -12,6 +14,9 @@ from sandfleet.runtime.clusters.probe import Probe
 from sandfleet.runtime.signals import Signal
 
 PROBE_TIMEOUT_SECONDS = 3
+# Longer than any call takes.
+IDLE_AFTER_SECONDS = 60
+IDLE_PROBE_SECONDS = 60
 
 
 @dataclass
@@ -22,12 +27,20 @@ class _Client:
     """Why its credentials may no longer be used."""
     probing: asyncio.Task[NoReturn] | None = None
     unreachable: str | None = None
+    used_at: float = -math.inf
+
+    def is_idle(self) -> bool:
+        return self.unreachable is None and time.monotonic() - self.used_at > IDLE_AFTER_SECONDS
 
 
 class Clusters:
     """The connected clusters: the hub, and any members. Iterating gives their names."""
 
-    def __init__(self, hub: Kube | None, user_agent: str, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self, hub: Kube | None, user_agent: str, tasks: asyncio.TaskGroup, *, probes_idle: bool = True
+    ) -> None:
+        """Without `probes_idle`, a member that answers and that nobody is calling is probed once a minute."""
+        self._probes_idle = probes_idle
         self._clients = {HUB: _Client(Probe(hub, PROBE_TIMEOUT_SECONDS))} if hub else {}
         self._user_agent = user_agent
         self._tasks = tasks
@@ -43,9 +56,9 @@ class Clusters:
         return iter(self._clients)
 
     def kube(self, name: str) -> Kube:
-        if name not in self._clients:
-            raise Unavailable(f"cluster {name} is not connected")
-        return self._clients[name].probe.kube
+        client = self._client(name)
+        client.used_at = time.monotonic()
+        return client.probe.kube
 
     def is_reachable(self, name: str) -> bool:
         return name in self._clients and self._clients[name].unreachable is None
@@ -83,7 +96,7 @@ class Clusters:
             self.changed.emit()
             if former is not probe:
                 await former.kube.close()
-        return self.kube(name)
+        return self._client(name).probe.kube
 
     async def revoke(self, name: str, why: str) -> None:
         """Closes a member's client. The member stays connected, so that caches keep what they know."""
@@ -102,6 +115,11 @@ class Clusters:
     async def close(self) -> None:
         await asyncio.gather(*(client.probe.kube.close() for client in self._clients.values()))
 
+    def _client(self, name: str) -> _Client:
+        if name not in self._clients:
+            raise Unavailable(f"cluster {name} is not connected")
+        return self._clients[name]
+
     async def _probe(self, name: str, client: _Client, seconds: float) -> NoReturn:
         """While the probe fails, calls to the member fail at once, so that nothing queues behind them."""
         while True:
@@ -117,4 +135,12 @@ class Clusters:
                 kube.resume()
                 if was_unreachable is not None:
                     self.health_changed.emit(name)
+            due_at = time.monotonic() + IDLE_PROBE_SECONDS
             await asyncio.sleep(until_tick(seconds))
+            while (
+                not self._probes_idle
+                and client.probe is probe
+                and client.is_idle()
+                and time.monotonic() < due_at
+            ):
+                await asyncio.sleep(until_tick(seconds))

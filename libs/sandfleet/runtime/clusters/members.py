@@ -1,12 +1,12 @@
 """Keeps a service connected to the member clusters that it works in."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import structlog
 
-from sandfleet.kube import HUB, CredentialsError, Key, KubeError
+from sandfleet.kube import HUB, CredentialsError, KubeError
 from sandfleet.resources.fleet.connections import name_problem, read_connection
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.names import PEDIA_CLUSTERS
@@ -17,6 +17,10 @@ from sandfleet.runtime.tasks import wait_for_event
 RETRY_SECONDS = 2
 
 log = structlog.get_logger()
+
+
+def _is_valid(member: Member) -> bool:
+    return not member.deleting and not name_problem(member.name)
 
 
 class MemberClusters:
@@ -44,14 +48,22 @@ class MemberClusters:
         self.problems: dict[str, str] = {}
         """Why a wanted member cannot be connected to."""
         self.cache = caches.add(PEDIA_CLUSTERS, Member.read, where=HUB.__eq__, optional=optional)
-        self.cache.on_change(lambda *_: self.review())
+        self._valid = self.cache.index(lambda member: member.name if _is_valid(member) else None)
+        self._all: Sequence[Member] | None = None
+        self.cache.on_change(self._on_change)
 
     def get(self, name: str) -> Member | None:
-        member = self.cache.get(Key(HUB, "", name))
-        return member if member and not member.deleting and not name_problem(name) else None
+        return self._valid.first(name)
 
-    def all(self) -> list[Member]:
-        return [member for key in sorted(self.cache.keys()) if (member := self.get(key.name))]
+    def all(self) -> Sequence[Member]:
+        """In the order of their names. It is the same object for as long as no member changes."""
+        if self._all is None:
+            self._all = [member for key in sorted(self.cache.keys()) if (member := self.get(key.name))]
+        return self._all
+
+    def _on_change(self, *_: Member | None) -> None:
+        self._all = None
+        self.review()
 
     def is_direct(self, cluster: str) -> bool:
         """Whether the hub dials the cluster's Pods at their addresses. Never those of an unknown one."""

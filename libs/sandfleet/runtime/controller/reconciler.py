@@ -16,8 +16,12 @@ from sandfleet.kube import HUB, Key, KubeError
 from sandfleet.runtime.controller.local_retries import LocalRetries
 from sandfleet.runtime.controller.retries import Receiver, Retries
 from sandfleet.runtime.round_robin import RoundRobin
+from sandfleet.runtime.tasks import wait_for_event
 
-FRESHNESS_CHECK_SECONDS = 0.1
+# Changes in freshness that come within this time share one look.
+FRESHNESS_GATHER_SECONDS = 0.1
+# For what changes without a call of `review`, such as a Lease that was renewed late.
+FRESHNESS_CHECK_SECONDS = 2
 UNSTORED_RETRY_SECONDS = 2
 MAX_RUN_SECONDS = 0.001
 
@@ -87,6 +91,7 @@ class Reconciler:
         self._gathering: set[Key] = set()
         # All from the start, since a rate misses the step with which a series begins.
         self._counts = {result: RECONCILES.labels(name, result) for result in ("passed", "failed", "stale")}
+        self._review = asyncio.Event()
         self._duration = DURATION.labels(name)
 
     @property
@@ -119,6 +124,10 @@ class Reconciler:
             self._busy[cluster] += 1
             self._tasks.create_task(self._work(cluster))
 
+    def review(self) -> None:
+        """The clusters, or which of them can be written to, may have changed."""
+        self._review.set()
+
     def enqueue_all(self) -> None:
         for key in list(self._keys()):
             self.enqueue(key)
@@ -139,9 +148,11 @@ class Reconciler:
             with self._retries.delivering(self.name, Receiver(self.enqueue, self._takes_retry)):
                 async with asyncio.TaskGroup() as self._tasks:
                     try:
-                        while True:  # Caches go stale by the clock, without any event.
+                        while True:
+                            self._review.clear()
                             self._notice_changes_in_freshness()
-                            await asyncio.sleep(until_tick(FRESHNESS_CHECK_SECONDS))
+                            if await wait_for_event(self._review, until_tick(FRESHNESS_CHECK_SECONDS)):
+                                await asyncio.sleep(until_tick(FRESHNESS_GATHER_SECONDS))
                     finally:
                         self._tasks = None
         finally:
