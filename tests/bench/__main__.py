@@ -18,6 +18,8 @@ from tests.bench import (
     fill,
     firewall,
     fleet,
+    hundred,
+    hundred_members,
     idle_templates,
     inventory,
     refill,
@@ -43,6 +45,7 @@ STACK_OPTIONS = {
     "search-watch": {"members": 1, "postgres": True},
     "reflection": {"members": 1},
     "fleet": {"members": 2},
+    "hundred": {"members": 1, "services": hundred.SERVICES},
     "connector": {"members": 2, "connectors": [connector.BEHIND]},
     "idle-templates": {"services": service_names()},
 }
@@ -88,6 +91,9 @@ def main():
         "autoscaling": lambda world: autoscaling.measure(world, options.seed, options.start_seconds),
         "sharding": sharding.measure,
         "fleet": fleet.measure,
+        "hundred": lambda world: hundred.measure(
+            world, options.members, options.sandboxes, options.rest_seconds, with_earlier=options.earlier
+        ),
         "connector": lambda world: connector.measure(world, options.rounds, options.megabytes),
     }
     parser = argparse.ArgumentParser(description=__doc__)
@@ -137,6 +143,24 @@ def main():
     parser.add_argument("--stock", type=up_to(MAX_POOL_SIZE), default=200, help="cycle: the pool's size")
     parser.add_argument(
         "--beside", nargs="*", choices=cycle.SIDES, default=cycle.SIDES, help="cycle: only these baselines"
+    )
+    parser.add_argument(
+        "--members", type=up_to(hundred_members.MAX_MEMBERS, 2), default=100, help="hundred: how many"
+    )
+    parser.add_argument(
+        "--sandboxes",
+        type=up_to(hundred_members.MAX_SANDBOXES, 20),
+        default=1000,
+        help="hundred: in each member",
+    )
+    parser.add_argument(
+        "--rest-seconds", type=up_to(600), default=60, help="hundred: over which upkeep is counted"
+    )
+    parser.add_argument(
+        "--earlier",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="hundred, inventory: also measure the earlier commit",
     )
     options = parser.parse_args()
     for part in [options.part] if options.part else parts:

@@ -23,7 +23,7 @@ from tests.support.world import Fleet, name_of
 # The last commit in which each cache and each watch did its own upkeep.
 EARLIER = "9dbbc0f"
 EARLIER_MEMBERS, EARLIER_SANDBOXES = 10, 100
-# Nothing that it does at rest is rarer, but for checks once a minute that flatter it when they are left out.
+# It may miss what happens once a minute, which can only flatter the earlier commit.
 SHORT_SECONDS = 15
 SETTLE_SECONDS = 5
 MOST_CLAIM_RATIO, MOST_UPKEEP = 1.2, 0.1
@@ -35,10 +35,8 @@ SERVICES = (
 UP = """
 import os, sys
 from sandfleet.devstack import Stack, StackOptions
-from sandfleet.runtime import discovery
-names = sys.argv[2:]
-discovery.service_names = lambda: names  # The installed entry points are today's.
-Stack(sys.argv[1]).up(StackOptions(services=names, members=1, node="simulated", owner_pid=os.getppid()))
+options = StackOptions(services=sys.argv[2:], members=1, node="simulated", owner_pid=os.getppid())
+Stack(sys.argv[1]).up(options)
 """
 NATS_IN, NATS_OUT = "NATS messages in", "NATS messages out"
 REQUESTS, CPU = "API requests", "CPU in ms, of our services and NATS"
@@ -102,7 +100,9 @@ async def earlier_fleet():
         stack = Stack(Path(directory, "stack"))
         fleet = Fleet(stack, None)
         try:
-            released_runner(source := Path(directory, "source"), commit=EARLIER)("-c", UP, stack.directory, *SERVICES)
+            released_runner(source := Path(directory, "source"), commit=EARLIER)(
+                "-c", UP, stack.directory, *SERVICES
+            )
             yield await fleet.__aenter__(), {"PYTHONPATH": f"{source}/libs:{source}/services"}
         finally:
             await fleet.close()
@@ -110,7 +110,10 @@ async def earlier_fleet():
 
 
 async def earlier_upkeep(members, sandboxes):
-    async with earlier_fleet() as (fleet, env), SimulatedFleet(fleet, members, sandboxes, 1, env) as simulated:
+    async with (
+        earlier_fleet() as (fleet, env),
+        SimulatedFleet(fleet, members, sandboxes, 1, env) as simulated,
+    ):
         one = await upkeep(simulated, SHORT_SECONDS)
         await simulated.register_the_rest()
         return for_each_member(one, await upkeep(simulated, SHORT_SECONDS), members)
@@ -128,14 +131,19 @@ def print_upkeep(ours, earlier):
 
 
 async def measure(fleet, members, sandboxes, seconds, *, with_earlier):
-    print(f"{members} simulated members with {sandboxes} sandboxes each, on {os.cpu_count()} cores", flush=True)
+    print(
+        f"{members} simulated members with {sandboxes} sandboxes each, on {os.cpu_count()} cores", flush=True
+    )
     count = min(CLAIMS, sandboxes - WARM_UP)
     async with SimulatedFleet(fleet, members, sandboxes, WARM_UP + count) as simulated:
         with_one = await claim_times(simulated, count)
         await simulated.refill()
         one = await upkeep(simulated, min(seconds, SHORT_SECONDS))
         memory = {name: resident_megabytes(fleet.stack.pid(name)) for name in (*SERVICES, "nats")}
-        print(f"From registering the others until all is at rest: {await simulated.register_the_rest():.1f} s", flush=True)
+        print(
+            f"From registering the others until all is at rest: {await simulated.register_the_rest():.1f} s",
+            flush=True,
+        )
         ours = for_each_member(one, await upkeep(simulated, seconds), members)
         print(f"\n{'Resident memory in MB':<38}{'1 member':>12}{members:>12}{'peak':>12}")
         for name, before in memory.items():
@@ -144,11 +152,14 @@ async def measure(fleet, members, sandboxes, seconds, *, with_earlier):
         with_all = await claim_times(simulated, count)
         await fleet.close()
         fleet.stack.down()
-    print(f"\n{f'Median of {count}, in ms':<38}{'1 member':>12}{members:>12}  (target: at most {MOST_CLAIM_RATIO}x)")
+    print(f"\n{f'Median of {count}, in ms':<38}{'1 member':>12}{members:>12}  target: {MOST_CLAIM_RATIO}x")
     for what, before in with_one.items():
         ratio = with_all[what] / before
         judged = verdict(ratio <= MOST_CLAIM_RATIO) if "claim" in what else ""
-        print(f"  {what:<36}{before * 1000:12.2f}{with_all[what] * 1000:12.2f}  {ratio:.2f}x  {judged}", flush=True)
+        print(
+            f"  {what:<36}{before * 1000:12.2f}{with_all[what] * 1000:12.2f}  {ratio:.2f}x  {judged}",
+            flush=True,
+        )
     earlier = Counter()
     if with_earlier:
         sizes = min(members, EARLIER_MEMBERS), min(sandboxes, EARLIER_SANDBOXES)

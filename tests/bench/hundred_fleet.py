@@ -6,7 +6,6 @@ import re
 import sys
 import time
 from collections import Counter
-from dataclasses import replace
 
 import orjson
 
@@ -32,20 +31,25 @@ SYNCED = [
     {"group": "apps", "resources": ["deployments"]},
 ]
 LOAD_SECONDS = 1800
-LOOK_SECONDS = 1
-_BUSY = re.compile(r"^sandfleet_(cache_fresh\S* 0\.0|ready 0\.0|(queued|retry_backlog) [1-9].*)$", re.MULTILINE)
+LOOK_SECONDS, REPORT_SECONDS = 1, 30
+_BUSY = re.compile(
+    r"^sandfleet_(cache_fresh\S* 0\.0|ready 0\.0|(queued|retry_backlog) [1-9].*)$", re.MULTILINE
+)
 
 
 class SimulatedFleet:
     """`fleet` has one real member, which is copied, and then gives way to the first simulated one."""
 
-    def __init__(self, fleet, members, sandboxes, in_hub):
+    def __init__(self, fleet, members, sandboxes, in_hub, source=None):
+        """`source` has the variables with which a service starts, if it is not today's."""
+        self._source = source
         self.fleet, self.members, self.sandboxes, self.in_hub = fleet, members, sandboxes, in_hub
         self.registered = 1
         self._cleanup = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
         fleet, stack = self.fleet, self.fleet.stack
+        self._services = [name for name in stack.running() if name in stack.services]
         self.pool = FleetPool(fleet)
         everywhere = {"key": "sandfleet.io/sandboxes", "operator": "Exists"}
         await self.pool.offload(clusterSelector={"nodeSelectorTerms": [{"matchExpressions": [everywhere]}]})
@@ -57,7 +61,11 @@ class SimulatedFleet:
         await self._start_members()
         self._original = await fleet.kube.get(PEDIA_CLUSTERS, "", ORIGINAL)
         await fleet.kube.set_fields(
-            PEDIA_CLUSTERS, "", ORIGINAL, self._original["metadata"]["resourceVersion"], {"spec": await self._spec(ORIGINAL)}
+            PEDIA_CLUSTERS,
+            "",
+            ORIGINAL,
+            self._original["metadata"]["resourceVersion"],
+            {"spec": await self._spec(ORIGINAL)},
         )
         await self.pool.wait_for_stock(self.in_hub, self.sandboxes, seconds=LOAD_SECONDS)
         await asyncio.to_thread(stack.stop, ORIGINAL)
@@ -78,7 +86,13 @@ class SimulatedFleet:
         objects = {each.plural: [obj async for obj in real.items(each)] for each in COPIED}
         original = stack.directory / "original-member.json"
         original.write_bytes(orjson.dumps({"documents": documents, "objects": objects}))
-        arguments = original, self.members, self.sandboxes, stack.search_certificate, search_key(stack.directory)
+        arguments = (
+            original,
+            self.members,
+            self.sandboxes,
+            stack.search_certificate,
+            search_key(stack.directory),
+        )
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
             sys.executable, "-m", "tests.bench.hundred_members", *map(str, arguments), stdin=pipe, stdout=pipe
@@ -86,8 +100,12 @@ class SimulatedFleet:
         self._cleanup.push_async_callback(process.wait)
         self._cleanup.callback(process.stdin.close)
         self._server = f"https://127.0.0.1:{int(await process.stdout.readline())}"
-        connection = Connection(server=self._server, ca=stack.search_certificate.read_bytes(), token=ORIGINAL.encode())
-        self.first = await self._cleanup.enter_async_context(Kube(connection.credentials(), None, "benchmark"))
+        connection = Connection(
+            server=self._server, ca=stack.search_certificate.read_bytes(), token=ORIGINAL.encode()
+        )
+        self.first = await self._cleanup.enter_async_context(
+            Kube(connection.credentials(), None, "benchmark")
+        )
 
     async def _spec(self, name):
         """With its credentials in a Secret, as `sandfleet clusters add` leaves them."""
@@ -113,7 +131,7 @@ class SimulatedFleet:
         return time.perf_counter() - started
 
     async def refill(self):
-        await self.fleet.start("pool-scaler", wait=False)
+        await asyncio.to_thread(self.fleet.stack.start, "pool-scaler", self._source, False)
         await self.wait_until_at_rest()
 
     async def wait_until_at_rest(self):
@@ -122,21 +140,32 @@ class SimulatedFleet:
 
         async def is_at_rest():
             await asyncio.sleep(LOOK_SECONDS)
-            for service in self.fleet.stack.services:
+            for service in self._services:
                 await self._check_idle(service)
             async for cluster in self.fleet.kube.items(PEDIA_CLUSTERS):
                 assert condition(cluster, "ResourcesSynced").get("status") == "True", cluster.get("status")
             pools = (await self.fleet.ask("pools", {"namespace": self.fleet.namespace})).get("pools", ())
             stock = {pool["cluster"]: pool["available"] for pool in pools if not pool.get("problem")}
-            assert stock == full, pools
+            assert stock == full, [
+                pool for pool in pools if stock.get(pool["cluster"]) != full[pool["cluster"]]
+            ]
             return True
 
         for _ in range(2):  # The second look catches what the first one's last answers set off.
-            await eventually(is_at_rest, LOAD_SECONDS)
+            for waited in range(REPORT_SECONDS, LOAD_SECONDS + 1, REPORT_SECONDS):
+                try:
+                    await eventually(is_at_rest, REPORT_SECONDS)
+                    break
+                except AssertionError as error:
+                    print(f"  Not at rest after {waited} s: {str(error)[:300]}", flush=True)
+            else:
+                raise TimeoutError(f"the fleet is not at rest after {LOAD_SECONDS} s")
 
     async def _check_idle(self, service):
         if service not in self.fleet.stack.running():
-            raise RuntimeError(f"{service} has ended:\n{self.fleet.stack.log_path(service).read_text()[-3000:]}")
+            raise RuntimeError(
+                f"{service} has ended:\n{self.fleet.stack.log_path(service).read_text()[-3000:]}"
+            )
         try:
             async with self.fleet.http.get(f"{self.fleet.stack.health_url(service)}/metrics") as response:
                 busy = _BUSY.search(await response.text())

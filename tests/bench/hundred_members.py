@@ -7,6 +7,7 @@ validate and default nothing. A new Pod runs at once.
 import asyncio
 import contextlib
 import itertools
+import secrets
 import ssl
 import sys
 import time
@@ -42,7 +43,9 @@ def reply(body, status=200):
 
 
 def refusal(status, name):
-    return reply({"kind": "Status", "message": f"HTTP {status} for {name}", "details": {"name": name}}, status)
+    return reply(
+        {"kind": "Status", "message": f"HTTP {status} for {name}", "details": {"name": name}}, status
+    )
 
 
 def merged(obj, patch):
@@ -125,10 +128,15 @@ class Member:
         ]
         end = start + int(query.get("limit", len(found)))
         meta = {"resourceVersion": str(self._version), "continue": str(end) if end < len(found) else ""}
-        return reply(b'{"kind":"List","metadata":%b,"items":[%b]}' % (orjson.dumps(meta), b",".join(found[start:end])))
+        return reply(
+            b'{"kind":"List","metadata":%b,"items":[%b]}' % (orjson.dumps(meta), b",".join(found[start:end]))
+        )
 
     async def watch(self, plural, request):
-        selector, after = Selector.parse(request.query.get("labelSelector", "")), int(request.query["resourceVersion"])
+        selector, after = (
+            Selector.parse(request.query.get("labelSelector", "")),
+            int(request.query["resourceVersion"]),
+        )
         response, history, seen = web.StreamResponse(), self._history[plural], 0
         with contextlib.suppress(TimeoutError, ConnectionError):
             await response.prepare(request)
@@ -144,7 +152,9 @@ class Member:
         return response
 
     def answer(self, method, plural, namespace, name, body):
-        name = name or body["metadata"]["name"]
+        if method == "POST":
+            meta = body["metadata"]
+            name = meta["name"] = meta.get("name") or meta["generateName"] + secrets.token_hex(3)
         old = self._objects[plural].get((namespace, name))
         if method == "POST":
             return refusal(409, name) if old else self._create(plural, namespace, body)
@@ -170,7 +180,11 @@ class Member:
         return reply(new.body)
 
     def _create(self, plural, namespace, obj):
-        obj["metadata"] |= {"uid": str(uuid.uuid4()), "creationTimestamp": format_time(time.time()), "generation": 1}
+        obj["metadata"] |= {
+            "uid": str(uuid.uuid4()),
+            "creationTimestamp": format_time(time.time()),
+            "generation": 1,
+        }
         if plural == "pods":
             obj["spec"]["nodeName"] = self._node
             obj["status"] = next_status(obj | {"status": {}}, self._new_address())
@@ -183,7 +197,8 @@ class Members:
     def __init__(self, original, count, sandboxes):
         self._documents = {path: orjson.dumps(body) for path, body in original["documents"].items()}
         self._members = {
-            member_name(number): Member(number, original["objects"], sandboxes) for number in range(1, count + 1)
+            member_name(number): Member(number, original["objects"], sandboxes)
+            for number in range(1, count + 1)
         }
         self._requests = Counter()
 
@@ -200,7 +215,13 @@ class Members:
         if parts[0] == "namespaces" and len(parts) > 2:
             _, namespace, *parts = parts
         plural, name = parts[0], "".join(parts[1:2])
-        verb = "WATCH" if "watch" in request.query else "LIST" if request.method == "GET" and not name else request.method
+        verb = (
+            "WATCH"
+            if "watch" in request.query
+            else "LIST"
+            if request.method == "GET" and not name
+            else request.method
+        )
         self._requests[f"{agent} {verb}"] += 1
         if verb == "WATCH":
             return await member.watch(plural, request)

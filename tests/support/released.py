@@ -17,15 +17,20 @@ SERVICES = (
 )
 
 
-def released_runner(directory, nats_program=None):
-    """A function that runs Python with the released source ahead of ours, and returns its output."""
-    archive = subprocess.check_output(["git", "archive", RELEASE, "libs", "services"], cwd=REPOSITORY)
+def source_of(directory, commit=RELEASE):
+    """Unpacks it, and returns the variable that puts it ahead of ours."""
+    archive = subprocess.check_output(["git", "archive", commit, "libs", "services"], cwd=REPOSITORY)
     with tarfile.open(fileobj=io.BytesIO(archive)) as source:
         source.extractall(directory, filter="data")
+    return {"PYTHONPATH": f"{directory}/libs:{directory}/services"}
+
+
+def released_runner(directory, nats_program=None, commit=RELEASE):
+    """A function that runs Python with the released source ahead of ours, and returns its output."""
+    source = source_of(directory, commit)
 
     def run(*arguments, env=None):
-        env = inherited_env() | (env or {})
-        env["PYTHONPATH"] = f"{directory}/libs:{directory}/services"
+        env = inherited_env() | (env or {}) | source
         if nats_program:
             env["PATH"] = f"{Path(nats_program).parent}:{env['PATH']}"
         env.pop("PYTHONDONTWRITEBYTECODE", None)

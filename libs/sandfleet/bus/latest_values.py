@@ -67,6 +67,8 @@ class LatestValueWriter(Generic[T]):
         """A summary of each message that is not a tombstone."""
         self.stream_created = ""
         self.sequence = 0
+        self._expected_last = self._others = 0
+        """If nobody else has written since the load: the stream's last sequence, and its other messages."""
 
     async def load(
         self,
@@ -82,10 +84,16 @@ class LatestValueWriter(Generic[T]):
                 return
             self._note(delivery.subject, delivery.sequence, summarize(delivery.body), delivery.stored_at)
 
-        await ensure_stream(self._bus, self._spec)
+        info = await ensure_stream(self._bus, self._spec)
         async with StreamReader(self._bus, self._spec.name, self._filter, receive, slots=slots) as feed:
             await feed.catch_up()
         self.stream_created = feed.stream_created
+        self._expected_last, self._others = info.last_sequence, info.messages - len(self._sequences)
+
+    async def is_exact(self) -> bool:
+        """Whether all changes of the stream since the load were its own. A write under way gives False."""
+        state = _state(await stream_info(self._bus, self._spec.name))
+        return state == (self.stream_created, self._expected_last, self._others + len(self._sequences))
 
     def clear(self) -> None:
         """Frees its memory now. A cancelled task's traceback may hold it until a rare full collection."""
@@ -148,6 +156,7 @@ class LatestValueWriter(Generic[T]):
         sequences = await self._bus.publish_all_acked(
             [(subject, body, self._sequences.get(subject, 0)) for subject, (body, _) in messages.items()]
         )
+        self._expected_last += len(sequences)
         for (subject, (_, summary)), sequence in zip(messages.items(), sequences, strict=True):
             self._note(subject, sequence, summary, time.time())
 

@@ -131,8 +131,9 @@ class StreamReader:
 
     async def follow_until(self, ended: asyncio.Future[None]) -> None:
         """`ended` is cancelled if this ends first."""
+        either: list[asyncio.Future[Any]] = [self._task, ended]
         try:
-            await asyncio.wait([self._task, ended], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             ended.cancel()
         self._check()

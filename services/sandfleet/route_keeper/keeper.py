@@ -131,8 +131,17 @@ class RouteKeeper:
         await self._table.load(_summarize, None if self._replica.is_whole else self._is_mine)
         self._routed = {route.cluster for route in self._table.live.values() if route.id}
         ready()
-        due = wait_for_event(self._outdated, self._settings.repair_seconds)
-        await race(due, loop.run(), self._table.maintain(), self._mark_complete(loop))
+        await race(self._until_repair(), loop.run(), self._table.maintain(), self._mark_complete(loop))
+
+    async def _until_repair(self) -> None:
+        """Reading a large stream back is costly, and finds nothing unless somebody else has changed it."""
+        while not await wait_for_event(self._outdated, self._settings.repair_seconds):
+            if not self._routed.issubset(self._clusters) or not await self._table.is_exact():
+                return
+            now = clock.now()
+            for sandbox in self._sandboxes.values():
+                if sandbox.expired(now):  # This alone changes a route without an event.
+                    self.due.emit(sandbox.key._replace(name=sandbox.id))
 
     def has_left(self, cluster: str) -> bool:
         """As opposed to a member that cannot be reached, whose routes stay."""

@@ -9,6 +9,7 @@ from sandfleet.resources import names
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.keys.secret_access import MEMBER_SECRETS_ROLE
 from sandfleet.runtime.clusters.sharding import ClusterShards
+from sandfleet.runtime.http.hardening import raise_open_files_limit
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.service import Service
@@ -43,6 +44,7 @@ WATCHED = (
 
 async def run(runtime: Runtime[WatcherSettings]) -> None:
     settings, bus, hub = runtime.settings, runtime.bus, runtime.kube(HUB)
+    raise_open_files_limit()  # Each watch has a connection.
     runtime.own_stream(
         StreamSpec(
             name=subjects.EVENTS_STREAM,
