@@ -50,6 +50,12 @@ class SimulatedFleet:
     async def __aenter__(self):
         fleet, stack = self.fleet, self.fleet.stack
         self._services = [name for name in stack.running() if name in stack.services]
+        # A simulated Pod runs no canary.
+        everyone = ",".join(["hub", *map(member_name, range(1, self.members + 1))])
+        await fleet.stop("pod-keeper")
+        await asyncio.to_thread(
+            stack.start, "pod-keeper", {"SANDFLEET_OPEN_CLUSTERS": everyone} | (self._source or {})
+        )
         self.pool = FleetPool(fleet)
         everywhere = {"key": "sandfleet.io/sandboxes", "operator": "Exists"}
         await self.pool.offload(clusterSelector={"nodeSelectorTerms": [{"matchExpressions": [everywhere]}]})
