@@ -41,7 +41,7 @@ MAX_ROUNDS = 20
 MAX_OBJECTS = 1_000_000
 ON_PROCESS_NODE = ("agent-claims", "builds", "e2b", "template-claims", "snapshots", "firewall", "connector")
 STACK_OPTIONS = {
-    "inventory": {"members": 1, "postgres": True},
+    "inventory": {"members": 1, "postgres": True, "services": inventory.SERVICES},
     "search-watch": {"members": 1, "postgres": True},
     "reflection": {"members": 1},
     "fleet": {"members": 2},
@@ -85,7 +85,7 @@ def main():
         "snapshots": lambda world: snapshots.measure(world, options.rounds, options.shrink, options.rows),
         "firewall": lambda world: firewall.measure(world, options.creates, options.rounds),
         "builds": lambda world: builds.measure(world, options.rounds),
-        "inventory": lambda world: inventory.measure(world, options.objects),
+        "inventory": lambda world: inventory.measure(world, options.objects, with_released=options.earlier),
         "search-watch": lambda world: search_watch.measure(world, options.watchers, options.changes),
         "reflection": lambda world: reflection.measure(world, options.rounds),
         "autoscaling": lambda world: autoscaling.measure(world, options.seed, options.start_seconds),

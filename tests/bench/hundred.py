@@ -12,6 +12,7 @@ from statistics import median
 
 from sandfleet.devstack import Stack
 from sandfleet.resources.names import SANDBOXES
+from sandfleet.runtime.clusters.connections import IDLE_AFTER_SECONDS
 from tests.bench.cycle_costs import cpu_seconds, nats_traffic
 from tests.bench.hundred_fleet import SimulatedFleet
 from tests.bench.hundred_members import ORIGINAL
@@ -40,9 +41,10 @@ Stack(sys.argv[1]).up(options)
 """
 NATS_IN, NATS_OUT = "NATS messages in", "NATS messages out"
 REQUESTS, CPU = "API requests", "CPU in ms, of our services and NATS"
+MEASURES = (NATS_IN, NATS_OUT, REQUESTS, CPU)
 
 
-async def upkeep(simulated, seconds):
+async def upkeep(simulated, seconds, settle_seconds=SETTLE_SECONDS):
     """For each second at rest, by the measure and by who or what caused it."""
     fleet = simulated.fleet
 
@@ -59,7 +61,7 @@ async def upkeep(simulated, seconds):
                 found[CPU, name] = used * 1000
         return found, time.perf_counter()
 
-    await asyncio.sleep(SETTLE_SECONDS)
+    await asyncio.sleep(settle_seconds)
     before, started = await counts()
     await asyncio.sleep(seconds)
     after, ended = await counts()
@@ -121,7 +123,7 @@ async def earlier_upkeep(members, sandboxes):
 
 def print_upkeep(ours, earlier):
     print(f"\n{'At rest, for each member and second':<50}{'now':>9}{EARLIER if earlier else '':>9}")
-    for measure in (NATS_IN, NATS_OUT, REQUESTS, CPU):
+    for measure in MEASURES:
         now, then = total(ours, measure), total(earlier, measure)
         ratio = f"{then:9.2f}  {now / then:.2f}x  {verdict(now <= MOST_UPKEEP * then)}" if then else ""
         print(f"  {measure:<48}{now:9.2f}{ratio}")
@@ -144,7 +146,11 @@ async def measure(fleet, members, sandboxes, seconds, *, with_earlier):
             f"From registering the others until all is at rest: {await simulated.register_the_rest():.1f} s",
             flush=True,
         )
-        ours = for_each_member(one, await upkeep(simulated, seconds), members)
+        many = await upkeep(simulated, seconds, min(seconds, IDLE_AFTER_SECONDS))
+        ours = for_each_member(one, many, members)
+        print(f"\n{'At rest, in all, for each second':<38}{'1 member':>12}{members:>12}")
+        for each in MEASURES:
+            print(f"  {each:<36}{total(one, each):12.1f}{total(many, each):12.1f}")
         print(f"\n{'Resident memory in MB':<38}{'1 member':>12}{members:>12}{'peak':>12}")
         for name, before in memory.items():
             now, peak = (resident_megabytes(fleet.stack.pid(name), peak=each) for each in (False, True))

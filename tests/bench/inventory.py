@@ -1,15 +1,19 @@
-"""Syncing and searching ConfigMaps of 1 KB, on both databases, beside the same work on the member."""
+"""Syncing and searching ConfigMaps of 1 KB, on both databases, beside the member and the released commit."""
 
 import asyncio
 import os
+import tempfile
 import time
 from statistics import median
+from typing import NamedTuple
 
 from sandfleet.kube import KubeError
 from sandfleet.resources.names import PEDIA_CLUSTERS
 from sandfleet.runtime.tasks import for_each
 from tests.bench.report import resident_megabytes, verdict
+from tests.support.backends import psql
 from tests.support.clusters import CONFIG_MAPS, Clusters
+from tests.support.released import RELEASE, source_of
 from tests.support.waiting import eventually_equal
 
 SERVICES = ("watcher", "cluster-synchro", "search")
@@ -19,6 +23,8 @@ SYNCS = 3
 POLL_SECONDS = 0.02
 PATIENCE_SECONDS = 600
 MAX_GROWTH = 1.5
+TURNS = 3
+MOST_DELAY = 0.6
 
 
 def name_for(number):
@@ -34,6 +40,13 @@ async def timed(work):
 def row(what, seconds, beside, its_seconds, ratio, met):
     times = f"{seconds * 1000:9.1f} ms   {beside:<14}{its_seconds * 1000:8.1f} ms"
     print(f"  {what:<29}{times}  {ratio:>7}  {verdict(met)}")
+
+
+class Summary(NamedTuple):
+    sync: float
+    query: float
+    delay: float
+    megabytes: float
 
 
 class Bench:
@@ -59,12 +72,28 @@ class Bench:
         await self._fleet.kube.call("DELETE", PEDIA_CLUSTERS.path("", name))
         await eventually_equal(lambda: self._clusters.get(name), None, PATIENCE_SECONDS)
 
-    async def measure(self, database_url):
-        """Prints the ratios, and returns what must not grow with the number of objects."""
-        await self._fleet.restart("watcher")
-        await self._fleet.restart("cluster-synchro", database_url=database_url, hub_resources="")
-        await self._fleet.restart("search", database_url=database_url)
+    async def _start_afresh(self, database_url, source):
+        """`source` has the variables with which the services start, if they are not today's."""
+        for name in SERVICES:
+            await self._fleet.stop(name)
+        await self._fleet.wipe_nats()
+        settings = {"SANDFLEET_DATABASE_URL": database_url, "SANDFLEET_HUB_RESOURCES": ""} | (source or {})
+        for name in SERVICES:
+            await asyncio.to_thread(self._fleet.stack.start, name, settings, False)
         await self._fleet.wait_until_healthy()
+
+    async def delay(self, database_url, source):
+        """The median time from a change until it is searchable."""
+        await self._start_afresh(database_url, source)
+        await self._register()
+        await self._clusters.synced()
+        _, delay = await self._changes()
+        await self.unregister(self._clusters.name)
+        return delay
+
+    async def measure(self, database_url, source=None):
+        """Prints the ratios, and returns what must not grow with the number of objects."""
+        await self._start_afresh(database_url, source)
         lists, syncs = [], []
         for round_ in range(SYNCS):
             if round_:
@@ -90,10 +119,9 @@ class Bench:
             f"{delay / write:.1f}x",
             delay <= 2 * write,
         )
-        print(
-            f"  Peak memory: {', '.join(f'{name} {size:.0f} MB' for name, size in memory.items())}",
-            flush=True,
-        )
+        self.latest = Summary(sync, in_search, delay, sum(memory.values()))
+        each = ", ".join(f"{name} {size:.0f} MB" for name, size in memory.items())
+        print(f"  Peak memory: {each}; {self.latest.megabytes:.0f} MB in all", flush=True)
         return {"time per object": sync / self._size} | {
             f"{name}'s memory": memory[name] for name in SERVICES
         }
@@ -156,7 +184,36 @@ class Bench:
         return resident_megabytes(self._fleet.stack.pid(name), peak=True)
 
 
-async def measure(fleet, sizes):
+async def beside_the_release(fleet, bench, size):
+    """On PostgreSQL, where today's code has just been measured. Each side has a database of its own."""
+    ours, our_url = bench.latest, fleet.stack.database_url
+    psql(fleet.stack.directory / "bin" / "psql", our_url, "CREATE DATABASE released")
+    their_url = f"{our_url.rpartition('/')[0]}/released"
+    with tempfile.TemporaryDirectory() as directory:
+        source = source_of(directory)
+        print(f"{size} ConfigMaps, PostgreSQL, with {RELEASE}", flush=True)
+        await bench.measure(their_url, source)
+        theirs = bench.latest
+        turns = [(ours.delay, theirs.delay)]
+        for _ in range(TURNS - 1):
+            turns.append((await bench.delay(our_url, None), await bench.delay(their_url, source)))
+    delay, their_delay = map(median, zip(*turns, strict=True))
+    print(f"Beside {RELEASE}, on PostgreSQL")
+    for what, now, then, most in (
+        ("Registering until searchable", ours.sync, theirs.sync, None),
+        ("A label query", ours.query, theirs.query, None),
+        ("A change until searchable", delay, their_delay, MOST_DELAY),
+    ):
+        judged = f"{verdict(now <= most * then)} (target: at most {most}x)" if most else ""
+        print(f"  {what:<29}{now * 1000:9.1f} ms{then * 1000:9.1f} ms  {now / then:.2f}x  {judged}")
+    memory = f"{ours.megabytes:9.0f} MB{theirs.megabytes:9.0f} MB  {ours.megabytes / theirs.megabytes:.2f}x"
+    print(
+        f"  {'Peak memory in all':<29}{memory}  {verdict(ours.megabytes < theirs.megabytes)} (target: lower)",
+        flush=True,
+    )
+
+
+async def measure(fleet, sizes, *, with_released):
     databases = {
         "SQLite": f"sqlite:///{fleet.stack.directory}/bench.db",
         "PostgreSQL": fleet.stack.database_url,
@@ -174,5 +231,7 @@ async def measure(fleet, sizes):
                     growth = value / first[database][name]
                     print(f"  Beside {sizes[0]}: {name} {growth:.2f}x  {verdict(growth <= MAX_GROWTH)}")
                 first.setdefault(database, figures)
+            if with_released and size == sizes[0]:
+                await beside_the_release(fleet, bench, size)
     finally:
         await clusters.search.close()

@@ -27,6 +27,10 @@ class Backend(ABC):
     def connect(self) -> Connection:
         """In autocommit mode."""
 
+    def opening(self, connection: Connection, begin: str | None) -> str | None:
+        """What must be sent on this connection for one of the `begin` statements, if anything."""
+        return begin
+
     @abstractmethod
     def identity(self) -> Hashable:
         """Changes when open connections no longer lead to the database."""

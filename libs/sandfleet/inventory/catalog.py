@@ -3,22 +3,28 @@
 import dataclasses
 from functools import lru_cache
 
-from sqlalchemy import Connection, column, select, table
+from sqlalchemy import Connection, column, inspect, select, table
 
 from sandfleet.inventory.log_reading import read_head
 from sandfleet.inventory.model import Catalog, ClusterRecord, ResourceType, Source
 from sandfleet.inventory.rows import dump, load
-from sandfleet.inventory.schema import VERSION_TABLE, clusters, sources
+from sandfleet.inventory.schema import VERSION_TABLE, clusters, metadata, sources
 from sandfleet.kube import Resource
 
 # Alembic would make a new Table for each reading, and each would stay in the cache of compiled statements.
 SCHEMA_REVISION = select(table(VERSION_TABLE, column("version_num")))
 REVISION_WITHOUT_LOG = "1"
+NEWEST_REVISION = "2"
 _CATALOG = (
     select(clusters, sources.c.type, sources.c.complete, sources.c.problem.label("source_problem"))
     .outerjoin(sources, sources.c.cluster == clusters.c.name)
     .order_by(clusters.c.name, sources.c.resource)
 )
+
+
+def has_newest_schema(connection: Connection) -> bool:
+    has_tables = {VERSION_TABLE, *metadata.tables}.issubset(inspect(connection).get_table_names())
+    return has_tables and connection.scalar(SCHEMA_REVISION) == NEWEST_REVISION
 
 
 def read_catalog(connection: Connection) -> Catalog:

@@ -13,6 +13,7 @@ from sqlalchemy import Connection, make_url
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from sandfleet.inventory.backend import Backend
+from sandfleet.inventory.catalog import has_newest_schema
 from sandfleet.inventory.model import InventoryError, Superseded
 from sandfleet.inventory.sqlite import Sqlite
 
@@ -108,10 +109,11 @@ class Database:
 
     async def migrate(self) -> None:
         def work(connection: Connection) -> None:
-            from sandfleet.inventory.upgrade import upgrade  # Readers never need Alembic.
-
             self.backend.prepare_migration(connection)
-            upgrade(connection)
+            if not has_newest_schema(connection):
+                from sandfleet.inventory.upgrade import upgrade  # Alembic takes 7 MB, and is seldom needed.
+
+                upgrade(connection)
 
         def run(call: _Call) -> None:
             with self.backend.creating():
@@ -163,7 +165,7 @@ class Database:
         try:
             try:
                 call.use(link)
-                if begin:
+                if begin := self.backend.opening(link.connection, begin):
                     link.connection.exec_driver_sql(begin)
                 result = work(link.connection)
                 if begin:

@@ -16,7 +16,6 @@ from sandfleet.inventory.model import InventoryError
 
 MIGRATION_LOCK = int.from_bytes(b"sandflt")
 CONNECTION_DEFAULTS = {"connect_timeout": "5", "application_name": "sandfleet", "keepalives_idle": "30"}
-# Set in each transaction, since a pooler may give the connection to somebody else after it.
 SETTINGS = {
     "statement_timeout": "30s",
     # A frozen writer must not keep its successor from the source's row.
@@ -29,7 +28,10 @@ SETTINGS = {
     "jit": "off",
     "max_parallel_workers_per_gather": "0",
 }
+# In each transaction, since a pooler may give the connection to somebody else after it.
 _SET = "; ".join(f"SET LOCAL {name} = '{value}'" for name, value in SETTINGS.items())
+_SET_FOR_SESSION = _SET.replace("SET LOCAL", "SET") + "; SET default_transaction_isolation = 'read committed'"
+_HAS_OWN_SESSION = "has_own_session"
 
 
 class Postgres(Backend):
@@ -40,6 +42,7 @@ class Postgres(Backend):
 
     def __init__(self, url: sa.URL, *, read_only: bool) -> None:
         self._passwords = [url.password, *url.normalized_query.get("password", ())]
+        self._read_only = read_only
         if read_only:
             self.begin = Postgres.begin_reading
         query = {**CONNECTION_DEFAULTS, **url.query, "client_encoding": "utf8"}
@@ -52,7 +55,27 @@ class Postgres(Backend):
         )
 
     def connect(self) -> sa.Connection:
-        return self._engine.connect()
+        """One that leads straight to the server keeps its settings and its plans, which halves most work."""
+        connection = self._engine.connect()
+        try:
+            driver: Any = connection.connection.driver_connection
+            # A pooler makes up the process id that it gives a client, since it must route cancel requests.
+            if connection.scalar(sa.select(sa.func.pg_backend_pid())) == driver.info.backend_pid:
+                connection.exec_driver_sql(
+                    f"{_SET_FOR_SESSION}; SET default_transaction_read_only = {self._read_only}"
+                )
+                connection.info[_HAS_OWN_SESSION], driver.prepare_threshold = True, 1
+        except BaseException:
+            connection.invalidate()
+            connection.close()
+            raise
+        return connection
+
+    def opening(self, connection: sa.Connection, begin: str | None) -> str | None:
+        if not (begin and connection.info.get(_HAS_OWN_SESSION)):
+            return begin
+        # At this level of isolation, each statement reads by itself anyway.
+        return None if begin == self.begin_reading else begin.partition(";")[0]
 
     def identity(self) -> None:
         """A connection that has lost its database fails by itself."""

@@ -25,6 +25,7 @@ SYNC_RESOURCES = Resource(CLUSTER_GROUP, "v1alpha2", "clustersyncresources")
 CLUSTER_FINALIZER = "clusterpedia.io/cluster-synchro-controller"
 FUZZY_NAME_LABEL = "internalstorage.clusterpedia.io/fuzzy-name"
 MAX_CLUSTER_NAME_CHARS = 63
+NAMESPACE_PATTERN = r"^[a-z0-9*-]{1,63}$"
 SHARDING_NAME_PATTERN = r"^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?)?$"
 
 OFFLOADINGS = Resource("offloading.liqo.io", "v1beta1", "namespaceoffloadings")

@@ -3,7 +3,7 @@ import re
 from pydantic import Field, field_validator
 
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_REQUEST_BYTES
-from sandfleet.resources.schemas.sandbox_models import NAMESPACE_PATTERN
+from sandfleet.resources.names import NAMESPACE_PATTERN
 from sandfleet.runtime.settings import ConnectorServer, Domain, KubeSettings, SigningKeys
 
 MAX_QUEUED_BYTES = MAX_REQUEST_BYTES + 4096  # with its headers

@@ -14,12 +14,8 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 from urllib.parse import quote
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes
-
 from sandfleet.kube import Conflict, Json, Kube
 from sandfleet.kube.resource import SECRETS
-from sandfleet.resources.certificates import self_signed
 from sandfleet.resources.names import (
     APP_LABEL,
     COMPONENT_LABEL,
@@ -64,6 +60,8 @@ class Credential:
     @classmethod
     def new(cls) -> Self:
         # OpenSSL finds a trusted certificate by its subject, so no two share one.
+        from sandfleet.resources.certificates import self_signed  # Late, as in `fingerprint`.
+
         return cls(*self_signed(f"sandfleet-link-{secrets.token_hex(12)}"))
 
     @classmethod
@@ -128,7 +126,7 @@ def certificates_in(text: str) -> list[str]:
     """Those that can be read, each once, in PEM."""
     found = {}
     for block in _PEM.findall(text):
-        with contextlib.suppress(ValueError, x509.InvalidVersion):
+        with contextlib.suppress(ValueError):
             found[fingerprint(block)] = block + "\n"
     return list(found.values())
 
@@ -139,7 +137,14 @@ def joined(certificates: Iterable[str]) -> str:
 
 def fingerprint(certificate: str) -> str:
     """The SHA-256 of a certificate in PEM, in hexadecimal."""
-    return x509.load_pem_x509_certificate(certificate.encode()).fingerprint(hashes.SHA256()).hex()
+    # Late: every service loads this module, few meet a certificate, and these take 8 MB.
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes
+
+    try:
+        return x509.load_pem_x509_certificate(certificate.encode()).fingerprint(hashes.SHA256()).hex()
+    except x509.InvalidVersion as error:
+        raise ValueError(str(error)) from None
 
 
 def new_password() -> str:

@@ -9,7 +9,7 @@ from typing import Self
 from sandfleet.kube import Json, Key
 from sandfleet.messages.labels import quoted
 from sandfleet.resources.fleet.connector import CONNECTOR_ANNOTATION
-from sandfleet.resources.schemas.sandbox_models import NAMESPACE_PATTERN
+from sandfleet.resources.names import NAMESPACE_PATTERN
 
 OPEN_TO_ANNOTATION = "sandfleet.io/open-to"
 NO_NAMESPACE = "-"

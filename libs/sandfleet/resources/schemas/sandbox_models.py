@@ -15,11 +15,11 @@ from sandfleet.messages.requests import (
     PauseModeName,
 )
 from sandfleet.messages.subjects import IDENTIFIER_PATTERN
+from sandfleet.resources.names import NAMESPACE_PATTERN
 from sandfleet.resources.schemas.template_models import TemplatePolicy
 
 MAX_CLAIM_REPLICAS = 10_000
 AGENT_RUNTIME = "agent-runtime"
-NAMESPACE_PATTERN = r"^[a-z0-9*-]{1,63}$"
 
 # Schemaless, so that the API server prunes nothing from an embedded Kubernetes object.
 Embedded = Annotated[

@@ -14,8 +14,8 @@ from sandfleet.runtime.clusters.probe import Probe
 from sandfleet.runtime.signals import Signal
 
 PROBE_TIMEOUT_SECONDS = 3
-# Longer than any call takes.
-IDLE_AFTER_SECONDS = 60
+# Longer than a write may take.
+IDLE_AFTER_SECONDS = 45
 IDLE_PROBE_SECONDS = 60
 
 

@@ -21,6 +21,7 @@ from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.telemetry.event_stream import Events
 
 CONNECT_SECONDS = 2
+REMEMBERED_CHOICES = 256
 # The reason with which its sandboxes end.
 CLUSTER_REMOVED = "cluster_removed"
 
@@ -41,6 +42,9 @@ class ClusterSelection:
 
     def __post_init__(self) -> None:
         self._has_waited = False
+        self._chosen: dict[tuple[object, ...], set[str]] = {}
+        """The latest answers of `asked_for`, while the members are `_chosen_among`."""
+        self._chosen_among: object = None
         self._told: dict[str, str | None] = {}
         self._collisions: dict[str, set[str]] = {}
         """The directly dialled clusters that have a sandbox at an address, where that is more than one."""
@@ -94,6 +98,14 @@ class ClusterSelection:
         """None if the claim leaves the choice to us."""
         if request.clusters is None and not request.cluster_selector:
             return None
+        if self._chosen_among is not self.members.all() or len(self._chosen) >= REMEMBERED_CHOICES:
+            self._chosen, self._chosen_among = {}, self.members.all()
+        asked = request.cluster_selector, *(request.clusters or ())
+        if asked not in self._chosen:
+            self._chosen[asked] = self._choose(request)
+        return self._chosen[asked]
+
+    def _choose(self, request: ClaimRequest) -> set[str]:
         labels: dict[str, dict[str, str]] = {HUB: {}} | {each.name: each.labels for each in self._hosting()}
         known = f"sandboxes run in {', '.join(labels)}"
         if wrong := sorted(set(request.clusters or ()) - labels.keys()):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import difflib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sandfleet.claimer.model.policy import matches_any
@@ -49,6 +49,9 @@ class Pools:
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
         self._by_id = self.cache.index(lambda pool: pool.id)
         self._by_home = self.cache.index(lambda pool: pool.home)
+        self._invalid = self.cache.index(lambda pool: pool.home if _why_invalid(pool) else None)
+        self._ranked: dict[Key, tuple[object, list[Key]]] = {}
+        """The keys of each pool's copies in the order of preference, and the members that this went by."""
         self._named_in = self.cache.index(lambda pool: None if pool.is_built else pool.key[:2])
         self._starting = self.index.cache.index(_pool_if_starting)
         self.gone: Signal[[Pool]] = Signal()
@@ -96,11 +99,8 @@ class Pools:
 
     def check_sandboxes_valid(self, pool: Pool) -> None:
         """The field that a pool's warm sandboxes lack may be the one that confines them."""
-        for each in self._by_home[pool.key]:
-            ready = conditions.find(each.status, "Ready")
-            is_about_firewall = ready.get("message", "").startswith("spec.firewall")
-            if ready.get("reason") == INVALID_MEMBERS or is_about_firewall:
-                raise SandfleetError(Code.INVALID, f"pool {pool.key.name} is not usable: {ready['message']}")
+        if invalid := self._invalid.first(pool.key):
+            raise SandfleetError(Code.INVALID, f"pool {pool.key.name} is not usable: {_why_invalid(invalid)}")
 
     async def check_image(self, pool: Pool, image: str) -> None:
         patterns = pool.spec.get("allowedImages", [])
@@ -131,12 +131,23 @@ class Pools:
         now = self.cache.get(pool.key)
         return now is not None and now.uid == pool.uid and not now.deleting
 
-    def usable(self, home: Key, clusters: set[str] | None) -> list[Pool]:
-        """The pool itself and its copies, in the order of preference."""
-        found = [pool for pool in self._everywhere(home, clusters) if not self.why_avoided(pool)]
-        return (
-            sorted(found, key=lambda pool: self.clusters.rank(pool.key.cluster)) if len(found) > 1 else found
-        )
+    def usable(self, home: Key, clusters: set[str] | None) -> Iterator[Pool]:
+        """The pool itself and its copies, in the order of preference. Each is judged when it is reached."""
+        for key in self._in_order(home):
+            pool = self.cache.get(key) if clusters is None or key.cluster in clusters else None
+            if pool and not self.why_avoided(pool):
+                yield pool
+
+    def _in_order(self, home: Key) -> list[Key]:
+        members = self.clusters.members.all()
+        ranked_by, keys = self._ranked.get(home, (None, []))
+        if ranked_by is not members:
+            keys = sorted(
+                (pool.key for pool in self._by_home[home]), key=lambda key: self.clusters.rank(key.cluster)
+            )
+            if len(keys) > 1:
+                self._ranked[home] = members, keys
+        return keys
 
     def first_writable(self, home: Key, clusters: set[str] | None) -> Pool | None:
         """Where to create a sandbox. A stale cache may hide stock, so nothing is created on its word."""
@@ -208,6 +219,9 @@ class Pools:
         return str(good or pool.status.get("updateRevision", ""))
 
     def on_pool_change(self, old: Pool | None, new: Pool | None) -> None:
+        if not (old and new and old.home == new.home):
+            for home in [each.home for each in (old, new) if each and each.home]:
+                self._ranked.pop(home, None)
         if old and not self.is_current(old):
             self.gone.emit(old)
         before, after = (
@@ -215,6 +229,13 @@ class Pools:
         )
         if (changed := new or old) and changed.home and before != after:
             self.places_changed.emit(changed.home)
+
+
+def _why_invalid(pool: Pool) -> str | None:
+    ready = conditions.find(pool.status, "Ready")
+    message: str = ready.get("message", "")
+    is_invalid = ready.get("reason") == INVALID_MEMBERS or message.startswith("spec.firewall")
+    return (message or INVALID_MEMBERS) if is_invalid else None
 
 
 def _network_refusal(pool: Pool) -> str | None:

@@ -1,6 +1,6 @@
 """The source that takes a sandbox from a pool's stock."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -14,6 +14,7 @@ from sandfleet.claimer.state.clusters import ClusterSelection
 from sandfleet.claimer.state.demand import DemandMeter
 from sandfleet.claimer.state.pools import Pools
 from sandfleet.messages.replies import Step
+from sandfleet.resources.sandboxes.pool import Pool
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class WarmSource:
             claim.owner, pool.id, claim.submitted_at, waits, run.wake.set, options.speculate and not is_late
         )
         clusters = self.clusters.asked_for(claim.request)
-        usable = {} if options.needs_new_pod else {each.id: each for each in pools.usable(pool.key, clusters)}
+        usable = {} if options.needs_new_pod else self._up_to_spare(pools.usable(pool.key, clusters))
         if not usable:
             pools.check_confined(pool.key, clusters)
         ticket = MultiClusterTicket(
@@ -70,6 +71,16 @@ class WarmSource:
             run.seen.empty_pool = EmptyPool(is_late, can_create, pools.problem(pool.key, clusters))
             return
         run.read_again()
+
+    def _up_to_spare(self, pools: Iterable[Pool]) -> dict[str, Pool]:
+        """By id. Past the first that has a sandbox to spare, a ticket asks only whether there is another."""
+        found, has_spare = {}, False
+        for pool in pools:
+            found[pool.id], stock = pool, self.stocks[pool.key.cluster]
+            if has_spare:
+                break
+            has_spare = stock.available(pool.id) > stock.waiting(pool.id)
+        return found
 
     async def clean_up(self, run: ClaimRun) -> None:
         """A warm sandbox that was not locked is still its pool's."""
