@@ -13,6 +13,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
 from sandfleet.inventory import database, schema
+from sandfleet.inventory.catalog import has_newest_schema
 from sandfleet.inventory.model import CLUSTER_ANNOTATION, InventoryError, Source, Superseded
 from sandfleet.inventory.query import NAME, Cursor, FieldTest, LabelTest, Operator, Query
 from sandfleet.inventory.reader import InventoryReader
@@ -56,6 +57,7 @@ async def test_the_migrations_make_the_tables_that_the_code_uses(inventory, data
     with database.backend_for(database_url, read_only=True).connect() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": schema.VERSION_TABLE})
         assert compare_metadata(context, schema.metadata) == []
+        assert has_newest_schema(connection)
 
 
 @pytest.mark.system
