@@ -66,6 +66,7 @@ class Cache(Store[T]):
     ) -> None:
         super().__init__()
         self.resource = resource
+        self.became_loaded: Signal[[]] = Signal()
         self.freshness_changed: Signal[[]] = Signal()
         """It has become loaded, fresh or stale in some cluster."""
         self._hub_namespaces = hub_namespaces
@@ -306,6 +307,8 @@ class Cache(Store[T]):
         state.confirmed_at, state.heard_at = asked_at, asked_at - report.heard_seconds_ago
         if not was_loaded or (not was_fresh and self.fresh(cluster)):
             self._note_freshness()
+        if not was_loaded:
+            self.became_loaded.emit()
 
     def _note_freshness(self, *, is_due: bool = False) -> None:
         """A cache goes stale by the clock, so a timer waits for the first cluster in which it could."""
