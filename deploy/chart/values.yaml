@@ -42,7 +42,7 @@ defaults:
   priorityClassName: ""
 
 services:
-  watcher: {}
+  watcher: {}  # Its settings event-hours and event-megabytes say how long events are kept.
   pool-scaler: {}
   pool-autoscaler: {}
   pod-keeper:
@@ -51,7 +51,7 @@ services:
       # Clusters, such as hub, whose sandboxes are handed out although nothing may confine their network.
       open-clusters: []
   route-keeper: {}
-  claimer: {replicas: 2}
+  claimer: {replicas: 2}  # Its settings audit-hours and audit-megabytes do so for audit events.
   gateway: {replicas: 2}
   e2b-api: {}
   console: {}  # Reached only by port-forward, unless you expose it. See docs/how-to/use-the-console.md.

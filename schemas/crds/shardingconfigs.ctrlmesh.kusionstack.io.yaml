@@ -322,7 +322,8 @@ spec:
                       description: The shard that the replica belongs to.
                     role:
                       type: string
-                      description: Leader or Follower, or Active in a service that has no leader.
+                      description: Leader or Follower, or Active in a service that
+                        has no leader.
                     state:
                       description: Current, Spare, Waiting, Loading, Narrowed, Outdated,
                         Silent or Terminating.

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from sandfleet.bus.streams import stream_info
 from sandfleet.client import Client, SandfleetError
 from sandfleet.runtime.telemetry.event_stream import Events
 
@@ -73,3 +74,14 @@ async def test_events_are_read_by_severity_from_either_end_and_only_by_their_own
     finally:
         mine = json.dumps({"filter": f"sandfleet.events.{owner}.>"}).encode()
         await world.bus.jetstream_request("$JS.API.STREAM.PURGE.SANDFLEET_EVENTS", mine)
+
+
+@pytest.mark.system
+async def test_another_retention_applies_to_the_existing_stream_and_keeps_its_events(world):
+    await Events(world.bus, "mine").emit_now("noted", "before", owner=world.owner)
+
+    await world.restart("watcher", event_hours=100, event_megabytes=300)
+
+    config = (await stream_info(world.bus, "SANDFLEET_EVENTS")).config
+    assert (config["max_age"], config["max_bytes"]) == (100 * 3600 * 10**9, 300 << 20)
+    assert [event.data.message for event in await world.client.events.list()] == ["before"]

@@ -229,3 +229,10 @@ def test_sandboxes_reach_the_internet_and_what_was_allowed_and_nothing_else():
 )
 def test_no_private_address_is_reachable_by_default(address):
     assert not reaches(policy_spec(NetworkSettings(), "hub", []), address)
+
+
+def test_the_retention_of_events_and_of_audit_events_can_be_set(monkeypatch):
+    services = {"watcher": {"settings": {"event-hours": 168}}, "claimer": {"settings": {"audit-hours": 8760}}}
+    objects = render({"services": services})
+    assert settings_of(objects, "watcher", monkeypatch).event_hours == 168
+    assert settings_of(objects, "claimer", monkeypatch).audit_hours == 8760

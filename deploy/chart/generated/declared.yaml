@@ -30,6 +30,8 @@ services:
     - max_queued
     - redelivery_seconds
     - stream_megabytes
+    - audit_hours
+    - audit_megabytes
     - default_namespaces
     - default_max_sandboxes
     - default_max_lifetime_seconds
@@ -198,6 +200,15 @@ services:
       - get
       resourceNames:
       - sandfleet-sealing-keys
+    - apiGroups:
+      - ''
+      resources:
+      - configmaps
+      verbs:
+      - get
+      - patch
+      resourceNames:
+      - sandfleet-audited
     - apiGroups:
       - ''
       resources:

@@ -40,4 +40,4 @@ class FailingWrites:
 def _family(subject: str) -> str:
     """Stands for the stream, which a failed write does not name. An event's third token is its owner."""
     tokens = subject.split(".")
-    return ".".join(tokens[: 2 if tokens[1:2] == ["events"] else 3])
+    return ".".join(tokens[: 2 if tokens[1:2] in (["events"], ["audit"]) else 3])

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import secrets
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
@@ -233,6 +234,19 @@ async def count_messages(bus: Bus, stream: str, subject_filter: str) -> int:
     )
     await bus.publish(f"$JS.API.CONSUMER.DELETE.{stream}.{name}", b"", reply=bus.new_inbox())
     return int(consumer["num_pending"])
+
+
+async def stored_subjects(bus: Bus, stream: str, subject_filter: str) -> AsyncIterator[str]:
+    offset = 0
+    while True:
+        query = orjson.dumps({"subjects_filter": subject_filter, "offset": offset})
+        page = await bus.jetstream_request(f"$JS.API.STREAM.INFO.{stream}", query)
+        found = page["state"].get("subjects") or {}
+        for subject in found:
+            yield subject
+        offset += len(found)
+        if not found or offset >= page["total"]:
+            return
 
 
 async def _get(bus: Bus, stream: str, query: dict[str, Any]) -> Stored | None:

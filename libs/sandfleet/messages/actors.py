@@ -47,7 +47,11 @@ PAUSE_TIMER = Actor(kind=ActorKind.TIMER, name="pause")
 IDLE_TIMER = Actor(kind=ActorKind.TIMER, name="idle")
 
 
+def key_id(key_hash: str) -> str:
+    return key_hash[:_KEY_ID_CHARS]
+
+
 def voucher_for(key_hash: str, owner: str) -> str:
     """The header's value, which only those can make who hold the key or may read its hash."""
     proof = hmac.digest(key_hash.encode(), f"actor\0{owner}".encode(), "sha256")[:20].hex()
-    return f"{key_hash[:_KEY_ID_CHARS]}.{proof}"
+    return f"{key_id(key_hash)}.{proof}"

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
+from sandfleet.messages.actors import Actor
 from sandfleet.messages.base import Model
 from sandfleet.messages.errors import ErrorInfo
 from sandfleet.messages.network import NetworkRules
@@ -130,6 +131,8 @@ class SandboxInfo(Model):
     pause_when_idle_seconds: int | None = None
     """It pauses after this long without a request or a running command."""
     ended_at: datetime | None = None
+    ended_by: Actor | None = None
+    """Who released it."""
     url: str | None = None
     """The sandbox's address at the gateway. Append /<port>/<path>."""
     token: str | None = Field(default=None, repr=False)

@@ -41,6 +41,8 @@ class EventData(Model):
     template: str | None = None
     """In an audit event, the sandbox's built template."""
     build: str | None = None
+    features: list[str] | None = None
+    """In an audit event, the sandbox's features."""
 
 
 class Event(Model):

@@ -74,6 +74,10 @@ TIMED_AT_ANNOTATION = "sandfleet.io/timed-at"
 # On a paused Sandbox: the shutdownTime that the pause has set, and the one that a resume goes back to.
 KEPT_UNTIL_ANNOTATION = "sandfleet.io/kept-until"
 RUN_ENDS_AT_ANNOTATION = "sandfleet.io/run-ends-at"
+# Who has acted on a Sandbox or a SecretSet lately, signed by a claimer.
+AUDIT_ANNOTATION = "sandfleet.io/audit"
+# When the pod keeper last paused it because its time had come.
+TIMED_PAUSE_ANNOTATION = "sandfleet.io/timed-pause"
 # The retention that a timed pause has asked for.
 KEEP_SECONDS_ANNOTATION = "sandfleet.io/keep-seconds"
 SCHEDULED_MODE_ANNOTATION = "sandfleet.io/scheduled-pause-mode"

@@ -290,7 +290,7 @@ class Runtime(Generic[S]):
             while True:
                 await asyncio.wait([self.bus.interrupted], timeout=until_tick(STREAM_CHECK_SECONDS))
                 info = await stream_info(self.bus, spec.name)
-                if spec.first_bytes and spec.first_bytes < spec.max_bytes:
+                if spec.refuses_when_full or (spec.first_bytes and spec.first_bytes < spec.max_bytes):
                     await keep_limits(self.bus, spec, info)
 
         self.spawn(self.keep_running(f"stream {spec.name}", keep))

@@ -1,6 +1,7 @@
 """The claimer's declaration: its caches, and its rights in Kubernetes and NATS."""
 
 from sandfleet.bus.permissions import owning, reading
+from sandfleet.claimer.audit import wiring as audit_wiring
 from sandfleet.claimer.network.policies import wiring as policies_wiring
 from sandfleet.claimer.operations.history import HISTORY_PUBLISHES
 from sandfleet.claimer.secrets import wiring as secrets_wiring
@@ -60,6 +61,7 @@ SERVICE = Service(
     system_rights=(
         Rule(SECRETS, ("get",), names=(SECRET_NAME,)),
         secrets_wiring.SYSTEM_RULE,
+        audit_wiring.SYSTEM_RULE,
         Rule(SECRETS, ("create",)),
         Rule(CONFIG_MAPS, ("get", "patch"), names=(RELEASES_CONFIG_MAP,)),
         Rule(CONFIG_MAPS, ("create",)),
@@ -81,6 +83,7 @@ SERVICE = Service(
         DEMAND_SUBJECT,
         *endings.PUBLISHES,
         *HISTORY_PUBLISHES,
+        *audit_wiring.PUBLISHES,
         *SNAPSHOT_PUBLISHES,
         # To count and trim the events of an owner that is over its share.
         *reading(subjects.EVENTS_STREAM, f"{subjects.EVENTS}.>"),

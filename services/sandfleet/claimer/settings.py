@@ -29,7 +29,7 @@ class ClaimerSettings(KubeSettings):
     """The most that the waiting claims' requests may take in all. Further claims fail with overloaded."""
     owner_share: float = Field(default=0.5, gt=0, le=1)
     """The fraction that one owner may use of --max-waiting, --max-waiting-megabytes,
-    and the streams of records, results and events."""
+    and the streams of records, results, events and audit events."""
     max_queued: int = Field(default=2500, ge=1)
     """How many requests one owner may queue on each of api.claim, claims.submit and claims.release.
     NATS reserves 0.76 MiB for each unit of this limit."""
@@ -38,6 +38,10 @@ class ClaimerSettings(KubeSettings):
     stream_megabytes: int = Field(default=256, ge=1)
     """The size of the stream of results. The stream of ended sandboxes gets twice this size, and that of
     records four times. The queue gets this much on top of what --max-queued reserves."""
+    audit_hours: int = Field(default=720, ge=1, le=100 * 365 * 24)
+    """How long SANDFLEET_AUDIT keeps an audit event. A lower value deletes the older events at once."""
+    audit_megabytes: int = Field(default=512, ge=1)
+    """The size of SANDFLEET_AUDIT. An owner that has used its share of it loses its own oldest events."""
     default_namespaces: str = "*"
     """The namespaces in which an owner may claim, unless its SandboxOwner says. They are comma-separated.
     * stands for any text, and a lone - for no namespace."""

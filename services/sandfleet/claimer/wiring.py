@@ -19,6 +19,7 @@ from sandfleet.claimer.allocation.setup import Setup
 from sandfleet.claimer.allocation.sources.new import NewSource
 from sandfleet.claimer.allocation.sources.source import SandboxSource
 from sandfleet.claimer.allocation.sources.warm import WarmSource
+from sandfleet.claimer.audit.wiring import start_audit
 from sandfleet.claimer.frontends.claim_queue import ClaimQueueConsumer
 from sandfleet.claimer.frontends.forks import Forks
 from sandfleet.claimer.frontends.nats_api import Handler, NatsApi
@@ -31,6 +32,7 @@ from sandfleet.claimer.model.steps import Source
 from sandfleet.claimer.network.wiring import start_firewalls
 from sandfleet.claimer.operations.announcement_keeper import AnnouncementKeeper
 from sandfleet.claimer.operations.announcements import AnnouncementOperations
+from sandfleet.claimer.operations.audit_recovery import AuditRecovery
 from sandfleet.claimer.operations.ending_recorder import EndingRecorder
 from sandfleet.claimer.operations.event_search import EventSearch
 from sandfleet.claimer.operations.history import history
@@ -52,7 +54,7 @@ from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.state.clusters import ClusterSelection
 from sandfleet.claimer.state.demand import DemandMeter
 from sandfleet.claimer.state.nats_clock import NatsClock
-from sandfleet.claimer.state.owners import Owners
+from sandfleet.claimer.state.owners import Owners, owner_of
 from sandfleet.claimer.state.peers import (
     BatchReleased,
     ClaimCancelled,
@@ -136,7 +138,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     unstored = UnstoredReleases(kube(HUB), settings.system_namespace, peers, nats_clock)
     recent = RecentReleases(peers, nats_clock)
     finder = SandboxFinder(index, relister, clusters, records, ended, now)
-    writer = SandboxWriter(kube, bus, sandboxes, peers, ended, now)
+    audit = start_audit(runtime, keys, index.by_id.first)
+    writer = SandboxWriter(kube, bus, sandboxes, peers, ended, now, audit.sandboxes)
     checkpoints = runtime.cache(CHECKPOINTS, read_snapshot, where=HUB.__eq__, optional=True)
     presenter = SandboxPresenter(
         keys, settings.gateway_url.rstrip("/"), settings.domain, owners, clusters, finder, checkpoints, now
@@ -147,7 +150,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     agents = AgentInitializer(kube, settings.system_namespace, keys, pools, signer, secrets, dialer)
     snapshots = Snapshots(kube(HUB), bus, checkpoints, spawn, now)
     preparer = Preparer(index, writer, pools, snapshots, signer, dialer, clusters.lacks_link, events, spawn)
-    owner_secrets = secrets_wiring.start_secrets(runtime, owners, keys)
+    owner_secrets = secrets_wiring.start_secrets(runtime, owners, keys, audit)
     headers = owner_secrets.headers
     firewalls = start_firewalls(runtime, index, pools, signer, dialer, owner_secrets)
     pusher = firewalls.pusher
@@ -175,7 +178,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
 
     # Operations on sandboxes that were handed out.
     reinitializer = AgentReinitializer(bus, events, spawn, index, agents, pusher.push, now)
-    revoker, pause_timer = Revoker(owners, index, writer, events), PauseTimer(sandboxes, owners, now)
+    revoker, pause_timer = Revoker(owners, index, writer, events), PauseTimer(sandboxes, writer, owners, now)
     pause_driver = PauseDriver(index, writer, owners, snapshots, agents, preparer, pusher, events, spawn, now)
     ending_recorder = EndingRecorder(bus, connections, events, ended, now)
     queries = Queries(index, finder, presenter, pools, stock.by_cluster, owners, bus)
@@ -198,12 +201,12 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     network = NetworkOperations(lifecycle, pusher, firewalls.denials, headers)
     wakes = Wakes(bus, spawn, index, lifecycle, now)
     idle_timer = IdleTimer(bus, sandboxes, keys, dialer, owners, writer, events, now)
-    saving = SnapshotOperations(queries.get, index, owners, snapshots)
+    saving = SnapshotOperations(queries.get, index, owners, snapshots, audit.sandboxes)
     forks = Forks(saving, snapshots, claims, releases, finder, presenter, agents, nats_clock, spawn, now)
     announced = runtime.cache(ANNOUNCEMENTS, Announcement.read, where=HUB.__eq__, optional=True)
     announcing = AnnouncementOperations(kube(HUB), announced, owners, pools, templates, now)
     announcement_keeper = AnnouncementKeeper(announced, owners, templates, now)
-    event_search = EventSearch(bus, nats_clock)
+    event_search = EventSearch(bus, nats_clock, audit.log)
     handlers: dict[str, Handler] = {
         "get": queries.get,
         "list": queries.list_sandboxes,
@@ -234,6 +237,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         "admin.release": replace(releases, by_whom=" by an administrator").force,
     }
 
+    recovery = AuditRecovery(bus, audit.sandboxes, finder, writer, runtime.owns, runtime.loaded, now)
+
     # Frontends.
     results_trimmer = Trimmer(bus, subjects.RESULTS_STREAM, subjects.RESULT, settings.owner_share)
     events_trimmer = Trimmer(bus, subjects.EVENTS_STREAM, subjects.EVENTS, settings.owner_share)
@@ -251,8 +256,19 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         nats_clock,
         results_trimmer,
         events_trimmer,
+        audit,
     )
-    api = NatsApi(bus, spawn, has_caches, settings.stale_seconds, handlers, queue, clusters, events_trimmer)
+    api = NatsApi(
+        bus,
+        spawn,
+        has_caches,
+        settings.stale_seconds,
+        handlers,
+        queue,
+        clusters,
+        events_trimmer,
+        audit.callers,
+    )
     controller = SandboxClaims(
         settings,
         events,
@@ -303,6 +319,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         pause_driver,
         claims,
         revoker,
+        audit.sandboxes,
+        recovery,
     ):
         sandboxes.on_change(part.on_sandbox_change)
     checkpoints.on_change(snapshots.on_change)
@@ -323,6 +341,15 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     records.opened.connect(claims.wake_all)  # Each writes its record again, if that was lost.
     claims.finished.connect(collector.on_claim_finished)
     firewalls.denials.reported.connect(events_trimmer.note)
+    claims.served.connect(audit.sandboxes.claimed)
+    checkpoints.on_change(recovery.on_snapshot_change)
+    builds.on_change(lambda old, new: audit.shares.note(new.owner) if new and not old else None)
+    records.opened.connect(audit.log.forget)
+    for may_have_missed in records.opened, runtime.caches.changed, audit.log.overflowed:
+        may_have_missed.connect(recovery.sweep_soon)
+    audit.rules.follow("SandboxOwner", owners.cache, owner_of)
+    audit.rules.follow("TrafficPolicy", firewalls.policies.of_namespaces)
+    audit.rules.follow("GlobalTrafficPolicy", firewalls.policies.of_fleet)
     limits.slot_taken.connect(queue.review_room)
     peers.on(SandboxWritten, index.on_written_by_peer)
     peers.on(SandboxDeleted, index.on_deleted_by_peer)
@@ -342,7 +369,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     for due, loop in loops.items():
         due.connect(loop.enqueue)
         spawn(loop.run())
-    for worker in revoker, results_trimmer, events_trimmer, demand:
+    for worker in revoker, results_trimmer, events_trimmer, demand, recovery:
         spawn(worker.run())
     spawn(peers.listen())
     spawn(links.follow())

@@ -9,6 +9,7 @@ from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
 from sandfleet.resources.keys.api_keys import API_KEYS
 from sandfleet.resources.keys.generated import CONSOLE_KEY
+from sandfleet.runtime.audit import key_directory
 from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
@@ -33,6 +34,9 @@ ADMIN_VERBS = (
 async def run(runtime: Runtime[ConsoleSettings]) -> None:
     settings = runtime.settings
     console = Console(settings, runtime.bus, Sessions(runtime.kube(HUB), settings.system_namespace))
+    runtime.spawn(
+        key_directory.serve_key_directory(runtime.bus, runtime.kube(HUB), settings.system_namespace)
+    )
     runner = public_runner(
         console.application(SCREENS), max_open=settings.max_open, drain_seconds=DRAIN_SECONDS
     )
@@ -52,5 +56,5 @@ SERVICE = Service(
         *(f"{subjects.API}.{verb}.*" for verb in VERBS),
         *(f"{subjects.ADMIN}.{verb}" for verb in ADMIN_VERBS),
     ),
-    subscribes=(f"{subjects.RESULT}.*.*", f"{subjects.EVENTS}.>"),
+    subscribes=(f"{subjects.RESULT}.*.*", f"{subjects.EVENTS}.>", key_directory.SUBJECT),
 )

@@ -17,6 +17,7 @@ from sandfleet.client.agent_link import Http
 from sandfleet.client.link import Link
 from sandfleet.e2b_api.caller import Caller, Wait
 from sandfleet.e2b_api.errors import ApiError, unsupported
+from sandfleet.e2b_api.events import LifecycleEvents
 from sandfleet.e2b_api.keys import Keys
 from sandfleet.e2b_api.sandboxes import Sandboxes
 from sandfleet.e2b_api.secrets import Secrets
@@ -24,6 +25,7 @@ from sandfleet.e2b_api.settings import E2bApiSettings
 from sandfleet.e2b_api.templates import upload_links
 from sandfleet.e2b_api.templates.calls import Templates
 from sandfleet.e2b_api.templates.uploads import Uploads
+from sandfleet.messages.actors import voucher_for
 from sandfleet.messages.labels import quoted
 from sandfleet.runtime.http import cors
 
@@ -89,7 +91,12 @@ _SECRET_CALLS: Routes = (
     ("POST", "/secrets/{id}", Secrets.update_secret),
     ("DELETE", "/secrets/{id}", Secrets.delete_secret),
 )
+_EVENT_CALLS: Routes = (
+    ("GET", "/events/sandboxes", LifecycleEvents.team_events),
+    ("GET", "/events/sandboxes/{id}", LifecycleEvents.sandbox_events),
+)
 _CALLS = (
+    (LifecycleEvents, _EVENT_CALLS),
     (Secrets, _SECRET_CALLS),
     (Sandboxes, _SANDBOX_CALLS),
     (Templates, _TEMPLATE_CALLS),
@@ -98,6 +105,7 @@ _CALLS = (
 _SERVED_BY: dict[object, str] = {
     Sandboxes: "claimer",
     Secrets: "claimer",
+    LifecycleEvents: "claimer",
     Templates: "template-builder",
     Uploads: "snapshot-keeper",
 }
@@ -107,6 +115,7 @@ _LACKING = {
     "default-templates": "a list of default templates (the list of templates has the pools)",
     "volumes": "the volumes API (mount a PersistentVolume by its name)",
     "teams": "teams or team metrics (Prometheus has the numbers of sandboxes and claims)",
+    "webhooks": "webhooks (poll /events/sandboxes, or subscribe to events on NATS)",
     "record": "a sandbox's record (`sandfleet get` shows when and why one ended)",
 }
 
@@ -181,11 +190,12 @@ class Api:
             raise ApiError(503, f"{limit} requests are in progress already", may_retry=True)
         self._open[owner] += 1
         try:
+            voucher = voucher_for(key_hash, owner)
             caller = Caller(
                 settings=self._settings,
                 http=self._http,
-                client=AsyncClient(owner=owner, bus=self._bus),
-                link=Link(None, owner, self._bus),
+                client=AsyncClient(owner=owner, bus=self._bus, voucher=voucher),
+                link=Link(None, owner, self._bus, voucher=voucher),
                 namespace=grant.namespace,
                 key_hash=key_hash,
                 wait=wait,

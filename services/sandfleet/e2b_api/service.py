@@ -14,6 +14,7 @@ from sandfleet.messages.secrets import SECRET_VERBS
 from sandfleet.messages.templates import TEMPLATE_VERBS
 from sandfleet.messages.verbs import UPLOAD_VERBS
 from sandfleet.resources.keys.api_keys import API_KEYS
+from sandfleet.runtime.audit import key_directory
 from sandfleet.runtime.http.hardening import public_runner
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
@@ -26,6 +27,7 @@ VERBS = (
     "get",
     "list",
     "explain",
+    "events",
     "release",
     "extend",
     "retain",
@@ -47,6 +49,9 @@ async def run(runtime: Runtime[E2bApiSettings]) -> None:
     async def answer_claimer(message: Msg) -> None:
         await runtime.bus.publish_best_effort(message.reply, b"")
 
+    runtime.spawn(
+        key_directory.serve_key_directory(runtime.bus, runtime.kube(HUB), runtime.settings.system_namespace)
+    )
     http = Http()
     api = Api(runtime.settings, runtime.bus, Keys(runtime.kube(HUB), runtime.settings.system_namespace), http)
     runner = public_runner(api.application(), max_open=runtime.settings.max_open, drain_seconds=DRAIN_SECONDS)
@@ -72,5 +77,5 @@ SERVICE = Service(
         f"{subjects.RELEASE}.*",
         *(f"{subjects.API}.{verb}.*" for verb in VERBS),
     ),
-    subscribes=(f"{subjects.RESULT}.*.*", f"{subjects.E2B_REPLICAS}.*"),
+    subscribes=(f"{subjects.RESULT}.*.*", f"{subjects.E2B_REPLICAS}.*", key_directory.SUBJECT),
 )

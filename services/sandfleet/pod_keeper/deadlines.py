@@ -9,11 +9,11 @@ from sandfleet.bus import Bus, BusError
 from sandfleet.kube import Json, Key, Kube, KubeError, NotFound, clock
 from sandfleet.kube.client import MERGE_PATCH
 from sandfleet.kube.resource import FINAL_PHASES
-from sandfleet.messages.base import format_time
+from sandfleet.messages.base import format_precise_time, format_time
 from sandfleet.pod_keeper.outages import Outages, postponements
 from sandfleet.pod_keeper.status import KeptSandbox
 from sandfleet.resources import names
-from sandfleet.resources.sandboxes.pauses import back_to_paused
+from sandfleet.resources.sandboxes.pauses import annotating, back_to_paused
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.resources.sandboxes.sandbox import NOT_STARTED
 from sandfleet.runtime.caching.cache import Cache
@@ -91,7 +91,8 @@ class Deadlines:
             await self._postpone(sandbox, fair)
         elif not sandbox.expired(now) or (is_extendable and deadline == sandbox.pause_at):
             # Cleared, or it would pause again the moment that it is resumed.
-            await self._sandboxes.write(sandbox, {"spec": {"paused": True, "pauseTime": None}})
+            mark = annotating({names.TIMED_PAUSE_ANNOTATION: format_precise_time(now)})
+            await self._sandboxes.write(sandbox, mark | {"spec": {"paused": True, "pauseTime": None}})
         elif is_extendable and sandbox.is_resuming:
             why = f"its lifetime was over before it had started: {why_not_ready(sandbox)}"
             if await self._sandboxes.write(sandbox, back_to_paused(NOT_STARTED, why)):

@@ -9,9 +9,10 @@ import re
 import secrets
 import time
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from sandfleet.kube import Kube
+from sandfleet.messages.actors import key_id
 from sandfleet.messages.base import Model, format_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.subjects import is_identifier
@@ -20,6 +21,9 @@ from sandfleet.resources.keys.generated import Values, change_secret, read_secre
 API_KEYS = "sandfleet-api-keys"
 # A Secret holds 1 MiB.
 MAX_KEYS = 2000
+# The entry with the keys that were last revoked, so that even a short-lived one gets its audit events.
+REVOKED = "revoked"
+MAX_REVOKED = 200
 # How long the E2B API goes by what it has read.
 CACHED_SECONDS = 5
 # The form that every E2B SDK accepts.
@@ -33,6 +37,10 @@ class ApiKey(Model):
     owner: str
     namespace: str
     created_at: str | None = None
+    revoked_at: str | None = None
+
+
+_REVOKED_KEYS = TypeAdapter(dict[str, ApiKey])
 
 
 def new_key() -> str:
@@ -46,16 +54,16 @@ def hash_of(key: str) -> str | None:
 
 async def read_keys(hub: Kube, system_namespace: str) -> dict[str, ApiKey]:
     """Returns the stored keys by their hashes."""
-    return _grants(await read_secret(hub, system_namespace, API_KEYS))
+    return valid_keys(await read_secret(hub, system_namespace, API_KEYS))
 
 
 async def store_key(hub: Kube, system_namespace: str, key: str, grant: ApiKey) -> None:
     key_hash = hash_of(key)
     assert key_hash
-    entry = grant.model_copy(update={"created_at": format_time(time.time())}).model_dump_json(by_alias=True)
+    entry = grant.model_copy(update={"created_at": format_time(time.time())}).encode().decode()
 
     def with_it(values: Values) -> Values:
-        if len(values) >= MAX_KEYS:
+        if len(values.keys() - {REVOKED}) >= MAX_KEYS:
             raise SandfleetError(Code.QUOTA_EXCEEDED, f"there are {MAX_KEYS} keys, which is the limit")
         return values | {key_hash: entry}
 
@@ -63,12 +71,28 @@ async def store_key(hub: Kube, system_namespace: str, key: str, grant: ApiKey) -
 
 
 async def remove_keys(hub: Kube, system_namespace: str, hashes: list[str]) -> None:
-    await change_secret(
-        hub, system_namespace, API_KEYS, lambda values: {k: v for k, v in values.items() if k not in hashes}
-    )
+    def without_them(values: Values) -> Values:
+        now = {"revoked_at": format_time(time.time())}
+        gone = {
+            key_id(each): key.model_copy(update=now)
+            for each, key in valid_keys(values).items()
+            if each in hashes
+        }
+        revoked = _REVOKED_KEYS.dump_json(dict(list((revoked_keys(values) | gone).items())[-MAX_REVOKED:]))
+        return {k: v for k, v in values.items() if k not in hashes} | {REVOKED: revoked.decode()}
+
+    await change_secret(hub, system_namespace, API_KEYS, without_them)
 
 
-def _grants(values: Values) -> dict[str, ApiKey]:
+def revoked_keys(values: Values) -> dict[str, ApiKey]:
+    """By their ids."""
+    try:
+        return _REVOKED_KEYS.validate_json(values.get(REVOKED, "{}"))
+    except ValidationError:
+        return {}
+
+
+def valid_keys(values: Values) -> dict[str, ApiKey]:
     """An entry that was spoilt by hand admits nobody, and spoils no other."""
     grants = {}
     for key_hash, entry in values.items():

@@ -14,8 +14,9 @@ from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.peers import BatchReleased
 from sandfleet.claimer.state.record_store import NoRoomForRecord
 from sandfleet.kube import Key
+from sandfleet.messages.actors import Actor
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.replies import ClaimResult
+from sandfleet.messages.replies import ClaimResult, SandboxInfo
 from sandfleet.runtime.signals import Signal
 
 log = structlog.get_logger()
@@ -30,6 +31,8 @@ class ActiveClaims:
         self._runs: dict[ClaimKey, set[ClaimRun]] = {}
         self.finished: Signal[[ClaimKey, str | None]] = Signal()
         """With the id of the sandbox that the claim was handed, if any."""
+        self.served: Signal[[SandboxInfo, Actor]] = Signal()
+        """With who asked, which may be for the second time."""
 
     async def outcome(self, claim: SubmittedClaim) -> ClaimResult | None:
         """None if there is no room here for a claim that another claimer has admitted."""
@@ -58,6 +61,8 @@ class ActiveClaims:
             self._runs[key].remove(run)
             if not self._runs[key]:
                 del self._runs[key]
+        if result and result.sandbox:
+            self.served.emit(result.sandbox, claim.actor)
         self.finished.emit(key, result.sandbox.id if result and result.sandbox else None)
         return result
 

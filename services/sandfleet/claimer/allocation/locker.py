@@ -72,6 +72,8 @@ class Locker:
             stored_rules,
             agent_answers=run.probed is not None,
         )
+        if audit := self.writer.audit:
+            patch = audit.noting_claim(patch, intent.lock, intent.uid, claim.actor)
         run.locks.note_tried(intent)
         try:
             return await self.writer.write(

@@ -10,6 +10,7 @@ from sandfleet import tracing
 from sandfleet.bus import Bus, BusError, Delivery, Refused, StreamSpec, WorkQueue
 from sandfleet.bus.streams import keep_limits, stream_info
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
+from sandfleet.claimer.audit.wiring import Audit
 from sandfleet.claimer.metrics import CLAIMS
 from sandfleet.claimer.model.record import ClaimKey
 from sandfleet.claimer.model.request import SubmittedClaim
@@ -33,6 +34,7 @@ from sandfleet.messages.requests import (
     claim_id_in,
 )
 from sandfleet.resources.keys.signing import Keyring
+from sandfleet.runtime.audit.callers import current_actor, voucher_in
 from sandfleet.runtime.tasks import Spawn, race
 from sandfleet.runtime.telemetry.event_stream import Events
 
@@ -57,6 +59,7 @@ class _QueuedMessage:
     tag: str
     reply: str | None
     trace: str | None
+    voucher: str | None
 
 
 @dataclass(eq=False)
@@ -76,6 +79,7 @@ class ClaimQueueConsumer:
     nats_clock: NatsClock
     results_trimmer: Trimmer
     events_trimmer: Trimmer
+    audit: Audit
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -159,6 +163,7 @@ class ClaimQueueConsumer:
             tag,
             reply,
             tracing.parent_in(delivery.headers),
+            voucher_in(delivery.headers),
         )
         try:
             check_owner(owner)
@@ -199,6 +204,7 @@ class ClaimQueueConsumer:
                     sent.size,
                     sent.submitted_at,
                     other_digests=tuple(others),
+                    actor=await self.audit.callers.actor(key.owner, sent.voucher),
                     trace=sent.trace,
                 )
                 result = await self.claims.outcome(claim)
@@ -249,6 +255,7 @@ class ClaimQueueConsumer:
                 check_owner(owner)
                 # No selector: delivered again, it would match sandboxes that were claimed since.
                 target = GetRequest.parse(delivery.body)
+                current_actor.set(await self.audit.callers.actor(owner, voucher_in(delivery.headers)))
                 await self.releases.release(owner, ReleaseRequest(sandbox=target.sandbox, claim=target.claim))
             except SandfleetError as error:
                 if error.code == Code.INVALID:
@@ -279,6 +286,8 @@ class ClaimQueueConsumer:
             elif not sent.reply:
                 # Subscribers get it and the stream refuses it, so the claim's own result stands.
                 await self.bus.publish(subject, body, headers=headers | {"Nats-Expected-Stream": "none"})
+            if result.sandbox:  # For its audit event, which a second delivery would make again.
+                await self.audit.log.catch_up()
             await self._finish(sent)
 
     async def _finish(self, sent: _QueuedMessage) -> None:

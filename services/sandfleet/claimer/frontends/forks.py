@@ -27,6 +27,7 @@ from sandfleet.messages.replies import ClaimResult
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.messages.snapshots import ForkReply, ForkRequest
 from sandfleet.resources.sandboxes.checkpoint import Phase
+from sandfleet.runtime.audit.callers import current_actor
 from sandfleet.runtime.sandboxes.snapshots import release
 from sandfleet.runtime.tasks import Spawn
 
@@ -126,7 +127,9 @@ class Forks:
             own = inherited.model_copy(
                 update={"id": key.id, "snapshot": snapshot.id, "timeout_seconds": timeout}
             )
-            claim = SubmittedClaim(owner, own, digest, 0, began_at, forked_from=source_id)
+            claim = SubmittedClaim(
+                owner, own, digest, 0, began_at, forked_from=source_id, actor=current_actor.get()
+            )
             while (result := await self.claims.outcome(claim)) is None:
                 await asyncio.sleep(NO_ROOM_SECONDS)
             return result

@@ -20,11 +20,13 @@ from sandfleet.claimer.state.clusters import ClusterSelection
 from sandfleet.claimer.state.shares import Trimmer
 from sandfleet.kube import KubeError
 from sandfleet.messages import subjects
+from sandfleet.messages.actors import ADMINISTRATOR
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.placeholders import check_placeholders
 from sandfleet.messages.replies import ClaimResult, Reply
 from sandfleet.messages.requests import ClaimRequest, check_owner, claim_id_in
 from sandfleet.messages.verbs import ADMIN_VERBS, ALL_VERBS, VERBS_BY_SERVICE, may_reply_to, subject_of
+from sandfleet.runtime.audit.callers import Callers, current_actor, voucher_in
 from sandfleet.runtime.tasks import Spawn
 
 QUEUE_GROUP = "claimers"
@@ -61,6 +63,7 @@ class NatsApi:
     queue: ClaimQueueConsumer
     clusters: ClusterSelection
     events_trimmer: Trimmer
+    callers: Callers
 
     def __post_init__(self) -> None:
         self._by_owner: dict[str, _OwnerQueue] = {}
@@ -111,6 +114,10 @@ class NatsApi:
                 await self.queue.forward(owner, message.data, message.reply)
                 return None
             self.events_trimmer.note(owner)
+            voucher = voucher_in(message.headers)
+            current_actor.set(
+                ADMINISTRATOR if verb in ADMIN_VERBS else await self.callers.actor(owner, voucher)
+            )
             model, _ = ALL_VERBS[verb]
             request, message.data = model.parse(message.data), b""
             if self.has_caches():

@@ -9,6 +9,7 @@ from typing import Any
 from sandfleet.claimer.model.policy import OwnerPolicy
 from sandfleet.claimer.model.record import ClaimKey, Record
 from sandfleet.kube import HUB, Json, Key
+from sandfleet.messages.actors import OWNER, Actor
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import PauseMode
 from sandfleet.messages.requests import ClaimRequest
@@ -50,6 +51,7 @@ class SubmittedClaim:
     """For a child of a fork, whose snapshot is private: the source's id."""
     built_from: str | None = None
     inheritance: Inheritance | None = None
+    actor: Actor = OWNER
     trace: str | None = None
     """Its sender's `traceparent`."""
 

@@ -62,6 +62,8 @@ class CachedSandbox(Sandbox):
     """Its Pod goes to a sandbox that resumes."""
     is_partial: bool = False
     """The watcher has cut it down, so it may lack its rules."""
+    audit_trail: str | None = None
+    timed_pause: str | None = None
     template_labels: Mapping[str, str] | None = None
     """Those that its template gives its Pod. None if the template is not in its spec."""
 
@@ -132,6 +134,8 @@ def read_sandbox(keys: Keyring, cluster: str, obj: Json) -> CachedSandbox:
                 snapshot=annotations.get(names.SNAPSHOT_ANNOTATION),
                 forked_from=annotations.get(names.FORKED_FROM_ANNOTATION),
             )
+            sandbox.audit_trail = annotations.get(names.AUDIT_ANNOTATION)
+            sandbox.timed_pause = annotations.get(names.TIMED_PAUSE_ANNOTATION)
             if sandbox.runs_agent:
                 plan = AgentPlan.read(annotations.get(names.AGENT_SETUP_ANNOTATION))
                 sandbox.agent_plan, sandbox.size = None if plan.skip else plan, size_of(obj["spec"])

@@ -13,6 +13,7 @@ from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.messages import subjects
 from sandfleet.messages.event_queries import AdminEventsRequest, EventsReply, EventsRequest
 from sandfleet.messages.streams import Event
+from sandfleet.runtime.audit.log import AuditLog
 
 PAGE_BYTES = 512 << 10
 # What one request may read, so that a rare filter holds up no claim. Its caller asks again for more.
@@ -25,9 +26,11 @@ SPAN_GROWTH = 8
 class EventSearch:
     bus: Bus
     nats_clock: NatsClock
+    audit_log: AuditLog
 
     async def of_owner(self, owner: str, request: EventsRequest) -> EventsReply:
         if request.audit:
+            await self.audit_log.catch_up()
             stream, prefix = subjects.AUDIT_STREAM, subjects.AUDIT
             narrowed = (request.namespace and subjects.token(request.namespace), request.sandbox)
         else:

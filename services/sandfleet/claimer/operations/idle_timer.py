@@ -15,6 +15,7 @@ from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.envd.caller import AgentError
 from sandfleet.kube import Key
 from sandfleet.messages import subjects
+from sandfleet.messages.actors import IDLE_TIMER
 from sandfleet.messages.internal import UptimeQuestion
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.sandboxes.pauses import new_pause_id
@@ -88,7 +89,7 @@ class IdleTimer:
             return "postponed", soon
         policy, seconds = self.owners.policy(sandbox.holder.claim.owner), sandbox.idle_seconds
         patch = begin_patch(sandbox, policy, new_pause_id(), self.now(), idle_seconds=seconds)
-        if not await self.writer.write(sandbox.key, sandbox.version, patch):
+        if not await self.writer.write(sandbox.key, sandbox.version, patch, IDLE_TIMER):
             return "postponed", soon
         message = f"{sandbox.key.name} has been idle for {seconds} s, and is to pause"
         self.events.emit("sandbox_idle", message, **sandbox.about())

@@ -22,6 +22,7 @@ from sandfleet.claimer.state.sandbox_finder import SandboxFinder
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.kube import HUB, Forbidden, Json, Key, Rejected
+from sandfleet.messages.actors import TRAFFIC, Actor
 from sandfleet.messages.base import format_time
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.internal import WakeNeed
@@ -39,6 +40,7 @@ from sandfleet.resources.sandboxes.pauses import new_pause_id
 from sandfleet.resources.sandboxes.readiness import why_not_ready
 from sandfleet.resources.sandboxes.sandbox import START_FAILED
 from sandfleet.resources.sandboxes.traces import with_trace
+from sandfleet.runtime.audit.callers import current_actor
 from sandfleet.runtime.tasks import wait_for_event
 from sandfleet.runtime.telemetry.event_stream import Events
 
@@ -113,7 +115,7 @@ class LifecycleOperations:
         """A resume for a request that a gateway holds. It does not wait."""
         policy = self.owners.policy(target.owner or "")
         sandbox, changed = await self.change(
-            target, lambda sandbox, _: wake_patch(sandbox, policy, need, self.now())
+            target, lambda sandbox, _: wake_patch(sandbox, policy, need, self.now()), TRAFFIC
         )
         if changed:
             self.emit("wake_requested", sandbox, f"is to run for a request, and {_timers(sandbox)}")
@@ -141,9 +143,13 @@ class LifecycleOperations:
         return sandbox
 
     async def change(
-        self, target: CachedSandbox, patch_for: Callable[[CachedSandbox, Json], Json]
+        self,
+        target: CachedSandbox,
+        patch_for: Callable[[CachedSandbox, Json], Json],
+        actor: Actor | None = None,
     ) -> tuple[CachedSandbox, bool]:
         """Reads first, because a cache that lags could make a needed write look needless."""
+        actor = actor or current_actor.get()
         for _ in range(WRITE_ATTEMPTS):
             whole = await self.index.cache.get_live_json(target.key)
             sandbox = await self.still_usable(target)
@@ -157,7 +163,7 @@ class LifecycleOperations:
                 return sandbox, False
             patch = with_trace(patch, sandbox, self.now())
             try:
-                if written := await self.writer.write(sandbox.key, sandbox.version, patch):
+                if written := await self.writer.write(sandbox.key, sandbox.version, patch, actor):
                     return written, True
             except (Rejected, Forbidden) as error:
                 code = Code.INVALID if isinstance(error, Rejected) else Code.FORBIDDEN

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sandfleet.claimer.model.lifetime_patches import follow_up_patch, needs_follow_up
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.owners import Owners
+from sandfleet.claimer.state.sandbox_writer import SandboxWriter
 from sandfleet.kube import Key
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.signals import Signal
@@ -16,6 +17,7 @@ class PauseTimer:
     """A pause's retention depends on the owner's policy, which only the claimers know."""
 
     cache: Cache[CachedSandbox]
+    writer: SandboxWriter
     owners: Owners
     now: Callable[[], float]
 
@@ -33,4 +35,4 @@ class PauseTimer:
         sandbox = self.cache.get(key)
         if sandbox and sandbox.owner and needs_follow_up(sandbox):
             policy = self.owners.policy(sandbox.owner)
-            await self.cache.write(sandbox, follow_up_patch(sandbox, policy, self.now()))
+            await self.writer.write(key, sandbox.version, follow_up_patch(sandbox, policy, self.now()))

@@ -30,6 +30,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import ReleaseReply
 from sandfleet.messages.requests import AdminReleaseRequest, ReleaseRequest
+from sandfleet.runtime.audit.callers import current_actor
 from sandfleet.runtime.clusters.connections import Clusters
 from sandfleet.runtime.tasks import for_each
 from sandfleet.runtime.telemetry.event_stream import Events
@@ -198,7 +199,8 @@ class Releases:
             reply.cancelled.append(sandbox.holder.claim.id)
             if sandbox.in_setup:
                 return
-        if await self.writer.end(sandbox, "released", f"released{self.by_whom}" if self.by_whom else None):
+        why = f"released{self.by_whom}" if self.by_whom else None
+        if await self.writer.end(sandbox, "released", why, current_actor.get()):
             reply.released.append(sandbox.id)
             if sandbox.holder:
                 await self.recent.add(sandbox.holder.claim)

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
+from sandfleet.claimer.audit.sandboxes import SandboxAudit
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.model.snapshot import CachedSnapshot, describe, failure_of, object_name
 from sandfleet.claimer.operations.lifecycle import PendingReply
@@ -25,6 +26,7 @@ from sandfleet.messages.snapshots import (
 )
 from sandfleet.resources.sandboxes.checkpoint import Phase
 from sandfleet.resources.schemas.checkpoint_models import NEVER
+from sandfleet.runtime.audit.callers import current_actor
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class SnapshotOperations:
     index: SandboxIndex
     owners: Owners
     snapshots: Snapshots
+    audit: SandboxAudit
 
     async def take(self, owner: str, request: SnapshotRequest) -> PendingReply:
         name, ttl = object_name("snapshot", owner, request.id), _ttl_of(request)
@@ -43,6 +46,7 @@ class SnapshotOperations:
             spec = {"snapshotName": request.name, "ttlAfterFinished": ttl}
             given = {field: value for field, value in spec.items() if value}
             snapshot = await self.snapshots.create(owner, name, await self.source(owner, request), given)
+            self.audit.snapshot_requested(snapshot, current_actor.get())
         if snapshot.deleting:
             message = f"the earlier snapshot of request {request.id} is still being deleted"
             raise SandfleetError(Code.UNAVAILABLE, message)

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Self
 from weakref import WeakValueDictionary
 
+from sandfleet.claimer.audit.secrets import SecretAudit
 from sandfleet.claimer.secrets.keyring import SealingKeyring
 from sandfleet.kube import HUB, Conflict, Json, Key, Kube
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
 from sandfleet.resources.keys.sealing import Cipher, secret_set_name
 from sandfleet.resources.schemas.secret_models import SecretSetSpec, StoredSecret
+from sandfleet.runtime.audit.callers import current_actor
 from sandfleet.runtime.caching.cache import PARTIAL, Cache
 from sandfleet.runtime.signals import KeyedLocks
 
@@ -35,6 +37,7 @@ class SecretSet:
     by_reference: Mapping[str, StoredSecret]
     is_partial: bool
     """The watcher had to cut it down."""
+    audit_trail: str | None = None
 
     @classmethod
     def read(cls, cluster: str, obj: Json) -> Self:
@@ -48,6 +51,7 @@ class SecretSet:
             spec.get("key", ""),
             {each.reference: each for each in stored},
             PARTIAL in obj,
+            meta.get("annotations", {}).get(names.AUDIT_ANNOTATION),
         )
 
     def by_name(self) -> ByName:
@@ -62,7 +66,10 @@ class _Reading:
 
 
 class SecretStore:
-    def __init__(self, hub: Kube, cache: Cache[SecretSet], keyring: SealingKeyring) -> None:
+    def __init__(
+        self, hub: Kube, cache: Cache[SecretSet], keyring: SealingKeyring, audit: SecretAudit
+    ) -> None:
+        self._audit = audit
         self._hub = hub
         self._cache = cache
         self._keyring = keyring
@@ -115,7 +122,15 @@ class SecretStore:
                 if after.keys() >= before.keys():
                     check_limits(owner, after)
                 secrets = [after[name].plain() for name in sorted(after)]
-                if await self._cache.write(present, {"spec": {"secrets": secrets}}):
+                patch = self._audit.noting(
+                    {"spec": {"secrets": secrets}},
+                    owner,
+                    present.uid,
+                    present.audit_trail,
+                    (before, after),
+                    current_actor.get(),
+                )
+                if await self._cache.write(present, patch):
                     return result
         raise _contended(owner)
 

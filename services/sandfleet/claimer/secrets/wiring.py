@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from sandfleet.claimer.audit.rules import SECRET_SET
+from sandfleet.claimer.audit.wiring import Audit
 from sandfleet.claimer.secrets.headers import SecretHeaders
 from sandfleet.claimer.secrets.keyring import SealingKeyring
 from sandfleet.claimer.secrets.operations import SecretOperations
@@ -33,10 +35,10 @@ class Secrets:
     """With an owner whose sandboxes may be due other headers."""
 
 
-def start_secrets(runtime: Runtime[ClaimerSettings], owners: Owners, keys: Keyring) -> Secrets:
+def start_secrets(runtime: Runtime[ClaimerSettings], owners: Owners, keys: Keyring, audit: Audit) -> Secrets:
     hub = runtime.kube(HUB)
     cache = runtime.cache(SECRET_SETS, SecretSet.read, where=HUB.__eq__, optional=True)
-    store = SecretStore(hub, cache, SealingKeyring(hub, runtime.settings.system_namespace))
+    store = SecretStore(hub, cache, SealingKeyring(hub, runtime.settings.system_namespace), audit.secrets)
     operations = SecretOperations(store, owners, clock.now)
     changed: Signal[[str]] = Signal()
 
@@ -48,7 +50,13 @@ def start_secrets(runtime: Runtime[ClaimerSettings], owners: Owners, keys: Keyri
         for owner in {owner_of(each) for each in versions if each}:
             changed.emit(owner)
 
+    def store_trail(_: SecretSet | None, new: SecretSet | None) -> None:
+        if new:
+            audit.secrets.store_trail(new.owner, new.uid, new.audit_trail)
+
     cache.on_change(on_secrets_change)
+    cache.on_change(store_trail)
+    audit.rules.follow(SECRET_SET, cache, lambda each: each.owner)
     owners.cache.on_change(on_owner_change)
     handlers: dict[str, Callable[[str, Any], Awaitable[Reply]]] = {
         "create-secret": operations.create,

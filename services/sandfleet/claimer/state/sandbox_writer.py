@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sandfleet.bus import Bus
+from sandfleet.claimer.audit.sandboxes import SandboxAudit
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.peers import Peers, SandboxDeleted, SandboxWritten
 from sandfleet.claimer.state.unstored import Endings, is_stored
 from sandfleet.kube import Conflict, Json, Key, Kube, KubeError, NotFound
 from sandfleet.messages import subjects
+from sandfleet.messages.actors import SANDFLEET, Actor
 from sandfleet.resources import names
 from sandfleet.resources.sandboxes.ports import has_port_options
 from sandfleet.resources.sandboxes.sandbox import sandbox_id
@@ -27,9 +29,14 @@ class SandboxWriter:
     peers: Peers
     endings: Endings
     now: Callable[[], float]
+    audit: SandboxAudit | None = None
 
-    async def write(self, key: Key, version: int, patch: Json) -> CachedSandbox | None:
+    async def write(
+        self, key: Key, version: int, patch: Json, actor: Actor = SANDFLEET
+    ) -> CachedSandbox | None:
         """None if the sandbox has left that version. For a lock, this guard is what decides G1."""
+        if self.audit and (sandbox := self.cache.get(key)) and sandbox.version == version:
+            patch = self.audit.noting(patch, sandbox, actor)
         try:
             written = await self.kube(key.cluster).patch(names.SANDBOXES, *key[1:], patch, version=version)
         except (Conflict, NotFound):
@@ -42,12 +49,16 @@ class SandboxWriter:
             await self.bus.publish_best_effort(subjects.PORT_OPTIONS, locked.encode())
         return self.cache.apply_response(key.cluster, written)
 
-    async def end(self, sandbox: CachedSandbox, reason: str, message: str | None = None) -> bool:
+    async def end(
+        self, sandbox: CachedSandbox, reason: str, message: str | None = None, actor: Actor | None = None
+    ) -> bool:
         """Whether this call deleted it."""
         if sandbox.deleting:
             return False
         # First, or a claimer that sees the deletion would note it as one that nobody asked for.
         ended = sandbox.ending(self.now(), reason, message)
+        if ended.reason == reason:
+            ended.ended_by = actor
         is_noted = await self.endings.note(ended)
         if is_noted and ended.id not in self.endings.unstored:
             self.endings.being_deleted.add(ended.id)
@@ -61,6 +72,8 @@ class SandboxWriter:
         finally:
             self.endings.being_deleted.discard(ended.id)
         if deleted:
+            if self.audit:
+                self.audit.ended(ended)
             await self.peers.tell(SandboxDeleted(sandbox_id=sandbox.id))
             # E2B's callers ask the gateway whether it runs, sooner than its route ends.
             if sandbox.runs_agent:

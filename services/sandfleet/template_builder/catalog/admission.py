@@ -1,13 +1,16 @@
 """Lets a build begin, or fails it. Those of the verbs and those that kubectl wrote pass the same checks."""
 
 from sandfleet.kube import HUB, Conflict, Json, clock
+from sandfleet.messages.actors import KUBECTL, Actor
 from sandfleet.messages.base import format_precise_time
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.event_types import Act
 from sandfleet.messages.templates import Reference, step_problem
 from sandfleet.resources import names
 from sandfleet.resources.schemas.template_models import Environment, Recipe
 from sandfleet.resources.templates.objects import Build, BuildPhase, Template, TemplateId
 from sandfleet.resources.templates.resolving import not_resolved, resolve
+from sandfleet.runtime.audit.log import AuditLog, Entry
 from sandfleet.runtime.signals import KeyedLocks
 from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.template_builder.catalog.provided import Provided
@@ -30,7 +33,8 @@ def belonging_to(template: Template) -> Json:
 
 
 class Admission:
-    def __init__(self, state: State, events: Events) -> None:
+    def __init__(self, state: State, events: Events, audit_log: AuditLog) -> None:
+        self._audit_log = audit_log
         self._state = state
         self._events = events
         self.owner_locks: KeyedLocks[str] = KeyedLocks()
@@ -75,9 +79,18 @@ class Admission:
         policy.check_image(base)
         return base
 
+    async def record_request(self, build: Build, actor: Actor) -> None:
+        """Nothing is built without its audit event. The first to record a build has asked for it."""
+        about = build.about() | {"template": build.template.name, "build": build.id}
+        message = f"asked for build {build.id} of {build.template.name}"
+        entry = Entry(build.uid, Act.BUILD_REQUESTED, actor, clock.now(), message, about)
+        if not self._audit_log.has_stored(entry.subject):
+            await self._audit_log.store(entry)
+
     async def admit(self, build: Build) -> None:
         """For a waiting build that has its recipe."""
         assert build.recipe
+        await self.record_request(build, KUBECTL)
         try:
             base = self.base_of(build, build.recipe)
         except SandfleetError as error:

@@ -19,6 +19,7 @@ from sandfleet.messages.replies import Reply
 from sandfleet.messages.requests import check_owner
 from sandfleet.messages.templates import TEMPLATE_VERBS, BuildRequest, CatalogRequest
 from sandfleet.messages.verbs import may_reply_to, subject_of
+from sandfleet.runtime.audit.callers import Callers, current_actor, voucher_in
 from sandfleet.template_builder.catalog.changes import Changes
 from sandfleet.template_builder.catalog.namespaces import DefaultNamespaces
 from sandfleet.template_builder.catalog.queries import Queries
@@ -49,6 +50,7 @@ class Api:
         self._state = queries.state
         self._namespaces = DefaultNamespaces(queries.state, bus)
         self._can_write = can_write
+        self._callers = Callers(bus)
         self._reads: dict[str, Handler] = {
             "build-status": queries.build_status,
             "builds": queries.builds,
@@ -120,6 +122,7 @@ class Api:
             return await self._reads[verb](owner, request)
         if not self._can_write():
             raise SandfleetError(Code.UNAVAILABLE, "the template builder is out of touch with the hub")
+        current_actor.set(await self._callers.actor(owner, voucher_in(message.headers)))
         return await self._writes[verb](owner, request)
 
 

@@ -19,6 +19,7 @@ from sandfleet.resources.templates.objects import (
     TemplateId,
 )
 from sandfleet.resources.templates.resolving import not_resolved, resolve
+from sandfleet.runtime.audit.callers import current_actor
 from sandfleet.runtime.tasks import for_each
 from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.template_builder.catalog.admission import BASE_STEP, Admission, belonging_to
@@ -60,6 +61,7 @@ class Changes:
             build = await self.queries.find_build(owner, request)
             recipe = await self._recipe(build, request)
             while build.recipe is None and build.phase == BuildPhase.WAITING:
+                await self.admission.record_request(build, current_actor.get())
                 traced = {"annotations": {names.TRACE_ANNOTATION: tracing.traceparent()}}
                 await self.state.builds.write(build, {"metadata": traced, "spec": {"recipe": recipe.plain()}})
                 build = await self.queries.find_build(owner, request)

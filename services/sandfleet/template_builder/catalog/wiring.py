@@ -7,6 +7,7 @@ from sandfleet.kube import HUB, Key, clock
 from sandfleet.resources import names
 from sandfleet.resources.keys.secret_access import NamespacedSecrets
 from sandfleet.resources.templates.objects import Build
+from sandfleet.runtime.audit import callers, log
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.caching.store import Versioned
 from sandfleet.runtime.controller.reconciler import Reconcile, Reconciler
@@ -28,7 +29,8 @@ from sandfleet.template_builder.state import HubPool, State
 CACHES = (names.SANDBOXES, names.CHECKPOINTS)
 RULES = (Rule(names.SANDBOXES, ("get", "list")),)
 SECRET_VERBS = ("list", "create", "delete")
-PUBLISHES, SUBSCRIBES = (*api.PUBLISHES, *namespaces.PUBLISHES), api.SUBSCRIBES
+PUBLISHES = (*api.PUBLISHES, *namespaces.PUBLISHES, *log.PUBLISHES, *callers.PUBLISHES)
+SUBSCRIBES = api.SUBSCRIBES
 
 WORKERS = 4
 # A run of builds costs their Template one write.
@@ -44,7 +46,7 @@ def set_up(
     events, usage = runtime.events, Usage(runtime, state)
     access = NamespacedSecrets(state.hub, runtime.service.name, runtime.settings.system_namespace)
     admission, queries, secrets = (
-        Admission(state, events),
+        Admission(state, events, log.AuditLog(runtime.bus, runtime.service.name)),
         Queries(state, runtime.bus),
         PullSecrets(state, access),
     )

@@ -10,6 +10,7 @@ import orjson
 from sandfleet.claimer.model.record import ClaimKey
 from sandfleet.claimer.model.request import SubmittedClaim
 from sandfleet.kube import Json
+from sandfleet.messages.actors import Actor, ActorKind
 from sandfleet.messages.base import parse_time
 from sandfleet.messages.durations import parse_duration
 from sandfleet.messages.errors import Code, SandfleetError
@@ -119,8 +120,11 @@ class ClaimSpec:
             update={"id": key.id, "timeout_seconds": max(self.deadline - now, 0)}
         )
         left = self.shutdown_at - now if self.shutdown_at else 0
+        actor = Actor(kind=ActorKind.KUBECTL, name=f"SandboxClaim/{self.claim.key.name}")
         # Its size counts for nothing, since all replicas share one copy of the labels and annotations.
-        return SubmittedClaim(key.owner, request, DIGEST, 0, now_in_nats, FALLBACKS, self.shutdown_at, left)
+        return SubmittedClaim(
+            key.owner, request, DIGEST, 0, now_in_nats, FALLBACKS, self.shutdown_at, left, actor=actor
+        )
 
 
 def _refuse_what_we_lack(spec: Json) -> None:

@@ -1,0 +1,1 @@
+"""What the services that write audit events share."""
