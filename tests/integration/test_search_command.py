@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from sandfleet.cli.search.api import SearchApi, SearchError, entries
+from sandfleet.client.search import SearchApi, SearchError, entries
 from sandfleet.kube import Resource
 from tests.support.waiting import eventually_equal
 from tests.support.world import pod_template
@@ -67,7 +67,7 @@ async def test_search_filters_sorts_and_prints_in_each_format(fleet, clusters):
 
 
 async def test_search_follows_the_pages_of_resources_and_collections(fleet, clusters, monkeypatch):
-    monkeypatch.setattr("sandfleet.cli.search.api.PAGE_SIZE", 2)
+    monkeypatch.setattr("sandfleet.client.search.PAGE_SIZE", 2)
     await clusters.put(*"abcde")
     await clusters.wait_until_found(dict.fromkeys("abcde", "1"), "member-1")
     api = await SearchApi.connect(str(fleet.stack.kubeconfig), "search", print)

@@ -2,7 +2,12 @@ import { Boxes, Gauge, Layers, ListChecks, Network } from "lucide-react";
 import { Route, Switch, useLocation } from "wouter";
 import { useViewer } from "./api";
 import { Empty, Page } from "./components";
+import { Fleet } from "./screens/fleet/Fleet";
 import { Overview } from "./screens/overview/Overview";
+import { Pool } from "./screens/pools/Pool";
+import { Pools } from "./screens/pools/Pools";
+import { Build } from "./screens/templates/Build";
+import { Template } from "./screens/templates/Template";
 import { Boundary } from "./shell/Boundary";
 import { type Destination, Shell } from "./shell/Shell";
 
@@ -22,6 +27,11 @@ export function App() {
       <Boundary path={path}>
         <Switch>
           <Route path="/" component={Overview} />
+          <Route path="/pools" component={Pools} />
+          <Route path="/pools/:namespace/:name" component={Pool} />
+          <Route path="/templates/:namespace/:owner/:name" component={Template} />
+          <Route path="/builds/:namespace/:owner/:id" component={Build} />
+          <Route path="/fleet/:tab?" component={Fleet} />
           {/* Sandboxes and batches */}
 
           <Route>

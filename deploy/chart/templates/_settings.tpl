@@ -36,6 +36,8 @@
   "proxy-nats-credentials-key" (eq $nats.auth "credentials" | ternary "shard-proxy.creds" "")
   "database-url" (empty $values.postgresql.urlSecret | ternary (printf "postgresql://sandfleet:$(DATABASE)@sandfleet-postgresql.%s.svc/inventory" $namespace) "$(DATABASE)")
   "snapshot-store" ((include "sandfleet.snapshots" $root | fromJson).url | default "")
+  "search-url" (hasKey .services "search" | ternary (printf "https://sandfleet-search.%s.svc:8443" $namespace) "")
+  "search-cert-file" (hasKey .services "search" | ternary "/etc/sandfleet/search/tls.crt" "")
   "tls-cert-file" "/etc/sandfleet/search/tls.crt"
   "tls-key-file" "/etc/sandfleet/search/tls.key"
   "nats-ca-file" (include "sandfleet.natsCaSecret" $root | empty | ternary "" "/etc/sandfleet/nats-ca/ca.crt")
@@ -98,6 +100,9 @@ nats-user: {secretName: {{ quote $nats.credentialsSecret }}, items: [{key: {{ .n
 {{- end }}
 {{- with and (eq .name "kubelet-api") .root.Values.kubeletClientCaSecret }}
 kubelet-client-ca: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
+{{- end }}
+{{- if and (eq .name "console") (hasKey .services "search") }}
+search: {secretName: {{ quote .root.Values.searchTlsSecret }}, items: [{key: tls.crt, path: tls.crt}]}
 {{- end }}
 {{- if eq .name "search" }}
 search: {secretName: {{ quote .root.Values.searchTlsSecret }}}

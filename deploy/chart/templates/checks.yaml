@@ -66,6 +66,12 @@
     {{- end }}
   {{- end }}
 {{- end }}
+{{- $consoleHost := dig "console" "settings" "console-url" "" $services | lower | urlParse | dig "hostname" "" }}
+{{- with and $consoleHost .Values.ingress.domain }}
+  {{- if or (eq $consoleHost (lower .)) (hasSuffix (printf ".%s" (lower .)) $consoleHost) }}
+    {{- fail "services.console.settings.console-url must lie outside ingress.domain, where sandboxes serve pages" }}
+  {{- end }}
+{{- end }}
 {{- if and .Values.ingress.enabled (not .Values.ingress.domain) }}
   {{- fail "ingress.enabled needs ingress.domain" }}
 {{- end }}

@@ -21,10 +21,12 @@ from sandfleet.client.sync import Batch, Client, Process, Sandbox
 from sandfleet.client.templates.building import BuildFailed
 from sandfleet.client.templates.steps import Copy, Env, Run, User, Workdir
 from sandfleet.client.watching import SandboxChanges
+from sandfleet.messages.activity import PoolActivity, WaitingClaims
 from sandfleet.messages.actors import Actor
 from sandfleet.messages.announcements import AnnouncementInfo, AnnouncementState, ClusterShare
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.event_types import Severity
+from sandfleet.messages.fleet import FleetStatus
 from sandfleet.messages.network import NetworkRules
 from sandfleet.messages.network_verbs import DenialInfo, DenialsReply
 from sandfleet.messages.replies import (
@@ -81,6 +83,7 @@ __all__ = [
     "Explanation",
     "FileEvent",
     "FileInfo",
+    "FleetStatus",
     "Fork",
     "Gap",
     "Kept",
@@ -93,6 +96,7 @@ __all__ = [
     "OutputLost",
     "PauseMode",
     "Peak",
+    "PoolActivity",
     "PoolInfo",
     "PortForward",
     "Process",
@@ -116,5 +120,6 @@ __all__ = [
     "Usage",
     "User",
     "Verdict",
+    "WaitingClaims",
     "Workdir",
 ]

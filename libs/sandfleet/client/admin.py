@@ -3,14 +3,20 @@
 from collections.abc import AsyncGenerator
 from typing import Unpack
 
+from sandfleet.bus import BusError
+from sandfleet.client.activity import ActivityOptions, read_activity, read_waiting
+from sandfleet.client.connection import as_sandfleet_error
 from sandfleet.client.events import AsyncEvents
 from sandfleet.client.link import Link
 from sandfleet.client.options import AdminReleaseOptions, documents_options, request_fields
 from sandfleet.client.reports import BatchesOptions, Report, ReportOptions, read_batches, read_report
 from sandfleet.client.watching import SandboxChanges, Watch
-from sandfleet.messages.replies import GetReply, ReleaseReply, SandboxInfo
+from sandfleet.messages.activity import PoolActivity, WaitingClaims
+from sandfleet.messages.fleet import FleetStatus
+from sandfleet.messages.replies import GetReply, PoolInfo, PoolsReply, ReleaseReply, SandboxInfo
 from sandfleet.messages.reports import AdminBatchesRequest, AdminReportRequest, BatchInfo
-from sandfleet.messages.requests import AdminGetRequest, AdminListRequest, AdminReleaseRequest
+from sandfleet.messages.requests import AdminGetRequest, AdminListRequest, AdminReleaseRequest, PoolsRequest
+from sandfleet.messages.templates import AdminTemplatesRequest, TemplateInfo, TemplatesReply
 
 
 @documents_options
@@ -51,6 +57,35 @@ class AsyncAdmin:
         """Like the client's `watch`, for what `list` returns with this `selector`, `owner` and `batch`."""
         fields = {"selector": selector, "owner": owner, "batch": batch, "limit": 1000}
         return Watch(self._link, "admin.list", AdminListRequest.check(fields), owner).changes()
+
+    async def pools(self, namespace: str | None = None) -> list[PoolInfo]:
+        """Like the client's `pools`, for every owner's, in a `namespace` or in all."""
+        pages = self._link.pages("admin.pools", PoolsRequest.check({"namespace": namespace}), PoolsReply)
+        return [pool async for page in pages for pool in page.pools]
+
+    async def pool_activity(
+        self, namespace: str | None = None, **options: Unpack[ActivityOptions]
+    ) -> list[PoolActivity]:
+        """Like the client's `pool_activity`, for every owner's pools, in a `namespace` or in all."""
+        return await read_activity(self._link, "admin.pool-activity", namespace, options)
+
+    async def waiting(self, namespace: str | None = None) -> list[WaitingClaims]:
+        """Like the client's `waiting`, for every owner's claims, in a `namespace` or in all."""
+        return await read_waiting(self._link, "admin.waiting", namespace)
+
+    async def templates(self) -> list[TemplateInfo]:
+        """Returns every owner's built templates."""
+        pages = self._link.pages("admin.templates", AdminTemplatesRequest(), TemplatesReply)
+        return [template async for page in pages for template in page.templates]
+
+    async def fleet(self) -> FleetStatus:
+        """Returns the state of the clusters, the services and the offloaded namespaces. It takes a second."""
+        from sandfleet.client.fleet import read_fleet  # Late, since it loads the Kubernetes client.
+
+        try:
+            return await read_fleet(await self._link.connected())
+        except BusError as error:
+            raise as_sandfleet_error(error) from None
 
     async def list(
         self, selector: str = "", *, owner: str | None = None, batch: str | None = None

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Self, Unpack
 
 from sandfleet.bus import Bus, NatsSecurity
+from sandfleet.client.activity import ActivityOptions, read_activity, read_waiting
 from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.agent_link import Http
 from sandfleet.client.announcements import (
@@ -42,6 +43,7 @@ from sandfleet.client.secrets import AsyncSecrets
 from sandfleet.client.snapshots import Fork, Progress, fork, take_snapshot
 from sandfleet.client.templates.calls import AsyncTemplates
 from sandfleet.client.watching import SandboxChanges, Watch
+from sandfleet.messages.activity import PoolActivity, WaitingClaims
 from sandfleet.messages.announcements import (
     AnnouncementInfo,
     AnnouncementReply,
@@ -384,6 +386,16 @@ class AsyncClient:
         """Returns the stock of each pool in a `namespace`, by default in all that the owner may use."""
         request = PoolsRequest.check({"namespace": namespace})
         return [pool async for page in self._link.pages("pools", request, PoolsReply) for pool in page.pools]
+
+    async def pool_activity(
+        self, namespace: str | None = None, **options: Unpack[ActivityOptions]
+    ) -> list[PoolActivity]:
+        """Returns each pool's recent stock, claims and resizes, in a `namespace` or in all."""
+        return await read_activity(self._link, "pool-activity", namespace, options)
+
+    async def waiting(self, namespace: str | None = None) -> list[WaitingClaims]:
+        """Returns the owner's claims that wait, in a `namespace` or in all, by pool and with the cause."""
+        return await read_waiting(self._link, "waiting", namespace)
 
     async def list(self, selector: str = "", *, batch: str | None = None) -> list[AsyncSandbox]:
         """Returns the owner's sandboxes: all by default, or those of a label `selector` or a `batch`."""

@@ -14,6 +14,7 @@ from sandfleet import tracing
 from sandfleet.bus import Bus, BusError, Denied, NatsSecurity, NoResponders, Refused
 from sandfleet.client.connection import as_sandfleet_error, connect
 from sandfleet.messages import subjects
+from sandfleet.messages.activity import PoolActivityReply, PoolActivityRequest
 from sandfleet.messages.actors import VOUCHER_HEADER
 from sandfleet.messages.announcements import AnnouncementsReply, AnnouncementsRequest
 from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
@@ -31,7 +32,7 @@ from sandfleet.messages.requests import (
 )
 from sandfleet.messages.secrets import SealReply, SealRequest, SecretsReply, SecretsRequest
 from sandfleet.messages.snapshots import ForkRequest, SnapshotsReply, SnapshotsRequest
-from sandfleet.messages.templates import BuildsReply, PagedRequest, TemplatesReply
+from sandfleet.messages.templates import AdminTemplatesRequest, BuildsReply, PagedRequest, TemplatesReply
 from sandfleet.messages.verbs import service_of, subject_of
 
 # Past a claim's own timeout: time for another claimer to take over from one that died.
@@ -48,6 +49,7 @@ P = TypeVar(
     "P",
     bound=ListReply
     | PoolsReply
+    | PoolActivityReply
     | SnapshotsReply
     | TemplatesReply
     | BuildsReply
@@ -140,6 +142,8 @@ class Link:
         verb: str,
         request: ListRequest
         | PoolsRequest
+        | PoolActivityRequest
+        | AdminTemplatesRequest
         | SnapshotsRequest
         | PagedRequest
         | AnnouncementsRequest

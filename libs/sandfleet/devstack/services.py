@@ -141,6 +141,8 @@ def service_part(directory: Path, state: State, service: str, name: str, setting
         env["SANDFLEET_DOMAIN"] = preview_domain(state)
     if service == CONSOLE:
         env["SANDFLEET_LISTEN"] = console_address(state, name)
+        env["SANDFLEET_SEARCH_URL"] = f"https://{search_address(state)}"
+        env["SANDFLEET_SEARCH_CERT_FILE"] = str(search_certificate(directory))
     if service in (CLUSTER_SYNCHRO, SEARCH):
         env["SANDFLEET_DATABASE_URL"] = database_url(directory, state)
     if service == CLUSTER_SYNCHRO and state.hub_resources:

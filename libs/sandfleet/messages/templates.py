@@ -260,6 +260,10 @@ class NamedTemplateRequest(CatalogRequest):
     template: TemplateName
 
 
+class AdminTemplatesRequest(Request):
+    page_token: Annotated[str, Field(max_length=1024)] = ""
+
+
 class BuildsRequest(PagedRequest):
     """Asks for a template's builds, newest first."""
 
@@ -336,6 +340,10 @@ class TemplateInfo(Model):
     """It is an administrator's pool, and has one build that stands for it."""
     build: BuildInfo | None = None
     """The ready build that the request names, or else that of the tag `default`, or else the newest."""
+    newer_build: BuildInfo | None = None
+    """The newest build, if that is another. It may be under way, or have failed."""
+    owner: str | None = None
+    """Only for the administrator."""
     build_count: int
     created_at: datetime
     updated_at: datetime
@@ -382,4 +390,7 @@ TEMPLATE_VERBS: dict[str, tuple[type[Request], type[Reply]]] = {
     "tags": (NamedTemplateRequest, TagsReply),
     "assign-tags": (AssignTagsRequest, BuildReply),
     "remove-tags": (RemoveTagsRequest, TagsReply),
+}
+ADMIN_TEMPLATE_VERBS: dict[str, tuple[type[Request], type[Reply]]] = {
+    "admin.templates": (AdminTemplatesRequest, TemplatesReply),
 }

@@ -11,6 +11,7 @@ from sandfleet.messages import (
     templates,
     uploads,
 )
+from sandfleet.messages.activity import ACTIVITY_VERBS
 from sandfleet.messages.secrets import SECRET_VERBS
 
 Bodies = tuple[type[requests.Request], type[replies.Reply]]
@@ -53,9 +54,9 @@ UPLOAD_VERBS: dict[str, Bodies] = {
     "upload-part": (uploads.UploadPartRequest, uploads.UploadPartReply),
 }
 VERBS_BY_SERVICE = {
-    "claimer": VERBS | SECRET_VERBS | ADMIN_VERBS,
+    "claimer": VERBS | SECRET_VERBS | ACTIVITY_VERBS | ADMIN_VERBS,
     "snapshot-keeper": UPLOAD_VERBS,
-    "template-builder": templates.TEMPLATE_VERBS,
+    "template-builder": templates.TEMPLATE_VERBS | templates.ADMIN_TEMPLATE_VERBS,
 }
 ALL_VERBS = {verb: bodies for verbs in VERBS_BY_SERVICE.values() for verb, bodies in verbs.items()}
 MAX_REPLY_SUBJECT_CHARS = 1024
@@ -70,5 +71,9 @@ def may_reply_to(subject: str) -> bool:
     return not subject.startswith(("sandfleet.", "$")) and len(subject) <= MAX_REPLY_SUBJECT_CHARS
 
 
+def is_for_admin(verb: str) -> bool:
+    return verb.startswith("admin.")
+
+
 def subject_of(verb: str, owner: str) -> str:
-    return f"sandfleet.{verb}" if verb in ADMIN_VERBS else f"{subjects.API}.{verb}.{owner}"
+    return f"sandfleet.{verb}" if is_for_admin(verb) else f"{subjects.API}.{verb}.{owner}"

@@ -10,6 +10,7 @@ from sandfleet.claimer.state.unstored import RELEASES_CONFIG_MAP
 from sandfleet.claimer.wiring import run
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NODES, PODS, SECRETS, VOLUMES
 from sandfleet.messages import subjects
+from sandfleet.messages.activity import ACTIVITY_SUBJECT, WAITING_SUBJECT
 from sandfleet.messages.demand import SUBJECT as DEMAND_SUBJECT
 from sandfleet.resources.keys.agent_keys import SECRET_NAME
 from sandfleet.resources.keys.secret_access import VOLUME_SECRETS_ROLE
@@ -81,6 +82,8 @@ SERVICE = Service(
         f"{subjects.E2B_REPLICAS}.*",
         availability.SUBJECT,
         DEMAND_SUBJECT,
+        ACTIVITY_SUBJECT,
+        WAITING_SUBJECT,
         *endings.PUBLISHES,
         *HISTORY_PUBLISHES,
         *audit_wiring.PUBLISHES,
@@ -99,6 +102,7 @@ SERVICE = Service(
         f"{subjects.PEERS}.*",
         subjects.INIT,
         subjects.WAKE,
+        WAITING_SUBJECT,
         build_news.SUBJECT,
         subjects.LINKS,
     ),

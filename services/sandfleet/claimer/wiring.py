@@ -30,6 +30,7 @@ from sandfleet.claimer.model.sandbox import read_sandbox
 from sandfleet.claimer.model.snapshot import read_snapshot
 from sandfleet.claimer.model.steps import Source
 from sandfleet.claimer.network.wiring import start_firewalls
+from sandfleet.claimer.operations.activity import Activity
 from sandfleet.claimer.operations.announcement_keeper import AnnouncementKeeper
 from sandfleet.claimer.operations.announcements import AnnouncementOperations
 from sandfleet.claimer.operations.audit_recovery import AuditRecovery
@@ -207,11 +208,14 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     announcing = AnnouncementOperations(kube(HUB), announced, owners, pools, templates, now)
     announcement_keeper = AnnouncementKeeper(announced, owners, templates, now)
     event_search = EventSearch(bus, nats_clock, audit.log)
+    activity = Activity(bus, owners, pools, index, nats_clock, claims.waiting_runs, now)
     handlers: dict[str, Handler] = {
         "get": queries.get,
         "list": queries.list_sandboxes,
         "explain": queries.explain,
-        "pools": queries.list_pools,
+        **dict.fromkeys(("pools", "admin.pools"), queries.list_pools),
+        **dict.fromkeys(("pool-activity", "admin.pool-activity"), activity.of_pools),
+        **dict.fromkeys(("waiting", "admin.waiting"), activity.waiting),
         "history": partial(history, bus, nats_clock),
         "events": event_search.of_owner,
         "release": releases.release,
@@ -371,6 +375,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         spawn(loop.run())
     for worker in revoker, results_trimmer, events_trimmer, demand, recovery:
         spawn(worker.run())
+    spawn(activity.run())
     spawn(peers.listen())
     spawn(links.follow())
     spawn(templates.follow_news())

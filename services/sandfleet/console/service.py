@@ -1,10 +1,11 @@
 import asyncio
 
+from sandfleet.client import fleet
 from sandfleet.console.app import Console
 from sandfleet.console.screens import SCREENS
 from sandfleet.console.sessions import Sessions
 from sandfleet.console.settings import ConsoleSettings
-from sandfleet.kube import HUB
+from sandfleet.kube import HUB, Resource
 from sandfleet.kube.resource import SECRETS
 from sandfleet.messages import subjects
 from sandfleet.resources.keys.api_keys import API_KEYS
@@ -18,13 +19,17 @@ from sandfleet.runtime.telemetry.health import listening
 
 # Feeds never end by themselves, and their pages connect again.
 DRAIN_SECONDS = 1
+SEARCH_API = "clusterpedia.io", "v1beta1"
 VERBS = (
+    *("pool-activity", "waiting", "events"),
+    *("templates", "builds", "tags", "build-status", "cancel-build", "delete-template"),
     "get",
     "list",
     "pools",
     "release",
 )
 ADMIN_VERBS = (
+    *("pools", "pool-activity", "waiting", "events", "templates"),
     "get",
     "list",
     "release",
@@ -49,8 +54,13 @@ SERVICE = Service(
     summary="Serves the console, in which owners and administrators see and manage the fleet.",
     settings=ConsoleSettings,
     run=run,
+    rules=(
+        Rule(Resource(*SEARCH_API, "resources"), ("list",)),
+        Rule(Resource(*SEARCH_API, "collectionresources"), ("get",)),
+    ),
     system_rights=(Rule(SECRETS, ("get",), names=(API_KEYS, CONSOLE_KEY)),),
     publishes=(
+        *fleet.PUBLISHES,
         f"{subjects.SUBMIT}.*",
         f"{subjects.RELEASE}.*",
         *(f"{subjects.API}.{verb}.*" for verb in VERBS),

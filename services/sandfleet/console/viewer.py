@@ -38,9 +38,18 @@ class Viewer:
 
     @property
     def admin(self) -> AsyncAdmin:
+        self.require_admin()
+        return self._client.admin
+
+    def require_admin(self) -> None:
         if not self.is_admin:
             raise SandfleetError(Code.FORBIDDEN, "only the administrator may see or do this")
-        return self._client.admin
+
+    def namespace_for(self, asked: str | None) -> str | None:
+        """Returns the one to ask about: for the administrator by default all, and for an owner its key's."""
+        if asked and not self.reaches(asked):
+            raise SandfleetError(Code.FORBIDDEN, f"this key is for the namespace {self.namespace} alone")
+        return asked or self.namespace
 
     def reaches(self, namespace: str | None) -> bool:
         """A key is for one namespace."""

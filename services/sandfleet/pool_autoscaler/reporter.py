@@ -12,6 +12,7 @@ from sandfleet.pool_autoscaler.status import Verdicts, status_of
 from sandfleet.resources import conditions
 from sandfleet.resources.names import POOL_AUTOSCALERS
 from sandfleet.runtime.caching.cache import Cache
+from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.telemetry.event_stream import Events
 from sandfleet.runtime.telemetry.kube_events import Recorder, Subject
 
@@ -44,6 +45,8 @@ class Reporter:
 
     def __post_init__(self) -> None:
         self._written_at: dict[Key, float] = {}
+        self.has_resized: Signal[[Key, int, int, Decision]] = Signal()
+        """With the pool, and its size before and after."""
 
     def end_term(self) -> None:
         WANTED.clear()
@@ -63,6 +66,7 @@ class Reporter:
         places = ", ".join(f"{cluster}={size}" for cluster, size in after.items())
         message = f"from {was} to {now}{f' ({places})' if len(after) > 1 else ''}: {decision.why}"
         RESIZES.labels(decision.reason).inc()
+        self.has_resized.emit(autoscaler.pool_key, was, now, decision)
         self.recorder.record(_subject(autoscaler), "ScaledDown" if now < was else "ScaledUp", message)
         self._emit(autoscaler, "pool_resized", decision.reason, message, owner)
 

@@ -7,6 +7,8 @@ from pydantic import ValidationError
 from sandfleet.kube import HUB, clock
 from sandfleet.kube.resource import EVENTS
 from sandfleet.messages import demand
+from sandfleet.messages.activity import ACTIVITY_SUBJECT
+from sandfleet.pool_autoscaler.activity import Activity
 from sandfleet.pool_autoscaler.announcements import wiring as announcing
 from sandfleet.pool_autoscaler.autoscalers import Autoscaler, Autoscalers
 from sandfleet.pool_autoscaler.budgets import Budgets
@@ -59,6 +61,11 @@ async def run(runtime: Runtime[PoolAutoscalerSettings]) -> None:
     scaler.due.connect(loop.enqueue)
     scaler.due_within.connect(loop.enqueue_within)
 
+    activity = Activity(runtime.bus, pools, autoscalers)
+    pools.on_change(activity.on_pool_change)
+    reporter.has_resized.connect(activity.on_resized)
+    runtime.spawn(runtime.keep_running("the pools' history", activity.record))
+
     async def receive(message: Msg) -> None:
         try:
             report = demand.DemandReport.model_validate_json(message.data)
@@ -73,7 +80,12 @@ async def run(runtime: Runtime[PoolAutoscalerSettings]) -> None:
 
     async def run_term() -> None:
         try:
-            await race(runtime.keep_running("the claimers' reports", listen), loop.run(), run_announcements())
+            await race(
+                runtime.keep_running("the claimers' reports", listen),
+                runtime.keep_running("questions about pools", activity.serve),
+                loop.run(),
+                run_announcements(),
+            )
         finally:
             scaler.end_term()
 
@@ -96,5 +108,5 @@ SERVICE = Service(
         Rule(EVENTS, ("create", "patch")),
         *announcing.RULES,
     ),
-    subscribes=(demand.SUBJECT,),
+    subscribes=(demand.SUBJECT, ACTIVITY_SUBJECT),
 )

@@ -9,7 +9,7 @@ export interface Series {
   /** One of Mantine's, such as "teal". */
   color: string;
   values: (number | null)[];
-  /** By default a line. An area is filled below, and a limit is dashed. */
+  /** By default a line. An area is filled below, a limit is dashed, and bars stand on those listed after them. */
   shape?: "line" | "area" | "bars" | "limit";
   isStepped?: boolean;
 }
@@ -28,14 +28,14 @@ interface Props {
 
 const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power));
 
-/** The legend gives each series' value under the pointer, or else its latest. */
+/** The legend gives each series' value under the pointer, or else its latest, or the sum of its bars. */
 export function TimeChart({ label, times, series, format = formatCount, height = 180, isCount }: Props) {
   const { ref, width } = useElementSize<HTMLDivElement>();
   const [pointedAt, setPointedAt] = useState<number | null>(null);
   const [theme, isDark] = [useMantineTheme(), useComputedColorScheme() === "dark"];
   const plot = useRef<uPlot>(null);
   const colorOf = (each: Series) => theme.colors[each.color]?.[isDark ? 5 : 6] ?? each.color;
-  const data = [times, ...series.map((each) => each.values)] as uPlot.AlignedData;
+  const data = [times, ...series.map(stacked)] as uPlot.AlignedData;
   const looks = JSON.stringify(series.map(({ values: _, ...look }) => look));
 
   useEffect(() => {
@@ -71,7 +71,7 @@ export function TimeChart({ label, times, series, format = formatCount, height =
       <div ref={ref} style={{ height, overflow: "hidden", contain: "inline-size" }} />
       <Group gap="md" mt={4} style={{ rowGap: 2 }}>
         {series.map((each) => {
-          const value = pointedAt === null ? each.values.findLast((one) => one !== null) : each.values[pointedAt];
+          const value = pointedAt === null ? summary(each) : each.values[pointedAt];
           return (
             <Text key={each.label} size="xs" c="dimmed">
               <span className="dot" style={{ color: colorOf(each) }} /> {each.label}{" "}
@@ -91,13 +91,23 @@ export function TimeChart({ label, times, series, format = formatCount, height =
   );
 }
 
+function stacked({ shape, values }: Series, index: number, all: Series[]) {
+  const below = shape === "bars" ? all.slice(index + 1).filter((each) => each.shape === "bars") : [];
+  return values.map((value, at) => (value === null ? null : below.reduce((sum, each) => sum + (each.values[at] ?? 0), value)));
+}
+
+function summary({ shape, values }: Series) {
+  const known = values.filter((value) => value !== null);
+  return shape === "bars" ? known.reduce((sum, value) => sum + value, 0) : known.at(-1);
+}
+
 function clockTimes(ticks: number[], stepSeconds: number): string[] {
   return ticks.map((tick) => formatClock(tick * 1000).slice(0, stepSeconds < 60 ? 8 : 5));
 }
 
 function drawn({ shape, isStepped, values }: Series, color: string): uPlot.Series {
   if (shape === "bars") {
-    return { fill: `${color}b0`, width: 0, paths: uPlot.paths.bars!({ size: [0.7, 14] }), points: { show: false } };
+    return { fill: color, width: 0, paths: uPlot.paths.bars!({ size: [0.7, 14] }), points: { show: false } };
   }
   return {
     stroke: color,

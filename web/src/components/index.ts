@@ -3,3 +3,4 @@ export * from "./format";
 export { Page, Section, Stat } from "./layout";
 export { Ago, Command, Empty, Loaded, StatusBadge } from "./states";
 export { type Series, TimeChart } from "./TimeChart";
+export { DataTable } from "./DataTable";

@@ -8,11 +8,11 @@ import typer
 
 from sandfleet.cli.search import output as search_output
 from sandfleet.cli.search import query as search_query
-from sandfleet.cli.search.api import COLLECTIONS, SearchApi, SearchError
 from sandfleet.cli.search.result import Result, by_owner
 from sandfleet.cli.shared.options import Selector
 from sandfleet.cli.shared.output import fail, printable
 from sandfleet.cli.shared.running import run
+from sandfleet.client.search import COLLECTIONS, SearchApi, SearchError
 from sandfleet.kube import CredentialsError, KubeError
 
 MAX_WARNINGS_REMEMBERED = 1000

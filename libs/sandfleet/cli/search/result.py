@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from sandfleet.cli.search.api import SearchApi, SearchError, Target, continue_token, entries
+from sandfleet.client.search import SearchApi, SearchError, Target, continue_token, entries
 from sandfleet.inventory.model import CLUSTER_ANNOTATION
 from sandfleet.kube import Json
 

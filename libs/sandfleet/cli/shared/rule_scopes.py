@@ -8,6 +8,7 @@ CLUSTER_WIDE = {
     *("namespaces", "nodes", "persistentvolumes", "storageclasses", "customresourcedefinitions", "leases"),
     *("tokenreviews", "subjectaccessreviews", "clusterroles", "servicecidrs"),
     *("mutatingwebhookconfigurations", "certificatesigningrequests"),
+    *("resources", "collectionresources"),  # Those of search.
     *(crd["spec"]["names"]["plural"] for crd in definitions() if crd["spec"]["scope"] == "Cluster"),
 }
 

@@ -75,6 +75,9 @@ class ActiveClaims:
     def waiting(self) -> Iterator[SubmittedClaim]:
         return (run.claim for run in self._all() if run.has_wait_slot)
 
+    def waiting_runs(self) -> Iterator[ClaimRun]:
+        return (run for run in self._all() if run.has_wait_slot)
+
     def wake(self, key: ClaimKey) -> None:
         for run in self._runs.get(key, ()):
             run.wake.set()

@@ -25,7 +25,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.placeholders import check_placeholders
 from sandfleet.messages.replies import ClaimResult, Reply
 from sandfleet.messages.requests import ClaimRequest, check_owner, claim_id_in
-from sandfleet.messages.verbs import ADMIN_VERBS, ALL_VERBS, VERBS_BY_SERVICE, may_reply_to, subject_of
+from sandfleet.messages.verbs import ALL_VERBS, VERBS_BY_SERVICE, is_for_admin, may_reply_to, subject_of
 from sandfleet.runtime.audit.callers import Callers, current_actor, voucher_in
 from sandfleet.runtime.tasks import Spawn
 
@@ -116,7 +116,7 @@ class NatsApi:
             self.events_trimmer.note(owner)
             voucher = voucher_in(message.headers)
             current_actor.set(
-                ADMINISTRATOR if verb in ADMIN_VERBS else await self.callers.actor(owner, voucher)
+                ADMINISTRATOR if is_for_admin(verb) else await self.callers.actor(owner, voucher)
             )
             model, _ = ALL_VERBS[verb]
             request, message.data = model.parse(message.data), b""
@@ -151,7 +151,7 @@ class NatsApi:
 
 
 def _owner_in(verb: str, subject: str) -> str:
-    if verb in ADMIN_VERBS:
+    if is_for_admin(verb):
         return subjects.NOBODY
     owner = subject.split(".", 3)[3]
     check_owner(owner)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from sandfleet.bus import Bus
 from sandfleet.bus.streams import last_message
 from sandfleet.claimer.model.explain import explain_record, explain_rejection
+from sandfleet.claimer.model.policy import OwnerPolicy
 from sandfleet.claimer.model.record import ClaimKey, Record
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.scheduling.stock import Stock
@@ -106,12 +107,18 @@ class Queries:
         return self._page(locked, request, with_token=False)
 
     async def list_pools(self, owner: str, request: PoolsRequest) -> PoolsReply:
-        pools, policy = self.pools, self.owners.policy(owner)
+        """For the administrator, whose `owner` is `NOBODY`, every owner's."""
+        pools, is_admin = self.pools, owner == subjects.NOBODY
+        policy = OwnerPolicy() if is_admin else self.owners.policy(owner)
         if request.namespace:
             policy.check_namespace(owner, request.namespace)
         wanted = (p for p in pools.cache.values() if p.home and request.namespace in (None, p.home_namespace))
         later = (p for p in wanted if str(p.key) > request.page_token and policy.allows(p.home_namespace))
-        listed = (p for p in later if pools.is_listed(p, owner, self.stocks[p.key.cluster]))
+        listed = (
+            p
+            for p in later
+            if pools.is_listed(p, (is_admin and p.owner) or owner, self.stocks[p.key.cluster])
+        )
         page = heapq.nsmallest(POOLS_PER_PAGE, listed, key=lambda pool: str(pool.key))
         next_page_token = str(page[-1].key) if len(page) == POOLS_PER_PAGE else None
         return PoolsReply(

@@ -1,7 +1,9 @@
 """The routes of each screen."""
 
-from sandfleet.console.screens import overview
+from sandfleet.console.screens import fleet, pools, templates
 
 SCREENS = [
-    overview.routes,
+    pools.routes,
+    templates.routes,
+    fleet.routes,
 ]

@@ -17,15 +17,16 @@ from sandfleet.kube import Forbidden, KubeError, Rejected
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import Reply
 from sandfleet.messages.requests import check_owner
-from sandfleet.messages.templates import TEMPLATE_VERBS, BuildRequest, CatalogRequest
-from sandfleet.messages.verbs import may_reply_to, subject_of
+from sandfleet.messages.templates import TEMPLATE_VERBS, AdminTemplatesRequest, BuildRequest, CatalogRequest
+from sandfleet.messages.verbs import VERBS_BY_SERVICE, is_for_admin, may_reply_to, subject_of
 from sandfleet.runtime.audit.callers import Callers, current_actor, voucher_in
 from sandfleet.template_builder.catalog.changes import Changes
 from sandfleet.template_builder.catalog.namespaces import DefaultNamespaces
 from sandfleet.template_builder.catalog.queries import Queries
 
 QUEUE_GROUP = "template-builders"
-SUBSCRIBES = tuple(subject_of(verb, ">") for verb in TEMPLATE_VERBS)
+VERBS = VERBS_BY_SERVICE["template-builder"]
+SUBSCRIBES = tuple(subject_of(verb, ">") for verb in VERBS)
 # NATS puts this in place of the reply subject of a request from another account.
 TENANT_REPLY_PREFIX = "_R_."
 PUBLISHES = (f"{TENANT_REPLY_PREFIX}>",)
@@ -51,6 +52,7 @@ class Api:
         self._namespaces = DefaultNamespaces(queries.state, bus)
         self._can_write = can_write
         self._callers = Callers(bus)
+        self._templates_of_all = queries.templates_of_all
         self._reads: dict[str, Handler] = {
             "build-status": queries.build_status,
             "builds": queries.builds,
@@ -77,7 +79,7 @@ class Api:
                 if may_reply_to(message.reply):
                     tasks.create_task(self._answer(verb, message))
 
-            for verb in TEMPLATE_VERBS:
+            for verb in VERBS:
                 subscription = self._bus.subscription(
                     subject_of(verb, ">"), partial(receive, verb), QUEUE_GROUP
                 )
@@ -94,6 +96,8 @@ class Api:
             await self._bus.publish_best_effort(message.reply, reply.encode())
 
     async def _within_limits(self, verb: str, message: Msg) -> Reply:
+        if is_for_admin(verb):
+            return await self._templates_of_all(AdminTemplatesRequest.parse(message.data))
         owner, body = message.subject.split(".", 3)[3], message.data
         check_owner(owner)
         is_full = self._requests[owner] >= MAX_REQUESTS_PER_OWNER or self._bytes[owner] > MAX_BYTES_PER_OWNER

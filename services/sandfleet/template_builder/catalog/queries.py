@@ -68,6 +68,16 @@ class Queries:
         token = page[-1].name if len(found) > len(page) else None
         return messages.TemplatesReply(templates=page, next_page_token=token)
 
+    async def templates_of_all(self, request: messages.AdminTemplatesRequest) -> messages.TemplatesReply:
+        tokens = {"/".join(build.template): build.template for build in self.state.builds.values()}
+        page, size = [], 0
+        for token in sorted(token for token in tokens if token > request.page_token):
+            page.append(self.template_info(list(self.state.builds_of[tokens[token]])))
+            page[-1].owner = tokens[token].owner
+            if (size := size + len(page[-1].encode())) > PAGE_BYTES:
+                return messages.TemplatesReply(templates=page, next_page_token=token)
+        return messages.TemplatesReply(templates=page)
+
     async def builds(self, owner: str, request: messages.BuildsRequest) -> messages.BuildsReply:
         builds = self.builds_or_pool(TemplateId(request.namespace, owner, request.template))
         infos = [builds.build_info()] if isinstance(builds, Provided) else map(self.build_info, builds)
@@ -122,10 +132,12 @@ class Queries:
     def template_info(self, builds: list[Build], shown: Build | None = None) -> TemplateInfo:
         shown = shown or _foremost(builds) or builds[0]
         template = self.state.templates.get(shown.template.key)
+        newest = max(builds, key=lambda build: build.created_at)
         return TemplateInfo(
             name=shown.template.name,
             namespace=shown.template.namespace,
             build=self.build_info(shown),
+            newer_build=self.build_info(newest) if newest.created_at > shown.created_at else None,
             build_count=len(builds),
             created_at=_time(template.created_at if template else min(each.created_at for each in builds)),
             updated_at=_time(max(map(_updated_at, builds))),

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 from sandfleet.cli.observe.doctor.findings import Finding, failed, ok, some, warning
+from sandfleet.client.fleet import FOR_CLAIMS
 from sandfleet.messages.internal import ServiceStatus
 from sandfleet.runtime.discovery import service_names
 
-FOR_CLAIMS = {"watcher", "pool-scaler", "pod-keeper", "claimer", "route-keeper", "gateway"}
 # What templates lack without each.
 FOR_TEMPLATES = {"snapshot-keeper": "builds with steps fail", "pool-autoscaler": "no template has warm stock"}
 
