@@ -77,7 +77,7 @@ chaos: install ## Run seeded faults under load, and check the guarantees; ARGS=-
 e2e: install $(FRAMEWORKS_INSTALLED) ## As root: build the images and test the chart on a real kubelet, in throwaway namespaces
 	$(BIN)/python -m tests.e2e $(ARGS)
 
-pictures: install ## Draw the chart of the figures, and a run of the demo for the README
+pictures: install ## Draw the chart of the figures, and the demo and the console for the README
 	$(BIN)/python -m tests.bench.chart
 	$(BIN)/python -m tests.pictures
 

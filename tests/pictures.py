@@ -1,5 +1,6 @@
-"""Draws the README's picture of the demo."""
+"""Draws the README's pictures of the demo and of the console."""
 
+import asyncio
 import io
 import subprocess
 import sys
@@ -7,6 +8,8 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.terminal_theme import MONOKAI
+
+from tests.console_picture import draw_console
 
 IMAGES = Path(__file__).parent.parent / "docs/images"
 DEMO_SECONDS = 600
@@ -42,3 +45,4 @@ def draw_demo():
 if __name__ == "__main__":
     IMAGES.mkdir(exist_ok=True)
     draw_demo()
+    asyncio.run(draw_console(IMAGES / "console.png"))

@@ -16,6 +16,7 @@ from sandfleet.resources.names import SYSTEM_NAMESPACE
 from tests.support.agent_pools import api_key
 
 WAIT_MILLISECONDS = 30_000
+MARKUP = '<img src="http://markup.test/" onerror="throw 1">'
 FLAGS = (
     *(
         "--headless",

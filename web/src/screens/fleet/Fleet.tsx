@@ -87,7 +87,7 @@ function Clusters({ clusters }: FleetStatus) {
         ]}
       />
       {clusters.length === 1 && (
-        <Empty title="The hub has no members" command="sandfleet clusters add NAME --context CONTEXT">
+        <Empty title="The hub has no members" command="sandfleet clusters add --context CONTEXT">
           Add a cluster to spread pools over it, run a namespace's Pods in it, and search it.
         </Empty>
       )}

@@ -66,7 +66,7 @@ function Results({ columns, rows, more, warnings, at }: Found & { at: number }) 
             label="Results"
             rows={rows}
             keyOf={(_, index) => index}
-            columns={columns.map((title, index) => ({ title, cell: (row) => String(row[index] ?? "") }))}
+            columns={columns.map((title, index) => ({ title, cell: (row: unknown[]) => String(row[index] ?? "") }))}
           />
         ) : (
           <Empty title="Nothing found">Try another kind, or fewer filters. Search knows only the kinds that are synced.</Empty>

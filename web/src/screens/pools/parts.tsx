@@ -5,6 +5,8 @@ import { Ago, DataTable, Empty, formatCount, formatShare, plural, Section, sente
 import { type Series, Stat, StatusBadge, TimeChart } from "../../components";
 import { type Activity, claimsOf, poolHref, type PoolSummary, sum, useWindow, type WaitingClaims, WINDOWS } from "./data";
 
+const FEWEST_STEPS = 12;
+
 export function WindowControl() {
   const { name, setName } = useWindow();
   return <SegmentedControl aria-label="Time span" size="xs" value={name} onChange={setName} data={Object.keys(WINDOWS)} />;
@@ -51,6 +53,8 @@ export function StockChart({ pool, height, noHistory }: { pool: PoolSummary; hei
       </Center>
     );
   }
+  // A young history fills the chart too.
+  const skipped = Math.max(Math.min(history.available.findIndex((value) => value !== null), history.available.length - FEWEST_STEPS), 0);
   const start = Date.parse(history.start) / 1000;
   const series: (Series | false)[] = [
     { label: "Cold claims", color: "orange", shape: "bars", values: history.cold },
@@ -62,8 +66,8 @@ export function StockChart({ pool, height, noHistory }: { pool: PoolSummary; hei
   return (
     <TimeChart
       label={`The stock of ${pool.name}, and its claims in each ${history.stepSeconds} s`}
-      times={history.available.map((_, step) => start + step * history.stepSeconds)}
-      series={series.filter((each) => each !== false)}
+      times={history.available.map((_, step) => start + step * history.stepSeconds).slice(skipped)}
+      series={series.filter((each) => each !== false).map((each) => ({ ...each, values: each.values.slice(skipped) }))}
       height={height}
       isCount
     />
