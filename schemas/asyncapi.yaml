@@ -544,6 +544,85 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  poolActivity:
+    address: sandfleet.api.pool-activity.{owner}
+    parameters:
+      owner: {}
+    messages:
+      PoolActivityRequest:
+        payload:
+          $ref: messages/PoolActivityRequest.json
+  poolActivityReply:
+    address: null
+    messages:
+      PoolActivityReply:
+        payload:
+          $ref: messages/PoolActivityReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  waiting:
+    address: sandfleet.api.waiting.{owner}
+    parameters:
+      owner: {}
+    messages:
+      WaitingClaimsRequest:
+        payload:
+          $ref: messages/WaitingClaimsRequest.json
+  waitingReply:
+    address: null
+    messages:
+      WaitingClaimsReply:
+        payload:
+          $ref: messages/WaitingClaimsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  adminPools:
+    address: sandfleet.admin.pools
+    messages:
+      PoolsRequest:
+        payload:
+          $ref: messages/PoolsRequest.json
+  adminPoolsReply:
+    address: null
+    messages:
+      PoolsReply:
+        payload:
+          $ref: messages/PoolsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  adminPoolActivity:
+    address: sandfleet.admin.pool-activity
+    messages:
+      PoolActivityRequest:
+        payload:
+          $ref: messages/PoolActivityRequest.json
+  adminPoolActivityReply:
+    address: null
+    messages:
+      PoolActivityReply:
+        payload:
+          $ref: messages/PoolActivityReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  adminWaiting:
+    address: sandfleet.admin.waiting
+    messages:
+      WaitingClaimsRequest:
+        payload:
+          $ref: messages/WaitingClaimsRequest.json
+  adminWaitingReply:
+    address: null
+    messages:
+      WaitingClaimsReply:
+        payload:
+          $ref: messages/WaitingClaimsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
   adminGet:
     address: sandfleet.admin.get
     messages:
@@ -825,6 +904,21 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  adminTemplates:
+    address: sandfleet.admin.templates
+    messages:
+      AdminTemplatesRequest:
+        payload:
+          $ref: messages/AdminTemplatesRequest.json
+  adminTemplatesReply:
+    address: null
+    messages:
+      TemplatesReply:
+        payload:
+          $ref: messages/TemplatesReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
 operations:
   submit:
     action: receive
@@ -1049,6 +1143,41 @@ operations:
     reply:
       channel:
         $ref: '#/channels/sealReply'
+  poolActivity:
+    action: receive
+    channel:
+      $ref: '#/channels/poolActivity'
+    reply:
+      channel:
+        $ref: '#/channels/poolActivityReply'
+  waiting:
+    action: receive
+    channel:
+      $ref: '#/channels/waiting'
+    reply:
+      channel:
+        $ref: '#/channels/waitingReply'
+  adminPools:
+    action: receive
+    channel:
+      $ref: '#/channels/adminPools'
+    reply:
+      channel:
+        $ref: '#/channels/adminPoolsReply'
+  adminPoolActivity:
+    action: receive
+    channel:
+      $ref: '#/channels/adminPoolActivity'
+    reply:
+      channel:
+        $ref: '#/channels/adminPoolActivityReply'
+  adminWaiting:
+    action: receive
+    channel:
+      $ref: '#/channels/adminWaiting'
+    reply:
+      channel:
+        $ref: '#/channels/adminWaitingReply'
   adminGet:
     action: receive
     channel:
@@ -1168,3 +1297,10 @@ operations:
     reply:
       channel:
         $ref: '#/channels/removeTagsReply'
+  adminTemplates:
+    action: receive
+    channel:
+      $ref: '#/channels/adminTemplates'
+    reply:
+      channel:
+        $ref: '#/channels/adminTemplatesReply'

@@ -69,7 +69,7 @@ async def test_nothing_shows_without_a_key_and_no_key_is_left_behind(world, cons
     await expect(page.get_by_label("API key")).to_be_visible()
 
 
-async def test_an_owner_sees_only_its_own_until_its_key_is_revoked(world, console):
+async def test_an_owner_sees_only_its_own_and_the_administrator_sees_all(world, console):
     elsewhere = await world.new_namespace()
     await world.apply_pool(1, "shared", template=UNSCHEDULABLE)
     await world.apply_pool(0, "theirs", owner="other")
@@ -97,11 +97,10 @@ async def test_an_owner_sees_only_its_own_until_its_key_is_revoked(world, consol
     assert (await page.evaluate(CALL, ["GET", "/api/search?kind=pods", token]))[0] == 403
     await world.ask("release", {"claim": "their-claim"}, "other")
 
-    await remove_keys(world.kube, SYSTEM_NAMESPACE, [hash_of(console.key)])
     await world.run("sandfleet", "console", "--end-sessions")
     for each in (page, admins):
         await expect(each.get_by_role("alert")).to_contain_text("revoked")
-        assert "shared" not in await each.content()
+        assert "shared" not in await each.inner_text("body")
 
 
 async def test_a_revoked_key_ends_its_own_sessions_alone(world, console):

@@ -15,7 +15,7 @@ from sandfleet.resources.keys.console import ADMIN, Pass, ensure_signing_key
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from tests.support.agent_pools import api_key
 
-WAIT_MILLISECONDS = 30_000
+WAIT_MILLISECONDS = 15_000
 MARKUP = '<img src="http://markup.test/" onerror="throw 1">'
 FLAGS = (
     *(

@@ -405,9 +405,23 @@ services:
     - listen
     - console_url
     - gateway_url
+    - search_url
+    - search_cert_file
     - max_open
     rules:
-      cluster: []
+      cluster:
+      - apiGroups:
+        - clusterpedia.io
+        resources:
+        - resources
+        verbs:
+        - list
+      - apiGroups:
+        - clusterpedia.io
+        resources:
+        - collectionresources
+        verbs:
+        - get
       namespaced: []
     watcherRules:
       cluster: []

@@ -112,7 +112,9 @@ class Activity:
             locked = self.index.cache.get(record.intent.key) if record.intent else None
             locked = locked if locked and record.intent and locked.locked_by(record.intent) else None
             pool = self.pools.visible(claim.pool_key, claim.owner)
-            explained = explain_record(claim.key.id, record, locked, pool and self.pools.problem(pool.key))
+            explained = explain_record(
+                claim.key.id, record, locked, self.pools.problem(pool.key) if pool else None
+            )
             if explained.status == "waiting":
                 yield WaitingClaims(
                     owner=claim.owner,

@@ -13,8 +13,8 @@ from sandfleet.client.search import SearchApi, SearchError, continue_token
 from sandfleet.console.routing import Routes, poll
 from sandfleet.console.settings import ConsoleSettings
 from sandfleet.console.viewer import Viewer
-from sandfleet.kube import Kube, KubeError, Unavailable
-from sandfleet.kube.credentials import Credentials, CredentialsError, load_credentials
+from sandfleet.kube import CredentialsError, Kube, KubeError, Unavailable
+from sandfleet.kube.credentials import Credentials, load_credentials
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.names import FUZZY_NAME_LABEL
 
