@@ -32,7 +32,7 @@ defaults:
   serviceType: ClusterIP  # For the gateway, e2b-api, console, search, and the connector-server's sandfleet-connectors.
   serviceAnnotations: {}  # For a cloud's load balancer.
   nodePort: 0  # By default Kubernetes picks one.
-  shardingConfig: ""  # For pool-scaler, pod-keeper, route-keeper and reflector.
+  shardingConfig: ""  # For claimer, pool-scaler, pod-keeper, route-keeper and reflector.
   shardingNames: []  # For watcher and cluster-synchro: one more StatefulSet each.
   podAnnotations: {}
   podLabels: {}

@@ -38,7 +38,8 @@ def test_every_service_accepts_the_settings_that_the_chart_gives_it(values, monk
             f"{name}:sandfleet-nats-users-{name}@"
             in settings_of(objects, name, monkeypatch).nats_url.get_secret_value()
         )
-        assert ("StatefulSet" if service.sharded_by else "Deployment", f"sandfleet-{name}") in objects
+        kind = "StatefulSet" if service.sharded_by and service.elected else "Deployment"
+        assert (kind, f"sandfleet-{name}") in objects
     assert (("StatefulSet", "sandfleet-nats") in objects) == (values is not PRODUCTION)
     assert (("StatefulSet", "sandfleet-postgresql") in objects) == (values is not PRODUCTION)
 
@@ -65,6 +66,14 @@ def test_values_reach_the_settings(monkeypatch):
     assert objects["StatefulSet", "sandfleet-route-keeper"]["spec"]["replicas"] == 0
     [rules] = objects["PrometheusRule", "sandfleet"]["spec"].values()
     assert rules and objects["ConfigMap", "sandfleet-dashboard"]["data"]["sandfleet.json"]
+
+
+def test_a_sharded_claimer_gets_its_ordinal_from_a_stateful_set(monkeypatch):
+    objects = render({"services": {"claimer": {"shardingConfig": "sandfleet", "replicas": 3}}})
+    assert objects["StatefulSet", "sandfleet-claimer"]["spec"]["replicas"] == 3
+    assert ("Deployment", "sandfleet-claimer") not in objects
+    claimer = settings_of(objects, "claimer", monkeypatch)
+    assert (claimer.sharding_config, claimer.shard_ordinal) == ("sandfleet", 0)
 
 
 def test_only_the_connectors_port_is_exposed_and_the_callers_know_the_other(monkeypatch):
@@ -173,7 +182,7 @@ def test_only_a_deployed_reflector_lets_the_watcher_read_secrets():
         ({"services": {"claimers": {}}}, "services.claimers is not a value"),
         ({"services": {"claimer": {"replica": 2}}}, "services.claimer.replica is not a value"),
         ({"services": {"gateway": {"settings": {"workers": 2}}}}, "settings.workers is not a value"),
-        ({"services": {"claimer": {"shardingConfig": "a"}}}, "cannot be sharded"),
+        ({"services": {"gateway": {"shardingConfig": "a"}}}, "cannot be sharded"),
         ({"services": {"connector-server": {"enabled": True}}}, "needs services.cluster-synchro"),
         ({"services": {"gateway": {"nodePort": 30080}}}, "nodePort needs the serviceType"),
         ({"nats": {"streamReplicas": 3}}, "need nats.urls"),

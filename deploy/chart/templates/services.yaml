@@ -6,20 +6,22 @@
 {{- $snapshots := eq $name "snapshot-keeper" | ternary (include "sandfleet.snapshots" $ | fromJson) dict }}
 {{- $hasVolume := and $snapshots (not $snapshots.url) }}
 {{- $shardingNames := eq $declared.shardedBy "cluster" | ternary $service.shardingNames list }}
+{{- /* A service without a leader needs ordinals only for its shards, and otherwise rolls without a gap. */}}
+{{- $hasOrdinals := and $declared.shardedBy (or $declared.elected $service.shardingConfig) }}
 {{- range $shardingName := prepend $shardingNames "" }}
 {{- $workload := list "sandfleet" $name $shardingName | compact | join "-" }}
 {{- $context := dict "root" $ "name" $name "service" $service "shardingName" $shardingName "port" $port "services" $services }}
 {{- $files := include "sandfleet.files" $context | fromYaml }}
 ---
 apiVersion: apps/v1
-kind: {{ empty $declared.shardedBy | ternary "Deployment" "StatefulSet" }}
+kind: {{ empty $hasOrdinals | ternary "Deployment" "StatefulSet" }}
 metadata:
   name: {{ $workload }}
   namespace: {{ $.Release.Namespace }}
   labels: {{- include "sandfleet.labels" $name | nindent 4 }}
 spec:
   replicas: {{ $service.replicas }}
-  {{- if $declared.shardedBy }}
+  {{- if $hasOrdinals }}
   serviceName: {{ $workload }}
   podManagementPolicy: Parallel
   {{- else if $hasVolume }}

@@ -18,7 +18,7 @@ from sandfleet.messages.shards import ShardSpec
 from sandfleet.resources.fleet.members import Member
 from sandfleet.resources.fleet.offloading import source_by_name
 from sandfleet.resources.keys.signing import Keyring
-from sandfleet.resources.sharding.slices import holds, namespaces_of
+from sandfleet.resources.sharding.slices import namespaces_of
 from sandfleet.runtime.caching.cache_set import CacheIn, CacheSet
 from sandfleet.runtime.clusters.connections import Clusters
 from sandfleet.runtime.clusters.members import MemberClusters
@@ -28,6 +28,7 @@ from sandfleet.runtime.controller.retries import Retries
 from sandfleet.runtime.election.shard_replica import ShardReplica
 from sandfleet.runtime.service import Service
 from sandfleet.runtime.settings import ClusterShardSettings, KubeSettings, Settings
+from sandfleet.runtime.shard_scope import holds
 from sandfleet.runtime.signals import KeyedEvents
 from sandfleet.runtime.stopping import Stopping
 from sandfleet.runtime.telemetry import collectors

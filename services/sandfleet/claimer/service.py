@@ -6,6 +6,7 @@ from sandfleet.claimer.network.policies import wiring as policies_wiring
 from sandfleet.claimer.operations.history import HISTORY_PUBLISHES
 from sandfleet.claimer.secrets import wiring as secrets_wiring
 from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.sharding import wiring as sharding_wiring
 from sandfleet.claimer.state.unstored import RELEASES_CONFIG_MAP
 from sandfleet.claimer.wiring import run
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS, NODES, PODS, SECRETS, VOLUMES
@@ -35,6 +36,7 @@ SERVICE = Service(
     summary="Hands out sandboxes, also for SandboxClaims, and answers every later request about them.",
     settings=ClaimerSettings,
     run=run,
+    sharded_by="namespace",
     serves_hosts=True,
     host_probe_seconds=1,
     event_source="claimer",
@@ -88,6 +90,7 @@ SERVICE = Service(
         *HISTORY_PUBLISHES,
         *audit_wiring.PUBLISHES,
         *SNAPSHOT_PUBLISHES,
+        *sharding_wiring.PUBLISHES,
         # To count and trim the events of an owner that is over its share.
         *reading(subjects.EVENTS_STREAM, f"{subjects.EVENTS}.>"),
         f"$JS.API.STREAM.PURGE.{subjects.EVENTS_STREAM}",
@@ -99,7 +102,8 @@ SERVICE = Service(
     subscribes=(
         f"{subjects.API}.>",
         f"{subjects.ADMIN}.*",
-        f"{subjects.PEERS}.*",
+        f"{subjects.PEERS}.>",
+        *sharding_wiring.SUBSCRIBES,
         subjects.INIT,
         subjects.WAKE,
         WAITING_SUBJECT,

@@ -4,14 +4,14 @@ from pydantic import Field, field_validator
 
 from sandfleet.messages.requests import MAX_LIFETIME_SECONDS, MAX_REQUEST_BYTES
 from sandfleet.resources.names import NAMESPACE_PATTERN
-from sandfleet.runtime.settings import ConnectorServer, Domain, KubeSettings, SigningKeys
+from sandfleet.runtime.settings import ConnectorServer, Domain, ShardSettings, SigningKeys
 
 MAX_QUEUED_BYTES = MAX_REQUEST_BYTES + 4096  # with its headers
 STORED_OVERHEAD_BYTES = 256
 WAYS_INTO_QUEUE = 3  # claims.submit, claims.release and api.claim
 
 
-class ClaimerSettings(KubeSettings):
+class ClaimerSettings(ShardSettings):
     signing_keys: SigningKeys
     connector_server: ConnectorServer = None
     gateway_url: str = Field(default="http://127.0.0.1:8080", pattern=r"^https?://\S+$")

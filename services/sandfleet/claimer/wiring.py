@@ -24,6 +24,7 @@ from sandfleet.claimer.frontends.claim_queue import ClaimQueueConsumer
 from sandfleet.claimer.frontends.forks import Forks
 from sandfleet.claimer.frontends.nats_api import Handler, NatsApi
 from sandfleet.claimer.frontends.owner_gauges import OwnerGauges
+from sandfleet.claimer.frontends.queue_routing import QUEUED
 from sandfleet.claimer.frontends.sandbox_claims.controller import SandboxClaims
 from sandfleet.claimer.model.record import KEPT_SECONDS, ClaimKey
 from sandfleet.claimer.model.sandbox import read_sandbox
@@ -52,6 +53,7 @@ from sandfleet.claimer.scheduling.stock import Stock
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
 from sandfleet.claimer.secrets import wiring as secrets_wiring
 from sandfleet.claimer.settings import ClaimerSettings
+from sandfleet.claimer.sharding.wiring import Sharding
 from sandfleet.claimer.state.clusters import ClusterSelection
 from sandfleet.claimer.state.demand import DemandMeter
 from sandfleet.claimer.state.nats_clock import NatsClock
@@ -60,7 +62,6 @@ from sandfleet.claimer.state.peers import (
     BatchReleased,
     ClaimCancelled,
     ClaimReleased,
-    Peers,
     SandboxDeleted,
     SandboxWritten,
     UnstoredEnding,
@@ -68,9 +69,7 @@ from sandfleet.claimer.state.peers import (
 )
 from sandfleet.claimer.state.pools import Pools
 from sandfleet.claimer.state.presenter import SandboxPresenter
-from sandfleet.claimer.state.quota import Quota
 from sandfleet.claimer.state.recent_releases import RecentReleases
-from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.relist import Relister
 from sandfleet.claimer.state.sandbox_finder import SandboxFinder
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
@@ -104,6 +103,7 @@ from sandfleet.runtime.clusters.link_watch import LinkWatch
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes import availability
 from sandfleet.runtime.sandboxes.pod_dialer import Connectors, PodDialer
+from sandfleet.runtime.tasks import race
 
 WORKERS = 4
 # A SandboxClaim's reconcile lasts for as long as its claims wait, which may be minutes.
@@ -117,31 +117,38 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     has_caches = partial(runtime.loaded, HUB)
 
     # State, which both halves share.
-    keys, nats_clock, peers = Keyring(settings.signing_keys.get_secret_value()), NatsClock(bus), Peers(bus)
-    sandboxes = runtime.cache(SANDBOXES, partial(read_sandbox, keys), serve_stale_members=True)
+    sharding = Sharding(runtime)
+    keys, nats_clock = Keyring(settings.signing_keys.get_secret_value()), NatsClock(bus)
+    peers = sharding.peers()
+    sandboxes = sharding.cache(SANDBOXES, partial(read_sandbox, keys))
     nodes = runtime.cache(NODES, Node.read)
     claim_objects = runtime.cache(SANDBOX_CLAIMS, Declared.read, where=HUB.__eq__)
     owners = Owners(settings, runtime.cache(SANDBOX_OWNERS, Declared.read, where=HUB.__eq__))
-    pool_objects = runtime.cache(SANDBOX_SETS, Pool.read, serve_stale_members=True)
+    pool_objects = sharding.cache(SANDBOX_SETS, Pool.read)
     index = SandboxIndex(sandboxes, spawn)
     links = LinkWatch(bus)
     clusters = ClusterSelection(
         connections, runtime.hosts, links, runtime.loaded, runtime.wait_until, events, sandboxes
     )
-    pools = Pools(kube, runtime.can_write, settings.hub_namespaces, pool_objects, index, clusters)
-    builds = runtime.cache(TEMPLATE_BUILDS, BuildSummary.read, where=HUB.__eq__, optional=True)
+    pools = Pools(
+        kube, runtime.can_write, settings.hub_namespaces, pool_objects, index, clusters, runtime.owns
+    )
+    # An owner's builds, snapshots and announcements span namespaces, so every shard has them all.
+    builds = runtime.cache(
+        TEMPLATE_BUILDS, BuildSummary.read, where=HUB.__eq__, optional=True, all_shards=True
+    )
     templates = Templates(bus, spawn, builds, pools, owners)
     stock = WarmStock(
         sandboxes, nodes, partial(Stock, settings.lock_concurrency, pools.current_revision, now)
     )
-    records = RecordStore(bus, settings, has_caches)
     ended, relister = Endings(bus, peers), Relister(sandboxes, clusters)
+    records, relist_claimed = sharding.records(sandboxes, clusters, relister)
     unstored = UnstoredReleases(kube(HUB), settings.system_namespace, peers, nats_clock)
     recent = RecentReleases(peers, nats_clock)
     finder = SandboxFinder(index, relister, clusters, records, ended, now)
     audit = start_audit(runtime, keys, index.by_id.first)
     writer = SandboxWriter(kube, bus, sandboxes, peers, ended, now, audit.sandboxes)
-    checkpoints = runtime.cache(CHECKPOINTS, read_snapshot, where=HUB.__eq__, optional=True)
+    checkpoints = runtime.cache(CHECKPOINTS, read_snapshot, where=HUB.__eq__, optional=True, all_shards=True)
     presenter = SandboxPresenter(
         keys, settings.gateway_url.rstrip("/"), settings.domain, owners, clusters, finder, checkpoints, now
     )
@@ -157,7 +164,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     pusher = firewalls.pusher
 
     # Allocation.
-    quota, create_limit = Quota(records, index, now), FairRateLimiter(settings.creates_per_second)
+    quota = sharding.connect(finder, owners, snapshots, firewalls.reporter)
+    create_limit = FairRateLimiter(settings.creates_per_second)
     limits = WaitLimits(settings.max_waiting, settings.max_waiting_megabytes << 20, settings.owner_share)
     demand = DemandMeter(bus)
     sources: dict[Source, SandboxSource] = {
@@ -204,7 +212,9 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     idle_timer = IdleTimer(bus, sandboxes, keys, dialer, owners, writer, events, now)
     saving = SnapshotOperations(queries.get, index, owners, snapshots, audit.sandboxes)
     forks = Forks(saving, snapshots, claims, releases, finder, presenter, agents, nats_clock, spawn, now)
-    announced = runtime.cache(ANNOUNCEMENTS, Announcement.read, where=HUB.__eq__, optional=True)
+    announced = runtime.cache(
+        ANNOUNCEMENTS, Announcement.read, where=HUB.__eq__, optional=True, all_shards=True
+    )
     announcing = AnnouncementOperations(kube(HUB), announced, owners, pools, templates, now)
     announcement_keeper = AnnouncementKeeper(announced, owners, templates, now)
     event_search = EventSearch(bus, nats_clock, audit.log)
@@ -261,6 +271,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         results_trimmer,
         events_trimmer,
         audit,
+        sharding.router,
     )
     api = NatsApi(
         bus,
@@ -272,7 +283,12 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         clusters,
         events_trimmer,
         audit.callers,
+        sharding.router,
+        runtime.retiring,
     )
+    sharding.shards.on(QUEUED, queue.receive_passed_on)
+    for verb in handlers:
+        sharding.shards.on(verb, partial(api.receive, verb))
     controller = SandboxClaims(
         settings,
         events,
@@ -364,7 +380,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     peers.on(UnstoredRelease, unstored.remember)
 
     async def learn_what_nats_may_have_lost() -> None:
-        await relister.relist_claimed()
+        await relist_claimed()
         await unstored.load()
 
     _own_streams(runtime)
@@ -380,16 +396,18 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     spawn(links.follow())
     spawn(templates.follow_news())
     spawn(nats_clock.follow())
-    spawn(reinitializer.serve_gateways())
-    spawn(wakes.serve_gateways())
-    spawn(api.run())
+    sharding.serve_gateways(subjects.INIT, reinitializer.answer_gateway)
+    sharding.serve_gateways(subjects.WAKE, wakes.answer_gateway)
+    sharding.take_requests(api.run)
     spawn(
         availability.report_serving(
             runtime, lambda: clusters.served() if has_caches() else (), idle_timer.on_serving
         )
     )
     spawn(queue.keep_parked_messages())
-    await runtime.keep_running(f"stream {subjects.CLAIMS_STREAM}", queue.consume)
+    await race(
+        runtime.keep_running(f"stream {subjects.CLAIMS_STREAM}", queue.consume), runtime.retiring.wait()
+    )
 
 
 def _own_streams(runtime: Runtime[ClaimerSettings]) -> None:

@@ -8,8 +8,8 @@ from sandfleet.kube import HUB
 from sandfleet.messages.base import format_time
 from sandfleet.messages.subjects import E2B_CLAIM_PREFIX
 from sandfleet.resources.sandboxes.sandbox import Sandbox
-from sandfleet.resources.sharding.slices import holds
 from sandfleet.runtime.sandboxes.availability import Serving
+from sandfleet.runtime.shard_scope import holds
 
 CLAIMER = "claimer"
 E2B_API = "e2b-api"

@@ -43,6 +43,7 @@ def generate() -> dict[str, str]:
 def _describe(service: Service) -> Json:
     return {
         "shardedBy": service.sharded_by or "",
+        "elected": service.elected,
         "settings": list(service.settings.model_fields),
         "rules": by_scope(service.cluster_rules()),
         "watcherRules": by_scope(service.watcher_rules()),

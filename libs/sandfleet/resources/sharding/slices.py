@@ -3,11 +3,9 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 
 from sandfleet.messages.labels import Selector, Term
 from sandfleet.messages.shards import Limit, ShardSpec
-from sandfleet.resources.fleet.offloading import source_by_name
 
 BUCKETS = 32
 PREFIX = "ctrlmesh.kusionstack.io"
@@ -50,12 +48,6 @@ class Slice:
     def holds(self, namespace: str) -> bool:
         """What has no namespace counts under the empty name, so that it too has one owner."""
         return not self.of_namespaces.terms or self.of_namespaces.matches(namespace_labels(namespace))
-
-
-@lru_cache(maxsize=65_536)
-def holds(selector: str, namespace: str) -> bool:
-    """Whether the shard with that selector of namespaces has this one. A mirror counts as its source."""
-    return Slice(Selector.parse(selector)).holds(source_by_name(namespace))
 
 
 def applies(limit: Limit, group: str, plural: str) -> bool:

@@ -21,7 +21,6 @@ from sandfleet.egress.caller import FirewallError, FirewallRefused
 from sandfleet.envd.caller import AgentUnavailable
 from sandfleet.envd.tunnel import TUNNEL_PATH
 from sandfleet.kube import KubeError
-from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.internal import InitNeed, InitReply
 from sandfleet.messages.replies import ClaimMetrics, State
@@ -63,14 +62,9 @@ class AgentReinitializer:
         if failure := done.pop().result():
             raise SandfleetError(failure.code, failure.message)
 
-    async def serve_gateways(self) -> None:
-        async def receive(message: Msg) -> None:
-            with contextlib.suppress(ValidationError):
-                need = InitNeed.model_validate_json(message.data)
-                self.spawn(self._answer(need, message.reply))
-
-        async with self.bus.subscription(subjects.INIT, receive, "claimers"):
-            await asyncio.Future()
+    def answer_gateway(self, message: Msg) -> None:
+        with contextlib.suppress(ValidationError):
+            self.spawn(self._answer(InitNeed.model_validate_json(message.data), message.reply))
 
     async def _answer(self, need: InitNeed, reply_to: str) -> None:
         reply, sandbox = InitReply(), self.index.by_id.first(need.sandbox)

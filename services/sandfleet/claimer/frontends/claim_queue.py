@@ -6,17 +6,22 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from nats.aio.msg import Msg
+
 from sandfleet import tracing
 from sandfleet.bus import Bus, BusError, Delivery, Refused, StreamSpec, WorkQueue
 from sandfleet.bus.streams import keep_limits, stream_info
 from sandfleet.claimer.allocation.active_claims import ActiveClaims
 from sandfleet.claimer.audit.wiring import Audit
+from sandfleet.claimer.frontends.queue_routing import QueueRouting
 from sandfleet.claimer.metrics import CLAIMS
 from sandfleet.claimer.model.record import ClaimKey
 from sandfleet.claimer.model.request import SubmittedClaim
 from sandfleet.claimer.operations.release import Releases
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
 from sandfleet.claimer.settings import MAX_QUEUED_BYTES, ClaimerSettings
+from sandfleet.claimer.sharding.router import Router
+from sandfleet.claimer.sharding.shards import Stage
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.shares import Trimmer
@@ -44,6 +49,7 @@ MAX_REPEATS = 16
 MAX_BUSY = 512
 KEEPS_AT_ONCE = 500
 NO_ROOM_SECONDS = 2
+BUSY_SECONDS = 0.5
 CHECK_LIMITS_SECONDS = 5
 
 
@@ -80,6 +86,7 @@ class ClaimQueueConsumer:
     results_trimmer: Trimmer
     events_trimmer: Trimmer
     audit: Audit
+    router: Router | None
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -99,6 +106,10 @@ class ClaimQueueConsumer:
         """By id and body. Repeats are answered in order, and share one place in the pool's queue."""
         self._in_hand = 0
         self._has_room = asyncio.Event()
+        self._has_loaded = False
+        self._routing = self.router and QueueRouting(
+            self.router, self._queue, self.records, self.nats_clock, self._start, self._take
+        )
 
     async def forward(self, owner: str, body: bytes, reply: str) -> None:
         """`api.claim` goes through the same queue, with its reply address, so any claimer can answer it."""
@@ -126,6 +137,7 @@ class ClaimQueueConsumer:
     async def _room(self) -> None:
         # With no picture of the stock yet, every pool would look empty.
         await self.wait_for_caches()
+        self._has_loaded = True
         while self._in_hand - self.limits.claims >= MAX_BUSY:
             self._has_room.clear()
             await self._has_room.wait()
@@ -145,7 +157,20 @@ class ClaimQueueConsumer:
         self._in_hand += 1
         self.spawn(counted())
 
-    def _receive(self, delivery: Delivery) -> None:
+    def receive_passed_on(self, message: Msg, stage: Stage) -> None:
+        """From the shard that pulled it. Without room for it, it goes back into the queue."""
+        if not self._has_loaded or self._in_hand - self.limits.claims >= MAX_BUSY:
+            self.spawn(self._queue.give_back(message.reply, BUSY_SECONDS))
+        else:
+            self._receive(Delivery.of(message), stage)
+
+    def _receive(self, delivery: Delivery, stage: Stage = Stage.NEW) -> None:
+        if self._routing:
+            self._routing.receive(delivery, stage)
+        else:
+            self._take(delivery)
+
+    def _take(self, delivery: Delivery, refusal: SandfleetError | None = None) -> None:
         owner = delivery.subject.split(".", 3)[3]
         if subjects.is_identifier(owner):
             self.events_trimmer.note(owner)
@@ -169,6 +194,8 @@ class ClaimQueueConsumer:
             check_owner(owner)
             request = ClaimRequest.parse(delivery.body)
             check_placeholders(request.network)
+            if refusal:
+                raise refusal
         except SandfleetError as error:
             self._start(self._reject(owner, claim_id_in(delivery.body), sent, error))
             return

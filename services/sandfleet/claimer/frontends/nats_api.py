@@ -16,6 +16,9 @@ from sandfleet import tracing
 from sandfleet.bus import Bus, BusError
 from sandfleet.claimer.frontends.claim_queue import ClaimQueueConsumer
 from sandfleet.claimer.operations.lifecycle import PendingReply
+from sandfleet.claimer.sharding.model.places import Shared, place_of
+from sandfleet.claimer.sharding.router import Router
+from sandfleet.claimer.sharding.shards import QUEUE_GROUP, Stage
 from sandfleet.claimer.state.clusters import ClusterSelection
 from sandfleet.claimer.state.shares import Trimmer
 from sandfleet.kube import KubeError
@@ -29,7 +32,6 @@ from sandfleet.messages.verbs import ALL_VERBS, VERBS_BY_SERVICE, is_for_admin, 
 from sandfleet.runtime.audit.callers import Callers, current_actor, voucher_in
 from sandfleet.runtime.tasks import Spawn
 
-QUEUE_GROUP = "claimers"
 MAX_REQUESTS = 20_000
 MAX_REQUESTS_PER_OWNER = 10_000
 RUNNING_PER_OWNER = 32
@@ -49,6 +51,7 @@ log = structlog.get_logger()
 class _OwnerQueue:
     requests: int = 0
     running: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(RUNNING_PER_OWNER))
+    routing: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(RUNNING_PER_OWNER))
 
 
 @dataclass(eq=False)
@@ -64,6 +67,8 @@ class NatsApi:
     clusters: ClusterSelection
     events_trimmer: Trimmer
     callers: Callers
+    router: Router | None
+    retiring: asyncio.Event
 
     def __post_init__(self) -> None:
         self._by_owner: dict[str, _OwnerQueue] = {}
@@ -78,29 +83,39 @@ class NatsApi:
             await asyncio.Future()
 
     async def _receive(self, verb: str, message: Msg) -> None:
+        self.receive(verb, message, Stage.NEW)
+
+    def receive(self, verb: str, message: Msg, stage: Stage) -> None:
+        """From a caller, or from another shard."""
         if not may_reply_to(message.reply):
             REQUESTS.labels(verb, Code.FORBIDDEN).inc()
             return
-        self.spawn(self._answer(verb, message))
+        self.spawn(self._answer(verb, message, stage))
 
-    async def _answer(self, verb: str, message: Msg) -> None:
+    async def _answer(self, verb: str, message: Msg, stage: Stage) -> None:
         reply: Reply | None
         try:
             owner = _owner_in(verb, message.subject)
             with tracing.span(f"receive {verb}", tracing.parent_in(message.headers), "server") as span:
                 span.describe(owner=owner)
-                reply = await self._handle(verb, owner, message)
+                reply = await self._handle(verb, owner, message, stage)
+        except asyncio.CancelledError:
+            if self.retiring.is_set() and message.reply and verb != "claim":  # So that it is sent again soon.
+                moving = SandfleetError(Code.UNAVAILABLE, "the claimers' shards are moving; send this again")
+                await self.bus.publish_best_effort(message.reply, Reply(error=moving.info).encode())
+            raise
         except Exception as failure:
             error = _as_error(failure).info
             if verb == "claim":
                 reply = ClaimResult(id=claim_id_in(message.data), status="failed", error=error)
             else:
                 reply = Reply(error=error)
-        REQUESTS.labels(verb, reply.error.code if reply and reply.error else "ok").inc()
+        if stage is not Stage.PART and (reply or verb == "claim"):  # Otherwise another shard counts it.
+            REQUESTS.labels(verb, reply.error.code if reply and reply.error else "ok").inc()
         if reply and message.reply:
             await self.bus.publish_best_effort(message.reply, reply.encode())
 
-    async def _handle(self, verb: str, owner: str, message: Msg) -> Reply | None:
+    async def _handle(self, verb: str, owner: str, message: Msg, stage: Stage) -> Reply | None:
         queue = self._by_owner.get(owner) or _OwnerQueue()
         if self._requests >= MAX_REQUESTS or queue.requests >= MAX_REQUESTS_PER_OWNER:
             raise SandfleetError(Code.OVERLOADED, "too many requests are in progress")
@@ -119,7 +134,17 @@ class NatsApi:
                 ADMINISTRATOR if is_for_admin(verb) else await self.callers.actor(owner, voucher)
             )
             model, _ = ALL_VERBS[verb]
-            request, message.data = model.parse(message.data), b""
+            request = model.parse(message.data)
+            if self.router and stage < Stage.PLACED:
+                place, again = place_of(owner, request), partial(self.receive, verb, message, stage)
+                async with queue.routing:
+                    if place is Shared.EVERY_SHARD:
+                        return await self.router.gather(verb, request, message)
+                    if place is not Shared.ANY_SHARD and await self.router.pass_on(
+                        place, verb, message, stage, again
+                    ):
+                        return None
+            message.data = b""
             if self.has_caches():
                 await self.clusters.wait_after_start()
                 handle = self.handlers[verb]

@@ -30,7 +30,9 @@ class OwnerGauges(Collector):
             if sandbox.holder and not sandbox.in_setup and sandbox.state(now) is not State.ENDED
         )
         waiting = Counter((o.owner, o.request.namespace, o.request.pool) for o in self.claims.waiting())
-        yield _family("sandfleet_sandboxes_held", "Handed out and not ended. The same on each claimer.", held)
+        yield _family(
+            "sandfleet_sandboxes_held", "Handed out and not ended. The same on each claimer of a shard.", held
+        )
         yield _family("sandfleet_claims_waiting", "Claims that wait on this claimer.", waiting)
 
 

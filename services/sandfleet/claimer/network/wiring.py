@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sandfleet.claimer.network.denials import Denials
 from sandfleet.claimer.network.keeper import FirewallKeeper
+from sandfleet.claimer.network.policies.reporter import PolicyReporter
 from sandfleet.claimer.network.policies.selection import TrafficPolicies
 from sandfleet.claimer.network.policies.wiring import follow_policies, load_policies
 from sandfleet.claimer.network.pusher import Pusher
@@ -27,6 +28,7 @@ class Firewalls:
     keeper: FirewallKeeper
     denials: Denials
     policies: TrafficPolicies
+    reporter: PolicyReporter
 
 
 def start_firewalls(
@@ -51,5 +53,5 @@ def start_firewalls(
     for part in (pusher, keeper, denials, secrets.headers):
         index.cache.on_change(part.on_sandbox_change)
     runtime.spawn(loop.run())
-    follow_policies(runtime, policies, pusher, keeper.review_all)
-    return Firewalls(pusher, keeper, denials, policies)
+    reporter = follow_policies(runtime, policies, pusher, keeper.review_all)
+    return Firewalls(pusher, keeper, denials, policies, reporter)

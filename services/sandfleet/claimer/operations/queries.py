@@ -29,6 +29,7 @@ from sandfleet.messages.requests import (
     ListRequest,
     PoolsRequest,
 )
+from sandfleet.resources.sandboxes.pool import Pool
 
 # With the largest sandbox on top, a page still fits NATS's default limit of 1 MiB.
 PAGE_BYTES = 512 << 10
@@ -113,14 +114,14 @@ class Queries:
         if request.namespace:
             policy.check_namespace(owner, request.namespace)
         wanted = (p for p in pools.cache.values() if p.home and request.namespace in (None, p.home_namespace))
-        later = (p for p in wanted if str(p.key) > request.page_token and policy.allows(p.home_namespace))
+        later = (p for p in wanted if _position(p) > request.page_token and policy.allows(p.home_namespace))
         listed = (
             p
             for p in later
             if pools.is_listed(p, (is_admin and p.owner) or owner, self.stocks[p.key.cluster])
         )
-        page = heapq.nsmallest(POOLS_PER_PAGE, listed, key=lambda pool: str(pool.key))
-        next_page_token = str(page[-1].key) if len(page) == POOLS_PER_PAGE else None
+        page = heapq.nsmallest(POOLS_PER_PAGE, listed, key=_position)
+        next_page_token = _position(page[-1]) if len(page) == POOLS_PER_PAGE else None
         return PoolsReply(
             pools=[pools.describe(pool, self.stocks[pool.key.cluster]) for pool in page],
             next_page_token=next_page_token,
@@ -143,6 +144,15 @@ class Queries:
             if size > PAGE_BYTES:
                 break
         return ListReply(sandboxes=page, next_page_token=page[-1].id if len(found) > len(page) else None)
+
+
+def pool_position(cluster: str, namespace: str, name: str) -> str:
+    """In the order of pages. It follows from what a reply shows, so that shards' pages can be merged."""
+    return f"{cluster}/{namespace}/{name}"
+
+
+def _position(pool: Pool) -> str:
+    return pool_position(pool.key.cluster, pool.home_namespace, pool.key.name)
 
 
 def matches(sandbox: CachedSandbox, selector: Selector, batch: str | None) -> bool:

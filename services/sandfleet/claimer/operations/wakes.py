@@ -1,6 +1,5 @@
 """Resumes the sandboxes for which gateways hold requests."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import Callable
@@ -17,7 +16,6 @@ from sandfleet.claimer.model.waking import has_failed, why_wait
 from sandfleet.claimer.operations.lifecycle import LifecycleOperations
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.kube import KubeError
-from sandfleet.messages import subjects
 from sandfleet.messages.errors import SandfleetError
 from sandfleet.messages.internal import WAKE_ROUND_SECONDS, WakeNeed, WakeReply
 from sandfleet.resources.sandboxes.readiness import why_not_ready
@@ -36,13 +34,9 @@ class Wakes:
     lifecycle: LifecycleOperations
     now: Callable[[], float]
 
-    async def serve_gateways(self) -> None:
-        async def receive(message: Msg) -> None:
-            with contextlib.suppress(ValidationError):
-                self.spawn(self._answer(WakeNeed.model_validate_json(message.data), message.reply))
-
-        async with self.bus.subscription(subjects.WAKE, receive, "claimers"):
-            await asyncio.Future()
+    def answer_gateway(self, message: Msg) -> None:
+        with contextlib.suppress(ValidationError):
+            self.spawn(self._answer(WakeNeed.model_validate_json(message.data), message.reply))
 
     async def _answer(self, need: WakeNeed, reply_to: str) -> None:
         reply = WakeReply(waits_for="the claimer does not see it")

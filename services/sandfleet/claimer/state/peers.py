@@ -88,7 +88,10 @@ class Peers:
 
     async def tell(self, message: PeerMessage) -> None:
         body = orjson.dumps({message.kind: list(vars(message).values())}, default=Model.plain)
-        await self._bus.publish_best_effort(self._own_subject, body)
+        await self._bus.publish_best_effort(self._subject_for(message), body)
+
+    def _subject_for(self, message: PeerMessage) -> str:
+        return self._own_subject
 
     async def tell_all(self, message: PeerMessage) -> None:
         """Tells this claimer's listeners too."""
@@ -96,11 +99,11 @@ class Peers:
         await self.tell(message)
 
     async def listen(self) -> None:
-        async with self._bus.subscription(f"{subjects.PEERS}.*", self.receive):
+        async with self._bus.subscription(f"{subjects.PEERS}.>", self.receive):
             await asyncio.Future()
 
     async def receive(self, message: Msg) -> None:
-        if message.subject != self._own_subject:
+        if not message.subject.startswith(self._own_subject):
             for kind, values in orjson.loads(message.data).items():
                 if model := self._models.get(kind):
                     self._signals[kind].emit(

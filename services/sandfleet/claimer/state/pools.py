@@ -44,6 +44,8 @@ class Pools:
     cache: Cache[Pool]
     index: SandboxIndex
     clusters: ClusterSelection
+    owns: Callable[[str], bool]
+    """Whether a namespace is this shard's."""
 
     def __post_init__(self) -> None:
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
@@ -64,6 +66,8 @@ class Pools:
         served = self.hub_namespaces
         if served and key.cluster == HUB and key.namespace not in served:
             raise SandfleetError(Code.UNKNOWN_POOL, f"namespace {key.namespace} is not a watched namespace")
+        if pool is None and not self.owns(key.namespace):  # As when a snapshot's name has just moved there.
+            raise SandfleetError(Code.UNAVAILABLE, f"namespace {key.namespace} belongs to another shard")
         if pool is None:
             async with self._lookups:  # It may have been applied a moment ago.
                 pool = await self.cache.get_live(key)

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from weakref import WeakValueDictionary
 
 from pydantic import Field
 
 from sandfleet.bus import SequenceConflict
-from sandfleet.claimer.model.record import ClaimKey, StoredModel
+from sandfleet.claimer.model.record import ClaimKey, Entry, StoredModel
 from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.kube import HUB, Key, KubeError
@@ -36,6 +36,18 @@ class QuotaLedger(StoredModel):
     """The owner's locks that may be on their way, which no cache can show."""
 
     admissions: list[QuotaEntry] = Field(default_factory=list)
+    ceiling: int | None = None
+    """The owner has at most this many sandboxes, with those on their way. Only shards keep it."""
+
+
+def over_quota(owner: str, limit: int, count: int) -> SandfleetError:
+    return SandfleetError(
+        Code.QUOTA_EXCEEDED, f"{owner} may hold {limit} sandboxes at once, and holds {count}"
+    )
+
+
+_Change = Callable[[Entry[QuotaLedger], list[QuotaEntry]], Awaitable[tuple[list[QuotaEntry], int | None]]]
+"""From the stored ledger and its other admissions, to the new admissions and ceiling."""
 
 
 class Quota:
@@ -58,26 +70,41 @@ class Quota:
         """Call it right before the write that locks that version or, with none, creates the sandbox."""
         if limit is None:
             return
-        cache = self._index.cache
-        if not cache.fresh(HUB):
-            held = self._index.by_owner[key.owner]
-            await cache.relist(HUB, "", f"{names.OWNER_LABEL}={key.owner}", held)
+        await self._catch_up(key.owner)
 
-        def admitting(others: list[QuotaEntry]) -> list[QuotaEntry]:
-            self._check(key, limit, [other.claim for other in others if not self._is_decided(other)])
-            until = self._now() + ADMISSION_SECONDS
-            return [*others, QuotaEntry(claim=key.id, sandbox=sandbox, uid=uid, version=version, until=until)]
+        async def admitting(
+            entry: Entry[QuotaLedger], others: list[QuotaEntry]
+        ) -> tuple[list[QuotaEntry], int | None]:
+            ceiling, until = (
+                await self._check_room(key, limit, entry, others),
+                self._now() + ADMISSION_SECONDS,
+            )
+            own = QuotaEntry(claim=key.id, sandbox=sandbox, uid=uid, version=version, until=until)
+            return [*others, own], ceiling
 
         await self._rewrite(key, sandbox, admitting)
 
     async def withdraw(self, key: ClaimKey, limit: int | None, sandbox: Key) -> None:
         """For a lock that was refused or never tried, which leaves no other trace."""
-        if limit is not None:
-            await self._rewrite(key, sandbox, lambda others: others)
 
-    async def _rewrite(
-        self, key: ClaimKey, sandbox: Key, change: Callable[[list[QuotaEntry]], list[QuotaEntry]]
-    ) -> None:
+        async def withdrawing(_: object, others: list[QuotaEntry]) -> tuple[list[QuotaEntry], None]:
+            return others, None
+
+        if limit is not None:
+            await self._rewrite(key, sandbox, withdrawing)
+
+    async def _catch_up(self, owner: str) -> None:
+        if not (cache := self._index.cache).fresh(HUB):
+            await cache.relist(HUB, "", f"{names.OWNER_LABEL}={owner}", self._index.by_owner[owner])
+
+    async def _check_room(
+        self, key: ClaimKey, limit: int, entry: Entry[QuotaLedger], others: list[QuotaEntry]
+    ) -> int | None:
+        """Raises `quota_exceeded`, or returns the ledger's next ceiling."""
+        self._check(key, limit, [other.claim for other in others if not self._is_decided(other)])
+        return None
+
+    async def _rewrite(self, key: ClaimKey, sandbox: Key, change: _Change) -> None:
         async with self._turns.setdefault(key.owner, asyncio.Lock()):
             while True:
                 entry, now = await self._records.read(QuotaLedger, "quota", key.owner), self._now()
@@ -92,7 +119,9 @@ class Quota:
                     if (other.claim, other.sandbox) != (key.id, sandbox)
                     and (position >= first_recent or not self._is_decided(other))
                 ]
-                ledger = (entry.record or QuotaLedger()).model_copy(update={"admissions": change(others)})
+                admissions, ceiling = await change(entry, others)
+                changes = {"admissions": admissions, "ceiling": ceiling}
+                ledger = (entry.record or QuotaLedger()).model_copy(update=changes)
                 with contextlib.suppress(SequenceConflict):
                     await self._records.write(entry, ledger)
                     return
@@ -126,6 +155,4 @@ class Quota:
             return
         held = {sandbox.claim for sandbox in by_owner[key.owner] if sandbox.state(now) is not State.ENDED}
         if (count := len(held.union(under_way) - {key.id})) >= limit:
-            raise SandfleetError(
-                Code.QUOTA_EXCEEDED, f"{key.owner} may hold {limit} sandboxes at once, and holds {count}"
-            )
+            raise over_quota(key.owner, limit, count)

@@ -1,6 +1,6 @@
 """The reconciler that says in a policy's status whether its sandboxes obey it."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,13 @@ class Finding(NamedTuple):
     message: str
 
 
+def worst(findings: Iterable[Finding]) -> Finding:
+    """The same in any order, so that shards agree on a status."""
+    return min(
+        findings, key=lambda each: ((MALFORMED, NO_FIREWALL, PENDING, PROGRAMMED).index(each.reason), each)
+    )
+
+
 @dataclass(eq=False)
 class PolicyReporter:
     """Every replica reports. A Pod starts closed, so a policy that was in force everywhere stays so."""
@@ -35,6 +42,8 @@ class PolicyReporter:
     def __post_init__(self) -> None:
         self.due_within: Signal[[Key, float]] = Signal()
         self._pending: set[Key] = set()
+        self.find: Callable[[TrafficPolicy], Awaitable[Finding]] = self.look
+        """A shard replaces this, to ask the other shards too."""
 
     def keys(self) -> list[Key]:
         return [*self.policies.of_fleet.keys(), *self.policies.of_namespaces.keys()]
@@ -53,7 +62,7 @@ class PolicyReporter:
         cache = self.policies.cache_of(key.namespace)
         if not (policy := cache.get(key)):
             return None
-        finding, shown = await self._look(policy), conditions.find(policy.status, PROGRAMMED)
+        finding, shown = await self.find(policy), conditions.find(policy.status, PROGRAMMED)
         shown_reason = shown.get("reason") if shown.get("observedGeneration") == policy.generation else None
         if finding.reason == PENDING:
             if shown_reason == PROGRAMMED:  # By a replica that is ahead of this one.
@@ -66,7 +75,7 @@ class PolicyReporter:
                 return self.now()
         return self.now() + RECHECK_SECONDS if finding.reason in (PENDING, NO_FIREWALL) else None
 
-    async def _look(self, policy: TrafficPolicy) -> Finding:
+    async def look(self, policy: TrafficPolicy) -> Finding:
         if policy.problem:
             return Finding(MALFORMED, f"it closes the sandboxes that it selects: {policy.problem}")
         unconfined, behind = set(), set()

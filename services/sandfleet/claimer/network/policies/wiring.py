@@ -28,7 +28,7 @@ def load_policies(runtime: Runtime[ClaimerSettings], pools: Cache[Pool]) -> Traf
 
 def follow_policies(
     runtime: Runtime[ClaimerSettings], policies: TrafficPolicies, pusher: Pusher, review: Callable[[], None]
-) -> None:
+) -> PolicyReporter:
     """`review` has every firewall brought up to date."""
     reporter = PolicyReporter(policies, pusher, clock.now)
     loop = runtime.reconciler(reporter.reconcile, name="policies", keys=reporter.keys, now=clock.now)
@@ -45,3 +45,4 @@ def follow_policies(
     pusher.outcome_changed.connect(reporter.on_push)
     pusher.index.cache.on_change(reporter.on_sandbox_change)
     runtime.spawn(loop.run())
+    return reporter

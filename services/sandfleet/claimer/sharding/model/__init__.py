@@ -1,0 +1,1 @@
+"""The decisions of sharding, with no I/O."""
