@@ -89,7 +89,9 @@ def main():
         "search-watch": lambda world: search_watch.measure(world, options.watchers, options.changes),
         "reflection": lambda world: reflection.measure(world, options.rounds),
         "autoscaling": lambda world: autoscaling.measure(world, options.seed, options.start_seconds),
-        "sharding": sharding.measure,
+        "sharding": lambda world: sharding.measure(
+            world, options.namespaces, options.each, options.cycles, options.services
+        ),
         "fleet": fleet.measure,
         "hundred": lambda world: hundred.measure(
             world, options.members, options.sandboxes, options.rest_seconds, with_earlier=options.earlier
@@ -161,6 +163,15 @@ def main():
         action=argparse.BooleanOptionalAction,
         default=True,
         help="hundred, inventory: also measure the earlier commit",
+    )
+    parser.add_argument("--namespaces", type=up_to(1000), default=200, help="sharding: with a pool each")
+    parser.add_argument("--each", type=up_to(1000), default=30, help="sharding: sandboxes in each pool")
+    parser.add_argument(
+        "--services",
+        nargs="+",
+        choices=sharding.SERVICES,
+        default=sharding.SERVICES,
+        help="sharding: only these",
     )
     options = parser.parse_args()
     for part in [options.part] if options.part else parts:

@@ -1,15 +1,15 @@
-"""The cache memory and the reconciles of each of three shards of the pod keeper, beside one replica's."""
+"""The cache and the work of each of three shards of the pod keeper and the claimer, beside one replica's."""
 
 from sandfleet.kube.resource import PODS
 from sandfleet.runtime.tasks import for_each
+from tests.bench import sharded_claimer
 from tests.bench.report import resident_megabytes, verdict
 from tests.support.shards import Sharding
 from tests.support.waiting import eventually, eventually_equal
 
 SERVICE = "pod-keeper"
 SHARDS = 3
-NAMESPACES = 200
-POOL_SIZE = 30
+SERVICES = (SERVICE, sharded_claimer.SERVICE)
 MAX_SHARE = 0.45
 FILL_SECONDS = 1800
 
@@ -38,23 +38,33 @@ def resident(world, name):
     return resident_megabytes(world.stack.pid(name))
 
 
-async def measure(world):
-    total, names = NAMESPACES * POOL_SIZE, [f"team-{number}" for number in range(NAMESPACES)]
+async def measure(world, namespaces, pool_size, cycles, services):
+    total, names = namespaces * pool_size, [f"team-{number}" for number in range(namespaces)]
+    empty_claimer = resident(world, sharded_claimer.SERVICE)
     [(_, empty, _)] = await after_start(world, [SERVICE], 0)
-    print(f"Filling {NAMESPACES} namespaces with {POOL_SIZE} sandboxes each", flush=True)
+    print(f"Filling {namespaces} namespaces with {pool_size} sandboxes each", flush=True)
 
     async def fill(name):
-        await world.apply_pool(POOL_SIZE, namespace=await world.new_namespace(name))
+        await world.apply_pool(pool_size, namespace=await world.new_namespace(name))
 
     await for_each(names, fill, at_once=4)
     await eventually_equal(
         lambda: world.metric("pool-scaler", "sandboxset_available_replicas"), total, FILL_SECONDS
     )
+    await (sharding := Sharding(world)).resize(SHARDS)
+    if SERVICE in services:
+        await measure_pod_keeper(world, sharding, total, empty)
+    if sharded_claimer.SERVICE in services:
+        await sharded_claimer.measure(
+            world, sharding, SHARDS, names, total, empty=empty_claimer, cycles=cycles, max_share=MAX_SHARE
+        )
+
+
+async def measure_pod_keeper(world, sharding, total, empty):
     await world.restart(SERVICE)
     [whole] = await after_start(world, [SERVICE], total)
 
-    sharding, instances = Sharding(world), [SERVICE, *(f"{SERVICE}-{n}" for n in range(1, SHARDS))]
-    await sharding.resize(SHARDS)
+    instances = [SERVICE, *(f"{SERVICE}-{n}" for n in range(1, SHARDS))]
     await sharding.start(SERVICE, *range(SHARDS))
     shards = await after_start(world, instances, total)
 

@@ -38,7 +38,7 @@ async def run(directory, options):
     """Whether all was well."""
     found, kinds, claims, failed, handovers = [], Counter(), 0, Counter(), []
     print("Starting three clusters, three NATS servers and two replicas of each service", flush=True)
-    async with Rig(directory) as rig:
+    async with Rig(directory, shards_claimers=options.shard_claimers) as rig:
         for front in rig.fronts.values():
             front.removes_guards = options.without_guard
         for seed in range(options.first_seed, options.first_seed + options.seeds):
@@ -47,6 +47,9 @@ async def run(directory, options):
             served = len({answer.claim for answer in evidence.answers if answer.sandbox})
             faults = ", ".join(map(_described, evidence.faults))
             changes = f"{sum(not update.error for update in evidence.updates)} changes of rules"
+            if options.shard_claimers:
+                limited = sum(bool(each.sandbox) for each in evidence.limited_claims)
+                changes = f"{limited} under a quota, {evidence.moves} moves of shards, {changes}"
             print(
                 f"Seed {seed}: {served} claims and {changes} in {time.monotonic() - began:.0f} s; {faults}",
                 flush=True,
@@ -89,6 +92,7 @@ def main():
     parser.add_argument("--claims", type=up_to(10_000), default=1000, help="at least so many for each seed")
     parser.add_argument("--rounds", type=up_to(20, 0), default=4, help="of faults; four rounds bring ten")
     parser.add_argument("--without-guard", action="store_true", help="strip the version from claimers' locks")
+    parser.add_argument("--shard-claimers", action="store_true", help="move their shards, and check a quota")
     options = parser.parse_args()
     directory, is_well = Path(tempfile.mkdtemp(prefix="sandfleet-chaos-")), False
     try:

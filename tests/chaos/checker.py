@@ -1,4 +1,4 @@
-"""Judges G1-G10 and G13-G15 from the evidence alone. It imports nothing of Sandfleet."""
+"""Judges G1-G10 and G13-G15, and quotas, from the evidence alone. It imports nothing of Sandfleet."""
 
 from collections import Counter, defaultdict
 
@@ -31,7 +31,7 @@ CONTROL_PLACES = {
 
 
 def violations(evidence: Evidence):
-    checks = (g1, g2, g3, g4, g5, g6, g7, g8, g9, g10, g13, g14, g15)
+    checks = (g1, g2, g3, g4, g5, g6, g7, g8, g9, g10, g13, g14, g15, quota)
     return [f"{check.__name__.upper()}: {text}" for check in checks for text in check(evidence)]
 
 
@@ -51,6 +51,10 @@ def g2(evidence):
     for claim, places in _handed(evidence).items():
         if len(places) > 1:
             yield f"{claim} was handed {', '.join(sorted(places))}"
+    limited = {(each.claim, each.sandbox) for each in evidence.limited_claims if each.sandbox}
+    for claim, count in Counter(claim for claim, _ in limited).items():
+        if count > 1:
+            yield f"{claim} was handed a sandbox in each of {count} namespaces"
     yield from leftover_locks(evidence)
 
 
@@ -237,6 +241,25 @@ def g15(evidence):
             if change.shutdown_at < (before := ends.get(_place(change), "")):
                 yield f"the end of {_place(change)} was moved from {before} to {change.shutdown_at}"
             ends[_place(change)] = change.shutdown_at
+
+
+def quota(evidence):
+    """Locks that are on their way as NATS loses its data may take an owner to twice its limit."""
+    if evidence.quota is None:
+        return
+    served = [each for each in evidence.limited_claims if each.sandbox]
+    for at in (each.answered_at for each in served):
+        held = {
+            each.sandbox: each.answered_at for each in served if each.answered_at <= at < each.released_at
+        }
+        was_wiped = _faults(evidence, min(held.values(), default=at) - STRAGGLER_SECONDS, at, "wipe-nats")
+        if len(held) > evidence.quota * (2 if was_wiped else 1):
+            yield f"an owner with a limit of {evidence.quota} held {len(held)} sandboxes at {at:.1f}"
+    for each in evidence.limited_claims:
+        if each.error and not each.error.startswith((*PASSING_ERRORS, "quota_exceeded", "conflict")):
+            yield f"{each.claim} was refused: {each.error}"
+    if not (served and any(each.error.startswith("quota_exceeded") for each in evidence.limited_claims)):
+        yield "the owner never got to its limit"
 
 
 def _span(evidence):

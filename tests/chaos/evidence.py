@@ -27,6 +27,18 @@ class Answer:
 
 
 @dataclass
+class LimitedClaim:
+    """The answer to a claim of the owner that has a quota."""
+
+    claim: str
+    answered_at: float = inf
+    released_at: float = inf
+    """When its release was first asked for."""
+    sandbox: str = ""
+    error: str = ""
+
+
+@dataclass
 class Submission:
     """A request that JetStream acknowledged to a bare client."""
 
@@ -131,6 +143,10 @@ class Evidence:
     released_at: dict[str, float] = field(default_factory=dict)
     """By claim, when its release was first asked for."""
     submissions: list[Submission] = field(default_factory=list)
+    quota: int | None = None
+    """Set if the claimers were sharded."""
+    limited_claims: list[LimitedClaim] = field(default_factory=list)
+    moves: int = 0
     sandboxes: list[SandboxChange] = field(default_factory=list)
     pools: list[PoolChange] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)

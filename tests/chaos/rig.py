@@ -22,6 +22,8 @@ from tests.support.world import FLEET_MEMBERS
 
 CLUSTERS = (HUB, *FLEET_MEMBERS)
 START_SECONDS = 300
+SHARDING_CONFIG = "chaos"
+SHARDED_CLAIMERS = ("claimer", "claimer-2", "claimer-3")
 
 
 def replicas_of(service):
@@ -29,9 +31,11 @@ def replicas_of(service):
 
 
 class Rig:
-    def __init__(self, directory):
+    def __init__(self, directory, *, shards_claimers=False):
         self.stack, self.nats = Stack(directory / "stack"), NatsCluster(directory)
         self.replicas = [name for service in service_names() for name in replicas_of(service)]
+        self.shards_claimers = shards_claimers
+        self.replicas += SHARDED_CLAIMERS[2:] if shards_claimers else ()
         self.fronts, self.etcd_urls = {}, {}
 
     async def __aenter__(self):
@@ -80,7 +84,11 @@ class Rig:
             await wait_for_conditions(self.hub, member, ["Ready", "ResourcesSynced"], START_SECONDS)
 
     async def start(self, name):
-        await asyncio.to_thread(self.stack.start, name, wait=False)
+        settings = {}
+        if self.shards_claimers and name in SHARDED_CLAIMERS:
+            ordinal = str(SHARDED_CLAIMERS.index(name))
+            settings = {"SANDFLEET_SHARDING_CONFIG": SHARDING_CONFIG, "SANDFLEET_SHARD_ORDINAL": ordinal}
+        await asyncio.to_thread(self.stack.start, name, settings, wait=False)
 
     async def page(self, name, path):
         """The status and text of a replica's health or metrics page."""

@@ -19,6 +19,7 @@ from tests.chaos.history import record_history
 from tests.chaos.network import RulesChanger
 from tests.chaos.operators import Operators
 from tests.chaos.rig import replicas_of
+from tests.chaos.shards import ShardMover
 from tests.support.fleet_pools import FleetPool
 from tests.support.waiting import eventually
 from tests.support.world import FLEET_MEMBERS, Fleet
@@ -45,8 +46,13 @@ async def run_seed(rig, seed, *, claims, rounds, converge_seconds=CONVERGE_SECON
             async with (
                 CommandRunner(world, evidence) as commands,
                 RulesChanger(world, rig.internet, random.Random(seed), evidence) as rules,
+                ShardMover(world, random.Random(seed), evidence)
+                if rig.shards_claimers
+                else contextlib.nullcontext() as mover,
                 asyncio.TaskGroup() as running,
             ):
+                for work in mover.work(lambda: callers.is_over) if mover else ():
+                    running.create_task(work)
                 running.create_task(rules.keep_changing(lambda: callers.is_over))
                 running.create_task(commands.keep_running(lambda: callers.is_over))
                 await _load_and_faults(rig, seed, claims, rounds, operators, callers, evidence)

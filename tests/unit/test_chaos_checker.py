@@ -15,6 +15,7 @@ from tests.chaos.evidence import (
     Evidence,
     Fault,
     Handed,
+    LimitedClaim,
     Pair,
     PoolChange,
     Probe,
@@ -156,6 +157,27 @@ SHOWN = {
 )
 def test_the_checker_names_what_is_broken_and_nothing_else(additions, broken):
     found = checker.violations(evidence_with(**additions))
+    assert [text.partition(":")[0] for text in found] == broken.split(), found
+
+
+def limited(*held):
+    claims = [LimitedClaim(claim, since, until, f"{claim}-{since}") for claim, since, until in held]
+    return [*claims, LimitedClaim("refused", 110, error="quota_exceeded: holds 1")]
+
+
+@pytest.mark.parametrize(
+    ("claims", "faults", "broken"),
+    [
+        (limited(("a", 110, 111), ("b", 111, 112)), [], ""),
+        (limited(("a", 110, 112), ("b", 111, 112)), [], "QUOTA"),
+        (limited(("a", 141, 152), ("b", 151, 152)), [LATER_WIPE], ""),
+        (limited(("a", 141, 152), ("b", 150, 152), ("c", 151, 152)), [LATER_WIPE], "QUOTA"),
+        (limited(("a", 110, 111), ("a", 111, 112)), [], "G2"),
+        (limited(("a", 110, 111))[:1], [], "QUOTA"),
+    ],
+)
+def test_the_checker_holds_an_owner_to_its_quota_and_to_one_sandbox_for_each_id(claims, faults, broken):
+    found = checker.violations(replace(evidence_with(faults=faults, limited_claims=claims), quota=1))
     assert [text.partition(":")[0] for text in found] == broken.split(), found
 
 
