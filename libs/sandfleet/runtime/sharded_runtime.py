@@ -100,7 +100,8 @@ class ShardedRuntime(Runtime[ShardSettings]):
 
     def _begin_term(self, spec: ShardSpec) -> _Term:
         tasks = asyncio.TaskGroup()
-        clusters = Clusters(self.kube(HUB), f"sandfleet-{self.service.name}", tasks)
+        agent, probes_idle = f"sandfleet-{self.service.name}", self.service.probes_idle_hosts
+        clusters = Clusters(self.kube(HUB), agent, tasks, probes_idle=probes_idle)
         runtime = Runtime(self.service, self.settings, self.bus, clusters, tasks, self.stopping, spec)
 
         async def serve() -> None:
