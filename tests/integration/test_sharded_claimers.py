@@ -248,12 +248,12 @@ async def test_every_verb_and_job_reaches_the_shard_of_its_sandbox(live_world):
         finally:
             await delete_policy(world, near, is_global=True)
 
+        assert await elsewhere.send(subjects.INIT, subjects.INIT, by_id) == {}
         await sandbox.files.write("note", "kept")
         assert (await ask("pause", **by_id))["sandbox"]["state"] == "paused"
         assert (await ask("resume", **by_claim))["sandbox"]["state"] == "running"
         await ask("pause", **by_claim)
         assert await elsewhere.send(subjects.WAKE, subjects.WAKE, by_id) == {"hasBegun": True}
-        assert await elsewhere.send(subjects.INIT, subjects.INIT, by_id) == {}
 
         snapshot = (await ask("snapshot", id="saved", **by_id))["snapshot"]["id"]
         assert [each["id"] for each in (await ask("snapshots"))["snapshots"]] == [snapshot]

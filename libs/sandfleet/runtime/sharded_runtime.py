@@ -82,6 +82,9 @@ class ShardedRuntime(Runtime[ShardSettings]):
             status.waiting_for.append(f"its shard: {(order and order.reason) or self._reporter.problem}")
         return status
 
+    async def status_with_retries(self) -> ServiceStatus:
+        return await self._term.runtime.status_with_retries() if self._term else self.status()
+
     async def _move_to(self, spec: ShardSpec) -> None:
         old, new = self._term, None if spec.hash == IDLE.hash else self._begin_term(spec)
         self._term = old or new
