@@ -214,7 +214,10 @@ async def test_every_verb_and_job_reaches_the_shard_of_its_sandbox(live_world):
             second = await ask(verb, limit=1, pageToken=first["nextPageToken"], **more)
             assert [each["id"] for each in first["sandboxes"] + second["sandboxes"]] == both
             assert "nextPageToken" not in second
-        assert {near, far} <= {each["namespace"] for each in (await ask("pools"))["pools"]}
+        for prefix in ("", "admin."):
+            assert {near, far} <= {each["namespace"] for each in (await ask(f"{prefix}pools"))["pools"]}
+            await ask(f"{prefix}pool-activity", namespace=far)
+            await ask(f"{prefix}waiting", namespace=far)
         assert [each["claimed"] for each in (await ask("pools", namespace=far))["pools"]] == [1]
         assert (await ask("get", **by_id))["sandbox"]["token"] == sandbox.token
         assert (await ask("admin.get", **by_id))["sandbox"]["state"] == "running"
