@@ -365,8 +365,9 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     checkpoints.on_change(recovery.on_snapshot_change)
     builds.on_change(lambda old, new: audit.shares.note(new.owner) if new and not old else None)
     records.opened.connect(audit.log.forget)
-    for may_have_missed in records.opened, runtime.caches.changed, audit.log.overflowed:
+    for may_have_missed in records.opened, audit.log.overflowed:
         may_have_missed.connect(recovery.sweep_soon)
+    runtime.caches.changed.connect(lambda: recovery.on_caches_change(connections))
     audit.rules.follow("SandboxOwner", owners.cache, owner_of)
     audit.rules.follow("TrafficPolicy", firewalls.policies.of_namespaces)
     audit.rules.follow("GlobalTrafficPolicy", firewalls.policies.of_fleet)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -35,7 +35,8 @@ HEAD_START_SECONDS = 1
 # A claimer's own write for such a pause usually comes sooner, and carries the note.
 PAUSE_SECONDS = 0.25
 RETRY_SECONDS = 5
-LEAST_SWEEP_SECONDS = 2
+# How many times as long as a sweep took the next one waits.
+SWEEP_REST = 20
 TICK_SECONDS = 0.25
 AT_ONCE = 16
 
@@ -60,10 +61,16 @@ class AuditRecovery:
     def __post_init__(self) -> None:
         self._checks: dict[str, tuple[float, Check]] = {}
         self._has_checks = asyncio.Event()
-        self._swept_at = 0.0
+        self._may_sweep_at = 0.0
+        self._loaded: set[str] = set()
 
     def sweep_soon(self) -> None:
-        self._later("sweep", self._sweep, max(self._swept_at + LEAST_SWEEP_SECONDS - time.monotonic(), 0))
+        self._later("sweep", self._sweep, max(self._may_sweep_at - time.monotonic(), 0))
+
+    def on_caches_change(self, clusters: Iterable[str]) -> None:
+        before, self._loaded = self._loaded, set(filter(self.is_loaded, clusters))
+        if self._loaded - before:
+            self.sweep_soon()
 
     def on_sandbox_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
         if new and self.audit.has_unnoted_act(new):
@@ -141,11 +148,12 @@ class AuditRecovery:
     async def _sweep(self) -> None:
         if not self.is_loaded(HUB):
             return  # Its loading brings another.
-        self._swept_at, index = time.monotonic(), self.finder.index
+        began_at, index = time.monotonic(), self.finder.index
         claims = await self._subjects_by_sandbox(CLAIM)
+        oldest = self.now() - self.audit.kept_seconds
         for sandbox in index.cache.values():
             if sandbox.holder and not sandbox.in_setup:
-                if sandbox.id not in claims:
+                if sandbox.id not in claims and (sandbox.claimed_at or 0) > oldest:
                     self._later(
                         f"claim {sandbox.id}", partial(self._check_claim, sandbox), HEAD_START_SECONDS
                     )
@@ -156,6 +164,7 @@ class AuditRecovery:
             subject = claims[sandbox_id]
             if not index.by_id.count(sandbox_id) and self.serves(subject.split(".")[3]):
                 self._later(f"end {sandbox_id}", partial(self._check_unseen_end, subject), HEAD_START_SECONDS)
+        self._may_sweep_at = began_at + (time.monotonic() - began_at) * SWEEP_REST
 
     async def _subjects_by_sandbox(self, name: str) -> dict[str, str]:
         found = stored_subjects(self.bus, AUDIT_STREAM, f"{AUDIT}.*.*.*.{name}")
