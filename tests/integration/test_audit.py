@@ -253,6 +253,23 @@ async def test_g10_an_owners_flood_of_audit_events_costs_only_its_own_oldest(tmp
             await bus.close()
 
 
+async def test_an_idle_pause_a_wake_and_a_forks_child_name_their_actors(live_world):
+    world = live_world
+    await world.apply_pool(0, **agent_spec(claimDefaults={"createOnNoStock": True}))
+    _, holder = await new_holder(world, f"ci-{world.owner}")
+    sandbox = await claim(world, pause_when_idle_seconds=1, auto_resume=True)
+    await world.wait_for_state(sandbox.id, "paused")
+    await sandbox.start("sleep 600")
+    await expect(
+        world, ["claimed by owner", "paused by timer idle", "resumed by traffic"], sandbox=sandbox.id
+    )
+
+    await holder.fork(sandbox.id, id="twin")
+    await expect(
+        world, [f"claimed by key ci-{world.owner}"], owner=world.owner, claim="twin-0", types=["claimed"]
+    )
+
+
 async def test_a_build_is_audited_once_at_each_door(live_world):
     world, recipe = live_world, {"fromImage": "python:3.12-slim"}
     _, holder = await new_holder(world, f"ci-{world.owner}")

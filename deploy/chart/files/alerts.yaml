@@ -122,6 +122,13 @@ groups:
         annotations:
           summary: Events were lost while NATS was away
           description: The event stream has a gap. Claims and sandboxes are not affected. Read NATS's log.
+      - alert: SandfleetAuditEventsUnstored
+        expr: sandfleet_audit_events_unstored > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: NATS does not take audit events
+          description: They wait in a claimer. Run `sandfleet doctor`, and raise --audit-megabytes if the stream is full.
       - alert: SandfleetVersionsMixed
         expr: count(group by (version) (sandfleet_info)) > 1
         for: 2h

@@ -26,7 +26,7 @@ GATHER_SECONDS = 0.02
 RETRY_SECONDS = 0.5
 WAIT_SECONDS = 2
 
-UNSTORED = Gauge("sandfleet_audit_events_unstored", "Audit events that wait for NATS to take them.")
+UNSTORED = Gauge("sandfleet_audit_events_unstored", "Audit events that wait because NATS does not take them.")
 
 
 def audit_subject(owner: str | None, namespace: str, sandbox: str, name: str) -> str:
@@ -73,7 +73,7 @@ class AuditLog:
         self.grew: Signal[[str]] = Signal()
         """With the owner of an event that is new to the stream."""
         self.overflowed: Signal[[]] = Signal()
-        UNSTORED.set_function(self._outbox.__len__)
+        UNSTORED.set_function(lambda: len(self._outbox) if self._is_failing else 0)
 
     def add(self, entry: Entry) -> None:
         """Stores it soon. Of several with one subject, the first counts."""
