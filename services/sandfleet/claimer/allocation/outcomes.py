@@ -1,5 +1,6 @@
 """Stores a claim's outcome, and turns it into a result."""
 
+import asyncio
 from dataclasses import dataclass
 
 from sandfleet.claimer import metrics
@@ -11,7 +12,7 @@ from sandfleet.claimer.state.demand import DemandMeter
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.claimer.state.presenter import SandboxPresenter
 from sandfleet.messages.errors import SandfleetError
-from sandfleet.messages.replies import ClaimResult
+from sandfleet.messages.replies import ClaimMetrics, ClaimResult
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Outcomes:
         measured.total_seconds = max(self.nats_clock.now() - run.claim.submitted_at, 0)
         measured.lock_type = outcome.intent.lock_type if outcome.intent else None
         await run.save(outcome.measured(measured))
+        # The reply is published in this turn of the event loop, and leaves in the next.
+        loop = asyncio.get_running_loop()
+        loop.call_soon(loop.call_soon, self._announce, run, outcome, measured)
+
+    def _announce(self, run: ClaimRun, outcome: Record, measured: ClaimMetrics) -> None:
         error, sandbox = outcome.error, outcome.sandbox
         metrics.observe(error.code if error else "claimed", measured)
         if error:
