@@ -17,7 +17,7 @@ RUN /opt/sandfleet/bin/pip install --require-hashes --requirement requirements.t
 COPY pyproject.toml README.md ./
 COPY libs libs
 COPY services services
-# The wheel's build bundles the console, with a Node from conda-forge and libraries from npm.
+# Unless `make console` has bundled it, the wheel's build does, with Node from conda-forge and libraries from npm.
 COPY web web
 # Compiled here, since a service cannot write bytecode, and with hashes, since a copy may change file times.
 RUN /opt/builder/bin/python -m hatchling build --target wheel \

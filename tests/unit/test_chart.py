@@ -245,3 +245,23 @@ def test_the_retention_of_events_and_of_audit_events_can_be_set(monkeypatch):
     objects = render({"services": services})
     assert settings_of(objects, "watcher", monkeypatch).event_hours == 168
     assert settings_of(objects, "claimer", monkeypatch).audit_hours == 8760
+
+
+def test_the_console_is_exposed_to_nothing_and_never_shares_a_host_with_sandboxes():
+    ingress = {"enabled": True, "domain": "sandboxes.example.com"}
+
+    def at(url):
+        return render(
+            {"ingress": ingress, "services": FLEET | {"console": {"settings": {"console-url": url}}}}
+        )
+
+    objects = at("https://console.example.com")
+    assert objects["Service", "sandfleet-console"]["spec"]["type"] == "ClusterIP"
+    assert "console" not in str(objects["Ingress", "sandfleet"])
+    volumes = objects["Deployment", "sandfleet-console"]["spec"]["template"]["spec"]["volumes"]
+    assert [each["secret"]["items"] for each in volumes if each["name"] == "search"] == [
+        [{"key": "tls.crt", "path": "tls.crt"}]
+    ]
+    for url in ("https://Sandboxes.example.com:8443", "https://console.sandboxes.example.com"):
+        with pytest.raises(RuntimeError, match="must lie outside"):
+            at(url)

@@ -86,7 +86,9 @@ class State:
     def port(self, purpose: str) -> int:
         """The same port every time. The first call for a purpose assigns it, so save the state after."""
         if purpose not in self.ports:
-            unassigned = slot_ports(self.slot)[1 + len(self.ports) :]
+            # No other stack's gateway has had the last, so no sandbox's page has had the console's origin.
+            *others, last = slot_ports(self.slot)
+            unassigned = [last] if purpose == "console/traffic" else others[1 + len(self.ports) :]
             if not unassigned:
                 raise StackError(f"no port is left for {purpose}: the stack has used all {len(self.ports)}")
             self.ports[purpose] = unassigned[0]
