@@ -65,9 +65,10 @@ async def _load(world):
 
 
 async def photograph(console, path):
-    page = await console.open("/?window=5m", viewport={"width": 1280, "height": 790}, device_scale_factor=1.5)
+    page = await console.open("/?window=5m", viewport={"width": 1280, "height": 745}, device_scale_factor=1.5)
     await expect(page.get_by_role("figure")).to_have_count(4)
     await expect(page.get_by_role("region", name="Claims that wait")).to_contain_text("WaitingForCapacity")
+    await page.mouse.move(0, 0)
     await page.screenshot(path=path)
 
 

@@ -25,7 +25,8 @@ async def test_the_overview_has_the_past_and_shows_what_is_wrong_and_who_waits(w
     page = await console.open()
 
     chart = page.get_by_role("region", name="Pool pool").get_by_role("figure")
-    await expect(chart).to_contain_text(re.compile("Cold claims 0 Warm claims 3 Stock 3 Wanted 3"))
+    await expect(chart).to_contain_text(re.compile("Cold claims 0 Warm claims 3 Least stock . Wanted 3"))
+    await expect(page.get_by_role("group", name="Warm stock")).to_contain_text("3of 3 wanted")
     await expect(chart.locator("canvas")).to_be_visible()
     await expect(page.get_by_role("group", name="Served warm")).to_contain_text("100%of 3 claims")
     await expect(page.get_by_role("status")).to_have_text("Nothing is wrong with any of your pools.")
@@ -47,7 +48,7 @@ async def test_the_overview_has_the_past_and_shows_what_is_wrong_and_who_waits(w
     await expect(chart).to_contain_text("Warm claims 3")
     await world.scale(5)
     await world.start("console")
-    await expect(chart).to_contain_text("Stock 5")
+    await expect(chart).to_contain_text("Wanted 5")
     await expect(page.get_by_role("alert")).to_be_hidden()
 
 
@@ -160,9 +161,15 @@ async def test_the_fleet_shows_clusters_services_offloading_and_search(fleet, mi
     await page.get_by_role("tab", name="Services and shards").click()
     await expect(row(page, "Services", "pod-keeper")).to_contain_text("readyleader")
 
-    broken = {"metadata": {"name": fleet.owner}, "spec": {"apiserver": "https://127.0.0.1:1"}}
+    spec = {"syncResources": [{"group": "", "resources": ["pods"]}]}  # Without a server to call.
     await fleet.kube.create(
-        PEDIA_CLUSTERS, {"apiVersion": PEDIA_CLUSTERS.api_version, "kind": "PediaCluster"} | broken
+        PEDIA_CLUSTERS,
+        {
+            "apiVersion": PEDIA_CLUSTERS.api_version,
+            "kind": "PediaCluster",
+            "metadata": {"name": fleet.owner},
+            "spec": spec,
+        },
     )
     try:
         await page.get_by_role("link", name="Overview").click()

@@ -60,6 +60,7 @@ async def test_nothing_shows_without_a_key_and_no_key_is_left_behind(world, cons
     printed = (await world.run("sandfleet", "console")).strip()
     second = await page.context.new_page()
     await second.goto(printed)
+    await second.get_by_role("button", name="Sign in").click()
     await expect(second.get_by_role("group", name="Signed in as")).to_contain_text("defaultin default")
     assert second.url == f"{console.url}/"
     assert "e2b_" not in printed + world.stack.log_path("console").read_text()

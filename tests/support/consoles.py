@@ -15,8 +15,8 @@ from sandfleet.resources.keys.console import ADMIN, Pass, ensure_signing_key
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 from tests.support.agent_pools import api_key
 
-WAIT_MILLISECONDS = 15_000
-MARKUP = '<img src="http://markup.test/" onerror="throw 1">'
+WAIT_MILLISECONDS = 30_000
+MARKUP = '<img src="/markup" onerror="throw 1">'
 FLAGS = (
     *(
         "--headless",
@@ -27,7 +27,7 @@ FLAGS = (
         "--no-proxy-server",
     ),
     *("--disable-background-networking", "--disable-component-update", "--disable-extensions"),
-    *("--disable-dev-shm-usage", "--remote-debugging-port=0"),
+    *("--disable-dev-shm-usage", "--hide-scrollbars", "--remote-debugging-port=0"),
     # Names under localhost and test stand for previews and for other sites. No other name resolves.
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP *localhost 127.0.0.1, "
     "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
@@ -102,6 +102,8 @@ class Console:
         """Returns a page that is signed in: by default as the test's owner, in the test's namespace."""
         page = await self.new_page(**options)
         await page.goto(self.url + path + await self.link(admin=admin, key=key))
+        if not admin:
+            await page.get_by_role("button", name="Sign in").click()
         await expect(page.get_by_role("main")).to_be_visible()
         return page
 

@@ -59,17 +59,17 @@ def test_no_reply_carries_a_sandboxs_tokens():
 
 
 def test_a_history_carries_the_stock_on_and_adds_up_the_claimers():
-    history = History(1000)
-    history.add_stock(1000, available=4, desired=5)
+    history = History(1000, available=4, desired=5)
     history.add_claims(1011, "a", warm=4, cold=2, waiting=2)
     history.add_claims(1012, "b", warm=0, cold=1, waiting=1)
     history.add_stock(1012, available=-4, desired=0)
+    history.add_stock(1013, available=3, desired=0)
     history.add_claims(1016, "b", warm=0, cold=0, waiting=1)  # The other has died.
 
     view = history.view(1021, 30)
 
     assert (view.start.timestamp(), view.step_seconds) == (995, 5)
-    assert view.available == [None, 4, 4, 0, 0, 0]
+    assert view.least_available == [None, 4, 4, 0, 3, 3]
     assert view.desired == [None, 5, 5, 5, 5, 5]
     assert (view.warm, view.cold) == ([None, 0, 0, 4, 0, 0], [None, 0, 0, 3, 0, 0])
     assert view.waiting == [None, 0, 0, 3, 1, 0]
@@ -77,8 +77,7 @@ def test_a_history_carries_the_stock_on_and_adds_up_the_claimers():
 
 @pytest.mark.parametrize("seconds", [1, 300, 901, 3600])
 def test_a_history_counts_each_claim_of_its_span_once(seconds):
-    dice, history = random.Random(seconds), History(0)
-    history.add_stock(0, available=7, desired=7)
+    dice, history = random.Random(seconds), History(0, available=7, desired=7)
     times = sorted(dice.uniform(0, 9000) for _ in range(2000))
     for time in times:
         history.add_claims(time, "a", warm=1, cold=0, waiting=0)
@@ -87,4 +86,4 @@ def test_a_history_counts_each_claim_of_its_span_once(seconds):
     view = history.view(9000, seconds)
 
     assert sum(view.warm) == sum(time >= view.start.timestamp() for time in times)
-    assert set(view.available) == {7} and len(view.warm) <= 90
+    assert set(view.least_available) == {7} and len(view.warm) <= 90

@@ -18,7 +18,7 @@ export const theme = createTheme({
     Badge: { defaultProps: { variant: "light", radius: "sm", tt: "none", fw: 600 } },
     Button: { defaultProps: { fw: 500 } },
     Modal: { defaultProps: { centered: true, closeButtonProps: { "aria-label": "Close" } } },
-    Table: { defaultProps: { verticalSpacing: "xs", horizontalSpacing: "md", tabularNums: true } },
+    Table: { defaultProps: { verticalSpacing: "xs", horizontalSpacing: "md" } },
     Tooltip: { defaultProps: { events: { hover: true, focus: true, touch: true }, multiline: true, maw: 360 } },
   },
 });

@@ -37,9 +37,10 @@ class PoolHistory(Model):
 
     start: datetime
     step_seconds: int
-    available: list[int | None]
-    """At the end of the step."""
+    least_available: list[int | None]
+    """The lowest stock that the pool's status showed."""
     desired: list[int | None]
+    """At the end of the step."""
     warm: list[int | None]
     """Claims that found a ready sandbox."""
     cold: list[int | None]

@@ -34,12 +34,8 @@ class Pages:
             raise StartError(f"the web app is missing from {BUNDLE}: run `make console`")
         self._files = {path.name: _read(path) for path in BUNDLE.iterdir() if not path.name.startswith(".")}
 
-    async def page(self, request: web.Request) -> web.Response:
-        """A sign-in link that the user did not open by hand may be another site's, so the app asks first."""
-        body = self._files[PAGE].body
-        if request.headers.get("Sec-Fetch-Site") == "none":
-            body = body.replace(b"<html", b"<html data-opened-by-user", 1)
-        return web.Response(body=body, content_type="text/html", charset="utf-8")
+    async def page(self, _: web.Request) -> web.Response:
+        return web.Response(body=self._files[PAGE].body, content_type="text/html", charset="utf-8")
 
     async def file(self, request: web.Request) -> web.Response:
         if not (found := self._files.get(request.match_info["name"])):

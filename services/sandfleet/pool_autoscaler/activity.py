@@ -47,15 +47,16 @@ class Activity:
         self._resizes: dict[Key, deque[Resize]] = {}
 
     def on_pool_change(self, old: SizedPool | None, new: SizedPool | None) -> None:
-        now = clock.now()
-        if new and new.home and new.home not in self._histories:
-            self._histories[new.home] = History(now)
-        if old and new and (old.home, _stock(old)) == (new.home, _stock(new)):
+        if old and new and old.home != new.home:
+            self.on_pool_change(old, None)
+            old = None
+        if (pool := new or old) is None or pool.home is None:
             return
-        for pool, sign in ((old, -1), (new, 1)):
-            if pool and pool.home and (history := self._histories.get(pool.home)):
-                available, desired = _stock(pool)
-                history.add_stock(now, available=sign * available, desired=sign * desired)
+        available, desired = (after - before for before, after in zip(_stock(old), _stock(new), strict=True))
+        if pool.home not in self._histories:
+            self._histories[pool.home] = History(clock.now(), available=available, desired=desired)
+        elif available or desired:
+            self._histories[pool.home].add_stock(clock.now(), available=available, desired=desired)
         if old and old.home and not self._copies.count(old.home):
             self._histories.pop(old.home, None)
             self._resizes.pop(old.home, None)
@@ -149,9 +150,9 @@ class Activity:
         )
 
 
-def _stock(pool: SizedPool) -> tuple[int, int]:
+def _stock(pool: SizedPool | None) -> tuple[int, int]:
     """How many are available, and how many should be."""
-    if pool.withdrawn:
+    if pool is None or pool.withdrawn:
         return 0, 0
     return pool.status.get("availableReplicas", 0), pool.replicas
 

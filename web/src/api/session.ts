@@ -59,6 +59,10 @@ export function sessionToken(): string {
   return state.session?.token ?? "";
 }
 
+export function currentViewer(): Viewer | undefined {
+  return state.session?.viewer;
+}
+
 function subscribe(listener: () => void) {
   listeners.add(listener);
   return () => void listeners.delete(listener);

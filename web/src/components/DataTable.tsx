@@ -19,12 +19,12 @@ interface Props<T> {
 
 const ROWS_AT_A_TIME = 200;
 
-/** For up to some hundreds of rows. In a narrow window it scrolls sideways. */
+/** For up to some hundreds of rows. In a narrow window each row becomes a list of its fields. */
 export function DataTable<T>({ label, rows, keyOf, columns }: Props<T>) {
   const [limit, setLimit] = useState(ROWS_AT_A_TIME);
   const shown = columns.filter((column) => column !== false);
   return (
-    <div style={{ overflowX: "auto", contain: "inline-size" }}>
+    <div className="data-table">
       <Table aria-label={label}>
         <Table.Thead>
           <Table.Tr>
@@ -39,12 +39,8 @@ export function DataTable<T>({ label, rows, keyOf, columns }: Props<T>) {
           {rows.slice(0, limit).map((row, index) => (
             <Table.Tr key={keyOf(row, index)}>
               {shown.map(({ title, cell, isNumber, wraps }) => (
-                <Table.Td
-                  key={title}
-                  ta={isNumber ? "right" : undefined}
-                  style={wraps ? { minWidth: 240, overflowWrap: "anywhere" } : { whiteSpace: "nowrap" }}
-                >
-                  {cell(row)}
+                <Table.Td key={title} data-title={title} data-number={isNumber} data-wraps={wraps}>
+                  <div>{cell(row)}</div>
                 </Table.Td>
               ))}
             </Table.Tr>

@@ -34,8 +34,9 @@ export function TimeChart({ label, times, series, format = formatCount, height =
   const [pointedAt, setPointedAt] = useState<number | null>(null);
   const [theme, isDark] = [useMantineTheme(), useComputedColorScheme() === "dark"];
   const plot = useRef<uPlot>(null);
-  const colorOf = (each: Series) => theme.colors[each.color]?.[isDark ? 5 : 6] ?? each.color;
+  const colorOf = (each: Series) => theme.colors[each.color]?.[isDark ? 5 : each.shape === "bars" ? 4 : 6] ?? each.color;
   const data = [times, ...series.map(stacked)] as uPlot.AlignedData;
+  const hasBars = series.some((each) => each.shape === "bars");
   const looks = JSON.stringify(series.map(({ values: _, ...look }) => look));
 
   useEffect(() => {
@@ -46,7 +47,7 @@ export function TimeChart({ label, times, series, format = formatCount, height =
       padding: [10, 16, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { x: false, y: false }, points: { show: false } },
-      scales: { y: { range: (_, __, most) => [0, Math.max((most ?? 0) * 1.12, isCount || !most ? 1.12 : 0)] } },
+      scales: { x: { range: (chart, first, last) => withRoomForBars(chart, first, last, hasBars) }, y: { range: (_, __, most) => [0, Math.max((most ?? 0) * 1.12, isCount || !most ? 1.12 : 0)] } },
       axes: [
         { ...axis, size: 26, space: 80, grid: { show: false }, values: (_, ticks, __, ___, step) => clockTimes(ticks, step) },
         {
@@ -91,6 +92,12 @@ export function TimeChart({ label, times, series, format = formatCount, height =
   );
 }
 
+function withRoomForBars(chart: uPlot, first: number, last: number, hasBars: boolean): [number, number] {
+  const steps = chart.data[0].length - 1;
+  const room = steps < 1 ? 30 : hasBars ? (last - first) / steps / 2 : 0;
+  return [first - room, last + room];
+}
+
 function stacked({ shape, values }: Series, index: number, all: Series[]) {
   const below = shape === "bars" ? all.slice(index + 1).filter((each) => each.shape === "bars") : [];
   return values.map((value, at) => (value === null ? null : below.reduce((sum, each) => sum + (each.values[at] ?? 0), value)));
@@ -113,7 +120,7 @@ function drawn({ shape, isStepped, values }: Series, color: string): uPlot.Serie
     stroke: color,
     width: shape === "limit" ? 1.25 : 2,
     dash: shape === "limit" ? [5, 4] : undefined,
-    fill: shape === "area" ? `${color}22` : undefined,
+    fill: shape === "area" ? `${color}18` : undefined,
     paths: isStepped ? uPlot.paths.stepped!({ align: 1 }) : undefined,
     // A lone sample has no line.
     points: { show: (chart) => chart.data[0].length === 1 && values.length > 0 },

@@ -1,7 +1,7 @@
 import { Alert, Button, Center, Divider, Group, Paper, PasswordInput, Stack, Text, Title } from "@mantine/core";
 import { Fragment, type ReactNode, useEffect, useState } from "react";
 import { call } from "../api";
-import { type Session, startSession, useSession } from "../api/session";
+import { currentViewer, type Session, startSession, useSession } from "../api/session";
 import { Command, sentence } from "../components";
 import { Logo } from "./Logo";
 
@@ -13,6 +13,12 @@ function takeLink(): string | null {
 
 const firstLink = takeLink();
 
+/** Any owner can make a link, and a sandbox's page can redirect to it. Only the administrator can make theirs. */
+function needsConsent({ viewer }: Session): boolean {
+  const present = currentViewer();
+  return !viewer.isAdmin && (viewer.owner !== present?.owner || viewer.namespace !== present?.namespace);
+}
+
 /** Shows its children only to somebody who has signed in. */
 export function SignedIn({ children }: { children: ReactNode }) {
   const { session, ended } = useSession();
@@ -21,17 +27,16 @@ export function SignedIn({ children }: { children: ReactNode }) {
   const [failure, setFailure] = useState<string>();
 
   useEffect(() => {
-    // Another site can open a link of its own making, and must not choose who the user is.
-    function follow(link: string | null, isUsersOwn: boolean) {
+    function follow(link: string | null) {
       if (link === null) return;
       setFailure(undefined);
       call<Session>("POST", "/api/session", { link })
-        .then(isUsersOwn ? startSession : setOffered, (error) => setFailure(error.message))
+        .then((next) => (needsConsent(next) ? setOffered(next) : startSession(next)), (error) => setFailure(error.message))
         .finally(() => setFollowing(false));
     }
 
-    const followNext = () => follow(takeLink(), false);
-    follow(firstLink, "openedByUser" in document.documentElement.dataset);
+    const followNext = () => follow(takeLink());
+    follow(firstLink);
     addEventListener("hashchange", followNext);
     return () => removeEventListener("hashchange", followNext);
   }, []);
@@ -60,9 +65,9 @@ function Card({ title, children }: { title: string; children: ReactNode }) {
 }
 
 function Offer({ session, onDone }: { session: Session; onDone: () => void }) {
-  const { isAdmin, owner, namespace } = session.viewer;
+  const { owner, namespace } = session.viewer;
   return (
-    <Card title={`Sign in as ${isAdmin ? "the administrator" : `${owner} in ${namespace}`}?`}>
+    <Card title={`Sign in as ${owner} in ${namespace}?`}>
       <Text size="sm" c="dimmed">
         Go on only if you asked for this link. Whoever made it can see what you type or upload.
       </Text>

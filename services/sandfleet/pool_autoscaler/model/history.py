@@ -16,6 +16,7 @@ MAX_STEPS = 90
 class _Step:
     start: int
     available: int
+    least: int
     desired: int
     warm: int = 0
     cold: int = 0
@@ -23,15 +24,15 @@ class _Step:
 
 
 class History:
-    def __init__(self, now: float) -> None:
-        self._began = _start_of(now, STEP_SECONDS)
-        self._steps = deque([_Step(self._began, 0, 0)])
+    def __init__(self, now: float, *, available: int, desired: int) -> None:
+        self._steps = deque([_Step(_start_of(now, STEP_SECONDS), available, available, desired)])
         self._waiting: dict[object, tuple[int, float]] = {}
 
     def add_stock(self, now: float, *, available: int, desired: int) -> None:
         """By how much they have changed."""
         step = self._step_at(now)
         step.available += available
+        step.least = min(step.least, step.available)
         step.desired += desired
 
     def add_claims(self, now: float, reporter: object, *, warm: int, cold: int, waiting: int) -> None:
@@ -59,29 +60,34 @@ class History:
         count = math.ceil(seconds / length)
         first = _start_of(max(now, self._steps[-1].start), length) - (count - 1) * length
         merged: list[_Step | None] = []
-        steps, last = deque(self._steps), _Step(0, 0, 0)
+        steps, last = deque(self._steps), None
         for start in range(first, first + count * length, length):
-            warm = cold = waiting = 0
+            while steps and steps[0].start < start:
+                last = steps.popleft()
+            within = []
             while steps and steps[0].start < start + length:
-                if (last := steps.popleft()).start >= start:
-                    warm, cold, waiting = warm + last.warm, cold + last.cold, max(waiting, last.waiting)
-            is_known = self._began < start + length
-            merged.append(
-                _Step(start, last.available, last.desired, warm, cold, waiting) if is_known else None
-            )
+                within.append(steps.popleft())
+            least = [step.least for step in within] + ([last.available] if last else [])
+            if last := within[-1] if within else last:
+                warm, cold = sum(step.warm for step in within), sum(step.cold for step in within)
+                waiting = max((step.waiting for step in within), default=0)
+                merged.append(_Step(start, last.available, min(least), last.desired, warm, cold, waiting))
+            else:
+                merged.append(None)
         return PoolHistory(
             start=datetime.fromtimestamp(first, UTC),
             step_seconds=length,
-            **{
-                field: [step and getattr(step, field) for step in merged]
-                for field in ("available", "desired", "warm", "cold", "waiting")
-            },
+            least_available=[step.least if step else None for step in merged],
+            desired=[step.desired if step else None for step in merged],
+            warm=[step.warm if step else None for step in merged],
+            cold=[step.cold if step else None for step in merged],
+            waiting=[step.waiting if step else None for step in merged],
         )
 
     def _step_at(self, now: float) -> _Step:
         last, start = self._steps[-1], _start_of(now, STEP_SECONDS)
         if start > last.start:
-            self._steps.append(_Step(start, last.available, last.desired))
+            self._steps.append(_Step(start, last.available, last.available, last.desired))
         return self._steps[-1]
 
 

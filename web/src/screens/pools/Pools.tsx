@@ -46,14 +46,14 @@ function PoolTable({ pools }: { pools: PoolSummary[] }) {
       columns={[
         { title: "Pool", cell: (pool) => <Anchor component={Link} href={pool.href} fw={500}>{pool.name}</Anchor> },
         isAdmin && { title: "Namespace", cell: (pool) => pool.namespace },
-        isAdmin && { title: "Open to", cell: (pool) => pool.owner ?? "everybody" },
+        isAdmin && pools.some((pool) => pool.owner) && { title: "Owner", cell: (pool) => pool.owner },
         { title: "Status", cell: (pool) => <StatusBadge status={pool.status} /> },
         { title: "Stock", cell: (pool) => <StockBar {...pool} /> },
         { title: "In use", isNumber: true, cell: (pool) => formatCount(pool.claimed) },
         { title: "Waiting", isNumber: true, cell: (pool) => formatCount(pool.waiting) },
         { title: `Warm, ${span.name}`, isNumber: true, cell: (pool) => warmShare(pool) },
         { title: "Size", cell: ({ activity }) => sizing(activity?.autoscaler) },
-        { title: "Clusters", cell: ({ places }) => (places.length > 3 ? places.length : places.map((each) => each.cluster).join(", ")) },
+        pools.some((pool) => pool.places.length > 1) && { title: "Clusters", isNumber: true, cell: (pool) => pool.places.length },
       ]}
     />
   );

@@ -29,7 +29,7 @@ export interface WaitingClaims {
   cause?: string;
 }
 
-export interface History extends Record<"available" | "desired" | "warm" | "cold" | "waiting", (number | null)[]> {
+export interface History extends Record<"leastAvailable" | "desired" | "warm" | "cold" | "waiting", (number | null)[]> {
   start: string;
   stepSeconds: number;
 }

@@ -44,6 +44,11 @@ export function Totals({ pools, activities, waiting }: { pools: PoolSummary[]; a
   );
 }
 
+/** A line along the axis would only hide the others. */
+function unlessFlat(value: number | null, step: number, all: (number | null)[]) {
+  return value || all[step - 1] || all[step + 1] ? value : null;
+}
+
 export function StockChart({ pool, height, noHistory }: { pool: PoolSummary; height: number; noHistory?: string }) {
   const history = pool.activity?.history;
   if (!history) {
@@ -54,19 +59,19 @@ export function StockChart({ pool, height, noHistory }: { pool: PoolSummary; hei
     );
   }
   // A young history fills the chart too.
-  const skipped = Math.max(Math.min(history.available.findIndex((value) => value !== null), history.available.length - FEWEST_STEPS), 0);
+  const skipped = Math.max(Math.min(history.leastAvailable.findIndex((value) => value !== null), history.leastAvailable.length - FEWEST_STEPS), 0);
   const start = Date.parse(history.start) / 1000;
   const series: (Series | false)[] = [
     { label: "Cold claims", color: "orange", shape: "bars", values: history.cold },
     { label: "Warm claims", color: "indigo", shape: "bars", values: history.warm },
-    { label: "Stock", color: "teal", shape: "area", values: history.available },
+    { label: "Least stock", color: "teal", shape: "area", values: history.leastAvailable },
     { label: "Wanted", color: "gray", shape: "limit", isStepped: true, values: history.desired },
-    history.waiting.some(Boolean) && { label: "Waiting", color: "red", values: history.waiting },
+    history.waiting.some(Boolean) && { label: "Waiting", color: "red", values: history.waiting.map(unlessFlat) },
   ];
   return (
     <TimeChart
       label={`The stock of ${pool.name}, and its claims in each ${history.stepSeconds} s`}
-      times={history.available.map((_, step) => start + step * history.stepSeconds).slice(skipped)}
+      times={history.leastAvailable.map((_, step) => start + step * history.stepSeconds).slice(skipped)}
       series={series.filter((each) => each !== false).map((each) => ({ ...each, values: each.values.slice(skipped) }))}
       height={height}
       isCount
@@ -105,9 +110,9 @@ export function Waiting({ waiting }: { waiting: WaitingClaims[] }) {
             title: "Why",
             wraps: true,
             cell: (row) => (
-              <>
+              <Text inherit lineClamp={2} title={row.cause}>
                 {row.count > 1 ? "Each" : "It"} {row.message}. <Text span inherit c="dimmed">{row.cause}</Text>
-              </>
+              </Text>
             ),
           },
         ]}
