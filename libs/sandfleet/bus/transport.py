@@ -23,6 +23,8 @@ _WORD, _GAP = rb"([^ \t\r\n]+)", rb"[ \t]+"
 _ADDRESSES = _GAP + _WORD + _GAP + _WORD + _GAP + rb"(" + _WORD + _GAP + rb")?"
 parser.MSG_RE = re.compile(rb"\AMSG" + _ADDRESSES + rb"(\d+)\r\n")
 parser.HMSG_RE = re.compile(rb"\AHMSG" + _ADDRESSES + rb"(\d+)" + _GAP + rb"(\d+)\r\n")
+# As on most messages of a stream.
+_ONE_HEADER = re.compile(rb"NATS/1\.0\r\n([\w-]+): ([\w.-]+)\r\n\r\n")
 
 # It starts TLS without telling its protocol, for which asyncio would warn as each connection ends.
 logging.getLogger("asyncio").addFilter(lambda record: "true from eof_received()" not in str(record.msg))
@@ -52,7 +54,10 @@ class TolerantClient(Client):
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         if (receive := self._listeners.get(sid)) is None:
             return await super()._process_msg(sid, subject, reply, data, headers)
-        parsed = await self._process_headers(headers) if headers else None
+        if headers and (only := _ONE_HEADER.fullmatch(headers)):
+            parsed: dict[str, str] | None = {only[1].decode(): only[2].decode()}
+        else:
+            parsed = await self._process_headers(headers) if headers else None
         try:
             receive(self._build_message(sid, subject, reply, data, parsed))
         except Exception as error:  # It would end the read loop.

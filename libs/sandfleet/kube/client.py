@@ -34,7 +34,9 @@ QUOTA_TRIES = 4
 MAX_QUOTA_PAUSE_SECONDS = 0.1
 MAX_RETRY_AFTER_SECONDS = 5
 MAX_WATCH_LINE_BYTES = 32 << 20
-LARGE_GROUP_BYTES = 64 << 10
+LARGE_GROUP_BYTES = 128 << 10
+# Above this rate each gap between groups leads to a longer one, and below it to a shorter one.
+FLOOD_EVENTS_PER_SECOND = 80
 
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
@@ -232,7 +234,7 @@ class Kube:
     ) -> AsyncGenerator[list[Json]]:
         """Events after `version`, bookmarks included, grouped as they arrive, for `seconds`.
 
-        Once they come faster than they are taken, groups are `gather_seconds` apart, unless they are large.
+        While they come in a flood, groups are up to `gather_seconds` apart, unless they are large.
         """
         query = {
             "watch": "true",
@@ -249,14 +251,15 @@ class Kube:
                 *lines, unfinished = (unfinished + chunk).split(b"\n")
                 if len(unfinished) > MAX_WATCH_LINE_BYTES:
                     raise Unavailable(f"a watch event of {resource} exceeds {MAX_WATCH_LINE_BYTES} bytes")
-                events, next_at = [decode(line) for line in lines if line], time.monotonic() + gather_seconds
+                arrived_at, events = time.monotonic(), [decode(line) for line in lines if line]
                 failure = events.pop()["object"] if events and events[-1]["type"] == "ERROR" else None
                 if events:
                     yield events
                 if failure:
                     raise error_for(failure.get("code", 500), orjson.dumps(failure))
-                if len(events) > 1 and len(chunk) < LARGE_GROUP_BYTES and next_at > time.monotonic():
-                    await asyncio.sleep(next_at - time.monotonic())
+                gap = min((len(events) - 1) / FLOOD_EVENTS_PER_SECOND, gather_seconds)
+                if len(chunk) < LARGE_GROUP_BYTES and (pause := arrived_at + gap - time.monotonic()) > 0:
+                    await asyncio.sleep(pause)
 
     async def call(
         self,

@@ -16,6 +16,7 @@ from sandfleet.pod_keeper.firewall.status import firewall_status
 from sandfleet.pod_keeper.images import image_patch
 from sandfleet.pod_keeper.leaving_nodes import NODE_LEAVING, LeavingNodes
 from sandfleet.pod_keeper.network import NetworkPolicies
+from sandfleet.pod_keeper.orphans import COLLECTOR_SECONDS, Orphans
 from sandfleet.pod_keeper.pauses import (
     after_loss,
     after_resume,
@@ -56,8 +57,6 @@ from sandfleet.runtime.signals import Signal
 KRUISE_FINALIZER = f"{names.GROUP}/sandbox"
 # How long a Pod that never ran stays before another is tried, so that refusals cause no storm.
 REFUSED_POD_SECONDS = 5
-# The garbage collector's head start on a deleted Sandbox's Pod. A race would cost two reads and a write.
-COLLECTOR_SECONDS = 0.5
 
 
 class PodKeeper:
@@ -89,6 +88,7 @@ class PodKeeper:
         self._refusals = RuntimeRefusals(kube)
         self.due: Signal[[Key]] = Signal()
         self.due_within: Signal[[Key, float]] = Signal()
+        self._orphans = Orphans(sandboxes, pods)
         self._last_seen: dict[Key, Pod] = {}
         """Pods that vanished before their Sandbox was told. At most one for each Sandbox."""
 
@@ -102,6 +102,7 @@ class PodKeeper:
             if new is None or new.pod_uid is None:
                 self._last_seen.pop(changed.key, None)
             if new is None and not changed.pod_name:
+                self._orphans.note_deletion(changed.key)
                 self.due_within.emit(changed.key, COLLECTOR_SECONDS)
             else:
                 self.due.emit(changed.key)
@@ -120,11 +121,13 @@ class PodKeeper:
 
     async def reconcile(self, key: Key) -> float | None:
         sandbox = self._sandboxes.get(key)
+        if sandbox is None and (until := self._orphans.left_to_collector_until(key)):
+            return until
         with tracing.child("reconcile", trace_of(sandbox, clock.now())):
             return await self._reconcile(key, sandbox)
 
     async def _reconcile(self, key: Key, sandbox: KeptSandbox | None) -> float | None:
-        await self._remove_pod_without_sandbox(key)
+        await self._orphans.remove(key)
         if sandbox is None or sandbox is not self._sandboxes.get(key):
             return None  # If it has changed, the key is queued again.
         if sandbox.deleting:
@@ -150,24 +153,6 @@ class PodKeeper:
         # Mends a policy that was changed or came later than its Pods. Last, so that it holds no status up.
         await self._network_policies.ensure(self._kube(key.cluster), key.cluster, key.namespace)
         return earliest(deadline, next_check(self._pods.get(sandbox.pod_key)))
-
-    async def _remove_pod_without_sandbox(self, key: Key) -> None:
-        """The garbage collector would too, but at 20 a second, and only once it knows our CRD."""
-        pod = self._pods.get(key)
-        if pod is None or pod.deleting or not pod.labelled or pod.sandbox_uid is None:
-            return
-
-        def is_wanted_by(sandbox: KeptSandbox | None) -> bool:
-            # Whether a Sandbox that is being deleted keeps its Pod is the garbage collector's to say.
-            dying = sandbox and sandbox.deleting and "orphan" not in sandbox.finalizers
-            return (
-                sandbox is not None and (sandbox.uid, sandbox.pod_key) == (pod.sandbox_uid, key) and not dying
-            )
-
-        if not is_wanted_by(self._sandboxes.get(pod.sandbox_key)) and not is_wanted_by(
-            await self._sandboxes.get_live(pod.sandbox_key)
-        ):
-            await self._pods.remove(pod)
 
     async def _release_finalizer(self, sandbox: KeptSandbox) -> None:
         pod = self._pods.get(sandbox.pod_key)

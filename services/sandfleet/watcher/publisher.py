@@ -16,9 +16,11 @@ from prometheus_client import Counter
 
 from sandfleet.bus import Bus, BusError, LatestValueWriter, StreamSpec
 from sandfleet.kube import HUB, Expired, Json, Kube, KubeError, NotServed, Resource
+from sandfleet.kube.resource import PODS
 from sandfleet.messages import subjects
 from sandfleet.messages.internal import Beat, WatchReport
 from sandfleet.messages.labels import Selector
+from sandfleet.resources.names import SANDBOXES
 from sandfleet.runtime.backoff import backoff_seconds
 from sandfleet.runtime.caching.watch_client import WATCH_SECONDS
 from sandfleet.runtime.tasks import for_each, one_ahead, race
@@ -34,8 +36,8 @@ VERSION_CHECK_SECONDS = 60
 FIRST_PAUSE_SECONDS = 0.1
 MAX_PAUSE_SECONDS = 2
 CONCURRENT_PUBLISHES = 64
-# Under load only. An object's quick changes then merge, and each cache wakes once for many.
-GATHER_SECONDS = 0.025
+# In a flood only. An object's quick changes then merge, and each cache wakes once for many.
+GATHER_SECONDS = 0.1
 # Leaves readers' batches room for more than one object, whatever the server allows.
 MAX_MESSAGE_BYTES = 4 << 20
 
@@ -247,7 +249,7 @@ class Publisher:
             seconds=seconds,
             labels=self.labels,
             namespace=namespace,
-            gather_seconds=GATHER_SECONDS,
+            gather_seconds=GATHER_SECONDS if self._resource in (PODS, SANDBOXES) else 0,
         )
         async with aclosing(watch):
             async for events in watch:
