@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ssl
 
+import aiohttp
 import pytest
 
 from sandfleet.kube import Kube, NotServed, Unavailable
@@ -68,6 +69,20 @@ async def test_a_call_never_gets_the_answer_of_another():
         abandoned.cancel()
         assert [await kube.call("POST", "/a") for _ in range(2)] == [{"n": 1}] * 2
     assert [number for number, _ in requests] == [0, 1, 2]
+
+
+async def test_a_call_without_an_answer_ends_at_its_timeout_or_when_the_client_closes():
+    briefly = aiohttp.ClientTimeout(total=0.05)
+    async with answering(SILENCE, OK, SILENCE) as (kube, requests):
+        silent = asyncio.create_task(kube.call("GET", "/a"))
+        while not requests:
+            await asyncio.sleep(0)
+        await kube.call("GET", "/a")
+        with pytest.raises(Unavailable, match="no answer in time"):
+            await kube.call("GET", "/a", timeout=briefly)
+        await kube.close()
+        with pytest.raises(Unavailable):
+            await silent
 
 
 @pytest.mark.parametrize(

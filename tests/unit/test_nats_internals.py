@@ -6,6 +6,7 @@ import inspect
 import pytest
 from nats.aio.client import Client
 from nats.aio.subscription import Subscription
+from nats.protocol.parser import Parser
 
 from sandfleet.bus.transport import TolerantClient
 
@@ -64,6 +65,60 @@ async def test_a_listener_gets_each_message_as_it_is_read_and_its_errors_stop_no
 
     assert heard == [("a.b", None, b"x"), ("a.c", {"k": "v"}, b"")]
     assert len(errors) == 2
+
+
+class Recording(TolerantClient):
+    def __init__(self):
+        super().__init__()
+        self.read = []
+
+    async def _process_msg(self, sid, subject, reply, data, headers):
+        self.read.append((sid, subject, reply, data, headers or None))
+
+
+async def test_the_quick_parser_reads_what_the_original_does_wherever_a_read_ends():
+    wire = (
+        b"MSG a 1 11\r\nMSG b 2 0\r\n\r\nMSG a 2 7 1\r\nx\r\nHMSG a 3 12 13\r\nNATS/1.0\r\n\r\nx\r\n"
+        b"HMSG a 4 5 12 12\r\nNATS/1.0\r\n\r\n\r\nHMSG a 5  12 12\r\nNATS/1.0\r\n\r\n\r\n"
+        b"+OK\r\nMSG \xf6 6 0\r\n\r\nMSG a 7 0\r\n\r\n"
+    )
+    original = Recording()
+    await Parser(original).parse(wire)
+    assert len(original.read) == 7
+    for cut in range(len(wire)):
+        quick = Recording()
+        await quick._ps.parse(wire[:cut])
+        await quick._ps.parse(wire[cut:])
+        assert quick.read == original.read, cut
+
+
+@pytest.mark.parametrize(
+    ("subject", "reply", "headers", "is_quick"),
+    [
+        ("a.b", "", None, True),
+        ("a.b", "c", {"Nats-Msg-Id": "1", "Other": "x:y"}, True),
+        ("a.b", "", {}, True),
+        ("a 1\r\nPUB b", "", None, False),
+        ("a\n", "", None, False),
+        ("", "", None, False),
+        ("a", "b c", None, False),
+        ("a", "", {"k": "v\r\nOther: w"}, False),
+        ("a", "", {"k: v\r\nOther": "w"}, False),
+        ("a", "", {"k": "j\u00f6rg"}, False),
+    ],
+)
+async def test_a_quick_publish_sends_what_the_original_would_or_leaves_it_to_that(
+    subject, reply, headers, is_quick
+):
+    client = TolerantClient()
+    client._status, client._flush_queue = Client.CONNECTED, asyncio.Queue()
+    client._flusher_task = asyncio.current_task()
+    assert client.publish_at_once(subject, b"body", reply, headers) == is_quick
+    assert len(client._pending) == client._flush_queue.qsize() == is_quick
+    if is_quick:
+        await client.publish(subject, b"body", reply, headers)
+        quick, original = client._pending
+        assert (quick, client._pending_data_size) == (original, 2 * len(original))
 
 
 def test_the_greeting_is_still_where_we_read_it():

@@ -129,9 +129,10 @@ class Bus:
     async def publish(
         self, subject: str, body: bytes, *, reply: str = "", headers: dict[str, str] | None = None
     ) -> None:
-        with _Guard(subject):
-            self._check_sendable(subject, body)
-            await self._nats.publish(subject, body, reply, headers)
+        self._check_sendable(subject, body)
+        if not self._nats.publish_at_once(subject, body, reply, headers):
+            with _Guard(subject):
+                await self._nats.publish(subject, body, reply, headers)
 
     async def publish_best_effort(
         self, subject: str, body: bytes, *, headers: dict[str, str] | None = None

@@ -1,4 +1,4 @@
-"""nats-py's client, made to survive whatever a server passes on.
+"""nats-py's client, made to survive whatever a server passes on, and given short cuts for the usual cases.
 
 NATS stores any bytes as a subject or a header. nats-py stops reading at the first that it cannot parse, and
 a work queue would deliver that message again after each reconnect, so one publish could halt every claimer.
@@ -8,6 +8,7 @@ message, and its read loop ends on such an error without calling any callback or
 tests/unit/test_nats_internals.py fails when nats-py changes one of these parts.
 """
 
+import asyncio
 import logging
 import re
 from collections.abc import Callable
@@ -23,11 +24,32 @@ _WORD, _GAP = rb"([^ \t\r\n]+)", rb"[ \t]+"
 _ADDRESSES = _GAP + _WORD + _GAP + _WORD + _GAP + rb"(" + _WORD + _GAP + rb")?"
 parser.MSG_RE = re.compile(rb"\AMSG" + _ADDRESSES + rb"(\d+)\r\n")
 parser.HMSG_RE = re.compile(rb"\AHMSG" + _ADDRESSES + rb"(\d+)" + _GAP + rb"(\d+)\r\n")
+_ORDINARY_MESSAGE = re.compile(rb"(H)?MSG ([!-~]+) (\d+) +(?:([!-~]+) )?(?(1)(\d+) )(\d+)\r\n")
+_is_word, _is_header_name = re.compile(r"[!-~]+").fullmatch, re.compile(r"[A-Za-z-]+").fullmatch
+QUICK_BACKLOG_BYTES = 256 << 10
 # As on most messages of a stream.
 _ONE_HEADER = re.compile(rb"NATS/1\.0\r\n([\w-]+): ([\w.-]+)\r\n\r\n")
 
 # It starts TLS without telling its protocol, for which asyncio would warn as each connection ends.
 logging.getLogger("asyncio").addFilter(lambda record: "true from eof_received()" not in str(record.msg))
+
+
+class _QuickParser(parser.Parser):
+    """Takes the whole, ordinary messages that a read begins with, without copying them into a buffer."""
+
+    async def parse(self, data: bytes = b"") -> None:
+        at = 0
+        if not self.buf and self.state == parser.AWAITING_CONTROL_LINE:
+            while line := _ORDINARY_MESSAGE.match(data, at):
+                _, subject, sid, reply, header_size, size = line.groups(b"")
+                start = line.end()
+                body_at, end = start + int(header_size or 0), start + int(size)
+                if end + 2 > len(data):
+                    break
+                at = end + 2
+                await self.nc._process_msg(int(sid), subject, reply, data[body_at:end], data[start:body_at])
+        if at < len(data):
+            await super().parse(data[at:])
 
 
 class TolerantClient(Client):
@@ -36,6 +58,31 @@ class TolerantClient(Client):
     def __init__(self) -> None:
         super().__init__()
         self._listeners: dict[int, Callable[[Msg], None]] = {}
+        self._ps = _QuickParser(self)
+
+    def publish_at_once(self, subject: str, body: bytes, reply: str, headers: dict[str, str] | None) -> bool:
+        """`publish` without its waits. False if that is needed, for anything unusual or a long backlog."""
+        flushes, flusher = self._flush_queue, self._flusher_task
+        if self._status != self.CONNECTED or flushes is None or flusher is None or flusher.done():
+            return False
+        if self._pending_data_size + len(body) > QUICK_BACKLOG_BYTES:
+            return False
+        if not _is_word(subject) or (reply and not _is_word(reply)):
+            return False
+        if headers is None:
+            command = f"PUB {subject} {reply} {len(body)}\r\n"
+        else:
+            block = "NATS/1.0\r\n"
+            for name, value in headers.items():
+                if not (_is_header_name(name) and _is_word(value)):
+                    return False
+                block += f"{name}: {value}\r\n"
+            command = f"HPUB {subject} {reply} {len(block) + 2} {len(block) + 2 + len(body)}\r\n{block}\r\n"
+        self._pending.append(wire := b"".join((command.encode(), body, b"\r\n")))
+        self._pending_data_size += len(wire)
+        if flushes.empty():
+            flushes.put_nowait(asyncio.Future())
+        return True
 
     async def listen(self, subject: str, receive: Callable[[Msg], None]) -> Subscription:
         """Its messages go to `receive` as they are read, with no queue and no task between."""
@@ -59,7 +106,7 @@ class TolerantClient(Client):
         else:
             parsed = await self._process_headers(headers) if headers else None
         try:
-            receive(self._build_message(sid, subject, reply, data, parsed))
+            receive(Msg(self, subject.decode(errors="replace"), reply.decode(errors="replace"), data, parsed))
         except Exception as error:  # It would end the read loop.
             await self._error_cb(error)
 

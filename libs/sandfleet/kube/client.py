@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+import socket
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
@@ -259,7 +260,7 @@ class Kube:
                     raise error_for(failure.get("code", 500), orjson.dumps(failure))
                 gap = min((len(events) - 1) / FLOOD_EVENTS_PER_SECOND, gather_seconds)
                 if len(chunk) < LARGE_GROUP_BYTES and (pause := arrived_at + gap - time.monotonic()) > 0:
-                    await asyncio.sleep(pause)
+                    await _sleep_undisturbed(response, pause)
 
     async def call(
         self,
@@ -334,8 +335,9 @@ class Kube:
                 self._check_open()
                 asked_at, sent = time.monotonic(), headers + credentials.headers
                 if self._connections.can_reach(credentials):
-                    async with asyncio.timeout(timeout.total):
-                        answer = await self._connections.call(credentials, method, target, sent, data)
+                    answer = await self._connections.call(
+                        credentials, method, target, sent, data, timeout.total
+                    )
                 else:
                     async with self._send(credentials, method, target, sent, data, timeout) as response:
                         answer = _answer_of(response, await response.read())
@@ -416,6 +418,23 @@ class Kube:
         if answer.status == 401 and self._renewal.problem:
             raise Unavailable(f"{refusal}, and renewing failed: {self._renewal.problem}", 401)
         raise refusal
+
+
+async def _sleep_undisturbed(response: aiohttp.ClientResponse, seconds: float) -> None:
+    """The kernel holds back what arrives meanwhile, since each wake-up costs more than reading an event."""
+    transport = response.connection.transport if response.connection else None
+    connection = transport.get_extra_info("socket") if transport and not transport.is_closing() else None
+
+    def wake_at(size: int) -> None:
+        with suppress(OSError, AttributeError, ValueError):  # It has closed, or the system cannot do this.
+            if connection:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+
+    wake_at(LARGE_GROUP_BYTES)
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        wake_at(1)
 
 
 def _with_query(path: str, query: dict[str, str] | None) -> str:

@@ -23,6 +23,9 @@ MAX_HEAD_BYTES = 1 << 20
 # These are sent again if a kept connection turns out to have been closed.
 IDEMPOTENT = ("GET", "PUT", "DELETE")
 
+_HEADERS_READ = {
+    name.encode(): name for name in ("content-length", "transfer-encoding", "date", "retry-after", "warning")
+}
 _BREAKS_A_TARGET = re.compile(r"[\0- \x7f]")
 _BREAKS_A_HEADER = re.compile(r"[\0\r\n]")
 
@@ -30,7 +33,7 @@ _BREAKS_A_HEADER = re.compile(r"[\0\r\n]")
 class Answer(NamedTuple):
     status: int
     headers: dict[str, str]
-    """By their names in lower case. Repeated ones are joined."""
+    """Those that we read, by their names in lower case. Repeated ones are joined."""
     body: bytes
 
 
@@ -56,6 +59,9 @@ class _Connection(asyncio.Protocol):
     def close(self) -> None:
         self.is_open = False
         self._transport.abort()
+
+    def time_out(self) -> None:
+        self._settle(TimeoutError())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -84,8 +90,9 @@ class _Connection(asyncio.Protocol):
         self._body: list[bytes] = []
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        key, text = name.decode("latin-1").lower(), value.decode(errors="replace")
-        self._headers[key] = f"{self._headers[key]}, {text}" if key in self._headers else text
+        if key := _HEADERS_READ.get(name.lower()):
+            text = value.decode(errors="replace")
+            self._headers[key] = f"{self._headers[key]}, {text}" if key in self._headers else text
 
     def on_headers_complete(self) -> None:
         self._status = self._parser.get_status_code()
@@ -130,21 +137,30 @@ class Connections:
         return not credentials.proxy and self._url.scheme in ("http", "https") and not self._url.raw_user
 
     async def call(
-        self, credentials: Credentials, method: str, path: str, headers: list[tuple[str, str]], body: bytes
+        self,
+        credentials: Credentials,
+        method: str,
+        path: str,
+        headers: list[tuple[str, str]],
+        body: bytes,
+        seconds: float | None,
     ) -> Answer:
-        """Raises `OSError` or `ValueError`. Put a timeout around it."""
+        """Raises `OSError` or `ValueError`. After `seconds`, that is a `TimeoutError`."""
         target = self._url.raw_path.rstrip("/") + path
         if _BREAKS_A_TARGET.search(target):
             raise ValueError("the path has a space or a control character")
         lines = _lines((("Host", self._url.host_port_subcomponent or ""), *headers))
         request = f"{method} {target} HTTP/1.1\r\n{lines}Content-Length: {len(body)}\r\n\r\n".encode() + body
+        deadline = None if seconds is None else time.monotonic() + seconds
         if kept := self._take(credentials.tls):
             try:
-                return await self._call_on(kept, request)
+                return await self._call_on(kept, request, deadline)
             except ConnectionError:
                 if method not in IDEMPOTENT or self._is_closed:
                     raise
-        return await self._call_on(await self._open(credentials), request)
+        async with asyncio.timeout(deadline and deadline - time.monotonic()):
+            opened = await self._open(credentials)
+        return await self._call_on(opened, request, deadline)
 
     async def close(self) -> None:
         self._is_closed = True
@@ -181,7 +197,11 @@ class Connections:
             connection.close()
         return connection
 
-    async def _call_on(self, connection: _Connection, request: bytes) -> Answer:
+    async def _call_on(self, connection: _Connection, request: bytes, deadline: float | None) -> Answer:
+        loop = asyncio.get_running_loop()
+        timer = (
+            None if deadline is None else loop.call_later(deadline - time.monotonic(), connection.time_out)
+        )
         self._busy.add(connection)
         try:
             answer = await connection.send(request)
@@ -190,6 +210,8 @@ class Connections:
             raise
         finally:
             self._busy.remove(connection)
+            if timer:
+                timer.cancel()
         if connection.is_open:
             connection.idle_since = time.monotonic()
             self._idle.append(connection)

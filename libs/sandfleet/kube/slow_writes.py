@@ -14,24 +14,33 @@ class SlowWrites:
         self._server_answers = server_answers
         self._patience_seconds = patience_seconds
         self._deadlines: dict[asyncio.Timeout, float] = {}
+        self._young: dict[asyncio.Timeout, float] = {}
+        """When each of the other writes began, oldest first. They share one timer."""
+        self._timer: asyncio.TimerHandle | None = None
         self._checking: asyncio.Task[None] | None = None
 
     @contextmanager
     def watching(self, write: asyncio.Timeout) -> Iterator[None]:
         loop = asyncio.get_running_loop()
-        timer = loop.call_later(SLOW_SECONDS, self._add, write, loop.time() + self._patience_seconds)
+        self._young[write] = loop.time()
+        self._timer = self._timer or loop.call_later(SLOW_SECONDS, self._find_slow_ones)
         try:
             yield
         finally:
-            timer.cancel()
+            self._young.pop(write, None)
             self._deadlines.pop(write, None)
             if self._checking and not self._deadlines:
                 self._checking.cancel()
                 self._checking = None
 
-    def _add(self, write: asyncio.Timeout, deadline: float) -> None:
-        self._deadlines[write] = deadline
-        self._checking = self._checking or asyncio.create_task(self._check())
+    def _find_slow_ones(self) -> None:
+        loop, self._timer = asyncio.get_running_loop(), None
+        for write, began_at in list(self._young.items()):
+            if (wait := began_at + SLOW_SECONDS - loop.time()) > 0:
+                self._timer = loop.call_later(wait, self._find_slow_ones)
+                break
+            self._deadlines[write] = self._young.pop(write) + self._patience_seconds
+            self._checking = self._checking or asyncio.create_task(self._check())
 
     async def _check(self) -> None:
         while True:

@@ -24,7 +24,9 @@ class RoundRobin(Generic[T]):
         return (item for group in self._groups.values() for item in group)
 
     def add(self, item: T) -> None:
-        self._groups.setdefault(self._group_of(item), OrderedDict())[item] = None
+        if (group := self._groups.get(name := self._group_of(item))) is None:
+            group = self._groups[name] = OrderedDict()
+        group[item] = None
 
     def insert(self, item: T, rank: Callable[[T], float]) -> None:
         """Adds the item ahead of the items of its group that have a higher rank."""
@@ -44,9 +46,12 @@ class RoundRobin(Generic[T]):
 
     def take(self) -> T:
         """Removes the next item, and sends its group to the back."""
-        item = self.peek()
-        self._groups.move_to_end(self._group_of(item))
-        self.discard(item)
+        name, group = next(iter(self._groups.items()))
+        item, _ = group.popitem(last=False)
+        if group:
+            self._groups.move_to_end(name)
+        else:
+            del self._groups[name]
         return item
 
     def discard(self, item: T) -> None:

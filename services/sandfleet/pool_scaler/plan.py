@@ -87,7 +87,10 @@ class PoolSandboxes:
                 dead.append(sandbox)
                 continue
             (available if state is State.RUNNING else starting).append(sandbox)
-            changes += [at for at in (give_up_at, sandbox.shutdown_at) if at is not None]
+            if give_up_at is not None:
+                changes.append(give_up_at)
+            if sandbox.shutdown_at is not None:
+                changes.append(sandbox.shutdown_at)
         return cls(available, starting, dead, min(changes, default=None))
 
     def __len__(self) -> int:

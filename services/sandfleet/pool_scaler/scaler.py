@@ -326,7 +326,9 @@ class PoolScaler:
         good: Template | None,
         verdict: Verdict | None = None,
     ) -> float | None:
-        now, sandboxes = clock.now(), self._grouped(pool, state)
+        if (now := clock.now()) < state.status_written_at + STATUS_PAUSE_SECONDS:
+            return state.status_written_at + STATUS_PAUSE_SECONDS
+        sandboxes = self._grouped(pool, state)
         if (current := self._pools.get(pool.key)) and not current.deleting:
             counts = (max(pool.replicas, pool.announced), len(sandboxes), len(sandboxes.available))
             for gauge, count in zip(GAUGES, counts, strict=True):
@@ -343,8 +345,6 @@ class PoolScaler:
         status = status_of(pool, template, sandboxes, verdict, now) | keeping(pool.status, good)
         if pool.status | status == pool.status:
             return None
-        if now < state.status_written_at + STATUS_PAUSE_SECONDS:
-            return state.status_written_at + STATUS_PAUSE_SECONDS
         state.status_written_at = now
         return await self._write_status(pool, status)
 
