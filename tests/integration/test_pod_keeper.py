@@ -1,8 +1,12 @@
 """Sandbox to Pod."""
 
+import json
 import time
 
+import pytest
+
 from sandfleet.kube.resource import PODS
+from sandfleet.messages import subjects
 from sandfleet.messages.base import format_time
 from sandfleet.resources.names import SANDBOX_TEMPLATES, SANDBOXES
 from tests.support.waiting import eventually, eventually_equal
@@ -62,6 +66,30 @@ async def test_a_sandbox_made_again_does_not_adopt_its_predecessors_pod(world):
 
     second = await wait_for(world, "Running", "PodReady")
     assert second["status"]["podInfo"]["podUID"] != first["status"]["podInfo"]["podUID"]
+
+
+@pytest.mark.system
+async def test_a_whole_cycle_reads_no_sandbox_and_needs_no_garbage_collector(world):
+    await world.full_pool(1)
+    await world.stop("hub-controller-manager")
+
+    async def reads():
+        return (await world.api_requests())["GET", SANDBOXES.group, SANDBOXES.plural]
+
+    async def routes():
+        stored = await world.stored("SANDFLEET_ROUTES", f"{subjects.ROUTES}.>")
+        return {route["id"]: route["state"] for route in (json.loads(each.body) for each in stored)}
+
+    async def cycles_without_a_read():
+        """A leader still reads the sandboxes of its first seconds."""
+        before, sandbox = await reads(), await world.client.claim("pool", namespace=world.namespace)
+        await world.client.release(sandbox.id)
+        await world.wait_until_gone(PODS, sandbox.name)
+        await world.wait_until_full(1)
+        assert (await routes())[sandbox.id] == "ended"
+        return await reads() == before
+
+    await eventually(cycles_without_a_read)
 
 
 async def test_g9_somebody_elses_pod_of_the_same_name_is_left_alone(world):
