@@ -374,6 +374,54 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  report:
+    address: sandfleet.api.report.{owner}
+    parameters:
+      owner: {}
+    messages:
+      ReportRequest:
+        payload:
+          $ref: messages/ReportRequest.json
+  reportReply:
+    address: null
+    messages:
+      ReportReply:
+        payload:
+          $ref: messages/ReportReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  batches:
+    address: sandfleet.api.batches.{owner}
+    parameters:
+      owner: {}
+    messages:
+      BatchesRequest:
+        payload:
+          $ref: messages/BatchesRequest.json
+  batchesReply:
+    address: null
+    messages:
+      BatchesReply:
+        payload:
+          $ref: messages/BatchesReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  batchStopped:
+    address: sandfleet.api.batch-stopped.{owner}
+    parameters:
+      owner: {}
+    messages:
+      BatchStoppedRequest:
+        payload:
+          $ref: messages/BatchStoppedRequest.json
+  batchStoppedReply:
+    address: null
+    messages:
+      Reply:
+        payload:
+          $ref: messages/Reply.json
   expect:
     address: sandfleet.api.expect.{owner}
     parameters:
@@ -665,6 +713,36 @@ channels:
       EventsReply:
         payload:
           $ref: messages/EventsReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  adminReport:
+    address: sandfleet.admin.report
+    messages:
+      AdminReportRequest:
+        payload:
+          $ref: messages/AdminReportRequest.json
+  adminReportReply:
+    address: null
+    messages:
+      ReportReply:
+        payload:
+          $ref: messages/ReportReply.json
+      Reply:
+        payload:
+          $ref: messages/Reply.json
+  adminBatches:
+    address: sandfleet.admin.batches
+    messages:
+      AdminBatchesRequest:
+        payload:
+          $ref: messages/AdminBatchesRequest.json
+  adminBatchesReply:
+    address: null
+    messages:
+      BatchesReply:
+        payload:
+          $ref: messages/BatchesReply.json
       Reply:
         payload:
           $ref: messages/Reply.json
@@ -1073,6 +1151,27 @@ operations:
     reply:
       channel:
         $ref: '#/channels/historyReply'
+  report:
+    action: receive
+    channel:
+      $ref: '#/channels/report'
+    reply:
+      channel:
+        $ref: '#/channels/reportReply'
+  batches:
+    action: receive
+    channel:
+      $ref: '#/channels/batches'
+    reply:
+      channel:
+        $ref: '#/channels/batchesReply'
+  batchStopped:
+    action: receive
+    channel:
+      $ref: '#/channels/batchStopped'
+    reply:
+      channel:
+        $ref: '#/channels/batchStoppedReply'
   expect:
     action: receive
     channel:
@@ -1199,6 +1298,20 @@ operations:
     reply:
       channel:
         $ref: '#/channels/adminEventsReply'
+  adminReport:
+    action: receive
+    channel:
+      $ref: '#/channels/adminReport'
+    reply:
+      channel:
+        $ref: '#/channels/adminReportReply'
+  adminBatches:
+    action: receive
+    channel:
+      $ref: '#/channels/adminBatches'
+    reply:
+      channel:
+        $ref: '#/channels/adminBatchesReply'
   adminRelease:
     action: receive
     channel:

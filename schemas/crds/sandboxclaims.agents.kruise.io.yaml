@@ -83,6 +83,11 @@ spec:
                 type: string
                 description: When the sandboxes end. By default after the pool's default
                   lifetime, else at the owner's limit.
+              batch:
+                maxLength: 63
+                type: string
+                description: The name of a batch, whose report then has a row for
+                  each replica.
               labels:
                 additionalProperties:
                   type: string
@@ -426,6 +431,11 @@ spec:
               fieldPath: .shutdownTime
               message: 'shutdownTime cannot be changed. A SandboxClaim runs once:
                 delete it and create it again'
+            - rule: 'has(self.batch) ? has(oldSelf.batch) && self.batch == oldSelf.batch
+                : !has(oldSelf.batch)'
+              fieldPath: .batch
+              message: 'batch cannot be changed. A SandboxClaim runs once: delete
+                it and create it again'
             - rule: 'has(self.labels) ? has(oldSelf.labels) && self.labels == oldSelf.labels
                 : !has(oldSelf.labels)'
               fieldPath: .labels

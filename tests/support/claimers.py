@@ -307,8 +307,9 @@ class Claimer:
         )
         self.claims = ActiveClaims(runner, lambda claim: ClaimRun(claim, records, limits, events, now))
         finder = SandboxFinder(index, None, clusters, records, None, now)
+        for_reports = (lambda _: asyncio.sleep(0)), (lambda *_: None)
         self.releases = Releases(
-            None, None, events, index, finder, writer, None, records, unstored, recent, peers
+            None, None, events, index, finder, writer, None, records, unstored, recent, peers, *for_reports
         )
         self.collector = LockCollector(None, events, index, records, writer, self.claims.is_running, now)
         self.index, self.records, self._servers = index, records, servers

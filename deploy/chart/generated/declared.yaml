@@ -35,6 +35,8 @@ services:
     - stream_megabytes
     - audit_hours
     - audit_megabytes
+    - report_hours
+    - report_megabytes
     - default_namespaces
     - default_max_sandboxes
     - default_max_lifetime_seconds
@@ -152,6 +154,12 @@ services:
         - patch
         - delete
       - apiGroups:
+        - ''
+        resources:
+        - events
+        verbs:
+        - list
+      - apiGroups:
         - agents.kruise.io
         resources:
         - trafficpolicies
@@ -212,6 +220,14 @@ services:
       - patch
       resourceNames:
       - sandfleet-audited
+    - apiGroups:
+      - ''
+      resources:
+      - configmaps
+      verbs:
+      - get
+      resourceNames:
+      - sandfleet-reports
     - apiGroups:
       - ''
       resources:

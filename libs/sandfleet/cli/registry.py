@@ -15,6 +15,7 @@ COMMANDS_BY_JOB = {
         **dict.fromkeys(("get", "list", "explain", "release", "pools"), "sandboxes.manage"),
         **dict.fromkeys(("extend", "pause", "resume", "retain", "update"), "sandboxes.lifetime"),
         "network": "sandboxes.network",
+        **dict.fromkeys(("report", "batches"), "sandboxes.reports"),
         **dict.fromkeys(
             ("expect", "announcement", "announcements", "cancel-announcement"), "sandboxes.announcements"
         ),

@@ -1,6 +1,7 @@
 """Many claims that are made, followed and released as one."""
 
 import asyncio
+import contextlib
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from sandfleet.client.claiming import ClaimedSandbox, claim_request
 from sandfleet.client.link import Link
 from sandfleet.client.options import ClaimOptions
 from sandfleet.messages.errors import Code, SandfleetError
-from sandfleet.messages.replies import ReleaseReply
+from sandfleet.messages.replies import ReleaseReply, Reply
+from sandfleet.messages.reports import MAX_BATCH_CLAIMS, BatchStoppedRequest
 from sandfleet.messages.requests import ClaimRequest, ListRequest, ReleaseRequest
 
-MAX_COUNT = 100_000
+MAX_COUNT = MAX_BATCH_CLAIMS
+STOP_SECONDS = 2
 # Well within an owner's share of the claims that may wait at a claimer.
 IN_FLIGHT = 1000
 # Leaves room in a claim id for "-99999".
@@ -65,6 +68,7 @@ class AsyncBatch(Generic[S]):
         self._unanswered = set(range(count))
         self._results: asyncio.Queue[BatchResult[S]] = asyncio.Queue()
         self._failure: SandfleetError | None = None
+        self._may_have_lost = self._has_reported = False
 
     async def __aenter__(self) -> Self:
         self._start()
@@ -86,6 +90,7 @@ class AsyncBatch(Generic[S]):
         """Releases the batch's sandboxes, cancels its waiting claims, and returns the ids of both."""
         self._failure = self._failure or _cancelled()
         try:
+            await self._report_stop()
             return await self._link.release_all("release", ReleaseRequest(batch=self.name))
         finally:
             if self._sending:  # Each claim that is still unanswered withdraws itself.
@@ -106,6 +111,17 @@ class AsyncBatch(Generic[S]):
         alone = 1 if self._request.may_spend_sandboxes else 0
         await self._send_each(range(alone))
         await self._send_each(range(alone, self.count))
+        await self._report_stop()
+
+    async def _report_stop(self) -> None:
+        """So that the claims which no claimer has seen have rows in the batch's report too."""
+        failure = self._failure
+        if failure and self._sending and (self._unanswered or self._may_have_lost) and not self._has_reported:
+            stop = BatchStoppedRequest.at(failure.info, self.name, self.count, self._request.namespace)
+            with contextlib.suppress(SandfleetError, TimeoutError):
+                async with asyncio.timeout(STOP_SECONDS):
+                    await self._link.ask("batch-stopped", stop, Reply, patience_seconds=0)
+                    self._has_reported = True
 
     async def _send_each(self, indexes: range) -> None:
         unsent = iter(indexes)
@@ -127,6 +143,7 @@ class AsyncBatch(Generic[S]):
             self._answer(index, sandbox=sandbox)
         except SandfleetError as error:
             self._failure = self._failure or error
+            self._may_have_lost |= error.code in (Code.UNAVAILABLE, Code.OVERLOADED)
             self._answer(index, error=error)
 
     def _finish(self, sending: asyncio.Task[None]) -> None:

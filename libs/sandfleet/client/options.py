@@ -95,6 +95,7 @@ class SnapshotOptions(SavingOptions, total=False):
 
 
 class ForkOptions(SavingOptions, total=False):
+    batch: Annotated[Text, "The children's batch. By default it is named after the fork's id."]
     timeout_seconds: Annotated[Seconds, "How long each child may take after the save. By default 60 seconds."]
     lifetime_seconds: Annotated[Seconds, "How long each child lives. By default an hour."]
     create_on_no_stock: Annotated[Switch, "Start new sandboxes if the pool has too few."]

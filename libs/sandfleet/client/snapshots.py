@@ -32,7 +32,7 @@ Progress = Callable[[int], object] | None
 
 @dataclass(frozen=True)
 class Fork(Generic[S]):
-    """The outcome of a fork. `release(batch=fork.id)` releases all of its children."""
+    """The outcome of a fork. Its children are in the batch `fork.id`, unless it named another."""
 
     id: str
     children: list[BatchResult[S]]
@@ -81,9 +81,17 @@ async def fork(
         if fields.get("id") is None:
             with contextlib.suppress(SandfleetError, TimeoutError):
                 async with asyncio.timeout(UNDO_SECONDS):
-                    await link.release_all("release", ReleaseRequest(batch=request.id))
+                    await _release_children(link, request)
         raise
     return Fork(reply.id, [_child(result, adopt) for result in reply.children], reply.kept)
+
+
+async def _release_children(link: Link, request: ForkRequest) -> None:
+    if request.batch is None:
+        await link.release_all("release", ReleaseRequest(batch=request.id))
+        return
+    children = (ReleaseRequest(claim=f"{request.id}-{index}") for index in range(request.count))
+    await asyncio.gather(*(link.release_all("release", child) for child in children), return_exceptions=True)
 
 
 def _repeatable(fields: dict[str, Any], prefix: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from sandfleet import tracing
 from sandfleet.envd import frames, pauses, preparation, snapshots, waking
 from sandfleet.envd.dial import Dial
 from sandfleet.envd.identity import ACCESS_TOKEN_HEADER, Identity
-from sandfleet.envd.messages import MOUNT_SECONDS, Init, Metric, Mount
+from sandfleet.envd.messages import MOUNT_SECONDS, Init, Metric, Mount, PeakUse
 from sandfleet.envd.pod import AGENT_PORT
 from sandfleet.envd.signing import SIGNATURE_HEADER, Signer
 
@@ -140,6 +140,17 @@ class AgentConnection:
             if isinstance(metrics := orjson.loads(body), list):
                 return metrics
         raise AgentRefused("the agent's answer to /metrics is not a JSON array")
+
+    async def peak(self, token: str) -> PeakUse:
+        """It does not count as a use of the sandbox."""
+        headers = {ACCESS_TOKEN_HEADER: token, **waking.PASSIVE}
+        _, body = await _call(self._session, "GET", "/peak", headers=headers)
+        with suppress(ValueError, LookupError, TypeError):
+            found = orjson.loads(body)
+            memory, cpus, seconds = found["memoryBytes"], found["cpus"], found["cpuSeconds"]
+            if 1 <= memory < 2**53 and 0 <= cpus < 2**20 and 0 <= seconds < 2**53:
+                return PeakUse(memoryBytes=int(memory), cpus=float(cpus), cpuSeconds=float(seconds))
+        raise AgentRefused("the agent's answer to /peak has no figures")
 
     async def save(
         self, signer: Signer, *, volumes: bool, for_pause: bool = False, processes: bool = False

@@ -1,4 +1,4 @@
-"""The bodies of /init, /mount and /metrics. Readers ignore unknown fields, so that releases can mix.
+"""The bodies of /init, /mount, /metrics and /peak. Readers ignore unknown fields, so releases can mix.
 
 They are plain dictionaries because pydantic would cost every sandbox memory and time to start.
 """
@@ -31,6 +31,14 @@ class Mount(TypedDict):
     mountFlags: NotRequired[list[str]]  # `spec.mountOptions`
     volumeContext: NotRequired[dict[str, str]]  # `spec.csi.volumeAttributes`
     secrets: NotRequired[dict[str, str]]
+
+
+class PeakUse(TypedDict):
+    """The answer to `GET /peak`: the most that the sandbox has been seen to use since init."""
+
+    memoryBytes: int
+    cpus: float
+    cpuSeconds: float
 
 
 class Metric(TypedDict):

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field
 
 from sandfleet.messages.base import Model
+from sandfleet.messages.errors import ErrorInfo
 from sandfleet.messages.replies import Reply
 from sandfleet.messages.requests import Identifier, ObjectName, Request
 
@@ -67,10 +68,15 @@ class BatchStoppedRequest(Request):
     batch: Identifier
     count: int = Field(ge=1, le=MAX_BATCH_CLAIMS)
     """The batch was to have the claims from <batch>-0 to <batch>-<count - 1>."""
-    namespace: ObjectName = "default"
+    namespace: Annotated[ObjectName, Field(max_length=63)] = "default"
     code: Identifier
     """That of the error at which it stopped."""
     message: Annotated[str, Field(max_length=MAX_MESSAGE_CHARS)] = ""
+
+    @classmethod
+    def at(cls, error: ErrorInfo, batch: str, count: int, namespace: str) -> Self:
+        message, count = error.message[:MAX_MESSAGE_CHARS], min(count, MAX_BATCH_CLAIMS)
+        return cls(batch=batch, count=count, namespace=namespace, code=error.code, message=message)
 
 
 class Peak(Model):

@@ -73,7 +73,9 @@ class ForkRequest(SavingRequest):
     """Copies the files of a running sandbox into new sandboxes of its pool."""
 
     id: Annotated[Identifier, Field(max_length=MAX_FORK_ID_CHARS)]
-    """Chosen by the caller. It names the children's batch, and their claims are <id>-0 and up."""
+    """Chosen by the caller. The children's claims are <id>-0 and up."""
+    batch: Identifier | None = None
+    """The children's batch. By default it is named after the id."""
     count: int = Field(default=1, ge=1, le=MAX_FORK_COUNT)
     timeout_seconds: float = Field(default=60, ge=0, le=3600)
     """How long each child may take once the files are saved, its wait for stock included."""

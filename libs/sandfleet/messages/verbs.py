@@ -5,6 +5,7 @@ from sandfleet.messages import (
     event_queries,
     network_verbs,
     replies,
+    reports,
     requests,
     snapshots,
     subjects,
@@ -37,6 +38,9 @@ VERBS: dict[str, Bodies] = {
     "explain": (requests.ExplainRequest, replies.Explanation),
     "history": (requests.HistoryRequest, replies.HistoryReply),
     "events": (event_queries.EventsRequest, event_queries.EventsReply),
+    "report": (reports.ReportRequest, reports.ReportReply),
+    "batches": (reports.BatchesRequest, reports.BatchesReply),
+    "batch-stopped": (reports.BatchStoppedRequest, replies.Reply),
     "expect": (announcements.ExpectRequest, announcements.AnnouncementReply),
     "announcement": (announcements.AnnouncementRequest, announcements.AnnouncementReply),
     "announcements": (announcements.AnnouncementsRequest, announcements.AnnouncementsReply),
@@ -47,6 +51,8 @@ ADMIN_VERBS: dict[str, Bodies] = {
     "admin.get": (requests.AdminGetRequest, replies.GetReply),
     "admin.list": (requests.AdminListRequest, replies.ListReply),
     "admin.events": (event_queries.AdminEventsRequest, event_queries.EventsReply),
+    "admin.report": (reports.AdminReportRequest, reports.ReportReply),
+    "admin.batches": (reports.AdminBatchesRequest, reports.BatchesReply),
     "admin.release": (requests.AdminReleaseRequest, replies.ReleaseReply),
 }
 UPLOAD_VERBS: dict[str, Bodies] = {

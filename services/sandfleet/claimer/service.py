@@ -4,6 +4,7 @@ from sandfleet.bus.permissions import owning, reading
 from sandfleet.claimer.audit import wiring as audit_wiring
 from sandfleet.claimer.network.policies import wiring as policies_wiring
 from sandfleet.claimer.operations.history import HISTORY_PUBLISHES
+from sandfleet.claimer.reports import wiring as reports_wiring
 from sandfleet.claimer.secrets import wiring as secrets_wiring
 from sandfleet.claimer.settings import ClaimerSettings
 from sandfleet.claimer.sharding import wiring as sharding_wiring
@@ -57,6 +58,7 @@ SERVICE = Service(
         Rule(CHECKPOINTS, ("get", "list", "create", "patch", "delete")),
         Rule(ANNOUNCEMENTS, ("get", "create", "patch", "delete")),
         secrets_wiring.RULE,
+        reports_wiring.RULE,
         *policies_wiring.RULES,
         Rule(TEMPLATE_BUILDS, ("get", "list")),
         Rule(PODS, ("get",)),  # For the digest of the image onto which a snapshot is to be restored.
@@ -65,6 +67,7 @@ SERVICE = Service(
         Rule(SECRETS, ("get",), names=(SECRET_NAME,)),
         secrets_wiring.SYSTEM_RULE,
         audit_wiring.SYSTEM_RULE,
+        reports_wiring.SYSTEM_RULE,
         Rule(SECRETS, ("create",)),
         Rule(CONFIG_MAPS, ("get", "patch"), names=(RELEASES_CONFIG_MAP,)),
         Rule(CONFIG_MAPS, ("create",)),
@@ -91,6 +94,7 @@ SERVICE = Service(
         *audit_wiring.PUBLISHES,
         *SNAPSHOT_PUBLISHES,
         *sharding_wiring.PUBLISHES,
+        *reports_wiring.PUBLISHES,
         # To count and trim the events of an owner that is over its share.
         *reading(subjects.EVENTS_STREAM, f"{subjects.EVENTS}.>"),
         f"$JS.API.STREAM.PURGE.{subjects.EVENTS_STREAM}",
@@ -109,5 +113,6 @@ SERVICE = Service(
         WAITING_SUBJECT,
         build_news.SUBJECT,
         subjects.LINKS,
+        *reports_wiring.SUBSCRIBES,
     ),
 )

@@ -29,7 +29,7 @@ class ClaimerSettings(ShardSettings):
     """The most that the waiting claims' requests may take in all. Further claims fail with overloaded."""
     owner_share: float = Field(default=0.5, gt=0, le=1)
     """The fraction that one owner may use of --max-waiting, --max-waiting-megabytes,
-    and the streams of records, results, events and audit events."""
+    and the streams of records, results, reports, events and audit events."""
     max_queued: int = Field(default=2500, ge=1)
     """How many requests one owner may queue on each of api.claim, claims.submit and claims.release.
     NATS reserves 0.76 MiB for each unit of this limit."""
@@ -42,6 +42,10 @@ class ClaimerSettings(ShardSettings):
     """How long SANDFLEET_AUDIT keeps an audit event. A lower value deletes the older events at once."""
     audit_megabytes: int = Field(default=512, ge=1)
     """The size of SANDFLEET_AUDIT. An owner that has used its share of it loses its own oldest events."""
+    report_hours: int = Field(default=168, ge=1, le=100 * 365 * 24)
+    """How long a batch's report keeps each claim. A lower value deletes the older claims at once."""
+    report_megabytes: int = Field(default=256, ge=1)
+    """The size of the stream of reports. A claim in a batch takes about 1 KiB there."""
     default_namespaces: str = "*"
     """The namespaces in which an owner may claim, unless its SandboxOwner says. They are comma-separated.
     * stands for any text, and a lone - for no namespace."""

@@ -48,6 +48,7 @@ from sandfleet.claimer.operations.release import Releases
 from sandfleet.claimer.operations.revoker import Revoker
 from sandfleet.claimer.operations.snapshots import SnapshotOperations
 from sandfleet.claimer.operations.wakes import Wakes
+from sandfleet.claimer.reports.wiring import start_reports
 from sandfleet.claimer.scheduling.rate_limit import FairRateLimiter
 from sandfleet.claimer.scheduling.stock import Stock
 from sandfleet.claimer.scheduling.wait_limits import WaitLimits
@@ -190,6 +191,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     revoker, pause_timer = Revoker(owners, index, writer, events), PauseTimer(sandboxes, writer, owners, now)
     pause_driver = PauseDriver(index, writer, owners, snapshots, agents, preparer, pusher, events, spawn, now)
     ending_recorder = EndingRecorder(bus, connections, events, ended, now)
+    reports = start_reports(runtime, presenter, dialer, nats_clock)
     queries = Queries(index, finder, presenter, pools, stock.by_cluster, owners, bus)
     releases = Releases(
         connections,
@@ -203,6 +205,8 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         unstored,
         recent,
         peers,
+        reports.incidents.before_release,
+        reports.attempts.on_forced,
     )
     lifecycle = LifecycleOperations(
         queries.get, index, finder, writer, presenter, owners, pools, reinitializer, pause_driver, events, now
@@ -245,6 +249,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         "announcements": announcing.list_announcements,
         "cancel-announcement": announcing.cancel,
         **owner_secrets.handlers,
+        **reports.handlers,
         "admin.get": queries.get_for_admin,
         "admin.list": queries.list_for_admin,
         "admin.events": event_search.of_all,
@@ -371,6 +376,12 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     audit.rules.follow("SandboxOwner", owners.cache, owner_of)
     audit.rules.follow("TrafficPolicy", firewalls.policies.of_namespaces)
     audit.rules.follow("GlobalTrafficPolicy", firewalls.policies.of_fleet)
+    claims.begun_in_batch.connect(reports.attempts.on_begun)
+    claims.ended_in_batch.connect(reports.attempts.on_ended)
+    queue.rejected.connect(reports.attempts.on_rejected)
+    controller.stopped.connect(reports.attempts.on_stopped)
+    forks.stopped.connect(reports.attempts.on_stopped)
+    ending_recorder.recorded_in_batch.connect(reports.incidents.on_gone)
     limits.slot_taken.connect(queue.review_room)
     peers.on(SandboxWritten, index.on_written_by_peer)
     peers.on(SandboxDeleted, index.on_deleted_by_peer)

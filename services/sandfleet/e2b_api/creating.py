@@ -13,7 +13,12 @@ from sandfleet.e2b_api.kruise_metadata import with_kruise_options
 from sandfleet.e2b_api.pausing import claim_options_of_pauses
 from sandfleet.e2b_api.views import METADATA_ANNOTATION
 from sandfleet.messages.replies import Feature
-from sandfleet.messages.subjects import E2B_CLAIM_PREFIX, E2B_REPLICA_CLAIM_PREFIX
+from sandfleet.messages.subjects import (
+    E2B_CLAIM_PREFIX,
+    E2B_REPLICA_CLAIM_PREFIX,
+    IDENTIFIER_RULE,
+    is_identifier,
+)
 
 # Escaped once more, it must still fit a claim's 256 KiB.
 MAX_METADATA_BYTES = 100 << 10
@@ -21,6 +26,7 @@ MAX_METADATA_BYTES = 100 << 10
 MAX_DROPS_PER_KEY = 32
 # So that a repeat with other sizes is another claim, and is not handed the first one's sandbox to refuse.
 SIZE_ANNOTATION = "e2b/size"
+BATCH_KEY = "sandfleet.io/batch"
 REPLICA = secrets.token_hex(6)
 
 
@@ -37,6 +43,7 @@ def claim_options(new: NewSandbox, namespace: str, wait_seconds: float) -> Claim
     options = pauses | ClaimOptions(
         namespace=namespace,
         timeout_seconds=wait_seconds,
+        batch=_batch_in(new.metadata),
         lifetime_seconds=new.timeout or DEFAULT_TIMEOUT_SECONDS,
         reserve_failed_sandbox=False,  # The SDKs have no way to be handed one.
         annotations=annotations | (pauses["annotations"] or {}),
@@ -81,6 +88,12 @@ async def _was_served(client: AsyncClient, claim_id: str) -> bool:
         if error.code != Code.NOT_FOUND:
             raise
         return False
+
+
+def _batch_in(metadata: dict[str, str]) -> str | None:
+    if (batch := metadata.get(BATCH_KEY)) is not None and not is_identifier(batch):
+        raise ApiError(400, f"metadata: {BATCH_KEY} must be {IDENTIFIER_RULE}")
+    return batch
 
 
 def _as_text(metadata: dict[str, str]) -> str:

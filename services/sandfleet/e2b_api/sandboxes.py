@@ -24,8 +24,10 @@ from sandfleet.e2b_api.bodies import (
 )
 from sandfleet.e2b_api.caller import Caller
 from sandfleet.e2b_api.claiming import Create
+from sandfleet.e2b_api.creating import BATCH_KEY
 from sandfleet.e2b_api.errors import ApiError, no_such_sandbox
 from sandfleet.e2b_api.listing import Listing
+from sandfleet.e2b_api.views import metadata_of
 from sandfleet.messages.subjects import is_identifier
 
 AGENT_SECONDS = 15
@@ -78,6 +80,7 @@ class Sandboxes:
         made = await sandbox.fork(
             asked.count,
             id=self._request_id(request),
+            batch=sandbox.batch if BATCH_KEY in metadata_of(sandbox) else None,
             timeout_seconds=self._settings.create_seconds,
             lifetime_seconds=asked.timeout or DEFAULT_TIMEOUT_SECONDS,
         )

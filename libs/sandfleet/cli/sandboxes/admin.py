@@ -4,12 +4,21 @@ from typing import Annotated, Unpack
 
 import typer
 
+from sandfleet.cli.sandboxes.reports import (
+    Batch,
+    ReportFormat,
+    ReportOutput,
+    checked,
+    show_batches,
+    show_report,
+)
 from sandfleet.cli.shared.client_command import client_command
 from sandfleet.cli.shared.display import show_release, show_sandbox, show_sandboxes
 from sandfleet.cli.shared.options import BatchName, Output, SandboxId, Selector
 from sandfleet.cli.shared.output import Format
 from sandfleet.client import AsyncClient
 from sandfleet.client.options import AdminReleaseOptions
+from sandfleet.client.reports import BatchesOptions, ReportOptions
 
 app = typer.Typer(help="Show and release the sandboxes of any owner.", no_args_is_help=True)
 
@@ -51,3 +60,28 @@ async def release(
 ) -> None:
     """Delete anybody's sandbox. A claim, a selector or a batch needs --owner too."""
     show_release(await client.admin.release(sandbox, **options), output)
+
+
+@app.command()
+@client_command
+async def report(
+    client: AsyncClient,
+    batch: Batch,
+    owner: Annotated[str, typer.Option(help="Whose batch it is.")],
+    output: ReportOutput = ReportFormat.TABLE,
+    **options: Unpack[ReportOptions],
+) -> None:
+    """Show the report of anybody's batch."""
+    show_report(await client.admin.report(batch, owner=owner, **checked(options, output)), output)
+
+
+@app.command()
+@client_command
+async def batches(
+    client: AsyncClient,
+    owner: Annotated[str | None, typer.Option(help="Only this owner's batches.")] = None,
+    output: Output = Format.TABLE,
+    **options: Unpack[BatchesOptions],
+) -> None:
+    """List the batches of all owners."""
+    show_batches(await client.admin.batches(owner=owner, **options), output, with_owner=True)

@@ -103,7 +103,7 @@ async def fork(
     else:
         typer.echo("\n".join(result_line(child, output) for child in made.children))
     if made.sandboxes:
-        hint = f"To release them: sandfleet release --batch {made.id}"
+        hint = f"To release them: sandfleet release --batch {made.sandboxes[0].batch}"
         typer.echo(f"Forked {len(made.sandboxes)} of {count}. Kept: {KEPT}. {hint}", err=True)
     if errors := [child.error for child in made.children if child.error]:
         fail(f"{len(errors)} of {count} failed, the first with {errors[0]}")

@@ -36,7 +36,7 @@ def run(work: Coroutine[Any, Any, T], output: Format = Format.TABLE) -> T:
     try:
         return asyncio.run(until_terminated())
     except SandfleetError as error:
-        if output is Format.JSON:
+        if output == Format.JSON:
             print_json({"error": error.info.plain()})
         fail(str(error))
     except (KeyboardInterrupt, asyncio.CancelledError):

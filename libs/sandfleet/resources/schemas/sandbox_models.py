@@ -292,6 +292,8 @@ class SandboxClaimSpec(Model):
     """How long after completion this object, but no sandbox, is deleted. A negative duration means never."""
     shutdown_time: datetime | None = None
     """When the sandboxes end. By default after the pool's default lifetime, else at the owner's limit."""
+    batch: str | None = Field(default=None, max_length=63)
+    """The name of a batch, whose report then has a row for each replica."""
     labels: dict[str, str] | None = None
     """Labels to put on each Sandbox."""
     annotations: dict[str, str] | None = None

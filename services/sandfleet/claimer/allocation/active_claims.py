@@ -33,11 +33,16 @@ class ActiveClaims:
         """With the id of the sandbox that the claim was handed, if any."""
         self.served: Signal[[SandboxInfo, Actor]] = Signal()
         """With who asked, which may be for the second time."""
+        self.begun_in_batch: Signal[[ClaimRun]] = Signal()
+        self.ended_in_batch: Signal[[ClaimRun, ClaimResult | None]] = Signal()
 
     async def outcome(self, claim: SubmittedClaim) -> ClaimResult | None:
         """None if there is no room here for a claim that another claimer has admitted."""
         run, key = self._new_run(claim), claim.key
         self._runs.setdefault(key, set()).add(run)
+        result: ClaimResult | None = None
+        if claim.request.batch:
+            self.begun_in_batch.emit(run)
         try:
             with tracing.span("serve claim", claim.trace, "server") as span:
                 span.describe(owner=key.owner, claim=key.id, batch=claim.request.batch)
@@ -61,6 +66,8 @@ class ActiveClaims:
             self._runs[key].remove(run)
             if not self._runs[key]:
                 del self._runs[key]
+            if claim.request.batch:
+                self.ended_in_batch.emit(run, result)
         if result and result.sandbox:
             self.served.emit(result.sandbox, claim.actor)
         self.finished.emit(key, result.sandbox.id if result and result.sandbox else None)

@@ -40,6 +40,7 @@ from sandfleet.messages.requests import (
 )
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.runtime.audit.callers import current_actor, voucher_in
+from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.tasks import Spawn, race
 from sandfleet.runtime.telemetry.event_stream import Events
 
@@ -110,6 +111,8 @@ class ClaimQueueConsumer:
         self._routing = self.router and QueueRouting(
             self.router, self._queue, self.records, self.nats_clock, self._start, self._take
         )
+        self.rejected: Signal[[str, bytes, SandfleetError]] = Signal()
+        """With the owner and the body of a claim that cannot be read."""
 
     async def forward(self, owner: str, body: bytes, reply: str) -> None:
         """`api.claim` goes through the same queue, with its reply address, so any claimer can answer it."""
@@ -197,6 +200,7 @@ class ClaimQueueConsumer:
             if refusal:
                 raise refusal
         except SandfleetError as error:
+            self.rejected.emit(owner, delivery.body, error)
             self._start(self._reject(owner, claim_id_in(delivery.body), sent, error))
             return
         key, digest = ClaimKey(owner, request.id), request.digest()

@@ -24,11 +24,13 @@ from sandfleet.kube import KubeError
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.placeholders import check_placeholders
 from sandfleet.messages.replies import ClaimResult
+from sandfleet.messages.reports import BatchStoppedRequest
 from sandfleet.messages.requests import ClaimRequest
 from sandfleet.messages.snapshots import ForkReply, ForkRequest
 from sandfleet.resources.sandboxes.checkpoint import Phase
 from sandfleet.runtime.audit.callers import current_actor
 from sandfleet.runtime.sandboxes.snapshots import release
+from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.tasks import Spawn
 
 SAVE_SECONDS = 3600
@@ -62,6 +64,8 @@ class Forks:
 
     def __post_init__(self) -> None:
         self._under_way: dict[tuple[str, str], asyncio.Task[list[ClaimResult] | Exception]] = {}
+        self.stopped: Signal[[str, str, BatchStoppedRequest]] = Signal()
+        """With the owner, and what the ids of the children's claims begin with."""
 
     async def fork(self, owner: str, request: ForkRequest) -> PendingReply:
         check_placeholders(request.network)
@@ -163,13 +167,19 @@ class Forks:
         snapshot = await self.snapshots.wait(snapshot, SAVE_SECONDS)
         if snapshot.phase is Phase.FAILED:
             failure = failure_of(snapshot)
-            raise SandfleetError(
+            error = SandfleetError(
                 failure.code, f"{failure.message}; fork again with a new id", retryable=False
             )
-        if not snapshot.is_finished:
+        elif not snapshot.is_finished:
             await self.snapshots.delete(snapshot)
-            raise SandfleetError(Code.TIMEOUT, f"sandbox {source.id} was not saved within {SAVE_SECONDS} s")
-        return inherited, source.id, snapshot
+            error = SandfleetError(Code.TIMEOUT, f"sandbox {source.id} was not saved within {SAVE_SECONDS} s")
+        else:
+            return inherited, source.id, snapshot
+        stop = BatchStoppedRequest.at(
+            error.info, request.batch or request.id, request.count, source.home_namespace
+        )
+        self.stopped.emit(owner, request.id, stop)
+        raise error
 
     async def _wait_for_other_claimer(self, owner: str, request: ForkRequest, keys: list[ClaimKey]) -> None:
         """One that began the fork while its source ran needs that no more, and may still be going on."""

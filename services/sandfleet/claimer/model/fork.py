@@ -24,7 +24,7 @@ def child_request(request: ForkRequest, source: CachedSandbox, variables: dict[s
     return ClaimRequest.check(
         {
             "id": request.id,
-            "batch": request.id,
+            "batch": request.batch or request.id,
             "pool": source.pool,
             "namespace": source.home_namespace,
             "lifetimeSeconds": request.lifetime_seconds,

@@ -8,6 +8,7 @@ from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.clusters import CLUSTER_REMOVED
 from sandfleet.claimer.state.unstored import Endings
 from sandfleet.kube import HUB, Key
+from sandfleet.messages.replies import SandboxInfo
 from sandfleet.runtime.clusters.connections import Clusters
 from sandfleet.runtime.sandboxes.endings import note_ending, presume_ending
 from sandfleet.runtime.signals import Signal
@@ -28,13 +29,14 @@ class EndingRecorder:
         self._gone: dict[Key, tuple[CachedSandbox, float, bool]] = {}
         """With the time, and whether the sandbox went with its cluster."""
         self.due: Signal[[Key]] = Signal()
+        self.recorded_in_batch: Signal[[CachedSandbox, SandboxInfo]] = Signal()
 
     def keys(self) -> Iterable[Key]:
         return self._gone.keys()
 
     def on_sandbox_change(self, old: CachedSandbox | None, new: CachedSandbox | None) -> None:
         is_gone = old and old.holder and not (new and new.uid == old.uid)
-        if old and is_gone and old.id not in self.endings.being_deleted:
+        if old and is_gone and (old.batch or old.id not in self.endings.being_deleted):
             key = Key(HUB, "", old.id)
             self._gone[key] = (old, self.now(), old.key.cluster not in self.clusters)
             self.due.emit(key)
@@ -53,5 +55,7 @@ class EndingRecorder:
         if await note(self.bus, ended) and ended.reason == reason:
             message = f"{gone.key.name} ended: {ended.message}"
             self.events.emit("sandbox_ended", message, reason=ended.reason, **gone.about())
+        if gone.batch:
+            self.recorded_in_batch.emit(gone, await self.endings.find(gone.id) or ended)
         self.endings.unstored.pop(gone.id, None)
         del self._gone[key]

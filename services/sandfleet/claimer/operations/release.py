@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from sandfleet.bus import SequenceConflict
@@ -55,6 +55,10 @@ class Releases:
     unstored: UnstoredReleases
     recent: RecentReleases
     peers: Peers
+    before_release: Callable[[CachedSandbox], Awaitable[None]]
+    """For a batch's sandbox, whose report needs a last look at it."""
+    on_forced: Callable[[str, str], None]
+    """With the owner and the batch that an administrator releases."""
     by_whom: str = ""
     """For messages, such as " by an administrator"."""
 
@@ -120,7 +124,9 @@ class Releases:
 
     async def _cancel(self, key: ClaimKey, entry: Entry[Record], record: Record) -> bool:
         """Whether that is stored. If not, the claim cancels itself, and stores that once it can."""
-        if stored := await is_stored(self.records.save(entry, record.failed(CANCELLED))):
+        message = CANCELLED.message.replace("released", f"released{self.by_whom}")
+        cancelled = record.failed(CANCELLED.model_copy(update={"message": message}))
+        if stored := await is_stored(self.records.save(entry, cancelled)):
             CLAIMS.labels(Code.CANCELLED).inc()
             about = {"owner": key.owner, "claim": key.id, "namespace": record.namespace, "pool": record.pool}
             self.events.emit("claim_failed", CANCELLED.message, reason=CANCELLED.code, **about)
@@ -159,6 +165,8 @@ class Releases:
 
     async def _release_batch(self, owner: str, batch: str) -> ReleaseReply:
         """A claim looks for the mark after its lock too, so either it cancels itself or we see that lock."""
+        if self.by_whom:
+            self.on_forced(owner, batch)
         if not await is_stored(self.records.mark_batch_released(owner, batch)):
             await self.unstored.add(owner, "batch", batch)
         await self.peers.tell_all(BatchReleased(owner=owner, batch=batch))
@@ -199,6 +207,8 @@ class Releases:
             reply.cancelled.append(sandbox.holder.claim.id)
             if sandbox.in_setup:
                 return
+        if sandbox.batch and not sandbox.deleting:
+            await self.before_release(sandbox)
         why = f"released{self.by_whom}" if self.by_whom else None
         if await self.writer.end(sandbox, "released", why, current_actor.get()):
             reply.released.append(sandbox.id)

@@ -21,7 +21,8 @@ from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.kube import Json, Key, KubeError
 from sandfleet.messages.base import parse_time
-from sandfleet.messages.errors import ErrorInfo, SandfleetError
+from sandfleet.messages.errors import Code, ErrorInfo, SandfleetError
+from sandfleet.messages.reports import BatchStoppedRequest
 from sandfleet.resources import conditions, names
 from sandfleet.resources.declared import Declared
 from sandfleet.resources.sandboxes.readiness import why_not_ready
@@ -56,6 +57,8 @@ class SandboxClaims:
     def __post_init__(self) -> None:
         self._leases: dict[str, Lease] = {}  # by UID
         self.due: Signal[[Key]] = Signal()
+        self.stopped: Signal[[str, str, BatchStoppedRequest]] = Signal()
+        """With the owner, and what the ids of the replicas' claims begin with."""
 
     def on_change(self, old: Declared | None, new: Declared | None) -> None:
         if old and not self._current(old):
@@ -99,6 +102,10 @@ class SandboxClaims:
             return
         replicas = Replicas(spec, self.claims, self.index, self.nats_clock, self.now)
         await race(replicas.run(), self._follow(claim, replicas))
+        if (batch := spec.request.batch) and replicas.claimed < spec.replicas:
+            cause = replicas.failure or SandfleetError(Code.TIMEOUT, "its claimTimeout passed").info
+            stop = BatchStoppedRequest.at(cause, batch, spec.replicas, claim.key.namespace)
+            self.stopped.emit(owner_for(claim.key.namespace), claim.uid, stop)
         await self._complete(claim, replicas.claimed, replicas.failure)
 
     async def _follow(self, claim: Declared, replicas: Replicas) -> None:

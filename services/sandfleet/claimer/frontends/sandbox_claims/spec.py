@@ -34,6 +34,7 @@ FALLBACKS = {"create_on_no_stock": True, "lifetime_seconds": MAX_LIFETIME_SECOND
 _PASSED_ON = (
     "template",
     "snapshot",
+    "batch",
     "labels",
     "annotations",
     "envVars",
