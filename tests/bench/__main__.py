@@ -13,6 +13,7 @@ from tests.bench import (
     builds,
     claims,
     connector,
+    console_table,
     cycle,
     e2b,
     fill,
@@ -47,6 +48,7 @@ STACK_OPTIONS = {
     "fleet": {"members": 2},
     "hundred": {"members": 1, "services": hundred.SERVICES},
     "connector": {"members": 2, "connectors": [connector.BEHIND]},
+    "console-table": {"services": console_table.SERVICES},
     "idle-templates": {"services": service_names()},
 }
 
@@ -96,6 +98,7 @@ def main():
         "hundred": lambda world: hundred.measure(
             world, options.members, options.sandboxes, options.rest_seconds, with_earlier=options.earlier
         ),
+        "console-table": lambda world: console_table.measure(world, options.table_rows),
         "connector": lambda world: connector.measure(world, options.rounds, options.megabytes),
     }
     parser = argparse.ArgumentParser(description=__doc__)
@@ -136,6 +139,9 @@ def main():
         "--rows", nargs="+", choices=snapshots.ROWS, default=snapshots.ROWS, help="snapshots: only these"
     )
     parser.add_argument("--megabytes", type=up_to(4096), default=512, help="connector: of each download")
+    parser.add_argument(
+        "--table-rows", type=up_to(50_000, 100), default=10_000, help="console-table: sandboxes"
+    )
     parser.add_argument("--seed", type=int, default=1, help="autoscaling: of the trace")
     parser.add_argument(
         "--start-seconds", type=up_to(60), default=2, help="autoscaling: how long a sandbox takes to start"

@@ -2,10 +2,14 @@ import { Boxes, Gauge, Layers, ListChecks, Network } from "lucide-react";
 import { Route, Switch, useLocation } from "wouter";
 import { useViewer } from "./api";
 import { Empty, Page } from "./components";
+import { Batches } from "./screens/batches/Batches";
+import { Report } from "./screens/batches/Report";
 import { Fleet } from "./screens/fleet/Fleet";
 import { Overview } from "./screens/overview/Overview";
 import { Pool } from "./screens/pools/Pool";
 import { Pools } from "./screens/pools/Pools";
+import { SandboxPage } from "./screens/sandbox/SandboxPage";
+import { Sandboxes } from "./screens/sandboxes/Sandboxes";
 import { Build } from "./screens/templates/Build";
 import { Template } from "./screens/templates/Template";
 import { Boundary } from "./shell/Boundary";
@@ -32,7 +36,10 @@ export function App() {
           <Route path="/templates/:namespace/:owner/:name" component={Template} />
           <Route path="/builds/:namespace/:owner/:id" component={Build} />
           <Route path="/fleet/:tab?" component={Fleet} />
-          {/* Sandboxes and batches */}
+          <Route path="/sandboxes" component={Sandboxes} />
+          <Route path="/sandboxes/:id/:tab?" component={SandboxPage} />
+          <Route path="/batches" component={Batches} />
+          <Route path="/batches/:name" component={Report} />
 
           <Route>
             <Page title="Not found">

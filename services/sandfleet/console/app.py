@@ -6,6 +6,7 @@ from collections import Counter as Tally
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from typing import NoReturn
+from urllib.parse import parse_qsl
 
 from aiohttp import WSMsgType, web
 from aiohttp.typedefs import Handler
@@ -59,6 +60,8 @@ class Console:
         for routes in screens:
             for method, path, call in routes.calls:
                 app.router.add_route(method, path, partial(self._answer, call))
+            for path, call in routes.downloads:
+                app.router.add_post(path, partial(self._download, call))
             for path, feed in routes.feeds:
                 app.router.add_get(f"/ws{path}", partial(self._connect, partial(_send_feed, feed)))
             for path, socket in routes.sockets:
@@ -100,13 +103,18 @@ class Console:
         link, grant = await self._sessions.for_key(str((await read_json(request)).get("key")), "link")
         return _json({"link": str(link), "owner": grant.owner, "namespace": grant.namespace})
 
-    async def _answer(self, call: Call, request: web.Request) -> web.StreamResponse:
+    async def _download(self, call: Call, request: web.Request) -> web.StreamResponse:
+        form = dict(parse_qsl((await request.read()).decode(errors="replace")))
+        return await self._answer(call, request, form.get("session", ""))
+
+    async def _answer(self, call: Call, request: web.Request, token: str = "") -> web.StreamResponse:
         answers: list[object] = []
 
         async def answer(viewer: Viewer) -> None:
             answers.append(await call(viewer, request))
 
-        await self._while_signed_in(request.headers.get("Authorization", "").removeprefix("Bearer "), answer)
+        token = token or request.headers.get("Authorization", "").removeprefix("Bearer ")
+        await self._while_signed_in(token, answer)
         return answers[0] if isinstance(answers[0], web.StreamResponse) else _json(answers[0])
 
     async def _connect(self, serve: Socket, request: web.Request) -> web.StreamResponse:

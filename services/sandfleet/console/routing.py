@@ -36,6 +36,7 @@ class Routes:
         self.calls: list[tuple[str, str, Call]] = []
         self.feeds: list[tuple[str, Feed]] = []
         self.sockets: list[tuple[str, Socket]] = []
+        self.downloads: list[tuple[str, Call]] = []
         self.get = partial(self._call, "GET")
         self.post = partial(self._call, "POST")
         self.put = partial(self._call, "PUT")
@@ -49,12 +50,16 @@ class Routes:
         """A WebSocket that the handler reads and writes by itself."""
         return partial(_added, self.sockets, (path,))
 
+    def download(self, path: str) -> Callable[[Call], Call]:
+        """A form's POST with the session in its body, so that the browser itself streams the answer."""
+        return partial(_added, self.downloads, (path,))
+
     def _call(self, method: str, path: str) -> Callable[[Call], Call]:
         return partial(_added, self.calls, (method, path))
 
 
 async def poll(
-    fetch: Callable[[], Awaitable[object]], seconds: float = POLL_SECONDS
+    fetch: Callable[[], Awaitable[object]], seconds: float | Callable[[], float] = POLL_SECONDS
 ) -> AsyncIterator[object]:
     """Yields what `fetch` returns, at once and whenever that has changed."""
     last = None
@@ -63,7 +68,7 @@ async def poll(
             fetched = encode(await fetch())
         if fetched != last:
             yield orjson.Fragment(last := fetched)
-        await asyncio.sleep(seconds)
+        await asyncio.sleep(seconds() if callable(seconds) else seconds)
 
 
 async def read_json(request: web.Request) -> dict[str, Any]:

@@ -23,16 +23,12 @@ SEARCH_API = "clusterpedia.io", "v1beta1"
 VERBS = (
     *("pool-activity", "waiting", "events"),
     *("templates", "builds", "tags", "build-status", "cancel-build", "delete-template"),
-    "get",
-    "list",
-    "pools",
-    "release",
+    *("get", "list", "pools", "release", "extend", "pause", "resume", "update-network", "denials"),
+    *("snapshot", "snapshots", "delete-snapshot", "fork", "report", "batches", "batch-stopped"),
 )
 ADMIN_VERBS = (
     *("pools", "pool-activity", "waiting", "events", "templates"),
-    "get",
-    "list",
-    "release",
+    *("get", "list", "release", "report", "batches"),
 )
 
 

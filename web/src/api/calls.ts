@@ -32,6 +32,15 @@ export async function call<T>(method: string, path: string, body?: unknown): Pro
   return (await request(method, path, body === undefined ? {} : init)).json();
 }
 
+/** Has the browser save the answer as it arrives. A refusal shows in a tab of its own. */
+export function download(path: string) {
+  const form = Object.assign(document.createElement("form"), { method: "POST", action: path, target: "_blank" });
+  form.append(Object.assign(document.createElement("input"), { type: "hidden", name: "session", value: sessionToken() }));
+  document.body.append(form);
+  form.submit();
+  form.remove();
+}
+
 /** The socket signs in as soon as it is open. */
 export function createSocket(path: string): WebSocket {
   const token = sessionToken();

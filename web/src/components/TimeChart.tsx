@@ -24,12 +24,14 @@ interface Props {
   height?: number;
   /** The axis then has no ticks between whole numbers. */
   isCount?: boolean;
+  /** Its ticks are then at powers of two. */
+  isBytes?: boolean;
 }
 
 const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power));
 
 /** The legend gives each series' value under the pointer, or else its latest, or the sum of its bars. */
-export function TimeChart({ label, times, series, format = formatCount, height = 180, isCount }: Props) {
+export function TimeChart({ label, times, series, format = formatCount, height = 180, isCount, isBytes }: Props) {
   const { ref, width } = useElementSize<HTMLDivElement>();
   const [pointedAt, setPointedAt] = useState<number | null>(null);
   const [theme, isDark] = [useMantineTheme(), useComputedColorScheme() === "dark"];
@@ -44,7 +46,7 @@ export function TimeChart({ label, times, series, format = formatCount, height =
     const options: uPlot.Options = {
       width: ref.current!.clientWidth,
       height,
-      padding: [10, 16, 0, 0],
+      padding: [10, 26, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { x: false, y: false }, points: { show: false } },
       scales: { x: { range: (chart, first, last) => withRoomForBars(chart, first, last, hasBars) }, y: { range: (_, __, most) => [0, Math.max((most ?? 0) * 1.12, isCount || !most ? 1.12 : 0)] } },
@@ -56,6 +58,7 @@ export function TimeChart({ label, times, series, format = formatCount, height =
           grid: { stroke: isDark ? "#282d37" : "#eceef2", width: 1 },
           values: (_, ticks) => ticks.map((tick) => format(tick)),
           ...(isCount && { incrs: WHOLE_STEPS }),
+          ...(isBytes && { incrs: Array.from({ length: 50 }, (_, power) => 2 ** power) }),
         },
       ],
       series: [{}, ...series.map((each) => drawn(each, colorOf(each)))],

@@ -39,7 +39,9 @@ export async function attempt<T>(work: Promise<T> | (() => Promise<T>), done?: s
 
 /** Like `useState`, for text that is kept in the URL's query. */
 export function useParam(name: string, fallback = ""): [string, (value: string | null) => void] {
-  const [parameters, setParameters] = useSearchParams();
+  // Not the router's own parameters, which it decodes twice: a file "a%20b" would become "a b".
+  const [, setParameters] = useSearchParams();
+  const parameters = new URLSearchParams(location.search);
 
   function set(value: string | null) {
     const next = new URLSearchParams(location.search);

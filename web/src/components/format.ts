@@ -26,8 +26,10 @@ export function formatShare(part: number, whole: number): string {
   return whole ? `${Math.floor((100 * part) / whole)}%` : "–";
 }
 
+const TIMES = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+
 export function formatTime(time: string | number): string {
-  return new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+  return TIMES.format(new Date(time));
 }
 
 export function formatClock(time: string | number): string {
