@@ -7,6 +7,7 @@ import sys
 import time
 from collections import Counter
 
+import aiohttp
 import orjson
 
 from sandfleet.devstack.services import search_key
@@ -175,7 +176,7 @@ class SimulatedFleet:
         try:
             async with self.fleet.http.get(f"{self.fleet.stack.health_url(service)}/metrics") as response:
                 busy = _BUSY.search(await response.text())
-        except OSError as error:
+        except (OSError, aiohttp.ClientError) as error:
             raise AssertionError(f"{service}: {error}") from None
         assert not busy, f"{service}: {busy[0]}"
 

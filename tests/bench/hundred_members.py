@@ -7,6 +7,7 @@ validate and default nothing. A new Pod runs at once.
 import asyncio
 import contextlib
 import itertools
+import os
 import secrets
 import ssl
 import sys
@@ -236,12 +237,12 @@ async def serve(original, count, sandboxes, certificate, key):
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(certificate, key)
     members = Members(orjson.loads(Path(original).read_bytes()), int(count), int(sandboxes))
-    runner = web.ServerRunner(web.Server(members, access_log=None), shutdown_timeout=0.1)
+    runner = web.ServerRunner(web.Server(members, access_log=None))
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls, backlog=4096).start()
     print(runner.addresses[0][1], flush=True)
     await asyncio.to_thread(sys.stdin.read)
-    await runner.cleanup()
+    os._exit(0)  # Ending a thousand watches in good order would only fill the terminal.
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import asyncio
 import os
 import tempfile
 import time
+from functools import partial
 from statistics import median
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from tests.bench.report import resident_megabytes, verdict
 from tests.support.backends import psql
 from tests.support.clusters import CONFIG_MAPS, Clusters
 from tests.support.released import RELEASE, source_of
-from tests.support.waiting import eventually_equal
+from tests.support.waiting import eventually, eventually_equal
 
 SERVICES = ("watcher", "cluster-synchro", "search")
 MATCHES = 100
@@ -80,7 +81,8 @@ class Bench:
         settings = {"SANDFLEET_DATABASE_URL": database_url, "SANDFLEET_HUB_RESOURCES": ""} | (source or {})
         for name in SERVICES:
             await asyncio.to_thread(self._fleet.stack.start, name, settings, False)
-        await self._fleet.wait_until_healthy()
+        for name in SERVICES:
+            await eventually(partial(self._fleet.is_ready, name))
 
     async def delay(self, database_url, source):
         """The median time from a change until it is searchable."""

@@ -96,6 +96,7 @@ class Discoverer:
         self._groups: list[Json] = []
         self._definitions: dict[str, Definition] | None = None
         self._checked_at = 0.0
+        self._latest = read_discovery([], None)
 
     def invalidate(self) -> None:
         """Makes the next look a thorough one."""
@@ -114,8 +115,9 @@ class Discoverer:
                 self._definitions = await self._read_definitions(is_of_interest)
             except Denied:
                 self._definitions = None
+            self._latest = read_discovery(groups, self._definitions)
             self._groups, self._checked_at = groups, time.monotonic()
-        return read_discovery(groups, self._definitions)
+        return self._latest
 
     async def _read_definitions(self, is_of_interest: Callable[[str], bool]) -> dict[str, Definition]:
         definitions: dict[str, Definition] = {}

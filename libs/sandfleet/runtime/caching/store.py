@@ -118,7 +118,8 @@ class Store(Generic[T]):
     def swap(self, cluster: str, items: Mapping[Key, T], deletions: Iterable[tuple[Key, str, int]]) -> None:
         """Replace one cluster's items with a replay."""
         before = [key for key in self._view if key.cluster == cluster]
-        self._streamed = {key: item for key, item in self._streamed.items() if key.cluster != cluster}
+        for key in [key for key in self._streamed if key.cluster == cluster]:
+            del self._streamed[key]
         self._streamed.update(items)
         for deletion in deletions:
             self._note_deletion(*deletion)

@@ -22,6 +22,8 @@ from sandfleet.runtime.tasks import wait_for_event
 FRESHNESS_GATHER_SECONDS = 0.1
 # For what changes without a call of `review`, such as a Lease that was renewed late.
 FRESHNESS_CHECK_SECONDS = 2
+# A look goes through every cluster, and perhaps every key, so looks are rarer while a large fleet loads.
+FRESHNESS_CPU_SHARE = 0.01
 UNSTORED_RETRY_SECONDS = 2
 MAX_RUN_SECONDS = 0.001
 
@@ -150,7 +152,12 @@ class Reconciler:
                     try:
                         while True:
                             self._review.clear()
+                            started = time.thread_time()
                             self._notice_changes_in_freshness()
+                            rest = min(
+                                (time.thread_time() - started) / FRESHNESS_CPU_SHARE, FRESHNESS_CHECK_SECONDS
+                            )
+                            await asyncio.sleep(rest)
                             if await wait_for_event(self._review, until_tick(FRESHNESS_CHECK_SECONDS)):
                                 await asyncio.sleep(until_tick(FRESHNESS_GATHER_SECONDS))
                     finally:
