@@ -349,5 +349,5 @@ async def test_peer_messages_keep_their_format_and_ignore_what_a_newer_release_a
     link.on(type(message), heard.append)
     await link.tell(message)
     newer = {kind: [*values, "more"] for kind, values in wire.items()} | {"unknown": []}
-    await link.receive(SimpleNamespace(subject="another", data=json.dumps(newer)))
+    link.receive(SimpleNamespace(subject="another", data=json.dumps(newer)))
     assert (sent, heard) == ([wire], [message])

@@ -200,10 +200,10 @@ class Bus:
         )
 
     def listening(
-        self, subject: str, receive: Callable[[Msg], None]
+        self, subject: str, receive: Callable[[Msg], None], queue: str = ""
     ) -> contextlib.AbstractAsyncContextManager[None]:
         """A cheaper `subscription`, for a `receive` that does not block."""
-        return self._subscribed(subject, lambda: self._nats.listen(subject, receive))
+        return self._subscribed(subject, lambda: self._nats.listen(subject, receive, queue))
 
     @contextlib.asynccontextmanager
     async def _subscribed(

@@ -84,12 +84,12 @@ class TolerantClient(Client):
             flushes.put_nowait(asyncio.Future())
         return True
 
-    async def listen(self, subject: str, receive: Callable[[Msg], None]) -> Subscription:
+    async def listen(self, subject: str, receive: Callable[[Msg], None], queue: str = "") -> Subscription:
         """Its messages go to `receive` as they are read, with no queue and no task between."""
         number = self._sid + 1  # `subscribe` takes it before its first wait.
         self._listeners[number] = receive
         try:
-            return await self.subscribe(subject)
+            return await self.subscribe(subject, queue)
         except BaseException:
             self._listeners.pop(number, None)
             raise

@@ -78,12 +78,9 @@ class NatsApi:
     async def run(self) -> None:
         async with contextlib.AsyncExitStack() as subscriptions:
             for verb in VERBS_BY_SERVICE["claimer"]:
-                subject, receive = subject_of(verb, ">"), partial(self._receive, verb)
-                await subscriptions.enter_async_context(self.bus.subscription(subject, receive, QUEUE_GROUP))
+                subject, receive = subject_of(verb, ">"), partial(self.receive, verb, stage=Stage.NEW)
+                await subscriptions.enter_async_context(self.bus.listening(subject, receive, QUEUE_GROUP))
             await asyncio.Future()
-
-    async def _receive(self, verb: str, message: Msg) -> None:
-        self.receive(verb, message, Stage.NEW)
 
     def receive(self, verb: str, message: Msg, stage: Stage) -> None:
         """From a caller, or from another shard."""

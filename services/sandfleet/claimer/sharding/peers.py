@@ -31,6 +31,6 @@ class ShardPeers(Peers):
         audiences = ("", f".{address_of(self._shard)}", *(f".{bucket}" for bucket in buckets_of(self._shard)))
         async with contextlib.AsyncExitStack() as subscriptions:
             for audience in audiences:
-                subscription = self._bus.subscription(f"{subjects.PEERS}.*{audience}", self.receive)
+                subscription = self._bus.listening(f"{subjects.PEERS}.*{audience}", self.receive)
                 await subscriptions.enter_async_context(subscription)
             await asyncio.Future()

@@ -99,10 +99,10 @@ class Peers:
         await self.tell(message)
 
     async def listen(self) -> None:
-        async with self._bus.subscription(f"{subjects.PEERS}.>", self.receive):
+        async with self._bus.listening(f"{subjects.PEERS}.>", self.receive):
             await asyncio.Future()
 
-    async def receive(self, message: Msg) -> None:
+    def receive(self, message: Msg) -> None:
         if not message.subject.startswith(self._own_subject):
             for kind, values in orjson.loads(message.data).items():
                 if model := self._models.get(kind):
