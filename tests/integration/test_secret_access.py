@@ -29,9 +29,13 @@ async def test_no_service_may_read_a_secret_that_is_not_its_own(world):
         return (await world.kube.create(ACCESS_REVIEWS, review))["status"]["allowed"]
 
     secrets = ("signing-keys", "nats-users", "nats-tenants", "agent-keys", "api-keys", "sealing-keys")
+    secrets += ("console-key",)
     asked = [("list", ""), ("watch", ""), *(("get", f"sandfleet-{name}") for name in secrets)]
     allowed = {
-        (service, *each) for service in world.stack.services for each in asked if await may(service, *each)
+        (service, *each)
+        for service in (*world.stack.services, "console")
+        for each in asked
+        if await may(service, *each)
     }
 
     assert allowed == {
@@ -39,6 +43,8 @@ async def test_no_service_may_read_a_secret_that_is_not_its_own(world):
         ("claimer", "get", "sandfleet-sealing-keys"),
         ("pod-keeper", "get", "sandfleet-agent-keys"),
         ("e2b-api", "get", "sandfleet-api-keys"),
+        ("console", "get", "sandfleet-api-keys"),
+        ("console", "get", "sandfleet-console-key"),
     }
 
 

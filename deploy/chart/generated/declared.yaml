@@ -2205,6 +2205,7 @@ generatedSecrets:
 - sandfleet-nats-store
 - sandfleet-postgresql
 - sandfleet-search-tls
+- sandfleet-console-key
 - sandfleet-connector-server
 secretPolicy:
 - apiVersion: admissionregistration.k8s.io/v1
@@ -2261,7 +2262,7 @@ secretPolicy:
         == ['secrets'] && rule.verbs == ['get'] && has(rule.resourceNames) && size(rule.resourceNames)
         > 0 && rule.resourceNames.all(name, !(name in ['sandfleet-signing-keys', 'sandfleet-nats-users',
         'sandfleet-nats-tenants', 'sandfleet-nats-tls', 'sandfleet-nats-store', 'sandfleet-postgresql',
-        'sandfleet-search-tls', 'sandfleet-connector-server', 'sandfleet-console-key',
+        'sandfleet-search-tls', 'sandfleet-console-key', 'sandfleet-connector-server',
         'sandfleet-api-keys', 'sandfleet-agent-keys', 'sandfleet-sealing-keys', 'GIVEN_SECRETS'])
         && !name.startsWith('sh.helm.')))
       message: 'that Secret is one of Sandfleet''s own: name another'

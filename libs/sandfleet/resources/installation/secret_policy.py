@@ -13,7 +13,7 @@ from sandfleet.resources.keys.api_keys import API_KEYS
 from sandfleet.resources.keys.service_accounts import account_user
 
 NAME = "sandfleet-secrets"
-OWN_SECRETS = (*generated.NAMES, generated.CONSOLE_KEY, API_KEYS, agent_keys.SECRET_NAME, sealing.SECRET_NAME)
+OWN_SECRETS = (*generated.NAMES, API_KEYS, agent_keys.SECRET_NAME, sealing.SECRET_NAME)
 
 
 def policy_objects(services: Iterable[str], namespace: str, also_own: Iterable[str] = ()) -> list[Json]:

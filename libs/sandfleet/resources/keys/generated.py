@@ -25,6 +25,7 @@ NAMES = (
     NATS_STORE,
     POSTGRESQL,
     SEARCH_TLS,
+    CONSOLE_KEY,
     names.CONNECTOR_SERVER_SECRET,
 )
 NATS_SERVICE = "sandfleet-nats"
