@@ -1,6 +1,8 @@
 """What all JSON bodies share."""
 
+import math
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -29,7 +31,12 @@ class Model(BaseModel):
 
 def format_time(seconds: float) -> str:
     """RFC 3339 in whole seconds, as Kubernetes writes it."""
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
+    return _format_whole(math.floor(round(seconds, 6)))
+
+
+@lru_cache(maxsize=64)
+def _format_whole(seconds: int) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
 
 
 def format_precise_time(seconds: float) -> str:
