@@ -1,9 +1,12 @@
 """The cache and the work of each of three shards of the claimer, beside one replica's."""
 
 import itertools
+from collections import Counter
 from typing import NamedTuple
 
-from sandfleet.resources.names import SANDBOXES
+from sandfleet.kube import HUB
+from sandfleet.messages.subjects import OBJECTS, resource_tokens
+from sandfleet.resources.names import SANDBOX_SETS, SANDBOXES
 from sandfleet.runtime.tasks import for_each
 from tests.bench.cycle_costs import costs_of
 from tests.bench.report import resident_megabytes, verdict
@@ -34,7 +37,7 @@ async def cached_sandboxes(world, instances, total):
 
 
 async def under_load(world, instances, namespaces, total, cycles):
-    """The cache after a start. Then the work for each cycle, which takes the namespaces in turn."""
+    """The changes of objects in each cycle, and each instance's figures. Cycles take namespaces in turn."""
     counts = await cached_sandboxes(world, instances, total)
     memory = [resident_megabytes(world.stack.pid(name)) for name in instances]
 
@@ -47,8 +50,17 @@ async def under_load(world, instances, namespaces, total, cycles):
             lambda: world.metric("pool-scaler", "sandboxset_available_replicas"), total, 300
         )
 
+    changes = Counter()
+
+    async def count_change(message):
+        changes[message.subject.split(".")[-3]] += 1
+
+    kinds = (resource_tokens(each.group, each.version, each.plural) for each in (SANDBOXES, SANDBOX_SETS))
+    taps = [await world.nats.subscribe(f"{OBJECTS}.{HUB}.{kind}.>", cb=count_change) for kind in kinds]
     costs = await costs_of(world, load)
-    return [
+    for tap in taps:
+        await tap.unsubscribe()
+    return changes.total() / cycles, [
         Figures(
             count,
             megabytes,
@@ -61,10 +73,10 @@ async def under_load(world, instances, namespaces, total, cycles):
 
 async def measure(world, sharding, shards, namespaces, total, *, empty, cycles, max_share):
     await world.restart(SERVICE)
-    [whole] = await under_load(world, [SERVICE], namespaces, total, cycles)
+    changes, [whole] = await under_load(world, [SERVICE], namespaces, total, cycles)
     await sharding.start(SERVICE, *range(shards))
     instances = [SERVICE, *(f"{SERVICE}-{number}" for number in range(1, shards))]
-    parts = await under_load(world, instances, namespaces, total, cycles)
+    changes_in_shards, parts = await under_load(world, instances, namespaces, total, cycles)
 
     print(f"\nThe {SERVICE} (target: each shard at most {max_share:.0%} of one replica)")
     print(f"  Memory is what is resident after a start, beyond the {empty:.0f} MB with empty caches")
@@ -76,3 +88,7 @@ async def measure(world, sharding, shards, namespaces, total, *, empty, cycles, 
         shares = [own / of_all for own, of_all in zip(part, whole, strict=True)]
         cells = "".join(f"{figure:10.1f} {share:4.0%}" for figure, share in zip(part, shares, strict=True))
         print(f"  Shard {number:<6}{cells}  {verdict(max(shares) <= max_share)}")
+    print(
+        f"  Of the messages, changes of Sandboxes and pools are {changes:.1f} for one replica, and "
+        f"{changes_in_shards:.1f} for each shard, which drops those of the others unread"
+    )
