@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import math
 import time
 from collections.abc import Callable
@@ -105,7 +106,7 @@ class Shards:
         reply = f"{self._bounces}.{next(self._numbers)}"
         self._on_bounce[reply] = shard, on_bounce
         asyncio.get_running_loop().call_later(BOUNCE_SECONDS, self._on_bounce.pop, reply, None)
-        envelope = orjson.dumps([kind, stage, message.subject, message.reply, message.headers])
+        envelope = _envelope(kind, stage, message, message.reply)
         await self._bus.publish(
             f"{TO}.{address_of(shard)}", b"%b\n%b" % (envelope, message.data), reply=reply
         )
@@ -128,7 +129,7 @@ class Shards:
         long to wait for a shard that has no replica. With `like`, a caller's request, the question has its
         subject and headers, and no shard's answer is dropped, since the shard may have acted on it.
         """
-        envelope = orjson.dumps([kind, Stage.PART, like.subject if like else "", None, like and like.headers])
+        envelope = _envelope(kind, Stage.PART, like, None)
         answers: dict[tuple[str, bytes], bytes | None] = {}
         while True:
             problem = "no claimer is running for one of the shards; `sandfleet shards` names it"
@@ -189,10 +190,16 @@ class Shards:
     async def _receive(self, message: Msg) -> None:
         """Turns the message back into the one that was passed on."""
         envelope, _, message.data = message.data.partition(b"\n")
-        kind, stage, message.subject, reply, message.headers = orjson.loads(envelope)[:5]
+        kind, stage, message.subject, reply, message.headers = json.loads(envelope)[:5]
         message.reply = message.reply if reply is None else reply
         if receive := self._receivers.get(kind):
             receive(message, Stage(stage))
+
+
+def _envelope(kind: str, stage: Stage, original: Msg | None, reply: str | None) -> bytes:
+    """One line. A caller's headers need not be UTF-8, which orjson would refuse."""
+    subject, headers = (original.subject, original.headers) if original else ("", None)
+    return json.dumps([kind, stage, subject, reply, headers], default=str).encode()
 
 
 def _read(answer: bytes, reply_type: type[R]) -> R:
