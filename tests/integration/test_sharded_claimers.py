@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 from collections import defaultdict
+from functools import partial
 
 import pytest
 
@@ -274,6 +275,16 @@ async def test_every_verb_and_job_reaches_the_shard_of_its_sandbox(live_world):
         assert (await ask("history", sinceSeconds=600))["events"]
         assert (await ask("events", sandbox=sandbox.id))["events"]
         assert (await ask("admin.events", owner=world.owner))["events"]
+
+        async def verdicts(verb, **more):
+            reply = await elsewhere.send(verb, subject_of(verb, world.owner), {"batch": "both", **more})
+            return {row["claim"]: row["verdict"] == "pending" for row in reply.get("rows", ())}
+
+        for prefix, more in (("", {}), ("admin.", {"owner": world.owner})):
+            await eventually_equal(partial(verdicts, f"{prefix}report", **more), {"near": False, "far": True})
+            assert not (await ask(f"{prefix}report", batch="both", **more))["incomplete"]
+            assert "both" in {each["name"] for each in (await ask(f"{prefix}batches", **more))["batches"]}
+        await ask("batch-stopped", batch="unsent", count=1, namespace=far, code="overloaded")
 
         assert (await ask("release", batch="forked"))["released"] == [fork["children"][0]["sandbox"]["id"]]
         assert (await ask("release", selector="kind=both"))["released"] == [sandbox.id]

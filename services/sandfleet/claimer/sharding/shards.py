@@ -83,7 +83,7 @@ class Shards:
         bus = self._bus
         async with contextlib.AsyncExitStack() as subscriptions:
             enter = subscriptions.enter_async_context
-            await enter(bus.subscription(f"{TO}.{address_of(self.own)}", self._receive, QUEUE_GROUP))
+            await enter(bus.listening(f"{TO}.{address_of(self.own)}", self._receive, QUEUE_GROUP))
             await enter(bus.subscription(WHO_IS_THERE, self._announce))
             if self.own != WHOLE:
                 await enter(bus.subscription(HERE, self._note))
@@ -187,7 +187,7 @@ class Shards:
             self._forget(shard)
             on_bounce()
 
-    async def _receive(self, message: Msg) -> None:
+    def _receive(self, message: Msg) -> None:
         """Turns the message back into the one that was passed on."""
         envelope, _, message.data = message.data.partition(b"\n")
         kind, stage, message.subject, reply, message.headers = json.loads(envelope)[:5]
