@@ -102,7 +102,7 @@ async def test_a_sound_stack_passes_every_check(world):
 
     assert report["healthy"]
     assert len({check["check"] for check in report["checks"]}) == 25
-    Report(report["checks"]).has("nats storage", "ok", "the streams need 4.6")
+    Report(report["checks"]).has("nats storage", "ok", "the streams need 4.8")
 
 
 @pytest.mark.system

@@ -133,5 +133,5 @@ def _batch(run: ClaimRun) -> BatchKey:
 
 def _is_outage(run: ClaimRun, code: str, message: str, read_after: float) -> bool:
     if code == Code.CANCELLED:
-        return read_after > LAST_CHANCE_SECONDS or "e2b-api" in message
+        return read_after > LAST_CHANCE_SECONDS or "the e2b-api that" in message
     return read_after > LAST_CHANCE_SECONDS or bool(run.last_kubernetes_error)

@@ -91,7 +91,8 @@ class IncidentRecorder:
             with contextlib.suppress(KubeError, TimeoutError):
                 async with asyncio.timeout(INQUIRY_SECONDS):
                     await self._examine(sandbox, is_running=state is State.RUNNING)
-        await self.journal.flush(STORE_SECONDS)
+        if not self.journal.is_failing:  # Or a release of many would wait for each.
+            await self.journal.flush(STORE_SECONDS)
 
     def on_clusters_change(self) -> None:
         for member in self.clusters.connected():

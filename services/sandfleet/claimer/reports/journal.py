@@ -57,6 +57,7 @@ class Journal:
         self._counts: Tally[str] = Tally()
         self._changes: dict[BatchKey, _Change] = {}
         self._has_facts, self._has_changes = asyncio.Event(), asyncio.Event()
+        self.is_failing = False
         self._rounds: list[asyncio.Event] = []
         """Each is set once all that was noted before it has been stored."""
 
@@ -124,8 +125,10 @@ class Journal:
             try:
                 await self._store_facts()
             except BusError:
+                self.is_failing = True
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
+            self.is_failing = False
             if not self._unstored:
                 self._has_facts.clear()
                 rounds = self._rounds

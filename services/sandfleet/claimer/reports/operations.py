@@ -5,6 +5,7 @@ import hashlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 
 from sandfleet.bus import Bus, Delivery, StreamReader
 from sandfleet.bus.streams import stream_info
@@ -98,7 +99,6 @@ class ReportOperations:
 
     def _page(self, batch: BatchKey, read: _Read, request: ReportRequest) -> ReportReply:
         table, now = read.table, self.now()
-        tallies = table.tallies(request.namespace, request.page_token)
         reply = ReportReply(
             batch=batch.name,
             rows=[],
@@ -106,7 +106,8 @@ class ReportOperations:
             kept_until=table.kept_until(self.retention_seconds),
         )
         if not request.page_token:
-            if not tallies:
+            reply.summary = summarize(table.tallies(request.namespace))
+            if not reply.summary.claims:
                 why = (
                     lost_in_words(read.lost_at)
                     if read.lost_at
@@ -115,10 +116,12 @@ class ReportOperations:
                 raise SandfleetError(
                     Code.NOT_FOUND, f"{batch.owner} has no report of a batch {batch.name}; {why}"
                 )
-            reply.summary = summarize(tallies)
             del reply.summary.run_again[MAX_PAGE:]
-        wanted = (
-            [] if request.summary_only else [t for t in tallies if t.run_again or not request.only_run_again]
+        if request.summary_only:
+            return reply
+        later = table.tallies(request.namespace, request.page_token)
+        wanted = list(
+            islice((t for t in later if t.run_again or not request.only_run_again), request.limit + 1)
         )
         size = 0
         for count, tally in enumerate(wanted[: request.limit], 1):

@@ -1,8 +1,10 @@
 """One batch's facts in memory, and the rows that follow from them. Pure."""
 
+import bisect
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import islice
 
 from sandfleet.claimer.reports.facts import WHOLE, Attempt, Facts, Forced, Head, Kind, Sighting, Stop
 from sandfleet.claimer.reports.rows import WAITING, deciding_attempt, row_of, unsent_row
@@ -34,8 +36,9 @@ class Table:
         self._unrecorded: set[str] = set()
         self._open: set[str] = set()
         """The claims whose rows may have changed since they were tallied."""
-        self._tallies: dict[str, tuple[str, str | None, Tally]] = {}
-        """With each one's place in the order, and its namespace."""
+        self._tallies: dict[str, tuple[str | None, Tally]] = {}
+        """With each one's namespace."""
+        self._order: list[tuple[str, str]] = []
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -95,7 +98,7 @@ class Table:
     def tally(self, claim: str, now: float) -> None:
         row = self.row(claim, now)
         if row:
-            self._tallies[claim] = in_order(claim), row.namespace, Tally.of(row)
+            self._tallies[claim] = row.namespace, Tally.of(row)
         else:
             self._tallies.pop(claim, None)
         claimed_at = row.claimed_at.timestamp() if row and row.claimed_at else now
@@ -107,11 +110,12 @@ class Table:
         if not (row and (row.state == WAITING or (lacks_outcome and row.state == State.ENDED))):
             self._open.discard(claim)
 
-    def tallies(self, namespace: str | None, after: str = "") -> list[Tally]:
+    def tallies(self, namespace: str | None, after: str = "") -> Iterator[Tally]:
         """In order, from the one behind the claim `after`."""
-        start = in_order(after)
-        found = (each for each in self._tallies.values() if each[0] > start and namespace in (None, each[1]))
-        return [tally for _, _, tally in sorted(found, key=lambda each: each[0])]
+        self._order.sort()  # It is nearly sorted, so this is quick.
+        start = bisect.bisect(self._order, (in_order(after), after))
+        found = (self._tallies.get(claim) for _, claim in islice(self._order, start, None))
+        return (each[1] for each in found if each and namespace in (None, each[0]))
 
     def kept_until(self, retention: float) -> datetime | None:
         return moment(self._head.started_at + retention) if self._head else None
@@ -142,6 +146,7 @@ class Table:
                 self._is_cut_short = True
                 return False
             self._parts[claim] = {}
+            self._order.append((in_order(claim), claim))
         self._open.add(claim)
         return True
 
