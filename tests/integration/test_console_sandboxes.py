@@ -89,6 +89,7 @@ async def test_a_long_table_has_few_rows_in_the_page_and_gets_only_changes(world
     page = await console.new_page()
     frames = frames_of(page)
     await page.goto(f"{console.url}/sandboxes?order=claim{await console.link()}")
+    await button(page, "Sign in").click()
     table, rows = page.get_by_role("table"), rows_of(page, "Sandboxes")
     await expect(table).to_have_attribute("aria-rowcount", str(MANY + 1))
     assert 10 < await rows.count() < MOST_ROWS_IN_PAGE

@@ -44,7 +44,7 @@ async def test_nothing_shows_without_a_key_and_no_key_is_left_behind(world, cons
     forged = re.sub(r"^link\.(\w+)\.\w+", r"session.\1.admin", link)
     for routes in SCREENS:
         for token in ("", link, forged, console.key):
-            for method, path, _ in routes.calls:
+            for method, path, _ in (*routes.calls, *(("POST", *each) for each in routes.downloads)):
                 assert (await page.evaluate(CALL, [method, filled_in(path), token]))[0] == 401, path
         for path, _ in (*routes.feeds, *routes.sockets):
             assert await page.evaluate(FEED, [f"{console.url}/ws{filled_in(path)}", forged]) == [4401, ""], (
