@@ -205,7 +205,7 @@ function Claims({ claims, isComplete }: { claims: Claim[]; isComplete: boolean }
           ))}
         </Group>
         <Group gap="xs">
-          <TextInput aria-label="Search" placeholder="Claim or reason" w={170} leftSection={<Search size={15} />} value={text} onChange={(event) => setText(event.target.value)} />
+          <TextInput aria-label="Search" placeholder="Claim or reason" w={160} leftSection={<Search size={15} />} value={text} onChange={(event) => setText(event.target.value)} />
           {again.length > 0 && (
             <CopyButton value={again.join("\n")}>
               {({ copied, copy }) => (

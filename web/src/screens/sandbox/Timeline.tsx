@@ -51,7 +51,7 @@ export function TimelineTab({ sandbox }: TabProps) {
           <Paper withBorder p="lg">
             <Timeline role="list" aria-label="Events" active={events.length} bulletSize={12} lineWidth={2}>
               {withoutTwins(events).map(({ id, type, time, severity, data: { message, actor } }, index) => (
-                <Timeline.Item key={id} role="listitem" color={COLORS.get(severity)} mt={index ? "md" : 0}>
+                <Timeline.Item key={id} role="listitem" color={COLORS.get(severity)} mt={index ? "lg" : 0}>
                   <Group gap="xs" mt={-4}>
                     <Text size="sm" fw={600}>
                       {titleOf(type)}
