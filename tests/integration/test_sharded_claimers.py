@@ -109,6 +109,15 @@ async def test_g1_g2_and_a_quota_hold_while_sharding_is_switched_on_moved_and_sw
 
     assert load.most_held == LIMIT
     assert all(len(ids) == 1 for ids in load.handed.values())
+
+    async def audited():
+        found = await world.client.events.list(
+            audit=True, types=["claimed", "released", "ended"], limit=10**6
+        )
+        return sorted((event.data.sandbox, event.kind, event.data.actor.kind) for event in found)
+
+    acts = [(each, act, "owner") for [each] in load.handed.values() for act in ("claimed", "released")]
+    await eventually_equal(audited, sorted(acts + [(each.id, "claimed", "owner") for each in kept]))
     assert len(set.union(*load.handed.values())) == len(load.handed)
     wanted = [(world.owner, each.claim) for each in kept] + [(each.owner, each.claim) for each in load.held]
     await eventually_equal(lambda: locked(world, namespaces), sorted(wanted))
