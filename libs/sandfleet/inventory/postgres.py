@@ -55,7 +55,7 @@ class Postgres(Backend):
         )
 
     def connect(self) -> sa.Connection:
-        """One that leads straight to the server keeps its settings and its plans, which halves most work."""
+        """One that leads straight to the server keeps its settings and its plans between transactions."""
         connection = self._engine.connect()
         try:
             driver: Any = connection.connection.driver_connection
