@@ -13,6 +13,7 @@ from sandfleet.cli.registry import MODULES, build_app
 from sandfleet.cli.shared import network_flags
 from sandfleet.client.admin import AsyncAdmin
 from sandfleet.client.code import AsyncContexts
+from sandfleet.client.events import AsyncEvents, Events
 from sandfleet.client.files import AsyncFiles
 from sandfleet.client.options import options_of
 from sandfleet.client.secrets import AsyncSecrets, Secrets
@@ -24,6 +25,7 @@ PAGING = {"limit", "page_token", "wait_seconds"}
 SET_BY_THE_CLIENT = {"update_id", "ids"}
 COMMANDS = typer.main.get_command(app).commands
 NETWORK_COMMANDS = {"update-network": "set", "denials": "denials"}
+EVENT_VERBS = ("events", "admin.events")
 CLASSES = [
     *(client.Client, client.Sandbox, client.Batch, client.Process, Admin, Files, Contexts, Templates),
     *(
@@ -36,6 +38,7 @@ CLASSES = [
         AsyncContexts,
         AsyncTemplates,
         AsyncSecrets,
+        AsyncEvents,
     ),
 ]
 
@@ -56,7 +59,7 @@ def public_members(cls):
 
 
 @pytest.mark.parametrize(
-    "verb", [verb for verb in VERBS | ADMIN_VERBS if verb not in ("history", "batch-stopped")]
+    "verb", [verb for verb in VERBS | ADMIN_VERBS if verb not in ("history", "batch-stopped", *EVENT_VERBS)]
 )
 def test_both_clients_and_the_command_take_exactly_the_fields_of_the_request(verb):
     fields = set((VERBS | ADMIN_VERBS)[verb][0].model_fields) - PAGING - SET_BY_THE_CLIENT
@@ -70,6 +73,15 @@ def test_both_clients_and_the_command_take_exactly_the_fields_of_the_request(ver
     of_the_command_alone = {"nats_url", "output", "count", "watch", "as_option", "owner"} - fields
     of_the_command_alone |= {"wait", "timeout"} if verb in ("expect", "announcement") else set()
     assert {parameter.name for parameter in command.params} - of_the_command_alone == fields
+
+
+@pytest.mark.parametrize("cls", [Events, AsyncEvents])
+def test_the_calls_for_events_and_tail_take_the_filters_of_the_request(cls):
+    filters = set(ADMIN_VERBS["admin.events"][0].model_fields) - PAGING - {"order"}
+    assert filters - set(VERBS["events"][0].model_fields) == {"owner"}
+    assert parameters_of(cls.list) - {"limit", "oldest_first"} == filters
+    assert parameters_of(cls.follow) - {"stop_at_end"} == filters
+    assert filters - {parameter.name for parameter in COMMANDS["tail"].params} == {"types", "since_seconds"}
 
 
 @pytest.mark.parametrize("verb", ["extend", "retain", "pause", "resume", "update", "update-network"])
@@ -98,6 +110,7 @@ def test_the_blocking_client_has_every_call_of_the_asyncio_one():
     assert public_members(AsyncFiles).keys() == public_members(Files).keys()
     assert public_members(AsyncContexts).keys() == public_members(Contexts).keys()
     assert public_members(AsyncTemplates).keys() == public_members(Templates).keys()
+    assert public_members(AsyncEvents).keys() == public_members(Events).keys()
     assert public_members(AsyncSecrets).keys() == public_members(Secrets).keys()
 
 
