@@ -120,18 +120,26 @@ async def test_an_owner_sees_only_its_own_and_the_administrator_sees_all_without
     elsewhere = await world.new_namespace()
     await asyncio.gather(world.full_pool(2), world.full_pool(1, namespace=elsewhere))
     own = await claim(world, id="own", annotations={"note": "<img src=/x onerror=alert(1)>"})
-    beyond = await world.client.claim("pool", namespace=elsewhere, id="beyond")
+    beyond = await world.client.claim("pool", namespace=elsewhere, id="beyond-1")
     async with AsyncClient(world.stack.nats_url, owner=f"{world.owner}-b") as other:
         foreign = await other.claim("pool", namespace=world.namespace, id="foreign")
 
     page = await console.open("/sandboxes")
     await expect(rows_of(page, "Sandboxes")).to_have_text([re.compile(own.id)])
     token = await page.evaluate("JSON.parse(sessionStorage['sandfleet-session']).token")
-    action = {"verb": "release", "sandboxes": [foreign.id, beyond.id]}
-    async with world.http.post(
-        f"{console.url}/api/sandbox-actions", json=action, headers={"Authorization": f"Bearer {token}"}
-    ) as response:
-        assert [each["code"] for each in (await response.json())["failures"]] == ["not_found"] * 2
+
+    async def post(path, **body):
+        headers = {"Authorization": f"Bearer {token}"}
+        async with world.http.post(f"{console.url}/api/{path}", json=body, headers=headers) as response:
+            return await response.json()
+
+    refused = await post("sandbox-actions", verb="release", sandboxes=[foreign.id, beyond.id])
+    assert [each["code"] for each in refused["failures"]] == ["not_found"] * 2
+    # Were it sent, closing the page would withdraw it, and so release the sandbox of that name.
+    for form in {"id": "beyond-1"}, {"id": "beyond", "count": 2}:
+        refused = await post("sandboxes", pool="pool", **form)
+        assert refused["error"]["message"] == "another claim has the name beyond-1"
+    assert (await post("sandboxes", pool="pool", id="own"))["error"]["code"] == "conflict"
     for hidden in foreign, beyond:
         await page.goto(f"{console.url}/sandboxes/{hidden.id}")
         await expect(page.get_by_text("There is no such sandbox")).to_be_visible()

@@ -8,6 +8,7 @@ from aiohttp import web
 from pydantic import Field
 
 from sandfleet.client import SandboxChanges, SandboxInfo
+from sandfleet.client.claiming import ClaimedSandbox, claim_request
 from sandfleet.client.options import ClaimOptions
 from sandfleet.console.routing import Routes, read_json
 from sandfleet.console.viewer import Viewer
@@ -110,11 +111,16 @@ async def claim(viewer: Viewer, request: web.Request) -> Json:
     options = cast("ClaimOptions", given | {"namespace": viewer.namespace})
     if form.count == 1:
         options["id"] = form.id
-        sandbox = await viewer.client.claim(form.pool, **options)
+        wanted, was_served = claim_request(form.pool, options), await _is_repeated(viewer, form.id, None)
+        result = await viewer.link.claim(wanted, is_repeatable=True, was_served=was_served)
+        sandbox = ClaimedSandbox.from_result(result)
         sandbox.check_unspent("name")
         return {"sandboxes": [sandbox.id], "failures": []}
     options["batch"] = form.id
-    results = [each async for each in viewer.client.claim_batch(form.pool, form.count, **options)]
+    batch = viewer.client.claim_batch(form.pool, form.count, **options)
+    names = [f"{form.id}-{index}" for index in range(form.count)]
+    await for_each(names, lambda name: _is_repeated(viewer, name, form.id), at_once=ACTIONS_AT_ONCE)
+    results = [each async for each in batch]
     return {
         "sandboxes": [each.sandbox.id for each in results if each.sandbox],
         "failures": [{"id": each.claim, **each.error.info.plain()} for each in results if each.error],
@@ -135,6 +141,23 @@ async def act(viewer: Viewer, request: web.Request) -> Json:
 
     await for_each(action.sandboxes, attempt, at_once=ACTIONS_AT_ONCE)
     return {"failures": failures}
+
+
+async def _is_repeated(viewer: Viewer, claim: str, batch: str | None) -> bool:
+    """Whether this form was served before. Raises `conflict` if the name is another claim's.
+
+    A page that is closed withdraws its claims by their names, which the owner's namespaces share.
+    """
+    try:
+        found = await viewer.client.get(claim=claim)
+        if viewer.reaches(found.namespace) and found.batch == batch:
+            return True
+    except SandfleetError as error:
+        if error.code == Code.NOT_FOUND:
+            return False
+        if error.code != Code.WRONG_STATE:  # Which is the answer about one that waits.
+            raise
+    raise SandfleetError(Code.CONFLICT, f"another claim has the name {claim}")
 
 
 def _performer(viewer: Viewer, action: Action) -> Callable[[str], Awaitable[Any]]:
