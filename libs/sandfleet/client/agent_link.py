@@ -42,7 +42,8 @@ Message = dict[str, Any]
 class Http:
     """One client's connections to gateways, opened on first use."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_answer_bytes: int = MAX_ANSWER_BYTES) -> None:
+        self.max_answer_bytes = max_answer_bytes
         self._session: aiohttp.ClientSession | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -71,9 +72,9 @@ class Http:
 class AgentLink:
     """HTTP and Connect calls to one agent. It runs beside untrusted code, so answers are bounded."""
 
-    def __init__(self, http: Http, sandbox: ClaimedSandbox, max_answer_bytes: int = MAX_ANSWER_BYTES) -> None:
+    def __init__(self, http: Http, sandbox: ClaimedSandbox, max_answer_bytes: int | None = None) -> None:
         self._http = http
-        self._max_answer_bytes = max_answer_bytes
+        self._max_answer_bytes = max_answer_bytes or http.max_answer_bytes
         self._sandbox = sandbox
 
     @contextlib.asynccontextmanager
@@ -132,6 +133,8 @@ class AgentLink:
         ) as response:
             while True:
                 flags, size = HEADER.unpack(await _exactly(response, HEADER.size))
+                if size > self._max_answer_bytes:
+                    raise SandfleetError(Code.UNAVAILABLE, f"the agent sent a message of {size} bytes")
                 body = _parsed(await _exactly(response, size))
                 if not flags & END_FLAG:
                     yield body
@@ -152,8 +155,6 @@ async def read_all(response: aiohttp.ClientResponse, limit: int = MAX_ANSWER_BYT
 
 
 async def _exactly(response: aiohttp.ClientResponse, size: int) -> bytes:
-    if size > MAX_ANSWER_BYTES:
-        raise SandfleetError(Code.UNAVAILABLE, f"the agent sent a message of {size} bytes")
     try:
         return await response.content.readexactly(size)
     except asyncio.IncompleteReadError:

@@ -9,7 +9,7 @@ from typing import Self, Unpack
 from sandfleet.bus import Bus, NatsSecurity
 from sandfleet.client.activity import ActivityOptions, read_activity, read_waiting
 from sandfleet.client.admin import AsyncAdmin
-from sandfleet.client.agent_link import Http
+from sandfleet.client.agent_link import MAX_ANSWER_BYTES, Http
 from sandfleet.client.announcements import (
     ExpectOptions,
     WarmingProgress,
@@ -98,18 +98,20 @@ class AsyncClient:
         bus: Bus | None = None,
         security: NatsSecurity | None = None,
         voucher: str | None = None,
+        max_answer_bytes: int = MAX_ANSWER_BYTES,
     ) -> None:
         """Makes a client, which connects on first use. Raises `invalid` for a malformed owner.
 
         `nats_url` is by default $SANDFLEET_NATS_URL, else $NATS_URL, else this machine. `owner` is by default
         $SANDFLEET_OWNER, else "default". `security` holds TLS files and credentials, by default from the
         environment. Asyncio clients can share one `bus`, which they leave open. A `voucher` is for
-        Sandfleet's own services, and names the API key that they act for in audit events.
+        Sandfleet's own services, and names the API key that they act for in audit events. They also
+        lower `max_answer_bytes`, which bounds each of an agent's answers but a file's content.
         """
         self.owner = default_owner() if owner is None else owner
         check_owner(self.owner)
         self._link = Link(nats_url, self.owner, bus, security, voucher)
-        self._http = Http()
+        self._http = Http(max_answer_bytes)
         self._epochs: dict[str, str] = {}
         self._batches: set[asyncio.Task[None]] = set()
         self.admin = AsyncAdmin(self._link)

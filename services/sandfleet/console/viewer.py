@@ -10,6 +10,9 @@ from sandfleet.messages.actors import voucher_for
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import quoted
 
+# All owners share the console's memory, and parsed JSON can take 25 times its size.
+MAX_ANSWER_BYTES = 8 << 20
+
 
 class Viewer:
     """The holder of a key, or with none the administrator, during one request or feed.
@@ -25,7 +28,9 @@ class Viewer:
         self.owner = grant.owner if grant else None
         self.namespace = grant.namespace if grant else None
         self._voucher = voucher_for(key_hash, grant.owner) if grant else None
-        self._client = AsyncClient(owner=self.owner or "admin", bus=bus, voucher=self._voucher)
+        self._client = AsyncClient(
+            owner=self.owner or "admin", bus=bus, voucher=self._voucher, max_answer_bytes=MAX_ANSWER_BYTES
+        )
 
     @property
     def client(self) -> AsyncClient:
