@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from pathlib import Path
 
 WEB = Path(__file__).resolve().parent
@@ -26,14 +27,17 @@ STEP_SECONDS = 900
 
 
 def bundle() -> None:
-    sources = sorted(path for path in (WEB / "src").rglob("*") if path.is_file())
-    inputs = _digest([*PINS, WEB / "build.mjs", WEB / "tsconfig.json", *sources])
-    if STAMP.exists() and STAMP.read_text() == inputs:
+    if is_current():
         return
+    inputs = _inputs()
     _link_libraries()
     shutil.rmtree(BUNDLE, ignore_errors=True)
     _run(WEB, "node", "build.mjs", str(BUNDLE))
     STAMP.write_text(inputs)
+
+
+def is_current() -> bool:
+    return STAMP.exists() and STAMP.read_text() == _inputs()
 
 
 def check_types() -> None:
@@ -48,6 +52,12 @@ def has_node() -> bool:
     return bool((found := re.match(r"v(\d+)", said)) and int(found[1]) >= OLDEST_NODE)
 
 
+def _inputs() -> str:
+    """The same on every system, so that an sdist's bundle is current everywhere."""
+    sources = sorted((path for path in (WEB / "src").rglob("*") if path.is_file()), key=attrgetter("parts"))
+    return _digest([*PINS, WEB / "build.mjs", WEB / "tsconfig.json", *sources])
+
+
 def _link_libraries() -> None:
     def install(folder: Path, _: Path) -> None:
         for pin in PINS:
@@ -56,10 +66,13 @@ def _link_libraries() -> None:
 
     libraries, link = _cached(f"libraries-{_digest(PINS)}", install) / "node_modules", WEB / "node_modules"
     if link.resolve() != libraries:
-        if link.is_dir() and not link.is_symlink():  # npm has put it there.
+        if link.is_dir() and not link.is_symlink():  # npm has put it there, or it is a copy.
             shutil.rmtree(link)
         link.unlink(missing_ok=True)
-        link.symlink_to(libraries, target_is_directory=True)
+        try:
+            link.symlink_to(libraries, target_is_directory=True)
+        except OSError:  # On Windows that takes a privilege.
+            shutil.copytree(libraries, link)
 
 
 def _fetch_node(folder: Path, final: Path) -> None:
@@ -111,13 +124,15 @@ def _run(folder: Path, program: str, *arguments: str) -> None:
     env = os.environ | {"PATH": os.pathsep.join(path)}
     command = [shutil.which(program, path=env["PATH"]) or program, *arguments]
     if subprocess.run(command, cwd=folder, env=env, timeout=STEP_SECONDS).returncode:
-        sys.exit(f"the console's `{program} {arguments[0]}` failed")
+        sys.exit(
+            f"the console's `{program} {arguments[0]}` failed. Sandfleet's wheel and sdist hold it ready-made"
+        )
 
 
 def _digest(files: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for file in files:
-        digest.update(f"{file.relative_to(WEB)}\0".encode() + file.read_bytes() + b"\0")
+        digest.update(f"{file.relative_to(WEB).as_posix()}\0".encode() + file.read_bytes() + b"\0")
     return digest.hexdigest()[:16]
 
 
