@@ -249,6 +249,12 @@ async def test_snapshots_are_taken_claimed_and_deleted_and_forks_lead_back(live_
     await page.get_by_label("Name of the snapshot").fill("prepared")
     await button(page, "Take a snapshot").click()
     await expect(rows_of(page, "Snapshots")).to_have_text([re.compile("prepared.*ready")])
+    await expect(page.get_by_label("Name of the snapshot")).to_be_empty()
+    await page.get_by_label("Name of the snapshot").fill("prepared")
+    await button(page, "Take a snapshot").click()
+    await expect(page.get_by_role("dialog")).to_contain_text("Move the name prepared?")
+    await confirm(page, "Cancel")
+    assert len(await live_world.client.snapshots()) == 1
 
     await button(page, "Fork").click()
     await rows_of(page, "Forks").filter(has_text="running").get_by_role("link").click()

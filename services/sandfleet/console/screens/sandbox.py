@@ -36,6 +36,7 @@ class Preview(Request):
 class NewSnapshot(Request):
     id: Identifier
     name: str | None = None
+    move_name: bool = False
 
 
 class NewFork(Request):
@@ -124,8 +125,12 @@ async def snapshots(viewer: Viewer, request: web.Request) -> AsyncIterator[objec
 
 @routes.post(f"{PATH}/snapshots")
 async def take_snapshot(viewer: Viewer, request: web.Request) -> SnapshotInfo:
-    wanted = NewSnapshot.check(await read_json(request))
-    return await (await entered(viewer, request)).take_snapshot(id=wanted.id, name=wanted.name)
+    wanted, sandbox = NewSnapshot.check(await read_json(request)), await entered(viewer, request)
+    if wanted.name and not wanted.move_name:
+        others = await viewer.client.snapshots(namespace=viewer.namespace)
+        if any(each.name == wanted.name for each in others):
+            raise SandfleetError(Code.CONFLICT, f"another snapshot has the name {wanted.name}")
+    return await sandbox.take_snapshot(id=wanted.id, name=wanted.name)
 
 
 @routes.delete("/api/snapshots/{snapshot}")

@@ -4,7 +4,7 @@ import { ActionIcon, Anchor, Button, Group, NumberInput, Stack, Text, TextInput 
 import { Camera, GitFork, Trash2 } from "lucide-react";
 import { type FormEvent, useState } from "react";
 import { Link } from "wouter";
-import { call, useFeed, useViewer } from "../../api";
+import { type ApiError, call, useFeed, useViewer } from "../../api";
 import { Ago, attempt, confirm, Empty, formatBytes, Loaded, Section, StatusBadge } from "../../components";
 import { type Column, VirtualTable } from "../../components/VirtualTable";
 import { Failures, sandboxes } from "../sandboxes/actions";
@@ -58,7 +58,15 @@ function Snapshots({ sandbox, obstacle }: Props) {
   const [name, setName] = useState("");
   const [claiming, setClaiming] = useState<string>();
   const [isBusy, submit] = useSubmit(async () => {
-    await call("POST", path, { id: randomName("web"), name: name || null });
+    const body = { id: randomName("web"), name: name || null };
+    try {
+      await call("POST", path, body);
+    } catch (error) {
+      if (!name || (error as ApiError).code !== "conflict") throw error;
+      const message = "Another snapshot has this name. Claims that give it will get this sandbox's files instead.";
+      if (!(await confirm({ title: `Move the name ${name}?`, message, action: "Move the name" }))) return;
+      await call("POST", path, { ...body, moveName: true });
+    }
     setName("");
   });
 
