@@ -198,6 +198,11 @@ TABLE = {
     "handed over after its mount": (IN_SETUP, {"sandbox": BY_LOCK, "ask": MOUNT}, "HandOut"),
     "its init is refused": (IN_SETUP, init(REFUSED), "IfUnchanged Abandon"),
     "and it is too late to keep it": (IN_SETUP, init(REFUSED, ask=RESERVE), "IfUnchanged Abandon"),
+    "its sandbox has ended before the init": (
+        IN_SETUP,
+        init(SILENT, sandbox=replace(BY_LOCK, deleting=True), own=SLOW),
+        "IfUnchanged Abandon",
+    ),
     "its agent has fallen silent": (IN_SETUP, init(SILENT), "AwaitReady 1"),
     "and stays so for the lock's author": (
         IN_SETUP,
@@ -213,6 +218,11 @@ TABLE = {
     "recovered, perhaps before its init": (RECOVERED, {"locked": [BY_LOCK]}, "Initialise"),
     "recovered for another body": (RECOVERED, {"locked": [BY_LOCK], "digest": "x"}, "Answer conflict"),
     "recovered, with no rules in force": (RECOVERED, init(REFUSED, locked=[BY_LOCK]), "Answer unavailable"),
+    "recovered, and its step is refused": (
+        RECOVERED,
+        {"locked": [BY_LOCK], "refusal": FULL},
+        "Answer unavailable",
+    ),
     "recovered, and only its agent is silent": (
         RECOVERED,
         init(SILENT, locked=[BY_LOCK], are_rules_confirmed=True),

@@ -102,11 +102,12 @@ def _after_recovery(
     sandbox = next((each for each in locked if each.locked_by(record.intent)), None)
     if not sandbox or sandbox.deleting or not _may_lack_init(state, sandbox):
         return None
-    if not (seen.agent_failure or seen.kubernetes_failed):
+    if not (seen.agent_failure or seen.kubernetes_failed or seen.refusal):
         return steps.Initialise(sandbox, now)
     if seen.are_rules_confirmed:  # Only the init is missing, and a gateway can ask for that.
         return None
-    why = seen.agent_failure.message if seen.agent_failure else state.last_kubernetes_error
+    failure = seen.agent_failure or seen.refusal
+    why = failure.message if failure else state.last_kubernetes_error
     error = SandfleetError(Code.UNAVAILABLE, f"sandbox {sandbox.id} is claimed, but {why}")
     return steps.Answer(NO_RECORD.failed(error.info))
 
@@ -227,7 +228,7 @@ def _in_setup(state: ClaimState, sandbox: CachedSandbox, intent: Intent, now: fl
         refusal = SandfleetError(Code.SETUP_FAILED, failure_of(sandbox))
         return steps.IfUnchanged(sandbox, _fail(record, refusal))
     cannot_start = health is State.ENDED or sandbox.reason in (START_FAILED, FIREWALL_UNAVAILABLE)
-    is_hopeless = agent.retry_at is None if agent else cannot_start
+    is_hopeless = cannot_start or (agent is not None and agent.retry_at is None)
     if not is_hopeless and now < ready_by:
         return steps.AwaitReady(min(agent.retry_at, ready_by) if agent and agent.retry_at else ready_by)
     can_be_kept = sandbox.in_setup and not sandbox.deleting and sandbox.reason not in NETWORK_HOLDS
