@@ -27,6 +27,7 @@ from sandfleet.claimer.state.record_store import RecordStore
 from sandfleet.claimer.state.shares import Trimmer
 from sandfleet.kube import KubeError
 from sandfleet.messages import subjects
+from sandfleet.messages.actors import VOUCHER_HEADER
 from sandfleet.messages.errors import Code, SandfleetError, queue_refusal
 from sandfleet.messages.placeholders import check_placeholders
 from sandfleet.messages.replies import ClaimResult
@@ -46,6 +47,8 @@ from sandfleet.runtime.telemetry.event_stream import Events
 
 REPLY_HEADER = "Sandfleet-Reply-To"
 MAX_REPEATS = 16
+# Longer than any that is valid.
+MAX_VOUCHER_CHARS = 128
 # Requests in hand that are not waiting for stock. Past this, the queue holds the rest.
 MAX_BUSY = 512
 KEEPS_AT_ONCE = 500
@@ -114,11 +117,13 @@ class ClaimQueueConsumer:
         self.rejected: Signal[[str, bytes, SandfleetError]] = Signal()
         """With the owner and the body of a claim that cannot be read."""
 
-    async def forward(self, owner: str, body: bytes, reply: str) -> None:
+    async def forward(self, owner: str, body: bytes, reply: str, voucher: str | None) -> None:
         """`api.claim` goes through the same queue, with its reply address, so any claimer can answer it."""
         check_size(body)
         try:
             headers = (tracing.headers() or {}) | ({REPLY_HEADER: reply} if reply else {})
+            if voucher:
+                headers[VOUCHER_HEADER] = voucher[:MAX_VOUCHER_CHARS]
             await self.bus.publish_acked(
                 f"{subjects.FORWARDED_CLAIMS}.{owner}", body, headers=headers or None
             )

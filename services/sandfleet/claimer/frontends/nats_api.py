@@ -123,7 +123,7 @@ class NatsApi:
             if verb == "claim":
                 if b"headers" in message.data:  # Before a key that is not sealed reaches the stream.
                     check_placeholders(ClaimRequest.parse(message.data).network)
-                await self.queue.forward(owner, message.data, message.reply)
+                await self.queue.forward(owner, message.data, message.reply, voucher_in(message.headers))
                 return None
             self.events_trimmer.note(owner)
             voucher = voucher_in(message.headers)
