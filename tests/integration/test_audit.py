@@ -11,6 +11,7 @@ import pytest
 from sandfleet.bus import Bus, Refused, StreamSpec
 from sandfleet.bus.streams import count_messages, ensure_stream, stream_info
 from sandfleet.claimer.audit.shares import AuditShares
+from sandfleet.cli.access.tenant_store import change_tenants
 from sandfleet.client import AsyncClient
 from sandfleet.messages.actors import OWNER, voucher_for
 from sandfleet.resources.keys.api_keys import ApiKey, hash_of, new_key, remove_keys, store_key
@@ -142,6 +143,26 @@ async def test_each_door_names_its_actor_and_no_caller_can_name_another(world):
         assert secret not in whole
 
 
+async def test_a_tenants_passwords_and_a_claim_by_request_name_their_actors(world):
+    await world.full_pool(1)
+    key_hash, _ = await new_holder(world, "bare")
+    voucher = {"Sandfleet-Actor": voucher_for(key_hash, world.owner)}
+    await world.nats.request(
+        f"sandfleet.api.claim.{world.owner}", world.claim_body("job"), 30, headers=voucher
+    )
+
+    tenant = f"{world.owner}-t"
+    for password in "first-password", "first-password", "second-password":
+        await change_tenants(world.kube, SYSTEM_NAMESPACE, lambda all_, new=password: all_ | {tenant: new})
+    await change_tenants(
+        world.kube, SYSTEM_NAMESPACE, lambda all_: {name: all_[name] for name in all_ if name != tenant}
+    )
+
+    await expect(world, ["claimed by key bare"], owner=world.owner, types=["claimed"])
+    twice = ["key_created by administrator", "key_revoked by administrator"] * 2
+    await expect(world, twice, owner=tenant, in_order=False)
+
+
 async def _locked_for_object(world):
     labels = (each["metadata"] for each in await world.objects(SANDBOXES, "sandfleet.io/claim"))
     owners = ((meta["name"], meta["labels"]["sandfleet.io/owner"]) for meta in labels)
@@ -239,6 +260,7 @@ async def test_g10_an_owners_flood_of_audit_events_costs_only_its_own_oldest(tmp
         log.grew.connect(shares.note)
         trimming = asyncio.create_task(shares.run())
         try:
+            await log.store(Entry("key", "key_created", OWNER, time.time(), "", {"owner": "flooder"}))
             for owner, count in ("early", 900), ("flooder", 4000), ("late", 300):
                 for number in range(count):
                     await log.store(Entry(str(number), "claimed", OWNER, time.time(), "", {"owner": owner}))
@@ -248,6 +270,7 @@ async def test_g10_an_owners_flood_of_audit_events_costs_only_its_own_oldest(tmp
 
             assert (await held("early.>"), await held("late.>")) == (900, 300)
             assert (await held("flooder._._.0"), await held("flooder._._.3999")) == (0, 1)
+            assert await held("flooder._._.key.admin") == 1
         finally:
             trimming.cancel()
             await bus.close()

@@ -9,8 +9,11 @@ from sandfleet.claimer.model.audit_trail import MAX_ACTS, Trail, noted, read_tra
 from sandfleet.messages.actors import ADMINISTRATOR, OWNER, ActorKind
 from sandfleet.messages.event_types import EVENT_TYPES, Act
 from sandfleet.messages.streams import Event
+from sandfleet.resources.keys.notes import KeyNote
 from sandfleet.resources.keys.signing import Keyring
 from sandfleet.resources.names import AUDIT_ANNOTATION
+from sandfleet.runtime.audit.key_directory import KeyDirectory, directory_of
+from sandfleet.runtime.audit.log import Entry, share_of
 from sandfleet.runtime.telemetry.event_stream import encode_event
 
 ROOT = Path(__file__).parents[2]
@@ -65,6 +68,27 @@ def test_a_trail_counts_only_unchanged_and_on_its_own_object():
     assert read_trail(signed, KEYS, "uid-2") is None
     for edited in (signed.replace("owner", "timer"), "k2" + signed[2:], "k2..{}", "", "k1.\u00e9.{}"):
         assert read_trail(edited, KEYS, "uid-1") is None
+
+
+def test_an_owners_share_holds_none_of_the_administrators_acts():
+    def counts(act, **about):
+        subject = Entry("id", act, OWNER, 0, "", {"owner": "alice", **about}).subject
+        return re.fullmatch(re.escape(share_of("alice")).replace(r"\*", "[^.]+"), subject) is not None
+
+    assert counts(Act.CLAIMED, namespace="default", sandbox="box") and counts(Act.SECRET_UPDATED)
+    assert counts(Act.POLICY_CHANGED, namespace="default")
+    assert not counts(Act.POLICY_CHANGED) and not counts(Act.KEY_REVOKED, namespace="default")
+
+
+def test_notes_of_other_keys_reach_the_claimer_and_admit_nobody():
+    values = {
+        "notes": '{"1": {"object": "NatsPassword/alice", "owner": "alice", "isRevoked": true, "at": 5}}'
+    }
+    directory = KeyDirectory.model_validate_json(directory_of(values).encode())
+    assert directory.notes == {
+        "1": KeyNote(object="NatsPassword/alice", owner="alice", is_revoked=True, at=5)
+    }
+    assert directory.valid == {} and directory.version != directory_of({}).version
 
 
 def test_a_full_trail_drops_changes_of_times_before_any_other_act():

@@ -10,8 +10,10 @@ import typer
 from sandfleet.cli.shared.hub import HubContext, Kubeconfig, SystemNamespace, with_hub
 from sandfleet.cli.shared.output import fail, printable
 from sandfleet.cli.shared.running import run
+from sandfleet.kube import Kube
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.keys.console import ADMIN, LIFETIME_SECONDS, Pass, ensure_signing_key
+from sandfleet.resources.keys.notes import note_keys
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 
 KEY_VARIABLE = "E2B_API_KEY"
@@ -40,7 +42,7 @@ def console(
 ) -> None:
     """Print a link that signs in to the console, as the owner of $E2B_API_KEY."""
     if end_sessions:
-        with_hub(lambda hub: ensure_signing_key(hub, system_namespace, renew=True), kubeconfig, context)
+        with_hub(lambda hub: _renew_key(hub, system_namespace), kubeconfig, context)
         typer.echo("ended every session and link")
         return
     if not url or not url.startswith(("http://", "https://")):
@@ -57,6 +59,11 @@ def console(
     typer.echo(printable(f"{url}/#sign-in={link}"))
     minutes = LIFETIME_SECONDS["link"] // 60
     typer.echo(printable(f"Open it within {minutes} minutes to sign in as {who}.{hint}"), err=True)
+
+
+async def _renew_key(hub: Kube, system_namespace: str) -> None:
+    key_id, _ = await ensure_signing_key(hub, system_namespace, renew=True)
+    await note_keys(hub, system_namespace, "ConsoleKey", created=[key_id])
 
 
 async def _owners_link(url: str, key: str) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from sandfleet.cli.shared.output import print_table
 from sandfleet.kube import Conflict, Json, Kube, NotFound
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources.keys.generated import Values, change_secret, new_signing_key, read_secret
+from sandfleet.resources.keys.notes import note_keys
 from sandfleet.resources.keys.sealing import FIELD, SECRET_NAME, SealingKeys, Unreadable, key_id_of
 from sandfleet.resources.names import SECRET_SETS, SYSTEM_NAMESPACE
 
@@ -41,6 +42,7 @@ async def rotate(hub: Kube, system_namespace: SystemNamespace = SYSTEM_NAMESPACE
 
     keys = _keys(await change_secret(hub, system_namespace, SECRET_NAME, with_it))
     assert keys
+    await note_keys(hub, system_namespace, "SealingKey", created=keys.key_ids[:1])
     for secret_set in [each async for each in hub.items(SECRET_SETS)]:
         await _rewrap(hub, keys, secret_set)
     typer.echo(f"{keys.key_ids[0]} seals. Back up the Secret {SECRET_NAME}, and then retire the older keys.")
@@ -66,6 +68,7 @@ async def retire(
         return values | {FIELD: ",".join(pair for id_, pair in pairs if id_ != key_id)}
 
     await change_secret(hub, system_namespace, SECRET_NAME, without_it)
+    await note_keys(hub, system_namespace, "SealingKey", revoked=[key_id])
     typer.echo(f"retired {key_id}")
 
 

@@ -18,6 +18,7 @@ from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
 from sandfleet.resources.fleet.members import SANDBOXES_LABEL
 from sandfleet.resources.keys.generated import SIGNING_KEYS, change_secret, new_signing_key, read_secret
+from sandfleet.resources.keys.notes import note_keys
 from sandfleet.resources.names import SYSTEM_NAMESPACE
 
 ROLLOUT_SECONDS = 600
@@ -107,17 +108,19 @@ async def _change(
     hub: Kube, namespace: str, change: Callable[[list[str]], list[str]], *services: str, cut_off: bool = False
 ) -> None:
     """With `cut_off`, no gateway goes on with the old keys, not even for its open streams."""
-    await _keys(hub, namespace)
+    before = set(map(_id, await _keys(hub, namespace)))
     labels = names.pods_of(*services)
     if not (deployments := [each async for each in hub.items(DEPLOYMENTS, namespace, labels=labels)]):
         message = f"no Deployment in {namespace} has the labels {labels}, so nothing would take the keys up"
         raise SandfleetError(Code.NOT_FOUND, message)
-    await change_secret(
+    stored = await change_secret(
         hub,
         namespace,
         SIGNING_KEYS,
         lambda values: values | {"keys": ",".join(change(_split(values["keys"])))},
     )
+    after = set(map(_id, _split(stored["keys"])))
+    await note_keys(hub, namespace, "SigningKey", created=after - before, revoked=before - after)
     stamp = format_precise_time(time.time())
     typer.echo(f"restarting {', '.join(each['metadata']['name'] for each in deployments)}", err=True)
     for each in deployments:

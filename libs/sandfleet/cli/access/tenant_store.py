@@ -12,6 +12,7 @@ from sandfleet.kube.resource import PODS
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.resources import names
 from sandfleet.resources.keys.generated import NATS_TENANTS, TENANTS_FILE, Values, change_secret, read_secret
+from sandfleet.resources.keys.notes import note_keys
 from sandfleet.runtime.nats_accounts import TENANT_PREFIX, tenants_file
 
 # A Secret holds 1 MiB.
@@ -34,15 +35,22 @@ async def read_tenants(hub: Kube, namespace: str) -> Values:
 
 
 async def change_tenants(hub: Kube, namespace: str, change: Callable[[Values], Values]) -> Values:
+    before = await read_tenants(hub, namespace)  # A new Secret would lock every present tenant out.
+
     def with_file(values: Values) -> Values:
+        before.clear()
+        before.update(_passwords(values))
         passwords = change(_passwords(values))
         if len(passwords) > MAX_TENANTS:
             raise SandfleetError(Code.QUOTA_EXCEEDED, f"there are {MAX_TENANTS} tenants, which is the limit")
         users = {TENANT_PREFIX + owner: password for owner, password in passwords.items()}
         return users | {TENANTS_FILE: tenants_file(passwords)}
 
-    await read_tenants(hub, namespace)  # A new Secret would lock every present tenant out.
-    return _passwords(await change_secret(hub, namespace, NATS_TENANTS, with_file))
+    after = _passwords(await change_secret(hub, namespace, NATS_TENANTS, with_file))
+    created = [owner for owner in after if after[owner] != before.get(owner)]
+    revoked = [owner for owner in before if before[owner] != after.get(owner)]
+    await note_keys(hub, namespace, "NatsPassword", created=created, revoked=revoked, of_owners=True)
+    return after
 
 
 async def refresh_bundled_server(hub: Kube, namespace: str, stamp: str) -> bool:

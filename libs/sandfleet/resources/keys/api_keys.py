@@ -24,6 +24,8 @@ MAX_KEYS = 2000
 # The entry with the keys that were last revoked, so that even a short-lived one gets its audit events.
 REVOKED = "revoked"
 MAX_REVOKED = 200
+# The entry with what was done to keys of other kinds.
+NOTES = "notes"
 # How long the E2B API goes by what it has read.
 CACHED_SECONDS = 5
 # The form that every E2B SDK accepts.
@@ -63,7 +65,7 @@ async def store_key(hub: Kube, system_namespace: str, key: str, grant: ApiKey) -
     entry = grant.model_copy(update={"created_at": format_time(time.time())}).encode().decode()
 
     def with_it(values: Values) -> Values:
-        if len(values.keys() - {REVOKED}) >= MAX_KEYS:
+        if len(values.keys() - {REVOKED, NOTES}) >= MAX_KEYS:
             raise SandfleetError(Code.QUOTA_EXCEEDED, f"there are {MAX_KEYS} keys, which is the limit")
         return values | {key_hash: entry}
 

@@ -15,6 +15,7 @@ from sandfleet.messages.actors import key_id, voucher_for
 from sandfleet.messages.base import Model
 from sandfleet.resources.keys.api_keys import API_KEYS, ApiKey, revoked_keys, valid_keys
 from sandfleet.resources.keys.generated import Values, read_secret
+from sandfleet.resources.keys.notes import KeyNote, notes_in
 
 SUBJECT = f"{subjects.INTERNAL}.key-directory"
 READ_SECONDS = 1.5
@@ -29,6 +30,7 @@ class KeyDirectory(Model):
     revoked: dict[str, ApiKey] = Field(default_factory=dict)
     vouchers: dict[str, str] = Field(default_factory=dict)
     """The `voucher_digest` of each valid key."""
+    notes: dict[str, KeyNote] = Field(default_factory=dict)
 
 
 def voucher_digest(voucher: str) -> str:
@@ -41,6 +43,7 @@ def directory_of(values: Values) -> KeyDirectory:
         valid={key_id(each): key for each, key in keys.items()},
         revoked=revoked_keys(values),
         vouchers={key_id(each): voucher_digest(voucher_for(each, key.owner)) for each, key in keys.items()},
+        notes=notes_in(values),
     )
     directory.version = hashlib.sha256(directory.encode()).hexdigest()[:16]
     return directory

@@ -13,7 +13,7 @@ from prometheus_client import Gauge
 from sandfleet.bus import Bus, BusError, SequenceConflict
 from sandfleet.messages import subjects
 from sandfleet.messages.actors import Actor
-from sandfleet.messages.event_types import Severity
+from sandfleet.messages.event_types import Act, Severity
 from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.tasks import wait_for_event
 from sandfleet.runtime.telemetry.event_stream import encode_event, owner_token
@@ -25,6 +25,10 @@ BATCH = 256
 GATHER_SECONDS = 0.02
 RETRY_SECONDS = 0.5
 WAIT_SECONDS = 2
+# A further token, which puts a subject outside `share_of` its owner.
+ADMINISTRATIVE = "admin"
+_OF_KEYS = (Act.KEY_CREATED, Act.KEY_REVOKED)
+_OF_POLICIES = (Act.POLICY_CREATED, Act.POLICY_CHANGED, Act.POLICY_DELETED)
 
 UNSTORED = Gauge("sandfleet_audit_events_unstored", "Audit events that wait because NATS does not take them.")
 
@@ -33,6 +37,11 @@ def audit_subject(owner: str | None, namespace: str, sandbox: str, name: str) ->
     return (
         f"{subjects.AUDIT}.{owner_token(owner)}.{subjects.token(namespace)}.{subjects.token(sandbox)}.{name}"
     )
+
+
+def share_of(owner: str) -> str:
+    """The filter of the events that count towards an owner's share."""
+    return f"{subjects.AUDIT}.{owner}.*.*.*"
 
 
 class Entry(NamedTuple):
@@ -52,7 +61,13 @@ class Entry(NamedTuple):
 
     @property
     def subject(self) -> str:
-        return audit_subject(self._text("owner"), self._text("namespace"), self._text("sandbox"), self.name)
+        own = audit_subject(self._text("owner"), self._text("namespace"), self._text("sandbox"), self.name)
+        return f"{own}.{ADMINISTRATIVE}" if self.is_administrative else own
+
+    @property
+    def is_administrative(self) -> bool:
+        """No owner can cause it, so none may push it out."""
+        return self.act in _OF_KEYS or (self.act in _OF_POLICIES and not self._text("namespace"))
 
     def _text(self, field: str) -> str:
         return str(self.about.get(field) or "")
@@ -71,7 +86,7 @@ class AuditLog:
         """Set when the present batch has been tried."""
         self._is_failing = False
         self.grew: Signal[[str]] = Signal()
-        """With the owner of an event that is new to the stream."""
+        """With the owner of an event that is new to its share."""
         self.overflowed: Signal[[]] = Signal()
         UNSTORED.set_function(lambda: len(self._outbox) if self._is_failing else 0)
 
@@ -88,6 +103,9 @@ class AuditLog:
     def has_stored(self, subject: str) -> bool:
         """As far as this process knows."""
         return subject in self._stored
+
+    def is_waiting(self, subject: str) -> bool:
+        return subject in self._outbox
 
     def forget(self) -> None:
         """For when NATS may have lost the stream."""
@@ -143,7 +161,8 @@ class AuditLog:
         )
         with contextlib.suppress(SequenceConflict):
             await self._bus.publish_acked(subject, body, after=0)
-            self.grew.emit(entry.owner)
+            if not entry.is_administrative:
+                self.grew.emit(entry.owner)
         self._stored[subject] = None
         if len(self._stored) > REMEMBERED:
             self._stored = dict.fromkeys(islice(self._stored, REMEMBERED // 2, None))

@@ -13,10 +13,11 @@ from pydantic import ValidationError
 from sandfleet.bus import BusError
 from sandfleet.kube import HUB, Conflict, Json, Key, Kube, KubeError, NotFound
 from sandfleet.kube.resource import CONFIG_MAPS
-from sandfleet.messages.actors import ADMINISTRATOR, KUBECTL
+from sandfleet.messages.actors import ADMINISTRATOR, KUBECTL, UNKNOWN
 from sandfleet.messages.base import Model, parse_time
 from sandfleet.messages.event_types import Act
 from sandfleet.resources.keys.api_keys import ApiKey
+from sandfleet.resources.keys.notes import KeyNote
 from sandfleet.runtime.audit.callers import Callers
 from sandfleet.runtime.audit.key_directory import KeyDirectory
 from sandfleet.runtime.audit.log import AuditLog, Entry
@@ -151,6 +152,8 @@ class RuleAudit:
         for name, key in keys.revoked.items():
             for entry in _key_entries(name, key, self.now()):
                 await self._store(entry)
+        for name, note in keys.notes.items():
+            await self._store(_noted_entry(name, note))
         for name, known in list(audited.items()):
             if known.kind == KEY and name not in keys.valid:
                 if name not in keys.revoked:
@@ -198,16 +201,17 @@ def _audited_key(key: ApiKey) -> Audited:
 def _key_entries(name: str, key: ApiKey, now: float) -> Iterator[Entry]:
     """Only `sandfleet keys` and `sandfleet owners` note the times."""
     about, made_at = _audited_key(key).about, parse_time(key.created_at)
-    yield Entry(
-        f"{name}-1",
-        Act.KEY_CREATED,
-        ADMINISTRATOR if made_at else KUBECTL,
-        made_at or now,
-        "created it",
-        about,
-    )
+    if made_at:
+        yield Entry(f"{name}-1", Act.KEY_CREATED, ADMINISTRATOR, made_at, "created it", about)
+    else:  # By hand, or with an earlier release.
+        yield Entry(f"{name}-1", Act.KEY_CREATED, UNKNOWN, now, "created it at some time before this", about)
     if revoked_at := parse_time(key.revoked_at):
         yield Entry(f"{name}-end", Act.KEY_REVOKED, ADMINISTRATOR, revoked_at, "revoked it", about)
+
+
+def _noted_entry(name: str, note: KeyNote) -> Entry:
+    act, message = (Act.KEY_REVOKED, "revoked it") if note.is_revoked else (Act.KEY_CREATED, "created it")
+    return Entry(name, act, ADMINISTRATOR, note.at, message, {"owner": note.owner, "object": note.object})
 
 
 def _deletion(name: str, known: Audited, now: float) -> Entry:

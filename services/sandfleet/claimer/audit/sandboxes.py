@@ -86,6 +86,12 @@ class SandboxAudit:
             for entry in self._entries(sandbox, trail):
                 self.add(entry)
 
+    async def wait_for_trail(self, sandbox: CachedSandbox) -> None:
+        """Before its deletion, after which nothing could make its last acts' events again."""
+        trail = sandbox.audit_trail and read_trail(sandbox.audit_trail, self.keys, sandbox.uid)
+        if trail and any(self.log.is_waiting(entry.subject) for entry in self._entries(sandbox, trail)):
+            await self.log.catch_up()
+
     def _entries(self, sandbox: CachedSandbox, trail: Trail) -> list[Entry]:
         where = entries.about(sandbox.summary(self.now())) if trail.acts else {}
         return [entries.act_entry(act, sandbox.key.name, where) for act in trail.acts]

@@ -5,10 +5,12 @@ from collections import Counter
 from typing import NoReturn
 
 import structlog
+from prometheus_client import Counter as MetricCounter
 
 from sandfleet.bus import Bus, BusError
 from sandfleet.bus.streams import count_messages, keep_newest, stream_info
-from sandfleet.messages.subjects import AUDIT, AUDIT_STREAM
+from sandfleet.messages.subjects import AUDIT_STREAM
+from sandfleet.runtime.audit.log import share_of
 from sandfleet.runtime.tasks import wait_for_event
 
 # The rest is for what arrives between two looks.
@@ -16,6 +18,10 @@ ROOM = 0.9
 ALWAYS_KEPT = 100
 LOOK_SECONDS = 2
 LOOK_AFTER_EVENTS = 100
+
+REPLACED = MetricCounter(
+    "sandfleet_audit_events_replaced", "Audit events that gave way to newer ones of an owner over its share."
+)
 
 log = structlog.get_logger()
 
@@ -60,9 +66,10 @@ class AuditShares:
             self._added.clear()
             return
         for owner in list(self._added):
-            its_subjects = f"{AUDIT}.{owner}.>"
+            its_subjects = share_of(owner)
             held = await count_messages(self._bus, AUDIT_STREAM, its_subjects)
             kept = events_to_keep(held, self._added[owner], max(info.messages - held, 0), room, self._share)
             if kept < held:
                 await keep_newest(self._bus, AUDIT_STREAM, its_subjects, kept)
+                REPLACED.inc(held - kept)
             del self._added[owner]

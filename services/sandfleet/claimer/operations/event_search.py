@@ -37,7 +37,7 @@ class EventSearch:
             stream, prefix = subjects.EVENTS_STREAM, subjects.EVENTS
             narrowed = (request.service, None)
         wanted = ".".join((prefix, owner, *(token or "*" for token in narrowed)))
-        search = _Search(self.bus, stream, f"{wanted}.*" if request.audit else wanted, request)
+        search = _Search(self.bus, stream, f"{wanted}.>" if request.audit else wanted, request)
         return await search.run(self.nats_clock.now)
 
     async def of_all(self, _: str, request: AdminEventsRequest) -> EventsReply:

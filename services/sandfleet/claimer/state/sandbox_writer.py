@@ -55,6 +55,8 @@ class SandboxWriter:
         """Whether this call deleted it."""
         if sandbox.deleting:
             return False
+        if self.audit:
+            await self.audit.wait_for_trail(sandbox)
         # First, or a claimer that sees the deletion would note it as one that nobody asked for.
         ended = sandbox.ending(self.now(), reason, message)
         if ended.reason == reason:
