@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandfleet import tracing
+from sandfleet.claimer.sharding.shards import TO, Shards, Stage
 from sandfleet.resources.names import TRACE_ANNOTATION
 from sandfleet.resources.sandboxes.traces import TRACED_SECONDS, trace_of, with_trace
 from sandfleet.tracing.variables import wanted_exporters
@@ -41,6 +42,23 @@ with tracing.span("claim", sys.argv[1]):
 """
     printed = subprocess.check_output([sys.executable, "-c", program, PARENT], env={}, text=True)
     assert printed == "None {} False\n"
+
+
+@pytest.mark.parametrize("sent", [None, {"traceparent": "the caller's", "Sandfleet-Actor": "kept"}])
+async def test_a_request_that_is_passed_to_another_shard_stays_in_its_trace(monkeypatch, sent):
+    async def publish(subject, body, reply):
+        assert subject.startswith(TO)
+        shards._receive(SimpleNamespace(data=body, reply=reply))
+
+    shards, received = Shards(SimpleNamespace(new_inbox=str, publish=publish), ""), []
+    shards.on("resume", lambda message, _: received.append(message.headers))
+    request = SimpleNamespace(subject="resume", reply="inbox", data=b"{}", headers=sent)
+
+    await shards.pass_on("", "resume", request, Stage.PLACED, print)
+    monkeypatch.setattr(tracing, "headers", lambda: {"traceparent": PARENT})
+    await shards.pass_on("", "resume", request, Stage.PLACED, print)
+
+    assert received == [sent, (sent or {}) | {"traceparent": PARENT}]
 
 
 def test_a_sandbox_is_in_a_requests_trace_until_its_spec_changes_or_time_passes(monkeypatch):

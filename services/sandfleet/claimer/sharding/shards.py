@@ -15,6 +15,7 @@ import orjson
 from nats.aio.msg import Msg
 from prometheus_client import Counter
 
+from sandfleet import tracing
 from sandfleet.bus import Bus, BusError, NoResponders
 from sandfleet.claimer.sharding.model.coverage import WHOLE, address_of, cover, holder_of
 from sandfleet.messages import subjects
@@ -199,6 +200,8 @@ class Shards:
 def _envelope(kind: str, stage: Stage, original: Msg | None, reply: str | None) -> bytes:
     """One line. A caller's headers need not be UTF-8, which orjson would refuse."""
     subject, headers = (original.subject, original.headers) if original else ("", None)
+    if traced := tracing.headers():  # The trace may have begun here.
+        headers = (headers or {}) | traced
     return json.dumps([kind, stage, subject, reply, headers], default=str).encode()
 
 
