@@ -7,6 +7,7 @@ import json
 import signal
 import time
 
+import aiohttp
 import e2b
 import pytest
 
@@ -390,6 +391,42 @@ async def test_runs_with_the_agent_have_their_peaks_and_a_lost_state_outlasts_th
     assert 0 < quiet.peak.memory_bytes < 150e6 < 200e6 < peak.memory_bytes < 400e6
     assert quiet.peak.cpu_seconds < 0.4 < peak.cpu_seconds
     assert peak.cpus > 0
+
+
+@pytest.mark.system
+async def test_a_break_that_is_over_before_the_release_is_not_the_users_doing(e2b_world):
+    world, client = e2b_world, e2b_world.client
+    await world.apply_pool(0, "base", **agent_spec())
+
+    async def claim(name):
+        options = {"namespace": world.namespace, "batch": "run", "create_on_no_stock": True}
+        return await client.claim("base", id=name, **options)
+
+    async def ask_closed_port(sandbox):
+        async with (
+            aiohttp.ClientSession() as session,
+            session.get(sandbox.url_for(1), headers=sandbox.headers) as answer,
+        ):
+            assert answer.status == 502
+
+    closed, cut_off = await asyncio.gather(claim("closed"), claim("cut-off"))
+    await closed.run("true")  # Its route has arrived.
+    await world.stop("route-keeper")
+    unrouted = await claim("unrouted")
+    await asyncio.gather(ask_closed_port(closed), ask_closed_port(unrouted))
+    await closed.release()
+    await world.start("route-keeper")
+    expected = {"closed": ("user", "released"), "unrouted": ("platform", "outage")}
+    await wait_for_verdicts(client, expected | {"cut-off": ("pending", None)})
+    await unrouted.release()
+
+    await world.stop("gateway")
+    expected["cut-off"] = ("platform", "outage")
+    await wait_for_verdicts(client, expected)
+    await world.start("gateway")
+    await cut_off.release()
+
+    assert await verdicts(client) == expected
 
 
 async def test_a_member_that_goes_silent_or_is_removed_is_the_platforms_doing(fleet):

@@ -124,6 +124,14 @@ class WakeReply(Reply):
     has_begun: bool = False
 
 
+class FailedRequest(Model):
+    """A gateway's word that it could not take an owner's request to its sandbox."""
+
+    sandbox: str
+    problem: str
+    lacks_route: bool = False
+
+
 class UptimeQuestion(Model):
     """Answered by each gateway that has served for this long without a break."""
 

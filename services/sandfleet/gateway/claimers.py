@@ -1,4 +1,4 @@
-"""What the gateway asks of a claimer when it meets an agent that has no token."""
+"""What the gateway asks of a claimer when it meets an agent that has no token, and what it tells them."""
 
 from collections import OrderedDict
 
@@ -7,7 +7,7 @@ from sandfleet.envd.identity import Identity
 from sandfleet.gateway.address import Refusal
 from sandfleet.gateway.agent_socket import NotThere
 from sandfleet.messages import subjects
-from sandfleet.messages.internal import InitNeed, InitReply
+from sandfleet.messages.internal import FailedRequest, InitNeed, InitReply
 
 ANSWER_SECONDS = 10
 REMEMBERED_TICKETS = 10_000
@@ -32,6 +32,9 @@ class Claimers:
 
     def forget_ticket(self, sandbox: str) -> None:
         self._tickets.pop(sandbox, None)
+
+    async def tell(self, failure: FailedRequest) -> None:
+        await self._bus.publish_best_effort(subjects.FAILED_REQUESTS, failure.encode())
 
     async def _ask(self, need: InitNeed) -> InitReply:
         try:

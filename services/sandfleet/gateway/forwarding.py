@@ -15,9 +15,10 @@ from sandfleet.gateway.exchanges import Exchange, Exchanges
 from sandfleet.gateway.relay import Amend, Relay
 from sandfleet.gateway.routes import ROUTE_WAIT_SECONDS, Routes
 from sandfleet.gateway.waking import NotWoken, StillWaking, Waker
-from sandfleet.messages.internal import Route
+from sandfleet.messages.internal import FailedRequest, Route
 from sandfleet.messages.replies import State
 from sandfleet.runtime.backoff import backoff_seconds
+from sandfleet.runtime.signals import Signal
 from sandfleet.runtime.tasks import Spawn
 
 REDIAL_SECONDS = 0.1
@@ -46,6 +47,8 @@ class Forwarder:
         self._exchanges = exchanges
         self._spawn = spawn
         self._wake_seconds = wake_seconds
+        self.failed: Signal[[FailedRequest]] = Signal()
+        """For reports: an owner's request has found no way to its sandbox."""
 
     async def forward(self, exchange: Exchange, generation: str, amend: Amend) -> web.StreamResponse:
         """`generation` is that of the tokens by which it was admitted."""
@@ -53,6 +56,7 @@ class Forwarder:
         sandbox, give_up_at, wakes = address.sandbox, began_at + ROUTE_WAIT_SECONDS, 0
         while True:
             route, delay, is_paused = self._routes.get(sandbox), float(ROUTE_WAIT_SECONDS), False
+            is_closed = False
             if ((route and route.token_generation) or "") != generation:
                 raise no_token()
             if route is None:
@@ -73,7 +77,8 @@ class Forwarder:
                     problem, delay, is_paused = _not_running(route, State.PAUSED), REDIAL_SECONDS, True
                 except NotThere as error:  # The route may be old, or the server a moment from listening.
                     problem, delay = f"sandbox {sandbox} runs, but {error}", REDIAL_SECONDS
-                    if isinstance(error, PortClosed) and _is_preview(exchange):
+                    is_closed = isinstance(error, PortClosed)
+                    if is_closed and _is_preview(exchange):
                         problem = E2B_PORT_CLOSED
                 if not exchange.upload.is_intact:
                     raise Refusal(502, problem, sandboxId=sandbox, port=address.port)
@@ -90,6 +95,8 @@ class Forwarder:
                     continue
             remaining = give_up_at - time.monotonic()
             if remaining <= 0:
+                if exchange.is_owners and exchange.may_wake and not (is_paused or is_closed):
+                    self.failed.emit(FailedRequest(sandbox=sandbox, problem=problem, lacks_route=not route))
                 raise Refusal(502, problem, sandboxId=sandbox, port=address.port)
             await self._routes.wait_for_change(sandbox, min(delay, remaining))
 

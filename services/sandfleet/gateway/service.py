@@ -39,7 +39,8 @@ FOLLOWING = Gauge("sandfleet_gateway_following", "1 while the routes are kept up
 async def run(runtime: Runtime[GatewaySettings]) -> None:
     keys, routes = Keyring(runtime.settings.signing_keys.get_secret_value()), Routes(runtime.bus)
     connectors = Connectors(runtime.settings.connector_server, keys)
-    relay = Relay(Dialer(keys, Claimers(runtime.bus), connectors), runtime.settings.idle_seconds)
+    claimers = Claimers(runtime.bus)
+    relay = Relay(Dialer(keys, claimers, connectors), runtime.settings.idle_seconds)
     ROUTES.set_function(routes.__len__)
     gate = runtime.readiness.gate(f"stream {subjects.ROUTES_STREAM}, which the route-keeper makes")
     has_routes = asyncio.Event()
@@ -65,6 +66,7 @@ async def run(runtime: Runtime[GatewaySettings]) -> None:
     exchanges = Exchanges(runtime.settings.max_open_per_sandbox)
     waker = Waker(runtime.bus, runtime.spawn, runtime.settings.max_held)
     forwarder = Forwarder(routes, relay, waker, exchanges, runtime.spawn, runtime.settings.wake_seconds)
+    forwarder.failed.connect(lambda failure: runtime.spawn(claimers.tell(failure)))
     routes.revoked.connect(exchanges.disconnect)
     routes.state_changed.connect(forwarder.on_state_change)
     drain = Drain(runtime.settings)
@@ -99,6 +101,11 @@ SERVICE = Service(
     summary="Carries HTTP and WebSocket traffic to sandboxes.",
     settings=GatewaySettings,
     run=run,
-    publishes=(subjects.INIT, subjects.WAKE, *reading(subjects.ROUTES_STREAM, f"{subjects.ROUTES}.>")),
+    publishes=(
+        subjects.INIT,
+        subjects.WAKE,
+        subjects.FAILED_REQUESTS,
+        *reading(subjects.ROUTES_STREAM, f"{subjects.ROUTES}.>"),
+    ),
     subscribes=(subjects.ENDED, subjects.PORT_OPTIONS, subjects.GATEWAY_UPTIME),
 )

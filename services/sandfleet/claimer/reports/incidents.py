@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from sandfleet.bus import Bus, BusError, NoResponders
+from sandfleet.bus import Bus
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.reports.facts import Incident, Kind, Sighting, loss_of, shortened
+from sandfleet.claimer.reports.gateways import lacks_gateway
 from sandfleet.claimer.reports.inquiries import Inquiries
 from sandfleet.claimer.reports.journal import Journal
 from sandfleet.claimer.reports.peaks import PeakReader
@@ -20,7 +21,6 @@ from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.kube import HUB, KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.base import parse_time
-from sandfleet.messages.internal import UptimeQuestion
 from sandfleet.messages.replies import SandboxInfo, State
 from sandfleet.runtime.tasks import Spawn
 
@@ -31,7 +31,6 @@ OVERDUE_SECONDS = 2
 INQUIRIES_AT_ONCE = 8
 INQUIRY_SECONDS = 3
 STORE_SECONDS = 0.5
-GATEWAY_SECONDS = 0.25
 # After this many agents in a row have been silent on a node, its others are not waited for.
 SILENT_AGENTS = 3
 SILENT_NODE_SECONDS = 10
@@ -103,12 +102,10 @@ class IncidentRecorder:
     async def _examine(self, sandbox: CachedSandbox, *, is_running: bool) -> None:
         has_agent = is_running and sandbox.agent_plan is not None
         silence = await self._ask_agent(sandbox) if has_agent else None
-        if has_agent and await self._lacks_gateway():
-            self._note_now(sandbox, "outage", "no gateway was running when it was released")
+        if has_agent and await lacks_gateway(self.bus):
+            self.note_now(sandbox, "outage", "no gateway was running when it was released")
         if silence and await self.inquiries.still_needs_its_pod(sandbox):
-            self._note_now(
-                sandbox, "unreachable", f"its agent did not answer when it was released: {silence}"
-            )
+            self.note_now(sandbox, "unreachable", f"its agent did not answer when it was released: {silence}")
         if silence or not has_agent or sandbox.restarted_at:
             await self._look_at_pod(sandbox)
 
@@ -126,14 +123,6 @@ class IncidentRecorder:
         else:
             self._silent_nodes.pop(node, None)
         return silence
-
-    async def _lacks_gateway(self) -> bool:
-        try:
-            question = UptimeQuestion(seconds=0).encode()
-            await self.bus.request(subjects.GATEWAY_UPTIME, question, timeout=GATEWAY_SECONDS)
-        except BusError as error:
-            return isinstance(error, NoResponders)
-        return False
 
     def _inquire(self, sandbox: CachedSandbox) -> None:
         async def inquire() -> None:
@@ -160,14 +149,14 @@ class IncidentRecorder:
 
     def _note_silence(self, sandbox: CachedSandbox) -> None:
         if sandbox.state(self.now()) not in (State.PAUSED, State.ENDED):
-            self._note_now(sandbox, "outage", f"its cluster {sandbox.key.cluster} did not answer")
+            self.note_now(sandbox, "outage", f"its cluster {sandbox.key.cluster} did not answer")
 
     def _note_last_state(self, sandbox: CachedSandbox) -> None:
         if sandbox.paused and sandbox.resume_failure:
-            self._note_now(sandbox, "resume_failed", sandbox.resume_failure)
+            self.note_now(sandbox, "resume_failed", sandbox.resume_failure)
         elif sandbox.state(self.now()) is State.UNREACHABLE and not sandbox.outdated:
             why = sandbox.message or sandbox.reason
-            self._note_now(sandbox, "unreachable", f"it was not ready at its end: {why}")
+            self.note_now(sandbox, "unreachable", f"it was not ready at its end: {why}")
 
     def _note_postponement(self, old: CachedSandbox | None, new: CachedSandbox) -> None:
         is_overdue = old and old.shutdown_at and self.now() - old.shutdown_at > OVERDUE_SECONDS
@@ -179,7 +168,7 @@ class IncidentRecorder:
         if batch := batch_of(last):
             self.journal.note(batch, ended.claim, part, Sighting.of(ended), ended.namespace, replace=True)
 
-    def _note_now(self, sandbox: CachedSandbox, what: str, message: str) -> None:
+    def note_now(self, sandbox: CachedSandbox, what: str, message: str) -> None:
         self._note(
             sandbox, Incident(sandbox=sandbox.id, what=what, at=self.now(), message=shortened(message))
         )

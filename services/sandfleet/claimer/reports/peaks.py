@@ -47,6 +47,9 @@ class PeakReader:
             self._followed.add(sandbox.id)
             self._schedule(sandbox, FIRST_SECONDS)
 
+    def follows_any(self) -> bool:
+        return bool(self._followed)
+
     async def read(self, sandbox: CachedSandbox) -> str | None:
         """Returns why the agent did not answer, if it did not."""
         batch = batch_of(sandbox)

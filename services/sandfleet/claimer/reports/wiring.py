@@ -9,6 +9,7 @@ from sandfleet.bus import StreamSpec
 from sandfleet.bus.permissions import owning
 from sandfleet.claimer.reports import holdings
 from sandfleet.claimer.reports.attempts import AttemptRecorder
+from sandfleet.claimer.reports.gateways import GatewayWatch
 from sandfleet.claimer.reports.incidents import IncidentRecorder
 from sandfleet.claimer.reports.inquiries import Inquiries
 from sandfleet.claimer.reports.journal import Journal
@@ -22,7 +23,7 @@ from sandfleet.claimer.state.shares import Trimmer
 from sandfleet.kube import HUB, clock
 from sandfleet.kube.resource import CONFIG_MAPS, EVENTS
 from sandfleet.messages.replies import Reply
-from sandfleet.messages.subjects import REPORTS, REPORTS_STREAM
+from sandfleet.messages.subjects import FAILED_REQUESTS, REPORTS, REPORTS_STREAM
 from sandfleet.runtime.rbac import Rule
 from sandfleet.runtime.runtime import Runtime
 from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
@@ -30,7 +31,7 @@ from sandfleet.runtime.sandboxes.pod_dialer import PodDialer
 RULE = Rule(EVENTS, ("list",))  # To tell whether a node has run out of memory.
 SYSTEM_RULE = Rule(CONFIG_MAPS, ("get",), names=(REPORTS_CONFIG_MAP,))
 PUBLISHES = (f"{REPORTS}.>", holdings.SUBJECT, *owning(REPORTS_STREAM))
-SUBSCRIBES = (holdings.SUBJECT,)
+SUBSCRIBES = (holdings.SUBJECT, FAILED_REQUESTS)
 FIRST_BYTES = 16 << 20
 
 
@@ -67,11 +68,12 @@ def start_reports(
         Inquiries(runtime.kube, index, spawn, now),
     )
     incidents = IncidentRecorder(bus, journal, index, clusters, inquiries, peaks, spawn, now)
+    gateways = GatewayWatch(bus, index, incidents.note_now, peaks.follows_any, now)
     held = holdings.Holdings(bus, index, presenter, clusters, runtime.owns, partial(runtime.loaded, HUB))
     verbs = ReportOperations(bus, journal, losses, presenter.finder.endings, clusters, held, retention, now)
     index.cache.on_change(incidents.on_sandbox_change)
     clusters.changed.connect(incidents.on_clusters_change)
-    for work in trimmer.run(), journal.run(), peaks.run(), held.serve():
+    for work in trimmer.run(), journal.run(), peaks.run(), held.serve(), gateways.run():
         spawn(work)
     handlers: dict[str, Callable[[str, Any], Awaitable[Reply]]] = {
         "report": verbs.report,
