@@ -408,6 +408,20 @@ channels:
       Reply:
         payload:
           $ref: messages/Reply.json
+  batchBegun:
+    address: sandfleet.api.batch-begun.{owner}
+    parameters:
+      owner: {}
+    messages:
+      BatchBegunRequest:
+        payload:
+          $ref: messages/BatchBegunRequest.json
+  batchBegunReply:
+    address: null
+    messages:
+      Reply:
+        payload:
+          $ref: messages/Reply.json
   batchStopped:
     address: sandfleet.api.batch-stopped.{owner}
     parameters:
@@ -1165,6 +1179,13 @@ operations:
     reply:
       channel:
         $ref: '#/channels/batchesReply'
+  batchBegun:
+    action: receive
+    channel:
+      $ref: '#/channels/batchBegun'
+    reply:
+      channel:
+        $ref: '#/channels/batchBegunReply'
   batchStopped:
     action: receive
     channel:

@@ -294,6 +294,13 @@ async def test_claims_that_their_sender_never_sent_have_rows_too(world):
     assert report.summary.reasons == {"platform": {"not_sent": 2499, "no_stock": 1}}
     assert [each.name for each in batches] == ["run"]
 
+    # The first claim waits, so a client that was killed now would never send the others.
+    stuck = world.client.claim_batch("pool", 3, namespace=world.namespace, batch="stuck", image="example:2")
+    async with stuck:
+        await wait_for_verdicts(world.client, {"stuck-0": ("pending", None)}, "stuck")
+        await eventually_equal(lambda: gaps(world, "stuck"), ["not_arrived"])
+    await eventually_equal(lambda: gaps(world, "stuck"), [])
+
     await world.full_pool(1, "one")
     await world.stop("pool-scaler")
     spec = {"templateName": "one", "batch": "declared", "replicas": 70, "createOnNoStock": False}

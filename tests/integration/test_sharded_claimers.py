@@ -293,6 +293,7 @@ async def test_every_verb_and_job_reaches_the_shard_of_its_sandbox(live_world):
             await eventually_equal(partial(verdicts, f"{prefix}report", **more), {"near": False, "far": True})
             assert not (await ask(f"{prefix}report", batch="both", **more))["incomplete"]
             assert "both" in {each["name"] for each in (await ask(f"{prefix}batches", **more))["batches"]}
+        await ask("batch-begun", batch="unsent", count=1)
         await ask("batch-stopped", batch="unsent", count=1, namespace=far, code="overloaded")
 
         assert (await ask("release", batch="forked"))["released"] == [fork["children"][0]["sandbox"]["id"]]

@@ -59,7 +59,12 @@ def public_members(cls):
 
 
 @pytest.mark.parametrize(
-    "verb", [verb for verb in VERBS | ADMIN_VERBS if verb not in ("history", "batch-stopped", *EVENT_VERBS)]
+    "verb",
+    [
+        verb
+        for verb in VERBS | ADMIN_VERBS
+        if verb not in ("history", "batch-begun", "batch-stopped", *EVENT_VERBS)
+    ],
 )
 def test_both_clients_and_the_command_take_exactly_the_fields_of_the_request(verb):
     fields = set((VERBS | ADMIN_VERBS)[verb][0].model_fields) - PAGING - SET_BY_THE_CLIENT

@@ -9,7 +9,18 @@ from pathlib import Path
 import pytest
 
 from sandfleet.claimer.reports import verdicts
-from sandfleet.claimer.reports.facts import WHOLE, Attempt, Facts, Head, Incident, Sighting, Use, loss_of
+from sandfleet.claimer.reports.facts import (
+    WHOLE,
+    Attempt,
+    Facts,
+    Head,
+    Incident,
+    Plan,
+    Sighting,
+    Stop,
+    Use,
+    loss_of,
+)
 from sandfleet.claimer.reports.rows import row_of
 from sandfleet.claimer.reports.table import Table, in_order
 from sandfleet.claimer.reports.verdicts import judge_failure, judge_run
@@ -200,6 +211,23 @@ def test_a_report_says_why_it_may_lack_rows():
     assert gaps(begin=None, now=8 * DAY) == ["retention"]
     assert gaps(lost_at=4000) == gaps(lost_at=1, held=[sandbox()]) == ["nats_lost"]
     assert gaps(has_dropped=True) == gaps(held=[sandbox()]) == ["not_stored"]
+
+
+def test_a_report_warns_of_the_claims_that_were_announced_until_each_has_a_row():
+    table = Table()
+
+    def warnings_after(claim, part, fact):
+        table.add(claim, part, fact.encode())
+        for each in table.open_claims():
+            table.tally(each, 5)
+        return [gap.message.partition(";")[0] for gap in table.gaps(DAY, None, 5)]
+
+    missing = "{} of its claims have not arrived, the first of which is run-{}"
+    assert warnings_after("run-0", "failed", attempt(code="no_stock")) == []
+    assert warnings_after(WHOLE, "plan", Plan(stem="run", count=20)) == [missing.format(19, 1)]
+    assert warnings_after("run-1", "waiting", attempt()) == [missing.format(18, 2)]
+    stop = Stop(stem="run", count=20, namespace="n", at=2, code="no_stock")
+    assert warnings_after(WHOLE, "stop-run", stop) == []
 
 
 def test_claims_are_ordered_as_people_count():

@@ -12,11 +12,11 @@ from sandfleet.client.link import Link
 from sandfleet.client.options import ClaimOptions
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.replies import ReleaseReply, Reply
-from sandfleet.messages.reports import MAX_BATCH_CLAIMS, BatchStoppedRequest
-from sandfleet.messages.requests import ClaimRequest, ListRequest, ReleaseRequest
+from sandfleet.messages.reports import MAX_BATCH_CLAIMS, BatchBegunRequest, BatchStoppedRequest
+from sandfleet.messages.requests import ClaimRequest, ListRequest, ReleaseRequest, Request
 
 MAX_COUNT = MAX_BATCH_CLAIMS
-STOP_SECONDS = 2
+TELL_SECONDS = 2
 # Well within an owner's share of the claims that may wait at a claimer.
 IN_FLIGHT = 1000
 # Leaves room in a claim id for "-99999".
@@ -107,6 +107,8 @@ class AsyncBatch(Generic[S]):
         if self.earlier is None:
             held = await self._link.list_all("list", ListRequest(batch=self.name, limit=1000))
             self.earlier = {sandbox.claim for sandbox in held}
+        if self.count > 1:
+            await self._tell("batch-begun", BatchBegunRequest(batch=self.name, count=self.count))
         # Alone, so that a bad image, volume or snapshot spends two sandboxes and not two for each claim.
         alone = 1 if self._request.may_spend_sandboxes else 0
         await self._send_each(range(alone))
@@ -118,10 +120,15 @@ class AsyncBatch(Generic[S]):
         failure = self._failure
         if failure and self._sending and (self._unanswered or self._may_have_lost) and not self._has_reported:
             stop = BatchStoppedRequest.at(failure.info, self.name, self.count, self._request.namespace)
-            with contextlib.suppress(SandfleetError, TimeoutError):
-                async with asyncio.timeout(STOP_SECONDS):
-                    await self._link.ask("batch-stopped", stop, Reply, patience_seconds=0)
-                    self._has_reported = True
+            self._has_reported |= await self._tell("batch-stopped", stop)
+
+    async def _tell(self, verb: str, request: Request) -> bool:
+        """Whether a claimer has heard it. The batch goes on either way."""
+        with contextlib.suppress(SandfleetError, TimeoutError):
+            async with asyncio.timeout(TELL_SECONDS):
+                await self._link.ask(verb, request, Reply, patience_seconds=0)
+                return True
+        return False
 
     async def _send_each(self, indexes: range) -> None:
         unsent = iter(indexes)

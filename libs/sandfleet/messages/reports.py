@@ -1,4 +1,4 @@
-"""The verbs report, batches and batch-stopped."""
+"""The verbs report, batches, batch-begun and batch-stopped."""
 
 import math
 from collections import Counter
@@ -60,6 +60,14 @@ class BatchesRequest(Request):
 class AdminBatchesRequest(BatchesRequest):
     owner: Identifier | None = None
     """Leave out for every owner."""
+
+
+class BatchBegunRequest(Request):
+    """Says how many claims are to come, so that the report warns if their sender dies."""
+
+    batch: Identifier
+    count: int = Field(ge=1, le=MAX_BATCH_CLAIMS)
+    """The batch is to have the claims from <batch>-0 to <batch>-<count - 1>."""
 
 
 class BatchStoppedRequest(Request):
@@ -148,7 +156,7 @@ class Gap(Model):
     """Why a report may lack rows, or parts of rows."""
 
     reason: str
-    """retention, share, nats_lost, not_stored or too_large. More may come."""
+    """retention, share, nats_lost, not_stored, not_arrived or too_large. More may come."""
     message: str
 
 

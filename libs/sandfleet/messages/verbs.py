@@ -40,6 +40,7 @@ VERBS: dict[str, Bodies] = {
     "events": (event_queries.EventsRequest, event_queries.EventsReply),
     "report": (reports.ReportRequest, reports.ReportReply),
     "batches": (reports.BatchesRequest, reports.BatchesReply),
+    "batch-begun": (reports.BatchBegunRequest, replies.Reply),
     "batch-stopped": (reports.BatchStoppedRequest, replies.Reply),
     "expect": (announcements.ExpectRequest, announcements.AnnouncementReply),
     "announcement": (announcements.AnnouncementRequest, announcements.AnnouncementReply),

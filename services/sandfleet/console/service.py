@@ -24,7 +24,8 @@ VERBS = (
     *("pool-activity", "waiting", "events"),
     *("templates", "builds", "tags", "build-status", "cancel-build", "delete-template"),
     *("get", "list", "pools", "release", "extend", "pause", "resume", "update-network", "denials"),
-    *("snapshot", "snapshots", "delete-snapshot", "fork", "report", "batches", "batch-stopped"),
+    *("snapshot", "snapshots", "delete-snapshot", "fork", "report", "batches"),
+    *("batch-begun", "batch-stopped"),
 )
 ADMIN_VERBS = (
     *("pools", "pool-activity", "waiting", "events", "templates"),

@@ -10,14 +10,14 @@ import orjson
 
 from sandfleet.claimer.allocation.claim_run import ClaimRun
 from sandfleet.claimer.model.state_machine import LAST_CHANCE_SECONDS
-from sandfleet.claimer.reports.facts import WHOLE, Attempt, BatchKey, Forced, Kind, Stop, shortened
+from sandfleet.claimer.reports.facts import WHOLE, Attempt, BatchKey, Forced, Kind, Plan, Stop, shortened
 from sandfleet.claimer.reports.journal import Journal
 from sandfleet.claimer.state.nats_clock import NatsClock
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
 from sandfleet.messages.labels import is_subdomain
 from sandfleet.messages.replies import ClaimResult, Reply
-from sandfleet.messages.reports import BatchStoppedRequest
+from sandfleet.messages.reports import BatchBegunRequest, BatchStoppedRequest
 
 # A claim that is quicker needs no note that it waits.
 WAITING_SECONDS = 0.25
@@ -77,6 +77,11 @@ class AttemptRecorder:
     def on_forced(self, owner: str, batch: str) -> None:
         forced = Forced(at=self.now())
         self.journal.note(BatchKey(owner, batch), WHOLE, Kind.FORCED, forced, None, replace=True)
+
+    async def batch_begun(self, owner: str, request: BatchBegunRequest) -> Reply:
+        plan = Plan(stem=request.batch, count=request.count)
+        self.journal.note(BatchKey(owner, request.batch), WHOLE, Kind.PLAN, plan, None, replace=True)
+        return Reply()
 
     async def batch_stopped(self, owner: str, request: BatchStoppedRequest) -> Reply:
         self.on_stopped(owner, request.batch, request)

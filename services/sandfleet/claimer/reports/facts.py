@@ -30,6 +30,7 @@ class Kind(StrEnum):
     BEGIN = "begin"
     """A batch's oldest message. Streams drop their oldest first, so none has gone while it is there."""
     HEAD = "head"
+    PLAN = "plan"
     STOP = "stop"
     FORCED = "forced"
 
@@ -129,6 +130,13 @@ class Head(Model):
     namespaces: list[str]
     has_dropped: bool = False
     """A claimer has had no room for a fact."""
+
+
+class Plan(Model):
+    """The claims <stem>-0 to <stem>-<count - 1> are to be sent."""
+
+    stem: str
+    count: int
 
 
 class Stop(Model):

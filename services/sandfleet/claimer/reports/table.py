@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import islice
 
-from sandfleet.claimer.reports.facts import WHOLE, Attempt, Facts, Forced, Head, Kind, Sighting, Stop
+from sandfleet.claimer.reports.facts import WHOLE, Attempt, Facts, Forced, Head, Kind, Plan, Sighting, Stop
 from sandfleet.claimer.reports.rows import WAITING, deciding_attempt, row_of, unsent_row
 from sandfleet.messages.base import format_time, moment
 from sandfleet.messages.replies import State
@@ -28,6 +28,8 @@ class Table:
     def __init__(self) -> None:
         self._parts: dict[str, dict[str, bytes]] = {}
         self._unsent: dict[str, Stop] = {}
+        self._awaited: set[str] = set()
+        """The claims that their sender has announced, and that have no row."""
         self._forced_at: list[float] = []
         self._head: Head | None = None
         self._begin: int | None = None
@@ -41,7 +43,7 @@ class Table:
         self._order: list[tuple[str, str]] = []
 
     def __len__(self) -> int:
-        return len(self._parts)
+        return len(self._parts) + len(self._awaited)
 
     @property
     def namespaces(self) -> list[str]:
@@ -59,6 +61,9 @@ class Table:
         elif kind == Kind.FORCED:
             self._forced_at.append(Forced.model_validate_json(body).at)
             self._open.update(self._parts)
+        elif kind == Kind.PLAN:
+            plan = Plan.model_validate_json(body)
+            self._awaited = {f"{plan.stem}-{index}" for index in range(plan.count)} - self._tallies.keys()
         elif kind == Kind.STOP:
             stop = Stop.model_validate_json(body)
             for index in range(stop.count):
@@ -99,6 +104,7 @@ class Table:
         row = self.row(claim, now)
         if row:
             self._tallies[claim] = row.namespace, Tally.of(row)
+            self._awaited.discard(claim)
         else:
             self._tallies.pop(claim, None)
         claimed_at = row.claimed_at.timestamp() if row and row.claimed_at else now
@@ -136,6 +142,12 @@ class Table:
             )
         if head and head.has_dropped:
             gaps["not_stored"] = "a claimer dropped some of its facts, since NATS took none for too long"
+        if self._awaited:
+            first = min(self._awaited, key=lambda claim: (len(claim), claim))
+            gaps["not_arrived"] = (
+                f"{len(self._awaited):,} of its claims have not arrived, the first of which is {first}; "
+                "their sender is still at work, or has died"
+            )
         if self._is_cut_short:
             gaps["too_large"] = f"it has more than the {MAX_BATCH_CLAIMS:,} claims that a report shows"
         return [Gap(reason=reason, message=message) for reason, message in gaps.items()]

@@ -78,6 +78,7 @@ def start_reports(
     handlers: dict[str, Callable[[str, Any], Awaitable[Reply]]] = {
         "report": verbs.report,
         "batches": verbs.batches,
+        "batch-begun": attempts.batch_begun,
         "batch-stopped": attempts.batch_stopped,
         "admin.report": verbs.report_for_admin,
         "admin.batches": verbs.batches_for_admin,
