@@ -221,6 +221,19 @@ async def test_a_release_that_comes_before_the_sandbox_shows_its_harm_hides_noth
     }
 
 
+@pytest.mark.system
+async def test_a_run_that_is_released_while_its_resume_hangs_is_to_be_run_again(world):
+    await world.full_pool(1)
+    await world.claim("hangs", batch="run")
+    await world.client.pause(claim="hangs", mode="volumes", accept_data_loss=True)
+    await world.stop("pod-keeper")
+    assert (await world.client.resume(claim="hangs", timeout_seconds=0)).state == "starting"
+
+    await world.client.release(claim="hangs")
+
+    assert await verdicts(world.client) == {"hangs": ("unknown", "unreachable")}
+
+
 async def test_claims_without_a_sandbox_have_rows_in_pages_that_only_their_owner_sees(world):
     client = world.client
     await world.apply_pool(0)

@@ -157,6 +157,9 @@ class IncidentRecorder:
         elif sandbox.state(self.now()) is State.UNREACHABLE and not sandbox.outdated:
             why = sandbox.message or sandbox.reason
             self.note_now(sandbox, "unreachable", f"it was not ready at its end: {why}")
+        elif sandbox.state(self.now()) is State.STARTING and (sandbox.is_resuming or sandbox.active_pause):
+            # A harness gives up on a slow resume long before that resume fails.
+            self.note_now(sandbox, "unreachable", "it was still being resumed at its end")
 
     def _note_postponement(self, old: CachedSandbox | None, new: CachedSandbox) -> None:
         is_overdue = old and old.shutdown_at and self.now() - old.shutdown_at > OVERDUE_SECONDS
