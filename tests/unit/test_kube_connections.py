@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import ssl
 
 import aiohttp
@@ -85,14 +86,39 @@ async def test_a_call_without_an_answer_ends_at_its_timeout_or_when_the_client_c
             await silent
 
 
+async def test_g10_calls_share_one_lookup_however_long_it_takes_and_only_a_failed_one_is_repeated(
+    monkeypatch,
+):
+    loop, lookups, may_end = asyncio.get_running_loop(), [], asyncio.Event()
+    look_up = loop.getaddrinfo
+
+    async def look_up_slowly(*address, **options):
+        lookups.append(address)
+        if len(lookups) == 1:
+            raise socket.gaierror("no name server answers")
+        await may_end.wait()
+        return await look_up(*address, **options)
+
+    async with answering(*[OK.replace(b"OK", b"OK\r\nConnection: close")] * 3) as (kube, _):
+        monkeypatch.setattr(loop, "getaddrinfo", look_up_slowly)
+        for why in ("no name server answers", "no answer in time", "no answer in time"):
+            with pytest.raises(Unavailable, match=why):
+                await kube.call("GET", "/a", timeout=aiohttp.ClientTimeout(total=0.05 if lookups else 10))
+        may_end.set()
+        assert await asyncio.gather(kube.call("GET", "/a"), kube.call("GET", "/a")) == [{"n": 1}] * 2
+        assert await kube.call("GET", "/a") == {"n": 1}
+    assert len(lookups) == 2
+
+
 @pytest.mark.parametrize(
     "answer",
     [
         b"SSH-2.0\r\n",
         b'HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 9\r\n\r\n{"n":1}',
         b"HTTP/1.1 200 OK\r\nLong: " + b"x" * (2 << 20),
+        b"HTTP/1.1 200 OK\r\nContent-Length: 13\r\n\r\n<html></html>",
     ],
-    ids=["another protocol", "cut short", "endless header"],
+    ids=["another protocol", "cut short", "endless header", "a web page"],
 )
 async def test_a_broken_answer_is_no_answer(answer):
     async with answering(answer) as (kube, _):

@@ -291,6 +291,8 @@ class Kube:
                     return decoded
         except TimeoutError:
             raise Unavailable(self._outage or f"API server {self.server}: no answer in time") from None
+        except orjson.JSONDecodeError:  # Such as the page of a proxy, or of a server that is no API server.
+            raise Unavailable(f"API server {self.server}: its answer is not JSON") from None
         finally:
             self._under_way.discard(interruption)
 

@@ -9,7 +9,7 @@ import socket
 import ssl
 import time
 from functools import cached_property, lru_cache
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import aiohappyeyeballs
 import httptools
@@ -19,6 +19,7 @@ from sandfleet.kube.credentials import Credentials
 
 IDLE_SECONDS = 15
 NEXT_ADDRESS_SECONDS = 0.25
+KEEP_ADDRESSES_SECONDS = 10
 MAX_HEAD_BYTES = 1 << 20
 # These are sent again if a kept connection turns out to have been closed.
 IDEMPOTENT = ("GET", "PUT", "DELETE")
@@ -74,6 +75,8 @@ class _Connection(asyncio.Protocol):
         self._settle(ConnectionResetError(str(error or "") or "Server disconnected"))
 
     def data_received(self, data: bytes) -> None:
+        if self._answer is None:  # Such as a load balancer's 408, which the next call must not get.
+            return self.close()
         try:
             if not self._status:
                 self._head_bytes += len(data)
@@ -126,6 +129,8 @@ class Connections:
         self._idle: list[_Connection] = []  # oldest first
         self._busy: set[_Connection] = set()
         self._sweep: asyncio.TimerHandle | None = None
+        self._lookup: asyncio.Task[list[Any]] | None = None
+        self._addresses_expire_at = 0.0
         self._is_closed = False
 
     @cached_property
@@ -179,9 +184,23 @@ class Connections:
             connection.close()
         return None
 
+    async def _addresses(self) -> list[Any]:
+        """One lookup at a time. They cannot be cancelled, and all clusters share a few threads for them."""
+        if not self._lookup or (self._lookup.done() and time.monotonic() >= self._addresses_expire_at):
+            self._lookup = asyncio.create_task(self._look_up())
+            # Its failure is no news if every caller has given up.
+            self._lookup.add_done_callback(lambda lookup: lookup.cancelled() or lookup.exception())
+        return await asyncio.shield(self._lookup)
+
+    async def _look_up(self) -> list[Any]:
+        loop = asyncio.get_running_loop()
+        addresses = await loop.getaddrinfo(self._url.raw_host, self._url.port, type=socket.SOCK_STREAM)
+        self._addresses_expire_at = time.monotonic() + KEEP_ADDRESSES_SECONDS
+        return list(addresses)
+
     async def _open(self, credentials: Credentials) -> _Connection:
         loop, host, is_tls = asyncio.get_running_loop(), self._url.raw_host, self._url.scheme == "https"
-        addresses = await loop.getaddrinfo(host, self._url.port, type=socket.SOCK_STREAM)
+        addresses = await self._addresses()
         opened = await aiohappyeyeballs.start_connection(addresses, happy_eyeballs_delay=NEXT_ADDRESS_SECONDS)
         try:
             _, connection = await loop.create_connection(
