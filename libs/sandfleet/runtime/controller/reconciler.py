@@ -107,7 +107,9 @@ class Reconciler:
 
     def settled(self, cluster: str) -> bool:
         """Whether every key of the cluster has had its turn."""
-        return self._writable.get(cluster, False) and not self._busy[cluster]
+        # The last look at freshness may be seconds old.
+        is_writable = self._writable.get(cluster, False) and self._can_write(cluster)
+        return is_writable and not self._busy[cluster] and not self._deferred.get(cluster)
 
     def enqueue(self, key: Key) -> None:
         if self._tasks is None or not self._owns(key.namespace):
