@@ -72,6 +72,10 @@ class Runtime(Generic[S]):
         self.recorder = Recorder(clusters.kube, service.event_source or f"sandfleet-{service.name}")
         self.readiness = Readiness()
         self.stopping = stopping
+        self.in_service = asyncio.Event()
+        """Set once the service should take requests. A term leaves them to the old one until it is ready."""
+        if spec is None:
+            self.in_service.set()
         self.retiring = asyncio.Event()
         """Set shortly before a term ends. The service should then take no more requests."""
         self.replica: ShardReplica | None = None

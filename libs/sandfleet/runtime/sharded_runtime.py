@@ -4,7 +4,9 @@ import asyncio
 import gc
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 import structlog
@@ -89,8 +91,16 @@ class ShardedRuntime(Runtime[ShardSettings]):
         old, new = self._term, None if spec.hash == IDLE.hash else self._begin_term(spec)
         self._term = old or new
         give_up_at = time.monotonic() + LOAD_SECONDS
-        while new and not _is_loaded(new.runtime) and time.monotonic() < give_up_at:
-            await asyncio.sleep(CHECK_SECONDS)
+
+        async def wait_until(is_met: Callable[[], bool]) -> None:
+            while not is_met() and time.monotonic() < give_up_at:
+                await asyncio.sleep(CHECK_SECONDS)
+
+        if new:
+            if old:
+                await wait_until(partial(_is_ready, new.runtime))
+            new.runtime.in_service.set()
+            await wait_until(partial(_is_loaded, new.runtime))
         if old:
             await asyncio.sleep(OVERLAP_SECONDS)
             self._term = new
@@ -143,7 +153,11 @@ class ShardedRuntime(Runtime[ShardSettings]):
             self._changed.set()
 
 
+def _is_ready(runtime: Runtime[ShardSettings]) -> bool:
+    return not runtime.readiness.waiting_for() and runtime.loaded(HUB)
+
+
 def _is_loaded(runtime: Runtime[ShardSettings]) -> bool:
     """Also in the members that answer."""
     reachable = filter(runtime.clusters.is_reachable, runtime.clusters)
-    return not runtime.readiness.waiting_for() and all(map(runtime.loaded, reachable))
+    return _is_ready(runtime) and all(map(runtime.loaded, reachable))

@@ -117,6 +117,13 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     kube, connections, spawn = runtime.kube, runtime.clusters, runtime.spawn
     has_caches = partial(runtime.loaded, HUB)
 
+    def is_serving() -> bool:
+        return runtime.in_service.is_set() and has_caches()
+
+    async def wait_until_serving() -> None:
+        await runtime.in_service.wait()
+        await runtime.wait_until(has_caches)
+
     # State, which both halves share.
     sharding = Sharding(runtime)
     keys, nats_clock = Keyring(settings.signing_keys.get_secret_value()), NatsClock(bus)
@@ -266,7 +273,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         bus,
         events,
         spawn,
-        partial(runtime.wait_until, has_caches),
+        wait_until_serving,
         claims,
         releases,
         records,
@@ -413,7 +420,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
     sharding.take_requests(api.run)
     spawn(
         availability.report_serving(
-            runtime, lambda: clusters.served() if has_caches() else (), idle_timer.on_serving
+            runtime, lambda: clusters.served() if is_serving() else (), idle_timer.on_serving
         )
     )
     spawn(queue.keep_parked_messages())

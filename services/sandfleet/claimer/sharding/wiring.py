@@ -101,13 +101,14 @@ class Sharding:
         self.take_requests(requests.run)
 
     def take_requests(self, listen: Callable[[], Coroutine[Any, Any, object]]) -> None:
-        """A new term leaves requests to the old one until its caches are loaded, or are overdue."""
+        """A first term leaves requests to other replicas until its caches are loaded, or are overdue."""
         runtime = self._runtime
 
         async def while_in_service() -> None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(runtime.settings.stale_seconds):
                     await runtime.wait_until(partial(runtime.loaded, HUB))
+            await runtime.in_service.wait()
             await race(listen(), runtime.retiring.wait())
 
         runtime.spawn(while_in_service() if runtime.settings.sharding_config else listen())
