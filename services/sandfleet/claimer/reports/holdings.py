@@ -18,10 +18,13 @@ from sandfleet.claimer.state.presenter import SandboxPresenter
 from sandfleet.claimer.state.sandbox_index import SandboxIndex
 from sandfleet.messages import subjects
 from sandfleet.messages.base import Model
+from sandfleet.runtime.tasks import for_each
 
 SUBJECT = f"{subjects.INTERNAL}.holdings"
 PAGE = 500
 ANSWER_SECONDS = 2
+# A shard that is away costs the whole wait for each of its namespaces.
+ASKED_AT_ONCE = 64
 
 
 class _Question(Model):
@@ -60,10 +63,13 @@ class Holdings:
             held.sandboxes.append(self._sight(sandbox))
             if count % PAGE == 0:
                 await asyncio.sleep(0)
-        for namespace in (each for each in namespaces if not self.owns(each)):
+
+        async def ask(namespace: str) -> None:
             with contextlib.suppress(BusError):
                 await self._ask(_Question(owner=batch.owner, batch=batch.name, namespace=namespace), held)
                 held.answered.add(namespace)
+
+        await for_each([each for each in namespaces if not self.owns(each)], ask, at_once=ASKED_AT_ONCE)
         return held
 
     def shows_all(self, held: Held, cluster: str, namespace: str) -> bool:
