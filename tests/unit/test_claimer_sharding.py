@@ -5,7 +5,9 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from nats.aio.msg import Msg
 
+from sandfleet.bus import Bus
 from sandfleet.claimer.model.record import ClaimKey
 from sandfleet.claimer.network.policies.reporter import NO_FIREWALL, PENDING, PROGRAMMED, Finding, worst
 from sandfleet.claimer.operations.queries import PAGE_BYTES
@@ -28,6 +30,7 @@ from sandfleet.claimer.sharding.model.places import (
     place_of,
     place_of_claim,
 )
+from sandfleet.claimer.sharding.shards import Shards
 from sandfleet.claimer.state.quota import QuotaEntry
 from sandfleet.messages.replies import ListReply, ReleaseReply, SandboxInfo, State
 from sandfleet.messages.subjects import NOBODY
@@ -199,3 +202,11 @@ def test_a_claim_goes_by_its_namespace_or_else_its_snapshot(fields, place):
 
 def test_any_shard_rejects_an_unreadable_claim():
     assert place_of_claim("me", b"[") is None
+
+
+async def test_a_stray_message_is_not_taken_for_a_shard():
+    shards = Shards(Bus("nats://nats.invalid"), selector(0, 16, "in", ()))
+    await shards._note(Msg(None, data=(other := selector(16, 32, "in", ())).encode()))
+    with pytest.raises(ValueError, match="key"):
+        await shards._note(Msg(None, data=b'{"stream":"SANDFLEET_CLAIMS","seq":1}'))
+    assert {shards.known_holder(namespace) for namespace in NAMESPACES} == {shards.own, other}

@@ -20,6 +20,7 @@ from sandfleet.bus import Bus, BusError, NoResponders
 from sandfleet.claimer.sharding.model.coverage import WHOLE, address_of, cover, holder_of
 from sandfleet.messages import subjects
 from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.labels import Selector
 from sandfleet.messages.replies import Reply
 from sandfleet.runtime.shard_scope import holds
 from sandfleet.runtime.tasks import wait_for_event
@@ -175,6 +176,7 @@ class Shards:
 
     async def _note(self, message: Msg) -> None:
         if (shard := message.data.decode()) not in (self.own, *self._known):
+            Selector.parse(shard)  # A stray message fails here, and not in every later request.
             self._known = ((*self._known, shard) if shard == WHOLE else (shard, *self._known))[:MAX_SHARDS]
             self._heard.set()
             self._heard = asyncio.Event()
