@@ -11,7 +11,7 @@ from sandfleet.kube.resource import NAMESPACES
 from tests.chaos.callers import RELEASE_SECONDS
 from tests.chaos.checker import CLAIM_SECONDS
 from tests.chaos.evidence import LimitedClaim
-from tests.chaos.rig import SHARDING_CONFIG
+from tests.chaos.rig import SHARDED_CLAIMERS, SHARDING_CONFIG
 from tests.support.shards import Sharding, name_in
 
 LIMIT = 4
@@ -37,6 +37,7 @@ class ShardMover:
     async def __aenter__(self):
         world = self._world
         await self._sharding.resize(LAYOUTS[0])
+        await self._sharding.wait_for(members=len(SHARDED_CLAIMERS))  # Or a run might pass without shards.
         self._namespaces = [await world.new_namespace(name_in(bucket)) for bucket in BUCKETS]
         for namespace in self._namespaces:
             await world.apply_pool(POOL_SIZE, namespace=namespace)
