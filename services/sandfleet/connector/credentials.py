@@ -1,6 +1,5 @@
 """The connector's certificate and key, and the hub's certificates, as its folder has them now."""
 
-import asyncio
 import ssl
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +15,7 @@ from sandfleet.resources.fleet.connector import (
     certificates_in,
     fingerprint,
 )
+from sandfleet.runtime.http.tls import keep_reloading
 from sandfleet.runtime.telemetry.health import StartError
 
 RELOAD_SECONDS = 1
@@ -38,18 +38,14 @@ class LinkCredentials:
         self._load()
 
     async def follow(self, changed: Callable[[], object]) -> NoReturn:
-        problem = None
-        while True:
-            await asyncio.sleep(RELOAD_SECONDS)
-            try:
-                if self._load():
-                    log.info("loaded new credentials", certificate=self.own)
-                    changed()
-                problem = None
-            except StartError as error:
-                if problem != str(error):
-                    log.warning("keeping the former credentials", error=str(error))
-                problem = str(error)
+        def reload() -> None:
+            if self._load():
+                log.info("loaded new credentials", certificate=self.own)
+                changed()
+
+        await keep_reloading(
+            reload, RELOAD_SECONDS, raises=StartError, warning="keeping the former credentials"
+        )
 
     def _load(self) -> bool:
         try:

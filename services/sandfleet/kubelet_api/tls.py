@@ -2,11 +2,11 @@
 
 import ssl
 import time
-from typing import Any
 
 import structlog
 
 from sandfleet.kube.tls import load_pair
+from sandfleet.runtime.http.tls import ReplaceableTls
 
 REPEAT_SECONDS = 60
 
@@ -16,24 +16,18 @@ _reported_at: dict[str, float] = {}
 log = structlog.get_logger()
 
 
-class ServerTls(ssl.SSLContext):
-    """Gives each new connection the newest settings."""
-
+class ServerTls(ReplaceableTls):
     _pair = b""
     _authorities = ""
-    _newest: ssl.SSLContext
 
     def use_certificate(self, pair: bytes) -> None:
         """The certificate and its key, in PEM."""
-        self._newest, self._pair = _context(pair, self._authorities), pair
+        self.newest, self._pair = _context(pair, self._authorities), pair
 
     def trust(self, authorities: str) -> None:
         """Without any, no caller is asked for a certificate. Raises `ssl.SSLError` unless they are PEM."""
         if authorities != self._authorities:
-            self._newest, self._authorities = _context(self._pair, authorities), authorities
-
-    def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
-        return self._newest.wrap_bio(*arguments, **options)
+            self.newest, self._authorities = _context(self._pair, authorities), authorities
 
 
 def _context(pair: bytes, authorities: str) -> ssl.SSLContext:
