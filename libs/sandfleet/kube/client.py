@@ -3,10 +3,9 @@
 import asyncio
 import random
 import re
-import socket
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext, suppress
 from typing import Self
 from urllib.parse import urlencode
 
@@ -23,6 +22,7 @@ from sandfleet.kube.errors import KubeError, NotFound, QuotaConflict, Unavailabl
 from sandfleet.kube.renewal import Renewal
 from sandfleet.kube.resource import Json, Resource
 from sandfleet.kube.slow_writes import SLOW_SECONDS, SlowWrites
+from sandfleet.kube.watching import event_groups
 
 CALL_SECONDS = 10
 READ_TIMEOUT = aiohttp.ClientTimeout(total=CALL_SECONDS)
@@ -34,10 +34,6 @@ TRIES = 4
 QUOTA_TRIES = 4
 MAX_QUOTA_PAUSE_SECONDS = 0.1
 MAX_RETRY_AFTER_SECONDS = 5
-MAX_WATCH_LINE_BYTES = 32 << 20
-LARGE_GROUP_BYTES = 128 << 10
-# Above this rate each gap between groups leads to a longer one, and below it to a shorter one.
-FLOOD_EVENTS_PER_SECOND = 80
 
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
@@ -246,21 +242,12 @@ class Kube:
             "fieldSelector": fields,
         }
         timeout = aiohttp.ClientTimeout(connect=10, sock_read=seconds + 10)
-        async with self._stream(_with_query(resource.path(namespace), query), timeout) as response:
-            unfinished = b""
-            async for chunk in response.content.iter_any():
-                *lines, unfinished = (unfinished + chunk).split(b"\n")
-                if len(unfinished) > MAX_WATCH_LINE_BYTES:
-                    raise Unavailable(f"a watch event of {resource} exceeds {MAX_WATCH_LINE_BYTES} bytes")
-                arrived_at, events = time.monotonic(), [decode(line) for line in lines if line]
-                failure = events.pop()["object"] if events and events[-1]["type"] == "ERROR" else None
-                if events:
-                    yield events
-                if failure:
-                    raise error_for(failure.get("code", 500), orjson.dumps(failure))
-                gap = min((len(events) - 1) / FLOOD_EVENTS_PER_SECOND, gather_seconds)
-                if len(chunk) < LARGE_GROUP_BYTES and (pause := arrived_at + gap - time.monotonic()) > 0:
-                    await _sleep_undisturbed(response, pause)
+        async with (
+            self._stream(_with_query(resource.path(namespace), query), timeout) as response,
+            aclosing(event_groups(response, resource, gather_seconds)) as groups,
+        ):
+            async for events in groups:
+                yield events
 
     async def call(
         self,
@@ -420,23 +407,6 @@ class Kube:
         if answer.status == 401 and self._renewal.problem:
             raise Unavailable(f"{refusal}, and renewing failed: {self._renewal.problem}", 401)
         raise refusal
-
-
-async def _sleep_undisturbed(response: aiohttp.ClientResponse, seconds: float) -> None:
-    """The kernel holds back what arrives meanwhile, since each wake-up costs more than reading an event."""
-    transport = response.connection.transport if response.connection else None
-    connection = transport.get_extra_info("socket") if transport and not transport.is_closing() else None
-
-    def wake_at(size: int) -> None:
-        with suppress(OSError, AttributeError, ValueError):  # It has closed, or the system cannot do this.
-            if connection:
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
-
-    wake_at(LARGE_GROUP_BYTES)
-    try:
-        await asyncio.sleep(seconds)
-    finally:
-        wake_at(1)
 
 
 def _with_query(path: str, query: dict[str, str] | None) -> str:
