@@ -33,7 +33,7 @@ class WhoHas(Model):
     """List the owner's sandboxes, in case the cache is behind."""
 
 
-class Whereabouts(Reply):
+class Location(Reply):
     namespace: str | None = None
 
 
@@ -68,11 +68,11 @@ class Locator:
                 namespace = await self._namespace_of_sandbox(place)
         return await shards.holder(namespace, seconds) if namespace else shards.own, Stage.PLACED
 
-    async def who_has(self, question: WhoHas) -> Whereabouts:
+    async def who_has(self, question: WhoHas) -> Location:
         if question.is_thorough:
             await self.finder.find(question.owner, question.sandbox)
         sandbox = self.finder.index.by_id.first(question.sandbox)
-        return Whereabouts(namespace=sandbox.home_namespace if sandbox else None)
+        return Location(namespace=sandbox.home_namespace if sandbox else None)
 
     async def _namespace_in_route(self, sandbox_id: str) -> str | None:
         """In a member that is the mirror's name, which need not tell its source."""
@@ -92,7 +92,7 @@ class Locator:
         return None
 
     async def _ask_others(self, body: bytes, seconds: float) -> str | None:
-        answers = await self.shards.ask_all(WHO_HAS, lambda _: body, Whereabouts, seconds, but_own=True)
+        answers = await self.shards.ask_all(WHO_HAS, lambda _: body, Location, seconds, but_own=True)
         return next((each.namespace for each in answers if each.namespace), None)
 
     async def _namespace_of_snapshot(self, place: WithSnapshot) -> str | None:

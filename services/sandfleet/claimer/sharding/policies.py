@@ -19,7 +19,7 @@ class IsObeyed(Model):
     generation: int
 
 
-class Obedience(Reply):
+class ShardFinding(Reply):
     finding: Finding
 
 
@@ -28,11 +28,11 @@ class PolicyFindings:
     shards: Shards
     reporter: PolicyReporter
 
-    async def of_own_shard(self, question: IsObeyed) -> Obedience:
+    async def of_own_shard(self, question: IsObeyed) -> ShardFinding:
         policy = self.reporter.policies.of_fleet.get(Key(HUB, "", question.name))
         if not policy or policy.uid != question.uid or policy.generation < question.generation:
-            return Obedience(finding=Finding(PENDING, "it has yet to reach one of the claimers' shards"))
-        return Obedience(finding=await self.reporter.look(policy))
+            return ShardFinding(finding=Finding(PENDING, "it has yet to reach one of the claimers' shards"))
+        return ShardFinding(finding=await self.reporter.look(policy))
 
     async def of_all_shards(self, policy: TrafficPolicy) -> Finding:
         own = await self.reporter.look(policy)
@@ -40,7 +40,7 @@ class PolicyFindings:
             return own
         body = IsObeyed(name=policy.key.name, uid=policy.uid, generation=policy.generation).encode()
         try:
-            others = await self.shards.ask_all(IS_OBEYED, lambda _: body, Obedience, but_own=True)
+            others = await self.shards.ask_all(IS_OBEYED, lambda _: body, ShardFinding, but_own=True)
         except SandfleetError as error:
             return Finding(PENDING, error.message)
         return worst([own, *(each.finding for each in others)])
