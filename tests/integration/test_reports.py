@@ -11,11 +11,11 @@ import aiohttp
 import e2b
 import pytest
 
-from sandfleet.bus.streams import delete_stream, keep_newest
+from sandfleet.bus.streams import delete_stream, keep_newest, last_message
 from sandfleet.client import Client, SandfleetError
 from sandfleet.kube.resource import EVENTS, PODS
 from sandfleet.messages.base import format_time
-from sandfleet.messages.subjects import REPORTS, REPORTS_STREAM
+from sandfleet.messages.subjects import NOBODY, REPORTS, REPORTS_STREAM, token
 from sandfleet.resources.names import SANDBOX_CLAIMS, SANDBOXES
 from tests.support.agent_pools import agent_spec
 from tests.support.fleet_pools import FleetPool
@@ -222,6 +222,37 @@ async def test_a_release_that_comes_before_the_sandbox_shows_its_harm_hides_noth
 
 
 @pytest.mark.system
+async def test_a_call_that_failed_or_reached_nobody_is_not_the_users_doing(world):
+    await world.full_pool(4)
+    for claim in "failed", "repeated", "cut-off":
+        await world.claim(claim, batch="run")
+    await world.stop("pod-keeper")
+    pause = {"mode": "volumes", "acceptDataLoss": True}
+    for claim in "failed", "repeated":
+        assert code(await world.ask("pause", pause | {"claim": claim, "timeoutSeconds": 0.1})) == "timeout"
+    await world.start("pod-keeper")
+    await world.client.pause(claim="repeated", mode="volumes", accept_data_loss=True)
+    for claim in "failed", "repeated":
+        await world.client.release(claim=claim)
+
+    served = f"{REPORTS}.{NOBODY}.{token(world.namespace)}.{NOBODY}.served"
+    await eventually(lambda: last_message(world.bus, REPORTS_STREAM, served))
+    await world.stop("claimer")
+    back_at = time.time() + 6
+    await eventually(lambda: time.time() > back_at)
+    await world.start("claimer")
+    await world.client.release(claim="cut-off")
+    await world.claim("later", batch="run")
+    await world.client.release(claim="later")
+
+    assert await verdicts(world.client) == {
+        "failed": ("unknown", "call_failed"),
+        "cut-off": ("unknown", "interrupted"),
+        **dict.fromkeys(("repeated", "later"), ("user", "released")),
+    }
+
+
+@pytest.mark.system
 async def test_a_run_that_is_released_while_its_resume_hangs_is_to_be_run_again(world):
     await world.full_pool(1)
     await world.claim("hangs", batch="run")
@@ -272,8 +303,8 @@ async def test_claims_without_a_sandbox_have_rows_in_pages_that_only_their_owner
     await wait_for_verdicts(client, expected | dict.fromkeys(("waits", "cold"), expected["forced"]))
 
     pages = [await world.ask("report", {"batch": "run", "limit": 4})]
-    while token := pages[-1].get("nextPageToken"):
-        pages.append(await world.ask("report", {"batch": "run", "limit": 4, "pageToken": token}))
+    while page_token := pages[-1].get("nextPageToken"):
+        pages.append(await world.ask("report", {"batch": "run", "limit": 4, "pageToken": page_token}))
     assert [row["claim"] for page in pages for row in page["rows"]] == sorted(expected)
     assert ["summary" in page for page in pages] == [True, False, False]
     again = await client.report("run", only_run_again=True)

@@ -226,6 +226,7 @@ services:
       - configmaps
       verbs:
       - get
+      - patch
       resourceNames:
       - sandfleet-reports
     - apiGroups:

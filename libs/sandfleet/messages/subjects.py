@@ -46,6 +46,7 @@ ENDED = f"{INTERNAL}.ended"
 PORT_OPTIONS = f"{INTERNAL}.port-options"
 LINKS = f"{INTERNAL}.links"
 E2B_REPLICAS = f"{INTERNAL}.e2b"
+ANY_E2B_REPLICA = f"{E2B_REPLICAS}.any"
 # Of the ids of the E2B API's claims. One that only a single replica can ask for goes on with its name.
 E2B_CLAIM_PREFIX = "e2b-"
 E2B_REPLICA_CLAIM_PREFIX = f"{E2B_CLAIM_PREFIX}via-"

@@ -297,6 +297,7 @@ async def run(runtime: Runtime[ClaimerSettings]) -> None:
         audit.callers,
         sharding.router,
         runtime.retiring,
+        reports.calls.watch,
     )
     sharding.shards.on(QUEUED, queue.receive_passed_on)
     for verb in handlers:

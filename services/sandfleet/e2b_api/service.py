@@ -62,6 +62,7 @@ async def run(runtime: Runtime[E2bApiSettings]) -> None:
         stack.push_async_callback(http.close)
         stack.push_async_callback(api.wait_for_withdrawals)
         await stack.enter_async_context(listening(runner, runtime.settings.listen, "the E2B API"))
+        await stack.enter_async_context(runtime.bus.subscription(subjects.ANY_E2B_REPLICA, answer_claimer))
         await availability.report_serving(runtime, lambda: [HUB])
 
 

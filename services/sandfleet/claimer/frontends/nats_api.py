@@ -24,7 +24,7 @@ from sandfleet.claimer.state.shares import Trimmer
 from sandfleet.kube import KubeError
 from sandfleet.messages import subjects
 from sandfleet.messages.actors import ADMINISTRATOR
-from sandfleet.messages.errors import Code, SandfleetError
+from sandfleet.messages.errors import Code, ErrorInfo, SandfleetError
 from sandfleet.messages.placeholders import check_placeholders
 from sandfleet.messages.replies import ClaimResult, Reply
 from sandfleet.messages.requests import ClaimRequest, check_owner, claim_id_in
@@ -43,6 +43,7 @@ REQUESTS = Counter("sandfleet_requests", "Requests by verb: ok, or an error code
 
 Handler = Callable[[str, Any], Awaitable[Reply | PendingReply]]
 """Answers one verb, given the owner and the request."""
+OnAnswer = Callable[[ErrorInfo | None], None]
 
 log = structlog.get_logger()
 
@@ -69,6 +70,8 @@ class NatsApi:
     callers: Callers
     router: Router | None
     retiring: asyncio.Event
+    watch_call: Callable[[str, str, bytes], OnAnswer | None]
+    """Given a verb, its owner and its body, says who is to hear of the outcome."""
 
     def __post_init__(self) -> None:
         self._by_owner: dict[str, _OwnerQueue] = {}
@@ -91,8 +94,11 @@ class NatsApi:
 
     async def _answer(self, verb: str, message: Msg, stage: Stage) -> None:
         reply: Reply | None
+        on_answer: OnAnswer | None = None
         try:
             owner = _owner_in(verb, message.subject)
+            if self.has_caches():
+                on_answer = self.watch_call(verb, owner, message.data)
             with tracing.span(f"receive {verb}", tracing.parent_in(message.headers), "server") as span:
                 span.describe(owner=owner)
                 reply = await self._handle(verb, owner, message, stage)
@@ -109,6 +115,8 @@ class NatsApi:
                 reply = Reply(error=error)
         if stage is not Stage.PART and (reply or verb == "claim"):  # Otherwise another shard counts it.
             REQUESTS.labels(verb, reply.error.code if reply and reply.error else "ok").inc()
+        if reply and on_answer:
+            on_answer(reply.error)
         if reply and message.reply:
             await self.bus.publish_best_effort(message.reply, reply.encode())
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
 
 from nats.aio.msg import Msg
 from pydantic import ValidationError
@@ -23,15 +23,8 @@ CHECK_SECONDS = 1
 CHECKS_FOR_DOUBT, CHECKS_FOR_OUTAGE = 2, 6
 # After NATS was away, the gateways get this many checks to come back to it. They served meanwhile.
 CHECKS_TO_RECONNECT = 10
-
-
-async def lacks_gateway(bus: Bus) -> bool:
-    """One that is slow to answer is there."""
-    try:
-        await bus.request(subjects.GATEWAY_UPTIME, UptimeQuestion(seconds=0).encode(), timeout=ANSWER_SECONDS)
-    except BusError as error:
-        return isinstance(error, NoResponders)
-    return False
+# Until a gateway has answered, one check in this many asks although no batch needs it.
+CHECKS_PER_SEARCH = 30
 
 
 @dataclass(eq=False)
@@ -46,14 +39,26 @@ class GatewayWatch:
 
     def __post_init__(self) -> None:
         self._misses = 0
+        self._has_seen_one = False
         self._noted: set[tuple[str, str]] = set()
 
-    async def run(self) -> NoReturn:
+    async def is_missing(self) -> bool:
+        """One that is slow to answer is there. None is missing from an installation that never had one."""
+        question = UptimeQuestion(seconds=0).encode()
+        try:
+            await self.bus.request(subjects.GATEWAY_UPTIME, question, timeout=ANSWER_SECONDS)
+        except BusError as error:
+            return self._has_seen_one and isinstance(error, NoResponders)
+        self._has_seen_one = True
+        return False
+
+    async def run(self) -> None:
         async with self.bus.listening(subjects.FAILED_REQUESTS, self._receive):
-            while True:
+            for check in itertools.count():
                 interrupted = self.bus.interrupted
                 await asyncio.sleep(CHECK_SECONDS)
-                is_missing = self.has_agents() and await lacks_gateway(self.bus)
+                is_due = self.has_agents() or not (self._has_seen_one or check % CHECKS_PER_SEARCH)
+                is_missing = is_due and await self.is_missing()
                 self.on_check(is_missing=is_missing, was_cut_off=interrupted.done() or not self.bus.connected)
 
     def on_check(self, *, is_missing: bool, was_cut_off: bool) -> None:

@@ -10,9 +10,10 @@ from functools import partial
 from sandfleet.bus import Bus
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.reports.facts import Incident, Kind, Sighting, loss_of, shortened
-from sandfleet.claimer.reports.gateways import lacks_gateway
+from sandfleet.claimer.reports.gateways import GatewayWatch
 from sandfleet.claimer.reports.inquiries import Inquiries
 from sandfleet.claimer.reports.journal import Journal
+from sandfleet.claimer.reports.outages import OutageWatch
 from sandfleet.claimer.reports.peaks import PeakReader
 from sandfleet.claimer.reports.scope import batch_of
 from sandfleet.claimer.reports.verdicts import OVERDUE, POSTPONED
@@ -44,10 +45,12 @@ class IncidentRecorder:
     clusters: ClusterSelection
     inquiries: Inquiries
     peaks: PeakReader
+    outages: OutageWatch
     spawn: Spawn
     now: Callable[[], float]
 
     def __post_init__(self) -> None:
+        self.gateways = GatewayWatch(self.bus, self.index, self.note_now, self.peaks.follows_any, self.now)
         self._inquiring = asyncio.Semaphore(INQUIRIES_AT_ONCE)
         self._awaiting_inquiry: set[str] = set()
         self._silent_members: set[str] = set()
@@ -76,6 +79,8 @@ class IncidentRecorder:
     def on_gone(self, last: CachedSandbox, ended: SandboxInfo) -> None:
         """`last` is the sandbox as it was just before."""
         self._note_last_state(last)
+        if ended.reason == "expired" and not last.postponed:  # A postponement has its own verdict.
+            self._note_doubt(last, has_expired=True)
         self._note_ending(last, ended, f"{Kind.ENDING}-{last.id}")
 
     async def before_release(self, sandbox: CachedSandbox) -> None:
@@ -91,6 +96,10 @@ class IncidentRecorder:
                 async with asyncio.timeout(INQUIRY_SECONDS):
                     await self._examine(sandbox, is_running=state is State.RUNNING)
         if not self.journal.is_failing:  # Or a release of many would wait for each.
+            await self.outages.catch_up(sandbox.home_namespace)
+        if state is not State.ENDED:
+            self._note_doubt(sandbox, has_expired=False)
+        if not self.journal.is_failing:
             await self.journal.flush(STORE_SECONDS)
 
     def on_clusters_change(self) -> None:
@@ -102,7 +111,7 @@ class IncidentRecorder:
     async def _examine(self, sandbox: CachedSandbox, *, is_running: bool) -> None:
         has_agent = is_running and sandbox.agent_plan is not None
         silence = await self._ask_agent(sandbox) if has_agent else None
-        if has_agent and await lacks_gateway(self.bus):
+        if has_agent and await self.gateways.is_missing():
             self.note_now(sandbox, "outage", "no gateway was running when it was released")
         if silence and await self.inquiries.still_needs_its_pod(sandbox):
             self.note_now(sandbox, "unreachable", f"its agent did not answer when it was released: {silence}")
@@ -160,6 +169,10 @@ class IncidentRecorder:
         elif sandbox.state(self.now()) is State.STARTING and (sandbox.is_resuming or sandbox.active_pause):
             # A harness gives up on a slow resume long before that resume fails.
             self.note_now(sandbox, "unreachable", "it was still being resumed at its end")
+
+    def _note_doubt(self, sandbox: CachedSandbox, *, has_expired: bool) -> None:
+        if doubt := self.outages.doubt(sandbox, has_expired=has_expired):
+            self.note_now(sandbox, "interrupted", doubt)
 
     def _note_postponement(self, old: CachedSandbox | None, new: CachedSandbox) -> None:
         is_overdue = old and old.shutdown_at and self.now() - old.shutdown_at > OVERDUE_SECONDS

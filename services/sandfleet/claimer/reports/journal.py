@@ -159,7 +159,7 @@ class Journal:
             with contextlib.suppress(BusError):
                 if await self.flush(HEAD_SECONDS):
                     await self.store_heads()
-                    await self._losses.lost_at()
+                    await self._losses.checkpoint()
             if not self._changes:
                 self._has_changes.clear()
 

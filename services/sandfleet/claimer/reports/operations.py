@@ -138,8 +138,13 @@ class ReportOperations:
         if is_flushed:
             await self.journal.store_heads(batch.owner)
         stream = (await stream_info(self.bus, REPORTS_STREAM)).created
-        if read is None or read.stream != stream or time.monotonic() - read.began > TABLE_SECONDS:
-            read = _Read(stream=stream)
+        lost_at = await self.losses.lost_at()
+        if (
+            read is None
+            or (read.stream, read.lost_at) != (stream, lost_at)
+            or time.monotonic() - read.began > TABLE_SECONDS
+        ):
+            read = _Read(stream=stream, lost_at=lost_at)
         table = read.table
 
         def receive(delivery: Delivery) -> None:
@@ -153,7 +158,6 @@ class ReportOperations:
         held = await self.holdings.of(batch, table.namespaces)
         table.see(held.sandboxes)
         await self._tally(batch, table, held)
-        read.lost_at = await self.losses.lost_at()
         read.gaps = table.gaps(self.retention_seconds, read.lost_at, self.now())
         if not is_flushed:
             read.gaps.append(Gap(reason="not_stored", message="NATS has yet to store the latest changes"))

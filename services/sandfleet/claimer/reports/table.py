@@ -164,7 +164,7 @@ class Table:
 
 
 def lost_in_words(lost_at: float) -> str:
-    return f"NATS lost its reports before {format_time(lost_at)}, so claims from before then may be missing"
+    return f"NATS lost reports before {format_time(lost_at)}, so claims from before then may be missing"
 
 
 def retention_in_words(retention: float) -> str:

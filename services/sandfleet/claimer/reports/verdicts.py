@@ -16,6 +16,8 @@ SAME_EVENT_SECONDS = 30
 OVERDUE, POSTPONED = "overdue", "postponed"
 # A restart that the owner asked for.
 UPDATED = "updated"
+# The last outcome of one verb. A success is stored only to replace a failure.
+CALL_FAILED, CALL_SERVED = "call_failed", "call_served"
 
 _USERS = ("released", "expired", "exited", "out_of_memory", "out_of_disk", "cancelled")
 _USERS_ERRORS = (
@@ -82,7 +84,7 @@ def judge_failure(attempt: Attempt, forced_at: Sequence[float] = ()) -> Judgemen
 
 def judge_run(sandbox: Sighting, incidents: Sequence[Incident]) -> Judgement:
     """The first thing that broke a run decides, since a harness releases its sandbox whatever happened."""
-    causes = [each for each in incidents if each.what not in (OVERDUE, POSTPONED, UPDATED)]
+    causes = [each for each in incidents if each.what not in (OVERDUE, POSTPONED, UPDATED, CALL_SERVED)]
     if sandbox.loss:
         causes.append(sandbox.loss)
     if sandbox.restarted_at and not any(each.is_restart for each in incidents):
