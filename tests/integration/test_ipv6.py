@@ -40,7 +40,7 @@ def test_the_charts_services_listen_in_both_families():
         for name, value in environment(workload, lambda *_: "secret").items()
         if name in ("SANDFLEET_LISTEN", "SANDFLEET_PROXY_LISTEN", "SANDFLEET_HEALTH_ADDRESS")
     }
-    assert len(addresses) == 7
+    assert len(addresses) == 8
     own_network = [which("bwrap"), "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
     subprocess.run(
         [*own_network, sys.executable, "-c", DIAL_BOTH_FAMILIES, *addresses], check=True, timeout=60

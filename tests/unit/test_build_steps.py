@@ -199,7 +199,8 @@ async def test_a_build_keeps_its_uploads_in_use_while_it_waits_and_then_has_limi
     monkeypatch.setattr(run, "KEEP_UPLOADS_SECONDS", 0)
     monkeypatch.setattr(run, "upload_size", lambda _, *upload: used.put(upload))
     recipe = Recipe(steps=[Step(type="COPY", args=["a", "b"], files_hash="0" * 64)])
-    build, turns = SimpleNamespace(owner="o", base=BASE, recipe=recipe), run.Turns("builds", 1)
+    named = {"id": "b", "template": SimpleNamespace(name="app"), "trace": None}
+    build, turns = SimpleNamespace(owner="o", base=BASE, recipe=recipe, **named), run.Turns("builds", 1)
     bus = SimpleNamespace(publish_acked=lambda *_: asyncio.sleep(0))
     endless, no_layers = (
         SimpleNamespace(ensure=lambda *_: asyncio.Future()),
