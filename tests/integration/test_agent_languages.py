@@ -328,6 +328,7 @@ async def test_python_listens_on_no_port_and_hears_its_forked_children(sandbox):
 @pytest.mark.system
 async def test_an_image_that_a_cell_saves_or_shows_is_a_result(sandbox):
     await sandbox.run_code("import io; from PIL import Image; image = Image.new('RGB', (4, 4))")
+    await sandbox.run_code("from PIL import ImageShow as S; S.register(S.Viewer, 0)")  # As a desktop has one.
     for code in ("image.save('a.png')", "image.show()", "image"):
         assert [bool(result.png) for result in (await sandbox.run_code(code)).results] == [True]
     assert not (await sandbox.run_code("image.save(io.BytesIO(), 'png')")).results

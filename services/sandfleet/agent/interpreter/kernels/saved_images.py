@@ -1,4 +1,4 @@
-"""Makes a result of each image that a cell saves to a file with Pillow, as the E2B SDKs expect."""
+"""Makes a result of each image that a cell shows or saves to a file with Pillow, as the E2B SDKs expect."""
 
 import functools
 import os
@@ -31,6 +31,8 @@ class SavedImages:
         def load_and_watch(module: ModuleType) -> None:
             load(module)
             module.Image.save = self._watched(module.Image.save)
+            # Pillow would rather start a desktop's viewer, if the image has one such as xdg-open.
+            module.Image.show = lambda image, title=None: self._show(image)
 
         spec.loader.exec_module = load_and_watch
         return spec  # type: ignore[no-any-return]
@@ -44,6 +46,9 @@ class SavedImages:
             if is_from_cell and isinstance(fp, str | os.PathLike) and self._shown < MAX_IMAGES_IN_CELL:
                 self._shown += 1
                 with suppress(Exception):  # The image is saved, which is what the cell asked for.
-                    self._shell.display_pub.publish(*self._shell.display_formatter.format(image))
+                    self._show(image)
 
         return save_and_show
+
+    def _show(self, image: Any) -> None:
+        self._shell.display_pub.publish(*self._shell.display_formatter.format(image))
