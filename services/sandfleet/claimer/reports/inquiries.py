@@ -1,7 +1,6 @@
 """Asks Kubernetes why a sandbox is in trouble, while its Pod can still tell."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -23,7 +22,6 @@ from sandfleet.runtime.tasks import Spawn
 # The kubelet's Events about its Node go there.
 NODE_EVENTS_NAMESPACE = "default"
 MAX_EVENTS = 1000
-EVENTS_KEPT_SECONDS = 1
 # A kubelet may report that its node ran out of memory this much later than the container's end.
 NODE_EVENT_SECONDS = 10
 
@@ -34,9 +32,6 @@ class Inquiries:
     index: SandboxIndex
     spawn: Spawn
     now: Callable[[], float]
-
-    def __post_init__(self) -> None:
-        self._node_events: dict[tuple[str, str], tuple[float, list[Json]]] = {}
 
     async def look_at_pod(self, sandbox: CachedSandbox, note: Callable[[Incident], None]) -> None:
         """Passes each finding to `note`, also one that comes later. Raises `KubeError`."""
@@ -66,14 +61,10 @@ class Inquiries:
 
     async def _whose_memory(self, cluster: str, node: str, kill: Incident) -> Incident:
         """The kill stays as it is if the node's Events cannot be read."""
-        place, now = (cluster, node), time.monotonic()
-        self._node_events = {key: read for key, read in self._node_events.items() if read[0] > now}
-        if (read := self._node_events.get(place)) is None:
-            try:
-                read = self._node_events[place] = now + EVENTS_KEPT_SECONDS, await self._kills_on(*place)
-            except (KubeError, TimeoutError):
-                return kill
-        return whose_memory(kill, read[1])
+        try:
+            return whose_memory(kill, await self._kills_on(cluster, node))
+        except (KubeError, TimeoutError):
+            return kill
 
     async def _kills_on(self, cluster: str, node: str) -> list[Json]:
         events, fields = [], f"reason=SystemOOM,involvedObject.kind=Node,involvedObject.name={node}"
