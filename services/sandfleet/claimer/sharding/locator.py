@@ -72,6 +72,8 @@ class Locator:
         if question.is_thorough:
             await self.finder.find(question.owner, question.sandbox)
         sandbox = self.finder.index.by_id.first(question.sandbox)
+        if question.is_thorough and not sandbox and (doubt := self.finder.doubt_of_absence(question.sandbox)):
+            raise doubt
         return Location(namespace=sandbox.home_namespace if sandbox else None)
 
     async def _namespace_in_route(self, sandbox_id: str) -> str | None:

@@ -6,6 +6,7 @@ A claimer that was frozen or cut off can get a request before the news of the cl
 import asyncio
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
@@ -21,6 +22,7 @@ from sandfleet.runtime.tasks import for_each
 class _Listing:
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     began_at: float = -math.inf
+    left_out: Sequence[str] = ()
 
 
 class Relister:
@@ -31,20 +33,22 @@ class Relister:
         self._clusters = clusters
         self._listings: WeakValueDictionary[str | None, _Listing] = WeakValueDictionary()
 
-    async def relist_owner(self, owner: str | None, seconds: float) -> None:
+    async def relist_owner(self, owner: str | None, seconds: float) -> Sequence[str]:
         """None stands for every owner. An owner has one list at a time, which all who wait for it share.
 
-        After a `KubeError`, the cache has still taken in what the other clusters answered.
+        Returns the members that were left out for being silent. After a `KubeError`, the cache has still
+        taken in what the other clusters answered.
         """
         asked_at, listing = time.monotonic(), self._listings.setdefault(owner, _Listing())
         try:
             async with asyncio.timeout(seconds), listing.turn:
                 if listing.began_at <= asked_at:
-                    began_at = time.monotonic()
+                    began_at, silent = time.monotonic(), self._clusters.silent()
                     labels = f"{OWNER_LABEL}={owner}" if owner else CLAIM_LABEL
                     if errors := await self._list_in(self._clusters.reachable(), labels):
                         raise next(iter(errors.values()))
-                    listing.began_at = began_at
+                    listing.began_at, listing.left_out = began_at, silent
+                return listing.left_out
         except TimeoutError:
             raise Unavailable(f"the sandboxes could not be listed within {seconds} s") from None
 

@@ -1,6 +1,6 @@
 """Finds a claimed sandbox, also when the cache lags or the sandbox has ended."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sandfleet.claimer.model.locks import LockHistory
@@ -37,21 +37,22 @@ class SandboxFinder:
         ended = None if self.index.by_id.count(sandbox_id) else await self.ending(owner, sandbox_id)
         if not ended and not self.index.by_id.count(sandbox_id):
             try:
-                await self.relister.relist_owner(owner, LOOK_FOR_SECONDS)
+                left_out = await self.relister.relist_owner(owner, LOOK_FOR_SECONDS)
             except KubeError:
                 if not self.index.by_id.count(sandbox_id):
                     raise
-            await self._check_not_missed(owner, sandbox_id)
+            else:
+                await self._check_not_missed(owner, sandbox_id, left_out)
         sandbox = await self._locked(sandbox_id)
         if sandbox and owner in (None, sandbox.owner) and (sandbox.holder or also_unverified):
             return sandbox
         return ended or await self.ending(owner, sandbox_id)
 
-    async def _check_not_missed(self, owner: str | None, sandbox_id: str) -> None:
-        """A silent member spoils the answer only for an id that was handed out there."""
-        if self.index.by_id.count(sandbox_id) or not (silent := self.clusters.silent()):
+    async def _check_not_missed(self, owner: str | None, sandbox_id: str, left_out: Sequence[str]) -> None:
+        """A member that was not listed spoils the answer, but only for an id that was handed out there."""
+        if self.index.by_id.count(sandbox_id) or not left_out:
             return
-        if (member := await self.records.cluster_of(owner, sandbox_id)) in silent:
+        if (member := await self.records.cluster_of(owner, sandbox_id)) in left_out:
             raise SandfleetError(
                 Code.UNAVAILABLE, f"sandbox {sandbox_id} is in {member}, which does not answer"
             )
@@ -62,12 +63,18 @@ class SandboxFinder:
             sandbox = await self.index.cache.get_live(sandbox.key)
         return sandbox if sandbox and sandbox.id == sandbox_id and sandbox.locked else None
 
-    def no_such_sandbox(self, owner: str | None, name: str) -> SandfleetError:
-        """None stands for an administrator."""
+    def doubt_of_absence(self, name: str) -> SandfleetError | None:
+        """Why a sandbox that was not found may exist all the same."""
         if unknown := self.clusters.unknown():
             return SandfleetError(
                 Code.UNAVAILABLE, f"sandbox {name} may be in {unknown[0]}, which cannot be listed"
             )
+        return None
+
+    def no_such_sandbox(self, owner: str | None, name: str) -> SandfleetError:
+        """None stands for an administrator."""
+        if doubt := self.doubt_of_absence(name):
+            return doubt
         message = f"{owner} has no sandbox {name}" if owner else f"no sandbox has the id {name}"
         if owner and self.index.by_claim.count(ClaimKey(owner, name)):
             message += ", but has a claim of that id: give it as the claim (--claim)"
