@@ -25,7 +25,7 @@ TOKEN_PLACES = {"stream SANDFLEET_RESULTS"}
 # Where an ordinary value must show up, or else the search proves nothing.
 CONTROL_PLACES = {
     "ConfigMap": {"stream SANDFLEET_OBJECTS_hub", "inventory"},
-    "namespace": {"logs"},
+    "log line": {"logs"},
     "token": TOKEN_PLACES,
 }
 

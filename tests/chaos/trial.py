@@ -135,7 +135,7 @@ async def _look_for_leaks(rig, operators, callers, evidence):
     marked = {kind: [mark] for kind, mark in operators.marks.items()} | {
         "credential": credentials,
         "token": [callers.held[claim][1].token for claim in ("first", "last") if claim in callers.held],
-        "namespace": [operators.namespace_in("hub")],
+        "log line": ['"service": "claimer"'],
     }
     for kind, places in (await asyncio.to_thread(leaks.sightings, rig, marked)).items():
         evidence.sightings.setdefault(kind, set()).update(places)

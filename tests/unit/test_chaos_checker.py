@@ -141,7 +141,7 @@ SHOWN = {
         ({"sightings": {"Secret": {"logs"}}}, "G8"),
         ({"sightings": {"token": checker.TOKEN_PLACES | {"stream SANDFLEET_ROUTES"}}}, "G8"),
         ({"sightings": {"ConfigMap": {"inventory"}}}, "G8"),
-        ({"sightings": {"namespace": set()}}, "G8"),
+        ({"sightings": {"log line": set()}}, "G8"),
         ({"bystanders": [Pair("version", 1, 2)]}, "G9"),
         (REFUSED | {"faults": [fault("restart-api", "hub")]}, "G10"),
         ({"faults": [fault("freeze-member")]}, "G10"),
