@@ -54,6 +54,8 @@ async def run(runtime: Runtime[GatewaySettings]) -> None:
 
     async def note_ending(message: Msg) -> None:
         routes.end(message.data.decode(errors="replace"))
+        if message.reply:
+            await runtime.bus.publish_best_effort(message.reply, b"")
 
     async def note_port_options(message: Msg) -> None:
         routes.expect_port_options(message.data.decode(errors="replace"))

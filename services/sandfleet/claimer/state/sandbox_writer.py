@@ -1,9 +1,10 @@
 """The claimer's writes to Sandboxes."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sandfleet.bus import Bus
+from sandfleet.bus import Bus, BusError
 from sandfleet.claimer.audit.sandboxes import SandboxAudit
 from sandfleet.claimer.model.sandbox import CachedSandbox
 from sandfleet.claimer.state.peers import Peers, SandboxDeleted, SandboxWritten
@@ -16,6 +17,9 @@ from sandfleet.resources.sandboxes.ports import has_port_options
 from sandfleet.resources.sandboxes.sandbox import sandbox_id
 from sandfleet.runtime.caching.cache import Cache
 from sandfleet.runtime.sandboxes.endings import doubt_ending
+
+# How long a release waits for the first gateway to confirm it, so that the reply does not overtake the news.
+GATEWAY_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -79,5 +83,6 @@ class SandboxWriter:
             await self.peers.tell(SandboxDeleted(sandbox_id=sandbox.id))
             # E2B's callers ask the gateway whether it runs, sooner than its route ends.
             if sandbox.runs_agent:
-                await self.bus.publish_best_effort(subjects.ENDED, sandbox.id.encode())
+                with contextlib.suppress(BusError):
+                    await self.bus.request(subjects.ENDED, sandbox.id.encode(), timeout=GATEWAY_SECONDS)
         return deleted
