@@ -28,6 +28,7 @@ class Callers:
         self._world, self._draw, self._evidence, self._cleanup = world, draw, evidence, cleanup
         self._gateways = {name: rig.stack.gateway_url(name) for name in replicas_of("gateway")}
         self._numbers = itertools.count()
+        self._answering = set()
         self.held = {}
         """By claim, the pool and the sandbox of those that are kept to the end."""
         self.served = 0
@@ -85,7 +86,9 @@ class Callers:
                 head = f"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {len(sandbox.id)}\r\n\r\n"
                 writer.write((head + sandbox.id).encode())
 
-        self._cleanup.callback((await asyncio.start_server(answer, sandbox.ip, PORT)).close)
+        if sandbox.id not in self._answering:  # Handed out twice, which is for the checker to report.
+            self._answering.add(sandbox.id)
+            self._cleanup.callback((await asyncio.start_server(answer, sandbox.ip, PORT)).close)
         self.held[claim] = pool, sandbox
 
     async def keep_probing(self, gateway):

@@ -151,19 +151,21 @@ async def test_g2_g3_shards_recover_from_a_loss_of_nats_and_do_without_one_of_th
             assert code(await world.ask(verb, body)) == "unavailable", verb
 
         results = await world.results()
+
+        def result_of(claim):
+            """Earlier claims' results may come again, if their stream was not back yet."""
+            return next((each for each in results if each["id"] == claim), None)
+
         await world.nats.jetstream().publish(f"{subjects.RELEASE}.{world.owner}", b'{"claim": "second"}')
         await world.submit(world.claim_body("first", namespace=away))
         await world.submit(world.claim_body("hasty", namespace=away, timeoutSeconds=0))
-        [refusal] = await eventually(lambda: results)
-        assert (refusal["id"], code(refusal), away in refusal["error"]["message"]) == (
-            "hasty",
-            "unavailable",
-            True,
-        )
+        refusal = await eventually(lambda: result_of("hasty"))
+        assert (code(refusal), away in refusal["error"]["message"]) == ("unavailable", True)
+        assert result_of("first") is None
 
         await sharding.start("claimer", 1)
-        await eventually(lambda: len(results) == 2)
-        assert (results[1]["sandbox"]["id"], results[1]["sandbox"]["token"]) == (first["id"], first["token"])
+        again = (await eventually(lambda: result_of("first")))["sandbox"]
+        assert (again["id"], again["token"]) == (first["id"], first["token"])
         await eventually_equal(
             lambda: locked(world, namespaces), [(world.owner, "first"), (world.owner, "third")]
         )
