@@ -146,9 +146,12 @@ class ClaimQueueConsumer:
         # With no picture of the stock yet, every pool would look empty.
         await self.wait_for_caches()
         self._has_loaded = True
-        while self._in_hand - self.limits.claims >= MAX_BUSY:
+        while self._is_busy():
             self._has_room.clear()
             await self._has_room.wait()
+
+    def _is_busy(self) -> bool:
+        return self._in_hand - self.limits.claims >= MAX_BUSY
 
     def review_room(self) -> None:
         """Call this when a request has finished, or has begun to wait."""
@@ -167,7 +170,7 @@ class ClaimQueueConsumer:
 
     def receive_passed_on(self, message: Msg, stage: Stage) -> None:
         """From the shard that pulled it. Without room for it, it goes back into the queue."""
-        if not self._has_loaded or self._in_hand - self.limits.claims >= MAX_BUSY:
+        if not self._has_loaded or self._is_busy():
             self.spawn(self._queue.give_back(message.reply, BUSY_SECONDS))
         else:
             self._receive(Delivery.of(message), stage)
